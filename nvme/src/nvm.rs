@@ -1,0 +1,128 @@
+//! The NVM command set: what I/O queues carry.
+
+use zerocopy::little_endian::{U16, U32, U64};
+
+codes! {
+    /// The opcode of an I/O command.
+    pub struct IoOpcode {
+        /// Make completed writes durable.
+        FLUSH = 0x00,
+        /// Write blocks.
+        WRITE = 0x01,
+        /// Read blocks.
+        READ = 0x02,
+        /// Compare blocks with the host's data.
+        COMPARE = 0x05,
+        /// Set blocks to zero.
+        WRITE_ZEROES = 0x08,
+        /// Give hints about ranges, such as that they are unused.
+        DATASET_MANAGEMENT = 0x09,
+    }
+}
+
+wire! {
+    /// The arguments of Read, Write, Compare and Write Zeroes.
+    pub struct BlockRange: 24 {
+        /// The first block.
+        pub start: U64,
+        blocks_less_one: U16,
+        /// How to treat the blocks.
+        pub control: Control,
+        hints: [U32; 3],
+    }
+}
+
+bits! {
+    /// The flags of a [`BlockRange`].
+    pub struct Control: u16 as U16 {
+        #[bits(9)]
+        __: u16,
+        /// DEAC: Write Zeroes may free the blocks.
+        pub deallocate: bool,
+        /// PRINFO: protection information.
+        #[bits(4)]
+        pub protection: u8,
+        /// FUA: complete only once the data is durable.
+        pub force_unit_access: bool,
+        /// LR: don't try hard.
+        pub limited_retry: bool,
+    }
+}
+
+impl BlockRange {
+    /// The most blocks that one command can name.
+    pub const MAX_BLOCKS: u32 = 1 << 16;
+
+    /// `blocks` blocks from `start` on.
+    ///
+    /// # Panics
+    /// Unless `blocks` is between 1 and [`BlockRange::MAX_BLOCKS`].
+    pub fn new(start: u64, blocks: u32, control: Control) -> Self {
+        let less_one = u16::try_from(blocks.wrapping_sub(1)).expect("1 to 65536 blocks");
+        Self { start: start.into(), blocks_less_one: less_one.into(), control, ..Self::default() }
+    }
+
+    /// How many blocks the command names.
+    pub fn blocks(&self) -> u32 {
+        u32::from(self.blocks_less_one.get()) + 1
+    }
+}
+
+wire! {
+    /// The arguments of Dataset Management. Its data is a list of [`DatasetRange`].
+    pub struct DatasetManagement: 24 {
+        ranges_less_one: u8,
+        reserved_1: [u8; 3],
+        /// What is said about the ranges.
+        pub attributes: DatasetAttributes,
+        reserved_5: [u8; 19],
+    }
+}
+
+bits! {
+    /// What Dataset Management says about its ranges.
+    pub struct DatasetAttributes: u8 {
+        #[bits(2)]
+        __: u8,
+        /// The host no longer needs their contents.
+        pub deallocate: bool,
+        #[bits(5)]
+        __: u8,
+    }
+}
+
+impl DatasetManagement {
+    /// The most ranges that one command can hold.
+    pub const MAX_RANGES: usize = 256;
+
+    /// Deallocates `ranges` ranges.
+    ///
+    /// # Panics
+    /// Unless `ranges` is between 1 and [`DatasetManagement::MAX_RANGES`].
+    pub fn deallocate(ranges: usize) -> Self {
+        Self {
+            ranges_less_one: u8::try_from(ranges.wrapping_sub(1)).expect("1 to 256 ranges"),
+            attributes: DatasetAttributes::new().with_deallocate(true),
+            ..Self::default()
+        }
+    }
+
+    /// How many ranges the data holds.
+    pub fn ranges(&self) -> usize {
+        usize::from(self.ranges_less_one) + 1
+    }
+}
+
+wire! {
+    /// One range of a Dataset Management command.
+    pub struct DatasetRange: 16 {
+        /// Access hints.
+        pub context: U32,
+        /// How many blocks. Not 0's based.
+        pub blocks: U32,
+        /// The first block.
+        pub start: U64,
+    }
+}
+
+arguments!(BlockRange, DatasetManagement);

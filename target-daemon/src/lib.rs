@@ -1,0 +1,3 @@
+//! An NVMe over Fabrics target.
+
+pub mod export;
