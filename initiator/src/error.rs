@@ -1,0 +1,144 @@
+//! What can go wrong, and what to do about it.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use crate::{Address, Nqn, Status};
+
+/// Why a call failed. Every message names the cause and, where there is one, the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No connection could be made.
+    #[error("cannot reach {address}: {reason}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// What was tried.
+        address: Address,
+        /// The cause and the remedy.
+        reason: String,
+    },
+    /// The target has no subsystem of that name.
+    #[error("{address} has no subsystem {nqn}. `farblock discover {address}` lists those it has")]
+    #[non_exhaustive]
+    UnknownSubsystem {
+        /// The target.
+        address: Address,
+        /// The name that was asked for.
+        nqn: Nqn,
+    },
+    /// The subsystem does not let this host in.
+    #[error(
+        "{address} does not let the host {host} use {nqn}. Add that name to the subsystem's \
+         allowed hosts on the target, or connect under a name that is allowed"
+    )]
+    #[non_exhaustive]
+    HostNotAllowed {
+        /// The target.
+        address: Address,
+        /// The subsystem.
+        nqn: Nqn,
+        /// The name that this host gave.
+        host: Nqn,
+    },
+    /// The namespace does not exist, was removed, or was replaced by other data.
+    #[error(
+        "{nqn} has no namespace {id}, or it now holds other data. Check the target's \
+         configuration, and connect again"
+    )]
+    #[non_exhaustive]
+    NoSuchNamespace {
+        /// The subsystem.
+        nqn: Nqn,
+        /// The namespace's ID.
+        id: u32,
+    },
+    /// The target failed the command.
+    #[error("the target failed the command: {0}. The target's log may say more")]
+    Status(Status),
+    /// The target misbehaved.
+    #[error("the target broke the protocol: {0}. Check the target and the network")]
+    Protocol(String),
+    /// No path worked for as long as [`Options::deadline`](crate::Options::deadline) allows. A
+    /// write may or may not have landed.
+    #[error(
+        "no path to the target worked for {after:?} ({reason}). Bring the target back, or allow \
+         a longer deadline. A write may or may not have landed"
+    )]
+    #[non_exhaustive]
+    Deadline {
+        /// How long the request was held.
+        after: Duration,
+        /// The last thing that went wrong.
+        reason: String,
+    },
+    /// The range does not lie within the namespace.
+    #[error(
+        "{length} bytes at offset {offset} pass the end of the namespace, which has {size} bytes. \
+         Use a smaller offset or length"
+    )]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The first byte.
+        offset: u64,
+        /// How many bytes.
+        length: u64,
+        /// The size of the namespace in bytes.
+        size: u64,
+    },
+    /// The polled API was given part of a block.
+    #[error(
+        "{length} bytes at offset {offset} are not whole blocks. Use multiples of {block_size}"
+    )]
+    #[non_exhaustive]
+    Unaligned {
+        /// The first byte.
+        offset: u64,
+        /// How many bytes.
+        length: u64,
+        /// The size of a block in bytes.
+        block_size: u32,
+    },
+    /// The namespace cannot be written.
+    #[error("the namespace is read-only. To write to it, export it as writable")]
+    ReadOnly,
+    /// The target or the namespace cannot do what was asked.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The queue holds as many requests as it can.
+    #[error("the queue is full. Take some completions before submitting more")]
+    QueueFull,
+    /// The connection was closed from this side.
+    #[error("the connection was closed by this program. Connect again")]
+    Closed,
+    /// Something failed on this machine.
+    #[error("{0}")]
+    System(String),
+}
+
+/// The [`Error`] stays inside, for [`io::Error::downcast`].
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Unreachable { .. } => ErrorKind::HostUnreachable,
+            Error::UnknownSubsystem { .. } | Error::NoSuchNamespace { .. } => ErrorKind::NotFound,
+            Error::HostNotAllowed { .. } => ErrorKind::PermissionDenied,
+            Error::Status(status) => match status.kind() {
+                Status::CAPACITY_EXCEEDED => ErrorKind::StorageFull,
+                Status::WRITE_PROTECTED => ErrorKind::ReadOnlyFilesystem,
+                Status::ACCESS_DENIED => ErrorKind::PermissionDenied,
+                Status::INVALID_OPCODE => ErrorKind::Unsupported,
+                _ => ErrorKind::Other,
+            },
+            Error::Protocol(_) => ErrorKind::InvalidData,
+            Error::Deadline { .. } => ErrorKind::TimedOut,
+            Error::OutOfRange { .. } | Error::Unaligned { .. } => ErrorKind::InvalidInput,
+            Error::ReadOnly => ErrorKind::ReadOnlyFilesystem,
+            Error::Unsupported(_) => ErrorKind::Unsupported,
+            Error::QueueFull => ErrorKind::WouldBlock,
+            Error::Closed => ErrorKind::NotConnected,
+            Error::System(_) => ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

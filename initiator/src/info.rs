@@ -1,0 +1,129 @@
+//! What a target says about itself.
+
+use std::fmt;
+
+use crate::{Address, Nqn, Uuid};
+
+/// A subsystem: a named group of namespaces.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SubsystemInfo {
+    /// Its name.
+    pub nqn: Nqn,
+    /// Its serial number.
+    pub serial: String,
+    /// Its model.
+    pub model: String,
+    /// Its firmware revision.
+    pub firmware: String,
+}
+
+/// A namespace: one run of blocks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NamespaceInfo {
+    /// Its number within the subsystem.
+    pub id: u32,
+    /// Its UUID, if it has one.
+    pub uuid: Option<Uuid>,
+    /// Its globally unique identifier, if it has one.
+    pub nguid: Option<[u8; 16]>,
+    /// Its IEEE identifier, if it has one.
+    pub eui64: Option<[u8; 8]>,
+    /// Its size in bytes.
+    pub size_bytes: u64,
+    /// The smallest unit that the target reads or writes, in bytes.
+    pub block_size: u32,
+    /// The smallest write that the medium takes without reading first, in bytes.
+    pub physical_block_size: u32,
+    /// The size of transfer that the target prefers, in bytes, or 0 if it names none.
+    pub optimal_io_bytes: u32,
+    /// The unit in which a discard frees space, in bytes.
+    pub discard_granularity: u32,
+    /// The most data in one command, in bytes. Larger requests are split.
+    pub max_transfer_bytes: u32,
+    /// Whether writes are refused.
+    pub read_only: bool,
+    /// Whether a completed write needs a flush to be durable.
+    pub write_cache: bool,
+    /// Whether the target takes discards.
+    pub can_discard: bool,
+    /// Whether the target can zero blocks without being sent the zeroes.
+    pub can_write_zeroes: bool,
+}
+
+/// One way to a subsystem.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PathInfo {
+    /// Where it leads.
+    pub address: Address,
+    /// Whether it carries I/O.
+    pub state: PathState,
+    /// The target's number for the connection, while there is one.
+    pub controller_id: Option<u16>,
+    /// Why it does not work, if it doesn't.
+    pub error: Option<String>,
+}
+
+/// Whether a path carries I/O.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PathState {
+    /// It works.
+    Live,
+    /// It works, but the target prefers another (ANA non-optimized).
+    Standby,
+    /// It is connected, but the target serves no I/O on it.
+    Inaccessible,
+    /// It is down, and is being tried again.
+    Connecting,
+    /// It leads to other data than the rest, so it is not used.
+    Refused,
+}
+
+impl fmt::Display for PathState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Live => "live",
+            Self::Standby => "standby",
+            Self::Inaccessible => "inaccessible",
+            Self::Connecting => "connecting",
+            Self::Refused => "refused",
+        })
+    }
+}
+
+/// One line of a discovery service's list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DiscoveryEntry {
+    /// Where to connect.
+    pub address: Address,
+    /// The name to ask for there.
+    pub nqn: Nqn,
+    /// What is there.
+    pub kind: EntryKind,
+}
+
+/// What a [`DiscoveryEntry`] points to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EntryKind {
+    /// A subsystem with namespaces.
+    Storage,
+    /// Another discovery service.
+    Referral,
+    /// The discovery service that gave the list.
+    Discovery,
+}
+
+impl fmt::Display for EntryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Storage => "storage",
+            Self::Referral => "referral",
+            Self::Discovery => "discovery",
+        })
+    }
+}

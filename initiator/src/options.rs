@@ -1,0 +1,119 @@
+//! How to connect.
+
+use std::num::NonZero;
+use std::thread;
+use std::time::Duration;
+
+use crate::{Error, Host};
+
+/// How commands are spread over the paths that work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Policy {
+    /// The first path that works, in the order given.
+    #[default]
+    Failover,
+    /// Each path in turn.
+    RoundRobin,
+    /// The path with the fewest commands in flight.
+    LeastQueueDepth,
+}
+
+/// How to connect. The defaults suit most programs.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let options = farblock::Options::new().queues(2).deadline(Some(Duration::from_secs(30)));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) host: Option<Host>,
+    pub(crate) queues: usize,
+    pub(crate) depth: u16,
+    pub(crate) keep_alive: Duration,
+    pub(crate) header_digest: bool,
+    pub(crate) data_digest: bool,
+    pub(crate) deadline: Option<Duration>,
+    pub(crate) policy: Policy,
+    pub(crate) buffer_memory: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            host: None,
+            queues: thread::available_parallelism().map_or(1, NonZero::get).min(4),
+            depth: 128,
+            keep_alive: Duration::from_secs(5),
+            header_digest: false,
+            data_digest: false,
+            deadline: Some(Duration::from_secs(600)),
+            policy: Policy::default(),
+            buffer_memory: 64 << 20,
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Who to connect as. The default is [`Host::of_this_machine`].
+    pub fn host(self, host: Host) -> Self {
+        Self { host: Some(host), ..self }
+    }
+
+    /// How many threads serve the async and blocking APIs, each with one queue on every path. The
+    /// default is one for each core, up to 4, and the least is 1.
+    pub fn queues(self, queues: usize) -> Self {
+        Self { queues: queues.max(1), ..self }
+    }
+
+    /// How many commands each queue has in flight on a path, if the target allows so many. The
+    /// default is 128, and the least is 1.
+    pub fn depth(self, depth: u16) -> Self {
+        Self { depth: depth.max(1), ..self }
+    }
+
+    /// How long a path may be silent before either end gives it up. The default is 5 s, and the
+    /// least is 100 ms: it cannot be turned off, since it bounds how long a lost write can land.
+    pub fn keep_alive(self, timeout: Duration) -> Self {
+        let most = Duration::from_millis(u32::MAX.into());
+        Self { keep_alive: timeout.clamp(Duration::from_millis(100), most), ..self }
+    }
+
+    /// Whether TCP checks headers with CRC32C. Off by default.
+    pub fn header_digest(self, on: bool) -> Self {
+        Self { header_digest: on, ..self }
+    }
+
+    /// Whether TCP checks data with CRC32C. Off by default.
+    pub fn data_digest(self, on: bool) -> Self {
+        Self { data_digest: on, ..self }
+    }
+
+    /// How long I/O is held while no path works, before it fails with [`Error::Deadline`]. `None`
+    /// holds it for ever. The default is 600 s.
+    pub fn deadline(self, deadline: Option<Duration>) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// How to choose among several paths. The default is [`Policy::Failover`].
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// The most buffer memory that each queue takes, in bytes. It is taken as it is needed. The
+    /// default is 64 MiB, and the least is 2 MiB.
+    pub fn buffer_memory(self, bytes: usize) -> Self {
+        Self { buffer_memory: bytes.max(2 << 20), ..self }
+    }
+
+    pub(crate) fn resolved_host(&self) -> Result<Host, Error> {
+        self.host.clone().map_or_else(Host::of_this_machine, Ok)
+    }
+}
