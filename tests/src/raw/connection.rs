@@ -1,0 +1,134 @@
+//! PDUs on a socket.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+
+use crc32c::crc32c;
+use farblock_nvme::tcp::Violation;
+use farblock_nvme::tcp::{Common, Digests, Initialize, Layout, PduFlags, PduKind, Terminate};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::DEADLINE;
+
+/// A PDU from the target, whose digests were right.
+#[derive(Debug)]
+pub struct Pdu {
+    /// Its start.
+    pub common: Common,
+    /// Its data.
+    pub data: Vec<u8>,
+    header: Vec<u8>,
+}
+
+impl Pdu {
+    /// Its whole header.
+    pub fn header<H: FromBytes>(&self) -> H {
+        H::read_from_bytes(&self.header).expect("a header of that type")
+    }
+}
+
+/// A TCP connection to a target.
+pub struct Connection {
+    stream: TcpStream,
+    digests: Digests,
+    /// MAXH2CDATA: the most data that the target takes in one PDU.
+    pub max_data_bytes: usize,
+}
+
+impl Connection {
+    /// Connects to `tcp://IP:PORT`, and sends nothing.
+    #[track_caller]
+    pub fn silent(address: &str) -> Self {
+        let stream = TcpStream::connect(address.strip_prefix("tcp://").unwrap()).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        stream.set_write_timeout(Some(DEADLINE)).unwrap();
+        stream.set_nodelay(true).unwrap();
+        Self { stream, digests: Digests::new(), max_data_bytes: 0 }
+    }
+
+    /// Connects, and agrees on these digests.
+    #[track_caller]
+    pub fn open(address: &str, digests: Digests) -> Self {
+        let mut connection = Self::silent(address);
+        let mut request = Initialize::default();
+        request.digests = digests;
+        connection.send(&connection.encode(PduKind::INITIALIZE_REQUEST, false, &request, &[]));
+        let pdu = connection.receive().expect("an answer to ICReq");
+        assert_eq!(pdu.common.kind, PduKind::INITIALIZE_RESPONSE);
+        let response: Initialize = pdu.header();
+        assert_eq!((response.digests, response.alignment()), (digests, Ok(4)));
+        let max_data_bytes = response.limit.get() as usize;
+        assert!(max_data_bytes >= 4096 && max_data_bytes.is_multiple_of(4));
+        Self { digests, max_data_bytes, ..connection }
+    }
+
+    /// The bytes of a correct PDU, for a test to send or to damage. `header`'s start is filled in.
+    pub fn encode<H>(&self, kind: PduKind, last: bool, header: &H, data: &[u8]) -> Vec<u8>
+    where
+        H: IntoBytes + Immutable,
+    {
+        let layout = Layout::new(kind, data.len(), self.digests, 4);
+        let common = Common::new(kind, PduFlags::new().with_last(last), &layout);
+        let mut bytes = [common.as_bytes(), &header.as_bytes()[size_of::<Common>()..]].concat();
+        if layout.header_digest {
+            bytes.extend(crc32c(&bytes).to_le_bytes());
+        }
+        bytes.extend(data);
+        if layout.data_digest {
+            bytes.extend(crc32c(data).to_le_bytes());
+        }
+        bytes
+    }
+
+    /// Sends bytes. If the target has closed the connection, the next receive tells.
+    pub fn send(&mut self, bytes: &[u8]) {
+        if let Err(error) = self.stream.write_all(bytes) {
+            let closed = matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset);
+            assert!(closed, "cannot send: {error}");
+        }
+    }
+
+    /// Says that nothing more will be sent.
+    pub fn finish(&mut self) {
+        let _ = self.stream.shutdown(std::net::Shutdown::Write);
+    }
+
+    /// The next PDU, or `None` once the target has closed the connection.
+    #[track_caller]
+    pub fn receive(&mut self) -> Option<Pdu> {
+        let mut header = self.take(size_of::<Common>())?;
+        let common = Common::read_from_bytes(&header).unwrap();
+        let layout = common.layout(self.digests).expect("a well-formed PDU");
+        assert_eq!(layout.padding, 0, "nobody asked for padding");
+        header.extend(self.take(layout.header - header.len())?);
+        if layout.header_digest {
+            assert_eq!(self.take(4)?, crc32c(&header).to_le_bytes(), "the header's digest");
+        }
+        let data = self.take(layout.data)?;
+        if layout.data_digest {
+            assert_eq!(self.take(4)?, crc32c(&data).to_le_bytes(), "the data's digest");
+        }
+        Some(Pdu { common, data, header })
+    }
+
+    /// Expects the target to close the connection with no PDU other than a C2HTermReq, and gives
+    /// the reason in that.
+    #[track_caller]
+    pub fn expect_close(&mut self) -> Option<Violation> {
+        let pdu = self.receive()?;
+        assert_eq!(pdu.common.kind, PduKind::TARGET_TERMINATE, "{pdu:?}");
+        assert!(pdu.data.len() <= 128, "a C2HTermReq quotes at most 128 bytes");
+        assert!(self.receive().is_none(), "a C2HTermReq is the last PDU");
+        Some(pdu.header::<Terminate>().into())
+    }
+
+    #[track_caller]
+    fn take(&mut self, length: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        match self.stream.read_exact(&mut bytes).map_err(|error| error.kind()) {
+            Ok(()) => Some(bytes),
+            Err(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => None,
+            Err(kind) => panic!("the target neither answered nor closed: {kind}"),
+        }
+    }
+}

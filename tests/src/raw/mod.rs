@@ -1,0 +1,12 @@
+//! A plain, blocking NVMe/TCP host, for what real hosts never send or never check.
+//!
+//! [`Connection`] deals in PDUs, [`Queue`] in commands and [`Controller`] in the handshakes. All of
+//! them check what the target sends: digests, offsets, lengths and flags.
+
+mod connection;
+mod controller;
+mod queue;
+
+pub use connection::{Connection, Pdu};
+pub use controller::{Controller, Host};
+pub use queue::{Data, Queue, Reply, block_command};
