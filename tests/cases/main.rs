@@ -1,3 +1,17 @@
 //! Farblock's programs, end to end. One binary, so that all cases share the cores and link once.
 
+mod admin;
+mod commands;
+mod controllers;
+mod discovery;
+mod durability;
 mod harness;
+mod identity;
+mod initiator;
+mod install;
+mod kernel_host;
+mod listeners;
+mod malformed;
+mod mount;
+mod refusals;
+mod tcp;

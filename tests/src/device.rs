@@ -1,7 +1,7 @@
-//! Block devices that misbehave, in the guest. They last as long as it does.
+//! Block devices to test on, in the guest. They last as long as it does.
 
 use crate::kernel::disk_attribute;
-use crate::{lab, run, wait_until};
+use crate::{lab, run, sh, wait_until};
 
 /// Makes a device-mapper device from a table, and gives its path. A failing range, for example, is
 /// `0 2048 linear /dev/nvme0n1 0\n2048 8 error`.
@@ -21,9 +21,10 @@ pub fn slow_to_write(seconds: u32) -> String {
     mapped("slow", &format!("0 131072 delay {drive} 0 0 {drive} 0 {seconds}000 {drive} 0 0"))
 }
 
-/// How many writes a block device has been given and has not finished.
-pub fn writes_in_flight(disk: &str) -> u64 {
-    disk_attribute(disk, "inflight").split_whitespace().nth(1).unwrap().parse().unwrap()
+/// How many writes the device from [`slow_to_write`] is holding.
+pub fn held_writes() -> u64 {
+    let status = run("dmsetup status slow").succeeds().text();
+    status.split_whitespace().nth(4).unwrap().parse().unwrap()
 }
 
 /// Formats [`lab::DRIVE`]. Format 0 has blocks of 512 bytes, 4 has 4096, and the rest add metadata.
@@ -35,4 +36,31 @@ pub fn format_drive(format: u8) {
     wait_until("the new format", || {
         disk_attribute(lab::DRIVE, "queue/logical_block_size") == block
     });
+}
+
+/// Makes a `null_blk` device in memory, with settings such as `zoned=1`, and gives its path.
+#[track_caller]
+pub fn null_block(name: &str, settings: &str) -> String {
+    assert!(lab::is_guest());
+    sh(format!(
+        "modprobe null_blk nr_devices=0; cd /sys/kernel/config/nullb; mkdir {name}; cd {name}
+         for it in memory_backed=1 {settings} power=1; do echo ${{it#*=}} >${{it%=*}}; done"
+    ));
+    format!("/dev/{name}")
+}
+
+/// What a block device has done so far.
+#[derive(Clone, Copy, Debug)]
+pub struct Counters {
+    /// Bytes discarded.
+    pub discarded_bytes: usize,
+    /// Times that its cache was flushed.
+    pub flushes: usize,
+}
+
+/// The kernel's counts for a block device.
+pub fn counters(disk: &str) -> Counters {
+    let fields = disk_attribute(disk, "stat");
+    let field = |index| fields.split_whitespace().nth(index).unwrap().parse::<usize>().unwrap();
+    Counters { discarded_bytes: field(13) * 512, flushes: field(15) }
 }

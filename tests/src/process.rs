@@ -67,9 +67,14 @@ impl Run {
     }
 
     /// Gives it a file of these bytes as its standard input.
-    pub fn input(mut self, bytes: &[u8]) -> Self {
+    pub fn input(self, bytes: &[u8]) -> Self {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
+        self.input_from(file)
+    }
+
+    /// Gives it this file or pipe as its standard input.
+    pub fn input_from(mut self, file: File) -> Self {
         self.command.stdin(file);
         self
     }

@@ -1,0 +1,119 @@
+//! The discovery service, and who is let in.
+
+use std::collections::BTreeSet;
+
+use farblock_nvme::discovery::{Entry, EntryKind, Header};
+use farblock_nvme::fabrics::ANY_CONTROLLER;
+use farblock_nvme::log::LogId;
+use farblock_nvme::{Nqn, Status};
+use farblock_tests::{HOST, NQN, OTHER_HOST, Scratch, Serve, Target};
+use farblock_tests::{farblock, farblock_as, kernel, lab, raw};
+use zerocopy::FromBytes;
+
+const SUBSYSTEMS: usize = 60;
+const STRANGER: &str = "nqn.2026-12.org.example:stranger";
+
+/// In turn open to all, to [`HOST`], and to [`OTHER_HOST`].
+fn many_subsystems() -> Target {
+    let subsystem = |index| {
+        let access = match index % 3 {
+            0 => "allow_any_host = true".to_owned(),
+            1 => format!("[[subsystem.host]]\nnqn = '{HOST}'"),
+            _ => format!("[[subsystem.host]]\nnqn = '{OTHER_HOST}'"),
+        };
+        let namespace = "[[subsystem.namespace]]\nid = 1\nmemory = '1M'";
+        format!("[[subsystem]]\nnqn = '{NQN}-{index}'\n{access}\n{namespace}\n")
+    };
+    Serve::config(&(0..SUBSYSTEMS).map(subsystem).collect::<String>()).start()
+}
+
+fn open_to(host: &str) -> BTreeSet<String> {
+    let allowed = |index: &usize| [host, HOST, OTHER_HOST][index % 3] == host;
+    (0..SUBSYSTEMS).filter(allowed).map(|index| format!("{NQN}-{index}")).collect()
+}
+
+/// The storage subsystems among the entries of a report.
+fn names(entries: &[serde_json::Value], key: &str) -> BTreeSet<String> {
+    let all = entries.iter().map(|entry| entry[key].as_str().unwrap().to_owned());
+    all.filter(|name| name != Nqn::discovery().as_str()).collect()
+}
+
+#[test]
+fn the_log_reads_the_same_in_any_pages() {
+    let target = many_subsystems();
+    let host =
+        raw::Host { subsystem: Nqn::discovery().to_string(), ..raw::Host::new(target.tcp()) };
+    let mut controller = host.connect();
+    let mut read = |offset, length| controller.log(LogId::DISCOVERY, offset, length);
+
+    let header = Header::read_from_bytes(&read(0, 1024).into_data()).unwrap();
+    let length = 1024 * (1 + header.entries.get() as usize);
+    let whole = read(0, length).into_data();
+    let entries = <[Entry]>::ref_from_bytes(&whole[1024..]).unwrap();
+    let storage = entries.iter().filter(|entry| entry.kind == EntryKind::STORAGE);
+    let found: Vec<_> = storage.map(|entry| entry.subsystem.to_string()).collect();
+    assert_eq!((found.len(), BTreeSet::from_iter(found)), (40, open_to(HOST)));
+
+    for page in [20, 1028, 4096] {
+        let pages = (0..length).step_by(page).flat_map(|offset| read(offset, page).into_data());
+        let pages: Vec<_> = pages.collect();
+        assert!(pages[..length] == whole, "in pages of {page}");
+        assert!(pages[length..].iter().all(|&byte| byte == 0));
+    }
+    assert_eq!(read(2, 8).status(), Status::INVALID_FIELD);
+    assert_eq!(read(length + 1024, 8).status(), Status::INVALID_FIELD);
+}
+
+#[test]
+fn each_host_finds_and_enters_only_what_is_open_to_it() {
+    let target = many_subsystems();
+    for host in [HOST, OTHER_HOST, STRANGER] {
+        let found =
+            farblock_as(host, format!("discover {} --json", target.tcp())).succeeds().json();
+        assert_eq!(names(found["entries"].as_array().unwrap(), "nqn"), open_to(host));
+
+        for subsystem in (0..3).map(|index| format!("{NQN}-{index}")) {
+            let expected = if open_to(host).contains(&subsystem) { 0 } else { 0x184 };
+            let host = raw::Host { subsystem, name: host.into(), ..raw::Host::new(target.tcp()) };
+            assert_eq!(host.try_connect(ANY_CONTROLLER, 0, 32).1.status().into_bits(), expected);
+        }
+    }
+}
+
+#[test]
+fn the_command_line_lets_no_host_in_unless_it_is_named() {
+    let scratch = Scratch::new();
+    let file = scratch.file("disk", [0; 4096]);
+    Serve::arguments(&file)
+        .command()
+        .output()
+        .exited(2)
+        .says(&["--allow-host", "--allow-any-host"]);
+
+    let target = Serve::arguments(&format!("{file} --nqn {NQN} --allow-host {HOST}")).start();
+    let info = format!("info {}/{NQN}/1", target.tcp());
+    farblock(&info).succeeds();
+    farblock_as(STRANGER, &info).fails().says(&[STRANGER, "allowed"]);
+}
+
+#[test]
+fn both_hosts_page_through_the_log_and_are_refused_alike_on_both_transports() {
+    lab::in_guest(|| {
+        let target = many_subsystems();
+        for address in target.addresses() {
+            for host in [HOST, STRANGER] {
+                assert_eq!(names(&kernel::discover(address, host), "subnqn"), open_to(host));
+            }
+            let found = farblock(format!("discover {address} --json")).succeeds().json();
+            assert_eq!(names(found["entries"].as_array().unwrap(), "nqn"), open_to(HOST));
+
+            kernel::Host::connect_with(address, &format!("{NQN}-1"), HOST, "").disk(1);
+            for (name, words) in [("2", [HOST, "allowed"]), ("none", ["no subsystem", "discover"])]
+            {
+                let nqn = format!("{NQN}-{name}");
+                assert!(!kernel::connect_command(address, &nqn, HOST).output().status.success());
+                farblock(format!("info {address}/{nqn}/1")).fails().says(&words);
+            }
+        }
+    });
+}

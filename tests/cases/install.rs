@@ -1,0 +1,46 @@
+//! What a new user does first.
+
+use std::time::Duration;
+
+use farblock_tests::{Run, Scratch, binaries, lab, repository};
+
+fn demo() -> Run {
+    Run::new(repository().join("scripts/demo"))
+}
+
+#[test]
+fn cargo_install_from_git_gives_binaries_that_work_anywhere() {
+    if !repository().join(".git").exists() {
+        return lab::cannot_run("this is not a Git checkout");
+    }
+    let scratch = Scratch::new();
+    Run::new(env!("CARGO"))
+        .args(["install", "--locked", "--debug", "--root", &scratch.path("root"), "--git"])
+        .arg(format!("file://{}", repository().display()))
+        .args(["farblock-target", "farblock"])
+        .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/install"))
+        .within(scratch.folder("build"))
+        .deadline(Duration::from_secs(1500))
+        .succeeds();
+    let output = demo().arg(scratch.path("root/bin")).within(scratch.folder("away")).succeeds();
+    assert!(output.text().ends_with("The demo passed."), "{output}");
+}
+
+#[test]
+fn the_demo_uses_rdma_and_the_mount_where_it_can_and_cleans_up() {
+    lab::in_guest(|| {
+        let scratch = Scratch::new();
+        let temporary = scratch.folder("tmp");
+        let run = || demo().arg(binaries()).env("TMPDIR", &temporary).succeeds().text();
+        let text = run();
+        assert!(
+            text.contains("Using RDMA") && text.contains("matches, through the mount"),
+            "{text}"
+        );
+
+        farblock_tests::sh("rdma link delete rxe0; rm /dev/fuse");
+        let text = run();
+        assert!(text.contains("Using TCP") && text.contains("FUSE is not allowed"), "{text}");
+        assert_eq!(std::fs::read_dir(temporary).unwrap().count(), 0);
+    });
+}
