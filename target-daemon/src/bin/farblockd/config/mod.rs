@@ -1,0 +1,168 @@
+//! What the operator asked for, in a file or on the command line.
+
+mod parse;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::net::Ipv4Addr;
+use std::path::{self, Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, anyhow};
+use farblock_fabric::{Address, Endpoint, Transport};
+use farblock_nvme::Nqn;
+use farblock_target::export::{Access, WriteCache};
+use uuid::Uuid;
+
+/// Everything that one daemon serves. Its paths are absolute.
+#[derive(Debug, PartialEq)]
+pub struct Config {
+    pub places: Places,
+    /// Empty for every core that the process may use.
+    pub cores: Vec<usize>,
+    pub buffer_memory: Option<u64>,
+    pub listeners: Vec<Address>,
+    pub subsystems: Vec<Subsystem>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Subsystem {
+    /// `None` for the generated name that the state folder keeps.
+    pub nqn: Option<Nqn>,
+    pub serial: Option<String>,
+    pub access: Access,
+    pub namespaces: Vec<Namespace>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Namespace {
+    pub id: u32,
+    pub source: Source,
+    pub block_bytes: Option<u32>,
+    pub uuid: Option<Uuid>,
+    pub nguid: Option<Uuid>,
+    pub read_only: bool,
+    pub write_cache: WriteCache,
+    /// `FILE:LINE`, if it comes from a file.
+    pub origin: Option<String>,
+}
+
+/// Where a namespace's blocks come from.
+#[derive(Debug, PartialEq)]
+pub enum Source {
+    /// A block device or file, and the size to create the file with if it is missing.
+    Path {
+        path: PathBuf,
+        create_bytes: Option<u64>,
+    },
+    Memory {
+        bytes: u64,
+    },
+}
+
+/// Where a daemon keeps its own files, as far as the operator said.
+#[derive(Debug, Default, PartialEq)]
+pub struct Places {
+    pub state_dir: Option<PathBuf>,
+    pub control_socket: Option<PathBuf>,
+}
+
+impl Config {
+    /// Reads and validates a file, without looking at any drive.
+    pub fn read(file: &Path) -> Result<Self> {
+        let unreadable = || format!("cannot read the configuration {}", file.display());
+        let bytes = fs::read(file).with_context(unreadable)?;
+        Ok(parse::parse(&bytes, &path::absolute(file).with_context(unreadable)?)?)
+    }
+}
+
+impl Namespace {
+    /// A namespace with every optional key left out.
+    pub fn new(id: u32, source: Source) -> Self {
+        Self {
+            id,
+            source,
+            block_bytes: None,
+            uuid: None,
+            nguid: None,
+            read_only: false,
+            write_cache: WriteCache::default(),
+            origin: None,
+        }
+    }
+
+    /// Its path, or `memory`.
+    pub fn label(&self) -> String {
+        match &self.source {
+            Source::Path { path, .. } => path.display().to_string(),
+            Source::Memory { .. } => "memory".to_owned(),
+        }
+    }
+}
+
+impl Places {
+    pub fn state_dir(&self) -> Result<PathBuf> {
+        if let Some(dir) = &self.state_dir {
+            return Ok(dir.clone());
+        }
+        if is_root() {
+            return Ok("/var/lib/farblock".into());
+        }
+        let base = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+        base.or_else(|| Some(env::home_dir()?.join(".local/state")))
+            .map(|base| base.join("farblock"))
+            .ok_or_else(|| anyhow!("this user has no home folder. Give --state-dir or state_dir"))
+    }
+
+    /// A daemon with a state folder of its own gets a socket of its own.
+    pub fn control_socket(&self) -> Result<PathBuf> {
+        match &self.control_socket {
+            Some(socket) => Ok(socket.clone()),
+            None if self.state_dir.is_none() && is_root() => Ok("/run/farblock/control".into()),
+            None => Ok(self.state_dir()?.join("control")),
+        }
+    }
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// `listeners`, or TCP on loopback if there are none.
+pub fn or_loopback(mut listeners: Vec<Address>) -> Vec<Address> {
+    if listeners.is_empty() {
+        let socket = (Ipv4Addr::LOCALHOST, Address::DEFAULT_PORT).into();
+        listeners.push(Endpoint { transport: Transport::Tcp, socket }.into());
+    }
+    listeners
+}
+
+/// Reads the name of a subsystem that holds namespaces.
+pub fn subsystem_nqn(text: &str) -> Result<Nqn, String> {
+    match text.parse::<Nqn>() {
+        Ok(nqn) if nqn.is_discovery() => {
+            Err("that NQN belongs to the discovery service. Choose another".to_owned())
+        }
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+/// Reads `through` or `back`.
+pub fn write_cache(text: &str) -> Result<WriteCache, String> {
+    match text {
+        "through" => Ok(WriteCache::Through),
+        "back" => Ok(WriteCache::Back),
+        _ => Err(format!("{text:?} is not a mode. Give \"through\" or \"back\"")),
+    }
+}
+
+/// Reads a serial number, which Identify pads with spaces to 20 ASCII characters.
+pub fn serial(text: &str) -> Result<String, String> {
+    let printable = text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    if printable && (1..=20).contains(&text.len()) && text.trim() == text {
+        Ok(text.to_owned())
+    } else {
+        Err("give 1 to 20 printable ASCII characters, with no space at either end".to_owned())
+    }
+}

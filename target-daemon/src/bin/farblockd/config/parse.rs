@@ -1,0 +1,190 @@
+//! The keys of the configuration file, and the rules between them.
+
+use std::path::{Path, PathBuf};
+
+use farblock_fabric::Address;
+use farblock_nvme::Nqn;
+use farblock_target::export::{Access, NamespaceExport};
+use toml::de::DeTable;
+use uuid::Uuid;
+
+use super::table::{Document, Field, Result, Section, Table, Unique};
+use super::{Config, Namespace, Places, Source, Subsystem};
+use crate::drive::{BLOCK_BYTES, is_block_size};
+
+const TOP: Section = Section {
+    name: "the top of the file",
+    keys: &["state_dir", "control_socket", "cores", "buffer_memory", "listener", "subsystem"],
+};
+const LISTENER: Section = Section { name: "[[listener]]", keys: &["address"] };
+const SUBSYSTEM: Section = Section {
+    name: "[[subsystem]]",
+    keys: &["nqn", "serial", "allow_any_host", "host", "namespace"],
+};
+const HOST: Section = Section {
+    name: "[[subsystem.host]]",
+    keys: &["nqn", "dhchap_key_file", "dhchap_controller_key_file"],
+};
+const NAMESPACE: Section = Section {
+    name: "[[subsystem.namespace]]",
+    keys: &[
+        "id",
+        "path",
+        "memory",
+        "size",
+        "block_size",
+        "uuid",
+        "nguid",
+        "read_only",
+        "write_cache",
+    ],
+};
+pub const SECTIONS: &[&Section] = &[&TOP, &LISTENER, &SUBSYSTEM, &HOST, &NAMESPACE];
+
+/// What no two subsystems or namespaces of a file may share.
+#[derive(Default)]
+struct Seen {
+    nqns: Unique<Nqn>,
+    serials: Unique<String>,
+    paths: Unique<PathBuf>,
+    uuids: Unique<Uuid>,
+    nguids: Unique<Uuid>,
+}
+
+/// Reads the contents of `file`, whose path is absolute.
+pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let document = Document::new(file, bytes, SECTIONS);
+    let not_utf8 = |offset| document.error(offset, "this is not UTF-8. Save the file as UTF-8");
+    let text = str::from_utf8(bytes).map_err(|error| not_utf8(error.valid_up_to()))?;
+    if let Some(offset) = text.find('\0') {
+        return Err(not_utf8(offset));
+    }
+    let root = DeTable::parse(text).map_err(|error| {
+        let offset = error.span().unwrap_or_default().start;
+        // Escaped, so that a no-break space or a lone carriage return shows.
+        let rest = text.get(offset..).and_then(|rest| rest.lines().next()).unwrap_or_default();
+        let near: String = rest.chars().take(24).collect();
+        let near = if near.is_empty() { near } else { format!(", at {near:?}") };
+        document.error(offset, format!("this is not valid TOML: {}{near}", error.message()))
+    })?;
+    let top = document.table(&TOP, root.get_ref(), 0)?;
+    let mut seen = Seen::default();
+    Ok(Config {
+        places: Places {
+            state_dir: top.optional("state_dir", Field::path)?,
+            control_socket: top.optional("control_socket", Field::path)?,
+        },
+        cores: top.optional("cores", cores)?.unwrap_or_default(),
+        buffer_memory: top.optional("buffer_memory", Field::bytes)?,
+        listeners: super::or_loopback(listeners(&top)?),
+        subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
+            .map(|table| subsystem(table, &mut seen))
+            .collect::<Result<_>>()?,
+    })
+}
+
+fn cores(field: Field<'_>) -> Result<Vec<usize>> {
+    let (mut seen, last) = (Unique::default(), rustix::thread::CpuSet::MAX_CPU as u64 - 1);
+    let cores = field.list()?.map(|core| seen.admit(core, core.number(0, last)? as usize));
+    let cores = cores.collect::<Result<Vec<_>>>()?;
+    if cores.is_empty() {
+        return Err(field.error("name at least one core, or remove the key to use them all"));
+    }
+    Ok(cores)
+}
+
+fn listeners(top: &Table<'_>) -> Result<Vec<Address>> {
+    let mut seen = Unique::default();
+    let listener = |table: &Table<'_>| {
+        let field = table.require("address")?;
+        let address: Address = field.parse(str::parse)?;
+        // Port 0 asks for a free port, so each such listener gets its own.
+        if address.port() == 0 { Ok(address) } else { seen.admit(field, address) }
+    };
+    top.tables("listener", &LISTENER)?.iter().map(listener).collect()
+}
+
+fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
+    let (nqn, mut ids) = (table.require("nqn")?, Unique::default());
+    Ok(Subsystem {
+        nqn: Some(seen.nqns.admit(nqn, nqn.parse(super::subsystem_nqn)?)?),
+        serial: table
+            .optional("serial", |field| seen.serials.admit(field, field.parse(super::serial)?))?,
+        access: access(table)?,
+        namespaces: (table.tables("namespace", &NAMESPACE)?.iter())
+            .map(|table| namespace(table, &mut ids, seen))
+            .collect::<Result<_>>()?,
+    })
+}
+
+fn access(subsystem: &Table<'_>) -> Result<Access> {
+    let (mut hosts, mut seen) = (Vec::new(), Unique::default());
+    for host in subsystem.tables("host", &HOST)? {
+        if let Some(key) = host.get("dhchap_key_file").or(host.get("dhchap_controller_key_file")) {
+            return Err(key.error(
+                "this version cannot authenticate hosts. Remove the key to admit this host by \
+                 its NQN alone",
+            ));
+        }
+        let nqn = host.require("nqn")?;
+        hosts.push(seen.admit(nqn, nqn.parse(str::parse)?)?);
+    }
+    match subsystem.get("allow_any_host") {
+        Some(any) if any.boolean()? && hosts.is_empty() => Ok(Access::AnyHost),
+        Some(any) if any.boolean()? => Err(any.error(
+            "this lets in hosts that are not listed. Set it to false, or remove the \
+             [[subsystem.host]] tables",
+        )),
+        _ => Ok(Access::Hosts(hosts)),
+    }
+}
+
+fn namespace(table: &Table<'_>, ids: &mut Unique<u64>, seen: &mut Seen) -> Result<Namespace> {
+    let id = table.require("id")?;
+    let block_bytes = table.optional("block_size", block_size)?;
+    Ok(Namespace {
+        id: ids.admit(id, id.number(1, NamespaceExport::MAX_ID.into())?)? as u32,
+        source: source(table, block_bytes.unwrap_or(*BLOCK_BYTES.start()), seen)?,
+        block_bytes,
+        uuid: table.optional("uuid", |field| seen.uuids.admit(field, identifier(field)?))?,
+        nguid: table.optional("nguid", |field| seen.nguids.admit(field, identifier(field)?))?,
+        read_only: table.optional("read_only", Field::boolean)?.unwrap_or_default(),
+        write_cache: table
+            .optional("write_cache", |field| field.parse(super::write_cache))?
+            .unwrap_or_default(),
+        origin: Some(table.origin()),
+    })
+}
+
+fn source(table: &Table<'_>, block_bytes: u32, seen: &mut Seen) -> Result<Source> {
+    let whole_blocks = |field: Field<'_>| match field.bytes()? {
+        bytes if bytes.is_multiple_of(block_bytes.into()) => Ok(bytes),
+        _ => Err(field.error(format!("give a multiple of the block size, {block_bytes} bytes"))),
+    };
+    match (table.get("path"), table.get("memory"), table.get("size")) {
+        (Some(path), None, size) => Ok(Source::Path {
+            path: seen.paths.admit(path, path.path()?)?,
+            create_bytes: size.map(whole_blocks).transpose()?,
+        }),
+        (None, Some(memory), None) => Ok(Source::Memory { bytes: whole_blocks(memory)? }),
+        (None, Some(_), Some(size)) => Err(size.error("`memory` gives the size. Remove this key")),
+        (Some(_), Some(memory), _) => Err(memory.error("give `path` or `memory`, not both")),
+        (None, None, _) => Err(table.error("has neither `path` nor `memory`. Add one")),
+    }
+}
+
+fn block_size(field: Field<'_>) -> Result<u32> {
+    let (min, max) = BLOCK_BYTES.into_inner();
+    u32::try_from(field.bytes()?).ok().filter(|&bytes| is_block_size(bytes)).ok_or_else(|| {
+        field.error(format!("give a power of two from {min} to {max}, usually 512 or 4096"))
+    })
+}
+
+fn identifier(field: Field<'_>) -> Result<Uuid> {
+    match field.text()?.parse::<Uuid>() {
+        Ok(id) if id.is_nil() => Err(field.error("hosts take zero to mean none. Give another")),
+        Ok(id) => Ok(id),
+        Err(_) => Err(field.error("give 32 hexadecimal digits, bare or as uuidgen prints them")),
+    }
+}

@@ -1,0 +1,210 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::parse::SECTIONS;
+use super::table::ConfigError;
+use super::*;
+
+const FULL: &str = r#"state_dir = "state"
+control_socket = "/run/control"
+cores = [2, 3]
+buffer_memory = "64M"
+
+[[listener]]
+address = "rdma://192.0.2.1"
+
+[[subsystem]]
+nqn = "nqn.2026-12.org.example:db"
+serial = "DB 1"
+allow_any_host = false
+
+[[subsystem.host]]
+nqn = "node1"
+
+[[subsystem.namespace]]
+id = 7
+path = "./disks/a.img"
+size = "1G"
+block_size = 4096
+uuid = "00000000-0000-0000-0000-000000000001"
+nguid = "00000000000000000000000000000002"
+read_only = true
+write_cache = "back"
+
+[[subsystem.namespace]]
+id = 2
+memory = 1024
+"#;
+
+fn parse(text: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
+    parse::parse(text.as_ref(), Path::new("/etc/f.toml"))
+}
+
+#[track_caller]
+fn assert_mistake(text: impl AsRef<[u8]>, line: usize, words: &str) {
+    let message = parse(text).unwrap_err().to_string();
+    let right = message.starts_with(&format!("/etc/f.toml:{line}: ")) && message.contains(words);
+    assert!(right, "wanted line {line} and {words:?} in: {message}");
+}
+
+#[test]
+fn every_key_is_read() {
+    let file = Namespace {
+        id: 7,
+        source: Source::Path { path: "/etc/disks/a.img".into(), create_bytes: Some(1 << 30) },
+        block_bytes: Some(4096),
+        uuid: Some(Uuid::from_u128(1)),
+        nguid: Some(Uuid::from_u128(2)),
+        read_only: true,
+        write_cache: WriteCache::Back,
+        origin: Some("/etc/f.toml:17".into()),
+    };
+    let memory = Namespace {
+        origin: Some("/etc/f.toml:27".into()),
+        ..Namespace::new(2, Source::Memory { bytes: 1024 })
+    };
+    let expected = Config {
+        places: Places {
+            state_dir: Some("/etc/state".into()),
+            control_socket: Some("/run/control".into()),
+        },
+        cores: vec![2, 3],
+        buffer_memory: Some(64 << 20),
+        listeners: vec!["rdma://192.0.2.1:4420".parse().unwrap()],
+        subsystems: vec![Subsystem {
+            nqn: "nqn.2026-12.org.example:db".parse().ok(),
+            serial: Some("DB 1".into()),
+            access: Access::Hosts(vec!["node1".parse().unwrap()]),
+            namespaces: vec![file, memory],
+        }],
+    };
+    assert_eq!(parse(FULL), Ok(expected));
+}
+
+#[test]
+fn the_defaults_let_nobody_in() {
+    let config = parse("[[subsystem]]\nnqn = 'a'").unwrap();
+    assert_eq!(config.subsystems[0].access, Access::Hosts(Vec::new()));
+    assert_eq!(config.listeners, ["tcp://127.0.0.1:4420".parse().unwrap()]);
+}
+
+#[test]
+fn a_bom_and_crlf_change_nothing() {
+    for text in [FULL.to_owned(), FULL.replace("id = 2", "idd = 2")] {
+        assert_eq!(parse(format!("\u{feff}{}", text.replace('\n', "\r\n"))), parse(&text));
+    }
+}
+
+#[test]
+fn other_encodings_are_named() {
+    assert_mistake(b"\n# caf\xe9\n", 2, "UTF-8");
+    assert_mistake(FULL.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(), 1, "UTF-8");
+}
+
+#[test]
+fn each_mistake_gives_its_line_and_remedy() {
+    for (right, wrong, line, words) in [
+        ("state_dir", "statedir", 1, "nearest known key is `state_dir`"),
+        ("\"state\"", "\"~/state\"", 1, "full path"),
+        ("[2, 3]", "[2, 2]", 3, "already used on line 3"),
+        ("[2, 3]", "[-1]", 3, "from 0 to"),
+        ("[2, 3]", "[]", 3, "at least one"),
+        ("\"64M\"", "64M", 4, "not valid TOML"),
+        ("cores =", "cores\u{a0}=", 3, "\\u{a0}"),
+        ("[[listener]]", "[listener]", 6, "[[listener]]"),
+        ("[[listener]]", "[[listeners]]", 6, "`listener`"),
+        ("rdma://", "", 7, "rdma:// or tcp://"),
+        ("2026-12.org.example:db", "2014-08.org.nvmexpress.discovery", 10, "discovery"),
+        ("DB 1", "twenty-one characters", 11, "1 to 20"),
+        ("host = false", "host = true", 12, "not listed"),
+        ("host = false", "host = 'no'", 12, "true or false"),
+        ("nqn = \"node1\"", "", 14, "has no `nqn`"),
+        ("\"node1\"", "'n'\ndhchap_key_file = 'k'", 16, "cannot authenticate"),
+        ("\"node1\"", "'n'\ndhchap_controller_key_file = 'k'", 16, "cannot authenticate"),
+        ("id = 7", "id = 0", 18, "from 1 to 65536"),
+        ("id = 7", "id = 65537", 18, "from 1 to 65536"),
+        ("\"1G\"", "512", 20, "multiple of the block size, 4096"),
+        ("4096", "520", 21, "power of two"),
+        ("4096", "256", 21, "power of two"),
+        ("0001\"", "0000\"", 22, "zero"),
+        ("0002\"", "\"", 23, "32 hexadecimal"),
+        ("read_only", "ReadOnly", 24, "`read_only`"),
+        ("read_only", "cores", 24, "belongs in the top of the file"),
+        ("\"back\"", "\"on\"", 25, "\"through\" or \"back\""),
+        ("memory = 1024", "", 27, "neither"),
+        ("memory = 1024", "memory = '0'", 29, "above zero"),
+        ("memory = 1024", "memory = 1024\npath = 'b'", 29, "not both"),
+        ("memory = 1024", "memory = 1024\nsize = 1024", 30, "Remove"),
+    ] {
+        assert_mistake(FULL.replace(right, wrong), line, words);
+    }
+}
+
+#[test]
+fn a_duplicate_names_both_lines() {
+    let other = "[[subsystem]]\nnqn = 'b'\n[[subsystem.namespace]]\nid = 7\n";
+    for (more, first) in [
+        ("[[listener]]\naddress = 'RDMA://192.0.2.1:4420'", 7),
+        ("[[subsystem]]\nnqn = 'nqn.2026-12.org.example:db'", 10),
+        ("[[subsystem]]\nnqn = 'b'\nserial = 'DB 1'", 11),
+        ("[[subsystem.host]]\nnqn = 'node1'", 15),
+        ("[[subsystem.namespace]]\nmemory = 512\nid = 7", 18),
+        (&format!("{other}path = '/etc/disks//a.img'"), 19),
+        (&format!("{other}memory = 512\nuuid = '{}'", Uuid::from_u128(1).simple()), 22),
+        (&format!("{other}memory = 512\nnguid = '{}'", Uuid::from_u128(2)), 23),
+    ] {
+        let text = format!("{FULL}{more}");
+        assert_mistake(&text, text.lines().count(), &format!("already used on line {first}."));
+    }
+}
+
+#[test]
+fn every_example_loads() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../configs");
+    let files = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let files: Vec<_> = files.filter(|file| file.extension() == Some("toml".as_ref())).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        assert!(!Config::read(&file).unwrap().subsystems.is_empty());
+    }
+}
+
+#[test]
+fn the_manual_has_every_key_and_its_example_loads() {
+    let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/configuration.md");
+    let manual = fs::read_to_string(manual).unwrap();
+    for key in SECTIONS.iter().flat_map(|section| section.keys) {
+        assert!(manual.contains(&format!("`{key}`")) || manual.contains(&format!("{key}]]`")));
+    }
+    let example = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(parse(example).unwrap().subsystems.len(), 1);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn any_edit_loads_or_names_a_line_of_the_file(
+        at in 0..FULL.len(),
+        cut in 0..20usize,
+        new in r#"[\[\]"'=\n\r.,#{}0-9a-zé -]{0,6}"#,
+    ) {
+        let text = [&FULL[..at], &new, &FULL[FULL.len().min(at + cut)..]].concat();
+        if let Err(error) = parse(&text) {
+            prop_assert!((1..=text.split('\n').count()).contains(&error.line));
+        }
+    }
+
+    #[test]
+    fn a_key_with_a_letter_too_many_is_recognised(
+        key in proptest::sample::select(
+            &["buffer_memory", "address", "serial", "allow_any_host", "block_size", "write_cache"][..]
+        ),
+        at in 0..6usize,
+        letter in "[a-z]",
+    ) {
+        let typo = [&key[..at], &letter, &key[at..]].concat();
+        let message = parse(FULL.replace(key, &typo)).unwrap_err().message;
+        prop_assert!(message.ends_with(&format!("`{key}`")), "{}", message);
+    }
+}

@@ -1,0 +1,128 @@
+//! Taking a drive for this process alone.
+//!
+//! A write submitted to io_uring can outlive its process, and keeps its open file alive until it
+//! has landed. Every claim here belongs to the open file that will do the I/O, so the kernel lets
+//! a successor have the drive only once the last such write is done.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{io, mem, thread};
+
+use rustix::fs::FlockOperation;
+use rustix::io::Errno;
+use tracing::warn;
+
+use super::{Extent, Refusal, User, Users};
+
+/// How long a dead process's writes may take to land. It spans several of Linux's I/O timeouts.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+const RETRY_PERIOD: Duration = Duration::from_millis(20);
+const SURVEY_PERIOD: Duration = Duration::from_secs(2);
+
+/// Opens `path` exclusively. Refuses at once if something alive holds it, and otherwise waits.
+pub fn claim(path: &Path, read_only: bool, patience: Duration) -> Result<File, Refusal> {
+    let start = Instant::now();
+    let (mut next_survey, mut announced) = (start, false);
+    let mut holder = None;
+    loop {
+        if let Some(file) = try_claim(path, read_only)? {
+            return Ok(file);
+        }
+        // Only now, after another try: what the survey saw may have come as the claim cleared.
+        if let Some(user) = holder {
+            return Err(Refusal::InUse(user));
+        }
+        if start.elapsed() > patience {
+            return Err(Refusal::StillHeld(patience.as_secs()));
+        }
+        if Instant::now() >= next_survey {
+            holder = live_holder(path);
+            next_survey = Instant::now() + SURVEY_PERIOD;
+            if holder.is_none() && !mem::replace(&mut announced, true) {
+                warn!(
+                    "waiting up to {} s for {}: no live process is seen to hold it, so an earlier \
+                     one may still have writes in flight",
+                    patience.as_secs(),
+                    path.display()
+                );
+            }
+        }
+        thread::sleep(RETRY_PERIOD);
+    }
+}
+
+/// Creates a sparse file of `bytes` at `path`, durably and already claimed.
+pub fn create(path: &Path, bytes: u64) -> Result<File, Refusal> {
+    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
+    let fill = || {
+        if !(lock_file(&file)? && lock_range(&file, false)?) {
+            return Err(io::Error::from(io::ErrorKind::ResourceBusy));
+        }
+        file.set_len(bytes)?;
+        file.sync_all()?;
+        File::open(path.parent().unwrap_or(path))?.sync_all()
+    };
+    fill().inspect_err(|_| _ = fs::remove_file(path))?;
+    Ok(file)
+}
+
+fn try_claim(path: &Path, read_only: bool) -> Result<Option<File>, Refusal> {
+    let device = fs::metadata(path)?.file_type().is_block_device();
+    let flags = if device { libc::O_EXCL } else { 0 };
+    let file = match File::options().read(true).write(!read_only).custom_flags(flags).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => return Ok(None),
+        opened => opened?,
+    };
+    if file.metadata()?.file_type().is_block_device() != device {
+        return Err(Refusal::Replaced);
+    }
+    // A device gets no flock, because udev ignores a device for as long as it has one.
+    let claimed = (device || lock_file(&file)?) && lock_range(&file, read_only)?;
+    Ok(claimed.then_some(file))
+}
+
+fn live_holder(path: &Path) -> Option<User> {
+    let (extent, users) = (Extent::at(path)?, Users::survey());
+    if let Some(holder) = users.holders(&extent).next() {
+        return Some(holder.clone());
+    }
+    // A range lock that no live process has is a dead daemon's, and whoever else has the device
+    // open is a bystander.
+    let orphaned = File::open(path).and_then(|file| lock_range(&file, true)).is_ok_and(|got| !got);
+    users.all(&extent).next().filter(|_| !orphaned).cloned()
+}
+
+/// Takes a `flock`, unless someone has one.
+fn lock_file(file: &File) -> io::Result<bool> {
+    let locked = match rustix::fs::flock(file, FlockOperation::NonBlockingLockExclusive) {
+        // NFS gives exclusive locks only to writers.
+        Err(Errno::BADF) => rustix::fs::flock(file, FlockOperation::NonBlockingLockShared),
+        locked => locked,
+    };
+    match locked {
+        Ok(()) => Ok(true),
+        Err(Errno::WOULDBLOCK) => Ok(false),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Takes an open file description lock on every byte, unless someone has a conflicting one.
+/// Programs such as QEMU use this kind, which `flock` doesn't see.
+fn lock_range(file: &File, shared: bool) -> io::Result<bool> {
+    // SAFETY: the struct holds only integers. Zeroes mean from the first byte to the last.
+    let mut range: libc::flock = unsafe { mem::zeroed() };
+    range.l_type = if shared { libc::F_RDLCK } else { libc::F_WRLCK } as libc::c_short;
+    // SAFETY: the descriptor is open, and this command only reads the struct.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const range) } == 0 {
+        return Ok(true);
+    }
+    let error = io::Error::last_os_error();
+    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) {
+        Ok(false)
+    } else {
+        Err(error)
+    }
+}

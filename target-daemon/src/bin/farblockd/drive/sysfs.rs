@@ -1,0 +1,73 @@
+//! What the kernel says of a block device.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Dev, major, minor};
+
+/// The unit of `size` and `start`, whatever the device's own block.
+const SECTOR_BYTES: u64 = 512;
+
+/// The folder in sysfs of a disk or a partition.
+pub struct BlockDevice(PathBuf);
+
+impl BlockDevice {
+    pub fn numbered(number: Dev) -> Option<Self> {
+        Self::at(format!("/sys/dev/block/{}:{}", major(number), minor(number)))
+    }
+
+    pub fn at(folder: impl AsRef<Path>) -> Option<Self> {
+        fs::canonicalize(folder).ok().map(Self)
+    }
+
+    /// The kernel's name for it, such as `nvme0n1p2`.
+    pub fn name(&self) -> String {
+        self.0.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// An attribute, unless it is absent or blank.
+    pub fn text(&self, attribute: &str) -> Option<String> {
+        let bytes = fs::read(self.0.join(attribute)).ok()?;
+        Some(String::from_utf8_lossy(&bytes).trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    /// A numeric attribute, or 0 if it is absent.
+    pub fn number(&self, attribute: &str) -> u64 {
+        self.text(attribute).and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.number("size") * SECTOR_BYTES
+    }
+
+    /// For a partition, its disk and the byte at which it starts there.
+    pub fn partition_of(&self) -> Option<(Self, u64)> {
+        self.text("partition")?;
+        Some((Self(self.0.parent()?.to_owned()), self.number("start") * SECTOR_BYTES))
+    }
+
+    /// For a loop device, what backs it and the byte at which it starts there.
+    pub fn loop_over(&self) -> Option<(PathBuf, u64)> {
+        Some((self.text("loop/backing_file")?.into(), self.number("loop/offset")))
+    }
+
+    /// The whole disk, which has the queue and its limits.
+    pub fn disk(&self) -> Self {
+        self.partition_of().map_or_else(|| Self(self.0.clone()), |(disk, _)| disk)
+    }
+
+    pub fn has_volatile_cache(&self) -> bool {
+        self.disk().text("queue/write_cache").is_some_and(|mode| mode == "write back")
+    }
+
+    pub fn is_zoned(&self) -> bool {
+        self.disk().text("queue/zoned").is_some_and(|model| model != "none")
+    }
+
+    /// Older kernels lack `metadata_bytes`, and show metadata only as an integrity format.
+    pub fn has_metadata(&self) -> bool {
+        let disk = self.disk();
+        disk.number("metadata_bytes") != 0
+            || disk.text("integrity/format").is_some_and(|format| format != "none")
+    }
+}

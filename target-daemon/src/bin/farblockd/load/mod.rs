@@ -1,0 +1,312 @@
+//! From a configuration to open drives with saved identifiers.
+//!
+//! [`Plan::new`] finds what can be refused by looking. [`Plan::check`] goes on to compare with the
+//! state folder, and [`Plan::load`] does that while it claims, creates and saves.
+
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use farblock_fabric::{Disk, MemoryDisk, Size};
+use farblock_nvme::Nqn;
+use farblock_target::export::{
+    Access, Geometry, Medium, NamespaceExport, SubsystemExport, WriteCache,
+};
+use rustix::fs::{AtFlags, CWD};
+use tracing::{info, warn};
+
+use crate::config::{Config, Namespace, Source};
+use crate::drive::{self, BLOCK_BYTES, Facts, Refusal, User, Users};
+use crate::state::{Folder, Identity, State};
+
+/// A configuration whose drives have been looked at, and are fit to serve.
+pub struct Plan<'a> {
+    config: &'a Config,
+    /// For each subsystem, a step for each namespace.
+    steps: Vec<Vec<Step<'a>>>,
+}
+
+enum Step<'a> {
+    Open { path: &'a Path, facts: Facts },
+    Create { path: &'a Path, bytes: u64 },
+    Allocate { bytes: u64 },
+}
+
+/// The files that loading made. Dropping this removes them, so a failed start leaves none behind.
+#[derive(Default)]
+#[must_use]
+pub struct Created(Vec<PathBuf>);
+
+impl<'a> Plan<'a> {
+    /// Looks at every drive and changes nothing. What `ignored` holds counts as free.
+    pub fn new(config: &'a Config, users: &Users, ignored: Option<&User>) -> Result<Self> {
+        if config.subsystems.is_empty() {
+            warn!("there is nothing to serve. Add a [[subsystem]] to the configuration");
+        }
+        check_cores(&config.cores)?;
+        for listener in &config.listeners {
+            listener.resolve()?;
+        }
+        let mut steps: Vec<Vec<Step<'a>>> = Vec::new();
+        for subsystem in &config.subsystems {
+            let mut own = Vec::new();
+            for namespace in &subsystem.namespaces {
+                let step = Step::new(namespace).and_then(|step| {
+                    step.check_free(steps.iter().flatten().chain(&own), users, ignored)?;
+                    Ok(step)
+                });
+                own.push(step.with_context(|| refused(namespace))?);
+            }
+            steps.push(own);
+        }
+        Ok(Self { config, steps })
+    }
+
+    /// Refuses what [`Plan::load`] would, as far as that shows without changing anything.
+    pub fn check(&self, state_dir: &Path) -> Result<()> {
+        let mut state = State::read(state_dir)?;
+        for (subsystem, steps) in self.config.subsystems.iter().zip(&self.steps) {
+            let (nqn, _) = state.subsystem(subsystem)?;
+            note_access(&nqn, &subsystem.access);
+            for (wanted, step) in subsystem.namespaces.iter().zip(steps) {
+                let checked = match step {
+                    Step::Open { facts, .. } => identify(&mut state, &nqn, wanted, facts).map(drop),
+                    Step::Create { .. } => state.permit_creation(wanted),
+                    Step::Allocate { .. } => state.memory(wanted).map(drop),
+                };
+                checked.with_context(|| refused(wanted))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Claims every drive. The identifiers are on stable media when this returns.
+    pub fn load(&self, folder: &Folder) -> Result<(Vec<SubsystemExport>, Created)> {
+        let mut state = State::read(folder.path())?;
+        let (mut exports, mut created) = (Vec::new(), Created::default());
+        for (subsystem, steps) in self.config.subsystems.iter().zip(&self.steps) {
+            let (nqn, serial) = state.subsystem(subsystem)?;
+            note_access(&nqn, &subsystem.access);
+            let mut namespaces = Vec::new();
+            for (wanted, step) in subsystem.namespaces.iter().zip(steps) {
+                let export = step.load(&mut state, &nqn, wanted, &mut created);
+                namespaces.push(export.with_context(|| refused(wanted))?);
+            }
+            let access = subsystem.access.clone();
+            exports.push(SubsystemExport { nqn, serial, access, namespaces });
+        }
+        created.0.extend(state.new_drive_files().cloned());
+        state.save(folder)?;
+        Ok((exports, created))
+    }
+}
+
+impl<'a> Step<'a> {
+    fn new(wanted: &'a Namespace) -> Result<Self, Refusal> {
+        let (path, create_bytes) = match &wanted.source {
+            Source::Memory { bytes } => return Ok(Self::Allocate { bytes: *bytes }),
+            Source::Path { path, create_bytes } => (path, *create_bytes),
+        };
+        match (Facts::inspect(path, wanted.read_only), create_bytes) {
+            (Err(Refusal::Missing), _) if path.is_symlink() => Err(Refusal::DanglingLink),
+            (Err(Refusal::Missing), Some(bytes)) => {
+                check_creatable(path)?;
+                check_whole(bytes, wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()))?;
+                Ok(Self::Create { path, bytes })
+            }
+            (facts, _) => {
+                let facts = facts?;
+                facts.geometry(wanted.block_bytes.unwrap_or(facts.least_block_bytes))?;
+                Ok(Self::Open { path, facts })
+            }
+        }
+    }
+
+    fn check_free<'b>(
+        &self,
+        earlier: impl Iterator<Item = &'b Step<'b>>,
+        users: &Users,
+        ignored: Option<&User>,
+    ) -> Result<(), Refusal> {
+        for other in earlier {
+            let twin = match (self, other) {
+                (Self::Open { facts, .. }, Step::Open { path, facts: other }) => {
+                    facts.extent.overlaps(&other.extent).then_some(path)
+                }
+                (Self::Create { path: own, .. }, Step::Create { path, .. }) => {
+                    let folder = |path: &Path| fs::canonicalize(path.parent()?).ok();
+                    (own.file_name() == path.file_name() && folder(own) == folder(path))
+                        .then_some(path)
+                }
+                _ => None,
+            };
+            if let Some(path) = twin {
+                return Err(Refusal::Twice(path.display().to_string()));
+            }
+        }
+        let Self::Open { facts, .. } = self else { return Ok(()) };
+        let holder = users.holders(&facts.extent).find(|&user| Some(user) != ignored);
+        holder.map_or(Ok(()), |user| Err(Refusal::InUse(user.clone())))
+    }
+
+    fn load(
+        &self,
+        state: &mut State,
+        nqn: &Nqn,
+        wanted: &Namespace,
+        created: &mut Created,
+    ) -> Result<NamespaceExport> {
+        let file = match *self {
+            Self::Allocate { bytes } => return allocate(state, wanted, bytes),
+            Self::Open { path, .. } => drive::claim(path, wanted.read_only, drive::PATIENCE)?,
+            Self::Create { path, bytes } => {
+                state.permit_creation(wanted)?;
+                let file = drive::create(path, bytes)?;
+                created.0.push(path.to_owned());
+                info!("created {} with {}", path.display(), Size(bytes));
+                file
+            }
+        };
+        // The path may have changed since it was inspected. The descriptor can't.
+        let facts = Facts::of(&file, wanted.read_only)?;
+        let (identity, geometry) = identify(state, nqn, wanted, &facts)?;
+        if let Self::Create { bytes, .. } = *self {
+            check_whole(bytes, geometry.block_bytes)?;
+        }
+        let disk = Disk::from(OwnedFd::from(file));
+        let medium = if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
+        Ok(export(wanted, identity, medium, geometry))
+    }
+}
+
+impl Created {
+    pub fn keep(mut self) {
+        self.0.clear();
+    }
+}
+
+impl Drop for Created {
+    /// Records go before their files, since a record without its file refuses the next start.
+    fn drop(&mut self) {
+        for path in self.0.iter().rev().filter(|path| path.exists()) {
+            let removed = fs::remove_file(path)
+                .and_then(|()| File::open(path.parent().unwrap_or(path))?.sync_all());
+            if let Err(error) = removed {
+                warn!("cannot remove the unused {}: {error}", path.display());
+            }
+        }
+    }
+}
+
+fn refused(namespace: &Namespace) -> String {
+    let origin = namespace.origin.as_ref().map(|origin| format!("{origin}: "));
+    format!("{}cannot export {}", origin.unwrap_or_default(), namespace.label())
+}
+
+fn check_cores(cores: &[usize]) -> Result<()> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    match cores.iter().find(|&&core| !allowed.is_set(core)) {
+        Some(core) => bail!("cores: this process may not run on core {core}. Remove it"),
+        None => Ok(()),
+    }
+}
+
+fn check_creatable(path: &Path) -> Result<(), Refusal> {
+    let folder = path.parent().filter(|folder| folder.is_dir()).ok_or(Refusal::NoFolder)?;
+    // A file there would be a mistyped device, kept in memory until the next boot.
+    if fs::canonicalize(folder)?.starts_with("/dev")
+        && !folder.starts_with("/dev/shm")
+        && fs::metadata(folder)?.dev() == fs::metadata("/dev")?.dev()
+    {
+        return Err(Refusal::NoDevice);
+    }
+    Ok(rustix::fs::accessat(CWD, folder, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)?)
+}
+
+fn check_whole(bytes: u64, block_bytes: u32) -> Result<(), Refusal> {
+    let whole = bytes.is_multiple_of(block_bytes.into());
+    if whole { Ok(()) } else { Err(Refusal::PartialBlock { bytes, block_bytes }) }
+}
+
+fn identify(
+    state: &mut State,
+    nqn: &Nqn,
+    wanted: &Namespace,
+    facts: &Facts,
+) -> Result<(Identity, Geometry)> {
+    let identity = state.drive(nqn, wanted, facts)?;
+    let geometry = facts.geometry(identity.block_bytes)?;
+    note_drive(wanted, facts, geometry);
+    Ok((identity, geometry))
+}
+
+fn allocate(state: &mut State, wanted: &Namespace, bytes: u64) -> Result<NamespaceExport> {
+    let identity = state.memory(wanted)?;
+    let memory = MemoryDisk::new(bytes.try_into()?)
+        .map_err(|error| anyhow!("cannot map {}: {error}. Ask for less", Size(bytes)))?;
+    let block_bytes = identity.block_bytes;
+    let geometry = Geometry {
+        block_bytes,
+        blocks: bytes / u64::from(block_bytes),
+        physical_block_bytes: block_bytes,
+        optimal_write_bytes: 0,
+        discard_bytes: block_bytes,
+    };
+    Ok(export(wanted, identity, Medium::Memory(memory), geometry))
+}
+
+fn export(
+    wanted: &Namespace,
+    identity: Identity,
+    medium: Medium,
+    geometry: Geometry,
+) -> NamespaceExport {
+    NamespaceExport {
+        id: wanted.id,
+        label: wanted.label(),
+        uuid: identity.uuid,
+        nguid: identity.nguid.into_bytes(),
+        medium,
+        geometry,
+        read_only: wanted.read_only,
+        write_cache: wanted.write_cache,
+    }
+}
+
+fn note_access(nqn: &Nqn, access: &Access) {
+    if *access == Access::Hosts(Vec::new()) {
+        warn!("no host may use {nqn}. Add a [[subsystem.host]], or set allow_any_host = true");
+    }
+}
+
+/// Logs what works, but perhaps not as the operator expects.
+fn note_drive(wanted: &Namespace, facts: &Facts, geometry: Geometry) {
+    let path = wanted.label();
+    if let Source::Path { create_bytes: Some(bytes), .. } = wanted.source
+        && bytes != facts.bytes
+    {
+        let (actual, given) = (Size(facts.bytes), Size(bytes));
+        warn!("{path} exists and keeps its {actual}: the size {given} only creates a missing file");
+    }
+    if let tail @ 1.. = facts.bytes - geometry.bytes() {
+        warn!("the last {tail} bytes of {path} are less than a block, and are not served");
+    }
+    if !facts.direct {
+        warn!("the file system of {path} refuses O_DIRECT, so its I/O goes through the page cache");
+    }
+    if !facts.fingerprint.unique {
+        warn!("{path} has no serial number or birth time, so a replacement may go unnoticed");
+    }
+    if facts.volatile_cache && wanted.write_cache == WriteCache::Through && !wanted.read_only {
+        info!(
+            "{path} has a volatile write cache, so each write waits for stable media. \
+             write_cache = \"back\" (--write-cache back) is faster, but if this machine loses \
+             power, hosts lose the writes that they have not flushed and are never told"
+        );
+    }
+}

@@ -1,0 +1,75 @@
+//! `farblockd`, the NVMe over Fabrics target as a program.
+//!
+//! A start runs through [`cli`] and [`config`] (what is wanted), [`drive`] and [`state`] (what is
+//! there, and what hosts know it as), [`load`] (the two put together).
+
+#![allow(dead_code, unused_imports, reason = "only `serve` uses these")]
+
+mod cli;
+mod config;
+mod control;
+mod drive;
+mod load;
+mod log;
+mod state;
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use crate::cli::Command;
+use crate::config::Config;
+use crate::control::status::Status;
+use crate::drive::Users;
+use crate::load::Plan;
+use crate::state::Folder;
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    log::start();
+    match run(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match command {
+        Command::Check { config } => check(&config),
+        Command::Status(arguments) => runtime.block_on(status(&arguments)),
+    }
+}
+
+fn check(file: &Path) -> Result<()> {
+    let config = Config::read(file)?;
+    let (state_dir, users) = (config.places.state_dir()?, Users::survey());
+    // The daemon that this configuration would replace is no obstacle.
+    Plan::new(&config, &users, Folder::owner(&state_dir, &users))?.check(&state_dir)?;
+    let namespaces: usize = config.subsystems.iter().map(|it| it.namespaces.len()).sum();
+    let (listeners, subsystems) = (config.listeners.len(), config.subsystems.len());
+    tracing::info!(
+        "{} is valid: listeners {listeners}, subsystems {subsystems}, namespaces {namespaces}",
+        file.display()
+    );
+    Ok(())
+}
+
+async fn status(arguments: &cli::Status) -> Result<()> {
+    let json = control::fetch_status(&arguments.socket()?).await?;
+    let status: Status = serde_json::from_slice(&json).context("the answer is not a status")?;
+    let written = match arguments.json {
+        true => io::stdout().write_all(&json),
+        false => write!(io::stdout(), "{status}"),
+    };
+    match written {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
