@@ -49,7 +49,9 @@ fn a_file_that_is_already_exported_is_refused() {
     let scratch = Scratch::new();
     let (file, alias) = (scratch.file("disk", vec![0; MIB]), scratch.path("alias"));
     fs::hard_link(&file, &alias).unwrap();
-    Serve::arguments(&format!("{file} {alias} --allow-any-host")).refused().says(&[&alias]);
+    Serve::arguments(&format!("{file} {alias} --allow-any-host"))
+        .refused()
+        .says(&[&alias, "already exported"]);
 
     let first = Serve::path(&file).start();
     Serve::path(&alias).refused().says(&[&alias, "already exported", "stop"]);
@@ -61,7 +63,9 @@ fn an_existing_file_is_never_resized_and_a_missing_one_needs_a_size() {
     let (scratch, data) = (Scratch::new(), pattern(1, 2 * MIB));
     let file = scratch.file("disk", &data);
     for size in ["1M", "4M"] {
-        Serve::path(&format!("{file} --size {size}")).refused().says(&[&file, "size"]);
+        let mut target = Serve::path(&format!("{file} --size {size}")).start();
+        assert_eq!(target.status()["subsystems"][0]["namespaces"][0]["size_bytes"], 2 * MIB);
+        target.stop().says(&[&file, "keeps its 2 MiB"]);
         assert_same(&fs::read(&file).unwrap(), &data);
     }
     let missing = scratch.path("missing");
