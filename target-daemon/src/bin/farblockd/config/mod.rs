@@ -44,7 +44,7 @@ pub struct Namespace {
     pub nguid: Option<Uuid>,
     pub read_only: bool,
     pub write_cache: WriteCache,
-    /// `FILE:LINE`, if it comes from a file.
+    /// Its file and line, if it comes from a file.
     pub origin: Option<String>,
 }
 

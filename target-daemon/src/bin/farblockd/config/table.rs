@@ -11,7 +11,7 @@ use toml::de::{DeTable, DeValue};
 
 /// A mistake in a configuration file.
 #[derive(Debug, PartialEq, thiserror::Error)]
-#[error("{}:{line}: {message}", file.display())]
+#[error("{}, line {line}: {message}", file.display())]
 pub struct ConfigError {
     pub file: PathBuf,
     pub line: usize,
@@ -122,9 +122,9 @@ impl<'a> Table<'a> {
         items.iter().map(table).collect()
     }
 
-    /// `FILE:LINE` of its header.
+    /// The file and line of its header.
     pub fn origin(&self) -> String {
-        format!("{}:{}", self.document.file.display(), self.document.line(self.offset))
+        format!("{}, line {}", self.document.file.display(), self.document.line(self.offset))
     }
 
     pub fn error(&self, predicate: impl Display) -> ConfigError {

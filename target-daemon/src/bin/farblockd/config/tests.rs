@@ -43,7 +43,8 @@ fn parse(text: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
 #[track_caller]
 fn assert_mistake(text: impl AsRef<[u8]>, line: usize, words: &str) {
     let message = parse(text).unwrap_err().to_string();
-    let right = message.starts_with(&format!("/etc/f.toml:{line}: ")) && message.contains(words);
+    let right =
+        message.starts_with(&format!("/etc/f.toml, line {line}: ")) && message.contains(words);
     assert!(right, "wanted line {line} and {words:?} in: {message}");
 }
 
@@ -57,10 +58,10 @@ fn every_key_is_read() {
         nguid: Some(Uuid::from_u128(2)),
         read_only: true,
         write_cache: WriteCache::Back,
-        origin: Some("/etc/f.toml:17".into()),
+        origin: Some("/etc/f.toml, line 17".into()),
     };
     let memory = Namespace {
-        origin: Some("/etc/f.toml:27".into()),
+        origin: Some("/etc/f.toml, line 27".into()),
         ..Namespace::new(2, Source::Memory { bytes: 1024 })
     };
     let expected = Config {

@@ -40,7 +40,7 @@ pub enum Refusal {
     Denied,
     #[error("it is read-only. Make it writable, or set read_only = true")]
     ReadOnly,
-    #[error("it is a zoned drive, which cannot be written in any order. Use a conventional one")]
+    #[error("it is zoned, so it can be written only in sequence. Use a conventional drive")]
     Zoned,
     #[error(
         "it is formatted with metadata. Use another drive, or erase this one with `nvme format` \

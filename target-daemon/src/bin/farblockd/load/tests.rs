@@ -181,7 +181,7 @@ fn what_is_no_drive_is_named() {
     let site = Site::with(&[]);
     rustix::fs::mkfifoat(CWD, site.path("pipe"), rustix::fs::Mode::RWXU).unwrap();
     symlink("nowhere", site.path("link")).unwrap();
-    site.refuses(&[A], "f.toml:4: cannot export");
+    site.refuses(&[A], "f.toml, line 4: cannot export");
     site.refuses(&[A], "does not exist");
     site.refuses(&["path = '.'"], "a folder");
     site.refuses(&["path = 'pipe'"], "a pipe");
