@@ -8,6 +8,17 @@ use std::sync::Arc;
 
 use crate::mapping::Mapping;
 
+/// Where a namespace's blocks are.
+#[derive(Clone, Debug)]
+pub enum Medium {
+    /// A block device. The descriptor holds the exclusive claim.
+    Device(Disk),
+    /// A regular file. The descriptor holds the exclusive claim.
+    File(Disk),
+    /// This process's memory.
+    Memory(MemoryDisk),
+}
+
 /// An open block device or file, which every worker shares.
 #[derive(Clone, Debug)]
 pub struct Disk(Arc<OwnedFd>);

@@ -1,10 +1,35 @@
 //! Farblock's per-core reactor, its buffers, and the RDMA and TCP transports for both ends.
+//!
+//! [`io::Io`] is the seam. Below it, [`Reactor`] drives io_uring and the verbs library. Above it,
+//! [`target::Link`] and [`host::Link`] move capsules and data without touching a socket, a disk or
+//! a clock themselves.
+//!
+//! This crate serves `farblock` and `farblock-target`. Only what they re-export is stable.
 
 mod address;
+mod buffer;
 mod disk;
+mod error;
+pub mod host;
+pub mod io;
+mod listener;
 mod mapping;
+pub mod memlock;
+mod pool;
+mod reactor;
 mod size;
+pub mod target;
+mod tcp;
+mod time;
+mod verbs;
 
 pub use address::{Address, AddressError, Endpoint, Transport};
-pub use disk::{Disk, MemoryDisk};
+pub use buffer::{Buf, Lender};
+pub use disk::{Disk, Medium, MemoryDisk};
+pub use error::LinkError;
+pub use listener::Listener;
+pub use pool::{CHUNK_BYTES, Pool, PoolSize, Purpose};
+pub use reactor::{Reactor, Role};
 pub use size::{Size, SizeError};
+pub use tcp::Scratch;
+pub use time::Moment;

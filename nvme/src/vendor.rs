@@ -3,7 +3,8 @@
 //! A host that has lost a controller can't resend that controller's writes until it knows that the
 //! originals can no longer land. The standard way to know is to wait for some multiple of the
 //! keep-alive timeout. Fence asks instead: sent to another controller of the same target, it ends
-//! the lost one and succeeds once none of that one's writes can start or overtake a later write.
+//! the lost one. Once it has succeeded, none of that one's writes can overtake a later write to the
+//! same target. Its result is [`Fence::DRAINED`] if they are all over, which is good for any target.
 
 use zerocopy::little_endian::{U16, U64};
 
@@ -46,6 +47,11 @@ wire! {
 }
 
 impl Fence {
+    /// The result when no write of the ended controller is still under way.
+    pub const DRAINED: u64 = 0;
+    /// The result when some may be.
+    pub const DRAINING: u64 = 1;
+
     /// Ends the controller that has this ID and this name.
     pub fn new(controller_id: u16, association: &Association) -> Self {
         Self { token: association.token, controller_id: controller_id.into(), ..Self::default() }

@@ -1,6 +1,6 @@
 //! What a target serves, with every drive open and every identifier known.
 
-use farblock_fabric::{Disk, MemoryDisk};
+pub use farblock_fabric::{Disk, Medium, MemoryDisk};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
@@ -60,17 +60,6 @@ pub struct NamespaceExport {
 impl NamespaceExport {
     /// The highest namespace ID.
     pub const MAX_ID: u32 = 65_536;
-}
-
-/// Where a namespace's blocks are.
-#[derive(Clone, Debug)]
-pub enum Medium {
-    /// A block device. The descriptor holds the exclusive claim.
-    Device(Disk),
-    /// A regular file. The descriptor holds the exclusive claim.
-    File(Disk),
-    /// This process's memory.
-    Memory(MemoryDisk),
 }
 
 /// The size and granularity of a namespace.

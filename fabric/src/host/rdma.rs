@@ -1,0 +1,73 @@
+//! NVMe/RDMA at the host. Small writes ride in their capsules; for all other data the target is
+//! given the buffer's address and key, and moves it itself.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+
+use farblock_nvme::rdma::Request;
+use farblock_nvme::{Command, Completion, Direction, Sgl};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::slots::Slots;
+use super::{QueueSpec, Report};
+use crate::LinkError;
+use crate::io::{Capsule, Io, Owner, PairId, Remote, Work};
+
+pub(super) struct Link {
+    pair: PairId,
+    in_capsule_bytes: usize,
+}
+
+impl Link {
+    pub(super) fn connect(
+        io: &mut impl Io,
+        to: SocketAddr,
+        spec: QueueSpec,
+        owner: Owner,
+    ) -> io::Result<Self> {
+        let request = Request::new(spec.queue_id, spec.depth, spec.controller_id);
+        let pair = io.connect(to, spec.depth, request.as_bytes(), owner)?;
+        // The admin queue of Linux's target has no room for data.
+        let in_capsule_bytes = if spec.queue_id == 0 { 0 } else { spec.in_capsule_bytes };
+        Ok(Self { pair, in_capsule_bytes })
+    }
+
+    pub(super) fn submit(
+        &self,
+        io: &mut impl Io,
+        mut command: Command,
+        index: u16,
+        slots: &mut Slots,
+    ) {
+        let slot = &mut slots[index];
+        let length = slot.length();
+        slot.sending = slot.direction == Direction::ToTarget && length <= self.in_capsule_bytes;
+        command.sgl = match &slot.buffer {
+            None => Sgl::keyed(0, 0, 0),
+            Some(_) if slot.sending => Sgl::in_capsule(length as u32),
+            Some(buffer) => {
+                let Remote { address, key } = io.expose(self.pair, buffer);
+                Sgl::keyed(address, length as u32, key)
+            }
+        };
+        let data = slot.buffer.take_if(|_| slot.sending).map(|buffer| (index, buffer));
+        let capsule = Capsule::new(command.as_bytes());
+        io.post(self.pair, Work::Send { capsule, data, invalidate: None });
+    }
+
+    pub(super) fn close(self, io: &mut impl Io) {
+        io.disconnect(self.pair);
+    }
+}
+
+pub(super) fn received(
+    capsule: &Capsule,
+    slots: &mut Slots,
+    reports: &mut VecDeque<Report>,
+) -> Result<(), LinkError> {
+    let completion = Completion::read_from_bytes(capsule.bytes())
+        .map_err(|_| LinkError::Misbehaved("it sent a response of the wrong size"))?;
+    slots.answer(slots.find(completion.id.get())?, completion, reports);
+    Ok(())
+}

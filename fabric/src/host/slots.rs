@@ -1,0 +1,137 @@
+//! The commands in flight on one queue.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+use farblock_nvme::{Command, Completion, Direction};
+use slab::Slab;
+
+use super::{MAX_DEPTH, Report};
+use crate::{Buf, LinkError, Moment};
+
+/// The top of a command's ID counts its slot's uses, so that an answer that comes twice is not
+/// taken for the next command's. The count stops short of the reserved ID 0xffff.
+const GENERATIONS: u16 = u16::MAX / MAX_DEPTH;
+
+pub(super) struct Slot {
+    token: u64,
+    id: u16,
+    deadline: Moment,
+    pub direction: Direction,
+    pub buffer: Option<Buf>,
+    /// The transport is still reading the buffer.
+    pub sending: bool,
+    answer: Option<Completion>,
+    /// TCP: how much data has come, or has been asked for.
+    pub moved: usize,
+    /// TCP: some data came with the wrong digest.
+    pub damaged: bool,
+}
+
+impl Slot {
+    pub(super) fn length(&self) -> usize {
+        self.buffer.as_ref().map_or(0, |buffer| buffer.len())
+    }
+}
+
+pub(super) struct Slots {
+    slots: Slab<Slot>,
+    generations: Box<[u8]>,
+}
+
+impl Slots {
+    pub(super) fn new(count: u16) -> Self {
+        Self { slots: Slab::with_capacity(count.into()), generations: vec![0; count.into()].into() }
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.slots.len() < self.generations.len()
+    }
+
+    pub(super) fn in_use(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(super) fn deadline(&self) -> Moment {
+        self.slots.iter().map(|(_, slot)| slot.deadline).min().unwrap_or(Moment::NEVER)
+    }
+
+    /// Gives `command` a slot and an ID.
+    pub(super) fn open(
+        &mut self,
+        token: u64,
+        command: &mut Command,
+        buffer: Option<Buf>,
+        deadline: Moment,
+    ) -> u16 {
+        let index = self.slots.vacant_key() as u16;
+        let generation = &mut self.generations[usize::from(index)];
+        *generation = (*generation + 1) % GENERATIONS as u8;
+        let id = u16::from(*generation) * MAX_DEPTH + index;
+        command.id = id.into();
+        self.slots.insert(Slot {
+            token,
+            id,
+            deadline,
+            direction: if buffer.is_some() { command.direction() } else { Direction::None },
+            buffer,
+            sending: false,
+            answer: None,
+            moved: 0,
+            damaged: false,
+        });
+        index
+    }
+
+    /// The slot of the unanswered command that the target names.
+    pub(super) fn find(&self, id: u16) -> Result<u16, LinkError> {
+        let index = id % MAX_DEPTH;
+        match self.slots.get(index.into()) {
+            Some(slot) if slot.id == id && slot.answer.is_none() => Ok(index),
+            _ => Err(LinkError::Misbehaved("it named a command that is not in flight")),
+        }
+    }
+
+    pub(super) fn answer(
+        &mut self,
+        index: u16,
+        completion: Completion,
+        reports: &mut VecDeque<Report>,
+    ) {
+        self[index].answer = Some(completion);
+        self.complete(index, reports);
+    }
+
+    /// The transport has finished with the buffer.
+    pub(super) fn sent(&mut self, index: u16, reports: &mut VecDeque<Report>) {
+        self[index].sending = false;
+        self.complete(index, reports);
+    }
+
+    fn complete(&mut self, index: u16, reports: &mut VecDeque<Report>) {
+        if let Slot { sending: false, answer: Some(completion), .. } = self[index] {
+            let Slot { token, buffer, .. } = self.slots.remove(index.into());
+            reports.push_back(Report::Completed(token, completion, buffer));
+        }
+    }
+
+    /// The connection is gone.
+    pub(super) fn abandon_all(&mut self, reports: &mut VecDeque<Report>) {
+        reports.extend(self.slots.drain().map(|slot| Report::Abandoned(slot.token, slot.buffer)));
+        reports.push_back(Report::Closed);
+    }
+}
+
+impl Index<u16> for Slots {
+    type Output = Slot;
+
+    fn index(&self, index: u16) -> &Slot {
+        &self.slots[index.into()]
+    }
+}
+
+impl IndexMut<u16> for Slots {
+    fn index_mut(&mut self, index: u16) -> &mut Slot {
+        &mut self.slots[index.into()]
+    }
+}

@@ -1,0 +1,104 @@
+//! Waiting for hosts, on either transport.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use crate::io::{Incoming, Origin};
+use crate::{Endpoint, Reactor, Transport, verbs};
+
+const BACKLOG: i32 = 4096;
+
+/// An address at which hosts connect. Its descriptor is readable when one may be waiting.
+///
+/// An IPv6 wildcard takes only IPv6, so that `0.0.0.0` can listen on the same port.
+pub struct Listener {
+    endpoint: Endpoint,
+    kind: Kind,
+}
+
+enum Kind {
+    Tcp(TcpListener),
+    Rdma(verbs::Listener),
+}
+
+impl Listener {
+    /// Starts to listen. Port 0 picks a free one. An error names its remedy.
+    pub fn bind(mut endpoint: Endpoint) -> io::Result<Self> {
+        let kind = match endpoint.transport {
+            Transport::Tcp => bind_tcp(endpoint.socket).map(Kind::Tcp),
+            Transport::Rdma => verbs::Listener::bind(endpoint.socket, BACKLOG).map(Kind::Rdma),
+        };
+        let kind = kind.map_err(explain)?;
+        endpoint.socket.set_port(match &kind {
+            Kind::Tcp(listener) => listener.local_addr()?.port(),
+            Kind::Rdma(listener) => listener.port(),
+        });
+        Ok(Self { endpoint, kind })
+    }
+
+    /// Where it listens.
+    pub fn endpoint(&self) -> Endpoint {
+        self.endpoint
+    }
+
+    /// The next host that is waiting. [`io::ErrorKind::NetworkDown`] means that the device or the
+    /// address has gone, and that only a new listener will work.
+    pub fn accept(&self) -> io::Result<Option<Incoming<Reactor>>> {
+        let accepted = match &self.kind {
+            Kind::Tcp(listener) => listener
+                .accept()
+                .and_then(|(stream, peer)| Ok((stream.local_addr()?, peer, Origin::Tcp(stream)))),
+            Kind::Rdma(listener) => listener.accept().map(|(request, private_data)| {
+                let (local, peer) = request.addresses();
+                (local, peer, Origin::Rdma(request, private_data))
+            }),
+        };
+        let at = |socket| Endpoint { transport: self.endpoint.transport, socket };
+        match accepted {
+            Ok((local, peer, origin)) => {
+                Ok(Some(Incoming { local: at(local), peer: at(peer), origin }))
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match &self.kind {
+            Kind::Tcp(listener) => listener.as_fd(),
+            Kind::Rdma(listener) => listener.as_fd(),
+        }
+    }
+}
+
+fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    net::bind(&socket, &address)?;
+    net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
+}
+
+fn explain(error: io::Error) -> io::Error {
+    let text = match error.raw_os_error() {
+        Some(libc::EADDRINUSE) => {
+            "the port is already in use. Stop the program that has it, or choose another port"
+        }
+        Some(libc::EADDRNOTAVAIL) => {
+            "this machine has no such address. Choose one that `ip address` lists"
+        }
+        Some(libc::EACCES) => "ports below 1024 need privileges. Choose a higher port",
+        _ => return error,
+    };
+    io::Error::new(error.kind(), text)
+}

@@ -1,0 +1,25 @@
+//! How much memory this process may pin, which registering it with a NIC or a ring does.
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::Size;
+
+/// The limit in bytes. `None` if there is none.
+pub fn limit() -> Option<u64> {
+    let exempt =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt)
+}
+
+/// What to tell a user whose limit is too low.
+pub fn advice() -> String {
+    match limit() {
+        Some(bytes) => format!(
+            "the memlock limit of {} is too low for RDMA. Raise it with `ulimit -l unlimited`, or \
+             with LimitMEMLOCK=infinity in the service's unit",
+            Size(bytes)
+        ),
+        None => "the machine or the RDMA device is out of memory".into(),
+    }
+}

@@ -1,0 +1,179 @@
+//! One thread's memory for data in transit.
+//!
+//! The address space is reserved at once and taken into use a chunk at a time, so that the owner
+//! can register each chunk with the ring and the NICs. Buffers are runs of pages, taken first-fit
+//! from a bitmap: that reuses the memory that is hottest, and leaves the last chunks empty so that
+//! they can be given back.
+
+use std::cell::Cell;
+use std::io;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+use farblock_nvme::PAGE_BYTES;
+
+use crate::Buf;
+use crate::mapping::Mapping;
+
+/// The unit of growth and registration. A buffer of at most this size lies within one chunk, and a
+/// larger one starts at the start of a chunk.
+pub const CHUNK_BYTES: usize = 1 << 20;
+
+const WORD_PAGES: usize = u64::BITS as usize;
+const WORD_BYTES: usize = WORD_PAGES * PAGE_BYTES;
+const CHUNK_WORDS: usize = CHUNK_BYTES / WORD_BYTES;
+
+/// What a buffer is for. Each purpose has its own part of the pool, so neither starves the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Data that moves when its owner has made room for it.
+    Transfer,
+    /// Small data that must always find room, such as what arrives with a command.
+    Capsule,
+}
+
+/// How far each part of a pool may grow.
+#[derive(Clone, Copy, Debug)]
+pub struct PoolSize {
+    /// For [`Purpose::Transfer`]. Rounded down to whole chunks.
+    pub transfer_bytes: usize,
+    /// For [`Purpose::Capsule`]. Rounded up to a multiple of 256 KiB.
+    pub capsule_bytes: usize,
+}
+
+/// The memory and its bitmap, which live as long as the pool or any of its buffers.
+#[derive(Debug)]
+pub(crate) struct Arena {
+    pub(crate) mapping: Mapping,
+    used: Box<[Cell<u64>]>,
+}
+
+impl Arena {
+    /// Flips the bits of a run of pages that lies within one word, or covers whole words.
+    pub(crate) fn toggle(&self, first_page: usize, pages: usize) {
+        let words = &self.used[first_page / WORD_PAGES..][..pages.div_ceil(WORD_PAGES)];
+        for word in words {
+            word.set(word.get() ^ (mask(pages.min(WORD_PAGES)) << (first_page % WORD_PAGES)));
+        }
+    }
+}
+
+fn mask(pages: usize) -> u64 {
+    u64::MAX >> (WORD_PAGES - pages)
+}
+
+/// One purpose's words of the bitmap.
+#[derive(Debug)]
+struct Part {
+    active: Range<usize>,
+    limit: usize,
+}
+
+/// A source of [`Buf`]s.
+#[derive(Debug)]
+pub struct Pool {
+    arena: Rc<Arena>,
+    parts: [Part; 2],
+}
+
+impl Pool {
+    /// Reserves the address space. No chunk is active yet.
+    pub fn new(size: PoolSize) -> io::Result<Self> {
+        let boundary = size.transfer_bytes / CHUNK_BYTES * CHUNK_WORDS;
+        let words = boundary + size.capsule_bytes.div_ceil(WORD_BYTES);
+        let mapping = Mapping::new(words * WORD_BYTES)?;
+        Ok(Self {
+            arena: Rc::new(Arena { mapping, used: vec![Cell::new(0); words].into() }),
+            parts: [
+                Part { active: 0..0, limit: boundary },
+                Part { active: boundary..boundary, limit: words },
+            ],
+        })
+    }
+
+    /// A buffer from the active chunks, holding whatever its last user left.
+    pub fn take(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
+        let active = self.parts[purpose as usize].active.clone();
+        let words = &self.arena.used[active.clone()];
+        let mut pages = bytes.div_ceil(PAGE_BYTES).max(1);
+        let found = if pages <= WORD_PAGES {
+            find_in_a_word(words, pages)
+        } else {
+            pages = pages.next_multiple_of(WORD_PAGES);
+            find_whole_words(words, pages / WORD_PAGES)
+        };
+        let first_page = active.start * WORD_PAGES + found?;
+        self.arena.toggle(first_page, pages);
+        // SAFETY: these pages were free, and are now marked as used.
+        Some(unsafe { Buf::new(self.arena.clone(), first_page, pages, bytes) })
+    }
+
+    /// Activates one more chunk, and returns its number. `None` at the limit.
+    pub fn grow(&mut self, purpose: Purpose) -> Option<usize> {
+        let Part { active, limit } = &mut self.parts[purpose as usize];
+        let chunk = (active.end < *limit).then_some(active.end / CHUNK_WORDS)?;
+        active.end = (active.end + CHUNK_WORDS).min(*limit);
+        Some(chunk)
+    }
+
+    /// Deactivates the last active chunk if it is empty, and returns its number. Its memory goes
+    /// back to the kernel, so the owner must drop its registrations.
+    pub fn shrink(&mut self, purpose: Purpose) -> Option<usize> {
+        let active = &mut self.parts[purpose as usize].active;
+        let chunk = active.clone().last()? / CHUNK_WORDS;
+        let words = chunk * CHUNK_WORDS..active.end;
+        if !is_free(&self.arena.used[words.clone()]) {
+            return None;
+        }
+        active.end = words.start;
+        // SAFETY: no buffer has any of these pages.
+        unsafe { self.arena.mapping.release(words.start * WORD_BYTES..words.end * WORD_BYTES) };
+        Some(chunk)
+    }
+
+    /// How far one part may grow.
+    pub fn limit_bytes(&self, purpose: Purpose) -> usize {
+        let part = &self.parts[purpose as usize];
+        (part.limit - part.active.start) * WORD_BYTES
+    }
+
+    /// The memory that buffers hold now.
+    pub fn used_bytes(&self) -> usize {
+        self.arena.used.iter().map(|word| word.get().count_ones() as usize * PAGE_BYTES).sum()
+    }
+
+    pub(crate) fn chunk_count(&self) -> usize {
+        self.arena.used.len().div_ceil(CHUNK_WORDS)
+    }
+
+    pub(crate) fn active_chunks(&self) -> impl Iterator<Item = usize> {
+        let starts = self.parts.iter().flat_map(|part| part.active.clone().step_by(CHUNK_WORDS));
+        starts.map(|word| word / CHUNK_WORDS)
+    }
+
+    pub(crate) fn chunk(&self, chunk: usize) -> NonNull<[u8]> {
+        let range = chunk * CHUNK_BYTES..((chunk + 1) * CHUNK_BYTES).min(self.arena.mapping.len());
+        NonNull::slice_from_raw_parts(self.arena.mapping.pointer(range.clone()), range.len())
+    }
+}
+
+fn is_free(words: &[Cell<u64>]) -> bool {
+    words.iter().all(|word| word.get() == 0)
+}
+
+/// The first free run of `pages` pages that starts at a multiple of their next power of two.
+fn find_in_a_word(words: &[Cell<u64>], pages: usize) -> Option<usize> {
+    let step = pages.next_power_of_two();
+    words.iter().map(Cell::get).enumerate().find_map(|(index, word)| {
+        let lowest = (word.trailing_ones() as usize).next_multiple_of(step);
+        let bit =
+            (lowest..WORD_PAGES).step_by(step).find(|bit| word & (mask(pages) << bit) == 0)?;
+        Some(index * WORD_PAGES + bit)
+    })
+}
+
+fn find_whole_words(words: &[Cell<u64>], count: usize) -> Option<usize> {
+    let step = count.next_power_of_two().min(CHUNK_WORDS);
+    words.windows(count).step_by(step).position(is_free).map(|run| run * step * WORD_PAGES)
+}

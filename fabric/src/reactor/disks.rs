@@ -1,0 +1,231 @@
+//! Block I/O through the ring.
+//!
+//! One operation can take several entries in turn: a short transfer is resumed, and a way of
+//! zeroing or discarding that the medium lacks gives way to the next.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, AsRawFd};
+
+use io_uring::{opcode, squeue, types};
+use rustix::io::Errno;
+
+use super::Reactor;
+use super::ring::{Label, Reaped, Source};
+use crate::io::{DiskId, DiskOperation, Disks, Event};
+use crate::mapping::Mapping;
+use crate::{Buf, Medium, MemoryDisk};
+
+/// How many operations that hold a kernel thread may run at once on one medium.
+const SLOW_OPERATIONS: usize = 8;
+
+/// How much is written at a time where a medium has no quicker way to zero.
+pub(super) const ZEROES_BYTES: usize = 1 << 20;
+
+const BLOCK_URING_CMD_DISCARD: u32 = rustix::ioctl::opcode::none(0x12, 0) as u32;
+
+pub(super) struct Attached {
+    medium: Medium,
+    slow_running: usize,
+    slow_waiting: VecDeque<usize>,
+}
+
+/// The kind of entry that an operation needs next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    Read,
+    Write { durable: bool },
+    Sync,
+    DiscardCommand,
+    PunchHole { must_zero: bool },
+    ZeroRange,
+    WriteZeroes,
+    ReleaseMemory,
+}
+
+impl Step {
+    fn is_slow(self) -> bool {
+        !matches!(self, Self::Read | Self::Write { .. })
+    }
+}
+
+pub(super) struct Running {
+    disk: usize,
+    token: u64,
+    step: Step,
+    /// What is left to do.
+    offset: u64,
+    length: u64,
+    buffer: Option<Buf>,
+}
+
+impl Running {
+    /// Takes in the result of an entry. `None` if the operation needs another.
+    fn advance(&mut self, result: i32) -> Option<Result<(), Errno>> {
+        let moves_data = matches!(self.step, Step::Read | Step::Write { .. } | Step::WriteZeroes);
+        match result {
+            // The file has been cut short under us.
+            0 if moves_data => return Some(Err(Errno::IO)),
+            0 => return Some(Ok(())),
+            1.. => {
+                self.offset += result as u64;
+                self.length -= result as u64;
+                return (self.length == 0).then_some(Ok(()));
+            }
+            _ => {}
+        }
+        let error = Errno::from_raw_os_error(-result);
+        let lacking = matches!(error, Errno::OPNOTSUPP | Errno::NOTTY | Errno::INVAL);
+        self.step = match self.step {
+            step if error == Errno::INTR && step != Step::Sync => step,
+            Step::DiscardCommand if lacking => Step::PunchHole { must_zero: false },
+            Step::PunchHole { must_zero: false } if lacking => return Some(Ok(())),
+            Step::PunchHole { must_zero: true } if lacking => Step::ZeroRange,
+            Step::ZeroRange if lacking => Step::WriteZeroes,
+            _ => return Some(Err(error)),
+        };
+        None
+    }
+
+    fn entry(&self, medium: &Medium, fixed: &[bool], zeroes: &Mapping) -> squeue::Entry {
+        let (offset, length) = (self.offset, self.length);
+        let fd = match medium {
+            Medium::Device(disk) | Medium::File(disk) => types::Fd(disk.as_fd().as_raw_fd()),
+            Medium::Memory(memory) => {
+                let start = memory.pointer(offset as usize..(offset + length) as usize);
+                let advice = libc::MADV_DONTNEED;
+                return opcode::Madvise::new(start.as_ptr().cast(), length as _, advice).build();
+            }
+        };
+        let allocate = |mode| {
+            let mode = mode | libc::FALLOC_FL_KEEP_SIZE;
+            opcode::Fallocate::new(fd, length).offset(offset).mode(mode).build()
+        };
+        match (self.step, &self.buffer) {
+            (step, Some(buffer)) => {
+                let rest = buffer.pointer().as_ptr().wrapping_add(buffer.len() - length as usize);
+                let index = fixed[buffer.chunk()].then_some(buffer.chunk() as u16);
+                transfer(step, fd, offset, (rest, length as u32), index)
+            }
+            (Step::DiscardCommand, _) => opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD)
+                .addr(Some(offset))
+                .cmd(zerocopy::transmute!([length, 0]))
+                .build()
+                .flags(squeue::Flags::ASYNC),
+            (Step::PunchHole { .. }, _) => allocate(libc::FALLOC_FL_PUNCH_HOLE),
+            (Step::ZeroRange, _) => allocate(libc::FALLOC_FL_ZERO_RANGE),
+            (Step::WriteZeroes, _) => {
+                let length = length.min(ZEROES_BYTES as u64) as u32;
+                let from = zeroes.pointer(0..ZEROES_BYTES).as_ptr();
+                opcode::Write::new(fd, from, length).offset(offset).build()
+            }
+            _ => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
+        }
+    }
+}
+
+fn transfer(
+    step: Step,
+    fd: types::Fd,
+    offset: u64,
+    (memory, length): (*mut u8, u32),
+    registered: Option<u16>,
+) -> squeue::Entry {
+    let flags = if step == (Step::Write { durable: true }) { libc::RWF_DSYNC } else { 0 };
+    match (step, registered) {
+        (Step::Read, Some(index)) => {
+            opcode::ReadFixed::new(fd, memory, length, index).offset(offset).build()
+        }
+        (Step::Read, None) => opcode::Read::new(fd, memory, length).offset(offset).build(),
+        (_, Some(index)) => opcode::WriteFixed::new(fd, memory, length, index)
+            .offset(offset)
+            .rw_flags(flags)
+            .build(),
+        (_, None) => opcode::Write::new(fd, memory, length).offset(offset).rw_flags(flags).build(),
+    }
+}
+
+/// Does at once whatever takes no longer than a copy. True if whole pages are left to release.
+fn on_memory(memory: &MemoryDisk, running: &mut Running) -> bool {
+    let (start, end) = (running.offset as usize, (running.offset + running.length) as usize);
+    match (running.step, &mut running.buffer) {
+        (Step::Read, Some(buffer)) => memory.read(start, buffer),
+        (_, Some(buffer)) => memory.write(start, buffer),
+        (Step::Sync, _) => {}
+        _ if end - start <= ZEROES_BYTES => memory.zero(start..end),
+        _ => {
+            let page = rustix::param::page_size();
+            let pages = start.next_multiple_of(page)..end - end % page;
+            memory.zero(start..pages.start);
+            memory.zero(pages.end..end);
+            running.step = Step::ReleaseMemory;
+            (running.offset, running.length) = (pages.start as u64, pages.len() as u64);
+            return true;
+        }
+    }
+    false
+}
+
+impl Disks for Reactor {
+    fn attach(&mut self, medium: &Medium) -> DiskId {
+        let (medium, slow_waiting) = (medium.clone(), VecDeque::new());
+        DiskId(self.disks.insert(Attached { medium, slow_running: 0, slow_waiting }))
+    }
+
+    fn start(&mut self, DiskId(disk): DiskId, operation: DiskOperation, token: u64) {
+        let attached = &mut self.disks[disk];
+        let (step, offset, length, buffer) = match operation {
+            DiskOperation::Read { offset, buffer } => {
+                (Step::Read, offset, buffer.len() as u64, Some(buffer))
+            }
+            DiskOperation::Write { offset, buffer, durable } => {
+                (Step::Write { durable }, offset, buffer.len() as u64, Some(buffer))
+            }
+            DiskOperation::Flush => (Step::Sync, 0, 0, None),
+            DiskOperation::Zero { offset, length, deallocate: true } => {
+                (Step::PunchHole { must_zero: true }, offset, length, None)
+            }
+            DiskOperation::Zero { offset, length, .. } => (Step::ZeroRange, offset, length, None),
+            DiskOperation::Discard { offset, length } => match attached.medium {
+                Medium::Device(_) => (Step::DiscardCommand, offset, length, None),
+                _ => (Step::PunchHole { must_zero: false }, offset, length, None),
+            },
+        };
+        let mut running = Running { disk, token, step, offset, length, buffer };
+        if let Medium::Memory(memory) = &attached.medium
+            && !on_memory(memory, &mut running)
+        {
+            let buffer = running.buffer;
+            return self.events.push_back(Event::Disk { token, result: Ok(()), buffer });
+        }
+        let index = self.running.insert(running);
+        if step.is_slow() {
+            if attached.slow_running == SLOW_OPERATIONS {
+                return attached.slow_waiting.push_back(index);
+            }
+            attached.slow_running += 1;
+        }
+        self.issue(index);
+    }
+}
+
+impl Reactor {
+    fn issue(&mut self, index: usize) {
+        let running = &self.running[index];
+        let entry = running.entry(&self.disks[running.disk].medium, &self.fixed, &self.zeroes);
+        // SAFETY: `self.running` keeps the buffer, and `self.disks` the medium, until the
+        // completion. A reactor that is dropped before then leaks them, and `self.zeroes`.
+        unsafe { self.ring.push(entry, Label(Source::Disk, index)) }
+    }
+
+    pub(super) fn disk_completed(&mut self, Reaped { label: Label(_, index), result, .. }: Reaped) {
+        let Some(result) = self.running[index].advance(result) else { return self.issue(index) };
+        let Running { disk, token, step, buffer, .. } = self.running.remove(index);
+        self.events.push_back(Event::Disk { token, result, buffer });
+        if step.is_slow() {
+            match self.disks[disk].slow_waiting.pop_front() {
+                Some(next) => self.issue(next),
+                None => self.disks[disk].slow_running -= 1,
+            }
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! The real [`Io`]: one ring, one pool and the RDMA devices, driven by one thread.
+
+mod disks;
+pub(crate) mod ring;
+mod sockets;
+mod waker;
+
+use std::collections::VecDeque;
+use std::mem::{self, ManuallyDrop};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+use std::{hint, io};
+
+use slab::Slab;
+
+use self::ring::{Label, Ring, Source};
+use self::waker::Bell;
+use crate::io::{Event, Io, Owner, PairId, Remote, Verbs, Work};
+use crate::mapping::Mapping;
+use crate::verbs::{ConnectRequest, Rdma};
+use crate::{Buf, CHUNK_BYTES, Moment, Pool, PoolSize, Purpose, memlock};
+
+/// How long to look for more work before sleeping. Waking costs about a tenth of this.
+const SPIN: Duration = Duration::from_micros(100);
+
+/// How long the pool must go unused before its empty chunks go back to the kernel.
+const TRIM_AFTER: Duration = Duration::from_secs(5);
+
+/// Which end a reactor serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Peers cannot reach its memory, and disks use it.
+    Target,
+    /// Peers read and write its memory.
+    Host,
+}
+
+/// One thread's ring, buffers, sockets, queue pairs and disks.
+pub struct Reactor {
+    // The pool comes last, because the others refer to its memory until they are dropped.
+    rdma: Rdma,
+    ring: Ring,
+    bell: Arc<Bell>,
+    events: VecDeque<Event>,
+    sockets: Slab<sockets::Socket>,
+    disks: Slab<disks::Attached>,
+    running: Slab<disks::Running>,
+    zeroes: ManuallyDrop<Mapping>,
+    memory: Memory,
+    /// Which chunks are registered with the ring.
+    fixed: Vec<bool>,
+    pool: Pool,
+}
+
+/// When the pool may grow and shrink.
+struct Memory {
+    use_fixed: bool,
+    /// A NIC has refused a chunk, so no other is tried before the next trim.
+    stunted: bool,
+    /// An allocation has failed, so its caller is waiting.
+    wanted: bool,
+    used_since_check: bool,
+    trim_at: Moment,
+}
+
+impl Reactor {
+    /// A reactor for the calling thread.
+    pub fn new(role: Role, size: PoolSize) -> io::Result<Self> {
+        let (mut ring, bell, pool) = (Ring::new()?, Bell::new()?, Pool::new(size)?);
+        ring.watch(bell.fd(), libc::POLLIN, Label(Source::Waker, 0));
+        // The ring's registrations count against the limit that RDMA can't do without.
+        let ample = |limit| limit / 64 >= (pool.chunk_count() * CHUNK_BYTES) as u64;
+        let use_fixed = role == Role::Target
+            && memlock::limit().is_none_or(ample)
+            && ring.reserve_buffers(pool.chunk_count()).is_ok();
+        Ok(Self {
+            rdma: Rdma::new(role),
+            ring,
+            bell,
+            events: VecDeque::new(),
+            sockets: Slab::new(),
+            disks: Slab::new(),
+            running: Slab::new(),
+            zeroes: ManuallyDrop::new(Mapping::new(disks::ZEROES_BYTES)?),
+            memory: Memory {
+                use_fixed,
+                stunted: false,
+                wanted: false,
+                used_since_check: false,
+                trim_at: Moment::NEVER,
+            },
+            fixed: vec![false; pool.chunk_count()],
+            pool,
+        })
+    }
+
+    /// One pass over everything that can have news.
+    fn step(&mut self) {
+        if self.rdma.is_active() {
+            self.rdma.settle(&mut self.ring, &mut self.events);
+            while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule)
+            {
+            }
+            self.rdma.ring_doorbells(&mut self.events);
+        }
+        self.ring.submit();
+        while let Some(reaped) = self.ring.reap() {
+            match reaped.label.0 {
+                Source::Disk => self.disk_completed(reaped),
+                Source::Socket => self.socket_changed(reaped),
+                Source::ConnectionManager => {
+                    self.rdma.manager_ready(
+                        reaped,
+                        &mut self.ring,
+                        &mut self.pool,
+                        &mut self.events,
+                    );
+                }
+                Source::CompletionChannel => self.rdma.channel_ready(reaped, &mut self.ring),
+                Source::Waker if !reaped.more => {
+                    self.ring.watch(self.bell.fd(), libc::POLLIN, reaped.label);
+                }
+                Source::Waker | Source::Nobody => {}
+            }
+        }
+        self.rdma.poll(&mut self.events);
+        // A finished RDMA WRITE frees its buffer without an event of its own.
+        let freed = self.rdma.is_stirred() && mem::take(&mut self.memory.wanted);
+        if self.bell.has_rung() || freed {
+            self.events.push_back(Event::Woken);
+        }
+    }
+
+    fn sleep(&mut self, now: Moment, deadline: Moment) {
+        if now >= self.memory.trim_at {
+            self.trim(now);
+        }
+        // A completion that came before the queues were armed raises no event, so look once more.
+        if self.rdma.arm() {
+            return;
+        }
+        if self.bell.fall_asleep() {
+            self.ring.sleep(deadline.min(self.memory.trim_at).min(self.rdma.deadline()).since(now));
+        }
+    }
+
+    /// Activates and registers one more chunk, if that is possible.
+    fn grow(&mut self, purpose: Purpose) -> bool {
+        if self.memory.stunted {
+            return false;
+        }
+        let Some(chunk) = self.pool.grow(purpose) else { return false };
+        self.memory.trim_at = self.memory.trim_at.min(Moment::now() + TRIM_AFTER);
+        if let Err(error) = self.rdma.register(&self.pool, chunk) {
+            tracing::warn!("cannot add buffer memory: {error}");
+            self.memory.stunted = true;
+            self.shrink(purpose);
+            return false;
+        }
+        let memory = Some(self.pool.chunk(chunk));
+        self.fixed[chunk] = self.memory.use_fixed && self.ring.register(chunk, memory).is_ok();
+        true
+    }
+
+    fn shrink(&mut self, purpose: Purpose) -> bool {
+        let Some(chunk) = self.pool.shrink(purpose) else { return false };
+        self.rdma.deregister(chunk);
+        if mem::take(&mut self.fixed[chunk]) {
+            _ = self.ring.register(chunk, None);
+        }
+        true
+    }
+
+    fn trim(&mut self, now: Moment) {
+        if mem::take(&mut self.memory.used_since_check) {
+            self.memory.trim_at = now + TRIM_AFTER;
+        } else {
+            while self.shrink(Purpose::Transfer) || self.shrink(Purpose::Capsule) {}
+            self.memory.stunted = false;
+            let idle = self.pool.active_chunks().next().is_none();
+            self.memory.trim_at = if idle { Moment::NEVER } else { now + TRIM_AFTER };
+        }
+    }
+}
+
+impl Io for Reactor {
+    fn now(&self) -> Moment {
+        Moment::now()
+    }
+
+    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
+        loop {
+            if let Some(buffer) = self.pool.take(purpose, bytes) {
+                self.memory.used_since_check = true;
+                return Some(buffer);
+            }
+            if bytes > self.pool.limit_bytes(purpose) || !self.grow(purpose) {
+                self.memory.wanted = true;
+                return None;
+            }
+        }
+    }
+
+    fn turn(&mut self, deadline: Moment) {
+        self.step();
+        let mut spin_until = None;
+        while self.events.is_empty() && deadline > Moment::default() {
+            let now = Moment::now();
+            if now >= deadline {
+                break;
+            } else if now < *spin_until.get_or_insert(now + SPIN) {
+                hint::spin_loop();
+            } else {
+                self.sleep(now, deadline);
+            }
+            self.step();
+        }
+    }
+
+    fn event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    fn waker(&self) -> Waker {
+        self.bell.clone().into()
+    }
+}
+
+impl Verbs for Reactor {
+    type Request = ConnectRequest;
+
+    fn accept(
+        &mut self,
+        request: ConnectRequest,
+        depth: u16,
+        private_data: &[u8],
+        owner: Owner,
+    ) -> io::Result<PairId> {
+        let pair = self.rdma.adopt(request, depth, owner, &mut self.ring, &self.pool)?;
+        while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule) {}
+        self.rdma.accept(pair, private_data, &mut self.events);
+        Ok(pair)
+    }
+
+    fn reject(&mut self, request: ConnectRequest, private_data: &[u8]) {
+        request.reject(private_data);
+    }
+
+    fn connect(
+        &mut self,
+        to: SocketAddr,
+        depth: u16,
+        private_data: &[u8],
+        owner: Owner,
+    ) -> io::Result<PairId> {
+        self.rdma.connect(to, depth, private_data, owner, &mut self.ring)
+    }
+
+    fn post(&mut self, pair: PairId, work: Work) {
+        self.rdma.post(pair, work);
+    }
+
+    fn backlog(&self, pair: PairId) -> usize {
+        self.rdma.backlog(pair)
+    }
+
+    fn expose(&self, pair: PairId, buffer: &Buf) -> Remote {
+        self.rdma.expose(pair, buffer)
+    }
+
+    fn disconnect(&mut self, pair: PairId) {
+        self.rdma.disconnect(pair);
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        if self.running.is_empty() {
+            // SAFETY: no operation is reading the zeroes, and this is their last use.
+            unsafe { ManuallyDrop::drop(&mut self.zeroes) }
+        } else {
+            // A disk may still use this memory, however long after the ring is closed.
+            mem::forget((mem::take(&mut self.running), mem::take(&mut self.disks)));
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The io_uring instance: submitting, waiting and reaping.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use io_uring::{IoUring, cqueue, opcode, squeue, types};
+
+const SUBMISSION_ENTRIES: u32 = 256;
+const COMPLETION_ENTRIES: u32 = 4096;
+
+/// The kernel's threads for operations that block. Its default, four to a core, would let one
+/// stalled drive take them all.
+const HELPER_THREADS: u32 = 512;
+
+/// Which part of the reactor an entry belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Nobody,
+    Waker,
+    Socket,
+    Disk,
+    ConnectionManager,
+    CompletionChannel,
+}
+
+/// An entry's user data: its source, and that source's number for it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Label(pub Source, pub usize);
+
+impl Label {
+    fn encode(self) -> u64 {
+        (self.1 as u64) << 8 | self.0 as u64
+    }
+
+    fn decode(user_data: u64) -> Self {
+        use Source::*;
+        let all = [Nobody, Waker, Socket, Disk, ConnectionManager, CompletionChannel];
+        Self(all[usize::from(user_data as u8)], (user_data >> 8) as usize)
+    }
+}
+
+/// One completion.
+pub(crate) struct Reaped {
+    pub label: Label,
+    pub result: i32,
+    /// The watch that it came from goes on.
+    pub more: bool,
+}
+
+pub(crate) struct Ring {
+    ring: IoUring,
+    /// Entries for which the kernel had no room.
+    overflow: VecDeque<squeue::Entry>,
+}
+
+impl Ring {
+    /// A ring that only the calling thread may use. The kernel does its deferred work only when
+    /// asked, and raises a flag when there is some, so an idle turn makes no system call.
+    pub(crate) fn new() -> io::Result<Self> {
+        let ring = IoUring::builder()
+            .setup_cqsize(COMPLETION_ENTRIES)
+            .setup_submit_all()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .build(SUBMISSION_ENTRIES)
+            .map_err(explain)?;
+        ring.submitter().register_iowq_max_workers(&mut [HELPER_THREADS, 0])?;
+        Ok(Self { ring, overflow: VecDeque::new() })
+    }
+
+    /// Queues an entry.
+    ///
+    /// # Safety
+    /// The memory that it names must stay valid until its completion is reaped.
+    pub(crate) unsafe fn push(&mut self, entry: squeue::Entry, label: Label) {
+        let entry = entry.user_data(label.encode());
+        if self.ring.submission().is_full() {
+            self.submit();
+        }
+        // SAFETY: the caller vouches for the memory.
+        if !self.overflow.is_empty() || unsafe { self.ring.submission().push(&entry) }.is_err() {
+            self.overflow.push_back(entry);
+        }
+    }
+
+    /// Reports each time that `fd` becomes ready for `events`, until a report without `more`.
+    pub(crate) fn watch(&mut self, fd: RawFd, events: i16, label: Label) {
+        let entry = opcode::PollAdd::new(types::Fd(fd), events as u32).multi(true).build();
+        // SAFETY: a poll names no memory.
+        unsafe { self.push(entry, label) }
+    }
+
+    /// Ends a watch, which holds its file open. Its last report follows.
+    pub(crate) fn unwatch(&mut self, label: Label) {
+        let entry = opcode::AsyncCancel::new(label.encode()).build();
+        // SAFETY: a cancellation names no memory.
+        unsafe { self.push(entry, Label(Source::Nobody, 0)) }
+    }
+
+    /// Enters the kernel if there is anything to submit or to collect.
+    pub(crate) fn submit(&mut self) {
+        let mut queue = self.ring.submission();
+        // SAFETY: whoever pushed the entry vouched for its memory.
+        while self.overflow.front().is_some_and(|entry| unsafe { queue.push(entry) }.is_ok()) {
+            self.overflow.pop_front();
+        }
+        let wanted = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        if wanted {
+            tolerate(self.ring.submit());
+        }
+    }
+
+    /// Submits, and sleeps until there is a completion or `limit` has passed.
+    pub(crate) fn sleep(&mut self, limit: Duration) {
+        if self.overflow.is_empty() {
+            let limit = types::Timespec::from(limit.min(Duration::from_secs(3600)));
+            let arguments = types::SubmitArgs::new().timespec(&limit);
+            tolerate(self.ring.submitter().submit_with_args(1, &arguments));
+        }
+    }
+
+    pub(crate) fn reap(&mut self) -> Option<Reaped> {
+        self.ring.completion().next().map(|entry| Reaped {
+            label: Label::decode(entry.user_data()),
+            result: entry.result(),
+            more: cqueue::more(entry.flags()),
+        })
+    }
+
+    /// Makes room for `count` registered buffers.
+    pub(crate) fn reserve_buffers(&mut self, count: usize) -> io::Result<()> {
+        self.ring.submitter().register_buffers_sparse(count as u32)
+    }
+
+    /// Registers `memory` as buffer `index`, or with `None` drops that registration.
+    pub(crate) fn register(
+        &mut self,
+        index: usize,
+        memory: Option<NonNull<[u8]>>,
+    ) -> io::Result<()> {
+        let vector = libc::iovec {
+            iov_base: memory.map_or(std::ptr::null_mut(), |memory| memory.as_ptr().cast()),
+            iov_len: memory.map_or(0, NonNull::len),
+        };
+        // SAFETY: registering only pins pages. An entry that uses them needs an unsafe `push`.
+        unsafe { self.ring.submitter().register_buffers_update(index as u32, &[vector], None) }
+    }
+}
+
+/// Passes over the errors after which the next turn simply tries again.
+fn tolerate(result: io::Result<usize>) {
+    use libc::{EAGAIN, EBUSY, EINTR, ENOMEM, ETIME};
+    if let Err(error) = result {
+        let passing = matches!(error.raw_os_error(), Some(EAGAIN | EBUSY | EINTR | ENOMEM | ETIME));
+        assert!(passing, "io_uring has stopped working: {error}");
+    }
+}
+
+fn explain(error: io::Error) -> io::Error {
+    let text = match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES) => {
+            "io_uring is disabled here. Enable it with `sysctl kernel.io_uring_disabled=0`; in a \
+             container, use a seccomp profile that allows it"
+        }
+        Some(libc::ENOSYS | libc::EINVAL) => {
+            "this kernel's io_uring is missing or too old. Use Linux 6.1 or later, built with it"
+        }
+        Some(libc::ENOMEM) => {
+            "there is no memory for an io_uring. Raise the memlock limit with `ulimit -l`"
+        }
+        _ => return io::Error::new(error.kind(), format!("cannot set up io_uring: {error}")),
+    };
+    io::Error::new(error.kind(), text)
+}

@@ -1,0 +1,182 @@
+//! The target's end of one queue: commands come in, data is fetched, responses go out.
+
+mod rdma;
+mod tcp;
+
+use std::collections::VecDeque;
+use std::io;
+
+use farblock_nvme::{Command, Completion, Sgl, SglKind, Status};
+
+use crate::io::{Incoming, Io, LinkEvent, Origin, Owner, RDMA_IN_CAPSULE_BYTES};
+use crate::{Buf, LinkError, Scratch, Transport};
+
+/// The most data that one command moves.
+pub const MAX_TRANSFER_BYTES: usize = crate::CHUNK_BYTES;
+
+/// The most entries in one queue.
+pub const MAX_DEPTH: u16 = 256;
+
+/// How much data may come in a command's capsule.
+pub fn in_capsule_bytes(transport: Transport) -> usize {
+    match transport {
+        Transport::Rdma => RDMA_IN_CAPSULE_BYTES,
+        Transport::Tcp => tcp::IN_CAPSULE_BYTES,
+    }
+}
+
+/// What a link has for the core.
+#[derive(Debug)]
+pub enum Arrival {
+    /// A command, with its in-capsule data, or with the reason why its descriptor or its data
+    /// is unusable.
+    Command(Command, Result<Option<Buf>, Status>),
+    /// The data that was fetched under this tag, or the reason why it is unusable.
+    Data(u16, Result<Buf, Status>),
+    /// The connection is broken, and should be closed.
+    Failed(LinkError),
+    /// It is closed, and holds no buffer. This is the last arrival.
+    Closed,
+}
+
+/// Whether a link needs to be polled again with no event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appetite {
+    /// No.
+    Sated,
+    /// At once.
+    Ready,
+    /// When a buffer has been freed.
+    Starved,
+}
+
+/// One connection, on either transport.
+pub struct Link(Kind);
+
+enum Kind {
+    Tcp(Box<tcp::Link>),
+    Rdma(rdma::Link),
+    Closing,
+}
+
+impl Link {
+    /// Takes a connection that a listener has accepted.
+    pub fn accept<I: Io>(io: &mut I, incoming: Incoming<I>, owner: Owner) -> io::Result<Self> {
+        Ok(Self(match incoming.origin {
+            Origin::Tcp(stream) => Kind::Tcp(tcp::Link::new(io.adopt(stream, owner)?).into()),
+            Origin::Rdma(request, data) => {
+                Kind::Rdma(rdma::Link::accept(io, request, &data, owner)?)
+            }
+        }))
+    }
+
+    /// Whether the connection was set up for a queue of this ID and at least this depth.
+    pub fn suits(&self, queue_id: u16, depth: u16) -> bool {
+        match &self.0 {
+            Kind::Rdma(link) => link.suits(queue_id, depth),
+            _ => true,
+        }
+    }
+
+    /// Takes in an event of this link's owner.
+    pub fn handle(&mut self, event: LinkEvent, arrivals: &mut VecDeque<Arrival>) {
+        match (&mut self.0, event) {
+            (Kind::Tcp(link), LinkEvent::Socket { hangup }) => link.notify(hangup),
+            (Kind::Rdma(_), LinkEvent::Pair(event)) => arrivals.extend(rdma::translate(event)),
+            (Kind::Closing, LinkEvent::Pair(crate::io::PairEvent::Closed)) => {
+                arrivals.push_back(Arrival::Closed);
+            }
+            _ => {}
+        }
+    }
+
+    /// Reads some of what the host has sent.
+    pub fn poll(
+        &mut self,
+        io: &mut impl Io,
+        scratch: &mut Scratch,
+        arrivals: &mut VecDeque<Arrival>,
+    ) -> Appetite {
+        match &mut self.0 {
+            Kind::Tcp(link) => link.poll(io, scratch, arrivals),
+            _ => Appetite::Sated,
+        }
+    }
+
+    /// Fills `into` with the data of `command`. `tag` is below [`MAX_DEPTH`], and not in use.
+    pub fn fetch(&mut self, io: &mut impl Io, tag: u16, command: &Command, into: Buf) {
+        match &mut self.0 {
+            Kind::Tcp(link) => link.fetch(tag, command, into),
+            Kind::Rdma(link) => link.fetch(io, tag, command, into),
+            Kind::Closing => {}
+        }
+    }
+
+    /// Answers `command`, with its data first. With `brief`, a success that has data and no result
+    /// may go without a response capsule.
+    pub fn respond(
+        &mut self,
+        io: &mut impl Io,
+        command: &Command,
+        completion: Completion,
+        data: Option<Buf>,
+        brief: bool,
+    ) {
+        match &mut self.0 {
+            Kind::Tcp(link) => link.respond(completion, data, brief),
+            Kind::Rdma(link) => link.respond(io, command, completion, data),
+            Kind::Closing => {}
+        }
+    }
+
+    /// Sends what has been queued. It is an error if more is stuck than a host that keeps to its
+    /// queue's depth can cause.
+    pub fn flush(&mut self, io: &mut impl Io) -> Result<(), LinkError> {
+        let overrun = match &mut self.0 {
+            Kind::Tcp(link) => link.flush(io).map(|()| link.is_overrun())?,
+            Kind::Rdma(link) => link.is_overrun(io),
+            Kind::Closing => false,
+        };
+        if overrun {
+            Err(LinkError::Misbehaved("it sends commands and takes no responses"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// While the link waits for the host with a buffer tied up, other than for a fetch: a number
+    /// that changes whenever the host does its part.
+    pub fn stalled_at(&self) -> Option<u64> {
+        match &self.0 {
+            Kind::Tcp(link) => link.stalled_at(),
+            _ => None,
+        }
+    }
+
+    /// Ends the connection. No fetch will finish, and [`Arrival::Closed`] follows.
+    pub fn close(&mut self, io: &mut impl Io, arrivals: &mut VecDeque<Arrival>) {
+        match std::mem::replace(&mut self.0, Kind::Closing) {
+            Kind::Tcp(link) => {
+                link.close(io);
+                arrivals.push_back(Arrival::Closed);
+            }
+            Kind::Rdma(link) => link.close(io),
+            Kind::Closing => {}
+        }
+    }
+}
+
+/// Checks a descriptor against the data that came with it. `apart` are the kinds with which this
+/// transport names data that travels apart from the command.
+fn in_capsule_data(sgl: &Sgl, data: Option<Buf>, apart: &[SglKind]) -> Result<Option<Buf>, Status> {
+    let (length, carried) = (sgl.length() as usize, data.as_ref().map_or(0, |data| data.len()));
+    let fault = match sgl.kind {
+        _ if length == 0 && carried == 0 => return Ok(None),
+        SglKind::IN_CAPSULE if sgl.address != 0 => Status::SGL_OFFSET_INVALID,
+        SglKind::IN_CAPSULE if length == carried => return Ok(data),
+        SglKind::IN_CAPSULE => Status::SGL_LENGTH_INVALID,
+        kind if apart.contains(&kind) && carried == 0 => return Ok(None),
+        _ => Status::SGL_TYPE_INVALID,
+    };
+    Err(fault.permanent())
+}

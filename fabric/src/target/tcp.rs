@@ -1,0 +1,234 @@
+//! NVMe/TCP at the target. Data that isn't in its capsule is asked for whole, with one R2T.
+
+use std::collections::VecDeque;
+use std::mem::{self, offset_of};
+use std::ops::Range;
+
+use farblock_nvme::tcp::{
+    CommandPdu, Digests, Fatal, Initialize, PduFlags, PduKind, ResponsePdu, Transfer, Violation,
+};
+use farblock_nvme::{Command, Completion, SglKind, Status};
+
+use super::{Appetite, Arrival, MAX_DEPTH, MAX_TRANSFER_BYTES, in_capsule_data};
+use crate::io::{Io, SocketId};
+use crate::tcp::{Framing, Header, Outbox, Reader, Sink, initialize};
+use crate::{Buf, LinkError, Purpose, Scratch};
+
+pub(super) const IN_CAPSULE_BYTES: usize = 16 << 10;
+
+/// More headers than one command's answer can have, with digests and the widest alignment.
+const ANSWER_TEXT_BYTES: usize = 192;
+
+pub(super) struct Link {
+    socket: SocketId,
+    reader: Reader,
+    state: State,
+}
+
+struct State {
+    outbox: Outbox<Buf>,
+    initialized: bool,
+    /// By tag.
+    fetches: Vec<Option<Fetch>>,
+    current: Current,
+    pdus_received: u64,
+}
+
+struct Fetch {
+    command_id: u16,
+    buffer: Buf,
+    received: usize,
+    intact: bool,
+}
+
+/// The PDU that is being received.
+#[derive(Default)]
+enum Current {
+    #[default]
+    Nothing,
+    Command(Command, Option<Buf>),
+    Data(u16, Range<usize>),
+}
+
+impl Link {
+    pub(super) fn new(socket: SocketId) -> Self {
+        let state = State {
+            outbox: Outbox::new(),
+            initialized: false,
+            fetches: Vec::new(),
+            current: Current::Nothing,
+            pdus_received: 0,
+        };
+        Self { socket, reader: Reader::new(), state }
+    }
+
+    pub(super) fn notify(&mut self, hangup: bool) {
+        self.reader.notify(hangup);
+        self.state.outbox.notify();
+    }
+
+    pub(super) fn poll(
+        &mut self,
+        io: &mut impl Io,
+        scratch: &mut Scratch,
+        arrivals: &mut VecDeque<Arrival>,
+    ) -> Appetite {
+        let mut sink = Receiver { state: &mut self.state, arrivals };
+        if let Err(error) = self.reader.pump(io, self.socket, scratch, &mut sink) {
+            if let LinkError::Violation(violation) = error {
+                let offender = self.reader.last_header();
+                self.state.outbox.push_terminate(PduKind::TARGET_TERMINATE, violation, offender);
+            }
+            arrivals.push_back(Arrival::Failed(error));
+            Appetite::Sated
+        } else if self.reader.is_starved() {
+            Appetite::Starved
+        } else if self.reader.is_ready() {
+            Appetite::Ready
+        } else {
+            Appetite::Sated
+        }
+    }
+
+    pub(super) fn fetch(&mut self, tag: u16, command: &Command, buffer: Buf) {
+        let State { outbox, fetches, .. } = &mut self.state;
+        let command_id = command.id.get();
+        outbox.push(PduKind::READY_TO_TRANSFER, &Transfer::new(command_id, tag, 0, buffer.len()));
+        fetches.resize_with(fetches.len().max(usize::from(tag) + 1), || None);
+        fetches[usize::from(tag)] = Some(Fetch { command_id, buffer, received: 0, intact: true });
+    }
+
+    pub(super) fn respond(&mut self, completion: Completion, data: Option<Buf>, brief: bool) {
+        let outbox = &mut self.state.outbox;
+        if let Some(data) = data {
+            let brief = brief && completion.result == 0;
+            let flags = PduFlags::new().with_last(true).with_success(brief);
+            let header = Transfer::new(completion.id.get(), 0, 0, data.len());
+            outbox.push_with(PduKind::TARGET_DATA, flags, &header, data, &());
+            if brief {
+                return;
+            }
+        }
+        outbox.push(PduKind::RESPONSE, &ResponsePdu { completion, ..ResponsePdu::default() });
+    }
+
+    pub(super) fn flush(&mut self, io: &mut impl Io) -> Result<(), LinkError> {
+        self.state.outbox.flush(io, self.socket, &())
+    }
+
+    pub(super) fn is_overrun(&self) -> bool {
+        self.state.outbox.text_waiting() > usize::from(MAX_DEPTH) * ANSWER_TEXT_BYTES
+    }
+
+    pub(super) fn stalled_at(&self) -> Option<u64> {
+        let State { outbox, pdus_received, .. } = &self.state;
+        if outbox.sent() < outbox.queued() {
+            Some(outbox.sent())
+        } else {
+            self.reader.is_in_data().then_some(!pdus_received)
+        }
+    }
+
+    pub(super) fn close(mut self, io: &mut impl Io) {
+        // What the socket won't take now is lost with the connection.
+        _ = self.flush(io);
+        io.hang_up(self.socket, self.state.outbox.sent() < self.state.outbox.queued());
+    }
+}
+
+impl State {
+    fn initialize(&mut self, request: Initialize) -> Result<(), Violation> {
+        let alignment = request.alignment()?;
+        let asked = request.digests;
+        let digests = Digests::new().with_header(asked.header()).with_data(asked.data());
+        let response = initialize(digests, MAX_TRANSFER_BYTES as u32);
+        self.outbox.push(PduKind::INITIALIZE_RESPONSE, &response);
+        (self.outbox.framing, self.initialized) = (Framing { digests, alignment }, true);
+        Ok(())
+    }
+
+    /// Checks that a data PDU goes on exactly where its transfer left off.
+    fn expect_data(&self, header: Header<'_>) -> Result<Current, Violation> {
+        let transfer: Transfer = header.read();
+        let fetch = self.fetches.get(usize::from(transfer.tag.get())).and_then(Option::as_ref);
+        let fetch = fetch.ok_or(Violation::field(offset_of!(Transfer, tag)))?;
+        let length = header.layout.data;
+        if transfer.command_id != fetch.command_id {
+            Err(Violation::field(offset_of!(Transfer, command_id)))
+        } else if transfer.length.get() as usize != length || length == 0 {
+            Err(Violation::field(offset_of!(Transfer, length)))
+        } else if transfer.offset.get() as usize != fetch.received
+            || length > fetch.buffer.len() - fetch.received
+        {
+            Err(Fatal::OUT_OF_RANGE.into())
+        } else {
+            Ok(Current::Data(transfer.tag.get(), fetch.received..fetch.received + length))
+        }
+    }
+}
+
+struct Receiver<'a> {
+    state: &'a mut State,
+    arrivals: &'a mut VecDeque<Arrival>,
+}
+
+impl Sink for Receiver<'_> {
+    fn digests(&self) -> Digests {
+        self.state.outbox.framing.digests
+    }
+
+    fn begin(&mut self, io: &mut impl Io, header: Header<'_>) -> Result<bool, LinkError> {
+        let state = &mut *self.state;
+        match (header.common.kind, state.initialized) {
+            (PduKind::INITIALIZE_REQUEST, false) => state.initialize(header.read())?,
+            (PduKind::COMMAND, true) => {
+                let data = match header.layout.data {
+                    0 => None,
+                    bytes @ ..=IN_CAPSULE_BYTES => match io.allocate(Purpose::Capsule, bytes) {
+                        None => return Ok(false),
+                        buffer => buffer,
+                    },
+                    _ => return Err(Fatal::LIMIT_EXCEEDED.into()),
+                };
+                state.current = Current::Command(header.read::<CommandPdu>().command, data);
+            }
+            (PduKind::HOST_DATA, true) => state.current = state.expect_data(header)?,
+            _ => return Err(Fatal::SEQUENCE.into()),
+        }
+        Ok(true)
+    }
+
+    fn data(&mut self) -> &mut [u8] {
+        match &mut self.state.current {
+            Current::Command(_, Some(buffer)) => buffer,
+            Current::Data(tag, range) => {
+                let fetch = self.state.fetches[usize::from(*tag)].as_mut();
+                fetch.map_or(&mut [], |fetch| &mut fetch.buffer[range.clone()])
+            }
+            _ => &mut [],
+        }
+    }
+
+    fn end(&mut self, intact: bool) -> Result<(), LinkError> {
+        let checked = |intact| if intact { Ok(()) } else { Err(Status::TRANSIENT_TRANSPORT_ERROR) };
+        self.state.pdus_received += 1;
+        match mem::take(&mut self.state.current) {
+            Current::Nothing => {}
+            Current::Command(command, data) => {
+                let data =
+                    checked(intact).and(in_capsule_data(&command.sgl, data, &[SglKind::TRANSPORT]));
+                self.arrivals.push_back(Arrival::Command(command, data));
+            }
+            Current::Data(tag, range) => {
+                let whole = self.state.fetches[usize::from(tag)].take_if(|fetch| {
+                    (fetch.received, fetch.intact) = (range.end, fetch.intact && intact);
+                    fetch.received == fetch.buffer.len()
+                });
+                if let Some(Fetch { buffer, intact, .. }) = whole {
+                    self.arrivals.push_back(Arrival::Data(tag, checked(intact).map(|()| buffer)));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! Opening rdma-core at run time, so that a binary starts on machines that lack it.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use super::sys;
+
+static LIBRARY: OnceLock<sys::Library> = OnceLock::new();
+
+/// Opens the library, unless it is open already.
+pub(super) fn open() -> io::Result<&'static sys::Library> {
+    if let Some(library) = LIBRARY.get() {
+        return Ok(library);
+    }
+    // SAFETY: the bindings were generated for this soname, and its initialisers are harmless.
+    let library = unsafe { sys::Library::new("librdmacm.so.1") }.map_err(|_| {
+        io::Error::new(
+            io::ErrorKind::Unsupported,
+            "the RDMA library librdmacm.so.1 cannot be loaded. Install rdma-core (on Debian: \
+             librdmacm1 and ibverbs-providers), or use a tcp:// address",
+        )
+    })?;
+    Ok(LIBRARY.get_or_init(|| library))
+}
+
+/// The library, for code that holds one of its objects.
+pub(super) fn library() -> &'static sys::Library {
+    LIBRARY.get().expect("an RDMA object exists only once the library is open")
+}
+
+/// The outcome of a call that returns 0, or else an error number or -1 with `errno` set.
+pub(super) fn checked(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        1.. => Err(io::Error::from_raw_os_error(code)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// The outcome of a call that returns a new object, or null with `errno` set.
+pub(super) fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+/// Makes an event descriptor of the library's answer at once when it has nothing.
+pub(super) fn never_block(fd: c_int) -> io::Result<()> {
+    // SAFETY: this sets a flag, and touches no memory.
+    checked(unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) })
+}

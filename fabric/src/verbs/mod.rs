@@ -1,0 +1,298 @@
+//! RDMA through rdma-core's classic verbs, which every provider has.
+//!
+//! This file is the data path: refill receives, ring doorbells, poll. `lifecycle` makes and
+//! destroys connections. Nothing here knows what a capsule means.
+
+mod cm;
+mod device;
+mod inbox;
+mod library;
+mod lifecycle;
+mod listener;
+mod objects;
+mod pair;
+mod sends;
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod sys;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use self::device::Device;
+use self::inbox::ReceiveChain;
+pub use self::listener::ConnectRequest;
+pub(crate) use self::listener::Listener;
+use self::pair::{Pair, State};
+use self::sends::SendChain;
+use crate::io::{Event, LinkEvent, PairEvent, PairId, Remote, Work};
+use crate::reactor::ring::{Reaped, Ring};
+use crate::{Buf, LinkError, Moment, Pool, Role};
+
+const POLL_BATCH: usize = 128;
+
+/// What a work request's ID says. A failed completion says nothing else that can be trusted.
+#[derive(Clone, Copy)]
+enum WorkId {
+    Send { pair: usize, sequence: u16 },
+    Receive { pair: usize, slot: u32 },
+    SharedReceive { slot: u32 },
+}
+
+impl WorkId {
+    fn encode(self) -> u64 {
+        let (kind, pair, number) = match self {
+            Self::Send { pair, sequence } => (0, pair, sequence.into()),
+            Self::Receive { pair, slot } => (1, pair, slot),
+            Self::SharedReceive { slot } => (2, 0, slot),
+        };
+        (pair as u64) << 34 | kind << 32 | u64::from(number)
+    }
+
+    fn decode(id: u64) -> Self {
+        let (pair, number) = ((id >> 34) as usize, id as u32);
+        match (id >> 32) % 4 {
+            0 => Self::Send { pair, sequence: number as u16 },
+            1 => Self::Receive { pair, slot: number },
+            _ => Self::SharedReceive { slot: number },
+        }
+    }
+}
+
+/// All the RDMA of one reactor.
+pub(crate) struct Rdma {
+    pairs: Slab<Pair>,
+    devices: Slab<Device>,
+    devices_opened: usize,
+    manager: Option<Arc<cm::Channel>>,
+    role: Role,
+    /// Pairs that have something to post.
+    listed: Vec<usize>,
+    /// Disconnected pairs, and when to destroy each.
+    closing: Vec<(Moment, usize)>,
+    /// Something has completed since the last doorbells, so there may be more to post.
+    stirred: bool,
+    completions: Vec<sys::ibv_wc>,
+    receive_chain: ReceiveChain,
+    send_chain: SendChain,
+}
+
+impl Rdma {
+    pub(crate) fn new(role: Role) -> Self {
+        Self {
+            pairs: Slab::new(),
+            devices: Slab::new(),
+            devices_opened: 0,
+            manager: None,
+            role,
+            listed: Vec::new(),
+            closing: Vec::new(),
+            stirred: false,
+            completions: vec![sys::ibv_wc::default(); POLL_BATCH],
+            receive_chain: ReceiveChain::default(),
+            send_chain: SendChain::default(),
+        }
+    }
+
+    pub(crate) fn is_active(&self) -> bool {
+        !self.pairs.is_empty()
+    }
+
+    pub(crate) fn is_stirred(&self) -> bool {
+        self.stirred
+    }
+
+    /// Registers a new chunk of the pool with every device.
+    pub(crate) fn register(&mut self, pool: &Pool, chunk: usize) -> io::Result<()> {
+        self.devices.iter_mut().try_for_each(|(_, device)| device.register(pool, chunk))
+    }
+
+    pub(crate) fn deregister(&mut self, chunk: usize) {
+        self.devices.iter_mut().for_each(|(_, device)| device.deregister(chunk));
+    }
+
+    pub(crate) fn post(&mut self, PairId(place): PairId, work: Work) {
+        self.pairs[place].queues.as_mut().expect("an established pair").sends.push(work);
+        self.list(place);
+    }
+
+    pub(crate) fn backlog(&self, PairId(place): PairId) -> usize {
+        self.pairs[place].queues.as_ref().map_or(0, |queues| queues.sends.backlog())
+    }
+
+    pub(crate) fn expose(&self, PairId(place): PairId, buffer: &Buf) -> Remote {
+        let queues = self.pairs[place].queues.as_ref().expect("an established pair");
+        self.devices[queues.device].keys.remote(buffer)
+    }
+
+    fn list(&mut self, place: usize) {
+        if !std::mem::replace(&mut self.pairs[place].listed, true) {
+            self.listed.push(place);
+        }
+    }
+
+    /// Posts the receives that have been used. False if the pool was short of buffers for that.
+    pub(crate) fn refill(&mut self, pool: &mut Pool, events: &mut VecDeque<Event>) -> bool {
+        let mut all_full = true;
+        for (_, device) in &mut self.devices {
+            let Some((_, inbox)) = device.shared.as_mut().filter(|(_, inbox)| !inbox.is_full())
+            else {
+                continue;
+            };
+            let posted = inbox.refill(pool, &device.keys, &mut self.receive_chain);
+            all_full &= inbox.is_full();
+            if let Err(error) = posted {
+                fail_all(device, &mut self.pairs, &error, events);
+            }
+        }
+        for &place in &self.listed {
+            let pair = &mut self.pairs[place];
+            if pair.state != State::Broken
+                && let Some(pair::Queues { inbox: Some(inbox), device, .. }) = &mut pair.queues
+            {
+                let posted =
+                    inbox.refill(pool, &self.devices[*device].keys, &mut self.receive_chain);
+                all_full &= inbox.is_full();
+                posted.unwrap_or_else(|error| pair.fail(error, events));
+            }
+        }
+        all_full
+    }
+
+    /// Hands each pair's work to its device.
+    pub(crate) fn ring_doorbells(&mut self, events: &mut VecDeque<Event>) {
+        self.stirred = false;
+        self.listed.retain(|&place| {
+            let pair = &mut self.pairs[place];
+            if let Some(queues) = pair.queues.as_mut().filter(|_| pair.state != State::Broken) {
+                // A response lets the peer send again, so its receive must be back in place first.
+                if queues.inbox.as_ref().is_some_and(|inbox| !inbox.is_full()) {
+                    return true;
+                }
+                let rung = queues.sends.ring(&self.devices[queues.device], &mut self.send_chain);
+                rung.unwrap_or_else(|error| pair.fail(error, events));
+            }
+            pair.listed = false;
+            false
+        });
+    }
+
+    /// Takes one batch from every completion queue.
+    pub(crate) fn poll(&mut self, events: &mut VecDeque<Event>) {
+        for device in 0..self.devices.capacity() {
+            for queue in 0..self.devices.get(device).map_or(0, |device| device.queues.len()) {
+                self.poll_queue(device, queue, events);
+            }
+        }
+    }
+
+    fn poll_queue(&mut self, device: usize, queue: usize, events: &mut VecDeque<Event>) -> usize {
+        let count = self.devices[device].queues[queue].poll(&mut self.completions).unwrap_or_else(
+            |error| {
+                fail_all(&self.devices[device], &mut self.pairs, &error, events);
+                0
+            },
+        );
+        self.stirred |= count > 0;
+        for index in 0..count {
+            let sys::ibv_wc { wr_id, status, byte_len, qp_num, .. } = self.completions[index];
+            let bytes =
+                if status == sys::IBV_WC_SUCCESS { Ok(byte_len as usize) } else { Err(status) };
+            self.completed(device, WorkId::decode(wr_id), qp_num, bytes, events);
+        }
+        count
+    }
+
+    fn completed(
+        &mut self,
+        device: usize,
+        id: WorkId,
+        pair_number: u32,
+        bytes: Result<usize, sys::ibv_wc_status>,
+        events: &mut VecDeque<Event>,
+    ) {
+        let device = &mut self.devices[device];
+        let (place, mut message) = match id {
+            WorkId::Send { pair, .. } | WorkId::Receive { pair, .. } => (Some(pair), None),
+            WorkId::SharedReceive { slot } => (
+                device.pairs.get(&pair_number).copied(),
+                device.shared.as_mut().map(|(_, inbox)| inbox.take(slot, bytes.unwrap_or(0))),
+            ),
+        };
+        let Some((place, pair)) = place.and_then(|place| Some((place, self.pairs.get_mut(place)?)))
+        else {
+            return;
+        };
+        let bytes = match bytes {
+            Ok(_) if pair.state == State::Broken => return,
+            Ok(bytes) => bytes,
+            Err(status) => return pair.fail(describe(status), events),
+        };
+        let (owner, Some(queues)) = (pair.owner, &mut pair.queues) else { return };
+        let mut tell = |event| events.push_back(Event::Link(owner, LinkEvent::Pair(event)));
+        match (id, &mut queues.inbox) {
+            (WorkId::Send { sequence, .. }, _) => {
+                queues.sends.retire(sequence, |tag, buffer| tell(PairEvent::Done(tag, buffer)));
+            }
+            (WorkId::Receive { slot, .. }, Some(inbox)) => message = Some(inbox.take(slot, bytes)),
+            _ => {}
+        }
+        let more_to_post = queues.inbox.is_some() || queues.sends.backlog() > 0;
+        if let Some((capsule, data)) = message {
+            if pair.state == State::Connecting && self.role == Role::Target {
+                pair.id.notify_established();
+                pair.state = State::Established;
+            }
+            tell(PairEvent::Received(capsule, data));
+        }
+        if more_to_post {
+            self.list(place);
+        }
+    }
+
+    /// Asks the devices to wake this thread. True if it must take another step before it sleeps.
+    pub(crate) fn arm(&mut self) -> bool {
+        let mut again = std::mem::take(&mut self.stirred);
+        let queues = self.devices.iter_mut().flat_map(|(_, device)| &mut device.queues);
+        for queue in queues.filter(|queue| !queue.armed) {
+            queue.arm();
+            again = true;
+        }
+        again
+    }
+
+    /// A device's completion channel is readable.
+    pub(crate) fn channel_ready(&mut self, reaped: Reaped, ring: &mut Ring) {
+        let mut devices = self.devices.iter_mut().map(|(_, device)| device);
+        let Some(device) = devices.find(|device| device.serial == reaped.label.1) else { return };
+        while let Some(queue) = device.channel.fired() {
+            device.queues[queue].armed = false;
+        }
+        if !reaped.more {
+            ring.watch(device.channel.fd(), libc::POLLIN, reaped.label);
+        }
+    }
+}
+
+fn fail_all(
+    device: &Device,
+    pairs: &mut Slab<Pair>,
+    error: &io::Error,
+    events: &mut VecDeque<Event>,
+) {
+    for &place in device.pairs.values() {
+        pairs[place].fail(io::Error::other(format!("the RDMA device has failed: {error}")), events);
+    }
+}
+
+fn describe(status: sys::ibv_wc_status) -> LinkError {
+    match status {
+        sys::IBV_WC_WR_FLUSH_ERR => LinkError::Closed,
+        sys::IBV_WC_LOC_LEN_ERR => LinkError::Misbehaved("it sent a message that is too long"),
+        sys::IBV_WC_REM_ACCESS_ERR => LinkError::Misbehaved("it gave a bad key or address"),
+        sys::IBV_WC_RETRY_EXC_ERR => io::Error::other("the peer has stopped answering").into(),
+        other => io::Error::other(format!("an RDMA request failed with status {other}")).into(),
+    }
+}

@@ -1,0 +1,242 @@
+//! The verbs objects, each destroyed when it is dropped. A child keeps its parent alive.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+
+use super::library::{self, checked, created, library};
+use super::sys;
+use crate::mapping::Mapping;
+use crate::memlock;
+
+/// Names the usual cause where an object can't be made for want of memory.
+pub(super) fn explain(error: io::Error) -> io::Error {
+    match error.raw_os_error() {
+        Some(libc::ENOMEM | libc::EPERM) => {
+            io::Error::new(io::ErrorKind::OutOfMemory, memlock::advice())
+        }
+        _ => error,
+    }
+}
+
+/// An open device. The connection manager keeps it open while any ID is bound to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Context(NonNull<sys::ibv_context>);
+
+impl Context {
+    /// # Safety
+    /// `raw` must be null, or stay open while the result and what is made from it are in use.
+    pub(super) unsafe fn new(raw: *mut sys::ibv_context) -> Option<Self> {
+        NonNull::new(raw).map(Self)
+    }
+
+    pub(super) fn limits(self) -> io::Result<sys::ibv_device_attr> {
+        let mut limits = sys::ibv_device_attr::default();
+        // SAFETY: the device is open.
+        checked(unsafe { library().ibv_query_device(self.0.as_ptr(), &mut limits) })?;
+        Ok(limits)
+    }
+
+    pub(super) fn is_iwarp(self) -> bool {
+        // SAFETY: the device is open.
+        unsafe { (*(*self.0.as_ptr()).device).transport_type == sys::IBV_TRANSPORT_IWARP }
+    }
+
+    /// The provider's data-path functions, which the library's header calls inline.
+    pub(super) fn operations(&self) -> &sys::ibv_context_ops {
+        // SAFETY: the device is open, and this table never changes.
+        unsafe { &(*self.0.as_ptr()).ops }
+    }
+}
+
+/// A protection domain.
+pub(super) struct Domain(NonNull<sys::ibv_pd>);
+
+impl Domain {
+    pub(super) fn new(context: Context) -> io::Result<Rc<Self>> {
+        // SAFETY: the device is open.
+        created(unsafe { library().ibv_alloc_pd(context.0.as_ptr()) }).map(Self).map(Rc::new)
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_pd {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use.
+        unsafe { library().ibv_dealloc_pd(self.raw()) };
+    }
+}
+
+/// Registered memory.
+pub(super) struct Region {
+    raw: NonNull<sys::ibv_mr>,
+    pub local_key: u32,
+    pub remote_key: u32,
+    _domain: Rc<Domain>,
+}
+
+impl Region {
+    /// Registering pins the pages, so it is harmless if they are unmapped first.
+    pub(super) fn new(domain: &Rc<Domain>, memory: NonNull<[u8]>, access: u32) -> io::Result<Self> {
+        let (start, bytes) = (memory.as_ptr().cast(), memory.len());
+        // SAFETY: the domain is alive, and a new region is readable.
+        unsafe {
+            let raw = library().ibv_reg_mr(domain.raw(), start, bytes, access as c_int);
+            let raw = created(raw).map_err(explain)?;
+            let sys::ibv_mr { lkey, rkey, .. } = *raw.as_ptr();
+            Ok(Self { raw, local_key: lkey, remote_key: rkey, _domain: domain.clone() })
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use.
+        unsafe { library().ibv_dereg_mr(self.raw.as_ptr()) };
+    }
+}
+
+/// Registered slots for capsules, which no peer can reach.
+pub(super) struct Slots {
+    region: Region,
+    memory: Mapping,
+}
+
+impl Slots {
+    pub(super) const BYTES: usize = crate::io::Capsule::MAX_BYTES;
+
+    pub(super) fn new(domain: &Rc<Domain>, count: usize) -> io::Result<Self> {
+        let memory = Mapping::new(count * Self::BYTES)?;
+        let whole = NonNull::slice_from_raw_parts(memory.pointer(0..0), memory.len());
+        Ok(Self { region: Region::new(domain, whole, sys::IBV_ACCESS_LOCAL_WRITE)?, memory })
+    }
+
+    pub(super) fn slot(&self, index: usize) -> NonNull<[u8; Self::BYTES]> {
+        self.memory.pointer(index * Self::BYTES..(index + 1) * Self::BYTES).cast()
+    }
+
+    pub(super) fn segment(&self, index: usize, bytes: usize) -> sys::ibv_sge {
+        let addr = self.slot(index).as_ptr() as u64;
+        sys::ibv_sge { addr, length: bytes as u32, lkey: self.region.local_key }
+    }
+}
+
+/// The descriptor through which armed completion queues wake their thread.
+pub(super) struct CompletionChannel(NonNull<sys::ibv_comp_channel>);
+
+impl CompletionChannel {
+    pub(super) fn new(context: Context) -> io::Result<Rc<Self>> {
+        // SAFETY: the device is open.
+        let raw = created(unsafe { library().ibv_create_comp_channel(context.0.as_ptr()) })?;
+        let channel = Self(raw);
+        library::never_block(channel.fd())?;
+        Ok(Rc::new(channel))
+    }
+
+    pub(super) fn fd(&self) -> c_int {
+        // SAFETY: the channel is alive.
+        unsafe { self.0.as_ref().fd }
+    }
+
+    /// The number of the next queue that has fired, and so is no longer armed.
+    pub(super) fn fired(&self) -> Option<usize> {
+        let (mut queue, mut number) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive, and a queue lives until its events are acknowledged.
+        unsafe {
+            checked(library().ibv_get_cq_event(self.0.as_ptr(), &mut queue, &mut number)).ok()?;
+            library().ibv_ack_cq_events(queue, 1);
+        }
+        Some(number.addr())
+    }
+}
+
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use.
+        unsafe { library().ibv_destroy_comp_channel(self.0.as_ptr()) };
+    }
+}
+
+pub(super) struct CompletionQueue {
+    raw: NonNull<sys::ibv_cq>,
+    context: Context,
+    /// Entries that no queue pair has reserved.
+    pub room: usize,
+    pub armed: bool,
+    _channel: Rc<CompletionChannel>,
+}
+
+impl CompletionQueue {
+    pub(super) fn new(
+        context: Context,
+        channel: &Rc<CompletionChannel>,
+        number: usize,
+        entries: usize,
+    ) -> io::Result<Self> {
+        // SAFETY: the device and the channel are alive, and the library only stores the number.
+        let raw = created(unsafe {
+            let device = context.0.as_ptr();
+            let core = rustix::thread::sched_getcpu() as c_int;
+            let vector = core % (*device).num_comp_vectors.max(1);
+            let number = ptr::without_provenance_mut(number);
+            library().ibv_create_cq(device, entries as c_int, number, channel.0.as_ptr(), vector)
+        });
+        let raw = raw.map_err(explain)?;
+        Ok(Self { raw, context, room: entries, armed: false, _channel: channel.clone() })
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_cq {
+        self.raw.as_ptr()
+    }
+
+    /// Fills the start of `into`, and says how much of it.
+    pub(super) fn poll(&self, into: &mut [sys::ibv_wc]) -> io::Result<usize> {
+        let poll = self.context.operations().poll_cq.expect("every provider polls");
+        // SAFETY: the queue is alive, and at most that many entries are written.
+        let count = unsafe { poll(self.raw(), into.len() as c_int, into.as_mut_ptr()) };
+        usize::try_from(count).map_err(|_| io::Error::other("an RDMA completion queue has failed"))
+    }
+
+    /// Asks for one event, at the next completion.
+    pub(super) fn arm(&mut self) {
+        let notify = self.context.operations().req_notify_cq.expect("every provider notifies");
+        // SAFETY: the queue is alive. It fails only when the device has gone, which the
+        // connection manager reports.
+        unsafe { notify(self.raw(), 0) };
+        self.armed = true;
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use, and its events are acknowledged when they are taken.
+        unsafe { library().ibv_destroy_cq(self.raw()) };
+    }
+}
+
+/// A receive queue that many queue pairs draw on.
+pub(super) struct SharedQueue {
+    pub raw: NonNull<sys::ibv_srq>,
+    _domain: Rc<Domain>,
+}
+
+impl SharedQueue {
+    pub(super) fn new(domain: &Rc<Domain>, entries: usize) -> io::Result<Self> {
+        let attr = sys::ibv_srq_attr { max_wr: entries as u32, max_sge: 2, srq_limit: 0 };
+        let mut attributes = sys::ibv_srq_init_attr { attr, ..Default::default() };
+        // SAFETY: the domain is alive.
+        let raw = created(unsafe { library().ibv_create_srq(domain.raw(), &mut attributes) });
+        Ok(Self { raw: raw.map_err(explain)?, _domain: domain.clone() })
+    }
+}
+
+impl Drop for SharedQueue {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use.
+        unsafe { library().ibv_destroy_srq(self.raw.as_ptr()) };
+    }
+}

@@ -1,0 +1,124 @@
+//! One connection, and the queues that it is given once its device is known.
+
+use std::collections::VecDeque;
+use std::io;
+
+use super::cm::Id;
+use super::device::Device;
+use super::inbox::{Destination, Inbox};
+use super::objects::explain;
+use super::sends::SendQueue;
+use super::sys;
+use crate::io::{Capsule, Event, LinkEvent, Owner, PairEvent};
+use crate::{LinkError, Role};
+
+/// The most requests in a send queue. More than this wait their turn.
+const SEND_ENTRIES: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Connecting,
+    Established,
+    /// It has failed or been disconnected, and its owner hears nothing more until it is gone.
+    Broken,
+}
+
+pub(super) struct Pair {
+    // The ID comes first: dropping it stops the device from using the memory below.
+    pub id: Id,
+    pub queues: Option<Queues>,
+    pub owner: Owner,
+    pub state: State,
+    pub depth: u16,
+    /// What a host will connect with.
+    pub private_data: Vec<u8>,
+    /// How many RDMA READs at once a target will issue.
+    pub reads: u8,
+    /// It is on the list of pairs that have something to post.
+    pub listed: bool,
+}
+
+pub(super) struct Queues {
+    pub device: usize,
+    pub number: u32,
+    /// Its completion queue, and how many entries of that it has reserved.
+    pub reservation: (usize, usize),
+    pub sends: SendQueue,
+    /// `None` if it shares the device's.
+    pub inbox: Option<Inbox>,
+}
+
+impl Pair {
+    pub(super) fn new(id: Id, owner: Owner, depth: u16) -> Self {
+        let (state, private_data) = (State::Connecting, Vec::new());
+        Self { id, queues: None, owner, state, depth, private_data, reads: 0, listed: false }
+    }
+
+    pub(super) fn event(&self, event: PairEvent) -> Event {
+        Event::Link(self.owner, LinkEvent::Pair(event))
+    }
+
+    pub(super) fn fail(&mut self, error: impl Into<LinkError>, events: &mut VecDeque<Event>) {
+        if self.state != State::Broken {
+            self.state = State::Broken;
+            events.push_back(self.event(PairEvent::Failed(error.into())));
+        }
+    }
+
+    /// Gives it queues on `device`, which then stays open until this pair is destroyed. `place`
+    /// is where the reactor keeps it.
+    pub(super) fn equip(
+        &mut self,
+        place: usize,
+        (device_place, device): (usize, &mut Device),
+        role: Role,
+    ) -> io::Result<()> {
+        let (depth, most) = (usize::from(self.depth), device.limits.max_qp_wr as usize);
+        let receives = if device.shared.is_some() { 0 } else { depth };
+        if receives > most {
+            return Err(io::Error::other(format!("the RDMA device allows a depth of only {most}")));
+        }
+        let sends = 1 << (2 * depth).next_power_of_two().min(SEND_ENTRIES).min(most).ilog2();
+        let queue = device.queue_with_room(sends + receives)?;
+        let completions = device.queues[queue].raw();
+        let create = |max_inline_data| {
+            let mut attributes = sys::ibv_qp_init_attr {
+                send_cq: completions,
+                recv_cq: completions,
+                qp_type: sys::IBV_QPT_RC,
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: sends as u32,
+                    max_recv_wr: receives as u32,
+                    max_send_sge: 2,
+                    max_recv_sge: if receives > 0 { 2 } else { 0 },
+                    max_inline_data,
+                },
+                ..Default::default()
+            };
+            if let Some((shared, _)) = &device.shared {
+                attributes.srq = shared.raw.as_ptr();
+            }
+            // SAFETY: the reactor closes a device only when no pair is bound to it.
+            let raw = unsafe { self.id.create_pair(&device.domain, &mut attributes) }?;
+            io::Result::Ok((raw, attributes.cap.max_inline_data as usize))
+        };
+        // No device says how much it can send inline, and some can't at all.
+        let (raw, inline_bytes) =
+            create(Capsule::MAX_BYTES as u32).or_else(|_| create(0)).map_err(explain)?;
+        let inbox = (receives > 0).then(|| {
+            Inbox::new(device, Destination::Pair(raw, place), receives, role == Role::Target)
+        });
+        // SAFETY: the queue pair has just been made.
+        let number = unsafe { raw.as_ref().qp_num };
+        self.queues = Some(Queues {
+            device: device_place,
+            number,
+            reservation: (queue, sends + receives),
+            inbox: inbox.transpose()?,
+            sends: SendQueue::new(device, (raw, place), sends, inline_bytes, self.reads)?,
+        });
+        device.queues[queue].room -= sends + receives;
+        device.pairs.insert(number, place);
+        Ok(())
+    }
+}
