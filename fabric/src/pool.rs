@@ -42,6 +42,12 @@ pub struct PoolSize {
     pub capsule_bytes: usize,
 }
 
+impl PoolSize {
+    fn words(self) -> [usize; 2] {
+        [self.transfer_bytes / CHUNK_BYTES * CHUNK_WORDS, self.capsule_bytes.div_ceil(WORD_BYTES)]
+    }
+}
+
 /// The memory and its bitmap, which live as long as the pool or any of its buffers.
 #[derive(Debug)]
 pub(crate) struct Arena {
@@ -80,8 +86,8 @@ pub struct Pool {
 impl Pool {
     /// Reserves the address space. No chunk is active yet.
     pub fn new(size: PoolSize) -> io::Result<Self> {
-        let boundary = size.transfer_bytes / CHUNK_BYTES * CHUNK_WORDS;
-        let words = boundary + size.capsule_bytes.div_ceil(WORD_BYTES);
+        let [boundary, capsule_words] = size.words();
+        let words = boundary + capsule_words;
         let mapping = Mapping::new(words * WORD_BYTES)?;
         Ok(Self {
             arena: Rc::new(Arena { mapping, used: vec![Cell::new(0); words].into() }),
@@ -130,6 +136,18 @@ impl Pool {
         // SAFETY: no buffer has any of these pages.
         unsafe { self.arena.mapping.release(words.start * WORD_BYTES..words.end * WORD_BYTES) };
         Some(chunk)
+    }
+
+    /// Lowers the limits to `size`. What is active stays so.
+    pub(crate) fn confine(&mut self, size: PoolSize) {
+        for (part, words) in self.parts.iter_mut().zip(size.words()) {
+            part.limit = part.limit.min(part.active.start + words);
+        }
+    }
+
+    pub(crate) fn is_overgrown(&self, purpose: Purpose) -> bool {
+        let part = &self.parts[purpose as usize];
+        part.active.end > part.limit
     }
 
     /// How far one part may grow.

@@ -56,6 +56,7 @@ pub struct Reactor {
 
 /// When the pool may grow and shrink.
 struct Memory {
+    pinned: PoolSize,
     use_fixed: bool,
     /// A NIC has refused a chunk, so no other is tried before the next trim.
     stunted: bool,
@@ -66,8 +67,9 @@ struct Memory {
 }
 
 impl Reactor {
-    /// A reactor for the calling thread.
-    pub fn new(role: Role, size: PoolSize) -> io::Result<Self> {
+    /// A reactor for the calling thread. Its pool may grow to `size`, but from its first use of
+    /// RDMA, which pins all of it, only to `pinned`.
+    pub fn new(role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {
         let (mut ring, bell, pool) = (Ring::new()?, Bell::new()?, Pool::new(size)?);
         ring.watch(bell.fd(), libc::POLLIN, Label(Source::Waker, 0));
         // The ring's registrations count against the limit that RDMA can't do without.
@@ -85,6 +87,7 @@ impl Reactor {
             running: Slab::new(),
             zeroes: ManuallyDrop::new(Mapping::new(disks::ZEROES_BYTES)?),
             memory: Memory {
+                pinned,
                 use_fixed,
                 stunted: false,
                 wanted: false,
@@ -173,6 +176,14 @@ impl Reactor {
         true
     }
 
+    /// Keeps the pool to what may be pinned.
+    fn confine(&mut self) {
+        self.pool.confine(self.memory.pinned);
+        for purpose in [Purpose::Transfer, Purpose::Capsule] {
+            while self.pool.is_overgrown(purpose) && self.shrink(purpose) {}
+        }
+    }
+
     fn trim(&mut self, now: Moment) {
         if mem::take(&mut self.memory.used_since_check) {
             self.memory.trim_at = now + TRIM_AFTER;
@@ -238,6 +249,7 @@ impl Verbs for Reactor {
         private_data: &[u8],
         owner: Owner,
     ) -> io::Result<PairId> {
+        self.confine();
         let pair = self.rdma.adopt(request, depth, owner, &mut self.ring, &self.pool)?;
         while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule) {}
         self.rdma.accept(pair, private_data, &mut self.events);
@@ -255,6 +267,7 @@ impl Verbs for Reactor {
         private_data: &[u8],
         owner: Owner,
     ) -> io::Result<PairId> {
+        self.confine();
         self.rdma.connect(to, depth, private_data, owner, &mut self.ring)
     }
 

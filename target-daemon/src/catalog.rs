@@ -1,0 +1,174 @@
+//! What is served, in the form that every worker shares.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, RwLock};
+
+use farblock_fabric::Endpoint;
+use farblock_nvme::{Nqn, Status};
+
+use crate::export::{Access, NamespaceExport, SubsystemExport, WriteCache};
+use crate::mailbox::Mailboxes;
+use crate::roster::Roster;
+
+pub(crate) struct Catalog {
+    /// The discovery service is among them, with no namespaces.
+    pub subsystems: BTreeMap<Nqn, Arc<Subsystem>>,
+    /// Every namespace, at its [`Namespace::index`].
+    pub namespaces: Vec<Arc<Namespace>>,
+    pub endpoints: RwLock<Vec<Endpoint>>,
+    pub identity: [u8; 16],
+    pub mailboxes: Arc<Mailboxes>,
+}
+
+impl Catalog {
+    pub(crate) fn new(exports: Vec<SubsystemExport>, identity: [u8; 16], workers: usize) -> Self {
+        let mailboxes = Arc::new(Mailboxes::new(workers));
+        let discovery = SubsystemExport {
+            nqn: Nqn::discovery(),
+            serial: identity[..10].iter().map(|byte| format!("{byte:02x}")).collect(),
+            access: Access::AnyHost,
+            namespaces: Vec::new(),
+        };
+        let (mut subsystems, mut all) = (BTreeMap::new(), Vec::new());
+        for SubsystemExport { nqn, serial, access, mut namespaces } in
+            exports.into_iter().chain([discovery])
+        {
+            namespaces.sort_by_key(|namespace| namespace.id);
+            let first = all.len();
+            for export in namespaces {
+                all.push(Arc::new(Namespace {
+                    export,
+                    index: all.len(),
+                    tallies: (0..workers).map(|_| Tally::default()).collect(),
+                    lost_writes: AtomicBool::new(false),
+                }));
+            }
+            let (namespaces, roster) = (all[first..].to_vec(), Roster::new(mailboxes.clone()));
+            subsystems.insert(
+                nqn.clone(),
+                Arc::new(Subsystem { nqn, serial, access, namespaces, roster }),
+            );
+        }
+        Self { subsystems, namespaces: all, endpoints: RwLock::default(), identity, mailboxes }
+    }
+}
+
+pub(crate) struct Subsystem {
+    pub nqn: Nqn,
+    pub serial: String,
+    pub access: Access,
+    /// In the order of their IDs.
+    pub namespaces: Vec<Arc<Namespace>>,
+    pub roster: Roster,
+}
+
+impl Subsystem {
+    /// Where in [`Subsystem::namespaces`] the one with this ID is.
+    pub(crate) fn position(&self, nsid: u32) -> Result<usize, Status> {
+        let found = self.namespaces.binary_search_by_key(&nsid, |namespace| namespace.export.id);
+        found.map_err(|_| Status::INVALID_NAMESPACE)
+    }
+
+    pub(crate) fn namespace(&self, nsid: u32) -> Result<&Namespace, Status> {
+        self.position(nsid).map(|position| &*self.namespaces[position])
+    }
+
+    pub(crate) fn has_write_cache(&self) -> bool {
+        self.namespaces.iter().any(|namespace| namespace.caches_writes())
+    }
+
+    pub(crate) fn has_lost_writes(&self) -> bool {
+        self.namespaces.iter().any(|namespace| namespace.has_lost_writes())
+    }
+}
+
+pub(crate) struct Namespace {
+    pub export: NamespaceExport,
+    pub index: usize,
+    /// One for each worker.
+    pub tallies: Box<[Tally]>,
+    lost_writes: AtomicBool,
+}
+
+impl Namespace {
+    /// The bytes of a run of blocks, if it lies inside.
+    pub(crate) fn locate(&self, start: u64, blocks: u32) -> Result<Range<u64>, Status> {
+        let geometry = &self.export.geometry;
+        let end = start.checked_add(blocks.into()).filter(|&end| end <= geometry.blocks);
+        let (end, block) = (end.ok_or(Status::LBA_OUT_OF_RANGE)?, u64::from(geometry.block_bytes));
+        Ok(start * block..end * block)
+    }
+
+    pub(crate) fn caches_writes(&self) -> bool {
+        self.export.write_cache == WriteCache::Back && !self.export.read_only
+    }
+
+    /// A flush has failed. The kernel reports that once and then forgets the data, so no later
+    /// flush may claim that everything is safe.
+    pub(crate) fn note_lost_writes(&self) {
+        self.lost_writes.store(true, Release);
+    }
+
+    pub(crate) fn has_lost_writes(&self) -> bool {
+        self.lost_writes.load(Acquire)
+    }
+}
+
+/// One worker's counts for one namespace, on a cache line of their own.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Tally {
+    pub reads: Count,
+    pub writes: Count,
+    pub bytes_read: Count,
+    pub bytes_written: Count,
+    pub media_errors: Count,
+}
+
+/// A count that one thread adds to, and any thread reads.
+#[derive(Default)]
+pub(crate) struct Count(AtomicU64);
+
+impl Count {
+    /// Returns the new value.
+    pub(crate) fn add(&self, amount: u64) -> u64 {
+        let sum = self.0.load(Relaxed) + amount;
+        self.0.store(sum, Relaxed);
+        sum
+    }
+}
+
+/// What a namespace has done since the target started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Read and Compare commands.
+    pub reads: u64,
+    /// Write commands.
+    pub writes: u64,
+    /// The data of those reads.
+    pub bytes_read: u64,
+    /// The data of those writes.
+    pub bytes_written: u64,
+    /// Operations that the medium failed.
+    pub media_errors: u64,
+}
+
+impl Counters {
+    pub(crate) fn sum(namespaces: &[Arc<Namespace>]) -> Self {
+        let total = |count: fn(&Tally) -> &Count| {
+            let tallies = namespaces.iter().flat_map(|namespace| &namespace.tallies);
+            tallies.map(|tally| count(tally).0.load(Relaxed)).sum()
+        };
+        Self {
+            reads: total(|tally| &tally.reads),
+            writes: total(|tally| &tally.writes),
+            bytes_read: total(|tally| &tally.bytes_read),
+            bytes_written: total(|tally| &tally.bytes_written),
+            media_errors: total(|tally| &tally.media_errors),
+        }
+    }
+}

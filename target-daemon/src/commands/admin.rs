@@ -1,0 +1,115 @@
+//! The admin queue's state, and which command goes where.
+
+use farblock_fabric::{Endpoint, Moment};
+use farblock_nvme::admin::{Abort, AdminOpcode, Event, EventMask};
+use farblock_nvme::fabrics::{Configuration, ControllerStatus, FabricsType};
+use farblock_nvme::vendor::Fence;
+use farblock_nvme::{Command, Status};
+
+use super::connect::Binding;
+use super::{features, identify, logs, properties};
+use crate::catalog::Catalog;
+use crate::roster::MAX_IO_QUEUES;
+
+/// How many event requests may wait at once.
+pub(crate) const EVENT_REQUESTS: usize = 4;
+
+/// The bit of the critical warnings, and of their mask, for a medium that can't be relied on.
+const RELIABILITY: u8 = 1 << 2;
+
+/// What only the admin queue knows of its controller. A reset returns it to its default.
+#[derive(Debug)]
+pub(crate) struct Admin {
+    pub configuration: Configuration,
+    pub status: ControllerStatus,
+    pub io_queues: u16,
+    pub events: EventMask,
+    reported_lost_writes: bool,
+}
+
+impl Default for Admin {
+    fn default() -> Self {
+        Self {
+            configuration: Configuration::new(),
+            status: ControllerStatus::new(),
+            io_queues: MAX_IO_QUEUES,
+            events: EventMask::new(),
+            reported_lost_writes: false,
+        }
+    }
+}
+
+/// What an admin command can see.
+#[derive(Clone, Copy)]
+pub(crate) struct Scene<'a> {
+    pub binding: &'a Binding,
+    pub catalog: &'a Catalog,
+    /// The address that the host reached.
+    pub local: Endpoint,
+    pub now: Moment,
+}
+
+/// What the queue is to do with an admin command that is in order.
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    /// Answer with this result.
+    Done(u64),
+    /// Answer with this data.
+    Data(Vec<u8>),
+    /// Answer once every cache has been flushed.
+    Flush,
+    /// Answer when there is an event.
+    AwaitEvent,
+    /// End the event request with this ID, if there is one, and say whether there was.
+    AbortEventRequest(u16),
+    /// Forget the event requests, and answer.
+    Reset,
+}
+
+impl Admin {
+    pub(crate) fn execute(
+        &mut self,
+        command: &Command,
+        scene: Scene<'_>,
+    ) -> Result<Outcome, Status> {
+        let Binding { subsystem, controller, .. } = scene.binding;
+        let opcode = AdminOpcode(command.opcode);
+        match (command.fabrics_type(), opcode) {
+            (Some(FabricsType::PROPERTY_GET), _) => properties::get(self, command.arguments()),
+            (Some(FabricsType::PROPERTY_SET), _) => {
+                properties::set(self, command.arguments(), scene)
+            }
+            (Some(_), _) => Err(Status::INVALID_OPCODE),
+            // A host that has shut the controller down may still be keeping it alive.
+            (None, AdminOpcode::KEEP_ALIVE) => Ok(Outcome::Done(0)),
+            _ if !self.status.ready() => Err(Status::SEQUENCE_ERROR),
+            (None, AdminOpcode::IDENTIFY) => identify::identify(command, scene).map(Outcome::Data),
+            (None, AdminOpcode::GET_LOG_PAGE) => logs::read(command, scene).map(Outcome::Data),
+            (None, AdminOpcode::GET_FEATURES) => features::get(self, command.arguments(), scene),
+            (None, AdminOpcode::SET_FEATURES) => features::set(self, command.arguments(), scene),
+            (None, AdminOpcode::EVENT_REQUEST) => Ok(Outcome::AwaitEvent),
+            // Abort may decline, and does so for any command that will end by itself.
+            (None, AdminOpcode::ABORT) => Ok(match command.arguments::<Abort>() {
+                abort if abort.queue_id == 0 => Outcome::AbortEventRequest(abort.command_id.get()),
+                _ => Outcome::Done(1),
+            }),
+            (None, AdminOpcode::FENCE) if !subsystem.nqn.is_discovery() => {
+                let fence: Fence = command.arguments();
+                let (id, token) = (fence.controller_id.get(), fence.token.get());
+                let drained = subsystem.roster.fence(id, token, &controller.host, scene.now);
+                let drained = drained.ok_or(Status::ACCESS_DENIED)?;
+                Ok(Outcome::Done(if drained { Fence::DRAINED } else { Fence::DRAINING }))
+            }
+            _ => Err(Status::INVALID_OPCODE),
+        }
+    }
+
+    /// An event that the host wants and has not been given.
+    pub(crate) fn take_event(&mut self, binding: &Binding) -> Option<Event> {
+        let due = self.events.health() & RELIABILITY != 0
+            && !self.reported_lost_writes
+            && binding.subsystem.has_lost_writes();
+        self.reported_lost_writes |= due;
+        due.then_some(Event::RELIABILITY_DEGRADED)
+    }
+}

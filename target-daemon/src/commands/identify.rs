@@ -1,0 +1,131 @@
+//! Identify: what a controller and its namespaces say of themselves.
+
+use farblock_fabric::Transport;
+use farblock_fabric::target::{MAX_DEPTH, MAX_TRANSFER_BYTES, in_capsule_bytes};
+use farblock_nvme::admin::{EventMask, Identify, Subject};
+use farblock_nvme::identify::{
+    self, Controller, ControllerAttributes, ControllerKind, FirmwareSlots, Identifiers,
+    LogAttributes, Namespace, NvmLimits, OptionalCommands, SglSupport, Sharing, WriteCache,
+    limit_shift,
+};
+use farblock_nvme::vendor::Association;
+use farblock_nvme::{ALL_NAMESPACES, Command, Status, Text};
+use zerocopy::IntoBytes;
+
+use super::admin::{EVENT_REQUESTS, Scene};
+use super::connect::Binding;
+use super::properties::VERSION;
+use crate::controller::ERROR_ENTRIES;
+use crate::export::NamespaceExport;
+
+pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+
+/// As many of the smallest blocks as one command can name.
+const WRITE_ZEROES_BYTES: usize = 32 << 20;
+
+pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, Status> {
+    let (subsystem, nsid) = (&scene.binding.subsystem, command.nsid.get());
+    let arguments: Identify = command.arguments();
+    let valid = (1..=NamespaceExport::MAX_ID).contains(&nsid);
+    let mut data = match arguments.subject {
+        Subject::CONTROLLER => controller(scene).as_bytes().into(),
+        _ if subsystem.nqn.is_discovery() => return Err(Status::INVALID_FIELD),
+        Subject::NAMESPACE if !valid => return Err(Status::INVALID_NAMESPACE),
+        Subject::NAMESPACE => match subsystem.namespace(nsid) {
+            Ok(found) => namespace(&found.export).as_bytes().into(),
+            Err(_) => Vec::new(),
+        },
+        Subject::ACTIVE_NAMESPACES if nsid >= ALL_NAMESPACES - 1 => {
+            return Err(Status::INVALID_NAMESPACE);
+        }
+        Subject::ACTIVE_NAMESPACES => {
+            let ids = subsystem.namespaces.iter().map(|namespace| namespace.export.id);
+            ids.filter(|&id| id > nsid).flat_map(u32::to_le_bytes).take(identify::BYTES).collect()
+        }
+        Subject::IDENTIFIERS => {
+            let NamespaceExport { uuid, nguid, .. } = subsystem.namespace(nsid)?.export;
+            Identifiers { uuid: uuid.into_bytes(), nguid, ..Identifiers::default() }.encode()
+        }
+        _ if arguments.command_set != 0 => return Err(Status::INVALID_FIELD),
+        Subject::COMMAND_SET_NAMESPACE if !valid => return Err(Status::INVALID_NAMESPACE),
+        Subject::COMMAND_SET_NAMESPACE => Vec::new(),
+        Subject::COMMAND_SET_CONTROLLER => {
+            let mut limits = NvmLimits::default();
+            limits.write_zeroes_shift = limit_shift(WRITE_ZEROES_BYTES);
+            limits.as_bytes().into()
+        }
+        _ => return Err(Status::INVALID_FIELD),
+    };
+    data.resize(identify::BYTES, 0);
+    Ok(data)
+}
+
+fn controller(scene: Scene<'_>) -> Controller {
+    let (Binding { subsystem, controller, .. }, transport) = (scene.binding, scene.local.transport);
+    let mut it = Controller::default();
+    it.serial = Text::spaced(&subsystem.serial);
+    it.model = Text::spaced("Farblock");
+    it.firmware = Text::spaced(FIRMWARE);
+    it.subsystem = subsystem.nqn.to_wire();
+    it.id = controller.id.into();
+    it.version = VERSION.into();
+    it.max_transfer_shift = limit_shift(MAX_TRANSFER_BYTES);
+    it.max_commands = MAX_DEPTH.into();
+    it.keep_alive_step = 1.into();
+    it.event_requests_less_one = EVENT_REQUESTS as u8 - 1;
+    it.logs = LogAttributes::new().with_offsets(true);
+    it.sgl = SglSupport::new()
+        .with_alignment(1)
+        .with_in_capsule(true)
+        .with_keyed(transport == Transport::Rdma)
+        .with_transport(transport == Transport::Tcp);
+    it.max_descriptors = 1;
+    if subsystem.nqn.is_discovery() {
+        it.kind = ControllerKind::DISCOVERY;
+        return it;
+    }
+    it.kind = ControllerKind::IO;
+    it.sharing = Sharing::new().with_many_ports(true).with_many_controllers(true);
+    it.attributes =
+        ControllerAttributes::new().with_long_host_id(true).with_traffic_keeps_alive(true);
+    // Without a notice to wait for, Linux would not listen for warnings either.
+    it.events = EventMask::new().with_namespace_changed(true);
+    it.burst_shift = 6;
+    it.aborts_less_one = 3;
+    it.firmware_slots = FirmwareSlots::new().with_first_is_read_only(true).with_count(1);
+    it.logs = it.logs.with_health_per_namespace(true).with_effects(true);
+    it.error_entries_less_one = ERROR_ENTRIES as u8 - 1;
+    it.entry_sizes = [0x66, 0x44];
+    it.max_namespace_id = NamespaceExport::MAX_ID.into();
+    it.commands = OptionalCommands::new()
+        .with_compare(true)
+        .with_dataset_management(true)
+        .with_write_zeroes(true);
+    it.write_cache = WriteCache::new().with_present(subsystem.has_write_cache()).with_flush_all(3);
+    it.set_in_capsule_bytes(in_capsule_bytes(transport));
+    it.response_capsule_units = 1.into();
+    it.association = Association::new(scene.catalog.identity, controller.token);
+    it
+}
+
+fn namespace(export: &NamespaceExport) -> Namespace {
+    let geometry = export.geometry;
+    let less_one = |bytes: u32| {
+        u16::try_from((bytes / geometry.block_bytes).saturating_sub(1)).unwrap_or(0).into()
+    };
+    let mut it = Namespace::default();
+    (it.blocks, it.capacity, it.used) =
+        (geometry.blocks.into(), geometry.blocks.into(), geometry.blocks.into());
+    it.bytes = u128::from(geometry.bytes()).into();
+    it.formats[0].block_shift = geometry.block_bytes.ilog2() as u8;
+    it.shared = 1;
+    it.nguid = export.nguid;
+    it.attributes.set_write_protected(export.read_only);
+    it.deallocation.set_by_write_zeroes(true);
+    it.features.set_preferred_sizes(true);
+    it.preferred_write_less_one = [less_one(geometry.physical_block_bytes); 2];
+    it.preferred_deallocate_less_one = [less_one(geometry.discard_bytes); 2];
+    it.optimal_write_less_one =
+        less_one(geometry.optimal_write_bytes.max(geometry.physical_block_bytes));
+    it
+}

@@ -1,0 +1,96 @@
+//! One host's association with one subsystem, as all of its queues see it.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use farblock_fabric::{Endpoint, Moment};
+use farblock_nvme::Nqn;
+use farblock_nvme::log::ErrorEntry;
+
+/// The keep-alive timer's step. A queue restarts the timer at most this often.
+pub(crate) const KEEP_ALIVE_STEP: Duration = Duration::from_millis(100);
+
+const SHORTEST_KEEP_ALIVE_MS: u32 = 1000;
+
+/// How many entries the error log keeps.
+pub(crate) const ERROR_ENTRIES: usize = 64;
+
+/// The host behind a controller.
+#[derive(Clone, Debug)]
+pub(crate) struct Host {
+    pub nqn: Nqn,
+    pub id: [u8; 16],
+    pub peer: Endpoint,
+}
+
+pub(crate) struct Controller {
+    pub id: u16,
+    /// Tells it from every other controller on this machine since it started.
+    pub token: u64,
+    pub host: Host,
+    /// The host has turned the write cache off.
+    pub write_through: AtomicBool,
+    keep_alive_ms: AtomicU32,
+    /// A [`Moment`]. Once it has passed, it never moves later again.
+    expiry: AtomicU64,
+    errors: Mutex<VecDeque<ErrorEntry>>,
+}
+
+impl Controller {
+    pub(crate) fn new(id: u16, token: u64, host: Host) -> Self {
+        Self {
+            id,
+            token,
+            host,
+            write_through: AtomicBool::new(false),
+            keep_alive_ms: AtomicU32::new(0),
+            expiry: AtomicU64::new(Moment::NEVER.0),
+            errors: Mutex::default(),
+        }
+    }
+
+    /// 0 if it never expires.
+    pub(crate) fn keep_alive_ms(&self) -> u32 {
+        self.keep_alive_ms.load(Relaxed)
+    }
+
+    /// Only the roster may call this, since it must know of an expiry that moves earlier.
+    pub(crate) fn set_keep_alive_ms(&self, asked: u32, now: Moment) {
+        let granted = if asked == 0 { 0 } else { asked.max(SHORTEST_KEEP_ALIVE_MS) };
+        self.keep_alive_ms.store(granted, Relaxed);
+        self.expiry.store(self.expiry_from(now).0, Release);
+    }
+
+    fn expiry_from(&self, now: Moment) -> Moment {
+        match self.keep_alive_ms() {
+            0 => Moment::NEVER,
+            ms => now + Duration::from_millis(ms.into()) + KEEP_ALIVE_STEP,
+        }
+    }
+
+    pub(crate) fn expiry(&self) -> Moment {
+        Moment(self.expiry.load(Acquire))
+    }
+
+    /// A command has come. False if that is too late.
+    pub(crate) fn feed(&self, now: Moment) -> bool {
+        let later = |expiry: u64| (now.0 < expiry).then(|| expiry.max(self.expiry_from(now).0));
+        self.expiry.fetch_update(AcqRel, Acquire, later).is_ok()
+    }
+
+    /// Enters a failed command in the error log.
+    pub(crate) fn note_error(&self, mut entry: ErrorEntry) {
+        let mut errors = self.errors.lock().unwrap();
+        entry.count = errors.front().map_or(1.into(), |last| last.count + 1);
+        errors.truncate(ERROR_ENTRIES - 1);
+        errors.push_front(entry);
+    }
+
+    /// The error log, newest first.
+    pub(crate) fn errors(&self) -> Vec<ErrorEntry> {
+        self.errors.lock().unwrap().iter().copied().collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! How many workers there are, where they run, and how much memory each may use.
+
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Size};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use crate::target::{Settings, StartError};
+
+const DEFAULT_WORKER_BYTES: u64 = 256 << 20;
+
+/// Enough for the largest Compare, and for capsules.
+const LEAST_WORKER_BYTES: u64 = 3 * CHUNK_BYTES as u64;
+
+/// As many chunks as a ring can register.
+const MOST_WORKER_BYTES: u64 = 16 << 30;
+
+/// What a worker pins besides its pool: its ring, and its queue pairs' own memory.
+const PINNED_OVERHEAD_BYTES: u64 = 1 << 20;
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub cores: Vec<usize>,
+    worker_bytes: u64,
+    /// How many of the first workers the memlock limit lets use RDMA.
+    pub rdma_workers: usize,
+    /// What each of those may pin.
+    pub rdma_bytes: u64,
+}
+
+impl Plan {
+    pub(crate) fn new(settings: &Settings, memlock: Option<u64>) -> Result<Self, StartError> {
+        let cores = cores(&settings.cores)?;
+        let count = cores.len() as u64;
+        let worker_bytes = settings.buffer_memory.map_or(DEFAULT_WORKER_BYTES, |all| all / count);
+        if worker_bytes < LEAST_WORKER_BYTES {
+            let least = Size(LEAST_WORKER_BYTES * count);
+            return Err(StartError::new(format!(
+                "buffer_memory is too small for {count} workers. Raise it to {least} or more, or name fewer cores"
+            )));
+        }
+        let (worker_bytes, memlock) =
+            (worker_bytes.min(MOST_WORKER_BYTES), memlock.unwrap_or(u64::MAX));
+        let rdma_workers = count.min(memlock / (LEAST_WORKER_BYTES + PINNED_OVERHEAD_BYTES));
+        let share = (memlock / rdma_workers.max(1)).saturating_sub(PINNED_OVERHEAD_BYTES);
+        Ok(Self {
+            cores,
+            worker_bytes,
+            rdma_workers: rdma_workers as usize,
+            rdma_bytes: share.min(worker_bytes),
+        })
+    }
+
+    /// Whether the memlock limit costs RDMA workers or memory.
+    pub(crate) fn is_cramped(&self) -> bool {
+        self.rdma_workers < self.cores.len() || self.rdma_bytes < self.worker_bytes
+    }
+
+    /// A worker's pool, in full or as far as it may pin it.
+    pub(crate) fn pool(&self, pinned: bool) -> PoolSize {
+        let chunks =
+            (if pinned { self.rdma_bytes } else { self.worker_bytes }) as usize / CHUNK_BYTES;
+        let capsule_bytes = (chunks / 4).max(1) * CHUNK_BYTES;
+        PoolSize {
+            transfer_bytes: (chunks * CHUNK_BYTES).saturating_sub(capsule_bytes),
+            capsule_bytes,
+        }
+    }
+}
+
+fn cores(named: &[usize]) -> Result<Vec<usize>, StartError> {
+    let set = sched_getaffinity(None)
+        .map_err(|error| StartError::new(format!("cannot list the cores: {error}")))?;
+    let allowed: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect();
+    match named.iter().find(|core| !allowed.contains(core)) {
+        Some(core) => Err(StartError::new(format!(
+            "this process cannot run on core {core}. Choose cores among {allowed:?}"
+        ))),
+        None if named.is_empty() => Ok(allowed),
+        None => Ok(named.into()),
+    }
+}

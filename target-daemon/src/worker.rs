@@ -1,0 +1,205 @@
+//! One core's loop. It owns its queues for life, and shares nothing per I/O with other cores.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use farblock_fabric::io::{Event, Incoming, Io, Owner};
+use farblock_fabric::target::{Appetite, Arrival, in_capsule_bytes};
+use farblock_fabric::{Moment, Purpose, Scratch, Transport};
+use slab::Slab;
+
+use crate::catalog::Catalog;
+use crate::context::{Context, RequestId};
+use crate::mailbox::{Mail, Place};
+use crate::queue::Queue;
+
+/// How often deadlines are checked, and how often while stopping.
+const TICK: Duration = Duration::from_millis(250);
+const STOPPING_TICK: Duration = Duration::from_millis(10);
+
+/// How long hosts have to finish their commands when the target stops.
+const GRACE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Worker<I: Io> {
+    cx: Context<I>,
+    incoming: Receiver<Incoming<I>>,
+    /// By owner.
+    queues: Slab<Queue>,
+    queues_accepted: u64,
+    /// The queues to poll and flush in this turn or the next.
+    listed: VecDeque<Owner>,
+    /// The queues whose next command has data for which there was no room.
+    starved: VecDeque<Owner>,
+    tick_at: Moment,
+    /// When to close whatever is still open.
+    stop_by: Option<Moment>,
+    scratch: Scratch,
+    arrivals: VecDeque<Arrival>,
+}
+
+impl<I: Io> Worker<I> {
+    pub(crate) fn new(
+        io: I,
+        index: usize,
+        catalog: Arc<Catalog>,
+        incoming: Receiver<Incoming<I>>,
+    ) -> Self {
+        catalog.mailboxes.open(index, io.waker());
+        let mut worker = Self {
+            cx: Context::new(io, index, catalog),
+            incoming,
+            queues: Slab::new(),
+            queues_accepted: 0,
+            listed: VecDeque::new(),
+            starved: VecDeque::new(),
+            tick_at: Moment::NEVER,
+            stop_by: None,
+            scratch: Scratch::default(),
+            arrivals: VecDeque::new(),
+        };
+        worker.read_mail();
+        worker
+    }
+
+    /// Serves until it has been told to stop and every disk operation is over.
+    pub(crate) fn run(mut self) {
+        while self.stop_by.is_none() || !self.queues.is_empty() {
+            self.turn();
+        }
+    }
+
+    fn turn(&mut self) {
+        self.cx.io.turn(if self.listed.is_empty() { self.tick_at } else { Moment::default() });
+        self.cx.now = self.cx.io.now();
+        self.take_events();
+        if self.cx.now >= self.tick_at {
+            self.tick();
+        }
+        for _ in 0..self.listed.len() {
+            let owner = self.listed.pop_front().expect("only this loop takes from the list");
+            self.serve(owner);
+        }
+        self.admit_waiting();
+    }
+
+    fn take_events(&mut self) {
+        while let Some(event) = self.cx.io.event() {
+            match event {
+                Event::Woken => self.read_mail(),
+                Event::Link(owner, event) => {
+                    self.visit(owner, |queue, _, arrivals| queue.link.handle(event, arrivals))
+                }
+                Event::Disk { token, result, buffer } => {
+                    let RequestId { owner, tag } = RequestId::from_token(token);
+                    self.visit(owner, |queue, cx, _| queue.disk_done(cx, tag, (result, buffer)));
+                }
+            }
+        }
+    }
+
+    /// Does something to a queue, lets it act on what came of that, and lists it.
+    fn visit(
+        &mut self,
+        owner: Owner,
+        action: impl FnOnce(&mut Queue, &mut Context<I>, &mut VecDeque<Arrival>),
+    ) {
+        let Some(queue) = self.queues.get_mut(owner as usize) else { return };
+        action(queue, &mut self.cx, &mut self.arrivals);
+        queue.take(&mut self.cx, &mut self.arrivals);
+        if !mem::replace(&mut queue.listed, true) {
+            self.listed.push_back(owner);
+        }
+    }
+
+    /// Reads from a listed queue, answers what can be answered at once, and sends.
+    fn serve(&mut self, owner: Owner) {
+        let queue = &mut self.queues[owner as usize];
+        let appetite = queue.link.poll(&mut self.cx.io, &mut self.scratch, &mut self.arrivals);
+        queue.take(&mut self.cx, &mut self.arrivals);
+        self.take_events();
+        let queue = &mut self.queues[owner as usize];
+        if let Err(error) = queue.link.flush(&mut self.cx.io) {
+            queue.fail(&mut self.cx, &error, &mut self.arrivals);
+            queue.take(&mut self.cx, &mut self.arrivals);
+        }
+        queue.listed = appetite == Appetite::Ready;
+        if queue.is_gone() {
+            self.queues.remove(owner as usize);
+        } else if queue.listed {
+            self.listed.push_back(owner);
+        } else if appetite == Appetite::Starved && !self.starved.contains(&owner) {
+            self.starved.push_back(owner);
+        }
+    }
+
+    /// Gives the memory that this turn has freed to whoever has waited longest.
+    fn admit_waiting(&mut self) {
+        let largest = in_capsule_bytes(Transport::Tcp);
+        if !self.starved.is_empty() && self.cx.io.allocate(Purpose::Capsule, largest).is_some() {
+            while let Some(owner) = self.starved.pop_front() {
+                self.visit(owner, |_, _, _| ());
+            }
+        }
+        for purpose in 0..self.cx.short_of_memory.len() {
+            while let Some(&RequestId { owner, tag }) = self.cx.short_of_memory[purpose].front()
+                && self.queues[owner as usize].admit(&mut self.cx, tag)
+            {
+                self.cx.short_of_memory[purpose].pop_front();
+                self.visit(owner, |_, _, _| ());
+            }
+        }
+    }
+
+    fn read_mail(&mut self) {
+        for mail in self.cx.catalog.mailboxes.take(self.cx.worker) {
+            match mail {
+                Mail::Evict(place) => self.visit(place.owner, |queue, cx, arrivals| {
+                    if queue.place == place {
+                        queue.close(cx, arrivals);
+                    }
+                }),
+                Mail::Stop => {
+                    (self.stop_by, self.tick_at) = (Some(self.cx.now + GRACE), self.cx.now);
+                    self.queues.iter_mut().for_each(|(_, queue)| queue.drain());
+                }
+            }
+        }
+        while self.stop_by.is_none()
+            && let Ok(incoming) = self.incoming.try_recv()
+        {
+            self.accept(incoming);
+        }
+        for RequestId { owner, tag } in mem::take(&mut self.cx.gated) {
+            self.queues[owner as usize].submit(&mut self.cx, tag);
+        }
+    }
+
+    fn accept(&mut self, incoming: Incoming<I>) {
+        self.queues_accepted += 1;
+        let (owner, peer) = (self.queues.vacant_key() as Owner, incoming.peer);
+        let place = Place { worker: self.cx.worker, owner, serial: self.queues_accepted };
+        match Queue::accept(&mut self.cx, incoming, place) {
+            Ok(queue) => {
+                self.queues.insert(queue);
+                self.tick_at = self.tick_at.min(self.cx.now + TICK);
+            }
+            Err(error) => tracing::warn!("refused a connection from {peer}: {error}"),
+        }
+    }
+
+    fn tick(&mut self) {
+        let now = self.cx.now;
+        let out_of_time = self.stop_by.is_some_and(|stop_by| now >= stop_by);
+        for owner in 0..self.queues.capacity() as Owner {
+            self.visit(owner, |queue, cx, arrivals| match out_of_time {
+                true => queue.close(cx, arrivals),
+                false => queue.tick(cx, arrivals),
+            });
+        }
+        let interval = if self.stop_by.is_some() { STOPPING_TICK } else { TICK };
+        self.tick_at = if self.queues.is_empty() { Moment::NEVER } else { now + interval };
+    }
+}
