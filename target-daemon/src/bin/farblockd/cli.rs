@@ -16,6 +16,11 @@ use crate::config::{self, Config, Namespace, Places, Source, Subsystem};
 #[derive(Parser)]
 #[command(name = "farblockd", version)]
 pub enum Command {
+    /// Export drives and files until SIGTERM or SIGINT
+    #[command(override_usage = "\
+        farblockd serve [OPTIONS] <PATH>... <--allow-host <NQN>...|--allow-any-host>\n       \
+        farblockd serve --config <FILE>")]
+    Serve(Serve),
     /// Check a configuration and its drives, and change nothing
     Check {
         /// The configuration file

@@ -1,9 +1,7 @@
 //! `farblockd`, the NVMe over Fabrics target as a program.
 //!
 //! A start runs through [`cli`] and [`config`] (what is wanted), [`drive`] and [`state`] (what is
-//! there, and what hosts know it as), [`load`] (the two put together).
-
-#![allow(dead_code, unused_imports, reason = "only `serve` uses these")]
+//! there, and what hosts know it as), [`load`] (the two put together) and [`serve`].
 
 mod cli;
 mod config;
@@ -11,6 +9,7 @@ mod control;
 mod drive;
 mod load;
 mod log;
+mod serve;
 mod state;
 
 use std::io::{self, Write};
@@ -42,6 +41,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
+        Command::Serve(arguments) => runtime.block_on(serve::serve(&arguments.into_config()?)),
         Command::Check { config } => check(&config),
         Command::Status(arguments) => runtime.block_on(status(&arguments)),
     }

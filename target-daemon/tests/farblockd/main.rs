@@ -1,0 +1,5 @@
+//! `farblockd` as an operator meets it, with no host connected.
+
+mod daemon;
+mod devices;
+mod life;
