@@ -28,7 +28,8 @@ impl Loop {
             let name = std::thread::current().name().unwrap_or_default().to_owned();
             let notice = format!("NOT RUN: {name}: it needs root and loop devices");
             assert!(env::var_os("CI").is_none(), "{notice}");
-            writeln!(io::stderr(), "\n*** {notice}").unwrap();
+            // The test runner hides what `eprintln!` prints, but not this.
+            io::stderr().write_all(format!("\n*** {notice}\n").as_bytes()).unwrap();
             return None;
         }
         let dir = tempdir().unwrap();
