@@ -84,7 +84,7 @@ fn counts_what_it_does(host: &Host) {
     let before = counters();
     // A data unit is 512,000 bytes.
     for _ in 0..3 {
-        host.nvme("io-passthru -n 1 -o 2 -r -b -l 512000 --cdw12=999").succeeds();
+        run(format!("nvme read {} -c 999 -z 512000", host.disk(1))).succeeds();
     }
     for _ in 0..20 {
         disk.write(0, &[1; 51_200]);

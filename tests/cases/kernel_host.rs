@@ -96,6 +96,7 @@ over_each_transport! {
         target.restart();
         drive.assert_holds(0, &old);
         assert_eq!(device::held_writes(), 0);
+        assert!(target.process.log().contains("waiting"), "it never said why it was slow");
         Direct::open(&host.disk(1)).assert_holds(0, &old);
     }
 }

@@ -14,4 +14,5 @@ mod listeners;
 mod malformed;
 mod mount;
 mod refusals;
+mod sharing;
 mod tcp;

@@ -58,6 +58,7 @@ pub fn is_guest() -> bool {
 /// It must be all that the test does.
 pub fn in_guest(case: impl FnOnce()) {
     if is_guest() {
+        run("dmesg --clear").succeeds();
         if let Err(failure) = panic::catch_unwind(panic::AssertUnwindSafe(case)) {
             let log = run("bash -c").arg("dmesg | tail -n 40").output().text();
             eprintln!("--- the end of the kernel's log\n{log}");

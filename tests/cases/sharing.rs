@@ -1,0 +1,95 @@
+//! What is slow, stalled or gone holds up only what must wait for it.
+
+use std::fs;
+
+use farblock_nvme::nvm::IoOpcode;
+use farblock_tests::data::{Direct, assert_same, pattern};
+use farblock_tests::raw::{self, Data, block_command};
+use farblock_tests::{KIB, MIB, NQN, OTHER_HOST, Serve, device, kernel, lab, sh, wait_until};
+
+#[test]
+fn a_slow_write_holds_up_neither_its_queue_nor_its_controller() {
+    lab::in_guest(|| {
+        let target = Serve::path(&device::slow_to_write(8)).start();
+        let mut controller = raw::Host::new(target.tcp()).connect();
+        let mut queue = controller.queue(1, 8);
+        queue.submit(block_command(IoOpcode::WRITE, 0, 8), Data::InCapsule(&[1; 4 * KIB]));
+        queue.submit(block_command(IoOpcode::WRITE_ZEROES, 64, 8), Data::None);
+        wait_until("both writes to be held", || device::held_writes() == 2);
+
+        queue.read(128, 4 * KIB).result();
+        controller.identify();
+        assert_eq!(device::held_writes(), 2);
+        for _ in 0..2 {
+            queue.next_reply().unwrap().result();
+        }
+    });
+}
+
+#[test]
+fn a_lost_controllers_write_lands_before_a_later_one_to_its_blocks_starts() {
+    lab::in_guest(|| {
+        let target = Serve::path(&device::slow_to_write(6)).start();
+        let host = raw::Host::new(target.tcp());
+        let (lost, next) = (host.connect(), host.connect());
+        let (mut first, mut second) = (lost.queue(1, 8), next.queue(1, 8));
+        let (drive, old, new) = (Direct::open(lab::DRIVE), [1; 4 * KIB], [2; 4 * KIB]);
+        first.submit(block_command(IoOpcode::WRITE, 0, 8), Data::InCapsule(&old));
+        wait_until("the write to be held", || device::held_writes() == 1);
+        first.connection.finish();
+        first.connection.expect_close();
+
+        second.submit(block_command(IoOpcode::WRITE, 4, 8), Data::InCapsule(&new));
+        second.read(128, 4 * KIB).result();
+        wait_until("the old write to land", || {
+            assert!(device::held_writes() <= 1, "both writes were on their way at once");
+            drive.read(0, 512) == old[..512]
+        });
+        second.next_reply().unwrap().result();
+        drive.assert_holds(4 * 512, &new);
+    });
+}
+
+#[test]
+fn a_host_that_stalls_with_the_buffers_in_use_cannot_starve_another_for_ever() {
+    let subsystem = format!(
+        "[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true\n\
+         [[subsystem.namespace]]\nid = 1\nmemory = '1M'\nblock_size = 512"
+    );
+    let target = Serve::config(&format!("buffer_memory = '32M'\n{subsystem}")).start();
+    let stalled = raw::Host { name: OTHER_HOST.into(), ..raw::Host::new(target.tcp()) }.connect();
+    let mut queues: Vec<_> = (1..=4).map(|id| stalled.queue(id, 128)).collect();
+    let data = pattern(1, MIB);
+    for queue in &mut queues {
+        for _ in 0..64 {
+            queue.submit(block_command(IoOpcode::READ, 0, 2048), Data::Expect(MIB));
+        }
+    }
+
+    let controller = raw::Host::new(target.tcp()).connect();
+    let mut queue = controller.queue(1, 8);
+    queue.write(0, &data).result();
+    assert_same(&queue.read(0, MIB).into_data(), &data);
+}
+
+#[test]
+fn hosts_that_have_left_leave_no_descriptors_or_queue_pairs() {
+    lab::in_guest(|| {
+        let target = Serve::namespace("memory = '1M'").start();
+        let descriptors =
+            || fs::read_dir(format!("/proc/{}/fd", target.process.id())).unwrap().count();
+        let visit = || {
+            for address in target.addresses() {
+                Direct::open(&kernel::Host::connect(address).disk(1)).read(0, MIB);
+            }
+        };
+        let no_pairs = || !sh("rdma resource show qp").text().contains("type RC");
+        // The first visit makes each worker open the RDMA device, for good.
+        visit();
+        wait_until("the queue pairs to go", no_pairs);
+        let before = descriptors();
+        (0..3).for_each(|_| visit());
+        wait_until("the queue pairs to go", no_pairs);
+        wait_until("the descriptors to be closed", || descriptors() <= before);
+    });
+}
