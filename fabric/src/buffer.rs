@@ -31,6 +31,21 @@ impl Buf {
         self.bytes = self.bytes.min(bytes);
     }
 
+    /// Whether it lies in `arena`.
+    pub(crate) fn is_from(&self, arena: &Rc<Arena>) -> bool {
+        Rc::ptr_eq(&self.arena, arena)
+    }
+
+    /// How much of it, from the start, one transfer can cover.
+    pub fn contiguous_bytes(&self) -> usize {
+        self.bytes.min(CHUNK_BYTES - self.offset % CHUNK_BYTES)
+    }
+
+    /// A second handle to its first `bytes` bytes. Only one of the two may be used for them.
+    fn view(&self, bytes: usize) -> Self {
+        Self { arena: self.arena.clone(), offset: self.offset, bytes, pages: 0 }
+    }
+
     /// The memory, for the kernel or a NIC to use while no slice of it exists.
     pub(crate) fn pointer(&self) -> NonNull<u8> {
         self.arena.mapping.pointer(self.offset..self.offset + self.bytes)
@@ -70,7 +85,7 @@ impl fmt::Debug for Buf {
     }
 }
 
-/// Lends a buffer out in consecutive parts, which may come back in any order.
+/// Lends a buffer out in parts, which may come back in any order.
 ///
 /// If a part never comes back, the whole is never freed.
 #[derive(Debug)]
@@ -78,36 +93,43 @@ pub struct Lender {
     /// The whole buffer. It frees nothing, and is not read, until it leaves.
     whole: Buf,
     pages: usize,
-    lent_bytes: usize,
     returned_bytes: usize,
 }
 
 impl Lender {
-    /// Takes charge of `whole`.
-    pub fn new(mut whole: Buf) -> Self {
-        Self { pages: mem::take(&mut whole.pages), whole, lent_bytes: 0, returned_bytes: 0 }
+    /// Takes charge of `buffer`, which becomes the first part that is lent.
+    pub fn new(buffer: &mut Buf) -> Self {
+        Self {
+            pages: mem::take(&mut buffer.pages),
+            whole: buffer.view(buffer.bytes),
+            returned_bytes: 0,
+        }
     }
 
-    /// The next part: at most `bytes` bytes, all in one chunk. Empty once everything is lent.
-    pub fn lend(&mut self, bytes: usize) -> Buf {
-        let offset = self.whole.offset + self.lent_bytes;
-        let bytes =
-            bytes.min(self.whole.bytes - self.lent_bytes).min(CHUNK_BYTES - offset % CHUNK_BYTES);
-        self.lent_bytes += bytes;
-        Buf { arena: self.whole.arena.clone(), offset, bytes, pages: 0 }
+    /// Makes the first `bytes` bytes of `part` a part of their own.
+    pub fn cut(&self, part: &mut Buf, bytes: usize) -> Buf {
+        self.check(part);
+        assert!(bytes <= part.bytes);
+        let front = part.view(bytes);
+        (part.offset, part.bytes) = (part.offset + bytes, part.bytes - bytes);
+        front
     }
 
-    /// Takes a part back. Panics if it is not one of this lender's.
+    /// Takes a part back.
     pub fn take_back(&mut self, part: Buf) {
-        let start = self.whole.offset;
-        assert!(Rc::ptr_eq(&part.arena, &self.whole.arena));
-        assert!(start <= part.offset && part.offset + part.bytes <= start + self.lent_bytes);
+        self.check(&part);
         self.returned_bytes += part.bytes;
+    }
+
+    fn check(&self, part: &Buf) {
+        let (start, end) = (self.whole.offset, self.whole.offset + self.whole.bytes);
+        let inside = start <= part.offset && part.offset + part.bytes <= end;
+        assert!(inside && Rc::ptr_eq(&part.arena, &self.whole.arena), "a part of another buffer");
     }
 
     /// The whole buffer again. Panics while a part is out.
     pub fn finish(mut self) -> Buf {
-        assert_eq!(self.returned_bytes, self.lent_bytes, "a part of the buffer is still in use");
+        assert_eq!(self.returned_bytes, self.whole.bytes, "a part of the buffer is still in use");
         self.whole.pages = self.pages;
         self.whole
     }

@@ -150,6 +150,11 @@ impl Pool {
         part.active.end > part.limit
     }
 
+    /// Whether `buffer` came from here.
+    pub fn owns(&self, buffer: &Buf) -> bool {
+        buffer.is_from(&self.arena)
+    }
+
     /// How far one part may grow.
     pub fn limit_bytes(&self, purpose: Purpose) -> usize {
         let part = &self.parts[purpose as usize];

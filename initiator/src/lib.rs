@@ -1,9 +1,13 @@
 //! An NVMe over Fabrics initiator in userspace, on RDMA and TCP.
 
+mod control;
+mod engine;
 mod error;
 mod host;
 mod info;
 mod options;
+pub mod polled;
+mod session;
 
 pub use bytes::Bytes;
 pub use error::Error;

@@ -99,6 +99,11 @@ impl Reactor {
         })
     }
 
+    /// Whether `buffer` came from this reactor. No other's can be used with its disks or NICs.
+    pub fn owns(&self, buffer: &Buf) -> bool {
+        self.pool.owns(buffer)
+    }
+
     /// One pass over everything that can have news.
     fn step(&mut self) {
         if self.rdma.is_active() {

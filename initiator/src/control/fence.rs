@@ -1,0 +1,45 @@
+//! Making sure that a lost controller can no longer write, so that its writes can be sent again.
+//!
+//! Any target ends a controller when its keep-alive runs out, so waiting is always enough. A
+//! Farblock target can be asked to end it sooner, through any other controller.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farblock_fabric::io::Io;
+use farblock_nvme::admin::AdminOpcode;
+use farblock_nvme::vendor::Fence;
+use futures_lite::FutureExt;
+
+use super::Control;
+use super::hub::until;
+use crate::session::{Association, Lease};
+
+const RETRY: Duration = Duration::from_millis(20);
+
+pub(super) async fn fence<I: Io>(control: Rc<Control<I>>, lost: Arc<Association>) {
+    control.hub.sleep(lost.lease.bound).or(ask(&control, &lost.lease)).await;
+    control.session.fenced(&lost);
+}
+
+/// Ends when a target has confirmed it.
+async fn ask<I: Io>(control: &Control<I>, lease: &Lease) {
+    for attempt in 0.. {
+        let controller = until(|| {
+            let controllers = control.controllers.borrow();
+            let able = controllers.iter().filter(|(_, it)| it.lease.name.can_fence(&lease.name));
+            able.clone()
+                .nth(attempt % able.count().max(1))
+                .map(|(controller, _)| controller.clone())
+        })
+        .await;
+        match controller.ask(AdminOpcode::FENCE, Fence::new(lease.controller_id, &lease.name)).await
+        {
+            Ok(Fence::DRAINED) => return,
+            // That target will keep the old writes in order, which is enough if it is the only one.
+            Ok(Fence::DRAINING) if control.has_one_target(&lease.name) => return,
+            _ => control.hub.sleep(RETRY).await,
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! The control thread's executor, and admin queues as futures on it.
+//!
+//! There are few tasks, so every one is polled after every turn, and none needs a waker. A future
+//! that waits for a time says so each time it is polled.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use farblock_fabric::host::{Link, QueueSpec, Report};
+use farblock_fabric::io::{Event, Io, Owner};
+use farblock_fabric::{Buf, Endpoint, LinkError, Moment, Purpose, Scratch};
+use farblock_nvme::{Command, Completion, Direction};
+use futures_lite::FutureExt;
+use slab::Slab;
+
+/// Up to this size, data uses the small part of the pool.
+const SMALL_BYTES: usize = 16 << 10;
+
+/// Why an admin queue is of no more use.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Fault {
+    #[error("{0}")]
+    Link(Rc<LinkError>),
+    /// Nothing has come since this moment.
+    #[error("the target does not answer. Check that it is running, and the network to it")]
+    Silence(Moment),
+}
+
+impl From<LinkError> for Fault {
+    fn from(error: LinkError) -> Self {
+        Self::Link(error.into())
+    }
+}
+
+struct Line {
+    link: Link,
+    fault: Option<Fault>,
+    answers: BTreeMap<u64, (Completion, Option<Buf>)>,
+    /// Its link has said its last word.
+    closed: bool,
+    /// Its [`AdminQueue`] is gone.
+    dropped: bool,
+}
+
+struct Machine<I> {
+    io: I,
+    lines: Slab<Line>,
+    scratch: Scratch,
+    reports: VecDeque<Report>,
+}
+
+pub(super) struct Hub<I> {
+    machine: RefCell<Machine<I>>,
+    spawned: RefCell<Vec<Pin<Box<dyn Future<Output = ()>>>>>,
+    wake_at: Cell<Moment>,
+    commands_sent: Cell<u64>,
+}
+
+impl<I: Io> Hub<I> {
+    pub(super) fn new(io: I) -> Rc<Self> {
+        let machine = Machine {
+            io,
+            lines: Slab::new(),
+            scratch: Scratch::default(),
+            reports: VecDeque::new(),
+        };
+        Rc::new(Self {
+            machine: machine.into(),
+            spawned: RefCell::default(),
+            wake_at: Cell::new(Moment::NEVER),
+            commands_sent: Cell::new(0),
+        })
+    }
+
+    pub(super) fn now(&self) -> Moment {
+        self.machine.borrow().io.now()
+    }
+
+    pub(super) fn waker(&self) -> Waker {
+        self.machine.borrow().io.waker()
+    }
+
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.spawned.borrow_mut().push(Box::pin(task));
+        self.poll_again();
+    }
+
+    /// Something has changed that another task may be waiting for.
+    pub(super) fn poll_again(&self) {
+        self.wake_at.set(Moment::default());
+    }
+
+    /// Runs `main` and the spawned tasks, until `main` ends.
+    pub(super) fn run<T>(&self, main: impl Future<Output = T>) -> T {
+        let (mut main, mut tasks) = (pin!(main), Vec::new());
+        let context = &mut Context::from_waker(Waker::noop());
+        loop {
+            if let Poll::Ready(outcome) = main.as_mut().poll(context) {
+                drop((tasks, self.spawned.take()));
+                self.machine.borrow_mut().turn(Moment::default());
+                return outcome;
+            }
+            tasks.append(&mut self.spawned.borrow_mut());
+            tasks.retain_mut(|task: &mut Pin<Box<dyn Future<Output = ()>>>| {
+                task.as_mut().poll(context).is_pending()
+            });
+            self.machine.borrow_mut().turn(self.wake_at.replace(Moment::NEVER));
+        }
+    }
+
+    pub(super) async fn sleep_until(&self, moment: Moment) {
+        until(|| {
+            let due = self.now() >= moment;
+            self.wake_at.set(self.wake_at.get().min(moment));
+            due.then_some(())
+        })
+        .await;
+    }
+
+    pub(super) async fn sleep(&self, span: Duration) {
+        self.sleep_until(self.now() + span).await;
+    }
+
+    /// `work`, unless it takes longer than `limit`.
+    pub(super) async fn within<T, E: From<Fault>>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        let start = self.now();
+        work.or(async {
+            self.sleep_until(start + limit).await;
+            Err(Fault::Silence(start).into())
+        })
+        .await
+    }
+}
+
+/// Waits until `check` gives something. It is asked after every turn.
+pub(super) async fn until<T>(mut check: impl FnMut() -> Option<T>) -> T {
+    poll_fn(|_| check().map_or(Poll::Pending, Poll::Ready)).await
+}
+
+impl<I: Io> Machine<I> {
+    fn turn(&mut self, deadline: Moment) {
+        let news = self.poll_lines();
+        self.io.turn(if news { Moment::default() } else { deadline });
+        while let Some(event) = self.io.event() {
+            if let Event::Link(owner, event) = event
+                && let Some(line) = self.lines.get_mut(owner as usize)
+            {
+                line.link.handle(&mut self.io, event, &mut self.reports);
+                line.absorb(&mut self.reports);
+            }
+        }
+        self.poll_lines();
+        self.lines.retain(|_, line| !(line.closed && line.dropped));
+    }
+
+    /// True if that brought news, or would again.
+    fn poll_lines(&mut self) -> bool {
+        let mut news = false;
+        for (_, line) in &mut self.lines {
+            news |= line.link.poll(&mut self.io, &mut self.scratch, &mut self.reports);
+            news |= !self.reports.is_empty();
+            line.absorb(&mut self.reports);
+        }
+        news
+    }
+}
+
+impl Line {
+    fn absorb(&mut self, reports: &mut VecDeque<Report>) {
+        for report in reports.drain(..) {
+            match report {
+                Report::Completed(token, completion, buffer) => {
+                    _ = self.answers.insert(token, (completion, buffer))
+                }
+                Report::Failed(error) => _ = self.fault.get_or_insert(error.into()),
+                Report::Closed => self.closed = true,
+                Report::Ready | Report::Abandoned(..) => {}
+            }
+        }
+    }
+}
+
+/// One connection for admin commands. Dropping it closes it.
+pub(super) struct AdminQueue<I: Io> {
+    pub hub: Rc<Hub<I>>,
+    line: usize,
+}
+
+impl<I: Io> AdminQueue<I> {
+    pub(super) fn open(hub: &Rc<Hub<I>>, to: Endpoint, spec: QueueSpec) -> Result<Self, Fault> {
+        let Machine { io, lines, .. } = &mut *hub.machine.borrow_mut();
+        let link = Link::connect(io, to, spec, lines.vacant_key() as Owner)?;
+        let line = lines.insert(Line {
+            link,
+            fault: None,
+            answers: BTreeMap::new(),
+            closed: false,
+            dropped: false,
+        });
+        Ok(Self { hub: hub.clone(), line })
+    }
+
+    /// Waits until `step` gives something, or the queue breaks.
+    async fn drive<T>(
+        &self,
+        mut step: impl FnMut(&mut I, &mut Line) -> Option<T>,
+    ) -> Result<T, Fault> {
+        until(|| {
+            let Machine { io, lines, .. } = &mut *self.hub.machine.borrow_mut();
+            let line = &mut lines[self.line];
+            step(io, line).map(Ok).or_else(|| line.fault.clone().map(Err))
+        })
+        .await
+    }
+
+    /// Sends a command and waits for its answer, for as long as that takes. `data` is sent or
+    /// filled, as the opcode says.
+    pub(super) async fn exchange(
+        &self,
+        command: Command,
+        data: &mut [u8],
+    ) -> Result<Completion, Fault> {
+        let token = self.hub.commands_sent.replace(self.hub.commands_sent.get() + 1);
+        let purpose = if data.len() <= SMALL_BYTES { Purpose::Capsule } else { Purpose::Transfer };
+        self.drive(|io, line| {
+            line.link.has_room().then_some(())?;
+            let mut buffer =
+                if data.is_empty() { None } else { Some(io.allocate(purpose, data.len())?) };
+            buffer.iter_mut().for_each(|buffer| buffer.copy_from_slice(data));
+            line.link.submit(io, token, command, buffer, Moment::NEVER);
+            Some(())
+        })
+        .await?;
+        let (completion, buffer) = self.drive(|_, line| line.answers.remove(&token)).await?;
+        if let Some(buffer) = buffer.filter(|_| command.direction() == Direction::ToHost) {
+            data.copy_from_slice(&buffer);
+            // Another task may be waiting for this memory.
+            self.hub.poll_again();
+        }
+        Ok(completion)
+    }
+
+    /// Waits until the queue breaks.
+    pub(super) async fn broken(&self) -> Fault {
+        let Err(fault) = self.drive(|_, _| None::<std::convert::Infallible>).await;
+        fault
+    }
+
+    pub(super) fn close(&self) {
+        let Machine { io, lines, reports, .. } = &mut *self.hub.machine.borrow_mut();
+        let line = &mut lines[self.line];
+        line.fault.get_or_insert(LinkError::Closed.into());
+        line.link.close(io, reports);
+        line.absorb(reports);
+        self.hub.poll_again();
+    }
+}
+
+impl<I: Io> Drop for AdminQueue<I> {
+    fn drop(&mut self) {
+        self.close();
+        self.hub.machine.borrow_mut().lines[self.line].dropped = true;
+    }
+}

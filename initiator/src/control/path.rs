@@ -1,0 +1,133 @@
+//! The life of one path: connect, keep alive, follow events, lose, and connect again.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farblock_fabric::io::Io;
+use farblock_nvme::Command;
+use farblock_nvme::admin::{AdminOpcode, Event, EventMask, FeatureId, Features};
+use farblock_nvme::log::LogId;
+use futures_lite::{FutureExt, future};
+use zerocopy::little_endian::U32;
+
+use super::controller::{Controller, Trouble, optional};
+use super::hub::until;
+use super::scan::scan;
+use super::{Control, fence};
+use crate::session::Association;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// How long a controller must last for the pauses to start short again.
+const SETTLED: Duration = Duration::from_secs(5);
+
+/// The least time between two scans, whatever asks for them.
+const SCAN_PAUSE: Duration = Duration::from_millis(100);
+
+/// How often to look again while a namespace is inaccessible, in case no event says otherwise.
+const RESCAN: Duration = Duration::from_secs(2);
+
+const NO_ARGUMENTS: [U32; 6] = [U32::ZERO; 6];
+
+/// Keeps a controller on the path for as long as the session lasts.
+pub(super) async fn maintain<I: Io + 'static>(control: Rc<Control<I>>, path: usize) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let start = control.hub.now();
+        attend(&control, path).await;
+        if control.hub.now() > start + SETTLED {
+            pause = FIRST_PAUSE;
+        }
+        control.hub.sleep(pause).await;
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+/// One controller, from its Connect to its loss.
+pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usize) {
+    let (hub, session) = (&control.hub, &control.session);
+    let opened = async {
+        let controller = Controller::connect(hub, &session.addresses[path], &session.terms).await?;
+        let association =
+            controller.associate(&session.terms).or(keep_alive(control, &controller)).await?;
+        Ok((Rc::new(controller), Arc::new(association)))
+    };
+    let (controller, association) = match opened.await {
+        Ok(opened) => opened,
+        Err(trouble) => return control.path_failed(path, trouble, hub.now()),
+    };
+    let given_up = async { Err(Trouble::Other(until(|| association.loss.get()).await.0.clone())) };
+    let Err(trouble) = given_up
+        .or(keep_alive(control, &controller))
+        .or(follow(control, path, &controller, &association))
+        .or(await_events(control, &controller))
+        .await;
+    session.lose(&association, trouble.to_string(), trouble.since(hub.now()));
+    controller.queue.close();
+    control.controller_lost(path, &association, trouble);
+    hub.spawn(fence::fence(control.clone(), association));
+}
+
+/// Ends only when the controller has stopped answering.
+async fn keep_alive<I: Io, T>(
+    control: &Control<I>,
+    controller: &Controller<I>,
+) -> Result<T, Trouble> {
+    let (hub, timeout) = (&control.hub, control.session.terms.options.keep_alive);
+    let beat = async {
+        loop {
+            hub.sleep(timeout / 3).await;
+            hub.within(timeout, controller.ask(AdminOpcode::KEEP_ALIVE, NO_ARGUMENTS)).await?;
+        }
+    };
+    beat.or(async { Err(controller.queue.broken().await.into()) }).await
+}
+
+/// Scans the controller's namespaces at the start, and again whenever they may have changed.
+async fn follow<I: Io + 'static>(
+    control: &Control<I>,
+    path: usize,
+    controller: &Rc<Controller<I>>,
+    association: &Arc<Association>,
+) -> Result<Infallible, Trouble> {
+    let notices = EventMask::new().with_namespace_changed(true).with_ana_changed(true);
+    let mask =
+        Features::new(FeatureId::EVENT_MASK, notices.value() & controller.identity.events.value());
+    optional(controller.ask(AdminOpcode::SET_FEATURES, mask).await)?;
+    loop {
+        let seen = control.rescans.get();
+        let sightings = scan(controller).await?;
+        let unsettled = sightings.values().any(|sighting| sighting.preference.is_none());
+        control.controller_scanned(path, controller, association, sightings);
+        control.hub.sleep(SCAN_PAUSE).await;
+        let asked = until(|| (control.rescans.get() != seen).then_some(()));
+        asked
+            .or(async {
+                if unsettled { control.hub.sleep(RESCAN).await } else { future::pending().await }
+            })
+            .await;
+    }
+}
+
+/// Keeps one event request with the controller.
+async fn await_events<I: Io + 'static>(
+    control: &Control<I>,
+    controller: &Controller<I>,
+) -> Result<Infallible, Trouble> {
+    let request = Command::new(AdminOpcode::EVENT_REQUEST.0, 0, NO_ARGUMENTS);
+    loop {
+        let answer = controller.queue.exchange(request, &mut []).await?;
+        if !answer.status().is_success() {
+            return future::pending().await;
+        }
+        // Reading the log unmasks the event. A scan reads the ANA log itself.
+        if Event::from_value(answer.result.get() as u32) == Event::NAMESPACE_CHANGED {
+            optional(controller.read_log(LogId::CHANGED_NAMESPACES, 0, 0, &mut [0; 4096]).await)?;
+        }
+        control.rescan();
+        control.hub.sleep(SCAN_PAUSE).await;
+    }
+}

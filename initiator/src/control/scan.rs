@@ -1,0 +1,186 @@
+//! Learning which namespaces a controller has, and how well it reaches them.
+
+use std::collections::BTreeMap;
+
+use farblock_fabric::io::Io;
+use farblock_nvme::admin::Subject;
+use farblock_nvme::identify::{self, Identifiers, Namespace};
+use farblock_nvme::log::{AnaGroup, AnaHeader, AnaState, LogId, ana_states};
+use farblock_nvme::{ALL_NAMESPACES, Status};
+use zerocopy::little_endian::U32;
+
+use super::controller::{Controller, Trouble};
+use crate::session::Preference;
+use crate::{NamespaceInfo, Uuid};
+
+/// More than any target has. They bound what one that misbehaves can cost.
+const MOST_NAMESPACES: usize = 1 << 16;
+const MOST_ANA_GROUPS: usize = 1 << 14;
+
+/// Reads the ANA log without its lists of namespaces.
+const GROUPS_ONLY: u8 = 1;
+
+/// A namespace as one controller shows it.
+#[derive(Clone, Debug)]
+pub(super) struct Sighting {
+    pub info: NamespaceInfo,
+    /// All that tells it apart, if it has no identifier.
+    pub serial: String,
+    /// `None` while it is inaccessible through this controller.
+    pub preference: Option<Preference>,
+}
+
+impl Sighting {
+    /// Whether both are the same blocks: every identifier that both have agrees, and there is one.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        fn agree<T: PartialEq>(a: Option<T>, b: Option<T>) -> Option<bool> {
+            Some(a? == b?)
+        }
+        let (a, b) = (&self.info, &other.info);
+        let verdicts = [agree(a.uuid, b.uuid), agree(a.nguid, b.nguid), agree(a.eui64, b.eui64)];
+        let unnamed = |it: &NamespaceInfo| (it.uuid, it.nguid, it.eui64) == (None, None, None);
+        let same = verdicts.into_iter().flatten().reduce(|a, b| a && b);
+        same.unwrap_or(unnamed(a) && unnamed(b) && self.serial == other.serial)
+            && a.block_size == b.block_size
+    }
+}
+
+pub(super) async fn scan<I: Io>(
+    controller: &Controller<I>,
+) -> Result<BTreeMap<u32, Sighting>, Trouble> {
+    let groups = ana_groups(controller).await?;
+    let mut found = BTreeMap::new();
+    for id in active_ids(controller).await? {
+        let Some((namespace, identifiers)) = describe(controller, id).await? else { continue };
+        let state = groups
+            .as_ref()
+            .map_or(Some(&AnaState::OPTIMIZED), |groups| groups.get(&namespace.ana_group.get()));
+        let preference = match state {
+            Some(&AnaState::OPTIMIZED) => Some(Preference::Optimized),
+            Some(&AnaState::NON_OPTIMIZED) => Some(Preference::Standby),
+            _ => None,
+        };
+        match info(id, &namespace, identifiers, controller) {
+            Ok(info) => {
+                let serial = controller.identity.serial.to_string();
+                found.insert(id, Sighting { info, serial, preference });
+            }
+            Err(why) => tracing::warn!(
+                "namespace {id} of {} cannot be used: {why}",
+                controller.identity.subsystem
+            ),
+        }
+    }
+    Ok(found)
+}
+
+async fn ana_groups<I: Io>(
+    controller: &Controller<I>,
+) -> Result<Option<BTreeMap<u32, AnaState>>, Trouble> {
+    if !controller.identity.sharing.ana() {
+        return Ok(None);
+    }
+    let groups = (controller.identity.ana_groups.get() as usize).min(MOST_ANA_GROUPS);
+    let mut log = vec![0; size_of::<AnaHeader>() + groups * size_of::<AnaGroup>()];
+    controller.read_log(LogId::ANA, GROUPS_ONLY, 0, &mut log).await?;
+    let states = ana_states(&log).ok_or(Trouble::misbehaved("its ANA log is cut short"))?;
+    Ok(Some(states.into_iter().collect()))
+}
+
+async fn active_ids<I: Io>(controller: &Controller<I>) -> Result<Vec<u32>, Trouble> {
+    let mut ids = Vec::new();
+    loop {
+        let last = ids.last().copied().unwrap_or(0);
+        let page: [U32; identify::BYTES / 4] =
+            controller.identify(Subject::ACTIVE_NAMESPACES, last).await?;
+        ids.extend(page.iter().map(|id| id.get()).take_while(|&id| id != 0));
+        if !ids.is_sorted_by(|a, b| a < b)
+            || ids.len() > MOST_NAMESPACES
+            || ids.contains(&ALL_NAMESPACES)
+        {
+            return Err(Trouble::misbehaved("its list of namespaces is out of order, or endless"));
+        }
+        if page.iter().any(|id| id.get() == 0) {
+            return Ok(ids);
+        }
+    }
+}
+
+/// `None` if the namespace has gone since it was listed.
+async fn describe<I: Io>(
+    controller: &Controller<I>,
+    id: u32,
+) -> Result<Option<(Namespace, Identifiers)>, Trouble> {
+    let is_gone =
+        |status: Status| matches!(status.kind(), Status::INVALID_NAMESPACE | Status::INVALID_FIELD);
+    let namespace: Namespace = match controller.identify(Subject::NAMESPACE, id).await {
+        Err(Trouble::Status(status)) if is_gone(status) => return Ok(None),
+        other => other?,
+    };
+    if namespace.capacity == 0 {
+        return Ok(None);
+    }
+    // Before NVMe 1.3 there is no such list.
+    let list: [u8; identify::BYTES] = match controller.identify(Subject::IDENTIFIERS, id).await {
+        Err(Trouble::Status(_)) if controller.identity.version < 0x1_0300 => [0; _],
+        Err(Trouble::Status(status)) if is_gone(status) || status.is_path_error() => {
+            return Ok(None);
+        }
+        other => other?,
+    };
+    let identifiers = Identifiers::decode(&list)
+        .ok_or(Trouble::misbehaved("a namespace's identifiers are malformed"))?;
+    Ok(Some((namespace, identifiers)))
+}
+
+fn info<I: Io>(
+    id: u32,
+    namespace: &Namespace,
+    identifiers: Identifiers,
+    controller: &Controller<I>,
+) -> Result<NamespaceInfo, &'static str> {
+    let (format, max_transfer_bytes) = (namespace.format(), controller.max_transfer_bytes() as u32);
+    if identifiers.command_set != 0 {
+        return Err("it is zoned, or not for blocks at all");
+    }
+    if format.metadata_bytes != 0 {
+        return Err("it is formatted with metadata");
+    }
+    if !(9..=max_transfer_bytes.ilog2()).contains(&format.block_shift.into()) {
+        return Err("its block size is out of range");
+    }
+    let block_size = 1u32 << format.block_shift;
+    let size_bytes = namespace
+        .blocks
+        .get()
+        .checked_mul(block_size.into())
+        .filter(|&size| size <= i64::MAX as u64);
+    let preferred = |less_one: u16| {
+        let bytes = (u32::from(less_one) + 1).checked_mul(block_size);
+        bytes.filter(|_| namespace.features.preferred_sizes()).unwrap_or(block_size)
+    };
+    fn present<const N: usize>(first: [u8; N], second: [u8; N]) -> Option<[u8; N]> {
+        [first, second].into_iter().find(|identifier| *identifier != [0; N])
+    }
+    let identity = &controller.identity;
+    Ok(NamespaceInfo {
+        id,
+        uuid: present(identifiers.uuid, [0; _]).map(Uuid::from_bytes),
+        nguid: present(identifiers.nguid, namespace.nguid),
+        eui64: present(identifiers.eui64, namespace.eui64),
+        size_bytes: size_bytes.ok_or("its size is out of range")?,
+        block_size,
+        physical_block_size: Some(preferred(namespace.preferred_write_less_one[0].get()))
+            .filter(|bytes| bytes.is_power_of_two())
+            .unwrap_or(block_size),
+        optimal_io_bytes: Some(preferred(namespace.optimal_write_less_one.get()))
+            .filter(|&bytes| bytes > block_size)
+            .unwrap_or(0),
+        discard_granularity: preferred(namespace.preferred_deallocate_less_one[0].get()),
+        max_transfer_bytes,
+        read_only: namespace.attributes.write_protected(),
+        write_cache: identity.write_cache.present(),
+        can_discard: identity.commands.dataset_management(),
+        can_write_zeroes: identity.commands.write_zeroes(),
+    })
+}

@@ -1,0 +1,215 @@
+//! One engine's I/O queues, one on each path, and the choice among them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farblock_fabric::host::{Link, QueueSpec, Report};
+use farblock_fabric::io::{Io, Owner};
+use farblock_fabric::{Moment, Purpose};
+use slab::Slab;
+use zerocopy::IntoBytes;
+
+use crate::Policy;
+use crate::session::{CONNECT_TIMEOUT, Order, Preference, Route, Session, View};
+
+/// The token of a lane's Connect command.
+pub(super) const CONNECT: u64 = u64::MAX;
+
+/// How long to wait before another try, after a queue could not be connected.
+const RETRY: Duration = Duration::from_millis(250);
+
+/// How long a path is avoided for a namespace after it has said that it can't reach it.
+const SHUN: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// The transport is coming up.
+    Opening,
+    /// The Connect command is under way.
+    Binding,
+    Live,
+    Closing,
+}
+
+pub(super) struct Lane {
+    pub link: Link,
+    pub route: Route,
+    pub phase: Phase,
+    pub opened: Moment,
+    /// Why it failed, and whether that was the target's misbehaviour.
+    pub fault: Option<(String, bool)>,
+    spec: QueueSpec,
+    /// Namespaces, and until when.
+    shunned: Vec<(u32, Moment)>,
+}
+
+impl Lane {
+    fn preference(&self, nsid: u32, now: Moment) -> Option<Preference> {
+        let shunned = self.shunned.iter().any(|&(id, until)| id == nsid && now < until);
+        self.route.serves.get(&nsid).copied().filter(|_| !shunned)
+    }
+
+    pub(super) fn shun(&mut self, nsid: u32, now: Moment) {
+        self.shunned.retain(|&(id, until)| id != nsid && now < until);
+        self.shunned.push((nsid, now + SHUN));
+    }
+
+    /// Sends the Connect command, once the transport is up and there is memory for its data.
+    pub(super) fn bind(&mut self, io: &mut impl Io, session: &Session) {
+        if self.phase == Phase::Opening && self.link.has_room() {
+            let (command, data) = session.terms.connect(&self.spec, self.spec.controller_id);
+            if let Some(mut buffer) = io.allocate(Purpose::Capsule, size_of_val(&data)) {
+                buffer.copy_from_slice(data.as_bytes());
+                self.link.submit(io, CONNECT, command, Some(buffer), Moment::NEVER);
+                self.phase = Phase::Binding;
+            }
+        }
+    }
+
+    pub(super) fn is_connecting(&self) -> bool {
+        matches!(self.phase, Phase::Opening | Phase::Binding)
+    }
+
+    pub(super) fn is_overdue(&self, now: Moment) -> bool {
+        if self.is_connecting() {
+            now > self.opened + CONNECT_TIMEOUT
+        } else {
+            now > self.link.deadline()
+        }
+    }
+
+    pub(super) fn close(&mut self, io: &mut impl Io, reports: &mut VecDeque<Report>) {
+        self.phase = Phase::Closing;
+        self.link.close(io, reports);
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.route.association.free_queue_ids.lock().unwrap().push_back(self.spec.queue_id);
+    }
+}
+
+/// Where a command can go.
+pub(super) enum Choice {
+    Lane(usize),
+    /// The lanes that it should take are full.
+    Busy,
+    Nowhere,
+}
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    /// By owner.
+    pub all: Slab<Lane>,
+    /// The path that was used last.
+    last_path: usize,
+    retry_at: Moment,
+    /// Why a queue could not be connected, if the last one could not.
+    pub last_failure: Option<String>,
+}
+
+impl Lanes {
+    /// Follows the view, and opens a lane on every live path that has none. False if some is left.
+    pub(super) fn open_missing(
+        &mut self,
+        io: &mut impl Io,
+        session: &Session,
+        view: &View,
+        now: Moment,
+    ) -> bool {
+        for (_, lane) in &mut self.all {
+            let mut routes = view.routes.iter();
+            if let Some(route) =
+                routes.find(|it| Arc::ptr_eq(&it.association, &lane.route.association))
+            {
+                lane.route.serves = route.serves.clone();
+            }
+        }
+        let mut complete = true;
+        for path in 0..view.paths.len() {
+            let mut routes = view
+                .routes
+                .iter()
+                .filter(|it| it.path == path && !it.association.is_lost())
+                .peekable();
+            let has_lane =
+                self.all.iter().any(|(_, it)| it.route.path == path && it.phase != Phase::Closing);
+            if has_lane || routes.peek().is_none() {
+                continue;
+            }
+            complete = false;
+            if now < self.retry_at {
+                continue;
+            }
+            let claim =
+                |route: &Route| route.association.free_queue_ids.lock().unwrap().pop_front();
+            match routes.find_map(|route| Some((route, claim(route)?))) {
+                Some((route, queue_id)) => self.open(io, route, queue_id, now),
+                None => session.order(Order::MoreQueues(path)),
+            }
+        }
+        complete
+    }
+
+    fn open(&mut self, io: &mut impl Io, route: &Route, queue_id: u16, now: Moment) {
+        let association = &route.association;
+        let spec = QueueSpec { queue_id, ..association.spec };
+        match Link::connect(io, association.endpoint, spec, self.all.vacant_key() as Owner) {
+            Ok(link) => {
+                let (route, phase) = (route.clone(), Phase::Opening);
+                self.all.insert(Lane {
+                    link,
+                    route,
+                    phase,
+                    opened: now,
+                    fault: None,
+                    spec,
+                    shunned: Vec::new(),
+                });
+            }
+            Err(error) => {
+                association.free_queue_ids.lock().unwrap().push_back(queue_id);
+                self.could_not_connect(error.to_string(), now);
+            }
+        }
+    }
+
+    pub(super) fn could_not_connect(&mut self, reason: String, now: Moment) {
+        if self.last_failure.as_ref() != Some(&reason) {
+            tracing::warn!("cannot connect an I/O queue: {reason}");
+        }
+        (self.last_failure, self.retry_at) = (Some(reason), now + RETRY);
+    }
+
+    /// Whether a lane for this namespace is coming up, and nothing has gone wrong with that yet.
+    pub(super) fn expects(&self, nsid: u32) -> bool {
+        let mut lanes = self.all.iter().map(|(_, lane)| lane);
+        self.last_failure.is_none()
+            && lanes.any(|it| it.is_connecting() && it.route.serves.contains_key(&nsid))
+    }
+
+    /// The policy's choice among the lanes that serve the namespace best.
+    pub(super) fn choose(&mut self, nsid: u32, policy: Policy, now: Moment) -> Choice {
+        let live = self.all.iter().filter(|(_, lane)| lane.phase == Phase::Live);
+        let ranked = live.filter_map(|(owner, lane)| {
+            let (path, full) = (lane.route.path, !lane.link.has_room());
+            let in_turn = path.wrapping_sub(self.last_path + 1);
+            let rank = match policy {
+                Policy::Failover => (false, path, 0),
+                Policy::RoundRobin => (full, in_turn, 0),
+                Policy::LeastQueueDepth => (full, lane.link.in_flight(), in_turn),
+            };
+            Some((lane.preference(nsid, now)?, rank, owner))
+        });
+        match ranked.min().map(|(.., owner)| (owner, &self.all[owner])) {
+            Some((owner, lane)) if lane.link.has_room() => {
+                self.last_path = lane.route.path;
+                Choice::Lane(owner)
+            }
+            Some(_) => Choice::Busy,
+            None => Choice::Nowhere,
+        }
+    }
+}

@@ -1,0 +1,290 @@
+//! The initiator's data path. It takes (operation, buffer, token) and gives back (token, result,
+//! buffer), on one thread, with no lock or allocation for an I/O that goes well.
+//!
+//! A piece of a request is `pending` until a lane has room, then in flight. `recovery` has all that
+//! can go wrong: the piece is then `held` until it can be sent again, or its deadline passes.
+
+mod lanes;
+mod recovery;
+mod request;
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farblock_fabric::host::Report;
+use farblock_fabric::io::{Event, Io};
+use farblock_fabric::{Moment, Purpose, Scratch};
+use farblock_nvme::nvm::DatasetRange;
+use slab::Slab;
+use zerocopy::IntoBytes;
+
+use self::lanes::{CONNECT, Choice, Lanes, Phase};
+use self::request::{Kind, Piece, Request};
+use crate::Error;
+use crate::polled::{Completed, Operation, Queue};
+use crate::session::{COMMAND_TIMEOUT, Session, View};
+
+/// How often deadlines are checked while anything is under way.
+const TICK: Duration = Duration::from_millis(50);
+
+pub(crate) struct Engine<I: Io> {
+    pub io: I,
+    session: Arc<Session>,
+    /// Its place among the session's queues.
+    registration: usize,
+    view: Arc<View>,
+    version: u64,
+    lanes: Lanes,
+    requests: Slab<Request>,
+    pieces: Slab<Piece>,
+    pending: VecDeque<usize>,
+    held: Vec<usize>,
+    pub completed: VecDeque<Completed>,
+    /// The waker has been used since the last wait.
+    woken: bool,
+    now: Moment,
+    tick_at: Moment,
+    command_timeout: Duration,
+    scratch: Scratch,
+    reports: VecDeque<Report>,
+}
+
+impl<I: Io> Engine<I> {
+    pub(crate) fn new(io: I, session: Arc<Session>) -> Self {
+        let options = &session.terms.options;
+        let patience =
+            options.deadline.map_or(COMMAND_TIMEOUT, |deadline| deadline.max(options.keep_alive));
+        let registration = session.queues.lock().unwrap().insert(io.waker());
+        let mut engine = Self {
+            now: io.now(),
+            io,
+            registration,
+            view: session.view(),
+            version: 0,
+            lanes: Lanes::default(),
+            requests: Slab::new(),
+            pieces: Slab::new(),
+            pending: VecDeque::new(),
+            held: Vec::new(),
+            completed: VecDeque::new(),
+            woken: false,
+            tick_at: Moment::default(),
+            command_timeout: patience.min(COMMAND_TIMEOUT),
+            scratch: Scratch::default(),
+            reports: VecDeque::new(),
+            session,
+        };
+        engine.turn(Moment::default());
+        engine
+    }
+
+    /// Takes a request in, or with `refusal` only answers it.
+    pub(crate) fn submit(
+        &mut self,
+        nsid: u32,
+        operation: Operation,
+        token: u64,
+        refusal: Option<Error>,
+    ) {
+        self.follow_session();
+        let (mut request, piece) =
+            request::open(token, nsid, operation, self.requests.vacant_key());
+        let needed = match self.view.namespaces.get(&nsid) {
+            _ if self.session.is_closed() => Err(Error::Closed),
+            _ if self.requests.len() >= Queue::CAPACITY => Err(Error::QueueFull),
+            Some(namespace) => refusal.map_or_else(|| request.check(&piece, &namespace.info), Err),
+            None => Err(self.no_such_namespace(nsid)),
+        };
+        if let Ok(true) = needed {
+            self.requests.insert(request);
+            self.pending.push_back(self.pieces.insert(piece));
+            self.tick_at = self.tick_at.min(self.now + TICK);
+        } else {
+            request.outcome = needed.map(|_| 0);
+            self.completed.push_back(request.finish(piece.buffer));
+        }
+    }
+
+    fn no_such_namespace(&self, id: u32) -> Error {
+        Error::NoSuchNamespace { nqn: self.session.terms.nqn.clone(), id }
+    }
+
+    /// Turns until there is a completion, the waker is used, or `deadline` has passed.
+    pub(crate) fn wait(&mut self, deadline: Moment) {
+        loop {
+            self.turn(deadline);
+            if mem::take(&mut self.woken) || !self.completed.is_empty() || self.now >= deadline {
+                return;
+            }
+        }
+    }
+
+    /// Sends, waits until `deadline` at most if there is nothing else to do, and receives.
+    pub(crate) fn turn(&mut self, deadline: Moment) {
+        self.now = self.io.now();
+        self.follow_session();
+        self.dispatch();
+        let busy = self.poll_lanes() || self.woken || !self.completed.is_empty();
+        let deadline = if busy { Moment::default() } else { deadline.min(self.tick_at) };
+        self.io.turn(deadline);
+        if deadline > Moment::default() {
+            self.now = self.io.now();
+        }
+        while let Some(event) = self.io.event() {
+            match event {
+                Event::Link(owner, event) => {
+                    if let Some(lane) = self.lanes.all.get_mut(owner as usize) {
+                        lane.link.handle(&mut self.io, event, &mut self.reports);
+                        self.take_reports(owner as usize);
+                    }
+                }
+                _ => self.woken = true,
+            }
+        }
+        self.poll_lanes();
+        if self.now >= self.tick_at {
+            self.review();
+        }
+    }
+
+    fn follow_session(&mut self) {
+        let version = self.session.version();
+        if version != self.version {
+            (self.version, self.view, self.now) = (version, self.session.view(), self.io.now());
+            self.review();
+        }
+    }
+
+    /// True if anything came of it, or would at once.
+    fn poll_lanes(&mut self) -> bool {
+        let mut busy = false;
+        for owner in 0..self.lanes.all.capacity() {
+            if let Some(lane) = self.lanes.all.get_mut(owner) {
+                lane.bind(&mut self.io, &self.session);
+                busy |= lane.link.poll(&mut self.io, &mut self.scratch, &mut self.reports);
+                busy |= !self.reports.is_empty();
+                self.take_reports(owner);
+            }
+        }
+        busy
+    }
+
+    /// Sends pending pieces, in order, for as long as there is room.
+    fn dispatch(&mut self) {
+        while let Some(&next) = self.pending.front() {
+            let request = &self.requests[self.pieces[next].request];
+            let choice = match request.kind.changes_blocks() && self.session.writes_are_barred() {
+                true => Choice::Nowhere,
+                false => {
+                    self.lanes.choose(request.nsid, self.session.terms.options.policy, self.now)
+                }
+            };
+            match choice {
+                // The rest of a request that has failed is not worth sending.
+                _ if request.outcome.is_err() => self.settle(next, Ok(0)),
+                Choice::Nowhere => self.hold(next),
+                Choice::Busy => return,
+                Choice::Lane(owner) => match self.send(next, owner) {
+                    Some(sent) if sent == next => {}
+                    Some(_) => continue,
+                    None => return,
+                },
+            }
+            self.pending.pop_front();
+        }
+    }
+
+    /// Sends a piece or its front, and says which. `None` if there is no memory for it yet.
+    fn send(&mut self, whole: usize, owner: usize) -> Option<usize> {
+        let (lane, piece) = (&mut self.lanes.all[owner], &mut self.pieces[whole]);
+        let request = &mut self.requests[piece.request];
+        let mut list = match request.kind {
+            Kind::Discard => Some(self.io.allocate(Purpose::Capsule, size_of::<DatasetRange>())?),
+            _ => None,
+        };
+        let index = request
+            .cut(piece, &lane.route.association.limits)
+            .map_or(whole, |front| self.pieces.insert(front));
+        let piece = &mut self.pieces[index];
+        list.iter_mut().for_each(|list| list.copy_from_slice(request.range(piece).as_bytes()));
+        piece.sent_at = self.now;
+        let (command, buffer) = (request.command(piece), list.or_else(|| piece.buffer.take()));
+        lane.link.submit(
+            &mut self.io,
+            index as u64,
+            command,
+            buffer,
+            self.now + self.command_timeout,
+        );
+        Some(index)
+    }
+
+    fn take_reports(&mut self, owner: usize) {
+        while let Some(report) = self.reports.pop_front() {
+            match report {
+                Report::Ready | Report::Abandoned(CONNECT, _) => {}
+                Report::Completed(CONNECT, answer, _) => self.bound(owner, answer.status()),
+                Report::Completed(token, answer, buffer) => {
+                    let index = self.take_back(token, buffer);
+                    match answer.status() {
+                        status if status.is_success() => {
+                            self.settle(index, Ok(answer.result.get()))
+                        }
+                        status => self.refused(index, owner, status),
+                    }
+                }
+                Report::Abandoned(token, buffer) => {
+                    let index = self.take_back(token, buffer);
+                    self.abandoned(index, owner);
+                }
+                Report::Failed(error) => self.link_failed(owner, &error),
+                Report::Closed => {
+                    self.lanes.all.remove(owner);
+                    self.tick_at = self.now;
+                }
+            }
+        }
+    }
+
+    /// Reunites a piece with its buffer.
+    fn take_back(&mut self, token: u64, buffer: Option<farblock_fabric::Buf>) -> usize {
+        let piece = &mut self.pieces[token as usize];
+        if !matches!(self.requests[piece.request].kind, Kind::Discard) {
+            piece.buffer = piece.buffer.take().or(buffer);
+        }
+        token as usize
+    }
+
+    /// A piece is over, and with the last one its request.
+    fn settle(&mut self, index: usize, outcome: Result<u64, Error>) {
+        let Piece { request, buffer, in_doubt, .. } = self.pieces.remove(index);
+        if let Some(association) = in_doubt {
+            self.session.bar_writes(&association);
+        }
+        if let Some(buffer) = self.requests[request].settle(buffer, outcome) {
+            self.completed.push_back(self.requests.remove(request).finish(buffer));
+        }
+    }
+}
+
+impl<I: Io> Drop for Engine<I> {
+    fn drop(&mut self) {
+        self.session.queues.lock().unwrap().remove(self.registration);
+        let writing = self.requests.iter().any(|(_, request)| request.kind.changes_blocks());
+        for (_, piece) in &self.pieces {
+            piece.in_doubt.iter().for_each(|association| self.session.bar_writes(association));
+        }
+        for (_, lane) in &mut self.lanes.all {
+            if writing && lane.link.in_flight() > 0 && lane.phase != Phase::Binding {
+                let (association, reason) =
+                    (&lane.route.association, "a queue was dropped with writes in flight");
+                self.session.bar_writes(association);
+                self.session.lose(association, reason.into(), self.io.now());
+            }
+            lane.close(&mut self.io, &mut self.reports);
+        }
+        self.io.turn(Moment::default());
+    }
+}

@@ -1,0 +1,200 @@
+//! What happens when a command fails, a lane breaks or no path works.
+//!
+//! A command that the target has answered is over, so it can be sent again at once. One that a
+//! broken lane leaves unanswered may still be carried out. A read is then sent again anyway; a
+//! write is in doubt, and waits until its controller has been fenced.
+
+use std::mem;
+use std::time::Duration;
+
+use farblock_fabric::io::Io;
+use farblock_fabric::{LinkError, Moment};
+use farblock_nvme::Status;
+
+use super::lanes::{Choice, Phase};
+use super::request::Kind;
+use super::{Engine, TICK};
+use crate::control::last_error;
+use crate::session::Order;
+use crate::{Error, Policy};
+
+/// How often a command is tried when the target fails it in a way that may pass, or misbehaves.
+const TRIES: u8 = 4;
+
+/// The pause after the first failure. Each later one is four times as long.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+
+fn may_pass(status: Status) -> bool {
+    use Status as S;
+    let passing = [
+        S::DATA_TRANSFER_ERROR,
+        S::INTERNAL_ERROR,
+        S::ABORTED,
+        S::QUEUE_DELETED,
+        S::SEQUENCE_ERROR,
+        S::INTERRUPTED,
+        S::TRANSIENT_TRANSPORT_ERROR,
+        S::NAMESPACE_NOT_READY,
+    ];
+    !status.do_not_retry() && passing.contains(&status.kind())
+}
+
+impl<I: Io> Engine<I> {
+    pub(super) fn hold(&mut self, index: usize) {
+        self.pieces[index].stuck_since.get_or_insert(self.now);
+        self.held.push(index);
+        self.tick_at = self.tick_at.min(self.now);
+    }
+
+    /// The target has answered a lane's Connect.
+    pub(super) fn bound(&mut self, owner: usize, status: Status) {
+        let lane = &mut self.lanes.all[owner];
+        if !status.is_success() {
+            self.fail_lane(owner, format!("the target refused it: {status}"), false);
+        } else if lane.phase == Phase::Binding {
+            (lane.phase, self.lanes.last_failure, self.tick_at) = (Phase::Live, None, self.now);
+        }
+    }
+
+    /// The target has answered a piece with an error.
+    pub(super) fn refused(&mut self, index: usize, owner: usize, status: Status) {
+        let piece = &mut self.pieces[index];
+        let request = &self.requests[piece.request];
+        let repeatable = !matches!(request.kind, Kind::Raw(_));
+        if status.is_path_error()
+            || matches!(status.kind(), Status::INVALID_NAMESPACE | Status::LBA_OUT_OF_RANGE)
+        {
+            self.session.order(Order::Rescan);
+        }
+        if repeatable && status.is_path_error() && !status.do_not_retry() {
+            self.lanes.all[owner].shun(request.nsid, self.now);
+            self.hold(index);
+        } else if repeatable && may_pass(status) && piece.strikes + 1 < TRIES {
+            piece.not_before = self.now + FIRST_PAUSE * 4u32.pow(piece.strikes.into());
+            piece.strikes += 1;
+            self.hold(index);
+        } else {
+            self.settle(index, Err(Error::Status(status)));
+        }
+    }
+
+    pub(super) fn link_failed(&mut self, owner: usize, error: &LinkError) {
+        match error {
+            LinkError::Misbehaved(what) => self.fail_lane(owner, (*what).into(), true),
+            LinkError::Violation(violation) => self.fail_lane(owner, violation.to_string(), true),
+            other => self.fail_lane(owner, other.to_string(), false),
+        }
+    }
+
+    /// A lane that carried commands takes its whole controller with it, since only a controller
+    /// can be fenced.
+    fn fail_lane(&mut self, owner: usize, reason: String, misbehaved: bool) {
+        let lane = &mut self.lanes.all[owner];
+        let (was_connecting, association) = (lane.is_connecting(), lane.route.association.clone());
+        lane.fault.get_or_insert((reason.clone(), misbehaved));
+        lane.close(&mut self.io, &mut self.reports);
+        if was_connecting {
+            self.lanes.could_not_connect(reason, self.now);
+        } else {
+            self.session.lose(&association, reason, self.now);
+        }
+    }
+
+    /// A lane has closed without an answer to a piece.
+    pub(super) fn abandoned(&mut self, index: usize, owner: usize) {
+        let (lane, piece) = (&self.lanes.all[owner], &mut self.pieces[index]);
+        let (association, kind) = (&lane.route.association, self.requests[piece.request].kind);
+        piece.in_doubt = kind.changes_blocks().then(|| association.clone());
+        piece.stuck_since.get_or_insert(piece.sent_at);
+        let misbehaviour = lane.fault.clone().filter(|fault| fault.1).map(|fault| fault.0);
+        piece.strikes += u8::from(misbehaviour.is_some());
+        match misbehaviour {
+            _ if self.session.is_closed() => self.settle(index, Err(Error::Closed)),
+            Some(what) if piece.strikes >= TRIES => self.settle(index, Err(Error::Protocol(what))),
+            _ if matches!(kind, Kind::Raw(_)) => {
+                let cause = association.loss.get().map_or("", |loss| &loss.0);
+                let reason =
+                    format!("{cause}. The raw command may or may not have been carried out");
+                let error = Error::Unreachable { address: association.endpoint.into(), reason };
+                self.settle(index, Err(error));
+            }
+            _ => self.hold(index),
+        }
+    }
+
+    /// Brings the lanes and the held pieces up to date with the view and the time.
+    pub(super) fn review(&mut self) {
+        let closed = self.session.is_closed();
+        for owner in 0..self.lanes.all.capacity() {
+            let Some(lane) =
+                self.lanes.all.get_mut(owner).filter(|lane| lane.phase != Phase::Closing)
+            else {
+                continue;
+            };
+            if closed || lane.route.association.is_lost() {
+                lane.close(&mut self.io, &mut self.reports);
+            } else if lane.is_overdue(self.now) {
+                self.fail_lane(owner, "the target did not answer a command in time".into(), false);
+            }
+            self.take_reports(owner);
+        }
+        let settled =
+            closed || self.lanes.open_missing(&mut self.io, &self.session, &self.view, self.now);
+        if closed {
+            self.held.extend(self.pending.drain(..));
+        }
+        let mut held = mem::take(&mut self.held);
+        // In reverse, so that they go back to the front of the line in their old order.
+        while let Some(index) = held.pop() {
+            match self.verdict(index) {
+                Err(error) => self.settle(index, Err(error)),
+                Ok(true) => self.pending.push_front(index),
+                Ok(false) => self.held.push(index),
+            }
+        }
+        self.held.reverse();
+        let idle = settled
+            && self.requests.is_empty()
+            && !self.lanes.all.iter().any(|(_, lane)| lane.is_connecting());
+        self.tick_at = if idle { Moment::NEVER } else { self.now + TICK };
+    }
+
+    /// Whether a held piece can be sent now, or else why it has failed for good.
+    fn verdict(&mut self, index: usize) -> Result<bool, Error> {
+        let piece = &mut self.pieces[index];
+        let request = &self.requests[piece.request];
+        let nsid = request.nsid;
+        if self.session.is_closed() {
+            return Err(Error::Closed);
+        }
+        request.outcome.clone()?;
+        let Some(namespace) = self.view.namespaces.get(&nsid) else {
+            return Err(self.no_such_namespace(nsid));
+        };
+        piece.in_doubt.take_if(|association| association.is_fenced());
+        let since =
+            piece.stuck_since.into_iter().chain(namespace.down_since).min().unwrap_or(self.now);
+        let fencing = piece.in_doubt.is_some()
+            || request.kind.changes_blocks() && self.session.writes_are_barred();
+        let routed =
+            !matches!(self.lanes.choose(nsid, Policy::Failover, self.now), Choice::Nowhere);
+        let ready = routed && !fencing && self.now >= piece.not_before;
+        // However short the deadline, a piece gets one try on a path that works.
+        let untried =
+            piece.sent_at == Moment::default() && (ready || !fencing && self.lanes.expects(nsid));
+        match self.session.terms.options.deadline {
+            Some(after) if self.now >= since + after && !untried => {
+                let reason = match &self.lanes.last_failure {
+                    _ if routed && fencing => {
+                        "an earlier write on a lost connection could still land".into()
+                    }
+                    _ if routed => "the target did not carry the command out".into(),
+                    Some(failure) if namespace.down_since.is_none() => failure.clone(),
+                    _ => last_error(&self.view),
+                };
+                Err(Error::Deadline { after, reason })
+            }
+            _ => Ok(ready),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The handle to a connected subsystem.
+
+use std::fmt;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
+
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, memlock};
+
+use super::Queue;
+use crate::control::{self, FAREWELL};
+use crate::engine::Engine;
+use crate::session::{Order, Session, Terms};
+use crate::{
+    Address, Command, DiscoveryEntry, Error, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo,
+};
+
+/// For Connect data, lists of ranges and answers to Identify.
+const CAPSULE_BYTES: usize = 256 << 10;
+
+/// What a thread pins besides its transfers: those capsules, its ring and its queue pairs.
+const PINNED_OVERHEAD_BYTES: usize = 512 << 10;
+
+fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error> {
+    let size = |transfer_bytes| PoolSize { transfer_bytes, capsule_bytes: CAPSULE_BYTES };
+    Reactor::new(Role::Host, size(transfer_bytes), size(pinned_bytes))
+        .map_err(|error| Error::System(error.to_string()))
+}
+
+fn terms(nqn: &Nqn, options: &Options) -> Result<Terms, Error> {
+    Ok(Terms { host: options.resolved_host()?, nqn: nqn.clone(), options: options.clone() })
+}
+
+/// Lists what the discovery service at `address` offers this host. Blocks, for a bounded time.
+pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>, Error> {
+    control::discover(
+        reactor(CHUNK_BYTES, CHUNK_BYTES)?,
+        address,
+        &terms(&Nqn::discovery(), options)?,
+    )
+}
+
+/// A connection to one subsystem, over one or more paths.
+///
+/// A thread of its own keeps the paths alive and brings lost ones back. Clones share it, and it
+/// disconnects when the last clone and the last [`Queue`] are dropped.
+#[derive(Clone)]
+pub struct Subsystem(Arc<Handle>);
+
+struct Handle {
+    session: Arc<Session>,
+    thread: ThreadId,
+    /// Disconnected when that thread ends.
+    running: Mutex<Receiver<Result<(), Error>>>,
+}
+
+impl Handle {
+    fn close(&self) {
+        self.session.close();
+        if thread::current().id() != self.thread {
+            _ = self.running.lock().unwrap().recv_timeout(2 * FAREWELL);
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Subsystem {
+    /// Connects to `nqn` through each of `addresses`. Blocks, for a bounded time, and succeeds if
+    /// one of them works. The others are tried again in the background.
+    pub fn connect(addresses: &[Address], nqn: &Nqn, options: &Options) -> Result<Self, Error> {
+        if nqn.is_discovery() {
+            let text = "the discovery service has no namespaces. Name a subsystem that it lists";
+            return Err(Error::Unsupported(text.into()));
+        }
+        let session = Arc::new(Session::new(terms(nqn, options)?, addresses.into()));
+        let (shared, (report, running)) = (session.clone(), mpsc::channel());
+        let spawned = thread::Builder::new().name("farblock-admin".into()).spawn(move || {
+            match reactor(CHUNK_BYTES, CHUNK_BYTES) {
+                Ok(reactor) => control::run(reactor, shared, |outcome| _ = report.send(outcome)),
+                Err(error) => _ = report.send(Err(error)),
+            }
+        });
+        let thread = spawned
+            .map_err(|error| Error::System(format!("cannot start a thread: {error}")))?
+            .thread()
+            .id();
+        running.recv().unwrap_or(Err(Error::Closed))?;
+        Ok(Self(Arc::new(Handle { session, thread, running: running.into() })))
+    }
+
+    /// What the subsystem says of itself.
+    pub fn info(&self) -> SubsystemInfo {
+        self.0.session.info.get().expect("it is known once connected").clone()
+    }
+
+    /// Its namespaces as they are now, in the order of their IDs.
+    pub fn namespaces(&self) -> Vec<NamespaceInfo> {
+        self.0.session.view().namespaces.values().map(|namespace| namespace.info.clone()).collect()
+    }
+
+    /// One namespace as it is now. An ID that has come to stand for other data counts as missing.
+    pub fn namespace(&self, id: u32) -> Result<NamespaceInfo, Error> {
+        let found =
+            self.0.session.view().namespaces.get(&id).map(|namespace| namespace.info.clone());
+        found.ok_or_else(|| Error::NoSuchNamespace { nqn: self.0.session.terms.nqn.clone(), id })
+    }
+
+    /// The state of each path, in the order in which they were given.
+    pub fn paths(&self) -> Vec<PathInfo> {
+        self.0.session.view().paths.clone()
+    }
+
+    /// Calls `watcher` whenever the namespaces or the paths have changed. It runs on the thread
+    /// that keeps the paths alive, so it must not block.
+    pub fn on_change(&self, watcher: impl Fn() + Send + Sync + 'static) {
+        self.0.session.watchers.lock().unwrap().push(Arc::new(watcher));
+    }
+
+    /// Sends a raw admin command, once. `data` is sent or filled as the opcode says, and comes
+    /// back with the command's result. `done` must not block.
+    pub fn admin(
+        &self,
+        command: Command,
+        data: Vec<u8>,
+        done: impl FnOnce(Result<(u64, Vec<u8>), Error>) + Send + 'static,
+    ) {
+        let mut clean = Command::new(command.opcode, command.nsid.get(), command.dwords);
+        clean.dwords_2_3 = command.dwords_2_3;
+        self.0.session.order(Order::Admin(clean, data, Box::new(done)));
+    }
+
+    /// A queue for the calling thread. It connects to each path as it is polled.
+    pub fn queue(&self) -> Result<Queue, Error> {
+        let options = &self.0.session.terms.options;
+        // RDMA pins its buffers, so the queues that are expected share what may be pinned.
+        let share = memlock::limit().map_or(usize::MAX, |limit| {
+            let for_queues = (limit as usize).saturating_sub(CHUNK_BYTES + PINNED_OVERHEAD_BYTES);
+            (for_queues / options.queues).saturating_sub(PINNED_OVERHEAD_BYTES).max(CHUNK_BYTES)
+        });
+        let reactor = reactor(options.buffer_memory, share)?;
+        Ok(Queue::new(Engine::new(reactor, self.0.session.clone()), self.clone()))
+    }
+
+    /// Disconnects. Every request that is under way, and every later one, fails with
+    /// [`Error::Closed`]. This takes at most a second, even if the target is dead.
+    pub fn close(&self) {
+        self.0.close();
+    }
+}
+
+impl fmt::Debug for Subsystem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Session { terms, addresses, .. } = &*self.0.session;
+        f.debug_struct("Subsystem").field("nqn", &terms.nqn).field("paths", addresses).finish()
+    }
+}

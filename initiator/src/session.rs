@@ -1,0 +1,251 @@
+//! What the control thread and the queues of one subsystem share.
+//!
+//! The control thread publishes immutable [`View`]s. A queue compares one number to learn that
+//! there is a new one, and sends [`Order`]s the other way. Neither waits for the other.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Waker;
+use std::time::Duration;
+
+use farblock_fabric::host::QueueSpec;
+use farblock_fabric::{Endpoint, Moment};
+use farblock_nvme::fabrics::{Connect, ConnectAttributes, ConnectData, FabricsType};
+use farblock_nvme::tcp::Digests;
+use farblock_nvme::vendor;
+use slab::Slab;
+
+use crate::{Address, Command, Error, Host, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo};
+
+/// How long one connection may take to come up.
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long a target may take over one command.
+pub(crate) const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Who connects to what, and how.
+#[derive(Clone)]
+pub(crate) struct Terms {
+    pub host: Host,
+    pub nqn: Nqn,
+    pub options: Options,
+}
+
+impl Terms {
+    pub(crate) fn digests(&self) -> Digests {
+        Digests::new().with_header(self.options.header_digest).with_data(self.options.data_digest)
+    }
+
+    /// The Connect command for a queue, and its data.
+    pub(crate) fn connect(&self, spec: &QueueSpec, controller_id: u16) -> (Command, ConnectData) {
+        let mut connect = Connect::default();
+        connect.queue_id = spec.queue_id.into();
+        connect.depth_less_one = (spec.depth - 1).into();
+        connect.attributes = ConnectAttributes::new().with_no_flow_control(true);
+        if spec.queue_id == 0 && !self.nqn.is_discovery() {
+            connect.keep_alive_ms = (self.options.keep_alive.as_millis() as u32).into();
+        }
+        let data = ConnectData::new(self.host.nqn(), self.host.id(), &self.nqn, controller_id);
+        (FabricsType::CONNECT.command(connect), data)
+    }
+}
+
+/// What it takes to be sure that a controller can no longer write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lease {
+    pub controller_id: u16,
+    /// The target's name for it, if the target is one that can fence.
+    pub name: vendor::Association,
+    /// How long it can outlive our last word to it.
+    pub bound: Duration,
+}
+
+/// The most that one command may cover, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub transfer: u64,
+    pub write_zeroes: u64,
+    /// In blocks.
+    pub discard_blocks: u32,
+}
+
+/// One controller at the target, from its Connect until it can no longer write.
+pub(crate) struct Association {
+    pub endpoint: Endpoint,
+    pub lease: Lease,
+    /// For its I/O queues, but for their IDs.
+    pub spec: QueueSpec,
+    pub limits: Limits,
+    /// The one that has been free longest comes first, so the target has seen it go.
+    pub free_queue_ids: Mutex<VecDeque<u16>>,
+    /// Why it was given up, and since when it had not worked.
+    pub loss: OnceLock<(String, Moment)>,
+    pub fenced: AtomicBool,
+}
+
+impl Association {
+    pub(crate) fn is_lost(&self) -> bool {
+        self.loss.get().is_some()
+    }
+
+    pub(crate) fn is_fenced(&self) -> bool {
+        self.fenced.load(Acquire)
+    }
+}
+
+/// How well a controller serves a namespace. Lower is better.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Preference {
+    Optimized,
+    Standby,
+}
+
+/// A live controller, and the namespaces that it may be used for.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub path: usize,
+    pub association: Arc<Association>,
+    pub serves: Arc<BTreeMap<u32, Preference>>,
+}
+
+pub(crate) struct NamespaceView {
+    pub info: NamespaceInfo,
+    /// Since when no route has served it.
+    pub down_since: Option<Moment>,
+}
+
+#[derive(Default)]
+pub(crate) struct View {
+    pub namespaces: BTreeMap<u32, NamespaceView>,
+    pub routes: Vec<Route>,
+    pub paths: Vec<PathInfo>,
+}
+
+/// A raw admin command's result and data, or why there are none.
+pub(crate) type AdminDone = Box<dyn FnOnce(Result<(u64, Vec<u8>), Error>) + Send>;
+
+/// What the control thread can be asked.
+pub(crate) enum Order {
+    /// Every controller of this path is out of queues.
+    MoreQueues(usize),
+    /// The target has said something that doesn't fit the view.
+    Rescan,
+    Admin(Command, Vec<u8>, AdminDone),
+}
+
+pub(crate) struct Session {
+    pub terms: Terms,
+    pub addresses: Vec<Address>,
+    pub info: OnceLock<SubsystemInfo>,
+    pub watchers: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
+    view: Mutex<Arc<View>>,
+    /// Rises whenever the queues have something new to look at.
+    version: AtomicU64,
+    /// `None` once the control thread has ended.
+    orders: Mutex<Option<Vec<Order>>>,
+    pub control: OnceLock<Waker>,
+    pub queues: Mutex<Slab<Waker>>,
+    /// Controllers with writes that were reported as failed, and that can still land.
+    orphans: Mutex<Vec<Arc<Association>>>,
+    barred: AtomicBool,
+    closed: AtomicBool,
+}
+
+impl Session {
+    pub(crate) fn new(terms: Terms, addresses: Vec<Address>) -> Self {
+        Self {
+            terms,
+            addresses,
+            info: OnceLock::new(),
+            watchers: Mutex::default(),
+            view: Mutex::default(),
+            version: AtomicU64::new(1),
+            orders: Mutex::new(Some(Vec::new())),
+            control: OnceLock::new(),
+            queues: Mutex::default(),
+            orphans: Mutex::default(),
+            barred: AtomicBool::new(false),
+            closed: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(Acquire)
+    }
+
+    pub(crate) fn view(&self) -> Arc<View> {
+        self.view.lock().unwrap().clone()
+    }
+
+    pub(crate) fn publish(&self, view: View) {
+        *self.view.lock().unwrap() = Arc::new(view);
+        self.stir();
+    }
+
+    /// Makes every thread look again.
+    fn stir(&self) {
+        self.version.fetch_add(1, AcqRel);
+        self.queues.lock().unwrap().iter().for_each(|(_, queue)| queue.wake_by_ref());
+        self.control.get().into_iter().for_each(Waker::wake_by_ref);
+    }
+
+    pub(crate) fn order(&self, order: Order) {
+        let mut orders = self.orders.lock().unwrap();
+        if let Some(orders) = &mut *orders {
+            orders.push(order);
+            self.control.get().into_iter().for_each(Waker::wake_by_ref);
+        } else if let Order::Admin(_, _, done) = order {
+            drop(orders);
+            done(Err(Error::Closed));
+        }
+    }
+
+    /// With `last`, later orders are refused.
+    pub(crate) fn take_orders(&self, last: bool) -> Vec<Order> {
+        let mut orders = self.orders.lock().unwrap();
+        if last { orders.take() } else { orders.as_mut().map(mem::take) }.unwrap_or_default()
+    }
+
+    /// Gives a controller up. Every thread stops using it, and its fence begins.
+    pub(crate) fn lose(&self, association: &Association, reason: String, since: Moment) {
+        if association.loss.set((reason, since)).is_ok() {
+            self.stir();
+        }
+    }
+
+    /// Holds every new write until `association` is fenced. The application has been told that a
+    /// write failed, and may now write those blocks again.
+    pub(crate) fn bar_writes(&self, association: &Arc<Association>) {
+        let mut orphans = self.orphans.lock().unwrap();
+        if !association.is_fenced() && !orphans.iter().any(|it| Arc::ptr_eq(it, association)) {
+            orphans.push(association.clone());
+            self.barred.store(true, Release);
+        }
+    }
+
+    pub(crate) fn writes_are_barred(&self) -> bool {
+        self.barred.load(Acquire)
+    }
+
+    /// `association` can no longer write.
+    pub(crate) fn fenced(&self, association: &Association) {
+        let mut orphans = self.orphans.lock().unwrap();
+        association.fenced.store(true, Release);
+        orphans.retain(|orphan| !orphan.is_fenced());
+        self.barred.store(!orphans.is_empty(), Release);
+        drop(orphans);
+        self.stir();
+    }
+
+    pub(crate) fn close(&self) {
+        self.closed.store(true, Release);
+        self.stir();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Acquire)
+    }
+}
