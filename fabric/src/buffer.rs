@@ -1,5 +1,6 @@
 //! A piece of a pool, and how to lend it out in parts.
 
+use std::cell::Cell;
 use std::fmt;
 use std::mem;
 use std::ops::{Deref, DerefMut};
@@ -10,6 +11,30 @@ use farblock_nvme::PAGE_BYTES;
 
 use crate::pool::{Arena, CHUNK_BYTES};
 
+/// A running total of the memory of some buffers, wherever they are.
+#[derive(Debug)]
+pub struct Account {
+    bytes: Cell<usize>,
+    parent: Option<Rc<Self>>,
+}
+
+impl Account {
+    /// An empty account. Whatever it holds, `parent` holds too.
+    pub fn new(parent: Option<Rc<Self>>) -> Rc<Self> {
+        Rc::new(Self { bytes: Cell::new(0), parent })
+    }
+
+    /// The total.
+    pub fn bytes(&self) -> usize {
+        self.bytes.get()
+    }
+
+    fn add(&self, bytes: isize) {
+        self.bytes.set(self.bytes.get().wrapping_add_signed(bytes));
+        self.parent.iter().for_each(|parent| parent.add(bytes));
+    }
+}
+
 /// Page-aligned, registered memory with one owner. Dropping it gives it back to its pool.
 pub struct Buf {
     arena: Rc<Arena>,
@@ -17,13 +42,29 @@ pub struct Buf {
     bytes: usize,
     /// What to free. Zero for a part that a [`Lender`] has lent.
     pages: usize,
+    account: Option<Rc<Account>>,
 }
 
 impl Buf {
     /// # Safety
     /// The pages must be marked as used, for this buffer alone, and hold at least `bytes`.
     pub(crate) unsafe fn new(arena: Rc<Arena>, page: usize, pages: usize, bytes: usize) -> Self {
-        Self { arena, offset: page * PAGE_BYTES, bytes, pages }
+        Self { arena, offset: page * PAGE_BYTES, bytes, pages, account: None }
+    }
+
+    /// Counts this buffer against `account` until it is dropped.
+    pub fn charged_to(mut self, account: &Rc<Account>) -> Self {
+        self.refund();
+        account.add((self.pages * PAGE_BYTES) as isize);
+        self.account = Some(account.clone());
+        self
+    }
+
+    fn refund(&mut self) {
+        self.account
+            .take()
+            .into_iter()
+            .for_each(|it| it.add(-((self.pages * PAGE_BYTES) as isize)));
     }
 
     /// Keeps at most the first `bytes` bytes.
@@ -43,7 +84,7 @@ impl Buf {
 
     /// A second handle to its first `bytes` bytes. Only one of the two may be used for them.
     fn view(&self, bytes: usize) -> Self {
-        Self { arena: self.arena.clone(), offset: self.offset, bytes, pages: 0 }
+        Self { arena: self.arena.clone(), offset: self.offset, bytes, pages: 0, account: None }
     }
 
     /// The memory, for the kernel or a NIC to use while no slice of it exists.
@@ -75,6 +116,7 @@ impl DerefMut for Buf {
 
 impl Drop for Buf {
     fn drop(&mut self) {
+        self.refund();
         self.arena.toggle(self.offset / PAGE_BYTES, self.pages);
     }
 }
@@ -99,6 +141,7 @@ pub struct Lender {
 impl Lender {
     /// Takes charge of `buffer`, which becomes the first part that is lent.
     pub fn new(buffer: &mut Buf) -> Self {
+        buffer.refund();
         Self {
             pages: mem::take(&mut buffer.pages),
             whole: buffer.view(buffer.bytes),

@@ -20,6 +20,9 @@ pub trait Io: Sockets + Verbs + Disks {
     /// A buffer that every disk and NIC of this thread can use. `None` while there is no room.
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf>;
 
+    /// The most memory that there can be for one purpose.
+    fn capacity(&self, purpose: Purpose) -> usize;
+
     /// Submits what was started and collects events. If there are none, waits for one until
     /// `deadline`, which may be in the past.
     fn turn(&mut self, deadline: Moment);
@@ -34,8 +37,10 @@ pub trait Io: Sockets + Verbs + Disks {
 /// Something that has happened.
 #[derive(Debug)]
 pub enum Event {
-    /// The waker was used, or there may be room again for a buffer that was refused.
+    /// The waker was used.
     Woken,
+    /// Buffers may have been dropped, by work that has no event of its own.
+    Freed,
     /// To the connection of this owner.
     Link(Owner, LinkEvent),
     /// A disk operation is over.
@@ -142,6 +147,9 @@ pub trait Verbs {
 
     /// How much work is waiting for room in the send queue.
     fn backlog(&self, pair: PairId) -> usize;
+
+    /// While the device has work of this pair's: a number that changes whenever some is done.
+    fn progress(&self, pair: PairId) -> Option<u64>;
 
     /// How the peer of an established pair can reach `buffer`, which lies within one chunk.
     fn expose(&self, pair: PairId, buffer: &Buf) -> Remote;

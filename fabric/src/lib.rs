@@ -24,7 +24,7 @@ mod time;
 mod verbs;
 
 pub use address::{Address, AddressError, Endpoint, Transport};
-pub use buffer::{Buf, Lender};
+pub use buffer::{Account, Buf, Lender};
 pub use disk::{Disk, Medium, MemoryDisk};
 pub use error::LinkError;
 pub use listener::Listener;

@@ -1,11 +1,11 @@
 //! What a worker lends to whichever queue it is serving.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use farblock_fabric::Moment;
 use farblock_fabric::io::{DiskId, Io, Owner};
 
+use crate::admission::Admission;
 use crate::catalog::Catalog;
 
 /// A request among all those of one worker.
@@ -33,8 +33,7 @@ pub(crate) struct Context<I> {
     pub disks: Vec<DiskId>,
     /// When this turn began.
     pub now: Moment,
-    /// The requests that wait for a buffer, in the order in which they came, by purpose.
-    pub short_of_memory: [VecDeque<RequestId>; 2],
+    pub admission: Admission,
     /// The requests that the gate is holding.
     pub gated: Vec<RequestId>,
 }
@@ -49,14 +48,14 @@ impl<I: Io> Context<I> {
             worker,
             catalog,
             disks,
-            short_of_memory: Default::default(),
+            admission: Admission::new(),
             gated: Vec::new(),
         }
     }
 
     /// Takes a queue's requests off the waiting lists.
     pub(crate) fn forget(&mut self, owner: Owner) {
-        self.short_of_memory.iter_mut().for_each(|list| list.retain(|id| id.owner != owner));
+        self.admission.forget(owner);
         self.gated.retain(|id| id.owner != owner);
     }
 }

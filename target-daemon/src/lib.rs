@@ -6,6 +6,7 @@
 //! `roster`, in that order.
 
 mod acceptor;
+mod admission;
 mod catalog;
 mod commands;
 mod context;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use farblock_fabric::io::{Event, Incoming, Io, Owner};
 use farblock_fabric::target::{Appetite, Arrival, in_capsule_bytes};
-use farblock_fabric::{Moment, Purpose, Scratch, Transport};
+use farblock_fabric::{LinkError, Moment, Purpose, Scratch, Transport};
 use slab::Slab;
 
 use crate::catalog::Catalog;
@@ -19,6 +19,9 @@ use crate::queue::Queue;
 /// How often deadlines are checked, and how often while stopping.
 const TICK: Duration = Duration::from_millis(250);
 const STOPPING_TICK: Duration = Duration::from_millis(10);
+
+/// How long a transfer may stand still while other hosts wait for memory.
+const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(3);
 
 /// How long hosts have to finish their commands when the target stops.
 const GRACE: Duration = Duration::from_secs(10);
@@ -89,6 +92,7 @@ impl<I: Io> Worker<I> {
         while let Some(event) = self.cx.io.event() {
             match event {
                 Event::Woken => self.read_mail(),
+                Event::Freed => {}
                 Event::Link(owner, event) => {
                     self.visit(owner, |queue, _, arrivals| queue.link.handle(event, arrivals))
                 }
@@ -143,13 +147,29 @@ impl<I: Io> Worker<I> {
                 self.visit(owner, |_, _, _| ());
             }
         }
-        for purpose in 0..self.cx.short_of_memory.len() {
-            while let Some(&RequestId { owner, tag }) = self.cx.short_of_memory[purpose].front()
-                && self.queues[owner as usize].admit(&mut self.cx, tag)
-            {
-                self.cx.short_of_memory[purpose].pop_front();
+        let mut refusals = 0;
+        while refusals < self.cx.admission.lines()
+            && let Some(RequestId { owner, tag }) = self.cx.admission.next()
+        {
+            let admitted = self.queues[owner as usize].admit(&mut self.cx, tag);
+            self.cx.admission.rotate(admitted);
+            refusals = if admitted { 0 } else { refusals + 1 };
+            if admitted {
                 self.visit(owner, |_, _, _| ());
             }
+        }
+    }
+
+    /// While hosts wait for memory, takes it from the one that has been stalled longest.
+    fn relieve_pressure(&mut self) {
+        let stalls =
+            self.queues.iter().filter_map(|(owner, queue)| Some((queue.stalled_since()?, owner)));
+        if self.cx.admission.is_under_pressure(self.cx.io.capacity(Purpose::Transfer))
+            && let Some((since, owner)) = stalls.min()
+            && self.cx.now > since + STALL_UNDER_PRESSURE
+        {
+            let error = LinkError::Misbehaved("it stalled while others waited for its buffers");
+            self.visit(owner as Owner, |queue, cx, arrivals| queue.fail(cx, &error, arrivals));
         }
     }
 
@@ -199,6 +219,7 @@ impl<I: Io> Worker<I> {
                 false => queue.tick(cx, arrivals),
             });
         }
+        self.relieve_pressure();
         let interval = if self.stop_by.is_some() { STOPPING_TICK } else { TICK };
         self.tick_at = if self.queues.is_empty() { Moment::NEVER } else { now + interval };
     }

@@ -60,8 +60,7 @@ struct Memory {
     use_fixed: bool,
     /// A NIC has refused a chunk, so no other is tried before the next trim.
     stunted: bool,
-    /// An allocation has failed, so its caller is waiting.
-    wanted: bool,
+
     used_since_check: bool,
     trim_at: Moment,
 }
@@ -90,7 +89,7 @@ impl Reactor {
                 pinned,
                 use_fixed,
                 stunted: false,
-                wanted: false,
+
                 used_since_check: false,
                 trim_at: Moment::NEVER,
             },
@@ -134,10 +133,12 @@ impl Reactor {
             }
         }
         self.rdma.poll(&mut self.events);
-        // A finished RDMA WRITE frees its buffer without an event of its own.
-        let freed = self.rdma.is_stirred() && mem::take(&mut self.memory.wanted);
-        if self.bell.has_rung() || freed {
+
+        let freed = self.rdma.is_stirred() && self.events.is_empty();
+        if self.bell.has_rung() {
             self.events.push_back(Event::Woken);
+        } else if freed {
+            self.events.push_back(Event::Freed);
         }
     }
 
@@ -213,10 +214,13 @@ impl Io for Reactor {
                 return Some(buffer);
             }
             if bytes > self.pool.limit_bytes(purpose) || !self.grow(purpose) {
-                self.memory.wanted = true;
                 return None;
             }
         }
+    }
+
+    fn capacity(&self, purpose: Purpose) -> usize {
+        self.pool.limit_bytes(purpose)
     }
 
     fn turn(&mut self, deadline: Moment) {
@@ -282,6 +286,10 @@ impl Verbs for Reactor {
 
     fn backlog(&self, pair: PairId) -> usize {
         self.rdma.backlog(pair)
+    }
+
+    fn progress(&self, pair: PairId) -> Option<u64> {
+        self.rdma.progress(pair)
     }
 
     fn expose(&self, pair: PairId, buffer: &Buf) -> Remote {

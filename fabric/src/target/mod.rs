@@ -144,12 +144,13 @@ impl Link {
         }
     }
 
-    /// While the link waits for the host with a buffer tied up, other than for a fetch: a number
-    /// that changes whenever the host does its part.
-    pub fn stalled_at(&self) -> Option<u64> {
+    /// While the link has data on its way to or from the host: a number that changes whenever the
+    /// host does its part.
+    pub fn progress(&self, io: &impl Io) -> Option<u64> {
         match &self.0 {
-            Kind::Tcp(link) => link.stalled_at(),
-            _ => None,
+            Kind::Tcp(link) => link.progress(),
+            Kind::Rdma(link) => link.progress(io),
+            Kind::Closing => None,
         }
     }
 

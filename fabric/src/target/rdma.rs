@@ -65,6 +65,10 @@ impl Link {
         io.backlog(self.pair) > 2 * usize::from(self.depth)
     }
 
+    pub(super) fn progress(&self, io: &impl Io) -> Option<u64> {
+        io.progress(self.pair)
+    }
+
     pub(super) fn close(self, io: &mut impl Io) {
         io.disconnect(self.pair);
     }

@@ -31,7 +31,8 @@ struct State {
     /// By tag.
     fetches: Vec<Option<Fetch>>,
     current: Current,
-    pdus_received: u64,
+    /// How many H2CData PDUs have come.
+    data_pdus: u64,
 }
 
 struct Fetch {
@@ -57,7 +58,7 @@ impl Link {
             initialized: false,
             fetches: Vec::new(),
             current: Current::Nothing,
-            pdus_received: 0,
+            data_pdus: 0,
         };
         Self { socket, reader: Reader::new(), state }
     }
@@ -120,12 +121,14 @@ impl Link {
         self.state.outbox.text_waiting() > usize::from(MAX_DEPTH) * ANSWER_TEXT_BYTES
     }
 
-    pub(super) fn stalled_at(&self) -> Option<u64> {
-        let State { outbox, pdus_received, .. } = &self.state;
+    pub(super) fn progress(&self) -> Option<u64> {
+        let State { outbox, fetches, data_pdus, .. } = &self.state;
         if outbox.sent() < outbox.queued() {
             Some(outbox.sent())
+        } else if fetches.iter().any(Option::is_some) {
+            Some(!data_pdus)
         } else {
-            self.reader.is_in_data().then_some(!pdus_received)
+            self.reader.is_in_data().then_some(outbox.sent())
         }
     }
 
@@ -211,7 +214,7 @@ impl Sink for Receiver<'_> {
 
     fn end(&mut self, intact: bool) -> Result<(), LinkError> {
         let checked = |intact| if intact { Ok(()) } else { Err(Status::TRANSIENT_TRANSPORT_ERROR) };
-        self.state.pdus_received += 1;
+
         match mem::take(&mut self.state.current) {
             Current::Nothing => {}
             Current::Command(command, data) => {
@@ -220,6 +223,7 @@ impl Sink for Receiver<'_> {
                 self.arrivals.push_back(Arrival::Command(command, data));
             }
             Current::Data(tag, range) => {
+                self.state.data_pdus += 1;
                 let whole = self.state.fetches[usize::from(tag)].take_if(|fetch| {
                     (fetch.received, fetch.intact) = (range.end, fetch.intact && intact);
                     fetch.received == fetch.buffer.len()

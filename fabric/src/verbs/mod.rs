@@ -122,6 +122,10 @@ impl Rdma {
         self.pairs[place].queues.as_ref().map_or(0, |queues| queues.sends.backlog())
     }
 
+    pub(crate) fn progress(&self, PairId(place): PairId) -> Option<u64> {
+        self.pairs[place].queues.as_ref()?.sends.oldest_posted().map(u64::from)
+    }
+
     pub(crate) fn expose(&self, PairId(place): PairId, buffer: &Buf) -> Remote {
         let queues = self.pairs[place].queues.as_ref().expect("an established pair");
         self.devices[queues.device].keys.remote(buffer)

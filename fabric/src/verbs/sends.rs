@@ -94,6 +94,10 @@ impl SendQueue {
         self.waiting.len() + self.waiting_reads.len()
     }
 
+    pub(super) fn oldest_posted(&self) -> Option<u16> {
+        (!self.posted.is_empty()).then_some(self.oldest)
+    }
+
     /// Posts as much as the device and the peer have room for.
     pub(super) fn ring(&mut self, device: &Device, chain: &mut SendChain) -> io::Result<()> {
         chain.requests.clear();

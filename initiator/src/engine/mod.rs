@@ -140,7 +140,8 @@ impl<I: Io> Engine<I> {
                         self.take_reports(owner as usize);
                     }
                 }
-                _ => self.woken = true,
+                Event::Woken => self.woken = true,
+                Event::Freed | Event::Disk { .. } => {}
             }
         }
         self.poll_lanes();

@@ -5,6 +5,7 @@ mod request;
 
 use std::collections::VecDeque;
 use std::io;
+use std::rc::Rc;
 use std::time::Duration;
 
 use farblock_fabric::io::{Incoming, Io};
@@ -13,6 +14,7 @@ use farblock_fabric::{Endpoint, LinkError, Moment};
 use slab::Slab;
 
 use self::request::{Request, Stage, Task};
+use crate::admission::Share;
 use crate::commands::Answer;
 use crate::commands::admin::Admin;
 use crate::commands::connect::Binding;
@@ -30,6 +32,8 @@ pub(crate) struct Queue {
     peer: Endpoint,
     opened: Moment,
     binding: Option<Binding>,
+    /// Its host's, once it is bound.
+    share: Rc<Share>,
     admin: Admin,
     /// By tag.
     requests: Slab<Request>,
@@ -37,7 +41,7 @@ pub(crate) struct Queue {
     head: u16,
     /// When a command should next restart the keep-alive timer.
     feed_at: Moment,
-    /// Where the link was stalled at the last check, and since when.
+    /// The link's progress at the last check, and since when it has been that.
     stall: Option<(u64, Moment)>,
     phase: Phase,
     /// It is on its worker's list of queues to poll and flush.
@@ -66,6 +70,7 @@ impl Queue {
             place,
             opened: cx.now,
             binding: None,
+            share: cx.admission.small.clone(),
             admin: Admin::default(),
             requests: Slab::new(),
             head: 0,
@@ -150,11 +155,11 @@ impl Queue {
         if !self.is_open() {
             return;
         }
-        if let Err(error) = self.check_deadlines(cx.now) {
+        if let Err(error) = self.check_deadlines(cx) {
             return self.fail(cx, &error, arrivals);
         }
         let busy = self.requests.iter().any(|(_, request)| request.stage != Stage::AwaitingEvent);
-        if self.phase == Phase::Draining && !busy && self.link.stalled_at().is_none() {
+        if self.phase == Phase::Draining && !busy && self.stall.is_none() {
             // The admin queue would take its controller's other queues with it.
             let holds_others = self.binding.as_ref().is_some_and(|binding| {
                 binding.queue_id == 0 && binding.subsystem.roster.io_queues(&binding.controller) > 0
@@ -177,11 +182,17 @@ impl Queue {
         }
     }
 
-    fn check_deadlines(&mut self, now: Moment) -> Result<(), LinkError> {
+    /// Since when its host has done nothing about a transfer that is under way.
+    pub(crate) fn stalled_since(&self) -> Option<Moment> {
+        self.stall.filter(|_| self.is_open()).map(|(_, since)| since)
+    }
+
+    fn check_deadlines(&mut self, cx: &Context<impl Io>) -> Result<(), LinkError> {
+        let now = cx.now;
         let overdue = |since: Moment| now > since + PATIENCE;
         self.stall = self
             .link
-            .stalled_at()
+            .progress(&cx.io)
             .map(|at| self.stall.filter(|stall| stall.0 == at).unwrap_or((at, now)));
         let starved =
             |request: &Request| matches!(request.stage, Stage::Fetching(since) if overdue(since));

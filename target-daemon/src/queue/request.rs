@@ -105,10 +105,13 @@ impl Queue {
         };
         let buffers = Buffers { input, output: None };
         let request = Request { command, task, stage: Stage::AwaitingMemory, buffers };
-        let (purpose, is_ready) = (request.purpose() as usize, request.lacks() == (false, false));
+        let small = request.purpose() == Purpose::Capsule;
+        let share = if small { &cx.admission.small } else { &self.share };
+        let has_turn = share.first().is_none() || request.lacks() == (false, false);
         let tag = self.requests.insert(request) as u16;
-        if !((is_ready || cx.short_of_memory[purpose].is_empty()) && self.admit(cx, tag)) {
-            cx.short_of_memory[purpose].push_back(self.id(tag));
+        if !(has_turn && self.admit(cx, tag)) {
+            let share = if small { cx.admission.small.clone() } else { self.share.clone() };
+            cx.admission.enqueue(&share, self.id(tag));
         }
         Ok(())
     }
@@ -144,8 +147,15 @@ impl Queue {
     pub(crate) fn admit(&mut self, cx: &mut Context<impl Io>, tag: u16) -> bool {
         let request = &mut self.requests[tag.into()];
         let (input, output) = request.lacks();
+        let (purpose, length) = (request.purpose(), request.length());
+        let share = if purpose == Purpose::Capsule { &cx.admission.small } else { &self.share };
+        let bytes = length * (usize::from(input) + usize::from(output));
+        let limited = purpose == Purpose::Transfer && bytes > 0;
+        if limited && !cx.admission.allows(share, bytes, cx.io.capacity(purpose)) {
+            return false;
+        }
         let mut allocate = |wanted: bool| match wanted {
-            true => cx.io.allocate(request.purpose(), request.length()).map(Some),
+            true => cx.io.allocate(purpose, length).map(|it| Some(it.charged_to(&share.account))),
             false => Some(None),
         };
         let Some((input, output)) =
@@ -207,6 +217,7 @@ impl Queue {
         match connect(command.arguments(), data, caller, &cx.catalog, cx.now) {
             Ok(binding) => {
                 let connected = Connected::new().with_controller_id(binding.controller.id);
+                self.share = cx.admission.share_of(&binding.controller.host.nqn);
                 self.binding = Some(binding);
                 Answer::success(connected.value().into(), None)
             }
