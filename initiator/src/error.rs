@@ -3,12 +3,37 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use crate::{Address, Nqn, Status};
+use crate::{Address, Location, LocationError, Nqn, Status};
 
 /// Why a call failed. Every message names the cause and, where there is one, the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The text does not name a namespace.
+    #[error(transparent)]
+    Location(#[from] LocationError),
+    /// One namespace was needed, and the locations match several.
+    #[error(
+        "more than one namespace matches. Name one of these:{}",
+        choices.iter().map(|choice| format!("\n  {choice}")).collect::<String>()
+    )]
+    #[non_exhaustive]
+    Ambiguous {
+        /// What matches.
+        choices: Vec<Location>,
+    },
+    /// The target shows this host nothing that matches.
+    #[error(
+        "{location} offers no namespace to the host {host}. Export one there, and add that name \
+         to its allowed hosts"
+    )]
+    #[non_exhaustive]
+    NothingFound {
+        /// What was asked for.
+        location: Location,
+        /// The name that this host gave.
+        host: Nqn,
+    },
     /// No connection could be made.
     #[error("cannot reach {address}: {reason}")]
     #[non_exhaustive]
@@ -120,6 +145,8 @@ pub enum Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {
+            Error::Location(_) | Error::Ambiguous { .. } => ErrorKind::InvalidInput,
+            Error::NothingFound { .. } => ErrorKind::NotFound,
             Error::Unreachable { .. } => ErrorKind::HostUnreachable,
             Error::UnknownSubsystem { .. } | Error::NoSuchNamespace { .. } => ErrorKind::NotFound,
             Error::HostNotAllowed { .. } => ErrorKind::PermissionDenied,

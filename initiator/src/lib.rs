@@ -1,19 +1,54 @@
 //! An NVMe over Fabrics initiator in userspace, on RDMA and TCP.
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), farblock::Error> {
+//! # mod t { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/all/target.rs")); }
+//! # let target = t::Target::new(); let url = &target.url(1);
+//! // `url` is, say, "rdma://node1/nqn.2026-12.org.example:db/1".
+//! let disk = farblock::Namespace::connect(url).await?;
+//! disk.write_at(4096, "hello").await?;
+//! disk.flush().await?;
+//! assert_eq!(disk.read_at(4096, 5).await?, "hello");
+//! # Ok(()) }
+//! ```
+//!
+//! | API | For | Takes |
+//! |---|---|---|
+//! | [`Namespace`] | async code | any byte range |
+//! | [`blocking::Namespace`] | threads | any byte range |
+//! | [`polled::Queue`] | one loop on each core, with no copy on RDMA | whole blocks, in its own buffers |
+//!
+//! All three reconnect, hold I/O meanwhile, and use several paths, as [`Options`] says.
+//!
+//! The default feature `cli` builds the `farblock` command. A program that uses the library turns
+//! it off with `default-features = false`.
 
+pub mod blocking;
 mod control;
 mod engine;
 mod error;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod fuse;
 mod host;
 mod info;
+mod location;
+mod namespace;
 mod options;
 pub mod polled;
+mod resolve;
 mod session;
+mod stream;
+mod workers;
 
 pub use bytes::Bytes;
 pub use error::Error;
-pub use farblock_fabric::{Address, Transport};
-pub use farblock_nvme::{Command, Nqn, Status};
+pub use farblock_fabric::{Address, AddressError, Transport};
+pub use farblock_nvme::{Command, Nqn, NqnError, Status};
 pub use host::Host;
 pub use info::{DiscoveryEntry, EntryKind, NamespaceInfo, PathInfo, PathState, SubsystemInfo};
+pub use location::{Location, LocationError};
+pub use namespace::{Namespace, Response, discover};
 pub use options::{Options, Policy};
+pub use stream::Stream;
 pub use uuid::Uuid;

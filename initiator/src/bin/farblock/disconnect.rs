@@ -1,0 +1,46 @@
+//! `farblock disconnect`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use farblock::fuse::FINISH_LIMIT;
+
+use crate::attachment::Peer;
+use crate::mount_table;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The mounted folder
+    #[arg(value_name = "DIR")]
+    path: PathBuf,
+    /// Go ahead even if files are open. Their I/O then fails
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(Arguments { path, force }: Arguments) -> anyhow::Result<()> {
+    let entry = mount_table::find(&path)?.with_context(|| {
+        format!("{} is not a Farblock mount. `farblock list` shows those that are", path.display())
+    })?;
+    let peer = Peer::all()?.into_iter().find(|peer| peer.report.device == entry.device);
+    let ask = if force { Peer::stop } else { Peer::watch };
+    let watch = peer.and_then(|peer| ask(&peer).ok());
+    if !force {
+        entry.unmount()?;
+    }
+    let outcome = watch.map(|watch| watch.outcome(FINISH_LIMIT + FINISH_LIMIT / 2));
+    if force {
+        // A server that answers has done this itself.
+        entry.abort()?;
+    }
+    match outcome {
+        // The server is dead, stopped or another user's. The mount is gone all the same.
+        None => Ok(()),
+        Some(Some(outcome)) => outcome,
+        Some(None) => bail!(
+            "{} is unmounted, but its process did not confirm that it has flushed and ended. \
+             `farblock list` shows whether it still runs",
+            path.display()
+        ),
+    }
+}

@@ -1,0 +1,129 @@
+//! The flags of every command that connects.
+
+use std::time::Duration;
+
+use clap::{Args, ValueEnum, value_parser};
+use farblock::{Host, Location, Namespace, Nqn, Options, Policy, Uuid, blocking};
+
+/// How long a command that runs once and ends holds I/O for a lost target.
+const ONE_SHOT_DEADLINE: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Connection {
+    /// The name to connect under [default: /etc/nvme/hostnqn, else a generated, saved one]
+    #[arg(long, value_name = "NQN")]
+    host_nqn: Option<Nqn>,
+    /// The ID to connect under [default: from --host-nqn, else /etc/nvme/hostid]
+    #[arg(long, value_name = "UUID")]
+    host_id: Option<Uuid>,
+    /// How many I/O queues on each path, each with a thread [default: one a core, up to 4]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    queues: Option<u16>,
+    /// How many commands in flight on each queue [default: 128]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    depth: Option<u16>,
+    /// Check TCP headers with CRC32C
+    #[arg(long)]
+    header_digest: bool,
+    /// Check TCP data with CRC32C
+    #[arg(long)]
+    data_digest: bool,
+    /// How long a path may be silent before it is given up [default: 5]
+    #[arg(long, value_name = "SECONDS", value_parser = keep_alive)]
+    keep_alive: Option<Duration>,
+    /// How long to hold I/O while no path works [default: 600 for mount, else 30]
+    #[arg(long, value_name = "SECONDS|never", value_parser = deadline)]
+    deadline: Option<Deadline>,
+    /// How to choose among paths
+    #[arg(long, value_enum, default_value_t)]
+    policy: PolicyName,
+}
+
+#[derive(Clone, Copy)]
+struct Deadline(Option<Duration>);
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum PolicyName {
+    #[default]
+    Failover,
+    RoundRobin,
+    LeastQueueDepth,
+}
+
+impl Connection {
+    /// The options of a command that stays.
+    pub fn options(&self) -> Options {
+        self.applied_to(Options::new())
+    }
+
+    /// The options of a command that runs once and ends.
+    pub fn one_shot_options(&self) -> Options {
+        self.applied_to(Options::new().deadline(Some(ONE_SHOT_DEADLINE)))
+    }
+
+    /// Connects for a command that runs once and ends.
+    pub fn namespace(&self, paths: &[Location]) -> Result<Connected, farblock::Error> {
+        let namespace = blocking::Namespace::connect_with(paths, &self.one_shot_options())?;
+        Ok(Connected(namespace.into()))
+    }
+
+    /// The identity that the flags give, if they give one.
+    pub fn host(&self) -> Option<Host> {
+        match (self.host_nqn.clone(), self.host_id.map(Uuid::into_bytes)) {
+            (Some(nqn), Some(id)) => Some(Host::new(nqn, id)),
+            (Some(nqn), None) => Some(Host::from_nqn(nqn)),
+            (None, id) => id.map(Host::from_id),
+        }
+    }
+
+    fn applied_to(&self, mut options: Options) -> Options {
+        if let Some(host) = self.host() {
+            options = options.host(host);
+        }
+        if let Some(queues) = self.queues {
+            options = options.queues(queues.into());
+        }
+        if let Some(depth) = self.depth {
+            options = options.depth(depth);
+        }
+        if let Some(timeout) = self.keep_alive {
+            options = options.keep_alive(timeout);
+        }
+        if let Some(Deadline(deadline)) = self.deadline {
+            options = options.deadline(deadline);
+        }
+        let policy = match self.policy {
+            PolicyName::Failover => Policy::Failover,
+            PolicyName::RoundRobin => Policy::RoundRobin,
+            PolicyName::LeastQueueDepth => Policy::LeastQueueDepth,
+        };
+        options.policy(policy).header_digest(self.header_digest).data_digest(self.data_digest)
+    }
+}
+
+/// A namespace that is closed on drop, so that the target hears of it before the process ends.
+pub struct Connected(pub Namespace);
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+fn seconds(text: &str) -> Option<Duration> {
+    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok()?;
+    Duration::try_from_secs_f64(seconds).ok().filter(|time| time.as_secs() <= u32::MAX.into())
+}
+
+fn keep_alive(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
+    seconds(text).filter(|time| allowed.contains(time)).ok_or("give from 0.1 to 3600 seconds")
+}
+
+fn deadline(text: &str) -> Result<Deadline, &'static str> {
+    match text {
+        "never" => Ok(Deadline(None)),
+        _ => Ok(Deadline(Some(seconds(text).ok_or("give a number of seconds, or `never`")?))),
+    }
+}

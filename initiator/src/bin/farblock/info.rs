@@ -1,0 +1,79 @@
+//! `farblock info`.
+
+use farblock::Location;
+use farblock::polled::Subsystem;
+use farblock_fabric::Size;
+use serde_json::json;
+
+use crate::attachment::PathReport;
+use crate::flags::Connection;
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// ADDRESS/NQN/NSID. Several are paths to one namespace
+    #[arg(required = true, value_name = "NAMESPACE")]
+    paths: Vec<Location>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(Arguments { paths, json, connection }: Arguments) -> anyhow::Result<()> {
+    let (connected, id) = Subsystem::locate(&paths, &connection.one_shot_options())?;
+    let (subsystem, namespace) = (connected.info(), connected.namespace(id)?);
+    let paths = Vec::from_iter(connected.paths().into_iter().map(PathReport::from));
+    let uuid = namespace.uuid.map(|uuid| uuid.to_string());
+    let (nguid, eui64) = (namespace.nguid.map(hex), namespace.eui64.map(hex));
+    if json {
+        return output::json(&json!({
+            "nqn": subsystem.nqn.as_str(),
+            "nsid": id,
+            "uuid": uuid,
+            "nguid": nguid,
+            "eui64": eui64,
+            "serial": subsystem.serial,
+            "model": subsystem.model,
+            "firmware": subsystem.firmware,
+            "size_bytes": namespace.size_bytes,
+            "block_size": namespace.block_size,
+            "physical_block_size": namespace.physical_block_size,
+            "optimal_io_bytes": namespace.optimal_io_bytes,
+            "discard_granularity": namespace.discard_granularity,
+            "max_transfer_bytes": namespace.max_transfer_bytes,
+            "read_only": namespace.read_only,
+            "write_cache": namespace.write_cache,
+            "can_discard": namespace.can_discard,
+            "can_write_zeroes": namespace.can_write_zeroes,
+            "paths": paths,
+        }));
+    }
+    let size = |bytes: u32| Some(Size(bytes.into()).to_string());
+    let yes = |yes| Some(String::from(if yes { "yes" } else { "no" }));
+    let facts = [
+        ("NQN", Some(subsystem.nqn.to_string())),
+        ("NSID", Some(id.to_string())),
+        ("Size", Some(format!("{} ({} bytes)", Size(namespace.size_bytes), namespace.size_bytes))),
+        ("Block", size(namespace.block_size)),
+        ("Physical block", size(namespace.physical_block_size)),
+        ("Largest transfer", size(namespace.max_transfer_bytes)),
+        ("Read-only", yes(namespace.read_only)),
+        ("Volatile cache", yes(namespace.write_cache)),
+        ("Discard", yes(namespace.can_discard)),
+        ("Write zeroes", yes(namespace.can_write_zeroes)),
+        ("UUID", uuid),
+        ("NGUID", nguid),
+        ("EUI-64", eui64),
+        ("Model", Some(subsystem.model)),
+        ("Serial", Some(subsystem.serial)),
+        ("Firmware", Some(subsystem.firmware)),
+    ];
+    let paths = paths.iter().map(|path| ("Path", Some(path.to_string())));
+    output::table(facts.into_iter().chain(paths).filter_map(|(name, it)| Some([name.into(), it?])))
+}
+
+fn hex<const N: usize>(bytes: [u8; N]) -> String {
+    bytes.map(|byte| format!("{byte:02x}")).concat()
+}

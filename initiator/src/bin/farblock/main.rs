@@ -1,0 +1,79 @@
+//! The `farblock` command.
+
+mod attachment;
+mod background;
+mod disconnect;
+mod discover;
+mod flags;
+mod info;
+mod list;
+mod mount;
+mod mount_table;
+mod output;
+mod read;
+mod transfer;
+mod write;
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Use NVMe over Fabrics drives from userspace, over RDMA and TCP.
+#[derive(Parser)]
+#[command(name = "farblock", version, after_help = AFTER_HELP, max_term_width = 100)]
+enum Command {
+    /// List the subsystems that a target offers this host
+    Discover(discover::Arguments),
+    /// Describe a namespace
+    Info(info::Arguments),
+    /// Copy bytes of a namespace to standard output
+    Read(read::Arguments),
+    /// Copy standard input into a namespace, and flush
+    Write(write::Arguments),
+    /// Show namespaces as files in a folder
+    Mount(mount::Arguments),
+    /// Unmount a folder, and end the process that serves it
+    Disconnect(disconnect::Arguments),
+    /// List the mounts, and the state of each path
+    List(list::Arguments),
+}
+
+const AFTER_HELP: &str = "\
+An ADDRESS is rdma://HOST[:PORT] or tcp://HOST[:PORT], with port 4420 by default.
+A NAMESPACE is ADDRESS/NQN/NSID. Leave out what the target has only one of.";
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    output::start_log(matches!(command, Command::Mount(_)));
+    raise_limits();
+    let outcome = match command {
+        Command::Discover(arguments) => discover::run(arguments),
+        Command::Info(arguments) => info::run(arguments),
+        Command::Read(arguments) => read::run(arguments),
+        Command::Write(arguments) => write::run(arguments),
+        Command::Mount(arguments) => mount::run(arguments),
+        Command::Disconnect(arguments) => disconnect::run(arguments),
+        Command::List(arguments) => list::run(arguments),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // A reader that has had enough, such as `head`, needs no message.
+    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
+        _ = writeln!(io::stderr(), "error: {error:#}");
+    }
+    if error.is::<WrongCall>() { ExitCode::from(2) } else { ExitCode::FAILURE }
+}
+
+/// Each queue takes descriptors on every path, and RDMA's buffers are locked memory.
+fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+}
+
+/// A mistake in the call that only shows after parsing.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongCall(String);

@@ -1,0 +1,202 @@
+//! `farblock mount`.
+
+use std::io::{self, ErrorKind};
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Sender};
+use std::{fs, process, thread};
+
+use anyhow::{Context, bail, ensure};
+use farblock::Location;
+use farblock::fuse::{Mount, Settings};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::attachment::{self, Report, Server, SubsystemReport};
+use crate::flags::Connection;
+use crate::mount_table::{self, Entry};
+use crate::{WrongCall, background};
+
+#[derive(clap::Args)]
+#[command(override_usage = "farblock mount [OPTIONS] <NAMESPACE>... <DIR>")]
+pub struct Arguments {
+    /// Namespaces as ADDRESS/NQN/NSID, and last the folder. Leave parts out to mount every match.
+    /// Those that lead to the same subsystem are paths to it
+    // One list, since clap would allow no flag between a list and a last argument.
+    #[arg(required = true, value_name = "NAMESPACE|DIR")]
+    operands: Vec<PathBuf>,
+    /// Return once it is mounted, and leave a process to serve it
+    #[arg(long)]
+    background: bool,
+    /// Refuse writes
+    #[arg(long)]
+    read_only: bool,
+    /// The files' owner [default: you]
+    #[arg(long)]
+    uid: Option<u32>,
+    /// The files' group [default: yours]
+    #[arg(long)]
+    gid: Option<u32>,
+    /// The files' permissions, in octal
+    #[arg(long, default_value = "600", value_parser = mode)]
+    mode: u16,
+    /// Let other users in, as far as the permissions allow
+    #[arg(long)]
+    allow_other: bool,
+    /// Let the kernel cache reads and map the files. Other hosts' writes may then go unseen
+    #[arg(long)]
+    cache: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// Why serving ends: `Ok` on request or by an unmount, else FUSE's error.
+type End = io::Result<()>;
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let (locations, folder) = split(&arguments.operands)?;
+    if arguments.background && !background::is_the_copy() {
+        return background::start();
+    }
+    let folder = mount_point(folder)?;
+    // A loop device's writeback waits for these threads, so they must not wait for writeback when
+    // memory is short. Only root may ask, and only root can make a loop device.
+    _ = rustix::process::configure_io_flusher_behavior(true);
+    let mount = Mount::connect(&locations, &arguments.connection.options())?;
+    let server = Server::bind()?;
+
+    let served = serve(&arguments, &folder, &mount, &server);
+    let unflushed = mount.finish();
+    let outcome = served.and_then(|()| {
+        ensure!(
+            unflushed.is_empty(),
+            "{} is unmounted, but the last writes to {} could not be flushed. If the target has \
+             lost power, write them again",
+            folder.display(),
+            unflushed.join(", ")
+        );
+        tracing::info!("disconnected {}", folder.display());
+        Ok(())
+    });
+    server.finish(&outcome);
+    outcome
+}
+
+/// Mounts, waits for the end, and leaves the folder unmounted.
+fn serve(
+    arguments: &Arguments,
+    folder: &Path,
+    mount: &Mount,
+    server: &Server,
+) -> anyhow::Result<()> {
+    let settings = Settings {
+        read_only: arguments.read_only,
+        uid: arguments.uid.unwrap_or(rustix::process::getuid().as_raw()),
+        gid: arguments.gid.unwrap_or(rustix::process::getgid().as_raw()),
+        mode: arguments.mode,
+        allow_other: arguments.allow_other,
+        cache: arguments.cache,
+    };
+    let (end, ended) = mpsc::channel::<End>();
+    end_on_signals(end.clone())?;
+    let threads = thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 4);
+    let unmounted = end.clone();
+    mount
+        .serve(folder, settings, threads, move |outcome| _ = unmounted.send(outcome))
+        .map_err(|error| explain(folder, &error))?;
+    let entry = mount_table::find(folder)?.context("the folder was unmounted at once")?;
+
+    let attend = || {
+        let (described, mounted) = (mount.clone(), entry.clone());
+        server.serve(move || report(&described, &mounted), move || _ = end.send(Ok(())))?;
+        match &mount.names()[..] {
+            [] => {
+                tracing::warn!("mounted {}, but the target has no namespace yet", folder.display())
+            }
+            names => tracing::info!("mounted {}: {}", folder.display(), names.join(", ")),
+        }
+        if arguments.background {
+            background::detach(&server.log_path())?;
+        }
+        ended.recv()?.context("the kernel's FUSE connection failed. Mount again")
+    };
+    attend().and(entry.detach())
+}
+
+fn split(operands: &[PathBuf]) -> Result<(Vec<Location>, &Path), WrongCall> {
+    let parse = |operand: &PathBuf| operand.to_string_lossy().parse::<Location>();
+    match operands {
+        [.., last] if parse(last).is_ok() => {
+            Err(WrongCall("the folder is missing. Give it after the namespaces".into()))
+        }
+        [] | [_] => Err(WrongCall("give one or more namespaces, and then the folder".into())),
+        [locations @ .., folder] => {
+            let locations = locations.iter().map(parse).collect::<Result<_, _>>();
+            Ok((locations.map_err(|error| WrongCall(error.to_string()))?, folder))
+        }
+    }
+}
+
+fn mount_point(folder: &Path) -> anyhow::Result<PathBuf> {
+    let shown = folder.display();
+    if mount_table::find(folder)?.is_some() {
+        bail!(
+            "{shown} holds a mount already. Use another folder, or `farblock disconnect {shown}`"
+        );
+    }
+    match folder.canonicalize() {
+        Ok(folder) if folder.is_dir() => Ok(folder),
+        Ok(_) => bail!("cannot mount on {shown}: it is not a folder. Name a folder"),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            bail!("cannot mount on {shown}: it does not exist. Make it with `mkdir`")
+        }
+        Err(error) => bail!("cannot mount on {shown}: {error}. Use another folder"),
+    }
+}
+
+fn explain(folder: &Path, error: &io::Error) -> anyhow::Error {
+    let cause = error.to_string();
+    let device = fs::File::options().read(true).write(true).open("/dev/fuse");
+    let remedy = match device.map_err(|error| error.kind()) {
+        Err(ErrorKind::PermissionDenied) => "Get access to /dev/fuse, or mount as root",
+        Err(_) => "FUSE is missing: run `modprobe fuse`, or give the container /dev/fuse",
+        _ if cause.contains("user_allow_other") => {
+            "Add the line user_allow_other to /etc/fuse.conf, or drop --allow-other"
+        }
+        _ if cause.contains("mount helper") => "Install fuse3, or mount as root",
+        _ => "FUSE must be allowed here, and the folder must be one that you can write to",
+    };
+    anyhow::anyhow!("cannot mount on {}: {}. {remedy}", folder.display(), cause.trim())
+}
+
+fn end_on_signals(end: Sender<End>) -> io::Result<()> {
+    // Under `nohup`, a hang-up stays ignored.
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+    let hang_up = (ignored & 1 << (SIGHUP - 1) == 0).then_some(SIGHUP);
+    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hang_up))?;
+    let forward = move || signals.forever().for_each(|_| _ = end.send(Ok(())));
+    thread::Builder::new().name("farblock-signal".into()).spawn(forward).map(drop)
+}
+
+fn report(mount: &Mount, entry: &Entry) -> Report {
+    let subsystems = mount.subsystems();
+    Report {
+        kind: "mount".into(),
+        path: entry.folder.to_string_lossy().into(),
+        device: entry.device.clone(),
+        pid: Some(process::id()),
+        state: attachment::state_of(subsystems.iter().map(|served| &served.paths[..])).into(),
+        subsystems: Vec::from_iter(subsystems.into_iter().map(|served| SubsystemReport {
+            nqn: served.nqn.to_string(),
+            namespaces: served.namespaces,
+            paths: served.paths.into_iter().map(Into::into).collect(),
+        })),
+    }
+}
+
+fn mode(text: &str) -> Result<u16, &'static str> {
+    let mode = u16::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777);
+    mode.ok_or("give three octal digits, as in 640")
+}

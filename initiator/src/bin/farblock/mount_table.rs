@@ -1,0 +1,124 @@
+//! Farblock's entries in the kernel's mount table, and removing them.
+//!
+//! Nothing here touches a mounted folder itself, since its server may be dead or stopped.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
+use std::{fs, io};
+
+use anyhow::{Context, bail};
+use rustix::io::Errno;
+use rustix::mount::{self, UnmountFlags};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub folder: PathBuf,
+    /// `MAJOR:MINOR`, which tells this mount from a later one on the same folder.
+    pub device: String,
+}
+
+/// Every Farblock mount, oldest first.
+pub fn entries() -> anyhow::Result<Vec<Entry>> {
+    let table = fs::read("/proc/self/mountinfo").context("cannot list mounts. Mount /proc")?;
+    Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
+}
+
+/// The Farblock mount on `folder`, if there is one.
+pub fn find(folder: &Path) -> anyhow::Result<Option<Entry>> {
+    let entries = entries()?;
+    let at = |folder: PathBuf| entries.iter().rfind(|entry| entry.folder == folder).cloned();
+    let by_parent = path::absolute(folder)
+        .ok()
+        .and_then(|folder| Some(folder.parent()?.canonicalize().ok()?.join(folder.file_name()?)));
+    Ok(by_parent.and_then(at).or_else(|| at(folder.canonicalize().ok()?)))
+}
+
+fn parse(line: &[u8]) -> Option<Entry> {
+    let fields = Vec::from_iter(line.split(|&byte| byte == b' '));
+    let separator = fields.iter().position(|field| field == b"-")?;
+    let (&[_, _, device, _, folder, ..], &[_, kind, source, ..]) = fields.split_at(separator)
+    else {
+        return None;
+    };
+    (kind.starts_with(b"fuse") && source == farblock::fuse::SOURCE.as_bytes()).then(|| Entry {
+        folder: OsString::from_vec(unescape(folder)).into(),
+        device: String::from_utf8_lossy(device).into(),
+    })
+}
+
+/// The table writes awkward bytes as a backslash and three octal digits.
+fn unescape(mut text: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::new();
+    while let [first, rest @ ..] = text {
+        let code = rest.get(..3).filter(|_| *first == b'\\');
+        let byte = code.and_then(|code| u8::from_str_radix(str::from_utf8(code).ok()?, 8).ok());
+        plain.push(byte.unwrap_or(*first));
+        text = &rest[if byte.is_some() { 3 } else { 0 }..];
+    }
+    plain
+}
+
+impl Entry {
+    pub fn is_mounted(&self) -> anyhow::Result<bool> {
+        Ok(entries()?.contains(self))
+    }
+
+    /// Unmounts, unless files are open.
+    pub fn unmount(&self) -> anyhow::Result<()> {
+        self.remove(UnmountFlags::empty(), "-u")
+    }
+
+    /// Takes the mount out of the table, and leaves open files as they are.
+    pub fn detach(&self) -> anyhow::Result<()> {
+        self.remove(UnmountFlags::DETACH, "-uz")
+    }
+
+    /// Detaches. For root, also fails every request that waits for the server.
+    pub fn abort(&self) -> anyhow::Result<()> {
+        self.remove(UnmountFlags::DETACH | UnmountFlags::FORCE, "-uz")
+    }
+
+    fn remove(&self, flags: UnmountFlags, helper_flags: &str) -> anyhow::Result<()> {
+        if !self.is_mounted()? {
+            return Ok(());
+        }
+        let failure = match mount::unmount(&self.folder, flags | UnmountFlags::NOFOLLOW) {
+            Ok(()) => return Ok(()),
+            Err(Errno::PERM) => {
+                let mut helper = Command::new("fusermount3");
+                helper.env("LC_ALL", "C").args([helper_flags, "--"]).arg(&self.folder);
+                let output = helper.output().context("cannot run fusermount3. Install fuse3")?;
+                String::from_utf8_lossy(&output.stderr).trim().to_owned()
+            }
+            Err(errno) => io::Error::from(errno).to_string(),
+        };
+        let folder = self.folder.display();
+        if !self.is_mounted()? {
+            Ok(())
+        } else if failure.to_lowercase().contains("resource busy") {
+            bail!(
+                "{folder} is in use. Close its files (`fuser -vm {folder}` shows who has them), \
+                 or add --force to fail their I/O"
+            )
+        } else {
+            bail!("cannot unmount {folder}: {failure}. Try as the user who mounted it, or as root")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_mounts_are_read_and_their_folders_unescaped() {
+        let line = br"91 25 0:52 / /mnt/a\040b\134040\012 rw shared:5 - fuse farblock rw,user_id=0";
+        let expected = Entry { folder: "/mnt/a b\\040\n".into(), device: "0:52".into() };
+        assert_eq!(parse(line), Some(expected));
+        assert_eq!(parse(b"91 25 0:52 / /mnt rw - tmpfs farblock rw"), None);
+        assert_eq!(parse(b"91 25 0:52 / /farblock rw - fuse.sshfs node1: rw"), None);
+        assert_eq!(parse(b""), None);
+    }
+}

@@ -1,0 +1,64 @@
+//! `farblock read`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+
+use anyhow::{Context, ensure};
+use farblock::{Bytes, Error, Location};
+use farblock_fabric::Size;
+use indicatif::ProgressBar;
+
+use crate::WrongCall;
+use crate::flags::Connection;
+use crate::transfer::{self, Pipeline};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// ADDRESS/NQN/NSID. Several are paths to one namespace
+    #[arg(required = true, value_name = "NAMESPACE")]
+    paths: Vec<Location>,
+    /// The first byte, as in 4096 or 1M
+    #[arg(long, value_name = "SIZE", default_value = "0")]
+    offset: Size,
+    /// How many bytes [default: up to the end]
+    #[arg(long, value_name = "SIZE")]
+    length: Option<Size>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(Arguments { paths, offset, length, connection }: Arguments) -> anyhow::Result<()> {
+    // Standard output's own buffer would search the data for line ends.
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let to_terminal = output.is_terminal();
+    ensure!(
+        !to_terminal || length.is_some(),
+        WrongCall("this would print a whole drive here. Redirect it, or give --length".into())
+    );
+    let connected = connection.namespace(&paths)?;
+    let (namespace, Size(mut offset)) = (&connected.0, offset);
+    let size = namespace.info()?.size_bytes;
+    let length = length.map_or(size.saturating_sub(offset), |Size(length)| length);
+    let end = offset.checked_add(length).filter(|&end| end <= size).with_context(|| {
+        format!(
+            "{length} bytes at offset {offset} pass the end of the namespace, which has {size} \
+             bytes. Use a smaller --offset or --length"
+        )
+    })?;
+
+    let bar = if to_terminal { ProgressBar::hidden() } else { transfer::progress(Some(length)) };
+    let mut deliver = |(offset, data): (u64, Result<Bytes, Error>)| {
+        let data = data.with_context(|| format!("the read stopped at offset {offset}"))?;
+        bar.inc(data.len() as u64);
+        output.write_all(&data).context("cannot write to standard output")
+    };
+    let mut reads = Pipeline::new();
+    while offset < end {
+        let length = transfer::chunk_at(offset).min(end - offset);
+        let read = async move { (offset, namespace.read_at(offset, length as usize).await) };
+        reads.push(read).map_or(Ok(()), &mut deliver)?;
+        offset += length;
+    }
+    reads.try_for_each(deliver)
+}

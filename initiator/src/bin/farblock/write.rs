@@ -1,0 +1,103 @@
+//! `farblock write`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use farblock::{Error, Location};
+use farblock_fabric::Size;
+
+use crate::WrongCall;
+use crate::flags::Connection;
+use crate::transfer::{self, Pipeline};
+
+const INPUT: &str = "cannot read standard input";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// ADDRESS/NQN/NSID. Several are paths to one namespace
+    #[arg(required = true, value_name = "NAMESPACE")]
+    paths: Vec<Location>,
+    /// Where the first byte goes, as in 4096 or 1M
+    #[arg(long, value_name = "SIZE", default_value = "0")]
+    offset: Size,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(Arguments { paths, offset: Size(start), connection }: Arguments) -> anyhow::Result<()> {
+    let mut input = File::from(io::stdin().as_fd().try_clone_to_owned().context(INPUT)?);
+    ensure!(
+        !input.is_terminal(),
+        WrongCall("what you type would overwrite the drive. Use `< FILE` or a pipe".into())
+    );
+    let length = length_of(&mut input).context(INPUT)?;
+    let connected = connection.namespace(&paths)?;
+    let (namespace, info) = (&connected.0, connected.0.info()?);
+    let size = info.size_bytes;
+    ensure!(!info.read_only, Error::ReadOnly);
+    let Some(room) = size.checked_sub(start) else {
+        bail!(
+            "offset {start} is past the end of the namespace, which has {size} bytes. Use a \
+             smaller --offset"
+        );
+    };
+    let too_long = |done: &str| {
+        anyhow!(
+            "the input does not fit: from offset {start} it passes the end of the namespace, which \
+             has {size} bytes. {done}. Use less input, a smaller --offset or a larger namespace"
+        )
+    };
+    ensure!(length.is_none_or(|length| length <= room), too_long("Nothing was written"));
+
+    let bar = transfer::progress(length);
+    let settle = |(offset, length, outcome): (u64, u64, Result<(), Error>)| {
+        bar.inc(length);
+        outcome.with_context(|| format!("the write failed at or after offset {offset}"))
+    };
+    let (mut writes, mut offset) = (Pipeline::new(), start);
+    let overflows = loop {
+        let (chunk, room) = (transfer::chunk_at(offset), size - offset);
+        // With the last chunk, one more byte tells whether the input goes on.
+        let wanted = if room <= chunk { room + 1 } else { chunk };
+        let mut data = Vec::with_capacity(wanted as usize);
+        let read = match (&input).take(wanted).read_to_end(&mut data) {
+            Ok(read) => read as u64,
+            Err(error) => break Err(error),
+        };
+        ensure!(read <= room || offset > start, too_long("Nothing was written"));
+        let length = read.min(room);
+        data.truncate(length as usize);
+        let write = async move { (offset, length, namespace.write_at(offset, data).await) };
+        writes.push(write).map_or(Ok(()), settle)?;
+        offset += length;
+        if read < wanted || read > room {
+            break Ok(read > room);
+        }
+    };
+    writes.try_for_each(settle)?;
+    futures_lite::future::block_on(namespace.flush())
+        .context("the data was sent, but may not be durable")?;
+
+    let written = offset - start;
+    ensure!(
+        !overflows.with_context(|| format!("{INPUT} after {written} bytes, which were written"))?,
+        too_long(&format!("Its first {written} bytes were written"))
+    );
+    Ok(())
+}
+
+/// How much is left of `input`, if that can be known without reading it.
+fn length_of(input: &mut File) -> io::Result<Option<u64>> {
+    let metadata = input.metadata()?;
+    // Files under /proc claim to be empty.
+    if !(metadata.is_file() && metadata.len() > 0 || metadata.file_type().is_block_device()) {
+        return Ok(None);
+    }
+    let here = input.stream_position()?;
+    let end = input.seek(SeekFrom::End(0))?;
+    input.seek(SeekFrom::Start(here))?;
+    Ok(Some(end.saturating_sub(here)))
+}

@@ -1,0 +1,145 @@
+//! The threads behind the async API, the blocking API and the FUSE mount.
+//!
+//! A caller checks its [`Request`], takes its place in the namespace's [`WriteOrder`], and posts a
+//! job to a worker. The worker owns a polled queue: it cuts the job into whole-block pieces, runs
+//! them in parallel, and calls back. The job owns all of its data, so the caller may go away.
+
+mod job;
+mod order;
+mod worker;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+
+use async_lock::{Semaphore, SemaphoreGuardArc};
+
+use self::job::Job;
+pub(crate) use self::job::{Done, PIECE_BYTES, Reply, Request};
+pub(crate) use self::order::WriteOrder;
+use self::worker::{Mailbox, Message, Worker};
+use crate::polled::Subsystem;
+use crate::{Error, Options};
+
+/// How many jobs may be outstanding for each worker. Callers wait for room beyond that.
+const JOBS_PER_WORKER: usize = 1024;
+
+/// The load at which a worker gets help. Below it, one that is awake beats one that must be woken.
+const BUSY: usize = 16;
+
+/// The workers of one subsystem. On drop they finish their jobs, and end.
+pub(crate) struct Workers {
+    /// Dropped first, so that it is never the last clone, whose drop waits for the target.
+    pub subsystem: Subsystem,
+    mailboxes: Mailboxes,
+    room: Arc<Semaphore>,
+}
+
+struct Mailboxes(Vec<Arc<Mailbox>>);
+
+impl Workers {
+    pub fn start(subsystem: Subsystem, options: &Options) -> Result<Arc<Self>, Error> {
+        let room = Arc::new(Semaphore::new(JOBS_PER_WORKER.saturating_mul(options.queues)));
+        let mut workers = Self { subsystem, mailboxes: Mailboxes(Vec::new()), room };
+        for index in 0..options.queues {
+            let (subsystem, (started, mailbox)) = (workers.subsystem.clone(), mpsc::channel());
+            spawn(&format!("farblock-io-{index}"), move || match subsystem.queue() {
+                Ok(queue) => {
+                    let worker = Worker::new(queue);
+                    _ = started.send(Ok(worker.mailbox()));
+                    worker.run();
+                }
+                Err(error) => _ = started.send(Err(error)),
+            })?;
+            workers.mailboxes.0.push(mailbox.recv().map_err(|_| lost_thread())??);
+        }
+        Ok(Arc::new(workers))
+    }
+
+    /// Waits until another job may be submitted.
+    pub async fn room(&self) -> SemaphoreGuardArc {
+        self.room.acquire_arc().await
+    }
+
+    /// Starts `request` on the namespace `nsid`, whose order is `order`.
+    pub fn submit(
+        &self,
+        room: SemaphoreGuardArc,
+        (nsid, order): (u32, &Arc<WriteOrder>),
+        request: Request,
+        done: Done,
+    ) {
+        let namespace = self.subsystem.namespace(nsid);
+        match namespace.and_then(|info| Ok((request.check(&info)?, info))) {
+            Ok((bytes, info)) => self.post(Job::new(request, bytes, &info, room, done), order),
+            Err(error) => done(Err(error)),
+        }
+    }
+
+    fn post(&self, mut job: Job, order: &Arc<WriteOrder>) {
+        job.claim = job.blocks_changed().map(|bytes| order.claim(bytes));
+        let mailbox = self.mailboxes.0.iter().min_by_key(|mailbox| mailbox.load().max(BUSY - 1));
+        mailbox.expect("there is at least one worker").post(Message::Start(job));
+    }
+
+    /// Fails every job, now and later, with [`Error::Closed`].
+    pub fn close(&self) {
+        self.mailboxes.0.iter().for_each(|mailbox| mailbox.post(Message::Close));
+        self.subsystem.close();
+    }
+}
+
+impl Drop for Mailboxes {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|mailbox| mailbox.post(Message::Retire));
+    }
+}
+
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
+    thread::Builder::new().name(name.into()).spawn(work).map(drop).map_err(|error| {
+        Error::System(format!(
+            "cannot start a thread: {error}. Use fewer queues, or raise the limit on processes"
+        ))
+    })
+}
+
+pub(crate) fn lost_thread() -> Error {
+    Error::System("one of Farblock's threads panicked. Please report this as a bug".into())
+}
+
+/// Locks a mutex whose holders leave it whole even if they panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+#[path = "../../tests/all/target.rs"]
+mod target;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Host, NamespaceInfo};
+
+    /// Our target always has Write Zeroes, so the job is told otherwise.
+    #[test]
+    fn zeroes_are_sent_as_data_to_a_target_without_write_zeroes() {
+        let (target, options) =
+            (target::Target::new(), Options::new().host(Host::from_id([1; 16])));
+        let (subsystem, id) =
+            Subsystem::locate(&[target.url(1).parse().unwrap()], &options).unwrap();
+        let info = NamespaceInfo { can_write_zeroes: false, ..subsystem.namespace(id).unwrap() };
+        let workers = Workers::start(subsystem, &options).unwrap();
+        let mut expected = vec![0xff; info.size_bytes as usize];
+        target.drive().memory.write(0, &expected);
+
+        let request = Request::WriteZeroes { offset: 100, length: 3 << 20, deallocate: true };
+        let (bytes, room) =
+            (request.check(&info).unwrap(), futures_lite::future::block_on(workers.room()));
+        let (done, ended) = mpsc::channel();
+        let done: Done = Box::new(move |reply| _ = done.send(reply.map(drop)));
+        workers.post(Job::new(request, bytes, &info, room, done), &Arc::default());
+        ended.recv().unwrap().unwrap();
+        expected[100..][..3 << 20].fill(0);
+        assert!(target.drive().contents() == expected);
+    }
+}
