@@ -295,3 +295,6 @@ impl Books {
             .filter(|member| member.controller.token == controller.token)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,97 @@
+//! Every kind of medium ends up with the bytes that a vector does.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use farblock_fabric::io::{DiskId, DiskOperation, Disks, Errno, Event, Io};
+use farblock_fabric::{
+    Buf, CHUNK_BYTES, Medium, MemoryDisk, Moment, PoolSize, Purpose, Reactor, Role,
+};
+use proptest::prelude::*;
+
+const BLOCKS: usize = 8192;
+
+fn reactor() -> Reactor {
+    let size = PoolSize { transfer_bytes: CHUNK_BYTES, capsule_bytes: 0 };
+    Reactor::new(Role::Target, size, size).unwrap()
+}
+
+fn file(file: File) -> Medium {
+    file.set_len(BLOCKS as u64 * 512).unwrap();
+    Medium::File(OwnedFd::from(file).into())
+}
+
+fn next(io: &mut Reactor) -> (u64, Result<Option<Buf>, Errno>) {
+    let deadline = Moment::now() + Duration::from_secs(120);
+    loop {
+        io.turn(deadline);
+        match io.event() {
+            Some(Event::Disk { token, result, buffer }) => return (token, result.map(|()| buffer)),
+            _ => assert!(Moment::now() < deadline, "the operation did not end"),
+        }
+    }
+}
+
+fn run(io: &mut Reactor, disk: DiskId, operation: DiskOperation) -> Result<Option<Buf>, Errno> {
+    io.start(disk, operation, 0);
+    next(io).1
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 16, ..crate::seeded() })]
+
+    #[test]
+    fn writes_and_zeroes_change_their_range_and_no_other(
+        steps in prop::collection::vec((0..BLOCKS, 1..BLOCKS, 0..4u8), 1..12),
+    ) {
+        // Shared memory has no way to zero a range but to write it.
+        let shared = rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        let memory = Medium::Memory(MemoryDisk::new(BLOCKS * 512).unwrap());
+        for medium in [memory, file(shared.into()), file(tempfile::tempfile().unwrap())] {
+            let (mut io, mut model) = (reactor(), vec![0; BLOCKS * 512]);
+            let disk = io.attach(&medium);
+            let fill = (0..BLOCKS).step_by(2048).map(|start| (start, 2048, 0));
+            for ((start, blocks, kind), mark) in fill.chain(steps.iter().copied()).zip(1..) {
+                let (offset, most) = (start * 512, if kind < 2 { 2048 } else { BLOCKS });
+                let length = blocks.min(BLOCKS - start).min(most) * 512;
+                model[offset..][..length].fill(if kind < 2 { mark } else { 0 });
+                let operation = if kind < 2 {
+                    let mut buffer = io.allocate(Purpose::Transfer, length).unwrap();
+                    buffer.fill(mark);
+                    DiskOperation::Write { offset: offset as u64, buffer, durable: kind == 1 }
+                } else {
+                    DiskOperation::Zero { offset: offset as u64, length: length as u64, deallocate: kind == 2 }
+                };
+                run(&mut io, disk, operation).unwrap();
+            }
+            for (expected, offset) in model.chunks(CHUNK_BYTES).zip((0..).step_by(CHUNK_BYTES)) {
+                let buffer = io.allocate(Purpose::Transfer, CHUNK_BYTES).unwrap();
+                let read = run(&mut io, disk, DiskOperation::Read { offset, buffer }).unwrap();
+                prop_assert!(read.as_deref() == Some(expected), "at {offset} of {medium:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_read_that_the_file_cuts_short_is_an_error() {
+    let mut io = reactor();
+    let disk = io.attach(&file(tempfile::tempfile().unwrap()));
+    let (offset, buffer) =
+        ((BLOCKS as u64 - 1) * 512, io.allocate(Purpose::Transfer, 1024).unwrap());
+    assert_eq!(run(&mut io, disk, DiskOperation::Read { offset, buffer }).unwrap_err(), Errno::IO);
+}
+
+#[test]
+fn more_flushes_than_may_run_at_once_each_end_once() {
+    let mut io = reactor();
+    let disk = io.attach(&file(tempfile::tempfile().unwrap()));
+    (0..100).for_each(|token| io.start(disk, DiskOperation::Flush, token));
+    let mut tokens: Vec<_> = (0..100)
+        .map(|_| next(&mut io))
+        .map(|(token, result)| result.map(|_| token).unwrap())
+        .collect();
+    tokens.sort_unstable();
+    assert_eq!(tokens, Vec::from_iter(0..100));
+}

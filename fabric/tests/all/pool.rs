@@ -1,0 +1,80 @@
+//! Buffers never overlap, and all of their memory comes back.
+
+use farblock_fabric::{Account, Buf, CHUNK_BYTES, Lender, Pool, PoolSize, Purpose};
+use proptest::prelude::*;
+
+fn pool() -> Pool {
+    let size = PoolSize { transfer_bytes: 6 * CHUNK_BYTES, capsule_bytes: CHUNK_BYTES / 4 };
+    let mut pool = Pool::new(size).unwrap();
+    while pool.grow(Purpose::Transfer).or_else(|| pool.grow(Purpose::Capsule)).is_some() {}
+    pool
+}
+
+fn length() -> impl Strategy<Value = usize> {
+    prop_oneof![1..20_000usize, 1..CHUNK_BYTES, 1..3 * CHUNK_BYTES]
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn buffers_are_aligned_apart_and_within_one_chunk(
+        steps in prop::collection::vec((length(), any::<bool>(), any::<prop::sample::Index>()), 1..80),
+    ) {
+        let (mut pool, account, mut live) = (pool(), Account::new(None), Vec::<Buf>::new());
+        for (bytes, small, victim) in steps {
+            let purpose = if small { Purpose::Capsule } else { Purpose::Transfer };
+            let Some(new) = pool.take(purpose, bytes) else {
+                if !live.is_empty() {
+                    live.swap_remove(victim.index(live.len()));
+                }
+                continue;
+            };
+            let range = new.as_ptr_range();
+            prop_assert_eq!((new.len(), range.start as usize % 4096), (bytes, 0));
+            prop_assert_eq!(new.contiguous_bytes(), bytes.min(CHUNK_BYTES));
+            let mut others = live.iter().map(|other| other.as_ptr_range());
+            prop_assert!(others.all(|other| other.end <= range.start || range.end <= other.start));
+            live.push(new.charged_to(&account));
+            prop_assert_eq!(account.bytes(), pool.used_bytes());
+        }
+        live.clear();
+        prop_assert_eq!((pool.used_bytes(), account.bytes()), (0, 0));
+        prop_assert!(pool.take(Purpose::Transfer, 6 * CHUNK_BYTES).is_some());
+    }
+
+    #[test]
+    fn the_parts_of_a_buffer_make_up_the_whole(cuts in prop::collection::vec(1..9000usize, 0..20)) {
+        let mut pool = pool();
+        let mut rest = pool.take(Purpose::Transfer, cuts.iter().sum::<usize>() + 1).unwrap();
+        let mut lender = Lender::new(&mut rest);
+        let mut parts: Vec<_> = cuts.iter().map(|&bytes| lender.cut(&mut rest, bytes)).collect();
+        parts.push(rest);
+        let mut expected = Vec::new();
+        for (part, mark) in parts.iter_mut().zip(1..) {
+            part.fill(mark);
+            expected.extend(vec![mark; part.len()]);
+        }
+        parts.into_iter().rev().for_each(|part| lender.take_back(part));
+        prop_assert_ne!(pool.used_bytes(), 0);
+        prop_assert_eq!(&*lender.finish(), expected);
+        prop_assert_eq!(pool.used_bytes(), 0);
+    }
+}
+
+#[test]
+fn a_chunk_that_is_in_use_is_not_given_back() {
+    let mut pool = pool();
+    let mut buffer = pool.take(Purpose::Transfer, CHUNK_BYTES + 1).unwrap();
+    buffer.fill(7);
+    let released: Vec<_> = std::iter::from_fn(|| pool.shrink(Purpose::Transfer)).collect();
+    assert_eq!(released, [5, 4, 3, 2]);
+    assert!(buffer.iter().all(|&byte| byte == 7));
+}
+
+#[test]
+#[should_panic = "still in use"]
+fn a_buffer_is_not_whole_while_a_part_is_out() {
+    let mut part = pool().take(Purpose::Transfer, 4096).unwrap();
+    Lender::new(&mut part).finish();
+}

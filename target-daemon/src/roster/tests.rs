@@ -1,0 +1,131 @@
+use std::time::Duration;
+
+use farblock_fabric::{Endpoint, Transport};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const HOSTS: usize = 4;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Connect,
+    Write(Range<u64>),
+    Land,
+    Feed,
+    Fence,
+    Reset,
+    Close,
+    Wait(u64),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        3 => Just(Step::Connect),
+        6 => (0..12u64, 1..4u64).prop_map(|(start, length)| Step::Write(start..start + length)),
+        2 => Just(Step::Land),
+        2 => Just(Step::Feed),
+        1 => Just(Step::Fence),
+        1 => Just(Step::Reset),
+        2 => Just(Step::Close),
+        2 => (0..700u64).prop_map(Step::Wait),
+    ]
+}
+
+/// A controller with one I/O queue, as the model knows it.
+struct Queue {
+    controller: Arc<Controller>,
+    place: Place,
+    alive_until: Moment,
+    closed: bool,
+    running: Vec<(u16, Extent)>,
+}
+
+fn host(name: &str) -> Host {
+    let peer = Endpoint { transport: Transport::Tcp, socket: ([127, 0, 0, 1], 1).into() };
+    Host { nqn: name.parse().unwrap(), id: [1; 16], peer }
+}
+
+fn connect(roster: &Roster, serial: u64, now: Moment) -> Queue {
+    let (admin, place) =
+        (Place { worker: 0, owner: 0, serial }, Place { worker: 0, owner: 1, serial });
+    let controller = roster.create(host("a"), 1000, admin, now).unwrap();
+    roster.allow_io(&controller, 1, now);
+    roster.join((controller.id, 1), &host("a"), place, now).unwrap();
+    let alive_until = now + Duration::from_millis(1100);
+    Queue { controller, place, alive_until, closed: false, running: Vec::new() }
+}
+
+fn roster() -> Roster {
+    Roster::new(Arc::new(Mailboxes::new(1)))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(2000)
+    })]
+
+    #[test]
+    fn the_gate_holds_a_write_exactly_while_a_dead_queue_could_overtake_it(
+        steps in prop::collection::vec((0..HOSTS, step()), 1..80),
+    ) {
+        let (roster, mut now) = (roster(), Moment(1));
+        let mut queues: Vec<_> = (0..HOSTS as u64).map(|serial| connect(&roster, 100 + serial, now)).collect();
+        for ((index, step), tag) in steps.into_iter().zip(0u16..) {
+            let at_risk = |extent: &Extent| queues.iter().any(|it| match it.closed {
+                true => it.running.iter().any(|(_, write)| write.bytes.clone().any(|at| extent.bytes.contains(&at))),
+                false => it.alive_until <= now,
+            });
+            let expected = if let Step::Write(bytes) = &step { !at_risk(&Extent { nsid: 1, bytes: bytes.clone() }) } else { false };
+            let queue = &mut queues[index];
+            match step {
+                Step::Connect if queue.closed && queue.running.is_empty() => *queue = connect(&roster, tag.into(), now),
+                Step::Write(bytes) if !queue.closed => {
+                    let extent = Extent { nsid: 1, bytes };
+                    prop_assert_eq!(roster.admits(&extent, now), expected);
+                    queue.running.extend(expected.then_some((tag, extent)));
+                }
+                Step::Land => {
+                    if let Some((tag, _)) = queue.running.pop() && queue.closed {
+                        roster.landed(queue.place, tag, now);
+                    }
+                }
+                Step::Feed => {
+                    let fed = queue.controller.feed(now);
+                    if now < queue.alive_until {
+                        prop_assert!(fed);
+                        queue.alive_until = now + Duration::from_millis(1100);
+                    }
+                }
+                Step::Fence => {
+                    let drained = roster.fence(queue.controller.id, queue.controller.token, &host("a"), now);
+                    prop_assert_eq!(drained, Some(queue.closed && queue.running.is_empty()));
+                    queue.alive_until = Moment(0);
+                }
+                Step::Reset => {
+                    roster.stop_io(&queue.controller, now);
+                    queue.alive_until = Moment(0);
+                }
+                Step::Close if !queue.closed => {
+                    roster.leave(&queue.controller, (1, queue.place), queue.running.iter().cloned(), now);
+                    queue.closed = true;
+                }
+                Step::Wait(ms) => now = now + Duration::from_millis(ms),
+                _ => {}
+            }
+        }
+    }
+}
+
+#[test]
+fn a_host_can_neither_fence_nor_join_another_hosts_controller() {
+    let (roster, now) = (roster(), Moment(1));
+    let Queue { controller, place, .. } = connect(&roster, 1, now);
+    assert_eq!(roster.fence(controller.id, controller.token, &host("b"), now), None);
+    let joined = roster.join((controller.id, 1), &host("b"), place, now);
+    assert_eq!(joined.err(), Some(JoinError::NoSuchController));
+    assert_eq!(roster.io_queues(&controller), 1);
+}

@@ -1,0 +1,112 @@
+//! Steady reads and writes allocate nothing, at either end.
+//!
+//! Both ends run in this process, which is why it has no other tests.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use farblock::polled::{Operation, Queue, Subsystem};
+use farblock::{Host, Options, Uuid};
+use farblock_target::export::{
+    Access, Geometry, Medium, NamespaceExport, SubsystemExport, WriteCache,
+};
+use farblock_target::{Settings, Target};
+use farblock_tests::{KIB, MIB, NQN, lab};
+
+static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+
+struct Counting;
+
+// SAFETY: everything is passed on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn export() -> SubsystemExport {
+    let drive =
+        File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(lab::DRIVE);
+    let namespace = NamespaceExport {
+        id: 1,
+        label: lab::DRIVE.into(),
+        uuid: Uuid::new_v4(),
+        nguid: [1; 16],
+        medium: Medium::Device(OwnedFd::from(drive.unwrap()).into()),
+        geometry: Geometry {
+            block_bytes: 512,
+            blocks: 1 << 20,
+            physical_block_bytes: 512,
+            optimal_write_bytes: 0,
+            discard_bytes: 0,
+        },
+        read_only: false,
+        write_cache: WriteCache::Through,
+    };
+    SubsystemExport {
+        nqn: NQN.parse().unwrap(),
+        serial: "1".into(),
+        access: Access::AnyHost,
+        namespaces: vec![namespace],
+    }
+}
+
+/// Reads and writes in the capsule, outside it, and split. Returns the allocations of all threads.
+fn round(queue: &mut Queue) -> u64 {
+    let before = ALLOCATIONS.load(Relaxed);
+    for length in [4 * KIB; 16].into_iter().chain([64 * KIB; 4]).chain([MIB + 4 * KIB]) {
+        for token in 0..8 {
+            let (offset, buffer) = (token * 2 * MIB as u64, queue.buffer(length).unwrap());
+            let operation = match token % 2 {
+                0 => Operation::Read { offset, buffer },
+                _ => Operation::Write { offset, buffer, durable: false },
+            };
+            queue.submit(1, operation, token);
+        }
+        let mut outstanding = 8;
+        while outstanding > 0 {
+            queue.wait(None);
+            while let Some(done) = queue.completion() {
+                done.result.unwrap();
+                outstanding -= 1;
+            }
+        }
+    }
+    ALLOCATIONS.load(Relaxed) - before
+}
+
+#[test]
+fn steady_reads_and_writes_allocate_nothing() {
+    lab::in_guest(|| {
+        let mut target = Target::start(vec![export()], Settings::default()).unwrap();
+        let host = Host::from_id([1; 16]);
+        let options =
+            Options::new().host(host).keep_alive(Duration::from_secs(3600)).data_digest(true);
+        for transport in lab::TRANSPORTS {
+            let address = lab::address(transport).parse().unwrap();
+            target.listen(std::slice::from_ref(&address)).unwrap();
+            let subsystem =
+                Subsystem::connect(&[address], &NQN.parse().unwrap(), &options).unwrap();
+            let mut queue = subsystem.queue().unwrap();
+            assert_ne!(round(&mut queue), 0, "connecting allocates, so the count is broken");
+            // Lists grow until they have seen their largest batch, which depends on timing.
+            let counts: Vec<_> = (0..6).map(|_| round(&mut queue)).collect();
+            assert!(counts.contains(&0), "every round allocated on {transport}: {counts:?}");
+        }
+    });
+}
