@@ -16,7 +16,7 @@
 //! |---|---|---|
 //! | [`Namespace`] | async code | any byte range |
 //! | [`blocking::Namespace`] | threads | any byte range |
-//! | [`polled::Queue`] | one loop on each core, with no copy on RDMA | whole blocks, in its own buffers |
+//! | [`polled::Queue`] | a loop on each core, with no copy on RDMA | whole blocks |
 //!
 //! All three reconnect, hold I/O meanwhile, and use several paths, as [`Options`] says.
 //!

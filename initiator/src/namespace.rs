@@ -147,8 +147,8 @@ impl Namespace {
     /// # mod t { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/all/target.rs")); }
     /// # let target = t::Target::new();
     /// # let disk = farblock::Namespace::connect(&target.url(1)).await?;
-    /// let identify_controller = farblock::Command::new(0x06, 0, [1, 0, 0, 0, 0, 0].map(Into::into));
-    /// let page = disk.admin_command(identify_controller, vec![0; 4096]).await?.data;
+    /// let identify = farblock::Command::new(0x06, 0, [1, 0, 0, 0, 0, 0].map(Into::into));
+    /// let page = disk.admin_command(identify, vec![0; 4096]).await?.data;
     /// assert!(page[4..24].starts_with(disk.subsystem().serial.as_bytes()));
     /// # Ok(()) }
     /// ```
