@@ -27,6 +27,9 @@ const BACKGROUND_REQUESTS: u16 = 512;
 /// The block that `statfs` counts in. A loop device discards in multiples of it.
 const STATFS_BYTES: u32 = 4096;
 
+/// What `stat` suggests. Tools such as `cmp` read in this size, and nothing reads ahead for them.
+const PREFERRED_IO_BYTES: u32 = 128 << 10;
+
 pub(super) struct Filesystem {
     files: Arc<Files>,
     callers: Arc<Callers>,
@@ -72,7 +75,7 @@ impl Filesystem {
             kind: FileType::RegularFile,
             perm: self.settings.mode & !forbidden,
             nlink: 1,
-            blksize: namespace.physical_block_size.max(STATFS_BYTES),
+            blksize: PREFERRED_IO_BYTES,
             ..folder
         })
     }
