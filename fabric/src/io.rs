@@ -43,6 +43,13 @@ pub enum Event {
     Freed,
     /// To the connection of this owner.
     Link(Owner, LinkEvent),
+    /// An entry from [`Reactor::push_foreign`](crate::Reactor::push_foreign) has completed.
+    Foreign {
+        /// What it was pushed with.
+        token: u32,
+        /// Its result, or an error number negated.
+        result: i32,
+    },
     /// A disk operation is over.
     Disk {
         /// What it was started with.

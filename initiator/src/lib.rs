@@ -32,6 +32,7 @@ mod error;
 pub mod fuse;
 mod host;
 mod info;
+mod lease;
 mod location;
 mod namespace;
 mod options;

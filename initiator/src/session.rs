@@ -15,9 +15,10 @@ use farblock_fabric::host::QueueSpec;
 use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::fabrics::{Connect, ConnectAttributes, ConnectData, FabricsType};
 use farblock_nvme::tcp::Digests;
-use farblock_nvme::vendor;
+
 use slab::Slab;
 
+use crate::lease::Lease;
 use crate::{Address, Command, Error, Host, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo};
 
 /// How long one connection may take to come up.
@@ -53,16 +54,6 @@ impl Terms {
     }
 }
 
-/// What it takes to be sure that a controller can no longer write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Lease {
-    pub controller_id: u16,
-    /// The target's name for it, if the target is one that can fence.
-    pub name: vendor::Association,
-    /// How long it can outlive our last word to it.
-    pub bound: Duration,
-}
-
 /// The most that one command may cover, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -72,10 +63,10 @@ pub(crate) struct Limits {
     pub discard_blocks: u32,
 }
 
-/// One controller at the target, from its Connect until it can no longer write.
+/// One controller at the target, from its Connect until its loss.
 pub(crate) struct Association {
     pub endpoint: Endpoint,
-    pub lease: Lease,
+    pub lease: Arc<Lease>,
     /// For its I/O queues, but for their IDs.
     pub spec: QueueSpec,
     pub limits: Limits,
@@ -83,16 +74,11 @@ pub(crate) struct Association {
     pub free_queue_ids: Mutex<VecDeque<u16>>,
     /// Why it was given up, and since when it had not worked.
     pub loss: OnceLock<(String, Moment)>,
-    pub fenced: AtomicBool,
 }
 
 impl Association {
     pub(crate) fn is_lost(&self) -> bool {
         self.loss.get().is_some()
-    }
-
-    pub(crate) fn is_fenced(&self) -> bool {
-        self.fenced.load(Acquire)
     }
 }
 
@@ -149,7 +135,7 @@ pub(crate) struct Session {
     pub control: OnceLock<Waker>,
     pub queues: Mutex<Slab<Waker>>,
     /// Controllers with writes that were reported as failed, and that can still land.
-    orphans: Mutex<Vec<Arc<Association>>>,
+    orphans: Mutex<Vec<Arc<Lease>>>,
     barred: AtomicBool,
     closed: AtomicBool,
 }
@@ -216,12 +202,12 @@ impl Session {
         }
     }
 
-    /// Holds every new write until `association` is fenced. The application has been told that a
-    /// write failed, and may now write those blocks again.
-    pub(crate) fn bar_writes(&self, association: &Arc<Association>) {
+    /// Holds every new write until `lease` is fenced. Nobody is waiting for its writes any more,
+    /// and the application may now write those blocks again.
+    pub(crate) fn bar_writes(&self, lease: &Arc<Lease>) {
         let mut orphans = self.orphans.lock().unwrap();
-        if !association.is_fenced() && !orphans.iter().any(|it| Arc::ptr_eq(it, association)) {
-            orphans.push(association.clone());
+        if !lease.is_fenced() && !orphans.iter().any(|it| Arc::ptr_eq(it, lease)) {
+            orphans.push(lease.clone());
             self.barred.store(true, Release);
         }
     }
@@ -230,10 +216,10 @@ impl Session {
         self.barred.load(Acquire)
     }
 
-    /// `association` can no longer write.
-    pub(crate) fn fenced(&self, association: &Association) {
+    /// The controller of `lease` can no longer write.
+    pub(crate) fn fenced(&self, lease: &Lease) {
         let mut orphans = self.orphans.lock().unwrap();
-        association.fenced.store(true, Release);
+        lease.set_fenced();
         orphans.retain(|orphan| !orphan.is_fenced());
         self.barred.store(!orphans.is_empty(), Release);
         drop(orphans);

@@ -92,7 +92,7 @@ impl<I: Io> Worker<I> {
         while let Some(event) = self.cx.io.event() {
             match event {
                 Event::Woken => self.read_mail(),
-                Event::Freed => {}
+                Event::Freed | Event::Foreign { .. } => {}
                 Event::Link(owner, event) => {
                     self.visit(owner, |queue, _, arrivals| queue.link.handle(event, arrivals))
                 }

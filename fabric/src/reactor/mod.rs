@@ -103,6 +103,15 @@ impl Reactor {
         self.pool.owns(buffer)
     }
 
+    /// Queues an entry of the caller's own, for the next turn. It ends in [`Event::Foreign`].
+    ///
+    /// # Safety
+    /// The memory that it names must stay valid, and otherwise unused, until then.
+    pub unsafe fn push_foreign(&mut self, entry: io_uring::squeue::Entry, token: u32) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.ring.push(entry, Label(Source::Foreign, token as usize)) }
+    }
+
     /// One pass over everything that can have news.
     fn step(&mut self) {
         if self.rdma.is_active() {
@@ -126,6 +135,10 @@ impl Reactor {
                     );
                 }
                 Source::CompletionChannel => self.rdma.channel_ready(reaped, &mut self.ring),
+                Source::Foreign => {
+                    let (token, result) = (reaped.label.1 as u32, reaped.result);
+                    self.events.push_back(Event::Foreign { token, result });
+                }
                 Source::Waker if !reaped.more => {
                     self.ring.watch(self.bell.fd(), libc::POLLIN, reaped.label);
                 }

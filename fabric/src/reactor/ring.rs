@@ -24,6 +24,7 @@ pub(crate) enum Source {
     Disk,
     ConnectionManager,
     CompletionChannel,
+    Foreign,
 }
 
 /// An entry's user data: its source, and that source's number for it.
@@ -37,7 +38,7 @@ impl Label {
 
     fn decode(user_data: u64) -> Self {
         use Source::*;
-        let all = [Nobody, Waker, Socket, Disk, ConnectionManager, CompletionChannel];
+        let all = [Nobody, Waker, Socket, Disk, ConnectionManager, CompletionChannel, Foreign];
         Self(all[usize::from(user_data as u8)], (user_data >> 8) as usize)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::rc::Rc;
-use std::sync::atomic::AtomicBool;
+
 use std::sync::{OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -23,7 +23,8 @@ use farblock_nvme::{Arguments, Command, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::hub::{AdminQueue, Fault, Hub, until};
-use crate::session::{Association, COMMAND_TIMEOUT, CONNECT_TIMEOUT, Lease, Limits, Terms};
+use crate::lease::Lease;
+use crate::session::{Association, COMMAND_TIMEOUT, CONNECT_TIMEOUT, Limits, Terms};
 use crate::{Address, Error};
 
 /// How many I/O queues to ask for. A target spends next to nothing on those that stay unused.
@@ -260,12 +261,11 @@ impl<I: Io> Controller<I> {
         };
         Ok(Association {
             endpoint: self.endpoint,
-            lease: Lease { controller_id: self.id, name: identity.association, bound },
+            lease: Lease::new(self.id, identity.association, bound),
             spec,
             limits,
             free_queue_ids: std::sync::Mutex::new(queue_ids.collect()),
             loss: OnceLock::new(),
-            fenced: AtomicBool::new(false),
         })
     }
 }

@@ -14,12 +14,12 @@ use futures_lite::FutureExt;
 
 use super::Control;
 use super::hub::until;
-use crate::session::{Association, Lease};
+use crate::lease::Lease;
 
 const RETRY: Duration = Duration::from_millis(20);
 
-pub(super) async fn fence<I: Io>(control: Rc<Control<I>>, lost: Arc<Association>) {
-    control.hub.sleep(lost.lease.bound).or(ask(&control, &lost.lease)).await;
+pub(super) async fn fence<I: Io>(control: Rc<Control<I>>, lost: Arc<Lease>) {
+    control.hub.sleep(lost.bound).or(ask(&control, &lost)).await;
     control.session.fenced(&lost);
 }
 

@@ -24,6 +24,7 @@ use self::atlas::Atlas;
 use self::controller::{Controller, Trouble};
 use self::hub::{Hub, until};
 use self::scan::Sighting;
+use crate::lease::{Journal, Lease, Succession};
 use crate::session::{AdminDone, Association, Order, Session, Terms, View};
 use crate::{Address, Command, DiscoveryEntry, Error, PathInfo, SubsystemInfo};
 
@@ -48,6 +49,7 @@ pub(crate) fn discover(
 pub(crate) fn run<I: Io + 'static>(
     io: I,
     session: Arc<Session>,
+    succession: Succession,
     connected: impl FnOnce(Result<(), Error>),
 ) {
     let hub = Hub::new(io);
@@ -59,9 +61,15 @@ pub(crate) fn run<I: Io + 'static>(
         session,
         controllers: RefCell::default(),
         growing: RefCell::default(),
+        leases: succession.inherited.clone().into(),
+        journal: succession.journal,
         rescans: Cell::new(0),
         started: Cell::new(false),
     });
+    for lease in succession.inherited {
+        control.session.bar_writes(&lease);
+        control.hub.spawn(fence::fence(control.clone(), lease));
+    }
     control.hub.run(async {
         let outcome = control.start().await;
         let works = outcome.is_ok();
@@ -90,6 +98,9 @@ struct Control<I: Io> {
     targets: RefCell<Vec<Option<vendor::Association>>>,
     /// The paths on which one more controller is being connected.
     growing: RefCell<BTreeSet<usize>>,
+    /// Every controller that may be able to write.
+    leases: RefCell<Vec<Arc<Lease>>>,
+    journal: Option<Journal>,
     /// Rises whenever every controller should be scanned again.
     rescans: Cell<u64>,
     /// Views are published from now on.
@@ -205,6 +216,18 @@ impl<I: Io + 'static> Control<I> {
             trouble.into_error(&association.endpoint.into(), &self.session.terms)
         });
         reply.send(outcome.map(|result| (result, data)));
+    }
+
+    /// Makes a new controller known to whichever process may have to take over from this one.
+    fn record(&self, lease: &Arc<Lease>) -> Result<(), Trouble> {
+        let Some(journal) = &self.journal else { return Ok(()) };
+        let mut leases = self.leases.borrow_mut();
+        leases.retain(|lease| !lease.is_fenced());
+        leases.push(lease.clone());
+        journal(&leases).map_err(|error| {
+            leases.pop();
+            Trouble::Other(format!("cannot record the connection for recovery: {error}"))
+        })
     }
 
     fn rescan(&self) {

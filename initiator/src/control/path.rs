@@ -53,6 +53,7 @@ pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usiz
         let controller = Controller::connect(hub, &session.addresses[path], &session.terms).await?;
         let association =
             controller.associate(&session.terms).or(keep_alive(control, &controller)).await?;
+        control.record(&association.lease)?;
         Ok((Rc::new(controller), Arc::new(association)))
     };
     let (controller, association) = match opened.await {
@@ -68,7 +69,7 @@ pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usiz
     session.lose(&association, trouble.to_string(), trouble.since(hub.now()));
     controller.queue.close();
     control.controller_lost(path, &association, trouble);
-    hub.spawn(fence::fence(control.clone(), association));
+    hub.spawn(fence::fence(control.clone(), association.lease.clone()));
 }
 
 /// Ends only when the controller has stopped answering.

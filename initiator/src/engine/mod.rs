@@ -42,6 +42,8 @@ pub(crate) struct Engine<I: Io> {
     pending: VecDeque<usize>,
     held: Vec<usize>,
     pub completed: VecDeque<Completed>,
+    /// The tokens and results of a front end's own entries on the ring.
+    pub foreign: VecDeque<(u32, i32)>,
     /// The waker has been used since the last wait.
     woken: bool,
     now: Moment,
@@ -69,6 +71,7 @@ impl<I: Io> Engine<I> {
             pending: VecDeque::new(),
             held: Vec::new(),
             completed: VecDeque::new(),
+            foreign: VecDeque::new(),
             woken: false,
             tick_at: Moment::default(),
             command_timeout: patience.min(COMMAND_TIMEOUT),
@@ -111,11 +114,15 @@ impl<I: Io> Engine<I> {
         Error::NoSuchNamespace { nqn: self.session.terms.nqn.clone(), id }
     }
 
+    fn has_news(&self) -> bool {
+        !self.completed.is_empty() || !self.foreign.is_empty()
+    }
+
     /// Turns until there is a completion, the waker is used, or `deadline` has passed.
     pub(crate) fn wait(&mut self, deadline: Moment) {
         loop {
             self.turn(deadline);
-            if mem::take(&mut self.woken) || !self.completed.is_empty() || self.now >= deadline {
+            if mem::take(&mut self.woken) || self.has_news() || self.now >= deadline {
                 return;
             }
         }
@@ -126,7 +133,7 @@ impl<I: Io> Engine<I> {
         self.now = self.io.now();
         self.follow_session();
         self.dispatch();
-        let busy = self.poll_lanes() || self.woken || !self.completed.is_empty();
+        let busy = self.poll_lanes() || self.woken || self.has_news();
         let deadline = if busy { Moment::default() } else { deadline.min(self.tick_at) };
         self.io.turn(deadline);
         if deadline > Moment::default() {
@@ -141,6 +148,7 @@ impl<I: Io> Engine<I> {
                     }
                 }
                 Event::Woken => self.woken = true,
+                Event::Foreign { token, result } => self.foreign.push_back((token, result)),
                 Event::Freed | Event::Disk { .. } => {}
             }
         }
@@ -261,8 +269,8 @@ impl<I: Io> Engine<I> {
     /// A piece is over, and with the last one its request.
     fn settle(&mut self, index: usize, outcome: Result<u64, Error>) {
         let Piece { request, buffer, in_doubt, .. } = self.pieces.remove(index);
-        if let Some(association) = in_doubt {
-            self.session.bar_writes(&association);
+        if let Some(lease) = in_doubt {
+            self.session.bar_writes(&lease);
         }
         if let Some(buffer) = self.requests[request].settle(buffer, outcome) {
             self.completed.push_back(self.requests.remove(request).finish(buffer));
@@ -275,13 +283,13 @@ impl<I: Io> Drop for Engine<I> {
         self.session.queues.lock().unwrap().remove(self.registration);
         let writing = self.requests.iter().any(|(_, request)| request.kind.changes_blocks());
         for (_, piece) in &self.pieces {
-            piece.in_doubt.iter().for_each(|association| self.session.bar_writes(association));
+            piece.in_doubt.iter().for_each(|lease| self.session.bar_writes(lease));
         }
         for (_, lane) in &mut self.lanes.all {
             if writing && lane.link.in_flight() > 0 && lane.phase != Phase::Binding {
                 let (association, reason) =
                     (&lane.route.association, "a queue was dropped with writes in flight");
-                self.session.bar_writes(association);
+                self.session.bar_writes(&association.lease);
                 self.session.lose(association, reason.into(), self.io.now());
             }
             lane.close(&mut self.io, &mut self.reports);

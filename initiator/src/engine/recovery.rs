@@ -104,7 +104,7 @@ impl<I: Io> Engine<I> {
     pub(super) fn abandoned(&mut self, index: usize, owner: usize) {
         let (lane, piece) = (&self.lanes.all[owner], &mut self.pieces[index]);
         let (association, kind) = (&lane.route.association, self.requests[piece.request].kind);
-        piece.in_doubt = kind.changes_blocks().then(|| association.clone());
+        piece.in_doubt = kind.changes_blocks().then(|| association.lease.clone());
         piece.stuck_since.get_or_insert(piece.sent_at);
         let misbehaviour = lane.fault.clone().filter(|fault| fault.1).map(|fault| fault.0);
         piece.strikes += u8::from(misbehaviour.is_some());
@@ -171,7 +171,7 @@ impl<I: Io> Engine<I> {
         let Some(namespace) = self.view.namespaces.get(&nsid) else {
             return Err(self.no_such_namespace(nsid));
         };
-        piece.in_doubt.take_if(|association| association.is_fenced());
+        piece.in_doubt.take_if(|lease| lease.is_fenced());
         let since =
             piece.stuck_since.into_iter().chain(namespace.down_since).min().unwrap_or(self.now);
         let fencing = piece.in_doubt.is_some()

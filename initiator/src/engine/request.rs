@@ -10,8 +10,9 @@ use farblock_nvme::nvm::{BlockRange, Control, DatasetManagement, DatasetRange, I
 use farblock_nvme::{Command, Direction};
 use zerocopy::little_endian::U32;
 
+use crate::lease::Lease;
 use crate::polled::{Buffer, Completed, Operation};
-use crate::session::{Association, Limits};
+use crate::session::Limits;
 use crate::{Error, NamespaceInfo};
 
 /// The most that one discard covers, so that it ends well within a command's time.
@@ -66,7 +67,7 @@ pub(super) struct Piece {
     /// Not to be sent before then.
     pub not_before: Moment,
     /// A lost controller that may still carry it out.
-    pub in_doubt: Option<Arc<Association>>,
+    pub in_doubt: Option<Arc<Lease>>,
 }
 
 /// Splits an operation into its request and its first piece.

@@ -144,6 +144,16 @@ impl Queue {
         self.engine.completed.pop_front()
     }
 
+    /// The reactor, for a front end that shares its ring.
+    pub(crate) fn reactor(&mut self) -> &mut Reactor {
+        &mut self.engine.io
+    }
+
+    /// The token and result of the next of that front end's entries to complete.
+    pub(crate) fn foreign_completion(&mut self) -> Option<(u32, i32)> {
+        self.engine.foreign.pop_front()
+    }
+
     /// Lets any thread end the current [`Queue::wait`], or else the next.
     pub fn waker(&self) -> Waker {
         self.engine.io.waker()

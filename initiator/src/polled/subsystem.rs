@@ -10,6 +10,7 @@ use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, memlock};
 use super::Queue;
 use crate::control::{self, FAREWELL};
 use crate::engine::Engine;
+use crate::lease::Succession;
 use crate::session::{Order, Session, Terms};
 use crate::{
     Address, Command, DiscoveryEntry, Error, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo,
@@ -73,6 +74,16 @@ impl Subsystem {
     /// Connects to `nqn` through each of `addresses`. Blocks, for a bounded time, and succeeds if
     /// one of them works. The others are tried again in the background.
     pub fn connect(addresses: &[Address], nqn: &Nqn, options: &Options) -> Result<Self, Error> {
+        Self::succeed(addresses, nqn, options, Succession::default())
+    }
+
+    /// Connects in place of a process that has died, or so that another can.
+    pub(crate) fn succeed(
+        addresses: &[Address],
+        nqn: &Nqn,
+        options: &Options,
+        succession: Succession,
+    ) -> Result<Self, Error> {
         if nqn.is_discovery() {
             let text = "the discovery service has no namespaces. Name a subsystem that it lists";
             return Err(Error::Unsupported(text.into()));
@@ -81,7 +92,9 @@ impl Subsystem {
         let (shared, (report, running)) = (session.clone(), mpsc::channel());
         let spawned = thread::Builder::new().name("farblock-admin".into()).spawn(move || {
             match reactor(CHUNK_BYTES, CHUNK_BYTES) {
-                Ok(reactor) => control::run(reactor, shared, |outcome| _ = report.send(outcome)),
+                Ok(reactor) => {
+                    control::run(reactor, shared, succession, |outcome| _ = report.send(outcome))
+                }
                 Err(error) => _ = report.send(Err(error)),
             }
         });
