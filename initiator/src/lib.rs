@@ -40,6 +40,9 @@ pub mod polled;
 mod resolve;
 mod session;
 mod stream;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod ublk;
 mod workers;
 
 pub use bytes::Bytes;

@@ -103,6 +103,14 @@ fn unusable(folder: &Path) -> String {
     format!("cannot keep sockets in {folder}. Set FARBLOCK_RUNTIME_DIR to a short path of your own")
 }
 
+/// The runtime folder, made if need be.
+pub fn own_folder() -> anyhow::Result<PathBuf> {
+    let folder = runtime_folder();
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+    made.map_err(Into::into).and_then(|()| check(&folder)).with_context(|| unusable(&folder))?;
+    Ok(folder)
+}
+
 /// The serving process's end. Its socket is removed on drop.
 pub struct Server {
     listener: UnixListener,
@@ -112,13 +120,11 @@ pub struct Server {
 
 impl Server {
     pub fn bind() -> anyhow::Result<Self> {
-        let folder = runtime_folder();
+        let folder = own_folder()?;
         // Process IDs repeat across containers.
         let name = format!("{}-{:08x}", process::id(), Uuid::new_v4().as_fields().0);
         let (draft, path) = (folder.join(&name), folder.join(name + ".sock"));
         let bind = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-            check(&folder)?;
             // It gets its name once it listens, or a client might remove it as stale.
             let listener = UnixListener::bind(&draft)?;
             fs::rename(&draft, &path)?;

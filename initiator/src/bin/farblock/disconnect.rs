@@ -6,22 +6,28 @@ use anyhow::{Context, bail};
 use farblock::fuse::FINISH_LIMIT;
 
 use crate::attachment::Peer;
-use crate::mount_table;
+use crate::{devices, mount_table};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The mounted folder
-    #[arg(value_name = "DIR")]
+    /// The block device, or the mounted folder
+    #[arg(value_name = "DEVICE|DIR")]
     path: PathBuf,
-    /// Go ahead even if files are open. Their I/O then fails
+    /// Go ahead even if it is in use. Its I/O then fails
     #[arg(long)]
     force: bool,
 }
 
 pub fn run(Arguments { path, force }: Arguments) -> anyhow::Result<()> {
-    let entry = mount_table::find(&path)?.with_context(|| {
-        format!("{} is not a Farblock mount. `farblock list` shows those that are", path.display())
-    })?;
+    let Some(entry) = mount_table::find(&path)? else {
+        let number = devices::number_of(&path).with_context(|| {
+            let path = path.display();
+            format!(
+                "{path} is not a Farblock mount or device. `farblock list` shows those that are"
+            )
+        })?;
+        return devices::disconnect(number, force);
+    };
     let peer = Peer::all()?.into_iter().find(|peer| peer.report.device == entry.device);
     let ask = if force { Peer::stop } else { Peer::watch };
     let watch = peer.and_then(|peer| ask(&peer).ok());

@@ -32,7 +32,7 @@ pub struct Connection {
     /// How long a path may be silent before it is given up [default: 5]
     #[arg(long, value_name = "SECONDS", value_parser = keep_alive)]
     keep_alive: Option<Duration>,
-    /// How long to hold I/O while no path works [default: 600 for mount, else 30]
+    /// How long to hold I/O while no path works [default: 600 for mount and connect, else 30]
     #[arg(long, value_name = "SECONDS|never", value_parser = deadline)]
     deadline: Option<Deadline>,
     /// How to choose among paths

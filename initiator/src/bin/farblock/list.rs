@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::attachment::{Peer, Report};
-use crate::{mount_table, output};
+use crate::{devices, mount_table, output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,12 +26,18 @@ pub fn run(Arguments { json }: Arguments) -> anyhow::Result<()> {
             });
         }
     }
+    match devices::silent(&reports) {
+        Ok(silent) => reports.extend(silent),
+        Err(error) => tracing::warn!("{error:#}"),
+    }
     reports.sort_by(|a, b| a.path.cmp(&b.path));
     if json {
         return output::json(&json!({"attachments": reports}));
     }
     if reports.is_empty() {
-        tracing::info!("nothing is attached. `farblock mount` attaches namespaces");
+        tracing::info!(
+            "nothing is attached. `farblock connect` and `farblock mount` attach namespaces"
+        );
     }
     output::table(reports.iter().flat_map(lines).map(|line| [line]))
 }
@@ -39,6 +45,7 @@ pub fn run(Arguments { json }: Arguments) -> anyhow::Result<()> {
 fn lines(Report { kind, path, pid, state, subsystems, .. }: &Report) -> Vec<String> {
     let process = match pid {
         Some(pid) => format!("process {pid}"),
+        None if state == "dead" => "its I/O waits: run `farblock connect` again".into(),
         None => "its process is dead, stopped or another user's".into(),
     };
     let mut lines = vec![format!("{path}: {kind}, {state} ({process})")];

@@ -2,8 +2,11 @@
 
 mod attachment;
 mod background;
+mod connect;
+mod devices;
 mod disconnect;
 mod discover;
+mod disk;
 mod flags;
 mod info;
 mod list;
@@ -13,6 +16,7 @@ mod output;
 mod read;
 mod transfer;
 mod write;
+mod write_back;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
@@ -34,10 +38,14 @@ enum Command {
     Write(write::Arguments),
     /// Show namespaces as files in a folder
     Mount(mount::Arguments),
-    /// Unmount a folder, and end the process that serves it
+    /// Show a namespace as a block device, or recover one whose process has died
+    Connect(connect::Arguments),
+    /// Remove a block device or a mount, and end the process that serves it
     Disconnect(disconnect::Arguments),
-    /// List the mounts, and the state of each path
+    /// List the block devices and mounts, and the state of each path
     List(list::Arguments),
+    #[command(hide = true)]
+    WriteBack(write_back::Arguments),
 }
 
 const AFTER_HELP: &str = "\
@@ -46,7 +54,7 @@ A NAMESPACE is ADDRESS/NQN/NSID. Leave out what the target has only one of.";
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    output::start_log(matches!(command, Command::Mount(_)));
+    output::start_log(matches!(command, Command::Mount(_) | Command::Connect(_)));
     raise_limits();
     let outcome = match command {
         Command::Discover(arguments) => discover::run(arguments),
@@ -54,8 +62,10 @@ fn main() -> ExitCode {
         Command::Read(arguments) => read::run(arguments),
         Command::Write(arguments) => write::run(arguments),
         Command::Mount(arguments) => mount::run(arguments),
+        Command::Connect(arguments) => connect::run(arguments),
         Command::Disconnect(arguments) => disconnect::run(arguments),
         Command::List(arguments) => list::run(arguments),
+        Command::WriteBack(arguments) => write_back::run(arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // A reader that has had enough, such as `head`, needs no message.

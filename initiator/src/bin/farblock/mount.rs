@@ -3,14 +3,12 @@
 use std::io::{self, ErrorKind};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc;
 use std::{fs, process, thread};
 
 use anyhow::{Context, bail, ensure};
 use farblock::Location;
 use farblock::fuse::{Mount, Settings};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
 use crate::attachment::{self, Report, Server, SubsystemReport};
 use crate::flags::Connection;
@@ -98,7 +96,8 @@ fn serve(
         cache: arguments.cache,
     };
     let (end, ended) = mpsc::channel::<End>();
-    end_on_signals(end.clone())?;
+    let signalled = end.clone();
+    background::on_signals(move || _ = signalled.send(Ok(())))?;
     let threads = thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 4);
     let unmounted = end.clone();
     mount
@@ -116,7 +115,7 @@ fn serve(
             names => tracing::info!("mounted {}: {}", folder.display(), names.join(", ")),
         }
         if arguments.background {
-            background::detach(&server.log_path())?;
+            background::detach(&server.log_path(), "")?;
         }
         ended.recv()?.context("the kernel's FUSE connection failed. Mount again")
     };
@@ -167,17 +166,6 @@ fn explain(folder: &Path, error: &io::Error) -> anyhow::Error {
         _ => "FUSE must be allowed here, and the folder must be one that you can write to",
     };
     anyhow::anyhow!("cannot mount on {}: {}. {remedy}", folder.display(), cause.trim())
-}
-
-fn end_on_signals(end: Sender<End>) -> io::Result<()> {
-    // Under `nohup`, a hang-up stays ignored.
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
-    let hang_up = (ignored & 1 << (SIGHUP - 1) == 0).then_some(SIGHUP);
-    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hang_up))?;
-    let forward = move || signals.forever().for_each(|_| _ = end.send(Ok(())));
-    thread::Builder::new().name("farblock-signal".into()).spawn(forward).map(drop)
 }
 
 fn report(mount: &Mount, entry: &Entry) -> Report {

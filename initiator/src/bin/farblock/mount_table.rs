@@ -3,7 +3,7 @@
 //! Nothing here touches a mounted folder itself, since its server may be dead or stopped.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::{fs, io};
@@ -35,17 +35,31 @@ pub fn find(folder: &Path) -> anyhow::Result<Option<Entry>> {
     Ok(by_parent.and_then(at).or_else(|| at(folder.canonicalize().ok()?)))
 }
 
+/// Where file systems of any kind are mounted from these `MAJOR:MINOR` numbers or device files.
+pub fn folders_of(devices: &[String], nodes: &[PathBuf]) -> Vec<PathBuf> {
+    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let is_node = |source: &[u8]| nodes.iter().any(|node| node.as_os_str().as_bytes() == source);
+    (table.split(|&byte| byte == b'\n').filter_map(split))
+        .filter(|(entry, _, source)| devices.contains(&entry.device) || is_node(source))
+        .map(|(entry, ..)| entry.folder)
+        .collect()
+}
+
 fn parse(line: &[u8]) -> Option<Entry> {
+    let (entry, kind, source) = split(line)?;
+    (kind.starts_with(b"fuse") && source == farblock::fuse::SOURCE.as_bytes()).then_some(entry)
+}
+
+/// A line's entry, its kind of file system and its source.
+fn split(line: &[u8]) -> Option<(Entry, &[u8], &[u8])> {
     let fields = Vec::from_iter(line.split(|&byte| byte == b' '));
     let separator = fields.iter().position(|field| field == b"-")?;
     let (&[_, _, device, _, folder, ..], &[_, kind, source, ..]) = fields.split_at(separator)
     else {
         return None;
     };
-    (kind.starts_with(b"fuse") && source == farblock::fuse::SOURCE.as_bytes()).then(|| Entry {
-        folder: OsString::from_vec(unescape(folder)).into(),
-        device: String::from_utf8_lossy(device).into(),
-    })
+    let folder = OsString::from_vec(unescape(folder)).into();
+    Some((Entry { folder, device: String::from_utf8_lossy(device).into() }, kind, source))
 }
 
 /// The table writes awkward bytes as a backslash and three octal digits.

@@ -1,0 +1,409 @@
+//! A device's life: making or recovering it, following its namespace, and taking it away.
+
+use std::fs::{self, File};
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::process;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use farblock_fabric::CHUNK_BYTES;
+
+use super::abi::{DeviceInfo, Parameters, SECTOR_BYTES, attribute, feature, state};
+use super::claim::check_fit;
+use super::record::{self, Identity};
+use super::worker::{Shared, Worker};
+use super::{Control, Tenure, Wanted, char_path, disk_path};
+use crate::lease::{Lease, Succession};
+use crate::polled::{Operation, Subsystem};
+use crate::{NamespaceInfo, PathInfo, PathState};
+
+/// The longest that [`Device::remove`] waits for the target.
+pub const STOP_LIMIT: Duration = Duration::from_secs(20);
+
+/// How long the kernel may take to read the partition table, or to notice that a process has died.
+const KERNEL_LIMIT: Duration = Duration::from_secs(60);
+
+/// If a process dies with every tag of a queue, the driver notices only when a request times out.
+/// While the process lives, a time-out has no effect.
+const REQUEST_TIMEOUT_MS: &str = "2000";
+
+/// Each queue's pool. It is locked, so it never shrinks.
+const POOL_BYTES: usize = 16 << 20;
+
+const MAX_DEPTH: u16 = 1024;
+
+/// The most in one request without data. The core splits it as each path needs.
+const MAX_RANGE_SECTORS: u32 = ((1 << 30) / SECTOR_BYTES) as u32;
+
+const STEP: Duration = Duration::from_millis(10);
+
+/// What the owner of a [`Device`] waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The namespace may have changed: call [`Device::follow`].
+    Changed,
+    /// It is time to call [`Device::remove`].
+    Stop,
+}
+
+/// A block device that this process serves. If it is dropped, its I/O waits for the next process.
+pub struct Device {
+    control: Control,
+    tenure: Arc<Tenure>,
+    subsystem: Subsystem,
+    info: DeviceInfo,
+    shared: Arc<Shared>,
+    inherited: Vec<Arc<Lease>>,
+    workers: Mutex<Vec<JoinHandle<()>>>,
+    /// The namespace's size when it was last looked at. `None` while it is missing.
+    seen_bytes: Mutex<Option<u64>>,
+    recovers: bool,
+}
+
+impl Device {
+    /// Connects, and either adds a device or makes sure that a dead process's may be taken over.
+    pub fn prepare(control: Control, tenure: Tenure, wanted: &Wanted) -> anyhow::Result<Self> {
+        // The dead process's leases only start to run out once it is truly gone.
+        let orphan = await_orphan(&control, &tenure)?;
+        let (tenure, nsid) = (Arc::new(tenure), wanted.namespace.id);
+        let (inherited, journal) = (tenure.record().leases(record::now()), Arc::downgrade(&tenure));
+        let succession = Succession {
+            inherited: inherited.clone(),
+            journal: Some(Box::new(move |leases| {
+                let tenure = journal.upgrade().ok_or(io::ErrorKind::NotFound)?;
+                tenure.update(|record| record.set_leases(leases))
+            })),
+        };
+        let options = wanted.options.clone().buffer_memory(POOL_BYTES);
+        let subsystem = Subsystem::succeed(&wanted.addresses, &wanted.nqn, &options, succession)?;
+        let namespace = subsystem.namespace(nsid)?;
+        ensure!(
+            Identity::of(&subsystem.info(), &namespace).is_same(&tenure.record().identity),
+            "the namespace has just been replaced by other data. Check the target, and connect again"
+        );
+        let info = match orphan {
+            Some(info) => check_fit(info.number, &tenure.record(), &namespace).map(|()| info)?,
+            None => add(&control, &tenure, wanted, &namespace)
+                .inspect_err(|_| _ = tenure.remove_device(&control, false))?,
+        };
+        let (record, recovers) = (tenure.record(), orphan.is_some());
+        let shared = Arc::new(Shared {
+            nsid,
+            read_only: record.read_only,
+            depth: info.depth,
+            encoding: control.encoding,
+            dirty: (recovers && !record.read_only).into(),
+            in_doubt: false.into(),
+        });
+        let (workers, seen_bytes) = (Mutex::default(), Mutex::new(Some(record.size_bytes)));
+        Ok(Self {
+            control,
+            tenure,
+            subsystem,
+            info,
+            shared,
+            inherited,
+            workers,
+            seen_bytes,
+            recovers,
+        })
+    }
+
+    /// Starts to serve. The block device exists once this returns.
+    pub fn start(&self, events: &Sender<Event>) -> anyhow::Result<()> {
+        let (number, path) = (self.number(), self.path());
+        if self.recovers {
+            self.serve(events)?;
+            self.control.end_recovery(number).with_context(|| format!("cannot recover {path}"))?;
+            tracing::info!(
+                "recovered {path}. Its writes go on once the last process's can no longer land"
+            );
+        } else {
+            self.serve(events)
+                .inspect_err(|_| _ = self.tenure.remove_device(&self.control, true))?;
+            // The kernel reads the partition table through the workers, and no signal ends that.
+            let limit = Instant::now() + KERNEL_LIMIT;
+            let (started, in_time) =
+                self.bounded(|| Instant::now() < limit, || self.control.start(number));
+            if started.is_err() || !in_time {
+                _ = self.remove(false);
+                started.with_context(|| format!("cannot start {path}. `dmesg` may say why"))?;
+                bail!("the target did not answer the first reads. Check it, and connect again");
+            }
+            _ = fs::write(format!("/sys/block/ublkb{number}/queue/io_timeout"), REQUEST_TIMEOUT_MS);
+            tracing::info!("connected {path}");
+        }
+        let events = events.clone();
+        self.subsystem.on_change(move || _ = events.send(Event::Changed));
+        self.follow();
+        Ok(())
+    }
+
+    /// Starts the workers. The driver copes badly with a recovery that stops halfway, so none of
+    /// them turns to it before all have what they need.
+    fn serve(&self, events: &Sender<Event>) -> anyhow::Result<()> {
+        let mut workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut starters = Vec::new();
+        for index in 0..self.info.queues {
+            let ((ready, is_ready), (starter, start)) =
+                (mpsc::channel(), mpsc::channel::<Arc<File>>());
+            let (subsystem, shared, events) =
+                (self.subsystem.clone(), self.shared.clone(), events.clone());
+            let work = move || {
+                let queue = subsystem.queue();
+                _ = ready.send(queue.as_ref().map(drop).map_err(Clone::clone));
+                if let (Ok(queue), Ok(device)) = (queue, start.recv()) {
+                    let mut worker = or_exit(|| Worker::new(queue, &shared, &device, index));
+                    or_exit(|| worker.run());
+                    _ = events.send(Event::Stop);
+                }
+            };
+            let thread = thread::Builder::new().name("farblock-ublk".into()).spawn(work);
+            workers.push(thread.context("cannot start a thread. Use fewer queues")?);
+            is_ready.recv()??;
+            starters.push(starter);
+        }
+        if self.recovers {
+            self.start_recovery()?;
+        }
+        let path = char_path(self.number());
+        let device = File::options().read(true).write(true).open(&path);
+        let device = Arc::new(
+            device.with_context(|| format!("cannot open {path}. /dev must be the host's"))?,
+        );
+        starters.into_iter().for_each(|starter| _ = starter.send(device.clone()));
+        Ok(())
+    }
+
+    fn start_recovery(&self) -> anyhow::Result<()> {
+        let limit = Instant::now() + KERNEL_LIMIT;
+        loop {
+            let Err(error) = self.control.start_recovery(self.number()) else { return Ok(()) };
+            match error.raw_os_error() {
+                // The dead process's rings are still being taken apart.
+                Some(libc::EBUSY) if Instant::now() < limit => thread::sleep(STEP),
+                // An earlier attempt got this far.
+                Some(libc::EINVAL) => return Ok(()),
+                _ => bail!("cannot recover {}: {error}. Connect again", self.path()),
+            }
+        }
+    }
+
+    /// Runs `work`, which waits for I/O. If `patient` turns false first, that I/O is failed, with
+    /// all that follows it, and the second result is false.
+    fn bounded<T>(&self, patient: impl Fn() -> bool + Send, work: impl FnOnce() -> T) -> (T, bool) {
+        let (working, done) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            let watchdog = scope.spawn(move || {
+                while done.recv_timeout(STEP) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    if !patient() {
+                        self.subsystem.close();
+                        return false;
+                    }
+                }
+                true
+            });
+            let outcome = work();
+            drop(working);
+            (outcome, watchdog.join().unwrap_or(false))
+        })
+    }
+
+    /// The N of `/dev/ublkbN`.
+    pub fn number(&self) -> u32 {
+        self.info.number
+    }
+
+    /// The block device's path.
+    pub fn path(&self) -> String {
+        disk_path(self.number())
+    }
+
+    /// The subsystem, and the namespace's ID in it.
+    pub fn namespace(&self) -> (&Subsystem, u32) {
+        (&self.subsystem, self.shared.nsid)
+    }
+
+    /// Whether any path works.
+    pub fn is_reachable(&self) -> bool {
+        let works = |path: &PathInfo| matches!(path.state, PathState::Live | PathState::Standby);
+        self.subsystem.paths().iter().any(works)
+    }
+
+    /// Grows the device with its namespace, or logs what has happened and what to do.
+    pub fn follow(&self) {
+        let found = self.subsystem.namespace(self.shared.nsid).map(|it| it.size_bytes);
+        let mut seen = self.seen_bytes.lock().unwrap_or_else(PoisonError::into_inner);
+        if std::mem::replace(&mut *seen, found.clone().ok()) == *seen {
+            return;
+        }
+        let (path, size) = (self.path(), self.tenure.record().size_bytes);
+        match found {
+            Err(error) => tracing::warn!("I/O on {path} fails: {error}"),
+            Ok(bytes) if bytes == size => tracing::info!("the namespace of {path} is whole again"),
+            Ok(bytes) if bytes < size => tracing::warn!(
+                "the namespace of {path} has shrunk from {size} to {bytes} bytes, and I/O past its \
+                 end fails. Restore its size, or disconnect and connect again"
+            ),
+            Ok(bytes) => match self.grow(bytes) {
+                Ok(()) => tracing::info!("{path} has grown to {bytes} bytes"),
+                Err(error) => tracing::warn!(
+                    "the namespace has grown to {bytes} bytes, but {path} keeps its {size}: \
+                     {error}. To use the rest, disconnect and connect again"
+                ),
+            },
+        }
+    }
+
+    fn grow(&self, bytes: u64) -> anyhow::Result<()> {
+        let is_able = self.info.features & feature::UPDATE_SIZE != 0;
+        ensure!(is_able, "this kernel cannot resize a live ublk device (Linux 6.16 can)");
+        // Recorded first, so that no successor accepts a namespace that is smaller than the disk.
+        self.tenure.update(|record| record.size_bytes = bytes)?;
+        Ok(self.control.resize(self.number(), bytes)?)
+    }
+
+    /// Lets the requests in flight end, removes the device, flushes and disconnects. It does not
+    /// wait for a target that is gone. `in_use` says whether anything has the device open.
+    pub fn remove(&self, in_use: bool) -> anyhow::Result<()> {
+        let (limit, path) = (Instant::now() + STOP_LIMIT, self.path());
+        let patient = || Instant::now() < limit && self.is_reachable();
+        let (flushed, _) = self.bounded(patient, || {
+            self.control.stop(self.number()).with_context(|| format!("cannot stop {path}"))?;
+            let mut workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner);
+            workers.drain(..).for_each(|worker| _ = worker.join());
+            anyhow::Ok(self.flush())
+        });
+        self.subsystem.close();
+        let flushed = flushed?;
+        if !self.shared.in_doubt.load(SeqCst) && self.inherited.iter().all(|it| it.is_fenced()) {
+            self.tenure.update(|record| record.set_leases(&[]))?;
+        }
+        self.tenure.retire(&self.control, in_use)?;
+        ensure!(
+            flushed,
+            "{path} is gone, but its last writes could not be flushed. If the target has lost \
+             power, write them again"
+        );
+        Ok(())
+    }
+
+    /// False if acknowledged writes may be left in a volatile cache.
+    fn flush(&self) -> bool {
+        let namespace = self.subsystem.namespace(self.shared.nsid);
+        if !self.shared.dirty.load(SeqCst) || namespace.is_ok_and(|it| !it.write_cache) {
+            return true;
+        }
+        let Ok(mut queue) = self.subsystem.queue() else { return false };
+        queue.submit(self.shared.nsid, Operation::Flush, 0);
+        loop {
+            match queue.completion() {
+                Some(completed) => return completed.result.is_ok(),
+                None => queue.wait(None),
+            }
+        }
+    }
+}
+
+/// A device cannot go on without one of its queues, but it can be recovered without its process.
+fn or_exit<T>(step: impl FnOnce() -> io::Result<T>) -> T {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(step));
+    outcome.unwrap_or_else(|_| Err(io::Error::other("a bug"))).unwrap_or_else(|error| {
+        tracing::error!("a queue has failed: {error}. Run `farblock connect` again");
+        process::exit(1)
+    })
+}
+
+/// The disk that the record's last process has left, once the kernel holds its I/O.
+fn await_orphan(control: &Control, tenure: &Tenure) -> anyhow::Result<Option<DeviceInfo>> {
+    let limit = Instant::now() + KERNEL_LIMIT;
+    while let Some(info) = tenure.record().device(control)? {
+        match info.state {
+            state::QUIESCED => return Ok(Some(info)),
+            state::DEAD => return tenure.remove_device(control, true).map(|()| None),
+            _ if Instant::now() < limit => thread::sleep(STEP),
+            _ => bail!(
+                "the kernel has not yet let go of the last process of {}. Connect again",
+                disk_path(info.number)
+            ),
+        }
+    }
+    Ok(None)
+}
+
+/// Adds a device with the namespace's limits, and records it.
+fn add(
+    control: &Control,
+    tenure: &Tenure,
+    wanted: &Wanted,
+    namespace: &NamespaceInfo,
+) -> anyhow::Result<DeviceInfo> {
+    let recovery = feature::USER_RECOVERY | feature::USER_RECOVERY_REISSUE;
+    let (needed, read_only) =
+        (recovery | feature::NEED_GET_DATA, wanted.read_only || namespace.read_only);
+    let page = rustix::param::page_size() as u32;
+    let max_transfer_bytes = namespace.max_transfer_bytes.min(CHUNK_BYTES as u32).max(page);
+    ensure!(
+        namespace.block_size <= page,
+        "the namespace has blocks of {} bytes, and ublk takes at most {page} here. Use `farblock mount`",
+        namespace.block_size
+    );
+    let info = control.add(DeviceInfo {
+        queues: wanted.options.queues as u16,
+        depth: wanted.options.depth.min(MAX_DEPTH),
+        max_transfer_bytes,
+        features: needed | feature::UPDATE_SIZE,
+        mark: tenure.record().mark,
+        ..DeviceInfo::default()
+    });
+    let info =
+        info.context("cannot add a ublk device. That needs root outside any user namespace")?;
+    tenure.update(|record| {
+        (record.number, record.read_only) = (Some(info.number), read_only);
+        (record.block_size, record.size_bytes) = (namespace.block_size, namespace.size_bytes);
+    })?;
+    ensure!(
+        info.features & needed == needed,
+        "this kernel's ublk is too old. Use Linux 6.1 or later"
+    );
+    let parameters = parameters(namespace, info.max_transfer_bytes, read_only);
+    control
+        .configure(info.number, parameters)
+        .context("the kernel refuses the namespace's limits")?;
+    Ok(info)
+}
+
+fn parameters(namespace: &NamespaceInfo, max_transfer_bytes: u32, read_only: bool) -> Parameters {
+    // The driver takes only powers of two.
+    let shift = |bytes: u32, least: u8| match bytes.is_power_of_two() {
+        true => least.max(bytes.ilog2() as u8),
+        false => least,
+    };
+    let logical_shift = shift(namespace.block_size, 0);
+    let physical_shift = shift(namespace.physical_block_size, logical_shift);
+    let range = |is_able: bool| if is_able && !read_only { MAX_RANGE_SECTORS } else { 0 };
+    // These are fixed for the device's life, and a target may come back with a cache that it
+    // lacked. So every device has one, and every flush goes to the target.
+    let cache = attribute::VOLATILE_CACHE | attribute::FUA;
+    Parameters {
+        length: size_of::<Parameters>() as u32,
+        parts: Parameters::BASIC_AND_DISCARD,
+        attributes: if read_only { cache | attribute::READ_ONLY } else { cache },
+        logical_shift,
+        physical_shift,
+        minimum_shift: physical_shift,
+        optimal_shift: shift(namespace.optimal_io_bytes, physical_shift),
+        max_sectors: max_transfer_bytes / SECTOR_BYTES as u32,
+        sectors: namespace.size_bytes / SECTOR_BYTES,
+        discard_granularity: namespace.discard_granularity.max(namespace.block_size),
+        max_discard_sectors: range(namespace.can_discard),
+        max_zeroes_sectors: range(namespace.can_write_zeroes),
+        max_discard_segments: 1,
+        ..Parameters::default()
+    }
+}

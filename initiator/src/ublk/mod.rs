@@ -1,0 +1,52 @@
+//! A namespace as a Linux block device, through ublk. It serves the `farblock` command, and is not
+//! a stable API.
+//!
+//! Each of the device's queues has a thread with one polled queue, whose ring also carries the
+//! driver's commands. The device outlives the process: the kernel then holds its I/O, and gives
+//! the next process whatever was in flight. A [`Record`] tells that process what data the device
+//! stands for, and which controllers to fence before it writes.
+//!
+//! The serving process never opens its own device. If it were killed while it waited for I/O
+//! there, it could neither end nor be replaced.
+
+mod abi;
+mod claim;
+mod control;
+mod device;
+mod record;
+mod worker;
+
+use std::fs;
+
+use farblock_fabric::memlock;
+use rustix::mm::{MlockAllFlags, mlockall};
+
+pub use self::claim::{Claim, Wanted};
+pub use self::control::{Control, char_path, disk_path};
+pub use self::device::{Device, Event, STOP_LIMIT};
+pub use self::record::{Record, Registry, Tenure};
+
+/// Keeps this process from waiting for writeback, which may be waiting for it. Threads inherit
+/// that, so call it before any starts.
+pub fn shield_from_memory_pressure() {
+    if let Err(error) = rustix::process::configure_io_flusher_behavior(true) {
+        tracing::warn!(
+            "cannot become an I/O flusher: {error}. Writeback may deadlock when memory is short. \
+             Run with CAP_SYS_RESOURCE"
+        );
+    }
+    // The program is read in now. Buffers and stacks are mostly address space, and are locked as
+    // they are touched. Under a limit, that address space would count against it.
+    let lock = || {
+        mlockall(MlockAllFlags::CURRENT)?;
+        mlockall(MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT)
+    };
+    if memlock::limit().is_some() || lock().is_err() {
+        tracing::warn!(
+            "cannot lock this process's memory. Writeback may deadlock when memory is short. Run \
+             with CAP_IPC_LOCK, or after `ulimit -l unlimited`"
+        );
+    }
+    // Killing it would free little, and stop the writeback that frees more.
+    _ = fs::write("/proc/self/oom_score_adj", "-1000");
+}
