@@ -107,7 +107,7 @@ fn a_port_in_use_and_a_port_with_no_target_each_say_so() {
 }
 
 #[test]
-fn each_thing_that_rdma_lacks_is_named_and_tcp_never_stands_in() {
+fn an_address_without_an_rdma_device_or_target_is_named_and_tcp_never_stands_in() {
     lab::in_guest(|| {
         let rdma = lab::address(Transport::Rdma);
         let mut first = memory().start();
@@ -117,14 +117,18 @@ fn each_thing_that_rdma_lacks_is_named_and_tcp_never_stands_in() {
         // TCP listens at each of these addresses, so a fall-back would succeed.
         sh("ip link add eth1 type dummy; ip link set eth1 up
             ip address add 198.51.100.1/24 dev eth1");
-        let tcp = memory().listen(&["tcp://0.0.0.0:4420"]).start();
+        let _tcp = memory().listen(&["tcp://0.0.0.0:4420"]).start();
         for bare in ["rdma://198.51.100.1:4420", "rdma://127.0.0.1:4420"] {
             memory().listen(&[bare]).refused().says(&[bare, "no RDMA device", "tcp://"]);
             farblock(format!("discover {bare}")).fails().says(&[bare, "RDMA device"]);
         }
         farblock(format!("discover {rdma}")).fails().says(&[&rdma]);
-        drop(tcp);
+    });
+}
 
+#[test]
+fn a_low_memlock_limit_or_a_missing_library_is_named_and_stops_only_rdma() {
+    lab::in_guest(|| {
         // Root may lock any amount, unless it gives up that right.
         let limited = ["setpriv", "--bounding-set=-ipc_lock", "prlimit", "--memlock=65536"];
         memory().through(&limited).refused().says(&["memlock", "ulimit -l"]);
@@ -134,7 +138,8 @@ fn each_thing_that_rdma_lacks_is_named_and_tcp_never_stands_in() {
         // The guest's changes to its files are thrown away.
         sh("rm /usr/lib/x86_64-linux-gnu/lib{ibverbs,rdmacm}.so*");
         memory().refused().says(&["libibverbs", "install"]);
-        farblock(format!("discover {rdma}")).fails().says(&["libibverbs", "install"]);
+        let discover = farblock(format!("discover {}", lab::address(Transport::Rdma)));
+        discover.fails().says(&["libibverbs", "install"]);
         carries_data(&only_tcp.start(), Transport::Tcp);
     });
 }

@@ -51,7 +51,7 @@ fn a_lost_controllers_write_lands_before_a_later_one_to_its_blocks_starts() {
 }
 
 #[test]
-fn a_host_that_stalls_with_the_buffers_in_use_cannot_starve_another_for_ever() {
+fn a_host_that_stalls_with_the_buffers_in_use_cannot_starve_another() {
     let subsystem = format!(
         "[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true\n\
          [[subsystem.namespace]]\nid = 1\nmemory = '1M'\nblock_size = 512"
@@ -70,6 +70,8 @@ fn a_host_that_stalls_with_the_buffers_in_use_cannot_starve_another_for_ever() {
     let mut queue = controller.queue(1, 8);
     queue.write(0, &data).result();
     assert_same(&queue.read(0, MIB).into_data(), &data);
+    let stalled = target.controllers().into_iter().find(|it| it["host_nqn"] == OTHER_HOST);
+    assert!(stalled.is_some_and(|it| it["io_queues"] == 4), "it had to wait for an eviction");
 }
 
 #[test]
