@@ -137,9 +137,9 @@ fn a_low_memlock_limit_or_a_missing_library_is_named_and_stops_only_rdma() {
 
         // The guest's changes to its files are thrown away.
         sh("rm /usr/lib/x86_64-linux-gnu/lib{ibverbs,rdmacm}.so*");
-        memory().refused().says(&["libibverbs", "install"]);
+        memory().refused().says(&["RDMA library", "install rdma-core"]);
         let discover = farblock(format!("discover {}", lab::address(Transport::Rdma)));
-        discover.fails().says(&["libibverbs", "install"]);
+        discover.fails().says(&["RDMA library", "install rdma-core"]);
         carries_data(&only_tcp.start(), Transport::Tcp);
     });
 }
