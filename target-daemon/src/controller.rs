@@ -26,6 +26,13 @@ pub(crate) struct Host {
     pub peer: Endpoint,
 }
 
+impl Host {
+    /// Whether both claim to be the same host, from wherever.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        (&self.nqn, self.id) == (&other.nqn, other.id)
+    }
+}
+
 pub(crate) struct Controller {
     pub id: u16,
     /// Tells it from every other controller on this machine since it started.

@@ -173,9 +173,8 @@ impl Roster {
         now: Moment,
     ) -> Result<Arc<Controller>, JoinError> {
         self.change(now, |books| {
-            let member = books.members.get_mut(&id).filter(|member| {
-                (&member.controller.host.nqn, member.controller.host.id) == (&host.nqn, host.id)
-            });
+            let member =
+                books.members.get_mut(&id).filter(|member| member.controller.host.is(host));
             let member = member.ok_or(JoinError::NoSuchController)?;
             if member.io_queue_limit == 0 {
                 Err(JoinError::NotEnabled)
@@ -224,7 +223,7 @@ impl Roster {
             if let Some(member) =
                 books.members.get(&id).filter(|member| member.controller.token == token)
             {
-                if member.controller.host.nqn != host.nqn {
+                if !member.controller.host.is(host) {
                     return None;
                 }
                 let queues = books.members.remove(&id)?.queues;

@@ -6,7 +6,7 @@ use farblock_nvme::admin::{AdminOpcode, FeatureId, Features, Identify, Subject};
 use farblock_nvme::fabrics::{ANY_CONTROLLER, Configuration, ControllerStatus, Property};
 use farblock_nvme::{Command, Status};
 use farblock_tests::raw::{Data, Host};
-use farblock_tests::{HOST, OTHER_HOST, wait_until};
+use farblock_tests::{HOST, NQN, OTHER_HOST, Serve, wait_until};
 
 use crate::tcp::memory_target;
 
@@ -36,6 +36,21 @@ fn a_bad_connect_names_its_parameter() {
     let [status] = &status[..] else { panic!("{status:?}") };
     assert!(status["id"] == controller.id && status["host_nqn"] == HOST, "{status}");
     assert_eq!(status["io_queues"], 1);
+}
+
+#[test]
+fn a_host_with_no_name_gets_in_only_where_any_host_may() {
+    let unnamed = |address| Host { name: String::new(), ..Host::new(address) };
+    let open = memory_target();
+    unnamed(open.tcp()).connect().queue(1, 8).read(0, 512).result();
+
+    let subsystem = format!(
+        "[[subsystem]]\nnqn = '{NQN}'\n[[subsystem.host]]\nnqn = '{HOST}'\n\
+         [[subsystem.namespace]]\nid = 1\nmemory = '1M'"
+    );
+    let guarded = Serve::config(&subsystem).start();
+    let (_, reply) = unnamed(guarded.tcp()).try_connect(ANY_CONTROLLER, 0, 32);
+    assert_eq!(reply.status(), Status::CONNECT_INVALID_HOST);
 }
 
 #[test]

@@ -153,7 +153,9 @@ impl Rdma {
         let place = notice.mark;
         let cause = || io::Error::from_raw_os_error(notice.status.saturating_abs());
         match notice.kind {
-            sys::RDMA_CM_EVENT_ADDR_RESOLVED => { self.pairs[place].id.resolve_route().map_err(unroutable)?; }
+            sys::RDMA_CM_EVENT_ADDR_RESOLVED => {
+                self.pairs[place].id.resolve_route().map_err(unroutable)?;
+            }
             sys::RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 self.equip(place, ring, pool)?;
                 self.refill(pool, events);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use farblock_fabric::target::{Link, MAX_DEPTH};
 use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData};
-use farblock_nvme::{Nqn, Status};
+use farblock_nvme::{Nqn, NqnError, Status};
 
 use super::Answer;
 use crate::catalog::{Catalog, Subsystem};
@@ -15,6 +15,9 @@ use crate::roster::JoinError;
 
 /// How long a discovery controller lives if its host asks for no keep-alive.
 const DISCOVERY_KEEP_ALIVE_MS: u32 = 120_000;
+
+/// What a host that gives no name is called.
+const UNNAMED: &str = "(unnamed)";
 
 /// What a queue is, once it has connected.
 pub(crate) struct Binding {
@@ -33,57 +36,83 @@ pub(crate) struct Caller<'a> {
     pub place: Place,
 }
 
+/// Why a Connect is refused: for the log, and for the host.
+struct Refusal(String, Answer);
+
 pub(crate) fn connect(
+    arguments: Connect,
+    data: &ConnectData,
+    caller: Caller<'_>,
+    catalog: &Catalog,
+    now: Moment,
+) -> Result<Binding, Answer> {
+    let peer = caller.peer;
+    bind(arguments, data, caller, catalog, now).map_err(|Refusal(reason, answer)| {
+        tracing::warn!("refused {} at {peer}: {reason}", data.host);
+        answer
+    })
+}
+
+fn bind(
     arguments: Connect,
     data: &ConnectData,
     Caller { link, peer, place }: Caller<'_>,
     catalog: &Catalog,
     now: Moment,
-) -> Result<Binding, Answer> {
+) -> Result<Binding, Refusal> {
     let (queue_id, depth) =
         (arguments.queue_id.get(), arguments.depth_less_one.get().saturating_add(1));
     if arguments.format != 0 {
-        return Err(Answer::refusal(Status::CONNECT_INCOMPATIBLE_FORMAT));
+        let answer = Answer::refusal(Status::CONNECT_INCOMPATIBLE_FORMAT);
+        return Err(Refusal("its request has an unknown format".into(), answer));
     }
     if !(2..=MAX_DEPTH).contains(&depth) {
-        return Err(invalid(BadParameter::DEPTH));
+        return Err(invalid(
+            BadParameter::DEPTH,
+            format!("a queue has 2 to {MAX_DEPTH} entries, not {depth}"),
+        ));
     }
     if !link.suits(queue_id, depth) {
-        return Err(invalid(BadParameter::QUEUE_ID));
+        return Err(invalid(BadParameter::QUEUE_ID, "its connection was set up for another queue"));
     }
-    let nqn = Nqn::from_wire(&data.host).map_err(|_| invalid(BadParameter::HOST))?;
+    // SPDK's tools give no name unless they are told one.
+    let named = match Nqn::from_wire(&data.host) {
+        Err(NqnError::Empty) => UNNAMED.parse(),
+        other => other,
+    };
+    let nqn = named.map_err(|error| invalid(BadParameter::HOST, error))?;
     let wanted = Nqn::from_wire(&data.subsystem).ok();
     let Some(subsystem) = wanted.and_then(|wanted| catalog.subsystems.get(&wanted)) else {
-        tracing::warn!("refused {nqn} at {peer}: there is no subsystem {}", data.subsystem);
-        return Err(invalid(BadParameter::SUBSYSTEM));
+        return Err(invalid(
+            BadParameter::SUBSYSTEM,
+            format!("there is no subsystem {}", data.subsystem),
+        ));
     };
     if !subsystem.access.allows(&nqn) {
-        let name = &subsystem.nqn;
-        tracing::warn!(
-            "refused {nqn} at {peer}: it is not allowed to use {name}. To let it in, add it with \
-             --allow-host or [[subsystem.host]]"
+        let reason = format!(
+            "it is not allowed to use {}. To let it in, add it with --allow-host or \
+             [[subsystem.host]]",
+            subsystem.nqn
         );
-        return Err(Answer::refusal(Status::CONNECT_INVALID_HOST));
+        return Err(Refusal(reason, Answer::refusal(Status::CONNECT_INVALID_HOST)));
     }
     let (host, id) = (Host { nqn, id: data.host_id, peer }, data.controller_id.get());
     let controller = if queue_id != 0 {
-        subsystem.roster.join((id, queue_id), &host, place, now).map_err(|error| match error {
-            // The controller may have expired a moment ago, and Linux never tries again after DNR.
-            JoinError::NoSuchController => Answer {
-                status: Status::CONNECT_INVALID_PARAMETERS,
-                ..invalid(BadParameter::CONTROLLER_ID)
-            },
-            JoinError::BadQueueId => invalid(BadParameter::QUEUE_ID),
-            JoinError::NotEnabled | JoinError::QueueInUse => Status::SEQUENCE_ERROR.into(),
-        })?
+        subsystem
+            .roster
+            .join((id, queue_id), &host, place, now)
+            .map_err(|error| not_joined(error, id, queue_id))?
     } else if id == ANY_CONTROLLER {
         let keep_alive_ms = match arguments.keep_alive_ms.get() {
             0 if subsystem.nqn.is_discovery() => DISCOVERY_KEEP_ALIVE_MS,
             asked => asked,
         };
-        subsystem.roster.create(host, keep_alive_ms, place, now).ok_or(Status::CONNECT_BUSY)?
+        let created = subsystem.roster.create(host, keep_alive_ms, place, now);
+        created.ok_or_else(|| {
+            Refusal("every controller ID is in use".into(), Status::CONNECT_BUSY.into())
+        })?
     } else {
-        return Err(invalid(BadParameter::CONTROLLER_ID));
+        return Err(invalid(BadParameter::CONTROLLER_ID, "it asks for a fixed controller ID"));
     };
     if queue_id == 0 && !subsystem.nqn.is_discovery() {
         let (host, name, id) = (&controller.host.nqn, &subsystem.nqn, controller.id);
@@ -93,9 +122,28 @@ pub(crate) fn connect(
     Ok(Binding { subsystem: subsystem.clone(), controller, queue_id, depth, flow_control })
 }
 
-fn invalid(parameter: BadParameter) -> Answer {
-    Answer {
-        result: parameter.value().into(),
-        ..Answer::refusal(Status::CONNECT_INVALID_PARAMETERS)
+fn not_joined(error: JoinError, id: u16, queue_id: u16) -> Refusal {
+    let out_of_sequence = |reason| Refusal(reason, Status::SEQUENCE_ERROR.into());
+    match error {
+        JoinError::NoSuchController => {
+            let mut refusal =
+                invalid(BadParameter::CONTROLLER_ID, format!("it has no controller {id}"));
+            // The controller may have expired a moment ago, and Linux never tries again after DNR.
+            refusal.1.status.set_do_not_retry(false);
+            refusal
+        }
+        JoinError::BadQueueId => {
+            invalid(BadParameter::QUEUE_ID, format!("it was not granted queue {queue_id}"))
+        }
+        JoinError::NotEnabled => out_of_sequence(format!("its controller {id} is not enabled")),
+        JoinError::QueueInUse => {
+            out_of_sequence(format!("its queue {queue_id} is connected already"))
+        }
     }
+}
+
+fn invalid(parameter: BadParameter, reason: impl ToString) -> Refusal {
+    let (status, result) =
+        (Status::CONNECT_INVALID_PARAMETERS.permanent(), parameter.value().into());
+    Refusal(reason.to_string(), Answer { status, result, data: None })
 }

@@ -46,9 +46,10 @@ impl Host {
         connect.queue_id = queue_id.into();
         connect.depth_less_one = (depth - 1).into();
         connect.keep_alive_ms = if queue_id == 0 { self.keep_alive_ms } else { 0 }.into();
-        let (name, subsystem) = (self.name.parse().unwrap(), self.subsystem.parse().unwrap());
+        let subsystem = self.subsystem.parse().unwrap();
         let id = u128::from(crc32c::crc32c(self.name.as_bytes())).to_le_bytes();
-        let data = ConnectData::new(&name, id, &subsystem, controller_id);
+        let mut data = ConnectData::new(&subsystem, id, &subsystem, controller_id);
+        data.host = farblock_nvme::Text::terminated(&self.name);
         let command = FabricsType::CONNECT.command(connect);
         let reply = queue.execute(command, Data::InCapsule(data.as_bytes()));
         (queue, reply)
