@@ -45,7 +45,7 @@ pub struct MemoryDisk(Arc<Mapping>);
 impl MemoryDisk {
     /// `bytes` zeroes. Memory is taken from the kernel as it is written.
     pub fn new(bytes: usize) -> io::Result<Self> {
-        Mapping::new(bytes).map(Arc::new).map(Self)
+        Ok(Self(Mapping::new(bytes)?.with_huge_pages(false).into()))
     }
 
     /// Its size in bytes.

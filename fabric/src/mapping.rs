@@ -35,11 +35,16 @@ impl Mapping {
         let reserved = NonNull::new(reserved.cast::<u8>()).ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: the offset is less than the slack that was mapped for it.
         let start = unsafe { reserved.add(reserved.align_offset(slack.max(1))) };
-        if slack > 0 {
-            // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
-            _ = unsafe { mm::madvise(start.as_ptr().cast(), bytes, Advice::LinuxHugepage) };
-        }
         Ok(Self { reserved, reserved_bytes, start, bytes })
+    }
+
+    /// Asks for huge pages, or for none. The first touch of one clears all of it, which suits only
+    /// memory that is soon used whole.
+    pub(crate) fn with_huge_pages(self, wanted: bool) -> Self {
+        let advice = if wanted { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
+        _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, advice) };
+        self
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -88,7 +88,7 @@ impl Pool {
     pub fn new(size: PoolSize) -> io::Result<Self> {
         let [boundary, capsule_words] = size.words();
         let words = boundary + capsule_words;
-        let mapping = Mapping::new(words * WORD_BYTES)?;
+        let mapping = Mapping::new(words * WORD_BYTES)?.with_huge_pages(true);
         Ok(Self {
             arena: Rc::new(Arena { mapping, used: vec![Cell::new(0); words].into() }),
             parts: [

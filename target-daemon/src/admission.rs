@@ -3,13 +3,17 @@
 //! A host may hold at most half of it. The last quarter is only for hosts that hold nothing, so
 //! hosts that stall cannot shut the others out. Each host waits in a line of its own, and the lines
 //! take turns.
+//!
+//! Data in a capsule comes unasked, into memory that receives and keep-alives need too. Requests may
+//! keep half of that. Beyond it, as when a drive has stalled, their data is set aside on the heap
+//! and they wait in line like any other.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 
-use farblock_fabric::Account;
 use farblock_fabric::io::Owner;
+use farblock_fabric::{Account, Buf};
 use farblock_nvme::Nqn;
 
 use crate::context::RequestId;
@@ -34,6 +38,8 @@ impl Share {
 pub(crate) struct Admission {
     /// For the small data of admin commands, which has memory of its own and no limits.
     pub small: Rc<Share>,
+    /// The in-capsule data that requests are keeping.
+    capsules: Rc<Account>,
     hosts: BTreeMap<Nqn, Weak<Share>>,
     total: Rc<Account>,
     /// The shares whose lines are not empty.
@@ -43,7 +49,13 @@ pub(crate) struct Admission {
 impl Admission {
     pub(crate) fn new() -> Self {
         let small = Share::new(Account::new(None));
-        Self { small, hosts: BTreeMap::new(), total: Account::new(None), waiting: VecDeque::new() }
+        Self {
+            small,
+            capsules: Account::new(None),
+            hosts: BTreeMap::new(),
+            total: Account::new(None),
+            waiting: VecDeque::new(),
+        }
     }
 
     pub(crate) fn share_of(&mut self, host: &Nqn) -> Rc<Share> {
@@ -53,6 +65,15 @@ impl Admission {
             self.hosts.insert(host.clone(), Rc::downgrade(&share));
             share
         })
+    }
+
+    /// Lets a request keep the buffer that its data came in, out of `capacity` for such buffers.
+    /// Or else frees it, and gives a copy.
+    pub(crate) fn keep(&self, data: Buf, capacity: usize) -> Result<Buf, Box<[u8]>> {
+        match self.capsules.bytes() < capacity / 2 {
+            true => Ok(data.charged_to(&self.capsules)),
+            false => Err((*data).into()),
+        }
     }
 
     /// Whether a host may have `bytes` more, out of `capacity` in all.

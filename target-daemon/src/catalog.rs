@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, RwLock};
 
+use std::time::UNIX_EPOCH;
+
 use farblock_fabric::Endpoint;
 use farblock_nvme::{Nqn, Status};
 
@@ -20,6 +22,8 @@ pub(crate) struct Catalog {
     pub namespaces: Vec<Arc<Namespace>>,
     pub endpoints: RwLock<Vec<Endpoint>>,
     pub identity: [u8; 16],
+    /// Where the discovery log's generation starts: higher than under any earlier process.
+    pub first_generation: u64,
     pub mailboxes: Arc<Mailboxes>,
 }
 
@@ -52,7 +56,15 @@ impl Catalog {
                 Arc::new(Subsystem { nqn, serial, access, namespaces, roster }),
             );
         }
-        Self { subsystems, namespaces: all, endpoints: RwLock::default(), identity, mailboxes }
+        let first_generation = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        Self {
+            subsystems,
+            namespaces: all,
+            endpoints: RwLock::default(),
+            identity,
+            first_generation,
+            mailboxes,
+        }
     }
 }
 

@@ -1,10 +1,11 @@
 //! Starting, inspecting and stopping a target.
 
 use std::collections::BTreeSet;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{io, thread};
+use std::{io, process, thread};
 
 use farblock_fabric::io::Incoming;
 use farblock_fabric::{Address, Endpoint, Listener, Reactor, Role, Size, Transport, memlock};
@@ -119,7 +120,9 @@ impl Target {
                 Ok(reactor) => {
                     let worker = Worker::new(reactor, index, catalog, line);
                     _ = report.send(Ok(()));
-                    worker.run();
+                    // Its queues would hold the gate shut for ever, and it may have lost an invariant.
+                    panic::catch_unwind(AssertUnwindSafe(|| worker.run()))
+                        .unwrap_or_else(|_| process::abort());
                 }
                 Err(error) => _ = report.send(Err(error)),
             }

@@ -13,6 +13,7 @@ mod kernel_host;
 mod listeners;
 mod malformed;
 mod mount;
+mod page_cache;
 mod refusals;
 mod sharing;
 mod tcp;

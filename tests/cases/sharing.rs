@@ -1,11 +1,13 @@
 //! What is slow, stalled or gone holds up only what must wait for it.
 
-use std::fs;
+use std::{fs, thread};
 
 use farblock_nvme::nvm::IoOpcode;
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::raw::{self, Data, block_command};
-use farblock_tests::{KIB, MIB, NQN, OTHER_HOST, Serve, device, kernel, lab, sh, wait_until};
+use farblock_tests::{
+    Fio, HOST, KIB, MIB, NQN, OTHER_HOST, Serve, device, kernel, lab, sh, wait_until,
+};
 
 #[test]
 fn a_slow_write_holds_up_neither_its_queue_nor_its_controller() {
@@ -93,5 +95,37 @@ fn hosts_that_have_left_leave_no_descriptors_or_queue_pairs() {
         (0..3).for_each(|_| visit());
         wait_until("the queue pairs to go", no_pairs);
         wait_until("the descriptors to be closed", || descriptors() <= before);
+    });
+}
+
+#[test]
+fn small_writes_behind_a_stalled_drive_leave_room_for_admin_commands() {
+    lab::in_guest(|| {
+        let drive = device::mapped("held", &format!("0 131072 linear {} 0", lab::DRIVE));
+        let config = format!(
+            "cores = [0]\nbuffer_memory = '3M'\n[[subsystem]]\nnqn = '{NQN}'\n\
+             allow_any_host = true\n[[subsystem.namespace]]\nid = 1\npath = '{drive}'"
+        );
+        let target = Serve::config(&config).start();
+        for address in target.addresses() {
+            let host = kernel::Host::connect_with(address, NQN, HOST, "--queue-size 256");
+            let disk = host.disk(1);
+            let in_flight = || sh("cat /sys/block/nvme*c*n1/inflight").text();
+            // These need more than all the memory for capsules.
+            let load = Fio::new(
+                "--bs=4k --iodepth=200 --size=800k --numjobs=2 --offset_increment=800k \
+                 --cpus_allowed=0,1 --cpus_allowed_policy=split --group_reporting",
+            );
+            sh("dmsetup suspend --noudevsync --nolockfs held");
+            thread::scope(|scope| {
+                scope.spawn(|| load.write_and_verify(&disk));
+                wait_until("every write to be sent", || in_flight().ends_with(" 400"));
+                for _ in 0..3 {
+                    host.nvme("id-ctrl").succeeds();
+                }
+                sh("dmsetup resume --noudevsync held");
+            });
+            host.assert_undisturbed();
+        }
     });
 }

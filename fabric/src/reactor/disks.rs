@@ -2,11 +2,17 @@
 //!
 //! One operation can take several entries in turn: a short transfer is resumed, and a way of
 //! zeroing or discarding that the medium lacks gives way to the next.
+//!
+//! A file that goes through the page cache needs more care. The kernel tells each open file of a
+//! failed write-back once, in whichever sync comes first, and then forgets the data. So each reactor
+//! syncs through a file of its own, one sync at a time, and fails every sync after a failed one.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 
 use io_uring::{opcode, squeue, types};
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
 
 use super::Reactor;
@@ -21,10 +27,31 @@ const SLOW_OPERATIONS: usize = 8;
 /// How much is written at a time where a medium has no quicker way to zero.
 pub(super) const ZEROES_BYTES: usize = 1 << 20;
 
+/// The most memory that one entry releases. Its length has 32 bits.
+const RELEASE_BYTES: u64 = 1 << 30;
+
 const BLOCK_URING_CMD_DISCARD: u32 = rustix::ioctl::opcode::none(0x12, 0) as u32;
+
+/// What a reactor knows of a medium that is not open with O_DIRECT.
+struct Cached {
+    /// `None` if it cannot be opened again, as without /proc.
+    own_file: Option<File>,
+    sync_error: Option<Errno>,
+}
+
+impl Cached {
+    fn of(medium: &Medium) -> Option<Self> {
+        let (Medium::Device(disk) | Medium::File(disk)) = medium else { return None };
+        (!fcntl_getfl(disk).is_ok_and(|flags| flags.contains(OFlags::DIRECT))).then(|| Self {
+            own_file: File::open(format!("/proc/self/fd/{}", disk.as_fd().as_raw_fd())).ok(),
+            sync_error: None,
+        })
+    }
+}
 
 pub(super) struct Attached {
     medium: Medium,
+    cached: Option<Cached>,
     slow_running: usize,
     slow_waiting: VecDeque<usize>,
 }
@@ -65,6 +92,11 @@ impl Running {
         match result {
             // The file has been cut short under us.
             0 if moves_data => return Some(Err(Errno::IO)),
+            0 if self.step == Step::ReleaseMemory && self.length > RELEASE_BYTES => {
+                (self.offset, self.length) =
+                    (self.offset + RELEASE_BYTES, self.length - RELEASE_BYTES);
+                return None;
+            }
             0 => return Some(Ok(())),
             1.. => {
                 self.offset += result as u64;
@@ -86,14 +118,19 @@ impl Running {
         None
     }
 
-    fn entry(&self, medium: &Medium, fixed: &[bool], zeroes: &Mapping) -> squeue::Entry {
+    fn entry(&self, attached: &Attached, fixed: &[bool], zeroes: &Mapping) -> squeue::Entry {
         let (offset, length) = (self.offset, self.length);
-        let fd = match medium {
+        let fd = match &attached.medium {
             Medium::Device(disk) | Medium::File(disk) => types::Fd(disk.as_fd().as_raw_fd()),
             Medium::Memory(memory) => {
                 let start = memory.pointer(offset as usize..(offset + length) as usize);
                 let advice = libc::MADV_DONTNEED;
-                return opcode::Madvise::new(start.as_ptr().cast(), length as _, advice).build();
+                return opcode::Madvise::new(
+                    start.as_ptr().cast(),
+                    length.min(RELEASE_BYTES) as _,
+                    advice,
+                )
+                .build();
             }
         };
         let allocate = |mode| {
@@ -101,7 +138,15 @@ impl Running {
             opcode::Fallocate::new(fd, length).offset(offset).mode(mode).build()
         };
         match (self.step, &self.buffer) {
-            (step, Some(buffer)) => {
+            (Step::Sync, _) => {
+                let own = attached.cached.as_ref().and_then(|cached| cached.own_file.as_ref());
+                let fd = own.map_or(fd, |own| types::Fd(own.as_raw_fd()));
+                opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build()
+            }
+            (mut step, Some(buffer)) => {
+                if let Step::Write { durable } = &mut step {
+                    *durable &= attached.cached.is_none();
+                }
                 let rest = buffer.pointer().as_ptr().wrapping_add(buffer.len() - length as usize);
                 let index = fixed[buffer.chunk()].then_some(buffer.chunk() as u16);
                 transfer(step, fd, offset, (rest, length as u32), index)
@@ -113,12 +158,11 @@ impl Running {
                 .flags(squeue::Flags::ASYNC),
             (Step::PunchHole { .. }, _) => allocate(libc::FALLOC_FL_PUNCH_HOLE),
             (Step::ZeroRange, _) => allocate(libc::FALLOC_FL_ZERO_RANGE),
-            (Step::WriteZeroes, _) => {
+            _ => {
                 let length = length.min(ZEROES_BYTES as u64) as u32;
                 let from = zeroes.pointer(0..ZEROES_BYTES).as_ptr();
                 opcode::Write::new(fd, from, length).offset(offset).build()
             }
-            _ => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
         }
     }
 }
@@ -167,8 +211,8 @@ fn on_memory(memory: &MemoryDisk, running: &mut Running) -> bool {
 
 impl Disks for Reactor {
     fn attach(&mut self, medium: &Medium) -> DiskId {
-        let (medium, slow_waiting) = (medium.clone(), VecDeque::new());
-        DiskId(self.disks.insert(Attached { medium, slow_running: 0, slow_waiting }))
+        let (cached, medium, slow_waiting) = (Cached::of(medium), medium.clone(), VecDeque::new());
+        DiskId(self.disks.insert(Attached { medium, cached, slow_running: 0, slow_waiting }))
     }
 
     fn start(&mut self, DiskId(disk): DiskId, operation: DiskOperation, token: u64) {
@@ -198,27 +242,47 @@ impl Disks for Reactor {
             return self.events.push_back(Event::Disk { token, result: Ok(()), buffer });
         }
         let index = self.running.insert(running);
+        self.begin(index);
+    }
+}
+
+impl Reactor {
+    /// Issues an operation, or lines it up if its medium is running its fill of slow ones.
+    fn begin(&mut self, index: usize) {
+        let Running { disk, step, .. } = self.running[index];
+        let attached = &mut self.disks[disk];
         if step.is_slow() {
-            if attached.slow_running == SLOW_OPERATIONS {
+            if attached.slow_running == if attached.cached.is_some() { 1 } else { SLOW_OPERATIONS }
+            {
                 return attached.slow_waiting.push_back(index);
             }
             attached.slow_running += 1;
         }
         self.issue(index);
     }
-}
 
-impl Reactor {
     fn issue(&mut self, index: usize) {
         let running = &self.running[index];
-        let entry = running.entry(&self.disks[running.disk].medium, &self.fixed, &self.zeroes);
+        let entry = running.entry(&self.disks[running.disk], &self.fixed, &self.zeroes);
         // SAFETY: `self.running` keeps the buffer, and `self.disks` the medium, until the
         // completion. A reactor that is dropped before then leaks them, and `self.zeroes`.
         unsafe { self.ring.push(entry, Label(Source::Disk, index)) }
     }
 
     pub(super) fn disk_completed(&mut self, Reaped { label: Label(_, index), result, .. }: Reaped) {
-        let Some(result) = self.running[index].advance(result) else { return self.issue(index) };
+        let running = &mut self.running[index];
+        let Some(mut result) = running.advance(result) else { return self.issue(index) };
+        match (running.step, &mut self.disks[running.disk].cached) {
+            (Step::Write { durable: true }, Some(_)) if result.is_ok() => {
+                running.step = Step::Sync;
+                return self.begin(index);
+            }
+            (Step::Sync, Some(Cached { sync_error, .. })) => {
+                *sync_error = sync_error.or(result.err());
+                result = sync_error.map_or(Ok(()), Err);
+            }
+            _ => {}
+        }
         let Running { disk, token, step, buffer, .. } = self.running.remove(index);
         self.events.push_back(Event::Disk { token, result, buffer });
         if step.is_slow() {

@@ -44,6 +44,8 @@ pub struct Reactor {
     ring: Ring,
     bell: Arc<Bell>,
     events: VecDeque<Event>,
+    /// There has been an event since the last sleep, so another may come soon.
+    busy: bool,
     sockets: Slab<sockets::Socket>,
     disks: Slab<disks::Attached>,
     running: Slab<disks::Running>,
@@ -81,6 +83,7 @@ impl Reactor {
             ring,
             bell,
             events: VecDeque::new(),
+            busy: false,
             sockets: Slab::new(),
             disks: Slab::new(),
             running: Slab::new(),
@@ -243,13 +246,15 @@ impl Io for Reactor {
             let now = Moment::now();
             if now >= deadline {
                 break;
-            } else if now < *spin_until.get_or_insert(now + SPIN) {
+            } else if self.busy && now < *spin_until.get_or_insert(now + SPIN) {
                 hint::spin_loop();
             } else {
+                self.busy = false;
                 self.sleep(now, deadline);
             }
             self.step();
         }
+        self.busy |= !self.events.is_empty();
     }
 
     fn event(&mut self) -> Option<Event> {

@@ -19,7 +19,7 @@ use super::pair::{Pair, State};
 use super::{ConnectRequest, POLL_BATCH, Rdma, sys};
 use crate::io::{Event, LinkEvent, Owner, PairEvent, PairId};
 use crate::reactor::ring::{Label, Reaped, Ring, Source};
-use crate::{LinkError, Moment, Pool, Role};
+use crate::{LinkError, Moment, Pool, Role, memlock};
 
 /// How long a stopped pair has to report the shared receives that it took. Destroying it sooner
 /// can discard those completions, and the receives would never be posted again.
@@ -86,7 +86,9 @@ impl Rdma {
         let inbox = pair.queues.as_ref().and_then(|queues| queues.inbox.as_ref());
         if inbox.is_some_and(|inbox| !inbox.is_full()) {
             pair.id.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
-            let text = "no buffers are left for its receives. Raise buffer_memory";
+            let remedy =
+                if memlock::limit().is_some() { "the memlock limit" } else { "buffer_memory" };
+            let text = format!("no buffers are left for its receives. Raise {remedy}");
             pair.fail(io::Error::other(text), events);
         } else if let Err(error) = pair.id.accept(private_data, pair.reads) {
             pair.fail(error, events);

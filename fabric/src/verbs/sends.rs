@@ -95,7 +95,7 @@ impl SendQueue {
     }
 
     pub(super) fn oldest_posted(&self) -> Option<u16> {
-        (!self.posted.is_empty()).then_some(self.oldest)
+        (!self.posted.is_empty() || self.backlog() > 0).then_some(self.oldest)
     }
 
     /// Posts as much as the device and the peer have room for.

@@ -84,6 +84,18 @@ fn a_read_that_the_file_cuts_short_is_an_error() {
 }
 
 #[test]
+fn zeroing_more_than_4_gib_of_memory_reaches_its_end() {
+    const BYTES: usize = 5 << 30;
+    let (mut io, memory, mut byte) = (reactor(), MemoryDisk::new(BYTES).unwrap(), [1]);
+    memory.write(BYTES - 1, &byte);
+    let disk = io.attach(&Medium::Memory(memory.clone()));
+    run(&mut io, disk, DiskOperation::Zero { offset: 0, length: BYTES as u64, deallocate: false })
+        .unwrap();
+    memory.read(BYTES - 1, &mut byte);
+    assert_eq!(byte, [0]);
+}
+
+#[test]
 fn more_flushes_than_may_run_at_once_each_end_once() {
     let mut io = reactor();
     let disk = io.attach(&file(tempfile::tempfile().unwrap()));

@@ -30,7 +30,7 @@ pub(super) fn log(scene: Scene<'_>) -> Vec<u8> {
     }
     let mut header = Header::default();
     // While a target runs, the log changes only when a listener is added.
-    header.generation = (endpoints.len() as u64).into();
+    header.generation = (scene.catalog.first_generation + endpoints.len() as u64).into();
     header.entries = (entries.len() as u64).into();
     [header.as_bytes(), entries.as_bytes()].concat()
 }

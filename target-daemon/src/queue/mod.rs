@@ -194,14 +194,19 @@ impl Queue {
             .link
             .progress(&cx.io)
             .map(|at| self.stall.filter(|stall| stall.0 == at).unwrap_or((at, now)));
-        let starved =
-            |request: &Request| matches!(request.stage, Stage::Fetching(since) if overdue(since));
+        let any_overdue = |stage, extra| {
+            self.requests.iter().any(|(_, it)| it.stage == stage && overdue(it.since + extra))
+        };
         if self.binding.is_none() && overdue(self.opened) {
             Err(LinkError::Misbehaved("it did not connect to a subsystem in time"))
-        } else if self.requests.iter().any(|(_, request)| starved(request)) {
+        } else if any_overdue(Stage::Fetching, Duration::ZERO) {
             Err(LinkError::Misbehaved("it did not deliver a command's data in time"))
         } else if self.stall.is_some_and(|(_, since)| overdue(since)) {
             Err(LinkError::Misbehaved("it stalled in the middle of a transfer"))
+        } else if any_overdue(Stage::AwaitingMemory, PATIENCE)
+            || any_overdue(Stage::AtGate, PATIENCE)
+        {
+            Err(io::Error::other("a command has waited a minute behind a stalled drive").into())
         } else {
             Ok(())
         }

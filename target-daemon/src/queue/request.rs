@@ -29,6 +29,10 @@ pub(super) struct Request {
     pub task: Task,
     pub stage: Stage,
     buffers: Buffers,
+    /// In-capsule data that could not keep its buffer.
+    set_aside: Option<Box<[u8]>>,
+    /// When it last moved on.
+    pub since: Moment,
 }
 
 pub(super) enum Task {
@@ -41,8 +45,8 @@ pub(super) enum Task {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
     AwaitingMemory,
-    /// The host's data, since then.
-    Fetching(Moment),
+    /// The host's data.
+    Fetching,
     AtGate,
     OnDisk,
     AwaitingEvent,
@@ -103,8 +107,13 @@ impl Queue {
                 return Ok(());
             }
         };
-        let buffers = Buffers { input, output: None };
-        let request = Request { command, task, stage: Stage::AwaitingMemory, buffers };
+        let (input, set_aside) =
+            match input.map(|data| cx.admission.keep(data, cx.io.capacity(Purpose::Capsule))) {
+                Some(Err(copy)) => (None, Some(copy)),
+                kept => (kept.and_then(Result::ok), None),
+            };
+        let (buffers, stage) = (Buffers { input, output: None }, Stage::AwaitingMemory);
+        let request = Request { command, task, stage, buffers, set_aside, since: cx.now };
         let small = request.purpose() == Purpose::Capsule;
         let share = if small { &cx.admission.small } else { &self.share };
         let has_turn = share.first().is_none() || request.lacks() == (false, false);
@@ -164,12 +173,16 @@ impl Queue {
             return false;
         };
         request.buffers.output = output;
-        match input {
-            Some(into) => {
-                request.stage = Stage::Fetching(cx.now);
+        match (input, request.set_aside.take()) {
+            (Some(mut into), Some(data)) => {
+                into.copy_from_slice(&data);
+                self.fetched(cx, tag, Ok(into));
+            }
+            (Some(into), None) => {
+                (request.stage, request.since) = (Stage::Fetching, cx.now);
                 self.link.fetch(&mut cx.io, tag, &request.command, into);
             }
-            None => self.execute(cx, tag),
+            (None, _) => self.execute(cx, tag),
         }
         true
     }
@@ -326,7 +339,10 @@ impl Queue {
                 subsystem.roster.landed(self.place, tag, cx.now);
             }
             Some(answer) => self.complete(cx, tag, answer),
-            None => self.submit(cx, tag),
+            None => {
+                self.requests[tag.into()].since = cx.now;
+                self.submit(cx, tag);
+            }
         }
     }
 
