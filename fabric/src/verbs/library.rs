@@ -18,7 +18,7 @@ pub(super) fn open() -> io::Result<&'static sys::Library> {
     let library = unsafe { sys::Library::new("librdmacm.so.1") }.map_err(|_| {
         io::Error::new(
             io::ErrorKind::Unsupported,
-            "the RDMA libraries librdmacm and libibverbs cannot be loaded. Install rdma-core (on \
+            "the RDMA library (librdmacm and libibverbs) cannot be loaded. Install rdma-core (on \
              Debian: librdmacm1 and ibverbs-providers), or use a tcp:// address",
         )
     })?;
