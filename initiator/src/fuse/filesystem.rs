@@ -215,7 +215,10 @@ impl fuser::Filesystem for Filesystem {
         if self.is_read_only(&namespace) && flags.acc_mode() != OpenAccMode::O_RDONLY {
             return reply.error(Errno::EROFS);
         }
-        let direct = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES;
+        // Without NOFLUSH, closing the file waits for every write to it, and no signal ends that.
+        let direct = FopenFlags::FOPEN_DIRECT_IO
+            | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
+            | FopenFlags::FOPEN_NOFLUSH;
         reply.opened(FileHandle(0), if self.settings.cache { FopenFlags::empty() } else { direct });
     }
 
