@@ -50,6 +50,8 @@ pub struct NamespaceInfo {
     pub can_discard: bool,
     /// Whether the target can zero blocks without being sent the zeroes.
     pub can_write_zeroes: bool,
+    /// Whether it may be asked to free those blocks too. Some targets fail the command otherwise.
+    pub(crate) zeroes_can_deallocate: bool,
 }
 
 /// One way to a subsystem.

@@ -36,6 +36,7 @@ mod lease;
 mod location;
 mod namespace;
 mod options;
+mod orphans;
 pub mod polled;
 mod resolve;
 mod session;

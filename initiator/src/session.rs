@@ -119,6 +119,8 @@ pub(crate) enum Order {
     MoreQueues(usize),
     /// The target has said something that doesn't fit the view.
     Rescan,
+    /// Another session has lost this controller.
+    Fence(Arc<Lease>),
     Admin(Command, Vec<u8>, AdminDone),
 }
 
@@ -202,14 +204,15 @@ impl Session {
         }
     }
 
-    /// Holds every new write until `lease` is fenced. Nobody is waiting for its writes any more,
-    /// and the application may now write those blocks again.
-    pub(crate) fn bar_writes(&self, lease: &Arc<Lease>) {
+    /// Holds every new write until `lease` is fenced. False if that is nothing new.
+    pub(crate) fn bar_writes(&self, lease: &Arc<Lease>) -> bool {
         let mut orphans = self.orphans.lock().unwrap();
-        if !lease.is_fenced() && !orphans.iter().any(|it| Arc::ptr_eq(it, lease)) {
+        let is_new = !lease.is_fenced() && !orphans.iter().any(|it| Arc::ptr_eq(it, lease));
+        if is_new {
             orphans.push(lease.clone());
             self.barred.store(true, Release);
         }
+        is_new
     }
 
     pub(crate) fn writes_are_barred(&self) -> bool {

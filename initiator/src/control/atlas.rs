@@ -58,10 +58,13 @@ impl Atlas {
                 // A path that serves it now knows better than one that is down or standing by.
                 let serving = !path.live.is_empty() && preference.is_some();
                 let best = infos.entry(info.id).or_insert_with(|| (serving, info.clone()));
-                if serving && !best.0 {
-                    *best = (serving, info.clone());
+                let write_cache = best.1.write_cache || info.write_cache;
+                match (best.0, serving) {
+                    (false, true) => *best = (serving, info.clone()),
+                    (true, false) => {}
+                    _ => narrow(&mut best.1, info),
                 }
-                best.1.write_cache |= info.write_cache;
+                best.1.write_cache = write_cache;
             }
             view.routes.extend(path.live.iter().map(|(association, sightings)| Route {
                 path: index,
@@ -96,6 +99,14 @@ impl Atlas {
             .max()
             .unwrap_or(now)
     }
+}
+
+/// Leaves in `info` what holds on another path too, since a command may take either.
+fn narrow(info: &mut NamespaceInfo, other: &NamespaceInfo) {
+    info.max_transfer_bytes = info.max_transfer_bytes.min(other.max_transfer_bytes);
+    info.can_discard &= other.can_discard;
+    info.can_write_zeroes &= other.can_write_zeroes;
+    info.zeroes_can_deallocate &= other.zeroes_can_deallocate;
 }
 
 impl Path {

@@ -3,10 +3,12 @@
 //! Any target ends a controller when its keep-alive runs out, so waiting is always enough. A
 //! Farblock target can be asked to end it sooner, through any other controller.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use farblock_fabric::Moment;
 use farblock_fabric::io::Io;
 use farblock_nvme::admin::AdminOpcode;
 use farblock_nvme::vendor::Fence;
@@ -19,12 +21,20 @@ use crate::lease::Lease;
 const RETRY: Duration = Duration::from_millis(20);
 
 pub(super) async fn fence<I: Io>(control: Rc<Control<I>>, lost: Arc<Lease>) {
-    control.hub.sleep(lost.bound).or(ask(&control, &lost)).await;
+    let hub = &control.hub;
+    let expiry = Cell::new(hub.now() + lost.bound);
+    let expired = async {
+        while hub.now() < expiry.get() {
+            hub.sleep_until(expiry.get()).await;
+        }
+    };
+    let fenced_by_another = until(|| lost.is_fenced().then_some(()));
+    fenced_by_another.or(expired).or(ask(&control, &lost, &expiry)).await;
     control.session.fenced(&lost);
 }
 
-/// Ends when a target has confirmed it.
-async fn ask<I: Io>(control: &Control<I>, lease: &Lease) {
+/// Ends when a target has confirmed it. Puts `expiry` off while one says that writes are running.
+async fn ask<I: Io>(control: &Control<I>, lease: &Lease, expiry: &Cell<Moment>) {
     for attempt in 0.. {
         let controller = until(|| {
             let controllers = control.controllers.borrow();
@@ -39,7 +49,9 @@ async fn ask<I: Io>(control: &Control<I>, lease: &Lease) {
             Ok(Fence::DRAINED) => return,
             // That target will keep the old writes in order, which is enough if it is the only one.
             Ok(Fence::DRAINING) if control.has_one_target(&lease.name) => return,
-            _ => control.hub.sleep(RETRY).await,
+            Ok(Fence::DRAINING) => expiry.set(control.hub.now() + lease.bound),
+            _ => {}
         }
+        control.hub.sleep(RETRY).await;
     }
 }

@@ -26,7 +26,7 @@ use self::hub::{Hub, until};
 use self::scan::Sighting;
 use crate::lease::{Journal, Lease, Succession};
 use crate::session::{AdminDone, Association, Order, Session, Terms, View};
-use crate::{Address, Command, DiscoveryEntry, Error, PathInfo, SubsystemInfo};
+use crate::{Address, Command, DiscoveryEntry, Error, PathInfo, SubsystemInfo, orphans};
 
 /// Once one path works, how long the first connection waits for the others.
 const STRAGGLERS: Duration = Duration::from_secs(2);
@@ -175,6 +175,7 @@ impl<I: Io + 'static> Control<I> {
         let control = self.clone();
         match order {
             Order::Rescan => self.rescan(),
+            Order::Fence(lease) => self.hub.spawn(fence::fence(control, lease)),
             Order::Admin(command, data, done) => {
                 self.hub.spawn(control.administer(command, data, Reply(Some(done))))
             }
@@ -184,6 +185,8 @@ impl<I: Io + 'static> Control<I> {
                 if full && !live.is_empty() && self.growing.borrow_mut().insert(path) {
                     self.hub.spawn(async move {
                         path::attend(&control, path).await;
+                        // The queues ask again and again, and the target may keep refusing.
+                        control.hub.sleep(path::LONGEST_PAUSE).await;
                         control.growing.borrow_mut().remove(&path);
                     });
                 }
@@ -292,6 +295,7 @@ impl<I: Io + 'static> Control<I> {
         let infos =
             |view: &View| view.namespaces.values().map(|it| it.info.clone()).collect::<Vec<_>>();
         let changed = view.paths != previous.paths || infos(&view) != infos(&previous);
+        orphans::introduce(&self.session, &view, self.hub.now());
         self.session.publish(view);
         if changed {
             let watchers = self.session.watchers.lock().unwrap().clone();
@@ -301,9 +305,9 @@ impl<I: Io + 'static> Control<I> {
 }
 
 impl<I: Io> Control<I> {
-    /// Whether every path that has ever worked leads to this target.
+    /// Whether every path is known to lead to this target.
     fn has_one_target(&self, name: &vendor::Association) -> bool {
-        self.targets.borrow().iter().flatten().all(|other| other.can_fence(name))
+        self.targets.borrow().iter().all(|other| other.is_some_and(|other| other.can_fence(name)))
     }
 }
 

@@ -19,7 +19,7 @@ use super::{Control, fence};
 use crate::session::Association;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// How long a controller must last for the pauses to start short again.
 const SETTLED: Duration = Duration::from_secs(5);

@@ -182,5 +182,6 @@ fn info<I: Io>(
         write_cache: identity.write_cache.present(),
         can_discard: identity.commands.dataset_management(),
         can_write_zeroes: identity.commands.write_zeroes(),
+        zeroes_can_deallocate: namespace.deallocation.by_write_zeroes(),
     })
 }

@@ -127,7 +127,8 @@ impl Lanes {
                 lane.route.serves = route.serves.clone();
             }
         }
-        let mut complete = true;
+        // Decided once, so that a path that fails at once does not keep the next from its turn.
+        let (mut complete, due) = (true, now >= self.retry_at);
         for path in 0..view.paths.len() {
             let mut routes = view
                 .routes
@@ -140,7 +141,7 @@ impl Lanes {
                 continue;
             }
             complete = false;
-            if now < self.retry_at {
+            if !due {
                 continue;
             }
             let claim =

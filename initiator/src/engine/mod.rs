@@ -22,9 +22,9 @@ use zerocopy::IntoBytes;
 
 use self::lanes::{CONNECT, Choice, Lanes, Phase};
 use self::request::{Kind, Piece, Request};
-use crate::Error;
 use crate::polled::{Completed, Operation, Queue};
 use crate::session::{COMMAND_TIMEOUT, Session, View};
+use crate::{Error, orphans};
 
 /// How often deadlines are checked while anything is under way.
 const TICK: Duration = Duration::from_millis(50);
@@ -270,7 +270,7 @@ impl<I: Io> Engine<I> {
     fn settle(&mut self, index: usize, outcome: Result<u64, Error>) {
         let Piece { request, buffer, in_doubt, .. } = self.pieces.remove(index);
         if let Some(lease) = in_doubt {
-            self.session.bar_writes(&lease);
+            orphans::leave(&self.session, &lease, self.now);
         }
         if let Some(buffer) = self.requests[request].settle(buffer, outcome) {
             self.completed.push_back(self.requests.remove(request).finish(buffer));
@@ -281,16 +281,17 @@ impl<I: Io> Engine<I> {
 impl<I: Io> Drop for Engine<I> {
     fn drop(&mut self) {
         self.session.queues.lock().unwrap().remove(self.registration);
+        let now = self.io.now();
         let writing = self.requests.iter().any(|(_, request)| request.kind.changes_blocks());
         for (_, piece) in &self.pieces {
-            piece.in_doubt.iter().for_each(|lease| self.session.bar_writes(lease));
+            piece.in_doubt.iter().for_each(|lease| orphans::leave(&self.session, lease, now));
         }
         for (_, lane) in &mut self.lanes.all {
             if writing && lane.link.in_flight() > 0 && lane.phase != Phase::Binding {
                 let (association, reason) =
                     (&lane.route.association, "a queue was dropped with writes in flight");
-                self.session.bar_writes(&association.lease);
-                self.session.lose(association, reason.into(), self.io.now());
+                orphans::leave(&self.session, &association.lease, now);
+                self.session.lose(association, reason.into(), now);
             }
             lane.close(&mut self.io, &mut self.reports);
         }

@@ -61,15 +61,17 @@ impl<I: Io> Engine<I> {
         let piece = &mut self.pieces[index];
         let request = &self.requests[piece.request];
         let repeatable = !matches!(request.kind, Kind::Raw(_));
-        if status.is_path_error()
-            || matches!(status.kind(), Status::INVALID_NAMESPACE | Status::LBA_OUT_OF_RANGE)
-        {
+        // The namespace may be gone from this path alone. If not, the next view says so.
+        let missing = status.kind() == Status::INVALID_NAMESPACE;
+        if status.is_path_error() || missing || status.kind() == Status::LBA_OUT_OF_RANGE {
             self.session.order(Order::Rescan);
         }
-        if repeatable && status.is_path_error() && !status.do_not_retry() {
+        if status.is_path_error() || missing {
             self.lanes.all[owner].shun(request.nsid, self.now);
+        }
+        if repeatable && status.is_path_error() && !status.do_not_retry() {
             self.hold(index);
-        } else if repeatable && may_pass(status) && piece.strikes + 1 < TRIES {
+        } else if repeatable && (missing || may_pass(status)) && piece.strikes + 1 < TRIES {
             piece.not_before = self.now + FIRST_PAUSE * 4u32.pow(piece.strikes.into());
             piece.strikes += 1;
             self.hold(index);
@@ -188,9 +190,13 @@ impl<I: Io> Engine<I> {
                     _ if routed && fencing => {
                         "an earlier write on a lost connection could still land".into()
                     }
-                    _ if routed => "the target did not carry the command out".into(),
-                    Some(failure) if namespace.down_since.is_none() => failure.clone(),
-                    _ => last_error(&self.view),
+
+                    _ if namespace.down_since.is_some() => last_error(&self.view),
+                    Some(failure) if !routed => failure.clone(),
+                    _ if routed || piece.sent_at > Moment::default() => {
+                        "the target did not carry the command out".into()
+                    }
+                    _ => "the target has given this thread no I/O queue".into(),
                 };
                 Err(Error::Deadline { after, reason })
             }

@@ -119,6 +119,9 @@ impl Request {
         let (block_size, size) = (namespace.block_size, namespace.size_bytes);
         let lacks = |what| Err(Error::Unsupported(format!("the target cannot {what}")));
         self.block_shift = block_size.trailing_zeros() as u8;
+        if let Kind::WriteZeroes { deallocate } = &mut self.kind {
+            *deallocate &= namespace.zeroes_can_deallocate;
+        }
         match self.kind {
             Kind::Flush => Ok(true),
             Kind::Raw(command) => {

@@ -1,0 +1,78 @@
+//! Writes that were reported as failed and can still land, across all connections of this process.
+//!
+//! A program that is told of a failure often connects again and writes the same blocks. So such a
+//! write's controller holds back every session that has one of the same namespaces, old or new.
+
+use std::collections::HashSet;
+use std::ptr;
+use std::sync::{Arc, Mutex, Weak};
+
+use farblock_fabric::Moment;
+
+use crate::control::FAREWELL;
+use crate::lease::Lease;
+use crate::session::{Order, Session, View};
+use crate::{Nqn, Uuid};
+
+static BOOK: Mutex<Book> = Mutex::new(Book { sessions: Vec::new(), orphans: Vec::new() });
+
+/// A namespace's subsystem, ID and identifiers.
+type Name = (Nqn, u32, Option<Uuid>, Option<[u8; 16]>, Option<[u8; 8]>);
+
+struct Book {
+    /// Each with all the namespaces that it has ever had.
+    sessions: Vec<(Weak<Session>, HashSet<Name>)>,
+    orphans: Vec<Orphan>,
+}
+
+struct Orphan {
+    lease: Arc<Lease>,
+    namespaces: HashSet<Name>,
+    /// When it is harmless, even if no session is left to fence it.
+    expiry: Moment,
+}
+
+/// Call this before `view` is published, so that no write to its namespaces starts too soon.
+pub(crate) fn introduce(session: &Arc<Session>, view: &View, now: Moment) {
+    let mut book = BOOK.lock().unwrap();
+    book.sessions.retain(|(session, _)| session.strong_count() > 0);
+    let index = book.find(session).unwrap_or_else(|| {
+        book.sessions.push((Arc::downgrade(session), HashSet::new()));
+        book.sessions.len() - 1
+    });
+    let infos = view.namespaces.values().map(|namespace| &namespace.info);
+    let names = infos.map(|it| (session.terms.nqn.clone(), it.id, it.uuid, it.nguid, it.eui64));
+    book.sessions[index].1.extend(names);
+    book.spread(now);
+}
+
+/// Call this before the program is told that a write on `lease` has failed.
+pub(crate) fn leave(session: &Session, lease: &Arc<Lease>, now: Moment) {
+    let mut book = BOOK.lock().unwrap();
+    if session.bar_writes(lease)
+        && let Some(index) = book.find(session)
+    {
+        let (namespaces, expiry) = (book.sessions[index].1.clone(), now + FAREWELL + lease.bound);
+        book.orphans.push(Orphan { lease: lease.clone(), namespaces, expiry });
+        book.spread(now);
+    }
+}
+
+impl Book {
+    fn find(&self, session: &Session) -> Option<usize> {
+        self.sessions.iter().position(|(known, _)| ptr::eq(known.as_ptr(), session))
+    }
+
+    /// Makes each session wait for the orphans that concern it, and see to their fences.
+    fn spread(&mut self, now: Moment) {
+        self.orphans.retain(|orphan| now < orphan.expiry && !orphan.lease.is_fenced());
+        for Orphan { lease, namespaces, .. } in &self.orphans {
+            let concerned = self.sessions.iter().filter(|(_, its)| !its.is_disjoint(namespaces));
+            for session in concerned.filter_map(|(session, _)| session.upgrade()) {
+                if session.bar_writes(lease) {
+                    session.order(Order::Fence(lease.clone()));
+                }
+            }
+        }
+    }
+}
