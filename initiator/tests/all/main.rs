@@ -3,20 +3,29 @@
 mod api;
 #[cfg(feature = "cli")]
 mod command;
+mod fake;
+mod fencing;
+mod misbehaviour;
 mod model;
 #[cfg(feature = "cli")]
 mod mount;
+mod multipath;
+mod reconnection;
 mod relay;
 mod streams;
 mod target;
 
-use std::thread;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use farblock::{Host, Namespace, Options, blocking};
+use farblock::{Error, Host, Namespace, Options, blocking};
 
 const HOST: &str = "nqn.2026-12.org.example:host";
 const MIB: usize = 1 << 20;
+const SECOND: Duration = Duration::from_secs(1);
 
 /// The longest that anything which should happen may take.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -26,7 +35,38 @@ fn options() -> Options {
 }
 
 fn connect(url: &str, options: &Options) -> Namespace {
-    blocking::Namespace::connect_with(&[url.parse().unwrap()], options).unwrap().into()
+    connect_by(&[url.into()], options)
+}
+
+fn connect_by(urls: &[String], options: &Options) -> Namespace {
+    let paths = Vec::from_iter(urls.iter().map(|url| url.parse().unwrap()));
+    let limit = Instant::now() + PATIENCE;
+    loop {
+        match blocking::Namespace::connect_with(&paths, options) {
+            // On a busy machine a short keep-alive can run out meanwhile.
+            Err(Error::Unreachable { .. }) if Instant::now() < limit => thread::sleep(SECOND),
+            connected => return connected.unwrap().into(),
+        }
+    }
+}
+
+/// Runs a future to its end, which must come within [`PATIENCE`].
+#[track_caller]
+fn finish<T>(future: impl Future<Output = T>) -> T {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let (mut future, limit) = (pin!(future), Instant::now() + PATIENCE);
+    loop {
+        if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return outcome;
+        }
+        thread::park_timeout(limit.checked_duration_since(Instant::now()).expect("it hangs"));
+    }
 }
 
 fn noise(seed: u64, length: usize) -> Vec<u8> {

@@ -37,7 +37,7 @@ pub fn range(rng: &mut Rng, size: usize) -> (usize, usize) {
 }
 
 /// Starts a random write or zeroing, and applies it to the model at once.
-fn change<'a>(disk: &'a Namespace, model: &mut [u8], rng: &mut Rng) -> Started<'a> {
+pub fn change<'a>(disk: &'a Namespace, model: &mut [u8], rng: &mut Rng) -> Started<'a> {
     let (offset, length) = range(rng, model.len());
     let (bytes, offset) = (&mut model[offset..][..length], offset as u64);
     rng.fill(bytes);

@@ -331,6 +331,26 @@ fn a_reader_that_waits_for_a_dead_target_can_be_killed_and_the_others_go_on() {
 }
 
 #[test]
+fn a_write_that_waits_for_a_dead_target_keeps_nobody_from_closing_the_file() {
+    if !has_fuse() {
+        return;
+    }
+    let target = Target::new();
+    let relay = Relay::to(&target);
+    let site = Site::mounted(&[&relay.url(1), "--deadline=never", "--keep-alive=600"]);
+    let (file, other, data) = (site.open(), site.open(), noise(1, 4096));
+    file.write_all_at(&[0; 4096], 0).unwrap();
+    relay.hold();
+    let sent = data[..64].to_vec();
+    let writer = thread::spawn(move || file.write_all_at(&data, 0));
+    wait_until("the write is on its way", || relay.holds(&sent));
+    let closer = thread::spawn(|| drop(other));
+    wait_until("the file is closed", || closer.is_finished());
+    relay.lead_to(&target);
+    writer.join().unwrap().unwrap();
+}
+
+#[test]
 fn unmounting_reports_only_the_cached_writes_that_it_could_not_flush() {
     if !has_fuse() {
         return;
