@@ -5,7 +5,7 @@
 //! take turns.
 //!
 //! Data in a capsule comes unasked, into memory that receives and keep-alives need too. Requests may
-//! keep half of that. Beyond it, as when a drive has stalled, their data is set aside on the heap
+//! keep a quarter of that. Beyond it, as when a drive has stalled, their data is set aside on the heap
 //! and they wait in line like any other.
 
 use std::cell::RefCell;
@@ -70,7 +70,7 @@ impl Admission {
     /// Lets a request keep the buffer that its data came in, out of `capacity` for such buffers.
     /// Or else frees it, and gives a copy.
     pub(crate) fn keep(&self, data: Buf, capacity: usize) -> Result<Buf, Box<[u8]>> {
-        match self.capsules.bytes() < capacity / 2 {
+        match self.capsules.bytes() < capacity / 4 {
             true => Ok(data.charged_to(&self.capsules)),
             false => Err((*data).into()),
         }

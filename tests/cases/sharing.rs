@@ -1,12 +1,12 @@
 //! What is slow, stalled or gone holds up only what must wait for it.
 
-use std::{fs, thread};
+use std::fs;
 
 use farblock_nvme::nvm::IoOpcode;
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::raw::{self, Data, block_command};
 use farblock_tests::{
-    Fio, HOST, KIB, MIB, NQN, OTHER_HOST, Serve, device, kernel, lab, sh, wait_until,
+    HOST, KIB, MIB, NQN, OTHER_HOST, Serve, device, kernel, lab, run, sh, wait_until,
 };
 
 #[test]
@@ -107,24 +107,25 @@ fn small_writes_behind_a_stalled_drive_leave_room_for_admin_commands() {
              allow_any_host = true\n[[subsystem.namespace]]\nid = 1\npath = '{drive}'"
         );
         let target = Serve::config(&config).start();
-        for address in target.addresses() {
+        for (mark, address) in (1..).zip(target.addresses()) {
             let host = kernel::Host::connect_with(address, NQN, HOST, "--queue-size 256");
             let disk = host.disk(1);
             let in_flight = || sh("cat /sys/block/nvme*c*n1/inflight").text();
             // These need more than all the memory for capsules.
-            let load = Fio::new(
-                "--bs=4k --iodepth=200 --size=800k --numjobs=2 --offset_increment=800k \
-                 --cpus_allowed=0,1 --cpus_allowed_policy=split --group_reporting",
-            );
+            let load = run(format!(
+                "fio --name=small --filename={disk} --ioengine=libaio --direct=1 --rw=randwrite \
+                 --bs=4k --iodepth=200 --size=800k --numjobs=2 --offset_increment=800k \
+                 --cpus_allowed=0,1 --cpus_allowed_policy=split --buffer_pattern={mark}"
+            ));
             sh("dmsetup suspend --noudevsync --nolockfs held");
-            thread::scope(|scope| {
-                scope.spawn(|| load.write_and_verify(&disk));
-                wait_until("every write to be sent", || in_flight().ends_with(" 400"));
-                for _ in 0..3 {
-                    host.nvme("id-ctrl").succeeds();
-                }
-                sh("dmsetup resume --noudevsync held");
-            });
+            let mut load = load.spawn();
+            wait_until("every write to be sent", || in_flight().ends_with(" 400"));
+            for _ in 0..3 {
+                host.nvme("id-ctrl").succeeds();
+            }
+            sh("dmsetup resume --noudevsync held");
+            load.wait().exited(0);
+            Direct::open(lab::DRIVE).assert_holds(0, &vec![mark; 1600 * KIB]);
             host.assert_undisturbed();
         }
     });

@@ -10,8 +10,9 @@ use super::sys;
 use crate::io::{RDMA_IN_CAPSULE_BYTES, Remote};
 use crate::{Buf, Pool, Purpose, Role};
 
-/// The most receives in a shared receive queue.
-const SHARED_RECEIVES: usize = 1024;
+/// The most receives in a shared receive queue. Up to this, it has one for every command that its
+/// pairs can send, so that no sender has to try again.
+const SHARED_RECEIVES: usize = 4096;
 
 /// The pool's chunks, as one device knows them.
 pub(super) struct Keys(Vec<Option<Region>>);
@@ -39,6 +40,8 @@ pub(super) struct Device {
     pub serial: usize,
     /// Each queue pair's place in the reactor, by its number.
     pub pairs: BTreeMap<u32, usize>,
+    /// The sum of their depths.
+    pub depth: usize,
     /// On a target, where the device can share receives and a sender can wait for one.
     pub shared: Option<(SharedQueue, Inbox)>,
     /// Another is added whenever none has room for a new pair, since not every device can resize.
@@ -50,11 +53,13 @@ pub(super) struct Device {
 }
 
 impl Device {
+    /// The device takes one part in `sharers` of the memory for shared receives.
     pub(super) fn open(
         context: Context,
         role: Role,
         serial: usize,
         pool: &Pool,
+        sharers: usize,
     ) -> io::Result<Self> {
         let limits = context.limits()?;
         if limits.max_sge < 2 {
@@ -65,6 +70,7 @@ impl Device {
             limits,
             serial,
             pairs: BTreeMap::new(),
+            depth: 0,
             shared: None,
             queues: Vec::new(),
             channel: CompletionChannel::new(context)?,
@@ -79,10 +85,12 @@ impl Device {
             && limits.max_srq > 0
             && limits.max_srq_sge > 1
         {
-            let entries = (pool.limit_bytes(Purpose::Capsule) / RDMA_IN_CAPSULE_BYTES / 4)
-                .min(SHARED_RECEIVES)
-                .min(limits.max_srq_wr as usize)
-                .min(limits.max_cqe as usize / 2);
+            // Requests keep up to a quarter of that memory, and admin commands need some too.
+            let entries =
+                (pool.limit_bytes(Purpose::Capsule) / RDMA_IN_CAPSULE_BYTES * 5 / 8 / sharers)
+                    .min(SHARED_RECEIVES)
+                    .min(limits.max_srq_wr as usize)
+                    .min(limits.max_cqe as usize / 2);
             let queue = SharedQueue::new(&device.domain, entries)?;
             let inbox = Inbox::new(&device, Destination::Shared(queue.raw), entries, true)?;
             device.shared = Some((queue, inbox));
@@ -117,7 +125,7 @@ impl Device {
         }
         // Every shared receive could complete on this one queue.
         let shared = self.shared.as_ref().map_or(0, |(_, inbox)| inbox.entries());
-        let wanted = (4096 << self.queues.len().min(4)) - 1;
+        let wanted = shared + (4096 << self.queues.len().min(4)) - 1;
         let size = (entries + shared).max(wanted.min(self.limits.max_cqe as usize));
         let mut queue = CompletionQueue::new(self.context, &self.channel, self.queues.len(), size)?;
         queue.room -= shared;

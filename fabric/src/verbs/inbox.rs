@@ -36,6 +36,8 @@ pub(super) struct Inbox {
     data: Vec<Option<Buf>>,
     /// The receives that are not posted.
     vacant: Vec<u32>,
+    /// How many receives are in use, posted or not.
+    active: usize,
 }
 
 impl Inbox {
@@ -51,12 +53,20 @@ impl Inbox {
             capsules: Slots::new(&device.domain, entries)?,
             takes_data,
             data: (0..entries).map(|_| None).collect(),
-            vacant: (0..entries as u32).collect(),
+            vacant: Vec::with_capacity(entries),
+            active: 0,
         })
     }
 
     pub(super) fn entries(&self) -> usize {
         self.data.len()
+    }
+
+    /// Takes receives into use until there are `count`, or all that it has.
+    pub(super) fn activate(&mut self, count: usize) {
+        let count = count.clamp(self.active, self.entries());
+        self.vacant.extend(self.active as u32..count as u32);
+        self.active = count;
     }
 
     pub(super) fn is_full(&self) -> bool {

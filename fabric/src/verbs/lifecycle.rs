@@ -102,8 +102,10 @@ impl Rdma {
         let device = match self.devices.iter().find(|(_, device)| device.context == context) {
             Some((device, _)) => device,
             None => {
+                // A later device makes do with less, since the first keeps what it has.
+                let sharers = if self.devices.is_empty() { 1 } else { 8 * self.devices.len() };
                 self.devices_opened += 1;
-                let device = Device::open(context, self.role, self.devices_opened, pool)?;
+                let device = Device::open(context, self.role, self.devices_opened, pool, sharers)?;
                 let label = Label(Source::CompletionChannel, device.serial);
                 ring.watch(device.channel.fd(), libc::POLLIN, label);
                 // The kernel must have the descriptor before it can be closed and reused.
@@ -221,12 +223,13 @@ impl Rdma {
         if let Some(queues) = &self.pairs[place].queues {
             self.drain(queues.device, queues.reservation.0, events);
         }
-        let Pair { id, queues, owner, .. } = self.pairs.remove(place);
+        let Pair { id, queues, owner, depth, .. } = self.pairs.remove(place);
         self.listed.retain(|&listed| listed != place);
         let tell = |event| Event::Link(owner, LinkEvent::Pair(event));
         if let Some(queues) = queues {
             let (device, (queue, entries)) = (&mut self.devices[queues.device], queues.reservation);
             device.pairs.remove(&queues.number);
+            device.depth -= usize::from(depth);
             device.queues[queue].room += entries;
             id.destroy_pair();
             // No completion of this pair may be left for the next that takes its place or number.

@@ -106,7 +106,10 @@ impl Pair {
         let (raw, inline_bytes) =
             create(Capsule::MAX_BYTES as u32).or_else(|_| create(0)).map_err(explain)?;
         let inbox = (receives > 0).then(|| {
-            Inbox::new(device, Destination::Pair(raw, place), receives, role == Role::Target)
+            let destination = Destination::Pair(raw, place);
+            let mut inbox = Inbox::new(device, destination, receives, role == Role::Target)?;
+            inbox.activate(receives);
+            io::Result::Ok(inbox)
         });
         // SAFETY: the queue pair has just been made.
         let number = unsafe { raw.as_ref().qp_num };
@@ -119,6 +122,10 @@ impl Pair {
         });
         device.queues[queue].room -= sends + receives;
         device.pairs.insert(number, place);
+        device.depth += depth;
+        if let Some((_, inbox)) = &mut device.shared {
+            inbox.activate(device.depth);
+        }
         Ok(())
     }
 }
