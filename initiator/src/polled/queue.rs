@@ -145,11 +145,13 @@ impl Queue {
     }
 
     /// The reactor, for a front end that shares its ring.
+    #[cfg(feature = "cli")]
     pub(crate) fn reactor(&mut self) -> &mut Reactor {
         &mut self.engine.io
     }
 
     /// The token and result of the next of that front end's entries to complete.
+    #[cfg(feature = "cli")]
     pub(crate) fn foreign_completion(&mut self) -> Option<(u32, i32)> {
         self.engine.foreign.pop_front()
     }

@@ -271,7 +271,10 @@ impl<'a> Worker<'a> {
         self.shared.in_doubt.fetch_or(request.changes_blocks(), SeqCst);
         if !matches!(error, Error::Closed) && Instant::now() >= self.quiet_until {
             self.quiet_until = Instant::now() + QUIET;
-            tracing::warn!("I/O at sector {} failed: {error}", request.first_sector);
+            match request.kind() {
+                FLUSH => tracing::warn!("a flush failed: {error}"),
+                _ => tracing::warn!("I/O at sector {} failed: {error}", request.first_sector),
+            }
         }
         let errno = match (io::Error::from(error).kind(), request.kind()) {
             (ErrorKind::StorageFull, _) => libc::ENOSPC,

@@ -35,11 +35,12 @@ pub struct Arguments {
 pub fn run(
     Arguments { paths, foreground, read_only, connection }: Arguments,
 ) -> anyhow::Result<()> {
-    let control = Control::open()?;
     if !foreground && !background::is_the_copy() {
-        return background::start();
+        return Control::open().and_then(|_| background::start());
     }
+    // First, since even a question to the driver starts a thread.
     ublk::shield_from_memory_pressure();
+    let control = Control::open()?;
     let wanted = Wanted::locate(&paths, connection.options(), read_only)?;
     let registry = Registry::within(&attachment::own_folder()?);
     let limit = Instant::now() + PATIENCE;
