@@ -1,6 +1,7 @@
 //! Farblock's programs, end to end. One binary, so that all cases share the cores and link once.
 
 mod admin;
+mod block_device;
 mod commands;
 mod controllers;
 mod discovery;

@@ -4,6 +4,7 @@
 //! cleans up when it is dropped. `docs/testing.md` shows how to write a test.
 
 mod binaries;
+mod block_device;
 pub mod data;
 pub mod device;
 mod fio;
@@ -17,6 +18,7 @@ mod target;
 mod wait;
 
 pub use binaries::{binaries, repository};
+pub use block_device::BlockDevice;
 pub use farblock_fabric::Transport;
 pub use fio::Fio;
 pub use initiator::{Mount, farblock, farblock_as};

@@ -1,5 +1,7 @@
 //! Whether a namespace has a device already, and whether that device may be taken over.
 
+use std::sync::Arc;
+
 use anyhow::{Context, bail};
 
 use super::record::{Identity, Record, Registry, Tenure};
@@ -20,7 +22,7 @@ pub struct Wanted {
 /// Who is to serve it.
 pub enum Claim {
     /// This process.
-    Granted(Tenure),
+    Granted(Arc<Tenure>),
     /// Another, which may be starting, serving or dying. This is its disk, if it has one.
     Taken(Option<u32>),
 }
@@ -52,7 +54,10 @@ impl Wanted {
                     "the namespace is {path}, which is writable. Disconnect it, or drop --read-only"
                 );
             }
-            return Ok(registry.take(record)?.map_or(Claim::Taken(disk), Claim::Granted));
+            return Ok(registry
+                .take(record)?
+                .map(Arc::new)
+                .map_or(Claim::Taken(disk), Claim::Granted));
         }
         for record in &records {
             let Some(abandoned) = registry.take(record)? else { continue };
@@ -64,7 +69,8 @@ impl Wanted {
                 Some(_) => {}
             }
         }
-        registry.add(self.identity.clone()).map(Claim::Granted).context("cannot start a record")
+        let tenure = registry.add(self.identity.clone()).context("cannot start a record")?;
+        Ok(Claim::Granted(tenure.into()))
     }
 }
 

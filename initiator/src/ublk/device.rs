@@ -67,10 +67,10 @@ pub struct Device {
 
 impl Device {
     /// Connects, and either adds a device or makes sure that a dead process's may be taken over.
-    pub fn prepare(control: Control, tenure: Tenure, wanted: &Wanted) -> anyhow::Result<Self> {
+    pub fn prepare(control: Control, tenure: Arc<Tenure>, wanted: &Wanted) -> anyhow::Result<Self> {
         // The dead process's leases only start to run out once it is truly gone.
         let orphan = await_orphan(&control, &tenure)?;
-        let (tenure, nsid) = (Arc::new(tenure), wanted.namespace.id);
+        let nsid = wanted.namespace.id;
         let (inherited, journal) = (tenure.record().leases(record::now()), Arc::downgrade(&tenure));
         let succession = Succession {
             inherited: inherited.clone(),
