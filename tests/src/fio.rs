@@ -30,7 +30,8 @@ impl Fio {
         assert!(report["jobs"][0]["read"]["io_bytes"].as_u64().unwrap() > 0, "{report:#}");
     }
 
-    fn command(&self, path: &str) -> Run {
+    /// The command that runs the job on `path`.
+    pub fn command(&self, path: &str) -> Run {
         run("fio --name=verify --output-format=json --ioengine=libaio --direct=1 --rw=randwrite")
             .args(["--verify=crc32c", "--verify_fatal=1", "--verify_state_save=0"])
             .args(["--allow_file_create=0", "--fallocate=none"])

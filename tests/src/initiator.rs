@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{HOST, Process, Run, Scratch, binaries, run};
+use crate::{HOST, Process, Run, Scratch, binaries, run, wait_until};
 
 /// `farblock` with the words of `line` as its arguments, as [`HOST`].
 pub fn farblock(line: impl AsRef<str>) -> Run {
@@ -56,6 +56,19 @@ impl Mount {
         format!("{}/{name}-n{nsid}", self.folder)
     }
 
+    /// Waits until `farblock list` shows these states for the paths of its first subsystem.
+    #[track_caller]
+    pub fn wait_for_paths(&self, states: &[&str]) {
+        wait_until(&format!("the paths to be {states:?}"), || {
+            let list = Run::new(binaries().join("farblock")).args(["list", "--json"]);
+            let list = list.succeeds().json();
+            let mut all = list["attachments"].as_array().unwrap().iter();
+            let paths =
+                &all.find(|it| it["path"] == *self.folder).unwrap()["subsystems"][0]["paths"];
+            states.iter().enumerate().all(|(index, state)| paths[index]["state"] == *state)
+        });
+    }
+
     /// Ends it with SIGTERM, and expects it to unmount and succeed.
     #[track_caller]
     pub fn stop(mut self) {
@@ -63,7 +76,8 @@ impl Mount {
         assert!(!self.is_mounted(), "{} is still mounted", self.folder);
     }
 
-    fn is_mounted(&self) -> bool {
+    /// Whether the kernel still has the mount.
+    pub fn is_mounted(&self) -> bool {
         fs::read_to_string("/proc/self/mounts").unwrap().contains(&format!(" {} ", self.folder))
     }
 }

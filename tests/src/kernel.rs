@@ -151,22 +151,60 @@ impl Target {
     /// Serves a drive or file as namespace 1 of [`NQN`], to any host.
     #[track_caller]
     pub fn start(path: &str) -> Self {
+        Self::start_at(path, &lab::TRANSPORTS.map(lab::address))
+    }
+
+    /// The same at other addresses, which are its ports 0, 1 and so on.
+    #[track_caller]
+    pub fn start_at(path: &str, addresses: &[String]) -> Self {
         sh("modprobe -a nvmet nvmet-rdma nvmet-tcp");
-        let subsystem = format!("subsystems/{NQN}");
-        Self::make(&subsystem, &[("attr_allow_any_host", "1")]);
-        Self::make(&format!("{subsystem}/namespaces/1"), &[("device_path", path), ("enable", "1")]);
-        for (port, transport) in (1..).zip(lab::TRANSPORTS) {
+        let target = Self(());
+        Self::make(&format!("subsystems/{NQN}"), &[("attr_allow_any_host", "1")]);
+        target.add_namespace(1, path);
+        for (port, address) in addresses.iter().enumerate() {
+            let address: Address = address.parse().unwrap();
             let settings = [
-                ("addr_trtype", &*transport.to_string()),
+                ("addr_trtype", &*address.transport().to_string()),
                 ("addr_adrfam", "ipv4"),
-                ("addr_traddr", lab::IP),
-                ("addr_trsvcid", "4420"),
+                ("addr_traddr", address.host()),
+                ("addr_trsvcid", &address.port().to_string()),
             ];
             Self::make(&format!("ports/{port}"), &settings);
-            let link = format!("{}/ports/{port}/{subsystem}", Self::ROOT);
-            symlink(format!("{}/{subsystem}", Self::ROOT), link).unwrap();
+            target.open_port(port);
         }
-        Self(())
+        target
+    }
+
+    /// Serves one more drive or file.
+    pub fn add_namespace(&self, id: u32, path: &str) {
+        let folder = format!("subsystems/{NQN}/namespaces/{id}");
+        Self::make(&folder, &[("device_path", path), ("enable", "1")]);
+    }
+
+    /// Stops serving one.
+    pub fn remove_namespace(&self, id: u32) {
+        fs::remove_dir(format!("{}/subsystems/{NQN}/namespaces/{id}", Self::ROOT)).unwrap();
+    }
+
+    /// Sets an attribute of the subsystem, such as `namespaces/1/revalidate_size`.
+    pub fn set(&self, name: &str, value: &str) {
+        fs::write(format!("{}/subsystems/{NQN}/{name}", Self::ROOT), value).unwrap();
+    }
+
+    /// Sets the ANA state of every namespace at a port, such as `non-optimized`.
+    pub fn set_ana_state(&self, port: usize, state: &str) {
+        fs::write(format!("{}/ports/{port}/ana_groups/1/ana_state", Self::ROOT), state).unwrap();
+    }
+
+    /// Stops listening at a port, and ends its connections.
+    pub fn close_port(&self, port: usize) {
+        fs::remove_file(format!("{}/ports/{port}/subsystems/{NQN}", Self::ROOT)).unwrap();
+    }
+
+    /// Listens there again.
+    pub fn open_port(&self, port: usize) {
+        let link = format!("{}/ports/{port}/subsystems/{NQN}", Self::ROOT);
+        symlink(format!("{}/subsystems/{NQN}", Self::ROOT), link).unwrap();
     }
 
     /// Its namespace, as `farblock` names it.

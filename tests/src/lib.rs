@@ -5,6 +5,7 @@
 
 mod binaries;
 mod block_device;
+mod cable;
 pub mod data;
 pub mod device;
 mod fio;
@@ -19,6 +20,7 @@ mod wait;
 
 pub use binaries::{binaries, repository};
 pub use block_device::BlockDevice;
+pub use cable::Cable;
 pub use farblock_fabric::Transport;
 pub use fio::Fio;
 pub use initiator::{Mount, farblock, farblock_as};
