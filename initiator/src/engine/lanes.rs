@@ -191,8 +191,15 @@ impl Lanes {
             && lanes.any(|it| it.is_connecting() && it.route.serves.contains_key(&nsid))
     }
 
-    /// The policy's choice among the lanes that serve the namespace best.
-    pub(super) fn choose(&mut self, nsid: u32, policy: Policy, now: Moment) -> Choice {
+    /// The policy's choice among the lanes that serve the namespace best. The path to `avoid` is
+    /// the last resort.
+    pub(super) fn choose(
+        &mut self,
+        nsid: u32,
+        policy: Policy,
+        avoid: Option<usize>,
+        now: Moment,
+    ) -> Choice {
         let live = self.all.iter().filter(|(_, lane)| lane.phase == Phase::Live);
         let ranked = live.filter_map(|(owner, lane)| {
             let (path, full) = (lane.route.path, !lane.link.has_room());
@@ -202,7 +209,7 @@ impl Lanes {
                 Policy::RoundRobin => (full, in_turn, 0),
                 Policy::LeastQueueDepth => (full, lane.link.in_flight(), in_turn),
             };
-            Some((lane.preference(nsid, now)?, rank, owner))
+            Some((avoid == Some(path), lane.preference(nsid, now)?, rank, owner))
         });
         match ranked.min().map(|(.., owner)| (owner, &self.all[owner])) {
             Some((owner, lane)) if lane.link.has_room() => {

@@ -187,7 +187,8 @@ impl<I: Io> Engine<I> {
             let choice = match request.kind.changes_blocks() && self.session.writes_are_barred() {
                 true => Choice::Nowhere,
                 false => {
-                    self.lanes.choose(request.nsid, self.session.terms.options.policy, self.now)
+                    let policy = self.session.terms.options.policy;
+                    self.lanes.choose(request.nsid, policy, self.pieces[next].lost_on, self.now)
                 }
             };
             match choice {

@@ -107,7 +107,13 @@ impl<I: Io> Engine<I> {
         let (lane, piece) = (&self.lanes.all[owner], &mut self.pieces[index]);
         let (association, kind) = (&lane.route.association, self.requests[piece.request].kind);
         piece.in_doubt = kind.changes_blocks().then(|| association.lease.clone());
-        piece.stuck_since.get_or_insert(piece.sent_at);
+        // Time spent waiting on one path is no outage if another works.
+        let nsid = self.requests[piece.request].nsid;
+        let elsewhere = self.view.routes.iter().any(|it| {
+            it.path != lane.route.path && !it.association.is_lost() && it.serves.contains_key(&nsid)
+        });
+        piece.stuck_since.get_or_insert(if elsewhere { self.now } else { piece.sent_at });
+        piece.lost_on = Some(lane.route.path);
         let misbehaviour = lane.fault.clone().filter(|fault| fault.1).map(|fault| fault.0);
         piece.strikes += u8::from(misbehaviour.is_some());
         match misbehaviour {
@@ -179,7 +185,7 @@ impl<I: Io> Engine<I> {
         let fencing = piece.in_doubt.is_some()
             || request.kind.changes_blocks() && self.session.writes_are_barred();
         let routed =
-            !matches!(self.lanes.choose(nsid, Policy::Failover, self.now), Choice::Nowhere);
+            !matches!(self.lanes.choose(nsid, Policy::Failover, None, self.now), Choice::Nowhere);
         let ready = routed && !fencing && self.now >= piece.not_before;
         // However short the deadline, a piece gets one try on a path that works.
         let untried =
@@ -190,7 +196,6 @@ impl<I: Io> Engine<I> {
                     _ if routed && fencing => {
                         "an earlier write on a lost connection could still land".into()
                     }
-
                     _ if namespace.down_since.is_some() => last_error(&self.view),
                     Some(failure) if !routed => failure.clone(),
                     _ if routed || piece.sent_at > Moment::default() => {

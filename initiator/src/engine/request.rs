@@ -66,6 +66,8 @@ pub(super) struct Piece {
     pub strikes: u8,
     /// Not to be sent before then.
     pub not_before: Moment,
+    /// The path that last left it unanswered.
+    pub lost_on: Option<usize>,
     /// A lost controller that may still carry it out.
     pub in_doubt: Option<Arc<Lease>>,
 }
@@ -103,6 +105,7 @@ impl Piece {
             stuck_since: None,
             strikes: 0,
             not_before: never,
+            lost_on: None,
             in_doubt: None,
         }
     }
@@ -169,6 +172,7 @@ impl Request {
         let front = Piece {
             stuck_since: piece.stuck_since.take(),
             strikes: piece.strikes,
+            lost_on: piece.lost_on,
             ..Piece::new(piece.request, piece.offset, most, buffer)
         };
         (piece.offset, piece.length) = (piece.offset + most, piece.length - most);

@@ -95,6 +95,19 @@ fn a_command_that_one_path_cannot_serve_takes_another() {
 }
 
 #[test]
+fn a_command_that_times_out_on_one_path_takes_another_although_the_first_comes_back() {
+    let drive = Drive::new(1, MIB, 512);
+    let fakes = [(); 2].map(|()| Fake::serving(&drive));
+    fakes[0].script(|asked, answer| answer.retain(|_| !asked.is_io(IoOpcode::WRITE)));
+    let options = options().queues(1).keep_alive(SECOND).deadline(Some(6 * SECOND));
+    let disk = connect_by(&fakes.each_ref().map(Fake::url), &options);
+    wait_until("a write has been through both", || {
+        finish(disk.write_at(0, vec![1; 512])).unwrap();
+        !fakes[0].seen(|it| it.is_io(IoOpcode::WRITE)).is_empty()
+    });
+}
+
+#[test]
 fn a_namespace_offers_only_what_every_path_can_do() {
     let drive = Drive::new(1, MIB, 512);
     let (able, plain) =
