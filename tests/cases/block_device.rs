@@ -373,7 +373,7 @@ fn writeback_goes_on_when_the_writer_and_the_server_share_little_memory() {
         let (source, folder) = (scratch.file("source", &data), scratch.folder("mount"));
         let target = Serve::path(lab::DRIVE).start();
         let device =
-            BlockDevice::connect(&format!("{} {PATIENT} --queues 1", target.namespace(Tcp)));
+            BlockDevice::connect(&format!("{} {PATIENT} --deadline 60", target.namespace(Tcp)));
         let (pid, group) = (device.pid(), "/sys/fs/cgroup/tight");
 
         // PF_MEMALLOC_NOIO, in the ninth field.

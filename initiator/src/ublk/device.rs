@@ -1,7 +1,6 @@
 //! A device's life: making or recovering it, following its namespace, and taking it away.
 
 use std::fs::{self, File};
-use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::process;
 use std::sync::atomic::Ordering::SeqCst;
@@ -9,6 +8,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{io, iter};
 
 use anyhow::{Context, bail, ensure};
 use farblock_fabric::CHUNK_BYTES;
@@ -19,7 +19,7 @@ use super::record::{self, Identity};
 use super::worker::{Shared, Worker};
 use super::{Control, Tenure, Wanted, char_path, disk_path};
 use crate::lease::{Lease, Succession};
-use crate::polled::{Operation, Subsystem};
+use crate::polled::{Operation, Queue, Subsystem};
 use crate::{NamespaceInfo, PathInfo, PathState};
 
 /// The longest that [`Device::remove`] waits for the target.
@@ -32,7 +32,7 @@ const KERNEL_LIMIT: Duration = Duration::from_secs(60);
 /// While the process lives, a time-out has no effect.
 const REQUEST_TIMEOUT_MS: &str = "2000";
 
-/// Each queue's pool. It is locked, so it never shrinks.
+/// Each queue's pool. It is taken at the start and locked, so it never shrinks.
 const POOL_BYTES: usize = 16 << 20;
 
 const MAX_DEPTH: u16 = 1024;
@@ -155,7 +155,7 @@ impl Device {
             let (subsystem, shared, events) =
                 (self.subsystem.clone(), self.shared.clone(), events.clone());
             let work = move || {
-                let queue = subsystem.queue();
+                let queue = subsystem.queue().map(with_resident_pool);
                 _ = ready.send(queue.as_ref().map(drop).map_err(Clone::clone));
                 if let (Ok(queue), Ok(device)) = (queue, start.recv()) {
                     let mut worker = or_exit(|| Worker::new(queue, &shared, &device, index));
@@ -308,6 +308,13 @@ impl Device {
             }
         }
     }
+}
+
+/// Touches the whole pool. By the time that writeback needs it, there may be no memory to be had.
+fn with_resident_pool(mut queue: Queue) -> Queue {
+    let mut chunks = Vec::from_iter(iter::from_fn(|| queue.buffer(CHUNK_BYTES)));
+    chunks.iter_mut().for_each(|chunk| chunk.fill(0));
+    queue
 }
 
 /// A device cannot go on without one of its queues, but it can be recovered without its process.
