@@ -1,0 +1,120 @@
+//! The grammar of job files.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Section, Setting};
+
+const MOST_BYTES: u64 = 1 << 20;
+const MOST_NESTING: usize = 16;
+
+/// Reads a job file, or for `-` the standard input.
+pub fn read(path: &Path) -> Result<Vec<Section>> {
+    parse(&load(path)?, path)
+}
+
+pub fn parse(bytes: &[u8], path: &Path) -> Result<Vec<Section>> {
+    let mut sections = Vec::new();
+    take_lines(&mut sections, bytes, path, 0)?;
+    Ok(sections)
+}
+
+fn load(path: &Path) -> Result<Vec<u8>> {
+    let (mut bytes, shown) = (Vec::new(), path.display());
+    let source: io::Result<Box<dyn Read>> = match path == Path::new("-") {
+        true => Ok(Box::new(io::stdin())),
+        false => fs::File::open(path).map(|file| Box::new(file) as _),
+    };
+    source
+        .and_then(|source| source.take(MOST_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the job file {shown}"))?;
+    ensure!(
+        bytes.len() as u64 <= MOST_BYTES,
+        "{shown} is too large for a job file. To measure it, use --filename"
+    );
+    Ok(bytes)
+}
+
+/// Text with `\n` line ends, from UTF-8 or marked UTF-16.
+fn decode(bytes: &[u8]) -> String {
+    let wide = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into(),
+    };
+    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
+}
+
+fn take_lines(sections: &mut Vec<Section>, bytes: &[u8], path: &Path, depth: usize) -> Result<()> {
+    for (index, line) in decode(bytes).lines().enumerate() {
+        let origin = format!("{}, line {}", path.display(), index + 1);
+        let line = line.split([';', '#']).next().unwrap_or_default();
+        let line = line.trim_matches(|c: char| c.is_whitespace() || c.is_control());
+        if let Some(("include", name)) = line.split_once(char::is_whitespace) {
+            ensure!(depth < MOST_NESTING, "{origin}: the files include each other in a circle");
+            let name = Path::new(name.trim());
+            let included = if name.exists() { name.into() } else { path.with_file_name(name) };
+            take_lines(sections, &load(&included).context(origin)?, &included, depth + 1)?;
+        } else {
+            take_line(sections, line, &origin, depth > 0).context(origin)?;
+        }
+    }
+    Ok(())
+}
+
+fn take_line(sections: &mut Vec<Section>, line: &str, origin: &str, included: bool) -> Result<()> {
+    ensure!(!line.contains([char::REPLACEMENT_CHARACTER, '\0']), "save the file as UTF-8");
+    if let Some(header) = line.strip_prefix('[') {
+        ensure!(!included, "an included file cannot start a section");
+        let name = header.strip_suffix(']').map(str::trim).filter(|name| !name.is_empty());
+        sections.push(Section::new(name.context("a section starts with a line like [job]")?));
+        return Ok(());
+    }
+    let line = substitute(line, origin)?;
+    if line.trim().is_empty() {
+        return Ok(());
+    }
+    let Some(section) = sections.last_mut() else {
+        bail!("{line:?} is outside any section. Put [global] or [JOB] above it");
+    };
+    let (name, value) = line.split_once('=').map_or((&*line, None), |(a, b)| (a, Some(b)));
+    let (name, value) = (name.trim().into(), value.map(|value| value.trim().into()));
+    section.settings.push(Setting { name, value, origin: origin.into() });
+    Ok(())
+}
+
+/// Fills in `${VARIABLE}` and fio's three keywords.
+fn substitute(mut line: &str, origin: &str) -> Result<String> {
+    let mut text = String::new();
+    while let Some((before, rest)) = line.split_once("${") {
+        let (name, after) = rest.split_once('}').context("close the ${ with a }")?;
+        text += before;
+        match env::var(name) {
+            Ok(value) => text += &value,
+            Err(env::VarError::NotPresent) => {
+                crate::tell("note", &format!("{origin}: ${{{name}}} is not set, so it is empty"));
+            }
+            Err(_) => bail!("${{{name}}} is not UTF-8"),
+        }
+        line = after;
+    }
+    text += line;
+    if text.contains('$') {
+        let machine = rustix::system::sysinfo();
+        let keywords = [
+            ("$pagesize", rustix::param::page_size()),
+            ("$mb_memory", (machine.totalram as usize * machine.mem_unit as usize) >> 20),
+            ("$ncpus", thread::available_parallelism().map_or(1, usize::from)),
+        ];
+        for (keyword, value) in keywords {
+            text = text.replace(keyword, &value.to_string());
+        }
+    }
+    Ok(text)
+}

@@ -1,0 +1,231 @@
+//! What each of fio's options does to a job.
+
+use anyhow::{Context, Result, bail, ensure};
+use farblock::polled::Queue;
+
+use super::Job;
+use super::values::{self, Amount, Units, boolean, each_direction, time};
+use crate::workload::{BlockSizes, Direction, Distribution, Pattern};
+
+const LARGEST_BLOCK: u64 = 1 << 30;
+
+/// Options that steer only fio's own machinery, and take no value.
+const IDLE_SWITCHES: &str = "thread invalidate hipri fixedbufs registerfiles sqthread_poll \
+    userspace_reap gtod_reduce disable_lat disable_clat disable_slat disable_bw \
+    disable_bw_measurement clat_percentiles slat_percentiles disk_util create_serialize \
+    verify_fatal verify_state_save softrandommap";
+
+/// The same, with a value.
+const IDLE_OPTIONS: &str = "iodepth_batch iodepth_batch_submit iodepth_batch_complete \
+    iodepth_batch_complete_min iodepth_batch_complete_max sqthread_poll_cpu nonvectored \
+    force_async fadvise_hint mem iomem clocksource random_generator";
+
+const SYNCHRONOUS_ENGINES: &str = "sync psync vsync pvsync pvsync2 mmap splice";
+const QUEUED_ENGINES: &str = "libaio aio io_uring io_uring_cmd posixaio windowsaio solarisaio";
+
+/// Checks that a comparison of every byte does at least as well.
+const CHECKSUMS: &str = "1 md5 crc64 crc32c crc32c-intel crc32 crc16 crc7 xxhash sha512 sha256 \
+    sha1 sha3-224 sha3-256 sha3-384 sha3-512 meta";
+
+fn listed(list: &str, word: &str) -> bool {
+    list.split_whitespace().any(|it| it == word)
+}
+
+/// Whether the option stands alone, so that the next word of a command line is not its value.
+pub fn is_switch(name: &str) -> bool {
+    name == "direct" || listed(IDLE_SWITCHES, name) || Job::default().switch(name).is_some()
+}
+
+impl Job {
+    fn switch(&mut self, name: &str) -> Option<&mut bool> {
+        Some(match name {
+            "time_based" => &mut self.time_based,
+            "norandommap" => &mut self.norandommap,
+            "randrepeat" | "allrandrepeat" => &mut self.randrepeat,
+            "end_fsync" => &mut self.end_fsync,
+            "do_verify" => &mut self.do_verify,
+            "verify_only" => &mut self.verify_only,
+            "zero_buffers" => &mut self.zero_buffers,
+            "refill_buffers" => &mut self.refill_buffers,
+            "scramble_buffers" => &mut self.scramble_buffers,
+            "stonewall" | "wait_for_previous" => &mut self.stonewall,
+            "new_group" => &mut self.new_group,
+            "group_reporting" => &mut self.group_reporting,
+            "lat_percentiles" => &mut self.lat_percentiles,
+            "buffered" => &mut self.buffered,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn apply(&mut self, name: &str, value: Option<&str>) -> Result<()> {
+        if let Some(switch) = self.switch(name) {
+            *switch = boolean(value)?;
+            return Ok(());
+        }
+        let units = self.units;
+        let text = || value.filter(|it| !it.is_empty()).context("give it a value");
+        let number = || units.number(text()?);
+        let within = |range| units.within(text()?, range);
+        let amount = || units.amount(text()?);
+        let limit = || anyhow::Ok(Some(amount()?).filter(|it| *it != Amount::Bytes(0)));
+        let block = |text: &str| units.within(text, 1..=LARGEST_BLOCK);
+        match name {
+            "name" => self.name = text()?.into(),
+            "description" => self.description = Some(text()?.into()),
+            "kb_base" => {
+                self.units = match text()? {
+                    "1024" => Units::Traditional,
+                    "1000" => Units::Standard,
+                    _ => bail!("give 1000 or 1024"),
+                }
+            }
+
+            "filename" => self.filename = Some(single_name(text()?)?),
+            "directory" => self.directory = Some(single_name(text()?)?),
+            "size" => self.size = limit()?,
+            "io_size" | "io_limit" => self.io_size = limit()?,
+            "offset" | "fileoffset" => self.offset = amount()?,
+            "offset_increment" => self.offset_increment = amount()?,
+
+            "rw" | "readwrite" => self.pattern = pattern(text()?, units)?,
+            "rwmixread" => self.read_percent = within(0..=100)?,
+            "rwmixwrite" => self.read_percent = 100 - within(0..=100)?,
+            "bs" | "blocksize" => each_direction(text()?, &mut self.bs, block)?,
+            "bsrange" | "blocksize_range" => each_direction(text()?, &mut self.bsrange, |text| {
+                let (a, b) = text.split_once(['-', ':']).context("give a range, as in 4k-64k")?;
+                let (a, b) = (block(a)?, block(b)?);
+                Ok(Some(BlockSizes::Range(a.min(b), a.max(b) - a.max(b) % a.min(b))))
+            })?,
+            "bssplit" => each_direction(text()?, &mut self.bssplit, |text| {
+                Ok(Some(BlockSizes::Split(values::shares(text, block)?)))
+            })?,
+            "random_distribution" => self.distribution = distribution(text()?, units)?,
+            "randseed" => self.randseed = Some(number()?),
+            "fsync" => self.fsync = number()?,
+            "fdatasync" => self.fdatasync = number()?,
+            "sync" => {
+                self.sync = match text()? {
+                    "0" | "none" => false,
+                    "1" | "sync" | "dsync" => true,
+                    _ => bail!("give none, sync or dsync"),
+                }
+            }
+            "verify" => {
+                self.verify = text()? != "0";
+                let known = !self.verify || listed(CHECKSUMS, text()?);
+                ensure!(known, "that method is not supported. Use crc32c or another checksum");
+            }
+
+            "iodepth" => self.iodepth = within(1..=Queue::CAPACITY as u64)? as usize,
+            "numjobs" => self.numjobs = within(1..=4096)? as usize,
+            "rate" => each_direction(text()?, &mut self.rate, |it| units.number(it))?,
+            "rate_iops" => each_direction(text()?, &mut self.rate_iops, |it| units.number(it))?,
+            "cpus_allowed" => self.cpus_allowed = values::cpus(text()?)?,
+            "cpus_allowed_policy" => {
+                ensure!(listed("shared split", text()?), "give shared or split");
+                self.split_cpus = text()? == "split";
+            }
+
+            "runtime" | "timeout" => self.runtime = time(text()?)?,
+            "ramp_time" => self.ramp_time = time(text()?)?,
+            "startdelay" => self.startdelay = time(text()?)?,
+            "loops" => self.loops = number()?.max(1),
+            "number_ios" => self.number_ios = number()?,
+            "percentile_list" => self.percentiles = values::percentiles(text()?)?,
+
+            "direct" => self.buffered = !boolean(value)?,
+            "ioengine" => {
+                self.synchronous_engine = listed(SYNCHRONOUS_ENGINES, text()?);
+                ensure!(
+                    self.synchronous_engine || listed(QUEUED_ENGINES, text()?),
+                    "that engine is not supported, since it does other work than I/O to filename"
+                );
+            }
+            _ if listed(IDLE_SWITCHES, name) || listed(IDLE_OPTIONS, name) => {}
+            // These values ask for what happens anyway.
+            "nrfiles" | "nr_files" if value == Some("1") => {}
+            "continue_on_error" if matches!(value, Some("none" | "0")) => {}
+            _ => bail!("that option is not supported. Remove it; --help lists those that are"),
+        }
+        Ok(())
+    }
+}
+
+/// fio splits names at colons that aren't escaped. A namespace keeps its own.
+fn single_name(text: &str) -> Result<String> {
+    let name = text.replace("\\:", ":");
+    ensure!(
+        name.contains("://") || !text.replace("\\:", "").contains(':'),
+        "a list of files is not supported. Give each its own job, or write a colon as \\:"
+    );
+    Ok(name)
+}
+
+fn pattern(text: &str, units: Units) -> Result<Pattern> {
+    use Direction::*;
+    let (name, modifier) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
+    let (random, order) = name.strip_prefix("rand").map_or((false, name), |rest| (true, rest));
+    let directions: &[_] = match order {
+        "read" => &[Read],
+        "write" => &[Write],
+        "trim" => &[Trim],
+        "rw" | "readwrite" => &[Read, Write],
+        "trimwrite" => &[Trim, Write],
+        _ => bail!("give read, write, trim, rw or trimwrite, with or without rand in front"),
+    };
+    let mut pattern = Pattern { name: name.into(), directions, random, ..Pattern::default() };
+    match modifier {
+        Some(count) if random => pattern.run = units.within(count, 1..=u32::MAX.into())?,
+        Some(gap) => {
+            let (sign, gap) = gap.strip_prefix('-').map_or((1, gap), |gap| (-1, gap));
+            pattern.gap = sign * units.within(gap, 0..=1 << 60)? as i64;
+        }
+        None => {}
+    }
+    Ok(pattern)
+}
+
+fn distribution(text: &str, units: Units) -> Result<Distribution> {
+    let (name, rest) = text.split_once(':').unwrap_or((text, ""));
+    if let "zoned" | "zoned_abs" = name {
+        ensure!(!rest.contains(','), "zones for each direction are not supported");
+        let mut zones = Vec::new();
+        for zone in rest.split(':') {
+            let (share, size) = zone.split_once('/').context("give zones as in 60/10:40/90")?;
+            let size = match name {
+                "zoned" => Amount::Percent(units.within(size, 0..=100)?),
+                _ => units.amount(size)?,
+            };
+            zones.push((size, units.within(share, 0..=100)? as f64 / 100.));
+        }
+        let shares: f64 = zones.iter().map(|zone| zone.1).sum();
+        ensure!((shares - 1.).abs() < 1e-6, "the zones' shares of the I/O must add up to 100");
+        let covered = || zones.iter().map(|zone| zone.0.of(100)).sum::<u64>();
+        ensure!(name != "zoned" || covered() <= 100, "the zones' sizes add up to over 100");
+        return Ok(Distribution::Zoned(zones));
+    }
+    ensure!(!rest.contains(':'), "a center for the distribution is not supported");
+    let parameter = |default: f64| match rest {
+        "" => Ok(default),
+        _ => rest.parse().ok().filter(|it: &f64| it.is_finite()).context("give a number"),
+    };
+    Ok(match name {
+        "random" => Distribution::Uniform,
+        "zipf" => {
+            let theta = parameter(1.1)?;
+            ensure!(theta > 0. && theta != 1., "give a theta above 0, other than 1");
+            Distribution::Zipf(theta)
+        }
+        "pareto" => {
+            let h = parameter(0.2)?;
+            ensure!(0. < h && h < 1., "give a power between 0 and 1");
+            Distribution::Pareto(h)
+        }
+        "normal" => {
+            let deviation = parameter(0.)?;
+            ensure!((0. ..100.).contains(&deviation), "give a deviation from 0 to under 100");
+            Distribution::Normal(deviation)
+        }
+        _ => bail!("give random, zipf, pareto, normal, zoned or zoned_abs"),
+    })
+}

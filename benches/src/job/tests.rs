@@ -1,0 +1,152 @@
+use std::path::Path;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+pub fn seeded() -> ProptestConfig {
+    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
+}
+
+fn jobs(text: impl AsRef<[u8]>) -> Result<Vec<Job>> {
+    let sections = file::parse(text.as_ref(), Path::new("test.fio"))?;
+    define(sections, &mut Vec::new()).into_iter().map(|it| Job::new(it, Vec::new())).collect()
+}
+
+/// A job from options with spaces between them.
+pub fn job(options: &str) -> Job {
+    jobs(format!("[job]\n{}", options.replace(' ', "\n"))).unwrap().remove(0)
+}
+
+#[test]
+fn the_defaults_are_fios() {
+    let job = job("");
+    assert_eq!(job.pattern.directions, [Direction::Read]);
+    assert_eq!((job.largest_block(), job.iodepth, job.numjobs, job.loops), (4096, 1, 1, 1));
+    assert_eq!((job.read_percent, job.percentiles.len()), (50, 17));
+}
+
+#[test]
+fn sizes_mean_what_they_do_in_fio() {
+    for (options, bytes) in [
+        ("size=4k", 4096),
+        ("size=4KB", 4096),
+        ("size=4KiB", 4000),
+        ("size=4096b", 4096),
+        ("size=2G", 2 << 30),
+        ("size=0x1000", 4096),
+        ("size=(1m-2*4k)/2", 520_192),
+        ("size=8-2-1", 5),
+        ("size=4KiB kb_base=1000", 4096),
+        ("kb_base=1000 size=4k", 4000),
+        ("size=2*$pagesize", 2 * rustix::param::page_size() as u64),
+    ] {
+        assert_eq!(job(options).size, Some(Amount::Bytes(bytes)), "{options}");
+    }
+}
+
+#[test]
+fn times_are_seconds_unless_they_say_otherwise() {
+    for (text, milliseconds) in [("2", 2000), ("2M", 120_000), ("2ms", 2), ("2000usec", 2)] {
+        assert_eq!(job(&format!("runtime={text}")).runtime.as_millis(), milliseconds);
+    }
+}
+
+#[test]
+fn commas_separate_reads_writes_and_trims() {
+    for (text, kib) in [
+        ("256k", [256, 256, 256]),
+        ("8k,32k", [8, 32, 32]),
+        ("8k,32k,", [8, 32, 4]),
+        (",8k", [4, 8, 8]),
+        (",8k,", [4, 8, 4]),
+    ] {
+        assert_eq!(job(&format!("bs={text}")).bs, kib.map(|it| it << 10), "{text}");
+    }
+}
+
+#[test]
+fn a_global_section_reaches_only_the_jobs_after_it() {
+    let all = jobs("[global]\niodepth=2\n[a]\n[b]\niodepth=3\n[global]\nloops=5\n[c]").unwrap();
+    let seen: Vec<_> = all.iter().map(|job| (&*job.name, job.iodepth, job.loops)).collect();
+    assert_eq!(seen, [("a", 2, 1), ("b", 3, 1), ("c", 2, 5)]);
+}
+
+#[test]
+fn a_refusal_gives_the_line_the_option_and_the_reason() {
+    for (line, reason) in [
+        ("thinktime=5", "not supported"),
+        ("nrfiles=2", "not supported"),
+        ("ioengine=null", "not supported"),
+        ("verify=pattern", "not supported"),
+        ("filename=a:b", "list of files"),
+        ("size=1.5g", "whole number"),
+        ("size=99999999p", "too large"),
+        ("bs=0", "from 1"),
+        ("iodepth", "give it a value"),
+        ("runtime=1 week", "seconds"),
+        ("bssplit=4k/50:8k/60", "110"),
+        ("rw=sideways", "trimwrite"),
+        ("percentile_list=101", "up to 100"),
+        ("cpus_allowed=3-1", "0,5,8-15"),
+    ] {
+        let message = format!("{:#}", jobs(format!("[a]\n{line}")).unwrap_err());
+        assert!(message.starts_with(&format!("test.fio, line 2: {line}: ")), "{message}");
+        assert!(message.contains(reason), "{message}");
+    }
+}
+
+#[test]
+fn an_include_is_found_beside_its_file_and_cannot_loop() {
+    let folder = tempfile::tempdir().unwrap();
+    let (outer, inner) = (folder.path().join("outer.fio"), folder.path().join("inner.fio"));
+    std::fs::write(&outer, "[a]\ninclude inner.fio\n").unwrap();
+    std::fs::write(&inner, "iodepth=9\n").unwrap();
+    assert_eq!(file::read(&outer).unwrap()[0].settings[0].to_string(), "iodepth=9");
+    std::fs::write(&inner, "include inner.fio\n").unwrap();
+    assert!(file::read(&outer).unwrap_err().to_string().contains("circle"));
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn how_a_file_is_saved_does_not_matter(
+        end in "\n|\r\n|\r",
+        gap in "[ \t\u{a0}]{0,2}",
+        comment in "([;#][ -~é]{0,12})?",
+        encoding in 0..4,
+        depth in 1..=4096usize,
+    ) {
+        let lines = ["", "[my job]", &format!("iodepth{gap}={gap}{depth}"), "", "norandommap"];
+        let text = lines.map(|line| format!("{gap}{line}{gap}{comment}")).join(&end);
+        let marked = format!("\u{feff}{text}");
+        let bytes = match encoding {
+            0 => text.into_bytes(),
+            1 => marked.into_bytes(),
+            2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            _ => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        };
+        let job = jobs(bytes).unwrap().remove(0);
+        prop_assert_eq!((&*job.name, job.iodepth, job.norandommap), ("my job", depth, true));
+    }
+
+    #[test]
+    fn any_value_is_taken_or_refused_by_name(
+        name in "bs|bsrange|bssplit|size|rw|rate|runtime|random_distribution|cpus_allowed",
+        value in "(read:|zoned:|zipf:)?([0-9]{1,20}|[-+*/():,%.kxé]){0,6}",
+    ) {
+        match jobs(format!("[a]\n{name}={value}")) {
+            Ok(all) => prop_assert!(all[0].smallest_block() > 0),
+            Err(error) => prop_assert!(error.to_string().contains(&name)),
+        }
+    }
+
+    #[test]
+    fn any_bytes_are_taken_or_refused_by_line(bytes: Vec<u8>) {
+        if let Err(error) = jobs([b"[a]\n", &bytes[..]].concat()) {
+            prop_assert!(error.to_string().starts_with("test.fio, line "));
+        }
+    }
+}

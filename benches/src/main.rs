@@ -1,0 +1,96 @@
+//! `farblock-bench`: fio's jobs, run against NVMe over Fabrics namespaces and local files.
+//!
+//! [`cli`] and [`job`] read what is asked for, [`place`] opens and checks what it names,
+//! [`workload`] decides each I/O, [`run`] carries them out, and [`report`] writes the results.
+
+mod cli;
+mod job;
+mod place;
+mod report;
+mod run;
+mod stats;
+mod sweep;
+mod system;
+mod verify;
+mod workload;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cli::{Arguments, Request};
+use crate::report::{Printable, Report};
+
+fn main() -> ExitCode {
+    match start() {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            tell("error", &format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Writes a line to the standard error, which keeps the results on the standard output clean.
+fn tell(kind: &str, text: &str) {
+    _ = writeln!(io::stderr(), "{kind}: {}", Printable(text));
+}
+
+/// False if a job failed or was interrupted.
+fn start() -> Result<bool> {
+    match cli::parse(std::env::args_os().skip(1))? {
+        Request::Print(text) => Ok(io::stdout().write_all(text.as_bytes()).is_ok()),
+        Request::Run(arguments) => benchmark(&arguments),
+    }
+}
+
+fn benchmark(arguments: &Arguments) -> Result<bool> {
+    let definitions = job::gather(arguments)?;
+    let jobs = sweep::jobs(&definitions, &arguments.sweep)?;
+    let mut notes: Vec<_> = jobs.iter().flat_map(job::Job::notes).collect();
+    notes.sort();
+    notes.dedup();
+    notes.iter().for_each(|note| tell("note", note));
+    if arguments.parse_only {
+        return Ok(true);
+    }
+
+    let tasks = place::plan(&jobs, arguments)?;
+    let mut output: Box<dyn Write> = match &arguments.output {
+        Some(path) => Box::new(create(path, &tasks)?),
+        None => Box::new(io::stdout()),
+    };
+    let page = arguments.report.as_deref().map(|path| create(path, &tasks)).transpose()?;
+    place::lay_out(&tasks)?;
+    if arguments.text {
+        write!(output, "{}", report::text::Preamble(&tasks)).context("cannot write the results")?;
+    }
+
+    let (outcomes, interrupted) = run::all(&tasks, arguments.progress)?;
+    let report = Report::new(&tasks, outcomes);
+    if arguments.json {
+        writeln!(output, "{}", report::json::of(&report)).context("cannot write the results")?;
+    }
+    if arguments.text {
+        write!(output, "{}", report::text::Results(&report)).context("cannot write the results")?;
+    }
+    if let (Some(mut page), Some(path)) = (page, &arguments.report) {
+        let html = report::html::Page(&report).to_string();
+        page.write_all(html.as_bytes()).context("cannot write the report")?;
+        tell("note", &format!("the report is in {}", path.display()));
+    }
+    Ok(!interrupted && report.entries.iter().all(|entry| entry.failure.is_none()))
+}
+
+fn create(path: &Path, tasks: &[place::Task]) -> Result<File> {
+    let shown = path.display();
+    ensure!(
+        !tasks.iter().any(|task| task.place.is_at(path)),
+        "{shown} is what a job measures. Put the results in another file"
+    );
+    File::create(path).with_context(|| format!("cannot create {shown}"))
+}

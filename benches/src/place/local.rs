@@ -1,0 +1,118 @@
+//! A file or block device of this machine.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use farblock_fabric::Medium;
+use rustix::fs::{FallocateFlags, FlockOperation, fallocate, flock, ioctl_blksszget};
+use rustix::io::Errno;
+
+pub struct Local {
+    path: PathBuf,
+    writable: bool,
+    pub is_device: bool,
+    /// Its size before any lay-out. Zero if it is missing.
+    pub bytes: u64,
+    pub block_bytes: u64,
+    /// If it will be written, this keeps mounts and exports away.
+    existing: Option<File>,
+}
+
+impl Local {
+    /// Changes nothing, and creates nothing.
+    pub fn open(path: &Path, writable: bool) -> Result<Self> {
+        let (is_device, bytes, block_bytes, existing) = (false, 0, 512, None);
+        let mut local =
+            Self { path: path.into(), writable, is_device, bytes, block_bytes, existing };
+        let kind = match fs::metadata(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let whole = path::absolute(path)?;
+                let is_in_dev = whole.starts_with("/dev") && !whole.starts_with("/dev/shm");
+                ensure!(!is_in_dev, "there is no such device. See `lsblk`");
+                return Ok(local);
+            }
+            metadata => metadata?.file_type(),
+        };
+        local.is_device = kind.is_block_device();
+        ensure!(local.is_device || kind.is_file(), "name a file, a block device or a namespace");
+
+        let busy = "it is mounted or in use, and a job would write to it. Release it first";
+        let flags = if local.is_device && writable { libc::O_EXCL } else { 0 };
+        let mut file = match OpenOptions::new().read(true).custom_flags(flags).open(path) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => bail!(busy),
+            file => file?,
+        };
+        if local.is_device {
+            local.block_bytes = ioctl_blksszget(&file)?.into();
+        } else if writable {
+            let locked = flock(&file, FlockOperation::NonBlockingLockShared);
+            ensure!(locked != Err(Errno::WOULDBLOCK), busy);
+        }
+        local.bytes = file.seek(SeekFrom::End(0))?;
+        local.existing = Some(file);
+        Ok(local)
+    }
+
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
+        match identity(&self.path) {
+            None => path::absolute(path).ok() == path::absolute(&self.path).ok(),
+            own => own == identity(path),
+        }
+    }
+
+    pub fn read(&self, offset: u64, bytes: usize) -> Result<Vec<u8>> {
+        let mut data = vec![0; bytes];
+        self.existing.iter().try_for_each(|file| file.read_exact_at(&mut data, offset))?;
+        Ok(data)
+    }
+
+    /// Lengthens a file to `end`. What `is_read` gets data, since reading a hole costs no I/O.
+    pub fn lay_out(&self, end: u64, is_read: bool) -> Result<()> {
+        if end <= self.bytes {
+            return Ok(());
+        }
+        crate::tell("note", &format!("laying out {} ({} MiB)", self.path.display(), end >> 20));
+        let file = OpenOptions::new().write(true).create(true).truncate(false).open(&self.path)?;
+        let start = file.metadata()?.len().min(end);
+        let laid_out = extend(&file, start, end, is_read);
+        if laid_out.is_err() {
+            _ = file.set_len(start);
+        }
+        Ok(laid_out?)
+    }
+
+    /// Opens it for a job.
+    pub fn medium(&self) -> Result<Medium> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(self.writable).custom_flags(libc::O_DIRECT);
+        let disk = match options.open(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                bail!("its file system has no direct I/O. Use a file on another")
+            }
+            file => OwnedFd::from(file?).into(),
+        };
+        Ok(if self.is_device { Medium::Device(disk) } else { Medium::File(disk) })
+    }
+}
+
+fn extend(file: &File, start: u64, end: u64, with_data: bool) -> io::Result<()> {
+    match fallocate(file, FallocateFlags::empty(), start, end - start) {
+        Err(Errno::OPNOTSUPP | Errno::INVAL) => file.set_len(end.max(file.metadata()?.len()))?,
+        allocated => allocated?,
+    }
+    if with_data {
+        let mut data = vec![0; 1 << 20];
+        for offset in (start..end).step_by(data.len()) {
+            fastrand::fill(&mut data);
+            file.write_all_at(&data[..data.len().min((end - offset) as usize)], offset)?;
+        }
+    }
+    file.sync_all()?;
+    // Cached pages would slow every direct write that has to evict them.
+    Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
+}

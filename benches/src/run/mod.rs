@@ -1,0 +1,149 @@
+//! Runs the tasks, each on a thread, a wave between two stonewalls at a time.
+
+pub mod engine;
+mod pace;
+mod progress;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, RwLock, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use self::engine::{Engine, Fabric, Ring};
+use self::progress::{Gauge, Line};
+use self::worker::{Setup, Worker};
+use crate::place::{Kind, Task};
+use crate::stats::Stats;
+use crate::system;
+
+/// The seed of a job that gives none, which makes runs repeatable.
+const DEFAULT_SEED: u64 = 0x89;
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    /// An `errno`, which is how fio reports it.
+    pub code: i32,
+    pub text: String,
+}
+
+impl Failure {
+    #[cold]
+    fn new(code: i32, text: impl Display) -> Box<Self> {
+        Box::new(Self { code, text: text.to_string() })
+    }
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub stats: Stats,
+    pub failure: Option<Box<Failure>>,
+}
+
+/// An outcome for each task that was started, and whether a signal cut the run short.
+pub fn all(tasks: &[Task], show_progress: bool) -> Result<(Vec<Outcome>, bool)> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        // The first signal ends the jobs, and the second the process.
+        signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, stop.clone())?;
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    let mut outcomes = Vec::new();
+    for wave in tasks.chunk_by(|_, next| !next.job.stonewall || next.copy > 0) {
+        if !stop.load(Ordering::Relaxed) {
+            outcomes.extend(side_by_side(wave, outcomes.len(), &stop, show_progress)?);
+        }
+    }
+    Ok((outcomes, stop.load(Ordering::Relaxed)))
+}
+
+fn side_by_side(
+    tasks: &[Task],
+    tasks_before: usize,
+    stop: &AtomicBool,
+    show_progress: bool,
+) -> Result<Vec<Outcome>> {
+    let gauges: Vec<_> = tasks.iter().map(|_| Gauge::default()).collect();
+    let (stamp, gate) = (fastrand::u64(..), RwLock::new(()));
+    thread::scope(|scope| {
+        // Nothing is sent: these channels tell when every thread has dropped its end.
+        let ((preparing, prepared), (running, ended)) =
+            (mpsc::channel::<()>(), mpsc::channel::<()>());
+        let closed = gate.write();
+        let mut threads = Vec::new();
+        for (index, (task, gauge)) in tasks.iter().zip(&gauges).enumerate() {
+            let (preparing, running, gate) = (preparing.clone(), running.clone(), &gate);
+            let seed = seed(task, tasks_before + index);
+            let setup =
+                Setup { job: task.job, region: task.region.clone(), seed, stamp, stop, gauge };
+            let spawned =
+                thread::Builder::new().name("farblock-job".into()).spawn_scoped(scope, move || {
+                    let _running = running;
+                    perform(task, setup, || {
+                        drop(preparing);
+                        drop(gate.read());
+                    })
+                });
+            let spawned = spawned.inspect_err(|_| stop.store(true, Ordering::Relaxed));
+            threads.push(spawned.context("cannot start a thread. Lower numjobs")?);
+        }
+        drop((preparing, running));
+        _ = prepared.recv();
+        drop(closed);
+
+        let mut line = show_progress.then(|| Line::new(tasks, &gauges));
+        while ended.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            line.iter_mut().for_each(Line::draw);
+        }
+        drop(line);
+        let finish = |(thread, task): (thread::ScopedJoinHandle<Outcome>, &Task)| {
+            let outcome = thread.join().expect("a job has panicked");
+            if let Some(failure) = &outcome.failure {
+                let (job, place) = (&task.job.name, &task.place.name);
+                crate::tell("error", &format!("job {job}: {place}: {}", failure.text));
+            }
+            outcome
+        };
+        Ok(threads.into_iter().zip(tasks).map(finish).collect())
+    })
+}
+
+/// Every thread has a sequence of its own.
+fn seed(task: &Task, number: usize) -> u64 {
+    let fallback = || if task.job.randrepeat { DEFAULT_SEED } else { fastrand::u64(..) };
+    fastrand::Rng::with_seed(task.job.randseed.unwrap_or_else(fallback)).u64(..) ^ number as u64
+}
+
+/// `start` returns when every thread of the wave is ready.
+fn perform(task: &Task, setup: Setup, start: impl FnOnce()) -> Outcome {
+    let attempt = || -> Result<Outcome> {
+        match &task.job.cpus_allowed[..] {
+            [] => {}
+            cpus if task.job.split_cpus => system::pin(&[cpus[task.copy % cpus.len()]])?,
+            cpus => system::pin(cpus)?,
+        }
+        Ok(match &task.place.kind {
+            Kind::Namespace(subsystem, info) => {
+                let mut engine = Fabric::new(subsystem, info.id)?;
+                // The queue connects on its first use, which must not count as latency.
+                let offset = task.region.start;
+                let first = engine.read_now(offset, info.block_size as usize);
+                first.with_context(|| format!("read failed at offset {offset}"))?;
+                Worker::new(engine, setup)?.run(start)
+            }
+            Kind::Local(local) => {
+                Worker::new(Ring::new(&local.medium()?, task.job)?, setup)?.run(start)
+            }
+        })
+    };
+    attempt().unwrap_or_else(|error| Outcome {
+        failure: Some(Failure::new(libc::EIO, format!("{error:#}"))),
+        ..Outcome::default()
+    })
+}

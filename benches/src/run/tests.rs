@@ -1,0 +1,133 @@
+//! The worker, on a medium that finishes one I/O at a time in any order.
+
+use farblock_fabric::Moment;
+
+use super::engine::{Done, Operation};
+use super::pace::Pace;
+use super::*;
+use crate::job::tests::job;
+use crate::workload::{Access, Direction};
+
+const BYTES: usize = 64 << 12;
+
+#[derive(Default)]
+struct Medium {
+    data: Vec<u8>,
+    in_flight: Vec<(usize, Operation<Vec<u8>>)>,
+    done: Option<Done<Vec<u8>>>,
+    deepest: usize,
+    writes: u64,
+    /// Which write is acknowledged but not done, counting from 1.
+    lost_write: u64,
+    unreadable: Option<u64>,
+}
+
+impl Engine for &mut Medium {
+    type Buffer = Vec<u8>;
+
+    fn buffer(&mut self, bytes: usize) -> Option<Vec<u8>> {
+        Some(vec![0; bytes])
+    }
+
+    fn submit(&mut self, operation: Operation<Vec<u8>>, token: usize) {
+        self.in_flight.push((token, operation));
+        self.deepest = self.deepest.max(self.in_flight.len());
+    }
+
+    fn wait(&mut self, _: Moment) {
+        let (token, operation) =
+            self.in_flight.swap_remove(fastrand::usize(..self.in_flight.len()));
+        let (result, buffer) = match operation {
+            Operation::Read { offset, buffer } if self.unreadable == Some(offset) => {
+                (Err(Failure::new(libc::EIO, "bad block")), Some(buffer))
+            }
+            Operation::Read { offset, buffer } => {
+                (Ok(()), Some(self.data[offset as usize..][..buffer.len()].to_vec()))
+            }
+            Operation::Write { offset, buffer, .. } => {
+                self.writes += 1;
+                if self.writes != self.lost_write {
+                    self.data[offset as usize..][..buffer.len()].copy_from_slice(&buffer);
+                }
+                (Ok(()), Some(buffer))
+            }
+            Operation::Trim { offset, length } => {
+                self.data[offset as usize..][..length as usize].fill(0);
+                (Ok(()), None)
+            }
+            Operation::Flush => (Ok(()), None),
+        };
+        self.done = Some(Done { token, result, buffer });
+    }
+
+    fn completion(&mut self) -> Option<Done<Vec<u8>>> {
+        self.done.take()
+    }
+}
+
+fn run(options: &str, medium: &mut Medium) -> Outcome {
+    fastrand::seed(1);
+    medium.data.resize(BYTES, 0);
+    let (job, stop, gauge) = (&job(options), &AtomicBool::new(false), &Gauge::default());
+    let setup = Setup { job, region: 0..BYTES as u64, seed: 1, stamp: 1, stop, gauge };
+    let outcome = Worker::new(&mut *medium, setup).unwrap().run(|| {});
+    assert!(medium.in_flight.is_empty());
+    outcome
+}
+
+#[test]
+fn a_job_does_just_the_io_that_it_names() {
+    for (options, expected) in [
+        ("rw=randread loops=3", [192, 0, 0, 0]),
+        ("rw=write fsync=16", [0, 64, 0, 4]),
+        ("rw=write end_fsync=1", [0, 64, 0, 1]),
+        ("rw=trim bs=8k", [0, 0, 32, 0]),
+        ("rw=randtrimwrite verify=md5", [64, 64, 64, 0]),
+        ("rw=randwrite norandommap verify=crc32c loops=2", [128, 128, 0, 0]),
+        ("rw=write verify=crc32c do_verify=0", [0, 64, 0, 0]),
+        ("rw=write ramp_time=2ms", [0, 64, 0, 0]),
+    ] {
+        let mut medium = Medium::default();
+        let Outcome { stats, failure } = run(&format!("iodepth=8 {options}"), &mut medium);
+        assert!(failure.is_none(), "{options}: {failure:?}");
+        let [reads, writes, trims] = stats.flows.map(|flow| flow.count());
+        assert_eq!([reads, writes, trims, stats.syncs.summary.count], expected, "{options}");
+        assert_eq!(medium.deepest, 8, "{options}");
+    }
+}
+
+#[test]
+fn a_job_that_runs_out_of_time_still_verifies_all_that_it_wrote() {
+    let options = "rw=randwrite bsrange=4k-16k iodepth=4 verify=crc32c time_based runtime=20ms";
+    let Outcome { stats, failure } = run(options, &mut Medium::default());
+    assert!(failure.is_none() && stats.runtime >= Duration::from_millis(20));
+    assert_eq!(stats.flows[0].bytes, stats.flows[1].bytes);
+}
+
+#[test]
+fn verify_notices_a_lost_write_though_an_earlier_pass_left_good_data() {
+    let mut medium = Medium { lost_write: 64 + 3, ..Medium::default() };
+    let failure = run("rw=write verify=crc32c loops=2", &mut medium).failure.unwrap();
+    assert!(failure.text.starts_with("verify failed at offset 8192:"), "{failure:?}");
+}
+
+#[test]
+fn an_error_ends_the_job_and_gives_its_offset() {
+    let mut medium = Medium { unreadable: Some(12288), ..Medium::default() };
+    let Outcome { stats, failure } = run("rw=read", &mut medium);
+    assert_eq!(failure.unwrap().text, "read failed at offset 12288, length 4096: bad block");
+    assert_eq!(stats.flows[0].count(), 3);
+}
+
+#[test]
+fn each_direction_keeps_its_own_rate() {
+    let mut pace = Pace::new(&job("rw=rw rate=8k, rate_iops=,4"), Moment(0)).unwrap();
+    let access = |direction| Access { direction, offset: 0, length: 4096 };
+    assert_eq!(pace.permit(Moment(0)), Ok(None));
+    pace.count(access(Direction::Read));
+    assert_eq!(pace.permit(Moment(0)), Ok(Some(Direction::Write)));
+    pace.count(access(Direction::Write));
+    assert_eq!(pace.permit(Moment(0)), Err(Moment(250_000_000)));
+    assert_eq!(pace.permit(Moment(499_999_999)), Ok(Some(Direction::Write)));
+    assert_eq!(pace.permit(Moment(500_000_000)), Ok(None));
+}

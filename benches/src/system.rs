@@ -1,0 +1,72 @@
+//! What the operating system knows: the date, and a thread's CPUs and use of them.
+
+use std::mem;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// What a thread has cost.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub user: Duration,
+    pub system: Duration,
+    pub switches: u64,
+    pub major_faults: u64,
+    pub minor_faults: u64,
+}
+
+impl Usage {
+    pub fn of_this_thread() -> Self {
+        // SAFETY: the structure is all integers, and the call only fills it.
+        let usage = unsafe {
+            let mut usage = mem::zeroed();
+            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+            usage
+        };
+        let span =
+            |time: libc::timeval| Duration::new(time.tv_sec as _, time.tv_usec as u32 * 1000);
+        Self {
+            user: span(usage.ru_utime),
+            system: span(usage.ru_stime),
+            switches: (usage.ru_nvcsw + usage.ru_nivcsw) as u64,
+            major_faults: usage.ru_majflt as u64,
+            minor_faults: usage.ru_minflt as u64,
+        }
+    }
+
+    /// Adds what was used between two readings.
+    pub fn add(&mut self, from: Self, to: Self) {
+        self.user += to.user.saturating_sub(from.user);
+        self.system += to.system.saturating_sub(from.system);
+        self.switches += to.switches - from.switches;
+        self.major_faults += to.major_faults - from.major_faults;
+        self.minor_faults += to.minor_faults - from.minor_faults;
+    }
+}
+
+/// Keeps the calling thread to `cpus`.
+pub fn pin(cpus: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    let remedy = "cpus_allowed names a CPU that this process cannot use. See `lscpu`";
+    sched_setaffinity(None, &set).ok().context(remedy)?;
+    ensure!(sched_getaffinity(None)? == set, remedy);
+    Ok(())
+}
+
+pub fn since_epoch() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+/// A time since the epoch as fio writes it, in the local zone.
+pub fn date(time: Duration) -> String {
+    let (seconds, mut text) = (time.as_secs() as _, [0u8; 64]);
+    // SAFETY: zeroes are a valid `tm`, and `strftime` is told the size of `text`.
+    let length = unsafe {
+        let mut parts = mem::zeroed();
+        libc::localtime_r(&seconds, &mut parts);
+        libc::strftime(text.as_mut_ptr().cast(), text.len(), c"%a %b %e %T %Y".as_ptr(), &parts)
+    };
+    String::from_utf8_lossy(&text[..length]).into()
+}

@@ -1,0 +1,183 @@
+//! Ways of choosing blocks at random.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+
+use crate::job::values::Amount;
+
+/// The `random_distribution` option.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Distribution {
+    #[default]
+    Uniform,
+    Zipf(f64),
+    Pareto(f64),
+    Normal(f64),
+    /// The size of each zone, and its share of the I/Os.
+    Zoned(Vec<(Amount, f64)>),
+}
+
+/// One of `choices`, whose shares add up to 1.
+pub fn weighted<'a, T>(choices: &'a [(T, f64)], rng: &mut Rng) -> &'a T {
+    let mut left = rng.f64();
+    let chosen = choices.iter().find(|choice| {
+        left -= choice.1;
+        left < 0.
+    });
+    &chosen.unwrap_or(&choices[0]).0
+}
+
+/// A random order of `0..count` that takes no memory.
+///
+/// Adding, multiplying by an odd number and folding the high half into the low can each be undone
+/// within a power of two, so together they permute it. A result past `count` goes through again.
+#[derive(Clone)]
+struct Shuffle {
+    count: u64,
+    mask: u64,
+    half: u32,
+    keys: [u64; 3],
+}
+
+impl Shuffle {
+    fn new(count: u64, rng: &mut Rng) -> Self {
+        let mask = count.next_power_of_two() - 1;
+        let half = mask.count_ones().div_ceil(2).max(1);
+        Self { count, mask, half, keys: [(); 3].map(|()| rng.u64(..)) }
+    }
+
+    fn at(&self, mut value: u64) -> u64 {
+        loop {
+            for key in self.keys {
+                value = value.wrapping_add(key).wrapping_mul(0x9e37_79b9_7f4a_7c15) & self.mask;
+                value ^= value >> self.half;
+            }
+            if value < self.count {
+                return value;
+            }
+        }
+    }
+}
+
+/// Hands out every block once, in a random order.
+#[derive(Clone)]
+pub struct Cover {
+    order: Shuffle,
+    next: u64,
+    /// A bit for each block. Only I/Os of several blocks need it.
+    taken: Option<Vec<u64>>,
+}
+
+impl Cover {
+    pub fn new(blocks: u64, in_runs: bool) -> Self {
+        let order = Shuffle::new(blocks, &mut Rng::with_seed(0));
+        Self { order, next: 0, taken: in_runs.then(|| vec![0; blocks.div_ceil(64) as usize]) }
+    }
+
+    pub fn restart(&mut self, rng: &mut Rng) {
+        (self.order, self.next) = (Shuffle::new(self.order.count, rng), 0);
+        self.taken.iter_mut().for_each(|taken| taken.fill(0));
+    }
+
+    /// A first block and a count, which is less than `most` if a block that is taken follows.
+    pub fn take(&mut self, most: u64) -> Option<(u64, u64)> {
+        while self.next < self.order.count {
+            let first = self.order.at(self.next);
+            self.next += 1;
+            let Some(taken) = &mut self.taken else { return Some((first, 1)) };
+            let claim = |block: &u64| {
+                let (word, bit) = (&mut taken[(block / 64) as usize], 1 << (block % 64));
+                let was_free = *word & bit == 0;
+                *word |= bit;
+                was_free
+            };
+            let count = (first..self.order.count.min(first + most)).take_while(claim).count();
+            if count > 0 {
+                return Some((first, count as u64));
+            }
+        }
+        None
+    }
+}
+
+/// Draws blocks from a distribution. As in fio, the popular ones are scattered, except in zones.
+#[derive(Clone)]
+pub struct Sampler {
+    law: Law,
+    scatter: Shuffle,
+}
+
+#[derive(Clone)]
+enum Law {
+    Uniform,
+    /// The method of Gray et al., "Quickly generating billion-record synthetic databases".
+    Zipf {
+        zeta: f64,
+        zeta_of_two: f64,
+        eta: f64,
+        alpha: f64,
+    },
+    Pareto {
+        power: f64,
+    },
+    /// The mean of 12 uniform draws, moved by up to half of `spread` either way.
+    Normal {
+        spread: f64,
+    },
+    Zoned(Vec<(Range<u64>, f64)>),
+}
+
+/// The sum of `k^-theta` for `k` up to `count`. An integral stands in for the long tail.
+fn zeta(count: u64, theta: f64) -> f64 {
+    let exact = count.min(10_000);
+    let integral = |end: u64| (end as f64 + 0.5).powf(1. - theta) / (1. - theta);
+    (1..=exact).map(|k| (k as f64).powf(-theta)).sum::<f64>() + integral(count) - integral(exact)
+}
+
+impl Sampler {
+    pub fn new(distribution: &Distribution, blocks: u64, block_bytes: u64, rng: &mut Rng) -> Self {
+        let law = match *distribution {
+            Distribution::Uniform => Law::Uniform,
+            Distribution::Zipf(theta) => {
+                let (zeta_of_two, zeta) = (zeta(2, theta), zeta(blocks, theta));
+                let eta = (1. - (2. / blocks as f64).powf(1. - theta)) / (1. - zeta_of_two / zeta);
+                Law::Zipf { zeta, zeta_of_two, eta, alpha: 1. / (1. - theta) }
+            }
+            Distribution::Pareto(h) => Law::Pareto { power: h.ln() / (1. - h).ln() },
+            Distribution::Normal(percent) => Law::Normal { spread: percent.min(50.) / 100. },
+            Distribution::Zoned(ref zones) => {
+                let mut end_bytes = 0u64;
+                let zone = |&(size, share): &(Amount, f64)| {
+                    let start = (end_bytes / block_bytes).min(blocks - 1);
+                    end_bytes = end_bytes.saturating_add(size.of(blocks * block_bytes));
+                    (start..(end_bytes / block_bytes).clamp(start + 1, blocks), share)
+                };
+                Law::Zoned(zones.iter().map(zone).collect())
+            }
+        };
+        Self { law, scatter: Shuffle::new(blocks, rng) }
+    }
+
+    pub fn draw(&self, rng: &mut Rng) -> u64 {
+        let blocks = self.scatter.count;
+        let rank = match self.law {
+            Law::Uniform => return rng.u64(..blocks),
+            Law::Zoned(ref zones) => {
+                let zone = weighted(zones, rng).clone();
+                return rng.u64(zone);
+            }
+            Law::Zipf { zeta, zeta_of_two, eta, alpha } => match rng.f64() {
+                chance if chance * zeta < 1. => 0.,
+                chance if chance * zeta < zeta_of_two => 1.,
+                chance => blocks as f64 * (eta * chance - eta + 1.).powf(alpha),
+            },
+            Law::Pareto { power } => blocks as f64 * rng.f64().powf(power),
+            Law::Normal { spread } => {
+                let mean = (0..12).map(|_| rng.f64()).sum::<f64>() / 12.;
+                blocks as f64 * (mean + spread * (rng.f64() - 0.5))
+            }
+        };
+        self.scatter.at((rank as u64).min(blocks - 1))
+    }
+}

@@ -1,0 +1,132 @@
+use std::iter;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::job::tests::{job, seeded};
+
+const BLOCK: u64 = 4096;
+
+fn pass(workload: &mut Workload) -> Vec<Access> {
+    iter::from_fn(|| workload.next(None)).collect()
+}
+
+fn accesses(options: &str, blocks: u64) -> Vec<Access> {
+    pass(&mut Workload::new(&job(options), 0..blocks * BLOCK, 1))
+}
+
+fn first_blocks(options: &str, blocks: u64) -> Vec<u64> {
+    accesses(options, blocks).iter().map(|access| access.offset / BLOCK).collect()
+}
+
+fn share(all: &[Access], which: impl Fn(&Access) -> bool) -> f64 {
+    all.iter().filter(|access| which(access)).count() as f64 / all.len() as f64
+}
+
+/// Each block's share of 100,000 reads, the most popular first.
+fn popularity(distribution: &str, blocks: u64) -> Vec<f64> {
+    let options = format!("rw=randread io_size=400000k random_distribution={distribution}");
+    let mut shares = vec![0.; blocks as usize];
+    first_blocks(&options, blocks).into_iter().for_each(|block| shares[block as usize] += 1e-5);
+    shares.sort_by(|a, b| f64::total_cmp(b, a));
+    shares
+}
+
+#[track_caller]
+fn assert_near(found: f64, expected: f64) {
+    assert!((found - expected).abs() < 0.01, "{found} is not {expected}");
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn each_pass_covers_every_block_exactly_once(
+        rw in "rw=(read|write|trim|randread|randwrite|randrw|randtrimwrite)",
+        sizes in "bs=4k|bsrange=4k-32k|bssplit=4k/20:8k/:32k/",
+        first in 0..1000u64,
+        blocks in 8..1500u64,
+        seed: u64,
+    ) {
+        let region = first * BLOCK..(first + blocks) * BLOCK;
+        let mut workload = Workload::new(&job(&format!("{rw} {sizes}")), region.clone(), seed);
+        for _ in 0..2 {
+            let all = pass(&mut workload);
+            let each = |it: &Access| (it.offset..it.offset + it.length).step_by(BLOCK as usize);
+            let mut touched: Vec<_> = all.iter().flat_map(each).collect();
+            touched.sort_unstable();
+            prop_assert!(touched.into_iter().eq(region.clone().step_by(BLOCK as usize)));
+            workload.rewind();
+        }
+    }
+
+    #[test]
+    fn every_access_is_aligned_inside_the_region_and_repeatable(
+        rw in "rw=(rw|read:8k|write:-8k|randrw|randread:5|randtrim)",
+        sizes in "bs=4k|bs=4k,12k|bsrange=8k-32k|bssplit=4k/50:32k/50",
+        law in "random|zipf:0.5|zipf:1.2|pareto:0.9|normal:99|zoned:50/1:50/99|zoned_abs:100/1g",
+        more in "|norandommap|io_size=3m|number_ios=7",
+        bytes in 8 * BLOCK..300 * BLOCK,
+        seed: u64,
+    ) {
+        let job = job(&format!("{rw} {sizes} random_distribution={law} {more}"));
+        let mut workload = Workload::new(&job, BLOCK..BLOCK + bytes, seed);
+        let all = pass(&mut workload.clone());
+        prop_assert!(!all.is_empty());
+        for &Access { offset, length, .. } in &all {
+            prop_assert!(offset >= BLOCK && offset + length <= BLOCK + bytes);
+            prop_assert!(offset % BLOCK == 0 && length % BLOCK == 0);
+            prop_assert!((BLOCK..=job.largest_block()).contains(&length));
+        }
+        prop_assert_eq!(all, pass(&mut workload));
+    }
+}
+
+#[test]
+fn sequential_jobs_skip_go_backwards_and_wrap() {
+    assert_eq!(first_blocks("rw=write:4k", 6), [0, 2, 4]);
+    assert_eq!(first_blocks("rw=read:-8k", 4), [3, 2, 1, 0]);
+    assert_eq!(first_blocks("io_size=20k", 3), [0, 1, 2, 0, 1]);
+    assert_eq!(first_blocks("number_ios=2", 9), [0, 1]);
+}
+
+#[test]
+fn a_random_order_has_no_favourite_stride() {
+    let blocks = first_blocks("rw=randread", 1 << 16);
+    let mut strides = vec![0; 1 << 16];
+    blocks
+        .windows(2)
+        .for_each(|pair| strides[usize::from(pair[1].wrapping_sub(pair[0]) as u16)] += 1);
+    assert!(strides.into_iter().all(|count| count < 16));
+}
+
+#[test]
+fn norandommap_misses_as_many_blocks_as_chance_does() {
+    let mut blocks = first_blocks("rw=randread norandommap", 50_000);
+    blocks.sort_unstable();
+    blocks.dedup();
+    assert_near(blocks.len() as f64 / 50_000., 1. - (-1f64).exp());
+}
+
+#[test]
+fn mixes_splits_and_zones_get_their_shares() {
+    let options =
+        "rw=randrw rwmixwrite=30 bssplit=4k/60:8k/:16k/ random_distribution=zoned:80/10:20/90";
+    let all = accesses(options, 100_000);
+    assert_near(share(&all, |it| it.direction == Direction::Read), 0.7);
+    assert_near(share(&all, |it| it.length == 4096), 0.6);
+    assert_near(share(&all, |it| it.length == 16384), 0.2);
+    assert_near(share(&all, |it| it.offset < 10_000 * BLOCK), 0.8);
+}
+
+#[test]
+fn skewed_distributions_follow_their_laws() {
+    let zeta: f64 = (1..=50_000).map(|k| f64::from(k).powf(-1.2)).sum();
+    let zipf = popularity("zipf:1.2", 50_000);
+    assert_near(zipf[0], 1. / zeta);
+    assert_near(zipf[1], 2f64.powf(-1.2) / zeta);
+    // A fifth of the blocks get four fifths of the reads.
+    assert_near(popularity("pareto:0.2", 100)[..20].iter().sum(), 0.8);
+    // One deviation either way is a sixth of the blocks.
+    assert_near(popularity("normal", 120)[..20].iter().sum(), 0.68);
+}

@@ -1,0 +1,135 @@
+use std::fs;
+use std::io::Read;
+use std::path::Path;
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::target::Target;
+use crate::{Bench, assert_has, finish};
+
+#[test]
+fn every_pattern_runs_on_a_namespace_and_on_a_file() {
+    let (bench, target) = (Bench::new(), Target::new());
+    let patterns = ["read", "write", "trim", "rw", "trimwrite"];
+    let jobs = patterns.map(|rw| format!("--name={rw} --rw={rw} --name=r{rw} --rw=rand{rw}"));
+    for place in [target.url(1), "file".into()] {
+        let globals = format!("--filename={place} --size=256k --iodepth=8 --stonewall");
+        let results =
+            bench.jobs(&format!("{globals} --header-digest --data-digest {}", jobs.join(" ")));
+        for (index, kib) in [256, 256, 256, 256, 512].into_iter().flat_map(|it| [it; 2]).enumerate()
+        {
+            let done = ["read", "write", "trim"].map(|it| &results[index][it]["io_kbytes"]);
+            assert_eq!(done.iter().filter_map(|it| it.as_u64()).sum::<u64>(), kib);
+            assert_eq!(results[index]["groupid"], index);
+        }
+    }
+}
+
+#[test]
+fn copies_of_a_job_write_their_own_regions_and_nothing_else() {
+    let (bench, target) = (Bench::new(), Target::new());
+    let regions = "--offset=25% --offset_increment=2m --size=1m --numjobs=2 --group_reporting";
+    let jobs = bench
+        .jobs(&format!("--name=a --filename={} --rw=randwrite --bs=64k {regions}", target.url(1)));
+    assert_eq!(jobs.as_array().unwrap().len(), 1);
+    assert_eq!(jobs[0]["write"]["io_bytes"], 2 << 20);
+    for (index, block) in target.drive().contents().chunks(4096).enumerate() {
+        assert_eq!(block != [0; 4096], matches!(index / 256, 2 | 4), "block {index}");
+    }
+}
+
+#[test]
+fn verify_gives_the_offset_of_a_changed_byte() {
+    let (bench, target) = (Bench::new(), Target::new());
+    let on_target = || target.drive().memory.write(70_001, &[!target.drive().contents()[70_001]]);
+    let in_file = || {
+        let mut data = fs::read(bench.path("file")).unwrap();
+        data[70_001] ^= 1;
+        fs::write(bench.path("file"), data).unwrap();
+    };
+    for (place, damage) in [(target.url(1), &on_target as &dyn Fn()), ("file".into(), &in_file)] {
+        let job = format!("--name=a --filename={place} --size=1m --iodepth=8 --verify=crc32c");
+        bench.jobs(&format!("{job} --rw=randwrite --bsrange=4k-64k"));
+        let checks = ["--rw=read --bs=128k", "--rw=write --bs=32k --verify_only"]
+            .map(|it| format!("{job} {it}"));
+        checks.iter().for_each(|check| assert_eq!(bench.jobs(check)[0]["read"]["io_kbytes"], 1024));
+        damage();
+        checks
+            .iter()
+            .for_each(|it| assert_has(&bench.failure(it), "verify failed at offset 70001:"));
+    }
+}
+
+#[test]
+fn a_rate_is_never_exceeded_and_a_runtime_is_filled() {
+    let limits = "--rate_iops=100 --time_based --runtime=200ms --iodepth=4";
+    let jobs = Bench::new().jobs(&format!("--name=a --size=8k {limits}"));
+    assert!(jobs[0]["read"]["total_ios"].as_u64().unwrap() <= 21);
+    assert!(jobs[0]["job_runtime"].as_u64().unwrap() >= 200);
+}
+
+#[test]
+fn a_job_file_takes_the_environment_and_the_flags_before_it() {
+    let bench = Bench::new();
+    fs::write(bench.path("job.fio"), "[a]\nsize=${SIZE}k\n[b]\nsize=1m\n").unwrap();
+    let mut command = bench.command("--bs 8k --output-format json --section=a job.fio");
+    let jobs = &finish(command.env("SIZE", "64")).json()["jobs"];
+    assert_eq!((jobs.as_array().unwrap().len(), &jobs[0]["read"]["total_ios"]), (1, &8.into()));
+    assert_eq!(fs::metadata(bench.path("a.0.0")).unwrap().len(), 64 << 10);
+}
+
+#[test]
+fn a_job_that_does_not_fit_its_namespace_is_told_why() {
+    let (bench, target) = (Bench::new(), Target::new());
+    for (option, reason) in [
+        ("--bs=512", "multiple of 4096"),
+        ("--offset=1g", "past its end"),
+        ("--size=4k --bs=8k", "less than a block"),
+        ("--cpus_allowed=1023", "cpus_allowed"),
+    ] {
+        assert_has(
+            &bench.failure(&format!("--name=a --filename={} {option}", target.url(1))),
+            reason,
+        );
+    }
+}
+
+#[test]
+fn progress_shows_and_an_interrupted_run_still_reports() {
+    let bench = Bench::new();
+    let job = "--name=a --size=64k --rate_iops=50 --time_based --runtime=120";
+    let mut command = bench.command(&format!("--eta=always --output-format=json {job}"));
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut shown = String::new();
+    while !shown.contains(" IOPS][eta ") {
+        let mut byte = [0];
+        child.stderr.as_mut().unwrap().read_exact(&mut byte).unwrap();
+        shown.push(byte[0].into());
+    }
+    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    let ended = child.wait_with_output().unwrap();
+    assert_eq!(ended.status.code(), Some(1));
+    let results: Value = serde_json::from_slice(&ended.stdout).unwrap();
+    assert!((1..6000).contains(&results["jobs"][0]["read"]["total_ios"].as_u64().unwrap()));
+}
+
+#[test]
+fn every_example_runs() {
+    let (bench, target) = (Bench::new(), Target::new());
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../configs");
+    let files = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let files: Vec<_> = files.filter(|file| file.extension() == Some("fio".as_ref())).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        let text = fs::read_to_string(file).unwrap();
+        let shortened =
+            |line: &str| match line.starts_with("runtime=") || line.starts_with("ramp_time=") {
+                true => format!("{line}ms\n"),
+                false => format!("{line}\n"),
+            };
+        fs::write(bench.path("job.fio"), text.lines().map(shortened).collect::<String>()).unwrap();
+        assert_eq!(bench.jobs(&format!("--filename={} job.fio", target.url(1)))[0]["error"], 0);
+    }
+}
