@@ -55,6 +55,11 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
     Ok(())
 }
 
+pub fn memory_bytes() -> usize {
+    let machine = rustix::system::sysinfo();
+    machine.totalram as usize * machine.mem_unit as usize
+}
+
 pub fn since_epoch() -> Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }

@@ -106,10 +106,9 @@ fn substitute(mut line: &str, origin: &str) -> Result<String> {
     }
     text += line;
     if text.contains('$') {
-        let machine = rustix::system::sysinfo();
         let keywords = [
             ("$pagesize", rustix::param::page_size()),
-            ("$mb_memory", (machine.totalram as usize * machine.mem_unit as usize) >> 20),
+            ("$mb_memory", crate::system::memory_bytes() >> 20),
             ("$ncpus", thread::available_parallelism().map_or(1, usize::from)),
         ];
         for (keyword, value) in keywords {

@@ -119,6 +119,7 @@ pub struct Job {
     bs: [u64; 3],
     bsrange: [Option<BlockSizes>; 3],
     bssplit: [Option<BlockSizes>; 3],
+    pub blockalign: Option<u64>,
     pub distribution: Distribution,
     pub norandommap: bool,
     pub randseed: Option<u64>,
@@ -203,6 +204,11 @@ impl Job {
 
     fn check(&self) -> Result<()> {
         ensure!(!self.time_based || !self.runtime.is_zero(), "time_based needs a runtime");
+        let buffers = self.numjobs * self.iodepth * self.largest_block() as usize;
+        ensure!(
+            buffers < crate::system::memory_bytes(),
+            "numjobs times iodepth times bs is more than this machine's memory. Lower them"
+        );
         ensure!(!self.verify_only || self.verify, "verify_only needs verify, as in verify=crc32c");
         ensure!(
             !self.verify || self.pattern.directions != [Direction::Trim],

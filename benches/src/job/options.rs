@@ -99,6 +99,7 @@ impl Job {
             "bssplit" => each_direction(text()?, &mut self.bssplit, |text| {
                 Ok(Some(BlockSizes::Split(values::shares(text, block)?)))
             })?,
+            "blockalign" | "ba" => self.blockalign = Some(block(text()?)?),
             "random_distribution" => self.distribution = distribution(text()?, units)?,
             "randseed" => self.randseed = Some(number()?),
             "fsync" => self.fsync = number()?,
@@ -188,21 +189,7 @@ fn pattern(text: &str, units: Units) -> Result<Pattern> {
 fn distribution(text: &str, units: Units) -> Result<Distribution> {
     let (name, rest) = text.split_once(':').unwrap_or((text, ""));
     if let "zoned" | "zoned_abs" = name {
-        ensure!(!rest.contains(','), "zones for each direction are not supported");
-        let mut zones = Vec::new();
-        for zone in rest.split(':') {
-            let (share, size) = zone.split_once('/').context("give zones as in 60/10:40/90")?;
-            let size = match name {
-                "zoned" => Amount::Percent(units.within(size, 0..=100)?),
-                _ => units.amount(size)?,
-            };
-            zones.push((size, units.within(share, 0..=100)? as f64 / 100.));
-        }
-        let shares: f64 = zones.iter().map(|zone| zone.1).sum();
-        ensure!((shares - 1.).abs() < 1e-6, "the zones' shares of the I/O must add up to 100");
-        let covered = || zones.iter().map(|zone| zone.0.of(100)).sum::<u64>();
-        ensure!(name != "zoned" || covered() <= 100, "the zones' sizes add up to over 100");
-        return Ok(Distribution::Zoned(zones));
+        return zones(rest, (name == "zoned_abs").then_some(units)).map(Distribution::Zoned);
     }
     ensure!(!rest.contains(':'), "a center for the distribution is not supported");
     let parameter = |default: f64| match rest {
@@ -228,4 +215,28 @@ fn distribution(text: &str, units: Units) -> Result<Distribution> {
         }
         _ => bail!("give random, zipf, pareto, normal, zoned or zoned_abs"),
     })
+}
+
+/// `SHARE/SIZE:...`. Sizes are in `units`, or else percentages, of which blank ones share the rest.
+fn zones(text: &str, units: Option<Units>) -> Result<Vec<(Amount, f64)>> {
+    ensure!(!text.contains(','), "zones for each direction are not supported");
+    let percent = |text| Units::default().within(text, 0..=100);
+    let mut zones = Vec::new();
+    for zone in text.split(':') {
+        let (share, size) = zone.split_once('/').unwrap_or((zone, ""));
+        let size = match units {
+            Some(units) => Some(Amount::Bytes(units.number(size)?)),
+            None if size.is_empty() => None,
+            None => Some(Amount::Percent(percent(size)?)),
+        };
+        zones.push((size, percent(share)?));
+    }
+    let shares: u64 = zones.iter().map(|zone| zone.1).sum();
+    ensure!(shares == 100, "the zones' shares of the I/O add up to {shares}, not 100");
+    let sizes = zones.iter().filter_map(|zone| zone.0).filter(|_| units.is_none());
+    let left = 100u64.checked_sub(sizes.map(|size| size.of(100)).sum());
+    let left = left.context("the zones' sizes add up to over 100")?;
+    let blank = zones.iter().filter(|zone| zone.0.is_none()).count().max(1) as u64;
+    let rest = Amount::Percent(left / blank);
+    Ok(zones.into_iter().map(|(size, share)| (size.unwrap_or(rest), share as f64 / 100.)).collect())
 }

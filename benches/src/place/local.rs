@@ -11,6 +11,8 @@ use farblock_fabric::Medium;
 use rustix::fs::{FallocateFlags, FlockOperation, fallocate, flock, ioctl_blksszget};
 use rustix::io::Errno;
 
+const BUSY: &str = "it is mounted or in use, and a job would write to it. Release it first";
+
 pub struct Local {
     path: PathBuf,
     writable: bool,
@@ -40,17 +42,15 @@ impl Local {
         local.is_device = kind.is_block_device();
         ensure!(local.is_device || kind.is_file(), "name a file, a block device or a namespace");
 
-        let busy = "it is mounted or in use, and a job would write to it. Release it first";
         let flags = if local.is_device && writable { libc::O_EXCL } else { 0 };
         let mut file = match OpenOptions::new().read(true).custom_flags(flags).open(path) {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => bail!(busy),
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => bail!(BUSY),
             file => file?,
         };
         if local.is_device {
             local.block_bytes = ioctl_blksszget(&file)?.into();
         } else if writable {
-            let locked = flock(&file, FlockOperation::NonBlockingLockShared);
-            ensure!(locked != Err(Errno::WOULDBLOCK), busy);
+            keep_exports_away(&file)?;
         }
         local.bytes = file.seek(SeekFrom::End(0))?;
         local.existing = Some(file);
@@ -78,6 +78,7 @@ impl Local {
         }
         crate::tell("note", &format!("laying out {} ({} MiB)", self.path.display(), end >> 20));
         let file = OpenOptions::new().write(true).create(true).truncate(false).open(&self.path)?;
+        keep_exports_away(&file)?;
         let start = file.metadata()?.len().min(end);
         let laid_out = extend(&file, start, end, is_read);
         if laid_out.is_err() {
@@ -98,6 +99,11 @@ impl Local {
         };
         Ok(if self.is_device { Medium::Device(disk) } else { Medium::File(disk) })
     }
+}
+
+fn keep_exports_away(file: &File) -> Result<()> {
+    ensure!(flock(file, FlockOperation::NonBlockingLockShared) != Err(Errno::WOULDBLOCK), BUSY);
+    Ok(())
 }
 
 fn extend(file: &File, start: u64, end: u64, with_data: bool) -> io::Result<()> {

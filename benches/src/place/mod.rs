@@ -175,6 +175,7 @@ fn region(job: &Job, copy: usize, place: &Place, bytes: u64) -> Result<Range<u64
 
     let unit = place.geometry().1.max(if job.verify { SECTOR_BYTES as u64 } else { 1 });
     let sizes = job.sizes_in_use().map(|size| ("the block size", size));
+    let sizes = sizes.chain(job.blockalign.map(|alignment| ("blockalign", alignment)));
     for (what, value) in
         sizes.chain([("offset", start), ("rw's gap", job.pattern.gap.unsigned_abs())])
     {

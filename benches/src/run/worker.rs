@@ -249,6 +249,8 @@ impl<'a, E: Engine> Worker<'a, E> {
     }
 
     fn turn(&mut self, limit: Moment, submitted: usize) {
+        let depth = self.slots.len() - self.free.len();
+        self.stats.depths[depth.max(1).ilog2().min(6) as usize] += submitted as u64;
         self.engine.wait(limit);
         self.now = Moment::now();
         let mut completed = 0;
@@ -270,8 +272,6 @@ impl<'a, E: Engine> Worker<'a, E> {
             None => Operation::Flush,
             Some(access @ Access { direction, offset, length }) => {
                 self.pace.iter_mut().for_each(|pace| pace.count(access));
-                let depth = self.slots.len() - self.free.len();
-                self.stats.depths[depth.ilog2().min(6) as usize] += 1;
                 if direction == Direction::Trim {
                     Operation::Trim { offset, length }
                 } else {

@@ -118,8 +118,10 @@ pub struct Workload {
     read_percent: u64,
     sizes: [BlockSizes; 3],
     least: [u64; 3],
-    /// Random offsets are multiples of this.
+    /// The smallest block.
     unit: u64,
+    /// Random offsets are multiples of this.
+    alignment: u64,
     start: u64,
     bytes: u64,
     order: Order,
@@ -140,13 +142,15 @@ impl Workload {
     pub fn new(job: &Job, region: Range<u64>, seed: u64) -> Self {
         let (mut rng, unit) = (Rng::with_seed(seed), job.smallest_block());
         let bytes = region.end - region.start;
+        let alignment = job.blockalign.unwrap_or(unit);
         let is_uniform = job.distribution == Distribution::Uniform && job.pattern.run == 1;
         let order = if !job.pattern.random {
             Order::Sequential
-        } else if is_uniform && !job.norandommap {
+        } else if is_uniform && !job.norandommap && alignment == unit {
             Order::Cover(Cover::new(bytes / unit, job.largest_block() > unit))
         } else {
-            Order::Sample(Sampler::new(&job.distribution, bytes / unit, unit, &mut rng))
+            let places = (bytes - unit) / alignment + 1;
+            Order::Sample(Sampler::new(&job.distribution, places, alignment, &mut rng))
         };
         let sizes = Direction::ALL.map(|direction| job.block_sizes(direction));
         let mut workload = Self {
@@ -156,6 +160,7 @@ impl Workload {
             least: sizes.each_ref().map(BlockSizes::least),
             sizes,
             unit,
+            alignment,
             start: region.start,
             bytes,
             order,
@@ -234,8 +239,8 @@ impl Workload {
             }
             Order::Sample(sampler) => {
                 self.run_left = self.pattern.run - 1;
-                let position = sampler.draw(&mut self.rng) * self.unit;
-                let last = || (self.bytes - wanted) / self.unit * self.unit;
+                let position = sampler.draw(&mut self.rng) * self.alignment;
+                let last = || (self.bytes - wanted) / self.alignment * self.alignment;
                 (if position + wanted <= self.bytes { position } else { last() }, wanted)
             }
         };

@@ -64,8 +64,8 @@ proptest! {
     fn every_access_is_aligned_inside_the_region_and_repeatable(
         rw in "rw=(rw|read:8k|write:-8k|randrw|randread:5|randtrim)",
         sizes in "bs=4k|bs=4k,12k|bsrange=8k-32k|bssplit=4k/50:32k/50",
-        law in "random|zipf:0.5|zipf:1.2|pareto:0.9|normal:99|zoned:50/1:50/99|zoned_abs:100/1g",
-        more in "|norandommap|io_size=3m|number_ios=7",
+        law in r"random|zipf:0\.5|zipf:1\.2|pareto:0\.9|normal:99|zoned:50/1:50/99|zoned_abs:100/1g",
+        more in "|norandommap|ba=16k|io_size=3m|number_ios=7",
         bytes in 8 * BLOCK..300 * BLOCK,
         seed: u64,
     ) {
@@ -101,6 +101,19 @@ fn a_random_order_has_no_favourite_stride() {
 }
 
 #[test]
+fn blockalign_replaces_the_block_size_as_the_grid() {
+    for (options, expected) in [("bs=8k ba=4k", &[0, 1, 2, 3][..]), ("bs=512 ba=8k", &[0, 2, 4])] {
+        let mut offsets: Vec<_> = accesses(&format!("rw=randread io_size=1m {options}"), 5)
+            .iter()
+            .map(|it| it.offset)
+            .collect();
+        offsets.sort_unstable();
+        offsets.dedup();
+        assert!(offsets.into_iter().eq(expected.iter().map(|block| block * BLOCK)), "{options}");
+    }
+}
+
+#[test]
 fn norandommap_misses_as_many_blocks_as_chance_does() {
     let mut blocks = first_blocks("rw=randread norandommap", 50_000);
     blocks.sort_unstable();
@@ -111,7 +124,7 @@ fn norandommap_misses_as_many_blocks_as_chance_does() {
 #[test]
 fn mixes_splits_and_zones_get_their_shares() {
     let options =
-        "rw=randrw rwmixwrite=30 bssplit=4k/60:8k/:16k/ random_distribution=zoned:80/10:20/90";
+        "rw=randrw rwmixwrite=30 bssplit=4k/60:8k/:16k/ random_distribution=zoned:80/10:20/";
     let all = accesses(options, 100_000);
     assert_near(share(&all, |it| it.direction == Direction::Read), 0.7);
     assert_near(share(&all, |it| it.length == 4096), 0.6);

@@ -70,5 +70,6 @@ fn a_file_that_is_in_use_or_measured_is_not_overwritten() {
     let exported = File::open(bench.path("disk")).unwrap();
     exported.lock().unwrap();
     assert_has(&bench.failure("--name=a --filename=disk --rw=write --destroy-data"), "in use");
+    assert_has(&bench.failure("--name=a --filename=disk --size=9m --destroy-data"), "in use");
     assert!(fs::read(bench.path("disk")).unwrap() == image);
 }

@@ -87,6 +87,7 @@ fn a_job_that_does_not_fit_its_namespace_is_told_why() {
         ("--bs=512", "multiple of 4096"),
         ("--offset=1g", "past its end"),
         ("--size=4k --bs=8k", "less than a block"),
+        ("--bs=1g --iodepth=4096 --numjobs=4096", "machine's memory"),
         ("--cpus_allowed=1023", "cpus_allowed"),
     ] {
         assert_has(
