@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use farblock::{Host, Nqn, Options, Uuid};
@@ -34,6 +35,8 @@ pub struct Arguments {
     pub report: Option<PathBuf>,
     host_nqn: Option<Nqn>,
     host_id: Option<Uuid>,
+    /// How long I/O waits for a lost target before its job fails.
+    deadline: Duration,
     header_digest: bool,
     data_digest: bool,
 }
@@ -43,6 +46,7 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
     let mut arguments = Arguments {
         sections: vec![Section::new("global")],
         text: true,
+        deadline: Duration::from_secs(30),
         progress: io::stderr().is_terminal(),
         ..Arguments::default()
     };
@@ -101,6 +105,7 @@ impl Arguments {
             "sweep" => self.sweep.push(given()?.parse()?),
             "host-nqn" => self.host_nqn = Some(given()?.parse()?),
             "host-id" => self.host_id = Some(given()?.parse().ok().context("give a UUID")?),
+            "deadline" => self.deadline = job::values::time(given()?)?,
             "output-format" => {
                 (self.text, self.json) = match given()? {
                     "normal" => (true, false),
@@ -127,8 +132,10 @@ impl Arguments {
 
     /// How to connect to targets.
     pub fn connection(&self) -> Options {
-        let options =
-            Options::new().header_digest(self.header_digest).data_digest(self.data_digest);
+        let options = Options::new()
+            .deadline(Some(self.deadline))
+            .header_digest(self.header_digest)
+            .data_digest(self.data_digest);
         match (self.host_nqn.clone(), self.host_id.map(Uuid::into_bytes)) {
             (Some(nqn), Some(id)) => options.host(Host::new(nqn, id)),
             (Some(nqn), None) => options.host(Host::from_nqn(nqn)),

@@ -6,7 +6,6 @@ mod local;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock::polled::Subsystem;
@@ -19,9 +18,6 @@ use crate::job::values::Amount;
 use crate::run::engine::{self, Engine, Fabric};
 use crate::verify::SECTOR_BYTES;
 use crate::workload::Direction;
-
-/// How long I/O waits for a lost target before the job fails.
-const DEADLINE: Duration = Duration::from_secs(30);
 
 /// One thread's work: one of a job's `numjobs`.
 pub struct Task<'a> {
@@ -51,7 +47,6 @@ impl Place {
             let most = |of: fn(&Job) -> usize| jobs.iter().map(|job| of(job)).max().unwrap_or(1);
             let options = arguments
                 .connection()
-                .deadline(Some(DEADLINE))
                 .queues(most(|job| job.numjobs))
                 .depth(most(|job| job.iodepth).max(128) as u16)
                 .buffer_memory(most(engine::memory_for));

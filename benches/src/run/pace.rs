@@ -27,7 +27,8 @@ impl Pace {
             rate => rate,
         });
         // `verify` must be able to repeat the choices.
-        let may_switch = job.pattern.is_mixed() && !job.verify && job.read_percent % 100 != 0;
+        let may_switch =
+            job.pattern.is_mixed() && !job.verify && (1..100).contains(&job.read_percent);
         let pace = Self { start, bytes_per_second, sent: [0; 3], due: [start; 3], may_switch };
         (bytes_per_second != [0; 3]).then_some(pace)
     }

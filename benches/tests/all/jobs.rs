@@ -1,7 +1,7 @@
 use std::fs;
 use std::io::Read;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -97,11 +97,10 @@ fn a_job_that_does_not_fit_its_namespace_is_told_why() {
     }
 }
 
-#[test]
-fn progress_shows_and_an_interrupted_run_still_reports() {
-    let bench = Bench::new();
+/// Starts a slow job, and returns once its progress line has shown I/O.
+fn under_way(bench: &Bench, options: &str) -> Child {
     let job = "--name=a --size=64k --rate_iops=50 --time_based --runtime=120";
-    let mut command = bench.command(&format!("--eta=always --output-format=json {job}"));
+    let mut command = bench.command(&format!("--eta=always --output-format=json {job} {options}"));
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut shown = String::new();
     while !shown.contains(" IOPS][eta ") {
@@ -109,6 +108,24 @@ fn progress_shows_and_an_interrupted_run_still_reports() {
         child.stderr.as_mut().unwrap().read_exact(&mut byte).unwrap();
         shown.push(byte[0].into());
     }
+    child
+}
+
+#[test]
+fn a_lost_target_fails_the_job_with_an_offset() {
+    let (bench, target) = (Bench::new(), Target::new());
+    let child = under_way(&bench, &format!("--filename={} --deadline=1", target.url(1)));
+    drop(target);
+    let ended = child.wait_with_output().unwrap();
+    assert_eq!(ended.status.code(), Some(1));
+    assert_has(&String::from_utf8_lossy(&ended.stderr), "read failed at offset ");
+    assert_eq!(serde_json::from_slice::<Value>(&ended.stdout).unwrap()["jobs"][0]["error"], 5);
+}
+
+#[test]
+fn an_interrupted_run_still_reports() {
+    let bench = Bench::new();
+    let child = under_way(&bench, "");
     kill_process(Pid::from_child(&child), Signal::INT).unwrap();
     let ended = child.wait_with_output().unwrap();
     assert_eq!(ended.status.code(), Some(1));
