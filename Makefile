@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: build demo demo-rdma test lint
+.PHONY: bench bench-rdma release build demo demo-rdma test lint
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -26,3 +26,22 @@ lint:
 	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
 	scripts/shellcheck
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --no-deps
+
+# Farblock beside its peers. SPDK_BIN names a folder with nvmf_tgt and spdk_nvme_perf, and FLAGS
+# passes options such as `--rounds 3 --only digests`.
+RELEASE = $(dir $(BIN))release
+COMPARE = "$(RELEASE)/farblock-compare" "$(RELEASE)" $(if $(SPDK_BIN),--spdk "$(SPDK_BIN)") $(FLAGS)
+
+release:
+	$(CARGO) build --locked --release --workspace --bins
+
+bench: release
+	$(COMPARE) --folder "$(RELEASE)"
+
+# On this machine's card if RDMA_IP is its address, as root. Otherwise in the guest.
+bench-rdma: release
+ifdef RDMA_IP
+	$(COMPARE) --rdma $(RDMA_IP)
+else
+	tests/lab/guest --memory 4096 --timeout 1800 $(COMPARE) --rdma 192.0.2.1 --folder /run
+endif

@@ -1,0 +1,99 @@
+//! The programs that make the load, and how to read what they print.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::Setup;
+use crate::targets::{HOST, NQN};
+use crate::work::{Sample, Work};
+
+fn output(command: &mut Command) -> Result<String> {
+    let name = command.get_program().display().to_string();
+    let output = command.output().with_context(|| format!("cannot run {name}"))?;
+    ensure!(output.status.success(), "{name} failed:\n{}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// fio, or something that takes its options.
+fn job(program: &Path, setup: &Setup, filename: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(["--output-format=json", "--name=compare", "--ioengine=io_uring", "--direct=1"]);
+    command.args([
+        format!("--filename={filename}"),
+        format!("--cpus_allowed={}", setup.initiator_core),
+    ]);
+    command
+}
+
+fn bench_job(setup: &Setup, port: u16) -> Command {
+    let address = std::net::SocketAddr::new(setup.ip(), port);
+    let namespace = format!("{}://{address}/{NQN}/1", setup.transport());
+    let mut command = job(&setup.arguments.binaries.join("farblock-bench"), setup, &namespace);
+    command.arg(format!("--host-nqn={HOST}"));
+    command
+}
+
+fn timed(mut job: Command, setup: &Setup, work: &Work) -> Result<Sample> {
+    job.args([
+        format!("--rw={}", work.pattern),
+        format!("--bs={}", work.bytes),
+        format!("--iodepth={}", work.depth),
+    ]);
+    job.args(["--norandommap", "--time_based", &format!("--runtime={}", setup.arguments.seconds)]);
+    let report: Value = serde_json::from_str(&output(&mut job)?)?;
+    let side = &report["jobs"][0][if work.writes() { "write" } else { "read" }];
+    let p99_micros = side["clat_ns"]["percentile"]["99.000000"].as_f64().map(|ns| ns / 1e3);
+    Ok(Sample { iops: side["iops"].as_f64().context("the report has no IOPS")?, p99_micros })
+}
+
+/// Writes a whole namespace once.
+pub fn fill(setup: &Setup, port: u16) -> Result<()> {
+    output(bench_job(setup, port).args(["--rw=write", "--bs=128k", "--iodepth=8"])).map(drop)
+}
+
+pub fn bench(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
+    let mut job = bench_job(setup, port);
+    if work.digests {
+        job.args(["--header-digest", "--data-digest"]);
+    }
+    timed(job, setup, work)
+}
+
+pub fn fio(setup: &Setup, work: &Work) -> Result<Sample> {
+    let filename = setup.file().display().to_string().replace(':', "\\:");
+    timed(job(Path::new("fio"), setup, &filename), setup, work)
+}
+
+pub fn perf(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
+    let place = format!(
+        "trtype:TCP adrfam:IPv4 traddr:{} trsvcid:{port} subnqn:{NQN} hostnqn:{HOST}",
+        setup.ip()
+    );
+    let mut command = Command::new(setup.spdk("spdk_nvme_perf")?);
+    command.args(["--no-huge", "-s", "512", "-L", "-r", &place, "-w", work.pattern]);
+    command.args([
+        "-c",
+        &format!("[{}]", setup.initiator_core),
+        "-t",
+        &setup.arguments.seconds.to_string(),
+    ]);
+    command.args(["-q", &work.depth.to_string(), "-o", &work.bytes.to_string()]);
+    if work.digests {
+        command.args(["-H", "-I"]);
+    }
+    let report = output(&mut command)?;
+    let iops = figure(&report, "Total").with_context(|| format!("no total in:\n{report}"))?;
+    Ok(Sample { iops, p99_micros: figure(&report, "99.00000%") })
+}
+
+/// The first number after the colon, on the line that has `label` before it.
+fn figure(report: &str, label: &str) -> Option<f64> {
+    let (_, rest) = report
+        .lines()
+        .filter_map(|line| line.split_once(':'))
+        .find(|line| line.0.trim() == label)?;
+    rest.split_whitespace().next()?.trim_end_matches("us").parse().ok()
+}

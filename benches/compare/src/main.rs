@@ -1,0 +1,162 @@
+//! Runs the contenders in turn, several rounds, and prints medians, spread and ratios.
+//!
+//! A target has one core and its initiator another. Only ratios within one run mean much.
+
+mod bare;
+mod loads;
+mod table;
+mod targets;
+mod work;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use self::targets::{Served, Server};
+use self::work::{Backend, Sample, Work};
+
+/// Measures Farblock beside its peers.
+#[derive(Parser)]
+struct Arguments {
+    /// The folder with farblockd and farblock-bench.
+    binaries: PathBuf,
+    /// A folder with SPDK's nvmf_tgt and spdk_nvme_perf.
+    #[arg(long)]
+    spdk: Option<PathBuf>,
+    /// Use RDMA, at this address of this machine. Needs root, for the kernel's target.
+    #[arg(long, value_name = "IP")]
+    rdma: Option<IpAddr>,
+    /// How often each contender runs each work.
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// How long each of those runs is.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: u32,
+    /// Only the works whose names have this in them.
+    #[arg(long, default_value = "")]
+    only: String,
+    /// Where to put the file that is served.
+    #[arg(long, default_value = ".")]
+    folder: PathBuf,
+}
+
+/// What every contender is given.
+struct Setup {
+    arguments: Arguments,
+    scratch: tempfile::TempDir,
+    target_core: usize,
+    initiator_core: usize,
+}
+
+impl Setup {
+    fn transport(&self) -> &'static str {
+        if self.arguments.rdma.is_some() { "rdma" } else { "tcp" }
+    }
+
+    fn ip(&self) -> IpAddr {
+        self.arguments.rdma.unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    fn namespace_bytes(&self) -> u64 {
+        if self.arguments.rdma.is_some() { 256 << 20 } else { 1 << 30 }
+    }
+
+    fn file(&self) -> PathBuf {
+        self.scratch.path().join("disk.img")
+    }
+
+    fn spdk(&self, program: &str) -> Result<PathBuf> {
+        Ok(self.arguments.spdk.as_ref().context("no folder with SPDK was given")?.join(program))
+    }
+
+    /// The first is the one that the others are compared with.
+    fn contenders(&self, work: &Work) -> Vec<Contender> {
+        let (has_spdk, mut all) = (self.arguments.spdk.is_some(), Vec::new());
+        if self.arguments.rdma.is_some() {
+            all.extend(has_spdk.then_some(Contender::Bench(Server::Spdk)));
+            all.extend([Server::Kernel, Server::Farblock].map(Contender::Bench));
+            return all;
+        }
+        all.extend(has_spdk.then_some(Contender::Perf(Server::Spdk)));
+        all.push(if work.backend == Backend::File { Contender::Fio } else { Contender::Sockets });
+        all.push(Contender::Bench(Server::Farblock));
+        all.extend(has_spdk.then_some(Contender::Perf(Server::Farblock)));
+        all
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Contender {
+    Bench(Server),
+    Perf(Server),
+    Sockets,
+    Fio,
+}
+
+impl Contender {
+    fn name(self) -> String {
+        match self {
+            Self::Bench(server) => format!("{server} + farblock-bench"),
+            Self::Perf(server) => format!("{server} + spdk_nvme_perf"),
+            Self::Sockets => "bare sockets".into(),
+            Self::Fio => "local fio".into(),
+        }
+    }
+
+    fn run(self, setup: &Setup, work: &Work, served: &mut Vec<Served>) -> Result<Sample> {
+        let (Self::Bench(server) | Self::Perf(server)) = self else {
+            let run = if let Self::Fio = self { loads::fio } else { bare::exchange };
+            return run(setup, work);
+        };
+        if !served.iter().any(|it| it.server == server) {
+            served.push(Served::start(setup, server, work.backend)?);
+        }
+        let target = served.iter().find(|it| it.server == server).expect("it has been started");
+        let load = if let Self::Bench(_) = self { loads::bench } else { loads::perf };
+        target.while_running(|| load(setup, work, target.port))
+    }
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let allowed = sched_getaffinity(None)?;
+    let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+    ensure!(cores.len() >= 2, "this needs two cores, one for each end");
+    let scratch =
+        tempfile::tempdir_in(&arguments.folder).context("cannot make a scratch folder")?;
+    let setup = Setup { arguments, scratch, target_core: cores[0], initiator_core: cores[1] };
+    let Arguments { rounds, seconds, only, rdma, .. } = &setup.arguments;
+    let mut works = if rdma.is_some() { work::over_rdma() } else { work::over_tcp() };
+    works.retain(|work| work.to_string().contains(only));
+    ensure!(!works.is_empty(), "no work has {only:?} in its name");
+
+    println!(
+        "{} at {}, write-back, {rounds} rounds of {seconds} s.\n",
+        setup.transport(),
+        setup.ip()
+    );
+    table::print_head();
+    for group in works.chunk_by(|a, b| a.backend == b.backend) {
+        if group[0].backend == Backend::File {
+            targets::write_file(&setup)?;
+        }
+        let mut served = Vec::new();
+        for work in group {
+            let mut results: Vec<_> =
+                setup.contenders(work).into_iter().map(|it| (it, Vec::new())).collect();
+            for _ in 0..*rounds {
+                for (contender, samples) in &mut results {
+                    let sample = contender.run(&setup, work, &mut served);
+                    samples.push(sample.with_context(|| format!("{}: {work}", contender.name()))?);
+                }
+            }
+            let named: Vec<_> =
+                results.into_iter().map(|(it, samples)| (it.name(), samples)).collect();
+            table::print_rows(work, &named);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,228 @@
+//! The targets, each with one namespace that has been written beforehand.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::work::Backend;
+use crate::{Setup, loads};
+
+pub const NQN: &str = "nqn.2026-12.org.example:compare";
+pub const HOST: &str = "nqn.2026-12.org.example:compare-host";
+
+const START_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Server {
+    Farblock,
+    Spdk,
+    Kernel,
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Farblock => "farblockd",
+            Self::Spdk => "nvmf_tgt",
+            Self::Kernel => "kernel",
+        })
+    }
+}
+
+/// A running target. Dropping it takes it down.
+pub struct Served {
+    pub server: Server,
+    pub port: u16,
+    process: Option<Child>,
+    /// The kernel's folders and links, in the order in which they were made.
+    made: Vec<PathBuf>,
+}
+
+/// Makes the file that the targets and fio share, with every block allocated and written.
+pub fn write_file(setup: &Setup) -> Result<()> {
+    let (mut file, chunk) = (File::create(setup.file())?, vec![0x5a; 1 << 20]);
+    (0..setup.namespace_bytes() >> 20).try_for_each(|_| file.write_all(&chunk))?;
+    file.sync_all()?;
+    Ok(rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?)
+}
+
+impl Served {
+    pub fn start(setup: &Setup, server: Server, backend: Backend) -> Result<Self> {
+        let mut served =
+            Self { server, port: 14420 + server as u16, process: None, made: Vec::new() };
+        match server {
+            Server::Farblock => served.farblock(setup, backend),
+            Server::Spdk => served.spdk(setup, backend),
+            Server::Kernel => served.kernel(setup),
+        }
+        .with_context(|| format!("cannot start {server}"))?;
+        if backend == Backend::Memory {
+            served.while_running(|| loads::fill(setup, served.port))?;
+        }
+        Ok(served)
+    }
+
+    /// SPDK spins, so every target is stopped except during its own turn.
+    pub fn while_running<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
+        let signal = |signal| {
+            self.process.iter().try_for_each(|it| kill_process(Pid::from_child(it), signal))
+        };
+        signal(Signal::CONT)?;
+        let outcome = load();
+        signal(Signal::STOP)?;
+        outcome
+    }
+
+    fn farblock(&mut self, setup: &Setup, backend: Backend) -> Result<()> {
+        let medium = match backend {
+            Backend::Memory => format!("memory = '{}'", setup.namespace_bytes()),
+            Backend::File => "path = 'disk.img'".into(),
+        };
+        let address =
+            format!("{}://{}", setup.transport(), std::net::SocketAddr::new(setup.ip(), self.port));
+        let config = format!(
+            "state_dir = 'state'\ncontrol_socket = 'control'\ncores = [{}]\n\
+             [[listener]]\naddress = '{address}'\n\
+             [[subsystem]]\nnqn = '{NQN}'\n[[subsystem.host]]\nnqn = '{HOST}'\n\
+             [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = 4096\nwrite_cache = 'back'\n",
+            setup.target_core
+        );
+        let mut command = Command::new(setup.arguments.binaries.join("farblockd"));
+        self.launch(setup, command.args(["serve", "--config"]), &config, "listening on")
+    }
+
+    fn spdk(&mut self, setup: &Setup, backend: Backend) -> Result<()> {
+        let call = |method: &str, params| json!({ "method": method, "params": params });
+        let disk = match backend {
+            Backend::Memory => {
+                let blocks = setup.namespace_bytes() / 4096;
+                call(
+                    "bdev_malloc_create",
+                    json!({ "name": "disk", "block_size": 4096, "num_blocks": blocks }),
+                )
+            }
+            Backend::File => call(
+                "bdev_aio_create",
+                json!({ "name": "disk", "block_size": 4096, "filename": setup.file() }),
+            ),
+        };
+        let family = if setup.ip().is_ipv4() { "IPv4" } else { "IPv6" };
+        let (trtype, trsvcid) = (setup.transport(), self.port.to_string());
+        let address =
+            json!({ "trtype": trtype, "adrfam": family, "traddr": setup.ip(), "trsvcid": trsvcid });
+        let fabric = [
+            call("nvmf_create_transport", json!({ "trtype": trtype, "max_queue_depth": 256 })),
+            call("nvmf_create_subsystem", json!({ "nqn": NQN })),
+            call("nvmf_subsystem_add_host", json!({ "nqn": NQN, "host": HOST })),
+            call(
+                "nvmf_subsystem_add_ns",
+                json!({ "nqn": NQN, "namespace": { "nsid": 1, "bdev_name": "disk" } }),
+            ),
+            call("nvmf_subsystem_add_listener", json!({ "nqn": NQN, "listen_address": address })),
+        ];
+        let config = json!({ "subsystems": [
+            { "subsystem": "bdev", "config": [disk] },
+            { "subsystem": "nvmf", "config": fabric },
+        ] });
+        let megabytes = ((setup.namespace_bytes() >> 20) + 1024).to_string();
+        let mut command = Command::new(setup.spdk("nvmf_tgt")?);
+        command.args(["--no-huge", "--no-pci", "--no-rpc-server", "--disable-cpumask-locks"]);
+        command.args(["--num-trace-entries", "0", "-s", &megabytes]);
+        command.args(["-m", &format!("[{}]", setup.target_core), "-c"]);
+        self.launch(setup, &mut command, &config.to_string(), "Listening on")
+    }
+
+    /// Starts `command` with a file that holds `config`, and waits until it has logged `ready`.
+    fn launch(
+        &mut self,
+        setup: &Setup,
+        command: &mut Command,
+        config: &str,
+        ready: &str,
+    ) -> Result<()> {
+        let path = |kind| setup.scratch.path().join(format!("{}.{kind}", self.server));
+        let (config_path, log_path) = (path("config"), path("log"));
+        fs::write(&config_path, config)?;
+        let log = File::create(&log_path)?;
+        let process = self
+            .process
+            .insert(command.arg(config_path).stdout(log.try_clone()?).stderr(log).spawn()?);
+        let start = Instant::now();
+        loop {
+            let log = fs::read_to_string(&log_path)?;
+            if log.contains(ready) {
+                return Ok(());
+            }
+            ensure!(
+                process.try_wait()?.is_none() && start.elapsed() < START_LIMIT,
+                "it logged:\n{log}"
+            );
+            thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    /// The kernel chooses its own cores. Its memory is a device of null_blk's that keeps its data.
+    fn kernel(&mut self, setup: &Setup) -> Result<()> {
+        for module in [&["nvmet-rdma"][..], &["null_blk", "nr_devices=0"]] {
+            ensure!(Command::new("modprobe").args(module).status()?.success(), "modprobe failed");
+        }
+        let megabytes = (setup.namespace_bytes() >> 20).to_string();
+        let disk =
+            [("size", &*megabytes), ("blocksize", "4096"), ("memory_backed", "1"), ("power", "1")];
+        self.make("nullb/compare", &disk)?;
+        let (subsystem, port) =
+            (format!("nvmet/subsystems/{NQN}"), format!("nvmet/ports/{}", self.port));
+        let host = self.make(&format!("nvmet/hosts/{HOST}"), &[])?;
+        let folder = self.make(&subsystem, &[])?;
+        self.link(host, folder.join("allowed_hosts").join(HOST))?;
+        self.make(
+            &format!("{subsystem}/namespaces/1"),
+            &[("device_path", "/dev/compare"), ("enable", "1")],
+        )?;
+        let (ip, service) = (setup.ip().to_string(), self.port.to_string());
+        let family = if setup.ip().is_ipv4() { "ipv4" } else { "ipv6" };
+        let address = [
+            ("addr_trtype", "rdma"),
+            ("addr_adrfam", family),
+            ("addr_traddr", &ip),
+            ("addr_trsvcid", &service),
+        ];
+        let port = self.make(&port, &address)?;
+        self.link(folder, port.join("subsystems").join(NQN))
+    }
+
+    fn make(&mut self, name: &str, settings: &[(&str, &str)]) -> Result<PathBuf> {
+        let folder = PathBuf::from("/sys/kernel/config").join(name);
+        fs::create_dir(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        self.made.push(folder.clone());
+        for (key, value) in settings {
+            fs::write(folder.join(key), value).with_context(|| format!("cannot set {key}"))?;
+        }
+        Ok(folder)
+    }
+
+    fn link(&mut self, to: PathBuf, at: PathBuf) -> Result<()> {
+        symlink(to, &at)?;
+        self.made.push(at);
+        Ok(())
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        if let Some(process) = &mut self.process {
+            _ = process.kill().and_then(|()| process.wait());
+        }
+        for path in self.made.iter().rev() {
+            _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+        }
+    }
+}
