@@ -24,6 +24,7 @@ test: build
 lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
+	$(CARGO) clippy --locked -p farblock -p farblock-target --no-default-features -- --deny warnings
 	scripts/shellcheck
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --no-deps
 

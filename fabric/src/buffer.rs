@@ -167,7 +167,10 @@ impl Lender {
     fn check(&self, part: &Buf) {
         let (start, end) = (self.whole.offset, self.whole.offset + self.whole.bytes);
         let inside = start <= part.offset && part.offset + part.bytes <= end;
-        assert!(inside && Rc::ptr_eq(&part.arena, &self.whole.arena), "a part of another buffer");
+        assert!(
+            inside && part.pages == 0 && Rc::ptr_eq(&part.arena, &self.whole.arena),
+            "a part of another buffer"
+        );
     }
 
     /// The whole buffer again. Panics while a part is out.

@@ -38,7 +38,7 @@ pub(super) struct Volume {
 pub(super) struct File {
     pub name: String,
     pub namespace: Namespace,
-    write_cache: bool,
+
     /// How many changes have been acknowledged without being made durable.
     changes: AtomicU64,
     /// How many of those a flush has since covered.
@@ -94,7 +94,7 @@ impl Files {
         let namespace = Namespace::open(volume.workers.clone(), id).ok()?;
         let file = File {
             name: volume.name(id),
-            write_cache: namespace.info().ok()?.write_cache,
+
             namespace,
             changes: 0.into(),
             flushed: 0.into(),
@@ -170,7 +170,9 @@ impl File {
         let done = move |outcome: Result<Reply<'_>, Error>| {
             match covers {
                 Some(covered) if outcome.is_ok() => _ = file.flushed.fetch_max(covered, SeqCst),
-                None if changes && outcome.is_ok() => _ = file.changes.fetch_add(1, SeqCst),
+                None if changes && outcome.is_ok() && file.has_cache() => {
+                    _ = file.changes.fetch_add(1, SeqCst)
+                }
                 _ => {}
             }
             done(outcome.map_err(|error| file.report(&error)));
@@ -179,13 +181,18 @@ impl File {
         futures_lite::future::block_on(self.namespace.submit(request, Box::new(done)));
     }
 
+    /// Asked at each write, since a target can come back in another mode.
+    fn has_cache(&self) -> bool {
+        !matches!(self.namespace.info(), Ok(info) if !info.write_cache)
+    }
+
     pub fn is_busy(&self) -> bool {
         self.in_flight.load(SeqCst) > 0
     }
 
     /// Whether the target may hold acknowledged writes in a volatile cache.
     pub fn is_dirty(&self) -> bool {
-        self.write_cache && self.flushed.load(SeqCst) < self.changes.load(SeqCst)
+        self.flushed.load(SeqCst) < self.changes.load(SeqCst)
     }
 
     /// Logs the message that an errno cannot carry.

@@ -384,6 +384,26 @@ fn unmounting_reports_only_the_cached_writes_that_it_could_not_flush() {
 }
 
 #[test]
+fn a_cache_that_the_target_gains_under_a_mount_counts_too() {
+    if !has_fuse() {
+        return;
+    }
+    let through = Drive::new(1, MIB, 512);
+    let back = Drive { write_back: true, ..through.clone() };
+    let targets = [&through, &back].map(|drive| Target::serving(&[(NQN, &[drive])]));
+    let relay = Relay::to(&targets[0]);
+    let mut site = Site::mounted(&[&relay.url(1), "--keep-alive", "1"]);
+    site.open().write_all(b"first").unwrap();
+    relay.cut();
+    relay.lead_to(&targets[1]);
+    site.open().write_all(b"second").unwrap();
+    relay.cut();
+    site.run_on_folder(&["disconnect", "--force"]);
+    assert_eq!(site.exit_status(), Some(1));
+    assert!(site.log().contains("could not be flushed"));
+}
+
+#[test]
 fn the_mount_of_a_killed_process_is_listed_and_can_be_disconnected() {
     if !has_fuse() {
         return;

@@ -78,7 +78,8 @@ fn runtime_folder() -> PathBuf {
     let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let usual = PathBuf::from(format!("/run/user/{}", user.as_raw()));
     let is_mine = |path: &PathBuf| path.metadata().is_ok_and(|it| it.uid() == user.as_raw());
-    if let Some(chosen) = variable("FARBLOCK_RUNTIME_DIR") {
+    let chosen = env::var_os("FARBLOCK_RUNTIME_DIR").and_then(|it| std::path::absolute(it).ok());
+    if let Some(chosen) = chosen {
         chosen
     } else if user.is_root() {
         "/run/farblock-initiator".into()
