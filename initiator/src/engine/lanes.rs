@@ -1,6 +1,6 @@
 //! One engine's I/O queues, one on each path, and the choice among them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +21,10 @@ const RETRY: Duration = Duration::from_millis(250);
 
 /// How long a path is avoided for a namespace after it has said that it can't reach it.
 const SHUN: Duration = Duration::from_millis(500);
+
+/// How long a path is the last resort after a command has timed out on it. It may well connect
+/// again at once, and still not work.
+const DISTRUST: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -105,6 +109,8 @@ pub(super) struct Lanes {
     pub all: Slab<Lane>,
     /// The path that was used last.
     last_path: usize,
+    /// Until when each path is distrusted.
+    distrusted: BTreeMap<usize, Moment>,
     retry_at: Moment,
     /// Why a queue could not be connected, if the last one could not.
     pub last_failure: Option<String>,
@@ -184,6 +190,11 @@ impl Lanes {
         (self.last_failure, self.retry_at) = (Some(reason), now + RETRY);
     }
 
+    /// A command has timed out on this lane.
+    pub(super) fn distrust(&mut self, owner: usize, now: Moment) {
+        self.distrusted.insert(self.all[owner].route.path, now + DISTRUST);
+    }
+
     /// Whether a lane for this namespace is coming up, and nothing has gone wrong with that yet.
     pub(super) fn expects(&self, nsid: u32) -> bool {
         let mut lanes = self.all.iter().map(|(_, lane)| lane);
@@ -209,7 +220,8 @@ impl Lanes {
                 Policy::RoundRobin => (full, in_turn, 0),
                 Policy::LeastQueueDepth => (full, lane.link.in_flight(), in_turn),
             };
-            Some((avoid == Some(path), lane.preference(nsid, now)?, rank, owner))
+            let distrusted = self.distrusted.get(&path).is_some_and(|&until| now < until);
+            Some(((avoid == Some(path), distrusted), lane.preference(nsid, now)?, rank, owner))
         });
         match ranked.min().map(|(.., owner)| (owner, &self.all[owner])) {
             Some((owner, lane)) if lane.link.has_room() => {

@@ -142,6 +142,9 @@ impl<I: Io> Engine<I> {
             if closed || lane.route.association.is_lost() {
                 lane.close(&mut self.io, &mut self.reports);
             } else if lane.is_overdue(self.now) {
+                if lane.phase == Phase::Live {
+                    self.lanes.distrust(owner, self.now);
+                }
                 self.fail_lane(owner, "the target did not answer a command in time".into(), false);
             }
             self.take_reports(owner);

@@ -105,6 +105,9 @@ fn a_command_that_times_out_on_one_path_takes_another_although_the_first_comes_b
         finish(disk.write_at(0, vec![1; 512])).unwrap();
         !fakes[0].seen(|it| it.is_io(IoOpcode::WRITE)).is_empty()
     });
+    wait_until("the first path is back", || disk.paths()[0].state == PathState::Live);
+    (0..200).for_each(|_| finish(disk.write_at(0, vec![2; 512])).unwrap());
+    assert_eq!(fakes[0].seen(|it| it.is_io(IoOpcode::WRITE)).len(), 1);
 }
 
 #[test]
