@@ -386,6 +386,9 @@ fn writeback_goes_on_when_the_writer_and_the_server_share_little_memory() {
         }
         sh(format!("grep -E 'VmLck:\\s+[1-9]' /proc/{pid}/status"));
 
+        // If every page of a group is dirty, the kernel kills its writer rather than wait for a
+        // slow device. With half of them, the writer waits for the server instead.
+        sh("echo 16777216 >/proc/sys/vm/dirty_bytes");
         sh(format!(
             "mkfs.ext4 -q -J size=4 {0}; mount {0} {folder}
              mount -t cgroup2 none /sys/fs/cgroup; echo +memory >/sys/fs/cgroup/cgroup.subtree_control
