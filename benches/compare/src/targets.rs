@@ -132,7 +132,9 @@ impl Served {
             { "subsystem": "bdev", "config": [disk] },
             { "subsystem": "nvmf", "config": fabric },
         ] });
-        let megabytes = ((setup.namespace_bytes() >> 20) + 1024).to_string();
+        // SPDK registers all of its memory, and on Soft-RoCE that fails with 1280 MiB.
+        let spare = if setup.arguments.rdma.is_some() { 704 } else { 1024 };
+        let megabytes = ((setup.namespace_bytes() >> 20) + spare).to_string();
         let mut command = Command::new(setup.spdk("nvmf_tgt")?);
         command.args(["--no-huge", "--no-pci", "--no-rpc-server", "--disable-cpumask-locks"]);
         command.args(["--num-trace-entries", "0", "-s", &megabytes]);
