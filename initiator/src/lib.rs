@@ -38,6 +38,7 @@ mod namespace;
 mod options;
 mod orphans;
 pub mod polled;
+mod raw;
 mod resolve;
 mod session;
 mod stream;

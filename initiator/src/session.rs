@@ -160,6 +160,10 @@ impl Session {
         }
     }
 
+    pub(crate) fn no_such_namespace(&self, id: u32) -> Error {
+        Error::NoSuchNamespace { nqn: self.terms.nqn.clone(), id }
+    }
+
     pub(crate) fn version(&self) -> u64 {
         self.version.load(Acquire)
     }

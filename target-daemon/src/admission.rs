@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 
 use farblock_fabric::io::Owner;
-use farblock_fabric::{Account, Buf};
+use farblock_fabric::{Account, Buf, Purpose};
 use farblock_nvme::Nqn;
 
 use crate::context::RequestId;
@@ -65,6 +65,11 @@ impl Admission {
             self.hosts.insert(host.clone(), Rc::downgrade(&share));
             share
         })
+    }
+
+    /// The share that memory for `purpose` counts against, for a request of `host`'s.
+    pub(crate) fn share_for<'a>(&'a self, purpose: Purpose, host: &'a Rc<Share>) -> &'a Rc<Share> {
+        if purpose == Purpose::Capsule { &self.small } else { host }
     }
 
     /// Lets a request keep the buffer that its data came in, out of `capacity` for such buffers.

@@ -22,7 +22,7 @@ use crate::mapping::Mapping;
 use crate::verbs::{ConnectRequest, Rdma};
 use crate::{Buf, CHUNK_BYTES, Moment, Pool, PoolSize, Purpose, memlock};
 
-/// How long to look for more work before sleeping. Waking costs about a tenth of this.
+/// How long to look for more work before sleeping.
 const SPIN: Duration = Duration::from_micros(100);
 
 /// How long the pool must go unused before its empty chunks go back to the kernel.
@@ -119,9 +119,7 @@ impl Reactor {
     fn step(&mut self) {
         if self.rdma.is_active() {
             self.rdma.settle(&mut self.ring, &mut self.events);
-            while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule)
-            {
-            }
+            self.refill_receives();
             self.rdma.ring_doorbells(&mut self.events);
         }
         self.ring.submit();
@@ -156,6 +154,11 @@ impl Reactor {
         } else if freed {
             self.events.push_back(Event::Freed);
         }
+    }
+
+    /// Posts the receives that have been used, growing the pool for them as far as it can.
+    fn refill_receives(&mut self) {
+        while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule) {}
     }
 
     fn sleep(&mut self, now: Moment, deadline: Moment) {
@@ -278,7 +281,7 @@ impl Verbs for Reactor {
     ) -> io::Result<PairId> {
         self.confine();
         let pair = self.rdma.adopt(request, depth, owner, &mut self.ring, &self.pool)?;
-        while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule) {}
+        self.refill_receives();
         self.rdma.accept(pair, private_data, &mut self.events);
         Ok(pair)
     }

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use farblock_fabric::Moment;
 use farblock_fabric::io::Io;
-use farblock_nvme::{Direction, vendor};
+use farblock_nvme::vendor;
 use futures_lite::FutureExt;
 
 use self::atlas::Atlas;
@@ -25,6 +25,7 @@ use self::controller::{Controller, Trouble};
 use self::hub::{Hub, until};
 use self::scan::Sighting;
 use crate::lease::{Journal, Lease, Succession};
+use crate::raw;
 use crate::session::{AdminDone, Association, Order, Session, Terms, View};
 use crate::{Address, Command, DiscoveryEntry, Error, PathInfo, SubsystemInfo, orphans};
 
@@ -207,8 +208,7 @@ impl<I: Io + 'static> Control<I> {
             return reply
                 .send(Err(Error::Deadline { after: deadline.unwrap_or_default(), reason }));
         };
-        let carries_data = matches!(command.direction(), Direction::ToHost | Direction::ToTarget);
-        if data.len() > controller.max_transfer_bytes() || !(carries_data || data.is_empty()) {
+        if !raw::can_carry(&command, data.len(), controller.max_transfer_bytes()) {
             return reply
                 .send(Err(Error::Unsupported("that command cannot carry so much data".into())));
         }

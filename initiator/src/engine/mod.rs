@@ -98,7 +98,7 @@ impl<I: Io> Engine<I> {
             _ if self.session.is_closed() => Err(Error::Closed),
             _ if self.requests.len() >= Queue::CAPACITY => Err(Error::QueueFull),
             Some(namespace) => refusal.map_or_else(|| request.check(&piece, &namespace.info), Err),
-            None => Err(self.no_such_namespace(nsid)),
+            None => Err(self.session.no_such_namespace(nsid)),
         };
         if let Ok(true) = needed {
             self.requests.insert(request);
@@ -108,10 +108,6 @@ impl<I: Io> Engine<I> {
             request.outcome = needed.map(|_| 0);
             self.completed.push_back(request.finish(piece.buffer));
         }
-    }
-
-    fn no_such_namespace(&self, id: u32) -> Error {
-        Error::NoSuchNamespace { nqn: self.session.terms.nqn.clone(), id }
     }
 
     fn has_news(&self) -> bool {
@@ -262,7 +258,7 @@ impl<I: Io> Engine<I> {
     fn take_back(&mut self, token: u64, buffer: Option<farblock_fabric::Buf>) -> usize {
         let piece = &mut self.pieces[token as usize];
         if !matches!(self.requests[piece.request].kind, Kind::Discard) {
-            piece.buffer = piece.buffer.take().or(buffer);
+            piece.buffer = buffer;
         }
         token as usize
     }

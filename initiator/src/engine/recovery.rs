@@ -180,7 +180,7 @@ impl<I: Io> Engine<I> {
         }
         request.outcome.clone()?;
         let Some(namespace) = self.view.namespaces.get(&nsid) else {
-            return Err(self.no_such_namespace(nsid));
+            return Err(self.session.no_such_namespace(nsid));
         };
         piece.in_doubt.take_if(|lease| lease.is_fenced());
         let since =

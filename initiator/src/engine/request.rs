@@ -13,7 +13,7 @@ use zerocopy::little_endian::U32;
 use crate::lease::Lease;
 use crate::polled::{Buffer, Completed, Operation};
 use crate::session::Limits;
-use crate::{Error, NamespaceInfo};
+use crate::{Error, NamespaceInfo, raw};
 
 /// The most that one discard covers, so that it ends well within a command's time.
 const DISCARD_BYTES: u64 = 1 << 30;
@@ -129,10 +129,7 @@ impl Request {
             Kind::Flush => Ok(true),
             Kind::Raw(command) => {
                 let data = whole.buffer.as_ref().map_or(0, |buffer| buffer.len());
-                let carries_data =
-                    matches!(command.direction(), Direction::ToHost | Direction::ToTarget);
-                let fits =
-                    data <= namespace.max_transfer_bytes as usize && (carries_data || data == 0);
+                let fits = raw::can_carry(&command, data, namespace.max_transfer_bytes as usize);
                 if fits { Ok(true) } else { lacks("take so much data with that command") }
             }
             _ if (offset | length) & u64::from(block_size - 1) != 0 => {
@@ -199,11 +196,7 @@ impl Request {
                 self.nsid,
                 DatasetManagement::deallocate(1),
             ),
-            Kind::Raw(raw) => {
-                let mut command = Command::new(raw.opcode, self.nsid, raw.dwords);
-                command.dwords_2_3 = raw.dwords_2_3;
-                command
-            }
+            Kind::Raw(command) => raw::cleaned(&command, self.nsid),
         }
     }
 

@@ -14,6 +14,7 @@ use crate::lease::Succession;
 use crate::session::{Order, Session, Terms};
 use crate::{
     Address, Command, DiscoveryEntry, Error, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo,
+    raw,
 };
 
 /// For Connect data, lists of ranges and answers to Identify.
@@ -120,7 +121,7 @@ impl Subsystem {
     pub fn namespace(&self, id: u32) -> Result<NamespaceInfo, Error> {
         let found =
             self.0.session.view().namespaces.get(&id).map(|namespace| namespace.info.clone());
-        found.ok_or_else(|| Error::NoSuchNamespace { nqn: self.0.session.terms.nqn.clone(), id })
+        found.ok_or_else(|| self.0.session.no_such_namespace(id))
     }
 
     /// The state of each path, in the order in which they were given.
@@ -142,8 +143,7 @@ impl Subsystem {
         data: Vec<u8>,
         done: impl FnOnce(Result<(u64, Vec<u8>), Error>) + Send + 'static,
     ) {
-        let mut clean = Command::new(command.opcode, command.nsid.get(), command.dwords);
-        clean.dwords_2_3 = command.dwords_2_3;
+        let clean = raw::cleaned(&command, command.nsid.get());
         self.0.session.order(Order::Admin(clean, data, Box::new(done)));
     }
 

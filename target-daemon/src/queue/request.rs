@@ -2,7 +2,7 @@
 //!
 //! In order: `receive` checks it, `admit` reserves all of its memory at once, the link fetches its
 //! data, `execute` runs it, `submit` takes each disk operation through the gate, and `complete`
-//! answers it. Every command that is answered is answered there.
+//! answers it. Every answer, an early refusal too, leaves through `respond`.
 
 use farblock_fabric::io::{Errno, Io};
 use farblock_fabric::target::MAX_TRANSFER_BYTES;
@@ -114,12 +114,12 @@ impl Queue {
             };
         let (buffers, stage) = (Buffers { input, output: None }, Stage::AwaitingMemory);
         let request = Request { command, task, stage, buffers, set_aside, since: cx.now };
-        let small = request.purpose() == Purpose::Capsule;
-        let share = if small { &cx.admission.small } else { &self.share };
+        let purpose = request.purpose();
+        let share = cx.admission.share_for(purpose, &self.share);
         let has_turn = share.first().is_none() || request.lacks() == (false, false);
         let tag = self.requests.insert(request) as u16;
         if !(has_turn && self.admit(cx, tag)) {
-            let share = if small { cx.admission.small.clone() } else { self.share.clone() };
+            let share = cx.admission.share_for(purpose, &self.share).clone();
             cx.admission.enqueue(&share, self.id(tag));
         }
         Ok(())
@@ -157,7 +157,7 @@ impl Queue {
         let request = &mut self.requests[tag.into()];
         let (input, output) = request.lacks();
         let (purpose, length) = (request.purpose(), request.length());
-        let share = if purpose == Purpose::Capsule { &cx.admission.small } else { &self.share };
+        let share = cx.admission.share_for(purpose, &self.share);
         let bytes = length * (usize::from(input) + usize::from(output));
         let limited = purpose == Purpose::Transfer && bytes > 0;
         if limited && !cx.admission.allows(share, bytes, cx.io.capacity(purpose)) {
