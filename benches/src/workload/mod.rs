@@ -120,12 +120,15 @@ pub struct Workload {
     least: [u64; 3],
     /// The smallest block.
     unit: u64,
-    /// Random offsets are multiples of this.
+    /// Random offsets are drawn as multiples of this.
     alignment: u64,
+    /// They are then rounded down to their direction's grid.
+    grids: [u64; 3],
     start: u64,
     bytes: u64,
     order: Order,
-    /// Whether a pass goes round the region again, because it was told how much to do.
+    /// Whether it was told how much or how long to do. It then goes round and round the region,
+    /// and each pass carries on from the last.
     wraps: bool,
     pass_bytes: u64,
     pass_count: u64,
@@ -143,28 +146,33 @@ impl Workload {
         let (mut rng, unit) = (Rng::with_seed(seed), job.smallest_block());
         let bytes = region.end - region.start;
         let alignment = job.blockalign.unwrap_or(unit);
+        let sizes = Direction::ALL.map(|direction| job.block_sizes(direction));
+        let least = sizes.each_ref().map(BlockSizes::least);
+        let grids = least.map(|least| job.blockalign.unwrap_or(least));
+        let has_one_grid = job.pattern.directions.iter().all(|&it| grids[it as usize] == unit);
         let is_uniform = job.distribution == Distribution::Uniform && job.pattern.run == 1;
         let order = if !job.pattern.random {
             Order::Sequential
-        } else if is_uniform && !job.norandommap && alignment == unit {
+        } else if is_uniform && !job.norandommap && has_one_grid {
             Order::Cover(Cover::new(bytes / unit, job.largest_block() > unit))
         } else {
             let places = (bytes - unit) / alignment + 1;
             Order::Sample(Sampler::new(&job.distribution, places, alignment, &mut rng))
         };
-        let sizes = Direction::ALL.map(|direction| job.block_sizes(direction));
+        let is_counted = job.number_ios > 0 && job.pattern.gap == 0;
         let mut workload = Self {
             rng,
             pattern: job.pattern.clone(),
             read_percent: job.read_percent,
-            least: sizes.each_ref().map(BlockSizes::least),
+            least,
             sizes,
             unit,
             alignment,
+            grids,
             start: region.start,
             bytes,
             order,
-            wraps: job.io_size.is_some(),
+            wraps: job.io_size.is_some() || job.time_based || is_counted,
             pass_bytes: job.io_size.map_or(bytes, |amount| amount.of(bytes)).max(unit),
             pass_count: if job.number_ios == 0 { u64::MAX } else { job.number_ios },
             bytes_left: 0,
@@ -172,14 +180,28 @@ impl Workload {
             run_left: 0,
             positions: [0; 3],
         };
-        workload.rewind();
+        workload.restart(&Direction::ALL);
+        workload.refill();
         workload
     }
 
-    /// Starts another pass. A random one takes a new order.
+    /// Starts another pass.
     pub fn rewind(&mut self) {
+        if !self.wraps {
+            self.restart(&Direction::ALL);
+        }
+        self.refill();
+    }
+
+    fn refill(&mut self) {
         (self.bytes_left, self.count_left, self.run_left) = (self.pass_bytes, self.pass_count, 0);
-        self.positions = Direction::ALL.map(|direction| self.first_position(direction));
+    }
+
+    /// Goes back to the start of the region, or takes a new random order.
+    fn restart(&mut self, directions: &[Direction]) {
+        for &direction in directions {
+            self.positions[direction as usize] = self.first_position(direction);
+        }
         if let Order::Cover(cover) = &mut self.order {
             cover.restart(&mut self.rng);
         }
@@ -199,10 +221,7 @@ impl Workload {
         let wanted = self.sizes[direction as usize].draw(&mut self.rng);
         let (position, length) = match self.place(direction, wanted) {
             None if self.wraps => {
-                self.positions[direction as usize] = self.first_position(direction);
-                if let Order::Cover(cover) = &mut self.order {
-                    cover.restart(&mut self.rng);
-                }
+                self.restart(&[direction]);
                 self.place(direction, wanted)?
             }
             placed => placed?,
@@ -239,9 +258,11 @@ impl Workload {
             }
             Order::Sample(sampler) => {
                 self.run_left = self.pattern.run - 1;
-                let position = sampler.draw(&mut self.rng) * self.alignment;
-                let last = || (self.bytes - wanted) / self.alignment * self.alignment;
-                (if position + wanted <= self.bytes { position } else { last() }, wanted)
+                let drawn = sampler.draw(&mut self.rng) * self.alignment;
+                let (position, grid) =
+                    (drawn.min(self.bytes - wanted), self.grids[direction as usize]);
+                let is_on_grid = position == drawn && grid == self.alignment;
+                (if is_on_grid { position } else { position - position % grid }, wanted)
             }
         };
         *next = ((position + length) as i64).saturating_add(self.pattern.gap);

@@ -1,5 +1,6 @@
 //! Ways of choosing blocks at random.
 
+use std::mem;
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -60,11 +61,15 @@ impl Shuffle {
     }
 }
 
+/// How far [`Cover`] looks for a free block before it draws again, in words of 64 blocks.
+const SEARCH_WORDS: usize = 64;
+
 /// Hands out every block once, in a random order.
 #[derive(Clone)]
 pub struct Cover {
     order: Shuffle,
     next: u64,
+    free: u64,
     /// A bit for each block. Only I/Os of several blocks need it.
     taken: Option<Vec<u64>>,
 }
@@ -72,20 +77,26 @@ pub struct Cover {
 impl Cover {
     pub fn new(blocks: u64, in_runs: bool) -> Self {
         let order = Shuffle::new(blocks, &mut Rng::with_seed(0));
-        Self { order, next: 0, taken: in_runs.then(|| vec![0; blocks.div_ceil(64) as usize]) }
+        let taken = in_runs.then(|| vec![0; blocks.div_ceil(64) as usize]);
+        Self { order, next: 0, free: blocks, taken }
     }
 
     pub fn restart(&mut self, rng: &mut Rng) {
         (self.order, self.next) = (Shuffle::new(self.order.count, rng), 0);
+        self.free = self.order.count;
         self.taken.iter_mut().for_each(|taken| taken.fill(0));
     }
 
     /// A first block and a count, which is less than `most` if a block that is taken follows.
+    ///
+    /// As in fio, a draw that is taken moves on to the next free block. That fills gaps from their
+    /// start, so fewer I/Os are cut short.
     pub fn take(&mut self, most: u64) -> Option<(u64, u64)> {
-        while self.next < self.order.count {
+        while self.next < self.order.count && self.free > 0 {
             let first = self.order.at(self.next);
             self.next += 1;
             let Some(taken) = &mut self.taken else { return Some((first, 1)) };
+            let Some(first) = free_from(taken, first) else { continue };
             let claim = |block: &u64| {
                 let (word, bit) = (&mut taken[(block / 64) as usize], 1 << (block % 64));
                 let was_free = *word & bit == 0;
@@ -94,11 +105,21 @@ impl Cover {
             };
             let count = (first..self.order.count.min(first + most)).take_while(claim).count();
             if count > 0 {
+                self.free -= count as u64;
                 return Some((first, count as u64));
             }
         }
         None
     }
+}
+
+/// The first clear bit at or shortly after `block`.
+fn free_from(taken: &[u64], block: u64) -> Option<u64> {
+    let mut passed = (1 << (block % 64)) - 1;
+    (block / 64..).zip(&taken[(block / 64) as usize..]).take(SEARCH_WORDS).find_map(|(at, word)| {
+        let ones = (word | mem::take(&mut passed)).trailing_ones();
+        (ones < 64).then_some(at * 64 + u64::from(ones))
+    })
 }
 
 /// Draws blocks from a distribution. As in fio, the popular ones are scattered, except in zones.

@@ -143,3 +143,52 @@ fn skewed_distributions_follow_their_laws() {
     // One deviation either way is a sixth of the blocks.
     assert_near(popularity("normal", 120)[..20].iter().sum(), 0.68);
 }
+
+/// What fio 3.33 touched: the whole region, not its first part again and again.
+#[test]
+fn a_pass_that_is_cut_short_is_carried_on_by_the_next() {
+    for rw in ["write", "randwrite"] {
+        for limit in ["io_size=16k", "number_ios=4", "io_size=16k time_based runtime=1"] {
+            let mut workload = Workload::new(&job(&format!("rw={rw} {limit}")), 0..16 * BLOCK, 1);
+            for _ in 0..2 {
+                let mut blocks = Vec::new();
+                for _ in 0..4 {
+                    blocks.extend(pass(&mut workload).iter().map(|it| it.offset / BLOCK));
+                    workload.rewind();
+                }
+                blocks.sort_unstable();
+                assert!(blocks.into_iter().eq(0..16), "{rw} {limit}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_timed_sequential_mix_reaches_the_end_of_its_region() {
+    let mut workload = Workload::new(&job("rw=rw time_based runtime=1"), 0..100 * BLOCK, 1);
+    let mut reads = Vec::new();
+    for _ in 0..5 {
+        reads.extend(pass(&mut workload).into_iter().filter(|it| it.direction == Direction::Read));
+        workload.rewind();
+    }
+    assert!(reads.iter().map(|it| it.offset / BLOCK).take(200).eq((0..100).chain(0..100)));
+}
+
+#[test]
+fn each_direction_keeps_its_own_size_and_grid() {
+    for more in ["", "norandommap", "random_distribution=zipf:1.2"] {
+        for Access { direction, offset, length } in
+            accesses(&format!("rw=randrw bs=4k,64k {more}"), 1001)
+        {
+            let size = if direction == Direction::Read { 4096 } else { 65536 };
+            assert_eq!((length, offset % size), (size, 0), "{more}");
+        }
+    }
+}
+
+/// fio 3.33 took 12,860 I/Os for this.
+#[test]
+fn mixed_sizes_take_as_many_ios_as_in_fio_within_a_tenth() {
+    let count = accesses("rw=randread bssplit=4k/50:64k/50", 65536).len();
+    assert!(count.abs_diff(12_860) < 1286, "{count}");
+}
