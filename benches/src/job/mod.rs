@@ -210,6 +210,16 @@ impl Job {
             "numjobs times iodepth times bs is more than this machine's memory. Lower them"
         );
         ensure!(!self.verify_only || self.verify, "verify_only needs verify, as in verify=crc32c");
+        ensure!(!self.verify_only || self.do_verify, "verify_only with do_verify=0 checks nothing");
+        ensure!(
+            self.rate.iter().zip(self.rate_iops).all(|(&bytes, ios)| bytes == 0 || ios == 0),
+            "rate and rate_iops limit the same I/O. Give only one"
+        );
+        ensure!(
+            !self.pattern.writes_after_trim()
+                || self.block_sizes(Direction::Trim) == self.block_sizes(Direction::Write),
+            "trimwrite writes just what it trims. Give writes and trims the same bs"
+        );
         ensure!(
             !self.verify || self.pattern.directions != [Direction::Trim],
             "verify cannot check a trim, which leaves any contents. Use rw=trimwrite"

@@ -18,7 +18,8 @@ const IDLE_SWITCHES: &str = "thread invalidate hipri fixedbufs registerfiles sqt
 /// The same, with a value.
 const IDLE_OPTIONS: &str = "iodepth_batch iodepth_batch_submit iodepth_batch_complete \
     iodepth_batch_complete_min iodepth_batch_complete_max sqthread_poll_cpu nonvectored \
-    force_async fadvise_hint mem iomem clocksource random_generator";
+    force_async fadvise_hint mem iomem iomem_align mem_align clocksource random_generator \
+    eta-newline eta-interval";
 
 const SYNCHRONOUS_ENGINES: &str = "sync psync vsync pvsync pvsync2 mmap splice";
 const QUEUED_ENGINES: &str = "libaio aio io_uring io_uring_cmd posixaio windowsaio solarisaio";
@@ -71,7 +72,7 @@ impl Job {
         let block = |text: &str| units.within(text, 1..=LARGEST_BLOCK);
         match name {
             "name" => self.name = text()?.into(),
-            "description" => self.description = Some(text()?.into()),
+            "description" => self.description = text().ok().map(Into::into),
             "kb_base" => {
                 self.units = match text()? {
                     "1024" => Units::Traditional,
@@ -145,6 +146,7 @@ impl Job {
             _ if listed(IDLE_SWITCHES, name) || listed(IDLE_OPTIONS, name) => {}
             // These values ask for what happens anyway.
             "nrfiles" | "nr_files" if value == Some("1") => {}
+            "cmd_type" if value == Some("nvme") => {}
             "continue_on_error" if matches!(value, Some("none" | "0")) => {}
             _ => bail!("that option is not supported. Remove it; --help lists those that are"),
         }
@@ -154,6 +156,7 @@ impl Job {
 
 /// fio splits names at colons that aren't escaped. A namespace keeps its own.
 fn single_name(text: &str) -> Result<String> {
+    ensure!(text != "-", "the standard input and output are not supported. Name a file");
     let name = text.replace("\\:", ":");
     ensure!(
         name.contains("://") || !text.replace("\\:", "").contains(':'),

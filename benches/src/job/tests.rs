@@ -81,6 +81,7 @@ fn a_refusal_gives_the_line_the_option_and_the_reason() {
         ("ioengine=null", "not supported"),
         ("verify=pattern", "not supported"),
         ("filename=a:b", "list of files"),
+        ("filename=-", "not supported"),
         ("size=1.5g", "whole number"),
         ("size=99999999p", "too large"),
         ("bs=0", "from 1"),
@@ -95,6 +96,24 @@ fn a_refusal_gives_the_line_the_option_and_the_reason() {
         assert!(message.starts_with(&format!("test.fio, line 2: {line}: ")), "{message}");
         assert!(message.contains(reason), "{message}");
     }
+}
+
+#[test]
+fn options_that_would_cancel_each_other_are_refused() {
+    for (lines, reason) in [
+        ("rw=write\nverify=md5\nverify_only\ndo_verify=0", "checks nothing"),
+        ("rate=1m\nrate_iops=50", "only one"),
+        ("rw=trimwrite\nbs=4k,4k,64k", "the same bs"),
+    ] {
+        let message = format!("{:#}", jobs(format!("[a]\n{lines}")).unwrap_err());
+        assert!(message.contains(reason), "{message}");
+    }
+}
+
+#[test]
+fn options_that_leave_the_workload_alone_are_taken() {
+    let job = job("description= eta-newline=1 eta-interval=2 cmd_type=nvme iomem_align=4k");
+    assert_eq!(job.description, None);
 }
 
 #[test]
