@@ -19,7 +19,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::cli::{Arguments, Request};
 use crate::report::{Printable, Report};
@@ -35,9 +35,10 @@ fn main() -> ExitCode {
     }
 }
 
-/// Writes a line to the standard error, which keeps the results on the standard output clean.
+/// Writes a message to the standard error, which keeps the results on the standard output clean.
 fn tell(kind: &str, text: &str) {
-    _ = writeln!(io::stderr(), "{kind}: {}", Printable(text));
+    let lines: Vec<_> = text.lines().map(|line| Printable(line).to_string()).collect();
+    _ = writeln!(io::stderr(), "{kind}: {}", lines.join("\n"));
 }
 
 /// False if a job failed or was interrupted.
@@ -60,11 +61,12 @@ fn benchmark(arguments: &Arguments) -> Result<bool> {
     }
 
     let tasks = place::plan(&jobs, arguments)?;
+    place::permit_results(&tasks, arguments)?;
     let mut output: Box<dyn Write> = match &arguments.output {
-        Some(path) => Box::new(create(path, &tasks)?),
+        Some(path) => Box::new(create(path)?),
         None => Box::new(io::stdout()),
     };
-    let page = arguments.report.as_deref().map(|path| create(path, &tasks)).transpose()?;
+    let page = arguments.report.as_deref().map(create).transpose()?;
     place::lay_out(&tasks)?;
     if arguments.text {
         write!(output, "{}", report::text::Preamble(&tasks)).context("cannot write the results")?;
@@ -86,11 +88,6 @@ fn benchmark(arguments: &Arguments) -> Result<bool> {
     Ok(!interrupted && report.entries.iter().all(|entry| entry.failure.is_none()))
 }
 
-fn create(path: &Path, tasks: &[place::Task]) -> Result<File> {
-    let shown = path.display();
-    ensure!(
-        !tasks.iter().any(|task| task.place.is_at(path)),
-        "{shown} is what a job measures. Put the results in another file"
-    );
-    File::create(path).with_context(|| format!("cannot create {shown}"))
+fn create(path: &Path) -> Result<File> {
+    File::create(path).with_context(|| format!("cannot create {}", path.display()))
 }

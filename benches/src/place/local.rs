@@ -11,7 +11,7 @@ use farblock_fabric::Medium;
 use rustix::fs::{FallocateFlags, FlockOperation, fallocate, flock, ioctl_blksszget};
 use rustix::io::Errno;
 
-const BUSY: &str = "it is mounted or in use, and a job would write to it. Release it first";
+const BUSY: &str = "it is mounted or in use, and would be written. Release it first";
 
 pub struct Local {
     path: PathBuf,
@@ -58,11 +58,7 @@ impl Local {
     }
 
     pub fn is_at(&self, path: &Path) -> bool {
-        let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
-        match identity(&self.path) {
-            None => path::absolute(path).ok() == path::absolute(&self.path).ok(),
-            own => own == identity(path),
-        }
+        is_same(&self.path, path)
     }
 
     pub fn read(&self, offset: u64, bytes: usize) -> Result<Vec<u8>> {
@@ -98,6 +94,15 @@ impl Local {
             file => OwnedFd::from(file?).into(),
         };
         Ok(if self.is_device { Medium::Device(disk) } else { Medium::File(disk) })
+    }
+}
+
+/// Whether two paths lead to one file, which need not exist yet.
+pub fn is_same(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
+    match identity(one) {
+        None => path::absolute(one).ok() == path::absolute(other).ok(),
+        own => own == identity(other),
     }
 }
 

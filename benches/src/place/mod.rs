@@ -3,7 +3,9 @@
 mod guard;
 mod local;
 
+use std::fs;
 use std::ops::Range;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -71,7 +73,7 @@ impl Place {
         matches!(&self.kind, Kind::Local(local) if !local.is_device)
     }
 
-    pub fn is_at(&self, path: &Path) -> bool {
+    fn is_at(&self, path: &Path) -> bool {
         matches!(&self.kind, Kind::Local(local) if local.is_at(path))
     }
 
@@ -147,6 +149,31 @@ fn permit_writing(place: &Place, arguments: &Arguments) -> Result<()> {
         && let Some(found) = place.contents().with_context(|| format!("cannot read {name}"))?
     {
         bail!("{name} holds {found}, and a job would write to it. To lose it, add --destroy-data");
+    }
+    Ok(())
+}
+
+/// Refuses an `--output` or `--report` that would replace something that matters.
+pub fn permit_results(tasks: &[Task], arguments: &Arguments) -> Result<()> {
+    let mut others: Vec<_> = arguments.job_files.iter().collect();
+    for path in arguments.output.iter().chain(&arguments.report) {
+        let (shown, remedy) = (path.display(), "Put the results in another file");
+        let kind = fs::metadata(path).map(|it| it.file_type()).ok();
+        if kind.is_some_and(|kind| !kind.is_file() && !kind.is_block_device()) {
+            continue;
+        }
+        let is_measured = tasks.iter().any(|task| task.place.is_at(path));
+        ensure!(!is_measured, "{shown} is what a job measures. {remedy}");
+        let is_taken = others.iter().any(|other| local::is_same(other, path));
+        ensure!(!is_taken, "{shown} is a job file, or takes the other results. {remedy}");
+        others.push(path);
+        let about = || format!("cannot put the results in {shown}");
+        let local = Local::open(path, true).with_context(about)?;
+        ensure!(!local.is_device, "{shown} is a block device. {remedy}");
+        let contents = guard::recognise(local.bytes, |offset, bytes| local.read(offset, bytes));
+        if let Some(found) = contents.with_context(about)? {
+            bail!("{shown} holds {found}. {remedy}");
+        }
     }
     Ok(())
 }

@@ -73,3 +73,25 @@ fn a_file_that_is_in_use_or_measured_is_not_overwritten() {
     assert_has(&bench.failure("--name=a --filename=disk --size=9m --destroy-data"), "in use");
     assert!(fs::read(bench.path("disk")).unwrap() == image);
 }
+
+#[test]
+fn results_replace_no_file_system_export_or_job_file() {
+    let bench = Bench::new();
+    let image = format(&bench, "mkfs.ext4 -qF");
+    let job = "[a]\nsize=64k\n";
+    fs::write(bench.path("job.fio"), job).unwrap();
+    fs::write(bench.path("export"), "data").unwrap();
+    let exported = File::open(bench.path("export")).unwrap();
+    exported.lock().unwrap();
+    for flag in ["output", "report"] {
+        for (name, reason) in [("disk", "ext4"), ("export", "in use"), ("./job.fio", "job file")] {
+            assert_has(&bench.failure(&format!("job.fio --destroy-data --{flag}={name}")), reason);
+        }
+    }
+    assert_has(&bench.failure("job.fio --output=out --report=./out"), "other results");
+    let contents = ["disk", "export", "job.fio"].map(|it| fs::read(bench.path(it)).unwrap());
+    assert!(contents == [image, "data".into(), job.into()]);
+    for _ in 0..2 {
+        assert!(bench.run("job.fio --output=out --report=/dev/null").succeeded);
+    }
+}
