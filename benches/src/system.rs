@@ -1,4 +1,4 @@
-//! What the operating system knows: the date, and a thread's CPUs and use of them.
+//! What the operating system knows: the date, the terminal, and a thread's CPUs and use of them.
 
 use std::mem;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -53,6 +53,14 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
     sched_setaffinity(None, &set).ok().context(remedy)?;
     ensure!(sched_getaffinity(None)? == set, remedy);
     Ok(())
+}
+
+/// The width of the standard error, if it is a terminal that knows it.
+pub fn terminal_columns() -> Option<usize> {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: the call only fills the structure, and on failure leaves it alone.
+    unsafe { libc::ioctl(libc::STDERR_FILENO, libc::TIOCGWINSZ, &raw mut size) };
+    (size.ws_col > 0).then_some(size.ws_col.into())
 }
 
 pub fn memory_bytes() -> usize {

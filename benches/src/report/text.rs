@@ -66,6 +66,9 @@ fn job(f: &mut Formatter<'_>, report: &Report, entry: &Entry) -> fmt::Result {
         latency(f, "clat", &flow.latencies.summary)?;
         latency(f, "lat", &flow.latencies.summary)?;
         percentiles(f, "clat", &flow.latencies, &job.percentiles)?;
+        if job.lat_percentiles {
+            percentiles(f, "lat", &flow.latencies, &job.percentiles)?;
+        }
         let share = format!("per={:.2}%, ", report.share(entry, direction));
         samples(f, "bw (  KiB/s)", &flow.kib_per_second, &share)?;
         samples(f, "iops        ", &flow.ios_per_second, "")?;

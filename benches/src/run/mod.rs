@@ -9,7 +9,8 @@ mod worker;
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, RwLock, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, RwLock};
 use std::thread;
 use std::time::Duration;
 
@@ -72,9 +73,8 @@ fn side_by_side(
     let gauges: Vec<_> = tasks.iter().map(|_| Gauge::default()).collect();
     let (stamp, gate) = (fastrand::u64(..), RwLock::new(()));
     thread::scope(|scope| {
-        // Nothing is sent: these channels tell when every thread has dropped its end.
-        let ((preparing, prepared), (running, ended)) =
-            (mpsc::channel::<()>(), mpsc::channel::<()>());
+        // These channels tell when every thread has dropped its end. Only errors are sent.
+        let ((preparing, prepared), (running, ended)) = (mpsc::channel::<()>(), mpsc::channel());
         let closed = gate.write();
         let mut threads = Vec::new();
         for (index, (task, gauge)) in tasks.iter().zip(&gauges).enumerate() {
@@ -84,11 +84,16 @@ fn side_by_side(
                 Setup { job: task.job, region: task.region.clone(), seed, stamp, stop, gauge };
             let spawned =
                 thread::Builder::new().name("farblock-job".into()).spawn_scoped(scope, move || {
-                    let _running = running;
-                    perform(task, setup, || {
+                    let outcome = perform(task, setup, || {
                         drop(preparing);
                         drop(gate.read());
-                    })
+                    });
+                    gauge.finish();
+                    if let Some(failure) = &outcome.failure {
+                        let (job, place) = (&task.job.name, &task.place.name);
+                        _ = running.send(format!("job {job}: {place}: {}", failure.text));
+                    }
+                    outcome
                 });
             let spawned = spawned.inspect_err(|_| stop.store(true, Ordering::Relaxed));
             threads.push(spawned.context("cannot start a thread. Lower numjobs")?);
@@ -98,19 +103,18 @@ fn side_by_side(
         drop(closed);
 
         let mut line = show_progress.then(|| Line::new(tasks, &gauges));
-        while ended.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout) {
-            line.iter_mut().for_each(Line::draw);
-        }
-        drop(line);
-        let finish = |(thread, task): (thread::ScopedJoinHandle<Outcome>, &Task)| {
-            let outcome = thread.join().expect("a job has panicked");
-            if let Some(failure) = &outcome.failure {
-                let (job, place) = (&task.job.name, &task.place.name);
-                crate::tell("error", &format!("job {job}: {place}: {}", failure.text));
+        loop {
+            match ended.recv_timeout(Duration::from_secs(1)) {
+                Ok(error) => {
+                    line.iter_mut().for_each(Line::erase);
+                    crate::tell("error", &error);
+                }
+                Err(RecvTimeoutError::Timeout) => line.iter_mut().for_each(Line::draw),
+                Err(RecvTimeoutError::Disconnected) => break,
             }
-            outcome
-        };
-        Ok(threads.into_iter().zip(tasks).map(finish).collect())
+        }
+        line.iter_mut().for_each(Line::erase);
+        Ok(threads.into_iter().map(|thread| thread.join().expect("a job has panicked")).collect())
     })
 }
 

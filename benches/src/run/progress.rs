@@ -1,11 +1,13 @@
 //! The line that shows how a run is going.
 
 use std::io::{self, Write};
+use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use crate::place::Task;
 use crate::report::numbers;
+use crate::system;
 use crate::workload::Direction;
 
 /// What a thread last said of itself. It does so twice a second, not for each I/O.
@@ -16,44 +18,86 @@ pub struct Gauge {
     pub bytes: AtomicU64,
 }
 
+impl Gauge {
+    pub fn finish(&self) {
+        self.iops.iter().chain(&self.bytes_per_second).for_each(|rate| rate.store(0, Relaxed));
+        self.bytes.store(u64::MAX, Relaxed);
+    }
+}
+
 pub struct Line<'a> {
     tasks: &'a [Task<'a>],
     gauges: &'a [Gauge],
     start: Instant,
+    /// Each gauge's bytes at the last drawing.
+    seen: Vec<u64>,
     width: usize,
 }
 
 impl<'a> Line<'a> {
     pub fn new(tasks: &'a [Task<'a>], gauges: &'a [Gauge]) -> Self {
-        Self { tasks, gauges, start: Instant::now(), width: 0 }
+        Self { tasks, gauges, start: Instant::now(), seen: vec![0; gauges.len()], width: 0 }
     }
 
     pub fn draw(&mut self) {
         let elapsed = self.start.elapsed().as_secs_f64();
         let parts = self.tasks.iter().zip(self.gauges).map(|(task, it)| done(task, it, elapsed));
         let done = parts.fold(1., f64::min);
-        let (mut rates, mut iops) = (Vec::new(), Vec::new());
-        for direction in Direction::ALL {
-            let sum = |of: fn(&Gauge) -> &[AtomicU64; 3]| -> u64 {
-                self.gauges.iter().map(|gauge| of(gauge)[direction as usize].load(Relaxed)).sum()
-            };
-            let (letter, bytes) = (&direction.name()[..1], sum(|gauge| &gauge.bytes_per_second));
-            if bytes > 0 {
-                rates.push(format!("{letter}={}B/s", numbers::binary(bytes as f64)));
-                iops.push(format!("{letter}={}", numbers::decimal(sum(|it| &it.iops) as f64)));
-            }
-        }
-        let mut text = format!("Jobs: {}: [{:.1}%]", self.tasks.len(), 100. * done);
-        if !rates.is_empty() {
-            text += &format!("[{}][{} IOPS]", rates.join(","), iops.join(","));
-        }
-        if done > 0. {
-            let left = (elapsed / done - elapsed).round() as u64;
-            text += &format!("[eta {:02}m:{:02}s]", left / 60, left % 60);
-        }
-        self.width = self.width.max(text.len());
+        // The last column would wrap on some terminals.
+        let room = system::terminal_columns().map_or(usize::MAX, |columns| columns - 1);
+        let parts = [
+            format!("Jobs: {}: [{:.1}%]", self.tasks.len(), 100. * done),
+            if done > 0. { eta((elapsed / done - elapsed).round() as u64) } else { String::new() },
+        ];
+        let text = fit(parts, rates(self.gauges, &mut self.seen), room);
+        self.width = self.width.max(text.len()).min(room);
         _ = write!(io::stderr(), "{text:0$}\r", self.width);
     }
+
+    pub fn erase(&mut self) {
+        if self.width > 0 {
+            _ = write!(io::stderr(), "{:1$}\r", "", mem::take(&mut self.width));
+        }
+    }
+}
+
+/// The bandwidth and the IOPS. A thread that is stuck can't say so, so its last word is left out.
+fn rates(gauges: &[Gauge], seen: &mut [u64]) -> [String; 2] {
+    let mut moving = Vec::new();
+    for (gauge, seen) in gauges.iter().zip(seen) {
+        let bytes = gauge.bytes.load(Relaxed);
+        moving.extend((mem::replace(seen, bytes) != bytes).then_some(gauge));
+    }
+    let (mut bandwidths, mut iops) = (Vec::new(), Vec::new());
+    for direction in Direction::ALL {
+        let sum = |of: fn(&Gauge) -> &[AtomicU64; 3]| -> u64 {
+            moving.iter().map(|gauge| of(gauge)[direction as usize].load(Relaxed)).sum()
+        };
+        let (letter, bytes) = (&direction.name()[..1], sum(|gauge| &gauge.bytes_per_second));
+        if bytes > 0 {
+            bandwidths.push(format!("{letter}={}B/s", numbers::binary(bytes as f64)));
+            iops.push(format!("{letter}={}", numbers::decimal(sum(|it| &it.iops) as f64)));
+        }
+    }
+    match iops.is_empty() {
+        true => Default::default(),
+        false => [format!("[{}]", bandwidths.join(",")), format!("[{} IOPS]", iops.join(","))],
+    }
+}
+
+fn eta(seconds: u64) -> String {
+    let hours = if seconds < 3600 { String::new() } else { format!("{:02}h:", seconds / 3600) };
+    format!("[eta {hours}{:02}m:{:02}s]", seconds / 60 % 60, seconds % 60)
+}
+
+/// A line that wraps can't be drawn over, so the bandwidth gives way, and then the end.
+fn fit([head, eta]: [String; 2], [bandwidth, iops]: [String; 2], room: usize) -> String {
+    let mut text = format!("{head}{bandwidth}{iops}{eta}");
+    if text.len() > room {
+        text = format!("{head}{iops}{eta}");
+    }
+    text.truncate(room);
+    text
 }
 
 /// The part of a task that is done, by whichever of its limits is nearer.
@@ -64,14 +108,31 @@ fn done(Task { job, region, .. }: &Task, gauge: &Gauge, elapsed: f64) -> f64 {
     let size = region.end - region.start;
     let twice = job.pattern.writes_after_trim() || (job.verify && job.changes_data());
     let passes = job.loops as f64 * if twice { 2. } else { 1. };
-    let total = job.io_size.map_or(size, |amount| amount.of(size)) as f64 * passes;
+    let counted = job.number_ios.saturating_mul(job.largest_block());
+    let pass = job.io_size.map_or(size, |amount| amount.of(size));
+    let total = if counted > 0 { pass.min(counted) } else { pass } as f64 * passes;
     if job.time_based { by_time } else { by_time.max(gauge.bytes.load(Relaxed) as f64 / total) }
 }
 
-impl Drop for Line<'_> {
-    fn drop(&mut self) {
-        if self.width > 0 {
-            _ = write!(io::stderr(), "{:1$}\r", "", self.width);
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_has_stalled_shows_no_rate() {
+        let (gauges, mut seen) = ([Gauge::default()], [0]);
+        gauges[0].bytes_per_second[1].store(8192, Relaxed);
+        gauges[0].iops[1].store(2, Relaxed);
+        gauges[0].bytes.store(4096, Relaxed);
+        assert_eq!(rates(&gauges, &mut seen), ["[w=8192B/s]", "[w=2 IOPS]"]);
+        assert_eq!(rates(&gauges, &mut seen), ["", ""]);
+    }
+
+    #[test]
+    fn the_line_fits_its_terminal() {
+        let line = |room| fit(["J".into(), eta(3723)], ["[B/s]".into(), "[IOPS]".into()], room);
+        assert_eq!(line(29), "J[B/s][IOPS][eta 01h:02m:03s]");
+        assert_eq!(line(28), "J[IOPS][eta 01h:02m:03s]");
+        assert_eq!(line(7), "J[IOPS]");
     }
 }

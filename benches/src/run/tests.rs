@@ -112,6 +112,19 @@ fn verify_notices_a_lost_write_though_an_earlier_pass_left_good_data() {
 }
 
 #[test]
+fn verify_only_checks_every_pass_that_the_job_wrote() {
+    for rw in ["write", "randwrite"] {
+        let options = format!("rw={rw} verify=crc32c io_size=32k loops=3");
+        for lost_write in [0, 20] {
+            let mut medium = Medium { lost_write, ..Medium::default() };
+            run(&format!("{options} do_verify=0"), &mut medium);
+            let failure = run(&format!("{options} verify_only"), &mut medium).failure;
+            assert_eq!(failure.is_some(), lost_write > 0, "{rw}: {failure:?}");
+        }
+    }
+}
+
+#[test]
 fn an_error_ends_the_job_and_gives_its_offset() {
     let mut medium = Medium { unreadable: Some(12288), ..Medium::default() };
     let Outcome { stats, failure } = run("rw=read", &mut medium);

@@ -141,9 +141,6 @@ impl<'a, E: Engine> Worker<'a, E> {
         }
         self.stats.runtime = Moment::now().since(begin);
         self.stats.usage.add(usage, Usage::of_this_thread());
-        let gauge = self.setup.gauge;
-        gauge.iops.iter().chain(&gauge.bytes_per_second).for_each(|rate| rate.store(0, Relaxed));
-        gauge.bytes.store(u64::MAX, Relaxed);
         Outcome { stats: self.stats, failure: self.failure }
     }
 
@@ -192,6 +189,11 @@ impl<'a, E: Engine> Worker<'a, E> {
                 }
             }
         });
+        if self.setup.job.verify_only {
+            // No writes have moved it on to the next pass.
+            replay.rewind();
+            *workload = replay;
+        }
         self.setup.stamp = self.setup.stamp.wrapping_add(1);
     }
 

@@ -1,12 +1,12 @@
 use std::fs;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::process::{Child, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::target::Target;
+use crate::target::{Drive, NQN, Target};
 use crate::{Bench, assert_has, finish};
 
 #[test]
@@ -120,6 +120,32 @@ fn a_lost_target_fails_the_job_with_an_offset() {
     assert_eq!(ended.status.code(), Some(1));
     assert_has(&String::from_utf8_lossy(&ended.stderr), "read failed at offset ");
     assert_eq!(serde_json::from_slice::<Value>(&ended.stdout).unwrap()["jobs"][0]["error"], 5);
+}
+
+#[test]
+fn an_error_is_told_while_other_jobs_go_on() {
+    let bench = Bench::new();
+    let slow = "--name=slow --rate_iops=1 --time_based --runtime=60";
+    let mut command =
+        bench.command(&format!("--output-format=json --size=64k {slow} --name=bad --verify=md5"));
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert_has(&lines.find(|line| line.starts_with("error")).unwrap(), "failed at offset ");
+    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    let results: Value = serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap();
+    assert!(results["jobs"][0]["read"]["total_ios"].as_u64().unwrap() < 60);
+}
+
+#[test]
+fn a_choice_of_namespaces_is_listed_one_to_a_line() {
+    let [one, two] = [1, 2].map(|id| Drive::new(id, 1 << 20, 4096));
+    let (bench, target) = (Bench::new(), Target::serving(&[(NQN, &[&one, &two])]));
+    let url = target.url(1);
+    let subsystem = url.strip_suffix("/1").unwrap();
+    assert_has(
+        &bench.failure(&format!("--name=a --filename={subsystem}")),
+        &format!("\n  {url}\n"),
+    );
 }
 
 #[test]

@@ -45,11 +45,14 @@ fn json_has_the_fields_types_and_units_of_fio() {
 
 #[test]
 fn text_reads_like_fios() {
-    let output = Bench::new().run("--name=a --size=64k --percentile_list=50:99.999").output;
+    let job = "--name=a --size=64k --percentile_list=50:99.999 --lat_percentiles";
+    let output = Bench::new().run(job).output;
     for part in [
         "a: (g=0): rw=read, bs=(R) 4096B-4096B, (W) 4096B-4096B, (T) 4096B-4096B, ",
         "\na: (groupid=0, jobs=1): err= 0: pid=",
         "\n  read: IOPS=",
+        "\n    clat percentiles (",
+        "\n    lat percentiles (",
         "\n     | 50.000th=[",
         "\n  IO depths    : 1=100.0%, 2=0.0%",
         "\n     issued rwts: total=16,0,0,0 ",
