@@ -2,9 +2,11 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+
+use rustix::ioctl;
 
 use crate::mapping::Mapping;
 
@@ -21,17 +23,55 @@ pub enum Medium {
 
 /// An open block device or file, which every worker shares.
 #[derive(Clone, Debug)]
-pub struct Disk(Arc<OwnedFd>);
+pub struct Disk {
+    descriptor: Arc<OwnedFd>,
+    pub(crate) passthrough: Option<Arc<Passthrough>>,
+}
+
+impl Disk {
+    /// Reads and writes this NVMe block device through its character device.
+    pub fn with_passthrough(self, passthrough: Passthrough) -> Self {
+        Self { passthrough: Some(passthrough.into()), ..self }
+    }
+}
 
 impl From<OwnedFd> for Disk {
     fn from(descriptor: OwnedFd) -> Self {
-        Self(Arc::new(descriptor))
+        Self { descriptor: descriptor.into(), passthrough: None }
     }
 }
 
 impl AsFd for Disk {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.descriptor.as_fd()
+    }
+}
+
+/// The character device of an NVMe namespace, such as `/dev/ng0n1`, and the drive's limits.
+#[derive(Debug)]
+pub struct Passthrough {
+    pub(crate) descriptor: OwnedFd,
+    pub(crate) nsid: u32,
+    pub(crate) block_bytes: u32,
+    /// The most that one command moves: whole blocks, and at least one.
+    pub(crate) transfer_bytes: u32,
+}
+
+impl Passthrough {
+    /// Asks the device which namespace it is. Its blocks are the drive's own, not the export's.
+    pub fn new(descriptor: OwnedFd, block_bytes: u32, transfer_bytes: u32) -> io::Result<Self> {
+        const NVME_IOCTL_ID: ioctl::Opcode = ioctl::opcode::none(b'N', 0x40);
+        // SAFETY: this request takes no argument, and answers with its return value.
+        let nsid = unsafe { libc::ioctl(descriptor.as_raw_fd(), NVME_IOCTL_ID as _, 0) };
+        let nsid = u32::try_from(nsid).map_err(|_| io::Error::last_os_error())?;
+        let block_bytes = block_bytes.max(512);
+        let transfer_bytes = (transfer_bytes / block_bytes).max(1) * block_bytes;
+        Ok(Self { descriptor, nsid, block_bytes, transfer_bytes })
+    }
+
+    /// The namespace's ID on its drive.
+    pub fn nsid(&self) -> u32 {
+        self.nsid
     }
 }
 
@@ -45,7 +85,9 @@ pub struct MemoryDisk(Arc<Mapping>);
 impl MemoryDisk {
     /// `bytes` zeroes. Memory is taken from the kernel as it is written.
     pub fn new(bytes: usize) -> io::Result<Self> {
-        Ok(Self(Mapping::new(bytes)?.with_huge_pages(false).into()))
+        let mapping = Mapping::new(bytes)?;
+        mapping.use_huge_pages(false);
+        Ok(Self(mapping.into()))
     }
 
     /// Its size in bytes.

@@ -101,7 +101,7 @@ pub struct SocketId(pub usize);
 /// Byte streams that never block. An event comes when one changes, not for as long as it is ready.
 pub trait Sockets {
     /// A connection that belongs to no thread yet.
-    type Stream: Send;
+    type Stream;
 
     /// Takes over an accepted connection.
     fn adopt(&mut self, stream: Self::Stream, owner: Owner) -> io::Result<SocketId>;
@@ -126,7 +126,7 @@ pub struct PairId(pub usize);
 /// Reliable RDMA connections.
 pub trait Verbs {
     /// A request to connect that belongs to no thread yet.
-    type Request: Send;
+    type Request;
 
     /// Accepts, ready for `depth` commands at once.
     fn accept(

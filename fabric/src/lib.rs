@@ -15,6 +15,7 @@ pub mod io;
 mod listener;
 mod mapping;
 pub mod memlock;
+pub mod numa;
 mod pool;
 mod reactor;
 mod size;
@@ -25,7 +26,7 @@ mod verbs;
 
 pub use address::{Address, AddressError, Endpoint, Transport};
 pub use buffer::{Account, Buf, Lender};
-pub use disk::{Disk, Medium, MemoryDisk};
+pub use disk::{Disk, Medium, MemoryDisk, Passthrough};
 pub use error::LinkError;
 pub use listener::Listener;
 pub use pool::{CHUNK_BYTES, Pool, PoolSize, Purpose};

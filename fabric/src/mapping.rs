@@ -40,11 +40,10 @@ impl Mapping {
 
     /// Asks for huge pages, or for none. The first touch of one clears all of it, which suits only
     /// memory that is soon used whole.
-    pub(crate) fn with_huge_pages(self, wanted: bool) -> Self {
+    pub(crate) fn use_huge_pages(&self, wanted: bool) {
         let advice = if wanted { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
         _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, advice) };
-        self
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -88,7 +88,8 @@ impl Pool {
     pub fn new(size: PoolSize) -> io::Result<Self> {
         let [boundary, capsule_words] = size.words();
         let words = boundary + capsule_words;
-        let mapping = Mapping::new(words * WORD_BYTES)?.with_huge_pages(true);
+        let mapping = Mapping::new(words * WORD_BYTES)?;
+        mapping.use_huge_pages(true);
         Ok(Self {
             arena: Rc::new(Arena { mapping, used: vec![Cell::new(0); words].into() }),
             parts: [
@@ -96,6 +97,11 @@ impl Pool {
                 Part { active: boundary..boundary, limit: words },
             ],
         })
+    }
+
+    /// A pool asks for huge pages unless it is told otherwise.
+    pub fn use_huge_pages(&self, wanted: bool) {
+        self.arena.mapping.use_huge_pages(wanted);
     }
 
     /// A buffer from the active chunks, holding whatever its last user left.

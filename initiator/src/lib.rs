@@ -41,6 +41,8 @@ pub mod polled;
 mod raw;
 mod resolve;
 mod session;
+#[doc(hidden)]
+pub mod stepped;
 mod stream;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

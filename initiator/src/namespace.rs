@@ -6,7 +6,7 @@ use std::{fmt, slice};
 use futures_channel::oneshot;
 
 use crate::polled::{self, Subsystem};
-use crate::workers::{self, Done, Reply, Request, Workers, WriteOrder};
+use crate::workers::{self, Answer, Done, Request, Workers, WriteOrder};
 use crate::{
     Address, Bytes, Command, DiscoveryEntry, Error, Location, NamespaceInfo, Options, PathInfo,
     Stream, SubsystemInfo,
@@ -176,10 +176,9 @@ impl Namespace {
     }
 
     async fn run(&self, request: Request) -> Result<Response, Error> {
-        let (answer, answered) = oneshot::channel();
-        let own = |Reply { result, data }: Reply<'_>| Response { result, data: data.into_owned() };
-        self.submit(request, Box::new(move |reply| _ = answer.send(reply.map(own)))).await;
-        answered.await.map_err(|_| workers::lost_thread())?
+        let (answer, answered) = Answer::new();
+        self.submit(request, Done::Future(answer)).await;
+        answered.await
     }
 }
 

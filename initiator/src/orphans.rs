@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 use std::ptr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use farblock_fabric::Moment;
 
@@ -14,12 +14,11 @@ use crate::lease::Lease;
 use crate::session::{Order, Session, View};
 use crate::{Nqn, Uuid};
 
-static BOOK: Mutex<Book> = Mutex::new(Book { sessions: Vec::new(), orphans: Vec::new() });
-
 /// A namespace's subsystem, ID and identifiers.
 type Name = (Nqn, u32, Option<Uuid>, Option<[u8; 16]>, Option<[u8; 8]>);
 
-struct Book {
+#[derive(Default)]
+pub(crate) struct Book {
     /// Each with all the namespaces that it has ever had.
     sessions: Vec<(Weak<Session>, HashSet<Name>)>,
     orphans: Vec<Orphan>,
@@ -34,7 +33,7 @@ struct Orphan {
 
 /// Call this before `view` is published, so that no write to its namespaces starts too soon.
 pub(crate) fn introduce(session: &Arc<Session>, view: &View, now: Moment) {
-    let mut book = BOOK.lock().unwrap();
+    let mut book = session.book.lock().unwrap();
     book.sessions.retain(|(session, _)| session.strong_count() > 0);
     let index = book.find(session).unwrap_or_else(|| {
         book.sessions.push((Arc::downgrade(session), HashSet::new()));
@@ -48,7 +47,7 @@ pub(crate) fn introduce(session: &Arc<Session>, view: &View, now: Moment) {
 
 /// Call this before the program is told that a write on `lease` has failed.
 pub(crate) fn leave(session: &Session, lease: &Arc<Lease>, now: Moment) {
-    let mut book = BOOK.lock().unwrap();
+    let mut book = session.book.lock().unwrap();
     if session.bar_writes(lease)
         && let Some(index) = book.find(session)
     {
@@ -59,6 +58,11 @@ pub(crate) fn leave(session: &Session, lease: &Arc<Lease>, now: Moment) {
 }
 
 impl Book {
+    pub(crate) fn of_this_process() -> Arc<Mutex<Self>> {
+        static BOOK: LazyLock<Arc<Mutex<Book>>> = LazyLock::new(Arc::default);
+        BOOK.clone()
+    }
+
     fn find(&self, session: &Session) -> Option<usize> {
         self.sessions.iter().position(|(known, _)| ptr::eq(known.as_ptr(), session))
     }

@@ -19,6 +19,7 @@ use farblock_nvme::tcp::Digests;
 use slab::Slab;
 
 use crate::lease::Lease;
+use crate::orphans::Book;
 use crate::{Address, Command, Error, Host, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo};
 
 /// How long one connection may take to come up.
@@ -127,6 +128,7 @@ pub(crate) enum Order {
 pub(crate) struct Session {
     pub terms: Terms,
     pub addresses: Vec<Address>,
+    pub book: Arc<Mutex<Book>>,
     pub info: OnceLock<SubsystemInfo>,
     pub watchers: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
     view: Mutex<Arc<View>>,
@@ -143,10 +145,11 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(terms: Terms, addresses: Vec<Address>) -> Self {
+    pub(crate) fn new(terms: Terms, addresses: Vec<Address>, book: Arc<Mutex<Book>>) -> Self {
         Self {
             terms,
             addresses,
+            book,
             info: OnceLock::new(),
             watchers: Mutex::default(),
             view: Mutex::default(),

@@ -1,5 +1,6 @@
-//! The thread that takes new connections and deals them out to the workers in turn.
+//! The thread that takes new connections and deals them out in turn, to the workers near their NIC.
 
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -8,34 +9,49 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use farblock_fabric::io::Incoming;
-use farblock_fabric::{Endpoint, Listener, Reactor, Transport};
+use farblock_fabric::{Endpoint, Listener, Reactor, numa};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::mailbox::Mailboxes;
+use crate::plan::Plan;
 
 /// How long to leave a listener alone after it has failed.
 const REST: Duration = Duration::from_secs(1);
 
+/// More than a machine has, though a wildcard listener takes all of 127.0.0.0/8.
+const REMEMBERED_ADDRESSES: usize = 1024;
+
 /// The way to every worker.
 #[derive(Clone)]
 pub(crate) struct Dealer {
-    pub workers: Vec<SyncSender<Incoming<Reactor>>>,
-    /// How many of the first workers may pin memory for RDMA.
-    pub rdma_workers: usize,
-    pub mailboxes: Arc<Mailboxes>,
-    pub dealt: usize,
+    workers: Vec<SyncSender<Incoming<Reactor>>>,
+    plan: Arc<Plan>,
+    mailboxes: Arc<Mailboxes>,
+    /// For each address that hosts have reached: its workers, with the one that was used last first.
+    turns: HashMap<Endpoint, VecDeque<usize>>,
 }
 
 impl Dealer {
+    pub(crate) fn new(
+        workers: Vec<SyncSender<Incoming<Reactor>>>,
+        plan: Arc<Plan>,
+        mailboxes: Arc<Mailboxes>,
+    ) -> Self {
+        Self { workers, plan, mailboxes, turns: HashMap::new() }
+    }
+
     /// A connection for which a worker has no room in its line is dropped.
     fn deal(&mut self, incoming: Incoming<Reactor>) {
-        let count = match incoming.local.transport {
-            Transport::Rdma => self.rdma_workers,
-            Transport::Tcp => self.workers.len(),
-        };
-        self.dealt += 1;
-        _ = self.workers[self.dealt % count].try_send(incoming);
-        self.mailboxes.wake(self.dealt % count);
+        if self.turns.len() == REMEMBERED_ADDRESSES {
+            self.turns.clear();
+        }
+        let local = incoming.local;
+        let turns = self.turns.entry(local).or_insert_with(|| {
+            self.plan.workers_for(local.transport, numa::cores_near(local.socket.ip()))
+        });
+        turns.rotate_left(1);
+        _ = self.workers[turns[0]].try_send(incoming);
+        self.mailboxes.wake(turns[0]);
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a target serves, with every drive open and every identifier known.
 
-pub use farblock_fabric::{Disk, Medium, MemoryDisk};
+pub use farblock_fabric::{Disk, Medium, MemoryDisk, Passthrough};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 

@@ -16,6 +16,8 @@ mod mailbox;
 mod plan;
 mod queue;
 mod roster;
+#[doc(hidden)]
+pub mod stepped;
 mod target;
 mod worker;
 

@@ -1,6 +1,8 @@
 //! How many workers there are, where they run, and how much memory each may use.
 
-use farblock_fabric::{CHUNK_BYTES, PoolSize, Size};
+use std::collections::{BTreeSet, VecDeque};
+
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Size, Transport};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::target::{Settings, StartError};
@@ -47,6 +49,19 @@ impl Plan {
             rdma_workers: rdma_workers as usize,
             rdma_bytes: share.min(worker_bytes),
         })
+    }
+
+    /// The workers that can use `transport` and are on the cores `near`. If none is, all that can.
+    pub(crate) fn workers_for(
+        &self,
+        transport: Transport,
+        near: Option<BTreeSet<usize>>,
+    ) -> VecDeque<usize> {
+        let able =
+            0..if transport == Transport::Rdma { self.rdma_workers } else { self.cores.len() };
+        let near = near.unwrap_or_default();
+        let chosen = VecDeque::from_iter(able.clone().filter(|&it| near.contains(&self.cores[it])));
+        if chosen.is_empty() { able.collect() } else { chosen }
     }
 
     /// Whether the memlock limit costs RDMA workers or memory.

@@ -74,7 +74,7 @@ pub struct ControllerInfo {
 /// A running target. Dropping it stops it as [`Target::stop`] does.
 pub struct Target {
     catalog: Arc<Catalog>,
-    plan: Plan,
+    plan: Arc<Plan>,
     dealer: Dealer,
     acceptors: Vec<Acceptor>,
     /// Every worker holds its sender until it ends. `None` once they have been stopped.
@@ -85,7 +85,7 @@ impl Target {
     /// Starts the workers. No host can connect before [`Target::listen`].
     pub fn start(exports: Vec<SubsystemExport>, settings: Settings) -> Result<Self, StartError> {
         check(&exports)?;
-        let plan = Plan::new(&settings, memlock::limit())?;
+        let plan = Arc::new(Plan::new(&settings, memlock::limit())?);
         let identity = if settings.identity == [0; 16] {
             Uuid::new_v4().into_bytes()
         } else {
@@ -94,8 +94,7 @@ impl Target {
         let catalog = Arc::new(Catalog::new(exports, identity, plan.cores.len()));
         let (workers, lines): (_, Vec<_>) =
             plan.cores.iter().map(|_| mpsc::sync_channel(LINE)).unzip();
-        let mailboxes = catalog.mailboxes.clone();
-        let dealer = Dealer { workers, rdma_workers: plan.rdma_workers, mailboxes, dealt: 0 };
+        let dealer = Dealer::new(workers, plan.clone(), catalog.mailboxes.clone());
         let (alive, running) = mpsc::channel();
         let running = Some(Mutex::new(running));
         let target = Self { catalog, plan, dealer, acceptors: Vec::new(), running };

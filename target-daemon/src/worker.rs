@@ -74,7 +74,7 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    fn turn(&mut self) {
+    pub(crate) fn turn(&mut self) {
         self.cx.io.turn(if self.listed.is_empty() { self.tick_at } else { Moment::default() });
         self.cx.now = self.cx.io.now();
         self.take_events();

@@ -52,6 +52,8 @@ pub fn null_block(name: &str, settings: &str) -> String {
 /// What a block device has done so far.
 #[derive(Clone, Copy, Debug)]
 pub struct Counters {
+    /// Bytes read and written, other than by passthrough.
+    pub moved_bytes: usize,
     /// Bytes discarded.
     pub discarded_bytes: usize,
     /// Times that its cache was flushed.
@@ -62,5 +64,9 @@ pub struct Counters {
 pub fn counters(disk: &str) -> Counters {
     let fields = disk_attribute(disk, "stat");
     let field = |index| fields.split_whitespace().nth(index).unwrap().parse::<usize>().unwrap();
-    Counters { discarded_bytes: field(13) * 512, flushes: field(15) }
+    Counters {
+        moved_bytes: (field(2) + field(6)) * 512,
+        discarded_bytes: field(13) * 512,
+        flushes: field(15),
+    }
 }

@@ -3,13 +3,18 @@
 //! One operation can take several entries in turn: a short transfer is resumed, and a way of
 //! zeroing or discarding that the medium lacks gives way to the next.
 //!
+//! An NVMe drive may be read and written by passthrough. What fails that way is tried once more
+//! through the block device, which knows which errors pass and has other paths.
+//!
 //! A file that goes through the page cache needs more care. The kernel tells each open file of a
 //! failed write-back once, in whichever sync comes first, and then forgets the data. So each reactor
 //! syncs through a file of its own, one sync at a time, and fails every sync after a failed one.
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 
 use io_uring::{opcode, squeue, types};
 use rustix::fs::{OFlags, fcntl_getfl};
@@ -19,7 +24,7 @@ use super::Reactor;
 use super::ring::{Label, Reaped, Source};
 use crate::io::{DiskId, DiskOperation, Disks, Event};
 use crate::mapping::Mapping;
-use crate::{Buf, Medium, MemoryDisk};
+use crate::{Buf, Disk, Medium, MemoryDisk, Passthrough};
 
 /// How many operations that hold a kernel thread may run at once on one medium.
 const SLOW_OPERATIONS: usize = 8;
@@ -52,6 +57,7 @@ impl Cached {
 pub(super) struct Attached {
     medium: Medium,
     cached: Option<Cached>,
+    passthrough: Option<Arc<Passthrough>>,
     slow_running: usize,
     slow_waiting: VecDeque<usize>,
 }
@@ -83,6 +89,19 @@ pub(super) struct Running {
     offset: u64,
     length: u64,
     buffer: Option<Buf>,
+    /// How much its entry moves, if that is a passthrough command.
+    passing: Option<u32>,
+}
+
+/// What is left of a read or write.
+pub(super) struct Transfer {
+    pub writes: bool,
+    pub durable: bool,
+    pub offset: u64,
+    pub memory: *mut u8,
+    pub bytes: u32,
+    /// The ring's number for that memory.
+    pub registered: Option<u16>,
 }
 
 impl Running {
@@ -118,6 +137,18 @@ impl Running {
         None
     }
 
+    fn transfer(&self, fixed: &[bool]) -> Option<Transfer> {
+        let buffer = self.buffer.as_ref().filter(|_| self.step != Step::Sync)?;
+        Some(Transfer {
+            writes: self.step != Step::Read,
+            durable: self.step == Step::Write { durable: true },
+            offset: self.offset,
+            memory: buffer.pointer().as_ptr().wrapping_add(buffer.len() - self.length as usize),
+            bytes: self.length as u32,
+            registered: fixed[buffer.chunk()].then_some(buffer.chunk() as u16),
+        })
+    }
+
     fn entry(&self, attached: &Attached, fixed: &[bool], zeroes: &Mapping) -> squeue::Entry {
         let (offset, length) = (self.offset, self.length);
         let fd = match &attached.medium {
@@ -137,19 +168,15 @@ impl Running {
             let mode = mode | libc::FALLOC_FL_KEEP_SIZE;
             opcode::Fallocate::new(fd, length).offset(offset).mode(mode).build()
         };
-        match (self.step, &self.buffer) {
+        match (self.step, self.transfer(fixed)) {
             (Step::Sync, _) => {
                 let own = attached.cached.as_ref().and_then(|cached| cached.own_file.as_ref());
                 let fd = own.map_or(fd, |own| types::Fd(own.as_raw_fd()));
                 opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build()
             }
-            (mut step, Some(buffer)) => {
-                if let Step::Write { durable } = &mut step {
-                    *durable &= attached.cached.is_none();
-                }
-                let rest = buffer.pointer().as_ptr().wrapping_add(buffer.len() - length as usize);
-                let index = fixed[buffer.chunk()].then_some(buffer.chunk() as u16);
-                transfer(step, fd, offset, (rest, length as u32), index)
+            (_, Some(transfer)) => {
+                Transfer { durable: transfer.durable && attached.cached.is_none(), ..transfer }
+                    .entry(fd)
             }
             (Step::DiscardCommand, _) => opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD)
                 .addr(Some(offset))
@@ -167,24 +194,23 @@ impl Running {
     }
 }
 
-fn transfer(
-    step: Step,
-    fd: types::Fd,
-    offset: u64,
-    (memory, length): (*mut u8, u32),
-    registered: Option<u16>,
-) -> squeue::Entry {
-    let flags = if step == (Step::Write { durable: true }) { libc::RWF_DSYNC } else { 0 };
-    match (step, registered) {
-        (Step::Read, Some(index)) => {
-            opcode::ReadFixed::new(fd, memory, length, index).offset(offset).build()
+impl Transfer {
+    fn entry(self, fd: types::Fd) -> squeue::Entry {
+        let Self { writes, durable, offset, memory, bytes, registered } = self;
+        let flags = if durable { libc::RWF_DSYNC } else { 0 };
+        match (writes, registered) {
+            (false, Some(index)) => {
+                opcode::ReadFixed::new(fd, memory, bytes, index).offset(offset).build()
+            }
+            (false, None) => opcode::Read::new(fd, memory, bytes).offset(offset).build(),
+            (true, Some(index)) => opcode::WriteFixed::new(fd, memory, bytes, index)
+                .offset(offset)
+                .rw_flags(flags)
+                .build(),
+            (true, None) => {
+                opcode::Write::new(fd, memory, bytes).offset(offset).rw_flags(flags).build()
+            }
         }
-        (Step::Read, None) => opcode::Read::new(fd, memory, length).offset(offset).build(),
-        (_, Some(index)) => opcode::WriteFixed::new(fd, memory, length, index)
-            .offset(offset)
-            .rw_flags(flags)
-            .build(),
-        (_, None) => opcode::Write::new(fd, memory, length).offset(offset).rw_flags(flags).build(),
     }
 }
 
@@ -209,10 +235,31 @@ fn on_memory(memory: &MemoryDisk, running: &mut Running) -> bool {
     false
 }
 
+fn bypassed(error: io::Error) {
+    tracing::warn!("cannot use NVMe passthrough, so the block device serves instead: {error}");
+}
+
 impl Disks for Reactor {
     fn attach(&mut self, medium: &Medium) -> DiskId {
         let (cached, medium, slow_waiting) = (Cached::of(medium), medium.clone(), VecDeque::new());
-        DiskId(self.disks.insert(Attached { medium, cached, slow_running: 0, slow_waiting }))
+        let passthrough = match &medium {
+            // A command keeps only the character device open, and can outlive this process. The
+            // ring outlives the command, so the ring must keep the block device's claim.
+            Medium::Device(disk @ Disk { passthrough: Some(passthrough), .. }) => self
+                .ring
+                .keep_open(disk.as_fd())
+                .map_err(bypassed)
+                .ok()
+                .map(|()| passthrough.clone()),
+            _ => None,
+        };
+        DiskId(self.disks.insert(Attached {
+            medium,
+            cached,
+            passthrough,
+            slow_running: 0,
+            slow_waiting,
+        }))
     }
 
     fn start(&mut self, DiskId(disk): DiskId, operation: DiskOperation, token: u64) {
@@ -234,7 +281,7 @@ impl Disks for Reactor {
                 _ => (Step::PunchHole { must_zero: false }, offset, length, None),
             },
         };
-        let mut running = Running { disk, token, step, offset, length, buffer };
+        let mut running = Running { disk, token, step, offset, length, buffer, passing: None };
         if let Medium::Memory(memory) = &attached.medium
             && !on_memory(memory, &mut running)
         {
@@ -262,8 +309,20 @@ impl Reactor {
     }
 
     fn issue(&mut self, index: usize) {
-        let running = &self.running[index];
-        let entry = running.entry(&self.disks[running.disk], &self.fixed, &self.zeroes);
+        self.issue_by(index, true);
+    }
+
+    fn issue_by(&mut self, index: usize, may_pass: bool) {
+        let running = &mut self.running[index];
+        let attached = &self.disks[running.disk];
+        let entry = if let Some(passthrough) = attached.passthrough.as_ref().filter(|_| may_pass)
+            && let Some(transfer) = running.transfer(&self.fixed)
+        {
+            running.passing = Some(passthrough.portion(transfer.bytes));
+            passthrough.entry(transfer)
+        } else {
+            running.entry(attached, &self.fixed, &self.zeroes).into()
+        };
         // SAFETY: `self.running` keeps the buffer, and `self.disks` the medium, until the
         // completion. A reactor that is dropped before then leaks them, and `self.zeroes`.
         unsafe { self.ring.push(entry, Label(Source::Disk, index)) }
@@ -271,6 +330,19 @@ impl Reactor {
 
     pub(super) fn disk_completed(&mut self, Reaped { label: Label(_, index), result, .. }: Reaped) {
         let running = &mut self.running[index];
+        let result = match (running.passing.take(), result) {
+            (None, _) => result,
+            (Some(bytes), 0) => bytes as i32,
+            (Some(_), _) => {
+                let refusals = [libc::EACCES, libc::EPERM, libc::ENOTTY, libc::EOPNOTSUPP];
+                if refusals.contains(&-result)
+                    && self.disks[running.disk].passthrough.take().is_some()
+                {
+                    bypassed(io::Error::from_raw_os_error(-result));
+                }
+                return self.issue_by(index, false);
+            }
+        };
         let Some(mut result) = running.advance(result) else { return self.issue(index) };
         match (running.step, &mut self.disks[running.disk].cached) {
             (Step::Write { durable: true }, Some(_)) if result.is_ok() => {

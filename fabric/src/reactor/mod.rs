@@ -1,29 +1,29 @@
 //! The real [`Io`]: one ring, one pool and the RDMA devices, driven by one thread.
 
 mod disks;
+mod passthrough;
 pub(crate) mod ring;
 mod sockets;
+mod spin;
 mod waker;
 
 use std::collections::VecDeque;
+use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
-use std::{hint, io};
 
 use slab::Slab;
 
 use self::ring::{Label, Ring, Source};
+use self::spin::Spin;
 use self::waker::Bell;
 use crate::io::{Event, Io, Owner, PairId, Remote, Verbs, Work};
 use crate::mapping::Mapping;
 use crate::verbs::{ConnectRequest, Rdma};
 use crate::{Buf, CHUNK_BYTES, Moment, Pool, PoolSize, Purpose, memlock};
-
-/// How long to look for more work before sleeping.
-const SPIN: Duration = Duration::from_micros(100);
 
 /// How long the pool must go unused before its empty chunks go back to the kernel.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
@@ -44,9 +44,10 @@ pub struct Reactor {
     ring: Ring,
     bell: Arc<Bell>,
     events: VecDeque<Event>,
-    /// There has been an event since the last sleep, so another may come soon.
-    busy: bool,
+    spin: Spin,
     sockets: Slab<sockets::Socket>,
+    /// The sockets that are tried in every turn.
+    hot: Vec<usize>,
     disks: Slab<disks::Attached>,
     running: Slab<disks::Running>,
     zeroes: ManuallyDrop<Mapping>,
@@ -62,7 +63,6 @@ struct Memory {
     use_fixed: bool,
     /// A NIC has refused a chunk, so no other is tried before the next trim.
     stunted: bool,
-
     used_since_check: bool,
     trim_at: Moment,
 }
@@ -83,22 +83,30 @@ impl Reactor {
             ring,
             bell,
             events: VecDeque::new(),
-            busy: false,
+            spin: Spin::default(),
+            hot: Vec::new(),
             sockets: Slab::new(),
             disks: Slab::new(),
             running: Slab::new(),
+
             zeroes: ManuallyDrop::new(Mapping::new(disks::ZEROES_BYTES)?),
             memory: Memory {
                 pinned,
                 use_fixed,
                 stunted: false,
-
                 used_since_check: false,
                 trim_at: Moment::NEVER,
             },
             fixed: vec![false; pool.chunk_count()],
             pool,
         })
+    }
+
+    /// Makes its buffers like any program's: in small pages, and not registered with the ring.
+    pub fn with_plain_memory(mut self) -> Self {
+        self.pool.use_huge_pages(false);
+        self.memory.use_fixed = false;
+        self
     }
 
     /// Whether `buffer` came from this reactor. No other's can be used with its disks or NICs.
@@ -244,20 +252,28 @@ impl Io for Reactor {
 
     fn turn(&mut self, deadline: Moment) {
         self.step();
-        let mut spin_until = None;
-        while self.events.is_empty() && deadline > Moment::default() {
-            let now = Moment::now();
-            if now >= deadline {
-                break;
-            } else if self.busy && now < *spin_until.get_or_insert(now + SPIN) {
-                hint::spin_loop();
+        let is_idle = self.events.is_empty() && deadline > Moment::default();
+        if !self.hot.is_empty() {
+            self.try_hot_sockets(is_idle);
+        }
+        if !is_idle || !self.events.is_empty() {
+            return;
+        }
+        let (idle_since, mut slept) = (Moment::now(), false);
+        let mut now = idle_since;
+        while self.events.is_empty() && now < deadline {
+            if now.since(idle_since) < self.spin.span && self.spin.is_allowed(now) {
+                self.spin.pause(now, now.since(idle_since));
             } else {
-                self.busy = false;
                 self.sleep(now, deadline);
+                slept = true;
             }
             self.step();
+            now = Moment::now();
         }
-        self.busy |= !self.events.is_empty();
+        if slept {
+            self.spin.woke_after(now.since(idle_since));
+        }
     }
 
     fn event(&mut self) -> Option<Event> {

@@ -2,14 +2,17 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::time::Duration;
 
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
 
 const SUBMISSION_ENTRIES: u32 = 256;
-const COMPLETION_ENTRIES: u32 = 4096;
+const COMPLETION_ENTRIES: u32 = 2048;
+
+/// How many files a ring can keep open.
+const KEPT_FILES: u32 = 512;
 
 /// The kernel's threads for operations that block. Its default, four to a core, would let one
 /// stalled drive take them all.
@@ -52,9 +55,11 @@ pub(crate) struct Reaped {
 }
 
 pub(crate) struct Ring {
-    ring: IoUring,
+    /// NVMe passthrough needs the large entries.
+    ring: IoUring<squeue::Entry128, cqueue::Entry32>,
     /// Entries for which the kernel had no room.
-    overflow: VecDeque<squeue::Entry>,
+    overflow: VecDeque<squeue::Entry128>,
+    kept_files: u32,
 }
 
 impl Ring {
@@ -70,15 +75,15 @@ impl Ring {
             .build(SUBMISSION_ENTRIES)
             .map_err(explain)?;
         ring.submitter().register_iowq_max_workers(&mut [HELPER_THREADS, 0])?;
-        Ok(Self { ring, overflow: VecDeque::new() })
+        Ok(Self { ring, overflow: VecDeque::new(), kept_files: 0 })
     }
 
     /// Queues an entry.
     ///
     /// # Safety
     /// The memory that it names must stay valid until its completion is reaped.
-    pub(crate) unsafe fn push(&mut self, entry: squeue::Entry, label: Label) {
-        let entry = entry.user_data(label.encode());
+    pub(crate) unsafe fn push(&mut self, entry: impl Into<squeue::Entry128>, label: Label) {
+        let entry = entry.into().user_data(label.encode());
         if self.ring.submission().is_full() {
             self.submit();
         }
@@ -131,6 +136,18 @@ impl Ring {
             result: entry.result(),
             more: cqueue::more(entry.flags()),
         })
+    }
+
+    /// Keeps a file open until the ring is closed and all of its operations are over.
+    pub(crate) fn keep_open(&mut self, file: BorrowedFd<'_>) -> io::Result<()> {
+        if self.kept_files == 0 {
+            self.ring.submitter().register_files_sparse(KEPT_FILES)?;
+        }
+        self.kept_files += 1;
+        self.ring
+            .submitter()
+            .register_files_update(self.kept_files - 1, &[file.as_raw_fd()])
+            .map(drop)
     }
 
     /// Makes room for `count` registered buffers.

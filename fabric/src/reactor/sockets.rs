@@ -1,7 +1,11 @@
 //! TCP sockets. The ring says when one has changed, and plain non-blocking calls move the bytes,
 //! so no operation on a socket ever holds a buffer.
+//!
+//! Hearing from the ring takes a wake-up at the sender and a system call here. So a socket whose
+//! data keeps coming is taken off the ring, and simply tried in every turn until it falls silent.
 
 use std::io::{self, IoSlice, IoSliceMut};
+use std::mem;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
@@ -10,32 +14,103 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::Reactor;
-use super::ring::{Label, Reaped, Source};
+use super::ring::{Label, Reaped, Ring, Source};
+use super::spin::LONGEST_SPIN;
+use crate::Moment;
 use crate::io::{Event, LinkEvent, Owner, SocketId, Sockets};
 
 const EVENTS: i16 = libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP;
 const HANGUP: i16 = libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR;
+
+/// The most sockets that are tried in every turn. With more, the ring's one call is cheaper.
+const HOT_SOCKETS: usize = 2;
+
+/// The streak that makes a socket one of those.
+const HOT_STREAK: u32 = 64;
 
 /// A socket keeps its place, and its descriptor, until its watch has ended.
 pub(super) struct Socket {
     stream: TcpStream,
     /// `None` once it has been hung up.
     owner: Option<Owner>,
+    watched: bool,
+    /// When data last came, and how often in a row it has come soon after the last.
+    heard_at: Moment,
+    streak: u32,
 }
 
 impl Reactor {
     pub(super) fn socket_changed(&mut self, Reaped { label, result, more }: Reaped) {
-        let socket = &self.sockets[label.1];
+        let socket = &mut self.sockets[label.1];
+        socket.watched = more;
         if let Some(owner) = socket.owner {
             let hangup = result < 0 || result as i16 & HANGUP != 0;
             self.events.push_back(Event::Link(owner, LinkEvent::Socket { hangup }));
-            if !more {
-                self.ring.watch(socket.stream.as_raw_fd(), EVENTS, label);
+            if !self.hot.contains(&label.1) {
+                socket.watch(&mut self.ring, label.1);
             }
         } else if !more {
             self.sockets.remove(label.1);
         }
     }
+
+    /// Has the owners of the hot sockets try them, and gives the silent ones back to the ring.
+    pub(super) fn try_hot_sockets(&mut self, is_idle: bool) {
+        let now = Moment::now();
+        let heard_at = self.hot.iter().map(|&index| self.sockets[index].heard_at).max();
+        if let Some(heard_at) = heard_at.filter(|_| is_idle) {
+            self.spin.pause(now, now.since(heard_at));
+        }
+        self.hot.retain(|&index| {
+            let socket = &mut self.sockets[index];
+            let hot = now.since(socket.heard_at) < LONGEST_SPIN && self.spin.is_allowed(now);
+            match socket.owner.filter(|_| hot) {
+                Some(owner) => {
+                    self.events.push_back(Event::Link(owner, LinkEvent::Socket { hangup: false }))
+                }
+                // A new watch reports whatever has come meanwhile.
+                None => socket.watch(&mut self.ring, index),
+            }
+            hot
+        });
+    }
+
+    fn heard_from(&mut self, index: usize) {
+        let (socket, now) = (&mut self.sockets[index], Moment::now());
+        let soon = now.since(mem::replace(&mut socket.heard_at, now)) < LONGEST_SPIN;
+        socket.streak =
+            if soon && self.spin.is_allowed(now) { socket.streak.saturating_add(1) } else { 0 };
+        if socket.streak >= HOT_STREAK && self.hot.len() < HOT_SOCKETS && !self.hot.contains(&index)
+        {
+            self.hot.push(index);
+            self.ring.unwatch(Label(Source::Socket, index));
+        }
+    }
+}
+
+impl Socket {
+    fn watch(&mut self, ring: &mut Ring, index: usize) {
+        if !mem::replace(&mut self.watched, true) {
+            ring.watch(self.stream.as_raw_fd(), EVENTS, Label(Source::Socket, index));
+        }
+    }
+}
+
+/// Keeps little waiting in the kernel, where it would only fall out of the cache. What is in
+/// flight is not limited.
+fn limit_unsent(stream: &TcpStream) {
+    let bytes: libc::c_int = 512 << 10;
+    let (value, length) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+    // SAFETY: the value has that length. If the option is refused, sending is only slower.
+    unsafe {
+        libc::setsockopt(
+            stream.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_NOTSENT_LOWAT,
+            value,
+            length,
+        )
+    };
 }
 
 impl Sockets for Reactor {
@@ -43,9 +118,11 @@ impl Sockets for Reactor {
 
     fn adopt(&mut self, stream: TcpStream, owner: Owner) -> io::Result<SocketId> {
         stream.set_nodelay(true)?;
-        let fd = stream.as_raw_fd();
-        let index = self.sockets.insert(Socket { stream, owner: Some(owner) });
-        self.ring.watch(fd, EVENTS, Label(Source::Socket, index));
+        limit_unsent(&stream);
+        let (owner, heard_at) = (Some(owner), Moment::default());
+        let index =
+            self.sockets.insert(Socket { stream, owner, watched: false, heard_at, streak: 0 });
+        self.sockets[index].watch(&mut self.ring, index);
         Ok(SocketId(index))
     }
 
@@ -63,10 +140,12 @@ impl Sockets for Reactor {
 
     fn receive(&mut self, socket: SocketId, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let (stream, flags) = (&self.sockets[socket.0].stream, RecvFlags::DONTWAIT);
-        Ok(match into {
+        let bytes = match into {
             [only] => net::recv(stream, &mut **only, flags)?.0,
             _ => net::recvmsg(stream, into, &mut Default::default(), flags)?.bytes,
-        })
+        };
+        self.heard_from(socket.0);
+        Ok(bytes)
     }
 
     fn send(&mut self, socket: SocketId, from: &[IoSlice<'_>]) -> io::Result<usize> {
@@ -88,6 +167,11 @@ impl Sockets for Reactor {
             _ = sockopt::set_socket_linger(&socket.stream, None);
             _ = net::shutdown(&socket.stream, net::Shutdown::Write);
         }
-        self.ring.unwatch(Label(Source::Socket, id.0));
+        self.hot.retain(|&index| index != id.0);
+        if socket.watched {
+            self.ring.unwatch(Label(Source::Socket, id.0));
+        } else {
+            self.sockets.remove(id.0);
+        }
     }
 }

@@ -6,7 +6,8 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::mem;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -54,9 +55,11 @@ struct Machine<I> {
     reports: VecDeque<Report>,
 }
 
+type Task = Pin<Box<dyn Future<Output = ()>>>;
+
 pub(super) struct Hub<I> {
     machine: RefCell<Machine<I>>,
-    spawned: RefCell<Vec<Pin<Box<dyn Future<Output = ()>>>>>,
+    spawned: RefCell<Vec<Task>>,
     wake_at: Cell<Moment>,
     commands_sent: Cell<u64>,
 }
@@ -95,24 +98,6 @@ impl<I: Io> Hub<I> {
         self.wake_at.set(Moment::default());
     }
 
-    /// Runs `main` and the spawned tasks, until `main` ends.
-    pub(super) fn run<T>(&self, main: impl Future<Output = T>) -> T {
-        let (mut main, mut tasks) = (pin!(main), Vec::new());
-        let context = &mut Context::from_waker(Waker::noop());
-        loop {
-            if let Poll::Ready(outcome) = main.as_mut().poll(context) {
-                drop((tasks, self.spawned.take()));
-                self.machine.borrow_mut().turn(Moment::default());
-                return outcome;
-            }
-            tasks.append(&mut self.spawned.borrow_mut());
-            tasks.retain_mut(|task: &mut Pin<Box<dyn Future<Output = ()>>>| {
-                task.as_mut().poll(context).is_pending()
-            });
-            self.machine.borrow_mut().turn(self.wake_at.replace(Moment::NEVER));
-        }
-    }
-
     pub(super) async fn sleep_until(&self, moment: Moment) {
         until(|| {
             let due = self.now() >= moment;
@@ -138,6 +123,47 @@ impl<I: Io> Hub<I> {
             Err(Fault::Silence(start).into())
         })
         .await
+    }
+}
+
+/// Runs one future and the spawned tasks, until that future ends. Dropping it drops them all.
+pub(crate) struct Executor<'a, I: Io, T> {
+    hub: Rc<Hub<I>>,
+    main: Option<Pin<Box<dyn Future<Output = T> + 'a>>>,
+    tasks: Vec<Task>,
+}
+
+impl<'a, I: Io, T> Executor<'a, I, T> {
+    pub(super) fn new(hub: Rc<Hub<I>>, main: impl Future<Output = T> + 'a) -> Self {
+        Self { hub, main: Some(Box::pin(main)), tasks: Vec::new() }
+    }
+
+    /// Polls everything once, and then turns the machine. Gives the outcome once.
+    pub(crate) fn turn(&mut self) -> Option<T> {
+        let context = &mut Context::from_waker(Waker::noop());
+        if let Poll::Ready(outcome) = self.main.as_mut()?.as_mut().poll(context) {
+            self.main = None;
+            return Some(outcome);
+        }
+        self.tasks.append(&mut self.hub.spawned.borrow_mut());
+        self.tasks.retain_mut(|task| task.as_mut().poll(context).is_pending());
+        self.hub.machine.borrow_mut().turn(self.hub.wake_at.replace(Moment::NEVER));
+        None
+    }
+
+    pub(crate) fn run(mut self) -> T {
+        loop {
+            if let Some(outcome) = self.turn() {
+                return outcome;
+            }
+        }
+    }
+}
+
+impl<I: Io, T> Drop for Executor<'_, I, T> {
+    fn drop(&mut self) {
+        drop((self.main.take(), mem::take(&mut self.tasks), self.hub.spawned.take()));
+        self.hub.machine.borrow_mut().turn(Moment::default());
     }
 }
 

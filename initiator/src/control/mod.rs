@@ -22,6 +22,7 @@ use futures_lite::FutureExt;
 
 use self::atlas::Atlas;
 use self::controller::{Controller, Trouble};
+pub(crate) use self::hub::Executor;
 use self::hub::{Hub, until};
 use self::scan::Sighting;
 use crate::lease::{Journal, Lease, Succession};
@@ -42,17 +43,18 @@ pub(crate) fn discover(
     terms: &Terms,
 ) -> Result<Vec<DiscoveryEntry>, Error> {
     let hub = Hub::new(io);
-    hub.run(discovery::discover(&hub, address, terms))
+    Executor::new(hub.clone(), discovery::discover(&hub, address, terms))
+        .run()
         .map_err(|trouble| trouble.into_error(address, terms))
 }
 
 /// Connects, says how that went, and then looks after the session until it is closed.
-pub(crate) fn run<I: Io + 'static>(
+pub(crate) fn attend<'a, I: Io + 'static>(
     io: I,
     session: Arc<Session>,
     succession: Succession,
-    connected: impl FnOnce(Result<(), Error>),
-) {
+    connected: impl FnOnce(Result<(), Error>) + 'a,
+) -> Executor<'a, I, ()> {
     let hub = Hub::new(io);
     session.control.get_or_init(|| hub.waker());
     let control = Rc::new(Control {
@@ -71,20 +73,20 @@ pub(crate) fn run<I: Io + 'static>(
         control.session.bar_writes(&lease);
         control.hub.spawn(fence::fence(control.clone(), lease));
     }
-    control.hub.run(async {
+    Executor::new(control.hub.clone(), async move {
         let outcome = control.start().await;
         let works = outcome.is_ok();
         connected(outcome);
         if works {
             control.obey().await;
         }
-    });
-    control.controllers.take();
-    for order in control.session.take_orders(true) {
-        if let Order::Admin(_, _, done) = order {
-            done(Err(Error::Closed));
+        control.controllers.take();
+        for order in control.session.take_orders(true) {
+            if let Order::Admin(_, _, done) = order {
+                done(Err(Error::Closed));
+            }
         }
-    }
+    })
 }
 
 /// A controller that has been scanned and not lost.

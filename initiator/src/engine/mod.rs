@@ -116,12 +116,13 @@ impl<I: Io> Engine<I> {
 
     /// Turns until there is a completion, the waker is used, or `deadline` has passed.
     pub(crate) fn wait(&mut self, deadline: Moment) {
-        loop {
-            self.turn(deadline);
-            if mem::take(&mut self.woken) || self.has_news() || self.now >= deadline {
-                return;
-            }
-        }
+        while !self.wait_once(deadline) {}
+    }
+
+    /// True if the wait is over.
+    pub(crate) fn wait_once(&mut self, deadline: Moment) -> bool {
+        self.turn(deadline);
+        mem::take(&mut self.woken) || self.has_news() || self.now >= deadline
     }
 
     /// Sends, waits until `deadline` at most if there is nothing else to do, and receives.

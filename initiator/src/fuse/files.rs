@@ -14,7 +14,7 @@ use fuser::{Errno, INodeNo};
 
 use super::Served;
 use crate::resolve::Selection;
-use crate::workers::{Reply, Request, Workers, lock};
+use crate::workers::{Done, Reply, Request, Workers, lock};
 use crate::{Error, Namespace, NamespaceInfo, Nqn, Options, Status, Uuid};
 
 /// How long a file's repeated errors go unlogged, so that an outage does not flood the log.
@@ -178,7 +178,7 @@ impl File {
             done(outcome.map_err(|error| file.report(&error)));
             file.in_flight.fetch_sub(1, SeqCst);
         };
-        futures_lite::future::block_on(self.namespace.submit(request, Box::new(done)));
+        futures_lite::future::block_on(self.namespace.submit(request, Done::call(done)));
     }
 
     /// Asked at each write, since a target can come back in another mode.

@@ -5,12 +5,13 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
-use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, memlock};
+use farblock_fabric::{CHUNK_BYTES, Endpoint, PoolSize, Reactor, Role, memlock};
 
 use super::Queue;
 use crate::control::{self, FAREWELL};
 use crate::engine::Engine;
 use crate::lease::Succession;
+use crate::orphans::Book;
 use crate::session::{Order, Session, Terms};
 use crate::{
     Address, Command, DiscoveryEntry, Error, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo,
@@ -89,12 +90,16 @@ impl Subsystem {
             let text = "the discovery service has no namespaces. Name a subsystem that it lists";
             return Err(Error::Unsupported(text.into()));
         }
-        let session = Arc::new(Session::new(terms(nqn, options)?, addresses.into()));
+        let session =
+            Arc::new(Session::new(terms(nqn, options)?, addresses.into(), Book::of_this_process()));
         let (shared, (report, running)) = (session.clone(), mpsc::channel());
         let spawned = thread::Builder::new().name("farblock-admin".into()).spawn(move || {
             match reactor(CHUNK_BYTES, CHUNK_BYTES) {
                 Ok(reactor) => {
-                    control::run(reactor, shared, succession, |outcome| _ = report.send(outcome))
+                    control::attend(reactor, shared, succession, |outcome| {
+                        _ = report.send(outcome)
+                    })
+                    .run();
                 }
                 Err(error) => _ = report.send(Err(error)),
             }
@@ -127,6 +132,11 @@ impl Subsystem {
     /// The state of each path, in the order in which they were given.
     pub fn paths(&self) -> Vec<PathInfo> {
         self.0.session.view().paths.clone()
+    }
+
+    /// Where the paths that work now lead.
+    pub(crate) fn endpoints(&self) -> Vec<Endpoint> {
+        self.0.session.view().routes.iter().map(|route| route.association.endpoint).collect()
     }
 
     /// Calls `watcher` whenever the namespaces or the paths have changed. It runs on the thread

@@ -3,13 +3,15 @@
 use std::borrow::Cow;
 use std::mem;
 use std::ops::Range;
+use std::sync::Arc;
 
 use async_lock::SemaphoreGuardArc;
 use farblock_nvme::Direction;
 
+use super::answer::{Answer, Wakeups};
 use super::order::Claim;
 use crate::polled::{Buffer, Operation, Queue};
-use crate::{Bytes, Command, Error, NamespaceInfo};
+use crate::{Bytes, Command, Error, NamespaceInfo, Response};
 
 /// The most data in one piece. A queue can always find a buffer of this size in the end.
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
@@ -31,8 +33,28 @@ pub(crate) struct Reply<'a> {
     pub data: Cow<'a, [u8]>,
 }
 
-/// Called once, on any thread, when the request has ended. It must not wait for another request.
-pub(crate) type Done = Box<dyn FnOnce(Result<Reply<'_>, Error>) + Send + Sync>;
+/// It must not wait for another request.
+type Callback = Box<dyn FnOnce(Result<Reply<'_>, Error>) + Send + Sync>;
+
+/// Who is told, once and on any thread, when a request has ended.
+pub(crate) enum Done {
+    Callback(Callback),
+    Future(Answer),
+}
+
+impl Done {
+    pub fn call(callback: impl FnOnce(Result<Reply<'_>, Error>) + Send + Sync + 'static) -> Self {
+        Self::Callback(Box::new(callback))
+    }
+
+    pub(super) fn tell(self, outcome: Result<Reply<'_>, Error>, wakeups: Option<&Arc<Wakeups>>) {
+        let own = |Reply { result, data }: Reply<'_>| Response { result, data: data.into_owned() };
+        match self {
+            Self::Callback(callback) => callback(outcome),
+            Self::Future(mut answer) => answer.give(outcome.map(own), wakeups),
+        }
+    }
+}
 
 /// A checked request on its way through a worker.
 pub(super) struct Job {
@@ -259,14 +281,14 @@ impl Job {
     }
 
     /// Gives the outcome to the job's owner. `lent` is from the last [`Step::Over`].
-    pub fn finish(mut self, lent: Option<Buffer>) {
+    pub fn finish(mut self, lent: Option<Buffer>, wakeups: &Arc<Wakeups>) {
         self.claim = None;
         match (&self.request, lent) {
             (&Request::Read { offset, length }, Some(buffer)) => {
                 let data = &buffer[self.within_blocks(&(offset..offset + length as u64))];
-                (self.done)(Ok(Reply { result: 0, data: data.into() }));
+                self.done.tell(Ok(Reply { result: 0, data: data.into() }), Some(wakeups));
             }
-            _ => (self.done)(self.outcome),
+            _ => self.done.tell(self.outcome, Some(wakeups)),
         }
     }
 

@@ -4,6 +4,7 @@
 //! job to a worker. The worker owns a polled queue: it cuts the job into whole-block pieces, runs
 //! them in parallel, and calls back. The job owns all of its data, so the caller may go away.
 
+mod answer;
 mod job;
 mod order;
 mod worker;
@@ -12,7 +13,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
+use farblock_fabric::numa;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+pub(crate) use self::answer::Answer;
 use self::job::Job;
 pub(crate) use self::job::{Done, PIECE_BYTES, Reply, Request};
 pub(crate) use self::order::WriteOrder;
@@ -40,15 +44,20 @@ impl Workers {
     pub fn start(subsystem: Subsystem, options: &Options) -> Result<Arc<Self>, Error> {
         let room = Arc::new(Semaphore::new(JOBS_PER_WORKER.saturating_mul(options.queues)));
         let mut workers = Self { subsystem, mailboxes: Mailboxes(Vec::new()), room };
+        let cores = cores_near_the_paths(&workers.subsystem, options.queues);
         for index in 0..options.queues {
             let (subsystem, (started, mailbox)) = (workers.subsystem.clone(), mpsc::channel());
-            spawn(&format!("farblock-io-{index}"), move || match subsystem.queue() {
-                Ok(queue) => {
-                    let worker = Worker::new(queue);
-                    _ = started.send(Ok(worker.mailbox()));
-                    worker.run();
+            spawn(&format!("farblock-io-{index}"), move || {
+                // A worker that stays where it was is only slower.
+                cores.iter().for_each(|cores| _ = sched_setaffinity(None, cores));
+                match subsystem.queue() {
+                    Ok(queue) => {
+                        let worker = Worker::new(queue);
+                        _ = started.send(Ok(worker.mailbox()));
+                        worker.run();
+                    }
+                    Err(error) => _ = started.send(Err(error)),
                 }
-                Err(error) => _ = started.send(Err(error)),
             })?;
             workers.mailboxes.0.push(mailbox.recv().map_err(|_| lost_thread())??);
         }
@@ -71,7 +80,7 @@ impl Workers {
         let namespace = self.subsystem.namespace(nsid);
         match namespace.and_then(|info| Ok((request.check(&info)?, info))) {
             Ok((bytes, info)) => self.post(Job::new(request, bytes, &info, room, done), order),
-            Err(error) => done(Err(error)),
+            Err(error) => done.tell(Err(error), None),
         }
     }
 
@@ -92,6 +101,17 @@ impl Drop for Mailboxes {
     fn drop(&mut self) {
         self.0.iter().for_each(|mailbox| mailbox.post(Message::Retire));
     }
+}
+
+/// The cores that this thread may use on the NUMA nodes of the paths' NICs, if there are `wanted`.
+fn cores_near_the_paths(subsystem: &Subsystem, wanted: usize) -> Option<CpuSet> {
+    let (allowed, mut cores) = (sched_getaffinity(None).ok()?, CpuSet::new());
+    for endpoint in subsystem.endpoints() {
+        let near = numa::cores_towards(endpoint.socket)?.into_iter();
+        near.filter(|&core| core < CpuSet::MAX_CPU && allowed.is_set(core))
+            .for_each(|core| cores.set(core));
+    }
+    (cores.count() as usize >= wanted).then_some(cores)
 }
 
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
@@ -136,7 +156,7 @@ mod tests {
         let (bytes, room) =
             (request.check(&info).unwrap(), futures_lite::future::block_on(workers.room()));
         let (done, ended) = mpsc::channel();
-        let done: Done = Box::new(move |reply| _ = done.send(reply.map(drop)));
+        let done = Done::call(move |reply| _ = done.send(reply.map(drop)));
         workers.post(Job::new(request, bytes, &info, room, done), &Arc::default());
         ended.recv().unwrap().unwrap();
         expected[100..][..3 << 20].fill(0);

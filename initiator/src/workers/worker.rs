@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
+use super::answer::Wakeups;
 use super::job::{Job, Piece, Step};
 use super::lock;
 use crate::Error;
@@ -63,6 +64,7 @@ pub(super) struct Worker {
     ready: VecDeque<usize>,
     /// The operations in flight, by token, each with its job.
     pieces: Slab<(usize, Piece)>,
+    wakeups: Arc<Wakeups>,
     closed: bool,
     retired: bool,
 }
@@ -76,6 +78,7 @@ impl Worker {
             jobs: Slab::new(),
             ready: VecDeque::new(),
             pieces: Slab::new(),
+            wakeups: Arc::default(),
             closed: false,
             retired: false,
         }
@@ -91,6 +94,7 @@ impl Worker {
             mem::swap(&mut messages, &mut lock(&self.mailbox.messages));
             messages.drain(..).for_each(|message| self.receive(message));
             self.start_pieces();
+            self.wakeups.wake_all();
             if self.retired && self.jobs.is_empty() {
                 return;
             }
@@ -100,6 +104,7 @@ impl Worker {
             while let Some(completed) = self.queue.completion() {
                 self.complete(completed);
             }
+            self.wakeups.wake_all();
         }
     }
 
@@ -175,7 +180,7 @@ impl Worker {
             // It is looked at again in its turn.
         } else if job.is_over() {
             self.mailbox.load.fetch_sub(job.weight(), Relaxed);
-            self.jobs.remove(key).0.finish(lent);
+            self.jobs.remove(key).0.finish(lent, &self.wakeups);
         } else if job.has_piece() {
             *is_ready = true;
             self.ready.push_back(key);

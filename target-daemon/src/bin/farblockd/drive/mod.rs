@@ -3,6 +3,7 @@
 mod claim;
 mod extent;
 mod facts;
+pub mod generic;
 mod sysfs;
 #[cfg(test)]
 mod tests;
@@ -36,6 +37,11 @@ pub enum Refusal {
     DanglingLink,
     #[error("it is {0}. Give a block device, such as /dev/nvme0n1, or a regular file")]
     WrongKind(&'static str),
+    #[error(
+        "it has no block device, so Linux cannot use its format. Erase it with `nvme format` to \
+         one that has no metadata"
+    )]
+    NoBlockDevice,
     #[error("permission denied. Run as a user who may read and write it")]
     Denied,
     #[error("it is read-only. Make it writable, or set read_only = true")]

@@ -9,6 +9,7 @@ use rustix::fs::{Dev, major, minor};
 const SECTOR_BYTES: u64 = 512;
 
 /// The folder in sysfs of a disk or a partition.
+#[derive(PartialEq)]
 pub struct BlockDevice(PathBuf);
 
 impl BlockDevice {

@@ -21,7 +21,7 @@ use rustix::fs::{AtFlags, CWD};
 use tracing::{info, warn};
 
 use crate::config::{Config, Namespace, Source};
-use crate::drive::{self, BLOCK_BYTES, Facts, Refusal, User, Users};
+use crate::drive::{self, BLOCK_BYTES, Facts, Refusal, User, Users, generic};
 use crate::state::{Folder, Identity, State};
 
 /// A configuration whose drives have been looked at, and are fit to serve.
@@ -32,9 +32,19 @@ pub struct Plan<'a> {
 }
 
 enum Step<'a> {
-    Open { path: &'a Path, facts: Facts },
-    Create { path: &'a Path, bytes: u64 },
-    Allocate { bytes: u64 },
+    /// With `block_device`, the path is an NVMe character device, and the facts are of the former.
+    Open {
+        path: &'a Path,
+        block_device: Option<PathBuf>,
+        facts: Facts,
+    },
+    Create {
+        path: &'a Path,
+        bytes: u64,
+    },
+    Allocate {
+        bytes: u64,
+    },
 }
 
 /// The files that loading made. Dropping this removes them, so a failed start leaves none behind.
@@ -112,7 +122,11 @@ impl<'a> Step<'a> {
             Source::Memory { bytes } => return Ok(Self::Allocate { bytes: *bytes }),
             Source::Path { path, create_bytes } => (path, *create_bytes),
         };
-        match (Facts::inspect(path, wanted.read_only), create_bytes) {
+        let block_device = generic::block_device_of(path)?;
+        match (
+            Facts::inspect(block_device.as_ref().unwrap_or(path), wanted.read_only),
+            create_bytes,
+        ) {
             (Err(Refusal::Missing), _) if path.is_symlink() => Err(Refusal::DanglingLink),
             (Err(Refusal::Missing), Some(bytes)) => {
                 check_creatable(path)?;
@@ -122,7 +136,7 @@ impl<'a> Step<'a> {
             (facts, _) => {
                 let facts = facts?;
                 facts.geometry(wanted.block_bytes.unwrap_or(facts.least_block_bytes))?;
-                Ok(Self::Open { path, facts })
+                Ok(Self::Open { path, block_device, facts })
             }
         }
     }
@@ -135,7 +149,7 @@ impl<'a> Step<'a> {
     ) -> Result<(), Refusal> {
         for other in earlier {
             let twin = match (self, other) {
-                (Self::Open { facts, .. }, Step::Open { path, facts: other }) => {
+                (Self::Open { facts, .. }, Step::Open { path, facts: other, .. }) => {
                     facts.extent.overlaps(&other.extent).then_some(path)
                 }
                 (Self::Create { path: own, .. }, Step::Create { path, .. }) => {
@@ -163,7 +177,11 @@ impl<'a> Step<'a> {
     ) -> Result<NamespaceExport> {
         let file = match *self {
             Self::Allocate { bytes } => return allocate(state, wanted, bytes),
-            Self::Open { path, .. } => drive::claim(path, wanted.read_only, drive::PATIENCE)?,
+            Self::Open { path, ref block_device, .. } => drive::claim(
+                block_device.as_deref().unwrap_or(path),
+                wanted.read_only,
+                drive::PATIENCE,
+            )?,
             Self::Create { path, bytes } => {
                 state.permit_creation(wanted)?;
                 let file = drive::create(path, bytes)?;
@@ -178,7 +196,12 @@ impl<'a> Step<'a> {
         if let Self::Create { bytes, .. } = *self {
             check_whole(bytes, geometry.block_bytes)?;
         }
-        let disk = Disk::from(OwnedFd::from(file));
+        let disk = if let Self::Open { path, block_device: Some(_), .. } = self {
+            let passthrough = generic::open(path, &file, wanted.read_only)?;
+            Disk::from(OwnedFd::from(file)).with_passthrough(passthrough)
+        } else {
+            Disk::from(OwnedFd::from(file))
+        };
         let medium = if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
         Ok(export(wanted, identity, medium, geometry))
     }

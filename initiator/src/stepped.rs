@@ -1,0 +1,76 @@
+//! An initiator without threads, for the simulator. This module is not part of the library's API.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use farblock_fabric::io::Io;
+use farblock_fabric::{Moment, Purpose};
+
+use crate::control::{self, Executor};
+use crate::engine::Engine;
+use crate::polled::{Buffer, Completed, Operation};
+use crate::session::{Session, Terms};
+use crate::{Address, Error, Host, Nqn, Options};
+
+/// The real control thread, on an [`Io`] whose turns never wait. It stands for a whole process.
+pub struct Subsystem<I: Io> {
+    executor: Executor<'static, I, ()>,
+    session: Arc<Session>,
+    connected: Rc<OnceCell<Result<(), Error>>>,
+}
+
+impl<I: Io + 'static> Subsystem<I> {
+    /// Starts to connect.
+    pub fn connect(io: I, addresses: Vec<Address>, host: Host, nqn: Nqn, options: Options) -> Self {
+        let terms = Terms { host, nqn, options };
+        let session = Arc::new(Session::new(terms, addresses, Arc::default()));
+        let connected = Rc::<OnceCell<_>>::default();
+        let outcome = connected.clone();
+        let executor =
+            control::attend(io, session.clone(), Default::default(), move |it| _ = outcome.set(it));
+        Self { executor, session, connected }
+    }
+
+    /// Gives the control thread one turn.
+    pub fn turn(&mut self) {
+        self.executor.turn();
+    }
+
+    /// How connecting went, once that is known.
+    pub fn connected(&self) -> Option<&Result<(), Error>> {
+        self.connected.get()
+    }
+
+    /// A queue, as for another thread.
+    pub fn queue(&self, io: I) -> Queue<I> {
+        Queue(Engine::new(io, self.session.clone()))
+    }
+
+    /// Starts to disconnect.
+    pub fn close(&self) {
+        self.session.close();
+    }
+}
+
+/// The core of a [`polled::Queue`](crate::polled::Queue), with the same methods.
+pub struct Queue<I: Io>(Engine<I>);
+
+#[expect(missing_docs, reason = "they are those of the polled queue")]
+impl<I: Io> Queue<I> {
+    pub fn buffer(&mut self, bytes: usize) -> Option<Buffer> {
+        self.0.io.allocate(Purpose::Transfer, bytes).map(Buffer)
+    }
+
+    pub fn submit(&mut self, nsid: u32, operation: Operation, token: u64) {
+        self.0.submit(nsid, operation, token, None);
+    }
+
+    pub fn turn(&mut self) {
+        self.0.wait_once(Moment::NEVER);
+    }
+
+    pub fn completion(&mut self) -> Option<Completed> {
+        self.0.completed.pop_front()
+    }
+}
