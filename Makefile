@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-rdma release build demo demo-rdma test lint
+.PHONY: bench bench-costs bench-rdma release build demo demo-rdma test lint
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -46,3 +46,8 @@ ifdef RDMA_IP
 else
 	tests/lab/guest --memory 4096 --timeout 1800 $(COMPARE) --rdma 192.0.2.1 --folder /run
 endif
+
+# What one I/O costs over RDMA, in things that emulation does not distort. It needs valgrind.
+bench-costs: release
+	"$(RELEASE)/rdma-cost"
+	tests/lab/guest scripts/rdma-calls "$(RELEASE)"

@@ -6,7 +6,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::Setup;
 use crate::work::{Sample, Work};
@@ -24,9 +23,7 @@ struct End {
 impl End {
     /// Sends `head_start` messages, and one more for each that comes. Returns how many came.
     fn run(mut self, head_start: usize, until: Instant) -> io::Result<usize> {
-        let mut cores = CpuSet::new();
-        cores.set(self.core);
-        sched_setaffinity(None, &cores)?;
+        crate::pin(self.core)?;
         self.stream.set_nodelay(true)?;
         self.stream.set_nonblocking(true)?;
         let room = |message: usize| vec![1; (message * BATCH).min(256 << 10)];

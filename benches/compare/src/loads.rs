@@ -10,7 +10,7 @@ use crate::Setup;
 use crate::targets::{HOST, NQN};
 use crate::work::{Sample, Work};
 
-fn output(command: &mut Command) -> Result<String> {
+pub fn output(command: &mut Command) -> Result<String> {
     let name = command.get_program().display().to_string();
     let output = command.output().with_context(|| format!("cannot run {name}"))?;
     ensure!(output.status.success(), "{name} failed:\n{}", String::from_utf8_lossy(&output.stderr));
@@ -18,20 +18,27 @@ fn output(command: &mut Command) -> Result<String> {
 }
 
 /// fio, or something that takes its options.
-fn job(program: &Path, setup: &Setup, filename: &str) -> Command {
+fn job(program: &Path, filename: &str) -> Command {
     let mut command = Command::new(program);
     command.args(["--output-format=json", "--name=compare", "--ioengine=io_uring", "--direct=1"]);
-    command.args([
-        format!("--filename={filename}"),
-        format!("--cpus_allowed={}", setup.initiator_core),
-    ]);
+    command.arg(format!("--filename={filename}"));
     command
 }
 
+fn local_job(program: &Path, file: &Path) -> Command {
+    job(program, &file.display().to_string().replace(':', "\\:"))
+}
+
+fn pinned(mut job: Command, setup: &Setup) -> Command {
+    job.arg(format!("--cpus_allowed={}", setup.initiator_core));
+    job
+}
+
 fn bench_job(setup: &Setup, port: u16) -> Command {
-    let address = std::net::SocketAddr::new(setup.ip(), port);
-    let namespace = format!("{}://{address}/{NQN}/1", setup.transport());
-    let mut command = job(&setup.arguments.binaries.join("farblock-bench"), setup, &namespace);
+    let mut command = pinned(
+        job(&setup.arguments.binaries.join("farblock-bench"), &setup.namespace(port)),
+        setup,
+    );
     command.arg(format!("--host-nqn={HOST}"));
     command
 }
@@ -63,8 +70,19 @@ pub fn bench(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
 }
 
 pub fn fio(setup: &Setup, work: &Work) -> Result<Sample> {
-    let filename = setup.file().display().to_string().replace(':', "\\:");
-    timed(job(Path::new("fio"), setup, &filename), setup, work)
+    timed(pinned(local_job(Path::new("fio"), &setup.file()), setup), setup, work)
+}
+
+pub fn local_bench(setup: &Setup, work: &Work) -> Result<Sample> {
+    let job = local_job(&setup.arguments.binaries.join("farblock-bench"), &setup.file());
+    timed(pinned(job, setup), setup, work)
+}
+
+/// On any core, like the file system. io_uring would hand each of FUSE's I/Os to a thread.
+pub fn fio_on_fuse(setup: &Setup, work: &Work, file: &Path) -> Result<Sample> {
+    let mut job = local_job(Path::new("fio"), file);
+    job.arg("--ioengine=libaio");
+    timed(job, setup, work)
 }
 
 pub fn perf(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {

@@ -2,26 +2,29 @@
 //!
 //! A target has one core and its initiator another. Only ratios within one run mean much.
 
+mod apis;
 mod bare;
+mod crowd;
+mod fuse;
 mod loads;
 mod table;
 mod targets;
 mod work;
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use self::targets::{Served, Server};
-use self::work::{Backend, Sample, Work};
+use self::targets::{NQN, Served, Server};
+use self::work::{Backend, Contest, Sample, Work};
 
 /// Measures Farblock beside its peers.
 #[derive(Parser)]
 struct Arguments {
-    /// The folder with farblockd and farblock-bench.
+    /// The folder with farblockd, farblock and farblock-bench.
     binaries: PathBuf,
     /// A folder with SPDK's nvmf_tgt and spdk_nvme_perf.
     #[arg(long)]
@@ -64,6 +67,14 @@ impl Setup {
         if self.arguments.rdma.is_some() { 256 << 20 } else { 1 << 30 }
     }
 
+    fn address(&self, port: u16) -> String {
+        format!("{}://{}", self.transport(), SocketAddr::new(self.ip(), port))
+    }
+
+    fn namespace(&self, port: u16) -> String {
+        format!("{}/{NQN}/1", self.address(port))
+    }
+
     fn file(&self) -> PathBuf {
         self.scratch.path().join("disk.img")
     }
@@ -75,6 +86,15 @@ impl Setup {
     /// The first is the one that the others are compared with.
     fn contenders(&self, work: &Work) -> Vec<Contender> {
         let (has_spdk, mut all) = (self.arguments.spdk.is_some(), Vec::new());
+        match work.contest {
+            Contest::Peers => {}
+            Contest::Apis => return vec![Contender::Polled, Contender::Async],
+            Contest::Fuse => return vec![Contender::EmptyFuse, Contender::Mount],
+            Contest::Crowd => {
+                return [Server::Farblock, Server::Crowded].map(Contender::Bench).into();
+            }
+            Contest::Local => return vec![Contender::Fio, Contender::LocalBench],
+        }
         if self.arguments.rdma.is_some() {
             all.extend(has_spdk.then_some(Contender::Bench(Server::Spdk)));
             all.extend([Server::Kernel, Server::Farblock].map(Contender::Bench));
@@ -94,6 +114,11 @@ enum Contender {
     Perf(Server),
     Sockets,
     Fio,
+    LocalBench,
+    Polled,
+    Async,
+    EmptyFuse,
+    Mount,
 }
 
 impl Contender {
@@ -103,21 +128,41 @@ impl Contender {
             Self::Perf(server) => format!("{server} + spdk_nvme_perf"),
             Self::Sockets => "bare sockets".into(),
             Self::Fio => "local fio".into(),
+            Self::LocalBench => "local farblock-bench".into(),
+            Self::Polled => "farblockd + polled API".into(),
+            Self::Async => "farblockd + tokio".into(),
+            Self::EmptyFuse => "empty FUSE + fio".into(),
+            Self::Mount => "farblockd + mount + fio".into(),
         }
     }
 
     fn run(self, setup: &Setup, work: &Work, served: &mut Vec<Served>) -> Result<Sample> {
-        let (Self::Bench(server) | Self::Perf(server)) = self else {
-            let run = if let Self::Fio = self { loads::fio } else { bare::exchange };
-            return run(setup, work);
+        type Load = fn(&Setup, &Work, u16) -> Result<Sample>;
+        let (server, load): (_, Load) = match self {
+            Self::Sockets => return bare::exchange(setup, work),
+            Self::Fio => return loads::fio(setup, work),
+            Self::LocalBench => return loads::local_bench(setup, work),
+            Self::EmptyFuse => return fuse::empty(setup, work),
+            Self::Bench(server) => (server, loads::bench),
+            Self::Perf(server) => (server, loads::perf),
+            Self::Polled => (Server::Farblock, apis::polled),
+            Self::Async => (Server::Farblock, apis::on_tokio),
+            Self::Mount => (Server::Farblock, fuse::mount),
         };
         if !served.iter().any(|it| it.server == server) {
             served.push(Served::start(setup, server, work.backend)?);
         }
         let target = served.iter().find(|it| it.server == server).expect("it has been started");
-        let load = if let Self::Bench(_) = self { loads::bench } else { loads::perf };
+
         target.while_running(|| load(setup, work, target.port))
     }
+}
+
+/// Keeps the calling thread, and those that it starts, on one core.
+fn pin(core: usize) -> std::io::Result<()> {
+    let mut cores = CpuSet::new();
+    cores.set(core);
+    Ok(sched_setaffinity(None, &cores)?)
 }
 
 fn main() -> Result<()> {
@@ -139,8 +184,9 @@ fn main() -> Result<()> {
         setup.ip()
     );
     table::print_head();
-    for group in works.chunk_by(|a, b| a.backend == b.backend) {
-        if group[0].backend == Backend::File {
+    let mut notes = Vec::new();
+    for group in works.chunk_by(|a, b| (a.backend, a.contest) == (b.backend, b.contest)) {
+        if group[0].backend == Backend::File && !setup.file().exists() {
             targets::write_file(&setup)?;
         }
         let mut served = Vec::new();
@@ -157,6 +203,8 @@ fn main() -> Result<()> {
                 results.into_iter().map(|(it, samples)| (it.name(), samples)).collect();
             table::print_rows(work, &named);
         }
+        notes.extend(served.iter().filter_map(|it| Some(it.crowd.as_ref()?.to_string())));
     }
+    notes.iter().for_each(|note| println!("\n{note}"));
     Ok(())
 }

@@ -3,8 +3,8 @@
 use crate::work::{Sample, Work};
 
 pub fn print_head() {
-    println!("| Work | Contender | IOPS | Spread | GB/s | p99, µs | Ratio |");
-    println!("|---|---|--:|--:|--:|--:|--:|");
+    println!("| Work | Contender | IOPS | Spread | GB/s | p99, µs | Ratio | To the second |");
+    println!("|---|---|--:|--:|--:|--:|--:|--:|");
 }
 
 /// A ratio is the median, over the rounds, of a contender's IOPS over the first's in that round.
@@ -16,11 +16,18 @@ pub fn print_rows(work: &Work, results: &[(String, Vec<Sample>)]) {
         let spread = (rates[rates.len() - 1] - rates[0]) / iops * 100.0;
         let tails = sorted(samples.iter().filter_map(|sample| sample.p99_micros));
         let p99 = if tails.is_empty() { String::new() } else { format!("{:.0}", median(&tails)) };
-        let ratio =
-            median(&sorted(samples.iter().zip(&results[0].1).map(|(a, b)| a.iops / b.iops)));
+        let ratio_to = |other: &[Sample]| {
+            median(&sorted(samples.iter().zip(other).map(|(a, b)| a.iops / b.iops)))
+        };
+        let ratio = ratio_to(&results[0].1);
+        let second = if results.len() > 2 {
+            format!("{:.2}", ratio_to(&results[1].1))
+        } else {
+            String::new()
+        };
         let (thousands, speed) = (iops / 1e3, iops * work.bytes as f64 / 1e9);
         println!(
-            "| {label} | {name} | {thousands:.1}k | {spread:.0}% | {speed:.2} | {p99} | {ratio:.2} |"
+            "| {label} | {name} | {thousands:.1}k | {spread:.0}% | {speed:.2} | {p99} | {ratio:.2} | {second} |"
         );
         label.clear();
     }

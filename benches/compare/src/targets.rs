@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
+use crate::crowd::Crowd;
 use crate::work::Backend;
 use crate::{Setup, loads};
 
@@ -25,6 +26,8 @@ pub enum Server {
     Farblock,
     Spdk,
     Kernel,
+    /// Farblock, with many idle connections.
+    Crowded,
 }
 
 impl fmt::Display for Server {
@@ -33,6 +36,7 @@ impl fmt::Display for Server {
             Self::Farblock => "farblockd",
             Self::Spdk => "nvmf_tgt",
             Self::Kernel => "kernel",
+            Self::Crowded => "crowded farblockd",
         })
     }
 }
@@ -41,6 +45,7 @@ impl fmt::Display for Server {
 pub struct Served {
     pub server: Server,
     pub port: u16,
+    pub crowd: Option<Crowd>,
     process: Option<Child>,
     /// The kernel's folders and links, in the order in which they were made.
     made: Vec<PathBuf>,
@@ -56,16 +61,25 @@ pub fn write_file(setup: &Setup) -> Result<()> {
 
 impl Served {
     pub fn start(setup: &Setup, server: Server, backend: Backend) -> Result<Self> {
-        let mut served =
-            Self { server, port: 14420 + server as u16, process: None, made: Vec::new() };
+        let mut served = Self {
+            server,
+            port: 14420 + server as u16,
+            crowd: None,
+            process: None,
+            made: Vec::new(),
+        };
         match server {
-            Server::Farblock => served.farblock(setup, backend),
+            Server::Farblock | Server::Crowded => served.farblock(setup, backend),
             Server::Spdk => served.spdk(setup, backend),
             Server::Kernel => served.kernel(setup),
         }
         .with_context(|| format!("cannot start {server}"))?;
         if backend == Backend::Memory {
             served.while_running(|| loads::fill(setup, served.port))?;
+        }
+        if let (Server::Crowded, Some(process)) = (server, &served.process) {
+            served.crowd =
+                Some(served.while_running(|| Crowd::gather(setup, served.port, process.id()))?);
         }
         Ok(served)
     }
@@ -86,14 +100,13 @@ impl Served {
             Backend::Memory => format!("memory = '{}'", setup.namespace_bytes()),
             Backend::File => "path = 'disk.img'".into(),
         };
-        let address =
-            format!("{}://{}", setup.transport(), std::net::SocketAddr::new(setup.ip(), self.port));
+        let address = setup.address(self.port);
         let config = format!(
-            "state_dir = 'state'\ncontrol_socket = 'control'\ncores = [{}]\n\
+            "state_dir = 'state-{}'\ncores = [{}]\n\
              [[listener]]\naddress = '{address}'\n\
              [[subsystem]]\nnqn = '{NQN}'\n[[subsystem.host]]\nnqn = '{HOST}'\n\
              [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = 4096\nwrite_cache = 'back'\n",
-            setup.target_core
+            self.port, setup.target_core
         );
         let mut command = Command::new(setup.arguments.binaries.join("farblockd"));
         self.launch(setup, command.args(["serve", "--config"]), &config, "listening on")

@@ -9,6 +9,21 @@ pub enum Backend {
     File,
 }
 
+/// What a work is meant to find out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contest {
+    /// Farblock beside other targets and initiators.
+    Peers,
+    /// The async API beside the polled one.
+    Apis,
+    /// The mount beside a FUSE file system that does nothing.
+    Fuse,
+    /// A target with many idle connections beside one with none.
+    Crowd,
+    /// `farblock-bench` beside fio, with no fabric.
+    Local,
+}
+
 #[derive(Clone, Copy)]
 pub struct Work {
     /// As fio and SPDK both name it.
@@ -17,11 +32,19 @@ pub struct Work {
     pub depth: usize,
     pub digests: bool,
     pub backend: Backend,
+    pub contest: Contest,
 }
 
 impl Work {
     fn new(pattern: &'static str, kib: usize, depth: usize) -> Self {
-        Self { pattern, bytes: kib << 10, depth, digests: false, backend: Backend::Memory }
+        Self {
+            pattern,
+            bytes: kib << 10,
+            depth,
+            digests: false,
+            backend: Backend::Memory,
+            contest: Contest::Peers,
+        }
     }
 
     pub fn writes(&self) -> bool {
@@ -33,7 +56,14 @@ impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let backend = if self.backend == Backend::File { "file" } else { "memory" };
         write!(f, "{}K {}, depth {}, {backend}", self.bytes >> 10, self.pattern, self.depth)?;
-        f.write_str(if self.digests { ", digests" } else { "" })
+        f.write_str(match self.contest {
+            Contest::Peers if self.digests => ", digests",
+            Contest::Peers => "",
+            Contest::Apis => ", APIs",
+            Contest::Fuse => ", FUSE",
+            Contest::Crowd => ", crowd",
+            Contest::Local => ", local",
+        })
     }
 }
 
@@ -43,11 +73,21 @@ pub fn over_tcp() -> Vec<Work> {
         [Work::new("randread", 4, 1), Work::new("read", 128, 32), Work::new("write", 128, 32)];
     let digested = small.map(|work| Work { digests: true, ..work });
     let on_file = small.map(|work| Work { backend: Backend::File, ..work });
-    [&small[..], &digested, &others, &on_file].concat()
+    let as_contest = |contest| small.map(|work| Work { contest, ..work });
+    let (apis, fuse, crowd) =
+        (as_contest(Contest::Apis), as_contest(Contest::Fuse), as_contest(Contest::Crowd));
+    let local = [&small[..], &others].concat().into_iter();
+    let local = Vec::from_iter(local.map(|work| Work {
+        backend: Backend::File,
+        contest: Contest::Local,
+        ..work
+    }));
+    [&small[..], &digested, &others, &apis, &fuse, &crowd[..1], &on_file, &local].concat()
 }
 
 pub fn over_rdma() -> Vec<Work> {
-    vec![Work::new("randread", 4, 32), Work::new("randwrite", 4, 32)]
+    let reads = Work::new("randread", 4, 32);
+    vec![reads, Work::new("randwrite", 4, 32), Work { contest: Contest::Crowd, ..reads }]
 }
 
 /// The outcome of one run.

@@ -136,6 +136,9 @@ pub struct Job {
     pub scramble_buffers: bool,
 
     pub iodepth: usize,
+    /// How many local I/Os are submitted at once. 0 for as many as there are.
+    pub iodepth_batch: usize,
+    pub fixedbufs: bool,
     pub numjobs: usize,
     pub rate: [u64; 3],
     pub rate_iops: [u64; 3],
@@ -171,6 +174,8 @@ impl Job {
             do_verify: true,
             scramble_buffers: true,
             iodepth: 1,
+            iodepth_batch: 1,
+            fixedbufs: false,
             numjobs: 1,
             loops: 1,
             percentiles: vec![

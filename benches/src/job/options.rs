@@ -10,13 +10,13 @@ use crate::workload::{BlockSizes, Direction, Distribution, Pattern};
 const LARGEST_BLOCK: u64 = 1 << 30;
 
 /// Options that steer only fio's own machinery, and take no value.
-const IDLE_SWITCHES: &str = "thread invalidate hipri fixedbufs registerfiles sqthread_poll \
+const IDLE_SWITCHES: &str = "thread invalidate hipri registerfiles sqthread_poll \
     userspace_reap gtod_reduce disable_lat disable_clat disable_slat disable_bw \
     disable_bw_measurement clat_percentiles slat_percentiles disk_util create_serialize \
     verify_fatal verify_state_save softrandommap";
 
 /// The same, with a value.
-const IDLE_OPTIONS: &str = "iodepth_batch iodepth_batch_submit iodepth_batch_complete \
+const IDLE_OPTIONS: &str = "iodepth_batch_complete \
     iodepth_batch_complete_min iodepth_batch_complete_max sqthread_poll_cpu nonvectored \
     force_async fadvise_hint mem iomem iomem_align mem_align clocksource random_generator \
     eta-newline eta-interval";
@@ -46,6 +46,7 @@ impl Job {
             "end_fsync" => &mut self.end_fsync,
             "do_verify" => &mut self.do_verify,
             "verify_only" => &mut self.verify_only,
+            "fixedbufs" => &mut self.fixedbufs,
             "zero_buffers" => &mut self.zero_buffers,
             "refill_buffers" => &mut self.refill_buffers,
             "scramble_buffers" => &mut self.scramble_buffers,
@@ -118,6 +119,9 @@ impl Job {
                 ensure!(known, "that method is not supported. Use crc32c or another checksum");
             }
 
+            "iodepth_batch" | "iodepth_batch_submit" => {
+                self.iodepth_batch = within(0..=u32::MAX.into())? as usize
+            }
             "iodepth" => self.iodepth = within(1..=Queue::CAPACITY as u64)? as usize,
             "numjobs" => self.numjobs = within(1..=4096)? as usize,
             "rate" => each_direction(text()?, &mut self.rate, |it| units.number(it))?,

@@ -98,16 +98,22 @@ impl Engine for Fabric {
     }
 }
 
+/// It submits as fio does, and from the same kind of memory, since both decide a drive's speed.
 pub struct Ring {
     reactor: Reactor,
     disk: DiskId,
+    batch: usize,
+    unsubmitted: usize,
 }
 
 impl Ring {
     pub fn new(medium: &Medium, job: &Job) -> Result<Self> {
         let size = PoolSize { transfer_bytes: memory_for(job), capsule_bytes: 0 };
         let mut reactor = Reactor::new(Role::Target, size, size)?;
-        Ok(Self { disk: reactor.attach(medium), reactor })
+        if !job.fixedbufs {
+            reactor = reactor.with_plain_memory();
+        }
+        Ok(Self { disk: reactor.attach(medium), reactor, batch: job.iodepth_batch, unsubmitted: 0 })
     }
 }
 
@@ -127,9 +133,14 @@ impl Engine for Ring {
             Operation::Flush => Flush,
         };
         self.reactor.start(self.disk, operation, token as u64);
+        self.unsubmitted += 1;
+        if self.unsubmitted == self.batch {
+            self.wait(Moment::default());
+        }
     }
 
     fn wait(&mut self, limit: Moment) {
+        self.unsubmitted = 0;
         self.reactor.turn(limit);
     }
 

@@ -1,0 +1,144 @@
+//! A thousand connections that have each been busy once and now say nothing, and what they cost.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+use std::{fmt, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+use farblock_fabric::host::{Link, QueueSpec, Report};
+use farblock_fabric::io::{Event, Io, Owner};
+use farblock_fabric::{Address, Endpoint, Moment, PoolSize, Purpose, Reactor, Role, Scratch};
+use farblock_nvme::Command;
+use farblock_nvme::fabrics::{
+    ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, Configuration, Connect, ConnectData, FabricsType, Property,
+};
+use farblock_nvme::nvm::{BlockRange, Control, IoOpcode};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use zerocopy::IntoBytes;
+
+use crate::Setup;
+use crate::targets::{HOST, NQN};
+
+const HOSTS: usize = 200;
+const IO_QUEUES: u16 = 4;
+const DEPTH: u16 = 128;
+
+pub struct Crowd {
+    links: Vec<Link>,
+    io: Reactor,
+    scratch: Scratch,
+    /// How many KiB the target has grown by, and the kernel for both ends.
+    grown: [u64; 2],
+}
+
+/// The sum of some lines of a file in /proc, in KiB.
+fn kibibytes(file: &str, keys: &[&str]) -> Result<u64> {
+    let text = fs::read_to_string(file)?;
+    let value = |key: &&str| -> Option<u64> {
+        text.lines()
+            .find_map(|line| line.strip_prefix(key))?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    };
+    keys.iter().map(value).sum::<Option<u64>>().with_context(|| format!("cannot read {file}"))
+}
+
+fn memory(target: u32) -> Result<[u64; 2]> {
+    Ok([
+        kibibytes(&format!("/proc/{target}/status"), &["VmRSS:"])?,
+        kibibytes("/proc/meminfo", &["SUnreclaim:", "VmallocUsed:"])?,
+    ])
+}
+
+impl Crowd {
+    /// Connects to the target that has this port and process ID.
+    pub fn gather(setup: &Setup, port: u16, target: u32) -> Result<Self> {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+        let address: Address = setup.address(port).parse()?;
+        let size = PoolSize { transfer_bytes: 1 << 20, capsule_bytes: 0 };
+        let (io, before) = (Reactor::new(Role::Host, size, size)?, memory(target)?);
+        let mut crowd = Self { links: Vec::new(), io, scratch: Scratch::default(), grown: [0; 2] };
+        let to = address.resolve()?[0];
+        for _ in 0..HOSTS {
+            let controller = crowd.connect(to, 0, ANY_CONTROLLER)? as u16;
+            let enabled = Configuration::STANDARD.with_enable(true).value().into();
+            let enable = Property::new(Property::CONFIGURATION, enabled);
+            crowd.exchange(FabricsType::PROPERTY_SET.command(enable), &[], 1)?;
+            for queue_id in 1..=IO_QUEUES {
+                crowd.connect(to, queue_id, controller)?;
+                let read = Command::new(IoOpcode::READ.0, 1, BlockRange::new(0, 1, Control::new()));
+                crowd.exchange(read, &[0; 4096], DEPTH - 1)?;
+            }
+        }
+        let after = memory(target)?;
+        crowd.grown = [0, 1].map(|index| after[index].saturating_sub(before[index]));
+        Ok(crowd)
+    }
+
+    /// Adds a link whose controller needs no keep-alive, and gives the result of its Connect.
+    fn connect(&mut self, to: Endpoint, queue_id: u16, controller_id: u16) -> Result<u64> {
+        let depth = if queue_id == 0 { ADMIN_QUEUE_DEPTH } else { DEPTH };
+        let digests = Default::default();
+        let spec = QueueSpec { queue_id, controller_id, depth, in_capsule_bytes: 0, digests };
+        self.links.push(Link::connect(&mut self.io, to, spec, self.links.len() as Owner)?);
+        let mut connect = Connect::default();
+        (connect.queue_id, connect.depth_less_one) = (queue_id.into(), (depth - 1).into());
+        let data = ConnectData::new(&HOST.parse()?, [2; 16], &NQN.parse()?, controller_id);
+        self.exchange(FabricsType::CONNECT.command(connect), data.as_bytes(), 1)
+    }
+
+    /// Sends `count` copies of a command at once on the newest link, and gives the last result.
+    fn exchange(&mut self, command: Command, data: &[u8], count: u16) -> Result<u64> {
+        let Self { links, io, scratch, .. } = self;
+        let (newest, deadline) = (links.len() - 1, Moment::now() + Duration::from_secs(60));
+        let (link, mut reports) = (&mut links[newest], VecDeque::new());
+        let (mut unsent, mut unanswered) = (count, count);
+        while io.now() < deadline {
+            while unsent > 0 && link.has_room() {
+                let mut buffer = io.allocate(Purpose::Transfer, data.len()).context("no buffer")?;
+                buffer.copy_from_slice(data);
+                link.submit(io, 0, command, Some(buffer), deadline);
+                unsent -= 1;
+            }
+            let busy = link.poll(io, scratch, &mut reports) || !reports.is_empty();
+            io.turn(if busy { Moment::default() } else { deadline });
+            while let Some(event) = io.event() {
+                match event {
+                    Event::Link(owner, event) if owner as usize == newest => {
+                        link.handle(io, event, &mut reports)
+                    }
+                    _ => {}
+                }
+            }
+            for report in reports.drain(..) {
+                match report {
+                    Report::Failed(error) => bail!("idle connection {newest} failed: {error}"),
+                    Report::Completed(_, answer, _) => {
+                        ensure!(answer.status().is_success(), "{}", answer.status());
+                        unanswered -= 1;
+                        if unanswered == 0 {
+                            return Ok(answer.result.get());
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        }
+        bail!("idle connection {newest} got no answer")
+    }
+}
+
+impl fmt::Display for Crowd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = self.links.len();
+        let [target, kernel] = self.grown.map(|kibibytes| kibibytes / count as u64);
+        write!(
+            f,
+            "Each of the crowd's {count} connections takes {target} KiB in farblockd, and {kernel} KiB \
+             in the kernel for its two ends."
+        )
+    }
+}
