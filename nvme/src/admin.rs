@@ -125,6 +125,10 @@ codes! {
         KEEP_ALIVE_TIMER = 0x0f,
         /// The host's 128-bit ID, as data.
         HOST_ID = 0x81,
+        /// Which of a namespace's reservation notifications to leave out.
+        RESERVATION_MASK = 0x82,
+        /// Whether a namespace's reservations outlast a power loss.
+        RESERVATION_PERSISTENCE = 0x83,
     }
 }
 
@@ -233,6 +237,8 @@ impl Event {
     pub const NAMESPACE_CHANGED: Self = Self::from_value(0x04_0002);
     /// An ANA group changed state.
     pub const ANA_CHANGED: Self = Self::from_value(0x0c_0302);
+    /// The log of reservation notifications has a record.
+    pub const RESERVATION: Self = Self::from_value(0x80_0006);
     /// The medium has become unreliable.
     pub const RELIABILITY_DEGRADED: Self = Self::from_value(0x02_0001);
 }

@@ -44,6 +44,10 @@ bits! {
 impl CommandFlags {
     /// The `pointer_kind` of a scatter-gather list.
     pub const SGL: u8 = 1;
+    /// The `fuse` of a pair's Compare.
+    pub const FIRST: u8 = 1;
+    /// The `fuse` of its Write, which must come next on the queue.
+    pub const SECOND: u8 = 2;
 }
 
 /// A named layout of dwords 10 to 15.

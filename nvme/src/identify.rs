@@ -68,7 +68,10 @@ wire! {
         reserved_322: [u8; 20],
         /// ANATT: how long an ANA change may take, in seconds.
         pub ana_transition_seconds: u8,
-        reserved_343: [u8; 5],
+        /// ANACAP: a bit for each state that can be reported, and bit 6 if no namespace changes group.
+        pub ana_capabilities: u8,
+        /// ANAGRPMAX: the highest ANA group ID.
+        pub max_ana_group: U32,
         /// NANAGRPID: how many ANA groups there can be.
         pub ana_groups: U32,
         reserved_352: [u8; 34],
@@ -83,10 +86,16 @@ wire! {
         pub max_namespace_id: U32,
         /// ONCS.
         pub commands: OptionalCommands,
-        reserved_522: [u8; 3],
+        /// FUSES: 1 in the lowest bit if Compare and Write can be fused.
+        pub fused: U16,
+        reserved_524: u8,
         /// VWC.
         pub write_cache: WriteCache,
-        reserved_526: [u8; 10],
+        reserved_526: [u8; 6],
+        /// ACWU: the most blocks in a fused pair, 0's based.
+        pub compare_and_write_less_one: U16,
+        /// OCFS: a bit for each format of Copy's list.
+        pub copy_formats: U16,
         /// SGLS.
         pub sgl: SglSupport,
         /// MNAN: how many namespaces there can be.
@@ -201,8 +210,15 @@ bits! {
         pub write_zeroes: bool,
         /// The Save and Select fields of features.
         pub feature_select: bool,
-        #[bits(11)]
-        __: u16,
+        /// Reservations.
+        pub reservations: bool,
+        __: bool,
+        /// Verify.
+        pub verify: bool,
+        /// Copy.
+        pub copy: bool,
+        #[bits(7)]
+        __: u8,
     }
 }
 
@@ -241,7 +257,8 @@ bits! {
 wire! {
     /// The NVM command set's limits on commands that carry no data.
     pub struct NvmLimits: 4096 {
-        verify_shift: u8,
+        /// VSL. See [`limit_bytes`].
+        pub verify_shift: u8,
         /// WZSL. See [`limit_bytes`].
         pub write_zeroes_shift: u8,
         write_uncorrectable_shift: u8,
@@ -273,10 +290,15 @@ wire! {
         reserved_27: [u8; 3],
         /// NMIC: 1 if several controllers may reach it.
         pub shared: u8,
-        reserved_31: [u8; 2],
+        /// RESCAP: bit 0 for persistence, one bit for each type, and bit 7 for IEKEY as in NVMe 1.3.
+        pub reservations: u8,
+        reserved_32: u8,
         /// DLFEAT.
         pub deallocation: Deallocation,
-        reserved_34: [u8; 14],
+        reserved_34: [u8; 4],
+        /// NACWU: the most blocks in a fused pair, 0's based. 0 leaves it to the controller.
+        pub compare_and_write_less_one: U16,
+        reserved_40: [u8; 8],
         /// NVMCAP: its size in bytes.
         pub bytes: U128,
         /// NPWG and NPWA: the best size and alignment of a write, in blocks, 0's based.
@@ -285,7 +307,13 @@ wire! {
         pub preferred_deallocate_less_one: [U16; 2],
         /// NOWS: the optimal size of a write, in blocks, 0's based.
         pub optimal_write_less_one: U16,
-        reserved_74: [u8; 18],
+        /// MSSRL: the most blocks in one source of a Copy.
+        pub max_copy_range_blocks: U16,
+        /// MCL: the most in all of them.
+        pub max_copy_blocks: U32,
+        /// MSRC: the most sources, 0's based.
+        pub copy_ranges_less_one: u8,
+        reserved_81: [u8; 11],
         /// ANAGRPID.
         pub ana_group: U32,
         reserved_96: [u8; 3],
@@ -312,7 +340,10 @@ impl Namespace {
 bits! {
     /// NSFEAT.
     pub struct NamespaceFeatures: u8 {
-        #[bits(4)]
+        __: bool,
+        /// NSABP: the namespace's own atomic sizes are filled in.
+        pub atomic_sizes: bool,
+        #[bits(2)]
         __: u8,
         /// OPTPERF: the preferred and optimal sizes are filled in.
         pub preferred_sizes: bool,

@@ -4,7 +4,7 @@
 //! Codes are open: a value that this crate has no name for is still a legal value.
 //!
 //! Not covered: PCIe, Fibre Channel, metadata and protection information, zoned and key-value
-//! command sets, reservations, and authentication messages.
+//! command sets, and authentication messages.
 
 #![forbid(unsafe_code)]
 
@@ -20,6 +20,7 @@ pub mod log;
 mod nqn;
 pub mod nvm;
 pub mod rdma;
+pub mod reservation;
 mod sgl;
 mod status;
 pub mod tcp;

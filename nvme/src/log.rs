@@ -22,6 +22,8 @@ codes! {
         ANA = 0x0c,
         /// See [`crate::discovery`].
         DISCOVERY = 0x70,
+        /// [`crate::reservation::Notification`].
+        RESERVATIONS = 0x80,
     }
 }
 

@@ -17,11 +17,23 @@ codes! {
         WRITE_ZEROES = 0x08,
         /// Give hints about ranges, such as that they are unused.
         DATASET_MANAGEMENT = 0x09,
+        /// Check that blocks can be read.
+        VERIFY = 0x0c,
+        /// Register, unregister, or change keys.
+        RESERVATION_REGISTER = 0x0d,
+        /// List the registrants.
+        RESERVATION_REPORT = 0x0e,
+        /// Take a reservation, or preempt others.
+        RESERVATION_ACQUIRE = 0x11,
+        /// Release or clear a reservation.
+        RESERVATION_RELEASE = 0x15,
+        /// Copy ranges to one place in the same namespace.
+        COPY = 0x19,
     }
 }
 
 wire! {
-    /// The arguments of Read, Write, Compare and Write Zeroes.
+    /// The arguments of Read, Write, Compare, Verify and Write Zeroes.
     pub struct BlockRange: 24 {
         /// The first block.
         pub start: U64,
@@ -125,4 +137,62 @@ wire! {
     }
 }
 
-arguments!(BlockRange, DatasetManagement);
+wire! {
+    /// The arguments of Copy. Its data is a list of [`CopyRange`].
+    pub struct CopyTo: 24 {
+        /// The first block to write.
+        pub start: U64,
+        ranges_less_one: u8,
+        /// The format of the list, in the low four bits. That of [`CopyRange`] is 0.
+        pub format: u8,
+        /// How to treat the blocks that are written.
+        pub control: Control,
+        hints: [U32; 3],
+    }
+}
+
+impl CopyTo {
+    /// Copies `ranges` ranges, one after the other, to the blocks from `start` on.
+    ///
+    /// # Panics
+    /// Unless `ranges` is between 1 and 256.
+    pub fn new(start: u64, ranges: usize, control: Control) -> Self {
+        let ranges_less_one = u8::try_from(ranges.wrapping_sub(1)).expect("1 to 256 ranges");
+        Self { start: start.into(), ranges_less_one, control, ..Self::default() }
+    }
+
+    /// How many ranges the data holds.
+    pub fn ranges(&self) -> usize {
+        usize::from(self.ranges_less_one) + 1
+    }
+}
+
+wire! {
+    /// One source of a Copy command.
+    pub struct CopyRange: 32 {
+        reserved_0: [u8; 8],
+        /// The first block.
+        pub start: U64,
+        blocks_less_one: U16,
+        reserved_18: [u8; 14],
+    }
+}
+
+impl CopyRange {
+    /// `blocks` blocks from `start` on.
+    ///
+    /// # Panics
+    /// Unless `blocks` is between 1 and [`BlockRange::MAX_BLOCKS`].
+    pub fn new(start: u64, blocks: u32) -> Self {
+        let BlockRange { start, blocks_less_one, .. } =
+            BlockRange::new(start, blocks, Control::new());
+        Self { start, blocks_less_one, ..Self::default() }
+    }
+
+    /// How many blocks it names.
+    pub fn blocks(&self) -> u32 {
+        u32::from(self.blocks_less_one.get()) + 1
+    }
+}
+
+arguments!(BlockRange, DatasetManagement, CopyTo);

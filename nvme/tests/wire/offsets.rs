@@ -6,7 +6,7 @@ use farblock_nvme::admin::{self, Event, EventMask, GetLogPage};
 use farblock_nvme::fabrics::{self, Capabilities, Configuration, ConnectAttributes, Connected};
 use farblock_nvme::identify::{self, ControllerAttributes, OptionalCommands, SglSupport, Sharing};
 use farblock_nvme::nvm::{self, BlockRange, Control, DatasetManagement};
-use farblock_nvme::{Command, Completion, discovery, log, rdma, tcp};
+use farblock_nvme::{Command, Completion, discovery, log, rdma, reservation, tcp};
 use zerocopy::IntoBytes;
 
 /// `base` is where the structure starts in whatever the figures count from.
@@ -133,4 +133,32 @@ fn transports() {
     assert_offsets!(tcp::ResponsePdu: completion @ 8);
     assert_offsets!(rdma::Accept: receive_depth @ 2);
     assert_eq!(rdma::Reject::from(rdma::Rejection::READ_DEPTH).as_bytes(), [0, 0, 7, 0]);
+}
+
+#[test]
+fn reservations() {
+    use reservation::{
+        Keys, Notification, Registrant, Report, ReportHeader, ReservationType, Reserve,
+    };
+    let mut reserve = Reserve::new(Reserve::PREEMPT_AND_ABORT, ReservationType(6));
+    reserve.flags.set_ignore_key(true);
+    reserve.persistence.set_change(true);
+    assert_eq!(reserve.as_bytes()[..4], (2u32 | 1 << 3 | 6 << 8 | 2 << 30).to_le_bytes());
+    assert_eq!(Report::new(64).as_bytes()[..5], [15, 0, 0, 0, 1]);
+    assert_offsets!(Keys: current @ 0, other @ 8);
+    assert_offsets!(ReportHeader: generation @ 0, kind @ 4, registrants @ 5, persistent @ 9);
+    assert_offsets!(Registrant: controller_id @ 0, holds @ 2, key @ 8, host_id @ 16);
+    assert_offsets!(Notification: count @ 0, kind @ 8, remaining @ 9, nsid @ 12);
+}
+
+#[test]
+fn what_a_shared_namespace_offers() {
+    assert_offsets!(identify::Controller: ana_capabilities @ 343, max_ana_group @ 344,
+        fused @ 522, compare_and_write_less_one @ 532, copy_formats @ 534);
+    assert_offsets!(identify::Namespace: reservations @ 31, compare_and_write_less_one @ 38,
+        max_copy_range_blocks @ 74, max_copy_blocks @ 76, copy_ranges_less_one @ 80);
+    assert_bits!(OptionalCommands: with_reservations @ 5, with_verify @ 7, with_copy @ 8);
+    let copy = nvm::CopyTo::new(5, 256, Control::new().with_force_unit_access(true));
+    assert_eq!(copy.as_bytes()[..12], [5, 0, 0, 0, 0, 0, 0, 0, 0xff, 0, 0, 0x40]);
+    assert_eq!(nvm::CopyRange::new(7, 3).as_bytes()[8..18], [7, 0, 0, 0, 0, 0, 0, 0, 2, 0]);
 }
