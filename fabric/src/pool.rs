@@ -109,7 +109,9 @@ impl Pool {
         let active = self.parts[purpose as usize].active.clone();
         let words = &self.arena.used[active.clone()];
         let mut pages = bytes.div_ceil(PAGE_BYTES).max(1);
-        let found = if pages <= WORD_PAGES {
+        let found = if pages == 1 {
+            find_one(words)
+        } else if pages <= WORD_PAGES {
             find_in_a_word(words, pages)
         } else {
             pages = pages.next_multiple_of(WORD_PAGES);
@@ -189,6 +191,11 @@ impl Pool {
 
 fn is_free(words: &[Cell<u64>]) -> bool {
     words.iter().all(|word| word.get() == 0)
+}
+
+fn find_one(words: &[Cell<u64>]) -> Option<usize> {
+    let index = words.iter().position(|word| word.get() != u64::MAX)?;
+    Some(index * WORD_PAGES + words[index].get().trailing_ones() as usize)
 }
 
 /// The first free run of `pages` pages that starts at a multiple of their next power of two.

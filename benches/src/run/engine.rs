@@ -98,7 +98,7 @@ impl Engine for Fabric {
     }
 }
 
-/// It submits as fio does, and from the same kind of memory, since both decide a drive's speed.
+/// It submits and waits as fio does, with the same kind of memory: all three change the result.
 pub struct Ring {
     reactor: Reactor,
     disk: DiskId,
@@ -109,7 +109,7 @@ pub struct Ring {
 impl Ring {
     pub fn new(medium: &Medium, job: &Job) -> Result<Self> {
         let size = PoolSize { transfer_bytes: memory_for(job), capsule_bytes: 0 };
-        let mut reactor = Reactor::new(Role::Target, size, size)?;
+        let mut reactor = Reactor::new(Role::Target, size, size)?.without_spinning();
         if !job.fixedbufs {
             reactor = reactor.with_plain_memory();
         }

@@ -109,6 +109,12 @@ impl Reactor {
         self
     }
 
+    /// Makes it sleep as soon as it has nothing to do.
+    pub fn without_spinning(mut self) -> Self {
+        self.spin = Spin::never();
+        self
+    }
+
     /// Whether `buffer` came from this reactor. No other's can be used with its disks or NICs.
     pub fn owns(&self, buffer: &Buf) -> bool {
         self.pool.owns(buffer)

@@ -27,6 +27,10 @@ pub(super) struct Spin {
 }
 
 impl Spin {
+    pub(super) fn never() -> Self {
+        Self { span: Duration::ZERO, shared_until: Moment::NEVER }
+    }
+
     pub(super) fn is_allowed(&self, now: Moment) -> bool {
         now >= self.shared_until
     }

@@ -211,6 +211,12 @@ impl Lanes {
         avoid: Option<usize>,
         now: Moment,
     ) -> Choice {
+        if let (1, Some((owner, only))) = (self.all.len(), self.all.iter().next())
+            && only.phase == Phase::Live
+            && only.preference(nsid, now).is_some()
+        {
+            return if only.link.has_room() { Choice::Lane(owner) } else { Choice::Busy };
+        }
         let live = self.all.iter().filter(|(_, lane)| lane.phase == Phase::Live);
         let ranked = live.filter_map(|(owner, lane)| {
             let (path, full) = (lane.route.path, !lane.link.has_room());

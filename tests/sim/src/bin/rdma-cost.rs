@@ -3,7 +3,7 @@
 //! With no arguments it runs itself under callgrind for each work, and prints a table.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::process::Command;
 use std::sync::atomic::AtomicUsize;
@@ -136,8 +136,12 @@ fn measure(writes: bool, bytes: usize, depth: usize) -> Result<(), Box<dyn Error
     let touched = world.borrow_mut().touched.take().unwrap_or_default();
     let by = |who: &'static str| touched.iter().filter(move |it| it.0 == who).map(|it| it.1);
     assert!(["host NIC", "target NIC", "disk"].into_iter().all(|who| by(who).count() == IOS));
-    let copies = by("host NIC").filter(|address| !owned.contains(address)).count()
-        + by("target NIC").zip(by("disk")).filter(|(nic, disk)| nic != disk).count();
+    let mut surplus = BTreeMap::<usize, isize>::new();
+    for (who, sign) in [("target NIC", 1), ("disk", -1)] {
+        by(who).for_each(|address| *surplus.entry(address).or_default() += sign);
+    }
+    let copies = by("host NIC").filter(|address| !owned.contains(address)).count() as isize
+        + surplus.values().filter(|&&count| count > 0).sum::<isize>();
     println!("{} | {}", allocations as f64 / IOS as f64, copies as f64 / IOS as f64);
     Ok(())
 }
