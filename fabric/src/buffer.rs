@@ -15,13 +15,13 @@ use crate::pool::{Arena, CHUNK_BYTES};
 #[derive(Debug)]
 pub struct Account {
     bytes: Cell<usize>,
-    parent: Option<Rc<Self>>,
+    parents: Box<[Rc<Self>]>,
 }
 
 impl Account {
-    /// An empty account. Whatever it holds, `parent` holds too.
-    pub fn new(parent: Option<Rc<Self>>) -> Rc<Self> {
-        Rc::new(Self { bytes: Cell::new(0), parent })
+    /// An empty account. Whatever it holds, each of `parents` holds too.
+    pub fn new(parents: &[&Rc<Self>]) -> Rc<Self> {
+        Rc::new(Self { bytes: Cell::new(0), parents: parents.iter().copied().cloned().collect() })
     }
 
     /// The total.
@@ -31,7 +31,7 @@ impl Account {
 
     fn add(&self, bytes: isize) {
         self.bytes.set(self.bytes.get().wrapping_add_signed(bytes));
-        self.parent.iter().for_each(|parent| parent.add(bytes));
+        self.parents.iter().for_each(|parent| parent.add(bytes));
     }
 }
 
@@ -70,6 +70,12 @@ impl Buf {
     /// Keeps at most the first `bytes` bytes.
     pub fn truncate(&mut self, bytes: usize) {
         self.bytes = self.bytes.min(bytes);
+    }
+
+    /// Shortens it, or lengthens it again. Panics beyond the pages that it was taken with.
+    pub fn resize(&mut self, bytes: usize) {
+        assert!(bytes <= self.pages * PAGE_BYTES);
+        self.bytes = bytes;
     }
 
     /// Whether it lies in `arena`.

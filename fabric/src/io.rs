@@ -258,8 +258,26 @@ pub trait Disks {
     fn attach(&mut self, medium: &Medium) -> DiskId;
 
     /// Starts an operation, which ends in one [`Event::Disk`].
-    fn start(&mut self, disk: DiskId, operation: DiskOperation, token: u64);
+    fn start(&mut self, disk: DiskId, operation: DiskOperation, token: u64) {
+        self.start_before(disk, operation, token, Moment::NEVER);
+    }
+
+    /// The same, but one that changes blocks ends in [`TOO_LATE`] rather than go to the kernel after
+    /// `deadline`. Part of it may have been done by then.
+    fn start_before(
+        &mut self,
+        disk: DiskId,
+        operation: DiskOperation,
+        token: u64,
+        deadline: Moment,
+    );
+
+    /// Lets go of a medium, as soon as its operations are over.
+    fn detach(&mut self, disk: DiskId);
 }
+
+/// See [`Disks::start_before`]. No medium gives this error.
+pub const TOO_LATE: Errno = Errno::KEYEXPIRED;
 
 /// What to do to a medium. Offsets and lengths are in bytes, and whole blocks.
 #[derive(Debug)]

@@ -1,8 +1,9 @@
 //! Who may have a worker's memory for transfers, and who waits.
 //!
-//! A host may hold at most half of it. The last quarter is only for hosts that hold nothing, so
-//! hosts that stall cannot shut the others out. Each host waits in a line of its own, and the lines
-//! take turns.
+//! A host may hold half of it, and so may a namespace, but one host's requests to one namespace a
+//! little less. The last quarter is only for a host that holds nothing for the namespace that it
+//! asks of. So neither hosts nor drives that stall can shut the others out. Each host waits for each
+//! namespace in a line of its own, and the lines take turns.
 //!
 //! Data in a capsule comes unasked, into memory that receives and keep-alives need too. Requests may
 //! keep a quarter of that. Beyond it, as when a drive has stalled, their data is set aside on the heap
@@ -12,21 +13,23 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 
-use farblock_fabric::io::Owner;
 use farblock_fabric::{Account, Buf, Purpose};
 use farblock_nvme::Nqn;
 
 use crate::context::RequestId;
 
-/// One host's part of one worker's memory.
+/// What one host's requests to one namespace have of one worker's memory.
 pub(crate) struct Share {
     pub account: Rc<Account>,
+    host: Rc<Account>,
+    namespace: Rc<Account>,
     line: RefCell<VecDeque<RequestId>>,
 }
 
 impl Share {
-    fn new(account: Rc<Account>) -> Rc<Self> {
-        Rc::new(Self { account, line: RefCell::default() })
+    fn new(host: Rc<Account>, namespace: Rc<Account>) -> Rc<Self> {
+        let account = Account::new(&[&host, &namespace]);
+        Rc::new(Self { account, host, namespace, line: RefCell::default() })
     }
 
     /// The request that has waited longest.
@@ -35,12 +38,25 @@ impl Share {
     }
 }
 
+/// One host's shares, by the index of the namespace. That of large admin data has none.
+pub(crate) struct Shares {
+    account: Rc<Account>,
+    all: RefCell<BTreeMap<Option<usize>, Rc<Share>>>,
+}
+
+impl Default for Shares {
+    fn default() -> Self {
+        Self { account: Account::new(&[]), all: RefCell::default() }
+    }
+}
+
 pub(crate) struct Admission {
     /// For the small data of admin commands, which has memory of its own and no limits.
-    pub small: Rc<Share>,
+    small: Rc<Share>,
     /// The in-capsule data that requests are keeping.
     capsules: Rc<Account>,
-    hosts: BTreeMap<Nqn, Weak<Share>>,
+    hosts: BTreeMap<Nqn, Weak<Shares>>,
+    namespaces: BTreeMap<Option<usize>, Rc<Account>>,
     total: Rc<Account>,
     /// The shares whose lines are not empty.
     waiting: VecDeque<Rc<Share>>,
@@ -48,28 +64,41 @@ pub(crate) struct Admission {
 
 impl Admission {
     pub(crate) fn new() -> Self {
-        let small = Share::new(Account::new(None));
         Self {
-            small,
-            capsules: Account::new(None),
+            small: Share::new(Account::new(&[]), Account::new(&[])),
+            capsules: Account::new(&[]),
             hosts: BTreeMap::new(),
-            total: Account::new(None),
+            namespaces: BTreeMap::new(),
+            total: Account::new(&[]),
             waiting: VecDeque::new(),
         }
     }
 
-    pub(crate) fn share_of(&mut self, host: &Nqn) -> Rc<Share> {
+    pub(crate) fn shares_of(&mut self, host: &Nqn) -> Rc<Shares> {
         self.hosts.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let share = Share::new(Account::new(Some(self.total.clone())));
-            self.hosts.retain(|_, share| share.strong_count() > 0);
-            self.hosts.insert(host.clone(), Rc::downgrade(&share));
-            share
+            let shares = Rc::default();
+            self.hosts.retain(|_, shares| shares.strong_count() > 0);
+            self.hosts.insert(host.clone(), Rc::downgrade(&shares));
+            shares
         })
     }
 
-    /// The share that memory for `purpose` counts against, for a request of `host`'s.
-    pub(crate) fn share_for<'a>(&'a self, purpose: Purpose, host: &'a Rc<Share>) -> &'a Rc<Share> {
-        if purpose == Purpose::Capsule { &self.small } else { host }
+    /// The share that a request's memory counts against.
+    pub(crate) fn share(
+        &mut self,
+        purpose: Purpose,
+        host: &Shares,
+        namespace: Option<usize>,
+    ) -> Rc<Share> {
+        if purpose == Purpose::Capsule {
+            return self.small.clone();
+        }
+        let new = || {
+            let account =
+                self.namespaces.entry(namespace).or_insert_with(|| Account::new(&[&self.total]));
+            Share::new(host.account.clone(), account.clone())
+        };
+        host.all.borrow_mut().entry(namespace).or_insert_with(new).clone()
     }
 
     /// Lets a request keep the buffer that its data came in, out of `capacity` for such buffers.
@@ -81,16 +110,24 @@ impl Admission {
         }
     }
 
-    /// Whether a host may have `bytes` more, out of `capacity` in all.
-    pub(crate) fn allows(&self, share: &Share, bytes: usize, capacity: usize) -> bool {
-        let held = share.account.bytes();
-        held == 0
-            || held + bytes <= capacity / 2 && self.total.bytes() + bytes <= capacity - capacity / 4
+    /// Whether a share may have `bytes` more, out of `capacity` in all. If its drive is idle, what
+    /// others hold for it is not the drive's doing.
+    pub(crate) fn allows(&self, share: &Share, bytes: usize, capacity: usize, idle: bool) -> bool {
+        let fits = |account: &Account, eighths| account.bytes() + bytes <= capacity / 8 * eighths;
+        if share.account.bytes() == 0 {
+            let has_room = |account: &Account| account.bytes() == 0 || fits(account, 5);
+            has_room(&share.host) && (idle || has_room(&share.namespace))
+        } else {
+            fits(&share.account, 3)
+                && fits(&share.host, 4)
+                && fits(&share.namespace, 4)
+                && fits(&self.total, 6)
+        }
     }
 
     /// Whether a host that has much less than it may is waiting for what others hold.
     pub(crate) fn is_under_pressure(&self, capacity: usize) -> bool {
-        self.waiting.iter().any(|share| share.account.bytes() <= capacity / 4)
+        self.waiting.iter().any(|share| share.host.bytes() <= capacity / 4)
     }
 
     pub(crate) fn enqueue(&mut self, share: &Rc<Share>, request: RequestId) {
@@ -122,10 +159,10 @@ impl Admission {
         }
     }
 
-    /// Takes a queue's requests out of the lines.
-    pub(crate) fn forget(&mut self, owner: Owner) {
+    /// Takes requests out of the lines.
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&RequestId) -> bool) {
         self.waiting.retain(|share| {
-            share.line.borrow_mut().retain(|request| request.owner != owner);
+            share.line.borrow_mut().retain(|request| !is_gone(request));
             share.first().is_some()
         });
     }

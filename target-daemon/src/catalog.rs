@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, RwLock};
-
 use std::time::UNIX_EPOCH;
 
 use farblock_fabric::Endpoint;
-use farblock_nvme::{Nqn, Status};
+use farblock_nvme::{ALL_NAMESPACES, Nqn, Status};
 
+use crate::ana::{AnaState, Port};
 use crate::export::{Access, NamespaceExport, SubsystemExport, WriteCache};
+use crate::gate::{Gate, Rules};
 use crate::mailbox::Mailboxes;
 use crate::roster::Roster;
 
@@ -20,7 +21,9 @@ pub(crate) struct Catalog {
     pub subsystems: BTreeMap<Nqn, Arc<Subsystem>>,
     /// Every namespace, at its [`Namespace::index`].
     pub namespaces: Vec<Arc<Namespace>>,
-    pub endpoints: RwLock<Vec<Endpoint>>,
+    pub ports: RwLock<Vec<Arc<Port>>>,
+    /// Rises whenever an ANA log may have changed.
+    pub ana_changes: AtomicU64,
     pub identity: [u8; 16],
     /// Where the discovery log's generation starts: higher than under any earlier process.
     pub first_generation: u64,
@@ -30,27 +33,28 @@ pub(crate) struct Catalog {
 impl Catalog {
     pub(crate) fn new(exports: Vec<SubsystemExport>, identity: [u8; 16], workers: usize) -> Self {
         let mailboxes = Arc::new(Mailboxes::new(workers));
-        let discovery = SubsystemExport {
-            nqn: Nqn::discovery(),
-            serial: identity[..10].iter().map(|byte| format!("{byte:02x}")).collect(),
-            access: Access::AnyHost,
-            namespaces: Vec::new(),
-        };
+        let serial = identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
+        let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
         let (mut subsystems, mut all) = (BTreeMap::new(), Vec::new());
-        for SubsystemExport { nqn, serial, access, mut namespaces } in
+        for SubsystemExport { nqn, serial, access, mut namespaces, controller_ids } in
             exports.into_iter().chain([discovery])
         {
             namespaces.sort_by_key(|namespace| namespace.id);
             let first = all.len();
-            for export in namespaces {
+            for mut export in namespaces {
                 all.push(Arc::new(Namespace {
+                    gate: Gate {
+                        rules: Rules::new(export.storage.take()).into(),
+                        ..Gate::default()
+                    },
                     export,
                     index: all.len(),
                     tallies: (0..workers).map(|_| Tally::default()).collect(),
                     lost_writes: AtomicBool::new(false),
                 }));
             }
-            let (namespaces, roster) = (all[first..].to_vec(), Roster::new(mailboxes.clone()));
+            let (namespaces, roster) =
+                (all[first..].to_vec(), Roster::new(mailboxes.clone(), controller_ids));
             subsystems.insert(
                 nqn.clone(),
                 Arc::new(Subsystem { nqn, serial, access, namespaces, roster }),
@@ -60,11 +64,19 @@ impl Catalog {
         Self {
             subsystems,
             namespaces: all,
-            endpoints: RwLock::default(),
+            ports: RwLock::default(),
+            ana_changes: AtomicU64::new(0),
             identity,
             first_generation,
             mailboxes,
         }
+    }
+
+    /// The listener through which a connection has reached `local`.
+    pub(crate) fn port(&self, local: Endpoint) -> Option<Arc<Port>> {
+        let ports = self.ports.read().unwrap();
+        let serving = ports.iter().filter(|port| port.serves(local));
+        serving.min_by_key(|port| port.endpoint.socket.ip().is_unspecified()).cloned()
     }
 }
 
@@ -88,6 +100,31 @@ impl Subsystem {
         self.position(nsid).map(|position| &*self.namespaces[position])
     }
 
+    /// The one with this ID, or all.
+    pub(crate) fn namespaces_named(&self, nsid: u32) -> Result<&[Arc<Namespace>], Status> {
+        Ok(if nsid == ALL_NAMESPACES {
+            &self.namespaces
+        } else {
+            &self.namespaces[self.position(nsid)?..][..1]
+        })
+    }
+
+    /// The state and the namespace IDs of each group, at `port`. A group is inaccessible while
+    /// another target has any of its namespaces.
+    pub(crate) fn ana_groups(&self, port: &Port) -> BTreeMap<u32, (AnaState, Vec<u32>)> {
+        let mut groups = BTreeMap::new();
+        for namespace in &self.namespaces {
+            let NamespaceExport { id, ana_group, .. } = namespace.export;
+            let (state, ids) =
+                groups.entry(ana_group).or_insert((port.state(ana_group), Vec::new()));
+            ids.push(id);
+            if namespace.gate.rules().storage.is_none() {
+                *state = AnaState::Inaccessible;
+            }
+        }
+        groups
+    }
+
     pub(crate) fn has_write_cache(&self) -> bool {
         self.namespaces.iter().any(|namespace| namespace.caches_writes())
     }
@@ -98,7 +135,9 @@ impl Subsystem {
 }
 
 pub(crate) struct Namespace {
+    /// Its storage is in the gate.
     pub export: NamespaceExport,
+    pub gate: Gate,
     pub index: usize,
     /// One for each worker.
     pub tallies: Box<[Tally]>,

@@ -1,12 +1,14 @@
 //! What a worker lends to whichever queue it is serving.
 
 use std::sync::Arc;
+use std::task::Waker;
 
 use farblock_fabric::Moment;
-use farblock_fabric::io::{DiskId, Io, Owner};
+use farblock_fabric::io::{Io, Owner};
 
 use crate::admission::Admission;
 use crate::catalog::Catalog;
+use crate::gate::View;
 
 /// A request among all those of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +32,9 @@ pub(crate) struct Context<I> {
     pub worker: usize,
     pub catalog: Arc<Catalog>,
     /// By the index of each namespace.
-    pub disks: Vec<DiskId>,
+    pub views: Vec<View>,
+    /// This worker's own.
+    pub waker: Waker,
     /// When this turn began.
     pub now: Moment,
     pub admission: Admission,
@@ -40,22 +44,18 @@ pub(crate) struct Context<I> {
 
 impl<I: Io> Context<I> {
     pub(crate) fn new(mut io: I, worker: usize, catalog: Arc<Catalog>) -> Self {
-        let disks = catalog.namespaces.iter().map(|namespace| io.attach(&namespace.export.medium));
-        let disks = disks.collect();
-        Self {
-            now: io.now(),
-            io,
-            worker,
-            catalog,
-            disks,
-            admission: Admission::new(),
-            gated: Vec::new(),
-        }
+        let views = Vec::from_iter(catalog.namespaces.iter().map(|namespace| {
+            let mut view = View::default();
+            view.refresh(&mut io, namespace);
+            view
+        }));
+        let (now, waker, admission) = (io.now(), io.waker(), Admission::new());
+        Self { io, worker, catalog, views, waker, now, admission, gated: Vec::new() }
     }
 
-    /// Takes a queue's requests off the waiting lists.
-    pub(crate) fn forget(&mut self, owner: Owner) {
-        self.admission.forget(owner);
-        self.gated.retain(|id| id.owner != owner);
+    /// Takes requests off the waiting lists.
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&RequestId) -> bool) {
+        self.admission.forget(&is_gone);
+        self.gated.retain(|id| !is_gone(id));
     }
 }

@@ -1,17 +1,21 @@
 //! One host's association with one subsystem, as all of its queues see it.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::Nqn;
 use farblock_nvme::log::ErrorEntry;
 
-/// The keep-alive timer's step. A queue restarts the timer at most this often.
-pub(crate) const KEEP_ALIVE_STEP: Duration = Duration::from_millis(100);
+use crate::ana::Port;
+use crate::reservations::Notices;
+
+/// A queue restarts the keep-alive timer at most this often. So the timer can run out that much
+/// early, and never late: by then Linux's host may be sending the same writes on another path.
+pub(crate) const KEEP_ALIVE_STEP: Duration = Duration::from_millis(10);
 
 const SHORTEST_KEEP_ALIVE_MS: u32 = 1000;
 
@@ -38,6 +42,9 @@ pub(crate) struct Controller {
     /// Tells it from every other controller on this machine since it started.
     pub token: u64,
     pub host: Host,
+    /// The listener of its admin queue.
+    pub port: Arc<Port>,
+    pub notices: Mutex<Notices>,
     /// The host has turned the write cache off.
     pub write_through: AtomicBool,
     keep_alive_ms: AtomicU32,
@@ -47,11 +54,13 @@ pub(crate) struct Controller {
 }
 
 impl Controller {
-    pub(crate) fn new(id: u16, token: u64, host: Host) -> Self {
+    pub(crate) fn new(id: u16, token: u64, host: Host, port: Arc<Port>) -> Self {
         Self {
             id,
             token,
             host,
+            port,
+            notices: Mutex::default(),
             write_through: AtomicBool::new(false),
             keep_alive_ms: AtomicU32::new(0),
             expiry: AtomicU64::new(Moment::NEVER.0),
@@ -74,7 +83,7 @@ impl Controller {
     fn expiry_from(&self, now: Moment) -> Moment {
         match self.keep_alive_ms() {
             0 => Moment::NEVER,
-            ms => now + Duration::from_millis(ms.into()) + KEEP_ALIVE_STEP,
+            ms => now + Duration::from_millis(ms.into()),
         }
     }
 

@@ -1,11 +1,17 @@
 //! What a target serves, with every drive open and every identifier known.
 
+use std::ops::RangeInclusive;
+
 pub use farblock_fabric::{Disk, Medium, MemoryDisk, Passthrough};
 use farblock_nvme::Nqn;
+use farblock_nvme::fabrics::MAX_CONTROLLER_ID;
 use uuid::Uuid;
+
+pub use crate::reservations::{DamagedStore, ReservationStore};
 
 /// A set of namespaces, and the hosts that may use them.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct SubsystemExport {
     /// Its name.
     pub nqn: Nqn,
@@ -15,6 +21,18 @@ pub struct SubsystemExport {
     pub access: Access,
     /// Its namespaces, in any order, each with its own ID.
     pub namespaces: Vec<NamespaceExport>,
+    /// The IDs that its controllers get. Targets that serve one subsystem need ranges of their own.
+    pub controller_ids: RangeInclusive<u16>,
+}
+
+impl SubsystemExport {
+    /// Every ID that a controller can have.
+    pub const CONTROLLER_IDS: RangeInclusive<u16> = 1..=MAX_CONTROLLER_ID;
+
+    /// A subsystem that this target alone serves.
+    pub fn new(nqn: Nqn, serial: String, access: Access, namespaces: Vec<NamespaceExport>) -> Self {
+        Self { nqn, serial, access, namespaces, controller_ids: Self::CONTROLLER_IDS }
+    }
 }
 
 /// Which hosts may connect to a subsystem.
@@ -38,6 +56,7 @@ impl Access {
 
 /// One drive, file or piece of memory.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct NamespaceExport {
     /// Its ID, from 1 to [`NamespaceExport::MAX_ID`].
     pub id: u32,
@@ -47,23 +66,61 @@ pub struct NamespaceExport {
     pub uuid: Uuid,
     /// Its NGUID.
     pub nguid: [u8; 16],
-    /// Where its blocks are.
-    pub medium: Medium,
+    /// Where its blocks are. `None` while another target has them.
+    pub storage: Option<Storage>,
     /// Its size and granularity.
     pub geometry: Geometry,
     /// Whether writes are refused.
     pub read_only: bool,
     /// When a write becomes durable.
     pub write_cache: WriteCache,
+    /// The group whose state, at each listener, says whether it can be used there.
+    pub ana_group: u32,
 }
 
 impl NamespaceExport {
     /// The highest namespace ID.
     pub const MAX_ID: u32 = 65_536;
+
+    /// The highest ANA group.
+    pub const MAX_ANA_GROUP: u32 = 128;
+
+    /// A writable, write-through namespace in ANA group 1, whose NGUID is its UUID.
+    pub fn new(id: u32, uuid: Uuid, storage: Option<Storage>, geometry: Geometry) -> Self {
+        Self {
+            id,
+            label: format!("namespace {id}"),
+            uuid,
+            nguid: uuid.into_bytes(),
+            storage,
+            geometry,
+            read_only: false,
+            write_cache: WriteCache::Through,
+            ana_group: 1,
+        }
+    }
+}
+
+/// What a target must have to itself to serve a namespace.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Storage {
+    /// The blocks.
+    pub medium: Medium,
+    /// Where reservations are kept. Without this they end with the target, and a host that asks
+    /// for more is refused, unless the blocks end with the target too.
+    pub reservations: Option<ReservationStore>,
+}
+
+impl From<Medium> for Storage {
+    fn from(medium: Medium) -> Self {
+        Self { medium, reservations: None }
+    }
 }
 
 /// The size and granularity of a namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Geometry {
     /// The size of a block: a power of two, 512 or more, that the medium can do I/O in.
     pub block_bytes: u32,
@@ -78,6 +135,17 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    /// The whole blocks in `bytes`, on a medium that prefers no other size.
+    pub fn plain(block_bytes: u32, bytes: u64) -> Self {
+        Self {
+            block_bytes,
+            blocks: bytes / u64::from(block_bytes.max(1)),
+            physical_block_bytes: block_bytes,
+            optimal_write_bytes: 0,
+            discard_bytes: block_bytes,
+        }
+    }
+
     /// The size of the namespace.
     pub fn bytes(&self) -> u64 {
         self.blocks * u64::from(self.block_bytes)

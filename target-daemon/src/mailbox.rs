@@ -1,10 +1,12 @@
 //! How other threads reach a worker.
 
 use std::mem;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
 use farblock_fabric::io::Owner;
+
+use crate::gate::Drain;
 
 /// Where a queue lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,13 +20,14 @@ pub(crate) struct Place {
 pub(crate) enum Mail {
     /// Close this queue.
     Evict(Place),
+    Drain(Arc<Drain>),
     /// Finish what has begun, close every queue, and end.
     Stop,
 }
 
-#[derive(Default)]
 struct Mailbox {
-    mail: Mutex<Vec<Mail>>,
+    /// `None` once its worker has ended, so that no drain waits for it.
+    mail: Mutex<Option<Vec<Mail>>>,
     waker: OnceLock<Waker>,
 }
 
@@ -32,7 +35,8 @@ pub(crate) struct Mailboxes(Box<[Mailbox]>);
 
 impl Mailboxes {
     pub(crate) fn new(workers: usize) -> Self {
-        Self((0..workers).map(|_| Mailbox::default()).collect())
+        let empty = |_| Mailbox { mail: Some(Vec::new()).into(), waker: OnceLock::new() };
+        Self((0..workers).map(empty).collect())
     }
 
     /// A worker has started.
@@ -41,12 +45,22 @@ impl Mailboxes {
     }
 
     pub(crate) fn send(&self, worker: usize, mail: Mail) {
-        self.0[worker].mail.lock().unwrap().push(mail);
+        if let Some(all) = &mut *self.0[worker].mail.lock().unwrap() {
+            all.push(mail);
+        }
         self.wake(worker);
     }
 
+    pub(crate) fn send_all(&self, mail: impl Fn() -> Mail) {
+        (0..self.0.len()).for_each(|worker| self.send(worker, mail()));
+    }
+
     pub(crate) fn take(&self, worker: usize) -> Vec<Mail> {
-        mem::take(&mut self.0[worker].mail.lock().unwrap())
+        self.0[worker].mail.lock().unwrap().as_mut().map(mem::take).unwrap_or_default()
+    }
+
+    pub(crate) fn close(&self, worker: usize) {
+        self.0[worker].mail.lock().unwrap().take();
     }
 
     pub(crate) fn wake(&self, worker: usize) {

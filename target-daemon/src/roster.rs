@@ -1,4 +1,4 @@
-//! The controllers of one subsystem, and the gate that keeps a dead one's writes in order.
+//! The controllers of one subsystem, and the part of the gate that keeps a dead one's writes in order.
 //!
 //! A host that has lost a queue sends its writes again on another, and then goes on to newer ones.
 //! If an original were still on its way to the disk, it could land last. So every media command
@@ -13,15 +13,16 @@
 //! that controller itself, however long this process or another of its workers was paused.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use farblock_fabric::Moment;
-use farblock_nvme::fabrics::MAX_CONTROLLER_ID;
 
+use crate::ana::Port;
 use crate::controller::{Controller, Host};
+use crate::gate::overlap;
 use crate::mailbox::{Mail, Mailboxes, Place};
 
 /// The most I/O queues of one controller.
@@ -36,9 +37,7 @@ pub(crate) struct Extent {
 
 impl Extent {
     fn overlaps(&self, other: &Self) -> bool {
-        self.nsid == other.nsid
-            && self.bytes.start < other.bytes.end
-            && other.bytes.start < self.bytes.end
+        self.nsid == other.nsid && overlap(&self.bytes, &other.bytes)
     }
 }
 
@@ -81,11 +80,12 @@ pub(crate) struct Roster {
     open_until: AtomicU64,
     books: Mutex<Books>,
     mailboxes: Arc<Mailboxes>,
+    ids: RangeInclusive<u16>,
 }
 
 impl Roster {
-    pub(crate) fn new(mailboxes: Arc<Mailboxes>) -> Self {
-        Self { open_until: AtomicU64::new(0), books: Mutex::default(), mailboxes }
+    pub(crate) fn new(mailboxes: Arc<Mailboxes>, ids: RangeInclusive<u16>) -> Self {
+        Self { open_until: AtomicU64::new(0), books: Mutex::default(), mailboxes, ids }
     }
 
     /// Ends the controllers that have expired, makes a change, and sets the gate to match.
@@ -141,20 +141,21 @@ impl Roster {
     /// A new controller, whose admin queue is at `place`. `None` if every ID is in use.
     pub(crate) fn create(
         &self,
-        host: Host,
+        (host, port): (Host, Arc<Port>),
         keep_alive_ms: u32,
         place: Place,
         now: Moment,
     ) -> Option<Arc<Controller>> {
         self.change(now, |books| {
             // IDs go round from a chance start, since a host may still remember an earlier one.
+            let (first, last) = self.ids.clone().into_inner();
             if books.last_id == 0 {
-                books.last_id = (now.0 / 1000 % u64::from(MAX_CONTROLLER_ID)) as u16;
+                books.last_id = first + (now.0 / 1000 % self.ids.len() as u64) as u16;
             }
-            let mut ids = (books.last_id + 1..=MAX_CONTROLLER_ID).chain(1..=books.last_id);
+            let mut ids = (books.last_id + 1..=last).chain(first..=books.last_id);
             books.last_id = ids.find(|id| !books.members.contains_key(id))?;
             books.last_token = now.0.max(books.last_token + 1);
-            let controller = Arc::new(Controller::new(books.last_id, books.last_token, host));
+            let controller = Arc::new(Controller::new(books.last_id, books.last_token, host, port));
             controller.set_keep_alive_ms(keep_alive_ms, now);
             books.first_expiry = books.first_expiry.min(controller.expiry());
             let queues = BTreeMap::from([(0, place)]);

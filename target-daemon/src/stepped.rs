@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
+use std::task::Waker;
 
+use farblock_fabric::Endpoint;
 use farblock_fabric::io::{Incoming, Io};
 
+use crate::ana::{AnaState, Port};
 use crate::catalog::Catalog;
 use crate::export::SubsystemExport;
 use crate::worker::Worker;
@@ -17,8 +20,14 @@ pub struct Target<I: Io> {
 
 impl<I: Io> Target<I> {
     /// One worker on each of `machines`.
-    pub fn new(exports: Vec<SubsystemExport>, identity: [u8; 16], machines: Vec<I>) -> Self {
+    pub fn new(
+        exports: Vec<SubsystemExport>,
+        identity: [u8; 16],
+        listeners: &[Endpoint],
+        machines: Vec<I>,
+    ) -> Self {
         let catalog = Arc::new(Catalog::new(exports, identity, machines.len()));
+        catalog.ports.write().unwrap().extend(listeners.iter().map(|&it| Arc::new(Port::new(it))));
         let workers = machines.into_iter().enumerate().map(|(index, io)| {
             let (sender, incoming) = mpsc::channel();
             (Worker::new(io, index, catalog.clone(), incoming), sender)
@@ -30,6 +39,18 @@ impl<I: Io> Target<I> {
     pub fn deal(&self, worker: usize, incoming: Incoming<I>) {
         _ = self.workers[worker].1.send(incoming);
         self.catalog.mailboxes.wake(worker);
+    }
+
+    /// Sets the state of a group at a listener. What this gives says when that has drained.
+    pub fn set_ana_state(
+        &self,
+        listener: Endpoint,
+        group: u32,
+        state: AnaState,
+    ) -> Box<dyn Fn() -> bool> {
+        let draining =
+            self.catalog.set_ana(|it| it == listener, group, state, Waker::noop().clone());
+        Box::new(move || draining.is_over())
     }
 
     /// Gives a worker one turn.

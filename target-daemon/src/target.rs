@@ -1,6 +1,6 @@
 //! Starting, inspecting and stopping a target.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
@@ -14,14 +14,19 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use uuid::Uuid;
 
 use crate::acceptor::{Acceptor, Dealer};
-use crate::catalog::{Catalog, Counters};
-use crate::export::{Medium, NamespaceExport, SubsystemExport};
+use crate::ana::{AnaState, Port};
+use crate::catalog::{Catalog, Counters, Namespace};
+use crate::changes::check_group;
+use crate::export::{Medium, NamespaceExport, ReservationStore, Storage, SubsystemExport};
 use crate::mailbox::Mail;
 use crate::plan::Plan;
 use crate::worker::Worker;
 
 /// How many new connections may wait for one worker.
 const LINE: usize = 1024;
+
+/// How many reads and writes each worker gives the kernel at once, for each drive.
+const TRANSFERS_AT_ONCE: usize = 256;
 
 /// How long stopping waits for the drives to finish, and then for them to flush.
 const STOP_PATIENCE: Duration = Duration::from_secs(60);
@@ -73,7 +78,9 @@ pub struct ControllerInfo {
 
 /// A running target. Dropping it stops it as [`Target::stop`] does.
 pub struct Target {
-    catalog: Arc<Catalog>,
+    pub(crate) catalog: Arc<Catalog>,
+    /// Held while storage comes or goes.
+    pub(crate) changing: Mutex<()>,
     plan: Arc<Plan>,
     dealer: Dealer,
     acceptors: Vec<Acceptor>,
@@ -97,7 +104,14 @@ impl Target {
         let dealer = Dealer::new(workers, plan.clone(), catalog.mailboxes.clone());
         let (alive, running) = mpsc::channel();
         let running = Some(Mutex::new(running));
-        let target = Self { catalog, plan, dealer, acceptors: Vec::new(), running };
+        let target = Self {
+            catalog,
+            changing: Mutex::default(),
+            plan,
+            dealer,
+            acceptors: Vec::new(),
+            running,
+        };
         let mut lines = lines.into_iter().enumerate();
         let started = lines.try_for_each(|(index, line)| target.spawn(index, line, alive.clone()));
         drop(alive);
@@ -117,7 +131,12 @@ impl Target {
         thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             match pin(core).and_then(|()| Reactor::new(Role::Target, full, pinned)) {
                 Ok(reactor) => {
-                    let worker = Worker::new(reactor, index, catalog, line);
+                    let worker = Worker::new(
+                        reactor.with_transfers_at_once(TRANSFERS_AT_ONCE),
+                        index,
+                        catalog,
+                        line,
+                    );
                     _ = report.send(Ok(()));
                     // Its queues would hold the gate shut for ever, and it may have lost an invariant.
                     panic::catch_unwind(AssertUnwindSafe(|| worker.run()))
@@ -132,11 +151,26 @@ impl Target {
 
     /// Listens at all of `addresses` or at none, and says where. Port 0 picks a free port.
     pub fn listen(&mut self, addresses: &[Address]) -> Result<Vec<Endpoint>, StartError> {
-        let mut listeners = Vec::new();
-        for address in addresses {
+        let plain =
+            Vec::from_iter(addresses.iter().map(|address| (address.clone(), BTreeMap::new())));
+        self.listen_with_ana(&plain)
+    }
+
+    /// The same, with the states that each address starts in. Other groups are optimized.
+    pub fn listen_with_ana(
+        &mut self,
+        addresses: &[(Address, BTreeMap<u32, AnaState>)],
+    ) -> Result<Vec<Endpoint>, StartError> {
+        let (mut listeners, mut ports) = (Vec::new(), Vec::new());
+        for (address, states) in addresses {
+            states.keys().try_for_each(|&group| check_group(group)).map_err(StartError)?;
             let failed = |error| StartError(format!("cannot listen on {address}: {error}"));
             for endpoint in address.resolve().map_err(failed)? {
-                listeners.push(Listener::bind(endpoint).map_err(failed)?);
+                let listener = Listener::bind(endpoint).map_err(failed)?;
+                let port = Port::new(listener.endpoint());
+                states.iter().for_each(|(&group, &state)| port.set_state(group, state));
+                listeners.push(listener);
+                ports.push(Arc::new(port));
             }
             if address.transport() == Transport::Rdma && self.plan.rdma_workers == 0 {
                 return Err(failed(io::Error::other(memlock::advice())));
@@ -152,7 +186,7 @@ impl Target {
                  each. For full speed, raise it with `ulimit -l unlimited` or LimitMEMLOCK=infinity"
             );
         }
-        self.catalog.endpoints.write().unwrap().extend(&endpoints);
+        self.catalog.ports.write().unwrap().extend(ports);
         self.acceptors
             .push(Acceptor::start(listeners, self.dealer.clone()).map_err(StartError::new)?);
         Ok(endpoints)
@@ -193,7 +227,13 @@ impl Target {
         (0..self.plan.cores.len())
             .for_each(|worker| self.catalog.mailboxes.send(worker, Mail::Stop));
         let ended = running.into_inner().unwrap().recv_timeout(STOP_PATIENCE);
-        let flushed = flush(self.catalog.clone());
+        let active = self
+            .catalog
+            .namespaces
+            .iter()
+            .filter_map(|it| Some((it.clone(), it.gate.rules().storage?)));
+        let flushed = flush(active.collect())
+            .map_err(|faults| StopError(format!("{faults}. Recent writes may be lost")));
         if matches!(ended, Err(RecvTimeoutError::Timeout)) {
             return Err(StopError(
                 "a drive has not finished its operations. Check the kernel's log".into(),
@@ -215,13 +255,14 @@ fn pin(core: usize) -> io::Result<()> {
     Ok(sched_setaffinity(None, &set)?)
 }
 
-/// Flushes every drive, on a thread that a dead one may keep.
-fn flush(catalog: Arc<Catalog>) -> Result<(), StopError> {
+/// Flushes drives, on a thread that a dead one may keep.
+pub(crate) fn flush(drives: Vec<(Arc<Namespace>, Arc<Storage>)>) -> Result<(), String> {
     let (done, outcome) = mpsc::channel();
     let work = move || {
-        let faults =
-            catalog.namespaces.iter().filter(|it| it.caches_writes()).filter_map(|namespace| {
-                let (Medium::Device(disk) | Medium::File(disk)) = &namespace.export.medium else {
+        // Each drive is free for another target as soon as the caller lets go of it.
+        let faults = drives.into_iter().filter(|it| it.0.caches_writes()).filter_map(
+            |(namespace, storage)| {
+                let (Medium::Device(disk) | Medium::File(disk)) = &storage.medium else {
                     return None;
                 };
                 let label = &namespace.export.label;
@@ -231,11 +272,9 @@ fn flush(catalog: Arc<Catalog>) -> Result<(), StopError> {
                         .has_lost_writes()
                         .then(|| format!("an earlier flush of {label} failed")),
                 }
-            });
-        let faults = faults.collect::<Vec<_>>().join("; ");
-        // The drives are free for another target as soon as the caller lets go of them.
-        drop(catalog);
-        _ = done.send(faults);
+            },
+        );
+        _ = done.send(faults.collect::<Vec<_>>().join("; "));
     };
     let faults = match thread::Builder::new().name("flush".into()).spawn(work) {
         Ok(_) => outcome
@@ -243,40 +282,61 @@ fn flush(catalog: Arc<Catalog>) -> Result<(), StopError> {
             .unwrap_or("a drive has not finished its flush".into()),
         Err(error) => format!("cannot start to flush: {error}"),
     };
-    if faults.is_empty() {
-        Ok(())
-    } else {
-        Err(StopError(format!("{faults}. Recent writes may be lost")))
-    }
+    if faults.is_empty() { Ok(()) } else { Err(faults) }
 }
 
 /// Refuses exports that no host could use, or that would reach past their memory.
 fn check(exports: &[SubsystemExport]) -> Result<(), StartError> {
     let mut names = BTreeSet::from([Nqn::discovery()]);
-    for SubsystemExport { nqn, namespaces, .. } in exports {
+    for SubsystemExport { nqn, namespaces, controller_ids, .. } in exports {
+        let is_valid = |id| SubsystemExport::CONTROLLER_IDS.contains(id);
+        if controller_ids.is_empty()
+            || !is_valid(controller_ids.start())
+            || !is_valid(controller_ids.end())
+        {
+            return Err(StartError(format!("{nqn} needs controller IDs within 1 to 65519")));
+        }
         if !names.insert(nqn.clone()) {
             return Err(StartError(format!(
                 "the name {nqn} is taken. Give each subsystem its own"
             )));
         }
         let mut ids = BTreeSet::new();
-        for NamespaceExport { id, geometry, medium, .. } in namespaces {
-            let room = if let Medium::Memory(memory) = medium {
-                memory.size() as u64
-            } else {
-                i64::MAX as u64
-            };
-            let fault = if !(1..=NamespaceExport::MAX_ID).contains(id) || !ids.insert(id) {
-                "needs an ID of its own, from 1 to 65536"
-            } else if !geometry.block_bytes.is_power_of_two() || geometry.block_bytes < 512 {
-                "needs a block size that is a power of two, 512 or more"
-            } else if !(1..=room / u64::from(geometry.block_bytes)).contains(&geometry.blocks) {
-                "needs at least one block, and no more than its medium holds"
-            } else {
-                continue;
-            };
-            return Err(StartError(format!("namespace {id} of {nqn} {fault}")));
+        for export @ NamespaceExport { id, .. } in namespaces {
+            let unique = ids.insert(id).then_some(()).ok_or("needs an ID of its own");
+            unique
+                .and_then(|()| check_namespace(export, export.storage.as_ref()))
+                .map_err(|fault| StartError(format!("namespace {id} of {nqn} {fault}")))?;
         }
     }
     Ok(())
+}
+
+pub(crate) fn check_namespace(
+    export: &NamespaceExport,
+    storage: Option<&Storage>,
+) -> Result<(), &'static str> {
+    let NamespaceExport { id, geometry, ana_group, .. } = export;
+    let room = match storage.map(|storage| &storage.medium) {
+        Some(Medium::Memory(memory)) => memory.size() as u64,
+        _ => i64::MAX as u64,
+    };
+    if !(1..=NamespaceExport::MAX_ID).contains(id) {
+        Err("needs an ID from 1 to 65536")
+    } else if check_group(*ana_group).is_err() {
+        Err("needs an ANA group from 1 to 128")
+    } else if !geometry.block_bytes.is_power_of_two()
+        || !(512..=65_536).contains(&geometry.block_bytes)
+    {
+        Err("needs a block size that is a power of two, from 512 to 65536")
+    } else if !(1..=room / u64::from(geometry.block_bytes)).contains(&geometry.blocks) {
+        Err("needs at least one block, and no more than its medium holds")
+    } else if let Some(Storage { reservations: Some(store), .. }) = storage
+        && let Medium::Memory(memory) = &store.medium
+        && memory.size() < ReservationStore::BYTES
+    {
+        Err("needs a larger store for its reservations")
+    } else {
+        Ok(())
+    }
 }

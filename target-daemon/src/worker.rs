@@ -13,6 +13,7 @@ use slab::Slab;
 
 use crate::catalog::Catalog;
 use crate::context::{Context, RequestId};
+use crate::gate::{Cause, Drain};
 use crate::mailbox::{Mail, Place};
 use crate::queue::Queue;
 
@@ -72,6 +73,7 @@ impl<I: Io> Worker<I> {
         while self.stop_by.is_none() || !self.queues.is_empty() {
             self.turn();
         }
+        self.cx.catalog.mailboxes.close(self.cx.worker);
     }
 
     pub(crate) fn turn(&mut self) {
@@ -98,7 +100,7 @@ impl<I: Io> Worker<I> {
                 }
                 Event::Disk { token, result, buffer } => {
                     let RequestId { owner, tag } = RequestId::from_token(token);
-                    self.visit(owner, |queue, cx, _| queue.disk_done(cx, tag, (result, buffer)));
+                    self.visit(owner, |queue, cx, _| queue.disk_done(cx, tag, result, buffer));
                 }
             }
         }
@@ -181,6 +183,7 @@ impl<I: Io> Worker<I> {
                         queue.close(cx, arrivals);
                     }
                 }),
+                Mail::Drain(drain) => self.drain(&drain),
                 Mail::Stop => {
                     (self.stop_by, self.tick_at) = (Some(self.cx.now + GRACE), self.cx.now);
                     self.queues.iter_mut().for_each(|(_, queue)| queue.drain());
@@ -193,8 +196,20 @@ impl<I: Io> Worker<I> {
             self.accept(incoming);
         }
         for RequestId { owner, tag } in mem::take(&mut self.cx.gated) {
-            self.queues[owner as usize].submit(&mut self.cx, tag);
+            self.visit(owner, |queue, cx, _| queue.submit(cx, tag));
         }
+    }
+
+    fn drain(&mut self, drain: &Arc<Drain>) {
+        let Context { io, views, catalog, now, .. } = &mut self.cx;
+        if let Cause::Rules { .. } = drain.cause {
+            drain.namespaces.iter().for_each(|&it| views[it].refresh(io, &catalog.namespaces[it]));
+            // Hosts may be owed events.
+            self.tick_at = self.tick_at.min(*now);
+        } else if drain.namespaces.iter().all(|&index| views[index].running == 0) {
+            return;
+        }
+        self.queues.iter_mut().for_each(|(_, queue)| queue.enlist(&self.cx, drain));
     }
 
     fn accept(&mut self, incoming: Incoming<I>) {

@@ -12,9 +12,7 @@ use std::time::Duration;
 
 use farblock::polled::{Operation, Queue, Subsystem};
 use farblock::{Host, Options, Uuid};
-use farblock_target::export::{
-    Access, Geometry, Medium, NamespaceExport, SubsystemExport, WriteCache,
-};
+use farblock_target::export::{Access, Geometry, Medium, NamespaceExport, SubsystemExport};
 use farblock_target::{Settings, Target};
 use farblock_tests::{KIB, MIB, NQN, lab};
 
@@ -42,28 +40,10 @@ static ALLOCATOR: Counting = Counting;
 fn export() -> SubsystemExport {
     let drive =
         File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(lab::DRIVE);
-    let namespace = NamespaceExport {
-        id: 1,
-        label: lab::DRIVE.into(),
-        uuid: Uuid::new_v4(),
-        nguid: [1; 16],
-        medium: Medium::Device(OwnedFd::from(drive.unwrap()).into()),
-        geometry: Geometry {
-            block_bytes: 512,
-            blocks: 1 << 20,
-            physical_block_bytes: 512,
-            optimal_write_bytes: 0,
-            discard_bytes: 0,
-        },
-        read_only: false,
-        write_cache: WriteCache::Through,
-    };
-    SubsystemExport {
-        nqn: NQN.parse().unwrap(),
-        serial: "1".into(),
-        access: Access::AnyHost,
-        namespaces: vec![namespace],
-    }
+    let storage = Medium::Device(OwnedFd::from(drive.unwrap()).into()).into();
+    let namespace =
+        NamespaceExport::new(1, Uuid::new_v4(), Some(storage), Geometry::plain(512, 512 << 20));
+    SubsystemExport::new(NQN.parse().unwrap(), "1".into(), Access::AnyHost, vec![namespace])
 }
 
 /// Reads and writes in the capsule, outside it, and split. Returns the allocations of all threads.

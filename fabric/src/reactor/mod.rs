@@ -1,6 +1,7 @@
 //! The real [`Io`]: one ring, one pool and the RDMA devices, driven by one thread.
 
 mod disks;
+mod operation;
 mod passthrough;
 pub(crate) mod ring;
 mod sockets;
@@ -49,7 +50,10 @@ pub struct Reactor {
     /// The sockets that are tried in every turn.
     hot: Vec<usize>,
     disks: Slab<disks::Attached>,
-    running: Slab<disks::Running>,
+    running: Slab<operation::Running>,
+    /// Those of them that need an entry on the ring.
+    unsent: VecDeque<usize>,
+    transfers_at_once: usize,
     zeroes: ManuallyDrop<Mapping>,
     memory: Memory,
     /// Which chunks are registered with the ring.
@@ -88,8 +92,10 @@ impl Reactor {
             sockets: Slab::new(),
             disks: Slab::new(),
             running: Slab::new(),
+            unsent: VecDeque::new(),
+            transfers_at_once: usize::MAX,
 
-            zeroes: ManuallyDrop::new(Mapping::new(disks::ZEROES_BYTES)?),
+            zeroes: ManuallyDrop::new(Mapping::new(operation::ZEROES_BYTES)?),
             memory: Memory {
                 pinned,
                 use_fixed,
@@ -115,6 +121,13 @@ impl Reactor {
         self
     }
 
+    /// Gives the kernel at most `count` reads and writes of each medium at once. The rest wait here,
+    /// so that a stalled drive cannot hold a thread of the kernel's for each.
+    pub fn with_transfers_at_once(mut self, count: usize) -> Self {
+        self.transfers_at_once = count;
+        self
+    }
+
     /// Whether `buffer` came from this reactor. No other's can be used with its disks or NICs.
     pub fn owns(&self, buffer: &Buf) -> bool {
         self.pool.owns(buffer)
@@ -136,6 +149,7 @@ impl Reactor {
             self.refill_receives();
             self.rdma.ring_doorbells(&mut self.events);
         }
+        self.send_operations();
         self.ring.submit();
         while let Some(reaped) = self.ring.reap() {
             match reaped.label.0 {
@@ -180,7 +194,7 @@ impl Reactor {
             self.trim(now);
         }
         // A completion that came before the queues were armed raises no event, so look once more.
-        if self.rdma.arm() {
+        if self.rdma.arm() || !self.unsent.is_empty() {
             return;
         }
         if self.bell.fall_asleep() {

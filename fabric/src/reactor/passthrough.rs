@@ -9,7 +9,7 @@ use io_uring::{opcode, squeue, types};
 use rustix::ioctl;
 use zerocopy::{FromZeros, Immutable, IntoBytes, little_endian};
 
-use super::disks::Transfer;
+use super::operation::Transfer;
 use crate::Passthrough;
 
 /// Linux's `struct nvme_uring_cmd`, in the machine's byte order.

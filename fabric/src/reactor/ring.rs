@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
+use slab::Slab;
 
 const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 2048;
@@ -15,8 +16,8 @@ const COMPLETION_ENTRIES: u32 = 2048;
 const KEPT_FILES: u32 = 512;
 
 /// The kernel's threads for operations that block. Its default, four to a core, would let one
-/// stalled drive take them all.
-const HELPER_THREADS: u32 = 512;
+/// stalled drive take them all. They are made only when they are needed.
+const HELPER_THREADS: u32 = 16_384;
 
 /// Which part of the reactor an entry belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +60,7 @@ pub(crate) struct Ring {
     ring: IoUring<squeue::Entry128, cqueue::Entry32>,
     /// Entries for which the kernel had no room.
     overflow: VecDeque<squeue::Entry128>,
-    kept_files: u32,
+    kept_files: Slab<()>,
 }
 
 impl Ring {
@@ -75,7 +76,7 @@ impl Ring {
             .build(SUBMISSION_ENTRIES)
             .map_err(explain)?;
         ring.submitter().register_iowq_max_workers(&mut [HELPER_THREADS, 0])?;
-        Ok(Self { ring, overflow: VecDeque::new(), kept_files: 0 })
+        Ok(Self { ring, overflow: VecDeque::new(), kept_files: Slab::new() })
     }
 
     /// Queues an entry.
@@ -84,13 +85,17 @@ impl Ring {
     /// The memory that it names must stay valid until its completion is reaped.
     pub(crate) unsafe fn push(&mut self, entry: impl Into<squeue::Entry128>, label: Label) {
         let entry = entry.into().user_data(label.encode());
-        if self.ring.submission().is_full() {
+        if self.is_full() {
             self.submit();
         }
         // SAFETY: the caller vouches for the memory.
         if !self.overflow.is_empty() || unsafe { self.ring.submission().push(&entry) }.is_err() {
             self.overflow.push_back(entry);
         }
+    }
+
+    pub(crate) fn is_full(&mut self) -> bool {
+        self.ring.submission().is_full()
     }
 
     /// Reports each time that `fd` becomes ready for `events`, until a report without `more`.
@@ -138,16 +143,22 @@ impl Ring {
         })
     }
 
-    /// Keeps a file open until the ring is closed and all of its operations are over.
-    pub(crate) fn keep_open(&mut self, file: BorrowedFd<'_>) -> io::Result<()> {
-        if self.kept_files == 0 {
-            self.ring.submitter().register_files_sparse(KEPT_FILES)?;
+    /// Keeps a file open until the ring is closed and all of its operations are over, or until the
+    /// number that this gives is let go.
+    pub(crate) fn keep_open(&mut self, file: BorrowedFd<'_>) -> io::Result<usize> {
+        let submitter = self.ring.submitter();
+        if self.kept_files.capacity() == 0 {
+            submitter.register_files_sparse(KEPT_FILES)?;
+            self.kept_files.reserve(1);
         }
-        self.kept_files += 1;
-        self.ring
-            .submitter()
-            .register_files_update(self.kept_files - 1, &[file.as_raw_fd()])
-            .map(drop)
+        submitter
+            .register_files_update(self.kept_files.vacant_key() as u32, &[file.as_raw_fd()])?;
+        Ok(self.kept_files.insert(()))
+    }
+
+    pub(crate) fn let_go(&mut self, kept: usize) {
+        self.kept_files.remove(kept);
+        _ = self.ring.submitter().register_files_update(kept as u32, &[-1]);
     }
 
     /// Makes room for `count` registered buffers.

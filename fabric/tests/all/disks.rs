@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use farblock_fabric::io::{DiskId, DiskOperation, Disks, Errno, Event, Io};
+use farblock_fabric::io::{DiskId, DiskOperation, Disks, Errno, Event, Io, TOO_LATE};
 use farblock_fabric::{
     Buf, CHUNK_BYTES, Medium, MemoryDisk, Moment, PoolSize, Purpose, Reactor, Role,
 };
@@ -106,4 +106,24 @@ fn more_flushes_than_may_run_at_once_each_end_once() {
         .collect();
     tokens.sort_unstable();
     assert_eq!(tokens, Vec::from_iter(0..100));
+}
+
+#[test]
+fn a_write_that_has_missed_its_deadline_never_reaches_the_kernel() {
+    let mut io = reactor().with_transfers_at_once(1);
+    let disk = io.attach(&file(tempfile::tempfile().unwrap()));
+    for (token, deadline) in [Moment::NEVER, Moment::now(), Moment::NEVER].into_iter().enumerate() {
+        let mut buffer = io.allocate(Purpose::Transfer, 4096).unwrap();
+        buffer.fill(1);
+        let write = DiskOperation::Write { offset: token as u64 * 4096, buffer, durable: true };
+        io.start_before(disk, write, token as u64, deadline);
+    }
+    let mut results = [(); 3].map(|()| next(&mut io)).map(|(token, it)| (token, it.err()));
+    results.sort_by_key(|result| result.0);
+    assert_eq!(results, [(0, None), (1, Some(TOO_LATE)), (2, None)]);
+
+    let buffer = io.allocate(Purpose::Transfer, 3 * 4096).unwrap();
+    io.start(disk, DiskOperation::Read { offset: 0, buffer }, 0);
+    io.detach(disk);
+    assert!(*next(&mut io).1.unwrap().unwrap() == [[1; 4096], [0; 4096], [1; 4096]].concat());
 }

@@ -129,5 +129,6 @@ impl Verbs for Pipes {
 #[rustfmt::skip]
 impl Disks for Pipes {
     fn attach(&mut self, _: &Medium) -> DiskId { unreachable!() }
-    fn start(&mut self, _: DiskId, _: DiskOperation, _: u64) { unreachable!() }
+    fn start_before(&mut self, _: DiskId, _: DiskOperation, _: u64, _: Moment) { unreachable!() }
+    fn detach(&mut self, _: DiskId) { unreachable!() }
 }

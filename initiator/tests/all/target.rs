@@ -33,22 +33,12 @@ impl Drive {
     }
 
     fn export(&self) -> NamespaceExport {
-        NamespaceExport {
-            id: self.id,
-            label: "memory".into(),
-            uuid: self.uuid,
-            nguid: self.uuid.into_bytes(),
-            medium: Medium::Memory(self.memory.clone()),
-            geometry: Geometry {
-                block_bytes: self.block_bytes,
-                blocks: self.memory.size() as u64 / u64::from(self.block_bytes),
-                physical_block_bytes: self.block_bytes,
-                optimal_write_bytes: 0,
-                discard_bytes: self.block_bytes,
-            },
-            read_only: self.read_only,
-            write_cache: if self.write_back { WriteCache::Back } else { WriteCache::Through },
-        }
+        let geometry = Geometry::plain(self.block_bytes, self.memory.size() as u64);
+        let storage = Some(Medium::Memory(self.memory.clone()).into());
+        let mut export = NamespaceExport::new(self.id, self.uuid, storage, geometry);
+        export.read_only = self.read_only;
+        export.write_cache = if self.write_back { WriteCache::Back } else { WriteCache::Through };
+        export
     }
 }
 
@@ -65,11 +55,14 @@ impl Target {
     }
 
     pub fn serving(subsystems: &[(&str, &[&Drive])]) -> Self {
-        let exports = subsystems.iter().enumerate().map(|(index, (nqn, drives))| SubsystemExport {
-            nqn: nqn.parse().unwrap(),
-            serial: format!("test-{index}"),
-            access: Access::AnyHost,
-            namespaces: drives.iter().map(|drive| drive.export()).collect(),
+        let exports = subsystems.iter().enumerate().map(|(index, (nqn, drives))| {
+            let namespaces = drives.iter().map(|drive| drive.export()).collect();
+            SubsystemExport::new(
+                nqn.parse().unwrap(),
+                format!("test-{index}"),
+                Access::AnyHost,
+                namespaces,
+            )
         });
         let mut running =
             farblock_target::Target::start(exports.collect(), Settings::default()).unwrap();

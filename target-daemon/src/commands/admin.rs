@@ -1,8 +1,11 @@
 //! The admin queue's state, and which command goes where.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::admin::{Abort, AdminOpcode, Event, EventMask};
 use farblock_nvme::fabrics::{Configuration, ControllerStatus, FabricsType};
+use farblock_nvme::log::LogId;
 use farblock_nvme::vendor::Fence;
 use farblock_nvme::{Command, Status};
 
@@ -25,6 +28,10 @@ pub(crate) struct Admin {
     pub io_queues: u16,
     pub events: EventMask,
     reported_lost_writes: bool,
+    /// The count of ANA changes in the last log that the host has read.
+    pub ana_seen: u64,
+    /// The logs whose events have been given, and are masked until the host reads them.
+    pub masked: Vec<LogId>,
 }
 
 impl Default for Admin {
@@ -35,6 +42,8 @@ impl Default for Admin {
             io_queues: MAX_IO_QUEUES,
             events: EventMask::new(),
             reported_lost_writes: false,
+            ana_seen: 0,
+            masked: Vec::new(),
         }
     }
 }
@@ -62,6 +71,8 @@ pub(crate) enum Outcome {
     AwaitEvent,
     /// End the event request with this ID, if there is one, and say whether there was.
     AbortEventRequest(u16),
+    /// Answer once the namespace at this position keeps its reservations through a power loss, or not.
+    Persist(usize, bool),
     /// Forget the event requests, and answer.
     Reset,
 }
@@ -84,9 +95,11 @@ impl Admin {
             (None, AdminOpcode::KEEP_ALIVE) => Ok(Outcome::Done(0)),
             _ if !self.status.ready() => Err(Status::SEQUENCE_ERROR),
             (None, AdminOpcode::IDENTIFY) => identify::identify(command, scene).map(Outcome::Data),
-            (None, AdminOpcode::GET_LOG_PAGE) => logs::read(command, scene).map(Outcome::Data),
-            (None, AdminOpcode::GET_FEATURES) => features::get(self, command.arguments(), scene),
-            (None, AdminOpcode::SET_FEATURES) => features::set(self, command.arguments(), scene),
+            (None, AdminOpcode::GET_LOG_PAGE) => {
+                logs::read(self, command, scene).map(Outcome::Data)
+            }
+            (None, AdminOpcode::GET_FEATURES) => features::get(self, command, scene),
+            (None, AdminOpcode::SET_FEATURES) => features::set(self, command, scene),
             (None, AdminOpcode::EVENT_REQUEST) => Ok(Outcome::AwaitEvent),
             // Abort may decline, and does so for any command that will end by itself.
             (None, AdminOpcode::ABORT) => Ok(match command.arguments::<Abort>() {
@@ -105,7 +118,16 @@ impl Admin {
     }
 
     /// An event that the host wants and has not been given.
-    pub(crate) fn take_event(&mut self, binding: &Binding) -> Option<Event> {
+    pub(crate) fn take_event(&mut self, binding: &Binding, catalog: &Catalog) -> Option<Event> {
+        let ana_changed =
+            self.events.ana_changed() && catalog.ana_changes.load(SeqCst) != self.ana_seen;
+        let has_notice = !binding.controller.notices.lock().unwrap().is_empty();
+        for (due, event) in [(ana_changed, Event::ANA_CHANGED), (has_notice, Event::RESERVATION)] {
+            if due && !self.masked.contains(&LogId(event.log())) {
+                self.masked.push(LogId(event.log()));
+                return Some(event);
+            }
+        }
         let due = self.events.health() & RELIABILITY != 0
             && !self.reported_lost_writes
             && binding.subsystem.has_lost_writes();

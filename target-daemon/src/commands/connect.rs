@@ -8,6 +8,7 @@ use farblock_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData}
 use farblock_nvme::{Nqn, NqnError, Status};
 
 use super::Answer;
+use crate::ana::Port;
 use crate::catalog::{Catalog, Subsystem};
 use crate::controller::{Controller, Host};
 use crate::mailbox::Place;
@@ -32,6 +33,7 @@ pub(crate) struct Binding {
 /// The connection that a Connect came on.
 pub(crate) struct Caller<'a> {
     pub link: &'a Link,
+    pub port: Arc<Port>,
     pub peer: Endpoint,
     pub place: Place,
 }
@@ -56,7 +58,7 @@ pub(crate) fn connect(
 fn bind(
     arguments: Connect,
     data: &ConnectData,
-    Caller { link, peer, place }: Caller<'_>,
+    Caller { link, port, peer, place }: Caller<'_>,
     catalog: &Catalog,
     now: Moment,
 ) -> Result<Binding, Refusal> {
@@ -107,7 +109,7 @@ fn bind(
             0 if subsystem.nqn.is_discovery() => DISCOVERY_KEEP_ALIVE_MS,
             asked => asked,
         };
-        let created = subsystem.roster.create(host, keep_alive_ms, place, now);
+        let created = subsystem.roster.create((host, port), keep_alive_ms, place, now);
         created.ok_or_else(|| {
             Refusal("every controller ID is in use".into(), Status::CONNECT_BUSY.into())
         })?

@@ -13,8 +13,9 @@ use zerocopy::IntoBytes;
 use super::admin::Scene;
 
 pub(super) fn log(scene: Scene<'_>) -> Vec<u8> {
-    let (host, endpoints) =
-        (&scene.binding.controller.host, scene.catalog.endpoints.read().unwrap());
+    let host = &scene.binding.controller.host;
+    let endpoints =
+        Vec::from_iter(scene.catalog.ports.read().unwrap().iter().map(|it| it.endpoint));
     let mut entries = Vec::new();
     for subsystem in scene.catalog.subsystems.values() {
         if subsystem.nqn.is_discovery() || !subsystem.access.allows(&host.nqn) {

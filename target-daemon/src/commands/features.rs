@@ -1,9 +1,9 @@
-//! Get Features and Set Features. No setting outlives its controller.
+//! Get Features and Set Features. No setting of a controller outlives it.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use farblock_nvme::Status;
 use farblock_nvme::admin::{EventMask, FeatureId, Features, QueueCounts};
+use farblock_nvme::{Command, Status};
 
 use super::admin::{Admin, Outcome, Scene};
 use super::connect::Binding;
@@ -31,8 +31,9 @@ fn check_offered(feature: FeatureId, Binding { subsystem, .. }: &Binding) -> Res
     offered.then_some(()).ok_or(Status::INVALID_FIELD)
 }
 
-pub(super) fn get(admin: &Admin, arguments: Features, scene: Scene<'_>) -> Result<Outcome, Status> {
-    let controller = &scene.binding.controller;
+pub(super) fn get(admin: &Admin, command: &Command, scene: Scene<'_>) -> Result<Outcome, Status> {
+    let Binding { subsystem, controller, .. } = scene.binding;
+    let (arguments, nsid): (Features, _) = (command.arguments(), command.nsid.get());
     check_offered(arguments.feature, scene.binding)?;
     if arguments.flags.select() != 0 {
         return Err(Status::INVALID_FIELD);
@@ -46,6 +47,13 @@ pub(super) fn get(admin: &Admin, arguments: Features, scene: Scene<'_>) -> Resul
         FeatureId::HOST_ID if arguments.value % 2 == 1 => {
             return Ok(Outcome::Data(controller.host.id.into()));
         }
+        FeatureId::RESERVATION_MASK => {
+            subsystem.position(nsid)?;
+            controller.notices.lock().unwrap().masks.get(&nsid).map_or(0, |&mask| mask.into())
+        }
+        FeatureId::RESERVATION_PERSISTENCE => {
+            subsystem.namespace(nsid)?.gate.rules().reservations.persistent.into()
+        }
         other => fixed(other).ok_or(Status::INVALID_FIELD)?,
     };
     Ok(Outcome::Done(value.into()))
@@ -53,9 +61,10 @@ pub(super) fn get(admin: &Admin, arguments: Features, scene: Scene<'_>) -> Resul
 
 pub(super) fn set(
     admin: &mut Admin,
-    arguments: Features,
+    command: &Command,
     scene: Scene<'_>,
 ) -> Result<Outcome, Status> {
+    let (arguments, nsid): (Features, _) = (command.arguments(), command.nsid.get());
     let (Binding { subsystem, controller, .. }, value) = (scene.binding, arguments.value.get());
     check_offered(arguments.feature, scene.binding)?;
     if arguments.persistence.save() {
@@ -83,6 +92,18 @@ pub(super) fn set(
         FeatureId::EVENT_MASK => admin.events = EventMask::from_value(value),
         FeatureId::KEEP_ALIVE_TIMER => {
             subsystem.roster.set_keep_alive_ms(controller, value, scene.now)
+        }
+        FeatureId::RESERVATION_MASK => {
+            let ids = subsystem.namespaces_named(nsid)?.iter().map(|it| it.export.id);
+            controller
+                .notices
+                .lock()
+                .unwrap()
+                .masks
+                .extend(ids.map(|id| (id, value as u8 & 0b1110)));
+        }
+        FeatureId::RESERVATION_PERSISTENCE => {
+            return Ok(Outcome::Persist(subsystem.position(nsid)?, value % 2 == 1));
         }
         FeatureId::HOST_ID => return Err(Status::SEQUENCE_ERROR),
         other if fixed(other).ok_or(Status::INVALID_FIELD)? == value => {}

@@ -14,14 +14,15 @@ use zerocopy::IntoBytes;
 
 use super::admin::{EVENT_REQUESTS, Scene};
 use super::connect::Binding;
+use super::media::{FUSED_BLOCKS, SWEEP_BYTES};
 use super::properties::VERSION;
 use crate::controller::ERROR_ENTRIES;
 use crate::export::NamespaceExport;
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 
-/// As many of the smallest blocks as one command can name.
-const WRITE_ZEROES_BYTES: usize = 32 << 20;
+/// Linux reads an ANA log with room for as many namespaces as a controller says that there can be.
+const USUAL_NAMESPACES: usize = 1024;
 
 pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, Status> {
     let (subsystem, nsid) = (&scene.binding.subsystem, command.nsid.get());
@@ -32,7 +33,9 @@ pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, S
         _ if subsystem.nqn.is_discovery() => return Err(Status::INVALID_FIELD),
         Subject::NAMESPACE if !valid => return Err(Status::INVALID_NAMESPACE),
         Subject::NAMESPACE => match subsystem.namespace(nsid) {
-            Ok(found) => namespace(&found.export).as_bytes().into(),
+            Ok(found) => {
+                namespace(&found.export, found.gate.rules().can_persist()).as_bytes().into()
+            }
             Err(_) => Vec::new(),
         },
         Subject::ACTIVE_NAMESPACES if nsid >= ALL_NAMESPACES - 1 => {
@@ -51,7 +54,8 @@ pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, S
         Subject::COMMAND_SET_NAMESPACE => Vec::new(),
         Subject::COMMAND_SET_CONTROLLER => {
             let mut limits = NvmLimits::default();
-            limits.write_zeroes_shift = limit_shift(WRITE_ZEROES_BYTES);
+            limits.write_zeroes_shift = limit_shift(SWEEP_BYTES);
+            limits.verify_shift = limit_shift(SWEEP_BYTES);
             limits.as_bytes().into()
         }
         _ => return Err(Status::INVALID_FIELD),
@@ -85,11 +89,16 @@ fn controller(scene: Scene<'_>) -> Controller {
         return it;
     }
     it.kind = ControllerKind::IO;
-    it.sharing = Sharing::new().with_many_ports(true).with_many_controllers(true);
+    it.sharing = Sharing::new().with_many_ports(true).with_many_controllers(true).with_ana(true);
+    // Optimized, non-optimized and inaccessible.
+    (it.ana_capabilities, it.ana_transition_seconds) = (0b111, 10);
+    it.ana_groups = NamespaceExport::MAX_ANA_GROUP.into();
+    it.max_ana_group = NamespaceExport::MAX_ANA_GROUP.into();
+    it.max_namespaces = (subsystem.namespaces.len().max(USUAL_NAMESPACES) as u32).into();
     it.attributes =
         ControllerAttributes::new().with_long_host_id(true).with_traffic_keeps_alive(true);
-    // Without a notice to wait for, Linux would not listen for warnings either.
-    it.events = EventMask::new().with_namespace_changed(true);
+
+    it.events = EventMask::new().with_namespace_changed(true).with_ana_changed(true);
     it.burst_shift = 6;
     it.aborts_less_one = 3;
     it.firmware_slots = FirmwareSlots::new().with_first_is_read_only(true).with_count(1);
@@ -100,7 +109,12 @@ fn controller(scene: Scene<'_>) -> Controller {
     it.commands = OptionalCommands::new()
         .with_compare(true)
         .with_dataset_management(true)
-        .with_write_zeroes(true);
+        .with_write_zeroes(true)
+        .with_reservations(true)
+        .with_verify(true)
+        .with_copy(true);
+    (it.fused, it.compare_and_write_less_one) = (1.into(), (FUSED_BLOCKS - 1).into());
+    it.copy_formats = 1.into();
     it.write_cache = WriteCache::new().with_present(subsystem.has_write_cache()).with_flush_all(3);
     it.set_in_capsule_bytes(in_capsule_bytes(transport));
     it.response_capsule_units = 1.into();
@@ -108,7 +122,7 @@ fn controller(scene: Scene<'_>) -> Controller {
     it
 }
 
-fn namespace(export: &NamespaceExport) -> Namespace {
+fn namespace(export: &NamespaceExport, can_persist: bool) -> Namespace {
     let geometry = export.geometry;
     let less_one = |bytes: u32| {
         u16::try_from((bytes / geometry.block_bytes).saturating_sub(1)).unwrap_or(0).into()
@@ -119,6 +133,11 @@ fn namespace(export: &NamespaceExport) -> Namespace {
     it.bytes = u128::from(geometry.bytes()).into();
     it.formats[0].block_shift = geometry.block_bytes.ilog2() as u8;
     it.shared = 1;
+    it.ana_group = export.ana_group.into();
+    it.reservations = 0xfe | u8::from(can_persist);
+    let copy_blocks = SWEEP_BYTES as u32 / geometry.block_bytes;
+    (it.max_copy_blocks, it.copy_ranges_less_one) = (copy_blocks.into(), u8::MAX);
+    it.max_copy_range_blocks = u16::try_from(copy_blocks).unwrap_or(u16::MAX).into();
     it.nguid = export.nguid;
     it.attributes.set_write_protected(export.read_only);
     it.deallocation.set_by_write_zeroes(true);

@@ -1,20 +1,29 @@
 //! Get Log Page.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use farblock_nvme::admin::{AdminOpcode, GetLogPage};
-use farblock_nvme::log::{Effect, Effects, ErrorEntry, Firmware, Health, LogId};
+use farblock_nvme::log::{
+    AnaGroup, AnaHeader, Effect, Effects, ErrorEntry, Firmware, Health, LogId,
+};
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::{ALL_NAMESPACES, Command, Status, Text};
 use zerocopy::IntoBytes;
 
-use super::admin::Scene;
+use super::admin::{Admin, Scene};
 use super::connect::Binding;
 use super::discovery;
 use super::identify::FIRMWARE;
+use super::reserve;
 use crate::catalog::Counters;
 use crate::controller::ERROR_ENTRIES;
 
 /// Any dword-aligned part of a log, with zeroes past its end.
-pub(super) fn read(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, Status> {
+pub(super) fn read(
+    admin: &mut Admin,
+    command: &Command,
+    scene: Scene<'_>,
+) -> Result<Vec<u8>, Status> {
     let (arguments, binding): (GetLogPage, _) = (command.arguments(), scene.binding);
     if arguments.bytes() != u64::from(command.sgl.length()) {
         return Err(Status::SGL_LENGTH_INVALID);
@@ -35,20 +44,44 @@ pub(super) fn read(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, Statu
         // Namespaces don't change while a target runs, so the list is empty.
         (LogId::CHANGED_NAMESPACES, false) => vec![0; 4096],
         (LogId::EFFECTS, false) => effects().as_bytes().into(),
+        (LogId::ANA, false) => {
+            admin.ana_seen = scene.catalog.ana_changes.load(SeqCst);
+            ana(binding, admin.ana_seen, arguments.flags.specific() % 2 == 1)
+        }
+        (LogId::RESERVATIONS, false) => {
+            binding.controller.notices.lock().unwrap().take().as_bytes().into()
+        }
         _ => return Err(Status::INVALID_LOG_PAGE),
     };
     let offset = usize::try_from(arguments.offset.get()).ok().filter(|offset| offset % 4 == 0);
     let mut part =
         offset.and_then(|offset| log.get(offset..)).ok_or(Status::INVALID_FIELD)?.to_vec();
     part.resize(command.sgl.length() as usize, 0);
+    admin.masked.retain(|&log| log != arguments.log || arguments.flags.retain_event());
     Ok(part)
 }
 
+fn ana(
+    Binding { subsystem, controller, .. }: &Binding,
+    changes: u64,
+    groups_only: bool,
+) -> Vec<u8> {
+    let (groups, mut header) = (subsystem.ana_groups(&controller.port), AnaHeader::default());
+    (header.changes, header.groups) = (changes.into(), (groups.len() as u16).into());
+    let mut log = header.as_bytes().to_vec();
+    for (id, (state, namespaces)) in groups {
+        let listed = if groups_only { &[] } else { &namespaces[..] };
+        let mut group = AnaGroup::default();
+        (group.id, group.namespaces) = (id.into(), (listed.len() as u32).into());
+        (group.changes, group.state) = (changes.into(), state.code().0);
+        log.extend(group.as_bytes());
+        log.extend(listed.iter().flat_map(|id| id.to_le_bytes()));
+    }
+    log
+}
+
 fn health(nsid: u32, Binding { subsystem, controller, .. }: &Binding) -> Result<Health, Status> {
-    let namespaces = match nsid {
-        0 | ALL_NAMESPACES => &subsystem.namespaces[..],
-        _ => &subsystem.namespaces[subsystem.position(nsid)?..][..1],
-    };
+    let namespaces = subsystem.namespaces_named(if nsid == 0 { ALL_NAMESPACES } else { nsid })?;
     let counters = Counters::sum(namespaces);
     let wide = |count: u64| u128::from(count).into();
     let mut health = Health::default();
@@ -71,10 +104,13 @@ fn effects() -> Effects {
     for opcode in features.into_iter().chain(others) {
         effects.admin[usize::from(opcode.0)] = supported;
     }
-    for opcode in [IoOpcode::FLUSH, IoOpcode::READ, IoOpcode::COMPARE] {
+    let reads = [IoOpcode::READ, IoOpcode::COMPARE, IoOpcode::VERIFY, IoOpcode::RESERVATION_REPORT];
+    for opcode in reads.into_iter().chain(reserve::CHANGES).chain([IoOpcode::FLUSH]) {
         effects.io[usize::from(opcode.0)] = supported;
     }
-    for opcode in [IoOpcode::WRITE, IoOpcode::WRITE_ZEROES, IoOpcode::DATASET_MANAGEMENT] {
+    for opcode in
+        [IoOpcode::WRITE, IoOpcode::WRITE_ZEROES, IoOpcode::DATASET_MANAGEMENT, IoOpcode::COPY]
+    {
         effects.io[usize::from(opcode.0)] = supported.with_changes_blocks(true);
     }
     effects

@@ -8,6 +8,7 @@ mod identify;
 mod logs;
 pub(crate) mod media;
 mod properties;
+pub(crate) mod reserve;
 
 use farblock_fabric::Buf;
 use farblock_nvme::Status;

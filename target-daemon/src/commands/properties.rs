@@ -46,6 +46,7 @@ pub(super) fn set(
     if old.enable() && !new.enable() {
         subsystem.roster.stop_io(controller, scene.now);
         *admin = Admin::default();
+        *controller.notices.lock().unwrap() = Default::default();
         admin.configuration = new;
         return Ok(Outcome::Reset);
     }

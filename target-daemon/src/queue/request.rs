@@ -4,41 +4,55 @@
 //! data, `execute` runs it, `submit` takes each disk operation through the gate, and `complete`
 //! answers it. Every answer, an early refusal too, leaves through `respond`.
 
-use farblock_fabric::io::{Errno, Io};
+use std::rc::Rc;
+
+use farblock_fabric::io::Io;
 use farblock_fabric::target::MAX_TRANSFER_BYTES;
 use farblock_fabric::{Buf, LinkError, Moment, Purpose};
-use farblock_nvme::fabrics::{ADMIN_QUEUE_DEPTH, ConnectData, Connected, FabricsType};
+use farblock_nvme::fabrics::{ADMIN_QUEUE_DEPTH, ConnectData, FabricsType};
 use farblock_nvme::log::ErrorEntry;
-use farblock_nvme::nvm::BlockRange;
+use farblock_nvme::nvm::{BlockRange, IoOpcode};
 use farblock_nvme::{Command, CommandFlags, Completion, Direction, SglKind, Status};
-use zerocopy::FromBytes;
 
 use super::Queue;
-use crate::commands::Answer;
-use crate::commands::admin::{EVENT_REQUESTS, Outcome, Scene};
-use crate::commands::connect::{Binding, Caller, connect};
+use super::disk::Coordination;
+use super::fused::Half;
+use super::reserve::Reserving;
+use crate::admission::Share;
+use crate::catalog::{Namespace, Subsystem};
+use crate::commands::connect::Binding;
 use crate::commands::media::{Buffers, Job};
+use crate::commands::{Answer, reserve};
 use crate::context::{Context, RequestId};
 use crate::controller::KEEP_ALIVE_STEP;
+use crate::gate::Need;
 
-/// Up to this size, the data of an admin command doesn't queue behind I/O for memory.
-const SMALL_ADMIN_BYTES: usize = 16 << 10;
+/// Up to this size, data that is not a medium's doesn't queue behind I/O for memory.
+const SMALL_BYTES: usize = 16 << 10;
+
+/// The most requests of one queue that have been answered and are still at a stalled drive.
+const MOST_OVERDUE: usize = 1 << 14;
 
 pub(super) struct Request {
-    command: Command,
+    pub command: Command,
     pub task: Task,
     pub stage: Stage,
-    buffers: Buffers,
+    pub buffers: Buffers,
     /// In-capsule data that could not keep its buffer.
     set_aside: Option<Box<[u8]>>,
     /// When it last moved on.
     pub since: Moment,
+    /// `None` for all but a few.
+    pub coordination: Option<Box<Coordination>>,
 }
 
 pub(super) enum Task {
     Connect,
     Admin,
     Media(Job),
+    Reserve(Box<Reserving>),
+    /// A reservation report, of the namespace at this position.
+    Report(usize),
 }
 
 /// What a request is waiting for.
@@ -52,30 +66,56 @@ pub(super) enum Stage {
     AwaitingEvent,
 }
 
+impl Task {
+    /// The namespace that it is working on, and what it needs of that.
+    pub(super) fn claim<'a>(&self, subsystem: &'a Subsystem) -> Option<(&'a Namespace, Need)> {
+        match self {
+            Self::Media(job) => Some((job.namespace_if_any(subsystem)?, job.need)),
+            Self::Reserve(reserving) => {
+                Some((&subsystem.namespaces[reserving.position], Need::Path))
+            }
+            Self::Report(position) => Some((&subsystem.namespaces[*position], Need::Path)),
+            Self::Connect | Self::Admin => None,
+        }
+    }
+}
+
 impl Request {
     fn length(&self) -> usize {
         self.command.sgl.length() as usize
     }
 
-    /// Whether it lacks a buffer for the host's data, and one for the target's.
-    fn lacks(&self) -> (bool, bool) {
-        let direction = if self.length() == 0 { Direction::None } else { self.command.direction() };
+    pub(super) fn partner(&mut self) -> Option<&mut Half> {
+        self.coordination.as_mut()?.partner.as_mut()
+    }
+
+    /// The sizes of the buffers that it lacks: for the host's data, for the target's, and for the
+    /// data of a fused Write.
+    fn lacks(&mut self) -> [usize; 3] {
+        let (length, direction) = (self.length(), self.command.direction());
         let (takes, gives) = match &self.task {
-            Task::Connect => (true, false),
-            Task::Admin => (false, direction == Direction::ToHost),
-            Task::Media(job) => (direction == Direction::ToTarget, job.needs_output()),
+            Task::Connect | Task::Reserve(_) => (true, 0),
+            Task::Admin | Task::Report(_) => {
+                (false, if direction == Direction::ToHost { length } else { 0 })
+            }
+            Task::Media(job) => (direction == Direction::ToTarget, job.output_bytes()),
         };
-        (takes && self.buffers.input.is_none(), gives)
+        let partner = self.partner().is_some_and(|partner| partner.data.is_none());
+        [
+            usize::from(takes && self.buffers.input.is_none()) * length,
+            gives,
+            usize::from(partner) * length,
+        ]
     }
 
     fn purpose(&self) -> Purpose {
-        let small = !matches!(self.task, Task::Media(_)) && self.length() <= SMALL_ADMIN_BYTES;
+        let small = !matches!(self.task, Task::Media(_)) && self.length() <= SMALL_BYTES;
         if small { Purpose::Capsule } else { Purpose::Transfer }
     }
 }
 
 impl Queue {
-    fn id(&self, tag: u16) -> RequestId {
+    pub(super) fn id(&self, tag: u16) -> RequestId {
         RequestId { owner: self.place.owner, tag }
     }
 
@@ -86,8 +126,12 @@ impl Queue {
         data: Result<Option<Buf>, Status>,
     ) -> Result<(), LinkError> {
         let depth = self.binding.as_ref().map_or(ADMIN_QUEUE_DEPTH, |binding| binding.depth);
-        if self.requests.len() >= depth.into() {
+        if self.requests.len() - self.overdue >= depth.into() {
             return Err(LinkError::Misbehaved("it sent more commands than its queue holds"));
+        } else if self.overdue > MOST_OVERDUE {
+            return Err(
+                std::io::Error::other("too many of its commands are at stalled drives").into()
+            );
         }
         if let Some(Binding { subsystem, controller, .. }) = &self.binding
             && cx.now >= self.feed_at
@@ -99,35 +143,39 @@ impl Queue {
             self.feed_at = cx.now + KEEP_ALIVE_STEP;
         }
         let checked =
-            data.and_then(|input| Ok((input, self.parse(&command).map_err(Status::permanent)?)));
-        let (input, task) = match checked {
-            Ok(checked) => checked,
-            Err(status) => {
-                self.respond(cx, &command, status.into());
-                return Ok(());
-            }
-        };
-        let (input, set_aside) =
-            match input.map(|data| cx.admission.keep(data, cx.io.capacity(Purpose::Capsule))) {
-                Some(Err(copy)) => (None, Some(copy)),
-                kept => (kept.and_then(Result::ok), None),
-            };
-        let (buffers, stage) = (Buffers { input, output: None }, Stage::AwaitingMemory);
-        let request = Request { command, task, stage, buffers, set_aside, since: cx.now };
-        let purpose = request.purpose();
-        let share = cx.admission.share_for(purpose, &self.share);
-        let has_turn = share.first().is_none() || request.lacks() == (false, false);
-        let tag = self.requests.insert(request) as u16;
-        if !(has_turn && self.admit(cx, tag)) {
-            let share = cx.admission.share_for(purpose, &self.share).clone();
-            cx.admission.enqueue(&share, self.id(tag));
+            data.and_then(|data| Ok((self.parse(&command).map_err(Status::permanent)?, data)));
+        let checked = checked.map(|(task, data)| {
+            let (data, set_aside) =
+                match data.map(|it| cx.admission.keep(it, cx.io.capacity(Purpose::Capsule))) {
+                    Some(Err(copy)) => (None, Some(copy)),
+                    kept => (kept.and_then(Result::ok), None),
+                };
+            (task, Half { command, is_filled: data.is_some(), data, set_aside })
+        });
+        if command.flags.fuse() != 0 || self.first_half.is_some() {
+            self.pair(cx, command, checked);
+        } else {
+            self.take_on(cx, &command, checked);
         }
         Ok(())
     }
 
+    /// Starts or refuses a command that is not fused.
+    pub(super) fn take_on(
+        &mut self,
+        cx: &mut Context<impl Io>,
+        command: &Command,
+        checked: Result<(Task, Half), Status>,
+    ) {
+        match checked {
+            Ok((task, half)) => self.enter(cx, task, half, None),
+            Err(status) => self.respond(cx, command, status.into()),
+        }
+    }
+
     fn parse(&self, command: &Command) -> Result<Task, Status> {
         let length = command.sgl.length() as usize;
-        if command.flags.pointer_kind() != CommandFlags::SGL || command.flags.fuse() != 0 {
+        if command.flags.pointer_kind() != CommandFlags::SGL {
             return Err(Status::INVALID_FIELD);
         }
         if command.sgl.kind == SglKind::IN_CAPSULE
@@ -136,43 +184,101 @@ impl Queue {
         {
             return Err(Status::SGL_TYPE_INVALID);
         }
-        match (&self.binding, command.fabrics_type()) {
+        let binding = match (&self.binding, command.fabrics_type()) {
             (None, Some(FabricsType::CONNECT)) if length == size_of::<ConnectData>() => {
-                Ok(Task::Connect)
+                return Ok(Task::Connect);
             }
-            (None, Some(FabricsType::CONNECT)) => Err(Status::SGL_LENGTH_INVALID),
-            (None, _) | (_, Some(FabricsType::CONNECT)) => Err(Status::SEQUENCE_ERROR),
-            (Some(Binding { queue_id: 0, .. }), _) if length > MAX_TRANSFER_BYTES => {
-                Err(Status::INVALID_FIELD)
+            (None, Some(FabricsType::CONNECT)) => return Err(Status::SGL_LENGTH_INVALID),
+            (None, _) | (_, Some(FabricsType::CONNECT)) => return Err(Status::SEQUENCE_ERROR),
+            (Some(binding), _) => binding,
+        };
+        let position = || binding.subsystem.position(command.nsid.get());
+        match IoOpcode(command.opcode) {
+            _ if binding.queue_id == 0 && length > MAX_TRANSFER_BYTES => Err(Status::INVALID_FIELD),
+            _ if binding.queue_id == 0 => Ok(Task::Admin),
+            IoOpcode::RESERVATION_REPORT => {
+                reserve::check_report(command)?;
+                position().map(Task::Report)
             }
-            (Some(Binding { queue_id: 0, .. }), _) => Ok(Task::Admin),
-            (Some(binding), _) => {
-                Job::parse(command, &binding.subsystem, &binding.controller).map(Task::Media)
+            opcode if reserve::CHANGES.contains(&opcode) => {
+                reserve::parse(command, &[], binding)?;
+                position().map(|position| Task::Reserve(Reserving::new(position, None)))
             }
+            _ => Job::parse(command, &binding.subsystem, &binding.controller).map(Task::Media),
         }
+    }
+
+    /// Makes a request of a command that has been checked, and admits it or lines it up.
+    pub(super) fn enter(
+        &mut self,
+        cx: &mut Context<impl Io>,
+        task: Task,
+        half: Half,
+        partner: Option<Half>,
+    ) {
+        let tag = self.requests.insert(Request {
+            command: half.command,
+            task,
+            stage: Stage::AwaitingMemory,
+            buffers: Buffers { input: half.data, output: None },
+            set_aside: half.set_aside,
+            since: cx.now,
+            coordination: partner.map(Coordination::with_partner),
+        }) as u16;
+        // The gate will ask again. This only spares moving data in vain.
+        if let Err(status) = self.permits(cx, tag) {
+            return self.complete(cx, tag, status.into());
+        }
+        if self.requests[tag.into()].lacks() == [0; 3] {
+            return self.proceed(cx, tag);
+        }
+        let (share, is_idle) = self.share(cx, tag);
+        if share.first().is_some() || !self.admit_to(cx, tag, &share, is_idle) {
+            cx.admission.enqueue(&share, self.id(tag));
+        }
+    }
+
+    /// What a request's memory counts against, and whether its drive has nothing to do.
+    fn share(&self, cx: &mut Context<impl Io>, tag: u16) -> (Rc<Share>, bool) {
+        let request = &self.requests[tag.into()];
+        let index = match (&request.task, &self.binding) {
+            (Task::Media(job), Some(binding)) => Some(job.namespace(&binding.subsystem).index),
+            _ => None,
+        };
+        let is_idle = index.is_none_or(|index| cx.views[index].running == 0);
+        (cx.admission.share(request.purpose(), &self.shares, index), is_idle)
     }
 
     /// Gives a request all the memory that it lacks and sets it going, or else gives it none.
     pub(crate) fn admit(&mut self, cx: &mut Context<impl Io>, tag: u16) -> bool {
+        let (share, is_idle) = self.share(cx, tag);
+        self.admit_to(cx, tag, &share, is_idle)
+    }
+
+    fn admit_to(
+        &mut self,
+        cx: &mut Context<impl Io>,
+        tag: u16,
+        share: &Share,
+        is_idle: bool,
+    ) -> bool {
         let request = &mut self.requests[tag.into()];
-        let (input, output) = request.lacks();
-        let (purpose, length) = (request.purpose(), request.length());
-        let share = cx.admission.share_for(purpose, &self.share);
-        let bytes = length * (usize::from(input) + usize::from(output));
-        let limited = purpose == Purpose::Transfer && bytes > 0;
-        if limited && !cx.admission.allows(share, bytes, cx.io.capacity(purpose)) {
+        let (sizes, purpose) = (request.lacks(), request.purpose());
+        if purpose == Purpose::Transfer
+            && !cx.admission.allows(share, sizes.iter().sum(), cx.io.capacity(purpose), is_idle)
+        {
             return false;
         }
-        let mut allocate = |wanted: bool| match wanted {
-            true => cx.io.allocate(purpose, length).map(|it| Some(it.charged_to(&share.account))),
-            false => Some(None),
-        };
-        let Some((input, output)) =
-            allocate(input).and_then(|input| Some((input, allocate(output)?)))
-        else {
-            return false;
-        };
+        let mut buffers = [None, None, None];
+        for (buffer, bytes) in buffers.iter_mut().zip(sizes).filter(|it| it.1 > 0) {
+            let Some(room) = cx.io.allocate(purpose, bytes) else { return false };
+            *buffer = Some(room.charged_to(&share.account));
+        }
+        let [input, output, second] = buffers;
         request.buffers.output = output;
+        if let Some(room) = second {
+            request.partner().expect("only a pair lacks that").give(room);
+        }
         match (input, request.set_aside.take()) {
             (Some(mut into), Some(data)) => {
                 into.copy_from_slice(&data);
@@ -182,7 +288,7 @@ impl Queue {
                 (request.stage, request.since) = (Stage::Fetching, cx.now);
                 self.link.fetch(&mut cx.io, tag, &request.command, into);
             }
-            (None, _) => self.execute(cx, tag),
+            (None, _) => self.proceed(cx, tag),
         }
         true
     }
@@ -193,165 +299,84 @@ impl Queue {
         tag: u16,
         data: Result<Buf, Status>,
     ) {
-        match data {
-            Ok(data) => {
-                self.requests[tag.into()].buffers.input = Some(data);
-                self.execute(cx, tag);
+        let request = &mut self.requests[tag.into()];
+        match (data, request.buffers.input.is_some(), request.partner()) {
+            (Err(status), ..) => return self.complete(cx, tag, status.into()),
+            (Ok(data), true, Some(partner)) => {
+                (partner.data, partner.is_filled) = (Some(data), true)
             }
-            Err(status) => self.complete(cx, tag, status.into()),
+            (Ok(data), ..) => request.buffers.input = Some(data),
+        }
+        self.proceed(cx, tag);
+    }
+
+    /// Its own data is there. Fetches its partner's if need be, and otherwise runs it.
+    fn proceed(&mut self, cx: &mut Context<impl Io>, tag: u16) {
+        let request = &mut self.requests[tag.into()];
+        request.since = cx.now;
+        if let Some(Half { command, data, is_filled: false, .. }) = request.partner()
+            && let Some(into) = data.take()
+        {
+            self.link.fetch(&mut cx.io, tag, command, into);
+            request.stage = Stage::Fetching;
+        } else {
+            self.execute(cx, tag);
         }
     }
 
-    fn execute(&mut self, cx: &mut Context<impl Io>, tag: u16) {
-        let Request { task, buffers, .. } = &mut self.requests[tag.into()];
-        let answer = match (task, &self.binding) {
+    pub(super) fn execute(&mut self, cx: &mut Context<impl Io>, tag: u16) {
+        let Request { task, buffers, command, .. } = &mut self.requests[tag.into()];
+        let outcome = match (task, &self.binding) {
             (Task::Media(job), Some(binding)) => match job.begin(&binding.subsystem, buffers) {
-                None => return self.submit(cx, tag),
-                answer => answer,
+                Ok(()) => return self.submit(cx, tag),
+                Err(status) => Err(status),
             },
-            (Task::Admin, Some(_)) => {
-                self.administer(cx, tag).unwrap_or_else(|status| Some(Answer::refusal(status)))
+            (Task::Reserve(reserving), Some(binding)) => {
+                match reserve::parse(
+                    command,
+                    &buffers.input.take().expect("it has been fetched"),
+                    binding,
+                ) {
+                    Ok(wish) => {
+                        reserving.wish = Some(wish);
+                        return self.submit(cx, tag);
+                    }
+                    Err(status) => Err(status),
+                }
             }
-            (Task::Connect, None) => Some(self.bind(cx, tag)),
-            _ => Some(Answer::refusal(Status::SEQUENCE_ERROR)),
+            (&mut Task::Report(position), Some(binding)) => {
+                let mut into = buffers.output.take().expect("a report has at least a dword");
+                reserve::report(
+                    &binding.subsystem.namespaces[position].gate.rules().reservations,
+                    &mut into,
+                );
+                Ok(Some(Answer::success(0, Some(into))))
+            }
+            (Task::Admin, Some(_)) => self.administer(cx, tag),
+            (Task::Connect, None) => Ok(Some(self.bind(cx, tag))),
+            _ => Err(Status::SEQUENCE_ERROR),
         };
-        if let Some(answer) = answer {
+        if let Some(answer) = outcome.unwrap_or_else(|status| Some(Answer::refusal(status))) {
             self.complete(cx, tag, answer);
         }
     }
 
-    fn bind(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Answer {
-        let Request { command, buffers, .. } = &self.requests[tag.into()];
-        let Ok(data) = ConnectData::ref_from_bytes(buffers.input.as_deref().unwrap_or_default())
-        else {
-            return Answer::refusal(Status::SGL_LENGTH_INVALID);
-        };
-        let caller = Caller { link: &self.link, peer: self.peer, place: self.place };
-        match connect(command.arguments(), data, caller, &cx.catalog, cx.now) {
-            Ok(binding) => {
-                let connected = Connected::new().with_controller_id(binding.controller.id);
-                self.share = cx.admission.share_of(&binding.controller.host.nqn);
-                self.binding = Some(binding);
-                Answer::success(connected.value().into(), None)
-            }
-            Err(refusal) => refusal,
-        }
-    }
-
-    /// Runs an admin command. `None` if it is answered later.
-    fn administer(
-        &mut self,
-        cx: &mut Context<impl Io>,
-        tag: u16,
-    ) -> Result<Option<Answer>, Status> {
-        let binding = self.binding.as_ref().ok_or(Status::SEQUENCE_ERROR)?;
-        let scene = Scene { binding, catalog: &cx.catalog, local: self.local, now: cx.now };
-        let waiting: Vec<_> = self.event_requests().collect();
-        let request = &mut self.requests[tag.into()];
-        let result = match self.admin.execute(&request.command, scene)? {
-            Outcome::Data(data) => {
-                let buffer =
-                    request.buffers.output.take().filter(|buffer| buffer.len() == data.len());
-                let mut buffer = buffer.ok_or(Status::SGL_LENGTH_INVALID)?;
-                buffer.copy_from_slice(&data);
-                return Ok(Some(Answer::success(0, Some(buffer))));
-            }
-            Outcome::Done(_) if request.buffers.output.is_some() => {
-                return Err(Status::SGL_LENGTH_INVALID);
-            }
-            Outcome::Done(result) => result,
-            Outcome::Flush => {
-                request.task = Task::Media(Job::flush_all(&binding.subsystem));
-                self.execute(cx, tag);
-                return Ok(None);
-            }
-            Outcome::AwaitEvent if waiting.len() == EVENT_REQUESTS => {
-                return Err(Status::EVENT_LIMIT_EXCEEDED);
-            }
-            Outcome::AwaitEvent => {
-                request.stage = Stage::AwaitingEvent;
-                return Ok(None);
-            }
-            Outcome::AbortEventRequest(id) => {
-                match waiting.iter().find(|waiting| waiting.1 == id) {
-                    Some(&(aborted, _)) => {
-                        self.complete(cx, aborted, Status::ABORTED.into());
-                        0
-                    }
-                    None => 1,
-                }
-            }
-            Outcome::Reset => {
-                self.requests.retain(|_, request| request.stage != Stage::AwaitingEvent);
-                0
-            }
-        };
-        Ok(Some(Answer::success(result, None)))
-    }
-
-    /// The tag and command ID of each event request that is waiting.
-    pub(super) fn event_requests(&self) -> impl Iterator<Item = (u16, u16)> {
-        let waiting =
-            self.requests.iter().filter(|(_, request)| request.stage == Stage::AwaitingEvent);
-        waiting.map(|(tag, request)| (tag as u16, request.command.id.get()))
-    }
-
-    /// Starts a request's next disk operation, if the gate allows it.
-    pub(crate) fn submit(&mut self, cx: &mut Context<impl Io>, tag: u16) {
-        let id = self.id(tag);
-        let (
-            Request { task: Task::Media(job), stage, buffers, .. },
-            Some(Binding { subsystem, .. }),
-        ) = (&mut self.requests[tag.into()], &self.binding)
-        else {
-            unreachable!("only a media command of a bound queue is submitted");
-        };
-        // This thread may have been paused since its turn began.
-        let now = if job.changes_blocks() { cx.io.now() } else { cx.now };
-        if subsystem.roster.admits(&job.extent(subsystem), now) {
-            *stage = Stage::OnDisk;
-            cx.io.start(
-                cx.disks[job.namespace(subsystem).index],
-                job.operation(buffers),
-                id.token(),
-            );
-        } else {
-            *stage = Stage::AtGate;
-            cx.gated.push(id);
-        }
-    }
-
-    pub(crate) fn disk_done(
-        &mut self,
-        cx: &mut Context<impl Io>,
-        tag: u16,
-        outcome: (Result<(), Errno>, Option<Buf>),
-    ) {
-        let is_open = self.is_open();
-        let (Request { task: Task::Media(job), buffers, .. }, Some(Binding { subsystem, .. })) =
-            (&mut self.requests[tag.into()], &self.binding)
-        else {
-            unreachable!("only a media command of a bound queue is submitted");
-        };
-        match job.advance(subsystem, cx.worker, outcome, buffers) {
-            _ if !is_open => {
-                self.requests.remove(tag.into());
-                subsystem.roster.landed(self.place, tag, cx.now);
-            }
-            Some(answer) => self.complete(cx, tag, answer),
-            None => {
-                self.requests[tag.into()].since = cx.now;
-                self.submit(cx, tag);
-            }
-        }
-    }
-
     pub(super) fn complete(&mut self, cx: &mut Context<impl Io>, tag: u16, answer: Answer) {
-        let Request { command, .. } = self.requests.remove(tag.into());
-        self.respond(cx, &command, answer);
+        self.answer(cx, tag, answer);
+        self.requests.remove(tag.into());
     }
 
-    fn respond(
+    /// Answers a request's command, or both of its commands.
+    pub(super) fn answer(&mut self, cx: &mut Context<impl Io>, tag: u16, answer: Answer) {
+        let request = &mut self.requests[tag.into()];
+        let command = request.command;
+        match request.partner().map(|partner| partner.command) {
+            None => self.respond(cx, &command, answer),
+            Some(write) => self.answer_pair(cx, tag, [command, write], answer.status),
+        }
+    }
+
+    pub(super) fn respond(
         &mut self,
         cx: &mut Context<impl Io>,
         command: &Command,

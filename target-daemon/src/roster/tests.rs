@@ -2,7 +2,6 @@ use std::time::Duration;
 
 use farblock_fabric::{Endpoint, Transport};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -50,23 +49,20 @@ fn host(name: &str) -> Host {
 fn connect(roster: &Roster, serial: u64, now: Moment) -> Queue {
     let (admin, place) =
         (Place { worker: 0, owner: 0, serial }, Place { worker: 0, owner: 1, serial });
-    let controller = roster.create(host("a"), 1000, admin, now).unwrap();
+    let controller =
+        roster.create((host("a"), Port::new(host("a").peer).into()), 1000, admin, now).unwrap();
     roster.allow_io(&controller, 1, now);
     roster.join((controller.id, 1), &host("a"), place, now).unwrap();
-    let alive_until = now + Duration::from_millis(1100);
+    let alive_until = now + Duration::from_millis(1000);
     Queue { controller, place, alive_until, closed: false, running: Vec::new() }
 }
 
 fn roster() -> Roster {
-    Roster::new(Arc::new(Mailboxes::new(1)))
+    Roster::new(Arc::new(Mailboxes::new(1)), 1..=200)
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::with_cases(2000)
-    })]
+    #![proptest_config(crate::seeded(2000))]
 
     #[test]
     fn the_gate_holds_a_write_exactly_while_a_dead_queue_could_overtake_it(
@@ -97,7 +93,7 @@ proptest! {
                     let fed = queue.controller.feed(now);
                     if now < queue.alive_until {
                         prop_assert!(fed);
-                        queue.alive_until = now + Duration::from_millis(1100);
+                        queue.alive_until = now + Duration::from_millis(1000);
                     }
                 }
                 Step::Fence => {
@@ -128,4 +124,15 @@ fn a_host_can_neither_fence_nor_join_another_hosts_controller() {
     let joined = roster.join((controller.id, 1), &host("b"), place, now);
     assert_eq!(joined.err(), Some(JoinError::NoSuchController));
     assert_eq!(roster.io_queues(&controller), 1);
+}
+
+#[test]
+fn controller_ids_stay_within_their_range_until_it_is_used_up() {
+    let (roster, now) = (Roster::new(Arc::new(Mailboxes::new(1)), 500..=502), Moment(77_777));
+    let mut ids = [1, 2, 3].map(|serial| connect(&roster, serial, now).controller.id);
+    ids.sort();
+    assert_eq!(ids, [500, 501, 502]);
+    let (caller, place) =
+        ((host("a"), Port::new(host("a").peer).into()), Place { worker: 0, owner: 0, serial: 4 });
+    assert!(roster.create(caller, 0, place, now).is_none());
 }

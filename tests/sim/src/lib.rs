@@ -4,9 +4,7 @@ pub mod world;
 
 use farblock::Uuid;
 use farblock_fabric::{CHUNK_BYTES, PoolSize};
-use farblock_target::export::{
-    Access, Geometry, Medium, MemoryDisk, NamespaceExport, SubsystemExport, WriteCache,
-};
+use farblock_target::export::{Access, Geometry, NamespaceExport, SubsystemExport};
 
 use crate::world::BLOCK;
 
@@ -18,29 +16,19 @@ pub fn pool(mebibytes: usize) -> PoolSize {
     PoolSize { transfer_bytes: mebibytes * CHUNK_BYTES, capsule_bytes: CHUNK_BYTES }
 }
 
-/// Namespace `id`, which is on drive `id - 1` of the world, whatever its medium says.
-pub fn namespace(id: u32, blocks: usize, write_cache: WriteCache) -> NamespaceExport {
-    let block_bytes = BLOCK as u32;
-    NamespaceExport {
+/// Namespace `id`, on the world's drive with this index.
+pub fn namespace(id: u32, drive: usize, blocks: usize) -> NamespaceExport {
+    let geometry = Geometry::plain(BLOCK as u32, (blocks * BLOCK) as u64);
+    NamespaceExport::new(
         id,
-        label: format!("drive {id}"),
-        uuid: Uuid::from_u128(id.into()),
-        nguid: [id as u8; 16],
-        medium: Medium::Memory(MemoryDisk::new(BLOCK).expect("a page")),
-        geometry: Geometry {
-            block_bytes,
-            blocks: blocks as u64,
-            physical_block_bytes: block_bytes,
-            optimal_write_bytes: 0,
-            discard_bytes: block_bytes,
-        },
-        read_only: false,
-        write_cache,
-    }
+        Uuid::from_u128(id.into()),
+        Some(world::medium(drive).into()),
+        geometry,
+    )
 }
 
 /// The subsystem, open to any host.
 pub fn subsystem(namespaces: Vec<NamespaceExport>) -> SubsystemExport {
     let nqn = NQN.parse().expect("a valid name");
-    SubsystemExport { nqn, serial: "1".into(), access: Access::AnyHost, namespaces }
+    SubsystemExport::new(nqn, "1".into(), Access::AnyHost, namespaces)
 }

@@ -5,10 +5,11 @@ use std::path::{self, PathBuf};
 
 use anyhow::Result;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use clap::{ArgGroup, Args, Parser};
+use clap::{ArgGroup, Args, Parser, value_parser};
 use farblock_fabric::{Address, Size};
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, WriteCache};
+use farblock_target::AnaState;
+use farblock_target::export::{Access, NamespaceExport, WriteCache};
 
 use crate::config::{self, Config, Namespace, Places, Source, Subsystem};
 
@@ -29,6 +30,8 @@ pub enum Command {
     },
     /// Show what a running daemon serves, and to whom
     Status(Status),
+    /// Set how listeners serve a group of namespaces, until the daemon ends
+    Ana(Ana),
 }
 
 #[derive(Args)]
@@ -73,6 +76,27 @@ pub struct Status {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub daemon: Daemon,
+}
+
+#[derive(Args)]
+pub struct Ana {
+    /// optimized, non-optimized or inaccessible
+    pub state: AnaState,
+    /// The namespaces' ana_group
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(NamespaceExport::MAX_ANA_GROUP)))]
+    pub group: u32,
+    /// Only at this listener [default: at all]
+    #[arg(long, value_name = "ADDRESS")]
+    pub listener: Option<Address>,
+    #[command(flatten)]
+    pub daemon: Daemon,
+}
+
+/// Which daemon is meant.
+#[derive(Args)]
+pub struct Daemon {
     /// Ask the daemon on this control socket
     #[arg(long, value_name = "SOCKET", value_parser = absolute())]
     control: Option<PathBuf>,
@@ -100,13 +124,21 @@ impl Serve {
             places: Places { state_dir: self.state_dir, control_socket: self.control },
             cores: Vec::new(),
             buffer_memory: None,
-            listeners: config::or_loopback(self.listen),
-            subsystems: vec![Subsystem { nqn: self.nqn, serial: None, access, namespaces }],
+            listeners: config::or_loopback(
+                self.listen.into_iter().map(|it| (it, Default::default())).collect(),
+            ),
+            subsystems: vec![Subsystem {
+                nqn: self.nqn,
+                serial: None,
+                access,
+                controller_ids: None,
+                namespaces,
+            }],
         })
     }
 }
 
-impl Status {
+impl Daemon {
     pub fn socket(&self) -> Result<PathBuf> {
         if let Some(file) = &self.config {
             return Config::read(file)?.places.control_socket();

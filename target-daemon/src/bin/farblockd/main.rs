@@ -9,6 +9,7 @@ mod control;
 mod drive;
 mod load;
 mod log;
+mod roles;
 mod serve;
 mod state;
 
@@ -21,6 +22,7 @@ use clap::Parser;
 
 use crate::cli::Command;
 use crate::config::Config;
+use crate::control::AnaChange;
 use crate::control::status::Status;
 use crate::drive::Users;
 use crate::load::Plan;
@@ -41,9 +43,16 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
-        Command::Serve(arguments) => runtime.block_on(serve::serve(&arguments.into_config()?)),
+        Command::Serve(arguments) => runtime.block_on(serve::serve(arguments.into_config()?)),
         Command::Check { config } => check(&config),
         Command::Status(arguments) => runtime.block_on(status(&arguments)),
+        Command::Ana(cli::Ana { state, group, listener, daemon }) => {
+            let (state, listener) = (state.to_string(), listener.map(|it| it.to_string()));
+            runtime.block_on(control::set_ana(
+                &daemon.socket()?,
+                &AnaChange { group, state, listener },
+            ))
+        }
     }
 }
 
@@ -62,7 +71,7 @@ fn check(file: &Path) -> Result<()> {
 }
 
 async fn status(arguments: &cli::Status) -> Result<()> {
-    let json = control::fetch_status(&arguments.socket()?).await?;
+    let json = control::fetch_status(&arguments.daemon.socket()?).await?;
     let status: Status = serde_json::from_slice(&json).context("the answer is not a status")?;
     let written = match arguments.json {
         true => io::stdout().write_all(&json),

@@ -1,9 +1,10 @@
 //! The life of the daemon: load, listen, answer the control socket, stop.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use farblock_fabric::{Endpoint, Transport};
 use farblock_target::{Settings, Target};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -12,16 +13,17 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 
 use crate::config::Config;
-use crate::control::status::{Controller, Counters, Status, Subsystem};
+use crate::control::status::{Status, Subsystem};
 use crate::control::{self, Socket};
 use crate::drive::Users;
 use crate::load::Plan;
+use crate::roles::Running;
 use crate::state::Folder;
 
 /// Serves `config` until SIGTERM or SIGINT.
-pub async fn serve(config: &Config) -> Result<()> {
+pub async fn serve(config: Config) -> Result<()> {
     raise_limits();
-    let plan = Plan::new(config, &Users::survey(), None)?;
+    let plan = Plan::new(&config, &Users::survey(), None)?;
     let folder = Folder::lock(&config.places.state_dir()?)?;
     let socket = Socket::bind(&config.places.control_socket()?)?;
     let control_listener = socket.listener()?;
@@ -37,7 +39,7 @@ pub async fn serve(config: &Config) -> Result<()> {
     settings.buffer_memory = config.buffer_memory;
     settings.identity = folder.identity()?;
     let mut target = Target::start(exports.clone(), settings)?;
-    let endpoints = match target.listen(&config.listeners) {
+    let endpoints = match target.listen_with_ana(&config.listeners) {
         Ok(endpoints) => endpoints,
         Err(error) => {
             _ = target.stop();
@@ -45,15 +47,14 @@ pub async fn serve(config: &Config) -> Result<()> {
         }
     };
     created.keep();
-    let unused = Status::new(&exports, &endpoints);
+    let status = Status::new(&exports, &endpoints);
     drop(exports);
-    announce(&unused, &endpoints);
+    announce(&status, &endpoints);
 
-    let (target, mut clients) = (Arc::new(target), JoinSet::new());
-    let watched = target.clone();
-    let status = move || observe(unused.clone(), &watched);
+    let running = Running { target, config, folder, endpoints, status, changing: Mutex::default() };
+    let (mut running, mut clients) = (Arc::new(running), JoinSet::new());
     tokio::select! {
-        never = control::serve(control_listener, &mut clients, status) => match never {},
+        never = control::serve(control_listener, &mut clients, running.clone()) => match never {},
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
         () = async {
@@ -64,7 +65,15 @@ pub async fn serve(config: &Config) -> Result<()> {
     }
     info!("stopping");
     clients.shutdown().await;
-    Arc::into_inner(target).context("the control socket still uses the target")?.stop()?;
+    // A change that is under way ends within its own deadlines.
+    let running = loop {
+        match Arc::try_unwrap(running) {
+            Ok(running) => break running,
+            Err(shared) => running = shared,
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    };
+    running.target.stop()?;
     info!("stopped, with every write flushed");
     Ok(())
 }
@@ -76,35 +85,6 @@ fn raise_limits() {
         // Whatever later runs into the lower limit names it.
         _ = setrlimit(resource, Rlimit { current: maximum, maximum });
     }
-}
-
-/// Adds what changes while the target runs.
-fn observe(mut status: Status, target: &Target) -> Status {
-    let mut controllers = target.controllers();
-    controllers.sort_by_key(|controller| controller.id);
-    for subsystem in &mut status.subsystems {
-        let Ok(nqn) = subsystem.nqn.parse() else { continue };
-        for namespace in &mut subsystem.namespaces {
-            let Some(counted) = target.counters(&nqn, namespace.id) else { continue };
-            namespace.counters = Counters {
-                reads: counted.reads,
-                writes: counted.writes,
-                bytes_read: counted.bytes_read,
-                bytes_written: counted.bytes_written,
-                media_errors: counted.media_errors,
-            };
-        }
-        for controller in controllers.iter().filter(|controller| controller.subsystem == nqn) {
-            subsystem.controllers.push(Controller {
-                id: controller.id,
-                host_nqn: controller.host.to_string(),
-                transport: controller.peer.transport.to_string(),
-                peer: controller.peer.socket.to_string(),
-                io_queues: controller.io_queues,
-            });
-        }
-    }
-    status
 }
 
 /// The `listening on` lines come last, so whoever waits for them has seen the rest.

@@ -12,10 +12,10 @@ use std::{env, hint};
 
 use farblock::polled::{Buffer, Operation};
 use farblock::stepped::{Queue, Subsystem};
-use farblock::{Host, Options};
+use farblock::{Address, Host, Options};
 use farblock_sim::world::{BLOCK, Drive, Machine, Shared, World};
 use farblock_sim::{NQN, namespace, pool, subsystem};
-use farblock_target::export::WriteCache;
+
 use farblock_target::stepped::Target;
 
 const IOS: usize = 3200;
@@ -115,9 +115,10 @@ fn run(rig: &mut Rig, turns: [fn(&mut Rig); 2]) -> usize {
 fn measure(writes: bool, bytes: usize, depth: usize) -> Result<(), Box<dyn Error>> {
     let world = World::new(0, vec![Drive::new(BLOCKS)]);
     let machine = || Machine::new(&world, pool(16));
-    let exports = vec![subsystem(vec![namespace(1, BLOCKS, WriteCache::Through)])];
-    let mut target = Target::new(exports, [1; 16], vec![machine()]);
-    let (paths, host) = (vec!["rdma://192.0.2.1".parse()?], Host::from_id([1; 16]));
+    let exports = vec![subsystem(vec![namespace(1, 0, BLOCKS)])];
+    let address: Address = "rdma://192.0.2.1".parse()?;
+    let mut target = Target::new(exports, [1; 16], &address.resolve()?, vec![machine()]);
+    let (paths, host) = (vec![address], Host::from_id([1; 16]));
     let mut control = Subsystem::connect(machine(), paths, host, NQN.parse()?, Options::new());
     while control.connected().is_none() {
         control.turn();

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use farblock_fabric::io::{DiskId, DiskOperation, Disks, Errno, Event};
-use farblock_fabric::{Medium, Moment};
+use farblock_fabric::{Medium, MemoryDisk, Moment};
 
 use super::{Machine, ThreadId, World};
 
@@ -147,13 +147,22 @@ impl World {
 /// In place of a write that a failed flush has dropped.
 const LOST: u64 = 0;
 
+/// What stands for the drive with this index. Only its size is looked at.
+pub fn medium(drive: usize) -> Medium {
+    Medium::Memory(MemoryDisk::new(MEDIUM_BYTES + drive).expect("address space"))
+}
+
+const MEDIUM_BYTES: usize = 8 << 20;
+
 impl Disks for Machine {
-    fn attach(&mut self, _: &Medium) -> DiskId {
-        self.disks_attached += 1;
-        DiskId(self.disks_attached - 1)
+    fn attach(&mut self, medium: &Medium) -> DiskId {
+        let Medium::Memory(memory) = medium else { panic!("not a simulated medium") };
+        DiskId(memory.size() - MEDIUM_BYTES)
     }
 
-    fn start(&mut self, DiskId(index): DiskId, what: DiskOperation, token: u64) {
+    fn detach(&mut self, _: DiskId) {}
+
+    fn start_before(&mut self, DiskId(index): DiskId, what: DiskOperation, token: u64, _: Moment) {
         let World { drives, operations, rng, now, .. } = &mut *self.world.borrow_mut();
         let drive = &mut drives[index];
         let (offset, length) = match &what {

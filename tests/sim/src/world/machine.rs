@@ -11,7 +11,7 @@ use super::{Shared, ThreadId};
 /// One thread's view of the world.
 pub struct Machine {
     pub(super) world: Shared,
-    pub(super) disks_attached: usize,
+
     /// The thread.
     pub id: ThreadId,
 }
@@ -19,7 +19,7 @@ pub struct Machine {
 impl Machine {
     /// A new thread, with a pool of this size.
     pub fn new(world: &Shared, size: PoolSize) -> Self {
-        Self { id: world.borrow_mut().spawn(size), world: world.clone(), disks_attached: 0 }
+        Self { id: world.borrow_mut().spawn(size), world: world.clone() }
     }
 }
 

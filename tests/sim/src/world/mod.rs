@@ -21,7 +21,7 @@ use farblock_fabric::{Buf, Endpoint, Moment, Pool, PoolSize, Purpose};
 use fastrand::Rng;
 use slab::Slab;
 
-pub use self::drives::{BLOCK, Drive, Landing, Sector};
+pub use self::drives::{BLOCK, Drive, Landing, Sector, medium};
 pub use self::machine::Machine;
 
 /// A simulated thread.
@@ -87,7 +87,7 @@ pub struct World {
     pub listening: bool,
     /// Connections that a listener has taken and no worker has yet.
     pub accepted: VecDeque<Incoming<Machine>>,
-    /// In the order in which each worker attaches them.
+    /// See [`medium`].
     pub drives: Vec<Drive>,
     /// If it is set, what a NIC or disk has touched: who, and the address of the memory.
     pub touched: Option<Vec<(&'static str, usize)>>,

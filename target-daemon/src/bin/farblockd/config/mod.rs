@@ -5,13 +5,16 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow};
 use farblock_fabric::{Address, Endpoint, Transport};
 use farblock_nvme::Nqn;
+use farblock_target::AnaState;
 use farblock_target::export::{Access, WriteCache};
 use uuid::Uuid;
 
@@ -22,9 +25,12 @@ pub struct Config {
     /// Empty for every core that the process may use.
     pub cores: Vec<usize>,
     pub buffer_memory: Option<u64>,
-    pub listeners: Vec<Address>,
+    pub listeners: Vec<Listener>,
     pub subsystems: Vec<Subsystem>,
 }
+
+/// An address, and the ANA groups that don't start there as optimized.
+pub type Listener = (Address, BTreeMap<u32, AnaState>);
 
 #[derive(Debug, PartialEq)]
 pub struct Subsystem {
@@ -32,6 +38,7 @@ pub struct Subsystem {
     pub nqn: Option<Nqn>,
     pub serial: Option<String>,
     pub access: Access,
+    pub controller_ids: Option<RangeInclusive<u16>>,
     pub namespaces: Vec<Namespace>,
 }
 
@@ -44,6 +51,9 @@ pub struct Namespace {
     pub nguid: Option<Uuid>,
     pub read_only: bool,
     pub write_cache: WriteCache,
+    pub ana_group: u32,
+    /// Where its reservations are kept, if another target can take it over.
+    pub shared_reservations: Option<PathBuf>,
     /// Its file and line, if it comes from a file.
     pub origin: Option<String>,
 }
@@ -69,6 +79,14 @@ pub struct Places {
 }
 
 impl Config {
+    /// Whether the daemon starts without this namespace's drive, which another target may have.
+    pub fn stands_by(&self, namespace: &Namespace) -> bool {
+        let is_closed = |(_, states): &Listener| {
+            states.get(&namespace.ana_group) == Some(&AnaState::Inaccessible)
+        };
+        namespace.shared_reservations.is_some() && self.listeners.iter().all(is_closed)
+    }
+
     /// Reads and validates a file, without looking at any drive.
     pub fn read(file: &Path) -> Result<Self> {
         let unreadable = || format!("cannot read the configuration {}", file.display());
@@ -88,6 +106,8 @@ impl Namespace {
             nguid: None,
             read_only: false,
             write_cache: WriteCache::default(),
+            ana_group: 1,
+            shared_reservations: None,
             origin: None,
         }
     }
@@ -130,10 +150,10 @@ fn is_root() -> bool {
 }
 
 /// `listeners`, or TCP on loopback if there are none.
-pub fn or_loopback(mut listeners: Vec<Address>) -> Vec<Address> {
+pub fn or_loopback(mut listeners: Vec<Listener>) -> Vec<Listener> {
     if listeners.is_empty() {
         let socket = (Ipv4Addr::LOCALHOST, Address::DEFAULT_PORT).into();
-        listeners.push(Endpoint { transport: Transport::Tcp, socket }.into());
+        listeners.push((Endpoint { transport: Transport::Tcp, socket }.into(), BTreeMap::new()));
     }
     listeners
 }

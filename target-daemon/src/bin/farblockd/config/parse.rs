@@ -1,25 +1,29 @@
 //! The keys of the configuration file, and the rules between them.
 
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, NamespaceExport};
+use farblock_target::AnaState;
+use farblock_target::export::{Access, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
 use uuid::Uuid;
 
 use super::table::{Document, Field, Result, Section, Table, Unique};
-use super::{Config, Namespace, Places, Source, Subsystem};
+use super::{Config, Listener, Namespace, Places, Source, Subsystem};
 use crate::drive::{BLOCK_BYTES, is_block_size};
 
 const TOP: Section = Section {
     name: "the top of the file",
     keys: &["state_dir", "control_socket", "cores", "buffer_memory", "listener", "subsystem"],
 };
-const LISTENER: Section = Section { name: "[[listener]]", keys: &["address"] };
+const LISTENER: Section =
+    Section { name: "[[listener]]", keys: &["address", "non_optimized", "inaccessible"] };
 const SUBSYSTEM: Section = Section {
     name: "[[subsystem]]",
-    keys: &["nqn", "serial", "allow_any_host", "host", "namespace"],
+    keys: &["nqn", "serial", "allow_any_host", "controller_ids", "host", "namespace"],
 };
 const HOST: Section = Section {
     name: "[[subsystem.host]]",
@@ -37,6 +41,8 @@ const NAMESPACE: Section = Section {
         "nguid",
         "read_only",
         "write_cache",
+        "ana_group",
+        "reservations",
     ],
 };
 pub const SECTIONS: &[&Section] = &[&TOP, &LISTENER, &SUBSYSTEM, &HOST, &NAMESPACE];
@@ -94,15 +100,37 @@ fn cores(field: Field<'_>) -> Result<Vec<usize>> {
     Ok(cores)
 }
 
-fn listeners(top: &Table<'_>) -> Result<Vec<Address>> {
+fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
     let mut seen = Unique::default();
     let listener = |table: &Table<'_>| {
         let field = table.require("address")?;
         let address: Address = field.parse(str::parse)?;
         // Port 0 asks for a free port, so each such listener gets its own.
-        if address.port() == 0 { Ok(address) } else { seen.admit(field, address) }
+        let address = if address.port() == 0 { address } else { seen.admit(field, address)? };
+        let (mut states, mut groups) = (BTreeMap::new(), Unique::default());
+        for (key, state) in
+            [("non_optimized", AnaState::NonOptimized), ("inaccessible", AnaState::Inaccessible)]
+        {
+            for group in table.get(key).map(Field::list).transpose()?.into_iter().flatten() {
+                states.insert(groups.admit(group, ana_group(group)?)?, state);
+            }
+        }
+        Ok((address, states))
     };
     top.tables("listener", &LISTENER)?.iter().map(listener).collect()
+}
+
+fn ana_group(field: Field<'_>) -> Result<u32> {
+    Ok(field.number(1, NamespaceExport::MAX_ANA_GROUP.into())? as u32)
+}
+
+fn controller_ids(field: Field<'_>) -> Result<RangeInclusive<u16>> {
+    let (least, most) = SubsystemExport::CONTROLLER_IDS.into_inner();
+    let ids = field.list()?.map(|id| Ok(id.number(least.into(), most.into())? as u16));
+    match ids.collect::<Result<Vec<_>>>()?[..] {
+        [first, last] if first <= last => Ok(first..=last),
+        _ => Err(field.error("give the first ID and the last, as in [1, 1000]")),
+    }
 }
 
 fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
@@ -112,8 +140,9 @@ fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
         serial: table
             .optional("serial", |field| seen.serials.admit(field, field.parse(super::serial)?))?,
         access: access(table)?,
+        controller_ids: table.optional("controller_ids", controller_ids)?,
         namespaces: (table.tables("namespace", &NAMESPACE)?.iter())
-            .map(|table| namespace(table, &mut ids, seen))
+            .map(|own| namespace(own, table, &mut ids, seen))
             .collect::<Result<_>>()?,
     })
 }
@@ -140,7 +169,12 @@ fn access(subsystem: &Table<'_>) -> Result<Access> {
     }
 }
 
-fn namespace(table: &Table<'_>, ids: &mut Unique<u64>, seen: &mut Seen) -> Result<Namespace> {
+fn namespace(
+    table: &Table<'_>,
+    subsystem: &Table<'_>,
+    ids: &mut Unique<u64>,
+    seen: &mut Seen,
+) -> Result<Namespace> {
     let id = table.require("id")?;
     let block_bytes = table.optional("block_size", block_size)?;
     Ok(Namespace {
@@ -153,7 +187,21 @@ fn namespace(table: &Table<'_>, ids: &mut Unique<u64>, seen: &mut Seen) -> Resul
         write_cache: table
             .optional("write_cache", |field| field.parse(super::write_cache))?
             .unwrap_or_default(),
-        origin: Some(table.origin()),
+        ana_group: table.optional("ana_group", ana_group)?.unwrap_or(1),
+        shared_reservations: table.optional("reservations", |field| {
+            // Both targets must say the same of it, and one of them without opening the drive.
+            let own = ["path", "uuid", "size", "block_size"].map(|key| (table, key));
+            let needed = own.into_iter().chain(["serial", "controller_ids"].map(|key| (subsystem, key)));
+            let missing = Vec::from_iter(needed.filter(|(table, key)| table.get(key).is_none()).map(|it| it.1));
+            match missing.is_empty() {
+                true => seen.paths.admit(field, field.path()?),
+                false => Err(field.error(format!(
+                    "this lets another target take the namespace over, so both must be told more. Add `{}`",
+                    missing.join("`, `")
+                ))),
+            }
+        })?,
+origin: Some(table.origin()),
     })
 }
 

@@ -58,6 +58,8 @@ fn every_key_is_read() {
         nguid: Some(Uuid::from_u128(2)),
         read_only: true,
         write_cache: WriteCache::Back,
+        ana_group: 1,
+        shared_reservations: None,
         origin: Some("/etc/f.toml, line 17".into()),
     };
     let memory = Namespace {
@@ -71,11 +73,12 @@ fn every_key_is_read() {
         },
         cores: vec![2, 3],
         buffer_memory: Some(64 << 20),
-        listeners: vec!["rdma://192.0.2.1:4420".parse().unwrap()],
+        listeners: vec![("rdma://192.0.2.1:4420".parse().unwrap(), BTreeMap::new())],
         subsystems: vec![Subsystem {
             nqn: "nqn.2026-12.org.example:db".parse().ok(),
             serial: Some("DB 1".into()),
             access: Access::Hosts(vec!["node1".parse().unwrap()]),
+            controller_ids: None,
             namespaces: vec![file, memory],
         }],
     };
@@ -83,10 +86,36 @@ fn every_key_is_read() {
 }
 
 #[test]
+fn a_standby_is_told_all_that_it_cannot_read_from_the_drive() {
+    let text = FULL
+        .replace("192.0.2.1\"", "192.0.2.1\"\nnon_optimized = [1]\ninaccessible = [2, 3]")
+        .replace("host = false", "host = false\ncontroller_ids = [100, 199]")
+        .replace("\"back\"", "\"back\"\nana_group = 3\nreservations = 'held'");
+    let config = parse(&text).unwrap();
+    let Subsystem { controller_ids, namespaces, .. } = &config.subsystems[0];
+    let states = [AnaState::NonOptimized, AnaState::Inaccessible, AnaState::Inaccessible];
+    assert_eq!(config.listeners[0].1, (1..).zip(states).collect());
+    assert_eq!(*controller_ids, Some(100..=199));
+    assert_eq!(namespaces[0].shared_reservations, Some("/etc/held".into()));
+    assert!(config.stands_by(&namespaces[0]) && !config.stands_by(&namespaces[1]));
+
+    for (right, wrong, line, words) in [
+        ("inaccessible = [2, 3]", "inaccessible = [1]", 9, "already used on line 8"),
+        ("[100, 199]", "[199, 100]", 15, "the first ID and the last"),
+        ("[100, 199]", "[1, 65520]", 15, "from 1 to 65519"),
+        ("ana_group = 3", "ana_group = 129", 29, "from 1 to 128"),
+        ("size = \"1G\"", "", 30, "Add `size`"),
+        ("controller_ids = [100, 199]", "", 30, "Add `controller_ids`"),
+    ] {
+        assert_mistake(text.replace(right, wrong), line, words);
+    }
+}
+
+#[test]
 fn the_defaults_let_nobody_in() {
     let config = parse("[[subsystem]]\nnqn = 'a'").unwrap();
     assert_eq!(config.subsystems[0].access, Access::Hosts(Vec::new()));
-    assert_eq!(config.listeners, ["tcp://127.0.0.1:4420".parse().unwrap()]);
+    assert_eq!(config.listeners, [("tcp://127.0.0.1:4420".parse().unwrap(), BTreeMap::new())]);
 }
 
 #[test]

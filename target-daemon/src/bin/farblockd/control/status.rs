@@ -1,8 +1,10 @@
 //! What `GET /v1/status` answers, and how `farblockd status` shows it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use farblock_fabric::{Endpoint, Size};
+use farblock_target::AnaState;
 use farblock_target::export::{Access, NamespaceExport, SubsystemExport, WriteCache};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -19,6 +21,8 @@ pub struct Status {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Listener {
     pub address: String,
+    /// The state of each group that has namespaces.
+    pub ana: BTreeMap<u32, String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,6 +46,9 @@ pub struct Namespace {
     pub block_size: u32,
     pub read_only: bool,
     pub write_cache: String,
+    pub ana_group: u32,
+    /// False while its drive is left to another target.
+    pub active: bool,
     #[serde(flatten)]
     pub counters: Counters,
 }
@@ -69,7 +76,10 @@ impl Status {
     pub fn new(exports: &[SubsystemExport], listeners: &[Endpoint]) -> Self {
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            listeners: listeners.iter().map(|it| Listener { address: it.to_string() }).collect(),
+            listeners: listeners
+                .iter()
+                .map(|it| Listener { address: it.to_string(), ana: BTreeMap::new() })
+                .collect(),
             subsystems: exports.iter().map(Subsystem::new).collect(),
         }
     }
@@ -109,6 +119,8 @@ impl Namespace {
             block_size: export.geometry.block_bytes,
             read_only: export.read_only,
             write_cache: write_cache.to_owned(),
+            ana_group: export.ana_group,
+            active: export.storage.is_some(),
             counters: Counters::default(),
         }
     }
@@ -118,7 +130,13 @@ impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "farblockd {}", self.version)?;
         for listener in &self.listeners {
-            writeln!(f, "listening on {}", listener.address)?;
+            write!(f, "listening on {}", listener.address)?;
+            for (group, state) in
+                listener.ana.iter().filter(|it| *it.1 != AnaState::Optimized.to_string())
+            {
+                write!(f, ", group {group} {state}")?;
+            }
+            writeln!(f)?;
         }
         self.subsystems.iter().try_for_each(|subsystem| write!(f, "\n{subsystem}"))
     }
@@ -157,6 +175,14 @@ impl fmt::Display for Namespace {
         let Self { id, block_size, write_cache, .. } = self;
         let (path, size) = (printable(&self.path), Size(self.size_bytes));
         write!(f, "namespace {id}: {path}, {size} in {block_size}-byte blocks, ")?;
-        if self.read_only { write!(f, "read-only") } else { write!(f, "write-{write_cache}") }
+        if self.read_only {
+            write!(f, "read-only")?
+        } else {
+            write!(f, "write-{write_cache}")?
+        }
+        if self.ana_group != 1 {
+            write!(f, ", group {}", self.ana_group)?;
+        }
+        f.write_str(if self.active { "" } else { ", on standby" })
     }
 }

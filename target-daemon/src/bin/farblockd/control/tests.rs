@@ -3,6 +3,18 @@ use std::os::unix::fs::MetadataExt;
 
 use super::*;
 
+struct Empty;
+
+impl Daemon for Empty {
+    fn status(&self) -> Status {
+        Status::new(&[], &[])
+    }
+
+    fn set_ana(&self, _: &AnaChange) -> Result<()> {
+        bail!("there is no group")
+    }
+}
+
 #[tokio::test]
 async fn the_status_travels_over_a_private_socket_however_deep_it_lies() {
     let dir = tempfile::tempdir().unwrap();
@@ -12,7 +24,7 @@ async fn the_status_travels_over_a_private_socket_however_deep_it_lies() {
     let _silent_client = socket::connect(&path).await.unwrap();
     let mut clients = JoinSet::new();
     let json = tokio::select! {
-        never = serve(socket.listener().unwrap(), &mut clients, || Status::new(&[], &[])) => match never {},
+        never = serve(socket.listener().unwrap(), &mut clients, Arc::new(Empty)) => match never {},
         json = fetch_status(&path) => json.unwrap(),
     };
     let expected = json!({"version": env!("CARGO_PKG_VERSION"), "listeners": [], "subsystems": []});
@@ -36,11 +48,20 @@ async fn only_a_dead_socket_is_replaced() {
     assert_eq!(fs::read(&file).unwrap(), b"data");
 }
 
-#[test]
-fn other_calls_are_errors() {
-    let code = |request: hyper::http::request::Builder| {
-        answer(&request.body(()).unwrap(), || Status::new(&[], &[])).status()
+#[tokio::test]
+async fn other_calls_are_errors() {
+    let code = async |request: request::Builder, body: String| {
+        let request = request.body(Full::<Bytes>::from(body)).unwrap();
+        answer(request, Arc::new(Empty), &AtomicBool::new(false)).await.status()
     };
-    assert_eq!(code(Request::get("/v2/status")), StatusCode::NOT_FOUND);
-    assert_eq!(code(Request::post("/v1/status")), StatusCode::METHOD_NOT_ALLOWED);
+    let change = r#"{"group": 1, "state": "optimized"}"#;
+    for (request, body, expected) in [
+        (Request::get("/v2/status"), String::new(), StatusCode::NOT_FOUND),
+        (Request::post("/v1/status"), String::new(), StatusCode::METHOD_NOT_ALLOWED),
+        (Request::put("/v1/ana"), "{}".into(), StatusCode::BAD_REQUEST),
+        (Request::put("/v1/ana"), " ".repeat(MAX_BODY_BYTES) + change, StatusCode::BAD_REQUEST),
+        (Request::put("/v1/ana"), change.into(), StatusCode::CONFLICT),
+    ] {
+        assert_eq!(code(request, body).await, expected);
+    }
 }

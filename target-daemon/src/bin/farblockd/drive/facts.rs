@@ -123,13 +123,11 @@ impl Facts {
             return Err(Refusal::TooSmall { bytes: self.bytes, block_bytes });
         }
         let whole = |bytes: u32| bytes.checked_next_multiple_of(block_bytes).unwrap_or(0);
-        Ok(Geometry {
-            block_bytes,
-            blocks: self.bytes / u64::from(block_bytes),
-            physical_block_bytes: whole(self.physical_block_bytes).max(block_bytes),
-            optimal_write_bytes: whole(self.optimal_write_bytes),
-            discard_bytes: whole(self.discard_bytes),
-        })
+        let mut geometry = Geometry::plain(block_bytes, self.bytes);
+        geometry.physical_block_bytes = whole(self.physical_block_bytes).max(block_bytes);
+        geometry.optimal_write_bytes = whole(self.optimal_write_bytes);
+        geometry.discard_bytes = whole(self.discard_bytes);
+        Ok(geometry)
     }
 }
 

@@ -111,13 +111,8 @@ fn a_partition_has_its_own_range_and_the_limits_of_its_disk() {
     assert_eq!(disk.fingerprint.text, "wwid eui.01");
     assert_eq!(first.fingerprint.text, "partition at byte 40960 of wwid eui.01");
     assert!(first.fingerprint.unique && first.volatile_cache);
-    let expected = Geometry {
-        block_bytes: 4096,
-        blocks: 100,
-        physical_block_bytes: 16384,
-        optimal_write_bytes: 131_072,
-        discard_bytes: 4096,
-    };
+    let mut expected = Geometry::plain(4096, 409_600);
+    (expected.physical_block_bytes, expected.optimal_write_bytes) = (16384, 131_072);
     assert_eq!(first.geometry(4096).unwrap(), expected);
     assert!(matches!(first.geometry(512), Err(Refusal::BlockTooSmall { least: 4096, .. })));
 }

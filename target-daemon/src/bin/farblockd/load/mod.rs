@@ -10,19 +10,23 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use farblock_fabric::{Disk, MemoryDisk, Size};
 use farblock_nvme::Nqn;
 use farblock_target::export::{
-    Access, Geometry, Medium, NamespaceExport, SubsystemExport, WriteCache,
+    Access, Geometry, Medium, NamespaceExport, Storage, SubsystemExport, WriteCache,
 };
 use rustix::fs::{AtFlags, CWD};
 use tracing::{info, warn};
 
 use crate::config::{Config, Namespace, Source};
 use crate::drive::{self, BLOCK_BYTES, Facts, Refusal, User, Users, generic};
-use crate::state::{Folder, Identity, State};
+use crate::state::{self, Folder, Identity, State, reservations};
+
+/// How long to wait for the writes of another target that has just died.
+const TAKE_OVER_PATIENCE: Duration = Duration::from_secs(20);
 
 /// A configuration whose drives have been looked at, and are fit to serve.
 pub struct Plan<'a> {
@@ -45,6 +49,10 @@ enum Step<'a> {
     Allocate {
         bytes: u64,
     },
+    /// The drive is left to another target.
+    StandBy {
+        bytes: u64,
+    },
 }
 
 /// The files that loading made. Dropping this removes them, so a failed start leaves none behind.
@@ -59,14 +67,22 @@ impl<'a> Plan<'a> {
             warn!("there is nothing to serve. Add a [[subsystem]] to the configuration");
         }
         check_cores(&config.cores)?;
-        for listener in &config.listeners {
+        for (listener, _) in &config.listeners {
             listener.resolve()?;
         }
         let mut steps: Vec<Vec<Step<'a>>> = Vec::new();
         for subsystem in &config.subsystems {
             let mut own = Vec::new();
             for namespace in &subsystem.namespaces {
-                let step = Step::new(namespace).and_then(|step| {
+                let step = match namespace.source {
+                    Source::Path { create_bytes: Some(bytes), .. }
+                        if config.stands_by(namespace) =>
+                    {
+                        Ok(Step::StandBy { bytes })
+                    }
+                    _ => Step::new(namespace),
+                };
+                let step = step.and_then(|step| {
                     step.check_free(steps.iter().flatten().chain(&own), users, ignored)?;
                     Ok(step)
                 });
@@ -85,9 +101,19 @@ impl<'a> Plan<'a> {
             note_access(&nqn, &subsystem.access);
             for (wanted, step) in subsystem.namespaces.iter().zip(steps) {
                 let checked = match step {
-                    Step::Open { facts, .. } => identify(&mut state, &nqn, wanted, facts).map(drop),
+                    Step::Open { facts, .. } => identify(&mut state, &nqn, wanted, facts).and_then(
+                        |(Identity { uuid, .. }, _)| {
+                            let own = reservations::own_path(state_dir, uuid);
+                            reservations::check(
+                                wanted.shared_reservations.as_ref().unwrap_or(&own),
+                                uuid,
+                            )
+                        },
+                    ),
                     Step::Create { .. } => state.permit_creation(wanted),
-                    Step::Allocate { .. } => state.memory(wanted).map(drop),
+                    Step::Allocate { .. } | Step::StandBy { .. } => {
+                        state.unrecorded(wanted).map(drop)
+                    }
                 };
                 checked.with_context(|| refused(wanted))?;
             }
@@ -104,11 +130,15 @@ impl<'a> Plan<'a> {
             note_access(&nqn, &subsystem.access);
             let mut namespaces = Vec::new();
             for (wanted, step) in subsystem.namespaces.iter().zip(steps) {
-                let export = step.load(&mut state, &nqn, wanted, &mut created);
+                let export =
+                    step.load((&mut state, folder), (&nqn, wanted), &mut created, drive::PATIENCE);
                 namespaces.push(export.with_context(|| refused(wanted))?);
             }
-            let access = subsystem.access.clone();
-            exports.push(SubsystemExport { nqn, serial, access, namespaces });
+            let mut export =
+                SubsystemExport::new(nqn, serial, subsystem.access.clone(), namespaces);
+            export.controller_ids =
+                subsystem.controller_ids.clone().unwrap_or(export.controller_ids);
+            exports.push(export);
         }
         created.0.extend(state.new_drive_files().cloned());
         state.save(folder)?;
@@ -170,18 +200,26 @@ impl<'a> Step<'a> {
 
     fn load(
         &self,
-        state: &mut State,
-        nqn: &Nqn,
-        wanted: &Namespace,
+        (state, folder): (&mut State, &Folder),
+        (nqn, wanted): (&Nqn, &Namespace),
         created: &mut Created,
+        patience: Duration,
     ) -> Result<NamespaceExport> {
         let file = match *self {
-            Self::Allocate { bytes } => return allocate(state, wanted, bytes),
-            Self::Open { path, ref block_device, .. } => drive::claim(
-                block_device.as_deref().unwrap_or(path),
-                wanted.read_only,
-                drive::PATIENCE,
-            )?,
+            Self::Allocate { bytes } | Self::StandBy { bytes } => {
+                let identity = state.unrecorded(wanted)?;
+                let storage =
+                    matches!(self, Self::Allocate { .. }).then(|| allocate(bytes)).transpose()?;
+                return Ok(export(
+                    wanted,
+                    identity,
+                    storage,
+                    Geometry::plain(identity.block_bytes, bytes),
+                ));
+            }
+            Self::Open { path, ref block_device, .. } => {
+                drive::claim(block_device.as_deref().unwrap_or(path), wanted.read_only, patience)?
+            }
             Self::Create { path, bytes } => {
                 state.permit_creation(wanted)?;
                 let file = drive::create(path, bytes)?;
@@ -203,8 +241,49 @@ impl<'a> Step<'a> {
             Disk::from(OwnedFd::from(file))
         };
         let medium = if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
-        Ok(export(wanted, identity, medium, geometry))
+        let mut storage = Storage::from(medium);
+        let path = match &wanted.shared_reservations {
+            Some(path) => path.clone(),
+            None => {
+                let path = reservations::own_path(folder.path(), identity.uuid);
+                state::create_folder(path.parent().unwrap_or(&path))?;
+                if !path.exists() && state.knew(identity.uuid) {
+                    warn!(
+                        "{} is missing, so {} starts with no reservations",
+                        path.display(),
+                        wanted.label()
+                    );
+                }
+                path
+            }
+        };
+        created.0.extend((!path.exists()).then(|| path.clone()));
+        storage.reservations = Some(reservations::open(&path, identity.uuid, patience)?);
+        Ok(export(wanted, identity, Some(storage), geometry))
     }
+}
+
+/// Claims the drives of namespaces that have been on standby, and reads their reservations.
+pub fn take_over(namespaces: &[(&Nqn, &Namespace)], folder: &Folder) -> Result<Vec<Storage>> {
+    if namespaces.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (mut state, users, mut created) =
+        (State::read(folder.path())?, Users::survey(), Created::default());
+    let mut storages = Vec::new();
+    for &(nqn, wanted) in namespaces {
+        let mut take = || {
+            let step @ Step::Open { .. } = Step::new(wanted)? else {
+                bail!("it does not exist. Check the path")
+            };
+            step.check_free([].into_iter(), &users, None)?;
+            step.load((&mut state, folder), (nqn, wanted), &mut created, TAKE_OVER_PATIENCE)
+        };
+        storages.extend(take().with_context(|| refused(wanted))?.storage);
+    }
+    state.save(folder)?;
+    created.keep();
+    Ok(storages)
 }
 
 impl Created {
@@ -262,43 +341,38 @@ fn identify(
     wanted: &Namespace,
     facts: &Facts,
 ) -> Result<(Identity, Geometry)> {
+    if let (Source::Path { create_bytes: Some(bytes), .. }, Some(_)) =
+        (&wanted.source, &wanted.shared_reservations)
+        && *bytes != facts.bytes
+    {
+        bail!(
+            "it holds {} bytes, and `size` says {bytes}. Check the path, or set size on both targets",
+            facts.bytes
+        );
+    }
     let identity = state.drive(nqn, wanted, facts)?;
     let geometry = facts.geometry(identity.block_bytes)?;
     note_drive(wanted, facts, geometry);
     Ok((identity, geometry))
 }
 
-fn allocate(state: &mut State, wanted: &Namespace, bytes: u64) -> Result<NamespaceExport> {
-    let identity = state.memory(wanted)?;
+fn allocate(bytes: u64) -> Result<Storage> {
     let memory = MemoryDisk::new(bytes.try_into()?)
         .map_err(|error| anyhow!("cannot map {}: {error}. Ask for less", Size(bytes)))?;
-    let block_bytes = identity.block_bytes;
-    let geometry = Geometry {
-        block_bytes,
-        blocks: bytes / u64::from(block_bytes),
-        physical_block_bytes: block_bytes,
-        optimal_write_bytes: 0,
-        discard_bytes: block_bytes,
-    };
-    Ok(export(wanted, identity, Medium::Memory(memory), geometry))
+    Ok(Medium::Memory(memory).into())
 }
 
 fn export(
     wanted: &Namespace,
     identity: Identity,
-    medium: Medium,
+    storage: Option<Storage>,
     geometry: Geometry,
 ) -> NamespaceExport {
-    NamespaceExport {
-        id: wanted.id,
-        label: wanted.label(),
-        uuid: identity.uuid,
-        nguid: identity.nguid.into_bytes(),
-        medium,
-        geometry,
-        read_only: wanted.read_only,
-        write_cache: wanted.write_cache,
-    }
+    let mut export = NamespaceExport::new(wanted.id, identity.uuid, storage, geometry);
+    (export.label, export.nguid) = (wanted.label(), identity.nguid.into_bytes());
+    (export.read_only, export.write_cache) = (wanted.read_only, wanted.write_cache);
+    export.ana_group = wanted.ana_group;
+    export
 }
 
 fn note_access(nqn: &Nqn, access: &Access) {

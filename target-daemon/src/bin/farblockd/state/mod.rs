@@ -6,6 +6,7 @@
 
 mod folder;
 mod record;
+pub mod reservations;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +18,7 @@ use farblock_nvme::Nqn;
 use tracing::{info, warn};
 use uuid::Uuid;
 
-pub use folder::Folder;
+pub use folder::{Folder, create_folder};
 use record::{DriveRecord, SubsystemRecord, TargetRecord};
 
 use crate::config::{Namespace, Subsystem};
@@ -66,6 +67,11 @@ impl State {
         self.taken.iter().filter(|file| !file.exists())
     }
 
+    /// Whether a drive with this UUID has been served before.
+    pub fn knew(&self, uuid: Uuid) -> bool {
+        self.drives.iter().any(|(file, record)| record.uuid == uuid && file.exists())
+    }
+
     pub fn save(self, folder: &Folder) -> Result<()> {
         folder.write(&Vec::from_iter(self.unsaved))
     }
@@ -94,13 +100,18 @@ impl State {
         Ok((nqn, serial))
     }
 
-    /// The identity of a namespace in memory, which is recorded nowhere.
-    pub fn memory(&mut self, wanted: &Namespace) -> Result<Identity> {
+    /// The identity of a namespace in memory or on standby, which is recorded nowhere.
+    pub fn unrecorded(&mut self, wanted: &Namespace) -> Result<Identity> {
         let uuid = wanted.uuid.unwrap_or_else(Uuid::new_v4);
         let block_bytes = wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start());
         let identity =
             Identity { uuid, nguid: wanted.nguid.unwrap_or(nguid_of(uuid)), block_bytes };
-        self.issue_identity(identity, None)?;
+        // A standby has a record of its drive if it has been active before.
+        let is_own =
+            |record: &DriveRecord| wanted.shared_reservations.is_some() && record.uuid == uuid;
+        let own_file =
+            self.drives.iter().find(|(_, record)| is_own(record)).map(|(file, _)| file.clone());
+        self.issue_identity(identity, own_file.as_ref())?;
         Ok(identity)
     }
 

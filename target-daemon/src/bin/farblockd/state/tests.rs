@@ -6,6 +6,7 @@ use super::*;
 
 fn subsystem(nqn: Option<&str>, serial: Option<&str>) -> Subsystem {
     Subsystem {
+        controller_ids: None,
         nqn: nqn.map(|nqn| nqn.parse().unwrap()),
         serial: serial.map(str::to_owned),
         access: Access::AnyHost,

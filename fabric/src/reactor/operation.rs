@@ -1,0 +1,244 @@
+//! One disk operation, and the ring entries that it takes.
+//!
+//! It can take several in turn: a short transfer is resumed, and a way of zeroing or discarding
+//! that the medium lacks gives way to the next.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use io_uring::{opcode, squeue, types};
+use rustix::io::Errno;
+
+use super::disks::Attached;
+use crate::io::DiskOperation;
+use crate::mapping::Mapping;
+use crate::{Buf, Medium, MemoryDisk, Moment};
+
+/// How much is written at a time where a medium has no quicker way to zero.
+pub(super) const ZEROES_BYTES: usize = 1 << 20;
+
+/// The most memory that one entry releases. Its length has 32 bits.
+const RELEASE_BYTES: u64 = 1 << 30;
+
+const BLOCK_URING_CMD_DISCARD: u32 = rustix::ioctl::opcode::none(0x12, 0) as u32;
+
+/// The kind of entry that an operation needs next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Read,
+    Write { durable: bool },
+    Sync,
+    DiscardCommand,
+    PunchHole { must_zero: bool },
+    ZeroRange,
+    WriteZeroes,
+    ReleaseMemory,
+}
+
+impl Step {
+    pub(super) fn changes_blocks(self) -> bool {
+        !matches!(self, Self::Read | Self::Sync)
+    }
+
+    /// Whether it always holds a thread of the kernel's.
+    pub(super) fn is_slow(self) -> bool {
+        !matches!(self, Self::Read | Self::Write { .. })
+    }
+}
+
+pub(super) struct Running {
+    pub disk: usize,
+    pub token: u64,
+    pub deadline: Moment,
+    pub step: Step,
+    /// What is left to do.
+    offset: u64,
+    length: u64,
+    pub buffer: Option<Buf>,
+    /// How much its entry moves, if that is a passthrough command.
+    pub passing: Option<u32>,
+    /// Such a command has failed.
+    pub passing_failed: bool,
+}
+
+/// What is left of a read or write.
+pub(super) struct Transfer {
+    pub writes: bool,
+    pub durable: bool,
+    pub offset: u64,
+    pub memory: *mut u8,
+    pub bytes: u32,
+    /// The ring's number for that memory.
+    pub registered: Option<u16>,
+}
+
+impl Running {
+    pub(super) fn new(
+        operation: DiskOperation,
+        (disk, medium): (usize, &Medium),
+        token: u64,
+        deadline: Moment,
+    ) -> Self {
+        let (step, offset, length, buffer) = match operation {
+            DiskOperation::Read { offset, buffer } => {
+                (Step::Read, offset, buffer.len() as u64, Some(buffer))
+            }
+            DiskOperation::Write { offset, buffer, durable } => {
+                (Step::Write { durable }, offset, buffer.len() as u64, Some(buffer))
+            }
+            DiskOperation::Flush => (Step::Sync, 0, 0, None),
+            DiskOperation::Zero { offset, length, deallocate: true } => {
+                (Step::PunchHole { must_zero: true }, offset, length, None)
+            }
+            DiskOperation::Zero { offset, length, .. } => (Step::ZeroRange, offset, length, None),
+            DiskOperation::Discard { offset, length } => match medium {
+                Medium::Device(_) => (Step::DiscardCommand, offset, length, None),
+                _ => (Step::PunchHole { must_zero: false }, offset, length, None),
+            },
+        };
+        Self {
+            disk,
+            token,
+            deadline,
+            step,
+            offset,
+            length,
+            buffer,
+            passing: None,
+            passing_failed: false,
+        }
+    }
+
+    /// Takes in the result of an entry. `None` if the operation needs another.
+    pub(super) fn advance(&mut self, result: i32) -> Option<Result<(), Errno>> {
+        let moves_data = matches!(self.step, Step::Read | Step::Write { .. } | Step::WriteZeroes);
+        match result {
+            // The file has been cut short under us.
+            0 if moves_data => return Some(Err(Errno::IO)),
+            0 if self.step == Step::ReleaseMemory && self.length > RELEASE_BYTES => {
+                (self.offset, self.length) =
+                    (self.offset + RELEASE_BYTES, self.length - RELEASE_BYTES);
+                return None;
+            }
+            0 => return Some(Ok(())),
+            1.. => {
+                self.offset += result as u64;
+                self.length -= result as u64;
+                return (self.length == 0).then_some(Ok(()));
+            }
+            _ => {}
+        }
+        let error = Errno::from_raw_os_error(-result);
+        let lacking = matches!(error, Errno::OPNOTSUPP | Errno::NOTTY | Errno::INVAL);
+        self.step = match self.step {
+            step if error == Errno::INTR && step != Step::Sync => step,
+            Step::DiscardCommand if lacking => Step::PunchHole { must_zero: false },
+            Step::PunchHole { must_zero: false } if lacking => return Some(Ok(())),
+            Step::PunchHole { must_zero: true } if lacking => Step::ZeroRange,
+            Step::ZeroRange if lacking => Step::WriteZeroes,
+            _ => return Some(Err(error)),
+        };
+        None
+    }
+
+    pub(super) fn transfer(&self, fixed: &[bool]) -> Option<Transfer> {
+        let buffer = self.buffer.as_ref().filter(|_| self.step != Step::Sync)?;
+        Some(Transfer {
+            writes: self.step != Step::Read,
+            durable: self.step == Step::Write { durable: true },
+            offset: self.offset,
+            memory: buffer.pointer().as_ptr().wrapping_add(buffer.len() - self.length as usize),
+            bytes: self.length as u32,
+            registered: fixed[buffer.chunk()].then_some(buffer.chunk() as u16),
+        })
+    }
+
+    pub(super) fn entry(
+        &self,
+        attached: &Attached,
+        fixed: &[bool],
+        zeroes: &Mapping,
+    ) -> squeue::Entry {
+        let (offset, length) = (self.offset, self.length);
+        let fd = match &attached.medium {
+            Medium::Device(disk) | Medium::File(disk) => types::Fd(disk.as_fd().as_raw_fd()),
+            Medium::Memory(memory) => {
+                let start = memory.pointer(offset as usize..(offset + length) as usize);
+                let advice = libc::MADV_DONTNEED;
+                return opcode::Madvise::new(
+                    start.as_ptr().cast(),
+                    length.min(RELEASE_BYTES) as _,
+                    advice,
+                )
+                .build();
+            }
+        };
+        let allocate = |mode| {
+            let mode = mode | libc::FALLOC_FL_KEEP_SIZE;
+            opcode::Fallocate::new(fd, length).offset(offset).mode(mode).build()
+        };
+        match (self.step, self.transfer(fixed)) {
+            (Step::Sync, _) => {
+                let own = attached.cached.as_ref().and_then(|cached| cached.own_file.as_ref());
+                let fd = own.map_or(fd, |own| types::Fd(own.as_raw_fd()));
+                opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build()
+            }
+            (_, Some(transfer)) => {
+                Transfer { durable: transfer.durable && attached.cached.is_none(), ..transfer }
+                    .entry(fd)
+            }
+            (Step::DiscardCommand, _) => opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD)
+                .addr(Some(offset))
+                .cmd(zerocopy::transmute!([length, 0]))
+                .build()
+                .flags(squeue::Flags::ASYNC),
+            (Step::PunchHole { .. }, _) => allocate(libc::FALLOC_FL_PUNCH_HOLE),
+            (Step::ZeroRange, _) => allocate(libc::FALLOC_FL_ZERO_RANGE),
+            _ => {
+                let length = length.min(ZEROES_BYTES as u64) as u32;
+                let from = zeroes.pointer(0..ZEROES_BYTES).as_ptr();
+                opcode::Write::new(fd, from, length).offset(offset).build()
+            }
+        }
+    }
+}
+
+impl Transfer {
+    fn entry(self, fd: types::Fd) -> squeue::Entry {
+        let Self { writes, durable, offset, memory, bytes, registered } = self;
+        let flags = if durable { libc::RWF_DSYNC } else { 0 };
+        match (writes, registered) {
+            (false, Some(index)) => {
+                opcode::ReadFixed::new(fd, memory, bytes, index).offset(offset).build()
+            }
+            (false, None) => opcode::Read::new(fd, memory, bytes).offset(offset).build(),
+            (true, Some(index)) => opcode::WriteFixed::new(fd, memory, bytes, index)
+                .offset(offset)
+                .rw_flags(flags)
+                .build(),
+            (true, None) => {
+                opcode::Write::new(fd, memory, bytes).offset(offset).rw_flags(flags).build()
+            }
+        }
+    }
+}
+
+/// Does at once whatever takes no longer than a copy. True if whole pages are left to release.
+pub(super) fn on_memory(memory: &MemoryDisk, running: &mut Running) -> bool {
+    let (start, end) = (running.offset as usize, (running.offset + running.length) as usize);
+    match (running.step, &mut running.buffer) {
+        (Step::Read, Some(buffer)) => memory.read(start, buffer),
+        (_, Some(buffer)) => memory.write(start, buffer),
+        (Step::Sync, _) => {}
+        _ if end - start <= ZEROES_BYTES => memory.zero(start..end),
+        _ => {
+            let page = rustix::param::page_size();
+            let pages = start.next_multiple_of(page)..end - end % page;
+            memory.zero(start..pages.start);
+            memory.zero(pages.end..end);
+            running.step = Step::ReleaseMemory;
+            (running.offset, running.length) = (pages.start as u64, pages.len() as u64);
+            return true;
+        }
+    }
+    false
+}

@@ -1,0 +1,332 @@
+//! The commands that reach a medium. Each is a short series of disk operations, one at a time.
+
+mod parse;
+
+use std::ops::Range;
+
+use farblock_fabric::Buf;
+use farblock_fabric::io::{DiskOperation, Errno};
+use farblock_nvme::Status;
+use farblock_nvme::nvm::{CopyRange, DatasetRange};
+use zerocopy::FromBytes;
+
+pub(crate) use self::parse::{FUSED_BLOCKS, SWEEP_BYTES};
+use super::Answer;
+use crate::catalog::{Namespace, Subsystem};
+use crate::gate::{Need, overlap};
+use crate::roster::Extent;
+
+/// How much Verify and Copy read at a time.
+const PORTION_BYTES: u64 = 256 << 10;
+
+/// A command that has been checked.
+#[derive(Debug)]
+pub(crate) struct Job {
+    /// Where its namespace is among the subsystem's.
+    position: usize,
+    pub step: Step,
+    pub need: Need,
+    /// What the step works on.
+    pub bytes: Range<u64>,
+    /// What it changes must be on stable media before it ends.
+    durable: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Read,
+    Write,
+    Compare {
+        then_write: bool,
+    },
+    Verify {
+        end: u64,
+    },
+    CopyIn(Copying),
+    CopyOut(Copying),
+    Zero {
+        deallocate: bool,
+    },
+    /// The ranges from `next` up to `count` are still to come.
+    Discard {
+        next: usize,
+        count: usize,
+    },
+    /// The namespaces up to `end` that have a cache are still to come.
+    Flush {
+        end: usize,
+    },
+    /// That flush has succeeded, which counts only if those beside it do too.
+    Confirm {
+        end: usize,
+    },
+    Done,
+}
+
+/// How far a Copy has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Copying {
+    /// The source that is being copied, of how many, and how much of it has been.
+    source: u16,
+    count: u16,
+    done: u32,
+    /// Where the next byte goes.
+    to: u64,
+}
+
+/// A request's memory.
+#[derive(Debug, Default)]
+pub(crate) struct Buffers {
+    /// What the host sent.
+    pub input: Option<Buf>,
+    /// What the target fills.
+    pub output: Option<Buf>,
+}
+
+impl Job {
+    /// It changes no data, so no reservation or path keeps a host from it.
+    pub(crate) fn flush_all(subsystem: &Subsystem) -> Self {
+        Self::flush(subsystem, 0..subsystem.namespaces.len(), Need::Storage)
+    }
+
+    fn flush(subsystem: &Subsystem, mut positions: Range<usize>, need: Need) -> Self {
+        let Range { start, end } = positions;
+        let first = positions.find(|&position| subsystem.namespaces[position].caches_writes());
+        let (position, step) =
+            first.map_or((start, Step::Done), |first| (first, Step::Flush { end }));
+        Self { position, step, need, bytes: 0..0, durable: true }
+    }
+
+    /// Leaves out the namespace that a flush of all has come to.
+    pub(crate) fn skip(&mut self, subsystem: &Subsystem) {
+        *self = match self.step {
+            Step::Flush { end } | Step::Confirm { end } => {
+                Self::flush(subsystem, self.position + 1..end, self.need)
+            }
+            _ => unreachable!("only a flush covers several namespaces"),
+        };
+    }
+
+    fn length(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+
+    /// The size of the buffer that it reads the medium into.
+    pub(crate) fn output_bytes(&self) -> usize {
+        match self.step {
+            Step::Read | Step::Compare { .. } => self.length() as usize,
+            Step::Verify { .. } => self.length().min(PORTION_BYTES) as usize,
+            Step::CopyIn(_) => PORTION_BYTES as usize,
+            _ => 0,
+        }
+    }
+
+    /// Whether its current step does.
+    pub(crate) fn changes_blocks(&self) -> bool {
+        matches!(
+            self.step,
+            Step::Write | Step::CopyOut(_) | Step::Zero { .. } | Step::Discard { .. }
+        )
+    }
+
+    /// `None` for a flush of all that has nothing left to do.
+    pub(crate) fn namespace_if_any<'a>(&self, subsystem: &'a Subsystem) -> Option<&'a Namespace> {
+        (self.need != Need::Storage || self.step != Step::Done).then(|| self.namespace(subsystem))
+    }
+
+    pub(crate) fn namespace<'a>(&self, subsystem: &'a Subsystem) -> &'a Namespace {
+        &subsystem.namespaces[self.position]
+    }
+
+    /// What its current step works on.
+    pub(crate) fn extent(&self, subsystem: &Subsystem) -> Extent {
+        Extent { nsid: self.namespace(subsystem).export.id, bytes: self.bytes.clone() }
+    }
+
+    /// Its data has come. Checks the ranges in that, and finds the first step.
+    pub(crate) fn begin(&mut self, subsystem: &Subsystem, buffers: &Buffers) -> Result<(), Status> {
+        match self.step {
+            Step::Discard { count, .. } => {
+                let namespace = self.namespace(subsystem);
+                (0..count).try_for_each(|index| discarded(namespace, buffers, index).map(drop))?;
+                self.next_discard(namespace, buffers, Step::Done);
+            }
+            Step::CopyIn(copying) => {
+                let namespace = self.namespace(subsystem);
+                let sources = (0..copying.count).map(|index| source(namespace, buffers, index));
+                let length = sources
+                    .clone()
+                    .map(|it| it.map(|it| it.end - it.start))
+                    .sum::<Result<u64, _>>()?;
+                let destination = copying.to..copying.to + length;
+                if length > SWEEP_BYTES as u64 {
+                    return Err(Status::SIZE_LIMIT_EXCEEDED);
+                } else if destination.end > namespace.export.geometry.bytes() {
+                    return Err(Status::LBA_OUT_OF_RANGE);
+                } else if sources.flatten().any(|source| overlap(&source, &destination)) {
+                    return Err(Status::OVERLAPPING_RANGES);
+                }
+                self.next_copy(namespace, buffers, copying);
+            }
+            Step::Verify { end } => self.next_verify(self.bytes.start, end),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn next_discard(&mut self, namespace: &Namespace, buffers: &Buffers, otherwise: Step) {
+        let Step::Discard { next, count } = self.step else { return };
+        let found = (next..count).find_map(|index| {
+            let bytes =
+                discarded(namespace, buffers, index).ok().filter(|bytes| !bytes.is_empty())?;
+            Some((Step::Discard { next: index + 1, count }, bytes))
+        });
+        (self.step, self.bytes) = found.unwrap_or((otherwise, 0..0));
+    }
+
+    fn next_copy(&mut self, namespace: &Namespace, buffers: &Buffers, from: Copying) {
+        let found = (from.source..from.count).find_map(|index| {
+            let done = if index == from.source { from.done } else { 0 };
+            let whole = source(namespace, buffers, index).ok()?;
+            let start = Some(whole.start + u64::from(done)).filter(|&start| start < whole.end)?;
+            let step = Step::CopyIn(Copying { source: index, done, ..from });
+            Some((step, start..whole.end.min(start + PORTION_BYTES)))
+        });
+        (self.step, self.bytes) = found.unwrap_or((Step::Done, 0..0));
+    }
+
+    fn next_verify(&mut self, start: u64, end: u64) {
+        self.bytes = start..end.min(start + PORTION_BYTES);
+        self.step = if start < end { Step::Verify { end } } else { Step::Done };
+    }
+
+    /// Where the buffer of its current step is kept.
+    pub(crate) fn buffer<'a>(&self, buffers: &'a mut Buffers) -> &'a mut Option<Buf> {
+        if self.step == Step::Write { &mut buffers.input } else { &mut buffers.output }
+    }
+
+    /// The disk operation of its current step.
+    pub(crate) fn operation(&self, buffers: &mut Buffers) -> DiskOperation {
+        let (offset, length) = (self.bytes.start, self.length());
+        let mut buffer = || {
+            let mut buffer =
+                self.buffer(buffers).take().expect("a request is admitted with all of its buffers");
+            buffer.resize(length as usize);
+            buffer
+        };
+        match self.step {
+            Step::Read | Step::Compare { .. } | Step::Verify { .. } | Step::CopyIn(_) => {
+                DiskOperation::Read { offset, buffer: buffer() }
+            }
+            Step::Write | Step::CopyOut(_) => {
+                DiskOperation::Write { offset, buffer: buffer(), durable: self.durable }
+            }
+            Step::Zero { deallocate } => DiskOperation::Zero { offset, length, deallocate },
+            Step::Discard { .. } => DiskOperation::Discard { offset, length },
+            Step::Flush { .. } => DiskOperation::Flush,
+            Step::Confirm { .. } | Step::Done => unreachable!("these steps need no disk"),
+        }
+    }
+
+    /// The step is over, and its buffer is back. Returns the answer if the command has ended.
+    pub(crate) fn advance(
+        &mut self,
+        subsystem: &Subsystem,
+        worker: usize,
+        result: Result<(), Errno>,
+        buffers: &mut Buffers,
+    ) -> Option<Answer> {
+        let (namespace, length) = (self.namespace(subsystem), self.length());
+        let tally = &namespace.tallies[worker];
+        if let Err(error) = result {
+            return Some(self.fail(namespace, error, tally.media_errors.add(1)));
+        }
+        let settle = if self.durable { Step::Flush { end: self.position + 1 } } else { Step::Done };
+        match self.step {
+            Step::Read | Step::Compare { .. } => {
+                tally.reads.add(1);
+                tally.bytes_read.add(length);
+                self.step = match self.step {
+                    Step::Read => return Some(Answer::success(0, buffers.output.take())),
+                    _ if buffers.output.as_deref() != buffers.input.as_deref() => {
+                        return Some(Answer::refusal(Status::COMPARE_FAILURE));
+                    }
+                    Step::Compare { then_write: true } => Step::Write,
+                    _ => Step::Done,
+                };
+            }
+            Step::Write => {
+                tally.writes.add(1);
+                tally.bytes_written.add(length);
+                self.step = Step::Done;
+            }
+            Step::Verify { end } => self.next_verify(self.bytes.end, end),
+            Step::CopyIn(copying) => {
+                (self.step, self.bytes) = (Step::CopyOut(copying), copying.to..copying.to + length)
+            }
+            Step::CopyOut(copying) => {
+                let (done, to) = (copying.done + length as u32, self.bytes.end);
+                self.next_copy(namespace, buffers, Copying { done, to, ..copying });
+            }
+            Step::Zero { .. } => (self.step, self.bytes) = (settle, 0..0),
+            Step::Discard { .. } => self.next_discard(namespace, buffers, settle),
+            Step::Flush { end } => self.step = Step::Confirm { end },
+            Step::Confirm { .. } if namespace.has_lost_writes() => {
+                return Some(Answer::refusal(Status::WRITE_FAULT));
+            }
+            Step::Confirm { .. } => self.skip(subsystem),
+            Step::Done => {}
+        }
+        (self.step == Step::Done).then(|| Status::SUCCESS.into())
+    }
+
+    /// The one place where an error of the medium becomes a status.
+    fn fail(&self, namespace: &Namespace, error: Errno, count: u64) -> Answer {
+        let action = match self.step {
+            Step::Flush { .. } => "flush",
+            Step::Discard { .. } => "discard",
+            _ if self.changes_blocks() => "write",
+            _ => "read",
+        };
+        // A durable write syncs too, and so can be the one to hear of other writes that were lost.
+        let synced = matches!(self.step, Step::Flush { .. })
+            || matches!(self.step, Step::Write | Step::CopyOut(_))
+                && self.durable
+                && error == Errno::IO;
+        if synced && namespace.caches_writes() {
+            namespace.note_lost_writes();
+        }
+        if count.is_power_of_two() {
+            let (label, offset) = (&namespace.export.label, self.bytes.start);
+            tracing::error!(
+                "cannot {action} {label} at byte {offset}: {error}. Check the drive and its free space"
+            );
+        }
+        match error {
+            Errno::NOMEM | Errno::AGAIN | Errno::CANCELED => Status::INTERNAL_ERROR.into(),
+            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => Answer::refusal(Status::CAPACITY_EXCEEDED),
+            _ if self.output_bytes() > 0 => Answer::refusal(Status::UNRECOVERED_READ_ERROR),
+            Errno::ROFS | Errno::PERM => Answer::refusal(Status::WRITE_PROTECTED),
+            _ => Answer::refusal(Status::WRITE_FAULT),
+        }
+    }
+}
+
+fn listed<T: FromBytes>(buffers: &Buffers, index: usize) -> Result<T, Status> {
+    let rest = buffers.input.as_deref().and_then(|list| list.get(index * size_of::<T>()..));
+    T::read_from_prefix(rest.unwrap_or_default())
+        .map(|it| it.0)
+        .map_err(|_| Status::SGL_LENGTH_INVALID)
+}
+
+/// The bytes of one range of a Dataset Management command.
+fn discarded(namespace: &Namespace, buffers: &Buffers, index: usize) -> Result<Range<u64>, Status> {
+    let range: DatasetRange = listed(buffers, index)?;
+    namespace.locate(range.start.get(), range.blocks.get())
+}
+
+/// The bytes of one source of a Copy.
+fn source(namespace: &Namespace, buffers: &Buffers, index: u16) -> Result<Range<u64>, Status> {
+    let range: CopyRange = listed(buffers, index.into())?;
+    namespace.locate(range.start.get(), range.blocks())
+}

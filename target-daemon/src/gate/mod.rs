@@ -1,0 +1,175 @@
+//! What decides, for one namespace, whether an operation may start.
+//!
+//! Each worker goes by a copy of the [`Rules`], in its [`View`]. Whoever changes them sends every
+//! worker a [`Drain`]. A worker that gets one takes a new copy, and keeps the drain until those of
+//! its disk operations that the change affects are over. So when the last copy of the drain is gone,
+//! the change holds on every core, and nothing that it forbids is still on its way.
+//!
+//! A compare-and-write joins the line for its bytes, which makes later writes to them join too. When
+//! its turn comes, it drains the writes that had started before. While there is none, a write pays
+//! one atomic load for all this.
+
+mod line;
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Waker;
+
+use farblock_fabric::io::{DiskId, Io};
+use farblock_nvme::Status;
+
+pub(crate) use self::line::{Line, Turn, overlap};
+use crate::ana::AnaState;
+use crate::catalog::Namespace;
+use crate::controller::Controller;
+use crate::export::{Medium, Storage};
+use crate::mailbox::{Mail, Mailboxes};
+use crate::reservations::{HostId, Reservations};
+
+#[derive(Clone, Default)]
+pub(crate) struct Rules {
+    /// `None` while another target has the namespace.
+    pub storage: Option<Arc<Storage>>,
+    pub reservations: Arc<Reservations>,
+}
+
+impl Rules {
+    /// With the reservations that `storage` had when it was opened.
+    pub(crate) fn new(storage: Option<Storage>) -> Self {
+        let store = storage.as_ref().and_then(|storage| storage.reservations.as_ref());
+        let reservations = store.map_or_else(Reservations::default, |store| store.loaded());
+        Self { storage: storage.map(Arc::new), reservations: reservations.into() }
+    }
+
+    /// Whether reservations can last as long as the blocks do.
+    pub(crate) fn can_persist(&self) -> bool {
+        self.storage.as_ref().is_none_or(|storage| {
+            storage.reservations.is_some() || matches!(storage.medium, Medium::Memory(_))
+        })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Gate {
+    pub rules: Mutex<Rules>,
+    /// For the bytes of compare-and-writes, and of writes that must land before any later one.
+    pub writes: Arc<Line>,
+    /// Changes of the reservations take turns.
+    pub reserving: Arc<Line>,
+    /// The flushes that are running. One may hear of a loss in place of another.
+    pub flushes: Arc<Line>,
+}
+
+impl Gate {
+    pub(crate) fn rules(&self) -> Rules {
+        self.rules.lock().unwrap().clone()
+    }
+}
+
+/// What a command needs of a namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    Read,
+    Write,
+    /// Only that this path reaches it.
+    Path,
+    /// Only that this target has it.
+    Storage,
+}
+
+/// One namespace as one worker knows it.
+#[derive(Default)]
+pub(crate) struct View {
+    pub rules: Rules,
+    pub disk: Option<DiskId>,
+    /// The reservations' medium, once it has been used.
+    pub store: Option<DiskId>,
+    /// How many of this worker's operations on it are running, and how many of those have taken so
+    /// long that their commands were answered without them.
+    pub running: usize,
+    pub overdue: usize,
+}
+
+impl View {
+    pub(crate) fn refresh(&mut self, io: &mut impl Io, namespace: &Namespace) {
+        let rules = namespace.gate.rules();
+        if rules.storage.as_ref().map(Arc::as_ptr) != self.rules.storage.as_ref().map(Arc::as_ptr) {
+            self.disk.take().into_iter().chain(self.store.take()).for_each(|disk| io.detach(disk));
+            self.disk = rules.storage.as_ref().map(|storage| io.attach(&storage.medium));
+        }
+        self.rules = rules;
+    }
+
+    pub(crate) fn permits(
+        &self,
+        controller: &Controller,
+        group: u32,
+        need: Need,
+    ) -> Result<(), Status> {
+        let allows = |writes| self.rules.reservations.allows(&controller.host.id, writes);
+        match need {
+            _ if self.disk.is_none() => Err(Status::ANA_INACCESSIBLE),
+            Need::Storage => Ok(()),
+            _ if controller.port.state(group) == AnaState::Inaccessible => {
+                Err(Status::ANA_INACCESSIBLE)
+            }
+            Need::Read | Need::Write if !allows(need == Need::Write) => {
+                Err(Status::RESERVATION_CONFLICT.permanent())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Which disk operations a [`Drain`] waits for.
+pub(crate) enum Cause {
+    /// Those that change these bytes.
+    Bytes(Range<u64>),
+    /// Those that the rules now forbid, and all of these hosts', whose commands are aborted.
+    Rules { aborted: Vec<HostId> },
+}
+
+pub(crate) struct Drain {
+    /// By their indices.
+    pub namespaces: Vec<usize>,
+    pub cause: Cause,
+    waker: Waker,
+}
+
+impl Drain {
+    pub(crate) fn is_awaited(self: &Arc<Self>) -> bool {
+        Arc::weak_count(self) > 0
+    }
+}
+
+impl Drop for Drain {
+    fn drop(&mut self) {
+        self.waker.wake_by_ref();
+    }
+}
+
+/// A drain as its sender sees it.
+pub(crate) struct Draining(Weak<Drain>);
+
+impl Draining {
+    /// Sends a drain to every worker. `waker` is used when it is over.
+    pub(crate) fn start(
+        mailboxes: &Mailboxes,
+        namespaces: Vec<usize>,
+        cause: Cause,
+        waker: Waker,
+    ) -> Self {
+        let drain = Arc::new(Drain { namespaces, cause, waker });
+        mailboxes.send_all(|| Mail::Drain(drain.clone()));
+        Self(Arc::downgrade(&drain))
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        let is_over = self.0.strong_count() == 0;
+        // What the workers did before they let go comes before whatever the caller does next.
+        fence(Acquire);
+        is_over
+    }
+}

@@ -1,0 +1,114 @@
+//! Running Connect and the admin commands, some of which concern the queue's other requests.
+
+use farblock_fabric::io::Io;
+use farblock_nvme::Status;
+use farblock_nvme::fabrics::{ConnectData, Connected};
+use zerocopy::FromBytes;
+
+use super::Queue;
+use super::request::{Request, Stage, Task};
+use super::reserve::Reserving;
+use crate::commands::Answer;
+use crate::commands::admin::{EVENT_REQUESTS, Outcome, Scene};
+use crate::commands::connect::{Caller, connect};
+use crate::commands::media::Job;
+use crate::context::Context;
+use crate::reservations::Action;
+
+impl Queue {
+    pub(super) fn bind(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Answer {
+        let Request { command, buffers, .. } = &self.requests[tag.into()];
+        let Ok(data) = ConnectData::ref_from_bytes(buffers.input.as_deref().unwrap_or_default())
+        else {
+            return Answer::refusal(Status::SGL_LENGTH_INVALID);
+        };
+        let caller = Caller {
+            link: &self.link,
+            port: self.port.clone(),
+            peer: self.peer,
+            place: self.place,
+        };
+        match connect(command.arguments(), data, caller, &cx.catalog, cx.now) {
+            Ok(binding) => {
+                let connected = Connected::new().with_controller_id(binding.controller.id);
+                self.shares = cx.admission.shares_of(&binding.controller.host.nqn);
+                self.binding = Some(binding);
+                Answer::success(connected.value().into(), None)
+            }
+            Err(refusal) => refusal,
+        }
+    }
+
+    /// Runs an admin command. `None` if it is answered later.
+    pub(super) fn administer(
+        &mut self,
+        cx: &mut Context<impl Io>,
+        tag: u16,
+    ) -> Result<Option<Answer>, Status> {
+        let binding = self.binding.as_ref().ok_or(Status::SEQUENCE_ERROR)?;
+        let scene = Scene { binding, catalog: &cx.catalog, local: self.local, now: cx.now };
+        let waiting: Vec<_> = self.event_requests().collect();
+        let request = &mut self.requests[tag.into()];
+        let result = match self.admin.execute(&request.command, scene)? {
+            Outcome::Data(data) => {
+                let buffer =
+                    request.buffers.output.take().filter(|buffer| buffer.len() == data.len());
+                let mut buffer = buffer.ok_or(Status::SGL_LENGTH_INVALID)?;
+                buffer.copy_from_slice(&data);
+                return Ok(Some(Answer::success(0, Some(buffer))));
+            }
+            Outcome::Done(_) if request.buffers.output.is_some() => {
+                return Err(Status::SGL_LENGTH_INVALID);
+            }
+            Outcome::Done(result) => result,
+            Outcome::Flush => {
+                request.task = Task::Media(Job::flush_all(&binding.subsystem));
+                self.execute(cx, tag);
+                return Ok(None);
+            }
+            Outcome::Persist(position, persist) => {
+                request.task =
+                    Task::Reserve(Reserving::new(position, Some((Action::Nothing, Some(persist)))));
+                self.submit(cx, tag);
+                return Ok(None);
+            }
+            Outcome::AwaitEvent if waiting.len() == EVENT_REQUESTS => {
+                return Err(Status::EVENT_LIMIT_EXCEEDED);
+            }
+            Outcome::AwaitEvent => {
+                request.stage = Stage::AwaitingEvent;
+                return Ok(None);
+            }
+            Outcome::AbortEventRequest(id) => {
+                match waiting.iter().find(|waiting| waiting.1 == id) {
+                    Some(&(aborted, _)) => {
+                        self.complete(cx, aborted, Status::ABORTED.into());
+                        0
+                    }
+                    None => 1,
+                }
+            }
+            Outcome::Reset => {
+                self.requests.retain(|_, request| request.stage != Stage::AwaitingEvent);
+                0
+            }
+        };
+        Ok(Some(Answer::success(result, None)))
+    }
+
+    /// The tag and command ID of each event request that is waiting.
+    fn event_requests(&self) -> impl Iterator<Item = (u16, u16)> {
+        let waiting =
+            self.requests.iter().filter(|(_, request)| request.stage == Stage::AwaitingEvent);
+        waiting.map(|(tag, request)| (tag as u16, request.command.id.get()))
+    }
+
+    /// Answers the event requests for which there are events.
+    pub(super) fn give_events(&mut self, cx: &mut Context<impl Io>) {
+        for (tag, _) in Vec::from_iter(self.event_requests()) {
+            let binding = self.binding.as_ref().expect("it has taken an admin command");
+            let Some(event) = self.admin.take_event(binding, &cx.catalog) else { return };
+            self.complete(cx, tag, Answer::success(event.value().into(), None));
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Taking each disk operation of a request through the gate, to the disk and back.
+
+use std::sync::Arc;
+
+use farblock_fabric::Buf;
+use farblock_fabric::io::{DiskId, DiskOperation, Errno, Io, TOO_LATE};
+use farblock_nvme::Status;
+
+use super::Queue;
+use super::fused::Half;
+use super::request::{Request, Stage, Task};
+use crate::commands::Answer;
+use crate::commands::connect::Binding;
+use crate::commands::media::Step;
+use crate::context::Context;
+use crate::gate::{Cause, Drain, Draining, Line, Need, Turn, overlap};
+
+/// What a request has to do with other requests.
+#[derive(Default)]
+pub(super) struct Coordination {
+    /// The Write that is fused to it.
+    pub partner: Option<Half>,
+    /// Its place in the line that its step needs.
+    pub turn: Option<Turn>,
+    /// What it waits for.
+    pub draining: Option<Draining>,
+    /// What waits for its disk operation.
+    pub drains: Vec<Arc<Drain>>,
+    /// Keeps later writes behind that operation.
+    pub barrier: Option<Turn>,
+    /// Another host has preempted its own.
+    pub aborted: bool,
+    /// It has been answered, though its operation is still running.
+    pub is_overdue: bool,
+}
+
+impl Coordination {
+    pub(super) fn with_partner(partner: Half) -> Box<Self> {
+        Box::new(Self { partner: Some(partner), ..Self::default() })
+    }
+}
+
+/// What the gate says.
+pub(super) enum Verdict {
+    Start(DiskId, DiskOperation),
+    /// The worker will be woken.
+    Wait,
+    /// The step needed no disk.
+    Again,
+    Answer(Answer),
+}
+
+impl Request {
+    /// Keeps every later write to the blocks of its running operation behind that.
+    pub(super) fn hold_blocks(&mut self, Binding { subsystem, .. }: &Binding) {
+        if let Task::Media(job) = &self.task
+            && job.changes_blocks()
+        {
+            let barrier = || job.namespace(subsystem).gate.writes.cut_in(job.bytes.clone());
+            self.coordination.get_or_insert_default().barrier.get_or_insert_with(barrier);
+        }
+    }
+}
+
+impl Queue {
+    /// Whether the path and the reservations allow a request, and it has not been aborted.
+    pub(super) fn permits(&self, cx: &Context<impl Io>, tag: u16) -> Result<(), Status> {
+        let (request, Some(binding)) = (&self.requests[tag.into()], &self.binding) else {
+            return Ok(());
+        };
+        match request.task.claim(&binding.subsystem) {
+            None | Some((_, Need::Storage)) => return Ok(()),
+            Some((it, need)) => {
+                cx.views[it.index].permits(&binding.controller, it.export.ana_group, need)?
+            }
+        }
+        let aborted = request.coordination.as_ref().is_some_and(|it| it.aborted);
+        if aborted { Err(Status::PREEMPTED.permanent()) } else { Ok(()) }
+    }
+
+    /// Starts a request's next disk operation, if the gate allows it.
+    pub(crate) fn submit(&mut self, cx: &mut Context<impl Io>, tag: u16) {
+        let verdict = match self.requests[tag.into()].task {
+            Task::Reserve(_) => self.judge_reservation(cx, tag),
+            _ => self.judge(cx, tag),
+        };
+        let (id, request) = (self.id(tag), &mut self.requests[tag.into()]);
+        match verdict {
+            Verdict::Start(disk, operation) => {
+                let Binding { subsystem, controller, .. } = self.binding.as_ref().expect(BOUND);
+                let (namespace, _) = request.task.claim(subsystem).expect(BOUND);
+                cx.views[namespace.index].running += 1;
+                (request.stage, request.since) = (Stage::OnDisk, cx.now);
+                // The process may be paused before the kernel has the operation.
+                cx.io.start_before(disk, operation, id.token(), controller.expiry());
+            }
+            Verdict::Wait => {
+                request.stage = Stage::AtGate;
+                cx.gated.push(id);
+            }
+            Verdict::Again => self.submit(cx, tag),
+            Verdict::Answer(answer) => self.complete(cx, tag, answer),
+        }
+    }
+
+    fn judge(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Verdict {
+        let permitted = self.permits(cx, tag);
+        let (
+            Request { task: Task::Media(job), buffers, coordination, .. },
+            Some(Binding { subsystem, .. }),
+        ) = (&mut self.requests[tag.into()], &self.binding)
+        else {
+            unreachable!("{BOUND}");
+        };
+        if job.step == Step::Done {
+            return Verdict::Answer(Status::SUCCESS.into());
+        }
+        let namespace = job.namespace(subsystem);
+        let (gate, view) = (&namespace.gate, &cx.views[namespace.index]);
+        let mut has_turn = |line: &Arc<Line>, bytes| {
+            let turn = &mut coordination.get_or_insert_default().turn;
+            turn.get_or_insert_with(|| line.join(bytes)).has_come(&cx.waker)
+        };
+        if let Step::Confirm { .. } = job.step {
+            if !has_turn(&gate.flushes, Line::EVERYTHING) {
+                return Verdict::Wait;
+            }
+            *coordination = None;
+            return job
+                .advance(subsystem, cx.worker, Ok(()), buffers)
+                .map_or(Verdict::Again, Verdict::Answer);
+        }
+        let disk = match (permitted, view.disk) {
+            (Err(status), _) => return Verdict::Answer(status.into()),
+            (Ok(()), Some(disk)) => disk,
+            (Ok(()), None) => {
+                job.skip(subsystem);
+                return Verdict::Again;
+            }
+        };
+        // This thread may have been paused since its turn began.
+        let now = if job.changes_blocks() { cx.io.now() } else { cx.now };
+        if !subsystem.roster.admits(&job.extent(subsystem), now) || view.overdue > 0 {
+            return Verdict::Wait;
+        }
+        match job.step {
+            Step::Compare { then_write: true } => {
+                if !has_turn(&gate.writes, job.bytes.clone()) {
+                    return Verdict::Wait;
+                }
+                let draining =
+                    coordination.get_or_insert_default().draining.get_or_insert_with(|| {
+                        let (namespaces, cause) =
+                            (vec![namespace.index], Cause::Bytes(job.bytes.clone()));
+                        Draining::start(&cx.catalog.mailboxes, namespaces, cause, cx.waker.clone())
+                    });
+                if !draining.is_over() {
+                    return Verdict::Wait;
+                }
+            }
+            Step::Flush { .. } => {
+                coordination.get_or_insert_default().turn =
+                    Some(gate.flushes.join(Line::EVERYTHING));
+            }
+            _ if job.changes_blocks()
+                && gate.writes.covers(&job.bytes)
+                && !has_turn(&gate.writes, job.bytes.clone()) =>
+            {
+                return Verdict::Wait;
+            }
+            _ => {}
+        }
+        Verdict::Start(disk, job.operation(buffers))
+    }
+
+    pub(crate) fn disk_done(
+        &mut self,
+        cx: &mut Context<impl Io>,
+        tag: u16,
+        result: Result<(), Errno>,
+        buffer: Option<Buf>,
+    ) {
+        let is_open = self.is_open();
+        let Request { task, buffers, coordination, since, .. } = &mut self.requests[tag.into()];
+        let binding @ Binding { subsystem, .. } = self.binding.as_ref().expect(BOUND);
+        let index = task.claim(subsystem).expect(BOUND).0.index;
+        cx.views[index].running -= 1;
+        let answer = match task {
+            Task::Media(job) => {
+                *job.buffer(buffers) = buffer;
+                let has_compared = result.is_ok() && job.step == Step::Compare { then_write: true };
+                let answer = (result != Err(TOO_LATE))
+                    .then(|| job.advance(subsystem, cx.worker, result, buffers));
+                match coordination.as_deref_mut() {
+                    Some(Coordination { partner: Some(write), .. }) if has_compared => {
+                        buffers.input = write.data.take()
+                    }
+                    Some(Coordination { partner: None, turn, .. }) => *turn = None,
+                    _ => {}
+                }
+                answer.flatten()
+            }
+            Task::Reserve(reserving) => reserving.written(cx, binding, result),
+            _ => unreachable!("{BOUND}"),
+        };
+        let is_overdue = coordination.as_mut().is_some_and(|it| {
+            (it.drains, it.barrier) = Default::default();
+            it.is_overdue
+        });
+        *since = cx.now;
+        if is_overdue {
+            self.overdue -= 1;
+            cx.views[index].overdue -= 1;
+            cx.waker.wake_by_ref();
+        }
+        match answer {
+            _ if !is_open => {
+                self.requests.remove(tag.into());
+                subsystem.roster.landed(self.place, tag, cx.now);
+            }
+            _ if is_overdue => _ = self.requests.remove(tag.into()),
+            Some(answer) => self.complete(cx, tag, answer),
+            None => self.submit(cx, tag),
+        }
+    }
+
+    /// Makes `drain` wait for the operations that it affects, and aborts what it aborts.
+    pub(crate) fn enlist(&mut self, cx: &Context<impl Io>, drain: &Arc<Drain>) {
+        let Some(binding @ Binding { subsystem, controller, .. }) = &self.binding else { return };
+        for (_, request) in &mut self.requests {
+            let claim = request.task.claim(subsystem);
+            let Some((namespace, need)) = claim.filter(|it| drain.namespaces.contains(&it.0.index))
+            else {
+                continue;
+            };
+            let is_affected = match (&drain.cause, &request.task) {
+                (Cause::Bytes(bytes), Task::Media(job)) => {
+                    job.changes_blocks() && overlap(bytes, &job.bytes)
+                }
+                (Cause::Bytes(_), _) => false,
+                (Cause::Rules { aborted }, _) if aborted.contains(&controller.host.id) => {
+                    request.coordination.get_or_insert_default().aborted = true;
+                    true
+                }
+                (Cause::Rules { .. }, _) => cx.views[namespace.index]
+                    .permits(controller, namespace.export.ana_group, need)
+                    .is_err(),
+            };
+            if is_affected && request.stage == Stage::OnDisk {
+                // A stalled operation must not collect one for each command that has given up on it.
+                let drains = &mut request.coordination.get_or_insert_default().drains;
+                drains.retain(|drain| drain.is_awaited());
+                drains.push(drain.clone());
+                // Whoever waits for the drain may give up, and these blocks must then stay in order.
+                if let Cause::Rules { .. } = drain.cause {
+                    request.hold_blocks(binding);
+                }
+            }
+        }
+    }
+}
+
+const BOUND: &str = "only a bound queue's command to a namespace gets to the gate";

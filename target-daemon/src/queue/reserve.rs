@@ -1,0 +1,156 @@
+//! Carrying out a change of reservations: take the namespace's turn, work the change out, put it on
+//! stable media, make it the rule, and wait until every worker goes by it.
+
+use std::sync::Arc;
+
+use farblock_fabric::Purpose;
+use farblock_fabric::io::{DiskOperation, Errno, Io, TOO_LATE};
+use farblock_nvme::Status;
+
+use super::Queue;
+use super::disk::Verdict;
+use super::request::{Request, Task};
+use crate::commands::Answer;
+use crate::commands::connect::Binding;
+use crate::context::Context;
+use crate::export::ReservationStore;
+use crate::gate::{Cause, Draining, Line};
+use crate::reservations::{Action, Effects, Reservations};
+use crate::roster::Extent;
+
+pub(super) struct Reserving {
+    /// Where its namespace is among the subsystem's.
+    pub position: usize,
+    /// What is asked for, and whether reservations are then to persist.
+    pub wish: Option<(Action, Option<bool>)>,
+    /// What comes of that, until it is the rule.
+    outcome: Option<(Reservations, Effects)>,
+    /// Where that is to be written, as what, and how many more times.
+    saving: Option<(ReservationStore, Vec<u8>, u8)>,
+    /// From when it is the rule.
+    draining: Option<Draining>,
+}
+
+impl Reserving {
+    pub(super) fn new(position: usize, wish: Option<(Action, Option<bool>)>) -> Box<Self> {
+        Box::new(Self { position, wish, outcome: None, saving: None, draining: None })
+    }
+
+    /// Whether any of it can have taken effect, or yet will.
+    pub(super) fn has_begun(&self) -> bool {
+        self.saving.is_some() || self.draining.is_some()
+    }
+
+    fn work_out(&mut self, Binding { subsystem, controller, .. }: &Binding) -> Result<(), Status> {
+        let (action, persist) = self.wish.expect("its data has come");
+        let rules = subsystem.namespaces[self.position].gate.rules();
+        if persist == Some(true) && !rules.can_persist() {
+            return Err(Status::INVALID_FIELD);
+        }
+        let (old, mut new) = (&*rules.reservations, Reservations::clone(&rules.reservations));
+        let effects = new.apply(controller.host.id, action)?;
+        new.persistent = persist.unwrap_or(old.persistent);
+        // Even if nothing changes: an earlier command may have failed, and yet reached the store.
+        let store = rules.storage.as_ref().and_then(|storage| storage.reservations.as_ref());
+        self.saving = store.map(|store| (store.clone(), store.record(&new), 2));
+        self.outcome = Some((new, effects));
+        Ok(())
+    }
+
+    /// A write of the store is over. Returns the answer if that ends the command.
+    pub(super) fn written(
+        &mut self,
+        cx: &Context<impl Io>,
+        binding: &Binding,
+        result: Result<(), Errno>,
+    ) -> Option<Answer> {
+        let (store, _, writes) = self.saving.as_mut().expect("it was being saved");
+        match result {
+            Ok(()) => {
+                store.written();
+                *writes -= 1;
+                self.saving.take_if(|saving| saving.2 == 0);
+                // One copy is enough for a restart to find, so it must hold now, whatever follows.
+                self.enact(cx, binding);
+                None
+            }
+            Err(TOO_LATE) => None,
+            Err(error) => {
+                let label = &binding.subsystem.namespaces[self.position].export.label;
+                tracing::error!(
+                    "cannot save the reservations of {label}: {error}. Check the drive that keeps them"
+                );
+                self.saving = None;
+                self.draining.is_none().then(|| Answer::refusal(Status::INTERNAL_ERROR))
+            }
+        }
+    }
+
+    fn enact(&mut self, cx: &Context<impl Io>, Binding { subsystem, controller, .. }: &Binding) {
+        let Some((new, Effects { notified, aborted })) = self.outcome.take() else { return };
+        let namespace = &subsystem.namespaces[self.position];
+        if let Some((action @ (Action::Preempt { .. } | Action::Clear { .. }), _)) = self.wish {
+            let verb = if let Action::Clear { .. } = action { "cleared" } else { "preempted" };
+            tracing::info!(
+                "{} has {verb} reservations of {}",
+                controller.host.nqn,
+                namespace.export.label
+            );
+        }
+        namespace.gate.rules.lock().unwrap().reservations = Arc::new(new);
+        for (other, _) in subsystem.roster.list() {
+            let own = notified.iter().filter(|it| it.0 == other.host.id);
+            own.for_each(|&(_, kind)| other.notices.lock().unwrap().add(namespace.export.id, kind));
+        }
+        let (namespaces, cause) = (vec![namespace.index], Cause::Rules { aborted });
+        self.draining =
+            Some(Draining::start(&cx.catalog.mailboxes, namespaces, cause, cx.waker.clone()));
+    }
+}
+
+impl Queue {
+    pub(super) fn judge_reservation(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Verdict {
+        let permitted = self.permits(cx, tag);
+        let (Request { task: Task::Reserve(reserving), coordination, .. }, Some(binding)) =
+            (&mut self.requests[tag.into()], &self.binding)
+        else {
+            unreachable!("only a bound queue has reservation commands");
+        };
+        let namespace = &binding.subsystem.namespaces[reserving.position];
+        if reserving.draining.is_none() {
+            let turn = &mut coordination.get_or_insert_default().turn;
+            let turn = turn.get_or_insert_with(|| namespace.gate.reserving.join(Line::EVERYTHING));
+            let nothing = Extent { nsid: namespace.export.id, bytes: 0..0 };
+            if let Err(status) = permitted {
+                return Verdict::Answer(status.into());
+            } else if !turn.has_come(&cx.waker)
+                || !binding.subsystem.roster.admits(&nothing, cx.io.now())
+            {
+                return Verdict::Wait;
+            } else if let Err(status) = reserving.work_out(binding) {
+                return Verdict::Answer(Answer::refusal(status));
+            }
+        }
+        let is_alive = binding.controller.expiry() > cx.io.now();
+        if let Some((store, record, _)) =
+            reserving.saving.as_ref().filter(|_| permitted.is_ok() && is_alive)
+            && let Some(mut buffer) = cx.io.allocate(Purpose::Capsule, record.len())
+        {
+            buffer.copy_from_slice(record);
+            let disk =
+                *cx.views[namespace.index].store.get_or_insert_with(|| cx.io.attach(&store.medium));
+            return Verdict::Start(
+                disk,
+                DiskOperation::Write { offset: store.spare_offset(), buffer, durable: true },
+            );
+        }
+        if reserving.saving.take().is_some() && reserving.draining.is_none() {
+            return Verdict::Answer(Status::INTERRUPTED.into());
+        }
+        reserving.enact(cx, binding);
+        match reserving.draining.as_ref().is_some_and(Draining::is_over) {
+            true => Verdict::Answer(Status::SUCCESS.into()),
+            false => Verdict::Wait,
+        }
+    }
+}

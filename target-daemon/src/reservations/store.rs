@@ -1,0 +1,176 @@
+//! Reservations on stable media.
+//!
+//! A store has two slots, and a change is written to each in turn. A crash can tear only one, and
+//! once a change is over, either alone has it. `docs/sharing.md` gives the format.
+
+use std::sync::{Arc, Mutex};
+
+use farblock_fabric::Medium;
+use farblock_nvme::PAGE_BYTES;
+use farblock_nvme::reservation::ReservationType;
+use uuid::Uuid;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{HostId, MAX_REGISTRANTS, Reservations};
+
+const MAGIC: [u8; 8] = *b"FarbResv";
+const VERSION: u32 = 1;
+const SLOT_BYTES: usize = 32 << 10;
+
+/// The checksum covers everything from here to the end of the registrants.
+const CHECKED_FROM: usize = 12;
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 8],
+    checksum: U32,
+    version: U32,
+    sequence: U64,
+    namespace: [u8; 16],
+    generation: U32,
+    kind: ReservationType,
+    persistent: u8,
+    registrants: U16,
+    holder: HostId,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Registrant {
+    host: HostId,
+    key: U64,
+}
+
+const _: () =
+    assert!(size_of::<Header>() + MAX_REGISTRANTS * size_of::<Registrant>() <= SLOT_BYTES);
+
+/// Why a store cannot be used.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DamagedStore {
+    /// Neither copy is whole.
+    #[error("it is damaged, or holds something else")]
+    Unreadable,
+    /// It has a later format.
+    #[error("it has format version {0}, which is newer than this farblockd's {VERSION}")]
+    Newer(u32),
+    /// It is another namespace's.
+    #[error("it belongs to the namespace with UUID {0}")]
+    Foreign(Uuid),
+}
+
+/// Where one namespace's reservations are kept, and what they were when it was opened.
+#[derive(Clone, Debug)]
+pub struct ReservationStore {
+    pub(crate) medium: Medium,
+    namespace: Uuid,
+    loaded: Reservations,
+    /// The last sequence number that was tried, and the slot that is surely whole and up to date.
+    progress: Arc<Mutex<(u64, usize)>>,
+}
+
+impl ReservationStore {
+    /// The size of a store.
+    pub const BYTES: usize = 2 * SLOT_BYTES;
+
+    /// The contents of a new store for the namespace with this UUID.
+    pub fn blank(namespace: Uuid) -> Vec<u8> {
+        let mut slot =
+            encode(&Reservations { persistent: true, ..Default::default() }, namespace, 0);
+        slot.resize(SLOT_BYTES, 0);
+        slot.repeat(2)
+    }
+
+    /// The store on `medium`, whose first [`BYTES`](Self::BYTES) are `contents`.
+    pub fn open(medium: Medium, contents: &[u8], namespace: Uuid) -> Result<Self, DamagedStore> {
+        let slots = contents.get(..Self::BYTES).unwrap_or_default().chunks(SLOT_BYTES);
+        let mut whole = Vec::new();
+        for (index, slot) in slots.enumerate() {
+            match decode(slot, namespace) {
+                Ok((sequence, loaded)) => whole.push(((sequence, index), loaded)),
+                Err(DamagedStore::Unreadable) => {}
+                Err(other) => return Err(other),
+            }
+        }
+        let (progress, loaded) =
+            whole.into_iter().max_by_key(|it| it.0).ok_or(DamagedStore::Unreadable)?;
+        Ok(Self { medium, namespace, loaded, progress: Arc::new(progress.into()) })
+    }
+
+    pub(crate) fn loaded(&self) -> Reservations {
+        self.loaded.clone()
+    }
+
+    /// A new record, in whole pages.
+    pub(crate) fn record(&self, reservations: &Reservations) -> Vec<u8> {
+        let sequence = &mut self.progress.lock().unwrap().0;
+        *sequence += 1;
+        encode(reservations, self.namespace, *sequence)
+    }
+
+    /// Where the slot is that can be spared.
+    pub(crate) fn spare_offset(&self) -> u64 {
+        ((1 - self.progress.lock().unwrap().1) * SLOT_BYTES) as u64
+    }
+
+    /// That slot has been written, so now the other can be spared.
+    pub(crate) fn written(&self) {
+        self.progress.lock().unwrap().1 ^= 1;
+    }
+}
+
+fn encode(reservations: &Reservations, namespace: Uuid, sequence: u64) -> Vec<u8> {
+    let nothing = Reservations::default();
+    let Reservations { generation, keys, held, .. } =
+        if reservations.persistent { reservations } else { &nothing };
+    let (kind, holder) = held.unwrap_or_default();
+    let header = Header {
+        magic: MAGIC,
+        checksum: U32::ZERO,
+        version: VERSION.into(),
+        sequence: sequence.into(),
+        namespace: namespace.into_bytes(),
+        generation: (*generation).into(),
+        kind,
+        persistent: reservations.persistent.into(),
+        registrants: (keys.len() as u16).into(),
+        holder,
+    };
+    let registrants =
+        Vec::from_iter(keys.iter().map(|(&host, &key)| Registrant { host, key: key.into() }));
+    let mut bytes = [header.as_bytes(), registrants.as_bytes()].concat();
+    let checksum = crc32c::crc32c(&bytes[CHECKED_FROM..]);
+    bytes[MAGIC.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
+    bytes.resize(bytes.len().next_multiple_of(PAGE_BYTES), 0);
+    bytes
+}
+
+fn decode(slot: &[u8], namespace: Uuid) -> Result<(u64, Reservations), DamagedStore> {
+    let parts = Header::ref_from_prefix(slot).ok().and_then(|(header, rest)| {
+        let count = header.registrants.get().into();
+        Some((header, <[Registrant]>::ref_from_prefix_with_elems(rest, count).ok()?.0))
+    });
+    let whole = parts.filter(|(header, registrants)| {
+        let checked = &slot[CHECKED_FROM..size_of::<Header>() + size_of_val(*registrants)];
+        header.magic == MAGIC && header.checksum == crc32c::crc32c(checked)
+    });
+    let (header, registrants) = whole.ok_or(DamagedStore::Unreadable)?;
+    if header.version > VERSION {
+        return Err(DamagedStore::Newer(header.version.get()));
+    } else if header.namespace != namespace.into_bytes() {
+        return Err(DamagedStore::Foreign(Uuid::from_bytes(header.namespace)));
+    }
+    let reservations = Reservations {
+        generation: header.generation.get(),
+        persistent: header.persistent != 0,
+        keys: registrants.iter().map(|it| (it.host, it.key.get())).collect(),
+        held: (header.kind.0 != 0).then_some((header.kind, header.holder)),
+    };
+    let is_sound = registrants.len() <= MAX_REGISTRANTS
+        && reservations.held.is_none_or(|(kind, holder)| {
+            kind.is_valid() && reservations.keys.contains_key(&holder)
+        });
+    is_sound.then_some((header.sequence.get(), reservations)).ok_or(DamagedStore::Unreadable)
+}
