@@ -81,6 +81,26 @@ pub enum Error {
     /// The target failed the command.
     #[error("the target failed the command: {0}. The target's log may say more")]
     Status(Status),
+    /// A compare-and-write found other data than it expected, and wrote nothing.
+    #[error(
+        "the blocks held other data than was expected, so nothing was written. Read them again"
+    )]
+    Miscompare,
+    /// The connection was lost under a command that must not run twice. Either it has taken
+    /// effect, or it won't. Only if [`Options::deadline`](crate::Options::deadline) has passed can
+    /// it still do so, and this process's later writes then wait until it can't.
+    #[error(
+        "the connection was lost, and the command may or may not have been carried out. Look at \
+         what it was to change before you repeat it"
+    )]
+    OutcomeUnknown,
+    /// A reservation keeps this host out, or a reservation command named the wrong key.
+    #[error(
+        "reservation conflict: another host has reserved the namespace, or this one is not \
+         registered with that key. `farblock reservation show` names the holder. Have it release \
+         the namespace, or preempt it"
+    )]
+    ReservationConflict,
     /// The target misbehaved.
     #[error("the target broke the protocol: {0}. Check the target and the network")]
     Protocol(String),
@@ -111,7 +131,7 @@ pub enum Error {
         /// The size of the namespace in bytes.
         size: u64,
     },
-    /// The polled API was given part of a block.
+    /// A call that takes whole blocks was given part of one.
     #[error(
         "{length} bytes at offset {offset} are not whole blocks. Use multiples of {block_size}"
     )]
@@ -141,6 +161,16 @@ pub enum Error {
     System(String),
 }
 
+impl Error {
+    /// What it means that the target has answered an I/O command with `status`.
+    pub(crate) fn of_io(status: Status) -> Self {
+        match status.kind() {
+            Status::RESERVATION_CONFLICT => Self::ReservationConflict,
+            _ => Self::Status(status),
+        }
+    }
+}
+
 /// The [`Error`] stays inside, for [`io::Error::downcast`].
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -157,6 +187,8 @@ impl From<Error> for io::Error {
                 Status::INVALID_OPCODE => ErrorKind::Unsupported,
                 _ => ErrorKind::Other,
             },
+            Error::Miscompare | Error::OutcomeUnknown => ErrorKind::Other,
+            Error::ReservationConflict => ErrorKind::ResourceBusy,
             Error::Protocol(_) => ErrorKind::InvalidData,
             Error::Deadline { .. } => ErrorKind::TimedOut,
             Error::OutOfRange { .. } | Error::Unaligned { .. } => ErrorKind::InvalidInput,

@@ -50,8 +50,27 @@ pub struct NamespaceInfo {
     pub can_discard: bool,
     /// Whether the target can zero blocks without being sent the zeroes.
     pub can_write_zeroes: bool,
-    /// Whether it may be asked to free those blocks too. Some targets fail the command otherwise.
+    /// The most that one compare-and-write covers, in bytes, or 0 if the target has none.
+    pub max_compare_and_write_bytes: u32,
+    /// Whether the target can copy blocks within the namespace.
+    pub can_copy: bool,
+    /// Whether the target can check that blocks are readable without sending them.
+    pub can_verify: bool,
+    /// Whether the namespace has [reservations](crate::reservation).
+    pub can_reserve: bool,
+    /// Whether they can outlast a restart of the target.
+    pub can_persist_reservations: bool,
+    /// Whether zeroed blocks may be freed too. Some targets fail the command otherwise.
     pub(crate) zeroes_can_deallocate: bool,
+    pub(crate) copy_limits: CopyLimits,
+}
+
+/// The most that one Copy command takes. None of these is 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CopyLimits {
+    pub ranges: usize,
+    pub range_bytes: u64,
+    pub total_bytes: u64,
 }
 
 /// One way to a subsystem.

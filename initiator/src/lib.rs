@@ -39,6 +39,7 @@ mod options;
 mod orphans;
 pub mod polled;
 mod raw;
+pub mod reservation;
 mod resolve;
 mod session;
 #[doc(hidden)]

@@ -60,6 +60,7 @@ impl Terms {
 pub(crate) struct Limits {
     pub transfer: u64,
     pub write_zeroes: u64,
+    pub verify: u64,
     /// In blocks.
     pub discard_blocks: u32,
 }

@@ -79,7 +79,12 @@ impl Link {
 
     /// Whether a command can be submitted.
     pub fn has_room(&self) -> bool {
-        self.ready && self.slots.has_room()
+        self.has_room_for(1)
+    }
+
+    /// Whether so many can. They reach the target in the order of their submission.
+    pub fn has_room_for(&self, commands: usize) -> bool {
+        self.ready && self.slots.free() >= commands
     }
 
     /// How many commands await their answers.

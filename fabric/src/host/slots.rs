@@ -44,8 +44,8 @@ impl Slots {
         Self { slots: Slab::with_capacity(count.into()), generations: vec![0; count.into()].into() }
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        self.slots.len() < self.generations.len()
+    pub(super) fn free(&self) -> usize {
+        self.generations.len() - self.slots.len()
     }
 
     pub(super) fn in_use(&self) -> usize {

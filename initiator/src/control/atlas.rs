@@ -107,6 +107,16 @@ fn narrow(info: &mut NamespaceInfo, other: &NamespaceInfo) {
     info.can_discard &= other.can_discard;
     info.can_write_zeroes &= other.can_write_zeroes;
     info.zeroes_can_deallocate &= other.zeroes_can_deallocate;
+    info.max_compare_and_write_bytes =
+        info.max_compare_and_write_bytes.min(other.max_compare_and_write_bytes);
+    info.can_copy &= other.can_copy;
+    info.can_verify &= other.can_verify;
+    info.can_reserve &= other.can_reserve;
+    info.can_persist_reservations &= other.can_persist_reservations;
+    let (copy, other) = (&mut info.copy_limits, other.copy_limits);
+    copy.ranges = copy.ranges.min(other.ranges);
+    copy.range_bytes = copy.range_bytes.min(other.range_bytes);
+    copy.total_bytes = copy.total_bytes.min(other.total_bytes);
 }
 
 impl Path {

@@ -215,6 +215,17 @@ impl<I: Io> Controller<I> {
             as usize
     }
 
+    /// How many commands one of its I/O queues can have in flight.
+    fn max_in_flight(&self) -> u16 {
+        let most = Some(self.identity.max_commands.get()).filter(|&most| most > 0);
+        self.capabilities.max_depth_less_one().min(most.unwrap_or(u16::MAX))
+    }
+
+    /// Whether it takes a Compare and a Write as one.
+    pub(super) fn can_fuse(&self) -> bool {
+        self.identity.fused.get() & 1 != 0 && self.max_in_flight() >= 2
+    }
+
     /// Agrees on I/O queues, and learns what the queues need to know.
     pub(super) async fn associate(&self, terms: &Terms) -> Result<Association, Trouble> {
         let identity = &self.identity;
@@ -243,13 +254,15 @@ impl<I: Io> Controller<I> {
         let limits = Limits {
             transfer,
             write_zeroes: limit_bytes(extra.write_zeroes_shift).unwrap_or(transfer),
+            verify: limit_bytes(extra.verify_shift).unwrap_or(transfer),
             discard_blocks: Some(extra.max_range_blocks.get())
                 .filter(|&blocks| blocks > 0)
                 .unwrap_or(u32::MAX),
         };
 
-        let most = Some(identity.max_commands.get()).filter(|&most| most > 0).unwrap_or(u16::MAX);
-        let in_flight = terms.options.depth.min(self.capabilities.max_depth_less_one()).min(most);
+        // A fused pair takes two entries, however shallow the queue is to be.
+        let least = if self.can_fuse() { 2 } else { 1 };
+        let in_flight = terms.options.depth.max(least).min(self.max_in_flight());
         let in_capsule = identity.in_capsule_offset == 0
             && (self.endpoint.transport == Transport::Tcp || identity.sgl.in_capsule());
         let spec = QueueSpec {

@@ -6,16 +6,24 @@ use farblock_fabric::io::Io;
 use farblock_nvme::admin::Subject;
 use farblock_nvme::identify::{self, Identifiers, Namespace};
 use farblock_nvme::log::{AnaGroup, AnaHeader, AnaState, LogId, ana_states};
+use farblock_nvme::nvm::BlockRange;
 use farblock_nvme::{ALL_NAMESPACES, Status};
 use zerocopy::little_endian::U32;
 
 use super::controller::{Controller, Trouble};
+use crate::info::CopyLimits;
 use crate::session::Preference;
 use crate::{NamespaceInfo, Uuid};
 
 /// More than any target has. They bound what one that misbehaves can cost.
 const MOST_NAMESPACES: usize = 1 << 16;
 const MOST_ANA_GROUPS: usize = 1 << 14;
+
+/// Both halves of a compare-and-write are one buffer, which even the smallest pool must hold.
+const MOST_COMPARED_BYTES: u64 = 128 << 10;
+
+/// The most that one Copy covers, so that it ends well within a command's time.
+const MOST_COPIED_BYTES: u64 = 32 << 20;
 
 /// Reads the ANA log without its lists of namespaces.
 const GROUPS_ONLY: u8 = 1;
@@ -163,6 +171,17 @@ fn info<I: Io>(
         [first, second].into_iter().find(|identifier| *identifier != [0; N])
     }
     let identity = &controller.identity;
+    let bytes = |blocks: u32| u64::from(blocks) << format.block_shift;
+    let fused_less_one = match namespace.compare_and_write_less_one.get() {
+        own @ 1.. if namespace.features.atomic_sizes() => own,
+        _ => identity.compare_and_write_less_one.get(),
+    };
+    let most_compared = bytes(u32::from(fused_less_one) + 1)
+        .min(MOST_COMPARED_BYTES)
+        .min(max_transfer_bytes.into()) as u32;
+    let can_fuse = controller.can_fuse() && most_compared >= block_size;
+    let limit = |blocks| bytes(if blocks == 0 { BlockRange::MAX_BLOCKS } else { blocks });
+    let can_reserve = identity.commands.reservations() && namespace.reservations != 0;
     Ok(NamespaceInfo {
         id,
         uuid: present(identifiers.uuid, [0; _]).map(Uuid::from_bytes),
@@ -182,6 +201,16 @@ fn info<I: Io>(
         write_cache: identity.write_cache.present(),
         can_discard: identity.commands.dataset_management(),
         can_write_zeroes: identity.commands.write_zeroes(),
+        max_compare_and_write_bytes: if can_fuse { most_compared } else { 0 },
+        can_copy: identity.commands.copy() && identity.copy_formats.get() & 1 != 0,
+        can_verify: identity.commands.verify(),
+        can_reserve,
+        can_persist_reservations: can_reserve && namespace.reservations & 1 != 0,
         zeroes_can_deallocate: namespace.deallocation.by_write_zeroes(),
+        copy_limits: CopyLimits {
+            ranges: usize::from(namespace.copy_ranges_less_one) + 1,
+            range_bytes: limit(namespace.max_copy_range_blocks.get().into()),
+            total_bytes: limit(namespace.max_copy_blocks.get()).min(MOST_COPIED_BYTES),
+        },
     })
 }

@@ -95,6 +95,20 @@ impl Drop for Lane {
     }
 }
 
+/// The room that a piece needs on a lane.
+#[derive(Clone, Copy)]
+pub(super) struct Need {
+    pub commands: usize,
+    /// A lane with so many in flight is full, even if it has an entry to spare for a pair.
+    pub depth: u16,
+}
+
+impl Need {
+    fn is_met_by(self, lane: &Lane) -> bool {
+        lane.link.has_room_for(self.commands) && lane.link.in_flight() < self.depth.into()
+    }
+}
+
 /// Where a command can go.
 pub(super) enum Choice {
     Lane(usize),
@@ -207,13 +221,16 @@ impl Lanes {
     pub(super) fn choose(
         &mut self,
         nsid: u32,
+        need: Need,
         policy: Policy,
         avoid: Option<usize>,
         now: Moment,
     ) -> Choice {
         let live = self.all.iter().filter(|(_, lane)| lane.phase == Phase::Live);
-        let ranked = live.filter_map(|(owner, lane)| {
-            let (path, full) = (lane.route.path, !lane.link.has_room());
+        // A path that has come since a pair was taken in may be too shallow for it.
+        let able = live.filter(|(_, lane)| usize::from(lane.spec.depth) > need.commands);
+        let ranked = able.filter_map(|(owner, lane)| {
+            let (path, full) = (lane.route.path, !need.is_met_by(lane));
             let in_turn = path.wrapping_sub(self.last_path + 1);
             let rank = match policy {
                 Policy::Failover => (false, path, 0),
@@ -224,7 +241,7 @@ impl Lanes {
             Some(((avoid == Some(path), distrusted), lane.preference(nsid, now)?, rank, owner))
         });
         match ranked.min().map(|(.., owner)| (owner, &self.all[owner])) {
-            Some((owner, lane)) if lane.link.has_room() => {
+            Some((owner, lane)) if need.is_met_by(lane) => {
                 self.last_path = lane.route.path;
                 Choice::Lane(owner)
             }

@@ -4,7 +4,9 @@
 //! A piece of a request is `pending` until a lane has room, then in flight. `recovery` has all that
 //! can go wrong: the piece is then `held` until it can be sent again, or its deadline passes.
 
+mod copy;
 mod lanes;
+mod pair;
 mod recovery;
 mod request;
 
@@ -16,11 +18,9 @@ use std::time::Duration;
 use farblock_fabric::host::Report;
 use farblock_fabric::io::{Event, Io};
 use farblock_fabric::{Moment, Purpose, Scratch};
-use farblock_nvme::nvm::DatasetRange;
 use slab::Slab;
-use zerocopy::IntoBytes;
 
-use self::lanes::{CONNECT, Choice, Lanes, Phase};
+use self::lanes::{CONNECT, Choice, Lanes, Need, Phase};
 use self::request::{Kind, Piece, Request};
 use crate::polled::{Completed, Operation, Queue};
 use crate::session::{COMMAND_TIMEOUT, Session, View};
@@ -92,12 +92,14 @@ impl<I: Io> Engine<I> {
         refusal: Option<Error>,
     ) {
         self.follow_session();
-        let (mut request, piece) =
+        let (mut request, mut piece) =
             request::open(token, nsid, operation, self.requests.vacant_key());
         let needed = match self.view.namespaces.get(&nsid) {
             _ if self.session.is_closed() => Err(Error::Closed),
             _ if self.requests.len() >= Queue::CAPACITY => Err(Error::QueueFull),
-            Some(namespace) => refusal.map_or_else(|| request.check(&piece, &namespace.info), Err),
+            Some(namespace) => {
+                refusal.map_or_else(|| request.check(&mut piece, &namespace.info), Err)
+            }
             None => Err(self.session.no_such_namespace(nsid)),
         };
         if let Ok(true) = needed {
@@ -184,8 +186,9 @@ impl<I: Io> Engine<I> {
             let choice = match request.kind.changes_blocks() && self.session.writes_are_barred() {
                 true => Choice::Nowhere,
                 false => {
-                    let policy = self.session.terms.options.policy;
-                    self.lanes.choose(request.nsid, policy, self.pieces[next].lost_on, self.now)
+                    let (options, avoid) = (&self.session.terms.options, self.pieces[next].lost_on);
+                    let need = Need { commands: request.kind.commands(), depth: options.depth };
+                    self.lanes.choose(request.nsid, need, options.policy, avoid, self.now)
                 }
             };
             match choice {
@@ -193,6 +196,7 @@ impl<I: Io> Engine<I> {
                 _ if request.outcome.is_err() => self.settle(next, Ok(0)),
                 Choice::Nowhere => self.hold(next),
                 Choice::Busy => return,
+                Choice::Lane(owner) if request.kind.commands() == 2 => self.send_pair(next, owner),
                 Choice::Lane(owner) => match self.send(next, owner) {
                     Some(sent) if sent == next => {}
                     Some(_) => continue,
@@ -207,15 +211,17 @@ impl<I: Io> Engine<I> {
     fn send(&mut self, whole: usize, owner: usize) -> Option<usize> {
         let (lane, piece) = (&mut self.lanes.all[owner], &mut self.pieces[whole]);
         let request = &mut self.requests[piece.request];
-        let mut list = match request.kind {
-            Kind::Discard => Some(self.io.allocate(Purpose::Capsule, size_of::<DatasetRange>())?),
-            _ => None,
+        let mut list = match request.kind.has_list() {
+            true => {
+                Some(self.io.allocate(Purpose::Capsule, request.with_list(piece, <[u8]>::len))?)
+            }
+            false => None,
         };
         let index = request
             .cut(piece, &lane.route.association.limits)
             .map_or(whole, |front| self.pieces.insert(front));
         let piece = &mut self.pieces[index];
-        list.iter_mut().for_each(|list| list.copy_from_slice(request.range(piece).as_bytes()));
+        list.iter_mut().for_each(|list| request.with_list(piece, |it| list.copy_from_slice(it)));
         piece.sent_at = self.now;
         let (command, buffer) = (request.command(piece), list.or_else(|| piece.buffer.take()));
         lane.link.submit(
@@ -233,13 +239,19 @@ impl<I: Io> Engine<I> {
             match report {
                 Report::Ready | Report::Abandoned(CONNECT, _) => {}
                 Report::Completed(CONNECT, answer, _) => self.bound(owner, answer.status()),
+                Report::Completed(token, answer, buffer) if self.is_half(token) => {
+                    self.half_returned(token, owner, Some(answer.status()), buffer)
+                }
+                Report::Abandoned(token, buffer) if self.is_half(token) => {
+                    self.half_returned(token, owner, None, buffer)
+                }
                 Report::Completed(token, answer, buffer) => {
                     let index = self.take_back(token, buffer);
                     match answer.status() {
                         status if status.is_success() => {
                             self.settle(index, Ok(answer.result.get()))
                         }
-                        status => self.refused(index, owner, status),
+                        status => self.refused(index, owner, status, pair::did_nothing(status)),
                     }
                 }
                 Report::Abandoned(token, buffer) => {
@@ -255,10 +267,16 @@ impl<I: Io> Engine<I> {
         }
     }
 
+    /// Whether the token is that of one half of a fused pair.
+    fn is_half(&self, token: u64) -> bool {
+        let piece = &self.pieces[(token & !pair::SECOND) as usize];
+        matches!(self.requests[piece.request].kind, Kind::CompareAndWrite(_))
+    }
+
     /// Reunites a piece with its buffer.
     fn take_back(&mut self, token: u64, buffer: Option<farblock_fabric::Buf>) -> usize {
         let piece = &mut self.pieces[token as usize];
-        if !matches!(self.requests[piece.request].kind, Kind::Discard) {
+        if !self.requests[piece.request].kind.has_list() {
             piece.buffer = buffer;
         }
         token as usize

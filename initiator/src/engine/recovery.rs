@@ -3,6 +3,9 @@
 //! A command that the target has answered is over, so it can be sent again at once. One that a
 //! broken lane leaves unanswered may still be carried out. A read is then sent again anyway; a
 //! write is in doubt, and waits until its controller has been fenced.
+//!
+//! A compare-and-write or a change of reservations is sent again only if its answer proves that it
+//! did nothing. Left unanswered, it waits for the same fence, and then its outcome is unknown.
 
 use std::mem;
 use std::time::Duration;
@@ -11,7 +14,7 @@ use farblock_fabric::io::Io;
 use farblock_fabric::{LinkError, Moment};
 use farblock_nvme::Status;
 
-use super::lanes::{Choice, Phase};
+use super::lanes::{Choice, Need, Phase};
 use super::request::Kind;
 use super::{Engine, TICK};
 use crate::control::last_error;
@@ -56,11 +59,18 @@ impl<I: Io> Engine<I> {
         }
     }
 
-    /// The target has answered a piece with an error.
-    pub(super) fn refused(&mut self, index: usize, owner: usize, status: Status) {
+    /// The target has answered a piece with an error, which may prove that it `did_nothing`.
+    pub(super) fn refused(
+        &mut self,
+        index: usize,
+        owner: usize,
+        status: Status,
+        did_nothing: bool,
+    ) {
         let piece = &mut self.pieces[index];
         let request = &self.requests[piece.request];
-        let repeatable = !matches!(request.kind, Kind::Raw(_));
+        let repeatable =
+            !matches!(request.kind, Kind::Raw(_)) && (did_nothing || !request.kind.runs_once());
         // The namespace may be gone from this path alone. If not, the next view says so.
         let missing = status.kind() == Status::INVALID_NAMESPACE;
         if status.is_path_error() || missing || status.kind() == Status::LBA_OUT_OF_RANGE {
@@ -76,7 +86,7 @@ impl<I: Io> Engine<I> {
             piece.strikes += 1;
             self.hold(index);
         } else {
-            self.settle(index, Err(Error::Status(status)));
+            self.settle(index, Err(Error::of_io(status)));
         }
     }
 
@@ -105,7 +115,8 @@ impl<I: Io> Engine<I> {
     /// A lane has closed without an answer to a piece.
     pub(super) fn abandoned(&mut self, index: usize, owner: usize) {
         let (lane, piece) = (&self.lanes.all[owner], &mut self.pieces[index]);
-        let (association, kind) = (&lane.route.association, self.requests[piece.request].kind);
+        let (association, kind) = (&lane.route.association, &self.requests[piece.request].kind);
+        piece.spent = kind.runs_once();
         piece.in_doubt = kind.changes_blocks().then(|| association.lease.clone());
         // Time spent waiting on one path is no outage if another works.
         let nsid = self.requests[piece.request].nsid;
@@ -118,6 +129,7 @@ impl<I: Io> Engine<I> {
         piece.strikes += u8::from(misbehaviour.is_some());
         match misbehaviour {
             _ if self.session.is_closed() => self.settle(index, Err(Error::Closed)),
+            _ if piece.spent => self.hold(index),
             Some(what) if piece.strikes >= TRIES => self.settle(index, Err(Error::Protocol(what))),
             _ if matches!(kind, Kind::Raw(_)) => {
                 let cause = association.loss.get().map_or("", |loss| &loss.0);
@@ -179,21 +191,31 @@ impl<I: Io> Engine<I> {
             return Err(Error::Closed);
         }
         request.outcome.clone()?;
+        piece.in_doubt.take_if(|lease| lease.is_fenced());
+        let options = &self.session.terms.options;
+        if piece.spent {
+            let waited = options.deadline.zip(piece.stuck_since);
+            let too_late = waited.is_some_and(|(after, since)| self.now >= since + after);
+            let is_over = too_late || piece.in_doubt.is_none();
+            return if is_over { Err(Error::OutcomeUnknown) } else { Ok(false) };
+        }
         let Some(namespace) = self.view.namespaces.get(&nsid) else {
             return Err(self.session.no_such_namespace(nsid));
         };
-        piece.in_doubt.take_if(|lease| lease.is_fenced());
         let since =
             piece.stuck_since.into_iter().chain(namespace.down_since).min().unwrap_or(self.now);
         let fencing = piece.in_doubt.is_some()
             || request.kind.changes_blocks() && self.session.writes_are_barred();
-        let routed =
-            !matches!(self.lanes.choose(nsid, Policy::Failover, None, self.now), Choice::Nowhere);
+        let need = Need { commands: request.kind.commands(), depth: options.depth };
+        let routed = !matches!(
+            self.lanes.choose(nsid, need, Policy::Failover, None, self.now),
+            Choice::Nowhere
+        );
         let ready = routed && !fencing && self.now >= piece.not_before;
         // However short the deadline, a piece gets one try on a path that works.
         let untried =
             piece.sent_at == Moment::default() && (ready || !fencing && self.lanes.expects(nsid));
-        match self.session.terms.options.deadline {
+        match options.deadline {
             Some(after) if self.now >= since + after && !untried => {
                 let reason = match &self.lanes.last_failure {
                     _ if routed && fencing => {

@@ -6,36 +6,63 @@
 use std::sync::Arc;
 
 use farblock_fabric::{Buf, Lender, Moment};
-use farblock_nvme::nvm::{BlockRange, Control, DatasetManagement, DatasetRange, IoOpcode};
+use farblock_nvme::nvm::{
+    BlockRange, Control, CopyRange, CopyTo, DatasetManagement, DatasetRange, IoOpcode,
+};
+use farblock_nvme::reservation::Report;
 use farblock_nvme::{Command, Direction};
+use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
+use super::copy::Sources;
+use super::pair::Pair;
 use crate::lease::Lease;
 use crate::polled::{Buffer, Completed, Operation};
+use crate::reservation::Action;
 use crate::session::Limits;
 use crate::{Error, NamespaceInfo, raw};
 
 /// The most that one discard covers, so that it ends well within a command's time.
 const DISCARD_BYTES: u64 = 1 << 30;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) enum Kind {
     Read,
     Write { durable: bool },
     Flush,
     Discard,
     WriteZeroes { deallocate: bool },
+    CompareAndWrite(Pair),
+    Copy { sources: Box<Sources>, durable: bool },
+    Verify,
+    Reserve { action: Action, persist: bool },
+    Report,
     Raw(Command),
 }
 
 impl Kind {
-    /// Whether a late copy of it could undo a newer write.
+    /// Whether a late copy of it could undo a newer write, or change who may make one.
     pub(super) fn changes_blocks(&self) -> bool {
         match self {
-            Self::Read | Self::Flush => false,
+            Self::Read | Self::Flush | Self::Verify | Self::Report => false,
             Self::Raw(command) => command.direction() != Direction::ToHost,
             _ => true,
         }
+    }
+
+    /// Whether it could do something else the second time.
+    pub(super) fn runs_once(&self) -> bool {
+        matches!(self, Self::CompareAndWrite(_) | Self::Reserve { .. })
+    }
+
+    /// How many entries of a queue a piece takes.
+    pub(super) fn commands(&self) -> usize {
+        if matches!(self, Self::CompareAndWrite(_)) { 2 } else { 1 }
+    }
+
+    /// Whether its commands' data is made by the engine, and is not the application's.
+    pub(super) fn has_list(&self) -> bool {
+        matches!(self, Self::Discard | Self::Copy { .. } | Self::Reserve { .. })
     }
 }
 
@@ -70,6 +97,8 @@ pub(super) struct Piece {
     pub lost_on: Option<usize>,
     /// A lost controller that may still carry it out.
     pub in_doubt: Option<Arc<Lease>>,
+    /// It may have been carried out and must not be twice, so it only waits for that fence.
+    pub spent: bool,
 }
 
 /// Splits an operation into its request and its first piece.
@@ -85,6 +114,22 @@ pub(super) fn open(token: u64, nsid: u32, operation: Operation, place: usize) ->
         Operation::Discard { offset, length } => (Kind::Discard, offset, length, None),
         Operation::WriteZeroes { offset, length, deallocate } => {
             (Kind::WriteZeroes { deallocate }, offset, length, None)
+        }
+        Operation::CompareAndWrite { offset, buffer, durable } => (
+            Kind::CompareAndWrite(Pair::new(durable)),
+            offset,
+            buffer.len() as u64 / 2,
+            Some(buffer),
+        ),
+        Operation::Copy { sources, offset, durable } => {
+            let sources = Box::new(Sources::new(sources, offset));
+            let length = sources.bytes();
+            (Kind::Copy { sources, durable }, offset, length, None)
+        }
+        Operation::Verify { offset, length } => (Kind::Verify, offset, length, None),
+        Operation::Reserve(action) => (Kind::Reserve { action, persist: false }, 0, 0, None),
+        Operation::ReportReservations { buffer } => {
+            (Kind::Report, 0, buffer.len() as u64, Some(buffer))
         }
         Operation::Raw { command, buffer } => (Kind::Raw(command), 0, 0, buffer),
     };
@@ -107,6 +152,7 @@ impl Piece {
             not_before: never,
             lost_on: None,
             in_doubt: None,
+            spent: false,
         }
     }
 }
@@ -115,47 +161,84 @@ impl Request {
     /// Checks the whole request against its namespace. False if there is nothing to do.
     pub(super) fn check(
         &mut self,
-        whole: &Piece,
+        whole: &mut Piece,
         namespace: &NamespaceInfo,
     ) -> Result<bool, Error> {
         let (offset, length) = (whole.offset, whole.length);
         let (block_size, size) = (namespace.block_size, namespace.size_bytes);
-        let lacks = |what| Err(Error::Unsupported(format!("the target cannot {what}")));
-        self.block_shift = block_size.trailing_zeros() as u8;
-        if let Kind::WriteZeroes { deallocate } = &mut self.kind {
-            *deallocate &= namespace.zeroes_can_deallocate;
-        }
-        match self.kind {
-            Kind::Flush => Ok(true),
-            Kind::Raw(command) => {
-                let data = whole.buffer.as_ref().map_or(0, |buffer| buffer.len());
-                let fits = raw::can_carry(&command, data, namespace.max_transfer_bytes as usize);
-                if fits { Ok(true) } else { lacks("take so much data with that command") }
-            }
+        let data = whole.buffer.as_ref().map_or(0, |buffer| buffer.len());
+        let lacks = |what: &str| Err(Error::Unsupported(format!("the target cannot {what}")));
+        let fits = |offset: u64, length: u64| match offset.checked_add(length) {
             _ if (offset | length) & u64::from(block_size - 1) != 0 => {
                 Err(Error::Unaligned { offset, length, block_size })
             }
-            _ if offset.checked_add(length).is_none_or(|end| end > size) => {
-                Err(Error::OutOfRange { offset, length, size })
+            Some(end) if end <= size => Ok(()),
+            _ => Err(Error::OutOfRange { offset, length, size }),
+        };
+        self.block_shift = block_size.trailing_zeros() as u8;
+        let most = namespace.max_transfer_bytes as usize;
+        match &mut self.kind {
+            Kind::Flush => return Ok(true),
+            Kind::Raw(command) if raw::can_carry(command, data, most) => return Ok(true),
+            Kind::Raw(_) => return lacks("take so much data with that command"),
+            Kind::Reserve { .. } | Kind::Report if !namespace.can_reserve => {
+                return lacks(
+                    "reserve this namespace. Export it from a target that has reservations",
+                );
             }
-            kind if kind.changes_blocks() && namespace.read_only => Err(Error::ReadOnly),
-            Kind::Discard if !namespace.can_discard => lacks("discard"),
-            Kind::WriteZeroes { .. } if !namespace.can_write_zeroes => {
-                lacks("zero blocks by itself. Write zeroes instead")
+            Kind::Reserve { persist, .. } => {
+                *persist = namespace.can_persist_reservations;
+                return Ok(true);
             }
-            _ => Ok(length > 0),
+            Kind::Report if (1..=most).contains(&data) && data % 4 == 0 => return Ok(true),
+            Kind::Report => {
+                return lacks(&format!("report {data} bytes. Use a multiple of 4, up to {most}"));
+            }
+            _ => fits(offset, length)?,
         }
+        let most_compared = u64::from(namespace.max_compare_and_write_bytes);
+        match &mut self.kind {
+            kind if kind.changes_blocks() && namespace.read_only => return Err(Error::ReadOnly),
+            Kind::Discard if !namespace.can_discard => return lacks("discard"),
+            Kind::WriteZeroes { .. } if !namespace.can_write_zeroes => {
+                return lacks("zero blocks by itself. Write zeroes instead");
+            }
+            Kind::WriteZeroes { deallocate } => *deallocate &= namespace.zeroes_can_deallocate,
+            Kind::Verify if !namespace.can_verify => return lacks("verify. Read instead"),
+            Kind::Copy { .. } if !namespace.can_copy => {
+                return lacks("copy. Read and write instead");
+            }
+            Kind::Copy { sources, .. } => sources.check(namespace.copy_limits, fits)?,
+            Kind::CompareAndWrite(_) if most_compared == 0 => return lacks("compare and write"),
+            Kind::CompareAndWrite(_) if length > most_compared || data % 2 != 0 => {
+                return lacks(&format!(
+                    "compare and write that. Give two equal halves of at most {most_compared} bytes"
+                ));
+            }
+            Kind::CompareAndWrite(pair) if length > 0 => {
+                let mut new_data = whole.buffer.take().expect("it has data");
+                let lender = self.lender.insert(Lender::new(&mut new_data));
+                whole.buffer = Some(lender.cut(&mut new_data, data / 2));
+                pair.new_data = Some(new_data);
+            }
+            _ => {}
+        }
+        Ok(length > 0)
     }
 
     /// If `piece` is too much for one command, takes as much as fits off its front.
     pub(super) fn cut(&mut self, piece: &mut Piece, limits: &Limits) -> Option<Piece> {
         let blocks = |count: u32| u64::from(count) << self.block_shift;
-        let most = match (self.kind, &piece.buffer) {
+        let most = match (&self.kind, &piece.buffer) {
             (Kind::Read | Kind::Write { .. }, Some(buffer)) => {
                 limits.transfer.min(buffer.contiguous_bytes() as u64)
             }
             (Kind::WriteZeroes { .. }, _) => {
                 limits.write_zeroes.clamp(blocks(1), blocks(BlockRange::MAX_BLOCKS))
+            }
+            (Kind::Verify, _) => limits.verify.clamp(blocks(1), blocks(BlockRange::MAX_BLOCKS)),
+            (Kind::Copy { .. }, _) => {
+                blocks(self.sources(piece).iter().map(CopyRange::blocks).sum())
             }
             (Kind::Discard, _) => blocks(limits.discard_blocks).min(DISCARD_BYTES),
             _ => return None,
@@ -177,15 +260,20 @@ impl Request {
         Some(front)
     }
 
-    pub(super) fn command(&self, piece: &Piece) -> Command {
+    pub(super) fn over_blocks(&self, opcode: IoOpcode, piece: &Piece, control: Control) -> Command {
         let DatasetRange { start, blocks, .. } = self.range(piece);
-        let over_blocks = |opcode: IoOpcode, control| {
-            Command::new(opcode.0, self.nsid, BlockRange::new(start.get(), blocks.get(), control))
-        };
+        Command::new(opcode.0, self.nsid, BlockRange::new(start.get(), blocks.get(), control))
+    }
+
+    /// The command of a piece that has been cut. For a pair, its Write.
+    pub(super) fn command(&self, piece: &Piece) -> Command {
+        let over_blocks = |opcode, control| self.over_blocks(opcode, piece, control);
+        let forced = |durable| Control::new().with_force_unit_access(durable);
         match self.kind {
             Kind::Read => over_blocks(IoOpcode::READ, Control::new()),
-            Kind::Write { durable } => {
-                over_blocks(IoOpcode::WRITE, Control::new().with_force_unit_access(durable))
+            Kind::Verify => over_blocks(IoOpcode::VERIFY, Control::new()),
+            Kind::Write { durable } | Kind::CompareAndWrite(Pair { durable, .. }) => {
+                over_blocks(IoOpcode::WRITE, forced(durable))
             }
             Kind::WriteZeroes { deallocate } => {
                 over_blocks(IoOpcode::WRITE_ZEROES, Control::new().with_deallocate(deallocate))
@@ -196,12 +284,44 @@ impl Request {
                 self.nsid,
                 DatasetManagement::deallocate(1),
             ),
+            Kind::Copy { durable, .. } => {
+                let (start, ranges) = (piece.offset >> self.block_shift, self.sources(piece).len());
+                Command::new(
+                    IoOpcode::COPY.0,
+                    self.nsid,
+                    CopyTo::new(start, ranges, forced(durable)),
+                )
+            }
+            Kind::Reserve { action, persist } => action.encode(self.nsid, persist).0,
+            Kind::Report => {
+                let arguments = Report::new(piece.length as u32);
+                Command::new(IoOpcode::RESERVATION_REPORT.0, self.nsid, arguments)
+            }
             Kind::Raw(command) => raw::cleaned(&command, self.nsid),
         }
     }
 
+    /// Shows `take` the data of a piece's first command, if the kind [has a list](Kind::has_list).
+    pub(super) fn with_list<T>(&self, piece: &Piece, take: impl FnOnce(&[u8]) -> T) -> T {
+        match self.kind {
+            Kind::Copy { .. } => take(self.sources(piece).as_bytes()),
+            Kind::Reserve { action, persist } => take(&action.encode(self.nsid, persist).1),
+            _ => take(self.range(piece).as_bytes()),
+        }
+    }
+
+    /// The sources of a piece's first command, if it is a copy.
+    fn sources(&self, piece: &Piece) -> Vec<CopyRange> {
+        match &self.kind {
+            Kind::Copy { sources, .. } => {
+                sources.list(piece.offset, piece.length, self.block_shift)
+            }
+            _ => Vec::new(),
+        }
+    }
+
     /// The blocks of a piece, as a discard names them.
-    pub(super) fn range(&self, piece: &Piece) -> DatasetRange {
+    fn range(&self, piece: &Piece) -> DatasetRange {
         let (start, blocks) =
             (piece.offset >> self.block_shift, (piece.length >> self.block_shift) as u32);
         DatasetRange { context: U32::ZERO, blocks: blocks.into(), start: start.into() }
@@ -218,6 +338,9 @@ impl Request {
         }
         if let Some(lender) = &mut self.lender {
             buffer.take().into_iter().for_each(|part| lender.take_back(part));
+            if let Kind::CompareAndWrite(pair) = &mut self.kind {
+                pair.new_data.take().into_iter().for_each(|part| lender.take_back(part));
+            }
         }
         self.pieces -= 1;
         (self.pieces == 0).then_some(buffer)

@@ -1,7 +1,7 @@
 //! One thread's queue, its buffers, and what goes in and comes out.
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use farblock_fabric::{Buf, Moment, Purpose, Reactor};
 
 use super::Subsystem;
 use crate::engine::Engine;
+use crate::reservation::Action;
 use crate::{Command, Error};
 
 /// Memory from a [`Queue`], for use with that queue alone. Dropping it gives it back.
@@ -70,6 +71,43 @@ pub enum Operation {
         /// Let the target free its space.
         deallocate: bool,
     },
+    /// Write blocks only if they hold what is expected, with no other host's write in between.
+    ///
+    /// It covers at most [`max_compare_and_write_bytes`][most], and never takes effect twice. It
+    /// may end in [`Error::Miscompare`] or [`Error::OutcomeUnknown`].
+    ///
+    /// [most]: crate::NamespaceInfo::max_compare_and_write_bytes
+    CompareAndWrite {
+        /// Where.
+        offset: u64,
+        /// Its first half is what must be there, and its second half is what is written.
+        buffer: Buffer,
+        /// Complete only once the data is on stable media.
+        durable: bool,
+    },
+    /// Have the target copy ranges of the namespace, one after the other, to one place in it.
+    Copy {
+        /// Where from. None may overlap the destination.
+        sources: Vec<Range<u64>>,
+        /// Where to.
+        offset: u64,
+        /// Complete only once the copy is on stable media.
+        durable: bool,
+    },
+    /// Have the target check that a range can be read.
+    Verify {
+        /// Where.
+        offset: u64,
+        /// How much.
+        length: u64,
+    },
+    /// Change the namespace's reservations.
+    Reserve(Action),
+    /// Fill a buffer for [`Report::decode`](crate::reservation::Report::decode).
+    ReportReservations {
+        /// The destination: 64 bytes, and 64 more for each registrant.
+        buffer: Buffer,
+    },
     /// Any I/O command. It is neither split nor sent twice.
     Raw {
         /// Its opcode and dwords. The queue fills in the rest.
@@ -119,6 +157,8 @@ impl Queue {
         let foreign = match &operation {
             Operation::Read { buffer, .. }
             | Operation::Write { buffer, .. }
+            | Operation::CompareAndWrite { buffer, .. }
+            | Operation::ReportReservations { buffer }
             | Operation::Raw { buffer: Some(buffer), .. } => !self.engine.io.owns(&buffer.0),
             _ => false,
         };
