@@ -13,13 +13,16 @@
 //! ```
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 
 use futures_lite::future::block_on;
 
 pub use crate::polled::discover;
+use crate::reservation::{Action, Notice, Report};
 use crate::stream::Cursor;
 use crate::{
-    Bytes, Command, Error, Location, NamespaceInfo, Options, PathInfo, Response, SubsystemInfo,
+    Bytes, Command, Error, Host, Location, NamespaceInfo, Options, PathInfo, Response,
+    SubsystemInfo,
 };
 
 /// A connection to a namespace, whose calls block. Each does what the call of the same name on the
@@ -53,6 +56,11 @@ impl Namespace {
     /// The subsystem that holds the namespace.
     pub fn subsystem(&self) -> SubsystemInfo {
         self.0.subsystem()
+    }
+
+    /// Who this connection is to the target.
+    pub fn host(&self) -> &Host {
+        self.0.host()
     }
 
     /// The state of each path.
@@ -91,6 +99,45 @@ impl Namespace {
         block_on(self.0.write_zeroes(offset, length))
     }
 
+    /// Writes `data` only if the blocks hold `expected`, with no other host's write in between.
+    pub fn compare_and_write(
+        &self,
+        offset: u64,
+        expected: &[u8],
+        data: &[u8],
+    ) -> Result<(), Error> {
+        block_on(self.0.compare_and_write(offset, expected, data))
+    }
+
+    /// Has the target copy `sources`, one after the other, to `offset`.
+    pub fn copy(
+        &self,
+        sources: impl IntoIterator<Item = Range<u64>>,
+        offset: u64,
+    ) -> Result<(), Error> {
+        block_on(self.0.copy(sources, offset))
+    }
+
+    /// Has the target check that the blocks of a range can be read.
+    pub fn verify(&self, offset: u64, length: u64) -> Result<(), Error> {
+        block_on(self.0.verify(offset, length))
+    }
+
+    /// Changes the namespace's reservations.
+    pub fn reserve(&self, action: Action) -> Result<(), Error> {
+        block_on(self.0.reserve(action))
+    }
+
+    /// Asks who has registered, and who holds the reservation.
+    pub fn reservations(&self) -> Result<Report, Error> {
+        block_on(self.0.reservations())
+    }
+
+    /// Calls `listener` when another host has changed this one's standing on the namespace.
+    pub fn on_reservation_notice(&self, listener: impl Fn(Notice) + Send + Sync + 'static) {
+        self.0.on_reservation_notice(listener);
+    }
+
     /// Sends any I/O command to this namespace.
     pub fn io_command(&self, command: Command, data: Vec<u8>) -> Result<Response, Error> {
         block_on(self.0.io_command(command, data))
@@ -103,7 +150,7 @@ impl Namespace {
 
     /// A position in the namespace, for code that reads and writes streams. It starts at 0.
     pub fn stream(&self) -> Stream {
-        Stream(Cursor { namespace: self.0.clone(), position: 0 })
+        Stream(Cursor::new(self.0.clone()))
     }
 
     /// Disconnects within a second, and fails every call on every thread.
@@ -148,6 +195,7 @@ impl Write for Stream {
         let length = self.0.writable(data.len())?;
         if length > 0 {
             let data = Bytes::copy_from_slice(&data[..length]);
+            self.0.has_written = true;
             block_on(self.0.namespace.write_at(self.0.position, data))?;
             self.0.position += length as u64;
         }
@@ -155,7 +203,7 @@ impl Write for Stream {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(block_on(self.0.namespace.flush())?)
+        Ok(block_on(self.0.flush())?)
     }
 }
 

@@ -162,6 +162,13 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a reservation has kept the command out, or has ended it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_fenced_off(&self) -> bool {
+        matches!(self, Self::ReservationConflict)
+            || matches!(self, Self::Status(status) if status.kind() == Status::PREEMPTED)
+    }
+
     /// What it means that the target has answered an I/O command with `status`.
     pub(crate) fn of_io(status: Status) -> Self {
         match status.kind() {

@@ -24,6 +24,9 @@
 //! it off with `default-features = false`.
 
 pub mod blocking;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod claim;
 mod control;
 mod engine;
 mod error;

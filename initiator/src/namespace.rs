@@ -1,15 +1,17 @@
 //! The async API.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, slice};
 
 use futures_channel::oneshot;
 
 use crate::polled::{self, Subsystem};
+use crate::reservation::{Action, Notice, Report};
 use crate::workers::{self, Answer, Done, Request, Workers, WriteOrder};
 use crate::{
-    Address, Bytes, Command, DiscoveryEntry, Error, Location, NamespaceInfo, Options, PathInfo,
-    Stream, SubsystemInfo,
+    Address, Bytes, Command, DiscoveryEntry, Error, Host, Location, NamespaceInfo, Options,
+    PathInfo, Stream, SubsystemInfo,
 };
 
 /// Asks the discovery service at `address` what this host may connect to.
@@ -21,7 +23,8 @@ pub async fn discover(address: &Address, options: &Options) -> Result<Vec<Discov
 /// A connection to a namespace, for async code on any runtime.
 ///
 /// Clones share the connection. Offsets and lengths are in bytes and need no alignment: a write to
-/// part of a block reads that block first. Requests of any size are split and run in parallel.
+/// part of a block reads that block first, and undoes no other host's write to it if the target has
+/// compare-and-write. Requests of any size are split and run in parallel.
 ///
 /// Within this process, overlapping writes take effect in the order in which they were started.
 /// **Dropping a future is safe**: its request either never starts or runs to its end, and in both
@@ -95,6 +98,11 @@ impl Namespace {
         self.workers.subsystem.info()
     }
 
+    /// Who this connection is to the target.
+    pub fn host(&self) -> &Host {
+        self.workers.subsystem.host()
+    }
+
     /// The state of each path.
     pub fn paths(&self) -> Vec<PathInfo> {
         self.workers.subsystem.paths()
@@ -131,6 +139,100 @@ impl Namespace {
     /// is sent the zeroes.
     pub async fn write_zeroes(&self, offset: u64, length: u64) -> Result<(), Error> {
         self.run(Request::WriteZeroes { offset, length, deallocate: true }).await.map(drop)
+    }
+
+    /// Writes `data` only if the blocks hold `expected`, with no other host's write in between.
+    ///
+    /// Both are the same number of whole blocks, up to
+    /// [`max_compare_and_write_bytes`](NamespaceInfo::max_compare_and_write_bytes). It never takes
+    /// effect twice, and may end in [`Error::Miscompare`] or [`Error::OutcomeUnknown`].
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), farblock::Error> {
+    /// # mod t { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/all/target.rs")); }
+    /// # let target = t::Target::new();
+    /// # let disk = farblock::Namespace::connect(&target.url(1)).await?;
+    /// let (free, taken) = ([0; 4096], [1; 4096]);
+    /// disk.compare_and_write(0, &free, &taken).await?;
+    /// let again = disk.compare_and_write(0, &free, &taken).await;
+    /// assert!(matches!(again, Err(farblock::Error::Miscompare)));
+    /// # Ok(()) }
+    /// ```
+    pub async fn compare_and_write(
+        &self,
+        offset: u64,
+        expected: &[u8],
+        data: &[u8],
+    ) -> Result<(), Error> {
+        if expected.len() != data.len() {
+            let text = "what is compared and what is written differ in length. Make them the same";
+            return Err(Error::Unsupported(text.into()));
+        }
+        self.run(Request::CompareAndWrite { offset, halves: [expected, data].concat() })
+            .await
+            .map(drop)
+    }
+
+    /// Has the target copy `sources`, one after the other, to `offset`. All are whole blocks of
+    /// this namespace, and no source may overlap the destination. It is not atomic.
+    pub async fn copy(
+        &self,
+        sources: impl IntoIterator<Item = Range<u64>>,
+        offset: u64,
+    ) -> Result<(), Error> {
+        self.run(Request::Copy { sources: sources.into_iter().collect(), offset }).await.map(drop)
+    }
+
+    /// Has the target check that the blocks of a range can be read, without sending them.
+    pub async fn verify(&self, offset: u64, length: u64) -> Result<(), Error> {
+        self.run(Request::Verify { offset, length }).await.map(drop)
+    }
+
+    /// Changes the namespace's reservations. It is ordered as a write to every block.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), farblock::Error> {
+    /// # mod t { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/all/target.rs")); }
+    /// # let target = t::Target::new();
+    /// # let disk = farblock::Namespace::connect(&target.url(1)).await?;
+    /// use farblock::reservation::{Action, Kind};
+    ///
+    /// disk.reserve(Action::Register { key: 7 }).await?;
+    /// disk.reserve(Action::Acquire { key: 7, kind: Kind::WriteExclusive }).await?;
+    /// let report = disk.reservations().await?;
+    /// assert!(report.registrant(disk.host().id()).is_some_and(|this| this.holds));
+    /// # Ok(()) }
+    /// ```
+    pub async fn reserve(&self, action: Action) -> Result<(), Error> {
+        self.run(Request::Reserve(action)).await.map(drop)
+    }
+
+    /// Asks who has registered, and who holds the reservation.
+    pub async fn reservations(&self) -> Result<Report, Error> {
+        let most = self.info()?.max_transfer_bytes as usize;
+        for length in [most.min(4096), most] {
+            if let Some(report) = Report::decode(&self.run(Request::Report { length }).await?.data)?
+            {
+                return Ok(report);
+            }
+        }
+        let text = "the namespace has more registrants than the target can list. Clear them";
+        Err(Error::Unsupported(text.into()))
+    }
+
+    /// Calls `listener` when another host has changed this one's standing on the namespace, for as
+    /// long as the connection lasts. It must not block, and a clone of this namespace in it would
+    /// keep the connection open.
+    ///
+    /// A notice may come once for each path, and not at all if no path worked at the time. So take
+    /// it as a reason to ask for the [`reservations`](Self::reservations).
+    pub fn on_reservation_notice(&self, listener: impl Fn(Notice) + Send + Sync + 'static) {
+        let own = self.id;
+        self.workers.subsystem.on_reservation_notice(move |id, notice| {
+            if id == own {
+                listener(notice);
+            }
+        });
     }
 
     /// Sends any I/O command to this namespace. `data`, at most 1 MiB, is sent or filled as the

@@ -20,6 +20,7 @@ use slab::Slab;
 
 use crate::lease::Lease;
 use crate::orphans::Book;
+use crate::reservation::Notice;
 use crate::{Address, Command, Error, Host, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo};
 
 /// How long one connection may take to come up.
@@ -115,6 +116,9 @@ pub(crate) struct View {
 /// A raw admin command's result and data, or why there are none.
 pub(crate) type AdminDone = Box<dyn FnOnce(Result<(u64, Vec<u8>), Error>) + Send>;
 
+/// It is given a namespace's ID, and what has happened there.
+pub(crate) type Listener = Arc<dyn Fn(u32, Notice) + Send + Sync>;
+
 /// What the control thread can be asked.
 pub(crate) enum Order {
     /// Every controller of this path is out of queues.
@@ -132,6 +136,7 @@ pub(crate) struct Session {
     pub book: Arc<Mutex<Book>>,
     pub info: OnceLock<SubsystemInfo>,
     pub watchers: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
+    pub listeners: Mutex<Vec<Listener>>,
     view: Mutex<Arc<View>>,
     /// Rises whenever the queues have something new to look at.
     version: AtomicU64,
@@ -153,6 +158,7 @@ impl Session {
             book,
             info: OnceLock::new(),
             watchers: Mutex::default(),
+            listeners: Mutex::default(),
             view: Mutex::default(),
             version: AtomicU64::new(1),
             orders: Mutex::new(Some(Vec::new())),

@@ -53,9 +53,25 @@ enum Pending {
 pub(crate) struct Cursor {
     pub namespace: Namespace,
     pub position: u64,
+    pub has_written: bool,
 }
 
 impl Cursor {
+    pub fn new(namespace: Namespace) -> Self {
+        Self { namespace, position: 0, has_written: false }
+    }
+
+    /// A reservation refuses a flush as it does a write, which must not fail a mere reader.
+    pub fn flush(&self) -> impl Future<Output = Result<(), Error>> + use<> {
+        let (namespace, has_written) = (self.namespace.clone(), self.has_written);
+        async move {
+            match namespace.flush().await {
+                Err(Error::ReservationConflict) if !has_written => Ok(()),
+                flushed => flushed,
+            }
+        }
+    }
+
     /// How many of `wanted` bytes the next read takes.
     pub fn readable(&self, wanted: usize) -> io::Result<usize> {
         let left = self.namespace.info()?.size_bytes.saturating_sub(self.position);
@@ -87,7 +103,7 @@ impl Cursor {
 
 impl Stream {
     pub(crate) fn new(namespace: Namespace) -> Self {
-        Self { cursor: Cursor { namespace, position: 0 }, pending: Pending::Nothing }
+        Self { cursor: Cursor::new(namespace), pending: Pending::Nothing }
     }
 
     /// Waits for the last write or flush, and forgets a read that its caller gave up.
@@ -142,6 +158,7 @@ impl AsyncWrite for Stream {
         let length = self.cursor.writable(data.len())?;
         if length > 0 {
             let (namespace, offset) = (self.cursor.namespace.clone(), self.cursor.position);
+            self.cursor.has_written = true;
             let data = Bytes::copy_from_slice(&data[..length]);
             self.pending =
                 Pending::Write(Box::pin(async move { namespace.write_at(offset, data).await }));
@@ -155,8 +172,7 @@ impl AsyncWrite for Stream {
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !matches!(self.pending, Pending::Flush(_)) {
             ready!(self.poll_idle(context))?;
-            let namespace = self.cursor.namespace.clone();
-            self.pending = Pending::Flush(Box::pin(async move { namespace.flush().await }));
+            self.pending = Pending::Flush(Box::pin(self.cursor.flush()));
         }
         self.poll_idle(context)
     }

@@ -2,6 +2,7 @@
 
 mod admin;
 mod block_device;
+mod claims;
 mod commands;
 mod controllers;
 mod discovery;

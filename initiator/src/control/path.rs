@@ -9,13 +9,16 @@ use farblock_fabric::io::Io;
 use farblock_nvme::Command;
 use farblock_nvme::admin::{AdminOpcode, Event, EventMask, FeatureId, Features};
 use farblock_nvme::log::LogId;
+use farblock_nvme::reservation::{Notification, NotificationKind};
 use futures_lite::{FutureExt, future};
+use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
 use super::controller::{Controller, Trouble, optional};
 use super::hub::until;
 use super::scan::scan;
 use super::{Control, fence};
+use crate::reservation::Notice;
 use crate::session::Association;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -29,6 +32,9 @@ const SCAN_PAUSE: Duration = Duration::from_millis(100);
 
 /// How often to look again while a namespace is inaccessible, in case no event says otherwise.
 const RESCAN: Duration = Duration::from_secs(2);
+
+/// More reservation notifications than a log can count. It bounds one that never runs dry.
+const MOST_NOTICES: usize = 1024;
 
 const NO_ARGUMENTS: [U32; 6] = [U32::ZERO; 6];
 
@@ -125,10 +131,36 @@ async fn await_events<I: Io + 'static>(
             return future::pending().await;
         }
         // Reading the log unmasks the event. A scan reads the ANA log itself.
-        if Event::from_value(answer.result.get() as u32) == Event::NAMESPACE_CHANGED {
+        let event = Event::from_value(answer.result.get() as u32);
+        if event == Event::NAMESPACE_CHANGED {
             optional(controller.read_log(LogId::CHANGED_NAMESPACES, 0, 0, &mut [0; 4096]).await)?;
         }
-        control.rescan();
+        if event == Event::RESERVATION {
+            optional(pass_notices_on(control, controller).await)?;
+        } else {
+            control.rescan();
+        }
         control.hub.sleep(SCAN_PAUSE).await;
     }
+}
+
+/// Empties the log of reservation notifications into the application's listeners.
+async fn pass_notices_on<I: Io>(
+    control: &Control<I>,
+    controller: &Controller<I>,
+) -> Result<(), Trouble> {
+    for _ in 0..MOST_NOTICES {
+        let mut record = Notification::default();
+        controller.read_log(LogId::RESERVATIONS, 0, 0, record.as_mut_bytes()).await?;
+        let notice = match record.kind {
+            NotificationKind(0) => break,
+            NotificationKind::REGISTRATION_PREEMPTED => Notice::Preempted,
+            NotificationKind::RESERVATION_RELEASED => Notice::Released,
+            NotificationKind::RESERVATION_PREEMPTED => Notice::Cleared,
+            _ => continue,
+        };
+        let listeners = control.session.listeners.lock().unwrap().clone();
+        listeners.iter().for_each(|listener| listener(record.nsid.get(), notice));
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::mem::{self, Discriminant};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use fuser::{Errno, INodeNo};
@@ -32,6 +32,8 @@ pub(super) struct Volume {
     workers: Arc<Workers>,
     /// What the names of its files start with.
     stem: String,
+    /// Once it is claimed, no namespace that comes later is shown.
+    fixed_ids: OnceLock<Vec<u32>>,
 }
 
 /// A file that has been opened at some time.
@@ -53,7 +55,7 @@ impl Files {
         let nqns = Vec::from_iter(selections.iter().map(|chosen| chosen.subsystem.info().nqn));
         let volumes = selections.into_iter().zip(stems(&nqns)).map(|(selection, stem)| {
             let workers = Workers::start(selection.subsystem.clone(), options)?;
-            Ok(Volume { selection, workers, stem })
+            Ok(Volume { selection, workers, stem, fixed_ids: OnceLock::new() })
         });
         Ok(Self { volumes: volumes.collect::<Result<_, Error>>()?, opened: Mutex::default() })
     }
@@ -106,7 +108,7 @@ impl Files {
 
     fn place_of(&self, INodeNo(inode): INodeNo) -> Option<(&Volume, u32)> {
         let (place, id) = (((inode >> 32) as usize).checked_sub(1)?, inode as u32);
-        Some((self.volumes.get(place).filter(|volume| volume.selection.includes(id))?, id))
+        Some((self.volumes.get(place).filter(|volume| volume.includes(id))?, id))
     }
 }
 
@@ -124,9 +126,22 @@ impl Volume {
         self.workers.close();
     }
 
+    /// Its namespaces, which from now on are the only ones.
+    pub fn fix(&self) -> impl Iterator<Item = Result<Namespace, Error>> {
+        let ids = self.ids();
+        self.fixed_ids
+            .get_or_init(|| ids)
+            .iter()
+            .map(|&id| Namespace::open(self.workers.clone(), id))
+    }
+
+    fn includes(&self, id: u32) -> bool {
+        self.selection.includes(id) && self.fixed_ids.get().is_none_or(|ids| ids.contains(&id))
+    }
+
     fn ids(&self) -> Vec<u32> {
         let all = self.selection.subsystem.namespaces().into_iter().map(|namespace| namespace.id);
-        let mut ids = Vec::from_iter(all.filter(|&id| self.selection.includes(id)));
+        let mut ids = Vec::from_iter(all.filter(|&id| self.includes(id)));
         ids.sort_unstable();
         ids
     }
@@ -168,6 +183,15 @@ impl File {
         self.in_flight.fetch_add(1, SeqCst);
         let file = self.clone();
         let done = move |outcome: Result<Reply<'_>, Error>| {
+            let outcome = match (outcome, covers) {
+                // A reservation refuses a flush as it does a write, even with nothing to flush.
+                (Err(Error::ReservationConflict), Some(covered))
+                    if covered <= file.flushed.load(SeqCst) =>
+                {
+                    Ok(Reply::default())
+                }
+                (outcome, _) => outcome,
+            };
             match covers {
                 Some(covered) if outcome.is_ok() => _ = file.flushed.fetch_max(covered, SeqCst),
                 None if changes && outcome.is_ok() && file.has_cache() => {
@@ -202,6 +226,7 @@ impl File {
             Error::OutOfRange { .. } => Errno::ENOSPC,
             Error::Status(status) if status.kind() == Status::CAPACITY_EXCEEDED => Errno::ENOSPC,
             Error::Status(status) if status.kind() == Status::WRITE_PROTECTED => Errno::EROFS,
+            _ if error.is_fenced_off() => Errno::from_i32(libc::EBADE),
             _ => Errno::EIO,
         };
         let now = (mem::discriminant(error), Instant::now());

@@ -7,25 +7,30 @@ mod callers;
 mod files;
 mod filesystem;
 
-use std::io;
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use fuser::{Config, MountOption, Session, SessionACL};
+use futures_lite::future::block_on;
 
 use self::callers::Callers;
 use self::files::{File, Files};
 use self::filesystem::Filesystem;
+use crate::claim::Claim;
 use crate::resolve::Selection;
-use crate::{Error, Location, Nqn, Options, PathInfo, PathState, blocking, workers};
+use crate::{Error, Location, Nqn, Options, PathInfo, PathState, workers};
 
 /// The source that the mount table shows.
 pub const SOURCE: &str = "farblock";
 
 /// The longest that [`Mount::finish`] waits for a target that still answers.
 pub const FINISH_LIMIT: Duration = Duration::from_secs(20);
+
+const STEP: Duration = Duration::from_millis(10);
 
 /// How the files appear.
 #[derive(Clone, Copy, Debug)]
@@ -55,18 +60,38 @@ pub struct Served {
     pub paths: Vec<PathInfo>,
 }
 
+/// What [`Mount::finish`] could not do.
+#[derive(Debug)]
+pub struct Leftovers {
+    /// The files with acknowledged writes that may not be durable.
+    pub unflushed: Vec<String>,
+    /// What to do about each claim that is still in place.
+    pub unreleased: Vec<String>,
+}
+
 /// The connections behind a mount. Unmounting is up to the caller.
 #[derive(Clone)]
 pub struct Mount {
     files: Arc<Files>,
     callers: Arc<Callers>,
+    claims: Arc<Mutex<Vec<Arc<Claim>>>>,
 }
 
 impl Mount {
     /// Connects to every namespace that `locations` match.
     pub fn connect(locations: &[Location], options: &Options) -> Result<Self, Error> {
         let files = Files::new(Selection::all(locations, options)?, options)?;
-        Ok(Self { files: Arc::new(files), callers: Callers::start()? })
+        Ok(Self { files: Arc::new(files), callers: Callers::start()?, claims: Arc::default() })
+    }
+
+    /// Keeps other hosts out of every namespace until [`Mount::finish`], which must follow even
+    /// if this fails. Namespaces that come later are not shown.
+    pub fn claim(&self, runtime_folder: &Path) -> anyhow::Result<()> {
+        for namespace in self.files.volumes().iter().flat_map(|volume| volume.fix()) {
+            let claim = Claim::take(namespace?.into(), runtime_folder)?;
+            workers::lock(&self.claims).push(claim.into());
+        }
+        Ok(())
     }
 
     /// Mounts on `folder`, and serves on other threads. They call `ended` once it is unmounted.
@@ -101,40 +126,55 @@ impl Mount {
         self.files.volumes().iter().map(|volume| volume.describe()).collect()
     }
 
-    /// Refuses new requests, lets those in flight end, flushes, and disconnects. It does not wait
-    /// for a target that is gone. Gives the files with acknowledged writes that may not be durable.
-    pub fn finish(&self) -> Vec<String> {
+    /// Refuses new requests, lets those in flight end, flushes, releases the claims, and
+    /// disconnects. It does not wait for a target that is gone.
+    pub fn finish(&self) -> Leftovers {
         let limit = Instant::now() + FINISH_LIMIT;
         self.callers.refuse_more();
         let files = self.files.opened();
-        let waits_for = |file: &File, until| {
-            let works =
-                |path: &PathInfo| matches!(path.state, PathState::Live | PathState::Standby);
-            Instant::now() < until && file.namespace.paths().iter().any(works)
-        };
-        let step = Duration::from_millis(10);
-        while files.iter().any(|file| file.is_busy() && waits_for(file, limit - FINISH_LIMIT / 2)) {
-            sleep(step);
+        let is_busy = |file: &Arc<File>| file.is_busy() && works(&file.namespace.paths());
+        while files.iter().any(is_busy) && Instant::now() < limit - FINISH_LIMIT / 2 {
+            sleep(STEP);
         }
 
-        let unflushed = files.iter().filter(|file| file.is_dirty());
-        let flushes = Vec::from_iter(unflushed.map(|file| {
-            let (done, flushed) = mpsc::channel();
-            // On a thread, since behind a dead target even the wait for room has no end.
-            let namespace = blocking::Namespace::from(file.namespace.clone());
-            _ = workers::spawn("farblock-flush", move || _ = done.send(namespace.flush().is_ok()));
-            (file, flushed)
-        }));
-        let failed = flushes.into_iter().filter(|(file, flushed)| {
-            loop {
-                match flushed.recv_timeout(step) {
-                    Err(mpsc::RecvTimeoutError::Timeout) if waits_for(file, limit) => {}
-                    outcome => break outcome != Ok(true),
-                }
-            }
-        });
-        let failed = failed.map(|(file, _)| file.name.clone()).collect();
+        let dirty = files.into_iter().filter(|file| file.is_dirty());
+        let flush = |file: &File| block_on(file.namespace.flush()).is_ok();
+        let unflushed = failures(dirty, flush, |file| file.namespace.paths(), limit);
+        let claims = mem::take(&mut *workers::lock(&self.claims));
+        let unreleased = failures(claims, Claim::release, Claim::paths, limit);
         self.files.volumes().iter().for_each(|volume| volume.close());
-        failed
+        Leftovers {
+            unflushed: unflushed.iter().map(|file| file.name.clone()).collect(),
+            unreleased: unreleased.iter().map(|claim| claim.advice()).collect(),
+        }
     }
+}
+
+fn works(paths: &[PathInfo]) -> bool {
+    paths.iter().any(|path| matches!(path.state, PathState::Live | PathState::Standby))
+}
+
+/// The items on which `work` has not succeeded by `limit`, or by when none of their `paths` works.
+fn failures<T: Send + Sync + 'static>(
+    items: impl IntoIterator<Item = Arc<T>>,
+    work: fn(&T) -> bool,
+    paths: fn(&T) -> Vec<PathInfo>,
+    limit: Instant,
+) -> Vec<Arc<T>> {
+    let started = Vec::from_iter(items.into_iter().map(|item| {
+        let ((done, outcome), shared) = (mpsc::channel(), item.clone());
+        // On a thread, since behind a dead target even the wait for room has no end.
+        _ = workers::spawn("farblock-finish", move || _ = done.send(work(&shared)));
+        (item, outcome)
+    }));
+    let failed = started.into_iter().filter(|(item, outcome)| {
+        loop {
+            match outcome.recv_timeout(STEP) {
+                Err(RecvTimeoutError::Timeout) if Instant::now() < limit && works(&paths(item)) => {
+                }
+                outcome => break outcome != Ok(true),
+            }
+        }
+    });
+    failed.map(|(item, _)| item).collect()
 }

@@ -12,10 +12,11 @@ use crate::control::{self, FAREWELL};
 use crate::engine::Engine;
 use crate::lease::Succession;
 use crate::orphans::Book;
+use crate::reservation::Notice;
 use crate::session::{Order, Session, Terms};
 use crate::{
-    Address, Command, DiscoveryEntry, Error, NamespaceInfo, Nqn, Options, PathInfo, SubsystemInfo,
-    raw,
+    Address, Command, DiscoveryEntry, Error, Host, NamespaceInfo, Nqn, Options, PathInfo,
+    SubsystemInfo, raw,
 };
 
 /// For Connect data, lists of ranges and answers to Identify.
@@ -117,6 +118,11 @@ impl Subsystem {
         self.0.session.info.get().expect("it is known once connected").clone()
     }
 
+    /// Who this connection is to the target.
+    pub fn host(&self) -> &Host {
+        &self.0.session.terms.host
+    }
+
     /// Its namespaces as they are now, in the order of their IDs.
     pub fn namespaces(&self) -> Vec<NamespaceInfo> {
         self.0.session.view().namespaces.values().map(|namespace| namespace.info.clone()).collect()
@@ -143,6 +149,14 @@ impl Subsystem {
     /// that keeps the paths alive, so it must not block.
     pub fn on_change(&self, watcher: impl Fn() + Send + Sync + 'static) {
         self.0.session.watchers.lock().unwrap().push(Arc::new(watcher));
+    }
+
+    /// Calls `listener` with a namespace's ID when another host has changed this one's standing
+    /// there. It runs on the thread that keeps the paths alive, so it must not block.
+    ///
+    /// A notice may come once for each path, and not at all if no path worked at the time.
+    pub fn on_reservation_notice(&self, listener: impl Fn(u32, Notice) + Send + Sync + 'static) {
+        self.0.session.listeners.lock().unwrap().push(Arc::new(listener));
     }
 
     /// Sends a raw admin command, once. `data` is sent or filled as the opcode says, and comes

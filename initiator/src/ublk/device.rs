@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
 use std::process;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Sender};
@@ -10,17 +11,19 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, iter};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use farblock_fabric::CHUNK_BYTES;
 
 use super::abi::{DeviceInfo, Parameters, SECTOR_BYTES, attribute, feature, state};
-use super::claim::check_fit;
 use super::record::{self, Identity};
+use super::wanted::check_fit;
 use super::worker::{Shared, Worker};
 use super::{Control, Tenure, Wanted, char_path, disk_path};
+use crate::claim::Claim;
 use crate::lease::{Lease, Succession};
 use crate::polled::{Operation, Queue, Subsystem};
-use crate::{NamespaceInfo, PathInfo, PathState};
+use crate::workers::Workers;
+use crate::{Namespace, NamespaceInfo, PathInfo, PathState};
 
 /// The longest that [`Device::remove`] waits for the target.
 pub const STOP_LIMIT: Duration = Duration::from_secs(20);
@@ -59,6 +62,7 @@ pub struct Device {
     info: DeviceInfo,
     shared: Arc<Shared>,
     inherited: Vec<Arc<Lease>>,
+    claim: Option<Claim>,
     workers: Mutex<Vec<JoinHandle<()>>>,
     /// The namespace's size when it was last looked at. `None` while it is missing.
     seen_bytes: Mutex<Option<u64>>,
@@ -67,7 +71,12 @@ pub struct Device {
 
 impl Device {
     /// Connects, and either adds a device or makes sure that a dead process's may be taken over.
-    pub fn prepare(control: Control, tenure: Arc<Tenure>, wanted: &Wanted) -> anyhow::Result<Self> {
+    pub fn prepare(
+        control: Control,
+        tenure: Arc<Tenure>,
+        wanted: &Wanted,
+        runtime_folder: &Path,
+    ) -> anyhow::Result<Self> {
         // The dead process's leases only start to run out once it is truly gone.
         let orphan = await_orphan(&control, &tenure)?;
         let nsid = wanted.namespace.id;
@@ -86,10 +95,30 @@ impl Device {
             Identity::of(&subsystem.info(), &namespace).is_same(&tenure.record().identity),
             "the namespace has just been replaced by other data. Check the target, and connect again"
         );
-        let info = match orphan {
-            Some(info) => check_fit(info.number, &tenure.record(), &namespace).map(|()| info)?,
-            None => add(&control, &tenure, wanted, &namespace)
-                .inspect_err(|_| _ = tenure.remove_device(&control, false))?,
+        let to_claim = || {
+            let workers = Workers::start(subsystem.clone(), &options.clone().queues(1))?;
+            anyhow::Ok(Namespace::open(workers, nsid)?.into())
+        };
+        let (info, claim) = if let Some(info) = orphan {
+            check_fit(info.number, &tenure.record(), &namespace)?;
+            let resume = || Claim::resume(to_claim()?, runtime_folder);
+            let claim = tenure.record().claimed.then(resume).transpose().map_err(|error| {
+                let path = disk_path(info.number);
+                anyhow!(
+                    "cannot recover {path}: {error:#}. Give up the I/O that waits with `farblock \
+                     disconnect --force {path}`. If no other host has written since, you can run \
+                     `farblock reservation acquire` and connect again instead"
+                )
+            });
+            (info, claim?)
+        } else {
+            let claim =
+                wanted.claim.then(|| Claim::take(to_claim()?, runtime_folder)).transpose()?;
+            let info = add(&control, &tenure, wanted, &namespace).inspect_err(|_| {
+                _ = tenure.remove_device(&control, false);
+                _ = claim.as_ref().map(Claim::release);
+            })?;
+            (info, claim)
         };
         let (record, recovers) = (tenure.record(), orphan.is_some());
         let shared = Arc::new(Shared {
@@ -98,6 +127,7 @@ impl Device {
             depth: info.depth,
             encoding: control.encoding,
             dirty: (recovers && !record.read_only).into(),
+            has_written: (recovers && !record.read_only).into(),
             in_doubt: false.into(),
         });
         let (workers, seen_bytes) = (Mutex::default(), Mutex::new(Some(record.size_bytes)));
@@ -108,6 +138,7 @@ impl Device {
             info,
             shared,
             inherited,
+            claim,
             workers,
             seen_bytes,
             recovers,
@@ -124,8 +155,10 @@ impl Device {
                 "recovered {path}. Its writes go on once the last process's can no longer land"
             );
         } else {
-            self.serve(events)
-                .inspect_err(|_| _ = self.tenure.remove_device(&self.control, true))?;
+            self.serve(events).inspect_err(|_| {
+                _ = self.tenure.remove_device(&self.control, true);
+                _ = self.claim.as_ref().map(Claim::release);
+            })?;
             // The kernel reads the partition table through the workers, and no signal ends that.
             let limit = Instant::now() + KERNEL_LIMIT;
             let (started, in_time) =
@@ -268,23 +301,28 @@ impl Device {
         Ok(self.control.resize(self.number(), bytes)?)
     }
 
-    /// Lets the requests in flight end, removes the device, flushes and disconnects. It does not
-    /// wait for a target that is gone. `in_use` says whether anything has the device open.
+    /// Lets the requests in flight end, removes the device, flushes, releases the claim and
+    /// disconnects. It does not wait for a target that is gone. `in_use` says whether anything has
+    /// the device open.
     pub fn remove(&self, in_use: bool) -> anyhow::Result<()> {
         let (limit, path) = (Instant::now() + STOP_LIMIT, self.path());
         let patient = || Instant::now() < limit && self.is_reachable();
-        let (flushed, _) = self.bounded(patient, || {
+        let (ended, _) = self.bounded(patient, || {
             self.control.stop(self.number()).with_context(|| format!("cannot stop {path}"))?;
             let mut workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner);
             workers.drain(..).for_each(|worker| _ = worker.join());
-            anyhow::Ok(self.flush())
+            anyhow::Ok((self.flush(), self.claim.as_ref().filter(|claim| !claim.release())))
         });
         self.subsystem.close();
-        let flushed = flushed?;
+        let (flushed, unreleased) = ended?;
         if !self.shared.in_doubt.load(SeqCst) && self.inherited.iter().all(|it| it.is_fenced()) {
             self.tenure.update(|record| record.set_leases(&[]))?;
         }
         self.tenure.retire(&self.control, in_use)?;
+        if let Some(advice) = unreleased.map(Claim::advice) {
+            ensure!(!flushed, "{path} is gone, but {advice}");
+            tracing::warn!("{advice}");
+        }
         ensure!(
             flushed,
             "{path} is gone, but its last writes could not be flushed. If the target has lost \
@@ -372,6 +410,7 @@ fn add(
         info.context("cannot add a ublk device. That needs root outside any user namespace")?;
     tenure.update(|record| {
         (record.number, record.read_only) = (Some(info.number), read_only);
+        record.claimed = wanted.claim;
         (record.block_size, record.size_bytes) = (namespace.block_size, namespace.size_bytes);
     })?;
     ensure!(

@@ -10,10 +10,10 @@
 //! there, it could neither end nor be replaced.
 
 mod abi;
-mod claim;
 mod control;
 mod device;
 mod record;
+mod wanted;
 mod worker;
 
 use std::fs;
@@ -21,10 +21,10 @@ use std::fs;
 use farblock_fabric::memlock;
 use rustix::mm::{MlockAllFlags, mlockall};
 
-pub use self::claim::{Claim, Wanted};
 pub use self::control::{Control, char_path, disk_path};
 pub use self::device::{Device, Event, STOP_LIMIT};
 pub use self::record::{Record, Registry, Tenure};
+pub use self::wanted::{Turn, Wanted};
 
 /// Keeps this process from waiting for writeback, which may be waiting for it. Threads inherit
 /// that, so call it before any starts.

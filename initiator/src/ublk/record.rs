@@ -78,6 +78,9 @@ pub struct Record {
     pub(super) block_size: u32,
     pub(super) size_bytes: u64,
     pub(super) read_only: bool,
+    /// Its namespace is reserved for this host until the device is removed.
+    #[serde(default)]
+    pub(super) claimed: bool,
     leases: Vec<SavedLease>,
     /// Since when nobody has used those leases, on the monotonic clock, if that is known.
     idle_since: Option<Duration>,
@@ -87,6 +90,11 @@ impl Record {
     /// The subsystem's name and the namespace's ID.
     pub fn name(&self) -> (&str, u32) {
         (&self.identity.nqn, self.identity.nsid)
+    }
+
+    /// Whether it was connected with `--claim`.
+    pub fn is_claimed(&self) -> bool {
+        self.claimed
     }
 
     /// Its device, unless that is gone. Another that has taken the number does not count.

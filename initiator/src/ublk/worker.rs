@@ -43,6 +43,8 @@ pub(super) struct Shared {
     pub encoding: Encoding,
     /// A write has been acknowledged that no flush has covered.
     pub dirty: AtomicBool,
+    /// There has ever been such a write.
+    pub has_written: AtomicBool,
     /// A write has failed, and so may yet land.
     pub in_doubt: AtomicBool,
 }
@@ -242,8 +244,12 @@ impl<'a> Worker<'a> {
     fn finish(&mut self, Completed { token, result, buffer }: Completed) {
         let (tag, slot) = (token as u16, &mut self.slots[token as usize]);
         let request = slot.request;
-        if let Err(error) = result {
-            return self.fail(tag, error);
+        match result {
+            // A reservation refuses a flush as it does a write, which must not fail a mere reader.
+            Err(Error::ReservationConflict)
+                if request.kind() == FLUSH && !self.shared.has_written.load(SeqCst) => {}
+            Err(error) => return self.fail(tag, error),
+            Ok(_) => {}
         }
         match (request.kind(), buffer) {
             (READ, Some(buffer)) => {
@@ -251,6 +257,7 @@ impl<'a> Worker<'a> {
                 self.spent.push_back(buffer);
             }
             (DISCARD | WRITE_ZEROES, _) if request.has(operation::FUA) => {
+                self.shared.has_written.store(true, SeqCst);
                 slot.request.operation = FLUSH.into();
                 self.queue.submit(self.shared.nsid, Operation::Flush, token);
             }
@@ -258,6 +265,7 @@ impl<'a> Worker<'a> {
                 let is_volatile = request.changes_blocks() && !request.has(operation::FUA);
                 // Read first, so that the cores don't take the flag from each other on every write.
                 if is_volatile && !self.shared.dirty.load(SeqCst) {
+                    self.shared.has_written.store(true, SeqCst);
                     self.shared.dirty.store(true, SeqCst);
                 }
                 self.commit(tag, buffer.map_or(0, |buffer| buffer.len() as i32));
@@ -276,7 +284,10 @@ impl<'a> Worker<'a> {
                 _ => tracing::warn!("I/O at sector {} failed: {error}", request.first_sector),
             }
         }
+        let is_fenced_off = error.is_fenced_off();
         let errno = match (io::Error::from(error).kind(), request.kind()) {
+            // What the kernel's own NVMe driver gives.
+            _ if is_fenced_off => libc::EBADE,
             (ErrorKind::StorageFull, _) => libc::ENOSPC,
             (ErrorKind::Unsupported, DISCARD | WRITE_ZEROES) => libc::EOPNOTSUPP,
             _ => libc::EIO,

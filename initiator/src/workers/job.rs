@@ -10,21 +10,13 @@ use farblock_nvme::Direction;
 
 use super::answer::{Answer, Wakeups};
 use super::order::Claim;
+use super::patch::Patch;
+use super::request::Request;
 use crate::polled::{Buffer, Operation, Queue};
-use crate::{Bytes, Command, Error, NamespaceInfo, Response};
+use crate::{Error, NamespaceInfo, Response};
 
 /// The most data in one piece. A queue can always find a buffer of this size in the end.
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
-
-/// What to do. Offsets and lengths are in bytes, and need no alignment.
-pub(crate) enum Request {
-    Read { offset: u64, length: usize },
-    Write { offset: u64, data: Bytes, durable: bool },
-    WriteZeroes { offset: u64, length: u64, deallocate: bool },
-    Discard { offset: u64, length: u64 },
-    Flush,
-    Raw { command: Command, data: Vec<u8> },
-}
 
 /// What a request yields. The data of a read in one piece is lent straight from the queue.
 #[derive(Default)]
@@ -63,6 +55,7 @@ pub(super) struct Job {
     request: Request,
     block_size: u64,
     can_write_zeroes: bool,
+    can_compare_and_write: bool,
     /// The bytes that no piece has taken yet, until the last piece is out.
     rest: Option<Range<u64>>,
     in_flight: usize,
@@ -76,8 +69,8 @@ pub(super) struct Job {
 pub(super) struct Piece {
     /// The bytes of the request, which may be less than the blocks transferred.
     bytes: Range<u64>,
-    /// This is the read of a block that is then patched and written back.
-    patch: bool,
+    /// How far it has got, if it writes part of a block.
+    patch: Option<Box<Patch>>,
 }
 
 /// What is to be done about a piece's completion.
@@ -86,32 +79,6 @@ pub(super) enum Step {
     Continue(Piece, Operation),
     /// Nothing: the piece is over. Its buffer is given if it holds all of the job's reply.
     Over(Option<Buffer>),
-}
-
-impl Request {
-    /// The bytes concerned, if the namespace can take the request.
-    pub(super) fn check(&self, namespace: &NamespaceInfo) -> Result<Range<u64>, Error> {
-        let (offset, length) = match *self {
-            Self::Raw { ref data, .. } if data.len() > PIECE_BYTES => {
-                let text = "a raw command carries at most 1 MiB of data. Send it in parts";
-                return Err(Error::Unsupported(text.into()));
-            }
-            Self::Flush | Self::Raw { .. } => (0, 0),
-            Self::Read { offset, length } => (offset, length as u64),
-            _ if namespace.read_only => return Err(Error::ReadOnly),
-            Self::Write { offset, ref data, .. } => (offset, data.len() as u64),
-            Self::WriteZeroes { offset, length, .. } | Self::Discard { offset, length } => {
-                (offset, length)
-            }
-        };
-        let (size, block) = (namespace.size_bytes, u64::from(namespace.block_size));
-        let end = offset.checked_add(length).filter(|&end| end <= size);
-        let end = end.ok_or(Error::OutOfRange { offset, length, size })?;
-        Ok(match self {
-            Self::Discard { .. } => offset.next_multiple_of(block)..end - end % block,
-            _ => offset..end,
-        })
-    }
 }
 
 impl Job {
@@ -126,13 +93,14 @@ impl Job {
         room: SemaphoreGuardArc,
         done: Done,
     ) -> Self {
-        let has_work = !bytes.is_empty() || matches!(request, Request::Flush | Request::Raw { .. });
+        let has_work = !bytes.is_empty() || request.is_one_operation();
         Self {
             nsid: namespace.id,
             claim: None,
             request,
             block_size: namespace.block_size.into(),
             can_write_zeroes: namespace.can_write_zeroes,
+            can_compare_and_write: namespace.max_compare_and_write_bytes > 0,
             rest: has_work.then_some(bytes),
             in_flight: 0,
             outcome: Ok(Reply::default()),
@@ -141,14 +109,20 @@ impl Job {
         }
     }
 
-    /// The whole blocks that the job may change. It must not have started.
+    /// The whole blocks that the job is ordered on, as a write. It must not have started.
     pub fn blocks_changed(&self) -> Option<Range<u64>> {
+        let blocks = self.rest.as_ref().map(|bytes| self.blocks_around(bytes));
         match &self.request {
-            Request::Read { .. } | Request::Flush => None,
-            Request::Raw { command, .. } => {
-                (command.direction() != Direction::ToHost).then_some(0..u64::MAX)
+            Request::Read { .. } | Request::Verify { .. } => None,
+            Request::Flush | Request::Report { .. } => None,
+            Request::Raw { command, .. } if command.direction() == Direction::ToHost => None,
+            Request::Raw { .. } | Request::Reserve(_) => Some(0..u64::MAX),
+            // Its sources must stay as they are too, since it may be sent again.
+            Request::Copy { sources, .. } => {
+                let all = sources.iter().filter(|it| !it.is_empty()).cloned().chain(blocks);
+                all.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
             }
-            _ => self.rest.as_ref().map(|bytes| self.blocks_around(bytes)),
+            _ => blocks,
         }
     }
 
@@ -184,63 +158,91 @@ impl Job {
     fn cut(&self, rest: Range<u64>, queue: &mut Queue) -> Option<(Piece, Operation)> {
         let blocks = self.blocks_around(&rest);
         let (offset, whole) = (blocks.start, rest.end - rest.end % self.block_size - blocks.start);
-        let piece = |length: u64, patch| Piece { bytes: rest.start..offset + length, patch };
+        let piece = |length: u64| Piece { bytes: rest.start..offset + length, patch: None };
+        let all = piece(blocks.end - offset);
         let mut buffer = |length: u64| queue.buffer(length.min(PIECE_BYTES as u64) as usize);
+        let mut holding = |data: &[u8]| {
+            let mut buffer = buffer(data.len() as u64)?;
+            buffer.copy_from_slice(data);
+            Some(buffer)
+        };
         Some(match self.request {
-            Request::Flush => (piece(0, false), Operation::Flush),
+            Request::Flush => (all, Operation::Flush),
+            Request::Reserve(action) => (all, Operation::Reserve(action)),
             Request::Raw { command, ref data } => {
-                let mut buffer =
-                    if data.is_empty() { None } else { Some(buffer(data.len() as u64)?) };
-                buffer.iter_mut().for_each(|buffer| buffer.copy_from_slice(data));
-                (piece(0, false), Operation::Raw { command, buffer })
+                let buffer = if data.is_empty() { None } else { Some(holding(data)?) };
+                (all, Operation::Raw { command, buffer })
             }
-            Request::Discard { .. } => {
-                (piece(whole, false), Operation::Discard { offset, length: whole })
+            Request::CompareAndWrite { offset, ref halves } => (
+                all,
+                Operation::CompareAndWrite { offset, buffer: holding(halves)?, durable: false },
+            ),
+            Request::Report { length } => {
+                (all, Operation::ReportReservations { buffer: buffer(length as u64)? })
             }
+            Request::Copy { ref sources, offset } => {
+                (all, Operation::Copy { sources: sources.clone(), offset, durable: false })
+            }
+            Request::Verify { .. } => {
+                (all, Operation::Verify { offset, length: blocks.end - offset })
+            }
+            Request::Discard { .. } => (piece(whole), Operation::Discard { offset, length: whole }),
             Request::Read { .. } => {
                 let buffer = buffer(blocks.end - offset)?;
-                (piece(buffer.len() as u64, false), Operation::Read { offset, buffer })
+                (piece(buffer.len() as u64), Operation::Read { offset, buffer })
             }
             _ if offset < rest.start || whole == 0 => {
-                let buffer = buffer(self.block_size)?;
-                (piece(self.block_size, true), Operation::Read { offset, buffer })
+                let (block_size, atomic) = (self.block_size as usize, self.can_compare_and_write);
+                let (patch, read) = Patch::start(offset, block_size, atomic, queue)?;
+                (Piece { patch: Some(patch.into()), ..piece(self.block_size) }, read)
             }
             Request::WriteZeroes { deallocate, .. } if self.can_write_zeroes => {
-                (piece(whole, false), Operation::WriteZeroes { offset, length: whole, deallocate })
+                (piece(whole), Operation::WriteZeroes { offset, length: whole, deallocate })
             }
             Request::Write { .. } | Request::WriteZeroes { .. } => {
-                let buffer = buffer(whole)?;
-                let piece = piece(buffer.len() as u64, false);
-                let operation = self.write(&piece.bytes, buffer);
-                (piece, operation)
+                let mut buffer = buffer(whole)?;
+                let piece = piece(buffer.len() as u64);
+                self.fill(&piece.bytes, &mut buffer);
+                (piece, Operation::Write { offset, buffer, durable: self.is_durable() })
             }
         })
     }
 
-    /// Puts the new `bytes` in `buffer`, which holds the blocks around them, and writes it.
-    fn write(&self, bytes: &Range<u64>, mut buffer: Buffer) -> Operation {
-        let into = &mut buffer[self.within_blocks(bytes)];
-        let durable = if let Request::Write { offset, data, durable } = &self.request {
-            into.copy_from_slice(&data[(bytes.start - offset) as usize..][..into.len()]);
-            *durable
-        } else {
-            into.fill(0);
-            false
-        };
-        Operation::Write { offset: self.blocks_around(bytes).start, buffer, durable }
+    fn is_durable(&self) -> bool {
+        matches!(self.request, Request::Write { durable: true, .. })
+    }
+
+    /// Puts the new `bytes` in `blocks`, which are the blocks around them.
+    fn fill(&self, bytes: &Range<u64>, blocks: &mut [u8]) {
+        let into = &mut blocks[self.within_blocks(bytes)];
+        match &self.request {
+            Request::Write { offset, data, .. } => {
+                into.copy_from_slice(&data[(bytes.start - offset) as usize..][..into.len()]);
+            }
+            _ => into.fill(0),
+        }
     }
 
     /// Takes in a piece's completion.
-    pub fn step(&mut self, piece: Piece, ended: Result<(u64, Option<Buffer>), Error>) -> Step {
+    pub fn step(
+        &mut self,
+        mut piece: Piece,
+        ended: Result<u64, Error>,
+        buffer: Option<Buffer>,
+    ) -> Step {
         let mut lent = None;
-        match ended {
-            Err(error) => self.fail(error),
-            Ok(_) if self.outcome.is_err() => {}
-            Ok((_, Some(buffer))) if piece.patch => {
-                let operation = self.write(&piece.bytes, buffer);
-                return Step::Continue(Piece { patch: false, ..piece }, operation);
+        match (ended, &mut piece.patch) {
+            _ if self.outcome.is_err() => {}
+            (ended, Some(patch)) => {
+                let change = |block: &mut [u8]| self.fill(&piece.bytes, block);
+                match patch.step(ended, buffer, self.is_durable(), change) {
+                    Ok(Some(operation)) => return Step::Continue(piece, operation),
+                    Ok(None) => {}
+                    Err(error) => self.fail(error),
+                }
             }
-            Ok((result, buffer)) => match (&mut self.request, buffer) {
+            (Err(error), None) => self.fail(error),
+            (Ok(result), None) => match (&mut self.request, buffer) {
                 (&mut Request::Read { offset, length }, Some(buffer)) => {
                     let data = &buffer[self.within_blocks(&piece.bytes)];
                     if data.len() == length {
@@ -248,6 +250,9 @@ impl Job {
                     } else {
                         self.gather((piece.bytes.start - offset) as usize, data, length);
                     }
+                }
+                (Request::Report { .. }, Some(buffer)) => {
+                    self.outcome = Ok(Reply { result, data: buffer.to_vec().into() });
                 }
                 (Request::Raw { data, .. }, buffer) => {
                     buffer.iter().for_each(|buffer| data.copy_from_slice(buffer));

@@ -7,6 +7,8 @@
 mod answer;
 mod job;
 mod order;
+mod patch;
+mod request;
 mod worker;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
@@ -18,8 +20,9 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub(crate) use self::answer::Answer;
 use self::job::Job;
-pub(crate) use self::job::{Done, PIECE_BYTES, Reply, Request};
+pub(crate) use self::job::{Done, PIECE_BYTES, Reply};
 pub(crate) use self::order::WriteOrder;
+pub(crate) use self::request::Request;
 use self::worker::{Mailbox, Message, Worker};
 use crate::polled::Subsystem;
 use crate::{Error, Options};

@@ -167,7 +167,7 @@ impl Worker {
 
     fn complete(&mut self, Completed { token, result, buffer, .. }: Completed) {
         let (key, piece) = self.pieces.remove(token as usize);
-        match self.jobs[key].0.step(piece, result.map(|result| (result, buffer))) {
+        match self.jobs[key].0.step(piece, result, buffer) {
             Step::Continue(piece, operation) => self.submit(key, piece, operation),
             Step::Over(lent) => self.advance(key, lent),
         }

@@ -14,7 +14,7 @@ use crate::{HOST, MIB, assert_same, noise, wait_until};
 pub fn farblock(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_farblock"));
     command.args(arguments).stdin(Stdio::null());
-    if !["list", "disconnect"].contains(&arguments[0]) {
+    if !["list", "disconnect"].contains(&arguments[0]) && !arguments.contains(&"--host-id") {
         command.args(["--host-nqn", HOST]);
     }
     command
@@ -123,6 +123,48 @@ fn reports_come_as_text_and_as_json() {
     let text = |arguments: &[&str]| String::from_utf8(succeeded(run(arguments))).unwrap();
     assert!(text(&["discover", &address]).contains(NQN));
     assert!(text(&["info", &url]).contains("8 MiB (8388608 bytes)"));
+}
+
+#[test]
+fn two_hosts_hand_a_reservation_back_and_forth() {
+    let target = Target::new();
+    let url = target.url(1);
+    let [a, b] = [1, 2].map(|host| uuid::Uuid::from_bytes([host; 16]).to_string());
+    let call = |host: &str, line: &str| {
+        let words = Vec::from_iter(line.split(' '));
+        run(&[&["reservation"], &words[..], &[&url, "--host-id", host]].concat())
+    };
+    let state = |host: &str, line: &str| {
+        let report = succeeded(call(host, &format!("{line} --json")));
+        let report: Value = serde_json::from_slice(&report).unwrap();
+        (report["type"].clone(), report["registrants"].as_array().unwrap().clone())
+    };
+    let entry = |id: &str, key: &str, holds: bool, this_host: bool| json!({"host_id": id, "key": key, "holds": holds, "this_host": this_host});
+    assert_eq!(state(&a, "show"), (Value::Null, vec![]));
+    failed(call(&a, "preempt"), 1, "no host holds");
+    failed(call(&a, "register --key 0"), 2, "no key");
+    failed(call(&a, "acquire --type mine"), 2, "write-exclusive");
+    assert_eq!(state(&a, "register --key 9").1, [entry(&a, "0x9", false, true)]);
+    assert_eq!(state(&a, "register --key 0xa1").1, [entry(&a, "0xa1", false, true)]);
+    assert_eq!(state(&a, "acquire --type write-exclusive").0, "write-exclusive");
+
+    let holder = format!("the host {a} (key 0xa1) holds it as write-exclusive");
+    failed(call(&b, "acquire"), 1, &holder);
+    failed(call(&b, "release"), 1, &holder);
+    failed(call(&b, "preempt --victim 5"), 1, "no host has the key 0x5");
+    failed(piping(b"x", &["write", &url, "--host-id", &b]), 1, "farblock reservation show");
+    assert_eq!(state(&b, "show").1, [entry(&a, "0xa1", true, false)]);
+    let text = String::from_utf8(succeeded(call(&a, "show"))).unwrap();
+    assert!(text.contains(&format!("{a}  0xa1  yes    this host")), "{text}");
+
+    succeeded(call(&b, "register --key 2"));
+    let taken = (json!("exclusive-access"), vec![entry(&b, "0x2", true, true)]);
+    assert_eq!(state(&b, "preempt --abort"), taken);
+    assert_eq!(state(&b, "release"), (Value::Null, vec![entry(&b, "0x2", false, true)]));
+    assert_eq!(state(&b, "unregister"), (Value::Null, vec![]));
+    assert_eq!(state(&b, "acquire --type write-exclusive-all-registrants").1.len(), 1);
+    assert_eq!(state(&a, "preempt").1[0]["host_id"], a);
+    assert_eq!(state(&b, "clear"), (Value::Null, vec![]));
 }
 
 #[test]

@@ -12,6 +12,8 @@ mod mount;
 mod multipath;
 mod reconnection;
 mod relay;
+mod reservations;
+mod sharing;
 mod streams;
 mod target;
 
@@ -32,6 +34,11 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 fn options() -> Options {
     Options::new().host(Host::from_nqn(HOST.parse().unwrap())).queues(3).deadline(Some(PATIENCE))
+}
+
+/// The options of the host with this number.
+fn host(number: u8) -> Options {
+    options().host(Host::from_id([number; 16])).queues(1)
 }
 
 fn connect(url: &str, options: &Options) -> Namespace {

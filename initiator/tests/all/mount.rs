@@ -416,3 +416,53 @@ fn the_mount_of_a_killed_process_is_listed_and_can_be_disconnected() {
     succeeded(site.run_on_folder(&["disconnect"]));
     assert_eq!((site.listed(), site.files()), (Value::Null, vec![]));
 }
+
+const HOST_IDS: [&str; 2] =
+    ["01010101-0101-0101-0101-010101010101", "02020202-0202-0202-0202-020202020202"];
+
+#[test]
+fn two_hosts_that_change_different_bytes_of_one_block_lose_nothing() {
+    if !has_fuse() {
+        return;
+    }
+    let target = Target::new();
+    let sites = HOST_IDS.map(|id| Site::mounted(&[&target.url(1), "--host-id", id]));
+    thread::scope(|scope| {
+        for (number, site) in (1..).zip(&sites) {
+            let (file, offsets) = (site.open(), (u64::from(number) - 1..4096).step_by(2));
+            scope.spawn(move || offsets.for_each(|at| file.write_all_at(&[number], at).unwrap()));
+        }
+    });
+    assert_same(&target.drive().contents()[..4096], &[1, 2].repeat(2048));
+}
+
+#[test]
+fn a_claim_keeps_other_hosts_out_through_a_reconnection_until_the_last_unmount() {
+    if !has_fuse() {
+        return;
+    }
+    let (target, [first, second]) = (Target::new(), HOST_IDS);
+    let (url, relay) = (target.url(1), Relay::to(&target));
+    let outsider = Site::mounted(&[&url, "--host-id", second]);
+    let site = Site::mounted(&[&relay.url(1), "--claim", "--host-id", first]);
+    let is_kept_out = || match outsider.open().read_at(&mut [0], 0) {
+        Err(error) if error.raw_os_error() == Some(libc::EBADE) => true,
+        read => read.map(|_| false).unwrap(),
+    };
+    let claim = |id| ["mount", &url, "--claim", "--background", "--host-id", id];
+    let again = Site::new();
+    failed(again.run_on_folder(&claim(second)), 1, &format!("the host {first}"));
+    relay.lead_to(&target);
+    site.open().write_all_at(b"mine", 0).unwrap();
+    assert!(is_kept_out());
+    outsider.open().sync_all().unwrap();
+
+    let on_again =
+        |arguments: &[&str]| site.command(arguments).arg(&again.folder).output().unwrap();
+    succeeded(on_again(&claim(first)));
+    succeeded(site.run_on_folder(&["disconnect"]));
+    assert!(is_kept_out());
+    succeeded(on_again(&["disconnect"]));
+    assert!(!is_kept_out());
+    assert_eq!(crate::finish(connect(&url, &options()).reservations()).unwrap().registrants, []);
+}

@@ -19,9 +19,13 @@ pub struct Relay {
 struct State {
     to: Option<u16>,
     holding: bool,
+    trigger: Trigger,
     pipes: Vec<Arc<Pipe>>,
     arrivals: Vec<Instant>,
 }
+
+/// Bytes from the host that make their connection start to hold, once.
+type Trigger = Arc<Mutex<Option<Vec<u8>>>>;
 
 /// One connection.
 struct Pipe {
@@ -57,7 +61,7 @@ impl Relay {
                 let mut state = state.lock().unwrap();
                 state.arrivals.push(Instant::now());
                 if let Some(Ok(target)) = state.to.map(|to| TcpStream::connect(("127.0.0.1", to))) {
-                    let pipe = Pipe::start(host, target, state.holding);
+                    let pipe = Pipe::start(host, target, state.holding, state.trigger.clone());
                     state.pipes.push(pipe);
                 }
             }
@@ -102,11 +106,24 @@ impl Relay {
             .for_each(|pipe| _ = pipe.flow.lock().unwrap().held.get_or_insert_default());
     }
 
+    /// Starts to hold one connection when the host sends these bytes on it.
+    pub fn hold_from(&self, bytes: &[u8]) {
+        *self.state.lock().unwrap().trigger.lock().unwrap() = Some(bytes.into());
+    }
+
+    /// Delivers what the host has sent since, and holds no more.
+    pub fn let_go(&self) {
+        for pipe in &self.state.lock().unwrap().pipes {
+            let mut flow = pipe.flow.lock().unwrap();
+            (&pipe.target).write_all(&flow.held.take().unwrap_or_default()).unwrap();
+        }
+    }
+
     /// Whether the host has sent these bytes, and they are being held.
     pub fn holds(&self, bytes: &[u8]) -> bool {
         self.state.lock().unwrap().pipes.iter().any(|pipe| {
             let flow = pipe.flow.lock().unwrap();
-            flow.held.iter().any(|held| held.windows(bytes.len()).any(|it| it == bytes))
+            flow.held.iter().any(|held| contains(held, bytes))
         })
     }
 
@@ -118,6 +135,10 @@ impl Relay {
         self.cut();
         self.state.lock().unwrap().to = Some(port);
     }
+}
+
+fn contains(bytes: &[u8], sought: &[u8]) -> bool {
+    bytes.windows(sought.len()).any(|it| it == sought)
 }
 
 impl Stranded {
@@ -138,12 +159,15 @@ impl Stranded {
 }
 
 impl Pipe {
-    fn start(host: TcpStream, target: TcpStream, holding: bool) -> Arc<Self> {
+    fn start(host: TcpStream, target: TcpStream, holding: bool, trigger: Trigger) -> Arc<Self> {
         let flow = Flow { held: holding.then(Vec::new), ..Flow::default() };
         let pipe = Arc::new(Self { host, target, flow: flow.into() });
         let (up, down) = (pipe.clone(), pipe.clone());
         thread::spawn(move || {
             up.forward(&up.host, &up.target, |flow, bytes| {
+                if trigger.lock().unwrap().take_if(|sought| contains(bytes, sought)).is_some() {
+                    flow.held.get_or_insert_default();
+                }
                 flow.held.iter_mut().for_each(|held| held.extend(bytes));
             })
         });
@@ -156,7 +180,7 @@ impl Pipe {
     }
 
     /// `note` sees all that comes, and no bytes at the end.
-    fn forward(&self, mut from: &TcpStream, mut to: &TcpStream, note: fn(&mut Flow, &[u8])) {
+    fn forward(&self, mut from: &TcpStream, mut to: &TcpStream, note: impl Fn(&mut Flow, &[u8])) {
         _ = to.set_nodelay(true);
         let mut bytes = vec![0; 64 << 10];
         loop {

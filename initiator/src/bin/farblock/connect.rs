@@ -7,7 +7,7 @@ use std::{process, thread};
 
 use anyhow::ensure;
 use farblock::Location;
-use farblock::ublk::{self, Claim, Control, Device, Event, Registry, Wanted};
+use farblock::ublk::{self, Control, Device, Event, Registry, Turn, Wanted};
 
 use crate::attachment::{self, Report, Server, SubsystemReport};
 use crate::disk::Disk;
@@ -28,12 +28,15 @@ pub struct Arguments {
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
+    /// Keep all other hosts out while it is connected, or fail if one has it reserved
+    #[arg(long)]
+    claim: bool,
     #[command(flatten)]
     connection: Connection,
 }
 
 pub fn run(
-    Arguments { paths, foreground, read_only, connection }: Arguments,
+    Arguments { paths, foreground, read_only, claim, connection }: Arguments,
 ) -> anyhow::Result<()> {
     if !foreground && !background::is_the_copy() {
         return Control::open().and_then(|_| background::start());
@@ -41,18 +44,19 @@ pub fn run(
     // First, since even a question to the driver starts a thread.
     ublk::shield_from_memory_pressure();
     let control = Control::open()?;
-    let wanted = Wanted::locate(&paths, connection.options(), read_only)?;
-    let registry = Registry::within(&attachment::own_folder()?);
+    let wanted = Wanted::locate(&paths, connection.options(), read_only, claim)?;
+    let folder = attachment::own_folder()?;
+    let registry = Registry::within(&folder);
     let limit = Instant::now() + PATIENCE;
     let tenure = loop {
-        match wanted.claim(&registry, &control)? {
-            Claim::Granted(tenure) => break tenure,
-            Claim::Taken(Some(number)) if devices::server_of(number)?.is_some() => {
+        match wanted.turn(&registry, &control)? {
+            Turn::Granted(tenure) => break tenure,
+            Turn::Taken(Some(number)) if devices::server_of(number)?.is_some() => {
                 let path = ublk::disk_path(number);
                 tracing::info!("{path} is connected already, and keeps its paths and options");
                 return Ok(writeln!(io::stdout(), "{path}")?);
             }
-            Claim::Taken(_) => ensure!(
+            Turn::Taken(_) => ensure!(
                 Instant::now() < limit,
                 "another process has this namespace, and does not answer. Let it go on or kill \
                  it, and connect again"
@@ -61,7 +65,7 @@ pub fn run(
         thread::sleep(Duration::from_millis(50));
     };
     let server = Server::bind()?;
-    let device = Arc::new(Device::prepare(control, tenure, &wanted)?);
+    let device = Arc::new(Device::prepare(control, tenure, &wanted, &folder)?);
     let outcome = serve(&device, &server, foreground);
     server.finish(&outcome);
     outcome

@@ -88,6 +88,11 @@ pub fn disconnect(number: u32, force: bool) -> anyhow::Result<()> {
         if let Some(tenure) = registry.take(&record)? {
             tenure.retire(&control, Disk::new(number).user().is_some())?;
             tracing::warn!("{path} had no process to flush it. What was not synced may be lost");
+            if record.is_claimed() {
+                tracing::warn!(
+                    "its claim, if this host still has it, stays until `farblock reservation unregister`"
+                );
+            }
             break;
         }
         ensure!(

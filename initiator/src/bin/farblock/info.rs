@@ -47,11 +47,17 @@ pub fn run(Arguments { paths, json, connection }: Arguments) -> anyhow::Result<(
             "write_cache": namespace.write_cache,
             "can_discard": namespace.can_discard,
             "can_write_zeroes": namespace.can_write_zeroes,
+            "max_compare_and_write_bytes": namespace.max_compare_and_write_bytes,
+            "can_copy": namespace.can_copy,
+            "can_verify": namespace.can_verify,
+            "can_reserve": namespace.can_reserve,
+            "can_persist_reservations": namespace.can_persist_reservations,
             "paths": paths,
         }));
     }
     let size = |bytes: u32| Some(Size(bytes.into()).to_string());
     let yes = |yes| Some(String::from(if yes { "yes" } else { "no" }));
+    let most_compared = namespace.max_compare_and_write_bytes;
     let facts = [
         ("NQN", Some(subsystem.nqn.to_string())),
         ("NSID", Some(id.to_string())),
@@ -63,6 +69,10 @@ pub fn run(Arguments { paths, json, connection }: Arguments) -> anyhow::Result<(
         ("Volatile cache", yes(namespace.write_cache)),
         ("Discard", yes(namespace.can_discard)),
         ("Write zeroes", yes(namespace.can_write_zeroes)),
+        ("Compare and write", if most_compared > 0 { size(most_compared) } else { yes(false) }),
+        ("Copy", yes(namespace.can_copy)),
+        ("Verify", yes(namespace.can_verify)),
+        ("Reservations", yes(namespace.can_reserve)),
         ("UUID", uuid),
         ("NGUID", nguid),
         ("EUI-64", eui64),

@@ -14,6 +14,7 @@ mod mount;
 mod mount_table;
 mod output;
 mod read;
+mod reservation;
 mod transfer;
 mod write;
 mod write_back;
@@ -44,6 +45,9 @@ enum Command {
     Disconnect(disconnect::Arguments),
     /// List the block devices and mounts, and the state of each path
     List(list::Arguments),
+    /// Show or change which hosts may use a namespace
+    #[command(subcommand)]
+    Reservation(reservation::Command),
     #[command(hide = true)]
     WriteBack(write_back::Arguments),
 }
@@ -65,6 +69,7 @@ fn main() -> ExitCode {
         Command::Connect(arguments) => connect::run(arguments),
         Command::Disconnect(arguments) => disconnect::run(arguments),
         Command::List(arguments) => list::run(arguments),
+        Command::Reservation(command) => reservation::run(command),
         Command::WriteBack(arguments) => write_back::run(arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

@@ -8,7 +8,7 @@ use std::{fs, process, thread};
 
 use anyhow::{Context, bail, ensure};
 use farblock::Location;
-use farblock::fuse::{Mount, Settings};
+use farblock::fuse::{Leftovers, Mount, Settings};
 
 use crate::attachment::{self, Report, Server, SubsystemReport};
 use crate::flags::Connection;
@@ -29,6 +29,9 @@ pub struct Arguments {
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
+    /// Keep all other hosts out while it is mounted, or fail if one has a namespace reserved
+    #[arg(long)]
+    claim: bool,
     /// The files' owner [default: you]
     #[arg(long)]
     uid: Option<u32>,
@@ -64,7 +67,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let server = Server::bind()?;
 
     let served = serve(&arguments, &folder, &mount, &server);
-    let unflushed = mount.finish();
+    let Leftovers { unflushed, unreleased } = mount.finish();
+    if served.is_err() || !unflushed.is_empty() {
+        unreleased.iter().for_each(|advice| tracing::warn!("{advice}"));
+    }
     let outcome = served.and_then(|()| {
         ensure!(
             unflushed.is_empty(),
@@ -72,6 +78,12 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
              lost power, write them again",
             folder.display(),
             unflushed.join(", ")
+        );
+        ensure!(
+            unreleased.is_empty(),
+            "{} is unmounted, but {}",
+            folder.display(),
+            unreleased.join(", and ")
         );
         tracing::info!("disconnected {}", folder.display());
         Ok(())
@@ -96,6 +108,9 @@ fn serve(
         cache: arguments.cache,
     };
     let (end, ended) = mpsc::channel::<End>();
+    if arguments.claim {
+        mount.claim(&attachment::own_folder()?)?;
+    }
     let signalled = end.clone();
     background::on_signals(move || _ = signalled.send(Ok(())))?;
     let threads = thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 4);

@@ -17,10 +17,11 @@ pub struct Wanted {
     pub(super) identity: Identity,
     pub(super) options: Options,
     pub(super) read_only: bool,
+    pub(super) claim: bool,
 }
 
 /// Who is to serve it.
-pub enum Claim {
+pub enum Turn {
     /// This process.
     Granted(Arc<Tenure>),
     /// Another, which may be starting, serving or dying. This is its disk, if it has one.
@@ -29,7 +30,12 @@ pub enum Claim {
 
 impl Wanted {
     /// Asks the target what `paths` lead to. That connection carries no I/O, and ends here.
-    pub fn locate(paths: &[Location], options: Options, read_only: bool) -> anyhow::Result<Self> {
+    pub fn locate(
+        paths: &[Location],
+        options: Options,
+        read_only: bool,
+        claim: bool,
+    ) -> anyhow::Result<Self> {
         let (subsystem, nsid) = Subsystem::locate(paths, &options)?;
         let (info, namespace) = (subsystem.info(), subsystem.namespace(nsid)?);
         Ok(Self {
@@ -39,11 +45,12 @@ impl Wanted {
             namespace,
             options,
             read_only,
+            claim,
         })
     }
 
     /// Finds the namespace's record, or starts one.
-    pub fn claim(&self, registry: &Registry, control: &Control) -> anyhow::Result<Claim> {
+    pub fn turn(&self, registry: &Registry, control: &Control) -> anyhow::Result<Turn> {
         let _alone = registry.lock()?;
         let records = registry.records()?;
         if let Some(record) = records.iter().find(|it| it.identity.is_same(&self.identity)) {
@@ -54,10 +61,15 @@ impl Wanted {
                     "the namespace is {path}, which is writable. Disconnect it, or drop --read-only"
                 );
             }
+            if let Some(path) = disk.filter(|_| self.claim && !record.claimed).map(disk_path) {
+                bail!(
+                    "the namespace is {path}, which has no claim. Disconnect it, or drop --claim"
+                );
+            }
             return Ok(registry
                 .take(record)?
                 .map(Arc::new)
-                .map_or(Claim::Taken(disk), Claim::Granted));
+                .map_or(Turn::Taken(disk), Turn::Granted));
         }
         for record in &records {
             let Some(abandoned) = registry.take(record)? else { continue };
@@ -70,7 +82,7 @@ impl Wanted {
             }
         }
         let tenure = registry.add(self.identity.clone()).context("cannot start a record")?;
-        Ok(Claim::Granted(tenure.into()))
+        Ok(Turn::Granted(tenure.into()))
     }
 }
 

@@ -1,0 +1,105 @@
+//! What a caller can ask of a worker, and whether a namespace can take it.
+
+use std::ops::Range;
+
+use super::PIECE_BYTES;
+use crate::reservation::Action;
+use crate::{Bytes, Command, Error, NamespaceInfo};
+
+/// Offsets and lengths are in bytes. Only a copy and a compare-and-write need whole blocks.
+pub(crate) enum Request {
+    Read {
+        offset: u64,
+        length: usize,
+    },
+    Write {
+        offset: u64,
+        data: Bytes,
+        durable: bool,
+    },
+    WriteZeroes {
+        offset: u64,
+        length: u64,
+        deallocate: bool,
+    },
+    Discard {
+        offset: u64,
+        length: u64,
+    },
+    Flush,
+    /// The first half of `halves` is what must be there.
+    CompareAndWrite {
+        offset: u64,
+        halves: Vec<u8>,
+    },
+    Copy {
+        sources: Vec<Range<u64>>,
+        offset: u64,
+    },
+    Verify {
+        offset: u64,
+        length: u64,
+    },
+    Reserve(Action),
+    /// At most so many bytes of the report on reservations.
+    Report {
+        length: usize,
+    },
+    Raw {
+        command: Command,
+        data: Vec<u8>,
+    },
+}
+
+impl Request {
+    /// Whether it goes to the queue as it is, to be judged there.
+    pub(super) fn is_one_operation(&self) -> bool {
+        use Request::*;
+        !matches!(
+            self,
+            Read { .. } | Write { .. } | WriteZeroes { .. } | Discard { .. } | Verify { .. }
+        )
+    }
+
+    /// The bytes concerned, if the namespace can take the request.
+    pub(super) fn check(&self, namespace: &NamespaceInfo) -> Result<Range<u64>, Error> {
+        let most_compared = namespace.max_compare_and_write_bytes as usize;
+        let refuse = |text: &str| Err(Error::Unsupported(text.into()));
+        let (offset, length) = match *self {
+            Self::Raw { ref data, .. } if data.len() > PIECE_BYTES => {
+                return refuse("a raw command carries at most 1 MiB of data. Send it in parts");
+            }
+            Self::Flush | Self::Raw { .. } | Self::Reserve(_) | Self::Report { .. } => (0, 0),
+            Self::Read { offset, length } => (offset, length as u64),
+            Self::Verify { offset, length } => (offset, length),
+            _ if namespace.read_only => return Err(Error::ReadOnly),
+            Self::Write { offset, ref data, .. } => (offset, data.len() as u64),
+            Self::WriteZeroes { offset, length, .. } | Self::Discard { offset, length } => {
+                (offset, length)
+            }
+            Self::CompareAndWrite { .. } if most_compared == 0 => {
+                return refuse("the target cannot compare and write");
+            }
+            Self::CompareAndWrite { offset, ref halves } => match halves.len() / 2 {
+                length if (1..=most_compared).contains(&length) => (offset, length as u64),
+                _ => {
+                    return refuse(&format!(
+                        "the target cannot compare and write that. Give from one block to \
+                         {most_compared} bytes"
+                    ));
+                }
+            },
+            Self::Copy { ref sources, offset } => {
+                let lengths = sources.iter().map(|it| it.end.saturating_sub(it.start));
+                (offset, lengths.fold(0, u64::saturating_add))
+            }
+        };
+        let (size, block) = (namespace.size_bytes, u64::from(namespace.block_size));
+        let end = offset.checked_add(length).filter(|&end| end <= size);
+        let end = end.ok_or(Error::OutOfRange { offset, length, size })?;
+        Ok(match self {
+            Self::Discard { .. } => offset.next_multiple_of(block)..end - end % block,
+            _ => offset..end,
+        })
+    }
+}
