@@ -24,6 +24,9 @@
 //! it off with `default-features = false`.
 
 pub mod blocking;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod claim;
 mod control;
 mod engine;
 mod error;
@@ -39,6 +42,7 @@ mod options;
 mod orphans;
 pub mod polled;
 mod raw;
+pub mod reservation;
 mod resolve;
 mod session;
 #[doc(hidden)]
