@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-rdma release build demo demo-rdma test lint
+.PHONY: bench bench-costs bench-rdma release build demo demo-rdma simulate test lint
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -20,6 +20,11 @@ demo-rdma: build
 # Every test, the guest's too. `make test ONLY=mount` runs those with that in their name.
 test: build
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
+
+# The simulator. SEEDS is one seed, or the first and how many.
+SEEDS ?= 0 10000
+simulate: build
+	"$(BIN)/simulate" $(SEEDS)
 
 lint:
 	$(CARGO) fmt --all --check

@@ -32,9 +32,9 @@ impl<I: Io + 'static> Subsystem<I> {
         Self { executor, session, connected }
     }
 
-    /// Gives the control thread one turn.
-    pub fn turn(&mut self) {
-        self.executor.turn();
+    /// Gives the control thread one turn. True if that was its last.
+    pub fn turn(&mut self) -> bool {
+        self.executor.turn().is_some()
     }
 
     /// How connecting went, once that is known.

@@ -21,7 +21,7 @@ proptest! {
     fn buffers_are_aligned_apart_and_within_one_chunk(
         steps in prop::collection::vec((length(), any::<bool>(), any::<prop::sample::Index>()), 1..80),
     ) {
-        let (mut pool, account, mut live) = (pool(), Account::new(None), Vec::<Buf>::new());
+        let (mut pool, account, mut live) = (pool(), Account::new(&[]), Vec::<Buf>::new());
         for (bytes, small, victim) in steps {
             let purpose = if small { Purpose::Capsule } else { Purpose::Transfer };
             let Some(new) = pool.take(purpose, bytes) else {

@@ -1,11 +1,20 @@
 //! Farblock's real target and initiator on one thread, in a simulated world.
+//!
+//! [`simulate`] plays one seed: `scenario` has the plot, `cluster` runs the threads, `workload` and
+//! `faults` say what happens, and `checks` judges it from outside.
 
+mod checks;
+mod cluster;
+mod faults;
+mod scenario;
+mod workload;
 pub mod world;
 
 use farblock::Uuid;
 use farblock_fabric::{CHUNK_BYTES, PoolSize};
 use farblock_target::export::{Access, Geometry, NamespaceExport, SubsystemExport};
 
+pub use crate::scenario::{Summary, simulate};
 use crate::world::BLOCK;
 
 /// The subsystem that is served.

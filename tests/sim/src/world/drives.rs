@@ -22,43 +22,80 @@ pub struct Landing {
     pub data: Sector,
 }
 
+#[derive(Clone, Copy)]
+struct Version {
+    data: Sector,
+    /// How many landings on its block it comes after, or is.
+    number: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    cached: Version,
+    stable: Version,
+    landings: usize,
+    /// A write that has ended is not stable yet.
+    is_owed: bool,
+    /// A flush has failed, and no later one will write it.
+    is_forgotten: bool,
+}
+
+impl Block {
+    fn settle(&mut self) {
+        (self.stable, self.is_owed, self.is_forgotten) = (self.cached, false, false);
+    }
+}
+
 /// One drive.
 pub struct Drive {
-    /// What reads find.
-    pub cached: Vec<Sector>,
-    stable: Vec<Sector>,
-    /// For each block, the write that it holds, by the order of their starts, until it is stable.
-    dirty: Vec<Option<u64>>,
+    blocks: Vec<Block>,
     /// Of 256 operations, how many fail.
     pub failing: u8,
     /// Of 256 operations, how many are slow, and how slow at most.
     pub slow: (u8, Duration),
+    /// A failed flush drops what it was to write, as Linux's page cache does.
+    pub forgets: bool,
     /// If it is set, all that has landed since it was last emptied.
     pub landings: Option<Vec<Landing>>,
-    started: u64,
 }
 
 impl Drive {
     /// So many blocks of zeroes.
     pub fn new(blocks: usize) -> Self {
+        Self::holding(&vec![0; blocks * BLOCK])
+    }
+
+    /// These bytes.
+    pub fn holding(bytes: &[u8]) -> Self {
+        let blocks = bytes.as_chunks().0.iter().map(|&data| {
+            let first = Version { data, number: 0 };
+            Block { cached: first, stable: first, landings: 0, is_owed: false, is_forgotten: false }
+        });
         Self {
-            cached: vec![[0; BLOCK]; blocks],
-            stable: vec![[0; BLOCK]; blocks],
-            dirty: vec![None; blocks],
+            blocks: blocks.collect(),
             failing: 0,
             slow: (0, Duration::ZERO),
+            forgets: false,
             landings: None,
-            started: 0,
         }
     }
 
-    fn land(&mut self, block: usize, data: Sector, write: u64) {
-        (self.cached[block], self.dirty[block]) = (data, Some(write));
-        self.landings.iter_mut().for_each(|landings| landings.push(Landing { block, data }));
+    /// Flushes it, and gives its bytes.
+    pub fn sync_and_read(&mut self) -> Vec<u8> {
+        self.blocks.iter_mut().for_each(Block::settle);
+        Vec::from_iter(self.blocks.iter().map(|block| block.cached.data)).into_flattened()
     }
 
-    fn settle(&mut self, block: usize) {
-        (self.stable[block], self.dirty[block]) = (self.cached[block], None);
+    /// For each block, which of the landings on it is there now, counting from 1.
+    pub fn versions(&self) -> impl Iterator<Item = usize> {
+        self.blocks.iter().map(|block| block.cached.number)
+    }
+
+    fn land(&mut self, block: usize, data: Sector) {
+        let it = &mut self.blocks[block];
+        it.landings += 1;
+        (it.cached, it.is_forgotten) = (Version { data, number: it.landings }, false);
+        self.landings.iter_mut().for_each(|landings| landings.push(Landing { block, data }));
     }
 }
 
@@ -67,12 +104,12 @@ pub(super) struct Operation {
     thread: ThreadId,
     token: u64,
     drive: usize,
-    number: u64,
     what: DiskOperation,
-    /// The blocks that are left to do.
     blocks: Range<usize>,
-    /// For a flush: the blocks whose writes had ended when it began, and those writes.
-    owed: Vec<(usize, u64)>,
+    /// The first of them that is left to do.
+    next: usize,
+    /// For a flush: the blocks whose writes had ended when it began.
+    owed: Vec<usize>,
     fails: bool,
 }
 
@@ -85,52 +122,53 @@ impl World {
     /// The drives lose power: their operations end, and each cached block may be lost.
     pub fn lose_power(&mut self) {
         self.operations.clear();
-        for drive in &mut self.drives {
-            for block in 0..drive.cached.len() {
-                if drive.dirty[block].is_some() && self.rng.u8(..4) > 0 {
-                    drive.cached[block] = drive.stable[block];
-                }
-                drive.settle(block);
+        for block in self.drives.iter_mut().flat_map(|drive| &mut drive.blocks) {
+            if block.cached.number != block.stable.number && self.rng.u8(..4) > 0 {
+                block.cached = block.stable;
             }
+            block.settle();
         }
     }
 
     pub(super) fn advance_operation(&mut self, index: usize) {
-        let count = self.portion(self.operations[index].blocks.len());
+        let count = self.portion(self.operations[index].blocks.end - self.operations[index].next);
         let operation = &mut self.operations[index];
         if count == 0 || operation.fails && self.rng.bool() {
             return self.end_operation(index);
         }
         let drive = &mut self.drives[operation.drive];
-        for block in operation.blocks.by_ref().take(count) {
-            let within = |offset: &u64| block * BLOCK - *offset as usize;
+        operation.next += count;
+        for block in operation.next - count..operation.next {
+            let within = (block - operation.blocks.start) * BLOCK;
             match &mut operation.what {
-                DiskOperation::Read { offset, buffer } => {
-                    buffer[within(offset)..][..BLOCK].copy_from_slice(&drive.cached[block]);
+                DiskOperation::Read { buffer, .. } => {
+                    buffer[within..][..BLOCK].copy_from_slice(&drive.blocks[block].cached.data);
                 }
-                DiskOperation::Write { offset, buffer, durable } => {
-                    let data = buffer[within(offset)..][..BLOCK].try_into().unwrap();
-                    drive.land(block, data, operation.number);
-                    if *durable && !operation.fails {
-                        drive.settle(block);
-                    }
+                DiskOperation::Write { buffer, .. } => {
+                    drive.land(block, buffer[within..][..BLOCK].try_into().unwrap())
                 }
-                _ => drive.land(block, [0; BLOCK], operation.number),
+                _ => drive.land(block, [0; BLOCK]),
             }
         }
     }
 
     fn end_operation(&mut self, index: usize) {
-        let Operation { thread, token, drive, what, owed, fails, .. } =
+        let Operation { thread, token, drive, what, blocks, owed, fails, .. } =
             self.operations.remove(index);
-        let drive = &mut self.drives[drive];
-        for (block, write) in owed {
-            if !fails {
-                drive.settle(block);
-            } else if drive.dirty[block] == Some(write) {
-                // As Linux does: the data stays readable, and no later flush writes it.
-                drive.dirty[block] = Some(LOST);
+        let Drive { blocks: all, forgets, .. } = &mut self.drives[drive];
+        for block in owed {
+            match &mut all[block] {
+                block if fails => block.is_forgotten |= *forgets,
+                block if !block.is_forgotten => block.settle(),
+                _ => {}
             }
+        }
+        match what {
+            DiskOperation::Read { .. } => {}
+            DiskOperation::Write { durable: true, .. } if !fails => {
+                all[blocks].iter_mut().for_each(Block::settle)
+            }
+            _ => all[blocks].iter_mut().for_each(|block| block.is_owed = true),
         }
         let buffer = match what {
             DiskOperation::Read { buffer, .. } | DiskOperation::Write { buffer, .. } => {
@@ -143,9 +181,6 @@ impl World {
         self.deliver(thread, Event::Disk { token, result, buffer });
     }
 }
-
-/// In place of a write that a failed flush has dropped.
-const LOST: u64 = 0;
 
 /// What stands for the drive with this index. Only its size is looked at.
 pub fn medium(drive: usize) -> Medium {
@@ -164,7 +199,7 @@ impl Disks for Machine {
 
     fn start_before(&mut self, DiskId(index): DiskId, what: DiskOperation, token: u64, _: Moment) {
         let World { drives, operations, rng, now, .. } = &mut *self.world.borrow_mut();
-        let drive = &mut drives[index];
+        let drive = &drives[index];
         let (offset, length) = match &what {
             DiskOperation::Read { offset, buffer }
             | DiskOperation::Write { offset, buffer, .. } => (*offset as usize, buffer.len()),
@@ -174,21 +209,19 @@ impl Disks for Machine {
         };
         let mut owed = Vec::new();
         if let DiskOperation::Flush = what {
-            let runs =
-                |write| operations.iter().any(|(_, it)| (it.drive, it.number) == (index, write));
-            let dirty = drive.dirty.iter().enumerate().filter_map(|(at, it)| Some((at, (*it)?)));
-            owed.extend(dirty.filter(|&(_, write)| write != LOST && !runs(write)));
+            owed.extend((0..drive.blocks.len()).filter(|&block| drive.blocks[block].is_owed));
         }
         let is_slow = drive.slow.0 > 0 && rng.u8(..) < drive.slow.0;
-        drive.started += 1;
+
         operations.insert(Operation {
             not_before: if is_slow { *now + drive.slow.1.mul_f64(rng.f64()) } else { *now },
             thread: self.id,
             token,
             drive: index,
-            number: drive.started,
+
             what,
             blocks: offset / BLOCK..(offset + length) / BLOCK,
+            next: offset / BLOCK,
             owed,
             fails: drive.failing > 0 && rng.u8(..) < drive.failing,
         });

@@ -50,7 +50,8 @@ pub fn check(path: &Path, namespace: Uuid) -> Result<()> {
 }
 
 fn read(file: &File) -> Result<Vec<u8>> {
-    // Another machine may have written it since this one last did.
+    // A dead process may have left it unflushed, and another machine may have written it since.
+    file.sync_data()?;
     rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
     let mut contents = Vec::new();
     file.take(ReservationStore::BYTES as u64).read_to_end(&mut contents)?;
