@@ -80,7 +80,7 @@ fn the_block_device_is_claimed_and_gives_the_identity() {
 
         let uuids = [by_character, by_block].map(|serve| {
             let mut target = serve.start();
-            run(format!("mount {drive} {folder}")).fails();
+            run(format!("mount {drive} {folder}")).output().exited(32).says(&["busy"]);
             let uuid = target.status()["subsystems"][0]["namespaces"][0]["uuid"].clone();
             target.stop();
             uuid.as_str().unwrap().to_owned()

@@ -12,8 +12,9 @@ use super::sys;
 use crate::io::{Capsule, Event, LinkEvent, Owner, PairEvent};
 use crate::{LinkError, Role};
 
-/// The most requests in a send queue. More than this wait their turn.
-const SEND_ENTRIES: usize = 256;
+/// The most entries in a send queue, which is most of a connection's memory. Requests beyond them
+/// wait their turn. One is left unused, since a device that needs a spare would double the queue.
+const SEND_ENTRIES: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -87,7 +88,7 @@ impl Pair {
                 recv_cq: completions,
                 qp_type: sys::IBV_QPT_RC,
                 cap: sys::ibv_qp_cap {
-                    max_send_wr: sends as u32,
+                    max_send_wr: sends as u32 - 1,
                     max_recv_wr: receives as u32,
                     max_send_sge: 2,
                     max_recv_sge: if receives > 0 { 2 } else { 0 },

@@ -102,7 +102,7 @@ impl SendQueue {
     pub(super) fn ring(&mut self, device: &Device, chain: &mut SendChain) -> io::Result<()> {
         chain.requests.clear();
         chain.segments.clear();
-        while self.posted.len() < self.entries
+        while self.posted.len() + 1 < self.entries
             && self.reads_allowed > 0
             && let Some(read) = self.waiting_reads.pop_front()
         {
@@ -110,7 +110,7 @@ impl SendQueue {
             self.append(read, device, chain);
         }
         signal_last(chain);
-        while self.posted.len() < self.entries
+        while self.posted.len() + 1 < self.entries
             && let Some(work) = self.waiting.pop_front()
         {
             self.append(work, device, chain);
