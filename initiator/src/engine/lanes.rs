@@ -226,6 +226,12 @@ impl Lanes {
         avoid: Option<usize>,
         now: Moment,
     ) -> Choice {
+        if let (1, Some((owner, only))) = (self.all.len(), self.all.iter().next())
+            && only.phase == Phase::Live
+            && only.preference(nsid, now).is_some()
+        {
+            return if only.link.has_room() { Choice::Lane(owner) } else { Choice::Busy };
+        }
         let live = self.all.iter().filter(|(_, lane)| lane.phase == Phase::Live);
         // A path that has come since a pair was taken in may be too shallow for it.
         let able = live.filter(|(_, lane)| usize::from(lane.spec.depth) > need.commands);

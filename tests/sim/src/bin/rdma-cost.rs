@@ -3,7 +3,7 @@
 //! With no arguments it runs itself under callgrind for each work, and prints a table.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::process::Command;
 use std::sync::atomic::AtomicUsize;
@@ -12,10 +12,10 @@ use std::{env, hint};
 
 use farblock::polled::{Buffer, Operation};
 use farblock::stepped::{Queue, Subsystem};
-use farblock::{Host, Options};
+use farblock::{Address, Host, Options};
 use farblock_sim::world::{BLOCK, Drive, Machine, Shared, World};
 use farblock_sim::{NQN, namespace, pool, subsystem};
-use farblock_target::export::WriteCache;
+
 use farblock_target::stepped::Target;
 
 const IOS: usize = 3200;
@@ -115,9 +115,10 @@ fn run(rig: &mut Rig, turns: [fn(&mut Rig); 2]) -> usize {
 fn measure(writes: bool, bytes: usize, depth: usize) -> Result<(), Box<dyn Error>> {
     let world = World::new(0, vec![Drive::new(BLOCKS)]);
     let machine = || Machine::new(&world, pool(16));
-    let exports = vec![subsystem(vec![namespace(1, BLOCKS, WriteCache::Through)])];
-    let mut target = Target::new(exports, [1; 16], vec![machine()]);
-    let (paths, host) = (vec!["rdma://192.0.2.1".parse()?], Host::from_id([1; 16]));
+    let exports = vec![subsystem(vec![namespace(1, 0, BLOCKS)])];
+    let address: Address = "rdma://192.0.2.1".parse()?;
+    let mut target = Target::new(exports, [1; 16], &address.resolve()?, vec![machine()]);
+    let (paths, host) = (vec![address], Host::from_id([1; 16]));
     let mut control = Subsystem::connect(machine(), paths, host, NQN.parse()?, Options::new());
     while control.connected().is_none() {
         control.turn();
@@ -136,8 +137,12 @@ fn measure(writes: bool, bytes: usize, depth: usize) -> Result<(), Box<dyn Error
     let touched = world.borrow_mut().touched.take().unwrap_or_default();
     let by = |who: &'static str| touched.iter().filter(move |it| it.0 == who).map(|it| it.1);
     assert!(["host NIC", "target NIC", "disk"].into_iter().all(|who| by(who).count() == IOS));
-    let copies = by("host NIC").filter(|address| !owned.contains(address)).count()
-        + by("target NIC").zip(by("disk")).filter(|(nic, disk)| nic != disk).count();
+    let mut surplus = BTreeMap::<usize, isize>::new();
+    for (who, sign) in [("target NIC", 1), ("disk", -1)] {
+        by(who).for_each(|address| *surplus.entry(address).or_default() += sign);
+    }
+    let copies = by("host NIC").filter(|address| !owned.contains(address)).count() as isize
+        + surplus.values().filter(|&&count| count > 0).sum::<isize>();
     println!("{} | {}", allocations as f64 / IOS as f64, copies as f64 / IOS as f64);
     Ok(())
 }
