@@ -228,9 +228,10 @@ impl Lanes {
     ) -> Choice {
         if let (1, Some((owner, only))) = (self.all.len(), self.all.iter().next())
             && only.phase == Phase::Live
+            && usize::from(only.spec.depth) > need.commands
             && only.preference(nsid, now).is_some()
         {
-            return if only.link.has_room() { Choice::Lane(owner) } else { Choice::Busy };
+            return if need.is_met_by(only) { Choice::Lane(owner) } else { Choice::Busy };
         }
         let live = self.all.iter().filter(|(_, lane)| lane.phase == Phase::Live);
         // A path that has come since a pair was taken in may be too shallow for it.

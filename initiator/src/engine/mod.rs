@@ -238,6 +238,7 @@ impl<I: Io> Engine<I> {
         while let Some(report) = self.reports.pop_front() {
             match report {
                 Report::Ready | Report::Abandoned(CONNECT, _) => {}
+                Report::Completed(pair::NUDGE, ..) | Report::Abandoned(pair::NUDGE, _) => {}
                 Report::Completed(CONNECT, answer, _) => self.bound(owner, answer.status()),
                 Report::Completed(token, answer, buffer) if self.is_half(token) => {
                     self.half_returned(token, owner, Some(answer.status()), buffer)

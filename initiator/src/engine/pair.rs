@@ -1,9 +1,10 @@
 //! A compare-and-write: one piece that travels as two commands, and what their answers mean.
 
-use farblock_fabric::Buf;
 use farblock_fabric::io::Io;
+use farblock_fabric::{Buf, Purpose};
 use farblock_nvme::nvm::IoOpcode;
-use farblock_nvme::{CommandFlags, Status};
+use farblock_nvme::reservation::{Report, ReportHeader};
+use farblock_nvme::{Command, CommandFlags, Status};
 
 use super::Engine;
 use super::request::Kind;
@@ -11,6 +12,9 @@ use crate::Error;
 
 /// Marks the token of a pair's Write.
 pub(super) const SECOND: u64 = 1 << 62;
+
+/// The token of a command that is sent only to shake a Compare loose.
+pub(super) const NUDGE: u64 = u64::MAX - 1;
 
 #[derive(Debug, Default)]
 pub(super) struct Pair {
@@ -56,6 +60,7 @@ fn outcome(answers: [Option<Status>; 2]) -> Outcome {
             _ => Outcome::Written,
         },
         [Some(compare), _] if compare.kind() == Status::COMPARE_FAILURE => Outcome::Miscompared,
+        [_, Some(write)] if write.kind() == Status::RESERVATION_CONFLICT => Outcome::Failed(write),
         [Some(compare), Some(write)] => {
             let is_cause = !compare.is_success() && compare.kind() != Status::FUSED_PARTNER_FAILED;
             let status = if is_cause { compare } else { write };
@@ -86,6 +91,20 @@ impl<I: Io> Engine<I> {
         link.submit(&mut self.io, token | SECOND, write, pair.new_data.take(), deadline);
     }
 
+    /// Where a reservation allows the Compare and forbids the Write, SPDK answers the Compare only
+    /// when another command that is allowed comes on that queue. A report always is.
+    fn nudge(&mut self, index: usize, owner: usize) {
+        let (link, bytes) = (&mut self.lanes.all[owner].link, size_of::<ReportHeader>());
+        if link.has_room()
+            && let Some(buffer) = self.io.allocate(Purpose::Capsule, bytes)
+        {
+            let nsid = self.requests[self.pieces[index].request].nsid;
+            let report =
+                Command::new(IoOpcode::RESERVATION_REPORT.0, nsid, Report::new(bytes as u32));
+            link.submit(&mut self.io, NUDGE, report, Some(buffer), self.now + self.command_timeout);
+        }
+    }
+
     /// One half is back, with its answer unless the lane has closed.
     pub(super) fn half_returned(
         &mut self,
@@ -103,6 +122,9 @@ impl<I: Io> Engine<I> {
         pair.answers[usize::from(is_second)] = answer;
         pair.away -= 1;
         if pair.away > 0 {
+            if is_second && answer.is_some_and(|it| it.kind() == Status::RESERVATION_CONFLICT) {
+                self.nudge(index, owner);
+            }
             return;
         }
         match outcome(pair.answers) {
@@ -141,6 +163,8 @@ mod tests {
             ([Some(0), Some(0x006)], Failed(status(0x006))),
             ([Some(0x009), Some(0x083)], Failed(status(0x083))),
             ([Some(0x009), Some(0x009)], Failed(status(0x009))),
+            ([Some(0x00a), Some(0x083)], Failed(status(0x083))),
+            ([None, Some(0x083)], Failed(status(0x083))),
             ([Some(0), None], Unknown),
             ([Some(0x006), None], Unknown),
             ([None, None], Unknown),

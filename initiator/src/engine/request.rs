@@ -190,7 +190,9 @@ impl Request {
                 *persist = namespace.can_persist_reservations;
                 return Ok(true);
             }
-            Kind::Report if (1..=most).contains(&data) && data % 4 == 0 => return Ok(true),
+            Kind::Report if (1..=most).contains(&data) && data.is_multiple_of(4) => {
+                return Ok(true);
+            }
             Kind::Report => {
                 return lacks(&format!("report {data} bytes. Use a multiple of 4, up to {most}"));
             }
@@ -210,7 +212,7 @@ impl Request {
             }
             Kind::Copy { sources, .. } => sources.check(namespace.copy_limits, fits)?,
             Kind::CompareAndWrite(_) if most_compared == 0 => return lacks("compare and write"),
-            Kind::CompareAndWrite(_) if length > most_compared || data % 2 != 0 => {
+            Kind::CompareAndWrite(_) if length > most_compared || !data.is_multiple_of(2) => {
                 return lacks(&format!(
                     "compare and write that. Give two equal halves of at most {most_compared} bytes"
                 ));

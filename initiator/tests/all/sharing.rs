@@ -23,6 +23,15 @@ fn served(bytes: usize) -> Target {
 
 /// A target that says that it has every command, and gives I/O the status that `answer` names.
 pub fn scripted(mut answer: impl FnMut(&Asked) -> Option<u16> + Send + 'static) -> Fake {
+    answering(move |asked, pdus| {
+        if let Some(status) = answer(asked) {
+            *pdus = vec![Pdu::response(asked.id(), Status::from_bits(status), 0)];
+        }
+    })
+}
+
+/// The same, where `answer` may change all that is sent for an I/O command.
+fn answering(mut answer: impl FnMut(&Asked, &mut Vec<Pdu>) + Send + 'static) -> Fake {
     let fake = Fake::serving(&Drive::new(1, MIB, 512));
     fake.script(move |asked, pdus| {
         if asked.identifies(Subject::CONTROLLER) {
@@ -33,11 +42,8 @@ pub fn scripted(mut answer: impl FnMut(&Asked) -> Option<u16> + Send + 'static) 
             let it = identify::Namespace::mut_from_bytes(&mut pdus[0].data).unwrap();
             (it.reservations, it.copy_ranges_less_one) = (0x7e, 2);
             (it.max_copy_range_blocks, it.max_copy_blocks) = (4.into(), 10.into());
-        } else if asked.queue != 0
-            && !asked.connects_io_queue()
-            && let Some(status) = answer(asked)
-        {
-            *pdus = vec![Pdu::response(asked.id(), Status::from_bits(status), 0)];
+        } else if asked.queue != 0 && !asked.connects_io_queue() {
+            answer(asked, pdus);
         }
     });
     fake
@@ -152,6 +158,25 @@ fn a_pair_is_sent_again_only_after_an_answer_that_proves_that_it_did_nothing() {
             Vec::from_iter(sent.iter().map(|it| (it.command.opcode, it.command.flags.fuse())));
         assert_eq!(sent, [(0x05, 1), (0x01, 2)].repeat(if error.is_some() { 1 } else { 2 }));
     }
+}
+
+#[test]
+fn a_conflict_is_reported_by_a_target_that_keeps_the_compare_until_the_next_command() {
+    let mut kept = None;
+    let fake = answering(move |asked, pdus| {
+        if asked.is_io(IoOpcode::COMPARE) {
+            (kept, *pdus) = (Some(asked.id()), vec![]);
+        } else if asked.is_io(IoOpcode::WRITE) {
+            *pdus = vec![Pdu::response(asked.id(), Status::RESERVATION_CONFLICT, 0)];
+        } else {
+            pdus.extend(kept.take().map(|id| Pdu::response(id, Status::FUSED_PARTNER_MISSING, 0)));
+        }
+    });
+    let disk = connect(&fake.url(), &host(1).depth(1).keep_alive(10 * PATIENCE));
+    for _ in 0..2 {
+        assert!(matches!(finish(disk.write_at(1, "part")), Err(Error::ReservationConflict)));
+    }
+    assert_eq!(fake.seen(Asked::connects_io_queue).len(), 1);
 }
 
 #[test]
