@@ -123,6 +123,8 @@ impl<I: Io> Engine<I> {
         let elsewhere = self.view.routes.iter().any(|it| {
             it.path != lane.route.path && !it.association.is_lost() && it.serves.contains_key(&nsid)
         });
+        // Nor does it count that the piece once waited for a lane to come up.
+        piece.stuck_since.take_if(|_| elsewhere && piece.lost_on.is_none());
         piece.stuck_since.get_or_insert(if elsewhere { self.now } else { piece.sent_at });
         piece.lost_on = Some(lane.route.path);
         let misbehaviour = lane.fault.clone().filter(|fault| fault.1).map(|fault| fault.0);
