@@ -45,9 +45,17 @@ impl Dealer {
         if self.turns.len() == REMEMBERED_ADDRESSES {
             self.turns.clear();
         }
-        let local = incoming.local;
+        let (local, known) = (incoming.local, self.turns.len());
         let turns = self.turns.entry(local).or_insert_with(|| {
-            self.plan.workers_for(local.transport, numa::cores_near(local.socket.ip()))
+            let mut workers =
+                self.plan.workers_for(local.transport, numa::cores_near(local.socket.ip()));
+            if workers.len() < self.workers.len() {
+                let cores = Vec::from_iter(workers.iter().map(|&worker| self.plan.cores[worker]));
+                tracing::info!("hosts at {local} are served on the cores {cores:?}");
+            }
+            // Addresses start at different workers.
+            workers.rotate_left(known % workers.len());
+            workers
         });
         turns.rotate_left(1);
         _ = self.workers[turns[0]].try_send(incoming);

@@ -193,8 +193,11 @@ fn main() -> Result<()> {
         for work in group {
             let mut results: Vec<_> =
                 setup.contenders(work).into_iter().map(|it| (it, Vec::new())).collect();
-            for _ in 0..*rounds {
-                for (contender, samples) in &mut results {
+            for round in 0..*rounds as usize {
+                // Each goes first in its turn.
+                let first = round % results.len();
+                let (later, sooner) = results.split_at_mut(first);
+                for (contender, samples) in sooner.iter_mut().chain(later) {
                     let sample = contender.run(&setup, work, &mut served);
                     samples.push(sample.with_context(|| format!("{}: {work}", contender.name()))?);
                 }

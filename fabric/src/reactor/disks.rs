@@ -18,6 +18,7 @@ use rustix::io::Errno;
 
 use super::Reactor;
 use super::operation::{Running, Step, on_memory};
+use super::passthrough::check_kernel;
 use super::ring::{Label, Reaped, Source};
 use crate::io::{DiskId, DiskOperation, Disks, Event, TOO_LATE};
 use crate::{Disk, Medium, Moment, Passthrough};
@@ -53,6 +54,7 @@ pub(super) struct Attached {
     pub medium: Medium,
     pub cached: Option<Cached>,
     passthrough: Option<Arc<Passthrough>>,
+    fallbacks: u64,
     /// The ring's number for the medium, if it keeps that open.
     kept: Option<usize>,
     /// For transfers, and for slow operations.
@@ -72,14 +74,25 @@ impl Disks for Reactor {
             // A command keeps only the character device open, and can outlive this process. The
             // ring outlives the command, so the ring must keep the block device's claim.
             Medium::Device(disk @ Disk { passthrough: Some(passthrough), .. }) => {
-                let kept = self.ring.keep_open(disk.as_fd()).map_err(bypassed).ok();
+                let kept = check_kernel()
+                    .and_then(|()| self.ring.keep_open(disk.as_fd()))
+                    .map_err(bypassed)
+                    .ok();
                 (kept, kept.map(|_| passthrough.clone()))
             }
             _ => (None, None),
         };
         let slow = if cached.is_some() { 1 } else { SLOW_OPERATIONS };
         let lanes = [self.transfers_at_once, slow].map(|room| Lane { room, ..Lane::default() });
-        DiskId(self.disks.insert(Attached { medium, cached, passthrough, kept, lanes, users: 1 }))
+        DiskId(self.disks.insert(Attached {
+            medium,
+            cached,
+            passthrough,
+            fallbacks: 0,
+            kept,
+            lanes,
+            users: 1,
+        }))
     }
 
     fn start_before(
@@ -175,6 +188,13 @@ impl Reactor {
                 let refusals = [libc::EACCES, libc::EPERM, libc::ENOTTY, libc::EOPNOTSUPP];
                 if refusals.contains(&-result) && attached.passthrough.take().is_some() {
                     bypassed(io::Error::from_raw_os_error(-result));
+                }
+                attached.fallbacks += 1;
+                if attached.fallbacks.is_power_of_two() && attached.passthrough.is_some() {
+                    let count = attached.fallbacks;
+                    tracing::warn!(
+                        "NVMe passthrough failed with {result}, {count} so far. The block device is tried instead"
+                    );
                 }
                 running.passing_failed = true;
                 None

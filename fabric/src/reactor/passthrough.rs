@@ -2,6 +2,7 @@
 //!
 //! Nothing of a host's command is in them. The kernel neither splits nor retries such a command.
 
+use std::io;
 use std::os::fd::AsRawFd;
 
 use farblock_nvme::nvm::{BlockRange, Control, IoOpcode};
@@ -30,6 +31,20 @@ struct DriveCommand {
 }
 
 const NVME_URING_CMD_IO: u32 = ioctl::opcode::read_write::<DriveCommand>(b'N', 0x80) as u32;
+
+/// Before 6.12, some kernels report success for a command that never reached the drive.
+pub(super) fn check_kernel() -> io::Result<()> {
+    match is_recent(&rustix::system::uname().release().to_string_lossy()) {
+        true => Ok(()),
+        false => Err(io::Error::other("it is safe only from Linux 6.12 on")),
+    }
+}
+
+fn is_recent(release: &str) -> bool {
+    let mut numbers =
+        release.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    (numbers.next(), numbers.next()) >= (Some(6u32), Some(12))
+}
 
 impl Passthrough {
     /// How much of `bytes` the next command moves.
@@ -61,4 +76,10 @@ impl Passthrough {
             .cmd(area)
             .build()
     }
+}
+
+#[test]
+fn only_kernels_that_report_every_failure_are_trusted() {
+    assert!(["6.12.0-rc1", "6.12.122+deb12-amd64", "7.3"].into_iter().all(is_recent));
+    assert!(!["6.1.0-40-amd64", "6.8.12", "6.11", "5.15.0", ""].into_iter().any(is_recent));
 }

@@ -44,7 +44,8 @@ impl Reactor {
         let socket = &mut self.sockets[label.1];
         socket.watched = more;
         if let Some(owner) = socket.owner {
-            let hangup = result < 0 || result as i16 & HANGUP != 0;
+            let hangup =
+                if result < 0 { result != -libc::ECANCELED } else { result as i16 & HANGUP != 0 };
             self.events.push_back(Event::Link(owner, LinkEvent::Socket { hangup }));
             if !self.hot.contains(&label.1) {
                 socket.watch(&mut self.ring, label.1);

@@ -4,7 +4,7 @@
 //! have saved a sleep, and shrinks whenever no span would have.
 //!
 //! It does harm if another thread wants the core, perhaps the very one whose work is awaited. So a
-//! spin that lasts offers the core, and if the offer is taken, there is no spinning for a while.
+//! spin that lasts offers the core once, and if the offer is taken, there is no spinning for a while.
 
 use std::time::Duration;
 use std::{hint, thread};
@@ -23,12 +23,13 @@ const RESTRAINT: u32 = 32;
 #[derive(Default)]
 pub(super) struct Spin {
     pub span: Duration,
+    offered_at: Moment,
     shared_until: Moment,
 }
 
 impl Spin {
     pub(super) fn never() -> Self {
-        Self { span: Duration::ZERO, shared_until: Moment::NEVER }
+        Self { shared_until: Moment::NEVER, ..Self::default() }
     }
 
     pub(super) fn is_allowed(&self, now: Moment) -> bool {
@@ -37,11 +38,12 @@ impl Spin {
 
     /// Passes a moment in a spin that has lasted `idle`.
     pub(super) fn pause(&mut self, now: Moment, idle: Duration) {
-        if idle < SHORTEST_SPIN {
+        if idle < SHORTEST_SPIN || now.since(self.offered_at) <= idle {
             return hint::spin_loop();
         }
         thread::yield_now();
         let after = Moment::now();
+        self.offered_at = after;
         let given = after.since(now);
         if given > SHORTEST_SPIN {
             self.shared_until = after + (given * RESTRAINT).min(Duration::from_secs(1));

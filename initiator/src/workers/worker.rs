@@ -69,6 +69,13 @@ pub(super) struct Worker {
     retired: bool,
 }
 
+impl Drop for Worker {
+    /// After a panic, tasks may have their answers and not know it.
+    fn drop(&mut self) {
+        self.wakeups.wake_all();
+    }
+}
+
 impl Worker {
     pub fn new(queue: Queue) -> Self {
         let mailbox = Mailbox { messages: Mutex::default(), waker: queue.waker(), load: 0.into() };
