@@ -42,13 +42,14 @@ fn identifies_the_controller(host: &Host, subsystem: &Value, transport: Transpor
     assert_has(
         &controller,
         json!({
-            "subnqn": NQN, "ver": 0x1_0400, "cntrltype": 1, "mdts": 8, "aerl": 3, "fuses": 0,
+            "subnqn": NQN, "ver": 0x1_0400, "cntrltype": 1, "mdts": 8, "aerl": 3, "fuses": 1,
             "ioccsz": (64 + in_capsule) / 16, "iorcsz": 1, "icdoff": 0, "sqes": 0x66, "cqes": 0x44,
         }),
     );
     assert_eq!(controller["sn"].as_str().unwrap().trim(), subsystem["serial"]);
     assert_eq!(controller["cntlid"].to_string(), host.attribute("cntlid"));
-    for (field, bits) in [("oncs", 0b1101), ("vwc", 1), ("cmic", 2), ("ctratt", 0x41), ("lpa", 6)] {
+    for (field, bits) in [("oncs", 0x1ad), ("vwc", 1), ("cmic", 0xb), ("ctratt", 0x41), ("lpa", 6)]
+    {
         assert_eq!(controller[field].as_u64().unwrap() & bits, bits, "{field}");
     }
 }
@@ -124,7 +125,8 @@ fn has_the_other_logs(host: &Host) {
         with(0, 1).into_iter().filter(|&it| it != 0x7f).collect::<Vec<_>>(),
         [2, 6, 8, 9, 0xa, 0xc, 0x18]
     );
-    assert_eq!((with(1024, 1), with(1024, 2)), (vec![0, 1, 2, 5, 8, 9], vec![1, 8, 9]));
+    assert_eq!(with(1024, 1), [0, 1, 2, 5, 8, 9, 0xc, 0xd, 0xe, 0x11, 0x15, 0x19]);
+    assert_eq!(with(1024, 2), [1, 8, 9, 0x19]);
 }
 
 fn keeps_features(host: &Host) {

@@ -1,12 +1,17 @@
 //! Farblock's programs, end to end. One binary, so that all cases share the cores and link once.
 
 mod admin;
+mod ana;
 mod block_device;
 mod claims;
 mod commands;
+mod compare_and_write;
 mod controllers;
+mod copy;
 mod discovery;
 mod durability;
+mod failing_drives;
+mod fencing;
 mod fuse;
 mod harness;
 mod identity;
@@ -21,6 +26,8 @@ mod multipath;
 mod numa;
 mod page_cache;
 mod passthrough;
+mod power_loss;
 mod refusals;
+mod reservations;
 mod sharing;
 mod tcp;

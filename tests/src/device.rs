@@ -1,17 +1,29 @@
 //! Block devices to test on, in the guest. They last as long as it does.
 
 use crate::kernel::disk_attribute;
-use crate::{lab, run, sh, wait_until};
+use crate::{Run, lab, run, sh, wait_until};
 
 /// Makes a device-mapper device from a table, and gives its path. A failing range, for example, is
 /// `0 2048 linear /dev/nvme0n1 0\n2048 8 error`.
 #[track_caller]
 pub fn mapped(name: &str, table: &str) -> String {
-    let dmsetup = |line| run(format!("dmsetup {line} {name}")).env("DM_DISABLE_UDEV", "1");
+    let dmsetup = |line| dmsetup(&format!("{line} {name}"));
     assert!(lab::is_guest());
     run("modprobe dm-mod").succeeds();
     dmsetup("create").input(table.as_bytes()).succeeds();
     format!("/dev/dm-{}", dmsetup("info --columns --noheadings -o minor").succeeds().text())
+}
+
+/// Gives a device from [`mapped`] another table, while it is in use.
+#[track_caller]
+pub fn remap(name: &str, table: &str) {
+    dmsetup(&format!("load {name}")).input(table.as_bytes()).succeeds();
+    dmsetup(&format!("resume --nolockfs {name}")).succeeds();
+}
+
+/// `dmsetup` with the words of `line` as its arguments.
+pub fn dmsetup(line: &str) -> Run {
+    run(format!("dmsetup {line}")).env("DM_DISABLE_UDEV", "1")
 }
 
 /// The first 64 MiB of [`lab::DRIVE`], where every write is held for this long before it lands.

@@ -81,6 +81,16 @@ impl Host {
         })
     }
 
+    /// Waits until the kernel has this ANA state for its path to its first namespace.
+    #[track_caller]
+    pub fn wait_for_ana_state(&self, state: &str) {
+        let folder = format!("/sys/class/nvme/{}", self.name);
+        wait_until(&format!("{} to be {state}", self.name), || {
+            let state_of = |name| attribute(format!("{folder}/{name}/ana_state"));
+            names(&folder).into_iter().find_map(state_of).is_some_and(|found| found == state)
+        });
+    }
+
     /// Runs `nvme VERB CONTROLLER OPTIONS...`, given `VERB OPTIONS...`.
     pub fn nvme(&self, line: &str) -> Run {
         let (verb, options) = line.split_once(' ').unwrap_or((line, ""));

@@ -17,6 +17,7 @@ mod process;
 pub mod raw;
 mod target;
 mod wait;
+mod write_log;
 
 pub use binaries::{binaries, repository};
 pub use block_device::BlockDevice;
@@ -28,6 +29,7 @@ pub use load::Load;
 pub use process::{Output, Process, Run, Scratch, Signal, run, sh};
 pub use target::{Serve, Target, farblockd};
 pub use wait::{DEADLINE, wait_for, wait_until};
+pub use write_log::WriteLog;
 
 /// The subsystem that tests serve unless they name another.
 pub const NQN: &str = "nqn.2026-12.org.example:test";

@@ -28,6 +28,7 @@ pub struct Serve {
     scratch: Arc<Scratch>,
     exports: Exports,
     listeners: Vec<String>,
+    listener_keys: String,
     wrapper: Vec<String>,
 }
 
@@ -61,12 +62,18 @@ impl Serve {
         } else {
             vec![loopback()]
         };
-        Self { scratch: Arc::default(), exports, listeners, wrapper: Vec::new() }
+        let (listener_keys, wrapper) = Default::default();
+        Self { scratch: Arc::default(), exports, listeners, listener_keys, wrapper }
     }
 
     /// Listens at these addresses only.
     pub fn listen(self, addresses: &[&str]) -> Self {
         Self { listeners: addresses.iter().map(|&address| address.to_owned()).collect(), ..self }
+    }
+
+    /// Gives every listener of a configuration these keys, such as `inaccessible = [1]`.
+    pub fn listener_keys(self, keys: &str) -> Self {
+        Self { listener_keys: keys.to_owned(), ..self }
     }
 
     /// Starts through another program that takes a command, such as `prlimit`.
@@ -126,6 +133,7 @@ impl Serve {
                     format!("state_dir = '{state}'\ncontrol_socket = '{control}'\n{toml}");
                 for address in &self.listeners {
                     text += &format!("\n[[listener]]\naddress = '{address}'\n");
+                    text += &self.listener_keys;
                 }
                 command.args(["serve", "--config", &self.scratch.file("farblock.toml", text)])
             }
@@ -176,6 +184,12 @@ impl Target {
             .arg(self.serve.scratch.path("control"))
             .succeeds()
             .json()
+    }
+
+    /// `farblockd ana` for it, with the words of `line`.
+    pub fn ana(&self, line: impl AsRef<str>) -> Run {
+        farblockd(format!("ana {} --control", line.as_ref()))
+            .arg(self.serve.scratch.path("control"))
     }
 
     /// The controllers of its first subsystem.

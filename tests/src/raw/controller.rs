@@ -38,6 +38,11 @@ impl Host {
         }
     }
 
+    /// Its host ID, which goes with its name.
+    pub fn id(&self) -> [u8; 16] {
+        u128::from(crc32c::crc32c(self.name.as_bytes())).to_le_bytes()
+    }
+
     /// Opens a connection and sends Connect, whatever comes of it.
     #[track_caller]
     pub fn try_connect(&self, controller_id: u16, queue_id: u16, depth: u16) -> (Queue, Reply) {
@@ -47,8 +52,7 @@ impl Host {
         connect.depth_less_one = (depth - 1).into();
         connect.keep_alive_ms = if queue_id == 0 { self.keep_alive_ms } else { 0 }.into();
         let subsystem = self.subsystem.parse().unwrap();
-        let id = u128::from(crc32c::crc32c(self.name.as_bytes())).to_le_bytes();
-        let mut data = ConnectData::new(&subsystem, id, &subsystem, controller_id);
+        let mut data = ConnectData::new(&subsystem, self.id(), &subsystem, controller_id);
         data.host = farblock_nvme::Text::terminated(&self.name);
         let command = FabricsType::CONNECT.command(connect);
         let reply = queue.execute(command, Data::InCapsule(data.as_bytes()));

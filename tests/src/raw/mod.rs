@@ -6,7 +6,9 @@
 mod connection;
 mod controller;
 mod queue;
+mod sharer;
 
 pub use connection::{Connection, Pdu};
 pub use controller::{Controller, Host};
-pub use queue::{Data, Queue, Reply, block_command};
+pub use queue::{Data, Queue, Reply, block_command, command, copy_sources, fused};
+pub use sharer::{Report, Sharer};

@@ -16,6 +16,24 @@ pub fn block_command(opcode: IoOpcode, start: u64, blocks: u32) -> Command {
     Command::new(opcode.0, 1, BlockRange::new(start, blocks, Control::new()))
 }
 
+/// A command from the standard's numbers: its opcode, and its dwords from 10 on.
+pub fn command(opcode: u8, nsid: u32, dwords: &[u32]) -> Command {
+    let all = std::array::from_fn(|index| dwords.get(index).copied().unwrap_or(0).into());
+    Command::new(opcode, nsid, all as [zerocopy::little_endian::U32; 6])
+}
+
+/// The same command as the first (1) or second (2) of a fused pair.
+pub fn fused(half: u8, mut command: Command) -> Command {
+    command.flags.set_fuse(half);
+    command
+}
+
+/// The data of a Copy, given the first block and the count of each source.
+pub fn copy_sources(sources: &[(u64, u32)]) -> Vec<u8> {
+    let entry = |&(start, blocks): &(u64, u32)| [0, start, u64::from(blocks - 1), 0];
+    sources.iter().flat_map(entry).flat_map(u64::to_le_bytes).collect()
+}
+
 /// How a command's data travels.
 #[derive(Clone, Copy)]
 pub enum Data<'a> {
@@ -44,6 +62,11 @@ impl Reply {
     /// The status, without its flags.
     pub fn status(&self) -> Status {
         self.completion.status().kind()
+    }
+
+    /// The same as a number, as the standard gives it.
+    pub fn code(&self) -> u16 {
+        self.status().into_bits()
     }
 
     /// The result of a command that must have succeeded.
@@ -173,6 +196,14 @@ impl Queue {
         let reply = self.next_reply().expect("the target closed the connection");
         assert_eq!(reply.completion.id, id, "another command completed: {reply:?}");
         reply
+    }
+
+    /// Sends commands one after the other, and gives their status codes in the same order.
+    #[track_caller]
+    pub fn statuses<const N: usize>(&mut self, commands: [(Command, Data); N]) -> [u16; N] {
+        let ids = commands.map(|(command, data)| self.submit(command, data));
+        let replies = ids.map(|_| self.next_reply().expect("the target closed the connection"));
+        ids.map(|id| replies.iter().find(|it| it.completion.id == id).expect("an answer").code())
     }
 
     /// Reads from namespace 1, in blocks of 512 bytes.
