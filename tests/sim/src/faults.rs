@@ -11,7 +11,7 @@ use crate::scenario::note;
 impl Cluster {
     /// From a moment to several keep-alive timeouts.
     fn span(&mut self) -> Duration {
-        let most = self.rng.choice([2, 100, 1500, 12_000]).unwrap();
+        let most = self.rng.choice([2, 100, 800, 1500, 12_000]).unwrap();
         Duration::from_micros(self.rng.u64(..most * 1000))
     }
 
@@ -84,7 +84,7 @@ impl Cluster {
         let (failing, slow) = match self.rng.u8(..10) {
             0..3 => (self.rng.choice([16, 64, 255]).unwrap(), (0, span)),
             3..8 => (0, (self.rng.choice([32, 128]).unwrap(), span)),
-            8 => (0, (32, Duration::from_secs(60))),
+            8 => (0, (64, Duration::from_secs(60))),
             _ => (0, (0, span)),
         };
         note!(

@@ -40,6 +40,8 @@ struct End {
 pub(super) struct Pairs {
     pub to: Endpoint,
     private_data: Vec<u8>,
+    /// Its pairs are destroyed only once the wire carries again, so that late work may come first.
+    lingers: bool,
     ends: [End; 2],
 }
 
@@ -52,8 +54,8 @@ impl Pairs {
     pub(super) fn ready_at(&self, side: usize, stalled_until: Moment) -> Option<Moment> {
         let End { state, lines, .. } = &self.ends[side];
         match state {
-            State::Disconnected => Some(Moment::default()),
-            State::Greeting | State::Closed => Some(stalled_until),
+            State::Disconnected if !self.lingers => Some(Moment::default()),
+            State::Greeting | State::Disconnected | State::Closed => Some(stalled_until),
             State::Open => lines.iter().any(|line| !line.is_empty()).then_some(stalled_until),
             State::Unborn | State::Broken | State::Gone => None,
         }
@@ -226,7 +228,13 @@ impl Verbs for Machine {
         let world = &mut *self.world.borrow_mut();
         let (index, to) = (world.pairs.len(), Endpoint { transport: Transport::Rdma, socket });
         let host = End { owner: Some((self.id, owner)), state: State::Greeting, ..End::default() };
-        world.pairs.push(Pairs { to, private_data: data.into(), ends: [host, End::default()] });
+        let lingers = world.splits && world.rng.bool();
+        world.pairs.push(Pairs {
+            to,
+            private_data: data.into(),
+            lingers,
+            ends: [host, End::default()],
+        });
         world.wires.push((Wire::Pairs(index), Moment::default()));
         Ok(PairId(2 * index))
     }
