@@ -32,12 +32,18 @@ impl Cluster {
                     self.world.borrow_mut().stall(wire, now + span);
                 }
             }
-            (4..6, Some(wire)) => {
+            (4, Some(wire)) => {
                 note!(self, "{wire:?} stalls for {span:?}");
                 self.world.borrow_mut().stall(wire, now + span);
             }
-            (6..9, _) => {
+            (5..9, _) => {
                 let hosts_notice = self.rng.bool();
+                if self.rng.bool() {
+                    note!(self, "no host can fence for a little longer than the next stall");
+                    let controls =
+                        self.threads.values_mut().filter(|it| matches!(it.0, Role::Control(_)));
+                    controls.for_each(|control| control.1 = now + span + Duration::from_millis(5));
+                }
                 note!(self, "path {path} stalls for {span:?}; hosts notice: {hosts_notice}");
                 for wire in on_path {
                     self.world.borrow_mut().stall(wire, now + span);
