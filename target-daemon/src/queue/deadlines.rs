@@ -33,7 +33,9 @@ impl Queue {
         if self.first_half.as_ref().is_some_and(|first| cx.now > first.since + DRIVE_PATIENCE) {
             self.refuse_first_half(cx);
         }
-        self.give_up_on_drives(cx);
+        if !self.requests.is_empty() {
+            self.give_up_on_drives(cx);
+        }
         let busy = self.requests.iter().any(|(_, request)| request.stage != Stage::AwaitingEvent);
         if self.phase == Phase::Draining && !busy && self.stall.is_none() {
             // The admin queue would take its controller's other queues with it.

@@ -44,15 +44,16 @@ impl Reserving {
     fn work_out(&mut self, Binding { subsystem, controller, .. }: &Binding) -> Result<(), Status> {
         let (action, persist) = self.wish.expect("its data has come");
         let rules = subsystem.namespaces[self.position].gate.rules();
+        let Some(storage) = &rules.storage else { return Err(Status::ANA_INACCESSIBLE) };
         if persist == Some(true) && !rules.can_persist() {
-            return Err(Status::INVALID_FIELD);
+            return Err(Status::INVALID_FIELD.permanent());
         }
         let (old, mut new) = (&*rules.reservations, Reservations::clone(&rules.reservations));
-        let effects = new.apply(controller.host.id, action)?;
+        let effects = new.apply(controller.host.id, action).map_err(Status::permanent)?;
         new.persistent = persist.unwrap_or(old.persistent);
         // Even if nothing changes: an earlier command may have failed, and yet reached the store.
-        let store = rules.storage.as_ref().and_then(|storage| storage.reservations.as_ref());
-        self.saving = store.map(|store| (store.clone(), store.record(&new), 2));
+        self.saving =
+            storage.reservations.as_ref().map(|store| (store.clone(), store.record(&new), 2));
         self.outcome = Some((new, effects));
         Ok(())
     }
@@ -128,7 +129,7 @@ impl Queue {
             {
                 return Verdict::Wait;
             } else if let Err(status) = reserving.work_out(binding) {
-                return Verdict::Answer(Answer::refusal(status));
+                return Verdict::Answer(status.into());
             }
         }
         let is_alive = binding.controller.expiry() > cx.io.now();
