@@ -11,7 +11,7 @@ use farblock_fabric::Endpoint;
 use farblock_nvme::{ALL_NAMESPACES, Nqn, Status};
 
 use crate::ana::{AnaState, Port};
-use crate::export::{Access, NamespaceExport, SubsystemExport, WriteCache};
+use crate::export::{Access, Medium, NamespaceExport, SubsystemExport, WriteCache};
 use crate::gate::{Gate, Rules};
 use crate::mailbox::Mailboxes;
 use crate::roster::Roster;
@@ -155,6 +155,15 @@ impl Namespace {
 
     pub(crate) fn caches_writes(&self) -> bool {
         self.export.write_cache == WriteCache::Back && !self.export.read_only
+    }
+
+    /// Whether its device has become too small for it.
+    pub(crate) fn has_shrunk(&self) -> bool {
+        self.gate.rules().storage.is_some_and(|storage| match &storage.medium {
+            Medium::Device(disk) => rustix::fs::seek(disk, rustix::fs::SeekFrom::End(0))
+                .is_ok_and(|end| end < self.export.geometry.bytes()),
+            _ => false,
+        })
     }
 
     /// A flush has failed. The kernel reports that once and then forgets the data, so no later

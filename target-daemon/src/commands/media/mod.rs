@@ -282,6 +282,9 @@ impl Job {
 
     /// The one place where an error of the medium becomes a status.
     fn fail(&self, namespace: &Namespace, error: Errno, count: u64) -> Answer {
+        // Linux says "no space" of a write past a device's end, and a removed drive ends at 0.
+        let is_gone = error == Errno::NOSPC && namespace.has_shrunk();
+        let error = if is_gone { Errno::NODEV } else { error };
         let action = match self.step {
             Step::Flush { .. } => "flush",
             Step::Discard { .. } => "discard",
