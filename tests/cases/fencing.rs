@@ -36,7 +36,7 @@ struct Node {
 
 impl Node {
     fn connect(address: &str, name: &str, key: u64) -> Self {
-        let host = kernel::Host::connect_with(address, NQN, name, "");
+        let host = kernel::Host::connect_with(address, NQN, name, "--duplicate-connect");
         let disk = format!("{}n1", host.device());
         wait_until("the host's disk", || File::open(&disk).is_ok());
         Self { host, disk, key }

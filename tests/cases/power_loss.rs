@@ -160,6 +160,7 @@ fn keeps_its_promises(on_ext4: bool, mode: &str) {
 #[test]
 fn replaying_to_every_mark_shows_all_that_was_promised() {
     lab::in_guest(|| {
+        sh("modprobe loop");
         for on_ext4 in [false, true] {
             keeps_its_promises(on_ext4, "through");
             keeps_its_promises(on_ext4, "back");
