@@ -9,7 +9,7 @@ use farblock_nvme::tcp::{PduKind, Transfer};
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::kernel::{self, status_of};
 use farblock_tests::raw::{self, Data, Queue, Report, Sharer, block_command};
-use farblock_tests::{HOST, KIB, MIB, NQN, OTHER_HOST, Scratch, Serve, Signal, Transport};
+use farblock_tests::{HOST, KIB, MIB, NQN, OTHER_HOST, Scratch, Serve, Signal};
 use farblock_tests::{lab, run, sh, wait_until};
 
 use crate::tcp::memory_target;
@@ -36,7 +36,7 @@ struct Node {
 
 impl Node {
     fn connect(address: &str, name: &str, key: u64) -> Self {
-        let host = kernel::Host::connect_with(address, NQN, name, "--duplicate-connect");
+        let host = kernel::Host::connect_with(address, NQN, name, "");
         let disk = format!("{}n1", host.device());
         wait_until("the host's disk", || File::open(&disk).is_ok());
         Self { host, disk, key }
@@ -100,9 +100,10 @@ fn two_hosts_fence_each_other_before_and_after_a_crash() {
         sh("rmmod nvme nvme_rdma nvme_tcp nvme_fabrics nvme_core
             modprobe nvme_core multipath=N; modprobe -a nvme nvme_rdma");
         wait_until("the drive to return", || File::open(lab::DRIVE).is_ok());
-        let mut target = Serve::path(lab::DRIVE).start();
-        let address = lab::address(Transport::Rdma);
-        let (a, b) = (Node::connect(&address, HOST, 0xa), Node::connect(&address, OTHER_HOST, 0xb));
+        // nvme-cli makes only one connection to an address, whichever host asks.
+        let [one, two] = [4420, 4421].map(|port| format!("rdma://{}:{port}", lab::IP));
+        let mut target = Serve::path(lab::DRIVE).listen(&[&one, &two]).start();
+        let (a, b) = (Node::connect(&one, HOST, 0xa), Node::connect(&two, OTHER_HOST, 0xb));
 
         for by in [Node::by_nvme_cli as Tool, Node::by_ioctl] {
             assert!(by(&a, Action::Register) && by(&b, Action::Register));
