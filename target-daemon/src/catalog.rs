@@ -44,7 +44,7 @@ impl Catalog {
             for mut export in namespaces {
                 all.push(Arc::new(Namespace {
                     gate: Gate {
-                        rules: Rules::new(export.storage.take()).into(),
+                        rules: Rules::new(export.storage.take(), true).into(),
                         ..Gate::default()
                     },
                     export,

@@ -113,7 +113,7 @@ impl Target {
         } else if self.is_active(subsystem, nsid) {
             return refuse("has its storage already");
         }
-        self.set_rules(namespace, |rules| *rules = Rules::new(Some(storage)));
+        self.set_rules(namespace, |rules| *rules = Rules::new(Some(storage), false));
         Ok(())
     }
 
@@ -129,7 +129,7 @@ impl Target {
         };
         outcome.map_err(|fault| {
             self.set_rules(namespace, |rules| rules.storage = Some(storage));
-            ChangeError(format!("{fault}, so this target keeps it. Check the kernel's log"))
+            ChangeError(format!("{fault}, so this target keeps it. Check the kernel's log. To move it anyway, stop this target"))
         })
     }
 

@@ -50,14 +50,34 @@ fn a_group_changes_state_at_one_listener_and_its_hosts_are_told() {
 
 /// One of two targets for the drive, which keep its reservations in `scratch`.
 fn one_of_two(scratch: &Scratch, controller_ids: [u16; 2]) -> Serve {
+    sharing(lab::DRIVE, &scratch.path("reservations"), controller_ids)
+}
+
+fn sharing(drive: &str, reservations: &str, controller_ids: [u16; 2]) -> Serve {
     Serve::config(&format!(
         "[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true\nserial = 'pair'\n\
          controller_ids = {controller_ids:?}\n\
-         [[subsystem.namespace]]\nid = 1\npath = '{}'\nsize = '1G'\nblock_size = 512\n\
-         uuid = '5e1f0c52-7b0d-4c55-9d53-0a6f3c1b2d4e'\nwrite_cache = 'back'\nreservations = '{}'",
-        lab::DRIVE,
-        scratch.path("reservations")
+         [[subsystem.namespace]]\nid = 1\npath = '{drive}'\nsize = '1G'\nblock_size = 512\n\
+         uuid = '5e1f0c52-7b0d-4c55-9d53-0a6f3c1b2d4e'\nwrite_cache = 'back'\nreservations = '{reservations}'"
     ))
+}
+
+#[test]
+fn a_standby_does_not_take_over_without_the_reservations() {
+    let scratch = Scratch::new();
+    let (file, store, typo) = (scratch.path("disk"), scratch.path("held"), scratch.path("helt"));
+    let first = sharing(&file, &store, [1, 9]).start();
+    let mut host = Sharer::connect(first.tcp(), "host");
+    assert_eq!([host.register(7), host.acquire(7, 2)], [0, 0]);
+    sharing(&file, &store, [10, 19]).refused().says(&["ana inaccessible", "inaccessible = [1]"]);
+    first.ana("inaccessible").succeeds();
+
+    let standby =
+        |store| sharing(&file, store, [10, 19]).listener_keys("inaccessible = [1]").start();
+    standby(&typo).ana("optimized").fails().says(&[&typo, "does not exist"]);
+    let second = standby(&store);
+    second.ana("optimized").succeeds();
+    assert_eq!(Sharer::connect(second.tcp(), "other").report().keys, [(7, true)]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use farblock_nvme::Command;
 use farblock_nvme::nvm::IoOpcode;
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::raw::{Data, Sharer, block_command, command, fused};
-use farblock_tests::{KIB, Scratch, Serve, Transport, lab};
+use farblock_tests::{KIB, NQN, Scratch, Serve, Transport, lab};
 
 use crate::tcp::memory_target;
 
@@ -69,6 +69,22 @@ fn a_malformed_pair_is_refused_and_writes_nothing() {
 
     assert_eq!(queue.statuses([old(5, 1), old(0, 1), new(0, 1)]), [0x0a, 0, 0], "two Compares");
     assert_same(&queue.read(0, 512).into_data(), &[1; 512]);
+}
+
+#[test]
+fn no_two_commands_make_a_pair_that_ends_the_target_even_without_namespaces() {
+    let empty = Serve::config(&format!("[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true"));
+    for target in [empty.start(), memory_target()] {
+        let mut host = Sharer::connect(target.tcp(), "host");
+        let all = (0..0x20).flat_map(|opcode| [1, u32::MAX].map(|nsid| command(opcode, nsid, &[])));
+        for first in all.clone() {
+            host.queue.execute(first, Data::None);
+            for second in all.clone() {
+                let pair = [(fused(1, first), Data::None), (fused(2, second), Data::None)];
+                assert!(!host.queue.statuses(pair).contains(&0), "{first:?} with {second:?}");
+            }
+        }
+    }
 }
 
 #[test]

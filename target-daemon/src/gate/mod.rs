@@ -36,10 +36,12 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
-    /// With the reservations that `storage` had when it was opened.
-    pub(crate) fn new(storage: Option<Storage>) -> Self {
+    /// With the reservations that `storage` had when it was opened. A restart ends those that don't
+    /// persist, and a move from another target does not.
+    pub(crate) fn new(storage: Option<Storage>, is_restart: bool) -> Self {
         let store = storage.as_ref().and_then(|storage| storage.reservations.as_ref());
-        let reservations = store.map_or_else(Reservations::default, |store| store.loaded());
+        let loaded = store.map(|store| store.loaded());
+        let reservations = loaded.filter(|it| it.persistent || !is_restart).unwrap_or_default();
         Self { storage: storage.map(Arc::new), reservations: reservations.into() }
     }
 
@@ -102,6 +104,7 @@ impl View {
         self.rules = rules;
     }
 
+    #[inline]
     pub(crate) fn permits(
         &self,
         controller: &Controller,

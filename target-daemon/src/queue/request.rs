@@ -21,7 +21,7 @@ use super::reserve::Reserving;
 use crate::admission::Share;
 use crate::catalog::{Namespace, Subsystem};
 use crate::commands::connect::Binding;
-use crate::commands::media::{Buffers, Job};
+use crate::commands::media::{Buffers, Job, Step};
 use crate::commands::{Answer, reserve};
 use crate::context::{Context, RequestId};
 use crate::controller::KEEP_ALIVE_STEP;
@@ -68,6 +68,7 @@ pub(super) enum Stage {
 
 impl Task {
     /// The namespace that it is working on, and what it needs of that.
+    #[inline]
     pub(super) fn claim<'a>(&self, subsystem: &'a Subsystem) -> Option<(&'a Namespace, Need)> {
         match self {
             Self::Media(job) => Some((job.namespace_if_any(subsystem)?, job.need)),
@@ -91,6 +92,7 @@ impl Request {
 
     /// The sizes of the buffers that it lacks: for the host's data, for the target's, and for the
     /// data of a fused Write.
+    #[inline]
     fn lacks(&mut self) -> [usize; 3] {
         let (length, direction) = (self.length(), self.command.direction());
         let (takes, gives) = match &self.task {
@@ -225,15 +227,20 @@ impl Queue {
             since: cx.now,
             coordination: partner.map(Coordination::with_partner),
         }) as u16;
-        // The gate will ask again. This only spares moving data in vain.
-        if let Err(status) = self.permits(cx, tag) {
+        let request = &mut self.requests[tag.into()];
+        let sizes = request.lacks();
+        // The gate asks later. Asking now spares fetching data in vain, and serves what needs no disk.
+        let meets_gate = matches!(&request.task, Task::Media(job) if matches!(job.step, Step::Read | Step::Write));
+        if (sizes[0] > 0 || !meets_gate)
+            && let Err(status) = self.permits(cx, tag)
+        {
             return self.complete(cx, tag, status.into());
         }
-        if self.requests[tag.into()].lacks() == [0; 3] {
+        if sizes == [0; 3] {
             return self.proceed(cx, tag);
         }
         let (share, is_idle) = self.share(cx, tag);
-        if share.first().is_some() || !self.admit_to(cx, tag, &share, is_idle) {
+        if share.first().is_some() || !self.admit_to(cx, tag, sizes, &share, is_idle) {
             cx.admission.enqueue(&share, self.id(tag));
         }
     }
@@ -251,19 +258,20 @@ impl Queue {
 
     /// Gives a request all the memory that it lacks and sets it going, or else gives it none.
     pub(crate) fn admit(&mut self, cx: &mut Context<impl Io>, tag: u16) -> bool {
-        let (share, is_idle) = self.share(cx, tag);
-        self.admit_to(cx, tag, &share, is_idle)
+        let ((share, is_idle), sizes) = (self.share(cx, tag), self.requests[tag.into()].lacks());
+        self.admit_to(cx, tag, sizes, &share, is_idle)
     }
 
     fn admit_to(
         &mut self,
         cx: &mut Context<impl Io>,
         tag: u16,
+        sizes: [usize; 3],
         share: &Share,
         is_idle: bool,
     ) -> bool {
         let request = &mut self.requests[tag.into()];
-        let (sizes, purpose) = (request.lacks(), request.purpose());
+        let purpose = request.purpose();
         if purpose == Purpose::Transfer
             && !cx.admission.allows(share, sizes.iter().sum(), cx.io.capacity(purpose), is_idle)
         {

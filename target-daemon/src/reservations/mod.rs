@@ -57,6 +57,7 @@ pub(crate) enum Action {
     Clear {
         key: u64,
     },
+    /// Only whether reservations persist is to change.
     Nothing,
 }
 
@@ -134,6 +135,8 @@ impl Reservations {
                 self.tell_others(host, NotificationKind::RESERVATION_PREEMPTED, &mut effects);
                 (self.keys, self.held) = Default::default();
             }
+            // Otherwise a host that has been fenced off could have a restart let it back in.
+            Action::Nothing if own.is_none() && !self.keys.is_empty() => return Err(CONFLICT),
             Action::Nothing => return Ok(effects),
         }
         self.generation = self.generation.wrapping_add(1);

@@ -122,9 +122,7 @@ impl ReservationStore {
 }
 
 fn encode(reservations: &Reservations, namespace: Uuid, sequence: u64) -> Vec<u8> {
-    let nothing = Reservations::default();
-    let Reservations { generation, keys, held, .. } =
-        if reservations.persistent { reservations } else { &nothing };
+    let Reservations { generation, keys, held, .. } = reservations;
     let (kind, holder) = held.unwrap_or_default();
     let header = Header {
         magic: MAGIC,

@@ -3,6 +3,8 @@ use proptest::prelude::*;
 use uuid::Uuid;
 
 use super::*;
+use crate::export::Storage;
+use crate::gate::Rules;
 
 const NAMESPACE: Uuid = Uuid::from_u128(7);
 
@@ -115,4 +117,18 @@ fn the_registrants_have_a_limit_and_all_of_them_fit_a_slot() {
     let record = open(&contents).unwrap().record(&state);
     contents[..record.len()].copy_from_slice(&record);
     assert_eq!(open(&contents).unwrap().loaded(), state);
+}
+
+#[test]
+fn reservations_that_do_not_persist_end_with_a_restart_and_not_with_a_move() {
+    let mut state = Reservations::default();
+    state.apply([1; 16], Action::Register { new: 1 }).unwrap();
+    assert_eq!(state.apply([2; 16], Action::Nothing), Err(CONFLICT));
+    let mut contents = ReservationStore::blank(NAMESPACE);
+    let record = open(&contents).unwrap().record(&state);
+    contents[..record.len()].copy_from_slice(&record);
+    let store = open(&contents).unwrap();
+    let storage = Storage { medium: store.medium.clone(), reservations: Some(store) };
+    assert_eq!(*Rules::new(Some(storage.clone()), false).reservations, state);
+    assert_eq!(*Rules::new(Some(storage), true).reservations, Reservations::default());
 }

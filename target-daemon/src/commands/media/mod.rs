@@ -130,10 +130,12 @@ impl Job {
     }
 
     /// `None` for a flush of all that has nothing left to do.
+    #[inline]
     pub(crate) fn namespace_if_any<'a>(&self, subsystem: &'a Subsystem) -> Option<&'a Namespace> {
         (self.need != Need::Storage || self.step != Step::Done).then(|| self.namespace(subsystem))
     }
 
+    #[inline]
     pub(crate) fn namespace<'a>(&self, subsystem: &'a Subsystem) -> &'a Namespace {
         &subsystem.namespaces[self.position]
     }

@@ -103,12 +103,12 @@ impl Job {
 
     /// This Compare and that Write as one job.
     pub(crate) fn fuse(self, write: Self, subsystem: &Subsystem) -> Result<Self, Status> {
-        let block_bytes = self.namespace(subsystem).export.geometry.block_bytes;
+        let block_bytes = || u64::from(self.namespace(subsystem).export.geometry.block_bytes);
         if !matches!((self.step, write.step), (Step::Compare { .. }, Step::Write))
             || (self.position, &self.bytes) != (write.position, &write.bytes)
         {
             Err(Status::INVALID_FIELD)
-        } else if self.length() > u64::from(FUSED_BLOCKS) * u64::from(block_bytes) {
+        } else if self.length() > u64::from(FUSED_BLOCKS) * block_bytes() {
             Err(Status::ATOMIC_UNIT_EXCEEDED)
         } else {
             Ok(Self { step: Step::Compare { then_write: true }, ..write })

@@ -67,6 +67,12 @@ pub enum Refusal {
     BlockTooSmall { wanted: u32, least: u32 },
     #[error("it is already exported as {0}, which is or overlaps the same drive. Remove one")]
     Twice(String),
+    #[error(
+        "it is already exported by the target with process ID {pid}. To move it here, first run \
+         `farblockd ana inaccessible --group {group}` on that one. To start on standby, give every \
+         listener inaccessible = [{group}]"
+    )]
+    ActiveElsewhere { pid: u32, group: u32 },
     #[error("{0}")]
     InUse(User),
     #[error(

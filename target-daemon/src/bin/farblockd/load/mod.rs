@@ -55,6 +55,12 @@ enum Step<'a> {
     },
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    Start,
+    TakeOver,
+}
+
 /// The files that loading made. Dropping this removes them, so a failed start leaves none behind.
 #[derive(Default)]
 #[must_use]
@@ -83,7 +89,7 @@ impl<'a> Plan<'a> {
                     _ => Step::new(namespace),
                 };
                 let step = step.and_then(|step| {
-                    step.check_free(steps.iter().flatten().chain(&own), users, ignored)?;
+                    step.check_free(steps.iter().flatten().chain(&own), users, ignored, namespace)?;
                     Ok(step)
                 });
                 own.push(step.with_context(|| refused(namespace))?);
@@ -131,7 +137,7 @@ impl<'a> Plan<'a> {
             let mut namespaces = Vec::new();
             for (wanted, step) in subsystem.namespaces.iter().zip(steps) {
                 let export =
-                    step.load((&mut state, folder), (&nqn, wanted), &mut created, drive::PATIENCE);
+                    step.load((&mut state, folder), (&nqn, wanted), &mut created, Occasion::Start);
                 namespaces.push(export.with_context(|| refused(wanted))?);
             }
             let mut export =
@@ -176,6 +182,7 @@ impl<'a> Step<'a> {
         earlier: impl Iterator<Item = &'b Step<'b>>,
         users: &Users,
         ignored: Option<&User>,
+        wanted: &Namespace,
     ) -> Result<(), Refusal> {
         for other in earlier {
             let twin = match (self, other) {
@@ -195,7 +202,14 @@ impl<'a> Step<'a> {
         }
         let Self::Open { facts, .. } = self else { return Ok(()) };
         let holder = users.holders(&facts.extent).find(|&user| Some(user) != ignored);
-        holder.map_or(Ok(()), |user| Err(Refusal::InUse(user.clone())))
+        match holder {
+            Some(&User::Locker { pid, ref name })
+                if name == "farblockd" && wanted.shared_reservations.is_some() =>
+            {
+                Err(Refusal::ActiveElsewhere { pid, group: wanted.ana_group })
+            }
+            holder => holder.map_or(Ok(()), |user| Err(Refusal::InUse(user.clone()))),
+        }
     }
 
     fn load(
@@ -203,8 +217,10 @@ impl<'a> Step<'a> {
         (state, folder): (&mut State, &Folder),
         (nqn, wanted): (&Nqn, &Namespace),
         created: &mut Created,
-        patience: Duration,
+        occasion: Occasion,
     ) -> Result<NamespaceExport> {
+        let patience =
+            if occasion == Occasion::Start { drive::PATIENCE } else { TAKE_OVER_PATIENCE };
         let file = match *self {
             Self::Allocate { bytes } | Self::StandBy { bytes } => {
                 let identity = state.unrecorded(wanted)?;
@@ -242,23 +258,25 @@ impl<'a> Step<'a> {
         };
         let medium = if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
         let mut storage = Storage::from(medium);
-        let path = match &wanted.shared_reservations {
-            Some(path) => path.clone(),
-            None => {
-                let path = reservations::own_path(folder.path(), identity.uuid);
-                state::create_folder(path.parent().unwrap_or(&path))?;
-                if !path.exists() && state.knew(identity.uuid) {
-                    warn!(
-                        "{} is missing, so {} starts with no reservations",
-                        path.display(),
-                        wanted.label()
-                    );
-                }
-                path
-            }
-        };
+        let own = reservations::own_path(folder.path(), identity.uuid);
+        state::create_folder(own.parent().unwrap_or(&own))?;
+        let path = wanted.shared_reservations.as_ref().unwrap_or(&own);
+        if !path.exists() && own.exists() {
+            bail!(
+                "its reservations are still in {}. Move that to {}",
+                own.display(),
+                path.display()
+            );
+        } else if !path.exists() && occasion == Occasion::Start && state.knew(identity.uuid) {
+            warn!(
+                "{} is missing, so {} starts with no reservations",
+                path.display(),
+                wanted.label()
+            );
+        }
         created.0.extend((!path.exists()).then(|| path.clone()));
-        storage.reservations = Some(reservations::open(&path, identity.uuid, patience)?);
+        storage.reservations =
+            Some(reservations::open(path, identity.uuid, occasion == Occasion::Start, patience)?);
         Ok(export(wanted, identity, Some(storage), geometry))
     }
 }
@@ -276,8 +294,8 @@ pub fn take_over(namespaces: &[(&Nqn, &Namespace)], folder: &Folder) -> Result<V
             let step @ Step::Open { .. } = Step::new(wanted)? else {
                 bail!("it does not exist. Check the path")
             };
-            step.check_free([].into_iter(), &users, None)?;
-            step.load((&mut state, folder), (nqn, wanted), &mut created, TAKE_OVER_PATIENCE)
+            step.check_free([].into_iter(), &users, None, wanted)?;
+            step.load((&mut state, folder), (nqn, wanted), &mut created, Occasion::TakeOver)
         };
         storages.extend(take().with_context(|| refused(wanted))?.storage);
     }

@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use farblock_target::export::{Medium, ReservationStore};
 use uuid::Uuid;
 
@@ -19,17 +19,30 @@ pub fn own_path(state_dir: &Path, namespace: Uuid) -> PathBuf {
     state_dir.join(format!("reservations/{namespace}"))
 }
 
-/// Claims the store, and makes it first if there is none. The namespace's drive must be claimed.
-pub fn open(path: &Path, namespace: Uuid, patience: Duration) -> Result<ReservationStore> {
+/// Claims the store, and with `may_create` makes it first if there is none. The namespace's drive
+/// must be claimed.
+pub fn open(
+    path: &Path,
+    namespace: Uuid,
+    may_create: bool,
+    patience: Duration,
+) -> Result<ReservationStore> {
     let failed = || format!("cannot use its reservations in {}", path.display());
-    if !path.exists() && !path.is_symlink() && !path.starts_with("/dev") {
+    if !path.exists() {
+        let is_device =
+            path.is_symlink() || path.starts_with("/dev") && !path.starts_with("/dev/shm");
+        ensure!(
+            may_create && !is_device,
+            "{}: it does not exist. Give the same place as the other target has",
+            failed()
+        );
         folder::create(path, &ReservationStore::blank(namespace)).with_context(failed)?;
     }
     let file = drive::claim(path, false, patience).with_context(failed)?;
     let (is_device, mut contents) =
         (file.metadata()?.file_type().is_block_device(), read(&file).with_context(failed)?);
     // A device can't be missing until its first use, so there zeroes stand for that.
-    if is_device && contents == [0; ReservationStore::BYTES] {
+    if may_create && is_device && contents == [0; ReservationStore::BYTES] {
         contents = ReservationStore::blank(namespace);
         file.write_all_at(&contents, 0).and_then(|()| file.sync_data()).with_context(failed)?;
     }
