@@ -2,40 +2,20 @@
 //!
 //! Both ends run in this process, which is why it has no other tests.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use farblock::polled::{Operation, Queue, Subsystem};
 use farblock::{Host, Options, Uuid};
+use farblock_sim::Counting;
 use farblock_target::export::{Access, Geometry, Medium, NamespaceExport, SubsystemExport};
 use farblock_target::{Settings, Target};
 use farblock_tests::{KIB, MIB, NQN, lab};
 
-static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
-
-struct Counting;
-
-// SAFETY: everything is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Relaxed);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: Counting = Counting::new();
 
 fn export() -> SubsystemExport {
     let drive =
@@ -47,8 +27,8 @@ fn export() -> SubsystemExport {
 }
 
 /// Reads and writes in the capsule, outside it, and split. Returns the allocations of all threads.
-fn round(queue: &mut Queue) -> u64 {
-    let before = ALLOCATIONS.load(Relaxed);
+fn round(queue: &mut Queue) -> usize {
+    let before = ALLOCATOR.allocations();
     for length in [4 * KIB; 16].into_iter().chain([64 * KIB; 4]).chain([MIB + 4 * KIB]) {
         for token in 0..8 {
             let (offset, buffer) = (token * 2 * MIB as u64, queue.buffer(length).unwrap());
@@ -67,7 +47,7 @@ fn round(queue: &mut Queue) -> u64 {
             }
         }
     }
-    ALLOCATIONS.load(Relaxed) - before
+    ALLOCATOR.allocations() - before
 }
 
 #[test]

@@ -5,6 +5,7 @@
 
 mod checks;
 mod cluster;
+mod counting;
 mod faults;
 mod scenario;
 mod workload;
@@ -14,6 +15,7 @@ use farblock::Uuid;
 use farblock_fabric::{CHUNK_BYTES, PoolSize};
 use farblock_target::export::{Access, Geometry, NamespaceExport, SubsystemExport};
 
+pub use crate::counting::Counting;
 pub use crate::scenario::{Summary, simulate};
 use crate::world::BLOCK;
 

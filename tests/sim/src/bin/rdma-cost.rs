@@ -2,45 +2,24 @@
 //!
 //! With no arguments it runs itself under callgrind for each work, and prints a table.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::process::Command;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{env, hint};
 
 use farblock::polled::{Buffer, Operation};
 use farblock::stepped::{Queue, Subsystem};
 use farblock::{Address, Host, Options};
 use farblock_sim::world::{BLOCK, Drive, Machine, Shared, World};
-use farblock_sim::{NQN, namespace, pool, subsystem};
+use farblock_sim::{Counting, NQN, namespace, pool, subsystem};
 
 use farblock_target::stepped::Target;
 
 const IOS: usize = 3200;
 const BLOCKS: usize = 8192;
 
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
-// SAFETY: everything is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Relaxed);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: Counting = Counting::new();
 
 struct Rig {
     world: Shared,
@@ -102,9 +81,9 @@ fn run(rig: &mut Rig, turns: [fn(&mut Rig); 2]) -> usize {
     rig.unsent = IOS;
     while rig.unsent > 0 || rig.idle.len() < depth {
         for turn in turns {
-            let before = ALLOCATIONS.load(Relaxed);
+            let before = ALLOCATOR.allocations();
             turn(rig);
-            allocations += ALLOCATIONS.load(Relaxed) - before;
+            allocations += ALLOCATOR.allocations() - before;
             move_everything(&rig.world, &rig.target);
         }
     }
