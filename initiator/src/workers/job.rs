@@ -29,12 +29,14 @@ pub(crate) struct Reply<'a> {
 type Callback = Box<dyn FnOnce(Result<Reply<'_>, Error>) + Send + Sync>;
 
 /// Who is told, once and on any thread, when a request has ended.
+#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the mount has callbacks"))]
 pub(crate) enum Done {
     Callback(Callback),
     Future(Answer),
 }
 
 impl Done {
+    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the mount has callbacks"))]
     pub fn call(callback: impl FnOnce(Result<Reply<'_>, Error>) + Send + Sync + 'static) -> Self {
         Self::Callback(Box::new(callback))
     }

@@ -20,7 +20,9 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub(crate) use self::answer::Answer;
 use self::job::Job;
-pub(crate) use self::job::{Done, PIECE_BYTES, Reply};
+#[cfg(feature = "cli")]
+pub(crate) use self::job::Reply;
+pub(crate) use self::job::{Done, PIECE_BYTES};
 pub(crate) use self::order::WriteOrder;
 pub(crate) use self::request::Request;
 use self::worker::{Mailbox, Message, Worker};
