@@ -105,7 +105,8 @@ impl Queue {
 
     /// Answers the event requests for which there are events.
     pub(super) fn give_events(&mut self, cx: &mut Context<impl Io>) {
-        for (tag, _) in Vec::from_iter(self.event_requests()) {
+        loop {
+            let Some((tag, _)) = self.event_requests().next() else { return };
             let binding = self.binding.as_ref().expect("it has taken an admin command");
             let Some(event) = self.admin.take_event(binding, &cx.catalog) else { return };
             self.complete(cx, tag, Answer::success(event.value().into(), None));
