@@ -47,7 +47,6 @@ impl Queue {
     ) -> Result<Option<Answer>, Status> {
         let binding = self.binding.as_ref().ok_or(Status::SEQUENCE_ERROR)?;
         let scene = Scene { binding, catalog: &cx.catalog, local: self.local, now: cx.now };
-        let waiting: Vec<_> = self.event_requests().collect();
         let request = &mut self.requests[tag.into()];
         let result = match self.admin.execute(&request.command, scene)? {
             Outcome::Data(data) => {
@@ -72,16 +71,17 @@ impl Queue {
                 self.submit(cx, tag);
                 return Ok(None);
             }
-            Outcome::AwaitEvent if waiting.len() == EVENT_REQUESTS => {
-                return Err(Status::EVENT_LIMIT_EXCEEDED);
-            }
             Outcome::AwaitEvent => {
-                request.stage = Stage::AwaitingEvent;
+                if self.event_requests().count() == EVENT_REQUESTS {
+                    return Err(Status::EVENT_LIMIT_EXCEEDED);
+                }
+                self.requests[tag.into()].stage = Stage::AwaitingEvent;
                 return Ok(None);
             }
             Outcome::AbortEventRequest(id) => {
-                match waiting.iter().find(|waiting| waiting.1 == id) {
-                    Some(&(aborted, _)) => {
+                let waiting = self.event_requests().find(|waiting| waiting.1 == id);
+                match waiting {
+                    Some((aborted, _)) => {
                         self.complete(cx, aborted, Status::ABORTED.into());
                         0
                     }
