@@ -127,3 +127,16 @@ fn deadline(text: &str) -> Result<Deadline, &'static str> {
         _ => Ok(Deadline(Some(seconds(text).ok_or("give a number of seconds, or `never`")?))),
     }
 }
+
+/// The arguments of a command that puts one question to a namespace, or makes one change.
+#[derive(Args)]
+pub struct Query {
+    /// ADDRESS/NQN/NSID. Several are paths to one namespace
+    #[arg(required = true, value_name = "NAMESPACE")]
+    pub paths: Vec<Location>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub connection: Connection,
+}

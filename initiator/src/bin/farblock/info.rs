@@ -1,27 +1,14 @@
 //! `farblock info`.
 
-use farblock::Location;
 use farblock::polled::Subsystem;
 use farblock_fabric::Size;
 use serde_json::json;
 
 use crate::attachment::PathReport;
-use crate::flags::Connection;
+use crate::flags::Query;
 use crate::output;
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// ADDRESS/NQN/NSID. Several are paths to one namespace
-    #[arg(required = true, value_name = "NAMESPACE")]
-    paths: Vec<Location>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    connection: Connection,
-}
-
-pub fn run(Arguments { paths, json, connection }: Arguments) -> anyhow::Result<()> {
+pub fn run(Query { paths, json, connection }: Query) -> anyhow::Result<()> {
     let (connected, id) = Subsystem::locate(&paths, &connection.one_shot_options())?;
     let (subsystem, namespace) = (connected.info(), connected.namespace(id)?);
     let paths = Vec::from_iter(connected.paths().into_iter().map(PathReport::from));

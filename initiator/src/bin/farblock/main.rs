@@ -32,7 +32,7 @@ enum Command {
     /// List the subsystems that a target offers this host
     Discover(discover::Arguments),
     /// Describe a namespace
-    Info(info::Arguments),
+    Info(flags::Query),
     /// Copy bytes of a namespace to standard output
     Read(read::Arguments),
     /// Copy standard input into a namespace, and flush

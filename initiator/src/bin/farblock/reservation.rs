@@ -7,35 +7,35 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use farblock::blocking::Namespace;
 use farblock::claim::{default_key, holder};
 use farblock::reservation::{Action, Kind, Report};
-use farblock::{Error, Location, Uuid};
+use farblock::{Error, Uuid};
 use serde_json::json;
 
-use crate::flags::Connection;
+use crate::flags::Query;
 use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show the reservation, and the hosts that have registered
-    Show(Common),
+    Show(Query),
     /// Register this host, or change its key
     Register {
         /// Its key, as in 42 or 0x2a [default: the one it has, else one made from its ID]
         #[arg(long, value_parser = own_key)]
         key: Option<u64>,
         #[command(flatten)]
-        common: Common,
+        common: Query,
     },
     /// Remove this host's registration, and with it any reservation that it alone holds
-    Unregister(Common),
+    Unregister(Query),
     /// Take the reservation, if no other host has it. Registers this host if need be
     Acquire {
         #[command(flatten)]
         kind: KindFlag,
         #[command(flatten)]
-        common: Common,
+        common: Query,
     },
     /// Give the reservation up, and stay registered
-    Release(Common),
+    Release(Query),
     /// Remove another host's registration, and take any reservation that it holds. Registers this
     /// host if need be
     Preempt {
@@ -48,22 +48,10 @@ pub enum Command {
         #[command(flatten)]
         kind: KindFlag,
         #[command(flatten)]
-        common: Common,
+        common: Query,
     },
     /// Remove the reservation and every host's registration
-    Clear(Common),
-}
-
-#[derive(clap::Args)]
-pub struct Common {
-    /// ADDRESS/NQN/NSID. Several are paths to one namespace
-    #[arg(required = true, value_name = "NAMESPACE")]
-    paths: Vec<Location>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    connection: Connection,
+    Clear(Query),
 }
 
 #[derive(clap::Args)]
