@@ -115,6 +115,17 @@ impl MemoryDisk {
         unsafe { self.pointer(range.clone()).write_bytes(0, range.len()) }
     }
 
+    /// The same, and gives the memory of its whole pages back to the kernel.
+    pub fn release(&self, range: Range<usize>) {
+        let page = rustix::param::page_size();
+        let start = range.start.next_multiple_of(page).min(range.end);
+        let end = (range.end / page * page).max(start);
+        self.zero(range.start..start);
+        self.zero(end..range.end);
+        // SAFETY: no reference into this memory is ever made.
+        unsafe { self.0.release(start..end) }
+    }
+
     pub(crate) fn pointer(&self, range: Range<usize>) -> NonNull<u8> {
         self.0.pointer(range)
     }

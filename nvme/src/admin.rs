@@ -237,6 +237,8 @@ impl Event {
     pub const NAMESPACE_CHANGED: Self = Self::from_value(0x04_0002);
     /// An ANA group changed state.
     pub const ANA_CHANGED: Self = Self::from_value(0x0c_0302);
+    /// The discovery log changed.
+    pub const DISCOVERY_CHANGED: Self = Self::from_value(0x70_f002);
     /// The log of reservation notifications has a record.
     pub const RESERVATION: Self = Self::from_value(0x80_0006);
     /// The medium has become unreliable.

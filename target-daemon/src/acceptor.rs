@@ -1,10 +1,10 @@
-//! The thread that takes new connections and deals them out in turn, to the workers near their NIC.
+//! The threads that take new connections and deal them out in turn, to the workers near their NIC.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -22,7 +22,6 @@ const REST: Duration = Duration::from_secs(1);
 const REMEMBERED_ADDRESSES: usize = 1024;
 
 /// The way to every worker.
-#[derive(Clone)]
 pub(crate) struct Dealer {
     workers: Vec<SyncSender<Incoming<Reactor>>>,
     plan: Arc<Plan>,
@@ -63,25 +62,26 @@ impl Dealer {
     }
 }
 
-/// Dropping it closes its listeners.
+/// Dropping it closes its listener.
 pub(crate) struct Acceptor {
+    pub endpoint: Endpoint,
     stop: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Acceptor {
-    pub(crate) fn start(listeners: Vec<Listener>, dealer: Dealer) -> io::Result<Self> {
+    pub(crate) fn start(
+        endpoint: Endpoint,
+        listener: Option<Listener>,
+        dealer: Arc<Mutex<Dealer>>,
+    ) -> io::Result<Self> {
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
-        let posts = listeners.into_iter().map(|listener| Post {
-            endpoint: listener.endpoint(),
-            listener: Some(listener),
-            resting: false,
-        });
-        let (posts, stopped) = (posts.collect(), stop.clone());
+        let (post, stopped) =
+            (Post { endpoint, resting: listener.is_none(), listener }, stop.clone());
         let thread = thread::Builder::new()
             .name("acceptor".into())
-            .spawn(move || run(posts, dealer, &stopped))?;
-        Ok(Self { stop, thread: Some(thread) })
+            .spawn(move || run(post, &dealer, &stopped))?;
+        Ok(Self { endpoint, stop, thread: Some(thread) })
     }
 }
 
@@ -102,7 +102,7 @@ struct Post {
 }
 
 impl Post {
-    fn accept(&mut self, dealer: &mut Dealer) {
+    fn accept(&mut self, dealer: &Mutex<Dealer>) {
         if self.listener.is_none() {
             self.listener = Listener::bind(self.endpoint).ok();
             self.listener.iter().for_each(|_| tracing::info!("{} is back", self.endpoint));
@@ -110,7 +110,7 @@ impl Post {
         let Some(listener) = &self.listener else { return };
         let was_resting = std::mem::take(&mut self.resting);
         match listener.accept() {
-            Ok(incoming) => incoming.into_iter().for_each(|incoming| dealer.deal(incoming)),
+            Ok(incoming) => incoming.into_iter().for_each(|it| dealer.lock().unwrap().deal(it)),
             Err(error)
                 if matches!(
                     error.kind(),
@@ -127,17 +127,17 @@ impl Post {
     }
 }
 
-fn run(mut posts: Vec<Post>, mut dealer: Dealer, stop: &OwnedFd) {
+fn run(mut post: Post, dealer: &Mutex<Dealer>, stop: &OwnedFd) {
     loop {
-        let listeners = posts.iter().filter(|post| !post.resting).flat_map(|post| &post.listener);
+        let listener = post.listener.as_ref().filter(|_| !post.resting);
         let mut watched = vec![PollFd::new(stop, PollFlags::IN)];
-        watched.extend(listeners.map(|listener| PollFd::new(listener, PollFlags::IN)));
-        let limit = Timespec::try_from(REST).ok().filter(|_| posts.iter().any(|post| post.resting));
+        watched.extend(listener.map(|listener| PollFd::new(listener, PollFlags::IN)));
+        let limit = Timespec::try_from(REST).ok().filter(|_| post.resting);
         // An interrupted wait only means an early round.
         _ = poll(&mut watched, limit.as_ref());
         if !watched[0].revents().is_empty() {
             return;
         }
-        posts.iter_mut().for_each(|post| post.accept(&mut dealer));
+        post.accept(dealer);
     }
 }

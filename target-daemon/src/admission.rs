@@ -3,7 +3,7 @@
 //! A host may hold half of it, and so may a namespace, but one host's requests to one namespace a
 //! little less. The last quarter is only for a host that holds nothing for the namespace that it
 //! asks of. So neither hosts nor drives that stall can shut the others out. Each host waits for each
-//! namespace in a line of its own, and the lines take turns.
+//! namespace in a line of its own, and the lines take turns. `pacing` holds lines back too.
 //!
 //! Data in a capsule comes unasked, into memory that receives and keep-alives need too. Requests may
 //! keep a quarter of that. Beyond it, as when a drive has stalled, their data is set aside on the heap
@@ -17,6 +17,7 @@ use farblock_fabric::{Account, Buf, Purpose};
 use farblock_nvme::Nqn;
 
 use crate::context::RequestId;
+use crate::pacing::Pace;
 
 /// What one host's requests to one namespace have of one worker's memory.
 pub(crate) struct Share {
@@ -24,12 +25,14 @@ pub(crate) struct Share {
     host: Rc<Account>,
     namespace: Rc<Account>,
     line: RefCell<VecDeque<RequestId>>,
+    /// `None` for admin data.
+    pub pace: Option<Pace>,
 }
 
 impl Share {
-    fn new(host: Rc<Account>, namespace: Rc<Account>) -> Rc<Self> {
+    fn new(host: Rc<Account>, namespace: Rc<Account>, pace: Option<Pace>) -> Rc<Self> {
         let account = Account::new(&[&host, &namespace]);
-        Rc::new(Self { account, host, namespace, line: RefCell::default() })
+        Rc::new(Self { account, host, namespace, line: RefCell::default(), pace })
     }
 
     /// The request that has waited longest.
@@ -65,7 +68,7 @@ pub(crate) struct Admission {
 impl Admission {
     pub(crate) fn new() -> Self {
         Self {
-            small: Share::new(Account::new(&[]), Account::new(&[])),
+            small: Share::new(Account::new(&[]), Account::new(&[]), None),
             capsules: Account::new(&[]),
             hosts: BTreeMap::new(),
             namespaces: BTreeMap::new(),
@@ -89,6 +92,7 @@ impl Admission {
         purpose: Purpose,
         host: &Shares,
         namespace: Option<usize>,
+        pace: impl FnOnce() -> Option<Pace>,
     ) -> Rc<Share> {
         if purpose == Purpose::Capsule {
             return self.small.clone();
@@ -96,9 +100,16 @@ impl Admission {
         let new = || {
             let account =
                 self.namespaces.entry(namespace).or_insert_with(|| Account::new(&[&self.total]));
-            Share::new(host.account.clone(), account.clone())
+            Share::new(host.account.clone(), account.clone(), pace())
         };
         host.all.borrow_mut().entry(namespace).or_insert_with(new).clone()
+    }
+
+    /// The index of a namespace that has gone may come to mean another.
+    pub(crate) fn forget_idle_shares(&mut self) {
+        for shares in self.hosts.values().filter_map(Weak::upgrade) {
+            shares.all.borrow_mut().retain(|_, it| it.account.bytes() > 0 || it.first().is_some());
+        }
     }
 
     /// Lets a request keep the buffer that its data came in, out of `capacity` for such buffers.
@@ -127,7 +138,9 @@ impl Admission {
 
     /// Whether a host that has much less than it may is waiting for what others hold.
     pub(crate) fn is_under_pressure(&self, capacity: usize) -> bool {
-        self.waiting.iter().any(|share| share.host.bytes() <= capacity / 4)
+        let mut short =
+            self.waiting.iter().filter(|it| !it.pace.as_ref().is_some_and(Pace::is_held));
+        short.any(|share| share.host.bytes() <= capacity / 4)
     }
 
     pub(crate) fn enqueue(&mut self, share: &Rc<Share>, request: RequestId) {

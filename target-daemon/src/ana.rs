@@ -58,13 +58,15 @@ impl FromStr for AnaState {
 /// One listener's states.
 pub(crate) struct Port {
     pub endpoint: Endpoint,
+    /// What the discovery log calls it.
+    pub id: u16,
     states: [AtomicU8; NamespaceExport::MAX_ANA_GROUP as usize],
 }
 
 impl Port {
     /// Every group is optimized.
-    pub(crate) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, states: [const { AtomicU8::new(0) }; _] }
+    pub(crate) fn new(endpoint: Endpoint, id: u16) -> Self {
+        Self { endpoint, id, states: [const { AtomicU8::new(0) }; _] }
     }
 
     /// Whether a connection that has reached `local` came through this listener.

@@ -1,81 +1,156 @@
 //! What is served, in the form that every worker shares.
+//!
+//! A change publishes new [`Contents`], and alters none that a worker has. What must outlast a
+//! change is shared between the old and the new: a subsystem's roster, and a namespace's gate.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, RwLock};
+use std::ops::{Deref, Range, RangeInclusive};
+use std::rc::Rc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::UNIX_EPOCH;
 
 use farblock_fabric::Endpoint;
 use farblock_nvme::{ALL_NAMESPACES, Nqn, Status};
 
 use crate::ana::{AnaState, Port};
-use crate::export::{Access, Medium, NamespaceExport, SubsystemExport, WriteCache};
+use crate::export::{Access, HostLimits, Medium, NamespaceExport, SubsystemExport, WriteCache};
 use crate::gate::{Gate, Rules};
 use crate::mailbox::Mailboxes;
+use crate::pacing::{Arbiter, drive_of};
 use crate::roster::Roster;
+use crate::tally::Tallies;
+use crate::tenant::Tenants;
 
 pub(crate) struct Catalog {
-    /// The discovery service is among them, with no namespaces.
-    pub subsystems: BTreeMap<Nqn, Arc<Subsystem>>,
-    /// Every namespace, at its [`Namespace::index`].
-    pub namespaces: Vec<Arc<Namespace>>,
-    pub ports: RwLock<Vec<Arc<Port>>>,
+    contents: Mutex<Arc<Contents>>,
+    /// That of the contents.
+    version: AtomicU64,
     /// Rises whenever an ANA log may have changed.
     pub ana_changes: AtomicU64,
     pub identity: [u8; 16],
-    /// Where the discovery log's generation starts: higher than under any earlier process.
-    pub first_generation: u64,
     pub mailboxes: Arc<Mailboxes>,
+    pub arbiter: Arbiter,
+}
+
+/// All that is served at one moment.
+#[derive(Clone, Default)]
+pub(crate) struct Contents {
+    pub version: u64,
+    /// The discovery service is among them, with no namespaces.
+    pub subsystems: BTreeMap<Nqn, Arc<Subsystem>>,
+    pub ports: Vec<Arc<Port>>,
+    /// That of the discovery log. It starts higher than under any earlier process.
+    pub generation: u64,
+    /// By [`Namespace::index`], which is free again once nothing refers to its namespace.
+    pub slots: Vec<Weak<Gate>>,
 }
 
 impl Catalog {
     pub(crate) fn new(exports: Vec<SubsystemExport>, identity: [u8; 16], workers: usize) -> Self {
-        let mailboxes = Arc::new(Mailboxes::new(workers));
-        let serial = identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
-        let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
-        let (mut subsystems, mut all) = (BTreeMap::new(), Vec::new());
-        for SubsystemExport { nqn, serial, access, mut namespaces, controller_ids } in
-            exports.into_iter().chain([discovery])
-        {
-            namespaces.sort_by_key(|namespace| namespace.id);
-            let first = all.len();
-            for mut export in namespaces {
-                all.push(Arc::new(Namespace {
-                    gate: Gate {
-                        rules: Rules::new(export.storage.take(), true).into(),
-                        ..Gate::default()
-                    },
-                    export,
-                    index: all.len(),
-                    tallies: (0..workers).map(|_| Tally::default()).collect(),
-                    lost_writes: AtomicBool::new(false),
-                }));
-            }
-            let (namespaces, roster) =
-                (all[first..].to_vec(), Roster::new(mailboxes.clone(), controller_ids));
-            subsystems.insert(
-                nqn.clone(),
-                Arc::new(Subsystem { nqn, serial, access, namespaces, roster }),
-            );
-        }
-        let first_generation = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        Self {
-            subsystems,
-            namespaces: all,
-            ports: RwLock::default(),
+        let generation = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let catalog = Self {
+            contents: Arc::new(Contents { generation, ..Contents::default() }).into(),
+            version: AtomicU64::new(0),
             ana_changes: AtomicU64::new(0),
             identity,
-            first_generation,
-            mailboxes,
-        }
+            mailboxes: Arc::new(Mailboxes::new(workers)),
+            arbiter: Arbiter::default(),
+        };
+        catalog.set_exports(exports);
+        catalog
+    }
+
+    pub(crate) fn contents(&self) -> Arc<Contents> {
+        self.contents.lock().unwrap().clone()
+    }
+
+    #[inline]
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(Acquire)
+    }
+
+    fn publish(&self, change: impl FnOnce(&mut Contents)) {
+        let mut new = Contents::clone(&self.contents());
+        change(&mut new);
+        new.version += 1;
+        let mut contents = self.contents.lock().unwrap();
+        self.version.store(new.version, Release);
+        *contents = Arc::new(new);
+    }
+
+    /// Only one thread at a time may change the catalog.
+    pub(crate) fn set_ports(&self, ports: Vec<Arc<Port>>) {
+        self.publish(|it| (it.ports, it.generation) = (ports, it.generation + 1));
+    }
+
+    /// Only one thread at a time may change the catalog.
+    pub(crate) fn set_exports(&self, exports: Vec<SubsystemExport>) {
+        let serial = self.identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
+        let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
+        self.publish(|contents| {
+            let old = std::mem::take(&mut contents.subsystems);
+            for export in exports.into_iter().chain([discovery]) {
+                let before = old.get(&export.nqn).map(Arc::as_ref);
+                let new = self.subsystem(export, before, &mut contents.slots);
+                contents.subsystems.insert(new.nqn.clone(), Arc::new(new));
+            }
+            let (old, new) = (old.values(), contents.subsystems.values());
+            let is_same =
+                old.map(|it| (&it.nqn, &it.access)).eq(new.map(|it| (&it.nqn, &it.access)));
+            contents.generation += u64::from(!is_same);
+        });
+    }
+
+    fn subsystem(
+        &self,
+        export: SubsystemExport,
+        before: Option<&Subsystem>,
+        slots: &mut Vec<Weak<Gate>>,
+    ) -> Subsystem {
+        let SubsystemExport { nqn, serial, access, mut namespaces, controller_ids, host_limits } =
+            export;
+        namespaces.sort_by_key(|namespace| namespace.id);
+        let namespace = |mut export: NamespaceExport| {
+            let storage = export.storage.take();
+            if let Some(before) = before.and_then(|it| it.same_as(&export)) {
+                return Namespace { export, ..before.clone() };
+            }
+            let drive = storage.as_ref().map_or(0, |storage| drive_of(&storage.medium));
+            let gate = Arc::new(Gate::new(Rules::new(storage, true)));
+            let index =
+                slots.iter().position(|slot| slot.strong_count() == 0).unwrap_or_else(|| {
+                    slots.push(Weak::new());
+                    slots.len() - 1
+                });
+            slots[index] = Arc::downgrade(&gate);
+            Namespace { export, gate, index, drive, tallies: Tallies::new(self.mailboxes.len()) }
+        };
+        let namespaces = namespaces.into_iter().map(namespace).collect();
+        let (roster, tenants) = match before {
+            Some(before) => (before.roster.clone(), before.tenants.clone()),
+            None => (
+                Arc::new(Roster::new(self.mailboxes.clone(), controller_ids.clone())),
+                Arc::new(Tenants::new(self.mailboxes.len())),
+            ),
+        };
+        Subsystem { nqn, serial, access, controller_ids, host_limits, namespaces, roster, tenants }
+    }
+}
+
+impl Contents {
+    pub(crate) fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
+        self.subsystems.values().flat_map(|subsystem| &subsystem.namespaces)
+    }
+
+    pub(crate) fn namespace(&self, subsystem: &Nqn, nsid: u32) -> Option<&Namespace> {
+        self.subsystems.get(subsystem)?.namespace(nsid).ok()
     }
 
     /// The listener through which a connection has reached `local`.
     pub(crate) fn port(&self, local: Endpoint) -> Option<Arc<Port>> {
-        let ports = self.ports.read().unwrap();
-        let serving = ports.iter().filter(|port| port.serves(local));
+        let serving = self.ports.iter().filter(|port| port.serves(local));
         serving.min_by_key(|port| port.endpoint.socket.ip().is_unspecified()).cloned()
     }
 }
@@ -84,10 +159,16 @@ pub(crate) struct Subsystem {
     pub nqn: Nqn,
     pub serial: String,
     pub access: Access,
+    pub controller_ids: RangeInclusive<u16>,
+    pub host_limits: HostLimits,
     /// In the order of their IDs.
-    pub namespaces: Vec<Arc<Namespace>>,
-    pub roster: Roster,
+    pub namespaces: Vec<Namespace>,
+    pub roster: Arc<Roster>,
+    pub tenants: Arc<Tenants>,
 }
+
+/// A subsystem as one queue knows it. A request shares it without touching another core's memory.
+pub(crate) type Snapshot = Rc<Arc<Subsystem>>;
 
 impl Subsystem {
     /// Where in [`Subsystem::namespaces`] the one with this ID is.
@@ -97,16 +178,32 @@ impl Subsystem {
     }
 
     pub(crate) fn namespace(&self, nsid: u32) -> Result<&Namespace, Status> {
-        self.position(nsid).map(|position| &*self.namespaces[position])
+        self.position(nsid).map(|position| &self.namespaces[position])
+    }
+
+    /// The one that `export` describes too, perhaps before or after a change.
+    pub(crate) fn same_as(&self, export: &NamespaceExport) -> Option<&Namespace> {
+        self.namespace(export.id).ok().filter(|it| it.export.uuid == export.uuid)
     }
 
     /// The one with this ID, or all.
-    pub(crate) fn namespaces_named(&self, nsid: u32) -> Result<&[Arc<Namespace>], Status> {
+    pub(crate) fn namespaces_named(&self, nsid: u32) -> Result<&[Namespace], Status> {
         Ok(if nsid == ALL_NAMESPACES {
             &self.namespaces
         } else {
             &self.namespaces[self.position(nsid)?..][..1]
         })
+    }
+
+    /// The IDs of its namespaces that `other` lacks, or has in another size.
+    pub(crate) fn not_in<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = u32> + 'a {
+        let differs = |own: &&Namespace| {
+            other
+                .namespace(own.export.id)
+                .ok()
+                .is_none_or(|it| (it.index, it.export.geometry) != (own.index, own.export.geometry))
+        };
+        self.namespaces.iter().filter(differs).map(|it| it.export.id)
     }
 
     /// The state and the namespace IDs of each group, at `port`. A group is inaccessible while
@@ -126,22 +223,24 @@ impl Subsystem {
     }
 
     pub(crate) fn has_write_cache(&self) -> bool {
-        self.namespaces.iter().any(|namespace| namespace.caches_writes())
+        self.namespaces.iter().any(Namespace::caches_writes)
     }
 
     pub(crate) fn has_lost_writes(&self) -> bool {
-        self.namespaces.iter().any(|namespace| namespace.has_lost_writes())
+        self.namespaces.iter().any(|namespace| namespace.gate.has_lost_writes())
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Namespace {
     /// Its storage is in the gate.
     pub export: NamespaceExport,
-    pub gate: Gate,
+    pub gate: Arc<Gate>,
+    /// Its place among each worker's views.
     pub index: usize,
-    /// One for each worker.
-    pub tallies: Box<[Tally]>,
-    lost_writes: AtomicBool,
+    /// The same for namespaces that share a drive.
+    pub drive: u64,
+    pub tallies: Tallies,
 }
 
 impl Namespace {
@@ -165,70 +264,27 @@ impl Namespace {
             _ => false,
         })
     }
-
-    /// A flush has failed. The kernel reports that once and then forgets the data, so no later
-    /// flush may claim that everything is safe.
-    pub(crate) fn note_lost_writes(&self) {
-        self.lost_writes.store(true, Release);
-    }
-
-    pub(crate) fn has_lost_writes(&self) -> bool {
-        self.lost_writes.load(Acquire)
-    }
 }
 
-/// One worker's counts for one namespace, on a cache line of their own.
-#[derive(Default)]
-#[repr(align(128))]
-pub(crate) struct Tally {
-    pub reads: Count,
-    pub writes: Count,
-    pub bytes_read: Count,
-    pub bytes_written: Count,
-    pub media_errors: Count,
+/// A namespace as it was when a command came for it. The gate knows what has changed since.
+#[derive(Clone)]
+pub(crate) struct Held {
+    pub subsystem: Snapshot,
+    pub position: usize,
 }
 
-/// A count that one thread adds to, and any thread reads.
-#[derive(Default)]
-pub(crate) struct Count(AtomicU64);
-
-impl Count {
-    /// Returns the new value.
-    pub(crate) fn add(&self, amount: u64) -> u64 {
-        let sum = self.0.load(Relaxed) + amount;
-        self.0.store(sum, Relaxed);
-        sum
+impl Held {
+    #[inline]
+    pub(crate) fn find(subsystem: &Snapshot, nsid: u32) -> Result<Self, Status> {
+        Ok(Self { position: subsystem.position(nsid)?, subsystem: subsystem.clone() })
     }
 }
 
-/// What a namespace has done since the target started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Read and Compare commands.
-    pub reads: u64,
-    /// Write commands.
-    pub writes: u64,
-    /// The data of those reads.
-    pub bytes_read: u64,
-    /// The data of those writes.
-    pub bytes_written: u64,
-    /// Operations that the medium failed.
-    pub media_errors: u64,
-}
+impl Deref for Held {
+    type Target = Namespace;
 
-impl Counters {
-    pub(crate) fn sum(namespaces: &[Arc<Namespace>]) -> Self {
-        let total = |count: fn(&Tally) -> &Count| {
-            let tallies = namespaces.iter().flat_map(|namespace| &namespace.tallies);
-            tallies.map(|tally| count(tally).0.load(Relaxed)).sum()
-        };
-        Self {
-            reads: total(|tally| &tally.reads),
-            writes: total(|tally| &tally.writes),
-            bytes_read: total(|tally| &tally.bytes_read),
-            bytes_written: total(|tally| &tally.bytes_written),
-            media_errors: total(|tally| &tally.media_errors),
-        }
+    #[inline]
+    fn deref(&self) -> &Namespace {
+        &self.subsystem.namespaces[self.position]
     }
 }

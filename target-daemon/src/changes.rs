@@ -5,22 +5,26 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
 
 use crate::ana::AnaState;
 use crate::catalog::{Catalog, Namespace};
-use crate::export::{NamespaceExport, Storage};
+use crate::checks::{check, check_group, check_namespace};
+use crate::export::{Access, Storage, SubsystemExport};
 use crate::gate::{Cause, Draining, Rules};
 use crate::queue::DRIVE_PATIENCE;
-use crate::target::{Target, check_namespace, flush};
+use crate::target::{Target, flush};
+
+pub(crate) const STILL_RUNNING: &str =
+    "a drive has not finished its earlier operations. Check the kernel's log";
 
 /// Why a running target cannot be changed as asked. The message says what holds now.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct ChangeError(String);
+pub struct ChangeError(pub(crate) String);
 
 impl Catalog {
     /// Sets the state of a group at the listeners that `is_meant`.
@@ -31,17 +35,55 @@ impl Catalog {
         state: AnaState,
         waker: Waker,
     ) -> Draining {
-        let ports = self.ports.read().unwrap();
-        ports
+        let contents = self.contents();
+        contents
+            .ports
             .iter()
             .filter(|port| is_meant(port.endpoint))
             .for_each(|port| port.set_state(group, state));
-        let members = self.namespaces.iter().filter(|it| it.export.ana_group == group);
+        let members = contents.namespaces().filter(|it| it.export.ana_group == group);
         self.announce(members.map(|it| it.index).collect(), waker)
+    }
+
+    /// Also gives the namespaces that have been removed, with their storage.
+    pub(crate) fn reconfigure(
+        &self,
+        exports: Vec<SubsystemExport>,
+        waker: Waker,
+    ) -> (Draining, Vec<(Namespace, Arc<Storage>)>) {
+        let old = self.contents();
+        self.set_exports(exports);
+        let (new, mut affected, mut removed) = (self.contents(), Vec::new(), Vec::new());
+        for before in old.subsystems.values() {
+            let after = new.subsystems.get(&before.nqn);
+            let keeps_hosts = after.is_some_and(|after| match &before.access {
+                Access::AnyHost => after.access == Access::AnyHost,
+                Access::Hosts(hosts) => hosts.iter().all(|host| after.access.allows(host)),
+            });
+            for namespace in &before.namespaces {
+                let blocks = |it: &Namespace| it.export.geometry.blocks;
+                let kept = after.and_then(|after| after.same_as(&namespace.export));
+                if !keeps_hosts || kept.is_none_or(|kept| blocks(kept) < blocks(namespace)) {
+                    affected.push(namespace.index);
+                }
+                if kept.is_none() {
+                    let storage = namespace.gate.rules.lock().unwrap().storage.take();
+                    removed.extend(storage.map(|storage| (namespace.clone(), storage)));
+                }
+            }
+        }
+        if !old.namespaces().map(|it| it.index).eq(new.namespaces().map(|it| it.index)) {
+            self.ana_changes.fetch_add(1, SeqCst);
+        }
+        (self.drain(affected, waker), removed)
     }
 
     fn announce(&self, namespaces: Vec<usize>, waker: Waker) -> Draining {
         self.ana_changes.fetch_add(1, SeqCst);
+        self.drain(namespaces, waker)
+    }
+
+    pub(crate) fn drain(&self, namespaces: Vec<usize>, waker: Waker) -> Draining {
         Draining::start(&self.mailboxes, namespaces, Cause::Rules { aborted: Vec::new() }, waker)
     }
 }
@@ -55,9 +97,13 @@ impl Wake for Unpark {
 }
 
 /// Starts a drain, and says whether it ended in time.
-fn await_drain(start: impl FnOnce(Waker) -> Draining) -> bool {
+pub(crate) fn await_drain(start: impl FnOnce(Waker) -> Draining) -> bool {
+    await_drain_for(DRIVE_PATIENCE, start)
+}
+
+fn await_drain_for(patience: Duration, start: impl FnOnce(Waker) -> Draining) -> bool {
     let (draining, deadline) =
-        (start(Arc::new(Unpark(thread::current())).into()), Instant::now() + DRIVE_PATIENCE);
+        (start(Arc::new(Unpark(thread::current())).into()), Instant::now() + patience);
     while !draining.is_over() && Instant::now() < deadline {
         thread::park_timeout(deadline.saturating_duration_since(Instant::now()));
     }
@@ -65,11 +111,50 @@ fn await_drain(start: impl FnOnce(Waker) -> Draining) -> bool {
 }
 
 impl Target {
+    /// Refuses what [`Target::reconfigure`] would, and changes nothing.
+    pub fn check(&self, exports: &[SubsystemExport]) -> Result<(), ChangeError> {
+        check(exports, &self.catalog.contents()).map_err(ChangeError)
+    }
+
+    /// Serves `exports` from now on, and tells the hosts. Those that have lost their place are
+    /// disconnected, and no other I/O pauses.
+    ///
+    /// A namespace that has the ID and UUID of one that is served is that one. It keeps its storage,
+    /// and only its label, size and limits can change.
+    ///
+    /// This blocks until nothing that the change forbids is running, and the namespaces that it
+    /// removes are flushed. An error that [`Target::check`] would not have given means that the
+    /// change holds, but a drive has failed at that.
+    pub fn reconfigure(&self, exports: Vec<SubsystemExport>) -> Result<(), ChangeError> {
+        let (_changing, mut removed) = (self.changing.lock(), Vec::new());
+        self.check(&exports)?;
+        let drained = await_drain(|waker| {
+            let draining;
+            (draining, removed) = self.catalog.reconfigure(exports, waker);
+            draining
+        });
+        let flushed =
+            flush(removed).map_err(|faults| format!("{faults}. Recent writes may be lost"));
+        flushed.and(drained.then_some(()).ok_or(STILL_RUNNING.to_owned())).map_err(ChangeError)
+    }
+
+    /// Whether every worker takes a turn within `patience`, as a watchdog would ask.
+    pub fn is_responsive(&self, patience: Duration) -> bool {
+        let mailboxes = &self.catalog.mailboxes;
+        await_drain_for(patience, |waker| {
+            Draining::start(mailboxes, Vec::new(), Cause::Bytes(0..0), waker)
+        })
+    }
+
     /// The state of a group at a listener, as it was set. `None` if there is no such thing.
     pub fn ana_state(&self, listener: Endpoint, group: u32) -> Option<AnaState> {
         check_group(group).ok()?;
-        let ports = self.catalog.ports.read().unwrap();
-        ports.iter().find(|port| port.endpoint == listener).map(|port| port.state(group))
+        self.catalog
+            .contents()
+            .ports
+            .iter()
+            .find(|port| port.endpoint == listener)
+            .map(|port| port.state(group))
     }
 
     /// Sets the state of a group at some listeners, and tells their hosts. Blocks until no operation
@@ -106,7 +191,7 @@ impl Target {
         nsid: u32,
         storage: Storage,
     ) -> Result<(), ChangeError> {
-        let (namespace, _changing) = (self.namespace(subsystem, nsid)?, self.changing.lock());
+        let (_changing, namespace) = (self.changing.lock(), &self.namespace(subsystem, nsid)?);
         let refuse = |fault| Err(ChangeError(format!("namespace {nsid} of {subsystem} {fault}")));
         if let Err(fault) = check_namespace(&namespace.export, Some(&storage)) {
             return refuse(fault);
@@ -120,7 +205,7 @@ impl Target {
     /// Takes a namespace's storage away, so that another target can have it. Once this has
     /// succeeded, all of its writes are on stable media and this target has closed it.
     pub fn deactivate(&self, subsystem: &Nqn, nsid: u32) -> Result<(), ChangeError> {
-        let (namespace, _changing) = (self.namespace(subsystem, nsid)?, self.changing.lock());
+        let (_changing, namespace) = (self.changing.lock(), &self.namespace(subsystem, nsid)?);
         let Some(storage) = namespace.gate.rules().storage else { return Ok(()) };
         let label = &namespace.export.label;
         let outcome = match self.set_rules(namespace, |rules| rules.storage = None) {
@@ -138,18 +223,8 @@ impl Target {
         await_drain(|waker| self.catalog.announce(vec![namespace.index], waker))
     }
 
-    fn namespace(&self, subsystem: &Nqn, nsid: u32) -> Result<&Arc<Namespace>, ChangeError> {
-        let found = self.catalog.subsystems.get(subsystem);
-        let found = found.and_then(|it| Some(&it.namespaces[it.position(nsid).ok()?]));
+    fn namespace(&self, subsystem: &Nqn, nsid: u32) -> Result<Namespace, ChangeError> {
+        let found = self.catalog.contents().namespace(subsystem, nsid).cloned();
         found.ok_or_else(|| ChangeError(format!("there is no namespace {nsid} of {subsystem}")))
-    }
-}
-
-pub(crate) fn check_group(group: u32) -> Result<(), String> {
-    match group {
-        1..=NamespaceExport::MAX_ANA_GROUP => Ok(()),
-        _ => {
-            Err(format!("ANA groups go from 1 to {}, not {group}", NamespaceExport::MAX_ANA_GROUP))
-        }
     }
 }

@@ -7,8 +7,9 @@ use farblock_fabric::Moment;
 use farblock_fabric::io::{Io, Owner};
 
 use crate::admission::Admission;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Contents};
 use crate::gate::View;
+use crate::pacing::Pacer;
 
 /// A request among all those of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +32,8 @@ pub(crate) struct Context<I> {
     pub io: I,
     pub worker: usize,
     pub catalog: Arc<Catalog>,
+    /// What this worker goes by.
+    pub contents: Arc<Contents>,
     /// By the index of each namespace.
     pub views: Vec<View>,
     /// This worker's own.
@@ -38,19 +41,33 @@ pub(crate) struct Context<I> {
     /// When this turn began.
     pub now: Moment,
     pub admission: Admission,
+    pub pacer: Pacer,
     /// The requests that the gate is holding.
     pub gated: Vec<RequestId>,
 }
 
 impl<I: Io> Context<I> {
-    pub(crate) fn new(mut io: I, worker: usize, catalog: Arc<Catalog>) -> Self {
-        let views = Vec::from_iter(catalog.namespaces.iter().map(|namespace| {
-            let mut view = View::default();
-            view.refresh(&mut io, namespace);
-            view
-        }));
+    pub(crate) fn new(io: I, worker: usize, catalog: Arc<Catalog>) -> Self {
         let (now, waker, admission) = (io.now(), io.waker(), Admission::new());
-        Self { io, worker, catalog, views, waker, now, admission, gated: Vec::new() }
+        let (contents, views, gated) = Default::default();
+        let pacer = Pacer::new(worker);
+        let mut cx =
+            Self { io, worker, catalog, contents, views, waker, now, admission, pacer, gated };
+        cx.catch_up();
+        cx
+    }
+
+    /// Takes up the newest contents.
+    pub(crate) fn catch_up(&mut self) {
+        if self.contents.version == self.catalog.version() {
+            return;
+        }
+        self.contents = self.catalog.contents();
+        let mut namespaces = vec![None; self.contents.slots.len()];
+        self.contents.namespaces().for_each(|it| namespaces[it.index] = Some(it));
+        self.views.resize_with(namespaces.len(), View::default);
+        self.views.iter_mut().zip(namespaces).for_each(|(view, it)| view.follow(&mut self.io, it));
+        self.admission.forget_idle_shares();
     }
 
     /// Takes requests off the waiting lists.

@@ -1,5 +1,7 @@
 //! What a target serves, with every drive open and every identifier known.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 
 pub use farblock_fabric::{Disk, Medium, MemoryDisk, Passthrough};
@@ -23,6 +25,8 @@ pub struct SubsystemExport {
     pub namespaces: Vec<NamespaceExport>,
     /// The IDs that its controllers get. Targets that serve one subsystem need ranges of their own.
     pub controller_ids: RangeInclusive<u16>,
+    /// The caps on its hosts.
+    pub host_limits: HostLimits,
 }
 
 impl SubsystemExport {
@@ -31,7 +35,8 @@ impl SubsystemExport {
 
     /// A subsystem that this target alone serves.
     pub fn new(nqn: Nqn, serial: String, access: Access, namespaces: Vec<NamespaceExport>) -> Self {
-        Self { nqn, serial, access, namespaces, controller_ids: Self::CONTROLLER_IDS }
+        let (controller_ids, host_limits) = (Self::CONTROLLER_IDS, HostLimits::default());
+        Self { nqn, serial, access, namespaces, controller_ids, host_limits }
     }
 }
 
@@ -50,6 +55,42 @@ impl Access {
         match self {
             Self::AnyHost => true,
             Self::Hosts(hosts) => hosts.contains(host),
+        }
+    }
+}
+
+/// Caps on the speed of a namespace or a host. Reads and writes count together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most commands in a second.
+    pub iops: Option<NonZeroU64>,
+    /// The most data in a second.
+    pub bytes_per_second: Option<NonZeroU64>,
+}
+
+impl Limits {
+    /// No cap at all.
+    pub const NONE: Self = Self { iops: None, bytes_per_second: None };
+}
+
+/// Caps on what each host does with all of a subsystem's namespaces, through all of its controllers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HostLimits {
+    /// For each host, as far as it has none of its own.
+    pub each: Limits,
+    /// Some hosts' own.
+    pub own: BTreeMap<Nqn, Limits>,
+}
+
+impl HostLimits {
+    /// What holds for `host`.
+    pub fn of(&self, host: &Nqn) -> Limits {
+        let own = self.own.get(host).unwrap_or(&Limits::NONE);
+        Limits {
+            iops: own.iops.or(self.each.iops),
+            bytes_per_second: own.bytes_per_second.or(self.each.bytes_per_second),
         }
     }
 }
@@ -76,6 +117,8 @@ pub struct NamespaceExport {
     pub write_cache: WriteCache,
     /// The group whose state, at each listener, says whether it can be used there.
     pub ana_group: u32,
+    /// The caps on all hosts together.
+    pub limits: Limits,
 }
 
 impl NamespaceExport {
@@ -97,6 +140,7 @@ impl NamespaceExport {
             read_only: false,
             write_cache: WriteCache::Through,
             ana_group: 1,
+            limits: Limits::NONE,
         }
     }
 }

@@ -39,6 +39,10 @@ impl Mailboxes {
         Self((0..workers).map(empty).collect())
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     /// A worker has started.
     pub(crate) fn open(&self, worker: usize, waker: Waker) {
         self.0[worker].waker.get_or_init(|| waker);

@@ -106,6 +106,7 @@ impl Roster {
             let Host { nqn, peer, .. } = &member.controller.host;
             let ms = member.controller.keep_alive_ms();
             tracing::warn!(
+                host = %nqn, %peer, controller = id, reason = "no keep-alive",
                 "dropping controller {id} of {nqn} at {peer}: no keep-alive for {ms} ms"
             );
             self.evict(books, member.controller.token, member.queues);
@@ -277,14 +278,10 @@ impl Roster {
         self.books.lock().unwrap().member(controller).map_or(0, |member| member.queues.len() - 1)
     }
 
-    /// Each controller, with how many I/O queues it has.
-    pub(crate) fn list(&self) -> Vec<(Arc<Controller>, usize)> {
+    /// Each controller, with its queues by their IDs.
+    pub(crate) fn list(&self) -> Vec<(Arc<Controller>, BTreeMap<u16, Place>)> {
         let books = self.books.lock().unwrap();
-        books
-            .members
-            .values()
-            .map(|member| (member.controller.clone(), member.queues.len() - 1))
-            .collect()
+        books.members.values().map(|it| (it.controller.clone(), it.queues.clone())).collect()
     }
 }
 

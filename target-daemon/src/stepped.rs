@@ -27,7 +27,9 @@ impl<I: Io> Target<I> {
         machines: Vec<I>,
     ) -> Self {
         let catalog = Arc::new(Catalog::new(exports, identity, machines.len()));
-        catalog.ports.write().unwrap().extend(listeners.iter().map(|&it| Arc::new(Port::new(it))));
+        catalog.set_ports(
+            listeners.iter().zip(1..).map(|(&it, id)| Arc::new(Port::new(it, id))).collect(),
+        );
         let workers = machines.into_iter().enumerate().map(|(index, io)| {
             let (sender, incoming) = mpsc::channel();
             (Worker::new(io, index, catalog.clone(), incoming), sender)
@@ -50,6 +52,12 @@ impl<I: Io> Target<I> {
     ) -> Box<dyn Fn() -> bool> {
         let draining =
             self.catalog.set_ana(|it| it == listener, group, state, Waker::noop().clone());
+        Box::new(move || draining.is_over())
+    }
+
+    /// Serves `exports` from now on. What this gives says when that has drained.
+    pub fn reconfigure(&self, exports: Vec<SubsystemExport>) -> Box<dyn Fn() -> bool> {
+        let (draining, _) = self.catalog.reconfigure(exports, Waker::noop().clone());
         Box::new(move || draining.is_over())
     }
 

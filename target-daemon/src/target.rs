@@ -1,6 +1,5 @@
-//! Starting, inspecting and stopping a target.
+//! Starting and stopping a target.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
@@ -8,16 +7,14 @@ use std::time::Duration;
 use std::{io, process, thread};
 
 use farblock_fabric::io::Incoming;
-use farblock_fabric::{Address, Endpoint, Listener, Reactor, Role, Size, Transport, memlock};
-use farblock_nvme::Nqn;
+use farblock_fabric::{Reactor, Role, memlock};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use uuid::Uuid;
 
 use crate::acceptor::{Acceptor, Dealer};
-use crate::ana::{AnaState, Port};
-use crate::catalog::{Catalog, Counters, Namespace};
-use crate::changes::check_group;
-use crate::export::{Medium, NamespaceExport, ReservationStore, Storage, SubsystemExport};
+use crate::catalog::{Catalog, Contents, Namespace};
+use crate::checks::check;
+use crate::export::{Medium, Storage, SubsystemExport};
 use crate::mailbox::Mail;
 use crate::plan::Plan;
 use crate::worker::Worker;
@@ -60,30 +57,14 @@ impl StartError {
 #[error("{0}")]
 pub struct StopError(String);
 
-/// A host's association with a subsystem.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ControllerInfo {
-    /// The subsystem.
-    pub subsystem: Nqn,
-    /// The controller's ID.
-    pub id: u16,
-    /// The host.
-    pub host: Nqn,
-    /// Where its admin queue comes from.
-    pub peer: Endpoint,
-    /// How many I/O queues it has.
-    pub io_queues: usize,
-}
-
 /// A running target. Dropping it stops it as [`Target::stop`] does.
 pub struct Target {
     pub(crate) catalog: Arc<Catalog>,
-    /// Held while storage comes or goes.
+    /// Held while the catalog changes, or storage comes or goes.
     pub(crate) changing: Mutex<()>,
-    plan: Arc<Plan>,
-    dealer: Dealer,
-    acceptors: Vec<Acceptor>,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) dealer: Arc<Mutex<Dealer>>,
+    pub(crate) acceptors: Mutex<Vec<Acceptor>>,
     /// Every worker holds its sender until it ends. `None` once they have been stopped.
     running: Option<Mutex<Receiver<()>>>,
 }
@@ -91,7 +72,7 @@ pub struct Target {
 impl Target {
     /// Starts the workers. No host can connect before [`Target::listen`].
     pub fn start(exports: Vec<SubsystemExport>, settings: Settings) -> Result<Self, StartError> {
-        check(&exports)?;
+        check(&exports, &Contents::default()).map_err(StartError)?;
         let plan = Arc::new(Plan::new(&settings, memlock::limit())?);
         let identity = if settings.identity == [0; 16] {
             Uuid::new_v4().into_bytes()
@@ -108,8 +89,8 @@ impl Target {
             catalog,
             changing: Mutex::default(),
             plan,
-            dealer,
-            acceptors: Vec::new(),
+            dealer: Arc::new(dealer.into()),
+            acceptors: Mutex::default(),
             running,
         };
         let mut lines = lines.into_iter().enumerate();
@@ -149,72 +130,6 @@ impl Target {
         started.recv().map_err(io::Error::other)?
     }
 
-    /// Listens at all of `addresses` or at none, and says where. Port 0 picks a free port.
-    pub fn listen(&mut self, addresses: &[Address]) -> Result<Vec<Endpoint>, StartError> {
-        let plain =
-            Vec::from_iter(addresses.iter().map(|address| (address.clone(), BTreeMap::new())));
-        self.listen_with_ana(&plain)
-    }
-
-    /// The same, with the states that each address starts in. Other groups are optimized.
-    pub fn listen_with_ana(
-        &mut self,
-        addresses: &[(Address, BTreeMap<u32, AnaState>)],
-    ) -> Result<Vec<Endpoint>, StartError> {
-        let (mut listeners, mut ports) = (Vec::new(), Vec::new());
-        for (address, states) in addresses {
-            states.keys().try_for_each(|&group| check_group(group)).map_err(StartError)?;
-            let failed = |error| StartError(format!("cannot listen on {address}: {error}"));
-            for endpoint in address.resolve().map_err(failed)? {
-                let listener = Listener::bind(endpoint).map_err(failed)?;
-                let port = Port::new(listener.endpoint());
-                states.iter().for_each(|(&group, &state)| port.set_state(group, state));
-                listeners.push(listener);
-                ports.push(Arc::new(port));
-            }
-            if address.transport() == Transport::Rdma && self.plan.rdma_workers == 0 {
-                return Err(failed(io::Error::other(memlock::advice())));
-            }
-        }
-        let endpoints: Vec<_> = listeners.iter().map(Listener::endpoint).collect();
-        if self.plan.is_cramped()
-            && endpoints.iter().any(|endpoint| endpoint.transport == Transport::Rdma)
-        {
-            let (workers, bytes) = (self.plan.rdma_workers, Size(self.plan.rdma_bytes));
-            tracing::warn!(
-                "the memlock limit keeps RDMA to {workers} of the workers, with {bytes} of buffers \
-                 each. For full speed, raise it with `ulimit -l unlimited` or LimitMEMLOCK=infinity"
-            );
-        }
-        self.catalog.ports.write().unwrap().extend(ports);
-        self.acceptors
-            .push(Acceptor::start(listeners, self.dealer.clone()).map_err(StartError::new)?);
-        Ok(endpoints)
-    }
-
-    /// The hosts that are connected now, other than to the discovery service.
-    pub fn controllers(&self) -> Vec<ControllerInfo> {
-        let mut all = Vec::new();
-        for subsystem in self.catalog.subsystems.values().filter(|it| !it.nqn.is_discovery()) {
-            all.extend(subsystem.roster.list().into_iter().map(|(controller, io_queues)| {
-                ControllerInfo {
-                    subsystem: subsystem.nqn.clone(),
-                    id: controller.id,
-                    host: controller.host.nqn.clone(),
-                    peer: controller.host.peer,
-                    io_queues,
-                }
-            }));
-        }
-        all
-    }
-
-    /// What a namespace has done. `None` if there is no such namespace.
-    pub fn counters(&self, subsystem: &Nqn, nsid: u32) -> Option<Counters> {
-        let subsystem = self.catalog.subsystems.get(subsystem)?;
-        Some(Counters::sum(&subsystem.namespaces[subsystem.position(nsid).ok()?..][..1]))
-    }
-
     /// Stops listening, finishes the commands that have begun, closes every connection, and
     /// flushes every drive.
     pub fn stop(mut self) -> Result<(), StopError> {
@@ -223,15 +138,13 @@ impl Target {
 
     fn wind_down(&mut self) -> Result<(), StopError> {
         let Some(running) = self.running.take() else { return Ok(()) };
-        self.acceptors.clear();
+        self.acceptors.lock().unwrap().clear();
         (0..self.plan.cores.len())
             .for_each(|worker| self.catalog.mailboxes.send(worker, Mail::Stop));
         let ended = running.into_inner().unwrap().recv_timeout(STOP_PATIENCE);
-        let active = self
-            .catalog
-            .namespaces
-            .iter()
-            .filter_map(|it| Some((it.clone(), it.gate.rules().storage?)));
+        let contents = self.catalog.contents();
+        let active =
+            contents.namespaces().filter_map(|it| Some((it.clone(), it.gate.rules().storage?)));
         let flushed = flush(active.collect())
             .map_err(|faults| StopError(format!("{faults}. Recent writes may be lost")));
         if matches!(ended, Err(RecvTimeoutError::Timeout)) {
@@ -256,7 +169,10 @@ fn pin(core: usize) -> io::Result<()> {
 }
 
 /// Flushes drives, on a thread that a dead one may keep.
-pub(crate) fn flush(drives: Vec<(Arc<Namespace>, Arc<Storage>)>) -> Result<(), String> {
+pub(crate) fn flush(drives: Vec<(Namespace, Arc<Storage>)>) -> Result<(), String> {
+    if drives.is_empty() {
+        return Ok(());
+    }
     let (done, outcome) = mpsc::channel();
     let work = move || {
         // Each drive is free for another target as soon as the caller lets go of it.
@@ -269,6 +185,7 @@ pub(crate) fn flush(drives: Vec<(Arc<Namespace>, Arc<Storage>)>) -> Result<(), S
                 match rustix::fs::fdatasync(disk) {
                     Err(error) => Some(format!("cannot flush {label}: {error}")),
                     Ok(()) => namespace
+                        .gate
                         .has_lost_writes()
                         .then(|| format!("an earlier flush of {label} failed")),
                 }
@@ -283,60 +200,4 @@ pub(crate) fn flush(drives: Vec<(Arc<Namespace>, Arc<Storage>)>) -> Result<(), S
         Err(error) => format!("cannot start to flush: {error}"),
     };
     if faults.is_empty() { Ok(()) } else { Err(faults) }
-}
-
-/// Refuses exports that no host could use, or that would reach past their memory.
-fn check(exports: &[SubsystemExport]) -> Result<(), StartError> {
-    let mut names = BTreeSet::from([Nqn::discovery()]);
-    for SubsystemExport { nqn, namespaces, controller_ids, .. } in exports {
-        let is_valid = |id| SubsystemExport::CONTROLLER_IDS.contains(id);
-        if controller_ids.is_empty()
-            || !is_valid(controller_ids.start())
-            || !is_valid(controller_ids.end())
-        {
-            return Err(StartError(format!("{nqn} needs controller IDs within 1 to 65519")));
-        }
-        if !names.insert(nqn.clone()) {
-            return Err(StartError(format!(
-                "the name {nqn} is taken. Give each subsystem its own"
-            )));
-        }
-        let mut ids = BTreeSet::new();
-        for export @ NamespaceExport { id, .. } in namespaces {
-            let unique = ids.insert(id).then_some(()).ok_or("needs an ID of its own");
-            unique
-                .and_then(|()| check_namespace(export, export.storage.as_ref()))
-                .map_err(|fault| StartError(format!("namespace {id} of {nqn} {fault}")))?;
-        }
-    }
-    Ok(())
-}
-
-pub(crate) fn check_namespace(
-    export: &NamespaceExport,
-    storage: Option<&Storage>,
-) -> Result<(), &'static str> {
-    let NamespaceExport { id, geometry, ana_group, .. } = export;
-    let room = match storage.map(|storage| &storage.medium) {
-        Some(Medium::Memory(memory)) => memory.size() as u64,
-        _ => i64::MAX as u64,
-    };
-    if !(1..=NamespaceExport::MAX_ID).contains(id) {
-        Err("needs an ID from 1 to 65536")
-    } else if check_group(*ana_group).is_err() {
-        Err("needs an ANA group from 1 to 128")
-    } else if !geometry.block_bytes.is_power_of_two()
-        || !(512..=65_536).contains(&geometry.block_bytes)
-    {
-        Err("needs a block size that is a power of two, from 512 to 65536")
-    } else if !(1..=room / u64::from(geometry.block_bytes)).contains(&geometry.blocks) {
-        Err("needs at least one block, and no more than its medium holds")
-    } else if let Some(Storage { reservations: Some(store), .. }) = storage
-        && let Medium::Memory(memory) = &store.medium
-        && memory.size() < ReservationStore::BYTES
-    {
-        Err("needs a larger store for its reservations")
-    } else {
-        Ok(())
-    }
 }

@@ -33,6 +33,8 @@ pub(crate) struct Worker<I: Io> {
     /// By owner.
     queues: Slab<Queue>,
     queues_accepted: u64,
+    /// No queue goes by older contents than these.
+    version: u64,
     /// The queues to poll and flush in this turn or the next.
     listed: VecDeque<Owner>,
     /// The queues whose next command has data for which there was no room.
@@ -57,6 +59,7 @@ impl<I: Io> Worker<I> {
             incoming,
             queues: Slab::new(),
             queues_accepted: 0,
+            version: 0,
             listed: VecDeque::new(),
             starved: VecDeque::new(),
             tick_at: Moment::NEVER,
@@ -77,7 +80,8 @@ impl<I: Io> Worker<I> {
     }
 
     pub(crate) fn turn(&mut self) {
-        self.cx.io.turn(if self.listed.is_empty() { self.tick_at } else { Moment::default() });
+        let due = self.tick_at.min(self.cx.pacer.wake_at);
+        self.cx.io.turn(if self.listed.is_empty() { due } else { Moment::default() });
         self.cx.now = self.cx.io.now();
         self.take_events();
         if self.cx.now >= self.tick_at {
@@ -87,6 +91,7 @@ impl<I: Io> Worker<I> {
             let owner = self.listed.pop_front().expect("only this loop takes from the list");
             self.serve(owner);
         }
+        self.cx.pacer.report(&self.cx.catalog.arbiter, self.cx.now);
         self.admit_waiting();
     }
 
@@ -125,6 +130,7 @@ impl<I: Io> Worker<I> {
         let queue = &mut self.queues[owner as usize];
         let appetite = queue.link.poll(&mut self.cx.io, &mut self.scratch, &mut self.arrivals);
         queue.take(&mut self.cx, &mut self.arrivals);
+        self.cx.now = self.cx.io.now();
         self.take_events();
         let queue = &mut self.queues[owner as usize];
         if let Err(error) = queue.link.flush(&mut self.cx.io) {
@@ -141,7 +147,7 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    /// Gives the memory that this turn has freed to whoever has waited longest.
+    /// Gives the memory and the room that this turn has freed to whoever has waited longest.
     fn admit_waiting(&mut self) {
         let largest = in_capsule_bytes(Transport::Tcp);
         if !self.starved.is_empty() && self.cx.io.allocate(Purpose::Capsule, largest).is_some() {
@@ -149,6 +155,7 @@ impl<I: Io> Worker<I> {
                 self.visit(owner, |_, _, _| ());
             }
         }
+        self.cx.pacer.wake_at = Moment::NEVER;
         let mut refusals = 0;
         while refusals < self.cx.admission.lines()
             && let Some(RequestId { owner, tag }) = self.cx.admission.next()
@@ -201,18 +208,34 @@ impl<I: Io> Worker<I> {
     }
 
     fn drain(&mut self, drain: &Arc<Drain>) {
-        let Context { io, views, catalog, now, .. } = &mut self.cx;
         if let Cause::Rules { .. } = drain.cause {
-            drain.namespaces.iter().for_each(|&it| views[it].refresh(io, &catalog.namespaces[it]));
+            self.catch_up();
+            let Context { io, views, now, .. } = &mut self.cx;
+            drain.namespaces.iter().for_each(|&index| views[index].refresh(io));
             // Hosts may be owed events.
             self.tick_at = self.tick_at.min(*now);
-        } else if drain.namespaces.iter().all(|&index| views[index].running == 0) {
+        } else if drain
+            .namespaces
+            .iter()
+            .all(|&index| self.cx.views.get(index).is_none_or(|it| it.running == 0))
+        {
             return;
         }
         self.queues.iter_mut().for_each(|(_, queue)| queue.enlist(&self.cx, drain));
     }
 
+    /// Makes every queue go by the newest contents.
+    fn catch_up(&mut self) {
+        self.cx.catch_up();
+        if mem::replace(&mut self.version, self.cx.contents.version) != self.version {
+            for owner in 0..self.queues.capacity() as Owner {
+                self.visit(owner, |queue, cx, arrivals| queue.catch_up(cx, arrivals));
+            }
+        }
+    }
+
     fn accept(&mut self, incoming: Incoming<I>) {
+        self.cx.catch_up();
         self.queues_accepted += 1;
         let (owner, peer) = (self.queues.vacant_key() as Owner, incoming.peer);
         let place = Place { worker: self.cx.worker, owner, serial: self.queues_accepted };
@@ -221,7 +244,9 @@ impl<I: Io> Worker<I> {
                 self.queues.insert(queue);
                 self.tick_at = self.tick_at.min(self.cx.now + TICK);
             }
-            Err(error) => tracing::warn!("refused a connection from {peer}: {error}"),
+            Err(reason) => {
+                tracing::warn!(%peer, %reason, "refused a connection from {peer}: {reason}")
+            }
         }
     }
 

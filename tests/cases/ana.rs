@@ -69,7 +69,10 @@ fn a_standby_does_not_take_over_without_the_reservations() {
     let first = sharing(&file, &store, [1, 9]).start();
     let mut host = Sharer::connect(first.tcp(), "host");
     assert_eq!([host.register(7), host.acquire(7, 2)], [0, 0]);
-    sharing(&file, &store, [10, 19]).refused().says(&["ana inaccessible", "inaccessible = [1]"]);
+    sharing(&file, &store, [10, 19])
+        .start()
+        .offline(0)
+        .says(&["ana inaccessible", "inaccessible = [1]"]);
     first.ana("inaccessible").succeeds();
 
     let standby =

@@ -113,5 +113,5 @@ fn a_block_size_other_than_the_recorded_one_is_refused() {
     let with = |size| Serve::namespace(&format!("path = '{file}'\nblock_size = {size}"));
     let first = with(4096);
     first.start().stop();
-    with(512).after(&first).refused().says(&["block", "512", "4096"]);
+    with(512).after(&first).start().offline(0).says(&["block", "512", "4096"]);
 }

@@ -37,7 +37,7 @@ fn a_drive_that_is_in_use_or_unsuitable_is_refused() {
 
         device::format_drive(4);
         let small = Serve::namespace(&format!("path = '{drive}'\nblock_size = 512"));
-        small.refused().says(&[drive, "block", "512", "4096"]);
+        small.start().offline(0).says(&[drive, "block", "512", "4096"]);
 
         device::format_drive(1);
         Serve::path(drive).refused().says(&[drive, "metadata", "format"]);

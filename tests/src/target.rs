@@ -94,7 +94,12 @@ impl Serve {
     /// Starts the target, and waits until it listens.
     #[track_caller]
     pub fn start(&self) -> Target {
-        let mut process = self.command().spawn();
+        self.start_with(self.command())
+    }
+
+    #[track_caller]
+    fn start_with(&self, command: Run) -> Target {
+        let mut process = command.spawn();
         let listeners = process.wait_for_log(|log| {
             let address = |rest: &str| rest.split_whitespace().next().map(str::to_owned);
             let found: Vec<_> = log.split("listening on ").skip(1).filter_map(address).collect();
@@ -180,16 +185,41 @@ impl Target {
     /// What `farblockd status --json` says.
     #[track_caller]
     pub fn status(&self) -> Value {
-        farblockd("status --json --control")
-            .arg(self.serve.scratch.path("control"))
-            .succeeds()
-            .json()
+        self.ask("status --json").succeeds().json()
+    }
+
+    /// `farblockd` for it, with the words of `line`.
+    pub fn ask(&self, line: impl AsRef<str>) -> Run {
+        farblockd(line).arg("--control").arg(self.control_socket())
     }
 
     /// `farblockd ana` for it, with the words of `line`.
     pub fn ana(&self, line: impl AsRef<str>) -> Run {
-        farblockd(format!("ana {} --control", line.as_ref()))
-            .arg(self.serve.scratch.path("control"))
+        self.ask(format!("ana {}", line.as_ref()))
+    }
+
+    /// Its control socket.
+    pub fn control_socket(&self) -> String {
+        self.serve.scratch.path("control")
+    }
+
+    /// Its configuration file, if it has one.
+    pub fn config_file(&self) -> String {
+        self.serve.scratch.path("farblock.toml")
+    }
+
+    /// Why namespace `index` of its first subsystem is offline, which it must be.
+    #[track_caller]
+    pub fn offline(&self, index: usize) -> Output {
+        let status = self.status();
+        let reason = status["subsystems"][0]["namespaces"][index]["offline"].as_str();
+        let mut shown = self.ask("status").succeeds();
+        assert!(
+            shown.text().contains(reason.expect("it is online"))
+                && self.process.log().contains("offline")
+        );
+        shown.stderr = reason.unwrap().to_owned();
+        shown
     }
 
     /// The controllers of its first subsystem.
@@ -216,5 +246,11 @@ impl Target {
     #[track_caller]
     pub fn restart(&mut self) {
         *self = self.serve.start();
+    }
+
+    /// The same from its configuration file as that is now. It must have as many listeners as before.
+    #[track_caller]
+    pub fn restart_as_changed(&mut self) {
+        *self = self.serve.start_with(farblockd("serve --config").arg(self.config_file()));
     }
 }

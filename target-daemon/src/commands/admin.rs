@@ -1,5 +1,6 @@
 //! The admin queue's state, and which command goes where.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 
 use farblock_fabric::{Endpoint, Moment};
@@ -11,7 +12,7 @@ use farblock_nvme::{Command, Status};
 
 use super::connect::Binding;
 use super::{features, identify, logs, properties};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Contents, Held};
 use crate::roster::MAX_IO_QUEUES;
 
 /// How many event requests may wait at once.
@@ -30,6 +31,10 @@ pub(crate) struct Admin {
     reported_lost_writes: bool,
     /// The count of ANA changes in the last log that the host has read.
     pub ana_seen: u64,
+    /// The generation of the last discovery log that it has read.
+    pub discovery_seen: Option<u64>,
+    /// The namespaces that have come, gone or changed since it last asked.
+    pub changed_namespaces: BTreeSet<u32>,
     /// The logs whose events have been given, and are masked until the host reads them.
     pub masked: Vec<LogId>,
 }
@@ -43,6 +48,8 @@ impl Default for Admin {
             events: EventMask::new(),
             reported_lost_writes: false,
             ana_seen: 0,
+            discovery_seen: None,
+            changed_namespaces: BTreeSet::new(),
             masked: Vec::new(),
         }
     }
@@ -53,13 +60,13 @@ impl Default for Admin {
 pub(crate) struct Scene<'a> {
     pub binding: &'a Binding,
     pub catalog: &'a Catalog,
+    pub contents: &'a Contents,
     /// The address that the host reached.
     pub local: Endpoint,
     pub now: Moment,
 }
 
 /// What the queue is to do with an admin command that is in order.
-#[derive(Debug)]
 pub(crate) enum Outcome {
     /// Answer with this result.
     Done(u64),
@@ -71,8 +78,8 @@ pub(crate) enum Outcome {
     AwaitEvent,
     /// End the event request with this ID, if there is one, and say whether there was.
     AbortEventRequest(u16),
-    /// Answer once the namespace at this position keeps its reservations through a power loss, or not.
-    Persist(usize, bool),
+    /// Answer once the namespace keeps its reservations through a power loss, or not.
+    Persist(Held, bool),
     /// Forget the event requests, and answer.
     Reset,
 }
@@ -118,11 +125,26 @@ impl Admin {
     }
 
     /// An event that the host wants and has not been given.
-    pub(crate) fn take_event(&mut self, binding: &Binding, catalog: &Catalog) -> Option<Event> {
+    pub(crate) fn take_event(
+        &mut self,
+        binding: &Binding,
+        catalog: &Catalog,
+        contents: &Contents,
+    ) -> Option<Event> {
         let ana_changed =
             self.events.ana_changed() && catalog.ana_changes.load(SeqCst) != self.ana_seen;
         let has_notice = !binding.controller.notices.lock().unwrap().is_empty();
-        for (due, event) in [(ana_changed, Event::ANA_CHANGED), (has_notice, Event::RESERVATION)] {
+        let namespace_changed =
+            self.events.namespace_changed() && !self.changed_namespaces.is_empty();
+        let discovery_changed = self.events.discovery_changed()
+            && binding.subsystem.nqn.is_discovery()
+            && *self.discovery_seen.get_or_insert(contents.generation) != contents.generation;
+        for (due, event) in [
+            (namespace_changed, Event::NAMESPACE_CHANGED),
+            (ana_changed, Event::ANA_CHANGED),
+            (has_notice, Event::RESERVATION),
+            (discovery_changed, Event::DISCOVERY_CHANGED),
+        ] {
             if due && !self.masked.contains(&LogId(event.log())) {
                 self.masked.push(LogId(event.log()));
                 return Some(event);

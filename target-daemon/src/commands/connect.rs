@@ -1,6 +1,8 @@
 //! Connect: the one way in. It binds a queue to a controller, new or existing.
 
+use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use farblock_fabric::target::{Link, MAX_DEPTH};
 use farblock_fabric::{Endpoint, Moment};
@@ -9,25 +11,36 @@ use farblock_nvme::{Nqn, NqnError, Status};
 
 use super::Answer;
 use crate::ana::Port;
-use crate::catalog::{Catalog, Subsystem};
+use crate::catalog::{Contents, Snapshot};
 use crate::controller::{Controller, Host};
+use crate::export::{Limits, NamespaceExport};
 use crate::mailbox::Place;
 use crate::roster::JoinError;
+use crate::tenant::Tenant;
 
 /// How long a discovery controller lives if its host asks for no keep-alive.
 const DISCOVERY_KEEP_ALIVE_MS: u32 = 120_000;
+
+/// Linux reads an ANA log with room for as many namespaces as a controller says that there can be.
+const USUAL_NAMESPACES: usize = 1024;
 
 /// What a host that gives no name is called.
 const UNNAMED: &str = "(unnamed)";
 
 /// What a queue is, once it has connected.
 pub(crate) struct Binding {
-    pub subsystem: Arc<Subsystem>,
+    pub subsystem: Snapshot,
     pub controller: Arc<Controller>,
+    pub tenant: Arc<Tenant>,
+    /// The caps on its host.
+    pub limits: Limits,
     pub queue_id: u16,
     pub depth: u16,
     /// The host wants to be told the queue's head.
     pub flow_control: bool,
+    /// What Identify says on this queue. A host asks once, so these don't follow a change.
+    pub has_write_cache: bool,
+    pub most_namespaces: usize,
 }
 
 /// The connection that a Connect came on.
@@ -45,12 +58,13 @@ pub(crate) fn connect(
     arguments: Connect,
     data: &ConnectData,
     caller: Caller<'_>,
-    catalog: &Catalog,
+    contents: &Contents,
     now: Moment,
 ) -> Result<Binding, Answer> {
     let peer = caller.peer;
-    bind(arguments, data, caller, catalog, now).map_err(|Refusal(reason, answer)| {
-        tracing::warn!("refused {} at {peer}: {reason}", data.host);
+    bind(arguments, data, caller, contents, now).map_err(|Refusal(reason, answer)| {
+        let (host, subsystem) = (&data.host, &data.subsystem);
+        tracing::warn!(%host, %peer, %subsystem, reason, "refused {host} at {peer}: {reason}");
         answer
     })
 }
@@ -59,7 +73,7 @@ fn bind(
     arguments: Connect,
     data: &ConnectData,
     Caller { link, port, peer, place }: Caller<'_>,
-    catalog: &Catalog,
+    contents: &Contents,
     now: Moment,
 ) -> Result<Binding, Refusal> {
     let (queue_id, depth) =
@@ -84,7 +98,7 @@ fn bind(
     };
     let nqn = named.map_err(|error| invalid(BadParameter::HOST, error))?;
     let wanted = Nqn::from_wire(&data.subsystem).ok();
-    let Some(subsystem) = wanted.and_then(|wanted| catalog.subsystems.get(&wanted)) else {
+    let Some(subsystem) = wanted.and_then(|wanted| contents.subsystems.get(&wanted)) else {
         return Err(invalid(
             BadParameter::SUBSYSTEM,
             format!("there is no subsystem {}", data.subsystem),
@@ -92,8 +106,8 @@ fn bind(
     };
     if !subsystem.access.allows(&nqn) {
         let reason = format!(
-            "it is not allowed to use {}. To let it in, add it with --allow-host or \
-             [[subsystem.host]]",
+            "it is not allowed to use {}. To let it in, add it with `farblockd host add`, \
+             --allow-host or [[subsystem.host]]",
             subsystem.nqn
         );
         return Err(Refusal(reason, Answer::refusal(Status::CONNECT_INVALID_HOST)));
@@ -116,12 +130,28 @@ fn bind(
     } else {
         return Err(invalid(BadParameter::CONTROLLER_ID, "it asks for a fixed controller ID"));
     };
+    let (host, has_write_cache) = (&controller.host.nqn, subsystem.has_write_cache());
     if queue_id == 0 && !subsystem.nqn.is_discovery() {
-        let (host, name, id) = (&controller.host.nqn, &subsystem.nqn, controller.id);
-        tracing::info!("{host} at {peer} connected to {name} as controller {id}");
+        // Told of no cache, it will never flush one that is added later.
+        controller.write_through.store(!has_write_cache, Relaxed);
+        let (subsystem, controller) = (&subsystem.nqn, controller.id);
+        tracing::info!(
+            %host, %peer, %subsystem, controller,
+            "{host} at {peer} connected to {subsystem} as controller {controller}"
+        );
     }
-    let flow_control = !arguments.attributes.no_flow_control();
-    Ok(Binding { subsystem: subsystem.clone(), controller, queue_id, depth, flow_control })
+    let most_namespaces = 2 * subsystem.namespaces.len();
+    Ok(Binding {
+        subsystem: Rc::new(subsystem.clone()),
+        tenant: subsystem.tenants.of(host),
+        limits: subsystem.host_limits.of(host),
+        controller,
+        queue_id,
+        depth,
+        flow_control: !arguments.attributes.no_flow_control(),
+        has_write_cache,
+        most_namespaces: most_namespaces.clamp(USUAL_NAMESPACES, NamespaceExport::MAX_ID as usize),
+    })
 }
 
 fn not_joined(error: JoinError, id: u16, queue_id: u16) -> Refusal {

@@ -14,14 +14,12 @@ use super::admin::Scene;
 
 pub(super) fn log(scene: Scene<'_>) -> Vec<u8> {
     let host = &scene.binding.controller.host;
-    let endpoints =
-        Vec::from_iter(scene.catalog.ports.read().unwrap().iter().map(|it| it.endpoint));
     let mut entries = Vec::new();
-    for subsystem in scene.catalog.subsystems.values() {
+    for subsystem in scene.contents.subsystems.values() {
         if subsystem.nqn.is_discovery() || !subsystem.access.allows(&host.nqn) {
             continue;
         }
-        for (port_id, &listener) in (1..).zip(endpoints.iter()) {
+        for (port_id, listener) in scene.contents.ports.iter().map(|it| (it.id, it.endpoint)) {
             if let Some(ip) = reachable_at(listener.socket.ip(), scene.local.socket.ip()) {
                 let mut entry = entry(listener, ip);
                 (entry.port_id, entry.subsystem) = (port_id.into(), subsystem.nqn.to_wire());
@@ -30,8 +28,7 @@ pub(super) fn log(scene: Scene<'_>) -> Vec<u8> {
         }
     }
     let mut header = Header::default();
-    // While a target runs, the log changes only when a listener is added.
-    header.generation = (scene.catalog.first_generation + endpoints.len() as u64).into();
+    header.generation = scene.contents.generation.into();
     header.entries = (entries.len() as u64).into();
     [header.as_bytes(), entries.as_bytes()].concat()
 }

@@ -7,6 +7,7 @@ use farblock_nvme::{Command, Status};
 
 use super::admin::{Admin, Outcome, Scene};
 use super::connect::Binding;
+use crate::catalog::Held;
 use crate::roster::MAX_IO_QUEUES;
 
 /// The value of a mandatory setting that means nothing here, and so is fixed.
@@ -22,11 +23,11 @@ fn fixed(feature: FeatureId) -> Option<u32> {
     }
 }
 
-fn check_offered(feature: FeatureId, Binding { subsystem, .. }: &Binding) -> Result<(), Status> {
+fn check_offered(feature: FeatureId, binding: &Binding) -> Result<(), Status> {
     let offered = match feature {
         FeatureId::EVENT_MASK | FeatureId::KEEP_ALIVE_TIMER => true,
-        FeatureId::VOLATILE_WRITE_CACHE => subsystem.has_write_cache(),
-        _ => !subsystem.nqn.is_discovery(),
+        FeatureId::VOLATILE_WRITE_CACHE => binding.has_write_cache,
+        _ => !binding.subsystem.nqn.is_discovery(),
     };
     offered.then_some(()).ok_or(Status::INVALID_FIELD)
 }
@@ -103,7 +104,7 @@ pub(super) fn set(
                 .extend(ids.map(|id| (id, value as u8 & 0b1110)));
         }
         FeatureId::RESERVATION_PERSISTENCE => {
-            return Ok(Outcome::Persist(subsystem.position(nsid)?, value % 2 == 1));
+            return Ok(Outcome::Persist(Held::find(subsystem, nsid)?, value % 2 == 1));
         }
         FeatureId::HOST_ID => return Err(Status::SEQUENCE_ERROR),
         other if fixed(other).ok_or(Status::INVALID_FIELD)? == value => {}

@@ -21,9 +21,6 @@ use crate::export::NamespaceExport;
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 
-/// Linux reads an ANA log with room for as many namespaces as a controller says that there can be.
-const USUAL_NAMESPACES: usize = 1024;
-
 pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, Status> {
     let (subsystem, nsid) = (&scene.binding.subsystem, command.nsid.get());
     let arguments: Identify = command.arguments();
@@ -86,6 +83,7 @@ fn controller(scene: Scene<'_>) -> Controller {
     it.max_descriptors = 1;
     if subsystem.nqn.is_discovery() {
         it.kind = ControllerKind::DISCOVERY;
+        it.events = EventMask::new().with_discovery_changed(true);
         return it;
     }
     it.kind = ControllerKind::IO;
@@ -94,7 +92,7 @@ fn controller(scene: Scene<'_>) -> Controller {
     (it.ana_capabilities, it.ana_transition_seconds) = (0b111, 10);
     it.ana_groups = NamespaceExport::MAX_ANA_GROUP.into();
     it.max_ana_group = NamespaceExport::MAX_ANA_GROUP.into();
-    it.max_namespaces = (subsystem.namespaces.len().max(USUAL_NAMESPACES) as u32).into();
+    it.max_namespaces = (scene.binding.most_namespaces as u32).into();
     it.attributes =
         ControllerAttributes::new().with_long_host_id(true).with_traffic_keeps_alive(true);
 
@@ -115,7 +113,8 @@ fn controller(scene: Scene<'_>) -> Controller {
         .with_copy(true);
     (it.fused, it.compare_and_write_less_one) = (1.into(), (FUSED_BLOCKS - 1).into());
     it.copy_formats = 1.into();
-    it.write_cache = WriteCache::new().with_present(subsystem.has_write_cache()).with_flush_all(3);
+    it.write_cache =
+        WriteCache::new().with_present(scene.binding.has_write_cache).with_flush_all(3);
     it.set_in_capsule_bytes(in_capsule_bytes(transport));
     it.response_capsule_units = 1.into();
     it.association = Association::new(scene.catalog.identity, controller.token);

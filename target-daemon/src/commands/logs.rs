@@ -1,5 +1,6 @@
 //! Get Log Page.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 
 use farblock_nvme::admin::{AdminOpcode, GetLogPage};
@@ -15,8 +16,8 @@ use super::connect::Binding;
 use super::discovery;
 use super::identify::FIRMWARE;
 use super::reserve;
-use crate::catalog::Counters;
 use crate::controller::ERROR_ENTRIES;
+use crate::tally::Counters;
 
 /// Any dword-aligned part of a log, with zeroes past its end.
 pub(super) fn read(
@@ -29,7 +30,10 @@ pub(super) fn read(
         return Err(Status::SGL_LENGTH_INVALID);
     }
     let log: Vec<u8> = match (arguments.log, binding.subsystem.nqn.is_discovery()) {
-        (LogId::DISCOVERY, true) => discovery::log(scene),
+        (LogId::DISCOVERY, true) => {
+            admin.discovery_seen = Some(scene.contents.generation);
+            discovery::log(scene)
+        }
         (LogId::ERRORS, false) => {
             let mut entries = binding.controller.errors();
             entries.resize(ERROR_ENTRIES, ErrorEntry::default());
@@ -41,8 +45,11 @@ pub(super) fn read(
             (firmware.active, firmware.versions[0]) = (1, Text::spaced(FIRMWARE));
             firmware.as_bytes().into()
         }
-        // Namespaces don't change while a target runs, so the list is empty.
-        (LogId::CHANGED_NAMESPACES, false) => vec![0; 4096],
+        (LogId::CHANGED_NAMESPACES, false) => {
+            let log = changed_namespaces(&admin.changed_namespaces);
+            admin.changed_namespaces.retain(|_| arguments.flags.retain_event());
+            log
+        }
         (LogId::EFFECTS, false) => effects().as_bytes().into(),
         (LogId::ANA, false) => {
             admin.ana_seen = scene.catalog.ana_changes.load(SeqCst);
@@ -59,6 +66,16 @@ pub(super) fn read(
     part.resize(command.sgl.length() as usize, 0);
     admin.masked.retain(|&log| log != arguments.log || arguments.flags.retain_event());
     Ok(part)
+}
+
+fn changed_namespaces(ids: &BTreeSet<u32>) -> Vec<u8> {
+    const BYTES: usize = 4096;
+    let mut log = Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes()));
+    if log.len() > BYTES {
+        log = ALL_NAMESPACES.to_le_bytes().into();
+    }
+    log.resize(BYTES, 0);
+    log
 }
 
 fn ana(
@@ -82,10 +99,10 @@ fn ana(
 
 fn health(nsid: u32, Binding { subsystem, controller, .. }: &Binding) -> Result<Health, Status> {
     let namespaces = subsystem.namespaces_named(if nsid == 0 { ALL_NAMESPACES } else { nsid })?;
-    let counters = Counters::sum(namespaces);
+    let counters = Counters::sum(namespaces.iter().map(|it| &it.tallies));
     let wide = |count: u64| u128::from(count).into();
     let mut health = Health::default();
-    health.warnings.set_reliability_degraded(namespaces.iter().any(|it| it.has_lost_writes()));
+    health.warnings.set_reliability_degraded(namespaces.iter().any(|it| it.gate.has_lost_writes()));
     health.spare_percent = 100;
     health.data_units_read = wide(counters.bytes_read.div_ceil(512_000));
     health.data_units_written = wide(counters.bytes_written.div_ceil(512_000));

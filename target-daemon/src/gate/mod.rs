@@ -12,8 +12,8 @@
 mod line;
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Acquire;
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
@@ -22,10 +22,12 @@ use farblock_nvme::Status;
 
 pub(crate) use self::line::{Line, Turn, overlap};
 use crate::ana::AnaState;
+
 use crate::catalog::Namespace;
 use crate::controller::Controller;
-use crate::export::{Medium, Storage};
+use crate::export::{Limits, Medium, Storage};
 use crate::mailbox::{Mail, Mailboxes};
+use crate::pacing::Limiter;
 use crate::reservations::{HostId, Reservations};
 
 #[derive(Clone, Default)]
@@ -62,11 +64,27 @@ pub(crate) struct Gate {
     pub reserving: Arc<Line>,
     /// The flushes that are running. One may hear of a loss in place of another.
     pub flushes: Arc<Line>,
+    pub limiter: Limiter,
+    lost_writes: AtomicBool,
 }
 
 impl Gate {
+    pub(crate) fn new(rules: Rules) -> Self {
+        Self { rules: rules.into(), ..Self::default() }
+    }
+
     pub(crate) fn rules(&self) -> Rules {
         self.rules.lock().unwrap().clone()
+    }
+
+    /// A flush has failed. The kernel reports that once and then forgets the data, so no later
+    /// flush may claim that everything is safe.
+    pub(crate) fn note_lost_writes(&self) {
+        self.lost_writes.store(true, Release);
+    }
+
+    pub(crate) fn has_lost_writes(&self) -> bool {
+        self.lost_writes.load(Acquire)
     }
 }
 
@@ -81,9 +99,22 @@ pub(crate) enum Need {
     Storage,
 }
 
+/// What a request is working on.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim<'a> {
+    pub namespace: &'a Namespace,
+    pub need: Need,
+    /// Where the bytes of its current step end.
+    pub end: u64,
+}
+
 /// One namespace as one worker knows it.
 #[derive(Default)]
 pub(crate) struct View {
+    /// `None` once the namespace has been removed.
+    gate: Option<Arc<Gate>>,
+    bytes: u64,
+    pub limits: Limits,
     pub rules: Rules,
     pub disk: Option<DiskId>,
     /// The reservations' medium, once it has been used.
@@ -95,8 +126,17 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub(crate) fn refresh(&mut self, io: &mut impl Io, namespace: &Namespace) {
-        let rules = namespace.gate.rules();
+    /// Takes up a namespace as it is now, or its removal.
+    pub(crate) fn follow(&mut self, io: &mut impl Io, namespace: Option<&Namespace>) {
+        self.gate = namespace.map(|it| it.gate.clone());
+        if let Some(Namespace { export, .. }) = namespace {
+            (self.bytes, self.limits) = (export.geometry.bytes(), export.limits);
+        }
+        self.refresh(io);
+    }
+
+    pub(crate) fn refresh(&mut self, io: &mut impl Io) {
+        let rules = self.gate.as_ref().map(|gate| gate.rules()).unwrap_or_default();
         if rules.storage.as_ref().map(Arc::as_ptr) != self.rules.storage.as_ref().map(Arc::as_ptr) {
             self.disk.take().into_iter().chain(self.store.take()).for_each(|disk| io.detach(disk));
             self.disk = rules.storage.as_ref().map(|storage| io.attach(&storage.medium));
@@ -108,12 +148,16 @@ impl View {
     pub(crate) fn permits(
         &self,
         controller: &Controller,
-        group: u32,
-        need: Need,
+        Claim { namespace, need, end }: Claim<'_>,
     ) -> Result<(), Status> {
+        let group = namespace.export.ana_group;
         let allows = |writes| self.rules.reservations.allows(&controller.host.id, writes);
         match need {
-            _ if self.disk.is_none() => Err(Status::ANA_INACCESSIBLE),
+            _ if self.disk.is_none() => Err(match self.gate {
+                Some(_) => Status::ANA_INACCESSIBLE,
+                None => Status::INVALID_NAMESPACE.permanent(),
+            }),
+            _ if end > self.bytes => Err(Status::LBA_OUT_OF_RANGE.permanent()),
             Need::Storage => Ok(()),
             _ if controller.port.state(group) == AnaState::Inaccessible => {
                 Err(Status::ANA_INACCESSIBLE)
@@ -130,7 +174,8 @@ impl View {
 pub(crate) enum Cause {
     /// Those that change these bytes.
     Bytes(Range<u64>),
-    /// Those that the rules now forbid, and all of these hosts', whose commands are aborted.
+    /// Those that the rules now forbid, those of queues that may no longer be here, and all of these
+    /// hosts', whose commands are aborted.
     Rules { aborted: Vec<HostId> },
 }
 

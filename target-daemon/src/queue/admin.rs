@@ -28,7 +28,7 @@ impl Queue {
             peer: self.peer,
             place: self.place,
         };
-        match connect(command.arguments(), data, caller, &cx.catalog, cx.now) {
+        match connect(command.arguments(), data, caller, &cx.contents, cx.now) {
             Ok(binding) => {
                 let connected = Connected::new().with_controller_id(binding.controller.id);
                 self.shares = cx.admission.shares_of(&binding.controller.host.nqn);
@@ -46,7 +46,13 @@ impl Queue {
         tag: u16,
     ) -> Result<Option<Answer>, Status> {
         let binding = self.binding.as_ref().ok_or(Status::SEQUENCE_ERROR)?;
-        let scene = Scene { binding, catalog: &cx.catalog, local: self.local, now: cx.now };
+        let scene = Scene {
+            binding,
+            catalog: &cx.catalog,
+            contents: &cx.contents,
+            local: self.local,
+            now: cx.now,
+        };
         let request = &mut self.requests[tag.into()];
         let result = match self.admin.execute(&request.command, scene)? {
             Outcome::Data(data) => {
@@ -65,9 +71,11 @@ impl Queue {
                 self.execute(cx, tag);
                 return Ok(None);
             }
-            Outcome::Persist(position, persist) => {
-                request.task =
-                    Task::Reserve(Reserving::new(position, Some((Action::Nothing, Some(persist)))));
+            Outcome::Persist(namespace, persist) => {
+                request.task = Task::Reserve(Reserving::new(
+                    namespace,
+                    Some((Action::Nothing, Some(persist))),
+                ));
                 self.submit(cx, tag);
                 return Ok(None);
             }
@@ -108,7 +116,9 @@ impl Queue {
         loop {
             let Some((tag, _)) = self.event_requests().next() else { return };
             let binding = self.binding.as_ref().expect("it has taken an admin command");
-            let Some(event) = self.admin.take_event(binding, &cx.catalog) else { return };
+            let Some(event) = self.admin.take_event(binding, &cx.catalog, &cx.contents) else {
+                return;
+            };
             self.complete(cx, tag, Answer::success(event.value().into(), None));
         }
     }

@@ -86,11 +86,8 @@ impl Queue {
     /// in its queue meanwhile.
     fn give_up_on_drives(&mut self, cx: &mut Context<impl Io>) {
         for tag in 0..self.requests.capacity() as u16 {
-            let (Some(request), Some(binding)) = (self.requests.get_mut(tag.into()), &self.binding)
-            else {
-                continue;
-            };
-            let namespace = request.task.claim(&binding.subsystem).map(|claim| claim.0);
+            let Some(request) = self.requests.get_mut(tag.into()) else { continue };
+            let namespace = request.task.claim().map(|claim| claim.namespace);
             let is_late = cx.now > request.since + DRIVE_PATIENCE;
             let is_stalled = namespace.is_some_and(|it| cx.views[it.index].overdue > 0);
             // These must not be sent again if they may have been carried out.
@@ -125,10 +122,10 @@ impl Queue {
                             DRIVE_PATIENCE.as_secs()
                         );
                     }
-                    request.hold_blocks(binding);
+                    cx.views[namespace.index].overdue += 1;
+                    request.hold_blocks();
                     request.coordination.get_or_insert_default().is_overdue = true;
                     self.overdue += 1;
-                    cx.views[namespace.index].overdue += 1;
                     self.answer(cx, tag, status.into());
                 }
                 _ => {}

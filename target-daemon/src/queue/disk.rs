@@ -13,7 +13,7 @@ use crate::commands::Answer;
 use crate::commands::connect::Binding;
 use crate::commands::media::Step;
 use crate::context::Context;
-use crate::gate::{Cause, Drain, Draining, Line, Need, Turn, overlap};
+use crate::gate::{Cause, Claim, Drain, Draining, Line, Need, Turn, overlap};
 
 /// What a request has to do with other requests.
 #[derive(Default)]
@@ -52,11 +52,11 @@ pub(super) enum Verdict {
 
 impl Request {
     /// Keeps every later write to the blocks of its running operation behind that.
-    pub(super) fn hold_blocks(&mut self, Binding { subsystem, .. }: &Binding) {
+    pub(super) fn hold_blocks(&mut self) {
         if let Task::Media(job) = &self.task
             && job.changes_blocks()
         {
-            let barrier = || job.namespace(subsystem).gate.writes.cut_in(job.bytes.clone());
+            let barrier = || job.namespace.gate.writes.cut_in(job.bytes.clone());
             self.coordination.get_or_insert_default().barrier.get_or_insert_with(barrier);
         }
     }
@@ -68,11 +68,9 @@ impl Queue {
         let (request, Some(binding)) = (&self.requests[tag.into()], &self.binding) else {
             return Ok(());
         };
-        match request.task.claim(&binding.subsystem) {
-            None | Some((_, Need::Storage)) => return Ok(()),
-            Some((it, need)) => {
-                cx.views[it.index].permits(&binding.controller, it.export.ana_group, need)?
-            }
+        match request.task.claim() {
+            None | Some(Claim { need: Need::Storage, .. }) => return Ok(()),
+            Some(claim) => cx.views[claim.namespace.index].permits(&binding.controller, claim)?,
         }
         let aborted = request.coordination.as_ref().is_some_and(|it| it.aborted);
         if aborted { Err(Status::PREEMPTED.permanent()) } else { Ok(()) }
@@ -87,9 +85,8 @@ impl Queue {
         let (id, request) = (self.id(tag), &mut self.requests[tag.into()]);
         match verdict {
             Verdict::Start(disk, operation) => {
-                let Binding { subsystem, controller, .. } = self.binding.as_ref().expect(BOUND);
-                let (namespace, _) = request.task.claim(subsystem).expect(BOUND);
-                cx.views[namespace.index].running += 1;
+                let Binding { controller, .. } = self.binding.as_ref().expect(BOUND);
+                cx.views[request.task.claim().expect(BOUND).namespace.index].running += 1;
                 (request.stage, request.since) = (Stage::OnDisk, cx.now);
                 // The process may be paused before the kernel has the operation.
                 cx.io.start_before(disk, operation, id.token(), controller.expiry());
@@ -115,7 +112,7 @@ impl Queue {
         if job.step == Step::Done {
             return Verdict::Answer(Status::SUCCESS.into());
         }
-        let namespace = job.namespace(subsystem);
+        let namespace = &*job.namespace;
         let (gate, view) = (&namespace.gate, &cx.views[namespace.index]);
         let mut has_turn = |line: &Arc<Line>, bytes| {
             let turn = &mut coordination.get_or_insert_default().turn;
@@ -126,21 +123,19 @@ impl Queue {
                 return Verdict::Wait;
             }
             *coordination = None;
-            return job
-                .advance(subsystem, cx.worker, Ok(()), buffers)
-                .map_or(Verdict::Again, Verdict::Answer);
+            return job.advance(cx.worker, Ok(()), buffers).map_or(Verdict::Again, Verdict::Answer);
         }
         let disk = match (permitted, view.disk) {
             (Err(status), _) => return Verdict::Answer(status.into()),
             (Ok(()), Some(disk)) => disk,
             (Ok(()), None) => {
-                job.skip(subsystem);
+                job.skip();
                 return Verdict::Again;
             }
         };
         // This thread may have been paused since its turn began.
         let now = if job.changes_blocks() { cx.io.now() } else { cx.now };
-        if !subsystem.roster.admits(&job.extent(subsystem), now) || view.overdue > 0 {
+        if !subsystem.roster.admits(&job.extent(), now) || view.overdue > 0 {
             return Verdict::Wait;
         }
         match job.step {
@@ -181,16 +176,21 @@ impl Queue {
         buffer: Option<Buf>,
     ) {
         let is_open = self.is_open();
-        let Request { task, buffers, coordination, since, .. } = &mut self.requests[tag.into()];
-        let binding @ Binding { subsystem, .. } = self.binding.as_ref().expect(BOUND);
-        let index = task.claim(subsystem).expect(BOUND).0.index;
+        let Request { task, buffers, coordination, since, arrived, .. } =
+            &mut self.requests[tag.into()];
+        let binding @ Binding { subsystem, tenant, .. } = self.binding.as_ref().expect(BOUND);
+        let index = task.claim().expect(BOUND).namespace.index;
         cx.views[index].running -= 1;
         let answer = match task {
             Task::Media(job) => {
                 *job.buffer(buffers) = buffer;
                 let has_compared = result.is_ok() && job.step == Step::Compare { then_write: true };
-                let answer = (result != Err(TOO_LATE))
-                    .then(|| job.advance(subsystem, cx.worker, result, buffers));
+                let answer = (result != Err(TOO_LATE)).then(|| {
+                    let nanos = cx.now.0.saturating_sub(arrived.0);
+                    job.count(tenant.tallies.of(cx.worker), result, nanos);
+                    job.count(job.namespace.tallies.of(cx.worker), result, nanos);
+                    job.advance(cx.worker, result, buffers)
+                });
                 match coordination.as_deref_mut() {
                     Some(Coordination { partner: Some(write), .. }) if has_compared => {
                         buffers.input = write.data.take()
@@ -226,10 +226,10 @@ impl Queue {
 
     /// Makes `drain` wait for the operations that it affects, and aborts what it aborts.
     pub(crate) fn enlist(&mut self, cx: &Context<impl Io>, drain: &Arc<Drain>) {
-        let Some(binding @ Binding { subsystem, controller, .. }) = &self.binding else { return };
+        let Some(Binding { controller, .. }) = &self.binding else { return };
         for (_, request) in &mut self.requests {
-            let claim = request.task.claim(subsystem);
-            let Some((namespace, need)) = claim.filter(|it| drain.namespaces.contains(&it.0.index))
+            let claim = request.task.claim();
+            let Some(claim) = claim.filter(|it| drain.namespaces.contains(&it.namespace.index))
             else {
                 continue;
             };
@@ -242,9 +242,10 @@ impl Queue {
                     request.coordination.get_or_insert_default().aborted = true;
                     true
                 }
-                (Cause::Rules { .. }, _) => cx.views[namespace.index]
-                    .permits(controller, namespace.export.ana_group, need)
-                    .is_err(),
+                (Cause::Rules { .. }, _) => {
+                    self.is_expelled
+                        || cx.views[claim.namespace.index].permits(controller, claim).is_err()
+                }
             };
             if is_affected && request.stage == Stage::OnDisk {
                 // A stalled operation must not collect one for each command that has given up on it.
@@ -253,7 +254,7 @@ impl Queue {
                 drains.push(drain.clone());
                 // Whoever waits for the drain may give up, and these blocks must then stay in order.
                 if let Cause::Rules { .. } = drain.cause {
-                    request.hold_blocks(binding);
+                    request.hold_blocks();
                 }
             }
         }

@@ -74,11 +74,9 @@ impl Queue {
         first: Checked,
         second: Checked,
     ) {
-        let subsystem =
-            &self.binding.as_ref().expect("only an I/O queue has a first half").subsystem;
         let statuses = match (first, second) {
             (Ok((Task::Media(compare), first)), Ok((Task::Media(write), second))) => {
-                match compare.fuse(write, subsystem) {
+                match compare.fuse(write) {
                     Ok(job) => return self.enter(cx, Task::Media(job), first, Some(second)),
                     Err(status) => [status.permanent(); 2],
                 }

@@ -2,6 +2,7 @@
 //! operation is over. `request` follows a command through it.
 
 mod admin;
+mod changes;
 mod deadlines;
 mod disk;
 mod fused;
@@ -9,6 +10,7 @@ mod request;
 mod reserve;
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -36,6 +38,10 @@ pub(crate) struct Queue {
     peer: Endpoint,
     opened: Moment,
     binding: Option<Binding>,
+    /// That of the contents that it goes by.
+    version: u64,
+    /// Its host, subsystem or listener has been removed.
+    is_expelled: bool,
     /// Its host's, once it is bound.
     shares: Rc<Shares>,
     admin: Admin,
@@ -72,12 +78,14 @@ impl Queue {
     ) -> io::Result<Self> {
         Ok(Self {
             local: incoming.local,
-            port: cx.catalog.port(incoming.local).ok_or(io::ErrorKind::AddrNotAvailable)?,
+            port: cx.contents.port(incoming.local).ok_or(io::ErrorKind::AddrNotAvailable)?,
             peer: incoming.peer,
             link: Link::accept(&mut cx.io, incoming, place.owner)?,
             place,
             opened: cx.now,
             binding: None,
+            version: cx.contents.version,
+            is_expelled: false,
             shares: Rc::default(),
             overdue: 0,
             first_half: None,
@@ -103,6 +111,7 @@ impl Queue {
     /// Acts on everything that its link has produced.
     pub(crate) fn take(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<Arrival>) {
         while let Some(arrival) = arrivals.pop_front() {
+            self.catch_up(cx, arrivals);
             match arrival {
                 Arrival::Closed => self.phase = Phase::Closed,
                 Arrival::Command(command, data) if self.phase == Phase::Open => {
@@ -124,9 +133,21 @@ impl Queue {
         arrivals: &mut VecDeque<Arrival>,
     ) {
         if self.is_open() && !matches!(error, LinkError::Closed) {
-            tracing::warn!("closing a connection from {}: {error}", self.peer);
+            self.log_drop(error);
         }
         self.close(cx, arrivals);
+    }
+
+    fn log_drop(&self, reason: &dyn Display) {
+        let peer = self.peer;
+        let Some(Binding { subsystem, controller, queue_id: queue, .. }) = &self.binding else {
+            return tracing::warn!(%peer, %reason, "closing a connection from {peer}: {reason}");
+        };
+        let (host, subsystem, controller) = (&controller.host.nqn, &subsystem.nqn, controller.id);
+        tracing::warn!(
+            %host, %peer, %subsystem, controller, queue, %reason,
+            "closing a connection from {peer} ({host}, queue {queue} of controller {controller}): {reason}"
+        );
     }
 
     /// Breaks the connection and drops every request that has not reached the disk.
@@ -141,15 +162,14 @@ impl Queue {
         // The gate must know before the host does, which may resend at once.
         if let Some(Binding { subsystem, controller, queue_id, .. }) = &self.binding {
             let writes = self.requests.iter().filter_map(|(tag, request)| match &request.task {
-                Task::Media(job) if job.changes_blocks() => {
-                    Some((tag as u16, job.extent(subsystem)))
-                }
+                Task::Media(job) if job.changes_blocks() => Some((tag as u16, job.extent())),
                 _ => None,
             });
             subsystem.roster.leave(controller, (*queue_id, self.place), writes, cx.now);
             if *queue_id == 0 && !subsystem.nqn.is_discovery() {
-                let (host, name, id) = (&controller.host.nqn, &subsystem.nqn, controller.id);
-                tracing::info!("controller {id} of {host} has left {name}");
+                let (host, subsystem, controller) =
+                    (&controller.host.nqn, &subsystem.nqn, controller.id);
+                tracing::info!(%host, %subsystem, controller, "controller {controller} of {host} has left {subsystem}");
             }
         }
         self.link.close(&mut cx.io, arrivals);

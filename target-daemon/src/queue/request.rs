@@ -19,13 +19,14 @@ use super::disk::Coordination;
 use super::fused::Half;
 use super::reserve::Reserving;
 use crate::admission::Share;
-use crate::catalog::{Namespace, Subsystem};
+use crate::catalog::{Held, Namespace};
 use crate::commands::connect::Binding;
 use crate::commands::media::{Buffers, Job, Step};
 use crate::commands::{Answer, reserve};
 use crate::context::{Context, RequestId};
 use crate::controller::KEEP_ALIVE_STEP;
-use crate::gate::Need;
+use crate::gate::{Claim, Need};
+use crate::pacing::Ticket;
 
 /// Up to this size, data that is not a medium's doesn't queue behind I/O for memory.
 const SMALL_BYTES: usize = 16 << 10;
@@ -40,8 +41,11 @@ pub(super) struct Request {
     pub buffers: Buffers,
     /// In-capsule data that could not keep its buffer.
     set_aside: Option<Box<[u8]>>,
+    pub arrived: Moment,
     /// When it last moved on.
     pub since: Moment,
+    /// A media command has one from when it is admitted.
+    ticket: Option<Ticket>,
     /// `None` for all but a few.
     pub coordination: Option<Box<Coordination>>,
 }
@@ -51,8 +55,8 @@ pub(super) enum Task {
     Admin,
     Media(Job),
     Reserve(Box<Reserving>),
-    /// A reservation report, of the namespace at this position.
-    Report(usize),
+    /// A reservation report.
+    Report(Held),
 }
 
 /// What a request is waiting for.
@@ -67,17 +71,21 @@ pub(super) enum Stage {
 }
 
 impl Task {
-    /// The namespace that it is working on, and what it needs of that.
     #[inline]
-    pub(super) fn claim<'a>(&self, subsystem: &'a Subsystem) -> Option<(&'a Namespace, Need)> {
+    pub(super) fn claim(&self) -> Option<Claim<'_>> {
         match self {
-            Self::Media(job) => Some((job.namespace_if_any(subsystem)?, job.need)),
-            Self::Reserve(reserving) => {
-                Some((&subsystem.namespaces[reserving.position], Need::Path))
-            }
-            Self::Report(position) => Some((&subsystem.namespaces[*position], Need::Path)),
+            Self::Media(job) => job.claim(),
+            Self::Reserve(it) => Some(Claim { namespace: &it.namespace, need: Need::Path, end: 0 }),
+            Self::Report(namespace) => Some(Claim { namespace, need: Need::Path, end: 0 }),
             Self::Connect | Self::Admin => None,
         }
+    }
+
+    /// The namespace whose medium it is for.
+    #[inline]
+    fn medium(&self) -> Option<&Namespace> {
+        let Self::Media(job) = self else { return None };
+        job.claim().map(|claim| claim.namespace)
     }
 }
 
@@ -194,17 +202,17 @@ impl Queue {
             (None, _) | (_, Some(FabricsType::CONNECT)) => return Err(Status::SEQUENCE_ERROR),
             (Some(binding), _) => binding,
         };
-        let position = || binding.subsystem.position(command.nsid.get());
+        let namespace = || Held::find(&binding.subsystem, command.nsid.get());
         match IoOpcode(command.opcode) {
             _ if binding.queue_id == 0 && length > MAX_TRANSFER_BYTES => Err(Status::INVALID_FIELD),
             _ if binding.queue_id == 0 => Ok(Task::Admin),
             IoOpcode::RESERVATION_REPORT => {
                 reserve::check_report(command)?;
-                position().map(Task::Report)
+                namespace().map(Task::Report)
             }
             opcode if reserve::CHANGES.contains(&opcode) => {
                 reserve::parse(command, &[], binding)?;
-                position().map(|position| Task::Reserve(Reserving::new(position, None)))
+                namespace().map(|namespace| Task::Reserve(Reserving::new(namespace, None)))
             }
             _ => Job::parse(command, &binding.subsystem, &binding.controller).map(Task::Media),
         }
@@ -224,7 +232,9 @@ impl Queue {
             stage: Stage::AwaitingMemory,
             buffers: Buffers { input: half.data, output: None },
             set_aside: half.set_aside,
+            arrived: cx.now,
             since: cx.now,
+            ticket: None,
             coordination: partner.map(Coordination::with_partner),
         }) as u16;
         let request = &mut self.requests[tag.into()];
@@ -236,7 +246,7 @@ impl Queue {
         {
             return self.complete(cx, tag, status.into());
         }
-        if sizes == [0; 3] {
+        if sizes == [0; 3] && self.requests[tag.into()].task.medium().is_none() {
             return self.proceed(cx, tag);
         }
         let (share, is_idle) = self.share(cx, tag);
@@ -248,15 +258,15 @@ impl Queue {
     /// What a request's memory counts against, and whether its drive has nothing to do.
     fn share(&self, cx: &mut Context<impl Io>, tag: u16) -> (Rc<Share>, bool) {
         let request = &self.requests[tag.into()];
-        let index = match (&request.task, &self.binding) {
-            (Task::Media(job), Some(binding)) => Some(job.namespace(&binding.subsystem).index),
-            _ => None,
-        };
+        let namespace = request.task.medium();
+        let pace = || Some(cx.pacer.pace(self.binding.as_ref()?.tenant.key, namespace?.drive));
+        let index = namespace.map(|it| it.index);
         let is_idle = index.is_none_or(|index| cx.views[index].running == 0);
-        (cx.admission.share(request.purpose(), &self.shares, index), is_idle)
+        (cx.admission.share(request.purpose(), &self.shares, index, pace), is_idle)
     }
 
-    /// Gives a request all the memory that it lacks and sets it going, or else gives it none.
+    /// If its turn has come, gives a request all the memory that it lacks and sets it going. Or else
+    /// gives it none.
     pub(crate) fn admit(&mut self, cx: &mut Context<impl Io>, tag: u16) -> bool {
         let ((share, is_idle), sizes) = (self.share(cx, tag), self.requests[tag.into()].lacks());
         self.admit_to(cx, tag, sizes, &share, is_idle)
@@ -271,8 +281,20 @@ impl Queue {
         is_idle: bool,
     ) -> bool {
         let request = &mut self.requests[tag.into()];
-        let purpose = request.purpose();
+        let (purpose, length) = (request.purpose(), request.length() as u64);
+        if let (Some(pace), Some(namespace), Some(Binding { tenant, limits, .. })) =
+            (&share.pace, request.task.medium(), &self.binding)
+        {
+            let caps = [
+                (&tenant.limiter, limits),
+                (&namespace.gate.limiter, &cx.views[namespace.index].limits),
+            ];
+            if !cx.pacer.permits(pace, length, caps, cx.now) {
+                return false;
+            }
+        }
         if purpose == Purpose::Transfer
+            && sizes != [0; 3]
             && !cx.admission.allows(share, sizes.iter().sum(), cx.io.capacity(purpose), is_idle)
         {
             return false;
@@ -284,6 +306,7 @@ impl Queue {
         }
         let [input, output, second] = buffers;
         request.buffers.output = output;
+        request.ticket = share.pace.as_ref().map(|pace| cx.pacer.start(pace, length));
         if let Some(room) = second {
             request.partner().expect("only a pair lacks that").give(room);
         }
@@ -335,7 +358,7 @@ impl Queue {
     pub(super) fn execute(&mut self, cx: &mut Context<impl Io>, tag: u16) {
         let Request { task, buffers, command, .. } = &mut self.requests[tag.into()];
         let outcome = match (task, &self.binding) {
-            (Task::Media(job), Some(binding)) => match job.begin(&binding.subsystem, buffers) {
+            (Task::Media(job), Some(_)) => match job.begin(buffers) {
                 Ok(()) => return self.submit(cx, tag),
                 Err(status) => Err(status),
             },
@@ -352,12 +375,9 @@ impl Queue {
                     Err(status) => Err(status),
                 }
             }
-            (&mut Task::Report(position), Some(binding)) => {
+            (Task::Report(namespace), Some(_)) => {
                 let mut into = buffers.output.take().expect("a report has at least a dword");
-                reserve::report(
-                    &binding.subsystem.namespaces[position].gate.rules().reservations,
-                    &mut into,
-                );
+                reserve::report(&namespace.gate.rules().reservations, &mut into);
                 Ok(Some(Answer::success(0, Some(into))))
             }
             (Task::Admin, Some(_)) => self.administer(cx, tag),

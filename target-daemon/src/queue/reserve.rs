@@ -10,6 +10,7 @@ use farblock_nvme::Status;
 use super::Queue;
 use super::disk::Verdict;
 use super::request::{Request, Task};
+use crate::catalog::Held;
 use crate::commands::Answer;
 use crate::commands::connect::Binding;
 use crate::context::Context;
@@ -19,8 +20,7 @@ use crate::reservations::{Action, Effects, Reservations};
 use crate::roster::Extent;
 
 pub(super) struct Reserving {
-    /// Where its namespace is among the subsystem's.
-    pub position: usize,
+    pub namespace: Held,
     /// What is asked for, and whether reservations are then to persist.
     pub wish: Option<(Action, Option<bool>)>,
     /// What comes of that, until it is the rule.
@@ -32,8 +32,8 @@ pub(super) struct Reserving {
 }
 
 impl Reserving {
-    pub(super) fn new(position: usize, wish: Option<(Action, Option<bool>)>) -> Box<Self> {
-        Box::new(Self { position, wish, outcome: None, saving: None, draining: None })
+    pub(super) fn new(namespace: Held, wish: Option<(Action, Option<bool>)>) -> Box<Self> {
+        Box::new(Self { namespace, wish, outcome: None, saving: None, draining: None })
     }
 
     /// Whether any of it can have taken effect, or yet will.
@@ -41,9 +41,9 @@ impl Reserving {
         self.saving.is_some() || self.draining.is_some()
     }
 
-    fn work_out(&mut self, Binding { subsystem, controller, .. }: &Binding) -> Result<(), Status> {
+    fn work_out(&mut self, Binding { controller, .. }: &Binding) -> Result<(), Status> {
         let (action, persist) = self.wish.expect("its data has come");
-        let rules = subsystem.namespaces[self.position].gate.rules();
+        let rules = self.namespace.gate.rules();
         let Some(storage) = &rules.storage else { return Err(Status::ANA_INACCESSIBLE) };
         if persist == Some(true) && !rules.can_persist() {
             return Err(Status::INVALID_FIELD.permanent());
@@ -77,7 +77,7 @@ impl Reserving {
             }
             Err(TOO_LATE) => None,
             Err(error) => {
-                let label = &binding.subsystem.namespaces[self.position].export.label;
+                let label = &self.namespace.export.label;
                 tracing::error!(
                     "cannot save the reservations of {label}: {error}. Check the drive that keeps them"
                 );
@@ -89,7 +89,7 @@ impl Reserving {
 
     fn enact(&mut self, cx: &Context<impl Io>, Binding { subsystem, controller, .. }: &Binding) {
         let Some((new, Effects { notified, aborted })) = self.outcome.take() else { return };
-        let namespace = &subsystem.namespaces[self.position];
+        let namespace = &self.namespace;
         if let Some((action @ (Action::Preempt { .. } | Action::Clear { .. }), _)) = self.wish {
             let verb = if let Action::Clear { .. } = action { "cleared" } else { "preempted" };
             tracing::info!(
@@ -117,7 +117,7 @@ impl Queue {
         else {
             unreachable!("only a bound queue has reservation commands");
         };
-        let namespace = &binding.subsystem.namespaces[reserving.position];
+        let namespace = reserving.namespace.clone();
         if reserving.draining.is_none() {
             let turn = &mut coordination.get_or_insert_default().turn;
             let turn = turn.get_or_insert_with(|| namespace.gate.reserving.join(Line::EVERYTHING));

@@ -50,7 +50,7 @@ fn connect(roster: &Roster, serial: u64, now: Moment) -> Queue {
     let (admin, place) =
         (Place { worker: 0, owner: 0, serial }, Place { worker: 0, owner: 1, serial });
     let controller =
-        roster.create((host("a"), Port::new(host("a").peer).into()), 1000, admin, now).unwrap();
+        roster.create((host("a"), Port::new(host("a").peer, 1).into()), 1000, admin, now).unwrap();
     roster.allow_io(&controller, 1, now);
     roster.join((controller.id, 1), &host("a"), place, now).unwrap();
     let alive_until = now + Duration::from_millis(1000);
@@ -132,7 +132,9 @@ fn controller_ids_stay_within_their_range_until_it_is_used_up() {
     let mut ids = [1, 2, 3].map(|serial| connect(&roster, serial, now).controller.id);
     ids.sort();
     assert_eq!(ids, [500, 501, 502]);
-    let (caller, place) =
-        ((host("a"), Port::new(host("a").peer).into()), Place { worker: 0, owner: 0, serial: 4 });
+    let (caller, place) = (
+        (host("a"), Port::new(host("a").peer, 1).into()),
+        Place { worker: 0, owner: 0, serial: 4 },
+    );
     assert!(roster.create(caller, 0, place, now).is_none());
 }

@@ -1,17 +1,21 @@
 //! `farblockd`, the NVMe over Fabrics target as a program.
 //!
 //! A start runs through [`cli`] and [`config`] (what is wanted), [`drive`] and [`state`] (what is
-//! there, and what hosts know it as), [`load`] (the two put together) and [`serve`].
+//! there, and what hosts know it as), [`load`] (the two put together) and [`serve`]. From
+//! then on [`control`] takes calls, and [`live`] carries them out.
 
 mod cli;
 mod config;
 mod control;
 mod drive;
+mod live;
 mod load;
 mod log;
-mod roles;
+
 mod serve;
+mod shell;
 mod state;
+mod systemd;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -22,11 +26,8 @@ use clap::Parser;
 
 use crate::cli::Command;
 use crate::config::Config;
-use crate::control::AnaChange;
+use crate::control::calls::Outcome;
 use crate::control::status::Status;
-use crate::drive::Users;
-use crate::load::Plan;
-use crate::state::Folder;
 
 fn main() -> ExitCode {
     let command = Command::parse();
@@ -46,22 +47,14 @@ fn run(command: Command) -> Result<()> {
         Command::Serve(arguments) => runtime.block_on(serve::serve(arguments.into_config()?)),
         Command::Check { config } => check(&config),
         Command::Status(arguments) => runtime.block_on(status(&arguments)),
-        Command::Ana(cli::Ana { state, group, listener, daemon }) => {
-            let (state, listener) = (state.to_string(), listener.map(|it| it.to_string()));
-            runtime.block_on(control::set_ana(
-                &daemon.socket()?,
-                &AnaChange { group, state, listener },
-            ))
-        }
+        Command::Change(arguments) => runtime.block_on(change(arguments)),
     }
 }
 
 fn check(file: &Path) -> Result<()> {
     let config = Config::read(file)?;
-    let (state_dir, users) = (config.places.state_dir()?, Users::survey());
-    // The daemon that this configuration would replace is no obstacle.
-    Plan::new(&config, &users, Folder::owner(&state_dir, &users))?.check(&state_dir)?;
-    let namespaces: usize = config.subsystems.iter().map(|it| it.namespaces.len()).sum();
+    load::check(&config, true)?;
+    let namespaces = config.namespaces().count();
     let (listeners, subsystems) = (config.listeners.len(), config.subsystems.len());
     tracing::info!(
         "{} is valid: listeners {listeners}, subsystems {subsystems}, namespaces {namespaces}",
@@ -73,11 +66,30 @@ fn check(file: &Path) -> Result<()> {
 async fn status(arguments: &cli::Status) -> Result<()> {
     let json = control::fetch_status(&arguments.daemon.socket()?).await?;
     let status: Status = serde_json::from_slice(&json).context("the answer is not a status")?;
-    let written = match arguments.json {
-        true => io::stdout().write_all(&json),
-        false => write!(io::stdout(), "{status}"),
-    };
-    match written {
+    if arguments.json { print(&json) } else { print(status.to_string().as_bytes()) }
+}
+
+async fn change(arguments: cli::Changing) -> Result<()> {
+    let (change, common) = arguments.into_change();
+    let json = control::change(&common.daemon.socket()?, &change).await?;
+    if common.json {
+        return print(&json);
+    }
+    let outcome: Outcome = serde_json::from_slice(&json).context("the answer is not an outcome")?;
+    print(
+        String::from_iter(outcome.changes.iter().map(|it| log::printable(it) + "\n")).as_bytes(),
+    )?;
+    outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    if outcome.changes.is_empty() {
+        tracing::info!("there is nothing to change");
+    } else if change.flags.dry_run {
+        tracing::info!("this was a dry run, so nothing has changed");
+    }
+    Ok(())
+}
+
+fn print(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }

@@ -1,7 +1,7 @@
 //! The life of the daemon: load, listen, answer the control socket, stop.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,58 +13,69 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 
 use crate::config::Config;
+use crate::control::calls::{Action, Change, Flags};
 use crate::control::status::{Status, Subsystem};
-use crate::control::{self, Socket};
-use crate::drive::Users;
-use crate::load::Plan;
-use crate::roles::Running;
+use crate::control::{self, Daemon, Desk, Socket};
+use crate::live::{Running, Served};
+use crate::load::{self, Loader, Offline};
+use crate::shell::quoted;
 use crate::state::Folder;
+use crate::{drive, systemd};
 
 /// Serves `config` until SIGTERM or SIGINT.
 pub async fn serve(config: Config) -> Result<()> {
     raise_limits();
-    let plan = Plan::new(&config, &Users::survey(), None)?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    // With no file there is no way to mend a namespace later, and somebody is there to be told now.
+    match config.file {
+        Some(_) => load::check_machine(&config)?,
+        None => load::check(&config, false)?,
+    }
+    systemd::starting(3 * drive::PATIENCE);
     let folder = Folder::lock(&config.places.state_dir()?)?;
     let socket = Socket::bind(&config.places.control_socket()?)?;
     let control_listener = socket.listener()?;
-    let (exports, created) = plan.load(&folder)?;
+    let (mut loader, mut offline) =
+        (Loader::claiming(&config, &folder, drive::PATIENCE)?, Offline::new());
+    let exports = loader.load_all(config.file.is_some().then_some(&mut offline))?;
+    if config.file.is_some() {
+        loader.state.retire_all_but(&config);
+    }
+    loader.save()?;
 
     // Until here a signal just ends the process, which has nothing to drain and may be waiting.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut hangup = signal(SignalKind::hangup())?;
 
     let mut settings = Settings::default();
     settings.cores = config.cores.clone();
     settings.buffer_memory = config.buffer_memory;
     settings.identity = folder.identity()?;
-    let mut target = Target::start(exports.clone(), settings)?;
-    let endpoints = match target.listen_with_ana(&config.listeners) {
-        Ok(endpoints) => endpoints,
-        Err(error) => {
-            _ = target.stop();
-            return Err(error.into());
-        }
-    };
-    created.keep();
-    let status = Status::new(&exports, &endpoints);
-    drop(exports);
-    announce(&status, &endpoints);
+    let bare = Served::bare(&exports);
+    let target = Target::start(exports, settings)?;
+    let listeners = target.bind(&config.listeners, &[])?;
+    loader.finish();
+    let served = Served { config, endpoints: listeners.endpoints().into(), exports: bare, offline };
+    listeners.open()?;
+    let mut running = Arc::new(Running::new(target, folder, served));
+    announce(&running.status(), &running.served().endpoints.concat());
 
-    let running = Running { target, config, folder, endpoints, status, changing: Mutex::default() };
-    let (mut running, mut clients) = (Arc::new(running), JoinSet::new());
+    let (desk, mut clients) = (Desk::new(running.clone()), JoinSet::new());
     tokio::select! {
-        never = control::serve(control_listener, &mut clients, running.clone()) => match never {},
+        never = control::serve(control_listener, &mut clients, desk.clone()) => match never {},
+        never = systemd::attend(running.clone()) => match never {},
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
         () = async {
             while hangup.recv().await.is_some() {
-                warn!("SIGHUP is ignored. Restart farblockd to change its configuration");
+                reload(&desk).await;
             }
         } => {}
     }
     info!("stopping");
+    systemd::stopping();
     clients.shutdown().await;
+    drop(desk);
     // A change that is under way ends within its own deadlines.
     let running = loop {
         match Arc::try_unwrap(running) {
@@ -76,6 +87,17 @@ pub async fn serve(config: Config) -> Result<()> {
     running.target.stop()?;
     info!("stopped, with every write flushed");
     Ok(())
+}
+
+async fn reload(desk: &Desk<Running>) {
+    match desk.change(Change { action: Action::Reload, flags: Flags::default() }).await {
+        Ok(outcome) => info!("reloaded, with {} changes", outcome.changes.len()),
+        Err(refusal) if desk.daemon.served().config.file.is_none() => {
+            warn!("SIGHUP is ignored: {refusal}")
+        }
+        // It has been logged.
+        Err(_) => {}
+    }
 }
 
 /// Each drive and connection takes a descriptor, and registered buffers are locked memory.
@@ -91,7 +113,7 @@ fn raise_limits() {
 fn announce(status: &Status, endpoints: &[Endpoint]) {
     for subsystem in &status.subsystems {
         info!("serving {}", subsystem.nqn);
-        for namespace in &subsystem.namespaces {
+        for namespace in subsystem.namespaces.iter().filter(|it| it.offline.is_none()) {
             info!("  {namespace}");
         }
         if let Some(&endpoint) = endpoints.first()
@@ -118,13 +140,4 @@ fn connect_command(subsystem: &Subsystem, Endpoint { transport, socket }: Endpoi
         "nvme connect -t {transport} -a {address} -s {port} -n {nqn}{}",
         host.unwrap_or_default()
     )
-}
-
-/// `text` as one word of a shell command.
-fn quoted(text: &str) -> String {
-    if text.chars().all(|c| c.is_ascii_alphanumeric() || "-._:/".contains(c)) {
-        text.to_owned()
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
-    }
 }

@@ -12,18 +12,17 @@ use zerocopy::FromBytes;
 
 pub(crate) use self::parse::{FUSED_BLOCKS, SWEEP_BYTES};
 use super::Answer;
-use crate::catalog::{Namespace, Subsystem};
-use crate::gate::{Need, overlap};
+use crate::catalog::{Held, Namespace, Snapshot};
+use crate::gate::{Claim, Need, overlap};
 use crate::roster::Extent;
+use crate::tally::Tally;
 
 /// How much Verify and Copy read at a time.
 const PORTION_BYTES: u64 = 256 << 10;
 
 /// A command that has been checked.
-#[derive(Debug)]
 pub(crate) struct Job {
-    /// Where its namespace is among the subsystem's.
-    position: usize,
+    pub namespace: Held,
     pub step: Step,
     pub need: Need,
     /// What the step works on.
@@ -85,23 +84,24 @@ pub(crate) struct Buffers {
 
 impl Job {
     /// It changes no data, so no reservation or path keeps a host from it.
-    pub(crate) fn flush_all(subsystem: &Subsystem) -> Self {
+    pub(crate) fn flush_all(subsystem: &Snapshot) -> Self {
         Self::flush(subsystem, 0..subsystem.namespaces.len(), Need::Storage)
     }
 
-    fn flush(subsystem: &Subsystem, mut positions: Range<usize>, need: Need) -> Self {
+    fn flush(subsystem: &Snapshot, mut positions: Range<usize>, need: Need) -> Self {
         let Range { start, end } = positions;
         let first = positions.find(|&position| subsystem.namespaces[position].caches_writes());
         let (position, step) =
             first.map_or((start, Step::Done), |first| (first, Step::Flush { end }));
-        Self { position, step, need, bytes: 0..0, durable: true }
+        let namespace = Held { subsystem: subsystem.clone(), position };
+        Self { namespace, step, need, bytes: 0..0, durable: true }
     }
 
     /// Leaves out the namespace that a flush of all has come to.
-    pub(crate) fn skip(&mut self, subsystem: &Subsystem) {
+    pub(crate) fn skip(&mut self) {
         *self = match self.step {
             Step::Flush { end } | Step::Confirm { end } => {
-                Self::flush(subsystem, self.position + 1..end, self.need)
+                Self::flush(&self.namespace.subsystem, self.namespace.position + 1..end, self.need)
             }
             _ => unreachable!("only a flush covers several namespaces"),
         };
@@ -131,30 +131,26 @@ impl Job {
 
     /// `None` for a flush of all that has nothing left to do.
     #[inline]
-    pub(crate) fn namespace_if_any<'a>(&self, subsystem: &'a Subsystem) -> Option<&'a Namespace> {
-        (self.need != Need::Storage || self.step != Step::Done).then(|| self.namespace(subsystem))
-    }
-
-    #[inline]
-    pub(crate) fn namespace<'a>(&self, subsystem: &'a Subsystem) -> &'a Namespace {
-        &subsystem.namespaces[self.position]
+    pub(crate) fn claim(&self) -> Option<Claim<'_>> {
+        let claim = || Claim { namespace: &self.namespace, need: self.need, end: self.bytes.end };
+        (self.need != Need::Storage || self.step != Step::Done).then(claim)
     }
 
     /// What its current step works on.
-    pub(crate) fn extent(&self, subsystem: &Subsystem) -> Extent {
-        Extent { nsid: self.namespace(subsystem).export.id, bytes: self.bytes.clone() }
+    pub(crate) fn extent(&self) -> Extent {
+        Extent { nsid: self.namespace.export.id, bytes: self.bytes.clone() }
     }
 
     /// Its data has come. Checks the ranges in that, and finds the first step.
-    pub(crate) fn begin(&mut self, subsystem: &Subsystem, buffers: &Buffers) -> Result<(), Status> {
+    pub(crate) fn begin(&mut self, buffers: &Buffers) -> Result<(), Status> {
         match self.step {
             Step::Discard { count, .. } => {
-                let namespace = self.namespace(subsystem);
+                let namespace = &*self.namespace;
                 (0..count).try_for_each(|index| discarded(namespace, buffers, index).map(drop))?;
-                self.next_discard(namespace, buffers, Step::Done);
+                self.next_discard(buffers, Step::Done);
             }
             Step::CopyIn(copying) => {
-                let namespace = self.namespace(subsystem);
+                let namespace = &*self.namespace;
                 let sources = (0..copying.count).map(|index| source(namespace, buffers, index));
                 let length = sources
                     .clone()
@@ -168,7 +164,7 @@ impl Job {
                 } else if sources.flatten().any(|source| overlap(&source, &destination)) {
                     return Err(Status::OVERLAPPING_RANGES);
                 }
-                self.next_copy(namespace, buffers, copying);
+                self.next_copy(buffers, copying);
             }
             Step::Verify { end } => self.next_verify(self.bytes.start, end),
             _ => {}
@@ -176,20 +172,21 @@ impl Job {
         Ok(())
     }
 
-    fn next_discard(&mut self, namespace: &Namespace, buffers: &Buffers, otherwise: Step) {
+    fn next_discard(&mut self, buffers: &Buffers, otherwise: Step) {
         let Step::Discard { next, count } = self.step else { return };
         let found = (next..count).find_map(|index| {
-            let bytes =
-                discarded(namespace, buffers, index).ok().filter(|bytes| !bytes.is_empty())?;
+            let bytes = discarded(&self.namespace, buffers, index)
+                .ok()
+                .filter(|bytes| !bytes.is_empty())?;
             Some((Step::Discard { next: index + 1, count }, bytes))
         });
         (self.step, self.bytes) = found.unwrap_or((otherwise, 0..0));
     }
 
-    fn next_copy(&mut self, namespace: &Namespace, buffers: &Buffers, from: Copying) {
+    fn next_copy(&mut self, buffers: &Buffers, from: Copying) {
         let found = (from.source..from.count).find_map(|index| {
             let done = if index == from.source { from.done } else { 0 };
-            let whole = source(namespace, buffers, index).ok()?;
+            let whole = source(&self.namespace, buffers, index).ok()?;
             let start = Some(whole.start + u64::from(done)).filter(|&start| start < whole.end)?;
             let step = Step::CopyIn(Copying { source: index, done, ..from });
             Some((step, start..whole.end.min(start + PORTION_BYTES)))
@@ -230,24 +227,31 @@ impl Job {
         }
     }
 
+    /// Adds the step that has just ended to `tally`, with the time since the command came.
+    #[inline]
+    pub(crate) fn count(&self, tally: &Tally, result: Result<(), Errno>, nanos: u64) {
+        match (result, self.step) {
+            (Err(_), _) => tally.media_errors.add(1),
+            (_, Step::Read | Step::Compare { .. }) => tally.reads.add(self.length(), nanos),
+            (_, Step::Write) => tally.writes.add(self.length(), nanos),
+            _ => {}
+        }
+    }
+
     /// The step is over, and its buffer is back. Returns the answer if the command has ended.
     pub(crate) fn advance(
         &mut self,
-        subsystem: &Subsystem,
         worker: usize,
         result: Result<(), Errno>,
         buffers: &mut Buffers,
     ) -> Option<Answer> {
-        let (namespace, length) = (self.namespace(subsystem), self.length());
-        let tally = &namespace.tallies[worker];
         if let Err(error) = result {
-            return Some(self.fail(namespace, error, tally.media_errors.add(1)));
+            return Some(self.fail(error, self.namespace.tallies.of(worker).media_errors.get()));
         }
-        let settle = if self.durable { Step::Flush { end: self.position + 1 } } else { Step::Done };
+        let (length, end) = (self.length(), self.namespace.position + 1);
+        let settle = if self.durable { Step::Flush { end } } else { Step::Done };
         match self.step {
             Step::Read | Step::Compare { .. } => {
-                tally.reads.add(1);
-                tally.bytes_read.add(length);
                 self.step = match self.step {
                     Step::Read => return Some(Answer::success(0, buffers.output.take())),
                     _ if buffers.output.as_deref() != buffers.input.as_deref() => {
@@ -257,33 +261,30 @@ impl Job {
                     _ => Step::Done,
                 };
             }
-            Step::Write => {
-                tally.writes.add(1);
-                tally.bytes_written.add(length);
-                self.step = Step::Done;
-            }
+            Step::Write => self.step = Step::Done,
             Step::Verify { end } => self.next_verify(self.bytes.end, end),
             Step::CopyIn(copying) => {
                 (self.step, self.bytes) = (Step::CopyOut(copying), copying.to..copying.to + length)
             }
             Step::CopyOut(copying) => {
                 let (done, to) = (copying.done + length as u32, self.bytes.end);
-                self.next_copy(namespace, buffers, Copying { done, to, ..copying });
+                self.next_copy(buffers, Copying { done, to, ..copying });
             }
             Step::Zero { .. } => (self.step, self.bytes) = (settle, 0..0),
-            Step::Discard { .. } => self.next_discard(namespace, buffers, settle),
+            Step::Discard { .. } => self.next_discard(buffers, settle),
             Step::Flush { end } => self.step = Step::Confirm { end },
-            Step::Confirm { .. } if namespace.has_lost_writes() => {
+            Step::Confirm { .. } if self.namespace.gate.has_lost_writes() => {
                 return Some(Answer::refusal(Status::WRITE_FAULT));
             }
-            Step::Confirm { .. } => self.skip(subsystem),
+            Step::Confirm { .. } => self.skip(),
             Step::Done => {}
         }
         (self.step == Step::Done).then(|| Status::SUCCESS.into())
     }
 
     /// The one place where an error of the medium becomes a status.
-    fn fail(&self, namespace: &Namespace, error: Errno, count: u64) -> Answer {
+    fn fail(&self, error: Errno, count: u64) -> Answer {
+        let namespace = &*self.namespace;
         // Linux says "no space" of a write past a device's end, and a removed drive ends at 0.
         let is_gone = error == Errno::NOSPC && namespace.has_shrunk();
         let error = if is_gone { Errno::NODEV } else { error };
@@ -299,7 +300,7 @@ impl Job {
                 && self.durable
                 && error == Errno::IO;
         if synced && namespace.caches_writes() {
-            namespace.note_lost_writes();
+            namespace.gate.note_lost_writes();
         }
         if count.is_power_of_two() {
             let (label, offset) = (&namespace.export.label, self.bytes.start);

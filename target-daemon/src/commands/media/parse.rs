@@ -9,7 +9,7 @@ use farblock_nvme::nvm::{
 use farblock_nvme::{ALL_NAMESPACES, Command, Status};
 
 use super::{Copying, Job, Step};
-use crate::catalog::Subsystem;
+use crate::catalog::{Held, Snapshot};
 use crate::controller::Controller;
 use crate::gate::Need;
 
@@ -23,7 +23,7 @@ pub(crate) const FUSED_BLOCKS: u16 = 8;
 impl Job {
     pub(crate) fn parse(
         command: &Command,
-        subsystem: &Subsystem,
+        subsystem: &Snapshot,
         controller: &Controller,
     ) -> Result<Self, Status> {
         let (opcode, nsid, data) =
@@ -51,10 +51,10 @@ impl Job {
             IoOpcode::COPY => (Step::CopyIn(Copying::default()), Need::Write),
             _ => return Err(Status::INVALID_OPCODE),
         };
-        let position = subsystem.position(nsid)?;
-        let namespace = &subsystem.namespaces[position];
+        let held = Held::find(subsystem, nsid)?;
+        let namespace = &subsystem.namespaces[held.position];
         let durable = !namespace.caches_writes() || controller.write_through.load(Relaxed);
-        let mut job = Self { position, step, need, bytes: 0..0, durable };
+        let mut job = Self { namespace: held, step, need, bytes: 0..0, durable };
         let fits = match &mut job.step {
             &mut Step::Discard { count, .. } => {
                 if !command.arguments::<DatasetManagement>().attributes.deallocate() {
@@ -102,10 +102,10 @@ impl Job {
     }
 
     /// This Compare and that Write as one job.
-    pub(crate) fn fuse(self, write: Self, subsystem: &Subsystem) -> Result<Self, Status> {
-        let block_bytes = || u64::from(self.namespace(subsystem).export.geometry.block_bytes);
+    pub(crate) fn fuse(self, write: Self) -> Result<Self, Status> {
+        let block_bytes = || u64::from(self.namespace.export.geometry.block_bytes);
         if !matches!((self.step, write.step), (Step::Compare { .. }, Step::Write))
-            || (self.position, &self.bytes) != (write.position, &write.bytes)
+            || (self.namespace.index, &self.bytes) != (write.namespace.index, &write.bytes)
         {
             Err(Status::INVALID_FIELD)
         } else if self.length() > u64::from(FUSED_BLOCKS) * block_bytes() {

@@ -1,48 +1,58 @@
 //! What the operator asked for, in a file or on the command line.
 
+mod edit;
+mod file;
 mod parse;
 mod table;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
+use std::env;
 use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
-use std::path::{self, Path, PathBuf};
-use std::{env, fs};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use farblock_fabric::{Address, Endpoint, Transport};
 use farblock_nvme::Nqn;
 use farblock_target::AnaState;
-use farblock_target::export::{Access, WriteCache};
+use farblock_target::export::{Access, HostLimits, Limits, WriteCache};
 use uuid::Uuid;
 
+pub use self::edit::{Edit, Keys, Table};
+pub use self::file::File;
+
 /// Everything that one daemon serves. Its paths are absolute.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
+    /// The file that it comes from, if any.
+    pub file: Option<PathBuf>,
     pub places: Places,
     /// Empty for every core that the process may use.
     pub cores: Vec<usize>,
     pub buffer_memory: Option<u64>,
     pub listeners: Vec<Listener>,
+    /// No listener was named, so the one above is the default.
+    pub listens_by_default: bool,
     pub subsystems: Vec<Subsystem>,
 }
 
 /// An address, and the ANA groups that don't start there as optimized.
 pub type Listener = (Address, BTreeMap<u32, AnaState>);
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Subsystem {
     /// `None` for the generated name that the state folder keeps.
     pub nqn: Option<Nqn>,
     pub serial: Option<String>,
     pub access: Access,
     pub controller_ids: Option<RangeInclusive<u16>>,
+    pub host_limits: HostLimits,
     pub namespaces: Vec<Namespace>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Namespace {
     pub id: u32,
     pub source: Source,
@@ -52,6 +62,7 @@ pub struct Namespace {
     pub read_only: bool,
     pub write_cache: WriteCache,
     pub ana_group: u32,
+    pub limits: Limits,
     /// Where its reservations are kept, if another target can take it over.
     pub shared_reservations: Option<PathBuf>,
     /// Its file and line, if it comes from a file.
@@ -59,7 +70,7 @@ pub struct Namespace {
 }
 
 /// Where a namespace's blocks come from.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     /// A block device or file, and the size to create the file with if it is missing.
     Path {
@@ -72,7 +83,7 @@ pub enum Source {
 }
 
 /// Where a daemon keeps its own files, as far as the operator said.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Places {
     pub state_dir: Option<PathBuf>,
     pub control_socket: Option<PathBuf>,
@@ -89,9 +100,35 @@ impl Config {
 
     /// Reads and validates a file, without looking at any drive.
     pub fn read(file: &Path) -> Result<Self> {
-        let unreadable = || format!("cannot read the configuration {}", file.display());
-        let bytes = fs::read(file).with_context(unreadable)?;
-        Ok(parse::parse(&bytes, &path::absolute(file).with_context(unreadable)?)?)
+        Ok(File::read(file)?.parse()?)
+    }
+
+    /// Whether both ask for the same, on whichever lines.
+    pub fn means(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|config| {
+            let mut config = config.clone();
+            config
+                .subsystems
+                .iter_mut()
+                .flat_map(|it| &mut it.namespaces)
+                .for_each(|it| it.origin = None);
+            config
+        });
+        own == other
+    }
+
+    pub fn subsystem(&self, nqn: &Nqn) -> Option<&Subsystem> {
+        self.subsystems.iter().find(|it| it.nqn.as_ref() == Some(nqn))
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
+        self.subsystems.iter().flat_map(|it| &it.namespaces)
+    }
+}
+
+impl Subsystem {
+    pub fn namespace(&self, id: u32) -> Option<&Namespace> {
+        self.namespaces.iter().find(|it| it.id == id)
     }
 }
 
@@ -107,17 +144,30 @@ impl Namespace {
             read_only: false,
             write_cache: WriteCache::default(),
             ana_group: 1,
+            limits: Limits::NONE,
             shared_reservations: None,
             origin: None,
         }
     }
 
+    /// The size that it names.
+    pub fn bytes(&self) -> Option<u64> {
+        match self.source {
+            Source::Path { create_bytes, .. } => create_bytes,
+            Source::Memory { bytes } => Some(bytes),
+        }
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        match &self.source {
+            Source::Path { path, .. } => Some(path),
+            Source::Memory { .. } => None,
+        }
+    }
+
     /// Its path, or `memory`.
     pub fn label(&self) -> String {
-        match &self.source {
-            Source::Path { path, .. } => path.display().to_string(),
-            Source::Memory { .. } => "memory".to_owned(),
-        }
+        self.path().map_or("memory".to_owned(), |path| path.display().to_string())
     }
 }
 

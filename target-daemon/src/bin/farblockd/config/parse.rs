@@ -1,13 +1,14 @@
 //! The keys of the configuration file, and the rules between them.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
 use farblock_target::AnaState;
-use farblock_target::export::{Access, NamespaceExport, SubsystemExport};
+use farblock_target::export::{Access, HostLimits, Limits, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
 use uuid::Uuid;
 
@@ -23,11 +24,20 @@ const LISTENER: Section =
     Section { name: "[[listener]]", keys: &["address", "non_optimized", "inaccessible"] };
 const SUBSYSTEM: Section = Section {
     name: "[[subsystem]]",
-    keys: &["nqn", "serial", "allow_any_host", "controller_ids", "host", "namespace"],
+    keys: &[
+        "nqn",
+        "serial",
+        "allow_any_host",
+        "controller_ids",
+        "host_max_iops",
+        "host_max_bandwidth",
+        "host",
+        "namespace",
+    ],
 };
 const HOST: Section = Section {
     name: "[[subsystem.host]]",
-    keys: &["nqn", "dhchap_key_file", "dhchap_controller_key_file"],
+    keys: &["nqn", "max_iops", "max_bandwidth", "dhchap_key_file", "dhchap_controller_key_file"],
 };
 const NAMESPACE: Section = Section {
     name: "[[subsystem.namespace]]",
@@ -42,6 +52,8 @@ const NAMESPACE: Section = Section {
         "read_only",
         "write_cache",
         "ana_group",
+        "max_iops",
+        "max_bandwidth",
         "reservations",
     ],
 };
@@ -75,15 +87,17 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         document.error(offset, format!("this is not valid TOML: {}{near}", error.message()))
     })?;
     let top = document.table(&TOP, root.get_ref(), 0)?;
-    let mut seen = Seen::default();
+    let (mut seen, listeners) = (Seen::default(), listeners(&top)?);
     Ok(Config {
+        file: Some(file.to_owned()),
         places: Places {
             state_dir: top.optional("state_dir", Field::path)?,
             control_socket: top.optional("control_socket", Field::path)?,
         },
         cores: top.optional("cores", cores)?.unwrap_or_default(),
         buffer_memory: top.optional("buffer_memory", Field::bytes)?,
-        listeners: super::or_loopback(listeners(&top)?),
+        listens_by_default: listeners.is_empty(),
+        listeners: super::or_loopback(listeners),
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
             .map(|table| subsystem(table, &mut seen))
             .collect::<Result<_>>()?,
@@ -135,11 +149,14 @@ fn controller_ids(field: Field<'_>) -> Result<RangeInclusive<u16>> {
 
 fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
     let (nqn, mut ids) = (table.require("nqn")?, Unique::default());
+    let mut host_limits = HostLimits::default();
+    host_limits.each = limits(table, ["host_max_iops", "host_max_bandwidth"])?;
     Ok(Subsystem {
         nqn: Some(seen.nqns.admit(nqn, nqn.parse(super::subsystem_nqn)?)?),
         serial: table
             .optional("serial", |field| seen.serials.admit(field, field.parse(super::serial)?))?,
-        access: access(table)?,
+        access: access(table, &mut host_limits.own)?,
+        host_limits,
         controller_ids: table.optional("controller_ids", controller_ids)?,
         namespaces: (table.tables("namespace", &NAMESPACE)?.iter())
             .map(|own| namespace(own, table, &mut ids, seen))
@@ -147,7 +164,25 @@ fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
     })
 }
 
-fn access(subsystem: &Table<'_>) -> Result<Access> {
+fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
+    let mut limits = Limits::NONE;
+    limits.iops = table.optional(iops, |it| it.number(1, 1_000_000_000))?.and_then(NonZeroU64::new);
+    limits.bytes_per_second =
+        table.optional(bandwidth, bytes_per_second)?.and_then(NonZeroU64::new);
+    Ok(limits)
+}
+
+fn bytes_per_second(field: Field<'_>) -> Result<u64> {
+    match field.bytes()? {
+        // Below this, one large command would keep the next waiting for longer than any host does.
+        ..0x1_0000 => {
+            Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\""))
+        }
+        bytes => Ok(bytes),
+    }
+}
+
+fn access(subsystem: &Table<'_>, own_limits: &mut BTreeMap<Nqn, Limits>) -> Result<Access> {
     let (mut hosts, mut seen) = (Vec::new(), Unique::default());
     for host in subsystem.tables("host", &HOST)? {
         if let Some(key) = host.get("dhchap_key_file").or(host.get("dhchap_controller_key_file")) {
@@ -157,7 +192,10 @@ fn access(subsystem: &Table<'_>) -> Result<Access> {
             ));
         }
         let nqn = host.require("nqn")?;
-        hosts.push(seen.admit(nqn, nqn.parse(str::parse)?)?);
+        let nqn: Nqn = seen.admit(nqn, nqn.parse(str::parse)?)?;
+        let limits = limits(&host, ["max_iops", "max_bandwidth"])?;
+        own_limits.extend((limits != Limits::NONE).then(|| (nqn.clone(), limits)));
+        hosts.push(nqn);
     }
     match subsystem.get("allow_any_host") {
         Some(any) if any.boolean()? && hosts.is_empty() => Ok(Access::AnyHost),
@@ -188,21 +226,28 @@ fn namespace(
             .optional("write_cache", |field| field.parse(super::write_cache))?
             .unwrap_or_default(),
         ana_group: table.optional("ana_group", ana_group)?.unwrap_or(1),
+        limits: limits(table, ["max_iops", "max_bandwidth"])?,
         shared_reservations: table.optional("reservations", |field| {
-            // Both targets must say the same of it, and one of them without opening the drive.
-            let own = ["path", "uuid", "size", "block_size"].map(|key| (table, key));
-            let needed = own.into_iter().chain(["serial", "controller_ids"].map(|key| (subsystem, key)));
-            let missing = Vec::from_iter(needed.filter(|(table, key)| table.get(key).is_none()).map(|it| it.1));
-            match missing.is_empty() {
-                true => seen.paths.admit(field, field.path()?),
-                false => Err(field.error(format!(
-                    "this lets another target take the namespace over, so both must be told more. Add `{}`",
-                    missing.join("`, `")
-                ))),
-            }
+            check_shared(field, table, subsystem)?;
+            seen.paths.admit(field, field.path()?)
         })?,
-origin: Some(table.origin()),
+        origin: Some(table.origin()),
     })
+}
+
+/// Both targets must say the same of a namespace, and one of them without opening the drive.
+fn check_shared(field: Field<'_>, namespace: &Table<'_>, subsystem: &Table<'_>) -> Result<()> {
+    let own = ["path", "uuid", "size", "block_size"].map(|key| (namespace, key));
+    let needed = own.into_iter().chain(["serial", "controller_ids"].map(|key| (subsystem, key)));
+    let missing =
+        Vec::from_iter(needed.filter(|(table, key)| table.get(key).is_none()).map(|it| it.1));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(field.error(format!(
+        "this lets another target take the namespace over, so both must be told more. Add `{}`",
+        missing.join("`, `")
+    )))
 }
 
 fn source(table: &Table<'_>, block_bytes: u32, seen: &mut Seen) -> Result<Source> {

@@ -1,5 +1,6 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use std::fs;
 
 use super::parse::SECTIONS;
 use super::table::ConfigError;
@@ -51,6 +52,7 @@ fn assert_mistake(text: impl AsRef<[u8]>, line: usize, words: &str) {
 #[test]
 fn every_key_is_read() {
     let file = Namespace {
+        limits: Limits::NONE,
         id: 7,
         source: Source::Path { path: "/etc/disks/a.img".into(), create_bytes: Some(1 << 30) },
         block_bytes: Some(4096),
@@ -67,6 +69,8 @@ fn every_key_is_read() {
         ..Namespace::new(2, Source::Memory { bytes: 1024 })
     };
     let expected = Config {
+        file: Some("/etc/f.toml".into()),
+        listens_by_default: false,
         places: Places {
             state_dir: Some("/etc/state".into()),
             control_socket: Some("/run/control".into()),
@@ -78,6 +82,7 @@ fn every_key_is_read() {
             nqn: "nqn.2026-12.org.example:db".parse().ok(),
             serial: Some("DB 1".into()),
             access: Access::Hosts(vec!["node1".parse().unwrap()]),
+            host_limits: Default::default(),
             controller_ids: None,
             namespaces: vec![file, memory],
         }],

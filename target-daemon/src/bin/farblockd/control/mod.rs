@@ -1,5 +1,9 @@
 //! The control API: JSON over HTTP, on a Unix socket that only its owner may use.
 
+pub mod calls;
+mod client;
+mod routes;
+mod shown;
 mod socket;
 pub mod status;
 #[cfg(test)]
@@ -7,68 +11,80 @@ mod tests;
 
 use std::convert::Infallible;
 use std::error::Error;
-use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Bytes};
-use hyper::header::{ALLOW, CONTENT_TYPE, HOST, HeaderValue};
-use hyper::http::request;
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
+use calls::{Change, Item, Outcome, Refusal};
+pub use client::{change, fetch_status};
+use routes::Call;
 pub use socket::Socket;
 use status::Status;
 
-const STATUS_PATH: &str = "/v1/status";
-const ANA_PATH: &str = "/v1/ana";
 /// How long either end gives a connection, and one that asks for a change.
 const DEADLINE: Duration = Duration::from_secs(10);
 const CHANGE_DEADLINE: Duration = Duration::from_secs(300);
 const MAX_BODY_BYTES: usize = 64 << 10;
 /// Further clients wait in the socket's backlog.
-const MAX_CLIENTS: usize = 64;
-
-/// What `PUT /v1/ana` takes.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct AnaChange {
-    pub group: u32,
-    pub state: String,
-    /// `None` for all.
-    pub listener: Option<String>,
-}
+const MAX_CLIENTS: usize = 1024;
 
 /// What the calls act on.
 pub trait Daemon: Send + Sync + 'static {
     fn status(&self) -> Status;
 
-    /// This may block.
-    fn set_ana(&self, change: &AnaChange) -> Result<()>;
+    /// This may block, and is not called again before it returns.
+    fn change(&self, change: &Change) -> Result<Outcome, Refusal>;
+}
+
+/// A daemon, and the line in which changes wait for it.
+pub struct Desk<D> {
+    pub daemon: Arc<D>,
+    line: Arc<Mutex<()>>,
+}
+
+impl<D: Daemon> Desk<D> {
+    pub fn new(daemon: Arc<D>) -> Arc<Self> {
+        Arc::new(Self { daemon, line: Arc::default() })
+    }
+
+    /// If this is dropped, a change that has begun is finished, and one that hasn't is not made.
+    pub async fn change(&self, change: Change) -> Result<Outcome, Refusal> {
+        let (turn, daemon) = (self.line.clone().lock_owned().await, self.daemon.clone());
+        let changed = spawn_blocking(move || {
+            let outcome = daemon.change(&change);
+            drop((daemon, turn));
+            outcome
+        });
+        changed.await.unwrap_or_else(|error| Err(Refusal::Unfinished(error.to_string())))
+    }
 }
 
 /// Answers clients until it is dropped. `clients` holds the connections that are then left.
 pub async fn serve(
     listener: UnixListener,
     clients: &mut JoinSet<()>,
-    daemon: Arc<impl Daemon>,
+    desk: Arc<Desk<impl Daemon>>,
 ) -> Infallible {
     loop {
         tokio::select! {
             Some(_) = clients.join_next() => {}
             accepted = listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok((stream, _)) => _ = clients.spawn(converse(stream, daemon.clone())),
+                Ok((stream, _)) => _ = clients.spawn(converse(stream, desk.clone())),
                 Err(error) => {
                     warn!("cannot accept on the control socket: {error}");
                     sleep(Duration::from_secs(1)).await;
@@ -78,11 +94,11 @@ pub async fn serve(
     }
 }
 
-async fn converse(stream: UnixStream, daemon: Arc<impl Daemon>) {
+async fn converse(stream: UnixStream, desk: Arc<Desk<impl Daemon>>) {
     let is_changing = AtomicBool::new(false);
     let service = hyper::service::service_fn(|request| {
-        let answer = answer(request, daemon.clone(), &is_changing);
-        async { Ok::<_, Infallible>(answer.await) }
+        let answer = answer(request, &desk, &is_changing);
+        async { Ok::<_, Infallible>(answer.await.unwrap_or_else(|refusal| refuse(&refusal))) }
     });
     let mut connection = pin!(
         hyper::server::conn::http1::Builder::new()
@@ -98,36 +114,60 @@ async fn converse(stream: UnixStream, daemon: Arc<impl Daemon>) {
 
 async fn answer(
     request: Request<impl Body<Error: Error + Send + Sync + 'static>>,
-    daemon: Arc<impl Daemon>,
+    desk: &Desk<impl Daemon>,
     is_changing: &AtomicBool,
-) -> Response<Full<Bytes>> {
-    let refuse = |code, text: String| respond(code, &json!({ "error": text }));
-    let wrong = format!("there is no such call. Try GET {STATUS_PATH} or PUT {ANA_PATH}");
-    match (request.method(), request.uri().path()) {
-        (&Method::GET, STATUS_PATH) => respond(StatusCode::OK, &daemon.status()),
-        (&Method::PUT, ANA_PATH) => {
-            let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect().await;
-            let change =
-                body.and_then(|body| Ok(serde_json::from_slice::<AnaChange>(&body.to_bytes())?));
-            let change = match change {
-                Ok(change) => change,
-                Err(error) => return refuse(StatusCode::BAD_REQUEST, error.to_string()),
-            };
-            is_changing.store(true, Relaxed);
-            let changed = spawn_blocking(move || daemon.set_ana(&change).map(|()| daemon.status()));
-            match changed.await.map_err(Into::into).flatten() {
-                Ok(status) => respond(StatusCode::OK, &status),
-                Err(error) => refuse(StatusCode::CONFLICT, format!("{error:#}")),
-            }
+) -> Result<Response<Full<Bytes>>, Refusal> {
+    let (head, body) = request.into_parts();
+    let body = Limited::new(body, MAX_BODY_BYTES).collect().await;
+    let body = body.map_err(|error| Refusal::Invalid(format!("cannot read the body: {error}")))?;
+    Ok(match routes::read(&head.method, &head.uri, &body.to_bytes())? {
+        Call::Status => respond(StatusCode::OK, &desk.daemon.status()),
+        Call::Show(item) => {
+            let found = part(desk.daemon.status(), &item);
+            respond(StatusCode::OK, &found.ok_or_else(|| Refusal::missing(&item))?)
         }
-        (_, path @ (STATUS_PATH | ANA_PATH)) => {
-            let mut response = refuse(StatusCode::METHOD_NOT_ALLOWED, wrong);
-            let method = if path == ANA_PATH { "PUT" } else { "GET" };
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static(method));
+        Call::Change(change) => {
+            is_changing.store(true, Relaxed);
+            respond(StatusCode::OK, &desk.change(change).await?)
+        }
+        Call::WrongMethod(methods) => {
+            let error = json!({ "error": format!("this path takes {methods}") });
+            let mut response = respond(StatusCode::METHOD_NOT_ALLOWED, &error);
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static(methods));
             response
         }
-        _ => refuse(StatusCode::NOT_FOUND, wrong),
-    }
+    })
+}
+
+/// What the status says of one item.
+fn part(Status { listeners, subsystems, .. }: Status, item: &Item) -> Option<Value> {
+    let subsystem = |nqn: &farblock_nvme::Nqn| subsystems.iter().find(|it| it.nqn == nqn.as_str());
+    Some(match item {
+        Item::Listener(address) => {
+            json!(listeners.iter().find(|it| it.address == address.to_string())?)
+        }
+        Item::Subsystem(nqn) => json!(subsystem(nqn)?),
+        Item::Namespace(nqn, id) => {
+            json!(subsystem(nqn)?.namespaces.iter().find(|it| it.id == *id)?)
+        }
+        Item::Host(nqn, host) => {
+            let subsystem = subsystem(nqn)?;
+            let nqn = subsystem.hosts.iter().find(|it| *it == host.as_str())?.clone();
+            let caps = *subsystem.host_limits.get(&nqn).unwrap_or(&subsystem.each_host_limits);
+            let connected = subsystem.connected_hosts.iter().find(|it| it.nqn == nqn).cloned();
+            json!(connected.unwrap_or(status::Host { nqn, caps, ..Default::default() }))
+        }
+    })
+}
+
+fn refuse(refusal: &Refusal) -> Response<Full<Bytes>> {
+    let code = match refusal {
+        Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
+        Refusal::Missing(_) => StatusCode::NOT_FOUND,
+        Refusal::Conflict(_) => StatusCode::CONFLICT,
+        Refusal::Unfinished(_) => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    respond(code, &json!({ "error": refusal.to_string() }))
 }
 
 fn respond(code: StatusCode, body: &impl Serialize) -> Response<Full<Bytes>> {
@@ -137,41 +177,4 @@ fn respond(code: StatusCode, body: &impl Serialize) -> Response<Full<Bytes>> {
     *response.status_mut() = code;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
-}
-
-/// The status of the daemon at `socket`, as JSON.
-pub async fn fetch_status(socket: &Path) -> Result<Bytes> {
-    call(socket, Request::get(STATUS_PATH), Vec::new(), DEADLINE).await
-}
-
-pub async fn set_ana(socket: &Path, change: &AnaChange) -> Result<()> {
-    call(socket, Request::put(ANA_PATH), serde_json::to_vec(change)?, CHANGE_DEADLINE)
-        .await
-        .map(drop)
-}
-
-async fn call(
-    socket: &Path,
-    request: request::Builder,
-    body: Vec<u8>,
-    limit: Duration,
-) -> Result<Bytes> {
-    let stream = socket::connect(socket).await?;
-    let exchange = async {
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        let request = request.header(HOST, "localhost").body(Full::<Bytes>::from(body))?;
-        let response = sender.send_request(request).await?;
-        anyhow::Ok((response.status(), response.into_body().collect().await?.to_bytes()))
-    };
-    let late = |_| anyhow!("it does not answer. It may be waiting for a drive: see its log");
-    let answer = timeout(limit, exchange).await.map_err(late).flatten();
-    let (code, body) =
-        answer.with_context(|| format!("cannot ask the daemon at {}", socket.display()))?;
-    if code.is_success() {
-        return Ok(body);
-    }
-    let refusal: Value = serde_json::from_slice(&body).unwrap_or_default();
-    bail!("{}", refusal["error"].as_str().unwrap_or(code.as_str()))
 }

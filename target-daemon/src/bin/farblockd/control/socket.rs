@@ -16,7 +16,7 @@ use crate::drive;
 
 /// The longest path that fits in a socket address.
 const MAX_ADDRESS_BYTES: usize = 107;
-const BACKLOG: i32 = 128;
+const BACKLOG: i32 = 4096;
 
 /// A listening socket, whose file goes when it does.
 pub struct Socket {
@@ -79,6 +79,7 @@ pub async fn connect(path: &Path) -> Result<tokio::net::UnixStream> {
             "no daemon is running at {shown}. Start one, or give the --control, --state-dir or \
              --config that it was started with"
         ),
+        ErrorKind::WouldBlock => anyhow!("too many clients are waiting at {shown}. Try again"),
         ErrorKind::PermissionDenied => {
             anyhow!("permission denied for {shown}. Run this as the daemon's user")
         }

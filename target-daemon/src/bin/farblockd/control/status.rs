@@ -1,19 +1,21 @@
-//! What `GET /v1/status` answers, and how `farblockd status` shows it.
+//! What `GET /v1/status` answers. `docs/control-api.md` describes each field.
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::num::NonZeroU64;
 
-use farblock_fabric::{Endpoint, Size};
-use farblock_target::AnaState;
-use farblock_target::export::{Access, NamespaceExport, SubsystemExport, WriteCache};
+use farblock_target::export::Limits;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::log::printable;
-
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
+    /// The configuration file, if there is one.
+    pub config: Option<String>,
+    /// Why the last reload was refused, if it was.
+    pub reload_error: Option<String>,
+    /// The longest time in each bucket of a [`Latency`] but the last.
+    pub latency_bounds_us: Vec<u64>,
     pub listeners: Vec<Listener>,
     pub subsystems: Vec<Subsystem>,
 }
@@ -25,32 +27,60 @@ pub struct Listener {
     pub ana: BTreeMap<u32, String>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Subsystem {
     pub nqn: String,
     pub serial: String,
     pub allow_any_host: bool,
+    /// Those that are allowed.
     pub hosts: Vec<String>,
+    pub each_host_limits: Caps,
+    /// For the hosts that have limits of their own.
+    pub host_limits: BTreeMap<String, Caps>,
     pub namespaces: Vec<Namespace>,
+    pub connected_hosts: Vec<Host>,
     pub controllers: Vec<Controller>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Namespace {
     pub id: u32,
     /// The drive or file, or `memory`.
     pub path: String,
-    pub uuid: Uuid,
-    pub nguid: String,
+    /// Why it is not served, if it isn't. It then has no identifiers and no size.
+    pub offline: Option<String>,
+    pub uuid: Option<Uuid>,
+    pub nguid: Option<String>,
     pub size_bytes: u64,
     pub block_size: u32,
     pub read_only: bool,
     pub write_cache: String,
     pub ana_group: u32,
-    /// False while its drive is left to another target.
+    /// False while it is offline, or its drive is left to another target.
     pub active: bool,
     #[serde(flatten)]
+    pub caps: Caps,
+    /// `None` unless it is active.
+    pub reservations: Option<Reservations>,
+    #[serde(flatten)]
     pub counters: Counters,
+}
+
+/// A host that is connected, with what it has done since it last had no controller.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Host {
+    pub nqn: String,
+    #[serde(flatten)]
+    pub caps: Caps,
+    #[serde(flatten)]
+    pub counters: Counters,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Caps {
+    pub max_iops: Option<NonZeroU64>,
+    /// Bytes in a second.
+    pub max_bandwidth: Option<NonZeroU64>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -60,129 +90,79 @@ pub struct Counters {
     pub bytes_read: u64,
     pub bytes_written: u64,
     pub media_errors: u64,
+    pub read_latency: Latency,
+    pub write_latency: Latency,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Latency {
+    /// How many commands each bucket has. Empty buckets at the end are left out.
+    pub counts: Vec<u64>,
+    pub total_us: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Reservations {
+    /// `None` while nobody holds one.
+    #[serde(rename = "type")]
+    pub kind: Option<u8>,
+    pub generation: u32,
+    pub persistent: bool,
+    pub registrants: Vec<Registrant>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Registrant {
+    pub host_id: Uuid,
+    /// Known only while it is connected.
+    pub host_nqn: Option<String>,
+    /// In hexadecimal, since many readers of JSON round large numbers.
+    pub key: String,
+    pub holder: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Controller {
     pub id: u16,
     pub host_nqn: String,
+    pub host_id: Uuid,
     pub transport: String,
     pub peer: String,
+    pub listener: String,
     pub io_queues: usize,
+    pub queues: Vec<Queue>,
 }
 
-impl Status {
-    /// The status of a target that no host has used yet.
-    pub fn new(exports: &[SubsystemExport], listeners: &[Endpoint]) -> Self {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Queue {
+    /// 0 for the admin queue.
+    pub id: u16,
+    pub core: usize,
+}
+
+impl From<Limits> for Caps {
+    fn from(limits: Limits) -> Self {
+        Self { max_iops: limits.iops, max_bandwidth: limits.bytes_per_second }
+    }
+}
+
+impl From<farblock_target::Counters> for Counters {
+    fn from(it: farblock_target::Counters) -> Self {
         Self {
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            listeners: listeners
-                .iter()
-                .map(|it| Listener { address: it.to_string(), ana: BTreeMap::new() })
-                .collect(),
-            subsystems: exports.iter().map(Subsystem::new).collect(),
+            reads: it.reads,
+            writes: it.writes,
+            bytes_read: it.bytes_read,
+            bytes_written: it.bytes_written,
+            media_errors: it.media_errors,
+            read_latency: it.read_latency.into(),
+            write_latency: it.write_latency.into(),
         }
     }
 }
 
-impl Subsystem {
-    fn new(export: &SubsystemExport) -> Self {
-        let hosts = match &export.access {
-            Access::AnyHost => Vec::new(),
-            Access::Hosts(hosts) => hosts.iter().map(ToString::to_string).collect(),
-        };
-        let mut namespaces: Vec<_> = export.namespaces.iter().map(Namespace::new).collect();
-        namespaces.sort_by_key(|namespace| namespace.id);
-        Self {
-            nqn: export.nqn.to_string(),
-            serial: export.serial.clone(),
-            allow_any_host: export.access == Access::AnyHost,
-            hosts,
-            namespaces,
-            controllers: Vec::new(),
-        }
-    }
-}
-
-impl Namespace {
-    fn new(export: &NamespaceExport) -> Self {
-        let write_cache = match export.write_cache {
-            WriteCache::Through => "through",
-            WriteCache::Back => "back",
-        };
-        Self {
-            id: export.id,
-            path: export.label.clone(),
-            uuid: export.uuid,
-            nguid: Uuid::from_bytes(export.nguid).simple().to_string(),
-            size_bytes: export.geometry.bytes(),
-            block_size: export.geometry.block_bytes,
-            read_only: export.read_only,
-            write_cache: write_cache.to_owned(),
-            ana_group: export.ana_group,
-            active: export.storage.is_some(),
-            counters: Counters::default(),
-        }
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "farblockd {}", self.version)?;
-        for listener in &self.listeners {
-            write!(f, "listening on {}", listener.address)?;
-            for (group, state) in
-                listener.ana.iter().filter(|it| *it.1 != AnaState::Optimized.to_string())
-            {
-                write!(f, ", group {group} {state}")?;
-            }
-            writeln!(f)?;
-        }
-        self.subsystems.iter().try_for_each(|subsystem| write!(f, "\n{subsystem}"))
-    }
-}
-
-impl fmt::Display for Subsystem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{} (serial {})", self.nqn, self.serial)?;
-        if self.hosts.is_empty() {
-            writeln!(f, "  allows {} host", if self.allow_any_host { "any" } else { "no" })?;
-        }
-        for host in &self.hosts {
-            writeln!(f, "  allows {host}")?;
-        }
-        for namespace in &self.namespaces {
-            let Counters { reads, writes, media_errors, .. } = namespace.counters;
-            let read = Size(namespace.counters.bytes_read);
-            let written = Size(namespace.counters.bytes_written);
-            writeln!(f, "  {namespace}\n    uuid {}", namespace.uuid)?;
-            write!(f, "    reads {reads} ({read}), writes {writes} ({written}), ")?;
-            writeln!(f, "media errors {media_errors}")?;
-        }
-        if self.controllers.is_empty() {
-            writeln!(f, "  no host is connected")?;
-        }
-        for Controller { id, host_nqn, transport, peer, io_queues } in &self.controllers {
-            write!(f, "  controller {id}: {host_nqn} at {peer} over {transport}, ")?;
-            writeln!(f, "I/O queues {io_queues}")?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for Namespace {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, block_size, write_cache, .. } = self;
-        let (path, size) = (printable(&self.path), Size(self.size_bytes));
-        write!(f, "namespace {id}: {path}, {size} in {block_size}-byte blocks, ")?;
-        if self.read_only {
-            write!(f, "read-only")?
-        } else {
-            write!(f, "write-{write_cache}")?
-        }
-        if self.ana_group != 1 {
-            write!(f, ", group {}", self.ana_group)?;
-        }
-        f.write_str(if self.active { "" } else { ", on standby" })
+impl From<farblock_target::Latency> for Latency {
+    fn from(it: farblock_target::Latency) -> Self {
+        let used = it.counts().iter().rposition(|&count| count > 0).map_or(0, |last| last + 1);
+        Self { counts: it.counts()[..used].into(), total_us: it.total().as_micros() as u64 }
     }
 }

@@ -1,17 +1,22 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use hyper::http::request;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::calls::{Action, Flags};
 use super::*;
 
 struct Empty;
 
 impl Daemon for Empty {
     fn status(&self) -> Status {
-        Status::new(&[], &[])
+        Status { version: "9".into(), ..Status::default() }
     }
 
-    fn set_ana(&self, _: &AnaChange) -> Result<()> {
-        bail!("there is no group")
+    fn change(&self, _: &Change) -> Result<Outcome, Refusal> {
+        Err(Refusal::Conflict("there is no group".into()))
     }
 }
 
@@ -24,11 +29,10 @@ async fn the_status_travels_over_a_private_socket_however_deep_it_lies() {
     let _silent_client = socket::connect(&path).await.unwrap();
     let mut clients = JoinSet::new();
     let json = tokio::select! {
-        never = serve(socket.listener().unwrap(), &mut clients, Arc::new(Empty)) => match never {},
+        never = serve(socket.listener().unwrap(), &mut clients, Desk::new(Arc::new(Empty))) => match never {},
         json = fetch_status(&path) => json.unwrap(),
     };
-    let expected = json!({"version": env!("CARGO_PKG_VERSION"), "listeners": [], "subsystems": []});
-    assert_eq!(serde_json::from_slice::<serde_json::Value>(&json).unwrap(), expected);
+    assert_eq!(serde_json::from_slice::<Value>(&json).unwrap()["version"], "9");
     drop(socket);
     assert!(fetch_status(&path).await.unwrap_err().to_string().contains("no daemon is running"));
 }
@@ -52,7 +56,8 @@ async fn only_a_dead_socket_is_replaced() {
 async fn other_calls_are_errors() {
     let code = async |request: request::Builder, body: String| {
         let request = request.body(Full::<Bytes>::from(body)).unwrap();
-        answer(request, Arc::new(Empty), &AtomicBool::new(false)).await.status()
+        let answer = answer(request, &Desk::new(Arc::new(Empty)), &AtomicBool::new(false)).await;
+        answer.unwrap_or_else(|refusal| refuse(&refusal)).status()
     };
     let change = r#"{"group": 1, "state": "optimized"}"#;
     for (request, body, expected) in [
@@ -61,7 +66,41 @@ async fn other_calls_are_errors() {
         (Request::put("/v1/ana"), "{}".into(), StatusCode::BAD_REQUEST),
         (Request::put("/v1/ana"), " ".repeat(MAX_BODY_BYTES) + change, StatusCode::BAD_REQUEST),
         (Request::put("/v1/ana"), change.into(), StatusCode::CONFLICT),
+        (Request::get("/v1/subsystems/a"), String::new(), StatusCode::NOT_FOUND),
+        (Request::post("/v1/subsystems/a"), String::new(), StatusCode::METHOD_NOT_ALLOWED),
+        (Request::put("/v1/subsystems/a/namespaces/x"), String::new(), StatusCode::BAD_REQUEST),
+        (Request::put("/v1/subsystems/%ff"), String::new(), StatusCode::BAD_REQUEST),
+        (Request::post("/v1/reload?dryrun=true"), String::new(), StatusCode::BAD_REQUEST),
+        (Request::post("/v1/reload?dry_run=no"), String::new(), StatusCode::BAD_REQUEST),
+        (Request::post("/v1/reload"), r#"{"dry_run": true}"#.into(), StatusCode::BAD_REQUEST),
+        (Request::post("/v1/reload?dry_run"), String::new(), StatusCode::CONFLICT),
     ] {
         assert_eq!(code(request, body).await, expected);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn the_daemon_reads_the_call_that_its_client_wrote_whatever_the_names(
+        nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", id in 1..=65_536u32, kind in 0..6, dry_run: bool, forget: bool,
+    ) {
+        let nqn: farblock_nvme::Nqn = nqn.parse().unwrap();
+        let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
+        let action = match kind {
+            0 => Action::Put(Item::Host(nqn.clone(), nqn), keys),
+            1 => Action::Patch(Item::Namespace(nqn, id), keys),
+            2 => Action::Remove(Item::Subsystem(nqn)),
+            3 => Action::Append(nqn, keys),
+            4 => Action::Resize(nqn, id, Some(json!("1G"))),
+            _ => Action::Remove(Item::Listener("rdma://[fe80::1]:1".parse().unwrap())),
+        };
+        let change = Change { action, flags: Flags { dry_run, allow_shrink: !forget, forget } };
+        let (method, path, body) = routes::write(&change);
+        let Ok(Call::Change(read)) = routes::read(&method, &path.parse()?, body.to_string().as_bytes()) else {
+            panic!("{path} is not read as a change");
+        };
+        prop_assert_eq!((read.action, read.flags), (change.action, change.flags));
     }
 }

@@ -2,8 +2,11 @@
 
 use std::fs;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
+
+use farblock_target::export::Medium;
 
 use super::sysfs::BlockDevice;
 
@@ -25,6 +28,12 @@ impl Extent {
     /// `None` unless `path` leads to a block device or regular file.
     pub fn at(path: impl AsRef<Path>) -> Option<Self> {
         Self::of(&fs::metadata(path).ok()?)
+    }
+
+    /// That of a drive or file that is open.
+    pub fn of_medium(medium: &Medium) -> Option<Self> {
+        let (Medium::Device(disk) | Medium::File(disk)) = medium else { return None };
+        Self::of(&fs::File::from(disk.as_fd().try_clone_to_owned().ok()?).metadata().ok()?)
     }
 
     pub(super) fn of(metadata: &fs::Metadata) -> Option<Self> {

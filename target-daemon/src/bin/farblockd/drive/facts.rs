@@ -174,7 +174,7 @@ impl Fingerprint {
     }
 }
 
-fn check_kind(metadata: &Metadata) -> Result<(), Refusal> {
+pub fn check_kind(metadata: &Metadata) -> Result<(), Refusal> {
     match metadata.file_type() {
         kind if kind.is_file() || kind.is_block_device() => Ok(()),
         kind if kind.is_dir() => Err(Refusal::WrongKind("a folder")),

@@ -14,7 +14,7 @@ use std::ops::RangeInclusive;
 
 pub use claim::{PATIENCE, claim, create};
 pub use extent::Extent;
-pub use facts::Facts;
+pub use facts::{Facts, check_kind};
 pub use users::{User, Users, is_dying};
 
 /// The smallest and the largest block size.

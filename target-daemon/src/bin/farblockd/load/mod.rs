@@ -1,231 +1,201 @@
-//! From a configuration to open drives with saved identifiers.
+//! From a configuration to open drives with saved identifiers, one namespace at a time.
 //!
-//! [`Plan::new`] finds what can be refused by looking. [`Plan::check`] goes on to compare with the
-//! state folder, and [`Plan::load`] does that while it claims, creates and saves.
+//! A [`Loader`] that has the state folder claims, creates and saves. One that hasn't makes the same
+//! checks as far as looking allows, and changes nothing.
 
+mod notes;
+mod step;
 #[cfg(test)]
 mod tests;
+mod undo;
 
-use std::fs::{self, File};
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use farblock_fabric::{Disk, MemoryDisk, Size};
 use farblock_nvme::Nqn;
-use farblock_target::export::{
-    Access, Geometry, Medium, NamespaceExport, Storage, SubsystemExport, WriteCache,
-};
-use rustix::fs::{AtFlags, CWD};
-use tracing::{info, warn};
+use farblock_target::export::{Geometry, Medium, NamespaceExport, Storage, SubsystemExport};
+use tracing::{error, info, warn};
 
-use crate::config::{Config, Namespace, Source};
-use crate::drive::{self, BLOCK_BYTES, Facts, Refusal, User, Users, generic};
-use crate::state::{self, Folder, Identity, State, reservations};
+use self::step::{Footprint, Step, check_whole};
+pub use self::undo::{Deed, Undo};
+use crate::config::{Config, Namespace, Source, Subsystem};
+use crate::drive::{self, BLOCK_BYTES, Extent, Facts, Refusal, User, Users, generic};
+use crate::state::reservations::{self, Expectation, Place};
+use crate::state::{self, Folder, Identity, State, Subject};
 
-/// How long to wait for the writes of another target that has just died.
-const TAKE_OVER_PATIENCE: Duration = Duration::from_secs(20);
+/// How long a running daemon waits for the writes of another target that has just died.
+pub const LIVE_PATIENCE: Duration = Duration::from_secs(20);
 
-/// A configuration whose drives have been looked at, and are fit to serve.
-pub struct Plan<'a> {
+/// Why each namespace that is configured and not served is so.
+pub type Offline = BTreeMap<(Nqn, u32), String>;
+
+pub struct Loader<'a> {
     config: &'a Config,
-    /// For each subsystem, a step for each namespace.
-    steps: Vec<Vec<Step<'a>>>,
+    pub state: State,
+    state_dir: PathBuf,
+    folder: Option<&'a Folder>,
+    /// When to stop waiting for drives that a dead process still has.
+    deadline: Instant,
+    users: OnceCell<Users>,
+    /// The drives that namespaces have, with their paths.
+    footprints: Vec<(Footprint, String)>,
+    /// Whether to log what may surprise the operator.
+    is_talkative: bool,
+    pub undo: Undo,
 }
 
-enum Step<'a> {
-    /// With `block_device`, the path is an NVMe character device, and the facts are of the former.
-    Open {
-        path: &'a Path,
-        block_device: Option<PathBuf>,
-        facts: Facts,
-    },
-    Create {
-        path: &'a Path,
-        bytes: u64,
-    },
-    Allocate {
-        bytes: u64,
-    },
-    /// The drive is left to another target.
-    StandBy {
-        bytes: u64,
-    },
+/// Makes the checks of a start, and changes nothing. What the daemon that is running on the same
+/// state folder holds counts as free.
+pub fn check(config: &Config, is_talkative: bool) -> Result<()> {
+    check_machine(config)?;
+    let mut loader = Loader { is_talkative, ..Loader::looking(config)? };
+    loader.load_all(None).map(drop)
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Occasion {
-    Start,
-    TakeOver,
+pub fn check_machine(config: &Config) -> Result<()> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    if let Some(core) = config.cores.iter().find(|&&core| !allowed.is_set(core)) {
+        bail!("cores: this process may not run on core {core}. Remove it");
+    }
+    config.listeners.iter().try_for_each(|(listener, _)| Ok(listener.resolve().map(drop)?))
 }
 
-/// The files that loading made. Dropping this removes them, so a failed start leaves none behind.
-#[derive(Default)]
-#[must_use]
-pub struct Created(Vec<PathBuf>);
-
-impl<'a> Plan<'a> {
-    /// Looks at every drive and changes nothing. What `ignored` holds counts as free.
-    pub fn new(config: &'a Config, users: &Users, ignored: Option<&User>) -> Result<Self> {
-        if config.subsystems.is_empty() {
-            warn!("there is nothing to serve. Add a [[subsystem]] to the configuration");
-        }
-        check_cores(&config.cores)?;
-        for (listener, _) in &config.listeners {
-            listener.resolve()?;
-        }
-        let mut steps: Vec<Vec<Step<'a>>> = Vec::new();
-        for subsystem in &config.subsystems {
-            let mut own = Vec::new();
-            for namespace in &subsystem.namespaces {
-                let step = match namespace.source {
-                    Source::Path { create_bytes: Some(bytes), .. }
-                        if config.stands_by(namespace) =>
-                    {
-                        Ok(Step::StandBy { bytes })
-                    }
-                    _ => Step::new(namespace),
-                };
-                let step = step.and_then(|step| {
-                    step.check_free(steps.iter().flatten().chain(&own), users, ignored, namespace)?;
-                    Ok(step)
-                });
-                own.push(step.with_context(|| refused(namespace))?);
-            }
-            steps.push(own);
-        }
-        Ok(Self { config, steps })
+impl<'a> Loader<'a> {
+    pub fn looking(config: &'a Config) -> Result<Self> {
+        Self::at(config, &config.places.state_dir()?)
     }
 
-    /// Refuses what [`Plan::load`] would, as far as that shows without changing anything.
-    pub fn check(&self, state_dir: &Path) -> Result<()> {
-        let mut state = State::read(state_dir)?;
-        for (subsystem, steps) in self.config.subsystems.iter().zip(&self.steps) {
-            let (nqn, _) = state.subsystem(subsystem)?;
-            note_access(&nqn, &subsystem.access);
-            for (wanted, step) in subsystem.namespaces.iter().zip(steps) {
-                let checked = match step {
-                    Step::Open { facts, .. } => identify(&mut state, &nqn, wanted, facts).and_then(
-                        |(Identity { uuid, .. }, _)| {
-                            let own = reservations::own_path(state_dir, uuid);
-                            reservations::check(
-                                wanted.shared_reservations.as_ref().unwrap_or(&own),
-                                uuid,
-                            )
-                        },
-                    ),
-                    Step::Create { .. } => state.permit_creation(wanted),
-                    Step::Allocate { .. } | Step::StandBy { .. } => {
-                        state.unrecorded(wanted).map(drop)
-                    }
-                };
-                checked.with_context(|| refused(wanted))?;
-            }
-        }
-        Ok(())
+    pub fn claiming(config: &'a Config, folder: &'a Folder, patience: Duration) -> Result<Self> {
+        let (deadline, loader) = (Instant::now() + patience, Self::at(config, folder.path())?);
+        Ok(Self { folder: Some(folder), deadline, is_talkative: true, ..loader })
     }
 
-    /// Claims every drive. The identifiers are on stable media when this returns.
-    pub fn load(&self, folder: &Folder) -> Result<(Vec<SubsystemExport>, Created)> {
-        let mut state = State::read(folder.path())?;
-        let (mut exports, mut created) = (Vec::new(), Created::default());
-        for (subsystem, steps) in self.config.subsystems.iter().zip(&self.steps) {
-            let (nqn, serial) = state.subsystem(subsystem)?;
-            note_access(&nqn, &subsystem.access);
-            let mut namespaces = Vec::new();
-            for (wanted, step) in subsystem.namespaces.iter().zip(steps) {
-                let export =
-                    step.load((&mut state, folder), (&nqn, wanted), &mut created, Occasion::Start);
-                namespaces.push(export.with_context(|| refused(wanted))?);
+    fn at(config: &'a Config, state_dir: &Path) -> Result<Self> {
+        let (users, footprints, undo) = Default::default();
+        let (state, state_dir) = (State::read(state_dir)?, state_dir.to_owned());
+        let (folder, deadline, is_talkative) = (None, Instant::now(), false);
+        Ok(Self {
+            config,
+            state,
+            state_dir,
+            folder,
+            deadline,
+            users,
+            footprints,
+            is_talkative,
+            undo,
+        })
+    }
+
+    /// Loads the whole configuration. With `offline`, a namespace that is refused is entered there
+    /// and left out. Otherwise it is an error, as is any damage to the state.
+    pub fn load_all(&mut self, mut offline: Option<&mut Offline>) -> Result<Vec<SubsystemExport>> {
+        for damage in self.state.damage() {
+            ensure!(offline.is_some(), damage);
+            warn!("{damage}");
+        }
+        if self.config.subsystems.is_empty() && self.is_talkative {
+            warn!(
+                "there is nothing to serve yet. Add a [[subsystem]], or run `farblockd subsystem add`"
+            );
+        }
+        let mut exports = Vec::new();
+        for subsystem in &self.config.subsystems {
+            let mut export = self.subsystem(subsystem, None)?;
+            if self.is_talkative {
+                notes::note_access(&export.nqn, &export.access);
             }
-            let mut export =
-                SubsystemExport::new(nqn, serial, subsystem.access.clone(), namespaces);
-            export.controller_ids =
-                subsystem.controller_ids.clone().unwrap_or(export.controller_ids);
+            for wanted in &subsystem.namespaces {
+                let (nqn, id) = (&export.nqn, wanted.id);
+                match (self.namespace(Subject { nqn, wanted, adoption: None }), &mut offline) {
+                    (Ok(namespace), _) => export.namespaces.push(namespace),
+                    (Err(error), None) => return Err(error),
+                    (Err(error), Some(offline)) => {
+                        let reason = format!("{error:#}");
+                        error!(subsystem = %nqn, namespace = id, reason, "namespace {id} of {nqn} is offline: {reason}");
+                        offline.insert((nqn.clone(), id), reason);
+                    }
+                }
+            }
             exports.push(export);
         }
-        created.0.extend(state.new_drive_files().cloned());
-        state.save(folder)?;
-        Ok((exports, created))
-    }
-}
-
-impl<'a> Step<'a> {
-    fn new(wanted: &'a Namespace) -> Result<Self, Refusal> {
-        let (path, create_bytes) = match &wanted.source {
-            Source::Memory { bytes } => return Ok(Self::Allocate { bytes: *bytes }),
-            Source::Path { path, create_bytes } => (path, *create_bytes),
-        };
-        let block_device = generic::block_device_of(path)?;
-        match (
-            Facts::inspect(block_device.as_ref().unwrap_or(path), wanted.read_only),
-            create_bytes,
-        ) {
-            (Err(Refusal::Missing), _) if path.is_symlink() => Err(Refusal::DanglingLink),
-            (Err(Refusal::Missing), Some(bytes)) => {
-                check_creatable(path)?;
-                check_whole(bytes, wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()))?;
-                Ok(Self::Create { path, bytes })
-            }
-            (facts, _) => {
-                let facts = facts?;
-                facts.geometry(wanted.block_bytes.unwrap_or(facts.least_block_bytes))?;
-                Ok(Self::Open { path, block_device, facts })
-            }
-        }
+        Ok(exports)
     }
 
-    fn check_free<'b>(
-        &self,
-        earlier: impl Iterator<Item = &'b Step<'b>>,
-        users: &Users,
-        ignored: Option<&User>,
-        wanted: &Namespace,
-    ) -> Result<(), Refusal> {
-        for other in earlier {
-            let twin = match (self, other) {
-                (Self::Open { facts, .. }, Step::Open { path, facts: other, .. }) => {
-                    facts.extent.overlaps(&other.extent).then_some(path)
-                }
-                (Self::Create { path: own, .. }, Step::Create { path, .. }) => {
-                    let folder = |path: &Path| fs::canonicalize(path.parent()?).ok();
-                    (own.file_name() == path.file_name() && folder(own) == folder(path))
-                        .then_some(path)
-                }
-                _ => None,
-            };
-            if let Some(path) = twin {
-                return Err(Refusal::Twice(path.display().to_string()));
-            }
-        }
-        let Self::Open { facts, .. } = self else { return Ok(()) };
-        let holder = users.holders(&facts.extent).find(|&user| Some(user) != ignored);
-        match holder {
-            Some(&User::Locker { pid, ref name })
-                if name == "farblockd" && wanted.shared_reservations.is_some() =>
+    /// A subsystem with no namespaces yet. `served` is what hosts know of it already.
+    pub fn subsystem(
+        &mut self,
+        wanted: &Subsystem,
+        served: Option<&SubsystemExport>,
+    ) -> Result<SubsystemExport> {
+        let (nqn, serial) = self.state.subsystem(wanted, served.map(|it| &*it.serial))?;
+        let mut export = SubsystemExport::new(nqn, serial, wanted.access.clone(), Vec::new());
+        export.controller_ids = wanted.controller_ids.clone().unwrap_or(export.controller_ids);
+        export.host_limits = wanted.host_limits.clone();
+        Ok(export)
+    }
+
+    /// Keeps other namespaces off a drive that this daemon has.
+    pub fn reserve(&mut self, medium: &Medium, label: &str) {
+        let extent = Extent::of_medium(medium);
+        self.footprints.extend(extent.map(|it| (Footprint::Existing(it), label.to_owned())));
+    }
+
+    /// One that fails leaves nothing behind.
+    pub fn namespace(&mut self, subject: Subject<'_>) -> Result<NamespaceExport> {
+        let step = match subject.wanted.source {
+            Source::Path { create_bytes: Some(bytes), .. }
+                if self.config.stands_by(subject.wanted) =>
             {
-                Err(Refusal::ActiveElsewhere { pid, group: wanted.ana_group })
+                Ok(Step::StandBy { bytes })
             }
-            holder => holder.map_or(Ok(()), |user| Err(Refusal::InUse(user.clone()))),
-        }
+            _ => Step::new(subject.wanted),
+        };
+        let loaded = step.map_err(Into::into).and_then(|step| self.load(subject, &step, None));
+        loaded.with_context(|| refused(subject.wanted))
+    }
+
+    /// Claims the drive of a namespace that has been on standby, and reads its reservations.
+    pub fn take_over(&mut self, subject: Subject<'_>) -> Result<NamespaceExport> {
+        let mut take = || match Step::new(subject.wanted)? {
+            step @ Step::Open { .. } => self.load(subject, &step, Some(Expectation::Shared)),
+            _ => bail!("it does not exist. Check the path"),
+        };
+        take().with_context(|| refused(subject.wanted))
+    }
+
+    /// The identifiers are on stable media when this returns.
+    pub fn save(&mut self) -> Result<()> {
+        let Some(folder) = self.folder else { return Ok(()) };
+        self.state.unsaved().for_each(|(path, before)| self.undo.note(Deed::Wrote(path, before)));
+        self.state.save(folder)
+    }
+
+    /// Nothing is to be undone.
+    pub fn finish(self) -> State {
+        self.undo.keep();
+        self.state
     }
 
     fn load(
-        &self,
-        (state, folder): (&mut State, &Folder),
-        (nqn, wanted): (&Nqn, &Namespace),
-        created: &mut Created,
-        occasion: Occasion,
+        &mut self,
+        subject: Subject<'_>,
+        step: &Step<'_>,
+        expectation: Option<Expectation>,
     ) -> Result<NamespaceExport> {
-        let patience =
-            if occasion == Occasion::Start { drive::PATIENCE } else { TAKE_OVER_PATIENCE };
-        let file = match *self {
-            Self::Allocate { bytes } | Self::StandBy { bytes } => {
-                let identity = state.unrecorded(wanted)?;
-                let storage =
-                    matches!(self, Self::Allocate { .. }).then(|| allocate(bytes)).transpose()?;
+        let (wanted, mut undo) = (subject.wanted, Undo::default());
+        self.check_free(step, wanted)?;
+        let patience = self.deadline.saturating_duration_since(Instant::now());
+        let (facts, disk) = match (step, self.folder) {
+            (&(Step::Allocate { bytes } | Step::StandBy { bytes }), folder) => {
+                let allocates = folder.is_some() && matches!(step, Step::Allocate { .. });
+                let storage = allocates.then(|| allocate(bytes)).transpose()?;
+                let identity = self.state.unrecorded(wanted)?;
                 return Ok(export(
                     wanted,
                     identity,
@@ -233,33 +203,52 @@ impl<'a> Step<'a> {
                     Geometry::plain(identity.block_bytes, bytes),
                 ));
             }
-            Self::Open { path, ref block_device, .. } => {
-                drive::claim(block_device.as_deref().unwrap_or(path), wanted.read_only, patience)?
+            (&Step::Create { bytes, .. }, None) => {
+                self.state.permit_creation(subject)?;
+                let identity = self.state.unrecorded(wanted)?;
+                self.footprints.extend(step.footprint().map(|it| (it, wanted.label())));
+                let geometry =
+                    Geometry::plain(wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()), bytes);
+                return Ok(export(wanted, identity, None, geometry));
             }
-            Self::Create { path, bytes } => {
-                state.permit_creation(wanted)?;
+            (Step::Open { facts, .. }, None) => (facts.clone(), None),
+            (Step::Open { path, block_device, .. }, Some(_)) => {
+                let file = drive::claim(
+                    block_device.as_deref().unwrap_or(path),
+                    wanted.read_only,
+                    patience,
+                )?;
+                // The path may have changed since it was inspected. The descriptor can't.
+                let facts = Facts::of(&file, wanted.read_only)?;
+                let passthrough =
+                    block_device.as_ref().map(|_| generic::open(path, &file, wanted.read_only));
+                let disk = Disk::from(OwnedFd::from(file));
+                (
+                    facts,
+                    Some(passthrough.transpose()?.into_iter().fold(disk, Disk::with_passthrough)),
+                )
+            }
+            (&Step::Create { path, bytes }, Some(_)) => {
+                self.state.permit_creation(subject)?;
                 let file = drive::create(path, bytes)?;
-                created.0.push(path.to_owned());
+                undo.note(Deed::Wrote(path.to_owned(), None));
+                let facts = Facts::of(&file, wanted.read_only)?;
+                check_whole(bytes, wanted.block_bytes.unwrap_or(facts.least_block_bytes))?;
                 info!("created {} with {}", path.display(), Size(bytes));
-                file
+                (facts, Some(OwnedFd::from(file).into()))
             }
         };
-        // The path may have changed since it was inspected. The descriptor can't.
-        let facts = Facts::of(&file, wanted.read_only)?;
-        let (identity, geometry) = identify(state, nqn, wanted, &facts)?;
-        if let Self::Create { bytes, .. } = *self {
-            check_whole(bytes, geometry.block_bytes)?;
+        if let Some(bytes) = wanted.bytes().filter(|_| wanted.shared_reservations.is_some()) {
+            ensure!(
+                bytes == facts.bytes,
+                "it holds {} bytes, and `size` says {bytes}. Check the path, or set size on both targets",
+                facts.bytes
+            );
         }
-        let disk = if let Self::Open { path, block_device: Some(_), .. } = self {
-            let passthrough = generic::open(path, &file, wanted.read_only)?;
-            Disk::from(OwnedFd::from(file)).with_passthrough(passthrough)
-        } else {
-            Disk::from(OwnedFd::from(file))
-        };
-        let medium = if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
-        let mut storage = Storage::from(medium);
-        let own = reservations::own_path(folder.path(), identity.uuid);
-        state::create_folder(own.parent().unwrap_or(&own))?;
+        let finding = self.state.identify(subject, &facts)?;
+        let (identity, geometry) =
+            (finding.identity, facts.geometry(finding.identity.block_bytes)?);
+        let own = reservations::own_path(&self.state_dir, identity.uuid);
         let path = wanted.shared_reservations.as_ref().unwrap_or(&own);
         if !path.exists() && own.exists() {
             bail!(
@@ -267,58 +256,57 @@ impl<'a> Step<'a> {
                 own.display(),
                 path.display()
             );
-        } else if !path.exists() && occasion == Occasion::Start && state.knew(identity.uuid) {
-            warn!(
-                "{} is missing, so {} starts with no reservations",
-                path.display(),
-                wanted.label()
-            );
         }
-        created.0.extend((!path.exists()).then(|| path.clone()));
-        storage.reservations =
-            Some(reservations::open(path, identity.uuid, occasion == Occasion::Start, patience)?);
-        Ok(export(wanted, identity, Some(storage), geometry))
-    }
-}
-
-/// Claims the drives of namespaces that have been on standby, and reads their reservations.
-pub fn take_over(namespaces: &[(&Nqn, &Namespace)], folder: &Folder) -> Result<Vec<Storage>> {
-    if namespaces.is_empty() {
-        return Ok(Vec::new());
-    }
-    let (mut state, users, mut created) =
-        (State::read(folder.path())?, Users::survey(), Created::default());
-    let mut storages = Vec::new();
-    for &(nqn, wanted) in namespaces {
-        let mut take = || {
-            let step @ Step::Open { .. } = Step::new(wanted)? else {
-                bail!("it does not exist. Check the path")
-            };
-            step.check_free([].into_iter(), &users, None, wanted)?;
-            step.load((&mut state, folder), (nqn, wanted), &mut created, Occasion::TakeOver)
+        let usual = if finding.is_known { Expectation::Own } else { Expectation::None };
+        let place = Place {
+            path,
+            namespace: identity.uuid,
+            expectation: expectation.unwrap_or(usual),
+            subject,
         };
-        storages.extend(take().with_context(|| refused(wanted))?.storage);
-    }
-    state.save(folder)?;
-    created.keep();
-    Ok(storages)
-}
-
-impl Created {
-    pub fn keep(mut self) {
-        self.0.clear();
-    }
-}
-
-impl Drop for Created {
-    /// Records go before their files, since a record without its file refuses the next start.
-    fn drop(&mut self) {
-        for path in self.0.iter().rev().filter(|path| path.exists()) {
-            let removed = fs::remove_file(path)
-                .and_then(|()| File::open(path.parent().unwrap_or(path))?.sync_all());
-            if let Err(error) = removed {
-                warn!("cannot remove the unused {}: {error}", path.display());
+        let storage = match disk {
+            None => place.check().map(|()| None)?,
+            Some(disk) => {
+                let medium =
+                    if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
+                let mut storage = Storage::from(medium);
+                state::create_folder(own.parent().unwrap_or(&own))?;
+                if !path.exists() {
+                    undo.note(Deed::Wrote(path.clone(), None));
+                }
+                storage.reservations = Some(place.open(patience)?);
+                Some(storage)
             }
+        };
+        if self.is_talkative {
+            notes::note_drive(wanted, &facts, geometry);
+        }
+        self.state.enter(subject, finding, self.is_talkative);
+        self.undo.append(undo);
+        self.footprints.extend(step.footprint().map(|it| (it, wanted.label())));
+        Ok(export(wanted, identity, storage, geometry))
+    }
+
+    fn check_free(&self, step: &Step<'_>, wanted: &Namespace) -> Result<(), Refusal> {
+        let Some(own) = step.footprint() else { return Ok(()) };
+        if let Some((_, path)) = self.footprints.iter().find(|other| own.overlaps(&other.0)) {
+            return Err(Refusal::Twice(path.clone()));
+        }
+        let Footprint::Existing(extent) = &own else { return Ok(()) };
+        let users = self.users.get_or_init(Users::survey);
+        let mut holders = users.holders(extent).peekable();
+        // The daemon that this configuration would replace is no obstacle.
+        let ignored = holders
+            .peek()
+            .filter(|_| self.folder.is_none())
+            .and_then(|_| Folder::owner(&self.state_dir, users));
+        match holders.find(|&user| Some(user) != ignored) {
+            Some(&User::Locker { pid, ref name })
+                if name == "farblockd" && wanted.shared_reservations.is_some() =>
+            {
+                Err(Refusal::ActiveElsewhere { pid, group: wanted.ana_group })
+            }
+            holder => holder.map_or(Ok(()), |user| Err(Refusal::InUse(user.clone()))),
         }
     }
 }
@@ -328,55 +316,12 @@ fn refused(namespace: &Namespace) -> String {
     format!("{}cannot export {}", origin.unwrap_or_default(), namespace.label())
 }
 
-fn check_cores(cores: &[usize]) -> Result<()> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    match cores.iter().find(|&&core| !allowed.is_set(core)) {
-        Some(core) => bail!("cores: this process may not run on core {core}. Remove it"),
-        None => Ok(()),
-    }
-}
-
-fn check_creatable(path: &Path) -> Result<(), Refusal> {
-    let folder = path.parent().filter(|folder| folder.is_dir()).ok_or(Refusal::NoFolder)?;
-    // A file there would be a mistyped device, kept in memory until the next boot.
-    if fs::canonicalize(folder)?.starts_with("/dev")
-        && !folder.starts_with("/dev/shm")
-        && fs::metadata(folder)?.dev() == fs::metadata("/dev")?.dev()
-    {
-        return Err(Refusal::NoDevice);
-    }
-    Ok(rustix::fs::accessat(CWD, folder, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)?)
-}
-
-fn check_whole(bytes: u64, block_bytes: u32) -> Result<(), Refusal> {
-    let whole = bytes.is_multiple_of(block_bytes.into());
-    if whole { Ok(()) } else { Err(Refusal::PartialBlock { bytes, block_bytes }) }
-}
-
-fn identify(
-    state: &mut State,
-    nqn: &Nqn,
-    wanted: &Namespace,
-    facts: &Facts,
-) -> Result<(Identity, Geometry)> {
-    if let (Source::Path { create_bytes: Some(bytes), .. }, Some(_)) =
-        (&wanted.source, &wanted.shared_reservations)
-        && *bytes != facts.bytes
-    {
-        bail!(
-            "it holds {} bytes, and `size` says {bytes}. Check the path, or set size on both targets",
-            facts.bytes
-        );
-    }
-    let identity = state.drive(nqn, wanted, facts)?;
-    let geometry = facts.geometry(identity.block_bytes)?;
-    note_drive(wanted, facts, geometry);
-    Ok((identity, geometry))
-}
-
+/// With room to grow, which costs only addresses, unless the machine counts those.
 fn allocate(bytes: u64) -> Result<Storage> {
-    let memory = MemoryDisk::new(bytes.try_into()?)
-        .map_err(|error| anyhow!("cannot map {}: {error}. Ask for less", Size(bytes)))?;
+    let room = usize::try_from(bytes.saturating_mul(16).max(16 << 30))?;
+    let memory = MemoryDisk::new(room).or_else(|_| MemoryDisk::new(bytes as usize));
+    let memory =
+        memory.map_err(|error| anyhow!("cannot map {}: {error}. Ask for less", Size(bytes)))?;
     Ok(Medium::Memory(memory).into())
 }
 
@@ -389,39 +334,6 @@ fn export(
     let mut export = NamespaceExport::new(wanted.id, identity.uuid, storage, geometry);
     (export.label, export.nguid) = (wanted.label(), identity.nguid.into_bytes());
     (export.read_only, export.write_cache) = (wanted.read_only, wanted.write_cache);
-    export.ana_group = wanted.ana_group;
+    (export.ana_group, export.limits) = (wanted.ana_group, wanted.limits);
     export
-}
-
-fn note_access(nqn: &Nqn, access: &Access) {
-    if *access == Access::Hosts(Vec::new()) {
-        warn!("no host may use {nqn}. Add a [[subsystem.host]], or set allow_any_host = true");
-    }
-}
-
-/// Logs what works, but perhaps not as the operator expects.
-fn note_drive(wanted: &Namespace, facts: &Facts, geometry: Geometry) {
-    let path = wanted.label();
-    if let Source::Path { create_bytes: Some(bytes), .. } = wanted.source
-        && bytes != facts.bytes
-    {
-        let (actual, given) = (Size(facts.bytes), Size(bytes));
-        warn!("{path} exists and keeps its {actual}: the size {given} only creates a missing file");
-    }
-    if let tail @ 1.. = facts.bytes - geometry.bytes() {
-        warn!("the last {tail} bytes of {path} are less than a block, and are not served");
-    }
-    if !facts.direct {
-        warn!("the file system of {path} refuses O_DIRECT, so its I/O goes through the page cache");
-    }
-    if !facts.fingerprint.unique {
-        warn!("{path} has no serial number or birth time, so a replacement may go unnoticed");
-    }
-    if facts.volatile_cache && wanted.write_cache == WriteCache::Through && !wanted.read_only {
-        info!(
-            "{path} has a volatile write cache, so each write waits for stable media. \
-             write_cache = \"back\" (--write-cache back) is faster, but if this machine loses \
-             power, hosts lose the writes that they have not flushed and are never told"
-        );
-    }
 }

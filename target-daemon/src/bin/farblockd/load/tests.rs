@@ -1,12 +1,16 @@
 use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, symlink};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rustix::fs::CWD;
 use tempfile::TempDir;
 use uuid::Uuid;
 
+use super::step::check_creatable;
 use super::*;
+use crate::state::Adoption;
 
 /// A folder of files to serve, with a state folder inside.
 struct Site(TempDir);
@@ -38,7 +42,7 @@ impl Site {
 
     /// A subsystem with a namespace for each list of keys.
     fn config(&self, namespaces: &[&str]) -> Config {
-        let mut text = "[[subsystem]]\nnqn = 'a'\nallow_any_host = true\n".to_owned();
+        let mut text = "state_dir = 'state'\n[[subsystem]]\nnqn = 'a'\n".to_owned();
         for (keys, id) in namespaces.iter().zip(1..) {
             text += &format!("[[subsystem.namespace]]\nid = {id}\n{}\n", keys.replace(", ", "\n"));
         }
@@ -50,13 +54,28 @@ impl Site {
     fn serve(&self, namespaces: &[&str]) -> Result<Vec<NamespaceExport>, String> {
         let config = self.config(namespaces);
         let text = |error| format!("{error:#}");
-        let plan = Plan::new(&config, &Users::survey(), None).map_err(text)?;
-        let checked = plan.check(&self.path("state")).map_err(text);
-        let loaded = plan.load(&Folder::lock(&self.path("state")).unwrap()).map_err(text);
+        let checked = check(&config, false).map_err(text);
+        let folder = Folder::lock(&self.path("state")).unwrap();
+        let mut loader = Loader::claiming(&config, &folder, Duration::ZERO).unwrap();
+        let loaded = loader.load_all(None).map_err(text);
         assert_eq!(checked.err().as_ref(), loaded.as_ref().err());
-        let (mut exports, created) = loaded?;
-        created.keep();
+        let mut exports = loaded?;
+        loader.save().unwrap();
+        loader.finish();
         Ok(exports.remove(0).namespaces)
+    }
+
+    /// Does what `farblockd adopt` does for the only namespace.
+    fn adopt(&self, keys: &str, keep_identifiers: bool) {
+        let (config, folder) = (self.config(&[keys]), Folder::lock(&self.path("state")).unwrap());
+        let mut loader = Loader::claiming(&config, &folder, Duration::ZERO).unwrap();
+        let nqn = &loader.subsystem(&config.subsystems[0], None).unwrap().nqn;
+        let adoption = Some(Adoption { keep_identifiers, reset_reservations: false });
+        loader
+            .namespace(Subject { nqn, wanted: &config.subsystems[0].namespaces[0], adoption })
+            .unwrap();
+        loader.save().unwrap();
+        loader.finish();
     }
 
     fn ids(&self, namespaces: &[&str]) -> Vec<(Uuid, [u8; 16])> {
@@ -75,10 +94,6 @@ const A: &str = "path = 'a'";
 const B: &str = "path = 'b'";
 const UUID: &str = "uuid = '00000000-0000-0000-0000-000000000001'";
 
-fn delete_the_named_record(message: &str) {
-    fs::remove_file(message.split(' ').rfind(|word| word.ends_with(".json")).unwrap()).unwrap();
-}
-
 #[test]
 fn identifiers_follow_the_drive() {
     let site = Site::with(&["a", "b"]);
@@ -94,7 +109,12 @@ fn a_replaced_file_is_refused_until_the_remedy_is_followed() {
     let site = Site::with(&["a"]);
     let before = site.ids(&[A]);
     site.replace("a", 0);
-    delete_the_named_record(&site.refuses(&[A], "different drive"));
+    assert!(site.refuses(&[A], "different drive").contains("`farblockd adopt a 1`"));
+    site.adopt(A, true);
+    assert_eq!(site.ids(&[A]), before);
+    site.replace("a", 1);
+    site.refuses(&[A], "different drive");
+    site.adopt(A, false);
     assert_ne!(site.ids(&[A]), before);
 }
 
@@ -116,9 +136,9 @@ fn a_file_that_has_gone_is_not_replaced_by_an_empty_one() {
     let before = site.ids(&[sized]);
     assert_eq!(site.ids(&[sized]), before);
     fs::remove_file(site.path("a")).unwrap();
-    let message = site.refuses(&[sized], "now missing");
+    site.refuses(&[sized], "now missing");
     assert!(!site.path("a").exists());
-    delete_the_named_record(&message);
+    site.adopt(sized, false);
     assert_ne!(site.ids(&[sized]), before);
 }
 
@@ -130,7 +150,8 @@ fn a_configured_uuid_moves_to_other_data_only_on_purpose() {
     assert_eq!(site.ids(&[A]), before);
     site.refuses(&[&format!("memory = 512, {UUID}")], "belongs to a different drive");
     let moved = format!("{B}, {UUID}");
-    delete_the_named_record(&site.refuses(&[&moved], "belongs to a different drive"));
+    site.refuses(&[&moved], "belongs to a different drive");
+    site.adopt(&moved, true);
     assert_eq!(site.ids(&[&moved]), before);
 }
 
@@ -189,15 +210,18 @@ fn what_is_no_drive_is_named() {
     site.refuses(&["path = 'link', size = '1M'"], "a link");
     site.refuses(&["path = 'no/a', size = '1M'"], "its folder does not exist");
     assert!(matches!(check_creatable(Path::new("/dev/nvme9n9")), Err(Refusal::NoDevice)));
-    assert!(!site.path("state").exists());
+    assert_eq!(fs::read_dir(site.path("state")).unwrap().count(), 1, "only its lock");
 }
 
 #[test]
 fn a_start_that_fails_later_leaves_no_file_and_no_record() {
     let (site, sized) = (Site::with(&["b"]), "path = 'a', size = '1M'");
     let config = site.config(&[sized, "path = 'b', block_size = 8192"]);
-    let plan = Plan::new(&config, &Users::survey(), None).unwrap();
-    drop(plan.load(&Folder::lock(&site.path("state")).unwrap()).unwrap());
+    let folder = Folder::lock(&site.path("state")).unwrap();
+    let mut loader = Loader::claiming(&config, &folder, Duration::ZERO).unwrap();
+    loader.load_all(None).and_then(|_| loader.save()).unwrap();
+    drop(loader);
+    drop(folder);
     assert!(!site.path("a").exists() && site.path("b").exists());
     site.ids(&["path = 'b', block_size = 4096"]);
 

@@ -1,6 +1,6 @@
 //! The state folder's lock, and its files: versioned JSON, each replaced whole or not at all.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -94,36 +94,42 @@ pub fn encode(contents: &impl Serialize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The contents of a state file, or `None` if there is no such file.
-pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+/// Why each file that cannot be read is of no use.
+pub type Damage = BTreeMap<PathBuf, String>;
+
+/// The contents of a state file, or `None` if there is no such file or it has been entered in
+/// `damage`. One of a newer format is an error.
+pub fn read<T: DeserializeOwned>(path: &Path, damage: &mut Damage) -> Result<Option<T>> {
     #[derive(Deserialize)]
     struct Anything {}
 
-    let shown = path.display();
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        read => read.with_context(|| format!("cannot read the state file {shown}"))?,
-    };
-    let damaged = |cause: &dyn std::fmt::Display| {
-        anyhow!(
-            "the state file {shown} is damaged ({cause}). Restore it from a backup, or delete it \
-             to give what it describes new identifiers"
-        )
-    };
-    match serde_json::from_slice::<Versioned<Anything>>(&bytes).map_err(|e| damaged(&e))?.version {
-        FORMAT_VERSION => {}
-        0 => return Err(damaged(&"there is no version 0")),
-        version => bail!(
+    let (shown, mut version) = (path.display(), FORMAT_VERSION);
+    let parsed = fs::read(path).and_then(|bytes| {
+        version = serde_json::from_slice::<Versioned<Anything>>(&bytes)?.version;
+        match version {
+            FORMAT_VERSION => Ok(serde_json::from_slice::<Versioned<T>>(&bytes)?.contents),
+            _ => Err(io::Error::other(format!("there is no version {version}"))),
+        }
+    });
+    match parsed {
+        Ok(contents) => return Ok(Some(contents)),
+        Err(_) if version > FORMAT_VERSION => bail!(
             "the state file {shown} has format version {version}, which is newer than this \
              farblockd's {FORMAT_VERSION}. Upgrade farblockd"
         ),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(cause) => {
+            damage.insert(path.to_owned(), format!("the state file {shown} is damaged ({cause})"));
+        }
     }
-    let file: Versioned<T> = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
-    Ok(Some(file.contents))
+    Ok(None)
 }
 
-/// Every state file in `folder`, with its path.
-pub fn read_all<T: DeserializeOwned>(folder: &Path) -> Result<Vec<(PathBuf, T)>> {
+/// Every whole state file in `folder`, with its path.
+pub fn read_all<T: DeserializeOwned>(
+    folder: &Path,
+    damage: &mut Damage,
+) -> Result<Vec<(PathBuf, T)>> {
     let unreadable = || format!("cannot read the state folder {}", folder.display());
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -133,7 +139,7 @@ pub fn read_all<T: DeserializeOwned>(folder: &Path) -> Result<Vec<(PathBuf, T)>>
     for entry in entries {
         let path = entry.with_context(unreadable)?.path();
         if path.extension().is_some_and(|extension| extension == "json") {
-            files.extend(read(&path)?.map(|contents| (path, contents)));
+            files.extend(read(&path, damage)?.map(|contents| (path, contents)));
         }
     }
     Ok(files)
@@ -143,6 +149,19 @@ pub fn read_all<T: DeserializeOwned>(folder: &Path) -> Result<Vec<(PathBuf, T)>>
 pub fn create(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     replace(path, bytes).and_then(|()| sync(folder))
+}
+
+/// Deletes a file durably, if it is there.
+pub fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.and_then(|()| sync(path.parent().unwrap_or(path))),
+    }
+}
+
+/// Makes a file hold `bytes` again, or with `None` be gone again.
+pub fn restore(path: &Path, bytes: Option<&[u8]>) -> io::Result<()> {
+    bytes.map_or_else(|| remove(path), |bytes| create(path, bytes))
 }
 
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {

@@ -39,6 +39,9 @@ pub struct DriveRecord {
     pub uuid: Uuid,
     #[serde(deserialize_with = "identifier")]
     pub nguid: Uuid,
+    /// It has left the configuration, so another drive may have its path.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub retired: bool,
 }
 
 mod nqn {

@@ -1,5 +1,3 @@
-use std::fs;
-
 use farblock_target::export::Access;
 
 use super::*;
@@ -7,6 +5,7 @@ use super::*;
 fn subsystem(nqn: Option<&str>, serial: Option<&str>) -> Subsystem {
     Subsystem {
         controller_ids: None,
+        host_limits: Default::default(),
         nqn: nqn.map(|nqn| nqn.parse().unwrap()),
         serial: serial.map(str::to_owned),
         access: Access::AnyHost,
@@ -16,7 +15,7 @@ fn subsystem(nqn: Option<&str>, serial: Option<&str>) -> Subsystem {
 
 fn start(dir: &Path, wanted: &Subsystem) -> (Nqn, String) {
     let mut state = State::read(dir).unwrap();
-    let names = state.subsystem(wanted).unwrap();
+    let names = state.subsystem(wanted, None).unwrap();
     state.save(&Folder::lock(dir).unwrap()).unwrap();
     names
 }
@@ -36,8 +35,8 @@ fn a_configured_serial_may_not_be_a_generated_one() {
     let dir = tempfile::tempdir().unwrap();
     let (_, serial) = start(dir.path(), &subsystem(Some("a"), None));
     let mut state = State::read(dir.path()).unwrap();
-    state.subsystem(&subsystem(Some("b"), Some(&serial))).unwrap();
-    let error = state.subsystem(&subsystem(Some("a"), None)).unwrap_err();
+    state.subsystem(&subsystem(Some("b"), Some(&serial)), None).unwrap();
+    let error = state.subsystem(&subsystem(Some("a"), None), None).unwrap_err();
     assert!(error.to_string().contains("served twice"), "{error}");
 }
 
@@ -59,7 +58,9 @@ fn version_one_is_read_and_no_part_of_it_passes_for_the_whole() {
     let cut = (0..text.len()).map(|length| text[..length].to_owned());
     let edits = [("4096", "4097"), ("0001", "0000"), ("nguid", "guid"), ("n\": 1", "n\": 0")];
     for damaged in cut.chain(edits.map(|(right, wrong)| text.replace(right, wrong))) {
-        assert!(read(&damaged).err().unwrap().contains("any.json is damaged"), "{damaged}");
+        let state = read(&damaged).unwrap();
+        assert!(state.drives.is_empty(), "{damaged}");
+        assert!(state.damage().next().unwrap().contains("any.json is damaged"), "{damaged}");
     }
     assert!(read(r#"{"version": 2}"#).err().unwrap().contains("Upgrade"));
 }

@@ -1,16 +1,19 @@
 //! The command line.
 
+mod changes;
+
 use std::io;
 use std::path::{self, PathBuf};
 
 use anyhow::Result;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use clap::{ArgGroup, Args, Parser, value_parser};
+use clap::{ArgGroup, Args, Parser};
 use farblock_fabric::{Address, Size};
 use farblock_nvme::Nqn;
-use farblock_target::AnaState;
-use farblock_target::export::{Access, NamespaceExport, WriteCache};
 
+use farblock_target::export::{Access, WriteCache};
+
+pub use self::changes::Changing;
 use crate::config::{self, Config, Namespace, Places, Source, Subsystem};
 
 /// Exports drives and files with NVMe over Fabrics, on RDMA and TCP.
@@ -30,8 +33,8 @@ pub enum Command {
     },
     /// Show what a running daemon serves, and to whom
     Status(Status),
-    /// Set how listeners serve a group of namespaces, until the daemon ends
-    Ana(Ana),
+    #[command(flatten)]
+    Change(Changing),
 }
 
 #[derive(Args)]
@@ -80,20 +83,6 @@ pub struct Status {
     pub daemon: Daemon,
 }
 
-#[derive(Args)]
-pub struct Ana {
-    /// optimized, non-optimized or inaccessible
-    pub state: AnaState,
-    /// The namespaces' ana_group
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(NamespaceExport::MAX_ANA_GROUP)))]
-    pub group: u32,
-    /// Only at this listener [default: at all]
-    #[arg(long, value_name = "ADDRESS")]
-    pub listener: Option<Address>,
-    #[command(flatten)]
-    pub daemon: Daemon,
-}
-
 /// Which daemon is meant.
 #[derive(Args)]
 pub struct Daemon {
@@ -121,6 +110,8 @@ impl Serve {
         let access =
             if self.allow_any_host { Access::AnyHost } else { Access::Hosts(self.allow_host) };
         Ok(Config {
+            file: None,
+            listens_by_default: self.listen.is_empty(),
             places: Places { state_dir: self.state_dir, control_socket: self.control },
             cores: Vec::new(),
             buffer_memory: None,
@@ -132,6 +123,7 @@ impl Serve {
                 serial: None,
                 access,
                 controller_ids: None,
+                host_limits: Default::default(),
                 namespaces,
             }],
         })

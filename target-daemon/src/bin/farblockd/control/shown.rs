@@ -1,0 +1,148 @@
+//! How `farblockd status` shows the status.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use farblock_fabric::Size;
+use farblock_target::AnaState;
+
+use super::status::{Caps, Controller, Counters, Namespace, Reservations, Status, Subsystem};
+use crate::log::printable;
+
+/// By NVMe's numbers, from 1.
+const RESERVATION_TYPES: [&str; 6] = [
+    "write exclusive",
+    "exclusive access",
+    "write exclusive, registrants only",
+    "exclusive access, registrants only",
+    "write exclusive, all registrants",
+    "exclusive access, all registrants",
+];
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let config =
+            self.config.as_deref().map(|file| format!(", configured by {}", printable(file)));
+        writeln!(f, "farblockd {}{}", self.version, config.unwrap_or_default())?;
+        if let Some(error) = &self.reload_error {
+            writeln!(f, "the last reload was REFUSED: {}", printable(error))?;
+        }
+        let all = self.subsystems.iter().flat_map(|it| &it.namespaces);
+        if let offline @ 1.. = all.clone().filter(|it| it.offline.is_some()).count() {
+            writeln!(f, "namespaces OFFLINE: {offline} of {}", all.count())?;
+        }
+        for listener in &self.listeners {
+            write!(f, "listening on {}", listener.address)?;
+            for (group, state) in
+                listener.ana.iter().filter(|it| *it.1 != AnaState::Optimized.to_string())
+            {
+                write!(f, ", group {group} {state}")?;
+            }
+            writeln!(f)?;
+        }
+        self.subsystems.iter().try_for_each(|subsystem| write!(f, "\n{subsystem}"))
+    }
+}
+
+impl fmt::Display for Subsystem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{} (serial {})", self.nqn, self.serial)?;
+        if self.allow_any_host {
+            writeln!(f, "  allows any host{}", at_most(self.each_host_limits))?;
+        } else if self.hosts.is_empty() {
+            writeln!(f, "  allows no host")?;
+        }
+        for host in &self.hosts {
+            let caps = self.host_limits.get(host).unwrap_or(&self.each_host_limits);
+            writeln!(f, "  allows {host}{}", at_most(*caps))?;
+        }
+        for namespace in &self.namespaces {
+            writeln!(f, "  {namespace}")?;
+            if let Some(uuid) = namespace.uuid {
+                writeln!(f, "    uuid {uuid}\n    {}", namespace.counters)?;
+            }
+            namespace.reservations.iter().try_for_each(|it| write!(f, "{it}"))?;
+        }
+        if self.controllers.is_empty() {
+            writeln!(f, "  no host is connected")?;
+        }
+        self.controllers.iter().try_for_each(|controller| writeln!(f, "  {controller}"))
+    }
+}
+
+impl fmt::Display for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, block_size, write_cache, .. } = self;
+        let (path, size) = (printable(&self.path), Size(self.size_bytes));
+        if let Some(reason) = &self.offline {
+            return write!(f, "namespace {id}: {path}, OFFLINE: {}", printable(reason));
+        }
+        write!(f, "namespace {id}: {path}, {size} in {block_size}-byte blocks, ")?;
+        if self.read_only {
+            write!(f, "read-only")?
+        } else {
+            write!(f, "write-{write_cache}")?
+        }
+        if self.ana_group != 1 {
+            write!(f, ", group {}", self.ana_group)?;
+        }
+        write!(f, "{}{}", at_most(self.caps), if self.active { "" } else { ", on standby" })
+    }
+}
+
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { reads, writes, media_errors, .. } = self;
+        let (read, written) = (Size(self.bytes_read), Size(self.bytes_written));
+        write!(
+            f,
+            "reads {reads} ({read}), writes {writes} ({written}), media errors {media_errors}"
+        )
+    }
+}
+
+impl fmt::Display for Reservations {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind =
+            self.kind.and_then(|kind| RESERVATION_TYPES.get(usize::from(kind).checked_sub(1)?));
+        for it in &self.registrants {
+            let host = it.host_nqn.clone().unwrap_or_else(|| format!("host ID {}", it.host_id));
+            match kind.filter(|_| it.holder) {
+                Some(kind) => writeln!(f, "    reserved by {host} with key {}: {kind}", it.key)?,
+                None => writeln!(f, "    registered: {host} with key {}", it.key)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Controller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, host_nqn, transport, peer, io_queues, .. } = self;
+        write!(
+            f,
+            "controller {id}: {host_nqn} at {peer} over {transport}, I/O queues {io_queues}"
+        )?;
+        let mut cores = BTreeMap::<usize, usize>::new();
+        self.queues
+            .iter()
+            .filter(|it| it.id != 0)
+            .for_each(|it| *cores.entry(it.core).or_default() += 1);
+        let cores =
+            Vec::from_iter(cores.iter().map(|(core, count)| format!("{count} on core {core}")));
+        if cores.is_empty() { Ok(()) } else { write!(f, " ({})", cores.join(", ")) }
+    }
+}
+
+/// Empty if there are none.
+impl fmt::Display for Caps {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let iops = self.max_iops.map(|iops| format!("{iops} IOPS"));
+        let bandwidth = self.max_bandwidth.map(|bytes| format!("{}/s", Size(bytes.get())));
+        f.write_str(&Vec::from_iter(iops.into_iter().chain(bandwidth)).join(" and "))
+    }
+}
+
+fn at_most(caps: Caps) -> String {
+    if caps == Caps::default() { String::new() } else { format!(", at most {caps}") }
+}

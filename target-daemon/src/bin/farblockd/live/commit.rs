@@ -1,0 +1,142 @@
+//! Making a change: all of it, or none.
+//!
+//! Replacing the configuration file is the step that decides. Until then a failure undoes
+//! everything, and a crash leaves at most a file that nothing uses yet. From then on the change holds,
+//! and the next start would finish it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use farblock_fabric::Endpoint;
+use farblock_target::NewListeners;
+use farblock_target::export::NamespaceExport;
+use tracing::{info, warn};
+use uuid::Uuid;
+
+use super::describe::describe;
+use super::plan::{Plan, Review, Wish};
+use super::{Running, Served};
+use crate::config::{Config, File};
+use crate::control::calls::{Outcome, Refusal};
+use crate::load::{self, LIVE_PATIENCE, Loader};
+use crate::state::State;
+
+impl Running {
+    /// `files` are the old configuration file and the new one, if that is to be written.
+    pub(super) fn apply(
+        &self,
+        old: &Served,
+        config: Config,
+        files: Option<(&File, &File)>,
+        wish: &Wish,
+    ) -> Result<Outcome, Refusal> {
+        let mut loader = match wish.flags.dry_run {
+            true => load::check_machine(&config).and_then(|()| Loader::looking(&config))?,
+            false => Loader::claiming(&config, &self.folder, LIVE_PATIENCE)?,
+        };
+        let mut plan = self.plan(old, &config, wish, &mut loader)?;
+        let (kept, outgoing) = match_listeners(old, &config);
+        let mut new = Served {
+            endpoints: Vec::from_iter(
+                kept.iter().map(|it| it.map(|it| old.endpoints[it].clone()).unwrap_or_default()),
+            ),
+            exports: Served::bare(&plan.exports),
+            offline: std::mem::take(&mut plan.offline),
+            config: config.clone(),
+        };
+        let outcome = |new: &Served, plan: &Plan| Outcome {
+            changes: describe(old, new, &kept, plan),
+            warnings: plan.warnings.clone(),
+            namespace: None,
+        };
+        if wish.flags.dry_run {
+            return Ok(outcome(&new, &plan));
+        }
+        let incoming =
+            config.listeners.iter().zip(&kept).filter(|it| it.1.is_none()).map(|it| it.0.clone());
+        let listeners =
+            self.target.bind(&Vec::from_iter(incoming), &outgoing).map_err(anyhow::Error::from)?;
+        let unbound = new.endpoints.iter_mut().filter(|it| it.is_empty());
+        unbound.zip(listeners.endpoints()).for_each(|(own, bound)| own.clone_from(bound));
+        plan.resizes.iter().try_for_each(|it| it.grow(&mut loader.undo))?;
+        loader.save()?;
+        let folder = files.map(|(old, new)| new.replace(old)).transpose()?.flatten();
+
+        let (mut state, outcome) = (loader.finish(), outcome(&new, &plan));
+        let mut faults = Vec::from_iter(
+            folder
+                .and_then(|it| it.sync_all().err())
+                .map(|error| format!("the configuration may not outlast a power loss: {error}")),
+        );
+        let mut note =
+            |done: Result<()>| faults.extend(done.err().map(|error| format!("{error:#}")));
+        self.commit(&new, plan, listeners, wish, &mut note);
+        note(self.retire(old, &new, &mut state, wish.flags.forget));
+        *self.served.lock().unwrap() = Arc::new(new);
+        outcome.changes.iter().for_each(|change| info!("changed: {change}"));
+        outcome.warnings.iter().chain(&faults).for_each(|warning| warn!("{warning}"));
+        if faults.is_empty() { Ok(outcome) } else { Err(Refusal::Unfinished(faults.join("; "))) }
+    }
+
+    /// Of two targets that can serve a namespace, the one that has claimed its drive is active. So
+    /// a group's drives are claimed before any listener serves it, and let go when none does.
+    fn commit(
+        &self,
+        new: &Served,
+        plan: Plan,
+        listeners: NewListeners<'_>,
+        wish: &Wish,
+        note: &mut impl FnMut(Result<()>),
+    ) {
+        let target = &self.target;
+        let drained = target.reconfigure(plan.exports);
+        if drained.is_ok() {
+            plan.resizes.iter().for_each(|it| note(it.shrink()));
+        }
+        drop(plan.resizes);
+        note(drained.map_err(Into::into));
+        for (nqn, id, storage) in plan.taken_over {
+            storage
+                .into_iter()
+                .for_each(|it| note(target.activate(&nqn, id, it).map_err(Into::into)));
+        }
+        note(listeners.open().map_err(Into::into));
+        for ((_, states), endpoints) in new.config.listeners.iter().zip(&new.endpoints) {
+            for group in 1..=NamespaceExport::MAX_ANA_GROUP {
+                let state = states.get(&group).copied().unwrap_or_default();
+                // Asking again waits again for a drain that has failed.
+                if matches!(wish.review, Review::Group(it) if it == group)
+                    || endpoints.iter().any(|&it| target.ana_state(it, group) != Some(state))
+                {
+                    note(target.set_ana_state(endpoints, group, state).map_err(Into::into));
+                }
+            }
+        }
+        for (nqn, id) in plan.handed_over {
+            note(target.deactivate(&nqn, id).map_err(Into::into));
+        }
+    }
+
+    fn retire(&self, old: &Served, new: &Served, state: &mut State, forget: bool) -> Result<()> {
+        if new.config.file.is_none() {
+            return Ok(());
+        }
+        let all = old.config.subsystems.iter().zip(&old.exports).filter(|_| forget);
+        let all = all.flat_map(|(it, export)| it.namespaces.iter().map(|it| (&export.nqn, it.id)));
+        let gone = all.filter(|&(nqn, id)| new.namespace(nqn, id).is_none());
+        let forgotten: Vec<Uuid> = gone.filter_map(|(nqn, id)| state.last_uuid(nqn, id)).collect();
+        state.retire_all_but(&new.config);
+        state.save(&self.folder)?;
+        forgotten.into_iter().try_for_each(|uuid| state.forget(uuid))
+    }
+}
+
+/// For each new listener the old one that it is, and where the other old ones are bound.
+fn match_listeners(old: &Served, new: &Config) -> (Vec<Option<usize>>, Vec<Endpoint>) {
+    let mut left = Vec::from_iter(0..old.endpoints.len());
+    let kept = new.listeners.iter().map(|listener| {
+        let found = left.iter().position(|&it| old.config.listeners[it].0 == listener.0);
+        found.map(|position| left.remove(position))
+    });
+    (kept.collect(), left.iter().flat_map(|&it| old.endpoints[it].clone()).collect())
+}

@@ -1,0 +1,91 @@
+//! A running daemon, and changes to it.
+//!
+//! Every change is a new configuration. `request` works that out from what was asked, `plan` gets
+//! all that it needs ready in a way that can be undone, and `commit` saves the file and then tells the
+//! target. One change is made at a time, and the status never waits for one.
+
+mod adopt;
+mod commit;
+mod describe;
+mod plan;
+mod report;
+mod request;
+mod resize;
+
+use std::sync::{Arc, Mutex};
+
+use farblock_fabric::Endpoint;
+use farblock_nvme::Nqn;
+use farblock_target::Target;
+use farblock_target::export::{NamespaceExport, SubsystemExport};
+
+use crate::config::{Config, Namespace};
+use crate::control::Daemon;
+use crate::control::calls::{Change, Outcome, Refusal};
+use crate::control::status::Status;
+use crate::load::Offline;
+use crate::state::Folder;
+
+pub struct Running {
+    pub target: Target,
+    folder: Folder,
+    served: Mutex<Arc<Served>>,
+
+    /// Why the last reload was refused, if it was.
+    reload_error: Mutex<Option<String>>,
+}
+
+/// A configuration, and what has come of it.
+#[derive(Clone)]
+pub struct Served {
+    pub config: Config,
+    /// For each of its listeners.
+    pub endpoints: Vec<Vec<Endpoint>>,
+    /// For each of its subsystems. The target alone has their storage.
+    pub exports: Vec<SubsystemExport>,
+    pub offline: Offline,
+}
+
+impl Served {
+    /// `exports` without their storage.
+    pub fn bare(exports: &[SubsystemExport]) -> Vec<SubsystemExport> {
+        let mut exports = exports.to_vec();
+        exports.iter_mut().flat_map(|it| &mut it.namespaces).for_each(|it| it.storage = None);
+        exports
+    }
+
+    fn position(&self, nqn: &Nqn) -> Option<usize> {
+        self.exports.iter().position(|it| it.nqn == *nqn)
+    }
+
+    fn export(&self, nqn: &Nqn) -> Option<&SubsystemExport> {
+        Some(&self.exports[self.position(nqn)?])
+    }
+
+    /// A namespace as it is configured, and as it is served unless it is offline.
+    fn namespace(&self, nqn: &Nqn, id: u32) -> Option<(&Namespace, Option<&NamespaceExport>)> {
+        let position = self.position(nqn)?;
+        let export = self.exports[position].namespaces.iter().find(|it| it.id == id);
+        Some((self.config.subsystems[position].namespace(id)?, export))
+    }
+}
+
+impl Running {
+    pub fn new(target: Target, folder: Folder, served: Served) -> Self {
+        Self { target, folder, served: Arc::new(served).into(), reload_error: Mutex::default() }
+    }
+
+    pub fn served(&self) -> Arc<Served> {
+        self.served.lock().unwrap().clone()
+    }
+}
+
+impl Daemon for Running {
+    fn status(&self) -> Status {
+        self.report()
+    }
+
+    fn change(&self, change: &Change) -> Result<Outcome, Refusal> {
+        self.carry_out(change)
+    }
+}

@@ -1,0 +1,268 @@
+//! Getting ready for a new configuration: everything that can be refused, and nothing that a host
+//! could notice.
+
+use anyhow::{Context, Result, bail, ensure};
+use farblock_nvme::Nqn;
+use farblock_target::export::{Medium, NamespaceExport, Storage, SubsystemExport};
+use uuid::Uuid;
+
+use super::resize::{Resize, Sizing};
+use super::{Running, Served};
+use crate::config::{Config, Namespace, Subsystem};
+use crate::control::calls::Flags;
+use crate::drive::{Extent, generic};
+use crate::load::{Loader, Offline};
+use crate::state::{Adoption, Subject};
+
+pub struct Wish {
+    pub flags: Flags,
+    pub review: Review,
+}
+
+/// What to look at again, though its configuration may be as it was.
+#[derive(Clone)]
+pub enum Review {
+    Nothing,
+    /// Whether offline namespaces can be served now, and whether drives have grown.
+    Everything,
+    /// Whether this target should have the drives of an ANA group.
+    Group(u32),
+    /// With `is_given`, the configured size is to be enforced.
+    Size {
+        nqn: Nqn,
+        id: u32,
+        is_given: bool,
+    },
+    Drive {
+        nqn: Nqn,
+        id: u32,
+        adoption: Adoption,
+    },
+}
+
+/// What is to be served, with the drives that it needs already open.
+#[derive(Default)]
+pub struct Plan {
+    pub exports: Vec<SubsystemExport>,
+    pub offline: Offline,
+    pub taken_over: Vec<(Nqn, u32, Option<Storage>)>,
+    pub handed_over: Vec<(Nqn, u32)>,
+    pub resizes: Vec<Resize>,
+    pub warnings: Vec<String>,
+}
+
+/// What a namespace needs a loader for.
+enum Load {
+    New,
+    /// With `true`, it may stay offline.
+    Again(bool),
+    TakeOver,
+}
+
+impl Running {
+    pub(super) fn plan(
+        &self,
+        served: &Served,
+        config: &Config,
+        wish: &Wish,
+        loader: &mut Loader<'_>,
+    ) -> Result<Plan> {
+        check_top(&served.config, config)?;
+        let (mut plan, mut loads) = (Plan::default(), Vec::new());
+        // What stays comes first, so that nothing new can take its identifiers or its drive.
+        for (position, subsystem) in config.subsystems.iter().enumerate() {
+            let before = match &subsystem.nqn {
+                Some(nqn) => served.export(nqn),
+                None => served.exports.get(position),
+            };
+            before.map_or(Ok(()), |before| check_subsystem(before, subsystem))?;
+            let mut export = loader.subsystem(subsystem, before)?;
+            for wanted in &subsystem.namespaces {
+                let planned =
+                    self.plan_namespace(served, config, (&export.nqn, wanted), wish, &mut plan);
+                let (kept, load) = planned.with_context(|| unchangeable(&export.nqn, wanted))?;
+                kept.iter().filter(|_| load.is_none()).for_each(|kept| loader.state.keep(kept));
+                export.namespaces.extend(kept);
+                loads.extend(load.map(|load| (position, wanted, load)));
+            }
+            plan.exports.push(export);
+        }
+        for subsystem in served.exports.iter().filter(|_| !loads.is_empty()) {
+            for it in &subsystem.namespaces {
+                self.target
+                    .medium(&subsystem.nqn, it.id)
+                    .inspect(|medium| loader.reserve(medium, &it.label));
+            }
+        }
+        for (position, wanted, load) in loads {
+            let SubsystemExport { nqn, namespaces, .. } = &mut plan.exports[position];
+            let subject = Subject { nqn, wanted, adoption: wish.adoption(nqn, wanted.id) };
+            match load {
+                Load::TakeOver => plan.taken_over.push((
+                    nqn.clone(),
+                    wanted.id,
+                    loader.take_over(subject)?.storage,
+                )),
+                Load::New | Load::Again(false) => namespaces.push(loader.namespace(subject)?),
+                Load::Again(true) => match loader.namespace(subject) {
+                    Ok(export) => namespaces.push(export),
+                    Err(error) => {
+                        plan.warnings.push(format!(
+                            "namespace {} of {nqn} is still offline: {error:#}",
+                            wanted.id
+                        ));
+                        plan.offline.insert((nqn.clone(), wanted.id), format!("{error:#}"));
+                    }
+                },
+            }
+        }
+        self.target.check(&plan.exports)?;
+        Ok(plan)
+    }
+
+    /// What a namespace is to be if it stays, and whether it needs a drive.
+    fn plan_namespace(
+        &self,
+        served: &Served,
+        config: &Config,
+        (nqn, wanted): (&Nqn, &Namespace),
+        wish: &Wish,
+        plan: &mut Plan,
+    ) -> Result<(Option<NamespaceExport>, Option<Load>)> {
+        let (id, is_adopted) = (wanted.id, wish.adoption(nqn, wanted.id).is_some());
+        let is_reviewed = match wish.review {
+            Review::Everything => true,
+            Review::Group(group) => {
+                group == wanted.ana_group && wanted.shared_reservations.is_some()
+            }
+            _ => false,
+        };
+        let (before, export) = match served.namespace(nqn, id) {
+            None => return Ok((None, Some(Load::New))),
+            Some((before, Some(export))) => (before, export),
+            Some((before, None)) => {
+                let reason = &served.offline[&(nqn.clone(), id)];
+                ensure!(wish.size(nqn, id).is_none(), "it is offline: {reason}");
+                let is_edited =
+                    *wanted != Namespace { origin: wanted.origin.clone(), ..before.clone() };
+                let must_come =
+                    is_adopted || is_reviewed && matches!(wish.review, Review::Group(_));
+                if must_come
+                    || is_reviewed
+                    || is_edited
+                    || matches!(wish.review, Review::Drive { .. })
+                {
+                    return Ok((None, Some(Load::Again(!must_come))));
+                }
+                plan.offline.insert((nqn.clone(), id), reason.clone());
+                return Ok((None, None));
+            }
+        };
+        let medium = self.target.medium(nqn, id);
+        ensure!(
+            wanted.path() == before.path() || medium.as_ref().is_none_or(|it| leads_to(wanted, it)),
+            "it is {}, and {} is not the same drive. Remove it and add it again, or use `farblockd adopt`",
+            before.label(),
+            wanted.label()
+        );
+        check_namespace(before, export, wanted)?;
+        let mut export = export.clone();
+        (export.label, export.limits) = (wanted.label(), wanted.limits);
+        let sizing = Sizing {
+            asked: wanted
+                .bytes()
+                .filter(|_| wanted.bytes() != before.bytes() || wish.size(nqn, id) == Some(true)),
+            follows: matches!(wish.review, Review::Everything)
+                && wanted.shared_reservations.is_none(),
+            must_follow: wish.size(nqn, id) == Some(false),
+            may_shrink: wish.flags.allow_shrink,
+        };
+        ensure!(
+            !sizing.must_follow || wanted.shared_reservations.is_none(),
+            "another target can take it over, so its size must be configured. Give the new size"
+        );
+        plan.resizes.extend(sizing.plan(&mut export, medium.as_ref(), &mut plan.warnings)?);
+        let stands_by = config.stands_by(wanted);
+        if stands_by && medium.is_some() && (is_reviewed || !served.config.stands_by(before)) {
+            plan.handed_over.push((nqn.clone(), id));
+        }
+        Ok((Some(export), (!stands_by && medium.is_none()).then_some(Load::TakeOver)))
+    }
+}
+
+impl Wish {
+    fn adoption(&self, subsystem: &Nqn, nsid: u32) -> Option<Adoption> {
+        match &self.review {
+            Review::Drive { nqn, id, adoption } if (nqn, *id) == (subsystem, nsid) => {
+                Some(*adoption)
+            }
+            _ => None,
+        }
+    }
+
+    /// If the namespace is to be resized, whether a size has been given.
+    fn size(&self, subsystem: &Nqn, nsid: u32) -> Option<bool> {
+        match &self.review {
+            Review::Size { nqn, id, is_given } if (nqn, *id) == (subsystem, nsid) => {
+                Some(*is_given)
+            }
+            _ => None,
+        }
+    }
+}
+
+fn unchangeable(nqn: &Nqn, wanted: &Namespace) -> String {
+    let origin = wanted.origin.as_ref().map(|origin| format!("{origin}: ")).unwrap_or_default();
+    format!("{origin}cannot change namespace {} of {nqn}", wanted.id)
+}
+
+/// Whether the path of `wanted` is a name for `medium`.
+pub fn leads_to(wanted: &Namespace, medium: &Medium) -> bool {
+    let Some(path) = wanted.path() else { return matches!(medium, Medium::Memory(_)) };
+    let block_device = generic::block_device_of(path).ok().flatten();
+    Extent::at(block_device.as_deref().unwrap_or(path))
+        .is_some_and(|it| Some(it) == Extent::of_medium(medium))
+}
+
+/// The first key that differs.
+fn changed<const N: usize>(keys: [(&'static str, bool); N]) -> Option<&'static str> {
+    keys.into_iter().find(|it| it.1).map(|it| it.0)
+}
+
+fn check_top(old: &Config, new: &Config) -> Result<()> {
+    let keys = [
+        ("state_dir", old.places.state_dir()? != new.places.state_dir()?),
+        ("control_socket", old.places.control_socket()? != new.places.control_socket()?),
+        ("cores", old.cores != new.cores),
+        ("buffer_memory", old.buffer_memory != new.buffer_memory),
+    ];
+    changed(keys).map_or(Ok(()), |key| {
+        bail!("`{key}` cannot change while the daemon runs. Restart it, or undo that edit")
+    })
+}
+
+fn check_subsystem(served: &SubsystemExport, wanted: &Subsystem) -> Result<()> {
+    let ids = wanted.controller_ids.as_ref().unwrap_or(&SubsystemExport::CONTROLLER_IDS);
+    let keys = [
+        ("serial", wanted.serial.as_ref().is_some_and(|serial| *serial != served.serial)),
+        ("controller_ids", *ids != served.controller_ids),
+    ];
+    changed(keys).map_or(Ok(()), |key| {
+        bail!("the `{key}` of {} cannot change while it is served. Remove it and add it again, or restart", served.nqn)
+    })
+}
+
+fn check_namespace(before: &Namespace, export: &NamespaceExport, wanted: &Namespace) -> Result<()> {
+    let keys = [
+        ("block_size", wanted.block_bytes.is_some_and(|it| it != export.geometry.block_bytes)),
+        ("uuid", wanted.uuid.is_some_and(|it| it != export.uuid)),
+        ("nguid", wanted.nguid.is_some_and(|it| it != Uuid::from_bytes(export.nguid))),
+        ("read_only", wanted.read_only != before.read_only),
+        ("write_cache", wanted.write_cache != before.write_cache),
+        ("ana_group", wanted.ana_group != before.ana_group),
+        ("reservations", wanted.shared_reservations != before.shared_reservations),
+    ];
+    changed(keys).map_or(Ok(()), |key| {
+        bail!("hosts rely on its `{key}`. Remove it and add it again, or restart")
+    })
+}

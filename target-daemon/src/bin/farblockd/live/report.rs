@@ -1,0 +1,144 @@
+//! Gathering the status.
+
+use std::collections::BTreeSet;
+
+use farblock_nvme::Nqn;
+use farblock_target::export::{Access, NamespaceExport, WriteCache};
+use farblock_target::{ControllerInfo, Latency, ReservationInfo};
+use uuid::Uuid;
+
+use super::{Running, Served};
+use crate::config;
+use crate::control::status::{
+    Controller, Host, Listener, Namespace, Queue, Registrant, Reservations, Status, Subsystem,
+};
+
+impl Running {
+    pub(super) fn report(&self) -> Status {
+        let (served, mut controllers) = (self.served(), self.target.controllers());
+        controllers.sort_by_key(|controller| controller.id);
+        let groups = BTreeSet::from_iter(served.config.namespaces().map(|it| it.ana_group));
+        let listener = |endpoint: &farblock_target::Endpoint| {
+            let state =
+                |&group: &u32| Some((group, self.target.ana_state(*endpoint, group)?.to_string()));
+            Listener {
+                address: endpoint.to_string(),
+                ana: groups.iter().filter_map(state).collect(),
+            }
+        };
+        Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            config: served.config.file.as_ref().map(|file| file.display().to_string()),
+            reload_error: self.reload_error.lock().unwrap().clone(),
+            latency_bounds_us: Latency::bounds().map(|it| it.as_micros() as u64).collect(),
+            listeners: served.endpoints.iter().flatten().map(listener).collect(),
+            subsystems: (0..served.exports.len())
+                .map(|it| self.report_subsystem(&served, it, &controllers))
+                .collect(),
+        }
+    }
+
+    fn report_subsystem(
+        &self,
+        served: &Served,
+        position: usize,
+        controllers: &[ControllerInfo],
+    ) -> Subsystem {
+        let (export, wanted) = (&served.exports[position], &served.config.subsystems[position]);
+        let (nqn, limits) = (&export.nqn, &export.host_limits);
+        let own = Vec::from_iter(controllers.iter().filter(|it| it.subsystem == *nqn));
+        let mut namespaces = Vec::from_iter(
+            wanted.namespaces.iter().filter_map(|it| self.report_namespace(served, nqn, it.id)),
+        );
+        namespaces.sort_by_key(|it| it.id);
+        for registrant in namespaces
+            .iter_mut()
+            .flat_map(|it| &mut it.reservations)
+            .flat_map(|it| &mut it.registrants)
+        {
+            registrant.host_nqn = own
+                .iter()
+                .find(|it| it.host_id == registrant.host_id)
+                .map(|it| it.host.to_string());
+        }
+        let host = |(host, counters): (Nqn, farblock_target::Counters)| Host {
+            nqn: host.to_string(),
+            caps: limits.of(&host).into(),
+            counters: counters.into(),
+        };
+        Subsystem {
+            nqn: nqn.to_string(),
+            serial: export.serial.clone(),
+            allow_any_host: export.access == Access::AnyHost,
+            hosts: match &export.access {
+                Access::AnyHost => Vec::new(),
+                Access::Hosts(hosts) => hosts.iter().map(ToString::to_string).collect(),
+            },
+            each_host_limits: limits.each.into(),
+            host_limits: limits
+                .own
+                .keys()
+                .map(|it| (it.to_string(), limits.of(it).into()))
+                .collect(),
+            namespaces,
+            connected_hosts: self.target.host_counters(nqn).into_iter().map(host).collect(),
+            controllers: own.into_iter().map(controller).collect(),
+        }
+    }
+
+    pub(super) fn report_namespace(
+        &self,
+        served: &Served,
+        nqn: &Nqn,
+        id: u32,
+    ) -> Option<Namespace> {
+        let (wanted, export): (&config::Namespace, Option<&NamespaceExport>) =
+            served.namespace(nqn, id)?;
+        Some(Namespace {
+            id,
+            path: wanted.label(),
+            offline: served.offline.get(&(nqn.clone(), id)).cloned(),
+            uuid: export.map(|it| it.uuid),
+            nguid: export.map(|it| Uuid::from_bytes(it.nguid).simple().to_string()),
+            size_bytes: export.map_or(0, |it| it.geometry.bytes()),
+            block_size: export.map_or(0, |it| it.geometry.block_bytes),
+            read_only: wanted.read_only,
+            write_cache: if wanted.write_cache == WriteCache::Back { "back" } else { "through" }
+                .to_owned(),
+            ana_group: wanted.ana_group,
+            active: self.target.is_active(nqn, id),
+            caps: wanted.limits.into(),
+            reservations: self.target.reservations(nqn, id).map(reservations),
+            counters: self.target.counters(nqn, id).unwrap_or_default().into(),
+        })
+    }
+}
+
+fn controller(it: &ControllerInfo) -> Controller {
+    Controller {
+        id: it.id,
+        host_nqn: it.host.to_string(),
+        host_id: it.host_id,
+        transport: it.peer.transport.to_string(),
+        peer: it.peer.socket.to_string(),
+        listener: it.listener.to_string(),
+        io_queues: it.io_queues,
+        queues: it.queues.iter().map(|it| Queue { id: it.id, core: it.core }).collect(),
+    }
+}
+
+fn reservations(it: ReservationInfo) -> Reservations {
+    let registrant = |it: farblock_target::Registrant| Registrant {
+        host_id: it.host_id,
+        host_nqn: None,
+        key: format!("{:#x}", it.key),
+        holder: it.is_holder,
+    };
+    let registrants = it.registrants.into_iter().map(registrant).collect();
+    Reservations {
+        kind: it.kind,
+        generation: it.generation,
+        persistent: it.persistent,
+        registrants,
+    }
+}

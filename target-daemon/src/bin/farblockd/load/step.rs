@@ -1,0 +1,103 @@
+//! What serving one namespace would take, as far as looking shows.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD};
+
+use crate::config::{Namespace, Source};
+use crate::drive::{BLOCK_BYTES, Extent, Facts, Refusal, generic};
+
+pub enum Step<'a> {
+    /// With `block_device`, the path is an NVMe character device, and the facts are of the former.
+    Open {
+        path: &'a Path,
+        block_device: Option<PathBuf>,
+        facts: Facts,
+    },
+    Create {
+        path: &'a Path,
+        bytes: u64,
+    },
+    Allocate {
+        bytes: u64,
+    },
+    /// The drive is left to another target.
+    StandBy {
+        bytes: u64,
+    },
+}
+
+/// What no second namespace may have.
+pub enum Footprint {
+    Existing(Extent),
+    /// A file that is yet to be made, by its real path.
+    Planned(PathBuf),
+}
+
+impl Footprint {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Existing(own), Self::Existing(other)) => own.overlaps(other),
+            (Self::Planned(own), Self::Planned(other)) => own == other,
+            _ => false,
+        }
+    }
+}
+
+impl<'a> Step<'a> {
+    pub fn new(wanted: &'a Namespace) -> Result<Self, Refusal> {
+        let (path, create_bytes) = match &wanted.source {
+            Source::Memory { bytes } => return Ok(Self::Allocate { bytes: *bytes }),
+            Source::Path { path, create_bytes } => (path, *create_bytes),
+        };
+        let block_device = generic::block_device_of(path)?;
+        match (
+            Facts::inspect(block_device.as_ref().unwrap_or(path), wanted.read_only),
+            create_bytes,
+        ) {
+            (Err(Refusal::Missing), _) if path.is_symlink() => Err(Refusal::DanglingLink),
+            (Err(Refusal::Missing), Some(bytes)) => {
+                check_creatable(path)?;
+                check_whole(bytes, wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()))?;
+                Ok(Self::Create { path, bytes })
+            }
+            (facts, _) => {
+                let facts = facts?;
+                facts.geometry(wanted.block_bytes.unwrap_or(facts.least_block_bytes))?;
+                Ok(Self::Open { path, block_device, facts })
+            }
+        }
+    }
+
+    pub fn footprint(&self) -> Option<Footprint> {
+        match self {
+            Self::Open { facts, .. } => Some(Footprint::Existing(facts.extent.clone())),
+            Self::Create { path, .. } => Some(match Extent::at(path) {
+                Some(made) => Footprint::Existing(made),
+                None => Footprint::Planned(
+                    fs::canonicalize(path.parent()?).ok()?.join(path.file_name()?),
+                ),
+            }),
+            Self::Allocate { .. } | Self::StandBy { .. } => None,
+        }
+    }
+}
+
+pub fn check_creatable(path: &Path) -> Result<(), Refusal> {
+    let folder = path.parent().filter(|folder| folder.is_dir()).ok_or(Refusal::NoFolder)?;
+    // A file there would be a mistyped device, kept in memory until the next boot.
+    if fs::canonicalize(folder)?.starts_with("/dev")
+        && !folder.starts_with("/dev/shm")
+        && fs::metadata(folder)?.dev() == fs::metadata("/dev")?.dev()
+    {
+        return Err(Refusal::NoDevice);
+    }
+    Ok(rustix::fs::accessat(CWD, folder, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)?)
+}
+
+pub fn check_whole(bytes: u64, block_bytes: u32) -> Result<(), Refusal> {
+    let whole = bytes.is_multiple_of(block_bytes.into());
+    if whole { Ok(()) } else { Err(Refusal::PartialBlock { bytes, block_bytes }) }
+}

@@ -1,0 +1,315 @@
+//! Which identifiers a drive gets.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use farblock_nvme::Nqn;
+use farblock_target::export::NamespaceExport;
+
+use tracing::{info, warn};
+use uuid::Uuid;
+
+use super::{DriveRecord, State};
+use crate::config::Namespace;
+use crate::drive::{BLOCK_BYTES, Facts};
+use crate::shell::quoted;
+
+/// How hosts see a namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub uuid: Uuid,
+    pub nguid: Uuid,
+    pub block_bytes: u32,
+}
+
+/// The operator's word that a namespace is to have the drive that is there now.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Adoption {
+    /// It holds the same data as the one before.
+    pub keep_identifiers: bool,
+    /// Reservations that are missing or damaged may be started afresh.
+    pub reset_reservations: bool,
+}
+
+/// The namespace that is being loaded.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub nqn: &'a Nqn,
+    pub wanted: &'a Namespace,
+    pub adoption: Option<Adoption>,
+}
+
+/// What [`State::enter`] is to record of a drive.
+pub struct Finding {
+    pub identity: Identity,
+    /// It has been in service with this UUID, and so must have reservations somewhere.
+    pub is_known: bool,
+    file: PathBuf,
+    record: DriveRecord,
+}
+
+impl Subject<'_> {
+    /// Whether `farblockd adopt` can name it.
+    pub fn is_from_file(&self) -> bool {
+        self.wanted.origin.is_some()
+    }
+
+    pub fn adopt_command(&self, flags: &str) -> String {
+        format!("`farblockd adopt {} {}{flags}`", quoted(self.nqn.as_str()), self.wanted.id)
+    }
+
+    /// How to get past the record in `file`.
+    fn remedy(&self, file: &Path) -> String {
+        match self.is_from_file() {
+            true => format!("run {}", self.adopt_command("")),
+            false => format!("delete {}", file.display()),
+        }
+    }
+
+    fn keeps_identifiers(&self) -> bool {
+        self.adoption.is_some_and(|it| it.keep_identifiers)
+    }
+}
+
+impl State {
+    /// Takes note of a namespace that is being served already.
+    pub fn keep(&mut self, export: &NamespaceExport) {
+        self.issue(export.uuid, Uuid::from_bytes(export.nguid));
+        if let Some((file, record)) = self.drives.iter_mut().find(|it| it.1.uuid == export.uuid) {
+            self.taken.insert(file.clone());
+            if record.path != export.label || record.retired {
+                (record.path, record.retired) = (export.label.clone(), false);
+                self.unsaved_drives.insert(file.clone());
+            }
+        }
+    }
+
+    /// The identity of a namespace in memory or on standby, which is recorded nowhere.
+    pub fn unrecorded(&mut self, wanted: &Namespace) -> Result<Identity> {
+        let uuid = wanted.uuid.unwrap_or_else(Uuid::new_v4);
+        let block_bytes = wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start());
+        let identity =
+            Identity { uuid, nguid: wanted.nguid.unwrap_or(nguid_of(uuid)), block_bytes };
+        // A standby has a record of its drive if it has been active before.
+        let own = self.with_uuid(uuid).filter(|_| wanted.shared_reservations.is_some());
+        self.check_identity(identity, own.map(|it| it.0))?;
+        self.issue(identity.uuid, identity.nguid);
+        Ok(identity)
+    }
+
+    /// Refuses to let an empty file take the place of a drive that has gone missing.
+    pub fn permit_creation(&self, subject: Subject<'_>) -> Result<()> {
+        ensure!(
+            !subject.keeps_identifiers(),
+            "it does not exist, and an empty file can't stand for the old data. Put the copy there"
+        );
+        match self.other_at(&subject.wanted.label(), None) {
+            Some((file, _)) if subject.adoption.is_none() => bail!(
+                "it was served before and is now missing. Mount its file system or put it back. \
+                 To start again with an empty file and new identifiers, {}",
+                subject.remedy(file)
+            ),
+            _ => self.check_records(subject, false),
+        }
+    }
+
+    /// Refuses a namespace whose identifiers may be in a record that is of no use.
+    fn check_records(&self, subject: Subject<'_>, is_recognised: bool) -> Result<()> {
+        let Subject { nqn, wanted, adoption } = subject;
+        if adoption.is_some() || !subject.is_from_file() {
+            return Ok(());
+        }
+        if let Some(fault) = self.damage.get(&self.subsystem_file(nqn)) {
+            bail!(
+                "{fault}. Restore it from a backup and reload. To go on with a new serial number, run {}",
+                subject.adopt_command("")
+            );
+        }
+        let previous = self.last_uuid(nqn, wanted.id);
+        if !is_recognised && previous.is_some_and(|uuid| self.with_uuid(uuid).is_none()) {
+            let drives = self.dir.join("drives");
+            let fault = self.damage.iter().find(|it| it.0.starts_with(&drives));
+            bail!(
+                "its record cannot be found{}. Restore {} from a backup and reload. If it is still \
+                 the same drive, you can run {} instead. Without that flag it gets new identifiers",
+                fault.map(|it| format!(": {}", it.1)).unwrap_or_default(),
+                drives.display(),
+                subject.adopt_command(" --keep-identifiers")
+            );
+        }
+        Ok(())
+    }
+
+    /// Works out the identity of the drive that has `facts`, and changes nothing.
+    pub fn identify(&self, subject: Subject<'_>, facts: &Facts) -> Result<Finding> {
+        let Subject { nqn, wanted, adoption } = subject;
+        let (path, previous) = (wanted.label(), self.last_uuid(nqn, wanted.id));
+        let mut own = self.recognise(&path, facts);
+        let has_stayed = own.is_some_and(|(_, own)| Some(own.uuid) == previous);
+        self.check_records(subject, own.is_some())?;
+        // A drive that keeps its namespace may take any path: the operator has followed it there.
+        if let Some((file, recorded)) = self.other_at(&path, own.map(|(file, _)| file))
+            && !has_stayed
+            && adoption.is_none()
+        {
+            bail!(
+                "it leads to a different drive than the recorded one: {:?}, not {:?}. Give the \
+                 path that the recorded drive has now. If that drive was replaced on purpose, {} \
+                 and this one gets identifiers of its own",
+                facts.fingerprint.text,
+                recorded.fingerprint,
+                subject.remedy(file)
+            );
+        }
+        let mut wanted = wanted.clone();
+        if subject.keeps_identifiers() && !has_stayed {
+            if let Some((_, own)) = own {
+                bail!("it has identifiers of its own, from when it was served as {}", own.path);
+            }
+            let recorded = previous.and_then(|uuid| self.with_uuid(uuid));
+            own = recorded.or(self.other_at(&path, None)).filter(|it| !self.taken.contains(it.0));
+            wanted.uuid = wanted.uuid.or(previous);
+            ensure!(own.is_some() || wanted.uuid.is_some(), "it has had no identifiers to keep");
+            ensure!(
+                own.is_some() || wanted.block_bytes.is_some(),
+                "its block size is no longer on record. Give it the `block_size` that it had, and reload first"
+            );
+        }
+        let identity @ Identity { uuid, nguid, block_bytes: block_size } =
+            identity(&wanted, facts, own)?;
+        let new_file = || self.dir.join(format!("drives/{}.json", Uuid::new_v4()));
+        let file = own.map_or_else(new_file, |(file, _)| file.clone());
+        self.check_identity(identity, Some(&file))?;
+        let is_known =
+            own.map_or(Some(uuid) == previous, |(_, own)| own.uuid == uuid && !own.retired);
+        let fingerprint = facts.fingerprint.text.clone();
+        let record = DriveRecord { path, fingerprint, block_size, uuid, nguid, retired: false };
+        Ok(Finding { identity, is_known, file, record })
+    }
+
+    /// Records that a drive is now a namespace.
+    pub fn enter(
+        &mut self,
+        subject: Subject<'_>,
+        Finding { file, record, .. }: Finding,
+        is_talkative: bool,
+    ) {
+        let (Subject { nqn, wanted, .. }, DriveRecord { path, uuid, .. }) = (subject, &record);
+        let (id, previous) = (wanted.id, self.last_uuid(nqn, wanted.id));
+        if let Some(own) = self.drives.get(&file).filter(|own| is_talkative && own.path != *path) {
+            info!("{path} is the drive that was served as {}", own.path);
+        }
+        if let Some(previous) = previous.filter(|previous| is_talkative && previous != uuid) {
+            warn!(
+                "namespace {id} of {nqn} had UUID {previous}, and is now {path} with UUID {uuid}. \
+                 Hosts will see a different disk, with reservations of its own"
+            );
+        }
+        if subject.adoption.is_some() {
+            for (other, old) in self.drives.iter_mut().filter(|it| it.1.path == *path) {
+                old.retired = true;
+                self.unsaved_drives.insert(other.clone());
+            }
+        }
+        let mends = self.damage.remove(&self.subsystem_file(nqn)).is_some();
+        if let Some(subsystem) =
+            self.subsystems.get_mut(nqn).filter(|_| mends || previous != Some(*uuid))
+        {
+            subsystem.namespaces.insert(id.to_string(), *uuid);
+            self.unsaved_subsystems.insert(nqn.clone());
+        }
+        self.issue(record.uuid, record.nguid);
+        self.taken.insert(file.clone());
+        if self.drives.get(&file) != Some(&record) {
+            self.unsaved_drives.insert(file.clone());
+            self.drives.insert(file, record);
+        }
+    }
+
+    fn with_uuid(&self, uuid: Uuid) -> Option<(&PathBuf, &DriveRecord)> {
+        self.drives.iter().find(|(_, record)| record.uuid == uuid)
+    }
+
+    /// A record other than `own_file` of a drive that is expected at `path`.
+    fn other_at(&self, path: &str, own_file: Option<&PathBuf>) -> Option<(&PathBuf, &DriveRecord)> {
+        self.drives
+            .iter()
+            .find(|(file, it)| it.path == path && !it.retired && Some(*file) != own_file)
+    }
+
+    /// The record of this very drive, under whatever path.
+    fn recognise(&self, path: &str, facts: &Facts) -> Option<(&PathBuf, &DriveRecord)> {
+        let mut alike = self.drives.iter().filter(|(file, record)| {
+            record.fingerprint == facts.fingerprint.text && !self.taken.contains(*file)
+        });
+        // Snapshots and cheap enclosures repeat fingerprints. A twin that is still at the recorded
+        // path keeps the record.
+        let moved_here = |record: &DriveRecord| match Facts::inspect(record.path.as_ref(), true) {
+            Ok(there) if there.fingerprint == facts.fingerprint => there.extent == facts.extent,
+            _ => facts.fingerprint.unique,
+        };
+        let in_place = alike.clone().find(|(_, record)| record.path == path);
+        in_place.or_else(|| alike.find(|(_, record)| moved_here(record)))
+    }
+
+    fn check_identity(&self, identity: Identity, own_file: Option<&PathBuf>) -> Result<()> {
+        let Identity { uuid, nguid, .. } = identity;
+        let mut others = self.drives.iter().filter(|(file, _)| Some(*file) != own_file);
+        if let Some((file, other)) = others.find(|(_, it)| it.uuid == uuid || it.nguid == nguid) {
+            bail!(
+                "its uuid or nguid belongs to a different drive, last served as {}. Give it \
+                 another. If the data was moved here on purpose, use `farblockd adopt \
+                 --keep-identifiers`, or delete {}",
+                other.path,
+                file.display()
+            );
+        }
+        self.check_unused("uuid", &uuid.to_string())?;
+        self.check_unused("nguid", &nguid.to_string())
+    }
+
+    fn issue(&mut self, uuid: Uuid, nguid: Uuid) {
+        self.issued.extend([("uuid", uuid.to_string()), ("nguid", nguid.to_string())]);
+    }
+}
+
+/// What is configured, else what is recorded, else something new.
+fn identity(
+    wanted: &Namespace,
+    facts: &Facts,
+    own: Option<(&PathBuf, &DriveRecord)>,
+) -> Result<Identity> {
+    if let Some((file, DriveRecord { block_size, .. })) = own
+        && let Some(other) = wanted.block_bytes.filter(|wanted| wanted != block_size)
+    {
+        bail!(
+            "its recorded block size is {block_size}, not {other}, and what hosts have stored \
+             depends on it. Set block_size = {block_size}. To serve it as a new disk, delete {}",
+            file.display()
+        );
+    }
+    if let Some((file, DriveRecord { block_size, .. })) = own
+        && *block_size < facts.least_block_bytes
+    {
+        bail!(
+            "its recorded block size is {block_size}, but its own blocks now have {} bytes. Give \
+             it its old format back. To serve it as a new disk, delete {}",
+            facts.least_block_bytes,
+            file.display()
+        );
+    }
+    let own = own.map(|(_, own)| own);
+    let uuid = wanted.uuid.or(own.map(|own| own.uuid)).unwrap_or_else(Uuid::new_v4);
+    let recorded_nguid = own.filter(|own| own.uuid == uuid).map(|own| own.nguid);
+    let block_bytes = wanted.block_bytes.or(own.map(|own| own.block_size));
+    Ok(Identity {
+        uuid,
+        nguid: wanted.nguid.or(recorded_nguid).unwrap_or(nguid_of(uuid)),
+        block_bytes: block_bytes.unwrap_or(facts.least_block_bytes),
+    })
+}
+
+/// Derived, so that configuring a UUID is enough to fix both identifiers.
+fn nguid_of(uuid: Uuid) -> Uuid {
+    Uuid::new_v5(&uuid, b"nguid")
+}

@@ -1,0 +1,125 @@
+//! One cap, which all workers keep together.
+//!
+//! Each of its two rates is a clock that a command moves on by the time that it costs. A command's
+//! turn is the time that the clocks showed. Only the first of each line books a turn, so the clocks
+//! never run far ahead.
+//!
+//! A host with queues on many workers has many lines. So while turns are scarce, each host also has
+//! a clock of its own, which gives it an even part of them.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use farblock_fabric::Moment;
+
+use crate::export::Limits;
+
+/// How far a clock may fall behind. A worker that was late by less makes up for it.
+const BURST: Duration = Duration::from_millis(30);
+
+#[derive(Default)]
+pub(crate) struct Limiter(Mutex<Clocks>);
+
+#[derive(Default)]
+struct Clocks {
+    limits: Limits,
+    rates: [Moment; 2],
+    /// Those that have been here lately.
+    hosts: BTreeMap<u64, Moment>,
+    sweep_at: Moment,
+}
+
+impl Limiter {
+    /// When a command of `host` that moves `bytes` may go ahead.
+    pub(super) fn book(&self, limits: &Limits, host: u64, bytes: u64, now: Moment) -> Moment {
+        if *limits == Limits::NONE {
+            return now;
+        }
+        let clocks = &mut *self.0.lock().unwrap();
+        if clocks.limits != *limits {
+            *clocks = Clocks { limits: *limits, ..Clocks::default() };
+        }
+        let earliest = Moment(now.0.saturating_sub(BURST.as_nanos() as u64));
+        if now >= clocks.sweep_at {
+            clocks.hosts.retain(|_, clock| *clock > earliest);
+            clocks.sweep_at = now + BURST;
+        }
+        let costs = [(1, limits.iops), (bytes, limits.bytes_per_second)].map(|(amount, rate)| {
+            Duration::from_nanos(
+                rate.map_or(0, |rate| (amount * 1_000_000_000).div_ceil(rate.get())),
+            )
+        });
+        let mut turn = earliest;
+        for (clock, cost) in clocks.rates.iter_mut().zip(costs) {
+            turn = turn.max(*clock);
+            *clock = earliest.max(*clock) + cost;
+        }
+        if turn + BURST / 2 > now {
+            let others = clocks.hosts.len() - usize::from(clocks.hosts.contains_key(&host));
+            let own = clocks.hosts.entry(host).or_default();
+            let start = (earliest + BURST / 2).max(*own);
+            *own = start + costs[0].max(costs[1]) * (others as u32 + 1);
+            turn = turn.max(start);
+        }
+        turn
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroU64;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// How many commands each host gets through in 10 s. A line is a host, the size of its
+    /// commands, and how many microseconds it rests after each.
+    fn run(limits: Limits, lines: &[(u64, u64, u64)]) -> BTreeMap<u64, f64> {
+        let (limiter, mut done) = (Limiter::default(), BTreeMap::new());
+        let (start, end) = (Moment(1_000_000_000), Moment(11_000_000_000));
+        let mut ready = vec![start; lines.len()];
+        while let Some((now, &(host, bytes, rest))) =
+            ready.iter_mut().zip(lines).filter(|it| *it.0 < end).min_by_key(|it| *it.0)
+        {
+            let turn = limiter.book(&limits, host, bytes, *now).max(*now);
+            *done.entry(host).or_default() += f64::from(u8::from(turn < end));
+            *now = turn + Duration::from_micros(rest);
+        }
+        done
+    }
+
+    fn limits(iops: u64, bytes_per_second: u64) -> Limits {
+        Limits { iops: NonZeroU64::new(iops), bytes_per_second: NonZeroU64::new(bytes_per_second) }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(48))]
+
+        #[test]
+        fn hosts_share_the_lower_cap_evenly_however_many_lines_they_have(
+            iops in 200..3000u64, pages in 200..3000u64, counts in prop::collection::vec(1..6usize, 1..4),
+        ) {
+            let lines = (0..).zip(&counts).flat_map(|(host, &count)| vec![(host, 4096, 1); count]);
+            let share = (iops.min(pages) * 10) as f64 / counts.len() as f64;
+            for done in run(limits(iops, pages * 4096), &Vec::from_iter(lines)).into_values() {
+                prop_assert!((done / share - 1.0).abs() < 0.03, "{done} of {share}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_bandwidth_cap_is_shared_by_bytes() {
+        let done = run(limits(0, 8 << 20), &[(0, 4096, 1), (1, 128 << 10, 1)]);
+        for bytes in [done[&0] * 4096.0, done[&1] * 131_072.0] {
+            assert!((bytes / f64::from(40 << 20) - 1.0).abs() < 0.03, "{done:?}");
+        }
+    }
+
+    #[test]
+    fn what_one_host_leaves_goes_to_the_other() {
+        let done = run(limits(5000, 0), &[(0, 4096, 1), (1, 4096, 2000)]);
+        assert!(done[&1] > 4700.0 && (done[&0] + done[&1] - 50_000.0).abs() < 500.0, "{done:?}");
+    }
+}

@@ -1,0 +1,191 @@
+//! When a command may go ahead, for the sake of other hosts and of the operator's caps.
+//!
+//! The first in each of admission's lines must pass three things, and holds no transfer memory until
+//! it has. Its host's window must have room: the [`arbiter`] narrows that while a host's depth gets
+//! it more than its share. Then its turn must come at the host's [`limiter`], and at the namespace's.
+//!
+//! With no caps, an I/O pays a few additions on its own core for all this.
+
+mod arbiter;
+mod limiter;
+mod search;
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use farblock_fabric::Moment;
+
+pub(crate) use self::arbiter::Arbiter;
+use self::arbiter::{FlowId, Usage};
+pub(crate) use self::limiter::Limiter;
+use crate::export::{Limits, Medium};
+
+/// The weight of a command of 4 KiB. Each further byte adds one.
+const UNIT: u64 = 32 << 10;
+
+/// How often a busy worker tells the arbiter what it has done.
+const REPORT_PERIOD: Duration = Duration::from_millis(1);
+
+/// A worker that waits for a limiter sleeps at least this long, so that it doesn't spin.
+const SHORTEST_WAIT: Duration = Duration::from_micros(500);
+
+/// Tells drives apart. Files count as their file system, and all memory as one drive.
+pub(crate) fn drive_of(medium: &Medium) -> u64 {
+    match medium {
+        Medium::Device(disk) => rustix::fs::fstat(disk).map_or(0, |it| it.st_rdev),
+        Medium::File(disk) => rustix::fs::fstat(disk).map_or(0, |it| it.st_dev),
+        Medium::Memory(_) => 0,
+    }
+}
+
+/// One host's commands to one drive, on one worker. Amounts are weights.
+struct Flow {
+    id: FlowId,
+    /// What has gone ahead and is not over, and how much may.
+    load: Cell<u64>,
+    window: Cell<u64>,
+    /// Since the last report.
+    peak: Cell<u64>,
+    done: Cell<u64>,
+    is_listed: Cell<bool>,
+}
+
+/// A command's part of its flow's load.
+pub(crate) struct Ticket {
+    flow: Rc<Flow>,
+    weight: u64,
+}
+
+impl Drop for Ticket {
+    #[inline]
+    fn drop(&mut self) {
+        self.flow.load.update(|load| load - self.weight);
+        self.flow.done.update(|done| done + self.weight);
+    }
+}
+
+/// How far the first in one line has got.
+pub(crate) struct Pace {
+    flow: Rc<Flow>,
+    /// At how many limiters it has booked a turn, under which caps, and when the last turn comes.
+    booked: Cell<usize>,
+    limits: Cell<[Limits; 2]>,
+    turn_at: Cell<Moment>,
+    is_held: Cell<bool>,
+}
+
+impl Pace {
+    /// Whether its line is waiting for this, and not for memory.
+    pub(crate) fn is_held(&self) -> bool {
+        self.is_held.get()
+    }
+}
+
+/// One worker's flows.
+pub(crate) struct Pacer {
+    worker: usize,
+    flows: BTreeMap<FlowId, Weak<Flow>>,
+    /// Those that have something to report.
+    listed: Vec<Rc<Flow>>,
+    report_at: Moment,
+    /// When the first of the lines that wait for a limiter should be tried again.
+    pub wake_at: Moment,
+}
+
+fn weight(bytes: u64) -> u64 {
+    bytes + UNIT - 4096
+}
+
+impl Pacer {
+    pub(crate) fn new(worker: usize) -> Self {
+        let (flows, listed, report_at) = Default::default();
+        Self { worker, flows, listed, report_at, wake_at: Moment::NEVER }
+    }
+
+    pub(crate) fn pace(&mut self, host: u64, drive: u64) -> Pace {
+        let id = FlowId { drive, host, worker: self.worker };
+        let flow = self.flows.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (load, peak, done, is_listed) = Default::default();
+            let flow = Rc::new(Flow { id, load, window: u64::MAX.into(), peak, done, is_listed });
+            if self.flows.len().is_power_of_two() {
+                self.flows.retain(|_, flow| flow.strong_count() > 0);
+            }
+            self.flows.insert(id, Rc::downgrade(&flow));
+            flow
+        });
+        let (booked, limits, turn_at, is_held) = Default::default();
+        Pace { flow, booked, limits, turn_at, is_held }
+    }
+
+    /// Whether a command that moves `bytes` may go ahead. `caps` are its host's and its namespace's.
+    #[inline]
+    pub(crate) fn permits(
+        &mut self,
+        pace: &Pace,
+        bytes: u64,
+        caps: [(&Limiter, &Limits); 2],
+        now: Moment,
+    ) -> bool {
+        let load = pace.flow.load.get();
+        let permits = (load == 0 || load + weight(bytes) / 2 <= pace.flow.window.get())
+            && (caps.iter().all(|cap| *cap.1 == Limits::NONE)
+                || self.has_turn(pace, bytes, caps, now));
+        pace.is_held.set(!permits);
+        permits
+    }
+
+    fn has_turn(
+        &mut self,
+        pace: &Pace,
+        bytes: u64,
+        caps: [(&Limiter, &Limits); 2],
+        now: Moment,
+    ) -> bool {
+        let limits = caps.map(|cap| *cap.1);
+        if pace.limits.replace(limits) != limits {
+            pace.booked.set(0);
+            pace.turn_at.set(now);
+        }
+        while pace.turn_at.get() <= now {
+            let Some(&(limiter, limits)) = caps.get(pace.booked.get()) else { return true };
+            pace.turn_at.set(limiter.book(limits, pace.flow.id.host, bytes, now));
+            pace.booked.update(|booked| booked + 1);
+        }
+        self.wake_at = self.wake_at.min(pace.turn_at.get().max(now + SHORTEST_WAIT));
+        false
+    }
+
+    /// The command that was permitted goes ahead.
+    #[inline]
+    pub(crate) fn start(&mut self, pace: &Pace, bytes: u64) -> Ticket {
+        let (flow, weight) = (pace.flow.clone(), weight(bytes));
+        pace.booked.set(0);
+        flow.load.update(|load| load + weight);
+        flow.peak.update(|peak| peak.max(flow.load.get()));
+        if !flow.is_listed.replace(true) {
+            self.listed.push(flow.clone());
+        }
+        Ticket { flow, weight }
+    }
+
+    /// Now and then, tells the arbiter what the flows have done, and takes their windows from it.
+    pub(crate) fn report(&mut self, arbiter: &Arbiter, now: Moment) {
+        if now < self.report_at || self.listed.is_empty() {
+            return;
+        }
+        let Some(mut books) = arbiter.try_open(now) else { return };
+        self.report_at = now + REPORT_PERIOD;
+        self.listed.retain(|flow| {
+            let usage = Usage { done: flow.done.take(), peak: flow.peak.replace(flow.load.get()) };
+            flow.is_listed.set(usage.peak > 0);
+            flow.window.set(if usage.peak > 0 {
+                books.enter(flow.id, usage, now)
+            } else {
+                u64::MAX
+            });
+            flow.is_listed.get()
+        });
+    }
+}
