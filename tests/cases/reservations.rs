@@ -283,7 +283,7 @@ fn reservations_outlast_the_target_unless_a_host_says_otherwise() {
 }
 
 #[test]
-fn a_damaged_reservation_file_refuses_the_start_and_its_remedy_works() {
+fn damaged_or_missing_reservations_are_reset_only_on_request() {
     let scratch = Scratch::new();
     let (_, serve) = file_target(&scratch);
     let mut target = serve.start();
@@ -299,7 +299,7 @@ fn a_damaged_reservation_file_refuses_the_start_and_its_remedy_works() {
 
     for damaged in [Vec::new(), vec![0; whole.len()], pattern(1, whole.len()), whole[..50].into()] {
         fs::write(&path, &damaged).unwrap();
-        serve.refused().says(&[&path, "damaged", "delete"]);
+        serve.start().offline(0).says(&[&path, "damaged", "--reset-reservations"]);
         assert_same(&fs::read(&path).unwrap(), &damaged);
     }
     // A crash can tear the start of the file or its middle, but never both.
@@ -309,6 +309,13 @@ fn a_damaged_reservation_file_refuses_the_start_and_its_remedy_works() {
         fs::write(&path, torn).unwrap();
         assert_eq!(report(), before);
     }
-    fs::remove_file(&path).unwrap();
-    assert_eq!(report().keys, []);
+    for (spoil, word) in [(Some("junk"), "damaged"), (None, "missing")] {
+        spoil.map_or_else(|| fs::remove_file(&path), |junk| fs::write(&path, junk)).unwrap();
+        let target = serve.start();
+        target.offline(0).says(&[&path, word]);
+        target.ask(format!("adopt {NQN} 1")).fails().says(&[word]);
+        target.ask(format!("adopt {NQN} 1 --reset-reservations")).succeeds();
+        assert_eq!(Sharer::connect(target.tcp(), "host-1").report().keys, []);
+        assert_eq!(target.status()["subsystems"][0]["namespaces"][0]["uuid"], uuid);
+    }
 }

@@ -4,7 +4,7 @@
 //! make that even. One that isn't would only be left idle by them. No latency tells the two apart on
 //! every drive, so this tries it: a trial swings the window a little below and above its level. If
 //! the hosts that are behind gain from the narrower one, and the total hardly loses, the level falls.
-//! Otherwise it rises, until it holds nobody back and is dropped.
+//! Otherwise it rises, until it holds nobody back and is dropped. Near even shares it needs no swing.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,6 +25,9 @@ const LONGEST_PHASE: Duration = Duration::from_millis(500);
 /// A host is behind if it gets less than this part of what the first gets.
 const EVEN: f64 = 0.93;
 
+/// While every host gets this part, the level just follows the shares.
+const NEARLY_EVEN: f64 = 0.8;
+
 /// A trial costs a deep host some speed. So after each vain search the rest is twice as long.
 const RESTS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(4)];
 
@@ -33,6 +36,7 @@ pub(super) struct Search {
     level: Option<f64>,
     /// Above zero if recent trials have favoured the narrower window.
     evidence: f64,
+    is_swinging: bool,
     trial: Trial,
     rest: Duration,
     rest_until: Moment,
@@ -53,7 +57,14 @@ struct Trial {
 impl Search {
     pub(super) fn new(now: Moment) -> Self {
         let trial = Trial { phase_began: now, ..Trial::default() };
-        Self { level: None, evidence: 0.0, trial, rest: RESTS[0], rest_until: now }
+        Self {
+            level: None,
+            evidence: 0.0,
+            is_swinging: true,
+            trial,
+            rest: RESTS[0],
+            rest_until: now,
+        }
     }
 
     /// Takes in what each host has done since the last call, and gives the window for each.
@@ -76,7 +87,8 @@ impl Search {
             let over = std::mem::replace(trial, Trial { phase_began: now, ..Trial::default() });
             self.level = self.next_level(&over, now);
         }
-        self.level.map(|level| (level * SWING[self.trial.phase as usize % 2]) as u64)
+        let swing = if self.is_swinging { SWING[self.trial.phase as usize % 2] } else { 1.0 };
+        self.level.map(|level| (level * swing) as u64)
     }
 
     fn next_level(&mut self, trial: &Trial, now: Moment) -> Option<f64> {
@@ -84,9 +96,12 @@ impl Search {
         let first = totals.clone().fold(0.0, f64::max);
         let is_behind = |total: f64| total < EVEN * first;
         let next = totals.filter(|&total| is_behind(total)).reduce(f64::max);
+        let is_uneven = trial.done.values().any(|done| done[0] + done[1] < NEARLY_EVEN * first);
+        let has_swung = std::mem::replace(&mut self.is_swinging, is_uneven || self.evidence <= 0.0);
         let level = match (self.level, next) {
             (None, Some(_)) if now >= self.rest_until => return Some(trial.peak as f64 * 0.6),
             (Some(level), None) if trial.done.len() > 1 => level * 1.03,
+            (Some(level), Some(next)) if !has_swung => level * (next / first).max(NEARLY_EVEN),
             (Some(level), Some(next)) => {
                 let verdict = trial.gain(is_behind) + 2.0 * trial.gain(|_| true).min(0.0) - 0.03;
                 self.evidence = 0.7 * self.evidence + 0.3 * verdict.clamp(-0.3, 0.3);

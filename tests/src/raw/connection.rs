@@ -93,6 +93,12 @@ impl Connection {
         let _ = self.stream.shutdown(std::net::Shutdown::Write);
     }
 
+    /// Waits until the target has sent something, and leaves that unread.
+    #[track_caller]
+    pub fn wait_until_readable(&self) {
+        assert_eq!(self.stream.peek(&mut [0]).unwrap(), 1);
+    }
+
     /// The next PDU, or `None` once the target has closed the connection.
     #[track_caller]
     pub fn receive(&mut self) -> Option<Pdu> {

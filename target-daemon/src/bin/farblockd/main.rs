@@ -53,7 +53,7 @@ fn run(command: Command) -> Result<()> {
 
 fn check(file: &Path) -> Result<()> {
     let config = Config::read(file)?;
-    load::check(&config, true)?;
+    load::check(&config)?;
     let namespaces = config.namespaces().count();
     let (listeners, subsystems) = (config.listeners.len(), config.subsystems.len());
     tracing::info!(

@@ -26,10 +26,10 @@ use crate::{drive, systemd};
 pub async fn serve(config: Config) -> Result<()> {
     raise_limits();
     let mut hangup = signal(SignalKind::hangup())?;
+    load::check_machine(&config)?;
     // With no file there is no way to mend a namespace later, and somebody is there to be told now.
-    match config.file {
-        Some(_) => load::check_machine(&config)?,
-        None => load::check(&config, false)?,
+    if config.file.is_none() {
+        Loader::looking(&config)?.load_all(None)?;
     }
     systemd::starting(3 * drive::PATIENCE);
     let folder = Folder::lock(&config.places.state_dir()?)?;

@@ -127,7 +127,8 @@ fn set(document: &mut DocumentMut, table: Table, keys: &Keys) -> Result<()> {
 fn value(key: &str, json: &Json) -> Result<Value> {
     Ok(match json {
         Json::Bool(it) => (*it).into(),
-        Json::String(it) => it.into(),
+        // JSON's escapes are TOML's too, and keep the text on one line.
+        Json::String(_) => json.to_string().replace('\x7f', "\\u007f").parse()?,
         Json::Number(it) if it.is_i64() => it.as_i64().unwrap_or_default().into(),
         Json::Array(items) => items.iter().map(|it| value(key, it)).collect::<Result<_>>()?,
         _ => bail!("{key}: give text, a whole number, true, false, or a list of those"),

@@ -46,14 +46,16 @@ pub struct Loader<'a> {
     footprints: Vec<(Footprint, String)>,
     /// Whether to log what may surprise the operator.
     is_talkative: bool,
+    /// Whether it looks on behalf of a daemon that would replace the one on its state folder.
+    is_successor: bool,
     pub undo: Undo,
 }
 
 /// Makes the checks of a start, and changes nothing. What the daemon that is running on the same
 /// state folder holds counts as free.
-pub fn check(config: &Config, is_talkative: bool) -> Result<()> {
+pub fn check(config: &Config) -> Result<()> {
     check_machine(config)?;
-    let mut loader = Loader { is_talkative, ..Loader::looking(config)? };
+    let mut loader = Loader { is_talkative: true, is_successor: true, ..Loader::looking(config)? };
     loader.load_all(None).map(drop)
 }
 
@@ -76,7 +78,7 @@ impl<'a> Loader<'a> {
     }
 
     fn at(config: &'a Config, state_dir: &Path) -> Result<Self> {
-        let (users, footprints, undo) = Default::default();
+        let (users, footprints, is_successor, undo) = Default::default();
         let (state, state_dir) = (State::read(state_dir)?, state_dir.to_owned());
         let (folder, deadline, is_talkative) = (None, Instant::now(), false);
         Ok(Self {
@@ -88,6 +90,7 @@ impl<'a> Loader<'a> {
             users,
             footprints,
             is_talkative,
+            is_successor,
             undo,
         })
     }
@@ -294,13 +297,8 @@ impl<'a> Loader<'a> {
         }
         let Footprint::Existing(extent) = &own else { return Ok(()) };
         let users = self.users.get_or_init(Users::survey);
-        let mut holders = users.holders(extent).peekable();
-        // The daemon that this configuration would replace is no obstacle.
-        let ignored = holders
-            .peek()
-            .filter(|_| self.folder.is_none())
-            .and_then(|_| Folder::owner(&self.state_dir, users));
-        match holders.find(|&user| Some(user) != ignored) {
+        let ignored = self.is_successor.then(|| Folder::owner(&self.state_dir, users)).flatten();
+        match users.holders(extent).find(|&user| Some(user) != ignored) {
             Some(&User::Locker { pid, ref name })
                 if name == "farblockd" && wanted.shared_reservations.is_some() =>
             {

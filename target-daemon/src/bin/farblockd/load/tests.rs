@@ -54,7 +54,7 @@ impl Site {
     fn serve(&self, namespaces: &[&str]) -> Result<Vec<NamespaceExport>, String> {
         let config = self.config(namespaces);
         let text = |error| format!("{error:#}");
-        let checked = check(&config, false).map_err(text);
+        let checked = check(&config).map_err(text);
         let folder = Folder::lock(&self.path("state")).unwrap();
         let mut loader = Loader::claiming(&config, &folder, Duration::ZERO).unwrap();
         let loaded = loader.load_all(None).map_err(text);

@@ -84,7 +84,7 @@ proptest! {
             "subsystem = [{ nqn = 'a', namespace = [] }, { nqn = 'b' }] # c",
             "[[subsystem]]\r\nnqn = 'a'\r\nnamespace = [\r\n # c\r\n]\r\n[[subsystem]]\r\nnqn = 'b'\r\n",
         ]),
-        steps in prop::collection::vec((0..2usize, any::<Option<prop::sample::Index>>(), "[a\"'#\\\\\n\r\té\\[\\]= ]{0,6}"), 1..12),
+        steps in prop::collection::vec((0..2usize, any::<Option<prop::sample::Index>>(), "[a\"'#\\\\\n\r\t\x7f\x01é\\[\\]= ]{0,6}"), 1..12),
     ) {
         let (mut text, mut model) = (text.to_owned(), [Vec::new(), Vec::new()]);
         for (id, (subsystem, removed, name)) in (1..).zip(steps) {

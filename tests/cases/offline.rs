@@ -1,0 +1,159 @@
+//! A missing drive or damaged state takes only its own namespace offline, until it is mended.
+
+use std::fs;
+
+use farblock_tests::raw::Sharer;
+use farblock_tests::{NQN, Scratch, Serve, Target, farblock, sh};
+use serde_json::Value;
+
+/// Two files, whose bytes are all 1 and all 2. The first is reserved with key 7.
+struct Site {
+    scratch: Scratch,
+    serve: Serve,
+    uuids: [Value; 2],
+}
+
+fn uuids(target: &Target) -> [Value; 2] {
+    [0, 1].map(|index| target.status()["subsystems"][0]["namespaces"][index]["uuid"].take())
+}
+
+fn first_byte(target: &Target, id: u32) -> Option<u8> {
+    farblock(format!("read {}/{NQN}/{id} --length 1", target.tcp()))
+        .output()
+        .stdout
+        .first()
+        .copied()
+}
+
+fn keys(target: &Target) -> Vec<(u64, bool)> {
+    Sharer::connect(target.tcp(), "host").report().keys
+}
+
+impl Site {
+    fn new() -> Self {
+        let scratch = Scratch::new();
+        let [a, b] = [("a", 1), ("b", 2)].map(|(name, fill)| scratch.file(name, [fill; 8192]));
+        let serve = Serve::namespace(&format!(
+            "path = '{a}'\nsize = '8K'\nblock_size = 4096\n[[subsystem.namespace]]\nid = 2\npath = '{b}'"
+        ));
+        let target = serve.start();
+        let mut host = Sharer::connect(target.tcp(), "host");
+        assert_eq!([host.register(7), host.acquire(7, 1)], [0, 0]);
+        Self { uuids: uuids(&target), scratch, serve }
+    }
+
+    /// Starts, and expects only the first to be offline.
+    #[track_caller]
+    fn start_without_first(&self, words: &[&str]) -> Target {
+        let target = self.serve.start();
+        target.offline(0).says(words);
+        assert_eq!([first_byte(&target, 1), first_byte(&target, 2)], [None, Some(2)]);
+        target
+    }
+
+    #[track_caller]
+    fn assert_whole(&self, target: &Target) {
+        assert_eq!((uuids(target), keys(target)), (self.uuids.clone(), vec![(7, true)]));
+    }
+
+    fn replace_first(&self, fill: u8) {
+        fs::rename(self.scratch.file("draft", [fill; 8192]), self.scratch.path("a")).unwrap();
+    }
+
+    fn record_of_first(&self) -> String {
+        sh(format!("grep -l {} {}/drives/*", self.uuids[0], self.serve.state_dir())).text()
+    }
+}
+
+#[test]
+fn a_missing_drive_is_offline_until_it_is_back() {
+    let site = Site::new();
+    let (path, aside) = (site.scratch.path("a"), site.scratch.path("aside"));
+    fs::rename(&path, &aside).unwrap();
+    let target = site.start_without_first(&[&path, "missing", "adopt"]);
+    target.ask("reload").succeeds().says(&["still offline"]);
+    target.ask(format!("namespace add {NQN} --memory 1M")).succeeds();
+    target.ask(format!("namespace resize {NQN} 1 1M")).fails().says(&["offline"]);
+    assert!(!fs::exists(&path).unwrap());
+
+    fs::rename(&aside, &path).unwrap();
+    assert!(target.ask("reload").succeeds().text().contains("online"));
+    site.assert_whole(&target);
+}
+
+#[test]
+fn a_replaced_drive_is_served_only_once_it_is_adopted() {
+    let site = Site::new();
+    site.replace_first(3);
+    let mut target =
+        site.start_without_first(&["different drive", &format!("farblockd adopt {NQN} 1")]);
+    target.ask(format!("adopt {NQN} 1 --keep-identifiers --dry-run")).succeeds();
+    target.offline(0);
+    target.ask(format!("adopt {NQN} 1 --keep-identifiers")).succeeds();
+    site.assert_whole(&target);
+
+    // While the old one is still served, and at another path.
+    let copy = site.scratch.file("copy", [4; 8192]);
+    target.ask(format!("adopt {NQN} 1 {copy}.typo --keep-identifiers")).fails();
+    assert_eq!(first_byte(&target, 1), Some(3));
+    target.ask(format!("adopt {NQN} 1 {copy} --keep-identifiers")).succeeds();
+    site.assert_whole(&target);
+    assert_eq!(first_byte(&target, 1), Some(4));
+
+    site.replace_first(5);
+    let adopt = format!("adopt {NQN} 1 {}", site.scratch.path("a"));
+    target.ask(&adopt).succeeds();
+    let adopted = uuids(&target);
+    target.ask(&adopt).succeeds().says(&["nothing to change"]);
+    target.kill();
+    target.restart_as_changed();
+    assert_eq!(
+        (uuids(&target), keys(&target), first_byte(&target, 1)),
+        (adopted.clone(), vec![], Some(5))
+    );
+    assert_ne!(adopted[0], site.uuids[0]);
+}
+
+#[test]
+fn a_damaged_or_lost_record_never_costs_a_drive_its_identifiers_or_reservations() {
+    let site = Site::new();
+    let record = site.record_of_first();
+    let backup = fs::read(&record).unwrap();
+    fs::write(&record, &backup[..30]).unwrap();
+    let target = site.start_without_first(&[&record, "damaged", "backup"]);
+    assert_eq!(fs::read(&record).unwrap(), backup[..30]);
+    fs::write(&record, &backup).unwrap();
+    target.ask("reload").succeeds();
+    site.assert_whole(&target);
+    drop(target);
+
+    fs::remove_file(&record).unwrap();
+    let target = site.start_without_first(&["cannot be found", "--keep-identifiers"]);
+    target.ask(format!("adopt {NQN} 1 --keep-identifiers")).succeeds();
+    site.assert_whole(&target);
+}
+
+#[test]
+fn a_damaged_subsystem_record_takes_its_drives_offline_until_one_is_adopted() {
+    let site = Site::new();
+    sh(format!("truncate -s 9 {}/subsystems/*", site.serve.state_dir()));
+    let mut target = site.serve.start();
+    [0, 1].map(|index| target.offline(index).says(&["damaged", "serial"]));
+    target.ask(format!("adopt {NQN} 1")).succeeds();
+    site.assert_whole(&target);
+    let serial = target.status()["subsystems"][0]["serial"].take();
+    target.kill();
+    target.restart();
+    assert_eq!(target.status()["subsystems"][0]["serial"], serial);
+}
+
+#[test]
+fn the_backup_that_the_manual_describes_restores_everything() {
+    let site = Site::new();
+    let (state, backup) = (site.serve.state_dir(), site.scratch.path("backup.tgz"));
+    let target = site.serve.start();
+    sh(format!("tar -C / -czf {backup} {}", &state[1..]));
+    drop(target);
+    sh(format!("rm -r {state}; tar -C / -xzf {backup}"));
+    site.assert_whole(&site.serve.start());
+}
