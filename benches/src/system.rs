@@ -4,7 +4,7 @@ use std::mem;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use farblock_fabric::cores;
 
 /// What a thread has cost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,11 +47,9 @@ impl Usage {
 
 /// Keeps the calling thread to `cpus`.
 pub fn pin(cpus: &[usize]) -> Result<()> {
-    let mut set = CpuSet::new();
-    cpus.iter().for_each(|&cpu| set.set(cpu));
     let remedy = "cpus_allowed names a CPU that this process cannot use. See `lscpu`";
-    sched_setaffinity(None, &set).ok().context(remedy)?;
-    ensure!(sched_getaffinity(None)? == set, remedy);
+    cores::pin(cpus.iter().copied()).ok().context(remedy)?;
+    ensure!(cores::allowed()? == cpus.iter().copied().collect(), remedy);
     Ok(())
 }
 

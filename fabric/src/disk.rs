@@ -6,8 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rustix::ioctl;
-
+use crate::kernel::NVME_IOCTL_ID;
 use crate::mapping::Mapping;
 
 /// Where a namespace's blocks are.
@@ -60,7 +59,6 @@ pub struct Passthrough {
 impl Passthrough {
     /// Asks the device which namespace it is. Its blocks are the drive's own, not the export's.
     pub fn new(descriptor: OwnedFd, block_bytes: u32, transfer_bytes: u32) -> io::Result<Self> {
-        const NVME_IOCTL_ID: ioctl::Opcode = ioctl::opcode::none(b'N', 0x40);
         // SAFETY: this request takes no argument, and answers with its return value.
         let nsid = unsafe { libc::ioctl(descriptor.as_raw_fd(), NVME_IOCTL_ID as _, 0) };
         let nsid = u32::try_from(nsid).map_err(|_| io::Error::last_os_error())?;

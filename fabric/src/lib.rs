@@ -8,10 +8,12 @@
 
 mod address;
 mod buffer;
+pub mod cores;
 mod disk;
 mod error;
 pub mod host;
 pub mod io;
+mod kernel;
 mod listener;
 mod mapping;
 pub mod memlock;

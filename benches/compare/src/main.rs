@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use farblock_fabric::cores;
 
 use self::targets::{NQN, Served, Server};
 use self::work::{Backend, Contest, Sample, Work};
@@ -160,15 +160,12 @@ impl Contender {
 
 /// Keeps the calling thread, and those that it starts, on one core.
 fn pin(core: usize) -> std::io::Result<()> {
-    let mut cores = CpuSet::new();
-    cores.set(core);
-    Ok(sched_setaffinity(None, &cores)?)
+    cores::pin([core])
 }
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let allowed = sched_getaffinity(None)?;
-    let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+    let cores = Vec::from_iter(cores::allowed()?);
     ensure!(cores.len() >= 2, "this needs two cores, one for each end");
     let scratch =
         tempfile::tempdir_in(&arguments.folder).context("cannot make a scratch folder")?;

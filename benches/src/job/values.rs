@@ -169,7 +169,7 @@ pub fn shares(text: &str, parse: impl Fn(&str) -> Result<u64>) -> Result<Vec<(u6
 /// `0,5,8-15`.
 pub fn cpus(text: &str) -> Result<Vec<usize>> {
     let cpu = |text: &str| {
-        text.trim().parse::<usize>().ok().filter(|&it| it < rustix::thread::CpuSet::MAX_CPU)
+        text.trim().parse::<usize>().ok().filter(|&it| it < farblock_fabric::cores::LIMIT)
     };
     let mut all = Vec::new();
     for part in text.split(',') {

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 
 use super::disks::Attached;
 use crate::io::DiskOperation;
+use crate::kernel::BLOCK_URING_CMD_DISCARD;
 use crate::mapping::Mapping;
 use crate::{Buf, Medium, MemoryDisk, Moment};
 
@@ -18,8 +19,6 @@ pub(super) const ZEROES_BYTES: usize = 1 << 20;
 
 /// The most memory that one entry releases. Its length has 32 bits.
 const RELEASE_BYTES: u64 = 1 << 30;
-
-const BLOCK_URING_CMD_DISCARD: u32 = rustix::ioctl::opcode::none(0x12, 0) as u32;
 
 /// The kind of entry that an operation needs next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,30 +7,11 @@ use std::os::fd::AsRawFd;
 
 use farblock_nvme::nvm::{BlockRange, Control, IoOpcode};
 use io_uring::{opcode, squeue, types};
-use rustix::ioctl;
-use zerocopy::{FromZeros, Immutable, IntoBytes, little_endian};
+use zerocopy::{FromZeros, IntoBytes, little_endian};
 
 use super::operation::Transfer;
 use crate::Passthrough;
-
-/// Linux's `struct nvme_uring_cmd`, in the machine's byte order.
-#[derive(FromZeros, IntoBytes, Immutable)]
-#[repr(C)]
-struct DriveCommand {
-    opcode: u8,
-    flags: [u8; 3],
-    nsid: u32,
-    dwords_2_3: [u32; 2],
-    metadata: u64,
-    data: u64,
-    metadata_bytes: u32,
-    data_bytes: u32,
-    dwords: [u32; 6],
-    timeout_ms: u32,
-    reserved: u32,
-}
-
-const NVME_URING_CMD_IO: u32 = ioctl::opcode::read_write::<DriveCommand>(b'N', 0x80) as u32;
+use crate::kernel::{DriveCommand, NVME_URING_CMD_IO};
 
 /// Before 6.12, some kernels report success for a command that never reached the drive.
 pub(super) fn check_kernel() -> io::Result<()> {

@@ -11,12 +11,12 @@ mod patch;
 mod request;
 mod worker;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
-use farblock_fabric::numa;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use farblock_fabric::{cores, numa};
 
 pub(crate) use self::answer::Answer;
 use self::job::Job;
@@ -49,12 +49,13 @@ impl Workers {
     pub fn start(subsystem: Subsystem, options: &Options) -> Result<Arc<Self>, Error> {
         let room = Arc::new(Semaphore::new(JOBS_PER_WORKER.saturating_mul(options.queues)));
         let mut workers = Self { subsystem, mailboxes: Mailboxes(Vec::new()), room };
-        let cores = cores_near_the_paths(&workers.subsystem, options.queues);
+        let near = cores_near_the_paths(&workers.subsystem, options.queues);
         for index in 0..options.queues {
             let (subsystem, (started, mailbox)) = (workers.subsystem.clone(), mpsc::channel());
+            let near = near.clone();
             spawn(&format!("farblock-io-{index}"), move || {
                 // A worker that stays where it was is only slower.
-                cores.iter().for_each(|cores| _ = sched_setaffinity(None, cores));
+                near.into_iter().for_each(|near| _ = cores::pin(near));
                 match subsystem.queue() {
                     Ok(queue) => {
                         let worker = Worker::new(queue);
@@ -109,14 +110,12 @@ impl Drop for Mailboxes {
 }
 
 /// The cores that this thread may use on the NUMA nodes of the paths' NICs, if there are `wanted`.
-fn cores_near_the_paths(subsystem: &Subsystem, wanted: usize) -> Option<CpuSet> {
-    let (allowed, mut cores) = (sched_getaffinity(None).ok()?, CpuSet::new());
+fn cores_near_the_paths(subsystem: &Subsystem, wanted: usize) -> Option<BTreeSet<usize>> {
+    let (allowed, mut near) = (cores::allowed().ok()?, BTreeSet::new());
     for endpoint in subsystem.endpoints() {
-        let near = numa::cores_towards(endpoint.socket)?.into_iter();
-        near.filter(|&core| core < CpuSet::MAX_CPU && allowed.is_set(core))
-            .for_each(|core| cores.set(core));
+        near.extend(numa::cores_towards(endpoint.socket)?.intersection(&allowed));
     }
-    (cores.count() as usize >= wanted).then_some(cores)
+    (near.len() >= wanted).then_some(near)
 }
 
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
