@@ -124,6 +124,7 @@ impl Device {
         let shared = Arc::new(Shared {
             nsid,
             read_only: record.read_only,
+            queues: info.queues,
             depth: info.depth,
             encoding: control.encoding,
             dirty: (recovers && !record.read_only).into(),

@@ -11,6 +11,7 @@
 
 mod abi;
 mod control;
+mod descriptors;
 mod device;
 mod record;
 mod wanted;

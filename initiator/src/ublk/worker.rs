@@ -9,17 +9,16 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::AsRawFd;
-use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use io_uring::{opcode, types};
-use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::transmute;
 
 use super::abi::operation::{self, DISCARD, FLUSH, READ, WRITE, WRITE_ZEROES};
-use super::abi::{self, Descriptor, Encoding, QueueCommand, SECTOR_BYTES, Verb, outcome};
+use super::abi::{Descriptor, Encoding, QueueCommand, SECTOR_BYTES, Verb, outcome};
+use super::descriptors::Descriptors;
 use crate::Error;
 use crate::polled::{Buffer, Completed, Operation, Queue};
 
@@ -39,6 +38,7 @@ const QUIET: Duration = Duration::from_secs(5);
 pub(super) struct Shared {
     pub nsid: u32,
     pub read_only: bool,
+    pub queues: u16,
     pub depth: u16,
     pub encoding: Encoding,
     /// A write has been acknowledged that no flush has covered.
@@ -47,40 +47,6 @@ pub(super) struct Shared {
     pub has_written: AtomicBool,
     /// A write has failed, and so may yet land.
     pub in_doubt: AtomicBool,
-}
-
-/// The driver's table of one queue's requests.
-struct Descriptors {
-    start: NonNull<Descriptor>,
-    depth: u16,
-}
-
-impl Descriptors {
-    fn bytes(depth: usize) -> usize {
-        (depth * size_of::<Descriptor>()).next_multiple_of(rustix::param::page_size())
-    }
-
-    fn map(device: &File, queue: u16, depth: u16) -> io::Result<Self> {
-        let offset = u64::from(queue) * Self::bytes(abi::MAX_DEPTH) as u64;
-        let (bytes, flags) = (Self::bytes(depth.into()), MapFlags::SHARED | MapFlags::POPULATE);
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        let start =
-            unsafe { mm::mmap(ptr::null_mut(), bytes, ProtFlags::READ, flags, device, offset)? };
-        Ok(Self { start: NonNull::new(start.cast()).ok_or(ErrorKind::OutOfMemory)?, depth })
-    }
-
-    fn get(&self, tag: u16) -> Descriptor {
-        assert!(tag < self.depth);
-        // SAFETY: it lies within the mapping, and any bytes make a descriptor.
-        unsafe { self.start.add(tag.into()).read_volatile() }
-    }
-}
-
-impl Drop for Descriptors {
-    fn drop(&mut self) {
-        // SAFETY: this is the range that `map` mapped, and no reference into it exists.
-        _ = unsafe { mm::munmap(self.start.as_ptr().cast(), Self::bytes(self.depth.into())) };
-    }
 }
 
 impl Descriptor {
@@ -128,7 +94,7 @@ impl<'a> Worker<'a> {
     pub fn new(queue: Queue, shared: &'a Shared, device: &'a File, index: u16) -> io::Result<Self> {
         let depth = shared.depth.into();
         Ok(Self {
-            descriptors: Descriptors::map(device, index, shared.depth)?,
+            descriptors: Descriptors::map(device, index, shared.queues, shared.depth)?,
             queue,
             shared,
             device,
