@@ -35,7 +35,9 @@ impl Account {
     }
 }
 
-/// Page-aligned, registered memory with one owner. Dropping it gives it back to its pool.
+/// Registered memory with one owner. Dropping it gives it back to its pool.
+///
+/// It is taken aligned to 4 KiB, and to the machine's page if it is at least that long.
 pub struct Buf {
     arena: Rc<Arena>,
     offset: usize,

@@ -1,13 +1,26 @@
 //! Anonymous memory, straight from the kernel.
 
-use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::LazyLock;
+use std::{fs, io};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
 
-/// The size of a transparent huge page on most machines. Large mappings are aligned to it.
-pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// The largest huge page that is used. Large mappings are aligned to it.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+static HUGE_PAGES_SUIT: LazyLock<bool> = LazyLock::new(|| {
+    let size = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+    huge_pages_suit(size.ok().and_then(|text| text.trim().parse().ok()), page_size())
+});
+
+/// The first touch of a huge page takes all of it, which is 512 MiB on Arm with 64 KiB pages.
+/// Where the kernel doesn't name their size, it is known only for 4 KiB pages.
+fn huge_pages_suit(huge_bytes: Option<usize>, page_bytes: usize) -> bool {
+    huge_bytes.map_or(page_bytes == 4096, |bytes| bytes <= HUGE_PAGE_BYTES)
+}
 
 /// Page-aligned memory that reads as zeroes at first and costs nothing until it is touched.
 #[derive(Debug)]
@@ -41,6 +54,7 @@ impl Mapping {
     /// Asks for huge pages, or for none. The first touch of one clears all of it, which suits only
     /// memory that is soon used whole.
     pub(crate) fn use_huge_pages(&self, wanted: bool) {
+        let wanted = wanted && *HUGE_PAGES_SUIT;
         let advice = if wanted { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
         _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, advice) };
@@ -57,11 +71,12 @@ impl Mapping {
         unsafe { self.start.add(range.start) }
     }
 
-    /// Gives the pages of `range` back to the kernel.
+    /// Gives `range` back to the kernel. It must be whole pages, or more would be lost.
     ///
     /// # Safety
     /// They become zeroes, so no reference into them may exist.
     pub(crate) unsafe fn release(&self, range: Range<usize>) {
+        assert!([range.start, range.end].iter().all(|it| it.is_multiple_of(page_size())));
         let start = self.pointer(range.clone()).as_ptr().cast();
         // SAFETY: the range is ours, and the caller vouches that it is unused.
         _ = unsafe { mm::madvise(start, range.len(), Advice::LinuxDontNeed) };
@@ -73,4 +88,14 @@ impl Drop for Mapping {
         // SAFETY: this is the range that `new` mapped, and whoever uses it keeps `self` alive.
         _ = unsafe { mm::munmap(self.reserved.as_ptr().cast(), self.reserved_bytes) };
     }
+}
+
+#[test]
+fn huge_pages_far_larger_than_a_chunk_are_refused() {
+    // x86-64, and Power with the radix MMU.
+    assert!(huge_pages_suit(Some(2 << 20), 4 << 10) && huge_pages_suit(Some(2 << 20), 64 << 10));
+    // Power with the hash MMU, and Arm.
+    assert!(!huge_pages_suit(Some(16 << 20), 64 << 10));
+    assert!(!huge_pages_suit(Some(512 << 20), 64 << 10));
+    assert!(huge_pages_suit(None, 4 << 10) && !huge_pages_suit(None, 64 << 10));
 }

@@ -12,6 +12,14 @@ pub fn limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current.filter(|_| !exempt)
 }
 
+/// How much more a thread with `pairs` queue pairs pins with pages of `page_bytes` than with pages
+/// of 4 KiB, at most. However small a pinned area is, it counts as whole pages.
+pub fn rounding_bytes(pairs: usize, page_bytes: usize) -> usize {
+    // A pair has capsules to send, capsules to receive, and its provider's queues. The thread has a
+    // completion queue, a shared receive queue with its capsules, and a page of doorbells.
+    (3 * pairs + 4) * page_bytes.saturating_sub(4096)
+}
+
 /// What to tell a user whose limit is too low.
 pub fn advice() -> String {
     match limit() {

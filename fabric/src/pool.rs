@@ -4,6 +4,9 @@
 //! can register each chunk with the ring and the NICs. Buffers are runs of pages, taken first-fit
 //! from a bitmap: that reuses the memory that is hottest, and leaves the last chunks empty so that
 //! they can be given back.
+//!
+//! A page here is NVMe's, of 4 KiB. The machine's may be larger, so the kernel is only ever told of
+//! whole words of the bitmap, which stand for 256 KiB.
 
 use std::cell::Cell;
 use std::io;

@@ -32,6 +32,9 @@ proptest! {
             };
             let range = new.as_ptr_range();
             prop_assert_eq!((new.len(), range.start as usize % 4096), (bytes, 0));
+            // Direct I/O refuses a block that straddles two of the machine's pages.
+            let block = (1 << bytes.ilog2()).min(rustix::param::page_size());
+            prop_assert_eq!(range.start as usize % block, 0);
             prop_assert_eq!(new.contiguous_bytes(), bytes.min(CHUNK_BYTES));
             let mut others = live.iter().map(|other| other.as_ptr_range());
             prop_assert!(others.all(|other| other.end <= range.start || range.end <= other.start));
@@ -70,6 +73,15 @@ fn a_chunk_that_is_in_use_is_not_given_back() {
     let released: Vec<_> = std::iter::from_fn(|| pool.shrink(Purpose::Transfer)).collect();
     assert_eq!(released, [5, 4, 3, 2]);
     assert!(buffer.iter().all(|&byte| byte == 7));
+}
+
+#[test]
+fn giving_back_the_smallest_part_leaves_its_neighbour_alone() {
+    let mut pool = pool();
+    let mut neighbour = pool.take(Purpose::Transfer, 6 * CHUNK_BYTES).unwrap();
+    neighbour.fill(7);
+    assert_eq!(pool.shrink(Purpose::Capsule), Some(6));
+    assert!(neighbour.iter().all(|&byte| byte == 7));
 }
 
 #[test]

@@ -22,8 +22,17 @@ use crate::{
 /// For Connect data, lists of ranges and answers to Identify.
 const CAPSULE_BYTES: usize = 256 << 10;
 
-/// What a thread pins besides its transfers: those capsules, its ring and its queue pairs.
+/// What a thread pins besides its transfers, with pages of 4 KiB: those capsules, its ring and its
+/// queue pairs.
 const PINNED_OVERHEAD_BYTES: usize = 512 << 10;
+
+/// The transfers that each of `queues` may pin, with a queue pair on each of `paths`. The control
+/// thread has a chunk too.
+fn pinned_share(limit: usize, queues: usize, paths: usize, page_bytes: usize) -> usize {
+    let overhead = PINNED_OVERHEAD_BYTES + memlock::rounding_bytes(paths, page_bytes);
+    let for_queues = limit.saturating_sub(CHUNK_BYTES + overhead);
+    (for_queues / queues).saturating_sub(overhead).max(CHUNK_BYTES)
+}
 
 fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error> {
     let size = |transfer_bytes| PoolSize { transfer_bytes, capsule_bytes: CAPSULE_BYTES };
@@ -174,10 +183,10 @@ impl Subsystem {
     /// A queue for the calling thread. It connects to each path as it is polled.
     pub fn queue(&self) -> Result<Queue, Error> {
         let options = &self.0.session.terms.options;
+        let paths = self.0.session.addresses.len();
         // RDMA pins its buffers, so the queues that are expected share what may be pinned.
         let share = memlock::limit().map_or(usize::MAX, |limit| {
-            let for_queues = (limit as usize).saturating_sub(CHUNK_BYTES + PINNED_OVERHEAD_BYTES);
-            (for_queues / options.queues).saturating_sub(PINNED_OVERHEAD_BYTES).max(CHUNK_BYTES)
+            pinned_share(limit as usize, options.queues, paths, rustix::param::page_size())
         });
         let reactor = reactor(options.buffer_memory, share)?;
         Ok(Queue::new(Engine::new(reactor, self.0.session.clone()), self.clone()))
@@ -194,5 +203,21 @@ impl fmt::Debug for Subsystem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Session { terms, addresses, .. } = &*self.0.session;
         f.debug_struct("Subsystem").field("nqn", &terms.nqn).field("paths", addresses).finish()
+    }
+}
+
+#[test]
+fn full_pools_leave_room_for_the_queue_pairs_with_any_pages() {
+    for page in [4 << 10, 16 << 10, 64 << 10] {
+        for (limit, queues, paths) in [(8 << 20, 1, 1), (8 << 20, 1, 4), (64 << 20, 4, 8)] {
+            // Capsules to send and to receive, and a NIC's queues, at the default depth.
+            let pair: usize =
+                [8usize << 10, 8 << 10, 12 << 10].map(|it| it.next_multiple_of(page)).iter().sum();
+            let pool = pinned_share(limit, queues, paths, page) / CHUNK_BYTES * CHUNK_BYTES;
+            let pinned =
+                queues * pool + CHUNK_BYTES + (queues + 1) * (CAPSULE_BYTES + paths * pair);
+            assert!(pinned <= limit, "{pinned} bytes with {paths} paths and pages of {page}");
+            assert!(pinned > limit / 2, "only {pinned} bytes of {limit} are used");
+        }
     }
 }
