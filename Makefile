@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-rdma release build demo demo-rdma simulate test lint
+.PHONY: bench bench-costs bench-rdma release build demo demo-rdma simulate test test-cross lint
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -20,6 +20,10 @@ demo-rdma: build
 # Every test, the guest's too. `make test ONLY=mount` runs those with that in their name.
 test: build
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
+
+# Builds for ppc64le and aarch64, and tests under emulation. ARCHES="ppc64le" picks one.
+test-cross: build
+	scripts/cross "$(BIN)" $(ARCHES)
 
 # The simulator. SEEDS is one seed, or the first and how many.
 SEEDS ?= 0 10000
