@@ -34,3 +34,4 @@ pub use reactor::{Reactor, Role};
 pub use size::{Size, SizeError};
 pub use tcp::Scratch;
 pub use time::Moment;
+pub use verbs::survey;

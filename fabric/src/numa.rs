@@ -37,8 +37,9 @@ fn cores_of(sysfs: &Path, interface: &str) -> Option<BTreeSet<usize>> {
     Some(cores)
 }
 
-/// A VLAN, bond or bridge is where all of the interfaces beneath it are.
-fn node_of(interface: &Path) -> Option<u32> {
+/// The node of the interface with this folder in sysfs. A VLAN, bond or bridge is where all of the
+/// interfaces beneath it are.
+pub fn node_of(interface: &Path) -> Option<u32> {
     // A virtio NIC's device sits on the PCI device that has the node.
     let mut files = ["device/numa_node", "device/../numa_node"].into_iter();
     if let Some(node) = files.find_map(|file| fs::read_to_string(interface.join(file)).ok()) {

@@ -9,6 +9,7 @@ mod compare_and_write;
 mod controllers;
 mod copy;
 mod discovery;
+mod doctor;
 mod durability;
 mod failing_drives;
 mod fencing;

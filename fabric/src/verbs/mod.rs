@@ -12,6 +12,7 @@ mod listener;
 mod objects;
 mod pair;
 mod sends;
+pub mod survey;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys;
 

@@ -3,6 +3,8 @@
 mod api;
 #[cfg(feature = "cli")]
 mod command;
+#[cfg(feature = "cli")]
+mod doctor;
 mod fake;
 mod fencing;
 mod misbehaviour;

@@ -7,6 +7,7 @@ mod devices;
 mod disconnect;
 mod discover;
 mod disk;
+mod doctor;
 mod flags;
 mod info;
 mod list;
@@ -48,6 +49,8 @@ enum Command {
     /// Show or change which hosts may use a namespace
     #[command(subcommand)]
     Reservation(reservation::Command),
+    /// Check this machine, and the path to a target, and say how to fix what is wrong
+    Doctor(doctor::Arguments),
     #[command(hide = true)]
     WriteBack(write_back::Arguments),
 }
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
         Command::Disconnect(arguments) => disconnect::run(arguments),
         Command::List(arguments) => list::run(arguments),
         Command::Reservation(command) => reservation::run(command),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::WriteBack(arguments) => write_back::run(arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

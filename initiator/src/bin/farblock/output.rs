@@ -59,7 +59,8 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> any
     Ok(())
 }
 
-fn printable(text: &str) -> String {
+/// `text` with its control characters escaped.
+pub fn printable(text: &str) -> String {
     let shown = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
     text.chars().map(shown).collect()
 }

@@ -1,0 +1,160 @@
+//! What there is to know of this machine and this process.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::num::NonZero;
+use std::path::Path;
+use std::{env, thread};
+
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, memlock, survey};
+use rustix::io::Errno;
+use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity};
+
+use super::sysfs::{Hardware, children, text};
+
+#[derive(Debug, Default)]
+pub struct Facts {
+    pub release: String,
+    pub family: Option<Family>,
+    /// The modules that the kernel has or can load. `None` if its lists are out of sight.
+    pub modules: Option<BTreeSet<String>>,
+    pub is_root: bool,
+    /// Whether it has CAP_SYS_ADMIN.
+    pub is_admin: bool,
+    pub has_seccomp_filter: bool,
+    /// The cores that it may run on.
+    pub cores: BTreeSet<usize>,
+    pub memlock_bytes: Option<u64>,
+    /// Why there can be no ring.
+    pub ring_error: Option<io::Error>,
+    /// The sysctl `kernel.io_uring_disabled`.
+    pub ring_disabled: u8,
+    pub fuse: Node,
+    pub has_fusermount: bool,
+    pub ublk: Node,
+    /// The devices that rdma-core can drive, and whether each opens. `None` without the libraries.
+    pub verbs: Option<BTreeMap<String, io::Result<()>>>,
+    pub connection_manager: Node,
+    /// The file through which each RDMA device is used.
+    pub verbs_nodes: BTreeMap<String, (String, Node)>,
+    pub hardware: Hardware,
+}
+
+/// Whose package names the distribution uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Debian,
+    Fedora,
+}
+
+/// The state of a device file.
+#[derive(Debug, Default)]
+pub enum Node {
+    #[default]
+    Opens,
+    NoDriver,
+    NoFile {
+        major: u32,
+        minor: u32,
+    },
+    Denied,
+    Fails(io::Error),
+}
+
+pub const FUSE: &str = "/dev/fuse";
+pub const UBLK: &str = "/dev/ublk-control";
+pub const CONNECTION_MANAGER: &str = "/dev/infiniband/rdma_cm";
+
+/// A reactor as small as the one that carries a host's admin queues.
+pub fn reactor() -> io::Result<Reactor> {
+    let size = PoolSize { transfer_bytes: CHUNK_BYTES, capsule_bytes: 256 << 10 };
+    Reactor::new(Role::Host, size, size)
+}
+
+impl Facts {
+    /// The verbs libraries are left alone unless `with_rdma`.
+    pub fn gather(with_rdma: bool) -> Self {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let addresses = if_addrs::get_if_addrs().unwrap_or_default();
+        let hardware = Hardware::read(Path::new("/sys"), &addresses);
+        // This comes before the device files, since it can make the kernel load their modules.
+        let verbs = with_rdma.then(survey::devices).and_then(Result::ok);
+        let verbs_nodes = children("/sys/class/infiniband_verbs").into_iter().map(|(name, at)| {
+            let path = format!("/dev/infiniband/{name}");
+            let node = Node::at(&path, &at);
+            (text(at.join("ibdev")), (path, node))
+        });
+        let misc = |path, name| Node::at(path, &Path::new("/sys/class/misc").join(name));
+        let search_path = env::var_os("PATH").unwrap_or_default();
+        Self {
+            family: Family::of(&text("/etc/os-release")),
+            modules: modules(&Path::new("/lib/modules").join(&release)),
+            release,
+            is_root: rustix::process::geteuid().is_root(),
+            is_admin: capabilities(None)
+                .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN)),
+            has_seccomp_filter: text("/proc/self/status").lines().any(|it| it == "Seccomp:\t2"),
+            cores: cores(),
+            memlock_bytes: memlock::limit(),
+            ring_error: reactor().err(),
+            ring_disabled: text("/proc/sys/kernel/io_uring_disabled").parse().unwrap_or(0),
+            fuse: misc(FUSE, "fuse"),
+            has_fusermount: env::split_paths(&search_path)
+                .any(|it| it.join("fusermount3").exists() || it.join("fusermount").exists()),
+            ublk: misc(UBLK, "ublk-control"),
+            verbs,
+            connection_manager: misc(CONNECTION_MANAGER, "rdma_cm"),
+            verbs_nodes: verbs_nodes.collect(),
+            hardware,
+        }
+    }
+}
+
+impl Family {
+    pub fn of(os_release: &str) -> Option<Self> {
+        let ids = os_release
+            .lines()
+            .filter_map(|it| it.strip_prefix("ID=").or(it.strip_prefix("ID_LIKE=")));
+        ids.flat_map(|ids| ids.split([' ', '"', '\''])).find_map(|id| match id {
+            "debian" | "ubuntu" => Some(Self::Debian),
+            "fedora" | "rhel" => Some(Self::Fedora),
+            _ => None,
+        })
+    }
+}
+
+impl Node {
+    /// Tries the file at `path`, of the device that has the folder `in_sysfs` if it has a driver.
+    fn at(path: &str, in_sysfs: &Path) -> Self {
+        let Err(error) = File::options().read(true).write(true).open(path) else {
+            return Self::Opens;
+        };
+        let number = text(in_sysfs.join("dev"));
+        let number = number.split_once(':').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+        match number {
+            None => Self::NoDriver,
+            Some((major, minor)) if error.kind() == ErrorKind::NotFound => {
+                Self::NoFile { major, minor }
+            }
+            // A control group's refusal is EPERM, and no mode would help.
+            Some(_) if Errno::from_io_error(&error) == Some(Errno::ACCESS) => Self::Denied,
+            Some(_) => Self::Fails(error),
+        }
+    }
+}
+
+fn cores() -> BTreeSet<usize> {
+    match sched_getaffinity(None) {
+        Ok(allowed) => (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
+        Err(_) => (0..thread::available_parallelism().map_or(1, NonZero::get)).collect(),
+    }
+}
+
+/// The modules in the lists that depmod keeps in `folder`.
+pub fn modules(folder: &Path) -> Option<BTreeSet<String>> {
+    let lists = ["modules.dep", "modules.builtin"].map(|list| text(folder.join(list)));
+    let name = |line: &str| Some(line.split_once(".ko")?.0.rsplit('/').next()?.replace('-', "_"));
+    (!lists[0].is_empty())
+        .then(|| lists.iter().flat_map(|it| it.lines()).filter_map(name).collect())
+}

@@ -1,0 +1,138 @@
+//! Judging the facts of this machine.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+
+use farblock::Transport;
+
+use super::facts::{FUSE, Facts, Node, UBLK};
+use super::rdma;
+use super::remedy::Remedy;
+use super::report::{Finding, Level};
+use super::sysfs::Interface;
+
+const OLDEST_KERNEL: (u32, u32) = (6, 1);
+
+/// `transport` is the one that the user has asked about.
+pub fn judge(facts: &Facts, transport: Option<Transport>) -> Vec<Finding> {
+    let mut findings = vec![io_uring(facts)];
+    if transport != Some(Transport::Tcp) {
+        findings.extend(rdma::judge(facts, transport.is_some()));
+    }
+    findings.extend(numa(facts));
+    findings.extend([fuse(facts), ublk(facts)]);
+    findings
+}
+
+fn io_uring(facts: &Facts) -> Finding {
+    let release = &facts.release;
+    let Some(error) = &facts.ring_error else {
+        return Finding::new(Level::Ok, "io_uring", format!("works on Linux {release}"));
+    };
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
+    let is_old = numbers.next().zip(numbers.next()).is_some_and(|it| it < OLDEST_KERNEL);
+    let is_disabled = facts.ring_disabled > u8::from(facts.is_admin);
+    let (message, remedy) = match error.kind() {
+        _ if is_old => {
+            (format!("Linux {release} is too old"), Remedy::advice("Boot Linux 6.1 or later."))
+        }
+        ErrorKind::PermissionDenied if is_disabled => (
+            format!("kernel.io_uring_disabled is {}", facts.ring_disabled),
+            facts.as_root(&["sysctl kernel.io_uring_disabled=0"]),
+        ),
+        // Some filters answer as if the kernel lacked the call.
+        ErrorKind::PermissionDenied | ErrorKind::Unsupported if facts.has_seccomp_filter => (
+            "it is refused, and this process is under a seccomp filter".into(),
+            Remedy::advice(
+                "Allow io_uring_setup, io_uring_enter and io_uring_register in the container's \
+                 profile, or give the service SystemCallFilter=@aio.",
+            ),
+        ),
+        ErrorKind::PermissionDenied => (
+            "a security module refuses it".into(),
+            Remedy::advice("Allow io_uring in the SELinux or AppArmor policy. See the audit log."),
+        ),
+        ErrorKind::Unsupported => (
+            format!("Linux {release} was built without it"),
+            Remedy::advice("Boot a kernel that has CONFIG_IO_URING."),
+        ),
+        ErrorKind::OutOfMemory if facts.memlock_bytes.is_some() => {
+            ("the memlock limit leaves no room for a ring".into(), facts.lift_memlock())
+        }
+        _ => (error.to_string(), Remedy::default()),
+    };
+    Finding::new(Level::Fail, "io_uring", message).remedy(remedy)
+}
+
+fn fuse(facts: &Facts) -> Finding {
+    let helper = || ("fusermount3 is missing".into(), facts.install("fuse3", "fuse3"));
+    let trouble = facts.node_trouble(&facts.fuse, FUSE, "fuse");
+    front_end("fuse", "mount", trouble.or((!facts.is_admin && !facts.has_fusermount).then(helper)))
+}
+
+fn ublk(facts: &Facts) -> Finding {
+    if let (Node::Denied, _) | (Node::Opens, false) = (&facts.ublk, facts.is_admin) {
+        return Finding::new(Level::Note, "ublk", "`farblock connect` needs root (CAP_SYS_ADMIN)");
+    }
+    front_end("ublk", "connect", facts.node_trouble(&facts.ublk, UBLK, "ublk_drv"))
+}
+
+fn front_end(check: &'static str, command: &str, trouble: Option<(String, Remedy)>) -> Finding {
+    match trouble {
+        None => Finding::new(Level::Ok, check, format!("ready for `farblock {command}`")),
+        Some((cause, remedy)) => {
+            let message = format!("`farblock {command}` will fail: {cause}");
+            Finding::new(Level::Warn, check, message).remedy(remedy)
+        }
+    }
+}
+
+fn numa(facts: &Facts) -> Vec<Finding> {
+    let hardware = &facts.hardware;
+    if hardware.nodes.len() < 2 {
+        return vec![Finding::new(Level::Ok, "numa", "one node, so placement does not matter")];
+    }
+    // Where RDMA is in use, the other NICs are unlikely to carry storage.
+    let in_use = hardware.interfaces.iter().filter(|it| it.is_up && !it.addresses.is_empty());
+    let (rdma, plain): (Vec<&Interface>, _) = in_use.partition(|it| hardware.port_of(it).is_some());
+    let nics = if rdma.is_empty() { plain } else { rdma };
+
+    let mut findings = Vec::new();
+    for (&node, cores) in &hardware.nodes {
+        let any_nic = nics.iter().any(|nic| nic.node.is_some());
+        let near =
+            Vec::from_iter(nics.iter().filter(|it| it.node == Some(node)).map(|it| &*it.name));
+        let drives = hardware.drives.iter().filter(|(_, its_node)| *its_node == Some(node));
+        let drives = Vec::from_iter(drives.map(|(name, _)| name.as_str()));
+        let names = [&near[..], &drives].concat().join(", ");
+        let finding = |level, rest| {
+            Finding::new(level, "numa", format!("{names}{rest}")).about(format!("node {node}"))
+        };
+        findings.push(if names.is_empty() {
+            continue;
+        } else if near.is_empty() && any_nic {
+            finding(Level::Note, ", with no NIC in use on that node".into()).remedy(Remedy::advice(
+                "Exports from there cross nodes. For full speed, use slots on the NIC's node.",
+            ))
+        } else if !near.is_empty() && facts.cores.is_disjoint(&listed(cores)) {
+            finding(Level::Warn, format!(", but this process may not run on its cores, {cores}"))
+                .remedy(Remedy::command(format!("taskset -pc {cores} $$")))
+        } else {
+            finding(Level::Ok, format!(", near cores {cores}"))
+        });
+    }
+    if findings.is_empty() {
+        let message = format!("{} nodes, and no NIC or drive is placed", hardware.nodes.len());
+        findings.push(Finding::new(Level::Note, "numa", message));
+    }
+    findings
+}
+
+/// The cores of a list such as `0-3,8`.
+fn listed(cores: &str) -> BTreeSet<usize> {
+    let range = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    cores.split(',').filter_map(range).flatten().collect()
+}

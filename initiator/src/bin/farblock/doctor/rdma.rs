@@ -1,0 +1,258 @@
+//! Judging this machine's RDMA: libraries, devices, ports, addresses and locked memory.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use farblock_fabric::Size;
+
+use super::facts::{CONNECTION_MANAGER, Facts};
+use super::remedy::{Remedy, quoted};
+use super::report::{Finding, Level};
+use super::sysfs::{Interface, LinkLayer, Port};
+
+/// What RoCE's headers take of an Ethernet frame, as the kernel reckons it.
+const ROCE_HEADER_BYTES: u32 = 96;
+const ROCE_PAYLOADS: [u32; 5] = [4096, 2048, 1024, 512, 256];
+
+/// What a worker of `farblockd` pins: the least, and with the default `buffer_memory`.
+const LEAST_LOCKED_BYTES: u64 = 4 << 20;
+const AMPLE_LOCKED_BYTES: u64 = 257 << 20;
+
+/// A cause, and what to do about it.
+pub type Trouble = (String, Remedy);
+
+/// `is_needed` if the user has given an RDMA address.
+pub fn judge(facts: &Facts, is_needed: bool) -> Vec<Finding> {
+    let ports = &facts.hardware.ports;
+    if ports.is_empty() {
+        let finding = Finding::new(Level::Note, "rdma", "no device, so only tcp:// addresses work");
+        return vec![finding.remedy(load_driver(facts).unwrap_or_default())];
+    }
+    let mut findings = Vec::new();
+    if let Some((cause, remedy)) = library_trouble(facts) {
+        let level = if is_needed { Level::Fail } else { Level::Warn };
+        findings.push(Finding::new(level, "verbs", cause).remedy(remedy));
+    } else {
+        let devices = BTreeSet::from_iter(ports.iter().map(|port| port.device.as_str()));
+        for &device in &devices {
+            findings.extend(device_trouble(facts, device).map(|(cause, remedy)| {
+                Finding::new(Level::Warn, "verbs", cause).about(device).remedy(remedy)
+            }));
+        }
+        if findings.is_empty() {
+            let message = format!("rdma-core opens {}", Vec::from_iter(devices).join(", "));
+            findings.push(Finding::new(Level::Ok, "verbs", message));
+        }
+    }
+    // Many cards have a second port that nobody has cabled.
+    let has_good_port = ports.iter().any(|port| port_trouble(facts, port).is_none());
+    for port in ports {
+        let is_spare = has_good_port && addresses(facts, port).next().is_none();
+        match port_trouble(facts, port) {
+            Some((cause, remedy)) => {
+                let level = if is_spare { Level::Note } else { Level::Warn };
+                let message = format!("{}, but {cause}", layer(port));
+                findings
+                    .push(Finding::new(level, "port", message).about(port.name()).remedy(remedy));
+            }
+            None => findings.extend(working_port(facts, port)),
+        }
+    }
+    findings.push(memlock(facts));
+    findings
+}
+
+/// Whether some port should carry a connection.
+pub fn is_ready(facts: &Facts) -> bool {
+    let works = |port: &Port| trouble(facts, port).is_none();
+    facts.hardware.ports.iter().any(works)
+        && facts.memlock_bytes.is_none_or(|bytes| bytes >= LEAST_LOCKED_BYTES)
+}
+
+/// The first thing that keeps a port from being used.
+pub fn trouble(facts: &Facts, port: &Port) -> Option<Trouble> {
+    library_trouble(facts)
+        .or_else(|| device_trouble(facts, &port.device))
+        .or_else(|| port_trouble(facts, port))
+}
+
+/// How to get a device, if a card that is here could be one.
+pub fn load_driver(facts: &Facts) -> Option<Remedy> {
+    let remedy = facts.load(facts.hardware.unloaded.first()?);
+    let advice = remedy.advice.clone();
+    Some(remedy.with_advice(advice.unwrap_or("A card here may do RDMA with its driver:".into())))
+}
+
+fn library_trouble(facts: &Facts) -> Option<Trouble> {
+    if facts.verbs.is_none() {
+        let remedy = facts.install("librdmacm1 ibverbs-providers", "librdmacm libibverbs");
+        return Some(("librdmacm and libibverbs cannot be loaded".into(), remedy));
+    }
+    facts.node_trouble(&facts.connection_manager, CONNECTION_MANAGER, "rdma_ucm")
+}
+
+fn device_trouble(facts: &Facts, device: &str) -> Option<Trouble> {
+    let opened = facts.verbs.as_ref()?.get(device);
+    if let Some(Ok(())) = opened {
+        return None;
+    }
+    let Some((path, node)) = facts.verbs_nodes.get(device) else {
+        return Some(("the kernel offers it to no program".into(), facts.load("ib_uverbs")));
+    };
+    facts.node_trouble(node, path, "ib_uverbs").or_else(|| match opened {
+        Some(Err(error)) => Some((
+            format!("rdma-core cannot open it: {error}"),
+            Remedy::advice("See `dmesg`. The provider may not match the kernel's driver."),
+        )),
+        _ => Some((
+            "rdma-core has no provider for it".into(),
+            facts.install("ibverbs-providers", "libibverbs"),
+        )),
+    })
+}
+
+fn port_trouble(facts: &Facts, port: &Port) -> Option<Trouble> {
+    let interfaces = Vec::from_iter(facts.hardware.interfaces_of(port));
+    let is_infiniband = port.layer == LinkLayer::InfiniBand;
+    if port.layer == LinkLayer::Other {
+        return Some(("NVMe needs InfiniBand, RoCE or iWARP".into(), Remedy::default()));
+    }
+    if is_infiniband && !port.is_active() {
+        return Some(inactive_infiniband(facts, port));
+    }
+    // The one to speak of is the one with an address, and of those one that is up.
+    let Some(interface) = interfaces.iter().min_by_key(|it| (it.addresses.is_empty(), !it.is_up))
+    else {
+        return Some(if is_infiniband {
+            ("it has no IPoIB interface, which addresses need".into(), facts.load("ib_ipoib"))
+        } else {
+            let advice = "Run this in the network namespace that has its interface.";
+            ("it has no interface here".into(), Remedy::advice(advice))
+        });
+    };
+    let name = &interface.name;
+    // A VLAN can be up only once the interface beneath it is, which sorts first.
+    if !interface.is_up {
+        let lowest = interfaces.iter().find(|it| !it.is_up && name.starts_with(&it.name));
+        let name = &lowest.unwrap_or(interface).name;
+        return Some((format!("{name} is down"), facts.bring_up(name)));
+    }
+    if !port.is_active() {
+        return Some((format!("{name} has no link"), check_cable()));
+    }
+    if interface.addresses.is_empty() {
+        let command = format!("ip address add ADDRESS/PREFIX dev {}", quoted(name));
+        return Some((format!("{name} has no IP address"), facts.as_root(&[&command])));
+    }
+    if port.layer == LinkLayer::Roce {
+        if addresses(facts, port).all(|(_, ip)| roce_version(port, ip).is_none()) {
+            let advice = "Enable RoCE on the card. `devlink dev param show` has enable_roce.";
+            return Some((format!("no address of {name} has a GID"), Remedy::advice(advice)));
+        }
+        if roce_payload(interface.mtu).is_none() {
+            let cause = format!("{name}'s MTU of {} is too small", interface.mtu);
+            return Some((cause, facts.set_mtu(name, 1500)));
+        }
+    }
+    None
+}
+
+pub fn check_cable() -> Remedy {
+    Remedy::advice("Check the cable, and the port at its other end.")
+}
+
+fn inactive_infiniband(facts: &Facts, port: &Port) -> Trouble {
+    let (device, number) = (quoted(&port.device), port.number);
+    match &*port.physical_state {
+        "LinkUp" => (
+            format!("it is in state {}: no subnet manager has set it up", port.state),
+            facts.as_root(&["systemctl start opensm"]).with_advice(
+                "Enable the switch's subnet manager, or run one (package opensm) on some node:",
+            ),
+        ),
+        "Disabled" => (
+            "it is disabled".into(),
+            facts.as_root(&[&format!("ibportstate -C {device} -P {number} -D 0 {number} enable")]),
+        ),
+        state => (format!("it has no link ({state})"), check_cable()),
+    }
+}
+
+fn working_port(facts: &Facts, port: &Port) -> Vec<Finding> {
+    let finding = |level, check, message| Finding::new(level, check, message).about(port.name());
+    let own = Vec::from_iter(addresses(facts, port).map(|(it, ip)| format!("{ip} on {}", it.name)));
+    let summary = format!("{}, active, {}, {}", layer(port), port.rate, own.join(", "));
+    let mut findings = vec![finding(Level::Ok, "port", summary)];
+    if port.layer != LinkLayer::Roce {
+        return findings;
+    }
+    for (_, ip) in addresses(facts, port) {
+        let (message, advice) = match roce_version(port, ip) {
+            Some(2) => continue,
+            Some(_) => (
+                format!("{ip} has only a RoCE v1 GID"),
+                "That is not routed, and peers must use v1 too. Enable v2 if the card has it.",
+            ),
+            None => (
+                format!("{ip} has no GID, so RDMA cannot use it"),
+                "Use another address, or remove some: the card's table may be full.",
+            ),
+        };
+        findings.push(finding(Level::Warn, "gid", message).remedy(Remedy::advice(advice)));
+    }
+    for it in facts.hardware.interfaces_of(port).filter(|it| it.is_up && !it.addresses.is_empty()) {
+        let (name, mtu, payload) = (&it.name, it.mtu, roce_payload(it.mtu).unwrap_or(0));
+        let message = format!("{name}'s MTU of {mtu} allows packets of {payload} bytes");
+        findings.push(if payload == ROCE_PAYLOADS[0] {
+            finding(Level::Ok, "mtu", message)
+        } else {
+            let advice = "4096 is faster. Once the switches and all peers take jumbo frames:";
+            finding(Level::Note, "mtu", message)
+                .remedy(facts.set_mtu(name, 9000).with_advice(advice))
+        });
+    }
+    findings
+}
+
+fn memlock(facts: &Facts) -> Finding {
+    let Some(bytes) = facts.memlock_bytes else {
+        return Finding::new(Level::Ok, "memlock", "no limit");
+    };
+    let effect = if bytes < LEAST_LOCKED_BYTES {
+        "is too low for RDMA"
+    } else if bytes < AMPLE_LOCKED_BYTES * facts.cores.len() as u64 {
+        "keeps RDMA to few queues and small buffers"
+    } else {
+        return Finding::new(Level::Ok, "memlock", Size(bytes));
+    };
+    Finding::new(Level::Warn, "memlock", format!("the limit of {} {effect}", Size(bytes)))
+        .remedy(facts.lift_memlock())
+}
+
+fn addresses<'a>(
+    facts: &'a Facts,
+    port: &'a Port,
+) -> impl Iterator<Item = (&'a Interface, IpAddr)> {
+    let interfaces = facts.hardware.interfaces_of(port);
+    interfaces.flat_map(|it| it.addresses.iter().map(move |&(ip, _)| (it, ip)))
+}
+
+/// The newest version of RoCE for which `ip` has a GID.
+fn roce_version(port: &Port, ip: IpAddr) -> Option<u8> {
+    let gids = port.gids.iter().filter(|gid| gid.value.to_canonical() == ip);
+    gids.map(|gid| if gid.is_roce_v2 { 2 } else { 1 }).max()
+}
+
+fn roce_payload(mtu: u32) -> Option<u32> {
+    ROCE_PAYLOADS.into_iter().find(|payload| payload + ROCE_HEADER_BYTES <= mtu)
+}
+
+fn layer(port: &Port) -> &'static str {
+    match port.layer {
+        LinkLayer::InfiniBand => "InfiniBand",
+        LinkLayer::Roce if port.gids.iter().any(|gid| gid.is_roce_v2) => "RoCE v2",
+        LinkLayer::Roce => "RoCE",
+        LinkLayer::Iwarp => "iWARP",
+        LinkLayer::Other => "an unknown link layer",
+    }
+}

@@ -1,0 +1,239 @@
+//! The first steps to a target: its name, the route to it, and a bare connection.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use farblock::{Address, Transport};
+use farblock_fabric::host::{self, Link, QueueSpec};
+use farblock_fabric::io::{Event, Io};
+use farblock_fabric::{Endpoint, LinkError, Moment, Scratch};
+use farblock_nvme::fabrics::ADMIN_QUEUE_DEPTH;
+use farblock_nvme::tcp::Digests;
+
+use super::facts::{self, Facts};
+use super::rdma::{self, Trouble};
+use super::remedy::{Remedy, quoted};
+use super::report::{Finding, Level, Report};
+use super::route::{self, Route};
+use super::sysfs::{Interface, LinkLayer};
+
+/// As long as any other command waits.
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+
+/// How a connection gets to the target.
+pub struct Way<'a> {
+    /// The interface that it leaves by, if it leaves this machine and that decides its MTU.
+    pub ethernet: Option<&'a Interface>,
+}
+
+/// Tries each of the name's addresses in turn, as a connection does. `None` if none works.
+pub fn test<'a>(address: &Address, facts: &'a Facts, report: &mut Report) -> Option<Way<'a>> {
+    let endpoints = match address.resolve() {
+        Ok(endpoints) => endpoints,
+        Err(error) => {
+            report.add(Finding::new(Level::Fail, "name", error));
+            return None;
+        }
+    };
+    if address.host().parse::<IpAddr>().is_err() {
+        let ips = Vec::from_iter(endpoints.iter().map(|it| it.socket.ip().to_string()));
+        let message = format!("{} is {}", address.host(), ips.join(", "));
+        report.add(Finding::new(Level::Ok, "name", message));
+    }
+    endpoints.iter().enumerate().find_map(|(index, &endpoint)| {
+        let level = if index + 1 == endpoints.len() { Level::Fail } else { Level::Note };
+        attempt(endpoint, facts, report).map_err(|it| report.add(Finding { level, ..*it })).ok()
+    })
+}
+
+fn attempt<'a>(
+    to: Endpoint,
+    facts: &'a Facts,
+    report: &mut Report,
+) -> Result<Way<'a>, Box<Finding>> {
+    let ip = to.socket.ip().to_canonical();
+    let failed =
+        |check, (cause, remedy): Trouble| Finding::new(Level::Fail, check, cause).remedy(remedy);
+    let route = route::to(to.socket);
+    let interface = route.as_ref().ok().and_then(|route| {
+        // The route to an address of this machine names loopback, whichever interface has it.
+        let all = || facts.hardware.interfaces.iter();
+        let holder = all().find(|it| route.is_local && it.has(ip));
+        holder.or_else(|| all().find(|it| it.index == route.interface))
+    });
+    let (passed, suspicion) = match &route {
+        Ok(route) => (
+            Finding::new(Level::Ok, "route", describe(to, route, interface, facts)),
+            interface.and_then(|it| suspect(to, route, it, facts)),
+        ),
+        Err(error) => (
+            Finding::new(Level::Note, "route", format!("the kernel does not say: {error}")),
+            no_route(ip, error, facts),
+        ),
+    };
+    // A suspicion counts only once the connection has failed.
+    match suspicion {
+        Some(trouble) => {
+            connect(to).map_err(|_| failed("route", trouble))?;
+            report.add(passed);
+        }
+        None => {
+            report.add(passed);
+            connect(to).map_err(|error| failed("connect", explain(to, &error, facts)))?;
+        }
+    }
+    report.add(Finding::new(Level::Ok, "connect", format!("{to} accepts NVMe connections")));
+    let is_infiniband = |it: &&Interface| {
+        facts.hardware.port_of(it).is_some_and(|port| port.layer == LinkLayer::InfiniBand)
+    };
+    let leaves = route.is_ok_and(|route| !route.is_local);
+    Ok(Way { ethernet: interface.filter(|it| leaves && !is_infiniband(it)) })
+}
+
+fn describe(to: Endpoint, route: &Route, interface: Option<&Interface>, facts: &Facts) -> String {
+    let mut text = to.socket.ip().to_string();
+    let name = interface.map_or(format!("interface {}", route.interface), |it| it.name.clone());
+    text +=
+        &format!(" is {} {name}", if route.is_local { "this machine, on" } else { "reached by" });
+    if to.transport == Transport::Rdma {
+        let port = interface.and_then(|it| facts.hardware.port_of(it));
+        text.extend(port.map(|port| format!(" ({})", port.name())));
+    }
+    if !route.is_local {
+        text.extend(route.source.map(|source| format!(", from {source}")));
+        text.extend(route.gateway.map(|gateway| format!(", through {gateway}")));
+        text.extend(interface.map(|it| format!(", with MTU {}", it.mtu)));
+    }
+    text
+}
+
+/// `None` if the error is about asking, and not the kernel's answer.
+fn no_route(ip: IpAddr, error: &io::Error, facts: &Facts) -> Option<Trouble> {
+    // Routes of the kinds prohibit and blackhole give the last two.
+    let answers = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL];
+    answers.contains(&error.raw_os_error()?).then_some(())?;
+    let mut interfaces = facts.hardware.interfaces.iter();
+    Some(match interfaces.find(|it| !it.is_up && it.is_next_to(ip)) {
+        Some(Interface { name, .. }) => {
+            (format!("there is no route to {ip}, since {name} is down"), facts.bring_up(name))
+        }
+        None => (
+            format!("there is no route to {ip}"),
+            facts
+                .as_root(&[&format!("ip route replace {ip} via GATEWAY")])
+                .with_advice("Give an interface an address in its subnet, or name a router:"),
+        ),
+    })
+}
+
+/// Why the route is unlikely to carry a connection.
+fn suspect(to: Endpoint, route: &Route, interface: &Interface, facts: &Facts) -> Option<Trouble> {
+    let (name, ip) = (&interface.name, to.socket.ip());
+    let because = |(cause, remedy)| (format!("{ip} is reached by {name}, but {cause}"), remedy);
+    if to.transport == Transport::Rdma {
+        let Some(port) = facts.hardware.port_of(interface) else {
+            return Some(because(("that has no RDMA device".into(), get_device(interface, facts))));
+        };
+        if let Some((cause, remedy)) = rdma::trouble(facts, port) {
+            return Some(because((format!("{} cannot be used: {cause}", port.name()), remedy)));
+        }
+    }
+    (!route.is_local && !interface.has_carrier)
+        .then(|| because(("that has no link".into(), rdma::check_cable())))
+}
+
+fn get_device(interface: &Interface, facts: &Facts) -> Remedy {
+    let hardware = &facts.hardware;
+    let names = hardware.ports.iter().flat_map(|port| hardware.interfaces_of(port));
+    let names = Vec::from_iter(names.map(|it| it.name.as_str())).join(" or ");
+    if !names.is_empty() {
+        return Remedy::advice(format!("Give the target's address on the network of {names}."));
+    }
+    if interface.addresses.iter().any(|(ip, _)| ip.is_loopback()) {
+        return Remedy::advice("Use a tcp:// address, or the address of an RDMA interface.");
+    }
+    rdma::load_driver(facts).unwrap_or_else(|| {
+        if facts.lacks_module("rdma_rxe") {
+            return Remedy::advice("Use a tcp:// address.");
+        }
+        let (device, name) = (quoted(format!("rxe_{}", interface.name)), quoted(&interface.name));
+        facts
+            .as_root(&[
+                "modprobe rdma_rxe",
+                &format!("rdma link add {device} type rxe netdev {name}"),
+            ])
+            .with_advice("Use a tcp:// address. Or for a trial, add Soft-RoCE, which is slow:")
+    })
+}
+
+fn explain(to: Endpoint, error: &LinkError, facts: &Facts) -> Trouble {
+    let (ip, port) = (to.socket.ip(), to.socket.port());
+    let firewall = match to.transport {
+        Transport::Tcp => format!("TCP port {port}"),
+        Transport::Rdma => "RoCE's UDP port 4791".into(),
+    };
+    let (cause, advice) = match error {
+        LinkError::Refused => (
+            format!("nothing listens at {to}"),
+            format!(
+                "On the target, see `farblockd status`, or start it with --listen {}.",
+                quoted(to)
+            ),
+        ),
+        LinkError::Io(error)
+            if error.kind() == ErrorKind::OutOfMemory && facts.memlock_bytes.is_some() =>
+        {
+            return ("the memlock limit leaves no room for buffers".into(), facts.lift_memlock());
+        }
+        LinkError::Io(error) if error.kind() == ErrorKind::TimedOut => (
+            format!("{to} does not answer"),
+            format!("Check that the target runs, and that firewalls pass {firewall}."),
+        ),
+        LinkError::Io(error) => (
+            format!("{to}: {error}"),
+            format!("Check that {ip} is up, and that firewalls pass {firewall}."),
+        ),
+        LinkError::Rejected(_) => {
+            (format!("{to}: {error}"), "The target's log may say more.".into())
+        }
+        _ => (
+            format!("{to} does not answer as an NVMe target: {error}"),
+            "Check the port. The target's log may say more.".into(),
+        ),
+    };
+    (cause, Remedy::advice(advice))
+}
+
+/// Sets up the transport for an admin queue, and leaves before any command is sent.
+fn connect(to: Endpoint) -> Result<(), LinkError> {
+    let mut io = facts::reactor()?;
+    let spec = QueueSpec {
+        queue_id: 0,
+        controller_id: 0,
+        depth: ADMIN_QUEUE_DEPTH,
+        in_capsule_bytes: 0,
+        digests: Digests::new(),
+    };
+    let mut link = Link::connect(&mut io, to, spec, 0)?;
+    let (mut scratch, mut reports) = (Scratch::default(), VecDeque::new());
+    let limit = Moment::now() + CONNECT_LIMIT;
+    let outcome = loop {
+        let has_more = link.poll(&mut io, &mut scratch, &mut reports);
+        match reports.pop_front() {
+            Some(host::Report::Ready) => break Ok(()),
+            Some(host::Report::Failed(error)) => break Err(error),
+            _ if Moment::now() >= limit => break Err(io::Error::from(ErrorKind::TimedOut).into()),
+            _ => io.turn(if has_more { Moment::default() } else { limit }),
+        }
+        while let Some(event) = io.event() {
+            if let Event::Link(_, event) = event {
+                link.handle(&mut io, event, &mut reports);
+            }
+        }
+    };
+    link.close(&mut io, &mut reports);
+    io.turn(Moment::default());
+    outcome
+}

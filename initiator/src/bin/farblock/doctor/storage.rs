@@ -1,0 +1,281 @@
+//! The steps on a target that can be reached: discovery, and then for each subsystem being let in,
+//! identifying its namespaces, and one read.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use farblock::polled::{self, Operation, Subsystem};
+use farblock::{
+    Address, DiscoveryEntry, EntryKind, Error, Host, Location, NamespaceInfo, Nqn, Options,
+    PathState,
+};
+use farblock_fabric::Size;
+
+use super::facts::Facts;
+use super::reach::Way;
+use super::remedy::{Remedy, quoted};
+use super::report::{Finding, Level, Report};
+
+/// Enough for many packets of any MTU.
+const READ_BYTES: u64 = 128 << 10;
+
+/// Longer than the usual deadline, whose error names a cause. It bounds `--deadline never`.
+const READ_LIMIT: Duration = Duration::from_secs(60);
+
+/// With more subsystems than this, one that works gets one line.
+const FEW: usize = 2;
+
+const STANDARD_MTU: u32 = 1500;
+
+pub struct Visit<'a> {
+    pub location: &'a Location,
+    pub host: Host,
+    pub options: Options,
+    pub way: Way<'a>,
+    pub facts: &'a Facts,
+}
+
+/// Each subsystem to try, and the other addresses that discovery lists for it.
+type Wanted = BTreeMap<Nqn, Vec<Address>>;
+
+impl Visit<'_> {
+    pub fn test(&self, report: &mut Report) {
+        let entries = polled::discover(self.location.address(), &self.options);
+        let (finding, wanted) = self.choose(&entries);
+        report.add(finding);
+        let entries = entries.unwrap_or_default();
+        let mut any_read = false;
+        for (nqn, others) in &wanted {
+            let mut steps = Vec::new();
+            let outcome = self.try_subsystem(nqn, others, &entries, &mut steps);
+            let is_quiet = wanted.len() > FEW;
+            for step in steps {
+                if is_quiet { report.add_quietly(step) } else { report.add(step) }
+            }
+            any_read |= outcome.is_ok();
+            let mut last = outcome.unwrap_or_else(|failure| *failure);
+            // Among several, one that lacks the namespace stops nobody.
+            if last.check == "identify" && wanted.len() > 1 {
+                last.level = Level::Note;
+            }
+            report.add(last);
+        }
+        if !any_read && !report.has_failed() {
+            let finding =
+                Finding::new(Level::Fail, "identify", "no subsystem has a namespace that matches");
+            report.add(finding.remedy(Remedy::advice("Export one on the target.")));
+        }
+    }
+
+    fn choose(&self, entries: &Result<Vec<DiscoveryEntry>, Error>) -> (Finding, Wanted) {
+        let address = self.location.address();
+        let named = self.location.nqn();
+        let mut wanted = Wanted::from_iter(named.map(|nqn| (nqn.clone(), Vec::new())));
+        let entries = match entries {
+            Ok(entries) => entries,
+            // A subsystem that is named needs no discovery.
+            Err(error) => {
+                let level = if named.is_some() { Level::Note } else { Level::Fail };
+                let finding = match error {
+                    Error::UnknownSubsystem { .. } => {
+                        let advice =
+                            named.is_none().then(|| format!("Name a subsystem: {address}/NQN"));
+                        Finding::new(level, "discovery", "there is no discovery service here")
+                            .remedy(Remedy { advice, fix: None })
+                    }
+                    _ => Finding { level, ..self.failure("discovery", error) },
+                };
+                return (finding, wanted);
+            }
+        };
+        let storage = || entries.iter().filter(|entry| entry.kind == EntryKind::Storage);
+        let mut offered = Wanted::new();
+        for entry in storage().filter(|entry| entry.address.transport() == address.transport()) {
+            let others = offered.entry(entry.nqn.clone()).or_default();
+            others.extend(Some(entry.address.clone()).filter(|it| it != address));
+        }
+        let listed = format!("offers this host {}", counted(offered.len(), "subsystem"));
+        let mut finding = Finding::new(Level::Ok, "discovery", listed);
+        if named.is_none() {
+            wanted = offered;
+        }
+        if wanted.is_empty() {
+            let referral = entries.iter().find(|entry| entry.kind == EntryKind::Referral);
+            finding = match storage().next().or(referral) {
+                Some(entry) => {
+                    Finding::new(Level::Fail, "discovery", "it lists only other addresses")
+                        .remedy(try_instead(&entry.address))
+                }
+                None => Finding::new(Level::Fail, "access", "the target offers this host nothing")
+                    .remedy(self.let_in()),
+            };
+        }
+        (finding, wanted)
+    }
+
+    /// Gives the last step, and adds those before it to `steps`.
+    fn try_subsystem(
+        &self,
+        nqn: &Nqn,
+        others: &[Address],
+        entries: &[DiscoveryEntry],
+        steps: &mut Vec<Finding>,
+    ) -> Result<Finding, Box<Finding>> {
+        let given = self.location.address();
+        let connect = |addresses| Subsystem::connect(addresses, nqn, &self.options);
+        let connected = match connect(std::slice::from_ref(given)) {
+            // The address may serve discovery alone.
+            Err(Error::UnknownSubsystem { .. } | Error::HostNotAllowed { .. })
+                if !others.is_empty() =>
+            {
+                connect(others)
+            }
+            connected => connected,
+        };
+        let subsystem = connected.map_err(|error| {
+            let elsewhere = entries.iter().find(|it| it.nqn == *nqn && it.address != *given);
+            let finding = match (&error, elsewhere) {
+                (Error::UnknownSubsystem { .. }, Some(entry)) => {
+                    let there = Location::new(
+                        entry.address.clone(),
+                        Some(nqn.clone()),
+                        self.location.nsid(),
+                    );
+                    Finding::new(Level::Fail, "access", "it is served at another address")
+                        .remedy(try_instead(&there))
+                }
+                _ => self.failure("access", &error),
+            };
+            finding.about(nqn)
+        })?;
+        let paths = subsystem.paths();
+        let path = paths.iter().find(|path| path.controller_id.is_some());
+        let place = path.filter(|it| it.address != *given).map(|it| format!(" at {}", it.address));
+        let message = format!("lets this host in{}", place.unwrap_or_default());
+        steps.push(Finding::new(Level::Ok, "access", message).about(nqn));
+
+        let is_inaccessible = path.is_some_and(|path| path.state == PathState::Inaccessible);
+        let namespaces = subsystem.namespaces();
+        let nsid = self.location.nsid();
+        let namespace = namespaces.iter().find(|it| nsid.is_none_or(|id| id == it.id));
+        let Some(namespace) = namespace.filter(|_| !is_inaccessible) else {
+            let finding = if is_inaccessible { inaccessible() } else { missing(nsid, &namespaces) };
+            return Err(finding.about(nqn).into());
+        };
+        let info = subsystem.info();
+        let count = counted(namespaces.len(), "namespace");
+        let message = format!("{} {}, with {count}", info.model, info.firmware);
+        steps.push(Finding::new(Level::Ok, "identify", message).about(nqn));
+
+        let subject = format!("{nqn}/{}", namespace.id);
+        match read(&subsystem, namespace) {
+            Ok(bytes) => {
+                let (bytes, size) = (Size(bytes), Size(namespace.size_bytes));
+                let read_only = if namespace.read_only { ", which are read-only" } else { "" };
+                let message = format!("read {bytes} of its {size}{read_only}");
+                Ok(Finding::new(Level::Ok, "read", message).about(subject))
+            }
+            Err(Error::ReservationConflict) => {
+                let address = path.map_or(given, |path| &path.address).clone();
+                let there = Location::new(address, Some(nqn.clone()), Some(namespace.id));
+                let advice = format!(
+                    "Have the holder release it, or preempt a dead one. `farblock reservation show \
+                     {}` names it.",
+                    quoted(there)
+                );
+                let finding = Finding::new(Level::Fail, "read", "another host has reserved it");
+                Err(finding.about(subject).remedy(Remedy::advice(advice)).into())
+            }
+            Err(error) => Err(self.failure("read", &error).about(subject).into()),
+        }
+    }
+
+    fn failure(&self, check: &'static str, error: &Error) -> Finding {
+        let failed = |message: &str| Finding::new(Level::Fail, check, message);
+        let reason = match error {
+            Error::HostNotAllowed { .. } => {
+                return failed("it does not let this host in").remedy(self.let_in());
+            }
+            Error::UnknownSubsystem { address, .. } => {
+                let advice = format!("`farblock discover {}` lists those it has.", quoted(address));
+                return failed("the target has no such subsystem").remedy(Remedy::advice(advice));
+            }
+            Error::Unreachable { reason, .. } | Error::Deadline { reason, .. } => reason,
+            _ => &error.to_string(),
+        };
+        match self.way.ethernet {
+            _ if reason.contains("memlock") => {
+                failed("the memlock limit leaves no room for buffers")
+                    .remedy(self.facts.lift_memlock())
+            }
+            // Connecting takes only small packets, and all later steps take large ones.
+            Some(interface)
+                if interface.mtu > STANDARD_MTU && reason.contains("does not answer") =>
+            {
+                let advice = format!(
+                    "The switches and the target must all take its MTU of {}. To do without:",
+                    interface.mtu
+                );
+                let name = &interface.name;
+                failed(&format!(
+                    "the target connects, then is silent. Jumbo frames from {name} may be lost"
+                ))
+                .remedy(self.facts.set_mtu(name, STANDARD_MTU).with_advice(advice))
+            }
+            _ => failed(reason),
+        }
+    }
+
+    fn let_in(&self) -> Remedy {
+        Remedy::advice(format!(
+            "On the target, add --allow-host {}, or a [[subsystem.host]] with that nqn.",
+            quoted(self.host.nqn())
+        ))
+    }
+}
+
+fn try_instead(location: &impl std::fmt::Display) -> Remedy {
+    Remedy::advice(format!("Use {} instead.", quoted(location)))
+}
+
+fn inaccessible() -> Finding {
+    Finding::new(Level::Fail, "read", "the target serves no I/O at this address (ANA inaccessible)")
+        .remedy(Remedy::advice("Use another, or on the target: farblockd ana optimized --group N"))
+}
+
+fn missing(nsid: Option<u32>, namespaces: &[NamespaceInfo]) -> Finding {
+    let mut ids = Vec::from_iter(namespaces.iter().take(8).map(|it| it.id.to_string()));
+    ids.extend((namespaces.len() > ids.len()).then(|| "and more".into()));
+    let (message, advice) = match nsid {
+        Some(id) if !ids.is_empty() => (
+            format!("it has no namespace {id}"),
+            format!("Name one that it has: {}.", ids.join(", ")),
+        ),
+        _ => ("it has no namespace".into(), "Export one on the target.".into()),
+    };
+    Finding::new(Level::Fail, "identify", message).remedy(Remedy::advice(advice))
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Reads the start of a namespace with one command, and says how many bytes that was.
+fn read(subsystem: &Subsystem, namespace: &NamespaceInfo) -> Result<u64, Error> {
+    let most = READ_BYTES.min(namespace.max_transfer_bytes.into()).min(namespace.size_bytes);
+    let block = u64::from(namespace.block_size);
+    let bytes = (most / block).max(1) * block;
+    let mut queue = subsystem.queue()?;
+    let no_room = || Error::System("the memlock limit leaves no room for one block".into());
+    let buffer = queue.buffer(bytes as usize).ok_or_else(no_room)?;
+    queue.submit(namespace.id, Operation::Read { offset: 0, buffer }, 0);
+    let limit = Instant::now() + READ_LIMIT;
+    while let Some(left) = limit.checked_duration_since(Instant::now()) {
+        queue.wait(Some(left));
+        if let Some(done) = queue.completion() {
+            return done.result.map(|_| bytes);
+        }
+    }
+    let seconds = READ_LIMIT.as_secs();
+    Err(Error::System(format!("the target does not answer a read in {seconds} s. See its log")))
+}
