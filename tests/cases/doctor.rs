@@ -94,8 +94,8 @@ fn against_farblockd(rdma: &str) {
         )
     };
     finding(&limited(8 << 20, "").succeeds(), "warn memlock", "few queues");
-    stops(limited(2 << 20, ""), "read", "memlock");
-    let found = stops(limited(1 << 20, ""), "connect", "memlock");
+    stops(limited(256 << 10, ""), "discovery", "memlock");
+    let found = stops(limited(1 << 20, ""), "read", "memlock");
     finding(&limited(1 << 20, fix(&found)).succeeds(), "ok memlock", "no limit");
 
     sh("sysctl kernel.io_uring_disabled=2");
@@ -122,7 +122,17 @@ fn with_a_broken_machine(rdma: &str) {
     sh("ip link set eth0 down");
     finding(&doctor("").succeeds(), "warn port", "eth0 is down");
     stops(doctor("tcp://192.0.2.2"), "route", "since eth0 is down");
-    mends(rdma, "route", "eth0 is down");
+    sh(fix(&stops(doctor(rdma), "route", "eth0 is down")));
+    let output = doctor(rdma).output();
+    finding(&output, "ok route", "rxe0/1");
+    // Soft-RoCE may not have survived that.
+    if !output.status.success() {
+        assert!(sh("rdma res show qp").text().contains("GSI state ERR"), "{output}");
+        target.stop();
+        sh(fix(&finding(&output, "fail connect", "state ERR")));
+        target.restart();
+    }
+    passes(rdma);
 
     sh("rm -r /dev/infiniband");
     sh(fix(&stops(doctor(rdma), "verbs", "rdma_cm is missing")));
@@ -137,12 +147,15 @@ fn with_a_broken_machine(rdma: &str) {
     target.stop();
 
     // Otherwise the kernel would load rdma_ucm as soon as it is asked for.
-    sh("echo /bin/false >/proc/sys/kernel/modprobe; rmmod rdma_ucm ublk_drv fuse");
-    for (check, module) in [("verbs", "rdma_ucm"), ("ublk", "ublk_drv"), ("fuse", "fuse")] {
+    sh("echo /bin/false >/proc/sys/kernel/modprobe; rmmod rdma_ucm ublk_drv");
+    for (check, module) in [("verbs", "rdma_ucm"), ("ublk", "ublk_drv")] {
         mends_warning(|| doctor(""), check, &format!("{module} module is not loaded"));
     }
     sh("echo /sbin/modprobe >/proc/sys/kernel/modprobe");
 
+    sh("rm /dev/fuse");
+    mends_warning(|| doctor(""), "fuse", "/dev/fuse is missing");
+    sh("chmod 600 /dev/fuse");
     let scratch = Scratch::new();
     let copy = scratch.path("farblock");
     sh(format!("cp {}/farblock {copy}; chmod 755 {}", binaries().display(), scratch.path("")));

@@ -8,6 +8,7 @@ use std::thread;
 
 use farblock::reservation::{Action, Kind};
 use farblock::{Status, blocking};
+use farblock_nvme::fabrics::{BadParameter, Connect, FabricsType};
 use farblock_nvme::nvm::IoOpcode;
 use serde_json::Value;
 
@@ -63,11 +64,20 @@ fn a_good_path_passes_each_step() {
 #[test]
 fn the_only_io_is_one_read_and_its_failure_is_shown() {
     let fake = Fake::serving(&Drive::new(1, MIB, 512));
+    // It has no discovery service, whose controllers alone ask for no keep-alive.
+    fake.script(|asked, answer| {
+        let connects =
+            asked.queue == 0 && asked.command.fabrics_type() == Some(FabricsType::CONNECT);
+        if connects && asked.command.arguments::<Connect>().keep_alive_ms == 0 {
+            let (status, what) = (Status::CONNECT_INVALID_PARAMETERS, BadParameter::SUBSYSTEM);
+            *answer = vec![Pdu::response(asked.id(), status, what.value().into())];
+        }
+    });
     let (status, steps, last) = steps(&fake.url());
     assert!(status == 0 && steps.contains("note discovery"), "{steps}: {last}");
     let io = fake.seen(|asked| asked.queue != 0 && !asked.connects_io_queue());
     assert!(matches!(io[..], [only] if only.is_io(IoOpcode::READ)), "{io:?}");
-    stops(&fake.address(), "ok connect, fail discovery", "");
+    stops(&fake.address(), "ok connect, fail discovery", "Name a subsystem");
 
     fake.script(|asked, answer| {
         if asked.is_io(IoOpcode::READ) {

@@ -65,8 +65,11 @@ pub fn judge(facts: &Facts, is_needed: bool) -> Vec<Finding> {
 /// Whether some port should carry a connection.
 pub fn is_ready(facts: &Facts) -> bool {
     let works = |port: &Port| trouble(facts, port).is_none();
-    facts.hardware.ports.iter().any(works)
-        && facts.memlock_bytes.is_none_or(|bytes| bytes >= LEAST_LOCKED_BYTES)
+    facts.hardware.ports.iter().any(works) && !is_short_of_memlock(facts)
+}
+
+pub fn is_short_of_memlock(facts: &Facts) -> bool {
+    facts.memlock_bytes.is_some_and(|bytes| bytes < LEAST_LOCKED_BYTES)
 }
 
 /// The first thing that keeps a port from being used.
@@ -218,8 +221,8 @@ fn memlock(facts: &Facts) -> Finding {
     let Some(bytes) = facts.memlock_bytes else {
         return Finding::new(Level::Ok, "memlock", "no limit");
     };
-    let effect = if bytes < LEAST_LOCKED_BYTES {
-        "is too low for RDMA"
+    let effect = if is_short_of_memlock(facts) {
+        "is too low to serve RDMA, and may be too low to use it"
     } else if bytes < AMPLE_LOCKED_BYTES * facts.cores.len() as u64 {
         "keeps RDMA to few queues and small buffers"
     } else {

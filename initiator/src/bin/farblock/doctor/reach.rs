@@ -17,14 +17,14 @@ use super::rdma::{self, Trouble};
 use super::remedy::{Remedy, quoted};
 use super::report::{Finding, Level, Report};
 use super::route::{self, Route};
-use super::sysfs::{Interface, LinkLayer};
+use super::sysfs::{Interface, LinkLayer, Port};
 
 /// As long as any other command waits.
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 
 /// How a connection gets to the target.
 pub struct Way<'a> {
-    /// The interface that it leaves by, if it leaves this machine and that decides its MTU.
+    /// The interface whose MTU the switches must match. `None` within this machine and on InfiniBand.
     pub ethernet: Option<&'a Interface>,
 }
 
@@ -73,23 +73,25 @@ fn attempt<'a>(
             no_route(ip, error, facts),
         ),
     };
-    // A suspicion counts only once the connection has failed.
+    let port = interface.and_then(|it| facts.hardware.port_of(it));
+    let is_port_down = to.transport == Transport::Rdma && port.is_some_and(|it| !it.is_active());
     match suspicion {
+        // Trying would do harm: once a send has failed, Soft-RoCE never connects again.
+        Some(trouble) if is_port_down => return Err(failed("route", trouble).into()),
+        // Any other suspicion counts only once the connection has failed.
         Some(trouble) => {
             connect(to).map_err(|_| failed("route", trouble))?;
             report.add(passed);
         }
         None => {
             report.add(passed);
-            connect(to).map_err(|error| failed("connect", explain(to, &error, facts)))?;
+            connect(to).map_err(|error| failed("connect", explain(to, &error, port, facts)))?;
         }
     }
     report.add(Finding::new(Level::Ok, "connect", format!("{to} accepts NVMe connections")));
-    let is_infiniband = |it: &&Interface| {
-        facts.hardware.port_of(it).is_some_and(|port| port.layer == LinkLayer::InfiniBand)
-    };
+    let is_infiniband = port.is_some_and(|it| it.layer == LinkLayer::InfiniBand);
     let leaves = route.is_ok_and(|route| !route.is_local);
-    Ok(Way { ethernet: interface.filter(|it| leaves && !is_infiniband(it)) })
+    Ok(Way { ethernet: interface.filter(|_| leaves && !is_infiniband) })
 }
 
 fn describe(to: Endpoint, route: &Route, interface: Option<&Interface>, facts: &Facts) -> String {
@@ -168,11 +170,12 @@ fn get_device(interface: &Interface, facts: &Facts) -> Remedy {
     })
 }
 
-fn explain(to: Endpoint, error: &LinkError, facts: &Facts) -> Trouble {
+fn explain(to: Endpoint, error: &LinkError, by: Option<&Port>, facts: &Facts) -> Trouble {
     let (ip, port) = (to.socket.ip(), to.socket.port());
-    let firewall = match to.transport {
-        Transport::Tcp => format!("TCP port {port}"),
-        Transport::Rdma => "RoCE's UDP port 4791".into(),
+    let between = match (to.transport, by.map(|port| port.layer)) {
+        (Transport::Rdma, Some(LinkLayer::InfiniBand)) => "both ports are in one partition".into(),
+        (Transport::Rdma, Some(LinkLayer::Roce)) => "firewalls pass RoCE's UDP port 4791".into(),
+        _ => format!("firewalls pass TCP port {port}"),
     };
     let (cause, advice) = match error {
         LinkError::Refused => (
@@ -187,14 +190,21 @@ fn explain(to: Endpoint, error: &LinkError, facts: &Facts) -> Trouble {
         {
             return ("the memlock limit leaves no room for buffers".into(), facts.lift_memlock());
         }
-        LinkError::Io(error) if error.kind() == ErrorKind::TimedOut => (
-            format!("{to} does not answer"),
-            format!("Check that the target runs, and that firewalls pass {firewall}."),
-        ),
-        LinkError::Io(error) => (
-            format!("{to}: {error}"),
-            format!("Check that {ip} is up, and that firewalls pass {firewall}."),
-        ),
+        LinkError::Io(error) if error.kind() == ErrorKind::TimedOut => {
+            let advice = format!("Check that the target runs, and that {between}.");
+            let renewal =
+                by.filter(|_| to.transport == Transport::Rdma).and_then(|it| renew(it, facts));
+            let remedy = match renewal {
+                Some(renewal) => renewal.with_advice(format!(
+                    "{advice} If `rdma res show qp` has Soft-RoCE's GSI in state ERR, stop its users and:"
+                )),
+                None => Remedy::advice(advice),
+            };
+            return (format!("{to} does not answer"), remedy);
+        }
+        LinkError::Io(error) => {
+            (format!("{to}: {error}"), format!("Check that {ip} is up, and that {between}."))
+        }
         LinkError::Rejected(_) => {
             (format!("{to}: {error}"), "The target's log may say more.".into())
         }
@@ -204,6 +214,14 @@ fn explain(to: Endpoint, error: &LinkError, facts: &Facts) -> Trouble {
         ),
     };
     (cause, Remedy::advice(advice))
+}
+
+/// Soft-RoCE makes no more connections once a link has been down under it, until it is made anew.
+fn renew(port: &Port, facts: &Facts) -> Option<Remedy> {
+    let parent = port.parent.as_ref().filter(|_| port.layer == LinkLayer::Roce)?;
+    let (device, parent) = (quoted(&port.device), quoted(parent));
+    let add = format!("rdma link add {device} type rxe netdev {parent}");
+    Some(facts.as_root(&[&format!("rdma link delete {device}"), &add]))
 }
 
 /// Sets up the transport for an admin queue, and leaves before any command is sent.

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use farblock::polled::{self, Operation, Subsystem};
 use farblock::{
     Address, DiscoveryEntry, EntryKind, Error, Host, Location, NamespaceInfo, Nqn, Options,
-    PathState,
+    PathState, Transport,
 };
 use farblock_fabric::Size;
 
 use super::facts::Facts;
+use super::rdma;
 use super::reach::Way;
 use super::remedy::{Remedy, quoted};
 use super::report::{Finding, Level, Report};
@@ -203,15 +204,17 @@ impl Visit<'_> {
             Error::Unreachable { reason, .. } | Error::Deadline { reason, .. } => reason,
             _ => &error.to_string(),
         };
+        // A command that can get no buffer times out as if the target were silent.
+        let is_silent = reason.contains("not answer");
+        let is_rdma = self.location.address().transport() == Transport::Rdma;
+        let is_starved = is_silent && is_rdma && rdma::is_short_of_memlock(self.facts);
         match self.way.ethernet {
-            _ if reason.contains("memlock") => {
+            _ if is_starved || reason.contains("memlock") => {
                 failed("the memlock limit leaves no room for buffers")
                     .remedy(self.facts.lift_memlock())
             }
             // Connecting takes only small packets, and all later steps take large ones.
-            Some(interface)
-                if interface.mtu > STANDARD_MTU && reason.contains("does not answer") =>
-            {
+            Some(interface) if interface.mtu > STANDARD_MTU && is_silent => {
                 let advice = format!(
                     "The switches and the target must all take its MTU of {}. To do without:",
                     interface.mtu

@@ -67,6 +67,8 @@ pub struct Port {
     /// Such as `100 Gb/sec`.
     pub rate: String,
     pub gids: Vec<Gid>,
+    /// The interface that it was made on, if it is a software device.
+    pub parent: Option<String>,
     /// The interfaces whose addresses it serves.
     pub interfaces: BTreeSet<String>,
 }
@@ -197,6 +199,7 @@ impl Port {
                     interface: text(at.join("gid_attrs/ndevs").join(&index)),
                 })
             }));
+        let parent = Some(text(card.join("parent"))).filter(|name| !name.is_empty());
         let mut interfaces = BTreeSet::new();
         if layer == LinkLayer::InfiniBand {
             let is_ours = |guid| gids.iter().any(|gid| gid.value.to_bits() as u64 == guid);
@@ -204,10 +207,10 @@ impl Port {
             interfaces.extend(ours.map(|it| it.name.clone()));
         } else {
             interfaces.extend(gids.iter().map(|gid| gid.interface.clone()));
-            // A software device names its interface. A card numbers its own from 0.
-            interfaces.insert(text(card.join("parent")));
+            interfaces.extend(parent.clone());
             interfaces.remove("");
             if interfaces.is_empty() {
+                // A card numbers its own from 0.
                 let own = children(card.join("device/net")).into_iter();
                 let is_ours = |at: &Path| text(at.join("dev_port")).parse() == Ok(number - 1);
                 interfaces.extend(own.filter(|(_, at)| is_ours(at)).map(|(name, _)| name));
@@ -227,6 +230,7 @@ impl Port {
             physical_state: named(at.join("phys_state")),
             rate: text(at.join("rate")).split(" (").next().unwrap_or_default().to_owned(),
             gids,
+            parent,
             interfaces,
         }
     }
