@@ -1,7 +1,7 @@
 //! `farblock doctor`.
 //!
-//! `facts` and `sysfs` gather what there is to know of this machine, and judge none of it. `machine`
-//! and `rdma` judge it, and touch nothing. `reach` and `storage` then try the path to a target.
+//! `facts` and `sysfs` gather what there is to know of this machine, and judge none of it.
+//! `machine` and `rdma` judge it, and touch nothing. `reach` and `storage` then try the path.
 //!
 //! Only what stops the user is a failure. What the facts merely predict is a warning, and becomes
 //! the explanation once a step has really failed.

@@ -24,7 +24,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 
 /// How a connection gets to the target.
 pub struct Way<'a> {
-    /// The interface whose MTU the switches must match. `None` within this machine and on InfiniBand.
+    /// The interface whose MTU the switches must match. `None` if local, and on InfiniBand.
     pub ethernet: Option<&'a Interface>,
 }
 
@@ -196,7 +196,8 @@ fn explain(to: Endpoint, error: &LinkError, by: Option<&Port>, facts: &Facts) ->
                 by.filter(|_| to.transport == Transport::Rdma).and_then(|it| renew(it, facts));
             let remedy = match renewal {
                 Some(renewal) => renewal.with_advice(format!(
-                    "{advice} If `rdma res show qp` has Soft-RoCE's GSI in state ERR, stop its users and:"
+                    "{advice} If `rdma res show qp` has Soft-RoCE's GSI in state ERR, \
+                     stop its users and:"
                 )),
                 None => Remedy::advice(advice),
             };

@@ -62,7 +62,8 @@ impl Facts {
     pub fn load(&self, module: &str) -> Remedy {
         if self.lacks_module(module) {
             return Remedy::advice(format!(
-                "This kernel has no {module} module. Install its extra modules, or a kernel with it."
+                "This kernel has no {module} module. Install its extra modules, or a kernel \
+                 with it."
             ));
         }
         self.as_root(&[&format!("modprobe {module}")])
