@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-rdma release build demo demo-rdma simulate test test-cross lint
+.PHONY: bench bench-costs bench-limits bench-rdma release build demo demo-rdma simulate test test-cross lint
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -47,6 +47,10 @@ release:
 
 bench: release
 	$(COMPARE) --folder "$(RELEASE)"
+
+# How closely caps are met, and how evenly hosts share a saturated target.
+bench-limits: release
+	$(COMPARE) --folder "$(RELEASE)" --limits
 
 # On this machine's card if RDMA_IP is its address, as root. Otherwise in the guest.
 bench-rdma: release

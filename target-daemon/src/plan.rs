@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use farblock_fabric::{CHUNK_BYTES, PoolSize, Size, Transport};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Size, Transport, cores, memlock};
 
 use crate::target::{Settings, StartError};
 
@@ -41,8 +40,10 @@ impl Plan {
         }
         let (worker_bytes, memlock) =
             (worker_bytes.min(MOST_WORKER_BYTES), memlock.unwrap_or(u64::MAX));
-        let rdma_workers = count.min(memlock / (LEAST_WORKER_BYTES + PINNED_OVERHEAD_BYTES));
-        let share = (memlock / rdma_workers.max(1)).saturating_sub(PINNED_OVERHEAD_BYTES);
+        let overhead =
+            PINNED_OVERHEAD_BYTES + memlock::rounding_bytes(16, rustix::param::page_size()) as u64;
+        let rdma_workers = count.min(memlock / (LEAST_WORKER_BYTES + overhead));
+        let share = (memlock / rdma_workers.max(1)).saturating_sub(overhead);
         Ok(Self {
             cores,
             worker_bytes,
@@ -82,14 +83,13 @@ impl Plan {
 }
 
 fn cores(named: &[usize]) -> Result<Vec<usize>, StartError> {
-    let set = sched_getaffinity(None)
+    let allowed = cores::allowed()
         .map_err(|error| StartError::new(format!("cannot list the cores: {error}")))?;
-    let allowed: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect();
     match named.iter().find(|core| !allowed.contains(core)) {
         Some(core) => Err(StartError::new(format!(
             "this process cannot run on core {core}. Choose cores among {allowed:?}"
         ))),
-        None if named.is_empty() => Ok(allowed),
+        None if named.is_empty() => Ok(allowed.into_iter().collect()),
         None => Ok(named.into()),
     }
 }

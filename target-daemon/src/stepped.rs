@@ -55,10 +55,9 @@ impl<I: Io> Target<I> {
         Box::new(move || draining.is_over())
     }
 
-    /// Serves `exports` from now on. What this gives says when that has drained.
-    pub fn reconfigure(&self, exports: Vec<SubsystemExport>) -> Box<dyn Fn() -> bool> {
-        let (draining, _) = self.catalog.reconfigure(exports, Waker::noop().clone());
-        Box::new(move || draining.is_over())
+    /// Serves `exports` from now on.
+    pub fn reconfigure(&self, exports: Vec<SubsystemExport>) {
+        self.catalog.reconfigure(exports, Waker::noop().clone());
     }
 
     /// Gives a worker one turn.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use std::{io, process, thread};
 
 use farblock_fabric::io::Incoming;
-use farblock_fabric::{Reactor, Role, memlock};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use farblock_fabric::{Reactor, Role, cores, memlock};
+
 use uuid::Uuid;
 
 use crate::acceptor::{Acceptor, Dealer};
@@ -110,7 +110,7 @@ impl Target {
         let (full, pinned) = (self.plan.pool(false), self.plan.pool(true));
         let (report, started) = mpsc::channel();
         thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
-            match pin(core).and_then(|()| Reactor::new(Role::Target, full, pinned)) {
+            match cores::pin([core]).and_then(|()| Reactor::new(Role::Target, full, pinned)) {
                 Ok(reactor) => {
                     let worker = Worker::new(
                         reactor.with_transfers_at_once(TRANSFERS_AT_ONCE),
@@ -160,12 +160,6 @@ impl Drop for Target {
     fn drop(&mut self) {
         self.wind_down().unwrap_or_else(|error| tracing::error!("{error}"));
     }
-}
-
-fn pin(core: usize) -> io::Result<()> {
-    let mut set = CpuSet::new();
-    set.set(core);
-    Ok(sched_setaffinity(None, &set)?)
 }
 
 /// Flushes drives, on a thread that a dead one may keep.

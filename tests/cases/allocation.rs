@@ -53,7 +53,7 @@ fn round(queue: &mut Queue) -> usize {
 #[test]
 fn steady_reads_and_writes_allocate_nothing() {
     lab::in_guest(|| {
-        let mut target = Target::start(vec![export()], Settings::default()).unwrap();
+        let target = Target::start(vec![export()], Settings::default()).unwrap();
         let host = Host::from_id([1; 16]);
         let options =
             Options::new().host(host).keep_alive(Duration::from_secs(3600)).data_digest(true);

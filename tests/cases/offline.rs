@@ -138,7 +138,7 @@ fn a_damaged_subsystem_record_takes_its_drives_offline_until_one_is_adopted() {
     let site = Site::new();
     sh(format!("truncate -s 9 {}/subsystems/*", site.serve.state_dir()));
     let mut target = site.serve.start();
-    [0, 1].map(|index| target.offline(index).says(&["damaged", "serial"]));
+    (0..2).for_each(|index| _ = target.offline(index).says(&["damaged", "serial"]));
     target.ask(format!("adopt {NQN} 1")).succeeds();
     site.assert_whole(&target);
     let serial = target.status()["subsystems"][0]["serial"].take();

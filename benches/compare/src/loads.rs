@@ -34,12 +34,12 @@ fn pinned(mut job: Command, setup: &Setup) -> Command {
     job
 }
 
-fn bench_job(setup: &Setup, port: u16) -> Command {
+fn bench_job(setup: &Setup, port: u16, host: &str) -> Command {
     let mut command = pinned(
         job(&setup.arguments.binaries.join("farblock-bench"), &setup.namespace(port)),
         setup,
     );
-    command.arg(format!("--host-nqn={HOST}"));
+    command.arg(format!("--host-nqn={host}"));
     command
 }
 
@@ -58,11 +58,15 @@ fn timed(mut job: Command, setup: &Setup, work: &Work) -> Result<Sample> {
 
 /// Writes a whole namespace once.
 pub fn fill(setup: &Setup, port: u16) -> Result<()> {
-    output(bench_job(setup, port).args(["--rw=write", "--bs=128k", "--iodepth=8"])).map(drop)
+    output(bench_job(setup, port, HOST).args(["--rw=write", "--bs=128k", "--iodepth=8"])).map(drop)
 }
 
 pub fn bench(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
-    let mut job = bench_job(setup, port);
+    bench_as(setup, work, port, HOST)
+}
+
+pub fn bench_as(setup: &Setup, work: &Work, port: u16, host: &str) -> Result<Sample> {
+    let mut job = bench_job(setup, port, host);
     if work.digests {
         job.args(["--header-digest", "--data-digest"]);
     }

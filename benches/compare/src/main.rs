@@ -7,6 +7,7 @@ mod bare;
 mod crowd;
 mod fuse;
 mod loads;
+mod pacing;
 mod table;
 mod targets;
 mod work;
@@ -41,6 +42,9 @@ struct Arguments {
     /// Only the works whose names have this in them.
     #[arg(long, default_value = "")]
     only: String,
+    /// Measure caps and even shares instead.
+    #[arg(long)]
+    limits: bool,
     /// Where to put the file that is served.
     #[arg(long, default_value = ".")]
     folder: PathBuf,
@@ -170,6 +174,9 @@ fn main() -> Result<()> {
     let scratch =
         tempfile::tempdir_in(&arguments.folder).context("cannot make a scratch folder")?;
     let setup = Setup { arguments, scratch, target_core: cores[0], initiator_core: cores[1] };
+    if setup.arguments.limits {
+        return pacing::measure(&setup);
+    }
     let Arguments { rounds, seconds, only, rdma, .. } = &setup.arguments;
     let mut works = if rdma.is_some() { work::over_rdma() } else { work::over_tcp() };
     works.retain(|work| work.to_string().contains(only));

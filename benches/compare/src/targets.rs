@@ -18,6 +18,7 @@ use crate::{Setup, loads};
 
 pub const NQN: &str = "nqn.2026-12.org.example:compare";
 pub const HOST: &str = "nqn.2026-12.org.example:compare-host";
+pub const OTHER_HOST: &str = "nqn.2026-12.org.example:compare-other-host";
 
 const START_LIMIT: Duration = Duration::from_secs(300);
 
@@ -104,7 +105,7 @@ impl Served {
         let config = format!(
             "state_dir = 'state-{}'\ncores = [{}]\n\
              [[listener]]\naddress = '{address}'\n\
-             [[subsystem]]\nnqn = '{NQN}'\n[[subsystem.host]]\nnqn = '{HOST}'\n\
+             [[subsystem]]\nnqn = '{NQN}'\nhost = [{{ nqn = '{HOST}' }}, {{ nqn = '{OTHER_HOST}' }}]\n\
              [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = 4096\nwrite_cache = 'back'\n",
             self.port, setup.target_core
         );

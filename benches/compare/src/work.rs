@@ -36,7 +36,7 @@ pub struct Work {
 }
 
 impl Work {
-    fn new(pattern: &'static str, kib: usize, depth: usize) -> Self {
+    pub fn new(pattern: &'static str, kib: usize, depth: usize) -> Self {
         Self {
             pattern,
             bytes: kib << 10,

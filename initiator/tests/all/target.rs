@@ -64,7 +64,7 @@ impl Target {
                 namespaces,
             )
         });
-        let mut running =
+        let running =
             farblock_target::Target::start(exports.collect(), Settings::default()).unwrap();
         let any_port = Endpoint { transport: Transport::Tcp, socket: ([127, 0, 0, 1], 0).into() };
         let port = running.listen(&[any_port.into()]).unwrap()[0].socket.port();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use farblock::stepped::Subsystem;
 use farblock::{Address, Host, Options, Policy, Uuid};
 use farblock_fabric::{Endpoint, Moment};
-use farblock_target::export::{ReservationStore, WriteCache};
+use farblock_target::export::{NamespaceExport, ReservationStore, WriteCache};
 use farblock_target::stepped::Target;
 use fastrand::Rng;
 
@@ -100,12 +100,19 @@ impl Cluster {
         machine
     }
 
-    fn start_target(&mut self) {
-        let namespaces = (0..NAMESPACES).map(|index| {
+    pub fn namespaces(&self) -> Vec<NamespaceExport> {
+        let export = |index: usize| {
             let mut export = namespace(index as u32 + 1, index, BLOCKS);
             if self.judge.write_back[index] {
                 export.write_cache = WriteCache::Back;
             }
+            export
+        };
+        (0..NAMESPACES).map(export).collect()
+    }
+
+    fn start_target(&mut self) {
+        let namespaces = self.namespaces().into_iter().enumerate().map(|(index, mut export)| {
             let contents = self.world.borrow_mut().drives[NAMESPACES + index].sync_and_read();
             let store =
                 ReservationStore::open(world::medium(NAMESPACES + index), &contents, export.uuid);

@@ -1,9 +1,11 @@
 //! What goes wrong.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use farblock_fabric::Moment;
 use farblock_target::AnaState;
+use farblock_target::export::NamespaceExport;
 
 use crate::cluster::{Cluster, LISTENERS, Role, listener};
 use crate::scenario::note;
@@ -20,7 +22,7 @@ impl Cluster {
         let (wires, path) = (self.world.borrow().wires(), self.rng.usize(..LISTENERS.len()));
         let wire = self.rng.choice(&wires).map(|it| it.0);
         let on_path = wires.iter().filter(|it| it.1 == listener(path)).map(|it| it.0);
-        match (self.rng.u8(..20), wire) {
+        match (self.rng.u8(..22), wire) {
             (0..4, Some(wire)) => {
                 let (side, is_silent) = (self.rng.usize(..2), self.rng.bool());
                 note!(
@@ -81,6 +83,11 @@ impl Cluster {
                 let state = self.rng.choice(states).unwrap();
                 self.set_ana_state(path, state);
             }
+            (20.., _) => {
+                let mut cap = || NonZeroU64::new(self.rng.choice([0, 0, 300, 5000]).unwrap());
+                let (caps, spares) = ([cap(), cap()], self.rng.u32(..3));
+                self.reconfigure(caps, spares);
+            }
             _ => self.afflict_drive(span),
         }
     }
@@ -102,6 +109,26 @@ impl Cluster {
         (drive.failing, drive.slow) = (failing, slow);
     }
 
+    /// Caps the IOPS of each namespace and of each host, and serves some namespaces that no host uses.
+    fn reconfigure(&mut self, caps: [Option<NonZeroU64>; 2], spares: u32) {
+        note!(self, "the caps become {caps:?}, with {spares} more namespaces");
+        let mut export = crate::subsystem(self.namespaces());
+        let model = export.namespaces[0].clone();
+        for id in (100..).take(spares as usize) {
+            let mut spare = NamespaceExport::new(
+                id,
+                farblock::Uuid::from_u128(id.into()),
+                None,
+                model.geometry,
+            );
+            spare.ana_group = 2;
+            export.namespaces.push(spare);
+        }
+        export.namespaces.iter_mut().for_each(|it| it.limits.iops = caps[0]);
+        export.host_limits.each.iops = caps[1];
+        self.target.iter().for_each(|target| target.reconfigure(vec![export.clone()]));
+    }
+
     fn set_ana_state(&mut self, path: usize, state: AnaState) {
         let Some(target) = &self.target else { return };
         note!(self, "path {path} becomes {state}");
@@ -120,6 +147,7 @@ impl Cluster {
             (drive.failing, drive.slow) = (0, (0, Duration::ZERO));
         }
         (0..LISTENERS.len()).for_each(|path| self.set_ana_state(path, AnaState::Optimized));
+        self.reconfigure([None; 2], 0);
         self.restart.0 = Moment::default();
     }
 }

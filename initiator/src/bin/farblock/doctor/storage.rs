@@ -231,7 +231,7 @@ impl Visit<'_> {
 
     fn let_in(&self) -> Remedy {
         Remedy::advice(format!(
-            "On the target, add --allow-host {}, or a [[subsystem.host]] with that nqn.",
+            "On the target, run `farblockd host add SUBSYSTEM {0}`, or start it with --allow-host {0}.",
             quoted(self.host.nqn())
         ))
     }

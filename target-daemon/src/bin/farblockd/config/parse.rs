@@ -105,7 +105,7 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
 }
 
 fn cores(field: Field<'_>) -> Result<Vec<usize>> {
-    let (mut seen, last) = (Unique::default(), rustix::thread::CpuSet::MAX_CPU as u64 - 1);
+    let (mut seen, last) = (Unique::default(), farblock_fabric::cores::LIMIT as u64 - 1);
     let cores = field.list()?.map(|core| seen.admit(core, core.number(0, last)? as usize));
     let cores = cores.collect::<Result<Vec<_>>>()?;
     if cores.is_empty() {

@@ -60,8 +60,8 @@ pub fn check(config: &Config) -> Result<()> {
 }
 
 pub fn check_machine(config: &Config) -> Result<()> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    if let Some(core) = config.cores.iter().find(|&&core| !allowed.is_set(core)) {
+    let allowed = farblock_fabric::cores::allowed()?;
+    if let Some(core) = config.cores.iter().find(|core| !allowed.contains(core)) {
         bail!("cores: this process may not run on core {core}. Remove it");
     }
     config.listeners.iter().try_for_each(|(listener, _)| Ok(listener.resolve().map(drop)?))
