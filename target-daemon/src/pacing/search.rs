@@ -4,7 +4,7 @@
 //! make that even. One that isn't would only be left idle by them. No latency tells the two apart on
 //! every drive, so this tries it: a trial swings the window a little below and above its level. If
 //! the hosts that are behind gain from the narrower one, and the total hardly loses, the level falls.
-//! Otherwise it rises, until it holds nobody back and is dropped. Near even shares it needs no swing.
+//! Otherwise it rises, until it holds nobody back and is dropped. Near even shares it seldom swings.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,8 +25,9 @@ const LONGEST_PHASE: Duration = Duration::from_millis(500);
 /// A host is behind if it gets less than this part of what the first gets.
 const EVEN: f64 = 0.93;
 
-/// While every host gets this part, the level just follows the shares.
+/// While every host gets this part, a few trials in a row just follow the shares.
 const NEARLY_EVEN: f64 = 0.8;
+const STEADY_TRIALS: u32 = 4;
 
 /// A trial costs a deep host some speed. So after each vain search the rest is twice as long.
 const RESTS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(4)];
@@ -36,7 +37,8 @@ pub(super) struct Search {
     level: Option<f64>,
     /// Above zero if recent trials have favoured the narrower window.
     evidence: f64,
-    is_swinging: bool,
+    /// How many trials are to go without a swing.
+    steady_for: u32,
     trial: Trial,
     rest: Duration,
     rest_until: Moment,
@@ -57,14 +59,7 @@ struct Trial {
 impl Search {
     pub(super) fn new(now: Moment) -> Self {
         let trial = Trial { phase_began: now, ..Trial::default() };
-        Self {
-            level: None,
-            evidence: 0.0,
-            is_swinging: true,
-            trial,
-            rest: RESTS[0],
-            rest_until: now,
-        }
+        Self { level: None, evidence: 0.0, steady_for: 0, trial, rest: RESTS[0], rest_until: now }
     }
 
     /// Takes in what each host has done since the last call, and gives the window for each.
@@ -78,16 +73,16 @@ impl Search {
             trial.done.entry(host).or_default()[side] += done as f64;
             (trial.done_in_phase, trial.peak) = (trial.done_in_phase + done, trial.peak.max(peak));
         }
-        let (span, enough) = (now.since(trial.phase_began), 4 * trial.peak + 16 * UNIT);
+        let (span, enough) = (now.since(trial.phase_began), 3 * trial.peak + 16 * UNIT);
         if span > Duration::ZERO && (trial.done_in_phase >= enough || span >= LONGEST_PHASE) {
             trial.seconds[side] += span.as_secs_f64();
             (trial.phase, trial.phase_began, trial.done_in_phase) = (trial.phase + 1, now, 0);
         }
-        if trial.phase == PHASES {
+        if trial.phase == if self.level.is_some() { PHASES } else { 1 } {
             let over = std::mem::replace(trial, Trial { phase_began: now, ..Trial::default() });
             self.level = self.next_level(&over, now);
         }
-        let swing = if self.is_swinging { SWING[self.trial.phase as usize % 2] } else { 1.0 };
+        let swing = if self.steady_for == 0 { SWING[self.trial.phase as usize % 2] } else { 1.0 };
         self.level.map(|level| (level * swing) as u64)
     }
 
@@ -95,30 +90,39 @@ impl Search {
         let totals = trial.done.values().map(|done| done[0] + done[1]);
         let first = totals.clone().fold(0.0, f64::max);
         let is_behind = |total: f64| total < EVEN * first;
+        let is_uneven = totals.clone().any(|total| total < NEARLY_EVEN * first);
         let next = totals.filter(|&total| is_behind(total)).reduce(f64::max);
-        let is_uneven = trial.done.values().any(|done| done[0] + done[1] < NEARLY_EVEN * first);
-        let has_swung = std::mem::replace(&mut self.is_swinging, is_uneven || self.evidence <= 0.0);
-        let level = match (self.level, next) {
-            (None, Some(_)) if now >= self.rest_until => return Some(trial.peak as f64 * 0.6),
-            (Some(level), None) if trial.done.len() > 1 => level * 1.03,
-            (Some(level), Some(next)) if !has_swung => level * (next / first).max(NEARLY_EVEN),
-            (Some(level), Some(next)) => {
-                let verdict = trial.gain(is_behind) + 2.0 * trial.gain(|_| true).min(0.0) - 0.03;
-                self.evidence = 0.7 * self.evidence + 0.3 * verdict.clamp(-0.3, 0.3);
-                if self.evidence > 0.0 {
-                    self.rest = RESTS[0];
-                    level * (next / first).max(0.5)
-                } else {
-                    level * 1.3
-                }
-            }
-            _ => return None,
+        let Some(level) = self.level.filter(|_| trial.done.len() > 1) else {
+            (self.evidence, self.steady_for) = (0.0, 0);
+            return (is_uneven && now >= self.rest_until).then_some(trial.peak as f64 * 0.6);
         };
+        let (has_swung, mut verdict) = (self.steady_for == 0, 0.0);
+        if has_swung {
+            let total = trial.gain(|_| true);
+            let gain = next.map_or(0.1, |_| trial.gain(is_behind) - total - 0.03);
+            verdict = (gain + 2.5 * total).clamp(-0.3, 0.3);
+            self.evidence = 0.7 * self.evidence + 0.3 * verdict;
+        }
+        self.steady_for = match self.steady_for {
+            _ if is_uneven || self.evidence <= 0.0 => 0,
+            0 => STEADY_TRIALS,
+            left => left - 1,
+        };
+        let level = level
+            * match next {
+                _ if self.evidence <= 0.0 => 1.3,
+                None => 1.02,
+                Some(_) if verdict < 0.0 => 1.0,
+                Some(next) => (next / first).max(if has_swung { 0.5 } else { NEARLY_EVEN }),
+            };
+        if self.evidence > 0.1 {
+            self.rest = RESTS[0];
+        }
         if level * SWING[0] < trial.peak as f64 {
             return Some(level.max(UNIT as f64));
         }
         (self.rest_until, self.rest) = (now + self.rest, (2 * self.rest).min(RESTS[1]));
-        self.evidence = 0.0;
+        (self.evidence, self.steady_for) = (0.0, 0);
         None
     }
 }
@@ -153,7 +157,7 @@ mod tests {
             let latency = 100e-6 * (depths.iter().sum::<f64>() / lanes).max(1.0) / noise;
             let rates = depths.iter().zip(hosts).map(|(depth, host)| (depth / latency).min(host.1));
             let usage = |(rate, depth): (f64, &f64)| Usage {
-                done: (rate * 0.008) as u64 * UNIT,
+                done: (rate * 0.008 * UNIT as f64) as u64,
                 peak: *depth as u64 * UNIT,
             };
             let usages = (0..).zip(rates.clone().zip(&depths).map(usage));
