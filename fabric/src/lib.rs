@@ -19,6 +19,7 @@ pub mod numa;
 mod pool;
 mod reactor;
 mod size;
+pub mod smart;
 pub mod target;
 mod tcp;
 mod time;

@@ -241,6 +241,10 @@ impl Event {
     pub const RESERVATION: Self = Self::from_value(0x80_0006);
     /// The medium has become unreliable.
     pub const RELIABILITY_DEGRADED: Self = Self::from_value(0x02_0001);
+    /// The temperature has crossed a threshold.
+    pub const TEMPERATURE: Self = Self::from_value(0x02_0101);
+    /// Spare capacity has fallen below its threshold.
+    pub const SPARE_LOW: Self = Self::from_value(0x02_0201);
 }
 
 wire! {

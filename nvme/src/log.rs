@@ -57,7 +57,11 @@ wire! {
         pub kelvin: U16,
         /// Spare capacity left.
         pub spare_percent: u8,
-        reserved_4: [u8; 28],
+        /// Less spare capacity than this is a warning.
+        pub least_spare_percent: u8,
+        /// How much of its expected life has been used. It can pass 100.
+        pub used_percent: u8,
+        reserved_6: [u8; 26],
         /// In thousands of 512 bytes, rounded up.
         pub data_units_read: U128,
         /// In thousands of 512 bytes, rounded up.
@@ -66,7 +70,13 @@ wire! {
         pub reads: U128,
         /// Write commands.
         pub writes: U128,
-        reserved_96: [u8; 64],
+        reserved_96: [u8; 16],
+        /// Times that it was switched on.
+        pub power_cycles: U128,
+        /// How long it has been on.
+        pub power_on_hours: U128,
+        /// Times that it lost power without notice.
+        pub unsafe_shutdowns: U128,
         /// Commands that the medium failed.
         pub media_errors: U128,
         /// Entries ever made in the error log.
@@ -78,11 +88,17 @@ wire! {
 bits! {
     /// The critical warnings of the SMART log.
     pub struct Warnings: u8 {
-        #[bits(2)]
-        __: u8,
+        /// Little spare capacity is left.
+        pub spare_low: bool,
+        /// It is too hot or too cold.
+        pub temperature: bool,
         /// The medium can't be relied on.
         pub reliability_degraded: bool,
-        #[bits(5)]
+        /// The medium can no longer be written.
+        pub read_only: bool,
+        /// What protects its cache from a power loss has failed.
+        pub backup_failed: bool,
+        #[bits(3)]
         __: u8,
     }
 }

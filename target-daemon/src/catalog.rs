@@ -36,7 +36,7 @@ impl Catalog {
         let serial = identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
         let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
         let (mut subsystems, mut all) = (BTreeMap::new(), Vec::new());
-        for SubsystemExport { nqn, serial, access, mut namespaces, controller_ids } in
+        for SubsystemExport { nqn, serial, model, access, mut namespaces, controller_ids } in
             exports.into_iter().chain([discovery])
         {
             namespaces.sort_by_key(|namespace| namespace.id);
@@ -57,7 +57,7 @@ impl Catalog {
                 (all[first..].to_vec(), Roster::new(mailboxes.clone(), controller_ids));
             subsystems.insert(
                 nqn.clone(),
-                Arc::new(Subsystem { nqn, serial, access, namespaces, roster }),
+                Arc::new(Subsystem { nqn, serial, model, access, namespaces, roster }),
             );
         }
         let first_generation = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
@@ -83,6 +83,7 @@ impl Catalog {
 pub(crate) struct Subsystem {
     pub nqn: Nqn,
     pub serial: String,
+    pub model: Option<String>,
     pub access: Access,
     /// In the order of their IDs.
     pub namespaces: Vec<Arc<Namespace>>,

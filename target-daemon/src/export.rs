@@ -17,6 +17,8 @@ pub struct SubsystemExport {
     pub nqn: Nqn,
     /// Its serial number: at most 20 ASCII characters.
     pub serial: String,
+    /// Its model name, if not `Farblock`: at most 40 ASCII characters.
+    pub model: Option<String>,
     /// Who may connect.
     pub access: Access,
     /// Its namespaces, in any order, each with its own ID.
@@ -31,7 +33,7 @@ impl SubsystemExport {
 
     /// A subsystem that this target alone serves.
     pub fn new(nqn: Nqn, serial: String, access: Access, namespaces: Vec<NamespaceExport>) -> Self {
-        Self { nqn, serial, access, namespaces, controller_ids: Self::CONTROLLER_IDS }
+        Self { nqn, serial, model: None, access, namespaces, controller_ids: Self::CONTROLLER_IDS }
     }
 }
 
@@ -64,7 +66,7 @@ pub struct NamespaceExport {
     pub label: String,
     /// Its UUID.
     pub uuid: Uuid,
-    /// Its NGUID.
+    /// Its NGUID, or zeroes for none.
     pub nguid: [u8; 16],
     /// Where its blocks are. `None` while another target has them.
     pub storage: Option<Storage>,

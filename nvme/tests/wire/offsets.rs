@@ -114,7 +114,9 @@ fn identify_namespace() {
 fn logs() {
     assert_offsets!(log::ErrorEntry: count @ 0, queue_id @ 8, command_id @ 10, status @ 12,
         location @ 14, block @ 16, nsid @ 24);
-    assert_offsets!(log::Health: warnings @ 0, kelvin @ 1, spare_percent @ 3, data_units_read @ 32,
+    assert_offsets!(log::Health: warnings @ 0, kelvin @ 1, spare_percent @ 3,
+        least_spare_percent @ 4, used_percent @ 5, power_cycles @ 112, power_on_hours @ 128,
+        unsafe_shutdowns @ 144, data_units_read @ 32,
         data_units_written @ 48, reads @ 64, writes @ 80, media_errors @ 160, error_entries @ 176);
     assert_offsets!(log::Firmware: active @ 0, versions @ 8);
     assert_offsets!(log::Effects: admin @ 0, io @ 1024);

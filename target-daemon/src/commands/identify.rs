@@ -68,7 +68,7 @@ fn controller(scene: Scene<'_>) -> Controller {
     let (Binding { subsystem, controller, .. }, transport) = (scene.binding, scene.local.transport);
     let mut it = Controller::default();
     it.serial = Text::spaced(&subsystem.serial);
-    it.model = Text::spaced("Farblock");
+    it.model = Text::spaced(subsystem.model.as_deref().unwrap_or("Farblock"));
     it.firmware = Text::spaced(FIRMWARE);
     it.subsystem = subsystem.nqn.to_wire();
     it.id = controller.id.into();

@@ -28,6 +28,8 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// Print a configuration like one that nvmetcli saved for the kernel's target
+    Import(crate::import::Import),
     /// Show what a running daemon serves, and to whom
     Status(Status),
     /// Set how listeners serve a group of namespaces, until the daemon ends
@@ -130,6 +132,7 @@ impl Serve {
             subsystems: vec![Subsystem {
                 nqn: self.nqn,
                 serial: None,
+                model: None,
                 access,
                 controller_ids: None,
                 namespaces,

@@ -7,6 +7,7 @@ mod cli;
 mod config;
 mod control;
 mod drive;
+mod import;
 mod load;
 mod log;
 mod roles;
@@ -31,13 +32,15 @@ use crate::state::Folder;
 fn main() -> ExitCode {
     let command = Command::parse();
     log::start();
-    match run(command) {
+    let code = match run(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::FAILURE
         }
-    }
+    };
+    log::finish();
+    code
 }
 
 fn run(command: Command) -> Result<()> {
@@ -45,6 +48,7 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(arguments) => runtime.block_on(serve::serve(arguments.into_config()?)),
         Command::Check { config } => check(&config),
+        Command::Import(import) => import.run(),
         Command::Status(arguments) => runtime.block_on(status(&arguments)),
         Command::Ana(cli::Ana { state, group, listener, daemon }) => {
             let (state, listener) = (state.to_string(), listener.map(|it| it.to_string()));

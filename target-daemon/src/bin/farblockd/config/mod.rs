@@ -37,6 +37,7 @@ pub struct Subsystem {
     /// `None` for the generated name that the state folder keeps.
     pub nqn: Option<Nqn>,
     pub serial: Option<String>,
+    pub model: Option<String>,
     pub access: Access,
     pub controller_ids: Option<RangeInclusive<u16>>,
     pub namespaces: Vec<Namespace>,
@@ -48,6 +49,7 @@ pub struct Namespace {
     pub source: Source,
     pub block_bytes: Option<u32>,
     pub uuid: Option<Uuid>,
+    /// Nil for none.
     pub nguid: Option<Uuid>,
     pub read_only: bool,
     pub write_cache: WriteCache,
@@ -179,10 +181,19 @@ pub fn write_cache(text: &str) -> Result<WriteCache, String> {
 
 /// Reads a serial number, which Identify pads with spaces to 20 ASCII characters.
 pub fn serial(text: &str) -> Result<String, String> {
+    padded(text, 20)
+}
+
+/// Reads a model name, which it pads to 40.
+pub fn model(text: &str) -> Result<String, String> {
+    padded(text, 40)
+}
+
+fn padded(text: &str, most: usize) -> Result<String, String> {
     let printable = text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
-    if printable && (1..=20).contains(&text.len()) && text.trim() == text {
+    if printable && (1..=most).contains(&text.len()) && text.trim() == text {
         Ok(text.to_owned())
     } else {
-        Err("give 1 to 20 printable ASCII characters, with no space at either end".to_owned())
+        Err(format!("give 1 to {most} printable ASCII characters, with no space at either end"))
     }
 }

@@ -23,7 +23,7 @@ const LISTENER: Section =
     Section { name: "[[listener]]", keys: &["address", "non_optimized", "inaccessible"] };
 const SUBSYSTEM: Section = Section {
     name: "[[subsystem]]",
-    keys: &["nqn", "serial", "allow_any_host", "controller_ids", "host", "namespace"],
+    keys: &["nqn", "serial", "model", "allow_any_host", "controller_ids", "host", "namespace"],
 };
 const HOST: Section = Section {
     name: "[[subsystem.host]]",
@@ -139,6 +139,7 @@ fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
         nqn: Some(seen.nqns.admit(nqn, nqn.parse(super::subsystem_nqn)?)?),
         serial: table
             .optional("serial", |field| seen.serials.admit(field, field.parse(super::serial)?))?,
+        model: table.optional("model", |field| field.parse(super::model))?,
         access: access(table)?,
         controller_ids: table.optional("controller_ids", controller_ids)?,
         namespaces: (table.tables("namespace", &NAMESPACE)?.iter())
@@ -182,7 +183,10 @@ fn namespace(
         source: source(table, block_bytes.unwrap_or(*BLOCK_BYTES.start()), seen)?,
         block_bytes,
         uuid: table.optional("uuid", |field| seen.uuids.admit(field, identifier(field)?))?,
-        nguid: table.optional("nguid", |field| seen.nguids.admit(field, identifier(field)?))?,
+        nguid: table.optional("nguid", |field| match field.text()? {
+            "none" => Ok(Uuid::nil()),
+            _ => seen.nguids.admit(field, identifier(field)?),
+        })?,
         read_only: table.optional("read_only", Field::boolean)?.unwrap_or_default(),
         write_cache: table
             .optional("write_cache", |field| field.parse(super::write_cache))?

@@ -77,6 +77,7 @@ fn every_key_is_read() {
         subsystems: vec![Subsystem {
             nqn: "nqn.2026-12.org.example:db".parse().ok(),
             serial: Some("DB 1".into()),
+            model: None,
             access: Access::Hosts(vec!["node1".parse().unwrap()]),
             controller_ids: None,
             namespaces: vec![file, memory],

@@ -57,6 +57,17 @@ impl BlockDevice {
         self.partition_of().map_or_else(|| Self(self.0.clone()), |(disk, _)| disk)
     }
 
+    /// The devices that a device-mapper or RAID device is made of.
+    pub fn members(&self) -> impl Iterator<Item = Self> + use<> {
+        let entries = fs::read_dir(self.0.join("slaves")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| Self::at(entry.path()))
+    }
+
+    /// For an NVMe namespace, the folder that it shares with the others of its drive.
+    pub fn nvme_drive(&self) -> Option<PathBuf> {
+        self.text("nsid").and(self.0.parent().map(Path::to_owned))
+    }
+
     pub fn has_volatile_cache(&self) -> bool {
         self.disk().text("queue/write_cache").is_some_and(|mode| mode == "write back")
     }

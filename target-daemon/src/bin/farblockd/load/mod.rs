@@ -144,6 +144,7 @@ impl<'a> Plan<'a> {
                 SubsystemExport::new(nqn, serial, subsystem.access.clone(), namespaces);
             export.controller_ids =
                 subsystem.controller_ids.clone().unwrap_or(export.controller_ids);
+            export.model = subsystem.model.clone();
             exports.push(export);
         }
         created.0.extend(state.new_drive_files().cloned());

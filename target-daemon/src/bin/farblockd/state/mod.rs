@@ -216,7 +216,8 @@ impl State {
     fn issue_identity(&mut self, identity: Identity, own_file: Option<&PathBuf>) -> Result<()> {
         let Identity { uuid, nguid, .. } = identity;
         let mut others = self.drives.iter().filter(|(file, _)| Some(*file) != own_file);
-        if let Some((file, other)) = others.find(|(_, it)| it.uuid == uuid || it.nguid == nguid) {
+        let is_alike = |it: &DriveRecord| it.uuid == uuid || it.nguid == nguid && !nguid.is_nil();
+        if let Some((file, other)) = others.find(|(_, it)| is_alike(it)) {
             bail!(
                 "its uuid or nguid belongs to a different drive, last served as {}. Give it \
                  another. If the data was moved here on purpose, delete {}",
@@ -225,7 +226,7 @@ impl State {
             );
         }
         self.issue("uuid", &uuid.to_string())?;
-        self.issue("nguid", &nguid.to_string())
+        if nguid.is_nil() { Ok(()) } else { self.issue("nguid", &nguid.to_string()) }
     }
 
     fn issue(&mut self, key: &'static str, value: &str) -> Result<()> {

@@ -37,7 +37,7 @@ pub struct DriveRecord {
     pub block_size: u32,
     #[serde(deserialize_with = "identifier")]
     pub uuid: Uuid,
-    #[serde(deserialize_with = "identifier")]
+    /// Nil for none.
     pub nguid: Uuid,
 }
 

@@ -9,6 +9,7 @@ fn subsystem(nqn: Option<&str>, serial: Option<&str>) -> Subsystem {
         controller_ids: None,
         nqn: nqn.map(|nqn| nqn.parse().unwrap()),
         serial: serial.map(str::to_owned),
+        model: None,
         access: Access::AnyHost,
         namespaces: Vec::new(),
     }

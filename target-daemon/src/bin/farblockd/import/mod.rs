@@ -1,0 +1,106 @@
+//! `farblockd import`: the configuration of the kernel's target, as one of ours.
+//!
+//! What would let in more hosts, or change a disk under them, is refused. Any other difference is a
+//! warning, and a comment in the result.
+
+mod ports;
+mod saved;
+mod sheet;
+mod subsystems;
+#[cfg(test)]
+mod tests;
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use farblock_nvme::Nqn;
+use farblock_target::export::WriteCache;
+
+use crate::config;
+use saved::Saved;
+use sheet::Sheet;
+
+#[derive(Args, Default)]
+pub struct Import {
+    /// What `nvmetcli save` wrote, usually /etc/nvmet/config.json
+    #[arg(value_name = "FILE.json")]
+    file: PathBuf,
+    /// Take only the port with this ID, and its subsystems. May be repeated
+    #[arg(long = "port", value_name = "ID")]
+    ports: Vec<u32>,
+    /// Accept that every subsystem is served at every port, where the kernel kept them apart
+    #[arg(long)]
+    merge_ports: bool,
+    /// Whether a write is durable when it completes (through), or at the next flush (back)
+    #[arg(long, value_name = "through|back", default_value = "through")]
+    #[arg(value_parser = config::write_cache)]
+    write_cache: WriteCache,
+}
+
+/// The kernel's running target, if there is one. It knows what nvmetcli doesn't save.
+#[derive(Clone, Copy)]
+struct Configfs<'a>(&'a Path);
+
+impl Import {
+    pub fn run(&self) -> Result<()> {
+        let read = fs::read(&self.file).map_err(Into::into);
+        let sheet = read
+            .and_then(|bytes| self.convert(&bytes, Configfs("/sys/kernel/config/nvmet".as_ref())))
+            .with_context(|| format!("cannot import {}", self.file.display()))?;
+        sheet.notes.iter().for_each(|note| tracing::warn!("{note}"));
+        io::stdout().write_all(sheet.text.as_bytes()).context("cannot write to standard output")
+    }
+
+    fn convert(&self, bytes: &[u8], running: Configfs<'_>) -> Result<Sheet> {
+        let (saved, mut sheet) = (Saved::parse(bytes)?, Sheet::default());
+        if saved.subsystems.is_empty() {
+            bail!("it has no subsystems. Run `nvmetcli save` while the kernel's target is set up");
+        }
+        sheet.comment("Imported from the kernel's target by `farblockd import`.");
+        if self.write_cache == WriteCache::Through {
+            sheet.note(
+                "the kernel completes a write while it is in the drive's cache, and Farblock once \
+                 it is durable, which is slower on a drive with a volatile cache. To keep the \
+                 kernel's way, import with --write-cache back"
+                    .to_owned(),
+            );
+        }
+        let usual = Nqn::discovery();
+        if let Some(own) = saved.discovery.text("nqn").filter(|&own| own != usual.as_str()) {
+            sheet.note(format!("discovery answers to {usual} only, and not to {own}"));
+        }
+        let ports = ports::choose(&saved, self, &mut sheet)?;
+        let mut served = Vec::new();
+        for subsystem in &saved.subsystems {
+            let nqn = &subsystem.nqn;
+            if ports.iter().any(|port| port.serves(nqn)) {
+                served.push(subsystem);
+            } else {
+                sheet.note(format!("{nqn} is left out, because no imported port serves it"));
+            }
+        }
+        served.sort_by_key(|subsystem| &subsystem.nqn);
+        for port in &ports {
+            port.write(&served, &mut sheet).with_context(|| format!("port {}", port.id))?;
+        }
+        let mut writer = subsystems::Writer::new(&saved, self.write_cache, running, &mut sheet);
+        for subsystem in served {
+            writer.subsystem(subsystem).with_context(|| subsystem.nqn.clone())?;
+        }
+        Ok(sheet)
+    }
+}
+
+impl Configfs<'_> {
+    /// An attribute, unless it is absent or blank.
+    fn attribute(self, path: &[&str]) -> Option<String> {
+        if path.iter().any(|name| name.contains('/')) {
+            return None;
+        }
+        let text = fs::read_to_string(self.0.join(path.join("/"))).ok()?;
+        Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+}

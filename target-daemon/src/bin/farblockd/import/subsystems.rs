@@ -1,0 +1,269 @@
+//! Subsystems, with their hosts and namespaces.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use farblock_nvme::Nqn;
+use farblock_target::export::{NamespaceExport, SubsystemExport, WriteCache};
+use uuid::Uuid;
+
+use super::Configfs;
+use super::saved::{Namespace, Saved, Subsystem};
+use super::sheet::Sheet;
+use crate::config;
+
+/// The kernel serves a file in the blocks of its file system, up to this size.
+const FILE_BLOCK_BYTES: u64 = 4096;
+
+const ATTRIBUTES: &[&str] = &[
+    "allow_any_host",
+    "cntlid_max",
+    "cntlid_min",
+    "firmware",
+    "ieee_oui",
+    "model",
+    "pi_enable",
+    "qid_max",
+    "serial",
+    "subsys_vendor_id",
+    "vendor_id",
+    "version",
+];
+
+pub struct Writer<'a> {
+    saved: &'a Saved,
+    write_cache: WriteCache,
+    running: Configfs<'a>,
+    sheet: &'a mut Sheet,
+    /// Who has each value that the kernel lets several share, and we don't.
+    owners: BTreeMap<(&'static str, String), String>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(
+        saved: &'a Saved,
+        write_cache: WriteCache,
+        running: Configfs<'a>,
+        sheet: &'a mut Sheet,
+    ) -> Self {
+        Self { saved, write_cache, running, sheet, owners: BTreeMap::new() }
+    }
+
+    pub fn subsystem(&mut self, subsystem: &Subsystem) -> Result<()> {
+        let (nqn, attr) = (&subsystem.nqn, &subsystem.attr);
+        for passthru in &subsystem.passthru {
+            // nvmetcli doesn't save whether it is enabled.
+            let enabled = passthru.enable.as_ref().map_or(Ok(true), |it| it.flag("enable"))?;
+            if let Some(path) = passthru.device.text("path").filter(|_| enabled) {
+                bail!(
+                    "it passes hosts' commands through to {path}, which Farblock never does. \
+                     Remove the subsystem from the file, and export that drive's namespaces"
+                );
+            }
+        }
+        self.sheet.table("subsystem");
+        self.unique("nqn", config::subsystem_nqn(nqn).map_err(|it| anyhow!(it))?, nqn)?;
+        match attr.text("serial") {
+            Some(serial) => {
+                let serial = config::serial(serial).map_err(|it| anyhow!("serial: {it}"))?;
+                self.check_current(&["subsystems", nqn, "attr_serial"], &serial, nqn)?;
+                self.unique("serial", serial, nqn)?;
+            }
+            None => self.sheet.note(format!(
+                "{nqn} has no serial number in the file, so it gets a new one. To keep the one \
+                 that hosts know, run `nvmetcli save` and import that"
+            )),
+        }
+        let model = config::model(attr.text("model").unwrap_or("Linux"));
+        self.sheet.string("model", model.map_err(|it| anyhow!("model: {it}"))?);
+        self.controller_ids(subsystem)?;
+
+        if attr.flag("pi_enable")? {
+            self.sheet.note(format!("{nqn} no longer offers protection information"));
+        }
+        if let Some(queues) = attr.text("qid_max").filter(|&queues| queues != "128") {
+            self.sheet.note(format!("{nqn} no longer holds hosts to {queues} queues"));
+        }
+        let is_set = |name: &&str| {
+            attr.text(name).is_some_and(|it| it.chars().any(|digit| !"0x".contains(digit)))
+        };
+        let vendor = ["ieee_oui", "vendor_id", "subsys_vendor_id"].into_iter().filter(is_set);
+        for name in vendor.chain(attr.names_other_than(ATTRIBUTES)) {
+            self.sheet.note(format!("the setting {name} of {nqn} is left out"));
+        }
+        self.hosts(subsystem)?;
+
+        let mut namespaces = BTreeMap::new();
+        for namespace in &subsystem.namespaces {
+            let id = namespace.nsid.number("nsid", 1..=NamespaceExport::MAX_ID)?;
+            if namespaces.insert(id, namespace).is_some() {
+                bail!("it has namespace {id} twice. Remove one");
+            }
+        }
+        namespaces.into_iter().try_for_each(|(id, namespace)| {
+            self.namespace(nqn, id, namespace).with_context(|| format!("namespace {id}"))
+        })
+    }
+
+    fn controller_ids(&mut self, subsystem: &Subsystem) -> Result<()> {
+        let (least, most) = SubsystemExport::CONTROLLER_IDS.into_inner();
+        let (least, most) = (u32::from(least), u32::from(most));
+        let id = |name, least, usual| {
+            subsystem.attr.get(name).map_or(Ok(usual), |id| id.number(name, least..=most))
+        };
+        let first = id("cntlid_min", least, least)?;
+        let ids = [first, id("cntlid_max", first, most)?];
+        if ids != [least, most] {
+            self.sheet.key("controller_ids", format!("{ids:?}"));
+        }
+        Ok(())
+    }
+
+    fn hosts(&mut self, subsystem: &Subsystem) -> Result<()> {
+        let (nqn, hosts) = (&subsystem.nqn, BTreeSet::from_iter(&subsystem.allowed_hosts));
+        match (subsystem.attr.flag("allow_any_host")?, hosts.is_empty()) {
+            (true, true) => self.sheet.key("allow_any_host", true),
+            (true, false) => self.sheet.note(format!(
+                "{nqn} lets in only its listed hosts, since the kernel refuses allow_any_host \
+                 beside a list"
+            )),
+            (false, _) => {}
+        }
+        for host in hosts {
+            let parsed: Nqn = host.parse().with_context(|| format!("host {host:?}"))?;
+            let saved = self.saved.hosts.iter().find(|it| it.nqn == *host);
+            let keys = saved.and_then(|it| it.dhchap.as_ref());
+            let running = |name| self.running.attribute(&["hosts", host, name]);
+            let is_saved = keys.is_some_and(|it| it.get("key").or(it.get("ctrl_key")).is_some());
+            if is_saved || running("dhchap_key").or(running("dhchap_ctrl_key")).is_some() {
+                bail!(
+                    "the host {host} has a key, and this version cannot authenticate hosts. To \
+                     admit it by its NQN alone, remove its keys from the kernel's target and the file"
+                );
+            }
+            self.sheet.table("subsystem.host");
+            self.sheet.string("nqn", parsed);
+            if keys.is_none() && running("dhchap_hash").is_none() {
+                self.sheet.note(format!(
+                    "the file doesn't say whether {host} has a key. It is now admitted to {nqn} by \
+                     its NQN alone"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn namespace(&mut self, nqn: &str, id: u32, namespace: &Namespace) -> Result<()> {
+        let (name, device) = (format!("namespace {id} of {nqn}"), &namespace.device);
+        let folder = id.to_string();
+        let attribute = |name| ["subsystems", nqn, "namespaces", &folder, name];
+        self.sheet.is_disabled =
+            !namespace.enable.as_ref().map_or(Ok(false), |it| it.flag("enable"))?;
+        self.sheet.table("subsystem.namespace");
+        if self.sheet.is_disabled {
+            self.sheet.note(format!("{name} is disabled, so it is commented out"));
+        }
+        self.sheet.key("id", id);
+        match device.text("path") {
+            Some(path) if Path::new(path).is_absolute() => {
+                self.unique("path", path, &name)?;
+                let is_buffered = self.running.attribute(&attribute("buffered_io"));
+                self.block_size(Path::new(path), is_buffered.map(|it| it == "1"));
+            }
+            _ if self.sheet.is_disabled => {}
+            path => bail!("its path is {:?}. Give one that starts with /", path.unwrap_or("")),
+        }
+        let identifier = |key| {
+            let parse = |text: &str| {
+                let wrong = || format!("{key} is {text:?}. Give 32 hexadecimal digits");
+                text.replace(['-', ':'], "").parse::<Uuid>().ok().with_context(wrong)
+            };
+            anyhow::Ok(device.text(key).map(parse).transpose()?.filter(|id| !id.is_nil()))
+        };
+        match identifier("uuid")? {
+            Some(uuid) => {
+                self.check_current(&attribute("device_uuid"), &uuid.to_string(), &name)?;
+                self.unique("uuid", uuid, &name)?;
+            }
+            None => self.sheet.note(format!(
+                "{name} has no UUID in the file, so hosts will see a different disk. To keep the \
+                 one that they know, run `nvmetcli save` and import that"
+            )),
+        }
+        match identifier("nguid")? {
+            Some(nguid) => self.unique("nguid", nguid.simple(), &name)?,
+            None => self.sheet.string("nguid", "none"),
+        }
+        if let group @ 2.. = namespace.ana_group()? {
+            self.sheet.key("ana_group", group);
+        }
+        if self.write_cache == WriteCache::Back {
+            self.sheet.string("write_cache", "back");
+        }
+        if namespace.resv.flag("enable")? {
+            self.sheet.note(format!("hosts must register and reserve {name} again"));
+        }
+        for key in device.names_other_than(&["path", "uuid", "nguid"]) {
+            self.sheet.note(format!("the setting {key} of {name} is left out"));
+        }
+        self.sheet.is_disabled = false;
+        Ok(())
+    }
+
+    /// With `buffered_io`, which nvmetcli doesn't save, the kernel takes a device for a file.
+    fn block_size(&mut self, path: &Path, is_buffered: Option<bool>) {
+        let shown = path.display();
+        let kind = fs::metadata(path).map(|it| it.file_type());
+        let is_device = kind.as_ref().map_or(path.starts_with("/dev"), |it| it.is_block_device());
+        if !is_device || is_buffered == Some(true) {
+            let bytes = rustix::fs::statvfs(path).map_or(FILE_BLOCK_BYTES, |it| it.f_bsize);
+            self.sheet.key("block_size", bytes.min(FILE_BLOCK_BYTES));
+        }
+        if is_buffered == Some(true) {
+            self.sheet.note(format!("{shown} is no longer served through the page cache"));
+        }
+        if self.sheet.is_disabled {
+            return;
+        }
+        if let Err(error) = kind {
+            self.sheet.note(format!(
+                "cannot look at {shown}: {error}. Its block size is a guess. Import on the storage \
+                 node, or compare with `nvme list` on a host"
+            ));
+        } else if is_device && is_buffered.is_none() {
+            self.sheet.note(format!(
+                "the file doesn't say whether {shown} had buffered_io. If it had, add block_size = \
+                 {FILE_BLOCK_BYTES}"
+            ));
+        }
+    }
+
+    /// Refuses a file that has other identifiers than hosts are being shown.
+    fn check_current(&self, attribute: &[&str], saved: &str, owner: &str) -> Result<()> {
+        match self.running.attribute(attribute) {
+            Some(current) if current != saved => bail!(
+                "the file has {saved} for {owner}, and the running kernel has {current}. Run \
+                 `nvmetcli save`, and import that"
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Writes a key whose value no other table may have.
+    fn unique(&mut self, key: &'static str, value: impl ToString, owner: &str) -> Result<()> {
+        let value = value.to_string();
+        self.sheet.string(key, &value);
+        if !self.sheet.is_disabled
+            && let Some(other) = self.owners.insert((key, value.clone()), owner.to_owned())
+        {
+            bail!(
+                "its {key} {value} is also that of {other}, and Farblock serves each once. Change \
+                 or remove one of them in the file"
+            );
+        }
+        Ok(())
+    }
+}
