@@ -6,7 +6,8 @@ use serde_json::Value;
 #[test]
 fn a_flood_of_refusals_is_counted_in_json_and_hides_no_other_host() {
     let config = format!("[[subsystem]]\nnqn = '{NQN}'\n[[subsystem.host]]\nnqn = 'nobody'");
-    let mut target = Serve::config(&config).command().env("FARBLOCK_LOG_FORMAT", "json").spawn();
+    let serve = Serve::config(&config);
+    let mut target = serve.command().env("FARBLOCK_LOG_FORMAT", "json").spawn();
     let parse = |log: &str| -> Vec<Value> {
         log.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
     };

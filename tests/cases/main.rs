@@ -23,6 +23,7 @@ mod kernel_target;
 mod listeners;
 mod logs;
 mod malformed;
+mod monitoring;
 mod mount;
 mod multipath;
 mod numa;

@@ -4,9 +4,8 @@
 //! nothing else. The thread opens the drive anew each time, and never has a part in its claim.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -15,9 +14,11 @@ use std::{io, thread};
 use farblock_fabric::smart;
 use farblock_nvme::log::{Health, Warnings};
 use farblock_target::DriveHealth;
+use rustix::fs::{FileType, Stat};
 use tracing::{info, warn};
 
 use super::sysfs::BlockDevice;
+use crate::control::status;
 
 const INTERVAL: Duration = Duration::from_secs(15);
 /// A reading that takes longer is reported as a failure, though it goes on.
@@ -29,14 +30,15 @@ const MOST_LAYERS: usize = 16;
 pub const WARNINGS: [&str; 5] = ["spare", "temperature", "reliability", "read_only", "backup"];
 
 /// By [`BlockDevice::nvme_drive`].
-static WATCHED: Mutex<BTreeMap<PathBuf, Weak<Watched>>> = Mutex::new(BTreeMap::new());
+static WATCHED: Mutex<BTreeMap<PathBuf, Arc<Watched>>> = Mutex::new(BTreeMap::new());
 
 /// An NVMe drive whose log is being read.
-pub struct Watched {
-    /// The kernel's name for its controller, or its subsystem if it has several.
-    pub name: String,
-    pub health: DriveHealth,
+struct Watched {
+    /// The namespaces own this.
+    health: Weak<DriveHealth>,
     folder: PathBuf,
+    model: String,
+    serial: String,
     progress: Mutex<Progress>,
 }
 
@@ -47,26 +49,48 @@ struct Progress {
 }
 
 /// The NVMe drives under an open device or file. This only looks at sysfs.
-pub fn watch(file: &File) -> Vec<Arc<Watched>> {
-    let device = file.metadata().ok().and_then(|metadata| device_of(&metadata));
+pub fn watch(disk: impl AsFd) -> Vec<Arc<DriveHealth>> {
+    let device = rustix::fs::fstat(disk).ok().and_then(device_of);
     let mut folders = device.map_or_else(Vec::new, |device| drives_under(&device, MOST_LAYERS));
     folders.sort();
     folders.dedup();
     let mut all = WATCHED.lock().unwrap();
-    all.retain(|_, drive| drive.strong_count() > 0);
+    all.retain(|_, drive| drive.health.strong_count() > 0);
     let watched = |folder: PathBuf| {
-        all.get(&folder).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let drive = Watched::start(folder.clone());
-            all.insert(folder, Arc::downgrade(&drive));
-            drive
+        let serial = attribute(&folder, "serial");
+        let known = all.get(&folder).filter(|drive| drive.serial == serial);
+        known.and_then(|drive| drive.health.upgrade()).unwrap_or_else(|| {
+            let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let health = Arc::new(DriveHealth::new(name));
+            all.insert(folder.clone(), Watched::start(folder, serial, &health));
+            health
         })
     };
     folders.into_iter().map(watched).collect()
 }
 
-fn device_of(metadata: &Metadata) -> Option<BlockDevice> {
-    let is_device = metadata.file_type().is_block_device();
-    BlockDevice::numbered(if is_device { metadata.rdev() } else { metadata.dev() })
+/// Every drive that is being watched. This never waits for one.
+pub fn report() -> Vec<status::Drive> {
+    let report = |drive: &Arc<Watched>| {
+        let health = drive.health.upgrade()?;
+        Some(status::Drive {
+            name: health.name().to_owned(),
+            model: drive.model.clone(),
+            serial: drive.serial.clone(),
+            error: drive.error(),
+            health: health.get().map(Into::into),
+        })
+    };
+    WATCHED.lock().unwrap().values().filter_map(report).collect()
+}
+
+fn attribute(folder: &Path, name: &str) -> String {
+    String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap_or_default()).trim().to_owned()
+}
+
+fn device_of(file: Stat) -> Option<BlockDevice> {
+    let is_device = FileType::from_raw_mode(file.st_mode) == FileType::BlockDevice;
+    BlockDevice::numbered(if is_device { file.st_rdev } else { file.st_dev })
 }
 
 fn drives_under(device: &BlockDevice, layers: usize) -> Vec<PathBuf> {
@@ -74,7 +98,7 @@ fn drives_under(device: &BlockDevice, layers: usize) -> Vec<PathBuf> {
     if let Some(drive) = disk.nvme_drive() {
         return vec![drive];
     }
-    let backing = disk.loop_over().and_then(|(path, _)| device_of(&fs::metadata(path).ok()?));
+    let backing = disk.loop_over().and_then(|(path, _)| device_of(rustix::fs::stat(path).ok()?));
     disk.members().chain(backing).flat_map(|lower| drives_under(&lower, layers)).collect()
 }
 
@@ -85,13 +109,13 @@ pub fn warnings(warnings: Warnings) -> Vec<&'static str> {
 }
 
 impl Watched {
-    fn start(folder: PathBuf) -> Arc<Self> {
-        let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let (health, progress) = Default::default();
-        let drive = Arc::new(Self { name, health, folder, progress });
-        let weak = Arc::downgrade(&drive);
+    fn start(folder: PathBuf, serial: String, health: &Arc<DriveHealth>) -> Arc<Self> {
+        let (health, model) = (Arc::downgrade(health), attribute(&folder, "model"));
+        let drive = Arc::new(Self { health, folder, model, serial, progress: Mutex::default() });
+        let shared = drive.clone();
         let started = thread::Builder::new().name("health".to_owned()).spawn(move || {
-            while weak.upgrade().map(|drive| drive.refresh()).is_some() {
+            while shared.health.strong_count() > 0 {
+                shared.refresh();
                 thread::sleep(INTERVAL);
             }
         });
@@ -102,7 +126,7 @@ impl Watched {
     }
 
     /// Why its log is missing or out of date.
-    pub fn error(&self) -> Option<String> {
+    fn error(&self) -> Option<String> {
         let progress = self.progress.lock().unwrap();
         let waited = progress.asked.map(|asked| asked.elapsed()).filter(|&it| it > PATIENCE);
         let late = waited.map(|it| format!("it has not answered for {} s", it.as_secs()));
@@ -116,6 +140,9 @@ impl Watched {
 
     /// Any of its namespaces will do. Their names can change, so they are looked up each time.
     fn open(&self) -> io::Result<File> {
+        if attribute(&self.folder, "serial") != self.serial {
+            return Err(io::Error::other("it has gone"));
+        }
         let mut opened = Err(io::Error::other("it has no block device"));
         for entry in fs::read_dir(&self.folder)? {
             let entry = entry?;
@@ -127,15 +154,16 @@ impl Watched {
     }
 
     fn record(&self, read: io::Result<Health>) {
-        let drive = self.name.as_str();
+        let Some(health) = self.health.upgrade() else { return };
+        let drive = health.name();
         let is_denied = read.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied);
         let error = read.as_ref().err().map(|error| match is_denied {
             true => "that takes CAP_SYS_ADMIN, and the right to open the drive".to_owned(),
             false => error.to_string(),
         });
         if let Ok(log) = read {
-            let before = self.health.get().map_or(Vec::new(), |log| warnings(log.warnings));
-            self.health.set(log);
+            let before = health.get().map_or(Vec::new(), |log| warnings(log.warnings));
+            health.set(log);
             match warnings(log.warnings) {
                 now if now == before => {}
                 now if now.is_empty() => info!(drive, "{drive} has no critical warning any more"),

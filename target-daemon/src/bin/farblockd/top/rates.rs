@@ -1,9 +1,12 @@
 //! From two readings of the counters to what happened between them.
 
 use std::collections::BTreeMap;
+use std::iter;
 use std::time::Duration;
 
 use serde::Serialize;
+
+use crate::control::status::{Counters, Status};
 
 /// The counters of a namespace, or of a host in one subsystem.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -73,10 +76,20 @@ pub struct Rates {
 }
 
 impl Totals {
+    fn of(it: &Counters) -> Self {
+        let mut all = Self::default();
+        for latency in [&it.read_latency, &it.write_latency] {
+            let (seconds, buckets) = (latency.total_us as f64 / 1e6, latency.counts.clone());
+            all.add(&Self { seconds, buckets, ..Self::default() });
+        }
+        let Counters { reads, writes, bytes_read, bytes_written, .. } = *it;
+        Self { reads, writes, bytes_read, bytes_written, ..all }
+    }
+
     /// Counters that have gone back have started again, so all that they hold is new.
     fn since(&self, before: &Self) -> Self {
         let later = || {
-            let buckets = self.buckets.iter().zip(&before.buckets);
+            let buckets = self.buckets.iter().zip(before.buckets.iter().chain(iter::repeat(&0)));
             Some(Self {
                 reads: self.reads.checked_sub(before.reads)?,
                 writes: self.writes.checked_sub(before.writes)?,
@@ -116,6 +129,33 @@ impl Totals {
 }
 
 impl Sample {
+    pub fn of(status: &Status) -> Self {
+        let bounds = status.latency_bounds_us.iter().map(|&bound| bound as f64 / 1e6).collect();
+        let mut sample = Self { bounds, ..Self::default() };
+        let reading = |name, counters: &Counters| Reading {
+            name,
+            media_errors: counters.media_errors,
+            totals: Totals::of(counters),
+            ..Reading::default()
+        };
+        for subsystem in &status.subsystems {
+            for it in &subsystem.namespaces {
+                let name = format!("{}/{}", subsystem.nqn, it.id);
+                let idle = match &it.offline {
+                    Some(reason) => Some((format!("OFFLINE: {reason}"), true)),
+                    None => (!it.active).then(|| ("on standby".to_owned(), false)),
+                };
+                let (key, path) = (format!("{name} {:?}", it.uuid), Some(it.path.clone()));
+                sample.namespaces.insert(key, Reading { path, idle, ..reading(name, &it.counters) });
+            }
+            for it in &subsystem.connected_hosts {
+                let key = format!("{}\n{}", subsystem.nqn, it.nqn);
+                sample.hosts.insert(key, reading(it.nqn.clone(), &it.counters));
+            }
+        }
+        sample
+    }
+
     pub fn since(&self, before: &Self, elapsed: Duration) -> Report {
         let seconds = elapsed.as_secs_f64().max(1e-6);
         let rows = |now: &BTreeMap<String, Reading>, then: &BTreeMap<String, Reading>| {

@@ -1,0 +1,71 @@
+# Example alert rules for Prometheus. They expect the scrape job to be called "farblock".
+groups:
+  - name: farblock
+    rules:
+      - alert: FarblockDown
+        expr: up{job="farblock"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "farblockd on {{ $labels.instance }} does not answer"
+          description: "Hosts may be waiting for their disks. See `systemctl status farblockd`."
+
+      - alert: FarblockNamespaceOffline
+        expr: farblock_namespace_offline == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Namespace {{ $labels.nsid }} of {{ $labels.subsystem }} is offline"
+          description: "`farblockd status` says why. Once that is mended, run `farblockd reload`."
+
+      - alert: FarblockMediaErrors
+        expr: increase(farblock_namespace_media_errors_total[10m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "I/O to namespace {{ $labels.nsid }} of {{ $labels.subsystem }} has failed"
+          description: "Its drive is failing, or its file system is full. See the daemon's log and `dmesg`."
+
+      - alert: FarblockReloadFailed
+        expr: farblock_reload_failed == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "farblockd on {{ $labels.instance }} has refused its configuration"
+          description: "The next start may fail too. `farblockd status` says why."
+
+      # Commands that wait for a cap count as slow, so leave out namespaces that are meant to hit one.
+      - alert: FarblockHighLatency
+        expr: histogram_quantile(0.99, rate(farblock_namespace_latency_seconds_bucket[5m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Namespace {{ $labels.nsid }} of {{ $labels.subsystem }} is slow to {{ $labels.op }}"
+          description: "One command in 100 takes {{ $value | humanizeDuration }} or more. See `farblockd top`."
+
+      - alert: FarblockDriveCriticalWarning
+        expr: farblock_drive_critical_warning == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Drive {{ $labels.serial }} on {{ $labels.instance }} warns of: {{ $labels.warning }}"
+          description: "See `farblockd status`, which also lists the namespaces on {{ $labels.drive }}."
+
+      - alert: FarblockDriveMediaErrors
+        expr: increase(farblock_drive_media_errors_total[1h]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.serial }} on {{ $labels.instance }} has new media errors"
+          description: "Check the backups of its namespaces, and plan to replace it."
+
+      - alert: FarblockDriveWorn
+        expr: farblock_drive_wear_ratio >= 0.9
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.serial }} on {{ $labels.instance }} is near the end of its life"
+          description: "{{ $value | humanizePercentage }} of it has been used. Plan to replace it."
+
+      - alert: FarblockDriveUnreadable
+        expr: farblock_drive_unreadable == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The health of drive {{ $labels.serial }} on {{ $labels.instance }} cannot be read"
+          description: "`farblockd status` says why."
