@@ -56,8 +56,10 @@ fn metrics_count_what_a_host_does_and_follow_a_reload() {
     let address = metrics_address(&target);
     let _stalled = TcpStream::connect(&address).unwrap();
     for (kind, own) in [("namespace", r#"nsid="1""#), ("host", r#"host="a\"b\\c""#)] {
-        for (op, commands, bytes) in [(r#"op="read""#, 5, 40 * KIB), (r#"op="write""#, 3, 12 * KIB)] {
-            let value = |name, more| metric(&target, &format!("farblock_{kind}_{name}"), &[own, op, more]);
+        for (op, commands, bytes) in [(r#"op="read""#, 5, 40 * KIB), (r#"op="write""#, 3, 12 * KIB)]
+        {
+            let value =
+                |name, more| metric(&target, &format!("farblock_{kind}_{name}"), &[own, op, more]);
             assert_eq!(value("commands_total", ""), f64::from(commands));
             assert_eq!(value("latency_seconds_bucket", "+Inf"), f64::from(commands));
             assert_eq!(value("bytes_total", ""), bytes as f64);
@@ -99,7 +101,8 @@ fn top_reports_rates_and_gives_the_terminal_back() {
         }
         Some(top.wait().exited(0).json()).filter(|it| it["total"]["reads_per_second"] != 0.0)
     });
-    let (offline, busy, host) = (&report["namespaces"][0], &report["namespaces"][1], &report["hosts"][0]);
+    let (offline, busy, host) =
+        (&report["namespaces"][0], &report["namespaces"][1], &report["hosts"][0]);
     assert!(offline["state"].as_str().unwrap().contains("does not exist"), "{report}");
     assert_eq!([&busy["name"], &host["name"]], [&json!(format!("{NQN}/1")), &json!(HOST)]);
     for row in [busy, host] {
@@ -108,11 +111,15 @@ fn top_reports_rates_and_gives_the_terminal_back() {
         assert_eq!(rate("writes_per_second"), 0.0);
     }
     let plain = target.ask("top --interval 0.1").succeeds().text();
-    assert!(plain.contains("OFFLINE") && plain.contains(HOST) && !plain.contains('\x1b'), "{plain}");
+    assert!(
+        plain.contains("OFFLINE") && plain.contains(HOST) && !plain.contains('\x1b'),
+        "{plain}"
+    );
 
     let (scratch, (input, mut keys)) = (Scratch::new(), pipe().unwrap());
     let (screen, program) = (scratch.file("screen", ""), binaries().join("farblockd"));
-    let top = format!("{} top --interval 0.1 --control {}", program.display(), target.control_socket());
+    let top =
+        format!("{} top --interval 0.1 --control {}", program.display(), target.control_socket());
     let line = format!("stty rows 24 cols 80; old=$(stty -g); {top} && test $old = $(stty -g)");
     let terminal = run("script --quiet --return --flush --command").args([&line, &screen]);
     let terminal = terminal.env("TERM", "xterm").env("SHELL", "/bin/sh");
@@ -146,7 +153,8 @@ fn a_host_sees_the_health_of_the_drive_and_is_told_of_a_warning() {
             })
         };
         sh(format!("addpart {0} 1 2048 32768; addpart {0} 2 40960 32768", lab::DRIVE));
-        let volume = format!("path = '{}'", device::mapped("volume", "0 32768 linear /dev/nvme0n1p2 0"));
+        let volume =
+            format!("path = '{}'", device::mapped("volume", "0 32768 linear /dev/nvme0n1p2 0"));
         let mut target = serve(&["path = '/dev/nvme0n1p1'", &volume, "memory = '8M'"]).start();
         let drives = wait_for_reading(&target);
         assert_eq!(drives.as_array().unwrap().len(), 1);

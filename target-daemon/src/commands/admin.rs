@@ -1,24 +1,23 @@
 //! The admin queue's state, and which command goes where.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 
 use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::admin::{Abort, AdminOpcode, Event, EventMask};
 use farblock_nvme::fabrics::{Configuration, ControllerStatus, FabricsType};
-use farblock_nvme::log::LogId;
+use farblock_nvme::log::{LogId, Warnings};
 use farblock_nvme::vendor::Fence;
 use farblock_nvme::{Command, Status};
 
 use super::connect::Binding;
 use super::{features, identify, logs, properties};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Contents, Held};
+use crate::health;
 use crate::roster::MAX_IO_QUEUES;
 
 /// How many event requests may wait at once.
 pub(crate) const EVENT_REQUESTS: usize = 4;
-
-/// The bit of the critical warnings, and of their mask, for a medium that can't be relied on.
-const RELIABILITY: u8 = 1 << 2;
 
 /// What only the admin queue knows of its controller. A reset returns it to its default.
 #[derive(Debug)]
@@ -27,9 +26,14 @@ pub(crate) struct Admin {
     pub status: ControllerStatus,
     pub io_queues: u16,
     pub events: EventMask,
-    reported_lost_writes: bool,
+    /// The critical warnings that the host has had an event for, and that are still raised.
+    reported_warnings: u8,
     /// The count of ANA changes in the last log that the host has read.
     pub ana_seen: u64,
+    /// The generation of the last discovery log that it has read.
+    pub discovery_seen: Option<u64>,
+    /// The namespaces that have come, gone or changed since it last asked.
+    pub changed_namespaces: BTreeSet<u32>,
     /// The logs whose events have been given, and are masked until the host reads them.
     pub masked: Vec<LogId>,
 }
@@ -41,8 +45,10 @@ impl Default for Admin {
             status: ControllerStatus::new(),
             io_queues: MAX_IO_QUEUES,
             events: EventMask::new(),
-            reported_lost_writes: false,
+            reported_warnings: 0,
             ana_seen: 0,
+            discovery_seen: None,
+            changed_namespaces: BTreeSet::new(),
             masked: Vec::new(),
         }
     }
@@ -53,13 +59,13 @@ impl Default for Admin {
 pub(crate) struct Scene<'a> {
     pub binding: &'a Binding,
     pub catalog: &'a Catalog,
+    pub contents: &'a Contents,
     /// The address that the host reached.
     pub local: Endpoint,
     pub now: Moment,
 }
 
 /// What the queue is to do with an admin command that is in order.
-#[derive(Debug)]
 pub(crate) enum Outcome {
     /// Answer with this result.
     Done(u64),
@@ -71,8 +77,8 @@ pub(crate) enum Outcome {
     AwaitEvent,
     /// End the event request with this ID, if there is one, and say whether there was.
     AbortEventRequest(u16),
-    /// Answer once the namespace at this position keeps its reservations through a power loss, or not.
-    Persist(usize, bool),
+    /// Answer once the namespace keeps its reservations through a power loss, or not.
+    Persist(Held, bool),
     /// Forget the event requests, and answer.
     Reset,
 }
@@ -118,20 +124,51 @@ impl Admin {
     }
 
     /// An event that the host wants and has not been given.
-    pub(crate) fn take_event(&mut self, binding: &Binding, catalog: &Catalog) -> Option<Event> {
+    pub(crate) fn take_event(
+        &mut self,
+        binding: &Binding,
+        catalog: &Catalog,
+        contents: &Contents,
+    ) -> Option<Event> {
         let ana_changed =
             self.events.ana_changed() && catalog.ana_changes.load(SeqCst) != self.ana_seen;
         let has_notice = !binding.controller.notices.lock().unwrap().is_empty();
-        for (due, event) in [(ana_changed, Event::ANA_CHANGED), (has_notice, Event::RESERVATION)] {
+        let namespace_changed =
+            self.events.namespace_changed() && !self.changed_namespaces.is_empty();
+        let discovery_changed = self.events.discovery_changed()
+            && binding.subsystem.nqn.is_discovery()
+            && *self.discovery_seen.get_or_insert(contents.generation) != contents.generation;
+        for (due, event) in [
+            (namespace_changed, Event::NAMESPACE_CHANGED),
+            (ana_changed, Event::ANA_CHANGED),
+            (has_notice, Event::RESERVATION),
+            (discovery_changed, Event::DISCOVERY_CHANGED),
+        ] {
             if due && !self.masked.contains(&LogId(event.log())) {
                 self.masked.push(LogId(event.log()));
                 return Some(event);
             }
         }
-        let due = self.events.health() & RELIABILITY != 0
-            && !self.reported_lost_writes
-            && binding.subsystem.has_lost_writes();
-        self.reported_lost_writes |= due;
-        due.then_some(Event::RELIABILITY_DEGRADED)
+        self.take_health_event(binding)
+    }
+
+    fn take_health_event(&mut self, binding: &Binding) -> Option<Event> {
+        if self.events.health() == 0 {
+            return None;
+        }
+        let raised = health::warnings(&binding.subsystem.namespaces).into_bits();
+        self.reported_warnings &= raised;
+        let new = raised & self.events.health() & !self.reported_warnings;
+        if new == 0 || self.masked.contains(&LogId::HEALTH) {
+            return None;
+        }
+        // The log that the host is sent to has them all.
+        self.reported_warnings |= new;
+        self.masked.push(LogId::HEALTH);
+        Some(match Warnings::from_bits(new) {
+            new if new.spare_low() => Event::SPARE_LOW,
+            new if new.temperature() => Event::TEMPERATURE,
+            _ => Event::RELIABILITY_DEGRADED,
+        })
     }
 }

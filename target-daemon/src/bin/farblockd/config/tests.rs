@@ -1,5 +1,6 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use std::fs;
 
 use super::parse::SECTIONS;
 use super::table::ConfigError;
@@ -51,6 +52,7 @@ fn assert_mistake(text: impl AsRef<[u8]>, line: usize, words: &str) {
 #[test]
 fn every_key_is_read() {
     let file = Namespace {
+        limits: Limits::NONE,
         id: 7,
         source: Source::Path { path: "/etc/disks/a.img".into(), create_bytes: Some(1 << 30) },
         block_bytes: Some(4096),
@@ -67,11 +69,14 @@ fn every_key_is_read() {
         ..Namespace::new(2, Source::Memory { bytes: 1024 })
     };
     let expected = Config {
+        file: Some("/etc/f.toml".into()),
+        listens_by_default: false,
         places: Places {
             state_dir: Some("/etc/state".into()),
             control_socket: Some("/run/control".into()),
         },
         cores: vec![2, 3],
+        metrics_address: None,
         buffer_memory: Some(64 << 20),
         listeners: vec![("rdma://192.0.2.1:4420".parse().unwrap(), BTreeMap::new())],
         subsystems: vec![Subsystem {
@@ -79,6 +84,7 @@ fn every_key_is_read() {
             serial: Some("DB 1".into()),
             model: None,
             access: Access::Hosts(vec!["node1".parse().unwrap()]),
+            host_limits: Default::default(),
             controller_ids: None,
             namespaces: vec![file, memory],
         }],

@@ -13,7 +13,7 @@ use std::{io, thread};
 
 use farblock_fabric::smart;
 use farblock_nvme::log::{Health, Warnings};
-use farblock_target::DriveHealth;
+use farblock_target::export::DriveHealth;
 use rustix::fs::{FileType, Stat};
 use tracing::{info, warn};
 
@@ -104,7 +104,8 @@ fn drives_under(device: &BlockDevice, layers: usize) -> Vec<PathBuf> {
 
 /// The names of those that are raised.
 pub fn warnings(warnings: Warnings) -> Vec<&'static str> {
-    let raised = WARNINGS.iter().enumerate().filter(|(bit, _)| warnings.into_bits() >> bit & 1 != 0);
+    let raised =
+        WARNINGS.iter().enumerate().filter(|(bit, _)| warnings.into_bits() >> bit & 1 != 0);
     raised.map(|(_, &name)| name).collect()
 }
 

@@ -4,6 +4,7 @@ mod claim;
 mod extent;
 mod facts;
 pub mod generic;
+pub mod health;
 mod sysfs;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,7 @@ use std::ops::RangeInclusive;
 
 pub use claim::{PATIENCE, claim, create};
 pub use extent::Extent;
-pub use facts::Facts;
+pub use facts::{Facts, check_kind};
 pub use users::{User, Users, is_dying};
 
 /// The smallest and the largest block size.

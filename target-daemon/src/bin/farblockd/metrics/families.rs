@@ -49,7 +49,11 @@ impl fmt::Debug for Scrape {
 
 impl Writer<'_> {
     fn daemon(&mut self, status: &Status) -> fmt::Result {
-        self.info("build", "The version of farblockd", [vec![("version", status.version.clone())]])?;
+        self.info(
+            "build",
+            "The version of farblockd",
+            [vec![("version", status.version.clone())]],
+        )?;
         let refused = [(Vec::new(), status.reload_error.is_some())];
         self.gauge("reload_failed", "1 if the last reload was refused", &refused, |&it| flag(it))?;
         let states = status.listeners.iter().flat_map(|it| {
@@ -106,7 +110,8 @@ impl Writer<'_> {
     }
 
     fn drives(&mut self, status: &Status) -> fmt::Result {
-        let labels = |name: &str, serial: &str| vec![("drive", name.into()), ("serial", serial.into())];
+        let labels =
+            |name: &str, serial: &str| vec![("drive", name.into()), ("serial", serial.into())];
         let all = Vec::from_iter(status.drives.iter().map(|it| (labels(&it.name, &it.serial), it)));
         self.gauge("drive_unreadable", "1 if its health cannot be read", &all, |it| {
             flag(it.error.is_some())
@@ -161,17 +166,25 @@ impl Writer<'_> {
         self.counter(&name("bytes"), "The data of reads and writes", &both, |it| it.1)?;
 
         let (name, help) = (name("latency_seconds"), "From arrival until the medium has finished");
-        let mut family = self.encoder.encode_descriptor(&name, help, None, MetricType::Histogram)?;
+        let mut family =
+            self.encoder.encode_descriptor(&name, help, None, MetricType::Histogram)?;
         for (labels, (_, _, Latency { counts, total_us })) in &both {
             let padded = counts.iter().copied().chain(std::iter::repeat(0));
             let buckets = Vec::from_iter(self.bounds.iter().copied().zip(padded));
             let (sum, count) = (*total_us as f64 / 1e6, counts.iter().sum());
-            family.encode_family(labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
+            family
+                .encode_family(labels)?
+                .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
         }
         Ok(())
     }
 
-    fn info(&mut self, name: &str, help: &str, all: impl IntoIterator<Item = Labels>) -> fmt::Result {
+    fn info(
+        &mut self,
+        name: &str,
+        help: &str,
+        all: impl IntoIterator<Item = Labels>,
+    ) -> fmt::Result {
         let all = Vec::from_iter(all.into_iter().map(|labels| (labels, ())));
         self.gauge(&format!("{name}_info"), help, &all, |()| Some(1.0))
     }

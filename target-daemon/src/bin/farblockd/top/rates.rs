@@ -96,7 +96,9 @@ impl Totals {
                 bytes_read: self.bytes_read.checked_sub(before.bytes_read)?,
                 bytes_written: self.bytes_written.checked_sub(before.bytes_written)?,
                 seconds: (self.seconds - before.seconds).max(0.0),
-                buckets: buckets.map(|(now, then)| now.checked_sub(*then)).collect::<Option<_>>()?,
+                buckets: buckets
+                    .map(|(now, then)| now.checked_sub(*then))
+                    .collect::<Option<_>>()?,
             })
         };
         later().unwrap_or_else(|| self.clone())
@@ -146,7 +148,9 @@ impl Sample {
                     None => (!it.active).then(|| ("on standby".to_owned(), false)),
                 };
                 let (key, path) = (format!("{name} {:?}", it.uuid), Some(it.path.clone()));
-                sample.namespaces.insert(key, Reading { path, idle, ..reading(name, &it.counters) });
+                sample
+                    .namespaces
+                    .insert(key, Reading { path, idle, ..reading(name, &it.counters) });
             }
             for it in &subsystem.connected_hosts {
                 let key = format!("{}\n{}", subsystem.nqn, it.nqn);

@@ -116,7 +116,13 @@ impl Screen {
         lines
     }
 
-    fn table(&mut self, index: usize, rows: &[Row], width: usize, room: usize) -> Vec<Line<'static>> {
+    fn table(
+        &mut self,
+        index: usize,
+        rows: &[Row],
+        width: usize,
+        room: usize,
+    ) -> Vec<Line<'static>> {
         let first_row = self.panes[index].first_row.min(rows.len().saturating_sub(room));
         self.panes[index] = Pane { first_row, rows_shown: room };
         let shown = &rows[first_row..rows.len().min(first_row + room)];
