@@ -19,7 +19,7 @@ const FIRSTS_FOR_AN_ADDRESS: usize = 50;
 const REPEATS: usize = 50;
 const LINES_FOR_A_SUBJECT: usize = 10;
 
-/// The fields that say what a line is about.
+/// The fields that say what a line is about. A line with no fields is about its message.
 const SUBJECT: [&str; 3] = ["host", "subsystem", "namespace"];
 
 /// What has been written in this window.
@@ -81,6 +81,9 @@ fn address(entry: &Entry) -> Option<IpAddr> {
 
 fn subject(entry: &Entry) -> u64 {
     let mut hasher = DefaultHasher::new();
+    if entry.fields.is_empty() {
+        entry.message.hash(&mut hasher);
+    }
     SUBJECT.map(|name| entry.field(name)).hash(&mut hasher);
     hasher.finish()
 }

@@ -74,6 +74,12 @@ fn noisy_hosts_do_not_hide_a_quiet_one_and_every_line_is_accounted_for() {
     assert!(crowd < 500);
     assert!(limiter.admit("b", refusal("noisy", "192.0.2.2:1")).is_some());
 
+    let mut says = |text: &str| {
+        let entry = Entry { level: Level::ERROR, message: text.to_owned(), fields: Vec::new() };
+        limiter.admit("c", entry).is_some()
+    };
+    assert!((0..10).all(|_| says("one drive has stalled")) && says("another has stalled"));
+
     let left_out = 15_000 - repeated - invented - crowd;
     let summaries = Vec::from_iter(limiter.renew().map(|it| it.message));
     assert_eq!(summaries, [format!("left out {left_out} more like this: refused crowd")]);

@@ -144,7 +144,11 @@ impl Sample {
             for it in &subsystem.namespaces {
                 let name = format!("{}/{}", subsystem.nqn, it.id);
                 let idle = match &it.offline {
-                    Some(reason) => Some((format!("OFFLINE: {reason}"), true)),
+                    Some(reason) => {
+                        // There is room only for the cause.
+                        let cause = reason.split_once(&format!("{}: ", it.path));
+                        Some((format!("OFFLINE: {}", cause.map_or(&**reason, |it| it.1)), true))
+                    }
                     None => (!it.active).then(|| ("on standby".to_owned(), false)),
                 };
                 let (key, path) = (format!("{name} {:?}", it.uuid), Some(it.path.clone()));
