@@ -6,7 +6,8 @@ use std::path::Path;
 
 use farblock_tests::data::{Direct, pattern};
 use farblock_tests::kernel::{self, disk_attribute};
-use farblock_tests::{MIB, OTHER_HOST, Transport, farblockd, lab, repository, run, sh, wait_until};
+use farblock_tests::{MIB, OTHER_HOST, Transport, farblockd, lab, repository, run, sh};
+use farblock_tests::{wait_for, wait_until};
 use serde_json::Value;
 
 const ROOT: &str = "/sys/kernel/config/nvmet";
@@ -68,8 +69,18 @@ fn identity(host: &kernel::Host) -> Vec<Value> {
     all
 }
 
-fn ana_states(host: &kernel::Host) -> String {
-    sh(format!("cat /sys/class/nvme/{}/*/ana_state", &host.device()["/dev/".len()..])).text()
+/// Those of its paths to namespaces 1 and 2, which the kernel finds and names in any order.
+fn ana_states(host: &kernel::Host) -> [String; 2] {
+    let folder = host.device().replace("/dev", "/sys/class/nvme");
+    ["1", "2"].map(|id| {
+        wait_for("a path to the namespace", || {
+            fs::read_dir(&folder).unwrap().find_map(|path| {
+                let path = path.unwrap().path();
+                let read = |name| Some(fs::read_to_string(path.join(name)).ok()?.trim().to_owned());
+                read("nsid").filter(|own| own == id).and_then(|_| read("ana_state"))
+            })
+        })
+    })
 }
 
 #[test]
@@ -90,7 +101,7 @@ fn a_host_keeps_its_open_disks_when_farblock_takes_the_kernels_place() {
             (identity(&hosts[1]), hosts.each_ref().map(ana_states), numbers)
         };
         let before = seen();
-        assert_eq!(before.1, ["optimized\ninaccessible", "optimized\nnon-optimized"]);
+        assert_eq!(before.1, [["optimized", "inaccessible"], ["optimized", "non-optimized"]]);
 
         let imported = farblockd("import").arg(&file).succeeds().says(&["namespace 3", "disabled"]);
         assert!(!imported.stderr.contains("buffered_io"), "the running kernel knows: {imported}");
