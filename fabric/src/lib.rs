@@ -8,10 +8,12 @@
 
 mod address;
 mod buffer;
+pub mod cores;
 mod disk;
 mod error;
 pub mod host;
 pub mod io;
+mod kernel;
 mod listener;
 mod mapping;
 pub mod memlock;
@@ -35,3 +37,4 @@ pub use reactor::{Reactor, Role};
 pub use size::{Size, SizeError};
 pub use tcp::Scratch;
 pub use time::Moment;
+pub use verbs::survey;

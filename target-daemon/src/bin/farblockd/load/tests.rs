@@ -54,7 +54,7 @@ impl Site {
     fn serve(&self, namespaces: &[&str]) -> Result<Vec<NamespaceExport>, String> {
         let config = self.config(namespaces);
         let text = |error| format!("{error:#}");
-        let checked = check(&config, false).map_err(text);
+        let checked = check(&config).map_err(text);
         let folder = Folder::lock(&self.path("state")).unwrap();
         let mut loader = Loader::claiming(&config, &folder, Duration::ZERO).unwrap();
         let loaded = loader.load_all(None).map_err(text);
@@ -162,6 +162,14 @@ fn memory_gets_new_identifiers_unless_they_are_configured() {
     let (first, second) = (site.ids(&namespaces), site.ids(&namespaces));
     assert!(first[0].0 != second[0].0 && first[0].1 != second[0].1);
     assert_eq!(first[1], second[1]);
+}
+
+#[test]
+fn any_number_of_drives_may_have_no_nguid_and_that_is_recorded() {
+    let site = Site::with(&["a", "b"]);
+    let first = site.ids(&["path = 'a', nguid = 'none'", "path = 'b', nguid = 'none'"]);
+    assert_eq!([first[0].1, first[1].1], [[0; 16]; 2]);
+    assert_eq!(site.ids(&["path = 'a'", "path = 'b'"]), first);
 }
 
 #[test]
