@@ -48,7 +48,7 @@ fn a_histogram_has_every_bucket_and_each_includes_those_below() {
         Vec::from_iter(found.map(|it| it.parse::<f64>().unwrap()))
     };
     assert_eq!(value("bucket", "le="), [3.0, 7.0, 7.0, 7.0]);
-    assert_eq!([value("bucket", "le=\"0.000016\""), value("bucket", "+Inf")], [[3.0], [7.0]]);
+    assert_eq!([value("bucket", "le=\"1.6e-05\""), value("bucket", "+Inf")], [[3.0], [7.0]]);
     assert_eq!([value("count", ""), value("sum", "")], [[7.0], [0.0015]]);
 }
 
