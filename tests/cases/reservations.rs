@@ -5,7 +5,7 @@ use std::fs;
 use farblock_nvme::nvm::IoOpcode;
 use farblock_tests::data::{assert_same, pattern};
 use farblock_tests::raw::{Data, Report, Sharer, block_command, command, copy_sources, fused};
-use farblock_tests::{MIB, Scratch, Serve, Target};
+use farblock_tests::{MIB, NQN, Scratch, Serve, Target};
 
 use crate::tcp::memory_target;
 
