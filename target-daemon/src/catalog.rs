@@ -109,8 +109,15 @@ impl Catalog {
         before: Option<&Subsystem>,
         slots: &mut Vec<Weak<Gate>>,
     ) -> Subsystem {
-        let SubsystemExport { nqn, serial, access, mut namespaces, controller_ids, host_limits } =
-            export;
+        let SubsystemExport {
+            nqn,
+            serial,
+            model,
+            access,
+            mut namespaces,
+            controller_ids,
+            host_limits,
+        } = export;
         namespaces.sort_by_key(|namespace| namespace.id);
         let namespace = |mut export: NamespaceExport| {
             let storage = export.storage.take();
@@ -135,7 +142,17 @@ impl Catalog {
                 Arc::new(Tenants::new(self.mailboxes.len())),
             ),
         };
-        Subsystem { nqn, serial, access, controller_ids, host_limits, namespaces, roster, tenants }
+        Subsystem {
+            nqn,
+            serial,
+            model,
+            access,
+            controller_ids,
+            host_limits,
+            namespaces,
+            roster,
+            tenants,
+        }
     }
 }
 
@@ -158,6 +175,7 @@ impl Contents {
 pub(crate) struct Subsystem {
     pub nqn: Nqn,
     pub serial: String,
+    pub model: Option<String>,
     pub access: Access,
     pub controller_ids: RangeInclusive<u16>,
     pub host_limits: HostLimits,
@@ -224,10 +242,6 @@ impl Subsystem {
 
     pub(crate) fn has_write_cache(&self) -> bool {
         self.namespaces.iter().any(Namespace::caches_writes)
-    }
-
-    pub(crate) fn has_lost_writes(&self) -> bool {
-        self.namespaces.iter().any(|namespace| namespace.gate.has_lost_writes())
     }
 }
 

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 pub use farblock_fabric::{Disk, Medium, MemoryDisk, Passthrough};
 use farblock_nvme::Nqn;
 use farblock_nvme::fabrics::MAX_CONTROLLER_ID;
 use uuid::Uuid;
 
+pub use crate::health::DriveHealth;
 pub use crate::reservations::{DamagedStore, ReservationStore};
 
 /// A set of namespaces, and the hosts that may use them.
@@ -19,6 +21,8 @@ pub struct SubsystemExport {
     pub nqn: Nqn,
     /// Its serial number: at most 20 ASCII characters.
     pub serial: String,
+    /// Its model name, if not `Farblock`: at most 40 ASCII characters.
+    pub model: Option<String>,
     /// Who may connect.
     pub access: Access,
     /// Its namespaces, in any order, each with its own ID.
@@ -36,7 +40,7 @@ impl SubsystemExport {
     /// A subsystem that this target alone serves.
     pub fn new(nqn: Nqn, serial: String, access: Access, namespaces: Vec<NamespaceExport>) -> Self {
         let (controller_ids, host_limits) = (Self::CONTROLLER_IDS, HostLimits::default());
-        Self { nqn, serial, access, namespaces, controller_ids, host_limits }
+        Self { nqn, serial, model: None, access, namespaces, controller_ids, host_limits }
     }
 }
 
@@ -105,7 +109,7 @@ pub struct NamespaceExport {
     pub label: String,
     /// Its UUID.
     pub uuid: Uuid,
-    /// Its NGUID.
+    /// Its NGUID, or zeroes for none.
     pub nguid: [u8; 16],
     /// Where its blocks are. `None` while another target has them.
     pub storage: Option<Storage>,
@@ -154,11 +158,13 @@ pub struct Storage {
     /// Where reservations are kept. Without this they end with the target, and a host that asks
     /// for more is refused, unless the blocks end with the target too.
     pub reservations: Option<ReservationStore>,
+    /// The drives that the blocks lie on, whose health hosts are shown.
+    pub drives: Vec<Arc<DriveHealth>>,
 }
 
 impl From<Medium> for Storage {
     fn from(medium: Medium) -> Self {
-        Self { medium, reservations: None }
+        Self { medium, reservations: None, drives: Vec::new() }
     }
 }
 

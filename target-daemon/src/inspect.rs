@@ -98,6 +98,13 @@ impl Target {
         Some(storage.medium.clone())
     }
 
+    /// The names of the drives whose health a namespace shows.
+    pub fn drives(&self, subsystem: &Nqn, nsid: u32) -> Vec<String> {
+        let contents = self.catalog.contents();
+        let storage = contents.namespace(subsystem, nsid).and_then(|it| it.gate.rules().storage);
+        storage.iter().flat_map(|it| &it.drives).map(|drive| drive.name().to_owned()).collect()
+    }
+
     /// What a namespace has done. `None` if there is no such namespace.
     pub fn counters(&self, subsystem: &Nqn, nsid: u32) -> Option<Counters> {
         Some(Counters::sum([&self.catalog.contents().namespace(subsystem, nsid)?.tallies]))

@@ -17,6 +17,7 @@ mod context;
 mod controller;
 pub mod export;
 mod gate;
+mod health;
 mod inspect;
 mod listeners;
 mod mailbox;

@@ -214,10 +214,8 @@ impl Target {
         let status = self.status();
         let reason = status["subsystems"][0]["namespaces"][index]["offline"].as_str();
         let mut shown = self.ask("status").succeeds();
-        assert!(
-            shown.text().contains(reason.expect("it is online"))
-                && self.process.log().contains("offline")
-        );
+        assert!(shown.text().contains(reason.expect("it is online")));
+        assert!(self.process.log().contains("offline"));
         shown.stderr = reason.unwrap().to_owned();
         shown
     }

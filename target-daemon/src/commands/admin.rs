@@ -6,20 +6,18 @@ use std::sync::atomic::Ordering::SeqCst;
 use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::admin::{Abort, AdminOpcode, Event, EventMask};
 use farblock_nvme::fabrics::{Configuration, ControllerStatus, FabricsType};
-use farblock_nvme::log::LogId;
+use farblock_nvme::log::{LogId, Warnings};
 use farblock_nvme::vendor::Fence;
 use farblock_nvme::{Command, Status};
 
 use super::connect::Binding;
 use super::{features, identify, logs, properties};
 use crate::catalog::{Catalog, Contents, Held};
+use crate::health;
 use crate::roster::MAX_IO_QUEUES;
 
 /// How many event requests may wait at once.
 pub(crate) const EVENT_REQUESTS: usize = 4;
-
-/// The bit of the critical warnings, and of their mask, for a medium that can't be relied on.
-const RELIABILITY: u8 = 1 << 2;
 
 /// What only the admin queue knows of its controller. A reset returns it to its default.
 #[derive(Debug)]
@@ -28,7 +26,8 @@ pub(crate) struct Admin {
     pub status: ControllerStatus,
     pub io_queues: u16,
     pub events: EventMask,
-    reported_lost_writes: bool,
+    /// The critical warnings that the host has had an event for, and that are still raised.
+    reported_warnings: u8,
     /// The count of ANA changes in the last log that the host has read.
     pub ana_seen: u64,
     /// The generation of the last discovery log that it has read.
@@ -46,7 +45,7 @@ impl Default for Admin {
             status: ControllerStatus::new(),
             io_queues: MAX_IO_QUEUES,
             events: EventMask::new(),
-            reported_lost_writes: false,
+            reported_warnings: 0,
             ana_seen: 0,
             discovery_seen: None,
             changed_namespaces: BTreeSet::new(),
@@ -150,10 +149,26 @@ impl Admin {
                 return Some(event);
             }
         }
-        let due = self.events.health() & RELIABILITY != 0
-            && !self.reported_lost_writes
-            && binding.subsystem.has_lost_writes();
-        self.reported_lost_writes |= due;
-        due.then_some(Event::RELIABILITY_DEGRADED)
+        self.take_health_event(binding)
+    }
+
+    fn take_health_event(&mut self, binding: &Binding) -> Option<Event> {
+        if self.events.health() == 0 {
+            return None;
+        }
+        let raised = health::warnings(&binding.subsystem.namespaces).into_bits();
+        self.reported_warnings &= raised;
+        let new = raised & self.events.health() & !self.reported_warnings;
+        if new == 0 || self.masked.contains(&LogId::HEALTH) {
+            return None;
+        }
+        // The log that the host is sent to has them all.
+        self.reported_warnings |= new;
+        self.masked.push(LogId::HEALTH);
+        Some(match Warnings::from_bits(new) {
+            new if new.spare_low() => Event::SPARE_LOW,
+            new if new.temperature() => Event::TEMPERATURE,
+            _ => Event::RELIABILITY_DEGRADED,
+        })
     }
 }

@@ -101,13 +101,12 @@ fn health(nsid: u32, Binding { subsystem, controller, .. }: &Binding) -> Result<
     let namespaces = subsystem.namespaces_named(if nsid == 0 { ALL_NAMESPACES } else { nsid })?;
     let counters = Counters::sum(namespaces.iter().map(|it| &it.tallies));
     let wide = |count: u64| u128::from(count).into();
-    let mut health = Health::default();
-    health.warnings.set_reliability_degraded(namespaces.iter().any(|it| it.gate.has_lost_writes()));
-    health.spare_percent = 100;
+    let mut health = crate::health::of(namespaces);
     health.data_units_read = wide(counters.bytes_read.div_ceil(512_000));
     health.data_units_written = wide(counters.bytes_written.div_ceil(512_000));
     (health.reads, health.writes) = (wide(counters.reads), wide(counters.writes));
-    health.media_errors = wide(counters.media_errors);
+    health.media_errors =
+        health.media_errors.get().saturating_add(counters.media_errors.into()).into();
     health.error_entries = wide(controller.errors().first().map_or(0, |last| last.count.get()));
     Ok(health)
 }

@@ -128,7 +128,8 @@ fn reservations_that_do_not_persist_end_with_a_restart_and_not_with_a_move() {
     let record = open(&contents).unwrap().record(&state);
     contents[..record.len()].copy_from_slice(&record);
     let store = open(&contents).unwrap();
-    let storage = Storage { medium: store.medium.clone(), reservations: Some(store) };
+    let storage =
+        Storage { medium: store.medium.clone(), reservations: Some(store), drives: Vec::new() };
     assert_eq!(*Rules::new(Some(storage.clone()), false).reservations, state);
     assert_eq!(*Rules::new(Some(storage), true).reservations, Reservations::default());
 }

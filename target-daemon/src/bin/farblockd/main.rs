@@ -8,14 +8,16 @@ mod cli;
 mod config;
 mod control;
 mod drive;
+mod import;
 mod live;
 mod load;
 mod log;
-
+mod metrics;
 mod serve;
 mod shell;
 mod state;
 mod systemd;
+mod top;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -32,13 +34,15 @@ use crate::control::status::Status;
 fn main() -> ExitCode {
     let command = Command::parse();
     log::start();
-    match run(command) {
+    let code = match run(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::FAILURE
         }
-    }
+    };
+    log::finish();
+    code
 }
 
 fn run(command: Command) -> Result<()> {
@@ -46,6 +50,8 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(arguments) => runtime.block_on(serve::serve(arguments.into_config()?)),
         Command::Check { config } => check(&config),
+        Command::Import(import) => import.run(),
+        Command::Top(top) => runtime.block_on(top.run()),
         Command::Status(arguments) => runtime.block_on(status(&arguments)),
         Command::Change(arguments) => runtime.block_on(change(arguments)),
     }

@@ -20,7 +20,7 @@ use crate::live::{Running, Served};
 use crate::load::{self, Loader, Offline};
 use crate::shell::quoted;
 use crate::state::Folder;
-use crate::{drive, systemd};
+use crate::{drive, metrics, systemd};
 
 /// Serves `config` until SIGTERM or SIGINT.
 pub async fn serve(config: Config) -> Result<()> {
@@ -35,6 +35,7 @@ pub async fn serve(config: Config) -> Result<()> {
     let folder = Folder::lock(&config.places.state_dir()?)?;
     let socket = Socket::bind(&config.places.control_socket()?)?;
     let control_listener = socket.listener()?;
+    let metrics = metrics::Socket::new(metrics::bind(config.metrics_address)?);
     let (mut loader, mut offline) =
         (Loader::claiming(&config, &folder, drive::PATIENCE)?, Offline::new());
     let exports = loader.load_all(config.file.is_some().then_some(&mut offline))?;
@@ -57,12 +58,13 @@ pub async fn serve(config: Config) -> Result<()> {
     loader.finish();
     let served = Served { config, endpoints: listeners.endpoints().into(), exports: bare, offline };
     listeners.open()?;
-    let mut running = Arc::new(Running::new(target, folder, served));
+    let mut running = Arc::new(Running::new(target, folder, served, metrics));
     announce(&running.status(), &running.served().endpoints.concat());
 
     let (desk, mut clients) = (Desk::new(running.clone()), JoinSet::new());
     tokio::select! {
         never = control::serve(control_listener, &mut clients, desk.clone()) => match never {},
+        never = metrics::serve(&running.metrics, running.clone()) => match never {},
         never = systemd::attend(running.clone()) => match never {},
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
@@ -121,6 +123,9 @@ fn announce(status: &Status, endpoints: &[Endpoint]) {
         {
             info!("  to connect: {}", connect_command(subsystem, endpoint));
         }
+    }
+    if let Some(address) = status.metrics_address {
+        info!("metrics are at http://{address}/metrics");
     }
     for endpoint in endpoints {
         info!("listening on {endpoint}");

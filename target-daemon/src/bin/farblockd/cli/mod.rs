@@ -31,8 +31,12 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// Print a configuration like one that nvmetcli saved for the kernel's target
+    Import(crate::import::Import),
     /// Show what a running daemon serves, and to whom
     Status(Status),
+    /// Watch IOPS, throughput and latency, by namespace and by host
+    Top(crate::top::Top),
     #[command(flatten)]
     Change(Changing),
 }
@@ -115,12 +119,14 @@ impl Serve {
             places: Places { state_dir: self.state_dir, control_socket: self.control },
             cores: Vec::new(),
             buffer_memory: None,
+            metrics_address: None,
             listeners: config::or_loopback(
                 self.listen.into_iter().map(|it| (it, Default::default())).collect(),
             ),
             subsystems: vec![Subsystem {
                 nqn: self.nqn,
                 serial: None,
+                model: None,
                 access,
                 controller_ids: None,
                 host_limits: Default::default(),

@@ -9,7 +9,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::env;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
@@ -32,6 +32,7 @@ pub struct Config {
     /// Empty for every core that the process may use.
     pub cores: Vec<usize>,
     pub buffer_memory: Option<u64>,
+    pub metrics_address: Option<SocketAddr>,
     pub listeners: Vec<Listener>,
     /// No listener was named, so the one above is the default.
     pub listens_by_default: bool,
@@ -46,6 +47,7 @@ pub struct Subsystem {
     /// `None` for the generated name that the state folder keeps.
     pub nqn: Option<Nqn>,
     pub serial: Option<String>,
+    pub model: Option<String>,
     pub access: Access,
     pub controller_ids: Option<RangeInclusive<u16>>,
     pub host_limits: HostLimits,
@@ -58,6 +60,7 @@ pub struct Namespace {
     pub source: Source,
     pub block_bytes: Option<u32>,
     pub uuid: Option<Uuid>,
+    /// Nil for none.
     pub nguid: Option<Uuid>,
     pub read_only: bool,
     pub write_cache: WriteCache,
@@ -218,6 +221,12 @@ pub fn subsystem_nqn(text: &str) -> Result<Nqn, String> {
     }
 }
 
+/// Reads where metrics are served.
+pub fn metrics_address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.parse()
+        .map_err(|_| "give an IP address and a port, as in \"127.0.0.1:9442\" or \"[::]:9442\"")
+}
+
 /// Reads `through` or `back`.
 pub fn write_cache(text: &str) -> Result<WriteCache, String> {
     match text {
@@ -229,10 +238,19 @@ pub fn write_cache(text: &str) -> Result<WriteCache, String> {
 
 /// Reads a serial number, which Identify pads with spaces to 20 ASCII characters.
 pub fn serial(text: &str) -> Result<String, String> {
+    padded(text, 20)
+}
+
+/// Reads a model name, which it pads to 40.
+pub fn model(text: &str) -> Result<String, String> {
+    padded(text, 40)
+}
+
+fn padded(text: &str, most: usize) -> Result<String, String> {
     let printable = text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
-    if printable && (1..=20).contains(&text.len()) && text.trim() == text {
+    if printable && (1..=most).contains(&text.len()) && text.trim() == text {
         Ok(text.to_owned())
     } else {
-        Err("give 1 to 20 printable ASCII characters, with no space at either end".to_owned())
+        Err(format!("give 1 to {most} printable ASCII characters, with no space at either end"))
     }
 }

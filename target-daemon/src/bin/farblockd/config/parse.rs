@@ -18,7 +18,15 @@ use crate::drive::{BLOCK_BYTES, is_block_size};
 
 const TOP: Section = Section {
     name: "the top of the file",
-    keys: &["state_dir", "control_socket", "cores", "buffer_memory", "listener", "subsystem"],
+    keys: &[
+        "state_dir",
+        "control_socket",
+        "cores",
+        "buffer_memory",
+        "metrics_address",
+        "listener",
+        "subsystem",
+    ],
 };
 const LISTENER: Section =
     Section { name: "[[listener]]", keys: &["address", "non_optimized", "inaccessible"] };
@@ -27,6 +35,7 @@ const SUBSYSTEM: Section = Section {
     keys: &[
         "nqn",
         "serial",
+        "model",
         "allow_any_host",
         "controller_ids",
         "host_max_iops",
@@ -96,6 +105,8 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         },
         cores: top.optional("cores", cores)?.unwrap_or_default(),
         buffer_memory: top.optional("buffer_memory", Field::bytes)?,
+        metrics_address: top
+            .optional("metrics_address", |field| field.parse(super::metrics_address))?,
         listens_by_default: listeners.is_empty(),
         listeners: super::or_loopback(listeners),
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
@@ -155,6 +166,7 @@ fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
         nqn: Some(seen.nqns.admit(nqn, nqn.parse(super::subsystem_nqn)?)?),
         serial: table
             .optional("serial", |field| seen.serials.admit(field, field.parse(super::serial)?))?,
+        model: table.optional("model", |field| field.parse(super::model))?,
         access: access(table, &mut host_limits.own)?,
         host_limits,
         controller_ids: table.optional("controller_ids", controller_ids)?,
@@ -220,7 +232,10 @@ fn namespace(
         source: source(table, block_bytes.unwrap_or(*BLOCK_BYTES.start()), seen)?,
         block_bytes,
         uuid: table.optional("uuid", |field| seen.uuids.admit(field, identifier(field)?))?,
-        nguid: table.optional("nguid", |field| seen.nguids.admit(field, identifier(field)?))?,
+        nguid: table.optional("nguid", |field| match field.text()? {
+            "none" => Ok(Uuid::nil()),
+            _ => seen.nguids.admit(field, identifier(field)?),
+        })?,
         read_only: table.optional("read_only", Field::boolean)?.unwrap_or_default(),
         write_cache: table
             .optional("write_cache", |field| field.parse(super::write_cache))?

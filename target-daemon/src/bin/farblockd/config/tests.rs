@@ -76,11 +76,13 @@ fn every_key_is_read() {
             control_socket: Some("/run/control".into()),
         },
         cores: vec![2, 3],
+        metrics_address: None,
         buffer_memory: Some(64 << 20),
         listeners: vec![("rdma://192.0.2.1:4420".parse().unwrap(), BTreeMap::new())],
         subsystems: vec![Subsystem {
             nqn: "nqn.2026-12.org.example:db".parse().ok(),
             serial: Some("DB 1".into()),
+            model: None,
             access: Access::Hosts(vec!["node1".parse().unwrap()]),
             host_limits: Default::default(),
             controller_ids: None,

@@ -6,7 +6,9 @@ use std::fmt;
 use farblock_fabric::Size;
 use farblock_target::AnaState;
 
-use super::status::{Caps, Controller, Counters, Namespace, Reservations, Status, Subsystem};
+use super::status::{
+    Caps, Controller, Counters, Drive, Health, Namespace, Reservations, Status, Subsystem,
+};
 use crate::log::printable;
 
 /// By NVMe's numbers, from 1.
@@ -40,7 +42,36 @@ impl fmt::Display for Status {
             }
             writeln!(f)?;
         }
+        if let Some(address) = self.metrics_address {
+            writeln!(f, "metrics are at http://{address}/metrics")?;
+        }
+        self.drives.iter().try_for_each(|drive| write!(f, "{drive}"))?;
         self.subsystems.iter().try_for_each(|subsystem| write!(f, "\n{subsystem}"))
+    }
+}
+
+impl fmt::Display for Drive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (model, serial) = (printable(&self.model), printable(&self.serial));
+        writeln!(f, "drive {}: {model} (serial {serial})", self.name)?;
+        if let Some(error) = &self.error {
+            writeln!(f, "  its health cannot be read: {error}")?;
+        }
+        self.health.iter().try_for_each(|health| writeln!(f, "  {health}"))
+    }
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { spare_percent, used_percent, power_on_hours, media_errors, .. } = self;
+        if !self.critical_warnings.is_empty() {
+            write!(f, "CRITICAL WARNING: {}; ", self.critical_warnings.join(", "))?;
+        }
+        if let Some(celsius) = self.celsius {
+            write!(f, "{celsius} °C, ")?;
+        }
+        write!(f, "spare {spare_percent}%, worn {used_percent}%, ")?;
+        write!(f, "hours {power_on_hours}, media errors {media_errors}")
     }
 }
 
@@ -60,6 +91,9 @@ impl fmt::Display for Subsystem {
             writeln!(f, "  {namespace}")?;
             if let Some(uuid) = namespace.uuid {
                 writeln!(f, "    uuid {uuid}\n    {}", namespace.counters)?;
+            }
+            if !namespace.drives.is_empty() {
+                writeln!(f, "    on {}", namespace.drives.join(", "))?;
             }
             namespace.reservations.iter().try_for_each(|it| write!(f, "{it}"))?;
         }

@@ -1,11 +1,14 @@
 //! What `GET /v1/status` answers. `docs/control-api.md` describes each field.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
 use farblock_target::export::Limits;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+
+use crate::drive::health;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Status {
@@ -14,10 +17,35 @@ pub struct Status {
     pub config: Option<String>,
     /// Why the last reload was refused, if it was.
     pub reload_error: Option<String>,
+    /// Where metrics are served, if they are.
+    pub metrics_address: Option<SocketAddr>,
     /// The longest time in each bucket of a [`Latency`] but the last.
     pub latency_bounds_us: Vec<u64>,
     pub listeners: Vec<Listener>,
+    pub drives: Vec<Drive>,
     pub subsystems: Vec<Subsystem>,
+}
+
+/// An NVMe drive that namespaces lie on.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Drive {
+    /// The kernel's name for its controller, or for its subsystem if it can have several.
+    pub name: String,
+    pub model: String,
+    pub serial: String,
+    /// Why its health is missing or out of date.
+    pub error: Option<String>,
+    pub health: Option<Health>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Health {
+    pub critical_warnings: Vec<String>,
+    pub celsius: Option<i32>,
+    pub spare_percent: u8,
+    pub used_percent: u8,
+    pub power_on_hours: u64,
+    pub media_errors: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,6 +86,8 @@ pub struct Namespace {
     pub ana_group: u32,
     /// False while it is offline, or its drive is left to another target.
     pub active: bool,
+    /// The names of those that it lies on.
+    pub drives: Vec<String>,
     #[serde(flatten)]
     pub caps: Caps,
     /// `None` unless it is active.
@@ -138,6 +168,20 @@ pub struct Queue {
     /// 0 for the admin queue.
     pub id: u16,
     pub core: usize,
+}
+
+impl From<farblock_nvme::log::Health> for Health {
+    fn from(it: farblock_nvme::log::Health) -> Self {
+        let narrow = |count: u128| count.try_into().unwrap_or(u64::MAX);
+        Self {
+            critical_warnings: health::warnings(it.warnings).into_iter().map(Into::into).collect(),
+            celsius: (it.kelvin != 0).then(|| i32::from(it.kelvin.get()) - 273),
+            spare_percent: it.spare_percent,
+            used_percent: it.used_percent,
+            power_on_hours: narrow(it.power_on_hours.get()),
+            media_errors: narrow(it.media_errors.get()),
+        }
+    }
 }
 
 impl From<Limits> for Caps {

@@ -4,6 +4,7 @@ mod claim;
 mod extent;
 mod facts;
 pub mod generic;
+pub mod health;
 mod sysfs;
 #[cfg(test)]
 mod tests;

@@ -19,6 +19,7 @@ use super::{Running, Served};
 use crate::config::{Config, File};
 use crate::control::calls::{Outcome, Refusal};
 use crate::load::{self, LIVE_PATIENCE, Loader};
+use crate::metrics;
 use crate::state::State;
 
 impl Running {
@@ -52,6 +53,8 @@ impl Running {
         if wish.flags.dry_run {
             return Ok(outcome(&new, &plan));
         }
+        let moves_metrics = config.metrics_address != old.config.metrics_address;
+        let metrics = moves_metrics.then(|| metrics::bind(config.metrics_address)).transpose()?;
         let incoming =
             config.listeners.iter().zip(&kept).filter(|it| it.1.is_none()).map(|it| it.0.clone());
         let listeners =
@@ -70,6 +73,9 @@ impl Running {
         );
         let mut note =
             |done: Result<()>| faults.extend(done.err().map(|error| format!("{error:#}")));
+        if let Some(socket) = metrics {
+            self.metrics.send_replace(socket);
+        }
         self.commit(&new, plan, listeners, wish, &mut note);
         note(self.retire(old, &new, &mut state, wish.flags.forget));
         *self.served.lock().unwrap() = Arc::new(new);

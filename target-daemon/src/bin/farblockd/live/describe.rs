@@ -33,6 +33,11 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
         plan.taken_over.iter().map(|(nqn, id, _)| format!("take over namespace {id} of {nqn}")),
     );
     listeners(old, new, kept, &mut lines);
+    match new.config.metrics_address {
+        address if address == old.config.metrics_address => {}
+        Some(address) => lines.push(format!("serve metrics at {address}")),
+        None => lines.push("stop serving metrics".to_owned()),
+    }
     lines.extend(
         plan.handed_over
             .iter()

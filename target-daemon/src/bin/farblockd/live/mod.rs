@@ -24,10 +24,12 @@ use crate::control::Daemon;
 use crate::control::calls::{Change, Outcome, Refusal};
 use crate::control::status::Status;
 use crate::load::Offline;
+use crate::metrics;
 use crate::state::Folder;
 
 pub struct Running {
     pub target: Target,
+    pub metrics: metrics::Socket,
     folder: Folder,
     served: Mutex<Arc<Served>>,
 
@@ -71,8 +73,14 @@ impl Served {
 }
 
 impl Running {
-    pub fn new(target: Target, folder: Folder, served: Served) -> Self {
-        Self { target, folder, served: Arc::new(served).into(), reload_error: Mutex::default() }
+    pub fn new(target: Target, folder: Folder, served: Served, metrics: metrics::Socket) -> Self {
+        Self {
+            target,
+            metrics,
+            folder,
+            served: Arc::new(served).into(),
+            reload_error: Mutex::default(),
+        }
     }
 
     pub fn served(&self) -> Arc<Served> {

@@ -245,6 +245,7 @@ fn check_subsystem(served: &SubsystemExport, wanted: &Subsystem) -> Result<()> {
     let ids = wanted.controller_ids.as_ref().unwrap_or(&SubsystemExport::CONTROLLER_IDS);
     let keys = [
         ("serial", wanted.serial.as_ref().is_some_and(|serial| *serial != served.serial)),
+        ("model", wanted.model != served.model),
         ("controller_ids", *ids != served.controller_ids),
     ];
     changed(keys).map_or(Ok(()), |key| {

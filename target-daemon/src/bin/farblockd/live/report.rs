@@ -8,10 +8,10 @@ use farblock_target::{ControllerInfo, Latency, ReservationInfo};
 use uuid::Uuid;
 
 use super::{Running, Served};
-use crate::config;
 use crate::control::status::{
     Controller, Host, Listener, Namespace, Queue, Registrant, Reservations, Status, Subsystem,
 };
+use crate::{config, drive, metrics};
 
 impl Running {
     pub(super) fn report(&self) -> Status {
@@ -30,6 +30,8 @@ impl Running {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             config: served.config.file.as_ref().map(|file| file.display().to_string()),
             reload_error: self.reload_error.lock().unwrap().clone(),
+            metrics_address: metrics::address(&self.metrics),
+            drives: drive::health::report(),
             latency_bounds_us: Latency::bounds().map(|it| it.as_micros() as u64).collect(),
             listeners: served.endpoints.iter().flatten().map(listener).collect(),
             subsystems: (0..served.exports.len())
@@ -99,13 +101,16 @@ impl Running {
             path: wanted.label(),
             offline: served.offline.get(&(nqn.clone(), id)).cloned(),
             uuid: export.map(|it| it.uuid),
-            nguid: export.map(|it| Uuid::from_bytes(it.nguid).simple().to_string()),
+            nguid: export
+                .filter(|it| it.nguid != [0; 16])
+                .map(|it| Uuid::from_bytes(it.nguid).simple().to_string()),
             size_bytes: export.map_or(0, |it| it.geometry.bytes()),
             block_size: export.map_or(0, |it| it.geometry.block_bytes),
             read_only: wanted.read_only,
             write_cache: if wanted.write_cache == WriteCache::Back { "back" } else { "through" }
                 .to_owned(),
             ana_group: wanted.ana_group,
+            drives: self.target.drives(nqn, id),
             active: self.target.is_active(nqn, id),
             caps: wanted.limits.into(),
             reservations: self.target.reservations(nqn, id).map(reservations),

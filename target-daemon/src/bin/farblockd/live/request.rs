@@ -77,12 +77,15 @@ impl Running {
     }
 }
 
+/// A subsystem and a namespace ID.
+type Named = (Nqn, u32);
+
 /// The edits that `action` comes to, and the namespace that it is about.
 fn edits(
     served: &Served,
     action: &Action,
     review: &mut Review,
-) -> Result<(Vec<Edit>, Option<(Nqn, u32)>), Refusal> {
+) -> Result<(Vec<Edit>, Option<Named>), Refusal> {
     let (item, keys, must_exist) = match action {
         Action::Reload => return Ok((Vec::new(), None)),
         Action::Remove(item) => {

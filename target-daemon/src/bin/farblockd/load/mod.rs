@@ -139,7 +139,7 @@ impl<'a> Loader<'a> {
         let (nqn, serial) = self.state.subsystem(wanted, served.map(|it| &*it.serial))?;
         let mut export = SubsystemExport::new(nqn, serial, wanted.access.clone(), Vec::new());
         export.controller_ids = wanted.controller_ids.clone().unwrap_or(export.controller_ids);
-        export.host_limits = wanted.host_limits.clone();
+        (export.model, export.host_limits) = (wanted.model.clone(), wanted.host_limits.clone());
         Ok(export)
     }
 
@@ -270,9 +270,11 @@ impl<'a> Loader<'a> {
         let storage = match disk {
             None => place.check().map(|()| None)?,
             Some(disk) => {
+                let drives = drive::health::watch(&disk);
                 let medium =
                     if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
                 let mut storage = Storage::from(medium);
+                storage.drives = drives;
                 state::create_folder(own.parent().unwrap_or(&own))?;
                 if !path.exists() {
                     undo.note(Deed::Wrote(path.clone(), None));

@@ -165,6 +165,14 @@ fn memory_gets_new_identifiers_unless_they_are_configured() {
 }
 
 #[test]
+fn any_number_of_drives_may_have_no_nguid_and_that_is_recorded() {
+    let site = Site::with(&["a", "b"]);
+    let first = site.ids(&["path = 'a', nguid = 'none'", "path = 'b', nguid = 'none'"]);
+    assert_eq!([first[0].1, first[1].1], [[0; 16]; 2]);
+    assert_eq!(site.ids(&["path = 'a'", "path = 'b'"]), first);
+}
+
+#[test]
 fn the_block_size_is_the_recorded_one() {
     let site = Site::with(&["a"]);
     site.ids(&["path = 'a', block_size = 8192"]);

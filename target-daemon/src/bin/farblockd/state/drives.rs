@@ -255,7 +255,8 @@ impl State {
     fn check_identity(&self, identity: Identity, own_file: Option<&PathBuf>) -> Result<()> {
         let Identity { uuid, nguid, .. } = identity;
         let mut others = self.drives.iter().filter(|(file, _)| Some(*file) != own_file);
-        if let Some((file, other)) = others.find(|(_, it)| it.uuid == uuid || it.nguid == nguid) {
+        let is_alike = |it: &DriveRecord| it.uuid == uuid || it.nguid == nguid && !nguid.is_nil();
+        if let Some((file, other)) = others.find(|(_, it)| is_alike(it)) {
             bail!(
                 "its uuid or nguid belongs to a different drive, last served as {}. Give it \
                  another. If the data was moved here on purpose, use `farblockd adopt \
@@ -265,7 +266,7 @@ impl State {
             );
         }
         self.check_unused("uuid", &uuid.to_string())?;
-        self.check_unused("nguid", &nguid.to_string())
+        if nguid.is_nil() { Ok(()) } else { self.check_unused("nguid", &nguid.to_string()) }
     }
 
     fn issue(&mut self, uuid: Uuid, nguid: Uuid) {

@@ -8,6 +8,7 @@ fn subsystem(nqn: Option<&str>, serial: Option<&str>) -> Subsystem {
         host_limits: Default::default(),
         nqn: nqn.map(|nqn| nqn.parse().unwrap()),
         serial: serial.map(str::to_owned),
+        model: None,
         access: Access::AnyHost,
         namespaces: Vec::new(),
     }
