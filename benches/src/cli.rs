@@ -12,6 +12,7 @@ use crate::job::{self, Section, Setting};
 use crate::sweep::Axis;
 
 pub const VERSION: &str = concat!("farblock-bench-", env!("CARGO_PKG_VERSION"));
+pub const USAGE: &str = include_str!("usage.txt");
 
 pub enum Request {
     Print(String),
@@ -61,7 +62,7 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
         let flag = word.trim_start_matches('-');
         let (name, value) = flag.split_once('=').map_or((flag, None), |(a, b)| (a, Some(b)));
         match name {
-            "h" | "help" => return Ok(Request::Print(include_str!("usage.txt").into())),
+            "h" | "help" => return Ok(Request::Print(USAGE.into())),
             "v" | "V" | "version" => return Ok(Request::Print(format!("{VERSION}\n"))),
             _ => {}
         }

@@ -5,6 +5,7 @@
 
 mod cli;
 mod job;
+mod manual;
 mod place;
 mod report;
 mod run;
@@ -25,6 +26,7 @@ use crate::cli::{Arguments, Request};
 use crate::report::{Printable, Report};
 
 fn main() -> ExitCode {
+    farblock_manual::write_if_asked(manual::command);
     match start() {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,

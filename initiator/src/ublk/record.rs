@@ -81,6 +81,9 @@ pub struct Record {
     /// Its namespace is reserved for this host until the device is removed.
     #[serde(default)]
     pub(super) claimed: bool,
+    /// The name that the user gave the device.
+    #[serde(default)]
+    pub(super) device_name: Option<String>,
     leases: Vec<SavedLease>,
     /// Since when nobody has used those leases, on the monotonic clock, if that is known.
     idle_since: Option<Duration>,
@@ -90,6 +93,16 @@ impl Record {
     /// The subsystem's name and the namespace's ID.
     pub fn name(&self) -> (&str, u32) {
         (&self.identity.nqn, self.identity.nsid)
+    }
+
+    /// What it was given with `--name`.
+    pub fn device_name(&self) -> Option<&str> {
+        self.device_name.as_deref()
+    }
+
+    /// The namespace's UUID, if it has one.
+    pub fn uuid(&self) -> Option<Uuid> {
+        self.identity.uuid.map(Uuid::from_bytes)
     }
 
     /// Whether it was connected with `--claim`.
@@ -179,6 +192,12 @@ impl Registry {
             folders => folders.with_context(|| format!("cannot read {}", self.0.display()))?,
         };
         folders.flatten().filter_map(|folder| Record::load(&folder.path()).transpose()).collect()
+    }
+
+    /// The record of device `number`, even while that is still starting.
+    pub fn record_of(&self, control: &Control, number: u32) -> anyhow::Result<Option<Record>> {
+        let Some(info) = control.info(number)? else { return Ok(None) };
+        Record::load(&self.folder(info.mark))
     }
 
     /// Keeps other processes from adding a record, until the file is dropped.

@@ -18,6 +18,7 @@ pub struct Wanted {
     pub(super) options: Options,
     pub(super) read_only: bool,
     pub(super) claim: bool,
+    device_name: Option<String>,
 }
 
 /// Who is to serve it.
@@ -35,6 +36,7 @@ impl Wanted {
         options: Options,
         read_only: bool,
         claim: bool,
+        device_name: Option<String>,
     ) -> anyhow::Result<Self> {
         let (subsystem, nsid) = Subsystem::locate(paths, &options)?;
         let (info, namespace) = (subsystem.info(), subsystem.namespace(nsid)?);
@@ -46,6 +48,7 @@ impl Wanted {
             options,
             read_only,
             claim,
+            device_name,
         })
     }
 
@@ -53,6 +56,7 @@ impl Wanted {
     pub fn turn(&self, registry: &Registry, control: &Control) -> anyhow::Result<Turn> {
         let _alone = registry.lock()?;
         let records = registry.records()?;
+        self.check_name(&records, registry, control)?;
         if let Some(record) = records.iter().find(|it| it.identity.is_same(&self.identity)) {
             let disk = record.disk(control)?;
             if let Some(path) = disk.filter(|_| self.read_only && !record.read_only).map(disk_path)
@@ -66,10 +70,11 @@ impl Wanted {
                     "the namespace is {path}, which has no claim. Disconnect it, or drop --claim"
                 );
             }
-            return Ok(registry
-                .take(record)?
-                .map(Arc::new)
-                .map_or(Turn::Taken(disk), Turn::Granted));
+            return match registry.take(record)? {
+                Some(tenure) if disk.is_some() => Ok(Turn::Granted(tenure.into())),
+                Some(tenure) => self.grant_new(tenure),
+                None => Ok(Turn::Taken(disk)),
+            };
         }
         for record in &records {
             let Some(abandoned) = registry.take(record)? else { continue };
@@ -82,7 +87,43 @@ impl Wanted {
             }
         }
         let tenure = registry.add(self.identity.clone()).context("cannot start a record")?;
+        self.grant_new(tenure)
+    }
+
+    /// The name is recorded under the registry's lock, so that two devices can't both take it.
+    fn grant_new(&self, tenure: Tenure) -> anyhow::Result<Turn> {
+        tenure.update(|record| record.device_name = self.device_name.clone())?;
         Ok(Turn::Granted(tenure.into()))
+    }
+
+    /// A device keeps its name for life, and shares it with no other.
+    fn check_name(
+        &self,
+        records: &[Record],
+        registry: &Registry,
+        control: &Control,
+    ) -> anyhow::Result<()> {
+        let Some(name) = self.device_name.as_deref() else { return Ok(()) };
+        for record in records {
+            let is_same = record.identity.is_same(&self.identity);
+            let (has_name, (nqn, nsid)) = (record.device_name() == Some(name), record.name());
+            match record.disk(control)?.map(disk_path) {
+                Some(path) if is_same && !has_name => bail!(
+                    "the namespace is {path}, which is not named {name}. Disconnect it, or drop \
+                     --name"
+                ),
+                Some(path) if has_name && !is_same => bail!(
+                    "{name} is the name of {path}, which holds other data (namespace {nsid} of \
+                     {nqn:?}). Disconnect it, or choose another name"
+                ),
+                None if has_name && !is_same && registry.take(record)?.is_none() => bail!(
+                    "another process is giving the name {name} to namespace {nsid} of {nqn:?}. \
+                     Choose another name"
+                ),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 }
 

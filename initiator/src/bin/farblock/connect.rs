@@ -8,11 +8,12 @@ use std::{process, thread};
 use anyhow::ensure;
 use farblock::Location;
 use farblock::ublk::{self, Control, Device, Event, Registry, Turn, Wanted};
+use sd_notify::NotifyState;
 
 use crate::attachment::{self, Report, Server, SubsystemReport};
 use crate::disk::Disk;
 use crate::flags::Connection;
-use crate::{background, devices, write_back};
+use crate::{background, devices, udev, write_back};
 
 /// How long to wait for another process that has the namespace to either answer or end.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -25,6 +26,9 @@ pub struct Arguments {
     /// Serve the device from this process, instead of returning
     #[arg(long)]
     foreground: bool,
+    /// Have udev link /dev/farblock/NAME to the device
+    #[arg(long, value_parser = udev::name)]
+    name: Option<String>,
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
@@ -36,7 +40,7 @@ pub struct Arguments {
 }
 
 pub fn run(
-    Arguments { paths, foreground, read_only, claim, connection }: Arguments,
+    Arguments { paths, foreground, name, read_only, claim, connection }: Arguments,
 ) -> anyhow::Result<()> {
     if !foreground && !background::is_the_copy() {
         return Control::open().and_then(|_| background::start());
@@ -44,7 +48,7 @@ pub fn run(
     // First, since even a question to the driver starts a thread.
     ublk::shield_from_memory_pressure();
     let control = Control::open()?;
-    let wanted = Wanted::locate(&paths, connection.options(), read_only, claim)?;
+    let wanted = Wanted::locate(&paths, connection.options(), read_only, claim, name)?;
     let folder = attachment::own_folder()?;
     let registry = Registry::within(&folder);
     let limit = Instant::now() + PATIENCE;
@@ -84,7 +88,11 @@ fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> anyhow::Res
     server.serve(move || report(&described), stop())?;
 
     let announce = || match foreground {
-        true => Ok(writeln!(io::stdout(), "{}", device.path())?),
+        true => {
+            let status = format!("Serving {}", device.path());
+            sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&status)])?;
+            Ok(writeln!(io::stdout(), "{}", device.path())?)
+        }
         false => background::detach(&server.log_path(), &device.path()),
     };
     if let Err(error) = announce() {

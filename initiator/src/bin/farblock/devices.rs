@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use farblock::ublk::{self, Control, Record, Registry, STOP_LIMIT};
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Signal, kill_process};
 
 use crate::attachment::{self, Peer, Report, SubsystemReport};
@@ -60,7 +61,7 @@ pub fn number_of(path: &Path) -> Option<u32> {
     path.canonicalize().ok()?.to_str()?.strip_prefix("/dev/ublkb")?.parse().ok()
 }
 
-pub fn disconnect(number: u32, force: bool) -> anyhow::Result<()> {
+pub fn disconnect(number: u32, force: bool, unmount: bool) -> anyhow::Result<()> {
     let (control, path) = (Control::open()?, ublk::disk_path(number));
     let registry = Registry::within(&attachment::own_folder()?);
     let is_it = |record: &Record| record.disk(&control).is_ok_and(|disk| disk == Some(number));
@@ -75,6 +76,9 @@ pub fn disconnect(number: u32, force: bool) -> anyhow::Result<()> {
                  with `farblock connect`, or add --force to fail its I/O"
             )
         })?;
+        if unmount {
+            unmount_all(number)?;
+        }
         ensure_unused(number)?;
         return stop(&server).with_context(|| {
             format!("the process of {path} did not confirm that it has ended. Try --force")
@@ -111,6 +115,28 @@ pub fn disconnect(number: u32, force: bool) -> anyhow::Result<()> {
 /// How the process ended. `None` if it did not say.
 fn stop(server: &Peer) -> Option<anyhow::Result<()>> {
     server.stop().ok()?.outcome(write_back::LIMIT + STOP_LIMIT + EXIT)
+}
+
+/// The latest first, since it may lie within an earlier one. One that fails does not stop the rest.
+fn unmount_all(number: u32) -> anyhow::Result<()> {
+    let (disk, path) = (Disk::new(number), ublk::disk_path(number));
+    let release = |folder: PathBuf| {
+        // A path names only the topmost mount.
+        let outcome = match disk.is_on_top_at(&folder) {
+            true => unmount(&folder, UnmountFlags::NOFOLLOW).map_err(|error| error.to_string()),
+            false => Err("another file system is mounted over it".into()),
+        };
+        match outcome {
+            // Otherwise it has gone with one of its peers, or by another's hand.
+            Err(cause) if disk.mounts().contains(&folder) => bail!(
+                "cannot unmount {}: {cause}. Release it first, or use --force to fail the I/O of \
+                 {path}",
+                folder.display()
+            ),
+            _ => Ok(()),
+        }
+    };
+    disk.mounts().into_iter().rev().map(release).fold(Ok(()), Result::and)
 }
 
 fn ensure_unused(number: u32) -> anyhow::Result<()> {

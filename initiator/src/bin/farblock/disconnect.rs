@@ -16,9 +16,12 @@ pub struct Arguments {
     /// Go ahead even if it is in use. Its I/O then fails
     #[arg(long)]
     force: bool,
+    /// First unmount the file systems that are on the device
+    #[arg(long, conflicts_with = "force")]
+    unmount: bool,
 }
 
-pub fn run(Arguments { path, force }: Arguments) -> anyhow::Result<()> {
+pub fn run(Arguments { path, force, unmount }: Arguments) -> anyhow::Result<()> {
     let Some(entry) = mount_table::find(&path)? else {
         let number = devices::number_of(&path).with_context(|| {
             let path = path.display();
@@ -26,7 +29,7 @@ pub fn run(Arguments { path, force }: Arguments) -> anyhow::Result<()> {
                 "{path} is not a Farblock mount or device. `farblock list` shows those that are"
             )
         })?;
-        return devices::disconnect(number, force);
+        return devices::disconnect(number, force, unmount);
     };
     let peer = Peer::all()?.into_iter().find(|peer| peer.report.device == entry.device);
     let ask = if force { Peer::stop } else { Peer::watch };

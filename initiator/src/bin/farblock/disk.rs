@@ -36,8 +36,17 @@ impl Disk {
 
     /// Where its file systems are mounted.
     pub fn mounts(&self) -> Vec<PathBuf> {
+        self.table().into_iter().filter_map(|(folder, is_ours)| is_ours.then_some(folder)).collect()
+    }
+
+    /// Whether the topmost mount at `folder` is one of its file systems.
+    pub fn is_on_top_at(&self, folder: &Path) -> bool {
+        self.table().iter().rfind(|(at, _)| at == folder).is_some_and(|&(_, is_ours)| is_ours)
+    }
+
+    fn table(&self) -> Vec<(PathBuf, bool)> {
         let devices = Vec::from_iter(self.parts.iter().map(|part| attribute(&part.join("dev"))));
-        mount_table::folders_of(&devices, &self.nodes())
+        mount_table::folders(&devices, &self.nodes())
     }
 
     /// One thing that uses it, as in "is mounted at /data".

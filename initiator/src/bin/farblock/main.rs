@@ -16,13 +16,14 @@ mod output;
 mod read;
 mod reservation;
 mod transfer;
+mod udev;
 mod write;
 mod write_back;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Use NVMe over Fabrics drives from userspace, over RDMA and TCP.
@@ -50,6 +51,8 @@ enum Command {
     Reservation(reservation::Command),
     #[command(hide = true)]
     WriteBack(write_back::Arguments),
+    #[command(hide = true)]
+    Udev(udev::Arguments),
 }
 
 const AFTER_HELP: &str = "\
@@ -57,6 +60,7 @@ An ADDRESS is rdma://HOST[:PORT] or tcp://HOST[:PORT], with port 4420 by default
 A NAMESPACE is ADDRESS/NQN/NSID. Leave out what the target has only one of.";
 
 fn main() -> ExitCode {
+    farblock_manual::write_if_asked(Command::command);
     let command = Command::parse();
     output::start_log(matches!(command, Command::Mount(_) | Command::Connect(_)));
     raise_limits();
@@ -71,6 +75,7 @@ fn main() -> ExitCode {
         Command::List(arguments) => list::run(arguments),
         Command::Reservation(command) => reservation::run(command),
         Command::WriteBack(arguments) => write_back::run(arguments),
+        Command::Udev(arguments) => udev::run(arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // A reader that has had enough, such as `head`, needs no message.

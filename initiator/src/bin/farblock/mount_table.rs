@@ -35,13 +35,15 @@ pub fn find(folder: &Path) -> anyhow::Result<Option<Entry>> {
     Ok(by_parent.and_then(at).or_else(|| at(folder.canonicalize().ok()?)))
 }
 
-/// Where file systems of any kind are mounted from these `MAJOR:MINOR` numbers or device files.
-pub fn folders_of(devices: &[String], nodes: &[PathBuf]) -> Vec<PathBuf> {
+/// Where file systems of any kind are mounted, oldest first, and whether each is from one of these
+/// `MAJOR:MINOR` numbers or device files.
+pub fn folders(devices: &[String], nodes: &[PathBuf]) -> Vec<(PathBuf, bool)> {
     let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
     let is_node = |source: &[u8]| nodes.iter().any(|node| node.as_os_str().as_bytes() == source);
     (table.split(|&byte| byte == b'\n').filter_map(split))
-        .filter(|(entry, _, source)| devices.contains(&entry.device) || is_node(source))
-        .map(|(entry, ..)| entry.folder)
+        .map(|(entry, _, source)| {
+            (entry.folder, devices.contains(&entry.device) || is_node(source))
+        })
         .collect()
 }
 

@@ -1,0 +1,63 @@
+//! What the udev rules ask about a block device, to give it names that last.
+
+use std::io::{self, Write};
+
+use anyhow::Context;
+use farblock::ublk::{self, Control, Registry};
+
+use crate::attachment;
+
+const MAX_NAME_BYTES: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    number: u32,
+}
+
+/// Prints the device's properties. Nothing here opens it or waits for its process.
+pub fn run(Arguments { number }: Arguments) -> anyhow::Result<()> {
+    let registry = Registry::within(&attachment::own_folder()?);
+    let record = registry.record_of(&Control::open()?, number)?;
+    let record =
+        record.with_context(|| format!("{} is not a Farblock device", ublk::disk_path(number)))?;
+    let mut output = io::stdout().lock();
+    writeln!(output, "FARBLOCK=1")?;
+    if let Some(name) = record.device_name() {
+        writeln!(output, "FARBLOCK_NAME={name}")?;
+    }
+    if let Some(uuid) = record.uuid() {
+        writeln!(output, "FARBLOCK_UUID={uuid}")?;
+    }
+    Ok(())
+}
+
+/// A name that udev, fstab and systemd all take as it is, and that is no partition's.
+pub fn name(text: &str) -> Result<String, String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric());
+    if !starts_well || !text.chars().all(is_plain) || text.len() > MAX_NAME_BYTES {
+        return Err(format!(
+            "give up to {MAX_NAME_BYTES} ASCII letters, digits, `-`, `_` and `.`, with a letter \
+             or digit first"
+        ));
+    }
+    if text.rsplit_once("-part").is_some_and(|(_, end)| end.parse::<u32>().is_ok()) {
+        return Err("names that end in -partN are for partitions. Choose another".into());
+    }
+    Ok(text.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_leave_its_folder_add_a_property_or_pass_for_a_partition() {
+        for good in ["db", "0", "db-1.old_copy", "spare-parts", &"x".repeat(64)] {
+            assert_eq!(name(good).as_deref(), Ok(good));
+        }
+        for bad in ["", "..", "-a", "a/b", "a b", "a\nB=1", "é", "db-part1", &"x".repeat(65)] {
+            assert!(name(bad).is_err(), "{bad:?}");
+        }
+    }
+}
