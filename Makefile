@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-rdma release build demo demo-rdma simulate test lint
+.PHONY: crates deb bench bench-costs bench-rdma release build demo demo-rdma simulate test lint
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -31,7 +31,18 @@ lint:
 	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
 	$(CARGO) clippy --locked -p farblock -p farblock-target --no-default-features -- --deny warnings
 	scripts/shellcheck
+	$(CARGO) package --locked --quiet --no-verify --allow-dirty $(CRATES)
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --no-deps
+
+# The crates as a registry would get them, each built from its archive, in target/package.
+CRATES = $(addprefix -p farblock,-nvme -fabric -manual -target) -p farblock
+crates:
+	$(CARGO) package --locked $(CRATES) $(FLAGS)
+
+# The Debian package, in target/debian.
+deb:
+	$(CARGO) build --locked --release -p farblock-target -p farblock -p farblock-bench --bins
+	CARGO="$(CARGO)" packaging/deb "$(RELEASE)" "$(dir $(BIN))debian"
 
 # Farblock beside its peers. SPDK_BIN names a folder with nvmf_tgt and spdk_nvme_perf, and FLAGS
 # passes options such as `--rounds 3 --only digests`.

@@ -24,6 +24,7 @@ mod malformed;
 mod mount;
 mod multipath;
 mod numa;
+mod package;
 mod page_cache;
 mod passthrough;
 mod power_loss;

@@ -80,11 +80,11 @@ fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
         .manual("Farblock Manual");
     let mut page = Vec::new();
     man.render_title(&mut page)?;
+    // No hyphenation, which would break flags and paths.
+    Roff::new().control("nh", []).to_writer(&mut page)?;
     man.render_name_section(&mut page)?;
-    match command.get_overridden_usage() {
-        Some(usage) => section("SYNOPSIS", &usage.to_string()).to_writer(&mut page)?,
-        None => man.render_synopsis_section(&mut page)?,
-    }
+    let usage = command.clone().render_usage().to_string();
+    section("SYNOPSIS", usage.trim_start_matches("Usage:")).to_writer(&mut page)?;
     man.render_description_section(&mut page)?;
     man.render_options_section(&mut page)?;
     if command.has_subcommands() {

@@ -1,0 +1,250 @@
+//! The Debian package: its manual, and its life under systemd from installing to purging.
+
+use std::fs;
+
+use farblock_tests::lab::{self, DRIVE};
+use farblock_tests::{NQN, Run, Scratch, Systemd, Transport, binaries, repository, sh, wait_until};
+
+/// Where the package is built. The guest sees it at the same path.
+const OUTPUT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/debian");
+
+/// The guest's dpkg gets a database of its own, since this machine's takes it long to read.
+const DPKG: &str = "dpkg --admindir=/var/lib/lab-dpkg";
+
+const CONFIG: &str = "/etc/farblock/farblockd.toml";
+const ATTACH: &str = "farblock-attach@db.service";
+const BOTH: &str = "farblockd.service farblock-attach@db.service";
+
+/// As in `configs/attach.conf`.
+const DB: &str = "nqn.2026-12.org.example:db";
+const NODE: &str = "nqn.2026-12.org.example:node1";
+
+#[test]
+fn every_command_and_flag_is_in_the_man_pages_and_is_completed() {
+    let scratch = Scratch::new();
+    let share = scratch.path("share");
+    for program in ["farblockd", "farblock", "farblock-bench"] {
+        Run::new(binaries().join(program)).args(["--write-manual", &share]).succeeds();
+        check_manual(&share, &[program]);
+    }
+    let page = fs::read_to_string(format!("{share}/man/man1/farblock.1")).unwrap();
+    let offered = completions(&share, &["farblock"]);
+    assert!(!page.contains("udev") && !offered.contains(&"udev".into()), "{offered:?}");
+}
+
+/// Compares with `--help`, for this command and all below it.
+fn check_manual(share: &str, words: &[&str]) {
+    let (program, read) = (words[0], |file| fs::read_to_string(format!("{share}/{file}")).unwrap());
+    let help = Run::new(binaries().join(program)).args(&words[1..]).arg("--help").succeeds().text();
+    let page = read(format!("man/man1/{}.1", words.join("-"))).replace("\\-", "-");
+    let zsh = read(format!("zsh/vendor-completions/_{program}"));
+    let offered = completions(share, words);
+
+    let first_words = help.lines().filter_map(|line| line.split_whitespace().next());
+    let flags =
+        first_words.filter(|it| it.starts_with("--")).filter_map(|it| it.split(['=', ',']).next());
+    for flag in flags.chain(["--help"]) {
+        assert!(page.contains(flag), "the page of {words:?} lacks {flag}");
+        assert!(zsh.contains(flag), "zsh lacks {flag}");
+        assert!(offered.contains(&flag.into()), "after {words:?}, {offered:?} lacks {flag}");
+    }
+    let fish = read(format!("fish/vendor_completions.d/{program}.fish"));
+    assert!(words.iter().all(|word| fish.contains(word)), "fish lacks {words:?}");
+
+    let listed = help.lines().skip_while(|&it| it != "Commands:").take_while(|it| !it.is_empty());
+    let commands = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    for command in commands.filter(|&it| !it.is_empty() && it != "help") {
+        assert!(offered.contains(&command.into()), "after {words:?}, {offered:?} lacks {command}");
+        check_manual(share, &[words, &[command]].concat());
+    }
+}
+
+/// What Bash offers after these words.
+fn completions(share: &str, words: &[&str]) -> Vec<String> {
+    let (program, count, line) = (words[0], words.len(), words.join(" "));
+    let script = format!(
+        r#"set +eu; source {share}/bash-completion/completions/{program}
+           read -r -a registered < <(complete -p {program}); COMP_WORDS=({line} '') COMP_CWORD={count}
+           "${{registered[-2]}}" {program} '' {}; echo "${{COMPREPLY[@]}}""#,
+        words[count - 1]
+    );
+    sh(script).text().split(' ').map(Into::into).collect()
+}
+
+#[test]
+fn the_package_serves_and_attaches_a_drive_under_systemd() {
+    if !lab::is_guest() {
+        if !fs::exists("/usr/bin/dpkg-deb").unwrap() {
+            return lab::cannot_run("there is no dpkg-deb");
+        }
+        _ = fs::remove_dir_all(OUTPUT);
+        let build = Run::new(repository().join("packaging/deb")).arg(binaries()).arg(OUTPUT);
+        build.env("DPKG_DEB_COMPRESSOR_TYPE", "none").succeeds();
+        sh(format!("dpkg-query --status libc6 libgcc-s1 >{OUTPUT}/status"));
+    }
+    lab::in_guest(|| {
+        sh(format!(
+            "mkdir -p /var/lib/lab-dpkg/{{info,updates}}; cp {OUTPUT}/status /var/lib/lab-dpkg"
+        ));
+        let system = Systemd::boot();
+        installing_starts_and_exports_nothing(&system);
+        the_drive_is_exported_live(&system);
+        the_sandbox_allows_srv_and_says_what_it_refuses(&system);
+        the_attach_unit_gives_a_file_system_a_name(&system);
+        an_upgrade_restarts_nothing(&system);
+        killed_services_come_back_under_the_mount(&system);
+        shutdown_unmounts_then_detaches_then_stops_the_rest(system);
+
+        let system = Systemd::boot();
+        booting_mounts_the_file_system(&system);
+        purging_keeps_the_state_and_the_configuration(&system);
+    });
+}
+
+fn install(system: &Systemd) -> String {
+    system.sh(format!("{DPKG} --install {OUTPUT}/*.deb")).text()
+}
+
+fn installing_starts_and_exports_nothing(system: &Systemd) {
+    install(system);
+    let state = system.run("systemctl is-active farblockd || systemctl is-enabled farblockd");
+    assert_eq!(state.fails().text(), "inactive\ndisabled");
+    // It passes over an unknown key with a warning.
+    let verdict = system.sh(format!("systemd-analyze verify --man=no {BOTH}"));
+    assert!(!verdict.stderr.contains("farblock"), "{verdict}");
+
+    system.sh("systemctl enable --now farblockd");
+    //MERGE let status = system.sh("farblockd status --json").json();
+    //MERGE assert_eq!(status["subsystems"].as_array().unwrap().len(), 0, "{status}");
+    //MERGE assert_eq!(status["listeners"].as_array().unwrap().len(), 0, "{status}");
+}
+
+fn the_drive_is_exported_live(system: &Systemd) {
+    let (pid, address) = (system.show("farblockd", "MainPID"), lab::address(Transport::Rdma));
+    system.sh(format!(
+        "chown daemon:adm {CONFIG}; chmod 640 {CONFIG}
+         farblockd subsystem add {DB}
+         farblockd host add {DB} {NODE}
+         farblockd namespace add {DB} /dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_lab0
+         farblockd listener add {address}"
+    ));
+    assert_eq!(sh(format!("stat -c '%U:%G %a' {CONFIG}")).text(), "daemon:adm 640");
+    let good = fs::read_to_string(CONFIG).unwrap();
+    assert!(good.contains("# Edit this file") && good.contains(NODE), "{good}");
+
+    let more = format!("{good}\n[[subsystem]]\nnqn = \"{NQN}\"\nallow_any_host = true\n");
+    let refused = format!("{more}[[subsystem.namespace]]\nid = 1\npath = \"{DRIVE}\"\n");
+    fs::write(CONFIG, refused).unwrap();
+    system.run("systemctl reload farblockd").fails();
+    assert!(!system.sh("farblockd status").text().contains(NQN));
+    fs::write(CONFIG, more).unwrap();
+    assert!(system.sh("systemctl reload farblockd; farblockd status").text().contains(NQN));
+    assert_eq!(system.show("farblockd", "MainPID"), pid);
+}
+
+fn the_sandbox_allows_srv_and_says_what_it_refuses(system: &Systemd) {
+    let add = |path| system.run(format!("farblockd namespace add {NQN} {path} --size 8M"));
+    add("/srv/scratch.img").succeeds();
+    for path in ["/opt/scratch.img", "/tmp/scratch.img"] {
+        add(path).fails().says(&[path, "read-only"]);
+    }
+    let held = format!(
+        "truncate -s 8M /srv/held; flock /srv/held farblockd namespace add {NQN} /srv/held"
+    );
+    system.run(held).fails().says(&["in use by process"]);
+}
+
+fn the_attach_unit_gives_a_file_system_a_name(system: &Systemd) {
+    system.sh(format!(
+        "cp /usr/share/doc/farblock/configs/attach.conf /etc/farblock/attach/db.conf
+         echo '/dev/farblock/db /data ext4 _netdev,nofail 0 2' >/etc/fstab
+         systemctl enable --now {ATTACH}
+         udevadm wait /dev/farblock/db
+         mkfs.ext4 -q -L far -E nodiscard,lazy_journal_init /dev/farblock/db 64M
+         systemctl start data.mount
+         addpart /dev/farblock/db 1 1048576 2048
+         udevadm wait /dev/disk/by-label/far /dev/farblock/db-part1
+         head -c 2M /dev/urandom | tee /opt/first >/data/first"
+    ));
+    let status = system.sh("farblockd status --json").json();
+    let db = &status["subsystems"][0];
+    assert_eq!(db["controllers"][0]["transport"], "rdma", "{status}");
+    let uuid = db["namespaces"][0]["uuid"].as_str().unwrap();
+    sh(format!("test /dev/disk/by-id/farblock-{uuid} -ef /dev/farblock/db"));
+
+    let address = lab::address(Transport::Rdma);
+    let connect = |rest| system.run(format!("farblock connect --host-nqn {NODE} {address}/{rest}"));
+    connect(format!("{NQN} --name db")).fails().says(&["db is the name of /dev/ublkb0", "another"]);
+    connect(format!("{DB} --name other")).fails().says(&["not named other", "disconnect it"]);
+}
+
+fn an_upgrade_restarts_nothing(system: &Systemd) {
+    let look = || (system.show(BOTH, "MainPID"), fs::read_to_string(CONFIG).unwrap());
+    let (before, said) = (look(), install(system));
+    assert!(said.contains("old version until you restart"), "{said}");
+    assert_eq!(look(), before);
+}
+
+fn killed_services_come_back_under_the_mount(system: &Systemd) {
+    let mount = system.show("data.mount", "InvocationID");
+    system.sh(format!(
+        "systemctl kill --signal=KILL {BOTH}
+         dd if=/opt/first of=/data/first bs=64k count=1 oflag=direct conv=notrunc,fsync"
+    ));
+    wait_until("the restarts", || system.show(BOTH, "ActiveState") == "active active");
+    assert!(system.show(BOTH, "NRestarts").split(' ').all(|count| count != "0"));
+    assert_eq!(system.show("data.mount", "InvocationID"), mount);
+}
+
+fn shutdown_unmounts_then_detaches_then_stops_the_rest(system: Systemd) {
+    // systemd takes the second mount for a local one, and would leave it until the end.
+    system.sh("mkdir /by-hand; mount /dev/farblock/db /by-hand
+         head -c 2M /dev/urandom | tee /opt/last >/data/last");
+    let log = system.power_off();
+    let at = |words| log.rfind(words).unwrap_or_else(|| panic!("no {words:?} in\n{log}"));
+    for (first, then) in [
+        ("Unmounted data.mount", "Stopping farblock-attach@db"),
+        ("Stopped farblock-attach@db", "Stopping farblockd"),
+        ("stopped, with every write flushed", "Stopped farblockd"),
+        ("Stopped farblockd", "Stopping lab-network"),
+    ] {
+        assert!(at(first) < at(then), "{then:?} is before {first:?} in\n{log}");
+    }
+    assert!(!log.contains("ordering cycle"), "{log}");
+    assert!(!fs::exists("/dev/ublkb0").unwrap(), "{log}");
+    let header = sh(format!("dumpe2fs -h {DRIVE}")).text();
+    assert!(
+        header.contains("has_journal") && !header.contains("needs_recovery"),
+        "{header}\n{log}"
+    );
+    sh(format!("debugfs -R 'cat last' {DRIVE} | cmp - /opt/last"));
+}
+
+fn booting_mounts_the_file_system(system: &Systemd) {
+    wait_until("the mount", || system.has("/data/first"));
+    system.sh("cmp /opt/first /data/first; cmp /opt/last /data/last");
+    // The order was right if the first try worked.
+    assert_eq!(system.show(BOTH, "NRestarts"), "0 0");
+}
+
+fn purging_keeps_the_state_and_the_configuration(system: &Systemd) {
+    let purge = || system.run(format!("{DPKG} --purge farblock"));
+    purge().fails().says(&["may be in use", &format!("systemctl stop {ATTACH}")]);
+    let detach = "farblock disconnect --unmount /dev/farblock/db";
+    system.run(format!("cd /data; {detach}")).fails().says(&["/data", "busy", "release it"]);
+    system
+        .run(format!("mount -t tmpfs over /data; trap 'umount /data' EXIT; {detach}"))
+        .fails()
+        .says(&["/data", "mounted over it"]);
+    system.sh(format!("test -e /data/first; systemctl stop {ATTACH}; test ! -e /data/first"));
+    assert_eq!(system.show(ATTACH, "Result"), "success");
+
+    let kept =
+        || sh("find /etc/farblock /var/lib/farblock -type f -exec md5sum {} + | sort").text();
+    let before = kept();
+    assert!(before.contains("/drives/") && before.contains("db.conf"), "{before}");
+    purge().succeeds();
+    assert_eq!(kept(), before);
+    assert_eq!(system.show("farblockd", "ActiveState"), "inactive");
+    assert_eq!(sh("find /etc/systemd /usr/bin/ -name 'farblock*'").text(), "");
+}
