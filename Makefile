@@ -35,9 +35,13 @@ lint:
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --no-deps
 
 # The crates as a registry would get them, each built from its archive, in target/package.
+# Cargo caches a crate by its version and its folder, so a used folder would check old sources.
 CRATES = $(addprefix -p farblock,-nvme -fabric -manual -target) -p farblock
 crates:
-	$(CARGO) package --locked $(CRATES) $(FLAGS)
+	mkdir -p "$(dir $(BIN))package"
+	fresh=$$(mktemp -d "$(dir $(BIN))package/build.XXXXXX") && trap 'rm -rf "$$fresh"' EXIT && \
+	$(CARGO) package --locked --target-dir "$$fresh" $(CRATES) $(FLAGS) && \
+	cp "$$fresh"/package/*.crate "$(dir $(BIN))package"
 
 # The Debian package, in target/debian.
 deb:
