@@ -88,9 +88,12 @@ fn the_package_serves_and_attaches_a_drive_under_systemd() {
         ));
         let system = Systemd::boot();
         installing_starts_and_exports_nothing(&system);
+        let watchdog = || system.show("farblockd", "WatchdogTimestampMonotonic");
+        let fed_at = watchdog();
         the_drive_is_exported_live(&system);
         the_sandbox_allows_srv_and_says_what_it_refuses(&system);
         the_attach_unit_gives_a_file_system_a_name(&system);
+        wait_until("a sign of life for the watchdog", || watchdog() != fed_at);
         an_upgrade_restarts_nothing(&system);
         killed_services_come_back_under_the_mount(&system);
         shutdown_unmounts_then_detaches_then_stops_the_rest(system);
@@ -114,9 +117,10 @@ fn installing_starts_and_exports_nothing(system: &Systemd) {
     assert!(!verdict.stderr.contains("farblock"), "{verdict}");
 
     system.sh("systemctl enable --now farblockd");
-    //MERGE let status = system.sh("farblockd status --json").json();
-    //MERGE assert_eq!(status["subsystems"].as_array().unwrap().len(), 0, "{status}");
-    //MERGE assert_eq!(status["listeners"].as_array().unwrap().len(), 0, "{status}");
+    let status = system.sh("farblockd status --json").json();
+    assert_eq!(status["subsystems"].as_array().unwrap().len(), 0, "{status}");
+    let [listener] = &status["listeners"].as_array().unwrap()[..] else { panic!("{status}") };
+    assert_eq!(listener["address"], "tcp://127.0.0.1:4420");
 }
 
 fn the_drive_is_exported_live(system: &Systemd) {
@@ -187,6 +191,7 @@ fn an_upgrade_restarts_nothing(system: &Systemd) {
 
 fn killed_services_come_back_under_the_mount(system: &Systemd) {
     let mount = system.show("data.mount", "InvocationID");
+    assert_eq!(system.show(BOTH, "NRestarts"), "0 0");
     system.sh(format!(
         "systemctl kill --signal=KILL {BOTH}
          dd if=/opt/first of=/data/first bs=64k count=1 oflag=direct conv=notrunc,fsync"

@@ -22,7 +22,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::cli::Command;
 use crate::config::Config;
@@ -30,6 +30,7 @@ use crate::control::calls::Outcome;
 use crate::control::status::Status;
 
 fn main() -> ExitCode {
+    farblock_manual::write_if_asked(Command::command);
     let command = Command::parse();
     log::start();
     match run(command) {
