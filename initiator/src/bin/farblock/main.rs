@@ -7,6 +7,7 @@ mod devices;
 mod disconnect;
 mod discover;
 mod disk;
+mod doctor;
 mod flags;
 mod info;
 mod list;
@@ -49,6 +50,8 @@ enum Command {
     /// Show or change which hosts may use a namespace
     #[command(subcommand)]
     Reservation(reservation::Command),
+    /// Check this machine, and the path to a target, and say how to fix what is wrong
+    Doctor(doctor::Arguments),
     #[command(hide = true)]
     WriteBack(write_back::Arguments),
     #[command(hide = true)]
@@ -74,6 +77,7 @@ fn main() -> ExitCode {
         Command::Disconnect(arguments) => disconnect::run(arguments),
         Command::List(arguments) => list::run(arguments),
         Command::Reservation(command) => reservation::run(command),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::WriteBack(arguments) => write_back::run(arguments),
         Command::Udev(arguments) => udev::run(arguments),
     };
