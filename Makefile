@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-limits bench-rdma release build demo demo-rdma simulate test test-cross lint
+.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma lint release simulate test test-cross
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -35,7 +35,22 @@ lint:
 	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
 	$(CARGO) clippy --locked -p farblock -p farblock-target --no-default-features -- --deny warnings
 	scripts/shellcheck
+	$(CARGO) package --locked --quiet --no-verify --allow-dirty $(CRATES)
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --no-deps
+
+# The crates as a registry would get them, each built from its archive, in target/package.
+# Cargo caches a crate by its version and its folder, so a used folder would check old sources.
+CRATES = $(addprefix -p farblock,-nvme -fabric -manual -target) -p farblock
+crates:
+	mkdir -p "$(dir $(BIN))package"
+	fresh=$$(mktemp -d "$(dir $(BIN))package/build.XXXXXX") && trap 'rm -rf "$$fresh"' EXIT && \
+	$(CARGO) package --locked --target-dir "$$fresh" $(CRATES) $(FLAGS) && \
+	cp "$$fresh"/package/*.crate "$(dir $(BIN))package"
+
+# The Debian package, in target/debian.
+deb:
+	$(CARGO) build --locked --release -p farblock-target -p farblock -p farblock-bench --bins
+	CARGO="$(CARGO)" packaging/deb "$(RELEASE)" "$(dir $(BIN))debian"
 
 # Farblock beside its peers. SPDK_BIN names a folder with nvmf_tgt and spdk_nvme_perf, and FLAGS
 # passes options such as `--rounds 3 --only digests`.

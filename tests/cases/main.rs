@@ -32,6 +32,7 @@ mod mount;
 mod multipath;
 mod numa;
 mod offline;
+mod package;
 mod page_cache;
 mod passthrough;
 mod power_loss;

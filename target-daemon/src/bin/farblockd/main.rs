@@ -24,7 +24,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::cli::Command;
 use crate::config::Config;
@@ -32,6 +32,7 @@ use crate::control::calls::Outcome;
 use crate::control::status::Status;
 
 fn main() -> ExitCode {
+    farblock_manual::write_if_asked(Command::command);
     let command = Command::parse();
     log::start();
     let code = match run(command) {
