@@ -1,8 +1,7 @@
 //! How closely caps are met, and how evenly two hosts share a saturated target.
 
 use std::process::Command;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::thread;
 
 use anyhow::{Result, anyhow};
@@ -22,11 +21,8 @@ pub fn measure(setup: &Setup) -> Result<()> {
         ask(setup, &memory, &["namespace", "limit", NQN, "1", "--max-iops=20000"])?;
         shares(setup, &memory, "A cap", ("randread", 4), [4, 128])?;
         ask(setup, &memory, &["namespace", "limit", NQN, "1", "--max-iops=none"])?;
-        // The two loads have one core, as the target has, and would be saturated first.
-        slowed(setup, || {
-            shares(setup, &memory, "A core", ("randread", 4), [16, 128])?;
-            shares(setup, &memory, "A core", ("randwrite", 4), [16, 128])
-        })
+        shares(setup, &memory, "A core", ("randread", 4), [16, 128])?;
+        shares(setup, &memory, "A core", ("randwrite", 4), [32, 256])
     })?;
     drop(memory);
 
@@ -111,22 +107,4 @@ fn shares(
         median(&total)
     );
     Ok(())
-}
-
-/// Runs `work` while three threads spin on the target's core.
-fn slowed(setup: &Setup, work: impl FnOnce() -> Result<()>) -> Result<()> {
-    let is_over = AtomicBool::new(false);
-    thread::scope(|scope| {
-        for _ in 0..3 {
-            scope.spawn(|| {
-                _ = crate::pin(setup.target_core);
-                while !is_over.load(Relaxed) {
-                    std::hint::spin_loop();
-                }
-            });
-        }
-        let outcome = work();
-        is_over.store(true, Relaxed);
-        outcome
-    })
 }

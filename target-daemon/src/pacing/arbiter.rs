@@ -27,11 +27,13 @@ pub(super) struct FlowId {
     pub worker: usize,
 }
 
-/// The weight that was finished in some span, and the most that was under way at once.
+/// The weight that was finished in some span, the most that was under way at once, and how
+/// often the window was full.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub done: u64,
     pub peak: u64,
+    pub held: u64,
 }
 
 #[derive(Default)]
@@ -69,6 +71,7 @@ impl Books {
         let new = Entry { usage: Usage::default(), seen: now, window: u64::MAX };
         let entry = self.flows.entry(id).or_insert(new);
         entry.usage.done += usage.done;
+        entry.usage.held += usage.held;
         (entry.usage.peak, entry.seen) = (entry.usage.peak.max(usage.peak), now);
         entry.window
     }
@@ -94,8 +97,11 @@ impl Books {
         for (group, mut hosts) in groups {
             let usages = hosts.iter_mut().map(|(&host, entries)| {
                 let own = entries.iter_mut().map(|entry| std::mem::take(&mut entry.usage));
-                let add =
-                    |a: Usage, b: Usage| Usage { done: a.done + b.done, peak: a.peak + b.peak };
+                let add = |a: Usage, b: Usage| Usage {
+                    done: a.done + b.done,
+                    peak: a.peak + b.peak,
+                    held: a.held + b.held,
+                };
                 (host, own.fold(Usage::default(), add))
             });
             let search = self.searches.entry(group).or_insert_with(|| Search::new(now));

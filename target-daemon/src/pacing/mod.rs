@@ -49,6 +49,7 @@ struct Flow {
     /// Since the last report.
     peak: Cell<u64>,
     done: Cell<u64>,
+    held: Cell<u64>,
     is_listed: Cell<bool>,
 }
 
@@ -107,8 +108,9 @@ impl Pacer {
     pub(crate) fn pace(&mut self, host: u64, drive: u64) -> Pace {
         let id = FlowId { drive, host, worker: self.worker };
         let flow = self.flows.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (load, peak, done, is_listed) = Default::default();
-            let flow = Rc::new(Flow { id, load, window: u64::MAX.into(), peak, done, is_listed });
+            let (load, peak, done, held, is_listed) = Default::default();
+            let flow =
+                Rc::new(Flow { id, load, window: u64::MAX.into(), peak, done, held, is_listed });
             if self.flows.len().is_power_of_two() {
                 self.flows.retain(|_, flow| flow.strong_count() > 0);
             }
@@ -129,7 +131,11 @@ impl Pacer {
         now: Moment,
     ) -> bool {
         let load = pace.flow.load.get();
-        let permits = (load == 0 || load + weight(bytes) / 2 <= pace.flow.window.get())
+        let has_room = load == 0 || load + weight(bytes) / 2 <= pace.flow.window.get();
+        if !has_room {
+            pace.flow.held.update(|held| held + 1);
+        }
+        let permits = has_room
             && (caps.iter().all(|cap| *cap.1 == Limits::NONE)
                 || self.has_turn(pace, bytes, caps, now));
         pace.is_held.set(!permits);
@@ -178,7 +184,8 @@ impl Pacer {
         let Some(mut books) = arbiter.try_open(now) else { return };
         self.report_at = now + REPORT_PERIOD;
         self.listed.retain(|flow| {
-            let usage = Usage { done: flow.done.take(), peak: flow.peak.replace(flow.load.get()) };
+            let peak = flow.peak.replace(flow.load.get());
+            let usage = Usage { done: flow.done.take(), peak, held: flow.held.take() };
             flow.is_listed.set(usage.peak > 0);
             flow.window.set(if usage.peak > 0 {
                 books.enter(flow.id, usage, now)

@@ -3,7 +3,7 @@
 //! A drive or core that is saturated serves each host in proportion to its depth, and equal windows
 //! make that even. One that isn't would only be left idle by them. No latency tells the two apart on
 //! every drive, so this tries it: a trial swings the window a little below and above its level. If
-//! the hosts that are behind gain from the narrower one, and the total hardly loses, the level falls.
+//! the hosts that are behind gain more from the narrower one than the total loses, the level falls.
 //! Otherwise it rises, until it holds nobody back and is dropped. Near even shares it seldom swings.
 
 use std::collections::BTreeMap;
@@ -49,9 +49,12 @@ struct Trial {
     phase: u32,
     phase_began: Moment,
     done_in_phase: u64,
-    /// For narrow phases and for wide ones: their seconds, and each host's work.
-    seconds: [f64; 2],
+    /// For narrow phases and for wide ones: the best total rate, since a stall says nothing of the
+    /// window, and each host's work.
+    best: [f64; 2],
     done: BTreeMap<u64, [f64; 2]>,
+    /// How often the window has held each host back.
+    held: BTreeMap<u64, u64>,
     /// The most that one host had under way.
     peak: u64,
 }
@@ -69,13 +72,15 @@ impl Search {
         now: Moment,
     ) -> Option<u64> {
         let (side, trial) = (self.trial.phase as usize % 2, &mut self.trial);
-        for (host, Usage { done, peak }) in hosts.filter(|it| it.1.done > 0) {
+        for (host, Usage { done, peak, held }) in hosts.filter(|it| it.1.done > 0) {
             trial.done.entry(host).or_default()[side] += done as f64;
+            *trial.held.entry(host).or_default() += held;
             (trial.done_in_phase, trial.peak) = (trial.done_in_phase + done, trial.peak.max(peak));
         }
         let (span, enough) = (now.since(trial.phase_began), 3 * trial.peak + 16 * UNIT);
         if span > Duration::ZERO && (trial.done_in_phase >= enough || span >= LONGEST_PHASE) {
-            trial.seconds[side] += span.as_secs_f64();
+            trial.best[side] =
+                trial.best[side].max(trial.done_in_phase as f64 / span.as_secs_f64());
             (trial.phase, trial.phase_began, trial.done_in_phase) = (trial.phase + 1, now, 0);
         }
         if trial.phase == if self.level.is_some() { PHASES } else { 1 } {
@@ -96,12 +101,20 @@ impl Search {
             (self.evidence, self.steady_for) = (0.0, 0);
             return (is_uneven && now >= self.rest_until).then_some(trial.peak as f64 * 0.6);
         };
+        // What the host that is held back most gets, of what the first gets.
+        let deepest = trial
+            .held
+            .iter()
+            .max_by_key(|it| it.1)
+            .map_or(1.0, |(host, _)| trial.done[host].iter().sum::<f64>() / first);
         let (has_swung, mut verdict) = (self.steady_for == 0, 0.0);
         if has_swung {
-            let total = trial.gain(|_| true);
-            let gain = next.map_or(0.1, |_| trial.gain(is_behind) - total - 0.03);
-            verdict = (gain + 2.5 * total).clamp(-0.3, 0.3);
-            self.evidence = 0.7 * self.evidence + 0.3 * verdict;
+            let total = ((1.0 + trial.best[0]) / (1.0 + trial.best[1])).ln();
+            let gain = next
+                .filter(|_| deepest >= EVEN)
+                .map_or(0.1, |_| trial.shift(is_behind) + total - 0.02);
+            verdict = (gain + total).clamp(-0.3, 0.3);
+            self.evidence = 0.8 * self.evidence + 0.2 * verdict;
         }
         self.steady_for = match self.steady_for {
             _ if is_uneven || self.evidence <= 0.0 => 0,
@@ -111,6 +124,7 @@ impl Search {
         let level = level
             * match next {
                 _ if self.evidence <= 0.0 => 1.3,
+                _ if deepest < EVEN => 1.1,
                 None => 1.02,
                 Some(_) if verdict < 0.0 => 1.0,
                 Some(next) => (next / first).max(if has_swung { 0.5 } else { NEARLY_EVEN }),
@@ -128,14 +142,15 @@ impl Search {
 }
 
 impl Trial {
-    /// How much faster some hosts went in the narrow phases, as a logarithm. They are chosen by
-    /// their work.
-    fn gain(&self, is_chosen: impl Fn(f64) -> bool) -> f64 {
-        let chosen = self.done.values().filter(|done| is_chosen(done[0] + done[1]));
-        let rate = |side: usize| {
-            chosen.clone().fold(UNIT as f64, |sum, done| sum + done[side]) / self.seconds[side]
+    /// How much more of the work some hosts had in the narrow phases, as a logarithm. They are chosen
+    /// by their work.
+    fn shift(&self, is_chosen: impl Fn(f64) -> bool) -> f64 {
+        let part = |side: usize| {
+            let chosen = self.done.values().filter(|done| is_chosen(done[0] + done[1]));
+            let add = |sum, done: &[f64; 2]| sum + done[side];
+            chosen.fold(UNIT as f64, add) / self.done.values().fold(UNIT as f64, add)
         };
-        (rate(0) / rate(1)).ln()
+        (part(0) / part(1)).ln()
     }
 }
 
@@ -156,11 +171,12 @@ mod tests {
             let depths = Vec::from_iter(hosts.iter().map(|host| host.0.min(limit)));
             let latency = 100e-6 * (depths.iter().sum::<f64>() / lanes).max(1.0) / noise;
             let rates = depths.iter().zip(hosts).map(|(depth, host)| (depth / latency).min(host.1));
-            let usage = |(rate, depth): (f64, &f64)| Usage {
+            let usage = |(rate, host): (f64, &(f64, f64))| Usage {
                 done: (rate * 0.008 * UNIT as f64) as u64,
-                peak: *depth as u64 * UNIT,
+                peak: host.0.min(limit) as u64 * UNIT,
+                held: (host.0 - limit).max(0.0) as u64,
             };
-            let usages = (0..).zip(rates.clone().zip(&depths).map(usage));
+            let usages = (0..).zip(rates.clone().zip(hosts).map(usage));
             window = search.observe(usages, Moment(step * 8_000_000));
             means.iter_mut().zip(rates).for_each(|(mean, rate)| *mean += rate / 2000.0);
         }
