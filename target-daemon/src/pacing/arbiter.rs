@@ -27,13 +27,13 @@ pub(super) struct FlowId {
     pub worker: usize,
 }
 
-/// The weight that was finished in some span, the most that was under way at once, and how
-/// often the window was full.
+/// The weight that was finished in some span, the most that was under way at once, and
+/// whether the window was ever full.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub done: u64,
     pub peak: u64,
-    pub held: u64,
+    pub was_held: bool,
 }
 
 #[derive(Default)]
@@ -71,7 +71,7 @@ impl Books {
         let new = Entry { usage: Usage::default(), seen: now, window: u64::MAX };
         let entry = self.flows.entry(id).or_insert(new);
         entry.usage.done += usage.done;
-        entry.usage.held += usage.held;
+        entry.usage.was_held |= usage.was_held;
         (entry.usage.peak, entry.seen) = (entry.usage.peak.max(usage.peak), now);
         entry.window
     }
@@ -100,15 +100,16 @@ impl Books {
                 let add = |a: Usage, b: Usage| Usage {
                     done: a.done + b.done,
                     peak: a.peak + b.peak,
-                    held: a.held + b.held,
+                    was_held: a.was_held || b.was_held,
                 };
                 (host, own.fold(Usage::default(), add))
             });
             let search = self.searches.entry(group).or_insert_with(|| Search::new(now));
-            let window = search.observe(usages, now);
-            for entries in hosts.into_values() {
+            search.observe(usages, now);
+            for (host, entries) in hosts {
                 let busy = entries.iter().filter(|entry| now < entry.seen + QUIET_AFTER).count();
-                let part = window.map_or(u64::MAX, |window| window / busy.max(1) as u64);
+                let part =
+                    search.window(host).map_or(u64::MAX, |window| window / busy.max(1) as u64);
                 entries.into_iter().for_each(|entry| entry.window = part);
             }
         }

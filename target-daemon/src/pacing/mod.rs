@@ -25,6 +25,10 @@ use crate::export::{Limits, Medium};
 /// The weight of a command of 4 KiB. Each further byte adds one.
 const UNIT: u64 = 32 << 10;
 
+/// A window turns over no faster than this. Otherwise it would not hold back a host whose commands
+/// take no time but the core's.
+const TURNOVER: Duration = Duration::from_micros(100);
+
 /// How often a busy worker tells the arbiter what it has done.
 const REPORT_PERIOD: Duration = Duration::from_millis(1);
 
@@ -46,10 +50,12 @@ struct Flow {
     /// What has gone ahead and is not over, and how much may.
     load: Cell<u64>,
     window: Cell<u64>,
+    /// When the window has turned over far enough for the next command.
+    next_at: Cell<Moment>,
     /// Since the last report.
     peak: Cell<u64>,
     done: Cell<u64>,
-    held: Cell<u64>,
+    was_held: Cell<bool>,
     is_listed: Cell<bool>,
 }
 
@@ -108,9 +114,17 @@ impl Pacer {
     pub(crate) fn pace(&mut self, host: u64, drive: u64) -> Pace {
         let id = FlowId { drive, host, worker: self.worker };
         let flow = self.flows.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (load, peak, done, held, is_listed) = Default::default();
-            let flow =
-                Rc::new(Flow { id, load, window: u64::MAX.into(), peak, done, held, is_listed });
+            let (load, next_at, peak, done, was_held, is_listed) = Default::default();
+            let flow = Rc::new(Flow {
+                id,
+                load,
+                window: u64::MAX.into(),
+                next_at,
+                peak,
+                done,
+                was_held,
+                is_listed,
+            });
             if self.flows.len().is_power_of_two() {
                 self.flows.retain(|_, flow| flow.strong_count() > 0);
             }
@@ -130,16 +144,23 @@ impl Pacer {
         caps: [(&Limiter, &Limits); 2],
         now: Moment,
     ) -> bool {
-        let load = pace.flow.load.get();
-        let has_room = load == 0 || load + weight(bytes) / 2 <= pace.flow.window.get();
-        if !has_room {
-            pace.flow.held.update(|held| held + 1);
-        }
-        let permits = has_room
+        let permits = (pace.flow.window.get() == u64::MAX || self.has_room(&pace.flow, bytes, now))
             && (caps.iter().all(|cap| *cap.1 == Limits::NONE)
                 || self.has_turn(pace, bytes, caps, now));
         pace.is_held.set(!permits);
         permits
+    }
+
+    fn has_room(&mut self, flow: &Flow, bytes: u64, now: Moment) -> bool {
+        let (load, next_at) = (flow.load.get(), flow.next_at.get());
+        if next_at > now + TURNOVER {
+            // Until there is room for a whole batch.
+            self.wake_at = self.wake_at.min(next_at);
+        } else if load == 0 || load + weight(bytes) / 2 <= flow.window.get() {
+            return true;
+        }
+        flow.was_held.set(true);
+        false
     }
 
     fn has_turn(
@@ -165,9 +186,18 @@ impl Pacer {
 
     /// The command that was permitted goes ahead.
     #[inline]
-    pub(crate) fn start(&mut self, pace: &Pace, bytes: u64) -> Ticket {
+    pub(crate) fn start(&mut self, pace: &Pace, bytes: u64, now: Moment) -> Ticket {
         let (flow, weight) = (pace.flow.clone(), weight(bytes));
         pace.booked.set(0);
+        let window = flow.window.get();
+        if window != u64::MAX {
+            let (turnover, earliest) = (
+                TURNOVER.as_nanos() as u64,
+                now.0.saturating_sub(REPORT_PERIOD.as_nanos() as u64 / 2),
+            );
+            flow.next_at
+                .update(|at| Moment(at.0.max(earliest) + turnover * weight / window.max(UNIT / 8)));
+        }
         flow.load.update(|load| load + weight);
         flow.peak.update(|peak| peak.max(flow.load.get()));
         if !flow.is_listed.replace(true) {
@@ -185,7 +215,7 @@ impl Pacer {
         self.report_at = now + REPORT_PERIOD;
         self.listed.retain(|flow| {
             let peak = flow.peak.replace(flow.load.get());
-            let usage = Usage { done: flow.done.take(), peak, held: flow.held.take() };
+            let usage = Usage { done: flow.done.take(), peak, was_held: flow.was_held.take() };
             flow.is_listed.set(usage.peak > 0);
             flow.window.set(if usage.peak > 0 {
                 books.enter(flow.id, usage, now)

@@ -306,7 +306,7 @@ impl Queue {
         }
         let [input, output, second] = buffers;
         request.buffers.output = output;
-        request.ticket = share.pace.as_ref().map(|pace| cx.pacer.start(pace, length));
+        request.ticket = share.pace.as_ref().map(|pace| cx.pacer.start(pace, length, cx.now));
         if let Some(room) = second {
             request.partner().expect("only a pair lacks that").give(room);
         }
