@@ -10,7 +10,7 @@ use crate::export::{Medium, NamespaceExport, ReservationStore, Storage, Subsyste
 
 pub(crate) fn check(exports: &[SubsystemExport], served: &Contents) -> Result<(), String> {
     let mut names = BTreeSet::from([Nqn::discovery()]);
-    for SubsystemExport { nqn, serial, model, namespaces, controller_ids, .. } in exports {
+    for SubsystemExport { nqn, model, namespaces, controller_ids, .. } in exports {
         let is_valid = |id| SubsystemExport::CONTROLLER_IDS.contains(id);
         let before = served.subsystems.get(nqn);
         if controller_ids.is_empty()
@@ -20,12 +20,10 @@ pub(crate) fn check(exports: &[SubsystemExport], served: &Contents) -> Result<()
             return Err(format!("{nqn} needs controller IDs within 1 to 65519"));
         } else if !names.insert(nqn.clone()) {
             return Err(format!("the name {nqn} is taken. Give each subsystem its own"));
-        } else if before.is_some_and(|it| {
-            (&it.serial, &it.model, &it.controller_ids) != (serial, model, controller_ids)
-        }) {
-            return Err(format!(
-                "{nqn} must keep its serial, model and controller IDs while it is served"
-            ));
+        } else if before
+            .is_some_and(|it| (&it.model, &it.controller_ids) != (model, controller_ids))
+        {
+            return Err(format!("{nqn} must keep its model and controller IDs while it is served"));
         }
         let mut ids = BTreeSet::new();
         for export @ NamespaceExport { id, .. } in namespaces {

@@ -186,6 +186,23 @@ fn subcommands_keep_the_file_as_its_author_wrote_it_and_can_be_repeated() {
 }
 
 #[test]
+fn a_call_that_may_not_do_what_was_meant_says_so() {
+    let (target, scratch) = (memory(), Scratch::new());
+    let file = scratch.file("disk", [0; 8192]);
+    target.ask(format!("host remove {NQN} nqn.a")).fails().says(&["lets any host in"]);
+    target.ask("host remove typo nqn.a").succeeds().says(&["there was no host nqn.a in typo"]);
+    target.ask("subsystem add db").succeeds().says(&["usual form"]);
+    target.ask(format!("namespace add db {file} --size 1M")).succeeds().says(&["keeps its 8 KiB"]);
+    fs::remove_file(&file).unwrap();
+    target.ask("reload").succeeds().says(&[&file, "no longer leads"]);
+    let listener = "/v1/listeners/tcp:%2F%2F127.0.0.1:0";
+    assert_eq!(
+        ["PUT", "GET"].map(|it| call(&target, &format!("{it} {listener}"), json!({})).0),
+        [200; 2]
+    );
+}
+
+#[test]
 fn without_a_file_changes_are_refused_with_the_reason() {
     let scratch = Scratch::new();
     let target = Serve::path(&scratch.file("disk", [0; 4096])).start();
@@ -237,7 +254,8 @@ fn a_provisioner_makes_and_deletes_volumes_over_http() {
             .map(|it| fs::read_dir(format!("{}/{it}", serve.state_dir())).unwrap().count())
     };
     assert_eq!(records(), [2, 2]);
-    for changes in [1, 0] {
+    assert_eq!(call("DELETE", "/namespaces/7", json!({})).0, 200);
+    for changes in [2, 0] {
         assert_eq!(
             call("DELETE", "/namespaces/7?forget=true", json!({})).1["changes"]
                 .as_array()
@@ -246,7 +264,7 @@ fn a_provisioner_makes_and_deletes_volumes_over_http() {
             changes
         );
     }
-    assert_eq!((records(), fs::exists(file).unwrap()), ([1, 1], true));
+    assert_eq!((records(), fs::exists(file).unwrap()), ([0, 0], true));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 
 use farblock_tests::raw::Sharer;
-use farblock_tests::{NQN, Scratch, Serve, Target, farblock, sh};
+use farblock_tests::{NQN, Scratch, Serve, Target, farblock, sh, wait_until};
 use serde_json::Value;
 
 /// Two files, whose bytes are all 1 and all 2. The first is reserved with key 7.
@@ -73,6 +73,7 @@ fn a_missing_drive_is_offline_until_it_is_back() {
     let target = site.start_without_first(&[&path, "missing", "adopt"]);
     target.ask("reload").succeeds().says(&["still offline"]);
     target.ask(format!("namespace add {NQN} --memory 1M")).succeeds();
+    target.ask(format!("namespace add {NQN} {path}.typo/a --id 1")).fails();
     target.ask(format!("namespace resize {NQN} 1 1M")).fails().says(&["offline"]);
     assert!(!fs::exists(&path).unwrap());
 
@@ -94,13 +95,31 @@ fn a_replaced_drive_is_served_only_once_it_is_adopted() {
 
     // While the old one is still served, and at another path.
     let copy = site.scratch.file("copy", [4; 8192]);
-    target.ask(format!("adopt {NQN} 1 {copy}.typo --keep-identifiers")).fails();
+    let (short, draft) = (
+        site.scratch.file("short", [4; 4096]),
+        target.config_file().replace("farblock.toml", ".farblock.toml.new"),
+    );
+    let refused = |rest: String, words| {
+        _ = target.ask(format!("adopt {NQN} 1 {rest}")).fails().says(&[words])
+    };
+    let host = Sharer::connect(target.tcp(), "host");
+    refused(copy.clone(), "has not failed");
+    drop(host);
+    wait_until("the hosts to go", || target.controllers().is_empty());
+    refused(format!("{copy}.typo"), "does not exist");
+    refused(format!("{short} --keep-identifiers"), "--allow-shrink");
+    fs::create_dir(&draft).unwrap();
+    refused(format!("{copy} --keep-identifiers"), "cannot save");
+    fs::remove_dir(&draft).unwrap();
+    site.assert_whole(&target);
     assert_eq!(first_byte(&target, 1), Some(3));
+    wait_until("the hosts to go", || target.controllers().is_empty());
     target.ask(format!("adopt {NQN} 1 {copy} --keep-identifiers")).succeeds();
     site.assert_whole(&target);
     assert_eq!(first_byte(&target, 1), Some(4));
 
     site.replace_first(5);
+    wait_until("the hosts to go", || target.controllers().is_empty());
     let adopt = format!("adopt {NQN} 1 {}", site.scratch.path("a"));
     target.ask(&adopt).succeeds();
     let adopted = uuids(&target);
@@ -145,6 +164,39 @@ fn a_damaged_subsystem_record_takes_its_drives_offline_until_one_is_adopted() {
     target.kill();
     target.restart();
     assert_eq!(target.status()["subsystems"][0]["serial"], serial);
+}
+
+#[test]
+fn a_subsystem_record_that_is_restored_brings_its_serial_back() {
+    let site = Site::new();
+    let serial = |target: &Target| target.status()["subsystems"][0]["serial"].take();
+    let (before, state) = (serial(&site.serve.start()), site.serve.state_dir());
+    sh(format!("cd {state}; cp -r subsystems ../backup; truncate -s 9 subsystems/*"));
+    let target = site.serve.start();
+    sh(format!("cd {state}; cp ../backup/* subsystems"));
+    target.ask("reload").succeeds();
+    site.assert_whole(&target);
+    assert_eq!(serial(&target), before);
+}
+
+#[test]
+fn removing_and_adding_a_namespace_is_no_way_to_lose_its_reservations_unawares() {
+    let site = Site::new();
+    let (target, path) = (site.serve.start(), site.scratch.path("a"));
+    let store =
+        format!("{}/reservations/{}", site.serve.state_dir(), site.uuids[0].as_str().unwrap());
+    let (remove, add) =
+        (format!("namespace remove {NQN} 1"), format!("namespace add {NQN} {path} --id 1"));
+    target.ask(&remove).succeeds();
+    fs::rename(&store, site.scratch.path("aside")).unwrap();
+    target.ask(&add).fails().says(&[&store, "missing", &site.record_of_first()]);
+    fs::rename(site.scratch.path("aside"), &store).unwrap();
+    target.ask(&add).succeeds();
+    assert_eq!(keys(&target), [(7, true)]);
+
+    target.ask(&remove).succeeds();
+    let renamed = format!("{add} --uuid 6f1c1f0e-8d1b-4c55-9a55-0123456789ab");
+    target.ask(renamed).succeeds().says(&["different disk", "reservations"]);
 }
 
 #[test]

@@ -17,7 +17,9 @@ use super::{TURNOVER, UNIT};
 /// The window in the narrow phases of a trial and in the wide ones, as parts of the level.
 const SWING: [f64; 2] = [0.8, 1.25];
 
+/// A trial has this many phases, or fewer pairs of them if those take this long.
 const PHASES: u32 = 6;
+const LONG_TRIAL: Duration = Duration::from_millis(150);
 
 /// A phase lasts until the window has turned over a few times, or this long.
 const LONGEST_PHASE: Duration = Duration::from_millis(500);
@@ -41,6 +43,7 @@ pub(super) struct Search {
 
 #[derive(Default)]
 struct Trial {
+    began: Moment,
     phase: u32,
     phase_began: Moment,
     done_in_phase: u64,
@@ -66,7 +69,9 @@ impl Search {
     /// Takes in what each host has done since the last call.
     pub(super) fn observe(&mut self, hosts: impl Iterator<Item = (u64, Usage)>, now: Moment) {
         self.trial.observe(hosts, now);
-        if self.trial.phase == if self.leaders.is_empty() { 1 } else { PHASES } {
+        let Trial { phase, began, phase_began, .. } = self.trial;
+        let is_long = phase.is_multiple_of(2) && phase_began.since(began) >= LONG_TRIAL;
+        if is_long || phase == if self.leaders.is_empty() { 1 } else { PHASES } {
             let over = std::mem::replace(&mut self.trial, Trial::new(now));
             if self.leaders.is_empty() { self.begin(&over, now) } else { self.conclude(&over, now) }
         }
@@ -113,7 +118,7 @@ impl Search {
 
 impl Trial {
     fn new(now: Moment) -> Self {
-        Self { phase_began: now, ..Self::default() }
+        Self { began: now, phase_began: now, ..Self::default() }
     }
 
     fn side(&self) -> usize {

@@ -42,6 +42,7 @@ pub async fn serve(config: Config) -> Result<()> {
     if config.file.is_some() {
         loader.state.retire_all_but(&config);
     }
+    loader.log_warnings();
     loader.save()?;
 
     // Until here a signal just ends the process, which has nothing to drain and may be waiting.

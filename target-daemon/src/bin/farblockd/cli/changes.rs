@@ -52,6 +52,9 @@ pub enum Changing {
         /// Start with no reservations, if they are missing or damaged
         #[arg(long)]
         reset_reservations: bool,
+        /// Let the copy be smaller than the old drive
+        #[arg(long, requires = "keep_identifiers")]
+        allow_shrink: bool,
         #[command(flatten)]
         common: Common,
     },
@@ -295,15 +298,25 @@ impl Changing {
             Self::Listener(Listener::Remove(it)) => {
                 (Action::Remove(Item::Listener(it.address)), it.common)
             }
-            Self::Adopt { which, path, keep_identifiers, reset_reservations, common } => (
-                Action::Adopt(
-                    which.nqn,
-                    which.id,
-                    path,
-                    Adoption { keep_identifiers, reset_reservations },
-                ),
+            Self::Adopt {
+                which,
+                path,
+                keep_identifiers,
+                reset_reservations,
+                allow_shrink,
                 common,
-            ),
+            } => {
+                flags.allow_shrink = allow_shrink;
+                (
+                    Action::Adopt(
+                        which.nqn,
+                        which.id,
+                        path,
+                        Adoption { keep_identifiers, reset_reservations },
+                    ),
+                    common,
+                )
+            }
             Self::Ana { state, group, listener, common } => {
                 let (state, listener) = (state.to_string(), listener.map(|it| it.to_string()));
                 (Action::Ana(AnaChange { group, state, listener }), common)

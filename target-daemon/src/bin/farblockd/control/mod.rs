@@ -144,7 +144,11 @@ fn part(Status { listeners, subsystems, .. }: Status, item: &Item) -> Option<Val
     let subsystem = |nqn: &farblock_nvme::Nqn| subsystems.iter().find(|it| it.nqn == nqn.as_str());
     Some(match item {
         Item::Listener(address) => {
-            json!(listeners.iter().find(|it| it.address == address.to_string())?)
+            json!(
+                listeners
+                    .iter()
+                    .find(|it| [&it.address, &it.configured].contains(&&address.to_string()))?
+            )
         }
         Item::Subsystem(nqn) => json!(subsystem(nqn)?),
         Item::Namespace(nqn, id) => {

@@ -50,7 +50,9 @@ pub struct Health {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Listener {
+    /// Where it is bound.
     pub address: String,
+    pub configured: String,
     /// The state of each group that has namespaces.
     pub ana: BTreeMap<u32, String>,
 }

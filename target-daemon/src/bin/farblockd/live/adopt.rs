@@ -1,41 +1,68 @@
-//! Replacing the drive of a namespace that is still being served, as when its own has failed.
+//! Giving a namespace the drive that the operator vouches for.
 
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use farblock_nvme::Nqn;
+use tracing::warn;
 
-use super::plan::{Wish, leads_to};
+use super::plan::{Review, Wish, leads_to};
 use super::{Running, Served};
-use crate::config::Config;
-use crate::control::calls::{Flags, Refusal};
+use crate::config::{Config, File};
+use crate::control::calls::{Flags, Outcome, Refusal};
 
 impl Running {
-    /// Takes the namespace offline if `config` leads to another drive, and looking shows that one to
-    /// be fit. The old drive must go first, since the new one may inherit its reservations.
-    pub(super) fn make_way(
+    /// If the namespace still has another drive, that must go first, since the new one may inherit
+    /// its reservations. It goes only once the new one looks fit, and comes back if that then fails.
+    pub(super) fn adopt(
         &self,
-        config: &Config,
+        config: Config,
+        files: (&File, &File),
         (nqn, id): (&Nqn, u32),
         wish: &Wish,
-    ) -> Result<Arc<Served>, Refusal> {
-        let mut served = self.served();
-        let wanted = config.subsystem(nqn).and_then(|it| it.namespace(id));
-        if wanted.zip(self.target.medium(nqn, id)).is_none_or(|(it, own)| leads_to(it, &own)) {
-            return Ok(served);
+    ) -> Result<Outcome, Refusal> {
+        let (served, medium) = (self.served(), self.target.medium(nqn, id));
+        let wanted =
+            config.subsystem(nqn).and_then(|it| it.namespace(id)).expect("it has been located");
+        let (before, _) = served.namespace(nqn, id).expect("it has been located");
+        // `size` would make a mistyped path an empty file.
+        if let Some(path) = wanted.path().filter(|&it| Some(it) != before.path() && !it.exists()) {
+            return Err(anyhow!("{} does not exist. Check the path", path.display()).into());
         }
-        let without = Arc::make_mut(&mut served);
+        let Some(medium) = medium.filter(|it| !leads_to(wanted, it)) else {
+            return self.apply(&served, config, Some(files), wish);
+        };
+        let has_failed = !leads_to(before, &medium)
+            || self.target.counters(nqn, id).is_some_and(|it| it.media_errors > 0);
+        drop(medium);
+        if !has_failed && self.target.controllers().iter().any(|it| it.subsystem == *nqn) {
+            let label = before.label();
+            return Err(anyhow!(
+                "{label} has not failed, and hosts may be using it. Disconnect them first"
+            )
+            .into());
+        }
+
+        let mut without = Served::clone(&served);
         without.offline.insert((nqn.clone(), id), "its drive is being replaced".to_owned());
         let own = without.exports.iter_mut().filter(|it| it.nqn == *nqn);
         own.for_each(|it| it.namespaces.retain(|it| it.id != id));
         let trial =
             Wish { flags: Flags { dry_run: true, ..wish.flags }, review: wish.review.clone() };
-        self.apply(&served, config.clone(), None, &trial)?;
-        if !wish.flags.dry_run {
-            *self.served.lock().unwrap() = served.clone();
-            // A drive that has failed can't be flushed.
-            let closed = self.target.reconfigure(served.exports.clone());
-            closed.unwrap_or_else(|error| tracing::warn!("{error}"));
+        let foreseen = self.apply(&without, config.clone(), None, &trial)?;
+        if wish.flags.dry_run {
+            return Ok(foreseen);
         }
-        Ok(served)
+        *self.served.lock().unwrap() = Arc::new(without.clone());
+        // A drive that has failed can't be flushed.
+        self.target.reconfigure(without.exports.clone()).unwrap_or_else(|error| warn!("{error}"));
+        let adopted = self.apply(&without, config, Some(files), wish);
+        if adopted.as_ref().is_err_and(|refusal| !matches!(refusal, Refusal::Unfinished(_))) {
+            let back = Wish { flags: Flags::default(), review: Review::Offline };
+            _ = self
+                .apply(&without, without.config.clone(), None, &back)
+                .inspect_err(|error| warn!("{error}"));
+        }
+        adopted
     }
 }

@@ -6,12 +6,11 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use farblock_fabric::Endpoint;
 use farblock_target::NewListeners;
 use farblock_target::export::NamespaceExport;
 use tracing::{info, warn};
-use uuid::Uuid;
 
 use super::describe::describe;
 use super::plan::{Plan, Review, Wish};
@@ -20,7 +19,7 @@ use crate::config::{Config, File};
 use crate::control::calls::{Outcome, Refusal};
 use crate::load::{self, LIVE_PATIENCE, Loader};
 use crate::metrics;
-use crate::state::State;
+use crate::state::{self, State};
 
 impl Running {
     /// `files` are the old configuration file and the new one, if that is to be written.
@@ -51,7 +50,9 @@ impl Running {
             namespace: None,
         };
         if wish.flags.dry_run {
-            return Ok(outcome(&new, &plan));
+            let mut outcome = outcome(&new, &plan);
+            self.retire(&new.config, &mut loader.state, wish, &mut outcome)?;
+            return Ok(outcome);
         }
         let moves_metrics = config.metrics_address != old.config.metrics_address;
         let metrics = moves_metrics.then(|| metrics::bind(config.metrics_address)).transpose()?;
@@ -65,7 +66,7 @@ impl Running {
         loader.save()?;
         let folder = files.map(|(old, new)| new.replace(old)).transpose()?.flatten();
 
-        let (mut state, outcome) = (loader.finish(), outcome(&new, &plan));
+        let (mut state, mut outcome) = (loader.finish(), outcome(&new, &plan));
         let mut faults = Vec::from_iter(
             folder
                 .and_then(|it| it.sync_all().err())
@@ -77,7 +78,7 @@ impl Running {
             self.metrics.send_replace(socket);
         }
         self.commit(&new, plan, listeners, wish, &mut note);
-        note(self.retire(old, &new, &mut state, wish.flags.forget));
+        note(self.retire(&new.config, &mut state, wish, &mut outcome));
         *self.served.lock().unwrap() = Arc::new(new);
         outcome.changes.iter().for_each(|change| info!("changed: {change}"));
         outcome.warnings.iter().chain(&faults).for_each(|warning| warn!("{warning}"));
@@ -123,17 +124,28 @@ impl Running {
         }
     }
 
-    fn retire(&self, old: &Served, new: &Served, state: &mut State, forget: bool) -> Result<()> {
-        if new.config.file.is_none() {
+    fn retire(
+        &self,
+        config: &Config,
+        state: &mut State,
+        wish: &Wish,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        if config.file.is_none() {
             return Ok(());
         }
-        let all = old.config.subsystems.iter().zip(&old.exports).filter(|_| forget);
-        let all = all.flat_map(|(it, export)| it.namespaces.iter().map(|it| (&export.nqn, it.id)));
-        let gone = all.filter(|&(nqn, id)| new.namespace(nqn, id).is_none());
-        let forgotten: Vec<Uuid> = gone.filter_map(|(nqn, id)| state.last_uuid(nqn, id)).collect();
-        state.retire_all_but(&new.config);
-        state.save(&self.folder)?;
-        forgotten.into_iter().try_for_each(|uuid| state.forget(uuid))
+        state.retire_all_but(config);
+        if !wish.flags.dry_run {
+            state.save(&self.folder)?;
+        }
+        let Review::Remains(nqn, id) = &wish.review else { return Ok(()) };
+        for (path, files) in state.remains(nqn, *id) {
+            for file in files.iter().filter(|_| !wish.flags.dry_run) {
+                state::remove(file).with_context(|| format!("cannot delete {}", file.display()))?;
+            }
+            outcome.changes.push(format!("forget the identifiers and reservations of {path}"));
+        }
+        Ok(())
     }
 }
 

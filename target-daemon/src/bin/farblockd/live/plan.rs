@@ -25,6 +25,10 @@ pub enum Review {
     Nothing,
     /// Whether offline namespaces can be served now, and whether drives have grown.
     Everything,
+    /// Only the first of those.
+    Offline,
+    /// What is left in the state folder of a subsystem's drives, or of one ID's, which is to go.
+    Remains(Nqn, Option<u32>),
     /// Whether this target should have the drives of an ANA group.
     Group(u32),
     /// With `is_given`, the configured size is to be enforced.
@@ -96,7 +100,12 @@ impl Running {
         }
         for (position, wanted, load) in loads {
             let SubsystemExport { nqn, namespaces, .. } = &mut plan.exports[position];
-            let subject = Subject { nqn, wanted, adoption: wish.adoption(nqn, wanted.id) };
+            let subject = Subject {
+                nqn,
+                wanted,
+                adoption: wish.adoption(nqn, wanted.id),
+                may_shrink: wish.flags.allow_shrink,
+            };
             match load {
                 Load::TakeOver => plan.taken_over.push((
                     nqn.clone(),
@@ -117,6 +126,7 @@ impl Running {
             }
         }
         self.target.check(&plan.exports)?;
+        plan.warnings.append(&mut loader.warnings);
         Ok(plan)
     }
 
@@ -145,12 +155,13 @@ impl Running {
                 ensure!(wish.size(nqn, id).is_none(), "it is offline: {reason}");
                 let is_edited =
                     *wanted != Namespace { origin: wanted.origin.clone(), ..before.clone() };
-                let must_come =
-                    is_adopted || is_reviewed && matches!(wish.review, Review::Group(_));
+                let must_come = is_adopted
+                    || wanted.source != before.source
+                    || is_reviewed && matches!(wish.review, Review::Group(_));
                 if must_come
                     || is_reviewed
                     || is_edited
-                    || matches!(wish.review, Review::Drive { .. })
+                    || matches!(wish.review, Review::Drive { .. } | Review::Offline)
                 {
                     return Ok((None, Some(Load::Again(!must_come))));
                 }
@@ -159,12 +170,19 @@ impl Running {
             }
         };
         let medium = self.target.medium(nqn, id);
-        ensure!(
-            wanted.path() == before.path() || medium.as_ref().is_none_or(|it| leads_to(wanted, it)),
-            "it is {}, and {} is not the same drive. Remove it and add it again, or use `farblockd adopt`",
-            before.label(),
-            wanted.label()
-        );
+        let is_moved = wanted.path() != before.path();
+        if (is_moved || is_reviewed) && medium.as_ref().is_some_and(|it| !leads_to(wanted, it)) {
+            let (old, new) = (before.label(), wanted.label());
+            ensure!(
+                !is_moved,
+                "it is {old}, and {new} is not the same drive. Remove it and add it again, or use `farblockd adopt`"
+            );
+            plan.warnings.push(format!(
+                "{old} no longer leads to the drive that namespace {id} of {nqn} is served from, so \
+                 the next start will take that offline. If the file was deleted, copy its data out \
+                 through a host first"
+));
+        }
         check_namespace(before, export, wanted)?;
         let mut export = export.clone();
         (export.label, export.limits) = (wanted.label(), wanted.limits);
@@ -230,6 +248,12 @@ fn changed<const N: usize>(keys: [(&'static str, bool); N]) -> Option<&'static s
 }
 
 fn check_top(old: &Config, new: &Config) -> Result<()> {
+    if let Some((old, new)) = old.metrics_address.zip(new.metrics_address) {
+        ensure!(
+            old == new || old.port() != new.port() || old.port() == 0,
+            "`metrics_address` cannot keep its port and change its address at once. Remove the key and reload first"
+        );
+    }
     let keys = [
         ("state_dir", old.places.state_dir()? != new.places.state_dir()?),
         ("control_socket", old.places.control_socket()? != new.places.control_socket()?),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use farblock_nvme::Nqn;
 use farblock_target::export::{Access, NamespaceExport, WriteCache};
-use farblock_target::{ControllerInfo, Latency, ReservationInfo};
+use farblock_target::{Address, ControllerInfo, Endpoint, Latency, ReservationInfo};
 use uuid::Uuid;
 
 use super::{Running, Served};
@@ -18,11 +18,14 @@ impl Running {
         let (served, mut controllers) = (self.served(), self.target.controllers());
         controllers.sort_by_key(|controller| controller.id);
         let groups = BTreeSet::from_iter(served.config.namespaces().map(|it| it.ana_group));
-        let listener = |endpoint: &farblock_target::Endpoint| {
+        let bound = served.config.listeners.iter().zip(&served.endpoints);
+        let bound = bound.flat_map(|((address, _), own)| own.iter().map(move |it| (address, it)));
+        let listener = |(configured, endpoint): (&Address, &Endpoint)| {
             let state =
                 |&group: &u32| Some((group, self.target.ana_state(*endpoint, group)?.to_string()));
             Listener {
                 address: endpoint.to_string(),
+                configured: configured.to_string(),
                 ana: groups.iter().filter_map(state).collect(),
             }
         };
@@ -33,7 +36,7 @@ impl Running {
             metrics_address: metrics::address(&self.metrics),
             drives: drive::health::report(),
             latency_bounds_us: Latency::bounds().map(|it| it.as_micros() as u64).collect(),
-            listeners: served.endpoints.iter().flatten().map(listener).collect(),
+            listeners: bound.map(listener).collect(),
             subsystems: (0..served.exports.len())
                 .map(|it| self.report_subsystem(&served, it, &controllers))
                 .collect(),

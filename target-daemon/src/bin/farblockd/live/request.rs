@@ -21,7 +21,15 @@ const NO_FILE: &str = "this daemon was started without --config, so a change wou
 impl Running {
     pub(super) fn carry_out(&self, change: &Change) -> Result<Outcome, Refusal> {
         let served = self.served();
-        let mut wish = Wish { flags: change.flags, review: Review::Nothing };
+        let review = match (&change.action, change.flags.forget) {
+            (_, false) => Review::Nothing,
+            (Action::Remove(Item::Subsystem(nqn)), _) => Review::Remains(nqn.clone(), None),
+            (Action::Remove(Item::Namespace(nqn, id)), _) => {
+                Review::Remains(nqn.clone(), Some(*id))
+            }
+            _ => return Err(Refusal::Invalid("only the removal of namespaces can forget".into())),
+        };
+        let mut wish = Wish { flags: change.flags, review };
         let Some(path) = &served.config.file else {
             // Only what makes no promise to last.
             let Action::Ana(ana) = &change.action else { return Err(anyhow!(NO_FILE).into()) };
@@ -42,11 +50,16 @@ impl Running {
         let (edits, namespace) = edits(&served, &change.action, &mut wish.review)?;
         let new = file.edited(&edits).map_err(|error| Refusal::Invalid(error.to_string()))?;
         let config = new.parse().map_err(|error| Refusal::Invalid(error.message))?;
-        let served = match &wish.review {
-            Review::Drive { nqn, id, .. } => self.make_way(&config, (nqn, *id), &wish)?,
-            _ => served,
+        let mut outcome = match &wish.review {
+            Review::Drive { nqn, id, .. } => {
+                self.adopt(config, (&file, &new), (nqn, *id), &wish)?
+            }
+            _ => self.apply(&served, config, Some((&file, &new)), &wish)?,
         };
-        let mut outcome = self.apply(&served, config, Some((&file, &new)), &wish)?;
+        outcome.warnings.extend(
+            doubt(&served, &change.action)
+                .filter(|_| edits.is_empty() == outcome.changes.is_empty()),
+        );
         if let Some((nqn, id)) = namespace.filter(|_| !change.flags.dry_run) {
             outcome.namespace = self.report_namespace(&self.served(), &nqn, id);
         }
@@ -95,6 +108,11 @@ fn edits(
             {
                 return Err(anyhow!("{address} is the only listener. Add another first").into());
             }
+            if let Item::Host(nqn, _) = item
+                && served.export(nqn).is_some_and(|it| it.access == Access::AnyHost)
+            {
+                return Err(anyhow!("{nqn} lets any host in. Set allow_any_host = false, and list those that may stay").into());
+            }
             let found = locate(served, item).ok().filter(|it| it.1);
             return Ok((Vec::from_iter(found.map(|it| Edit::Remove(it.0))), None));
         }
@@ -141,6 +159,23 @@ fn edits(
     let name = (!exists).then(|| (name.to_owned(), value));
     let namespace = if let Item::Namespace(nqn, id) = item { Some((nqn, id)) } else { None };
     Ok((vec![Edit::Set(table, name.into_iter().chain(keys).collect())], namespace))
+}
+
+/// What suggests that a call which has succeeded was mistyped.
+fn doubt(served: &Served, action: &Action) -> Option<String> {
+    match action {
+        Action::Remove(item) if !locate(served, item).is_ok_and(|it| it.1) => {
+            Some(format!("there was no {item}"))
+        }
+        Action::Put(Item::Subsystem(nqn) | Item::Host(_, nqn), _)
+            if !nqn.as_str().starts_with("nqn.") =>
+        {
+            Some(format!(
+                "{nqn} is not in the usual form, such as nqn.2026-12.org.example:name, which some peers demand"
+            ))
+        }
+        _ => None,
+    }
 }
 
 /// The table of `item`, and whether the file has it already.

@@ -44,8 +44,8 @@ pub struct Loader<'a> {
     users: OnceCell<Users>,
     /// The drives that namespaces have, with their paths.
     footprints: Vec<(Footprint, String)>,
-    /// Whether to log what may surprise the operator.
-    is_talkative: bool,
+    /// What may surprise the operator.
+    pub warnings: Vec<String>,
     /// Whether it looks on behalf of a daemon that would replace the one on its state folder.
     is_successor: bool,
     pub undo: Undo,
@@ -55,8 +55,10 @@ pub struct Loader<'a> {
 /// state folder holds counts as free.
 pub fn check(config: &Config) -> Result<()> {
     check_machine(config)?;
-    let mut loader = Loader { is_talkative: true, is_successor: true, ..Loader::looking(config)? };
-    loader.load_all(None).map(drop)
+    let mut loader = Loader { is_successor: true, ..Loader::looking(config)? };
+    let loaded = loader.load_all(None);
+    loader.log_warnings();
+    loaded.map(drop)
 }
 
 pub fn check_machine(config: &Config) -> Result<()> {
@@ -74,13 +76,13 @@ impl<'a> Loader<'a> {
 
     pub fn claiming(config: &'a Config, folder: &'a Folder, patience: Duration) -> Result<Self> {
         let (deadline, loader) = (Instant::now() + patience, Self::at(config, folder.path())?);
-        Ok(Self { folder: Some(folder), deadline, is_talkative: true, ..loader })
+        Ok(Self { folder: Some(folder), deadline, ..loader })
     }
 
     fn at(config: &'a Config, state_dir: &Path) -> Result<Self> {
         let (users, footprints, is_successor, undo) = Default::default();
         let (state, state_dir) = (State::read(state_dir)?, state_dir.to_owned());
-        let (folder, deadline, is_talkative) = (None, Instant::now(), false);
+        let (folder, deadline, warnings) = (None, Instant::now(), Vec::new());
         Ok(Self {
             config,
             state,
@@ -89,7 +91,7 @@ impl<'a> Loader<'a> {
             deadline,
             users,
             footprints,
-            is_talkative,
+            warnings,
             is_successor,
             undo,
         })
@@ -102,20 +104,20 @@ impl<'a> Loader<'a> {
             ensure!(offline.is_some(), damage);
             warn!("{damage}");
         }
-        if self.config.subsystems.is_empty() && self.is_talkative {
-            warn!(
-                "there is nothing to serve yet. Add a [[subsystem]], or run `farblockd subsystem add`"
-            );
+        if self.config.subsystems.is_empty() {
+            let advice = "Add a [[subsystem]], or run `farblockd subsystem add`";
+            self.warnings.push(format!("there is nothing to serve yet. {advice}"));
         }
         let mut exports = Vec::new();
         for subsystem in &self.config.subsystems {
             let mut export = self.subsystem(subsystem, None)?;
-            if self.is_talkative {
-                notes::note_access(&export.nqn, &export.access);
-            }
+            self.warnings.extend(notes::of_access(&export.nqn, &export.access));
             for wanted in &subsystem.namespaces {
                 let (nqn, id) = (&export.nqn, wanted.id);
-                match (self.namespace(Subject { nqn, wanted, adoption: None }), &mut offline) {
+                match (
+                    self.namespace(Subject { nqn, wanted, adoption: None, may_shrink: false }),
+                    &mut offline,
+                ) {
                     (Ok(namespace), _) => export.namespaces.push(namespace),
                     (Err(error), None) => return Err(error),
                     (Err(error), Some(offline)) => {
@@ -177,6 +179,10 @@ impl<'a> Loader<'a> {
         let Some(folder) = self.folder else { return Ok(()) };
         self.state.unsaved().for_each(|(path, before)| self.undo.note(Deed::Wrote(path, before)));
         self.state.save(folder)
+    }
+
+    pub fn log_warnings(&mut self) {
+        self.warnings.drain(..).for_each(|warning| warn!("{warning}"));
     }
 
     /// Nothing is to be undone.
@@ -265,6 +271,7 @@ impl<'a> Loader<'a> {
             path,
             namespace: identity.uuid,
             expectation: expectation.unwrap_or(usual),
+            retired: finding.was_retired.then_some(&finding.file),
             subject,
         };
         let storage = match disk {
@@ -283,10 +290,11 @@ impl<'a> Loader<'a> {
                 Some(storage)
             }
         };
-        if self.is_talkative {
-            notes::note_drive(wanted, &facts, geometry);
+        if self.folder.is_some() || self.is_successor {
+            notes::log_cache(wanted, &facts);
         }
-        self.state.enter(subject, finding, self.is_talkative);
+        self.warnings.extend(notes::of_drive(wanted, &facts, geometry));
+        self.warnings.extend(self.state.enter(subject, finding));
         self.undo.append(undo);
         self.footprints.extend(step.footprint().map(|it| (it, wanted.label())));
         Ok(export(wanted, identity, storage, geometry))

@@ -72,7 +72,12 @@ impl Site {
         let nqn = &loader.subsystem(&config.subsystems[0], None).unwrap().nqn;
         let adoption = Some(Adoption { keep_identifiers, reset_reservations: false });
         loader
-            .namespace(Subject { nqn, wanted: &config.subsystems[0].namespaces[0], adoption })
+            .namespace(Subject {
+                nqn,
+                wanted: &config.subsystems[0].namespaces[0],
+                adoption,
+                may_shrink: false,
+            })
             .unwrap();
         loader.save().unwrap();
         loader.finish();
@@ -116,6 +121,16 @@ fn a_replaced_file_is_refused_until_the_remedy_is_followed() {
     site.refuses(&[A], "different drive");
     site.adopt(A, false);
     assert_ne!(site.ids(&[A]), before);
+}
+
+#[test]
+fn a_crash_before_the_configuration_names_a_copy_never_serves_the_original_as_another_disk() {
+    let site = Site::with(&["a", "b"]);
+    let before = site.ids(&[A]);
+    site.adopt(B, true);
+    site.refuses(&[A], "different drive");
+    site.adopt(B, true);
+    assert_eq!(site.ids(&[B]), before);
 }
 
 #[test]

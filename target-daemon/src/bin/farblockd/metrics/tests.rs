@@ -26,7 +26,11 @@ fn status(path: &str) -> Status {
     let health = Some(Health { celsius: Some(-3), ..Health::default() });
     Status {
         latency_bounds_us: vec![16, 32, 64],
-        listeners: vec![Listener { address: String::new(), ana: [(1, String::new())].into() }],
+        listeners: vec![Listener {
+            configured: String::new(),
+            address: String::new(),
+            ana: [(1, String::new())].into(),
+        }],
         subsystems: vec![subsystem],
         drives: vec![Drive { health, ..Drive::default() }],
         ..Status::default()

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use farblock_fabric::Size;
 use farblock_nvme::Nqn;
 use farblock_target::export::NamespaceExport;
 
-use tracing::{info, warn};
 use uuid::Uuid;
 
 use super::{DriveRecord, State};
@@ -37,6 +37,7 @@ pub struct Subject<'a> {
     pub nqn: &'a Nqn,
     pub wanted: &'a Namespace,
     pub adoption: Option<Adoption>,
+    pub may_shrink: bool,
 }
 
 /// What [`State::enter`] is to record of a drive.
@@ -44,7 +45,9 @@ pub struct Finding {
     pub identity: Identity,
     /// It has been in service with this UUID, and so must have reservations somewhere.
     pub is_known: bool,
-    file: PathBuf,
+    /// It has left the configuration since, so `farblockd adopt` may have no namespace to name.
+    pub was_retired: bool,
+    pub file: PathBuf,
     record: DriveRecord,
 }
 
@@ -77,8 +80,15 @@ impl State {
         self.issue(export.uuid, Uuid::from_bytes(export.nguid));
         if let Some((file, record)) = self.drives.iter_mut().find(|it| it.1.uuid == export.uuid) {
             self.taken.insert(file.clone());
-            if record.path != export.label || record.retired {
-                (record.path, record.retired) = (export.label.clone(), false);
+            let now = DriveRecord {
+                path: export.label.clone(),
+                retired: false,
+                left: None,
+                size_bytes: export.geometry.bytes(),
+                ..record.clone()
+            };
+            if *record != now {
+                *record = now;
                 self.unsaved_drives.insert(file.clone());
             }
         }
@@ -115,7 +125,7 @@ impl State {
 
     /// Refuses a namespace whose identifiers may be in a record that is of no use.
     fn check_records(&self, subject: Subject<'_>, is_recognised: bool) -> Result<()> {
-        let Subject { nqn, wanted, adoption } = subject;
+        let Subject { nqn, wanted, adoption, .. } = subject;
         if adoption.is_some() || !subject.is_from_file() {
             return Ok(());
         }
@@ -142,7 +152,7 @@ impl State {
 
     /// Works out the identity of the drive that has `facts`, and changes nothing.
     pub fn identify(&self, subject: Subject<'_>, facts: &Facts) -> Result<Finding> {
-        let Subject { nqn, wanted, adoption } = subject;
+        let Subject { nqn, wanted, adoption, .. } = subject;
         let (path, previous) = (wanted.label(), self.last_uuid(nqn, wanted.id));
         let mut own = self.recognise(&path, facts);
         let has_stayed = own.is_some_and(|(_, own)| Some(own.uuid) == previous);
@@ -161,7 +171,7 @@ impl State {
                 subject.remedy(file)
             );
         }
-        let mut wanted = wanted.clone();
+        let (mut wanted, mut former_path) = (wanted.clone(), None);
         if subject.keeps_identifiers() && !has_stayed {
             if let Some((_, own)) = own {
                 bail!("it has identifiers of its own, from when it was served as {}", own.path);
@@ -174,41 +184,66 @@ impl State {
                 own.is_some() || wanted.block_bytes.is_some(),
                 "its block size is no longer on record. Give it the `block_size` that it had, and reload first"
             );
+            if let Some((_, old)) = own {
+                former_path = Some(old.path.clone()).filter(|old| *old != path);
+                ensure!(
+                    facts.bytes >= old.size_bytes || subject.may_shrink,
+                    "it holds {}, so it is no whole copy of the {} that were served. If that is meant, give --allow-shrink",
+                    Size(facts.bytes),
+                    Size(old.size_bytes)
+                );
+            }
         }
         let identity @ Identity { uuid, nguid, block_bytes: block_size } =
             identity(&wanted, facts, own)?;
         let new_file = || self.dir.join(format!("drives/{}.json", Uuid::new_v4()));
         let file = own.map_or_else(new_file, |(file, _)| file.clone());
         self.check_identity(identity, Some(&file))?;
-        let is_known =
-            own.map_or(Some(uuid) == previous, |(_, own)| own.uuid == uuid && !own.retired);
+        let is_known = own.map_or(Some(uuid) == previous, |(_, own)| own.uuid == uuid);
+        let was_retired = own.is_some_and(|(_, own)| own.retired);
+        let size_bytes = facts.bytes - facts.bytes % u64::from(block_size);
         let fingerprint = facts.fingerprint.text.clone();
-        let record = DriveRecord { path, fingerprint, block_size, uuid, nguid, retired: false };
-        Ok(Finding { identity, is_known, file, record })
+        let record = DriveRecord {
+            path,
+            fingerprint,
+            block_size,
+            uuid,
+            nguid,
+            retired: false,
+            left: None,
+            former_path,
+            size_bytes,
+        };
+        Ok(Finding { identity, is_known, was_retired, file, record })
     }
 
-    /// Records that a drive is now a namespace.
+    /// Records that a drive is now a namespace. Gives what the operator should know of that.
     pub fn enter(
         &mut self,
         subject: Subject<'_>,
         Finding { file, record, .. }: Finding,
-        is_talkative: bool,
-    ) {
+    ) -> Vec<String> {
         let (Subject { nqn, wanted, .. }, DriveRecord { path, uuid, .. }) = (subject, &record);
         let (id, previous) = (wanted.id, self.last_uuid(nqn, wanted.id));
-        if let Some(own) = self.drives.get(&file).filter(|own| is_talkative && own.path != *path) {
-            info!("{path} is the drive that was served as {}", own.path);
+        let (own, mut notes) = (self.drives.get(&file), Vec::new());
+        if let Some(own) = own.filter(|own| own.path != *path && record.former_path.is_none()) {
+            notes.push(format!("{path} is the drive that was served as {}", own.path));
         }
-        if let Some(previous) = previous.filter(|previous| is_talkative && previous != uuid) {
-            warn!(
-                "namespace {id} of {nqn} had UUID {previous}, and is now {path} with UUID {uuid}. \
-                 Hosts will see a different disk, with reservations of its own"
-            );
+        if let Some(previous) =
+            own.map(|own| own.uuid).into_iter().chain(previous).find(|it| it != uuid)
+        {
+            notes.push(format!(
+                "namespace {id} of {nqn} is now {path} with UUID {uuid}, in place of {previous}. Hosts \
+                 will see a different disk, which has none of that one's reservations"
+));
         }
         if subject.adoption.is_some() {
-            for (other, old) in self.drives.iter_mut().filter(|it| it.1.path == *path) {
-                old.retired = true;
-                self.unsaved_drives.insert(other.clone());
+            for (other, old) in &mut self.drives {
+                let is_displaced = old.path == *path;
+                old.retired |= is_displaced;
+                if old.former_path.take_if(|it| it == path).is_some() || is_displaced {
+                    self.unsaved_drives.insert(other.clone());
+                }
             }
         }
         let mends = self.damage.remove(&self.subsystem_file(nqn)).is_some();
@@ -224,6 +259,7 @@ impl State {
             self.unsaved_drives.insert(file.clone());
             self.drives.insert(file, record);
         }
+        notes
     }
 
     fn with_uuid(&self, uuid: Uuid) -> Option<(&PathBuf, &DriveRecord)> {
@@ -232,9 +268,10 @@ impl State {
 
     /// A record other than `own_file` of a drive that is expected at `path`.
     fn other_at(&self, path: &str, own_file: Option<&PathBuf>) -> Option<(&PathBuf, &DriveRecord)> {
-        self.drives
-            .iter()
-            .find(|(file, it)| it.path == path && !it.retired && Some(*file) != own_file)
+        let is_there = |it: &DriveRecord| {
+            it.path == path && !it.retired || it.former_path.as_deref() == Some(path)
+        };
+        self.drives.iter().find(|(file, it)| is_there(it) && Some(*file) != own_file)
     }
 
     /// The record of this very drive, under whatever path.

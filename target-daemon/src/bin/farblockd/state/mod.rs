@@ -15,12 +15,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
 pub use drives::{Adoption, Identity, Subject};
-pub use folder::{Folder, create_folder, restore};
+pub use folder::{Folder, create_folder, remove, restore};
 use record::{DriveRecord, SubsystemRecord, TargetRecord};
 
 use crate::config::{Config, Subsystem};
@@ -95,7 +95,7 @@ impl State {
         folder.write(&files)
     }
 
-    /// The name and serial number of a subsystem. `served` is the serial that hosts know already.
+    /// The name and serial number of a subsystem. `served` stands in while its record is damaged.
     pub fn subsystem(&mut self, wanted: &Subsystem, served: Option<&str>) -> Result<(Nqn, String)> {
         let nqn = match wanted.nqn.as_ref().or(self.default_nqn.as_ref()) {
             Some(nqn) => nqn.clone(),
@@ -105,7 +105,7 @@ impl State {
             }
         };
         let known = self.subsystems.get(&nqn);
-        let serial = wanted.serial.as_deref().or(served).or(known.map(|known| &*known.serial));
+        let serial = wanted.serial.as_deref().or(known.map(|known| &*known.serial)).or(served);
         let new = || Uuid::new_v4().simple().to_string().split_off(12);
         let serial = serial.map_or_else(new, str::to_owned);
         self.check_unused("serial", &serial)?;
@@ -131,12 +131,21 @@ impl State {
                 record.retired = true;
                 self.unsaved_drives.insert(file.clone());
             }
+            if record.former_path.take_if(|path| !paths.contains(path)).is_some() {
+                self.unsaved_drives.insert(file.clone());
+            }
         }
         for (nqn, record) in &mut self.subsystems {
             let own = config.subsystem(nqn).into_iter().flat_map(|it| &it.namespaces);
             let ids = BTreeSet::from_iter(own.map(|it| it.id.to_string()));
-            if record.namespaces.extract_if(.., |id, _| !ids.contains(id)).count() > 0 {
+            for (id, uuid) in record.namespaces.extract_if(.., |id, _| !ids.contains(id)) {
                 self.unsaved_subsystems.insert(nqn.clone());
+                for (file, drive) in
+                    self.drives.iter_mut().filter(|it| it.1.retired && it.1.uuid == uuid)
+                {
+                    drive.left = id.parse().ok().map(|id| (nqn.to_string(), id));
+                    self.unsaved_drives.insert(file.clone());
+                }
             }
         }
     }
@@ -146,16 +155,20 @@ impl State {
         self.subsystems.get(nqn)?.namespaces.get(&id.to_string()).copied()
     }
 
-    /// Deletes the record and the reservations of a drive that has been retired.
-    pub fn forget(&self, uuid: Uuid) -> Result<()> {
-        let own = self.drives.iter().filter(|(_, it)| it.retired && it.uuid == uuid);
-        for (file, _) in own {
-            for file in [file, &reservations::own_path(&self.dir, uuid)] {
-                folder::remove(file)
-                    .with_context(|| format!("cannot delete {}", file.display()))?;
-            }
-        }
-        Ok(())
+    /// The retired drives that last were in a subsystem, perhaps with one ID: the path of each, and
+    /// its files here.
+    pub fn remains(&self, nqn: &Nqn, id: Option<u32>) -> Vec<(String, [PathBuf; 2])> {
+        let is_meant =
+            |left: &(String, u32)| left.0 == nqn.as_str() && id.is_none_or(|id| id == left.1);
+        let meant = self
+            .drives
+            .iter()
+            .filter(|(_, it)| it.retired && it.left.as_ref().is_some_and(is_meant));
+        meant
+            .map(|(file, it)| {
+                (it.path.clone(), [file.clone(), reservations::own_path(&self.dir, it.uuid)])
+            })
+            .collect()
     }
 
     fn subsystem_file(&self, nqn: &Nqn) -> PathBuf {

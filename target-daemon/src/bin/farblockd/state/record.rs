@@ -42,6 +42,15 @@ pub struct DriveRecord {
     /// It has left the configuration, so another drive may have its path.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retired: bool,
+    /// The subsystem and ID that it last had, once it has left them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left: Option<(String, u32)>,
+    /// Where its data was copied from, until the configuration has stopped naming that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_path: Option<String>,
+    /// How much of it was last served.
+    #[serde(default)]
+    pub size_bytes: u64,
 }
 
 mod nqn {

@@ -37,6 +37,8 @@ pub struct Place<'a> {
     pub namespace: Uuid,
     pub expectation: Expectation,
     pub subject: Subject<'a>,
+    /// The drive's record, if that has been retired.
+    pub retired: Option<&'a Path>,
 }
 
 impl Place<'_> {
@@ -83,9 +85,12 @@ impl Place<'_> {
     }
 
     fn remedy(&self) -> String {
-        let last = match self.subject.is_from_file() {
-            true => format!("run {}", self.subject.adopt_command(" --reset-reservations")),
-            false => "delete the file".to_owned(),
+        let last = match (self.subject.is_from_file(), self.retired) {
+            (true, Some(record)) => {
+                format!("delete {}, which gives it new identifiers too", record.display())
+            }
+            (true, None) => format!("run {}", self.subject.adopt_command(" --reset-reservations")),
+            (false, _) => "delete the file".to_owned(),
         };
         format!(
             "Check the path, or restore it from a backup. To start with no reservations, stop every \
@@ -102,7 +107,11 @@ impl Place<'_> {
             "it does not exist, or is blank. Give the same place as the other target has"
         );
         let is_lost = self.expectation == Expectation::Own && self.subject.is_from_file();
-        ensure!(!is_lost || self.may_reset(), "they are missing. {}", self.remedy());
+        ensure!(
+            !is_lost || self.may_reset(),
+            "they are missing. If they were kept elsewhere, move them here. {}",
+            self.remedy()
+        );
         Ok(())
     }
 
