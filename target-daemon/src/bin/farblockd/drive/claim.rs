@@ -11,9 +11,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
-use rustix::fs::FlockOperation;
+use rustix::fs::{CWD, FlockOperation, RenameFlags, renameat_with};
 use rustix::io::Errno;
 use tracing::warn;
+use uuid::Uuid;
 
 use super::{Extent, Refusal, User, Users};
 
@@ -54,18 +55,28 @@ pub fn claim(path: &Path, read_only: bool, patience: Duration) -> Result<File, R
     }
 }
 
-/// Creates a sparse file of `bytes` at `path`, durably and already claimed.
+/// Creates a sparse file of `bytes` at `path`, durably and already claimed. It gets its name last,
+/// since an empty file that a crash left there would be refused for ever.
 pub fn create(path: &Path, bytes: u64) -> Result<File, Refusal> {
-    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
+    let draft = path.with_file_name(format!(".farblock-{}.new", Uuid::new_v4()));
+    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&draft)?;
     let fill = || {
         if !(lock_file(&file)? && lock_range(&file, false)?) {
             return Err(io::Error::from(io::ErrorKind::ResourceBusy));
         }
         file.set_len(bytes)?;
         file.sync_all()?;
-        File::open(path.parent().unwrap_or(path))?.sync_all()
+        match renameat_with(CWD, &draft, CWD, path, RenameFlags::NOREPLACE) {
+            // NFS lacks that flag, and a link replaces nothing either.
+            Err(Errno::INVAL) => fs::hard_link(&draft, path),
+            renamed => Ok(renamed?),
+        }
     };
-    fill().inspect_err(|_| _ = fs::remove_file(path))?;
+    let named = fill();
+    _ = fs::remove_file(&draft);
+    named?;
+    let synced = File::open(path.parent().unwrap_or(path)).and_then(|folder| folder.sync_all());
+    synced.inspect_err(|_| _ = fs::remove_file(path))?;
     Ok(file)
 }
 
