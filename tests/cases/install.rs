@@ -13,12 +13,14 @@ fn cargo_install_from_git_gives_binaries_that_work_anywhere() {
     if !repository().join(".git").exists() {
         return lab::cannot_run("this is not a Git checkout");
     }
-    let scratch = Scratch::new();
+    let (scratch, builds) = (Scratch::new(), concat!(env!("CARGO_TARGET_TMPDIR"), "/install"));
+    // Cargo would take what it built from an earlier commit for up to date.
+    sh(format!("rm -rf '{builds}'/debug/.fingerprint/farblock*"));
     Run::new(env!("CARGO"))
         .args(["install", "--locked", "--debug", "--root", &scratch.path("root"), "--git"])
         .arg(format!("file://{}", repository().display()))
         .args(["farblock-target", "farblock"])
-        .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/install"))
+        .env("CARGO_TARGET_DIR", builds)
         .within(scratch.folder("build"))
         .deadline(Duration::from_secs(1500))
         .succeeds();

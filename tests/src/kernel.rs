@@ -119,6 +119,11 @@ impl Host {
 
 impl Drop for Host {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            // A controller that is stuck would block this for ever, and hide every log.
+            let stuck = "for task in $(grep -l ') D ' /proc/[0-9]*/stat); do cat ${task%stat}{comm,stack}; done";
+            return eprintln!("--- blocked tasks\n{}", run("bash -c").arg(stuck).output().text());
+        }
         let _ = fs::write(format!("/sys/class/nvme/{}/delete_controller", self.name), "1");
     }
 }
