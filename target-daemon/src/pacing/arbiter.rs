@@ -20,7 +20,7 @@ const FORGOTTEN_AFTER: Duration = Duration::from_millis(600);
 /// A flow that has been quiet for this long gets no part of its host's window.
 const QUIET_AFTER: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct FlowId {
     pub drive: u64,
     pub host: u64,

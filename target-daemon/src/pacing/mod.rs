@@ -44,7 +44,11 @@ pub(crate) fn drive_of(medium: &Medium) -> u64 {
     }
 }
 
+/// Those on a command's host, and on its namespace.
+type Caps<'a> = [(&'a Limiter, &'a Limits); 2];
+
 /// One host's commands to one drive, on one worker. Amounts are weights.
+#[derive(Default)]
 struct Flow {
     id: FlowId,
     /// What has gone ahead and is not over, and how much may.
@@ -97,7 +101,7 @@ pub(crate) struct Pacer {
     /// Those that have something to report.
     listed: Vec<Rc<Flow>>,
     report_at: Moment,
-    /// When the first of the lines that wait for a limiter should be tried again.
+    /// When the first of the lines that wait for the clock should be tried again.
     pub wake_at: Moment,
 }
 
@@ -114,17 +118,7 @@ impl Pacer {
     pub(crate) fn pace(&mut self, host: u64, drive: u64) -> Pace {
         let id = FlowId { drive, host, worker: self.worker };
         let flow = self.flows.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (load, next_at, peak, done, was_held, is_listed) = Default::default();
-            let flow = Rc::new(Flow {
-                id,
-                load,
-                window: u64::MAX.into(),
-                next_at,
-                peak,
-                done,
-                was_held,
-                is_listed,
-            });
+            let flow = Rc::new(Flow { id, window: u64::MAX.into(), ..Flow::default() });
             if self.flows.len().is_power_of_two() {
                 self.flows.retain(|_, flow| flow.strong_count() > 0);
             }
@@ -135,15 +129,9 @@ impl Pacer {
         Pace { flow, booked, limits, turn_at, is_held }
     }
 
-    /// Whether a command that moves `bytes` may go ahead. `caps` are its host's and its namespace's.
+    /// Whether a command that moves `bytes` may go ahead.
     #[inline]
-    pub(crate) fn permits(
-        &mut self,
-        pace: &Pace,
-        bytes: u64,
-        caps: [(&Limiter, &Limits); 2],
-        now: Moment,
-    ) -> bool {
+    pub(crate) fn permits(&mut self, pace: &Pace, bytes: u64, caps: Caps<'_>, now: Moment) -> bool {
         let permits = (pace.flow.window.get() == u64::MAX || self.has_room(&pace.flow, bytes, now))
             && (caps.iter().all(|cap| *cap.1 == Limits::NONE)
                 || self.has_turn(pace, bytes, caps, now));
@@ -163,13 +151,7 @@ impl Pacer {
         false
     }
 
-    fn has_turn(
-        &mut self,
-        pace: &Pace,
-        bytes: u64,
-        caps: [(&Limiter, &Limits); 2],
-        now: Moment,
-    ) -> bool {
+    fn has_turn(&mut self, pace: &Pace, bytes: u64, caps: Caps<'_>, now: Moment) -> bool {
         let limits = caps.map(|cap| *cap.1);
         if pace.limits.replace(limits) != limits {
             pace.booked.set(0);

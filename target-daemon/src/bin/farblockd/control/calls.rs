@@ -105,6 +105,10 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    pub fn has_changed_nothing(&self) -> bool {
+        !matches!(self, Self::Unfinished(_))
+    }
+
     pub fn missing(item: &Item) -> Self {
         Self::Missing(format!("there is no {item}. See `farblockd status`"))
     }

@@ -57,7 +57,7 @@ impl Running {
         // A drive that has failed can't be flushed.
         self.target.reconfigure(without.exports.clone()).unwrap_or_else(|error| warn!("{error}"));
         let adopted = self.apply(&without, config, Some(files), wish);
-        if adopted.as_ref().is_err_and(|refusal| !matches!(refusal, Refusal::Unfinished(_))) {
+        if adopted.as_ref().is_err_and(Refusal::has_changed_nothing) {
             let back = Wish { flags: Flags::default(), review: Review::Offline };
             _ = self
                 .apply(&without, without.config.clone(), None, &back)

@@ -80,7 +80,7 @@ impl Running {
             self.apply(served, config, None, &wish)
         });
         if !wish.flags.dry_run {
-            let refusal = outcome.as_ref().err().filter(|it| !matches!(it, Refusal::Unfinished(_)));
+            let refusal = outcome.as_ref().err().filter(|it| it.has_changed_nothing());
             refusal.inspect(
                 |reason| warn!(%reason, "the reload is refused, and nothing has changed: {reason}"),
             );
