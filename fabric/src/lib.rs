@@ -14,6 +14,7 @@ mod error;
 pub mod host;
 pub mod io;
 mod kernel;
+pub mod key_file;
 mod listener;
 mod mapping;
 pub mod memlock;

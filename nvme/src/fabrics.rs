@@ -27,6 +27,10 @@ codes! {
         CONNECT = 0x01,
         /// Read a property.
         PROPERTY_GET = 0x04,
+        /// Give the controller an authentication message.
+        AUTH_SEND = 0x05,
+        /// Fetch the controller's authentication message.
+        AUTH_RECEIVE = 0x06,
     }
 }
 
@@ -258,4 +262,26 @@ impl ControllerStatus {
     pub const SHUT_DOWN: u8 = 2;
 }
 
-arguments!(Connect, Property);
+wire! {
+    /// The arguments of Authentication Send and Receive. [`crate::auth`] has their messages.
+    pub struct Authentication: 24 {
+        reserved_0: u8,
+        /// SPSP0, SPSP1 and SECP.
+        pub protocol: [u8; 3],
+        /// How long the data is.
+        pub bytes: U32,
+        reserved_8: [u8; 16],
+    }
+}
+
+impl Authentication {
+    /// The one protocol that there is.
+    pub const PROTOCOL: [u8; 3] = [1, 1, 0xe9];
+
+    /// For `bytes` of data.
+    pub fn new(bytes: u32) -> Self {
+        Self { protocol: Self::PROTOCOL, bytes: bytes.into(), ..Self::default() }
+    }
+}
+
+arguments!(Authentication, Connect, Property);

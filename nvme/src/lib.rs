@@ -4,7 +4,7 @@
 //! Codes are open: a value that this crate has no name for is still a legal value.
 //!
 //! Not covered: PCIe, Fibre Channel, metadata and protection information, zoned and key-value
-//! command sets, and authentication messages.
+//! command sets, and TLS.
 
 #![forbid(unsafe_code)]
 
@@ -12,6 +12,7 @@
 mod macros;
 
 pub mod admin;
+pub mod auth;
 mod command;
 pub mod discovery;
 pub mod fabrics;

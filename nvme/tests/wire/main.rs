@@ -1,5 +1,6 @@
 //! The wire formats, against the bytes that Linux and SPDK use and against seeded random input.
 
+mod auth;
 mod names;
 mod offsets;
 mod parsers;

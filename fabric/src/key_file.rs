@@ -1,0 +1,70 @@
+//! Reading a DH-HMAC-CHAP key from its file.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use farblock_nvme::auth::{Key, KeyError};
+use rustix::fs::{Mode, OFlags};
+use zeroize::Zeroizing;
+
+/// Far more than a key with its padding, in any encoding.
+const MOST_BYTES: u64 = 4096;
+
+/// A key, and what its owner should hear about its file.
+#[derive(Debug)]
+pub struct KeyFile {
+    /// The key.
+    pub key: Key,
+    /// A sentence, if others can read or change the file.
+    pub warning: Option<String>,
+}
+
+/// Why there is no key. The message has the remedy, and never any part of a key.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct KeyFileError(String);
+
+/// Reads the one key in a file, in whichever encoding an editor has saved it.
+pub fn read(path: &Path) -> Result<KeyFile, KeyFileError> {
+    if Key::is_in(&path.to_string_lossy()) {
+        let fault = "a key was given where the name of its file belongs. Others may have seen it, \
+                     so make a new one, in a file";
+        return Err(KeyFileError(fault.into()));
+    }
+    let name = path.display();
+    let (bytes, mode) = contents(path)
+        .map_err(|error| KeyFileError(format!("cannot read the key file {name}: {error}")))?;
+    let key = text(&bytes).ok_or(KeyError::NotAKey).and_then(|text| text.parse());
+    let key =
+        key.map_err(|error| KeyFileError(format!("cannot use the key file {name}: {error}")))?;
+    let warning = (mode & 0o066 != 0).then(|| {
+        format!("others can read or change the key file {name}. Close it to them with `chmod 600`")
+    });
+    Ok(KeyFile { key, warning })
+}
+
+fn contents(path: &Path) -> io::Result<(Zeroizing<Vec<u8>>, u32)> {
+    // Opening a pipe would otherwise wait for its writer.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Zeroizing::new(Vec::with_capacity(MOST_BYTES as usize + 1));
+    file.take(MOST_BYTES).read_to_end(&mut bytes)?;
+    Ok((bytes, metadata.mode()))
+}
+
+/// A key is ASCII, so UTF-16 of either order is the same bytes with zeroes between.
+fn text(bytes: &[u8]) -> Option<Zeroizing<String>> {
+    let bytes = match bytes {
+        [0xff, 0xfe, rest @ ..] | [0xfe, 0xff, rest @ ..] | [0xef, 0xbb, 0xbf, rest @ ..] => rest,
+        plain => plain,
+    };
+    String::from_utf8(bytes.iter().copied().filter(|&it| it != 0).collect())
+        .ok()
+        .map(Zeroizing::new)
+}

@@ -1,0 +1,73 @@
+//! The hash functions.
+
+use std::fmt;
+use std::str::FromStr;
+
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::{Digest, Sha256, Sha384, Sha512};
+use zeroize::Zeroizing;
+
+use super::{UnknownName, by_name};
+
+/// A hash function, for an exchange or for the transformation of a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hash {
+    /// SHA-256.
+    Sha256 = 1,
+    /// SHA-384.
+    Sha384 = 2,
+    /// SHA-512.
+    Sha512 = 3,
+}
+
+impl Hash {
+    /// All of them, the shortest first.
+    pub const ALL: &[Self] = &[Self::Sha256, Self::Sha384, Self::Sha512];
+
+    pub(super) fn with_id(id: u8) -> Option<Self> {
+        Self::ALL.iter().copied().find(|it| *it as u8 == id)
+    }
+
+    /// The length of its digest.
+    pub fn bytes(self) -> usize {
+        16 + 16 * self as usize
+    }
+
+    pub(super) fn digest(self, data: &[u8]) -> Zeroizing<Vec<u8>> {
+        Zeroizing::new(match self {
+            Self::Sha256 => Sha256::digest(data).to_vec(),
+            Self::Sha384 => Sha384::digest(data).to_vec(),
+            Self::Sha512 => Sha512::digest(data).to_vec(),
+        })
+    }
+
+    pub(super) fn hmac(self, key: &[u8], parts: &[&[u8]]) -> Zeroizing<Vec<u8>> {
+        fn with<M: Mac + KeyInit>(key: &[u8], parts: &[&[u8]]) -> Vec<u8> {
+            let mut mac = M::new_from_slice(key).expect("HMAC takes keys of any length");
+            parts.iter().for_each(|part| mac.update(part));
+            mac.finalize().into_bytes().to_vec()
+        }
+        Zeroizing::new(match self {
+            Self::Sha256 => with::<Hmac<Sha256>>(key, parts),
+            Self::Sha384 => with::<Hmac<Sha384>>(key, parts),
+            Self::Sha512 => with::<Hmac<Sha512>>(key, parts),
+        })
+    }
+}
+
+impl fmt::Display for Hash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha{}", 8 * self.bytes())
+    }
+}
+
+impl FromStr for Hash {
+    type Err = UnknownName;
+
+    /// Also takes `SHA-256`, and Linux's `hmac(sha256)`.
+    fn from_str(name: &str) -> Result<Self, UnknownName> {
+        let name = name.trim_start_matches("hmac(").trim_end_matches(')');
+        by_name(Self::ALL, &name.replace('-', ""))
+    }
+}

@@ -1,0 +1,98 @@
+//! The host's side of an exchange.
+
+use zerocopy::IntoBytes;
+
+use super::group::Exponent;
+use super::messages::{self, Challenge, Negotiate, Offer, Reader, Reply, Success};
+use super::proof::{Agreement, Prover, Question};
+use super::{Failure, Group, Hash, Keys, Names, Terms};
+
+/// The host's side of one exchange. It is mutual if there is a controller key.
+pub struct HostExchange {
+    names: Names,
+    keys: Keys,
+    terms: Terms,
+    transaction: u16,
+    /// Once it has replied.
+    asked: Option<(Agreement, Question)>,
+}
+
+impl HostExchange {
+    /// `transaction` should differ from that of the queue's last exchange.
+    pub fn new(names: Names, keys: Keys, terms: Terms, transaction: u16) -> Self {
+        Self { names, keys, terms, transaction, asked: None }
+    }
+
+    /// The first message.
+    pub fn negotiate(&self) -> Vec<u8> {
+        let mut offer = Offer::default();
+        offer.protocol = Offer::DH_HMAC_CHAP;
+        let hashes = offer.hashes.iter_mut().zip(&self.terms.hashes);
+        offer.hash_count = hashes.map(|(id, hash)| *id = *hash as u8).count() as u8;
+        let groups = offer.groups.iter_mut().zip(&self.terms.groups);
+        offer.group_count = groups.map(|(id, group)| *id = *group as u8).count() as u8;
+        let fields = Negotiate { secure_channel: 0, offers: 1 };
+        messages::write(
+            messages::NEGOTIATE,
+            self.transaction,
+            &[fields.as_bytes(), offer.as_bytes()],
+        )
+    }
+
+    /// Answers the controller's challenge.
+    pub fn reply(&mut self, challenge: &[u8]) -> Result<Vec<u8>, Failure> {
+        let (transaction, Terms { hashes, groups }) = (self.transaction, &self.terms);
+        let mut reader = Reader::open(challenge, messages::CHALLENGE, transaction)?;
+        let fields: Challenge = reader.read()?;
+        let hash =
+            Hash::with_id(fields.hash).filter(|it| hashes.contains(it)).ok_or(Failure::Hash)?;
+        let group = Group::with_id(fields.group).filter(|it| groups.contains(it));
+        let exponent = Exponent::random(group.ok_or(Failure::Group)?);
+        if usize::from(fields.hash_bytes) != hash.bytes() {
+            return Err(Failure::Malformed);
+        }
+        let theirs = Question {
+            challenge: reader.bytes(hash.bytes())?.into(),
+            sequence: fields.sequence.get(),
+        };
+        let secret =
+            exponent.raise(reader.bytes(fields.public_bytes.into())?).ok_or(Failure::Malformed)?;
+        let agreement = Agreement { names: self.names.clone(), transaction, hash, secret };
+        let proof = agreement.prove(Prover::Host, &self.keys.host, &theirs);
+        let own = match self.keys.controller {
+            Some(_) => Question::random(hash),
+            None => Question { challenge: vec![0; hash.bytes()], sequence: 0 },
+        };
+        let mut reply = Reply::default();
+        (reply.hash_bytes, reply.public_bytes) = (fields.hash_bytes, fields.public_bytes);
+        (reply.has_challenge, reply.sequence) =
+            (self.keys.controller.is_some().into(), own.sequence.into());
+        let parts = [reply.as_bytes(), &proof, &own.challenge, &exponent.public()];
+        let message = messages::write(messages::REPLY, transaction, &parts);
+        self.asked = Some((agreement, own));
+        Ok(message)
+    }
+
+    /// Reads the controller's verdict and proof. Gives the last message, if there is one.
+    pub fn confirm(&mut self, success: &[u8]) -> Result<Option<Vec<u8>>, Failure> {
+        let mut reader = Reader::open(success, messages::SUCCESS_1, self.transaction)?;
+        let (agreement, question) = self.asked.take().ok_or(Failure::OutOfTurn)?;
+        let fields: Success = reader.read()?;
+        let Some(key) = &self.keys.controller else { return Ok(None) };
+        if fields.has_proof == 0 {
+            return Err(Failure::NoControllerKey);
+        }
+        agreement.check(
+            Prover::Controller,
+            key,
+            &question,
+            reader.bytes(fields.hash_bytes.into())?,
+        )?;
+        Ok(Some(messages::write(messages::SUCCESS_2, self.transaction, &[&[0; 10]])))
+    }
+
+    /// The message that ends the exchange. `None` if the controller has ended it.
+    pub fn failure(&self, failure: Failure) -> Option<Vec<u8>> {
+        failure.message(messages::FAILURE_2, self.transaction)
+    }
+}

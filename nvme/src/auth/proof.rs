@@ -1,0 +1,64 @@
+//! The proof of a key, which both sides compute alike.
+
+use subtle::ConstantTimeEq;
+use zeroize::Zeroizing;
+
+use super::{Failure, Hash, Key, Names, random};
+
+/// What one side asks the other to sign.
+pub(super) struct Question {
+    pub challenge: Vec<u8>,
+    pub sequence: u32,
+}
+
+impl Question {
+    pub(super) fn random(hash: Hash) -> Self {
+        // Some hosts take sequence 0 to mean that there is no challenge.
+        let sequence = u32::from_le_bytes(random(4)[..].try_into().expect("four bytes")).max(1);
+        Self { challenge: random(hash.bytes()).to_vec(), sequence }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Prover {
+    Host,
+    Controller,
+}
+
+/// All that both sides of an exchange have agreed on.
+pub(super) struct Agreement {
+    pub names: Names,
+    pub transaction: u16,
+    pub hash: Hash,
+    /// From Diffie-Hellman. Empty in the null group.
+    pub secret: Zeroizing<Vec<u8>>,
+}
+
+impl Agreement {
+    pub(super) fn prove(&self, prover: Prover, key: &Key, question: &Question) -> Vec<u8> {
+        let Self { names, transaction, hash, secret } = self;
+        let (role, own, other) = match prover {
+            Prover::Host => ("HostHost", &names.host, &names.subsystem),
+            Prover::Controller => ("Controller", &names.subsystem, &names.host),
+        };
+        let challenge = match secret.is_empty() {
+            true => question.challenge.clone().into(),
+            false => hash.hmac(&hash.digest(secret), &[&question.challenge]),
+        };
+        let (sequence, transaction) = (question.sequence.to_le_bytes(), transaction.to_le_bytes());
+        let tail = format!("\0{role}{own}\0{other}");
+        hash.hmac(&key.transformed(own), &[&challenge, &sequence, &transaction, tail.as_bytes()])
+            .to_vec()
+    }
+
+    pub(super) fn check(
+        &self,
+        prover: Prover,
+        key: &Key,
+        question: &Question,
+        proof: &[u8],
+    ) -> Result<(), Failure> {
+        let is_right: bool = self.prove(prover, key, question).ct_eq(proof).into();
+        if is_right { Ok(()) } else { Err(Failure::WrongKey) }
+    }
+}
