@@ -3,7 +3,7 @@
 //! A change publishes new [`Contents`], and alters none that a worker has. What must outlast a
 //! change is shared between the old and the new: a subsystem's roster, and a namespace's gate.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Deref, Range, RangeInclusive};
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
@@ -15,13 +15,16 @@ use farblock_fabric::Endpoint;
 use farblock_nvme::{ALL_NAMESPACES, Nqn, Status};
 
 use crate::ana::{AnaState, Port};
-use crate::export::{Access, HostLimits, Medium, NamespaceExport, SubsystemExport, WriteCache};
+use crate::export::{
+    Access, Grant, HostLimits, Keys, Medium, NamespaceExport, SubsystemExport, Terms, WriteCache,
+};
 use crate::gate::{Gate, Rules};
 use crate::mailbox::Mailboxes;
 use crate::pacing::{Arbiter, drive_of};
 use crate::roster::Roster;
 use crate::tally::Tallies;
 use crate::tenant::Tenants;
+use crate::verifier::Verifier;
 
 pub(crate) struct Catalog {
     contents: Mutex<Arc<Contents>>,
@@ -32,6 +35,7 @@ pub(crate) struct Catalog {
     pub identity: [u8; 16],
     pub mailboxes: Arc<Mailboxes>,
     pub arbiter: Arbiter,
+    pub verifier: Verifier,
 }
 
 /// All that is served at one moment.
@@ -57,6 +61,7 @@ impl Catalog {
             identity,
             mailboxes: Arc::new(Mailboxes::new(workers)),
             arbiter: Arbiter::default(),
+            verifier: Verifier::default(),
         };
         catalog.set_exports(exports);
         catalog
@@ -117,6 +122,8 @@ impl Catalog {
             mut namespaces,
             controller_ids,
             host_limits,
+            grants,
+            terms,
         } = export;
         namespaces.sort_by_key(|namespace| namespace.id);
         let namespace = |mut export: NamespaceExport| {
@@ -142,17 +149,26 @@ impl Catalog {
                 Arc::new(Tenants::new(self.mailboxes.len())),
             ),
         };
-        Subsystem {
+        let mut whole = Subsystem {
             nqn,
             serial,
             model,
             access,
             controller_ids,
             host_limits,
+            grants,
+            terms,
             namespaces,
+            parts: BTreeMap::new(),
             roster,
             tenants,
+        };
+        for ids in whole.grants.values().filter_map(|it| it.namespaces.as_ref()) {
+            if !whole.parts.contains_key(ids) {
+                whole.parts.insert(ids.clone(), Arc::new(whole.part(ids)));
+            }
         }
+        whole
     }
 }
 
@@ -179,8 +195,12 @@ pub(crate) struct Subsystem {
     pub access: Access,
     pub controller_ids: RangeInclusive<u16>,
     pub host_limits: HostLimits,
+    pub grants: BTreeMap<Nqn, Grant>,
+    pub terms: Terms,
     /// In the order of their IDs.
     pub namespaces: Vec<Namespace>,
+    /// What it is to the hosts that are limited to these IDs.
+    parts: BTreeMap<BTreeSet<u32>, Arc<Subsystem>>,
     pub roster: Arc<Roster>,
     pub tenants: Arc<Tenants>,
 }
@@ -189,6 +209,35 @@ pub(crate) struct Subsystem {
 pub(crate) type Snapshot = Rc<Arc<Subsystem>>;
 
 impl Subsystem {
+    /// The same with only these namespaces, and nothing about who may come in.
+    fn part(&self, ids: &BTreeSet<u32>) -> Self {
+        let (host_limits, grants, terms, parts) = Default::default();
+        Self {
+            nqn: self.nqn.clone(),
+            serial: self.serial.clone(),
+            model: self.model.clone(),
+            access: Access::Hosts(Vec::new()),
+            controller_ids: self.controller_ids.clone(),
+            host_limits,
+            grants,
+            terms,
+            namespaces: ids.iter().filter_map(|&id| self.namespace(id).ok().cloned()).collect(),
+            parts,
+            roster: self.roster.clone(),
+            tenants: self.tenants.clone(),
+        }
+    }
+
+    /// What it is to `host`. No command of that host can name a namespace outside this.
+    pub(crate) fn seen_by(self: &Arc<Self>, host: &Nqn) -> Snapshot {
+        let ids = self.grants.get(host).and_then(|it| it.namespaces.as_ref());
+        Rc::new(ids.map_or(self, |ids| &self.parts[ids]).clone())
+    }
+
+    pub(crate) fn keys_of(&self, host: &Nqn) -> Option<&Keys> {
+        self.grants.get(host)?.keys.as_ref()
+    }
+
     /// Where in [`Subsystem::namespaces`] the one with this ID is.
     pub(crate) fn position(&self, nsid: u32) -> Result<usize, Status> {
         let found = self.namespaces.binary_search_by_key(&nsid, |namespace| namespace.export.id);

@@ -54,16 +54,22 @@ impl Catalog {
         let old = self.contents();
         self.set_exports(exports);
         let (new, mut affected, mut removed) = (self.contents(), Vec::new(), Vec::new());
+        let mut changes_ana =
+            !old.namespaces().map(|it| it.index).eq(new.namespaces().map(|it| it.index));
         for before in old.subsystems.values() {
             let after = new.subsystems.get(&before.nqn);
             let keeps_hosts = after.is_some_and(|after| match &before.access {
                 Access::AnyHost => after.access == Access::AnyHost,
                 Access::Hosts(hosts) => hosts.iter().all(|host| after.access.allows(host)),
             });
+            let keeps_grants = after.is_some_and(|after| after.grants == before.grants);
+            changes_ana |= !keeps_grants;
             for namespace in &before.namespaces {
                 let blocks = |it: &Namespace| it.export.geometry.blocks;
                 let kept = after.and_then(|after| after.same_as(&namespace.export));
-                if !keeps_hosts || kept.is_none_or(|kept| blocks(kept) < blocks(namespace)) {
+                if !(keeps_hosts && keeps_grants)
+                    || kept.is_none_or(|kept| blocks(kept) < blocks(namespace))
+                {
                     affected.push(namespace.index);
                 }
                 if kept.is_none() {
@@ -72,7 +78,7 @@ impl Catalog {
                 }
             }
         }
-        if !old.namespaces().map(|it| it.index).eq(new.namespaces().map(|it| it.index)) {
+        if changes_ana {
             self.ana_changes.fetch_add(1, SeqCst);
         }
         (self.drain(affected, waker), removed)

@@ -10,7 +10,7 @@ use crate::export::{Medium, NamespaceExport, ReservationStore, Storage, Subsyste
 
 pub(crate) fn check(exports: &[SubsystemExport], served: &Contents) -> Result<(), String> {
     let mut names = BTreeSet::from([Nqn::discovery()]);
-    for SubsystemExport { nqn, model, namespaces, controller_ids, .. } in exports {
+    for SubsystemExport { nqn, model, namespaces, controller_ids, terms, .. } in exports {
         let is_valid = |id| SubsystemExport::CONTROLLER_IDS.contains(id);
         let before = served.subsystems.get(nqn);
         if controller_ids.is_empty()
@@ -18,6 +18,8 @@ pub(crate) fn check(exports: &[SubsystemExport], served: &Contents) -> Result<()
             || !is_valid(controller_ids.end())
         {
             return Err(format!("{nqn} needs controller IDs within 1 to 65519"));
+        } else if terms.hashes.is_empty() || terms.groups.is_empty() {
+            return Err(format!("{nqn} needs at least one hash and one group"));
         } else if !names.insert(nqn.clone()) {
             return Err(format!("the name {nqn} is taken. Give each subsystem its own"));
         } else if before

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use farblock_fabric::{Endpoint, Moment};
@@ -44,6 +44,8 @@ pub(crate) struct Controller {
     pub host: Host,
     /// The listener of its admin queue.
     pub port: Arc<Port>,
+    /// Unset until its admin queue has been let in. Then whether that has proved a key.
+    pub is_authenticated: OnceLock<bool>,
     pub notices: Mutex<Notices>,
     /// The host has turned the write cache off.
     pub write_through: AtomicBool,
@@ -60,6 +62,7 @@ impl Controller {
             token,
             host,
             port,
+            is_authenticated: OnceLock::new(),
             notices: Mutex::default(),
             write_through: AtomicBool::new(false),
             keep_alive_ms: AtomicU32::new(0),

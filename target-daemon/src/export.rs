@@ -1,12 +1,13 @@
 //! What a target serves, with every drive open and every identifier known.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 pub use farblock_fabric::{Disk, Medium, MemoryDisk, Passthrough};
 use farblock_nvme::Nqn;
+pub use farblock_nvme::auth::{Group, Hash, Key, KeyError, Keys, Terms};
 use farblock_nvme::fabrics::MAX_CONTROLLER_ID;
 use uuid::Uuid;
 
@@ -31,6 +32,10 @@ pub struct SubsystemExport {
     pub controller_ids: RangeInclusive<u16>,
     /// The caps on its hosts.
     pub host_limits: HostLimits,
+    /// For the hosts that must prove a key, or may not use all of it.
+    pub grants: BTreeMap<Nqn, Grant>,
+    /// The hashes and groups with which they prove it.
+    pub terms: Terms,
 }
 
 impl SubsystemExport {
@@ -40,7 +45,8 @@ impl SubsystemExport {
     /// A subsystem that this target alone serves.
     pub fn new(nqn: Nqn, serial: String, access: Access, namespaces: Vec<NamespaceExport>) -> Self {
         let (controller_ids, host_limits) = (Self::CONTROLLER_IDS, HostLimits::default());
-        Self { nqn, serial, model: None, access, namespaces, controller_ids, host_limits }
+        let (model, grants, terms) = Default::default();
+        Self { nqn, serial, model, access, namespaces, controller_ids, host_limits, grants, terms }
     }
 }
 
@@ -61,6 +67,20 @@ impl Access {
             Self::Hosts(hosts) => hosts.contains(host),
         }
     }
+}
+
+/// What one host must prove, and what it may then use. By default nothing, and everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grant {
+    /// Each of its queues must prove the host's key before it can do anything.
+    pub keys: Option<Keys>,
+    /// The only namespaces that exist for it, by their IDs.
+    pub namespaces: Option<BTreeSet<u32>>,
+    /// It can change neither blocks nor reservations.
+    pub read_only: bool,
+    /// Why it cannot connect for now. It is refused in a way that makes it try again.
+    pub suspended: Option<String>,
 }
 
 /// Caps on the speed of a namespace or a host. Reads and writes count together.

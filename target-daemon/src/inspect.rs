@@ -20,6 +20,8 @@ pub struct ControllerInfo {
     pub host: Nqn,
     /// The ID by which reservations know the host.
     pub host_id: Uuid,
+    /// Whether it has proved a key.
+    pub is_authenticated: bool,
     /// Where its admin queue comes from.
     pub peer: Endpoint,
     /// The listener of its admin queue.
@@ -72,12 +74,14 @@ impl Target {
         let (contents, mut all) = (self.catalog.contents(), Vec::new());
         for subsystem in contents.subsystems.values().filter(|it| !it.nqn.is_discovery()) {
             for (controller, queues) in subsystem.roster.list() {
+                let Some(&is_authenticated) = controller.is_authenticated.get() else { continue };
                 let core = |worker: usize| self.plan.cores[worker];
                 all.push(ControllerInfo {
                     subsystem: subsystem.nqn.clone(),
                     id: controller.id,
                     host: controller.host.nqn.clone(),
                     host_id: Uuid::from_bytes(controller.host.id),
+                    is_authenticated,
                     peer: controller.host.peer,
                     listener: controller.port.endpoint,
                     io_queues: queues.range(1..).count(),

@@ -31,6 +31,7 @@ pub mod stepped;
 mod tally;
 mod target;
 mod tenant;
+mod verifier;
 mod worker;
 
 pub use ana::AnaState;

@@ -7,6 +7,7 @@ use std::task::Waker;
 use farblock_fabric::io::Owner;
 
 use crate::gate::Drain;
+use crate::verifier::Verdict;
 
 /// Where a queue lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +22,8 @@ pub(crate) enum Mail {
     /// Close this queue.
     Evict(Place),
     Drain(Arc<Drain>),
+    /// For the request of this queue that has brought an authentication message.
+    Verdict(Place, Box<Verdict>),
     /// Finish what has begun, close every queue, and end.
     Stop,
 }

@@ -166,6 +166,12 @@ impl Roster {
         })
     }
 
+    /// The controller with this ID, if it is that of `host`.
+    pub(crate) fn find(&self, id: u16, host: &Host) -> Option<Arc<Controller>> {
+        let books = self.books.lock().unwrap();
+        books.members.get(&id).map(|it| it.controller.clone()).filter(|it| it.host.is(host))
+    }
+
     /// Adds an I/O queue to a controller of the same host.
     pub(crate) fn join(
         &self,

@@ -63,5 +63,6 @@ impl<I: Io> Target<I> {
     /// Gives a worker one turn.
     pub fn turn(&mut self, worker: usize) {
         self.workers[worker].0.turn();
+        while self.catalog.verifier.work(&self.catalog.mailboxes) {}
     }
 }

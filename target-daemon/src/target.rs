@@ -95,7 +95,7 @@ impl Target {
         };
         let mut lines = lines.into_iter().enumerate();
         let started = lines.try_for_each(|(index, line)| target.spawn(index, line, alive.clone()));
-        drop(alive);
+        let started = started.and_then(|()| target.spawn_verifier(alive));
         started.map(|()| target).map_err(StartError::new)
     }
 
@@ -130,6 +130,15 @@ impl Target {
         started.recv().map_err(io::Error::other)?
     }
 
+    fn spawn_verifier(&self, alive: Sender<()>) -> io::Result<()> {
+        let catalog = self.catalog.clone();
+        let work = move || {
+            catalog.verifier.run(&catalog.mailboxes);
+            drop((catalog, alive));
+        };
+        thread::Builder::new().name("verifier".into()).spawn(work).map(drop)
+    }
+
     /// Stops listening, finishes the commands that have begun, closes every connection, and
     /// flushes every drive.
     pub fn stop(mut self) -> Result<(), StopError> {
@@ -139,6 +148,7 @@ impl Target {
     fn wind_down(&mut self) -> Result<(), StopError> {
         let Some(running) = self.running.take() else { return Ok(()) };
         self.acceptors.lock().unwrap().clear();
+        self.catalog.verifier.stop();
         (0..self.plan.cores.len())
             .for_each(|worker| self.catalog.mailboxes.send(worker, Mail::Stop));
         let ended = running.into_inner().unwrap().recv_timeout(STOP_PATIENCE);

@@ -191,6 +191,11 @@ impl<I: Io> Worker<I> {
                     }
                 }),
                 Mail::Drain(drain) => self.drain(&drain),
+                Mail::Verdict(place, verdict) => self.visit(place.owner, |queue, cx, arrivals| {
+                    if queue.place == place {
+                        queue.hear(cx, *verdict, arrivals);
+                    }
+                }),
                 Mail::Stop => {
                     (self.stop_by, self.tick_at) = (Some(self.cx.now + GRACE), self.cx.now);
                     self.queues.iter_mut().for_each(|(_, queue)| queue.drain());

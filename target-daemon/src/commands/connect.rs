@@ -1,6 +1,7 @@
-//! Connect: the one way in. It binds a queue to a controller, new or existing.
+//! Connect: the one way in. A queue applies for a controller, new or existing, and is bound to it
+//! at once, or when it has proved its host's key.
 
-use std::rc::Rc;
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,11 +12,11 @@ use farblock_nvme::{Nqn, NqnError, Status};
 
 use super::Answer;
 use crate::ana::Port;
-use crate::catalog::{Contents, Snapshot};
+use crate::catalog::{Contents, Snapshot, Subsystem};
 use crate::controller::{Controller, Host};
 use crate::export::{Limits, NamespaceExport};
 use crate::mailbox::Place;
-use crate::roster::JoinError;
+use crate::roster::{JoinError, Roster};
 use crate::tenant::Tenant;
 
 /// How long a discovery controller lives if its host asks for no keep-alive.
@@ -27,20 +28,45 @@ const USUAL_NAMESPACES: usize = 1024;
 /// What a host that gives no name is called.
 const UNNAMED: &str = "(unnamed)";
 
-/// What a queue is, once it has connected.
+/// What a queue is, once it has been let in.
 pub(crate) struct Binding {
+    /// As its host sees it.
     pub subsystem: Snapshot,
     pub controller: Arc<Controller>,
     pub tenant: Arc<Tenant>,
     /// The caps on its host.
     pub limits: Limits,
     pub queue_id: u16,
-    pub depth: u16,
-    /// The host wants to be told the queue's head.
-    pub flow_control: bool,
+    /// It has proved its host's key.
+    pub is_authenticated: bool,
+    /// Its host may change nothing.
+    pub read_only: bool,
+    /// Its host may not do everything.
+    pub is_limited: bool,
     /// What Identify says on this queue. A host asks once, so these don't follow a change.
     pub has_write_cache: bool,
     pub most_namespaces: usize,
+}
+
+/// What a queue's completions say of it, from Connect on.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub queue_id: u16,
+    pub depth: u16,
+    /// The host wants to be told the queue's head.
+    pub flow_control: bool,
+}
+
+/// A Connect that is in order. Its queue can do nothing yet, and has no place in an existing
+/// controller. A new controller is not enabled, and not shown.
+pub(crate) struct Application {
+    pub subsystem: Nqn,
+    pub roster: Arc<Roster>,
+    pub controller: Arc<Controller>,
+    pub shape: Shape,
+    keep_alive_ms: u32,
+    peer: Endpoint,
+    place: Place,
 }
 
 /// The connection that a Connect came on.
@@ -54,28 +80,33 @@ pub(crate) struct Caller<'a> {
 /// Why a Connect is refused: for the log, and for the host.
 struct Refusal(String, Answer);
 
+impl Refusal {
+    fn log(self, host: &dyn Display, subsystem: &dyn Display, peer: Endpoint) -> Answer {
+        let Self(reason, answer) = self;
+        tracing::warn!(%host, %peer, %subsystem, reason, "refused {host} at {peer}: {reason}");
+        answer
+    }
+}
+
 pub(crate) fn connect(
     arguments: Connect,
     data: &ConnectData,
     caller: Caller<'_>,
     contents: &Contents,
     now: Moment,
-) -> Result<Binding, Answer> {
+) -> Result<Application, Answer> {
     let peer = caller.peer;
-    bind(arguments, data, caller, contents, now).map_err(|Refusal(reason, answer)| {
-        let (host, subsystem) = (&data.host, &data.subsystem);
-        tracing::warn!(%host, %peer, %subsystem, reason, "refused {host} at {peer}: {reason}");
-        answer
-    })
+    apply(arguments, data, caller, contents, now)
+        .map_err(|it| it.log(&data.host, &data.subsystem, peer))
 }
 
-fn bind(
+fn apply(
     arguments: Connect,
     data: &ConnectData,
     Caller { link, port, peer, place }: Caller<'_>,
     contents: &Contents,
     now: Moment,
-) -> Result<Binding, Refusal> {
+) -> Result<Application, Refusal> {
     let (queue_id, depth) =
         (arguments.queue_id.get(), arguments.depth_less_one.get().saturating_add(1));
     if arguments.format != 0 {
@@ -112,46 +143,117 @@ fn bind(
         );
         return Err(Refusal(reason, Answer::refusal(Status::CONNECT_INVALID_HOST)));
     }
+    if let Some(reason) = subsystem.grants.get(&nqn).and_then(|it| it.suspended.clone()) {
+        return Err(Refusal(reason, Status::CONNECT_BUSY.into()));
+    }
     let (host, id) = (Host { nqn, id: data.host_id, peer }, data.controller_id.get());
+    let roster = subsystem.roster.clone();
     let controller = if queue_id != 0 {
-        subsystem
-            .roster
-            .join((id, queue_id), &host, place, now)
-            .map_err(|error| not_joined(error, id, queue_id))?
+        roster
+            .find(id, &host)
+            .ok_or_else(|| not_joined(JoinError::NoSuchController, id, queue_id))?
     } else if id == ANY_CONTROLLER {
-        let keep_alive_ms = match arguments.keep_alive_ms.get() {
-            0 if subsystem.nqn.is_discovery() => DISCOVERY_KEEP_ALIVE_MS,
-            asked => asked,
-        };
-        let created = subsystem.roster.create((host, port), keep_alive_ms, place, now);
+        // No host sends a keep-alive while it authenticates.
+        let created = roster.create((host, port), 0, place, now);
         created.ok_or_else(|| {
             Refusal("every controller ID is in use".into(), Status::CONNECT_BUSY.into())
         })?
     } else {
         return Err(invalid(BadParameter::CONTROLLER_ID, "it asks for a fixed controller ID"));
     };
-    let (host, has_write_cache) = (&controller.host.nqn, subsystem.has_write_cache());
-    if queue_id == 0 && !subsystem.nqn.is_discovery() {
-        // Told of no cache, it will never flush one that is added later.
-        controller.write_through.store(!has_write_cache, Relaxed);
-        let (subsystem, controller) = (&subsystem.nqn, controller.id);
-        tracing::info!(
-            %host, %peer, %subsystem, controller,
-            "{host} at {peer} connected to {subsystem} as controller {controller}"
-        );
-    }
-    let most_namespaces = 2 * subsystem.namespaces.len();
-    Ok(Binding {
-        subsystem: Rc::new(subsystem.clone()),
-        tenant: subsystem.tenants.of(host),
-        limits: subsystem.host_limits.of(host),
+    let keep_alive_ms = match arguments.keep_alive_ms.get() {
+        0 if subsystem.nqn.is_discovery() => DISCOVERY_KEEP_ALIVE_MS,
+        asked => asked,
+    };
+    let shape = Shape { queue_id, depth, flow_control: !arguments.attributes.no_flow_control() };
+    Ok(Application {
+        subsystem: subsystem.nqn.clone(),
+        roster,
         controller,
-        queue_id,
-        depth,
-        flow_control: !arguments.attributes.no_flow_control(),
-        has_write_cache,
-        most_namespaces: most_namespaces.clamp(USUAL_NAMESPACES, NamespaceExport::MAX_ID as usize),
+        shape,
+        keep_alive_ms,
+        peer,
+        place,
     })
+}
+
+impl Application {
+    /// Lets the queue in. `proof` says how it has proved its host's key, if it had to.
+    pub(crate) fn accept(
+        self,
+        subsystem: &Arc<Subsystem>,
+        proof: Option<&str>,
+        now: Moment,
+    ) -> Result<Binding, Answer> {
+        self.bind(subsystem, proof, now).map_err(|refusal| {
+            self.withdraw(now);
+            refusal.log(&self.controller.host.nqn, &self.subsystem, self.peer)
+        })
+    }
+
+    /// Gives up the controller that was made for it.
+    pub(crate) fn withdraw(&self, now: Moment) {
+        if self.shape.queue_id == 0 {
+            self.roster.leave(&self.controller, (0, self.place), std::iter::empty(), now);
+        }
+    }
+
+    fn bind(
+        &self,
+        whole: &Arc<Subsystem>,
+        proof: Option<&str>,
+        now: Moment,
+    ) -> Result<Binding, Refusal> {
+        let (Self { roster, peer, .. }, queue_id) = (self, self.shape.queue_id);
+        let (id, host) = (self.controller.id, &self.controller.host);
+        let controller = match queue_id {
+            0 => self.controller.clone(),
+            _ => roster
+                .join((id, queue_id), host, self.place, now)
+                .map_err(|error| not_joined(error, id, queue_id))?,
+        };
+        let (host, has_write_cache) = (&host.nqn, whole.has_write_cache());
+        if queue_id == 0 {
+            roster.set_keep_alive_ms(&controller, self.keep_alive_ms, now);
+            controller.is_authenticated.get_or_init(|| proof.is_some());
+            // Told of no cache, it will never flush one that is added later.
+            controller.write_through.store(!has_write_cache, Relaxed);
+        }
+        if queue_id == 0 && !whole.nqn.is_discovery() {
+            let (subsystem, proof) =
+                (&whole.nqn, proof.map(|it| format!(", {it}")).unwrap_or_default());
+            tracing::info!(
+                %host, %peer, %subsystem, controller = id,
+                "{host} at {peer} connected to {subsystem} as controller {id}{proof}"
+            );
+        }
+        let mut binding = Binding {
+            subsystem: whole.seen_by(host),
+            tenant: whole.tenants.of(host),
+            limits: Limits::NONE,
+            controller,
+            queue_id,
+            is_authenticated: proof.is_some(),
+            read_only: false,
+            is_limited: false,
+            has_write_cache,
+            most_namespaces: (2 * whole.namespaces.len())
+                .clamp(USUAL_NAMESPACES, NamespaceExport::MAX_ID as usize),
+        };
+        binding.follow(whole);
+        Ok(binding)
+    }
+}
+
+impl Binding {
+    /// Takes up what its host may do in the subsystem as it is now.
+    pub(crate) fn follow(&mut self, whole: &Arc<Subsystem>) {
+        let host = &self.controller.host.nqn;
+        let grant = whole.grants.get(host);
+        (self.subsystem, self.limits) = (whole.seen_by(host), whole.host_limits.of(host));
+        self.read_only = grant.is_some_and(|it| it.read_only);
+        self.is_limited = grant.is_some_and(|it| it.read_only || it.namespaces.is_some());
+    }
 }
 
 fn not_joined(error: JoinError, id: u16, queue_id: u16) -> Refusal {

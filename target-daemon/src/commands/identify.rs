@@ -31,7 +31,10 @@ pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, S
         Subject::NAMESPACE if !valid => return Err(Status::INVALID_NAMESPACE),
         Subject::NAMESPACE => match subsystem.namespace(nsid) {
             Ok(found) => {
-                namespace(&found.export, found.gate.rules().can_persist()).as_bytes().into()
+                let mut it = namespace(&found.export, found.gate.rules().can_persist());
+                it.attributes
+                    .set_write_protected(found.export.read_only || scene.binding.read_only);
+                it.as_bytes().into()
             }
             Err(_) => Vec::new(),
         },
@@ -138,7 +141,7 @@ fn namespace(export: &NamespaceExport, can_persist: bool) -> Namespace {
     (it.max_copy_blocks, it.copy_ranges_less_one) = (copy_blocks.into(), u8::MAX);
     it.max_copy_range_blocks = u16::try_from(copy_blocks).unwrap_or(u16::MAX).into();
     it.nguid = export.nguid;
-    it.attributes.set_write_protected(export.read_only);
+
     it.deallocation.set_by_write_zeroes(true);
     it.features.set_preferred_sizes(true);
     it.preferred_write_less_one = [less_one(geometry.physical_block_bytes); 2];

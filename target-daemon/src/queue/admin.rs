@@ -10,13 +10,13 @@ use super::request::{Request, Stage, Task};
 use super::reserve::Reserving;
 use crate::commands::Answer;
 use crate::commands::admin::{EVENT_REQUESTS, Outcome, Scene};
-use crate::commands::connect::{Caller, connect};
+use crate::commands::connect::{Application, Caller, connect};
 use crate::commands::media::Job;
 use crate::context::Context;
 use crate::reservations::Action;
 
 impl Queue {
-    pub(super) fn bind(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Answer {
+    pub(super) fn connect(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Answer {
         let Request { command, buffers, .. } = &self.requests[tag.into()];
         let Ok(data) = ConnectData::ref_from_bytes(buffers.input.as_deref().unwrap_or_default())
         else {
@@ -28,15 +28,34 @@ impl Queue {
             peer: self.peer,
             place: self.place,
         };
-        match connect(command.arguments(), data, caller, &cx.contents, cx.now) {
-            Ok(binding) => {
-                let connected = Connected::new().with_controller_id(binding.controller.id);
-                self.shares = cx.admission.shares_of(&binding.controller.host.nqn);
-                self.binding = Some(binding);
-                Answer::success(connected.value().into(), None)
-            }
-            Err(refusal) => refusal,
+        let application = match connect(command.arguments(), data, caller, &cx.contents, cx.now) {
+            Ok(application) => application,
+            Err(refusal) => return refusal,
+        };
+        let (shape, controller) = (application.shape, &application.controller);
+        let keys = cx.contents.subsystems[&application.subsystem].keys_of(&controller.host.nqn);
+        let connected =
+            Connected::new().with_controller_id(controller.id).with_authenticate(keys.is_some());
+        if connected.authenticate() {
+            self.application = Some(Box::new(application));
+        } else if let Err(refusal) = self.bind(cx, application, None) {
+            return refusal;
         }
+        self.shape = Some(shape);
+        Answer::success(connected.value().into(), None)
+    }
+
+    pub(super) fn bind(
+        &mut self,
+        cx: &mut Context<impl Io>,
+        application: Application,
+        proof: Option<&str>,
+    ) -> Result<(), Answer> {
+        let subsystem = &cx.contents.subsystems[&application.subsystem];
+        let binding = application.accept(subsystem, proof, cx.now)?;
+        self.shares = cx.admission.shares_of(&binding.controller.host.nqn);
+        self.binding = Some(binding);
+        Ok(())
     }
 
     /// Runs an admin command. `None` if it is answered later.

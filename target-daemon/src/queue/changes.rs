@@ -1,7 +1,7 @@
 //! What a queue does when the target's contents change under it.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+
 use std::sync::Arc;
 
 use farblock_fabric::io::Io;
@@ -9,6 +9,7 @@ use farblock_fabric::target::Arrival;
 
 use super::Queue;
 use crate::catalog::Contents;
+use crate::commands::connect::Binding;
 use crate::context::Context;
 
 impl Queue {
@@ -29,7 +30,7 @@ impl Queue {
         self.version = cx.contents.version;
         if let Err(reason) = self.rebind(&cx.contents) {
             self.is_expelled = true;
-            if self.is_open() && self.binding.as_ref().is_some_and(|it| it.queue_id == 0) {
+            if self.is_open() && self.shape.is_some_and(|it| it.queue_id == 0) {
                 self.log_drop(&reason);
             }
             self.close(cx, arrivals);
@@ -40,21 +41,37 @@ impl Queue {
         if !contents.ports.iter().any(|port| Arc::ptr_eq(port, &self.port)) {
             return Err("its listener has been removed");
         }
-        let Some(binding) = &mut self.binding else { return Ok(()) };
-        let (old, host) = (&binding.subsystem, &binding.controller.host.nqn);
-        let new =
-            contents.subsystems.get(&old.nqn).filter(|it| Arc::ptr_eq(&it.roster, &old.roster));
-        let new = new.ok_or("its subsystem has been removed")?;
+        let (roster, (subsystem, controller)) =
+            match (&self.binding, &self.application, self.association()) {
+                (Some(it), _, Some(names)) => (&it.subsystem.roster, names),
+                (_, Some(it), Some(names)) => (&it.roster, names),
+                _ => return Ok(()),
+            };
+        let new = contents.subsystems.get(subsystem).filter(|it| Arc::ptr_eq(&it.roster, roster));
+        let (new, host) = (new.ok_or("its subsystem has been removed")?, &controller.host.nqn);
+        let keys = new.keys_of(host);
         if !new.access.allows(host) {
             return Err("it is no longer allowed to use the subsystem");
+        } else if self.binding.as_ref().is_some_and(|it| keys.is_some() && !it.is_authenticated) {
+            return Err("it has been given a key, which it must reconnect to prove");
+        } else if self.trial.as_ref().is_some_and(|it| Some(&it.case.keys) != keys)
+            || self.application.is_some() && keys.is_none()
+        {
+            return Err("its key has changed while it was authenticating");
         }
-        if binding.queue_id == 0 {
+        let Some(binding) = &mut self.binding else { return Ok(()) };
+        let (old, was_read_only) = (binding.subsystem.clone(), binding.read_only);
+        binding.follow(new);
+        if let Binding { queue_id: 0, subsystem: new, .. } = &*binding {
             if new.namespaces.len() > binding.most_namespaces {
                 return Err("it must reconnect to learn of so many namespaces");
             }
-            self.admin.changed_namespaces.extend(old.not_in(new).chain(new.not_in(old)));
+            let changed = &mut self.admin.changed_namespaces;
+            changed.extend(old.not_in(new).chain(new.not_in(&old)));
+            if binding.read_only != was_read_only {
+                changed.extend(new.namespaces.iter().map(|it| it.export.id));
+            }
         }
-        (binding.limits, binding.subsystem) = (new.host_limits.of(host), Rc::new(new.clone()));
         Ok(())
     }
 }

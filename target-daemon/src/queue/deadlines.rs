@@ -15,7 +15,7 @@ use crate::context::Context;
 
 /// How long a host has to connect, to deliver data that it was asked for, or to take any of what
 /// is waiting for it.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// How long a command waits for a drive. After 30 s its host would reset the whole controller, and
 /// with it the I/O of every other namespace.
@@ -29,6 +29,8 @@ impl Queue {
         }
         if let Err(error) = self.check_host(cx) {
             return self.fail(cx, &error, arrivals);
+        } else if self.has_failed_trial(cx.now) {
+            return self.close(cx, arrivals);
         }
         if self.first_half.as_ref().is_some_and(|first| cx.now > first.since + DRIVE_PATIENCE) {
             self.refuse_first_half(cx);

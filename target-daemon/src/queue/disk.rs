@@ -63,11 +63,12 @@ impl Request {
 }
 
 impl Queue {
-    /// Whether the path and the reservations allow a request, and it has not been aborted.
+    /// Whether its host's grant, the path and the reservations allow a request, and it has not been aborted.
     pub(super) fn permits(&self, cx: &Context<impl Io>, tag: u16) -> Result<(), Status> {
         let (request, Some(binding)) = (&self.requests[tag.into()], &self.binding) else {
             return Ok(());
         };
+        request.task.is_granted(binding)?;
         match request.task.claim() {
             None | Some(Claim { need: Need::Storage, .. }) => return Ok(()),
             Some(claim) => cx.views[claim.namespace.index].permits(&binding.controller, claim)?,
@@ -226,7 +227,7 @@ impl Queue {
 
     /// Makes `drain` wait for the operations that it affects, and aborts what it aborts.
     pub(crate) fn enlist(&mut self, cx: &Context<impl Io>, drain: &Arc<Drain>) {
-        let Some(Binding { controller, .. }) = &self.binding else { return };
+        let Some(binding @ Binding { controller, .. }) = &self.binding else { return };
         for (_, request) in &mut self.requests {
             let claim = request.task.claim();
             let Some(claim) = claim.filter(|it| drain.namespaces.contains(&it.namespace.index))
@@ -244,6 +245,7 @@ impl Queue {
                 }
                 (Cause::Rules { .. }, _) => {
                     self.is_expelled
+                        || request.task.is_granted(binding).is_err()
                         || cx.views[claim.namespace.index].permits(controller, claim).is_err()
                 }
             };

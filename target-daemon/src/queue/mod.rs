@@ -1,11 +1,13 @@
-//! One connection's life: opened, bound by Connect, watched, closed, and gone once its last disk
-//! operation is over. `request` follows a command through it.
+//! One connection's life: opened, bound by Connect and `authentication`, watched, closed, and gone
+//! once its last disk operation is over. `request` follows a command through it.
 
 mod admin;
+mod authentication;
 mod changes;
 mod deadlines;
 mod disk;
 mod fused;
+mod grant;
 mod request;
 mod reserve;
 
@@ -20,13 +22,14 @@ use farblock_fabric::target::{Arrival, Link};
 use farblock_fabric::{Endpoint, LinkError, Moment};
 use slab::Slab;
 
+use self::authentication::Trial;
 pub(crate) use self::deadlines::DRIVE_PATIENCE;
 use self::fused::FirstHalf;
 use self::request::{Request, Stage, Task};
 use crate::admission::Shares;
 use crate::ana::Port;
 use crate::commands::admin::Admin;
-use crate::commands::connect::Binding;
+use crate::commands::connect::{Application, Binding, Shape};
 use crate::context::Context;
 use crate::mailbox::Place;
 
@@ -37,6 +40,12 @@ pub(crate) struct Queue {
     port: Arc<Port>,
     peer: Endpoint,
     opened: Moment,
+    /// From Connect on.
+    shape: Option<Shape>,
+    /// From Connect until it has proved its host's key.
+    application: Option<Box<Application>>,
+    /// While it authenticates, for the first time or again.
+    trial: Option<Box<Trial>>,
     binding: Option<Binding>,
     /// That of the contents that it goes by.
     version: u64,
@@ -83,6 +92,9 @@ impl Queue {
             link: Link::accept(&mut cx.io, incoming, place.owner)?,
             place,
             opened: cx.now,
+            shape: None,
+            application: None,
+            trial: None,
             binding: None,
             version: cx.contents.version,
             is_expelled: false,
@@ -132,7 +144,7 @@ impl Queue {
         error: &LinkError,
         arrivals: &mut VecDeque<Arrival>,
     ) {
-        if self.is_open() && !matches!(error, LinkError::Closed) {
+        if self.is_open() && !self.log_abandoned_trial() && !matches!(error, LinkError::Closed) {
             self.log_drop(error);
         }
         self.close(cx, arrivals);
@@ -157,7 +169,8 @@ impl Queue {
         }
         self.phase = Phase::Closing;
         self.requests.retain(|_, request| request.stage == Stage::OnDisk);
-        self.first_half = None;
+        (self.first_half, self.trial) = (None, None);
+        self.application.take().inspect(|it| it.withdraw(cx.now));
         cx.forget(|id| id.owner == self.place.owner);
         // The gate must know before the host does, which may resend at once.
         if let Some(Binding { subsystem, controller, queue_id, .. }) = &self.binding {

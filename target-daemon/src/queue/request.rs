@@ -20,7 +20,7 @@ use super::fused::Half;
 use super::reserve::Reserving;
 use crate::admission::Share;
 use crate::catalog::{Held, Namespace};
-use crate::commands::connect::Binding;
+use crate::commands::connect::{Binding, Shape};
 use crate::commands::media::{Buffers, Job, Step};
 use crate::commands::{Answer, reserve};
 use crate::context::{Context, RequestId};
@@ -52,6 +52,8 @@ pub(super) struct Request {
 
 pub(super) enum Task {
     Connect,
+    /// Authentication Send or Receive.
+    Authenticate,
     Admin,
     Media(Job),
     Reserve(Box<Reserving>),
@@ -68,6 +70,7 @@ pub(super) enum Stage {
     AtGate,
     OnDisk,
     AwaitingEvent,
+    AtVerifier,
 }
 
 impl Task {
@@ -77,7 +80,7 @@ impl Task {
             Self::Media(job) => job.claim(),
             Self::Reserve(it) => Some(Claim { namespace: &it.namespace, need: Need::Path, end: 0 }),
             Self::Report(namespace) => Some(Claim { namespace, need: Need::Path, end: 0 }),
-            Self::Connect | Self::Admin => None,
+            Self::Connect | Self::Authenticate | Self::Admin => None,
         }
     }
 
@@ -105,7 +108,8 @@ impl Request {
         let (length, direction) = (self.length(), self.command.direction());
         let (takes, gives) = match &self.task {
             Task::Connect | Task::Reserve(_) => (true, 0),
-            Task::Admin | Task::Report(_) => {
+            Task::Authenticate if direction == Direction::ToTarget => (true, 0),
+            Task::Authenticate | Task::Admin | Task::Report(_) => {
                 (false, if direction == Direction::ToHost { length } else { 0 })
             }
             Task::Media(job) => (direction == Direction::ToTarget, job.output_bytes()),
@@ -135,7 +139,8 @@ impl Queue {
         command: Command,
         data: Result<Option<Buf>, Status>,
     ) -> Result<(), LinkError> {
-        let depth = self.binding.as_ref().map_or(ADMIN_QUEUE_DEPTH, |binding| binding.depth);
+        let depth =
+            self.shape.filter(|_| self.binding.is_some()).map_or(ADMIN_QUEUE_DEPTH, |it| it.depth);
         if self.requests.len() - self.overdue >= depth.into() {
             return Err(LinkError::Misbehaved("it sent more commands than its queue holds"));
         } else if self.overdue > MOST_OVERDUE {
@@ -195,6 +200,10 @@ impl Queue {
             return Err(Status::SGL_TYPE_INVALID);
         }
         let binding = match (&self.binding, command.fabrics_type()) {
+            (_, Some(FabricsType::AUTH_SEND | FabricsType::AUTH_RECEIVE)) => {
+                return super::authentication::check(command).map(|()| Task::Authenticate);
+            }
+            (None, _) if self.shape.is_some() => return Err(Status::AUTHENTICATION_REQUIRED),
             (None, Some(FabricsType::CONNECT)) if length == size_of::<ConnectData>() => {
                 return Ok(Task::Connect);
             }
@@ -381,7 +390,8 @@ impl Queue {
                 Ok(Some(Answer::success(0, Some(into))))
             }
             (Task::Admin, Some(_)) => self.administer(cx, tag),
-            (Task::Connect, None) => Ok(Some(self.bind(cx, tag))),
+            (Task::Connect, None) if self.shape.is_none() => Ok(Some(self.connect(cx, tag))),
+            (Task::Authenticate, _) => self.authenticate(cx, tag),
             _ => Err(Status::SEQUENCE_ERROR),
         };
         if let Some(answer) = outcome.unwrap_or_else(|status| Some(Answer::refusal(status))) {
@@ -412,13 +422,15 @@ impl Queue {
     ) {
         let mut completion = Completion::new(command.id.get(), status, result);
         let mut brief = false;
-        if let Some(binding) = &self.binding {
-            self.head = if self.head + 1 == binding.depth { 0 } else { self.head + 1 };
-            brief = !binding.flow_control;
-            completion.queue_id = binding.queue_id.into();
+        if let Some(Shape { queue_id, depth, flow_control }) = self.shape {
+            self.head = if self.head + 1 == depth { 0 } else { self.head + 1 };
+            brief = !flow_control;
+            completion.queue_id = queue_id.into();
             completion.queue_head = if brief { u16::MAX } else { self.head }.into();
-            if !status.is_success() {
-                binding.controller.note_error(error_entry(command, status, binding.queue_id));
+            if !status.is_success()
+                && let Some(binding) = &self.binding
+            {
+                binding.controller.note_error(error_entry(command, status, queue_id));
             }
         }
         self.link.respond(&mut cx.io, command, completion, data, brief);

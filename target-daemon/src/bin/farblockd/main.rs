@@ -18,6 +18,7 @@ mod shell;
 mod state;
 mod systemd;
 mod top;
+mod user;
 
 use std::io::{self, Write};
 use std::path::Path;

@@ -19,8 +19,8 @@ use crate::control::{self, Daemon, Desk, Socket};
 use crate::live::{Running, Served};
 use crate::load::{self, Loader, Offline};
 use crate::shell::quoted;
-use crate::state::Folder;
-use crate::{drive, metrics, systemd};
+use crate::state::{Folder, State};
+use crate::{drive, metrics, systemd, user};
 
 /// Serves `config` until SIGTERM or SIGINT.
 pub async fn serve(config: Config) -> Result<()> {
@@ -53,13 +53,20 @@ pub async fn serve(config: Config) -> Result<()> {
     settings.cores = config.cores.clone();
     settings.buffer_memory = config.buffer_memory;
     settings.identity = folder.identity()?;
+    let last_state = config.user.as_ref().map(|_| State::read(folder.path())).transpose()?;
+    let has_dropped_root = user::assume(&config)?;
     let bare = Served::bare(&exports);
     let target = Target::start(exports, settings)?;
     let listeners = target.bind(&config.listeners, &[])?;
     loader.finish();
     let served = Served { config, endpoints: listeners.endpoints().into(), exports: bare, offline };
     listeners.open()?;
-    let mut running = Arc::new(Running::new(target, folder, served, metrics));
+    let mut running = Arc::new(Running::new(
+        target,
+        (folder, last_state.filter(|_| has_dropped_root)),
+        served,
+        metrics,
+    ));
     announce(&running.status(), &running.served().endpoints.concat());
 
     let (desk, mut clients) = (Desk::new(running.clone()), JoinSet::new());
@@ -141,7 +148,10 @@ fn connect_command(subsystem: &Subsystem, Endpoint { transport, socket }: Endpoi
         IpAddr::V6(_) => Ipv6Addr::LOCALHOST.to_string(),
     };
     let (port, nqn) = (socket.port(), quoted(&subsystem.nqn));
-    let host = subsystem.hosts.first().map(|host| format!(" -q {}", quoted(host)));
+    let host = subsystem.hosts.first().map(|host| {
+        let needs_key = subsystem.grants.get(host).is_some_and(|it| it.key_file.is_some());
+        format!(" -q {}{}", quoted(host), if needs_key { " --dhchap-secret ITS_KEY" } else { "" })
+    });
     format!(
         "nvme connect -t {transport} -a {address} -s {port} -n {nqn}{}",
         host.unwrap_or_default()

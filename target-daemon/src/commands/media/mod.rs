@@ -121,6 +121,12 @@ impl Job {
         }
     }
 
+    /// Whether any of its steps changes blocks.
+    pub(crate) fn is_write(&self) -> bool {
+        self.need == Need::Write
+            && !matches!(self.step, Step::Flush { .. } | Step::Confirm { .. } | Step::Done)
+    }
+
     /// Whether its current step does.
     pub(crate) fn changes_blocks(&self) -> bool {
         matches!(

@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 use std::path;
 
-use clap::builder::{StringValueParser, TypedValueParser};
+use clap::builder::TypedValueParser;
 use clap::{ArgGroup, Args, Subcommand, value_parser};
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::Daemon;
+use super::grant::Grant;
 use crate::config::{self, Keys};
 use crate::control::calls::{Action, AnaChange, Change, Flags, Item};
 use crate::state::Adoption;
@@ -44,7 +45,7 @@ pub enum Changing {
         #[command(flatten)]
         which: Which,
         /// The new drive, if it has another path than the old one
-        #[arg(value_parser = absolute())]
+        #[arg(value_parser = absolute_text)]
         path: Option<String>,
         /// It holds a copy of the old data, so let hosts take it for the same disk
         #[arg(long)]
@@ -117,7 +118,7 @@ pub struct NewNamespace {
     /// The subsystem
     nqn: Nqn,
     /// A block device or file
-    #[arg(required_unless_present = "memory", value_parser = absolute())]
+    #[arg(required_unless_present = "memory", value_parser = absolute_text)]
     path: Option<String>,
     /// Export this much memory instead, whose contents end with the daemon
     #[arg(long, value_name = "SIZE", value_parser = size, conflicts_with_all = ["path", "size"])]
@@ -179,12 +180,14 @@ pub enum Subsystem {
 
 #[derive(Subcommand)]
 pub enum Host {
-    /// Let a host connect
+    /// Let a host connect, or change its keys and what it may use
     Add {
         /// The subsystem
         nqn: Nqn,
         /// The host's NQN
         host: Nqn,
+        #[command(flatten)]
+        grant: Grant,
         #[command(flatten)]
         caps: Caps,
         #[command(flatten)]
@@ -280,8 +283,8 @@ impl Changing {
                 flags.forget = forget;
                 (Action::Remove(Item::Subsystem(nqn)), common)
             }
-            Self::Host(Host::Add { nqn, host, caps, common }) => {
-                (Action::Put(Item::Host(nqn, host), caps.keys("")), common)
+            Self::Host(Host::Add { nqn, host, grant, caps, common }) => {
+                (Action::Put(Item::Host(nqn, host), [grant.keys(), caps.keys("")].concat()), common)
             }
             Self::Host(Host::Remove { nqn, host, common }) => {
                 (Action::Remove(Item::Host(nqn, host)), common)
@@ -370,7 +373,7 @@ impl Caps {
     }
 }
 
-fn given<const N: usize>(keys: [(&str, Option<Value>); N]) -> Keys {
+pub(super) fn given<const N: usize>(keys: [(&str, Option<Value>); N]) -> Keys {
     keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
 }
 
@@ -387,11 +390,9 @@ fn up_to(most: u32) -> impl TypedValueParser<Value = u32> {
 }
 
 /// The daemon has another working folder, and its file holds only UTF-8.
-fn absolute() -> impl TypedValueParser<Value = String> {
-    StringValueParser::new().try_map(|text| {
-        let path = path::absolute(text).map_err(|error| error.to_string())?;
-        path.into_os_string().into_string().map_err(|_| "its folder's name is not UTF-8".to_owned())
-    })
+pub fn absolute_text(text: &str) -> Result<String, String> {
+    let path = path::absolute(text).map_err(|error| error.to_string())?;
+    path.into_os_string().into_string().map_err(|_| "its folder's name is not UTF-8".to_owned())
 }
 
 /// As it was typed, for the file.

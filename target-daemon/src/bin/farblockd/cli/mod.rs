@@ -1,6 +1,7 @@
 //! The command line.
 
 mod changes;
+mod grant;
 
 use std::io;
 use std::path::{self, PathBuf};
@@ -13,7 +14,7 @@ use farblock_nvme::Nqn;
 
 use farblock_target::export::{Access, WriteCache};
 
-pub use self::changes::Changing;
+pub use self::changes::{Changing, absolute_text};
 use crate::config::{self, Config, Namespace, Places, Source, Subsystem};
 
 /// Exports drives and files with NVMe over Fabrics, on RDMA and TCP.
@@ -70,6 +71,9 @@ pub struct Serve {
     #[arg(long, value_name = "through|back", default_value = "through")]
     #[arg(value_parser = config::write_cache)]
     write_cache: WriteCache,
+    /// Drop root for this user once the drives are open
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
     /// Where identifiers are kept [default: /var/lib/farblock for root, else ~/.local/state/farblock]
     #[arg(long, value_name = "DIR", value_parser = absolute())]
     state_dir: Option<PathBuf>,
@@ -120,6 +124,7 @@ impl Serve {
             cores: Vec::new(),
             buffer_memory: None,
             metrics_address: None,
+            user: self.user,
             listeners: config::or_loopback(
                 self.listen.into_iter().map(|it| (it, Default::default())).collect(),
             ),
@@ -130,6 +135,8 @@ impl Serve {
                 access,
                 controller_ids: None,
                 host_limits: Default::default(),
+                grants: Default::default(),
+                terms: Default::default(),
                 namespaces,
             }],
         })

@@ -108,7 +108,7 @@ fn set(document: &mut DocumentMut, table: Table, keys: &Keys) -> Result<()> {
     for (key, json) in keys {
         match (json, entries.get_mut(key).and_then(Item::as_value_mut)) {
             (Json::Null, _) => _ = entries.remove(key),
-            (Json::Array(items), _) if items.is_empty() => _ = entries.remove(key),
+
             (_, Some(old)) if is_same(old, json) => {}
             (_, Some(old)) => {
                 let decor = old.decor().clone();

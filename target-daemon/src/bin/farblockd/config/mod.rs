@@ -2,12 +2,13 @@
 
 mod edit;
 mod file;
+mod hosts;
 mod parse;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -17,7 +18,7 @@ use anyhow::{Result, anyhow};
 use farblock_fabric::{Address, Endpoint, Transport};
 use farblock_nvme::Nqn;
 use farblock_target::AnaState;
-use farblock_target::export::{Access, HostLimits, Limits, WriteCache};
+use farblock_target::export::{Access, HostLimits, Limits, Terms, WriteCache};
 use uuid::Uuid;
 
 pub use self::edit::{Edit, Keys, Table};
@@ -33,6 +34,8 @@ pub struct Config {
     pub cores: Vec<usize>,
     pub buffer_memory: Option<u64>,
     pub metrics_address: Option<SocketAddr>,
+    /// Who to become once the drives are open.
+    pub user: Option<String>,
     pub listeners: Vec<Listener>,
     /// No listener was named, so the one above is the default.
     pub listens_by_default: bool,
@@ -51,7 +54,23 @@ pub struct Subsystem {
     pub access: Access,
     pub controller_ids: Option<RangeInclusive<u16>>,
     pub host_limits: HostLimits,
+    /// For the hosts that have keys, or may not use all of it.
+    pub grants: BTreeMap<Nqn, Grant>,
+    pub terms: Terms,
     pub namespaces: Vec<Namespace>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grant {
+    pub key_files: Option<KeyFiles>,
+    pub namespaces: Option<BTreeSet<u32>>,
+    pub read_only: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct KeyFiles {
+    pub host: PathBuf,
+    pub controller: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -130,6 +149,13 @@ impl Config {
 }
 
 impl Subsystem {
+    /// The IDs that some host is limited to, whether they are in use or not.
+    pub fn granted_ids(&self) -> impl Iterator<Item = (&Nqn, u32)> {
+        self.grants
+            .iter()
+            .flat_map(|(host, it)| it.namespaces.iter().flatten().map(move |&id| (host, id)))
+    }
+
     pub fn namespace(&self, id: u32) -> Option<&Namespace> {
         self.namespaces.iter().find(|it| it.id == id)
     }

@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
 use farblock_target::AnaState;
-use farblock_target::export::{Access, HostLimits, Limits, NamespaceExport, SubsystemExport};
+use farblock_target::export::{Key, Limits, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
 use uuid::Uuid;
 
+use super::hosts::{HOST, Hosts};
 use super::table::{Document, Field, Result, Section, Table, Unique};
 use super::{Config, Listener, Namespace, Places, Source, Subsystem};
 use crate::drive::{BLOCK_BYTES, is_block_size};
@@ -24,6 +25,7 @@ const TOP: Section = Section {
         "cores",
         "buffer_memory",
         "metrics_address",
+        "user",
         "listener",
         "subsystem",
     ],
@@ -40,13 +42,11 @@ const SUBSYSTEM: Section = Section {
         "controller_ids",
         "host_max_iops",
         "host_max_bandwidth",
+        "dhchap_hashes",
+        "dhchap_groups",
         "host",
         "namespace",
     ],
-};
-const HOST: Section = Section {
-    name: "[[subsystem.host]]",
-    keys: &["nqn", "max_iops", "max_bandwidth", "dhchap_key_file", "dhchap_controller_key_file"],
 };
 const NAMESPACE: Section = Section {
     name: "[[subsystem.namespace]]",
@@ -91,7 +91,8 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         let offset = error.span().unwrap_or_default().start;
         // Escaped, so that a no-break space or a lone carriage return shows.
         let rest = text.get(offset..).and_then(|rest| rest.lines().next()).unwrap_or_default();
-        let near: String = rest.chars().take(24).collect();
+        let line = text.lines().nth(document.error(offset, "").line - 1).unwrap_or_default();
+        let near: String = rest.chars().take(if Key::is_in(line) { 0 } else { 24 }).collect();
         let near = if near.is_empty() { near } else { format!(", at {near:?}") };
         document.error(offset, format!("this is not valid TOML: {}{near}", error.message()))
     })?;
@@ -107,6 +108,7 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         buffer_memory: top.optional("buffer_memory", Field::bytes)?,
         metrics_address: top
             .optional("metrics_address", |field| field.parse(super::metrics_address))?,
+        user: top.optional("user", |field| field.text().map(str::to_owned))?,
         listens_by_default: listeners.is_empty(),
         listeners: super::or_loopback(listeners),
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
@@ -160,15 +162,16 @@ fn controller_ids(field: Field<'_>) -> Result<RangeInclusive<u16>> {
 
 fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
     let (nqn, mut ids) = (table.require("nqn")?, Unique::default());
-    let mut host_limits = HostLimits::default();
-    host_limits.each = limits(table, ["host_max_iops", "host_max_bandwidth"])?;
+    let Hosts { access, host_limits, grants, terms } = Hosts::read(table)?;
     Ok(Subsystem {
         nqn: Some(seen.nqns.admit(nqn, nqn.parse(super::subsystem_nqn)?)?),
         serial: table
             .optional("serial", |field| seen.serials.admit(field, field.parse(super::serial)?))?,
         model: table.optional("model", |field| field.parse(super::model))?,
-        access: access(table, &mut host_limits.own)?,
+        access,
         host_limits,
+        grants,
+        terms,
         controller_ids: table.optional("controller_ids", controller_ids)?,
         namespaces: (table.tables("namespace", &NAMESPACE)?.iter())
             .map(|own| namespace(own, table, &mut ids, seen))
@@ -176,7 +179,7 @@ fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
     })
 }
 
-fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
+pub(super) fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
     let mut limits = Limits::NONE;
     limits.iops = table.optional(iops, |it| it.number(1, 1_000_000_000))?.and_then(NonZeroU64::new);
     limits.bytes_per_second =
@@ -191,31 +194,6 @@ fn bytes_per_second(field: Field<'_>) -> Result<u64> {
             Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\""))
         }
         bytes => Ok(bytes),
-    }
-}
-
-fn access(subsystem: &Table<'_>, own_limits: &mut BTreeMap<Nqn, Limits>) -> Result<Access> {
-    let (mut hosts, mut seen) = (Vec::new(), Unique::default());
-    for host in subsystem.tables("host", &HOST)? {
-        if let Some(key) = host.get("dhchap_key_file").or(host.get("dhchap_controller_key_file")) {
-            return Err(key.error(
-                "this version cannot authenticate hosts. Remove the key to admit this host by \
-                 its NQN alone",
-            ));
-        }
-        let nqn = host.require("nqn")?;
-        let nqn: Nqn = seen.admit(nqn, nqn.parse(str::parse)?)?;
-        let limits = limits(&host, ["max_iops", "max_bandwidth"])?;
-        own_limits.extend((limits != Limits::NONE).then(|| (nqn.clone(), limits)));
-        hosts.push(nqn);
-    }
-    match subsystem.get("allow_any_host") {
-        Some(any) if any.boolean()? && hosts.is_empty() => Ok(Access::AnyHost),
-        Some(any) if any.boolean()? => Err(any.error(
-            "this lets in hosts that are not listed. Set it to false, or remove the \
-             [[subsystem.host]] tables",
-        )),
-        _ => Ok(Access::Hosts(hosts)),
     }
 }
 

@@ -3,7 +3,7 @@
 pub mod calls;
 mod client;
 mod routes;
-mod shown;
+pub mod shown;
 mod socket;
 pub mod status;
 #[cfg(test)]

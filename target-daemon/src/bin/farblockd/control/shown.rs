@@ -1,13 +1,13 @@
 //! How `farblockd status` shows the status.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use farblock_fabric::Size;
 use farblock_target::AnaState;
 
 use super::status::{
-    Caps, Controller, Counters, Drive, Health, Namespace, Reservations, Status, Subsystem,
+    Caps, Controller, Counters, Drive, Grant, Health, Namespace, Reservations, Status, Subsystem,
 };
 use crate::log::printable;
 
@@ -85,7 +85,11 @@ impl fmt::Display for Subsystem {
         }
         for host in &self.hosts {
             let caps = self.host_limits.get(host).unwrap_or(&self.each_host_limits);
-            writeln!(f, "  allows {host}{}", at_most(*caps))?;
+            let grant = self.grants.get(host).cloned().unwrap_or_default();
+            writeln!(f, "  allows {host}{grant}{}", at_most(*caps))?;
+            if let Some(error) = &grant.key_error {
+                writeln!(f, "    LOCKED OUT: {}", printable(error))?;
+            }
         }
         for namespace in &self.namespaces {
             writeln!(f, "  {namespace}")?;
@@ -101,6 +105,31 @@ impl fmt::Display for Subsystem {
             writeln!(f, "  no host is connected")?;
         }
         self.controllers.iter().try_for_each(|controller| writeln!(f, "  {controller}"))
+    }
+}
+
+/// What follows a host's name.
+impl fmt::Display for Grant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.read_only || self.namespaces.is_some() {
+            write!(f, " to {}", rights(self.namespaces.as_ref(), self.read_only))?;
+        }
+        f.write_str(match (&self.key_file, &self.controller_key_file) {
+            (None, _) => "",
+            (_, None) => ", with a key",
+            _ => ", with a key and a controller key",
+        })
+    }
+}
+
+/// Such as `only read namespaces 1, 2`.
+pub fn rights(namespaces: Option<&BTreeSet<u32>>, read_only: bool) -> String {
+    let verb = if read_only { "only read" } else { "use" };
+    match namespaces.map(|ids| Vec::from_iter(ids.iter().map(u32::to_string))).as_deref() {
+        None => format!("{verb} every namespace"),
+        Some([]) => "use no namespace".to_owned(),
+        Some([id]) => format!("{verb} namespace {id}"),
+        Some(ids) => format!("{verb} namespaces {}", ids.join(", ")),
     }
 }
 
@@ -153,9 +182,10 @@ impl fmt::Display for Reservations {
 impl fmt::Display for Controller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { id, host_nqn, transport, peer, io_queues, .. } = self;
+        let proof = if self.authenticated { ", authenticated" } else { "" };
         write!(
             f,
-            "controller {id}: {host_nqn} at {peer} over {transport}, I/O queues {io_queues}"
+            "controller {id}: {host_nqn} at {peer} over {transport}{proof}, I/O queues {io_queues}"
         )?;
         let mut cores = BTreeMap::<usize, usize>::new();
         self.queues

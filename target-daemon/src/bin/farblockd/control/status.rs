@@ -1,6 +1,6 @@
 //! What `GET /v1/status` answers. `docs/control-api.md` describes each field.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
@@ -67,9 +67,22 @@ pub struct Subsystem {
     pub each_host_limits: Caps,
     /// For the hosts that have limits of their own.
     pub host_limits: BTreeMap<String, Caps>,
+    /// For the hosts that have keys, or may not use all of it.
+    pub grants: BTreeMap<String, Grant>,
     pub namespaces: Vec<Namespace>,
     pub connected_hosts: Vec<Host>,
     pub controllers: Vec<Controller>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Grant {
+    pub key_file: Option<String>,
+    pub controller_key_file: Option<String>,
+    /// Why those are of no use, if they aren't. The host cannot connect meanwhile.
+    pub key_error: Option<String>,
+    /// `None` for all.
+    pub namespaces: Option<BTreeSet<u32>>,
+    pub read_only: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -158,6 +171,8 @@ pub struct Controller {
     pub id: u16,
     pub host_nqn: String,
     pub host_id: Uuid,
+    /// Whether it has proved a key.
+    pub authenticated: bool,
     pub transport: String,
     pub peer: String,
     pub listener: String,

@@ -12,14 +12,16 @@ mod tests;
 
 use std::fs;
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use farblock_fabric::key_file;
 use farblock_nvme::Nqn;
-use farblock_target::export::WriteCache;
+use farblock_target::export::{Key, WriteCache};
 
-use crate::config;
+use crate::{cli, config, state};
 use saved::Saved;
 use sheet::Sheet;
 
@@ -38,6 +40,9 @@ pub struct Import {
     #[arg(long, value_name = "through|back", default_value = "through")]
     #[arg(value_parser = config::write_cache)]
     write_cache: WriteCache,
+    /// Save the keys of hosts in this folder, such as /etc/farblock/keys
+    #[arg(long, value_name = "DIR", value_parser = cli::absolute_text)]
+    key_dir: Option<String>,
 }
 
 /// The kernel's running target, if there is one. It knows what nvmetcli doesn't save.
@@ -50,12 +55,16 @@ impl Import {
         let sheet = read
             .and_then(|bytes| self.convert(&bytes, Configfs("/sys/kernel/config/nvmet".as_ref())))
             .with_context(|| format!("cannot import {}", self.file.display()))?;
+        for (path, key) in &sheet.keys {
+            save(path.as_ref(), key).with_context(|| format!("cannot save a key as {path}"))?;
+        }
         sheet.notes.iter().for_each(|note| tracing::warn!("{note}"));
         io::stdout().write_all(sheet.text.as_bytes()).context("cannot write to standard output")
     }
 
     fn convert(&self, bytes: &[u8], running: Configfs<'_>) -> Result<Sheet> {
-        let (saved, mut sheet) = (Saved::parse(bytes)?, Sheet::default());
+        let (saved, mut sheet) =
+            (Saved::parse(bytes)?, Sheet { key_dir: self.key_dir.clone(), ..Sheet::default() });
         if saved.subsystems.is_empty() {
             bail!("it has no subsystems. Run `nvmetcli save` while the kernel's target is set up");
         }
@@ -92,6 +101,17 @@ impl Import {
         }
         Ok(sheet)
     }
+}
+
+/// Never replaces a file, but may find the same key there.
+fn save(path: &Path, key: &Key) -> Result<()> {
+    if key_file::read(path).is_ok_and(|it| it.key == *key) {
+        return Ok(());
+    }
+    state::create_folder(path.parent().unwrap_or(path))?;
+    let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    writeln!(file, "{}", key.reveal())?;
+    Ok(file.sync_all()?)
 }
 
 impl Configfs<'_> {

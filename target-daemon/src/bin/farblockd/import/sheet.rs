@@ -1,8 +1,16 @@
 //! The configuration that is being written, with a comment for each difference.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use anyhow::{Result, bail};
+use farblock_nvme::Nqn;
+use farblock_nvme::auth::Key;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
 use crate::log::printable;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b':').remove(b'_');
 
 #[derive(Default)]
 pub struct Sheet {
@@ -11,6 +19,9 @@ pub struct Sheet {
     pub notes: Vec<String>,
     /// Whether tables and keys are written as comments.
     pub is_disabled: bool,
+    /// The folder for key files, and what each is to hold.
+    pub key_dir: Option<String>,
+    pub keys: BTreeMap<String, Key>,
 }
 
 impl Sheet {
@@ -37,6 +48,17 @@ impl Sheet {
         // A string of JSON is one of TOML, on one line, but for this character.
         let quoted = serde_json::Value::from(value.to_string()).to_string();
         self.key(name, quoted.replace('\u{7f}', r"\u007f"));
+    }
+
+    /// Names a file for the key of a host. The key itself is no part of the text.
+    pub fn key_file(&mut self, name: &str, (host, ending): (&Nqn, &str), key: Key) -> Result<()> {
+        let Some(folder) = &self.key_dir else {
+            bail!("the host {host} has a key, which belongs in a file. Say where with --key-dir");
+        };
+        let path = format!("{folder}/{}.{ending}", utf8_percent_encode(host.as_str(), ESCAPED));
+        self.string(name, &path);
+        self.keys.insert(path, key);
+        Ok(())
     }
 
     fn line(&mut self, line: &str) {

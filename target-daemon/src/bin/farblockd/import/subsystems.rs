@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use farblock_nvme::Nqn;
+use farblock_nvme::auth::Key;
 use farblock_target::export::{NamespaceExport, SubsystemExport, WriteCache};
 use uuid::Uuid;
 
@@ -137,15 +138,33 @@ impl<'a> Writer<'a> {
             let saved = self.saved.hosts.iter().find(|it| it.nqn == *host);
             let keys = saved.and_then(|it| it.dhchap.as_ref());
             let running = |name| self.running.attribute(&["hosts", host, name]);
-            let is_saved = keys.is_some_and(|it| it.get("key").or(it.get("ctrl_key")).is_some());
-            if is_saved || running("dhchap_key").or(running("dhchap_ctrl_key")).is_some() {
-                bail!(
-                    "the host {host} has a key, and this version cannot authenticate hosts. To \
-                     admit it by its NQN alone, remove its keys from the kernel's target and the file"
-                );
-            }
+            let key = |name, attribute| {
+                let text = keys
+                    .and_then(|it| it.text(name))
+                    .map(str::to_owned)
+                    .or_else(|| running(attribute));
+                text.map(|it| it.parse::<Key>())
+                    .transpose()
+                    .with_context(|| format!("the {name} of {host}"))
+            };
+            let (own, controller) =
+                (key("key", "dhchap_key")?, key("ctrl_key", "dhchap_ctrl_key")?);
             self.sheet.table("subsystem.host");
-            self.sheet.string("nqn", parsed);
+            self.sheet.string("nqn", &parsed);
+            // Without the first, the kernel does not use the second.
+            if let Some(own) = own {
+                self.sheet.key_file("dhchap_key_file", (&parsed, "key"), own)?;
+                controller
+                    .map(|it| {
+                        self.sheet.key_file(
+                            "dhchap_controller_key_file",
+                            (&parsed, "controller.key"),
+                            it,
+                        )
+                    })
+                    .transpose()?;
+                continue;
+            }
             if keys.is_none() && running("dhchap_hash").is_none() {
                 self.sheet.note(format!(
                     "the file doesn't say whether {host} has a key. It is now admitted to {nqn} by \

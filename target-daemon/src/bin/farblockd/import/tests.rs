@@ -104,8 +104,9 @@ fn access_is_widened_only_on_request() {
 fn what_cannot_be_kept_safely_is_refused() {
     let drive = "/subsystems/0/namespaces/2";
     for (pointer, value, cause) in [
-        ("/hosts/0/dhchap/key", json!("DHHC-1:00:secret:"), "cannot authenticate"),
-        ("/hosts/0/dhchap/ctrl_key", json!("DHHC-1:00:secret:"), "cannot authenticate"),
+        ("/hosts/0/dhchap/key", json!(Key::generate(None).reveal()), "--key-dir"),
+        ("/hosts/0/dhchap/key", json!("DHHC-1:00:secret:"), "damaged"),
+        ("/hosts/0/dhchap/ctrl_key", json!("DHHC-1:00:secret:"), "damaged"),
         ("/ports/0/addr/tsas", json!("tls1.3"), "port 2: it asks for a secure channel"),
         ("/ports/1/addr/treq", json!("required"), "port 1: it asks for a secure channel"),
         ("/ports/1/addr/adrfam", json!("ib"), "ipv4 or ipv6"),
@@ -162,8 +163,9 @@ fn the_running_kernel_says_what_the_file_does_not() {
     let drive = format!("subsystems/{NQN}/namespaces/1");
     let buffered = Case::new().running(&format!("{drive}/buffered_io"), "1").config("page cache");
     assert_eq!(buffered.subsystems[0].namespaces[0].block_bytes, Some(4096));
-    let keyed = Case::new().running(&format!("hosts/{HOST}/dhchap_key"), "DHHC-1:00:secret:");
-    assert!(keyed.refusal().contains("cannot authenticate"));
+    let keyed =
+        Case::new().running(&format!("hosts/{HOST}/dhchap_key"), &Key::generate(None).reveal());
+    assert!(keyed.refusal().contains("--key-dir"));
     let stale = Case::new().running(&format!("{drive}/device_uuid"), "other");
     assert!(stale.refusal().contains("the running kernel has other"));
 }

@@ -30,9 +30,13 @@ impl Running {
         files: Option<(&File, &File)>,
         wish: &Wish,
     ) -> Result<Outcome, Refusal> {
-        let mut loader = match wish.flags.dry_run {
-            true => load::check_machine(&config).and_then(|()| Loader::looking(&config))?,
-            false => Loader::claiming(&config, &self.folder, LIVE_PATIENCE)?,
+        if wish.flags.dry_run {
+            load::check_machine(&config)?;
+        }
+        let mut loader = match &self.last_state {
+            Some(state) => Loader::with(&config, self.folder.path(), state.clone()),
+            None if wish.flags.dry_run => Loader::looking(&config)?,
+            None => Loader::claiming(&config, &self.folder, LIVE_PATIENCE)?,
         };
         let mut plan = self.plan(old, &config, wish, &mut loader)?;
         let (kept, outgoing) = match_listeners(old, &config);
@@ -131,7 +135,8 @@ impl Running {
         wish: &Wish,
         outcome: &mut Outcome,
     ) -> Result<()> {
-        if config.file.is_none() {
+        // Without root, the next start does it.
+        if config.file.is_none() || self.last_state.is_some() {
             return Ok(());
         }
         state.retire_all_but(config);

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, Limits, SubsystemExport};
+use farblock_target::export::{Access, Grant, Limits, SubsystemExport};
 
 use super::Served;
 use super::plan::Plan;
 use crate::config::Subsystem;
+use crate::control::shown;
 
 /// `kept` has, for each new listener, the old one that it is.
 pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan) -> Vec<String> {
@@ -83,10 +84,35 @@ fn hosts(old: Option<&SubsystemExport>, new: &SubsystemExport, lines: &mut Vec<S
         before.difference(&after).map(|it| format!("stop allowing {} to use {nqn}", name(it))),
     );
     lines.extend(after.difference(&before).map(|it| format!("allow {} to use {nqn}", name(it))));
+    if old.is_some_and(|it| it.terms != new.terms) {
+        lines.push(format!("change the hashes and groups of {nqn}"));
+    }
+    for host in after.iter().flatten() {
+        let of = |it: Option<&SubsystemExport>| {
+            it.and_then(|it| it.grants.get(host)).cloned().unwrap_or_default()
+        };
+        grant(&format!("host {host} of {nqn}"), of(old), of(Some(new)), lines);
+    }
     let (old, new) = (old.map(|it| it.host_limits.clone()).unwrap_or_default(), &new.host_limits);
     lines.extend((old.each != new.each).then(|| limit(&format!("each host of {nqn}"), new.each)));
     for host in after.iter().flatten().filter(|&it| old.own.get(it) != new.own.get(it)) {
         lines.push(limit(&format!("host {host} of {nqn}"), new.of(host)));
+    }
+}
+
+fn grant(name: &str, old: Grant, new: Grant, lines: &mut Vec<String>) {
+    match (old.keys, &new.keys) {
+        (None, Some(_)) => lines.push(format!("make {name} prove its key")),
+        (Some(old), Some(new)) if old != *new => lines.push(format!("change the keys of {name}")),
+        (old_keys, None)
+            if new.suspended.is_none() && (old_keys.is_some() || old.suspended.is_some()) =>
+        {
+            lines.push(format!("let {name} in without a key"))
+        }
+        _ => {}
+    }
+    if (&old.namespaces, old.read_only) != (&new.namespaces, new.read_only) {
+        lines.push(format!("let {name} {}", shown::rights(new.namespaces.as_ref(), new.read_only)));
     }
 }
 

@@ -25,12 +25,14 @@ use crate::control::calls::{Change, Outcome, Refusal};
 use crate::control::status::Status;
 use crate::load::Offline;
 use crate::metrics;
-use crate::state::Folder;
+use crate::state::{Folder, State};
 
 pub struct Running {
     pub target: Target,
     pub metrics: metrics::Socket,
     folder: Folder,
+    /// What the folder held when the daemon dropped root, since when it can't even be read.
+    last_state: Option<State>,
     served: Mutex<Arc<Served>>,
 
     /// Why the last reload was refused, if it was.
@@ -73,11 +75,17 @@ impl Served {
 }
 
 impl Running {
-    pub fn new(target: Target, folder: Folder, served: Served, metrics: metrics::Socket) -> Self {
+    pub fn new(
+        target: Target,
+        (folder, last_state): (Folder, Option<State>),
+        served: Served,
+        metrics: metrics::Socket,
+    ) -> Self {
         Self {
             target,
             metrics,
             folder,
+            last_state,
             served: Arc::new(served).into(),
             reload_error: Mutex::default(),
         }

@@ -11,7 +11,7 @@ use super::{Running, Served};
 use crate::config::{Config, Namespace, Subsystem};
 use crate::control::calls::Flags;
 use crate::drive::{Extent, generic};
-use crate::load::{Loader, Offline};
+use crate::load::{Loader, Offline, Reading};
 use crate::state::{Adoption, Subject};
 
 pub struct Wish {
@@ -23,10 +23,12 @@ pub struct Wish {
 #[derive(Clone)]
 pub enum Review {
     Nothing,
-    /// Whether offline namespaces can be served now, and whether drives have grown.
+    /// Whether offline namespaces can be served now, whether drives have grown, and every key file.
     Everything,
     /// Only the first of those.
     Offline,
+    /// The key files of a subsystem's host.
+    Keys(Nqn, Nqn),
     /// What is left in the state folder of a subsystem's drives, or of one ID's, which is to go.
     Remains(Nqn, Option<u32>),
     /// Whether this target should have the drives of an ANA group.
@@ -72,6 +74,9 @@ impl Running {
         loader: &mut Loader<'_>,
     ) -> Result<Plan> {
         check_top(&served.config, config)?;
+        if matches!(wish.review, Review::Remains(..) | Review::Drive { .. }) {
+            self.needs_root("change its state folder")?;
+        }
         let (mut plan, mut loads) = (Plan::default(), Vec::new());
         // What stays comes first, so that nothing new can take its identifiers or its drive.
         for (position, subsystem) in config.subsystems.iter().enumerate() {
@@ -79,8 +84,32 @@ impl Running {
                 Some(nqn) => served.export(nqn),
                 None => served.exports.get(position),
             };
-            before.map_or(Ok(()), |before| check_subsystem(before, subsystem))?;
+            match before {
+                Some(before) => check_subsystem(before, subsystem)?,
+                None => self.needs_root("add a subsystem")?,
+            }
             let mut export = loader.subsystem(subsystem, before)?;
+            let earlier = before.zip(served.config.subsystem(&export.nqn));
+            export.grants = loader.grants(subsystem, |host| {
+                let is_reviewed = match &wish.review {
+                    Review::Keys(nqn, own) => (nqn, own) == (&export.nqn, host),
+                    review => matches!(review, Review::Everything),
+                };
+                let both = earlier.and_then(|(served, wanted)| {
+                    served.grants.get(host).zip(wanted.grants.get(host))
+                });
+                match both.filter(|it| it.1.key_files == subsystem.grants[host].key_files) {
+                    Some((served, _)) if !is_reviewed => Reading::Keep(served),
+                    Some((served, _)) if served.suspended.is_some() => Reading::Try,
+                    _ => Reading::Must,
+                }
+            })?;
+            if earlier.is_none_or(|(_, it)| {
+                !it.granted_ids().eq(subsystem.granted_ids())
+                    || it.namespaces.len() > subsystem.namespaces.len()
+            }) {
+                loader.note_idle_ids(subsystem);
+            }
             for wanted in &subsystem.namespaces {
                 let planned =
                     self.plan_namespace(served, config, (&export.nqn, wanted), wish, &mut plan);
@@ -100,6 +129,15 @@ impl Running {
         }
         for (position, wanted, load) in loads {
             let SubsystemExport { nqn, namespaces, .. } = &mut plan.exports[position];
+            match self.needs_root("add a namespace") {
+                Err(_) if matches!(load, Load::Again(true)) => {
+                    let name = (nqn.clone(), wanted.id);
+                    plan.offline.insert(name.clone(), served.offline[&name].clone());
+                    continue;
+                }
+
+                allowed => allowed?,
+            }
             let subject = Subject {
                 nqn,
                 wanted,
@@ -128,6 +166,14 @@ impl Running {
         self.target.check(&plan.exports)?;
         plan.warnings.append(&mut loader.warnings);
         Ok(plan)
+    }
+
+    fn needs_root(&self, deed: &str) -> Result<()> {
+        ensure!(
+            self.last_state.is_none(),
+            "the daemon has dropped root, so it cannot {deed}. Edit its configuration, and restart it"
+        );
+        Ok(())
     }
 
     /// What a namespace is to be if it stays, and whether it needs a drive.
@@ -259,6 +305,7 @@ fn check_top(old: &Config, new: &Config) -> Result<()> {
         ("control_socket", old.places.control_socket()? != new.places.control_socket()?),
         ("cores", old.cores != new.cores),
         ("buffer_memory", old.buffer_memory != new.buffer_memory),
+        ("user", old.user != new.user),
     ];
     changed(keys).map_or(Ok(()), |key| {
         bail!("`{key}` cannot change while the daemon runs. Restart it, or undo that edit")

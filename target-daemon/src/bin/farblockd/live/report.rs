@@ -9,7 +9,8 @@ use uuid::Uuid;
 
 use super::{Running, Served};
 use crate::control::status::{
-    Controller, Host, Listener, Namespace, Queue, Registrant, Reservations, Status, Subsystem,
+    Controller, Grant, Host, Listener, Namespace, Queue, Registrant, Reservations, Status,
+    Subsystem,
 };
 use crate::{config, drive, metrics};
 
@@ -71,6 +72,18 @@ impl Running {
             caps: limits.of(&host).into(),
             counters: counters.into(),
         };
+        let grant = |(host, it): (&Nqn, &config::Grant)| {
+            let files = it.key_files.as_ref();
+            let grant = Grant {
+                key_file: files.map(|it| it.host.display().to_string()),
+                controller_key_file: files
+                    .and_then(|it| Some(it.controller.as_ref()?.display().to_string())),
+                key_error: export.grants[host].suspended.clone(),
+                namespaces: it.namespaces.clone(),
+                read_only: it.read_only,
+            };
+            (host.to_string(), grant)
+        };
         Subsystem {
             nqn: nqn.to_string(),
             serial: export.serial.clone(),
@@ -85,6 +98,7 @@ impl Running {
                 .keys()
                 .map(|it| (it.to_string(), limits.of(it).into()))
                 .collect(),
+            grants: wanted.grants.iter().map(grant).collect(),
             namespaces,
             connected_hosts: self.target.host_counters(nqn).into_iter().map(host).collect(),
             controllers: own.into_iter().map(controller).collect(),
@@ -127,6 +141,7 @@ fn controller(it: &ControllerInfo) -> Controller {
         id: it.id,
         host_nqn: it.host.to_string(),
         host_id: it.host_id,
+        authenticated: it.is_authenticated,
         transport: it.peer.transport.to_string(),
         peer: it.peer.socket.to_string(),
         listener: it.listener.to_string(),

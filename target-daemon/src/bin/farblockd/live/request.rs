@@ -1,5 +1,6 @@
 //! From a call to the configuration that it asks for.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
@@ -144,6 +145,11 @@ fn edits(
             )
         }
     };
+    if let Item::Host(nqn, host) = &item
+        && keys.iter().any(|it| it.0.starts_with("dhchap_"))
+    {
+        *review = Review::Keys(nqn.clone(), host.clone());
+    }
     let (table, exists) = locate(served, &item)?;
     let (name, value) = item.key();
     if must_exist && !exists {
@@ -234,10 +240,12 @@ fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32, Refusal> {
         .map(|it| folder.join(it));
     let same =
         subsystem.namespaces.iter().find(|it| path.is_some() && it.path() == path.as_deref());
-    let above = subsystem.namespaces.iter().map(|it| it.id).max().unwrap_or(0) + 1;
-    let mut free = (above..=NamespaceExport::MAX_ID)
-        .chain(1..above)
-        .filter(|&id| subsystem.namespace(id).is_none());
+    // An ID that a host is still limited to would give that host the new namespace.
+    let used = subsystem.namespaces.iter().map(|it| it.id);
+    let used = BTreeSet::from_iter(used.chain(subsystem.granted_ids().map(|it| it.1)));
+    let above = used.last().unwrap_or(&0) + 1;
+    let mut free =
+        (above..=NamespaceExport::MAX_ID).chain(1..above).filter(|id| !used.contains(id));
     Ok(same.map(|it| it.id).or_else(|| free.next()).context("every namespace ID is in use")?)
 }
 
@@ -266,8 +274,10 @@ fn with_ana(
 fn ana_edits(served: &Served, new: &Config) -> Vec<Edit> {
     let pairs = served.config.listeners.iter().zip(&new.listeners).enumerate();
     let edit = |(index, (_, (address, states))): (usize, (_, &Listener))| {
-        let groups =
-            |state| Value::from_iter(states.iter().filter(|it| *it.1 == state).map(|it| *it.0));
+        let groups = |state| {
+            let groups = Vec::from_iter(states.iter().filter(|it| *it.1 == state).map(|it| *it.0));
+            if groups.is_empty() { Value::Null } else { groups.into() }
+        };
         let address =
             new.listens_by_default.then(|| ("address".into(), json!(address.to_string())));
         let lists =

@@ -3,6 +3,7 @@
 //! A [`Loader`] that has the state folder claims, creates and saves. One that hasn't makes the same
 //! checks as far as looking allows, and changes nothing.
 
+mod grants;
 mod notes;
 mod step;
 #[cfg(test)]
@@ -21,12 +22,14 @@ use farblock_nvme::Nqn;
 use farblock_target::export::{Geometry, Medium, NamespaceExport, Storage, SubsystemExport};
 use tracing::{error, info, warn};
 
+pub use self::grants::Reading;
 use self::step::{Footprint, Step, check_whole};
 pub use self::undo::{Deed, Undo};
 use crate::config::{Config, Namespace, Source, Subsystem};
 use crate::drive::{self, BLOCK_BYTES, Extent, Facts, Refusal, User, Users, generic};
 use crate::state::reservations::{self, Expectation, Place};
 use crate::state::{self, Folder, Identity, State, Subject};
+use crate::user;
 
 /// How long a running daemon waits for the writes of another target that has just died.
 pub const LIVE_PATIENCE: Duration = Duration::from_secs(20);
@@ -66,24 +69,27 @@ pub fn check_machine(config: &Config) -> Result<()> {
     if let Some(core) = config.cores.iter().find(|core| !allowed.contains(core)) {
         bail!("cores: this process may not run on core {core}. Remove it");
     }
+    user::find(config)?;
     config.listeners.iter().try_for_each(|(listener, _)| Ok(listener.resolve().map(drop)?))
 }
 
 impl<'a> Loader<'a> {
     pub fn looking(config: &'a Config) -> Result<Self> {
-        Self::at(config, &config.places.state_dir()?)
+        let state_dir = config.places.state_dir()?;
+        Ok(Self::with(config, &state_dir, State::read(&state_dir)?))
     }
 
     pub fn claiming(config: &'a Config, folder: &'a Folder, patience: Duration) -> Result<Self> {
-        let (deadline, loader) = (Instant::now() + patience, Self::at(config, folder.path())?);
-        Ok(Self { folder: Some(folder), deadline, ..loader })
+        let loader = Self::with(config, folder.path(), State::read(folder.path())?);
+        Ok(Self { folder: Some(folder), deadline: Instant::now() + patience, ..loader })
     }
 
-    fn at(config: &'a Config, state_dir: &Path) -> Result<Self> {
+    /// One that looks, and goes by `state` instead of reading the folder.
+    pub fn with(config: &'a Config, state_dir: &Path, state: State) -> Self {
         let (users, footprints, is_successor, undo) = Default::default();
-        let (state, state_dir) = (State::read(state_dir)?, state_dir.to_owned());
+        let state_dir = state_dir.to_owned();
         let (folder, deadline, warnings) = (None, Instant::now(), Vec::new());
-        Ok(Self {
+        Self {
             config,
             state,
             state_dir,
@@ -94,7 +100,7 @@ impl<'a> Loader<'a> {
             warnings,
             is_successor,
             undo,
-        })
+        }
     }
 
     /// Loads the whole configuration. With `offline`, a namespace that is refused is entered there
@@ -112,6 +118,9 @@ impl<'a> Loader<'a> {
         for subsystem in &self.config.subsystems {
             let mut export = self.subsystem(subsystem, None)?;
             self.warnings.extend(notes::of_access(&export.nqn, &export.access));
+            let reading = if offline.is_some() { Reading::Try } else { Reading::Must };
+            export.grants = self.grants(subsystem, |_| reading)?;
+            self.note_idle_ids(subsystem);
             for wanted in &subsystem.namespaces {
                 let (nqn, id) = (&export.nqn, wanted.id);
                 match (
@@ -132,7 +141,7 @@ impl<'a> Loader<'a> {
         Ok(exports)
     }
 
-    /// A subsystem with no namespaces yet. `served` is what hosts know of it already.
+    /// A subsystem with no namespaces or grants yet. `served` is what hosts know of it already.
     pub fn subsystem(
         &mut self,
         wanted: &Subsystem,
@@ -142,6 +151,7 @@ impl<'a> Loader<'a> {
         let mut export = SubsystemExport::new(nqn, serial, wanted.access.clone(), Vec::new());
         export.controller_ids = wanted.controller_ids.clone().unwrap_or(export.controller_ids);
         (export.model, export.host_limits) = (wanted.model.clone(), wanted.host_limits.clone());
+        export.terms = wanted.terms.clone();
         Ok(export)
     }
 

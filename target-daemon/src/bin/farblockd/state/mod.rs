@@ -26,6 +26,7 @@ use record::{DriveRecord, SubsystemRecord, TargetRecord};
 use crate::config::{Config, Subsystem};
 
 /// The state folder's records, with the changes that serving a configuration makes to them.
+#[derive(Clone)]
 pub struct State {
     dir: PathBuf,
     default_nqn: Option<Nqn>,

@@ -5,6 +5,8 @@ use super::*;
 fn subsystem(nqn: Option<&str>, serial: Option<&str>) -> Subsystem {
     Subsystem {
         controller_ids: None,
+        grants: Default::default(),
+        terms: Default::default(),
         host_limits: Default::default(),
         nqn: nqn.map(|nqn| nqn.parse().unwrap()),
         serial: serial.map(str::to_owned),

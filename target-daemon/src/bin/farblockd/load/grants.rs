@@ -1,0 +1,74 @@
+//! From what hosts are granted to their keys.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use farblock_fabric::key_file::{self, KeyFileError};
+use farblock_nvme::Nqn;
+use farblock_target::export::{Grant, Key, Keys};
+
+use super::Loader;
+use crate::config::{KeyFiles, Subsystem};
+
+/// What to do about a host's key files.
+#[derive(Clone, Copy)]
+pub enum Reading<'a> {
+    /// It stays with the keys that it has.
+    Keep(&'a Grant),
+    /// If they are of no use, it alone must wait.
+    Try,
+    Must,
+}
+
+impl Loader<'_> {
+    pub fn grants<'a>(
+        &mut self,
+        wanted: &Subsystem,
+        reading: impl Fn(&Nqn) -> Reading<'a>,
+    ) -> Result<BTreeMap<Nqn, Grant>> {
+        let mut grants = BTreeMap::new();
+        for (host, wanted) in &wanted.grants {
+            let mut grant = Grant::default();
+            match (&wanted.key_files, reading(host)) {
+                (None, _) => {}
+                (_, Reading::Keep(served)) => grant = served.clone(),
+                (Some(files), reading) => match (self.keys(files), reading) {
+                    (Ok(keys), _) => grant.keys = Some(keys),
+                    (Err(error), Reading::Must) => bail!("host {host}: {error}"),
+                    (Err(error), _) => {
+                        self.warnings.push(format!(
+                            "{host} cannot connect until a reload finds its keys: {error}"
+                        ));
+                        grant.suspended = Some(error.to_string());
+                    }
+                },
+            }
+            (grant.namespaces, grant.read_only) = (wanted.namespaces.clone(), wanted.read_only);
+            grants.insert(host.clone(), grant);
+        }
+        Ok(grants)
+    }
+
+    pub fn note_idle_ids(&mut self, subsystem: &Subsystem) {
+        let idle = subsystem.granted_ids().filter(|it| subsystem.namespace(it.1).is_none());
+        self.warnings.extend(idle.map(|(host, id)| {
+            format!("{host} may use namespace {id}, and there is none. It will get whichever is given that ID")
+        }));
+    }
+
+    fn keys(&mut self, files: &KeyFiles) -> Result<Keys, KeyFileError> {
+        let host = self.key(&files.host)?;
+        Ok(Keys {
+            host,
+            controller: files.controller.as_deref().map(|it| self.key(it)).transpose()?,
+        })
+    }
+
+    fn key(&mut self, path: &Path) -> Result<Key, KeyFileError> {
+        let file = key_file::read(path)?;
+        let warning = file.warning.filter(|it| !self.warnings.contains(it));
+        self.warnings.extend(warning);
+        Ok(file.key)
+    }
+}
