@@ -2,6 +2,7 @@
 
 mod admin;
 mod ana;
+mod authentication;
 mod block_device;
 mod claims;
 mod commands;
@@ -14,6 +15,7 @@ mod durability;
 mod failing_drives;
 mod fencing;
 mod fuse;
+mod grants;
 mod harness;
 mod identity;
 mod import;
@@ -40,3 +42,4 @@ mod refusals;
 mod reservations;
 mod sharing;
 mod tcp;
+mod user;

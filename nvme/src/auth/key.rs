@@ -84,7 +84,9 @@ impl FromStr for Key {
         let transformation = match id.as_bytes() {
             _ if Self::is_in(encoded) => return Err(KeyError::NotAKey),
             b"00" => None,
-            [b'0', digit @ b'1'..=b'9'] => Some(Hash::with_id(digit - b'0').ok_or(KeyError::NotAKey)?),
+            [b'0', digit @ b'1'..=b'9'] => {
+                Some(Hash::with_id(digit - b'0').ok_or(KeyError::NotAKey)?)
+            }
             _ => return Err(KeyError::NotAKey),
         };
         let decoded = STANDARD.decode(encoded.strip_suffix(':').unwrap_or(encoded));

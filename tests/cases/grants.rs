@@ -1,0 +1,148 @@
+//! Hosts that are limited to some namespaces, or to reading.
+
+use std::fs;
+
+use farblock_nvme::log::LogId;
+use farblock_nvme::nvm::IoOpcode;
+use farblock_tests::data::{Direct, assert_same, pattern};
+use farblock_tests::raw::{self, Data, Sharer, block_command, command, copy_sources, fused};
+use farblock_tests::{HOST, MIB, NQN, OTHER_HOST, Scratch, Serve, Target, Transport};
+use farblock_tests::{device, kernel, lab, wait_until};
+
+const INVALID_NAMESPACE: u16 = 0x0b;
+const WRITE_PROTECTED: u16 = 0x20;
+
+/// Namespace 1 with the keys `first`, and 2 in memory. [`HOST`] has `grant`, and [`OTHER_HOST`] all.
+fn start(first: &str, grant: &str) -> Target {
+    Serve::config(&format!(
+        "[[subsystem]]\nnqn = '{NQN}'\n[[subsystem.host]]\nnqn = '{OTHER_HOST}'\n\
+         [[subsystem.host]]\nnqn = '{HOST}'\n{grant}\n\
+         [[subsystem.namespace]]\nid = 1\n{first}\n[[subsystem.namespace]]\nid = 2\nmemory = '8M'"
+    ))
+    .start()
+}
+
+fn grant(target: &Target, flags: &str) {
+    target.ask(format!("host add {NQN} {HOST} {flags}")).succeeds();
+}
+
+#[test]
+fn a_namespace_that_a_host_may_not_use_does_not_exist_for_it() {
+    let target = start("memory = '1M'", "namespaces = [2, 3]");
+    let mut host = raw::Host::new(target.tcp()).connect();
+    let mut identify =
+        |nsid, subject| host.admin.execute(command(0x06, nsid, &[subject]), Data::Expect(4096));
+    assert_eq!(identify(0, 2).into_data()[..8], [2, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(identify(1, 0).into_data(), [0; 4096]);
+    assert_eq!(identify(1, 3).code(), INVALID_NAMESPACE);
+    assert_eq!(host.log(LogId::ANA, 48, 8).into_data(), [2, 0, 0, 0, 0, 0, 0, 0]);
+    let health = command(0x02, 1, &[2 | 127 << 16]);
+    assert_eq!(host.admin.execute(health, Data::Expect(512)).code(), INVALID_NAMESPACE);
+    let mut queue = host.queue(1, 8);
+    let statuses = queue.statuses([
+        (block_command(IoOpcode::READ, 0, 1), Data::Expect(512)),
+        (block_command(IoOpcode::WRITE_ZEROES, 0, 1), Data::None),
+        (command(0x00, 1, &[]), Data::None),
+        (command(0x0d, 1, &[]), Data::InCapsule(&[1; 16])),
+        (command(0x0e, 1, &[15, 1]), Data::Expect(64)),
+    ]);
+    assert_eq!(statuses, [INVALID_NAMESPACE; 5]);
+    queue.execute(command(0x02, 2, &[]), Data::Expect(512)).result();
+    assert_eq!(Sharer::connect(target.tcp(), "other-host").register(1), 0);
+
+    // A new namespace gets no ID that a host is waiting for, and an empty list is not every one.
+    assert!(target.process.log().contains("may use namespace 3, and there is none"));
+    assert!(
+        target
+            .ask(format!("namespace add {NQN} --memory 1M"))
+            .succeeds()
+            .text()
+            .contains("namespace 4")
+    );
+    grant(&target, "--namespaces none");
+    assert_eq!(queue.execute(command(0x02, 2, &[]), Data::Expect(512)).code(), INVALID_NAMESPACE);
+    grant(&target, "--namespaces all");
+    queue.read(0, 512).result();
+}
+
+#[test]
+fn a_host_that_may_only_read_changes_neither_blocks_nor_reservations() {
+    let (scratch, data) = (Scratch::new(), pattern(1, MIB));
+    let file = scratch.file("disk", &data);
+    let target = start(&format!("path = '{file}'\nblock_size = 512"), "read_only = true");
+    let mut host = raw::Host::new(target.tcp()).connect();
+    let (mut queue, block) = (host.queue(1, 16), |opcode| block_command(opcode, 0, 1));
+    let range = [[0, 0, 0, 0, 8, 0, 0, 0], [0; 8]].concat();
+    let statuses = queue.statuses([
+        (block(IoOpcode::WRITE), Data::InCapsule(&[0; 512])),
+        (block(IoOpcode::WRITE), Data::OnRequest(&[0; 512])),
+        (block(IoOpcode::WRITE_ZEROES), Data::None),
+        (command(0x09, 1, &[0, 4]), Data::InCapsule(&range)),
+        (command(0x19, 1, &[8]), Data::InCapsule(&copy_sources(&[(0, 1)]))),
+        (command(0x0d, 1, &[]), Data::InCapsule(&[1; 16])),
+        (command(0x11, 1, &[1 << 8]), Data::InCapsule(&[1; 16])),
+        (command(0x15, 1, &[1]), Data::InCapsule(&[1; 8])),
+    ]);
+    assert_eq!(statuses, [WRITE_PROTECTED; 8]);
+    let pair = queue.statuses([
+        (fused(1, block(IoOpcode::COMPARE)), Data::InCapsule(&data[..512])),
+        (fused(2, block(IoOpcode::WRITE)), Data::InCapsule(&[0; 512])),
+    ]);
+    assert!(pair.contains(&WRITE_PROTECTED) && !pair.contains(&0), "{pair:x?}");
+    assert_eq!(
+        host.admin.execute(command(0x09, 1, &[0x83, 1]), Data::None).code(),
+        WRITE_PROTECTED
+    );
+    let harmless = [
+        (command(0x00, 1, &[]), Data::None),
+        (block(IoOpcode::COMPARE), Data::InCapsule(&data[..512])),
+    ];
+    assert_eq!(queue.statuses(harmless), [0; 2]);
+    assert_same(&queue.read(0, MIB).into_data(), &data);
+    assert_eq!(Sharer::connect(target.tcp(), "other-host").register(1), 0);
+}
+
+#[test]
+fn a_write_whose_data_comes_after_its_host_was_limited_does_not_land() {
+    let target = start("memory = '1M'", "");
+    let host = raw::Host::new(target.tcp()).connect();
+    let mut queue = host.queue(1, 8);
+    for (flags, status) in [("--read-only", WRITE_PROTECTED), ("--namespaces 2", INVALID_NAMESPACE)]
+    {
+        queue.submit(block_command(IoOpcode::WRITE, 0, 64), Data::OnRequest(&[7; 32 << 10]));
+        queue.connection.wait_until_readable();
+        grant(&target, flags);
+        assert_eq!(queue.next_reply().unwrap().code(), status);
+        grant(&target, "--read-write --namespaces all");
+        assert_eq!(queue.read(0, 512).into_data(), [0; 512]);
+    }
+}
+
+#[test]
+fn linux_follows_what_it_is_granted_and_a_change_waits_for_the_writes_that_it_forbids() {
+    lab::in_guest(|| {
+        let target = start(&format!("path = '{}'", device::slow_to_write(2)), "");
+        let raw = raw::Host::new(target.tcp()).connect();
+        let mut queue = raw.queue(1, 8);
+        for (seed, flags) in (1..).zip(["--read-only", "--read-write --namespaces 2"]) {
+            let data = pattern(seed, 4096);
+            grant(&target, "--read-write");
+            queue.submit(block_command(IoOpcode::WRITE, 0, 8), Data::InCapsule(&data));
+            wait_until("the write to reach the drive", || device::held_writes() > 0);
+            grant(&target, flags);
+            Direct::open(lab::DRIVE).assert_holds(0, &data);
+            queue.next_reply().unwrap().result();
+        }
+
+        let host = kernel::Host::connect(target.address(Transport::Rdma));
+        let second = host.disk(2);
+        assert_eq!(host.report("list-ns")["nsid_list"].as_array().unwrap().len(), 1);
+        Direct::open(&second).write(0, &pattern(3, 4096));
+        grant(&target, "--read-only");
+        wait_until("the disk to be read-only", || kernel::disk_attribute(&second, "ro") == "1");
+        grant(&target, "--read-write --namespaces 1");
+        Direct::open(&host.disk(1)).assert_holds(0, &pattern(2, 4096));
+        wait_until("the disk to go", || !fs::exists(&second).unwrap());
+        host.assert_undisturbed();
+    });
+}
