@@ -17,6 +17,13 @@ groups:
           summary: "Namespace {{ $labels.nsid }} of {{ $labels.subsystem }} is offline"
           description: "`farblockd status` says why. Once that is mended, run `farblockd reload`."
 
+      - alert: FarblockHostLockedOut
+        expr: farblock_host_locked_out == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.host }} cannot connect to {{ $labels.subsystem }}"
+          description: "Its key file is missing or damaged. Mend it, and run `farblockd reload`."
+
       - alert: FarblockMediaErrors
         expr: increase(farblock_namespace_media_errors_total[10m]) > 0
         labels: { severity: critical }

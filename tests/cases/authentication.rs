@@ -211,8 +211,13 @@ fn no_command_does_anything_before_its_queue_has_authenticated() {
     refuses_all(&mut impostor);
     let (mut queue, _) = keyed.apply(id, 1);
     prove(&mut queue, &keyed.keys).unwrap();
-    assert_eq!(prove(&mut impostor, &new_keys()), Err(Failure::Refused(Reason::FAILED)));
-    assert_eq!(send(&mut impostor, &exchange.negotiate()), 0x0c, "it gets one try");
+    let mut guess = self::exchange(&new_keys());
+    let reply = guess.reply(&ask(&mut impostor, &guess.negotiate())).unwrap();
+    assert_eq!([reply, guess.negotiate()].map(|it| send(&mut impostor, &it)), [0, 0x0c], "one try");
+    assert_eq!(
+        guess.confirm(&receive(&mut impostor).into_data()),
+        Err(Failure::Refused(Reason::FAILED))
+    );
     assert!(impostor.next_reply().is_none());
     assert_eq!(queue.read(0, 512).into_data(), [0; 512]);
     let other = raw::Host { name: OTHER_HOST.into(), ..raw::Host::new(keyed.target.tcp()) };

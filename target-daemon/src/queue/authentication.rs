@@ -23,8 +23,8 @@ use crate::context::Context;
 use crate::controller::Controller;
 use crate::verifier::{Case, Errand, Verdict};
 
-/// How long a host has to fetch the news of its failure.
-const PARTING: Duration = Duration::from_secs(3);
+/// How long the news of a failure has to reach its host, before the queue is closed.
+const PARTING: Duration = Duration::from_secs(1);
 
 /// One exchange.
 pub(super) struct Trial {
@@ -70,7 +70,7 @@ impl Queue {
     ) -> Result<Option<Answer>, Status> {
         match self.requests[tag.into()].command.direction() {
             Direction::ToTarget => self.take_message(cx, tag).map(|()| None),
-            _ => self.give_message(tag).map(Some),
+            _ => self.give_message(tag, cx.now).map(Some),
         }
     }
 
@@ -109,7 +109,7 @@ impl Queue {
         Some(Box::new(Trial { case, stage, answer: None, deadline: now + PATIENCE }))
     }
 
-    fn give_message(&mut self, tag: u16) -> Result<Answer, Status> {
+    fn give_message(&mut self, tag: u16, now: Moment) -> Result<Answer, Status> {
         let mut into = self.requests[tag.into()].buffers.output.take().expect("it has a length");
         let due = &mut self.trial.as_mut().ok_or(Status::SEQUENCE_ERROR)?.answer;
         if due.as_ref().ok_or(Status::SEQUENCE_ERROR)?.len() > into.len() {
@@ -118,6 +118,9 @@ impl Queue {
         let mut answer = due.take().unwrap_or_default();
         answer.resize(into.len(), 0);
         into.copy_from_slice(&answer);
+        if let Some(trial) = self.trial.as_mut().filter(|it| matches!(it.stage, Step::Failed)) {
+            trial.fail(None, now);
+        }
         self.trial.take_if(|it| it.is_over());
         Ok(Answer::success(0, Some(into)))
     }
@@ -195,7 +198,8 @@ impl Trial {
     }
 
     fn fail(&mut self, answer: Option<Vec<u8>>, now: Moment) {
-        (self.stage, self.answer, self.deadline) = (Step::Failed, answer, now + PARTING);
+        self.deadline = now + if answer.is_some() { PATIENCE } else { PARTING };
+        (self.stage, self.answer) = (Step::Failed, answer);
     }
 
     fn is_over(&self) -> bool {

@@ -106,6 +106,14 @@ impl Writer<'_> {
             })
         }));
         self.gauge("host_controllers", "Its controllers", &all, |it| Some(it.1 as f64))?;
+        let keyed = Vec::from_iter(status.subsystems.iter().flat_map(|subsystem| {
+            subsystem.grants.iter().filter(|it| it.1.key_file.is_some()).map(|(host, it)| {
+                (vec![("subsystem", subsystem.nqn.clone()), ("host", host.clone())], it)
+            })
+        }));
+        self.gauge("host_locked_out", "1 if its key files are of no use", &keyed, |it| {
+            flag(it.key_error.is_some())
+        })?;
         self.traffic("host", &all, |it| (&it.0.counters, it.0.caps))
     }
 

@@ -21,6 +21,8 @@ fn status(path: &str) -> Status {
         nqn: "db".to_owned(),
         namespaces: vec![namespace],
         connected_hosts: vec![Host { caps, ..Host::default() }],
+        grants: [(String::new(), Grant { key_file: Some(String::new()), ..Grant::default() })]
+            .into(),
         ..Subsystem::default()
     };
     let health = Some(Health { celsius: Some(-3), ..Health::default() });
