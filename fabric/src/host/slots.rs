@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
+use farblock_nvme::fabrics::FabricsType;
 use farblock_nvme::{Command, Completion, Direction};
 use slab::Slab;
 
@@ -26,6 +27,9 @@ pub(super) struct Slot {
     pub moved: usize,
     /// TCP: some data came with the wrong digest.
     pub damaged: bool,
+    /// TCP: the target may fill only the start of the buffer, as SPDK does with an authentication
+    /// message. The rest keeps what it held.
+    pub may_be_short: bool,
 }
 
 impl Slot {
@@ -79,6 +83,7 @@ impl Slots {
             answer: None,
             moved: 0,
             damaged: false,
+            may_be_short: command.fabrics_type() == Some(FabricsType::AUTH_RECEIVE),
         });
         index
     }

@@ -186,7 +186,7 @@ impl Receiver<'_> {
         let index = self.slots.find(completion.id.get())?;
         let slot = &self.slots[index];
         if completion.status().is_success() {
-            if slot.moved != slot.length() || slot.sending {
+            if slot.moved != slot.length() && !slot.may_be_short || slot.sending {
                 return Err(LinkError::Misbehaved("it reported success before all data had moved"));
             }
             if slot.damaged {
