@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use farblock_fabric::memlock;
 use slab::Slab;
 
 use super::answer::Wakeups;
@@ -15,6 +16,9 @@ use super::job::{Job, Piece, Step};
 use super::lock;
 use crate::Error;
 use crate::polled::{Buffer, Completed, Operation, Queue};
+
+/// How long a job waits for a buffer while none is in flight. By then no buffer is going to come.
+const STARVATION: Duration = Duration::from_secs(10);
 
 #[expect(clippy::large_enum_variant, reason = "nearly every message is a job")]
 pub(super) enum Message {
@@ -65,6 +69,8 @@ pub(super) struct Worker {
     /// The operations in flight, by token, each with its job.
     pieces: Slab<(usize, Piece)>,
     wakeups: Arc<Wakeups>,
+    /// Since when there has been no buffer for a job, and nothing in flight.
+    starved_since: Option<Instant>,
     closed: bool,
     retired: bool,
 }
@@ -86,6 +92,7 @@ impl Worker {
             ready: VecDeque::new(),
             pieces: Slab::new(),
             wakeups: Arc::default(),
+            starved_since: None,
             closed: false,
             retired: false,
         }
@@ -155,8 +162,13 @@ impl Worker {
             let (job, is_ready) = &mut self.jobs[key];
             let next = job.has_piece().then(|| job.next_piece(&mut self.queue));
             if let Some(None) = next {
-                // It keeps its turn, or small jobs would take every buffer as it comes free.
-                return;
+                let is_hopeless = self.pieces.is_empty()
+                    && self.starved_since.get_or_insert_with(Instant::now).elapsed() > STARVATION;
+                if !is_hopeless {
+                    // It keeps its turn, or small jobs would take every buffer as it comes free.
+                    return;
+                }
+                job.fail(Error::System(memlock::advice()));
             }
             *is_ready = false;
             self.ready.pop_front();
@@ -169,6 +181,7 @@ impl Worker {
 
     fn submit(&mut self, key: usize, piece: Piece, operation: Operation) {
         let token = self.pieces.insert((key, piece));
+        self.starved_since = None;
         self.queue.submit(self.jobs[key].0.nsid, operation, token as u64);
     }
 
