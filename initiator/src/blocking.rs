@@ -68,6 +68,12 @@ impl Namespace {
         self.0.paths()
     }
 
+    /// Has every queue authenticate again: see
+    /// [`Subsystem::reauthenticate`](crate::polled::Subsystem::reauthenticate).
+    pub fn reauthenticate(&self) {
+        self.0.reauthenticate();
+    }
+
     /// Fills all of `into`.
     pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<(), Error> {
         into.copy_from_slice(&block_on(self.0.read_at(offset, into.len()))?);

@@ -66,6 +66,22 @@ pub enum Error {
         /// The name that this host gave.
         host: Nqn,
     },
+    /// The target did not accept this host's key, or did not prove that it has its own.
+    #[error("cannot authenticate the host {host} with {nqn} at {address}: {reason}")]
+    #[non_exhaustive]
+    Authentication {
+        /// The target.
+        address: Address,
+        /// The subsystem.
+        nqn: Nqn,
+        /// The name that this host gave.
+        host: Nqn,
+        /// The cause and the remedy.
+        reason: String,
+    },
+    /// A key cannot be read, is malformed, or lacks the key that it goes with.
+    #[error("{0}")]
+    Key(String),
     /// The namespace does not exist, was removed, or was replaced by other data.
     #[error(
         "{nqn} has no namespace {id}, or it now holds other data. Check the target's \
@@ -186,7 +202,10 @@ impl From<Error> for io::Error {
             Error::NothingFound { .. } => ErrorKind::NotFound,
             Error::Unreachable { .. } => ErrorKind::HostUnreachable,
             Error::UnknownSubsystem { .. } | Error::NoSuchNamespace { .. } => ErrorKind::NotFound,
-            Error::HostNotAllowed { .. } => ErrorKind::PermissionDenied,
+            Error::HostNotAllowed { .. } | Error::Authentication { .. } => {
+                ErrorKind::PermissionDenied
+            }
+            Error::Key(_) => ErrorKind::InvalidInput,
             Error::Status(status) => match status.kind() {
                 Status::CAPACITY_EXCEEDED => ErrorKind::StorageFull,
                 Status::WRITE_PROTECTED => ErrorKind::ReadOnlyFilesystem,

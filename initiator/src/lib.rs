@@ -23,6 +23,7 @@
 //! The default feature `cli` builds the `farblock` command. A program that uses the library turns
 //! it off with `default-features = false`.
 
+mod auth;
 pub mod blocking;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -53,6 +54,7 @@ mod stream;
 pub mod ublk;
 mod workers;
 
+pub use auth::DhchapKey;
 pub use bytes::Bytes;
 pub use error::Error;
 pub use farblock_fabric::{Address, AddressError, Transport};

@@ -108,6 +108,11 @@ impl Namespace {
         self.workers.subsystem.paths()
     }
 
+    /// Has every queue authenticate again: see [`Subsystem::reauthenticate`].
+    pub fn reauthenticate(&self) {
+        self.workers.subsystem.reauthenticate();
+    }
+
     /// Reads exactly `length` bytes.
     pub async fn read_at(&self, offset: u64, length: usize) -> Result<Bytes, Error> {
         Ok(self.run(Request::Read { offset, length }).await?.data.into())

@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::thread;
 use std::time::Duration;
 
-use crate::{Error, Host};
+use crate::{DhchapKey, Error, Host};
 
 /// How commands are spread over the paths that work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -30,6 +30,8 @@ pub enum Policy {
 #[must_use]
 pub struct Options {
     pub(crate) host: Option<Host>,
+    pub(crate) dhchap_key: Option<DhchapKey>,
+    pub(crate) dhchap_controller_key: Option<DhchapKey>,
     pub(crate) queues: usize,
     pub(crate) depth: u16,
     pub(crate) keep_alive: Duration,
@@ -44,6 +46,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             host: None,
+            dhchap_key: None,
+            dhchap_controller_key: None,
             queues: thread::available_parallelism().map_or(1, NonZero::get).min(4),
             depth: 128,
             keep_alive: Duration::from_secs(5),
@@ -65,6 +69,17 @@ impl Options {
     /// Who to connect as. The default is [`Host::of_this_machine`].
     pub fn host(self, host: Host) -> Self {
         Self { host: Some(host), ..self }
+    }
+
+    /// The key with which this host proves who it is, on each queue where the target asks it to.
+    pub fn dhchap_key(self, key: DhchapKey) -> Self {
+        Self { dhchap_key: Some(key), ..self }
+    }
+
+    /// The key that the target must prove to have. A subsystem that does not is refused, and so is
+    /// one that never asks for authentication. It needs [`dhchap_key`](Self::dhchap_key) too.
+    pub fn dhchap_controller_key(self, key: DhchapKey) -> Self {
+        Self { dhchap_controller_key: Some(key), ..self }
     }
 
     /// How many threads serve the async and blocking APIs, each with one queue on every path. The

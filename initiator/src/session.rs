@@ -77,6 +77,8 @@ pub(crate) struct Association {
     pub free_queue_ids: Mutex<VecDeque<u16>>,
     /// Why it was given up, and since when it had not worked.
     pub loss: OnceLock<(String, Moment)>,
+    /// Rises whenever its I/O queues are to authenticate again.
+    pub renewals: AtomicU64,
 }
 
 impl Association {
@@ -125,6 +127,8 @@ pub(crate) enum Order {
     MoreQueues(usize),
     /// The target has said something that doesn't fit the view.
     Rescan,
+    /// The application wants every queue to authenticate again.
+    Reauthenticate,
     /// Another session has lost this controller.
     Fence(Arc<Lease>),
     Admin(Command, Vec<u8>, AdminDone),
@@ -188,7 +192,7 @@ impl Session {
     }
 
     /// Makes every thread look again.
-    fn stir(&self) {
+    pub(crate) fn stir(&self) {
         self.version.fetch_add(1, AcqRel);
         self.queues.lock().unwrap().iter().for_each(|(_, queue)| queue.wake_by_ref());
         self.control.get().into_iter().for_each(Waker::wake_by_ref);

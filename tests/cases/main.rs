@@ -2,6 +2,7 @@
 
 mod admin;
 mod ana;
+mod authenticating;
 mod authentication;
 mod block_device;
 mod claims;

@@ -4,8 +4,8 @@ use std::fs;
 use std::net::TcpListener;
 
 use farblock_tests::data::{assert_same, pattern};
-use farblock_tests::{MIB, NQN, Scratch, Serve, Target, Transport};
-use farblock_tests::{device, farblock, farblockd, lab, sh};
+use farblock_tests::{HOST, MIB, NQN, Scratch, Serve, Target, Transport};
+use farblock_tests::{binaries, device, farblock, farblockd, lab, run, sh};
 
 fn memory() -> Serve {
     Serve::namespace("memory = '1M'")
@@ -134,6 +134,23 @@ fn a_low_memlock_limit_or_a_missing_library_is_named_and_stops_only_rdma() {
         memory().through(&limited).refused().says(&["memlock", "ulimit -l"]);
         let only_tcp = memory().listen(&[&lab::address(Transport::Tcp)]);
         carries_data(&only_tcp.clone().through(&limited).start(), Transport::Tcp);
+
+        // The initiator has no room for its commands' data, or none for a transfer.
+        let target = memory().start();
+        let readers = [256, 1024].map(|kib| {
+            let (program, namespace) =
+                (binaries().join("farblock"), target.namespace(Transport::Rdma));
+            run(format!("setpriv --bounding-set=-ipc_lock prlimit --memlock={}", kib << 10))
+                .arg(program)
+                .args(["read", &namespace, "--host-nqn", HOST])
+                .spawn()
+        });
+        for mut reader in readers {
+            let said = reader.wait().exited(1).stderr;
+            let error = said.lines().last().unwrap();
+            assert!(error.starts_with("error") && error.contains("memlock limit of"), "{said}");
+        }
+        drop(target);
 
         // The guest's changes to its files are thrown away.
         sh("rm /usr/lib/x86_64-linux-gnu/lib{ibverbs,rdmacm}.so*");

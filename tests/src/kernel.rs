@@ -206,6 +206,20 @@ impl Target {
         fs::write(format!("{}/subsystems/{NQN}/{name}", Self::ROOT), value).unwrap();
     }
 
+    /// Lets only [`HOST`] in from now on.
+    pub fn allow_only_the_host(&self) {
+        self.set("attr_allow_any_host", "0");
+        Self::make(&format!("hosts/{HOST}"), &[]);
+        let link = format!("{}/subsystems/{NQN}/allowed_hosts/{HOST}", Self::ROOT);
+        symlink(format!("{}/hosts/{HOST}", Self::ROOT), link).unwrap();
+    }
+
+    /// Sets an attribute of that host, such as `dhchap_key`.
+    #[track_caller]
+    pub fn set_for_host(&self, name: &str, value: &str) {
+        fs::write(format!("{}/hosts/{HOST}/{name}", Self::ROOT), value).unwrap();
+    }
+
     /// Sets the ANA state of every namespace at a port, such as `non-optimized`.
     pub fn set_ana_state(&self, port: usize, state: &str) {
         fs::write(format!("{}/ports/{port}/ana_groups/1/ana_state", Self::ROOT), state).unwrap();
@@ -238,8 +252,8 @@ impl Target {
 
 impl Drop for Target {
     fn drop(&mut self) {
-        let script =
-            "rm ports/*/subsystems/*; rmdir ports/* subsystems/*/namespaces/* subsystems/*";
+        let script = "rm ports/*/subsystems/* subsystems/*/allowed_hosts/*
+             rmdir ports/* subsystems/*/namespaces/* subsystems/* hosts/*";
         run("bash -c").arg(script).within(Self::ROOT).output();
     }
 }

@@ -136,6 +136,7 @@ impl Path {
         };
         let error = match &self.outage {
             Some((Error::Unreachable { reason, .. }, _)) => Some(reason.clone()),
+Some((Error::Authentication { reason, .. }, _)) => Some(format!("cannot authenticate: {reason}")),
             Some((error, _)) => Some(error.to_string()),
             None => foreign.map(|id| {
                 format!("its namespace {id} has other identifiers, so it is other data. Check what that target exports")

@@ -22,7 +22,9 @@ use farblock_nvme::log::LogId;
 use farblock_nvme::{Arguments, Command, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::authenticate::Standing;
 use super::hub::{AdminQueue, Fault, Hub, until};
+use crate::auth;
 use crate::lease::Lease;
 use crate::session::{Association, COMMAND_TIMEOUT, CONNECT_TIMEOUT, Limits, Terms};
 use crate::{Address, Error};
@@ -62,6 +64,10 @@ impl Trouble {
             Self::HostNotAllowed => {
                 Error::HostNotAllowed { address, nqn, host: terms.host.nqn().clone() }
             }
+            Self::Fault(Fault::Refused(refusal)) => {
+                let (host, reason) = (terms.host.nqn().clone(), refusal.to_string());
+                Error::Authentication { address, nqn, host, reason }
+            }
             Self::Status(status) => Error::Status(status),
             other => Error::Unreachable { address, reason: other.to_string() },
         }
@@ -75,6 +81,8 @@ pub(super) struct Controller<I: Io> {
     id: u16,
     capabilities: Capabilities,
     pub identity: Box<identify::Controller>,
+    pub terms: Terms,
+    pub standing: Standing,
 }
 
 impl<I: Io> Controller<I> {
@@ -86,8 +94,8 @@ impl<I: Io> Controller<I> {
     ) -> Result<Self, Trouble> {
         let mut outcome = Err(Trouble::Other("the name has no address".into()));
         for endpoint in hub.within(CONNECT_TIMEOUT, resolve(hub, address)).await? {
-            outcome = hub.within(CONNECT_TIMEOUT, Self::connect_to(hub, endpoint, terms)).await;
-            if !matches!(outcome, Err(Trouble::Fault(_))) {
+            outcome = Self::connect_to(hub, endpoint, terms).await;
+            if !matches!(outcome, Err(Trouble::Fault(Fault::Link(_) | Fault::Silence(_)))) {
                 break;
             }
         }
@@ -108,7 +116,8 @@ impl<I: Io> Controller<I> {
         };
         let queue = AdminQueue::open(hub, endpoint, spec)?;
         let (command, mut data) = terms.connect(&spec, ANY_CONTROLLER);
-        let answer = queue.exchange(command, data.as_mut_bytes()).await?;
+        let answer =
+            hub.within(CONNECT_TIMEOUT, queue.exchange(command, data.as_mut_bytes())).await?;
         let (status, result) = (answer.status(), answer.result.get() as u32);
         let connected = match status.kind() {
             Status::SUCCESS => Connected::from_value(result),
@@ -120,17 +129,27 @@ impl<I: Io> Controller<I> {
                 return Err(Trouble::Other(format!("the target refused the connection: {status}")));
             }
         };
-        if connected.authenticate() || connected.secure() {
-            let text = "the target demands authentication, which Farblock does not offer. Allow this host without a key";
-            return Err(Trouble::Other(text.into()));
+        let mut controller = Self {
+            queue,
+            endpoint,
+            id: connected.controller_id(),
+            capabilities: Capabilities::new(),
+            identity: Box::default(),
+            terms: terms.clone(),
+            standing: Standing::default(),
+        };
+        if auth::is_due(terms, 0, connected).map_err(Fault::from)? {
+            controller.authenticate(None).await?;
         }
-        let (id, capabilities) = (connected.controller_id(), Capabilities::new());
-        let mut controller = Self { queue, endpoint, id, capabilities, identity: Box::default() };
-        controller.capabilities =
-            Capabilities::from_value(controller.property(Property::CAPABILITIES).await?);
-        controller.enable().await?;
-        *controller.identity = controller.identify(Subject::CONTROLLER, 0).await?;
+        hub.within(CONNECT_TIMEOUT, controller.bring_up()).await?;
         Ok(controller)
+    }
+
+    async fn bring_up(&mut self) -> Result<(), Trouble> {
+        self.capabilities = Capabilities::from_value(self.property(Property::CAPABILITIES).await?);
+        self.enable().await?;
+        *self.identity = self.identify(Subject::CONTROLLER, 0).await?;
+        Ok(())
     }
 
     async fn enable(&self) -> Result<(), Trouble> {
@@ -165,8 +184,7 @@ impl<I: Io> Controller<I> {
 
     /// The result of a command that succeeds in time.
     pub(super) async fn run(&self, command: Command, data: &mut [u8]) -> Result<u64, Trouble> {
-        let answer =
-            self.queue.hub.within(COMMAND_TIMEOUT, self.queue.exchange(command, data)).await?;
+        let answer = self.queue.hub.within(COMMAND_TIMEOUT, self.exchange(command, data)).await?;
         answer
             .status()
             .is_success()
@@ -279,6 +297,7 @@ impl<I: Io> Controller<I> {
             limits,
             free_queue_ids: std::sync::Mutex::new(queue_ids.collect()),
             loss: OnceLock::new(),
+            renewals: 0.into(),
         })
     }
 }

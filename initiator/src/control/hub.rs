@@ -14,10 +14,12 @@ use std::time::Duration;
 
 use farblock_fabric::host::{Link, QueueSpec, Report};
 use farblock_fabric::io::{Event, Io, Owner};
-use farblock_fabric::{Buf, Endpoint, LinkError, Moment, Purpose, Scratch};
+use farblock_fabric::{Buf, Endpoint, LinkError, Moment, Purpose, Scratch, memlock};
 use farblock_nvme::{Command, Completion, Direction};
 use futures_lite::FutureExt;
 use slab::Slab;
+
+use crate::auth::Refusal;
 
 /// Up to this size, data uses the small part of the pool.
 const SMALL_BYTES: usize = 16 << 10;
@@ -30,6 +32,11 @@ pub(super) enum Fault {
     /// Nothing has come since this moment.
     #[error("the target does not answer. Check that it is running, and the network to it")]
     Silence(Moment),
+    #[error("cannot authenticate: {0}")]
+    Refused(#[from] Refusal),
+    /// A command could not be sent, for want of a buffer.
+    #[error("{}", memlock::advice())]
+    NoMemory,
 }
 
 impl From<LinkError> for Fault {
@@ -62,6 +69,8 @@ pub(super) struct Hub<I> {
     spawned: RefCell<Vec<Task>>,
     wake_at: Cell<Moment>,
     commands_sent: Cell<u64>,
+    /// The last try for a buffer has failed.
+    starved: Cell<bool>,
 }
 
 impl<I: Io> Hub<I> {
@@ -77,6 +86,7 @@ impl<I: Io> Hub<I> {
             spawned: RefCell::default(),
             wake_at: Cell::new(Moment::NEVER),
             commands_sent: Cell::new(0),
+            starved: Cell::new(false),
         })
     }
 
@@ -120,7 +130,7 @@ impl<I: Io> Hub<I> {
         let start = self.now();
         work.or(async {
             self.sleep_until(start + limit).await;
-            Err(Fault::Silence(start).into())
+            Err(if self.starved.get() { Fault::NoMemory } else { Fault::Silence(start) }.into())
         })
         .await
     }
@@ -259,8 +269,13 @@ impl<I: Io> AdminQueue<I> {
         let purpose = if data.len() <= SMALL_BYTES { Purpose::Capsule } else { Purpose::Transfer };
         self.drive(|io, line| {
             line.link.has_room().then_some(())?;
-            let mut buffer =
-                if data.is_empty() { None } else { Some(io.allocate(purpose, data.len())?) };
+            let mut buffer = if data.is_empty() {
+                None
+            } else {
+                let buffer = io.allocate(purpose, data.len());
+                self.hub.starved.set(buffer.is_none());
+                Some(buffer?)
+            };
             buffer.iter_mut().for_each(|buffer| buffer.copy_from_slice(data));
             line.link.submit(io, token, command, buffer, Moment::NEVER);
             Some(())
@@ -282,9 +297,14 @@ impl<I: Io> AdminQueue<I> {
     }
 
     pub(super) fn close(&self) {
+        self.close_for(LinkError::Closed.into());
+    }
+
+    /// Closes it, and gives `fault` as the reason to all who wait on it.
+    pub(super) fn close_for(&self, fault: Fault) {
         let Machine { io, lines, reports, .. } = &mut *self.hub.machine.borrow_mut();
         let line = &mut lines[self.line];
-        line.fault.get_or_insert(LinkError::Closed.into());
+        line.fault.get_or_insert(fault);
         line.link.close(io, reports);
         line.absorb(reports);
         self.hub.poll_again();

@@ -2,6 +2,7 @@
 //! reconnection and fencing go on whatever the application's threads are doing.
 
 mod atlas;
+mod authenticate;
 mod controller;
 mod discovery;
 mod fence;
@@ -67,6 +68,7 @@ pub(crate) fn attend<'a, I: Io + 'static>(
         leases: succession.inherited.clone().into(),
         journal: succession.journal,
         rescans: Cell::new(0),
+        renewals: Cell::new(0),
         started: Cell::new(false),
     });
     for lease in succession.inherited {
@@ -106,6 +108,8 @@ struct Control<I: Io> {
     journal: Option<Journal>,
     /// Rises whenever every controller should be scanned again.
     rescans: Cell<u64>,
+    /// Rises whenever every controller should authenticate again.
+    renewals: Cell<u64>,
     /// Views are published from now on.
     started: Cell<bool>,
 }
@@ -178,6 +182,10 @@ impl<I: Io + 'static> Control<I> {
         let control = self.clone();
         match order {
             Order::Rescan => self.rescan(),
+            Order::Reauthenticate => {
+                self.renewals.set(self.renewals.get() + 1);
+                self.hub.poll_again();
+            }
             Order::Fence(lease) => self.hub.spawn(fence::fence(control, lease)),
             Order::Admin(command, data, done) => {
                 self.hub.spawn(control.administer(command, data, Reply(Some(done))))

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use farblock_fabric::io::Io;
@@ -55,6 +56,7 @@ pub(super) async fn maintain<I: Io + 'static>(control: Rc<Control<I>>, path: usi
 /// One controller, from its Connect to its loss.
 pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usize) {
     let (hub, session) = (&control.hub, &control.session);
+    let renewals = control.renewals.get();
     let opened = async {
         let controller = Controller::connect(hub, &session.addresses[path], &session.terms).await?;
         let association =
@@ -71,6 +73,7 @@ pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usiz
         .or(keep_alive(control, &controller))
         .or(follow(control, path, &controller, &association))
         .or(await_events(control, &controller))
+        .or(renew(control, &controller, &association, renewals))
         .await;
     session.lose(&association, trouble.to_string(), trouble.since(hub.now()));
     controller.queue.close();
@@ -119,6 +122,22 @@ async fn follow<I: Io + 'static>(
     }
 }
 
+/// Authenticates again whenever the application asks. The I/O queues follow the admin queue, since
+/// that is where Linux's target takes up a new key.
+async fn renew<I: Io>(
+    control: &Control<I>,
+    controller: &Controller<I>,
+    association: &Association,
+    mut seen: u64,
+) -> Result<Infallible, Trouble> {
+    loop {
+        seen = until(|| Some(control.renewals.get()).filter(|&now| now != seen)).await;
+        controller.renew().await?;
+        association.renewals.fetch_add(1, Release);
+        control.session.stir();
+    }
+}
+
 /// Keeps one event request with the controller.
 async fn await_events<I: Io + 'static>(
     control: &Control<I>,
@@ -126,7 +145,7 @@ async fn await_events<I: Io + 'static>(
 ) -> Result<Infallible, Trouble> {
     let request = Command::new(AdminOpcode::EVENT_REQUEST.0, 0, NO_ARGUMENTS);
     loop {
-        let answer = controller.queue.exchange(request, &mut []).await?;
+        let answer = controller.exchange(request, &mut []).await?;
         if !answer.status().is_success() {
             return future::pending().await;
         }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 use farblock_fabric::host::{Link, QueueSpec, Report};
@@ -10,6 +11,7 @@ use farblock_fabric::{Moment, Purpose};
 use slab::Slab;
 use zerocopy::IntoBytes;
 
+use super::authenticate::Exchange;
 use crate::Policy;
 use crate::session::{CONNECT_TIMEOUT, Order, Preference, Route, Session, View};
 
@@ -18,6 +20,9 @@ pub(super) const CONNECT: u64 = u64::MAX;
 
 /// How long to wait before another try, after a queue could not be connected.
 const RETRY: Duration = Duration::from_millis(250);
+
+/// The same, after it could not authenticate. Each try costs both ends much arithmetic.
+const RETRY_REFUSED: Duration = Duration::from_secs(2);
 
 /// How long a path is avoided for a namespace after it has said that it can't reach it.
 const SHUN: Duration = Duration::from_millis(500);
@@ -30,7 +35,7 @@ const DISTRUST: Duration = Duration::from_secs(300);
 pub(super) enum Phase {
     /// The transport is coming up.
     Opening,
-    /// The Connect command is under way.
+    /// The Connect command is under way, or the authentication that follows it.
     Binding,
     Live,
     Closing,
@@ -43,6 +48,12 @@ pub(super) struct Lane {
     pub opened: Moment,
     /// Why it failed, and whether that was the target's misbehaviour.
     pub fault: Option<(String, bool)>,
+    /// The authentication that is under way.
+    pub exchange: Option<Box<Exchange>>,
+    /// When the last one ended.
+    pub authenticated_at: Option<Moment>,
+    /// How many of its controller's renewals it has followed.
+    pub renewals: u64,
     spec: QueueSpec,
     /// Namespaces, and until when.
     shunned: Vec<(u32, Moment)>,
@@ -71,20 +82,29 @@ impl Lane {
         }
     }
 
+    pub(super) fn queue_id(&self) -> u16 {
+        self.spec.queue_id
+    }
+
+    /// Whether all that keeps it from sending its Connect is a lack of memory.
+    pub(super) fn is_starved(&self) -> bool {
+        self.phase == Phase::Opening && self.link.has_room()
+    }
+
     pub(super) fn is_connecting(&self) -> bool {
         matches!(self.phase, Phase::Opening | Phase::Binding)
     }
 
     pub(super) fn is_overdue(&self, now: Moment) -> bool {
-        if self.is_connecting() {
-            now > self.opened + CONNECT_TIMEOUT
-        } else {
-            now > self.link.deadline()
+        now > match &self.exchange {
+            Some(exchange) => exchange.deadline.min(self.link.deadline()),
+            None if self.is_connecting() => self.opened + CONNECT_TIMEOUT,
+            None => self.link.deadline(),
         }
     }
 
     pub(super) fn close(&mut self, io: &mut impl Io, reports: &mut VecDeque<Report>) {
-        self.phase = Phase::Closing;
+        (self.phase, self.exchange) = (Phase::Closing, None);
         self.link.close(io, reports);
     }
 }
@@ -105,7 +125,9 @@ pub(super) struct Need {
 
 impl Need {
     fn is_met_by(self, lane: &Lane) -> bool {
-        lane.link.has_room_for(self.commands) && lane.link.in_flight() < self.depth.into()
+        lane.exchange.is_none()
+            && lane.link.has_room_for(self.commands)
+            && lane.link.in_flight() < self.depth.into()
     }
 }
 
@@ -186,6 +208,9 @@ impl Lanes {
                     phase,
                     opened: now,
                     fault: None,
+                    exchange: None,
+                    authenticated_at: None,
+                    renewals: association.renewals.load(Acquire),
                     spec,
                     shunned: Vec::new(),
                 });
@@ -202,6 +227,11 @@ impl Lanes {
             tracing::warn!("cannot connect an I/O queue: {reason}");
         }
         (self.last_failure, self.retry_at) = (Some(reason), now + RETRY);
+    }
+
+    /// Makes the wait before the next try a long one.
+    pub(super) fn back_off(&mut self, now: Moment) {
+        self.retry_at = now + RETRY_REFUSED;
     }
 
     /// A command has timed out on this lane.

@@ -4,6 +4,7 @@
 //! A piece of a request is `pending` until a lane has room, then in flight. `recovery` has all that
 //! can go wrong: the piece is then `held` until it can be sent again, or its deadline passes.
 
+mod authenticate;
 mod copy;
 mod lanes;
 mod pair;
@@ -20,7 +21,8 @@ use farblock_fabric::io::{Event, Io};
 use farblock_fabric::{Moment, Purpose, Scratch};
 use slab::Slab;
 
-use self::lanes::{CONNECT, Choice, Lanes, Need, Phase};
+use self::authenticate::AUTHENTICATE;
+use self::lanes::{CONNECT, Choice, Lanes, Need};
 use self::request::{Kind, Piece, Request};
 use crate::polled::{Completed, Operation, Queue};
 use crate::session::{COMMAND_TIMEOUT, Session, View};
@@ -169,7 +171,9 @@ impl<I: Io> Engine<I> {
     fn poll_lanes(&mut self) -> bool {
         let mut busy = false;
         for owner in 0..self.lanes.all.capacity() {
-            if let Some(lane) = self.lanes.all.get_mut(owner) {
+            if let Some(lane) = self.lanes.all.get(owner) {
+                busy |= lane.exchange.is_some() && self.carry_exchange(owner);
+                let lane = &mut self.lanes.all[owner];
                 lane.bind(&mut self.io, &self.session);
                 busy |= lane.link.poll(&mut self.io, &mut self.scratch, &mut self.reports);
                 busy |= !self.reports.is_empty();
@@ -237,9 +241,12 @@ impl<I: Io> Engine<I> {
     fn take_reports(&mut self, owner: usize) {
         while let Some(report) = self.reports.pop_front() {
             match report {
-                Report::Ready | Report::Abandoned(CONNECT, _) => {}
+                Report::Ready | Report::Abandoned(CONNECT | AUTHENTICATE, _) => {}
                 Report::Completed(pair::NUDGE, ..) | Report::Abandoned(pair::NUDGE, _) => {}
-                Report::Completed(CONNECT, answer, _) => self.bound(owner, answer.status()),
+                Report::Completed(CONNECT, answer, _) => self.bound(owner, answer),
+                Report::Completed(AUTHENTICATE, answer, buffer) => {
+                    self.exchange_answered(owner, answer.status(), buffer)
+                }
                 Report::Completed(token, answer, buffer) if self.is_half(token) => {
                     self.half_returned(token, owner, Some(answer.status()), buffer)
                 }
@@ -304,7 +311,7 @@ impl<I: Io> Drop for Engine<I> {
             piece.in_doubt.iter().for_each(|lease| orphans::leave(&self.session, lease, now));
         }
         for (_, lane) in &mut self.lanes.all {
-            if writing && lane.link.in_flight() > 0 && lane.phase != Phase::Binding {
+            if writing && lane.link.in_flight() > 0 && !lane.is_connecting() {
                 let (association, reason) =
                     (&lane.route.association, "a queue was dropped with writes in flight");
                 orphans::leave(&self.session, &association.lease, now);

@@ -35,7 +35,11 @@ impl Pair {
 
 /// Whether a command that ended so was turned away before it did anything.
 pub(super) fn did_nothing(status: Status) -> bool {
-    status.is_path_error() || status.kind() == Status::TRANSIENT_TRANSPORT_ERROR
+    status.is_path_error()
+        || matches!(
+            status.kind(),
+            Status::TRANSIENT_TRANSPORT_ERROR | Status::AUTHENTICATION_REQUIRED
+        )
 }
 
 #[derive(Debug, PartialEq)]
@@ -61,6 +65,9 @@ fn outcome(answers: [Option<Status>; 2]) -> Outcome {
         },
         [Some(compare), _] if compare.kind() == Status::COMPARE_FAILURE => Outcome::Miscompared,
         [_, Some(write)] if write.kind() == Status::RESERVATION_CONFLICT => Outcome::Failed(write),
+        [_, Some(write)] if write.kind() == Status::AUTHENTICATION_REQUIRED => {
+            Outcome::TurnedAway(write)
+        }
         [Some(compare), Some(write)] => {
             let is_cause = !compare.is_success() && compare.kind() != Status::FUSED_PARTNER_FAILED;
             let status = if is_cause { compare } else { write };
@@ -159,6 +166,10 @@ mod tests {
             ([Some(0x302), Some(0x009)], TurnedAway(status(0x302))),
             ([Some(0x302), Some(0x00a)], TurnedAway(status(0x302))),
             ([Some(0x009), Some(0x022)], TurnedAway(status(0x022))),
+            ([Some(0x191), Some(0x191)], TurnedAway(status(0x191))),
+            ([Some(0x191), Some(0x00a)], TurnedAway(status(0x191))),
+            ([Some(0x00a), Some(0x191)], TurnedAway(status(0x191))),
+            ([Some(0x191), None], Unknown),
             ([Some(0x302), Some(0x280)], Failed(status(0x302))),
             ([Some(0), Some(0x006)], Failed(status(0x006))),
             ([Some(0x009), Some(0x083)], Failed(status(0x083))),

@@ -11,7 +11,7 @@ use std::mem;
 use std::time::Duration;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{LinkError, Moment};
+use farblock_fabric::{LinkError, Moment, memlock};
 use farblock_nvme::Status;
 
 use super::lanes::{Choice, Need, Phase};
@@ -22,7 +22,7 @@ use crate::session::Order;
 use crate::{Error, Policy};
 
 /// How often a command is tried when the target fails it in a way that may pass, or misbehaves.
-const TRIES: u8 = 4;
+pub(super) const TRIES: u8 = 4;
 
 /// The pause after the first failure. Each later one is four times as long.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -49,16 +49,6 @@ impl<I: Io> Engine<I> {
         self.tick_at = self.tick_at.min(self.now);
     }
 
-    /// The target has answered a lane's Connect.
-    pub(super) fn bound(&mut self, owner: usize, status: Status) {
-        let lane = &mut self.lanes.all[owner];
-        if !status.is_success() {
-            self.fail_lane(owner, format!("the target refused it: {status}"), false);
-        } else if lane.phase == Phase::Binding {
-            (lane.phase, self.lanes.last_failure, self.tick_at) = (Phase::Live, None, self.now);
-        }
-    }
-
     /// The target has answered a piece with an error, which may prove that it `did_nothing`.
     pub(super) fn refused(
         &mut self,
@@ -67,6 +57,9 @@ impl<I: Io> Engine<I> {
         status: Status,
         did_nothing: bool,
     ) {
+        if did_nothing && status.kind() == Status::AUTHENTICATION_REQUIRED {
+            return self.challenged(index, owner, status);
+        }
         let piece = &mut self.pieces[index];
         let request = &self.requests[piece.request];
         let repeatable =
@@ -91,6 +84,11 @@ impl<I: Io> Engine<I> {
     }
 
     pub(super) fn link_failed(&mut self, owner: usize, error: &LinkError) {
+        let exchange = self.lanes.all[owner].exchange.as_ref();
+        let refusal = exchange.and_then(|exchange| exchange.handshake.hung_up());
+        if let (LinkError::Closed, Some(refusal)) = (error, refusal) {
+            return self.refuse_lane(owner, &refusal);
+        }
         match error {
             LinkError::Misbehaved(what) => self.fail_lane(owner, (*what).into(), true),
             LinkError::Violation(violation) => self.fail_lane(owner, violation.to_string(), true),
@@ -100,7 +98,7 @@ impl<I: Io> Engine<I> {
 
     /// A lane that carried commands takes its whole controller with it, since only a controller
     /// can be fenced.
-    fn fail_lane(&mut self, owner: usize, reason: String, misbehaved: bool) {
+    pub(super) fn fail_lane(&mut self, owner: usize, reason: String, misbehaved: bool) {
         let lane = &mut self.lanes.all[owner];
         let (was_connecting, association) = (lane.is_connecting(), lane.route.association.clone());
         lane.fault.get_or_insert((reason.clone(), misbehaved));
@@ -155,7 +153,11 @@ impl<I: Io> Engine<I> {
             };
             if closed || lane.route.association.is_lost() {
                 lane.close(&mut self.io, &mut self.reports);
-            } else if lane.is_overdue(self.now) {
+            } else if !lane.is_overdue(self.now) {
+                self.follow_renewals(owner);
+            } else if lane.is_starved() {
+                self.fail_lane(owner, memlock::advice(), false);
+            } else {
                 if lane.phase == Phase::Live {
                     self.lanes.distrust(owner, self.now);
                 }
@@ -180,7 +182,7 @@ impl<I: Io> Engine<I> {
         self.held.reverse();
         let idle = settled
             && self.requests.is_empty()
-            && !self.lanes.all.iter().any(|(_, lane)| lane.is_connecting());
+            && !self.lanes.all.iter().any(|(_, it)| it.is_connecting() || it.exchange.is_some());
         self.tick_at = if idle { Moment::NEVER } else { self.now + TICK };
     }
 

@@ -41,6 +41,9 @@ fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error>
 }
 
 fn terms(nqn: &Nqn, options: &Options) -> Result<Terms, Error> {
+    if options.dhchap_controller_key.is_some() && options.dhchap_key.is_none() {
+        return Err(Error::Key("a controller key needs a key for the host. Give both".into()));
+    }
     Ok(Terms { host: options.resolved_host()?, nqn: nqn.clone(), options: options.clone() })
 }
 
@@ -147,6 +150,13 @@ impl Subsystem {
     /// The state of each path, in the order in which they were given.
     pub fn paths(&self) -> Vec<PathInfo> {
         self.0.session.view().paths.clone()
+    }
+
+    /// Has every queue that has authenticated do so again, with the keys as they are now. It
+    /// returns at once. A queue holds its I/O meanwhile, and a path that is refused is lost, with
+    /// the reason in [`paths`](Self::paths).
+    pub fn reauthenticate(&self) {
+        self.0.session.order(Order::Reauthenticate);
     }
 
     /// Where the paths that work now lead.

@@ -14,7 +14,7 @@ use crate::{HOST, MIB, assert_same, noise, wait_until};
 pub fn farblock(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_farblock"));
     command.args(arguments).stdin(Stdio::null());
-    if !["list", "disconnect"].contains(&arguments[0]) && !arguments.contains(&"--host-id") {
+    if !["list", "disconnect", "key"].contains(&arguments[0]) && !arguments.contains(&"--host-id") {
         command.args(["--host-nqn", HOST]);
     }
     command

@@ -1,12 +1,15 @@
 //! The library, the command and the mount, against a target in this process on loopback.
 
 mod api;
+mod authentication;
 #[cfg(feature = "cli")]
 mod command;
 #[cfg(feature = "cli")]
 mod doctor;
 mod fake;
 mod fencing;
+#[cfg(feature = "cli")]
+mod keys;
 mod misbehaviour;
 mod model;
 #[cfg(feature = "cli")]

@@ -48,7 +48,7 @@ pub fn run(
     // First, since even a question to the driver starts a thread.
     ublk::shield_from_memory_pressure();
     let control = Control::open()?;
-    let wanted = Wanted::locate(&paths, connection.options(), read_only, claim, name)?;
+    let wanted = Wanted::locate(&paths, connection.options()?, read_only, claim, name)?;
     let folder = attachment::own_folder()?;
     let registry = Registry::within(&folder);
     let limit = Instant::now() + PATIENCE;

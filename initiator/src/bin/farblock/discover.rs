@@ -18,7 +18,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { address, json, connection }: Arguments) -> anyhow::Result<()> {
-    let entries = blocking::discover(&address, &connection.one_shot_options())?;
+    let entries = blocking::discover(&address, &connection.one_shot_options()?)?;
     if !entries.iter().any(|entry| entry.kind == EntryKind::Storage) {
         let host = connection.host().map_or_else(Host::of_this_machine, Ok)?;
         tracing::info!(

@@ -1,9 +1,10 @@
 //! The flags of every command that connects.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
-use farblock::{Host, Location, Namespace, Nqn, Options, Policy, Uuid, blocking};
+use farblock::{DhchapKey, Error, Host, Location, Namespace, Nqn, Options, Policy, Uuid, blocking};
 
 /// How long a command that runs once and ends holds I/O for a lost target.
 const ONE_SHOT_DEADLINE: Duration = Duration::from_secs(30);
@@ -17,6 +18,12 @@ pub struct Connection {
     /// The ID to connect under [default: from --host-nqn, else /etc/nvme/hostid]
     #[arg(long, value_name = "UUID")]
     host_id: Option<Uuid>,
+    /// A file with this host's DH-HMAC-CHAP key. It is read again at each authentication
+    #[arg(long, value_name = "FILE")]
+    dhchap_key_file: Option<PathBuf>,
+    /// A file with the key that the target must prove to have
+    #[arg(long, value_name = "FILE", requires = "dhchap_key_file")]
+    dhchap_controller_key_file: Option<PathBuf>,
     /// How many I/O queues on each path, each with a thread [default: one a core, up to 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     queues: Option<u16>,
@@ -53,19 +60,24 @@ enum PolicyName {
 
 impl Connection {
     /// The options of a command that stays.
-    pub fn options(&self) -> Options {
+    pub fn options(&self) -> Result<Options, Error> {
         self.applied_to(Options::new())
     }
 
     /// The options of a command that runs once and ends.
-    pub fn one_shot_options(&self) -> Options {
+    pub fn one_shot_options(&self) -> Result<Options, Error> {
         self.applied_to(Options::new().deadline(Some(ONE_SHOT_DEADLINE)))
     }
 
     /// Connects for a command that runs once and ends.
-    pub fn namespace(&self, paths: &[Location]) -> Result<Connected, farblock::Error> {
-        let namespace = blocking::Namespace::connect_with(paths, &self.one_shot_options())?;
+    pub fn namespace(&self, paths: &[Location]) -> Result<Connected, Error> {
+        let namespace = blocking::Namespace::connect_with(paths, &self.one_shot_options()?)?;
         Ok(Connected(namespace.into()))
+    }
+
+    /// The key files that the flags name.
+    pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.dhchap_key_file.iter().chain(&self.dhchap_controller_key_file)
     }
 
     /// The identity that the flags give, if they give one.
@@ -77,7 +89,13 @@ impl Connection {
         }
     }
 
-    fn applied_to(&self, mut options: Options) -> Options {
+    fn applied_to(&self, mut options: Options) -> Result<Options, Error> {
+        if let Some(file) = &self.dhchap_key_file {
+            options = options.dhchap_key(DhchapKey::from_file(file)?);
+        }
+        if let Some(file) = &self.dhchap_controller_key_file {
+            options = options.dhchap_controller_key(DhchapKey::from_file(file)?);
+        }
         if let Some(host) = self.host() {
             options = options.host(host);
         }
@@ -98,7 +116,7 @@ impl Connection {
             PolicyName::RoundRobin => Policy::RoundRobin,
             PolicyName::LeastQueueDepth => Policy::LeastQueueDepth,
         };
-        options.policy(policy).header_digest(self.header_digest).data_digest(self.data_digest)
+        Ok(options.policy(policy).header_digest(self.header_digest).data_digest(self.data_digest))
     }
 }
 

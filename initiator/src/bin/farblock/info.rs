@@ -9,7 +9,7 @@ use crate::flags::Query;
 use crate::output;
 
 pub fn run(Query { paths, json, connection }: Query) -> anyhow::Result<()> {
-    let (connected, id) = Subsystem::locate(&paths, &connection.one_shot_options())?;
+    let (connected, id) = Subsystem::locate(&paths, &connection.one_shot_options()?)?;
     let (subsystem, namespace) = (connected.info(), connected.namespace(id)?);
     let paths = Vec::from_iter(connected.paths().into_iter().map(PathReport::from));
     let uuid = namespace.uuid.map(|uuid| uuid.to_string());

@@ -10,6 +10,7 @@ mod disk;
 mod doctor;
 mod flags;
 mod info;
+mod key;
 mod list;
 mod mount;
 mod mount_table;
@@ -21,10 +22,12 @@ mod udev;
 mod write;
 mod write_back;
 
+use std::env;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use farblock_nvme::auth::Key;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Use NVMe over Fabrics drives from userspace, over RDMA and TCP.
@@ -50,6 +53,9 @@ enum Command {
     /// Show or change which hosts may use a namespace
     #[command(subcommand)]
     Reservation(reservation::Command),
+    /// Make keys for authentication
+    #[command(subcommand)]
+    Key(key::Command),
     /// Check this machine, and the path to a target, and say how to fix what is wrong
     Doctor(doctor::Arguments),
     #[command(hide = true)]
@@ -62,8 +68,17 @@ const AFTER_HELP: &str = "\
 An ADDRESS is rdma://HOST[:PORT] or tcp://HOST[:PORT], with port 4420 by default.
 A NAMESPACE is ADDRESS/NQN/NSID. Leave out what the target has only one of.";
 
+const KEY_IN_ARGUMENTS: &str = "\
+an argument holds a key, and every user can see arguments. Make a new key with `farblock key \
+generate FILE`, and name that file with --dhchap-key-file";
+
 fn main() -> ExitCode {
     farblock_manual::write_if_asked(Command::command);
+    // Before parsing, whose errors repeat the arguments.
+    if env::args_os().any(|argument| Key::is_in(&argument.to_string_lossy())) {
+        _ = writeln!(io::stderr(), "error: {KEY_IN_ARGUMENTS}");
+        return ExitCode::from(2);
+    }
     let command = Command::parse();
     output::start_log(matches!(command, Command::Mount(_) | Command::Connect(_)));
     raise_limits();
@@ -77,6 +92,7 @@ fn main() -> ExitCode {
         Command::Disconnect(arguments) => disconnect::run(arguments),
         Command::List(arguments) => list::run(arguments),
         Command::Reservation(command) => reservation::run(command),
+        Command::Key(command) => key::run(command),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::WriteBack(arguments) => write_back::run(arguments),
         Command::Udev(arguments) => udev::run(arguments),

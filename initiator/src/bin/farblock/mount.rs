@@ -63,7 +63,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     // A loop device's writeback waits for these threads, so they must not wait for writeback when
     // memory is short. Only root may ask, and only root can make a loop device.
     _ = rustix::process::configure_io_flusher_behavior(true);
-    let mount = Mount::connect(&locations, &arguments.connection.options())?;
+    let mount = Mount::connect(&locations, &arguments.connection.options()?)?;
     let server = Server::bind()?;
 
     let served = serve(&arguments, &folder, &mount, &server);

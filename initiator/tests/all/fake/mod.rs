@@ -2,6 +2,7 @@
 //!
 //! It has no Fence command. A controller ends with its admin queue, or when its keep-alive runs out.
 
+mod auth;
 mod pdu;
 
 use std::collections::BTreeMap;
@@ -13,14 +14,19 @@ use std::time::{Duration, Instant};
 
 use farblock_nvme::admin::{AdminOpcode, FeatureId, Features, GetLogPage, Identify};
 use farblock_nvme::admin::{QueueCounts, Subject};
-use farblock_nvme::fabrics::{Capabilities, Connect, ConnectData, FabricsType, Property};
+use farblock_nvme::auth::Names;
+use farblock_nvme::fabrics::{
+    Capabilities, Connect, ConnectData, Connected, FabricsType, Property,
+};
 use farblock_nvme::identify::{self, Identifiers};
 use farblock_nvme::log::{AnaGroup, AnaHeader, AnaState, LogId};
 use farblock_nvme::nvm::{BlockRange, IoOpcode};
 use farblock_nvme::tcp::{CommandPdu, Digests, Initialize, PduKind, Transfer};
-use farblock_nvme::{Command, Direction, Status};
+use farblock_nvme::{Command, Direction, Nqn, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
+pub use self::auth::Guard;
+use self::auth::Standing;
 pub use self::pdu::Pdu;
 use crate::target::{Drive, NQN};
 
@@ -86,6 +92,7 @@ struct State {
     controllers: BTreeMap<u16, (Duration, Instant)>,
     last_controller: u16,
     journal: Vec<Asked>,
+    guard: Option<Guard>,
 }
 
 impl Fake {
@@ -102,6 +109,7 @@ impl Fake {
             controllers: BTreeMap::new(),
             last_controller: 0,
             journal: Vec::new(),
+            guard: None,
         };
         let fake =
             Self { port: listener.local_addr().unwrap().port(), state: Arc::new(state.into()) };
@@ -128,6 +136,13 @@ impl Fake {
         self.state.lock().unwrap().script = Box::new(script);
     }
 
+    /// From now on it demands authentication, also of the queues that are connected.
+    pub fn guard(&self, guard: Guard) {
+        let current = &mut self.state.lock().unwrap().guard;
+        let epoch = current.as_ref().map_or(0, |it| it.epoch + 1);
+        *current = Some(Guard { epoch, ..guard });
+    }
+
     /// Everything of this kind that it has answered, or was kept from answering.
     pub fn seen(&self, is_wanted: impl Fn(&Asked) -> bool) -> Vec<Asked> {
         self.state.lock().unwrap().journal.iter().copied().filter(is_wanted).collect()
@@ -141,6 +156,8 @@ struct Connection {
     queue: u16,
     /// The commands whose data has been asked for, and what has come of it.
     gathering: BTreeMap<u16, (Command, Vec<u8>)>,
+    /// From its Connect on.
+    standing: Option<Standing>,
 }
 
 impl Connection {
@@ -152,6 +169,7 @@ impl Connection {
             controller: 0,
             queue: 0,
             gathering: BTreeMap::new(),
+            standing: None,
         }
     }
 
@@ -204,8 +222,12 @@ impl Connection {
         }
         state.controllers.retain(|_, (_, expiry)| Instant::now() < *expiry);
         state.controllers.get(&self.controller)?;
+        let guard = state.guard.as_ref().filter(|it| self.queue == 0 || it.guards_io_queues);
+        let intercepted =
+            guard.and_then(|it| self.standing.as_mut()?.intercept(it, &command, &data));
         let outcome = match command.fabrics_type() {
-            Some(kind) => Ok((self.fabrics(kind, &command), vec![])),
+            _ if intercepted.is_some() => intercepted?.map(|data| (0, data)),
+            Some(kind) => Ok((self.fabrics(kind, &command, guard.is_some()), vec![])),
             None if length > state.limits.transfer_bytes => Err(Status::INVALID_FIELD),
             None if self.queue != 0 => state.io(&command, &data).map(|data| (0, data)),
             None if command.opcode == AdminOpcode::EVENT_REQUEST.0 => {
@@ -216,7 +238,10 @@ impl Connection {
         let answer = match outcome {
             Err(status) => vec![Pdu::response(id, status.permanent(), 0)],
             Ok((result, mut data)) => {
-                data.resize(length, 0);
+                // Like SPDK, it does not pad an authentication message.
+                if command.fabrics_type() != Some(FabricsType::AUTH_RECEIVE) {
+                    data.resize(length, 0);
+                }
                 let has_data = command.direction() == Direction::ToHost && length > 0;
                 let data = has_data.then(|| Pdu::data(id, 0, data));
                 data.into_iter().chain([Pdu::response(id, Status::SUCCESS, result)]).collect()
@@ -227,7 +252,10 @@ impl Connection {
 
     fn connect(&mut self, connect: Connect, data: &[u8], state: &mut State) -> Option<()> {
         self.queue = connect.queue_id.get();
-        self.controller = ConnectData::ref_from_bytes(data).unwrap().controller_id.get();
+        let data = ConnectData::ref_from_bytes(data).unwrap();
+        let [host, subsystem] = [&data.host, &data.subsystem].map(|it| Nqn::from_wire(it).unwrap());
+        self.standing = Some(Standing::new(Names { host, subsystem }));
+        self.controller = data.controller_id.get();
         if self.queue == 0 {
             // A discovery controller asks for none.
             let ms = Some(connect.keep_alive_ms.get()).filter(|&ms| ms > 0).unwrap_or(120_000);
@@ -239,9 +267,13 @@ impl Connection {
         (self.queue <= state.limits.queues).then_some(())
     }
 
-    fn fabrics(&self, kind: FabricsType, command: &Command) -> u64 {
+    fn fabrics(&self, kind: FabricsType, command: &Command, is_guarded: bool) -> u64 {
         match (kind, command.arguments::<Property>().offset.get()) {
-            (FabricsType::CONNECT, _) => self.controller.into(),
+            (FabricsType::CONNECT, _) => Connected::new()
+                .with_controller_id(self.controller)
+                .with_authenticate(is_guarded)
+                .value()
+                .into(),
             (_, Property::CAPABILITIES) => Capabilities::new().with_max_depth_less_one(63).value(),
             (_, offset) => (offset == Property::STATUS).into(),
         }

@@ -44,6 +44,12 @@ impl Pdu {
         H::read_from_bytes(&self.header).unwrap()
     }
 
+    /// The kind of its status, if it is a response.
+    pub fn status(&self) -> Option<Status> {
+        (self.kind == PduKind::RESPONSE)
+            .then(|| self.header::<ResponsePdu>().completion.status().kind())
+    }
+
     pub(super) fn encode(&self, digests: Digests) -> Vec<u8> {
         let layout = Layout::new(self.kind, self.data.len(), digests, 4);
         let common = Common::new(self.kind, self.flags, &layout);

@@ -19,6 +19,7 @@ mod sysfs;
 mod tests;
 
 use farblock::{Host, Location, Transport};
+use farblock_fabric::key_file::{self, KeyFile};
 
 use self::facts::Facts;
 use self::report::{Finding, Level, Report};
@@ -47,10 +48,17 @@ pub fn run(Arguments { location, json, connection }: Arguments) -> anyhow::Resul
         Ok(host) => Finding::new(Level::Ok, "host", host.nqn()),
         Err(error) => Finding::new(Level::Fail, "host", error),
     });
+    for file in connection.key_files() {
+        report.add(match key_file::read(file) {
+            Ok(KeyFile { warning: None, .. }) => Finding::new(Level::Ok, "key", file.display()),
+            Ok(KeyFile { warning: Some(warning), .. }) => Finding::new(Level::Warn, "key", warning),
+            Err(error) => Finding::new(Level::Fail, "key", error),
+        });
+    }
     if let (Some(location), Ok(host), false) = (&location, host, report.has_failed()) {
         report.paragraph();
         if let Some(way) = reach::test(location.address(), &facts, &mut report) {
-            let options = connection.one_shot_options().host(host.clone());
+            let options = connection.one_shot_options()?.host(host.clone());
             storage::Visit { location, host, options, way, facts: &facts }.test(&mut report);
         }
     }

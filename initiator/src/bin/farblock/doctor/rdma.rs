@@ -68,7 +68,7 @@ pub fn is_ready(facts: &Facts) -> bool {
     facts.hardware.ports.iter().any(works) && !is_short_of_memlock(facts)
 }
 
-pub fn is_short_of_memlock(facts: &Facts) -> bool {
+fn is_short_of_memlock(facts: &Facts) -> bool {
     facts.memlock_bytes.is_some_and(|bytes| bytes < LEAST_LOCKED_BYTES)
 }
 

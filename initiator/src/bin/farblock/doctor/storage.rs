@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use farblock::polled::{self, Operation, Subsystem};
 use farblock::{
     Address, DiscoveryEntry, EntryKind, Error, Host, Location, NamespaceInfo, Nqn, Options,
-    PathState, Transport,
+    PathState,
 };
 use farblock_fabric::Size;
 
 use super::facts::Facts;
-use super::rdma;
+
 use super::reach::Way;
 use super::remedy::{Remedy, quoted};
 use super::report::{Finding, Level, Report};
@@ -201,15 +201,15 @@ impl Visit<'_> {
                 let advice = format!("`farblock discover {}` lists those it has.", quoted(address));
                 return failed("the target has no such subsystem").remedy(Remedy::advice(advice));
             }
-            Error::Unreachable { reason, .. } | Error::Deadline { reason, .. } => reason,
+            Error::Unreachable { reason, .. }
+            | Error::Deadline { reason, .. }
+            | Error::Authentication { reason, .. } => reason,
             _ => &error.to_string(),
         };
-        // A command that can get no buffer times out as if the target were silent.
+
         let is_silent = reason.contains("not answer");
-        let is_rdma = self.location.address().transport() == Transport::Rdma;
-        let is_starved = is_silent && is_rdma && rdma::is_short_of_memlock(self.facts);
         match self.way.ethernet {
-            _ if is_starved || reason.contains("memlock") => {
+            _ if reason.contains("memlock") => {
                 failed("the memlock limit leaves no room for buffers")
                     .remedy(self.facts.lift_memlock())
             }

@@ -1,0 +1,59 @@
+//! `farblock key`.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use clap::{Subcommand, ValueEnum};
+use farblock_nvme::auth::{Hash, Key};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make a random DH-HMAC-CHAP key, in nvme-cli's format
+    Generate {
+        /// A new file for it, which only you can read [default: standard output]
+        file: Option<PathBuf>,
+        /// Have both ends hash the key with its owner's NQN before they use it
+        #[arg(long, value_enum, value_name = "HASH", default_value_t)]
+        transform: Transform,
+    },
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Transform {
+    #[default]
+    None,
+    Sha256,
+    Sha384,
+    Sha512,
+}
+
+pub fn run(Command::Generate { file, transform }: Command) -> anyhow::Result<()> {
+    let key = Key::generate(match transform {
+        Transform::None => None,
+        Transform::Sha256 => Some(Hash::Sha256),
+        Transform::Sha384 => Some(Hash::Sha384),
+        Transform::Sha512 => Some(Hash::Sha512),
+    });
+    let line = key.reveal() + "\n";
+    match file.filter(|file| file != Path::new("-")) {
+        Some(file) => save(&file, &line),
+        None => Ok(io::stdout().write_all(line.as_bytes())?),
+    }
+}
+
+fn save(path: &Path, line: &str) -> anyhow::Result<()> {
+    let name = path.display();
+    let mut file = match File::options().write(true).create_new(true).mode(0o600).open(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            bail!("{name} exists, and is left as it is. Name a new file, and move that into place")
+        }
+        opened => opened.with_context(|| format!("cannot make {name}"))?,
+    };
+    let written = file.write_all(line.as_bytes()).and_then(|()| file.sync_all());
+    written
+        .inspect_err(|_| _ = fs::remove_file(path))
+        .with_context(|| format!("cannot write {name}"))
+}
