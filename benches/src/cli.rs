@@ -5,8 +5,9 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use farblock::{Host, Nqn, Options, Uuid};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use farblock::{DhchapKey, Host, Nqn, Options, Uuid};
+use farblock_nvme::auth::Key;
 
 use crate::job::{self, Section, Setting};
 use crate::sweep::Axis;
@@ -36,6 +37,8 @@ pub struct Arguments {
     pub report: Option<PathBuf>,
     host_nqn: Option<Nqn>,
     host_id: Option<Uuid>,
+    /// The host's and the controller's, each with its file.
+    keys: [Option<(PathBuf, DhchapKey)>; 2],
     /// How long I/O waits for a lost target before its job fails.
     deadline: Duration,
     header_digest: bool,
@@ -43,7 +46,14 @@ pub struct Arguments {
 }
 
 pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
-    let mut words = words.peekable();
+    let words = Vec::from_iter(words);
+    // First, since later errors repeat the words.
+    ensure!(
+        !words.iter().any(|word| Key::is_in(&word.to_string_lossy())),
+        "an argument holds a key, and every user can see arguments. Make a new key with `farblock \
+         key generate FILE`, and name that file with --dhchap-key-file"
+    );
+    let mut words = words.into_iter().peekable();
     let mut arguments = Arguments {
         sections: vec![Section::new("global")],
         text: true,
@@ -78,6 +88,9 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
         };
         arguments.take(name, value).with_context(|| word.clone())?;
     }
+    if let [None, Some(_)] = arguments.keys {
+        bail!("--dhchap-controller-key-file needs --dhchap-key-file too");
+    }
     if !arguments.sweep.is_empty() {
         arguments.report.get_or_insert_with(|| "farblock-bench.html".into());
     }
@@ -98,6 +111,7 @@ impl Arguments {
 
     fn take(&mut self, name: &str, value: Option<String>) -> Result<()> {
         let given = || value.as_deref().filter(|it| !it.is_empty()).context("give it a value");
+        let key = || anyhow::Ok(Some((given()?.into(), DhchapKey::from_file(given()?)?)));
         match name {
             "name" => self.sections.push(Section::new(given()?)),
             "section" => self.only.push(given()?.into()),
@@ -106,6 +120,8 @@ impl Arguments {
             "sweep" => self.sweep.push(given()?.parse()?),
             "host-nqn" => self.host_nqn = Some(given()?.parse()?),
             "host-id" => self.host_id = Some(given()?.parse().ok().context("give a UUID")?),
+            "dhchap-key-file" => self.keys[0] = key()?,
+            "dhchap-controller-key-file" => self.keys[1] = key()?,
             "deadline" => self.deadline = job::values::time(given()?)?,
             "output-format" => {
                 (self.text, self.json) = match given()? {
@@ -131,12 +147,22 @@ impl Arguments {
         Ok(())
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &(PathBuf, DhchapKey)> {
+        self.keys.iter().flatten()
+    }
+
     /// How to connect to targets.
     pub fn connection(&self) -> Options {
-        let options = Options::new()
+        let mut options = Options::new()
             .deadline(Some(self.deadline))
             .header_digest(self.header_digest)
             .data_digest(self.data_digest);
+        if let Some((_, key)) = &self.keys[0] {
+            options = options.dhchap_key(key.clone());
+        }
+        if let Some((_, key)) = &self.keys[1] {
+            options = options.dhchap_controller_key(key.clone());
+        }
         match (self.host_nqn.clone(), self.host_id.map(Uuid::into_bytes)) {
             (Some(nqn), Some(id)) => options.host(Host::new(nqn, id)),
             (Some(nqn), None) => options.host(Host::from_nqn(nqn)),

@@ -58,6 +58,7 @@ fn benchmark(arguments: &Arguments) -> Result<bool> {
     notes.sort();
     notes.dedup();
     notes.iter().for_each(|note| tell("note", note));
+    arguments.keys().filter_map(|(_, key)| key.warning()).for_each(|it| tell("warning", &it));
     if arguments.parse_only {
         return Ok(true);
     }

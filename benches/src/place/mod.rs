@@ -164,6 +164,8 @@ pub fn permit_results(tasks: &[Task], arguments: &Arguments) -> Result<()> {
         }
         let is_measured = tasks.iter().any(|task| task.place.is_at(path));
         ensure!(!is_measured, "{shown} is what a job measures. {remedy}");
+        let is_key = arguments.keys().any(|(file, _)| local::is_same(file, path));
+        ensure!(!is_key, "{shown} holds a key. {remedy}");
         let is_taken = others.iter().any(|other| local::is_same(other, path));
         ensure!(!is_taken, "{shown} is a job file, or takes the other results. {remedy}");
         others.push(path);

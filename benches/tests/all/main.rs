@@ -2,6 +2,7 @@
 
 mod guard;
 mod jobs;
+mod keys;
 mod output;
 #[allow(dead_code)]
 #[path = "../../../initiator/tests/all/target.rs"]
