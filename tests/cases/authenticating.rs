@@ -1,13 +1,14 @@
-//! `farblock` authenticates to the kernel's target.
+//! `farblock` authenticates to the kernel's target, and to `farblockd`.
 
 use std::fs;
 use std::time::Duration;
 
 use farblock::blocking::Namespace;
 use farblock::{DhchapKey, Host, Options};
+use farblock_nvme::auth::Key;
 use farblock_tests::Transport::{Rdma, Tcp};
 use farblock_tests::data::{Direct, assert_same, pattern};
-use farblock_tests::{BlockDevice, HOST, KIB, NQN, Run, Scratch, Signal};
+use farblock_tests::{BlockDevice, HOST, KIB, NQN, Run, Scratch, Serve, Signal};
 use farblock_tests::{binaries, farblock, kernel, lab, run, sh, wait_until};
 
 /// The kernel's target and its keys, with their files.
@@ -59,6 +60,15 @@ fn our_key(transformation: usize) -> String {
 
 fn nvme_cli_key(transformation: usize) -> String {
     run(format!("nvme gen-dhchap-key --hmac={transformation} --nqn={HOST}")).succeeds().text()
+}
+
+fn mutual(host_file: &str, controller_file: &str) -> Options {
+    Options::new()
+        .host(Host::from_nqn(HOST.parse().unwrap()))
+        .queues(1)
+        .keep_alive(Duration::from_secs(60))
+        .dhchap_key(DhchapKey::from_file(host_file).unwrap())
+        .dhchap_controller_key(DhchapKey::from_file(controller_file).unwrap())
 }
 
 /// What the kernel has logged since the last call.
@@ -122,13 +132,8 @@ fn every_hash_and_group_carries_data(guarded: &Guarded) {
 }
 
 fn live_queues_take_up_new_keys(guarded: &Guarded) {
-    let key = |name| DhchapKey::from_file(guarded.scratch.path(name)).unwrap();
-    let options = Options::new()
-        .host(Host::from_nqn(HOST.parse().unwrap()))
-        .queues(1)
-        .keep_alive(Duration::from_secs(60))
-        .dhchap_key(key("dhchap_key"))
-        .dhchap_controller_key(key("dhchap_ctrl_key"));
+    let file = |name| guarded.scratch.path(name);
+    let options = mutual(&file("dhchap_key"), &file("dhchap_ctrl_key"));
     for (seed, transport) in (10..).zip(lab::TRANSPORTS) {
         let paths = [guarded.target.namespace(transport).parse().unwrap()];
         let disk = Namespace::connect_with(&paths, &options).unwrap();
@@ -198,4 +203,36 @@ fn to_the_kernels_target_with_every_hash_and_group() {
         live_queues_take_up_new_keys(&guarded);
         attachments_outlast_a_change_of_key(&guarded);
     });
+}
+
+#[test]
+fn to_farblockd_before_and_after_a_change_of_keys() {
+    let scratch = Scratch::new();
+    let make_keys =
+        || ["host", "controller"].map(|name| scratch.file(name, Key::generate(None).reveal()));
+    let ([host, controller], drive) = (make_keys(), scratch.file("drive", [0; 64 * KIB]));
+    let mut target = Serve::config(&format!(
+        "[[subsystem]]\nnqn = '{NQN}'\n[[subsystem.namespace]]\nid = 1\npath = '{drive}'\n\
+         [[subsystem.host]]\nnqn = '{HOST}'\n\
+         dhchap_key_file = '{host}'\ndhchap_controller_key_file = '{controller}'"
+    ))
+    .start();
+    let namespace = target.namespace(Tcp);
+    let info = |flags: String| farblock(format!("info {namespace} {flags}"));
+    info(format!("--dhchap-key-file {host}")).succeeds();
+    info(String::new()).fails().says(&["demands a key"]);
+    info(format!("--dhchap-key-file {controller}")).fails().says(&["refused this host's key"]);
+
+    let options = mutual(&host, &controller);
+    let disk = Namespace::connect_with(&[namespace.parse().unwrap()], &options).unwrap();
+    let blocks = [0, 1, 2].map(|seed| pattern(seed, 4 * KIB));
+    disk.write_at(0, &blocks[0]).unwrap();
+    disk.reauthenticate();
+    disk.compare_and_write(0, &blocks[0], &blocks[1]).unwrap();
+
+    target.stop();
+    make_keys();
+    target.restart();
+    disk.write_at(0, &blocks[2]).unwrap();
+    assert_same(&fs::read(drive).unwrap()[..4 * KIB], &blocks[2]);
 }
