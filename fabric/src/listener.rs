@@ -4,7 +4,9 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use farblock_nvme::rdma::{Reject, Rejection};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use zerocopy::IntoBytes;
 
 use crate::io::{Incoming, Origin};
 use crate::{Endpoint, Reactor, Transport, verbs};
@@ -63,6 +65,15 @@ impl Listener {
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error),
+        }
+    }
+}
+
+impl Incoming<Reactor> {
+    /// Turns it away for want of room. NVMe/TCP has no way to say so before Connect, and just closes.
+    pub fn refuse(self) {
+        if let Origin::Rdma(request, _) = self.origin {
+            request.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
         }
     }
 }

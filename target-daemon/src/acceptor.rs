@@ -1,17 +1,20 @@
 //! The threads that take new connections and deal them out in turn, to the workers near their NIC.
 
 use std::collections::{HashMap, VecDeque};
+use std::fmt::Display;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::sync::mpsc::SyncSender;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::mpsc::{SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use farblock_fabric::io::Incoming;
+use farblock_fabric::io::{Errno, Incoming, Origin};
 use farblock_fabric::{Endpoint, Listener, Reactor, numa};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::process::{Resource, getrlimit};
 
+use crate::census::{Census, Descriptors, Full, Seat};
 use crate::mailbox::Mailboxes;
 use crate::plan::Plan;
 
@@ -21,9 +24,13 @@ const REST: Duration = Duration::from_secs(1);
 /// More than a machine has, though a wildcard listener takes all of 127.0.0.0/8.
 const REMEMBERED_ADDRESSES: usize = 1024;
 
+/// A connection that has been given a place.
+pub(crate) type Newcomer<I> = (Incoming<I>, Seat);
+
 /// The way to every worker.
 pub(crate) struct Dealer {
-    workers: Vec<SyncSender<Incoming<Reactor>>>,
+    workers: Vec<SyncSender<Newcomer<Reactor>>>,
+    census: Arc<Census>,
     plan: Arc<Plan>,
     mailboxes: Arc<Mailboxes>,
     /// For each address that hosts have reached: its workers, with the one that was used last first.
@@ -32,15 +39,24 @@ pub(crate) struct Dealer {
 
 impl Dealer {
     pub(crate) fn new(
-        workers: Vec<SyncSender<Incoming<Reactor>>>,
+        workers: Vec<SyncSender<Newcomer<Reactor>>>,
+        census: Arc<Census>,
         plan: Arc<Plan>,
         mailboxes: Arc<Mailboxes>,
     ) -> Self {
-        Self { workers, plan, mailboxes, turns: HashMap::new() }
+        Self { workers, census, plan, mailboxes, turns: HashMap::new() }
     }
 
-    /// A connection for which a worker has no room in its line is dropped.
     fn deal(&mut self, incoming: Incoming<Reactor>) {
+        let own = match &incoming.origin {
+            Origin::Tcp(stream) => Some(stream.as_raw_fd() as usize),
+            Origin::Rdma(..) => None,
+        };
+        let descriptors = Descriptors { limit: most_descriptors(), own };
+        let seat = match self.census.admit(incoming.peer.socket.ip(), descriptors) {
+            Ok(seat) => seat,
+            Err(full) => return refuse(incoming, &full),
+        };
         if self.turns.len() == REMEMBERED_ADDRESSES {
             self.turns.clear();
         }
@@ -56,10 +72,27 @@ impl Dealer {
             workers.rotate_left(known % workers.len());
             workers
         });
-        turns.rotate_left(1);
-        _ = self.workers[turns[0]].try_send(incoming);
-        self.mailboxes.wake(turns[0]);
+        let mut newcomer = (incoming, seat);
+        for _ in 0..turns.len() {
+            turns.rotate_left(1);
+            match self.workers[turns[0]].try_send(newcomer) {
+                Ok(()) => return self.mailboxes.wake(turns[0]),
+                Err(TrySendError::Full(back) | TrySendError::Disconnected(back)) => newcomer = back,
+            }
+        }
+        refuse(newcomer.0, &"new connections are coming faster than the workers can take them");
     }
+}
+
+/// Read afresh, so that `prlimit` can raise it.
+fn most_descriptors() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+fn refuse(incoming: Incoming<Reactor>, reason: &dyn Display) {
+    let peer = incoming.peer;
+    tracing::warn!(%peer, %reason, "refused a connection from {peer}: {reason}");
+    incoming.refuse();
 }
 
 /// Dropping it closes its listener.
@@ -76,8 +109,8 @@ impl Acceptor {
         dealer: Arc<Mutex<Dealer>>,
     ) -> io::Result<Self> {
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
-        let (post, stopped) =
-            (Post { endpoint, resting: listener.is_none(), listener }, stop.clone());
+        let post = Post { endpoint, resting: listener.is_none(), listener, spare: spare() };
+        let stopped = stop.clone();
         let thread = thread::Builder::new()
             .name("acceptor".into())
             .spawn(move || run(post, &dealer, &stopped))?;
@@ -99,6 +132,12 @@ struct Post {
     /// `None` while its device or address is away.
     listener: Option<Listener>,
     resting: bool,
+    /// Makes way for a connection when there is no other descriptor, so that it can be refused.
+    spare: Option<OwnedFd>,
+}
+
+fn spare() -> Option<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC).ok()
 }
 
 impl Post {
@@ -109,7 +148,17 @@ impl Post {
         }
         let Some(listener) = &self.listener else { return };
         let was_resting = std::mem::take(&mut self.resting);
-        match listener.accept() {
+        let mut accepted = listener.accept();
+        let errno = accepted.as_ref().err().and_then(Errno::from_io_error);
+        if errno == Some(Errno::MFILE) && self.spare.take().is_some() {
+            let full = Full::Descriptors(most_descriptors());
+            accepted = listener.accept().map(|incoming| {
+                incoming.into_iter().for_each(|it| refuse(it, &full));
+                None
+            });
+        }
+        self.spare = self.spare.take().or_else(spare);
+        match accepted {
             Ok(incoming) => incoming.into_iter().for_each(|it| dealer.lock().unwrap().deal(it)),
             Err(error)
                 if matches!(

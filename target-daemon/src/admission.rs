@@ -2,25 +2,33 @@
 //!
 //! A host may hold half of it, and so may a namespace, but one host's requests to one namespace a
 //! little less. The last quarter is only for a host that holds nothing for the namespace that it
-//! asks of. So neither hosts nor drives that stall can shut the others out. Each host waits for each
-//! namespace in a line of its own, and the lines take turns. `pacing` holds lines back too.
+//! asks of, and the last sixteenth only for short transfers. So neither hosts nor drives that stall
+//! can shut the others out. Each host waits for each namespace in a line of its own, and the lines
+//! take turns. `pacing` holds lines back too.
 //!
-//! Data in a capsule comes unasked, into memory that receives and keep-alives need too. Requests may
-//! keep a quarter of that. Beyond it, as when a drive has stalled, their data is set aside on the heap
-//! and they wait in line like any other.
+//! The memory for capsules must never run out, since keep-alives need it over RDMA. So all that stays
+//! in it has a bound, in 32nds: 20 for posted receives, 6 for the data that came with requests, 2 for
+//! small admin data, and 1 for capsules that have partly come over TCP. Data that may not stay, as
+//! when a drive has stalled, goes [`aside`](crate::aside).
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 
+use farblock_fabric::target::MAX_TRANSFER_BYTES;
 use farblock_fabric::{Account, Buf, Purpose};
-use farblock_nvme::Nqn;
 
+use crate::aside::{SetAside, Total};
+use crate::census::Party;
 use crate::context::RequestId;
 use crate::pacing::Pace;
 
+/// The longest transfer that counts as short.
+const SHORT_BYTES: usize = 128 << 10;
+
 /// What one host's requests to one namespace have of one worker's memory.
 pub(crate) struct Share {
+    purpose: Purpose,
     pub account: Rc<Account>,
     host: Rc<Account>,
     namespace: Rc<Account>,
@@ -30,9 +38,9 @@ pub(crate) struct Share {
 }
 
 impl Share {
-    fn new(host: Rc<Account>, namespace: Rc<Account>, pace: Option<Pace>) -> Rc<Self> {
-        let account = Account::new(&[&host, &namespace]);
-        Rc::new(Self { account, host, namespace, line: RefCell::default(), pace })
+    fn new(purpose: Purpose, parents: [&Rc<Account>; 2], pace: Option<Pace>) -> Rc<Self> {
+        let (account, [host, namespace]) = (Account::new(&parents), parents.map(Rc::clone));
+        Rc::new(Self { purpose, account, host, namespace, line: RefCell::default(), pace })
     }
 
     /// The request that has waited longest.
@@ -45,20 +53,21 @@ impl Share {
 pub(crate) struct Shares {
     account: Rc<Account>,
     all: RefCell<BTreeMap<Option<usize>, Rc<Share>>>,
-}
-
-impl Default for Shares {
-    fn default() -> Self {
-        Self { account: Account::new(&[]), all: RefCell::default() }
-    }
+    /// For the small data of admin commands, which is in the memory for capsules.
+    small: Rc<Share>,
+    aside: Total,
 }
 
 pub(crate) struct Admission {
-    /// For the small data of admin commands, which has memory of its own and no limits.
-    small: Rc<Share>,
+    /// Every host's small admin data.
+    small: Rc<Account>,
     /// The in-capsule data that requests are keeping.
     capsules: Rc<Account>,
-    hosts: BTreeMap<Nqn, Weak<Shares>>,
+    /// How much may be set aside, and how much is: in all, and for each namespace.
+    aside_capacity: usize,
+    aside: Total,
+    aside_for: BTreeMap<Option<usize>, Total>,
+    hosts: BTreeMap<Party, Weak<Shares>>,
     namespaces: BTreeMap<Option<usize>, Rc<Account>>,
     total: Rc<Account>,
     /// The shares whose lines are not empty.
@@ -66,10 +75,13 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(aside_capacity: usize) -> Self {
         Self {
-            small: Share::new(Account::new(&[]), Account::new(&[]), None),
+            small: Account::new(&[]),
             capsules: Account::new(&[]),
+            aside_capacity,
+            aside: Total::default(),
+            aside_for: BTreeMap::new(),
             hosts: BTreeMap::new(),
             namespaces: BTreeMap::new(),
             total: Account::new(&[]),
@@ -77,9 +89,14 @@ impl Admission {
         }
     }
 
-    pub(crate) fn shares_of(&mut self, host: &Nqn) -> Rc<Shares> {
+    pub(crate) fn shares_of(&mut self, host: &Party) -> Rc<Shares> {
         self.hosts.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let shares = Rc::default();
+            let shares = Rc::new(Shares {
+                account: Account::new(&[]),
+                all: RefCell::default(),
+                small: Share::new(Purpose::Capsule, [&Account::new(&[]), &self.small], None),
+                aside: Total::default(),
+            });
             self.hosts.retain(|_, shares| shares.strong_count() > 0);
             self.hosts.insert(host.clone(), Rc::downgrade(&shares));
             shares
@@ -95,12 +112,12 @@ impl Admission {
         pace: impl FnOnce() -> Option<Pace>,
     ) -> Rc<Share> {
         if purpose == Purpose::Capsule {
-            return self.small.clone();
+            return host.small.clone();
         }
         let new = || {
             let account =
                 self.namespaces.entry(namespace).or_insert_with(|| Account::new(&[&self.total]));
-            Share::new(host.account.clone(), account.clone(), pace())
+            Share::new(purpose, [&host.account, account], pace())
         };
         host.all.borrow_mut().entry(namespace).or_insert_with(new).clone()
     }
@@ -114,20 +131,34 @@ impl Admission {
 
     /// Lets a request keep the buffer that its data came in, out of `capacity` for such buffers.
     /// Or else frees it, and gives a copy.
-    pub(crate) fn keep(&self, data: Buf, capacity: usize) -> Result<Buf, Box<[u8]>> {
-        match self.capsules.bytes() < capacity / 4 {
+    pub(crate) fn keep(&self, data: Buf, capacity: usize) -> Result<Buf, Box<SetAside>> {
+        match self.capsules.bytes() + data.len() <= capacity / 32 * 6 {
             true => Ok(data.charged_to(&self.capsules)),
-            false => Err((*data).into()),
+            false => Err(SetAside::new(&data)),
         }
     }
 
-    /// Whether a share may have `bytes` more, out of `capacity` in all. If its drive is idle, what
-    /// others hold for it is not the drive's doing.
+    /// The request that has this copy must wait.
+    pub(crate) fn park(&mut self, copy: &mut SetAside, host: &Shares, namespace: Option<usize>) {
+        let namespace = self.aside_for.entry(namespace).or_default();
+        copy.park(self.aside_capacity, [&self.aside, &host.aside, namespace]);
+    }
+
+    /// Whether a share may have `bytes` more, out of `capacity` for its purpose. If its drive is
+    /// idle, what others hold for it is not the drive's doing.
     pub(crate) fn allows(&self, share: &Share, bytes: usize, capacity: usize, idle: bool) -> bool {
         let fits = |account: &Account, eighths| account.bytes() + bytes <= capacity / 8 * eighths;
-        if share.account.bytes() == 0 {
+        if share.purpose == Purpose::Capsule {
+            let (own, all) = (share.account.bytes() + bytes, self.small.bytes() + bytes);
+            all <= capacity / 16 && (own == bytes || own <= capacity / 64 && all <= capacity / 32)
+        } else if share.account.bytes() == 0 {
             let has_room = |account: &Account| account.bytes() == 0 || fits(account, 5);
-            has_room(&share.host) && (idle || has_room(&share.namespace))
+            // The smallest pool has only two of the longest transfers, and can spare neither.
+            let leaves_some = self.total.bytes() + bytes <= capacity / 16 * 15
+                || self.total.bytes() <= MAX_TRANSFER_BYTES;
+            has_room(&share.host)
+                && (idle || has_room(&share.namespace))
+                && (bytes <= SHORT_BYTES || leaves_some || share.namespace.bytes() == 0)
         } else {
             fits(&share.account, 3)
                 && fits(&share.host, 4)
@@ -136,11 +167,17 @@ impl Admission {
         }
     }
 
-    /// Whether a host that has much less than it may is waiting for what others hold.
-    pub(crate) fn is_under_pressure(&self, capacity: usize) -> bool {
+    /// Whether a host that has much less than it may is waiting for what others hold. One that
+    /// `is_stalled` itself could do nothing with more.
+    pub(crate) fn is_under_pressure(
+        &self,
+        capacity: usize,
+        is_stalled: impl Fn(RequestId) -> bool,
+    ) -> bool {
         let mut short =
             self.waiting.iter().filter(|it| !it.pace.as_ref().is_some_and(Pace::is_held));
-        short.any(|share| share.host.bytes() <= capacity / 4)
+        let little = |it: &Share| if it.purpose == Purpose::Capsule { 0 } else { capacity / 4 };
+        short.any(|it| it.host.bytes() <= little(it) && !it.first().is_some_and(&is_stalled))
     }
 
     pub(crate) fn enqueue(&mut self, share: &Rc<Share>, request: RequestId) {

@@ -47,8 +47,8 @@ pub(crate) struct Context<I> {
 }
 
 impl<I: Io> Context<I> {
-    pub(crate) fn new(io: I, worker: usize, catalog: Arc<Catalog>) -> Self {
-        let (now, waker, admission) = (io.now(), io.waker(), Admission::new());
+    pub(crate) fn new(io: I, worker: usize, catalog: Arc<Catalog>, aside_bytes: usize) -> Self {
+        let (now, waker, admission) = (io.now(), io.waker(), Admission::new(aside_bytes));
         let (contents, views, gated) = Default::default();
         let pacer = Pacer::new(worker);
         let mut cx =

@@ -9,7 +9,9 @@
 mod acceptor;
 mod admission;
 mod ana;
+mod aside;
 mod catalog;
+mod census;
 mod changes;
 mod checks;
 mod commands;

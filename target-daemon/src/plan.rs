@@ -72,14 +72,23 @@ impl Plan {
 
     /// A worker's pool, in full or as far as it may pin it.
     pub(crate) fn pool(&self, pinned: bool) -> PoolSize {
-        let chunks =
-            (if pinned { self.rdma_bytes } else { self.worker_bytes }) as usize / CHUNK_BYTES;
-        let capsule_bytes = (chunks / 4).max(1) * CHUNK_BYTES;
+        let bytes = if pinned { self.rdma_bytes } else { self.worker_bytes };
+        let whole = bytes as usize / CHUNK_BYTES * CHUNK_BYTES;
         PoolSize {
-            transfer_bytes: (chunks * CHUNK_BYTES).saturating_sub(capsule_bytes),
-            capsule_bytes,
+            transfer_bytes: whole.saturating_sub(quarter(bytes)),
+            capsule_bytes: quarter(bytes).min(quarter(self.worker_bytes) - self.aside_bytes()),
         }
     }
+
+    /// What a worker may set aside on the heap. Its pool does without that.
+    pub(crate) fn aside_bytes(&self) -> usize {
+        quarter(self.worker_bytes) / CHUNK_BYTES / 2 * CHUNK_BYTES
+    }
+}
+
+/// What is not for transfers, in whole chunks.
+fn quarter(bytes: u64) -> usize {
+    (bytes as usize / CHUNK_BYTES / 4).max(1) * CHUNK_BYTES
 }
 
 fn cores(named: &[usize]) -> Result<Vec<usize>, StartError> {
@@ -91,5 +100,25 @@ fn cores(named: &[usize]) -> Result<Vec<usize>, StartError> {
         ))),
         None if named.is_empty() => Ok(allowed.into_iter().collect()),
         None => Ok(named.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_workers_parts_add_up_to_its_share_of_buffer_memory() {
+        for (mebibytes, memlock) in (3..300).zip([None, Some(8 << 20)].into_iter().cycle()) {
+            let cores = cores(&[]).unwrap()[..1].into();
+            let settings =
+                Settings { cores, buffer_memory: Some(mebibytes << 20), ..Settings::default() };
+            let plan = Plan::new(&settings, memlock).unwrap();
+            let [full, pinned] = [false, true].map(|pinned| plan.pool(pinned));
+            let all = full.transfer_bytes + full.capsule_bytes + plan.aside_bytes();
+            assert_eq!(all as u64, mebibytes << 20);
+            assert!((CHUNK_BYTES..=full.capsule_bytes).contains(&pinned.capsule_bytes));
+            assert!((2 * CHUNK_BYTES..=full.transfer_bytes).contains(&pinned.transfer_bytes));
+        }
     }
 }

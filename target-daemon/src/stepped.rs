@@ -7,15 +7,21 @@ use std::task::Waker;
 use farblock_fabric::Endpoint;
 use farblock_fabric::io::{Incoming, Io};
 
+use crate::acceptor::Newcomer;
 use crate::ana::{AnaState, Port};
 use crate::catalog::Catalog;
+use crate::census::{Census, Descriptors};
 use crate::export::SubsystemExport;
 use crate::worker::Worker;
+
+/// Little, so that data is sometimes dropped.
+const ASIDE_BYTES: usize = 32 << 10;
 
 /// The real workers, each on an [`Io`] whose turns never wait.
 pub struct Target<I: Io> {
     catalog: Arc<Catalog>,
-    workers: Vec<(Worker<I>, Sender<Incoming<I>>)>,
+    census: Arc<Census>,
+    workers: Vec<(Worker<I>, Sender<Newcomer<I>>)>,
 }
 
 impl<I: Io> Target<I> {
@@ -32,15 +38,17 @@ impl<I: Io> Target<I> {
         );
         let workers = machines.into_iter().enumerate().map(|(index, io)| {
             let (sender, incoming) = mpsc::channel();
-            (Worker::new(io, index, catalog.clone(), incoming), sender)
+            (Worker::new(io, index, catalog.clone(), incoming, ASIDE_BYTES), sender)
         });
-        Self { workers: workers.collect(), catalog }
+        Self { workers: workers.collect(), catalog, census: Census::new(None, None) }
     }
 
     /// Hands a new connection to a worker.
     pub fn deal(&self, worker: usize, incoming: Incoming<I>) {
-        _ = self.workers[worker].1.send(incoming);
-        self.catalog.mailboxes.wake(worker);
+        if let Ok(seat) = self.census.admit(incoming.peer.socket.ip(), Descriptors::AMPLE) {
+            _ = self.workers[worker].1.send((incoming, seat));
+            self.catalog.mailboxes.wake(worker);
+        }
     }
 
     /// Sets the state of a group at a listener. What this gives says when that has drained.

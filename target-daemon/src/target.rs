@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, process, thread};
 
-use farblock_fabric::io::Incoming;
 use farblock_fabric::{Reactor, Role, cores, memlock};
 
 use uuid::Uuid;
 
-use crate::acceptor::{Acceptor, Dealer};
+use crate::acceptor::{Acceptor, Dealer, Newcomer};
 use crate::catalog::{Catalog, Contents, Namespace};
+use crate::census::Census;
 use crate::checks::check;
 use crate::export::{Medium, Storage, SubsystemExport};
 use crate::mailbox::Mail;
@@ -36,6 +36,10 @@ pub struct Settings {
     pub cores: Vec<usize>,
     /// The most memory for data in transit, over all workers. By default 256 MiB for each.
     pub buffer_memory: Option<u64>,
+    /// The most connections of all hosts together. Each queue is one. By default 262,144.
+    pub max_connections: Option<usize>,
+    /// The most connections of one host, over all subsystems. By default 16,384.
+    pub max_host_connections: Option<usize>,
     /// A target that starts with the identity of an earlier one promises hosts that all of that
     /// one's writes are over, so that they resend at once. All zeroes promises nothing.
     pub identity: [u8; 16],
@@ -82,7 +86,8 @@ impl Target {
         let catalog = Arc::new(Catalog::new(exports, identity, plan.cores.len()));
         let (workers, lines): (_, Vec<_>) =
             plan.cores.iter().map(|_| mpsc::sync_channel(LINE)).unzip();
-        let dealer = Dealer::new(workers, plan.clone(), catalog.mailboxes.clone());
+        let census = Census::new(settings.max_connections, settings.max_host_connections);
+        let dealer = Dealer::new(workers, census, plan.clone(), catalog.mailboxes.clone());
         let (alive, running) = mpsc::channel();
         let running = Some(Mutex::new(running));
         let target = Self {
@@ -103,11 +108,12 @@ impl Target {
     fn spawn(
         &self,
         index: usize,
-        line: Receiver<Incoming<Reactor>>,
+        line: Receiver<Newcomer<Reactor>>,
         alive: Sender<()>,
     ) -> io::Result<()> {
         let (catalog, core) = (self.catalog.clone(), self.plan.cores[index]);
         let (full, pinned) = (self.plan.pool(false), self.plan.pool(true));
+        let aside_bytes = self.plan.aside_bytes();
         let (report, started) = mpsc::channel();
         thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             match cores::pin([core]).and_then(|()| Reactor::new(Role::Target, full, pinned)) {
@@ -117,6 +123,7 @@ impl Target {
                         index,
                         catalog,
                         line,
+                        aside_bytes,
                     );
                     _ = report.send(Ok(()));
                     // Its queues would hold the gate shut for ever, and it may have lost an invariant.

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use farblock_fabric::io::{Event, Incoming, Io, Owner};
+use farblock_fabric::io::{Event, Io, Owner};
 use farblock_fabric::target::{Appetite, Arrival, in_capsule_bytes};
 use farblock_fabric::{LinkError, Moment, Purpose, Scratch, Transport};
 use slab::Slab;
 
+use crate::acceptor::Newcomer;
 use crate::catalog::Catalog;
 use crate::context::{Context, RequestId};
 use crate::gate::{Cause, Drain};
@@ -29,7 +30,7 @@ const GRACE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Worker<I: Io> {
     cx: Context<I>,
-    incoming: Receiver<Incoming<I>>,
+    incoming: Receiver<Newcomer<I>>,
     /// By owner.
     queues: Slab<Queue>,
     queues_accepted: u64,
@@ -51,11 +52,12 @@ impl<I: Io> Worker<I> {
         io: I,
         index: usize,
         catalog: Arc<Catalog>,
-        incoming: Receiver<Incoming<I>>,
+        incoming: Receiver<Newcomer<I>>,
+        aside_bytes: usize,
     ) -> Self {
         catalog.mailboxes.open(index, io.waker());
         let mut worker = Self {
-            cx: Context::new(io, index, catalog),
+            cx: Context::new(io, index, catalog, aside_bytes),
             incoming,
             queues: Slab::new(),
             queues_accepted: 0,
@@ -169,16 +171,21 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    /// While hosts wait for memory, takes it from the one that has been stalled longest.
+    /// While hosts wait for memory, takes it from those that have been stalled for too long.
     fn relieve_pressure(&mut self) {
-        let stalls =
-            self.queues.iter().filter_map(|(owner, queue)| Some((queue.stalled_since()?, owner)));
-        if self.cx.admission.is_under_pressure(self.cx.io.capacity(Purpose::Transfer))
-            && let Some((since, owner)) = stalls.min()
-            && self.cx.now > since + STALL_UNDER_PRESSURE
-        {
-            let error = LinkError::Misbehaved("it stalled while others waited for its buffers");
-            self.visit(owner as Owner, |queue, cx, arrivals| queue.fail(cx, &error, arrivals));
+        let (now, capacity) = (self.cx.now, self.cx.io.capacity(Purpose::Transfer));
+        let has_stalled =
+            |queue: &Queue, span| queue.stalled_since().is_some_and(|it| now > it + span);
+        let is_stalled =
+            |id: RequestId| has_stalled(&self.queues[id.owner as usize], Duration::ZERO);
+        if !self.cx.admission.is_under_pressure(capacity, is_stalled) {
+            return;
+        }
+        let error = LinkError::Misbehaved("it stalled for 3 s while others waited for buffers");
+        for owner in 0..self.queues.capacity() {
+            if self.queues.get(owner).is_some_and(|it| has_stalled(it, STALL_UNDER_PRESSURE)) {
+                self.visit(owner as Owner, |queue, cx, arrivals| queue.fail(cx, &error, arrivals));
+            }
         }
     }
 
@@ -239,12 +246,12 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    fn accept(&mut self, incoming: Incoming<I>) {
+    fn accept(&mut self, (incoming, seat): Newcomer<I>) {
         self.cx.catch_up();
         self.queues_accepted += 1;
         let (owner, peer) = (self.queues.vacant_key() as Owner, incoming.peer);
         let place = Place { worker: self.cx.worker, owner, serial: self.queues_accepted };
-        match Queue::accept(&mut self.cx, incoming, place) {
+        match Queue::accept(&mut self.cx, incoming, seat, place) {
             Ok(queue) => {
                 self.queues.insert(queue);
                 self.tick_at = self.tick_at.min(self.cx.now + TICK);

@@ -48,6 +48,8 @@ enum Current {
     #[default]
     Nothing,
     Command(Command, Option<Buf>),
+    /// A command whose data has partly come, and has had to leave the pool until more does.
+    Paused(Command, Box<[u8]>),
     Data(u16, Range<usize>),
 }
 
@@ -74,8 +76,20 @@ impl Link {
         scratch: &mut Scratch,
         arrivals: &mut VecDeque<Arrival>,
     ) -> Appetite {
+        if let Current::Paused(command, data) = &self.state.current {
+            if !self.reader.is_ready() {
+                return Appetite::Sated;
+            }
+            let Some(mut buffer) = io.allocate(Purpose::Capsule, data.len()) else {
+                return Appetite::Starved;
+            };
+            buffer.copy_from_slice(data);
+            self.state.current = Current::Command(*command, Some(buffer));
+        }
         let mut sink = Receiver { state: &mut self.state, arrivals };
-        if let Err(error) = self.reader.pump(io, self.socket, scratch, &mut sink) {
+        let pumped = self.reader.pump(io, self.socket, scratch, &mut sink);
+        self.state.pause(io, scratch);
+        if let Err(error) = pumped {
             if let LinkError::Violation(violation) = error {
                 let offender = self.reader.last_header();
                 self.state.outbox.push_terminate(PduKind::TARGET_TERMINATE, violation, offender);
@@ -140,6 +154,18 @@ impl Link {
 }
 
 impl State {
+    /// Hosts that stop in the middle of a capsule must not use up the memory that all capsules need.
+    fn pause(&mut self, io: &impl Io, Scratch { unfinished, .. }: &Scratch) {
+        if let Current::Command(command, data) = &mut self.current
+            && let Some(buffer) = data.take().map(|buffer| buffer.charged_to(unfinished))
+        {
+            match unfinished.bytes() <= io.capacity(Purpose::Capsule) / 32 {
+                true => *data = Some(buffer),
+                false => self.current = Current::Paused(*command, (*buffer).into()),
+            }
+        }
+    }
+
     fn initialize(&mut self, request: Initialize) -> Result<(), Violation> {
         let alignment = request.alignment()?;
         let asked = request.digests;
@@ -217,6 +243,7 @@ impl Sink for Receiver<'_> {
 
         match mem::take(&mut self.state.current) {
             Current::Nothing => {}
+            Current::Paused(..) => unreachable!("it has a buffer again before any more is read"),
             Current::Command(command, data) => {
                 let data =
                     checked(intact).and(in_capsule_data(&command.sgl, data, &[SglKind::TRANSPORT]));

@@ -5,6 +5,7 @@
 
 use std::io::{self, IoSliceMut};
 use std::mem;
+use std::rc::Rc;
 
 use farblock_nvme::tcp::{
     Common, DIGEST_BYTES, Digests, Fatal, Layout, MAX_HEADER_BYTES, Terminate,
@@ -12,8 +13,8 @@ use farblock_nvme::tcp::{
 use zerocopy::FromBytes;
 
 use super::{Header, digest, is_terminate};
-use crate::LinkError;
 use crate::io::{Io, SocketId};
+use crate::{Account, LinkError};
 
 const SCRATCH_BYTES: usize = 128 << 10;
 
@@ -24,11 +25,15 @@ const LARGE_BYTES: usize = 32 << 10;
 const PEEK_BYTES: usize = 1 << 10;
 
 /// One thread's room for bytes that have been read and not yet parsed.
-pub struct Scratch(Box<[u8]>);
+pub struct Scratch {
+    bytes: Box<[u8]>,
+    /// The buffers of the capsules that have partly come.
+    pub(crate) unfinished: Rc<Account>,
+}
 
 impl Default for Scratch {
     fn default() -> Self {
-        Self(vec![0; SCRATCH_BYTES].into())
+        Self { bytes: vec![0; SCRATCH_BYTES].into(), unfinished: Account::new(&[]) }
     }
 }
 
@@ -119,7 +124,7 @@ impl Reader {
         &mut self,
         io: &mut impl Io,
         socket: SocketId,
-        Scratch(scratch): &mut Scratch,
+        Scratch { bytes: scratch, .. }: &mut Scratch,
         sink: &mut impl Sink,
     ) -> Result<(), LinkError> {
         if let Some(held) = self.held.take() {

@@ -13,10 +13,11 @@ use farblock_nvme::{Nqn, NqnError, Status};
 use super::Answer;
 use crate::ana::Port;
 use crate::catalog::{Contents, Snapshot, Subsystem};
+use crate::census::Seat;
 use crate::controller::{Controller, Host};
 use crate::export::{Limits, NamespaceExport};
 use crate::mailbox::Place;
-use crate::roster::{JoinError, Roster};
+use crate::roster::{JoinError, MAX_IO_QUEUES, Roster};
 use crate::tenant::Tenant;
 
 /// How long a discovery controller lives if its host asks for no keep-alive.
@@ -75,6 +76,7 @@ pub(crate) struct Caller<'a> {
     pub port: Arc<Port>,
     pub peer: Endpoint,
     pub place: Place,
+    pub seat: &'a Seat,
 }
 
 /// Why a Connect is refused: for the log, and for the host.
@@ -103,7 +105,7 @@ pub(crate) fn connect(
 fn apply(
     arguments: Connect,
     data: &ConnectData,
-    Caller { link, port, peer, place }: Caller<'_>,
+    Caller { link, port, peer, place, seat }: Caller<'_>,
     contents: &Contents,
     now: Moment,
 ) -> Result<Application, Refusal> {
@@ -146,6 +148,8 @@ fn apply(
     if let Some(reason) = subsystem.grants.get(&nqn).and_then(|it| it.suspended.clone()) {
         return Err(Refusal(reason, Status::CONNECT_BUSY.into()));
     }
+    // Asking now spares it authenticating in vain. It is given its place when it is let in.
+    seat_in(subsystem, &nqn, subsystem.keys_of(&nqn).is_some(), seat)?;
     let (host, id) = (Host { nqn, id: data.host_id, peer }, data.controller_id.get());
     let roster = subsystem.roster.clone();
     let controller = if queue_id != 0 {
@@ -183,9 +187,10 @@ impl Application {
         self,
         subsystem: &Arc<Subsystem>,
         proof: Option<&str>,
+        seat: &mut Seat,
         now: Moment,
     ) -> Result<Binding, Answer> {
-        self.bind(subsystem, proof, now).map_err(|refusal| {
+        self.bind(subsystem, proof, seat, now).map_err(|refusal| {
             self.withdraw(now);
             refusal.log(&self.controller.host.nqn, &self.subsystem, self.peer)
         })
@@ -202,16 +207,21 @@ impl Application {
         &self,
         whole: &Arc<Subsystem>,
         proof: Option<&str>,
+        seat: &mut Seat,
         now: Moment,
     ) -> Result<Binding, Refusal> {
         let (Self { roster, peer, .. }, queue_id) = (self, self.shape.queue_id);
         let (id, host) = (self.controller.id, &self.controller.host);
+        let hosts_seat = seat_in(whole, &host.nqn, proof.is_some(), seat)?;
         let controller = match queue_id {
             0 => self.controller.clone(),
             _ => roster
                 .join((id, queue_id), host, self.place, now)
                 .map_err(|error| not_joined(error, id, queue_id))?,
         };
+        if let Some(new) = hosts_seat {
+            *seat = new;
+        }
         let (host, has_write_cache) = (&host.nqn, whole.has_write_cache());
         if queue_id == 0 {
             roster.set_keep_alive_ms(&controller, self.keep_alive_ms, now);
@@ -256,6 +266,17 @@ impl Binding {
     }
 }
 
+/// A place among `host`'s connections. `None` for discovery, where a connection keeps the one it has.
+fn seat_in(
+    subsystem: &Subsystem,
+    host: &Nqn,
+    is_authenticated: bool,
+    old: &Seat,
+) -> Result<Option<Seat>, Refusal> {
+    let seat = (!subsystem.nqn.is_discovery()).then(|| old.for_host(host, is_authenticated));
+    seat.transpose().map_err(|full| Refusal(full.to_string(), Status::CONNECT_BUSY.into()))
+}
+
 fn not_joined(error: JoinError, id: u16, queue_id: u16) -> Refusal {
     let out_of_sequence = |reason| Refusal(reason, Status::SEQUENCE_ERROR.into());
     match error {
@@ -266,9 +287,12 @@ fn not_joined(error: JoinError, id: u16, queue_id: u16) -> Refusal {
             refusal.1.status.set_do_not_retry(false);
             refusal
         }
-        JoinError::BadQueueId => {
-            invalid(BadParameter::QUEUE_ID, format!("it was not granted queue {queue_id}"))
-        }
+        JoinError::BadQueueId => invalid(
+            BadParameter::QUEUE_ID,
+            format!(
+                "it was not granted queue {queue_id}. A controller has at most {MAX_IO_QUEUES}"
+            ),
+        ),
         JoinError::NotEnabled => out_of_sequence(format!("its controller {id} is not enabled")),
         JoinError::QueueInUse => {
             out_of_sequence(format!("its queue {queue_id} is connected already"))

@@ -27,6 +27,7 @@ impl Queue {
             port: self.port.clone(),
             peer: self.peer,
             place: self.place,
+            seat: &self.seat,
         };
         let application = match connect(command.arguments(), data, caller, &cx.contents, cx.now) {
             Ok(application) => application,
@@ -52,8 +53,8 @@ impl Queue {
         proof: Option<&str>,
     ) -> Result<(), Answer> {
         let subsystem = &cx.contents.subsystems[&application.subsystem];
-        let binding = application.accept(subsystem, proof, cx.now)?;
-        self.shares = cx.admission.shares_of(&binding.controller.host.nqn);
+        let binding = application.accept(subsystem, proof, &mut self.seat, cx.now)?;
+        self.shares = cx.admission.shares_of(&self.seat.party);
         self.binding = Some(binding);
         Ok(())
     }

@@ -69,15 +69,15 @@ impl Queue {
             .progress(&cx.io)
             .map(|at| self.stall.filter(|stall| stall.0 == at).unwrap_or((at, now)));
         if self.binding.is_none() && overdue(self.opened) {
-            Err(LinkError::Misbehaved("it did not connect to a subsystem in time"))
+            Err(LinkError::Misbehaved("it did not connect to a subsystem within 30 s"))
         } else if self
             .requests
             .iter()
             .any(|(_, it)| it.stage == Stage::Fetching && overdue(it.since))
         {
-            Err(LinkError::Misbehaved("it did not deliver a command's data in time"))
+            Err(LinkError::Misbehaved("it did not deliver a command's data within 30 s"))
         } else if self.stall.is_some_and(|(_, since)| overdue(since)) {
-            Err(LinkError::Misbehaved("it stalled in the middle of a transfer"))
+            Err(LinkError::Misbehaved("it stalled for 30 s in the middle of a transfer"))
         } else {
             Ok(())
         }

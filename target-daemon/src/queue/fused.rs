@@ -7,6 +7,7 @@ use farblock_nvme::{Command, CommandFlags, Status};
 
 use super::Queue;
 use super::request::Task;
+use crate::aside::SetAside;
 use crate::commands::Answer;
 use crate::commands::media::Step;
 use crate::context::Context;
@@ -18,13 +19,13 @@ pub(super) struct Half {
     pub data: Option<Buf>,
     pub is_filled: bool,
     /// In-capsule data that could not keep its buffer.
-    pub set_aside: Option<Box<[u8]>>,
+    pub set_aside: Option<Box<SetAside>>,
 }
 
 impl Half {
     pub(super) fn give(&mut self, mut room: Buf) {
-        if let Some(data) = self.set_aside.take() {
-            room.copy_from_slice(&data);
+        if let Some(copy) = self.set_aside.take() {
+            room.copy_from_slice(copy.data().expect("a request that lost data is not admitted"));
             self.is_filled = true;
         }
         self.data = Some(room);

@@ -18,8 +18,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use farblock_fabric::io::{Incoming, Io};
-use farblock_fabric::target::{Arrival, Link};
-use farblock_fabric::{Endpoint, LinkError, Moment};
+use farblock_fabric::target::{Arrival, Link, MAX_TRANSFER_BYTES};
+use farblock_fabric::{Endpoint, LinkError, Moment, Size};
 use slab::Slab;
 
 use self::authentication::Trial;
@@ -28,6 +28,7 @@ use self::fused::FirstHalf;
 use self::request::{Request, Stage, Task};
 use crate::admission::Shares;
 use crate::ana::Port;
+use crate::census::Seat;
 use crate::commands::admin::Admin;
 use crate::commands::connect::{Application, Binding, Shape};
 use crate::context::Context;
@@ -51,7 +52,8 @@ pub(crate) struct Queue {
     version: u64,
     /// Its host, subsystem or listener has been removed.
     is_expelled: bool,
-    /// Its host's, once it is bound.
+    /// Its address's, until a subsystem lets its host in.
+    seat: Seat,
     shares: Rc<Shares>,
     admin: Admin,
     /// By tag.
@@ -83,6 +85,7 @@ impl Queue {
     pub(crate) fn accept<I: Io>(
         cx: &mut Context<I>,
         incoming: Incoming<I>,
+        seat: Seat,
         place: Place,
     ) -> io::Result<Self> {
         Ok(Self {
@@ -98,7 +101,8 @@ impl Queue {
             binding: None,
             version: cx.contents.version,
             is_expelled: false,
-            shares: Rc::default(),
+            shares: cx.admission.shares_of(&seat.party),
+            seat,
             overdue: 0,
             first_half: None,
             admin: Admin::default(),
@@ -159,6 +163,27 @@ impl Queue {
         tracing::warn!(
             %host, %peer, %subsystem, controller, queue, %reason,
             "closing a connection from {peer} ({host}, queue {queue} of controller {controller}): {reason}"
+        );
+    }
+
+    #[cold]
+    fn log_long_transfer(&self, bytes: u32) {
+        let (Some((subsystem, controller)), peer) = (self.association(), self.peer) else { return };
+        let (host, most) = (&controller.host.nqn, Size(MAX_TRANSFER_BYTES as u64));
+        tracing::warn!(
+            %host, %peer, %subsystem,
+            "{host} at {peer} has sent a command for {bytes} bytes, and the limit is {most}"
+        );
+    }
+
+    #[cold]
+    fn log_dropped_data(&self) {
+        let (Some((subsystem, controller)), peer) = (self.association(), self.peer) else { return };
+        let host = &controller.host.nqn;
+        tracing::warn!(
+            %host, %peer, %subsystem,
+            "{host} at {peer} must send a command again, because there was no room for its data \
+             while it waited. Raise buffer_memory, or lower the host's queue size"
         );
     }
 

@@ -19,6 +19,7 @@ use super::disk::Coordination;
 use super::fused::Half;
 use super::reserve::Reserving;
 use crate::admission::Share;
+use crate::aside::SetAside;
 use crate::catalog::{Held, Namespace};
 use crate::commands::connect::{Binding, Shape};
 use crate::commands::media::{Buffers, Job, Step};
@@ -40,7 +41,7 @@ pub(super) struct Request {
     pub stage: Stage,
     pub buffers: Buffers,
     /// In-capsule data that could not keep its buffer.
-    set_aside: Option<Box<[u8]>>,
+    set_aside: Option<Box<SetAside>>,
     pub arrived: Moment,
     /// When it last moved on.
     pub since: Moment,
@@ -101,6 +102,13 @@ impl Request {
         self.coordination.as_mut()?.partner.as_mut()
     }
 
+    /// The in-capsule data that it has set aside, and its partner.
+    fn copies(&mut self) -> impl Iterator<Item = &mut SetAside> {
+        let partner = self.coordination.as_mut().and_then(|it| it.partner.as_mut());
+        let second = partner.and_then(|half| half.set_aside.as_deref_mut());
+        self.set_aside.as_deref_mut().into_iter().chain(second)
+    }
+
     /// The sizes of the buffers that it lacks: for the host's data, for the target's, and for the
     /// data of a fused Write.
     #[inline]
@@ -156,6 +164,9 @@ impl Queue {
                 return Err(LinkError::Closed);
             }
             self.feed_at = cx.now + KEEP_ALIVE_STEP;
+        }
+        if command.sgl.length() as usize > MAX_TRANSFER_BYTES {
+            self.log_long_transfer(command.sgl.length());
         }
         let checked =
             data.and_then(|data| Ok((self.parse(&command).map_err(Status::permanent)?, data)));
@@ -248,6 +259,7 @@ impl Queue {
         }) as u16;
         let request = &mut self.requests[tag.into()];
         let sizes = request.lacks();
+        request.set_aside.take_if(|_| sizes[0] == 0);
         // The gate asks later. Asking now spares fetching data in vain, and serves what needs no disk.
         let meets_gate = matches!(&request.task, Task::Media(job) if matches!(job.step, Step::Read | Step::Write));
         if (sizes[0] > 0 || !meets_gate)
@@ -260,6 +272,9 @@ impl Queue {
         }
         let (share, is_idle) = self.share(cx, tag);
         if share.first().is_some() || !self.admit_to(cx, tag, sizes, &share, is_idle) {
+            let request = &mut self.requests[tag.into()];
+            let namespace = request.task.medium().map(|it| it.index);
+            request.copies().for_each(|copy| cx.admission.park(copy, &self.shares, namespace));
             cx.admission.enqueue(&share, self.id(tag));
         }
     }
@@ -302,11 +317,15 @@ impl Queue {
                 return false;
             }
         }
-        if purpose == Purpose::Transfer
-            && sizes != [0; 3]
+        if sizes != [0; 3]
             && !cx.admission.allows(share, sizes.iter().sum(), cx.io.capacity(purpose), is_idle)
         {
             return false;
+        }
+        if request.copies().any(|copy| copy.data().is_none()) {
+            self.log_dropped_data();
+            self.complete(cx, tag, Status::INTERNAL_PATH_ERROR.into());
+            return true;
         }
         let mut buffers = [None, None, None];
         for (buffer, bytes) in buffers.iter_mut().zip(sizes).filter(|it| it.1 > 0) {
@@ -320,8 +339,8 @@ impl Queue {
             request.partner().expect("only a pair lacks that").give(room);
         }
         match (input, request.set_aside.take()) {
-            (Some(mut into), Some(data)) => {
-                into.copy_from_slice(&data);
+            (Some(mut into), Some(copy)) => {
+                into.copy_from_slice(copy.data().expect("it has not been dropped"));
                 self.fetched(cx, tag, Ok(into));
             }
             (Some(into), None) => {

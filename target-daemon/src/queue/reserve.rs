@@ -16,7 +16,7 @@ use crate::commands::connect::Binding;
 use crate::context::Context;
 use crate::export::ReservationStore;
 use crate::gate::{Cause, Draining, Line};
-use crate::reservations::{Action, Effects, Reservations};
+use crate::reservations::{Action, Effects, MAX_REGISTRANTS, NO_ROOM, Reservations};
 use crate::roster::Extent;
 
 pub(super) struct Reserving {
@@ -49,7 +49,16 @@ impl Reserving {
             return Err(Status::INVALID_FIELD.permanent());
         }
         let (old, mut new) = (&*rules.reservations, Reservations::clone(&rules.reservations));
-        let effects = new.apply(controller.host.id, action).map_err(Status::permanent)?;
+        let applied = new.apply(controller.host.id, action);
+        if applied == Err(NO_ROOM) {
+            let (host, namespace) = (&controller.host.nqn, &self.namespace.export.label);
+            tracing::warn!(
+                %host, %namespace,
+                "{host} cannot register with {namespace}, which has its limit of {MAX_REGISTRANTS} \
+                 registrants. Preempt those that have gone"
+            );
+        }
+        let effects = applied.map_err(Status::permanent)?;
         new.persistent = persist.unwrap_or(old.persistent);
         // Even if nothing changes: an earlier command may have failed, and yet reached the store.
         self.saving =

@@ -16,6 +16,9 @@ pub use self::store::{DamagedStore, ReservationStore};
 /// The most registrants of one namespace.
 pub(crate) const MAX_REGISTRANTS: usize = 1024;
 
+/// What one more is told. The standard has no status for it.
+pub(crate) const NO_ROOM: Status = Status::INTERNAL_ERROR;
+
 /// A registrant is a host, through whichever controllers it has.
 pub(crate) type HostId = [u8; 16];
 
@@ -94,7 +97,7 @@ impl Reservations {
         match action {
             Action::Register { new: 0 } => return Err(Status::INVALID_FIELD),
             Action::Register { .. } if own.is_none() && self.keys.len() == MAX_REGISTRANTS => {
-                return Err(Status::INTERNAL_ERROR);
+                return Err(NO_ROOM);
             }
             Action::Register { new } => {
                 if *self.keys.entry(host).or_insert(new) != new {

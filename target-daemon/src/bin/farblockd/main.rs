@@ -4,6 +4,7 @@
 //! there, and what hosts know it as), [`load`] (the two put together) and [`serve`]. From
 //! then on [`control`] takes calls, and [`live`] carries them out.
 
+mod bounded;
 mod cli;
 mod config;
 mod control;

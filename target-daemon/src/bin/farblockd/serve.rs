@@ -52,6 +52,8 @@ pub async fn serve(config: Config) -> Result<()> {
     let mut settings = Settings::default();
     settings.cores = config.cores.clone();
     settings.buffer_memory = config.buffer_memory;
+    settings.max_connections = config.max_connections;
+    settings.max_host_connections = config.max_host_connections;
     settings.identity = folder.identity()?;
     let last_state = config.user.as_ref().map(|_| State::read(folder.path())).transpose()?;
     let has_dropped_root = user::assume(&config)?;

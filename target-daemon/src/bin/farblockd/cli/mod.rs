@@ -123,6 +123,8 @@ impl Serve {
             places: Places { state_dir: self.state_dir, control_socket: self.control },
             cores: Vec::new(),
             buffer_memory: None,
+            max_connections: None,
+            max_host_connections: None,
             metrics_address: None,
             user: self.user,
             listeners: config::or_loopback(

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::table::ConfigError;
 use super::{Config, Edit, edit, parse};
+use crate::bounded;
 
 /// What a file held, or is to hold.
 #[derive(Clone)]
@@ -20,7 +21,7 @@ pub struct File {
 impl File {
     pub fn read(path: &Path) -> Result<Self> {
         let unreadable = || format!("cannot read the configuration {}", path.display());
-        let bytes = fs::read(path).with_context(unreadable)?;
+        let bytes = bounded::read(path).with_context(unreadable)?;
         Ok(Self { path: path::absolute(path).with_context(unreadable)?, bytes })
     }
 
@@ -35,6 +36,7 @@ impl File {
     /// This file, which is valid, after `edits`.
     pub fn edited(&self, edits: &[Edit]) -> Result<Self> {
         let bytes = edit::apply(str::from_utf8(&self.bytes)?, edits)?.into_bytes();
+        bounded::check(&bytes).with_context(|| format!("cannot add to {}", self.path.display()))?;
         Ok(Self { path: self.path.clone(), bytes })
     }
 
@@ -57,7 +59,7 @@ impl File {
         let draft = real.with_file_name(format!(".{name}.new"));
         let replace = || {
             self.write_like(&real, &draft).map_err(failed)?;
-            let is_untouched = fs::read(&real).map_err(failed)? == old.bytes;
+            let is_untouched = bounded::read(&real).map_err(failed)? == old.bytes;
             ensure!(is_untouched, "{} has just been edited. Try again", self.path.display());
             fs::rename(&draft, &real).map_err(failed)
         };

@@ -33,6 +33,8 @@ pub struct Config {
     /// Empty for every core that the process may use.
     pub cores: Vec<usize>,
     pub buffer_memory: Option<u64>,
+    pub max_connections: Option<usize>,
+    pub max_host_connections: Option<usize>,
     pub metrics_address: Option<SocketAddr>,
     /// Who to become once the drives are open.
     pub user: Option<String>,

@@ -24,6 +24,8 @@ const TOP: Section = Section {
         "control_socket",
         "cores",
         "buffer_memory",
+        "max_connections",
+        "max_host_connections",
         "metrics_address",
         "user",
         "listener",
@@ -106,6 +108,8 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         },
         cores: top.optional("cores", cores)?.unwrap_or_default(),
         buffer_memory: top.optional("buffer_memory", Field::bytes)?,
+        max_connections: top.optional("max_connections", connections)?,
+        max_host_connections: top.optional("max_host_connections", connections)?,
         metrics_address: top
             .optional("metrics_address", |field| field.parse(super::metrics_address))?,
         user: top.optional("user", |field| field.text().map(str::to_owned))?,
@@ -115,6 +119,11 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
             .map(|table| subsystem(table, &mut seen))
             .collect::<Result<_>>()?,
     })
+}
+
+/// A host needs an admin queue and an I/O queue.
+fn connections(field: Field<'_>) -> Result<usize> {
+    Ok(field.number(2, 1 << 24)? as usize)
 }
 
 fn cores(field: Field<'_>) -> Result<Vec<usize>> {

@@ -79,6 +79,8 @@ fn every_key_is_read() {
         user: None,
         metrics_address: None,
         buffer_memory: Some(64 << 20),
+        max_connections: None,
+        max_host_connections: None,
         listeners: vec![("rdma://192.0.2.1:4420".parse().unwrap(), BTreeMap::new())],
         subsystems: vec![Subsystem {
             nqn: "nqn.2026-12.org.example:db".parse().ok(),

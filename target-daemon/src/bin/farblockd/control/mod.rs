@@ -17,7 +17,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use http_body_util::{BodyExt, Full, Limited};
+use farblock_fabric::Size;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Bytes};
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, StatusCode};
@@ -39,6 +40,7 @@ use status::Status;
 /// How long either end gives a connection, and one that asks for a change.
 const DEADLINE: Duration = Duration::from_secs(10);
 const CHANGE_DEADLINE: Duration = Duration::from_secs(300);
+const MAX_HEAD_BYTES: usize = 16 << 10;
 const MAX_BODY_BYTES: usize = 64 << 10;
 /// Further clients wait in the socket's backlog.
 const MAX_CLIENTS: usize = 1024;
@@ -104,6 +106,7 @@ async fn converse(stream: UnixStream, desk: Arc<Desk<impl Daemon>>) {
         hyper::server::conn::http1::Builder::new()
             .keep_alive(false)
             .half_close(true)
+            .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(stream), service)
     );
     // A client that stalls or talks nonsense loses only its own connection.
@@ -119,7 +122,15 @@ async fn answer(
 ) -> Result<Response<Full<Bytes>>, Refusal> {
     let (head, body) = request.into_parts();
     let body = Limited::new(body, MAX_BODY_BYTES).collect().await;
-    let body = body.map_err(|error| Refusal::Invalid(format!("cannot read the body: {error}")))?;
+    let body = body.map_err(|error| {
+        Refusal::Invalid(match error.is::<LengthLimitError>() {
+            true => format!(
+                "the body is over the limit of {}. Make so large a change in the file, and reload",
+                Size(MAX_BODY_BYTES as u64)
+            ),
+            false => format!("cannot read the body: {error}"),
+        })
+    })?;
     Ok(match routes::read(&head.method, &head.uri, &body.to_bytes())? {
         Call::Status => respond(StatusCode::OK, &desk.daemon.status()),
         Call::Show(item) => {

@@ -21,7 +21,7 @@ use farblock_fabric::key_file;
 use farblock_nvme::Nqn;
 use farblock_target::export::{Key, WriteCache};
 
-use crate::{cli, config, state};
+use crate::{bounded, cli, config, state};
 use saved::Saved;
 use sheet::Sheet;
 
@@ -51,7 +51,7 @@ struct Configfs<'a>(&'a Path);
 
 impl Import {
     pub fn run(&self) -> Result<()> {
-        let read = fs::read(&self.file).map_err(Into::into);
+        let read = bounded::read(&self.file).map_err(Into::into);
         let sheet = read
             .and_then(|bytes| self.convert(&bytes, Configfs("/sys/kernel/config/nvmet".as_ref())))
             .with_context(|| format!("cannot import {}", self.file.display()))?;

@@ -305,6 +305,8 @@ fn check_top(old: &Config, new: &Config) -> Result<()> {
         ("control_socket", old.places.control_socket()? != new.places.control_socket()?),
         ("cores", old.cores != new.cores),
         ("buffer_memory", old.buffer_memory != new.buffer_memory),
+        ("max_connections", old.max_connections != new.max_connections),
+        ("max_host_connections", old.max_host_connections != new.max_host_connections),
         ("user", old.user != new.user),
     ];
     changed(keys).map_or(Ok(()), |key| {
