@@ -17,6 +17,7 @@ mod process;
 pub mod raw;
 mod systemd;
 mod target;
+mod usage;
 mod wait;
 mod write_log;
 

@@ -1,11 +1,14 @@
 //! PDUs on a socket.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::time::Duration;
 
 use crc32c::crc32c;
 use farblock_nvme::tcp::Violation;
 use farblock_nvme::tcp::{Common, Digests, Initialize, Layout, PduFlags, PduKind, Terminate};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::DEADLINE;
@@ -39,7 +42,21 @@ impl Connection {
     /// Connects to `tcp://IP:PORT`, and sends nothing.
     #[track_caller]
     pub fn silent(address: &str) -> Self {
-        let stream = TcpStream::connect(address.strip_prefix("tcp://").unwrap()).unwrap();
+        Self::over(TcpStream::connect(address.strip_prefix("tcp://").unwrap()).unwrap())
+    }
+
+    /// The same from another of this machine's addresses.
+    #[track_caller]
+    pub fn silent_from(source: Ipv4Addr, address: &str) -> Self {
+        let to: SocketAddr = address.strip_prefix("tcp://").unwrap().parse().unwrap();
+        let (family, flags) = (AddressFamily::INET, SocketFlags::CLOEXEC);
+        let socket = net::socket_with(family, SocketType::STREAM, flags, None).unwrap();
+        net::bind(&socket, &SocketAddr::from((source, 0))).unwrap();
+        net::connect(&socket, &to).unwrap();
+        Self::over(socket.into())
+    }
+
+    fn over(stream: TcpStream) -> Self {
         stream.set_read_timeout(Some(DEADLINE)).unwrap();
         stream.set_write_timeout(Some(DEADLINE)).unwrap();
         stream.set_nodelay(true).unwrap();
@@ -91,6 +108,17 @@ impl Connection {
     /// Says that nothing more will be sent.
     pub fn finish(&mut self) {
         let _ = self.stream.shutdown(std::net::Shutdown::Write);
+    }
+
+    /// Ends it with a reset.
+    pub fn reset(self) {
+        sockopt::set_socket_linger(&self.stream, Some(Duration::ZERO)).unwrap();
+    }
+
+    /// Whether the target has closed it by now, whatever is still unread.
+    pub fn is_closed(&self) -> bool {
+        let mut watched = [PollFd::new(&self.stream, PollFlags::RDHUP)];
+        poll(&mut watched, Some(&Timespec::default())).unwrap() > 0
     }
 
     /// Waits until the target has sent something, and leaves that unread.

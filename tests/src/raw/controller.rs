@@ -38,6 +38,11 @@ impl Host {
         }
     }
 
+    /// The same with this short name.
+    pub fn named(address: &str, name: impl std::fmt::Display) -> Self {
+        Self { name: format!("nqn.2026-12.org.example:{name}"), ..Self::new(address) }
+    }
+
     /// Its host ID, which goes with its name.
     pub fn id(&self) -> [u8; 16] {
         u128::from(crc32c::crc32c(self.name.as_bytes())).to_le_bytes()

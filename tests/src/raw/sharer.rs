@@ -29,7 +29,7 @@ impl Sharer {
     /// Connects as the host that has this short name.
     #[track_caller]
     pub fn connect(address: &str, name: &str) -> Self {
-        let host = Host { name: format!("nqn.2026-12.org.example:{name}"), ..Host::new(address) };
+        let host = Host::named(address, name);
         let controller = host.connect();
         Self { id: host.id(), queue: controller.queue(1, 16), controller }
     }
