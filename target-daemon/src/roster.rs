@@ -154,7 +154,8 @@ impl Roster {
                 books.last_id = first + (now.0 / 1000 % self.ids.len() as u64) as u16;
             }
             let mut ids = (books.last_id + 1..=last).chain(first..=books.last_id);
-            books.last_id = ids.find(|id| !books.members.contains_key(id))?;
+            let free = ids.find(|id| !books.members.contains_key(id));
+            books.last_id = free.or_else(|| self.displace_applicant(books))?;
             books.last_token = now.0.max(books.last_token + 1);
             let controller = Arc::new(Controller::new(books.last_id, books.last_token, host, port));
             controller.set_keep_alive_ms(keep_alive_ms, now);
@@ -164,6 +165,18 @@ impl Roster {
             books.members.insert(controller.id, member);
             Some(controller)
         })
+    }
+
+    /// Frees the ID of the controller that has waited longest to authenticate. Otherwise anyone who
+    /// knows a host's name could take every ID.
+    fn displace_applicant(&self, books: &mut Books) -> Option<u16> {
+        let all = books.members.values().map(|member| &member.controller);
+        let oldest =
+            all.filter(|it| it.is_authenticated.get().is_none()).min_by_key(|it| it.token)?;
+        let (id, token) = (oldest.id, oldest.token);
+        let queues = books.members.remove(&id)?.queues;
+        self.evict(books, token, queues);
+        Some(id)
     }
 
     /// The controller with this ID, if it is that of `host`.

@@ -17,6 +17,7 @@ use crate::checks::check;
 use crate::export::{Medium, Storage, SubsystemExport};
 use crate::mailbox::Mail;
 use crate::plan::Plan;
+use crate::verifier::WORKERS_FOR_A_THREAD;
 use crate::worker::Worker;
 
 /// How many new connections may wait for one worker.
@@ -100,7 +101,10 @@ impl Target {
         };
         let mut lines = lines.into_iter().enumerate();
         let started = lines.try_for_each(|(index, line)| target.spawn(index, line, alive.clone()));
-        let started = started.and_then(|()| target.spawn_verifier(alive));
+        let mut verifiers = 0..target.plan.cores.len().div_ceil(WORKERS_FOR_A_THREAD);
+        let started =
+            started.and_then(|()| verifiers.try_for_each(|_| target.spawn_verifier(alive.clone())));
+        drop(alive);
         started.map(|()| target).map_err(StartError::new)
     }
 

@@ -1,6 +1,6 @@
-//! The thread that does the arithmetic of authentication, so that no worker does.
+//! The threads that do the arithmetic of authentication, so that no worker does.
 //!
-//! It uses half of a core at most, after a first burst. Each address waits in a line of its own, and
+//! Each uses half of a core at most, after a first burst. Each address waits in a line of its own, and
 //! the lines take turns. I/O queues from where an admin queue has authenticated go first. So when a
 //! whole cluster connects at once, hosts get in one after another, rather than all timing out together.
 
@@ -14,7 +14,10 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::mailbox::{Mail, Mailboxes, Place};
 
-/// For how long it may use a whole core, after a rest.
+/// How many workers there are for each of these threads.
+pub(crate) const WORKERS_FOR_A_THREAD: usize = 4;
+
+/// For how long one may use a whole core, after a rest.
 const BURST: Duration = Duration::from_secs(1);
 
 /// How many messages may go first in a row: those of a controller with 128 I/O queues.
@@ -68,12 +71,12 @@ impl Verifier {
     pub(crate) fn ask(&self, errand: Errand, from: IpAddr, goes_first: bool) {
         let waiting = &mut *self.waiting.lock().unwrap();
         if goes_first { &mut waiting.first } else { &mut waiting.others }.push(from, errand);
-        self.changed.notify_one();
+        self.changed.notify_all();
     }
 
     pub(crate) fn stop(&self) {
         self.waiting.lock().unwrap().is_stopped = true;
-        self.changed.notify_one();
+        self.changed.notify_all();
     }
 
     /// Works until it is stopped.

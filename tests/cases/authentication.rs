@@ -34,7 +34,8 @@ impl Keyed {
         let files = [("host", &keys.host), ("controller", keys.controller.as_ref().unwrap())]
             .map(|(name, key)| key_file(&scratch, name, key.reveal()));
         let target = Serve::config(&format!(
-            "[[subsystem]]\nnqn = '{NQN}'\n[[subsystem.host]]\nnqn = '{OTHER_HOST}'\n\
+            "[[subsystem]]\nnqn = '{NQN}'\ncontroller_ids = [1, 4]\n\
+             [[subsystem.host]]\nnqn = '{OTHER_HOST}'\n\
              [[subsystem.host]]\nnqn = '{HOST}'\ndhchap_key_file = '{}'\ndhchap_controller_key_file = '{}'\n\
              [[subsystem.namespace]]\nid = 1\nmemory = '1M'",
             files[0], files[1]
@@ -222,6 +223,19 @@ fn no_command_does_anything_before_its_queue_has_authenticated() {
     assert_eq!(queue.read(0, 512).into_data(), [0; 512]);
     let other = raw::Host { name: OTHER_HOST.into(), ..raw::Host::new(keyed.target.tcp()) };
     assert_eq!(other.try_connect(id, 2, 32).1.code(), 0x182);
+}
+
+#[test]
+fn those_who_only_claim_a_name_cannot_take_every_controller_id() {
+    let keyed = Keyed::start();
+    let mut first = keyed.admin();
+    let mut impostors = [(); 3].map(|()| keyed.apply(ANY_CONTROLLER, 0));
+    let second = keyed.admin();
+    assert_eq!(second.1, impostors[0].1);
+    assert!(impostors[0].0.next_reply().is_none());
+    let _others = [(); 2].map(|()| keyed.admin());
+    let refusal = raw::Host::new(keyed.target.tcp()).try_connect(ANY_CONTROLLER, 0, 32).1;
+    assert_eq!((refusal.code(), enable(&mut first.0)), (0x181, 0));
 }
 
 #[test]

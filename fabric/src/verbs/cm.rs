@@ -11,6 +11,7 @@ use rustix::net::SocketAddrAny;
 
 use super::library::{self, checked, created, library};
 use super::objects::{Context, Domain};
+use super::reaper::Reaper;
 use super::sys;
 
 const RESOLVE_MS: c_int = 3000;
@@ -83,7 +84,11 @@ impl Channel {
             let request = (kind == sys::RDMA_CM_EVENT_CONNECT_REQUEST).then(|| {
                 (*id).context = ptr::without_provenance_mut(Id::UNMARKED);
                 (
-                    Id { raw: NonNull::new_unchecked(id), channel: self.clone() },
+                    Id {
+                        raw: NonNull::new_unchecked(id),
+                        channel: self.clone(),
+                        is_listener: false,
+                    },
                     peer.initiator_depth,
                 )
             });
@@ -112,13 +117,26 @@ impl Drop for Channel {
 pub(super) struct Id {
     raw: NonNull<sys::rdma_cm_id>,
     channel: Arc<Channel>,
+    /// Its address must be free as soon as it has been dropped.
+    is_listener: bool,
 }
+
+/// An ID that has no queue pair and no owner, and is yet to be destroyed.
+struct Remains {
+    raw: NonNull<sys::rdma_cm_id>,
+    _channel: Arc<Channel>,
+}
+
+// SAFETY: librdmacm's calls are thread-safe, and nothing else uses the ID.
+unsafe impl Send for Remains {}
+
+static REAPER: Reaper<Remains> = Reaper::new();
 
 // SAFETY: librdmacm's calls are thread-safe, and an ID has one owner.
 unsafe impl Send for Id {}
 
 impl Id {
-    /// The mark of an ID that a listener has made and no worker has taken.
+    /// The mark of an ID that no worker has: a listener has just made it, or it has been dropped.
     pub(super) const UNMARKED: usize = usize::MAX;
 
     /// An ID whose events carry `mark`.
@@ -128,7 +146,7 @@ impl Id {
         checked(unsafe {
             library().rdma_create_id(channel.0.as_ptr(), &mut raw, mark, sys::RDMA_PS_TCP)
         })?;
-        Ok(Self { raw: created(raw)?, channel: channel.clone() })
+        Ok(Self { raw: created(raw)?, channel: channel.clone(), is_listener: false })
     }
 
     /// Sends its events to `channel` from now on, with `mark`.
@@ -184,7 +202,8 @@ impl Id {
         checked(unsafe { library().rdma_bind_addr(self.raw(), address.as_mut_ptr().cast()) })
     }
 
-    pub(super) fn listen(&self, backlog: c_int) -> io::Result<()> {
+    pub(super) fn listen(&mut self, backlog: c_int) -> io::Result<()> {
+        self.is_listener = true;
         // SAFETY: the ID is alive.
         checked(unsafe { library().rdma_listen(self.raw(), backlog) })
     }
@@ -299,7 +318,24 @@ fn terms(private_data: &[u8]) -> sys::rdma_conn_param {
 impl Drop for Id {
     fn drop(&mut self) {
         self.destroy_pair();
-        // SAFETY: this is its last use, and every event is acknowledged when it is taken.
-        unsafe { library().rdma_destroy_id(self.raw()) };
+        // Events may still come, and by then its mark may be another's.
+        // SAFETY: the ID is alive. If it has a mark, this thread is the one that takes its events.
+        unsafe {
+            if (*self.raw()).context.addr() != Self::UNMARKED {
+                (*self.raw()).context = ptr::without_provenance_mut(Self::UNMARKED);
+            }
+        }
+        let remains = Remains { raw: self.raw, _channel: self.channel.clone() };
+        if !self.is_listener {
+            REAPER.take(remains);
+        }
+    }
+}
+
+impl Drop for Remains {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use. The call waits for an event that another thread has taken
+        // until that is acknowledged, which is at once.
+        unsafe { library().rdma_destroy_id(self.raw.as_ptr()) };
     }
 }

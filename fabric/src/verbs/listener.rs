@@ -35,7 +35,7 @@ impl ConnectRequest {
 impl Listener {
     pub(crate) fn bind(address: SocketAddr, backlog: i32) -> io::Result<Self> {
         let channel = Channel::new()?;
-        let id = Id::new(&channel, MARK)?;
+        let mut id = Id::new(&channel, MARK)?;
         let not_here = || no_device(&format!("has the address {}", address.ip()));
         id.bind(address).map_err(|error| match error.raw_os_error() {
             Some(libc::ENODEV | libc::EADDRNOTAVAIL) => not_here(),

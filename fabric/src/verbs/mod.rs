@@ -11,6 +11,7 @@ mod lifecycle;
 mod listener;
 mod objects;
 mod pair;
+mod reaper;
 mod sends;
 pub mod survey;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]

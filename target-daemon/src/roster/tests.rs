@@ -51,6 +51,7 @@ fn connect(roster: &Roster, serial: u64, now: Moment) -> Queue {
         (Place { worker: 0, owner: 0, serial }, Place { worker: 0, owner: 1, serial });
     let controller =
         roster.create((host("a"), Port::new(host("a").peer, 1).into()), 1000, admin, now).unwrap();
+    controller.is_authenticated.set(false).unwrap();
     roster.allow_io(&controller, 1, now);
     roster.join((controller.id, 1), &host("a"), place, now).unwrap();
     let alive_until = now + Duration::from_millis(1000);
