@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use farblock::{DhchapKey, Host, Nqn, Options, Uuid};
-use farblock_nvme::auth::Key;
+use farblock_fabric::key_file;
 
 use crate::job::{self, Section, Setting};
 use crate::sweep::Axis;
@@ -48,11 +48,7 @@ pub struct Arguments {
 pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
     let words = Vec::from_iter(words);
     // First, since later errors repeat the words.
-    ensure!(
-        !words.iter().any(|word| Key::is_in(&word.to_string_lossy())),
-        "an argument holds a key, and every user can see arguments. Make a new key with `farblock \
-         key generate FILE`, and name that file with --dhchap-key-file"
-    );
+    key_file::check_arguments(&words)?;
     let mut words = words.into_iter().peekable();
     let mut arguments = Arguments {
         sections: vec![Section::new("global")],

@@ -1,5 +1,6 @@
 //! Reading a DH-HMAC-CHAP key from its file.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
@@ -43,6 +44,16 @@ pub fn read(path: &Path) -> Result<KeyFile, KeyFileError> {
         format!("others can read or change the key file {name}. Close it to them with `chmod 600`")
     });
     Ok(KeyFile { key, warning })
+}
+
+/// Refuses a key among a program's arguments, without repeating it.
+pub fn check_arguments(all: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<(), KeyFileError> {
+    if !all.into_iter().any(|argument| Key::is_in(&argument.as_ref().to_string_lossy())) {
+        return Ok(());
+    }
+    let fault = "an argument holds a key, and every user can see arguments. Make a new key with \
+                 `farblock key generate FILE`, and name that file with --dhchap-key-file";
+    Err(KeyFileError(fault.into()))
 }
 
 fn contents(path: &Path) -> io::Result<(Zeroizing<Vec<u8>>, u32)> {

@@ -25,7 +25,7 @@ pub enum Error {
     /// The target shows this host nothing that matches.
     #[error(
         "{location} offers no namespace to the host {host}. Export one there, and add that name \
-         to its allowed hosts"
+         to its allowed hosts. If the host is limited to some namespaces, check that list"
     )]
     #[non_exhaustive]
     NothingFound {
@@ -161,7 +161,7 @@ pub enum Error {
         block_size: u32,
     },
     /// The namespace cannot be written.
-    #[error("the namespace is read-only. To write to it, export it as writable")]
+    #[error("the namespace is read-only. To write to it, export it as writable for this host")]
     ReadOnly,
     /// The target or the namespace cannot do what was asked.
     #[error("{0}")]

@@ -7,7 +7,7 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use farblock_fabric::Endpoint;
+use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::Nqn;
 
 use crate::ana::AnaState;
@@ -142,6 +142,19 @@ impl Target {
         let flushed =
             flush(removed).map_err(|faults| format!("{faults}. Recent writes may be lost"));
         flushed.and(drained.then_some(()).ok_or(STILL_RUNNING.to_owned())).map_err(ChangeError)
+    }
+
+    /// Closes every connection of a host to a subsystem, and says how many controllers it had. It
+    /// may come back, with the key that it has now. None of its writes starts after this has returned.
+    pub fn disconnect(&self, subsystem: &Nqn, host: &Nqn) -> Result<usize, ChangeError> {
+        let found = self.catalog.contents().subsystems.get(subsystem).cloned();
+        let found =
+            found.ok_or_else(|| ChangeError(format!("there is no subsystem {subsystem}")))?;
+        let count = found.roster.expel(host, Moment::now());
+        match self.is_responsive(DRIVE_PATIENCE) {
+            true => Ok(count),
+            false => Err(ChangeError("a worker has not yet closed its connections".into())),
+        }
     }
 
     /// Whether every worker takes a turn within `patience`, as a watchdog would ask.

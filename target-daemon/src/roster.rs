@@ -19,6 +19,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use farblock_fabric::Moment;
+use farblock_nvme::Nqn;
 
 use crate::ana::Port;
 use crate::controller::{Controller, Host};
@@ -251,6 +252,18 @@ impl Roster {
                 self.evict(books, token, queues);
             }
             Some(books.stragglers.iter().all(|straggler| straggler.token != token))
+        })
+    }
+
+    /// Ends every controller of `host`, and says how many there were.
+    pub(crate) fn expel(&self, host: &Nqn, now: Moment) -> usize {
+        self.change(now, |books| {
+            let own = Vec::from_iter(
+                books.members.extract_if(.., |_, it| it.controller.host.nqn == *host),
+            );
+            let count = own.len();
+            own.into_iter().for_each(|(_, it)| self.evict(books, it.controller.token, it.queues));
+            count
         })
     }
 

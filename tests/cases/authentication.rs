@@ -270,6 +270,28 @@ fn a_new_key_holds_for_every_later_proof_and_disconnects_nobody() {
 }
 
 #[test]
+fn a_host_that_is_disconnected_keeps_its_limits_and_must_prove_its_key_again() {
+    let keyed = Keyed::start();
+    let mut other =
+        raw::Host { name: OTHER_HOST.into(), ..raw::Host::new(keyed.target.tcp()) }.connect();
+    keyed.target.ask(format!("host add {NQN} {HOST} --read-only")).succeeds();
+    let disconnect =
+        |flag| keyed.target.ask(format!("host disconnect {NQN} {HOST} {flag}")).succeeds().text();
+    for _ in 0..2 {
+        let ((mut admin, id), data) = (keyed.admin(), [1; 512]);
+        let (mut queue, _) = keyed.apply(id, 1);
+        prove(&mut queue, &keyed.keys).unwrap();
+        assert!(disconnect("--dry-run").contains(HOST));
+        assert_eq!(queue.write(0, &data).code(), 0x20);
+        assert!(disconnect("").contains(HOST));
+        assert!(admin.next_reply().is_none() && queue.next_reply().is_none());
+    }
+    assert_eq!(disconnect(""), "");
+    assert!(other.status().ready());
+    keyed.target.ask(format!("host disconnect {NQN} nobody")).fails().says(&["there is no host"]);
+}
+
+#[test]
 fn a_key_file_that_is_of_no_use_shuts_out_only_its_host_and_no_key_is_ever_shown() {
     let mut keyed = Keyed::start();
     let text = keyed.keys.host.reveal();
@@ -280,8 +302,10 @@ fn a_key_file_that_is_of_no_use_shuts_out_only_its_host_and_no_key_is_ever_shown
         keyed
             .target
             .ask(format!("host add {NQN} {HOST} --dhchap-key-file {text}"))
-            .fails()
-            .says(&["not the key itself"]),
+            .output()
+            .exited(2)
+            .says(&["an argument holds a key"]),
+        keyed.target.ask(format!("host add {NQN} {HOST} {text}")).output().exited(2),
         farblockd("check --config")
             .arg(keyed.scratch.file("bad.toml", format!("user = {text}")))
             .fails(),
@@ -290,7 +314,7 @@ fn a_key_file_that_is_of_no_use_shuts_out_only_its_host_and_no_key_is_ever_shown
     shown.push(keyed.target.stop());
     keyed.target.restart();
     shown.push(keyed.target.ask("status").succeeds());
-    assert!(shown[5].text().contains("LOCKED OUT"));
+    assert!(shown.last().unwrap().text().contains("LOCKED OUT"));
     let refusal = raw::Host::new(keyed.target.tcp()).try_connect(ANY_CONTROLLER, 0, 32).1;
     assert_eq!(refusal.completion.status().into_bits(), 0x181, "Linux tries again without DNR");
     raw::Host { name: OTHER_HOST.into(), ..raw::Host::new(keyed.target.tcp()) }.connect();

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::process;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -66,6 +67,8 @@ pub struct Device {
     workers: Mutex<Vec<JoinHandle<()>>>,
     /// The namespace's size when it was last looked at. `None` while it is missing.
     seen_bytes: Mutex<Option<u64>>,
+    /// Whether the target last refused this host's writes.
+    seen_read_only: AtomicBool,
     recovers: bool,
 }
 
@@ -142,6 +145,7 @@ impl Device {
             claim,
             workers,
             seen_bytes,
+            seen_read_only: false.into(),
             recovers,
         })
     }
@@ -271,7 +275,19 @@ impl Device {
 
     /// Grows the device with its namespace, or logs what has happened and what to do.
     pub fn follow(&self) {
-        let found = self.subsystem.namespace(self.shared.nsid).map(|it| it.size_bytes);
+        let found = self.subsystem.namespace(self.shared.nsid);
+        if let Ok(NamespaceInfo { read_only, .. }) = found.as_ref()
+            && !self.shared.read_only
+            && self.seen_read_only.swap(*read_only, SeqCst) != *read_only
+        {
+            match (read_only, self.path()) {
+                (true, path) => tracing::warn!(
+                    "writes to {path} fail, since the target has made it read-only for this host"
+                ),
+                (false, path) => tracing::info!("{path} can be written again"),
+            }
+        }
+        let found = found.map(|it| it.size_bytes);
         let mut seen = self.seen_bytes.lock().unwrap_or_else(PoisonError::into_inner);
         if std::mem::replace(&mut *seen, found.clone().ok()) == *seen {
             return;

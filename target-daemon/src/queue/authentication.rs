@@ -85,17 +85,21 @@ impl Queue {
             (exchange.ok_or(Status::SEQUENCE_ERROR)?, &mut self.requests[tag.into()]);
         let message = request.buffers.input.take().expect("it has been fetched").to_vec();
         request.stage = Stage::AtVerifier;
-        let from = self.peer.socket.ip();
-        let goes_first = self.application.as_ref().is_some_and(|it| {
-            it.controller.is_authenticated.get() == Some(&true)
-                && it.controller.host.peer.socket.ip() == from
-        });
+        let (from, goes_first) = (self.peer.socket.ip(), self.is_vouched_for());
         cx.catalog.verifier.ask(
             Errand { place: self.place, tag, case, exchange, message },
             from,
             goes_first,
         );
         Ok(())
+    }
+
+    /// Whether it applies for a controller that has authenticated from the same address.
+    fn is_vouched_for(&self) -> bool {
+        self.application.as_ref().map(|it| &it.controller).is_some_and(|it| {
+            it.is_authenticated.get() == Some(&true)
+                && it.host.peer.socket.ip() == self.peer.socket.ip()
+        })
     }
 
     /// `None` unless it has connected as a host that has a key.
@@ -171,10 +175,12 @@ impl Queue {
     }
 
     /// Says why a queue that ends has not been let in, if that is for want of a proof.
-    pub(super) fn log_abandoned_trial(&self) -> bool {
+    pub(super) fn log_abandoned_trial(&self, has_left: bool) -> bool {
         match self.trial.as_ref().map(|it| &it.stage) {
             Some(Step::Failed) => {}
             _ if self.application.is_none() => return false,
+            // A host that is in may well open a queue and then find that it needs none.
+            _ if has_left && self.is_vouched_for() => {}
             None => self.log_refusal("it must authenticate, and has not tried. Give it its key"),
             Some(_) => self.log_refusal("it has not finished authenticating"),
         }

@@ -148,7 +148,8 @@ impl Queue {
         error: &LinkError,
         arrivals: &mut VecDeque<Arrival>,
     ) {
-        if self.is_open() && !self.log_abandoned_trial() && !matches!(error, LinkError::Closed) {
+        let has_left = matches!(error, LinkError::Closed);
+        if self.is_open() && !self.log_abandoned_trial(has_left) && !has_left {
             self.log_drop(error);
         }
         self.close(cx, arrivals);

@@ -22,12 +22,11 @@ mod udev;
 mod write;
 mod write_back;
 
-use std::env;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use farblock_nvme::auth::Key;
+use farblock_fabric::key_file;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Use NVMe over Fabrics drives from userspace, over RDMA and TCP.
@@ -68,15 +67,11 @@ const AFTER_HELP: &str = "\
 An ADDRESS is rdma://HOST[:PORT] or tcp://HOST[:PORT], with port 4420 by default.
 A NAMESPACE is ADDRESS/NQN/NSID. Leave out what the target has only one of.";
 
-const KEY_IN_ARGUMENTS: &str = "\
-an argument holds a key, and every user can see arguments. Make a new key with `farblock key \
-generate FILE`, and name that file with --dhchap-key-file";
-
 fn main() -> ExitCode {
     farblock_manual::write_if_asked(Command::command);
     // Before parsing, whose errors repeat the arguments.
-    if env::args_os().any(|argument| Key::is_in(&argument.to_string_lossy())) {
-        _ = writeln!(io::stderr(), "error: {KEY_IN_ARGUMENTS}");
+    if let Err(error) = key_file::check_arguments(std::env::args_os()) {
+        _ = writeln!(io::stderr(), "error: {error}");
         return ExitCode::from(2);
     }
     let command = Command::parse();

@@ -27,6 +27,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
+use farblock_fabric::key_file;
 
 use crate::cli::Command;
 use crate::config::Config;
@@ -35,6 +36,11 @@ use crate::control::status::Status;
 
 fn main() -> ExitCode {
     farblock_manual::write_if_asked(Command::command);
+    // Before parsing, whose errors repeat the arguments.
+    if let Err(error) = key_file::check_arguments(std::env::args_os()) {
+        _ = writeln!(io::stderr(), "error: {error}");
+        return ExitCode::from(2);
+    }
     let command = Command::parse();
     log::start();
     let code = match run(command) {

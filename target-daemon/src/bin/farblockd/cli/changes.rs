@@ -193,8 +193,17 @@ pub enum Host {
         #[command(flatten)]
         common: Common,
     },
-    /// Disconnect a host, and keep it out
+    /// Disconnect a host, keep it out, and forget its keys and limits
     Remove {
+        /// The subsystem
+        nqn: Nqn,
+        /// The host's NQN
+        host: Nqn,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Close a host's connections, so that it must prove its key again
+    Disconnect {
         /// The subsystem
         nqn: Nqn,
         /// The host's NQN
@@ -288,6 +297,9 @@ impl Changing {
             }
             Self::Host(Host::Remove { nqn, host, common }) => {
                 (Action::Remove(Item::Host(nqn, host)), common)
+            }
+            Self::Host(Host::Disconnect { nqn, host, common }) => {
+                (Action::Disconnect(nqn, host), common)
             }
             Self::Host(Host::Limit { nqn, host: Some(host), caps, common }) => {
                 (Action::Patch(Item::Host(nqn, host), caps.keys("")), common)

@@ -73,7 +73,11 @@ impl File {
         file.write_all(&self.bytes)?;
         let own = file.metadata()?;
         if (own.uid(), own.gid()) != (model.uid(), model.gid()) {
-            fchown(&file, Some(model.uid()), Some(model.gid()))?;
+            fchown(&file, Some(model.uid()), Some(model.gid())).map_err(|error| {
+                io::Error::other(format!(
+                    "its user and group are not the daemon's, and cannot be kept: {error}"
+                ))
+            })?;
         }
         file.set_permissions(model.permissions())?;
         file.sync_all()

@@ -39,6 +39,8 @@ pub enum Action {
     /// The drive at this path, or at the one that it has.
     Adopt(Nqn, u32, Option<String>, Adoption),
     Ana(AnaChange),
+    /// The connections to a subsystem of a host.
+    Disconnect(Nqn, Nqn),
 }
 
 /// Something that has a table in the configuration.

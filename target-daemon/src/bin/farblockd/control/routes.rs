@@ -69,12 +69,16 @@ pub fn read(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Refusal> {
                 Adoption { keep_identifiers, reset_reservations },
             )
         }
+        (_, "POST", ["subsystems", nqn, "hosts", host, "disconnect"]) => {
+            Action::Disconnect(name(nqn)?, name(host)?)
+        }
         (_, _, ["status"]) => return Ok(Call::WrongMethod("GET")),
         (_, _, ["ana"]) => return Ok(Call::WrongMethod("PUT")),
         (
             _,
             _,
             ["reload"]
+            | ["subsystems", _, "hosts", _, "disconnect"]
             | ["subsystems", _, "namespaces"]
             | ["subsystems", _, "namespaces", _, "resize" | "adopt"],
         ) => {
@@ -83,7 +87,9 @@ pub fn read(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Refusal> {
         _ => return Err(unknown()),
     };
     // A flag that is put there by mistake must not be ignored, or a dry run would be a real one.
-    if matches!(action, Action::Reload | Action::Remove(_)) && !keys(body)?.is_empty() {
+    if matches!(action, Action::Reload | Action::Remove(_) | Action::Disconnect(..))
+        && !keys(body)?.is_empty()
+    {
         return Err(Refusal::Invalid("this call takes no body. Its flags go in the query".into()));
     }
     Ok(Call::Change(Change { action, flags: flags(uri.query().unwrap_or_default())? }))
@@ -98,6 +104,9 @@ pub fn write(Change { action, flags }: &Change) -> (Method, String, Value) {
         Action::Put(item, keys) => (Method::PUT, path(item), object(keys)),
         Action::Patch(item, keys) => (Method::PATCH, path(item), object(keys)),
         Action::Remove(item) => (Method::DELETE, path(item), json!({})),
+        Action::Disconnect(nqn, host) => {
+            (Method::POST, path(&Item::Host(nqn.clone(), host.clone())) + "/disconnect", json!({}))
+        }
         Action::Append(nqn, keys) => {
             (Method::POST, path(&Item::Subsystem(nqn.clone())) + "/namespaces", object(keys))
         }

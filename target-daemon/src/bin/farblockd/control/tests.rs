@@ -84,7 +84,7 @@ proptest! {
 
     #[test]
     fn the_daemon_reads_the_call_that_its_client_wrote_whatever_the_names(
-        nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", id in 1..=65_536u32, kind in 0..6, dry_run: bool, forget: bool,
+        nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", id in 1..=65_536u32, kind in 0..7, dry_run: bool, forget: bool,
     ) {
         let nqn: farblock_nvme::Nqn = nqn.parse().unwrap();
         let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
@@ -94,6 +94,7 @@ proptest! {
             2 => Action::Remove(Item::Subsystem(nqn)),
             3 => Action::Append(nqn, keys),
             4 => Action::Resize(nqn, id, Some(json!("1G"))),
+            5 => Action::Disconnect(nqn.clone(), nqn),
             _ => Action::Remove(Item::Listener("rdma://[fe80::1]:1".parse().unwrap())),
         };
         let change = Change { action, flags: Flags { dry_run, allow_shrink: !forget, forget } };

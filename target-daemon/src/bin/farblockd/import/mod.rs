@@ -15,7 +15,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use farblock_fabric::key_file;
 use farblock_nvme::Nqn;
@@ -108,6 +108,10 @@ fn save(path: &Path, key: &Key) -> Result<()> {
     if key_file::read(path).is_ok_and(|it| it.key == *key) {
         return Ok(());
     }
+    ensure!(
+        !path.exists(),
+        "that file holds something else. Move it away, or give another --key-dir"
+    );
     state::create_folder(path.parent().unwrap_or(path))?;
     let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
     writeln!(file, "{}", key.reveal())?;

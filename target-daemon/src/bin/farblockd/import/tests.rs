@@ -171,6 +171,26 @@ fn the_running_kernel_says_what_the_file_does_not() {
 }
 
 #[test]
+fn keys_go_into_private_files_and_replace_none() {
+    let [own, controller] = [(); 2].map(|()| Key::generate(None));
+    let mut case = Case::new()
+        .with("/hosts/0/dhchap/key", json!(own.reveal()))
+        .running(&format!("hosts/{HOST}/dhchap_ctrl_key"), &controller.reveal());
+    case.import.key_dir = Some(case.folder.path().join("keys").display().to_string());
+    let sheet = case.convert().unwrap();
+    assert!(!Key::is_in(&sheet.text));
+    // Twice, as an operator may run it.
+    sheet.keys.iter().chain(&sheet.keys).for_each(|(path, key)| save(path.as_ref(), key).unwrap());
+    let config = case.config("durable");
+    let files = config.subsystems[0].grants[&HOST.parse().unwrap()].key_files.clone().unwrap();
+    assert!(save(&files.host, &controller).unwrap_err().to_string().contains("--key-dir"));
+    for (path, key) in [(files.host, own), (files.controller.unwrap(), controller)] {
+        let file = key_file::read(&path).unwrap();
+        assert_eq!((file.key, file.warning), (key, None));
+    }
+}
+
+#[test]
 fn names_stay_text() {
     let path = "/a\"b\\c\n[[listener]]\r\u{7f}é'''";
     let config = Case::new()

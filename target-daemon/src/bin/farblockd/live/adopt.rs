@@ -21,6 +21,7 @@ impl Running {
         (nqn, id): (&Nqn, u32),
         wish: &Wish,
     ) -> Result<Outcome, Refusal> {
+        self.needs_root("adopt a drive")?;
         let (served, medium) = (self.served(), self.target.medium(nqn, id));
         let wanted =
             config.subsystem(nqn).and_then(|it| it.namespace(id)).expect("it has been located");

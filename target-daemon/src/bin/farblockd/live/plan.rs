@@ -74,8 +74,8 @@ impl Running {
         loader: &mut Loader<'_>,
     ) -> Result<Plan> {
         check_top(&served.config, config)?;
-        if matches!(wish.review, Review::Remains(..) | Review::Drive { .. }) {
-            self.needs_root("change its state folder")?;
+        if matches!(wish.review, Review::Remains(..)) {
+            self.needs_root("forget anything")?;
         }
         let (mut plan, mut loads) = (Plan::default(), Vec::new());
         // What stays comes first, so that nothing new can take its identifiers or its drive.
@@ -168,7 +168,7 @@ impl Running {
         Ok(plan)
     }
 
-    fn needs_root(&self, deed: &str) -> Result<()> {
+    pub(super) fn needs_root(&self, deed: &str) -> Result<()> {
         ensure!(
             self.last_state.is_none(),
             "the daemon has dropped root, so it cannot {deed}. Edit its configuration, and restart it"
@@ -217,7 +217,11 @@ impl Running {
         };
         let medium = self.target.medium(nqn, id);
         let is_moved = wanted.path() != before.path();
-        if (is_moved || is_reviewed) && medium.as_ref().is_some_and(|it| !leads_to(wanted, it)) {
+        // A daemon that has dropped root may be unable to look.
+        let is_visible = || wanted.path().is_none_or(|path| path.try_exists().is_ok());
+        if (is_moved || is_reviewed && is_visible())
+            && medium.as_ref().is_some_and(|it| !leads_to(wanted, it))
+        {
             let (old, new) = (before.label(), wanted.label());
             ensure!(
                 !is_moved,

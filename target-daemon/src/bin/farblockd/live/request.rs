@@ -9,7 +9,7 @@ use farblock_nvme::Nqn;
 use farblock_target::AnaState;
 use farblock_target::export::{Access, NamespaceExport};
 use serde_json::{Value, json};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::plan::{Review, Wish};
 use super::{Running, Served};
@@ -30,6 +30,9 @@ impl Running {
             }
             _ => return Err(Refusal::Invalid("only the removal of namespaces can forget".into())),
         };
+        if let Action::Disconnect(nqn, host) = &change.action {
+            return self.disconnect(&served, (nqn, host), change.flags.dry_run);
+        }
         let mut wish = Wish { flags: change.flags, review };
         let Some(path) = &served.config.file else {
             // Only what makes no promise to last.
@@ -67,6 +70,33 @@ impl Running {
         Ok(outcome)
     }
 
+    /// It changes no configuration, and so needs no file.
+    fn disconnect(
+        &self,
+        served: &Served,
+        (nqn, host): (&Nqn, &Nqn),
+        dry_run: bool,
+    ) -> Result<Outcome, Refusal> {
+        if !served.export(nqn).is_some_and(|it| it.access.allows(host)) {
+            return Err(Refusal::missing(&Item::Host(nqn.clone(), host.clone())));
+        }
+        let count = match dry_run {
+            true => self
+                .target
+                .controllers()
+                .iter()
+                .filter(|it| (&it.subsystem, &it.host) == (nqn, host))
+                .count(),
+            false => self
+                .target
+                .disconnect(nqn, host)
+                .map_err(|it| Refusal::Unfinished(it.to_string()))?,
+        };
+        let change = (count > 0).then(|| format!("disconnect host {host} from {nqn}"));
+        change.iter().filter(|_| !dry_run).for_each(|change| info!("changed: {change}"));
+        Ok(Outcome { changes: Vec::from_iter(change), ..Outcome::default() })
+    }
+
     fn reload(&self, served: &Served, path: &Path, wish: Wish) -> Result<Outcome, Refusal> {
         let outcome = File::read(path).map_err(Refusal::from).and_then(|file| {
             // As it is while an editor saves it.
@@ -101,7 +131,7 @@ fn edits(
     review: &mut Review,
 ) -> Result<(Vec<Edit>, Option<Named>), Refusal> {
     let (item, keys, must_exist) = match action {
-        Action::Reload => return Ok((Vec::new(), None)),
+        Action::Reload | Action::Disconnect(..) => return Ok((Vec::new(), None)),
         Action::Remove(item) => {
             if let Item::Listener(address) = item
                 && served.config.listeners.len() == 1
