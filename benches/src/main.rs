@@ -3,6 +3,8 @@
 //! [`cli`] and [`job`] read what is asked for, [`place`] opens and checks what it names,
 //! [`workload`] decides each I/O, [`run`] carries them out, and [`report`] writes the results.
 
+#![forbid(unsafe_code)]
+
 mod cli;
 mod job;
 mod manual;

@@ -1,10 +1,13 @@
 //! What the operating system knows: the date, the terminal, and a thread's CPUs and use of them.
 
-use std::mem;
+use std::io;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use farblock_fabric::cores;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::{TimeVal, TimeValLike};
+use time::{OffsetDateTime, UtcOffset};
 
 /// What a thread has cost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,20 +21,15 @@ pub struct Usage {
 
 impl Usage {
     pub fn of_this_thread() -> Self {
-        // SAFETY: the structure is all integers, and the call only fills it.
-        let usage = unsafe {
-            let mut usage = mem::zeroed();
-            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-            usage
-        };
-        let span =
-            |time: libc::timeval| Duration::new(time.tv_sec as _, time.tv_usec as u32 * 1000);
+        let usage = getrusage(UsageWho::RUSAGE_THREAD).expect("every thread has its usage");
+        let span = |time: TimeVal| Duration::from_micros(time.num_microseconds() as u64);
         Self {
-            user: span(usage.ru_utime),
-            system: span(usage.ru_stime),
-            switches: (usage.ru_nvcsw + usage.ru_nivcsw) as u64,
-            major_faults: usage.ru_majflt as u64,
-            minor_faults: usage.ru_minflt as u64,
+            user: span(usage.user_time()),
+            system: span(usage.system_time()),
+            switches: (usage.voluntary_context_switches() + usage.involuntary_context_switches())
+                as u64,
+            major_faults: usage.major_page_faults() as u64,
+            minor_faults: usage.minor_page_faults() as u64,
         }
     }
 
@@ -55,9 +53,7 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
 
 /// The width of the standard error, if it is a terminal that knows it.
 pub fn terminal_columns() -> Option<usize> {
-    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: the call only fills the structure, and on failure leaves it alone.
-    unsafe { libc::ioctl(libc::STDERR_FILENO, libc::TIOCGWINSZ, &raw mut size) };
+    let size = rustix::termios::tcgetwinsize(io::stderr()).ok()?;
     (size.ws_col > 0).then_some(size.ws_col.into())
 }
 
@@ -72,12 +68,18 @@ pub fn since_epoch() -> Duration {
 
 /// A time since the epoch as fio writes it, in the local zone.
 pub fn date(time: Duration) -> String {
-    let (seconds, mut text) = (time.as_secs() as _, [0u8; 64]);
-    // SAFETY: zeroes are a valid `tm`, and `strftime` is told the size of `text`.
-    let length = unsafe {
-        let mut parts = mem::zeroed();
-        libc::localtime_r(&seconds, &mut parts);
-        libc::strftime(text.as_mut_ptr().cast(), text.len(), c"%a %b %e %T %Y".as_ptr(), &parts)
-    };
-    String::from_utf8_lossy(&text[..length]).into()
+    let time = OffsetDateTime::UNIX_EPOCH + time;
+    written(time.to_offset(UtcOffset::local_offset_at(time).unwrap_or(UtcOffset::UTC)))
+}
+
+fn written(time: OffsetDateTime) -> String {
+    let (weekday, month) = (time.weekday().to_string(), time.month().to_string());
+    let (day, (hour, minute, second), year) = (time.day(), time.to_hms(), time.year());
+    format!("{weekday:.3} {month:.3} {day:2} {hour:02}:{minute:02}:{second:02} {year}")
+}
+
+#[test]
+fn a_date_is_written_as_ctime_writes_it() {
+    let time = OffsetDateTime::from_unix_timestamp(1_000_000_000).unwrap();
+    assert_eq!(written(time), "Sun Sep  9 01:46:40 2001");
 }

@@ -1,15 +1,106 @@
 //! A piece of a pool, and how to lend it out in parts.
+//!
+//! No two buffers overlap, and that rests on this file alone: the pool only chooses pages, and
+//! [`Arena::claim`] checks that they are free.
 
 use std::cell::Cell;
-use std::fmt;
-use std::mem;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::{fmt, io, mem};
 
 use farblock_nvme::PAGE_BYTES;
 
-use crate::pool::{Arena, CHUNK_BYTES};
+use crate::mapping::Mapping;
+use crate::pool::CHUNK_BYTES;
+
+pub(crate) const WORD_PAGES: usize = u64::BITS as usize;
+pub(crate) const WORD_BYTES: usize = WORD_PAGES * PAGE_BYTES;
+
+/// A word of a bitmap, with a bit set for each page that a buffer has. Only this file changes it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Word(Cell<u64>);
+
+impl Word {
+    pub(crate) fn get(&self) -> u64 {
+        self.0.get()
+    }
+}
+
+pub(crate) fn is_free(words: &[Word]) -> bool {
+    words.iter().all(|word| word.get() == 0)
+}
+
+pub(crate) fn mask(pages: usize) -> u64 {
+    u64::MAX >> (WORD_PAGES - pages)
+}
+
+/// A pool's memory and its bitmap, which live as long as the pool or any of its buffers.
+#[derive(Debug)]
+pub(crate) struct Arena {
+    mapping: Mapping,
+    used: Box<[Word]>,
+}
+
+impl Arena {
+    pub(crate) fn new(words: usize) -> io::Result<Rc<Self>> {
+        let bytes = words.checked_mul(WORD_BYTES).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Rc::new(Self {
+            mapping: Mapping::new(bytes)?,
+            used: vec![Word::default(); words].into(),
+        }))
+    }
+
+    pub(crate) fn use_huge_pages(&self, wanted: bool) {
+        self.mapping.use_huge_pages(wanted);
+    }
+
+    pub(crate) fn used(&self) -> &[Word] {
+        &self.used
+    }
+
+    /// The memory that some words stand for.
+    pub(crate) fn pointer(&self, words: Range<usize>) -> NonNull<[u8]> {
+        let range = words.start * WORD_BYTES..words.end * WORD_BYTES;
+        NonNull::slice_from_raw_parts(self.mapping.pointer(range.clone()), range.len())
+    }
+
+    /// A buffer of `bytes` bytes, in a run of free pages that lies within one word or covers whole
+    /// words.
+    pub(crate) fn claim(self: &Rc<Self>, first_page: usize, pages: usize, bytes: usize) -> Buf {
+        let bit = first_page % WORD_PAGES;
+        assert!(bit + pages <= WORD_PAGES || bit == 0 && pages.is_multiple_of(WORD_PAGES));
+        assert!(bytes <= pages * PAGE_BYTES);
+        for (word, bits) in self.bits(first_page, pages) {
+            assert!(word.get() & bits == 0, "these pages are in use");
+            word.set(word.get() | bits);
+        }
+        let offset = first_page * PAGE_BYTES;
+        // SAFETY: these pages were free, so no reference into them exists.
+        #[cfg(asan)]
+        unsafe {
+            self.mapping.unpoison(offset..offset + pages * PAGE_BYTES);
+        }
+        Buf { arena: self.clone(), offset, bytes, pages, account: None }
+    }
+
+    fn bits(&self, first_page: usize, pages: usize) -> impl Iterator<Item = (&Cell<u64>, u64)> {
+        let words = &self.used[first_page / WORD_PAGES..][..pages.div_ceil(WORD_PAGES)];
+        words
+            .iter()
+            .map(move |it| (&it.0, mask(pages.min(WORD_PAGES)) << (first_page % WORD_PAGES)))
+    }
+
+    /// Gives the memory of some words back to the kernel. False if a buffer has any of it.
+    pub(crate) fn release(&self, words: Range<usize>) -> bool {
+        let free = is_free(&self.used[words.clone()]);
+        if free {
+            // SAFETY: no buffer has any of these pages.
+            unsafe { self.mapping.release(words.start * WORD_BYTES..words.end * WORD_BYTES) }
+        }
+        free
+    }
+}
 
 /// A running total of the memory of some buffers, wherever they are.
 #[derive(Debug)]
@@ -38,6 +129,9 @@ impl Account {
 /// Registered memory with one owner. Dropping it gives it back to its pool.
 ///
 /// It is taken aligned to 4 KiB, and to the machine's page if it is at least that long.
+///
+/// A host's RDMA peers can change its bytes at any time, as another process can those of a mapped
+/// file. So whatever must not change between two looks, such as a length, is copied out first.
 pub struct Buf {
     arena: Rc<Arena>,
     offset: usize,
@@ -48,12 +142,6 @@ pub struct Buf {
 }
 
 impl Buf {
-    /// # Safety
-    /// The pages must be marked as used, for this buffer alone, and hold at least `bytes`.
-    pub(crate) unsafe fn new(arena: Rc<Arena>, page: usize, pages: usize, bytes: usize) -> Self {
-        Self { arena, offset: page * PAGE_BYTES, bytes, pages, account: None }
-    }
-
     /// Counts this buffer against `account` until it is dropped.
     pub fn charged_to(mut self, account: &Rc<Account>) -> Self {
         self.refund();
@@ -74,10 +162,13 @@ impl Buf {
         self.bytes = self.bytes.min(bytes);
     }
 
-    /// Shortens it, or lengthens it again. Panics beyond the pages that it was taken with.
+    /// Shortens it, or lengthens it with zeroes. Panics beyond the pages that it was taken with.
     pub fn resize(&mut self, bytes: usize) {
         assert!(bytes <= self.pages * PAGE_BYTES);
-        self.bytes = bytes;
+        let kept = mem::replace(&mut self.bytes, bytes);
+        if kept < bytes {
+            self[kept..].fill(0);
+        }
     }
 
     /// Whether it lies in `arena`.
@@ -125,7 +216,14 @@ impl DerefMut for Buf {
 impl Drop for Buf {
     fn drop(&mut self) {
         self.refund();
-        self.arena.toggle(self.offset / PAGE_BYTES, self.pages);
+        for (word, bits) in self.arena.bits(self.offset / PAGE_BYTES, self.pages) {
+            word.set(word.get() & !bits);
+        }
+        // SAFETY: it was the only owner of these pages.
+        #[cfg(asan)]
+        unsafe {
+            self.arena.mapping.poison(self.offset..self.offset + self.pages * PAGE_BYTES);
+        }
     }
 }
 

@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 use std::ffi::c_ulong;
 use std::io;
 
+use crate::calls;
+
 /// Every core's number is below this, the most that Linux can be built for.
 pub const LIMIT: usize = 8192;
 
@@ -17,13 +19,8 @@ type Mask = [c_ulong; LIMIT / WORD_BITS];
 /// The cores on which the calling thread may run.
 pub fn allowed() -> io::Result<BTreeSet<usize>> {
     let mut mask: Mask = [0; _];
-    // SAFETY: no more than that many bytes are written.
-    match unsafe { libc::sched_getaffinity(0, size_of::<Mask>(), mask.as_mut_ptr().cast()) } {
-        0 => {
-            Ok((0..LIMIT).filter(|it| mask[it / WORD_BITS] >> (it % WORD_BITS) & 1 == 1).collect())
-        }
-        _ => Err(io::Error::last_os_error()),
-    }
+    calls::get_affinity(&mut mask)?;
+    Ok((0..LIMIT).filter(|it| mask[it / WORD_BITS] >> (it % WORD_BITS) & 1 == 1).collect())
 }
 
 /// Keeps the calling thread, and those that it starts, to those of `cores` that it can use. Fails
@@ -33,11 +30,7 @@ pub fn pin(cores: impl IntoIterator<Item = usize>) -> io::Result<()> {
     for core in cores.into_iter().filter(|&core| core < LIMIT) {
         mask[core / WORD_BITS] |= 1 << (core % WORD_BITS);
     }
-    // SAFETY: no more than that many bytes are read.
-    match unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    calls::set_affinity(&mask)
 }
 
 #[test]

@@ -7,7 +7,10 @@
 //! This crate serves `farblock` and `farblock-target`. Only what they re-export is stable.
 
 mod address;
+#[expect(unsafe_code)]
 mod buffer;
+#[expect(unsafe_code)]
+mod calls;
 pub mod cores;
 mod disk;
 mod error;
@@ -15,6 +18,7 @@ pub mod host;
 pub mod io;
 mod kernel;
 mod listener;
+#[expect(unsafe_code)]
 mod mapping;
 pub mod memlock;
 pub mod numa;
@@ -29,9 +33,10 @@ mod verbs;
 
 pub use address::{Address, AddressError, Endpoint, Transport};
 pub use buffer::{Account, Buf, Lender};
-pub use disk::{Disk, Medium, MemoryDisk, Passthrough};
+pub use disk::{Disk, Medium, Passthrough};
 pub use error::LinkError;
 pub use listener::Listener;
+pub use mapping::MemoryDisk;
 pub use pool::{CHUNK_BYTES, Pool, PoolSize, Purpose};
 pub use reactor::{Reactor, Role};
 pub use size::{Size, SizeError};

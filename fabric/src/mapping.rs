@@ -1,8 +1,9 @@
-//! Anonymous memory, straight from the kernel.
+//! Anonymous memory, straight from the kernel, and a disk that is made of it.
 
+use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::{fs, io};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -83,10 +84,121 @@ impl Mapping {
     }
 }
 
+#[cfg(asan)]
+unsafe extern "C" {
+    fn __asan_poison_memory_region(start: *const u8, bytes: usize);
+    fn __asan_unpoison_memory_region(start: *const u8, bytes: usize);
+}
+
+/// AddressSanitizer knows nothing of how a mapping is parcelled out, and sees only what this
+/// process's own instructions do. Zeroes in unused pages show what the kernel or a device does.
+#[cfg(asan)]
+impl Mapping {
+    /// # Safety
+    /// `range` becomes zeroes, so no reference into it may exist.
+    pub(crate) unsafe fn poison(&self, range: Range<usize>) {
+        let start = self.pointer(range.clone());
+        // SAFETY: the range is ours, and the caller vouches that it is unused.
+        unsafe {
+            start.write_bytes(0, range.len());
+            __asan_poison_memory_region(start.as_ptr(), range.len());
+        }
+    }
+
+    /// # Safety
+    /// No reference into `range` may exist.
+    pub(crate) unsafe fn unpoison(&self, range: Range<usize>) {
+        let memory = NonNull::slice_from_raw_parts(self.pointer(range.clone()), range.len());
+        // SAFETY: the range is ours, and the caller vouches that it is unused.
+        let memory = unsafe {
+            __asan_unpoison_memory_region(memory.as_ptr().cast(), range.len());
+            memory.as_ref()
+        };
+        if memory.chunks(4096).any(|page| *page != [0; 4096][..page.len()]) {
+            eprintln!("the kernel or a device has written to a free buffer at {memory:p}");
+            std::process::abort();
+        }
+    }
+}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // SAFETY: the range is ours. What is mapped here next must start clean.
+        #[cfg(asan)]
+        unsafe {
+            __asan_unpoison_memory_region(self.start.as_ptr(), self.bytes);
+        }
         // SAFETY: this is the range that `new` mapped, and whoever uses it keeps `self` alive.
         _ = unsafe { mm::munmap(self.reserved.as_ptr().cast(), self.reserved_bytes) };
+    }
+}
+
+type Copier = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+type Filler = unsafe extern "C" fn(*mut c_void, c_int, usize) -> *mut c_void;
+
+/// The C library's copy and fill, hidden from the compiler. It takes for granted that no other
+/// thread touches what its own are given, but of an unknown function it can assume nothing.
+fn opaque_functions() -> (Copier, Filler) {
+    static FUNCTIONS: (Copier, Filler) = (libc::memcpy, libc::memset);
+    // SAFETY: this reads a static that never changes.
+    unsafe { (&raw const FUNCTIONS).read_volatile() }
+}
+
+/// Memory that every worker reads and writes as it would a disk.
+///
+/// As on a disk, overlapping accesses that run at the same time leave or see some mix of the bytes
+/// involved. Rust code never touches the memory, so the compiler assumes nothing about it.
+#[derive(Clone, Debug)]
+pub struct MemoryDisk(Arc<Mapping>);
+
+impl MemoryDisk {
+    /// `bytes` zeroes. Memory is taken from the kernel as it is written.
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let mapping = Mapping::new(bytes)?;
+        mapping.use_huge_pages(false);
+        Ok(Self(mapping.into()))
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Copies out from `offset`. Panics past the end.
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let (from, (copy, _)) = (self.pointer(offset..offset + into.len()), opaque_functions());
+        // SAFETY: the range was checked, and no slice can point into the mapping.
+        unsafe { copy(into.as_mut_ptr().cast(), from.as_ptr().cast(), into.len()) };
+    }
+
+    /// Copies in at `offset`. Panics past the end.
+    pub fn write(&self, offset: usize, from: &[u8]) {
+        let (into, (copy, _)) = (self.pointer(offset..offset + from.len()), opaque_functions());
+        // SAFETY: the range was checked, and no slice can point into the mapping.
+        unsafe { copy(into.as_ptr().cast(), from.as_ptr().cast(), from.len()) };
+    }
+
+    /// Sets `range` to zeroes. Panics past the end.
+    pub fn zero(&self, range: Range<usize>) {
+        let (start, (_, fill)) = (self.pointer(range.clone()), opaque_functions());
+        // SAFETY: the range was checked, and no slice can point into the mapping.
+        unsafe { fill(start.as_ptr().cast(), 0, range.len()) };
+    }
+
+    /// The same, and gives the memory of its whole pages back to the kernel.
+    pub fn release(&self, range: Range<usize>) {
+        let start = range.start.next_multiple_of(page_size()).min(range.end);
+        let end = (range.end - range.end % page_size()).max(start);
+        self.zero(range.start..start);
+        self.zero(end..range.end);
+        if start < end {
+            // SAFETY: no reference into this memory is ever made.
+            unsafe { self.0.release(start..end) }
+        }
+    }
+
+    pub(crate) fn pointer(&self, range: Range<usize>) -> NonNull<u8> {
+        self.0.pointer(range)
     }
 }
 

@@ -8,7 +8,6 @@
 //! A page here is NVMe's, of 4 KiB. The machine's may be larger, so the kernel is only ever told of
 //! whole words of the bitmap, which stand for 256 KiB.
 
-use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -17,14 +16,12 @@ use std::rc::Rc;
 use farblock_nvme::PAGE_BYTES;
 
 use crate::Buf;
-use crate::mapping::Mapping;
+use crate::buffer::{Arena, WORD_BYTES, WORD_PAGES, Word, is_free, mask};
 
 /// The unit of growth and registration. A buffer of at most this size lies within one chunk, and a
 /// larger one starts at the start of a chunk.
 pub const CHUNK_BYTES: usize = 1 << 20;
 
-const WORD_PAGES: usize = u64::BITS as usize;
-const WORD_BYTES: usize = WORD_PAGES * PAGE_BYTES;
 const CHUNK_WORDS: usize = CHUNK_BYTES / WORD_BYTES;
 
 /// What a buffer is for. Each purpose has its own part of the pool, so neither starves the other.
@@ -51,27 +48,6 @@ impl PoolSize {
     }
 }
 
-/// The memory and its bitmap, which live as long as the pool or any of its buffers.
-#[derive(Debug)]
-pub(crate) struct Arena {
-    pub(crate) mapping: Mapping,
-    used: Box<[Cell<u64>]>,
-}
-
-impl Arena {
-    /// Flips the bits of a run of pages that lies within one word, or covers whole words.
-    pub(crate) fn toggle(&self, first_page: usize, pages: usize) {
-        let words = &self.used[first_page / WORD_PAGES..][..pages.div_ceil(WORD_PAGES)];
-        for word in words {
-            word.set(word.get() ^ (mask(pages.min(WORD_PAGES)) << (first_page % WORD_PAGES)));
-        }
-    }
-}
-
-fn mask(pages: usize) -> u64 {
-    u64::MAX >> (WORD_PAGES - pages)
-}
-
 /// One purpose's words of the bitmap.
 #[derive(Debug)]
 struct Part {
@@ -91,10 +67,10 @@ impl Pool {
     pub fn new(size: PoolSize) -> io::Result<Self> {
         let [boundary, capsule_words] = size.words();
         let words = boundary + capsule_words;
-        let mapping = Mapping::new(words * WORD_BYTES)?;
-        mapping.use_huge_pages(true);
+        let arena = Arena::new(words)?;
+        arena.use_huge_pages(true);
         Ok(Self {
-            arena: Rc::new(Arena { mapping, used: vec![Cell::new(0); words].into() }),
+            arena,
             parts: [
                 Part { active: 0..0, limit: boundary },
                 Part { active: boundary..boundary, limit: words },
@@ -104,13 +80,13 @@ impl Pool {
 
     /// A pool asks for huge pages unless it is told otherwise.
     pub fn use_huge_pages(&self, wanted: bool) {
-        self.arena.mapping.use_huge_pages(wanted);
+        self.arena.use_huge_pages(wanted);
     }
 
     /// A buffer from the active chunks, holding whatever its last user left.
     pub fn take(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
         let active = self.parts[purpose as usize].active.clone();
-        let words = &self.arena.used[active.clone()];
+        let words = &self.arena.used()[active.clone()];
         let mut pages = bytes.div_ceil(PAGE_BYTES).max(1);
         let found = if pages == 1 {
             find_one(words)
@@ -120,10 +96,7 @@ impl Pool {
             pages = pages.next_multiple_of(WORD_PAGES);
             find_whole_words(words, pages / WORD_PAGES)
         };
-        let first_page = active.start * WORD_PAGES + found?;
-        self.arena.toggle(first_page, pages);
-        // SAFETY: these pages were free, and are now marked as used.
-        Some(unsafe { Buf::new(self.arena.clone(), first_page, pages, bytes) })
+        Some(self.arena.claim(active.start * WORD_PAGES + found?, pages, bytes))
     }
 
     /// Activates one more chunk, and returns its number. `None` at the limit.
@@ -140,12 +113,7 @@ impl Pool {
         let active = &mut self.parts[purpose as usize].active;
         let chunk = active.clone().last()? / CHUNK_WORDS;
         let words = chunk * CHUNK_WORDS..active.end;
-        if !is_free(&self.arena.used[words.clone()]) {
-            return None;
-        }
-        active.end = words.start;
-        // SAFETY: no buffer has any of these pages.
-        unsafe { self.arena.mapping.release(words.start * WORD_BYTES..words.end * WORD_BYTES) };
+        self.arena.release(words.clone()).then(|| active.end = words.start)?;
         Some(chunk)
     }
 
@@ -174,11 +142,11 @@ impl Pool {
 
     /// The memory that buffers hold now.
     pub fn used_bytes(&self) -> usize {
-        self.arena.used.iter().map(|word| word.get().count_ones() as usize * PAGE_BYTES).sum()
+        self.arena.used().iter().map(|word| word.get().count_ones() as usize * PAGE_BYTES).sum()
     }
 
     pub(crate) fn chunk_count(&self) -> usize {
-        self.arena.used.len().div_ceil(CHUNK_WORDS)
+        self.arena.used().len().div_ceil(CHUNK_WORDS)
     }
 
     pub(crate) fn active_chunks(&self) -> impl Iterator<Item = usize> {
@@ -187,24 +155,20 @@ impl Pool {
     }
 
     pub(crate) fn chunk(&self, chunk: usize) -> NonNull<[u8]> {
-        let range = chunk * CHUNK_BYTES..((chunk + 1) * CHUNK_BYTES).min(self.arena.mapping.len());
-        NonNull::slice_from_raw_parts(self.arena.mapping.pointer(range.clone()), range.len())
+        self.arena
+            .pointer(chunk * CHUNK_WORDS..((chunk + 1) * CHUNK_WORDS).min(self.arena.used().len()))
     }
 }
 
-fn is_free(words: &[Cell<u64>]) -> bool {
-    words.iter().all(|word| word.get() == 0)
-}
-
-fn find_one(words: &[Cell<u64>]) -> Option<usize> {
+fn find_one(words: &[Word]) -> Option<usize> {
     let index = words.iter().position(|word| word.get() != u64::MAX)?;
     Some(index * WORD_PAGES + words[index].get().trailing_ones() as usize)
 }
 
 /// The first free run of `pages` pages that starts at a multiple of their next power of two.
-fn find_in_a_word(words: &[Cell<u64>], pages: usize) -> Option<usize> {
+fn find_in_a_word(words: &[Word], pages: usize) -> Option<usize> {
     let step = pages.next_power_of_two();
-    words.iter().map(Cell::get).enumerate().find_map(|(index, word)| {
+    words.iter().map(Word::get).enumerate().find_map(|(index, word)| {
         let lowest = (word.trailing_ones() as usize).next_multiple_of(step);
         let bit =
             (lowest..WORD_PAGES).step_by(step).find(|bit| word & (mask(pages) << bit) == 0)?;
@@ -212,7 +176,7 @@ fn find_in_a_word(words: &[Cell<u64>], pages: usize) -> Option<usize> {
     })
 }
 
-fn find_whole_words(words: &[Cell<u64>], count: usize) -> Option<usize> {
+fn find_whole_words(words: &[Word], count: usize) -> Option<usize> {
     let step = count.next_power_of_two().min(CHUNK_WORDS);
     words.windows(count).step_by(step).position(is_free).map(|run| run * step * WORD_PAGES)
 }

@@ -6,6 +6,8 @@
 //! To follow one write through the source, read `worker`, `queue::request`, `commands::media` and
 //! `queue::disk`, in that order. `roster` and `gate` decide when it may start.
 
+#![forbid(unsafe_code)]
+
 mod acceptor;
 mod admission;
 mod ana;

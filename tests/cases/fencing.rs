@@ -58,6 +58,7 @@ impl Node {
         output.status.success()
     }
 
+    #[expect(unsafe_code)]
     fn by_ioctl(&self, action: Action) -> bool {
         // The numbers and structures of linux/pr.h.
         let (number, argument) = match action {

@@ -2,12 +2,15 @@
 
 use std::fs;
 
+use farblock_fabric::Passthrough;
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::kernel::{self, Host, disk_attribute, status_of};
 use farblock_tests::raw::{self, Data, block_command};
 use farblock_tests::{
     HOST, KIB, MIB, NQN, Scratch, Serve, Transport, device, farblock, lab, run, sh, wait_until,
 };
+
+use crate::recycling;
 
 const GENERIC: &str = "/dev/ng0n1";
 
@@ -123,7 +126,18 @@ fn a_command_that_the_drive_fails_is_never_a_success() {
     lab::in_guest(|| {
         let table = format!("0 65536 linear {0} 0\n65536 8 error\n65544 65528 zero", lab::DRIVE);
         let (_host, _kernel, generic) = drive_over(&device::mapped("faulty", &table));
-        let target = Serve::path(&generic).start();
+        // The kernel would let the drive move more or less than a buffer holds.
+        let open = |block| Passthrough::new(fs::File::open(&generic).unwrap().into(), block, 65536);
+        assert!(
+            open(512).is_ok() && open(4096).unwrap_err().to_string().contains("blocks of 4096")
+        );
+
+        let target = recycling::serve(&generic);
+        let controller = raw::Host::new(target.tcp()).connect();
+        recycling::Owner::connect(&target).stain();
+        let reply = controller.queue(1, 8).read(65536 - 1024, MIB);
+        assert_eq!((reply.code(), reply.data.len()), (0x281, 0));
+
         let namespace = target.namespace(Transport::Tcp);
         let write = farblock(format!("write {namespace} --offset 32M")).input(&[1; 4 * KIB]);
         write.fails().says(&["could not be written"]);

@@ -2,6 +2,8 @@
 //!
 //! A target has one core and its initiator another. Only ratios within one run mean much.
 
+#![forbid(unsafe_code)]
+
 mod apis;
 mod bare;
 mod crowd;

@@ -9,9 +9,9 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
+use std::{io, mem};
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
@@ -59,8 +59,9 @@ pub(super) struct Attached {
     kept: Option<usize>,
     /// For transfers, and for slow operations.
     lanes: [Lane; 2],
-    /// Its operations, and one more until it is detached.
-    users: usize,
+    /// It stays until it is detached and has no operations, since the kernel uses it for them.
+    operations: usize,
+    detached: bool,
 }
 
 fn bypassed(error: io::Error) {
@@ -91,7 +92,8 @@ impl Disks for Reactor {
             fallbacks: 0,
             kept,
             lanes,
-            users: 1,
+            operations: 0,
+            detached: false,
         }))
     }
 
@@ -110,22 +112,36 @@ impl Disks for Reactor {
             let buffer = running.buffer;
             return self.events.push_back(Event::Disk { token, result: Ok(()), buffer });
         }
-        attached.users += 1;
+        attached.operations += 1;
         let index = self.running.insert(running);
         self.enter_lane(index);
     }
 
     fn detach(&mut self, DiskId(disk): DiskId) {
-        self.disks[disk].users -= 1;
-        if self.disks[disk].users == 0
-            && let Some(kept) = self.disks.remove(disk).kept
-        {
-            self.ring.let_go(kept);
+        self.disks[disk].detached = true;
+        self.remove_if_unused(disk);
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        if !self.running.is_empty() {
+            // A disk may still use this memory, however long after the ring is closed.
+            let (running, disks) = (mem::take(&mut self.running), mem::take(&mut self.disks));
+            mem::forget((running, disks, self.zeroes.clone()));
         }
     }
 }
 
 impl Reactor {
+    fn remove_if_unused(&mut self, disk: usize) {
+        if let Attached { operations: 0, detached: true, .. } = self.disks[disk]
+            && let Some(kept) = self.disks.remove(disk).kept
+        {
+            self.ring.let_go(kept);
+        }
+    }
+
     fn enter_lane(&mut self, index: usize) {
         let Running { disk, step, .. } = self.running[index];
         let lane = &mut self.disks[disk].lanes[usize::from(step.is_slow())];
@@ -166,6 +182,7 @@ impl Reactor {
             let entry = if let Some(passthrough) = &attached.passthrough
                 && !running.passing_failed
                 && let Some(transfer) = running.transfer(&self.fixed)
+                && passthrough.can_move(&transfer)
             {
                 running.passing = Some(passthrough.portion(transfer.bytes));
                 passthrough.entry(transfer)
@@ -219,7 +236,8 @@ impl Reactor {
     fn finish(&mut self, index: usize, result: Result<(), Errno>) {
         self.leave_lane(index);
         let Running { disk, token, buffer, .. } = self.running.remove(index);
-        self.detach(DiskId(disk));
+        self.disks[disk].operations -= 1;
+        self.remove_if_unused(disk);
         self.events.push_back(Event::Disk { token, result, buffer });
     }
 }

@@ -1,8 +1,10 @@
 //! The real [`Io`]: one ring, one pool and the RDMA devices, driven by one thread.
 
+#[expect(unsafe_code)]
 mod disks;
 mod operation;
 mod passthrough;
+#[expect(unsafe_code)]
 pub(crate) mod ring;
 mod sockets;
 mod spin;
@@ -10,8 +12,9 @@ mod waker;
 
 use std::collections::VecDeque;
 use std::io;
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -32,9 +35,9 @@ const TRIM_AFTER: Duration = Duration::from_secs(5);
 /// Which end a reactor serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// Peers cannot reach its memory, and disks use it.
+    /// Peers cannot reach its pool, and disks use it.
     Target,
-    /// Peers read and write its memory.
+    /// Its RDMA peers can read and write all of its pool, and nothing else.
     Host,
 }
 
@@ -54,7 +57,7 @@ pub struct Reactor {
     /// Those of them that need an entry on the ring.
     unsent: VecDeque<usize>,
     transfers_at_once: usize,
-    zeroes: ManuallyDrop<Mapping>,
+    zeroes: Rc<Mapping>,
     memory: Memory,
     /// Which chunks are registered with the ring.
     fixed: Vec<bool>,
@@ -94,8 +97,7 @@ impl Reactor {
             running: Slab::new(),
             unsent: VecDeque::new(),
             transfers_at_once: usize::MAX,
-
-            zeroes: ManuallyDrop::new(Mapping::new(operation::ZEROES_BYTES)?),
+            zeroes: Rc::new(Mapping::new(operation::ZEROES_BYTES)?),
             memory: Memory {
                 pinned,
                 use_fixed,
@@ -128,18 +130,17 @@ impl Reactor {
         self
     }
 
+    /// Makes it treat every RDMA device as it does one for iWARP, for tests on machines that have
+    /// none.
+    #[doc(hidden)]
+    pub fn as_if_on_iwarp(mut self) -> Self {
+        self.rdma.all_are_iwarp = true;
+        self
+    }
+
     /// Whether `buffer` came from this reactor. No other's can be used with its disks or NICs.
     pub fn owns(&self, buffer: &Buf) -> bool {
         self.pool.owns(buffer)
-    }
-
-    /// Queues an entry of the caller's own, for the next turn. It ends in [`Event::Foreign`].
-    ///
-    /// # Safety
-    /// The memory that it names must stay valid, and otherwise unused, until then.
-    pub unsafe fn push_foreign(&mut self, entry: io_uring::squeue::Entry, token: u32) {
-        // SAFETY: the caller vouches for the memory.
-        unsafe { self.ring.push(entry, Label(Source::Foreign, token as usize)) }
     }
 
     /// One pass over everything that can have news.
@@ -355,17 +356,5 @@ impl Verbs for Reactor {
 
     fn disconnect(&mut self, pair: PairId) {
         self.rdma.disconnect(pair);
-    }
-}
-
-impl Drop for Reactor {
-    fn drop(&mut self) {
-        if self.running.is_empty() {
-            // SAFETY: no operation is reading the zeroes, and this is their last use.
-            unsafe { ManuallyDrop::drop(&mut self.zeroes) }
-        } else {
-            // A disk may still use this memory, however long after the ring is closed.
-            mem::forget((mem::take(&mut self.running), mem::take(&mut self.disks)));
-        }
     }
 }

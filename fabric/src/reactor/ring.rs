@@ -9,6 +9,8 @@ use std::time::Duration;
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
 use slab::Slab;
 
+use super::Reactor;
+
 const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 2048;
 
@@ -178,6 +180,18 @@ impl Ring {
         };
         // SAFETY: registering only pins pages. An entry that uses them needs an unsafe `push`.
         unsafe { self.ring.submitter().register_buffers_update(index as u32, &[vector], None) }
+    }
+}
+
+impl Reactor {
+    /// Queues an entry of the caller's own, for the next turn. It ends in [`Event::Foreign`].
+    ///
+    /// # Safety
+    /// The memory that it names must stay valid, and otherwise unused, until then, even if the
+    /// reactor is dropped.
+    pub unsafe fn push_foreign(&mut self, entry: io_uring::squeue::Entry, token: u32) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.ring.push(entry, Label(Source::Foreign, token as usize)) }
     }
 }
 

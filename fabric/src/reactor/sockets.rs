@@ -7,7 +7,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem;
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -16,11 +16,14 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use super::Reactor;
 use super::ring::{Label, Reaped, Ring, Source};
 use super::spin::LONGEST_SPIN;
-use crate::Moment;
 use crate::io::{Event, LinkEvent, Owner, SocketId, Sockets};
+use crate::{Moment, calls};
 
 const EVENTS: i16 = libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP;
 const HANGUP: i16 = libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR;
+
+/// Little waits in the kernel, where it would only fall out of the cache.
+const UNSENT_BYTES: i32 = 512 << 10;
 
 /// The most sockets that are tried in every turn. With more, the ring's one call is cheaper.
 const HOT_SOCKETS: usize = 2;
@@ -97,29 +100,13 @@ impl Socket {
     }
 }
 
-/// Keeps little waiting in the kernel, where it would only fall out of the cache. What is in
-/// flight is not limited.
-fn limit_unsent(stream: &TcpStream) {
-    let bytes: libc::c_int = 512 << 10;
-    let (value, length) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
-    // SAFETY: the value has that length. If the option is refused, sending is only slower.
-    unsafe {
-        libc::setsockopt(
-            stream.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_NOTSENT_LOWAT,
-            value,
-            length,
-        )
-    };
-}
-
 impl Sockets for Reactor {
     type Stream = TcpStream;
 
     fn adopt(&mut self, stream: TcpStream, owner: Owner) -> io::Result<SocketId> {
         stream.set_nodelay(true)?;
-        limit_unsent(&stream);
+        // If that is refused, sending is only slower.
+        _ = calls::limit_unsent(stream.as_fd(), UNSENT_BYTES);
         let (owner, heard_at) = (Some(owner), Moment::default());
         let index =
             self.sockets.insert(Socket { stream, owner, watched: false, heard_at, streak: 0 });

@@ -209,7 +209,7 @@ impl Id {
     /// Gives it a queue pair, and updates `attributes` to what the device granted.
     ///
     /// # Safety
-    /// `domain` and the queues in `attributes` must outlive this ID.
+    /// `domain` and the queues in `attributes` must outlive the queue pair.
     pub(super) unsafe fn create_pair(
         &self,
         domain: &Domain,

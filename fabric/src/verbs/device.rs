@@ -1,11 +1,16 @@
 //! What one reactor has on one RDMA device.
+//!
+//! As a rule its queue pairs share one protection domain, in which the pool is registered chunk by
+//! chunk. A target on iWARP can't have that: it must let a host write to the destination of an RDMA
+//! READ, and a key is good for every pair of its domain. There each pair has a domain of its own,
+//! in which a buffer is registered only while that pair's request has it.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
 
-use super::inbox::{Destination, Inbox};
-use super::objects::{CompletionChannel, CompletionQueue, Context, Domain, Region, SharedQueue};
+use super::inbox::Inbox;
+use super::objects::{Access, CompletionChannel, CompletionQueue, Context, Domain, Region};
 use super::sys;
 use crate::io::{RDMA_IN_CAPSULE_BYTES, Remote};
 use crate::{Buf, Pool, Purpose, Role};
@@ -22,13 +27,41 @@ impl Keys {
         self.0[buffer.chunk()].as_ref().expect("every active chunk is registered")
     }
 
-    pub(super) fn segment(&self, buffer: &Buf) -> sys::ibv_sge {
-        let addr = buffer.pointer().as_ptr() as u64;
-        sys::ibv_sge { addr, length: buffer.len() as u32, lkey: self.region(buffer).local_key }
+    /// Names `buffer` by its own region if it has one, and otherwise by its chunk's.
+    pub(super) fn segment(&self, buffer: &Buf, own: Option<&Region>) -> sys::ibv_sge {
+        let lkey = own.unwrap_or_else(|| self.region(buffer)).local_key;
+        sys::ibv_sge { addr: buffer.pointer().as_ptr() as u64, length: buffer.len() as u32, lkey }
     }
 
     pub(super) fn remote(&self, buffer: &Buf) -> Remote {
         Remote { address: buffer.pointer().as_ptr() as u64, key: self.region(buffer).remote_key }
+    }
+}
+
+/// The protection domain of a queue pair.
+#[derive(Clone)]
+pub(super) struct Scope {
+    pub domain: Rc<Domain>,
+    /// It is this pair's alone, and has none of the pool's chunks.
+    is_private: bool,
+}
+
+impl Scope {
+    /// The region that `buffer` needs for one request, if its chunk's won't do.
+    #[inline]
+    pub(super) fn admit(
+        &self,
+        buffer: &mut Buf,
+        access: Access,
+    ) -> io::Result<Option<Box<Region>>> {
+        if !self.is_private {
+            return Ok(None);
+        }
+        // On iWARP the peer says where each segment goes, and a device needn't notice a gap.
+        if access != Access::Nothing {
+            buffer.fill(0);
+        }
+        Region::of_buffer(&self.domain, buffer, access).map(|region| Some(region.into()))
     }
 }
 
@@ -43,19 +76,20 @@ pub(super) struct Device {
     /// The sum of their depths.
     pub depth: usize,
     /// On a target, where the device can share receives and a sender can wait for one.
-    pub shared: Option<(SharedQueue, Inbox)>,
+    pub shared: Option<Inbox>,
     /// Another is added whenever none has room for a new pair, since not every device can resize.
     pub queues: Vec<CompletionQueue>,
     pub channel: Rc<CompletionChannel>,
     pub keys: Keys,
-    pub domain: Rc<Domain>,
+    /// What its pairs share. `None` for a target on iWARP.
+    common: Option<Scope>,
     role: Role,
 }
 
 impl Device {
     /// The device takes one part in `sharers` of the memory for shared receives.
     pub(super) fn open(
-        context: Context,
+        (context, is_iwarp): (Context, bool),
         role: Role,
         serial: usize,
         pool: &Pool,
@@ -65,6 +99,10 @@ impl Device {
         if limits.max_sge < 2 {
             return Err(io::Error::other("the RDMA device cannot gather from two buffers"));
         }
+        let common = match (role, is_iwarp) {
+            (Role::Target, true) => None,
+            _ => Some(Scope { domain: Domain::new(context)?, is_private: false }),
+        };
         let mut device = Self {
             context,
             limits,
@@ -75,13 +113,13 @@ impl Device {
             queues: Vec::new(),
             channel: CompletionChannel::new(context)?,
             keys: Keys((0..pool.chunk_count()).map(|_| None).collect()),
-            domain: Domain::new(context)?,
+            common,
             role,
         };
         pool.active_chunks().try_for_each(|chunk| device.register(pool, chunk))?;
-        // On iWARP, a message that finds no receive ends its connection.
+        // iWARP could not share receives anyway: a message that finds none ends its connection.
         if role == Role::Target
-            && !context.is_iwarp()
+            && let Some(scope) = &device.common
             && limits.max_srq > 0
             && limits.max_srq_sge > 1
         {
@@ -91,23 +129,28 @@ impl Device {
                     .min(SHARED_RECEIVES)
                     .min(limits.max_srq_wr as usize)
                     .min(limits.max_cqe as usize / 2);
-            let queue = SharedQueue::new(&device.domain, entries)?;
-            let inbox = Inbox::new(&device, Destination::Shared(queue.raw), entries, true)?;
-            device.shared = Some((queue, inbox));
+            device.shared = Some(Inbox::shared(context, scope, entries)?);
         }
         Ok(device)
     }
 
     pub(super) fn register(&mut self, pool: &Pool, chunk: usize) -> io::Result<()> {
-        let remote = match self.role {
-            Role::Host => sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE,
-            // iWARP delivers the answer to an RDMA READ as a write by the peer.
-            Role::Target if self.context.is_iwarp() => sys::IBV_ACCESS_REMOTE_WRITE,
-            Role::Target => 0,
-        };
-        let access = sys::IBV_ACCESS_LOCAL_WRITE | remote;
-        self.keys.0[chunk] = Some(Region::new(&self.domain, pool.chunk(chunk), access)?);
+        if let Some(Scope { domain, .. }) = &self.common {
+            let access = match self.role {
+                Role::Host => Access::PeerReadsAndWrites,
+                Role::Target => Access::Fill,
+            };
+            self.keys.0[chunk] = Some(Region::of_chunk(domain, pool, chunk, access)?);
+        }
         Ok(())
+    }
+
+    /// The domain for a new pair.
+    pub(super) fn scope(&self) -> io::Result<Scope> {
+        match &self.common {
+            Some(common) => Ok(common.clone()),
+            None => Ok(Scope { domain: Domain::new(self.context)?, is_private: true }),
+        }
     }
 
     pub(super) fn deregister(&mut self, chunk: usize) {
@@ -124,7 +167,7 @@ impl Device {
             return Ok(found);
         }
         // Every shared receive could complete on this one queue.
-        let shared = self.shared.as_ref().map_or(0, |(_, inbox)| inbox.entries());
+        let shared = self.shared.as_ref().map_or(0, Inbox::entries);
         let wanted = shared + (4096 << self.queues.len().min(4)) - 1;
         let size = (entries + shared).max(wanted.min(self.limits.max_cqe as usize));
         let mut queue = CompletionQueue::new(self.context, &self.channel, self.queues.len(), size)?;

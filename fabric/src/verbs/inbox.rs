@@ -7,17 +7,16 @@
 use std::io;
 use std::ptr::{self, NonNull};
 
-use super::device::{Device, Keys};
+use super::device::{Keys, Scope};
 use super::library::checked;
-use super::objects::{Context, Slots};
+use super::objects::{Access, Context, Region, SharedQueue, Slots};
 use super::{WorkId, sys};
 use crate::io::{Capsule, RDMA_IN_CAPSULE_BYTES};
 use crate::{Buf, Pool, Purpose};
 
-/// Where receives are posted. It must be destroyed before the inbox is dropped.
-#[derive(Clone, Copy)]
-pub(super) enum Destination {
-    Shared(NonNull<sys::ibv_srq>),
+/// Where receives are posted.
+enum Destination {
+    Shared(SharedQueue),
     Pair(NonNull<sys::ibv_qp>, usize),
 }
 
@@ -29,11 +28,13 @@ pub(super) struct ReceiveChain {
 }
 
 pub(super) struct Inbox {
-    context: Context,
+    // This comes first: the memory below is in use until it is destroyed.
     destination: Destination,
+    context: Context,
+    scope: Scope,
     capsules: Slots,
     takes_data: bool,
-    data: Vec<Option<Buf>>,
+    data: Vec<Option<(Option<Box<Region>>, Buf)>>,
     /// The receives that are not posted.
     vacant: Vec<u32>,
     /// How many receives are in use, posted or not.
@@ -41,21 +42,54 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    pub(super) fn new(
-        device: &Device,
+    /// A shared receive queue, none of whose receives is in use yet.
+    pub(super) fn shared(context: Context, scope: &Scope, entries: usize) -> io::Result<Self> {
+        let queue = SharedQueue::new(&scope.domain, entries)?;
+        Self::new(context, scope, Destination::Shared(queue), entries, true)
+    }
+
+    /// The receives of the queue pair `raw`, which the reactor keeps at `place`.
+    ///
+    /// # Safety
+    /// That pair must be alive whenever this is refilled, and be destroyed before this is dropped.
+    pub(super) unsafe fn of_pair(
+        context: Context,
+        scope: &Scope,
+        (raw, place): (NonNull<sys::ibv_qp>, usize),
+        entries: usize,
+        takes_data: bool,
+    ) -> io::Result<Self> {
+        let mut inbox =
+            Self::new(context, scope, Destination::Pair(raw, place), entries, takes_data)?;
+        inbox.activate(entries);
+        Ok(inbox)
+    }
+
+    fn new(
+        context: Context,
+        scope: &Scope,
         destination: Destination,
         entries: usize,
         takes_data: bool,
     ) -> io::Result<Self> {
         Ok(Self {
-            context: device.context,
+            context,
+            scope: scope.clone(),
             destination,
-            capsules: Slots::new(&device.domain, entries)?,
+            capsules: Slots::new(&scope.domain, entries)?,
             takes_data,
             data: (0..entries).map(|_| None).collect(),
             vacant: Vec::with_capacity(entries),
             active: 0,
         })
+    }
+
+    /// Its shared receive queue, or null.
+    pub(super) fn queue(&self) -> *mut sys::ibv_srq {
+        match &self.destination {
+            Destination::Shared(queue) => queue.raw.as_ptr(),
+            Destination::Pair(..) => ptr::null_mut(),
+        }
     }
 
     pub(super) fn entries(&self) -> usize {
@@ -85,14 +119,15 @@ impl Inbox {
         while let Some(&slot) = self.vacant.last() {
             let data = &mut self.data[slot as usize];
             if self.takes_data && data.is_none() {
-                *data = pool.take(Purpose::Capsule, RDMA_IN_CAPSULE_BYTES);
-                if data.is_none() {
+                let Some(mut buffer) = pool.take(Purpose::Capsule, RDMA_IN_CAPSULE_BYTES) else {
                     break;
-                }
+                };
+                *data = Some((self.scope.admit(&mut buffer, Access::Fill)?, buffer));
             }
             self.vacant.pop();
             let capsule = self.capsules.segment(slot as usize, Slots::BYTES);
-            segments.push([capsule, data.as_ref().map_or(capsule, |data| keys.segment(data))]);
+            let data = data.as_ref().map(|(region, data)| keys.segment(data, region.as_deref()));
+            segments.push([capsule, data.unwrap_or(capsule)]);
             let id = match self.destination {
                 Destination::Shared(_) => WorkId::SharedReceive { slot },
                 Destination::Pair(_, pair) => WorkId::Receive { pair, slot },
@@ -112,10 +147,10 @@ impl Inbox {
         // SAFETY: the chain is valid during the call. The slots and buffers that it names stay
         // here, untouched, until their completion or until the destination is destroyed.
         checked(unsafe {
-            match self.destination {
+            match &self.destination {
                 Destination::Shared(queue) => {
                     let post = operations.post_srq_recv.expect("this provider shares receives");
-                    post(queue.as_ptr(), first, &mut refused)
+                    post(queue.raw.as_ptr(), first, &mut refused)
                 }
                 Destination::Pair(pair, _) => {
                     let post = operations.post_recv.expect("every provider receives");
@@ -130,10 +165,11 @@ impl Inbox {
         self.vacant.push(slot);
         // SAFETY: the receive has completed, so the device is done with its slot.
         let capsule = unsafe { self.capsules.slot(slot as usize).as_ref() };
-        let mut data = self.data[slot as usize].take_if(|_| bytes > Slots::BYTES);
-        if let Some(data) = &mut data {
+        let data = self.data[slot as usize].take_if(|_| bytes > Slots::BYTES);
+        let data = data.map(|(_, mut data)| {
             data.truncate(bytes - Slots::BYTES);
-        }
+            data
+        });
         (Capsule::new(&capsule[..bytes.min(Slots::BYTES)]), data)
     }
 }

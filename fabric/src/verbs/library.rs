@@ -1,6 +1,7 @@
 //! Opening rdma-core at run time, so that a binary starts on machines that lack it.
 
-use std::ffi::c_int;
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
@@ -48,4 +49,31 @@ pub(super) fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
 pub(super) fn never_block(fd: c_int) -> io::Result<()> {
     // SAFETY: this sets a flag, and touches no memory.
     checked(unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) })
+}
+
+/// Each device that has a provider, by name, and whether it opens.
+pub(super) fn devices() -> Result<BTreeMap<String, io::Result<()>>, libloading::Error> {
+    type Object = *mut c_void;
+    let mut found = BTreeMap::new();
+    // SAFETY: librdmacm has loaded this library already, and keeps it. The signatures are those of
+    // `verbs.h`. The list has `count` devices, which with their names live until it is freed.
+    unsafe {
+        let verbs = libloading::Library::new("libibverbs.so.1")?;
+        let list =
+            verbs.get::<unsafe extern "C" fn(*mut c_int) -> *mut Object>("ibv_get_device_list")?;
+        let free = verbs.get::<unsafe extern "C" fn(*mut Object)>("ibv_free_device_list")?;
+        let name =
+            verbs.get::<unsafe extern "C" fn(Object) -> *const c_char>("ibv_get_device_name")?;
+        let open = verbs.get::<unsafe extern "C" fn(Object) -> Object>("ibv_open_device")?;
+        let close = verbs.get::<unsafe extern "C" fn(Object) -> c_int>("ibv_close_device")?;
+        let mut count = 0;
+        // It is null on a kernel that has no RDMA modules loaded.
+        let Ok(devices) = created(list(&mut count)) else { return Ok(found) };
+        for &device in std::slice::from_raw_parts(devices.as_ptr(), count as usize) {
+            let opens = created(open(device)).map(|context| _ = close(context.as_ptr()));
+            found.insert(CStr::from_ptr(name(device)).to_string_lossy().into_owned(), opens);
+        }
+        free(devices.as_ptr());
+    }
+    Ok(found)
 }

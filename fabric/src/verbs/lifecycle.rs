@@ -45,7 +45,7 @@ impl Rdma {
     ) -> io::Result<PairId> {
         let id = Id::new(&self.manager(ring)?, self.pairs.vacant_key())?;
         id.resolve_address(to).map_err(unroutable)?;
-        let pair = Pair { private_data: private_data.into(), ..Pair::new(id, owner, depth) };
+        let pair = Pair::new(id, owner, depth, private_data, 0);
         Ok(PairId(self.pairs.insert(pair)))
     }
 
@@ -63,13 +63,13 @@ impl Rdma {
             id.reject(Reject::from(Rejection::READ_DEPTH).as_bytes());
             return Err(io::Error::other(Rejection::READ_DEPTH.to_string()));
         }
-        let place = self.pairs.insert(Pair { reads, ..Pair::new(id, owner, depth) });
+        let place = self.pairs.insert(Pair::new(id, owner, depth, &[], reads));
         let adopted = self.manager(ring).and_then(|manager| {
             self.pairs[place].id.migrate(&manager, place)?;
             self.equip(place, ring, pool)
         });
         if adopted.is_err() {
-            let id = self.pairs.remove(place).id;
+            let (id, _) = self.pairs.remove(place).stop();
             id.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
             self.close_unused_devices(id, ring);
         }
@@ -105,7 +105,8 @@ impl Rdma {
                 // A later device makes do with less, since the first keeps what it has.
                 let sharers = if self.devices.is_empty() { 1 } else { 8 * self.devices.len() };
                 self.devices_opened += 1;
-                let device = Device::open(context, self.role, self.devices_opened, pool, sharers)?;
+                let kind = (context, self.all_are_iwarp || context.is_iwarp());
+                let device = Device::open(kind, self.role, self.devices_opened, pool, sharers)?;
                 let label = Label(Source::CompletionChannel, device.serial);
                 ring.watch(device.channel.fd(), libc::POLLIN, label);
                 // The kernel must have the descriptor before it can be closed and reused.
@@ -223,7 +224,8 @@ impl Rdma {
         if let Some(queues) = &self.pairs[place].queues {
             self.drain(queues.device, queues.reservation.0, events);
         }
-        let Pair { id, queues, owner, depth, .. } = self.pairs.remove(place);
+        let Pair { owner, depth, .. } = self.pairs[place];
+        let (id, queues) = self.pairs.remove(place).stop();
         self.listed.retain(|&listed| listed != place);
         let tell = |event| Event::Link(owner, LinkEvent::Pair(event));
         if let Some(queues) = queues {
@@ -231,7 +233,6 @@ impl Rdma {
             device.pairs.remove(&queues.number);
             device.depth -= usize::from(depth);
             device.queues[queue].room += entries;
-            id.destroy_pair();
             // No completion of this pair may be left for the next that takes its place or number.
             self.drain(queues.device, queue, events);
             let cancelled = queues.sends.cancel();
@@ -248,7 +249,6 @@ impl Rdma {
 
     /// `last` goes after the devices, since the library may close one when its last ID goes.
     fn close_unused_devices(&mut self, last: Id, ring: &mut Ring) {
-        last.destroy_pair();
         let pairs = &self.pairs;
         self.devices.retain(|_, device| {
             let used = !device.pairs.is_empty()
@@ -258,17 +258,16 @@ impl Rdma {
             }
             used
         });
+        drop(last);
     }
 }
 
 impl Drop for Rdma {
     fn drop(&mut self) {
         let mut ids = Vec::new();
-        for Pair { id, queues, .. } in self.pairs.drain() {
-            id.disconnect();
-            id.destroy_pair();
-            drop(queues);
-            ids.push(id);
+        for pair in self.pairs.drain() {
+            pair.id.disconnect();
+            ids.push(pair.stop().0);
         }
         self.devices.clear();
     }

@@ -3,17 +3,23 @@
 //! This file is the data path: refill receives, ring doorbells, poll. `lifecycle` makes and
 //! destroys connections. Nothing here knows what a capsule means.
 
+#[expect(unsafe_code)]
 mod cm;
 mod device;
+#[expect(unsafe_code)]
 mod inbox;
+#[expect(unsafe_code)]
 mod library;
 mod lifecycle;
 mod listener;
+#[expect(unsafe_code)]
 mod objects;
+#[expect(unsafe_code)]
 mod pair;
+#[expect(unsafe_code)]
 mod sends;
 pub mod survey;
-#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+#[allow(warnings, unsafe_code, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys;
 
 use std::collections::VecDeque;
@@ -37,7 +43,7 @@ const POLL_BATCH: usize = 128;
 /// What a work request's ID says. A failed completion says nothing else that can be trusted.
 #[derive(Clone, Copy)]
 enum WorkId {
-    Send { pair: usize, sequence: u16 },
+    Send { pair: usize, is_read: bool, sequence: u16 },
     Receive { pair: usize, slot: u32 },
     SharedReceive { slot: u32 },
 }
@@ -45,7 +51,8 @@ enum WorkId {
 impl WorkId {
     fn encode(self) -> u64 {
         let (kind, pair, number) = match self {
-            Self::Send { pair, sequence } => (0, pair, sequence.into()),
+            Self::Send { pair, is_read: false, sequence } => (0, pair, sequence.into()),
+            Self::Send { pair, is_read: true, sequence } => (3, pair, sequence.into()),
             Self::Receive { pair, slot } => (1, pair, slot),
             Self::SharedReceive { slot } => (2, 0, slot),
         };
@@ -55,7 +62,7 @@ impl WorkId {
     fn decode(id: u64) -> Self {
         let (pair, number) = ((id >> 34) as usize, id as u32);
         match (id >> 32) % 4 {
-            0 => Self::Send { pair, sequence: number as u16 },
+            kind @ (0 | 3) => Self::Send { pair, is_read: kind == 3, sequence: number as u16 },
             1 => Self::Receive { pair, slot: number },
             _ => Self::SharedReceive { slot: number },
         }
@@ -69,6 +76,8 @@ pub(crate) struct Rdma {
     devices_opened: usize,
     manager: Option<Arc<cm::Channel>>,
     role: Role,
+    /// Only in tests.
+    pub all_are_iwarp: bool,
     /// Pairs that have something to post.
     listed: Vec<usize>,
     /// Disconnected pairs, and when to destroy each.
@@ -88,6 +97,7 @@ impl Rdma {
             devices_opened: 0,
             manager: None,
             role,
+            all_are_iwarp: false,
             listed: Vec::new(),
             closing: Vec::new(),
             stirred: false,
@@ -124,7 +134,7 @@ impl Rdma {
     }
 
     pub(crate) fn progress(&self, PairId(place): PairId) -> Option<u64> {
-        self.pairs[place].queues.as_ref()?.sends.oldest_posted().map(u64::from)
+        self.pairs[place].queues.as_ref()?.sends.progress().map(u64::from)
     }
 
     pub(crate) fn expose(&self, PairId(place): PairId, buffer: &Buf) -> Remote {
@@ -142,8 +152,7 @@ impl Rdma {
     pub(crate) fn refill(&mut self, pool: &mut Pool, events: &mut VecDeque<Event>) -> bool {
         let mut all_full = true;
         for (_, device) in &mut self.devices {
-            let Some((_, inbox)) = device.shared.as_mut().filter(|(_, inbox)| !inbox.is_full())
-            else {
+            let Some(inbox) = device.shared.as_mut().filter(|inbox| !inbox.is_full()) else {
                 continue;
             };
             let posted = inbox.refill(pool, &device.keys, &mut self.receive_chain);
@@ -202,10 +211,9 @@ impl Rdma {
         );
         self.stirred |= count > 0;
         for index in 0..count {
-            let sys::ibv_wc { wr_id, status, byte_len, qp_num, .. } = self.completions[index];
-            let bytes =
-                if status == sys::IBV_WC_SUCCESS { Ok(byte_len as usize) } else { Err(status) };
-            self.completed(device, WorkId::decode(wr_id), qp_num, bytes, events);
+            let completion @ sys::ibv_wc { wr_id, qp_num, .. } = &self.completions[index];
+            let (id, number, bytes) = (WorkId::decode(*wr_id), *qp_num, placed(completion));
+            self.completed(device, id, number, bytes, events);
         }
         count
     }
@@ -223,7 +231,7 @@ impl Rdma {
             WorkId::Send { pair, .. } | WorkId::Receive { pair, .. } => (Some(pair), None),
             WorkId::SharedReceive { slot } => (
                 device.pairs.get(&pair_number).copied(),
-                device.shared.as_mut().map(|(_, inbox)| inbox.take(slot, bytes.unwrap_or(0))),
+                device.shared.as_mut().map(|inbox| inbox.take(slot, bytes.unwrap_or(0))),
             ),
         };
         let Some((place, pair)) = place.and_then(|place| Some((place, self.pairs.get_mut(place)?)))
@@ -238,8 +246,10 @@ impl Rdma {
         let (owner, Some(queues)) = (pair.owner, &mut pair.queues) else { return };
         let mut tell = |event| events.push_back(Event::Link(owner, LinkEvent::Pair(event)));
         match (id, &mut queues.inbox) {
-            (WorkId::Send { sequence, .. }, _) => {
-                queues.sends.retire(sequence, |tag, buffer| tell(PairEvent::Done(tag, buffer)));
+            (WorkId::Send { is_read, sequence, .. }, _) => {
+                queues
+                    .sends
+                    .retire(is_read, sequence, |tag, buffer| tell(PairEvent::Done(tag, buffer)));
             }
             (WorkId::Receive { slot, .. }, Some(inbox)) => message = Some(inbox.take(slot, bytes)),
             _ => {}
@@ -281,6 +291,17 @@ impl Rdma {
     }
 }
 
+/// How many bytes a receive holds, or why a request has failed.
+fn placed(completion: &sys::ibv_wc) -> Result<usize, sys::ibv_wc_status> {
+    match (completion.status, completion.opcode) {
+        (sys::IBV_WC_SUCCESS, sys::IBV_WC_RECV) => Ok(completion.byte_len as usize),
+        // An RDMA WRITE with immediate data uses up a receive and gives a length, but its bytes go
+        // elsewhere. The receive's buffer still holds its last user's.
+        (sys::IBV_WC_SUCCESS, _) => Ok(0),
+        (status, _) => Err(status),
+    }
+}
+
 fn fail_all(
     device: &Device,
     pairs: &mut Slab<Pair>,
@@ -300,4 +321,10 @@ fn describe(status: sys::ibv_wc_status) -> LinkError {
         sys::IBV_WC_RETRY_EXC_ERR => io::Error::other("the peer has stopped answering").into(),
         other => io::Error::other(format!("an RDMA request failed with status {other}")).into(),
     }
+}
+
+#[test]
+fn only_a_send_puts_bytes_in_a_receive() {
+    let placed = |opcode| placed(&sys::ibv_wc { opcode, byte_len: 4160, ..Default::default() });
+    assert_eq!([sys::IBV_WC_RECV, sys::IBV_WC_RECV_RDMA_WITH_IMM].map(placed), [Ok(4160), Ok(0)]);
 }

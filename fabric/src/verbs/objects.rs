@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::library::{self, checked, created, library};
 use super::sys;
 use crate::mapping::Mapping;
-use crate::memlock;
+use crate::{Buf, Pool, memlock};
 
 /// Names the usual cause where an object can't be made for want of memory.
 pub(super) fn explain(error: io::Error) -> io::Error {
@@ -71,7 +71,19 @@ impl Drop for Domain {
     }
 }
 
-/// Registered memory.
+/// What a device may do to a region besides read it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Nothing,
+    /// Fill it for a receive or an RDMA READ of ours.
+    Fill,
+    /// Also write it for a peer. iWARP delivers the answer to an RDMA READ that way.
+    PeerWrites,
+    /// Also read it for a peer.
+    PeerReadsAndWrites,
+}
+
+/// Registered memory. Only the peers of the queue pairs in its domain can use its remote key.
 pub(super) struct Region {
     raw: NonNull<sys::ibv_mr>,
     pub local_key: u32,
@@ -80,8 +92,29 @@ pub(super) struct Region {
 }
 
 impl Region {
+    pub(super) fn of_chunk(
+        domain: &Rc<Domain>,
+        pool: &Pool,
+        chunk: usize,
+        access: Access,
+    ) -> io::Result<Self> {
+        Self::new(domain, pool.chunk(chunk), access)
+    }
+
+    /// It must be dropped before the buffer is used again.
+    pub(super) fn of_buffer(domain: &Rc<Domain>, buffer: &Buf, access: Access) -> io::Result<Self> {
+        Self::new(domain, NonNull::slice_from_raw_parts(buffer.pointer(), buffer.len()), access)
+    }
+
     /// Registering pins the pages, so it is harmless if they are unmapped first.
-    pub(super) fn new(domain: &Rc<Domain>, memory: NonNull<[u8]>, access: u32) -> io::Result<Self> {
+    fn new(domain: &Rc<Domain>, memory: NonNull<[u8]>, access: Access) -> io::Result<Self> {
+        let peer_writes = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
+        let access = match access {
+            Access::Nothing => 0,
+            Access::Fill => sys::IBV_ACCESS_LOCAL_WRITE,
+            Access::PeerWrites => peer_writes,
+            Access::PeerReadsAndWrites => peer_writes | sys::IBV_ACCESS_REMOTE_READ,
+        };
         let (start, bytes) = (memory.as_ptr().cast(), memory.len());
         // SAFETY: the domain is alive, and a new region is readable.
         unsafe {
@@ -112,7 +145,7 @@ impl Slots {
     pub(super) fn new(domain: &Rc<Domain>, count: usize) -> io::Result<Self> {
         let memory = Mapping::new(count * Self::BYTES)?;
         let whole = NonNull::slice_from_raw_parts(memory.pointer(0..0), memory.len());
-        Ok(Self { region: Region::new(domain, whole, sys::IBV_ACCESS_LOCAL_WRITE)?, memory })
+        Ok(Self { region: Region::new(domain, whole, Access::Fill)?, memory })
     }
 
     pub(super) fn slot(&self, index: usize) -> NonNull<[u8; Self::BYTES]> {

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::io;
 
 use super::cm::Id;
-use super::device::Device;
-use super::inbox::{Destination, Inbox};
+use super::device::{Device, Scope};
+use super::inbox::Inbox;
 use super::objects::explain;
 use super::sends::SendQueue;
 use super::sys;
@@ -28,6 +28,8 @@ pub(super) struct Pair {
     // The ID comes first: dropping it stops the device from using the memory below.
     pub id: Id,
     pub queues: Option<Queues>,
+    /// Kept here too, because its queue pair can be there without its queues.
+    scope: Option<Scope>,
     pub owner: Owner,
     pub state: State,
     pub depth: u16,
@@ -50,9 +52,19 @@ pub(super) struct Queues {
 }
 
 impl Pair {
-    pub(super) fn new(id: Id, owner: Owner, depth: u16) -> Self {
-        let (state, private_data) = (State::Connecting, Vec::new());
-        Self { id, queues: None, owner, state, depth, private_data, reads: 0, listed: false }
+    pub(super) fn new(id: Id, owner: Owner, depth: u16, private_data: &[u8], reads: u8) -> Self {
+        let (state, private_data) = (State::Connecting, private_data.into());
+        Self {
+            id,
+            queues: None,
+            scope: None,
+            owner,
+            state,
+            depth,
+            private_data,
+            reads,
+            listed: false,
+        }
     }
 
     pub(super) fn event(&self, event: PairEvent) -> Event {
@@ -64,6 +76,12 @@ impl Pair {
             self.state = State::Broken;
             events.push_back(self.event(PairEvent::Failed(error.into())));
         }
+    }
+
+    /// Destroys its queue pair. Only then may its queues, and the buffers in them, go.
+    pub(super) fn stop(self) -> (Id, Option<Queues>) {
+        self.id.destroy_pair();
+        (self.id, self.queues)
     }
 
     /// Gives it queues on `device`, which then stays open until this pair is destroyed. `place`
@@ -81,6 +99,7 @@ impl Pair {
         }
         let sends = 1 << (2 * depth).next_power_of_two().min(SEND_ENTRIES).min(most).ilog2();
         let queue = device.queue_with_room(sends + receives)?;
+        let scope = self.scope.insert(device.scope()?).clone();
         let completions = device.queues[queue].raw();
         let create = |max_inline_data| {
             let mut attributes = sys::ibv_qp_init_attr {
@@ -96,35 +115,36 @@ impl Pair {
                 },
                 ..Default::default()
             };
-            if let Some((shared, _)) = &device.shared {
-                attributes.srq = shared.raw.as_ptr();
+            if let Some(shared) = &device.shared {
+                attributes.srq = shared.queue();
             }
-            // SAFETY: the reactor closes a device only when no pair is bound to it.
-            let raw = unsafe { self.id.create_pair(&device.domain, &mut attributes) }?;
+            // SAFETY: this pair keeps the domain, and a device is closed only when no pair is bound
+            // to it.
+            let raw = unsafe { self.id.create_pair(&scope.domain, &mut attributes) }?;
             io::Result::Ok((raw, attributes.cap.max_inline_data as usize))
         };
         // No device says how much it can send inline, and some can't at all.
         let (raw, inline_bytes) =
             create(Capsule::MAX_BYTES as u32).or_else(|_| create(0)).map_err(explain)?;
-        let inbox = (receives > 0).then(|| {
-            let destination = Destination::Pair(raw, place);
-            let mut inbox = Inbox::new(device, destination, receives, role == Role::Target)?;
-            inbox.activate(receives);
-            io::Result::Ok(inbox)
-        });
-        // SAFETY: the queue pair has just been made.
-        let number = unsafe { raw.as_ref().qp_num };
-        self.queues = Some(Queues {
-            device: device_place,
-            number,
-            reservation: (queue, sends + receives),
-            inbox: inbox.transpose()?,
-            sends: SendQueue::new(device, (raw, place), sends, inline_bytes, self.reads)?,
-        });
+        let (context, takes_data) = (device.context, role == Role::Target);
+        // SAFETY: the queue pair has just been made. Both dropping this pair and `stop` destroy it
+        // before its queues go, and after `stop` those are only cancelled.
+        let (number, inbox, sends_queue) = unsafe {
+            (
+                raw.as_ref().qp_num,
+                (receives > 0)
+                    .then(|| Inbox::of_pair(context, &scope, (raw, place), receives, takes_data))
+                    .transpose()?,
+                SendQueue::new(scope, (raw, place), sends, inline_bytes, self.reads)?,
+            )
+        };
+        let reservation = (queue, sends + receives);
+        self.queues =
+            Some(Queues { device: device_place, number, reservation, inbox, sends: sends_queue });
         device.queues[queue].room -= sends + receives;
         device.pairs.insert(number, place);
         device.depth += depth;
-        if let Some((_, inbox)) = &mut device.shared {
+        if let Some(inbox) = &mut device.shared {
             inbox.activate(device.depth);
         }
         Ok(())

@@ -2,15 +2,16 @@
 //!
 //! Work waits here until the end of the turn, and then goes to the device as one chain with one
 //! doorbell. Only the chain's last request is signalled, and its last RDMA READ, whose data a disk
-//! is waiting for. A completion retires everything before it.
+//! is waiting for. A completion retires everything of its own kind before it, but never across the
+//! two kinds: Soft-iWARP completes a SEND while an earlier READ still waits for its data.
 
 use std::collections::VecDeque;
 use std::io;
 use std::ptr::{self, NonNull};
 
-use super::device::Device;
+use super::device::{Device, Scope};
 use super::library::checked;
-use super::objects::Slots;
+use super::objects::{Access, Region, Slots};
 use super::{WorkId, sys};
 use crate::Buf;
 use crate::io::{Remote, Work};
@@ -24,46 +25,58 @@ pub(super) struct SendChain {
 
 /// What the device holds of one request.
 struct Posted {
+    /// Its buffer's own, if that has one. It goes first.
+    region: Option<Box<Region>>,
     tag: Option<u16>,
     buffer: Option<Buf>,
-    is_read: bool,
 }
 
-impl From<Work> for Posted {
-    fn from(work: Work) -> Self {
-        match work {
-            Work::Send { data, .. } => {
-                let (tag, buffer) = data.unzip();
-                Self { tag, buffer, is_read: false }
-            }
-            Work::Read { tag, into, .. } => {
-                Self { tag: Some(tag), buffer: Some(into), is_read: true }
-            }
-            Work::Write { from, .. } => Self { tag: None, buffer: Some(from), is_read: false },
-        }
+impl Posted {
+    fn new(work: Work, region: Option<Box<Region>>) -> Self {
+        let (tag, buffer) = match work {
+            Work::Send { data, .. } => data.unzip(),
+            Work::Read { tag, into, .. } => (Some(tag), Some(into)),
+            Work::Write { from, .. } => (None, Some(from)),
+        };
+        Self { region, tag, buffer }
+    }
+
+    /// Closes its buffer to the peer, and gives it back if it has a tag.
+    fn end(self) -> Option<(u16, Buf)> {
+        drop(self.region);
+        self.tag.zip(self.buffer)
     }
 }
 
-/// Its queue pair must be destroyed before it is dropped or cancelled.
-pub(super) struct SendQueue {
-    raw: NonNull<sys::ibv_qp>,
-    pair: usize,
-    /// A power of two, so that a sequence number picks the same slot when it wraps.
-    entries: usize,
-    inline_bytes: usize,
-    capsules: Slots,
-    /// Reads wait apart, so that responses pass them while the host serves its fill.
-    waiting_reads: VecDeque<Work>,
+/// The work of one kind, which completes in order.
+#[derive(Default)]
+struct Lane {
     waiting: VecDeque<Work>,
-    reads_allowed: usize,
     posted: VecDeque<Posted>,
     /// The sequence number of the oldest posted request.
     oldest: u16,
 }
 
+pub(super) struct SendQueue {
+    raw: NonNull<sys::ibv_qp>,
+    pair: usize,
+    scope: Scope,
+    /// A power of two, so that a sequence number picks the same slot when it wraps.
+    entries: usize,
+    inline_bytes: usize,
+    capsules: Slots,
+    /// Reads wait apart, so that responses pass them while the host serves its fill.
+    reads: Lane,
+    others: Lane,
+    reads_at_once: usize,
+}
+
 impl SendQueue {
-    pub(super) fn new(
-        device: &Device,
+    /// # Safety
+    /// The queue pair must be alive whenever this is rung, and be destroyed before this is dropped
+    /// or cancelled.
+    pub(super) unsafe fn new(
+        scope: Scope,
         (raw, pair): (NonNull<sys::ibv_qp>, usize),
         entries: usize,
         inline_bytes: usize,
@@ -74,46 +87,51 @@ impl SendQueue {
             pair,
             entries,
             inline_bytes,
-            capsules: Slots::new(&device.domain, entries)?,
-            waiting_reads: VecDeque::new(),
-            waiting: VecDeque::new(),
-            reads_allowed: reads.into(),
-            posted: VecDeque::new(),
-            oldest: 0,
+            capsules: Slots::new(&scope.domain, entries)?,
+            scope,
+            reads: Lane::default(),
+            others: Lane::default(),
+            reads_at_once: reads.into(),
         })
     }
 
+    fn lane(&mut self, is_read: bool) -> &mut Lane {
+        if is_read { &mut self.reads } else { &mut self.others }
+    }
+
     pub(super) fn push(&mut self, work: Work) {
-        match work {
-            Work::Read { .. } => self.waiting_reads.push_back(work),
-            _ => self.waiting.push_back(work),
-        }
+        self.lane(matches!(work, Work::Read { .. })).waiting.push_back(work);
     }
 
     pub(super) fn backlog(&self) -> usize {
-        self.waiting.len() + self.waiting_reads.len()
+        self.reads.waiting.len() + self.others.waiting.len()
     }
 
-    pub(super) fn oldest_posted(&self) -> Option<u16> {
-        (!self.posted.is_empty() || self.backlog() > 0).then_some(self.oldest)
+    fn posted(&self) -> usize {
+        self.reads.posted.len() + self.others.posted.len()
+    }
+
+    /// While there is work: how much has been retired, as a count that wraps.
+    pub(super) fn progress(&self) -> Option<u16> {
+        (self.posted() + self.backlog() > 0)
+            .then(|| self.reads.oldest.wrapping_add(self.others.oldest))
     }
 
     /// Posts as much as the device and the peer have room for.
     pub(super) fn ring(&mut self, device: &Device, chain: &mut SendChain) -> io::Result<()> {
         chain.requests.clear();
         chain.segments.clear();
-        while self.posted.len() + 1 < self.entries
-            && self.reads_allowed > 0
-            && let Some(read) = self.waiting_reads.pop_front()
+        while self.posted() + 1 < self.entries
+            && self.reads.posted.len() < self.reads_at_once
+            && let Some(read) = self.reads.waiting.pop_front()
         {
-            self.reads_allowed -= 1;
-            self.append(read, device, chain);
+            self.append(read, device, chain)?;
         }
         signal_last(chain);
-        while self.posted.len() + 1 < self.entries
-            && let Some(work) = self.waiting.pop_front()
+        while self.posted() + 1 < self.entries
+            && let Some(work) = self.others.waiting.pop_front()
         {
-            self.append(work, device, chain);
+            self.append(work, device, chain)?;
         }
         signal_last(chain);
 
@@ -131,15 +149,32 @@ impl SendQueue {
         checked(unsafe { post(self.raw.as_ptr(), first, &mut ptr::null_mut()) })
     }
 
-    fn append(&mut self, work: Work, device: &Device, chain: &mut SendChain) {
-        let sequence = self.oldest.wrapping_add(self.posted.len() as u16);
-        let wr_id = WorkId::Send { pair: self.pair, sequence }.encode();
+    fn append(&mut self, mut work: Work, device: &Device, chain: &mut SendChain) -> io::Result<()> {
+        let region = match &mut work {
+            Work::Read { into, .. } => self.scope.admit(into, Access::PeerWrites),
+            Work::Write { from, .. } | Work::Send { data: Some((_, from)), .. } => {
+                self.scope.admit(from, Access::Nothing)
+            }
+            Work::Send { data: None, .. } => Ok(None),
+        };
+        let region = match region {
+            Ok(region) => region,
+            Err(error) => {
+                // The pair fails, and this is cancelled with the rest.
+                self.push(work);
+                return Err(error);
+            }
+        };
+        let is_read = matches!(work, Work::Read { .. });
+        let lane = self.lane(is_read);
+        let sequence = lane.oldest.wrapping_add(lane.posted.len() as u16);
+        let wr_id = WorkId::Send { pair: self.pair, is_read, sequence }.encode();
         let mut request = sys::ibv_send_wr { wr_id, num_sge: 1, ..Default::default() };
         let mut remote = |opcode, buffer, Remote { address, key }| {
             request.opcode = opcode;
             request.wr.rdma =
                 sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: address, rkey: key };
-            [device.keys.segment(buffer); 2]
+            [device.keys.segment(buffer, region.as_deref()); 2]
         };
         let segments = match &work {
             Work::Read { into, from, .. } => remote(sys::IBV_WR_RDMA_READ, into, *from),
@@ -156,7 +191,8 @@ impl SendQueue {
                     request.__bindgen_anon_1.invalidate_rkey = key;
                 }
                 if let Some((_, data)) = data {
-                    (segments[1], request.num_sge) = (device.keys.segment(data), 2);
+                    (segments[1], request.num_sge) =
+                        (device.keys.segment(data, region.as_deref()), 2);
                 } else if capsule.len() <= self.inline_bytes {
                     request.send_flags = sys::IBV_SEND_INLINE;
                 }
@@ -165,25 +201,27 @@ impl SendQueue {
         };
         chain.requests.push(request);
         chain.segments.push(segments);
-        self.posted.push_back(work.into());
+        self.lane(is_read).posted.push_back(Posted::new(work, region));
+        Ok(())
     }
 
-    /// Request `sequence` has succeeded, and so has every one before it.
-    pub(super) fn retire(&mut self, sequence: u16, mut done: impl FnMut(u16, Buf)) {
-        let count = usize::from(sequence.wrapping_sub(self.oldest)) + 1;
-        self.oldest = sequence.wrapping_add(1);
-        for posted in self.posted.drain(..count) {
-            self.reads_allowed += usize::from(posted.is_read);
-            if let Some((tag, buffer)) = posted.tag.zip(posted.buffer) {
-                done(tag, buffer);
-            }
+    /// Request `sequence` has succeeded, and so has every one of its kind before it.
+    pub(super) fn retire(&mut self, is_read: bool, sequence: u16, mut done: impl FnMut(u16, Buf)) {
+        let lane = self.lane(is_read);
+        let count = usize::from(sequence.wrapping_sub(lane.oldest)) + 1;
+        lane.oldest = sequence.wrapping_add(1);
+        for (tag, buffer) in lane.posted.drain(..count).filter_map(Posted::end) {
+            done(tag, buffer);
         }
     }
 
     /// The tagged work that was never done.
     pub(super) fn cancel(self) -> impl Iterator<Item = (u16, Buf)> {
-        let waiting = self.waiting_reads.into_iter().chain(self.waiting).map(Posted::from);
-        self.posted.into_iter().chain(waiting).filter_map(|posted| posted.tag.zip(posted.buffer))
+        let all =
+            [self.reads, self.others].into_iter().flat_map(|Lane { waiting, posted, .. }| {
+                posted.into_iter().chain(waiting.into_iter().map(|work| Posted::new(work, None)))
+            });
+        all.filter_map(Posted::end)
     }
 }
 

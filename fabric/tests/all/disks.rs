@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use farblock_fabric::io::{DiskId, DiskOperation, Disks, Errno, Event, Io, TOO_LATE};
 use farblock_fabric::{
-    Buf, CHUNK_BYTES, Medium, MemoryDisk, Moment, PoolSize, Purpose, Reactor, Role,
+    Account, Buf, CHUNK_BYTES, Medium, MemoryDisk, Moment, PoolSize, Purpose, Reactor, Role,
 };
 use proptest::prelude::*;
 
@@ -126,4 +126,42 @@ fn a_write_that_has_missed_its_deadline_never_reaches_the_kernel() {
     io.start(disk, DiskOperation::Read { offset: 0, buffer }, 0);
     io.detach(disk);
     assert!(*next(&mut io).1.unwrap().unwrap() == [[1; 4096], [0; 4096], [1; 4096]].concat());
+}
+
+#[test]
+fn a_medium_stays_for_its_operations_however_often_it_is_detached() {
+    let mut io = reactor();
+    let disk = io.attach(&Medium::Memory(MemoryDisk::new(BLOCKS * 512).unwrap()));
+    // So much is left to the kernel, which must not be given an address that has been unmapped.
+    io.start(disk, DiskOperation::Discard { offset: 0, length: BLOCKS as u64 * 512 }, 0);
+    io.detach(disk);
+    io.detach(disk);
+    assert!(next(&mut io).1.is_ok());
+}
+
+#[test]
+fn a_reactor_that_is_dropped_never_frees_a_buffer_that_the_kernel_has() {
+    let (reader, _writer) = std::io::pipe().unwrap();
+    let (mut io, account) = (reactor(), Account::new(&[]));
+    let disk = io.attach(&Medium::File(OwnedFd::from(reader).into()));
+    let buffer = io.allocate(Purpose::Transfer, 4096).unwrap().charged_to(&account);
+    io.start(disk, DiskOperation::Read { offset: 0, buffer }, 0);
+    io.turn(Moment::default());
+    assert!(io.event().is_none());
+    drop(io);
+    assert_eq!(account.bytes(), 4096);
+}
+
+#[test]
+fn releasing_memory_zeroes_any_range_and_no_more() {
+    const BYTES: usize = 256 << 10;
+    for range in [512..1024, 512..BYTES - 512, 0..512, 65_536..131_072, 100..100] {
+        let (memory, mut model) = (MemoryDisk::new(BYTES).unwrap(), vec![1; BYTES]);
+        memory.write(0, &model);
+        memory.release(range.clone());
+        model[range.clone()].fill(0);
+        let mut found = vec![2; BYTES];
+        memory.read(0, &mut found);
+        assert!(found == model, "{range:?}");
+    }
 }

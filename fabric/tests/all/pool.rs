@@ -90,3 +90,20 @@ fn a_buffer_is_not_whole_while_a_part_is_out() {
     let mut part = pool().take(Purpose::Transfer, 4096).unwrap();
     Lender::new(&mut part).finish();
 }
+
+#[test]
+fn a_buffer_that_is_lengthened_shows_nothing_of_its_last_user() {
+    let mut pool = pool();
+    pool.take(Purpose::Transfer, 4096).unwrap().fill(7);
+    let mut buffer = pool.take(Purpose::Transfer, 512).unwrap();
+    buffer.fill(1);
+    buffer.resize(4096);
+    assert!(*buffer == [&[1; 512][..], &[0; 3584]].concat());
+}
+
+#[test]
+fn a_buffer_outlives_its_pool() {
+    let mut buffer = pool().take(Purpose::Transfer, CHUNK_BYTES).unwrap();
+    buffer.fill(7);
+    assert!(buffer.iter().all(|&byte| byte == 7));
+}

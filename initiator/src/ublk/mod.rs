@@ -10,9 +10,11 @@
 //! there, it could neither end nor be replaced.
 
 mod abi;
+#[expect(unsafe_code)]
 mod control;
-mod descriptors;
 mod device;
+#[expect(unsafe_code)]
+mod driver;
 mod record;
 mod wanted;
 mod worker;

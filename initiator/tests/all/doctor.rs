@@ -147,6 +147,7 @@ fn a_seccomp_filter_is_named_whichever_error_it_gives() {
         ];
         let mut command = farblock(&["doctor"]);
         // SAFETY: the child only makes two system calls, and the kernel copies the program.
+        #[expect(unsafe_code)]
         unsafe {
             command.pre_exec(move || {
                 let program = libc::sock_fprog { len: 4, filter: steps.as_mut_ptr() };

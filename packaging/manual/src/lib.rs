@@ -2,6 +2,8 @@
 //!
 //! This crate serves Farblock's programs, and is not a stable API.
 
+#![forbid(unsafe_code)]
+
 use std::path::Path;
 use std::{env, fs, io, process};
 

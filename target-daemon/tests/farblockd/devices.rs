@@ -4,7 +4,7 @@ use std::env;
 use std::fs::{self, File};
 use std::io::{self, IoSlice, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -122,10 +122,9 @@ fn a_device_that_a_live_process_holds_is_refused_at_once() {
 fn a_claim_that_outlived_its_process_is_waited_for_despite_a_bystander() {
     let Some(device) = Loop::new(512) else { return };
     let claim = open_exclusively(&device.node);
-    // SAFETY: the struct holds only integers.
-    let whole = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
-    // SAFETY: the descriptor is open, and this command only reads the struct.
-    assert_eq!(unsafe { libc::fcntl(claim.as_raw_fd(), libc::F_OFD_SETLK, &raw const whole) }, 0);
+    let whole =
+        libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    nix::fcntl::fcntl(&claim, nix::fcntl::FcntlArg::F_OFD_SETLK(&whole)).unwrap();
 
     // A descriptor in an unread message is open in no process, like that of a write in flight.
     let (sender, in_flight) = UnixStream::pair().unwrap();

@@ -6,7 +6,7 @@
 mod kernel;
 #[path = "../../../initiator/src/ublk/abi.rs"]
 mod ublk;
-#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+#[allow(warnings, unsafe_code, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[path = "../../../fabric/src/verbs/sys.rs"]
 mod verbs;
 
@@ -53,7 +53,7 @@ macro_rules! field {
     };
     ($rust:ty, $c:literal, $($path:ident).+, $first:literal $last:literal) => {
         let start = offset_of!($rust, $($path).+);
-        #[allow(unused_unsafe)]
+        #[allow(unsafe_code, unused_unsafe)]
         // SAFETY: it is never called, and would read nothing.
         let bytes = size_of_field(|it: &$rust| unsafe { &raw const it.$($path).+ });
         equal(concat!("offsetof(", $c, ", ", $first, ")"), start);

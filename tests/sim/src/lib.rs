@@ -5,6 +5,7 @@
 
 mod checks;
 mod cluster;
+#[expect(unsafe_code)]
 mod counting;
 mod faults;
 mod scenario;

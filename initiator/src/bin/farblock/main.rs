@@ -1,5 +1,7 @@
 //! The `farblock` command.
 
+#![forbid(unsafe_code)]
+
 mod attachment;
 mod background;
 mod connect;

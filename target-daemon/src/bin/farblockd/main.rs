@@ -4,6 +4,8 @@
 //! there, and what hosts know it as), [`load`] (the two put together) and [`serve`]. From
 //! then on [`control`] takes calls, and [`live`] carries them out.
 
+#![forbid(unsafe_code)]
+
 mod cli;
 mod config;
 mod control;

@@ -181,6 +181,7 @@ impl World {
         }
     }
 
+    #[expect(unsafe_code)]
     fn reach(&mut self, index: usize, at: Remote, own: &mut Buf, copy: fn(&mut [u8], &mut [u8])) {
         assert_eq!(at.key as usize, index, "a key of another connection");
         let start = ptr::with_exposed_provenance_mut(at.address as usize);

@@ -5,12 +5,12 @@
 //! a successor have the drive only once the last such write is done.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
+use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{CWD, FlockOperation, RenameFlags, renameat_with};
 use rustix::io::Errno;
 use tracing::warn;
@@ -123,17 +123,12 @@ fn lock_file(file: &File) -> io::Result<bool> {
 /// Takes an open file description lock on every byte, unless someone has a conflicting one.
 /// Programs such as QEMU use this kind, which `flock` doesn't see.
 fn lock_range(file: &File, shared: bool) -> io::Result<bool> {
-    // SAFETY: the struct holds only integers. Zeroes mean from the first byte to the last.
-    let mut range: libc::flock = unsafe { mem::zeroed() };
-    range.l_type = if shared { libc::F_RDLCK } else { libc::F_WRLCK } as libc::c_short;
-    // SAFETY: the descriptor is open, and this command only reads the struct.
-    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const range) } == 0 {
-        return Ok(true);
-    }
-    let error = io::Error::last_os_error();
-    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) {
-        Ok(false)
-    } else {
-        Err(error)
+    let kind = if shared { libc::F_RDLCK } else { libc::F_WRLCK } as libc::c_short;
+    // Zeroes mean from the first byte to the last.
+    let range = libc::flock { l_type: kind, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    match fcntl(file, FcntlArg::F_OFD_SETLK(&range)) {
+        Ok(_) => Ok(true),
+        Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(false),
+        Err(errno) => Err(errno.into()),
     }
 }

@@ -1,0 +1,110 @@
+//! The system calls for which no crate has a safe form. Each is over when it returns.
+
+use std::ffi::{c_int, c_ulong};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use farblock_nvme::admin::{AdminOpcode, Subject};
+use farblock_nvme::log::{Health, LogId};
+use farblock_nvme::{ALL_NAMESPACES, identify};
+use rustix::ioctl;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use crate::kernel::NVME_IOCTL_ID;
+
+fn checked(code: c_int) -> io::Result<u32> {
+    u32::try_from(code).map_err(|_| io::Error::last_os_error())
+}
+
+/// Fills `mask` with the cores on which the calling thread may run.
+pub(crate) fn get_affinity(mask: &mut [c_ulong]) -> io::Result<()> {
+    // SAFETY: no more than that many bytes are written.
+    checked(unsafe { libc::sched_getaffinity(0, size_of_val(mask), mask.as_mut_ptr().cast()) })
+        .map(drop)
+}
+
+pub(crate) fn set_affinity(mask: &[c_ulong]) -> io::Result<()> {
+    // SAFETY: no more than that many bytes are read.
+    checked(unsafe { libc::sched_setaffinity(0, size_of_val(mask), mask.as_ptr().cast()) })
+        .map(drop)
+}
+
+/// Limits what waits in a TCP socket. What is in flight is not limited.
+pub(crate) fn limit_unsent(socket: BorrowedFd<'_>, bytes: c_int) -> io::Result<()> {
+    let (level, option) = (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT);
+    let (value, length) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+    // SAFETY: the value has that length.
+    checked(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, length) }).map(drop)
+}
+
+/// The ID of the namespace behind an NVMe block or character device.
+pub(crate) fn namespace_id(device: BorrowedFd<'_>) -> io::Result<u32> {
+    // SAFETY: this request takes no argument, and answers with its return value.
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), NVME_IOCTL_ID as _, 0) })
+}
+
+/// Linux's `struct nvme_passthru_cmd`, in the machine's byte order.
+#[derive(FromZeros)]
+#[repr(C)]
+struct AdminCommand {
+    opcode: u8,
+    flags: [u8; 3],
+    nsid: u32,
+    dwords_2_3: [u32; 2],
+    metadata: u64,
+    data: u64,
+    metadata_bytes: u32,
+    data_bytes: u32,
+    dwords: [u32; 6],
+    timeout_ms: u32,
+    result: u32,
+}
+
+const _: () = assert!(size_of::<AdminCommand>() == 72);
+
+const NVME_IOCTL_ADMIN_CMD: ioctl::Opcode = ioctl::opcode::read_write::<AdminCommand>(b'N', 0x41);
+
+/// Asks the whole drive behind an NVMe block or character device. That takes `CAP_SYS_ADMIN`.
+///
+/// It blocks for as long as the drive takes. The kernel's own time limit is kept, because the
+/// kernel resets a drive that misses one.
+pub fn health_log(device: BorrowedFd<'_>) -> io::Result<Health> {
+    let dword = u32::from(LogId::HEALTH.0) | (size_of::<Health>() as u32 / 4 - 1) << 16;
+    // SAFETY: the command names the size of the log.
+    unsafe { ask(device, AdminOpcode::GET_LOG_PAGE, ALL_NAMESPACES, dword) }
+}
+
+/// What the drive says of a namespace. It blocks, and from Linux 6.2 on takes no privilege.
+pub(crate) fn identify(device: BorrowedFd<'_>, nsid: u32) -> io::Result<identify::Namespace> {
+    const { assert!(size_of::<identify::Namespace>() == identify::BYTES) };
+    // SAFETY: every answer to Identify has that size.
+    unsafe { ask(device, AdminOpcode::IDENTIFY, nsid, Subject::NAMESPACE.0.into()) }
+}
+
+/// Sends an admin command whose only argument is dword 10.
+///
+/// # Safety
+/// It must make the drive write no more than one `T`. The kernel does not check that.
+unsafe fn ask<T: FromBytes + IntoBytes>(
+    device: BorrowedFd<'_>,
+    opcode: AdminOpcode,
+    nsid: u32,
+    dword: u32,
+) -> io::Result<T> {
+    let mut answer = T::new_zeroed();
+    let mut command = AdminCommand {
+        opcode: opcode.0,
+        nsid,
+        data: answer.as_mut_bytes().as_mut_ptr() as u64,
+        data_bytes: size_of::<T>() as u32,
+        dwords: [dword, 0, 0, 0, 0, 0],
+        ..AdminCommand::new_zeroed()
+    };
+    // SAFETY: the request writes to `command` and to `answer`, for which any bytes are valid.
+    let status =
+        unsafe { libc::ioctl(device.as_raw_fd(), NVME_IOCTL_ADMIN_CMD as _, &raw mut command) };
+    match checked(status)? {
+        0 => Ok(answer),
+        status => Err(io::Error::other(format!("the drive answered with status {status:#x}"))),
+    }
+}
