@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma lint release simulate test test-cross
+.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma lint release simulate test test-asan test-cross test-iwarp
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -20,6 +20,14 @@ demo-rdma: build
 # Every test, the guest's too. `make test ONLY=mount` runs those with that in their name.
 test: build
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
+
+# The tests of buffers and teardown under AddressSanitizer. ONLY picks others.
+test-asan:
+	CARGO="$(CARGO)" scripts/asan "$(dir $(BIN))asan" $(ONLY)
+
+# Over Soft-iWARP in the guest, whose module it builds the first time.
+test-iwarp: build
+	tests/lab/iwarp "$(BIN)"
 
 # Builds for ppc64le and aarch64, and tests under emulation. ARCHES="ppc64le" picks one.
 test-cross: build

@@ -74,6 +74,7 @@ pub fn in_guest(case: impl FnOnce()) {
     let guest = Run::new(repository().join("tests/lab/guest"))
         .args(["--timeout", &GUEST_SECONDS.to_string(), "env"])
         .arg(format!("{}={}", binaries::VARIABLE, binaries().display()))
+        .args(env::var("ASAN_OPTIONS").map(|options| format!("ASAN_OPTIONS={options}")))
         .arg(env::current_exe().unwrap())
         .args(["--exact", &test_name(), "--nocapture"])
         .deadline(Duration::from_secs(GUEST_SECONDS + 60));
