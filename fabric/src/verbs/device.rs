@@ -157,8 +157,10 @@ impl Device {
         self.keys.0[chunk] = None;
     }
 
+    /// Soft-iWARP says that it can, but refuses the request. A host then invalidates its own key.
     pub(super) fn can_invalidate(&self) -> bool {
-        self.limits.device_cap_flags & sys::IBV_DEVICE_MEM_MGT_EXTENSIONS != 0
+        self.common.is_some()
+            && self.limits.device_cap_flags & sys::IBV_DEVICE_MEM_MGT_EXTENSIONS != 0
     }
 
     /// A completion queue that has room for `entries` more, so that it can never overflow.
