@@ -102,6 +102,13 @@ impl Arena {
     }
 }
 
+#[cfg(asan)]
+impl Drop for Arena {
+    fn drop(&mut self) {
+        self.mapping.forget_poison();
+    }
+}
+
 /// A running total of the memory of some buffers, wherever they are.
 #[derive(Debug)]
 pub struct Account {

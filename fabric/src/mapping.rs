@@ -94,6 +94,13 @@ unsafe extern "C" {
 /// process's own instructions do. Zeroes in unused pages show what the kernel or a device does.
 #[cfg(asan)]
 impl Mapping {
+    /// Lets what is mapped here next start clean. It touches a byte for every eight, so it is not
+    /// for a memory disk's vast address space.
+    pub(crate) fn forget_poison(&self) {
+        // SAFETY: the range is ours.
+        unsafe { __asan_unpoison_memory_region(self.start.as_ptr(), self.bytes) }
+    }
+
     /// # Safety
     /// `range` becomes zeroes, so no reference into it may exist.
     pub(crate) unsafe fn poison(&self, range: Range<usize>) {
@@ -123,11 +130,6 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the range is ours. What is mapped here next must start clean.
-        #[cfg(asan)]
-        unsafe {
-            __asan_unpoison_memory_region(self.start.as_ptr(), self.bytes);
-        }
         // SAFETY: this is the range that `new` mapped, and whoever uses it keeps `self` alive.
         _ = unsafe { mm::munmap(self.reserved.as_ptr().cast(), self.reserved_bytes) };
     }
