@@ -18,7 +18,7 @@ use std::rc::{Rc, Weak};
 use farblock_fabric::target::MAX_TRANSFER_BYTES;
 use farblock_fabric::{Account, Buf, Purpose};
 
-use crate::aside::{SetAside, Total};
+use crate::aside::{Room, SetAside, Total};
 use crate::census::Party;
 use crate::context::RequestId;
 use crate::pacing::Pace;
@@ -56,6 +56,7 @@ pub(crate) struct Shares {
     /// For the small data of admin commands, which is in the memory for capsules.
     small: Rc<Share>,
     aside: Total,
+    overdraft: Total,
 }
 
 pub(crate) struct Admission {
@@ -64,7 +65,7 @@ pub(crate) struct Admission {
     /// The in-capsule data that requests are keeping.
     capsules: Rc<Account>,
     /// How much may be set aside, and how much is: in all, and for each namespace.
-    aside_capacity: usize,
+    room: Room,
     aside: Total,
     aside_for: BTreeMap<Option<usize>, Total>,
     hosts: BTreeMap<Party, Weak<Shares>>,
@@ -75,11 +76,11 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    pub(crate) fn new(aside_capacity: usize) -> Self {
+    pub(crate) fn new(room: Room) -> Self {
         Self {
             small: Account::new(&[]),
             capsules: Account::new(&[]),
-            aside_capacity,
+            room,
             aside: Total::default(),
             aside_for: BTreeMap::new(),
             hosts: BTreeMap::new(),
@@ -96,6 +97,7 @@ impl Admission {
                 all: RefCell::default(),
                 small: Share::new(Purpose::Capsule, [&Account::new(&[]), &self.small], None),
                 aside: Total::default(),
+                overdraft: Total::default(),
             });
             self.hosts.retain(|_, shares| shares.strong_count() > 0);
             self.hosts.insert(host.clone(), Rc::downgrade(&shares));
@@ -139,9 +141,14 @@ impl Admission {
     }
 
     /// The request that has this copy must wait.
-    pub(crate) fn park(&mut self, copy: &mut SetAside, host: &Shares, namespace: Option<usize>) {
+    pub(crate) fn park(
+        &mut self,
+        copy: &mut SetAside,
+        (host, queue): (&Shares, &Total),
+        namespace: Option<usize>,
+    ) {
         let namespace = self.aside_for.entry(namespace).or_default();
-        copy.park(self.aside_capacity, [&self.aside, &host.aside, namespace]);
+        copy.park(self.room, [&self.aside, &host.aside, namespace], [&host.overdraft, queue]);
     }
 
     /// Whether a share may have `bytes` more, out of `capacity` for its purpose. If its drive is

@@ -2,11 +2,24 @@
 //!
 //! It is copied to the heap, which needs no pinning, within a part of `buffer_memory` that the pool
 //! does without. A host may have as much of that as is still free, and so may a namespace. Beyond it
-//! the data is dropped. Its command waits in line all the same, and is then refused with a path
-//! error, so that the host sends it again when there is room and not at once.
+//! a host overdraws, on an account that no other can use up, and its TCP queues are read no further
+//! for a time. Only beyond that is data dropped. Its command waits in line all the same, and is then
+//! refused with a path error, so that the host sends it again when there is room and not at once.
 
 use std::cell::Cell;
 use std::rc::Rc;
+
+/// A queue that has overdrawn by more than this is not read, if its transport allows that.
+pub(crate) const QUEUE_OVERDRAFT: usize = 64 << 10;
+
+/// How much a worker may set aside.
+#[derive(Clone, Copy)]
+pub(crate) struct Room {
+    /// For all hosts together, within `buffer_memory`.
+    pub shared: usize,
+    /// For each, beyond that.
+    pub overdraft: usize,
+}
 
 /// A running total of the bytes that are set aside.
 pub(crate) type Total = Rc<Cell<usize>>;
@@ -15,7 +28,7 @@ pub(crate) struct SetAside {
     /// `None` once it has been dropped.
     data: Option<Box<[u8]>>,
     /// Where it counts, from when its command waits.
-    totals: Option<[Total; 3]>,
+    totals: Vec<Total>,
 }
 
 impl SetAside {
@@ -26,31 +39,35 @@ impl SetAside {
             copy.extend_from_slice(data);
             copy.into()
         });
-        Box::new(Self { data, totals: None })
+        Box::new(Self { data, totals: Vec::new() })
     }
 
     pub(crate) fn data(&self) -> Option<&[u8]> {
         self.data.as_deref()
     }
 
-    /// Counts it against the worker's `capacity`, or else drops the data.
-    pub(crate) fn park(&mut self, capacity: usize, totals: [&Total; 3]) {
-        if let (Some(data), None) = (&self.data, &self.totals) {
-            let [all, host, namespace] = totals.map(|total| total.get());
-            if host.max(namespace) + data.len() <= capacity - all {
-                totals.iter().for_each(|total| total.update(|bytes| bytes + data.len()));
-                self.totals = Some(totals.map(Rc::clone));
-            } else {
-                self.data = None;
-            }
+    /// Counts it in the totals of the worker, its host and its namespace, or in the overdrafts of its
+    /// host and its queue. Or else drops the data.
+    pub(crate) fn park(&mut self, room: Room, shared: [&Total; 3], overdrafts: [&Total; 2]) {
+        let Some(length) = self.data().filter(|_| self.totals.is_empty()).map(<[u8]>::len) else {
+            return;
+        };
+        let [all, host, namespace] = shared.map(|total| total.get());
+        if host.max(namespace) + length <= room.shared - all {
+            self.totals.extend(shared.map(Rc::clone));
+        } else if overdrafts[0].get() + length <= room.overdraft {
+            self.totals.extend(overdrafts.map(Rc::clone));
+        } else {
+            self.data = None;
         }
+        self.totals.iter().for_each(|total| total.update(|bytes| bytes + length));
     }
 }
 
 impl Drop for SetAside {
     fn drop(&mut self) {
         let length = self.data().map_or(0, <[u8]>::len);
-        self.totals.iter().flatten().for_each(|total| total.update(|bytes| bytes - length));
+        self.totals.iter().for_each(|total| total.update(|bytes| bytes - length));
     }
 }
 
@@ -66,7 +83,11 @@ mod tests {
         let fill = |host, namespace| {
             Vec::from_iter(iter::from_fn(|| {
                 let mut aside = SetAside::new(&[7; 10]);
-                aside.park(1000, [&all, host, namespace]);
+                aside.park(
+                    Room { shared: 1000, overdraft: 0 },
+                    [&all, host, namespace],
+                    [&Total::default(); 2],
+                );
                 aside.data().is_some().then_some(aside)
             }))
         };
@@ -76,5 +97,20 @@ mod tests {
         assert_eq!(fill(&other, &second).len(), 25);
         drop(half);
         assert_eq!([all, one, other, first, second].map(|total| total.get()), [0; 5]);
+    }
+
+    #[test]
+    fn a_host_that_has_overdrawn_all_it_may_costs_another_nothing() {
+        let [shared, one, other, queue] = Default::default();
+        let park = |host| {
+            let mut aside = SetAside::new(&[7; 10]);
+            aside.park(Room { shared: 0, overdraft: 20 }, [&shared; 3], [host, &queue]);
+            aside
+        };
+        let all = [&one, &one, &one, &other].map(park);
+        assert_eq!(all.each_ref().map(|it| it.data().is_some()), [true, true, false, true]);
+        assert_eq!([&one, &other, &queue].map(|total| total.get()), [20, 10, 30]);
+        drop(all);
+        assert_eq!([shared, one, other, queue].map(|total| total.get()), [0; 4]);
     }
 }

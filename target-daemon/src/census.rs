@@ -11,9 +11,11 @@ use std::sync::{Arc, Mutex};
 use farblock_nvme::Nqn;
 
 const DEFAULT_CONNECTIONS: usize = 1 << 18;
-const DEFAULT_HOST_CONNECTIONS: usize = 1 << 14;
 
 /// Fewer, if these would take more than half of the descriptors.
+const DEFAULT_HOST_CONNECTIONS: usize = 1 << 14;
+
+/// Likewise.
 const MOST_STRANGERS: usize = 1 << 14;
 
 /// The part of the strangers' places that one address may have, and the most that this comes to.
@@ -78,7 +80,7 @@ impl Descriptors {
 
 pub(crate) struct Census {
     most: usize,
-    most_for_a_host: usize,
+    most_for_a_host: Option<usize>,
     counts: Mutex<Counts>,
 }
 
@@ -113,7 +115,7 @@ impl Census {
     pub(crate) fn new(most: Option<usize>, most_for_a_host: Option<usize>) -> Arc<Self> {
         Arc::new(Self {
             most: most.unwrap_or(DEFAULT_CONNECTIONS),
-            most_for_a_host: most_for_a_host.unwrap_or(DEFAULT_HOST_CONNECTIONS),
+            most_for_a_host,
             counts: Mutex::default(),
         })
     }
@@ -154,8 +156,10 @@ impl Seat {
         let Self { census, descriptors, .. } = self;
         let party = Party::Host { nqn: host.clone(), is_authenticated };
         let mut counts = census.counts.lock().unwrap();
-        if counts.of(&party) >= census.most_for_a_host {
-            Err(Full::Host(census.most_for_a_host))
+        let half = descriptors.own.map_or(usize::MAX, |_| descriptors.for_connections() / 2);
+        let most_for_it = census.most_for_a_host.unwrap_or(DEFAULT_HOST_CONNECTIONS.min(half));
+        if counts.of(&party) >= most_for_it {
+            Err(Full::Host(most_for_it))
         } else if counts.of_hosts >= census.most {
             Err(Full::Target(census.most))
         } else if !descriptors.leave(DESCRIPTORS_FOR_REFUSALS) {
@@ -200,6 +204,16 @@ mod tests {
         drop(seats);
         let counts = census.counts.lock().unwrap();
         assert_eq!((counts.strangers, counts.of_hosts, counts.by_party.len()), (0, 0, 0));
+    }
+
+    #[test]
+    fn by_default_a_host_leaves_half_of_the_descriptors() {
+        let descriptors = Descriptors { limit: 1024, own: Some(20) };
+        let stranger =
+            Census::new(None, None).admit(Ipv4Addr::LOCALHOST.into(), descriptors).unwrap();
+        let seats =
+            Vec::from_iter(iter::from_fn(|| stranger.for_host(&"a".parse().unwrap(), false).ok()));
+        assert_eq!(seats.len(), (1024 - 128) / 2);
     }
 
     #[test]

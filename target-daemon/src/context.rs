@@ -7,6 +7,7 @@ use farblock_fabric::Moment;
 use farblock_fabric::io::{Io, Owner};
 
 use crate::admission::Admission;
+use crate::aside::Room;
 use crate::catalog::{Catalog, Contents};
 use crate::gate::View;
 use crate::pacing::Pacer;
@@ -47,8 +48,8 @@ pub(crate) struct Context<I> {
 }
 
 impl<I: Io> Context<I> {
-    pub(crate) fn new(io: I, worker: usize, catalog: Arc<Catalog>, aside_bytes: usize) -> Self {
-        let (now, waker, admission) = (io.now(), io.waker(), Admission::new(aside_bytes));
+    pub(crate) fn new(io: I, worker: usize, catalog: Arc<Catalog>, room: Room) -> Self {
+        let (now, waker, admission) = (io.now(), io.waker(), Admission::new(room));
         let (contents, views, gated) = Default::default();
         let pacer = Pacer::new(worker);
         let mut cx =

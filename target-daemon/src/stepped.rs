@@ -9,13 +9,14 @@ use farblock_fabric::io::{Incoming, Io};
 
 use crate::acceptor::Newcomer;
 use crate::ana::{AnaState, Port};
+use crate::aside::{QUEUE_OVERDRAFT, Room};
 use crate::catalog::Catalog;
 use crate::census::{Census, Descriptors};
 use crate::export::SubsystemExport;
 use crate::worker::Worker;
 
-/// Little, so that data is sometimes dropped.
-const ASIDE_BYTES: usize = 32 << 10;
+/// Little, so that queues are sometimes left unread, and data is sometimes dropped.
+const ROOM: Room = Room { shared: 16 << 10, overdraft: QUEUE_OVERDRAFT + (16 << 10) };
 
 /// The real workers, each on an [`Io`] whose turns never wait.
 pub struct Target<I: Io> {
@@ -38,7 +39,7 @@ impl<I: Io> Target<I> {
         );
         let workers = machines.into_iter().enumerate().map(|(index, io)| {
             let (sender, incoming) = mpsc::channel();
-            (Worker::new(io, index, catalog.clone(), incoming, ASIDE_BYTES), sender)
+            (Worker::new(io, index, catalog.clone(), incoming, ROOM), sender)
         });
         Self { workers: workers.collect(), catalog, census: Census::new(None, None) }
     }

@@ -11,6 +11,7 @@ use farblock_fabric::{Reactor, Role, cores, memlock};
 use uuid::Uuid;
 
 use crate::acceptor::{Acceptor, Dealer, Newcomer};
+use crate::aside::Room;
 use crate::catalog::{Catalog, Contents, Namespace};
 use crate::census::Census;
 use crate::checks::check;
@@ -25,6 +26,9 @@ const LINE: usize = 1024;
 
 /// How many reads and writes each worker gives the kernel at once, for each drive.
 const TRANSFERS_AT_ONCE: usize = 256;
+
+/// What each host may overdraw on a worker: over RDMA, 32 of the deepest queues full of small writes.
+const OVERDRAFT_BYTES: usize = 32 << 20;
 
 /// How long stopping waits for the drives to finish, and then for them to flush.
 const STOP_PATIENCE: Duration = Duration::from_secs(60);
@@ -117,7 +121,7 @@ impl Target {
     ) -> io::Result<()> {
         let (catalog, core) = (self.catalog.clone(), self.plan.cores[index]);
         let (full, pinned) = (self.plan.pool(false), self.plan.pool(true));
-        let aside_bytes = self.plan.aside_bytes();
+        let room = Room { shared: self.plan.aside_bytes(), overdraft: OVERDRAFT_BYTES };
         let (report, started) = mpsc::channel();
         thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             match cores::pin([core]).and_then(|()| Reactor::new(Role::Target, full, pinned)) {
@@ -127,7 +131,7 @@ impl Target {
                         index,
                         catalog,
                         line,
-                        aside_bytes,
+                        room,
                     );
                     _ = report.send(Ok(()));
                     // Its queues would hold the gate shut for ever, and it may have lost an invariant.

@@ -12,6 +12,7 @@ use farblock_fabric::{LinkError, Moment, Purpose, Scratch, Transport};
 use slab::Slab;
 
 use crate::acceptor::Newcomer;
+use crate::aside::Room;
 use crate::catalog::Catalog;
 use crate::context::{Context, RequestId};
 use crate::gate::{Cause, Drain};
@@ -53,11 +54,11 @@ impl<I: Io> Worker<I> {
         index: usize,
         catalog: Arc<Catalog>,
         incoming: Receiver<Newcomer<I>>,
-        aside_bytes: usize,
+        room: Room,
     ) -> Self {
         catalog.mailboxes.open(index, io.waker());
         let mut worker = Self {
-            cx: Context::new(io, index, catalog, aside_bytes),
+            cx: Context::new(io, index, catalog, room),
             incoming,
             queues: Slab::new(),
             queues_accepted: 0,
@@ -130,6 +131,7 @@ impl<I: Io> Worker<I> {
     /// Reads from a listed queue, answers what can be answered at once, and sends.
     fn serve(&mut self, owner: Owner) {
         let queue = &mut self.queues[owner as usize];
+        queue.link.hold(queue.is_overdrawn());
         let appetite = queue.link.poll(&mut self.cx.io, &mut self.scratch, &mut self.arrivals);
         queue.take(&mut self.cx, &mut self.arrivals);
         self.cx.now = self.cx.io.now();

@@ -170,26 +170,64 @@ fn admin_data_that_is_never_read_or_never_sent_leaves_room_for_others() {
     assert!(!strangers.iter().any(|it| it.connection.is_closed()));
 }
 
-#[test]
-fn small_writes_behind_a_cap_stay_within_buffer_memory_and_the_rest_are_sent_again() {
-    let mut target = serve("buffer_memory = '8M'").start();
-    let host = Host::new(target.tcp());
-    let (mut bystander, controller) = (Bystander::connect(&target), host.connect());
+/// A target with 8 MiB, whose namespace 2 takes one command in a second.
+fn capped() -> Target {
+    let target = serve("buffer_memory = '8M'").start();
     target
         .ask(format!("namespace add {NQN} --memory 64M --block-size 512 --max-iops 1"))
         .succeeds();
+    target
+}
+
+/// For that namespace's part with this index, of 16 KiB.
+fn command(opcode: IoOpcode, index: usize) -> Command {
+    let mut command = block_command(opcode, index as u64 * 32, 32);
+    command.nsid = 2.into();
+    command
+}
+
+#[test]
+fn small_writes_behind_a_cap_wait_in_their_sockets_and_none_fails() {
+    let target = capped();
+    let (mut bystander, controller) =
+        (Bystander::connect(&target), Host::new(target.tcp()).connect());
     let (data, idle) = (pattern(1, 64 * MIB), target.process.memory("VmRSS"));
-    let command = |opcode, index: usize| {
-        let mut command = block_command(opcode, index as u64 * 32, 32);
-        command.nsid = 2.into();
-        command
-    };
+    let part = |index: usize| &data[index * 16 * KIB..][..16 * KIB];
+    let write = |index| (command(IoOpcode::WRITE, index), Data::InCapsule(part(index)));
+    thread::scope(|scope| {
+        for number in 0..16 {
+            let mut queue = controller.queue(number as u16 + 1, 256);
+            let writes: [_; 250] = std::array::from_fn(|it| write(number * 250 + it));
+            scope.spawn(move || assert_eq!(queue.statuses(writes), [0; 250]));
+        }
+        // Each of these takes turns with those, which have all been sent or are held up by then.
+        assert_eq!(bystander.queue.statuses([4000, 4001].map(write)), [0; 2]);
+        bystander.is_unharmed();
+        let grown = target.process.memory("VmHWM") - idle;
+        target.ask(format!("namespace limit {NQN} 2 --max-iops none")).succeeds();
+        assert!(grown <= 8 * MIB + OVERHEAD, "the target grew by {} MiB", grown / MIB);
+    });
+    for index in 0..4002 {
+        let read = bystander.queue.execute(command(IoOpcode::READ, index), Data::Expect(16 * KIB));
+        assert_same(&read.into_data(), part(index));
+    }
+}
+
+#[test]
+fn small_writes_on_queues_that_must_be_read_are_dropped_beyond_their_hosts_overdraft() {
+    let mut target = capped();
+    let host = Host::new(target.tcp());
+    let (mut bystander, controller) = (Bystander::connect(&target), host.connect());
+    let (data, idle) = (pattern(1, 64 * MIB), target.process.memory("VmRSS"));
     let part = |index: usize| &data[index * 16 * KIB..][..16 * KIB];
     let submit = |queue: &mut Queue, index| {
         (queue.submit(command(IoOpcode::WRITE, index), Data::InCapsule(part(index))), index)
     };
     let mut queues = Vec::from_iter((0..16).map(|number| {
         let mut queue = controller.queue(number as u16 + 1, 256);
+        // The data of this write is never sent, and could come after any of the others.
+        queue.connection.send(&write_pdu(&queue.connection, 1, 0, 4 * KIB));
+        assert_eq!(queue.connection.receive().unwrap().common.kind, PduKind::READY_TO_TRANSFER);
         let sent =
             HashMap::<_, _>::from_iter((0..250).map(|it| submit(&mut queue, number * 250 + it)));
         (queue, sent)
@@ -221,8 +259,10 @@ fn small_writes_behind_a_cap_stay_within_buffer_memory_and_the_rest_are_sent_aga
         [(compare, Data::InCapsule(&[0; 4 * KIB])), (write, Data::InCapsule(&data[..4 * KIB]))];
     assert_eq!(controller.queue(17, 8).statuses(pair), [0, 0]);
     assert_same(&bystander.queue.read(0, 4 * KIB).into_data(), &data[..4 * KIB]);
+    let others = (command(IoOpcode::WRITE, 4000), Data::InCapsule(part(4000)));
+    assert_eq!(bystander.queue.statuses([others]), [0], "another host's write must not be dropped");
     let grown = target.process.memory("VmHWM") - idle;
-    assert!(grown <= 8 * MIB + OVERHEAD, "the target grew by {} MiB", grown / MIB);
+    assert!(grown <= (8 + 32) * MIB + OVERHEAD, "the target grew by {} MiB", grown / MIB);
 
     target.ask(format!("namespace limit {NQN} 2 --max-iops none")).succeeds();
     for (queue, sent) in &mut queues {
@@ -230,11 +270,11 @@ fn small_writes_behind_a_cap_stay_within_buffer_memory_and_the_rest_are_sent_aga
             settle(queue, sent);
         }
     }
-    // Under a MiB of their data can have been kept.
-    assert!(refused >= 3000, "{refused}");
+    // Under 34 MiB of their data can have been kept.
+    assert!(refused >= 1800, "{refused}");
     target.process.logs(&[&host.name, "send a command again", "buffer_memory"]);
     for index in 0..4000 {
-        let read = queues[0].0.execute(command(IoOpcode::READ, index), Data::Expect(16 * KIB));
+        let read = bystander.queue.execute(command(IoOpcode::READ, index), Data::Expect(16 * KIB));
         assert_same(&read.into_data(), part(index));
     }
 }

@@ -89,7 +89,8 @@ fn silent_connections_from_one_address_leave_room_for_other_addresses() {
 
 #[test]
 fn without_descriptors_newcomers_are_refused_and_all_else_goes_on() {
-    let mut target = serve("").through(&["prlimit", "--nofile=128"]).start();
+    let mut target =
+        serve("max_host_connections = 128").through(&["prlimit", "--nofile=128"]).start();
     let (mut bystander, host) = (Bystander::connect(&target), Host::new(target.tcp()));
     let admitted = Vec::from_iter(iter::from_fn(|| {
         let (queue, reply) = host.try_connect(ANY_CONTROLLER, 0, 32);

@@ -90,6 +90,15 @@ impl Link {
         }
     }
 
+    /// Stops taking commands, or starts again. RDMA cannot, and TCP reads on while data that it has
+    /// asked for may lie behind them, or once the host has hung up.
+    #[inline]
+    pub fn hold(&mut self, is_held: bool) {
+        if let Kind::Tcp(link) = &mut self.0 {
+            link.hold(is_held);
+        }
+    }
+
     /// Reads some of what the host has sent.
     pub fn poll(
         &mut self,

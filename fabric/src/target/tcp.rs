@@ -19,10 +19,14 @@ pub(super) const IN_CAPSULE_BYTES: usize = 16 << 10;
 /// More headers than one command's answer can have, with digests and the widest alignment.
 const ANSWER_TEXT_BYTES: usize = 192;
 
+/// So much of a data PDU counts as progress.
+const STEP_BYTES: usize = 64 << 10;
+
 pub(super) struct Link {
     socket: SocketId,
     reader: Reader,
     state: State,
+    is_held: bool,
 }
 
 struct State {
@@ -62,12 +66,18 @@ impl Link {
             current: Current::Nothing,
             data_pdus: 0,
         };
-        Self { socket, reader: Reader::new(), state }
+        Self { socket, reader: Reader::new(), state, is_held: false }
     }
 
     pub(super) fn notify(&mut self, hangup: bool) {
         self.reader.notify(hangup);
         self.state.outbox.notify();
+    }
+
+    #[inline]
+    pub(super) fn hold(&mut self, is_held: bool) {
+        self.is_held =
+            is_held && !self.reader.has_hung_up() && self.state.fetches.iter().all(Option::is_none);
     }
 
     pub(super) fn poll(
@@ -76,6 +86,9 @@ impl Link {
         scratch: &mut Scratch,
         arrivals: &mut VecDeque<Arrival>,
     ) -> Appetite {
+        if self.is_held {
+            return Appetite::Sated;
+        }
         if let Current::Paused(command, data) = &self.state.current {
             if !self.reader.is_ready() {
                 return Appetite::Sated;
@@ -140,9 +153,12 @@ impl Link {
         if outbox.sent() < outbox.queued() {
             Some(outbox.sent())
         } else if fetches.iter().any(Option::is_some) {
-            Some(!data_pdus)
+            // One PDU can have a whole transfer. A trickle within it does not count.
+            let within = matches!(self.state.current, Current::Data(..))
+                .then(|| self.reader.filled() / STEP_BYTES);
+            Some(!(data_pdus << 8 | within.unwrap_or(0) as u64))
         } else {
-            self.reader.is_in_data().then_some(outbox.sent())
+            (self.reader.is_in_data() && !self.is_held).then_some(outbox.sent())
         }
     }
 

@@ -103,6 +103,15 @@ impl Reader {
         self.readable && self.held.is_none()
     }
 
+    pub(crate) fn has_hung_up(&self) -> bool {
+        self.hangup
+    }
+
+    /// How much has come of the part of a PDU that it is in.
+    pub(crate) fn filled(&self) -> usize {
+        self.filled
+    }
+
     /// Whether it waits for the sink to have room.
     pub(crate) fn is_starved(&self) -> bool {
         self.held.is_some()

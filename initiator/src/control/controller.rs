@@ -125,6 +125,11 @@ impl<I: Io> Controller<I> {
             Status::CONNECT_INVALID_PARAMETERS if result == BadParameter::SUBSYSTEM.value() => {
                 return Err(Trouble::UnknownSubsystem);
             }
+            Status::CONNECT_BUSY => {
+                return Err(Trouble::Other(format!(
+                    "the target refused the connection: {status}. It may be at a limit, so see its log"
+                )));
+            }
             _ => {
                 return Err(Trouble::Other(format!("the target refused the connection: {status}")));
             }

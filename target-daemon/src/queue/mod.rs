@@ -28,6 +28,7 @@ use self::fused::FirstHalf;
 use self::request::{Request, Stage, Task};
 use crate::admission::Shares;
 use crate::ana::Port;
+use crate::aside::{QUEUE_OVERDRAFT, Total};
 use crate::census::Seat;
 use crate::commands::admin::Admin;
 use crate::commands::connect::{Application, Binding, Shape};
@@ -55,6 +56,8 @@ pub(crate) struct Queue {
     /// Its address's, until a subsystem lets its host in.
     seat: Seat,
     shares: Rc<Shares>,
+    /// Its part of its host's.
+    overdraft: Total,
     admin: Admin,
     /// By tag.
     requests: Slab<Request>,
@@ -102,6 +105,7 @@ impl Queue {
             version: cx.contents.version,
             is_expelled: false,
             shares: cx.admission.shares_of(&seat.party),
+            overdraft: Total::default(),
             seat,
             overdue: 0,
             first_half: None,
@@ -117,6 +121,11 @@ impl Queue {
 
     fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open | Phase::Draining)
+    }
+
+    /// Whether it should take no more commands until some of those that wait have gone on.
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        self.overdraft.get() > QUEUE_OVERDRAFT
     }
 
     /// Whether nothing refers to it any more.

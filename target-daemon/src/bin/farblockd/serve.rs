@@ -119,6 +119,11 @@ fn raise_limits() {
         // Whatever later runs into the lower limit names it.
         _ = setrlimit(resource, Rlimit { current: maximum, maximum });
     }
+    if let Some(files @ ..1024) = getrlimit(Resource::Nofile).current {
+        warn!(
+            "the limit of {files} open files leaves room for few hosts. Raise it with `ulimit -n` or LimitNOFILE"
+        );
+    }
 }
 
 /// The `listening on` lines come last, so whoever waits for them has seen the rest.
