@@ -42,6 +42,10 @@ impl Section {
     pub fn new(name: &str) -> Self {
         Self { name: name.into(), settings: Vec::new() }
     }
+
+    fn is_global(&self) -> bool {
+        self.name.starts_with("global")
+    }
 }
 
 /// A job's section, with the global settings that came before it.
@@ -87,7 +91,7 @@ pub fn gather(arguments: &Arguments) -> Result<Vec<Definition>> {
 fn define(sections: Vec<Section>, globals: &mut Vec<Setting>) -> Vec<Definition> {
     let mut jobs = Vec::new();
     for section in sections {
-        if section.name.starts_with("global") {
+        if section.is_global() {
             globals.extend(section.settings);
         } else {
             jobs.push(Definition { section, inherited: globals.clone(), starts_a_file: false });

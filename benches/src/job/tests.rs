@@ -127,6 +127,60 @@ fn an_include_is_found_beside_its_file_and_cannot_loop() {
     assert!(file::read(&outer).unwrap_err().to_string().contains("circle"));
 }
 
+#[test]
+fn a_job_file_may_have_one_mebibyte_and_no_more() {
+    let folder = tempfile::tempdir().unwrap();
+    let read = |bytes: usize| {
+        let path = folder.path().join("job.fio");
+        std::fs::write(&path, format!("[a]\n;{}", "x".repeat(bytes - 5))).unwrap();
+        file::read(&path)
+    };
+    assert_eq!(read(1 << 20).unwrap().len(), 1);
+    for error in [read((1 << 20) + 1), file::read(Path::new("/dev/zero"))].map(Result::unwrap_err) {
+        assert!(error.to_string().contains("may have 1 MiB"), "{error}");
+    }
+}
+
+#[test]
+fn includes_count_each_time_towards_the_limit() {
+    // Ten files that each include the next ten times would come to ten thousand million lines.
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    for level in 0..10 {
+        write(&format!("{level}.fio"), &format!("include {}.fio\n", level + 1).repeat(10));
+    }
+    write("10.fio", &format!("bs=4k ;{}", "x".repeat(1000)));
+    let read = |level: u32| {
+        write("job.fio", &format!("[a]\ninclude {level}.fio"));
+        file::read(&folder.path().join("job.fio"))
+    };
+    assert_eq!(read(7).unwrap()[0].settings.len(), 1000);
+    let message = format!("{:#}", read(0).unwrap_err());
+    assert!(message.contains("9.fio, line ") && message.contains("come to 1 MiB"), "{message}");
+}
+
+#[test]
+fn variables_inherited_options_and_sections_cannot_outgrow_the_limits() {
+    let refusal = |text: String| format!("{:#}", jobs(text).unwrap_err());
+    let filled_in = format!("[a]\ndescription={}", "${PATH}".repeat(149_000));
+    assert!(filled_in.len() < 1 << 20 && refusal(filled_in).contains("come to 1 MiB"));
+
+    let inherited =
+        |count| format!("[global]\nname={}\n{}", "x".repeat(995), "[a]\n".repeat(count));
+    assert_eq!(jobs(inherited(1000)).unwrap().len(), 1000);
+    assert!(refusal(inherited(1100)).contains("come to 1 MiB"));
+
+    assert_eq!(jobs("[a]\n".repeat(4096)).unwrap().len(), 4096);
+    assert!(refusal("[a]\n".repeat(4097)).contains("line 4097: a job file may have 4096 sections"));
+}
+
+#[test]
+fn a_cpu_that_is_listed_twice_is_kept_once() {
+    assert_eq!(job("cpus_allowed=7,2-4,3,0-2,4-5").cpus_allowed, [0, 1, 2, 3, 4, 5, 7]);
+    let cpus = values::cpus(&["0-999"; 1000].join(",")).unwrap();
+    assert_eq!((cpus.len(), cpus.capacity() < 4000), (1000, true));
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
