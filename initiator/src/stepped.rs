@@ -1,4 +1,5 @@
-//! An initiator without threads, for the simulator. This module is not part of the library's API.
+//! An initiator without threads, for the simulator and the fuzzer. This module is not part of the
+//! library's API.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -11,7 +12,22 @@ use crate::control::{self, Executor};
 use crate::engine::Engine;
 use crate::polled::{Buffer, Completed, Operation};
 use crate::session::{Session, Terms};
-use crate::{Address, Error, Host, Nqn, Options};
+use crate::{Address, DiscoveryEntry, Error, Host, NamespaceInfo, Nqn, Options};
+
+/// The real [`discover`](crate::polled::discover), on an [`Io`] whose turns never wait.
+pub struct Discovery<I: Io>(Executor<'static, I, Result<Vec<DiscoveryEntry>, Error>>);
+
+impl<I: Io + 'static> Discovery<I> {
+    /// Starts to connect.
+    pub fn start(io: I, address: Address, host: Host, options: Options) -> Self {
+        Self(control::discovering(io, address, Terms { host, nqn: Nqn::discovery(), options }))
+    }
+
+    /// Gives it one turn. The last gives the outcome.
+    pub fn turn(&mut self) -> Option<Result<Vec<DiscoveryEntry>, Error>> {
+        self.0.turn()
+    }
+}
 
 /// The real control thread, on an [`Io`] whose turns never wait. It stands for a whole process.
 pub struct Subsystem<I: Io> {
@@ -40,6 +56,11 @@ impl<I: Io + 'static> Subsystem<I> {
     /// How connecting went, once that is known.
     pub fn connected(&self) -> Option<&Result<(), Error>> {
         self.connected.get()
+    }
+
+    /// Its namespaces as they are now.
+    pub fn namespaces(&self) -> Vec<NamespaceInfo> {
+        self.session.view().namespaces.values().map(|namespace| namespace.info.clone()).collect()
     }
 
     /// A queue, as for another thread.

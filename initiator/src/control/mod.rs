@@ -43,10 +43,20 @@ pub(crate) fn discover(
     address: &Address,
     terms: &Terms,
 ) -> Result<Vec<DiscoveryEntry>, Error> {
+    discovering(io, address.clone(), terms.clone()).run()
+}
+
+/// The same, a turn at a time.
+pub(crate) fn discovering<'a, I: Io + 'a>(
+    io: I,
+    address: Address,
+    terms: Terms,
+) -> Executor<'a, I, Result<Vec<DiscoveryEntry>, Error>> {
     let hub = Hub::new(io);
-    Executor::new(hub.clone(), discovery::discover(&hub, address, terms))
-        .run()
-        .map_err(|trouble| trouble.into_error(address, terms))
+    Executor::new(hub.clone(), async move {
+        let found = discovery::discover(&hub, &address, &terms).await;
+        found.map_err(|trouble| trouble.into_error(&address, &terms))
+    })
 }
 
 /// Connects, says how that went, and then looks after the session until it is closed.
