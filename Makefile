@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma lint release simulate test test-asan test-cross test-iwarp
+.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma fuzz lint release simulate test test-asan test-cross test-iwarp
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -38,9 +38,14 @@ SEEDS ?= 0 10000
 simulate: build
 	"$(BIN)/simulate" $(SEEDS)
 
+# Fuzzes each of TARGETS for SECONDS. The default is all of them: see docs/testing.md.
+SECONDS ?= 600
+fuzz:
+	CARGO="$(CARGO)" scripts/fuzz $(SECONDS) $(TARGETS)
+
 lint:
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
+	$(CARGO) clippy --locked --workspace --all-targets --features farblock-fuzz/targets -- --deny warnings
 	$(CARGO) clippy --locked -p farblock -p farblock-target --no-default-features -- --deny warnings
 	scripts/shellcheck
 	$(CARGO) package --locked --quiet --no-verify --allow-dirty $(CRATES)

@@ -1,0 +1,5 @@
+//! See [`farblock_fuzz::rdma`].
+
+#![no_main]
+
+farblock_fuzz::scripted_target!(rdma);
