@@ -106,7 +106,8 @@ impl ReservationStore {
     /// A new record, in whole pages.
     pub(crate) fn record(&self, reservations: &Reservations) -> Vec<u8> {
         let sequence = &mut self.progress.lock().unwrap().0;
-        *sequence += 1;
+        // Only a file from elsewhere can be at the end. Both slots are written, so a tie is harmless.
+        *sequence = sequence.saturating_add(1);
         encode(reservations, self.namespace, *sequence)
     }
 

@@ -108,6 +108,23 @@ fn the_first_format_still_opens() {
 }
 
 #[test]
+fn a_store_at_the_last_sequence_number_still_takes_changes() {
+    let mut contents = ReservationStore::blank(NAMESPACE);
+    contents[16..24].fill(0xff);
+    let checksum = crc32c::crc32c(&contents[12..64]);
+    contents[8..12].copy_from_slice(&checksum.to_le_bytes());
+    let (store, mut state) = (open(&contents).unwrap(), Reservations::default());
+    state.apply([1; 16], Action::Register { new: 1 }).unwrap();
+    let record = store.record(&state);
+    assert_eq!(record[16..24], [0xff; 8], "an older record would outrank it");
+    for _ in 0..2 {
+        contents[store.spare_offset() as usize..][..record.len()].copy_from_slice(&record);
+        store.written();
+    }
+    assert_eq!(open(&contents).unwrap().loaded(), state);
+}
+
+#[test]
 fn the_registrants_have_a_limit_and_all_of_them_fit_a_slot() {
     let mut state = Reservations { persistent: true, ..Reservations::default() };
     let mut register =
