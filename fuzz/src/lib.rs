@@ -1,9 +1,10 @@
 //! What the fuzz targets do with an input, and the inputs that they start from.
 //!
-//! [`commands`], [`replies`], [`rdma`] and [`store`] each have a `run` that plays one input against
-//! the real code in the simulator's world, and panics if anything is amiss. The programs in
-//! `targets/` hand them to libFuzzer.
+//! [`commands`], [`replies`], [`rdma`], [`auth`] and [`store`] each have a `run` that plays one
+//! input against the real code in the simulator's world, and panics if anything is amiss. The
+//! programs in `targets/` hand them to libFuzzer.
 
+pub mod auth;
 pub mod commands;
 mod line;
 mod pipe;

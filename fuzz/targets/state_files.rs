@@ -114,11 +114,6 @@ fn ublk_record(text: &[u8]) {
 
 /// A configuration is refused by its name, or else is sound, and stays so through a live change.
 fn configuration(text: &[u8]) {
-    // Keys come from files, and the fuzzer must read none but its own.
-    let text_has = |word: &[u8]| text.windows(word.len()).any(|it| it == word);
-    if text_has(b"dhchap") || text_has(b"\\u") || text_has(b"\\U") || text_has(b"\\x") {
-        return;
-    }
     fs::write("fuzzed.toml", text).unwrap();
     let file = config::File::read("fuzzed.toml".as_ref()).unwrap();
     let mut config = match file.parse() {
@@ -156,7 +151,8 @@ fn seeds() -> Vec<Vec<u8>> {
     let every_key = "buffer_memory = '1.5G'\nmetrics_address = '[::1]:9442'\n\
         listener = [{address = 'tcp://[::1]:1', inaccessible = [2]}]\n\
         [[subsystem]]\nnqn = 'a'\nserial = 's'\nmodel = 'm'\ncontroller_ids = [1, 9]\n\
-        host_max_iops = 100\nhost = [{nqn = 'b', max_bandwidth = '1M'}]\n\
+        host_max_iops = 100\ndhchap_hashes = ['sha256']\ndhchap_groups = ['null']\n\
+        host = [{nqn = 'b', max_bandwidth = '1M', namespaces = [2], dhchap_key_file = 'k'}]\n\
         [[subsystem.namespace]]\nid = 2\nmemory = '1M'\nwrite_cache = 'back'\nana_group = 2\n\
         uuid = '00000000-0000-0000-0000-000000000001'\nnguid = 'none'\n";
     let texts = [

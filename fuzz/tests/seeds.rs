@@ -1,6 +1,6 @@
 //! The fuzzer is only as good as its seeds, so they must go on reaching what they were made for.
 
-use farblock_fuzz::{commands, rdma, replies, store};
+use farblock_fuzz::{auth, commands, rdma, replies, store};
 
 #[test]
 fn the_seeds_get_every_command_carried_out() {
@@ -24,6 +24,16 @@ fn the_seeds_tamper_with_every_kind_of_reply() {
 #[test]
 fn the_seeds_connect_both_kinds_of_rdma_queue() {
     assert_eq!(Vec::from_iter(rdma::seeds().iter().map(|seed| rdma::run(seed))), [2, 2, 2]);
+}
+
+#[test]
+fn the_seeds_get_as_far_as_the_proofs() {
+    let verdicts = Vec::from_iter(auth::seeds().iter().flat_map(|seed| auth::run(seed)));
+    let count = |text: &str| verdicts.iter().filter(|verdict| verdict.contains(text)).count();
+    // Four keys, and four queues that have the key.
+    assert_eq!(count("accepted"), 8, "{verdicts:?}");
+    // The target's verdict on a wrong proof, and the host's.
+    assert!(count("reason 1") >= 8 && count("different key") >= 3, "{verdicts:?}");
 }
 
 #[test]

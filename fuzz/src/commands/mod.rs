@@ -12,13 +12,13 @@ use std::time::Duration;
 
 use farblock_fabric::Transport;
 use farblock_nvme::admin::{AdminOpcode, GetLogPage};
-use farblock_nvme::fabrics::{ANY_CONTROLLER, Connect, FabricsType};
-use farblock_nvme::nvm::{BlockRange, Control, IoOpcode};
+use farblock_nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData, FabricsType};
+use farblock_nvme::nvm::{BlockRange, Control, DatasetManagement, IoOpcode};
 use farblock_nvme::{Command, CommandFlags, Direction, Nqn};
 use farblock_sim::world::{self, BLOCK, Drive};
 use farblock_sim::{NQN, namespace, subsystem};
 use farblock_target::AnaState;
-use farblock_target::export::{Access, ReservationStore, SubsystemExport, WriteCache};
+use farblock_target::export::{Access, Grant, ReservationStore, SubsystemExport, WriteCache};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
@@ -75,11 +75,14 @@ struct Order {
 
 const BLOCKS: usize = 256;
 const MOST_COMMANDS: usize = 700;
-const SECRET_BLOCKS: usize = 32;
+const SECRET_BLOCKS: usize = 8;
 const PRIVATE: &str = "nqn.2026-12.org.example:private";
 
 /// Too long for the damage to one PDU to spell it out.
 const BYSTANDER: &str = "nqn.2026-12.org.example:a-bystander-whose-name-no-other-host-can-come-by";
+
+/// The host that may only read, and only the first namespace.
+const READER: u8 = 3;
 
 const WRITABLE_DRIVE: usize = 0;
 const READ_ONLY_DRIVE: usize = 1;
@@ -132,9 +135,26 @@ pub fn run(input: &[u8]) -> BTreeSet<(bool, u8, bool)> {
         assert!(!pieces.any(is_secret), "a host has been sent another's data");
         let is_io = binding(line).is_some_and(|(queue_id, _)| queue_id > 0);
         let answers = line.answered.iter().filter(|it| it.completion.status().is_success());
+        let reader = caller(&host_name(READER), 0, NQN, 0).host;
+        let names_reader =
+            |data| ConnectData::ref_from_bytes(data).is_ok_and(|it| it.host == reader);
+        if is_io && line.is_orderly && answers.clone().take(1).any(|it| names_reader(&it.data)) {
+            answers.clone().skip(1).for_each(|it| check_reading(&it.command));
+        }
         succeeded.extend(answers.map(|it| (is_io, it.command.opcode, it.command.flags.fuse() > 0)));
     }
     succeeded
+}
+
+fn check_reading(command: &Command) {
+    use IoOpcode as Op;
+    let is_harmless = match Op(command.opcode) {
+        Op::FLUSH => command.nsid != 2,
+        Op::READ | Op::COMPARE | Op::VERIFY | Op::RESERVATION_REPORT => command.nsid == 1,
+        Op::DATASET_MANAGEMENT => !command.arguments::<DatasetManagement>().attributes.deallocate(),
+        _ => false,
+    };
+    assert!(is_harmless, "{command:?} is beyond its host's grant");
 }
 
 /// Once hosts and drives behave, each command is answered or its connection is closed.
@@ -173,7 +193,10 @@ fn exports(blank: &[u8]) -> [SubsystemExport; 2] {
     (own.uuid, own.nguid, own.ana_group) = (uuid::Uuid::from_u128(9), [9; 16], 9);
     let access = Access::Hosts(vec![BYSTANDER.parse().unwrap()]);
     let private = SubsystemExport::new(PRIVATE.parse().unwrap(), "2".into(), access, vec![own]);
-    [subsystem(vec![first, second]), private]
+    let (mut open, mut grant) = (subsystem(vec![first, second]), Grant::default());
+    (grant.read_only, grant.namespaces) = (true, Some([1].into()));
+    open.grants.insert(host_name(READER).parse().unwrap(), grant);
+    [open, private]
 }
 
 fn vary(exports: &[SubsystemExport; 2], choice: u8) -> Vec<SubsystemExport> {

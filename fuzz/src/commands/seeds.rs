@@ -4,7 +4,7 @@ use farblock_nvme::Arguments;
 use farblock_nvme::admin::{FeatureId, Features, Identify, Subject};
 use farblock_nvme::fabrics::{Configuration, OPCODE, Property};
 use farblock_nvme::log::LogId;
-use farblock_nvme::nvm::{CopyRange, CopyTo, DatasetManagement, DatasetRange};
+use farblock_nvme::nvm::{CopyRange, CopyTo, DatasetRange};
 use farblock_nvme::reservation::{Report, ReservationType, Reserve};
 
 use super::*;
@@ -164,7 +164,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         Step { who: 4, ..log(0x70, 3072) },
     ];
     let settings = [features(&[1, 2, 4, 5, 6]), features(&[7, 0x0a, 0x0f, 0x81, 0x82, 0x83])];
-    let plots = [identifying(), events(), media(), reservations(), discovery];
+    let by_reader = media().into_iter().map(|step| Step { who: 2 * READER + 1, ..step });
+    let reading = arrival(READER, 0).into_iter().chain(by_reader).collect();
+    let plots = [identifying(), events(), media(), reservations(), discovery, reading];
     let mut seeds = Vec::new();
     for plot in plots.into_iter().chain(settings).chain(misbehaviour()) {
         for (setting, digests) in [(0, 0), (0b1111, 3)] {
