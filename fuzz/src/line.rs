@@ -18,7 +18,8 @@ pub struct Exchange {
 
 pub struct Line {
     pub pipe: Pipe,
-    digests: u8,
+    /// Those of its first ICReq, which is the only one that counts.
+    digests: Option<u8>,
     /// The commands that have no answer yet, and their data.
     pub open: Vec<(Command, Vec<u8>)>,
     pub answered: Vec<Exchange>,
@@ -39,7 +40,7 @@ impl Line {
     pub fn new(socket: SocketId) -> Self {
         Self {
             pipe: Pipe::new(socket),
-            digests: 0,
+            digests: None,
             open: Vec::new(),
             answered: Vec::new(),
             asked: Vec::new(),
@@ -49,6 +50,10 @@ impl Line {
             heard: Vec::new(),
             next_id: 0,
         }
+    }
+
+    fn digests(&self) -> u8 {
+        self.digests.unwrap_or_default()
     }
 
     fn send(&mut self, pdu: Pdu) {
@@ -63,7 +68,7 @@ impl Line {
     pub fn greet(&mut self, digests: u8, alignment_less_one: u8) {
         let mut request = Initialize::default();
         (request.alignment_less_one, request.digests) = (alignment_less_one, digests.into());
-        self.digests = digests;
+        self.digests.get_or_insert(digests);
         self.send(Pdu::new(PduKind::INITIALIZE_REQUEST, request.as_bytes(), Vec::new(), 0));
     }
 
@@ -84,7 +89,7 @@ impl Line {
         self.is_orderly &= self.open.iter().all(|open| open.0.id != command.id);
         let carried = if in_capsule { data.clone() } else { Vec::new() };
         let header = CommandPdu { command, ..CommandPdu::default() };
-        self.send(Pdu::new(PduKind::COMMAND, header.as_bytes(), carried, self.digests));
+        self.send(Pdu::new(PduKind::COMMAND, header.as_bytes(), carried, self.digests()));
         self.open.push((command, data));
     }
 
@@ -103,7 +108,7 @@ impl Line {
         let own = self.open.iter().find(|open| open.0.id == id);
         let data = own.and_then(|open| open.1.get(offset..offset + length));
         let data = data.map_or_else(|| vec![0; length], Vec::from);
-        self.send(Pdu::new(PduKind::HOST_DATA, header.as_bytes(), data, self.digests));
+        self.send(Pdu::new(PduKind::HOST_DATA, header.as_bytes(), data, self.digests()));
     }
 
     /// Takes what has arrived, and sends what is waiting.
@@ -117,7 +122,7 @@ impl Line {
 
     fn take(&mut self, pdu: Pdu) {
         if self.is_orderly && pdu.kind().takes_digests() {
-            let expected = self.digests & if pdu.data.is_empty() { 1 } else { 3 };
+            let expected = self.digests() & if pdu.data.is_empty() { 1 } else { 3 };
             assert_eq!(pdu.digests, expected, "these are not the digests that were asked for");
         }
         match pdu.kind() {

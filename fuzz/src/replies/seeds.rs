@@ -42,6 +42,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
         vec![header(response(0x0c), 8, &[2, 0, 4]), read, news(1), wait],
         vec![header(response(0x21), 22, &[2, 6]), write],
         vec![header(response(0x25), 22, &[0x0a, 5]), operation(3, 1)],
+        vec![
+            rule(response(0x25), DROP, 0, 0, &[0]),
+            header(response(0x21), 22, &[6, 1]),
+            operation(3, 1),
+        ],
         vec![header(ready, 16, &[0, 2]), write],
         vec![rule(ready, HANG_UP, 0, 0, &[0]), header(response(0xc0), 8, &[1]), write, wait],
         vec![rule(read_data, PATCH, WIRE, 100, &[1]), read],
