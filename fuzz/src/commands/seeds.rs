@@ -110,9 +110,9 @@ fn media() -> Vec<Step> {
     ]
 }
 
-fn reservations() -> Vec<Step> {
+fn reservations(kind: u8) -> Vec<Step> {
     let reserve = |who, opcode: IoOpcode, action, keys: &[u64]| {
-        let arguments = Reserve::new(action, ReservationType::EXCLUSIVE_ACCESS);
+        let arguments = Reserve::new(action, ReservationType(kind));
         step(who, Command::new(opcode.0, 1, arguments), 8 * keys.len(), keys.as_bytes())
     };
     let mut steps = arrival(1, 0);
@@ -126,6 +126,12 @@ fn reservations() -> Vec<Step> {
         step(3, Command::new(IoOpcode::RESERVATION_REPORT.0, 1, Report::new(256)), 256, &[]),
         reserve(3, IoOpcode::RESERVATION_RELEASE, Reserve::RELEASE, &[2]),
         log(0x80, 64),
+        reserve(1, IoOpcode::RESERVATION_REGISTER, Reserve::REGISTER, &[0, 1]),
+        reserve(1, IoOpcode::RESERVATION_REGISTER, Reserve::REPLACE, &[1, 3]),
+        reserve(3, IoOpcode::RESERVATION_ACQUIRE, Reserve::ACQUIRE, &[2, 0]),
+        reserve(3, IoOpcode::RESERVATION_REGISTER, Reserve::UNREGISTER, &[2, 0]),
+        reserve(3, IoOpcode::RESERVATION_REGISTER, Reserve::REGISTER, &[0, 2]),
+        reserve(1, IoOpcode::RESERVATION_RELEASE, Reserve::CLEAR, &[3]),
     ]);
     steps
 }
@@ -166,9 +172,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let settings = [features(&[1, 2, 4, 5, 6]), features(&[7, 0x0a, 0x0f, 0x81, 0x82, 0x83])];
     let by_reader = media().into_iter().map(|step| Step { who: 2 * READER + 1, ..step });
     let reading = arrival(READER, 0).into_iter().chain(by_reader).collect();
-    let plots = [identifying(), events(), media(), reservations(), discovery, reading];
+    let plots = [identifying(), events(), media(), discovery, reading];
+    let plots = plots.into_iter().chain([2, 3, 6].map(reservations));
     let mut seeds = Vec::new();
-    for plot in plots.into_iter().chain(settings).chain(misbehaviour()) {
+    for plot in plots.chain(settings).chain(misbehaviour()) {
         for (setting, digests) in [(0, 0), (0b1111, 3)] {
             seeds.push(script::write(setting, &[arrival(0, digests), plot.clone()].concat()));
         }
