@@ -12,11 +12,12 @@ use farblock_fuzz::{scratch, store};
 use libfuzzer_sys::fuzz_target;
 use serde_json::{Value, json};
 
-use self::daemon::{config, control, drive, shell, state};
+use self::daemon::{bounded, config, control, drive, shell, state};
 
 #[allow(dead_code, unused_imports, reason = "the rest of the program is not here")]
 #[path = "../../target-daemon/src/bin/farblockd"]
 mod daemon {
+    pub mod bounded;
     pub mod config;
     pub mod control {
         pub mod status;
