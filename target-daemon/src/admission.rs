@@ -18,7 +18,7 @@ use std::rc::{Rc, Weak};
 use farblock_fabric::target::MAX_TRANSFER_BYTES;
 use farblock_fabric::{Account, Buf, Purpose};
 
-use crate::aside::{Room, SetAside, Total};
+use crate::aside::{Holder, Room, SetAside, Total};
 use crate::census::Party;
 use crate::context::RequestId;
 use crate::pacing::Pace;
@@ -65,9 +65,11 @@ pub(crate) struct Admission {
     /// The in-capsule data that requests are keeping.
     capsules: Rc<Account>,
     /// How much may be set aside, and how much is: in all, and for each namespace.
-    room: Room,
+    pub room: Room,
     aside: Total,
     aside_for: BTreeMap<Option<usize>, Total>,
+    /// How many queues have set some aside.
+    pub holders: Total,
     hosts: BTreeMap<Party, Weak<Shares>>,
     namespaces: BTreeMap<Option<usize>, Rc<Account>>,
     total: Rc<Account>,
@@ -83,6 +85,7 @@ impl Admission {
             room,
             aside: Total::default(),
             aside_for: BTreeMap::new(),
+            holders: Total::default(),
             hosts: BTreeMap::new(),
             namespaces: BTreeMap::new(),
             total: Account::new(&[]),
@@ -144,11 +147,11 @@ impl Admission {
     pub(crate) fn park(
         &mut self,
         copy: &mut SetAside,
-        (host, queue): (&Shares, &Total),
+        (host, queue): (&Shares, &Rc<Holder>),
         namespace: Option<usize>,
     ) {
         let namespace = self.aside_for.entry(namespace).or_default();
-        copy.park(self.room, [&self.aside, &host.aside, namespace], [&host.overdraft, queue]);
+        copy.park(self.room, [&self.aside, &host.aside, namespace], &host.overdraft, queue);
     }
 
     /// Whether a share may have `bytes` more, out of `capacity` for its purpose. If its drive is

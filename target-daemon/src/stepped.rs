@@ -9,14 +9,14 @@ use farblock_fabric::io::{Incoming, Io};
 
 use crate::acceptor::Newcomer;
 use crate::ana::{AnaState, Port};
-use crate::aside::{QUEUE_OVERDRAFT, Room};
+use crate::aside::{LEAST_PART, Room};
 use crate::catalog::Catalog;
 use crate::census::{Census, Descriptors};
 use crate::export::SubsystemExport;
 use crate::worker::Worker;
 
 /// Little, so that queues are sometimes left unread, and data is sometimes dropped.
-const ROOM: Room = Room { shared: 16 << 10, overdraft: QUEUE_OVERDRAFT + (16 << 10) };
+const ROOM: Room = Room { shared: 16 << 10, overdraft: LEAST_PART + (16 << 10) };
 
 /// The real workers, each on an [`Io`] whose turns never wait.
 pub struct Target<I: Io> {

@@ -131,7 +131,7 @@ impl<I: Io> Worker<I> {
     /// Reads from a listed queue, answers what can be answered at once, and sends.
     fn serve(&mut self, owner: Owner) {
         let queue = &mut self.queues[owner as usize];
-        queue.link.hold(queue.is_overdrawn());
+        queue.link.hold(queue.aside.has_its_part(self.cx.admission.room));
         let appetite = queue.link.poll(&mut self.cx.io, &mut self.scratch, &mut self.arrivals);
         queue.take(&mut self.cx, &mut self.arrivals);
         self.cx.now = self.cx.io.now();

@@ -184,7 +184,8 @@ impl Ring {
 }
 
 impl Reactor {
-    /// Queues an entry of the caller's own, for the next turn. It ends in [`Event::Foreign`].
+    /// Queues an entry of the caller's own, for the next turn.
+    /// It ends in [`Event::Foreign`](crate::io::Event::Foreign).
     ///
     /// # Safety
     /// The memory that it names must stay valid, and otherwise unused, until then, even if the

@@ -28,7 +28,7 @@ use self::fused::FirstHalf;
 use self::request::{Request, Stage, Task};
 use crate::admission::Shares;
 use crate::ana::Port;
-use crate::aside::{QUEUE_OVERDRAFT, Total};
+use crate::aside::Holder;
 use crate::census::Seat;
 use crate::commands::admin::Admin;
 use crate::commands::connect::{Application, Binding, Shape};
@@ -56,8 +56,7 @@ pub(crate) struct Queue {
     /// Its address's, until a subsystem lets its host in.
     seat: Seat,
     shares: Rc<Shares>,
-    /// Its part of its host's.
-    overdraft: Total,
+    pub aside: Rc<Holder>,
     admin: Admin,
     /// By tag.
     requests: Slab<Request>,
@@ -105,7 +104,7 @@ impl Queue {
             version: cx.contents.version,
             is_expelled: false,
             shares: cx.admission.shares_of(&seat.party),
-            overdraft: Total::default(),
+            aside: Holder::new(&cx.admission.holders),
             seat,
             overdue: 0,
             first_half: None,
@@ -121,11 +120,6 @@ impl Queue {
 
     fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open | Phase::Draining)
-    }
-
-    /// Whether it should take no more commands until some of those that wait have gone on.
-    pub(crate) fn is_overdrawn(&self) -> bool {
-        self.overdraft.get() > QUEUE_OVERDRAFT
     }
 
     /// Whether nothing refers to it any more.

@@ -274,9 +274,9 @@ impl Queue {
         if share.first().is_some() || !self.admit_to(cx, tag, sizes, &share, is_idle) {
             let request = &mut self.requests[tag.into()];
             let namespace = request.task.medium().map(|it| it.index);
-            request.copies().for_each(|copy| {
-                cx.admission.park(copy, (&self.shares, &self.overdraft), namespace)
-            });
+            request
+                .copies()
+                .for_each(|copy| cx.admission.park(copy, (&self.shares, &self.aside), namespace));
             cx.admission.enqueue(&share, self.id(tag));
         }
     }
