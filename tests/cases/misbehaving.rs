@@ -143,12 +143,21 @@ pub fn assert_flat(process: &Process, count: usize, mut visit: impl FnMut(usize)
     let mut usage_after = |visits: std::ops::Range<usize>| {
         visits.for_each(&mut visit);
         wait_until("the descriptors to be closed", || process.descriptors() <= idle);
-        // The pool is mapped whole from the start, so VmData follows the heap alone.
-        ["VmData", "VmRSS"].map(|key| process.memory(key))
+        // The pool is mapped whole from the start, so the first of these follows the heap alone.
+        let [data, stacks] = process.data_and_small_stacks();
+        [data, process.memory("VmRSS"), stacks]
     };
-    let (before, after) = (usage_after(0..warm_up), usage_after(warm_up..warm_up + count));
-    println!("{idle} descriptors. VmData and VmRSS went from {before:?} to {after:?}");
-    assert!(after[0] <= before[0] + 256 * KIB && after[1] <= before[1] + 3 * MIB);
+    // A burst can raise the heap's high-water mark once. A leak raises it in every round.
+    let mut before = usage_after(0..warm_up);
+    let is_flat = (0..3).map(|round| warm_up + round * count).any(|first| {
+        let after = usage_after(first..first + count);
+        println!("{idle} descriptors. Data, VmRSS and stacks went from {before:?} to {after:?}");
+        // Each RDMA ID that the kernel is slow to destroy has a thread, up to 16 at once.
+        assert!(after[2] <= 8 * MIB);
+        let before = std::mem::replace(&mut before, after);
+        after[0] <= before[0] + 256 * KIB && after[1] <= before[1] + 3 * MIB
+    });
+    assert!(is_flat);
 }
 
 #[test]

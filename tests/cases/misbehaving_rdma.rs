@@ -17,8 +17,16 @@ type Unharmed<'a> = &'a mut dyn FnMut();
 #[test]
 fn hosts_that_misbehave_or_find_no_room_harm_no_other() {
     lab::in_guest(|| {
-        // Root may lock any amount, unless it gives up that right.
-        let limited = ["setpriv", "--bounding-set=-ipc_lock", "prlimit", "--nofile=256"];
+        // Root may lock any amount, unless it gives up that right. And with one arena, a thread that
+        // comes late adds nothing to the heap.
+        let limited = [
+            "env",
+            "MALLOC_ARENA_MAX=1",
+            "setpriv",
+            "--bounding-set=-ipc_lock",
+            "prlimit",
+            "--nofile=256",
+        ];
         let keys = "buffer_memory = '8M'\nmax_connections = 64\nmax_host_connections = 16";
         let mut target = serve(keys).through(&limited).start();
         let address = target.address(Transport::Rdma).to_owned();
@@ -64,10 +72,11 @@ fn gives_bad_keys(target: &mut Target, host: &mut RdmaHost) {
             host.submit(&queue, block_command(opcode, 0, 8), bad);
             let reply = host.next_reply(&queue);
             assert!(reply.is_none(), "{reply:?}");
+            // Before it leaves, or the target may hear of that first, and take it for a clean end.
+            target.process.logs(&["example:offender", "bad key or address"]);
             close_all(host, [queue, admin]);
         }
     }
-    target.process.logs(&["example:offender", "bad key or address"]);
 }
 
 fn overruns_its_queue(target: &mut Target, host: &mut RdmaHost) {
