@@ -1,9 +1,9 @@
-//! Reading a DH-HMAC-CHAP key from its file.
+//! The file of a DH-HMAC-CHAP key.
 
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use farblock_nvme::auth::{Key, KeyError};
@@ -44,6 +44,13 @@ pub fn read(path: &Path) -> Result<KeyFile, KeyFileError> {
         format!("others can read or change the key file {name}. Close it to them with `chmod 600`")
     });
     Ok(KeyFile { key, warning })
+}
+
+/// Saves a key in a new file that only its owner can read. It replaces none, and leaves no part of one.
+pub fn create(path: &Path, key: &Key) -> io::Result<()> {
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    let written = writeln!(file, "{}", key.reveal()).and_then(|()| file.sync_all());
+    written.inspect_err(|_| _ = fs::remove_file(path))
 }
 
 /// Refuses a key among a program's arguments, without repeating it.

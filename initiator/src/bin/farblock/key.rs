@@ -1,12 +1,11 @@
 //! `farblock key`.
 
-use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use clap::{Subcommand, ValueEnum};
+use farblock_fabric::key_file;
 use farblock_nvme::auth::{Hash, Key};
 
 #[derive(Subcommand)]
@@ -37,23 +36,19 @@ pub fn run(Command::Generate { file, transform }: Command) -> anyhow::Result<()>
         Transform::Sha384 => Some(Hash::Sha384),
         Transform::Sha512 => Some(Hash::Sha512),
     });
-    let line = key.reveal() + "\n";
+
     match file.filter(|file| file != Path::new("-")) {
-        Some(file) => save(&file, &line),
-        None => Ok(io::stdout().write_all(line.as_bytes())?),
+        Some(file) => save(&file, &key),
+        None => Ok(writeln!(io::stdout(), "{}", key.reveal())?),
     }
 }
 
-fn save(path: &Path, line: &str) -> anyhow::Result<()> {
+fn save(path: &Path, key: &Key) -> anyhow::Result<()> {
     let name = path.display();
-    let mut file = match File::options().write(true).create_new(true).mode(0o600).open(path) {
+    match key_file::create(path, key) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("{name} exists, and is left as it is. Name a new file, and move that into place")
         }
-        opened => opened.with_context(|| format!("cannot make {name}"))?,
-    };
-    let written = file.write_all(line.as_bytes()).and_then(|()| file.sync_all());
-    written
-        .inspect_err(|_| _ = fs::remove_file(path))
-        .with_context(|| format!("cannot write {name}"))
+        made => made.with_context(|| format!("cannot make {name}")),
+    }
 }

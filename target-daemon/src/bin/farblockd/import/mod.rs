@@ -12,7 +12,7 @@ mod tests;
 
 use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -113,9 +113,7 @@ fn save(path: &Path, key: &Key) -> Result<()> {
         "that file holds something else. Move it away, or give another --key-dir"
     );
     state::create_folder(path.parent().unwrap_or(path))?;
-    let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
-    writeln!(file, "{}", key.reveal())?;
-    Ok(file.sync_all()?)
+    Ok(key_file::create(path, key)?)
 }
 
 impl Configfs<'_> {
