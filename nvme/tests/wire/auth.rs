@@ -162,7 +162,7 @@ fn a_key_reads_back_and_shows_itself_only_when_asked() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(ProptestConfig::with_cases(2048))]
 
     #[test]
     fn no_damage_to_a_message_lets_a_wrong_key_pass(altered in 0..4usize, at in 0..96usize, byte: u8, cut: bool, is_host: bool) {

@@ -11,7 +11,7 @@ fn text(limit: usize) -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(ProptestConfig::with_cases(2048))]
 
     #[test]
     fn a_name_is_accepted_by_the_rules_and_then_survives_the_wire(text in text(240)) {

@@ -19,7 +19,7 @@ fn zero_or_any<const N: usize>() -> impl Strategy<Value = [u8; N]> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(ProptestConfig::with_cases(2048))]
 
     #[test]
     fn a_keyed_descriptor_has_24_bits_of_length(address: u64, length in 0..1u32 << 24, key: u32) {

@@ -39,7 +39,7 @@ fn plausible_start() -> impl Strategy<Value = [u8; 8]> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(ProptestConfig::with_cases(2048))]
 
     #[test]
     fn a_layout_round_trips(
