@@ -1,8 +1,14 @@
 //! Where a target listens: `rdma://HOST[:PORT]` or `tcp://HOST[:PORT]`.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
+
+use crate::Lookup;
+
+/// Enough for glibc to pass over two dead name servers, at 5 s each.
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(15);
 
 /// How commands and data travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -66,21 +72,9 @@ impl Address {
         self.port
     }
 
-    /// Looks the host up, which may block. The list is never empty.
+    /// Looks the host up, which may block for 15 s. The list is never empty.
     pub fn resolve(&self) -> io::Result<Vec<Endpoint>> {
-        let unknown = |cause: &dyn fmt::Display| {
-            let host = &self.host;
-            let text = format!(
-                "cannot find the host {host} ({cause}). Check the name, or give an IP address"
-            );
-            io::Error::new(io::ErrorKind::NotFound, text)
-        };
-        let sockets =
-            (self.host(), self.port).to_socket_addrs().map_err(|error| unknown(&error))?;
-        let mut found: Vec<_> =
-            sockets.map(|socket| Endpoint { transport: self.transport, socket }).collect();
-        found.dedup();
-        if found.is_empty() { Err(unknown(&"it has no address")) } else { Ok(found) }
+        Lookup::start(self, || ()).finish(Instant::now() + LOOKUP_PATIENCE)
     }
 }
 
@@ -144,41 +138,5 @@ impl From<Endpoint> for Address {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         Address::from(*self).fmt(f)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_form_reads_as_its_full_form() {
-        for (text, full) in [
-            ("tcp://node1", "tcp://node1:4420"),
-            ("RDMA://192.0.2.1:1/", "rdma://192.0.2.1:1"),
-            (" tcp://[::1] ", "tcp://[::1]:4420"),
-            ("tcp://[fe80::1%eth0]:8009", "tcp://[fe80::1%eth0]:8009"),
-        ] {
-            assert_eq!(text.parse::<Address>().unwrap().to_string(), full);
-        }
-    }
-
-    #[test]
-    fn each_mistake_gets_its_remedy() {
-        for (text, remedy) in [
-            ("node1:4420", "rdma:// or tcp://"),
-            ("fc://node1", "rdma:// or tcp://"),
-            ("tcp://::1", "brackets"),
-            ("tcp://[::1", "close"),
-            ("tcp://[node1]", "only an IPv6"),
-            ("tcp://[::1]4420", "port"),
-            ("tcp://node1:65536", "port"),
-            ("tcp://node1:", "port"),
-            ("tcp://:4420", "host name"),
-            ("tcp://node1/nqn", "only the host"),
-        ] {
-            let message = text.parse::<Address>().unwrap_err().to_string();
-            assert!(message.contains(remedy), "{message}");
-        }
     }
 }

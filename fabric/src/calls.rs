@@ -7,10 +7,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use farblock_nvme::admin::{AdminOpcode, Subject};
 use farblock_nvme::log::{Health, LogId};
 use farblock_nvme::{ALL_NAMESPACES, identify};
-use rustix::ioctl;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::kernel::NVME_IOCTL_ID;
+use crate::kernel::{DriveCommand, NVME_IOCTL_ADMIN_CMD, NVME_IOCTL_ID};
 
 fn checked(code: c_int) -> io::Result<u32> {
     u32::try_from(code).map_err(|_| io::Error::last_os_error())
@@ -43,27 +42,6 @@ pub(crate) fn namespace_id(device: BorrowedFd<'_>) -> io::Result<u32> {
     checked(unsafe { libc::ioctl(device.as_raw_fd(), NVME_IOCTL_ID as _, 0) })
 }
 
-/// Linux's `struct nvme_passthru_cmd`, in the machine's byte order.
-#[derive(FromZeros)]
-#[repr(C)]
-struct AdminCommand {
-    opcode: u8,
-    flags: [u8; 3],
-    nsid: u32,
-    dwords_2_3: [u32; 2],
-    metadata: u64,
-    data: u64,
-    metadata_bytes: u32,
-    data_bytes: u32,
-    dwords: [u32; 6],
-    timeout_ms: u32,
-    result: u32,
-}
-
-const _: () = assert!(size_of::<AdminCommand>() == 72);
-
-const NVME_IOCTL_ADMIN_CMD: ioctl::Opcode = ioctl::opcode::read_write::<AdminCommand>(b'N', 0x41);
-
 /// Asks the whole drive behind an NVMe block or character device. That takes `CAP_SYS_ADMIN`.
 ///
 /// It blocks for as long as the drive takes. The kernel's own time limit is kept, because the
@@ -92,13 +70,13 @@ unsafe fn ask<T: FromBytes + IntoBytes>(
     dword: u32,
 ) -> io::Result<T> {
     let mut answer = T::new_zeroed();
-    let mut command = AdminCommand {
+    let mut command = DriveCommand {
         opcode: opcode.0,
         nsid,
         data: answer.as_mut_bytes().as_mut_ptr() as u64,
         data_bytes: size_of::<T>() as u32,
         dwords: [dword, 0, 0, 0, 0, 0],
-        ..AdminCommand::new_zeroed()
+        ..DriveCommand::new_zeroed()
     };
     // SAFETY: the request writes to `command` and to `answer`, for which any bytes are valid.
     let status =

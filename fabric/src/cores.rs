@@ -33,6 +33,23 @@ pub fn pin(cores: impl IntoIterator<Item = usize>) -> io::Result<()> {
     calls::set_affinity(&mask)
 }
 
+/// The cores of a list such as `0,5,8-15`, if it is one.
+pub fn listed(text: &str) -> Option<BTreeSet<usize>> {
+    let core = |text: &str| text.trim().parse::<usize>().ok().filter(|&it| it < LIMIT);
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        core(first).zip(core(last)).filter(|(first, last)| first <= last)
+    };
+    let mut ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
+    // Ranges may overlap, and spelling each out could take minutes.
+    ranges.sort_unstable();
+    let mut all = BTreeSet::new();
+    for (first, last) in ranges {
+        all.extend(all.last().map_or(first, |&listed: &usize| first.max(listed + 1))..=last);
+    }
+    Some(all)
+}
+
 #[test]
 fn a_thread_runs_where_it_is_pinned() {
     let all = allowed().unwrap();

@@ -29,12 +29,7 @@ pub fn cores_towards(peer: SocketAddr) -> Option<BTreeSet<usize>> {
 fn cores_of(sysfs: &Path, interface: &str) -> Option<BTreeSet<usize>> {
     let node = node_of(&sysfs.join("class/net").join(interface))?;
     let list = fs::read_to_string(sysfs.join(format!("devices/system/node/node{node}/cpulist")));
-    let mut cores = BTreeSet::new();
-    for range in list.ok()?.trim().split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cores.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
-    }
-    Some(cores)
+    crate::cores::listed(&list.ok()?)
 }
 
 /// The node of the interface with this folder in sysfs. A VLAN, bond or bridge is where all of the

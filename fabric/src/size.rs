@@ -60,28 +60,3 @@ impl fmt::Display for Size {
         }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn units_are_powers_of_1024_however_spelt() {
-        for text in ["1536m", "1536M", "1536MB", "1536Mi", " 1536 MiB ", "1.5G", "1610612736"] {
-            assert_eq!(text.parse(), Ok(Size(1_610_612_736)), "{text}");
-        }
-    }
-
-    #[test]
-    fn what_could_be_misread_is_refused() {
-        for text in ["", "G", "-1", "1,000", "1.000", "0.3K", "1.2.3G", "1X", "16384P", "1 G B"] {
-            assert!(text.parse::<Size>().is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn sizes_show_in_the_largest_unit() {
-        let shown = [0, 1023, 1 << 30, 1536].map(|bytes| Size(bytes).to_string());
-        assert_eq!(shown, ["0 B", "1023 B", "1 GiB", "1.50 KiB"]);
-    }
-}

@@ -256,7 +256,6 @@ impl Sink for Receiver<'_> {
 
     fn end(&mut self, intact: bool) -> Result<(), LinkError> {
         let checked = |intact| if intact { Ok(()) } else { Err(Status::TRANSIENT_TRANSPORT_ERROR) };
-
         match mem::take(&mut self.state.current) {
             Current::Nothing => {}
             Current::Paused(..) => unreachable!("it has a buffer again before any more is read"),

@@ -264,6 +264,7 @@ impl Rdma {
 
 impl Drop for Rdma {
     fn drop(&mut self) {
+        // As in `close_unused_devices`, the IDs must outlive the devices.
         let mut ids = Vec::new();
         for pair in self.pairs.drain() {
             pair.id.disconnect();

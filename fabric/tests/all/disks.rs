@@ -39,7 +39,7 @@ fn run(io: &mut Reactor, disk: DiskId, operation: DiskOperation) -> Result<Optio
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 16, ..crate::seeded() })]
+    #![proptest_config(ProptestConfig::with_cases(16))]
 
     #[test]
     fn writes_and_zeroes_change_their_range_and_no_other(

@@ -122,8 +122,6 @@ fn amounts() -> impl Strategy<Value = Vec<usize>> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
-
     #[test]
     fn every_transfer_arrives_whole_however_the_stream_is_cut(
         transfers in transfers(), amounts in amounts(), header: bool, data: bool, brief: bool,

@@ -15,8 +15,6 @@ fn length() -> impl Strategy<Value = usize> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
-
     #[test]
     fn buffers_are_aligned_apart_and_within_one_chunk(
         steps in prop::collection::vec((length(), any::<bool>(), any::<prop::sample::Index>()), 1..80),
