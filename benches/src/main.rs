@@ -23,9 +23,10 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use farblock_fabric::printable;
 
 use crate::cli::{Arguments, Request};
-use crate::report::{Printable, Report};
+use crate::report::Report;
 
 fn main() -> ExitCode {
     farblock_manual::write_if_asked(manual::command);
@@ -41,7 +42,7 @@ fn main() -> ExitCode {
 
 /// Writes a message to the standard error, which keeps the results on the standard output clean.
 fn tell(kind: &str, text: &str) {
-    let lines: Vec<_> = text.lines().map(|line| Printable(line).to_string()).collect();
+    let lines: Vec<_> = text.lines().map(printable).collect();
     _ = writeln!(io::stderr(), "{kind}: {}", lines.join("\n"));
 }
 

@@ -159,7 +159,6 @@ impl Contender {
             served.push(Served::start(setup, server, work.backend)?);
         }
         let target = served.iter().find(|it| it.server == server).expect("it has been started");
-
         target.while_running(|| load(setup, work, target.port))
     }
 }

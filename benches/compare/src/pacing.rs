@@ -1,7 +1,6 @@
 //! How closely caps are met, and how evenly two hosts share a saturated target.
 
 use std::process::Command;
-
 use std::thread;
 
 use anyhow::{Result, anyhow};

@@ -60,7 +60,10 @@ pub struct Definition {
 /// The command line's jobs, then each file's.
 pub fn gather(arguments: &Arguments) -> Result<Vec<Definition>> {
     let mut defaults = Vec::new();
+    let is_chosen =
+        |job: &Definition| arguments.only.is_empty() || arguments.only.contains(&job.section.name);
     let mut all = define(arguments.sections.clone(), &mut defaults);
+    all.retain(is_chosen);
     for (index, path) in arguments.job_files.iter().enumerate() {
         let sections = file::read(path)?;
         for own in sections.iter().flat_map(|section| &section.settings) {
@@ -71,6 +74,7 @@ pub fn gather(arguments: &Arguments) -> Result<Vec<Definition>> {
             }
         }
         let mut jobs = define(sections, &mut defaults.clone());
+        jobs.retain(is_chosen);
         jobs.iter_mut().take(1).for_each(|job| job.starts_a_file = index > 0);
         all.extend(jobs);
     }
@@ -80,7 +84,6 @@ pub fn gather(arguments: &Arguments) -> Result<Vec<Definition>> {
             "--section: no job is named {name}"
         );
     }
-    all.retain(|job| arguments.only.is_empty() || arguments.only.contains(&job.section.name));
     if all.is_empty() {
         Job::default().apply_all(&defaults)?;
     }
@@ -162,6 +165,7 @@ pub struct Job {
     pub percentiles: Vec<f64>,
     pub lat_percentiles: bool,
 
+    // Only for `notes`.
     buffered: bool,
     synchronous_engine: bool,
 }
@@ -179,7 +183,6 @@ impl Job {
             scramble_buffers: true,
             iodepth: 1,
             iodepth_batch: 1,
-            fixedbufs: false,
             numjobs: 1,
             loops: 1,
             percentiles: vec![

@@ -1,13 +1,8 @@
 use std::path::Path;
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
-
-pub fn seeded() -> ProptestConfig {
-    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
-}
 
 fn jobs(text: impl AsRef<[u8]>) -> Result<Vec<Job>> {
     let sections = file::parse(text.as_ref(), Path::new("test.fio"))?;
@@ -182,8 +177,6 @@ fn a_cpu_that_is_listed_twice_is_kept_once() {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
-
     #[test]
     fn how_a_file_is_saved_does_not_matter(
         end in "\n|\r\n|\r",

@@ -168,22 +168,7 @@ pub fn shares(text: &str, parse: impl Fn(&str) -> Result<u64>) -> Result<Vec<(u6
 
 /// `0,5,8-15`.
 pub fn cpus(text: &str) -> Result<Vec<usize>> {
-    let cpu = |text: &str| {
-        text.trim().parse::<usize>().ok().filter(|&it| it < farblock_fabric::cores::LIMIT)
-    };
-    let mut ranges = Vec::new();
-    for part in text.split(',') {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let range = cpu(first).zip(cpu(last)).filter(|(first, last)| first <= last);
-        ranges.push(range.context("list CPUs as in 0,5,8-15")?);
-    }
-    // Ranges may overlap, and spelling each out could take gigabytes.
-    ranges.sort_unstable();
-    let mut all = Vec::new();
-    for (first, last) in ranges {
-        all.extend(all.last().map_or(first, |&listed: &usize| first.max(listed + 1))..=last);
-    }
-    Ok(all)
+    Ok(Vec::from_iter(farblock_fabric::cores::listed(text).context("list CPUs as in 0,5,8-15")?))
 }
 
 /// `50:99:99.9`.

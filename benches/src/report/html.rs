@@ -2,9 +2,11 @@
 
 use std::fmt::{self, Display, Formatter, Write};
 
+use farblock_fabric::printable;
+
 use super::chart::{self, Chart, Line, Point, duration};
 use super::numbers::{binary, decimal};
-use super::{Entry, Printable, Report};
+use super::{Entry, Report};
 use crate::job::Setting;
 use crate::stats::Flow;
 use crate::workload::Direction;
@@ -18,7 +20,7 @@ pub struct Escaped<'a>(pub &'a str);
 
 impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        Printable(self.0).to_string().chars().try_for_each(|c| match c {
+        printable(self.0).chars().try_for_each(|c| match c {
             '<' | '>' | '&' | '"' | '\'' => write!(f, "&#{};", u32::from(c)),
             _ => f.write_char(c),
         })

@@ -6,7 +6,6 @@ pub mod json;
 pub mod numbers;
 pub mod text;
 
-use std::fmt::{self, Write};
 use std::time::Duration;
 
 use crate::place::Task;
@@ -109,16 +108,4 @@ fn percent(part: f64, whole: f64) -> f64 {
 
 fn percentages<const N: usize>(counts: [u64; N]) -> [f64; N] {
     counts.map(|count| percent(count as f64, counts.iter().sum::<u64>() as f64))
-}
-
-/// A user's text, without what a terminal would take for commands.
-pub struct Printable<'a>(pub &'a str);
-
-impl fmt::Display for Printable<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c.is_control() {
-            true => write!(f, "{}", c.escape_default()),
-            false => f.write_char(c),
-        })
-    }
 }

@@ -3,8 +3,10 @@
 use std::fmt::{self, Display, Formatter};
 use std::process;
 
+use farblock_fabric::printable;
+
 use super::numbers::{binary, decimal};
-use super::{BATCH_CLASSES, DEPTH_CLASSES, Entry, Printable, Report, percentages};
+use super::{BATCH_CLASSES, DEPTH_CLASSES, Entry, Report, percentages};
 use crate::place::{Kind, Task};
 use crate::stats::{Flow, Latencies, Samples, Summary};
 use crate::workload::Direction;
@@ -18,7 +20,7 @@ pub struct Preamble<'a>(pub &'a [Task<'a>]);
 impl Display for Preamble<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for Task { job, group, place, .. } in self.0.iter().filter(|task| task.copy == 0) {
-            write!(f, "{}: (g={group}): rw={}, bs=", Printable(&job.name), job.pattern.name)?;
+            write!(f, "{}: (g={group}): rw={}, bs=", printable(&job.name), job.pattern.name)?;
             for (direction, letter) in Direction::ALL.into_iter().zip(['R', 'W', 'T']) {
                 let sizes = job.block_sizes(direction);
                 let [least, most] = [sizes.least(), sizes.most()].map(|it| binary(it as f64));
@@ -50,12 +52,12 @@ impl Display for Results<'_> {
 
 fn job(f: &mut Formatter<'_>, report: &Report, entry: &Entry) -> fmt::Result {
     let (job, stats) = (entry.task.job, &entry.stats);
-    let (name, group, threads) = (Printable(&job.name), entry.task.group, entry.threads);
+    let (name, group, threads) = (printable(&job.name), entry.task.group, entry.threads);
     write!(f, "{name}: (groupid={group}, jobs={threads}): err={:2}", entry.error())?;
-    entry.failure.iter().try_for_each(|failure| write!(f, " ({})", Printable(&failure.text)))?;
+    entry.failure.iter().try_for_each(|failure| write!(f, " ({})", printable(&failure.text)))?;
     writeln!(f, ": pid={}: {}", process::id(), system::date(report.time))?;
     for text in job.description.iter().cloned().chain(job.point.iter().map(ToString::to_string)) {
-        writeln!(f, "  Description  : [{}]", Printable(&text))?;
+        writeln!(f, "  Description  : [{}]", printable(&text))?;
     }
     for direction in entry.active_directions() {
         let flow = entry.flow(direction);

@@ -132,7 +132,6 @@ pub struct Workload {
     wraps: bool,
     pass_bytes: u64,
     pass_count: u64,
-
     bytes_left: u64,
     count_left: u64,
     run_left: u64,

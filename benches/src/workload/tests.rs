@@ -3,7 +3,7 @@ use std::iter;
 use proptest::prelude::*;
 
 use super::*;
-use crate::job::tests::{job, seeded};
+use crate::job::tests::job;
 
 const BLOCK: u64 = 4096;
 
@@ -38,8 +38,6 @@ fn assert_near(found: f64, expected: f64) {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
-
     #[test]
     fn each_pass_covers_every_block_exactly_once(
         rw in "rw=(read|write|trim|randread|randwrite|randrw|randtrimwrite)",

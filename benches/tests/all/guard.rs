@@ -39,17 +39,30 @@ fn formatted_media_are_read_but_not_written_without_the_flag() {
 }
 
 #[test]
-fn partition_tables_are_found_at_either_end() {
+fn swap_space_is_found_whatever_the_size_of_its_pages() {
     let bench = Bench::new();
-    for (at, magic, found) in [
-        (510, &b"\x55\xaa"[..], "MBR"),
-        (512, b"EFI PART", "GPT"),
-        ((1 << 20) - 512, b"EFI PART", "GPT"),
+    for kib in [4, 8, 16, 32, 64] {
+        format(&bench, &format!("mkswap --pagesize {}", kib << 10));
+        assert_has(&bench.failure("--name=a --filename=disk --rw=write"), "swap space");
+    }
+}
+
+/// The places are those at which libblkid looks.
+#[test]
+fn a_signature_is_found_in_each_place_where_it_can_be() {
+    let bench = Bench::new();
+    for (places, magic, found) in [
+        (&[510][..], &b"\x55\xaa"[..], "MBR"),
+        (&[512, 4096, (1 << 20) - 512], b"EFI PART", "GPT"),
+        (&[1024, 2048, 4096, 8192], b"OCFSV2", "OCFS2"),
+        (&[0, 512, 1024, 1536], b"LABELONE", "LVM"),
     ] {
-        let mut image = vec![0; 1 << 20];
-        image[at..][..magic.len()].copy_from_slice(magic);
-        fs::write(bench.path("disk"), image).unwrap();
-        assert_has(&bench.failure("--name=a --filename=disk --rw=write"), found);
+        for &at in places {
+            let mut image = vec![0; 1 << 20];
+            image[at..][..magic.len()].copy_from_slice(magic);
+            fs::write(bench.path("disk"), image).unwrap();
+            assert_has(&bench.failure("--name=a --filename=disk --rw=write"), found);
+        }
     }
 }
 

@@ -81,6 +81,18 @@ fn a_job_file_takes_the_environment_and_the_flags_before_it() {
 }
 
 #[test]
+fn a_job_file_waits_for_the_one_before_it_whichever_sections_are_chosen() {
+    let bench = Bench::new();
+    fs::write(bench.path("first.fio"), "[a]\n[b]\n").unwrap();
+    fs::write(bench.path("second.fio"), "[c]\n[d]\n").unwrap();
+    for (sections, expected) in [("", &[0, 0, 1, 1][..]), ("--section=b --section=d", &[0, 1])] {
+        let jobs = bench.jobs(&format!("--size=8k {sections} first.fio second.fio"));
+        let groups = Vec::from_iter(jobs.as_array().unwrap().iter().map(|job| &job["groupid"]));
+        assert!(groups.iter().copied().eq(expected), "{sections}: {groups:?}");
+    }
+}
+
+#[test]
 fn a_job_that_does_not_fit_its_namespace_is_told_why() {
     let (bench, target) = (Bench::new(), Target::new());
     for (option, reason) in [
