@@ -17,7 +17,7 @@ use std::ops::Range;
 
 use futures_lite::future::block_on;
 
-pub use crate::polled::discover;
+pub use crate::polled::{discover, discover_cluster};
 use crate::reservation::{Action, Notice, Report};
 use crate::stream::Cursor;
 use crate::{

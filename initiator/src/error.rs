@@ -25,7 +25,8 @@ pub enum Error {
     /// The target shows this host nothing that matches.
     #[error(
         "{location} offers no namespace to the host {host}. Export one there, and add that name \
-         to its allowed hosts. If the host is limited to some namespaces, check that list"
+         to its allowed hosts. If the host is limited to some namespaces, check that list. For \
+         a subsystem of another target, add its NQN"
     )]
     #[non_exhaustive]
     NothingFound {

@@ -116,7 +116,7 @@ impl fmt::Display for PathState {
 }
 
 /// One line of a discovery service's list.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct DiscoveryEntry {
     /// Where to connect.

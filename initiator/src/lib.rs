@@ -28,6 +28,7 @@ pub mod blocking;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod claim;
+mod cluster;
 mod control;
 mod engine;
 mod error;
@@ -56,13 +57,14 @@ mod workers;
 
 pub use auth::DhchapKey;
 pub use bytes::Bytes;
+pub use cluster::Cluster;
 pub use error::Error;
 pub use farblock_fabric::{Address, AddressError, Transport};
 pub use farblock_nvme::{Command, Nqn, NqnError, Status};
 pub use host::Host;
 pub use info::{DiscoveryEntry, EntryKind, NamespaceInfo, PathInfo, PathState, SubsystemInfo};
 pub use location::{Location, LocationError};
-pub use namespace::{Namespace, Response, discover};
+pub use namespace::{Namespace, Response, discover, discover_cluster};
 pub use options::{Options, Policy};
 pub use stream::Stream;
 pub use uuid::Uuid;

@@ -10,14 +10,21 @@ use crate::polled::{self, Subsystem};
 use crate::reservation::{Action, Notice, Report};
 use crate::workers::{self, Answer, Done, Request, Workers, WriteOrder};
 use crate::{
-    Address, Bytes, Command, DiscoveryEntry, Error, Host, Location, NamespaceInfo, Options,
-    PathInfo, Stream, SubsystemInfo,
+    Address, Bytes, Cluster, Command, DiscoveryEntry, Error, Host, Location, NamespaceInfo,
+    Options, PathInfo, Stream, SubsystemInfo,
 };
 
-/// Asks the discovery service at `address` what this host may connect to.
+/// Asks the discovery service at `address` what this host may connect to. It follows no referral.
 pub async fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>, Error> {
     let (address, options) = (address.clone(), options.clone());
     on_a_thread(move || polled::discover(&address, &options)).await
+}
+
+/// Asks the discovery service at `address` and all that its referrals lead to. It fails only if
+/// that first one does not answer.
+pub async fn discover_cluster(address: &Address, options: &Options) -> Result<Cluster, Error> {
+    let (address, options) = (address.clone(), options.clone());
+    on_a_thread(move || polled::discover_cluster(&address, &options)).await
 }
 
 /// A connection to a namespace, for async code on any runtime.

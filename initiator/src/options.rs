@@ -40,6 +40,8 @@ pub struct Options {
     pub(crate) deadline: Option<Duration>,
     pub(crate) policy: Policy,
     pub(crate) buffer_memory: usize,
+    pub(crate) follow_referrals: bool,
+    pub(crate) all_paths: bool,
 }
 
 impl Default for Options {
@@ -56,6 +58,8 @@ impl Default for Options {
             deadline: Some(Duration::from_secs(600)),
             policy: Policy::default(),
             buffer_memory: 64 << 20,
+            follow_referrals: true,
+            all_paths: false,
         }
     }
 }
@@ -126,6 +130,19 @@ impl Options {
     /// default is 64 MiB, and the least is 2 MiB.
     pub fn buffer_memory(self, bytes: usize) -> Self {
         Self { buffer_memory: bytes.max(2 << 20), ..self }
+    }
+
+    /// Whether to ask the discovery services that a target refers to, when it lacks what is looked
+    /// for or the whole cluster is. On by default.
+    pub fn follow_referrals(self, on: bool) -> Self {
+        Self { follow_referrals: on, ..self }
+    }
+
+    /// Whether the other addresses at which the cluster lists a namespace's subsystem become paths
+    /// too, after those of its [`Location`](crate::Location)s. Every path must then show the same
+    /// serial number. Off by default.
+    pub fn all_paths(self, on: bool) -> Self {
+        Self { all_paths: on, ..self }
     }
 
     pub(crate) fn resolved_host(&self) -> Result<Host, Error> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::cluster::{self, Verdicts};
 use crate::polled::{self, Subsystem};
 use crate::{Address, EntryKind, Error, Location, LocationError, Nqn, Options};
 
@@ -12,15 +13,16 @@ struct Wanted {
     given: Vec<Address>,
     /// Where discovery says that it is, in case the given addresses serve discovery alone.
     listed: Vec<Address>,
-    /// The IDs that were named. `None` stands for all.
-    ids: BTreeSet<Option<u32>>,
 }
 
 impl Wanted {
     fn connect(&self, options: &Options) -> Result<Subsystem, Error> {
         let has_others = self.listed.iter().any(|address| !self.given.contains(address));
+        if options.all_paths || !has_others {
+            return connect(&self.given, &self.nqn, options);
+        }
         match Subsystem::connect(&self.given, &self.nqn, options) {
-            Err(Error::UnknownSubsystem { .. } | Error::HostNotAllowed { .. }) if has_others => {
+            Err(Error::UnknownSubsystem { .. } | Error::HostNotAllowed { .. }) => {
                 Subsystem::connect(&self.listed, &self.nqn, options)
             }
             connected => connected,
@@ -32,31 +34,81 @@ impl Wanted {
     }
 }
 
+/// Connects at the `given` addresses. The cluster is asked only if the options want all paths, or
+/// if the subsystem is not there.
+pub(crate) fn connect(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Subsystem, Error> {
+    if options.all_paths {
+        return connect_listed(&look_up(given, nqn, options)?, nqn, options);
+    }
+    match Subsystem::connect(given, nqn, options) {
+        Err(error @ Error::UnknownSubsystem { .. }) => match look_up(given, nqn, options) {
+            Ok(paths) if paths != given => connect_listed(&paths, nqn, options),
+            _ => Err(error),
+        },
+        connected => connected,
+    }
+}
+
+/// Connects over paths that the cluster has listed, and for which the user has not vouched.
+pub(crate) fn connect_listed(
+    paths: &[Address],
+    nqn: &Nqn,
+    options: &Options,
+) -> Result<Subsystem, Error> {
+    Subsystem::connect(paths, nqn, &options.clone().all_paths(true))
+}
+
+/// Every path to a subsystem, in the cluster that `given` leads to.
+fn look_up(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Vec<Address>, Error> {
+    let location = |address: &Address| Location::new(address.clone(), Some(nqn.clone()), None);
+    let wanted = survey(&Vec::from_iter(given.iter().map(location)), options)?;
+    Ok(Vec::from_iter(wanted.iter().flat_map(|wanted| {
+        let mut verdicts = Verdicts::new();
+        wanted.try_fronts(&mut verdicts, options);
+        wanted.paths(&verdicts)
+    })))
+}
+
+/// What `locations` match in their cluster. A node that does not answer gets a warning.
+fn survey(locations: &[Location], options: &Options) -> Result<Vec<cluster::Wanted>, Error> {
+    let roots = Vec::from_iter(locations.iter().map(|location| location.address().clone()));
+    let chart = cluster::survey(&roots, options)?;
+    for (node, error) in chart.cluster().unanswered.iter().filter(|it| !chart.is_root(&it.0)) {
+        tracing::warn!("no word from {node} on what it offers: {error}");
+    }
+    Ok(cluster::plan(&chart, locations, |_| false))
+}
+
+/// Each subsystem that `location`'s own target lists, and where. Referrals are not followed: if
+/// this host were merely not allowed there, a write would go to some other target's disk.
+fn offered(location: &Location, options: &Options) -> Result<Vec<(Nqn, Address)>, Error> {
+    let entries = polled::discover(location.address(), options)?;
+    Ok(Vec::from_iter(
+        (entries.iter().filter(|entry| entry.kind == EntryKind::Storage))
+            // One transport never stands in for the other.
+            .filter(|entry| entry.address.transport() == location.address().transport())
+            .map(|entry| (entry.nqn.clone(), entry.address.clone())),
+    ))
+}
+
 /// Adds the subsystems that `location` matches, asking discovery if it names none.
 fn gather(wanted: &mut Vec<Wanted>, location: &Location, options: &Options) -> Result<(), Error> {
     let address = location.address();
     let matches: Vec<_> = match location.nqn() {
-        Some(nqn) => vec![(nqn.clone(), None)],
-        None => polled::discover(address, options)?
-            .into_iter()
-            .filter(|entry| entry.kind == EntryKind::Storage)
-            // One transport never stands in for the other.
-            .filter(|entry| entry.address.transport() == address.transport())
-            .map(|entry| (entry.nqn, Some(entry.address)))
-            .collect(),
+        Some(nqn) => vec![(nqn.clone(), address.clone())],
+        None => offered(location, options)?,
     };
     if matches.is_empty() {
         return Err(nothing_at(location.clone(), options));
     }
     for (nqn, listed) in matches {
         let index = wanted.iter().position(|known| known.nqn == nqn).unwrap_or_else(|| {
-            wanted.push(Wanted { nqn, given: vec![], listed: vec![], ids: BTreeSet::new() });
+            wanted.push(Wanted { nqn, given: vec![], listed: vec![] });
             wanted.len() - 1
         });
         let subsystem = &mut wanted[index];
         add_once(&mut subsystem.given, address);
-        add_once(&mut subsystem.listed, listed.as_ref().unwrap_or(address));
-        subsystem.ids.insert(location.nsid());
+        add_once(&mut subsystem.listed, &listed);
     }
     Ok(())
 }
@@ -67,7 +119,7 @@ fn add_once(addresses: &mut Vec<Address>, address: &Address) {
     }
 }
 
-fn nothing_at(location: Location, options: &Options) -> Error {
+pub(crate) fn nothing_at(location: Location, options: &Options) -> Error {
     match options.resolved_host() {
         Ok(host) => Error::NothingFound { location, host: host.nqn().clone() },
         Err(error) => error,
@@ -118,41 +170,5 @@ impl Subsystem {
                 Err(Error::Ambiguous { choices })
             }
         }
-    }
-}
-
-/// A connected subsystem, and which of its namespaces were asked for.
-#[cfg(feature = "cli")]
-pub(crate) struct Selection {
-    pub subsystem: Subsystem,
-    ids: BTreeSet<Option<u32>>,
-}
-
-#[cfg(feature = "cli")]
-impl Selection {
-    /// Connects to everything that `locations` match. Each must match something.
-    pub fn all(locations: &[Location], options: &Options) -> Result<Vec<Self>, Error> {
-        let mut wanted = Vec::new();
-        for location in locations {
-            gather(&mut wanted, location, options)?;
-        }
-        let mut selections = Vec::new();
-        for wanted in &wanted {
-            selections.push(Self { subsystem: wanted.connect(options)?, ids: wanted.ids.clone() });
-        }
-        for location in locations {
-            let Some(id) = location.nsid() else { continue };
-            let lookups: Vec<_> = (wanted.iter().zip(&selections))
-                .filter(|(wanted, _)| wanted.given.contains(location.address()))
-                .filter(|(wanted, _)| location.nqn().is_none_or(|nqn| *nqn == wanted.nqn))
-                .map(|(_, selection)| selection.subsystem.namespace(id))
-                .collect();
-            lookups.into_iter().reduce(Result::or).transpose()?;
-        }
-        Ok(selections)
-    }
-
-    pub fn includes(&self, id: u32) -> bool {
-        self.ids.contains(&None) || self.ids.contains(&Some(id))
     }
 }

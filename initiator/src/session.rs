@@ -35,9 +35,19 @@ pub(crate) struct Terms {
     pub host: Host,
     pub nqn: Nqn,
     pub options: Options,
+    /// The connection is kept alive. One to a discovery service needn't be.
+    pub stays: bool,
 }
 
 impl Terms {
+    pub(crate) fn new(nqn: &Nqn, options: &Options) -> Result<Self, Error> {
+        if options.dhchap_controller_key.is_some() && options.dhchap_key.is_none() {
+            return Err(Error::Key("a controller key needs a key for the host. Give both".into()));
+        }
+        let (host, stays) = (options.resolved_host()?, !nqn.is_discovery());
+        Ok(Self { host, nqn: nqn.clone(), options: options.clone(), stays })
+    }
+
     pub(crate) fn digests(&self) -> Digests {
         Digests::new().with_header(self.options.header_digest).with_data(self.options.data_digest)
     }
@@ -48,7 +58,7 @@ impl Terms {
         connect.queue_id = spec.queue_id.into();
         connect.depth_less_one = (spec.depth - 1).into();
         connect.attributes = ConnectAttributes::new().with_no_flow_control(true);
-        if spec.queue_id == 0 && !self.nqn.is_discovery() {
+        if spec.queue_id == 0 && self.stays {
             connect.keep_alive_ms = (self.options.keep_alive.as_millis() as u32).into();
         }
         let data = ConnectData::new(self.host.nqn(), self.host.id(), &self.nqn, controller_id);
@@ -111,6 +121,7 @@ pub(crate) struct NamespaceView {
 #[derive(Default)]
 pub(crate) struct View {
     pub namespaces: BTreeMap<u32, NamespaceView>,
+    /// In the order of their paths.
     pub routes: Vec<Route>,
     pub paths: Vec<PathInfo>,
 }
@@ -129,6 +140,9 @@ pub(crate) enum Order {
     Rescan,
     /// The application wants every queue to authenticate again.
     Reauthenticate,
+    /// These are the paths from now on. New ones go last.
+    #[cfg(feature = "cli")]
+    Paths(Vec<Address>),
     /// Another session has lost this controller.
     Fence(Arc<Lease>),
     Admin(Command, Vec<u8>, AdminDone),
@@ -136,6 +150,7 @@ pub(crate) enum Order {
 
 pub(crate) struct Session {
     pub terms: Terms,
+    /// The paths that it starts with.
     pub addresses: Vec<Address>,
     pub book: Arc<Mutex<Book>>,
     pub info: OnceLock<SubsystemInfo>,

@@ -20,7 +20,8 @@ pub struct Discovery<I: Io>(Executor<'static, I, Result<Vec<DiscoveryEntry>, Err
 impl<I: Io + 'static> Discovery<I> {
     /// Starts to connect.
     pub fn start(io: I, address: Address, host: Host, options: Options) -> Self {
-        Self(control::discovering(io, address, Terms { host, nqn: Nqn::discovery(), options }))
+        let terms = Terms { host, nqn: Nqn::discovery(), options, stays: false };
+        Self(control::discovering(io, address, terms))
     }
 
     /// Gives it one turn. The last gives the outcome.
@@ -39,7 +40,7 @@ pub struct Subsystem<I: Io> {
 impl<I: Io + 'static> Subsystem<I> {
     /// Starts to connect.
     pub fn connect(io: I, addresses: Vec<Address>, host: Host, nqn: Nqn, options: Options) -> Self {
-        let terms = Terms { host, nqn, options };
+        let terms = Terms { host, nqn, options, stays: true };
         let session = Arc::new(Session::new(terms, addresses, Arc::default()));
         let connected = Rc::<OnceCell<_>>::default();
         let outcome = connected.clone();

@@ -46,7 +46,7 @@ impl Conversation {
         }
     }
 
-    fn run(&self, Terms { host, nqn, options }: &Terms) -> Result<(), Refusal> {
+    fn run(&self, Terms { host, nqn, options, .. }: &Terms) -> Result<(), Refusal> {
         let keys = Keys {
             host: options.dhchap_key.as_ref().ok_or(Refusal::NoKey)?.current(),
             controller: options.dhchap_controller_key.as_ref().map(DhchapKey::current),

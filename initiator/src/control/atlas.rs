@@ -1,7 +1,8 @@
 //! What all the paths have said, and the one view that follows from it.
 //!
 //! The first sighting of a namespace fixes what its ID means for good. A path that shows other
-//! data under that ID is never used for it.
+//! data under that ID is never used for it. A path that serves knows better than a standby, which
+//! only repeats its configuration.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,41 +20,75 @@ pub(super) struct Path {
     pub live: Vec<(Arc<Association>, BTreeMap<u32, Sighting>)>,
     /// What it showed last. That outlasts a loss, so that I/O waits for the path to come back.
     pub sightings: BTreeMap<u32, Sighting>,
+    /// The serial number that it showed last.
+    serial: Option<String>,
+    /// It has been taken for a way to this subsystem.
+    is_admitted: bool,
     /// Why it is down, and since when.
     pub outage: Option<(Error, Moment)>,
+    /// It is no longer wanted. It keeps its number, by which the queues know it.
+    pub is_withdrawn: bool,
 }
 
 pub(super) struct Atlas {
     pub paths: Vec<Path>,
     first_sightings: BTreeMap<u32, Sighting>,
+    /// Paths come from discovery, where a copied configuration gives two disks the same names.
+    compares_serials: bool,
 }
 
 impl Atlas {
-    pub(super) fn new(addresses: &[Address]) -> Self {
-        let path = |address: &Address| Path {
-            address: address.clone(),
-            live: Vec::new(),
-            sightings: BTreeMap::new(),
-            outage: None,
-        };
-        Self { paths: addresses.iter().map(path).collect(), first_sightings: BTreeMap::new() }
+    pub(super) fn new(addresses: &[Address], compares_serials: bool) -> Self {
+        let paths = addresses.iter().cloned().map(Path::new).collect();
+        Self { paths, first_sightings: BTreeMap::new(), compares_serials }
+    }
+
+    /// A target may make up a new serial number at each start. That passes, unless another path
+    /// still goes by the old one.
+    pub(super) fn note_serial(&mut self, index: usize, serial: String) {
+        if let Some(old) =
+            self.paths[index].serial.replace(serial.clone()).filter(|it| *it != serial)
+        {
+            let is_kept =
+                self.paths.iter().any(|it| it.is_admitted && it.serial.as_ref() == Some(&old));
+            self.paths[index].is_admitted &= !is_kept;
+        }
+    }
+
+    /// Takes in the paths that are new, in their order, and then their namespaces.
+    fn learn(&mut self) {
+        for index in 0..self.paths.len() {
+            let Some(serial) = &self.paths[index].serial else { continue };
+            let mut known = self.paths.iter().filter(|it| it.is_admitted).peekable();
+            let agrees =
+                known.peek().is_none() || known.any(|it| it.serial.as_ref() == Some(serial));
+            self.paths[index].is_admitted |= agrees || !self.compares_serials;
+        }
+        let all =
+            self.paths.iter().filter(|it| it.is_admitted).flat_map(|it| it.sightings.values());
+        for sighting in all.clone().filter(|it| it.preference.is_some()).chain(all) {
+            self.first_sightings.entry(sighting.info.id).or_insert_with(|| sighting.clone());
+        }
     }
 
     pub(super) fn view(&mut self, previous: &View, now: Moment) -> View {
-        for (id, sighting) in self.paths.iter().flat_map(|path| &path.sightings) {
-            self.first_sightings.entry(*id).or_insert_with(|| sighting.clone());
+        self.learn();
+        // Until another path works, I/O waits for what a withdrawn one showed.
+        if self.paths.iter().any(|it| it.is_admitted && !it.is_withdrawn && !it.live.is_empty()) {
+            let withdrawn =
+                self.paths.iter_mut().filter(|it| it.is_withdrawn && it.live.is_empty());
+            withdrawn.for_each(|path| path.sightings.clear());
         }
         let mut view = View::default();
         let mut infos = BTreeMap::<u32, (bool, NamespaceInfo)>::new();
         for (index, path) in self.paths.iter().enumerate() {
             let (genuine, foreign): (Vec<_>, Vec<_>) =
-                path.sightings.values().partition(|it| self.is_genuine(it));
-            let serves = self.serves(&path.sightings);
-            view.paths.push(path.info(
-                &serves,
-                genuine.len(),
-                foreign.first().map(|it| it.info.id),
-            ));
+                path.sightings.values().partition(|it| self.is_genuine(path, it));
+            let serves = self.serves(path, &path.sightings);
+            if !path.is_withdrawn {
+                let foreign = foreign.first().map(|it| it.info.id);
+                view.paths.push(path.info(&serves, genuine.len(), foreign));
+            }
             for Sighting { info, preference, .. } in genuine {
                 // A path that serves it now knows better than one that is down or standing by.
                 let serving = !path.live.is_empty() && preference.is_some();
@@ -69,12 +104,17 @@ impl Atlas {
             view.routes.extend(path.live.iter().map(|(association, sightings)| Route {
                 path: index,
                 association: association.clone(),
-                serves: self.serves(sightings).into(),
+                serves: self.serves(path, sightings).into(),
             }));
         }
-        for (id, (serving, info)) in infos {
+        for (id, (serving, mut info)) in infos {
+            let before = previous.namespaces.get(&id);
+            if let Some(before) = before.filter(|_| !serving) {
+                let write_cache = before.info.write_cache || info.write_cache;
+                info = NamespaceInfo { write_cache, ..before.info.clone() };
+            }
             let down_since = (!serving).then(|| {
-                let earlier = previous.namespaces.get(&id).and_then(|it| it.down_since);
+                let earlier = before.and_then(|it| it.down_since);
                 earlier.unwrap_or_else(|| self.last_worked(id, previous, now))
             });
             view.namespaces.insert(id, NamespaceView { info, down_since });
@@ -82,12 +122,17 @@ impl Atlas {
         view
     }
 
-    fn is_genuine(&self, sighting: &Sighting) -> bool {
-        self.first_sightings.get(&sighting.info.id).is_some_and(|first| first.is_same(sighting))
+    fn is_genuine(&self, path: &Path, sighting: &Sighting) -> bool {
+        let first = self.first_sightings.get(&sighting.info.id);
+        path.is_admitted && first.is_some_and(|first| first.is_same(sighting))
     }
 
-    fn serves(&self, sightings: &BTreeMap<u32, Sighting>) -> BTreeMap<u32, Preference> {
-        let genuine = sightings.values().filter(|it| self.is_genuine(it));
+    fn serves(
+        &self,
+        path: &Path,
+        sightings: &BTreeMap<u32, Sighting>,
+    ) -> BTreeMap<u32, Preference> {
+        let genuine = sightings.values().filter(|it| self.is_genuine(path, it));
         genuine.filter_map(|it| Some((it.info.id, it.preference?))).collect()
     }
 
@@ -120,6 +165,11 @@ fn narrow(info: &mut NamespaceInfo, other: &NamespaceInfo) {
 }
 
 impl Path {
+    pub(super) fn new(address: Address) -> Self {
+        let (live, sightings, serial, outage) = Default::default();
+        Self { address, live, sightings, serial, is_admitted: false, outage, is_withdrawn: false }
+    }
+
     fn info(
         &self,
         serves: &BTreeMap<u32, Preference>,
@@ -128,6 +178,7 @@ impl Path {
     ) -> PathInfo {
         let state = match serves.values().min() {
             _ if self.live.is_empty() => PathState::Connecting,
+            _ if !self.is_admitted => PathState::Refused,
             Some(Preference::Optimized) => PathState::Live,
             Some(Preference::Standby) => PathState::Standby,
             None if genuine > 0 => PathState::Inaccessible,
@@ -136,10 +187,21 @@ impl Path {
         };
         let error = match &self.outage {
             Some((Error::Unreachable { reason, .. }, _)) => Some(reason.clone()),
-Some((Error::Authentication { reason, .. }, _)) => Some(format!("cannot authenticate: {reason}")),
+            Some((Error::Authentication { reason, .. }, _)) => {
+                Some(format!("cannot authenticate: {reason}"))
+            }
             Some((error, _)) => Some(error.to_string()),
+            None if !self.is_admitted => self.serial.as_ref().map(|serial| {
+                format!(
+                    "it has another serial number, {serial:?}, so it may be other data. If it is \
+                     the same, give both targets one serial number, or use only paths that you name with their NQN"
+                )
+            }),
             None => foreign.map(|id| {
-                format!("its namespace {id} has other identifiers, so it is other data. Check what that target exports")
+                format!(
+                    "its namespace {id} has other identifiers, so it is other data. Check what \
+                     that target exports"
+                )
             }),
         };
         let controller_id =

@@ -1,15 +1,12 @@
 //! Bringing one controller up, and the admin commands that everything else uses.
 
-use std::net::IpAddr;
 use std::rc::Rc;
-
-use std::sync::{OnceLock, mpsc};
-use std::thread;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use farblock_fabric::host::{MAX_DEPTH, QueueSpec};
 use farblock_fabric::io::Io;
-use farblock_fabric::{CHUNK_BYTES, Endpoint, LinkError, Moment, Transport};
+use farblock_fabric::{CHUNK_BYTES, Endpoint, LinkError, Lookup, Moment, Transport};
 use farblock_nvme::admin::{
     AdminOpcode, FeatureId, Features, GetLogPage, Identify, QueueCounts, Subject,
 };
@@ -77,7 +74,7 @@ impl Trouble {
 /// An enabled controller.
 pub(super) struct Controller<I: Io> {
     pub queue: AdminQueue<I>,
-    endpoint: Endpoint,
+    pub endpoint: Endpoint,
     id: u16,
     capabilities: Capabilities,
     pub identity: Box<identify::Controller>,
@@ -315,20 +312,9 @@ pub(super) fn optional<T>(outcome: Result<T, Trouble>) -> Result<Option<T>, Trou
     }
 }
 
-/// Looks a name up on a thread of its own, so that a slow name server delays no keep-alive.
+/// A slow name server delays no keep-alive.
 async fn resolve<I: Io>(hub: &Hub<I>, address: &Address) -> Result<Vec<Endpoint>, Trouble> {
-    let found = if address.host().parse::<IpAddr>().is_ok() {
-        address.resolve()
-    } else {
-        let ((sender, receiver), address, waker) = (mpsc::channel(), address.clone(), hub.waker());
-        let lookup = thread::Builder::new().spawn(move || {
-            _ = sender.send(address.resolve());
-            waker.wake();
-        });
-        match lookup {
-            Ok(_) => until(|| receiver.try_recv().ok()).await,
-            Err(error) => Err(error),
-        }
-    };
-    found.map_err(|error| Trouble::Other(error.to_string()))
+    let waker = hub.waker();
+    let lookup = Lookup::start(address, move || waker.wake());
+    until(|| lookup.take()).await.map_err(|error| Trouble::Other(error.to_string()))
 }

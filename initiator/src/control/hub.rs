@@ -22,7 +22,7 @@ use slab::Slab;
 use crate::auth::Refusal;
 
 /// Up to this size, data uses the small part of the pool.
-const SMALL_BYTES: usize = 16 << 10;
+pub(super) const SMALL_BYTES: usize = 16 << 10;
 
 /// Why an admin queue is of no more use.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -4,6 +4,7 @@
 mod atlas;
 mod authenticate;
 mod controller;
+pub(crate) mod crawl;
 mod discovery;
 mod fence;
 mod hub;
@@ -69,7 +70,7 @@ pub(crate) fn attend<'a, I: Io + 'static>(
     let hub = Hub::new(io);
     session.control.get_or_init(|| hub.waker());
     let control = Rc::new(Control {
-        atlas: Atlas::new(&session.addresses).into(),
+        atlas: Atlas::new(&session.addresses, session.terms.options.all_paths).into(),
         targets: vec![None; session.addresses.len()].into(),
         hub,
         session,
@@ -80,6 +81,7 @@ pub(crate) fn attend<'a, I: Io + 'static>(
         rescans: Cell::new(0),
         renewals: Cell::new(0),
         started: Cell::new(false),
+        may_gain_paths: Cell::new(false),
     });
     for lease in succession.inherited {
         control.session.bar_writes(&lease);
@@ -122,6 +124,7 @@ struct Control<I: Io> {
     renewals: Cell<u64>,
     /// Views are published from now on.
     started: Cell<bool>,
+    may_gain_paths: Cell<bool>,
 }
 
 impl<I: Io + 'static> Control<I> {
@@ -192,6 +195,8 @@ impl<I: Io + 'static> Control<I> {
         let control = self.clone();
         match order {
             Order::Rescan => self.rescan(),
+            #[cfg(feature = "cli")]
+            Order::Paths(addresses) => self.set_paths(&addresses),
             Order::Reauthenticate => {
                 self.renewals.set(self.renewals.get() + 1);
                 self.hub.poll_again();
@@ -213,6 +218,30 @@ impl<I: Io + 'static> Control<I> {
                 }
             }
         }
+    }
+
+    #[cfg(feature = "cli")]
+    fn set_paths(self: &Rc<Self>, addresses: &[Address]) {
+        self.may_gain_paths.set(true);
+        {
+            let (paths, nqn) = (&mut self.atlas.borrow_mut().paths, &self.session.terms.nqn);
+            for path in paths.iter_mut() {
+                let is_withdrawn = !addresses.contains(&path.address);
+                if is_withdrawn && !path.is_withdrawn {
+                    tracing::info!("{nqn} is no longer offered at {}", path.address);
+                }
+                path.is_withdrawn = is_withdrawn;
+            }
+            for address in addresses {
+                if paths.iter().all(|path| path.address != *address) {
+                    tracing::info!("{nqn} is offered at {address} too");
+                    self.hub.spawn(path::maintain(self.clone(), paths.len()));
+                    self.targets.borrow_mut().push(None);
+                    paths.push(atlas::Path::new(address.clone()));
+                }
+            }
+        }
+        self.publish();
     }
 
     /// Runs an application's admin command on the first controller there is. It is sent once.
@@ -265,6 +294,7 @@ impl<I: Io + 'static> Control<I> {
         association: &Arc<Association>,
         sightings: BTreeMap<u32, Sighting>,
     ) {
+        self.atlas.borrow_mut().note_serial(index, controller.identity.serial.to_string());
         {
             let path = &mut self.atlas.borrow_mut().paths[index];
             if let Some(known) = path.live.iter_mut().find(|it| Arc::ptr_eq(&it.0, association)) {
@@ -308,10 +338,9 @@ impl<I: Io + 'static> Control<I> {
         }
         let previous = self.session.view();
         let view = self.atlas.borrow_mut().view(&previous, self.hub.now());
-        view.paths
-            .iter()
-            .enumerate()
-            .for_each(|(index, path)| announce(previous.paths.get(index), path));
+        for path in &view.paths {
+            announce(previous.paths.iter().find(|before| before.address == path.address), path);
+        }
         let infos =
             |view: &View| view.namespaces.values().map(|it| it.info.clone()).collect::<Vec<_>>();
         let changed = view.paths != previous.paths || infos(&view) != infos(&previous);
@@ -325,9 +354,14 @@ impl<I: Io + 'static> Control<I> {
 }
 
 impl<I: Io> Control<I> {
-    /// Whether every path is known to lead to this target.
+    /// Whether every path, now and later, is known to lead to this target.
     fn has_one_target(&self, name: &vendor::Association) -> bool {
-        self.targets.borrow().iter().all(|other| other.is_some_and(|other| other.can_fence(name)))
+        !self.may_gain_paths.get()
+            && self.targets.borrow().iter().all(|it| it.is_some_and(|other| other.can_fence(name)))
+    }
+
+    fn is_withdrawn(&self, path: usize) -> bool {
+        self.atlas.borrow().paths[path].is_withdrawn
     }
 }
 

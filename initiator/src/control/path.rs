@@ -29,7 +29,7 @@ pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const SETTLED: Duration = Duration::from_secs(5);
 
 /// The least time between two scans, whatever asks for them.
-const SCAN_PAUSE: Duration = Duration::from_millis(100);
+pub(super) const SCAN_PAUSE: Duration = Duration::from_millis(100);
 
 /// How often to look again while a namespace is inaccessible, in case no event says otherwise.
 const RESCAN: Duration = Duration::from_secs(2);
@@ -37,12 +37,13 @@ const RESCAN: Duration = Duration::from_secs(2);
 /// More reservation notifications than a log can count. It bounds one that never runs dry.
 const MOST_NOTICES: usize = 1024;
 
-const NO_ARGUMENTS: [U32; 6] = [U32::ZERO; 6];
+pub(super) const NO_ARGUMENTS: [U32; 6] = [U32::ZERO; 6];
 
-/// Keeps a controller on the path for as long as the session lasts.
+/// Keeps a controller on the path for as long as the session lasts and the path is not withdrawn.
 pub(super) async fn maintain<I: Io + 'static>(control: Rc<Control<I>>, path: usize) {
     let mut pause = FIRST_PAUSE;
     loop {
+        until(|| (!control.is_withdrawn(path)).then_some(())).await;
         let start = control.hub.now();
         attend(&control, path).await;
         if control.hub.now() > start + SETTLED {
@@ -57,10 +58,10 @@ pub(super) async fn maintain<I: Io + 'static>(control: Rc<Control<I>>, path: usi
 pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usize) {
     let (hub, session) = (&control.hub, &control.session);
     let renewals = control.renewals.get();
+    let address = control.atlas.borrow().paths[path].address.clone();
     let opened = async {
-        let controller = Controller::connect(hub, &session.addresses[path], &session.terms).await?;
-        let association =
-            controller.associate(&session.terms).or(keep_alive(control, &controller)).await?;
+        let controller = Controller::connect(hub, &address, &session.terms).await?;
+        let association = controller.associate(&session.terms).or(keep_alive(&controller)).await?;
         control.record(&association.lease)?;
         Ok((Rc::new(controller), Arc::new(association)))
     };
@@ -69,8 +70,13 @@ pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usiz
         Err(trouble) => return control.path_failed(path, trouble, hub.now()),
     };
     let given_up = async { Err(Trouble::Other(until(|| association.loss.get()).await.0.clone())) };
+    let withdrawn = async {
+        until(|| control.is_withdrawn(path).then_some(())).await;
+        Err(Trouble::Other("the path is no longer offered".into()))
+    };
     let Err(trouble) = given_up
-        .or(keep_alive(control, &controller))
+        .or(withdrawn)
+        .or(keep_alive(&controller))
         .or(follow(control, path, &controller, &association))
         .or(await_events(control, &controller))
         .or(renew(control, &controller, &association, renewals))
@@ -82,11 +88,8 @@ pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usiz
 }
 
 /// Ends only when the controller has stopped answering.
-async fn keep_alive<I: Io, T>(
-    control: &Control<I>,
-    controller: &Controller<I>,
-) -> Result<T, Trouble> {
-    let (hub, timeout) = (&control.hub, control.session.terms.options.keep_alive);
+pub(super) async fn keep_alive<I: Io, T>(controller: &Controller<I>) -> Result<T, Trouble> {
+    let (hub, timeout) = (&controller.queue.hub, controller.terms.options.keep_alive);
     let beat = async {
         loop {
             hub.sleep(timeout / 3).await;

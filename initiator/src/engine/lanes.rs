@@ -171,7 +171,7 @@ impl Lanes {
         }
         // Decided once, so that a path that fails at once does not keep the next from its turn.
         let (mut complete, due) = (true, now >= self.retry_at);
-        for path in 0..view.paths.len() {
+        for path in 0..view.routes.last().map_or(0, |route| route.path + 1) {
             let mut routes = view
                 .routes
                 .iter()

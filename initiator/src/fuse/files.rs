@@ -1,35 +1,47 @@
 //! Which namespace is which file.
 //!
 //! An inode number is a subsystem's place and a namespace's ID, and the listing is read from the
-//! subsystems whenever it is asked for. So the mount follows changes without being told of them.
+//! subsystems whenever it is asked for. So the mount follows namespaces without being told of them.
+//! No place is used twice, so an inode never comes to stand for other data.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem::{self, Discriminant};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use fuser::{Errno, INodeNo};
 
-use super::Served;
-use crate::resolve::Selection;
-use crate::workers::{Done, Reply, Request, Workers, lock};
-use crate::{Error, Namespace, NamespaceInfo, Nqn, Options, Status, Uuid};
+use super::{Served, works};
+use crate::polled::Subsystem;
+use crate::workers::{self, Done, Reply, Request, Workers, lock};
+use crate::{Address, Error, Namespace, NamespaceInfo, Nqn, Options, PathInfo, PathState, Status};
 
 /// How long a file's repeated errors go unlogged, so that an outage does not flood the log.
 const QUIET: Duration = Duration::from_secs(10);
 
 /// Every file of a mount.
+#[derive(Default)]
 pub(super) struct Files {
-    volumes: Vec<Volume>,
+    /// By place.
+    volumes: Mutex<BTreeMap<u32, Arc<Volume>>>,
+    /// Locked before `volumes`.
     opened: Mutex<HashMap<INodeNo, Arc<File>>>,
+    /// The subsystems that are offered, and could not be attached.
+    missing: Mutex<Vec<Served>>,
 }
 
 /// One subsystem of a mount.
 pub(super) struct Volume {
-    selection: Selection,
+    place: u32,
+    /// The IDs that were asked for. `None` stands for all.
+    asked: BTreeSet<Option<u32>>,
     workers: Arc<Workers>,
+    /// Its files have names. Those that are open work even without.
+    is_shown: AtomicBool,
+    /// How many times its files are open.
+    users: AtomicUsize,
     /// What the names of its files start with.
     stem: String,
     /// Once it is claimed, no namespace that comes later is shown.
@@ -51,17 +63,73 @@ pub(super) struct File {
 }
 
 impl Files {
-    pub fn new(selections: Vec<Selection>, options: &Options) -> Result<Self, Error> {
-        let nqns = Vec::from_iter(selections.iter().map(|chosen| chosen.subsystem.info().nqn));
-        let volumes = selections.into_iter().zip(stems(&nqns)).map(|(selection, stem)| {
-            let workers = Workers::start(selection.subsystem.clone(), options)?;
-            Ok(Volume { selection, workers, stem, fixed_ids: OnceLock::new() })
-        });
-        Ok(Self { volumes: volumes.collect::<Result<_, Error>>()?, opened: Mutex::default() })
+    pub fn add(&self, volume: Volume) -> Arc<Volume> {
+        let volume = Arc::new(volume);
+        lock(&self.volumes).insert(volume.place, volume.clone());
+        volume
     }
 
-    pub fn volumes(&self) -> &[Volume] {
-        &self.volumes
+    /// Disconnects a volume, unless it is in use. If all that it lacks is a flush, this starts one.
+    pub fn remove(&self, volume: &Arc<Volume>) -> bool {
+        let mut opened = lock(&self.opened);
+        let mut volumes = lock(&self.volumes);
+        let files = || opened.iter().filter(|it| place(*it.0) == volume.place).map(|it| it.1);
+        if volume.users.load(SeqCst) > 0 || files().any(|file| file.is_busy()) {
+            return false;
+        }
+        let dirty = Vec::from_iter(files().filter(|file| file.is_dirty()).cloned());
+        if !dirty.is_empty() {
+            drop((volumes, opened));
+            let can_flush =
+                |it: &Arc<File>| it.namespace.info().is_ok() && works(&it.namespace.paths());
+            dirty.into_iter().filter(can_flush).for_each(|it| it.submit(Request::Flush, |_| ()));
+            return false;
+        }
+        volumes.remove(&volume.place);
+        opened.retain(|&inode, _| place(inode) != volume.place);
+        drop((volumes, opened));
+        // A farewell to a silent target takes time.
+        let leaving = volume.clone();
+        workers::spawn("farblock-detach", move || leaving.close())
+            .unwrap_or_else(|_| volume.close());
+        true
+    }
+
+    /// Whether one of its files is open, or has writes that are not yet durable.
+    pub fn is_in_use(&self, volume: &Volume) -> bool {
+        let opened = lock(&self.opened);
+        let mut files = opened.iter().filter(|it| place(*it.0) == volume.place);
+        volume.users.load(SeqCst) > 0 || files.any(|(_, file)| file.is_busy() || file.is_dirty())
+    }
+
+    /// Keeps the inode's volume until [`Files::release`]. False if it has gone.
+    pub fn hold(&self, inode: INodeNo) -> bool {
+        lock(&self.volumes).get(&place(inode)).map(|it| it.users.fetch_add(1, SeqCst)).is_some()
+    }
+
+    pub fn release(&self, inode: INodeNo) {
+        lock(&self.volumes).get(&place(inode)).map(|volume| volume.users.fetch_sub(1, SeqCst));
+    }
+
+    pub fn volumes(&self) -> Vec<Arc<Volume>> {
+        lock(&self.volumes).values().cloned().collect()
+    }
+
+    pub fn set_missing<'a>(&self, all: impl Iterator<Item = (&'a Nqn, Vec<Address>, &'a Error)>) {
+        let describe = |(nqn, addresses, error): (&Nqn, Vec<_>, &Error)| {
+            let (state, error) = (PathState::Connecting, Some(error.to_string()));
+            let path =
+                |address| PathInfo { address, state, controller_id: None, error: error.clone() };
+            let paths = addresses.into_iter().map(path).collect();
+            Served { nqn: nqn.clone(), namespaces: Vec::new(), paths }
+        };
+        *lock(&self.missing) = all.map(describe).collect();
+    }
+
+    /// Every subsystem, attached or not.
+    pub fn describe(&self) -> Vec<Served> {
+        let missing = lock(&self.missing).clone();
+        self.volumes().iter().map(|volume| volume.describe()).chain(missing).collect()
     }
 
     pub fn opened(&self) -> Vec<Arc<File>> {
@@ -70,21 +138,22 @@ impl Files {
 
     /// Every file, in the order of their inodes.
     pub fn list(&self) -> impl Iterator<Item = (INodeNo, String)> {
-        self.volumes.iter().enumerate().flat_map(|(place, volume)| {
-            volume.ids().into_iter().map(move |id| (inode(place, id), volume.name(id)))
-        })
+        self.volumes().into_iter().filter(|volume| volume.is_shown.load(SeqCst)).flat_map(
+            |volume| volume.ids().into_iter().map(move |id| (volume.inode(id), volume.name(id))),
+        )
     }
 
     /// The inode that `name` has if it exists.
     pub fn find(&self, name: &str) -> Option<INodeNo> {
-        let id = name.rsplit_once("-n")?.1.parse().ok()?;
-        let place = self.volumes.iter().position(|volume| volume.name(id) == name)?;
-        Some(inode(place, id))
+        let (stem, id) = name.rsplit_once("-n")?;
+        let (id, volumes) = (id.parse().ok()?, lock(&self.volumes));
+        let volume = volumes.values().find(|it| it.stem == stem && it.is_shown.load(SeqCst))?;
+        (volume.name(id) == name).then(|| volume.inode(id))
     }
 
     pub fn info(&self, inode: INodeNo) -> Option<NamespaceInfo> {
         let (volume, id) = self.place_of(inode)?;
-        volume.selection.subsystem.namespace(id).ok()
+        volume.subsystem().namespace(id).ok()
     }
 
     pub fn open(&self, inode: INodeNo) -> Option<Arc<File>> {
@@ -106,19 +175,45 @@ impl Files {
         Some(opened.entry(inode).or_insert(Arc::new(file)).clone())
     }
 
-    fn place_of(&self, INodeNo(inode): INodeNo) -> Option<(&Volume, u32)> {
-        let (place, id) = (((inode >> 32) as usize).checked_sub(1)?, inode as u32);
-        Some((self.volumes.get(place).filter(|volume| volume.includes(id))?, id))
+    fn place_of(&self, inode: INodeNo) -> Option<(Arc<Volume>, u32)> {
+        let (volume, id) = (lock(&self.volumes).get(&place(inode))?.clone(), inode.0 as u32);
+        volume.includes(id).then_some((volume, id))
     }
 }
 
-fn inode(place: usize, id: u32) -> INodeNo {
-    INodeNo((place as u64 + 1) << 32 | u64::from(id))
+fn place(INodeNo(inode): INodeNo) -> u32 {
+    (inode >> 32) as u32
 }
 
 impl Volume {
+    /// `place` is not 0, which is the folder's.
+    pub fn new(
+        subsystem: Subsystem,
+        place: u32,
+        stem: String,
+        asked: BTreeSet<Option<u32>>,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let workers = Workers::start(subsystem, options)?;
+        let (is_shown, users, fixed_ids) = (true.into(), 0.into(), OnceLock::new());
+        Ok(Self { place, asked, workers, is_shown, users, stem, fixed_ids })
+    }
+
+    pub fn subsystem(&self) -> &Subsystem {
+        &self.workers.subsystem
+    }
+
+    /// Gives its files their names, or takes them away. True if that is a change.
+    pub fn show(&self, is_shown: bool) -> bool {
+        self.is_shown.swap(is_shown, SeqCst) != is_shown
+    }
+
+    fn inode(&self, id: u32) -> INodeNo {
+        INodeNo(u64::from(self.place) << 32 | u64::from(id))
+    }
+
     pub fn describe(&self) -> Served {
-        let subsystem = &self.selection.subsystem;
+        let subsystem = self.subsystem();
         Served { nqn: subsystem.info().nqn, namespaces: self.ids(), paths: subsystem.paths() }
     }
 
@@ -136,11 +231,12 @@ impl Volume {
     }
 
     fn includes(&self, id: u32) -> bool {
-        self.selection.includes(id) && self.fixed_ids.get().is_none_or(|ids| ids.contains(&id))
+        (self.asked.contains(&None) || self.asked.contains(&Some(id)))
+            && self.fixed_ids.get().is_none_or(|ids| ids.contains(&id))
     }
 
     fn ids(&self) -> Vec<u32> {
-        let all = self.selection.subsystem.namespaces().into_iter().map(|namespace| namespace.id);
+        let all = self.subsystem().namespaces().into_iter().map(|namespace| namespace.id);
         let mut ids = Vec::from_iter(all.filter(|&id| self.includes(id)));
         ids.sort_unstable();
         ids
@@ -149,25 +245,6 @@ impl Volume {
     fn name(&self, id: u32) -> String {
         format!("{}-n{id}", self.stem)
     }
-}
-
-/// The NQNs as parts of file names. Where several look the same, each gets a hash of its own NQN,
-/// so that no name depends on the order of the arguments.
-fn stems(nqns: &[Nqn]) -> Vec<String> {
-    let plain =
-        |nqn: &Nqn| nqn.as_str().replace(|c: char| !c.is_alphanumeric() && !".-".contains(c), "_");
-    let stem = |nqn: &Nqn| {
-        let stem = plain(nqn);
-        if nqns.iter().any(|other| other != nqn && plain(other) == stem) {
-            let (hash, _) =
-                Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_str().as_bytes()).as_u64_pair();
-            // No plain stem holds a `+`.
-            format!("{stem}+{hash:016x}")
-        } else {
-            stem
-        }
-    };
-    nqns.iter().map(stem).collect()
 }
 
 impl File {
@@ -236,33 +313,5 @@ impl File {
             tracing::warn!("{}: {error}", self.name);
         }
         errno
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn stems_of<const N: usize>(nqns: [&str; N]) -> Vec<String> {
-        stems(&nqns.map(|nqn| nqn.parse().unwrap()))
-    }
-
-    #[test]
-    fn a_name_keeps_letters_digits_dots_and_dashes() {
-        assert_eq!(stems_of(["nqn.2026-12.org:é/ 1", "b"]), ["nqn.2026-12.org_é__1", "b"]);
-    }
-
-    #[test]
-    fn names_that_collide_differ_whatever_their_order() {
-        let (forward, backward) = (stems_of(["a:b", "a_b", "c"]), stems_of(["c", "a_b", "a:b"]));
-        assert_ne!(forward[0], forward[1]);
-        assert_eq!(forward[2], "c");
-        assert!(forward.iter().eq(backward.iter().rev()));
-    }
-
-    #[test]
-    fn the_longest_name_fits_a_directory_entry() {
-        let [a, b] = [':', '/'].map(|last| format!("{}{last}", "x".repeat(Nqn::MAX_BYTES - 1)));
-        assert!(format!("{}-n{}", stems_of([&a, &b])[0], u32::MAX).len() <= 255);
     }
 }

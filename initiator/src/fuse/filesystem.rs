@@ -215,11 +215,28 @@ impl fuser::Filesystem for Filesystem {
         if self.is_read_only(&namespace) && flags.acc_mode() != OpenAccMode::O_RDONLY {
             return reply.error(Errno::EROFS);
         }
+        if !self.files.hold(inode) {
+            return reply.error(Errno::ENOENT);
+        }
         // Without NOFLUSH, closing the file waits for every write to it, and no signal ends that.
         let direct = FopenFlags::FOPEN_DIRECT_IO
             | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
             | FopenFlags::FOPEN_NOFLUSH;
         reply.opened(FileHandle(0), if self.settings.cache { FopenFlags::empty() } else { direct });
+    }
+
+    fn release(
+        &self,
+        _: &fuser::Request,
+        inode: INodeNo,
+        _: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _flush: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.files.release(inode);
+        reply.ok();
     }
 
     fn read(

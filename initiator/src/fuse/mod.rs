@@ -6,11 +6,13 @@
 mod callers;
 mod files;
 mod filesystem;
+mod follow;
+mod names;
 
 use std::path::Path;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
@@ -20,8 +22,8 @@ use futures_lite::future::block_on;
 use self::callers::Callers;
 use self::files::{File, Files};
 use self::filesystem::Filesystem;
+use self::follow::{Follower, News};
 use crate::claim::Claim;
-use crate::resolve::Selection;
 use crate::{Error, Location, Nqn, Options, PathInfo, PathState, workers};
 
 /// The source that the mount table shows.
@@ -47,6 +49,15 @@ pub struct Settings {
     pub allow_other: bool,
     /// Let the kernel cache what it reads.
     pub cache: bool,
+}
+
+/// Which subsystems an address without an NQN stands for. Paths come from the cluster either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Those of the target at that address.
+    Given,
+    /// Those of every target that it leads to.
+    Cluster,
 }
 
 /// One subsystem of a mount, as it is now.
@@ -75,18 +86,25 @@ pub struct Mount {
     files: Arc<Files>,
     callers: Arc<Callers>,
     claims: Arc<Mutex<Vec<Arc<Claim>>>>,
+    /// Until it gets a thread of its own, when the folder is mounted.
+    follower: Arc<Mutex<Option<Follower>>>,
+    post: Sender<News>,
 }
 
 impl Mount {
-    /// Connects to every namespace that `locations` match.
-    pub fn connect(locations: &[Location], options: &Options) -> Result<Self, Error> {
-        let files = Files::new(Selection::all(locations, options)?, options)?;
-        Ok(Self { files: Arc::new(files), callers: Callers::start()?, claims: Arc::default() })
+    /// Connects to every namespace that `locations` match. A subsystem that none of them names may
+    /// fail, and is tried again once the folder is mounted.
+    pub fn connect(locations: &[Location], options: &Options, reach: Reach) -> Result<Self, Error> {
+        let files = Arc::<Files>::default();
+        let follower = Follower::start(locations, options, reach, files.clone())?;
+        let (post, follower) = (follower.post.clone(), Arc::new(Some(follower).into()));
+        Ok(Self { files, callers: Callers::start()?, claims: Arc::default(), follower, post })
     }
 
     /// Keeps other hosts out of every namespace until [`Mount::finish`], which must follow even
-    /// if this fails. Namespaces that come later are not shown.
+    /// if this fails. Subsystems and namespaces that come later are not shown.
     pub fn claim(&self, runtime_folder: &Path) -> anyhow::Result<()> {
+        workers::lock(&self.follower).iter_mut().try_for_each(Follower::fix)?;
         for namespace in self.files.volumes().iter().flat_map(|volume| volume.fix()) {
             let claim = Claim::take(namespace?.into(), runtime_folder)?;
             workers::lock(&self.claims).push(claim.into());
@@ -112,6 +130,9 @@ impl Mount {
             if settings.read_only { MountOption::RO } else { MountOption::RW },
         ];
         let filesystem = Filesystem::new(self.files.clone(), self.callers.clone(), settings);
+        if let Some(follower) = workers::lock(&self.follower).take() {
+            workers::spawn("farblock-follow", move || follower.run())?;
+        }
         let session = Session::new(filesystem, folder, &config)?;
         Ok(workers::spawn("farblock-fuse", move || ended(session.run()))?)
     }
@@ -123,7 +144,7 @@ impl Mount {
 
     /// The subsystems and the state of their paths.
     pub fn subsystems(&self) -> Vec<Served> {
-        self.files.volumes().iter().map(|volume| volume.describe()).collect()
+        self.files.describe()
     }
 
     /// Refuses new requests, lets those in flight end, flushes, releases the claims, and
@@ -131,6 +152,7 @@ impl Mount {
     pub fn finish(&self) -> Leftovers {
         let limit = Instant::now() + FINISH_LIMIT;
         self.callers.refuse_more();
+        _ = self.post.send(News::Stop);
         let files = self.files.opened();
         let is_busy = |file: &Arc<File>| file.is_busy() && works(&file.namespace.paths());
         while files.iter().any(is_busy) && Instant::now() < limit - FINISH_LIMIT / 2 {
@@ -142,7 +164,15 @@ impl Mount {
         let unflushed = failures(dirty, flush, |file| file.namespace.paths(), limit);
         let claims = mem::take(&mut *workers::lock(&self.claims));
         let unreleased = failures(claims, Claim::release, Claim::paths, limit);
-        self.files.volumes().iter().for_each(|volume| volume.close());
+        // All at once, since the farewell to each silent target takes time.
+        let volumes = self.files.volumes();
+        thread::scope(|scope| {
+            for volume in &volumes {
+                if thread::Builder::new().spawn_scoped(scope, || volume.close()).is_err() {
+                    volume.close();
+                }
+            }
+        });
         Leftovers {
             unflushed: unflushed.iter().map(|file| file.name.clone()).collect(),
             unreleased: unreleased.iter().map(|claim| claim.advice()).collect(),

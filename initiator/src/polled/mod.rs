@@ -30,3 +30,4 @@ mod subsystem;
 
 pub use self::queue::{Buffer, Completed, Operation, Queue};
 pub use self::subsystem::{Subsystem, discover};
+pub use crate::cluster::discover_cluster;

@@ -40,19 +40,13 @@ fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error>
         .map_err(|error| Error::System(error.to_string()))
 }
 
-fn terms(nqn: &Nqn, options: &Options) -> Result<Terms, Error> {
-    if options.dhchap_controller_key.is_some() && options.dhchap_key.is_none() {
-        return Err(Error::Key("a controller key needs a key for the host. Give both".into()));
-    }
-    Ok(Terms { host: options.resolved_host()?, nqn: nqn.clone(), options: options.clone() })
-}
-
-/// Lists what the discovery service at `address` offers this host. Blocks, for a bounded time.
+/// Lists what the discovery service at `address` offers this host, and follows no referral.
+/// Blocks, for a bounded time.
 pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>, Error> {
     control::discover(
         reactor(CHUNK_BYTES, CHUNK_BYTES)?,
         address,
-        &terms(&Nqn::discovery(), options)?,
+        &Terms::new(&Nqn::discovery(), options)?,
     )
 }
 
@@ -103,8 +97,11 @@ impl Subsystem {
             let text = "the discovery service has no namespaces. Name a subsystem that it lists";
             return Err(Error::Unsupported(text.into()));
         }
-        let session =
-            Arc::new(Session::new(terms(nqn, options)?, addresses.into(), Book::of_this_process()));
+        let session = Arc::new(Session::new(
+            Terms::new(nqn, options)?,
+            addresses.into(),
+            Book::of_this_process(),
+        ));
         let (shared, (report, running)) = (session.clone(), mpsc::channel());
         let spawned = thread::Builder::new().name("farblock-admin".into()).spawn(move || {
             match reactor(CHUNK_BYTES, CHUNK_BYTES) {
@@ -157,6 +154,12 @@ impl Subsystem {
     /// the reason in [`paths`](Self::paths).
     pub fn reauthenticate(&self) {
         self.0.session.order(Order::Reauthenticate);
+    }
+
+    /// Makes these the paths, soon. Call it once before any I/O, since fences must allow for it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn set_paths(&self, addresses: Vec<Address>) {
+        self.0.session.order(Order::Paths(addresses));
     }
 
     /// Where the paths that work now lead.

@@ -150,7 +150,6 @@ mod tests {
 
     use proptest::prelude::*;
     use proptest::sample::Index;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -167,12 +166,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn claims_are_granted_exactly_when_the_earlier_overlapping_ones_are_gone(
             steps in prop::collection::vec((0..16u64, 0..6u64, any::<Option<Index>>()), 1..80),

@@ -9,6 +9,8 @@ mod doctor;
 mod fake;
 mod fencing;
 #[cfg(feature = "cli")]
+mod following;
+#[cfg(feature = "cli")]
 mod keys;
 mod misbehaviour;
 mod model;
@@ -16,6 +18,7 @@ mod model;
 mod mount;
 mod multipath;
 mod reconnection;
+mod referrals;
 mod relay;
 mod reservations;
 mod sharing;

@@ -22,7 +22,7 @@ use crate::{MIB, assert_same, connect, noise, options, wait_until};
 const FILE: &str = "nqn.2026-12.org.example_test-n1";
 
 /// Whether these tests can run. Where they can't they say so, and in CI they fail.
-fn has_fuse() -> bool {
+pub fn has_fuse() -> bool {
     let Err(error) = File::options().read(true).write(true).open("/dev/fuse") else { return true };
     assert!(env::var_os("CI").is_none(), "CI needs /dev/fuse: {error}");
     // Straight to the stream, since the test harness hides what a passing test prints.
@@ -31,21 +31,21 @@ fn has_fuse() -> bool {
 }
 
 /// A folder to mount on, with its own runtime folder and log. It is unmounted on drop.
-struct Site {
+pub struct Site {
     root: TempDir,
-    folder: PathBuf,
+    pub folder: PathBuf,
     server: Option<Child>,
 }
 
 impl Site {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         let folder = root.path().canonicalize().unwrap().join("a folder");
         fs::create_dir(&folder).unwrap();
         Self { root, folder, server: None }
     }
 
-    fn mounted(arguments: &[&str]) -> Self {
+    pub fn mounted(arguments: &[&str]) -> Self {
         let mut site = Self::new();
         let mut command = site.command(&[&["mount"], arguments].concat());
         command.arg(&site.folder).stderr(File::create(site.root.path().join("log")).unwrap());
@@ -64,11 +64,11 @@ impl Site {
         command
     }
 
-    fn run_on_folder(&self, arguments: &[&str]) -> Output {
+    pub fn run_on_folder(&self, arguments: &[&str]) -> Output {
         self.command(arguments).arg(&self.folder).output().unwrap()
     }
 
-    fn log(&self) -> String {
+    pub fn log(&self) -> String {
         fs::read_to_string(self.root.path().join("log")).unwrap()
     }
 
@@ -76,7 +76,7 @@ impl Site {
         File::options().read(true).write(true).open(self.folder.join(FILE)).unwrap()
     }
 
-    fn files(&self) -> Vec<(String, u64)> {
+    pub fn files(&self) -> Vec<(String, u64)> {
         let entries = fs::read_dir(&self.folder).unwrap().flatten();
         let describe = |entry: fs::DirEntry| {
             Some((entry.file_name().into_string().unwrap(), entry.metadata().ok()?.len()))
@@ -87,7 +87,7 @@ impl Site {
     }
 
     /// What `list` says of this folder, or null.
-    fn listed(&self) -> Value {
+    pub fn listed(&self) -> Value {
         let list = succeeded(self.command(&["list", "--json"]).output().unwrap());
         let list: Value = serde_json::from_slice(&list).unwrap();
         let mut all = list["attachments"].as_array().unwrap().iter();
@@ -98,7 +98,7 @@ impl Site {
         kill_process(Pid::from_child(self.server.as_ref().unwrap()), signal).unwrap();
     }
 
-    fn exit_status(&mut self) -> Option<i32> {
+    pub fn exit_status(&mut self) -> Option<i32> {
         ended(self.server.as_mut().unwrap()).code()
     }
 

@@ -63,12 +63,14 @@ impl fmt::Display for PathReport {
 /// One word for an attachment, from the paths of each of its subsystems.
 pub fn state_of<'a>(subsystems: impl Iterator<Item = &'a [PathInfo]> + Clone) -> &'static str {
     let works = |path: &PathInfo| matches!(path.state, PathState::Live | PathState::Standby);
-    if subsystems.clone().flatten().all(works) {
-        "live"
-    } else if subsystems.into_iter().all(|paths| paths.iter().any(works)) {
-        "degraded"
-    } else {
+    // A healthy pair has one path that is inaccessible.
+    let is_connected = |path: &PathInfo| works(path) || path.state == PathState::Inaccessible;
+    if !subsystems.clone().all(|paths| paths.iter().any(works)) {
         "connecting"
+    } else if subsystems.flatten().all(is_connected) {
+        "live"
+    } else {
+        "degraded"
     }
 }
 

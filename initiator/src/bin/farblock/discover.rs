@@ -1,6 +1,6 @@
 //! `farblock discover`.
 
-use farblock::{Address, EntryKind, Host, blocking};
+use farblock::{Address, Cluster, EntryKind, Host, blocking};
 use serde_json::json;
 
 use crate::flags::Connection;
@@ -18,8 +18,18 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { address, json, connection }: Arguments) -> anyhow::Result<()> {
-    let entries = blocking::discover(&address, &connection.one_shot_options()?)?;
-    if !entries.iter().any(|entry| entry.kind == EntryKind::Storage) {
+    let Cluster { entries, unanswered, skipped, .. } =
+        blocking::discover_cluster(&address, &connection.one_shot_options()?)?;
+    for (node, error) in &unanswered {
+        tracing::warn!("no word from {node} on what it offers: {error}");
+    }
+    if let [first, rest @ ..] = &skipped[..] {
+        let more =
+            if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+        tracing::info!("skipped the referral to {first}{more}: this machine has no RDMA device");
+    }
+    let is_whole = unanswered.is_empty() && skipped.is_empty();
+    if is_whole && !entries.iter().any(|entry| entry.kind == EntryKind::Storage) {
         let host = connection.host().map_or_else(Host::of_this_machine, Ok)?;
         tracing::info!(
             "{address} offers no storage to the host {}. Add that name to a subsystem's allowed \
@@ -32,7 +42,14 @@ pub fn run(Arguments { address, json, connection }: Arguments) -> anyhow::Result
     if json {
         let entry =
             |[address, nqn, kind]: [_; 3]| json!({"address": address, "nqn": nqn, "kind": kind});
-        output::json(&json!({"entries": Vec::from_iter(rows.map(entry))}))
+        let unanswered = unanswered
+            .iter()
+            .map(|(node, error)| json!({"address": node.to_string(), "error": error.to_string()}));
+        output::json(&json!({
+            "entries": Vec::from_iter(rows.map(entry)),
+            "unanswered": Vec::from_iter(unanswered),
+            "skipped": Vec::from_iter(skipped.iter().map(Address::to_string)),
+        }))
     } else {
         output::table([["ADDRESS", "NQN", "KIND"].map(String::from)].into_iter().chain(rows))
     }

@@ -45,6 +45,12 @@ pub struct Connection {
     /// How to choose among paths
     #[arg(long, value_enum, default_value_t)]
     policy: PolicyName,
+    /// Add every other address at which the cluster lists the subsystem as a path
+    #[arg(long)]
+    all_paths: bool,
+    /// Ask only the targets that are named, and not those that they refer to
+    #[arg(long)]
+    no_referrals: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -116,6 +122,7 @@ impl Connection {
             PolicyName::RoundRobin => Policy::RoundRobin,
             PolicyName::LeastQueueDepth => Policy::LeastQueueDepth,
         };
+        let options = options.all_paths(self.all_paths).follow_referrals(!self.no_referrals);
         Ok(options.policy(policy).header_digest(self.header_digest).data_digest(self.data_digest))
     }
 }

@@ -35,7 +35,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 #[derive(Parser)]
 #[command(name = "farblock", version, after_help = AFTER_HELP, max_term_width = 100)]
 enum Command {
-    /// List the subsystems that a target offers this host
+    /// List the subsystems that a target and its cluster offer this host
     Discover(discover::Arguments),
     /// Describe a namespace
     Info(flags::Query),

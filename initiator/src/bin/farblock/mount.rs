@@ -8,7 +8,7 @@ use std::{fs, process, thread};
 
 use anyhow::{Context, bail, ensure};
 use farblock::Location;
-use farblock::fuse::{Leftovers, Mount, Settings};
+use farblock::fuse::{Leftovers, Mount, Reach, Settings};
 
 use crate::attachment::{self, Report, Server, SubsystemReport};
 use crate::flags::Connection;
@@ -18,7 +18,8 @@ use crate::{WrongCall, background};
 #[derive(clap::Args)]
 #[command(override_usage = "farblock mount [OPTIONS] <NAMESPACE>... <DIR>")]
 pub struct Arguments {
-    /// Namespaces as ADDRESS/NQN/NSID, and last the folder. Leave parts out to mount every match.
+    /// Namespaces as ADDRESS/NQN/NSID, and last the folder. Leave parts out to mount every match
+    /// in the cluster, now and later.
     /// Those that lead to the same subsystem are paths to it
     // One list, since clap would allow no flag between a list and a last argument.
     #[arg(required = true, value_name = "NAMESPACE|DIR")]
@@ -29,7 +30,8 @@ pub struct Arguments {
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
-    /// Keep all other hosts out while it is mounted, or fail if one has a namespace reserved
+    /// Keep all other hosts out while it is mounted, or fail if one has a namespace reserved.
+    /// Subsystems of other targets than those given are left out
     #[arg(long)]
     claim: bool,
     /// The files' owner [default: you]
@@ -63,7 +65,9 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     // A loop device's writeback waits for these threads, so they must not wait for writeback when
     // memory is short. Only root may ask, and only root can make a loop device.
     _ = rustix::process::configure_io_flusher_behavior(true);
-    let mount = Mount::connect(&locations, &arguments.connection.options()?)?;
+    // A referral must not make the same command shut other hosts out of the whole cluster.
+    let reach = if arguments.claim { Reach::Given } else { Reach::Cluster };
+    let mount = Mount::connect(&locations, &arguments.connection.options()?, reach)?;
     let server = Server::bind()?;
 
     let served = serve(&arguments, &folder, &mount, &server);

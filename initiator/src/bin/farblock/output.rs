@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::{self, Write};
 
+use farblock_fabric::printable;
 use serde::Serialize;
 use tracing::{Event, Level};
 use tracing_subscriber::fmt::format::Writer;
@@ -57,10 +58,4 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> any
         writeln!(output, "{}", String::from_iter(cells).trim_end())?;
     }
     Ok(())
-}
-
-/// `text` with its control characters escaped.
-pub fn printable(text: &str) -> String {
-    let shown = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
-    text.chars().map(shown).collect()
 }

@@ -12,9 +12,11 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use farblock::{Address, Transport};
 use farblock_nvme::admin::{AdminOpcode, FeatureId, Features, GetLogPage, Identify};
 use farblock_nvme::admin::{QueueCounts, Subject};
 use farblock_nvme::auth::Names;
+use farblock_nvme::discovery::{Entry, EntryKind, Header, TransportType};
 use farblock_nvme::fabrics::{
     Capabilities, Connect, ConnectData, Connected, FabricsType, Property,
 };
@@ -22,7 +24,7 @@ use farblock_nvme::identify::{self, Identifiers};
 use farblock_nvme::log::{AnaGroup, AnaHeader, AnaState, LogId};
 use farblock_nvme::nvm::{BlockRange, IoOpcode};
 use farblock_nvme::tcp::{CommandPdu, Digests, Initialize, PduKind, Transfer};
-use farblock_nvme::{Command, Direction, Nqn, Status};
+use farblock_nvme::{Command, Direction, Nqn, Status, Text};
 use zerocopy::{FromBytes, IntoBytes};
 
 pub use self::auth::Guard;
@@ -91,8 +93,11 @@ struct State {
     /// The keep-alive timeout of each controller, and when it runs out.
     controllers: BTreeMap<u16, (Duration, Instant)>,
     last_controller: u16,
+    is_front: bool,
     journal: Vec<Asked>,
     guard: Option<Guard>,
+    /// The discovery log. It tells nobody of a change.
+    listing: (Header, Vec<Entry>),
 }
 
 impl Fake {
@@ -108,8 +113,10 @@ impl Fake {
             script: Box::new(|_, _| ()),
             controllers: BTreeMap::new(),
             last_controller: 0,
+            is_front: false,
             journal: Vec::new(),
             guard: None,
+            listing: Default::default(),
         };
         let fake =
             Self { port: listener.local_addr().unwrap().port(), state: Arc::new(state.into()) };
@@ -141,6 +148,37 @@ impl Fake {
         let current = &mut self.state.lock().unwrap().guard;
         let epoch = current.as_ref().map_or(0, |it| it.epoch + 1);
         *current = Some(Guard { epoch, ..guard });
+    }
+
+    /// From now on its discovery log refers to these addresses, and lists `nqn` at its own.
+    pub fn list(&self, referrals: &[String], nqn: Option<&str>) {
+        self.list_at(referrals, nqn.map(|nqn| (nqn, self.address())));
+    }
+
+    /// From now on it serves discovery alone, and lists `nqn` at another address.
+    pub fn front(&self, referrals: &[String], nqn: &str, address: String) {
+        self.state.lock().unwrap().is_front = true;
+        self.list_at(referrals, Some((nqn, address)));
+    }
+
+    fn list_at(&self, referrals: &[String], storage: Option<(&str, String)>) {
+        let entry = |address: &String, kind, nqn: Nqn| {
+            let (address, mut entry) = (address.parse::<Address>().unwrap(), Entry::default());
+            entry.transport = match address.transport() {
+                Transport::Rdma => TransportType::RDMA,
+                Transport::Tcp => TransportType::TCP,
+            };
+            (entry.kind, entry.subsystem) = (kind, nqn.to_wire());
+            entry.address = Text::spaced(address.host());
+            entry.service = Text::spaced(&address.port().to_string());
+            entry
+        };
+        let own = storage.map(|(nqn, at)| entry(&at, EntryKind::STORAGE, nqn.parse().unwrap()));
+        let referrals = referrals.iter().map(|it| entry(it, EntryKind::REFERRAL, Nqn::discovery()));
+        let (header, entries) = &mut self.state.lock().unwrap().listing;
+        *entries = referrals.chain(own).collect();
+        header.generation += 1;
+        header.entries = (entries.len() as u64).into();
     }
 
     /// Everything of this kind that it has answered, or was kept from answering.
@@ -218,6 +256,10 @@ impl Connection {
             return Some((command, ready.into_iter().collect()));
         }
         if command.fabrics_type() == Some(FabricsType::CONNECT) {
+            let subsystem = &ConnectData::ref_from_bytes(&data).unwrap().subsystem;
+            if state.is_front && !Nqn::from_wire(subsystem).unwrap().is_discovery() {
+                return Some((command, vec![Pdu::response(id, Status::CONNECT_INVALID_HOST, 0)]));
+            }
             self.connect(command.arguments(), &data, state)?;
         }
         state.controllers.retain(|_, (_, expiry)| Instant::now() < *expiry);
@@ -308,7 +350,7 @@ impl State {
             (AdminOpcode::GET_FEATURES, FeatureId::KEEP_ALIVE_TIMER) => timeout.as_millis() as u32,
             (AdminOpcode::SET_FEATURES, _) => QueueCounts::pairs(self.limits.queues).value(),
             (AdminOpcode::IDENTIFY, _) => return Ok((0, self.identify(command.arguments()))),
-            (AdminOpcode::GET_LOG_PAGE, _) => return Ok((0, log(command.arguments()))),
+            (AdminOpcode::GET_LOG_PAGE, _) => return Ok((0, self.log(command.arguments()))),
             _ => return Err(Status::INVALID_OPCODE),
         };
         Ok((result.into(), vec![]))
@@ -338,11 +380,16 @@ impl State {
             _ => vec![],
         }
     }
-}
 
-/// The start of a log. All but ANA's are zeroes.
-fn log(GetLogPage { log, .. }: GetLogPage) -> Vec<u8> {
-    let (mut header, mut group) = (AnaHeader::default(), AnaGroup::default());
-    (header.groups, group.id, group.state) = (1.into(), 1.into(), AnaState::OPTIMIZED.0);
-    if log == LogId::ANA { [header.as_bytes(), group.as_bytes()].concat() } else { vec![] }
+    /// All logs but ANA's and discovery's are zeroes.
+    fn log(&self, GetLogPage { log, offset, .. }: GetLogPage) -> Vec<u8> {
+        let (mut header, mut group) = (AnaHeader::default(), AnaGroup::default());
+        (header.groups, group.id, group.state) = (1.into(), 1.into(), AnaState::OPTIMIZED.0);
+        let whole = match log {
+            LogId::ANA => [header.as_bytes(), group.as_bytes()].concat(),
+            LogId::DISCOVERY => [self.listing.0.as_bytes(), self.listing.1.as_bytes()].concat(),
+            _ => vec![],
+        };
+        whole.get(offset.get() as usize..).unwrap_or_default().into()
+    }
 }

@@ -1,15 +1,14 @@
 //! What there is to know of this machine and this process.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::env;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::num::NonZero;
 use std::path::Path;
-use std::{env, thread};
 
-use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, memlock, survey};
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, cores, memlock, survey};
 use rustix::io::Errno;
-use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::sysfs::{Hardware, children, text};
 
@@ -95,7 +94,7 @@ impl Facts {
             is_admin: capabilities(None)
                 .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN)),
             has_seccomp_filter: text("/proc/self/status").lines().any(|it| it == "Seccomp:\t2"),
-            cores: cores(),
+            cores: cores::allowed().unwrap_or_default(),
             memlock_bytes: memlock::limit(),
             ring_error: reactor().err(),
             ring_disabled: text("/proc/sys/kernel/io_uring_disabled").parse().unwrap_or(0),
@@ -141,13 +140,6 @@ impl Node {
             Some(_) if Errno::from_io_error(&error) == Some(Errno::ACCESS) => Self::Denied,
             Some(_) => Self::Fails(error),
         }
-    }
-}
-
-fn cores() -> BTreeSet<usize> {
-    match sched_getaffinity(None) {
-        Ok(allowed) => (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
-        Err(_) => (0..thread::available_parallelism().map_or(1, NonZero::get)).collect(),
     }
 }
 

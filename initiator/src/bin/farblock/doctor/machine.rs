@@ -1,9 +1,9 @@
 //! Judging the facts of this machine.
 
-use std::collections::BTreeSet;
 use std::io::ErrorKind;
 
 use farblock::Transport;
+use farblock_fabric::cores::listed;
 
 use super::facts::{FUSE, Facts, Node, UBLK};
 use super::rdma;
@@ -114,7 +114,7 @@ fn numa(facts: &Facts) -> Vec<Finding> {
             finding(Level::Note, ", with no NIC in use on that node".into()).remedy(Remedy::advice(
                 "Exports from there cross nodes. For full speed, use slots on the NIC's node.",
             ))
-        } else if !near.is_empty() && facts.cores.is_disjoint(&listed(cores)) {
+        } else if !near.is_empty() && listed(cores).is_some_and(|it| it.is_disjoint(&facts.cores)) {
             finding(Level::Warn, format!(", but this process may not run on its cores, {cores}"))
                 .remedy(Remedy::command(format!("taskset -pc {cores} $$")))
         } else {
@@ -126,13 +126,4 @@ fn numa(facts: &Facts) -> Vec<Finding> {
         findings.push(Finding::new(Level::Note, "numa", message));
     }
     findings
-}
-
-/// The cores of a list such as `0-3,8`.
-fn listed(cores: &str) -> BTreeSet<usize> {
-    let range = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(first.parse().ok()?..=last.parse().ok()?)
-    };
-    cores.split(',').filter_map(range).flatten().collect()
 }

@@ -4,11 +4,12 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::bail;
+use farblock_fabric::printable;
 use serde::Serialize;
 use serde_json::json;
 
 use super::remedy::Remedy;
-use crate::output::{self, printable};
+use crate::output;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
