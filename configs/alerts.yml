@@ -17,6 +17,14 @@ groups:
           summary: "Namespace {{ $labels.nsid }} of {{ $labels.subsystem }} is offline"
           description: "`farblockd status` says why. Once that is mended, run `farblockd reload`."
 
+      - alert: FarblockNoActiveTarget
+        expr: max by (subsystem, nsid) (farblock_namespace_active) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "No target serves namespace {{ $labels.nsid }} of {{ $labels.subsystem }}"
+          description: "On a replicated pair, `crm_mon -1` says why neither node is promoted."
+
       - alert: FarblockHostLockedOut
         expr: farblock_host_locked_out == 1
         labels: { severity: critical }

@@ -15,7 +15,7 @@ use farblock_sim::{NQN, namespace, pool, subsystem};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::script::{self, Step};
-use crate::stage::{Stage, caller, enable, listener, queue};
+use crate::stage::{HOST, Stage, caller, enable, listener, queue};
 
 /// Plays one input, and says how many queues it has connected.
 pub fn run(input: &[u8]) -> usize {
@@ -39,7 +39,7 @@ pub fn run(input: &[u8]) -> usize {
         let Ok((queue_id, depth)) = expected else { continue };
 
         let wanted = if arguments.queue_id == 0 { ANY_CONTROLLER } else { controller };
-        let data = caller("nqn.2026-12.org.example:host", 1, NQN, wanted);
+        let data = caller(HOST, 1, NQN, wanted);
         host.send(FabricsType::CONNECT.command(arguments), data.as_bytes());
         let answers = host.answers();
         let [answer] = answers[..] else { panic!("Connect has the answers {answers:?}") };

@@ -18,6 +18,9 @@ pub struct Step {
     pub body: [u8; 64],
 }
 
+/// With this in its kind, the next step follows before anything has had a turn.
+pub const HURRY: u8 = 0x80;
+
 const BYTES: usize = size_of::<Step>();
 
 impl Step {

@@ -10,6 +10,7 @@ use farblock_nvme::fabrics::{
 use farblock_nvme::{Command, Direction};
 use farblock_sim::pool;
 use farblock_sim::world::{Drive, Machine, Move, Shared, ThreadId, World};
+use farblock_target::AnaState;
 use farblock_target::export::SubsystemExport;
 use farblock_target::stepped::Target;
 use zerocopy::IntoBytes;
@@ -18,6 +19,13 @@ use crate::line::{Exchange, Line};
 
 /// Code that takes this many steps is going round in circles.
 const MOST_STEPS: usize = 2_000_000;
+
+/// The name of a host, where one is enough.
+pub const HOST: &str = "nqn.2026-12.org.example:host";
+
+/// Those that an operator can set.
+pub const ANA_STATES: [AnaState; 3] =
+    [AnaState::Optimized, AnaState::NonOptimized, AnaState::Inaccessible];
 
 /// Where the target listens. Like every address here, it exists only in the simulator.
 pub fn listener(transport: Transport) -> Endpoint {

@@ -7,7 +7,7 @@ use farblock_sim::world::{self, Drive};
 use farblock_sim::{NQN, namespace, subsystem};
 use farblock_target::export::ReservationStore;
 
-use crate::stage::Stage;
+use crate::stage::{HOST, Stage};
 
 const SLOT_BYTES: usize = ReservationStore::BYTES / 2;
 const HEADER_BYTES: usize = 64;
@@ -55,7 +55,7 @@ fn serve(contents: &[u8]) -> Option<(Stage, usize)> {
     export.storage.as_mut().unwrap().reservations = Some(store);
     let drives = vec![Drive::new(1), Drive::holding(contents)];
     let mut stage = Stage::new(0, drives, vec![subsystem(vec![export])]);
-    let line = stage.attach("nqn.2026-12.org.example:host", 1, NQN);
+    let line = stage.attach(HOST, 1, NQN);
     Some((stage, line))
 }
 

@@ -149,17 +149,18 @@ fn seeds() -> Vec<Vec<u8>> {
         "identity": {"nqn": NQN, "nsid": 1, "serial": "s", "uuid": vec![1; 16], "nguid": null},
         "size_bytes": 512, "read_only": false, "claimed": true, "device_name": "db",
         "leases": [{"controller_id": 1, "name": vec![0; 32], "bound": span}], "idle_since": span});
-    let every_key = "buffer_memory = '1.5G'\nmetrics_address = '[::1]:9442'\n\
+    let many_keys = "buffer_memory = '1.5G'\nmetrics_address = '[::1]:9442'\n\
         listener = [{address = 'tcp://[::1]:1', inaccessible = [2]}]\n\
+        referral = [{address = 'rdma://[::1]:2'}]\n\
         [[subsystem]]\nnqn = 'a'\nserial = 's'\nmodel = 'm'\ncontroller_ids = [1, 9]\n\
-        host_max_iops = 100\ndhchap_hashes = ['sha256']\ndhchap_groups = ['null']\n\
+        promotable = false\nhost_max_iops = 100\ndhchap_hashes = ['sha256']\ndhchap_groups = ['null']\n\
         host = [{nqn = 'b', max_bandwidth = '1M', namespaces = [2], dhchap_key_file = 'k'}]\n\
         [[subsystem.namespace]]\nid = 2\nmemory = '1M'\nwrite_cache = 'back'\nana_group = 2\n\
         uuid = '00000000-0000-0000-0000-000000000001'\nnguid = 'none'\n";
     let texts = [
         ("s", &*folder([own, subsystem, other, target])),
         ("u", &device.to_string()),
-        ("c", every_key),
+        ("c", many_keys),
         ("c", include_str!("../../configs/scratch.toml")),
         ("c", include_str!("../../configs/standby.toml")),
         ("c", include_str!("../../configs/storage-node.toml")),

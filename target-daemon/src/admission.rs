@@ -127,7 +127,7 @@ impl Admission {
         host.all.borrow_mut().entry(namespace).or_insert_with(new).clone()
     }
 
-    /// The index of a namespace that has gone may come to mean another.
+    /// A share is paced by the drive that its index meant when it was made, and that can change.
     pub(crate) fn forget_idle_shares(&mut self) {
         for shares in self.hosts.values().filter_map(Weak::upgrade) {
             shares.all.borrow_mut().retain(|_, it| it.account.bytes() > 0 || it.first().is_some());

@@ -20,7 +20,7 @@ use crate::export::{
 };
 use crate::gate::{Gate, Rules};
 use crate::mailbox::Mailboxes;
-use crate::pacing::{Arbiter, drive_of};
+use crate::pacing::Arbiter;
 use crate::roster::Roster;
 use crate::tally::Tallies;
 use crate::tenant::Tenants;
@@ -45,6 +45,8 @@ pub(crate) struct Contents {
     /// The discovery service is among them, with no namespaces.
     pub subsystems: BTreeMap<Nqn, Arc<Subsystem>>,
     pub ports: Vec<Arc<Port>>,
+    /// The other targets that the discovery log leads to.
+    pub referrals: Vec<Endpoint>,
     /// That of the discovery log. It starts higher than under any earlier process.
     pub generation: u64,
     /// By [`Namespace::index`], which is free again once nothing refers to its namespace.
@@ -91,6 +93,11 @@ impl Catalog {
     }
 
     /// Only one thread at a time may change the catalog.
+    pub(crate) fn set_referrals(&self, referrals: Vec<Endpoint>) {
+        self.publish(|it| (it.referrals, it.generation) = (referrals, it.generation + 1));
+    }
+
+    /// Only one thread at a time may change the catalog.
     pub(crate) fn set_exports(&self, exports: Vec<SubsystemExport>) {
         let serial = self.identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
         let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
@@ -131,7 +138,6 @@ impl Catalog {
             if let Some(before) = before.and_then(|it| it.same_as(&export)) {
                 return Namespace { export, ..before.clone() };
             }
-            let drive = storage.as_ref().map_or(0, |storage| drive_of(&storage.medium));
             let gate = Arc::new(Gate::new(Rules::new(storage, true)));
             let index =
                 slots.iter().position(|slot| slot.strong_count() == 0).unwrap_or_else(|| {
@@ -139,7 +145,7 @@ impl Catalog {
                     slots.len() - 1
                 });
             slots[index] = Arc::downgrade(&gate);
-            Namespace { export, gate, index, drive, tallies: Tallies::new(self.mailboxes.len()) }
+            Namespace { export, gate, index, tallies: Tallies::new(self.mailboxes.len()) }
         };
         let namespaces = namespaces.into_iter().map(namespace).collect();
         let (roster, tenants) = match before {
@@ -234,6 +240,11 @@ impl Subsystem {
         Rc::new(ids.map_or(self, |ids| &self.parts[ids]).clone())
     }
 
+    /// The hosts that see only some of its namespaces, with the IDs of those.
+    pub(crate) fn limited_hosts(&self) -> impl Iterator<Item = (&Nqn, &BTreeSet<u32>)> {
+        self.grants.iter().filter_map(|(host, it)| Some((host, it.namespaces.as_ref()?)))
+    }
+
     pub(crate) fn keys_of(&self, host: &Nqn) -> Option<&Keys> {
         self.grants.get(host)?.keys.as_ref()
     }
@@ -301,8 +312,6 @@ pub(crate) struct Namespace {
     pub gate: Arc<Gate>,
     /// Its place among each worker's views.
     pub index: usize,
-    /// The same for namespaces that share a drive.
-    pub drive: u64,
     pub tallies: Tallies,
 }
 

@@ -151,6 +151,11 @@ impl Census {
 }
 
 impl Seat {
+    /// Whether its connection has proved its host's key.
+    pub(crate) fn is_authenticated(&self) -> bool {
+        matches!(self.party, Party::Host { is_authenticated: true, .. })
+    }
+
     /// A place for the same connection as one of `host`'s.
     pub(crate) fn for_host(&self, host: &Nqn, is_authenticated: bool) -> Result<Self, Full> {
         let Self { census, descriptors, .. } = self;

@@ -1,6 +1,8 @@
 //! Changes to a running target. Each holds on every core, with nothing that it forbids still on its
 //! way to a drive, once its drain is over.
 
+use std::collections::HashSet;
+use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Wake, Waker};
@@ -11,7 +13,7 @@ use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::Nqn;
 
 use crate::ana::AnaState;
-use crate::catalog::{Catalog, Namespace};
+use crate::catalog::{Catalog, Namespace, Subsystem};
 use crate::checks::{check, check_group, check_namespace};
 use crate::export::{Access, Storage, SubsystemExport};
 use crate::gate::{Cause, Draining, Rules};
@@ -63,7 +65,9 @@ impl Catalog {
                 Access::Hosts(hosts) => hosts.iter().all(|host| after.access.allows(host)),
             });
             let keeps_grants = after.is_some_and(|after| after.grants == before.grants);
-            changes_ana |= !keeps_grants;
+            // A host's ANA log lists only the namespaces that it may see.
+            changes_ana |=
+                after.is_some_and(|after| !after.limited_hosts().eq(before.limited_hosts()));
             for namespace in &before.namespaces {
                 let blocks = |it: &Namespace| it.export.geometry.blocks;
                 let kept = after.and_then(|after| after.same_as(&namespace.export));
@@ -144,13 +148,21 @@ impl Target {
         flushed.and(drained.then_some(()).ok_or(STILL_RUNNING.to_owned())).map_err(ChangeError)
     }
 
+    /// Makes the discovery log lead to these other targets, and tells the hosts that watch it. This
+    /// target may be among them, so that a whole cluster can share one list.
+    pub fn refer(&self, targets: &[Endpoint]) {
+        let (_changing, mut seen) = (self.changing.lock(), HashSet::new());
+        let targets = Vec::from_iter(targets.iter().copied().filter(|&it| seen.insert(it)));
+        if targets != self.catalog.contents().referrals {
+            self.catalog.set_referrals(targets);
+            self.catalog.drain(Vec::new(), Waker::noop().clone());
+        }
+    }
+
     /// Closes every connection of a host to a subsystem, and says how many controllers it had. It
     /// may come back, with the key that it has now. None of its writes starts after this has returned.
     pub fn disconnect(&self, subsystem: &Nqn, host: &Nqn) -> Result<usize, ChangeError> {
-        let found = self.catalog.contents().subsystems.get(subsystem).cloned();
-        let found =
-            found.ok_or_else(|| ChangeError(format!("there is no subsystem {subsystem}")))?;
-        let count = found.roster.expel(host, Moment::now());
+        let count = self.subsystem(subsystem)?.roster.expel(host, Moment::now());
         match self.is_responsive(DRIVE_PATIENCE) {
             true => Ok(count),
             false => Err(ChangeError("a worker has not yet closed its connections".into())),
@@ -217,29 +229,59 @@ impl Target {
         } else if self.is_active(subsystem, nsid) {
             return refuse("has its storage already");
         }
-        self.set_rules(namespace, |rules| *rules = Rules::new(Some(storage), false));
+        *namespace.gate.rules.lock().unwrap() = Rules::new(Some(storage), false);
+        self.enforce(slice::from_ref(namespace));
         Ok(())
     }
 
     /// Takes a namespace's storage away, so that another target can have it. Once this has
-    /// succeeded, all of its writes are on stable media and this target has closed it.
+    /// succeeded, all of its writes are on stable media and this target has closed it. No command
+    /// that had come by then starts, even if the storage is given back.
     pub fn deactivate(&self, subsystem: &Nqn, nsid: u32) -> Result<(), ChangeError> {
-        let (_changing, namespace) = (self.changing.lock(), &self.namespace(subsystem, nsid)?);
-        let Some(storage) = namespace.gate.rules().storage else { return Ok(()) };
-        let label = &namespace.export.label;
-        let outcome = match self.set_rules(namespace, |rules| rules.storage = None) {
-            true => flush(vec![(namespace.clone(), storage.clone())]),
-            false => Err(format!("{label} has not finished its operations")),
+        let (_changing, namespace) = (self.changing.lock(), self.namespace(subsystem, nsid)?);
+        self.release(slice::from_ref(&namespace), &namespace.export.label)
+    }
+
+    /// The same for every namespace of a subsystem, all at once. If this fails, the target keeps
+    /// them all.
+    pub fn deactivate_all(&self, subsystem: &Nqn) -> Result<(), ChangeError> {
+        let (_changing, found) = (self.changing.lock(), self.subsystem(subsystem)?);
+        self.release(&found.namespaces, &format!("a drive of {subsystem}"))
+    }
+
+    /// `name` stands for whichever of the drives stalls.
+    fn release(&self, namespaces: &[Namespace], name: &str) -> Result<(), ChangeError> {
+        let take =
+            |it: &Namespace| Some((it.clone(), it.gate.rules.lock().unwrap().storage.take()?));
+        let taken = Vec::from_iter(namespaces.iter().filter_map(take));
+        if taken.is_empty() {
+            return Ok(());
+        }
+        let outcome = match self.enforce(namespaces) {
+            true => flush(taken.clone()),
+            false => Err(format!("{name} has not finished its operations")),
         };
         outcome.map_err(|fault| {
-            self.set_rules(namespace, |rules| rules.storage = Some(storage));
-            ChangeError(format!("{fault}, so this target keeps it. Check the kernel's log. To move it anyway, stop this target"))
+            for (namespace, storage) in taken {
+                namespace.gate.rules.lock().unwrap().storage = Some(storage);
+            }
+            self.enforce(namespaces);
+            ChangeError(format!(
+                "{fault}, so this target keeps it. Check the kernel's log. To move it anyway, stop \
+                 this target"
+            ))
         })
     }
 
-    fn set_rules(&self, namespace: &Namespace, change: impl FnOnce(&mut Rules)) -> bool {
-        change(&mut namespace.gate.rules.lock().unwrap());
-        await_drain(|waker| self.catalog.announce(vec![namespace.index], waker))
+    /// Tells workers and hosts that storage has come or gone. False if the drain did not end in time.
+    fn enforce(&self, namespaces: &[Namespace]) -> bool {
+        let indices = namespaces.iter().map(|it| it.index).collect();
+        await_drain(|waker| self.catalog.announce(indices, waker))
+    }
+
+    fn subsystem(&self, nqn: &Nqn) -> Result<Arc<Subsystem>, ChangeError> {
+        let found = self.catalog.contents().subsystems.get(nqn).cloned();
+        found.ok_or_else(|| ChangeError(format!("there is no subsystem {nqn}")))
     }
 
     fn namespace(&self, subsystem: &Nqn, nsid: u32) -> Result<Namespace, ChangeError> {
@@ -247,3 +289,6 @@ impl Target {
         found.ok_or_else(|| ChangeError(format!("there is no namespace {nsid} of {subsystem}")))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -71,6 +71,19 @@ impl<I: Io> Context<I> {
         self.admission.forget_idle_shares();
     }
 
+    /// Takes up the newest rules of the namespaces with these indices.
+    pub(crate) fn refresh(&mut self, namespaces: &[usize]) {
+        let mut has_moved = false;
+        for &index in namespaces {
+            let (drive, view) = (self.views[index].rules.drive, &mut self.views[index]);
+            view.refresh(&mut self.io);
+            has_moved |= view.rules.drive != drive;
+        }
+        if has_moved {
+            self.admission.forget_idle_shares();
+        }
+    }
+
     /// Takes requests off the waiting lists.
     pub(crate) fn forget(&mut self, is_gone: impl Fn(&RequestId) -> bool) {
         self.admission.forget(&is_gone);

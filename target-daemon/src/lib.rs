@@ -39,7 +39,6 @@ mod verifier;
 mod worker;
 
 pub use ana::AnaState;
-
 pub use changes::ChangeError;
 pub use farblock_fabric::{Address, Endpoint, Transport};
 pub use farblock_nvme::Nqn;
@@ -47,9 +46,3 @@ pub use inspect::{ControllerInfo, QueueInfo, Registrant, ReservationInfo};
 pub use listeners::NewListeners;
 pub use tally::{Counters, Latency};
 pub use target::{Settings, StartError, StopError, Target};
-
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(cases) }
-}

@@ -35,7 +35,8 @@ impl Plan {
         if worker_bytes < LEAST_WORKER_BYTES {
             let least = Size(LEAST_WORKER_BYTES * count);
             return Err(StartError::new(format!(
-                "buffer_memory is too small for {count} workers. Raise it to {least} or more, or name fewer cores"
+                "buffer_memory is too small for {count} workers. Raise it to {least} or more, or \
+                 name fewer cores"
             )));
         }
         let (worker_bytes, memlock) =

@@ -141,10 +141,10 @@ impl Roster {
     }
 
     /// A new controller, whose admin queue is at `place`. `None` if every ID is in use.
+    /// It has no keep-alive timeout yet, since no host sends a keep-alive while it authenticates.
     pub(crate) fn create(
         &self,
         (host, port): (Host, Arc<Port>),
-        keep_alive_ms: u32,
         place: Place,
         now: Moment,
     ) -> Option<Arc<Controller>> {
@@ -159,8 +159,6 @@ impl Roster {
             books.last_id = free.or_else(|| self.displace_applicant(books))?;
             books.last_token = now.0.max(books.last_token + 1);
             let controller = Arc::new(Controller::new(books.last_id, books.last_token, host, port));
-            controller.set_keep_alive_ms(keep_alive_ms, now);
-            books.first_expiry = books.first_expiry.min(controller.expiry());
             let queues = BTreeMap::from([(0, place)]);
             let member = Member { controller: controller.clone(), queues, io_queue_limit: 0 };
             books.members.insert(controller.id, member);

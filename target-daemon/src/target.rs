@@ -7,7 +7,6 @@ use std::time::Duration;
 use std::{io, process, thread};
 
 use farblock_fabric::{Reactor, Role, cores, memlock};
-
 use uuid::Uuid;
 
 use crate::acceptor::{Acceptor, Dealer, Newcomer};
@@ -164,8 +163,7 @@ impl Target {
         let Some(running) = self.running.take() else { return Ok(()) };
         self.acceptors.lock().unwrap().clear();
         self.catalog.verifier.stop();
-        (0..self.plan.cores.len())
-            .for_each(|worker| self.catalog.mailboxes.send(worker, Mail::Stop));
+        self.catalog.mailboxes.send_all(|| Mail::Stop);
         let ended = running.into_inner().unwrap().recv_timeout(STOP_PATIENCE);
         let contents = self.catalog.contents();
         let active =

@@ -224,10 +224,9 @@ impl<I: Io> Worker<I> {
     fn drain(&mut self, drain: &Arc<Drain>) {
         if let Cause::Rules { .. } = drain.cause {
             self.catch_up();
-            let Context { io, views, now, .. } = &mut self.cx;
-            drain.namespaces.iter().for_each(|&index| views[index].refresh(io));
+            self.cx.refresh(&drain.namespaces);
             // Hosts may be owed events.
-            self.tick_at = self.tick_at.min(*now);
+            self.tick_at = self.tick_at.min(self.cx.now);
         } else if drain
             .namespaces
             .iter()

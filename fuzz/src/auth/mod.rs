@@ -14,8 +14,7 @@ use farblock_sim::NQN;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::script::{self, Step};
-
-const HOST: &str = "nqn.2026-12.org.example:host";
+use crate::stage::HOST;
 
 /// The host's key, the controller's, and one that is neither. They guard nothing but this test.
 const KEYS: [&str; 3] = [

@@ -17,15 +17,14 @@ use farblock_nvme::nvm::{BlockRange, Control, DatasetManagement, IoOpcode};
 use farblock_nvme::{Command, CommandFlags, Direction, Nqn};
 use farblock_sim::world::{self, BLOCK, Drive};
 use farblock_sim::{NQN, namespace, subsystem};
-use farblock_target::AnaState;
 use farblock_target::export::{Access, Grant, ReservationStore, SubsystemExport, WriteCache};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 pub use self::seeds::seeds;
 use crate::line::Line;
-use crate::script::{self, Step};
-use crate::stage::{Stage, caller, listener};
+use crate::script::{self, HURRY, Step};
+use crate::stage::{ANA_STATES, Stage, caller, listener};
 
 // The kinds of step. `who` is the connection.
 /// Connect anew. `how` has the digests, and `count` the alignment.
@@ -53,9 +52,6 @@ const RECONFIGURE: u8 = 10;
 /// Drive `how` fails `count` of 256 operations, and is slow at `number` of them.
 const AIL: u8 = 11;
 const KINDS: u8 = 12;
-
-/// With this in its kind, the next step follows before the target has had a turn.
-const HURRY: u8 = 0x80;
 
 /// In a command's `how`: its data is in its capsule, and its arguments say how much there is.
 const IN_CAPSULE: u8 = 1;
@@ -237,8 +233,7 @@ impl Hosts {
         match kind {
             WAIT => stage.run(Duration::from_millis(150) * count.into()),
             ANA => {
-                let states = [AnaState::Optimized, AnaState::NonOptimized, AnaState::Inaccessible];
-                let (group, state) = (u32::from(count % 2) + 1, states[usize::from(how % 3)]);
+                let (group, state) = (u32::from(count % 2) + 1, ANA_STATES[usize::from(how % 3)]);
                 drop(stage.target.set_ana_state(listener(Transport::Tcp), group, state));
             }
             RECONFIGURE => stage.target.reconfigure(vary(&self.offered, how)),

@@ -19,14 +19,13 @@ use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::{ReservationType, Reserve};
 use farblock_sim::world::{BLOCK, Drive, Machine, ThreadId};
 use farblock_sim::{NQN, namespace, pool, subsystem};
-use farblock_target::AnaState;
 use farblock_target::export::NamespaceExport;
 use zerocopy::IntoBytes;
 
 use self::relay::Relay;
 pub use self::seeds::seeds;
-use crate::script::{self, Step};
-use crate::stage::{Stage, listener};
+use crate::script::{self, HURRY, Step};
+use crate::stage::{ANA_STATES, Stage, listener};
 
 // The kinds of step.
 /// The relay gets a rule: see [`relay::Aim`].
@@ -40,9 +39,6 @@ const WAIT: u8 = 3;
 /// The target has news of kind `how`.
 const NEWS: u8 = 4;
 const KINDS: u8 = 5;
-
-/// With this in its kind, the next step follows before anything has had a turn.
-const HURRY: u8 = 0x80;
 
 const BLOCKS: usize = 128;
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -90,10 +86,9 @@ pub fn run(input: &[u8]) -> Outcome {
 }
 
 fn make_news(stage: &mut Stage, step: &Step, namespaces: &[NamespaceExport]) {
-    let states = [AnaState::Optimized, AnaState::NonOptimized, AnaState::Inaccessible];
     match usize::from(step.how % 6) {
         state @ 0..3 => {
-            drop(stage.target.set_ana_state(listener(Transport::Tcp), 1, states[state]))
+            drop(stage.target.set_ana_state(listener(Transport::Tcp), 1, ANA_STATES[state]))
         }
         count @ 3..5 => stage.target.reconfigure(vec![subsystem(namespaces[..count - 2].into())]),
         // Another host clears the reservations. It needs the relay to stand still meanwhile.

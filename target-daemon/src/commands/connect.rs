@@ -38,8 +38,6 @@ pub(crate) struct Binding {
     /// The caps on its host.
     pub limits: Limits,
     pub queue_id: u16,
-    /// It has proved its host's key.
-    pub is_authenticated: bool,
     /// Its host may change nothing.
     pub read_only: bool,
     /// Its host may not do everything.
@@ -148,7 +146,8 @@ fn apply(
     if let Some(reason) = subsystem.grants.get(&nqn).and_then(|it| it.suspended.clone()) {
         return Err(Refusal(reason, Status::CONNECT_BUSY.into()));
     }
-    // Asking now spares it authenticating in vain. It is given its place when it is let in.
+    // Asking now spares it authenticating in vain, and keeps it from displacing another applicant
+    // for a controller ID. It is given its place when it is let in.
     seat_in(subsystem, &nqn, subsystem.keys_of(&nqn).is_some(), seat)?;
     let (host, id) = (Host { nqn, id: data.host_id, peer }, data.controller_id.get());
     let roster = subsystem.roster.clone();
@@ -157,8 +156,7 @@ fn apply(
             .find(id, &host)
             .ok_or_else(|| not_joined(JoinError::NoSuchController, id, queue_id))?
     } else if id == ANY_CONTROLLER {
-        // No host sends a keep-alive while it authenticates.
-        let created = roster.create((host, port), 0, place, now);
+        let created = roster.create((host, port), place, now);
         created.ok_or_else(|| {
             Refusal("every controller ID is in use".into(), Status::CONNECT_BUSY.into())
         })?
@@ -243,7 +241,6 @@ impl Application {
             limits: Limits::NONE,
             controller,
             queue_id,
-            is_authenticated: proof.is_some(),
             read_only: false,
             is_limited: false,
             has_write_cache,

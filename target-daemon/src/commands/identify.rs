@@ -98,7 +98,6 @@ fn controller(scene: Scene<'_>) -> Controller {
     it.max_namespaces = (scene.binding.most_namespaces as u32).into();
     it.attributes =
         ControllerAttributes::new().with_long_host_id(true).with_traffic_keeps_alive(true);
-
     it.events = EventMask::new().with_namespace_changed(true).with_ana_changed(true);
     it.burst_shift = 6;
     it.aborts_less_one = 3;
@@ -141,7 +140,6 @@ fn namespace(export: &NamespaceExport, can_persist: bool) -> Namespace {
     (it.max_copy_blocks, it.copy_ranges_less_one) = (copy_blocks.into(), u8::MAX);
     it.max_copy_range_blocks = u16::try_from(copy_blocks).unwrap_or(u16::MAX).into();
     it.nguid = export.nguid;
-
     it.deallocation.set_by_write_zeroes(true);
     it.features.set_preferred_sizes(true);
     it.preferred_write_less_one = [less_one(geometry.physical_block_bytes); 2];

@@ -119,7 +119,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(256))]
+        #![proptest_config(ProptestConfig::with_cases(256))]
 
         #[test]
         fn a_waiter_is_woken_exactly_when_the_earlier_overlapping_ones_are_gone(

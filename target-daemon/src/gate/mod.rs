@@ -22,12 +22,11 @@ use farblock_nvme::Status;
 
 pub(crate) use self::line::{Line, Turn, overlap};
 use crate::ana::AnaState;
-
 use crate::catalog::Namespace;
 use crate::controller::Controller;
 use crate::export::{Limits, Medium, Storage};
 use crate::mailbox::{Mail, Mailboxes};
-use crate::pacing::Limiter;
+use crate::pacing::{Limiter, drive_of};
 use crate::reservations::{HostId, Reservations};
 
 #[derive(Clone, Default)]
@@ -35,6 +34,8 @@ pub(crate) struct Rules {
     /// `None` while another target has the namespace.
     pub storage: Option<Arc<Storage>>,
     pub reservations: Arc<Reservations>,
+    /// The same for namespaces whose storage shares a drive.
+    pub drive: u64,
 }
 
 impl Rules {
@@ -44,7 +45,8 @@ impl Rules {
         let store = storage.as_ref().and_then(|storage| storage.reservations.as_ref());
         let loaded = store.map(|store| store.loaded());
         let reservations = loaded.filter(|it| it.persistent || !is_restart).unwrap_or_default();
-        Self { storage: storage.map(Arc::new), reservations: reservations.into() }
+        let drive = storage.as_ref().map_or(0, |storage| drive_of(&storage.medium));
+        Self { storage: storage.map(Arc::new), reservations: reservations.into(), drive }
     }
 
     /// Whether reservations can last as long as the blocks do.

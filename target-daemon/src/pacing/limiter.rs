@@ -95,7 +95,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(48))]
+        #![proptest_config(ProptestConfig::with_cases(48))]
 
         #[test]
         fn hosts_share_the_lower_cap_evenly_however_many_lines_they_have(

@@ -201,34 +201,40 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(crate::seeded(32))]
+        #![proptest_config(ProptestConfig::with_cases(32))]
 
-            #[test]
-            fn a_saturated_drive_is_shared_evenly_and_stays_saturated(
-                shallow in 4..64u32, deep in 128..1024u32, lanes in 1..5u32, noise in noise(),
-            ) {
-                let rates = run(lanes.into(), &[(shallow.into(), f64::MAX), (deep.into(), f64::MAX)], &noise);
-                let total = rates[0] + rates[1];
-                prop_assert!(rates[0] > 0.8 * rates[1], "{rates:?}");
-                prop_assert!(total > 0.95 * 10_000.0 * f64::from(lanes), "{rates:?}");
-            }
-
-            #[test]
-    fn three_hosts_share_evenly_beside_one_that_asks_for_little(noise in noise()) {
-    let rates = run(4.0, &[(8.0, f64::MAX), (32.0, f64::MAX), (128.0, f64::MAX), (1.0, 50.0)], &noise);
-    prop_assert!(rates[0] > 0.8 * rates[1].max(rates[2]), "{rates:?}");
-    }
-
-    #[test]
-            fn a_deep_host_keeps_its_speed_while_the_drive_has_room(shallow in 1..32u32, noise in noise()) {
-                let rates = run(1000.0, &[(shallow.into(), f64::MAX), (128.0, f64::MAX)], &noise);
-                prop_assert!(rates[1] > 0.95 * 128.0 * 10_000.0, "{rates:?}");
-            }
-
-            #[test]
-            fn a_host_that_asks_for_little_costs_the_other_little(asked in 100..3000u32, noise in noise()) {
-                let rates = run(64.0, &[(1.0, asked.into()), (128.0, f64::MAX)], &noise);
-                prop_assert!(rates[1] > 0.93 * 64.0 * 10_000.0, "{rates:?}");
-            }
+        #[test]
+        fn a_saturated_drive_is_shared_evenly_and_stays_saturated(
+            shallow in 4..64u32, deep in 128..1024u32, lanes in 1..5u32, noise in noise(),
+        ) {
+            let hosts = [(shallow.into(), f64::MAX), (deep.into(), f64::MAX)];
+            let rates = run(lanes.into(), &hosts, &noise);
+            let total = rates[0] + rates[1];
+            prop_assert!(rates[0] > 0.8 * rates[1], "{rates:?}");
+            prop_assert!(total > 0.95 * 10_000.0 * f64::from(lanes), "{rates:?}");
         }
+
+        #[test]
+        fn three_hosts_share_evenly_beside_one_that_asks_for_little(noise in noise()) {
+            let hosts = [(8.0, f64::MAX), (32.0, f64::MAX), (128.0, f64::MAX), (1.0, 50.0)];
+            let rates = run(4.0, &hosts, &noise);
+            prop_assert!(rates[0] > 0.8 * rates[1].max(rates[2]), "{rates:?}");
+        }
+
+        #[test]
+        fn a_deep_host_keeps_its_speed_while_the_drive_has_room(
+            shallow in 1..32u32, noise in noise(),
+        ) {
+            let rates = run(1000.0, &[(shallow.into(), f64::MAX), (128.0, f64::MAX)], &noise);
+            prop_assert!(rates[1] > 0.95 * 128.0 * 10_000.0, "{rates:?}");
+        }
+
+        #[test]
+        fn a_host_that_asks_for_little_costs_the_other_little(
+            asked in 100..3000u32, noise in noise(),
+        ) {
+            let rates = run(64.0, &[(1.0, asked.into()), (128.0, f64::MAX)], &noise);
+            prop_assert!(rates[1] > 0.93 * 64.0 * 10_000.0, "{rates:?}");
+        }
+    }
 }

@@ -1,7 +1,6 @@
 //! What a queue does when the target's contents change under it.
 
 use std::collections::VecDeque;
-
 use std::sync::Arc;
 
 use farblock_fabric::io::Io;
@@ -52,7 +51,7 @@ impl Queue {
         let keys = new.keys_of(host);
         if !new.access.allows(host) {
             return Err("it is no longer allowed to use the subsystem");
-        } else if self.binding.as_ref().is_some_and(|it| keys.is_some() && !it.is_authenticated) {
+        } else if self.binding.is_some() && keys.is_some() && !self.seat.is_authenticated() {
             return Err("it has been given a key, which it must reconnect to prove");
         } else if self.trial.as_ref().is_some_and(|it| Some(&it.case.keys) != keys)
             || self.application.is_some() && keys.is_none()

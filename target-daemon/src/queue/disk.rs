@@ -28,8 +28,8 @@ pub(super) struct Coordination {
     pub drains: Vec<Arc<Drain>>,
     /// Keeps later writes behind that operation.
     pub barrier: Option<Turn>,
-    /// Another host has preempted its own.
-    pub aborted: bool,
+    /// Why it can never start: its host has been preempted, or its namespace was handed over.
+    pub aborted: Option<Status>,
     /// It has been answered, though its operation is still running.
     pub is_overdue: bool,
 }
@@ -73,8 +73,7 @@ impl Queue {
             None | Some(Claim { need: Need::Storage, .. }) => return Ok(()),
             Some(claim) => cx.views[claim.namespace.index].permits(&binding.controller, claim)?,
         }
-        let aborted = request.coordination.as_ref().is_some_and(|it| it.aborted);
-        if aborted { Err(Status::PREEMPTED.permanent()) } else { Ok(()) }
+        request.coordination.as_ref().and_then(|it| it.aborted).map_or(Ok(()), Err)
     }
 
     /// Starts a request's next disk operation, if the gate allows it.
@@ -240,7 +239,15 @@ impl Queue {
                 }
                 (Cause::Bytes(_), _) => false,
                 (Cause::Rules { aborted }, _) if aborted.contains(&controller.host.id) => {
-                    request.coordination.get_or_insert_default().aborted = true;
+                    request.coordination.get_or_insert_default().aborted =
+                        Some(Status::PREEMPTED.permanent());
+                    true
+                }
+                // Its host may send it again to the other target, and follow it with newer writes.
+                // So it must not start even if the namespace comes back.
+                (Cause::Rules { .. }, _) if cx.views[claim.namespace.index].disk.is_none() => {
+                    let aborted = &mut request.coordination.get_or_insert_default().aborted;
+                    aborted.get_or_insert(Status::ANA_INACCESSIBLE);
                     true
                 }
                 (Cause::Rules { .. }, _) => {

@@ -166,7 +166,8 @@ impl Queue {
         let (host, subsystem, controller) = (&controller.host.nqn, &subsystem.nqn, controller.id);
         tracing::warn!(
             %host, %peer, %subsystem, controller, queue, %reason,
-            "closing a connection from {peer} ({host}, queue {queue} of controller {controller}): {reason}"
+            "closing a connection from {peer} ({host}, queue {queue} of controller {controller}): \
+             {reason}"
         );
     }
 

@@ -284,9 +284,9 @@ impl Queue {
     /// What a request's memory counts against, and whether its drive has nothing to do.
     fn share(&self, cx: &mut Context<impl Io>, tag: u16) -> (Rc<Share>, bool) {
         let request = &self.requests[tag.into()];
-        let namespace = request.task.medium();
-        let pace = || Some(cx.pacer.pace(self.binding.as_ref()?.tenant.key, namespace?.drive));
-        let index = namespace.map(|it| it.index);
+        let index = request.task.medium().map(|it| it.index);
+        let drive = || Some(cx.views[index?].rules.drive);
+        let pace = || Some(cx.pacer.pace(self.binding.as_ref()?.tenant.key, drive()?));
         let is_idle = index.is_none_or(|index| cx.views[index].running == 0);
         (cx.admission.share(request.purpose(), &self.shares, index, pace), is_idle)
     }

@@ -88,7 +88,8 @@ impl Reserving {
             Err(error) => {
                 let label = &self.namespace.export.label;
                 tracing::error!(
-                    "cannot save the reservations of {label}: {error}. Check the drive that keeps them"
+                    "cannot save the reservations of {label}: {error}. Check the drive that keeps \
+                     them"
                 );
                 self.saving = None;
                 self.draining.is_none().then(|| Answer::refusal(Status::INTERNAL_ERROR))

@@ -28,7 +28,7 @@ fn open(contents: &[u8]) -> Result<ReservationStore, DamagedStore> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(512))]
+    #![proptest_config(ProptestConfig::with_cases(512))]
 
     #[test]
     fn only_registrants_hold_and_whoever_is_removed_is_told(

@@ -50,7 +50,8 @@ fn connect(roster: &Roster, serial: u64, now: Moment) -> Queue {
     let (admin, place) =
         (Place { worker: 0, owner: 0, serial }, Place { worker: 0, owner: 1, serial });
     let controller =
-        roster.create((host("a"), Port::new(host("a").peer, 1).into()), 1000, admin, now).unwrap();
+        roster.create((host("a"), Port::new(host("a").peer, 1).into()), admin, now).unwrap();
+    roster.set_keep_alive_ms(&controller, 1000, now);
     controller.is_authenticated.set(false).unwrap();
     roster.allow_io(&controller, 1, now);
     roster.join((controller.id, 1), &host("a"), place, now).unwrap();
@@ -63,7 +64,7 @@ fn roster() -> Roster {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(2000))]
+    #![proptest_config(ProptestConfig::with_cases(2000))]
 
     #[test]
     fn the_gate_holds_a_write_exactly_while_a_dead_queue_could_overtake_it(
@@ -137,5 +138,5 @@ fn controller_ids_stay_within_their_range_until_it_is_used_up() {
         (host("a"), Port::new(host("a").peer, 1).into()),
         Place { worker: 0, owner: 0, serial: 4 },
     );
-    assert!(roster.create(caller, 0, place, now).is_none());
+    assert!(roster.create(caller, place, now).is_none());
 }

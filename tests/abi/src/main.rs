@@ -81,14 +81,22 @@ fn main() {
 fn drives() {
     equal("BLOCK_URING_CMD_DISCARD", kernel::BLOCK_URING_CMD_DISCARD);
     equal("NVME_IOCTL_ID", kernel::NVME_IOCTL_ID);
+    equal("NVME_IOCTL_ADMIN_CMD", kernel::NVME_IOCTL_ADMIN_CMD);
     equal("NVME_URING_CMD_IO", kernel::NVME_URING_CMD_IO);
-    whole!(kernel::DriveCommand, "struct nvme_uring_cmd");
-    fields! {
-        kernel::DriveCommand, "struct nvme_uring_cmd",
-        opcode: "opcode", flags: "flags"..="rsvd1", nsid: "nsid", dwords_2_3: "cdw2"..="cdw3",
-        metadata: "metadata", data: "addr", metadata_bytes: "metadata_len", data_bytes: "data_len",
-        dwords: "cdw10"..="cdw15", timeout_ms: "timeout_ms", reserved: "rsvd2"
+    macro_rules! command {
+        ($c:literal, $last:literal) => {
+            whole!(kernel::DriveCommand, $c);
+            fields! {
+                kernel::DriveCommand, $c,
+                opcode: "opcode", flags: "flags"..="rsvd1", nsid: "nsid", dwords_2_3: "cdw2"..="cdw3",
+                metadata: "metadata", data: "addr", metadata_bytes: "metadata_len",
+                data_bytes: "data_len", dwords: "cdw10"..="cdw15", timeout_ms: "timeout_ms",
+                result: $last
+            }
+        };
     }
+    command!("struct nvme_passthru_cmd", "result");
+    command!("struct nvme_uring_cmd", "rsvd2");
 }
 
 fn ublk_numbers() {

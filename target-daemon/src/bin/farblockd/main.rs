@@ -29,7 +29,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
-use farblock_fabric::key_file;
+use farblock_fabric::{key_file, printable};
 
 use crate::cli::Command;
 use crate::config::Config;
@@ -64,6 +64,7 @@ fn run(command: Command) -> Result<()> {
         Command::Import(import) => import.run(),
         Command::Top(top) => runtime.block_on(top.run()),
         Command::Status(arguments) => runtime.block_on(status(&arguments)),
+        Command::Role(role) => print(runtime.block_on(role.ask())?.as_bytes()),
         Command::Change(arguments) => runtime.block_on(change(arguments)),
     }
 }
@@ -82,20 +83,18 @@ fn check(file: &Path) -> Result<()> {
 
 async fn status(arguments: &cli::Status) -> Result<()> {
     let json = control::fetch_status(&arguments.daemon.socket()?).await?;
-    let status: Status = serde_json::from_slice(&json).context("the answer is not a status")?;
+    let status = Status::parse(&json)?;
     if arguments.json { print(&json) } else { print(status.to_string().as_bytes()) }
 }
 
 async fn change(arguments: cli::Changing) -> Result<()> {
-    let (change, common) = arguments.into_change();
+    let (change, common) = arguments.into_change().await?;
     let json = control::change(&common.daemon.socket()?, &change).await?;
     if common.json {
         return print(&json);
     }
     let outcome: Outcome = serde_json::from_slice(&json).context("the answer is not an outcome")?;
-    print(
-        String::from_iter(outcome.changes.iter().map(|it| log::printable(it) + "\n")).as_bytes(),
-    )?;
+    print(String::from_iter(outcome.changes.iter().map(|it| printable(it) + "\n")).as_bytes())?;
     outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     if outcome.changes.is_empty() {
         tracing::info!("there is nothing to change");

@@ -1,5 +1,6 @@
 //! The life of the daemon: load, listen, answer the control socket, stop.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use crate::config::Config;
 use crate::control::calls::{Action, Change, Flags};
 use crate::control::status::{Status, Subsystem};
 use crate::control::{self, Daemon, Desk, Socket};
-use crate::live::{Running, Served};
+use crate::live::{Referrals, Running, Served};
 use crate::load::{self, Loader, Offline};
 use crate::shell::quoted;
 use crate::state::{Folder, State};
@@ -57,11 +58,15 @@ pub async fn serve(config: Config) -> Result<()> {
     settings.identity = folder.identity()?;
     let last_state = config.user.as_ref().map(|_| State::read(folder.path())).transpose()?;
     let has_dropped_root = user::assume(&config)?;
+    let referrals = Referrals::default().renewed(&config.referrals, true, &mut loader.warnings);
+    loader.log_warnings();
     let bare = Served::bare(&exports);
     let target = Target::start(exports, settings)?;
+    target.refer(&referrals.endpoints());
     let listeners = target.bind(&config.listeners, &[])?;
     loader.finish();
-    let served = Served { config, endpoints: listeners.endpoints().into(), exports: bare, offline };
+    let (endpoints, promoted) = (listeners.endpoints().into(), BTreeSet::new());
+    let served = Served { config, endpoints, exports: bare, offline, referrals, promoted };
     listeners.open()?;
     let mut running = Arc::new(Running::new(
         target,
@@ -121,7 +126,8 @@ fn raise_limits() {
     }
     if let Some(files @ ..1024) = getrlimit(Resource::Nofile).current {
         warn!(
-            "the limit of {files} open files leaves room for few hosts. Raise it with `ulimit -n` or LimitNOFILE"
+            "the limit of {files} open files leaves room for few hosts. Raise it with `ulimit -n` \
+             or LimitNOFILE"
         );
     }
 }

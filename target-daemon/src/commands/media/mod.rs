@@ -311,7 +311,8 @@ impl Job {
         if count.is_power_of_two() {
             let (label, offset) = (&namespace.export.label, self.bytes.start);
             tracing::error!(
-                "cannot {action} {label} at byte {offset}: {error}. Check the drive and its free space"
+                "cannot {action} {label} at byte {offset}: {error}. Check the drive and its free \
+                 space"
             );
         }
         match error {

@@ -12,7 +12,6 @@ use farblock::stepped::{Queue, Subsystem};
 use farblock::{Address, Host, Options};
 use farblock_sim::world::{BLOCK, Drive, Machine, Shared, World};
 use farblock_sim::{Counting, NQN, namespace, pool, subsystem};
-
 use farblock_target::stepped::Target;
 
 const IOS: usize = 3200;

@@ -212,13 +212,11 @@ impl Disks for Machine {
             owed.extend((0..drive.blocks.len()).filter(|&block| drive.blocks[block].is_owed));
         }
         let is_slow = drive.slow.0 > 0 && rng.u8(..) < drive.slow.0;
-
         operations.insert(Operation {
             not_before: if is_slow { *now + drive.slow.1.mul_f64(rng.f64()) } else { *now },
             thread: self.id,
             token,
             drive: index,
-
             what,
             blocks: offset / BLOCK..(offset + length) / BLOCK,
             next: offset / BLOCK,

@@ -11,7 +11,6 @@ use super::{Shared, ThreadId};
 /// One thread's view of the world.
 pub struct Machine {
     pub(super) world: Shared,
-
     /// The thread.
     pub id: ThreadId,
 }

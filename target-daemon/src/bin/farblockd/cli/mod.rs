@@ -1,7 +1,10 @@
 //! The command line.
 
 mod changes;
-mod grant;
+mod host;
+mod namespace;
+mod role;
+mod values;
 
 use std::io;
 use std::path::{self, PathBuf};
@@ -11,10 +14,10 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser};
 use farblock_fabric::{Address, Size};
 use farblock_nvme::Nqn;
-
 use farblock_target::export::{Access, WriteCache};
 
-pub use self::changes::{Changing, absolute_text};
+pub use self::changes::Changing;
+pub use self::values::absolute_text;
 use crate::config::{self, Config, Namespace, Places, Source, Subsystem};
 
 /// Exports drives and files with NVMe over Fabrics, on RDMA and TCP.
@@ -36,6 +39,8 @@ pub enum Command {
     Import(crate::import::Import),
     /// Show what a running daemon serves, and to whom
     Status(Status),
+    /// Print whether a promotable subsystem is active, on standby, or absent
+    Role(role::Role),
     /// Watch IOPS, throughput and latency, by namespace and by host
     Top(crate::top::Top),
     #[command(flatten)]
@@ -120,6 +125,7 @@ impl Serve {
         Ok(Config {
             file: None,
             listens_by_default: self.listen.is_empty(),
+            referrals: Vec::new(),
             places: Places { state_dir: self.state_dir, control_socket: self.control },
             cores: Vec::new(),
             buffer_memory: None,
@@ -136,6 +142,7 @@ impl Serve {
                 model: None,
                 access,
                 controller_ids: None,
+                is_promotable: false,
                 host_limits: Default::default(),
                 grants: Default::default(),
                 terms: Default::default(),

@@ -17,6 +17,7 @@ pub type Keys = Vec<(String, Json)>;
 #[derive(Clone, Copy, Debug)]
 pub enum Table {
     Listener(usize),
+    Referral(usize),
     Subsystem(usize),
     Host { subsystem: usize, index: usize },
     Namespace { subsystem: usize, index: usize },
@@ -51,6 +52,7 @@ pub(super) fn apply(text: &str, edits: &[Edit]) -> Result<String> {
 fn array_of(document: &mut DocumentMut, table: Table) -> Result<(&mut Item, usize)> {
     let (subsystem, key, index) = match table {
         Table::Listener(index) => (None, "listener", index),
+        Table::Referral(index) => (None, "referral", index),
         Table::Subsystem(index) => (None, "subsystem", index),
         Table::Host { subsystem, index } => (Some(subsystem), "host", index),
         Table::Namespace { subsystem, index } => (Some(subsystem), "namespace", index),
@@ -87,7 +89,7 @@ fn element(array: &mut Item, index: usize) -> Result<&mut dyn TableLike> {
 
 fn set(document: &mut DocumentMut, table: Table, keys: &Keys) -> Result<()> {
     // What follows the last table would otherwise come to follow a new one.
-    let is_top = matches!(table, Table::Listener(_) | Table::Subsystem(_));
+    let is_top = matches!(table, Table::Listener(_) | Table::Referral(_) | Table::Subsystem(_));
     let is_last = is_top && tables_after(document, 0).is_empty();
     let ending = document.trailing().as_str().unwrap_or_default().to_owned();
     let (array, index) = array_of(document, table)?;
@@ -108,7 +110,6 @@ fn set(document: &mut DocumentMut, table: Table, keys: &Keys) -> Result<()> {
     for (key, json) in keys {
         match (json, entries.get_mut(key).and_then(Item::as_value_mut)) {
             (Json::Null, _) => _ = entries.remove(key),
-
             (_, Some(old)) if is_same(old, json) => {}
             (_, Some(old)) => {
                 let decor = old.decor().clone();
@@ -127,12 +128,16 @@ fn set(document: &mut DocumentMut, table: Table, keys: &Keys) -> Result<()> {
 fn value(key: &str, json: &Json) -> Result<Value> {
     Ok(match json {
         Json::Bool(it) => (*it).into(),
-        // JSON's escapes are TOML's too, and keep the text on one line.
-        Json::String(_) => json.to_string().replace('\x7f', "\\u007f").parse()?,
+        Json::String(text) => string(text).parse()?,
         Json::Number(it) if it.is_i64() => it.as_i64().unwrap_or_default().into(),
         Json::Array(items) => items.iter().map(|it| value(key, it)).collect::<Result<_>>()?,
         _ => bail!("{key}: give text, a whole number, true, false, or a list of those"),
     })
+}
+
+/// `text` as a string of TOML, on one line. JSON's escapes are TOML's too, but it lacks one.
+pub fn string(text: &str) -> String {
+    Json::from(text).to_string().replace('\x7f', r"\u007f")
 }
 
 fn is_same(value: &Value, json: &Json) -> bool {

@@ -10,7 +10,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
@@ -21,7 +21,7 @@ use farblock_target::AnaState;
 use farblock_target::export::{Access, HostLimits, Limits, Terms, WriteCache};
 use uuid::Uuid;
 
-pub use self::edit::{Edit, Keys, Table};
+pub use self::edit::{Edit, Keys, Table, string};
 pub use self::file::File;
 
 /// Everything that one daemon serves. Its paths are absolute.
@@ -41,11 +41,17 @@ pub struct Config {
     pub listeners: Vec<Listener>,
     /// No listener was named, so the one above is the default.
     pub listens_by_default: bool,
+    /// The other targets that discovery leads to.
+    pub referrals: Vec<Address>,
     pub subsystems: Vec<Subsystem>,
 }
 
 /// An address, and the ANA groups that don't start there as optimized.
 pub type Listener = (Address, BTreeMap<u32, AnaState>);
+
+/// The keys of a listener that list those groups.
+pub const ANA_KEYS: [(&str, AnaState); 2] =
+    [("non_optimized", AnaState::NonOptimized), ("inaccessible", AnaState::Inaccessible)];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Subsystem {
@@ -55,6 +61,8 @@ pub struct Subsystem {
     pub model: Option<String>,
     pub access: Access,
     pub controller_ids: Option<RangeInclusive<u16>>,
+    /// It starts on standby, and only `farblockd promote` makes it active.
+    pub is_promotable: bool,
     pub host_limits: HostLimits,
     /// For the hosts that have keys, or may not use all of it.
     pub grants: BTreeMap<Nqn, Grant>,
@@ -89,6 +97,8 @@ pub struct Namespace {
     pub limits: Limits,
     /// Where its reservations are kept, if another target can take it over.
     pub shared_reservations: Option<PathBuf>,
+    /// Its subsystem is.
+    pub is_promotable: bool,
     /// Its file and line, if it comes from a file.
     pub origin: Option<String>,
 }
@@ -116,10 +126,13 @@ pub struct Places {
 impl Config {
     /// Whether the daemon starts without this namespace's drive, which another target may have.
     pub fn stands_by(&self, namespace: &Namespace) -> bool {
-        let is_closed = |(_, states): &Listener| {
-            states.get(&namespace.ana_group) == Some(&AnaState::Inaccessible)
-        };
-        namespace.shared_reservations.is_some() && self.listeners.iter().all(is_closed)
+        namespace.is_promotable
+            || namespace.shared_reservations.is_some() && self.closes(namespace.ana_group)
+    }
+
+    /// Whether an ANA group is inaccessible at every listener.
+    pub fn closes(&self, group: u32) -> bool {
+        self.listeners.iter().all(|(_, states)| states.get(&group) == Some(&AnaState::Inaccessible))
     }
 
     /// Reads and validates a file, without looking at any drive.
@@ -177,6 +190,7 @@ impl Namespace {
             ana_group: 1,
             limits: Limits::NONE,
             shared_reservations: None,
+            is_promotable: false,
             origin: None,
         }
     }
@@ -194,6 +208,11 @@ impl Namespace {
             Source::Path { path, .. } => Some(path),
             Source::Memory { .. } => None,
         }
+    }
+
+    /// `message`, after its file and line if it has those.
+    pub fn at_origin(&self, message: &str) -> String {
+        self.origin.as_ref().map_or(message.to_owned(), |origin| format!("{origin}: {message}"))
     }
 
     /// Its path, or `memory`.
@@ -246,6 +265,18 @@ pub fn subsystem_nqn(text: &str) -> Result<Nqn, String> {
             Err("that NQN belongs to the discovery service. Choose another".to_owned())
         }
         parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+/// Reads the address of another target.
+pub fn referral(text: &str) -> Result<Address, String> {
+    let address = text.parse::<Address>().map_err(|error| error.to_string())?;
+    let is_wildcard = address.host().parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified());
+    match is_wildcard || address.port() == 0 {
+        true => Err(format!(
+            "hosts cannot connect to {address}. Give the other target's own address and port"
+        )),
+        false => Ok(address),
     }
 }
 

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
-use farblock_target::AnaState;
 use farblock_target::export::{Key, Limits, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
 use uuid::Uuid;
@@ -29,11 +28,13 @@ const TOP: Section = Section {
         "metrics_address",
         "user",
         "listener",
+        "referral",
         "subsystem",
     ],
 };
 const LISTENER: Section =
     Section { name: "[[listener]]", keys: &["address", "non_optimized", "inaccessible"] };
+const REFERRAL: Section = Section { name: "[[referral]]", keys: &["address"] };
 const SUBSYSTEM: Section = Section {
     name: "[[subsystem]]",
     keys: &[
@@ -42,6 +43,7 @@ const SUBSYSTEM: Section = Section {
         "model",
         "allow_any_host",
         "controller_ids",
+        "promotable",
         "host_max_iops",
         "host_max_bandwidth",
         "dhchap_hashes",
@@ -68,7 +70,7 @@ const NAMESPACE: Section = Section {
         "reservations",
     ],
 };
-pub const SECTIONS: &[&Section] = &[&TOP, &LISTENER, &SUBSYSTEM, &HOST, &NAMESPACE];
+pub const SECTIONS: &[&Section] = &[&TOP, &LISTENER, &REFERRAL, &SUBSYSTEM, &HOST, &NAMESPACE];
 
 /// What no two subsystems or namespaces of a file may share.
 #[derive(Default)]
@@ -115,6 +117,7 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         user: top.optional("user", |field| field.text().map(str::to_owned))?,
         listens_by_default: listeners.is_empty(),
         listeners: super::or_loopback(listeners),
+        referrals: referrals(&top)?,
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
             .map(|table| subsystem(table, &mut seen))
             .collect::<Result<_>>()?,
@@ -144,9 +147,7 @@ fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
         // Port 0 asks for a free port, so each such listener gets its own.
         let address = if address.port() == 0 { address } else { seen.admit(field, address)? };
         let (mut states, mut groups) = (BTreeMap::new(), Unique::default());
-        for (key, state) in
-            [("non_optimized", AnaState::NonOptimized), ("inaccessible", AnaState::Inaccessible)]
-        {
+        for (key, state) in super::ANA_KEYS {
             for group in table.get(key).map(Field::list).transpose()?.into_iter().flatten() {
                 states.insert(groups.admit(group, ana_group(group)?)?, state);
             }
@@ -154,6 +155,15 @@ fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
         Ok((address, states))
     };
     top.tables("listener", &LISTENER)?.iter().map(listener).collect()
+}
+
+fn referrals(top: &Table<'_>) -> Result<Vec<Address>> {
+    let mut seen = Unique::default();
+    let referral = |table: &Table<'_>| {
+        let field = table.require("address")?;
+        seen.admit(field, field.parse(super::referral)?)
+    };
+    top.tables("referral", &REFERRAL)?.iter().map(referral).collect()
 }
 
 fn ana_group(field: Field<'_>) -> Result<u32> {
@@ -182,10 +192,15 @@ fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
         grants,
         terms,
         controller_ids: table.optional("controller_ids", controller_ids)?,
+        is_promotable: is_promotable(table)?,
         namespaces: (table.tables("namespace", &NAMESPACE)?.iter())
             .map(|own| namespace(own, table, &mut ids, seen))
             .collect::<Result<_>>()?,
     })
+}
+
+fn is_promotable(subsystem: &Table<'_>) -> Result<bool> {
+    Ok(subsystem.optional("promotable", Field::boolean)?.unwrap_or_default())
 }
 
 pub(super) fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
@@ -214,6 +229,13 @@ fn namespace(
 ) -> Result<Namespace> {
     let id = table.require("id")?;
     let block_bytes = table.optional("block_size", block_size)?;
+    let is_promotable = is_promotable(subsystem)?;
+    if is_promotable && table.get("reservations").is_none() {
+        return Err(table.error(
+            "is in a promotable subsystem, so its reservations must move with it. Add \
+             `reservations`, naming a second volume",
+        ));
+    }
     Ok(Namespace {
         id: ids.admit(id, id.number(1, NamespaceExport::MAX_ID.into())?)? as u32,
         source: source(table, block_bytes.unwrap_or(*BLOCK_BYTES.start()), seen)?,
@@ -233,6 +255,7 @@ fn namespace(
             check_shared(field, table, subsystem)?;
             seen.paths.admit(field, field.path()?)
         })?,
+        is_promotable,
         origin: Some(table.origin()),
     })
 }

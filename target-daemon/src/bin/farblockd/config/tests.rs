@@ -1,5 +1,4 @@
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use std::fs;
 
 use super::parse::SECTIONS;
@@ -62,6 +61,7 @@ fn every_key_is_read() {
         write_cache: WriteCache::Back,
         ana_group: 1,
         shared_reservations: None,
+        is_promotable: false,
         origin: Some("/etc/f.toml, line 17".into()),
     };
     let memory = Namespace {
@@ -71,6 +71,7 @@ fn every_key_is_read() {
     let expected = Config {
         file: Some("/etc/f.toml".into()),
         listens_by_default: false,
+        referrals: Vec::new(),
         places: Places {
             state_dir: Some("/etc/state".into()),
             control_socket: Some("/run/control".into()),
@@ -91,6 +92,7 @@ fn every_key_is_read() {
             terms: Default::default(),
             host_limits: Default::default(),
             controller_ids: None,
+            is_promotable: false,
             namespaces: vec![file, memory],
         }],
     };
@@ -120,6 +122,31 @@ fn a_standby_is_told_all_that_it_cannot_read_from_the_drive() {
         ("controller_ids = [100, 199]", "", 30, "Add `controller_ids`"),
     ] {
         assert_mistake(text.replace(right, wrong), line, words);
+    }
+}
+
+#[test]
+fn a_promotable_subsystem_stands_by_and_names_the_reservations_of_each_namespace() {
+    let text = FULL
+        .replace("host = false", "host = false\ncontroller_ids = [1, 9]\npromotable = true")
+        .replace("\"back\"", "\"back\"\nreservations = 'held'");
+    assert_mistake(&text, 30, "Add `reservations`");
+    let config = parse(text.rsplit_once("[[subsystem.namespace]]").unwrap().0).unwrap();
+    assert!(config.stands_by(&config.subsystems[0].namespaces[0]));
+}
+
+#[test]
+fn a_referral_is_an_address_that_a_host_can_connect_to() {
+    let refer =
+        |to: [&str; 2]| String::from_iter(to.map(|it| format!("[[referral]]\naddress = '{it}'\n")));
+    let config = parse(refer(["rdma://node2", "tcp://[::1]:8009"])).unwrap();
+    assert_eq!(
+        config.referrals,
+        ["rdma://node2:4420", "tcp://[::1]:8009"].map(|it| it.parse().unwrap())
+    );
+    assert_mistake(refer(["tcp://a", "tcp://a:4420"]), 4, "already used on line 2");
+    for wrong in ["tcp://0.0.0.0", "rdma://[::]", "tcp://a:0"] {
+        assert_mistake(refer(["tcp://a", wrong]), 4, "hosts cannot connect");
     }
 }
 
@@ -206,7 +233,8 @@ fn a_duplicate_names_both_lines() {
 #[test]
 fn every_example_loads() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../configs");
-    let files = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let entries = [folder.join("cluster"), folder].map(|it| fs::read_dir(it).unwrap());
+    let files = entries.into_iter().flatten().map(|entry| entry.unwrap().path());
     let files: Vec<_> = files.filter(|file| file.extension() == Some("toml".as_ref())).collect();
     assert!(!files.is_empty());
     for file in files {
@@ -226,8 +254,6 @@ fn the_manual_has_every_key_and_its_example_loads() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
     #[test]
     fn any_edit_loads_or_names_a_line_of_the_file(
         at in 0..FULL.len(),

@@ -23,6 +23,8 @@ pub struct Flags {
     pub allow_shrink: bool,
     /// Delete the identifiers and reservations of the namespaces that are removed.
     pub forget: bool,
+    /// Set up the reservations of a promotable namespace that has none.
+    pub init: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -41,12 +43,15 @@ pub enum Action {
     Ana(AnaChange),
     /// The connections to a subsystem of a host.
     Disconnect(Nqn, Nqn),
+    Promote(Nqn),
+    Demote(Nqn),
 }
 
 /// Something that has a table in the configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Item {
     Listener(Address),
+    Referral(Address),
     Subsystem(Nqn),
     Host(Nqn, Nqn),
     Namespace(Nqn, u32),
@@ -56,7 +61,9 @@ impl Item {
     /// The key that names it, with its value.
     pub fn key(&self) -> (&'static str, Value) {
         match self {
-            Self::Listener(address) => ("address", json!(address.to_string())),
+            Self::Listener(address) | Self::Referral(address) => {
+                ("address", json!(address.to_string()))
+            }
             Self::Subsystem(nqn) | Self::Host(_, nqn) => ("nqn", json!(nqn.as_str())),
             Self::Namespace(_, id) => ("id", json!(id)),
         }
@@ -67,6 +74,7 @@ impl fmt::Display for Item {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Listener(address) => write!(f, "listener {address}"),
+            Self::Referral(address) => write!(f, "referral {address}"),
             Self::Subsystem(nqn) => write!(f, "subsystem {nqn}"),
             Self::Host(nqn, host) => write!(f, "host {host} in {nqn}"),
             Self::Namespace(nqn, id) => write!(f, "namespace {id} of {nqn}"),

@@ -34,7 +34,7 @@ use tracing::warn;
 use calls::{Change, Item, Outcome, Refusal};
 pub use client::{change, fetch_status};
 use routes::Call;
-pub use socket::Socket;
+pub use socket::{NoDaemon, Socket};
 use status::Status;
 
 /// How long either end gives a connection, and one that asks for a change.
@@ -151,7 +151,7 @@ async fn answer(
 }
 
 /// What the status says of one item.
-fn part(Status { listeners, subsystems, .. }: Status, item: &Item) -> Option<Value> {
+fn part(Status { listeners, referrals, subsystems, .. }: Status, item: &Item) -> Option<Value> {
     let subsystem = |nqn: &farblock_nvme::Nqn| subsystems.iter().find(|it| it.nqn == nqn.as_str());
     Some(match item {
         Item::Listener(address) => {
@@ -160,6 +160,9 @@ fn part(Status { listeners, subsystems, .. }: Status, item: &Item) -> Option<Val
                     .iter()
                     .find(|it| [&it.address, &it.configured].contains(&&address.to_string()))?
             )
+        }
+        Item::Referral(address) => {
+            json!(referrals.iter().find(|it| it.configured == address.to_string())?)
         }
         Item::Subsystem(nqn) => json!(subsystem(nqn)?),
         Item::Namespace(nqn, id) => {

@@ -42,6 +42,7 @@ pub fn read(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Refusal> {
     let segments = Vec::from_iter(uri.path().strip_prefix("/v1/").ok_or_else(unknown)?.split('/'));
     let item = match segments[..] {
         ["listeners", address] => Some(Item::Listener(name(address)?)),
+        ["referrals", address] => Some(Item::Referral(name(address)?)),
         ["subsystems", nqn] => Some(Item::Subsystem(name(nqn)?)),
         ["subsystems", nqn, "hosts", host] => Some(Item::Host(name(nqn)?, name(host)?)),
         ["subsystems", nqn, "namespaces", id] => Some(Item::Namespace(name(nqn)?, name(id)?)),
@@ -72,6 +73,8 @@ pub fn read(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Refusal> {
         (_, "POST", ["subsystems", nqn, "hosts", host, "disconnect"]) => {
             Action::Disconnect(name(nqn)?, name(host)?)
         }
+        (_, "POST", ["subsystems", nqn, "promote"]) => Action::Promote(name(nqn)?),
+        (_, "POST", ["subsystems", nqn, "demote"]) => Action::Demote(name(nqn)?),
         (_, _, ["status"]) => return Ok(Call::WrongMethod("GET")),
         (_, _, ["ana"]) => return Ok(Call::WrongMethod("PUT")),
         (
@@ -79,7 +82,7 @@ pub fn read(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Refusal> {
             _,
             ["reload"]
             | ["subsystems", _, "hosts", _, "disconnect"]
-            | ["subsystems", _, "namespaces"]
+            | ["subsystems", _, "namespaces" | "promote" | "demote"]
             | ["subsystems", _, "namespaces", _, "resize" | "adopt"],
         ) => {
             return Ok(Call::WrongMethod("POST"));
@@ -87,8 +90,14 @@ pub fn read(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Refusal> {
         _ => return Err(unknown()),
     };
     // A flag that is put there by mistake must not be ignored, or a dry run would be a real one.
-    if matches!(action, Action::Reload | Action::Remove(_) | Action::Disconnect(..))
-        && !keys(body)?.is_empty()
+    if matches!(
+        action,
+        Action::Reload
+            | Action::Remove(_)
+            | Action::Disconnect(..)
+            | Action::Promote(_)
+            | Action::Demote(_)
+    ) && !keys(body)?.is_empty()
     {
         return Err(Refusal::Invalid("this call takes no body. Its flags go in the query".into()));
     }
@@ -107,6 +116,12 @@ pub fn write(Change { action, flags }: &Change) -> (Method, String, Value) {
         Action::Disconnect(nqn, host) => {
             (Method::POST, path(&Item::Host(nqn.clone(), host.clone())) + "/disconnect", json!({}))
         }
+        Action::Promote(nqn) => {
+            (Method::POST, path(&Item::Subsystem(nqn.clone())) + "/promote", json!({}))
+        }
+        Action::Demote(nqn) => {
+            (Method::POST, path(&Item::Subsystem(nqn.clone())) + "/demote", json!({}))
+        }
         Action::Append(nqn, keys) => {
             (Method::POST, path(&Item::Subsystem(nqn.clone())) + "/namespaces", object(keys))
         }
@@ -120,12 +135,11 @@ pub fn write(Change { action, flags }: &Change) -> (Method, String, Value) {
             (Method::POST, path(&Item::Namespace(nqn.clone(), id)) + "/adopt", json!(body))
         }
     };
-    let Flags { dry_run, allow_shrink, forget } = flags;
-    (
-        method,
-        format!("/v1/{path}?dry_run={dry_run}&allow_shrink={allow_shrink}&forget={forget}"),
-        body,
-    )
+    // Only those that are set: during an upgrade the daemon is older, and refuses any that it lacks.
+    let mut flags = *flags;
+    let set = named(&mut flags).into_iter().filter(|(_, is_set)| **is_set);
+    let query = Vec::from_iter(set.map(|(name, _)| format!("{name}=true"))).join("&");
+    (method, format!("/v1/{path}?{query}"), body)
 }
 
 fn path(item: &Item) -> String {
@@ -133,6 +147,7 @@ fn path(item: &Item) -> String {
         |name: &dyn Display| utf8_percent_encode(&name.to_string(), NON_ALPHANUMERIC).to_string();
     match item {
         Item::Listener(address) => format!("listeners/{}", segment(address)),
+        Item::Referral(address) => format!("referrals/{}", segment(address)),
         Item::Subsystem(nqn) => format!("subsystems/{}", segment(nqn)),
         Item::Host(nqn, host) => format!("subsystems/{}/hosts/{}", segment(nqn), segment(host)),
         Item::Namespace(nqn, id) => format!("subsystems/{}/namespaces/{id}", segment(nqn)),
@@ -164,16 +179,17 @@ fn flags(query: &str) -> Result<Flags, Refusal> {
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let invalid = || {
             Refusal::Invalid(format!(
-                "{pair:?} in the query: give dry_run, allow_shrink or forget, as true or false"
+                "{pair:?} in the query: give dry_run, allow_shrink, forget or init, as true or false"
             ))
         };
         let (key, value) = pair.split_once('=').unwrap_or((pair, "true"));
-        *match key {
-            "dry_run" => &mut flags.dry_run,
-            "allow_shrink" => &mut flags.allow_shrink,
-            "forget" => &mut flags.forget,
-            _ => return Err(invalid()),
-        } = value.parse().map_err(|_| invalid())?;
+        let (_, flag) = named(&mut flags).into_iter().find(|it| it.0 == key).ok_or_else(invalid)?;
+        *flag = value.parse().map_err(|_| invalid())?;
     }
     Ok(flags)
+}
+
+fn named(flags: &mut Flags) -> [(&'static str, &mut bool); 4] {
+    let Flags { dry_run, allow_shrink, forget, init } = flags;
+    [("dry_run", dry_run), ("allow_shrink", allow_shrink), ("forget", forget), ("init", init)]
 }

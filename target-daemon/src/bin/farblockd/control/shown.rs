@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use farblock_fabric::Size;
+use farblock_fabric::{Size, printable};
 use farblock_target::AnaState;
 
 use super::status::{
-    Caps, Controller, Counters, Drive, Grant, Health, Namespace, Reservations, Status, Subsystem,
+    Caps, Controller, Counters, Drive, Grant, Health, Namespace, Referral, Reservations, Role,
+    Status, Subsystem,
 };
-use crate::log::printable;
 
 /// By NVMe's numbers, from 1.
 const RESERVATION_TYPES: [&str; 6] = [
@@ -41,6 +41,10 @@ impl fmt::Display for Status {
                 write!(f, ", group {group} {state}")?;
             }
             writeln!(f)?;
+        }
+        for Referral { configured, addresses } in &self.referrals {
+            let doubt = if addresses.is_empty() { ", whose name is NOT FOUND" } else { "" };
+            writeln!(f, "referring to {configured}{doubt}")?;
         }
         if let Some(address) = self.metrics_address {
             writeln!(f, "metrics are at http://{address}/metrics")?;
@@ -77,7 +81,8 @@ impl fmt::Display for Health {
 
 impl fmt::Display for Subsystem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{} (serial {})", self.nqn, self.serial)?;
+        let role = self.role.map(|role| format!(": {role}")).unwrap_or_default();
+        writeln!(f, "{} (serial {}){role}", self.nqn, self.serial)?;
         if self.allow_any_host {
             writeln!(f, "  allows any host{}", at_most(self.each_host_limits))?;
         } else if self.hosts.is_empty() {
@@ -105,6 +110,12 @@ impl fmt::Display for Subsystem {
             writeln!(f, "  no host is connected")?;
         }
         self.controllers.iter().try_for_each(|controller| writeln!(f, "  {controller}"))
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Active { "active" } else { "standby" })
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
+use anyhow::Context;
 use farblock_target::export::Limits;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -22,6 +23,8 @@ pub struct Status {
     /// The longest time in each bucket of a [`Latency`] but the last.
     pub latency_bounds_us: Vec<u64>,
     pub listeners: Vec<Listener>,
+    #[serde(default)]
+    pub referrals: Vec<Referral>,
     pub drives: Vec<Drive>,
     pub subsystems: Vec<Subsystem>,
 }
@@ -57,10 +60,27 @@ pub struct Listener {
     pub ana: BTreeMap<u32, String>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Referral {
+    pub configured: String,
+    /// What hosts are told. Empty while its name cannot be found.
+    pub addresses: Vec<String>,
+}
+
+/// Of one target in a replicated pair.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Active,
+    Standby,
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Subsystem {
     pub nqn: String,
     pub serial: String,
+    /// `None` unless it is promotable.
+    pub role: Option<Role>,
     pub allow_any_host: bool,
     /// Those that are allowed.
     pub hosts: Vec<String>,
@@ -185,6 +205,13 @@ pub struct Queue {
     /// 0 for the admin queue.
     pub id: u16,
     pub core: usize,
+}
+
+impl Status {
+    /// Reads a daemon's answer.
+    pub fn parse(json: &[u8]) -> anyhow::Result<Self> {
+        serde_json::from_slice(json).context("the answer is not a status")
+    }
 }
 
 impl From<farblock_nvme::log::Health> for Health {

@@ -3,7 +3,6 @@ use std::os::unix::fs::MetadataExt;
 
 use hyper::http::request;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::calls::{Action, Flags};
 use super::*;
@@ -35,6 +34,28 @@ async fn the_status_travels_over_a_private_socket_however_deep_it_lies() {
     assert_eq!(serde_json::from_slice::<Value>(&json).unwrap()["version"], "9");
     drop(socket);
     assert!(fetch_status(&path).await.unwrap_err().to_string().contains("no daemon is running"));
+}
+
+#[tokio::test]
+async fn a_deleted_socket_is_not_taken_for_a_dead_daemon_however_deep_it_lay() {
+    let dir = tempfile::tempdir().unwrap();
+    for folder in ["near".to_owned(), "deep".repeat(40)] {
+        let path = dir.path().join(folder).join("control");
+        let socket = Socket::bind(&path).unwrap();
+        let folder = path.parent().unwrap();
+        let changes: [&dyn Fn() -> _; 3] =
+            [&|| fs::remove_file(&path), &|| fs::remove_dir(folder), &|| fs::create_dir(folder)];
+        for change in changes {
+            change().unwrap();
+            let error = fetch_status(&path).await.unwrap_err();
+            assert!(error.to_string().contains("has been removed"), "{error}");
+            for other in [folder.join("other"), dir.path().join("control")] {
+                assert!(fetch_status(&other).await.unwrap_err().is::<NoDaemon>());
+            }
+        }
+        drop(socket);
+        assert!(fetch_status(&path).await.unwrap_err().is::<NoDaemon>());
+    }
 }
 
 #[tokio::test]
@@ -80,11 +101,9 @@ async fn other_calls_are_errors() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
     #[test]
     fn the_daemon_reads_the_call_that_its_client_wrote_whatever_the_names(
-        nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", id in 1..=65_536u32, kind in 0..7, dry_run: bool, forget: bool,
+        nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", id in 1..=65_536u32, kind in 0..10, flags: [bool; 4],
     ) {
         let nqn: farblock_nvme::Nqn = nqn.parse().unwrap();
         let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
@@ -95,10 +114,15 @@ proptest! {
             3 => Action::Append(nqn, keys),
             4 => Action::Resize(nqn, id, Some(json!("1G"))),
             5 => Action::Disconnect(nqn.clone(), nqn),
+            6 => Action::Promote(nqn),
+            7 => Action::Demote(nqn),
+            8 => Action::Put(Item::Referral("tcp://[::1]:8009".parse().unwrap()), keys),
             _ => Action::Remove(Item::Listener("rdma://[fe80::1]:1".parse().unwrap())),
         };
-        let change = Change { action, flags: Flags { dry_run, allow_shrink: !forget, forget } };
+        let [dry_run, allow_shrink, forget, init] = flags;
+        let change = Change { action, flags: Flags { dry_run, allow_shrink, forget, init } };
         let (method, path, body) = routes::write(&change);
+        prop_assert_eq!(path.contains("init="), init, "an older daemon would refuse it");
         let Ok(Call::Change(read)) = routes::read(&method, &path.parse()?, body.to_string().as_bytes()) else {
             panic!("{path} is not read as a change");
         };

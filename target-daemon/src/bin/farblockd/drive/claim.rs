@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
-use std::{io, mem, thread};
+use std::{io, mem, process, thread};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{CWD, FlockOperation, RenameFlags, renameat_with};
@@ -53,6 +53,20 @@ pub fn claim(path: &Path, read_only: bool, patience: Duration) -> Result<File, R
         }
         thread::sleep(RETRY_PERIOD);
     }
+}
+
+/// Waits until this process has no claim left on `path`. The kernel lets go of a file a moment after
+/// its last operation has been reported.
+pub fn await_release(path: &Path, patience: Duration) -> Result<(), Refusal> {
+    let start = Instant::now();
+    while matches!(try_claim(path, true), Ok(None)) {
+        match live_holder(path) {
+            Some(User::Locker { pid, .. }) if pid != process::id() => break,
+            _ if start.elapsed() > patience => return Err(Refusal::StillHeld(patience.as_secs())),
+            _ => thread::sleep(RETRY_PERIOD),
+        }
+    }
+    Ok(())
 }
 
 /// Creates a sparse file of `bytes` at `path`, durably and already claimed. It gets its name last,

@@ -13,7 +13,7 @@ mod users;
 use std::io;
 use std::ops::RangeInclusive;
 
-pub use claim::{PATIENCE, claim, create};
+pub use claim::{PATIENCE, await_release, claim, create};
 pub use extent::Extent;
 pub use facts::{Facts, check_kind};
 pub use users::{User, Users, is_dying};
@@ -47,6 +47,8 @@ pub enum Refusal {
     Denied,
     #[error("it is read-only. Make it writable, or set read_only = true")]
     ReadOnly,
+    #[error("it is a DRBD device that is not primary here. Make it primary first")]
+    Secondary,
     #[error("it is zoned, so it can be written only in sequence. Use a conventional drive")]
     Zoned,
     #[error(
@@ -95,6 +97,7 @@ impl From<io::Error> for Refusal {
             io::ErrorKind::NotFound => Self::Missing,
             io::ErrorKind::PermissionDenied => Self::Denied,
             io::ErrorKind::ReadOnlyFilesystem => Self::ReadOnly,
+            _ if error.raw_os_error() == Some(libc::EMEDIUMTYPE) => Self::Secondary,
             _ => Self::Io(error),
         }
     }

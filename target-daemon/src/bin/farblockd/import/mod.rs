@@ -12,7 +12,6 @@ mod tests;
 
 use std::fs;
 use std::io::{self, Write};
-
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -95,6 +94,7 @@ impl Import {
         for port in &ports {
             port.write(&served, &mut sheet).with_context(|| format!("port {}", port.id))?;
         }
+        ports::write_referrals(&ports, &mut sheet);
         let mut writer = subsystems::Writer::new(&saved, self.write_cache, running, &mut sheet);
         for subsystem in served {
             writer.subsystem(subsystem).with_context(|| subsystem.nqn.clone())?;

@@ -1,14 +1,15 @@
 //! Ports become listeners.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use farblock_fabric::Address;
 use farblock_target::export::NamespaceExport;
 
 use super::Import;
 use super::saved::{self, Saved, Subsystem};
 use super::sheet::Sheet;
+use crate::config;
 
 pub struct Port<'a> {
     pub id: u32,
@@ -40,7 +41,8 @@ pub fn choose<'a>(saved: &'a Saved, import: &Import, sheet: &mut Sheet) -> Resul
                 sheet.note(format!("port {id} is left out, because it serves no subsystem"));
             }
             Some(transport @ ("tcp" | "rdma")) => {
-                let address = address(transport, port).with_context(|| format!("port {id}"))?;
+                let address =
+                    address(transport, &port.addr).with_context(|| format!("port {id}"))?;
                 if let Some(twin) = ports.iter().find(|other| other.address == address) {
                     bail!("ports {} and {id} are both {address}. Choose one with --port", twin.id);
                 }
@@ -72,8 +74,33 @@ pub fn choose<'a>(saved: &'a Saved, import: &Import, sheet: &mut Sheet) -> Resul
     Ok(ports)
 }
 
-fn address(transport: &str, port: &saved::Port) -> Result<Address> {
-    let addr = &port.addr;
+/// Writes the referrals of all of `ports`, each once.
+pub fn write_referrals(ports: &[Port<'_>], sheet: &mut Sheet) {
+    let mut written = HashSet::new();
+    for Port { id, saved, .. } in ports {
+        for referral in &saved.referrals {
+            match referred(referral) {
+                Ok(address) if written.insert(address.clone()) => {
+                    sheet.table("referral");
+                    sheet.string("address", address);
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    sheet.note(format!("one of the referrals of port {id} is left out: {error}"))
+                }
+            }
+        }
+    }
+}
+
+fn referred(saved::Referral { enable, addr }: &saved::Referral) -> Result<Address> {
+    ensure!(enable.as_ref().map_or(Ok(true), |it| it.flag("enable"))?, "it is disabled");
+    let transport = addr.text("trtype").filter(|it| ["rdma", "tcp"].contains(it));
+    let address = address(transport.context("its transport is not rdma or tcp")?, addr)?;
+    config::referral(&address.to_string()).map_err(anyhow::Error::msg)
+}
+
+fn address(transport: &str, addr: &saved::Group) -> Result<Address> {
     let wants_tls = addr.text("tsas").is_some_and(|it| it.starts_with("tls"));
     if wants_tls || addr.text("treq") == Some("required") {
         bail!(
@@ -132,11 +159,6 @@ impl Port<'_> {
             let (transport, port) = (address.transport(), address.port());
             sheet.note(format!(
                 "{address} takes IPv6 only. For IPv4 hosts, add {transport}://0.0.0.0:{port}"
-            ));
-        }
-        if !saved.referrals.is_empty() {
-            sheet.note(format!(
-                "the referrals of port {id} are left out. Give hosts those addresses to discover"
             ));
         }
         let known = ["adrfam", "traddr", "treq", "trsvcid", "trtype", "tsas"];

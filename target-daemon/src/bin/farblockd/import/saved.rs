@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Context, Result, anyhow, bail};
 use farblock_target::export::NamespaceExport;
 use serde::Deserialize;
-use serde::de::{self, Deserializer, Visitor};
+use serde::de::{Deserializer, Visitor};
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with subsystems, ports and hosts")]
@@ -69,7 +69,14 @@ pub struct Port {
     #[serde(default)]
     pub ana_groups: Vec<AnaGroup>,
     #[serde(default)]
-    pub referrals: Vec<de::IgnoredAny>,
+    pub referrals: Vec<Referral>,
+}
+
+#[derive(Deserialize)]
+pub struct Referral {
+    pub enable: Option<Text>,
+    #[serde(default)]
+    pub addr: Group,
 }
 
 #[derive(Deserialize)]

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use anyhow::{Result, bail};
+use farblock_fabric::printable;
 use farblock_nvme::Nqn;
 use farblock_nvme::auth::Key;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::log::printable;
+use crate::config;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b':').remove(b'_');
 
@@ -45,9 +46,7 @@ impl Sheet {
     }
 
     pub fn string(&mut self, name: &str, value: impl Display) {
-        // A string of JSON is one of TOML, on one line, but for this character.
-        let quoted = serde_json::Value::from(value.to_string()).to_string();
-        self.key(name, quoted.replace('\u{7f}', r"\u007f"));
+        self.key(name, config::string(&value.to_string()));
     }
 
     /// Names a file for the key of a host. The key itself is no part of the text.

@@ -154,15 +154,10 @@ impl<'a> Writer<'a> {
             // Without the first, the kernel does not use the second.
             if let Some(own) = own {
                 self.sheet.key_file("dhchap_key_file", (&parsed, "key"), own)?;
-                controller
-                    .map(|it| {
-                        self.sheet.key_file(
-                            "dhchap_controller_key_file",
-                            (&parsed, "controller.key"),
-                            it,
-                        )
-                    })
-                    .transpose()?;
+                if let Some(key) = controller {
+                    let file = (&parsed, "controller.key");
+                    self.sheet.key_file("dhchap_controller_key_file", file, key)?;
+                }
                 continue;
             }
             if keys.is_none() && running("dhchap_hash").is_none() {

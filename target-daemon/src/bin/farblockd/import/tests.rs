@@ -153,6 +153,18 @@ fn every_other_difference_is_said() {
 }
 
 #[test]
+fn the_enabled_referrals_of_all_ports_are_kept_once() {
+    let referral = |host: &str, enable: u8| {
+        let addr = json!({ "trtype": "tcp", "adrfam": "ipv4", "traddr": host, "trsvcid": "8009" });
+        json!({ "name": "a", "enable": enable, "addr": addr })
+    };
+    let case = Case::new()
+        .with("/ports/0/referrals", json!([referral("192.0.2.7", 1), referral("192.0.2.8", 0)]))
+        .with("/ports/1/referrals/-", referral("192.0.2.7", 1));
+    assert_eq!(case.config("it is disabled").referrals, ["tcp://192.0.2.7:8009".parse().unwrap()]);
+}
+
+#[test]
 fn a_group_that_a_port_does_not_name_is_inaccessible_there() {
     let config = Case::new().with("/ports/0/ana_groups", json!([])).config("");
     assert_eq!(Vec::from_iter(&config.listeners[1].1), [(&2, &AnaState::Inaccessible)]);

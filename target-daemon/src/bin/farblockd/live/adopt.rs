@@ -26,6 +26,12 @@ impl Running {
         let wanted =
             config.subsystem(nqn).and_then(|it| it.namespace(id)).expect("it has been located");
         let (before, _) = served.namespace(nqn, id).expect("it has been located");
+        if wanted.is_promotable {
+            return Err(anyhow!(
+                "{nqn} is promotable, so its identifiers are all configured, and nothing is adopted"
+            )
+            .into());
+        }
         // `size` would make a mistyped path an empty file.
         if let Some(path) = wanted.path().filter(|&it| Some(it) != before.path() && !it.exists()) {
             return Err(anyhow!("{} does not exist. Check the path", path.display()).into());

@@ -46,6 +46,13 @@ impl Running {
             ),
             exports: Served::bare(&plan.exports),
             offline: std::mem::take(&mut plan.offline),
+            referrals: std::mem::take(&mut plan.referrals),
+            promoted: old
+                .promoted
+                .iter()
+                .filter(|it| config.subsystem(it).is_some())
+                .cloned()
+                .collect(),
             config: config.clone(),
         };
         let outcome = |new: &Served, plan: &Plan| Outcome {
@@ -112,6 +119,7 @@ impl Running {
                 .for_each(|it| note(target.activate(&nqn, id, it).map_err(Into::into)));
         }
         note(listeners.open().map_err(Into::into));
+        target.refer(&new.referrals.endpoints());
         for ((_, states), endpoints) in new.config.listeners.iter().zip(&new.endpoints) {
             for group in 1..=NamespaceExport::MAX_ANA_GROUP {
                 let state = states.get(&group).copied().unwrap_or_default();

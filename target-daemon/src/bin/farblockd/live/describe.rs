@@ -34,6 +34,11 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
         plan.taken_over.iter().map(|(nqn, id, _)| format!("take over namespace {id} of {nqn}")),
     );
     listeners(old, new, kept, &mut lines);
+    for (verb, own, other) in [("remove", old, new), ("add", new, old)] {
+        let differing =
+            own.config.referrals.iter().filter(|it| !other.config.referrals.contains(it));
+        lines.extend(differing.map(|address| format!("{verb} referral {address}")));
+    }
     match new.config.metrics_address {
         address if address == old.config.metrics_address => {}
         Some(address) => lines.push(format!("serve metrics at {address}")),

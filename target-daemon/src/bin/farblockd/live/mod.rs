@@ -1,17 +1,23 @@
 //! A running daemon, and changes to it.
 //!
-//! Every change is a new configuration. `request` works that out from what was asked, `plan` gets
-//! all that it needs ready in a way that can be undone, and `commit` saves the file and then tells the
-//! target. One change is made at a time, and the status never waits for one.
+//! Every change is a new configuration. `request` works that out with `edits`, `plan` gets all that
+//! it needs ready in a way that can be undone, and `commit` saves the file and then tells the
+//! target. `role` makes the one change that is not saved. One change is made at a time, and the
+//! status never waits for one.
 
 mod adopt;
 mod commit;
 mod describe;
+mod edits;
+mod fixed;
 mod plan;
+mod referrals;
 mod report;
 mod request;
 mod resize;
+mod role;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use farblock_fabric::Endpoint;
@@ -19,6 +25,7 @@ use farblock_nvme::Nqn;
 use farblock_target::Target;
 use farblock_target::export::{NamespaceExport, SubsystemExport};
 
+pub use self::referrals::Referrals;
 use crate::config::{Config, Namespace};
 use crate::control::Daemon;
 use crate::control::calls::{Change, Outcome, Refusal};
@@ -34,7 +41,6 @@ pub struct Running {
     /// What the folder held when the daemon dropped root, since when it can't even be read.
     last_state: Option<State>,
     served: Mutex<Arc<Served>>,
-
     /// Why the last reload was refused, if it was.
     reload_error: Mutex<Option<String>>,
 }
@@ -48,6 +54,9 @@ pub struct Served {
     /// For each of its subsystems. The target alone has their storage.
     pub exports: Vec<SubsystemExport>,
     pub offline: Offline,
+    pub referrals: Referrals,
+    /// The promotable subsystems that are active. This is never saved.
+    pub promoted: BTreeSet<Nqn>,
 }
 
 impl Served {

@@ -1,14 +1,14 @@
 //! Getting ready for a new configuration: everything that can be refused, and nothing that a host
 //! could notice.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nqn;
 use farblock_target::export::{Medium, NamespaceExport, Storage, SubsystemExport};
-use uuid::Uuid;
 
+use super::fixed::{check_namespace, check_subsystem, check_top};
 use super::resize::{Resize, Sizing};
-use super::{Running, Served};
-use crate::config::{Config, Namespace, Subsystem};
+use super::{Referrals, Running, Served};
+use crate::config::{Config, Namespace};
 use crate::control::calls::Flags;
 use crate::drive::{Extent, generic};
 use crate::load::{Loader, Offline, Reading};
@@ -54,6 +54,7 @@ pub struct Plan {
     pub taken_over: Vec<(Nqn, u32, Option<Storage>)>,
     pub handed_over: Vec<(Nqn, u32)>,
     pub resizes: Vec<Resize>,
+    pub referrals: Referrals,
     pub warnings: Vec<String>,
 }
 
@@ -85,7 +86,7 @@ impl Running {
                 None => served.exports.get(position),
             };
             match before {
-                Some(before) => check_subsystem(before, subsystem)?,
+                Some(before) => check_subsystem(served, before, subsystem)?,
                 None => self.needs_root("add a subsystem")?,
             }
             let mut export = loader.subsystem(subsystem, before)?;
@@ -113,19 +114,20 @@ impl Running {
             for wanted in &subsystem.namespaces {
                 let planned =
                     self.plan_namespace(served, config, (&export.nqn, wanted), wish, &mut plan);
-                let (kept, load) = planned.with_context(|| unchangeable(&export.nqn, wanted))?;
+                let (kept, load) = planned.with_context(|| {
+                    wanted.at_origin(&format!(
+                        "cannot change namespace {} of {}",
+                        wanted.id, export.nqn
+                    ))
+                })?;
                 kept.iter().filter(|_| load.is_none()).for_each(|kept| loader.state.keep(kept));
                 export.namespaces.extend(kept);
                 loads.extend(load.map(|load| (position, wanted, load)));
             }
             plan.exports.push(export);
         }
-        for subsystem in served.exports.iter().filter(|_| !loads.is_empty()) {
-            for it in &subsystem.namespaces {
-                self.target
-                    .medium(&subsystem.nqn, it.id)
-                    .inspect(|medium| loader.reserve(medium, &it.label));
-            }
+        if !loads.is_empty() {
+            self.reserve_drives(served, loader);
         }
         for (position, wanted, load) in loads {
             let SubsystemExport { nqn, namespaces, .. } = &mut plan.exports[position];
@@ -135,7 +137,6 @@ impl Running {
                     plan.offline.insert(name.clone(), served.offline[&name].clone());
                     continue;
                 }
-
                 allowed => allowed?,
             }
             let subject = Subject {
@@ -144,14 +145,25 @@ impl Running {
                 adoption: wish.adoption(nqn, wanted.id),
                 may_shrink: wish.flags.allow_shrink,
             };
+            let is_promoted = served.promoted.contains(nqn);
+            ensure!(
+                is_promoted || !(wish.flags.init && wanted.is_promotable),
+                "{nqn} is on standby, so nothing can be set up here. Add namespace {} on the \
+                 active target first, and then here without --init",
+                wanted.id
+            );
+            let mut open = || match is_promoted {
+                true => loader.take_over(subject, wish.flags.init),
+                false => loader.namespace(subject),
+            };
             match load {
                 Load::TakeOver => plan.taken_over.push((
                     nqn.clone(),
                     wanted.id,
-                    loader.take_over(subject)?.storage,
+                    loader.take_over(subject, false)?.storage,
                 )),
-                Load::New | Load::Again(false) => namespaces.push(loader.namespace(subject)?),
-                Load::Again(true) => match loader.namespace(subject) {
+                Load::New | Load::Again(false) => namespaces.push(open()?),
+                Load::Again(true) => match open() {
                     Ok(export) => namespaces.push(export),
                     Err(error) => {
                         plan.warnings.push(format!(
@@ -164,14 +176,28 @@ impl Running {
             }
         }
         self.target.check(&plan.exports)?;
+        let again = matches!(wish.review, Review::Everything);
+        plan.referrals = served.referrals.renewed(&config.referrals, again, &mut plan.warnings);
         plan.warnings.append(&mut loader.warnings);
         Ok(plan)
+    }
+
+    /// Keeps what is loaded next off the drives that are served.
+    pub(super) fn reserve_drives(&self, served: &Served, loader: &mut Loader<'_>) {
+        for subsystem in &served.exports {
+            for it in &subsystem.namespaces {
+                self.target
+                    .medium(&subsystem.nqn, it.id)
+                    .inspect(|medium| loader.reserve(medium, &it.label));
+            }
+        }
     }
 
     pub(super) fn needs_root(&self, deed: &str) -> Result<()> {
         ensure!(
             self.last_state.is_none(),
-            "the daemon has dropped root, so it cannot {deed}. Edit its configuration, and restart it"
+            "the daemon has dropped root, so it cannot {deed}. Edit its configuration, and \
+             restart it"
         );
         Ok(())
     }
@@ -225,13 +251,14 @@ impl Running {
             let (old, new) = (before.label(), wanted.label());
             ensure!(
                 !is_moved,
-                "it is {old}, and {new} is not the same drive. Remove it and add it again, or use `farblockd adopt`"
+                "it is {old}, and {new} is not the same drive. Remove it and add it again, or use \
+                 `farblockd adopt`"
             );
             plan.warnings.push(format!(
                 "{old} no longer leads to the drive that namespace {id} of {nqn} is served from, so \
                  the next start will take that offline. If the file was deleted, copy its data out \
                  through a host first"
-));
+            ));
         }
         check_namespace(before, export, wanted)?;
         let mut export = export.clone();
@@ -250,6 +277,9 @@ impl Running {
             "another target can take it over, so its size must be configured. Give the new size"
         );
         plan.resizes.extend(sizing.plan(&mut export, medium.as_ref(), &mut plan.warnings)?);
+        if wanted.is_promotable {
+            return Ok((Some(export), None));
+        }
         let stands_by = config.stands_by(wanted);
         if stands_by && medium.is_some() && (is_reviewed || !served.config.stands_by(before)) {
             plan.handed_over.push((nqn.clone(), id));
@@ -279,68 +309,10 @@ impl Wish {
     }
 }
 
-fn unchangeable(nqn: &Nqn, wanted: &Namespace) -> String {
-    let origin = wanted.origin.as_ref().map(|origin| format!("{origin}: ")).unwrap_or_default();
-    format!("{origin}cannot change namespace {} of {nqn}", wanted.id)
-}
-
 /// Whether the path of `wanted` is a name for `medium`.
 pub fn leads_to(wanted: &Namespace, medium: &Medium) -> bool {
     let Some(path) = wanted.path() else { return matches!(medium, Medium::Memory(_)) };
     let block_device = generic::block_device_of(path).ok().flatten();
     Extent::at(block_device.as_deref().unwrap_or(path))
         .is_some_and(|it| Some(it) == Extent::of_medium(medium))
-}
-
-/// The first key that differs.
-fn changed<const N: usize>(keys: [(&'static str, bool); N]) -> Option<&'static str> {
-    keys.into_iter().find(|it| it.1).map(|it| it.0)
-}
-
-fn check_top(old: &Config, new: &Config) -> Result<()> {
-    if let Some((old, new)) = old.metrics_address.zip(new.metrics_address) {
-        ensure!(
-            old == new || old.port() != new.port() || old.port() == 0,
-            "`metrics_address` cannot keep its port and change its address at once. Remove the key and reload first"
-        );
-    }
-    let keys = [
-        ("state_dir", old.places.state_dir()? != new.places.state_dir()?),
-        ("control_socket", old.places.control_socket()? != new.places.control_socket()?),
-        ("cores", old.cores != new.cores),
-        ("buffer_memory", old.buffer_memory != new.buffer_memory),
-        ("max_connections", old.max_connections != new.max_connections),
-        ("max_host_connections", old.max_host_connections != new.max_host_connections),
-        ("user", old.user != new.user),
-    ];
-    changed(keys).map_or(Ok(()), |key| {
-        bail!("`{key}` cannot change while the daemon runs. Restart it, or undo that edit")
-    })
-}
-
-fn check_subsystem(served: &SubsystemExport, wanted: &Subsystem) -> Result<()> {
-    let ids = wanted.controller_ids.as_ref().unwrap_or(&SubsystemExport::CONTROLLER_IDS);
-    let keys = [
-        ("serial", wanted.serial.as_ref().is_some_and(|serial| *serial != served.serial)),
-        ("model", wanted.model != served.model),
-        ("controller_ids", *ids != served.controller_ids),
-    ];
-    changed(keys).map_or(Ok(()), |key| {
-        bail!("the `{key}` of {} cannot change while it is served. Remove it and add it again, or restart", served.nqn)
-    })
-}
-
-fn check_namespace(before: &Namespace, export: &NamespaceExport, wanted: &Namespace) -> Result<()> {
-    let keys = [
-        ("block_size", wanted.block_bytes.is_some_and(|it| it != export.geometry.block_bytes)),
-        ("uuid", wanted.uuid.is_some_and(|it| it != export.uuid)),
-        ("nguid", wanted.nguid.is_some_and(|it| it != Uuid::from_bytes(export.nguid))),
-        ("read_only", wanted.read_only != before.read_only),
-        ("write_cache", wanted.write_cache != before.write_cache),
-        ("ana_group", wanted.ana_group != before.ana_group),
-        ("reservations", wanted.shared_reservations != before.shared_reservations),
-    ];
-    changed(keys).map_or(Ok(()), |key| {
-        bail!("hosts rely on its `{key}`. Remove it and add it again, or restart")
-    })
 }

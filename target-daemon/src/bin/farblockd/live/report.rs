@@ -1,16 +1,16 @@
 //! Gathering the status.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, NamespaceExport, WriteCache};
+use farblock_target::export::{Access, NamespaceExport, SubsystemExport, WriteCache};
 use farblock_target::{Address, ControllerInfo, Endpoint, Latency, ReservationInfo};
 use uuid::Uuid;
 
 use super::{Running, Served};
 use crate::control::status::{
-    Controller, Grant, Host, Listener, Namespace, Queue, Registrant, Reservations, Status,
-    Subsystem,
+    Controller, Grant, Host, Listener, Namespace, Queue, Referral, Registrant, Reservations, Role,
+    Status, Subsystem,
 };
 use crate::{config, drive, metrics};
 
@@ -18,6 +18,12 @@ impl Running {
     pub(super) fn report(&self) -> Status {
         let (served, mut controllers) = (self.served(), self.target.controllers());
         controllers.sort_by_key(|controller| controller.id);
+        let mut by_subsystem = BTreeMap::<_, Vec<_>>::new();
+        controllers.iter().for_each(|it| by_subsystem.entry(&it.subsystem).or_default().push(it));
+        let subsystem = |(wanted, export): (_, &SubsystemExport)| {
+            let own = by_subsystem.get(&export.nqn).map_or(&[][..], Vec::as_slice);
+            self.report_subsystem(&served, (wanted, export), own)
+        };
         let groups = BTreeSet::from_iter(served.config.namespaces().map(|it| it.ana_group));
         let bound = served.config.listeners.iter().zip(&served.endpoints);
         let bound = bound.flat_map(|((address, _), own)| own.iter().map(move |it| (address, it)));
@@ -38,8 +44,13 @@ impl Running {
             drives: drive::health::report(),
             latency_bounds_us: Latency::bounds().map(|it| it.as_micros() as u64).collect(),
             listeners: bound.map(listener).collect(),
-            subsystems: (0..served.exports.len())
-                .map(|it| self.report_subsystem(&served, it, &controllers))
+            referrals: served.referrals.0.iter().map(referral).collect(),
+            subsystems: served
+                .config
+                .subsystems
+                .iter()
+                .zip(&served.exports)
+                .map(subsystem)
                 .collect(),
         }
     }
@@ -47,25 +58,21 @@ impl Running {
     fn report_subsystem(
         &self,
         served: &Served,
-        position: usize,
-        controllers: &[ControllerInfo],
+        (wanted, export): (&config::Subsystem, &SubsystemExport),
+        controllers: &[&ControllerInfo],
     ) -> Subsystem {
-        let (export, wanted) = (&served.exports[position], &served.config.subsystems[position]);
         let (nqn, limits) = (&export.nqn, &export.host_limits);
-        let own = Vec::from_iter(controllers.iter().filter(|it| it.subsystem == *nqn));
-        let mut namespaces = Vec::from_iter(
-            wanted.namespaces.iter().filter_map(|it| self.report_namespace(served, nqn, it.id)),
-        );
+        let online = BTreeMap::from_iter(export.namespaces.iter().map(|it| (it.id, it)));
+        let namespace = |it: &config::Namespace| {
+            self.report_namespace(served, nqn, (it, online.get(&it.id).copied()))
+        };
+        let mut namespaces = Vec::from_iter(wanted.namespaces.iter().map(namespace));
         namespaces.sort_by_key(|it| it.id);
-        for registrant in namespaces
-            .iter_mut()
-            .flat_map(|it| &mut it.reservations)
-            .flat_map(|it| &mut it.registrants)
-        {
-            registrant.host_nqn = own
-                .iter()
-                .find(|it| it.host_id == registrant.host_id)
-                .map(|it| it.host.to_string());
+        // Of several controllers with one host ID, the first names it.
+        let names = BTreeMap::from_iter(controllers.iter().rev().map(|it| (it.host_id, &it.host)));
+        let reservations = namespaces.iter_mut().flat_map(|it| &mut it.reservations);
+        for registrant in reservations.flat_map(|it| &mut it.registrants) {
+            registrant.host_nqn = names.get(&registrant.host_id).map(ToString::to_string);
         }
         let host = |(host, counters): (Nqn, farblock_target::Counters)| Host {
             nqn: host.to_string(),
@@ -87,6 +94,9 @@ impl Running {
         Subsystem {
             nqn: nqn.to_string(),
             serial: export.serial.clone(),
+            role: wanted
+                .is_promotable
+                .then(|| if served.promoted.contains(nqn) { Role::Active } else { Role::Standby }),
             allow_any_host: export.access == Access::AnyHost,
             hosts: match &export.access {
                 Access::AnyHost => Vec::new(),
@@ -101,7 +111,7 @@ impl Running {
             grants: wanted.grants.iter().map(grant).collect(),
             namespaces,
             connected_hosts: self.target.host_counters(nqn).into_iter().map(host).collect(),
-            controllers: own.into_iter().map(controller).collect(),
+            controllers: controllers.iter().copied().map(controller).collect(),
         }
     }
 
@@ -109,11 +119,10 @@ impl Running {
         &self,
         served: &Served,
         nqn: &Nqn,
-        id: u32,
-    ) -> Option<Namespace> {
-        let (wanted, export): (&config::Namespace, Option<&NamespaceExport>) =
-            served.namespace(nqn, id)?;
-        Some(Namespace {
+        (wanted, export): (&config::Namespace, Option<&NamespaceExport>),
+    ) -> Namespace {
+        let id = wanted.id;
+        Namespace {
             id,
             path: wanted.label(),
             offline: served.offline.get(&(nqn.clone(), id)).cloned(),
@@ -132,7 +141,14 @@ impl Running {
             caps: wanted.limits.into(),
             reservations: self.target.reservations(nqn, id).map(reservations),
             counters: self.target.counters(nqn, id).unwrap_or_default().into(),
-        })
+        }
+    }
+}
+
+fn referral((configured, endpoints): &(Address, Vec<Endpoint>)) -> Referral {
+    Referral {
+        configured: configured.to_string(),
+        addresses: endpoints.iter().map(ToString::to_string).collect(),
     }
 }
 

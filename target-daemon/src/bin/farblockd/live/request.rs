@@ -1,20 +1,16 @@
 //! From a call to the configuration that it asks for.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
-use farblock_fabric::Address;
+use anyhow::anyhow;
 use farblock_nvme::Nqn;
-use farblock_target::AnaState;
-use farblock_target::export::{Access, NamespaceExport};
-use serde_json::{Value, json};
 use tracing::{info, warn};
 
+use super::edits::{doubt, edits, with_ana};
 use super::plan::{Review, Wish};
 use super::{Running, Served};
-use crate::config::{Config, Edit, File, Keys, Listener, Table};
-use crate::control::calls::{Action, AnaChange, Change, Item, Outcome, Refusal};
+use crate::config::File;
+use crate::control::calls::{Action, Change, Item, Outcome, Refusal};
 
 const NO_FILE: &str = "this daemon was started without --config, so a change would be lost at its \
     next start. Put its settings in a file, and start it with `farblockd serve --config FILE`";
@@ -30,8 +26,12 @@ impl Running {
             }
             _ => return Err(Refusal::Invalid("only the removal of namespaces can forget".into())),
         };
-        if let Action::Disconnect(nqn, host) = &change.action {
-            return self.disconnect(&served, (nqn, host), change.flags.dry_run);
+        let dry_run = change.flags.dry_run;
+        match &change.action {
+            Action::Disconnect(nqn, host) => return self.disconnect(&served, (nqn, host), dry_run),
+            Action::Promote(nqn) => return self.promote(nqn, change.flags),
+            Action::Demote(nqn) => return self.demote(nqn, dry_run),
+            _ => {}
         }
         let mut wish = Wish { flags: change.flags, review };
         let Some(path) = &served.config.file else {
@@ -46,7 +46,8 @@ impl Running {
         let file = File::read(path)?;
         if !file.parse().is_ok_and(|config| config.means(&served.config)) {
             return Err(anyhow!(
-                "{} has been edited since it was loaded. Run `farblockd reload` first, or undo the edit",
+                "{} has been edited since it was loaded. Run `farblockd reload` first, or undo \
+                 the edit",
                 path.display()
             )
             .into());
@@ -65,7 +66,9 @@ impl Running {
                 .filter(|_| edits.is_empty() == outcome.changes.is_empty()),
         );
         if let Some((nqn, id)) = namespace.filter(|_| !change.flags.dry_run) {
-            outcome.namespace = self.report_namespace(&self.served(), &nqn, id);
+            let now = self.served();
+            outcome.namespace =
+                now.namespace(&nqn, id).map(|it| self.report_namespace(&now, &nqn, it));
         }
         Ok(outcome)
     }
@@ -119,206 +122,4 @@ impl Running {
         }
         outcome
     }
-}
-
-/// A subsystem and a namespace ID.
-type Named = (Nqn, u32);
-
-/// The edits that `action` comes to, and the namespace that it is about.
-fn edits(
-    served: &Served,
-    action: &Action,
-    review: &mut Review,
-) -> Result<(Vec<Edit>, Option<Named>), Refusal> {
-    let (item, keys, must_exist) = match action {
-        Action::Reload | Action::Disconnect(..) => return Ok((Vec::new(), None)),
-        Action::Remove(item) => {
-            if let Item::Listener(address) = item
-                && served.config.listeners.len() == 1
-                && listener(served, address).is_some()
-            {
-                return Err(anyhow!("{address} is the only listener. Add another first").into());
-            }
-            if let Item::Host(nqn, _) = item
-                && served.export(nqn).is_some_and(|it| it.access == Access::AnyHost)
-            {
-                return Err(anyhow!("{nqn} lets any host in. Set allow_any_host = false, and list those that may stay").into());
-            }
-            let found = locate(served, item).ok().filter(|it| it.1);
-            return Ok((Vec::from_iter(found.map(|it| Edit::Remove(it.0))), None));
-        }
-        Action::Ana(ana) => {
-            *review = Review::Group(ana.group);
-            return Ok((ana_edits(served, &with_ana(served, ana)?), None));
-        }
-        Action::Put(item, keys) => (item.clone(), keys.clone(), false),
-        Action::Patch(item, keys) => (item.clone(), keys.clone(), true),
-        Action::Append(nqn, keys) => {
-            (Item::Namespace(nqn.clone(), id_for(served, nqn, keys)?), keys.clone(), false)
-        }
-        Action::Resize(nqn, id, size) => {
-            let is_memory = served.namespace(nqn, *id).is_some_and(|it| it.0.path().is_none());
-            let key = if is_memory { "memory" } else { "size" };
-            *review = Review::Size { nqn: nqn.clone(), id: *id, is_given: size.is_some() };
-            (
-                Item::Namespace(nqn.clone(), *id),
-                Vec::from_iter(size.clone().map(|it| (key.into(), it))),
-                true,
-            )
-        }
-        Action::Adopt(nqn, id, path, adoption) => {
-            *review = Review::Drive { nqn: nqn.clone(), id: *id, adoption: *adoption };
-            (
-                Item::Namespace(nqn.clone(), *id),
-                Vec::from_iter(path.as_ref().map(|it| ("path".into(), json!(it)))),
-                true,
-            )
-        }
-    };
-    if let Item::Host(nqn, host) = &item
-        && keys.iter().any(|it| it.0.starts_with("dhchap_"))
-    {
-        *review = Review::Keys(nqn.clone(), host.clone());
-    }
-    let (table, exists) = locate(served, &item)?;
-    let (name, value) = item.key();
-    if must_exist && !exists {
-        return Err(Refusal::missing(&item));
-    } else if let Some((key, _)) =
-        keys.iter().find(|it| [name, "host", "namespace"].contains(&&*it.0))
-    {
-        return Err(Refusal::Invalid(format!(
-            "{key}: this is set by the call's path, not by its body"
-        )));
-    }
-    // A listener may be named by where it has been bound.
-    let name = (!exists).then(|| (name.to_owned(), value));
-    let namespace = if let Item::Namespace(nqn, id) = item { Some((nqn, id)) } else { None };
-    Ok((vec![Edit::Set(table, name.into_iter().chain(keys).collect())], namespace))
-}
-
-/// What suggests that a call which has succeeded was mistyped.
-fn doubt(served: &Served, action: &Action) -> Option<String> {
-    match action {
-        Action::Remove(item) if !locate(served, item).is_ok_and(|it| it.1) => {
-            Some(format!("there was no {item}"))
-        }
-        Action::Put(Item::Subsystem(nqn) | Item::Host(_, nqn), _)
-            if !nqn.as_str().starts_with("nqn.") =>
-        {
-            Some(format!(
-                "{nqn} is not in the usual form, such as nqn.2026-12.org.example:name, which some peers demand"
-            ))
-        }
-        _ => None,
-    }
-}
-
-/// The table of `item`, and whether the file has it already.
-fn locate(served: &Served, item: &Item) -> Result<(Table, bool), Refusal> {
-    let parent = |nqn| {
-        let index = served
-            .position(nqn)
-            .ok_or_else(|| Refusal::missing(&Item::Subsystem(Nqn::clone(nqn))))?;
-        Ok::<_, Refusal>((index, &served.config.subsystems[index]))
-    };
-    let at = |found: Option<usize>, count, table: &dyn Fn(usize) -> Table| {
-        (table(found.unwrap_or(count)), found.is_some())
-    };
-    Ok(match item {
-        Item::Listener(_) if served.config.listens_by_default => (Table::Listener(0), false),
-        Item::Listener(address) => {
-            at(listener(served, address), served.endpoints.len(), &Table::Listener)
-        }
-        Item::Subsystem(nqn) => at(served.position(nqn), served.exports.len(), &Table::Subsystem),
-        Item::Host(nqn, host) => {
-            let (subsystem, own) = parent(nqn)?;
-            let hosts = if let Access::Hosts(hosts) = &own.access { &hosts[..] } else { &[] };
-            at(hosts.iter().position(|it| it == host), hosts.len(), &|index| Table::Host {
-                subsystem,
-                index,
-            })
-        }
-        Item::Namespace(nqn, id) => {
-            let (subsystem, own) = parent(nqn)?;
-            let found = own.namespaces.iter().position(|it| it.id == *id);
-            at(found, own.namespaces.len(), &|index| Table::Namespace { subsystem, index })
-        }
-    })
-}
-
-/// The listener that was given this address, or is bound to it.
-fn listener(served: &Served, address: &Address) -> Option<usize> {
-    served.config.listeners.iter().position(|it| it.0 == *address).or_else(|| {
-        let meant = address.resolve().ok()?;
-        served.endpoints.iter().position(|own| own.iter().any(|it| meant.contains(it)))
-    })
-}
-
-/// The ID of the namespace that has this path already, so that the call can be repeated. Or else
-/// one above all others.
-fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32, Refusal> {
-    let subsystem = served
-        .config
-        .subsystem(nqn)
-        .ok_or_else(|| Refusal::missing(&Item::Subsystem(nqn.clone())))?;
-    let folder = served.config.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
-    let path = keys
-        .iter()
-        .find(|it| it.0 == "path")
-        .and_then(|it| it.1.as_str())
-        .map(|it| folder.join(it));
-    let same =
-        subsystem.namespaces.iter().find(|it| path.is_some() && it.path() == path.as_deref());
-    // An ID that a host is still limited to would give that host the new namespace.
-    let used = subsystem.namespaces.iter().map(|it| it.id);
-    let used = BTreeSet::from_iter(used.chain(subsystem.granted_ids().map(|it| it.1)));
-    let above = used.last().unwrap_or(&0) + 1;
-    let mut free =
-        (above..=NamespaceExport::MAX_ID).chain(1..above).filter(|id| !used.contains(id));
-    Ok(same.map(|it| it.id).or_else(|| free.next()).context("every namespace ID is in use")?)
-}
-
-fn with_ana(
-    served: &Served,
-    AnaChange { group, state, listener: address }: &AnaChange,
-) -> Result<Config, Refusal> {
-    let state: AnaState = state.parse().map_err(Refusal::Invalid)?;
-    if served.config.namespaces().all(|it| it.ana_group != *group) {
-        return Err(anyhow!("no namespace has ana_group {group}. See `farblockd status`").into());
-    }
-    let only = address.as_ref().map(|text| {
-        let address = text.parse().map_err(|error| Refusal::Invalid(format!("{error}")))?;
-        listener(served, &address).ok_or_else(|| Refusal::missing(&Item::Listener(address)))
-    });
-    let (only, mut config) = (only.transpose()?, served.config.clone());
-    for (index, (_, states)) in config.listeners.iter_mut().enumerate() {
-        if only.is_none_or(|only| only == index) {
-            states.insert(*group, state);
-            states.retain(|_, state| *state != AnaState::Optimized);
-        }
-    }
-    Ok(config)
-}
-
-fn ana_edits(served: &Served, new: &Config) -> Vec<Edit> {
-    let pairs = served.config.listeners.iter().zip(&new.listeners).enumerate();
-    let edit = |(index, (_, (address, states))): (usize, (_, &Listener))| {
-        let groups = |state| {
-            let groups = Vec::from_iter(states.iter().filter(|it| *it.1 == state).map(|it| *it.0));
-            if groups.is_empty() { Value::Null } else { groups.into() }
-        };
-        let address =
-            new.listens_by_default.then(|| ("address".into(), json!(address.to_string())));
-        let lists =
-            [("non_optimized", AnaState::NonOptimized), ("inaccessible", AnaState::Inaccessible)];
-        Edit::Set(
-            Table::Listener(index),
-            address
-                .into_iter()
-                .chain(lists.map(|(key, state)| (key.into(), groups(state))))
-                .collect(),
-        )
-    };
-    pairs.filter(|(_, (old, new))| old != new).map(edit).collect()
 }

@@ -53,7 +53,8 @@ impl Sizing {
         );
         match medium {
             Some(Medium::Device(_)) if bytes / block != actual / block => bail!(
-                "{label} is a device of {}. Resize the device itself, and then run `farblockd namespace resize` with no size",
+                "{label} is a device of {}. Resize the device itself, and then run `farblockd \
+                 namespace resize` with no size",
                 Size(actual)
             ),
             Some(Medium::File(_))
@@ -77,7 +78,8 @@ impl Sizing {
                     "{label} is gone or empty. Remove the namespace, or use `farblockd adopt`"
                 ),
                 _ => format!(
-                    "{label} would shrink from {from} to {to}, which loses the data beyond. If that is meant, give --allow-shrink"
+                    "{label} would shrink from {from} to {to}, which loses the data beyond. If \
+                     that is meant, give --allow-shrink"
                 ),
             };
             ensure!(self.asked.is_none() && !self.must_follow, fault);

@@ -27,7 +27,7 @@ use self::step::{Footprint, Step, check_whole};
 pub use self::undo::{Deed, Undo};
 use crate::config::{Config, Namespace, Source, Subsystem};
 use crate::drive::{self, BLOCK_BYTES, Extent, Facts, Refusal, User, Users, generic};
-use crate::state::reservations::{self, Expectation, Place};
+use crate::state::reservations::{self, Place};
 use crate::state::{self, Folder, Identity, State, Subject};
 use crate::user;
 
@@ -171,14 +171,15 @@ impl<'a> Loader<'a> {
             }
             _ => Step::new(subject.wanted),
         };
-        let loaded = step.map_err(Into::into).and_then(|step| self.load(subject, &step, None));
+        let loaded = step.map_err(Into::into).and_then(|step| self.load(subject, &step, false));
         loaded.with_context(|| refused(subject.wanted))
     }
 
-    /// Claims the drive of a namespace that has been on standby, and reads its reservations.
-    pub fn take_over(&mut self, subject: Subject<'_>) -> Result<NamespaceExport> {
+    /// Claims a drive that another target may have served, and reads its reservations. The drive is
+    /// never created, and they are only with `init`.
+    pub fn take_over(&mut self, subject: Subject<'_>, init: bool) -> Result<NamespaceExport> {
         let mut take = || match Step::new(subject.wanted)? {
-            step @ Step::Open { .. } => self.load(subject, &step, Some(Expectation::Shared)),
+            step @ Step::Open { .. } => self.load(subject, &step, !init),
             _ => bail!("it does not exist. Check the path"),
         };
         take().with_context(|| refused(subject.wanted))
@@ -205,7 +206,7 @@ impl<'a> Loader<'a> {
         &mut self,
         subject: Subject<'_>,
         step: &Step<'_>,
-        expectation: Option<Expectation>,
+        needs_store: bool,
     ) -> Result<NamespaceExport> {
         let (wanted, mut undo) = (subject.wanted, Undo::default());
         self.check_free(step, wanted)?;
@@ -241,11 +242,11 @@ impl<'a> Loader<'a> {
                 let facts = Facts::of(&file, wanted.read_only)?;
                 let passthrough =
                     block_device.as_ref().map(|_| generic::open(path, &file, wanted.read_only));
-                let disk = Disk::from(OwnedFd::from(file));
-                (
-                    facts,
-                    Some(passthrough.transpose()?.into_iter().fold(disk, Disk::with_passthrough)),
-                )
+                let mut disk = Disk::from(OwnedFd::from(file));
+                if let Some(passthrough) = passthrough {
+                    disk = disk.with_passthrough(passthrough?);
+                }
+                (facts, Some(disk))
             }
             (&Step::Create { path, bytes }, Some(_)) => {
                 self.state.permit_creation(subject)?;
@@ -260,7 +261,8 @@ impl<'a> Loader<'a> {
         if let Some(bytes) = wanted.bytes().filter(|_| wanted.shared_reservations.is_some()) {
             ensure!(
                 bytes == facts.bytes,
-                "it holds {} bytes, and `size` says {bytes}. Check the path, or set size on both targets",
+                "it holds {} bytes, and `size` says {bytes}. Check the path, or set size on both \
+                 targets",
                 facts.bytes
             );
         }
@@ -276,11 +278,11 @@ impl<'a> Loader<'a> {
                 path.display()
             );
         }
-        let usual = if finding.is_known { Expectation::Own } else { Expectation::None };
         let place = Place {
             path,
-            namespace: identity.uuid,
-            expectation: expectation.unwrap_or(usual),
+            identity,
+            must_exist: needs_store,
+            is_known: finding.is_known,
             retired: finding.was_retired.then_some(&finding.file),
             subject,
         };
@@ -292,11 +294,13 @@ impl<'a> Loader<'a> {
                     if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
                 let mut storage = Storage::from(medium);
                 storage.drives = drives;
-                state::create_folder(own.parent().unwrap_or(&own))?;
+                if *path == own {
+                    state::create_folder(own.parent().unwrap_or(&own))?;
+                }
                 if !path.exists() {
                     undo.note(Deed::Wrote(path.clone(), None));
                 }
-                storage.reservations = Some(place.open(patience)?);
+                storage.reservations = Some(place.open(patience, &mut self.warnings)?);
                 Some(storage)
             }
         };
@@ -320,7 +324,9 @@ impl<'a> Loader<'a> {
         let ignored = self.is_successor.then(|| Folder::owner(&self.state_dir, users)).flatten();
         match users.holders(extent).find(|&user| Some(user) != ignored) {
             Some(&User::Locker { pid, ref name })
-                if name == "farblockd" && wanted.shared_reservations.is_some() =>
+                if name == "farblockd"
+                    && wanted.shared_reservations.is_some()
+                    && !wanted.is_promotable =>
             {
                 Err(Refusal::ActiveElsewhere { pid, group: wanted.ana_group })
             }
@@ -330,8 +336,7 @@ impl<'a> Loader<'a> {
 }
 
 fn refused(namespace: &Namespace) -> String {
-    let origin = namespace.origin.as_ref().map(|origin| format!("{origin}: "));
-    format!("{}cannot export {}", origin.unwrap_or_default(), namespace.label())
+    namespace.at_origin(&format!("cannot export {}", namespace.label()))
 }
 
 /// With room to grow, which costs only addresses, unless the machine counts those.

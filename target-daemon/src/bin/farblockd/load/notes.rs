@@ -31,7 +31,8 @@ pub fn of_drive(wanted: &Namespace, facts: &Facts, geometry: Geometry) -> Vec<St
             "the file system of {path} refuses O_DIRECT, so its I/O goes through the page cache"
         ));
     }
-    if !facts.fingerprint.unique {
+    // A replicated device never has one, and its disks are meant to be replaced beneath it.
+    if !facts.fingerprint.unique && !wanted.is_promotable {
         notes.push(format!(
             "{path} has no serial number or birth time, so a replacement may go unnoticed"
         ));

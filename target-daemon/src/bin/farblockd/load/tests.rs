@@ -3,7 +3,6 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, symlink};
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use rustix::fs::CWD;
 use tempfile::TempDir;
 use uuid::Uuid;
@@ -255,11 +254,7 @@ fn a_start_that_fails_later_leaves_no_file_and_no_record() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 24,
-        rng_seed: RngSeed::Fixed(1),
-        ..Default::default()
-    })]
+    #![proptest_config(ProptestConfig::with_cases(24))]
 
     /// The model: each file's bytes say which file it is.
     #[test]

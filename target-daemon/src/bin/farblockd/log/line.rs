@@ -3,12 +3,11 @@
 use std::fmt;
 use std::time::SystemTime;
 
+use farblock_fabric::printable;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level};
-
-use super::printable;
 
 #[derive(Clone, Copy, Default)]
 pub struct Style {

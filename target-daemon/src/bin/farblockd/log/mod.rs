@@ -64,19 +64,6 @@ fn is_journal() -> bool {
     own.is_ok_and(|own| env::var("JOURNAL_STREAM") == Ok(own))
 }
 
-/// `text` with its control characters escaped, so that a name can't forge a line.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
-}
-
 impl Subscriber for Log {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event() && *metadata.level() <= self.level

@@ -6,7 +6,6 @@ use anyhow::{Result, bail, ensure};
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
 use farblock_target::export::NamespaceExport;
-
 use uuid::Uuid;
 
 use super::{DriveRecord, State};
@@ -53,8 +52,8 @@ pub struct Finding {
 
 impl Subject<'_> {
     /// Whether `farblockd adopt` can name it.
-    pub fn is_from_file(&self) -> bool {
-        self.wanted.origin.is_some()
+    pub fn is_adoptable(&self) -> bool {
+        self.wanted.origin.is_some() && !self.wanted.is_promotable
     }
 
     pub fn adopt_command(&self, flags: &str) -> String {
@@ -63,7 +62,7 @@ impl Subject<'_> {
 
     /// How to get past the record in `file`.
     fn remedy(&self, file: &Path) -> String {
-        match self.is_from_file() {
+        match self.is_adoptable() {
             true => format!("run {}", self.adopt_command("")),
             false => format!("delete {}", file.display()),
         }
@@ -102,7 +101,7 @@ impl State {
             Identity { uuid, nguid: wanted.nguid.unwrap_or(nguid_of(uuid)), block_bytes };
         // A standby has a record of its drive if it has been active before.
         let own = self.with_uuid(uuid).filter(|_| wanted.shared_reservations.is_some());
-        self.check_identity(identity, own.map(|it| it.0))?;
+        self.check_identity(wanted, identity, own.map(|it| it.0))?;
         self.issue(identity.uuid, identity.nguid);
         Ok(identity)
     }
@@ -126,12 +125,13 @@ impl State {
     /// Refuses a namespace whose identifiers may be in a record that is of no use.
     fn check_records(&self, subject: Subject<'_>, is_recognised: bool) -> Result<()> {
         let Subject { nqn, wanted, adoption, .. } = subject;
-        if adoption.is_some() || !subject.is_from_file() {
+        if adoption.is_some() || !subject.is_adoptable() {
             return Ok(());
         }
         if let Some(fault) = self.damage.get(&self.subsystem_file(nqn)) {
             bail!(
-                "{fault}. Restore it from a backup and reload. To go on with a new serial number, run {}",
+                "{fault}. Restore it from a backup and reload. To go on with a new serial number, \
+                 run {}",
                 subject.adopt_command("")
             );
         }
@@ -162,10 +162,12 @@ impl State {
             && !has_stayed
             && adoption.is_none()
         {
+            let outcome =
+                if wanted.is_promotable { "" } else { " and this one gets identifiers of its own" };
             bail!(
                 "it leads to a different drive than the recorded one: {:?}, not {:?}. Give the \
-                 path that the recorded drive has now. If that drive was replaced on purpose, {} \
-                 and this one gets identifiers of its own",
+                 path that the recorded drive has now. If that drive was replaced on purpose, \
+                 {}{outcome}",
                 facts.fingerprint.text,
                 recorded.fingerprint,
                 subject.remedy(file)
@@ -182,13 +184,15 @@ impl State {
             ensure!(own.is_some() || wanted.uuid.is_some(), "it has had no identifiers to keep");
             ensure!(
                 own.is_some() || wanted.block_bytes.is_some(),
-                "its block size is no longer on record. Give it the `block_size` that it had, and reload first"
+                "its block size is no longer on record. Give it the `block_size` that it had, and \
+                 reload first"
             );
             if let Some((_, old)) = own {
                 former_path = Some(old.path.clone()).filter(|old| *old != path);
                 ensure!(
                     facts.bytes >= old.size_bytes || subject.may_shrink,
-                    "it holds {}, so it is no whole copy of the {} that were served. If that is meant, give --allow-shrink",
+                    "it holds {}, so it is no whole copy of the {} that were served. If that is \
+                     meant, give --allow-shrink",
                     Size(facts.bytes),
                     Size(old.size_bytes)
                 );
@@ -198,7 +202,7 @@ impl State {
             identity(&wanted, facts, own)?;
         let new_file = || self.dir.join(format!("drives/{}.json", Uuid::new_v4()));
         let file = own.map_or_else(new_file, |(file, _)| file.clone());
-        self.check_identity(identity, Some(&file))?;
+        self.check_identity(&wanted, identity, Some(&file))?;
         let is_known = own.map_or(Some(uuid) == previous, |(_, own)| own.uuid == uuid);
         let was_retired = own.is_some_and(|(_, own)| own.retired);
         let size_bytes = facts.bytes - facts.bytes % u64::from(block_size);
@@ -235,7 +239,7 @@ impl State {
             notes.push(format!(
                 "namespace {id} of {nqn} is now {path} with UUID {uuid}, in place of {previous}. Hosts \
                  will see a different disk, which has none of that one's reservations"
-));
+            ));
         }
         if subject.adoption.is_some() {
             for (other, old) in &mut self.drives {
@@ -289,15 +293,24 @@ impl State {
         in_place.or_else(|| alike.find(|(_, record)| moved_here(record)))
     }
 
-    fn check_identity(&self, identity: Identity, own_file: Option<&PathBuf>) -> Result<()> {
+    fn check_identity(
+        &self,
+        wanted: &Namespace,
+        identity: Identity,
+        own_file: Option<&PathBuf>,
+    ) -> Result<()> {
         let Identity { uuid, nguid, .. } = identity;
         let mut others = self.drives.iter().filter(|(file, _)| Some(*file) != own_file);
         let is_alike = |it: &DriveRecord| it.uuid == uuid || it.nguid == nguid && !nguid.is_nil();
         if let Some((file, other)) = others.find(|(_, it)| is_alike(it)) {
+            let adopt = if wanted.is_promotable {
+                ""
+            } else {
+                "use `farblockd adopt --keep-identifiers`, or "
+            };
             bail!(
                 "its uuid or nguid belongs to a different drive, last served as {}. Give it \
-                 another. If the data was moved here on purpose, use `farblockd adopt \
-                 --keep-identifiers`, or delete {}",
+                 another. If the data was moved here on purpose, {adopt}delete {}",
                 other.path,
                 file.display()
             );

@@ -6,6 +6,7 @@
 
 mod drives;
 mod folder;
+mod label;
 mod record;
 pub mod reservations;
 #[cfg(test)]

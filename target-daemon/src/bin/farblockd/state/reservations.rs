@@ -8,57 +8,58 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use farblock_fabric::Size;
 use farblock_target::export::{DamagedStore, Medium, ReservationStore};
-use tracing::warn;
 use uuid::Uuid;
 
-use super::{Subject, folder};
+use super::label::Label;
+use super::{Identity, Subject, folder};
 use crate::drive;
+
+const FIRST_USE: &str = ". If neither has served it yet, give --init this once";
 
 /// Where a namespace that only this target serves has its reservations.
 pub fn own_path(state_dir: &Path, namespace: Uuid) -> PathBuf {
     state_dir.join(format!("reservations/{namespace}"))
 }
 
-/// Whether a namespace must have a store already.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Expectation {
-    /// It is new.
-    None,
-    /// This target has served it.
-    Own,
-    /// Another target has served it.
-    Shared,
-}
-
 /// The store of one namespace.
 pub struct Place<'a> {
     pub path: &'a Path,
-    pub namespace: Uuid,
-    pub expectation: Expectation,
+    pub identity: Identity,
+    /// Another target may have served the namespace, so the store must have been set up.
+    pub must_exist: bool,
     pub subject: Subject<'a>,
+    /// This target has served the namespace before.
+    pub is_known: bool,
     /// The drive's record, if that has been retired.
     pub retired: Option<&'a Path>,
 }
 
 impl Place<'_> {
     /// Claims the store, and makes it first if that loses nothing. The drive must be claimed.
-    pub fn open(&self, patience: Duration) -> Result<ReservationStore> {
-        let open = || {
-            let blank = ReservationStore::blank(self.namespace);
+    pub fn open(&self, patience: Duration, warnings: &mut Vec<String>) -> Result<ReservationStore> {
+        let mut open = || {
+            let blank = ReservationStore::blank(self.identity.uuid);
             if !self.path.exists() {
                 self.permit_blank()?;
-                self.note_blank();
+                warnings.extend(self.blank_warning());
                 folder::create(self.path, &blank)?;
             }
             let file = drive::claim(self.path, false, patience)?;
-            let mut contents = read(&file)?;
-            if self.needs_blank(&file, &contents)? {
-                self.note_blank();
+            let (mut contents, label) = read(&file)?;
+            let (needs_blank, label) =
+                (self.needs_blank(&file, &contents)?, self.lacking(&file, &label)?);
+            if needs_blank {
+                warnings.extend(self.blank_warning());
                 file.write_all_at(&blank, 0).and_then(|()| file.sync_data())?;
                 contents = blank;
             }
-            anyhow::Ok(ReservationStore::open(medium(file)?, &contents, self.namespace)?)
+            if let Some(label) = label {
+                file.write_all_at(&label.encode(), ReservationStore::BYTES as u64)?;
+                file.sync_data()?;
+            }
+            anyhow::Ok(ReservationStore::open(medium(file)?, &contents, self.identity.uuid)?)
         };
         open().with_context(|| self.failed())
     }
@@ -71,7 +72,8 @@ impl Place<'_> {
             }
             drive::check_kind(&self.path.metadata()?)?;
             let file = File::open(self.path)?;
-            self.needs_blank(&file, &read(&file)?).map(drop)
+            let (contents, label) = read(&file)?;
+            self.needs_blank(&file, &contents).and_then(|_| self.lacking(&file, &label)).map(drop)
         };
         check().with_context(|| self.failed())
     }
@@ -85,7 +87,7 @@ impl Place<'_> {
     }
 
     fn remedy(&self) -> String {
-        let last = match (self.subject.is_from_file(), self.retired) {
+        let last = match (self.subject.is_adoptable(), self.retired) {
             (true, Some(record)) => {
                 format!("delete {}, which gives it new identifiers too", record.display())
             }
@@ -103,10 +105,11 @@ impl Place<'_> {
         let is_device =
             path.is_symlink() || path.starts_with("/dev") && !path.starts_with("/dev/shm");
         ensure!(
-            self.expectation != Expectation::Shared && (path.exists() || !is_device),
-            "it does not exist, or is blank. Give the same place as the other target has"
+            !self.must_exist && (path.exists() || !is_device),
+            "it does not exist, or is blank. Give the same place as the other target has{}",
+            if self.subject.wanted.is_promotable { FIRST_USE } else { "" }
         );
-        let is_lost = self.expectation == Expectation::Own && self.subject.is_from_file();
+        let is_lost = self.is_known && self.subject.is_adoptable();
         ensure!(
             !is_lost || self.may_reset(),
             "they are missing. If they were kept elsewhere, move them here. {}",
@@ -115,28 +118,57 @@ impl Place<'_> {
         Ok(())
     }
 
-    fn note_blank(&self) {
-        if self.expectation != Expectation::None || self.may_reset() {
-            let (path, drive) = (self.path.display(), self.subject.wanted.label());
-            warn!("{path} is missing or damaged, so {drive} starts with no reservations");
+    fn blank_warning(&self) -> Option<String> {
+        let (path, drive) = (self.path.display(), self.subject.wanted.label());
+        // One --init covers all of a pair's namespaces, and the other target may have served some.
+        (self.is_known || self.may_reset() || self.subject.wanted.is_promotable).then(|| {
+            format!("{path} is missing, blank or damaged, so {drive} starts with no reservations")
+        })
+    }
+
+    /// The label that is to be written, if one is. Refuses one that differs.
+    fn lacking(&self, file: &File, stored: &[u8]) -> Result<Option<Label>> {
+        if !self.subject.wanted.is_promotable {
+            return Label::check_absent(stored).map(|()| None);
         }
+        let label = Label::new(self.subject, self.identity)?;
+        if label.is_in(stored)? {
+            // After the first time, this target's own record of the drive notices a wrong path.
+            if !self.is_known {
+                label.check_path(stored)?;
+            }
+            return Ok(None);
+        }
+        ensure!(
+            stored.len() == Label::BYTES || file.metadata()?.is_file(),
+            "it is too small. Give it {} or more",
+            Size((ReservationStore::BYTES + Label::BYTES) as u64)
+        );
+        ensure!(!self.must_exist, "they have no label. Check the path{FIRST_USE}");
+        Ok(Some(label))
     }
 
     /// Whether `contents` are to be replaced by a blank store. Refuses any other that are of no use.
     fn needs_blank(&self, file: &File, contents: &[u8]) -> Result<bool> {
         let medium = medium(file.try_clone()?)?;
-        // A device can't be missing until its first use, so there zeroes stand for that.
-        if matches!(medium, Medium::Device(_)) && contents == [0; ReservationStore::BYTES] {
+        // A device can't be missing until its first use, so there zeroes stand for that. A pair's
+        // file may be made ready in the same way.
+        let may_be_blank = matches!(medium, Medium::Device(_)) || self.subject.wanted.is_promotable;
+        if may_be_blank && contents == [0; ReservationStore::BYTES] {
             return self.permit_blank().map(|()| true);
         }
         // A path that the operator gave may be a mistake, and lead to somebody's data.
         let is_own = self.subject.wanted.shared_reservations.is_none();
-        match ReservationStore::open(medium, contents, self.namespace) {
+        match ReservationStore::open(medium, contents, self.identity.uuid) {
             Ok(_) => Ok(false),
             Err(DamagedStore::Unreadable) if self.may_reset() && is_own => Ok(true),
             Err(damage @ DamagedStore::Unreadable) if is_own => {
                 bail!("{damage}. {}", self.remedy())
             }
+            Err(damage @ DamagedStore::Foreign(_)) if !is_own => bail!(
+                "{damage}. Check the path, and give both targets the same `uuid`. Only if that \
+                 namespace is gone for good, delete the file or zero the device"
+            ),
             Err(damage) => bail!(
                 "{damage}. Check the path, or restore it from a backup. To start with no \
                  reservations, stop every host that they keep out, and then delete the file or zero \
@@ -152,11 +184,13 @@ fn medium(file: File) -> Result<Medium> {
     Ok(if is_device { Medium::Device(disk) } else { Medium::File(disk) })
 }
 
-fn read(file: &File) -> Result<Vec<u8>> {
+/// The store, and what follows it as far as a label would reach.
+fn read(file: &File) -> Result<(Vec<u8>, Vec<u8>)> {
     // A dead process may have left it unflushed, and another machine may have written it since.
     file.sync_data()?;
     rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
     let mut contents = Vec::new();
-    file.take(ReservationStore::BYTES as u64).read_to_end(&mut contents)?;
-    Ok(contents)
+    file.take((ReservationStore::BYTES + Label::BYTES) as u64).read_to_end(&mut contents)?;
+    let label = contents.split_off(ReservationStore::BYTES.min(contents.len()));
+    Ok((contents, label))
 }

@@ -5,6 +5,7 @@ use super::*;
 fn subsystem(nqn: Option<&str>, serial: Option<&str>) -> Subsystem {
     Subsystem {
         controller_ids: None,
+        is_promotable: false,
         grants: Default::default(),
         terms: Default::default(),
         host_limits: Default::default(),

@@ -3,9 +3,9 @@
 use std::cmp::Ordering;
 
 use clap::ValueEnum;
+use farblock_fabric::printable;
 
 use super::rates::{Rates, Report, Row};
-use crate::log::printable;
 
 /// How wide every column but the name is.
 pub const WIDTH: usize = 9;

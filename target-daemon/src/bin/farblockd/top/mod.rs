@@ -18,6 +18,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use crate::control::status::Status;
 use crate::{cli, control};
 use columns::Column;
 use rates::{Report, Sample};
@@ -143,8 +144,7 @@ impl Meter {
     async fn read(&mut self) -> Result<Option<Report>> {
         // The daemon reads its counters first, and takes its time over the answer.
         let (before, now) = (self.last.take(), Instant::now());
-        let json = control::fetch_status(&self.socket).await?;
-        let status = serde_json::from_slice(&json).context("the answer is not a status")?;
+        let status = Status::parse(&control::fetch_status(&self.socket).await?)?;
         let (_, sample) = self.last.insert((now, Sample::of(&status)));
         Ok(before.map(|(then, before)| sample.since(&before, now - then)))
     }

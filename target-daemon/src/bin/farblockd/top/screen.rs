@@ -1,6 +1,7 @@
 //! What `top` shows on a terminal, and what the keys do to it.
 
 use clap::ValueEnum;
+use farblock_fabric::printable;
 use ratatui::Frame;
 use ratatui::crossterm::event::KeyCode;
 use ratatui::layout::Rect;
@@ -9,7 +10,6 @@ use ratatui::text::{Line, Span};
 
 use super::columns::{self, Column, WIDTH};
 use super::rates::{Report, Row};
-use crate::log::printable;
 
 const KEYS: &str = "q quit  tab other table  ↑↓ PgUp PgDn scroll  ←→ sort  r reverse";
 

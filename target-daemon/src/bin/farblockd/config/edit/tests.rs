@@ -1,7 +1,6 @@
 use std::path::Path;
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::*;
@@ -74,8 +73,6 @@ fn the_first_table_goes_below_a_file_of_comments() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
     /// The model: each subsystem's paths, in order.
     #[test]
     fn edits_mean_what_they_say_however_the_file_is_written(

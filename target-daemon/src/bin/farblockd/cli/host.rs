@@ -1,0 +1,128 @@
+//! `farblockd host`: what a host must prove, and what it may use.
+
+use clap::{Args, Subcommand};
+use farblock_nvme::Nqn;
+use farblock_target::export::NamespaceExport;
+use serde_json::{Value, json};
+
+use super::changes::Common;
+use super::values::{Caps, absolute_text, given, some_cap};
+use crate::config::Keys;
+use crate::control::calls::{Action, Item};
+
+#[derive(Subcommand)]
+pub enum Host {
+    /// Let a host connect, or change its keys and what it may use
+    Add {
+        /// The subsystem
+        nqn: Nqn,
+        /// The host's NQN
+        host: Nqn,
+        #[command(flatten)]
+        grant: Grant,
+        #[command(flatten)]
+        caps: Caps,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Disconnect a host, keep it out, and forget its keys and limits
+    Remove {
+        /// The subsystem
+        nqn: Nqn,
+        /// The host's NQN
+        host: Nqn,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Close a host's connections, so that it must prove its key again
+    Disconnect {
+        /// The subsystem
+        nqn: Nqn,
+        /// The host's NQN
+        host: Nqn,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Cap what a host does with a subsystem
+    #[command(group(some_cap()))]
+    Limit {
+        /// The subsystem
+        nqn: Nqn,
+        /// The host's NQN [default: each host that has no cap of its own]
+        host: Option<Nqn>,
+        #[command(flatten)]
+        caps: Caps,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+/// What is left out stays as it is.
+#[derive(Args)]
+pub struct Grant {
+    /// Make it prove the key in this file, or none
+    #[arg(long, value_name = "FILE", value_parser = file)]
+    dhchap_key_file: Option<Value>,
+    /// Prove to it the key in this file when it asks, or none
+    #[arg(long, value_name = "FILE", value_parser = file)]
+    dhchap_controller_key_file: Option<Value>,
+    /// Show it only these namespaces, such as 1,2, or all, or none
+    #[arg(long, value_name = "IDS", value_parser = ids)]
+    namespaces: Option<Value>,
+    /// Refuse its writes and its reservations
+    #[arg(long)]
+    read_only: bool,
+    /// Undo --read-only
+    #[arg(long, conflicts_with = "read_only")]
+    read_write: bool,
+}
+
+impl Host {
+    pub fn into_action(self) -> (Action, Common) {
+        match self {
+            Self::Add { nqn, host, grant, caps, common } => {
+                (Action::Put(Item::Host(nqn, host), [grant.keys(), caps.keys("")].concat()), common)
+            }
+            Self::Remove { nqn, host, common } => (Action::Remove(Item::Host(nqn, host)), common),
+            Self::Disconnect { nqn, host, common } => (Action::Disconnect(nqn, host), common),
+            Self::Limit { nqn, host: Some(host), caps, common } => {
+                (Action::Patch(Item::Host(nqn, host), caps.keys("")), common)
+            }
+            Self::Limit { nqn, host: None, caps, common } => {
+                (Action::Patch(Item::Subsystem(nqn), caps.keys("host_")), common)
+            }
+        }
+    }
+}
+
+impl Grant {
+    fn keys(self) -> Keys {
+        given([
+            ("dhchap_key_file", self.dhchap_key_file),
+            ("dhchap_controller_key_file", self.dhchap_controller_key_file),
+            ("namespaces", self.namespaces),
+            (
+                "read_only",
+                self.read_only.then_some(json!(true)).or(self.read_write.then_some(Value::Null)),
+            ),
+        ])
+    }
+}
+
+fn file(text: &str) -> Result<Value, String> {
+    if text == "none" { Ok(Value::Null) } else { absolute_text(text).map(Value::from) }
+}
+
+fn ids(text: &str) -> Result<Value, &'static str> {
+    let id =
+        |it: &str| it.trim().parse().ok().filter(|id| (1..=NamespaceExport::MAX_ID).contains(id));
+    match text {
+        "all" => Ok(Value::Null),
+        "none" => Ok(json!([])),
+        _ => text
+            .split(',')
+            .map(id)
+            .collect::<Option<_>>()
+            .ok_or("give IDs such as 1,2, or all, or none"),
+    }
+}

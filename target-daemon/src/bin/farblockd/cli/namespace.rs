@@ -1,0 +1,140 @@
+//! `farblockd namespace`.
+
+use clap::{Args, Subcommand};
+use farblock_nvme::Nqn;
+use farblock_target::export::NamespaceExport;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::changes::Common;
+use super::values::{Caps, absolute_text, given, set, size, some_cap, up_to};
+use crate::control::calls::{Action, Flags, Item};
+
+#[derive(Subcommand)]
+pub enum Namespace {
+    /// Export a drive, a file or memory
+    Add(Box<NewNamespace>),
+    /// Stop exporting a namespace. Its drive or file is left as it is
+    Remove {
+        #[command(flatten)]
+        which: Which,
+        /// Delete its identifiers and reservations too
+        #[arg(long)]
+        forget: bool,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Resize a file or memory, or take up the new size of a device
+    Resize {
+        #[command(flatten)]
+        which: Which,
+        /// Such as 20G [default: the size that its device or file has now]
+        #[arg(value_parser = size)]
+        size: Option<Value>,
+        /// Let it become smaller, which loses the data beyond its new end
+        #[arg(long)]
+        allow_shrink: bool,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Cap what all hosts together do with a namespace
+    #[command(group(some_cap()))]
+    Limit {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        caps: Caps,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+#[derive(Args)]
+pub struct NewNamespace {
+    /// The subsystem
+    nqn: Nqn,
+    /// A block device or file
+    #[arg(required_unless_present = "memory", value_parser = absolute_text)]
+    path: Option<String>,
+    /// Export this much memory instead, whose contents end with the daemon
+    #[arg(long, value_name = "SIZE", value_parser = size, conflicts_with_all = ["path", "size"])]
+    memory: Option<Value>,
+    /// [default: the one that has this path already, or one above all others]
+    #[arg(long, value_parser = up_to(NamespaceExport::MAX_ID))]
+    id: Option<u32>,
+    /// Create a missing file with this size, such as 10G
+    #[arg(long, value_parser = size)]
+    size: Option<Value>,
+    /// [default: the recorded one, or the drive's smallest]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    block_size: Option<Value>,
+    /// [default: generated once, and saved]
+    #[arg(long)]
+    uuid: Option<Uuid>,
+    /// Refuse writes
+    #[arg(long)]
+    read_only: bool,
+    /// Whether a write is durable when it completes, or at the next flush [default: through]
+    #[arg(long, value_name = "MODE", value_parser = ["through", "back"])]
+    write_cache: Option<String>,
+    /// Its ANA group [default: 1]
+    #[arg(long, value_name = "GROUP", value_parser = up_to(NamespaceExport::MAX_ANA_GROUP))]
+    ana_group: Option<u32>,
+    /// Keep its reservations in this file or device, which another target reaches too
+    #[arg(long, value_name = "PATH", value_parser = absolute_text, conflicts_with = "memory")]
+    #[arg(requires_all = ["size", "block_size", "uuid"])]
+    reservations: Option<String>,
+    /// It is new to both targets of a pair, so set up its reservations if they are blank
+    #[arg(long, requires = "reservations")]
+    init: bool,
+    #[command(flatten)]
+    caps: Caps,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// The subsystem
+    pub nqn: Nqn,
+    /// The namespace's ID
+    #[arg(value_parser = up_to(NamespaceExport::MAX_ID))]
+    pub id: u32,
+}
+
+impl Namespace {
+    pub fn into_action(self, flags: &mut Flags) -> (Action, Common) {
+        match self {
+            Self::Add(it) => {
+                flags.init = it.init;
+                let mut keys = given([
+                    ("path", it.path.map(Value::from)),
+                    ("memory", it.memory),
+                    ("size", it.size),
+                    ("block_size", it.block_size),
+                    ("uuid", it.uuid.map(|it| json!(it))),
+                    ("read_only", set(it.read_only)),
+                    ("write_cache", it.write_cache.map(Value::from)),
+                    ("ana_group", it.ana_group.map(Value::from)),
+                    ("reservations", it.reservations.map(Value::from)),
+                ]);
+                keys.extend(it.caps.keys(""));
+                match it.id {
+                    Some(id) => (Action::Put(Item::Namespace(it.nqn, id), keys), it.common),
+                    None => (Action::Append(it.nqn, keys), it.common),
+                }
+            }
+            Self::Remove { which, forget, common } => {
+                flags.forget = forget;
+                (Action::Remove(Item::Namespace(which.nqn, which.id)), common)
+            }
+            Self::Resize { which, size, allow_shrink, common } => {
+                flags.allow_shrink = allow_shrink;
+                (Action::Resize(which.nqn, which.id, size), common)
+            }
+            Self::Limit { which, caps, common } => {
+                (Action::Patch(Item::Namespace(which.nqn, which.id), caps.keys("")), common)
+            }
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The subcommands for a replicated pair, which a cluster manager calls.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use farblock_nvme::Nqn;
+
+use super::Daemon;
+use crate::control::status::{self, Status, Subsystem};
+use crate::control::{self, NoDaemon};
+
+#[derive(Args)]
+pub struct Role {
+    /// The subsystem [default: the only one that is promotable]
+    nqn: Option<Nqn>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+impl Role {
+    /// A line of `active`, `standby` or `absent`. An error means that the role is not known.
+    pub async fn ask(&self) -> Result<String> {
+        let role = self.find().await?.map_or("absent".to_owned(), |role| role.to_string());
+        Ok(if self.json {
+            format!("{:#}\n", serde_json::json!({ "role": role }))
+        } else {
+            role + "\n"
+        })
+    }
+
+    async fn find(&self) -> Result<Option<status::Role>> {
+        let subsystems = match promotable(&self.daemon.socket()?).await {
+            Err(error) if error.is::<NoDaemon>() => return Ok(None),
+            subsystems => subsystems?,
+        };
+        Ok(match &self.nqn {
+            Some(nqn) => subsystems.iter().find(|it| it.nqn == nqn.as_str()).and_then(|it| it.role),
+            None if subsystems.is_empty() => None,
+            None => only(subsystems)?.role,
+        })
+    }
+}
+
+/// `given`, or else the only subsystem of the daemon that is promotable.
+pub async fn meant(given: Option<Nqn>, daemon: &Daemon) -> Result<Nqn> {
+    match given {
+        Some(nqn) => Ok(nqn),
+        None => Ok(only(promotable(&daemon.socket()?).await?)?.nqn.parse()?),
+    }
+}
+
+async fn promotable(socket: &Path) -> Result<Vec<Subsystem>> {
+    let mut json = control::fetch_status(socket).await;
+    // A daemon that is stopping hangs up on its last clients, and is then gone.
+    if json.as_ref().is_err_and(|error| error.is::<hyper::Error>()) {
+        json = control::fetch_status(socket).await;
+    }
+    let status = Status::parse(&json?)?;
+    Ok(status.subsystems.into_iter().filter(|it| it.role.is_some()).collect())
+}
+
+fn only(mut subsystems: Vec<Subsystem>) -> Result<Subsystem> {
+    if subsystems.len() > 1 {
+        let names = Vec::from_iter(subsystems.into_iter().map(|it| it.nqn));
+        bail!("several subsystems are promotable. Name one of {}", names.join(", "));
+    }
+    subsystems.pop().context("no subsystem has promotable = true. See docs/cluster.md")
+}

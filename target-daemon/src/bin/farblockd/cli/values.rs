@@ -1,0 +1,69 @@
+//! From flags to keys of the configuration file.
+
+use std::num::NonZeroU64;
+use std::path;
+
+use clap::builder::TypedValueParser;
+use clap::{ArgGroup, Args, value_parser};
+use serde_json::{Value, json};
+
+use crate::config::Keys;
+
+#[derive(Args)]
+pub struct Caps {
+    /// The most commands in a second, or none
+    #[arg(long, value_name = "N", value_parser = iops)]
+    max_iops: Option<Value>,
+    /// The most data in a second, such as 200M, or none
+    #[arg(long, value_name = "SIZE", value_parser = bandwidth)]
+    max_bandwidth: Option<Value>,
+}
+
+impl Caps {
+    pub fn keys(self, prefix: &str) -> Keys {
+        given([
+            (&format!("{prefix}max_iops"), self.max_iops),
+            (&format!("{prefix}max_bandwidth"), self.max_bandwidth),
+        ])
+    }
+}
+
+pub fn given<const N: usize>(keys: [(&str, Option<Value>); N]) -> Keys {
+    keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
+}
+
+pub fn set(flag: bool) -> Option<Value> {
+    flag.then_some(Value::Bool(true))
+}
+
+pub fn some_cap() -> ArgGroup {
+    ArgGroup::new("cap").args(["max_iops", "max_bandwidth"]).required(true).multiple(true)
+}
+
+pub fn up_to(most: u32) -> impl TypedValueParser<Value = u32> {
+    value_parser!(u32).range(1..=i64::from(most))
+}
+
+/// The daemon has another working folder, and its file holds only UTF-8.
+pub fn absolute_text(text: &str) -> Result<String, String> {
+    let path = path::absolute(text).map_err(|error| error.to_string())?;
+    path.into_os_string().into_string().map_err(|_| "its folder's name is not UTF-8".to_owned())
+}
+
+/// As it was typed, for the file.
+pub fn size(text: &str) -> Result<Value, String> {
+    super::size(text)
+        .map(|bytes| if text.parse() == Ok(bytes) { json!(bytes) } else { json!(text) })
+}
+
+fn iops(text: &str) -> Result<Value, String> {
+    match text.parse::<NonZeroU64>() {
+        Ok(iops) => Ok(json!(iops)),
+        Err(_) if text == "none" => Ok(Value::Null),
+        Err(_) => Err("give a whole number above zero, or none".to_owned()),
+    }
+}
+
+fn bandwidth(text: &str) -> Result<Value, String> {
+    if text == "none" { Ok(Value::Null) } else { size(text.strip_suffix("/s").unwrap_or(text)) }
+}
