@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma fuzz lint release simulate test test-asan test-cross test-iwarp
+.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma fuzz lint release simulate test test-asan test-cluster test-cross test-iwarp
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -20,6 +20,11 @@ demo-rdma: build
 # Every test, the guest's too. `make test ONLY=mount` runs those with that in their name.
 test: build
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
+
+# A replicated pair's failover and recovery, and OCFS2, on three guests each. ONLY picks one.
+test-cluster: build
+	tests/lab/prepare >/dev/null
+	$(CARGO) test --locked --workspace --test cluster -- --ignored --nocapture --test-threads 1 $(ONLY)
 
 # The tests of buffers and teardown under AddressSanitizer. ONLY picks others.
 test-asan:

@@ -92,9 +92,10 @@ fn losing_the_admin_queue_closes_the_others() {
 #[test]
 fn a_silent_host_loses_every_queue_after_its_timeout() {
     let target = memory_target();
+    // A later command may count from a little before it was sent, but never from before this.
+    let start = Instant::now();
     let mut controller = Host { keep_alive_ms: 3000, ..Host::new(target.tcp()) }.connect();
     let mut queue = controller.queue(1, 8);
-    let start = Instant::now();
     controller.execute(AdminOpcode::KEEP_ALIVE, Features::default()).result();
     queue.connection.expect_close();
     assert!(start.elapsed() >= Duration::from_secs(3), "after only {:?}", start.elapsed());

@@ -65,6 +65,44 @@ fn the_log_reads_the_same_in_any_pages() {
 }
 
 #[test]
+fn referrals_follow_the_configuration_and_never_name_the_target_itself() {
+    let mut target = Serve::config("referral = [{ address = 'rdma://192.0.2.7' }]").start();
+    let connect = |target: &Target| {
+        raw::Host { subsystem: Nqn::discovery().to_string(), ..raw::Host::new(target.tcp()) }
+            .connect()
+    };
+    let referrals = |host: &mut raw::Controller| {
+        let log = host.log(LogId::DISCOVERY, 0, 4096).into_data();
+        let entry = |it: &[u8]| {
+            let text =
+                |bytes| String::from_utf8_lossy(bytes).trim_end_matches([' ', '\0']).to_owned();
+            assert_eq!((it[2], &*text(&it[256..512])), (1, "nqn.2014-08.org.nvmexpress.discovery"));
+            format!("{} {} {} {}", it[0], it[1], text(&it[512..768]), text(&it[32..64]))
+        };
+        Vec::from_iter(log[1024..].chunks(1024).take(log[8].into()).map(entry))
+    };
+    let (mut host, own) = (connect(&target), target.tcp().to_owned());
+    host.admin.execute(raw::command(0x09, 0, &[0x0b, 1 << 31]), raw::Data::None).result();
+    let [first, second] = ["1 1 192.0.2.7 4420", "3 2 2001:db8::7 8009"];
+    assert_eq!(referrals(&mut host), [first]);
+    for (line, expected) in [
+        ("add tcp://[2001:db8::7]:8009", &[first, second][..]),
+        (&format!("add {own}"), &[first, second]),
+        ("remove rdma://192.0.2.7:4420", &[second]),
+    ] {
+        host.admin.submit(raw::command(0x0c, 0, &[]), raw::Data::None);
+        target.ask(format!("referral {line}")).succeeds();
+        assert_eq!(host.admin.next_reply().unwrap().result(), 0x70_f002);
+        assert_eq!(referrals(&mut host), expected, "{line}");
+    }
+    target.ask("referral add tcp://0.0.0.0").fails().says(&["cannot connect"]);
+    target.kill();
+    target.restart_as_changed();
+    assert_eq!(target.status()["referrals"][0]["addresses"][0], "tcp://[2001:db8::7]:8009");
+    assert!(referrals(&mut connect(&target)).contains(&second.to_owned()));
+}
+
+#[test]
 fn each_host_finds_and_enters_only_what_is_open_to_it() {
     let target = many_subsystems();
     for host in [HOST, OTHER_HOST, STRANGER] {

@@ -5,10 +5,9 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use farblock_nvme::nvm::IoOpcode;
-use farblock_nvme::tcp::{PduKind, Transfer};
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::kernel::{self, status_of};
-use farblock_tests::raw::{self, Data, Queue, Report, Sharer, block_command};
+use farblock_tests::raw::{self, Data, Report, Sharer, block_command};
 use farblock_tests::{HOST, KIB, MIB, NQN, OTHER_HOST, Scratch, Serve, Signal};
 use farblock_tests::{lab, run, sh, wait_until};
 
@@ -136,16 +135,6 @@ fn two_hosts_fence_each_other_before_and_after_a_crash() {
     });
 }
 
-/// Starts a write at block 0, and gives the PDU with the data that the target has asked for.
-fn begin_write(queue: &mut Queue, data: &[u8]) -> Vec<u8> {
-    let write = block_command(IoOpcode::WRITE, 0, data.len() as u32 / 512);
-    let id = queue.submit(write, Data::OnRequest(data));
-    let request: Transfer = queue.connection.receive().unwrap().header();
-    assert_eq!(request.length.get() as usize, data.len());
-    let header = Transfer::new(id, request.tag.get(), 0, data.len());
-    queue.connection.encode(PduKind::HOST_DATA, true, &header, data)
-}
-
 #[test]
 fn a_victim_that_stalls_mid_transfer_neither_delays_nor_outlives_its_preemption() {
     for registers_again in [false, true] {
@@ -154,7 +143,7 @@ fn a_victim_that_stalls_mid_transfer_neither_delays_nor_outlives_its_preemption(
             ["victim", "other"].map(|it| Sharer::connect(target.tcp(), it));
         assert_eq!([victim.register(1), other.register(2), victim.acquire(1, 3)], [0; 3]);
         let mut stalled = victim.controller.queue(2, 8);
-        let pdu = begin_write(&mut stalled, &pattern(1, 4 * KIB));
+        let pdu = stalled.begin_write(&pattern(1, 4 * KIB));
         stalled.connection.send(&pdu[..2 * KIB]);
 
         assert_eq!(other.preempt_and_abort(2, 3, 1), 0);
@@ -182,7 +171,7 @@ fn a_target_paused_past_a_keep_alive_writes_nothing_for_that_controller() {
     let host = raw::Host { keep_alive_ms: 3000, ..raw::Host::new(target.tcp()) };
     let (mut controller, new) = (host.connect(), pattern(2, 4 * KIB));
     let (mut midway, mut fresh) = (controller.queue(1, 8), controller.queue(2, 8));
-    let rest = begin_write(&mut midway, &new);
+    let rest = midway.begin_write(&new);
 
     target.process.signal(Signal::STOP);
     wait_until("every thread to stop", || {

@@ -21,6 +21,8 @@ fn cargo_install_from_git_gives_binaries_that_work_anywhere() {
         .arg(format!("file://{}", repository().display()))
         .args(["farblock-target", "farblock"])
         .env("CARGO_TARGET_DIR", builds)
+        .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_DEV_DEBUG", "0")
         .within(scratch.folder("build"))
         .deadline(Duration::from_secs(1500))
         .succeeds();

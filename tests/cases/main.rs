@@ -1,6 +1,7 @@
 //! Farblock's programs, end to end. One binary, so that all cases share the cores and link once.
 
 mod admin;
+mod agent;
 mod ana;
 mod authenticating;
 mod authentication;
@@ -41,8 +42,10 @@ mod package;
 mod page_cache;
 mod passthrough;
 mod power_loss;
+mod promotion;
 mod rdma_memory;
 mod recycling;
+mod referrals;
 mod refusals;
 mod reservations;
 mod sharing;

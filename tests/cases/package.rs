@@ -115,6 +115,9 @@ fn installing_starts_and_exports_nothing(system: &Systemd) {
     // It passes over an unknown key with a warning.
     let verdict = system.sh(format!("systemd-analyze verify --man=no {BOTH}"));
     assert!(!verdict.stderr.contains("farblock"), "{verdict}");
+    let agent = system.sh("test -f /usr/share/doc/farblock/configs/cluster/pacemaker.xml
+         crm_resource --show-metadata ocf:farblock:Target");
+    assert!(agent.text().contains(r#"<action name="promote""#), "{agent}");
 
     system.sh("systemctl enable --now farblockd");
     let status = system.sh("farblockd status --json").json();

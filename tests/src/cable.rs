@@ -42,7 +42,16 @@ impl Cable {
              route add $host dev $far src $target table 10\nEND",
         );
         if transport == Transport::Rdma {
-            cable.run("for it in $near $far; do rdma link add rxe_$it type rxe netdev $it; done");
+            // Soft-RoCE never revives queue pair 1, which makes all connections, once a send on it
+            // has failed. So its packets always pass here, and a cut loses them at the switch.
+            cable.run(
+                "for it in $near $far; do
+                     tc qdisc add dev $it clsact
+                     filter=\"tc filter add dev $it egress protocol ip\"
+                     $filter prio 1 u32 match u32 1 0xffffff at 32 action pass
+                     rdma link add rxe_$it type rxe netdev $it
+                 done",
+            );
         }
         cable
     }
@@ -63,14 +72,9 @@ impl Cable {
         if self.transport == Transport::Tcp {
             return self.run("ip link set to_$near down; ip link set to_$far down");
         }
-        // Soft-RoCE never revives queue pair 1, which makes all connections, once a send on it has
-        // failed. So its packets are lost at the switch instead.
         self.run(
             "for it in $near $far; do
-                 tc qdisc add dev $it clsact
-                 filter=\"tc filter add dev $it egress protocol ip\"
-                 $filter prio 1 u32 match u32 1 0xffffff at 32 action pass
-                 $filter prio 2 u32 match u32 0 0 action drop
+                 tc filter add dev $it egress protocol ip prio 2 u32 match u32 0 0 action drop
              done",
         );
         self.black_hole();
@@ -87,7 +91,7 @@ impl Cable {
     pub fn restore(&self) {
         self.run(
             "for it in $near $far; do
-                 tc qdisc del dev $it clsact 2>/dev/null || true
+                 tc filter del dev $it egress prio 2 2>/dev/null || true
                  tc qdisc del dev to_$it root 2>/dev/null || ip link set to_$it up
              done",
         );

@@ -144,6 +144,17 @@ impl Queue {
         id
     }
 
+    /// Starts a write at block 0, and gives the PDU with the data that the target has asked for.
+    #[track_caller]
+    pub fn begin_write(&mut self, data: &[u8]) -> Vec<u8> {
+        let write = block_command(IoOpcode::WRITE, 0, data.len() as u32 / 512);
+        let id = self.submit(write, Data::OnRequest(data));
+        let request: Transfer = self.connection.receive().unwrap().header();
+        assert_eq!(request.length.get() as usize, data.len());
+        let header = Transfer::new(id, request.tag.get(), 0, data.len());
+        self.connection.encode(PduKind::HOST_DATA, true, &header, data)
+    }
+
     /// Moves data until some command completes. `None` if the target closes the connection first.
     #[track_caller]
     pub fn next_reply(&mut self) -> Option<Reply> {
