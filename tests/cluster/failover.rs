@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use farblock_tests::{lab, wait_until};
+use farblock_tests::lab;
 
-use crate::pair::Pair;
+use crate::pair::{FENCED, Pair};
 use crate::workload;
 
 #[test]
@@ -38,8 +38,8 @@ fn the_active_node_loses_power(pair: &mut Pair) {
     pair.nodes[old].power_off();
     let asked = "promote operation for db-target";
     let [detected, fenced, primary, asked] =
-        ["state is now lost", "was terminated", "Secondary -> Primary", asked].map(|words| {
-            wait_until(words, || pair.nodes[new].log()[known..].contains(words));
+        ["state is now lost", FENCED, "Secondary -> Primary", asked].map(|words| {
+            pair.nodes[new].wait_for_log(known, words);
             lost.elapsed().as_secs_f64()
         });
     pair.served_by(new, "the active node loses power");
@@ -70,7 +70,7 @@ fn replication_is_cut_and_then_corosync(pair: &mut Pair) {
     pair.corosync.mend();
     pair.replication.mend();
     pair.boot(standby);
-    wait_until("the fencing", || pair.nodes[active].log()[known..].contains("was terminated"));
+    pair.nodes[active].wait_for_log(known, FENCED);
     pair.rejoin("the standby returns");
 }
 
@@ -147,8 +147,7 @@ fn the_active_daemon_crashes(pair: &mut Pair) {
 
     pair.wait_until_redundant();
     assert_eq!(pair.nodes[new].sh("end_farblockd KILL; start_farblockd"), "standby");
-    let chosen = pair.find_active();
-    pair.served_by(chosen, "it crashes and is restarted");
+    pair.served_by_either("it crashes and is restarted");
     pair.check_reservations();
 }
 
@@ -179,6 +178,5 @@ fn a_second_primary_is_noticed(pair: &mut Pair) {
 
 fn a_lost_write_is_noticed(pair: &mut Pair) {
     pair.host.sh(format!("dd if=/dev/zero of={} bs=512K count=1 oflag=direct", workload::DISKS[0]));
-    let failures = pair.report().failures;
-    assert!(failures.iter().any(|failure| failure.contains("a write is lost")), "{failures:?}");
+    pair.assert_a_write_is_lost();
 }

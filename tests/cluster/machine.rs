@@ -93,6 +93,14 @@ impl Machine {
         String::from_utf8_lossy(&fs::read(self.folder.join("log")).unwrap_or_default()).into()
     }
 
+    /// Waits for these words past the first `known` bytes of its log.
+    #[track_caller]
+    pub fn wait_for_log(&self, known: usize, words: &str) {
+        wait_until(&format!("{} to log `{words}`", self.name), || {
+            self.log()[known..].contains(words)
+        });
+    }
+
     /// The file that is its drive.
     pub fn drive(&self) -> PathBuf {
         self.folder.join("drive")

@@ -15,6 +15,9 @@ use crate::workload::{ANSWERS, DISKS, REQUESTS, Report};
 
 pub const NQN: &str = "nqn.2026-12.org.example:db";
 
+/// What Pacemaker logs once the other node is fenced.
+pub const FENCED: &str = "was terminated";
+
 const PATHS: &str = "rdma://192.0.2.{1,2}/nqn.2026-12.org.example:db/1";
 const HOST2: &str = "--host-nqn nqn.2026-12.org.example:host2";
 
@@ -104,17 +107,7 @@ impl Pair {
             example.display()
         ));
         self.wait_until_redundant();
-        let chosen = self.find_active();
-        self.served_by(chosen, "Pacemaker takes charge");
-    }
-
-    /// Waits until Pacemaker has promoted a node of its own choice.
-    #[track_caller]
-    pub fn find_active(&mut self) -> usize {
-        wait_for("a promotion", || {
-            self.wait_for_pacemaker();
-            self.nodes.iter_mut().position(|node| node.sh("farblockd role") == "active")
-        })
+        self.served_by_either("Pacemaker takes charge");
     }
 
     pub fn standby(&self) -> usize {
@@ -158,6 +151,23 @@ impl Pair {
         report
     }
 
+    /// The same, once Pacemaker has promoted a node of its own choice.
+    #[track_caller]
+    pub fn served_by_either(&mut self, step: &str) {
+        let chosen = wait_for("a promotion", || {
+            self.wait_for_pacemaker();
+            self.nodes.iter_mut().position(|node| node.sh("farblockd role") == "active")
+        });
+        self.served_by(chosen, step);
+    }
+
+    /// Expects the workload to miss a write that was acknowledged.
+    #[track_caller]
+    pub fn assert_a_write_is_lost(&mut self) {
+        let failures = self.report().failures;
+        assert!(failures.iter().any(|it| it.contains("a write is lost")), "{failures:?}");
+    }
+
     fn reservation(&mut self, action: &str) -> Value {
         let node = self.nodes[self.active].number;
         let list = self
@@ -188,9 +198,7 @@ impl Pair {
         let active = &self.nodes[self.active];
         let known = active.log().len();
         self.replication.cut(1, 2);
-        wait_until("the standby to be barred", || {
-            active.log()[known..].contains("placed constraint")
-        });
+        active.wait_for_log(known, "placed constraint");
         self.served_by(self.active, "replication is cut");
     }
 

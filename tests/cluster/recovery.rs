@@ -1,9 +1,9 @@
 //! Failures that leave a pair without a safe node, or need an operator, under the same load.
 
-use farblock_tests::{lab, wait_until};
+use farblock_tests::lab;
 
 use crate::machine::on_both;
-use crate::pair::Pair;
+use crate::pair::{FENCED, Pair};
 use crate::workload::{self, DISKS};
 
 /// The manual's commands for a survivor that waits.
@@ -88,8 +88,7 @@ fn only_a_stale_node_is_left(pair: &mut Pair) {
     pair.boot(fresh);
     pair.nodes[fresh].sh("start_cluster");
     pair.wait_until_redundant();
-    let chosen = pair.find_active();
-    pair.served_by(chosen, "the node with the last writes returns");
+    pair.served_by_either("the node with the last writes returns");
     pair.check_reservations();
 }
 
@@ -100,15 +99,14 @@ fn only_a_barred_node_is_left(pair: &mut Pair) {
     pair.ask("hurry");
     let known = pair.nodes[barred].log().len();
     pair.nodes[gone].power_off();
-    wait_until("the fencing", || pair.nodes[barred].log()[known..].contains("was terminated"));
+    pair.nodes[barred].wait_for_log(known, FENCED);
     let state = pair.nodes[barred].sh("crm_resource --wait; farblockd role; drbdadm role db");
     assert_eq!(state, "standby\nSecondary/Unknown\nSecondary/Unknown");
     pair.ask(&format!("refuses {barred}"));
 
     pair.nodes[barred].sh(DECLARE_CURRENT);
     pair.ask(&format!("accepts {barred}"));
-    let failures = pair.report().failures;
-    assert!(failures.iter().any(|failure| failure.contains("a write is lost")), "{failures:?}");
+    pair.assert_a_write_is_lost();
 }
 
 /// It gets quorum, and neither Pacemaker nor a careless operator can make it serve.
