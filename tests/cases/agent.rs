@@ -107,16 +107,26 @@ fn a_node_without_its_daemon_is_not_promoted_and_gives_no_cause_for_fencing() {
 #[test]
 fn mistakes_are_named_and_still_let_the_resource_stop() {
     let node = Node::new();
-    for (name, value, status, words) in [
-        ("nqn", "", ERR_CONFIGURED, "Set it to the subsystem's NQN"),
-        ("nqn", "nqn.typo", ERR_INSTALLED, "no promotable subsystem nqn.typo"),
-        ("CRM_meta_promoted_max", "2", ERR_CONFIGURED, "Set promoted-max to 1"),
+    node.target.ask("promote").succeeds();
+    for (value, status, words) in [
+        ("", ERR_CONFIGURED, "Set it to the subsystem's NQN"),
+        ("--help", ERR_CONFIGURED, "Set it to the subsystem's NQN"),
+        ("nqn.spaced ", ERR_CONFIGURED, "Remove the space"),
+        (&"nqn.".repeat(99), ERR_CONFIGURED, "the parameter nqn is wrong"),
+        ("nqn.typo", ERR_INSTALLED, "no promotable subsystem nqn.typo"),
     ] {
-        let agent = |action| node.agent(action).env(&format!("OCF_RESKEY_{name}"), value).output();
+        let agent = |action| node.agent(action).env("OCF_RESKEY_nqn", value).output();
         agent("monitor").exited(NOT_RUNNING);
         agent("start").exited(status).says(&[words]);
         agent("stop").exited(SUCCESS);
+        assert_eq!(node.role(), "active", "`{value}` named another resource's subsystem");
     }
+    node.target.ask("demote").succeeds();
+    let twice = |action| node.agent(action).env("OCF_RESKEY_CRM_meta_promoted_max", "2").output();
+    twice("monitor").exited(NOT_RUNNING);
+    twice("start").exited(ERR_CONFIGURED).says(&["Set promoted-max to 1"]);
+    twice("stop").exited(SUCCESS);
+
     fs::remove_file(node.scratch.path("held")).unwrap();
     node.leads_to("start", SUCCESS);
     node.agent("promote").output().exited(ERR_GENERIC).says(&["ocf-exit-reason:", "held"]);
