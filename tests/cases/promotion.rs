@@ -102,7 +102,8 @@ fn nothing_but_a_promotion_makes_a_node_active() {
     let mut node = pair.node(1);
     node.ask("promote --init").succeeds();
     for line in ["reload", "ana inaccessible", "ana optimized"] {
-        node.ask(line).succeeds();
+        let answer = node.ask(line).succeeds();
+        assert_eq!(answer.stderr.contains("stays active"), line.ends_with("inaccessible"));
         assert_eq!((role(&node), pair.opened_by(&node)), ("active".into(), 4), "{line}");
     }
     node.kill();

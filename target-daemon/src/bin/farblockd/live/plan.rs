@@ -7,6 +7,7 @@ use farblock_target::export::{Medium, NamespaceExport, Storage, SubsystemExport}
 
 use super::fixed::{check_namespace, check_subsystem, check_top};
 use super::resize::{Resize, Sizing};
+use super::role::closed_group;
 use super::{Referrals, Running, Served};
 use crate::config::{Config, Namespace};
 use crate::control::calls::Flags;
@@ -123,6 +124,14 @@ impl Running {
                 kept.iter().filter(|_| load.is_none()).for_each(|kept| loader.state.keep(kept));
                 export.namespaces.extend(kept);
                 loads.extend(load.map(|load| (position, wanted, load)));
+            }
+            if served.promoted.contains(&export.nqn)
+                && let Some(reason) = closed_group(config, subsystem)
+            {
+                plan.warnings.push(format!(
+                    "{} stays active here, so hosts get no other path, and {reason}",
+                    export.nqn
+                ));
             }
             plan.exports.push(export);
         }

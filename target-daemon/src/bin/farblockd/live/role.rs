@@ -11,7 +11,7 @@ use farblock_nvme::Nqn;
 use tracing::{info, warn};
 
 use super::{Running, Served};
-use crate::config::Subsystem;
+use crate::config::{Config, Subsystem};
 use crate::control::calls::{Flags, Item, Outcome, Refusal};
 use crate::drive;
 use crate::load::{LIVE_PATIENCE, Loader};
@@ -33,7 +33,7 @@ impl Running {
             return Ok(Outcome::default());
         }
         self.needs_root("promote a subsystem")?;
-        let closed = closed_group(&served, subsystem);
+        let closed = closed_group(&served.config, subsystem);
         // A cluster manager would take such a node for one that serves.
         if let Some(reason) = &closed
             && subsystem.namespaces.iter().all(|it| served.config.closes(it.ana_group))
@@ -120,9 +120,9 @@ fn promotable<'a>(served: &'a Served, nqn: &Nqn) -> Result<&'a Subsystem, Refusa
 }
 
 /// Why the listeners would keep hosts from some of a subsystem, if they would.
-fn closed_group(served: &Served, subsystem: &Subsystem) -> Option<String> {
+pub(super) fn closed_group(config: &Config, subsystem: &Subsystem) -> Option<String> {
     let mut groups = subsystem.namespaces.iter().map(|it| it.ana_group);
-    let group = groups.find(|&group| served.config.closes(group))?;
+    let group = groups.find(|&group| config.closes(group))?;
     Some(format!(
         "group {group} is inaccessible at every listener. Run `farblockd ana optimized --group \
          {group}`"
