@@ -17,7 +17,7 @@ demo: build
 demo-rdma: build
 	tests/lab/guest scripts/demo "$(BIN)"
 
-# Every test, the guest's too. `make test ONLY=mount` runs those with that in their name.
+# All tests but the cluster's. `make test ONLY=mount` runs those with that in their name.
 test: build
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
 

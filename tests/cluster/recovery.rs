@@ -6,12 +6,6 @@ use crate::machine::on_both;
 use crate::pair::{FENCED, Pair};
 use crate::workload::{self, DISKS};
 
-/// The manual's commands for a survivor that waits.
-const DECLARE_CURRENT: &str = r#"
-    cibadmin --modify --xml-text '<cib admin_epoch="admin_epoch++"/>'
-    cibadmin --delete --xml-text '<rsc_location id="drbd-fence-by-handler-db-db-drbd-clone"/>'
-    drbdadm primary --force db && crm_resource --refresh"#;
-
 #[test]
 #[ignore = "make test-cluster runs it"]
 fn a_pair_waits_rather_than_lose_a_write() {
@@ -29,6 +23,7 @@ fn a_pair_waits_rather_than_lose_a_write() {
     a_control_socket_is_deleted(&mut pair);
     only_a_stale_node_is_left(&mut pair);
     only_a_barred_node_is_left(&mut pair);
+    the_node_that_was_given_up_returns(&mut pair);
 }
 
 /// The survivor has every acknowledged write, but only the operator can know that.
@@ -38,7 +33,7 @@ fn both_lose_power_and_one_is_gone_for_good(pair: &mut Pair) {
     [gone, survivor].into_iter().for_each(|node| pair.nodes[node].power_off());
     returns_alone(pair, survivor);
 
-    pair.nodes[survivor].sh(DECLARE_CURRENT);
+    declare_current(pair, survivor);
     pair.served_by(survivor, "the survivor is declared current");
     pair.check_reservations();
 }
@@ -51,6 +46,7 @@ fn a_new_node_takes_its_place(pair: &mut Pair) {
         pair.nodes[new].sh("install_node; drbdadm create-md db &>/dev/null; start_farblockd");
     assert_eq!(role, "standby");
     pair.rejoin("a new node has copied the data");
+    pair.withdraw_request();
     pair.switch("it takes the role");
     pair.compare_replicas();
 }
@@ -100,24 +96,54 @@ fn only_a_barred_node_is_left(pair: &mut Pair) {
     let known = pair.nodes[barred].log().len();
     pair.nodes[gone].power_off();
     pair.nodes[barred].wait_for_log(known, FENCED);
-    let state = pair.nodes[barred].sh("crm_resource --wait; farblockd role; drbdadm role db");
-    assert_eq!(state, "standby\nSecondary/Unknown\nSecondary/Unknown");
-    pair.ask(&format!("refuses {barred}"));
+    assert_waits(pair, barred);
 
-    pair.nodes[barred].sh(DECLARE_CURRENT);
+    declare_current(pair, barred);
     pair.ask(&format!("accepts {barred}"));
     pair.assert_a_write_is_lost();
+    pair.active = barred;
+}
+
+/// It holds its own data to be the latest, and must not serve even when the survivor cannot.
+fn the_node_that_was_given_up_returns(pair: &mut Pair) {
+    let (survivor, old) = (pair.active, pair.standby());
+    pair.replication.mend();
+    pair.boot(old);
+    pair.nodes[old].sh("start_cluster
+         until grep -qs ro:Secondary /proc/drbd && crm_attribute --promotion=db-target --query
+         do sleep 2; done");
+    pair.wait_for_pacemaker();
+    pair.nodes[survivor].sh("end_farblockd TERM
+         until [[ $(drbdadm role db) == Secondary* ]]; do sleep 2; done");
+    assert_waits(pair, old);
+}
+
+/// The manual's commands for a survivor that waits.
+fn declare_current(pair: &mut Pair, survivor: usize) {
+    let gone = pair.nodes[1 - survivor].name;
+    pair.nodes[survivor].sh(format!(
+        r#"cibadmin --modify --xml-text '<cib admin_epoch="admin_epoch++"/>'
+           crm_resource --ban --promoted --resource db-drbd-clone --node {gone}
+           cibadmin --delete --xml-text '<rsc_location id="drbd-fence-by-handler-db-db-drbd-clone"/>'
+           drbdadm primary --force db && crm_resource --refresh"#
+    ));
+}
+
+/// Pacemaker has nothing left to do, and has promoted nothing on this node.
+#[track_caller]
+fn assert_waits(pair: &mut Pair, node: usize) {
+    let state = pair.nodes[node].sh("crm_resource --wait; farblockd role; drbdadm role db");
+    assert_eq!(state, "standby\nSecondary/Unknown\nSecondary/Unknown");
+    pair.ask(&format!("refuses {node}"));
 }
 
 /// It gets quorum, and neither Pacemaker nor a careless operator can make it serve.
 fn returns_alone(pair: &mut Pair, node: usize) {
     pair.boot(node);
-    let state = pair.nodes[node].sh("start_cluster 2
+    pair.nodes[node].sh("start_cluster 2
          until grep -qs ds:Consistent /proc/drbd && crm_attribute --promotion=db-target --query
-         do sleep 2; done &>/dev/null
+         do sleep 2; done
          crm_resource --wait
-         if drbdadm primary db || farblockd promote; then exit 1; fi &>/dev/null
-         farblockd role; drbdadm role db");
-    assert_eq!(state, "standby\nSecondary/Unknown\nSecondary/Unknown");
-    pair.ask(&format!("refuses {node}"));
+         if drbdadm primary db || farblockd promote; then exit 1; fi");
+    assert_waits(pair, node);
 }
