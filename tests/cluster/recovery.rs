@@ -6,6 +6,10 @@ use crate::machine::on_both;
 use crate::pair::{FENCED, Pair};
 use crate::workload::{self, DISKS};
 
+/// Deletes the constraint that DRBD's handler places.
+const UNBAR: &str =
+    r#"cibadmin --delete --xml-text '<rsc_location id="drbd-fence-by-handler-db-db-drbd-clone"/>'"#;
+
 #[test]
 #[ignore = "make test-cluster runs it"]
 fn a_pair_waits_rather_than_lose_a_write() {
@@ -113,6 +117,8 @@ fn the_node_that_was_given_up_returns(pair: &mut Pair) {
          until grep -qs ro:Secondary /proc/drbd && crm_attribute --promotion=db-target --query
          do sleep 2; done");
     pair.wait_for_pacemaker();
+    // The forced promotion has barred it too. This leaves only the ban.
+    pair.nodes[survivor].sh(UNBAR);
     pair.nodes[survivor].sh("end_farblockd TERM
          until [[ $(drbdadm role db) == Secondary* ]]; do sleep 2; done");
     assert_waits(pair, old);
@@ -124,7 +130,7 @@ fn declare_current(pair: &mut Pair, survivor: usize) {
     pair.nodes[survivor].sh(format!(
         r#"cibadmin --modify --xml-text '<cib admin_epoch="admin_epoch++"/>'
            crm_resource --ban --promoted --resource db-drbd-clone --node {gone}
-           cibadmin --delete --xml-text '<rsc_location id="drbd-fence-by-handler-db-db-drbd-clone"/>'
+           {UNBAR}
            drbdadm primary --force db && crm_resource --refresh"#
     ));
 }
