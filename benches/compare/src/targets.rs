@@ -8,7 +8,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -177,10 +177,10 @@ impl Served {
             if log.contains(ready) {
                 return Ok(());
             }
-            ensure!(
-                process.try_wait()?.is_none() && start.elapsed() < START_LIMIT,
-                "it logged:\n{log}"
-            );
+            if let Some(status) = process.try_wait()? {
+                bail!("it ended with {status}, and logged:\n{log}");
+            }
+            ensure!(start.elapsed() < START_LIMIT, "it did not get ready, and logged:\n{log}");
             thread::sleep(Duration::from_millis(50));
         }
     }
