@@ -117,12 +117,6 @@ pub fn doubt(served: &Served, action: &Action) -> Option<String> {
 
 /// The table of `item`, and whether the file has it already.
 fn locate(served: &Served, item: &Item) -> Result<(Table, bool), Refusal> {
-    let parent = |nqn| {
-        let index = served
-            .position(nqn)
-            .ok_or_else(|| Refusal::missing(&Item::Subsystem(Nqn::clone(nqn))))?;
-        Ok::<_, Refusal>((index, &served.config.subsystems[index]))
-    };
     let at = |found: Option<usize>, count, table: &dyn Fn(usize) -> Table| {
         (table(found.unwrap_or(count)), found.is_some())
     };
@@ -137,7 +131,7 @@ fn locate(served: &Served, item: &Item) -> Result<(Table, bool), Refusal> {
         }
         Item::Subsystem(nqn) => at(served.position(nqn), served.exports.len(), &Table::Subsystem),
         Item::Host(nqn, host) => {
-            let (subsystem, own) = parent(nqn)?;
+            let (subsystem, own) = served.named(nqn)?;
             let hosts = if let Access::Hosts(hosts) = &own.access { &hosts[..] } else { &[] };
             at(hosts.iter().position(|it| it == host), hosts.len(), &|index| Table::Host {
                 subsystem,
@@ -145,7 +139,7 @@ fn locate(served: &Served, item: &Item) -> Result<(Table, bool), Refusal> {
             })
         }
         Item::Namespace(nqn, id) => {
-            let (subsystem, own) = parent(nqn)?;
+            let (subsystem, own) = served.named(nqn)?;
             let found = own.namespaces.iter().position(|it| it.id == *id);
             at(found, own.namespaces.len(), &|index| Table::Namespace { subsystem, index })
         }
@@ -163,10 +157,7 @@ fn listener(served: &Served, address: &Address) -> Option<usize> {
 /// The ID of the namespace that has this path already, so that the call can be repeated. Or else
 /// one above all others.
 fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32, Refusal> {
-    let subsystem = served
-        .config
-        .subsystem(nqn)
-        .ok_or_else(|| Refusal::missing(&Item::Subsystem(nqn.clone())))?;
+    let (_, subsystem) = served.named(nqn)?;
     let folder = served.config.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
     let path = keys
         .iter()

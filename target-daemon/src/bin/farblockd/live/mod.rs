@@ -26,9 +26,9 @@ use farblock_target::Target;
 use farblock_target::export::{NamespaceExport, SubsystemExport};
 
 pub use self::referrals::Referrals;
-use crate::config::{Config, Namespace};
+use crate::config::{Config, Namespace, Subsystem};
 use crate::control::Daemon;
-use crate::control::calls::{Change, Outcome, Refusal};
+use crate::control::calls::{Change, Item, Outcome, Refusal};
 use crate::control::status::Status;
 use crate::load::Offline;
 use crate::metrics;
@@ -69,6 +69,13 @@ impl Served {
 
     fn position(&self, nqn: &Nqn) -> Option<usize> {
         self.exports.iter().position(|it| it.nqn == *nqn)
+    }
+
+    /// The position and configuration of a subsystem that a call names.
+    fn named(&self, nqn: &Nqn) -> Result<(usize, &Subsystem), Refusal> {
+        let missing = || Refusal::missing(&Item::Subsystem(nqn.clone()));
+        let position = self.position(nqn).ok_or_else(missing)?;
+        Ok((position, &self.config.subsystems[position]))
     }
 
     fn export(&self, nqn: &Nqn) -> Option<&SubsystemExport> {

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::{Running, Served};
 use crate::config::{Config, Subsystem};
-use crate::control::calls::{Flags, Item, Outcome, Refusal};
+use crate::control::calls::{Flags, Outcome, Refusal};
 use crate::drive;
 use crate::load::{LIVE_PATIENCE, Loader};
 use crate::state::Subject;
@@ -113,9 +113,7 @@ impl Running {
 }
 
 fn promotable<'a>(served: &'a Served, nqn: &Nqn) -> Result<&'a Subsystem, Refusal> {
-    let position =
-        served.position(nqn).ok_or_else(|| Refusal::missing(&Item::Subsystem(nqn.clone())))?;
-    let subsystem = Some(&served.config.subsystems[position]).filter(|it| it.is_promotable);
+    let subsystem = Some(served.named(nqn)?.1).filter(|it| it.is_promotable);
     Ok(subsystem.with_context(|| format!("{nqn} has no role, since it lacks promotable = true"))?)
 }
 
