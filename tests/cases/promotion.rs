@@ -37,6 +37,14 @@ impl Pair {
         Serve::config(&self.config(node)).start()
     }
 
+    /// The first node, back on standby after it has set the reservations up.
+    fn set_up(&self) -> Target {
+        let node = self.node(1);
+        node.ask("promote --init").succeeds();
+        node.ask("demote").succeeds();
+        node
+    }
+
     /// How many of the volumes `target` has open.
     fn opened_by(&self, target: &Target) -> usize {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", target.process.id())).unwrap();
@@ -136,9 +144,7 @@ fn nothing_but_a_promotion_makes_a_node_active() {
 #[test]
 fn a_node_that_would_describe_the_disk_otherwise_is_not_promoted() {
     let pair = Pair::new();
-    let first = pair.node(1);
-    first.ask("promote --init").succeeds();
-    first.ask("demote").succeeds();
+    let first = pair.set_up();
     let (head, own) = (subsystem(2) + &pair.namespace(1), pair.namespace(2));
     for (right, wrong, words) in [
         ("block_size = 512", "block_size = 4096", "block_size = 512, and this target has 4096"),
@@ -260,9 +266,7 @@ fn a_namespace_that_is_added_must_bring_its_data_and_its_reservations() {
 #[test]
 fn a_node_that_has_the_drives_swapped_is_not_promoted() {
     let pair = Pair::new();
-    let first = pair.node(1);
-    first.ask("promote --init").succeeds();
-    first.ask("demote").succeeds();
+    let first = pair.set_up();
     let swapped = pair.config(2).replace("data1", "data0").replace("data2", "data1");
     let swapped = Serve::config(&swapped.replace("data0", "data2")).start();
     for line in ["promote", "promote --init"] {
@@ -305,9 +309,7 @@ fn a_host_goes_by_the_active_node_and_not_by_a_standbys_configuration() {
 #[test]
 fn a_node_that_lacks_promotable_does_not_serve_a_pairs_drive() {
     let pair = Pair::new();
-    let first = pair.node(1);
-    first.ask("promote --init").succeeds();
-    first.ask("demote").succeeds();
+    let _first = pair.set_up();
     let second = Serve::config(&pair.config(2).replace("promotable = true", "")).start();
     second.offline(0).says(&["replicated pair", "promotable = true", "zero the label"]);
     assert_eq!(pair.opened_by(&second), 0);
@@ -321,9 +323,7 @@ fn a_node_that_lacks_promotable_does_not_serve_a_pairs_drive() {
 #[test]
 fn a_state_folder_that_cannot_be_written_does_not_stop_a_failover() {
     let pair = Pair::new();
-    let first = pair.node(1);
-    first.ask("promote --init").succeeds();
-    first.ask("demote").succeeds();
+    let _first = pair.set_up();
     let serve = Serve::config(&pair.config(2));
     let second = serve.start();
     // Unlike a mode, a link that leads nowhere stops root too.
@@ -338,9 +338,7 @@ fn a_state_folder_that_cannot_be_written_does_not_stop_a_failover() {
 #[test]
 fn a_drive_that_was_replaced_on_one_node_is_refused_with_a_remedy_that_works() {
     let pair = Pair::new();
-    let node = pair.node(1);
-    node.ask("promote --init").succeeds();
-    node.ask("demote").succeeds();
+    let node = pair.set_up();
     pair.0.file("copy", vec![0; MIB]);
     let file = node.config_file();
     fs::write(&file, fs::read_to_string(&file).unwrap().replace("/data1", "/copy")).unwrap();

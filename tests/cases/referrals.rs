@@ -6,8 +6,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 
 use farblock::Address;
 use farblock_tests::data::{assert_same, pattern};
-use farblock_tests::{HOST, MIB, Mount, NQN, Output, Run, Scratch, Serve, Target, Transport};
-use farblock_tests::{binaries, farblock, farblock_as, kernel, lab, run, sh, wait_until};
+use farblock_tests::{HOST, MIB, Mount, NQN, Output, Scratch, Serve, Target, Transport};
+use farblock_tests::{farblock, farblock_as, kernel, lab, run, sh, wait_until};
 use serde_json::Value;
 
 /// A target whose subsystem `name` keeps its data and identifiers through a restart.
@@ -62,18 +62,11 @@ fn wait_for_files(mount: &Mount, names: &[&str]) {
     wait_until(&format!("the files to be {names:?}"), || files(mount) == set(names));
 }
 
-/// What `farblock list` says of it.
-fn listing(mount: &Mount) -> Value {
-    let list = Run::new(binaries().join("farblock")).args(["list", "--json"]).succeeds().json();
-    let mut all = list["attachments"].as_array().unwrap().iter();
-    all.find(|it| it["path"] == mount.folder()).unwrap().clone()
-}
-
 #[track_caller]
 fn wait_for_paths(mount: &Mount, nqn: &str, expected: &[(&str, &str)]) {
     let expected = Vec::from_iter(expected.iter().map(|(path, state)| format!("{path} {state}")));
     wait_until(&format!("the paths of {nqn} to be {expected:?}"), || {
-        let subsystems = &listing(mount)["subsystems"];
+        let subsystems = &mount.listing()["subsystems"];
         let subsystems = subsystems.as_array().unwrap().iter().filter(|it| it["nqn"] == nqn);
         Vec::from_iter(subsystems.flat_map(paths)) == expected
     });
@@ -284,7 +277,7 @@ fn a_pair_is_one_file_whose_paths_come_and_go() {
     let both = [(&*first, "inaccessible"), (&*second, "live")];
     wait_for_paths(&mount, "pair", &both);
     wait_for_paths(&named, "pair", &both);
-    assert_eq!(listing(&mount)["state"], "live");
+    assert_eq!(mount.listing()["state"], "live");
     file.write_all_at(b"one", 0).unwrap();
     assert_eq!(files(&mount), set(&["pair-n1"]));
 
@@ -313,7 +306,7 @@ fn a_pair_is_one_file_whose_paths_come_and_go() {
     wait_for_log(&mut mount, &format!("no word from {first}"), 1);
     active.ask("promote").succeeds();
     wait_for_paths(&mount, "pair", &[(&first, "connecting"), (&second, "live")]);
-    assert_eq!(listing(&mount)["state"], "degraded");
+    assert_eq!(mount.listing()["state"], "degraded");
     assert_eq!(fs::read(mount.file("pair", 1)).unwrap()[..11], *b"onetwothree");
     drop(file);
     mount.stop();

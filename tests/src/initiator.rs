@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::Value;
+
 use crate::{HOST, Process, Run, Scratch, binaries, run, wait_until};
 
 /// `farblock` with the words of `line` as its arguments, as [`HOST`].
@@ -56,15 +58,19 @@ impl Mount {
         format!("{}/{name}-n{nsid}", self.folder)
     }
 
+    /// What `farblock list` says of it.
+    #[track_caller]
+    pub fn listing(&self) -> Value {
+        let list = Run::new(binaries().join("farblock")).args(["list", "--json"]).succeeds().json();
+        let mut all = list["attachments"].as_array().unwrap().iter();
+        all.find(|it| it["path"] == *self.folder).unwrap().clone()
+    }
+
     /// Waits until `farblock list` shows these states for the paths of its first subsystem.
     #[track_caller]
     pub fn wait_for_paths(&self, states: &[&str]) {
         wait_until(&format!("the paths to be {states:?}"), || {
-            let list = Run::new(binaries().join("farblock")).args(["list", "--json"]);
-            let list = list.succeeds().json();
-            let mut all = list["attachments"].as_array().unwrap().iter();
-            let paths =
-                &all.find(|it| it["path"] == *self.folder).unwrap()["subsystems"][0]["paths"];
+            let paths = &self.listing()["subsystems"][0]["paths"];
             states.iter().enumerate().all(|(index, state)| paths[index]["state"] == *state)
         });
     }
