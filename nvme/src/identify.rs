@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U16, U32, U64, U128};
 
 use crate::admin::EventMask;
-use crate::vendor::Association;
+use crate::vendor::{Association, Cache};
 use crate::{PAGE_BYTES, Text};
 
 /// The size of every answer to Identify.
@@ -116,7 +116,9 @@ wire! {
         reserved_1804: [u8; 1268],
         /// The start of the vendor's area, as Farblock fills it.
         pub association: Association,
-        reserved_3104: [u8; 992],
+        /// Tells one running Farblock target from every other. Zeroes if it does not say.
+        pub instance: [u8; 16],
+        reserved_3120: [u8; 976],
     }
 }
 
@@ -326,7 +328,9 @@ wire! {
         pub eui64: [u8; 8],
         /// The ways in which it can be formatted.
         pub formats: [BlockFormat; 64],
-        reserved_384: [u8; 3712],
+        /// The start of the vendor's area, as Farblock fills it.
+        pub cache: Cache,
+        reserved_416: [u8; 3680],
     }
 }
 

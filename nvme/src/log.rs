@@ -24,6 +24,8 @@ codes! {
         DISCOVERY = 0x70,
         /// [`crate::reservation::Notification`].
         RESERVATIONS = 0x80,
+        /// Farblock's own: [`crate::vendor::OtherWriter`].
+        OTHER_WRITER = 0xc0,
     }
 }
 

@@ -29,6 +29,10 @@ codes! {
         RESERVATION_RELEASE = 0x15,
         /// Copy ranges to one place in the same namespace.
         COPY = 0x19,
+        /// Farblock's own: see [`crate::vendor`].
+        HOLD = 0x80,
+        /// Farblock's own: see [`crate::vendor`].
+        CLAIM = 0x81,
     }
 }
 

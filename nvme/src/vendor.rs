@@ -1,12 +1,29 @@
-//! Farblock's one addition to the protocol: the Fence command.
+//! Farblock's additions to the protocol. A host sends them only to a controller whose
+//! [`Association`] is Farblock's.
+//!
+//! # Fence
 //!
 //! A host that has lost a controller can't resend that controller's writes until it knows that the
 //! originals can no longer land. The standard way to know is to wait for some multiple of the
 //! keep-alive timeout. Fence asks instead: sent to another controller of the same target, it ends
 //! the lost one. Once it has succeeded, none of that one's writes can overtake a later write to the
 //! same target. Its result is [`Fence::DRAINED`] if they are all over, which is good for any target.
+//!
+//! # Claim
+//!
+//! An I/O command with the arguments and data of Reservation Acquire. It does the same, unless
+//! another connected host has written to the namespace. Then it changes nothing and fails with
+//! Access Denied, and the log page [`OtherWriter`] names that host.
+//!
+//! # Hold
+//!
+//! An I/O command with no arguments or data. From then on, its queue may change the namespace only
+//! while the host holds the reservation. Once the host has been without it, every later write on
+//! that queue gets a Reservation Conflict, even if nobody holds the namespace by then.
 
 use zerocopy::little_endian::{U16, U64};
+
+use crate::Text;
 
 wire! {
     /// How a Farblock target names a controller, at the start of Identify's vendor area.
@@ -27,9 +44,14 @@ impl Association {
         Self { magic: Self::MAGIC, target, token: token.into() }
     }
 
+    /// Whether the controller is a Farblock target's.
+    pub fn is_farblock(&self) -> bool {
+        self.magic == Self::MAGIC
+    }
+
     /// Whether a Fence sent to this controller is good for `other`.
     pub fn can_fence(&self, other: &Self) -> bool {
-        self.magic == Self::MAGIC && other.magic == Self::MAGIC && self.target == other.target
+        self.is_farblock() && other.is_farblock() && self.target == other.target
     }
 }
 
@@ -55,6 +77,44 @@ impl Fence {
     /// Ends the controller that has this ID and this name.
     pub fn new(controller_id: u16, association: &Association) -> Self {
         Self { token: association.token, controller_id: controller_id.into(), ..Self::default() }
+    }
+}
+
+wire! {
+    /// What a Farblock target says of a namespace's write cache, in Identify Namespace.
+    pub struct Cache: 32 {
+        magic: [u8; 8],
+        /// While this stays the same, through any controller and any restart, no acknowledged write
+        /// has been lost, and a Flush covers them all.
+        pub epoch: U64,
+        /// 1 if a write can be acknowledged before it is on stable media.
+        pub is_volatile: u8,
+        reserved: [u8; 15],
+    }
+}
+
+impl Cache {
+    const MAGIC: [u8; 8] = *b"FarbCach";
+
+    /// The cache of a Farblock target's namespace.
+    pub fn new(epoch: u64, is_volatile: bool) -> Self {
+        let (epoch, is_volatile) = (epoch.into(), is_volatile.into());
+        Self { magic: Self::MAGIC, epoch, is_volatile, ..Self::default() }
+    }
+
+    /// Whether the target has filled it in.
+    pub fn is_given(&self) -> bool {
+        self.magic == Self::MAGIC
+    }
+}
+
+wire! {
+    /// A namespace's log page of the host that stands in the way of a Claim. Zeroes if none does.
+    pub struct OtherWriter: 272 {
+        /// Its ID.
+        pub host_id: [u8; 16],
+        /// Its name.
+        pub host: Text<256>,
     }
 }
 
