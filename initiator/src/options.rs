@@ -42,6 +42,7 @@ pub struct Options {
     pub(crate) buffer_memory: usize,
     pub(crate) follow_referrals: bool,
     pub(crate) all_paths: bool,
+    pub(crate) only_writer: bool,
 }
 
 impl Default for Options {
@@ -60,6 +61,7 @@ impl Default for Options {
             buffer_memory: 64 << 20,
             follow_referrals: true,
             all_paths: false,
+            only_writer: false,
         }
     }
 }
@@ -143,6 +145,12 @@ impl Options {
     /// serial number. Off by default.
     pub fn all_paths(self, on: bool) -> Self {
         Self { all_paths: on, ..self }
+    }
+
+    /// Promises that no other host writes to the namespace. A write to part of a block needs that
+    /// where the target has no compare-and-write, since it could undo another host's. Off by default.
+    pub fn only_writer(self, on: bool) -> Self {
+        Self { only_writer: on, ..self }
     }
 
     pub(crate) fn resolved_host(&self) -> Result<Host, Error> {

@@ -1,0 +1,1 @@
+//! Hosts that must not get in by accident.

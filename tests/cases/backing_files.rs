@@ -1,0 +1,1 @@
+//! Backing files that change under the target, or between two of its runs.

@@ -1,0 +1,1 @@
+//! Targets that share identifiers or addresses by accident.

@@ -1,0 +1,1 @@
+//! Discards and zeroing on slow and thin drives.

@@ -1,0 +1,1 @@
+//! Starts and changes that run out of room, or are killed halfway.

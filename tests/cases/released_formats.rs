@@ -1,0 +1,1 @@
+//! What a release has stored opens whole.

@@ -1,0 +1,1 @@
+//! Taking a namespace away from a host that depends on it.

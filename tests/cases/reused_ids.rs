@@ -1,0 +1,1 @@
+//! A namespace ID that has stood for other data.

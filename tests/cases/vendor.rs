@@ -1,0 +1,1 @@
+//! Farblock's own commands and fields, through a raw host.
