@@ -3,9 +3,12 @@
 mod api;
 mod authentication;
 #[cfg(feature = "cli")]
+mod claims;
+#[cfg(feature = "cli")]
 mod command;
 #[cfg(feature = "cli")]
 mod doctor;
+mod durability;
 mod fake;
 mod fencing;
 #[cfg(feature = "cli")]
@@ -17,6 +20,8 @@ mod model;
 #[cfg(feature = "cli")]
 mod mount;
 mod multipath;
+#[cfg(feature = "cli")]
+mod processes;
 mod reconnection;
 mod referrals;
 mod relay;

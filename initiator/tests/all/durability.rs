@@ -1,0 +1,1 @@
+//! Acknowledged writes, and caches that may lose them.

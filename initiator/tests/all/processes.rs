@@ -1,0 +1,1 @@
+//! Writes from several processes of one host.
