@@ -61,12 +61,14 @@ pub async fn serve(config: Config) -> Result<()> {
     let referrals = Referrals::default().renewed(&config.referrals, true, &mut loader.warnings);
     loader.log_warnings();
     let bare = Served::bare(&exports);
+    let used_ids = Served::used_ids(&exports, &loader.state);
     let target = Target::start(exports, settings)?;
     target.refer(&referrals.endpoints());
     let listeners = target.bind(&config.listeners, &[])?;
     loader.finish();
     let (endpoints, promoted) = (listeners.endpoints().into(), BTreeSet::new());
-    let served = Served { config, endpoints, exports: bare, offline, referrals, promoted };
+    let served =
+        Served { config, endpoints, exports: bare, offline, referrals, promoted, used_ids };
     listeners.open()?;
     let mut running = Arc::new(Running::new(
         target,

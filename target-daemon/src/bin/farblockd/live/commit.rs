@@ -53,6 +53,7 @@ impl Running {
                 .filter(|it| config.subsystem(it).is_some())
                 .cloned()
                 .collect(),
+            used_ids: Served::used_ids(&plan.exports, &loader.state),
             config: config.clone(),
         };
         let outcome = |new: &Served, plan: &Plan| Outcome {

@@ -17,9 +17,10 @@ mod request;
 mod resize;
 mod role;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
+use anyhow::Context;
 use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
 use farblock_target::Target;
@@ -32,7 +33,7 @@ use crate::control::calls::{Change, Item, Outcome, Refusal};
 use crate::control::status::Status;
 use crate::load::Offline;
 use crate::metrics;
-use crate::state::{Folder, State};
+use crate::state::{Folder, State, UsedIds};
 
 pub struct Running {
     pub target: Target,
@@ -57,6 +58,8 @@ pub struct Served {
     pub referrals: Referrals,
     /// The promotable subsystems that are active. This is never saved.
     pub promoted: BTreeSet<Nqn>,
+    /// The namespace IDs that each subsystem has or has had.
+    pub used_ids: BTreeMap<Nqn, UsedIds>,
 }
 
 impl Served {
@@ -65,6 +68,22 @@ impl Served {
         let mut exports = exports.to_vec();
         exports.iter_mut().flat_map(|it| &mut it.namespaces).for_each(|it| it.storage = None);
         exports
+    }
+
+    /// What `state` knows of the IDs of each of `exports`.
+    pub fn used_ids(exports: &[SubsystemExport], state: &State) -> BTreeMap<Nqn, UsedIds> {
+        exports.iter().map(|it| (it.nqn.clone(), state.used_ids(&it.nqn))).collect()
+    }
+
+    /// An ID for a new namespace, which no host can take for an earlier one's.
+    fn unused_id(&self, nqn: &Nqn) -> Result<u32, Refusal> {
+        let (_, subsystem) = self.named(nqn)?;
+        let mut used = self.used_ids[nqn].clone();
+        // An ID that a host is still limited to would give that host the new namespace.
+        used.add(subsystem.granted_ids().map(|it| it.1));
+        Ok(used.unused().with_context(|| {
+            format!("{nqn} has used every namespace ID. Choose a free one with --id")
+        })?)
     }
 
     fn position(&self, nqn: &Nqn) -> Option<usize> {

@@ -6,6 +6,7 @@
 
 mod drives;
 mod folder;
+mod ids;
 mod label;
 mod record;
 pub mod reservations;
@@ -22,6 +23,7 @@ use uuid::Uuid;
 
 pub use drives::{Adoption, Identity, Subject};
 pub use folder::{Folder, create_folder, remove, restore};
+pub use ids::UsedIds;
 use record::{DriveRecord, SubsystemRecord, TargetRecord};
 
 use crate::config::{Config, Subsystem};
@@ -112,9 +114,13 @@ impl State {
         let serial = serial.map_or_else(new, str::to_owned);
         self.check_unused("serial", &serial)?;
         self.issued.insert(("serial", serial.clone()));
-        if known.is_none_or(|known| known.serial != serial) {
+        let mut used_ids = self.used_ids(&nqn);
+        used_ids.add(wanted.namespaces.iter().map(|it| it.id));
+        let known = self.subsystems.get(&nqn);
+        if known.is_none_or(|known| known.serial != serial || known.used_ids != used_ids) {
             let namespaces = known.map(|known| known.namespaces.clone()).unwrap_or_default();
-            let record = SubsystemRecord { nqn: nqn.clone(), serial: serial.clone(), namespaces };
+            let record =
+                SubsystemRecord { nqn: nqn.clone(), serial: serial.clone(), namespaces, used_ids };
             self.subsystems.insert(nqn.clone(), record);
             // A damaged record stays for the operator to restore.
             if !self.damage.contains_key(&self.subsystem_file(&nqn)) {
@@ -141,6 +147,7 @@ impl State {
             let own = config.subsystem(nqn).into_iter().flat_map(|it| &it.namespaces);
             let ids = BTreeSet::from_iter(own.map(|it| it.id.to_string()));
             for (id, uuid) in record.namespaces.extract_if(.., |id, _| !ids.contains(id)) {
+                record.used_ids.add(id.parse());
                 self.unsaved_subsystems.insert(nqn.clone());
                 for (file, drive) in
                     self.drives.iter_mut().filter(|it| it.1.retired && it.1.uuid == uuid)
@@ -150,6 +157,22 @@ impl State {
                 }
             }
         }
+    }
+
+    /// Whether a subsystem has ever been served from this folder.
+    pub fn has_served(&self, nqn: &Nqn) -> bool {
+        self.subsystems.contains_key(nqn)
+    }
+
+    /// The namespace IDs that a subsystem has had. Older folders have no list of them, and show
+    /// only those of the drives that are on record.
+    pub fn used_ids(&self, nqn: &Nqn) -> UsedIds {
+        let record = self.subsystems.get(nqn);
+        let mut used = record.map(|it| it.used_ids.clone()).unwrap_or_default();
+        used.add(record.iter().flat_map(|it| it.namespaces.keys()).flat_map(|id| id.parse()));
+        let left = self.drives.values().flat_map(|it| &it.left);
+        used.add(left.filter(|left| left.0 == nqn.as_str()).map(|left| left.1));
+        used
     }
 
     /// The UUID that a namespace last had, if that was a drive's.

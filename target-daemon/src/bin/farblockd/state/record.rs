@@ -7,6 +7,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use uuid::Uuid;
 
+use super::UsedIds;
 use crate::{config, drive};
 
 /// `target.json`
@@ -25,6 +26,8 @@ pub struct SubsystemRecord {
     pub serial: String,
     /// The UUID that each namespace ID last had.
     pub namespaces: BTreeMap<String, Uuid>,
+    #[serde(default)]
+    pub used_ids: UsedIds,
 }
 
 /// `drives/*.json`
