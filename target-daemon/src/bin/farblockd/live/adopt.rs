@@ -62,7 +62,7 @@ impl Running {
         }
         *self.served.lock().unwrap() = Arc::new(without.clone());
         // A drive that has failed can't be flushed.
-        self.target.reconfigure(without.exports.clone()).unwrap_or_else(|error| warn!("{error}"));
+        self.target.reconfigure(without.shown()).unwrap_or_else(|error| warn!("{error}"));
         let adopted = self.apply(&without, config, Some(files), wish);
         if adopted.as_ref().is_err_and(Refusal::has_changed_nothing) {
             let back = Wish { flags: Flags::default(), review: Review::Offline };

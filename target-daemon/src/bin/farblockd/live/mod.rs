@@ -70,6 +70,11 @@ impl Served {
         exports
     }
 
+    /// All that the target is to show to hosts.
+    pub fn shown(&self) -> Vec<SubsystemExport> {
+        self.exports.clone()
+    }
+
     /// What `state` knows of the IDs of each of `exports`.
     pub fn used_ids(exports: &[SubsystemExport], state: &State) -> BTreeMap<Nqn, UsedIds> {
         exports.iter().map(|it| (it.nqn.clone(), state.used_ids(&it.nqn))).collect()
