@@ -90,6 +90,11 @@ impl Namespace {
         Ok(Self { workers, order, id })
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn session(&self) -> &Arc<crate::session::Session> {
+        self.workers.subsystem.session()
+    }
+
     /// Another namespace of the same subsystem, on the same connection.
     pub fn sibling(&self, id: u32) -> Result<Self, Error> {
         Self::open(self.workers.clone(), id)

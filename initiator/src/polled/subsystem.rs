@@ -122,6 +122,10 @@ impl Subsystem {
         Ok(Self(Arc::new(Handle { session, thread, running: running.into() })))
     }
 
+    pub(crate) fn session(&self) -> &Arc<Session> {
+        &self.0.session
+    }
+
     /// What the subsystem says of itself.
     pub fn info(&self) -> SubsystemInfo {
         self.0.session.info.get().expect("it is known once connected").clone()
