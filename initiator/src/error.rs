@@ -118,6 +118,18 @@ pub enum Error {
          the namespace, or preempt it"
     )]
     ReservationConflict,
+    /// The namespace was claimed, and another host may have written to it since.
+    #[error("{0}. Another host may have written since, so disconnect it")]
+    ClaimLost(String),
+
+    /// A flush cannot vouch for writes that were acknowledged before it. Nor can any later flush of
+    /// this connection.
+    #[error(
+        "writes that were acknowledged may be lost, since the target's cache may not have outlasted \
+         a restart or a failover. Connect again, and repeat what was written since the last flush"
+    )]
+    WritesLost,
+
     /// The target misbehaved.
     #[error("the target broke the protocol: {0}. Check the target and the network")]
     Protocol(String),
@@ -180,9 +192,8 @@ pub enum Error {
 
 impl Error {
     /// Whether a reservation has kept the command out, or has ended it.
-    #[cfg(feature = "cli")]
     pub(crate) fn is_fenced_off(&self) -> bool {
-        matches!(self, Self::ReservationConflict)
+        matches!(self, Self::ReservationConflict | Self::ClaimLost(_))
             || matches!(self, Self::Status(status) if status.kind() == Status::PREEMPTED)
     }
 
@@ -214,8 +225,8 @@ impl From<Error> for io::Error {
                 Status::INVALID_OPCODE => ErrorKind::Unsupported,
                 _ => ErrorKind::Other,
             },
-            Error::Miscompare | Error::OutcomeUnknown => ErrorKind::Other,
-            Error::ReservationConflict => ErrorKind::ResourceBusy,
+            Error::Miscompare | Error::OutcomeUnknown | Error::WritesLost => ErrorKind::Other,
+            Error::ReservationConflict | Error::ClaimLost(_) => ErrorKind::ResourceBusy,
             Error::Protocol(_) => ErrorKind::InvalidData,
             Error::Deadline { .. } => ErrorKind::TimedOut,
             Error::OutOfRange { .. } | Error::Unaligned { .. } => ErrorKind::InvalidInput,

@@ -84,9 +84,14 @@ impl Host {
 
 /// The value in a file, unless the file is missing or blank.
 fn read<T: FromStr<Err: fmt::Display>>(path: &Path) -> Result<Option<T>, Error> {
-    match fs::read_to_string(path) {
-        Ok(text) if text.trim().is_empty() => Ok(None),
-        Ok(text) => text.trim().parse().map(Some).map_err(|error| unusable(path, error)),
+    match fs::read(path) {
+        Ok(bytes) => {
+            let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
+                return Err(unusable(path, "it is not text"));
+            };
+            let value = Some(text.trim()).filter(|it| !it.is_empty()).map(str::parse);
+            value.transpose().map_err(|error| unusable(path, error))
+        }
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(unusable(path, error)),
     }
@@ -146,6 +151,21 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             assert_eq!(Host::configured(folder.path()).unwrap(), None);
             fs::write(folder.path().join(name), format!("{text}\n")).unwrap();
+            assert_eq!(Host::configured(folder.path()).unwrap().as_ref(), Some(&expected));
+        }
+    }
+
+    #[test]
+    fn a_file_as_an_editor_saves_it_gives_the_same_identity() {
+        let (folder, nqn) = (tempfile::tempdir().unwrap(), "nqn.2026-12.org.example:node1");
+        let expected = Host::new(nqn.parse().unwrap(), ID.parse::<Uuid>().unwrap().into_bytes());
+        let narrow = |text: String| text.into_bytes();
+        let wide = |text: String| text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for encode in [narrow, wide] {
+            for (name, text) in [("hostnqn", nqn), ("hostid", ID)] {
+                fs::write(folder.path().join(name), encode(format!("\u{feff}{text} \r\n")))
+                    .unwrap();
+            }
             assert_eq!(Host::configured(folder.path()).unwrap().as_ref(), Some(&expected));
         }
     }

@@ -65,6 +65,6 @@ pub use host::Host;
 pub use info::{DiscoveryEntry, EntryKind, NamespaceInfo, PathInfo, PathState, SubsystemInfo};
 pub use location::{Location, LocationError};
 pub use namespace::{Namespace, Response, discover, discover_cluster};
-pub use options::{Options, Policy};
+pub use options::{Options, Policy, WriteCache};
 pub use stream::Stream;
 pub use uuid::Uuid;

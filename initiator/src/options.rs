@@ -19,6 +19,18 @@ pub enum Policy {
     LeastQueueDepth,
 }
 
+/// When a write ends, on a target other than `farblockd` that reports a volatile cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WriteCache {
+    /// Once a flush has put it on stable media.
+    #[default]
+    Through,
+    /// Once the target has it. If its connection is lost before the next flush, every later flush
+    /// fails with [`Error::WritesLost`].
+    Back,
+}
+
 /// How to connect. The defaults suit most programs.
 ///
 /// ```
@@ -43,6 +55,7 @@ pub struct Options {
     pub(crate) follow_referrals: bool,
     pub(crate) all_paths: bool,
     pub(crate) only_writer: bool,
+    pub(crate) write_cache: WriteCache,
 }
 
 impl Default for Options {
@@ -62,6 +75,7 @@ impl Default for Options {
             follow_referrals: true,
             all_paths: false,
             only_writer: false,
+            write_cache: WriteCache::default(),
         }
     }
 }
@@ -151,6 +165,12 @@ impl Options {
     /// where the target has no compare-and-write, since it could undo another host's. Off by default.
     pub fn only_writer(self, on: bool) -> Self {
         Self { only_writer: on, ..self }
+    }
+
+    /// When a write of the async and blocking APIs ends. The default is [`WriteCache::Through`]. A
+    /// polled queue sends no flush but those that it is given.
+    pub fn write_cache(self, write_cache: WriteCache) -> Self {
+        Self { write_cache, ..self }
     }
 
     pub(crate) fn resolved_host(&self) -> Result<Host, Error> {

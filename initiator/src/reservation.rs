@@ -177,6 +177,28 @@ impl Report {
         }))
     }
 
+    /// Who holds the reservation, as in "the host ID (key 0x1) holds it as exclusive-access".
+    #[doc(hidden)]
+    pub fn holder(&self) -> Option<String> {
+        let (kind, holder) = (self.kind?, self.registrants.iter().find(|it| it.holds));
+        Some(match holder {
+            Some(holder) if !kind.is_held_by_all() => {
+                let (id, key) = (uuid::Uuid::from_bytes(holder.host_id), holder.key);
+                format!("the host {id} (key {key:#x}) holds it as {kind}")
+            }
+            _ => format!("its registrants hold it as {kind}"),
+        })
+    }
+
+    /// Whether the reservation lets a host read, or with `writes` write.
+    #[cfg(feature = "cli")]
+    pub(crate) fn allows(&self, host_id: [u8; 16], writes: bool) -> bool {
+        self.kind.map(Kind::code).is_none_or(|kind| {
+            !writes && kind.lets_anyone_read()
+                || self.registrant(host_id).is_some_and(|it| it.holds || kind.admits_registrants())
+        })
+    }
+
     /// The registrant with this host ID.
     pub fn registrant(&self, host_id: [u8; 16]) -> Option<&Registrant> {
         self.registrants.iter().find(|registrant| registrant.host_id == host_id)

@@ -297,6 +297,8 @@ impl<I: Io> Controller<I> {
             lease: Lease::new(self.id, identity.association, bound),
             spec,
             limits,
+            is_farblock: identity.association.is_farblock() && identity.instance != [0; 16],
+            has_cache: identity.write_cache.present(),
             free_queue_ids: std::sync::Mutex::new(queue_ids.collect()),
             loss: OnceLock::new(),
             renewals: 0.into(),

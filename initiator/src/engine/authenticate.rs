@@ -50,7 +50,7 @@ impl<I: Io> Engine<I> {
     }
 
     /// Starts an exchange, unless one is under way.
-    fn authenticate(&mut self, owner: usize) {
+    pub(super) fn authenticate(&mut self, owner: usize) {
         let lane = &mut self.lanes.all[owner];
         if lane.exchange.is_none() && lane.phase != Phase::Closing {
             // On a live lane, requests wait for it as they would for a command.

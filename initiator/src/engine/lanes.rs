@@ -12,8 +12,10 @@ use slab::Slab;
 use zerocopy::IntoBytes;
 
 use super::authenticate::Exchange;
+use super::claims::Check;
+use super::flush::Batch;
 use crate::Policy;
-use crate::session::{CONNECT_TIMEOUT, Order, Preference, Route, Session, View};
+use crate::session::{CONNECT_TIMEOUT, Order, Preference, Route, Session, View, Writes};
 
 /// The token of a lane's Connect command.
 pub(super) const CONNECT: u64 = u64::MAX;
@@ -54,13 +56,23 @@ pub(super) struct Lane {
     pub authenticated_at: Option<Moment>,
     /// How many of its controller's renewals it has followed.
     pub renewals: u64,
+    pub batches: Vec<Batch>,
+    /// Where it last counted each namespace's volatile writes.
+    pub unflushed: BTreeMap<u32, Arc<Writes>>,
+    /// For each namespace that is claimed.
+    pub checks: BTreeMap<u32, Check>,
     spec: QueueSpec,
     /// Namespaces, and until when.
     shunned: Vec<(u32, Moment)>,
 }
 
 impl Lane {
+    /// How well it serves a namespace, if it may carry that one's I/O now.
     fn preference(&self, nsid: u32, now: Moment) -> Option<Preference> {
+        self.reaches(nsid, now).filter(|_| !self.is_checking(nsid))
+    }
+
+    pub(super) fn reaches(&self, nsid: u32, now: Moment) -> Option<Preference> {
         let shunned = self.shunned.iter().any(|&(id, until)| id == nsid && now < until);
         self.route.serves.get(&nsid).copied().filter(|_| !shunned)
     }
@@ -68,6 +80,7 @@ impl Lane {
     pub(super) fn shun(&mut self, nsid: u32, now: Moment) {
         self.shunned.retain(|&(id, until)| id != nsid && now < until);
         self.shunned.push((nsid, now + SHUN));
+        self.check_again(nsid);
     }
 
     /// Sends the Connect command, once the transport is up and there is memory for its data.
@@ -121,6 +134,8 @@ pub(super) struct Need {
     pub commands: usize,
     /// A lane with so many in flight is full, even if it has an entry to spare for a pair.
     pub depth: u16,
+    /// The only path that will do.
+    pub path: Option<usize>,
 }
 
 impl Need {
@@ -211,6 +226,9 @@ impl Lanes {
                     exchange: None,
                     authenticated_at: None,
                     renewals: association.renewals.load(Acquire),
+                    batches: Vec::new(),
+                    unflushed: BTreeMap::new(),
+                    checks: BTreeMap::new(),
                     spec,
                     shunned: Vec::new(),
                 });
@@ -240,10 +258,12 @@ impl Lanes {
     }
 
     /// Whether a lane for this namespace is coming up, and nothing has gone wrong with that yet.
-    pub(super) fn expects(&self, nsid: u32) -> bool {
+    pub(super) fn expects(&self, nsid: u32, now: Moment) -> bool {
         let mut lanes = self.all.iter().map(|(_, lane)| lane);
         self.last_failure.is_none()
-            && lanes.any(|it| it.is_connecting() && it.route.serves.contains_key(&nsid))
+            && lanes.any(|it| {
+                (it.is_connecting() || it.is_checking(nsid)) && it.reaches(nsid, now).is_some()
+            })
     }
 
     /// The policy's choice among the lanes that serve the namespace best. The path to `avoid` is
@@ -258,6 +278,7 @@ impl Lanes {
     ) -> Choice {
         if let (1, Some((owner, only))) = (self.all.len(), self.all.iter().next())
             && only.phase == Phase::Live
+            && need.path.is_none()
             && usize::from(only.spec.depth) > need.commands
             && only.preference(nsid, now).is_some()
         {
@@ -266,6 +287,7 @@ impl Lanes {
         let live = self.all.iter().filter(|(_, lane)| lane.phase == Phase::Live);
         // A path that has come since a pair was taken in may be too shallow for it.
         let able = live.filter(|(_, lane)| usize::from(lane.spec.depth) > need.commands);
+        let able = able.filter(|(_, lane)| need.path.is_none_or(|path| path == lane.route.path));
         let ranked = able.filter_map(|(owner, lane)| {
             let (path, full) = (lane.route.path, !need.is_met_by(lane));
             let in_turn = path.wrapping_sub(self.last_path + 1);

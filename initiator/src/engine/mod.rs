@@ -3,9 +3,12 @@
 //!
 //! A piece of a request is `pending` until a lane has room, then in flight. `recovery` has all that
 //! can go wrong: the piece is then `held` until it can be sent again, or its deadline passes.
+//! `flush` decides when a write that has succeeded is over, and `claims` which lanes may be used.
 
 mod authenticate;
+mod claims;
 mod copy;
+mod flush;
 mod lanes;
 mod pair;
 mod recovery;
@@ -24,12 +27,17 @@ use slab::Slab;
 use self::authenticate::AUTHENTICATE;
 use self::lanes::{CONNECT, Choice, Lanes, Need};
 use self::request::{Kind, Piece, Request};
+use crate::options::WriteCache;
 use crate::polled::{Completed, Operation, Queue};
-use crate::session::{COMMAND_TIMEOUT, Session, View};
+use crate::session::{COMMAND_TIMEOUT, Claims, Session, View};
 use crate::{Error, orphans};
 
 /// How often deadlines are checked while anything is under way.
 const TICK: Duration = Duration::from_millis(50);
+
+/// Mark the tokens of a lane's own commands: a batch's Flush, and the check of a claim.
+const BATCH: u64 = 1 << 61;
+const CHECK: u64 = 1 << 60;
 
 pub(crate) struct Engine<I: Io> {
     pub io: I,
@@ -37,6 +45,11 @@ pub(crate) struct Engine<I: Io> {
     /// Its place among the session's queues.
     registration: usize,
     view: Arc<View>,
+    claims: Claims,
+    /// Some lane has a claim to check.
+    has_checks: bool,
+    /// Which writes wait for a flush. `None` for none at all.
+    confirms: Option<WriteCache>,
     version: u64,
     lanes: Lanes,
     requests: Slab<Request>,
@@ -66,6 +79,9 @@ impl<I: Io> Engine<I> {
             io,
             registration,
             view: session.view(),
+            claims: Claims::default(),
+            has_checks: false,
+            confirms: None,
             version: 0,
             lanes: Lanes::default(),
             requests: Slab::new(),
@@ -83,6 +99,10 @@ impl<I: Io> Engine<I> {
         };
         engine.turn(Moment::default());
         engine
+    }
+
+    pub(crate) fn confirm_writes(&mut self) {
+        self.confirms = Some(self.session.terms.options.write_cache);
     }
 
     /// Takes a request in, or with `refusal` only answers it.
@@ -105,8 +125,12 @@ impl<I: Io> Engine<I> {
             None => Err(self.session.no_such_namespace(nsid)),
         };
         if let Ok(true) = needed {
+            let is_flush = matches!(request.kind, Kind::Flush);
             self.requests.insert(request);
-            self.pending.push_back(self.pieces.insert(piece));
+            match is_flush {
+                true => self.start_flush(piece),
+                false => self.pending.push_back(self.pieces.insert(piece)),
+            }
             self.tick_at = self.tick_at.min(self.now + TICK);
         } else {
             request.outcome = needed.map(|_| 0);
@@ -133,6 +157,12 @@ impl<I: Io> Engine<I> {
     pub(crate) fn turn(&mut self, deadline: Moment) {
         self.now = self.io.now();
         self.follow_session();
+        if self.confirms.is_some() {
+            self.flush_batches();
+        }
+        if self.has_checks {
+            self.send_checks();
+        }
         self.dispatch();
         let busy = self.poll_lanes() || self.woken || self.has_news();
         let deadline = if busy { Moment::default() } else { deadline.min(self.tick_at) };
@@ -163,6 +193,7 @@ impl<I: Io> Engine<I> {
         let version = self.session.version();
         if version != self.version {
             (self.version, self.view, self.now) = (version, self.session.view(), self.io.now());
+            self.claims = self.session.claims();
             self.review();
         }
     }
@@ -187,12 +218,17 @@ impl<I: Io> Engine<I> {
     fn dispatch(&mut self) {
         while let Some(&next) = self.pending.front() {
             let request = &self.requests[self.pieces[next].request];
-            let choice = match request.kind.changes_blocks() && self.session.writes_are_barred() {
+            let is_barred = request.kind.changes_blocks() && self.session.writes_are_barred();
+            let choice = match is_barred || self.has_claim(request).is_err() {
                 true => Choice::Nowhere,
                 false => {
-                    let (options, avoid) = (&self.session.terms.options, self.pieces[next].lost_on);
-                    let need = Need { commands: request.kind.commands(), depth: options.depth };
-                    self.lanes.choose(request.nsid, need, options.policy, avoid, self.now)
+                    let (options, piece) = (&self.session.terms.options, &self.pieces[next]);
+                    let need = Need {
+                        commands: request.kind.commands(),
+                        depth: options.depth,
+                        path: piece.only_path(request.nsid, &self.view),
+                    };
+                    self.lanes.choose(request.nsid, need, options.policy, piece.lost_on, self.now)
                 }
             };
             match choice {
@@ -247,8 +283,15 @@ impl<I: Io> Engine<I> {
                 Report::Completed(AUTHENTICATE, answer, buffer) => {
                     self.exchange_answered(owner, answer.status(), buffer)
                 }
+                Report::Abandoned(token, _) if token & (BATCH | CHECK) != 0 => {}
+                Report::Completed(token, answer, _) if token & BATCH != 0 => {
+                    self.batch_flushed(owner, token as u32 as usize, answer.status())
+                }
+                Report::Completed(token, answer, buffer) if token & CHECK != 0 => {
+                    self.checked(owner, token as u32, answer.status(), buffer)
+                }
                 Report::Completed(token, answer, buffer) if self.is_half(token) => {
-                    self.half_returned(token, owner, Some(answer.status()), buffer)
+                    self.half_returned(token, owner, Some(answer), buffer)
                 }
                 Report::Abandoned(token, buffer) if self.is_half(token) => {
                     self.half_returned(token, owner, None, buffer)
@@ -257,7 +300,7 @@ impl<I: Io> Engine<I> {
                     let index = self.take_back(token, buffer);
                     match answer.status() {
                         status if status.is_success() => {
-                            self.settle(index, Ok(answer.result.get()))
+                            self.succeeded(index, owner, answer.result.get())
                         }
                         status => self.refused(index, owner, status, pair::did_nothing(status)),
                     }
@@ -268,6 +311,7 @@ impl<I: Io> Engine<I> {
                 }
                 Report::Failed(error) => self.link_failed(owner, &error),
                 Report::Closed => {
+                    self.abandon_batches(owner);
                     self.lanes.all.remove(owner);
                     self.tick_at = self.now;
                 }

@@ -4,7 +4,7 @@ use farblock_fabric::io::Io;
 use farblock_fabric::{Buf, Purpose};
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::{Report, ReportHeader};
-use farblock_nvme::{Command, CommandFlags, Status};
+use farblock_nvme::{Command, CommandFlags, Completion, Status};
 
 use super::Engine;
 use super::request::Kind;
@@ -25,6 +25,8 @@ pub(super) struct Pair {
     answers: [Option<Status>; 2],
     /// How many of the two are still with the link.
     away: u8,
+    /// What the Write was answered with.
+    result: u64,
 }
 
 impl Pair {
@@ -117,7 +119,7 @@ impl<I: Io> Engine<I> {
         &mut self,
         token: u64,
         owner: usize,
-        answer: Option<Status>,
+        answer: Option<Completion>,
         buffer: Option<Buf>,
     ) {
         let (index, is_second) = ((token & !SECOND) as usize, token & SECOND != 0);
@@ -126,6 +128,10 @@ impl<I: Io> Engine<I> {
             unreachable!("not a pair")
         };
         *(if is_second { &mut pair.new_data } else { &mut piece.buffer }) = buffer;
+        if let Some(write) = answer.filter(|_| is_second) {
+            pair.result = write.result.get();
+        }
+        let (answer, result) = (answer.map(|it| it.status()), pair.result);
         pair.answers[usize::from(is_second)] = answer;
         pair.away -= 1;
         if pair.away > 0 {
@@ -135,7 +141,7 @@ impl<I: Io> Engine<I> {
             return;
         }
         match outcome(pair.answers) {
-            Outcome::Written => self.settle(index, Ok(0)),
+            Outcome::Written => self.succeeded(index, owner, result),
             Outcome::Miscompared => self.settle(index, Err(Error::Miscompare)),
             Outcome::TurnedAway(status) => self.refused(index, owner, status, true),
             Outcome::Failed(status) => self.refused(index, owner, status, false),

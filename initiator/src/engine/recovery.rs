@@ -71,6 +71,7 @@ impl<I: Io> Engine<I> {
         }
         if status.is_path_error() || missing {
             self.lanes.all[owner].shun(request.nsid, self.now);
+            self.has_checks |= !self.claims.is_empty();
         }
         if repeatable && status.is_path_error() && !status.do_not_retry() {
             self.hold(index);
@@ -79,7 +80,7 @@ impl<I: Io> Engine<I> {
             piece.strikes += 1;
             self.hold(index);
         } else {
-            self.settle(index, Err(Error::of_io(status)));
+            self.settle(index, Err(self.failure(index, status)));
         }
     }
 
@@ -167,6 +168,7 @@ impl<I: Io> Engine<I> {
         }
         let settled =
             closed || self.lanes.open_missing(&mut self.io, &self.session, &self.view, self.now);
+        let settled = closed || self.follow_claims() && settled;
         if closed {
             self.held.extend(self.pending.drain(..));
         }
@@ -188,13 +190,14 @@ impl<I: Io> Engine<I> {
 
     /// Whether a held piece can be sent now, or else why it has failed for good.
     fn verdict(&mut self, index: usize) -> Result<bool, Error> {
+        let claim = self.has_claim(&self.requests[self.pieces[index].request]);
         let piece = &mut self.pieces[index];
         let request = &self.requests[piece.request];
         let nsid = request.nsid;
         if self.session.is_closed() {
             return Err(Error::Closed);
         }
-        request.outcome.clone()?;
+        request.outcome.clone().and(claim)?;
         piece.in_doubt.take_if(|lease| lease.is_fenced());
         let options = &self.session.terms.options;
         if piece.spent {
@@ -210,15 +213,19 @@ impl<I: Io> Engine<I> {
             piece.stuck_since.into_iter().chain(namespace.down_since).min().unwrap_or(self.now);
         let fencing = piece.in_doubt.is_some()
             || request.kind.changes_blocks() && self.session.writes_are_barred();
-        let need = Need { commands: request.kind.commands(), depth: options.depth };
+        let need = Need {
+            commands: request.kind.commands(),
+            depth: options.depth,
+            path: piece.only_path(nsid, &self.view),
+        };
         let routed = !matches!(
             self.lanes.choose(nsid, need, Policy::Failover, None, self.now),
             Choice::Nowhere
         );
         let ready = routed && !fencing && self.now >= piece.not_before;
         // However short the deadline, a piece gets one try on a path that works.
-        let untried =
-            piece.sent_at == Moment::default() && (ready || !fencing && self.lanes.expects(nsid));
+        let untried = piece.sent_at == Moment::default()
+            && (ready || !fencing && self.lanes.expects(nsid, self.now));
         match options.deadline {
             Some(after) if self.now >= since + after && !untried => {
                 let reason = match &self.lanes.last_failure {

@@ -19,7 +19,7 @@ use super::pair::Pair;
 use crate::lease::Lease;
 use crate::polled::{Buffer, Completed, Operation};
 use crate::reservation::Action;
-use crate::session::Limits;
+use crate::session::{Due, Limits};
 use crate::{Error, NamespaceInfo, raw};
 
 /// The most that one discard covers, so that it ends well within a command's time.
@@ -47,6 +47,18 @@ impl Kind {
             Self::Read | Self::Flush | Self::Verify | Self::Report => false,
             Self::Raw(command) => command.direction() != Direction::ToHost,
             _ => true,
+        }
+    }
+
+    /// If it writes, whether it asks for stable media.
+    #[inline]
+    pub(super) fn is_durable_write(&self) -> Option<bool> {
+        match *self {
+            Self::Write { durable }
+            | Self::CompareAndWrite(Pair { durable, .. })
+            | Self::Copy { durable, .. } => Some(durable),
+            Self::WriteZeroes { .. } => Some(false),
+            _ => None,
         }
     }
 
@@ -99,6 +111,8 @@ pub(super) struct Piece {
     pub in_doubt: Option<Arc<Lease>>,
     /// It may have been carried out and must not be twice, so it only waits for that fence.
     pub spent: bool,
+    /// The writes that it must cover, if it is a flush.
+    pub due: Option<Due>,
 }
 
 /// Splits an operation into its request and its first piece.
@@ -139,7 +153,7 @@ pub(super) fn open(token: u64, nsid: u32, operation: Operation, place: usize) ->
 }
 
 impl Piece {
-    fn new(request: usize, offset: u64, length: u64, buffer: Option<Buf>) -> Self {
+    pub(super) fn new(request: usize, offset: u64, length: u64, buffer: Option<Buf>) -> Self {
         let never = Moment::default();
         Self {
             request,
@@ -153,6 +167,7 @@ impl Piece {
             lost_on: None,
             in_doubt: None,
             spent: false,
+            due: None,
         }
     }
 }

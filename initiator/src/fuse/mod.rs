@@ -106,10 +106,15 @@ impl Mount {
     pub fn claim(&self, runtime_folder: &Path) -> anyhow::Result<()> {
         workers::lock(&self.follower).iter_mut().try_for_each(Follower::fix)?;
         for namespace in self.files.volumes().iter().flat_map(|volume| volume.fix()) {
-            let claim = Claim::take(namespace?.into(), runtime_folder)?;
+            let claim = Claim::take(namespace?, runtime_folder)?;
             workers::lock(&self.claims).push(claim.into());
         }
         Ok(())
+    }
+
+    /// Whether any namespace was claimed, and is no longer.
+    pub fn has_lost_claim(&self) -> bool {
+        workers::lock(&self.claims).iter().any(|claim| claim.is_lost())
     }
 
     /// Mounts on `folder`, and serves on other threads. They call `ended` once it is unmounted.

@@ -53,7 +53,8 @@ pub enum Operation {
         /// Complete only once the data is on stable media.
         durable: bool,
     },
-    /// Put every write that has completed on stable media.
+    /// Put every write that has completed on stable media. It ends in [`Error::WritesLost`] if the
+    /// target may have lost one.
     Flush,
     /// Say that a range is no longer needed. Its contents become unspecified.
     Discard {
@@ -143,6 +144,12 @@ impl Queue {
 
     pub(super) fn new(engine: Engine<Reactor>, subsystem: Subsystem) -> Self {
         Self { engine, subsystem }
+    }
+
+    /// Makes its writes end as [`Options::write_cache`](crate::Options::write_cache) says.
+    pub(crate) fn confirming(mut self) -> Self {
+        self.engine.confirm_writes();
+        self
     }
 
     /// A page-aligned buffer of `bytes` bytes, with unspecified contents. `None` while the pool

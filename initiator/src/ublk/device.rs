@@ -16,15 +16,17 @@ use anyhow::{Context, anyhow, bail, ensure};
 use farblock_fabric::CHUNK_BYTES;
 
 use super::abi::{DeviceInfo, Parameters, SECTOR_BYTES, attribute, feature, state};
-use super::record::{self, Identity};
+use super::record::{self, Identity, Record};
+use super::sharing::check_usable;
 use super::wanted::check_fit;
 use super::worker::{Shared, Worker};
-use super::{Control, Tenure, Wanted, char_path, disk_path};
+use super::{Control, Sharing, Tenure, Wanted, char_path, disk_path};
 use crate::claim::Claim;
 use crate::lease::{Lease, Succession};
 use crate::polled::{Operation, Queue, Subsystem};
+use crate::session::Cache;
 use crate::workers::Workers;
-use crate::{Namespace, NamespaceInfo, PathInfo, PathState};
+use crate::{Error, Namespace, NamespaceInfo, PathInfo, PathState};
 
 /// The longest that [`Device::remove`] waits for the target.
 pub const STOP_LIMIT: Duration = Duration::from_secs(20);
@@ -98,31 +100,23 @@ impl Device {
             Identity::of(&subsystem.info(), &namespace).is_same(&tenure.record().identity),
             "the namespace has just been replaced by other data. Check the target, and connect again"
         );
-        let to_claim = || {
-            let workers = Workers::start(subsystem.clone(), &options.clone().queues(1))?;
-            anyhow::Ok(Namespace::open(workers, nsid)?.into())
-        };
+        let workers = Workers::start(subsystem.clone(), &options.clone().queues(1))?;
+        let to_claim = Namespace::open(workers, nsid)?;
         let (info, claim) = if let Some(info) = orphan {
             check_fit(info.number, &tenure.record(), &namespace)?;
-            let resume = || Claim::resume(to_claim()?, runtime_folder);
-            let claim = tenure.record().claimed.then(resume).transpose().map_err(|error| {
-                let path = disk_path(info.number);
-                anyhow!(
-                    "cannot recover {path}: {error:#}. Give up the I/O that waits with `farblock \
-                     disconnect --force {path}`. If no other host has written since, you can run \
-                     `farblock reservation acquire` and connect again instead"
-                )
-            });
-            (info, claim?)
+            (info, resume_claim(&tenure.record(), info.number, to_claim, runtime_folder)?)
         } else {
-            let claim =
-                wanted.claim.then(|| Claim::take(to_claim()?, runtime_folder)).transpose()?;
-            let info = add(&control, &tenure, wanted, &namespace).inspect_err(|_| {
-                _ = tenure.remove_device(&control, false);
-                _ = claim.as_ref().map(Claim::release);
-            })?;
+            let writes = !wanted.read_only && !namespace.read_only;
+            let claim = wanted.sharing.claim(to_claim, writes, runtime_folder)?;
+            let info =
+                add(&control, &tenure, wanted, &namespace, claim.is_some()).inspect_err(|_| {
+                    _ = tenure.remove_device(&control, false);
+                    _ = claim.as_ref().map(Claim::release);
+                })?;
             (info, claim)
         };
+        tenure.update(|record| record.claim_key = claim.as_ref().map_or(0, Claim::key))?;
+        record_caches(&subsystem, nsid, &tenure);
         let (record, recovers) = (tenure.record(), orphan.is_some());
         let shared = Arc::new(Shared {
             nsid,
@@ -130,7 +124,7 @@ impl Device {
             queues: info.queues,
             depth: info.depth,
             encoding: control.encoding,
-            dirty: (recovers && !record.read_only).into(),
+
             has_written: (recovers && !record.read_only).into(),
             in_doubt: false.into(),
         });
@@ -193,7 +187,7 @@ impl Device {
             let (subsystem, shared, events) =
                 (self.subsystem.clone(), self.shared.clone(), events.clone());
             let work = move || {
-                let queue = subsystem.queue().map(with_resident_pool);
+                let queue = subsystem.queue().map(Queue::confirming).map(with_resident_pool);
                 _ = ready.send(queue.as_ref().map(drop).map_err(Clone::clone));
                 if let (Ok(queue), Ok(device)) = (queue, start.recv()) {
                     let mut worker = or_exit(|| Worker::new(queue, &shared, &device, index));
@@ -267,6 +261,11 @@ impl Device {
         (&self.subsystem, self.shared.nsid)
     }
 
+    /// Whether the device had a claim, and has lost it.
+    pub fn has_lost_claim(&self) -> bool {
+        self.claim.as_ref().is_some_and(Claim::is_lost)
+    }
+
     /// Whether any path works.
     pub fn is_reachable(&self) -> bool {
         let works = |path: &PathInfo| matches!(path.state, PathState::Live | PathState::Standby);
@@ -337,32 +336,68 @@ impl Device {
         }
         self.tenure.retire(&self.control, in_use)?;
         if let Some(advice) = unreleased.map(Claim::advice) {
-            ensure!(!flushed, "{path} is gone, but {advice}");
+            ensure!(flushed.is_err() && !self.has_lost_claim(), "{path} is gone, but {advice}");
             tracing::warn!("{advice}");
         }
-        ensure!(
-            flushed,
-            "{path} is gone, but its last writes could not be flushed. If the target has lost \
-             power, write them again"
-        );
-        Ok(())
+        flushed.map_err(|error| match error {
+            Error::WritesLost => anyhow!("{path} is gone, and {error}"),
+            _ => anyhow!(
+                "{path} is gone, but its last writes could not be flushed. If the target has lost \
+                 power, write them again"
+            ),
+        })
     }
 
-    /// False if acknowledged writes may be left in a volatile cache.
-    fn flush(&self) -> bool {
-        let namespace = self.subsystem.namespace(self.shared.nsid);
-        if !self.shared.dirty.load(SeqCst) || namespace.is_ok_and(|it| !it.write_cache) {
-            return true;
+    /// Fails if acknowledged writes are lost, or may be left in a volatile cache.
+    fn flush(&self) -> Result<(), Error> {
+        if !self.subsystem.session().unflushed.any(self.shared.nsid) {
+            return Ok(());
         }
-        let Ok(mut queue) = self.subsystem.queue() else { return false };
+        let mut queue = self.subsystem.queue()?;
         queue.submit(self.shared.nsid, Operation::Flush, 0);
         loop {
             match queue.completion() {
-                Some(completed) => return completed.result.is_ok(),
+                Some(completed) => return completed.result.map(drop),
                 None => queue.wait(None),
             }
         }
     }
+}
+
+/// A recovered device keeps the claim that it had, or does without one as before.
+fn resume_claim(
+    record: &Record,
+    number: u32,
+    namespace: Namespace,
+    runtime_folder: &Path,
+) -> anyhow::Result<Option<Claim>> {
+    let path = disk_path(number);
+    let give_up = format!("Give up the I/O that waits with `farblock disconnect --force {path}`");
+    if !record.claimed {
+        let usable = check_usable(&namespace, !record.read_only);
+        return usable
+            .map(|()| None)
+            .map_err(|error| anyhow!("cannot recover {path}: {error:#}. {give_up}"));
+    }
+    Claim::resume(record.claim_key, namespace, runtime_folder).map(Some).map_err(|error| {
+        anyhow!(
+            "cannot recover {path}: {error:#}. {give_up}. If no other host has written since, you \
+             can run `farblock reservation acquire` and connect again instead"
+        )
+    })
+}
+
+/// A flush must cover the writes that a dead process has acknowledged, and so must the next one's.
+fn record_caches(subsystem: &Subsystem, nsid: u32, tenure: &Arc<Tenure>) {
+    let (unflushed, journal) = (&subsystem.session().unflushed, Arc::downgrade(tenure));
+    for epoch in tenure.record().caches {
+        unflushed.writes(nsid, Cache::Epoch(epoch)).add();
+    }
+    _ = unflushed.journal.set(Box::new(move |caches| {
+        if let Some(Err(error)) = journal.upgrade().map(|it| it.update(|it| it.caches = caches)) {
+            tracing::warn!("cannot record the target's cache for recovery: {error}");
+        }
+    }));
 }
 
 /// Touches the whole pool. By the time that writeback needs it, there may be no memory to be had.
@@ -404,6 +439,7 @@ fn add(
     tenure: &Tenure,
     wanted: &Wanted,
     namespace: &NamespaceInfo,
+    is_claimed: bool,
 ) -> anyhow::Result<DeviceInfo> {
     let recovery = feature::USER_RECOVERY | feature::USER_RECOVERY_REISSUE;
     let (needed, read_only) =
@@ -427,7 +463,9 @@ fn add(
         info.context("cannot add a ublk device. That needs root outside any user namespace")?;
     tenure.update(|record| {
         (record.number, record.read_only) = (Some(info.number), read_only);
-        record.claimed = wanted.claim;
+        record.claimed = is_claimed;
+        record.lets_others_read =
+            !matches!(wanted.sharing, Sharing::Claimed(it) if it.is_exclusive);
         (record.block_size, record.size_bytes) = (namespace.block_size, namespace.size_bytes);
     })?;
     ensure!(

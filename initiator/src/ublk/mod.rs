@@ -16,6 +16,7 @@ mod device;
 #[expect(unsafe_code)]
 mod driver;
 mod record;
+mod sharing;
 mod wanted;
 mod worker;
 
@@ -27,6 +28,7 @@ use rustix::mm::{MlockAllFlags, mlockall};
 pub use self::control::{Control, char_path, disk_path};
 pub use self::device::{Device, Event, STOP_LIMIT};
 pub use self::record::{Record, Registry, Tenure};
+pub use self::sharing::Sharing;
 pub use self::wanted::{Turn, Wanted};
 
 /// Keeps this process from waiting for writeback, which may be waiting for it. Threads inherit

@@ -81,6 +81,15 @@ pub struct Record {
     /// Its namespace is reserved for this host until the device is removed.
     #[serde(default)]
     pub(super) claimed: bool,
+    /// That claim is write-exclusive.
+    #[serde(default)]
+    pub(super) lets_others_read: bool,
+    /// Tells that claim from a later one.
+    #[serde(default)]
+    pub(super) claim_key: u64,
+    /// The epochs of the target's caches that may have acknowledged writes.
+    #[serde(default)]
+    pub(super) caches: Vec<u64>,
     /// The name that the user gave the device.
     #[serde(default)]
     pub(super) device_name: Option<String>,
@@ -105,7 +114,17 @@ impl Record {
         self.identity.uuid.map(Uuid::from_bytes)
     }
 
-    /// Whether it was connected with `--claim`.
+    /// Whether its process may have left writes that only a flush would make durable.
+    pub fn may_have_unflushed_writes(&self) -> bool {
+        !self.caches.is_empty()
+    }
+
+    /// Whether its device takes no writes.
+    pub fn is_read_only(&self) -> bool {
+        self.read_only
+    }
+
+    /// Whether its namespace is reserved for this host.
     pub fn is_claimed(&self) -> bool {
         self.claimed
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 
 use super::record::{Identity, Record, Registry, Tenure};
-use super::{Control, disk_path};
+use super::{Control, Sharing, disk_path};
 use crate::polled::Subsystem;
 use crate::{Address, Location, NamespaceInfo, Nqn, Options};
 
@@ -17,7 +17,7 @@ pub struct Wanted {
     pub(super) identity: Identity,
     pub(super) options: Options,
     pub(super) read_only: bool,
-    pub(super) claim: bool,
+    pub(super) sharing: Sharing,
     device_name: Option<String>,
 }
 
@@ -35,7 +35,7 @@ impl Wanted {
         paths: &[Location],
         options: Options,
         read_only: bool,
-        claim: bool,
+        sharing: Sharing,
         device_name: Option<String>,
     ) -> anyhow::Result<Self> {
         let (subsystem, nsid) = Subsystem::locate(paths, &options)?;
@@ -47,7 +47,7 @@ impl Wanted {
             namespace,
             options,
             read_only,
-            claim,
+            sharing,
             device_name,
         })
     }
@@ -65,10 +65,8 @@ impl Wanted {
                     "the namespace is {path}, which is writable. Disconnect it, or drop --read-only"
                 );
             }
-            if let Some(path) = disk.filter(|_| self.claim && !record.claimed).map(disk_path) {
-                bail!(
-                    "the namespace is {path}, which has no claim. Disconnect it, or drop --claim"
-                );
+            if let Some((path, (has, flag))) = disk.map(disk_path).zip(self.mismatch(record)) {
+                bail!("the namespace is {path}, which {has}. Disconnect it, or drop {flag}");
             }
             return match registry.take(record)? {
                 Some(tenure) if disk.is_some() => Ok(Turn::Granted(tenure.into())),
@@ -90,9 +88,28 @@ impl Wanted {
         self.grant_new(tenure)
     }
 
+    /// A device keeps its mode, so no flag may ask for another. Gives what it has, and that flag.
+    fn mismatch(&self, record: &Record) -> Option<(&'static str, &'static str)> {
+        Some(match self.sharing {
+            Sharing::Claimed(terms) if terms.is_exclusive && !record.claimed => {
+                ("has no claim", "--claim")
+            }
+            Sharing::Claimed(terms) if terms.is_exclusive && record.lets_others_read => {
+                ("other hosts may read", "--claim")
+            }
+            Sharing::Claimed(terms) if terms.takes_over && !record.claimed => {
+                ("has no claim", "--take-over")
+            }
+            Sharing::Shared if record.claimed => ("is claimed", "--shared"),
+            _ => return None,
+        })
+    }
+
     /// The name is recorded under the registry's lock, so that two devices can't both take it.
     fn grant_new(&self, tenure: Tenure) -> anyhow::Result<Turn> {
-        tenure.update(|record| record.device_name = self.device_name.clone())?;
+        tenure.update(|record| {
+            (record.device_name, record.caches) = (self.device_name.clone(), Vec::new())
+        })?;
         Ok(Turn::Granted(tenure.into()))
     }
 

@@ -30,9 +30,7 @@ pub(super) struct Shared {
     pub queues: u16,
     pub depth: u16,
     pub encoding: Encoding,
-    /// A write has been acknowledged that no flush has covered.
-    pub dirty: AtomicBool,
-    /// There has ever been such a write.
+    /// A write has ever been acknowledged that needs a flush.
     pub has_written: AtomicBool,
     /// A write has failed, and so may yet land.
     pub in_doubt: AtomicBool,
@@ -56,17 +54,11 @@ impl Descriptor {
     }
 }
 
-#[derive(Default)]
-struct Slot {
-    request: Descriptor,
-    /// This flush has cleared [`Shared::dirty`], and must set it again if it fails.
-    cleans: bool,
-}
-
 pub(super) struct Worker<'a> {
     driver: Driver<'a>,
     shared: &'a Shared,
-    slots: Vec<Slot>,
+    /// By tag.
+    requests: Vec<Descriptor>,
     /// The tags that wait for a buffer, in order.
     starved: VecDeque<u16>,
     quiet_until: Instant,
@@ -84,7 +76,7 @@ impl<'a> Worker<'a> {
                 shared.depth,
             )?,
             shared,
-            slots: (0..depth).map(|_| Slot::default()).collect(),
+            requests: vec![Descriptor::default(); depth],
             starved: VecDeque::with_capacity(depth),
             quiet_until: Instant::now(),
         })
@@ -114,16 +106,12 @@ impl<'a> Worker<'a> {
 
     /// Takes in a tag's request. A write comes twice: without its data, and then with it.
     fn accept(&mut self, tag: u16, request: Descriptor, has_data: bool, filled: Option<Buffer>) {
-        let slot = &mut self.slots[usize::from(tag)];
-        *slot = Slot { request, cleans: false };
+        self.requests[usize::from(tag)] = request;
         let (offset, length) = (request.first_sector.wrapping_mul(SECTOR_BYTES), request.bytes());
         let operation = match (request.kind(), filled) {
             (READ, _) => return self.starved.push_back(tag),
             (WRITE, _) if !has_data => return self.starved.push_back(tag),
-            (FLUSH, _) => {
-                slot.cleans = self.shared.dirty.swap(false, SeqCst);
-                Operation::Flush
-            }
+            (FLUSH, _) => Operation::Flush,
             _ if self.shared.read_only => return self.driver.commit(tag, -libc::EROFS),
             (WRITE, Some(mut buffer)) => {
                 // Short of memory, the driver copies only the front, and brings the rest again.
@@ -145,7 +133,7 @@ impl<'a> Worker<'a> {
     /// Gives buffers to the requests that wait, for as long as the pool has any.
     fn feed(&mut self) {
         while let Some(&tag) = self.starved.front() {
-            let request = self.slots[usize::from(tag)].request;
+            let request = self.requests[usize::from(tag)];
             match (self.driver.queue.buffer(request.bytes() as usize), request.kind()) {
                 (Some(buffer), READ) => {
                     let offset = request.first_sector * SECTOR_BYTES;
@@ -163,8 +151,7 @@ impl<'a> Worker<'a> {
     }
 
     fn finish(&mut self, Completed { token, result, buffer }: Completed) {
-        let (tag, slot) = (token as u16, &mut self.slots[token as usize]);
-        let request = slot.request;
+        let (tag, request) = (token as u16, self.requests[token as usize]);
         match result {
             // A reservation refuses a flush as it does a write, which must not fail a mere reader.
             Err(Error::ReservationConflict)
@@ -176,15 +163,14 @@ impl<'a> Worker<'a> {
             (READ, Some(buffer)) => self.driver.commit_read(tag, buffer),
             (DISCARD | WRITE_ZEROES, _) if request.has(operation::FUA) => {
                 self.shared.has_written.store(true, SeqCst);
-                slot.request.operation = FLUSH.into();
+                self.requests[token as usize].operation = FLUSH.into();
                 self.driver.queue.submit(self.shared.nsid, Operation::Flush, token);
             }
             (_, buffer) => {
                 let is_volatile = request.changes_blocks() && !request.has(operation::FUA);
                 // Read first, so that the cores don't take the flag from each other on every write.
-                if is_volatile && !self.shared.dirty.load(SeqCst) {
+                if is_volatile && !self.shared.has_written.load(SeqCst) {
                     self.shared.has_written.store(true, SeqCst);
-                    self.shared.dirty.store(true, SeqCst);
                 }
                 self.driver.commit(tag, buffer.map_or(0, |buffer| buffer.len() as i32));
             }
@@ -192,8 +178,7 @@ impl<'a> Worker<'a> {
     }
 
     fn fail(&mut self, tag: u16, error: Error) {
-        let Slot { request, cleans, .. } = self.slots[usize::from(tag)];
-        self.shared.dirty.fetch_or(cleans, SeqCst);
+        let request = self.requests[usize::from(tag)];
         self.shared.in_doubt.fetch_or(request.changes_blocks(), SeqCst);
         if !matches!(error, Error::Closed) && Instant::now() >= self.quiet_until {
             self.quiet_until = Instant::now() + QUIET;

@@ -58,7 +58,7 @@ impl Workers {
                 near.into_iter().for_each(|near| _ = cores::pin(near));
                 match subsystem.queue() {
                     Ok(queue) => {
-                        let worker = Worker::new(queue);
+                        let worker = Worker::new(queue.confirming());
                         _ = started.send(Ok(worker.mailbox()));
                         worker.run();
                     }

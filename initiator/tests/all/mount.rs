@@ -58,7 +58,7 @@ impl Site {
         site
     }
 
-    fn command(&self, arguments: &[&str]) -> Command {
+    pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = farblock(arguments);
         command.env("FARBLOCK_RUNTIME_DIR", self.root.path().join("run"));
         command
@@ -72,7 +72,7 @@ impl Site {
         fs::read_to_string(self.root.path().join("log")).unwrap()
     }
 
-    fn open(&self) -> File {
+    pub fn open(&self) -> File {
         File::options().read(true).write(true).open(self.folder.join(FILE)).unwrap()
     }
 
@@ -94,7 +94,7 @@ impl Site {
         all.find(|it| it["path"] == self.folder.to_str().unwrap()).cloned().unwrap_or_default()
     }
 
-    fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(self.server.as_ref().unwrap()), signal).unwrap();
     }
 

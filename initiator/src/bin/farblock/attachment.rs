@@ -60,6 +60,9 @@ impl fmt::Display for PathReport {
     }
 }
 
+/// The state of an attachment whose I/O fails, since it has lost its claim.
+pub const CLAIM_LOST: &str = "claim-lost";
+
 /// One word for an attachment, from the paths of each of its subsystems.
 pub fn state_of<'a>(subsystems: impl Iterator<Item = &'a [PathInfo]> + Clone) -> &'static str {
     let works = |path: &PathInfo| matches!(path.state, PathState::Live | PathState::Standby);

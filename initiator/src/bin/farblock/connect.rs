@@ -5,12 +5,13 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use farblock::Location;
-use farblock::ublk::{self, Control, Device, Event, Registry, Turn, Wanted};
+use farblock::claim::Terms;
+use farblock::ublk::{self, Control, Device, Event, Registry, Sharing, Turn, Wanted};
 use sd_notify::NotifyState;
 
-use crate::attachment::{self, Report, Server, SubsystemReport};
+use crate::attachment::{self, CLAIM_LOST, Report, Server, SubsystemReport};
 use crate::disk::Disk;
 use crate::flags::Connection;
 use crate::{background, devices, udev, write_back};
@@ -32,15 +33,45 @@ pub struct Arguments {
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
-    /// Keep all other hosts out while it is connected, or fail if one has it reserved
-    #[arg(long)]
-    claim: bool,
+    #[command(flatten)]
+    hosts: OtherHosts,
     #[command(flatten)]
     connection: Connection,
 }
 
+/// By default, a writable device keeps other hosts from writing.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Other hosts (by default they may only read)")]
+struct OtherHosts {
+    /// Keep them from reading too
+    #[arg(long)]
+    claim: bool,
+
+    /// Take the namespace from a host that has died. That host can never write again
+    #[arg(long, conflicts_with = "read_only")]
+    take_over: bool,
+
+    /// Let them write too, as a cluster file system or a live migration needs
+    #[arg(long, conflicts_with_all = ["claim", "take_over", "only_writer"])]
+    shared: bool,
+
+    /// Promise that none of them writes, where the target cannot keep them from it
+    #[arg(long, conflicts_with_all = ["claim", "take_over"])]
+    only_writer: bool,
+}
+
+impl OtherHosts {
+    fn sharing(&self) -> Sharing {
+        match self {
+            Self { shared: true, .. } => Sharing::Shared,
+            Self { only_writer: true, .. } => Sharing::OnlyWriter,
+            _ => Sharing::Claimed(Terms { is_exclusive: self.claim, takes_over: self.take_over }),
+        }
+    }
+}
+
 pub fn run(
-    Arguments { paths, foreground, name, read_only, claim, connection }: Arguments,
+    Arguments { paths, foreground, name, read_only, hosts, connection }: Arguments,
 ) -> anyhow::Result<()> {
     if !foreground && !background::is_the_copy() {
         return Control::open().and_then(|_| background::start());
@@ -48,7 +79,7 @@ pub fn run(
     // First, since even a question to the driver starts a thread.
     ublk::shield_from_memory_pressure();
     let control = Control::open()?;
-    let wanted = Wanted::locate(&paths, connection.options()?, read_only, claim, name)?;
+    let wanted = Wanted::locate(&paths, connection.options()?, read_only, hosts.sharing(), name)?;
     let folder = attachment::own_folder()?;
     let registry = Registry::within(&folder);
     let limit = Instant::now() + PATIENCE;
@@ -57,6 +88,10 @@ pub fn run(
             Turn::Granted(tenure) => break tenure,
             Turn::Taken(Some(number)) if devices::server_of(number)?.is_some() => {
                 let path = ublk::disk_path(number);
+                ensure!(
+                    devices::server_of(number)?.is_none_or(|it| it.report.state != CLAIM_LOST),
+                    "the namespace is {path}, which has lost its claim and fails all I/O. Disconnect it, and connect again"
+                );
                 tracing::info!("{path} is connected already, and keeps its paths and options");
                 return Ok(writeln!(io::stdout(), "{path}")?);
             }
@@ -103,12 +138,16 @@ fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> anyhow::Res
     }
 
     let user = Disk::new(device.number()).user();
-    if let Some(user) = &user
-        && !write_back::attempt(device)
-    {
-        tracing::warn!("{} {user}, and what was not yet written to it is lost", device.path());
+    let unwritten = user.as_ref().filter(|_| !write_back::attempt(device));
+    let lost = unwritten.map(|user| {
+        format!("{} {user}, and what was not yet written to it is lost", device.path())
+    });
+    device
+        .remove(user.is_some())
+        .inspect_err(|_| lost.iter().for_each(|it| tracing::warn!("{it}")))?;
+    if let Some(lost) = lost {
+        bail!(lost);
     }
-    device.remove(user.is_some())?;
     tracing::info!("disconnected {}", device.path());
     Ok(())
 }
@@ -117,6 +156,7 @@ fn report(device: &Device) -> Report {
     let (subsystem, nsid) = device.namespace();
     let paths = subsystem.paths();
     let state = match subsystem.namespace(nsid) {
+        Ok(_) if device.has_lost_claim() => CLAIM_LOST,
         Ok(_) => attachment::state_of([&paths[..]].into_iter()),
         Err(_) => "missing",
     };

@@ -90,13 +90,17 @@ pub fn disconnect(number: u32, force: bool, unmount: bool) -> anyhow::Result<()>
     let limit = Instant::now() + EXIT;
     while record.disk(&control)?.is_some() {
         if let Some(tenure) = registry.take(&record)? {
-            tenure.retire(&control, Disk::new(number).user().is_some())?;
-            tracing::warn!("{path} had no process to flush it. What was not synced may be lost");
+            let in_use = Disk::new(number).user().is_some();
+            tenure.retire(&control, in_use)?;
             if record.is_claimed() {
                 tracing::warn!(
                     "its claim, if this host still has it, stays until `farblock reservation unregister`"
                 );
             }
+            ensure!(
+                record.is_read_only() || !in_use && !record.may_have_unflushed_writes(),
+                "{path} is gone, but it had no process to flush it. What was not synced may be lost"
+            );
             break;
         }
         ensure!(

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
-use farblock::{DhchapKey, Error, Host, Location, Namespace, Nqn, Options, Policy, Uuid, blocking};
+use farblock::{
+    DhchapKey, Error, Host, Location, Namespace, Nqn, Options, Policy, Uuid, WriteCache, blocking,
+};
 
 /// How long a command that runs once and ends holds I/O for a lost target.
 const ONE_SHOT_DEADLINE: Duration = Duration::from_secs(30);
@@ -42,6 +44,10 @@ pub struct Connection {
     /// How long to hold I/O while no path works [default: 600 for mount and connect, else 30]
     #[arg(long, value_name = "SECONDS|never", value_parser = deadline)]
     deadline: Option<Deadline>,
+    /// When a write ends, on a target other than farblockd that has a volatile cache
+    #[arg(long, value_enum, default_value_t, value_name = "MODE")]
+    write_cache: WriteCacheName,
+
     /// How to choose among paths
     #[arg(long, value_enum, default_value_t)]
     policy: PolicyName,
@@ -62,6 +68,15 @@ enum PolicyName {
     Failover,
     RoundRobin,
     LeastQueueDepth,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum WriteCacheName {
+    /// Once a flush has made it durable
+    #[default]
+    Through,
+    /// Once the target has it
+    Back,
 }
 
 impl Connection {
@@ -122,6 +137,10 @@ impl Connection {
             PolicyName::RoundRobin => Policy::RoundRobin,
             PolicyName::LeastQueueDepth => Policy::LeastQueueDepth,
         };
+        let options = options.write_cache(match self.write_cache {
+            WriteCacheName::Through => WriteCache::Through,
+            WriteCacheName::Back => WriteCache::Back,
+        });
         let options = options.all_paths(self.all_paths).follow_referrals(!self.no_referrals);
         Ok(options.policy(policy).header_digest(self.header_digest).data_digest(self.data_digest))
     }

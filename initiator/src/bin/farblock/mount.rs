@@ -34,6 +34,10 @@ pub struct Arguments {
     /// Subsystems of other targets than those given are left out
     #[arg(long)]
     claim: bool,
+    /// Promise that no other host writes. Without compare-and-write, parts of blocks need that
+    #[arg(long)]
+    only_writer: bool,
+
     /// The files' owner [default: you]
     #[arg(long)]
     uid: Option<u32>,
@@ -67,7 +71,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     _ = rustix::process::configure_io_flusher_behavior(true);
     // A referral must not make the same command shut other hosts out of the whole cluster.
     let reach = if arguments.claim { Reach::Given } else { Reach::Cluster };
-    let mount = Mount::connect(&locations, &arguments.connection.options()?, reach)?;
+    let options = arguments.connection.options()?.only_writer(arguments.only_writer);
+    let mount = Mount::connect(&locations, &options, reach)?;
     let server = Server::bind()?;
 
     let served = serve(&arguments, &folder, &mount, &server);
@@ -189,12 +194,16 @@ fn explain(folder: &Path, error: &io::Error) -> anyhow::Error {
 
 fn report(mount: &Mount, entry: &Entry) -> Report {
     let subsystems = mount.subsystems();
+    let state = match mount.has_lost_claim() {
+        true => attachment::CLAIM_LOST,
+        false => attachment::state_of(subsystems.iter().map(|served| &served.paths[..])),
+    };
     Report {
         kind: "mount".into(),
         path: entry.folder.to_string_lossy().into(),
         device: entry.device.clone(),
         pid: Some(process::id()),
-        state: attachment::state_of(subsystems.iter().map(|served| &served.paths[..])).into(),
+        state: state.into(),
         subsystems: Vec::from_iter(subsystems.into_iter().map(|served| SubsystemReport {
             nqn: served.nqn.to_string(),
             namespaces: served.namespaces,

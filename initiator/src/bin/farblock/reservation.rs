@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use farblock::blocking::Namespace;
-use farblock::claim::{default_key, holder};
+use farblock::claim::{default_key, is_claim_key};
 use farblock::reservation::{Action, Kind, Report};
 use farblock::{Error, Uuid};
 use serde_json::json;
@@ -93,13 +93,16 @@ fn plan(
     Ok(match *command {
         Command::Show(_) => None,
         Command::Register { key: chosen, .. } => match this {
+            Some(_) if chosen.is_some() && holds && is_claim_key(key, namespace.host()) => bail!(
+                "this host's key is that of a claim, which would be lost with it. Disconnect first"
+            ),
             Some(_) => chosen.map(|new_key| Action::Replace { key, new_key }),
             None => Some(Action::Register { key: chosen.unwrap_or(key) }),
         },
         Command::Unregister(_) => this.map(|_| Action::Unregister { key }),
         Command::Acquire { kind: KindFlag { kind }, .. } => Some(Action::Acquire { key, kind }),
         Command::Release(_) => {
-            if let Some(holder) = holder(report).filter(|_| !holds) {
+            if let Some(holder) = report.holder().filter(|_| !holds) {
                 bail!(
                     "this host has nothing to release: {holder}. Release it there, or preempt it"
                 );
@@ -143,7 +146,7 @@ fn carry_out(action: Action, namespace: &Namespace, before: &Report) -> anyhow::
     if registers {
         _ = namespace.reserve(Action::Unregister { key });
     }
-    match (&error, action, namespace.reservations().ok().as_ref().and_then(holder)) {
+    match (&error, action, namespace.reservations().ok().as_ref().and_then(Report::holder)) {
         (Error::ReservationConflict, Action::Acquire { .. }, Some(holder)) => Err(anyhow!(
             "cannot acquire the reservation: {holder}. Release it there, or take it with `farblock \
              reservation preempt --abort`"

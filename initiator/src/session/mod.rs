@@ -3,6 +3,9 @@
 //! The control thread publishes immutable [`View`]s. A queue compares one number to learn that
 //! there is a new one, and sends [`Order`]s the other way. Neither waits for the other.
 
+mod claimed;
+mod unflushed;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -18,6 +21,8 @@ use farblock_nvme::tcp::Digests;
 
 use slab::Slab;
 
+pub(crate) use self::claimed::Claimed;
+pub(crate) use self::unflushed::{Cache, Due, Unflushed, Writes};
 use crate::lease::Lease;
 use crate::orphans::Book;
 use crate::reservation::Notice;
@@ -83,6 +88,10 @@ pub(crate) struct Association {
     /// For its I/O queues, but for their IDs.
     pub spec: QueueSpec,
     pub limits: Limits,
+    /// It is a `farblockd`'s that has Claim and Hold, and names its caches.
+    pub is_farblock: bool,
+    /// It reports a volatile write cache.
+    pub has_cache: bool,
     /// The one that has been free longest comes first, so the target has seen it go.
     pub free_queue_ids: Mutex<VecDeque<u16>>,
     /// Why it was given up, and since when it had not worked.
@@ -148,6 +157,9 @@ pub(crate) enum Order {
     Admin(Command, Vec<u8>, AdminDone),
 }
 
+/// By the IDs of their namespaces.
+pub(crate) type Claims = Arc<BTreeMap<u32, Arc<Claimed>>>;
+
 pub(crate) struct Session {
     pub terms: Terms,
     /// The paths that it starts with.
@@ -156,6 +168,8 @@ pub(crate) struct Session {
     pub info: OnceLock<SubsystemInfo>,
     pub watchers: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
     pub listeners: Mutex<Vec<Listener>>,
+    pub unflushed: Unflushed,
+    claims: Mutex<Claims>,
     view: Mutex<Arc<View>>,
     /// Rises whenever the queues have something new to look at.
     version: AtomicU64,
@@ -178,6 +192,8 @@ impl Session {
             info: OnceLock::new(),
             watchers: Mutex::default(),
             listeners: Mutex::default(),
+            unflushed: Unflushed::default(),
+            claims: Mutex::default(),
             view: Mutex::default(),
             version: AtomicU64::new(1),
             orders: Mutex::new(Some(Vec::new())),
@@ -204,6 +220,39 @@ impl Session {
     pub(crate) fn publish(&self, view: View) {
         *self.view.lock().unwrap() = Arc::new(view);
         self.stir();
+    }
+
+    /// From now on the namespace's I/O goes on only for as long as the host keeps this claim.
+    pub(crate) fn claim(self: &Arc<Self>, nsid: u32, claimed: Claimed) -> Arc<Claimed> {
+        let (claimed, session) = (Arc::new(claimed), Arc::downgrade(self));
+        Arc::make_mut(&mut self.claims.lock().unwrap()).insert(nsid, claimed.clone());
+        let told = claimed.clone();
+        self.listeners.lock().unwrap().push(Arc::new(move |id, _| {
+            if let Some(session) = session.upgrade().filter(|_| id == nsid) {
+                told.note_notice();
+                session.stir();
+            }
+        }));
+        self.stir();
+        claimed
+    }
+
+    pub(crate) fn claims(&self) -> Claims {
+        self.claims.lock().unwrap().clone()
+    }
+
+    /// Whether no other host can write to the namespace while this session does.
+    pub(crate) fn is_claimed(&self, nsid: u32) -> bool {
+        self.claims.lock().unwrap().contains_key(&nsid)
+    }
+
+    /// Whether the namespace's target is a `farblockd` that has Claim.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_farblock(&self, nsid: u32) -> bool {
+        self.view()
+            .routes
+            .iter()
+            .any(|it| it.serves.contains_key(&nsid) && it.association.is_farblock)
     }
 
     /// Makes every thread look again.

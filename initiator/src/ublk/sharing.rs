@@ -1,0 +1,76 @@
+//! Which other hosts may use a device's namespace.
+
+use std::path::Path;
+
+use anyhow::{bail, ensure};
+use futures_lite::future::block_on;
+
+use crate::claim::{Claim, Terms};
+use crate::{Namespace, NamespaceInfo};
+
+/// What the operator has said about other hosts.
+#[derive(Clone, Copy, Debug)]
+pub enum Sharing {
+    /// They are kept from writing, by a claim. A read-only device takes none unless it is exclusive.
+    Claimed(Terms),
+    /// None of them writes. That is enforced too, where the target can.
+    OnlyWriter,
+    /// They may write.
+    Shared,
+}
+
+impl Sharing {
+    /// Takes the claim of a new device, if it is to have one.
+    pub(super) fn claim(
+        self,
+        namespace: Namespace,
+        writes: bool,
+        runtime_folder: &Path,
+    ) -> anyhow::Result<Option<Claim>> {
+        let info = namespace.info()?;
+        let terms = match self {
+            Self::Claimed(terms) if terms.is_exclusive => {
+                return Claim::take_on(terms, namespace, runtime_folder).map(Some);
+            }
+            Self::Claimed(terms) if writes => terms,
+            Self::OnlyWriter if writes && info.can_persist_reservations => Terms::default(),
+            _ => return check_usable(&namespace, writes).map(|()| None),
+        };
+        ensure!(info.can_persist_reservations, unprotected(&info));
+        let claim = Claim::take_on(terms, namespace, runtime_folder)?;
+        if claim.is_persistent() {
+            return Ok(Some(claim));
+        }
+        claim.release();
+        ensure!(matches!(self, Self::OnlyWriter), unprotected(&info));
+        Ok(None)
+    }
+}
+
+fn unprotected(namespace: &NamespaceInfo) -> String {
+    let cause = match namespace.can_reserve {
+        true => "forgets reservations when it restarts",
+        false => "has no reservations",
+    };
+    format!(
+        "the target {cause}, so nothing would keep a second host from writing and destroying the \
+         file system. Add --only-writer if no other host writes, or --shared for a cluster file system"
+    )
+}
+
+/// Refuses a device without a claim whose I/O another host's reservation would fail.
+pub(super) fn check_usable(namespace: &Namespace, writes: bool) -> anyhow::Result<()> {
+    if !namespace.info()?.can_reserve {
+        return Ok(());
+    }
+    let (report, id) = (block_on(namespace.reservations())?, namespace.host().id());
+    let Some(holder) = report.holder().filter(|_| !report.allows(id, writes)) else {
+        return Ok(());
+    };
+    match report.allows(id, false) {
+        true => bail!(
+            "this host cannot write to the namespace: {holder}. Release it there, or add --read-only"
+        ),
+        false => bail!("this host cannot use the namespace: {holder}. Release it there"),
+    }
+}
