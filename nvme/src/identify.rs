@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U16, U32, U64, U128};
 
 use crate::admin::EventMask;
-use crate::vendor::{Association, Cache};
+use crate::vendor::Association;
 use crate::{PAGE_BYTES, Text};
 
 /// The size of every answer to Identify.
@@ -116,7 +116,8 @@ wire! {
         reserved_1804: [u8; 1268],
         /// The start of the vendor's area, as Farblock fills it.
         pub association: Association,
-        /// Tells one running Farblock target from every other. Zeroes if it does not say.
+        /// Tells one running Farblock target from every other. Zeroes unless the target has
+        /// Claim, Hold and the cache epoch: see [`crate::vendor`].
         pub instance: [u8; 16],
         reserved_3120: [u8; 976],
     }
@@ -328,9 +329,7 @@ wire! {
         pub eui64: [u8; 8],
         /// The ways in which it can be formatted.
         pub formats: [BlockFormat; 64],
-        /// The start of the vendor's area, as Farblock fills it.
-        pub cache: Cache,
-        reserved_416: [u8; 3680],
+        reserved_384: [u8; 3712],
     }
 }
 

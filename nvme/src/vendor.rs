@@ -1,5 +1,5 @@
 //! Farblock's additions to the protocol. A host sends them only to a controller whose
-//! [`Association`] is Farblock's.
+//! [`Association`] is Farblock's. All but Fence also need its `instance` not to be zero.
 //!
 //! # Fence
 //!
@@ -15,11 +15,21 @@
 //! another connected host has written to the namespace. Then it changes nothing and fails with
 //! Access Denied, and the log page [`OtherWriter`] names that host.
 //!
+//! The holder's own Claim is refused in the same way while another controller with its host ID has
+//! a Hold that is not lost. That tells a copy of a machine from the machine after a restart.
+//!
 //! # Hold
 //!
 //! An I/O command with no arguments or data. From then on, its queue may change the namespace only
 //! while the host holds the reservation. Once the host has been without it, every later write on
 //! that queue gets a Reservation Conflict, even if nobody holds the namespace by then.
+//!
+//! # The cache epoch
+//!
+//! A command that has changed blocks has the namespace's cache epoch as its 64-bit result if the
+//! change may still be in a volatile cache, and 0 if it is on stable media. A Flush of one namespace
+//! always has the epoch, which is never 0. While the epoch stays the same, through any controller
+//! and any restart, no acknowledged write has been lost.
 
 use zerocopy::little_endian::{U16, U64};
 
@@ -77,34 +87,6 @@ impl Fence {
     /// Ends the controller that has this ID and this name.
     pub fn new(controller_id: u16, association: &Association) -> Self {
         Self { token: association.token, controller_id: controller_id.into(), ..Self::default() }
-    }
-}
-
-wire! {
-    /// What a Farblock target says of a namespace's write cache, in Identify Namespace.
-    pub struct Cache: 32 {
-        magic: [u8; 8],
-        /// While this stays the same, through any controller and any restart, no acknowledged write
-        /// has been lost, and a Flush covers them all.
-        pub epoch: U64,
-        /// 1 if a write can be acknowledged before it is on stable media.
-        pub is_volatile: u8,
-        reserved: [u8; 15],
-    }
-}
-
-impl Cache {
-    const MAGIC: [u8; 8] = *b"FarbCach";
-
-    /// The cache of a Farblock target's namespace.
-    pub fn new(epoch: u64, is_volatile: bool) -> Self {
-        let (epoch, is_volatile) = (epoch.into(), is_volatile.into());
-        Self { magic: Self::MAGIC, epoch, is_volatile, ..Self::default() }
-    }
-
-    /// Whether the target has filled it in.
-    pub fn is_given(&self) -> bool {
-        self.magic == Self::MAGIC
     }
 }
 

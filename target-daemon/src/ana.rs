@@ -10,6 +10,17 @@ use farblock_nvme::log;
 
 use crate::export::NamespaceExport;
 
+/// Offline namespaces are shown in this many more groups, after those that can be configured.
+const OFFLINE_GROUPS: u32 = 128;
+
+/// The highest group that a host can see. It sizes its buffer for the ANA log by this.
+pub(crate) const MAX_REPORTED_GROUP: u32 = NamespaceExport::MAX_ANA_GROUP + OFFLINE_GROUPS;
+
+/// The group of a namespace while it is offline. Two that share one have the same state anyway.
+pub(crate) fn offline_group(nsid: u32) -> u32 {
+    NamespaceExport::MAX_ANA_GROUP + 1 + (nsid - 1) % OFFLINE_GROUPS
+}
+
 /// How a listener serves a group of namespaces.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -14,9 +14,10 @@ use std::time::UNIX_EPOCH;
 use farblock_fabric::Endpoint;
 use farblock_nvme::{ALL_NAMESPACES, Nqn, Status};
 
-use crate::ana::{AnaState, Port};
+use crate::ana::{AnaState, Port, offline_group};
 use crate::export::{
-    Access, Grant, HostLimits, Keys, Medium, NamespaceExport, SubsystemExport, Terms, WriteCache,
+    Absence, Access, Grant, HostLimits, Keys, Medium, NamespaceExport, SubsystemExport, Terms,
+    WriteCache,
 };
 use crate::gate::{Gate, Rules};
 use crate::mailbox::Mailboxes;
@@ -33,6 +34,8 @@ pub(crate) struct Catalog {
     /// Rises whenever an ANA log may have changed.
     pub ana_changes: AtomicU64,
     pub identity: [u8; 16],
+    /// Unlike the identity, this is never that of another process.
+    pub instance: [u8; 16],
     pub mailboxes: Arc<Mailboxes>,
     pub arbiter: Arbiter,
     pub verifier: Verifier,
@@ -54,13 +57,18 @@ pub(crate) struct Contents {
 }
 
 impl Catalog {
-    pub(crate) fn new(exports: Vec<SubsystemExport>, identity: [u8; 16], workers: usize) -> Self {
+    pub(crate) fn new(
+        exports: Vec<SubsystemExport>,
+        [identity, instance]: [[u8; 16]; 2],
+        workers: usize,
+    ) -> Self {
         let generation = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let catalog = Self {
             contents: Arc::new(Contents { generation, ..Contents::default() }).into(),
             version: AtomicU64::new(0),
             ana_changes: AtomicU64::new(0),
             identity,
+            instance,
             mailboxes: Arc::new(Mailboxes::new(workers)),
             arbiter: Arbiter::default(),
             verifier: Verifier::default(),
@@ -138,7 +146,7 @@ impl Catalog {
             if let Some(before) = before.and_then(|it| it.same_as(&export)) {
                 return Namespace { export, ..before.clone() };
             }
-            let gate = Arc::new(Gate::new(Rules::new(storage, true)));
+            let gate = Arc::new(Gate::new(Rules::at_start(storage, export.absence)));
             let index =
                 slots.iter().position(|slot| slot.strong_count() == 0).unwrap_or_else(|| {
                     slots.push(Weak::new());
@@ -289,11 +297,12 @@ impl Subsystem {
     pub(crate) fn ana_groups(&self, port: &Port) -> BTreeMap<u32, (AnaState, Vec<u32>)> {
         let mut groups = BTreeMap::new();
         for namespace in &self.namespaces {
-            let NamespaceExport { id, ana_group, .. } = namespace.export;
+            let rules = namespace.gate.rules();
+            let usual = port.state(namespace.export.ana_group);
             let (state, ids) =
-                groups.entry(ana_group).or_insert((port.state(ana_group), Vec::new()));
-            ids.push(id);
-            if namespace.gate.rules().storage.is_none() {
+                groups.entry(namespace.reported_group(&rules)).or_insert((usual, Vec::new()));
+            ids.push(namespace.export.id);
+            if rules.storage.is_none() && rules.absence != Absence::Failed {
                 *state = AnaState::Inaccessible;
             }
         }
@@ -322,6 +331,14 @@ impl Namespace {
         let end = start.checked_add(blocks.into()).filter(|&end| end <= geometry.blocks);
         let (end, block) = (end.ok_or(Status::LBA_OUT_OF_RANGE)?, u64::from(geometry.block_bytes));
         Ok(start * block..end * block)
+    }
+
+    /// The ANA group in which hosts see it under these rules.
+    pub(crate) fn reported_group(&self, rules: &Rules) -> u32 {
+        match (&rules.storage, rules.absence) {
+            (None, Absence::Offline) => offline_group(self.export.id),
+            _ => self.export.ana_group,
+        }
     }
 
     pub(crate) fn caches_writes(&self) -> bool {

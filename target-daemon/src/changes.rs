@@ -15,8 +15,8 @@ use farblock_nvme::Nqn;
 use crate::ana::AnaState;
 use crate::catalog::{Catalog, Namespace, Subsystem};
 use crate::checks::{check, check_group, check_namespace};
-use crate::export::{Access, Storage, SubsystemExport};
-use crate::gate::{Cause, Draining, Rules};
+use crate::export::{Absence, Access, Storage, SubsystemExport};
+use crate::gate::{Cause, Draining};
 use crate::queue::DRIVE_PATIENCE;
 use crate::target::{Target, flush};
 
@@ -143,8 +143,8 @@ impl Target {
             (draining, removed) = self.catalog.reconfigure(exports, waker);
             draining
         });
-        let flushed =
-            flush(removed).map_err(|faults| format!("{faults}. Recent writes may be lost"));
+        let flushed = flush(removed, drained)
+            .map_err(|faults| format!("{faults}. Recent writes may be lost"));
         flushed.and(drained.then_some(()).ok_or(STILL_RUNNING.to_owned())).map_err(ChangeError)
     }
 
@@ -229,14 +229,15 @@ impl Target {
         } else if self.is_active(subsystem, nsid) {
             return refuse("has its storage already");
         }
-        *namespace.gate.rules.lock().unwrap() = Rules::new(Some(storage), false);
+        namespace.gate.rules.lock().unwrap().activate(storage);
         self.enforce(slice::from_ref(namespace));
         Ok(())
     }
 
     /// Takes a namespace's storage away, so that another target can have it. Once this has
     /// succeeded, all of its writes are on stable media and this target has closed it. No command
-    /// that had come by then starts, even if the storage is given back.
+    /// that had come by then starts, even if the storage is given back. A namespace that is offline
+    /// goes on standby too.
     pub fn deactivate(&self, subsystem: &Nqn, nsid: u32) -> Result<(), ChangeError> {
         let (_changing, namespace) = (self.changing.lock(), self.namespace(subsystem, nsid)?);
         self.release(slice::from_ref(&namespace), &namespace.export.label)
@@ -251,6 +252,17 @@ impl Target {
 
     /// `name` stands for whichever of the drives stalls.
     fn release(&self, namespaces: &[Namespace], name: &str) -> Result<(), ChangeError> {
+        self.release_storage(namespaces, name)?;
+        let is_offline = |it: &&Namespace| it.gate.rules().absence != Absence::Standby;
+        let offline = Vec::from_iter(namespaces.iter().filter(is_offline).cloned());
+        if !offline.is_empty() {
+            offline.iter().for_each(|it| it.gate.rules.lock().unwrap().stand_by());
+            self.enforce(&offline);
+        }
+        Ok(())
+    }
+
+    fn release_storage(&self, namespaces: &[Namespace], name: &str) -> Result<(), ChangeError> {
         let take =
             |it: &Namespace| Some((it.clone(), it.gate.rules.lock().unwrap().storage.take()?));
         let taken = Vec::from_iter(namespaces.iter().filter_map(take));
@@ -258,9 +270,12 @@ impl Target {
             return Ok(());
         }
         let outcome = match self.enforce(namespaces) {
-            true => flush(taken.clone()),
+            true => flush(taken.clone(), false),
             false => Err(format!("{name} has not finished its operations")),
         };
+        if outcome.is_ok() {
+            taken.iter().for_each(|(_, storage)| storage.tell(|it| it.closed()));
+        }
         outcome.map_err(|fault| {
             for (namespace, storage) in taken {
                 namespace.gate.rules.lock().unwrap().storage = Some(storage);
@@ -274,7 +289,7 @@ impl Target {
     }
 
     /// Tells workers and hosts that storage has come or gone. False if the drain did not end in time.
-    fn enforce(&self, namespaces: &[Namespace]) -> bool {
+    pub(crate) fn enforce(&self, namespaces: &[Namespace]) -> bool {
         let indices = namespaces.iter().map(|it| it.index).collect();
         await_drain(|waker| self.catalog.announce(indices, waker))
     }
@@ -284,7 +299,7 @@ impl Target {
         found.ok_or_else(|| ChangeError(format!("there is no subsystem {nqn}")))
     }
 
-    fn namespace(&self, subsystem: &Nqn, nsid: u32) -> Result<Namespace, ChangeError> {
+    pub(crate) fn namespace(&self, subsystem: &Nqn, nsid: u32) -> Result<Namespace, ChangeError> {
         let found = self.catalog.contents().namespace(subsystem, nsid).cloned();
         found.ok_or_else(|| ChangeError(format!("there is no namespace {nsid} of {subsystem}")))
     }

@@ -1,7 +1,7 @@
 //! One host's association with one subsystem, as all of its queues see it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use farblock_nvme::Nqn;
 use farblock_nvme::log::ErrorEntry;
 
 use crate::ana::Port;
+use crate::holds::Holds;
 use crate::reservations::Notices;
 
 /// A queue restarts the keep-alive timer at most this often. So the timer can run out that much
@@ -47,8 +48,11 @@ pub(crate) struct Controller {
     /// Unset until its admin queue has been let in. Then whether that has proved a key.
     pub is_authenticated: OnceLock<bool>,
     pub notices: Mutex<Notices>,
+    pub holds: Mutex<Holds>,
     /// The host has turned the write cache off.
     pub write_through: AtomicBool,
+    /// The host has shut it down, and has not enabled it again.
+    pub is_shut_down: AtomicBool,
     keep_alive_ms: AtomicU32,
     /// A [`Moment`]. Once it has passed, it never moves later again.
     expiry: AtomicU64,
@@ -64,11 +68,20 @@ impl Controller {
             port,
             is_authenticated: OnceLock::new(),
             notices: Mutex::default(),
+            holds: Mutex::default(),
             write_through: AtomicBool::new(false),
+            is_shut_down: AtomicBool::new(false),
             keep_alive_ms: AtomicU32::new(0),
             expiry: AtomicU64::new(Moment::NEVER.0),
             errors: Mutex::default(),
         }
+    }
+
+    /// Whether its host has been let in, and is still using it.
+    pub(crate) fn is_live(&self, now: Moment) -> bool {
+        self.is_authenticated.get().is_some()
+            && !self.is_shut_down.load(SeqCst)
+            && now < self.expiry()
     }
 
     /// 0 if it never expires.

@@ -1,6 +1,7 @@
 //! What a target serves, with every drive open and every identifier known.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -131,8 +132,10 @@ pub struct NamespaceExport {
     pub uuid: Uuid,
     /// Its NGUID, or zeroes for none.
     pub nguid: [u8; 16],
-    /// Where its blocks are. `None` while another target has them.
+    /// Where its blocks are. `None` while this target does not have them.
     pub storage: Option<Storage>,
+    /// Why not, if it starts without them.
+    pub absence: Absence,
     /// Its size and granularity.
     pub geometry: Geometry,
     /// Whether writes are refused.
@@ -160,6 +163,7 @@ impl NamespaceExport {
             uuid,
             nguid: uuid.into_bytes(),
             storage,
+            absence: Absence::Standby,
             geometry,
             read_only: false,
             write_cache: WriteCache::Through,
@@ -167,6 +171,18 @@ impl NamespaceExport {
             limits: Limits::NONE,
         }
     }
+}
+
+/// Why a target does not have a namespace's storage, which decides what hosts see.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Absence {
+    /// Another target has it. Its whole ANA group is inaccessible here.
+    #[default]
+    Standby,
+    /// Its drive is missing. It is inaccessible in an ANA group of its own, so hosts wait for it.
+    Offline,
+    /// Its drive has been missing for too long. It is back in its ANA group, and its I/O fails.
+    Failed,
 }
 
 /// What a target must have to itself to serve a namespace.
@@ -180,11 +196,34 @@ pub struct Storage {
     pub reservations: Option<ReservationStore>,
     /// The drives that the blocks lie on, whose health hosts are shown.
     pub drives: Vec<Arc<DriveHealth>>,
+    /// Tells hosts whether the write cache has survived. It is random by default. Give the value of
+    /// an earlier opening only if no write that was acknowledged since can have been lost. Never 0.
+    pub cache_epoch: u64,
+    /// Is told what becomes of the writes.
+    pub observer: Option<Arc<dyn StorageObserver>>,
+}
+
+impl Storage {
+    pub(crate) fn tell(&self, event: impl FnOnce(&dyn StorageObserver)) {
+        if let Some(observer) = &self.observer {
+            event(observer.as_ref());
+        }
+    }
+}
+
+/// Learns what it needs to know to keep a [`Storage::cache_epoch`].
+pub trait StorageObserver: Debug + Send + Sync {
+    /// A flush has failed. A worker may call this, before it answers, so it must not block.
+    fn lost_writes(&self);
+
+    /// Every write is over and on stable media, and none will follow. The storage is still claimed.
+    fn closed(&self);
 }
 
 impl From<Medium> for Storage {
     fn from(medium: Medium) -> Self {
-        Self { medium, reservations: None, drives: Vec::new() }
+        let cache_epoch = Uuid::new_v4().as_u64_pair().1;
+        Self { medium, reservations: None, drives: Vec::new(), cache_epoch, observer: None }
     }
 }
 

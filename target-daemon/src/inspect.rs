@@ -1,12 +1,16 @@
 //! Asking a running target what it is doing. None of this waits for a worker or a drive.
 
-use farblock_fabric::Endpoint;
+use std::collections::BTreeSet;
+
+use farblock_fabric::{Endpoint, Moment};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
+use crate::catalog::{Namespace, Subsystem};
 use crate::export::Medium;
 use crate::tally::Counters;
 use crate::target::Target;
+use crate::usage::HostKey;
 
 /// A host's association with a subsystem.
 #[derive(Clone, Debug)]
@@ -94,6 +98,33 @@ impl Target {
             }
         }
         all
+    }
+
+    /// The connected hosts that have written to a namespace, or have read it in the last 30 s.
+    pub fn users(&self, subsystem: &Nqn, nsid: u32) -> Vec<Nqn> {
+        self.hosts(subsystem, nsid, Subsystem::users)
+    }
+
+    /// The connected hosts that have written to a namespace.
+    pub fn writers(&self, subsystem: &Nqn, nsid: u32) -> Vec<Nqn> {
+        self.hosts(subsystem, nsid, Subsystem::writers)
+    }
+
+    fn hosts(
+        &self,
+        subsystem: &Nqn,
+        nsid: u32,
+        list: fn(&Subsystem, &Namespace, Moment) -> Vec<HostKey>,
+    ) -> Vec<Nqn> {
+        let contents = self.catalog.contents();
+        let Some(namespace) = contents.namespace(subsystem, nsid) else { return Vec::new() };
+        let hosts = list(&contents.subsystems[subsystem], namespace, Moment::now());
+        Vec::from_iter(BTreeSet::from_iter(hosts.into_iter().map(|(_, host)| host)))
+    }
+
+    /// Whether a flush of a namespace has failed, so that its cache has lost acknowledged writes.
+    pub fn has_lost_writes(&self, subsystem: &Nqn, nsid: u32) -> bool {
+        self.namespace(subsystem, nsid).is_ok_and(|it| it.gate.has_lost_writes())
     }
 
     /// The medium of a namespace, if this target has it. Its claim lasts as long as this copy.

@@ -33,7 +33,18 @@ impl<I: Io> Target<I> {
         listeners: &[Endpoint],
         machines: Vec<I>,
     ) -> Self {
-        let catalog = Arc::new(Catalog::new(exports, identity, machines.len()));
+        Self::with_instance(exports, identity, identity, listeners, machines)
+    }
+
+    /// The same with an instance that is not its identity.
+    pub fn with_instance(
+        exports: Vec<SubsystemExport>,
+        identity: [u8; 16],
+        instance: [u8; 16],
+        listeners: &[Endpoint],
+        machines: Vec<I>,
+    ) -> Self {
+        let catalog = Arc::new(Catalog::new(exports, [identity, instance], machines.len()));
         catalog.set_ports(
             listeners.iter().zip(1..).map(|(&it, id)| Arc::new(Port::new(it, id))).collect(),
         );

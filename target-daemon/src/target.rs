@@ -87,7 +87,8 @@ impl Target {
         } else {
             settings.identity
         };
-        let catalog = Arc::new(Catalog::new(exports, identity, plan.cores.len()));
+        let instance = Uuid::new_v4().into_bytes();
+        let catalog = Arc::new(Catalog::new(exports, [identity, instance], plan.cores.len()));
         let (workers, lines): (_, Vec<_>) =
             plan.cores.iter().map(|_| mpsc::sync_channel(LINE)).unzip();
         let census = Census::new(settings.max_connections, settings.max_host_connections);
@@ -168,9 +169,10 @@ impl Target {
         let contents = self.catalog.contents();
         let active =
             contents.namespaces().filter_map(|it| Some((it.clone(), it.gate.rules().storage?)));
-        let flushed = flush(active.collect())
+        let has_ended = !matches!(ended, Err(RecvTimeoutError::Timeout));
+        let flushed = flush(active.collect(), has_ended)
             .map_err(|faults| StopError(format!("{faults}. Recent writes may be lost")));
-        if matches!(ended, Err(RecvTimeoutError::Timeout)) {
+        if !has_ended {
             return Err(StopError(
                 "a drive has not finished its operations. Check the kernel's log".into(),
             ));
@@ -185,29 +187,27 @@ impl Drop for Target {
     }
 }
 
-/// Flushes drives, on a thread that a dead one may keep.
-pub(crate) fn flush(drives: Vec<(Namespace, Arc<Storage>)>) -> Result<(), String> {
+/// Flushes drives, on a thread that a dead one may keep. If `are_closed`, no write to them is
+/// running or will follow, and the observer of each that could be flushed is told so.
+pub(crate) fn flush(
+    drives: Vec<(Namespace, Arc<Storage>)>,
+    are_closed: bool,
+) -> Result<(), String> {
     if drives.is_empty() {
         return Ok(());
     }
     let (done, outcome) = mpsc::channel();
     let work = move || {
         // Each drive is free for another target as soon as the caller lets go of it.
-        let faults = drives.into_iter().filter(|it| it.0.caches_writes()).filter_map(
-            |(namespace, storage)| {
-                let (Medium::Device(disk) | Medium::File(disk)) = &storage.medium else {
-                    return None;
-                };
-                let label = &namespace.export.label;
-                match rustix::fs::fdatasync(disk) {
-                    Err(error) => Some(format!("cannot flush {label}: {error}")),
-                    Ok(()) => namespace
-                        .gate
-                        .has_lost_writes()
-                        .then(|| format!("an earlier flush of {label} failed")),
-                }
-            },
-        );
+        let faults = drives.into_iter().filter_map(|(namespace, storage)| {
+            let flushed = flush_drive(&namespace, &storage);
+            match flushed {
+                Ok(()) if are_closed => storage.tell(|it| it.closed()),
+                Ok(()) => {}
+                Err(_) => storage.tell(|it| it.lost_writes()),
+            }
+            flushed.err()
+        });
         _ = done.send(faults.collect::<Vec<_>>().join("; "));
     };
     let faults = match thread::Builder::new().name("flush".into()).spawn(work) {
@@ -217,4 +217,20 @@ pub(crate) fn flush(drives: Vec<(Namespace, Arc<Storage>)>) -> Result<(), String
         Err(error) => format!("cannot start to flush: {error}"),
     };
     if faults.is_empty() { Ok(()) } else { Err(faults) }
+}
+
+fn flush_drive(namespace: &Namespace, storage: &Storage) -> Result<(), String> {
+    let (Medium::Device(disk) | Medium::File(disk)) = &storage.medium else { return Ok(()) };
+    let label = &namespace.export.label;
+    if !namespace.caches_writes() {
+        Ok(())
+    } else if let Err(error) = rustix::fs::fdatasync(disk) {
+        // The target may go on serving it, and the kernel reports this only once.
+        namespace.gate.note_lost_writes();
+        Err(format!("cannot flush {label}: {error}"))
+    } else if namespace.gate.has_lost_writes() {
+        Err(format!("an earlier flush of {label} failed"))
+    } else {
+        Ok(())
+    }
 }

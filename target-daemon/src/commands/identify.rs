@@ -16,6 +16,8 @@ use super::admin::{EVENT_REQUESTS, Scene};
 use super::connect::Binding;
 use super::media::{FUSED_BLOCKS, SWEEP_BYTES};
 use super::properties::VERSION;
+use crate::ana::MAX_REPORTED_GROUP;
+use crate::catalog;
 use crate::controller::ERROR_ENTRIES;
 use crate::export::NamespaceExport;
 
@@ -31,7 +33,7 @@ pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, S
         Subject::NAMESPACE if !valid => return Err(Status::INVALID_NAMESPACE),
         Subject::NAMESPACE => match subsystem.namespace(nsid) {
             Ok(found) => {
-                let mut it = namespace(&found.export, found.gate.rules().can_persist());
+                let mut it = namespace(found);
                 it.attributes
                     .set_write_protected(found.export.read_only || scene.binding.read_only);
                 it.as_bytes().into()
@@ -93,8 +95,7 @@ fn controller(scene: Scene<'_>) -> Controller {
     it.sharing = Sharing::new().with_many_ports(true).with_many_controllers(true).with_ana(true);
     // Optimized, non-optimized and inaccessible.
     (it.ana_capabilities, it.ana_transition_seconds) = (0b111, 10);
-    it.ana_groups = NamespaceExport::MAX_ANA_GROUP.into();
-    it.max_ana_group = NamespaceExport::MAX_ANA_GROUP.into();
+    (it.ana_groups, it.max_ana_group) = (MAX_REPORTED_GROUP.into(), MAX_REPORTED_GROUP.into());
     it.max_namespaces = (scene.binding.most_namespaces as u32).into();
     it.attributes =
         ControllerAttributes::new().with_long_host_id(true).with_traffic_keeps_alive(true);
@@ -120,10 +121,12 @@ fn controller(scene: Scene<'_>) -> Controller {
     it.set_in_capsule_bytes(in_capsule_bytes(transport));
     it.response_capsule_units = 1.into();
     it.association = Association::new(scene.catalog.identity, controller.token);
+    it.instance = scene.catalog.instance;
     it
 }
 
-fn namespace(export: &NamespaceExport, can_persist: bool) -> Namespace {
+fn namespace(found: &catalog::Namespace) -> Namespace {
+    let (export, rules) = (&found.export, found.gate.rules());
     let geometry = export.geometry;
     let less_one = |bytes: u32| {
         u16::try_from((bytes / geometry.block_bytes).saturating_sub(1)).unwrap_or(0).into()
@@ -134,8 +137,8 @@ fn namespace(export: &NamespaceExport, can_persist: bool) -> Namespace {
     it.bytes = u128::from(geometry.bytes()).into();
     it.formats[0].block_shift = geometry.block_bytes.ilog2() as u8;
     it.shared = 1;
-    it.ana_group = export.ana_group.into();
-    it.reservations = 0xfe | u8::from(can_persist);
+    it.ana_group = found.reported_group(&rules).into();
+    it.reservations = 0xfe | u8::from(rules.can_persist());
     let copy_blocks = SWEEP_BYTES as u32 / geometry.block_bytes;
     (it.max_copy_blocks, it.copy_ranges_less_one) = (copy_blocks.into(), u8::MAX);
     it.max_copy_range_blocks = u16::try_from(copy_blocks).unwrap_or(u16::MAX).into();

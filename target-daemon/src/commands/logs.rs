@@ -8,6 +8,7 @@ use farblock_nvme::log::{
     AnaGroup, AnaHeader, Effect, Effects, ErrorEntry, Firmware, Health, LogId,
 };
 use farblock_nvme::nvm::IoOpcode;
+use farblock_nvme::vendor::OtherWriter;
 use farblock_nvme::{ALL_NAMESPACES, Command, Status, Text};
 use zerocopy::IntoBytes;
 
@@ -58,6 +59,7 @@ pub(super) fn read(
         (LogId::RESERVATIONS, false) => {
             binding.controller.notices.lock().unwrap().take().as_bytes().into()
         }
+        (LogId::OTHER_WRITER, false) => other_writer(command.nsid.get(), scene)?.as_bytes().into(),
         _ => return Err(Status::INVALID_LOG_PAGE),
     };
     let offset = usize::try_from(arguments.offset.get()).ok().filter(|offset| offset % 4 == 0);
@@ -66,6 +68,13 @@ pub(super) fn read(
     part.resize(command.sgl.length() as usize, 0);
     admin.masked.retain(|&log| log != arguments.log || arguments.flags.retain_event());
     Ok(part)
+}
+
+fn other_writer(nsid: u32, scene: Scene<'_>) -> Result<OtherWriter, Status> {
+    let Binding { subsystem, controller, .. } = scene.binding;
+    let found = subsystem.other_writer(subsystem.namespace(nsid)?, controller, scene.now);
+    let page = found.map(|(host_id, host)| OtherWriter { host_id, host: host.to_wire() });
+    Ok(page.unwrap_or_default())
 }
 
 fn changed_namespaces(ids: &BTreeSet<u32>) -> Vec<u8> {
@@ -121,7 +130,8 @@ fn effects() -> Effects {
         effects.admin[usize::from(opcode.0)] = supported;
     }
     let reads = [IoOpcode::READ, IoOpcode::COMPARE, IoOpcode::VERIFY, IoOpcode::RESERVATION_REPORT];
-    for opcode in reads.into_iter().chain(reserve::CHANGES).chain([IoOpcode::FLUSH]) {
+    for opcode in reads.into_iter().chain(reserve::CHANGES).chain([IoOpcode::FLUSH, IoOpcode::HOLD])
+    {
         effects.io[usize::from(opcode.0)] = supported;
     }
     for opcode in

@@ -1,5 +1,7 @@
 //! Property Get and Property Set: enabling, resetting and shutting down a controller.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use farblock_fabric::target::MAX_DEPTH;
 use farblock_nvme::Status;
 use farblock_nvme::fabrics::{Capabilities, Configuration, ControllerStatus, Property};
@@ -39,6 +41,7 @@ pub(super) fn set(
     let old = std::mem::replace(&mut admin.configuration, new);
     if new.shutdown() != 0 && old.shutdown() == 0 {
         subsystem.roster.stop_io(controller, scene.now);
+        subsystem.note_shutdown(controller, scene.now);
         // The host can see this only once this command has ended, which is after the flush.
         admin.status.set_shutdown(ControllerStatus::SHUT_DOWN);
         return Ok(Outcome::Flush);
@@ -51,6 +54,7 @@ pub(super) fn set(
         return Ok(Outcome::Reset);
     }
     if new.enable() && !old.enable() {
+        controller.is_shut_down.store(false, SeqCst);
         let is_discovery = subsystem.nqn.is_discovery();
         let usable = is_discovery || new.with_enable(false) == Configuration::STANDARD;
         admin.status = ControllerStatus::new().with_ready(usable).with_fatal(!usable);

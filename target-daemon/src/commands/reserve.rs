@@ -9,11 +9,15 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::connect::Binding;
 use crate::reservations::{Action, Reservations};
 
-pub(crate) const CHANGES: [IoOpcode; 3] =
-    [IoOpcode::RESERVATION_REGISTER, IoOpcode::RESERVATION_ACQUIRE, IoOpcode::RESERVATION_RELEASE];
+pub(crate) const CHANGES: [IoOpcode; 4] = [
+    IoOpcode::RESERVATION_REGISTER,
+    IoOpcode::RESERVATION_ACQUIRE,
+    IoOpcode::RESERVATION_RELEASE,
+    IoOpcode::CLAIM,
+];
 
-/// What a Register, Acquire or Release asks for, and whether reservations are then to persist.
-/// Before its data has come, this checks all else.
+/// What a Register, Acquire, Claim or Release asks for, and whether reservations are then to
+/// persist. Before its data has come, this checks all else.
 pub(crate) fn parse(
     command: &Command,
     data: &[u8],

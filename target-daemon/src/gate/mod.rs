@@ -24,29 +24,53 @@ pub(crate) use self::line::{Line, Turn, overlap};
 use crate::ana::AnaState;
 use crate::catalog::Namespace;
 use crate::controller::Controller;
-use crate::export::{Limits, Medium, Storage};
+use crate::export::{Absence, Limits, Medium, Storage};
 use crate::mailbox::{Mail, Mailboxes};
 use crate::pacing::{Limiter, drive_of};
-use crate::reservations::{HostId, Reservations};
+use crate::reservations::{Holders, HostId, Reservations};
+use crate::usage::Usage;
 
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
-    /// `None` while another target has the namespace.
     pub storage: Option<Arc<Storage>>,
+    /// Why there is no storage, if there is none.
+    pub absence: Absence,
+    /// The storage has been missing since the target started.
+    is_late: bool,
     pub reservations: Arc<Reservations>,
+    pub holders: Arc<Holders>,
     /// The same for namespaces whose storage shares a drive.
     pub drive: u64,
 }
 
 impl Rules {
-    /// With the reservations that `storage` had when it was opened. A restart ends those that don't
-    /// persist, and a move from another target does not.
-    pub(crate) fn new(storage: Option<Storage>, is_restart: bool) -> Self {
-        let store = storage.as_ref().and_then(|storage| storage.reservations.as_ref());
-        let loaded = store.map(|store| store.loaded());
-        let reservations = loaded.filter(|it| it.persistent || !is_restart).unwrap_or_default();
-        let drive = storage.as_ref().map_or(0, |storage| drive_of(&storage.medium));
-        Self { storage: storage.map(Arc::new), reservations: reservations.into(), drive }
+    /// Those of a namespace that has just been added.
+    pub(crate) fn at_start(storage: Option<Storage>, absence: Absence) -> Self {
+        let is_late = storage.is_some() || absence != Absence::Standby;
+        let mut rules = Self { absence, is_late, ..Self::default() };
+        storage.into_iter().for_each(|storage| rules.activate(storage));
+        rules
+    }
+
+    /// Takes `storage`, with the reservations that it had when it was opened. A restart ends those
+    /// that don't persist, and a move from another target does not.
+    pub(crate) fn activate(&mut self, storage: Storage) {
+        let loaded = storage.reservations.as_ref().map(|store| store.loaded());
+        let is_restart = self.is_late;
+        self.set_reservations(loaded.filter(|it| it.persistent || !is_restart).unwrap_or_default());
+        self.stand_by();
+        self.drive = drive_of(&storage.medium);
+        self.storage = Some(storage.into());
+    }
+
+    /// Whenever it has no storage from now on, another target has that.
+    pub(crate) fn stand_by(&mut self) {
+        (self.absence, self.is_late) = (Absence::Standby, false);
+    }
+
+    pub(crate) fn set_reservations(&mut self, reservations: Reservations) {
+        self.holders = self.holders.after(&reservations).into();
+        self.reservations = reservations.into();
     }
 
     /// Whether reservations can last as long as the blocks do.
@@ -67,6 +91,7 @@ pub(crate) struct Gate {
     /// The flushes that are running. One may hear of a loss in place of another.
     pub flushes: Arc<Line>,
     pub limiter: Limiter,
+    pub usage: Usage,
     lost_writes: AtomicBool,
 }
 
@@ -82,6 +107,7 @@ impl Gate {
     /// A flush has failed. The kernel reports that once and then forgets the data, so no later
     /// flush may claim that everything is safe.
     pub(crate) fn note_lost_writes(&self) {
+        self.rules().storage.inspect(|storage| storage.tell(|it| it.lost_writes()));
         self.lost_writes.store(true, Release);
     }
 
@@ -119,6 +145,8 @@ pub(crate) struct View {
     pub limits: Limits,
     pub rules: Rules,
     pub disk: Option<DiskId>,
+    /// That of the storage.
+    pub cache_epoch: u64,
     /// The reservations' medium, once it has been used.
     pub store: Option<DiskId>,
     /// How many of this worker's operations on it are running, and how many of those have taken so
@@ -143,6 +171,7 @@ impl View {
             self.disk.take().into_iter().chain(self.store.take()).for_each(|disk| io.detach(disk));
             self.disk = rules.storage.as_ref().map(|storage| io.attach(&storage.medium));
         }
+        self.cache_epoch = rules.storage.as_ref().map_or(0, |storage| storage.cache_epoch);
         self.rules = rules;
     }
 
@@ -156,6 +185,12 @@ impl View {
         let allows = |writes| self.rules.reservations.allows(&controller.host.id, writes);
         match need {
             _ if self.disk.is_none() => Err(match self.gate {
+                Some(_)
+                    if self.rules.absence == Absence::Failed
+                        && controller.port.state(group) != AnaState::Inaccessible =>
+                {
+                    Status::NAMESPACE_NOT_READY.permanent()
+                }
                 Some(_) => Status::ANA_INACCESSIBLE,
                 None => Status::INVALID_NAMESPACE.permanent(),
             }),

@@ -27,6 +27,7 @@ impl Queue {
     fn follow(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<Arrival>) {
         cx.catch_up();
         self.version = cx.contents.version;
+        self.reported.clear();
         if let Err(reason) = self.rebind(&cx.contents) {
             self.is_expelled = true;
             if self.is_open() && self.shape.is_some_and(|it| it.queue_id == 0) {

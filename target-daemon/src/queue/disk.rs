@@ -14,6 +14,7 @@ use crate::commands::connect::Binding;
 use crate::commands::media::Step;
 use crate::context::Context;
 use crate::gate::{Cause, Claim, Drain, Draining, Line, Need, Turn, overlap};
+use crate::usage::User;
 
 /// What a request has to do with other requests.
 #[derive(Default)]
@@ -63,7 +64,8 @@ impl Request {
 }
 
 impl Queue {
-    /// Whether its host's grant, the path and the reservations allow a request, and it has not been aborted.
+    /// Whether its host's grant, the path, the reservations and this queue's holds allow a request,
+    /// and it has not been aborted.
     pub(super) fn permits(&self, cx: &Context<impl Io>, tag: u16) -> Result<(), Status> {
         let (request, Some(binding)) = (&self.requests[tag.into()], &self.binding) else {
             return Ok(());
@@ -71,7 +73,11 @@ impl Queue {
         request.task.is_granted(binding)?;
         match request.task.claim() {
             None | Some(Claim { need: Need::Storage, .. }) => return Ok(()),
-            Some(claim) => cx.views[claim.namespace.index].permits(&binding.controller, claim)?,
+            Some(claim) => {
+                let view = &cx.views[claim.namespace.index];
+                view.permits(&binding.controller, claim)?;
+                self.holds.permit(claim, &binding.controller.host.id, &view.rules)?;
+            }
         }
         request.coordination.as_ref().and_then(|it| it.aborted).map_or(Ok(()), Err)
     }
@@ -109,8 +115,11 @@ impl Queue {
         else {
             unreachable!("{BOUND}");
         };
+        if let Some(index) = job.claim().map(|claim| claim.namespace.index) {
+            job.note_cache_epoch(cx.views[index].cache_epoch);
+        }
         if job.step == Step::Done {
-            return Verdict::Answer(Status::SUCCESS.into());
+            return Verdict::Answer(permitted.map_or_else(Answer::from, |()| job.success()));
         }
         let namespace = &*job.namespace;
         let (gate, view) = (&namespace.gate, &cx.views[namespace.index]);
@@ -176,6 +185,9 @@ impl Queue {
         buffer: Option<Buf>,
     ) {
         let is_open = self.is_open();
+        if is_open && result.is_ok() {
+            self.report_use(cx, tag);
+        }
         let Request { task, buffers, coordination, since, arrived, .. } =
             &mut self.requests[tag.into()];
         let binding @ Binding { subsystem, tenant, .. } = self.binding.as_ref().expect(BOUND);
@@ -224,9 +236,30 @@ impl Queue {
         }
     }
 
+    /// Counts its host among the users of the namespace on which a request's operation has succeeded.
+    #[inline]
+    fn report_use(&mut self, cx: &Context<impl Io>, tag: u16) {
+        let Task::Media(job) = &self.requests[tag.into()].task else { return };
+        let Binding { subsystem, controller, .. } = self.binding.as_ref().expect(BOUND);
+        let (claim, host) = (job.claim().expect(BOUND), &controller.host.id);
+        let user = User { controller, roster: &subsystem.roster };
+        if job.changes_blocks() {
+            self.reported.write(claim.namespace, user, cx.now, || {
+                let rules = claim.namespace.gate.rules();
+                rules.reservations.allows(host, true)
+                    && self.holds.permit(claim, host, &rules).is_ok()
+            });
+        } else if claim.need == Need::Read {
+            self.reported.read(claim.namespace, user, cx.now);
+        }
+    }
+
     /// Makes `drain` wait for the operations that it affects, and aborts what it aborts.
     pub(crate) fn enlist(&mut self, cx: &Context<impl Io>, drain: &Arc<Drain>) {
         let Some(binding @ Binding { controller, .. }) = &self.binding else { return };
+        if let Cause::Rules { .. } = drain.cause {
+            self.reported.clear();
+        }
         for (_, request) in &mut self.requests {
             let claim = request.task.claim();
             let Some(claim) = claim.filter(|it| drain.namespaces.contains(&it.namespace.index))
@@ -251,9 +284,11 @@ impl Queue {
                     true
                 }
                 (Cause::Rules { .. }, _) => {
+                    let view = &cx.views[claim.namespace.index];
                     self.is_expelled
                         || request.task.is_granted(binding).is_err()
-                        || cx.views[claim.namespace.index].permits(controller, claim).is_err()
+                        || view.permits(controller, claim).is_err()
+                        || self.holds.permit(claim, &controller.host.id, &view.rules).is_err()
                 }
             };
             if is_affected && request.stage == Stage::OnDisk {

@@ -89,21 +89,22 @@ impl Queue {
         self.respond_to_both(cx, commands, statuses);
     }
 
-    /// Gives `status` to the half that the request has got to.
+    /// Gives the answer to the half that the request has got to.
     pub(super) fn answer_pair(
         &mut self,
         cx: &mut Context<impl Io>,
         tag: u16,
         commands: [Command; 2],
-        status: Status,
+        &Answer { status, result, .. }: &Answer,
     ) {
-        let statuses = match &self.requests[tag.into()].task {
+        let [first, second] = match &self.requests[tag.into()].task {
             Task::Media(job) if !matches!(job.step, Step::Compare { .. }) => {
                 [Status::SUCCESS, status]
             }
             _ => [status, aborted_by(status)],
         };
-        self.respond_to_both(cx, commands, statuses);
+        self.respond(cx, &commands[0], first.into());
+        self.respond(cx, &commands[1], Answer { status: second, result, data: None });
     }
 
     fn respond_to_both(

@@ -33,7 +33,9 @@ use crate::census::Seat;
 use crate::commands::admin::Admin;
 use crate::commands::connect::{Application, Binding, Shape};
 use crate::context::Context;
+use crate::holds::Holds;
 use crate::mailbox::Place;
+use crate::usage::Reported;
 
 pub(crate) struct Queue {
     pub link: Link,
@@ -58,6 +60,8 @@ pub(crate) struct Queue {
     shares: Rc<Shares>,
     pub aside: Rc<Holder>,
     admin: Admin,
+    holds: Holds,
+    reported: Reported,
     /// By tag.
     requests: Slab<Request>,
     /// How many of those have been answered, and are still at a stalled drive.
@@ -109,6 +113,8 @@ impl Queue {
             overdue: 0,
             first_half: None,
             admin: Admin::default(),
+            holds: Holds::default(),
+            reported: Reported::default(),
             requests: Slab::new(),
             head: 0,
             feed_at: Moment::default(),

@@ -60,6 +60,7 @@ pub(super) enum Task {
     Reserve(Box<Reserving>),
     /// A reservation report.
     Report(Held),
+    Hold(Held),
 }
 
 /// What a request is waiting for.
@@ -81,7 +82,7 @@ impl Task {
             Self::Media(job) => job.claim(),
             Self::Reserve(it) => Some(Claim { namespace: &it.namespace, need: Need::Path, end: 0 }),
             Self::Report(namespace) => Some(Claim { namespace, need: Need::Path, end: 0 }),
-            Self::Connect | Self::Authenticate | Self::Admin => None,
+            Self::Connect | Self::Authenticate | Self::Admin | Self::Hold(_) => None,
         }
     }
 
@@ -120,6 +121,7 @@ impl Request {
             Task::Authenticate | Task::Admin | Task::Report(_) => {
                 (false, if direction == Direction::ToHost { length } else { 0 })
             }
+            Task::Hold(_) => (false, 0),
             Task::Media(job) => (direction == Direction::ToTarget, job.output_bytes()),
         };
         let partner = self.partner().is_some_and(|partner| partner.data.is_none());
@@ -230,6 +232,8 @@ impl Queue {
                 reserve::check_report(command)?;
                 namespace().map(Task::Report)
             }
+            IoOpcode::HOLD if length != 0 => Err(Status::SGL_LENGTH_INVALID),
+            IoOpcode::HOLD => namespace().map(Task::Hold),
             opcode if reserve::CHANGES.contains(&opcode) => {
                 reserve::parse(command, &[], binding)?;
                 namespace().map(|namespace| Task::Reserve(Reserving::new(namespace, None)))
@@ -410,6 +414,10 @@ impl Queue {
                 reserve::report(&namespace.gate.rules().reservations, &mut into);
                 Ok(Some(Answer::success(0, Some(into))))
             }
+            (Task::Hold(namespace), Some(binding)) => {
+                self.holds.add(namespace, &cx.views[namespace.index].rules, &binding.controller);
+                Ok(Some(Status::SUCCESS.into()))
+            }
             (Task::Admin, Some(_)) => self.administer(cx, tag),
             (Task::Connect, None) if self.shape.is_none() => Ok(Some(self.connect(cx, tag))),
             (Task::Authenticate, _) => self.authenticate(cx, tag),
@@ -431,7 +439,7 @@ impl Queue {
         let command = request.command;
         match request.partner().map(|partner| partner.command) {
             None => self.respond(cx, &command, answer),
-            Some(write) => self.answer_pair(cx, tag, [command, write], answer.status),
+            Some(write) => self.answer_pair(cx, tag, [command, write], &answer),
         }
     }
 

@@ -1,11 +1,11 @@
 //! Carrying out a change of reservations: take the namespace's turn, work the change out, put it on
 //! stable media, make it the rule, and wait until every worker goes by it.
 
-use std::sync::Arc;
-
 use farblock_fabric::Purpose;
 use farblock_fabric::io::{DiskOperation, Errno, Io, TOO_LATE};
 use farblock_nvme::Status;
+use farblock_nvme::nvm::IoOpcode;
+use farblock_nvme::reservation::NotificationKind;
 
 use super::Queue;
 use super::disk::Verdict;
@@ -15,7 +15,7 @@ use crate::commands::Answer;
 use crate::commands::connect::Binding;
 use crate::context::Context;
 use crate::export::ReservationStore;
-use crate::gate::{Cause, Draining, Line};
+use crate::gate::{Cause, Draining, Line, Turn};
 use crate::reservations::{Action, Effects, MAX_REGISTRANTS, NO_ROOM, Reservations};
 use crate::roster::Extent;
 
@@ -29,16 +29,38 @@ pub(super) struct Reserving {
     saving: Option<(ReservationStore, Vec<u8>, u8)>,
     /// From when it is the rule.
     draining: Option<Draining>,
+    /// What keeps a Claim's later writes waiting, and tells when its earlier ones are over.
+    pause: Option<(Turn, Draining)>,
 }
 
 impl Reserving {
     pub(super) fn new(namespace: Held, wish: Option<(Action, Option<bool>)>) -> Box<Self> {
-        Box::new(Self { namespace, wish, outcome: None, saving: None, draining: None })
+        Box::new(Self { namespace, wish, outcome: None, saving: None, draining: None, pause: None })
     }
 
     /// Whether any of it can have taken effect, or yet will.
     pub(super) fn has_begun(&self) -> bool {
         self.saving.is_some() || self.draining.is_some()
+    }
+
+    /// Whether a Claim can go ahead yet. Writes pause for it, so that a host's first write is either
+    /// over before the Claim is judged, or is judged by the new reservation.
+    fn check_claim(&mut self, cx: &Context<impl Io>, binding: &Binding) -> Result<bool, Status> {
+        let (namespace, host) = (&*self.namespace, &binding.controller.host.id);
+        let is_paused =
+            |(turn, earlier): &(Turn, Draining)| turn.has_come(&cx.waker) && earlier.is_over();
+        let is_ready = self.pause.as_ref().is_some_and(is_paused);
+        if binding.subsystem.other_writer(namespace, &binding.controller, cx.now).is_some() {
+            return Err(Status::ACCESS_DENIED.permanent());
+        } else if is_ready || namespace.gate.rules().reservations.is_holder(host) {
+            return Ok(true);
+        }
+        self.pause.get_or_insert_with(|| {
+            let turn = namespace.gate.writes.join(Line::EVERYTHING);
+            let (indices, cause) = (vec![namespace.index], Cause::Bytes(Line::EVERYTHING));
+            (turn, Draining::start(&cx.catalog.mailboxes, indices, cause, cx.waker.clone()))
+        });
+        Ok(false)
     }
 
     fn work_out(&mut self, Binding { controller, .. }: &Binding) -> Result<(), Status> {
@@ -108,7 +130,11 @@ impl Reserving {
                 namespace.export.label
             );
         }
-        namespace.gate.rules.lock().unwrap().reservations = Arc::new(new);
+        namespace.gate.rules.lock().unwrap().set_reservations(new.clone());
+        namespace.gate.usage.forget_writers(|host| {
+            let mut told = notified.iter().filter(|it| it.0 == *host);
+            !new.allows(host, true) || told.any(|it| it.1 != NotificationKind::RESERVATION_RELEASED)
+        });
         for (other, _) in subsystem.roster.list() {
             let own = notified.iter().filter(|it| it.0 == other.host.id);
             own.for_each(|&(_, kind)| other.notices.lock().unwrap().add(namespace.export.id, kind));
@@ -122,7 +148,7 @@ impl Reserving {
 impl Queue {
     pub(super) fn judge_reservation(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Verdict {
         let permitted = self.permits(cx, tag);
-        let (Request { task: Task::Reserve(reserving), coordination, .. }, Some(binding)) =
+        let (Request { task: Task::Reserve(reserving), coordination, command, .. }, Some(binding)) =
             (&mut self.requests[tag.into()], &self.binding)
         else {
             unreachable!("only a bound queue has reservation commands");
@@ -138,7 +164,15 @@ impl Queue {
                 || !binding.subsystem.roster.admits(&nothing, cx.io.now())
             {
                 return Verdict::Wait;
-            } else if let Err(status) = reserving.work_out(binding) {
+            }
+            if IoOpcode(command.opcode) == IoOpcode::CLAIM {
+                match reserving.check_claim(cx, binding) {
+                    Err(status) => return Verdict::Answer(status.into()),
+                    Ok(false) => return Verdict::Wait,
+                    Ok(true) => {}
+                }
+            }
+            if let Err(status) = reserving.work_out(binding) {
                 return Verdict::Answer(status.into());
             }
         }

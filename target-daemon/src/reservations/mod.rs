@@ -1,5 +1,6 @@
 //! Who is registered with a namespace and who holds it, and what each command makes of that.
 
+mod holders;
 mod notices;
 mod store;
 #[cfg(test)]
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 use farblock_nvme::Status;
 use farblock_nvme::reservation::{NotificationKind, ReservationType};
 
+pub(crate) use self::holders::Holders;
 pub(crate) use self::notices::Notices;
 pub use self::store::{DamagedStore, ReservationStore};
 

@@ -43,8 +43,11 @@ struct Registrant {
     key: U64,
 }
 
+/// No record is longer, which leaves the last page of a slot to whoever owns the medium.
+const RECORD_BYTES: usize = 28 << 10;
+
 const _: () =
-    assert!(size_of::<Header>() + MAX_REGISTRANTS * size_of::<Registrant>() <= SLOT_BYTES);
+    assert!(size_of::<Header>() + MAX_REGISTRANTS * size_of::<Registrant>() <= RECORD_BYTES);
 
 /// Why a store cannot be used.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -99,8 +102,18 @@ impl ReservationStore {
         Ok(Self { medium, namespace, loaded, progress: Arc::new(progress.into()) })
     }
 
+    /// What it is on.
+    pub fn medium(&self) -> &Medium {
+        &self.medium
+    }
+
     pub(crate) fn loaded(&self) -> Reservations {
         self.loaded.clone()
+    }
+
+    /// Makes it as if it had been opened with these.
+    pub(crate) fn set_loaded(&mut self, reservations: &Reservations) {
+        self.loaded = reservations.clone();
     }
 
     /// A new record, in whole pages.

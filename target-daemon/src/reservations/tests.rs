@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use uuid::Uuid;
 
 use super::*;
-use crate::export::Storage;
+use crate::export::{Absence, Storage};
 use crate::gate::Rules;
 
 const NAMESPACE: Uuid = Uuid::from_u128(7);
@@ -145,8 +145,12 @@ fn reservations_that_do_not_persist_end_with_a_restart_and_not_with_a_move() {
     let record = open(&contents).unwrap().record(&state);
     contents[..record.len()].copy_from_slice(&record);
     let store = open(&contents).unwrap();
-    let storage =
-        Storage { medium: store.medium.clone(), reservations: Some(store), drives: Vec::new() };
-    assert_eq!(*Rules::new(Some(storage.clone()), false).reservations, state);
-    assert_eq!(*Rules::new(Some(storage), true).reservations, Reservations::default());
+    let storage = Storage { reservations: Some(store.clone()), ..store.medium.into() };
+    for (absence, expected) in [(Absence::Standby, state), (Absence::Offline, Default::default())] {
+        let mut rules = Rules::at_start(None, absence);
+        rules.activate(storage.clone());
+        assert_eq!(*rules.reservations, expected);
+    }
+    let restarted = Rules::at_start(Some(storage), Absence::Standby);
+    assert_eq!(*restarted.reservations, Reservations::default());
 }

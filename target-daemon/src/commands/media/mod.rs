@@ -29,6 +29,8 @@ pub(crate) struct Job {
     pub bytes: Range<u64>,
     /// What it changes must be on stable media before it ends.
     durable: bool,
+    /// The result of its success. `None` if that is 0, and otherwise the cache epoch, once known.
+    cache_epoch: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,17 +96,31 @@ impl Job {
         let (position, step) =
             first.map_or((start, Step::Done), |first| (first, Step::Flush { end }));
         let namespace = Held { subsystem: subsystem.clone(), position };
-        Self { namespace, step, need, bytes: 0..0, durable: true }
+        let cache_epoch = (need == Need::Write).then_some(0);
+        Self { namespace, step, need, bytes: 0..0, durable: true, cache_epoch }
+    }
+
+    /// Its current step works on storage with this epoch. The first step's is the one that counts.
+    #[inline]
+    pub(crate) fn note_cache_epoch(&mut self, epoch: u64) {
+        if self.cache_epoch == Some(0) {
+            self.cache_epoch = Some(epoch);
+        }
+    }
+
+    pub(crate) fn success(&self) -> Answer {
+        Answer::success(self.cache_epoch.unwrap_or(0), None)
     }
 
     /// Leaves out the namespace that a flush of all has come to.
     pub(crate) fn skip(&mut self) {
-        *self = match self.step {
+        let next = match self.step {
             Step::Flush { end } | Step::Confirm { end } => {
                 Self::flush(&self.namespace.subsystem, self.namespace.position + 1..end, self.need)
             }
             _ => unreachable!("only a flush covers several namespaces"),
         };
+        *self = Self { cache_epoch: self.cache_epoch, ..next };
     }
 
     fn length(&self) -> u64 {
@@ -285,7 +301,7 @@ impl Job {
             Step::Confirm { .. } => self.skip(),
             Step::Done => {}
         }
-        (self.step == Step::Done).then(|| Status::SUCCESS.into())
+        (self.step == Step::Done).then(|| self.success())
     }
 
     /// The one place where an error of the medium becomes a status.

@@ -54,7 +54,7 @@ impl Job {
         let held = Held::find(subsystem, nsid)?;
         let namespace = &subsystem.namespaces[held.position];
         let durable = !namespace.caches_writes() || controller.write_through.load(Relaxed);
-        let mut job = Self { namespace: held, step, need, bytes: 0..0, durable };
+        let mut job = Self { namespace: held, step, need, bytes: 0..0, durable, cache_epoch: None };
         let fits = match &mut job.step {
             &mut Step::Discard { count, .. } => {
                 if !command.arguments::<DatasetManagement>().attributes.deallocate() {
@@ -90,6 +90,7 @@ impl Job {
                 }
             }
         };
+        job.cache_epoch = (job.is_write() && !job.durable).then_some(0);
         if need == Need::Write && job.step != Step::Done && namespace.export.read_only {
             Err(Status::WRITE_PROTECTED)
         } else if data > MAX_TRANSFER_BYTES {
