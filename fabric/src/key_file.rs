@@ -18,7 +18,7 @@ const MOST_BYTES: u64 = 4096;
 pub struct KeyFile {
     /// The key.
     pub key: Key,
-    /// A sentence, if others can read or change the file.
+    /// A sentence, if the file's group can read or change it.
     pub warning: Option<String>,
 }
 
@@ -27,7 +27,8 @@ pub struct KeyFile {
 #[error("{0}")]
 pub struct KeyFileError(String);
 
-/// Reads the one key in a file, in whichever encoding an editor has saved it.
+/// Reads the one key in a file, in whichever encoding an editor has saved it. Refuses a file
+/// that everyone can read or change.
 pub fn read(path: &Path) -> Result<KeyFile, KeyFileError> {
     if Key::is_in(&path.to_string_lossy()) {
         let fault = "a key was given where the name of its file belongs. Others may have seen it, \
@@ -40,7 +41,14 @@ pub fn read(path: &Path) -> Result<KeyFile, KeyFileError> {
     let key = text(&bytes).ok_or(KeyError::NotAKey).and_then(|text| text.parse());
     let key =
         key.map_err(|error| KeyFileError(format!("cannot use the key file {name}: {error}")))?;
-    let warning = (mode & 0o066 != 0).then(|| {
+    // Only now, so that nobody is told to close a file that has no key.
+    if mode & 0o006 != 0 {
+        return Err(KeyFileError(format!(
+            "cannot use the key file {name}: everyone can read or change it. Close it with \
+             `chmod 600`, and make a new key if anyone else may have seen this one"
+        )));
+    }
+    let warning = (mode & 0o060 != 0).then(|| {
         format!("others can read or change the key file {name}. Close it to them with `chmod 600`")
     });
     Ok(KeyFile { key, warning })

@@ -9,7 +9,7 @@ use farblock_nvme::auth::Key;
 use farblock_tests::Transport::{Rdma, Tcp};
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::{BlockDevice, HOST, KIB, NQN, Run, Scratch, Serve, Signal};
-use farblock_tests::{binaries, farblock, kernel, lab, run, sh, wait_until};
+use farblock_tests::{binaries, farblock, kernel, lab, run, wait_until};
 
 /// The kernel's target and its keys, with their files.
 struct Guarded {
@@ -28,8 +28,7 @@ impl Guarded {
 
     /// Puts a key in the file of this name, in one step.
     fn save(&self, name: &str, key: &str) {
-        let draft = self.scratch.file("draft", key);
-        sh(format!("chmod 600 {draft}; mv {draft} {}", self.scratch.path(name)));
+        fs::rename(self.scratch.private_file("draft", key), self.scratch.path(name)).unwrap();
     }
 
     /// Gives both ends a key. `name` is the kernel's: `dhchap_key` or `dhchap_ctrl_key`.
@@ -208,8 +207,9 @@ fn to_the_kernels_target_with_every_hash_and_group() {
 #[test]
 fn to_farblockd_before_and_after_a_change_of_keys() {
     let scratch = Scratch::new();
-    let make_keys =
-        || ["host", "controller"].map(|name| scratch.file(name, Key::generate(None).reveal()));
+    let make_keys = || {
+        ["host", "controller"].map(|name| scratch.private_file(name, Key::generate(None).reveal()))
+    };
     let ([host, controller], drive) = (make_keys(), scratch.file("drive", [0; 64 * KIB]));
     let mut target = Serve::config(&format!(
         "[[subsystem]]\nnqn = '{NQN}'\n[[subsystem.namespace]]\nid = 1\npath = '{drive}'\n\

@@ -15,12 +15,6 @@ use farblock_tests::{farblockd, kernel, lab, run, wait_until};
 
 const AUTHENTICATION_REQUIRED: u16 = 0x191;
 
-fn key_file(scratch: &Scratch, name: &str, text: impl AsRef<[u8]>) -> String {
-    let path = scratch.file(name, text);
-    fs::set_permissions(&path, PermissionsExt::from_mode(0o600)).unwrap();
-    path
-}
-
 /// A target at which [`HOST`] has both keys, and [`OTHER_HOST`] none.
 struct Keyed {
     target: Target,
@@ -32,7 +26,7 @@ impl Keyed {
     fn start() -> Self {
         let (scratch, keys) = (Scratch::new(), new_keys());
         let files = [("host", &keys.host), ("controller", keys.controller.as_ref().unwrap())]
-            .map(|(name, key)| key_file(&scratch, name, key.reveal()));
+            .map(|(name, key)| scratch.private_file(name, key.reveal()));
         let target = Serve::config(&format!(
             "[[subsystem]]\nnqn = '{NQN}'\ncontroller_ids = [1, 4]\n\
              [[subsystem.host]]\nnqn = '{OTHER_HOST}'\n\
@@ -112,7 +106,7 @@ fn linux_proves_its_key_with_every_hash_and_group_and_is_told_when_it_is_wrong()
         let keys = [0, 1, 2, 3].map(|hash| {
             let text =
                 run(format!("nvme gen-dhchap-key --hmac {hash} --nqn {HOST}")).succeeds().text();
-            (key_file(&scratch, &hash.to_string(), &text), text.trim().to_owned())
+            (scratch.private_file(&hash.to_string(), &text), text.trim().to_owned())
         });
         let cases = Vec::from_iter((0..).zip(Group::ALL.iter().zip(Hash::ALL.iter().cycle())));
         let config = cases.iter().map(|&(index, (group, hash))| {
@@ -248,7 +242,7 @@ fn a_new_key_holds_for_every_later_proof_and_disconnects_nobody() {
     ask(&mut halfway, &exchange(&old).negotiate());
 
     keyed.keys.host = Key::generate(None);
-    key_file(&keyed.scratch, "host", keyed.keys.host.reveal());
+    keyed.scratch.private_file("host", keyed.keys.host.reveal());
     let unrelated = keyed.target.ask(format!("host limit {NQN} --max-iops 9999")).succeeds();
     assert!(!unrelated.text().contains("key"));
     assert!(keyed.target.ask("reload").succeeds().text().contains("change the keys of host"));
@@ -295,7 +289,7 @@ fn a_host_that_is_disconnected_keeps_its_limits_and_must_prove_its_key_again() {
 fn a_key_file_that_is_of_no_use_shuts_out_only_its_host_and_no_key_is_ever_shown() {
     let mut keyed = Keyed::start();
     let text = keyed.keys.host.reveal();
-    key_file(&keyed.scratch, "host", &text[..text.len() - 9]);
+    keyed.scratch.private_file("host", &text[..text.len() - 9]);
     let mut shown = vec![
         keyed.target.ask("reload").fails().says(&[HOST, "damaged"]),
         farblockd("check --config").arg(keyed.target.config_file()).fails().says(&["damaged"]),
@@ -322,8 +316,18 @@ fn a_key_file_that_is_of_no_use_shuts_out_only_its_host_and_no_key_is_ever_shown
     // As Windows would save it, and open to all.
     let utf16 =
         format!("\u{feff}{text}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
-    let file = key_file(&keyed.scratch, "host", utf16);
-    fs::set_permissions(&file, PermissionsExt::from_mode(0o644)).unwrap();
+    let file = keyed.scratch.private_file("host", utf16);
+    for mode in [0o644, 0o602] {
+        fs::set_permissions(&file, PermissionsExt::from_mode(mode)).unwrap();
+        let check = farblockd("check --config").arg(keyed.target.config_file());
+        shown.push(check.fails().says(&["everyone can", &file, "chmod 600"]));
+        shown.push(keyed.target.ask("reload").succeeds().says(&["cannot connect", "everyone can"]));
+        assert_eq!(
+            raw::Host::new(keyed.target.tcp()).try_connect(ANY_CONTROLLER, 0, 32).1.code(),
+            0x181
+        );
+    }
+    fs::set_permissions(&file, PermissionsExt::from_mode(0o640)).unwrap();
     shown.push(keyed.target.ask("reload").succeeds().says(&["others can read", &file]));
     keyed.admin();
     shown.extend([keyed.target.ask("status --json").succeeds(), keyed.target.stop()]);

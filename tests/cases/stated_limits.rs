@@ -60,7 +60,8 @@ fn discovery_under_a_hosts_name_takes_none_of_its_places() {
 #[test]
 fn connections_that_have_not_authenticated_take_no_hosts_place() {
     let scratch = Scratch::new();
-    let key = scratch.file("key", "DHHC-1:00:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:");
+    let key =
+        scratch.private_file("key", "DHHC-1:00:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:");
     let target = Serve::config(&format!(
         "max_connections = 2\n[[subsystem]]\nnqn = '{NQN}'\n\
          host = [{{ nqn = '{HOST}', dhchap_key_file = '{key}' }}, {{ nqn = '{OTHER_HOST}' }}]\n\

@@ -236,7 +236,7 @@ fn key_files_change_under_a_connection() {
     let (drive, keys) = (Drive::new(1, MIB, 512), Keys { controller: None, ..new_keys() });
     let (fake, folder) = (guarded(&drive, &keys), tempfile::tempdir().unwrap());
     let file = folder.path().join("key");
-    fs::write(&file, keys.host.reveal()).unwrap();
+    farblock_fabric::key_file::create(&file, &keys.host).unwrap();
     let key = DhchapKey::from_file(&file).unwrap();
     let disk = connect(&fake.url(), &options().queues(2).dhchap_key(key.clone()));
     wait_until("every queue to authenticate", || exchanges(&fake) == 3);

@@ -46,7 +46,11 @@ fn a_generated_key_is_private_replaces_nothing_and_lets_the_host_in() {
     let alone = format!("info {} --dhchap-controller-key-file controller", fake.url());
     failed(run(&alone), 2, "--dhchap-key-file");
 
-    fs::set_permissions(path("host"), Permissions::from_mode(0o644)).unwrap();
+    for mode in [0o644, 0o602] {
+        fs::set_permissions(path("host"), Permissions::from_mode(mode)).unwrap();
+        failed(with("read", "host"), 1, "everyone can read or change it");
+    }
+    fs::set_permissions(path("host"), Permissions::from_mode(0o640)).unwrap();
     let warned = with("read", "host");
     assert_eq!(String::from_utf8_lossy(&warned.stderr).matches("chmod 600").count(), 1);
     succeeded(warned);

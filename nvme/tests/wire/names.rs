@@ -1,6 +1,6 @@
 //! NQNs, and text in fields of fixed width.
 
-use farblock_nvme::{Nqn, Text};
+use farblock_nvme::{Nqn, NqnError, Text};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use zerocopy::{IntoBytes, transmute};
@@ -10,13 +10,43 @@ fn text(limit: usize) -> impl Strategy<Value = String> {
     vec(character, 0..limit).prop_map(String::from_iter)
 }
 
+#[test]
+fn what_a_person_gives_must_be_one_visible_name() {
+    for (text, error) in [
+        ("a,b", NqnError::List),
+        ("nqn.a,", NqnError::List),
+        ("a b", NqnError::List),
+        ("a;b", NqnError::List),
+        ("nqn.a nqn.b", NqnError::List),
+        ("nqn.a; nqn.b", NqnError::List),
+        ("*", NqnError::Wildcard),
+        ("nqn.2026-12.org.example:*", NqnError::Wildcard),
+        ("nqn.a\u{200b}", NqnError::Invisible('\u{200b}')),
+        ("nqn.\u{feff}a", NqnError::Invisible('\u{feff}')),
+        ("\u{feff}", NqnError::Empty),
+    ] {
+        assert_eq!(Nqn::from_input(text), Err(error), "{text:?}");
+    }
+    for text in ["testnqn", "nqn.2026-12.org.example:rack 4", "nqn.2026-12.org.example:é"] {
+        assert_eq!(Nqn::from_input(text).unwrap().as_str(), text);
+    }
+}
+
+#[test]
+fn a_peers_byte_order_mark_is_kept_and_shown() {
+    let nqn = Nqn::from_wire(&Text::terminated("\u{feff}host")).unwrap();
+    assert_eq!((nqn.as_str(), &*nqn.to_string()), ("\u{feff}host", "<byte-order mark>host"));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(2048))]
 
     #[test]
     fn a_name_is_accepted_by_the_rules_and_then_survives_the_wire(text in text(240)) {
-        let plain = !text.contains(char::is_control) && text.trim() == text;
         let parsed = text.parse::<Nqn>();
+        prop_assert_eq!(&format!("\u{feff}{text}").parse(), &parsed);
+        let text = text.trim_start_matches('\u{feff}').to_owned();
+        let plain = !text.contains(char::is_control) && text.trim() == text;
         prop_assert_eq!(parsed.is_ok(), plain && (1..=223).contains(&text.len()));
         if let Ok(nqn) = parsed {
             let field = nqn.to_wire();

@@ -25,6 +25,9 @@ pub enum Changing {
         /// Set up the reservations of what is new in a promoted subsystem, if they are blank
         #[arg(long)]
         init: bool,
+        /// Take namespaces away even from hosts that have reserved them or are using them
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         common: Common,
     },
@@ -99,7 +102,7 @@ pub enum Subsystem {
     /// Add a subsystem, with no namespaces yet
     Add {
         /// Its name
-        #[arg(value_parser = config::subsystem_nqn)]
+        #[arg(value_parser = config::new_subsystem_nqn)]
         nqn: Nqn,
         /// Let in whoever can reach a listener
         #[arg(long)]
@@ -117,6 +120,9 @@ pub enum Subsystem {
         /// Delete its namespaces' identifiers and reservations too
         #[arg(long)]
         forget: bool,
+        /// Remove it even if a host has reserved one of its namespaces or is using one
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         common: Common,
     },
@@ -162,8 +168,8 @@ impl Changing {
     pub async fn into_change(self) -> anyhow::Result<(Change, Common)> {
         let mut flags = Flags::default();
         let (action, common) = match self {
-            Self::Reload { allow_shrink, init, common } => {
-                (flags.allow_shrink, flags.init) = (allow_shrink, init);
+            Self::Reload { allow_shrink, init, force, common } => {
+                (flags.allow_shrink, flags.init, flags.force) = (allow_shrink, init, force);
                 (Action::Reload, common)
             }
             Self::Namespace(namespace) => namespace.into_action(&mut flags),
@@ -174,11 +180,11 @@ impl Changing {
                 ]);
                 (Action::Put(Item::Subsystem(nqn), keys), common)
             }
-            Self::Subsystem(Subsystem::Remove { nqn, forget, common }) => {
-                flags.forget = forget;
+            Self::Subsystem(Subsystem::Remove { nqn, forget, force, common }) => {
+                (flags.forget, flags.force) = (forget, force);
                 (Action::Remove(Item::Subsystem(nqn)), common)
             }
-            Self::Host(host) => host.into_action(),
+            Self::Host(host) => host.into_action(&mut flags),
             Self::Listener(Listener::Add(it)) => {
                 (Action::Put(Item::Listener(it.address), Keys::new()), it.common)
             }

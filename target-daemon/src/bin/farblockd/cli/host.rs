@@ -6,9 +6,9 @@ use farblock_target::export::NamespaceExport;
 use serde_json::{Value, json};
 
 use super::changes::Common;
-use super::values::{Caps, absolute_text, given, some_cap};
-use crate::config::Keys;
-use crate::control::calls::{Action, Item};
+use super::values::{Caps, absolute_text, given, set, some_cap};
+use crate::config::{self, Keys};
+use crate::control::calls::{Action, Flags, Item};
 
 #[derive(Subcommand)]
 pub enum Host {
@@ -17,9 +17,13 @@ pub enum Host {
         /// The subsystem
         nqn: Nqn,
         /// The host's NQN
+        #[arg(value_parser = config::host_nqn)]
         host: Nqn,
         #[command(flatten)]
         grant: Grant,
+        /// Take a namespace away from it even if it has reserved that or is using it
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         caps: Caps,
         #[command(flatten)]
@@ -35,11 +39,19 @@ pub enum Host {
         common: Common,
     },
     /// Close a host's connections, so that it must prove its key again
+    #[command(override_usage = "\
+        farblockd host disconnect [OPTIONS] <NQN> <HOST>\n       \
+        farblockd host disconnect [OPTIONS] --all-subsystems <HOST>")]
     Disconnect {
         /// The subsystem
-        nqn: Nqn,
+        #[arg(required_unless_present = "all_subsystems")]
+        nqn: Option<Nqn>,
         /// The host's NQN
-        host: Nqn,
+        #[arg(required_unless_present = "all_subsystems")]
+        host: Option<Nqn>,
+        /// Close this host's connections to every subsystem
+        #[arg(long, value_name = "HOST", conflicts_with_all = ["nqn", "host"])]
+        all_subsystems: Option<Nqn>,
         #[command(flatten)]
         common: Common,
     },
@@ -60,7 +72,7 @@ pub enum Host {
 /// What is left out stays as it is.
 #[derive(Args)]
 pub struct Grant {
-    /// Make it prove the key in this file, or none
+    /// Make it prove the key in this file, or none [default: the one that it has, in any subsystem]
     #[arg(long, value_name = "FILE", value_parser = file)]
     dhchap_key_file: Option<Value>,
     /// Prove to it the key in this file when it asks, or none
@@ -78,13 +90,17 @@ pub struct Grant {
 }
 
 impl Host {
-    pub fn into_action(self) -> (Action, Common) {
+    pub fn into_action(self, flags: &mut Flags) -> (Action, Common) {
         match self {
-            Self::Add { nqn, host, grant, caps, common } => {
+            Self::Add { nqn, host, grant, force, caps, common } => {
+                flags.force = force;
                 (Action::Put(Item::Host(nqn, host), [grant.keys(), caps.keys("")].concat()), common)
             }
             Self::Remove { nqn, host, common } => (Action::Remove(Item::Host(nqn, host)), common),
-            Self::Disconnect { nqn, host, common } => (Action::Disconnect(nqn, host), common),
+            Self::Disconnect { nqn, host, all_subsystems, common } => {
+                let host = host.or(all_subsystems).expect("one of the two is required");
+                (Action::Disconnect(nqn, host), common)
+            }
             Self::Limit { nqn, host: Some(host), caps, common } => {
                 (Action::Patch(Item::Host(nqn, host), caps.keys("")), common)
             }
@@ -98,6 +114,7 @@ impl Host {
 impl Grant {
     fn keys(self) -> Keys {
         given([
+            ("allow_no_key", set(self.dhchap_key_file == Some(Value::Null))),
             ("dhchap_key_file", self.dhchap_key_file),
             ("dhchap_controller_key_file", self.dhchap_controller_key_file),
             ("namespaces", self.namespaces),

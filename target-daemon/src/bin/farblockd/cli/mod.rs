@@ -60,14 +60,14 @@ pub struct Serve {
     #[arg(long, value_parser = size)]
     size: Option<u64>,
     /// The name of the subsystem [default: generated once, and saved]
-    #[arg(long, value_parser = config::subsystem_nqn)]
+    #[arg(long, value_parser = config::new_subsystem_nqn)]
     nqn: Option<Nqn>,
     /// rdma://HOST[:PORT] or tcp://HOST[:PORT]. May be repeated [default: tcp://127.0.0.1:4420]
     #[arg(long, value_name = "ADDRESS", verbatim_doc_comment)]
     #[allow(rustdoc::broken_intra_doc_links)]
     listen: Vec<Address>,
     /// Let in the host with this name. May be repeated
-    #[arg(long, value_name = "NQN")]
+    #[arg(long, value_name = "NQN", value_parser = config::host_nqn)]
     allow_host: Vec<Nqn>,
     /// Let in whoever can reach a listener
     #[arg(long)]

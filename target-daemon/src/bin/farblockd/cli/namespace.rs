@@ -21,6 +21,9 @@ pub enum Namespace {
         /// Delete its identifiers and reservations too
         #[arg(long)]
         forget: bool,
+        /// Remove it even if a host has reserved it or is using it
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         common: Common,
     },
@@ -124,8 +127,8 @@ impl Namespace {
                     None => (Action::Append(it.nqn, keys), it.common),
                 }
             }
-            Self::Remove { which, forget, common } => {
-                flags.forget = forget;
+            Self::Remove { which, forget, force, common } => {
+                (flags.forget, flags.force) = (forget, force);
                 (Action::Remove(Item::Namespace(which.nqn, which.id)), common)
             }
             Self::Resize { which, size, allow_shrink, common } => {

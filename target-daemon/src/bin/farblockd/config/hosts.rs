@@ -10,7 +10,8 @@ use farblock_target::export::{Access, HostLimits, Key, Limits, NamespaceExport, 
 
 use super::parse::limits;
 use super::table::{Field, Result, Section, Table, Unique};
-use super::{Grant, KeyFiles};
+use super::{Grant, KeyFiles, Subsystem};
+use crate::shell::quoted;
 
 pub const HOST: Section = Section {
     name: "[[subsystem.host]]",
@@ -18,6 +19,7 @@ pub const HOST: Section = Section {
         "nqn",
         "dhchap_key_file",
         "dhchap_controller_key_file",
+        "allow_no_key",
         "namespaces",
         "read_only",
         "max_iops",
@@ -78,8 +80,50 @@ fn grant(host: &Table<'_>) -> Result<Grant> {
             }
             (None, None) => None,
         };
-    let read_only = host.optional("read_only", Field::boolean)?.unwrap_or_default();
-    Ok(Grant { key_files, namespaces: host.optional("namespaces", ids)?, read_only })
+    let allow_no_key = match host.get("allow_no_key") {
+        Some(field) if field.boolean()? && key_files.is_some() => {
+            return Err(field.error("this host has a `dhchap_key_file`. Remove one of the two"));
+        }
+        field => field.map_or(Ok(false), Field::boolean)?,
+    };
+    Ok(Grant {
+        key_files,
+        allow_no_key,
+        namespaces: host.optional("namespaces", ids)?,
+        read_only: host.optional("read_only", Field::boolean)?.unwrap_or_default(),
+        fault: None,
+    })
+}
+
+/// Gives a fault to each host whose name is not one host's, and to each that lacks a key in one
+/// subsystem and has one in another.
+pub fn with_faults(mut subsystems: Vec<Subsystem>) -> Vec<Subsystem> {
+    let mut keyed = BTreeMap::new();
+    for subsystem in &subsystems {
+        for (host, _) in subsystem.grants.iter().filter(|it| it.1.key_files.is_some()) {
+            keyed.extend(subsystem.nqn.clone().map(|nqn| (host.clone(), nqn)));
+        }
+    }
+    for Subsystem { nqn, access, grants, .. } in &mut subsystems {
+        let (Some(nqn), Access::Hosts(hosts)) = (nqn, access) else { continue };
+        for host in hosts {
+            let is_explicit = |it: &Grant| it.key_files.is_some() || it.allow_no_key;
+            let other = keyed.get(host).filter(|_| !grants.get(host).is_some_and(is_explicit));
+            let fault = match (super::host_nqn(host.as_str()), other) {
+                (Err(fault), _) => fault,
+                (_, Some(other)) => format!(
+                    "it has a key in {other}, but whoever gives its name would get into {nqn} with \
+                     none. Give it a `dhchap_key_file` there too. If it is to need none there, set \
+                     allow_no_key = true, or run `farblockd host add {} {} --dhchap-key-file none`",
+                    quoted(nqn.as_str()),
+                    quoted(host.as_str())
+                ),
+                (Ok(_), None) => continue,
+            };
+            grants.entry(host.clone()).or_default().fault = Some(fault);
+        }
+    }
+    subsystems
 }
 
 fn key_file(field: Field<'_>) -> Result<PathBuf> {

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use farblock_fabric::{Address, Endpoint, Transport};
-use farblock_nvme::Nqn;
+use farblock_nvme::{Nqn, NqnError};
 use farblock_target::AnaState;
 use farblock_target::export::{Access, HostLimits, Limits, Terms, WriteCache};
 use uuid::Uuid;
@@ -73,8 +73,13 @@ pub struct Subsystem {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Grant {
     pub key_files: Option<KeyFiles>,
+    /// It needs no key here, whether or not it has one in another subsystem.
+    pub allow_no_key: bool,
     pub namespaces: Option<BTreeSet<u32>>,
     pub read_only: bool,
+    /// Why it must not be let in as written. That is no error of the file, so that at a start it
+    /// locks out only this host.
+    pub fault: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -156,6 +161,11 @@ impl Config {
 
     pub fn subsystem(&self, nqn: &Nqn) -> Option<&Subsystem> {
         self.subsystems.iter().find(|it| it.nqn.as_ref() == Some(nqn))
+    }
+
+    /// The key files of a host, in each subsystem where it has some.
+    pub fn key_files_of(&self, host: &Nqn) -> impl Iterator<Item = &KeyFiles> {
+        self.subsystems.iter().filter_map(move |it| it.grants.get(host)?.key_files.as_ref())
     }
 
     pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
@@ -264,6 +274,24 @@ pub fn subsystem_nqn(text: &str) -> Result<Nqn, String> {
         Ok(nqn) if nqn.is_discovery() => {
             Err("that NQN belongs to the discovery service. Choose another".to_owned())
         }
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+/// Reads the name for a new subsystem.
+pub fn new_subsystem_nqn(text: &str) -> Result<Nqn, String> {
+    let nqn = subsystem_nqn(text)?;
+    nqn.check_input().map(|()| nqn).map_err(|error| error.to_string())
+}
+
+/// Reads the name of a host that is to be let in.
+pub fn host_nqn(text: &str) -> Result<Nqn, String> {
+    const EVERYONE: &str = "To let in every host, use --allow-any-host or allow_any_host";
+    match Nqn::from_input(text) {
+        Ok(nqn) if ["all", "any"].iter().any(|it| nqn.as_str().eq_ignore_ascii_case(it)) => {
+            Err(format!("this would let in only a host that calls itself {nqn}. {EVERYONE}"))
+        }
+        Err(error @ NqnError::Wildcard) => Err(format!("{error}. {EVERYONE}")),
         parsed => parsed.map_err(|error| error.to_string()),
     }
 }

@@ -11,7 +11,7 @@ use farblock_target::export::{Key, Limits, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
 use uuid::Uuid;
 
-use super::hosts::{HOST, Hosts};
+use super::hosts::{HOST, Hosts, with_faults};
 use super::table::{Document, Field, Result, Section, Table, Unique};
 use super::{Config, Listener, Namespace, Places, Source, Subsystem};
 use crate::drive::{BLOCK_BYTES, is_block_size};
@@ -120,7 +120,8 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         referrals: referrals(&top)?,
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
             .map(|table| subsystem(table, &mut seen))
-            .collect::<Result<_>>()?,
+            .collect::<Result<_>>()
+            .map(with_faults)?,
     })
 }
 

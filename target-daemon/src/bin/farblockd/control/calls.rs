@@ -25,6 +25,8 @@ pub struct Flags {
     pub forget: bool,
     /// Set up the reservations of a promotable namespace that has none.
     pub init: bool,
+    /// Take namespaces away even from hosts that have reserved them or are using them.
+    pub force: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -41,8 +43,8 @@ pub enum Action {
     /// The drive at this path, or at the one that it has.
     Adopt(Nqn, u32, Option<String>, Adoption),
     Ana(AnaChange),
-    /// The connections to a subsystem of a host.
-    Disconnect(Nqn, Nqn),
+    /// A host's connections to one subsystem, or to all.
+    Disconnect(Option<Nqn>, Nqn),
     Promote(Nqn),
     Demote(Nqn),
 }

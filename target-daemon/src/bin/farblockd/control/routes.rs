@@ -71,8 +71,9 @@ pub fn read(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Refusal> {
             )
         }
         (_, "POST", ["subsystems", nqn, "hosts", host, "disconnect"]) => {
-            Action::Disconnect(name(nqn)?, name(host)?)
+            Action::Disconnect(Some(name(nqn)?), name(host)?)
         }
+        (_, "POST", ["hosts", host, "disconnect"]) => Action::Disconnect(None, name(host)?),
         (_, "POST", ["subsystems", nqn, "promote"]) => Action::Promote(name(nqn)?),
         (_, "POST", ["subsystems", nqn, "demote"]) => Action::Demote(name(nqn)?),
         (_, _, ["status"]) => return Ok(Call::WrongMethod("GET")),
@@ -81,6 +82,7 @@ pub fn read(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Refusal> {
             _,
             _,
             ["reload"]
+            | ["hosts", _, "disconnect"]
             | ["subsystems", _, "hosts", _, "disconnect"]
             | ["subsystems", _, "namespaces" | "promote" | "demote"]
             | ["subsystems", _, "namespaces", _, "resize" | "adopt"],
@@ -113,7 +115,10 @@ pub fn write(Change { action, flags }: &Change) -> (Method, String, Value) {
         Action::Put(item, keys) => (Method::PUT, path(item), object(keys)),
         Action::Patch(item, keys) => (Method::PATCH, path(item), object(keys)),
         Action::Remove(item) => (Method::DELETE, path(item), json!({})),
-        Action::Disconnect(nqn, host) => {
+        Action::Disconnect(None, host) => {
+            (Method::POST, format!("hosts/{}/disconnect", segment(host)), json!({}))
+        }
+        Action::Disconnect(Some(nqn), host) => {
             (Method::POST, path(&Item::Host(nqn.clone(), host.clone())) + "/disconnect", json!({}))
         }
         Action::Promote(nqn) => {
@@ -142,9 +147,11 @@ pub fn write(Change { action, flags }: &Change) -> (Method, String, Value) {
     (method, format!("/v1/{path}?{query}"), body)
 }
 
+fn segment(name: &dyn Display) -> String {
+    utf8_percent_encode(&name.to_string(), NON_ALPHANUMERIC).to_string()
+}
+
 fn path(item: &Item) -> String {
-    let segment =
-        |name: &dyn Display| utf8_percent_encode(&name.to_string(), NON_ALPHANUMERIC).to_string();
     match item {
         Item::Listener(address) => format!("listeners/{}", segment(address)),
         Item::Referral(address) => format!("referrals/{}", segment(address)),
@@ -179,7 +186,8 @@ fn flags(query: &str) -> Result<Flags, Refusal> {
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let invalid = || {
             Refusal::Invalid(format!(
-                "{pair:?} in the query: give dry_run, allow_shrink, forget or init, as true or false"
+                "{pair:?} in the query: give dry_run, allow_shrink, force, forget or init, as true \
+                 or false"
             ))
         };
         let (key, value) = pair.split_once('=').unwrap_or((pair, "true"));
@@ -189,7 +197,13 @@ fn flags(query: &str) -> Result<Flags, Refusal> {
     Ok(flags)
 }
 
-fn named(flags: &mut Flags) -> [(&'static str, &mut bool); 4] {
-    let Flags { dry_run, allow_shrink, forget, init } = flags;
-    [("dry_run", dry_run), ("allow_shrink", allow_shrink), ("forget", forget), ("init", init)]
+fn named(flags: &mut Flags) -> [(&'static str, &mut bool); 5] {
+    let Flags { dry_run, allow_shrink, forget, init, force } = flags;
+    [
+        ("dry_run", dry_run),
+        ("allow_shrink", allow_shrink),
+        ("forget", forget),
+        ("init", init),
+        ("force", force),
+    ]
 }

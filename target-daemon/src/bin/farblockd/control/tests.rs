@@ -103,7 +103,7 @@ async fn other_calls_are_errors() {
 proptest! {
     #[test]
     fn the_daemon_reads_the_call_that_its_client_wrote_whatever_the_names(
-        nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", id in 1..=65_536u32, kind in 0..10, flags: [bool; 4],
+        nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", id in 1..=65_536u32, kind in 0..11, flags: [bool; 5],
     ) {
         let nqn: farblock_nvme::Nqn = nqn.parse().unwrap();
         let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
@@ -113,14 +113,15 @@ proptest! {
             2 => Action::Remove(Item::Subsystem(nqn)),
             3 => Action::Append(nqn, keys),
             4 => Action::Resize(nqn, id, Some(json!("1G"))),
-            5 => Action::Disconnect(nqn.clone(), nqn),
+            5 => Action::Disconnect(Some(nqn.clone()), nqn),
             6 => Action::Promote(nqn),
             7 => Action::Demote(nqn),
             8 => Action::Put(Item::Referral("tcp://[::1]:8009".parse().unwrap()), keys),
+            9 => Action::Disconnect(None, nqn),
             _ => Action::Remove(Item::Listener("rdma://[fe80::1]:1".parse().unwrap())),
         };
-        let [dry_run, allow_shrink, forget, init] = flags;
-        let change = Change { action, flags: Flags { dry_run, allow_shrink, forget, init } };
+        let [dry_run, allow_shrink, forget, init, force] = flags;
+        let change = Change { action, flags: Flags { dry_run, allow_shrink, forget, init, force } };
         let (method, path, body) = routes::write(&change);
         prop_assert_eq!(path.contains("init="), init, "an older daemon would refuse it");
         let Ok(Call::Change(read)) = routes::read(&method, &path.parse()?, body.to_string().as_bytes()) else {

@@ -1,7 +1,7 @@
 //! `farblockd import`: the configuration of the kernel's target, as one of ours.
 //!
-//! What would let in more hosts, or change a disk under them, is refused. Any other difference is a
-//! warning, and a comment in the result.
+//! What would let in more hosts, drop their reservations, or change a disk under them, is refused.
+//! Any other difference is a warning, and a comment in the result.
 
 mod ports;
 mod saved;
@@ -42,6 +42,12 @@ pub struct Import {
     /// Save the keys of hosts in this folder, such as /etc/farblock/keys
     #[arg(long, value_name = "DIR", value_parser = cli::absolute_text)]
     key_dir: Option<String>,
+    /// Accept that hosts lose the reservations and registrations that they have in the kernel
+    #[arg(long)]
+    drop_reservations: bool,
+    /// Let a host in by its NQN alone if neither the file nor the kernel says whether it has a key
+    #[arg(long)]
+    assume_no_keys: bool,
 }
 
 /// The kernel's running target, if there is one. It knows what nvmetcli doesn't save.
@@ -95,7 +101,7 @@ impl Import {
             port.write(&served, &mut sheet).with_context(|| format!("port {}", port.id))?;
         }
         ports::write_referrals(&ports, &mut sheet);
-        let mut writer = subsystems::Writer::new(&saved, self.write_cache, running, &mut sheet);
+        let mut writer = subsystems::Writer::new(&saved, self, running, &mut sheet);
         for subsystem in served {
             writer.subsystem(subsystem).with_context(|| subsystem.nqn.clone())?;
         }
@@ -105,18 +111,23 @@ impl Import {
 
 /// Never replaces a file, but may find the same key there.
 fn save(path: &Path, key: &Key) -> Result<()> {
-    if key_file::read(path).is_ok_and(|it| it.key == *key) {
+    if path.exists() {
+        let found = key_file::read(path).context("a file is there already")?;
+        ensure!(
+            found.key == *key,
+            "that file holds another key. Move it away, or give another --key-dir"
+        );
         return Ok(());
     }
-    ensure!(
-        !path.exists(),
-        "that file holds something else. Move it away, or give another --key-dir"
-    );
     state::create_folder(path.parent().unwrap_or(path))?;
     Ok(key_file::create(path, key)?)
 }
 
 impl Configfs<'_> {
+    fn has_host(self, host: &str) -> bool {
+        !host.contains('/') && self.0.join("hosts").join(host).is_dir()
+    }
+
     /// An attribute, unless it is absent or blank.
     fn attribute(self, path: &[&str]) -> Option<String> {
         if path.iter().any(|name| name.contains('/')) {

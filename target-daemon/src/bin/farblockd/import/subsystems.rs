@@ -5,15 +5,14 @@ use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
-use farblock_nvme::Nqn;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use farblock_nvme::auth::Key;
 use farblock_target::export::{NamespaceExport, SubsystemExport, WriteCache};
 use uuid::Uuid;
 
-use super::Configfs;
 use super::saved::{Namespace, Saved, Subsystem};
 use super::sheet::Sheet;
+use super::{Configfs, Import};
 use crate::config;
 
 /// The kernel serves a file in the blocks of its file system, up to this size.
@@ -36,7 +35,7 @@ const ATTRIBUTES: &[&str] = &[
 
 pub struct Writer<'a> {
     saved: &'a Saved,
-    write_cache: WriteCache,
+    flags: &'a Import,
     running: Configfs<'a>,
     sheet: &'a mut Sheet,
     /// Who has each value that the kernel lets several share, and we don't.
@@ -46,11 +45,11 @@ pub struct Writer<'a> {
 impl<'a> Writer<'a> {
     pub fn new(
         saved: &'a Saved,
-        write_cache: WriteCache,
+        flags: &'a Import,
         running: Configfs<'a>,
         sheet: &'a mut Sheet,
     ) -> Self {
-        Self { saved, write_cache, running, sheet, owners: BTreeMap::new() }
+        Self { saved, flags, running, sheet, owners: BTreeMap::new() }
     }
 
     pub fn subsystem(&mut self, subsystem: &Subsystem) -> Result<()> {
@@ -134,7 +133,8 @@ impl<'a> Writer<'a> {
             (false, _) => {}
         }
         for host in hosts {
-            let parsed: Nqn = host.parse().with_context(|| format!("host {host:?}"))?;
+            let parsed =
+                config::host_nqn(host).map_err(|fault| anyhow!("host {host:?}: {fault}"))?;
             let saved = self.saved.hosts.iter().find(|it| it.nqn == *host);
             let keys = saved.and_then(|it| it.dhchap.as_ref());
             let running = |name| self.running.attribute(&["hosts", host, name]);
@@ -160,7 +160,13 @@ impl<'a> Writer<'a> {
                 }
                 continue;
             }
-            if keys.is_none() && running("dhchap_hash").is_none() {
+            if keys.is_none() && !self.running.has_host(host) {
+                ensure!(
+                    self.flags.assume_no_keys,
+                    "the file doesn't say whether {host} has a key, so whoever gives that name \
+                     might get in. Import on the storage node while the kernel's target is set up. \
+                     If it has no key, give --assume-no-keys"
+                );
                 self.sheet.note(format!(
                     "the file doesn't say whether {host} has a key. It is now admitted to {nqn} by \
                      its NQN alone"
@@ -214,10 +220,21 @@ impl<'a> Writer<'a> {
         if let group @ 2.. = namespace.ana_group()? {
             self.sheet.key("ana_group", group);
         }
-        if self.write_cache == WriteCache::Back {
+        if self.flags.write_cache == WriteCache::Back {
             self.sheet.string("write_cache", "back");
         }
-        if namespace.resv.flag("enable")? {
+        // The kernel does not say who holds what, and an older nvmetcli does not save this.
+        let can_reserve = match self.running.attribute(&attribute("resv_enable")) {
+            Some(running) => running == "1",
+            None => namespace.resv.flag("enable")?,
+        };
+        if can_reserve && !self.sheet.is_disabled {
+            ensure!(
+                self.flags.drop_reservations,
+                "hosts may hold reservations on it, which cannot be read from the kernel, so a \
+                 host that they keep out could write again. Stop those hosts, and give \
+                 --drop-reservations"
+            );
             self.sheet.note(format!("hosts must register and reserve {name} again"));
         }
         for key in device.names_other_than(&["path", "uuid", "nguid"]) {

@@ -101,6 +101,32 @@ fn access_is_widened_only_on_request() {
 }
 
 #[test]
+fn reservations_are_dropped_only_on_request() {
+    let saved = Case::new().with("/subsystems/0/namespaces/2/resv/enable", json!("1"));
+    let running = Case::new().running(&format!("subsystems/{NQN}/namespaces/1/resv_enable"), "1");
+    for mut case in [saved, running] {
+        let refusal = case.refusal();
+        assert!(refusal.contains("namespace 1") && refusal.contains("--drop-reservations"));
+        case.import.drop_reservations = true;
+        case.config("reserve namespace 1");
+    }
+    Case::new().with("/subsystems/0/namespaces/0/resv/enable", json!("1")).config("is disabled");
+}
+
+#[test]
+fn a_host_that_may_have_a_key_is_let_in_without_one_only_on_request() {
+    let unsaid = || Case::new().with("/hosts", json!([{ "nqn": HOST }]));
+    let mut case = unsaid();
+    assert!(case.refusal().contains("--assume-no-keys"));
+    case.import.assume_no_keys = true;
+    case.config("by its NQN alone");
+    // A kernel without authentication has the host's folder, and nothing about keys in it.
+    let case = unsaid();
+    fs::create_dir_all(case.folder.path().join("hosts").join(HOST)).unwrap();
+    assert!(case.config("durable").subsystems[0].grants.is_empty());
+}
+
+#[test]
 fn what_cannot_be_kept_safely_is_refused() {
     let drive = "/subsystems/0/namespaces/2";
     for (pointer, value, cause) in [
@@ -111,6 +137,7 @@ fn what_cannot_be_kept_safely_is_refused() {
         ("/ports/1/addr/treq", json!("required"), "port 1: it asks for a secure channel"),
         ("/ports/1/addr/adrfam", json!("ib"), "ipv4 or ipv6"),
         ("/ports/1/addr/trtype", json!("tcp"), "ports 1 and 2 are both"),
+        ("/subsystems/0/allowed_hosts/-", json!("a,b"), "this is a list"),
         ("/ports", json!([]), "no rdma or tcp port"),
         ("/subsystems", json!([]), "no subsystems"),
         ("/subsystems/0/passthru/0/device/path", json!("/dev/nvme0"), "through to /dev/nvme0"),
@@ -139,14 +166,12 @@ fn every_other_difference_is_said() {
         ("/ports/0/referrals/-", json!({ "name": "a" }), "referrals of port 2"),
         ("/ports/0/ana_groups/0/ana/state", json!("change"), "not change"),
         ("/discovery/nqn", json!("mine"), "not to mine"),
-        ("/hosts", json!([{ "nqn": HOST }]), "by its NQN alone"),
         ("/subsystems/0/attr", json!({}), "no serial number"),
         ("/subsystems/0/attr/pi_enable", json!("1"), "protection information"),
         ("/subsystems/0/attr/qid_max", json!("4"), "4 queues"),
         ("/subsystems/0/attr/ieee_oui", json!("0x0002c9"), "ieee_oui"),
         ("/subsystems/0/attr/novelty", json!("1"), "novelty"),
         (&format!("{drive}/device/uuid"), json!(""), "a different disk"),
-        (&format!("{drive}/resv/enable"), json!("1"), "reserve namespace 1"),
     ] {
         Case::new().with(pointer, value).config(note);
     }

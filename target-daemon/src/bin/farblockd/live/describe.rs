@@ -28,6 +28,13 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
         let before = old.export(&export.nqn);
         lines.extend(before.is_none().then(|| format!("add subsystem {}", export.nqn)));
         hosts(before, export, &mut lines);
+        let earlier = old.config.subsystem(&export.nqn);
+        for (host, _) in subsystem.grants.iter().filter(|it| it.1.allow_no_key) {
+            let line = keyless(&format!("host {host} of {}", export.nqn));
+            let was_so =
+                earlier.and_then(|it| it.grants.get(host)).is_some_and(|it| it.allow_no_key);
+            lines.extend((!was_so && !lines.contains(&line)).then_some(line));
+        }
         namespaces(old, subsystem, export, &mut lines);
     }
     lines.extend(
@@ -112,13 +119,17 @@ fn grant(name: &str, old: Grant, new: Grant, lines: &mut Vec<String>) {
         (old_keys, None)
             if new.suspended.is_none() && (old_keys.is_some() || old.suspended.is_some()) =>
         {
-            lines.push(format!("let {name} in without a key"))
+            lines.push(keyless(name))
         }
         _ => {}
     }
     if (&old.namespaces, old.read_only) != (&new.namespaces, new.read_only) {
         lines.push(format!("let {name} {}", shown::rights(new.namespaces.as_ref(), new.read_only)));
     }
+}
+
+fn keyless(name: &str) -> String {
+    format!("let {name} in without a key")
 }
 
 fn namespaces(old: &Served, wanted: &Subsystem, new: &SubsystemExport, lines: &mut Vec<String>) {

@@ -1,7 +1,7 @@
 //! The edits of the configuration file that a call comes to.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use farblock_fabric::Address;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::Served;
 use super::plan::Review;
-use crate::config::{ANA_KEYS, Config, Edit, Keys, Listener, Table};
+use crate::config::{self, ANA_KEYS, Config, Edit, Keys, Listener, Table};
 use crate::control::calls::{Action, AnaChange, Item, Refusal};
 
 /// A subsystem and a namespace ID.
@@ -45,6 +45,10 @@ pub fn edits(
                 .into());
             }
             let found = locate(served, item).ok().filter(|it| it.1);
+            // Success would say that the hosts which it stands for are shut out.
+            if let (Item::Host(_, host), None) = (item, found) {
+                check_host(host)?;
+            }
             return Ok((Vec::from_iter(found.map(|it| Edit::Remove(it.0))), None));
         }
         Action::Ana(ana) => {
@@ -81,6 +85,13 @@ pub fn edits(
         *review = Review::Keys(nqn.clone(), host.clone());
     }
     let (table, exists) = locate(served, &item)?;
+    let mut keys = keys;
+    if let Item::Host(nqn, host) = &item {
+        if !exists {
+            check_host(host)?;
+        }
+        keys.extend(implied_keys(served, (nqn, host), &keys, must_exist));
+    }
     let (name, value) = item.key();
     if must_exist && !exists {
         return Err(Refusal::missing(&item));
@@ -95,6 +106,37 @@ pub fn edits(
     let name = (!exists).then(|| (name.to_owned(), value));
     let namespace = if let Item::Namespace(nqn, id) = item { Some((nqn, id)) } else { None };
     Ok((vec![Edit::Set(table, name.into_iter().chain(keys).collect())], namespace))
+}
+
+fn check_host(host: &Nqn) -> Result<(), Refusal> {
+    let checked = config::host_nqn(host.as_str());
+    checked.map(drop).map_err(|fault| Refusal::Invalid(format!("host {host}: {fault}")))
+}
+
+/// What follows from the keys that a call gives to a host's table. A host that is added with no
+/// word on its key gets the key files that it has in other subsystems, if those agree.
+fn implied_keys(served: &Served, (nqn, host): (&Nqn, &Nqn), keys: &Keys, is_patch: bool) -> Keys {
+    const CONTROLLER: &str = "dhchap_controller_key_file";
+    let given = |name: &str| keys.iter().find(|it| it.0 == name).map(|it| &it.1);
+    match (given("dhchap_key_file"), given("allow_no_key")) {
+        (Some(Value::String(_)), None) => return vec![("allow_no_key".into(), Value::Null)],
+        (None, None) if !is_patch => {}
+        _ => return Keys::new(),
+    }
+    let own = served.config.subsystem(nqn).and_then(|it| it.grants.get(host));
+    let mut others = served.config.key_files_of(host);
+    let Some(files) = others.next().filter(|&first| others.all(|it| it == first)) else {
+        return Keys::new();
+    };
+    if own.is_some_and(|it| it.key_files.is_some() || it.allow_no_key) {
+        return Keys::new();
+    }
+    let controller = files.controller.as_ref().filter(|_| given(CONTROLLER).is_none());
+    let paths = [("dhchap_key_file", Some(&files.host)), (CONTROLLER, controller)];
+    let key = |(name, path): (&str, Option<&PathBuf>)| {
+        Some((name.to_owned(), path?.to_string_lossy().into()))
+    };
+    paths.into_iter().filter_map(key).collect()
 }
 
 /// What suggests that a call which has succeeded was mistyped.

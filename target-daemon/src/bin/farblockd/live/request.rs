@@ -28,7 +28,9 @@ impl Running {
         };
         let dry_run = change.flags.dry_run;
         match &change.action {
-            Action::Disconnect(nqn, host) => return self.disconnect(&served, (nqn, host), dry_run),
+            Action::Disconnect(nqn, host) => {
+                return self.disconnect(&served, (nqn.as_ref(), host), dry_run);
+            }
             Action::Promote(nqn) => return self.promote(nqn, change.flags),
             Action::Demote(nqn) => return self.demote(nqn, dry_run),
             _ => {}
@@ -77,27 +79,31 @@ impl Running {
     fn disconnect(
         &self,
         served: &Served,
-        (nqn, host): (&Nqn, &Nqn),
+        (only, host): (Option<&Nqn>, &Nqn),
         dry_run: bool,
     ) -> Result<Outcome, Refusal> {
-        if !served.export(nqn).is_some_and(|it| it.access.allows(host)) {
-            return Err(Refusal::missing(&Item::Host(nqn.clone(), host.clone())));
+        let allowing = served.exports.iter().filter(|it| it.access.allows(host)).map(|it| &it.nqn);
+        let meant = Vec::from_iter(allowing.filter(|&nqn| only.is_none_or(|only| only == nqn)));
+        if meant.is_empty() {
+            return Err(match only {
+                Some(nqn) => Refusal::missing(&Item::Host(nqn.clone(), host.clone())),
+                None => Refusal::Missing(format!(
+                    "there is no host {host} in any subsystem. See `farblockd status`"
+                )),
+            });
         }
-        let count = match dry_run {
-            true => self
-                .target
-                .controllers()
-                .iter()
-                .filter(|it| (&it.subsystem, &it.host) == (nqn, host))
-                .count(),
-            false => self
-                .target
-                .disconnect(nqn, host)
-                .map_err(|it| Refusal::Unfinished(it.to_string()))?,
-        };
-        let change = (count > 0).then(|| format!("disconnect host {host} from {nqn}"));
-        change.iter().filter(|_| !dry_run).for_each(|change| info!("changed: {change}"));
-        Ok(Outcome { changes: Vec::from_iter(change), ..Outcome::default() })
+        let (controllers, mut changes, mut fault) = (self.target.controllers(), Vec::new(), None);
+        for nqn in meant {
+            let own = controllers.iter().filter(|it| (&it.subsystem, &it.host) == (nqn, host));
+            // A failure must not spare its connections to the other subsystems.
+            match if dry_run { Ok(own.count()) } else { self.target.disconnect(nqn, host) } {
+                Ok(0) => {}
+                Ok(_) => changes.push(format!("disconnect host {host} from {nqn}")),
+                Err(error) => fault = Some(Refusal::Unfinished(error.to_string())),
+            }
+        }
+        changes.iter().filter(|_| !dry_run).for_each(|change| info!("changed: {change}"));
+        fault.map_or(Ok(Outcome { changes, ..Outcome::default() }), Err)
     }
 
     fn reload(&self, served: &Served, path: &Path, wish: Wish) -> Result<Outcome, Refusal> {

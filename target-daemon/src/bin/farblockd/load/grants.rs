@@ -30,10 +30,13 @@ impl Loader<'_> {
         let mut grants = BTreeMap::new();
         for (host, wanted) in &wanted.grants {
             let mut grant = Grant::default();
-            match (&wanted.key_files, reading(host)) {
-                (None, _) => {}
-                (_, Reading::Keep(served)) => grant = served.clone(),
-                (Some(files), reading) => match (self.keys(files), reading) {
+            match (&wanted.fault, &wanted.key_files, reading(host)) {
+                (Some(fault), _, reading) => {
+                    grant.suspended = Some(self.lock_out(host, fault, reading)?);
+                }
+                (_, None, _) => {}
+                (_, _, Reading::Keep(served)) => grant = served.clone(),
+                (_, Some(files), reading) => match (self.keys(files), reading) {
                     (Ok(keys), _) => grant.keys = Some(keys),
                     (Err(error), Reading::Must) => bail!("host {host}: {error}"),
                     (Err(error), _) => {
@@ -48,6 +51,16 @@ impl Loader<'_> {
             grants.insert(host.clone(), grant);
         }
         Ok(grants)
+    }
+
+    /// A start locks out a host whose table has a fault. No change may bring in such a table.
+    fn lock_out(&mut self, host: &Nqn, fault: &str, reading: Reading<'_>) -> Result<String> {
+        match reading {
+            Reading::Try => self.warnings.push(format!("{host} is locked out: {fault}")),
+            Reading::Keep(served) if served.suspended.is_some() => {}
+            Reading::Keep(_) | Reading::Must => bail!("host {host}: {fault}"),
+        }
+        Ok(fault.to_owned())
     }
 
     pub fn note_idle_ids(&mut self, subsystem: &Subsystem) {
