@@ -63,14 +63,14 @@ pub enum Changing {
         #[command(flatten)]
         common: Common,
     },
-    /// Accept the drive that a namespace has now, after its own was replaced or its state damaged
+    /// Accept the drive that a namespace has now, after its own was replaced or changed, or its state damaged
     Adopt {
         #[command(flatten)]
         which: Which,
         /// The new drive, if it has another path than the old one
         #[arg(value_parser = absolute_text)]
         path: Option<String>,
-        /// It holds a copy of the old data, so let hosts take it for the same disk
+        /// It holds the old data, or was changed on purpose, so let hosts take it for the same disk
         #[arg(long)]
         keep_identifiers: bool,
         /// Start with no reservations, if they are missing or damaged

@@ -27,7 +27,7 @@ pub enum Command {
     /// Export drives and files until SIGTERM or SIGINT
     #[command(override_usage = "\
         farblockd serve [OPTIONS] <PATH>... <--allow-host <NQN>...|--allow-any-host>\n       \
-        farblockd serve --config <FILE>")]
+        farblockd serve [--keep-identifiers] --config <FILE>")]
     Serve(Serve),
     /// Check a configuration and its drives, and change nothing
     Check {
@@ -54,8 +54,13 @@ pub struct Serve {
     #[arg(value_name = "PATH", required_unless_present = "config", value_parser = absolute())]
     paths: Vec<PathBuf>,
     /// Take every setting from this file
-    #[arg(long, value_name = "FILE", exclusive = true)]
+    #[arg(long, value_name = "FILE", conflicts_with_all = [
+        "paths", "size", "nqn", "listen", "write_cache", "user", "state_dir", "control",
+    ])]
     config: Option<PathBuf>,
+    /// Let hosts take a drive that has shrunk, or was rewritten or replaced, for the same disk
+    #[arg(long)]
+    pub keep_identifiers: bool,
     /// Create each missing file with this size, such as 10G. Never resizes one
     #[arg(long, value_parser = size)]
     size: Option<u64>,
@@ -132,6 +137,7 @@ impl Serve {
             max_connections: None,
             max_host_connections: None,
             metrics_address: None,
+            offline_timeout: None,
             user: self.user,
             listeners: config::or_loopback(
                 self.listen.into_iter().map(|it| (it, Default::default())).collect(),

@@ -62,10 +62,10 @@ pub struct NewNamespace {
     /// Export this much memory instead, whose contents end with the daemon
     #[arg(long, value_name = "SIZE", value_parser = size, conflicts_with_all = ["path", "size"])]
     memory: Option<Value>,
-    /// [default: the one that has this path already, or one above all others]
+    /// [default: the one that has this path already, or one that was never used]
     #[arg(long, value_parser = up_to(NamespaceExport::MAX_ID))]
     id: Option<u32>,
-    /// Create a missing file with this size, such as 10G
+    /// Create a new file with this size, such as 10G. A file that holds data is refused
     #[arg(long, value_parser = size)]
     size: Option<Value>,
     /// [default: the recorded one, or the drive's smallest]

@@ -13,6 +13,7 @@ use std::env;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use farblock_fabric::{Address, Endpoint, Transport};
@@ -36,6 +37,8 @@ pub struct Config {
     pub max_connections: Option<usize>,
     pub max_host_connections: Option<usize>,
     pub metrics_address: Option<SocketAddr>,
+    /// How long hosts wait for an offline namespace before its I/O fails, if not the default.
+    pub offline_timeout: Option<Duration>,
     /// Who to become once the drives are open.
     pub user: Option<String>,
     pub listeners: Vec<Listener>,

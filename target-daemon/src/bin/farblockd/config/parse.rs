@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
@@ -26,6 +27,7 @@ const TOP: Section = Section {
         "max_connections",
         "max_host_connections",
         "metrics_address",
+        "offline_timeout",
         "user",
         "listener",
         "referral",
@@ -114,6 +116,9 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         max_host_connections: top.optional("max_host_connections", connections)?,
         metrics_address: top
             .optional("metrics_address", |field| field.parse(super::metrics_address))?,
+        offline_timeout: top
+            .optional("offline_timeout", |field| field.number(0, u32::MAX.into()))?
+            .map(Duration::from_secs),
         user: top.optional("user", |field| field.text().map(str::to_owned))?,
         listens_by_default: listeners.is_empty(),
         listeners: super::or_loopback(listeners),

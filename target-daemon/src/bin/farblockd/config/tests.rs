@@ -77,6 +77,7 @@ fn every_key_is_read() {
             control_socket: Some("/run/control".into()),
         },
         cores: vec![2, 3],
+        offline_timeout: None,
         user: None,
         metrics_address: None,
         buffer_memory: Some(64 << 20),

@@ -1,13 +1,12 @@
 //! The edits of the configuration file that a call comes to.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
 use farblock_target::AnaState;
-use farblock_target::export::{Access, NamespaceExport};
+use farblock_target::export::Access;
 use serde_json::{Value, json};
 
 use super::Served;
@@ -197,7 +196,7 @@ fn listener(served: &Served, address: &Address) -> Option<usize> {
 }
 
 /// The ID of the namespace that has this path already, so that the call can be repeated. Or else
-/// one above all others.
+/// one that was never used.
 fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32, Refusal> {
     let (_, subsystem) = served.named(nqn)?;
     let folder = served.config.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
@@ -208,13 +207,7 @@ fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32, Refusal> {
         .map(|it| folder.join(it));
     let same =
         subsystem.namespaces.iter().find(|it| path.is_some() && it.path() == path.as_deref());
-    // An ID that a host is still limited to would give that host the new namespace.
-    let used = subsystem.namespaces.iter().map(|it| it.id);
-    let used = BTreeSet::from_iter(used.chain(subsystem.granted_ids().map(|it| it.1)));
-    let above = used.last().unwrap_or(&0) + 1;
-    let mut free =
-        (above..=NamespaceExport::MAX_ID).chain(1..above).filter(|id| !used.contains(id));
-    Ok(same.map(|it| it.id).or_else(|| free.next()).context("every namespace ID is in use")?)
+    Ok(same.map_or_else(|| served.unused_id(nqn), |it| Ok(it.id))?)
 }
 
 pub fn with_ana(
