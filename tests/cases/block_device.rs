@@ -101,6 +101,12 @@ fn a_target_that_cannot_fence_is_waited_out_and_resizing_is_reported() {
         let target = kernel::Target::start(&drive);
         // One tag, so that the process dies with all that its queue has.
         let line = format!("{} --keep-alive 10 --queues 1 --depth 1", target.namespace(Rdma));
+        farblock(format!("connect {line}")).fails().says(&[
+            "no reservations",
+            "--only-writer",
+            "--shared",
+        ]);
+        let line = line + " --only-writer";
         let mut device = BlockDevice::connect(&line);
         let disk = Direct::open(&device.path);
 
@@ -312,7 +318,7 @@ fn a_dead_process_leaves_a_device_that_takes_no_other_data_and_can_be_forced_off
         assert!(write.is_running());
 
         sh(format!("cp -a /run/farblock-initiator {}", scratch.path("stale")));
-        device.disconnect().arg("--force").succeeds();
+        device.disconnect().arg("--force").fails().says(&["is gone", "may be lost"]);
         write.wait().exited(1);
         device.assert_gone();
         assert_same(&fs::read(&backing).unwrap(), &[0; 2 * MIB]);
@@ -325,7 +331,7 @@ fn a_dead_process_leaves_a_device_that_takes_no_other_data_and_can_be_forced_off
         stale(other.disconnect()).arg("--force").fails().says(&["not a Farblock device"]);
         let mut write = writer(&source, &other.path);
         other.wait_for_writes_in_flight(1);
-        other.disconnect().arg("--force").succeeds();
+        other.disconnect().arg("--force").fails().says(&["is gone", "may be lost"]);
         write.wait().exited(1);
         other.assert_gone();
     });

@@ -23,7 +23,9 @@ fn two_hosts_share_ocfs2() {
          ln -s nvme1n1 /dev/shared
          mkfs.ocfs2 --quiet --node-slots 2 --journal-options size=8M -b 4K /dev/shared 65536"
     ));
-    hosts[1].sh("ln -s $(farblock connect rdma://192.0.2.1 2>$LAB_OUT/farblock.log) /dev/shared");
+    hosts[1].sh(
+        "ln -s $(farblock connect rdma://192.0.2.1 --shared 2>$LAB_OUT/farblock.log) /dev/shared",
+    );
     on_both(
         &mut hosts,
         "modprobe -a ocfs2 ocfs2_stack_o2cb ocfs2_dlmfs

@@ -57,7 +57,7 @@ impl Kind {
             Self::Write { durable }
             | Self::CompareAndWrite(Pair { durable, .. })
             | Self::Copy { durable, .. } => Some(durable),
-            Self::WriteZeroes { .. } => Some(false),
+            Self::WriteZeroes { .. } | Self::Discard => Some(false),
             _ => None,
         }
     }

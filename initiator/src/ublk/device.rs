@@ -336,7 +336,9 @@ impl Device {
         }
         self.tenure.retire(&self.control, in_use)?;
         if let Some(advice) = unreleased.map(Claim::advice) {
-            ensure!(flushed.is_err() && !self.has_lost_claim(), "{path} is gone, but {advice}");
+            // A default claim that stays costs no data, and this host's next device takes it up.
+            let is_asked_for = !self.tenure.record().lets_others_read && flushed.is_ok();
+            ensure!(!is_asked_for && !self.has_lost_claim(), "{path} is gone, but {advice}");
             tracing::warn!("{advice}");
         }
         flushed.map_err(|error| match error {
