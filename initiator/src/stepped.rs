@@ -11,7 +11,7 @@ use farblock_fabric::{Moment, Purpose};
 use crate::control::{self, Executor};
 use crate::engine::Engine;
 use crate::polled::{Buffer, Completed, Operation};
-use crate::session::{Session, Terms};
+use crate::session::{Claimed, Session, Terms};
 use crate::{Address, DiscoveryEntry, Error, Host, NamespaceInfo, Nqn, Options};
 
 /// The real [`discover`](crate::polled::discover), on an [`Io`] whose turns never wait.
@@ -69,6 +69,12 @@ impl<I: Io + 'static> Subsystem<I> {
         Queue(Engine::new(io, self.session.clone()))
     }
 
+    /// Treats the reservation that the host holds with `key` as a claim.
+    pub fn claim(&self, nsid: u32, key: u64) {
+        let (name, id) = (format!("namespace {nsid}"), self.session.terms.host.id());
+        self.session.claim(nsid, Claimed::new(name, id, move |it| it == key));
+    }
+
     /// Starts to disconnect.
     pub fn close(&self) {
         self.session.close();
@@ -80,6 +86,11 @@ pub struct Queue<I: Io>(Engine<I>);
 
 #[expect(missing_docs, reason = "they are those of the polled queue")]
 impl<I: Io> Queue<I> {
+    pub fn confirming(mut self) -> Self {
+        self.0.confirm_writes();
+        self
+    }
+
     pub fn buffer(&mut self, bytes: usize) -> Option<Buffer> {
         self.0.io.allocate(Purpose::Transfer, bytes).map(Buffer)
     }

@@ -44,6 +44,8 @@ pub struct Cluster {
     /// From when it starts again, and whether it is then the same boot.
     pub restart: (Moment, bool),
     boot: u8,
+    /// The epoch of every namespace's cache.
+    epoch: u64,
     workers: usize,
     pub hosts: Vec<Subsystem<Machine>>,
     pub applications: Vec<Application>,
@@ -71,10 +73,11 @@ impl Cluster {
         world.borrow_mut().splits = rng.u8(..4) > 0;
         let mut cluster = Self {
             world,
-            judge: Judge::new(write_back),
+            judge: Judge::new(write_back, rng.u8(..3) > 0),
             target: None,
             restart: (Moment::default(), false),
             boot: 0,
+            epoch: 0,
             workers: rng.usize(1..=3),
             hosts: Vec::new(),
             applications: Vec::new(),
@@ -112,19 +115,24 @@ impl Cluster {
     }
 
     fn start_target(&mut self) {
+        // As `farblockd` does, it starts an epoch unless it knows that nothing has been lost.
+        self.epoch += u64::from(!self.restart.1 || self.judge.has_faulty_drive);
         let namespaces = self.namespaces().into_iter().enumerate().map(|(index, mut export)| {
             let contents = self.world.borrow_mut().drives[NAMESPACES + index].sync_and_read();
             let store =
                 ReservationStore::open(world::medium(NAMESPACES + index), &contents, export.uuid);
-            export.storage.as_mut().unwrap().reservations =
-                Some(store.expect("no crash may damage a store"));
+            let storage = export.storage.as_mut().unwrap();
+            storage.reservations = Some(store.expect("no crash may damage a store"));
+            storage.cache_epoch = self.epoch;
             export
         });
         let exports = vec![subsystem(namespaces.collect())];
         self.boot += u8::from(!self.restart.1);
         let machines = (0..self.workers).map(|index| self.spawn(Role::Worker(index))).collect();
         let listeners = Vec::from_iter((0..LISTENERS.len()).map(listener));
-        self.target = Some(Target::new(exports, [self.boot; 16], &listeners, machines));
+        let instance = [self.judge.is_farblock.into(); 16];
+        self.target =
+            Some(Target::with_instance(exports, [self.boot; 16], instance, &listeners, machines));
         self.world.borrow_mut().listening = true;
     }
 
@@ -153,13 +161,15 @@ impl Cluster {
             NQN.parse().unwrap(),
             options,
         ));
-        self.judge.add_host(paths, deadline.is_some());
+        self.judge.add_host(paths, deadline.is_some(), self.rng.bool());
     }
 
     /// Gives a host that has connected one more thread.
     pub fn add_application(&mut self, host: usize) {
         let machine = self.spawn(Role::Application(self.applications.len()));
-        self.applications.push(Application::new(host, self.hosts[host].queue(machine)));
+        let queue = self.hosts[host].queue(machine);
+        let queue = if self.judge.confirms(host) { queue.confirming() } else { queue };
+        self.applications.push(Application::new(host, queue));
     }
 
     /// Ends the target's process, or with `power_too` its machine.

@@ -147,6 +147,12 @@ impl Cluster {
     pub fn submit_anything(&mut self) {
         let application = self.rng.usize(..self.applications.len());
         let (namespace, blocks) = (self.rng.usize(..NAMESPACES), self.blocks());
+        let host = self.applications[application].host;
+        if self.judge.can_claim(namespace, host) && self.rng.u8(..3) == 0 {
+            note!(self, "host {host} takes its reservation of namespace {namespace} for a claim");
+            self.hosts[host].claim(namespace as u32 + 1, key_of(host));
+            self.judge.claimed(namespace, host);
+        }
         // Reservations turn much work away, so only one namespace has them.
         let work = match self.rng.u8(..if namespace == 0 { 20 } else { 32 }) {
             0..4 => Work::Read(blocks),
@@ -170,9 +176,11 @@ impl Cluster {
             }
             16 => Work::Verify(blocks),
             17..20 => Work::Flush,
-            _ if self.judge.is_reserving(namespace) => Work::Write { blocks, durable: false },
+            _ if self.judge.is_reserving(namespace) || self.judge.has_claimed(namespace, host) => {
+                Work::Write { blocks, durable: false }
+            }
             20 => Work::Report,
-            _ => Work::Reserve(self.action(self.applications[application].host, namespace)),
+            _ => Work::Reserve(self.action(host, namespace)),
         };
         self.submit(application, namespace, work);
     }

@@ -15,7 +15,7 @@ const ONE_SHOT_DEADLINE: Duration = Duration::from_secs(30);
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
     /// The name to connect under [default: /etc/nvme/hostnqn, else a generated, saved one]
-    #[arg(long, value_name = "NQN")]
+    #[arg(long, value_name = "NQN", value_parser = Nqn::from_input)]
     host_nqn: Option<Nqn>,
     /// The ID to connect under [default: from --host-nqn, else /etc/nvme/hostid]
     #[arg(long, value_name = "UUID")]

@@ -36,10 +36,16 @@ pub struct Operation {
 struct Host {
     paths: Vec<usize>,
     has_deadline: bool,
+    /// Its writes wait for a flush, on a target that does not name its cache.
+    confirms: bool,
+    /// Since when it has taken its reservation of each namespace for a claim.
+    claims: [Option<Tick>; NAMESPACES],
 }
 
 pub struct Judge {
     pub write_back: [bool; NAMESPACES],
+    /// The target names its caches, and has Hold. Otherwise it passes for another maker's.
+    pub is_farblock: bool,
     /// The listeners that are inaccessible, and have drained.
     pub closed: [bool; LISTENERS.len()],
     pub has_faulty_drive: bool,
@@ -47,6 +53,8 @@ pub struct Judge {
     pub is_calm: bool,
     now: Tick,
     crashed_at: Tick,
+    /// The target has restarted, and could not know that its caches were whole.
+    may_have_lost_writes: bool,
     hosts: Vec<Host>,
     operations: Vec<Operation>,
     histories: [History; NAMESPACES],
@@ -54,9 +62,11 @@ pub struct Judge {
 }
 
 impl Judge {
-    pub fn new(write_back: [bool; NAMESPACES]) -> Self {
+    pub fn new(write_back: [bool; NAMESPACES], is_farblock: bool) -> Self {
         Self {
             write_back,
+            is_farblock,
+            may_have_lost_writes: false,
             closed: Default::default(),
             has_faulty_drive: false,
             is_calm: false,
@@ -69,8 +79,24 @@ impl Judge {
         }
     }
 
-    pub fn add_host(&mut self, paths: Vec<usize>, has_deadline: bool) {
-        self.hosts.push(Host { paths, has_deadline });
+    pub fn add_host(&mut self, paths: Vec<usize>, has_deadline: bool, confirms: bool) {
+        self.hosts.push(Host { paths, has_deadline, confirms, claims: Default::default() });
+    }
+
+    pub fn confirms(&self, host: usize) -> bool {
+        self.hosts[host].confirms
+    }
+
+    pub fn can_claim(&self, namespace: usize, host: usize) -> bool {
+        !self.has_claimed(namespace, host) && self.reservations[namespace].is_held_by(host)
+    }
+
+    pub fn has_claimed(&self, namespace: usize, host: usize) -> bool {
+        self.hosts[host].claims[namespace].is_some()
+    }
+
+    pub fn claimed(&mut self, namespace: usize, host: usize) {
+        self.hosts[host].claims[namespace] = Some(self.now);
     }
 
     pub fn outstanding(&self) -> impl Iterator<Item = &Operation> {
@@ -125,6 +151,7 @@ impl Judge {
     pub fn crashed(&mut self, drives: Option<&Vec<Drive>>) {
         self.now += 1;
         (self.crashed_at, self.closed) = (self.now, Default::default());
+        self.may_have_lost_writes |= drives.is_some();
         for (history, drive) in self.histories.iter_mut().zip(drives.into_iter().flatten()) {
             history.lost_power(drive.versions(), self.now);
         }
@@ -161,6 +188,14 @@ impl Judge {
             }
             _ if !self.reservations[it.namespace].may_land(it.host) => {
                 "a reservation has fenced its host off"
+            }
+            // Another target lets a write land that was in the network while the claim was lost.
+            _ if self.is_farblock
+                && self.hosts[it.host].claims[it.namespace]
+                    .is_some_and(|since| since < it.submitted)
+                && self.reservations[it.namespace].is_lost_to(it.host) =>
+            {
+                "its host has lost its claim"
             }
             _ if self.hosts[it.host].paths.iter().all(|&path| self.closed[path]) => {
                 "its paths have been closed"
@@ -235,6 +270,13 @@ impl Judge {
         let runs_once = matches!(it.work, Work::CompareAndWrite { .. } | Work::Reserve(_));
         match (error, &it.work) {
             (Error::ReservationConflict, _) => true,
+            (Error::ClaimLost(_), _) => self.hosts[it.host].claims[it.namespace]
+                .is_some_and(|since| self.reservations[it.namespace].may_have_lost(it.host, since)),
+            (Error::WritesLost, Work::Flush) if self.is_farblock => {
+                let after_a_fault = self.crashed_at > 0 && self.has_faulty_drive;
+                self.write_back[it.namespace] && (self.may_have_lost_writes || after_a_fault)
+            }
+            (Error::WritesLost, Work::Flush) => !self.confirms(it.host),
             (Error::Miscompare, Work::CompareAndWrite { start, expected }) => {
                 let history = &self.histories[it.namespace];
                 let differed = (*start..).zip(expected).any(|(block, expected)| {
@@ -279,17 +321,18 @@ impl Judge {
                     assert!(was_there, "block {block} never held {stamp:#x} during {it:?}");
                 }
             }
-            // A cache does not outlive its machine, nor the news of a failed flush its process.
-            Work::Flush if it.submitted > self.crashed_at => {
+            // Only its own host knows of writes from before a restart.
+            Work::Flush => {
                 let covered = self.operations.iter().filter(|write| {
                     write.namespace == it.namespace
-                        && write.submitted > self.crashed_at
+                        && (write.host == it.host || write.submitted > self.crashed_at)
                         && matches!(write.ended, Some((ended, Ok(()))) if ended < it.submitted)
                 });
                 covered.for_each(|write| promise(history, write));
             }
             Work::Write { durable: true, .. } => promise(history, it),
             _ if !self.write_back[it.namespace] => promise(history, it),
+            _ if !self.is_farblock && self.hosts[it.host].confirms => promise(history, it),
             _ => {}
         }
     }

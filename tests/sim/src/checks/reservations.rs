@@ -147,6 +147,27 @@ impl Possibilities {
         }
     }
 
+    /// Whether the host holds the reservation for certain, and alone.
+    pub fn is_held_by(&self, host: usize) -> bool {
+        let is_settled = self.pending.is_none() && self.doubtful.is_empty();
+        is_settled
+            && self
+                .recent
+                .iter()
+                .all(|it| matches!(it.held, Some((1 | 2, Some(own))) if own == host))
+    }
+
+    /// Whether it is certain that the host does not hold it, and that every worker knows.
+    pub fn is_lost_to(&self, host: usize) -> bool {
+        self.recent.iter().all(|state| !state.holds(host))
+    }
+
+    /// Whether at some time since `start` the host can have been without it.
+    pub fn may_have_lost(&self, host: usize, start: Tick) -> bool {
+        let past = self.past.iter().filter(|it| it.1 > start).map(|it| &it.0);
+        past.chain(&self.recent).any(|state| !state.holds(host))
+    }
+
     pub fn may_land(&self, host: usize) -> bool {
         self.recent.iter().any(|state| state.allows(host, true))
     }
