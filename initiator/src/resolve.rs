@@ -49,13 +49,13 @@ pub(crate) fn connect(given: &[Address], nqn: &Nqn, options: &Options) -> Result
     }
 }
 
-/// Connects over paths that the cluster has listed, and for which the user has not vouched.
+/// Connects over paths that the cluster has listed.
 pub(crate) fn connect_listed(
     paths: &[Address],
     nqn: &Nqn,
     options: &Options,
 ) -> Result<Subsystem, Error> {
-    Subsystem::connect(paths, nqn, &options.clone().all_paths(true))
+    Subsystem::connect(paths, nqn, options)
 }
 
 /// Every path to a subsystem, in the cluster that `given` leads to.

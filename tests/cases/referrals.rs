@@ -137,7 +137,7 @@ fn two_disks_with_one_copied_configuration_are_not_taken_for_two_paths() {
         return;
     }
     let scratch = Scratch::new();
-    let [mut a, mut b] = ["a", "b"].map(|name| {
+    let [mut a, b] = ["a", "b"].map(|name| {
         let copy = Serve::config(&format!(
             "[[subsystem]]\nnqn = 'db'\nserial = '{name}'\nallow_any_host = true\n\
              [[subsystem.namespace]]\nid = 1\n\
@@ -156,8 +156,7 @@ fn two_disks_with_one_copied_configuration_are_not_taken_for_two_paths() {
     let write = farblock(format!("write {} --all-paths --deadline 1", a.tcp())).input(&[1; 512]);
     write.fails().says(&[&format!("{} is refused", b.tcp())]);
     a.ask("ana optimized").succeeds();
-    // Linux's target makes its serial number up unless it is told one, so named paths may differ.
-    assert_eq!(info(format!("{}/db {}/db", a.tcp(), b.tcp()))[1], format!("{} live", b.tcp()));
+    assert_eq!(info(format!("{}/db {}/db", a.tcp(), b.tcp()))[1], format!("{} refused", b.tcp()));
 
     let file = open(&mount, "db");
     a.stop();
@@ -166,19 +165,6 @@ fn two_disks_with_one_copied_configuration_are_not_taken_for_two_paths() {
     a.restart_as_changed();
     wait_for_paths(&mount, "db", &[(a.tcp(), "live"), (b.tcp(), "refused")]);
     file.write_all_at(&[1; 512], 0).unwrap();
-
-    // A serial number may change, but not away from that of another path.
-    let rename = |node: &mut Target, old: &str, new: &str| {
-        let [old, new] = [old, new].map(|serial| format!("serial = '{serial}'"));
-        let text = fs::read_to_string(node.config_file()).unwrap();
-        node.stop();
-        fs::write(node.config_file(), text.replace(&old, &new)).unwrap();
-        node.restart_as_changed();
-    };
-    rename(&mut a, "a", "b");
-    wait_for_paths(&mount, "db", &[(a.tcp(), "live"), (b.tcp(), "live")]);
-    rename(&mut b, "b", "c");
-    wait_for_paths(&mount, "db", &[(a.tcp(), "live"), (b.tcp(), "refused")]);
 }
 
 #[test]
@@ -389,6 +375,14 @@ fn farblock_follows_linux(port: usize, transport: Transport, nodes: &[Target]) {
     assert_eq!(found.json()["unanswered"].as_array().unwrap().len(), 2, "{found}");
 
     fs::remove_dir(referral).unwrap();
+    wait_for_files(&mount, &[own]);
+    // To this host the guest's own address is as good as another machine's.
+    let referrals = ["0.0.0.0:4431", "127.0.0.1:4439"]
+        .map(|place| kernel_referral(port, &format!("{transport}://{place}")));
+    wait_for_files(&mount, &[own, "a-n1", "b-n1", "c-n1"]);
+    let alone = farblock(format!("discover {address} --no-referrals")).succeeds().text();
+    assert!(alone.contains(&at(transport, 4431)) && !alone.contains(":4439"), "{alone}");
+    referrals.iter().for_each(|referral| fs::remove_dir(referral).unwrap());
     wait_for_files(&mount, &[own]);
     let link = format!("/sys/kernel/config/nvmet/ports/{port}/subsystems/more");
     symlink("/sys/kernel/config/nvmet/subsystems/more", &link).unwrap();

@@ -5,7 +5,6 @@
 //! that stops answering takes nothing away, not even the nodes that only it refers to.
 
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Cluster;
@@ -28,15 +27,8 @@ pub(crate) struct Log {
 }
 
 impl Log {
-    /// Its entries of one kind, but for those that would lead this host astray: from another
-    /// machine, a loopback or wildcard address would mean this one.
-    pub(super) fn usable(&self, kind: EntryKind) -> impl Iterator<Item = &DiscoveryEntry> + Clone {
-        let is_local = |address: &Address| {
-            let ip = address.host().parse().map(|ip: IpAddr| ip.to_canonical());
-            ip.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
-        };
-        let is_here = is_local(&self.reached);
-        self.entries.iter().filter(move |it| it.kind == kind && (is_here || !is_local(&it.address)))
+    pub(super) fn of_kind(&self, kind: EntryKind) -> impl Iterator<Item = &DiscoveryEntry> + Clone {
+        self.entries.iter().filter(move |entry| entry.kind == kind)
     }
 }
 
@@ -142,7 +134,7 @@ impl Chart {
         let mut hops = vec![0; walk.nodes.len()];
         let mut next = 0;
         while let Some(&node) = walk.nodes.get(next).filter(|_| self.follows_referrals) {
-            for entry in self.log(node).into_iter().flat_map(|it| it.usable(EntryKind::Referral)) {
+            for entry in self.log(node).into_iter().flat_map(|it| it.of_kind(EntryKind::Referral)) {
                 let address = names.get(&entry.address).copied().unwrap_or(&entry.address);
                 if !seen.insert(address) {
                 } else if !self.can_use(address) {

@@ -90,7 +90,7 @@ fn offers<'a>(chart: &'a Chart, root: &'a Address) -> Vec<Offer<'a>> {
     let (mut offers, mut places) = (Vec::new(), HashMap::new());
     for node in chart.walk(std::slice::from_ref(root)).nodes {
         let Some(log) = chart.log(node) else { continue };
-        let storage = log.usable(EntryKind::Storage).filter(|entry| !entry.nqn.is_discovery());
+        let storage = log.of_kind(EntryKind::Storage).filter(|entry| !entry.nqn.is_discovery());
         let is_chosen = |entry: &DiscoveryEntry| entry.address.transport() == root.transport();
         let chosen =
             HashSet::<_>::from_iter(storage.clone().filter(|it| is_chosen(it)).map(|it| &it.nqn));
@@ -98,18 +98,13 @@ fn offers<'a>(chart: &'a Chart, root: &'a Address) -> Vec<Offer<'a>> {
             is_chosen(entry)
                 || node != root && !chosen.contains(&entry.nqn) && chart.can_use(&entry.address)
         });
-        // Wherever the root says that it is, the root itself is worth a try.
-        let own = log.entries.iter().filter(|entry| {
-            node == root && entry.kind == EntryKind::Storage && !entry.nqn.is_discovery()
-        });
-        let own = own.filter(|entry| is_chosen(entry)).map(|entry| (&entry.nqn, None));
-        for (nqn, address) in own.chain(usable.map(|entry| (&entry.nqn, Some(&entry.address)))) {
+        for DiscoveryEntry { nqn, address, .. } in usable {
             let place = *places.entry(nqn).or_insert_with(|| {
                 offers.push(Offer { nqn, own: None, others: vec![] });
                 offers.len() - 1
             });
             let Offer { own, others, .. } = &mut offers[place];
-            if node == root { own.get_or_insert_default() } else { others }.extend(address);
+            if node == root { own.get_or_insert_default() } else { others }.push(address);
         }
     }
     offers
@@ -168,7 +163,6 @@ mod tests {
             assert!(chart.record(&node.parse().unwrap(), Ok(log)), "{node} is not asked");
             chart.redraw();
         }
-        assert!(chart.nodes().all(|node| !node.host().starts_with("127.")));
         let verdicts = refuses.iter().map(|it| (it.parse().unwrap(), false)).collect();
         Vec::from_iter(plan(&chart, &locations, |it| it.nqn().is_some()).iter().map(|wanted| {
             let paths = wanted.paths(&verdicts).into_iter().map(|path| format!(" {path}"));
@@ -192,14 +186,6 @@ mod tests {
             [("tcp://r", "tcp://r", A), ("tcp://b", "tcp://b", B), ("tcp://a", "tcp://a", A)];
         assert_eq!(paths(&["tcp://r"], &logs, &[])[0], "s tcp://r tcp://b");
         assert_eq!(paths(&["tcp://r"], &logs, &["tcp://r"])[0], "s tcp://a2 tcp://a tcp://b");
-    }
-
-    #[test]
-    fn an_address_that_would_mean_this_machine_is_not_taken_from_another() {
-        let lines = ["tcp://0.0.0.0 s", "tcp://a t", "tcp://[::1] t", "tcp://127.0.0.1", "tcp://b"];
-        let further = ["tcp://[::ffff:127.0.0.1] t", "tcp://127.0.0.2 u"];
-        let logs = [("tcp://a", "tcp://a", &lines[..]), ("tcp://b", "tcp://b", &further)];
-        assert_eq!(paths(&["tcp://a"], &logs, &[]), ["s tcp://a", "t tcp://a"]);
     }
 
     #[test]

@@ -2,24 +2,37 @@
 //!
 //! The first sighting of a namespace fixes what its ID means for good. A path that shows other
 //! data under that ID is never used for it. A path that serves knows better than a standby, which
-//! only repeats its configuration.
+//! only repeats its configuration. A copied configuration gives two disks the same identifiers, so
+//! serial numbers are compared too, and [`super::copies`] deals with those that were copied as well.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use farblock_fabric::Moment;
 
+use super::copies::{CopyCheck, Instance, Report, Standing};
 use super::scan::Sighting;
 use crate::session::{Association, NamespaceView, Preference, Route, View};
 use crate::{Address, Error, NamespaceInfo, PathInfo, PathState};
+
+/// What one live controller last showed.
+pub(super) struct Scan {
+    pub association: Arc<Association>,
+    pub instance: Option<Instance>,
+    pub sightings: BTreeMap<u32, Sighting>,
+    /// How many rescans had been asked for when this one began.
+    pub round: u64,
+}
 
 pub(super) struct Path {
     pub address: Address,
     /// Its live controllers, and what each shows. There is more than one only if the first ran
     /// out of queues.
-    pub live: Vec<(Arc<Association>, BTreeMap<u32, Sighting>)>,
+    pub live: Vec<Scan>,
     /// What it showed last. That outlasts a loss, so that I/O waits for the path to come back.
     pub sightings: BTreeMap<u32, Sighting>,
+    /// The `farblockd` that it led to last.
+    pub instance: Option<Instance>,
     /// The serial number that it showed last.
     serial: Option<String>,
     /// It has been taken for a way to this subsystem.
@@ -33,14 +46,13 @@ pub(super) struct Path {
 pub(super) struct Atlas {
     pub paths: Vec<Path>,
     first_sightings: BTreeMap<u32, Sighting>,
-    /// Paths come from discovery, where a copied configuration gives two disks the same names.
-    compares_serials: bool,
+    copy_checks: BTreeMap<u32, CopyCheck>,
 }
 
 impl Atlas {
-    pub(super) fn new(addresses: &[Address], compares_serials: bool) -> Self {
+    pub(super) fn new(addresses: &[Address]) -> Self {
         let paths = addresses.iter().cloned().map(Path::new).collect();
-        Self { paths, first_sightings: BTreeMap::new(), compares_serials }
+        Self { paths, first_sightings: BTreeMap::new(), copy_checks: BTreeMap::new() }
     }
 
     /// A target may make up a new serial number at each start. That passes, unless another path
@@ -55,24 +67,57 @@ impl Atlas {
         }
     }
 
-    /// Takes in the paths that are new, in their order, and then their namespaces.
-    fn learn(&mut self) {
+    /// Takes in the paths that are new, in their order, and then their namespaces. True if every
+    /// controller must be scanned again, which will be round `next_round`.
+    pub(super) fn learn(&mut self, next_round: u64) -> bool {
         for index in 0..self.paths.len() {
             let Some(serial) = &self.paths[index].serial else { continue };
             let mut known = self.paths.iter().filter(|it| it.is_admitted).peekable();
             let agrees =
                 known.peek().is_none() || known.any(|it| it.serial.as_ref() == Some(serial));
-            self.paths[index].is_admitted |= agrees || !self.compares_serials;
+            self.paths[index].is_admitted |= agrees;
         }
         let all =
             self.paths.iter().filter(|it| it.is_admitted).flat_map(|it| it.sightings.values());
         for sighting in all.clone().filter(|it| it.preference.is_some()).chain(all) {
             self.first_sightings.entry(sighting.info.id).or_insert_with(|| sighting.clone());
         }
+        let mut asks = false;
+        for (id, first) in &self.first_sightings {
+            let admitted = self.paths.iter().enumerate().filter(|(_, path)| path.is_admitted);
+            let scans = admitted.flat_map(|(index, it)| it.live.iter().map(move |it| (index, it)));
+            let reports = Vec::from_iter(scans.filter_map(|(path, scan)| {
+                let serves = scan.sightings.get(id).filter(|it| first.is_same(it))?.preference;
+                let Scan { instance, round, .. } = *scan;
+                Some(Report { path, instance, serves: serves.is_some(), round })
+            }));
+            asks |= self.copy_checks.entry(*id).or_default().update(&reports, next_round);
+        }
+        asks
     }
 
+    /// Whether some target is being asked, to tell a copy from a successor.
+    pub(super) fn is_undecided(&self) -> bool {
+        self.copy_checks.values().any(CopyCheck::is_open)
+    }
+
+    /// Whether a live controller is known to be the subsystem's, and not a copy's.
+    pub(super) fn is_trusted(&self, association: &Arc<Association>) -> bool {
+        let mut admitted = self.paths.iter().enumerate().filter(|(_, path)| path.is_admitted);
+        admitted.any(|(index, path)| {
+            let scan = path.live.iter().find(|it| Arc::ptr_eq(&it.association, association));
+            scan.is_some_and(|scan| {
+                scan.sightings.values().all(|it| match self.standing(index, scan.instance, it) {
+                    Some(Standing::Copy) => false,
+                    Some(Standing::Undecided) => it.preference.is_none(),
+                    Some(Standing::Accepted) | None => true,
+                })
+            })
+        })
+    }
+
+    /// Call [`Atlas::learn`] first.
     pub(super) fn view(&mut self, previous: &View, now: Moment) -> View {
-        self.learn();
         // Until another path works, I/O waits for what a withdrawn one showed.
         if self.paths.iter().any(|it| it.is_admitted && !it.is_withdrawn && !it.live.is_empty()) {
             let withdrawn =
@@ -82,16 +127,17 @@ impl Atlas {
         let mut view = View::default();
         let mut infos = BTreeMap::<u32, (bool, NamespaceInfo)>::new();
         for (index, path) in self.paths.iter().enumerate() {
-            let (genuine, foreign): (Vec<_>, Vec<_>) =
-                path.sightings.values().partition(|it| self.is_genuine(path, it));
-            let serves = self.serves(path, &path.sightings);
+            let standing = |sighting| self.standing(index, path.instance, sighting);
+            let (genuine, foreign): (Vec<_>, Vec<_>) = (path.sightings.values())
+                .partition(|it| standing(it).is_some_and(|standing| standing != Standing::Copy));
+            let serves = self.serves(index, path.instance, &path.sightings);
             if !path.is_withdrawn {
-                let foreign = foreign.first().map(|it| it.info.id);
+                let foreign = foreign.first().map(|it| (it.info.id, standing(it)));
                 view.paths.push(path.info(&serves, genuine.len(), foreign));
             }
-            for Sighting { info, preference, .. } in genuine {
+            for Sighting { info, .. } in genuine {
                 // A path that serves it now knows better than one that is down or standing by.
-                let serving = !path.live.is_empty() && preference.is_some();
+                let serving = !path.live.is_empty() && serves.contains_key(&info.id);
                 let best = infos.entry(info.id).or_insert_with(|| (serving, info.clone()));
                 let write_cache = best.1.write_cache || info.write_cache;
                 match (best.0, serving) {
@@ -101,10 +147,10 @@ impl Atlas {
                 }
                 best.1.write_cache = write_cache;
             }
-            view.routes.extend(path.live.iter().map(|(association, sightings)| Route {
+            view.routes.extend(path.live.iter().map(|scan| Route {
                 path: index,
-                association: association.clone(),
-                serves: self.serves(path, sightings).into(),
+                association: scan.association.clone(),
+                serves: self.serves(index, scan.instance, &scan.sightings).into(),
             }));
         }
         for (id, (serving, mut info)) in infos {
@@ -122,18 +168,28 @@ impl Atlas {
         view
     }
 
-    fn is_genuine(&self, path: &Path, sighting: &Sighting) -> bool {
-        let first = self.first_sightings.get(&sighting.info.id);
-        path.is_admitted && first.is_some_and(|first| first.is_same(sighting))
+    /// `None` if its serial number or its identifiers show that it is other data.
+    fn standing(
+        &self,
+        path: usize,
+        instance: Option<Instance>,
+        sighting: &Sighting,
+    ) -> Option<Standing> {
+        let id = &sighting.info.id;
+        let is_same =
+            self.paths[path].is_admitted && self.first_sightings.get(id)?.is_same(sighting);
+        is_same.then(|| self.copy_checks[id].standing(path, instance))
     }
 
     fn serves(
         &self,
-        path: &Path,
+        path: usize,
+        instance: Option<Instance>,
         sightings: &BTreeMap<u32, Sighting>,
     ) -> BTreeMap<u32, Preference> {
-        let genuine = sightings.values().filter(|it| self.is_genuine(path, it));
-        genuine.filter_map(|it| Some((it.info.id, it.preference?))).collect()
+        let is_accepted = |it: &&_| self.standing(path, instance, it) == Some(Standing::Accepted);
+        let accepted = sightings.values().filter(is_accepted);
+        accepted.filter_map(|it| Some((it.info.id, it.preference?))).collect()
     }
 
     /// When the last of the paths that served a namespace in `previous` stopped working.
@@ -166,15 +222,16 @@ fn narrow(info: &mut NamespaceInfo, other: &NamespaceInfo) {
 
 impl Path {
     pub(super) fn new(address: Address) -> Self {
-        let (live, sightings, serial, outage) = Default::default();
-        Self { address, live, sightings, serial, is_admitted: false, outage, is_withdrawn: false }
+        let (live, sightings, instance, serial, outage) = Default::default();
+        let (is_admitted, is_withdrawn) = (false, false);
+        Self { address, live, sightings, instance, serial, is_admitted, outage, is_withdrawn }
     }
 
     fn info(
         &self,
         serves: &BTreeMap<u32, Preference>,
         genuine: usize,
-        foreign: Option<u32>,
+        foreign: Option<(u32, Option<Standing>)>,
     ) -> PathInfo {
         let state = match serves.values().min() {
             _ if self.live.is_empty() => PathState::Connecting,
@@ -194,18 +251,22 @@ impl Path {
             None if !self.is_admitted => self.serial.as_ref().map(|serial| {
                 format!(
                     "it has another serial number, {serial:?}, so it may be other data. If it is \
-                     the same, give both targets one serial number, or use only paths that you name with their NQN"
+                     the same, give both targets one serial number"
                 )
             }),
-            None => foreign.map(|id| {
-                format!(
+            None => foreign.map(|(id, standing)| match standing {
+                Some(_) => format!(
+                    "it and another farblockd have both served namespace {id} at once, so one is a \
+                     copy. Give separate disks their own nqn, serial and uuid, and connect again. \
+                     If they are a pair, demote one"
+                ),
+                None => format!(
                     "its namespace {id} has other identifiers, so it is other data. Check what \
                      that target exports"
-                )
+                ),
             }),
         };
-        let controller_id =
-            self.live.first().map(|(association, _)| association.lease.controller_id);
+        let controller_id = self.live.first().map(|scan| scan.association.lease.controller_id);
         PathInfo { address: self.address.clone(), state, controller_id, error }
     }
 }

@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::controller::{Controller, Trouble};
 use super::hub::{Hub, SMALL_BYTES};
+use super::listed;
 use crate::session::Terms;
 use crate::{Address, DiscoveryEntry, EntryKind, Nqn};
 
@@ -46,7 +47,7 @@ pub(super) async fn read<I: Io>(
         let read = read_entries(controller, before.entries.get() as usize).await;
         let after = header().await?;
         if (before.generation, before.entries) == (after.generation, after.entries) {
-            return read;
+            return Ok(listed::as_seen_from_here(read?, controller.endpoint));
         }
     }
     Err(Trouble::Other("its discovery log keeps changing. Try again".into()))

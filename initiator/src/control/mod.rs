@@ -4,10 +4,12 @@
 mod atlas;
 mod authenticate;
 mod controller;
+mod copies;
 pub(crate) mod crawl;
 mod discovery;
 mod fence;
 mod hub;
+mod listed;
 mod path;
 mod scan;
 
@@ -22,14 +24,14 @@ use farblock_fabric::io::Io;
 use farblock_nvme::vendor;
 use futures_lite::FutureExt;
 
-use self::atlas::Atlas;
+use self::atlas::{Atlas, Scan};
 use self::controller::{Controller, Trouble};
 pub(crate) use self::hub::Executor;
 use self::hub::{Hub, until};
 use self::scan::Sighting;
 use crate::lease::{Journal, Lease, Succession};
 use crate::raw;
-use crate::session::{AdminDone, Association, Order, Session, Terms, View};
+use crate::session::{AdminDone, Association, CONNECT_TIMEOUT, Order, Session, Terms, View};
 use crate::{Address, Command, DiscoveryEntry, Error, PathInfo, SubsystemInfo, orphans};
 
 /// Once one path works, how long the first connection waits for the others.
@@ -70,7 +72,7 @@ pub(crate) fn attend<'a, I: Io + 'static>(
     let hub = Hub::new(io);
     session.control.get_or_init(|| hub.waker());
     let control = Rc::new(Control {
-        atlas: Atlas::new(&session.addresses, session.terms.options.all_paths).into(),
+        atlas: Atlas::new(&session.addresses).into(),
         targets: vec![None; session.addresses.len()].into(),
         hub,
         session,
@@ -164,14 +166,18 @@ impl<I: Io + 'static> Control<I> {
                 |(error, _)| error,
             ));
         };
+        self.started.set(true);
+        self.publish();
+        // A copy must be known for one before the first target has a chance to fail.
+        let decided = until(|| (!self.atlas.borrow().is_undecided()).then_some(()));
+        decided.or(self.hub.sleep(CONNECT_TIMEOUT)).await;
+        let first = self.trusted_controller().map_or(first, |(controller, _)| controller);
         self.session.info.get_or_init(|| SubsystemInfo {
             nqn: self.session.terms.nqn.clone(),
             serial: first.identity.serial.to_string(),
             model: first.identity.model.to_string(),
             firmware: first.identity.firmware.to_string(),
         });
-        self.started.set(true);
-        self.publish();
         Ok(())
     }
 
@@ -207,7 +213,8 @@ impl<I: Io + 'static> Control<I> {
             }
             Order::MoreQueues(path) => {
                 let live = &self.atlas.borrow().paths[path].live;
-                let full = live.iter().all(|it| it.0.free_queue_ids.lock().unwrap().is_empty());
+                let full =
+                    live.iter().all(|it| it.association.free_queue_ids.lock().unwrap().is_empty());
                 if full && !live.is_empty() && self.growing.borrow_mut().insert(path) {
                     self.hub.spawn(async move {
                         path::attend(&control, path).await;
@@ -244,10 +251,10 @@ impl<I: Io + 'static> Control<I> {
         self.publish();
     }
 
-    /// Runs an application's admin command on the first controller there is. It is sent once.
+    /// Runs an application's admin command on the first trusted controller. It is sent once.
     async fn administer(self: Rc<Self>, command: Command, mut data: Vec<u8>, reply: Reply) {
         let deadline = self.session.terms.options.deadline;
-        let found = async { Some(until(|| self.controllers.borrow().first().cloned()).await) };
+        let found = async { Some(until(|| self.trusted_controller()).await) };
         let too_late = async {
             self.hub.sleep(deadline.unwrap_or(Duration::MAX)).await;
             None
@@ -293,26 +300,36 @@ impl<I: Io + 'static> Control<I> {
         controller: &Rc<Controller<I>>,
         association: &Arc<Association>,
         sightings: BTreeMap<u32, Sighting>,
+        round: u64,
     ) {
+        let instance = Some(controller.identity.instance).filter(|it| *it != [0; 16]);
+        let scan = Scan {
+            association: association.clone(),
+            instance,
+            sightings: sightings.clone(),
+            round,
+        };
         self.atlas.borrow_mut().note_serial(index, controller.identity.serial.to_string());
         {
             let path = &mut self.atlas.borrow_mut().paths[index];
-            if let Some(known) = path.live.iter_mut().find(|it| Arc::ptr_eq(&it.0, association)) {
-                known.1 = sightings.clone();
+            let mut live = path.live.iter_mut();
+            if let Some(known) = live.find(|it| Arc::ptr_eq(&it.association, association)) {
+                *known = scan;
             } else {
-                path.live.push((association.clone(), sightings.clone()));
+                path.live.push(scan);
                 self.controllers.borrow_mut().push((controller.clone(), association.clone()));
                 self.targets.borrow_mut()[index] = Some(association.lease.name);
                 self.growing.borrow_mut().remove(&index);
             }
-            (path.sightings, path.outage) = (sightings, None);
+            (path.sightings, path.instance, path.outage) = (sightings, instance, None);
         }
         self.publish();
     }
 
     fn controller_lost(&self, path: usize, association: &Arc<Association>, trouble: Trouble) {
         self.controllers.borrow_mut().retain(|(_, it)| !Arc::ptr_eq(it, association));
-        self.atlas.borrow_mut().paths[path].live.retain(|it| !Arc::ptr_eq(&it.0, association));
+        let is_another = |scan: &Scan| !Arc::ptr_eq(&scan.association, association);
+        self.atlas.borrow_mut().paths[path].live.retain(is_another);
         self.path_failed(
             path,
             trouble,
@@ -336,6 +353,9 @@ impl<I: Io + 'static> Control<I> {
         if !self.started.get() || self.session.is_closed() {
             return;
         }
+        if self.atlas.borrow_mut().learn(self.rescans.get() + 1) {
+            self.rescan();
+        }
         let previous = self.session.view();
         let view = self.atlas.borrow_mut().view(&previous, self.hub.now());
         for path in &view.paths {
@@ -358,6 +378,15 @@ impl<I: Io> Control<I> {
     fn has_one_target(&self, name: &vendor::Association) -> bool {
         !self.may_gain_paths.get()
             && self.targets.borrow().iter().all(|it| it.is_some_and(|other| other.can_fence(name)))
+    }
+
+    /// Whether a command to this controller goes to the subsystem, and not to a copy of it.
+    fn is_trusted(&self, association: &Arc<Association>) -> bool {
+        self.atlas.borrow().is_trusted(association)
+    }
+
+    fn trusted_controller(&self) -> Option<Live<I>> {
+        self.controllers.borrow().iter().find(|(_, it)| self.is_trusted(it)).cloned()
     }
 
     fn is_withdrawn(&self, path: usize) -> bool {

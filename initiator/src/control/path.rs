@@ -114,7 +114,7 @@ async fn follow<I: Io + 'static>(
         let seen = control.rescans.get();
         let sightings = scan(controller).await?;
         let unsettled = sightings.values().any(|sighting| sighting.preference.is_none());
-        control.controller_scanned(path, controller, association, sightings);
+        control.controller_scanned(path, controller, association, sightings, seen);
         control.hub.sleep(SCAN_PAUSE).await;
         let asked = until(|| (control.rescans.get() != seen).then_some(()));
         asked

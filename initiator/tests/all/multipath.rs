@@ -1,10 +1,10 @@
 //! Choosing among paths, asking each only for what it offers, and carrying on when one fails.
 
 use farblock::polled::{Operation, Queue, Subsystem};
-use farblock::{PathState, Policy, Status};
-use farblock_nvme::admin::Subject;
-use farblock_nvme::identify;
+use farblock::{Namespace, PathState, Policy, Status};
+use farblock_nvme::admin::{AdminOpcode, Subject};
 use farblock_nvme::nvm::{BlockRange, IoOpcode};
+use farblock_nvme::{Text, identify};
 use fastrand::Rng;
 use zerocopy::FromBytes;
 
@@ -180,4 +180,63 @@ fn writes_keep_their_order_while_each_path_goes_silent_in_turn() {
             wait_until("it is back", || disk.paths()[index].state == PathState::Live);
         }
     }
+}
+
+/// Has `fake` give this serial number, and this instance as a `farblockd` would.
+fn introduce(fake: &Fake, serial: &'static str, instance: u8) {
+    fake.script(move |asked, answer| {
+        if asked.identifies(Subject::CONTROLLER) {
+            let identity = identify::Controller::mut_from_bytes(&mut answer[0].data).unwrap();
+            (identity.serial, identity.instance) = (Text::spaced(serial), [instance; 16]);
+        }
+    });
+}
+
+fn wait_for_states(disk: &Namespace, states: [PathState; 2]) {
+    wait_until(&format!("the paths are {states:?}"), || {
+        disk.paths().iter().map(|path| path.state).eq(states)
+    });
+}
+
+#[test]
+fn a_serial_number_may_change_but_not_away_from_that_of_another_path() {
+    use PathState::{Live, Refused};
+    let drive = Drive::new(1, MIB, 512);
+    let fakes = ["a", "b"].map(|serial| {
+        let fake = Fake::serving(&drive);
+        introduce(&fake, serial, 0);
+        fake
+    });
+    let relays = fakes.each_ref().map(|fake| Relay::to_port(fake.port));
+    relays[1].cut();
+    let disk = connect_by(&relays.each_ref().map(|relay| relay.url(1)), &options());
+    for (path, serial, second) in [(1, "b", Refused), (0, "b", Live), (1, "c", Refused)] {
+        introduce(&fakes[path], serial, 0);
+        relays[path].lead_to_port(fakes[path].port);
+        wait_for_states(&disk, [Live, second]);
+    }
+}
+
+#[test]
+fn a_second_farblockd_gets_nothing_while_the_first_is_asked_and_all_once_that_is_lost() {
+    let drive = Drive::new(1, MIB, 512);
+    let fakes = [(); 2].map(|()| Fake::serving(&drive));
+    introduce(&fakes[0], "pair", 1);
+    introduce(&fakes[1], "pair", 2);
+    let [old, new] = fakes.each_ref().map(|fake| Relay::to_port(fake.port));
+    new.cut();
+    // The successor comes first, so a write would take it if it could.
+    let disk = connect_by(&[new.url(1), old.url(1)], &options().queues(1).keep_alive(PATIENCE));
+    fakes[0].script(|asked, answer| answer.retain(|_| !asked.is_admin(AdminOpcode::GET_LOG_PAGE)));
+    new.lead_to_port(fakes[1].port);
+    wait_for_states(&disk, [PathState::Inaccessible, PathState::Live]);
+
+    let writes = |fake: &Fake| fake.seen(|it| it.is_io(IoOpcode::WRITE)).len();
+    (0..8).for_each(|_| finish(disk.write_at(0, vec![1; 512])).unwrap());
+    wait_until("all are counted", || writes(&fakes[0]) + writes(&fakes[1]) == 8);
+    assert_eq!(writes(&fakes[1]), 0);
+    old.cut();
+    wait_for_states(&disk, [PathState::Live, PathState::Connecting]);
+    finish(disk.write_at(0, vec![2; 512])).unwrap();
+    assert_same(&drive.contents()[..512], &[2; 512]);
 }

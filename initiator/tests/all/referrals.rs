@@ -10,7 +10,7 @@ use fastrand::Rng;
 use crate::fake::Fake;
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, PATIENCE, SECOND, finish, options};
+use crate::{MIB, PATIENCE, SECOND, connect, finish, options};
 
 pub fn service() -> Fake {
     Fake::serving(&Drive::new(1, MIB, 512))
@@ -146,4 +146,20 @@ fn only_the_first_address_must_answer_and_it_can_be_asked_alone() {
 
     let failed = blocking::discover_cluster(&dead.address().parse().unwrap(), &options());
     assert!(matches!(failed, Err(Error::Unreachable { .. })), "{failed:?}");
+}
+
+#[test]
+fn a_wildcard_in_a_log_is_the_address_at_which_it_was_read() {
+    let (front, further, target) = (service(), service(), Target::new());
+    further.list(&[], Some("further"));
+    let wildcard = |port| format!("tcp://[::]:{port}");
+    front.front(&[wildcard(further.port)], NQN, wildcard(target.port));
+    let cluster = discover(&front.address(), &options().keep_alive(PATIENCE));
+    assert_eq!(subsystems(&cluster), ["further", NQN]);
+    assert!(cluster.entries.iter().all(|entry| entry.address.host() == "127.0.0.1"));
+    for all_paths in [false, true] {
+        let disk = connect(&front.address(), &options().all_paths(all_paths));
+        let paths = Vec::from_iter(disk.paths().iter().map(|path| path.address.to_string()));
+        assert_eq!(paths, [target.address()]);
+    }
 }
