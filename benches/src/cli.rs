@@ -114,7 +114,7 @@ impl Arguments {
             "output" => self.output = Some(given()?.into()),
             "report" => self.report = Some(given()?.into()),
             "sweep" => self.sweep.push(given()?.parse()?),
-            "host-nqn" => self.host_nqn = Some(given()?.parse()?),
+            "host-nqn" => self.host_nqn = Some(Nqn::from_input(given()?)?),
             "host-id" => self.host_id = Some(given()?.parse().ok().context("give a UUID")?),
             "dhchap-key-file" => self.keys[0] = key()?,
             "dhchap-controller-key-file" => self.keys[1] = key()?,

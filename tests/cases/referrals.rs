@@ -225,7 +225,7 @@ fn a_mount_follows_exports_and_outlasts_dead_nodes() {
     export();
     let old = open(&mount, "e");
     old.write_all_at(b"old", 0).unwrap();
-    b.ask("subsystem remove e").succeeds();
+    b.ask("subsystem remove e --force").succeeds();
     wait_for_files(&mount, &["a-n1", "b-n1", "c-n1"]);
     export();
     wait_for_paths(&mount, "e", &[(b.tcp(), "refused"), (b.tcp(), "live")]);

@@ -10,7 +10,7 @@ use crate::target::Target;
 fn key_files_reach_the_connection_and_are_neither_shown_nor_overwritten() {
     let (bench, target, key) = (Bench::new(), Target::new(), Key::generate(None).reveal());
     fs::write(bench.path("key"), &key).unwrap();
-    fs::set_permissions(bench.path("key"), Permissions::from_mode(0o644)).unwrap();
+    fs::set_permissions(bench.path("key"), Permissions::from_mode(0o640)).unwrap();
     let job = format!("--name=job --filename={} --size=64k", target.url(1));
 
     let ended = bench.run(&format!("--dhchap-key-file key {job}"));
