@@ -219,7 +219,7 @@ fn a_mount_follows_exports_and_outlasts_dead_nodes() {
     // Other data may take a name, but never a file that is open.
     let export = || {
         b.ask("subsystem add e --allow-any-host").succeeds();
-        b.ask("namespace add e --memory 1M").succeeds();
+        b.ask("namespace add e --memory 1M --id 1").succeeds();
         wait_for_files(&mount, &["a-n1", "b-n1", "c-n1", "e-n1"]);
     };
     export();

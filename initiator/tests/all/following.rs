@@ -87,7 +87,7 @@ fn a_withdrawn_subsystem_is_flushed_before_it_goes_or_else_reported() {
         });
     }
     first.list(&[cached.address(), lost.address()], None);
-    let mut site = mount(&first, &[]);
+    let mut site = mount(&first, &["--write-cache", "back"]);
     for name in ["cached-n1", "lost-n1"] {
         open(&site, name).write_all_at(&[1; 512], 0).unwrap();
     }
