@@ -32,6 +32,8 @@ pub mod smart;
 pub mod target;
 mod tcp;
 mod time;
+#[expect(unsafe_code)]
+mod truncation;
 mod verbs;
 
 pub use address::{Address, AddressError, Endpoint, Transport};
@@ -47,4 +49,5 @@ pub use reactor::{Reactor, Role};
 pub use size::{Size, SizeError};
 pub use tcp::Scratch;
 pub use time::Moment;
+pub use truncation::TruncationWatch;
 pub use verbs::survey;

@@ -115,3 +115,24 @@ fn a_block_size_other_than_the_recorded_one_is_refused() {
     first.start().stop();
     with(512).after(&first).start().offline(0).says(&["block", "512", "4096"]);
 }
+
+#[test]
+fn a_namespace_id_is_never_chosen_twice() {
+    let scratch = Scratch::new();
+    let mut target = Serve::namespace("memory = '1M'").start();
+    let add = |target: &Target, what: &str| {
+        let added = target.ask(format!("namespace add {NQN} {what} --json")).succeeds().json();
+        added["namespace"]["id"].as_u64().unwrap()
+    };
+    target.ask(format!("namespace remove {NQN} 1")).succeeds();
+    assert_eq!(add(&target, &format!("{} --size 1M", scratch.path("disk"))), 2);
+    target.ask(format!("namespace remove {NQN} 2 --forget")).succeeds();
+    assert_eq!(add(&target, "--memory 1M"), 3);
+    target.ask(format!("subsystem remove {NQN} --forget")).succeeds();
+    target.kill();
+    target.restart_as_changed();
+    target.ask(format!("subsystem add {NQN}")).succeeds();
+    assert_eq!(add(&target, "--memory 1M"), 4);
+    assert_eq!(add(&target, "--memory 1M --id 65536"), 65536);
+    assert_eq!(add(&target, "--memory 1M"), 5);
+}

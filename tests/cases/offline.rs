@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use farblock_tests::raw::Sharer;
-use farblock_tests::{NQN, Scratch, Serve, Target, farblock, sh, wait_until};
+use farblock_nvme::nvm::IoOpcode;
+use farblock_tests::raw::{Data, Host, Sharer, command};
+use farblock_tests::{NQN, Scratch, Serve, Target, device, kernel, lab, run, sh, wait_until};
 use serde_json::Value;
 
 /// Two files, whose bytes are all 1 and all 2. The first is reserved with key 7.
@@ -18,11 +19,13 @@ fn uuids(target: &Target) -> [Value; 2] {
 }
 
 fn first_byte(target: &Target, id: u32) -> Option<u8> {
-    farblock(format!("read {}/{NQN}/{id} --length 1", target.tcp()))
-        .output()
-        .stdout
-        .first()
-        .copied()
+    let controller = Host::new(target.tcp()).connect();
+    let block_size =
+        target.status()["subsystems"][0]["namespaces"][id as usize - 1]["block_size"].take();
+    let length = block_size.as_u64().filter(|&it| it > 0).unwrap_or(4096) as usize;
+    let reply =
+        controller.queue(1, 8).execute(command(IoOpcode::READ.0, id, &[]), Data::Expect(length));
+    reply.data.first().copied()
 }
 
 fn keys(target: &Target) -> Vec<(u64, bool)> {
@@ -78,8 +81,80 @@ fn a_missing_drive_is_offline_until_it_is_back() {
     assert!(!fs::exists(&path).unwrap());
 
     fs::rename(&aside, &path).unwrap();
-    assert!(target.ask("reload").succeeds().text().contains("online"));
+    wait_until("it to come back", || first_byte(&target, 1) == Some(1));
     site.assert_whole(&target);
+}
+
+#[test]
+fn hosts_wait_for_a_missing_drive_until_the_timeout_and_it_may_come_back_changed() {
+    let site = Site::new();
+    let (path, aside) = (site.scratch.path("a"), site.scratch.path("aside"));
+    fs::rename(&path, &aside).unwrap();
+    let target = site.serve.start();
+    let mut host = Sharer::connect(target.tcp(), "host");
+    let mut read =
+        || host.queue.execute(command(IoOpcode::READ.0, 1, &[]), Data::Expect(4096)).code();
+    assert_eq!(read(), 0x302, "ANA Inaccessible");
+    let edit = |script: &str| {
+        sh(format!("sed -i '{script}' {}", target.config_file()));
+        target.ask("reload").succeeds();
+    };
+    edit("1i offline_timeout = 1");
+    wait_until("its I/O to fail", || read() == 0x082);
+
+    edit("/^block_size/a read_only = true");
+    fs::rename(&aside, &path).unwrap();
+    wait_until("it to come back", || first_byte(&target, 1) == Some(1));
+    site.assert_whole(&target);
+    assert_eq!(target.status()["subsystems"][0]["namespaces"][0]["read_only"], true);
+}
+
+#[test]
+fn a_drive_that_another_daemon_has_is_not_taken_from_it_unasked() {
+    let site = Site::new();
+    let mut other = Serve::path(&site.scratch.path("a")).start();
+    let (late, aside) = (site.scratch.path("b"), site.scratch.path("aside"));
+    fs::rename(&late, &aside).unwrap();
+    let target = site.serve.start();
+    other.stop();
+    fs::rename(&aside, &late).unwrap();
+    wait_until("the second to come back", || first_byte(&target, 2) == Some(2));
+    target.offline(0).says(&["already exported"]);
+    target.ask("reload").succeeds();
+    site.assert_whole(&target);
+}
+
+#[test]
+fn a_late_drive_is_flushed_and_its_file_system_on_a_linux_host_goes_on() {
+    lab::in_guest(|| {
+        let scratch = Scratch::new();
+        let (link, folder) = (scratch.path("drive"), scratch.folder("mounted"));
+        sh(format!("ln -s {} {link}", lab::DRIVE));
+        let other = "[[subsystem.namespace]]\nid = 2\nmemory = '1M'\n\
+                     uuid = '5e1f0c52-7b0d-4c55-9d53-0a6f3c1b2d41'";
+        let mut target = Serve::namespace(&format!("path = '{link}'\n{other}")).start();
+        let host = kernel::Host::connect(target.tcp());
+        let (disk, neighbour) = (host.disk(1), host.disk(2));
+        sh(format!("mkfs.ext4 -q {disk} 16M; mount {disk} {folder}"));
+
+        target.stop();
+        fs::remove_file(&link).unwrap();
+        target.restart();
+        let mut write =
+            run(format!("dd if=/dev/zero of={folder}/a bs=4k count=1 conv=fsync")).spawn();
+        sh(format!("dd if={neighbour} of=/dev/null bs=4k count=1 iflag=direct"));
+        host.wait_until_live();
+        assert!(write.is_running(), "the write did not wait");
+        sh(format!("ln -s {} {link}", lab::DRIVE));
+        write.wait().exited(0);
+        sh(format!("umount {folder}"));
+        drop(host);
+
+        target.kill();
+        let flushes = device::counters(lab::DRIVE).flushes;
+        target.restart();
+        assert_eq!(device::counters(lab::DRIVE).flushes, flushes + 1);
+    });
 }
 
 #[test]
@@ -186,7 +261,7 @@ fn removing_and_adding_a_namespace_is_no_way_to_lose_its_reservations_unawares()
     let store =
         format!("{}/reservations/{}", site.serve.state_dir(), site.uuids[0].as_str().unwrap());
     let (remove, add) =
-        (format!("namespace remove {NQN} 1"), format!("namespace add {NQN} {path} --id 1"));
+        (format!("namespace remove {NQN} 1 --force"), format!("namespace add {NQN} {path} --id 1"));
     target.ask(&remove).succeeds();
     fs::rename(&store, site.scratch.path("aside")).unwrap();
     target.ask(&add).fails().says(&[&store, "missing", &site.record_of_first()]);

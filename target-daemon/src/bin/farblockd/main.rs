@@ -59,7 +59,10 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
-        Command::Serve(arguments) => runtime.block_on(serve::serve(arguments.into_config()?)),
+        Command::Serve(arguments) => {
+            let keeps_identifiers = arguments.keep_identifiers;
+            runtime.block_on(serve::serve(arguments.into_config()?, keeps_identifiers))
+        }
         Command::Check { config } => check(&config),
         Command::Import(import) => import.run(),
         Command::Top(top) => runtime.block_on(top.run()),

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use farblock_fabric::{Endpoint, Transport};
 use farblock_target::{Settings, Target};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -17,34 +17,26 @@ use crate::config::Config;
 use crate::control::calls::{Action, Change, Flags};
 use crate::control::status::{Status, Subsystem};
 use crate::control::{self, Daemon, Desk, Socket};
-use crate::live::{Referrals, Running, Served};
-use crate::load::{self, Loader, Offline};
+use crate::live::{Referrals, Running, Served, watch};
 use crate::shell::quoted;
 use crate::state::{Folder, State};
-use crate::{drive, metrics, systemd, user};
+use crate::{drive, load, metrics, systemd, user};
 
 /// Serves `config` until SIGTERM or SIGINT.
-pub async fn serve(config: Config) -> Result<()> {
+pub async fn serve(config: Config, keeps_identifiers: bool) -> Result<()> {
     raise_limits();
     let mut hangup = signal(SignalKind::hangup())?;
     load::check_machine(&config)?;
     // With no file there is no way to mend a namespace later, and somebody is there to be told now.
     if config.file.is_none() {
-        Loader::looking(&config)?.load_all(None)?;
+        load::look(&config, keeps_identifiers)?;
     }
     systemd::starting(3 * drive::PATIENCE);
     let folder = Folder::lock(&config.places.state_dir()?)?;
     let socket = Socket::bind(&config.places.control_socket()?)?;
     let control_listener = socket.listener()?;
     let metrics = metrics::Socket::new(metrics::bind(config.metrics_address)?);
-    let (mut loader, mut offline) =
-        (Loader::claiming(&config, &folder, drive::PATIENCE)?, Offline::new());
-    let exports = loader.load_all(config.file.is_some().then_some(&mut offline))?;
-    if config.file.is_some() {
-        loader.state.retire_all_but(&config);
-    }
-    loader.log_warnings();
-    loader.save()?;
+    let (mut loader, exports, offline) = load::start(&config, &folder, keeps_identifiers)?;
 
     // Until here a signal just ends the process, which has nothing to drain and may be waiting.
     let mut terminate = signal(SignalKind::terminate())?;
@@ -60,15 +52,20 @@ pub async fn serve(config: Config) -> Result<()> {
     let has_dropped_root = user::assume(&config)?;
     let referrals = Referrals::default().renewed(&config.referrals, true, &mut loader.warnings);
     loader.log_warnings();
-    let bare = Served::bare(&exports);
-    let used_ids = Served::used_ids(&exports, &loader.state);
-    let target = Target::start(exports, settings)?;
-    target.refer(&referrals.endpoints());
+    let mut served = Served {
+        config: config.clone(),
+        endpoints: Vec::new(),
+        exports: Served::bare(&exports),
+        offline,
+        referrals,
+        promoted: BTreeSet::new(),
+        used_ids: Served::used_ids(&exports, &loader.state),
+    };
+    let target = Target::start(served.with_offline(exports), settings)?;
+    target.refer(&served.referrals.endpoints());
     let listeners = target.bind(&config.listeners, &[])?;
     loader.finish();
-    let (endpoints, promoted) = (listeners.endpoints().into(), BTreeSet::new());
-    let served =
-        Served { config, endpoints, exports: bare, offline, referrals, promoted, used_ids };
+    served.endpoints = listeners.endpoints().into();
     listeners.open()?;
     let mut running = Arc::new(Running::new(
         target,
@@ -76,6 +73,7 @@ pub async fn serve(config: Config) -> Result<()> {
         served,
         metrics,
     ));
+    watch::start(&running).context("cannot start a thread")?;
     announce(&running.status(), &running.served().endpoints.concat());
 
     let (desk, mut clients) = (Desk::new(running.clone()), JoinSet::new());
@@ -103,6 +101,7 @@ pub async fn serve(config: Config) -> Result<()> {
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     };
+    running.prepare_stop();
     running.target.stop()?;
     info!("stopped, with every write flushed");
     Ok(())

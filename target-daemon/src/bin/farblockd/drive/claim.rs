@@ -6,7 +6,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{io, mem, process, thread};
 
@@ -69,25 +69,29 @@ pub fn await_release(path: &Path, patience: Duration) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// A name under which the file at `path` can be made.
+pub fn draft_of(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".farblock-{}.new", Uuid::new_v4()))
+}
+
 /// Creates a sparse file of `bytes` at `path`, durably and already claimed. It gets its name last,
 /// since an empty file that a crash left there would be refused for ever.
-pub fn create(path: &Path, bytes: u64) -> Result<File, Refusal> {
-    let draft = path.with_file_name(format!(".farblock-{}.new", Uuid::new_v4()));
-    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&draft)?;
+pub fn create(path: &Path, draft: &Path, bytes: u64) -> Result<File, Refusal> {
+    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(draft)?;
     let fill = || {
         if !(lock_file(&file)? && lock_range(&file, false)?) {
             return Err(io::Error::from(io::ErrorKind::ResourceBusy));
         }
         file.set_len(bytes)?;
         file.sync_all()?;
-        match renameat_with(CWD, &draft, CWD, path, RenameFlags::NOREPLACE) {
+        match renameat_with(CWD, draft, CWD, path, RenameFlags::NOREPLACE) {
             // NFS lacks that flag, and a link replaces nothing either.
-            Err(Errno::INVAL) => fs::hard_link(&draft, path),
+            Err(Errno::INVAL) => fs::hard_link(draft, path),
             renamed => Ok(renamed?),
         }
     };
     let named = fill();
-    _ = fs::remove_file(&draft);
+    _ = fs::remove_file(draft);
     named?;
     let synced = File::open(path.parent().unwrap_or(path)).and_then(|folder| folder.sync_all());
     synced.inspect_err(|_| _ = fs::remove_file(path))?;

@@ -2,12 +2,15 @@
 
 use std::fs::{self, File, Metadata};
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use farblock_target::export::Geometry;
-use rustix::fs::{Access, AtFlags, CWD, OFlags, StatxFlags};
+use rustix::fs::{Access, AtFlags, CWD, OFlags, SeekFrom, StatxFlags};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 use super::sysfs::BlockDevice;
 use super::{BLOCK_BYTES, Extent, Refusal};
@@ -19,6 +22,8 @@ pub struct Facts {
     pub extent: Extent,
     pub fingerprint: Fingerprint,
     pub bytes: u64,
+    /// `None` for a device.
+    pub modified: Option<Modified>,
     /// The smallest block that it can do I/O in.
     pub least_block_bytes: u32,
     /// Whether its I/O bypasses the page cache.
@@ -37,6 +42,16 @@ pub struct Fingerprint {
     pub text: String,
     /// False if another drive could come to have the same text.
     pub unique: bool,
+}
+
+/// When a file's contents last changed, in seconds and nanoseconds. A rename leaves that alone.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Modified(pub i64, pub u64);
+
+impl Modified {
+    pub fn of(file: impl AsFd) -> Option<Self> {
+        rustix::fs::fstat(file).ok().map(|it| Self(it.st_mtime, it.st_mtime_nsec))
+    }
 }
 
 impl Facts {
@@ -81,6 +96,7 @@ impl Facts {
             extent: Extent::of_device(device),
             fingerprint: Fingerprint::of_device(device),
             bytes: device.bytes(),
+            modified: None,
             least_block_bytes: limit("logical_block_size").max(*BLOCK_BYTES.start()),
             direct: true,
             volatile_cache: device.has_volatile_cache(),
@@ -104,6 +120,7 @@ impl Facts {
             extent: Extent::of(metadata).ok_or(Refusal::Replaced)?,
             fingerprint: Fingerprint::of_file(metadata),
             bytes: metadata.len(),
+            modified: Modified::of(file),
             least_block_bytes: alignment.unwrap_or(0).max(*BLOCK_BYTES.start()),
             direct: alignment.is_some(),
             volatile_cache,
@@ -133,7 +150,7 @@ impl Facts {
 
 impl Fingerprint {
     /// Device numbers change between boots and inodes are reused, but not with the same birth time.
-    fn of_file(metadata: &Metadata) -> Self {
+    pub fn of_file(metadata: &Metadata) -> Self {
         let inode = metadata.ino();
         let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         match born.filter(|born| !born.is_zero()) {
@@ -181,6 +198,11 @@ pub fn check_kind(metadata: &Metadata) -> Result<(), Refusal> {
         kind if kind.is_char_device() => Err(Refusal::WrongKind("a character device")),
         _ => Err(Refusal::WrongKind("a pipe or socket")),
     }
+}
+
+/// Whether a file is known to hold no data from `offset` on.
+pub fn is_hole_from(file: &File, offset: u64) -> bool {
+    rustix::fs::seek(file, SeekFrom::Data(offset)) == Err(Errno::NXIO)
 }
 
 fn set_direct(file: &File, direct: bool) -> rustix::io::Result<()> {

@@ -14,17 +14,14 @@ use std::{io, thread};
 use farblock_fabric::smart;
 use farblock_nvme::log::{Health, Warnings};
 use farblock_target::export::DriveHealth;
-use rustix::fs::{FileType, Stat};
 use tracing::{info, warn};
 
-use super::sysfs::BlockDevice;
+use super::sysfs::{BlockDevice, MOST_LAYERS};
 use crate::control::status;
 
 const INTERVAL: Duration = Duration::from_secs(15);
 /// A reading that takes longer is reported as a failure, though it goes on.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How many devices may lie between a namespace and its drive.
-const MOST_LAYERS: usize = 16;
 
 /// The critical warnings, lowest bit first.
 pub const WARNINGS: [&str; 5] = ["spare", "temperature", "reliability", "read_only", "backup"];
@@ -50,7 +47,7 @@ struct Progress {
 
 /// The NVMe drives under an open device or file. This only looks at sysfs.
 pub fn watch(disk: impl AsFd) -> Vec<Arc<DriveHealth>> {
-    let device = rustix::fs::fstat(disk).ok().and_then(device_of);
+    let device = rustix::fs::fstat(disk).ok().as_ref().and_then(BlockDevice::holding);
     let mut folders = device.map_or_else(Vec::new, |device| drives_under(&device, MOST_LAYERS));
     folders.sort();
     folders.dedup();
@@ -88,18 +85,12 @@ fn attribute(folder: &Path, name: &str) -> String {
     String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap_or_default()).trim().to_owned()
 }
 
-fn device_of(file: Stat) -> Option<BlockDevice> {
-    let is_device = FileType::from_raw_mode(file.st_mode) == FileType::BlockDevice;
-    BlockDevice::numbered(if is_device { file.st_rdev } else { file.st_dev })
-}
-
 fn drives_under(device: &BlockDevice, layers: usize) -> Vec<PathBuf> {
     let (disk, Some(layers)) = (device.disk(), layers.checked_sub(1)) else { return Vec::new() };
     if let Some(drive) = disk.nvme_drive() {
         return vec![drive];
     }
-    let backing = disk.loop_over().and_then(|(path, _)| device_of(rustix::fs::stat(path).ok()?));
-    disk.members().chain(backing).flat_map(|lower| drives_under(&lower, layers)).collect()
+    disk.lower().flat_map(|lower| drives_under(&lower, layers)).collect()
 }
 
 /// The names of those that are raised.

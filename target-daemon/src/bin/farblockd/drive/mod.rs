@@ -1,5 +1,6 @@
 //! Block devices and files: what they are, who uses them, and taking them for ourselves.
 
+pub mod cache;
 mod claim;
 mod extent;
 mod facts;
@@ -13,9 +14,9 @@ mod users;
 use std::io;
 use std::ops::RangeInclusive;
 
-pub use claim::{PATIENCE, await_release, claim, create};
+pub use claim::{PATIENCE, await_release, claim, create, draft_of};
 pub use extent::Extent;
-pub use facts::{Facts, check_kind};
+pub use facts::{Facts, Fingerprint, Modified, check_kind, is_hole_from};
 pub use users::{User, Users, is_dying};
 
 /// The smallest and the largest block size.

@@ -1,12 +1,16 @@
 //! What the kernel says of a block device.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Dev, major, minor};
+use rustix::fs::{Dev, FileType, Stat, major, minor};
 
 /// The unit of `size` and `start`, whatever the device's own block.
 const SECTOR_BYTES: u64 = 512;
+
+/// How many devices may lie between a namespace and its drive.
+pub const MOST_LAYERS: usize = 16;
 
 /// The folder in sysfs of a disk or a partition.
 #[derive(PartialEq)]
@@ -15,6 +19,12 @@ pub struct BlockDevice(PathBuf);
 impl BlockDevice {
     pub fn numbered(number: Dev) -> Option<Self> {
         Self::at(format!("/sys/dev/block/{}:{}", major(number), minor(number)))
+    }
+
+    /// The device that a node stands for, or that a file lies on.
+    pub fn holding(file: &Stat) -> Option<Self> {
+        let is_device = FileType::from_raw_mode(file.st_mode) == FileType::BlockDevice;
+        Self::numbered(if is_device { file.st_rdev } else { file.st_dev })
     }
 
     pub fn at(folder: impl AsRef<Path>) -> Option<Self> {
@@ -61,6 +71,21 @@ impl BlockDevice {
     pub fn members(&self) -> impl Iterator<Item = Self> + use<> {
         let entries = fs::read_dir(self.0.join("slaves")).into_iter().flatten().flatten();
         entries.filter_map(|entry| Self::at(entry.path()))
+    }
+
+    /// Its members, or the device beneath a loop device.
+    pub fn lower(&self) -> impl Iterator<Item = Self> + use<> {
+        let backing = self.loop_over().and_then(|(path, _)| rustix::fs::stat(path).ok());
+        self.members().chain(backing.as_ref().and_then(Self::holding))
+    }
+
+    /// A number that a disk does not get again during this boot. Before Linux 5.15 there is no
+    /// `diskseq`, but a disk that is attached anew has a new folder.
+    pub fn instance(&self) -> u64 {
+        match self.number("diskseq") {
+            0 => fs::metadata(&self.0).map_or(0, |folder| folder.ino()),
+            sequence => sequence,
+        }
     }
 
     /// For an NVMe namespace, the folder that it shares with the others of its drive.

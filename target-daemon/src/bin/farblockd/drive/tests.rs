@@ -25,6 +25,10 @@ fn orphan(file: File) -> UnixStream {
     receiver
 }
 
+fn create(path: &Path, bytes: u64) -> Result<File, Refusal> {
+    super::create(path, &draft_of(path), bytes)
+}
+
 /// A folder laid out as sysfs is, for drives that few machines have.
 fn described(folder: &Path, attributes: &[(&str, &str)]) -> Result<Facts, Refusal> {
     for (name, value) in attributes {
@@ -122,4 +126,25 @@ fn a_mount_point_may_hold_spaces_and_backslashes() {
     let line = r"36 35 98:0 / /mnt/a\040b\134040 rw shared:1 - ext4 /dev/sda1 rw";
     let expected = ("98:0", r"/mnt/a b\040".to_owned(), "/dev/sda1".to_owned());
     assert_eq!(users::mount_fields(line), Some(expected));
+}
+
+#[test]
+fn a_volume_that_this_machine_has_activated_is_to_be_deactivated_and_filtered() {
+    let lvm = [("dm/uuid", "LVM-abc"), ("dm/name", "a--b-root")];
+    let crypt = [("dm/uuid", "CRYPT-LUKS2-abc"), ("dm/name", "secret")];
+    for (attributes, words) in [
+        (&lvm[..], ["`vgchange --activate n a-b`", "global_filter"]),
+        (&crypt[..], ["`cryptsetup close secret`", "crypttab"]),
+        (&[("md/level", "raid1")][..], ["`mdadm --stop /dev/holder`", "AUTO -all"]),
+        (&[("size", "8")][..], ["/dev/holder", "deactivate"]),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = dir.path().join("holder");
+        described(&folder, attributes).unwrap();
+        let advice = users::stacked(&BlockDevice::at(folder).unwrap()).to_string();
+        assert!(
+            words.iter().all(|it| advice.contains(it)) && !advice.contains("remove"),
+            "{advice}"
+        );
+    }
 }

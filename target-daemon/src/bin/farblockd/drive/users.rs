@@ -21,6 +21,8 @@ pub enum User {
     /// A device built on it, by LVM, RAID or dm-crypt for example.
     Stacked {
         holder: String,
+        /// How to release the drive without touching what it holds.
+        remedy: String,
     },
     KernelTarget,
     /// A live process that has it locked.
@@ -91,9 +93,9 @@ impl Users {
             self.add(Extent::at(path), User::Swap);
         }
         for folder in children("/sys/class/block") {
-            if let Some(holder) = children(folder.join("holders")).next() {
+            if let Some(holder) = children(folder.join("holders")).find_map(BlockDevice::at) {
                 let extent = BlockDevice::at(folder).map(|device| Extent::of_device(&device));
-                self.add(extent, User::Stacked { holder: file_name(&holder) });
+                self.add(extent, stacked(&holder));
             }
         }
         // The kernel's target takes no exclusive claim, so nothing else would keep us out.
@@ -135,9 +137,12 @@ impl fmt::Display for User {
                 write!(f, "it is mounted at {at} (as {device}). Unmount it first")
             }
             Self::Swap => write!(f, "it is in use as swap. Run swapoff first"),
-            Self::Stacked { holder } => {
-                write!(f, "it is in use as part of /dev/{holder}. Export or remove that device")
-            }
+            Self::Stacked { holder, remedy } => write!(
+                f,
+                "it is in use as part of /dev/{holder}. If a host made that, it holds the host's \
+                 data, so only deactivate it here{remedy}. If it is this machine's own, export it \
+                 instead"
+            ),
             Self::KernelTarget => {
                 write!(f, "it is already exported by the kernel's target. Disable it there first")
             }
@@ -149,6 +154,30 @@ impl fmt::Display for User {
             }
         }
     }
+}
+
+/// A machine activates the volumes that it finds on its drives, also those that hosts have made.
+pub(super) fn stacked(device: &BlockDevice) -> User {
+    let holder = device.name();
+    let [uuid, name] = ["dm/uuid", "dm/name"].map(|it| device.text(it).unwrap_or_default());
+    let remedy = if uuid.starts_with("LVM-") {
+        // A hyphen parts the group from the volume, and one within a name is doubled.
+        let group = name.replace("--", "/").split('-').next().unwrap_or_default().replace('/', "-");
+        format!(
+            ": run `vgchange --activate n {group}`, and reject the drive in global_filter in \
+             /etc/lvm/lvm.conf"
+        )
+    } else if uuid.starts_with("CRYPT-") {
+        format!(": run `cryptsetup close {name}`, and keep the drive out of /etc/crypttab")
+    } else if device.text("md/level").is_some() || holder.starts_with("md") {
+        format!(
+            ": run `mdadm --stop /dev/{holder}`, and put `AUTO -all` in mdadm.conf, after an ARRAY \
+             line for each of this machine's own arrays"
+        )
+    } else {
+        ", and keep this machine from activating it again".to_owned()
+    };
+    User::Stacked { holder, remedy }
 }
 
 /// Whether process `pid` is gone, is exiting, or has been killed and will run no more.

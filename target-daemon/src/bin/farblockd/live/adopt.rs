@@ -1,15 +1,14 @@
 //! Giving a namespace the drive that the operator vouches for.
 
-use std::sync::Arc;
-
 use anyhow::anyhow;
 use farblock_nvme::Nqn;
 use tracing::warn;
 
+use super::Running;
 use super::plan::{Review, Wish, leads_to};
-use super::{Running, Served};
 use crate::config::{Config, File};
 use crate::control::calls::{Flags, Outcome, Refusal};
+use crate::load::Outage;
 
 impl Running {
     /// If the namespace still has another drive, that must go first, since the new one may inherit
@@ -25,7 +24,7 @@ impl Running {
         let (served, medium) = (self.served(), self.target.medium(nqn, id));
         let wanted =
             config.subsystem(nqn).and_then(|it| it.namespace(id)).expect("it has been located");
-        let (before, _) = served.namespace(nqn, id).expect("it has been located");
+        let (before, export) = served.namespace(nqn, id).expect("it has been located");
         if wanted.is_promotable {
             return Err(anyhow!(
                 "{nqn} is promotable, so its identifiers are all configured, and nothing is adopted"
@@ -50,19 +49,15 @@ impl Running {
             .into());
         }
 
-        let mut without = Served::clone(&served);
-        without.offline.insert((nqn.clone(), id), "its drive is being replaced".to_owned());
-        let own = without.exports.iter_mut().filter(|it| it.nqn == *nqn);
-        own.for_each(|it| it.namespaces.retain(|it| it.id != id));
+        let outage = Outage::new("its drive is being replaced".to_owned(), export.cloned());
+        let without = served.without(nqn, id, outage);
         let trial =
             Wish { flags: Flags { dry_run: true, ..wish.flags }, review: wish.review.clone() };
         let foreseen = self.apply(&without, config.clone(), None, &trial)?;
         if wish.flags.dry_run {
             return Ok(foreseen);
         }
-        *self.served.lock().unwrap() = Arc::new(without.clone());
-        // A drive that has failed can't be flushed.
-        self.target.reconfigure(without.shown()).unwrap_or_else(|error| warn!("{error}"));
+        self.take_offline(nqn, id, without.clone());
         let adopted = self.apply(&without, config, Some(files), wish);
         if adopted.as_ref().is_err_and(Refusal::has_changed_nothing) {
             let back = Wish { flags: Flags::default(), review: Review::Offline };

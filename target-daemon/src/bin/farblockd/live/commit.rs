@@ -1,23 +1,28 @@
 //! Making a change: all of it, or none.
 //!
 //! Replacing the configuration file is the step that decides. Until then a failure undoes
-//! everything, and a crash leaves at most a file that nothing uses yet. From then on the change holds,
+//! everything, and after a crash the next start does, by the journal. From then on the change holds,
 //! and the next start would finish it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farblock_fabric::Endpoint;
+use farblock_nvme::Nqn;
 use farblock_target::NewListeners;
-use farblock_target::export::NamespaceExport;
+use farblock_target::export::{NamespaceExport, Storage, SubsystemExport};
 use tracing::{info, warn};
 
 use super::describe::describe;
 use super::plan::{Plan, Review, Wish};
-use super::{Running, Served};
+use super::resize::Resize;
+use super::{Running, Served, watch};
 use crate::config::{Config, File};
 use crate::control::calls::{Outcome, Refusal};
-use crate::load::{self, LIVE_PATIENCE, Loader};
+use crate::load::journal::{Goal, Journal};
+use crate::load::{self, LIVE_PATIENCE, Loader, Occasion, OpenDrive};
 use crate::metrics;
 use crate::state::{self, State};
 
@@ -33,12 +38,31 @@ impl Running {
         if wish.flags.dry_run {
             load::check_machine(&config)?;
         }
+        // Nobody is waiting for a retry, and other changes must not wait for it.
+        let is_retry = matches!(wish.review, Review::Retry(_));
+        let patience = if is_retry { Duration::ZERO } else { LIVE_PATIENCE };
         let mut loader = match &self.last_state {
             Some(state) => Loader::with(&config, self.folder.path(), state.clone()),
             None if wish.flags.dry_run => Loader::looking(&config)?,
-            None => Loader::claiming(&config, &self.folder, LIVE_PATIENCE)?,
+            None => Loader::claiming(&config, &self.folder, patience)?,
         };
+        loader.occasion = if files.is_some() { Occasion::Call } else { Occasion::Reload };
+        let has_folder = self.last_state.is_none() && !wish.flags.dry_run;
+        let goals_of_edits = goals(old, &config, &[]);
+        let must_save = !goals_of_edits.is_empty()
+            || matches!(wish.review, Review::Drive { .. })
+            || config.subsystems.iter().flat_map(|it| &it.nqn).any(|it| old.export(it).is_none());
+        // After a reload the file has decided, and a start does all that is left.
+        if has_folder && must_save && files.is_some() {
+            loader.undo.journal = Some(Journal::new(&self.folder, goals_of_edits));
+        }
         let mut plan = self.plan(old, &config, wish, &mut loader)?;
+        if is_retry && plan.offline.len() == old.offline.len() {
+            self.note_outages(plan.offline);
+            return Ok(Outcome::default());
+        }
+        let dropped = old.offline.iter().filter(|it| !plan.offline.contains_key(it.0));
+        plan.warnings.extend(Vec::from_iter(dropped.filter_map(watch::loss)));
         let (kept, outgoing) = match_listeners(old, &config);
         let mut new = Served {
             endpoints: Vec::from_iter(
@@ -74,22 +98,34 @@ impl Running {
             self.target.bind(&Vec::from_iter(incoming), &outgoing).map_err(anyhow::Error::from)?;
         let unbound = new.endpoints.iter_mut().filter(|it| it.is_empty());
         unbound.zip(listeners.endpoints()).for_each(|(own, bound)| own.clone_from(bound));
+        if has_folder && !plan.resizes.is_empty() && loader.undo.journal.is_none() {
+            let goals = goals(old, &config, &plan.resizes);
+            loader.undo.journal = Some(Journal::new(&self.folder, goals));
+        }
         plan.resizes.iter().try_for_each(|it| it.grow(&mut loader.undo))?;
-        loader.save()?;
+        // A full state folder must not keep the operator from taking something away.
+        match loader.save() {
+            Err(error) if !must_save && !loader.has_new_identifiers => warn!("{error:#}"),
+            saved => saved?,
+        }
+        plan.resizes.iter().try_for_each(|it| it.promise_shrink(&mut loader.undo))?;
         let folder = files.map(|(old, new)| new.replace(old)).transpose()?.flatten();
 
+        let journal = loader.undo.journal.take();
         let (mut state, mut outcome) = (loader.finish(), outcome(&new, &plan));
         let mut faults = Vec::from_iter(
             folder
                 .and_then(|it| it.sync_all().err())
                 .map(|error| format!("the configuration may not outlast a power loss: {error}")),
         );
+        let journal = journal.and_then(Journal::decided);
         let mut note =
             |done: Result<()>| faults.extend(done.err().map(|error| format!("{error:#}")));
         if let Some(socket) = metrics {
             self.metrics.send_replace(socket);
         }
-        self.commit(&new, plan, listeners, wish, &mut note);
+        self.commit((old, &new), plan, listeners, wish, &mut note);
+        drop(journal);
         note(self.retire(&new.config, &mut state, wish, &mut outcome));
         *self.served.lock().unwrap() = Arc::new(new);
         outcome.changes.iter().for_each(|change| info!("changed: {change}"));
@@ -101,14 +137,22 @@ impl Running {
     /// a group's drives are claimed before any listener serves it, and let go when none does.
     fn commit(
         &self,
-        new: &Served,
+        (old, new): (&Served, &Served),
         plan: Plan,
         listeners: NewListeners<'_>,
         wish: &Wish,
         note: &mut impl FnMut(Result<()>),
     ) {
         let target = &self.target;
-        let drained = target.reconfigure(plan.exports);
+        let returned = self.make_way(old, &plan.exports, note);
+        let drained = self.reconfigure(new.with_offline(plan.exports));
+        let sizes = BTreeMap::from_iter(old.online().map(|(_, it)| (it.uuid, it.geometry.bytes())));
+        for (_, export) in new.online() {
+            let bytes = export.geometry.bytes();
+            if sizes.get(&export.uuid).is_some_and(|&before| before != bytes) {
+                OpenDrive::of(export).inspect(|drive| drive.resize(bytes));
+            }
+        }
         if drained.is_ok() {
             plan.resizes.iter().for_each(|it| note(it.shrink()));
         }
@@ -118,6 +162,13 @@ impl Running {
             storage
                 .into_iter()
                 .for_each(|it| note(target.activate(&nqn, id, it).map_err(Into::into)));
+        }
+        for (nqn, id, storage) in returned {
+            let done = match storage {
+                Some(storage) => target.activate(&nqn, id, storage),
+                None => target.deactivate(&nqn, id),
+            };
+            note(done.map_err(Into::into));
         }
         note(listeners.open().map_err(Into::into));
         target.refer(&new.referrals.endpoints());
@@ -137,6 +188,33 @@ impl Running {
         }
     }
 
+    /// Of the offline namespaces that come back in `exports`, removes those that have changed, and
+    /// gives the storage of the rest: the target has those already, and only activates them.
+    fn make_way(
+        &self,
+        old: &Served,
+        exports: &[SubsystemExport],
+        note: &mut impl FnMut(Result<()>),
+    ) -> Vec<(Nqn, u32, Option<Storage>)> {
+        let (mut returned, mut without) = (Vec::new(), None::<Served>);
+        for SubsystemExport { nqn, namespaces, .. } in exports {
+            for it in namespaces.iter().filter(|it| old.stand_in(nqn, it).is_some()) {
+                if old.returns_changed(nqn, it) {
+                    without
+                        .get_or_insert_with(|| old.clone())
+                        .offline
+                        .remove(&(nqn.clone(), it.id));
+                } else if self.target.absence(nqn, it.id).is_some() {
+                    returned.push((nqn.clone(), it.id, it.storage.clone()));
+                }
+            }
+        }
+        if let Some(without) = without {
+            note(self.reconfigure(without.shown()).map_err(Into::into));
+        }
+        returned
+    }
+
     fn retire(
         &self,
         config: &Config,
@@ -149,8 +227,10 @@ impl Running {
             return Ok(());
         }
         state.retire_all_but(config);
-        if !wish.flags.dry_run {
-            state.save(&self.folder)?;
+        if !wish.flags.dry_run
+            && let Err(error) = state.save(&self.folder)
+        {
+            outcome.warnings.push(format!("{error:#}. The next change or start tries again"));
         }
         let Review::Remains(nqn, id) = &wish.review else { return Ok(()) };
         for (path, files) in state.remains(nqn, *id) {
@@ -161,6 +241,24 @@ impl Running {
         }
         Ok(())
     }
+}
+
+/// The namespaces that are new in `config`, have another path or size there, or are to be resized.
+fn goals(old: &Served, config: &Config, resizes: &[Resize]) -> Vec<Goal> {
+    let mut goals = Vec::new();
+    for subsystem in &config.subsystems {
+        let Some(nqn) = &subsystem.nqn else { continue };
+        let before = old.config.subsystem(nqn).into_iter().flat_map(|it| &it.namespaces);
+        let sources = BTreeMap::from_iter(before.map(|it| (it.id, &it.source)));
+        for wanted in &subsystem.namespaces {
+            if sources.get(&wanted.id) != Some(&&wanted.source)
+                || resizes.iter().any(|it| it.is_of(&wanted.label()))
+            {
+                goals.push(Goal::new(nqn, wanted));
+            }
+        }
+    }
+    goals
 }
 
 /// For each new listener the old one that it is, and where the other old ones are bound.

@@ -5,6 +5,7 @@
 //! target. `role` makes the one change that is not saved. One change is made at a time, and the
 //! status never waits for one.
 
+mod admission;
 mod adopt;
 mod commit;
 mod describe;
@@ -16,6 +17,7 @@ mod report;
 mod request;
 mod resize;
 mod role;
+pub mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -24,14 +26,14 @@ use anyhow::Context;
 use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
 use farblock_target::Target;
-use farblock_target::export::{NamespaceExport, SubsystemExport};
+use farblock_target::export::{Absence, NamespaceExport, SubsystemExport};
 
 pub use self::referrals::Referrals;
 use crate::config::{Config, Namespace, Subsystem};
 use crate::control::Daemon;
 use crate::control::calls::{Change, Item, Outcome, Refusal};
 use crate::control::status::Status;
-use crate::load::Offline;
+use crate::load::{Offline, Outage};
 use crate::metrics;
 use crate::state::{Folder, State, UsedIds};
 
@@ -42,6 +44,9 @@ pub struct Running {
     /// What the folder held when the daemon dropped root, since when it can't even be read.
     last_state: Option<State>,
     served: Mutex<Arc<Served>>,
+    admission: admission::Admission,
+    /// Held during each change, whether it was asked for or not.
+    changing: Mutex<()>,
     /// Why the last reload was refused, if it was.
     reload_error: Mutex<Option<String>>,
 }
@@ -72,7 +77,50 @@ impl Served {
 
     /// All that the target is to show to hosts.
     pub fn shown(&self) -> Vec<SubsystemExport> {
-        self.exports.clone()
+        self.with_offline(self.exports.clone())
+    }
+
+    /// Adds the offline namespaces that hosts know to `exports`, which are like its own.
+    pub fn with_offline(&self, mut exports: Vec<SubsystemExport>) -> Vec<SubsystemExport> {
+        // A drive may have gone to another ID.
+        let mut uuids = BTreeSet::from_iter(self.online().map(|(_, it)| it.uuid));
+        for ((nqn, _), outage) in &self.offline {
+            let known = outage.known.clone().filter(|it| uuids.insert(it.uuid));
+            if let Some((mut known, position)) = known.zip(self.position(nqn)) {
+                known.absence =
+                    if outage.has_timed_out { Absence::Failed } else { Absence::Offline };
+                exports[position].namespaces.push(known);
+            }
+        }
+        exports
+    }
+
+    /// The namespaces that are not offline.
+    fn online(&self) -> impl Iterator<Item = (&Nqn, &NamespaceExport)> {
+        self.exports.iter().flat_map(|it| it.namespaces.iter().map(move |export| (&it.nqn, export)))
+    }
+
+    /// Itself with one more namespace offline.
+    fn without(&self, nqn: &Nqn, id: u32, outage: Outage) -> Self {
+        let mut new = self.clone();
+        new.offline.insert((nqn.clone(), id), outage);
+        let own = new.exports.iter_mut().filter(|it| it.nqn == *nqn);
+        own.for_each(|it| it.namespaces.retain(|it| it.id != id));
+        new
+    }
+
+    /// What hosts are shown in the place of an offline namespace that comes back as `export`.
+    fn stand_in(&self, nqn: &Nqn, export: &NamespaceExport) -> Option<&NamespaceExport> {
+        let known = self.offline.get(&(nqn.clone(), export.id))?.known.as_ref();
+        known.filter(|it| it.uuid == export.uuid)
+    }
+
+    /// Whether an offline namespace comes back so changed that hosts must see it go and come.
+    fn returns_changed(&self, nqn: &Nqn, export: &NamespaceExport) -> bool {
+        let fixed = |it: &NamespaceExport| {
+            (it.nguid, it.geometry.block_bytes, it.read_only, it.write_cache, it.ana_group)
+        };
+        self.stand_in(nqn, export).is_some_and(|known| fixed(known) != fixed(export))
     }
 
     /// What `state` knows of the IDs of each of `exports`.
@@ -127,6 +175,8 @@ impl Running {
             folder,
             last_state,
             served: Arc::new(served).into(),
+            admission: Default::default(),
+            changing: Mutex::default(),
             reload_error: Mutex::default(),
         }
     }
@@ -142,6 +192,7 @@ impl Daemon for Running {
     }
 
     fn change(&self, change: &Change) -> Result<Outcome, Refusal> {
+        let _changing = self.changing.lock();
         self.carry_out(change)
     }
 }

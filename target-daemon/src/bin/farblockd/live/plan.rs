@@ -1,6 +1,9 @@
 //! Getting ready for a new configuration: everything that can be refused, and nothing that a host
 //! could notice.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nqn;
 use farblock_target::export::{Medium, NamespaceExport, Storage, SubsystemExport};
@@ -28,6 +31,8 @@ pub enum Review {
     Everything,
     /// Only the first of those.
     Offline,
+    /// The same for these offline namespaces, unasked.
+    Retry(BTreeSet<(Nqn, u32)>),
     /// The key files of a subsystem's host.
     Keys(Nqn, Nqn),
     /// What is left in the state folder of a subsystem's drives, or of one ID's, which is to go.
@@ -137,6 +142,16 @@ impl Running {
         }
         if !loads.is_empty() {
             self.reserve_drives(served, loader);
+            let taken_over = loads.iter().filter(|it| matches!(it.2, Load::TakeOver));
+            let taken_over = BTreeSet::from_iter(taken_over.map(|it| (it.0, it.1.id)));
+            for (position, export) in plan.exports.iter().enumerate() {
+                let kept = BTreeSet::from_iter(export.namespaces.iter().map(|it| it.id));
+                for wanted in &config.subsystems[position].namespaces {
+                    if kept.contains(&wanted.id) && !taken_over.contains(&(position, wanted.id)) {
+                        loader.count_descriptors(wanted);
+                    }
+                }
+            }
         }
         for (position, wanted, load) in loads {
             let SubsystemExport { nqn, namespaces, .. } = &mut plan.exports[position];
@@ -175,16 +190,22 @@ impl Running {
                 Load::Again(true) => match open() {
                     Ok(export) => namespaces.push(export),
                     Err(error) => {
+                        let name = (nqn.clone(), wanted.id);
+                        let outage = served.offline[&name].after(&error);
                         plan.warnings.push(format!(
-                            "namespace {} of {nqn} is still offline: {error:#}",
+                            "namespace {} of {nqn} is still offline: {outage}",
                             wanted.id
                         ));
-                        plan.offline.insert((nqn.clone(), wanted.id), format!("{error:#}"));
+                        plan.offline.insert(name, outage);
                     }
                 },
             }
         }
-        self.target.check(&plan.exports)?;
+        let mut checked = plan.exports.clone();
+        for SubsystemExport { nqn, namespaces, .. } in &mut checked {
+            namespaces.retain(|it| !served.returns_changed(nqn, it));
+        }
+        self.target.check(&checked)?;
         let again = matches!(wish.review, Review::Everything);
         plan.referrals = served.referrals.renewed(&config.referrals, again, &mut plan.warnings);
         plan.warnings.append(&mut loader.warnings);
@@ -239,11 +260,14 @@ impl Running {
                 let must_come = is_adopted
                     || wanted.source != before.source
                     || is_reviewed && matches!(wish.review, Review::Group(_));
-                if must_come
-                    || is_reviewed
-                    || is_edited
-                    || matches!(wish.review, Review::Drive { .. } | Review::Offline)
-                {
+                let is_tried = match &wish.review {
+                    Review::Drive { .. } | Review::Offline => true,
+                    Review::Retry(names) => names.contains(&(nqn.clone(), id)),
+                    _ => is_reviewed || is_edited,
+                };
+                // A standby opens no drive, so it would come back and drop the file that is kept.
+                let is_gone = reason.kept.is_some() && !wanted.path().is_some_and(Path::exists);
+                if must_come || is_tried && !(is_gone && config.stands_by(wanted)) {
                     return Ok((None, Some(Load::Again(!must_come))));
                 }
                 plan.offline.insert((nqn.clone(), id), reason.clone());
@@ -265,8 +289,7 @@ impl Running {
             );
             plan.warnings.push(format!(
                 "{old} no longer leads to the drive that namespace {id} of {nqn} is served from, so \
-                 the next start will take that offline. If the file was deleted, copy its data out \
-                 through a host first"
+                 the next start will take that offline. Give it the path that the drive has now"
             ));
         }
         check_namespace(before, export, wanted)?;
@@ -285,7 +308,8 @@ impl Running {
             !sizing.must_follow || wanted.shared_reservations.is_none(),
             "another target can take it over, so its size must be configured. Give the new size"
         );
-        plan.resizes.extend(sizing.plan(&mut export, medium.as_ref(), &mut plan.warnings)?);
+        let resize = sizing.plan(&mut export, medium.as_ref(), &mut plan.warnings)?;
+        plan.resizes.extend(resize);
         if wanted.is_promotable {
             return Ok((Some(export), None));
         }

@@ -112,6 +112,7 @@ impl Running {
             namespaces,
             connected_hosts: self.target.host_counters(nqn).into_iter().map(host).collect(),
             controllers: controllers.iter().copied().map(controller).collect(),
+            ..Default::default()
         }
     }
 
@@ -125,7 +126,7 @@ impl Running {
         Namespace {
             id,
             path: wanted.label(),
-            offline: served.offline.get(&(nqn.clone(), id)).cloned(),
+            offline: served.offline.get(&(nqn.clone(), id)).map(ToString::to_string),
             uuid: export.map(|it| it.uuid),
             nguid: export
                 .filter(|it| it.nguid != [0; 16])

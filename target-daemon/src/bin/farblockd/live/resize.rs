@@ -9,6 +9,8 @@ use farblock_fabric::Size;
 use farblock_target::export::{Medium, NamespaceExport};
 use rustix::fs::{SeekFrom, seek};
 
+use crate::drive::Fingerprint;
+use crate::load::journal::Entry;
 use crate::load::{Deed, Undo};
 
 /// What the operator has said about one namespace's size.
@@ -99,10 +101,29 @@ impl Sizing {
 impl Resize {
     pub fn grow(&self, undo: &mut Undo) -> Result<()> {
         if let (Medium::File(disk), true) = (&self.medium, self.to > self.from) {
-            undo.note(Deed::Enlarged(disk.as_fd().try_clone_to_owned()?.into(), self.from));
+            self.log(disk, undo)?;
+            undo.note(Deed::Enlarged(disk.as_fd().try_clone_to_owned()?.into(), self.from))?;
             self.set_length(disk)?;
         }
         Ok(())
+    }
+
+    /// Has the next start shrink the file, should this daemon die between the decision and that.
+    pub fn promise_shrink(&self, undo: &mut Undo) -> Result<()> {
+        match &self.medium {
+            Medium::File(disk) if self.to < self.from => self.log(disk, undo),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn is_of(&self, label: &str) -> bool {
+        self.label == label
+    }
+
+    fn log(&self, file: impl AsFd, undo: &mut Undo) -> Result<()> {
+        let metadata = File::from(file.as_fd().try_clone_to_owned()?).metadata()?;
+        let (path, fingerprint) = (self.label.clone().into(), Fingerprint::of_file(&metadata).text);
+        undo.log(vec![Entry::Resized { path, fingerprint, from: self.from, to: self.to }])
     }
 
     pub fn shrink(&self) -> Result<()> {

@@ -3,39 +3,51 @@
 //! A [`Loader`] that has the state folder claims, creates and saves. One that hasn't makes the same
 //! checks as far as looking allows, and changes nothing.
 
+mod contents;
 mod grants;
+pub mod journal;
+mod namespace;
 mod notes;
+mod offline;
+mod open_drive;
+mod room;
 mod step;
 #[cfg(test)]
 mod tests;
 mod undo;
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use farblock_fabric::{Disk, MemoryDisk, Size};
-use farblock_nvme::Nqn;
+use anyhow::{Context, Result, bail, ensure};
 use farblock_target::export::{Geometry, Medium, NamespaceExport, Storage, SubsystemExport};
-use tracing::{error, info, warn};
+use tracing::{error, warn};
 
+use self::contents::Changed;
+pub use self::contents::accept_command;
 pub use self::grants::Reading;
-use self::step::{Footprint, Step, check_whole};
+pub use self::offline::{Offline, Outage};
+pub use self::open_drive::{Fault, OpenDrive, descriptor_path};
+use self::room::Room;
+use self::step::{Footprint, Step};
 pub use self::undo::{Deed, Undo};
 use crate::config::{Config, Namespace, Source, Subsystem};
-use crate::drive::{self, BLOCK_BYTES, Extent, Facts, Refusal, User, Users, generic};
-use crate::state::reservations::{self, Place};
-use crate::state::{self, Folder, Identity, State, Subject};
+use crate::drive::{self, Extent, Users};
+use crate::state::{Adoption, Folder, Identity, State, Subject};
 use crate::user;
 
 /// How long a running daemon waits for the writes of another target that has just died.
 pub const LIVE_PATIENCE: Duration = Duration::from_secs(20);
 
-/// Why each namespace that is configured and not served is so.
-pub type Offline = BTreeMap<(Nqn, u32), String>;
+/// What a configuration is loaded for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    Start,
+    Reload,
+    /// A subcommand, or another call of the API, has edited it.
+    Call,
+}
 
 pub struct Loader<'a> {
     config: &'a Config,
@@ -52,6 +64,12 @@ pub struct Loader<'a> {
     /// Whether it looks on behalf of a daemon that would replace the one on its state folder.
     is_successor: bool,
     pub undo: Undo,
+    pub occasion: Occasion,
+    /// Whether [`Loader::load_all`] lets changed drives keep their identifiers.
+    keeps_identifiers: bool,
+    room: Room,
+    /// Some namespace must not be served unless the state is saved.
+    pub has_new_identifiers: bool,
 }
 
 /// Makes the checks of a start, and changes nothing. What the daemon that is running on the same
@@ -59,9 +77,46 @@ pub struct Loader<'a> {
 pub fn check(config: &Config) -> Result<()> {
     check_machine(config)?;
     let mut loader = Loader { is_successor: true, ..Loader::looking(config)? };
+    journal::foresee(config, &loader.state_dir, &mut loader.state)?;
     let loaded = loader.load_all(None);
     loader.log_warnings();
     loaded.map(drop)
+}
+
+/// Refuses what a start without a configuration file would, before anything is locked or made.
+pub fn look(config: &Config, keeps_identifiers: bool) -> Result<()> {
+    Loader { keeps_identifiers, ..Loader::looking(config)? }.load_all(None).map(drop)
+}
+
+/// Loads a configuration for a start, and saves its identifiers. If they cannot be saved, what is on
+/// record already is served.
+pub fn start<'a>(
+    config: &'a Config,
+    folder: &'a Folder,
+    keeps_identifiers: bool,
+) -> Result<(Loader<'a>, Vec<SubsystemExport>, Offline)> {
+    journal::recover(config, folder)?;
+    let mut failure = None;
+    loop {
+        let mut loader =
+            Loader { keeps_identifiers, ..Loader::claiming(config, folder, drive::PATIENCE)? };
+        loader.room.failure = failure.take();
+        let mut offline = Offline::new();
+        let exports = loader.load_all(config.file.is_some().then_some(&mut offline))?;
+        if config.file.is_some() {
+            loader.state.retire_all_but(config);
+        }
+        loader.log_warnings();
+        if let Err(error) = loader.save() {
+            warn!("{error:#}");
+            // The second time, nothing new is let in.
+            if loader.has_new_identifiers {
+                failure = Some(format!("{error:#}"));
+                continue;
+            }
+        }
+        return Ok((loader, exports, offline));
+    }
 }
 
 pub fn check_machine(config: &Config) -> Result<()> {
@@ -100,6 +155,10 @@ impl<'a> Loader<'a> {
             warnings,
             is_successor,
             undo,
+            occasion: Occasion::Start,
+            keeps_identifiers: false,
+            room: Room::default(),
+            has_new_identifiers: false,
         }
     }
 
@@ -123,22 +182,40 @@ impl<'a> Loader<'a> {
             self.note_idle_ids(subsystem);
             for wanted in &subsystem.namespaces {
                 let (nqn, id) = (&export.nqn, wanted.id);
-                match (
-                    self.namespace(Subject { nqn, wanted, adoption: None, may_shrink: false }),
-                    &mut offline,
-                ) {
+                let subject = Subject { nqn, wanted, adoption: None, may_shrink: false };
+                match (self.namespace_at_start(subject), &mut offline) {
                     (Ok(namespace), _) => export.namespaces.push(namespace),
                     (Err(error), None) => return Err(error),
                     (Err(error), Some(offline)) => {
                         let reason = format!("{error:#}");
                         error!(subsystem = %nqn, namespace = id, reason, "namespace {id} of {nqn} is offline: {reason}");
-                        offline.insert((nqn.clone(), id), reason);
+                        offline.insert((nqn.clone(), id), self.outage(nqn, wanted, &error));
                     }
                 }
             }
             exports.push(export);
         }
         Ok(exports)
+    }
+
+    /// `serve --keep-identifiers` stands for `farblockd adopt` of each drive that needs it.
+    fn namespace_at_start(&mut self, subject: Subject<'_>) -> Result<NamespaceExport> {
+        if !self.keeps_identifiers {
+            return self.namespace(subject);
+        }
+        let adoption = Some(Adoption { keep_identifiers: true, reset_reservations: false });
+        let adopted = Subject { adoption, may_shrink: true, ..subject };
+        if self.config.file.is_none() {
+            return self.namespace(adopted).or_else(|_| self.namespace(subject));
+        }
+        // Here the operator has named no drive, and device names can swap at any boot.
+        let is_file = subject.wanted.path().is_some_and(Path::is_file);
+        match self.namespace(subject) {
+            Err(error) if is_file || error.is::<Changed>() => {
+                self.namespace(adopted).or(Err(error))
+            }
+            loaded => loaded,
+        }
     }
 
     /// A subsystem with no namespaces or grants yet. `served` is what hosts know of it already.
@@ -188,7 +265,8 @@ impl<'a> Loader<'a> {
     /// The identifiers are on stable media when this returns.
     pub fn save(&mut self) -> Result<()> {
         let Some(folder) = self.folder else { return Ok(()) };
-        self.state.unsaved().for_each(|(path, before)| self.undo.note(Deed::Wrote(path, before)));
+        let deeds = self.state.unsaved().map(|(path, before)| Deed::Wrote(path, before));
+        self.undo.note_all(deeds.collect())?;
         self.state.save(folder)
     }
 
@@ -201,151 +279,10 @@ impl<'a> Loader<'a> {
         self.undo.keep();
         self.state
     }
-
-    fn load(
-        &mut self,
-        subject: Subject<'_>,
-        step: &Step<'_>,
-        needs_store: bool,
-    ) -> Result<NamespaceExport> {
-        let (wanted, mut undo) = (subject.wanted, Undo::default());
-        self.check_free(step, wanted)?;
-        let patience = self.deadline.saturating_duration_since(Instant::now());
-        let (facts, disk) = match (step, self.folder) {
-            (&(Step::Allocate { bytes } | Step::StandBy { bytes }), folder) => {
-                let allocates = folder.is_some() && matches!(step, Step::Allocate { .. });
-                let storage = allocates.then(|| allocate(bytes)).transpose()?;
-                let identity = self.state.unrecorded(wanted)?;
-                return Ok(export(
-                    wanted,
-                    identity,
-                    storage,
-                    Geometry::plain(identity.block_bytes, bytes),
-                ));
-            }
-            (&Step::Create { bytes, .. }, None) => {
-                self.state.permit_creation(subject)?;
-                let identity = self.state.unrecorded(wanted)?;
-                self.footprints.extend(step.footprint().map(|it| (it, wanted.label())));
-                let geometry =
-                    Geometry::plain(wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()), bytes);
-                return Ok(export(wanted, identity, None, geometry));
-            }
-            (Step::Open { facts, .. }, None) => (facts.clone(), None),
-            (Step::Open { path, block_device, .. }, Some(_)) => {
-                let file = drive::claim(
-                    block_device.as_deref().unwrap_or(path),
-                    wanted.read_only,
-                    patience,
-                )?;
-                // The path may have changed since it was inspected. The descriptor can't.
-                let facts = Facts::of(&file, wanted.read_only)?;
-                let passthrough =
-                    block_device.as_ref().map(|_| generic::open(path, &file, wanted.read_only));
-                let mut disk = Disk::from(OwnedFd::from(file));
-                if let Some(passthrough) = passthrough {
-                    disk = disk.with_passthrough(passthrough?);
-                }
-                (facts, Some(disk))
-            }
-            (&Step::Create { path, bytes }, Some(_)) => {
-                self.state.permit_creation(subject)?;
-                let file = drive::create(path, bytes)?;
-                undo.note(Deed::Wrote(path.to_owned(), None));
-                let facts = Facts::of(&file, wanted.read_only)?;
-                check_whole(bytes, wanted.block_bytes.unwrap_or(facts.least_block_bytes))?;
-                info!("created {} with {}", path.display(), Size(bytes));
-                (facts, Some(OwnedFd::from(file).into()))
-            }
-        };
-        if let Some(bytes) = wanted.bytes().filter(|_| wanted.shared_reservations.is_some()) {
-            ensure!(
-                bytes == facts.bytes,
-                "it holds {} bytes, and `size` says {bytes}. Check the path, or set size on both \
-                 targets",
-                facts.bytes
-            );
-        }
-        let finding = self.state.identify(subject, &facts)?;
-        let (identity, geometry) =
-            (finding.identity, facts.geometry(finding.identity.block_bytes)?);
-        let own = reservations::own_path(&self.state_dir, identity.uuid);
-        let path = wanted.shared_reservations.as_ref().unwrap_or(&own);
-        if !path.exists() && own.exists() {
-            bail!(
-                "its reservations are still in {}. Move that to {}",
-                own.display(),
-                path.display()
-            );
-        }
-        let place = Place {
-            path,
-            identity,
-            must_exist: needs_store,
-            is_known: finding.is_known,
-            retired: finding.was_retired.then_some(&finding.file),
-            subject,
-        };
-        let storage = match disk {
-            None => place.check().map(|()| None)?,
-            Some(disk) => {
-                let drives = drive::health::watch(&disk);
-                let medium =
-                    if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
-                let mut storage = Storage::from(medium);
-                storage.drives = drives;
-                if *path == own {
-                    state::create_folder(own.parent().unwrap_or(&own))?;
-                }
-                if !path.exists() {
-                    undo.note(Deed::Wrote(path.clone(), None));
-                }
-                storage.reservations = Some(place.open(patience, &mut self.warnings)?);
-                Some(storage)
-            }
-        };
-        if self.folder.is_some() || self.is_successor {
-            notes::log_cache(wanted, &facts);
-        }
-        self.warnings.extend(notes::of_drive(wanted, &facts, geometry));
-        self.warnings.extend(self.state.enter(subject, finding));
-        self.undo.append(undo);
-        self.footprints.extend(step.footprint().map(|it| (it, wanted.label())));
-        Ok(export(wanted, identity, storage, geometry))
-    }
-
-    fn check_free(&self, step: &Step<'_>, wanted: &Namespace) -> Result<(), Refusal> {
-        let Some(own) = step.footprint() else { return Ok(()) };
-        if let Some((_, path)) = self.footprints.iter().find(|other| own.overlaps(&other.0)) {
-            return Err(Refusal::Twice(path.clone()));
-        }
-        let Footprint::Existing(extent) = &own else { return Ok(()) };
-        let users = self.users.get_or_init(Users::survey);
-        let ignored = self.is_successor.then(|| Folder::owner(&self.state_dir, users)).flatten();
-        match users.holders(extent).find(|&user| Some(user) != ignored) {
-            Some(&User::Locker { pid, ref name })
-                if name == "farblockd"
-                    && wanted.shared_reservations.is_some()
-                    && !wanted.is_promotable =>
-            {
-                Err(Refusal::ActiveElsewhere { pid, group: wanted.ana_group })
-            }
-            holder => holder.map_or(Ok(()), |user| Err(Refusal::InUse(user.clone()))),
-        }
-    }
 }
 
 fn refused(namespace: &Namespace) -> String {
     namespace.at_origin(&format!("cannot export {}", namespace.label()))
-}
-
-/// With room to grow, which costs only addresses, unless the machine counts those.
-fn allocate(bytes: u64) -> Result<Storage> {
-    let room = usize::try_from(bytes.saturating_mul(16).max(16 << 30))?;
-    let memory = MemoryDisk::new(room).or_else(|_| MemoryDisk::new(bytes as usize));
-    let memory =
-        memory.map_err(|error| anyhow!("cannot map {}: {error}. Ask for less", Size(bytes)))?;
-    Ok(Medium::Memory(memory).into())
 }
 
 fn export(

@@ -46,7 +46,7 @@ pub fn log_cache(wanted: &Namespace, facts: &Facts) {
         tracing::info!(
             "{} has a volatile write cache, so each write waits for stable media. \
              write_cache = \"back\" (--write-cache back) is faster, but if this machine loses \
-             power, hosts lose the writes that they have not flushed and are never told",
+             power, hosts lose the writes that they have not flushed, and Linux's are never told",
             wanted.label()
         );
     }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::step::check_creatable;
 use super::*;
-use crate::state::Adoption;
+use crate::drive::Refusal;
 
 /// A folder of files to serve, with a state folder inside.
 struct Site(TempDir);

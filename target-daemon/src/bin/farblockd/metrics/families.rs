@@ -83,9 +83,12 @@ impl Writer<'_> {
         let drives = (all.iter())
             .flat_map(|(labels, it)| it.drives.iter().map(|drive| with(labels, "drive", drive)));
         self.info("namespace_drive", "An NVMe drive that a namespace lies on", drives)?;
-        self.gauge("namespace_offline", "1 if it could not be loaded", &all, |it| {
-            flag(it.offline.is_some())
-        })?;
+        self.gauge(
+            "namespace_offline",
+            "1 if its drive is missing, refused or no longer whole",
+            &all,
+            |it| flag(it.offline.is_some()),
+        )?;
         self.gauge("namespace_active", "0 if offline or on standby", &all, |it| flag(it.active))?;
         self.gauge("namespace_size_bytes", "Its size", &all, |it| Some(it.size_bytes as f64))?;
         self.gauge("namespace_registrants", "Hosts that have a reservation key", &all, |it| {

@@ -46,6 +46,16 @@ pub struct Finding {
     pub is_known: bool,
     /// It has left the configuration since, so `farblockd adopt` may have no namespace to name.
     pub was_retired: bool,
+    /// It has a record, under whatever UUID.
+    pub is_recorded: bool,
+    /// It is the drive that this namespace last had.
+    pub has_stayed: bool,
+    /// It left the configuration as this namespace.
+    pub has_returned: bool,
+    /// The next start would not know it by these identifiers, unless they are saved.
+    pub is_new: bool,
+    /// How much of it was last served, if hosts may still know it from then.
+    pub recorded_bytes: Option<u64>,
     pub file: PathBuf,
     record: DriveRecord,
 }
@@ -68,7 +78,7 @@ impl Subject<'_> {
         }
     }
 
-    fn keeps_identifiers(&self) -> bool {
+    pub fn keeps_identifiers(&self) -> bool {
         self.adoption.is_some_and(|it| it.keep_identifiers)
     }
 }
@@ -162,8 +172,13 @@ impl State {
             && !has_stayed
             && adoption.is_none()
         {
-            let outcome =
-                if wanted.is_promotable { "" } else { " and this one gets identifiers of its own" };
+            let outcome = match wanted.is_promotable {
+                true => "",
+                false => {
+                    " and this one gets identifiers of its own. If it holds a copy of the data, \
+                     use --keep-identifiers"
+                }
+            };
             bail!(
                 "it leads to a different drive than the recorded one: {:?}, not {:?}. Give the \
                  path that the recorded drive has now. If that drive was replaced on purpose, \
@@ -207,6 +222,8 @@ impl State {
         let was_retired = own.is_some_and(|(_, own)| own.retired);
         let size_bytes = facts.bytes - facts.bytes % u64::from(block_size);
         let fingerprint = facts.fingerprint.text.clone();
+        let own = own.map(|(_, own)| own);
+        let same = own.filter(|own| own.uuid == uuid && own.fingerprint == fingerprint);
         let record = DriveRecord {
             path,
             fingerprint,
@@ -218,7 +235,18 @@ impl State {
             former_path,
             size_bytes,
         };
-        Ok(Finding { identity, is_known, was_retired, file, record })
+        Ok(Finding {
+            identity,
+            is_known,
+            was_retired,
+            is_recorded: own.is_some(),
+            has_stayed,
+            has_returned: own.is_some_and(|own| own.left == Some((nqn.to_string(), wanted.id))),
+            is_new: same.is_none_or(|own| own.nguid != nguid),
+            recorded_bytes: same.filter(|own| !own.retired).map(|own| own.size_bytes),
+            file,
+            record,
+        })
     }
 
     /// Records that a drive is now a namespace. Gives what the operator should know of that.
@@ -264,6 +292,15 @@ impl State {
             self.drives.insert(file, record);
         }
         notes
+    }
+
+    /// The identity and size that a namespace last had, if its drive is on record.
+    pub fn last_identity(&self, nqn: &Nqn, id: u32) -> Option<(Identity, u64)> {
+        let (_, it) = self.with_uuid(self.last_uuid(nqn, id)?)?;
+        Some((
+            Identity { uuid: it.uuid, nguid: it.nguid, block_bytes: it.block_size },
+            it.size_bytes,
+        ))
     }
 
     fn with_uuid(&self, uuid: Uuid) -> Option<(&PathBuf, &DriveRecord)> {

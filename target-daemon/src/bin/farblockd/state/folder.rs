@@ -164,8 +164,13 @@ pub fn restore(path: &Path, bytes: Option<&[u8]>) -> io::Result<()> {
     bytes.map_or_else(|| remove(path), |bytes| create(path, bytes))
 }
 
+/// Where a file's new contents are written before they replace it.
+pub fn draft_of(path: &Path) -> PathBuf {
+    path.with_added_extension("new")
+}
+
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let draft = path.with_added_extension("new");
+    let draft = draft_of(path);
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
     let written = file.write_all(bytes).and_then(|()| file.sync_all());

@@ -10,6 +10,7 @@ mod ids;
 mod label;
 mod record;
 pub mod reservations;
+pub mod session;
 #[cfg(test)]
 mod tests;
 
@@ -21,8 +22,8 @@ use anyhow::{Result, ensure};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
-pub use drives::{Adoption, Identity, Subject};
-pub use folder::{Folder, create_folder, remove, restore};
+pub use drives::{Adoption, Finding, Identity, Subject};
+pub use folder::{Folder, create_folder, draft_of, encode, read, remove, restore};
 pub use ids::UsedIds;
 use record::{DriveRecord, SubsystemRecord, TargetRecord};
 
@@ -41,6 +42,10 @@ pub struct State {
     taken: BTreeSet<PathBuf>,
     /// The serial numbers, UUIDs and NGUIDs that have been handed out.
     issued: BTreeSet<(&'static str, String)>,
+    /// The folder had no subsystem's record.
+    is_fresh: bool,
+    /// The subsystems whose serial number is neither configured nor saved.
+    new_serials: BTreeSet<Nqn>,
     /// The records that have changed.
     unsaved_default: bool,
     unsaved_subsystems: BTreeSet<Nqn>,
@@ -55,6 +60,8 @@ impl State {
         let subsystems = folder::read_all::<SubsystemRecord>(&dir.join("subsystems"), &mut damage)?;
         Ok(Self {
             dir: dir.to_owned(),
+            is_fresh: subsystems.is_empty(),
+            new_serials: BTreeSet::new(),
             default_nqn: target.map(|target| target.default_nqn),
             subsystems: subsystems.into_iter().map(|(_, it)| (it.nqn.clone(), it)).collect(),
             drives: folder::read_all(&dir.join("drives"), &mut damage)?.into_iter().collect(),
@@ -65,6 +72,29 @@ impl State {
             unsaved_subsystems: BTreeSet::new(),
             unsaved_drives: BTreeSet::new(),
         })
+    }
+
+    /// Goes on as if the record in `file` held `bytes`, or with `None` were gone.
+    pub fn suppose(&mut self, file: &Path, bytes: Option<&[u8]>) {
+        let bytes = bytes.unwrap_or_default();
+        if file.starts_with(self.dir.join("drives")) {
+            self.drives.remove(file);
+            self.drives.extend(serde_json::from_slice(bytes).map(|it| (file.to_owned(), it)));
+        } else if let Some(nqn) = self.subsystems.keys().find(|it| self.subsystem_file(it) == file)
+        {
+            let nqn = nqn.clone();
+            self.subsystems.remove(&nqn);
+            self.subsystems.extend(serde_json::from_slice(bytes).map(|it| (nqn, it)));
+        }
+    }
+
+    pub fn is_fresh(&self) -> bool {
+        self.is_fresh
+    }
+
+    /// Whether a subsystem would get another serial number at the next start, but for a save.
+    pub fn has_new_serial(&self, nqn: &Nqn) -> bool {
+        self.new_serials.contains(nqn)
     }
 
     /// What is wrong with each file that cannot be read, and what to do.
@@ -114,6 +144,9 @@ impl State {
         let serial = serial.map_or_else(new, str::to_owned);
         self.check_unused("serial", &serial)?;
         self.issued.insert(("serial", serial.clone()));
+        if known.is_none() && wanted.serial.is_none() {
+            self.new_serials.insert(nqn.clone());
+        }
         let mut used_ids = self.used_ids(&nqn);
         used_ids.add(wanted.namespaces.iter().map(|it| it.id));
         let known = self.subsystems.get(&nqn);

@@ -1,0 +1,231 @@
+//! A drive from its claim until the target lets go of it: its cache epoch, and whether its file is
+//! still whole and in its place.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, Weak};
+use std::{io, process};
+
+use anyhow::{Result, bail};
+use farblock_fabric::TruncationWatch;
+use farblock_target::export::{Disk, Medium, NamespaceExport, Storage, StorageObserver};
+use rustix::fs::{fstat, fsync};
+use rustix::io::Errno;
+use tracing::{debug, warn};
+use uuid::Uuid;
+
+use super::{Deed, Undo};
+use crate::drive::{self, Modified, cache};
+use crate::state::session::{Phase, Session};
+
+/// By the namespace's UUID. Its storage owns each.
+static OPEN: Mutex<BTreeMap<Uuid, Weak<OpenDrive>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Debug)]
+pub struct OpenDrive {
+    label: String,
+    /// `None` for a device.
+    file: Option<Disk>,
+    store: Disk,
+    session: Mutex<Session>,
+    truncation: Mutex<Option<TruncationWatch>>,
+    /// Hosts will come back, and expect the contents that they left.
+    has_hosts: AtomicBool,
+}
+
+/// What has happened to a file that is served.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Deleted,
+    /// It has another name now, and its path leads to another file.
+    Replaced,
+    Truncated,
+}
+
+impl OpenDrive {
+    /// Flushes the drive of `export`, gives it its cache epoch, and notes that it is being served.
+    /// `last` is its previous session, if the drive holds what that left.
+    pub fn begin(
+        export: &mut NamespaceExport,
+        last: Option<Session>,
+        undo: &mut Undo,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
+        let Some(storage) = &mut export.storage else { return Ok(()) };
+        let Some((disk, store)) = disks(storage) else { return Ok(()) };
+        let (label, size_bytes) = (export.label.clone(), export.geometry.bytes());
+        // Without a name for the attachment, one that no later start will match.
+        let attachment = cache::attachment(&disk).unwrap_or_else(|_| Uuid::new_v4());
+        let mut epoch = last.and_then(|it| it.surviving_epoch(attachment));
+        // A daemon that was killed may have left writes in a cache, where hosts would read them.
+        match cache::flush(&disk) {
+            None => bail!("it has not finished a flush in {:?}. See `dmesg`", drive::PATIENCE),
+            // A read-only file system may have no flush.
+            Some(Err(error)) if !export.read_only => {
+                warnings.push(format!("cannot flush {label}: {error}. Earlier writes may be lost"));
+                epoch = None;
+                // The kernel will not say so again, so this outlasts a change that is undone.
+                _ = Session::save(
+                    last.map(|it| Session { phase: Phase::LostWrites, ..it }),
+                    &store,
+                );
+            }
+            Some(_) => {}
+        }
+        let (cache_epoch, phase) =
+            (epoch.unwrap_or(storage.cache_epoch), Phase::Open { attachment });
+        let mut session = Session { cache_epoch, size_bytes, phase };
+        undo.note(Deed::Opened(store.clone(), Session::read(&store)))?;
+        if let Err(error) = Session::save(Some(session), &store) {
+            warnings.push(format!("cannot save the cache epoch of {label}: {error}"));
+            // The old record may stay, and must not vouch for the writes from now on.
+            session.cache_epoch = storage.cache_epoch;
+        }
+        let drive = Arc::new(Self {
+            label,
+            file: matches!(storage.medium, Medium::File(_)).then_some(disk),
+            store,
+            session: session.into(),
+            truncation: Mutex::default(),
+            has_hosts: false.into(),
+        });
+        drive.watch(size_bytes);
+        let mut open = OPEN.lock().unwrap();
+        open.retain(|_, it| it.strong_count() > 0);
+        open.insert(export.uuid, Arc::downgrade(&drive));
+        storage.cache_epoch = session.cache_epoch;
+        storage.observer = Some(drive);
+        Ok(())
+    }
+
+    /// The drive of a namespace, if this target has it. Its claim lasts as long as this copy.
+    pub fn of(export: &NamespaceExport) -> Option<Arc<Self>> {
+        OPEN.lock().unwrap().get(&export.uuid)?.upgrade()
+    }
+
+    /// Its file, open without the claim, which then ends with the last write. A daemon that has
+    /// dropped root may be unable to open it anew, and keeps the claim too.
+    pub fn keep_file(&self) -> Option<Disk> {
+        let file = self.file.as_ref()?;
+        Some(File::open(descriptor_path(file)).map_or(file.clone(), |it| OwnedFd::from(it).into()))
+    }
+
+    /// The daemon is stopping while hosts are connected.
+    pub fn note_hosts(&self) {
+        self.has_hosts.store(true, SeqCst);
+    }
+
+    /// The namespace has a new size. A file has grown already, or is yet to shrink.
+    pub fn resize(&self, size_bytes: u64) {
+        // Growing mends no truncation.
+        if size_bytes < self.size_bytes() || !self.is_truncated() {
+            self.watch(size_bytes);
+        }
+        self.save(|session| session.size_bytes = size_bytes);
+    }
+
+    /// What keeps its file from being served as `path` any longer. A rename is no fault.
+    pub fn fault(&self, path: &Path) -> Option<Fault> {
+        let file = self.file.as_ref()?;
+        let own = match fstat(file) {
+            Err(Errno::STALE) => return Some(Fault::Deleted),
+            own => own.ok()?,
+        };
+        // NFS and FUSE give a hidden name to a file that is deleted while it is open.
+        let name = fs::read_link(descriptor_path(file)).unwrap_or_default();
+        let name = name.file_name().unwrap_or_default().to_string_lossy();
+        let is_hidden = [".nfs", ".fuse_hidden"].iter().any(|start| {
+            let number = name.strip_prefix(start).unwrap_or_default();
+            number.len() >= 16 && number.bytes().all(|it| it.is_ascii_hexdigit())
+        });
+        let is_other = |it: Metadata| (it.dev(), it.ino()) != (own.st_dev, own.st_ino);
+        if self.is_truncated() {
+            Some(Fault::Truncated)
+        } else if own.st_nlink == 0 || is_hidden {
+            Some(Fault::Deleted)
+        } else {
+            fs::metadata(path).is_ok_and(is_other).then_some(Fault::Replaced)
+        }
+    }
+
+    /// Keeps the file from being served again until the operator has accepted it.
+    pub fn note_truncation(&self) {
+        self.save(|session| session.phase = Phase::Truncated);
+    }
+
+    fn size_bytes(&self) -> u64 {
+        self.session.lock().unwrap().size_bytes
+    }
+
+    fn is_truncated(&self) -> bool {
+        let bytes = self.file.as_ref().and_then(|file| Some(fstat(file).ok()?.st_size as u64));
+        bytes.is_some_and(|bytes| bytes < self.size_bytes())
+            || self.truncation.lock().unwrap().as_ref().is_some_and(TruncationWatch::is_truncated)
+    }
+
+    fn watch(&self, size_bytes: u64) {
+        let Some(file) = &self.file else { return };
+        let watch = TruncationWatch::new(file, size_bytes, Uuid::new_v4().into_bytes());
+        let failed = |error: &_| debug!("only the size of {} is watched: {error}", self.label);
+        *self.truncation.lock().unwrap() = watch.inspect_err(failed).ok();
+    }
+
+    fn write(&self, change: impl FnOnce(&mut Session)) -> io::Result<()> {
+        let mut session = self.session.lock().unwrap();
+        change(&mut session);
+        Session::write(Some(*session), &self.store)
+    }
+
+    /// A worker may want the lock, so the wait for the drive comes after it.
+    fn save(&self, change: impl FnOnce(&mut Session)) {
+        if let Err(error) = self.write(change).and_then(|()| Ok(fsync(&self.store)?)) {
+            warn!("cannot record how {} was left: {error}", self.label);
+        }
+    }
+
+    /// The time is made durable, or a power loss would make the file look rewritten.
+    fn modified(&self) -> Option<Modified> {
+        let file = self.file.as_ref().filter(|_| self.has_hosts.load(SeqCst))?;
+        _ = fsync(file);
+        Modified::of(file)
+    }
+}
+
+impl StorageObserver for OpenDrive {
+    /// This need not be durable: no other boot or machine goes on with an open session.
+    fn lost_writes(&self) {
+        _ = self.write(|session| {
+            if session.phase != Phase::Truncated {
+                session.phase = Phase::LostWrites;
+            }
+        });
+    }
+
+    fn closed(&self) {
+        let (is_truncated, modified) = (self.is_truncated(), self.modified());
+        self.save(|session| match session.phase {
+            _ if is_truncated => session.phase = Phase::Truncated,
+            Phase::Open { .. } => session.phase = Phase::Closed { modified },
+            _ => {}
+        });
+    }
+}
+
+/// Where another process can open a file that this one has open, even if it was deleted.
+pub fn descriptor_path(file: &Disk) -> PathBuf {
+    format!("/proc/{}/fd/{}", process::id(), file.as_fd().as_raw_fd()).into()
+}
+
+/// The drive and the reservation store.
+fn disks(storage: &Storage) -> Option<(Disk, Disk)> {
+    let disk = |medium: &Medium| match medium {
+        Medium::Device(disk) | Medium::File(disk) => Some(disk.clone()),
+        Medium::Memory(_) => None,
+    };
+    Some((disk(&storage.medium)?, disk(storage.reservations.as_ref()?.medium())?))
+}
