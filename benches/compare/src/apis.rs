@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use farblock::polled::{Operation, Subsystem};
-use farblock::{Bytes, Host, Location, Namespace, Options};
+use farblock::{Bytes, Host, Location, Namespace, Options, WriteCache};
 use tokio::task::JoinSet;
 
 use crate::Setup;
@@ -71,26 +71,34 @@ pub fn polled(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
 
 /// One task for each I/O in flight.
 pub fn on_tokio(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
-    measure(setup, work, port, |Run { paths, options, work, blocks, span }| {
-        tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
-            let disk = Namespace::connect_with(&paths, &options).await?;
-            let (until, mut tasks) = (Instant::now() + span, JoinSet::new());
-            for _ in 0..work.depth {
-                let (disk, data) = (disk.clone(), Bytes::from(vec![1; work.bytes]));
-                tasks.spawn(async move {
-                    let mut done = 0u64;
-                    // The polled loop too reads the clock once for many I/Os.
-                    while !done.is_multiple_of(16) || Instant::now() < until {
-                        match (work.writes(), random_offset(&work, blocks)) {
-                            (true, offset) => disk.write_at(offset, data.clone()).await?,
-                            (false, offset) => drop(disk.read_at(offset, work.bytes).await?),
-                        }
-                        done += 1;
+    measure(setup, work, port, tasks)
+}
+
+pub fn on_tokio_with_write_back(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
+    measure(setup, work, port, |run| {
+        tasks(Run { options: run.options.write_cache(WriteCache::Back), ..run })
+    })
+}
+
+fn tasks(Run { paths, options, work, blocks, span }: Run) -> Result<u64> {
+    tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
+        let disk = Namespace::connect_with(&paths, &options).await?;
+        let (until, mut tasks) = (Instant::now() + span, JoinSet::new());
+        for _ in 0..work.depth {
+            let (disk, data) = (disk.clone(), Bytes::from(vec![1; work.bytes]));
+            tasks.spawn(async move {
+                let mut done = 0u64;
+                // The polled loop too reads the clock once for many I/Os.
+                while !done.is_multiple_of(16) || Instant::now() < until {
+                    match (work.writes(), random_offset(&work, blocks)) {
+                        (true, offset) => disk.write_at(offset, data.clone()).await?,
+                        (false, offset) => drop(disk.read_at(offset, work.bytes).await?),
                     }
-                    anyhow::Ok(done)
-                });
-            }
-            tasks.join_all().await.into_iter().sum()
-        })
+                    done += 1;
+                }
+                anyhow::Ok(done)
+            });
+        }
+        tasks.join_all().await.into_iter().sum()
     })
 }

@@ -19,6 +19,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use farblock::WriteCache;
 use farblock_fabric::cores;
 
 use self::targets::{NQN, Served, Server};
@@ -95,6 +96,9 @@ impl Setup {
         match work.contest {
             Contest::Peers => {}
             Contest::Apis => return vec![Contender::Polled, Contender::Async],
+            Contest::Flushes => {
+                return [WriteCache::Back, WriteCache::Through].map(Contender::OnSpdk).into();
+            }
             Contest::Fuse => return vec![Contender::EmptyFuse, Contender::Mount],
             Contest::Crowd => {
                 return [Server::Farblock, Server::Crowded].map(Contender::Bench).into();
@@ -123,6 +127,7 @@ enum Contender {
     LocalBench,
     Polled,
     Async,
+    OnSpdk(WriteCache),
     EmptyFuse,
     Mount,
 }
@@ -137,6 +142,8 @@ impl Contender {
             Self::LocalBench => "local farblock-bench".into(),
             Self::Polled => "farblockd + polled API".into(),
             Self::Async => "farblockd + tokio".into(),
+            Self::OnSpdk(WriteCache::Back) => "nvmf_tgt + tokio, write-back".into(),
+            Self::OnSpdk(_) => "nvmf_tgt + tokio".into(),
             Self::EmptyFuse => "empty FUSE + fio".into(),
             Self::Mount => "farblockd + mount + fio".into(),
         }
@@ -153,6 +160,8 @@ impl Contender {
             Self::Perf(server) => (server, loads::perf),
             Self::Polled => (Server::Farblock, apis::polled),
             Self::Async => (Server::Farblock, apis::on_tokio),
+            Self::OnSpdk(WriteCache::Back) => (Server::Spdk, apis::on_tokio_with_write_back),
+            Self::OnSpdk(_) => (Server::Spdk, apis::on_tokio),
             Self::Mount => (Server::Farblock, fuse::mount),
         };
         if !served.iter().any(|it| it.server == server) {
@@ -178,9 +187,10 @@ fn main() -> Result<()> {
     if setup.arguments.limits {
         return pacing::measure(&setup);
     }
-    let Arguments { rounds, seconds, only, rdma, .. } = &setup.arguments;
+    let Arguments { rounds, seconds, only, rdma, spdk, .. } = &setup.arguments;
     let mut works = if rdma.is_some() { work::over_rdma() } else { work::over_tcp() };
     works.retain(|work| work.to_string().contains(only));
+    works.retain(|work| work.contest != Contest::Flushes || spdk.is_some());
     ensure!(!works.is_empty(), "no work has {only:?} in its name");
 
     println!(

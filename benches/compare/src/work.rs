@@ -16,6 +16,8 @@ pub enum Contest {
     Peers,
     /// The async API beside the polled one.
     Apis,
+    /// Writes to SPDK that wait for a flush, beside those that don't.
+    Flushes,
     /// The mount beside a FUSE file system that does nothing.
     Fuse,
     /// A target with many idle connections beside one with none.
@@ -60,6 +62,7 @@ impl fmt::Display for Work {
             Contest::Peers if self.digests => ", digests",
             Contest::Peers => "",
             Contest::Apis => ", APIs",
+            Contest::Flushes => ", flushes",
             Contest::Fuse => ", FUSE",
             Contest::Crowd => ", crowd",
             Contest::Local => ", local",
@@ -82,7 +85,15 @@ pub fn over_tcp() -> Vec<Work> {
         contest: Contest::Local,
         ..work
     }));
-    [&small[..], &digested, &others, &apis, &fuse, &crowd[..1], &on_file, &local].concat()
+    let flushes = |backend| {
+        [1, 128].map(|depth| Work {
+            backend,
+            contest: Contest::Flushes,
+            ..Work::new("randwrite", 4, depth)
+        })
+    };
+    let flushes = [flushes(Backend::Memory), flushes(Backend::File)].concat();
+    [&small[..], &digested, &others, &apis, &fuse, &crowd[..1], &on_file, &local, &flushes].concat()
 }
 
 pub fn over_rdma() -> Vec<Work> {
