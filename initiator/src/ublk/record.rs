@@ -340,6 +340,18 @@ mod tests {
     }
 
     #[test]
+    fn a_record_of_version_0_1_opens_whole() {
+        let text = include_bytes!("../../tests/samples/record-0.1.json");
+        let (record, before) =
+            (Record::parse(text).unwrap(), serde_json::from_slice(text).unwrap());
+        let before: serde_json::Map<_, _> = before;
+        let after = serde_json::to_value(&record).unwrap();
+        before.iter().for_each(|(key, value)| assert_eq!(after[key], *value, "{key}"));
+        assert!(record.claimed && !record.lets_others_read);
+        assert_eq!(record.leases(now())[0].bound, Duration::from_secs(180));
+    }
+
+    #[test]
     fn a_record_that_is_cut_short_or_of_another_version_is_refused() {
         let text = serde_json::to_vec(&Record { version: VERSION, ..Record::default() }).unwrap();
         Record::parse(&text).unwrap();
