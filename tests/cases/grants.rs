@@ -23,7 +23,7 @@ fn start(first: &str, grant: &str) -> Target {
 }
 
 fn grant(target: &Target, flags: &str) {
-    target.ask(format!("host add {NQN} {HOST} {flags}")).succeeds();
+    target.ask(format!("host add {NQN} {HOST} {flags} --force")).succeeds();
 }
 
 #[test]

@@ -190,8 +190,9 @@ fn a_call_that_may_not_do_what_was_meant_says_so() {
     let (target, scratch) = (memory(), Scratch::new());
     let file = scratch.file("disk", [0; 8192]);
     target.ask(format!("host remove {NQN} nqn.a")).fails().says(&["lets any host in"]);
-    target.ask("host remove typo nqn.a").succeeds().says(&["there was no host nqn.a in typo"]);
+    target.ask("host remove typo nqn.a").fails().says(&["there is no subsystem typo"]);
     target.ask("subsystem add db").succeeds().says(&["usual form"]);
+    target.ask("host remove db nqn.a").succeeds().says(&["there was no host nqn.a in db"]);
     target.ask(format!("namespace add db {file} --size 1M")).succeeds().says(&["keeps its 8 KiB"]);
     fs::remove_file(&file).unwrap();
     target.ask("reload").succeeds().says(&[&file, "no longer leads"]);

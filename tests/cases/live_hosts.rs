@@ -46,7 +46,7 @@ fn linux_under_load_sees_a_namespace_appear_grow_and_disappear() {
         change(format!("namespace resize {NQN} 3 12M --allow-shrink"));
         wait_for_size(&disk, 12 * MIB);
         let model = third.finish();
-        change(format!("namespace remove {NQN} 3"));
+        change(format!("namespace remove {NQN} 3 --force"));
         wait_until("the disk to go", || !fs::exists(&disk).unwrap());
         let left = fs::read(&file).unwrap();
         assert_eq!(left.len(), 12 * MIB);
@@ -62,7 +62,7 @@ fn linux_under_load_sees_a_namespace_appear_grow_and_disappear() {
         change("reload".into());
         wait_for_size(&disk, 16 * MIB);
         Direct::open(&disk).write(15 * MIB, &data);
-        change(format!("namespace remove {NQN} 3"));
+        change(format!("namespace remove {NQN} 3 --force"));
         wait_until("the disk to go", || !fs::exists(&disk).unwrap());
         device::dmsetup("remove volume").succeeds();
 
@@ -94,8 +94,8 @@ fn a_removal_waits_for_the_writes_that_it_forbids() {
              [[subsystem.namespace]]\nid = 1\npath = '{drive}'"
         );
         let target = Serve::config(&config).start();
-        for (seed, line) in
-            (1..).zip([format!("host remove {NQN} {HOST}"), format!("namespace remove {NQN} 1")])
+        for (seed, line) in (1..)
+            .zip([format!("host remove {NQN} {HOST}"), format!("namespace remove {NQN} 1 --force")])
         {
             let (host, data) = (raw::Host::new(target.tcp()).connect(), pattern(seed, 4096));
             let mut queue = host.queue(1, 8);
@@ -120,7 +120,7 @@ fn a_write_whose_data_comes_late_cannot_reach_what_has_been_taken_away() {
         // The host sends the data only when it next reads.
         queue.submit(block_command(IoOpcode::WRITE, start, 64), Data::OnRequest(&[7; 32 << 10]));
         queue.connection.wait_until_readable();
-        let size = if line == "resize" { "1M --allow-shrink" } else { "" };
+        let size = if line == "resize" { "1M --allow-shrink" } else { "--force" };
         target.ask(format!("namespace {line} {NQN} 1 {size}")).succeeds();
         assert_eq!(queue.next_reply().unwrap().code(), status);
         assert_same(&fs::read(&file).unwrap(), &vec![0; MIB]);
@@ -208,7 +208,7 @@ fn a_host_that_is_removed_is_disconnected_and_the_log_says_why() {
     farblock_as(HOST, format!("info {}/{NQN}/1", target.tcp())).fails();
     b.queue.read(0, 512).result();
 
-    target.ask(format!("subsystem remove {NQN}")).succeeds();
+    target.ask(format!("subsystem remove {NQN} --force")).succeeds();
     assert!(b.queue.next_reply().is_none());
     target.process.wait_for_log(|log| log.contains("its subsystem has been removed").then_some(()));
 }

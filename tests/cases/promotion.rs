@@ -12,16 +12,16 @@ use farblock_tests::{device, farblockd, kernel, lab, run, wait_until};
 const INACCESSIBLE: u16 = 0x302;
 
 /// Two namespaces, each with its two volumes.
-struct Pair(Scratch);
+pub struct Pair(pub Scratch);
 
 impl Pair {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let scratch = Scratch::new();
         (1..=2).for_each(|id| _ = scratch.file(&format!("data{id}"), vec![0; MIB]));
         Self(scratch)
     }
 
-    fn namespace(&self, id: u32) -> String {
+    pub fn namespace(&self, id: u32) -> String {
         let [data, held] = ["data", "held"].map(|name| self.0.path(&format!("{name}{id}")));
         format!(
             "[[subsystem.namespace]]\nid = {id}\npath = '{data}'\nsize = '1M'\nblock_size = 512\n\
@@ -33,7 +33,7 @@ impl Pair {
         subsystem(node) + &self.namespace(1) + &self.namespace(2)
     }
 
-    fn node(&self, node: u16) -> Target {
+    pub fn node(&self, node: u16) -> Target {
         Serve::config(&self.config(node)).start()
     }
 
@@ -56,7 +56,7 @@ impl Pair {
     }
 }
 
-fn subsystem(node: u16) -> String {
+pub fn subsystem(node: u16) -> String {
     format!(
         "[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true\nserial = 'pair'\npromotable = true\n\
          controller_ids = [{node}00, {node}99]\n"
@@ -234,23 +234,25 @@ fn a_namespace_that_is_added_must_bring_its_data_and_its_reservations() {
     let pair = Pair::new();
     let [first, second] = [1, 2].map(|node| Serve::config(&subsystem(node)).start());
     let [data, held, typo] = ["data1", "held1", "typo"].map(|name| pair.0.path(name));
-    let add = |node: &Target, data: &str, reservations: &str| {
+    let add_any = |node: &Target, data: &str, reservations: &str| {
         node.ask(format!(
             "namespace add {NQN} {data} --size 1M --block-size 512 --reservations {reservations} \
              --uuid 5e1f0c52-7b0d-4c55-9d53-0a6f3c1b2d41"
         ))
     };
+    let add = |node, data, reservations| add_any(node, data, reservations).args(["--id", "1"]);
     add(&first, &data, &held).arg("--init").fails().says(&["on standby", "active target first"]);
     first.ask("promote").succeeds();
     add(&first, &data, &held).fails().says(&["held1", "--init"]);
-    add(&first, &data, &held).arg("--init").succeeds().says(&["held1", "no reservations"]);
+    add_any(&first, &data, &held).arg("--init").succeeds().says(&["held1", "no reservations"]);
     let mut owner = Sharer::connect(first.tcp(), "owner");
     assert_eq!([owner.register(7), owner.acquire(7, 1)], [0, 0]);
 
     // One has served it before, and the other has never heard of it.
     second.ask("promote").succeeds();
     for (old, new) in [(&first, &first), (&first, &second)] {
-        old.ask(format!("namespace remove {NQN} 1")).succeeds();
+        old.ask(format!("namespace remove {NQN} 1 --force")).succeeds();
+        add_any(old, &data, &held).fails().says(&["the same --id"]);
         add(new, &data, &typo).fails().says(&["typo", "does not exist"]);
         add(new, &typo, &held).arg("--init").fails().says(&["typo", "does not exist"]);
         assert!(!fs::exists(&typo).unwrap());

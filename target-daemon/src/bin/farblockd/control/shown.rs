@@ -96,6 +96,7 @@ impl fmt::Display for Subsystem {
                 writeln!(f, "    LOCKED OUT: {}", printable(error))?;
             }
         }
+        self.withheld.iter().try_for_each(|it| writeln!(f, "  WITHHELD: {}", printable(it)))?;
         for namespace in &self.namespaces {
             writeln!(f, "  {namespace}")?;
             if let Some(uuid) = namespace.uuid {

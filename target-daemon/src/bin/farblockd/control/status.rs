@@ -89,6 +89,9 @@ pub struct Subsystem {
     pub host_limits: BTreeMap<String, Caps>,
     /// For the hosts that have keys, or may not use all of it.
     pub grants: BTreeMap<String, Grant>,
+    /// What the file allows and a pair's last active target did not, in sentences.
+    #[serde(default)]
+    pub withheld: Vec<String>,
     pub namespaces: Vec<Namespace>,
     pub connected_hosts: Vec<Host>,
     pub controllers: Vec<Controller>,

@@ -207,7 +207,20 @@ fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32, Refusal> {
         .map(|it| folder.join(it));
     let same =
         subsystem.namespaces.iter().find(|it| path.is_some() && it.path() == path.as_deref());
-    Ok(same.map_or_else(|| served.unused_id(nqn), |it| Ok(it.id))?)
+    if let Some(same) = same {
+        return Ok(same.id);
+    }
+    let (id, configured) = (served.unused_id(nqn)?, subsystem.namespaces.iter().map(|it| it.id));
+    let highest = configured.chain(subsystem.granted_ids().map(|it| it.1)).max().unwrap_or(0);
+    // The other target may not know the IDs that this one once had.
+    if id != highest + 1 && keys.iter().any(|it| it.0 == "reservations") {
+        return Err(anyhow!(
+            "{nqn} has had other namespaces here, so the other target may choose another ID. Give \
+             both the same --id: {id} for a new namespace"
+        )
+        .into());
+    }
+    Ok(id)
 }
 
 pub fn with_ana(

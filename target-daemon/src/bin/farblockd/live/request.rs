@@ -1,5 +1,7 @@
 //! From a call to the configuration that it asks for.
 
+mod in_use;
+
 use std::path::Path;
 
 use anyhow::anyhow;
@@ -9,14 +11,27 @@ use tracing::{info, warn};
 use super::edits::{doubt, edits, with_ana};
 use super::plan::{Review, Wish};
 use super::{Running, Served};
-use crate::config::File;
-use crate::control::calls::{Action, Change, Item, Outcome, Refusal};
+use crate::config::{Config, File};
+use crate::control::calls::{Action, Change, Flags, Item, Outcome, Refusal};
+use crate::state::State;
 
 const NO_FILE: &str = "this daemon was started without --config, so a change would be lost at its \
     next start. Put its settings in a file, and start it with `farblockd serve --config FILE`";
 
 impl Running {
     pub(super) fn carry_out(&self, change: &Change) -> Result<Outcome, Refusal> {
+        let mut outcome = self.dispatch(change);
+        let is_made = outcome.as_ref().map_or_else(|it| !it.has_changed_nothing(), |_| true);
+        // A change of role must not wait for the volumes of another subsystem.
+        let can_admit = !matches!(change.action, Action::Promote(_) | Action::Demote(_));
+        if is_made && can_admit && !change.flags.dry_run {
+            let warnings = self.follow_admission()?;
+            outcome.iter_mut().for_each(|it| it.warnings.extend_from_slice(&warnings));
+        }
+        outcome
+    }
+
+    fn dispatch(&self, change: &Change) -> Result<Outcome, Refusal> {
         let served = self.served();
         let review = match (&change.action, change.flags.forget) {
             (_, false) => Review::Nothing,
@@ -54,9 +69,11 @@ impl Running {
             )
             .into());
         }
+        self.check_subsystem(&served, change)?;
         let (edits, namespace) = edits(&served, &change.action, &mut wish.review)?;
         let new = file.edited(&edits).map_err(|error| Refusal::Invalid(error.to_string()))?;
         let config = new.parse().map_err(|error| Refusal::Invalid(error.message))?;
+        let losses = self.check_change(&served, &config, change.flags)?;
         let mut outcome = match &wish.review {
             Review::Drive { nqn, id, .. } => {
                 self.adopt(config, (&file, &new), (nqn, *id), &wish)?
@@ -67,12 +84,50 @@ impl Running {
             doubt(&served, &change.action)
                 .filter(|_| edits.is_empty() == outcome.changes.is_empty()),
         );
+        report_losses(losses, change.flags, &mut outcome);
+        self.admit((&change.action, change.flags), namespace.as_ref(), &mut outcome)?;
         if let Some((nqn, id)) = namespace.filter(|_| !change.flags.dry_run) {
             let now = self.served();
             outcome.namespace =
                 now.namespace(&nqn, id).map(|it| self.report_namespace(&now, &nqn, it));
         }
         Ok(outcome)
+    }
+
+    /// Refuses a removal in a subsystem that is not served, since its name may be mistyped. One
+    /// that was served once can be removed again, and its remains forgotten.
+    fn check_subsystem(&self, served: &Served, change: &Change) -> Result<(), Refusal> {
+        let (nqn, may_be_gone) = match &change.action {
+            Action::Remove(Item::Subsystem(nqn)) => (nqn, true),
+            Action::Remove(Item::Host(nqn, _) | Item::Namespace(nqn, _)) => {
+                (nqn, change.flags.forget)
+            }
+            _ => return Ok(()),
+        };
+        let was_served = || match &self.last_state {
+            Some(state) => state.has_served(nqn),
+            None => State::read(self.folder.path()).is_ok_and(|state| state.has_served(nqn)),
+        };
+        match served.named(nqn) {
+            Err(missing) if !(may_be_gone && was_served()) => Err(missing),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses what a start would accept, but a change may not bring about. Gives what hosts lose.
+    fn check_change(
+        &self,
+        old: &Served,
+        new: &Config,
+        flags: Flags,
+    ) -> Result<Vec<String>, Refusal> {
+        for nqn in
+            new.subsystems.iter().flat_map(|it| &it.nqn).filter(|it| old.export(it).is_none())
+        {
+            nqn.check_input()
+                .map_err(|error| Refusal::Invalid(format!("subsystem {nqn}: {error}")))?;
+        }
+        Ok(self.check_unused(old, new, flags.force)?)
     }
 
     /// It changes no configuration, and so needs no file.
@@ -117,7 +172,10 @@ impl Running {
                 .into());
             }
             let config = file.parse().map_err(|error| Refusal::Invalid(error.to_string()))?;
-            self.apply(served, config, None, &wish)
+            let losses = self.check_change(served, &config, wish.flags)?;
+            let mut outcome = self.apply(served, config, None, &wish)?;
+            report_losses(losses, wish.flags, &mut outcome);
+            Ok(outcome)
         });
         if !wish.flags.dry_run {
             let refusal = outcome.as_ref().err().filter(|it| it.has_changed_nothing());
@@ -128,4 +186,9 @@ impl Running {
         }
         outcome
     }
+}
+
+fn report_losses(losses: Vec<String>, flags: Flags, outcome: &mut Outcome) {
+    losses.iter().filter(|_| !flags.dry_run).for_each(|loss| warn!("{loss}"));
+    outcome.warnings.extend(losses);
 }

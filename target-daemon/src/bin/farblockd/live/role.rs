@@ -8,17 +8,20 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use farblock_nvme::Nqn;
+use farblock_target::export::Storage;
 use tracing::{info, warn};
 
+use super::admission::{Record, Withheld};
 use super::{Running, Served};
-use crate::config::{Config, Subsystem};
+use crate::config::{Config, Namespace, Subsystem};
 use crate::control::calls::{Flags, Outcome, Refusal};
 use crate::drive;
 use crate::load::{LIVE_PATIENCE, Loader};
 use crate::state::Subject;
 
 impl Running {
-    /// Claims and checks every drive of the subsystem, and only then serves any.
+    /// Claims and checks every drive of the subsystem, and only then serves any. What the last
+    /// active target did not admit is withheld.
     pub(super) fn promote(&self, nqn: &Nqn, flags: Flags) -> Result<Outcome, Refusal> {
         let Flags { dry_run, init, .. } = flags;
         let served = self.served();
@@ -26,10 +29,11 @@ impl Running {
         if let Some(((_, id), reason)) = served.offline.iter().find(|it| it.0.0 == *nqn) {
             return Err(anyhow!("namespace {id} of {nqn} is offline: {reason}").into());
         }
-        let lacking = Vec::from_iter(
-            subsystem.namespaces.iter().filter(|it| !self.target.is_active(nqn, it.id)),
-        );
-        if lacking.is_empty() && served.promoted.contains(nqn) {
+        let (mut withheld, was_promoted) = (self.withheld_from(nqn), served.promoted.contains(nqn));
+        let is_lacking =
+            |it: &&Namespace| !self.target.is_active(nqn, it.id) && !withheld.has_namespace(it.id);
+        let lacking = Vec::from_iter(subsystem.namespaces.iter().filter(is_lacking));
+        if lacking.is_empty() && was_promoted {
             return Ok(Outcome::default());
         }
         self.needs_root("promote a subsystem")?;
@@ -52,17 +56,40 @@ impl Running {
             others.for_each(|it| loader.state.keep(it));
         }
         self.reserve_drives(&served, &mut loader);
-        let mut claimed = Vec::new();
-        for wanted in lacking {
-            let subject = Subject { nqn, wanted, adoption: None, may_shrink: false };
-            claimed.extend(loader.take_over(subject, init)?.storage.map(|it| (wanted.id, it)));
-        }
+        let (claimed, record) = claim(&mut loader, (nqn, &lacking), was_promoted, init)?;
         let mut warnings = std::mem::take(&mut loader.warnings);
         warnings.extend(closed);
+        match record.as_ref().zip(served.export(nqn)) {
+            Some((record, export)) => {
+                withheld = Withheld::new(export, record, init);
+                warnings.extend(withheld.reasons(export));
+                let missing =
+                    record.namespaces.keys().filter(|&&it| subsystem.namespace(it).is_none());
+                warnings.extend(missing.map(|id| {
+                    format!(
+                        "the last active target served namespace {id} of {nqn}, and this target's \
+                         file lacks it. Add it with `farblockd namespace add`, without --init"
+                    )
+                }));
+            }
+            None if was_promoted || init || lacking.is_empty() => {}
+            None => warnings.push(format!(
+                "{nqn} has no admission record yet, so this target's file alone says who gets in. \
+                 Check its hosts in `farblockd status`"
+            )),
+        }
+        let claimed =
+            Vec::from_iter(claimed.into_iter().filter(|it| !withheld.has_namespace(it.0)));
         let mut outcome =
             Outcome { changes: vec![format!("promote {nqn}")], warnings, namespace: None };
         if dry_run {
             return Ok(outcome);
+        }
+        if !was_promoted {
+            self.withhold(&served, nqn, Some(withheld))
+                .inspect_err(|_| self.stand_by(&served, nqn))?;
+            let saved = self.save_admission(&served, nqn, claimed.iter().map(|it| it.0).collect());
+            outcome.warnings.extend(saved.err().map(|error| error.to_string()));
         }
         // Every identifier is configured, so the records serve only to notice a replaced drive.
         if let Err(error) = loader.save() {
@@ -99,10 +126,16 @@ impl Running {
             release()
                 .with_context(|| format!("cannot demote {nqn}"))
                 .inspect_err(|error| warn!("{error:#}"))?;
-            self.set_promoted(nqn, false);
+            self.stand_by(&served, nqn);
             info!("demoted {nqn}");
         }
         Ok(Outcome { changes: vec![format!("demote {nqn}")], ..Outcome::default() })
+    }
+
+    /// A standby lets hosts connect by its own file, so that they have a path when it is promoted.
+    fn stand_by(&self, served: &Served, nqn: &Nqn) {
+        self.set_promoted(nqn, false);
+        self.withhold(served, nqn, None).unwrap_or_else(|error| warn!("{error:#}"));
     }
 
     fn set_promoted(&self, nqn: &Nqn, is_promoted: bool) {
@@ -110,6 +143,39 @@ impl Running {
         let promoted = &mut Arc::make_mut(&mut served).promoted;
         _ = if is_promoted { promoted.insert(nqn.clone()) } else { promoted.remove(nqn) };
     }
+}
+
+/// Each namespace's ID, with its storage.
+type Claimed = Vec<(u32, Storage)>;
+
+/// Takes over `namespaces`, and reads the record of the last active target unless that is this one.
+/// A namespace that the record does not mention may fail, since its volumes may be gone with it.
+fn claim(
+    loader: &mut Loader<'_>,
+    (nqn, namespaces): (&Nqn, &[&Namespace]),
+    was_promoted: bool,
+    init: bool,
+) -> anyhow::Result<(Claimed, Option<Record>)> {
+    let (mut claimed, mut stores, mut refused) = (Vec::new(), Vec::new(), Vec::new());
+    for &wanted in namespaces {
+        match loader.take_over(Subject { nqn, wanted, adoption: None, may_shrink: false }, init) {
+            Ok(export) => {
+                claimed.extend(export.storage.map(|storage| (wanted.id, storage)));
+                stores.extend(wanted.shared_reservations.as_deref().filter(|it| it.exists()));
+            }
+            Err(error) if init || was_promoted => return Err(error),
+            Err(error) => refused.push((wanted, error)),
+        }
+    }
+    let record =
+        if was_promoted { None } else { Record::newest(nqn, &stores, &mut loader.warnings) };
+    for (wanted, error) in refused {
+        if record.as_ref().is_none_or(|record| record.mentions(wanted)) {
+            return Err(error);
+        }
+        loader.warnings.push(format!("{error:#}"));
+    }
+    Ok((claimed, record))
 }
 
 fn promotable<'a>(served: &'a Served, nqn: &Nqn) -> Result<&'a Subsystem, Refusal> {
