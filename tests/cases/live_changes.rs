@@ -193,8 +193,9 @@ fn a_call_that_may_not_do_what_was_meant_says_so() {
     target.ask("host remove typo nqn.a").fails().says(&["there is no subsystem typo"]);
     target.ask("subsystem add db").succeeds().says(&["usual form"]);
     target.ask("host remove db nqn.a").succeeds().says(&["there was no host nqn.a in db"]);
-    target.ask(format!("namespace add db {file} --size 1M")).succeeds().says(&["keeps its 8 KiB"]);
-    fs::remove_file(&file).unwrap();
+    target.ask(format!("namespace add db {file} --size 1M")).fails().says(&["exists already"]);
+    target.ask(format!("namespace add db {file}")).succeeds();
+    fs::rename(&file, scratch.path("renamed")).unwrap();
     target.ask("reload").succeeds().says(&[&file, "no longer leads"]);
     let listener = "/v1/listeners/tcp:%2F%2F127.0.0.1:0";
     assert_eq!(
@@ -245,7 +246,8 @@ fn a_provisioner_makes_and_deletes_volumes_over_http() {
     assert_eq!(call("PUT", "/namespaces/7", json!({"size": "512K"})).0, 409);
 
     assert_eq!(call("DELETE", "/namespaces/7", json!({})).0, 200);
-    assert_eq!(uuid(call("PUT", "/namespaces/7", keys.clone())), first, "the same file");
+    assert_eq!(call("PUT", "/namespaces/7", keys.clone()).0, 409, "it may be another tenant's");
+    assert_eq!(uuid(call("PUT", "/namespaces/7", json!({"path": file}))), first, "the same file");
     assert_eq!(call("DELETE", "/namespaces/7", json!({})).0, 200);
     fs::remove_file(&file).unwrap();
     assert_ne!(uuid(call("PUT", "/namespaces/7", keys)), first, "another at its path");
