@@ -112,7 +112,7 @@ impl Running {
             namespaces,
             connected_hosts: self.target.host_counters(nqn).into_iter().map(host).collect(),
             controllers: controllers.iter().copied().map(controller).collect(),
-            ..Default::default()
+            withheld: self.withheld(export),
         }
     }
 
