@@ -39,7 +39,7 @@ fn bench_job(setup: &Setup, port: u16, host: &str) -> Command {
         job(&setup.arguments.binaries.join("farblock-bench"), &setup.namespace(port)),
         setup,
     );
-    command.arg(format!("--host-nqn={host}"));
+    command.args([&format!("--host-nqn={host}"), "--destroy-data"]);
     command
 }
 
@@ -78,7 +78,8 @@ pub fn fio(setup: &Setup, work: &Work) -> Result<Sample> {
 }
 
 pub fn local_bench(setup: &Setup, work: &Work) -> Result<Sample> {
-    let job = local_job(&setup.arguments.binaries.join("farblock-bench"), &setup.file());
+    let mut job = local_job(&setup.arguments.binaries.join("farblock-bench"), &setup.file());
+    job.arg("--destroy-data");
     timed(pinned(job, setup), setup, work)
 }
 
