@@ -1,11 +1,13 @@
 //! What it takes to be sure that a controller can no longer write, even from another process.
 
-use std::io;
-use std::sync::Arc;
+use std::fs;
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use farblock_fabric::Moment;
 use farblock_nvme::vendor;
 
 /// One controller's power to write, from its Connect until its fence.
@@ -16,12 +18,26 @@ pub(crate) struct Lease {
     pub name: vendor::Association,
     /// How long it can outlive our last word to it.
     pub bound: Duration,
+    /// When that time is over, if it is another process's controller.
+    pub expiry: Option<Moment>,
     fenced: AtomicBool,
+    /// The journal's files that make processes wait for it.
+    records: Mutex<Vec<PathBuf>>,
 }
 
 impl Lease {
     pub(crate) fn new(controller_id: u16, name: vendor::Association, bound: Duration) -> Arc<Self> {
-        Arc::new(Self { controller_id, name, bound, fenced: AtomicBool::new(false) })
+        Self::with_expiry(controller_id, name, bound, None)
+    }
+
+    pub(crate) fn with_expiry(
+        controller_id: u16,
+        name: vendor::Association,
+        bound: Duration,
+        expiry: Option<Moment>,
+    ) -> Arc<Self> {
+        let (fenced, records) = (false.into(), Mutex::default());
+        Arc::new(Self { controller_id, name, bound, expiry, fenced, records })
     }
 
     pub(crate) fn is_fenced(&self) -> bool {
@@ -29,18 +45,18 @@ impl Lease {
     }
 
     pub(crate) fn set_fenced(&self) {
+        let mut records = self.records.lock().unwrap();
+        records.drain(..).for_each(|path| _ = fs::remove_file(path));
         self.fenced.store(true, Release);
     }
-}
 
-/// Saves the leases that are not fenced, in place of those that it saved before.
-pub(crate) type Journal = Box<dyn Fn(&[Arc<Lease>]) -> io::Result<()> + Send + Sync>;
-
-/// How one process takes over from another that died with writes in flight.
-#[derive(Default)]
-pub(crate) struct Succession {
-    /// What the dead process saved last. No write is sent until all of these are fenced.
-    pub inherited: Vec<Arc<Lease>>,
-    /// Called before a new controller carries any I/O. If it fails, the controller is not used.
-    pub journal: Option<Journal>,
+    /// Another user's record cannot be removed. It stays until its owner finds that it has expired.
+    pub(crate) fn remove_when_fenced(&self, record: PathBuf) {
+        let mut records = self.records.lock().unwrap();
+        if self.is_fenced() {
+            _ = fs::remove_file(record);
+        } else if !records.contains(&record) {
+            records.push(record);
+        }
+    }
 }

@@ -36,7 +36,9 @@ mod error;
 #[doc(hidden)]
 pub mod fuse;
 mod host;
+mod identity;
 mod info;
+mod journal;
 mod lease;
 mod location;
 mod namespace;
@@ -46,6 +48,7 @@ pub mod polled;
 mod raw;
 pub mod reservation;
 mod resolve;
+mod runtime_folder;
 mod session;
 #[doc(hidden)]
 pub mod stepped;
@@ -66,5 +69,7 @@ pub use info::{DiscoveryEntry, EntryKind, NamespaceInfo, PathInfo, PathState, Su
 pub use location::{Location, LocationError};
 pub use namespace::{Namespace, Response, discover, discover_cluster};
 pub use options::{Options, Policy, WriteCache};
+#[doc(hidden)]
+pub use runtime_folder::runtime_folder;
 pub use stream::Stream;
 pub use uuid::Uuid;

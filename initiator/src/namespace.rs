@@ -30,8 +30,8 @@ pub async fn discover_cluster(address: &Address, options: &Options) -> Result<Cl
 /// A connection to a namespace, for async code on any runtime.
 ///
 /// Clones share the connection. Offsets and lengths are in bytes and need no alignment: a write to
-/// part of a block reads that block first, and undoes no other host's write to it if the target has
-/// compare-and-write. Requests of any size are split and run in parallel.
+/// part of a block reads that block first, and undoes no other write to it. On a target without
+/// compare-and-write, it therefore needs [`Options::only_writer`]. Requests of any size are split and run in parallel.
 ///
 /// Within this process, overlapping writes take effect in the order in which they were started.
 /// **Dropping a future is safe**: its request either never starts or runs to its end, and in both
@@ -292,6 +292,12 @@ impl Namespace {
     /// Starts `request` as soon as there is room for it.
     pub(crate) async fn submit(&self, request: Request, done: Done) {
         self.workers.submit(self.workers.room().await, (self.id, &self.order), request, done);
+    }
+
+    /// See [`Workers::cancel`].
+    #[cfg(feature = "cli")]
+    pub(crate) fn cancel(&self, id: u64) {
+        self.workers.cancel(id);
     }
 
     async fn run(&self, request: Request) -> Result<Response, Error> {

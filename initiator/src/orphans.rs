@@ -2,6 +2,7 @@
 //!
 //! A program that is told of a failure often connects again and writes the same blocks. So such a
 //! write's controller holds back every session that has one of the same namespaces, old or new.
+//! Other processes learn of it from the journal.
 
 use std::collections::HashSet;
 use std::ptr;
@@ -10,23 +11,20 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use farblock_fabric::Moment;
 
 use crate::control::FAREWELL;
+use crate::identity::Identity;
 use crate::lease::Lease;
 use crate::session::{Order, Session, View};
-use crate::{Nqn, Uuid};
-
-/// A namespace's subsystem, ID and identifiers.
-type Name = (Nqn, u32, Option<Uuid>, Option<[u8; 16]>, Option<[u8; 8]>);
 
 #[derive(Default)]
 pub(crate) struct Book {
     /// Each with all the namespaces that it has ever had.
-    sessions: Vec<(Weak<Session>, HashSet<Name>)>,
+    sessions: Vec<(Weak<Session>, HashSet<Identity>)>,
     orphans: Vec<Orphan>,
 }
 
 struct Orphan {
     lease: Arc<Lease>,
-    namespaces: HashSet<Name>,
+    namespaces: HashSet<Identity>,
     /// When it is harmless, even if no session is left to fence it.
     expiry: Moment,
 }
@@ -40,17 +38,20 @@ pub(crate) fn introduce(session: &Arc<Session>, view: &View, now: Moment) {
         book.sessions.len() - 1
     });
     let infos = view.namespaces.values().map(|namespace| &namespace.info);
-    let names = infos.map(|it| (session.terms.nqn.clone(), it.id, it.uuid, it.nguid, it.eui64));
-    book.sessions[index].1.extend(names);
+    book.sessions[index].1.extend(infos.map(|info| Identity::of(&session.terms.nqn, info)));
     book.spread(now);
 }
 
 /// Call this before the program is told that a write on `lease` has failed.
 pub(crate) fn leave(session: &Session, lease: &Arc<Lease>, now: Moment) {
     let mut book = session.book.lock().unwrap();
-    if session.bar_writes(lease)
-        && let Some(index) = book.find(session)
-    {
+    if !session.bar_writes(lease) {
+        return;
+    }
+    if let Some(journal) = &session.journal {
+        journal.abandon(lease, now);
+    }
+    if let Some(index) = book.find(session) {
         let (namespaces, expiry) = (book.sessions[index].1.clone(), now + FAREWELL + lease.bound);
         book.orphans.push(Orphan { lease: lease.clone(), namespaces, expiry });
         book.spread(now);

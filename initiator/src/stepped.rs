@@ -44,8 +44,7 @@ impl<I: Io + 'static> Subsystem<I> {
         let session = Arc::new(Session::new(terms, addresses, Arc::default()));
         let connected = Rc::<OnceCell<_>>::default();
         let outcome = connected.clone();
-        let executor =
-            control::attend(io, session.clone(), Default::default(), move |it| _ = outcome.set(it));
+        let executor = control::attend(io, session.clone(), move |it| _ = outcome.set(it));
         Self { executor, session, connected }
     }
 

@@ -11,7 +11,7 @@ use farblock_tests::Transport::{Rdma, Tcp};
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::device::{counters, format_drive, null_block};
 use farblock_tests::{
-    BlockDevice, Fio, KIB, Load, MIB, NQN, Process, Run, Scratch, Serve, Signal, binaries,
+    BlockDevice, Cable, Fio, KIB, Load, MIB, NQN, Process, Run, Scratch, Serve, Signal, binaries,
     farblock, kernel, lab, run, sh, wait_until,
 };
 
@@ -98,9 +98,10 @@ fn a_target_that_cannot_fence_is_waited_out_and_resizing_is_reported() {
         let resize = |size: &str| sh(format!("truncate -s {size} {backing}"));
         resize("8M");
         let drive = loop_over(&backing);
-        let target = kernel::Target::start(&drive);
+        let [cable, _] = Cable::pair();
+        let _target = kernel::Target::start_at(&drive, &[cable.address()]);
         // One tag, so that the process dies with all that its queue has.
-        let line = format!("{} --keep-alive 10 --queues 1 --depth 1", target.namespace(Rdma));
+        let line = format!("{} --keep-alive 10 --queues 1 --depth 1", cable.namespace());
         farblock(format!("connect {line}")).fails().says(&[
             "no reservations",
             "--only-writer",
@@ -110,19 +111,22 @@ fn a_target_that_cannot_fence_is_waited_out_and_resizing_is_reported() {
         let mut device = BlockDevice::connect(&line);
         let disk = Direct::open(&device.path);
 
-        device.signal(Signal::STOP);
+        disk.assert_holds(0, &before);
+        cable.black_hole();
         let mut write = writer(&source, &device.path);
+        wait_until("the write to be sent", || sh("ls /dev/shm").text().contains(".lease"));
         device.wait_for_writes_in_flight(1);
         device.signal(Signal::KILL);
+        let killed = Instant::now();
+        cable.restore();
         device.connect_again();
-        let recovered = Instant::now();
         // The write is held by the second process now, which dies with it too.
         device.wait_for_writes_in_flight(1);
         Direct::open(&drive).assert_holds(0, &before);
         device.signal(Signal::KILL);
         device.connect_again();
         write.wait().exited(0);
-        assert!(recovered.elapsed() >= 2 * keep_alive, "written after {:?}", recovered.elapsed());
+        assert!(killed.elapsed() >= 2 * keep_alive, "written after {:?}", killed.elapsed());
         disk.assert_holds(0, &data);
 
         let namespace = format!("{KERNEL_SUBSYSTEMS}/{NQN}/namespaces/1");

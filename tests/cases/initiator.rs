@@ -23,7 +23,9 @@ pub fn round_trip(namespace: &str, stored: impl Fn() -> Vec<u8>) {
     for (offset, length) in ranges {
         // Seeded from what is there, so that each trip changes the medium.
         let data = pattern(crc32c::crc32c(&model[offset..][..length]).into(), length);
-        farblock(format!("write {namespace} --offset {offset}")).input(&data).succeeds();
+        // Linux's target has no compare-and-write.
+        let write = farblock(format!("write {namespace} --offset {offset} --only-writer"));
+        write.input(&data).succeeds();
         model[offset..][..length].copy_from_slice(&data);
     }
     assert_same(&stored(), &model);

@@ -6,8 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::thread;
 
 use farblock_tests::data::{Direct, assert_same, pattern};
-use farblock_tests::kernel::Host;
-use farblock_tests::{Fio, MIB, Mount, NQN, OTHER_HOST, Scratch, Serve, lab, over_each_transport};
+use farblock_tests::device::{held_writes, slow_to_write};
+use farblock_tests::kernel::{self, Host};
+use farblock_tests::{Fio, HOST, MIB, Mount, NQN, OTHER_HOST, Scratch, Serve, Signal, Transport};
+use farblock_tests::{
+    binaries, farblock, farblock_as, lab, over_each_transport, run, sh, wait_until,
+};
+use rustix::fs::Advice;
 
 over_each_transport! {
     fn fio_verifies_while_a_second_host_reads(transport) {
@@ -73,6 +78,57 @@ fn each_namespace_is_a_file_that_keeps_its_size() {
         drop(file);
         assert_same(&fs::read(mount.file(NQN, 1)).unwrap(), &model);
         assert_same(&fs::read(backing).unwrap(), &model);
+        nothing_is_read_from_the_page_cache_twice(&target.namespace(Transport::Tcp), &mount);
         mount.stop();
+    });
+}
+
+/// Each of these calls goes through the page cache, even on a file that is open for direct I/O.
+fn nothing_is_read_from_the_page_cache_twice(namespace: &str, mount: &Mount) {
+    let (scratch, file) = (Scratch::new(), fs::File::open(mount.file(NQN, 1)).unwrap());
+    let sendfile = || {
+        let (copy, mut offset) = (fs::File::create(scratch.path("copy")).unwrap(), 0);
+        while rustix::fs::sendfile(&copy, &file, Some(&mut offset), MIB).unwrap() > 0 {}
+        fs::read(scratch.path("copy")).unwrap()
+    };
+    for seed in 2..6 {
+        let data = pattern(seed, MIB);
+        farblock_as(OTHER_HOST, format!("write {namespace}")).input(&data).succeeds();
+        assert_same(&sendfile(), &data);
+        if seed % 2 == 0 {
+            rustix::fs::fadvise(&file, 0, None, Advice::WillNeed).unwrap();
+        }
+    }
+}
+
+#[test]
+fn on_the_kernels_target_another_users_killed_write_is_waited_out() {
+    lab::in_guest(|| {
+        let (target, scratch) = (kernel::Target::start(&slow_to_write(4)), Scratch::new());
+        let namespace = target.namespace(Transport::Tcp);
+        let (home, [old, new]) = (scratch.folder("home"), [1, 2].map(|seed| pattern(seed, 4096)));
+        sh(format!("cd {home}; chmod 755 . ..; cp {}/farblock .", binaries().display()));
+        let write_as = |user: u32, flags: &str| {
+            run(format!("setpriv --reuid={user} --regid={user} --clear-groups env -i ./farblock"))
+                .args(format!("write {namespace} --host-nqn {HOST} {flags}").split_whitespace())
+                .within(&home)
+        };
+        let mut killed = write_as(1001, "--keep-alive 3").input(&old).spawn();
+        wait_until("the write to be at the drive", || held_writes() == 1);
+        killed.signal(Signal::KILL);
+        let mut next = write_as(1002, "").input(&new).spawn();
+        wait_until("the next write to end", || {
+            assert!(held_writes() < 2, "both writes are at the drive, and either may land last");
+            !next.is_running()
+        });
+        next.wait().exited(0);
+        Direct::open(lab::DRIVE).assert_holds(0, &new);
+
+        // With nowhere to keep a record.
+        write_as(1002, "").input(b"part").fails().says(&["compare-and-write", "--only-writer"]);
+        sh("mount -o remount,ro /dev/shm; mount -t tmpfs -o ro tmpfs /mnt");
+        let write = farblock(format!("write {namespace} --only-writer")).input(b"part");
+        write.env("FARBLOCK_RUNTIME_DIR", "/mnt").succeeds().says(&["/dev/shm", "writable"]);
+        Direct::open(lab::DRIVE).assert_holds(0, &[b"part", &new[4..]].concat());
     });
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use farblock_fabric::key_file::{self, KeyFile};
 use farblock_nvme::auth::Key;
 
-use crate::Error;
+use crate::{Error, Uuid};
 
 /// A DH-HMAC-CHAP key in nvme-cli's format, `DHHC-1:...`. Nothing prints it, not even `Debug`.
 ///
@@ -43,6 +43,11 @@ impl DhchapKey {
     /// Each new warning is logged too.
     pub fn warning(&self) -> Option<String> {
         self.last.lock().unwrap().warning.clone()
+    }
+
+    /// Stands for the last good key, and does not give it away.
+    pub(crate) fn digest(&self) -> Uuid {
+        Uuid::new_v5(&Uuid::NAMESPACE_OID, self.last.lock().unwrap().key.reveal().as_bytes())
     }
 
     /// The key as it is now. This reads its file, so it can block.

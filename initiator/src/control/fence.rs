@@ -22,7 +22,7 @@ const RETRY: Duration = Duration::from_millis(20);
 
 pub(super) async fn fence<I: Io>(control: Rc<Control<I>>, lost: Arc<Lease>) {
     let hub = &control.hub;
-    let expiry = Cell::new(hub.now() + lost.bound);
+    let expiry = Cell::new(lost.expiry.unwrap_or(hub.now() + lost.bound));
     let expired = async {
         while hub.now() < expiry.get() {
             hub.sleep_until(expiry.get()).await;
@@ -38,7 +38,10 @@ async fn ask<I: Io>(control: &Control<I>, lease: &Lease, expiry: &Cell<Moment>) 
     for attempt in 0.. {
         let controller = until(|| {
             let controllers = control.controllers.borrow();
-            let able = controllers.iter().filter(|(_, it)| it.lease.name.can_fence(&lease.name));
+            let able = controllers.iter().filter(|(_, it)| {
+                // A cloned machine has the same name, and knows nothing of the original's writes.
+                control.is_trusted(it) && it.lease.name.can_fence(&lease.name)
+            });
             able.clone()
                 .nth(attempt % able.count().max(1))
                 .map(|(controller, _)| controller.clone())

@@ -29,7 +29,6 @@ use self::controller::{Controller, Trouble};
 pub(crate) use self::hub::Executor;
 use self::hub::{Hub, until};
 use self::scan::Sighting;
-use crate::lease::{Journal, Lease, Succession};
 use crate::raw;
 use crate::session::{AdminDone, Association, CONNECT_TIMEOUT, Order, Session, Terms, View};
 use crate::{Address, Command, DiscoveryEntry, Error, PathInfo, SubsystemInfo, orphans};
@@ -66,7 +65,6 @@ pub(crate) fn discovering<'a, I: Io + 'a>(
 pub(crate) fn attend<'a, I: Io + 'static>(
     io: I,
     session: Arc<Session>,
-    succession: Succession,
     connected: impl FnOnce(Result<(), Error>) + 'a,
 ) -> Executor<'a, I, ()> {
     let hub = Hub::new(io);
@@ -78,17 +76,11 @@ pub(crate) fn attend<'a, I: Io + 'static>(
         session,
         controllers: RefCell::default(),
         growing: RefCell::default(),
-        leases: succession.inherited.clone().into(),
-        journal: succession.journal,
         rescans: Cell::new(0),
         renewals: Cell::new(0),
         started: Cell::new(false),
         may_gain_paths: Cell::new(false),
     });
-    for lease in succession.inherited {
-        control.session.bar_writes(&lease);
-        control.hub.spawn(fence::fence(control.clone(), lease));
-    }
     Executor::new(control.hub.clone(), async move {
         let outcome = control.start().await;
         let works = outcome.is_ok();
@@ -117,9 +109,6 @@ struct Control<I: Io> {
     targets: RefCell<Vec<Option<vendor::Association>>>,
     /// The paths on which one more controller is being connected.
     growing: RefCell<BTreeSet<usize>>,
-    /// Every controller that may be able to write.
-    leases: RefCell<Vec<Arc<Lease>>>,
-    journal: Option<Journal>,
     /// Rises whenever every controller should be scanned again.
     rescans: Cell<u64>,
     /// Rises whenever every controller should authenticate again.
@@ -275,18 +264,6 @@ impl<I: Io + 'static> Control<I> {
             trouble.into_error(&association.endpoint.into(), &self.session.terms)
         });
         reply.send(outcome.map(|result| (result, data)));
-    }
-
-    /// Makes a new controller known to whichever process may have to take over from this one.
-    fn record(&self, lease: &Arc<Lease>) -> Result<(), Trouble> {
-        let Some(journal) = &self.journal else { return Ok(()) };
-        let mut leases = self.leases.borrow_mut();
-        leases.retain(|lease| !lease.is_fenced());
-        leases.push(lease.clone());
-        journal(&leases).map_err(|error| {
-            leases.pop();
-            Trouble::Other(format!("cannot record the connection for recovery: {error}"))
-        })
     }
 
     fn rescan(&self) {

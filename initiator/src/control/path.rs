@@ -62,7 +62,6 @@ pub(super) async fn attend<I: Io + 'static>(control: &Rc<Control<I>>, path: usiz
     let opened = async {
         let controller = Controller::connect(hub, &address, &session.terms).await?;
         let association = controller.associate(&session.terms).or(keep_alive(&controller)).await?;
-        control.record(&association.lease)?;
         Ok((Rc::new(controller), Arc::new(association)))
     };
     let (controller, association) = match opened.await {

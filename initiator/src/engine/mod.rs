@@ -27,6 +27,7 @@ use slab::Slab;
 use self::authenticate::AUTHENTICATE;
 use self::lanes::{CONNECT, Choice, Lanes, Need};
 use self::request::{Kind, Piece, Request};
+use crate::journal::Writer;
 use crate::options::WriteCache;
 use crate::polled::{Completed, Operation, Queue};
 use crate::session::{COMMAND_TIMEOUT, Claims, Session, View};
@@ -52,6 +53,7 @@ pub(crate) struct Engine<I: Io> {
     confirms: Option<WriteCache>,
     version: u64,
     lanes: Lanes,
+    writer: Writer,
     requests: Slab<Request>,
     pieces: Slab<Piece>,
     pending: VecDeque<usize>,
@@ -84,6 +86,7 @@ impl<I: Io> Engine<I> {
             confirms: None,
             version: 0,
             lanes: Lanes::default(),
+            writer: Writer::default(),
             requests: Slab::new(),
             pieces: Slab::new(),
             pending: VecDeque::new(),
@@ -187,6 +190,16 @@ impl<I: Io> Engine<I> {
         if self.now >= self.tick_at {
             self.review();
         }
+        self.writer.end_turn(self.requests.is_empty());
+    }
+
+    /// Sends no more of the request with this token. It ends in `error` once no command of it is
+    /// in flight.
+    pub(crate) fn cancel(&mut self, token: u64, error: &Error) {
+        for (_, request) in self.requests.iter_mut().filter(|(_, it)| it.token == token) {
+            request.outcome = request.outcome.clone().and(Err(error.clone()));
+        }
+        self.tick_at = self.now;
     }
 
     fn follow_session(&mut self) {
@@ -236,6 +249,16 @@ impl<I: Io> Engine<I> {
                 _ if request.outcome.is_err() => self.settle(next, Ok(0)),
                 Choice::Nowhere => self.hold(next),
                 Choice::Busy => return,
+                Choice::Lane(owner)
+                    if request.kind.changes_blocks()
+                        && !self.writer.may_send(
+                            &self.session,
+                            &self.lanes.all[owner].route.association.lease,
+                            request.nsid,
+                        ) =>
+                {
+                    self.hold(next)
+                }
                 Choice::Lane(owner) if request.kind.commands() == 2 => self.send_pair(next, owner),
                 Choice::Lane(owner) => match self.send(next, owner) {
                     Some(sent) if sent == next => {}

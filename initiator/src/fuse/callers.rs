@@ -3,7 +3,10 @@
 //! Once a request has been read from the kernel, its caller cannot die until the reply comes, and
 //! with the target gone that may be never. The kernel's interrupts don't help: they come for any
 //! signal, only once, and not for asynchronous I/O. So a thread looks at the callers of requests
-//! that are late, and answers for those that are dying. The job itself runs on, in its order.
+//! that are late, and answers for those that are dying.
+//!
+//! A write is cancelled instead, and answered when it has ended. So once its caller is gone, it is
+//! either over or in the journal, and cannot land on what any process writes next.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
@@ -13,11 +16,12 @@ use std::{fs, mem, thread};
 use fuser::{Errno, ReplyData, ReplyEmpty, ReplyWrite};
 use slab::Slab;
 
+use super::files::File;
 use crate::Error;
 use crate::workers::{self, Reply, lock};
 
 /// How often late requests are looked at.
-const PERIOD: Duration = Duration::from_millis(500);
+const PERIOD: Duration = Duration::from_millis(200);
 
 /// The means to answer a request that needs the target.
 pub(super) enum Answer {
@@ -45,6 +49,8 @@ pub(super) struct Callers(Mutex<State>);
 #[derive(Default)]
 struct State {
     waiting: Slab<Caller>,
+    /// How many callers there have been.
+    admitted: u64,
     refusing: bool,
 }
 
@@ -54,6 +60,8 @@ struct Caller {
     /// It was already waiting at the last look.
     late: bool,
     answer: Option<Answer>,
+    /// The file that it changes, and the ID of that job.
+    write: Option<(Arc<File>, u64)>,
 }
 
 impl Callers {
@@ -68,15 +76,26 @@ impl Callers {
         Ok(callers)
     }
 
-    /// Keeps `answer` under the key that it gives, or answers at once if the mount is ending.
-    pub fn admit(&self, thread: Option<u32>, answer: Answer) -> Option<usize> {
+    /// Keeps `answer`, or answers at once if the mount is ending. Gives its key and its job's ID.
+    pub fn admit(
+        &self,
+        thread: Option<u32>,
+        answer: Answer,
+        changed: Option<Arc<File>>,
+    ) -> Option<(usize, u64)> {
         let mut state = lock(&self.0);
         if state.refusing {
             drop(state);
             answer.send(Err(Errno::ENOTCONN));
             return None;
         }
-        Some(state.waiting.insert(Caller { thread, late: false, answer: Some(answer) }))
+        state.admitted += 1;
+        let id = state.admitted;
+        let write = changed.map(|file| (file, id));
+        Some((
+            state.waiting.insert(Caller { thread, late: false, answer: Some(answer), write }),
+            id,
+        ))
     }
 
     pub fn answer(&self, key: usize, outcome: Result<Reply<'_>, Errno>) {
@@ -101,11 +120,14 @@ impl Callers {
         if late.is_empty() {
             return;
         }
-        let answers = Vec::from_iter(
-            (lock(&self.0).waiting.iter_mut())
-                .filter(|(_, caller)| caller.thread.is_some_and(|id| late.contains(&id)))
-                .filter_map(|(_, caller)| caller.answer.take()),
-        );
+        let mut answers = Vec::new();
+        for (_, caller) in &mut lock(&self.0).waiting {
+            match &caller.write {
+                _ if caller.thread.is_none_or(|thread| !late.contains(&thread)) => {}
+                Some((file, id)) => file.namespace.cancel(*id),
+                None => answers.extend(caller.answer.take()),
+            }
+        }
         answers.into_iter().for_each(|answer| answer.send(Err(Errno::EINTR)));
     }
 }

@@ -7,12 +7,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem::{self, Discriminant};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use fuser::{Errno, INodeNo};
+use fuser::{Errno, INodeNo, LockOwner, Notifier};
 
+use super::page_cache::Invalidator;
 use super::{Served, works};
 use crate::polled::Subsystem;
 use crate::workers::{self, Done, Reply, Request, Workers, lock};
@@ -48,15 +49,17 @@ pub(super) struct Volume {
     fixed_ids: OnceLock<Vec<u32>>,
 }
 
-/// A file that has been opened at some time.
+/// A file that has been looked up at some time.
 pub(super) struct File {
     pub name: String,
     pub namespace: Namespace,
-
-    /// How many changes have been acknowledged without being made durable.
-    changes: AtomicU64,
-    /// How many of those a flush has since covered.
-    flushed: AtomicU64,
+    inode: INodeNo,
+    /// When its data may last have changed.
+    modified: Mutex<SystemTime>,
+    /// Who has written since it was last found flushed. `None` stands for anybody.
+    writers: Mutex<BTreeSet<Option<LockOwner>>>,
+    /// From the first read through the page cache on.
+    invalidator: Mutex<Option<Invalidator>>,
     in_flight: AtomicUsize,
     /// The kind of error that was last logged, and when.
     logged: Mutex<Option<(Discriminant<Error>, Instant)>>,
@@ -82,7 +85,7 @@ impl Files {
             drop((volumes, opened));
             let can_flush =
                 |it: &Arc<File>| it.namespace.info().is_ok() && works(&it.namespace.paths());
-            dirty.into_iter().filter(can_flush).for_each(|it| it.submit(Request::Flush, |_| ()));
+            dirty.into_iter().filter(can_flush).for_each(File::start_flush);
             return false;
         }
         volumes.remove(&volume.place);
@@ -165,10 +168,11 @@ impl Files {
         let namespace = Namespace::open(volume.workers.clone(), id).ok()?;
         let file = File {
             name: volume.name(id),
-
             namespace,
-            changes: 0.into(),
-            flushed: 0.into(),
+            inode,
+            modified: SystemTime::now().into(),
+            writers: Mutex::default(),
+            invalidator: Mutex::default(),
             in_flight: 0.into(),
             logged: Mutex::default(),
         };
@@ -247,59 +251,90 @@ impl Volume {
     }
 }
 
+pub(super) fn changes_data(request: &Request) -> bool {
+    matches!(request, Request::Write { .. } | Request::WriteZeroes { .. })
+}
+
 impl File {
-    /// Starts `request`, after waiting for room if need be.
+    /// Starts `request`, after waiting for room if need be. With an `id`, it can be cancelled.
     pub fn submit(
         self: Arc<Self>,
         request: Request,
+        id: Option<u64>,
         done: impl FnOnce(Result<Reply<'_>, Errno>) + Send + Sync + 'static,
     ) {
-        let covers = matches!(request, Request::Flush).then(|| self.changes.load(SeqCst));
-        let changes =
-            matches!(request, Request::Write { durable: false, .. } | Request::WriteZeroes { .. });
+        let is_needless = matches!(request, Request::Flush) && !self.is_dirty();
+        let changes = changes_data(&request);
         self.in_flight.fetch_add(1, SeqCst);
         let file = self.clone();
         let done = move |outcome: Result<Reply<'_>, Error>| {
-            let outcome = match (outcome, covers) {
-                // A reservation refuses a flush as it does a write, even with nothing to flush.
-                (Err(Error::ReservationConflict), Some(covered))
-                    if covered <= file.flushed.load(SeqCst) =>
-                {
-                    Ok(Reply::default())
-                }
-                (outcome, _) => outcome,
-            };
-            match covers {
-                Some(covered) if outcome.is_ok() => _ = file.flushed.fetch_max(covered, SeqCst),
-                None if changes && outcome.is_ok() && file.has_cache() => {
-                    _ = file.changes.fetch_add(1, SeqCst)
-                }
-                _ => {}
+            if changes {
+                file.touch();
             }
-            done(outcome.map_err(|error| file.report(&error)));
+            done(match outcome {
+                // A reservation refuses a flush as it does a write, even with nothing to flush.
+                Err(Error::ReservationConflict) if is_needless => Ok(Reply::default()),
+                outcome => outcome.map_err(|error| file.report(&error)),
+            });
             file.in_flight.fetch_sub(1, SeqCst);
         };
-        futures_lite::future::block_on(self.namespace.submit(request, Done::call(done)));
+        futures_lite::future::block_on(self.namespace.submit(request, Done::call(id, done)));
     }
 
-    /// Asked at each write, since a target can come back in another mode.
-    fn has_cache(&self) -> bool {
-        !matches!(self.namespace.info(), Ok(info) if !info.write_cache)
+    /// A failure is logged, and the file stays dirty.
+    pub fn start_flush(self: Arc<Self>) {
+        self.submit(Request::Flush, None, |_| ());
+    }
+
+    pub fn modified(&self) -> SystemTime {
+        *lock(&self.modified)
+    }
+
+    pub fn touch(&self) {
+        *lock(&self.modified) = SystemTime::now();
+    }
+
+    pub fn invalidator(&self, kernel: &Notifier) -> Result<Invalidator, Errno> {
+        match &mut *lock(&self.invalidator) {
+            Some(invalidator) => Ok(invalidator.clone()),
+            none => match Invalidator::start(kernel.clone(), self.inode) {
+                Ok(started) => Ok(none.insert(started).clone()),
+                Err(error) => Err(self.report(&error)),
+            },
+        }
     }
 
     pub fn is_busy(&self) -> bool {
         self.in_flight.load(SeqCst) > 0
     }
 
-    /// Whether the target may hold acknowledged writes in a volatile cache.
+    /// Whether acknowledged writes may be in the target's volatile cache, or lost from it.
     pub fn is_dirty(&self) -> bool {
-        self.flushed.load(SeqCst) < self.changes.load(SeqCst)
+        self.namespace.session().unflushed.any(self.inode.0 as u32)
+    }
+
+    /// Call this before the write is acknowledged.
+    pub fn add_writer(&self, owner: Option<LockOwner>) {
+        let mut writers = lock(&self.writers);
+        if self.is_dirty() {
+            writers.insert(owner);
+        }
+    }
+
+    /// Whether some of those writes may be this owner's.
+    pub fn is_dirty_for(&self, owner: LockOwner) -> bool {
+        let mut writers = lock(&self.writers);
+        if !self.is_dirty() {
+            writers.clear();
+        }
+        writers.contains(&Some(owner)) || writers.contains(&None)
     }
 
     /// Logs the message that an errno cannot carry.
     pub fn report(&self, error: &Error) -> Errno {
         let errno = match error {
             Error::ReadOnly => Errno::EROFS,
+            Error::Unsupported(_) => Errno::EINVAL,
             Error::OutOfRange { .. } => Errno::ENOSPC,
             Error::Status(status) if status.kind() == Status::CAPACITY_EXCEEDED => Errno::ENOSPC,
             Error::Status(status) if status.kind() == Status::WRITE_PROTECTED => Errno::EROFS,

@@ -2,19 +2,19 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
     BsdFileFlags, Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo,
-    InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr,
-    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite,
-    TimeOrNow, WriteFlags,
+    InitFlags, KernelConfig, LockOwner, Notifier, OpenAccMode, OpenFlags, Owner, RenameFlags,
+    ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs,
+    ReplyWrite, TimeOrNow, WriteFlags,
 };
 
 use super::Settings;
 use super::callers::{Answer, Callers};
-use super::files::Files;
+use super::files::{File, Files, changes_data};
 use crate::workers::{PIECE_BYTES, Request};
 use crate::{Bytes, NamespaceInfo};
 
@@ -30,16 +30,33 @@ const STATFS_BYTES: u32 = 4096;
 /// What `stat` suggests. Tools such as `cmp` read in this size, and nothing reads ahead for them.
 const PREFERRED_IO_BYTES: u32 = 128 << 10;
 
+/// The handle of a file that is open for writing. All others have 0.
+const WRITABLE: FileHandle = FileHandle(1);
+
+/// Who has made a request.
+#[derive(Clone, Copy)]
+enum Origin {
+    Thread(u32),
+    /// A thread that writes, and its table of descriptors if the kernel says which that is.
+    Writer(u32, Option<LockOwner>),
+    /// A thread, whose read is to fill the page cache.
+    PageCache(u32),
+    /// The kernel, which is writing a mapped page back.
+    Kernel,
+}
+
 pub(super) struct Filesystem {
     files: Arc<Files>,
     callers: Arc<Callers>,
     settings: Settings,
     mounted_at: SystemTime,
+    /// It is set before the first request.
+    pub kernel: Arc<OnceLock<Notifier>>,
 }
 
 impl Filesystem {
     pub fn new(files: Arc<Files>, callers: Arc<Callers>, settings: Settings) -> Self {
-        Self { files, callers, settings, mounted_at: SystemTime::now() }
+        Self { files, callers, settings, mounted_at: SystemTime::now(), kernel: Arc::default() }
     }
 
     fn is_read_only(&self, namespace: &NamespaceInfo) -> bool {
@@ -69,7 +86,10 @@ impl Filesystem {
         }
         let namespace = self.files.info(ino).ok_or(Errno::ENOENT)?;
         let forbidden = if self.is_read_only(&namespace) { 0o222 } else { 0 };
+        let modified = self.files.open(ino).ok_or(Errno::ENOENT)?.modified();
         Ok(FileAttr {
+            mtime: modified,
+            ctime: modified,
             size: namespace.size_bytes,
             blocks: namespace.size_bytes / 512,
             kind: FileType::RegularFile,
@@ -83,7 +103,7 @@ impl Filesystem {
     /// Runs the request that `plan` makes from the bytes that the file has from `offset` on.
     fn start(
         &self,
-        thread: Option<u32>,
+        origin: Origin,
         (inode, offset): (INodeNo, u64),
         mut answer: Answer,
         plan: impl FnOnce(u64) -> Result<Option<Request>, Errno>,
@@ -98,9 +118,34 @@ impl Filesystem {
         if let (Answer::Written(_, bytes), Request::Write { data, .. }) = (&mut answer, &request) {
             *bytes = data.len() as u32;
         }
-        if let Some(key) = self.callers.admit(thread, answer) {
+        let (thread, kernel) = match origin {
+            Origin::Thread(thread) | Origin::Writer(thread, _) => (Some(thread), None),
+            Origin::PageCache(thread) => (Some(thread), self.kernel.get()),
+            Origin::Kernel => (None, None),
+        };
+        let cached = match (kernel.map(|kernel| file.invalidator(kernel)), &request) {
+            (Some(Err(errno)), _) => return answer.send(Err(errno)),
+            (Some(Ok(invalidator)), &Request::Read { offset, length }) => {
+                Some((invalidator, offset..offset + length as u64))
+            }
+            _ => None,
+        };
+        let changed = changes_data(&request).then(|| file.clone());
+        if let Some((key, id)) = self.callers.admit(thread, answer, changed.clone()) {
             let callers = self.callers.clone();
-            file.submit(request, move |outcome| callers.answer(key, outcome));
+            file.submit(request, Some(id), move |outcome| {
+                if let Some(file) = changed {
+                    file.add_writer(if let Origin::Writer(_, owner) = origin {
+                        owner
+                    } else {
+                        None
+                    });
+                }
+                callers.answer(key, outcome);
+                if let Some((invalidator, bytes)) = cached {
+                    invalidator.invalidate(bytes);
+                }
+            });
         }
     }
 }
@@ -115,8 +160,13 @@ impl fuser::Filesystem for Filesystem {
         accepted.then_some(()).ok_or_else(|| io::Error::other("FUSE refused the mount's limits"))
     }
 
+    /// Nothing says when another host or process has written, before the mount or since. So whoever
+    /// comes by the name finds the file modified just now. An open file's times hold still meanwhile.
     fn lookup(&self, _: &fuser::Request, _parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let inode = name.to_str().and_then(|name| self.files.find(name)).ok_or(Errno::ENOENT);
+        if let Some(file) = inode.ok().and_then(|inode| self.files.open(inode)) {
+            file.touch();
+        }
         match inode.and_then(|inode| self.attributes(inode)) {
             Ok(attributes) => reply.entry(&TTL, &attributes, Generation(0)),
             Err(errno) => reply.error(errno),
@@ -212,29 +262,54 @@ impl fuser::Filesystem for Filesystem {
         reply: ReplyOpen,
     ) {
         let Some(namespace) = self.files.info(inode) else { return reply.error(Errno::ENOENT) };
-        if self.is_read_only(&namespace) && flags.acc_mode() != OpenAccMode::O_RDONLY {
+        let is_writable = flags.acc_mode() != OpenAccMode::O_RDONLY;
+        if is_writable && self.is_read_only(&namespace) {
             return reply.error(Errno::EROFS);
         }
         if !self.files.hold(inode) {
             return reply.error(Errno::ENOENT);
         }
-        // Without NOFLUSH, closing the file waits for every write to it, and no signal ends that.
-        let direct = FopenFlags::FOPEN_DIRECT_IO
-            | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
-            | FopenFlags::FOPEN_NOFLUSH;
-        reply.opened(FileHandle(0), if self.settings.cache { FopenFlags::empty() } else { direct });
+        let mut flags = FopenFlags::empty();
+        if !self.settings.cache {
+            flags = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES;
+            // Without it, closing the file waits for every write to it, and no signal ends that.
+            flags.set(FopenFlags::FOPEN_NOFLUSH, !is_writable || !namespace.write_cache);
+        }
+        reply.opened(if is_writable { WRITABLE } else { FileHandle(0) }, flags);
+    }
+
+    /// It comes at each `close`, which gives its error. A child that merely inherited the
+    /// descriptor closes it too, at `exec`, and must not wait for the target.
+    fn flush(
+        &self,
+        caller: &fuser::Request,
+        inode: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        reply: ReplyEmpty,
+    ) {
+        if handle != WRITABLE || self.files.open(inode).is_none_or(|file| !file.is_dirty_for(owner))
+        {
+            return reply.ok();
+        }
+        self.start(Origin::Thread(caller.pid()), (inode, 0), Answer::Empty(reply), |_| {
+            Ok(Some(Request::Flush))
+        });
     }
 
     fn release(
         &self,
         _: &fuser::Request,
         inode: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         _: OpenFlags,
         _: Option<LockOwner>,
         _flush: bool,
         reply: ReplyEmpty,
     ) {
+        // A mapping may have written since the close, or the target have gained a cache since the open.
+        let file = self.files.open(inode).filter(|file| handle == WRITABLE && file.is_dirty());
+        file.into_iter().for_each(File::start_flush);
         self.files.release(inode);
         reply.ok();
     }
@@ -247,10 +322,15 @@ impl fuser::Filesystem for Filesystem {
         offset: u64,
         length: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.start(Some(caller.pid()), (inode, offset), Answer::Data(reply), |left| {
+        // Only a direct read has an owner.
+        let origin = match owner {
+            None if !self.settings.cache => Origin::PageCache(caller.pid()),
+            _ => Origin::Thread(caller.pid()),
+        };
+        self.start(origin, (inode, offset), Answer::Data(reply), |left| {
             let length = left.min(length.into()) as usize;
             Ok((length > 0).then_some(Request::Read { offset, length }))
         });
@@ -264,13 +344,14 @@ impl fuser::Filesystem for Filesystem {
         _: FileHandle,
         offset: u64,
         data: &[u8],
-        origin: WriteFlags,
+        kind: WriteFlags,
         flags: OpenFlags,
-        _: Option<LockOwner>,
+        owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let thread = (!origin.contains(WriteFlags::FUSE_WRITE_CACHE)).then(|| caller.pid());
-        self.start(thread, (inode, offset), Answer::Written(reply, 0), |left| {
+        let is_kernel = kind.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let origin = if is_kernel { Origin::Kernel } else { Origin::Writer(caller.pid(), owner) };
+        self.start(origin, (inode, offset), Answer::Written(reply, 0), |left| {
             if left == 0 {
                 return Err(Errno::ENOSPC);
             }
@@ -288,7 +369,7 @@ impl fuser::Filesystem for Filesystem {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.start(Some(caller.pid()), (inode, 0), Answer::Empty(reply), |_| {
+        self.start(Origin::Thread(caller.pid()), (inode, 0), Answer::Empty(reply), |_| {
             Ok(Some(Request::Flush))
         });
     }
@@ -304,19 +385,24 @@ impl fuser::Filesystem for Filesystem {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.start(Some(caller.pid()), (inode, offset), Answer::Empty(reply), |left| {
-            if length > left && mode & libc::FALLOC_FL_KEEP_SIZE == 0 {
-                return Err(Errno::ENOSPC);
-            }
-            let length = length.min(left);
-            let deallocate = match mode & !libc::FALLOC_FL_KEEP_SIZE {
-                0 => return Ok(None),
-                libc::FALLOC_FL_PUNCH_HOLE => true,
-                libc::FALLOC_FL_ZERO_RANGE => false,
-                _ => return Err(Errno::EOPNOTSUPP),
-            };
-            Ok((length > 0).then_some(Request::WriteZeroes { offset, length, deallocate }))
-        });
+        self.start(
+            Origin::Writer(caller.pid(), None),
+            (inode, offset),
+            Answer::Empty(reply),
+            |left| {
+                if length > left && mode & libc::FALLOC_FL_KEEP_SIZE == 0 {
+                    return Err(Errno::ENOSPC);
+                }
+                let length = length.min(left);
+                let deallocate = match mode & !libc::FALLOC_FL_KEEP_SIZE {
+                    0 => return Ok(None),
+                    libc::FALLOC_FL_PUNCH_HOLE => true,
+                    libc::FALLOC_FL_ZERO_RANGE => false,
+                    _ => return Err(Errno::EOPNOTSUPP),
+                };
+                Ok((length > 0).then_some(Request::WriteZeroes { offset, length, deallocate }))
+            },
+        );
     }
 
     // Files come and go on the target alone.

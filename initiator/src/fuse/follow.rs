@@ -383,7 +383,7 @@ fn connect(wanted: &Wanted, verdicts: &Verdicts, options: &Options) -> Result<Su
         return resolve::connect(&wanted.given, &wanted.nqn, options);
     }
     let paths = wanted.paths(verdicts);
-    let subsystem = resolve::connect_listed(&paths, &wanted.nqn, options)?;
+    let subsystem = Subsystem::connect(&paths, &wanted.nqn, options)?;
     subsystem.set_paths(paths);
     Ok(subsystem)
 }

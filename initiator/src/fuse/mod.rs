@@ -8,6 +8,7 @@ mod files;
 mod filesystem;
 mod follow;
 mod names;
+mod page_cache;
 
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -138,7 +139,9 @@ impl Mount {
         if let Some(follower) = workers::lock(&self.follower).take() {
             workers::spawn("farblock-follow", move || follower.run())?;
         }
+        let kernel = filesystem.kernel.clone();
         let session = Session::new(filesystem, folder, &config)?;
+        kernel.get_or_init(|| session.notifier());
         Ok(workers::spawn("farblock-fuse", move || ended(session.run()))?)
     }
 

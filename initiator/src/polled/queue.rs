@@ -175,6 +175,11 @@ impl Queue {
         self.engine.submit(nsid, operation, token, refusal);
     }
 
+    /// Sends no more of an operation. It ends in `error` once no command of it is in flight.
+    pub(crate) fn cancel(&mut self, token: u64, error: &Error) {
+        self.engine.cancel(token, error);
+    }
+
     /// Sends and receives what it can without waiting.
     pub fn poll(&mut self) {
         self.engine.turn(Moment::default());

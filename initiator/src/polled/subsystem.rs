@@ -10,7 +10,8 @@ use farblock_fabric::{CHUNK_BYTES, Endpoint, PoolSize, Reactor, Role, memlock};
 use super::Queue;
 use crate::control::{self, FAREWELL};
 use crate::engine::Engine;
-use crate::lease::Succession;
+use crate::journal::Journal;
+use crate::lease::Lease;
 use crate::orphans::Book;
 use crate::reservation::Notice;
 use crate::session::{Order, Session, Terms};
@@ -38,6 +39,15 @@ fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error>
     let size = |transfer_bytes| PoolSize { transfer_bytes, capsule_bytes: CAPSULE_BYTES };
     Reactor::new(Role::Host, size(transfer_bytes), size(pinned_bytes))
         .map_err(|error| Error::System(error.to_string()))
+}
+
+/// The life of a session's control thread.
+fn attend(reactor: Reactor, session: &Arc<Session>, connected: impl FnOnce(Result<(), Error>)) {
+    let mut control = control::attend(reactor, session.clone(), connected);
+    while control.turn().is_none() {
+        session.journal.iter().for_each(Journal::renew);
+    }
+    session.journal.iter().for_each(Journal::retire);
 }
 
 /// Lists what the discovery service at `address` offers this host, and follows no referral.
@@ -83,34 +93,32 @@ impl Subsystem {
     /// Connects to `nqn` through each of `addresses`. Blocks, for a bounded time, and succeeds if
     /// one of them works. The others are tried again in the background.
     pub fn connect(addresses: &[Address], nqn: &Nqn, options: &Options) -> Result<Self, Error> {
-        Self::succeed(addresses, nqn, options, Succession::default())
+        Self::succeed(addresses, nqn, options, &[])
     }
 
-    /// Connects in place of a process that has died, or so that another can.
+    /// Connects, and holds every write until the controllers of `inherited` are fenced too.
     pub(crate) fn succeed(
         addresses: &[Address],
         nqn: &Nqn,
         options: &Options,
-        succession: Succession,
+        inherited: &[Arc<Lease>],
     ) -> Result<Self, Error> {
         if nqn.is_discovery() {
             let text = "the discovery service has no namespaces. Name a subsystem that it lists";
             return Err(Error::Unsupported(text.into()));
         }
-        let session = Arc::new(Session::new(
-            Terms::new(nqn, options)?,
-            addresses.into(),
-            Book::of_this_process(),
-        ));
+        let terms = Terms::new(nqn, options)?;
+        let mut session = Session::new(terms, addresses.into(), Book::of_this_process());
+        session.journal = Some(Journal::new(&session.terms));
+        let session = Arc::new(session);
+        for lease in inherited {
+            session.bar_writes(lease);
+            session.order(Order::Fence(lease.clone()));
+        }
         let (shared, (report, running)) = (session.clone(), mpsc::channel());
         let spawned = thread::Builder::new().name("farblock-admin".into()).spawn(move || {
             match reactor(CHUNK_BYTES, CHUNK_BYTES) {
-                Ok(reactor) => {
-                    control::attend(reactor, shared, succession, |outcome| {
-                        _ = report.send(outcome)
-                    })
-                    .run();
-                }
+                Ok(reactor) => attend(reactor, &shared, |outcome| _ = report.send(outcome)),
                 Err(error) => _ = report.send(Err(error)),
             }
         });

@@ -23,6 +23,7 @@ use slab::Slab;
 
 pub(crate) use self::claimed::Claimed;
 pub(crate) use self::unflushed::{Cache, Due, Unflushed, Writes};
+use crate::journal::Journal;
 use crate::lease::Lease;
 use crate::orphans::Book;
 use crate::reservation::Notice;
@@ -165,6 +166,8 @@ pub(crate) struct Session {
     /// The paths that it starts with.
     pub addresses: Vec<Address>,
     pub book: Arc<Mutex<Book>>,
+    /// `None` in the simulator, which has no files.
+    pub journal: Option<Journal>,
     pub info: OnceLock<SubsystemInfo>,
     pub watchers: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
     pub listeners: Mutex<Vec<Listener>>,
@@ -189,6 +192,7 @@ impl Session {
             terms,
             addresses,
             book,
+            journal: None,
             info: OnceLock::new(),
             watchers: Mutex::default(),
             listeners: Mutex::default(),

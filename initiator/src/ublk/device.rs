@@ -22,7 +22,7 @@ use super::wanted::check_fit;
 use super::worker::{Shared, Worker};
 use super::{Control, Sharing, Tenure, Wanted, char_path, disk_path};
 use crate::claim::Claim;
-use crate::lease::{Lease, Succession};
+use crate::lease::Lease;
 use crate::polled::{Operation, Queue, Subsystem};
 use crate::session::Cache;
 use crate::workers::Workers;
@@ -64,6 +64,7 @@ pub struct Device {
     subsystem: Subsystem,
     info: DeviceInfo,
     shared: Arc<Shared>,
+    /// The controllers that an earlier version, which had no journal, left in the record.
     inherited: Vec<Arc<Lease>>,
     claim: Option<Claim>,
     workers: Mutex<Vec<JoinHandle<()>>>,
@@ -85,16 +86,9 @@ impl Device {
         // The dead process's leases only start to run out once it is truly gone.
         let orphan = await_orphan(&control, &tenure)?;
         let nsid = wanted.namespace.id;
-        let (inherited, journal) = (tenure.record().leases(record::now()), Arc::downgrade(&tenure));
-        let succession = Succession {
-            inherited: inherited.clone(),
-            journal: Some(Box::new(move |leases| {
-                let tenure = journal.upgrade().ok_or(io::ErrorKind::NotFound)?;
-                tenure.update(|record| record.set_leases(leases))
-            })),
-        };
+        let inherited = tenure.record().leases(record::now());
         let options = wanted.options.clone().buffer_memory(POOL_BYTES);
-        let subsystem = Subsystem::succeed(&wanted.addresses, &wanted.nqn, &options, succession)?;
+        let subsystem = Subsystem::succeed(&wanted.addresses, &wanted.nqn, &options, &inherited)?;
         let namespace = subsystem.namespace(nsid)?;
         ensure!(
             Identity::of(&subsystem.info(), &namespace).is_same(&tenure.record().identity),
@@ -126,7 +120,6 @@ impl Device {
             encoding: control.encoding,
 
             has_written: (recovers && !record.read_only).into(),
-            in_doubt: false.into(),
         });
         let (workers, seen_bytes) = (Mutex::default(), Mutex::new(Some(record.size_bytes)));
         Ok(Self {
@@ -331,8 +324,8 @@ impl Device {
         });
         self.subsystem.close();
         let (flushed, unreleased) = ended?;
-        if !self.shared.in_doubt.load(SeqCst) && self.inherited.iter().all(|it| it.is_fenced()) {
-            self.tenure.update(|record| record.set_leases(&[]))?;
+        if self.inherited.iter().all(|it| it.is_fenced()) {
+            self.tenure.update(|record| record.forget_leases())?;
         }
         self.tenure.retire(&self.control, in_use)?;
         if let Some(advice) = unreleased.map(Claim::advice) {

@@ -93,6 +93,7 @@ pub struct Record {
     /// The name that the user gave the device.
     #[serde(default)]
     pub(super) device_name: Option<String>,
+    /// Only a process without the journal has left any.
     leases: Vec<SavedLease>,
     /// Since when nobody has used those leases, on the monotonic clock, if that is known.
     idle_since: Option<Duration>,
@@ -140,13 +141,8 @@ impl Record {
         Ok(self.device(control)?.filter(|info| info.state != state::DEAD).map(|info| info.number))
     }
 
-    pub(super) fn set_leases(&mut self, leases: &[Arc<Lease>]) {
-        let save = |lease: &Arc<Lease>| SavedLease {
-            controller_id: lease.controller_id,
-            name: transmute!(lease.name),
-            bound: lease.bound,
-        };
-        (self.leases, self.idle_since) = (leases.iter().map(save).collect(), None);
+    pub(super) fn forget_leases(&mut self) {
+        (self.leases, self.idle_since) = (Vec::new(), None);
     }
 
     /// The leases that may still be good at `now`, each with the time that it has left.
@@ -325,7 +321,8 @@ mod tests {
         drop(registry.lock().unwrap());
         let (tenure, name) =
             (registry.add(Identity::default()).unwrap(), Association::new([7; 16], 9));
-        tenure.update(|record| record.set_leases(&[Lease::new(3, name, seconds(10))])).unwrap();
+        let saved = SavedLease { controller_id: 3, name: transmute!(name), bound: seconds(10) };
+        tenure.update(|record| record.leases.push(saved)).unwrap();
         let [found] = &registry.records().unwrap()[..] else { panic!("not one record") };
         assert!(registry.take(found).unwrap().is_none());
         drop(tenure);

@@ -32,8 +32,6 @@ pub(super) struct Shared {
     pub encoding: Encoding,
     /// A write has ever been acknowledged that needs a flush.
     pub has_written: AtomicBool,
-    /// A write has failed, and so may yet land.
-    pub in_doubt: AtomicBool,
 }
 
 impl Descriptor {
@@ -179,7 +177,6 @@ impl<'a> Worker<'a> {
 
     fn fail(&mut self, tag: u16, error: Error) {
         let request = self.requests[usize::from(tag)];
-        self.shared.in_doubt.fetch_or(request.changes_blocks(), SeqCst);
         if !matches!(error, Error::Closed) && Instant::now() >= self.quiet_until {
             self.quiet_until = Instant::now() + QUIET;
             match request.kind() {

@@ -12,6 +12,7 @@ use super::answer::{Answer, Wakeups};
 use super::order::Claim;
 use super::patch::Patch;
 use super::request::Request;
+use crate::journal::RangeLock;
 use crate::polled::{Buffer, Operation, Queue};
 use crate::{Error, NamespaceInfo, Response};
 
@@ -31,20 +32,24 @@ type Callback = Box<dyn FnOnce(Result<Reply<'_>, Error>) + Send + Sync>;
 /// Who is told, once and on any thread, when a request has ended.
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the mount has callbacks"))]
 pub(crate) enum Done {
-    Callback(Callback),
+    /// With the number by which [`Workers::cancel`](super::Workers::cancel) knows it, if any.
+    Callback(Option<u64>, Callback),
     Future(Answer),
 }
 
 impl Done {
     #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the mount has callbacks"))]
-    pub fn call(callback: impl FnOnce(Result<Reply<'_>, Error>) + Send + Sync + 'static) -> Self {
-        Self::Callback(Box::new(callback))
+    pub fn call(
+        id: Option<u64>,
+        callback: impl FnOnce(Result<Reply<'_>, Error>) + Send + Sync + 'static,
+    ) -> Self {
+        Self::Callback(id, Box::new(callback))
     }
 
     pub(super) fn tell(self, outcome: Result<Reply<'_>, Error>, wakeups: Option<&Arc<Wakeups>>) {
         let own = |Reply { result, data }: Reply<'_>| Response { result, data: data.into_owned() };
         match self {
-            Self::Callback(callback) => callback(outcome),
+            Self::Callback(_, callback) => callback(outcome),
             Self::Future(mut answer) => answer.give(outcome.map(own), wakeups),
         }
     }
@@ -54,6 +59,8 @@ impl Done {
 pub(super) struct Job {
     pub nsid: u32,
     pub claim: Option<Claim>,
+    /// Its turn among the host's processes, on a target without compare-and-write.
+    pub lock: Option<RangeLock>,
     request: Request,
     block_size: u64,
     can_write_zeroes: bool,
@@ -99,6 +106,7 @@ impl Job {
         Self {
             nsid: namespace.id,
             claim: None,
+            lock: None,
             request,
             block_size: namespace.block_size.into(),
             can_write_zeroes: namespace.can_write_zeroes,
@@ -126,6 +134,10 @@ impl Job {
             }
             _ => blocks,
         }
+    }
+
+    pub fn has_id(&self, id: u64) -> bool {
+        matches!(self.done, Done::Callback(own, _) if own == Some(id))
     }
 
     /// Roughly how much of a worker the job takes, in small requests.
@@ -289,7 +301,7 @@ impl Job {
 
     /// Gives the outcome to the job's owner. `lent` is from the last [`Step::Over`].
     pub fn finish(mut self, lent: Option<Buffer>, wakeups: &Arc<Wakeups>) {
-        self.claim = None;
+        (self.lock, self.claim) = (None, None);
         match (&self.request, lent) {
             (&Request::Read { offset, length }, Some(buffer)) => {
                 let data = &buffer[self.within_blocks(&(offset..offset + length as u64))];

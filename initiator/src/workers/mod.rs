@@ -12,6 +12,7 @@ mod request;
 mod worker;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 
@@ -27,7 +28,7 @@ pub(crate) use self::order::WriteOrder;
 pub(crate) use self::request::Request;
 use self::worker::{Mailbox, Message, Worker};
 use crate::polled::Subsystem;
-use crate::{Error, Options};
+use crate::{Error, NamespaceInfo, Options};
 
 /// How many jobs may be outstanding for each worker. Callers wait for room beyond that.
 const JOBS_PER_WORKER: usize = 1024;
@@ -52,13 +53,13 @@ impl Workers {
         let near = cores_near_the_paths(&workers.subsystem, options.queues);
         for index in 0..options.queues {
             let (subsystem, (started, mailbox)) = (workers.subsystem.clone(), mpsc::channel());
-            let near = near.clone();
+            let (near, deadline) = (near.clone(), options.deadline);
             spawn(&format!("farblock-io-{index}"), move || {
                 // A worker that stays where it was is only slower.
                 near.into_iter().for_each(|near| _ = cores::pin(near));
                 match subsystem.queue() {
                     Ok(queue) => {
-                        let worker = Worker::new(queue.confirming());
+                        let worker = Worker::new(queue.confirming(), deadline);
                         _ = started.send(Ok(worker.mailbox()));
                         worker.run();
                     }
@@ -84,16 +85,52 @@ impl Workers {
         done: Done,
     ) {
         let namespace = self.subsystem.namespace(nsid);
-        match namespace.and_then(|info| Ok((request.check(&info)?, info))) {
-            Ok((bytes, info)) => self.post(Job::new(request, bytes, &info, room, done), order),
-            Err(error) => done.tell(Err(error), None),
+        let (bytes, info) = match namespace.and_then(|it| Ok((self.check(&request, &it)?, it))) {
+            Ok(checked) => checked,
+            Err(error) => return done.tell(Err(error), None),
+        };
+        let is_partial = request.has_partial_block(info.block_size);
+        let needs_lock =
+            info.max_compare_and_write_bytes == 0 && !matches!(request, Request::Reserve(_));
+        let mut job = Job::new(request, bytes, &info, room, done);
+        if needs_lock
+            && let Some(blocks) = job.blocks_changed()
+            && let Some(journal) = &self.subsystem.session().journal
+        {
+            // Whole blocks need a lock too, or another process's partial write could undo them.
+            job.lock = journal.lock(&info, blocks, is_partial);
         }
+        self.post(job, order);
+    }
+
+    /// The bytes concerned, unless the request is invalid or could undo another host's write.
+    fn check(&self, request: &Request, namespace: &NamespaceInfo) -> Result<Range<u64>, Error> {
+        let (bytes, session) = (request.check(namespace)?, self.subsystem.session());
+        if namespace.max_compare_and_write_bytes == 0
+            && request.has_partial_block(namespace.block_size)
+            && !session.terms.options.only_writer
+            && !session.is_claimed(namespace.id)
+        {
+            return Err(Error::Unsupported(format!(
+                "the target has no compare-and-write, so a write to part of a block could undo \
+                 another host's write. Write whole blocks of {} bytes, or claim the namespace. If \
+                 no other host writes to it, say so with --only-writer or `Options::only_writer`",
+                namespace.block_size
+            )));
+        }
+        Ok(bytes)
     }
 
     fn post(&self, mut job: Job, order: &Arc<WriteOrder>) {
         job.claim = job.blocks_changed().map(|bytes| order.claim(bytes));
         let mailbox = self.mailboxes.0.iter().min_by_key(|mailbox| mailbox.load().max(BUSY - 1));
         mailbox.expect("there is at least one worker").post(Message::Start(job));
+    }
+
+    /// Sends no more of the job with this ID, which fails once none of its commands is in flight.
+    #[cfg(feature = "cli")]
+    pub fn cancel(&self, id: u64) {
+        self.mailboxes.0.iter().for_each(|mailbox| mailbox.post(Message::Cancel(id)));
     }
 
     /// Fails every job, now and later, with [`Error::Closed`].
@@ -142,7 +179,7 @@ mod target;
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Host, NamespaceInfo};
+    use crate::Host;
 
     /// Our target always has Write Zeroes, so the job is told otherwise.
     #[test]
@@ -160,7 +197,7 @@ mod tests {
         let (bytes, room) =
             (request.check(&info).unwrap(), futures_lite::future::block_on(workers.room()));
         let (done, ended) = mpsc::channel();
-        let done = Done::call(move |reply| _ = done.send(reply.map(drop)));
+        let done = Done::call(None, move |reply| _ = done.send(reply.map(drop)));
         workers.post(Job::new(request, bytes, &info, room, done), &Arc::default());
         ended.recv().unwrap().unwrap();
         expected[100..][..3 << 20].fill(0);

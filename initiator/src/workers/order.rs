@@ -13,7 +13,8 @@ use std::sync::{Arc, Mutex, Weak};
 use slab::Slab;
 
 use super::lock;
-use crate::{NamespaceInfo, Nqn, Uuid};
+use crate::identity::Identity;
+use crate::{NamespaceInfo, Nqn};
 
 /// The claims on one namespace.
 #[derive(Default)]
@@ -46,24 +47,12 @@ struct Entry {
     abandoned: bool,
 }
 
-/// What makes two namespaces the same data, however they were reached.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Identity {
-    Uuid(Uuid),
-    Nguid([u8; 16]),
-    Eui64([u8; 8]),
-    Name(Nqn, u32),
-}
-
 impl WriteOrder {
     /// The order that every connection of this process to the namespace shares.
     pub fn of(nqn: Nqn, namespace: &NamespaceInfo) -> Arc<Self> {
         static ALL: Mutex<BTreeMap<Identity, Weak<WriteOrder>>> = Mutex::new(BTreeMap::new());
 
-        let identity = (namespace.uuid.map(Identity::Uuid))
-            .or(namespace.nguid.map(Identity::Nguid))
-            .or(namespace.eui64.map(Identity::Eui64))
-            .unwrap_or(Identity::Name(nqn, namespace.id));
+        let identity = Identity::of(&nqn, namespace);
         let mut all = lock(&ALL);
         all.get(&identity).and_then(Weak::upgrade).unwrap_or_else(|| {
             let order = Arc::default();

@@ -2,6 +2,7 @@
 //!
 //! Another host may write the block in between. So where the target can, it is written back by
 //! compare-and-write, and all starts again if that finds other data or its outcome is unknown.
+//! Elsewhere this host must be the only writer, and the job has a lock among its processes.
 
 use std::time::{Duration, Instant};
 

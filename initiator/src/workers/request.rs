@@ -61,6 +61,16 @@ impl Request {
         )
     }
 
+    /// Whether it changes only part of some block, which is then read and written back.
+    pub(super) fn has_partial_block(&self, block_size: u32) -> bool {
+        let (offset, length) = match *self {
+            Self::Write { offset, ref data, .. } => (offset, data.len() as u64),
+            Self::WriteZeroes { offset, length, .. } => (offset, length),
+            _ => return false,
+        };
+        length > 0 && !(offset | length).is_multiple_of(block_size.into())
+    }
+
     /// The bytes concerned, if the namespace can take the request.
     pub(super) fn check(&self, namespace: &NamespaceInfo) -> Result<Range<u64>, Error> {
         let most_compared = namespace.max_compare_and_write_bytes as usize;

@@ -15,16 +15,23 @@ use super::answer::Wakeups;
 use super::job::{Job, Piece, Step};
 use super::lock;
 use crate::Error;
+use crate::journal::RangeLock;
 use crate::polled::{Buffer, Completed, Operation, Queue};
 
 /// How long a job waits for a buffer while none is in flight. By then no buffer is going to come.
 const STARVATION: Duration = Duration::from_secs(10);
+
+/// How often to look again at what no event announces: a free buffer, or another process's lock.
+const RETRY: Duration = Duration::from_millis(1);
 
 #[expect(clippy::large_enum_variant, reason = "nearly every message is a job")]
 pub(super) enum Message {
     Start(Job),
     /// The earlier writes that this job waited for are over.
     Granted(usize),
+    /// Nobody wants the job with this ID any more.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the mount cancels"))]
+    Cancel(u64),
     /// Fail what waits, since the subsystem is closed.
     Close,
     /// No more jobs will come: end after the last.
@@ -59,11 +66,27 @@ impl Mailbox {
     }
 }
 
+/// What a job waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Awaits {
+    /// The earlier writes of this process.
+    Claim,
+    /// Those of other processes. It is in `locking`.
+    Lock,
+    /// Its turn in `ready`.
+    Turn,
+    /// Its own pieces.
+    Pieces,
+}
+
 pub(super) struct Worker {
     queue: Queue,
     mailbox: Arc<Mailbox>,
-    /// Each job, and whether it is in `ready`.
-    jobs: Slab<(Job, bool)>,
+    jobs: Slab<(Job, Awaits)>,
+    /// Jobs that wait for another process, and since when.
+    locking: Vec<(usize, Instant)>,
+    /// How long they may.
+    deadline: Option<Duration>,
     /// Jobs that take turns to start a piece.
     ready: VecDeque<usize>,
     /// The operations in flight, by token, each with its job.
@@ -83,12 +106,14 @@ impl Drop for Worker {
 }
 
 impl Worker {
-    pub fn new(queue: Queue) -> Self {
+    pub fn new(queue: Queue, deadline: Option<Duration>) -> Self {
         let mailbox = Mailbox { messages: Mutex::default(), waker: queue.waker(), load: 0.into() };
         Self {
             queue,
             mailbox: Arc::new(mailbox),
             jobs: Slab::new(),
+            locking: Vec::new(),
+            deadline,
             ready: VecDeque::new(),
             pieces: Slab::new(),
             wakeups: Arc::default(),
@@ -107,6 +132,7 @@ impl Worker {
         loop {
             mem::swap(&mut messages, &mut lock(&self.mailbox.messages));
             messages.drain(..).for_each(|message| self.receive(message));
+            self.retry_locks();
             self.start_pieces();
             self.wakeups.wake_all();
             if self.retired && self.jobs.is_empty() {
@@ -114,7 +140,7 @@ impl Worker {
             }
             // With nothing in flight, no completion would say that buffers are free again.
             let starved = self.pieces.is_empty() && !self.ready.is_empty();
-            self.queue.wait(starved.then_some(Duration::from_millis(1)));
+            self.queue.wait((starved || !self.locking.is_empty()).then_some(RETRY));
             while let Some(completed) = self.queue.completion() {
                 self.complete(completed);
             }
@@ -125,41 +151,87 @@ impl Worker {
     fn receive(&mut self, message: Message) {
         match message {
             Message::Start(job) => {
-                let key = self.jobs.insert((job, false));
-                let job = &mut self.jobs[key].0;
-                let notice = || {
-                    let mailbox = self.mailbox.clone();
-                    move || mailbox.post(Message::Granted(key))
-                };
-                if self.closed {
-                    job.fail(Error::Closed);
-                    self.advance(key, None);
-                } else if job.claim.as_ref().is_none_or(|claim| claim.granted_or(notice)) {
-                    self.advance(key, None);
+                let key = self.jobs.insert((job, Awaits::Claim));
+                if self.closed { self.fail(key, Error::Closed) } else { self.admit(key) }
+            }
+            // If that job has been failed meanwhile, its key may be free or another's.
+            Message::Granted(key) => {
+                if self.jobs.get(key).is_some_and(|(_, awaits)| *awaits == Awaits::Claim) {
+                    self.admit(key);
                 }
             }
-            // Closing has ended that job, and its key may have been reused.
-            Message::Granted(_) if self.closed => {}
-            Message::Granted(key) => self.advance(key, None),
+            Message::Cancel(id) => {
+                let Some((key, _)) = self.jobs.iter().find(|(_, (job, _))| job.has_id(id)) else {
+                    return;
+                };
+                let error =
+                    Error::System("a write was stopped, since its caller was killed".into());
+                for (token, _) in self.pieces.iter().filter(|(_, (job, _))| *job == key) {
+                    self.queue.cancel(token as u64, &error);
+                }
+                self.fail(key, error);
+            }
             Message::Close => {
                 self.closed = true;
-                self.ready.clear();
                 for key in Vec::from_iter(self.jobs.iter().map(|(key, _)| key)) {
-                    let (job, is_ready) = &mut self.jobs[key];
-                    *is_ready = false;
-                    job.fail(Error::Closed);
-                    self.advance(key, None);
+                    self.fail(key, Error::Closed);
                 }
             }
             Message::Retire => self.retired = true,
         }
     }
 
+    /// Starts a job, unless it must wait for other writes.
+    fn admit(&mut self, key: usize) {
+        let (job, awaits) = &mut self.jobs[key];
+        let notice = || {
+            let mailbox = self.mailbox.clone();
+            move || mailbox.post(Message::Granted(key))
+        };
+        if !job.claim.as_ref().is_none_or(|claim| claim.granted_or(notice)) {
+            return;
+        }
+        if job.lock.as_mut().is_none_or(RangeLock::try_acquire) {
+            self.advance(key, None);
+        } else {
+            *awaits = Awaits::Lock;
+            self.locking.push((key, Instant::now()));
+        }
+    }
+
+    fn retry_locks(&mut self) {
+        for (key, since) in mem::take(&mut self.locking) {
+            if self.jobs[key].0.lock.as_mut().is_none_or(RangeLock::try_acquire) {
+                self.advance(key, None);
+            } else if let Some(deadline) = self.deadline.filter(|&it| since.elapsed() > it) {
+                let text = format!(
+                    "another process of this host has been writing to the same blocks for \
+                     {deadline:?}, so nothing was written. If it is stopped, continue it or end it"
+                );
+                self.fail(key, Error::System(text));
+            } else {
+                self.locking.push((key, since));
+            }
+        }
+    }
+
+    /// Takes a job out of whatever line it is in, and ends it once its pieces are over.
+    fn fail(&mut self, key: usize, error: Error) {
+        let (job, awaits) = &mut self.jobs[key];
+        job.fail(error);
+        match mem::replace(awaits, Awaits::Pieces) {
+            Awaits::Lock => self.locking.retain(|(other, _)| *other != key),
+            Awaits::Turn => self.ready.retain(|other| *other != key),
+            Awaits::Claim | Awaits::Pieces => {}
+        }
+        self.advance(key, None);
+    }
+
     fn start_pieces(&mut self) {
         while self.pieces.len() < Queue::CAPACITY
             && let Some(&key) = self.ready.front()
         {
-            let (job, is_ready) = &mut self.jobs[key];
+            let (job, awaits) = &mut self.jobs[key];
             let next = job.has_piece().then(|| job.next_piece(&mut self.queue));
             if let Some(None) = next {
                 let is_hopeless = self.pieces.is_empty()
@@ -170,7 +242,7 @@ impl Worker {
                 }
                 job.fail(Error::System(memlock::advice()));
             }
-            *is_ready = false;
+            *awaits = Awaits::Pieces;
             self.ready.pop_front();
             if let Some((piece, operation)) = next.flatten() {
                 self.submit(key, piece, operation);
@@ -195,14 +267,14 @@ impl Worker {
 
     /// Ends the job if it is over, and lines it up if it can start a piece.
     fn advance(&mut self, key: usize, lent: Option<Buffer>) {
-        let (job, is_ready) = &mut self.jobs[key];
-        if *is_ready {
+        let (job, awaits) = &mut self.jobs[key];
+        if *awaits == Awaits::Turn {
             // It is looked at again in its turn.
         } else if job.is_over() {
             self.mailbox.load.fetch_sub(job.weight(), Relaxed);
             self.jobs.remove(key).0.finish(lent, &self.wakeups);
         } else if job.has_piece() {
-            *is_ready = true;
+            *awaits = Awaits::Turn;
             self.ready.push_back(key);
         }
     }

@@ -46,7 +46,9 @@ const SECOND: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn options() -> Options {
-    Options::new().host(Host::from_nqn(HOST.parse().unwrap())).queues(3).deadline(Some(PATIENCE))
+    let host = Host::from_nqn(HOST.parse().unwrap());
+    // The fake target has no compare-and-write.
+    Options::new().host(host).queues(3).deadline(Some(PATIENCE)).only_writer(true)
 }
 
 /// The options of the host with this number.

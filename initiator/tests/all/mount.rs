@@ -1,5 +1,7 @@
 //! The FUSE mount, as programs see it.
 
+mod writers;
+
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
@@ -19,7 +21,7 @@ use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
 use crate::{MIB, assert_same, connect, noise, options, wait_until};
 
-const FILE: &str = "nqn.2026-12.org.example_test-n1";
+pub const FILE: &str = "nqn.2026-12.org.example_test-n1";
 
 /// Whether these tests can run. Where they can't they say so, and in CI they fail.
 pub fn has_fuse() -> bool {
@@ -125,7 +127,7 @@ impl Drop for Site {
     }
 }
 
-fn ended(child: &mut Child) -> ExitStatus {
+pub fn ended(child: &mut Child) -> ExitStatus {
     wait_until("the process ends", || child.try_wait().unwrap().is_some());
     child.wait().unwrap()
 }
@@ -357,22 +359,26 @@ fn unmounting_reports_only_the_cached_writes_that_it_could_not_flush() {
     }
     let drive = Drive { write_back: true, ..Drive::new(1, MIB, 512) };
     let target = Target::serving(&[(NQN, &[&drive])]);
-    let plain: fn(&Site) = |site| site.open().write_all(b"data").unwrap();
-    let then_fsync: fn(&Site) = |site| {
-        let mut file = site.open();
-        file.write_all(b"data").and_then(|()| file.sync_data()).unwrap();
-    };
-    let with_o_sync: fn(&Site) = |site| {
-        let flags = OFlags::SYNC.bits().cast_signed();
-        let file = File::options().write(true).custom_flags(flags).open(site.folder.join(FILE));
-        file.unwrap().write_all(b"data").unwrap();
-    };
-    for (write, target_lives, status) in
-        [(plain, true, 0), (then_fsync, false, 0), (with_o_sync, false, 0), (plain, false, 1)]
-    {
+    let (sync, plain) = (OFlags::SYNC, OFlags::empty());
+    // Each case gives the file back if it is to stay open.
+    let (kept, closed): (fn(File) -> _, fn(File) -> _) = (Some, |_| None);
+    let synced: fn(File) -> _ = |file| file.sync_data().map(|()| Some(file)).unwrap();
+    for (flags, then, target_lives, status) in [
+        (plain, kept, true, 0),
+        (plain, synced, false, 0),
+        (plain, closed, false, 0),
+        (sync, kept, false, 0),
+        (plain, kept, false, 1),
+    ] {
         let relay = Relay::to(&target);
         let mut site = Site::mounted(&[&relay.url(1)]);
-        write(&site);
+        let file = File::options()
+            .write(true)
+            .custom_flags(flags.bits().cast_signed())
+            .open(site.folder.join(FILE));
+        let file = file.unwrap();
+        file.write_all_at(b"data", 0).unwrap();
+        let _open = then(file);
         if !target_lives {
             relay.cut();
         }
@@ -396,7 +402,8 @@ fn a_cache_that_the_target_gains_under_a_mount_counts_too() {
     site.open().write_all(b"first").unwrap();
     relay.cut();
     relay.lead_to(&targets[1]);
-    site.open().write_all(b"second").unwrap();
+    let mut file = site.open();
+    file.write_all(b"second").unwrap();
     relay.cut();
     site.run_on_folder(&["disconnect", "--force"]);
     assert_eq!(site.exit_status(), Some(1));

@@ -11,10 +11,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
-use std::{env, fmt, process, thread};
+use std::{fmt, process, thread};
 
 use anyhow::{Context, anyhow, ensure};
-use farblock::{PathInfo, PathState, Uuid};
+use farblock::{PathInfo, PathState, Uuid, runtime_folder};
 use serde::{Deserialize, Serialize};
 
 /// How long either end waits for a line that should come at once.
@@ -74,25 +74,6 @@ pub fn state_of<'a>(subsystems: impl Iterator<Item = &'a [PathInfo]> + Clone) ->
         "live"
     } else {
         "degraded"
-    }
-}
-
-/// The folder of this user's sockets and logs. It may not exist yet.
-fn runtime_folder() -> PathBuf {
-    let user = rustix::process::geteuid();
-    let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let usual = PathBuf::from(format!("/run/user/{}", user.as_raw()));
-    let is_mine = |path: &PathBuf| path.metadata().is_ok_and(|it| it.uid() == user.as_raw());
-    let chosen = env::var_os("FARBLOCK_RUNTIME_DIR").and_then(|it| std::path::absolute(it).ok());
-    if let Some(chosen) = chosen {
-        chosen
-    } else if user.is_root() {
-        "/run/farblock-initiator".into()
-    } else if let Some(base) = variable("XDG_RUNTIME_DIR").into_iter().chain([usual]).find(is_mine)
-    {
-        base.join("farblock-initiator")
-    } else {
-        format!("/tmp/farblock-initiator-{}", user.as_raw()).into()
     }
 }
 

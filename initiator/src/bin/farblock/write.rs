@@ -6,11 +6,13 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use farblock::{Error, Location};
+use farblock::reservation::Kind;
+use farblock::{Error, Location, Namespace, blocking};
 use farblock_fabric::Size;
+use futures_lite::future::block_on;
 
 use crate::WrongCall;
-use crate::flags::Connection;
+use crate::flags::{Connected, Connection};
 use crate::transfer::{self, Pipeline};
 
 const INPUT: &str = "cannot read standard input";
@@ -23,18 +25,23 @@ pub struct Arguments {
     /// Where the first byte goes, as in 4096 or 1M
     #[arg(long, value_name = "SIZE", default_value = "0")]
     offset: Size,
+    /// Promise that no other host writes to the namespace. Writing part of a block needs that if the
+    /// target has no compare-and-write, unless this host has claimed the namespace
+    #[arg(long)]
+    only_writer: bool,
     #[command(flatten)]
     connection: Connection,
 }
 
-pub fn run(Arguments { paths, offset: Size(start), connection }: Arguments) -> anyhow::Result<()> {
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let Size(start) = arguments.offset;
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned().context(INPUT)?);
     ensure!(
         !input.is_terminal(),
         WrongCall("what you type would overwrite the drive. Use `< FILE` or a pipe".into())
     );
     let length = length_of(&mut input).context(INPUT)?;
-    let connected = connection.namespace(&paths)?;
+    let (connected, takes_any_range) = connect(&arguments)?;
     let (namespace, info) = (&connected.0, connected.0.info()?);
     let size = info.size_bytes;
     ensure!(!info.read_only, Error::ReadOnly);
@@ -51,6 +58,16 @@ pub fn run(Arguments { paths, offset: Size(start), connection }: Arguments) -> a
         )
     };
     ensure!(length.is_none_or(|length| length <= room), too_long("Nothing was written"));
+    let block = u64::from(info.block_size);
+    let partial = |done: &str| {
+        anyhow!(
+            "the input starts or ends within a block of {block} bytes, and the target has no \
+             compare-and-write, so writing it could undo another host's write. {done}. If no other \
+             host writes to the namespace, add --only-writer"
+        )
+    };
+    let is_refused = |bytes: u64| !takes_any_range && !bytes.is_multiple_of(block);
+    ensure!(!is_refused(start) && !length.is_some_and(is_refused), partial("Nothing was written"));
 
     let bar = transfer::progress(length);
     let settle = |(offset, length, outcome): (u64, u64, Result<(), Error>)| {
@@ -58,6 +75,7 @@ pub fn run(Arguments { paths, offset: Size(start), connection }: Arguments) -> a
         outcome.with_context(|| format!("the write failed at or after offset {offset}"))
     };
     let (mut writes, mut offset) = (Pipeline::new(), start);
+    let mut is_cut = false;
     let overflows = loop {
         let (chunk, room) = (transfer::chunk_at(offset), size - offset);
         // With the last chunk, one more byte tells whether the input goes on.
@@ -68,7 +86,10 @@ pub fn run(Arguments { paths, offset: Size(start), connection }: Arguments) -> a
             Err(error) => break Err(error),
         };
         ensure!(read <= room || offset > start, too_long("Nothing was written"));
-        let length = read.min(room);
+        let mut length = read.min(room);
+        if is_refused(length) {
+            (length, is_cut) = (length - length % block, true);
+        }
         data.truncate(length as usize);
         let write = async move { (offset, length, namespace.write_at(offset, data).await) };
         writes.push(write).map_or(Ok(()), settle)?;
@@ -78,15 +99,40 @@ pub fn run(Arguments { paths, offset: Size(start), connection }: Arguments) -> a
         }
     };
     writes.try_for_each(settle)?;
-    futures_lite::future::block_on(namespace.flush())
-        .context("the data was sent, but may not be durable")?;
+    block_on(namespace.flush()).context("the data was sent, but may not be durable")?;
 
     let written = offset - start;
     ensure!(
         !overflows.with_context(|| format!("{INPUT} after {written} bytes, which were written"))?,
         too_long(&format!("Its first {written} bytes were written"))
     );
+    ensure!(!is_cut, partial(&format!("Its first {written} bytes were written")));
     Ok(())
+}
+
+/// Connects, and says whether part of a block may be written.
+fn connect(arguments: &Arguments) -> Result<(Connected, bool), Error> {
+    let options = arguments.connection.one_shot_options()?;
+    let connect = |only_writer| {
+        let options = options.clone().only_writer(only_writer);
+        blocking::Namespace::connect_with(&arguments.paths, &options).map(|it| Connected(it.into()))
+    };
+    let connected = connect(arguments.only_writer)?;
+    let info = connected.0.info()?;
+    if arguments.only_writer || info.max_compare_and_write_bytes > 0 {
+        Ok((connected, true))
+    } else if info.can_reserve && is_claimed(&connected.0)? {
+        Ok((connect(true)?, true))
+    } else {
+        Ok((connected, false))
+    }
+}
+
+/// Whether this host has a reservation that lets no other write.
+fn is_claimed(namespace: &Namespace) -> Result<bool, Error> {
+    let report = block_on(namespace.reservations())?;
+    Ok(matches!(report.kind, Some(Kind::WriteExclusive | Kind::ExclusiveAccess))
+        && report.registrant(namespace.host().id()).is_some_and(|this| this.holds))
 }
 
 /// How much is left of `input`, if that can be known without reading it.
