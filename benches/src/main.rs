@@ -8,6 +8,7 @@
 mod cli;
 mod job;
 mod manual;
+mod mark;
 mod place;
 mod report;
 mod run;

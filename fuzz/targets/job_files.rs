@@ -65,12 +65,14 @@ fn check(job: &job::Job) {
         return;
     }
     let start = job.offset.of(bytes).min(i64::MAX as u64 - bytes);
-    let mut workload = workload::Workload::new(job, start..start + bytes, 1);
+    let regions = vec![start..start + bytes; job.filenames.len().clamp(1, 3)];
+    let mut workload = workload::Workload::new(job, &regions, 1);
     for _pass in 0..2 {
         for access in std::iter::from_fn(|| workload.next(None)).take(12) {
             let is_inside =
                 start <= access.offset && access.offset + access.length <= start + bytes;
             assert!(is_inside, "{access:?} is outside the {bytes} bytes at {start}");
+            assert!(access.file < regions.len(), "{access:?}");
             assert!((smallest..=largest).contains(&access.length), "{access:?}");
             assert!(job.pattern.directions.contains(&access.direction), "{access:?}");
         }
@@ -89,6 +91,8 @@ fn seeds() -> Vec<Vec<u8>> {
         "[a] rw=randread random_distribution=zoned_abs:50/4k:50/1m number_ios=3 randseed=7",
         "[a] filename=a\\:b directory=${UNSET}d percentile_list=50:99.9 startdelay=2ms fsync=8",
         "[a] rw=randrw rwmixwrite=30 bs=4k,8k norandommap cpus_allowed_policy=split nrfiles=1",
+        "[global] filename=a:b [a] filename=c file_service_type=random:2 filesize=1m size=64k",
+        "[a] filename=tcp://a/nqn.x:y/1:rdma://b file_service_type=sequential [b] filename=trtype=tcp",
     ];
     let mut seeds = made.map(|text| text.replace(' ', "\n").into_bytes()).to_vec();
     seeds.push("\u{feff}[a]\r\nbs=1k".encode_utf16().flat_map(u16::to_le_bytes).collect());

@@ -66,14 +66,7 @@ fn load(path: &Path) -> Result<Vec<u8>> {
 
 /// Text with `\n` line ends, from UTF-8 or marked UTF-16.
 fn decode(bytes: &[u8]) -> String {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into(),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
 }
 

@@ -1,6 +1,7 @@
 //! Jobs: from sections of settings to what they mean.
 
 mod file;
+pub mod names;
 mod options;
 #[cfg(test)]
 pub mod tests;
@@ -9,12 +10,12 @@ pub mod values;
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 pub use self::options::is_switch;
 use self::values::{Amount, Units};
 use crate::cli::Arguments;
-use crate::workload::{BlockSizes, Direction, Distribution, Pattern};
+use crate::workload::{BlockSizes, Direction, Distribution, Pattern, Service};
 
 /// One option, as it was written.
 #[derive(Clone, Debug, PartialEq)]
@@ -67,14 +68,14 @@ pub fn gather(arguments: &Arguments) -> Result<Vec<Definition>> {
     for (index, path) in arguments.job_files.iter().enumerate() {
         let sections = file::read(path)?;
         for own in sections.iter().flat_map(|section| &section.settings) {
-            if let Some(lost) =
-                defaults.iter().find(|it| it.name == own.name && it.value != own.value)
-            {
+            let differs = |it: &&Setting| it.name == own.name && it.value != own.value;
+            if let Some(lost) = defaults.iter().find(differs).filter(|_| !names_a_place(own)) {
                 crate::tell("note", &format!("{}: {own} overrides --{lost}", own.origin));
             }
         }
         let mut jobs = define(sections, &mut defaults.clone());
         jobs.retain(is_chosen);
+        jobs.iter().try_for_each(|job| refuse_other_places(job, &defaults))?;
         jobs.iter_mut().take(1).for_each(|job| job.starts_a_file = index > 0);
         all.extend(jobs);
     }
@@ -89,6 +90,29 @@ pub fn gather(arguments: &Arguments) -> Result<Vec<Definition>> {
     }
     ensure!(!all.is_empty(), "there is no job. Start one with --name=JOB, or [JOB] in a job file");
     Ok(all)
+}
+
+fn names_a_place(setting: &Setting) -> bool {
+    matches!(&*setting.name, "filename" | "directory")
+}
+
+/// Whoever gives `--filename` means that disk, and may not know that the job file names another.
+fn refuse_other_places(job: &Definition, flags: &[Setting]) -> Result<()> {
+    let settings = job.inherited[flags.len()..].iter().chain(&job.section.settings);
+    for own in settings.filter(|setting| names_a_place(setting)) {
+        let mut given = flags.iter().filter(|flag| flag.name == own.name);
+        if let Some(flag) = given.clone().next()
+            && given.all(|flag| flag.value != own.value)
+        {
+            bail!(
+                "{}: {own}: the command line has --{flag}, and job {} would use this as well or \
+                 instead. Take out this line, or leave out the flag",
+                own.origin,
+                job.section.name
+            );
+        }
+    }
+    Ok(())
 }
 
 fn define(sections: Vec<Section>, globals: &mut Vec<Setting>) -> Vec<Definition> {
@@ -114,9 +138,13 @@ pub struct Job {
     pub point: Vec<Setting>,
     units: Units,
 
-    pub filename: Option<String>,
+    /// Every `filename` adds to them, a global one too.
+    pub filenames: Vec<String>,
+    nrfiles: Option<u64>,
+    pub service: Service,
     pub directory: Option<String>,
     pub size: Option<Amount>,
+    pub filesize: Option<u64>,
     pub io_size: Option<Amount>,
     pub offset: Amount,
     pub offset_increment: Amount,
@@ -216,7 +244,20 @@ impl Job {
 
     fn check(&self) -> Result<()> {
         ensure!(!self.time_based || !self.runtime.is_zero(), "time_based needs a runtime");
-        let buffers = self.numjobs * self.iodepth * self.largest_block() as usize;
+        let files = self.filenames.len().max(1);
+        ensure!(
+            self.nrfiles.is_none_or(|count| count == files as u64),
+            "nrfiles must be the number of files that filename lists, which is {files}"
+        );
+        let namespaces = self.filenames.iter().filter(|name| names::is_namespace(name)).count();
+        ensure!(
+            namespaces == 0 || namespaces == files,
+            "it names both namespaces and local files: {}. Give each kind its own job",
+            self.filenames.join(", ")
+        );
+        // Each namespace has buffers of its own.
+        let copies = self.numjobs * namespaces.max(1);
+        let buffers = (self.iodepth * self.largest_block() as usize).saturating_mul(copies);
         ensure!(
             buffers < crate::system::memory_bytes(),
             "numjobs times iodepth times bs is more than this machine's memory. Lower them"
@@ -268,6 +309,16 @@ impl Job {
 
     pub fn largest_block(&self) -> u64 {
         self.sizes_in_use().max().expect("every pattern has a direction")
+    }
+
+    /// How much one pass does, in regions of `bytes` in all.
+    pub fn pass_bytes(&self, bytes: u64) -> u64 {
+        match (self.io_size, self.filesize, self.size) {
+            (Some(amount), ..) => amount.of(bytes),
+            // `filesize` has set the regions, which leaves `size` to limit the I/O.
+            (None, Some(_), Some(Amount::Bytes(size))) => size.min(bytes),
+            _ => bytes,
+        }
     }
 
     /// Whether it writes or trims.

@@ -3,11 +3,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use farblock::polled::Queue;
 
-use super::Job;
 use super::values::{self, Amount, Units, boolean, each_direction, time};
-use crate::workload::{BlockSizes, Direction, Distribution, Pattern};
+use super::{Job, names};
+use crate::workload::{BlockSizes, Direction, Distribution, Pattern, Service};
 
 const LARGEST_BLOCK: u64 = 1 << 30;
+const MOST_FILES: usize = 1024;
 
 /// Options that steer only fio's own machinery, and take no value.
 const IDLE_SWITCHES: &str = "thread invalidate hipri registerfiles sqthread_poll \
@@ -82,8 +83,24 @@ impl Job {
                 }
             }
 
-            "filename" => self.filename = Some(single_name(text()?)?),
-            "directory" => self.directory = Some(single_name(text()?)?),
+            "filename" => {
+                for name in names::filenames(text()?)? {
+                    if !self.filenames.contains(&name) {
+                        self.filenames.push(name);
+                    }
+                    ensure!(
+                        self.filenames.len() <= MOST_FILES,
+                        "a job may have {MOST_FILES} files"
+                    );
+                }
+            }
+            "nrfiles" | "nr_files" => self.nrfiles = Some(number()?),
+            "file_service_type" => self.service = service(text()?, units)?,
+            "directory" => self.directory = Some(names::directory(text()?)?),
+            "filesize" => {
+                ensure!(!text()?.contains(['-', ':']), "a range is not supported. Give one size");
+                self.filesize = Some(within(1..=i64::MAX as u64)?);
+            }
             "size" => self.size = limit()?,
             "io_size" | "io_limit" => self.io_size = limit()?,
             "offset" | "fileoffset" => self.offset = amount()?,
@@ -141,6 +158,11 @@ impl Job {
 
             "direct" => self.buffered = !boolean(value)?,
             "ioengine" => {
+                ensure!(
+                    !text()?.contains("spdk"),
+                    "that engine is not supported. Without it, filename=tcp://HOST:PORT/NQN/NSID \
+                     names a namespace"
+                );
                 self.synchronous_engine = listed(SYNCHRONOUS_ENGINES, text()?);
                 ensure!(
                     self.synchronous_engine || listed(QUEUED_ENGINES, text()?),
@@ -149,24 +171,26 @@ impl Job {
             }
             _ if listed(IDLE_SWITCHES, name) || listed(IDLE_OPTIONS, name) => {}
             // These values ask for what happens anyway.
-            "nrfiles" | "nr_files" if value == Some("1") => {}
             "cmd_type" if value == Some("nvme") => {}
             "continue_on_error" if matches!(value, Some("none" | "0")) => {}
-            _ => bail!("that option is not supported. Remove it; --help lists those that are"),
+            _ => bail!(
+                "that option is not supported, and without it the job may write more, or \
+                 elsewhere. Say what it does with the options that --help lists, or use fio"
+            ),
         }
         Ok(())
     }
 }
 
-/// fio splits names at colons that aren't escaped. A namespace keeps its own.
-fn single_name(text: &str) -> Result<String> {
-    ensure!(text != "-", "the standard input and output are not supported. Name a file");
-    let name = text.replace("\\:", ":");
-    ensure!(
-        name.contains("://") || !text.replace("\\:", "").contains(':'),
-        "a list of files is not supported. Give each its own job, or write a colon as \\:"
-    );
-    Ok(name)
+fn service(text: &str, units: Units) -> Result<Service> {
+    let (name, count) = text.split_once(':').unwrap_or((text, "1"));
+    let count = || units.within(count, 1..=u32::MAX.into());
+    Ok(match name {
+        "roundrobin" => Service::RoundRobin(count()?),
+        "random" => Service::Random(count()?),
+        "sequential" => Service::Sequential,
+        _ => bail!("give roundrobin, random or sequential"),
+    })
 }
 
 fn pattern(text: &str, units: Units) -> Result<Pattern> {

@@ -69,13 +69,54 @@ fn a_global_section_reaches_only_the_jobs_after_it() {
 }
 
 #[test]
+fn every_filename_adds_to_the_jobs_files() {
+    let (one, two) = ("tcp://[::1]:4420/nqn.2026-12.org.example:db/1", "rdma://node2/nqn.x:y");
+    for (lines, expected) in [
+        ("[a]\nfilename=a\nfilename=b:c\nnrfiles=3", &["a", "b", "c"][..]),
+        ("[global]\nfilename=a\n[other]\nfilename=c\n[a]\nfilename=b:a", &["a", "b"]),
+        ("[a]\nfilename=:a\\:b::/dev/c\\:0:", &["a:b", "/dev/c:0"]),
+        ("[a]\nfilename=./tcp:./1:mnt/nqn.x_y-n1", &["./tcp", "./1", "mnt/nqn.x_y-n1"]),
+        (&format!("[a]\nfilename={one}:{two}"), &[one, two]),
+        (
+            &format!("[a]\nfilename={one}:{two}").replace(':', "\\:").replace("\\:rdma", ":rdma"),
+            &[one, two],
+        ),
+    ] {
+        assert_eq!(jobs(lines).unwrap().pop().unwrap().filenames, expected, "{lines}");
+    }
+}
+
+#[test]
+fn an_address_in_another_form_never_becomes_a_local_file() {
+    let spdk = "trtype=RDMA adrfam=IPv4 traddr=192.0.2.1 trsvcid=4421 subnqn=nqn.x\\:db ns=2";
+    for (name, remedy) in [
+        (spdk, "as rdma://192.0.2.1:4421/nqn.x:db/2"),
+        ("'trtype:tcp traddr:2001:db8::1'", "as tcp://[2001:db8::1]:4420/NQN/NSID"),
+        ("trtype=PCIe traddr=0000.04.00.0 ns=1", "/dev/nvme0n1"),
+        ("192.0.2.1", "looks like an address"),
+        ("node1:4420", "looks like an address"),
+        ("node1\\:4420/db/1", "looks like an address"),
+        ("node1/nqn.2026-12.org.example:db/1", "looks like an address"),
+        ("nqn.2026-12.org.example:db", "looks like an address"),
+        ("tcp:/node1", "looks like an address"),
+    ] {
+        let message = format!("{:#}", jobs(format!("[a]\nfilename={name}")).unwrap_err());
+        assert!(message.contains(remedy), "{message}");
+    }
+}
+
+#[test]
 fn a_refusal_gives_the_line_the_option_and_the_reason() {
     for (line, reason) in [
         ("thinktime=5", "not supported"),
-        ("nrfiles=2", "not supported"),
+        ("zonesize=4m", "may write more"),
+        ("filesize=1m-4m", "one size"),
+        ("file_service_type=zipf", "roundrobin"),
+        ("ioengine=/opt/spdk_nvme", "tcp://HOST"),
         ("ioengine=null", "not supported"),
         ("verify=pattern", "not supported"),
-        ("filename=a:b", "list of files"),
+        ("directory=a:b", "one folder"),
+        ("filename=:", "give it a value"),
         ("filename=-", "not supported"),
         ("size=1.5g", "whole number"),
         ("size=99999999p", "too large"),
@@ -98,6 +139,9 @@ fn options_that_would_cancel_each_other_are_refused() {
     for (lines, reason) in [
         ("rw=write\nverify=md5\nverify_only\ndo_verify=0", "checks nothing"),
         ("rate=1m\nrate_iops=50", "only one"),
+        ("nrfiles=2", "which is 1"),
+        ("filename=a:b\nnrfiles=1", "which is 2"),
+        ("filename=a:tcp://node1", "its own job"),
         ("rw=trimwrite\nbs=4k,4k,64k", "the same bs"),
     ] {
         let message = format!("{:#}", jobs(format!("[a]\n{lines}")).unwrap_err());
@@ -200,7 +244,7 @@ proptest! {
 
     #[test]
     fn any_value_is_taken_or_refused_by_name(
-        name in "bs|bsrange|bssplit|size|rw|rate|runtime|random_distribution|cpus_allowed",
+        name in "bs|bsrange|bssplit|size|rw|rate|runtime|random_distribution|cpus_allowed|filename|filesize",
         value in "(read:|zoned:|zipf:)?([0-9]{1,20}|[-+*/():,%.kxé]){0,6}",
     ) {
         match jobs(format!("[a]\n{name}={value}")) {

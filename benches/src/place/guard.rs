@@ -1,79 +1,167 @@
-//! Recognises data that somebody would miss.
-//!
-//! A benchmark leaves random bytes behind, so a signature of two bytes needs more evidence.
+//! What a run may change: unless it is told otherwise, only what is blank or the benchmark's own.
 
-use anyhow::Result;
+use std::fs;
+use std::ops::Range;
+use std::os::unix::fs::FileTypeExt;
 
-/// How much is read at each end.
-const WINDOW_BYTES: u64 = 256 << 10;
+use anyhow::{Context, Result, bail, ensure};
 
-const RAID: &[u8] = &0xa92b_4efc_u32.to_le_bytes();
+use super::local::{self, Local};
+use super::signatures::{self, WINDOW_BYTES};
+use super::{Kind, Place, Task, Use};
+use crate::cli::Arguments;
+use crate::mark;
+use crate::run::engine::{Engine, Fabric};
 
-/// Where each can be, which may depend on the size of its blocks or pages.
-const SIGNATURES: &[(&[usize], &[u8], &str)] = &[
-    (&[512, 4096], b"EFI PART", "a GPT partition table"),
-    (&[0], b"XFSB", "an XFS file system"),
-    (&[0x10040], b"_BHRfS_M", "a Btrfs file system"),
-    (&[1024], &0xf2f5_2010_u32.to_le_bytes(), "an F2FS file system"),
-    (&[1024], &0xe0f5_e1e2_u32.to_le_bytes(), "an EROFS file system"),
-    (&[4120], b"\xc6\x85\x73\xf6", "a bcache device or bcachefs file system"),
-    (&[3], b"NTFS    ", "an NTFS file system"),
-    (&[3], b"ReFS\0\0\0\0", "a ReFS file system"),
-    (&[3], b"EXFAT   ", "an exFAT file system"),
-    (&[3], b"-FVE-FS-", "a BitLocker volume"),
-    (&[54], b"FAT1", "a FAT file system"),
-    (&[82], b"FAT32", "a FAT file system"),
-    (&[32], b"NXSB", "an APFS container"),
-    (&[1024], b"H+\0\x04", "an HFS+ file system"),
-    (&[1024], b"HX\0\x05", "an HFS+ file system"),
-    (&[0x8000], b"JFS1", "a JFS file system"),
-    (&[0x10034], b"ReIsEr", "a ReiserFS file system"),
-    (&[0x10000], b"\x01\x16\x19\x70", "a GFS2 file system"),
-    (&[1024, 2048, 4096, 8192], b"OCFSV2", "an OCFS2 file system"),
-    (&[0x8001], b"CD001", "an ISO 9660 file system"),
-    (&[0x8001], b"BEA01", "a UDF file system"),
-    (&[0], b"hsqs", "a SquashFS file system"),
-    (&[0], b"LUKS\xba\xbe", "a LUKS volume"),
-    (&[0, 512, 1024, 1536], b"LABELONE", "an LVM volume"),
-    (&[0, 4096], RAID, "a RAID member"),
-    (&[4086, 8182, 16374, 32758, 65526], b"SWAPSPACE2", "swap space"),
-    (&[0], b"bluestore block device", "a Ceph OSD"),
-    (&[0], b"QFI\xfb", "a qcow2 disk image"),
-];
+/// A check of more than this is announced, since it takes a while.
+const QUICK_BYTES: u64 = 1 << 30;
 
-/// Says what a medium of `size` bytes holds. `read` takes an offset and a length.
-pub fn recognise(
-    size: u64,
-    mut read: impl FnMut(u64, usize) -> Result<Vec<u8>>,
-) -> Result<Option<&'static str>> {
-    let window = size.min(WINDOW_BYTES);
-    if let Some(found) = at_start(&read(0, window as usize)?) {
-        return Ok(Some(found));
+/// Refuses `uses` of a place that would change what they must not.
+pub fn permit(place: &Place, uses: &[Use], arguments: &Arguments) -> Result<()> {
+    let (name, bytes) = (&place.name, place.geometry().0);
+    let written = uses.iter().filter(|it| it.job.changes_data()).map(|it| it.region.clone());
+    let mut written = Vec::from_iter(written);
+    let end = written.iter().map(|region| region.end).fold(bytes, u64::max);
+    let beyond = uses.iter().find(|it| it.region.end > end);
+    if let Some(Use { job, region }) = beyond.filter(|_| place.exists()) {
+        bail!(
+            "job {}: {name} has {bytes} bytes, and the job would read up to {}. A job that only \
+             reads never lengthens a file: lower its size, or name a new file",
+            job.name,
+            region.end
+        );
     }
-    Ok(at_end(&read(size - window, window as usize)?))
+    if written.is_empty() && beyond.is_none() {
+        return Ok(());
+    }
+    ensure!(!arguments.read_only, "a job would write to {name}, which --readonly forbids");
+    if arguments.destroy_data || bytes == 0 {
+        return Ok(());
+    }
+    if end > bytes {
+        // To lengthen a file is to change it as a whole.
+        written.push(0..bytes);
+    }
+    if let Some(found) = inspect(place, written).with_context(|| format!("cannot read {name}"))? {
+        bail!("{name} holds {found}, and a job would write to it. To lose it, add --destroy-data");
+    }
+    Ok(())
 }
 
-fn at_start(head: &[u8]) -> Option<&'static str> {
-    let has = |at: usize, magic: &[u8]| head.get(at..at + magic.len()) == Some(magic);
-    // The magic number, and the high bytes of the block size's logarithm.
-    let is_ext = has(1080, b"\x53\xef") && has(1049, &[0; 3]);
-    // The boot signature, and four entries that are bootable or not.
-    let is_mbr = has(510, b"\x55\xaa") && (0..4).all(|entry| head[446 + 16 * entry] & 0x7f == 0);
-    let is_zfs = (128..256).any(|kib| has(kib << 10, &0x00ba_b10c_u64.to_le_bytes()));
-    let listed =
-        SIGNATURES.iter().find(|(places, magic, _)| places.iter().any(|&at| has(at, magic)));
-    listed
-        .map(|found| found.2)
-        .or(is_ext.then_some("an ext2, ext3 or ext4 file system"))
-        .or(is_mbr.then_some("an MBR partition table"))
-        .or(is_zfs.then_some("a ZFS pool"))
+/// Names what another program has put in the `regions`, or at either end. Zeroes within a file
+/// system or a database are not free to take, and the ends show that there is one.
+fn inspect(place: &Place, regions: Vec<Range<u64>>) -> Result<Option<String>> {
+    let (bytes, unit) = place.geometry();
+    let mut reader = Reader::new(place)?;
+    let tail = bytes.saturating_sub(WINDOW_BYTES) / unit * unit..bytes;
+    let mut found = reader.find_foreign(&[0..bytes.min(WINDOW_BYTES), tail])?;
+    if found.is_none() {
+        let whole = |it: Range<u64>| it.start.min(bytes)..it.end.next_multiple_of(unit).min(bytes);
+        let regions = merged(regions.into_iter().map(whole).collect());
+        let total: u64 = regions.iter().map(|region| region.end - region.start).sum();
+        if total > QUICK_BYTES {
+            let (gib, name) = (total >> 30, &place.name);
+            let note = format!("checking {gib} GiB of {name} for data. --destroy-data skips this");
+            crate::tell("note", &note);
+        }
+        found = reader.find_foreign(&regions)?;
+    }
+    let Some(offset) = found else { return Ok(None) };
+    let known = signatures::recognise(bytes, |offset, bytes| reader.read(offset, bytes))?;
+    let unknown = || format!("data at offset {offset} that the benchmark did not write");
+    Ok(Some(known.map_or_else(unknown, Into::into)))
 }
 
-/// Old RAID superblocks and the spare copy of a GPT are in one of the last sectors.
-fn at_end(tail: &[u8]) -> Option<&'static str> {
-    tail.rchunks_exact(512).find_map(|sector| match sector {
-        _ if sector.starts_with(b"EFI PART") => Some("a GPT partition table"),
-        _ if sector.starts_with(RAID) && sector[5..8] == [0; 3] => Some("a RAID member"),
-        _ => None,
-    })
+/// The same bytes in order, each once.
+fn merged(mut regions: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    regions.sort_by_key(|region| region.start);
+    regions.dedup_by(|next, kept| {
+        let overlaps = next.start <= kept.end;
+        if overlaps {
+            kept.end = kept.end.max(next.end);
+        }
+        overlaps
+    });
+    regions
+}
+
+enum Reader<'a> {
+    Namespace(Fabric),
+    Local(&'a Local),
+}
+
+impl<'a> Reader<'a> {
+    fn new(place: &'a Place) -> Result<Self> {
+        Ok(match &place.kind {
+            Kind::Namespace(subsystem, info) => {
+                Self::Namespace(Fabric::new([(subsystem, info.id)])?)
+            }
+            Kind::Local(local) => Self::Local(local),
+        })
+    }
+
+    fn read(&mut self, offset: u64, bytes: usize) -> Result<Vec<u8>> {
+        match self {
+            Self::Namespace(engine) => engine.read_now(0, offset, bytes),
+            Self::Local(local) => local.read(offset, bytes),
+        }
+    }
+
+    fn find_foreign(&mut self, regions: &[Range<u64>]) -> Result<Option<u64>> {
+        for &Range { start: mut offset, end } in regions {
+            loop {
+                if let Self::Local(local) = self {
+                    offset = local.skip_hole(offset);
+                }
+                if offset >= end {
+                    break;
+                }
+                let data = self.read(offset, WINDOW_BYTES.min(end - offset) as usize)?;
+                if let Some(found) = mark::find_foreign(&data, offset) {
+                    return Ok(Some(found));
+                }
+                offset += data.len() as u64;
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Refuses an `--output` or `--report` that would replace something that matters.
+pub fn permit_results(tasks: &[Task], arguments: &Arguments) -> Result<()> {
+    let mut others: Vec<_> = arguments.job_files.iter().collect();
+    for path in arguments.output.iter().chain(&arguments.report) {
+        let (shown, remedy) = (path.display(), "Put the results in another file");
+        let kind = fs::metadata(path).map(|it| it.file_type()).ok();
+        if kind.is_some_and(|kind| !kind.is_file() && !kind.is_block_device()) {
+            continue;
+        }
+        let is_measured = tasks.iter().flat_map(|task| &task.places).any(|it| it.is_at(path));
+        ensure!(!is_measured, "{shown} is what a job measures. {remedy}");
+        let is_key = arguments.keys().any(|(file, _)| local::is_same(file, path));
+        ensure!(!is_key, "{shown} holds a key. {remedy}");
+        let is_taken = others.iter().any(|other| local::is_same(other, path));
+        ensure!(!is_taken, "{shown} is a job file, or takes the other results. {remedy}");
+        others.push(path);
+        let about = || format!("cannot put the results in {shown}");
+        let local = Local::open(path, true).with_context(about)?;
+        ensure!(!local.is_device, "{shown} is a block device. {remedy}");
+        let known = signatures::recognise(local.bytes, |offset, bytes| local.read(offset, bytes));
+        if let Some(found) = known.with_context(about)? {
+            bail!("{shown} holds {found}. {remedy}");
+        }
+        let head = local.read(0, local.bytes.min(1 << 20) as usize).with_context(about)?;
+        ensure!(
+            arguments.destroy_data || head.is_empty() || are_results(&head),
+            "{shown} holds something other than the benchmark's results. {remedy}, or delete it"
+        );
+    }
+    Ok(())
+}
+
+/// Results are text, and in every format they give the program's name and version.
+fn are_results(head: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(head);
+    let mut after_name = text.split("farblock-bench-").skip(1);
+    !head.contains(&0) && after_name.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
 }

@@ -2,14 +2,19 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
+use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use farblock_fabric::Medium;
-use rustix::fs::{FallocateFlags, FlockOperation, fallocate, flock, ioctl_blksszget};
+use rustix::fs::{Advice, FallocateFlags, FlockOperation};
+use rustix::fs::{fadvise, fallocate, flock, ioctl_blksszget, seek};
 use rustix::io::Errno;
+
+use crate::mark;
+use crate::verify::SECTOR_BYTES;
 
 const BUSY: &str = "it is mounted or in use, and would be written. Release it first";
 
@@ -61,10 +66,28 @@ impl Local {
         is_same(&self.path, path)
     }
 
+    pub fn exists(&self) -> bool {
+        self.existing.is_some()
+    }
+
+    /// Leaves nothing in the page cache, where it would slow the jobs' direct writes.
     pub fn read(&self, offset: u64, bytes: usize) -> Result<Vec<u8>> {
         let mut data = vec![0; bytes];
-        self.existing.iter().try_for_each(|file| file.read_exact_at(&mut data, offset))?;
+        if let Some(file) = self.existing.as_ref().filter(|_| bytes > 0) {
+            file.read_exact_at(&mut data, offset)?;
+            _ = fadvise(file, offset, NonZeroU64::new(bytes as u64), Advice::DontNeed);
+        }
         Ok(data)
+    }
+
+    /// The first sector from `offset` on that may not be a hole.
+    pub fn skip_hole(&self, offset: u64) -> u64 {
+        let file = self.existing.as_ref().filter(|_| !self.is_device);
+        match file.map(|file| seek(file, rustix::fs::SeekFrom::Data(offset))) {
+            Some(Ok(data)) => offset.max(data - data % SECTOR_BYTES as u64),
+            Some(Err(Errno::NXIO)) => self.bytes,
+            _ => offset,
+        }
     }
 
     /// Lengthens a file to `end`. What `is_read` gets data, since reading a hole costs no I/O.
@@ -117,13 +140,16 @@ fn extend(file: &File, start: u64, end: u64, with_data: bool) -> io::Result<()> 
         allocated => allocated?,
     }
     if with_data {
-        let mut data = vec![0; 1 << 20];
+        // Part of a sector cannot be marked, so it stays blank.
+        let (mut data, sector) = (vec![0; 1 << 20], SECTOR_BYTES as u64);
+        let (start, end) = (start.next_multiple_of(sector), end - end % sector);
         for offset in (start..end).step_by(data.len()) {
             fastrand::fill(&mut data);
+            mark::apply(&mut data);
             file.write_all_at(&data[..data.len().min((end - offset) as usize)], offset)?;
         }
     }
     file.sync_all()?;
     // Cached pages would slow every direct write that has to evict them.
-    Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
+    Ok(fadvise(file, 0, None, Advice::DontNeed)?)
 }

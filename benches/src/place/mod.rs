@@ -2,22 +2,23 @@
 
 mod guard;
 mod local;
+mod signatures;
 
-use std::fs;
+use std::collections::HashMap;
 use std::ops::Range;
-use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use farblock::polled::Subsystem;
 use farblock::{Location, NamespaceInfo};
 
+pub use self::guard::permit_results;
 use self::local::Local;
 use crate::cli::Arguments;
-use crate::job::Job;
 use crate::job::values::Amount;
-use crate::run::engine::{self, Engine, Fabric};
+use crate::job::{Job, names};
+use crate::run::engine;
 use crate::verify::SECTOR_BYTES;
 use crate::workload::Direction;
 
@@ -28,8 +29,23 @@ pub struct Task<'a> {
     pub copy: usize,
     /// Its reporting group.
     pub group: usize,
-    pub place: Arc<Place>,
-    pub region: Range<u64>,
+    /// All namespaces, or all local.
+    pub places: Vec<Arc<Place>>,
+    /// One for each place.
+    pub regions: Vec<Range<u64>>,
+}
+
+impl Task<'_> {
+    /// Its places, for messages.
+    pub fn names(&self) -> String {
+        Vec::from_iter(self.places.iter().map(|place| &*place.name)).join(", ")
+    }
+}
+
+/// One task's part of one place.
+struct Use<'a> {
+    job: &'a Job,
+    region: Range<u64>,
 }
 
 pub struct Place {
@@ -44,7 +60,7 @@ pub enum Kind {
 
 impl Place {
     fn open(name: &str, jobs: &[&Job], arguments: &Arguments) -> Result<Self> {
-        let kind = if name.contains("://") {
+        let kind = if names::is_namespace(name) {
             let location: Location = name.parse()?;
             let most = |of: fn(&Job) -> usize| jobs.iter().map(|job| of(job)).max().unwrap_or(1);
             let options = arguments
@@ -77,110 +93,81 @@ impl Place {
         matches!(&self.kind, Kind::Local(local) if local.is_at(path))
     }
 
-    /// Names the file system, partition table or the like that it holds.
-    fn contents(&self) -> Result<Option<&'static str>> {
-        match &self.kind {
-            Kind::Namespace(subsystem, info) => {
-                let mut engine = Fabric::new(subsystem, info.id)?;
-                guard::recognise(info.size_bytes, |offset, bytes| engine.read_now(offset, bytes))
-            }
-            Kind::Local(local) => {
-                guard::recognise(local.bytes, |offset, bytes| local.read(offset, bytes))
-            }
-        }
+    fn exists(&self) -> bool {
+        !matches!(&self.kind, Kind::Local(local) if !local.exists())
     }
 }
 
 /// Without a `filename`, each copy of a job has a file of its own.
-fn name_of(job: &Job, copy: usize) -> String {
-    let name = job.filename.clone().unwrap_or_else(|| format!("{}.{copy}.0", job.name));
-    match &job.directory {
-        Some(directory) if !name.contains("://") => format!("{directory}/{name}"),
-        _ => name,
-    }
+fn names_of(job: &Job, copy: usize) -> Vec<String> {
+    let default = [format!("{}.{copy}.0", job.name)];
+    let names = if job.filenames.is_empty() { &default[..] } else { &job.filenames };
+    Vec::from_iter(names.iter().map(|name| match &job.directory {
+        Some(directory) if !names::is_namespace(name) => format!("{directory}/{name}"),
+        _ => name.clone(),
+    }))
 }
 
 pub fn plan<'a>(jobs: &'a [Job], arguments: &Arguments) -> Result<Vec<Task<'a>>> {
+    let mut users = HashMap::<String, Vec<&Job>>::new();
+    for job in jobs {
+        for name in (0..job.numjobs).flat_map(|copy| names_of(job, copy)) {
+            users.entry(name).or_default().push(job);
+        }
+    }
+    // Each with its size so far, since an earlier job may be the one that gives a new file its size.
+    let mut opened = HashMap::<String, (Arc<Place>, u64)>::new();
     let (mut tasks, mut group) = (Vec::<Task>::new(), 0);
     for job in jobs {
         group += usize::from((job.stonewall || job.new_group) && !tasks.is_empty());
         for copy in 0..job.numjobs {
-            let name = name_of(job, copy);
-            let about = || format!("job {}: {name}", job.name);
-            let place = match tasks.iter().find(|task| task.place.name == name) {
-                Some(task) => task.place.clone(),
-                None => {
-                    let uses = |job: &&Job| (0..job.numjobs).any(|it| name_of(job, it) == name);
-                    let users: Vec<_> = jobs.iter().filter(uses).collect();
-                    Arc::new(Place::open(&name, &users, arguments).with_context(about)?)
+            let mut task = Task { job, copy, group, places: vec![], regions: vec![] };
+            for (file, name) in names_of(job, copy).into_iter().enumerate() {
+                let about = || format!("job {}: {name}", job.name);
+                if !opened.contains_key(&name) {
+                    let place = Place::open(&name, &users[&name], arguments).with_context(about)?;
+                    let bytes = place.geometry().0;
+                    opened.insert(name.clone(), (place.into(), bytes));
                 }
-            };
-            // An earlier job may be the one that gives a new file its size.
-            let earlier = tasks.iter().filter(|task| Arc::ptr_eq(&task.place, &place));
-            let bytes = earlier.map(|task| task.region.end).fold(place.geometry().0, u64::max);
-            let region = region(job, copy, &place, bytes).with_context(about)?;
-            tasks.push(Task { job, copy, group, place, region });
+                let (place, bytes) = opened.get_mut(&name).expect("it has been opened");
+                let region = region(job, copy, file, place, *bytes).with_context(about)?;
+                *bytes = region.end.max(*bytes);
+                task.places.push(place.clone());
+                task.regions.push(region);
+            }
+            tasks.push(task);
         }
     }
-    for (place, users) in by_place(&tasks) {
-        let grows = users.iter().any(|task| task.region.end > place.geometry().0);
-        if grows || users.iter().any(|task| task.job.changes_data()) {
-            permit_writing(place, arguments)?;
-        }
-    }
+    by_place(&tasks).iter().try_for_each(|(place, uses)| guard::permit(place, uses, arguments))?;
     Ok(tasks)
 }
 
-fn by_place<'a>(tasks: &'a [Task]) -> Vec<(&'a Place, Vec<&'a Task<'a>>)> {
-    let mut all: Vec<(&Place, Vec<_>)> = Vec::new();
+fn by_place<'a>(tasks: &'a [Task]) -> Vec<(&'a Place, Vec<Use<'a>>)> {
+    let (mut all, mut indices) = (Vec::<(&Place, Vec<_>)>::new(), HashMap::new());
     for task in tasks {
-        match all.iter_mut().find(|(place, _)| place.name == task.place.name) {
-            Some((_, users)) => users.push(task),
-            None => all.push((&task.place, vec![task])),
+        for (place, region) in task.places.iter().zip(&task.regions) {
+            let index = *indices.entry(&place.name).or_insert_with(|| {
+                all.push((place, vec![]));
+                all.len() - 1
+            });
+            all[index].1.push(Use { job: task.job, region: region.clone() });
         }
     }
     all
 }
 
-fn permit_writing(place: &Place, arguments: &Arguments) -> Result<()> {
-    let name = &place.name;
-    ensure!(!arguments.read_only, "a job would write to {name}, which --readonly forbids");
-    if !arguments.destroy_data
-        && let Some(found) = place.contents().with_context(|| format!("cannot read {name}"))?
-    {
-        bail!("{name} holds {found}, and a job would write to it. To lose it, add --destroy-data");
+/// One file's part of `size`. The first files get the blocks that are left over.
+fn share(job: &Job, file: usize, size: u64) -> u64 {
+    let (files, block) = (job.filenames.len() as u64, job.smallest_block());
+    if files <= 1 {
+        return size;
     }
-    Ok(())
+    let blocks = size / block;
+    (blocks / files + u64::from((file as u64) < blocks % files)) * block
 }
 
-/// Refuses an `--output` or `--report` that would replace something that matters.
-pub fn permit_results(tasks: &[Task], arguments: &Arguments) -> Result<()> {
-    let mut others: Vec<_> = arguments.job_files.iter().collect();
-    for path in arguments.output.iter().chain(&arguments.report) {
-        let (shown, remedy) = (path.display(), "Put the results in another file");
-        let kind = fs::metadata(path).map(|it| it.file_type()).ok();
-        if kind.is_some_and(|kind| !kind.is_file() && !kind.is_block_device()) {
-            continue;
-        }
-        let is_measured = tasks.iter().any(|task| task.place.is_at(path));
-        ensure!(!is_measured, "{shown} is what a job measures. {remedy}");
-        let is_key = arguments.keys().any(|(file, _)| local::is_same(file, path));
-        ensure!(!is_key, "{shown} holds a key. {remedy}");
-        let is_taken = others.iter().any(|other| local::is_same(other, path));
-        ensure!(!is_taken, "{shown} is a job file, or takes the other results. {remedy}");
-        others.push(path);
-        let about = || format!("cannot put the results in {shown}");
-        let local = Local::open(path, true).with_context(about)?;
-        ensure!(!local.is_device, "{shown} is a block device. {remedy}");
-        let contents = guard::recognise(local.bytes, |offset, bytes| local.read(offset, bytes));
-        if let Some(found) = contents.with_context(about)? {
-            bail!("{shown} holds {found}. {remedy}");
-        }
-    }
-    Ok(())
-}
-
-fn region(job: &Job, copy: usize, place: &Place, bytes: u64) -> Result<Range<u64>> {
+/// The region in the job's file number `file`, which has `bytes`.
+fn region(job: &Job, copy: usize, file: usize, place: &Place, bytes: u64) -> Result<Range<u64>> {
     let (smallest, largest) = (job.smallest_block(), job.largest_block());
     let aligned = |amount: Amount| match amount {
         Amount::Bytes(bytes) => bytes,
@@ -188,13 +175,24 @@ fn region(job: &Job, copy: usize, place: &Place, bytes: u64) -> Result<Range<u64
     };
     let increment = aligned(job.offset_increment).saturating_mul(copy as u64);
     let start = aligned(job.offset).saturating_add(increment);
-    let end = match job.size {
-        Some(Amount::Bytes(size)) if place.can_grow() => start.saturating_add(size),
-        Some(size) => start.saturating_add(size.of(bytes)).min(bytes),
-        None => bytes,
+    let end = match (job.filesize, job.size) {
+        (Some(whole), Some(size @ Amount::Percent(_))) => {
+            start.saturating_add(size.of(whole)).min(whole)
+        }
+        (Some(whole), _) => whole,
+        (None, Some(Amount::Bytes(size))) => start.saturating_add(share(job, file, size)),
+        (None, Some(size)) => start.saturating_add(size.of(bytes)).min(bytes),
+        (None, None) => bytes,
     };
-    ensure!(end > 0, "it is missing or empty. To create it, give a size, as in size=1g");
-    ensure!(start < end && end <= i64::MAX as u64, "offset {start} is past its end, at {bytes}");
+    let end = if place.can_grow() { end } else { end.min(bytes) };
+    let is_sized = job.filesize.is_some() || matches!(job.size, Some(Amount::Bytes(_)));
+    ensure!(
+        bytes > 0 || is_sized,
+        "it is missing or empty. To create it, give a size, as in size=1g"
+    );
+    let last = job.filesize.map_or(bytes, |_| end);
+    let is_inside = start < end || start == end && start < last;
+    ensure!(is_inside && end <= i64::MAX as u64, "offset {start} is past its end, at {last}");
     ensure!(end - start >= largest, "size is {}, less than a block of {largest}", end - start);
 
     let unit = place.geometry().1.max(if job.verify { SECTOR_BYTES as u64 } else { 1 });
@@ -215,11 +213,10 @@ fn region(job: &Job, copy: usize, place: &Place, bytes: u64) -> Result<Range<u64
 
 /// Creates the files that are missing, and lengthens those that are short.
 pub fn lay_out(tasks: &[Task]) -> Result<()> {
-    for (place, users) in by_place(tasks) {
+    for (place, uses) in by_place(tasks) {
         if let Kind::Local(local) = &place.kind {
-            let end = users.iter().map(|task| task.region.end).max().unwrap_or(0);
-            let is_read =
-                users.iter().any(|task| task.job.pattern.directions[0] != Direction::Write);
+            let end = uses.iter().map(|it| it.region.end).max().unwrap_or(0);
+            let is_read = uses.iter().any(|it| it.job.pattern.directions[0] != Direction::Write);
             local
                 .lay_out(end, is_read)
                 .with_context(|| format!("cannot lay out {}", place.name))?;

@@ -57,10 +57,10 @@ impl Display for Page<'_> {
 
         let mut jobs = Vec::<Vec<&Entry>>::new();
         for entry in &report.entries {
-            let (job, place) = (entry.task.job, &entry.task.place.name);
+            let (job, place) = (entry.task.job, &entry.task.names());
             let is_same = |other: &Entry| {
                 let other = other.task;
-                (&other.job.name, &other.job.own, &other.place.name) == (&job.name, &job.own, place)
+                (&other.job.name, &other.job.own, &other.names()) == (&job.name, &job.own, place)
             };
             match jobs.iter_mut().find(|entries| is_same(entries[0])) {
                 Some(entries) => entries.push(entry),
@@ -74,7 +74,7 @@ impl Display for Page<'_> {
 
 /// One job, at every point of the sweep.
 fn section(f: &mut Formatter<'_>, entries: &[&Entry]) -> fmt::Result {
-    let (job, place) = (entries[0].task.job, &entries[0].task.place.name);
+    let (job, place) = (entries[0].task.job, &entries[0].task.names());
     let is_shown =
         |it: &&Setting| it.name != "filename" && job.point.iter().all(|axis| axis.name != it.name);
     let settings = job.inherited.iter().chain(&job.own).filter(is_shown);

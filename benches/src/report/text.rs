@@ -19,14 +19,15 @@ pub struct Preamble<'a>(pub &'a [Task<'a>]);
 
 impl Display for Preamble<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        for Task { job, group, place, .. } in self.0.iter().filter(|task| task.copy == 0) {
+        for Task { job, group, places, .. } in self.0.iter().filter(|task| task.copy == 0) {
             write!(f, "{}: (g={group}): rw={}, bs=", printable(&job.name), job.pattern.name)?;
             for (direction, letter) in Direction::ALL.into_iter().zip(['R', 'W', 'T']) {
                 let sizes = job.block_sizes(direction);
                 let [least, most] = [sizes.least(), sizes.most()].map(|it| binary(it as f64));
                 write!(f, "({letter}) {least}B-{most}B, ")?;
             }
-            let engine = if matches!(place.kind, Kind::Local(_)) { "io_uring" } else { "farblock" };
+            let engine =
+                if matches!(places[0].kind, Kind::Local(_)) { "io_uring" } else { "farblock" };
             writeln!(f, "ioengine={engine}, iodepth={}", job.iodepth)?;
         }
         let plural = if self.0.len() == 1 { "" } else { "s" };

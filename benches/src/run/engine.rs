@@ -1,6 +1,7 @@
 //! The two ways to a medium: the initiator's polled queue, and io_uring.
 
 use std::ops::DerefMut;
+use std::{mem, thread};
 
 use anyhow::{Context, Result, bail};
 use farblock::polled::{self, Queue, Subsystem};
@@ -34,19 +35,25 @@ pub struct Done<B> {
 pub trait Engine {
     type Buffer: DerefMut<Target = [u8]>;
 
-    fn buffer(&mut self, bytes: usize) -> Option<Self::Buffer>;
+    /// The pool whose buffers a file takes. Files and pools count from 0.
+    fn pool(&self, _file: usize) -> usize {
+        0
+    }
 
-    fn submit(&mut self, operation: Operation<Self::Buffer>, token: usize);
+    fn buffer(&mut self, pool: usize, bytes: usize) -> Option<Self::Buffer>;
 
-    /// Starts what was submitted, and waits for a completion, until `limit` at most.
+    fn submit(&mut self, file: usize, operation: Operation<Self::Buffer>, token: usize);
+
+    /// Starts what was submitted, and waits for a completion, until `limit` at most. It may return
+    /// without one.
     fn wait(&mut self, limit: Moment);
 
     fn completion(&mut self) -> Option<Done<Self::Buffer>>;
 
     /// Reads while nothing else is under way.
-    fn read_now(&mut self, offset: u64, bytes: usize) -> Result<Vec<u8>> {
-        let buffer = self.buffer(bytes).context(NO_MEMORY)?;
-        self.submit(Operation::Read { offset, buffer }, 0);
+    fn read_now(&mut self, file: usize, offset: u64, bytes: usize) -> Result<Vec<u8>> {
+        let buffer = self.buffer(self.pool(file), bytes).context(NO_MEMORY)?;
+        self.submit(file, Operation::Read { offset, buffer }, 0);
         loop {
             self.wait(Moment::NEVER);
             match self.completion() {
@@ -58,25 +65,41 @@ pub trait Engine {
     }
 }
 
-pub struct Fabric {
+struct Namespace {
     queue: Queue,
     nsid: u32,
+    in_flight: usize,
+}
+
+/// A queue for each namespace, each with a pool of its own.
+pub struct Fabric {
+    namespaces: Vec<Namespace>,
+    /// Something has come back since the queues were last polled.
+    has_completed: bool,
 }
 
 impl Fabric {
-    pub fn new(subsystem: &Subsystem, nsid: u32) -> Result<Self> {
-        Ok(Self { queue: subsystem.queue()?, nsid })
+    pub fn new<'a>(namespaces: impl IntoIterator<Item = (&'a Subsystem, u32)>) -> Result<Self> {
+        let open = |(subsystem, nsid): (&Subsystem, u32)| {
+            Ok(Namespace { queue: subsystem.queue()?, nsid, in_flight: 0 })
+        };
+        let namespaces = namespaces.into_iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { namespaces, has_completed: true })
     }
 }
 
 impl Engine for Fabric {
     type Buffer = polled::Buffer;
 
-    fn buffer(&mut self, bytes: usize) -> Option<Self::Buffer> {
-        self.queue.buffer(bytes)
+    fn pool(&self, file: usize) -> usize {
+        file
     }
 
-    fn submit(&mut self, operation: Operation<Self::Buffer>, token: usize) {
+    fn buffer(&mut self, pool: usize, bytes: usize) -> Option<Self::Buffer> {
+        self.namespaces[pool].queue.buffer(bytes)
+    }
+
+    fn submit(&mut self, file: usize, operation: Operation<Self::Buffer>, token: usize) {
         use polled::Operation::*;
         let operation = match operation {
             Operation::Read { offset, buffer } => Read { offset, buffer },
@@ -84,15 +107,32 @@ impl Engine for Fabric {
             Operation::Trim { offset, length } => Discard { offset, length },
             Operation::Flush => Flush,
         };
-        self.queue.submit(self.nsid, operation, token as u64);
+        let Namespace { queue, nsid, in_flight } = &mut self.namespaces[file];
+        queue.submit(*nsid, operation, token as u64);
+        *in_flight += 1;
     }
 
     fn wait(&mut self, limit: Moment) {
-        self.queue.wait((limit != Moment::NEVER).then(|| limit.since(Moment::now())));
+        let mut busy = self.namespaces.iter_mut().filter(|it| it.in_flight > 0);
+        let span = || (limit != Moment::NEVER).then(|| limit.since(Moment::now()));
+        match (busy.next(), busy.next()) {
+            (None, _) => self.namespaces[0].queue.wait(span()),
+            (Some(only), None) => only.queue.wait(span()),
+            // A thread can sleep on only one queue, and that would add to the others' latency.
+            (Some(first), Some(second)) => {
+                if !mem::take(&mut self.has_completed) {
+                    thread::yield_now();
+                }
+                [first, second].into_iter().chain(busy).for_each(|it| it.queue.poll());
+            }
+        }
     }
 
     fn completion(&mut self) -> Option<Done<Self::Buffer>> {
-        let done = self.queue.completion()?;
+        let done = self.namespaces.iter_mut().find_map(|namespace| {
+            namespace.queue.completion().inspect(|_| namespace.in_flight -= 1)
+        })?;
+        self.has_completed = true;
         let result = done.result.map(drop).map_err(|error| Failure::new(libc::EIO, error));
         Some(Done { token: done.token as usize, result, buffer: done.buffer })
     }
@@ -101,30 +141,31 @@ impl Engine for Fabric {
 /// It submits and waits as fio does, with the same kind of memory: all three change the result.
 pub struct Ring {
     reactor: Reactor,
-    disk: DiskId,
+    disks: Vec<DiskId>,
     batch: usize,
     unsubmitted: usize,
 }
 
 impl Ring {
-    pub fn new(medium: &Medium, job: &Job) -> Result<Self> {
+    pub fn new(media: &[Medium], job: &Job) -> Result<Self> {
         let size = PoolSize { transfer_bytes: memory_for(job), capsule_bytes: 0 };
         let mut reactor = Reactor::new(Role::Target, size, size)?.without_spinning();
         if !job.fixedbufs {
             reactor = reactor.with_plain_memory();
         }
-        Ok(Self { disk: reactor.attach(medium), reactor, batch: job.iodepth_batch, unsubmitted: 0 })
+        let disks = media.iter().map(|medium| reactor.attach(medium)).collect();
+        Ok(Self { disks, reactor, batch: job.iodepth_batch, unsubmitted: 0 })
     }
 }
 
 impl Engine for Ring {
     type Buffer = Buf;
 
-    fn buffer(&mut self, bytes: usize) -> Option<Buf> {
+    fn buffer(&mut self, _pool: usize, bytes: usize) -> Option<Buf> {
         self.reactor.allocate(Purpose::Transfer, bytes)
     }
 
-    fn submit(&mut self, operation: Operation<Buf>, token: usize) {
+    fn submit(&mut self, file: usize, operation: Operation<Buf>, token: usize) {
         use DiskOperation::*;
         let operation = match operation {
             Operation::Read { offset, buffer } => Read { offset, buffer },
@@ -132,7 +173,7 @@ impl Engine for Ring {
             Operation::Trim { offset, length } => Discard { offset, length },
             Operation::Flush => Flush,
         };
-        self.reactor.start(self.disk, operation, token as u64);
+        self.reactor.start(self.disks[file], operation, token as u64);
         self.unsubmitted += 1;
         if self.unsubmitted == self.batch {
             self.wait(Moment::default());

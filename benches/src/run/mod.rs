@@ -32,12 +32,19 @@ pub struct Failure {
     /// An `errno`, which is how fio reports it.
     pub code: i32,
     pub text: String,
+    /// Which of the job's files, if it is about one.
+    file: Option<usize>,
 }
 
 impl Failure {
     #[cold]
     fn new(code: i32, text: impl Display) -> Box<Self> {
-        Box::new(Self { code, text: text.to_string() })
+        Box::new(Self { code, text: text.to_string(), file: None })
+    }
+
+    #[cold]
+    fn of_file(file: usize, code: i32, text: impl Display) -> Box<Self> {
+        Box::new(Self { code, text: text.to_string(), file: Some(file) })
     }
 }
 
@@ -80,8 +87,7 @@ fn side_by_side(
         for (index, (task, gauge)) in tasks.iter().zip(&gauges).enumerate() {
             let (preparing, running, gate) = (preparing.clone(), running.clone(), &gate);
             let seed = seed(task, tasks_before + index);
-            let setup =
-                Setup { job: task.job, region: task.region.clone(), seed, stamp, stop, gauge };
+            let setup = Setup { job: task.job, regions: &task.regions, seed, stamp, stop, gauge };
             let spawned =
                 thread::Builder::new().name("farblock-job".into()).spawn_scoped(scope, move || {
                     let outcome = perform(task, setup, || {
@@ -90,7 +96,9 @@ fn side_by_side(
                     });
                     gauge.finish();
                     if let Some(failure) = &outcome.failure {
-                        let (job, place) = (&task.job.name, &task.place.name);
+                        let (job, file) = (&task.job.name, failure.file);
+                        let place =
+                            file.map_or_else(|| task.names(), |it| task.places[it].name.clone());
                         _ = running.send(format!("job {job}: {place}: {}", failure.text));
                     }
                     outcome
@@ -132,19 +140,25 @@ fn perform(task: &Task, setup: Setup, start: impl FnOnce()) -> Outcome {
             cpus if task.job.split_cpus => system::pin(&[cpus[task.copy % cpus.len()]])?,
             cpus => system::pin(cpus)?,
         }
-        Ok(match &task.place.kind {
-            Kind::Namespace(subsystem, info) => {
-                let mut engine = Fabric::new(subsystem, info.id)?;
-                // The queue connects on its first use, which must not count as latency.
-                let offset = task.region.start;
-                let first = engine.read_now(offset, info.block_size as usize);
-                first.with_context(|| format!("read failed at offset {offset}"))?;
-                Worker::new(engine, setup)?.run(start)
+        let (mut namespaces, mut media) = (Vec::new(), Vec::new());
+        for place in &task.places {
+            match &place.kind {
+                Kind::Namespace(subsystem, info) => namespaces.push((subsystem, info)),
+                Kind::Local(local) => media.push(local.medium()?),
             }
-            Kind::Local(local) => {
-                Worker::new(Ring::new(&local.medium()?, task.job)?, setup)?.run(start)
-            }
-        })
+        }
+        if namespaces.is_empty() {
+            return Ok(Worker::new(Ring::new(&media, task.job)?, setup)?.run(start));
+        }
+        let mut engine =
+            Fabric::new(namespaces.iter().map(|(subsystem, info)| (*subsystem, info.id)))?;
+        // A queue connects on its first use, which must not count as latency.
+        for (file, (_, info)) in namespaces.iter().enumerate() {
+            let offset = task.regions[file].start;
+            let first = engine.read_now(file, offset, info.block_size as usize);
+            first.with_context(|| format!("read failed at offset {offset}"))?;
+        }
+        Ok(Worker::new(engine, setup)?.run(start))
     };
     attempt().unwrap_or_else(|error| Outcome {
         failure: Some(Failure::new(libc::EIO, format!("{error:#}"))),

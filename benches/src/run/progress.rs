@@ -101,15 +101,15 @@ fn fit([head, eta]: [String; 2], [bandwidth, iops]: [String; 2], room: usize) ->
 }
 
 /// The part of a task that is done, by whichever of its limits is nearer.
-fn done(Task { job, region, .. }: &Task, gauge: &Gauge, elapsed: f64) -> f64 {
+fn done(Task { job, regions, .. }: &Task, gauge: &Gauge, elapsed: f64) -> f64 {
     let time =
         [job.startdelay, job.ramp_time, job.runtime].map(|it| it.as_secs_f64()).iter().sum::<f64>();
     let by_time = if job.runtime.is_zero() { 0. } else { elapsed / time };
-    let size = region.end - region.start;
+    let size = regions.iter().map(|it| it.end - it.start).fold(0, u64::saturating_add);
     let twice = job.pattern.writes_after_trim() || (job.verify && job.changes_data());
     let passes = job.loops as f64 * if twice { 2. } else { 1. };
     let counted = job.number_ios.saturating_mul(job.largest_block());
-    let pass = job.io_size.map_or(size, |amount| amount.of(size));
+    let pass = job.pass_bytes(size);
     let total = if counted > 0 { pass.min(counted) } else { pass } as f64 * passes;
     if job.time_based { by_time } else { by_time.max(gauge.bytes.load(Relaxed) as f64 / total) }
 }

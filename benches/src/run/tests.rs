@@ -16,6 +16,8 @@ struct Medium {
     in_flight: Vec<(usize, Operation<Vec<u8>>)>,
     done: Option<Done<Vec<u8>>>,
     deepest: usize,
+    /// The file of each flush. All files are parts of `data`.
+    flushed: Vec<usize>,
     writes: u64,
     /// Which write is acknowledged but not done, counting from 1.
     lost_write: u64,
@@ -25,11 +27,12 @@ struct Medium {
 impl Engine for &mut Medium {
     type Buffer = Vec<u8>;
 
-    fn buffer(&mut self, bytes: usize) -> Option<Vec<u8>> {
+    fn buffer(&mut self, _pool: usize, bytes: usize) -> Option<Vec<u8>> {
         Some(vec![0; bytes])
     }
 
-    fn submit(&mut self, operation: Operation<Vec<u8>>, token: usize) {
+    fn submit(&mut self, file: usize, operation: Operation<Vec<u8>>, token: usize) {
+        self.flushed.extend(matches!(operation, Operation::Flush).then_some(file));
         self.in_flight.push((token, operation));
         self.deepest = self.deepest.max(self.in_flight.len());
     }
@@ -69,7 +72,9 @@ fn run(options: &str, medium: &mut Medium) -> Outcome {
     fastrand::seed(1);
     medium.data.resize(BYTES, 0);
     let (job, stop, gauge) = (&job(options), &AtomicBool::new(false), &Gauge::default());
-    let setup = Setup { job, region: 0..BYTES as u64, seed: 1, stamp: 1, stop, gauge };
+    let each = (BYTES / job.filenames.len().max(1)) as u64;
+    let regions = &Vec::from_iter((0..BYTES as u64).step_by(each as usize).map(|it| it..it + each));
+    let setup = Setup { job, regions, seed: 1, stamp: 1, stop, gauge };
     let outcome = Worker::new(&mut *medium, setup).unwrap().run(|| {});
     assert!(medium.in_flight.is_empty());
     outcome
@@ -93,6 +98,36 @@ fn a_job_does_just_the_io_that_it_names() {
         let [reads, writes, trims] = stats.flows.map(|flow| flow.count());
         assert_eq!([reads, writes, trims, stats.syncs.summary.count], expected, "{options}");
         assert_eq!(medium.deepest, 8, "{options}");
+    }
+}
+
+#[test]
+fn each_file_gets_the_flushes_that_are_asked_for_and_no_others() {
+    for (options, expected) in
+        [("", &[][..]), ("end_fsync=1", &[0, 1]), ("fsync=16", &[0, 1, 0, 1])]
+    {
+        let mut medium = Medium::default();
+        run(&format!("filename=a:b rw=write {options}"), &mut medium);
+        assert_eq!(medium.flushed, expected, "{options}");
+    }
+}
+
+#[test]
+fn whatever_a_job_writes_is_known_for_the_benchmarks_own() {
+    let buffers = ["", "zero_buffers", "refill_buffers", "scramble_buffers=0", "verify=crc32c"];
+    for rw in ["write", "randrw", "randrw bsrange=512-16k", "randtrimwrite bs=1k"] {
+        for buffers in buffers {
+            // Reads must bring in what is not marked.
+            let before = Vec::from_iter((0..BYTES).map(|at| (at % 251) as u8));
+            let mut medium = Medium { data: before.clone(), ..Medium::default() };
+            run(&format!("iodepth=4 rw={rw} {buffers}"), &mut medium);
+            let sectors = medium.data.chunks(512).zip(before.chunks(512)).zip((0..).step_by(512));
+            let written = Vec::from_iter(sectors.filter(|((now, before), _)| now != before));
+            assert!(written.len() > 100, "{rw} {buffers}");
+            for ((sector, _), offset) in written {
+                assert_eq!(crate::mark::find_foreign(sector, offset), None, "{rw} {buffers}");
+            }
+        }
     }
 }
 
@@ -135,7 +170,7 @@ fn an_error_ends_the_job_and_gives_its_offset() {
 #[test]
 fn each_direction_keeps_its_own_rate() {
     let mut pace = Pace::new(&job("rw=rw rate=8k, rate_iops=,4"), Moment(0)).unwrap();
-    let access = |direction| Access { direction, offset: 0, length: 4096 };
+    let access = |direction| Access { direction, file: 0, offset: 0, length: 4096 };
     assert_eq!(pace.permit(Moment(0)), Ok(None));
     pace.count(access(Direction::Read));
     assert_eq!(pace.permit(Moment(0)), Ok(Some(Direction::Write)));

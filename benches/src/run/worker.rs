@@ -4,6 +4,7 @@
 //! just completed and starts that of all that replaces it, so no time goes uncounted. Nothing is
 //! allocated or shared for an I/O.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -19,8 +20,8 @@ use super::{Failure, Outcome};
 use crate::job::Job;
 use crate::stats::{Stats, batch_class};
 use crate::system::Usage;
-use crate::verify;
 use crate::workload::{Access, Direction, Workload};
+use crate::{mark, verify};
 
 /// How long each sample of the bandwidth is.
 const SAMPLE: Duration = Duration::from_millis(500);
@@ -30,7 +31,8 @@ const NAP: Duration = Duration::from_millis(100);
 
 pub struct Setup<'a> {
     pub job: &'a Job,
-    pub region: Range<u64>,
+    /// One for each file.
+    pub regions: &'a [Range<u64>],
     pub seed: u64,
     /// What marks the data of the first pass for `verify`.
     pub stamp: u64,
@@ -40,11 +42,19 @@ pub struct Setup<'a> {
 
 /// Room for one I/O in flight. Its index is the I/O's token.
 struct Slot<B> {
+    file: usize,
     /// `None` for a flush.
     access: Option<Access>,
     since: Moment,
-    /// Kept for the next I/O, which usually has the same size.
+    /// One for each of the engine's pools.
+    kept: Vec<Kept<B>>,
+}
+
+/// A buffer that is kept for the next I/O, which usually has the same size.
+struct Kept<B> {
     buffer: Option<B>,
+    /// It holds what this job writes: zeroes, or data with the benchmark's mark.
+    is_prepared: bool,
 }
 
 /// What the reads of a phase must find.
@@ -64,8 +74,10 @@ pub struct Worker<'a, E: Engine> {
     now: Moment,
     expect: Expect,
     pace: Option<Pace>,
-    writes: u64,
-    flush_due: bool,
+    /// For each file.
+    writes: Vec<u64>,
+    /// The files that are to be flushed next.
+    flushes_due: VecDeque<usize>,
     stats: Stats,
     failure: Option<Box<Failure>>,
     sampled_at: Moment,
@@ -77,15 +89,20 @@ impl<'a, E: Engine> Worker<'a, E> {
     pub fn new(mut engine: E, setup: Setup<'a>) -> Result<Self> {
         let (job, mut rng, now) = (setup.job, Rng::new(), Moment::now());
         let bytes = job.largest_block() as usize;
-        let mut slots = Vec::new();
+        let (mut slots, files) = (Vec::new(), setup.regions.len());
         for _ in 0..job.iodepth {
-            let mut buffer = engine.buffer(bytes).context(NO_MEMORY)?;
-            if job.zero_buffers {
-                buffer.fill(0)
-            } else {
-                rng.fill(&mut buffer)
+            let mut kept = Vec::new();
+            for pool in 0..=engine.pool(files - 1) {
+                let mut buffer = engine.buffer(pool, bytes).context(NO_MEMORY)?;
+                if job.zero_buffers {
+                    buffer.fill(0);
+                } else {
+                    rng.fill(&mut buffer);
+                    mark::apply(&mut buffer);
+                }
+                kept.push(Kept { buffer: Some(buffer), is_prepared: true });
             }
-            slots.push(Slot { access: None, since: now, buffer: Some(buffer) });
+            slots.push(Slot { file: 0, access: None, since: now, kept });
         }
         Ok(Self {
             engine,
@@ -96,8 +113,8 @@ impl<'a, E: Engine> Worker<'a, E> {
             now,
             expect: Expect::Anything,
             pace: None,
-            writes: 0,
-            flush_due: false,
+            writes: vec![0; files],
+            flushes_due: VecDeque::new(),
             stats: Stats::default(),
             failure: None,
             sampled_at: now,
@@ -108,7 +125,7 @@ impl<'a, E: Engine> Worker<'a, E> {
     /// Does the whole job, once `start` has returned.
     pub fn run(mut self, start: impl FnOnce()) -> Outcome {
         let job = self.setup.job;
-        let mut workload = Workload::new(job, self.setup.region.clone(), self.setup.seed);
+        let mut workload = Workload::new(job, self.setup.regions, self.setup.seed);
         start();
         let begin = Moment::now() + job.startdelay;
         while Moment::now() < begin && !self.is_stopped() {
@@ -122,7 +139,8 @@ impl<'a, E: Engine> Worker<'a, E> {
                 ramp.rewind();
                 workload = ramp;
             }
-            (self.stats, self.writes) = Default::default();
+            self.stats = Stats::default();
+            self.writes.fill(0);
             self.setup.stamp = self.setup.stamp.wrapping_add(1);
         }
 
@@ -212,9 +230,8 @@ impl<'a, E: Engine> Worker<'a, E> {
             open &= self.now < deadline && !self.is_stopped();
             let (mut limit, room) = (Moment::NEVER, self.free.len());
             while let Some(&token) = self.free.last() {
-                let access = if self.flush_due {
-                    self.flush_due = false;
-                    None
+                let (file, access) = if let Some(file) = self.flushes_due.pop_front() {
+                    (file, None)
                 } else if open {
                     match self.pace.as_ref().map_or(Ok(None), |pace| pace.permit(self.now)) {
                         Ok(forced) => match source(forced) {
@@ -222,7 +239,7 @@ impl<'a, E: Engine> Worker<'a, E> {
                                 open = false;
                                 continue;
                             }
-                            access => access,
+                            Some(access) => (access.file, Some(access)),
                         },
                         Err(due) => {
                             limit = due.min(deadline).min(self.now + NAP);
@@ -231,12 +248,13 @@ impl<'a, E: Engine> Worker<'a, E> {
                     }
                 } else if last_flush && self.free.len() == self.slots.len() {
                     last_flush = false;
-                    None
+                    self.flushes_due.extend(0..self.writes.len());
+                    continue;
                 } else {
                     break;
                 };
                 self.free.pop();
-                self.issue(token, access);
+                self.issue(token, file, access);
             }
             if !open && self.free.len() == self.slots.len() {
                 break;
@@ -268,19 +286,22 @@ impl<'a, E: Engine> Worker<'a, E> {
     }
 
     /// Starts an I/O, or without one a flush.
-    fn issue(&mut self, token: usize, access: Option<Access>) {
-        let job = self.setup.job;
+    fn issue(&mut self, token: usize, file: usize, access: Option<Access>) {
+        let (job, pool) = (self.setup.job, self.engine.pool(file));
         let operation = match access {
             None => Operation::Flush,
-            Some(access @ Access { direction, offset, length }) => {
+            Some(access @ Access { direction, offset, length, .. }) => {
                 self.pace.iter_mut().for_each(|pace| pace.count(access));
                 if direction == Direction::Trim {
                     Operation::Trim { offset, length }
                 } else {
                     // One of the wrong size goes back first, so that the pool has room.
-                    let kept =
-                        self.slots[token].buffer.take().filter(|it| it.len() as u64 == length);
-                    let Some(mut buffer) = kept.or_else(|| self.engine.buffer(length as usize))
+                    let kept = &mut self.slots[token].kept[pool];
+                    let fitting = kept.buffer.take().filter(|it| it.len() as u64 == length);
+                    let is_prepared = kept.is_prepared && fitting.is_some();
+                    kept.is_prepared = direction == Direction::Write;
+                    let Some(mut buffer) =
+                        fitting.or_else(|| self.engine.buffer(pool, length as usize))
                     else {
                         self.failure.get_or_insert(Failure::new(libc::ENOMEM, NO_MEMORY));
                         return self.free.push(token);
@@ -288,7 +309,7 @@ impl<'a, E: Engine> Worker<'a, E> {
                     if direction == Direction::Read {
                         Operation::Read { offset, buffer }
                     } else {
-                        self.prepare_write(&mut buffer, offset);
+                        self.prepare_write(&mut buffer, access, is_prepared);
                         Operation::Write { offset, buffer, durable: job.sync }
                     }
                 }
@@ -296,40 +317,47 @@ impl<'a, E: Engine> Worker<'a, E> {
         };
         // Making and checking data takes too long to count as latency.
         let since = if job.verify || job.refill_buffers { Moment::now() } else { self.now };
-        (self.slots[token].access, self.slots[token].since) = (access, since);
-        self.engine.submit(operation, token);
+        let slot = &mut self.slots[token];
+        (slot.file, slot.access, slot.since) = (file, access, since);
+        self.engine.submit(file, operation, token);
     }
 
-    fn prepare_write(&mut self, data: &mut [u8], offset: u64) {
-        let job = self.setup.job;
-        self.writes += 1;
-        let is_due = |every: u64| every > 0 && self.writes.is_multiple_of(every);
-        self.flush_due |= is_due(job.fsync) || is_due(job.fdatasync);
+    fn prepare_write(&mut self, data: &mut [u8], access: Access, is_prepared: bool) {
+        let (job, writes) = (self.setup.job, &mut self.writes[access.file]);
+        *writes += 1;
+        let is_due = |every: u64| every > 0 && writes.is_multiple_of(every);
+        if is_due(job.fsync) || is_due(job.fdatasync) {
+            self.flushes_due.push_back(access.file);
+        }
         if job.verify {
-            verify::fill(data, offset, self.setup.stamp);
+            verify::fill(data, access.offset, self.setup.stamp);
         } else if job.zero_buffers {
-            // Only a read can have put anything else there.
-            if job.pattern.is_mixed() {
+            if !is_prepared {
                 data.fill(0);
             }
         } else if job.refill_buffers {
             self.rng.fill(data);
-        } else if job.scramble_buffers {
-            // No two pages are alike, so a medium that removes duplicates gains nothing.
-            for page in data.chunks_mut(4096) {
-                page[..8].copy_from_slice(&self.rng.u64(..).to_le_bytes());
+            mark::apply(data);
+        } else {
+            if !is_prepared {
+                mark::apply(data);
+            }
+            if job.scramble_buffers {
+                // No two pages are alike, so a medium that removes duplicates gains nothing.
+                data.chunks_mut(4096).for_each(|page| mark::scramble(page, self.rng.u64(..)));
             }
         }
     }
 
     fn complete(&mut self, Done { token, result, buffer }: Done<E::Buffer>) {
         let slot = &mut self.slots[token];
-        let (access, latency) = (slot.access, self.now.0.saturating_sub(slot.since.0));
+        let (file, access) = (slot.file, slot.access);
+        let latency = self.now.0.saturating_sub(slot.since.0);
         if buffer.is_some() {
-            slot.buffer = buffer;
+            slot.kept[self.engine.pool(file)].buffer = buffer;
         }
         match (result, access) {
-            (Err(cause), _) => self.fail(*cause, access),
+            (Err(cause), _) => self.fail(*cause, file, access),
             (Ok(()), None) => self.stats.syncs.record(latency),
             (Ok(()), Some(access)) => {
                 let flow = &mut self.stats.flows[access.direction as usize];
@@ -340,7 +368,7 @@ impl<'a, E: Engine> Worker<'a, E> {
                     // Sent any sooner, the write could overtake the trim.
                     Direction::Trim if self.setup.job.pattern.writes_after_trim() => {
                         let write = Access { direction: Direction::Write, ..access };
-                        return self.issue(token, Some(write));
+                        return self.issue(token, file, Some(write));
                     }
                     _ => {}
                 }
@@ -350,22 +378,23 @@ impl<'a, E: Engine> Worker<'a, E> {
     }
 
     fn check(&mut self, token: usize, access: Access) {
-        let data = self.slots[token].buffer.as_ref().expect("a read returns its buffer");
+        let kept = &self.slots[token].kept[self.engine.pool(access.file)];
+        let data = kept.buffer.as_ref().expect("a read returns its buffer");
         let stamp = (self.expect == Expect::ThisPass).then_some(self.setup.stamp);
         if let Err(mismatch) = verify::check(data, access.offset, stamp) {
-            self.failure.get_or_insert(Failure::new(libc::EILSEQ, mismatch));
+            self.failure.get_or_insert(Failure::of_file(access.file, libc::EILSEQ, mismatch));
         }
     }
 
     #[cold]
-    fn fail(&mut self, Failure { code, text }: Failure, access: Option<Access>) {
+    fn fail(&mut self, Failure { code, text, .. }: Failure, file: usize, access: Option<Access>) {
         let text = match access {
-            Some(Access { direction, offset, length }) => {
+            Some(Access { direction, offset, length, .. }) => {
                 format!("{} failed at offset {offset}, length {length}: {text}", direction.name())
             }
             None => format!("flush failed: {text}"),
         };
-        self.failure.get_or_insert(Failure::new(code, text));
+        self.failure.get_or_insert(Failure::of_file(file, code, text));
     }
 
     #[cold]

@@ -1,8 +1,9 @@
-//! Decides each I/O: its direction, its size and its place.
+//! Decides each I/O: its direction, its size, its file and its place.
 //!
 //! A workload follows from its seed alone, so a clone repeats it. That is how `verify` finds what
 //! was written without keeping a list.
 
+mod extent;
 mod random;
 #[cfg(test)]
 mod tests;
@@ -11,8 +12,9 @@ use std::ops::Range;
 
 use fastrand::Rng;
 
+use self::extent::Extent;
 pub use self::random::Distribution;
-use self::random::{Cover, Sampler, weighted};
+use self::random::weighted;
 use crate::job::Job;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,20 +98,30 @@ impl BlockSizes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     pub direction: Direction,
+    /// Which of the job's files.
+    pub file: usize,
     pub offset: u64,
     pub length: u64,
 }
 
-#[derive(Clone)]
-enum Order {
+/// The `file_service_type` option: how a job goes from one of its files to the next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Service {
+    /// Each in turn, for so many I/Os.
+    RoundRobin(u64),
+    /// Any, for so many I/Os.
+    Random(u64),
+    /// Each to its end.
     Sequential,
-    /// At random, but each block once.
-    Cover(Cover),
-    /// At random, whatever came before.
-    Sample(Sampler),
 }
 
-/// One thread's I/Os, a pass at a time. Positions count from the start of the region.
+impl Default for Service {
+    fn default() -> Self {
+        Self::RoundRobin(1)
+    }
+}
+
+/// One thread's I/Os, a pass at a time.
 #[derive(Clone)]
 pub struct Workload {
     rng: Rng,
@@ -117,67 +129,50 @@ pub struct Workload {
     /// The chance of a read in a mix.
     read_percent: u64,
     sizes: [BlockSizes; 3],
-    least: [u64; 3],
     /// The smallest block.
     unit: u64,
-    /// Random offsets are drawn as multiples of this.
-    alignment: u64,
-    /// They are then rounded down to their direction's grid.
-    grids: [u64; 3],
-    start: u64,
-    bytes: u64,
-    order: Order,
-    /// Whether it was told how much or how long to do. It then goes round and round the region,
+    extents: Vec<Extent>,
+    service: Service,
+    /// The file whose turn it is.
+    file: usize,
+    /// What is left of that turn: I/Os, or with [`Service::Sequential`] bytes.
+    turn_left: u64,
+    /// Whether it was told how much or how long to do. It then goes round and round the regions,
     /// and each pass carries on from the last.
     wraps: bool,
+    /// As in fio, a random job that runs for a time starts each file again as soon as it is used up.
+    /// Any other finishes all of its files first.
+    wraps_each_file: bool,
     pass_bytes: u64,
     pass_count: u64,
     bytes_left: u64,
     count_left: u64,
-    run_left: u64,
-    /// Where each direction's next sequential I/O starts.
-    positions: [i64; 3],
 }
 
 impl Workload {
-    /// The region must hold the job's largest block.
-    pub fn new(job: &Job, region: Range<u64>, seed: u64) -> Self {
+    /// There is a region for each file, and each must hold the job's largest block.
+    pub fn new(job: &Job, regions: &[Range<u64>], seed: u64) -> Self {
         let (mut rng, unit) = (Rng::with_seed(seed), job.smallest_block());
-        let bytes = region.end - region.start;
-        let alignment = job.blockalign.unwrap_or(unit);
-        let sizes = Direction::ALL.map(|direction| job.block_sizes(direction));
-        let least = sizes.each_ref().map(BlockSizes::least);
-        let grids = least.map(|least| job.blockalign.unwrap_or(least));
-        let has_one_grid = job.pattern.directions.iter().all(|&it| grids[it as usize] == unit);
-        let is_uniform = job.distribution == Distribution::Uniform && job.pattern.run == 1;
-        let order = if !job.pattern.random {
-            Order::Sequential
-        } else if is_uniform && !job.norandommap && has_one_grid {
-            Order::Cover(Cover::new(bytes / unit, job.largest_block() > unit))
-        } else {
-            let places = (bytes - unit) / alignment + 1;
-            Order::Sample(Sampler::new(&job.distribution, places, alignment, &mut rng))
-        };
+        let extents = Vec::from_iter(regions.iter().map(|it| Extent::new(job, it, &mut rng)));
+        let bytes = extents.iter().map(|extent| extent.bytes).fold(0, u64::saturating_add);
+        let pass_bytes = job.pass_bytes(bytes);
         let is_counted = job.number_ios > 0 && job.pattern.gap == 0;
         let mut workload = Self {
             rng,
             pattern: job.pattern.clone(),
             read_percent: job.read_percent,
-            least,
-            sizes,
+            sizes: Direction::ALL.map(|direction| job.block_sizes(direction)),
             unit,
-            alignment,
-            grids,
-            start: region.start,
-            bytes,
-            order,
-            wraps: job.io_size.is_some() || job.time_based || is_counted,
-            pass_bytes: job.io_size.map_or(bytes, |amount| amount.of(bytes)).max(unit),
+            extents,
+            service: job.service,
+            file: 0,
+            turn_left: 0,
+            wraps: job.io_size.is_some() || pass_bytes < bytes || job.time_based || is_counted,
+            wraps_each_file: job.time_based && job.pattern.random,
+            pass_bytes: pass_bytes.max(unit),
             pass_count: if job.number_ios == 0 { u64::MAX } else { job.number_ios },
             bytes_left: 0,
             count_left: 0,
-            run_left: 0,
-            positions: [0; 3],
         };
         workload.restart(&Direction::ALL);
         workload.refill();
@@ -193,17 +188,21 @@ impl Workload {
     }
 
     fn refill(&mut self) {
-        (self.bytes_left, self.count_left, self.run_left) = (self.pass_bytes, self.pass_count, 0);
+        (self.bytes_left, self.count_left) = (self.pass_bytes, self.pass_count);
+        self.extents.iter_mut().for_each(|extent| extent.run_left = 0);
     }
 
-    /// Goes back to the start of the region, or takes a new random order.
     fn restart(&mut self, directions: &[Direction]) {
-        for &direction in directions {
-            self.positions[direction as usize] = self.first_position(direction);
-        }
-        if let Order::Cover(cover) = &mut self.order {
-            cover.restart(&mut self.rng);
-        }
+        self.extents.iter_mut().for_each(|extent| extent.restart(directions, &mut self.rng));
+        self.turn_to(0);
+    }
+
+    fn turn_to(&mut self, file: usize) {
+        self.file = file;
+        self.turn_left = match self.service {
+            Service::RoundRobin(count) | Service::Random(count) => count,
+            Service::Sequential => self.extents[file].bytes,
+        };
     }
 
     /// The next I/O of this pass. A mix leaves it to chance unless `forced` gives the direction.
@@ -227,44 +226,35 @@ impl Workload {
         };
         self.bytes_left = self.bytes_left.saturating_sub(length);
         self.count_left -= 1;
-        Some(Access { direction, offset: self.start + position, length })
+        let spent = if self.service == Service::Sequential { length } else { 1 };
+        self.turn_left = self.turn_left.saturating_sub(spent);
+        let offset = self.extents[self.file].start + position;
+        Some(Access { direction, file: self.file, offset, length })
     }
 
-    fn first_position(&self, direction: Direction) -> i64 {
-        let least = self.least[direction as usize];
-        let goes_backwards = self.pattern.gap + (least as i64) < 0;
-        if goes_backwards { ((self.bytes / least).saturating_sub(1) * least) as i64 } else { 0 }
-    }
-
-    /// A position, and as much of `wanted` as fits there.
+    /// A position and a length in the file whose turn it is, or else in the next that has room.
     fn place(&mut self, direction: Direction, wanted: u64) -> Option<(u64, u64)> {
-        let next = &mut self.positions[direction as usize];
-        let (position, length) = match &mut self.order {
-            Order::Cover(cover) => {
-                let most = if wanted == self.unit { 1 } else { wanted / self.unit };
-                let (block, count) = cover.take(most)?;
-                return Some((block * self.unit, count * self.unit));
+        let count = self.extents.len();
+        let following = |file: usize| if file + 1 == count { 0 } else { file + 1 };
+        if self.turn_left == 0 {
+            let file = match self.service {
+                Service::Random(_) => self.rng.usize(..count),
+                _ => following(self.file),
+            };
+            self.turn_to(file);
+        }
+        for _ in 0..count {
+            let extent = &mut self.extents[self.file];
+            let mut placed = extent.place(direction, wanted, &mut self.rng);
+            if placed.is_none() && self.wraps_each_file {
+                extent.restart(&[direction], &mut self.rng);
+                placed = extent.place(direction, wanted, &mut self.rng);
             }
-            Order::Sequential => {
-                let position = u64::try_from(*next).ok()?;
-                let room = self.bytes.checked_sub(position)?;
-                let fits = || room - room % self.least[direction as usize];
-                (position, Some(if wanted <= room { wanted } else { fits() }).filter(|it| *it > 0)?)
+            if placed.is_some() {
+                return placed;
             }
-            Order::Sample(_) if self.run_left > 0 && *next as u64 + wanted <= self.bytes => {
-                self.run_left -= 1;
-                (*next as u64, wanted)
-            }
-            Order::Sample(sampler) => {
-                self.run_left = self.pattern.run - 1;
-                let drawn = sampler.draw(&mut self.rng) * self.alignment;
-                let (position, grid) =
-                    (drawn.min(self.bytes - wanted), self.grids[direction as usize]);
-                let is_on_grid = position == drawn && grid == self.alignment;
-                (if is_on_grid { position } else { position - position % grid }, wanted)
-            }
-        };
-        *next = ((position + length) as i64).saturating_add(self.pattern.gap);
-        Some((position, length))
+            self.turn_to(following(self.file));
+        }
+        None
     }
 }

@@ -1,4 +1,4 @@
-use std::iter;
+use std::{iter, slice};
 
 use proptest::prelude::*;
 
@@ -12,7 +12,7 @@ fn pass(workload: &mut Workload) -> Vec<Access> {
 }
 
 fn accesses(options: &str, blocks: u64) -> Vec<Access> {
-    pass(&mut Workload::new(&job(options), 0..blocks * BLOCK, 1))
+    pass(&mut Workload::new(&job(options), slice::from_ref(&(0..blocks * BLOCK)), 1))
 }
 
 fn first_blocks(options: &str, blocks: u64) -> Vec<u64> {
@@ -47,7 +47,7 @@ proptest! {
         seed: u64,
     ) {
         let region = first * BLOCK..(first + blocks) * BLOCK;
-        let mut workload = Workload::new(&job(&format!("{rw} {sizes}")), region.clone(), seed);
+        let mut workload = Workload::new(&job(&format!("{rw} {sizes}")), slice::from_ref(&region), seed);
         for _ in 0..2 {
             let all = pass(&mut workload);
             let each = |it: &Access| (it.offset..it.offset + it.length).step_by(BLOCK as usize);
@@ -68,7 +68,7 @@ proptest! {
         seed: u64,
     ) {
         let job = job(&format!("{rw} {sizes} random_distribution={law} {more}"));
-        let mut workload = Workload::new(&job, BLOCK..BLOCK + bytes, seed);
+        let mut workload = Workload::new(&job, slice::from_ref(&(BLOCK..BLOCK + bytes)), seed);
         let all = pass(&mut workload.clone());
         prop_assert!(!all.is_empty());
         for &Access { offset, length, .. } in &all {
@@ -147,7 +147,11 @@ fn skewed_distributions_follow_their_laws() {
 fn a_pass_that_is_cut_short_is_carried_on_by_the_next() {
     for rw in ["write", "randwrite"] {
         for limit in ["io_size=16k", "number_ios=4", "io_size=16k time_based runtime=1"] {
-            let mut workload = Workload::new(&job(&format!("rw={rw} {limit}")), 0..16 * BLOCK, 1);
+            let mut workload = Workload::new(
+                &job(&format!("rw={rw} {limit}")),
+                slice::from_ref(&(0..16 * BLOCK)),
+                1,
+            );
             for _ in 0..2 {
                 let mut blocks = Vec::new();
                 for _ in 0..4 {
@@ -163,7 +167,8 @@ fn a_pass_that_is_cut_short_is_carried_on_by_the_next() {
 
 #[test]
 fn a_timed_sequential_mix_reaches_the_end_of_its_region() {
-    let mut workload = Workload::new(&job("rw=rw time_based runtime=1"), 0..100 * BLOCK, 1);
+    let mut workload =
+        Workload::new(&job("rw=rw time_based runtime=1"), slice::from_ref(&(0..100 * BLOCK)), 1);
     let mut reads = Vec::new();
     for _ in 0..5 {
         reads.extend(pass(&mut workload).into_iter().filter(|it| it.direction == Direction::Read));
@@ -175,7 +180,7 @@ fn a_timed_sequential_mix_reaches_the_end_of_its_region() {
 #[test]
 fn each_direction_keeps_its_own_size_and_grid() {
     for more in ["", "norandommap", "random_distribution=zipf:1.2"] {
-        for Access { direction, offset, length } in
+        for Access { direction, offset, length, .. } in
             accesses(&format!("rw=randrw bs=4k,64k {more}"), 1001)
         {
             let size = if direction == Direction::Read { 4096 } else { 65536 };
@@ -189,4 +194,63 @@ fn each_direction_keeps_its_own_size_and_grid() {
 fn mixed_sizes_take_as_many_ios_as_in_fio_within_a_tenth() {
     let count = accesses("rw=randread bssplit=4k/50:64k/50", 65536).len();
     assert!(count.abs_diff(12_860) < 1286, "{count}");
+}
+
+/// The I/Os to a file `a` of 4 blocks and a file `b` of 8, as in `a0 b0`.
+fn over_two_files(options: &str, count: usize) -> String {
+    let mut workload = Workload::new(&job(options), &[0..4 * BLOCK, 0..8 * BLOCK], 1);
+    let all = iter::repeat_with(|| {
+        let all = pass(&mut workload);
+        workload.rewind();
+        all
+    });
+    let name = |it: Access| format!("{}{}", ["a", "b"][it.file], it.offset / BLOCK);
+    Vec::from_iter(all.flatten().take(count).map(name)).join(" ")
+}
+
+/// Each order is from the `write_iolog` of fio 3.33.
+#[test]
+fn several_files_are_served_as_in_fio() {
+    let twice = "a0 b0 a1 b1 a2 b2 a3 b3 b4 b5 b6 b7 a0 b0 a1 b1";
+    let timed = "time_based runtime=1";
+    for (options, expected) in [
+        ("loops=2", twice),
+        ("io_size=80k", twice),
+        (timed, twice),
+        ("file_service_type=roundrobin:3", "a0 a1 a2 b0 b1 b2 a3 b3 b4 b5 b6 b7"),
+        (
+            &format!("file_service_type=sequential {timed}"),
+            "a0 a1 a2 a3 b0 b1 b2 b3 b4 b5 b6 b7 a0",
+        ),
+    ] {
+        assert_eq!(over_two_files(options, expected.split(' ').count()), expected, "{options}");
+    }
+    let files = |options: &str| over_two_files(options, 12).replace(|c: char| c < 'a', "");
+    assert_eq!(files("rw=randwrite"), "ababababbbbb");
+    assert_eq!(files("rw=randwrite norandommap"), "abababababab");
+    assert_eq!(files(&format!("rw=randwrite {timed}")), "abababababab");
+}
+
+proptest! {
+    #[test]
+    fn each_pass_covers_every_block_of_every_file_once(
+        rw in "rw=(write|randwrite|randrw) (bs=4k|bsrange=4k-16k)",
+        service in "roundrobin|roundrobin:5|random|random:3|sequential",
+        lengths in prop::collection::vec(4..40u64, 1..5),
+        seed: u64,
+    ) {
+        let regions = Vec::from_iter(lengths.iter().map(|blocks| BLOCK..(1 + blocks) * BLOCK));
+        let job = job(&format!("{rw} file_service_type={service}"));
+        let mut workload = Workload::new(&job, &regions, seed);
+        let blocks = |file, range: Range<u64>| range.step_by(BLOCK as usize).map(move |it| (file, it));
+        for _ in 0..2 {
+            let all = pass(&mut workload).into_iter();
+            let mut touched =
+                Vec::from_iter(all.flat_map(|it| blocks(it.file, it.offset..it.offset + it.length)));
+            touched.sort_unstable();
+            let expected = regions.iter().enumerate().flat_map(|(file, it)| blocks(file, it.clone()));
+            prop_assert!(touched.into_iter().eq(expected));
+            workload.rewind();
+        }
+    }
 }

@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use crate::target::Target;
@@ -29,7 +30,10 @@ fn formatted_media_are_read_but_not_written_without_the_flag() {
                 assert_has(&message, "--destroy-data");
             }
         }
-        assert_has(&bench.failure("--name=a --filename=disk --size=9m"), found);
+        assert_has(
+            &bench.failure("--name=a --filename=disk --offset=8m --size=1m --rw=write"),
+            found,
+        );
         assert!(contents().iter().all(|now| *now == image));
         for place in ["disk".into(), target.url(1)] {
             bench.jobs(&format!("{} --rw=write --destroy-data", job(&place)));
@@ -83,7 +87,10 @@ fn a_file_that_is_in_use_or_measured_is_not_overwritten() {
     let exported = File::open(bench.path("disk")).unwrap();
     exported.lock().unwrap();
     assert_has(&bench.failure("--name=a --filename=disk --rw=write --destroy-data"), "in use");
-    assert_has(&bench.failure("--name=a --filename=disk --size=9m --destroy-data"), "in use");
+    assert_has(
+        &bench.failure("--name=a --filename=disk --size=9m --rw=write --destroy-data"),
+        "in use",
+    );
     assert!(fs::read(bench.path("disk")).unwrap() == image);
 }
 
@@ -107,4 +114,129 @@ fn results_replace_no_file_system_export_or_job_file() {
     for _ in 0..2 {
         assert!(bench.run("job.fio --output=out --report=/dev/null").succeeded);
     }
+}
+
+#[test]
+fn results_replace_only_earlier_results() {
+    let bench = Bench::new();
+    for flags in
+        ["--output=out", "--output=out --output-format=json", "--report=out", "--output=out"]
+    {
+        assert!(bench.run(&format!("{flags} --name=a --size=64k")).succeeded, "{flags}");
+    }
+    fs::write(bench.path("notes"), "Run farblock-bench on Monday.").unwrap();
+    assert_has(&bench.failure("--output=notes --name=a --size=64k"), "other than");
+    assert_eq!(fs::read(bench.path("notes")).unwrap(), b"Run farblock-bench on Monday.");
+}
+
+#[test]
+fn a_job_that_only_reads_never_changes_a_file_that_exists() {
+    let bench = Bench::new();
+    bench.jobs("--name=a --filename=own --size=8k");
+    fs::write(bench.path("archive"), [7; 10240]).unwrap();
+    fs::write(bench.path("empty"), "").unwrap();
+    for name in ["archive", "empty", "own"] {
+        let before = fs::read(bench.path(name)).unwrap();
+        for options in [
+            "--size=1m",
+            "--filesize=1m --rw=randread --destroy-data",
+            "--offset=8k --size=4k",
+            "--size=1m --rw=write --verify=md5 --verify_only",
+            "--size=1m --name=b --rw=write --size=16k --destroy-data",
+        ] {
+            let message = bench.failure(&format!("--filename={name} --name=a {options}"));
+            assert_has(&message, "never lengthens");
+            assert!(fs::read(bench.path(name)).unwrap() == before, "{name} {options}");
+        }
+    }
+}
+
+#[test]
+fn one_byte_of_other_data_stops_a_write_wherever_in_its_region_it_is() {
+    for filled in [false, true] {
+        let (bench, target) = (Bench::new(), Target::new());
+        let file = File::create(bench.path("disk")).unwrap();
+        file.set_len(8 << 20).unwrap();
+        let contents = || [fs::read(bench.path("disk")).unwrap(), target.drive().contents()];
+        let jobs =
+            ["disk".into(), target.url(1)].map(|it| format!("--name=a --filename={it} --bs=256k"));
+        for job in jobs.iter().filter(|_| filled) {
+            bench.jobs(&format!("{job} --rw=write"));
+        }
+        let (at, before) = (5_000_100, contents());
+        file.write_all_at(&[before[0][at] ^ 1], at as u64).unwrap();
+        target.drive().memory.write(at as _, &[before[1][at] ^ 1]);
+        let before = contents();
+        for job in &jobs {
+            for rw in ["write", "randrw --number_ios=1", "trim --offset=4m --size=1m"] {
+                let message = bench.failure(&format!("{job} --rw={rw}"));
+                assert_has(&message, "data at offset 4999680");
+                assert_has(&message, "--destroy-data");
+            }
+        }
+        assert_has(
+            &bench.failure(&format!("{} --rw=write --offset=8m --size=1m", jobs[0])),
+            "4999680",
+        );
+        assert!(contents() == before);
+        for job in &jobs {
+            bench.jobs(&format!("{job} --rw=write --size=1m"));
+        }
+    }
+}
+
+#[test]
+fn a_small_file_of_another_program_is_neither_overwritten_nor_added_to() {
+    let bench = Bench::new();
+    for contents in [&b"SQLite format 3\0"[..], &[&[0; 8192][..], b"end"].concat()] {
+        fs::write(bench.path("db"), contents).unwrap();
+        for region in ["--size=4k", "--size=1m", "--offset=1m --size=4k"] {
+            let message = bench.failure(&format!("--name=a --filename=db --rw=write {region}"));
+            assert_has(&message, "did not write");
+        }
+        assert!(fs::read(bench.path("db")).unwrap() == contents);
+    }
+}
+
+#[test]
+fn each_run_may_overwrite_what_the_runs_before_it_have_left() {
+    let (bench, target) = (Bench::new(), Target::new());
+    for place in ["file".into(), target.url(1)] {
+        for options in [
+            "--size=230000",
+            "--size=230000 --rw=randrw --bsrange=4k-32k --iodepth=4",
+            "--size=300000 --rw=rw --refill_buffers",
+            "--size=1m --rw=randwrite --verify=crc32c --io_size=256k",
+            "--size=1m --rw=randtrim --number_ios=9",
+            "--size=1m --rw=write --bs=64k",
+            "--size=1m --rw=write --bs=64k",
+        ] {
+            bench.jobs(&format!("--name=a --filename={place} {options}"));
+        }
+    }
+}
+
+#[test]
+fn a_filename_flag_never_lets_a_job_file_use_a_disk_of_its_own() {
+    let bench = Bench::new();
+    let options = "rw=write\nsize=64k";
+    for text in
+        [format!("[global]\nfilename=own\n[a]\n{options}"), format!("[a]\nfilename=own\n{options}")]
+    {
+        fs::write(bench.path("job.fio"), text).unwrap();
+        for line in ["--filename=given job.fio", "job.fio --filename=given --destroy-data"] {
+            assert_has(&bench.failure(line), "job.fio, line 2: filename=own: the command line has");
+        }
+    }
+    assert!(!bench.path("own").exists() && !bench.path("given").exists());
+    assert_eq!(bench.jobs("--filename=own job.fio")[0]["write"]["io_kbytes"], 64);
+
+    let text = format!("[global]\n{options}\n[a]\ndirectory=.\nfilename=own\n[b]");
+    fs::write(bench.path("job.fio"), text).unwrap();
+    assert_has(
+        &bench.failure("--directory=elsewhere job.fio"),
+        "directory=.: the command line has",
+    );
+    bench.jobs("--filename=given --section=b job.fio");
+    assert!(bench.path("given").exists());
 }

@@ -189,3 +189,51 @@ fn every_example_runs() {
         assert_eq!(bench.jobs(&format!("--filename={} job.fio", target.url(1)))[0]["error"], 0);
     }
 }
+
+/// Which blocks of 4 KiB are not blank.
+fn written_blocks(contents: &[u8]) -> Vec<usize> {
+    let blocks = contents.chunks(4096).enumerate();
+    blocks.filter(|(_, block)| *block != [0; 4096]).map(|(index, _)| index).collect()
+}
+
+/// The blocks are those that fio 3.33 writes, of a file of 4 blocks and one of 8.
+#[test]
+fn a_job_with_two_filenames_writes_the_parts_of_both_that_fio_does() {
+    for (options, expected) in [
+        ("", [0..4, 0..8]),
+        ("--size=20k", [0..3, 0..2]),
+        ("--size=50%", [0..2, 0..4]),
+        ("--offset=50%", [2..4, 4..8]),
+        ("--offset=4k --size=16k", [1..3, 1..3]),
+        ("--io_size=12k", [0..2, 0..1]),
+        ("--filesize=8k", [0..2, 0..2]),
+        ("--filesize=16k --offset=8k", [2..4, 2..4]),
+        ("--filesize=16k --size=8k", [0..1, 0..1]),
+        ("--filesize=16k --size=50%", [0..2, 0..2]),
+        ("--rw=randwrite --verify=crc32c --iodepth=4 --end_fsync=1", [0..4, 0..8]),
+    ] {
+        let (bench, drives) = (Bench::new(), [16, 32].map(|kib| Drive::new(1, kib << 10, 4096)));
+        let targets = drives.each_ref().map(|drive| Target::serving(&[(NQN, &[drive])]));
+        for (name, drive) in ["a", "b"].iter().zip(&drives) {
+            fs::write(bench.path(name), drive.contents()).unwrap();
+        }
+        for [a, b] in [["a", "b"].map(String::from), targets.each_ref().map(|it| it.url(1))] {
+            let jobs =
+                bench.jobs(&format!("--filename={a} --name=j --filename={b} --rw=write {options}"));
+            assert_eq!(jobs[0]["write"]["total_ios"], expected[0].len() + expected[1].len());
+        }
+        for ((name, drive), blocks) in ["a", "b"].iter().zip(&drives).zip(expected) {
+            for contents in [fs::read(bench.path(name)).unwrap(), drive.contents()] {
+                assert_eq!(written_blocks(&contents), Vec::from_iter(blocks.clone()), "{options}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_error_names_the_one_of_several_files_that_has_it() {
+    let (bench, job) = (Bench::new(), "--name=j --filename=a:b --size=16k --verify=crc32c");
+    bench.jobs(&format!("{job} --rw=write"));
+    fs::write(bench.path("b"), [0; 8192]).unwrap();
+    assert_has(&bench.failure(job), "job j: b: verify failed at offset ");
+}

@@ -1,0 +1,81 @@
+//! The mark on all that the benchmark writes, by which a later run knows what it may overwrite.
+//!
+//! The 64 words of a marked sector add up to one constant. So the mark moves with the data, takes
+//! nothing from its randomness, and is gone once another program has changed a byte of the sector.
+//! What `verify` writes needs no mark, since it can be told by itself.
+
+use crate::verify::{self, SECTOR_BYTES};
+
+const SUM: u64 = u64::from_le_bytes(*b"FarBench");
+
+fn sum(sector: &[u8]) -> u64 {
+    let words = sector.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+    words.fold(0, u64::wrapping_add)
+}
+
+fn add(word: &mut [u8], amount: u64) {
+    let word = word.first_chunk_mut().expect("a sector has whole words");
+    *word = u64::from_le_bytes(*word).wrapping_add(amount).to_le_bytes();
+}
+
+/// Marks each whole sector, by changing its first word.
+pub fn apply(data: &mut [u8]) {
+    for sector in data.chunks_exact_mut(SECTOR_BYTES) {
+        add(sector, SUM.wrapping_sub(sum(sector)));
+    }
+}
+
+/// Changes the first two words of `data` by `noise`, in a way that keeps the mark.
+pub fn scramble(data: &mut [u8], noise: u64) {
+    add(data, noise);
+    add(&mut data[8..], noise.wrapping_neg());
+}
+
+/// Where the first sector is that is neither blank nor the benchmark's. `data` was read at `offset`.
+pub fn find_foreign(data: &[u8], offset: u64) -> Option<u64> {
+    let is_foreign = |&(sector, at): &(&[u8], u64)| {
+        // Erased flash may read as ones.
+        let is_blank =
+            [[0; SECTOR_BYTES], [0xff; SECTOR_BYTES]].iter().any(|it| it.starts_with(sector));
+        let is_own = || sum(sector) == SUM || verify::check(sector, at, None).is_ok();
+        !(is_blank || sector.len() == SECTOR_BYTES && is_own())
+    };
+    let mut sectors = data.chunks(SECTOR_BYTES).zip((offset..).step_by(SECTOR_BYTES));
+    sectors.find(is_foreign).map(|(_, at)| at)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn own_data_is_known_until_one_byte_of_it_changes(
+            seed: u64,
+            with_verify: bool,
+            at in 0..2048usize,
+            change in 1..=255u8,
+        ) {
+            let (mut rng, mut data) = (fastrand::Rng::with_seed(seed), vec![0; 2048]);
+            rng.fill(&mut data);
+            prop_assert_eq!(find_foreign(&data, 4096), Some(4096));
+            if with_verify {
+                verify::fill(&mut data, 4096, seed);
+            } else {
+                apply(&mut data);
+                scramble(&mut data, rng.u64(..));
+            }
+            prop_assert_eq!(find_foreign(&data, 4096), None);
+            data[at] ^= change;
+            prop_assert_eq!(find_foreign(&data, 4096), Some(4096 + at as u64 / 512 * 512));
+        }
+    }
+
+    #[test]
+    fn part_of_a_sector_must_be_blank() {
+        assert_eq!(find_foreign(&[[0xff; 512], [0; 512]].concat()[..700], 0), None);
+        assert_eq!(find_foreign(b"short", 512), Some(512));
+    }
+}

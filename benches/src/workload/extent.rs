@@ -1,0 +1,124 @@
+//! Where in one file's region each I/O goes. Positions count from the start of the region.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+
+use super::Direction;
+use super::random::{Cover, Distribution, Sampler};
+use crate::job::Job;
+
+#[derive(Clone)]
+enum Order {
+    Sequential,
+    /// At random, but each block once.
+    Cover(Cover),
+    /// At random, whatever came before.
+    Sample(Sampler),
+}
+
+#[derive(Clone)]
+pub struct Extent {
+    pub start: u64,
+    pub bytes: u64,
+    order: Order,
+    /// As in the job's pattern.
+    gap: i64,
+    run: u64,
+    least: [u64; 3],
+    /// The smallest block.
+    unit: u64,
+    /// Random offsets are drawn as multiples of this.
+    alignment: u64,
+    /// They are then rounded down to their direction's grid.
+    grids: [u64; 3],
+    pub run_left: u64,
+    /// Where each direction's next sequential I/O starts.
+    positions: [i64; 3],
+}
+
+impl Extent {
+    /// The region must hold the job's largest block.
+    pub fn new(job: &Job, region: &Range<u64>, rng: &mut Rng) -> Self {
+        let (bytes, unit) = (region.end - region.start, job.smallest_block());
+        let alignment = job.blockalign.unwrap_or(unit);
+        let least = Direction::ALL.map(|direction| job.block_sizes(direction).least());
+        let grids = least.map(|least| job.blockalign.unwrap_or(least));
+        let has_one_grid = job.pattern.directions.iter().all(|&it| grids[it as usize] == unit);
+        let is_uniform = job.distribution == Distribution::Uniform && job.pattern.run == 1;
+        let order = if !job.pattern.random {
+            Order::Sequential
+        } else if is_uniform && !job.norandommap && has_one_grid {
+            Order::Cover(Cover::new(bytes / unit, job.largest_block() > unit))
+        } else {
+            let places = (bytes - unit) / alignment + 1;
+            Order::Sample(Sampler::new(&job.distribution, places, alignment, rng))
+        };
+        Self {
+            start: region.start,
+            bytes,
+            order,
+            gap: job.pattern.gap,
+            run: job.pattern.run,
+            least,
+            unit,
+            alignment,
+            grids,
+            run_left: 0,
+            positions: [0; 3],
+        }
+    }
+
+    /// Goes back to the start of the region, or takes a new random order.
+    pub fn restart(&mut self, directions: &[Direction], rng: &mut Rng) {
+        for &direction in directions {
+            self.positions[direction as usize] = self.first_position(direction);
+        }
+        if let Order::Cover(cover) = &mut self.order {
+            cover.restart(rng);
+        }
+    }
+
+    fn first_position(&self, direction: Direction) -> i64 {
+        let least = self.least[direction as usize];
+        let goes_backwards = self.gap + (least as i64) < 0;
+        if goes_backwards { ((self.bytes / least).saturating_sub(1) * least) as i64 } else { 0 }
+    }
+
+    /// A position, and as much of `wanted` as fits there. `None` once the region is used up.
+    pub fn place(
+        &mut self,
+        direction: Direction,
+        wanted: u64,
+        rng: &mut Rng,
+    ) -> Option<(u64, u64)> {
+        let next = &mut self.positions[direction as usize];
+        let (position, length) = match &mut self.order {
+            Order::Cover(cover) => {
+                let most = if wanted == self.unit { 1 } else { wanted / self.unit };
+                let (block, count) = cover.take(most)?;
+                return Some((block * self.unit, count * self.unit));
+            }
+            Order::Sequential => {
+                let position = u64::try_from(*next).ok()?;
+                let room = self.bytes.checked_sub(position)?;
+                let fits = || room - room % self.least[direction as usize];
+                (position, Some(if wanted <= room { wanted } else { fits() }).filter(|it| *it > 0)?)
+            }
+            Order::Sample(_) if self.run_left > 0 && *next as u64 + wanted <= self.bytes => {
+                self.run_left -= 1;
+                (*next as u64, wanted)
+            }
+            Order::Sample(sampler) => {
+                self.run_left = self.run - 1;
+                let drawn = sampler.draw(rng) * self.alignment;
+                let (position, grid) =
+                    (drawn.min(self.bytes - wanted), self.grids[direction as usize]);
+                let is_on_grid = position == drawn && grid == self.alignment;
+                (if is_on_grid { position } else { position - position % grid }, wanted)
+            }
+        };
+        *next = ((position + length) as i64).saturating_add(self.gap);
+        Some((position, length))
+    }
+}
