@@ -12,6 +12,7 @@ const OUTPUT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/debian");
 const DPKG: &str = "dpkg --admindir=/var/lib/lab-dpkg";
 
 const CONFIG: &str = "/etc/farblock/farblockd.toml";
+const NEEDRESTART: &str = "/etc/needrestart/conf.d/farblock.conf";
 const ATTACH: &str = "farblock-attach@db.service";
 const BOTH: &str = "farblockd.service farblock-attach@db.service";
 
@@ -190,6 +191,16 @@ fn an_upgrade_restarts_nothing(system: &Systemd) {
     let (before, said) = (look(), install(system));
     assert!(said.contains("old version until you restart"), "{said}");
     assert_eq!(look(), before);
+
+    // needrestart evaluates each such file as Perl, and skips a unit whose pattern has the value 0.
+    let skipped = system.sh(format!(
+        r#"perl -we 'use strict; my %nrconf = (override_rc => {{ qr(^dbus) => 0 }});
+             eval `cat {NEEDRESTART}`; die $@ if $@; my $rules = $nrconf{{override_rc}};
+             for my $unit (@ARGV) {{
+                 print "$unit " if grep {{ $unit =~ /$_/ && !$rules->{{$_}} }} keys %$rules;
+             }}' {BOTH} ssh.service dbus.service"#
+    ));
+    assert_eq!(skipped.text(), format!("{BOTH} dbus.service"));
 }
 
 fn killed_services_come_back_under_the_mount(system: &Systemd) {
@@ -253,6 +264,7 @@ fn purging_keeps_the_state_and_the_configuration(system: &Systemd) {
     assert!(before.contains("/drives/") && before.contains("db.conf"), "{before}");
     purge().succeeds();
     assert_eq!(kept(), before);
+    assert!(!system.has(NEEDRESTART));
     assert_eq!(system.show("farblockd", "ActiveState"), "inactive");
     assert_eq!(sh("find /etc/systemd /usr/bin/ -name 'farblock*'").text(), "");
 }
