@@ -77,7 +77,8 @@ fn is_like_an_address(text: &str) -> bool {
     let Some((first, rest)) = text.split_once(':') else {
         return head(text).parse::<Ipv4Addr>().is_ok();
     };
-    let has_port = rest.split(':').any(|part| head(part).parse::<u16>().is_ok());
+    let has_port =
+        rest.split(':').any(|part| head(part).parse().is_ok_and(|port: u16| port >= 1024));
     let has_nqn = first.split('/').any(|segment| segment.starts_with("nqn."));
     has_port || has_nqn || matches!(&*head(first), "tcp" | "rdma")
 }
