@@ -57,6 +57,11 @@ pub fn is_guest() -> bool {
 ///
 /// It must be all that the test does.
 pub fn in_guest(case: impl FnOnce()) {
+    in_guest_with_linux("6.12", case);
+}
+
+/// The same with one of the releases that `tests/lab/kernel` has.
+pub fn in_guest_with_linux(release: &str, case: impl FnOnce()) {
     if is_guest() {
         run("dmesg --clear").succeeds();
         if let Err(failure) = panic::catch_unwind(panic::AssertUnwindSafe(case)) {
@@ -72,7 +77,7 @@ pub fn in_guest(case: impl FnOnce()) {
         Err(reason) => return cannot_run(reason),
     };
     let guest = Run::new(repository().join("tests/lab/guest"))
-        .args(["--timeout", &GUEST_SECONDS.to_string(), "env"])
+        .args(["--kernel", release, "--timeout", &GUEST_SECONDS.to_string(), "env"])
         .arg(format!("{}={}", binaries::VARIABLE, binaries().display()))
         .args(env::var("ASAN_OPTIONS").map(|options| format!("ASAN_OPTIONS={options}")))
         .arg(env::current_exe().unwrap())
