@@ -36,6 +36,15 @@ pub(crate) fn limit_unsent(socket: BorrowedFd<'_>, bytes: c_int) -> io::Result<(
     checked(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, length) }).map(drop)
 }
 
+/// Discards a range of a block device. It blocks for as long as the device takes.
+pub(crate) fn discard(device: BorrowedFd<'_>, offset: u64, length: u64) -> rustix::io::Result<()> {
+    const BLKDISCARD: rustix::ioctl::Opcode = rustix::ioctl::opcode::none(0x12, 119);
+    // SAFETY: this request reads two 64-bit numbers.
+    unsafe {
+        rustix::ioctl::ioctl(device, rustix::ioctl::Setter::<BLKDISCARD, _>::new([offset, length]))
+    }
+}
+
 /// The ID of the namespace behind an NVMe block or character device.
 pub(crate) fn namespace_id(device: BorrowedFd<'_>) -> io::Result<u32> {
     // SAFETY: this request takes no argument, and answers with its return value.

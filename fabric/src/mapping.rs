@@ -1,5 +1,7 @@
 //! Anonymous memory, straight from the kernel, and a disk that is made of it.
 
+mod stripes;
+
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -8,6 +10,8 @@ use std::{fs, io};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
+
+use self::stripes::{RUN_BYTES, Stripe, UNIT_BYTES, cut};
 
 /// The largest huge page that is used. Large mappings are aligned to it.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -148,8 +152,8 @@ fn opaque_functions() -> (Copier, Filler) {
 
 /// Memory that every worker reads and writes as it would a disk.
 ///
-/// As on a disk, overlapping accesses that run at the same time leave or see some mix of the bytes
-/// involved. Rust code never touches the memory, so the compiler assumes nothing about it.
+/// As on a disk, overlapping accesses that run at the same time leave or see some mix of their
+/// blocks, each of which is whole. Rust code never touches the memory, so the compiler assumes nothing about it.
 #[derive(Clone, Debug)]
 pub struct MemoryDisk(Arc<Mapping>);
 
@@ -168,40 +172,83 @@ impl MemoryDisk {
 
     /// Copies out from `offset`. Panics past the end.
     pub fn read(&self, offset: usize, into: &mut [u8]) {
-        let (from, (copy, _)) = (self.pointer(offset..offset + into.len()), opaque_functions());
-        // SAFETY: the range was checked, and no slice can point into the mapping.
-        unsafe { copy(into.as_mut_ptr().cast(), from.as_ptr().cast(), into.len()) };
+        let (copy, _) = opaque_functions();
+        for unit in cut(offset..offset + into.len(), UNIT_BYTES) {
+            let (from, into) = (self.0.pointer(unit.clone()), &mut into[unit.start - offset..]);
+            self.stripe(unit.start).read(|| {
+                // SAFETY: the unit lies within both, and no slice can point into the mapping.
+                unsafe { copy(into.as_mut_ptr().cast(), from.as_ptr().cast(), unit.len()) };
+            });
+        }
     }
 
     /// Copies in at `offset`. Panics past the end.
     pub fn write(&self, offset: usize, from: &[u8]) {
-        let (into, (copy, _)) = (self.pointer(offset..offset + from.len()), opaque_functions());
-        // SAFETY: the range was checked, and no slice can point into the mapping.
-        unsafe { copy(into.as_ptr().cast(), from.as_ptr().cast(), from.len()) };
+        let (copy, _) = opaque_functions();
+        for unit in cut(offset..offset + from.len(), UNIT_BYTES) {
+            let (into, from) = (self.0.pointer(unit.clone()), &from[unit.start - offset..]);
+            let _writing = self.stripe(unit.start).write();
+            // SAFETY: the unit lies within both, and no slice can point into the mapping.
+            unsafe { copy(into.as_ptr().cast(), from.as_ptr().cast(), unit.len()) };
+        }
     }
 
     /// Sets `range` to zeroes. Panics past the end.
     pub fn zero(&self, range: Range<usize>) {
-        let (start, (_, fill)) = (self.pointer(range.clone()), opaque_functions());
-        // SAFETY: the range was checked, and no slice can point into the mapping.
-        unsafe { fill(start.as_ptr().cast(), 0, range.len()) };
+        let (_, fill) = opaque_functions();
+        for unit in cut(range, UNIT_BYTES) {
+            let start = self.0.pointer(unit.clone());
+            let _writing = self.stripe(unit.start).write();
+            // SAFETY: the range was checked, and no slice can point into the mapping.
+            unsafe { fill(start.as_ptr().cast(), 0, unit.len()) };
+        }
     }
 
     /// The same, and gives the memory of its whole pages back to the kernel.
     pub fn release(&self, range: Range<usize>) {
+        assert!(range.end <= self.size());
         let start = range.start.next_multiple_of(page_size()).min(range.end);
         let end = (range.end - range.end % page_size()).max(start);
         self.zero(range.start..start);
         self.zero(end..range.end);
-        if start < end {
+        for run in cut(start..end, RUN_BYTES).filter(|run| !run.is_empty()) {
+            let units = cut(run.clone(), UNIT_BYTES);
+            let _writing = Vec::from_iter(units.map(|unit| self.stripe(unit.start).write()));
             // SAFETY: no reference into this memory is ever made.
-            unsafe { self.0.release(start..end) }
+            unsafe { self.0.release(run) }
         }
     }
 
-    pub(crate) fn pointer(&self, range: Range<usize>) -> NonNull<u8> {
-        self.0.pointer(range)
+    fn stripe(&self, offset: usize) -> &'static Stripe {
+        Stripe::of(self.0.start.addr().get(), offset)
     }
+}
+
+#[test]
+fn a_block_is_whole_whatever_writes_zeroes_and_releases_it_meanwhile() {
+    use std::time::{Duration, Instant};
+
+    const BLOCK: usize = 64 << 10;
+    let (disk, end) =
+        (&MemoryDisk::new(2 * BLOCK).unwrap(), Instant::now() + Duration::from_secs(1));
+    let changes: [&(dyn Fn() + Sync); 4] = [
+        &|| disk.write(BLOCK, &[1; BLOCK]),
+        &|| disk.write(0, &[2; 2 * BLOCK]),
+        &|| disk.zero(BLOCK..2 * BLOCK),
+        &|| disk.release(0..2 * BLOCK),
+    ];
+    std::thread::scope(|scope| {
+        for change in changes {
+            scope.spawn(move || {
+                let mut block = vec![0; BLOCK];
+                while Instant::now() < end {
+                    change();
+                    disk.read(BLOCK, &mut block);
+                    assert!(block[1..] == block[..BLOCK - 1], "a block is torn");
+                }
+            });
+        }
+    });
 }
 
 #[test]

@@ -172,13 +172,18 @@ impl Reactor {
                 now = None;
             }
             let running = &mut self.running[index];
-            if running.step.changes_blocks()
-                && *now.get_or_insert_with(Moment::now) >= running.deadline
-            {
-                self.finish(index, Err(TOO_LATE));
-                continue;
-            }
             let attached = &self.disks[running.disk];
+            if running.step.changes_blocks() && running.call.is_none() {
+                let started = if *now.get_or_insert_with(Moment::now) >= running.deadline {
+                    Err(TOO_LATE)
+                } else {
+                    running.start_call(&attached.medium).map_err(|_| Errno::AGAIN)
+                };
+                if started.is_err() {
+                    self.finish(index, started);
+                    continue;
+                }
+            }
             let entry = if let Some(passthrough) = &attached.passthrough
                 && !running.passing_failed
                 && let Some(transfer) = running.transfer(&self.fixed)

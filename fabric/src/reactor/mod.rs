@@ -1,5 +1,6 @@
 //! The real [`Io`]: one ring, one pool and the RDMA devices, driven by one thread.
 
+mod blocking;
 #[expect(unsafe_code)]
 mod disks;
 mod operation;

@@ -3,31 +3,36 @@
 //! It can take several in turn: a short transfer is resumed, and a way of zeroing or discarding
 //! that the medium lacks gives way to the next.
 
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use io_uring::{opcode, squeue, types};
 use rustix::io::Errno;
 
+use super::blocking::BlockingCall;
 use super::disks::Attached;
-use crate::io::DiskOperation;
+use crate::io::{DiskOperation, TOO_LATE};
 use crate::kernel::BLOCK_URING_CMD_DISCARD;
 use crate::mapping::Mapping;
-use crate::{Buf, Medium, MemoryDisk, Moment};
+use crate::{Buf, Medium, MemoryDisk, Moment, calls};
 
 /// How much is written at a time where a medium has no quicker way to zero.
 pub(super) const ZEROES_BYTES: usize = 1 << 20;
-
-/// The most memory that one entry releases. Its length has 32 bits.
-const RELEASE_BYTES: u64 = 1 << 30;
 
 /// The kind of entry that an operation needs next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Read,
-    Write { durable: bool },
+    Write {
+        durable: bool,
+    },
     Sync,
     DiscardCommand,
-    PunchHole { must_zero: bool },
+    /// The only way to discard on a block device before Linux 6.12.
+    DiscardIoctl,
+    PunchHole {
+        must_zero: bool,
+    },
     ZeroRange,
     WriteZeroes,
     ReleaseMemory,
@@ -57,6 +62,8 @@ pub(super) struct Running {
     pub passing: Option<u32>,
     /// Such a command has failed.
     pub passing_failed: bool,
+    /// What its entry waits for, if a thread does the work.
+    pub call: Option<Box<BlockingCall>>,
 }
 
 /// What is left of a read or write.
@@ -104,20 +111,20 @@ impl Running {
             buffer,
             passing: None,
             passing_failed: false,
+            call: None,
         }
     }
 
     /// Takes in the result of an entry. `None` if the operation needs another.
-    pub(super) fn advance(&mut self, result: i32) -> Option<Result<(), Errno>> {
+    pub(super) fn advance(&mut self, mut result: i32) -> Option<Result<(), Errno>> {
+        if let Some(call) = &self.call {
+            result = call.result()?.map_or_else(|error| -error.raw_os_error(), |()| 0);
+            self.call = None;
+        }
         let moves_data = matches!(self.step, Step::Read | Step::Write { .. } | Step::WriteZeroes);
         match result {
             // The file has been cut short under us.
             0 if moves_data => return Some(Err(Errno::IO)),
-            0 if self.step == Step::ReleaseMemory && self.length > RELEASE_BYTES => {
-                (self.offset, self.length) =
-                    (self.offset + RELEASE_BYTES, self.length - RELEASE_BYTES);
-                return None;
-            }
             0 => return Some(Ok(())),
             1.. => {
                 self.offset += result as u64;
@@ -130,13 +137,35 @@ impl Running {
         let lacking = matches!(error, Errno::OPNOTSUPP | Errno::NOTTY | Errno::INVAL);
         self.step = match self.step {
             step if error == Errno::INTR && step != Step::Sync => step,
-            Step::DiscardCommand if lacking => Step::PunchHole { must_zero: false },
+            Step::DiscardCommand if lacking => Step::DiscardIoctl,
+            Step::DiscardIoctl if lacking => Step::PunchHole { must_zero: false },
             Step::PunchHole { must_zero: false } if lacking => return Some(Ok(())),
             Step::PunchHole { must_zero: true } if lacking => Step::ZeroRange,
             Step::ZeroRange if lacking => Step::WriteZeroes,
             _ => return Some(Err(error)),
         };
         None
+    }
+
+    /// Starts a thread for its step, if the ring has no entry for that.
+    pub(super) fn start_call(&mut self, medium: &Medium) -> io::Result<()> {
+        if !matches!(self.step, Step::DiscardIoctl | Step::ReleaseMemory) {
+            return Ok(());
+        }
+        let (offset, length, deadline) = (self.offset, self.length, self.deadline);
+        let medium = medium.clone();
+        let call = BlockingCall::start(move || match medium {
+            _ if Moment::now() >= deadline => Err(TOO_LATE),
+            Medium::Device(disk) | Medium::File(disk) => {
+                calls::discard(disk.as_fd(), offset, length)
+            }
+            Medium::Memory(memory) => {
+                memory.release(offset as usize..(offset + length) as usize);
+                Ok(())
+            }
+        });
+        self.call = Some(call?.into());
+        Ok(())
     }
 
     pub(super) fn transfer(&self, fixed: &[bool]) -> Option<Transfer> {
@@ -158,18 +187,10 @@ impl Running {
         zeroes: &Mapping,
     ) -> squeue::Entry {
         let (offset, length) = (self.offset, self.length);
-        let fd = match &attached.medium {
-            Medium::Device(disk) | Medium::File(disk) => types::Fd(disk.as_fd().as_raw_fd()),
-            Medium::Memory(memory) => {
-                let start = memory.pointer(offset as usize..(offset + length) as usize);
-                let advice = libc::MADV_DONTNEED;
-                return opcode::Madvise::new(
-                    start.as_ptr().cast(),
-                    length.min(RELEASE_BYTES) as _,
-                    advice,
-                )
-                .build();
-            }
+        let fd = match (&self.call, &attached.medium) {
+            (Some(call), _) => return call.entry(),
+            (_, Medium::Device(disk) | Medium::File(disk)) => types::Fd(disk.as_fd().as_raw_fd()),
+            (_, Medium::Memory(_)) => unreachable!("only a thread's work on memory needs an entry"),
         };
         let allocate = |mode| {
             let mode = mode | libc::FALLOC_FL_KEEP_SIZE;
@@ -221,7 +242,7 @@ impl Transfer {
     }
 }
 
-/// Does at once whatever takes no longer than a copy. True if whole pages are left to release.
+/// Does at once whatever takes no longer than a copy. True if it is too large for that.
 pub(super) fn on_memory(memory: &MemoryDisk, running: &mut Running) -> bool {
     let (start, end) = (running.offset as usize, (running.offset + running.length) as usize);
     match (running.step, &mut running.buffer) {
@@ -230,12 +251,7 @@ pub(super) fn on_memory(memory: &MemoryDisk, running: &mut Running) -> bool {
         (Step::Sync, _) => {}
         _ if end - start <= ZEROES_BYTES => memory.zero(start..end),
         _ => {
-            let page = rustix::param::page_size();
-            let pages = start.next_multiple_of(page)..end - end % page;
-            memory.zero(start..pages.start);
-            memory.zero(pages.end..end);
             running.step = Step::ReleaseMemory;
-            (running.offset, running.length) = (pages.start as u64, pages.len() as u64);
             return true;
         }
     }
