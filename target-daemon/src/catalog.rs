@@ -20,6 +20,7 @@ use crate::export::{
     WriteCache,
 };
 use crate::gate::{Gate, Rules};
+use crate::id_history::{IdHistories, IdHistory};
 use crate::mailbox::Mailboxes;
 use crate::pacing::Arbiter;
 use crate::roster::Roster;
@@ -36,6 +37,7 @@ pub(crate) struct Catalog {
     pub identity: [u8; 16],
     /// Unlike the identity, this is never that of another process.
     pub instance: [u8; 16],
+    id_histories: Arc<IdHistories>,
     pub mailboxes: Arc<Mailboxes>,
     pub arbiter: Arbiter,
     pub verifier: Verifier,
@@ -60,6 +62,7 @@ impl Catalog {
     pub(crate) fn new(
         exports: Vec<SubsystemExport>,
         [identity, instance]: [[u8; 16]; 2],
+        id_histories: Arc<IdHistories>,
         workers: usize,
     ) -> Self {
         let generation = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
@@ -69,6 +72,7 @@ impl Catalog {
             ana_changes: AtomicU64::new(0),
             identity,
             instance,
+            id_histories,
             mailboxes: Arc::new(Mailboxes::new(workers)),
             arbiter: Arbiter::default(),
             verifier: Verifier::default(),
@@ -109,6 +113,7 @@ impl Catalog {
     pub(crate) fn set_exports(&self, exports: Vec<SubsystemExport>) {
         let serial = self.identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
         let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
+        self.id_histories.serve(&exports);
         self.publish(|contents| {
             let old = std::mem::take(&mut contents.subsystems);
             for export in exports.into_iter().chain([discovery]) {
@@ -141,6 +146,7 @@ impl Catalog {
             terms,
         } = export;
         namespaces.sort_by_key(|namespace| namespace.id);
+        let id_history = self.id_histories.of(&nqn);
         let namespace = |mut export: NamespaceExport| {
             let storage = export.storage.take();
             if let Some(before) = before.and_then(|it| it.same_as(&export)) {
@@ -153,7 +159,14 @@ impl Catalog {
                     slots.len() - 1
                 });
             slots[index] = Arc::downgrade(&gate);
-            Namespace { export, gate, index, tallies: Tallies::new(self.mailboxes.len()) }
+            let tallies = Tallies::new(self.mailboxes.len());
+            Namespace {
+                reused_since: id_history.reused_since(export.id),
+                export,
+                gate,
+                index,
+                tallies,
+            }
         };
         let namespaces = namespaces.into_iter().map(namespace).collect();
         let (roster, tenants) = match before {
@@ -176,6 +189,8 @@ impl Catalog {
             parts: BTreeMap::new(),
             roster,
             tenants,
+            id_generation: id_history.generation(),
+            id_history,
         };
         for ids in whole.grants.values().filter_map(|it| it.namespaces.as_ref()) {
             if !whole.parts.contains_key(ids) {
@@ -217,6 +232,9 @@ pub(crate) struct Subsystem {
     parts: BTreeMap<BTreeSet<u32>, Arc<Subsystem>>,
     pub roster: Arc<Roster>,
     pub tenants: Arc<Tenants>,
+    pub id_history: Arc<IdHistory>,
+    /// The generation of that history in which it has these namespaces.
+    pub id_generation: u64,
 }
 
 /// A subsystem as one queue knows it. A request shares it without touching another core's memory.
@@ -239,13 +257,28 @@ impl Subsystem {
             parts,
             roster: self.roster.clone(),
             tenants: self.tenants.clone(),
+            id_history: self.id_history.clone(),
+            id_generation: self.id_generation,
         }
     }
 
-    /// What it is to `host`. No command of that host can name a namespace outside this.
-    pub(crate) fn seen_by(self: &Arc<Self>, host: &Nqn) -> Snapshot {
+    /// What it is to a controller of `host` that has scanned this generation of its IDs. No command
+    /// can name a namespace outside this. Also gives those that are left out until the next scan,
+    /// each with the generation that the controller lacks.
+    pub(crate) fn seen_by(
+        self: &Arc<Self>,
+        host: &Nqn,
+        scanned: u64,
+    ) -> (Snapshot, Vec<(u32, u64)>) {
         let ids = self.grants.get(host).and_then(|it| it.namespaces.as_ref());
-        Rc::new(ids.map_or(self, |ids| &self.parts[ids]).clone())
+        let granted = ids.map_or(self, |ids| &self.parts[ids]);
+        let all = granted.namespaces.iter().map(|it| (it.export.id, it.reused_since));
+        let hidden = Vec::from_iter(all.clone().filter(|&(_, since)| since > scanned));
+        if hidden.is_empty() {
+            return (Rc::new(granted.clone()), hidden);
+        }
+        let shown = all.filter(|&(_, since)| since <= scanned).map(|(id, _)| id).collect();
+        (Rc::new(Arc::new(granted.part(&shown))), hidden)
     }
 
     /// The hosts that see only some of its namespaces, with the IDs of those.
@@ -322,6 +355,8 @@ pub(crate) struct Namespace {
     /// Its place among each worker's views.
     pub index: usize,
     pub tallies: Tallies,
+    /// The generation in which another namespace last had its ID taken away, or 0.
+    pub reused_since: u64,
 }
 
 impl Namespace {

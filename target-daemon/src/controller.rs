@@ -12,6 +12,7 @@ use farblock_nvme::log::ErrorEntry;
 
 use crate::ana::Port;
 use crate::holds::Holds;
+use crate::id_history::Scan;
 use crate::reservations::Notices;
 
 /// A queue restarts the keep-alive timer at most this often. So the timer can run out that much
@@ -49,6 +50,7 @@ pub(crate) struct Controller {
     pub is_authenticated: OnceLock<bool>,
     pub notices: Mutex<Notices>,
     pub holds: Mutex<Holds>,
+    pub scan: Scan,
     /// The host has turned the write cache off.
     pub write_through: AtomicBool,
     /// The host has shut it down, and has not enabled it again.
@@ -69,6 +71,7 @@ impl Controller {
             is_authenticated: OnceLock::new(),
             notices: Mutex::default(),
             holds: Mutex::default(),
+            scan: Scan::default(),
             write_through: AtomicBool::new(false),
             is_shut_down: AtomicBool::new(false),
             keep_alive_ms: AtomicU32::new(0),

@@ -199,6 +199,8 @@ pub struct Storage {
     /// Tells hosts whether the write cache has survived. It is random by default. Give the value of
     /// an earlier opening only if no write that was acknowledged since can have been lost. Never 0.
     pub cache_epoch: u64,
+    /// Whether every block that a discard frees then reads as zeroes.
+    pub discards_to_zeroes: bool,
     /// Is told what becomes of the writes.
     pub observer: Option<Arc<dyn StorageObserver>>,
 }
@@ -223,7 +225,15 @@ pub trait StorageObserver: Debug + Send + Sync {
 impl From<Medium> for Storage {
     fn from(medium: Medium) -> Self {
         let cache_epoch = Uuid::new_v4().as_u64_pair().1;
-        Self { medium, reservations: None, drives: Vec::new(), cache_epoch, observer: None }
+        let discards_to_zeroes = medium.discards_to_zeroes();
+        Self {
+            medium,
+            discards_to_zeroes,
+            reservations: None,
+            drives: Vec::new(),
+            cache_epoch,
+            observer: None,
+        }
     }
 }
 

@@ -23,6 +23,7 @@ pub mod export;
 mod gate;
 mod health;
 mod holds;
+mod id_history;
 mod inspect;
 mod listeners;
 mod mailbox;

@@ -44,7 +44,8 @@ impl<I: Io> Target<I> {
         listeners: &[Endpoint],
         machines: Vec<I>,
     ) -> Self {
-        let catalog = Arc::new(Catalog::new(exports, [identity, instance], machines.len()));
+        let catalog =
+            Arc::new(Catalog::new(exports, [identity, instance], Arc::default(), machines.len()));
         catalog.set_ports(
             listeners.iter().zip(1..).map(|(&it, id)| Arc::new(Port::new(it, id))).collect(),
         );

@@ -1,5 +1,6 @@
 //! Starting and stopping a target.
 
+use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
@@ -15,6 +16,7 @@ use crate::catalog::{Catalog, Contents, Namespace};
 use crate::census::Census;
 use crate::checks::check;
 use crate::export::{Medium, Storage, SubsystemExport};
+use crate::id_history::HistoryFile;
 use crate::mailbox::Mail;
 use crate::plan::Plan;
 use crate::verifier::WORKERS_FOR_A_THREAD;
@@ -47,6 +49,10 @@ pub struct Settings {
     /// A target that starts with the identity of an earlier one promises hosts that all of that
     /// one's writes are over, so that they resend at once. All zeroes promises nothing.
     pub identity: [u8; 16],
+    /// A file, open for reading and writing and empty at first, in which the target keeps what each
+    /// namespace ID has stood for. Without one, a host that resends I/O after a restart reaches
+    /// whichever namespace has that ID by then.
+    pub id_history: Option<Arc<File>>,
 }
 
 /// Why a target cannot start or listen. The message names the remedy.
@@ -73,6 +79,7 @@ pub struct Target {
     pub(crate) plan: Arc<Plan>,
     pub(crate) dealer: Arc<Mutex<Dealer>>,
     pub(crate) acceptors: Mutex<Vec<Acceptor>>,
+    history_file: Option<Arc<HistoryFile>>,
     /// Every worker holds its sender until it ends. `None` once they have been stopped.
     running: Option<Mutex<Receiver<()>>>,
 }
@@ -87,8 +94,15 @@ impl Target {
         } else {
             settings.identity
         };
+        let opened = settings.id_history.clone().map(HistoryFile::open).transpose();
+        let (history_file, histories) = opened.map_err(StartError::new)?.unzip();
         let instance = Uuid::new_v4().into_bytes();
-        let catalog = Arc::new(Catalog::new(exports, [identity, instance], plan.cores.len()));
+        let catalog = Arc::new(Catalog::new(
+            exports,
+            [identity, instance],
+            histories.unwrap_or_default(),
+            plan.cores.len(),
+        ));
         let (workers, lines): (_, Vec<_>) =
             plan.cores.iter().map(|_| mpsc::sync_channel(LINE)).unzip();
         let census = Census::new(settings.max_connections, settings.max_host_connections);
@@ -101,6 +115,7 @@ impl Target {
             plan,
             dealer: Arc::new(dealer.into()),
             acceptors: Mutex::default(),
+            history_file,
             running,
         };
         let mut lines = lines.into_iter().enumerate();
@@ -172,6 +187,7 @@ impl Target {
         let has_ended = !matches!(ended, Err(RecvTimeoutError::Timeout));
         let flushed = flush(active.collect(), has_ended)
             .map_err(|faults| StopError(format!("{faults}. Recent writes may be lost")));
+        self.history_file.iter().for_each(|file| file.save());
         if !has_ended {
             return Err(StopError(
                 "a drive has not finished its operations. Check the kernel's log".into(),

@@ -8,7 +8,12 @@ use farblock_tests::{farblock_as, kernel, lab, run, wait_until};
 
 /// Each group in the ANA log, with its state and its namespaces.
 fn groups(host: &mut Sharer) -> Vec<(u32, u32, Vec<u32>)> {
-    let log = host.controller.log(LogId(0x0c), 0, 8192).into_data();
+    groups_within(host, 8192)
+}
+
+/// The same from a read of so many bytes.
+pub fn groups_within(host: &mut Sharer, bytes: usize) -> Vec<(u32, u32, Vec<u32>)> {
+    let log = host.controller.log(LogId(0x0c), 0, bytes).into_data();
     let mut dwords = log.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it));
     let mut take = |count| Vec::from_iter(dwords.by_ref().take(count as usize));
     let count = take(4)[2];

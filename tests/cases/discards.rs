@@ -1,1 +1,108 @@
 //! Discards and zeroing on slow and thin drives.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use farblock_tests::data::{Direct, assert_same, pattern};
+use farblock_tests::raw::{Data, Sharer, command};
+use farblock_tests::{MIB, Scratch, Serve, Transport, device, kernel, lab, run};
+
+/// The data of a Dataset Management command, given each range's first MiB and its length.
+fn ranges(mebibytes: &[(u64, u64)]) -> Vec<u8> {
+    let range = |&(start, length): &(u64, u64)| [(length * 2048) << 32, start * 2048];
+    mebibytes.iter().flat_map(range).flat_map(u64::to_le_bytes).collect()
+}
+
+#[test]
+fn a_discard_of_several_portions_zeroes_its_ranges_and_nothing_else_as_identify_says() {
+    let scratch = Scratch::new();
+    for medium in [format!("path = '{}'\nsize", scratch.path("disk")), "memory".into()] {
+        let target = Serve::namespace(&format!("{medium} = '1G'\nblock_size = 512")).start();
+        let mut host = Sharer::connect(target.tcp(), "host");
+        let mut identify = |nsid, subject| {
+            host.controller
+                .admin
+                .execute(command(0x06, nsid, &[subject]), Data::Expect(4096))
+                .into_data()
+        };
+        assert_eq!(identify(1, 0)[33], 0b1001, "DLFEAT");
+        assert_eq!(identify(0, 6)[4..8], (1u32 << 20).to_le_bytes(), "DMRSL");
+
+        let marks = [0, 1, 3, 127, 128, 256, 499, 500, 600, 700, 899, 900];
+        marks.iter().for_each(|mark| _ = host.queue.write(mark * 2048, &[1; 512]).result());
+        let list = ranges(&[(600, 300), (2, 0), (3, 497), (1, 1)]);
+        host.queue.execute(command(0x09, 1, &[3, 4]), Data::InCapsule(&list)).result();
+        for mark in marks {
+            let kept = [0, 500, 900].contains(&mark);
+            assert_eq!(
+                host.queue.read(mark * 2048, 512).into_data(),
+                [u8::from(kept); 512],
+                "{mark}"
+            );
+        }
+    }
+}
+
+#[test]
+fn on_linux_6_1_discards_reach_a_thin_volume_and_end_in_time_on_a_slow_drive() {
+    lab::in_guest_with_linux("6.1", || {
+        let scratch = Scratch::new();
+        let metadata = device::mapped("metadata", &format!("0 16384 linear {} 0", lab::DRIVE));
+        let data = device::mapped("data", &format!("0 262144 linear {} 16384", lab::DRIVE));
+        let pool = device::mapped("pool", &format!("0 262144 thin-pool {metadata} {data} 384 0"));
+        device::dmsetup("message pool 0").arg("create_thin 0").succeeds();
+        let thin = device::mapped("thin", &format!("0 786432 thin {pool} 0"));
+        // It takes 10 ms for each MiB.
+        let settings = "size=8192 discard=1 irqmode=2 completion_nsec=10000000 hw_queue_depth=1";
+        let (slow, file) = (device::null_block("slow", settings), scratch.path("file"));
+        let name = slow.trim_start_matches("/dev/");
+        fs::write(format!("/sys/block/{name}/queue/discard_max_bytes"), MIB.to_string()).unwrap();
+        let more = |id, path| {
+            format!("[[subsystem.namespace]]\nid = {id}\nblock_size = 512\npath = '{path}'\n")
+        };
+        let keys = format!(
+            "path = '{slow}'\nblock_size = 512\n{}{}size = '8M'",
+            more(2, &thin),
+            more(3, &file)
+        );
+        let target = Serve::namespace(&keys).start();
+        let host = kernel::Host::connect(target.address(Transport::Tcp));
+
+        // The first of these outlasts any host's patience, and the second finds its turn too late.
+        let (mut raw, start) = (Sharer::connect(target.tcp(), "raw"), Instant::now());
+        let lists = [ranges(&[(0, 8192)]), ranges(&[(0, 2)])];
+        let ids = lists
+            .each_ref()
+            .map(|it| raw.queue.submit(command(0x09, 1, &[0, 4]), Data::InCapsule(it)));
+
+        let (disk, written) = (host.disk(2), pattern(1, 3 * MIB));
+        let used_chunks = || {
+            let status = device::dmsetup("status pool").succeeds().text();
+            status.split_whitespace().nth(5).unwrap().split('/').next().unwrap().to_owned()
+        };
+        // Its chunks of 192 KiB don't divide 128 MiB.
+        [0, 126 * MIB].into_iter().for_each(|at| Direct::open(&disk).write(at, &written));
+        assert_eq!(used_chunks(), "32");
+        run(format!("blkdiscard -f -o 3M {disk}")).succeeds();
+        assert_eq!(used_chunks(), "16");
+        Direct::open(&disk).assert_holds(0, &written);
+
+        let disk = host.disk(3);
+        Direct::open(&disk).write(0, &written);
+        run(format!("fallocate --punch-hole --length 3M {disk}")).succeeds();
+        assert_eq!(fs::metadata(&file).unwrap().blocks(), 0);
+        assert_same(&Direct::open(&disk).read(0, 3 * MIB), &vec![0; 3 * MIB]);
+
+        let replies = ids.map(|_| raw.queue.next_reply().unwrap().completion);
+        let status = |id| replies.iter().find(|it| it.id == id).unwrap().status().into_bits();
+        assert_eq!(ids.map(status), [0, 0x300]);
+        assert!(start.elapsed() < Duration::from_secs(30), "{:?}", start.elapsed());
+        let before = device::counters(&slow).discarded_bytes;
+        run(format!("blkdiscard -f -l 600M {}", host.disk(1))).succeeds();
+        assert_eq!(device::counters(&slow).discarded_bytes - before, 600 * MIB);
+        let log = target.process.log();
+        assert!(log.contains("keep their space") && !log.contains("has not finished"), "{log}");
+        host.assert_undisturbed();
+    });
+}

@@ -52,7 +52,7 @@ fn a_namespace_that_was_on_standby_is_paced_by_the_drive_that_it_gets() {
 
 #[test]
 fn a_grant_changes_the_ana_log_only_by_the_namespaces_that_it_shows() {
-    let catalog = Catalog::new(vec![standby()], [[1; 16]; 2], 1);
+    let catalog = Catalog::new(vec![standby()], [[1; 16]; 2], Arc::default(), 1);
     for (read_only, ids, changes) in
         [(true, None, 0), (true, Some([1]), 1), (false, Some([1]), 1), (false, None, 2)]
     {

@@ -133,6 +133,11 @@ impl Admin {
         let ana_changed =
             self.events.ana_changed() && catalog.ana_changes.load(SeqCst) != self.ana_seen;
         let has_notice = !binding.controller.notices.lock().unwrap().is_empty();
+        self.changed_namespaces.extend(binding.hidden.iter().map(|&(id, _)| id));
+        if binding.controller.scan.take_request() {
+            let reused = binding.subsystem.namespaces.iter().filter(|it| it.reused_since > 0);
+            self.changed_namespaces.extend(reused.map(|it| it.export.id));
+        }
         let namespace_changed =
             self.events.namespace_changed() && !self.changed_namespaces.is_empty();
         let discovery_changed = self.events.discovery_changed()

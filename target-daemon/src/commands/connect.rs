@@ -33,6 +33,10 @@ const UNNAMED: &str = "(unnamed)";
 pub(crate) struct Binding {
     /// As its host sees it.
     pub subsystem: Snapshot,
+    /// The generation of the subsystem's IDs that its host had scanned by then.
+    pub scanned: u64,
+    /// The reused IDs that it lacks, each with the generation that its host has yet to scan.
+    pub hidden: Vec<(u32, u64)>,
     pub controller: Arc<Controller>,
     pub tenant: Arc<Tenant>,
     /// The caps on its host.
@@ -186,9 +190,10 @@ impl Application {
         subsystem: &Arc<Subsystem>,
         proof: Option<&str>,
         seat: &mut Seat,
+        local: Endpoint,
         now: Moment,
     ) -> Result<Binding, Answer> {
-        self.bind(subsystem, proof, seat, now).map_err(|refusal| {
+        self.bind(subsystem, proof, seat, local, now).map_err(|refusal| {
             self.withdraw(now);
             refusal.log(&self.controller.host.nqn, &self.subsystem, self.peer)
         })
@@ -206,6 +211,7 @@ impl Application {
         whole: &Arc<Subsystem>,
         proof: Option<&str>,
         seat: &mut Seat,
+        local: Endpoint,
         now: Moment,
     ) -> Result<Binding, Refusal> {
         let (Self { roster, peer, .. }, queue_id) = (self, self.shape.queue_id);
@@ -219,6 +225,10 @@ impl Application {
         };
         if let Some(new) = hosts_seat {
             *seat = new;
+        }
+        match queue_id {
+            0 => controller.scan.begin(whole.id_generation),
+            _ => controller.scan.note_io_queue(&whole.id_history, host, local),
         }
         let (host, has_write_cache) = (&host.nqn, whole.has_write_cache());
         if queue_id == 0 {
@@ -236,7 +246,9 @@ impl Application {
             );
         }
         let mut binding = Binding {
-            subsystem: whole.seen_by(host),
+            subsystem: whole.clone().into(),
+            scanned: 0,
+            hidden: Vec::new(),
             tenant: whole.tenants.of(host),
             limits: Limits::NONE,
             controller,
@@ -253,11 +265,42 @@ impl Application {
 }
 
 impl Binding {
+    /// Whether its host has scanned since it last followed the subsystem.
+    #[inline]
+    pub(crate) fn is_behind(&self) -> bool {
+        self.scanned != self.controller.scan.generation()
+    }
+
+    /// Its host has read the log of changed namespaces, which may end a scan.
+    pub(crate) fn end_scan(&self, now: Moment) {
+        let Self { subsystem, controller, .. } = self;
+        let would_show = |scanned| self.hidden.iter().any(|&(_, since)| since <= scanned);
+        match controller.scan.note_log(&subsystem.id_history) {
+            // Linux refuses the new namespace on one path while another path still has the old.
+            Ok(()) if would_show(controller.scan.generation()) => {
+                let all = subsystem.roster.list().into_iter().map(|(other, _)| other);
+                all.filter(|it| it.host.is(&controller.host)).for_each(|it| it.scan.request());
+            }
+            Err(listed) if would_show(listed) => {
+                let (host, id) = (&controller.host.nqn, controller.id);
+                tracing::info!(
+                    %host, subsystem = %subsystem.nqn, controller = id,
+                    "ending controller {id} of {host}, which must reconnect to use a reused \
+                     namespace ID"
+                );
+                subsystem.roster.fence(id, controller.token, &controller.host, now);
+            }
+            _ => {}
+        }
+    }
+
     /// Takes up what its host may do in the subsystem as it is now.
     pub(crate) fn follow(&mut self, whole: &Arc<Subsystem>) {
         let host = &self.controller.host.nqn;
         let grant = whole.grants.get(host);
-        (self.subsystem, self.limits) = (whole.seen_by(host), whole.host_limits.of(host));
+        (self.scanned, self.limits) =
+            (self.controller.scan.generation(), whole.host_limits.of(host));
+        (self.subsystem, self.hidden) = whole.seen_by(host, self.scanned);
         self.read_only = grant.is_some_and(|it| it.read_only);
         self.is_limited = grant.is_some_and(|it| it.read_only || it.namespaces.is_some());
     }

@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 
 use super::admin::{EVENT_REQUESTS, Scene};
 use super::connect::Binding;
-use super::media::{FUSED_BLOCKS, SWEEP_BYTES};
+use super::media::{DISCARD_BYTES, FUSED_BLOCKS, SWEEP_BYTES};
 use super::properties::VERSION;
 use crate::ana::MAX_REPORTED_GROUP;
 use crate::catalog;
@@ -25,6 +25,7 @@ pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 
 pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, Status> {
     let (subsystem, nsid) = (&scene.binding.subsystem, command.nsid.get());
+    let scan = &scene.binding.controller.scan;
     let arguments: Identify = command.arguments();
     let valid = (1..=NamespaceExport::MAX_ID).contains(&nsid);
     let mut data = match arguments.subject {
@@ -45,9 +46,13 @@ pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, S
         }
         Subject::ACTIVE_NAMESPACES => {
             let ids = subsystem.namespaces.iter().map(|namespace| namespace.export.id);
-            ids.filter(|&id| id > nsid).flat_map(u32::to_le_bytes).take(identify::BYTES).collect()
+            let ids = ids.filter(|&id| id > nsid).flat_map(u32::to_le_bytes);
+            let page = Vec::from_iter(ids.take(identify::BYTES));
+            scan.note_list(subsystem.id_generation, nsid == 0, page.len() < identify::BYTES);
+            page
         }
         Subject::IDENTIFIERS => {
+            scan.note_identifiers();
             let NamespaceExport { uuid, nguid, .. } = subsystem.namespace(nsid)?.export;
             Identifiers { uuid: uuid.into_bytes(), nguid, ..Identifiers::default() }.encode()
         }
@@ -58,6 +63,10 @@ pub(super) fn identify(command: &Command, scene: Scene<'_>) -> Result<Vec<u8>, S
             let mut limits = NvmLimits::default();
             limits.write_zeroes_shift = limit_shift(SWEEP_BYTES);
             limits.verify_shift = limit_shift(SWEEP_BYTES);
+            let block_bytes = subsystem.namespaces.iter().map(|it| it.export.geometry.block_bytes);
+            let blocks = DISCARD_BYTES / block_bytes.max().unwrap_or(512);
+            (limits.max_range_blocks, limits.max_dataset_blocks) =
+                (blocks.into(), u64::from(blocks).into());
             limits.as_bytes().into()
         }
         _ => return Err(Status::INVALID_FIELD),
@@ -143,6 +152,7 @@ fn namespace(found: &catalog::Namespace) -> Namespace {
     (it.max_copy_blocks, it.copy_ranges_less_one) = (copy_blocks.into(), u8::MAX);
     it.max_copy_range_blocks = u16::try_from(copy_blocks).unwrap_or(u16::MAX).into();
     it.nguid = export.nguid;
+    it.deallocation.set_reads_as(rules.storage.is_some_and(|it| it.discards_to_zeroes).into());
     it.deallocation.set_by_write_zeroes(true);
     it.features.set_preferred_sizes(true);
     it.preferred_write_less_one = [less_one(geometry.physical_block_bytes); 2];

@@ -49,6 +49,9 @@ pub(super) fn read(
         (LogId::CHANGED_NAMESPACES, false) => {
             let log = changed_namespaces(&admin.changed_namespaces);
             admin.changed_namespaces.retain(|_| arguments.flags.retain_event());
+            if !arguments.flags.retain_event() {
+                binding.end_scan(scene.now);
+            }
             log
         }
         (LogId::EFFECTS, false) => effects().as_bytes().into(),

@@ -42,6 +42,7 @@ pub(super) fn set(
     if new.shutdown() != 0 && old.shutdown() == 0 {
         subsystem.roster.stop_io(controller, scene.now);
         subsystem.note_shutdown(controller, scene.now);
+        controller.scan.note_shutdown(&subsystem.id_history);
         // The host can see this only once this command has ended, which is after the flush.
         admin.status.set_shutdown(ControllerStatus::SHUT_DOWN);
         return Ok(Outcome::Flush);

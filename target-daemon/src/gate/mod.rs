@@ -90,6 +90,8 @@ pub(crate) struct Gate {
     pub reserving: Arc<Line>,
     /// The flushes that are running. One may hear of a loss in place of another.
     pub flushes: Arc<Line>,
+    /// Large discards and zeroings take turns.
+    pub sweeps: Arc<Line>,
     pub limiter: Limiter,
     pub usage: Usage,
     lost_writes: AtomicBool,
@@ -150,9 +152,9 @@ pub(crate) struct View {
     /// The reservations' medium, once it has been used.
     pub store: Option<DiskId>,
     /// How many of this worker's operations on it are running, and how many of those have taken so
-    /// long that their commands were answered without them.
+    /// long that the drive counts as stalled.
     pub running: usize,
-    pub overdue: usize,
+    pub stalled: usize,
 }
 
 impl View {

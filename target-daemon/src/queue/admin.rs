@@ -53,7 +53,7 @@ impl Queue {
         proof: Option<&str>,
     ) -> Result<(), Answer> {
         let subsystem = &cx.contents.subsystems[&application.subsystem];
-        let binding = application.accept(subsystem, proof, &mut self.seat, cx.now)?;
+        let binding = application.accept(subsystem, proof, &mut self.seat, self.local, cx.now)?;
         self.shares = cx.admission.shares_of(&self.seat.party);
         self.binding = Some(binding);
         Ok(())

@@ -18,7 +18,9 @@ impl Queue {
     /// finds it on all.
     #[inline]
     pub(crate) fn catch_up(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<Arrival>) {
-        if self.version != cx.catalog.version() {
+        if self.version != cx.catalog.version()
+            || self.binding.as_ref().is_some_and(Binding::is_behind)
+        {
             self.follow(cx, arrivals);
         }
     }

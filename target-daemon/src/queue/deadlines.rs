@@ -1,6 +1,7 @@
 //! What a queue does when its host or a drive takes too long.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::time::Duration;
 
 use farblock_fabric::io::Io;
@@ -17,8 +18,8 @@ use crate::context::Context;
 /// is waiting for it.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
-/// How long a command waits for a drive. After 30 s its host would reset the whole controller, and
-/// with it the I/O of every other namespace.
+/// How long after its arrival a command is answered. After 30 s its host would reset the whole
+/// controller, and with it the I/O of every other namespace.
 pub(crate) const DRIVE_PATIENCE: Duration = Duration::from_secs(25);
 
 impl Queue {
@@ -90,8 +91,8 @@ impl Queue {
         for tag in 0..self.requests.capacity() as u16 {
             let Some(request) = self.requests.get_mut(tag.into()) else { continue };
             let namespace = request.task.claim().map(|claim| claim.namespace);
-            let is_late = cx.now > request.since + DRIVE_PATIENCE;
-            let is_stalled = namespace.is_some_and(|it| cx.views[it.index].overdue > 0);
+            let is_late = cx.now > request.arrived + DRIVE_PATIENCE;
+            let is_stalled = namespace.is_some_and(|it| cx.views[it.index].stalled > 0);
             // These must not be sent again if they may have been carried out.
             let (status, is_media) = match &request.task {
                 Task::Reserve(reserving) if reserving.has_begun() => {
@@ -112,11 +113,11 @@ impl Queue {
                     cx.forget(|other| *other == id);
                     self.complete(cx, tag, status.into());
                 }
-                (Stage::OnDisk, Some(namespace))
-                    if is_late
-                        && !request.coordination.as_ref().is_some_and(|it| it.is_overdue) =>
-                {
-                    if !is_stalled {
+                (Stage::OnDisk, Some(namespace)) if is_late => {
+                    // A command can be late without any one of its operations being slow.
+                    let stalls = cx.now > request.since + DRIVE_PATIENCE
+                        && !request.coordination.as_ref().is_some_and(|it| it.is_stalled);
+                    if stalls && !is_stalled {
                         tracing::error!(
                             "{} has not finished an operation in {} s, so hosts are told to try \
                              again until it does. Check the drive, and the kernel's log",
@@ -124,11 +125,14 @@ impl Queue {
                             DRIVE_PATIENCE.as_secs()
                         );
                     }
-                    cx.views[namespace.index].overdue += 1;
+                    cx.views[namespace.index].stalled += usize::from(stalls);
                     request.hold_blocks();
-                    request.coordination.get_or_insert_default().is_overdue = true;
-                    self.overdue += 1;
-                    self.answer(cx, tag, status.into());
+                    let coordination = request.coordination.get_or_insert_default();
+                    coordination.is_stalled |= stalls;
+                    if !mem::replace(&mut coordination.is_overdue, true) {
+                        self.overdue += 1;
+                        self.answer(cx, tag, status.into());
+                    }
                 }
                 _ => {}
             }

@@ -6,9 +6,9 @@ use farblock_fabric::Buf;
 use farblock_fabric::io::{DiskId, DiskOperation, Errno, Io, TOO_LATE};
 use farblock_nvme::Status;
 
-use super::Queue;
 use super::fused::Half;
 use super::request::{Request, Stage, Task};
+use super::{Queue, sweeps};
 use crate::commands::Answer;
 use crate::commands::connect::Binding;
 use crate::commands::media::Step;
@@ -23,6 +23,8 @@ pub(super) struct Coordination {
     pub partner: Option<Half>,
     /// Its place in the line that its step needs.
     pub turn: Option<Turn>,
+    /// Its place among the namespace's large discards and zeroings.
+    pub sweep: Option<Turn>,
     /// What it waits for.
     pub draining: Option<Draining>,
     /// What waits for its disk operation.
@@ -33,6 +35,8 @@ pub(super) struct Coordination {
     pub aborted: Option<Status>,
     /// It has been answered, though its operation is still running.
     pub is_overdue: bool,
+    /// That operation has taken so long that its drive counts as stalled.
+    pub is_stalled: bool,
 }
 
 impl Coordination {
@@ -109,7 +113,7 @@ impl Queue {
     fn judge(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Verdict {
         let permitted = self.permits(cx, tag);
         let (
-            Request { task: Task::Media(job), buffers, coordination, .. },
+            Request { task: Task::Media(job), buffers, coordination, arrived, .. },
             Some(Binding { subsystem, .. }),
         ) = (&mut self.requests[tag.into()], &self.binding)
         else {
@@ -120,6 +124,13 @@ impl Queue {
         }
         if job.step == Step::Done {
             return Verdict::Answer(permitted.map_or_else(Answer::from, |()| job.success()));
+        }
+        if matches!(job.step, Step::Discard { .. } | Step::Zero { .. })
+            && permitted.is_ok()
+            && let Some(verdict) =
+                sweeps::judge(job, coordination, cx.now.since(*arrived), &cx.waker)
+        {
+            return verdict;
         }
         let namespace = &*job.namespace;
         let (gate, view) = (&namespace.gate, &cx.views[namespace.index]);
@@ -144,7 +155,7 @@ impl Queue {
         };
         // This thread may have been paused since its turn began.
         let now = if job.changes_blocks() { cx.io.now() } else { cx.now };
-        if !subsystem.roster.admits(&job.extent(), now) || view.overdue > 0 {
+        if !subsystem.roster.admits(&job.extent(), now) || view.stalled > 0 {
             return Verdict::Wait;
         }
         match job.step {
@@ -163,8 +174,8 @@ impl Queue {
                 }
             }
             Step::Flush { .. } => {
-                coordination.get_or_insert_default().turn =
-                    Some(gate.flushes.join(Line::EVERYTHING));
+                let it = coordination.get_or_insert_default();
+                (it.turn, it.sweep) = (Some(gate.flushes.join(Line::EVERYTHING)), None);
             }
             _ if job.changes_blocks()
                 && gate.writes.covers(&job.bytes)
@@ -215,14 +226,14 @@ impl Queue {
             Task::Reserve(reserving) => reserving.written(cx, binding, result),
             _ => unreachable!("{BOUND}"),
         };
-        let is_overdue = coordination.as_mut().is_some_and(|it| {
+        let (is_overdue, is_stalled) = coordination.as_mut().map_or((false, false), |it| {
             (it.drains, it.barrier) = Default::default();
-            it.is_overdue
+            (it.is_overdue, it.is_stalled)
         });
         *since = cx.now;
-        if is_overdue {
-            self.overdue -= 1;
-            cx.views[index].overdue -= 1;
+        self.overdue -= usize::from(is_overdue);
+        if is_stalled {
+            cx.views[index].stalled -= 1;
             cx.waker.wake_by_ref();
         }
         match answer {

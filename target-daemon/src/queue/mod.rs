@@ -10,6 +10,7 @@ mod fused;
 mod grant;
 mod request;
 mod reserve;
+mod sweeps;
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -64,7 +65,7 @@ pub(crate) struct Queue {
     reported: Reported,
     /// By tag.
     requests: Slab<Request>,
-    /// How many of those have been answered, and are still at a stalled drive.
+    /// How many of those have been answered, and are still at a drive.
     overdue: usize,
     first_half: Option<Box<FirstHalf>>,
     /// SQHD.

@@ -10,7 +10,7 @@ use farblock_nvme::Status;
 use farblock_nvme::nvm::{CopyRange, DatasetRange};
 use zerocopy::FromBytes;
 
-pub(crate) use self::parse::{FUSED_BLOCKS, SWEEP_BYTES};
+pub(crate) use self::parse::{DISCARD_BYTES, FUSED_BLOCKS, SWEEP_BYTES};
 use super::Answer;
 use crate::catalog::{Held, Namespace, Snapshot};
 use crate::gate::{Claim, Need, overlap};
@@ -19,6 +19,12 @@ use crate::tally::Tally;
 
 /// How much Verify and Copy read at a time.
 const PORTION_BYTES: u64 = 256 << 10;
+
+/// About how much a drive is given to discard at a time.
+const DISCARD_PORTION_BYTES: u64 = 128 << 20;
+
+/// A discard or zeroing of more than this is large.
+const SMALL_SWEEP_BYTES: u64 = 1 << 20;
 
 /// A command that has been checked.
 pub(crate) struct Job {
@@ -31,6 +37,10 @@ pub(crate) struct Job {
     durable: bool,
     /// The result of its success. `None` if that is 0, and otherwise the cache epoch, once known.
     cache_epoch: Option<u64>,
+    /// It is a large discard or zeroing.
+    pub is_large: bool,
+    /// One of its steps is over.
+    pub has_begun: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,9 +58,9 @@ pub(crate) enum Step {
     Zero {
         deallocate: bool,
     },
-    /// The ranges from `next` up to `count` are still to come.
+    /// The rest of this range is still to come, and the later ones up to `count`.
     Discard {
-        next: usize,
+        range: usize,
         count: usize,
     },
     /// The namespaces up to `end` that have a cache are still to come.
@@ -85,6 +95,11 @@ pub(crate) struct Buffers {
 }
 
 impl Job {
+    fn new(namespace: Held, step: Step, need: Need, durable: bool) -> Self {
+        let (bytes, cache_epoch, is_large, has_begun) = Default::default();
+        Self { namespace, step, need, bytes, durable, cache_epoch, is_large, has_begun }
+    }
+
     /// It changes no data, so no reservation or path keeps a host from it.
     pub(crate) fn flush_all(subsystem: &Snapshot) -> Self {
         Self::flush(subsystem, 0..subsystem.namespaces.len(), Need::Storage)
@@ -97,7 +112,7 @@ impl Job {
             first.map_or((start, Step::Done), |first| (first, Step::Flush { end }));
         let namespace = Held { subsystem: subsystem.clone(), position };
         let cache_epoch = (need == Need::Write).then_some(0);
-        Self { namespace, step, need, bytes: 0..0, durable: true, cache_epoch }
+        Self { cache_epoch, ..Self::new(namespace, step, need, true) }
     }
 
     /// Its current step works on storage with this epoch. The first step's is the one that counts.
@@ -168,9 +183,14 @@ impl Job {
         match self.step {
             Step::Discard { count, .. } => {
                 let namespace = &*self.namespace;
-                (0..count).try_for_each(|index| discarded(namespace, buffers, index).map(drop))?;
+                let length = (0..count).try_fold(0, |sum: u64, index| {
+                    discarded(namespace, buffers, index)
+                        .map(|it| sum.saturating_add(it.end - it.start))
+                })?;
+                self.is_large = length > SMALL_SWEEP_BYTES;
                 self.next_discard(buffers, Step::Done);
             }
+            Step::Zero { .. } => self.is_large = self.length() > SMALL_SWEEP_BYTES,
             Step::CopyIn(copying) => {
                 let namespace = &*self.namespace;
                 let sources = (0..copying.count).map(|index| source(namespace, buffers, index));
@@ -195,14 +215,27 @@ impl Job {
     }
 
     fn next_discard(&mut self, buffers: &Buffers, otherwise: Step) {
-        let Step::Discard { next, count } = self.step else { return };
-        let found = (next..count).find_map(|index| {
-            let bytes = discarded(&self.namespace, buffers, index)
-                .ok()
-                .filter(|bytes| !bytes.is_empty())?;
-            Some((Step::Discard { next: index + 1, count }, bytes))
+        let Step::Discard { range, count } = self.step else { return };
+        // A drive would keep a unit that two portions shared.
+        let unit = self.namespace.export.geometry.discard_bytes.max(1);
+        let portion = DISCARD_PORTION_BYTES.next_multiple_of(unit.into());
+        let found = (range..count).find_map(|index| {
+            let whole = discarded(&self.namespace, buffers, index).ok()?;
+            let start = if index == range { whole.start.max(self.bytes.end) } else { whole.start };
+            let end = whole.end.min((start + 1).next_multiple_of(portion));
+            (start < end).then_some((Step::Discard { range: index, count }, start..end))
         });
         (self.step, self.bytes) = found.unwrap_or((otherwise, 0..0));
+    }
+
+    /// Leaves out what a discard has yet to do.
+    pub(crate) fn end_discard(&mut self) {
+        (self.step, self.bytes) = (self.settling_step(), 0..0);
+    }
+
+    /// What follows a discard or zeroing.
+    fn settling_step(&self) -> Step {
+        if self.durable { Step::Flush { end: self.namespace.position + 1 } } else { Step::Done }
     }
 
     fn next_copy(&mut self, buffers: &Buffers, from: Copying) {
@@ -270,8 +303,8 @@ impl Job {
         if let Err(error) = result {
             return Some(self.fail(error, self.namespace.tallies.of(worker).media_errors.get()));
         }
-        let (length, end) = (self.length(), self.namespace.position + 1);
-        let settle = if self.durable { Step::Flush { end } } else { Step::Done };
+        let length = self.length();
+        self.has_begun = true;
         match self.step {
             Step::Read | Step::Compare { .. } => {
                 self.step = match self.step {
@@ -292,8 +325,8 @@ impl Job {
                 let (done, to) = (copying.done + length as u32, self.bytes.end);
                 self.next_copy(buffers, Copying { done, to, ..copying });
             }
-            Step::Zero { .. } => (self.step, self.bytes) = (settle, 0..0),
-            Step::Discard { .. } => self.next_discard(buffers, settle),
+            Step::Zero { .. } => (self.step, self.bytes) = (self.settling_step(), 0..0),
+            Step::Discard { .. } => self.next_discard(buffers, self.settling_step()),
             Step::Flush { end } => self.step = Step::Confirm { end },
             Step::Confirm { .. } if self.namespace.gate.has_lost_writes() => {
                 return Some(Answer::refusal(Status::WRITE_FAULT));

@@ -17,6 +17,9 @@ use crate::gate::Need;
 /// command can name.
 pub(crate) const SWEEP_BYTES: usize = 32 << 20;
 
+/// The most that a host is asked to discard with one command.
+pub(crate) const DISCARD_BYTES: u32 = 512 << 20;
+
 /// The most blocks of a compare-and-write.
 pub(crate) const FUSED_BLOCKS: u16 = 8;
 
@@ -45,7 +48,10 @@ impl Job {
                 (Step::Zero { deallocate: blocks.control.deallocate() }, Need::Write)
             }
             IoOpcode::DATASET_MANAGEMENT => (
-                Step::Discard { next: 0, count: command.arguments::<DatasetManagement>().ranges() },
+                Step::Discard {
+                    range: 0,
+                    count: command.arguments::<DatasetManagement>().ranges(),
+                },
                 Need::Write,
             ),
             IoOpcode::COPY => (Step::CopyIn(Copying::default()), Need::Write),
@@ -54,7 +60,7 @@ impl Job {
         let held = Held::find(subsystem, nsid)?;
         let namespace = &subsystem.namespaces[held.position];
         let durable = !namespace.caches_writes() || controller.write_through.load(Relaxed);
-        let mut job = Self { namespace: held, step, need, bytes: 0..0, durable, cache_epoch: None };
+        let mut job = Self::new(held, step, need, durable);
         let fits = match &mut job.step {
             &mut Step::Discard { count, .. } => {
                 if !command.arguments::<DatasetManagement>().attributes.deallocate() {

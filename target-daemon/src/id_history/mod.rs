@@ -1,0 +1,153 @@
+//! Keeping I/O that was meant for one namespace from the next one with its ID.
+//!
+//! A command names only the ID. So the new namespace is hidden from a controller until that cannot
+//! have a command for the old one left. Each removal starts a *generation* of the subsystem, and a
+//! controller sees a reused ID once it has [scanned](Scan) the generation that freed the ID.
+//!
+//! Linux resends its I/O on a new controller before it scans. So a controller that opens an I/O
+//! queue first starts where the last one on its path left off, which a file keeps across restarts.
+
+mod file;
+mod scan;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::SyncSender;
+use std::sync::{Arc, Mutex};
+
+use farblock_nvme::Nqn;
+use uuid::Uuid;
+
+pub(crate) use self::file::HistoryFile;
+pub(crate) use self::scan::Scan;
+use crate::export::SubsystemExport;
+use crate::reservations::HostId;
+
+/// The most paths on record for one subsystem.
+const MOST_PATHS: usize = 16_384;
+
+/// A host, and the address at which it reaches the target.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct HostPath {
+    host: Nqn,
+    host_id: HostId,
+    address: String,
+}
+
+/// The last namespace that has had an ID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Occupant {
+    uuid: Uuid,
+    /// The generation in which the one before it was removed, or 0.
+    reused_since: u64,
+    /// The generation in which it was removed itself, or 0.
+    removed_in: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Record {
+    generation: u64,
+    ids: BTreeMap<u32, Occupant>,
+    /// The paths on which a host may resend I/O, and the generation that each has scanned.
+    paths: BTreeMap<HostPath, u64>,
+}
+
+impl Record {
+    /// These are served from now on. Says whether that is a change.
+    fn serve(&mut self, served: &BTreeMap<u32, Uuid>) -> bool {
+        let (before, next) = (self.ids.clone(), self.generation + 1);
+        for (id, last) in &mut self.ids {
+            if last.removed_in == 0 && served.get(id) != Some(&last.uuid) {
+                (last.removed_in, self.generation) = (next, next);
+            }
+        }
+        for (&id, &uuid) in served {
+            let reused_since = match self.ids.get(&id) {
+                Some(last) if last.uuid == uuid => last.reused_since,
+                Some(last) => last.removed_in,
+                None => 0,
+            };
+            self.ids.insert(id, Occupant { uuid, reused_since, removed_in: 0 });
+        }
+        self.ids != before
+    }
+}
+
+/// What one subsystem's namespace IDs have stood for. It outlasts the subsystem's removal.
+pub(crate) struct IdHistory {
+    record: Mutex<Record>,
+    /// Wakes the thread that writes the file.
+    changed: Option<SyncSender<()>>,
+}
+
+impl IdHistory {
+    pub(crate) fn generation(&self) -> u64 {
+        self.record.lock().unwrap().generation
+    }
+
+    /// The generation that a controller must have scanned to see the namespace with this ID.
+    pub(crate) fn reused_since(&self, nsid: u32) -> u64 {
+        self.record.lock().unwrap().ids.get(&nsid).map_or(0, |last| last.reused_since)
+    }
+
+    /// `change` says whether it has changed anything.
+    fn change(&self, change: impl FnOnce(&mut Record) -> bool) {
+        if change(&mut self.record.lock().unwrap())
+            && let Some(changed) = &self.changed
+        {
+            _ = changed.try_send(());
+        }
+    }
+
+    /// The generation that `path` has scanned, which is `current` if it is new.
+    fn enter_path(&self, path: &HostPath, current: u64) -> u64 {
+        let mut scanned = current;
+        self.change(|record| {
+            if let Some(&earlier) = record.paths.get(path) {
+                scanned = earlier.min(current);
+                return false;
+            }
+            if record.paths.len() >= MOST_PATHS {
+                record.paths.pop_first();
+            }
+            record.paths.insert(path.clone(), current).is_none()
+        });
+        scanned
+    }
+}
+
+/// The history of every subsystem.
+#[derive(Default)]
+pub(crate) struct IdHistories {
+    all: Mutex<BTreeMap<Nqn, Arc<IdHistory>>>,
+    changed: Option<SyncSender<()>>,
+}
+
+impl IdHistories {
+    pub(crate) fn of(&self, subsystem: &Nqn) -> Arc<IdHistory> {
+        let new = || IdHistory { record: Mutex::default(), changed: self.changed.clone() }.into();
+        self.all.lock().unwrap().entry(subsystem.clone()).or_insert_with(new).clone()
+    }
+
+    /// These are served from now on, and no others.
+    pub(crate) fn serve(&self, exports: &[SubsystemExport]) {
+        let ids = |export: &SubsystemExport| {
+            BTreeMap::from_iter(export.namespaces.iter().map(|it| (it.id, it.uuid)))
+        };
+        let served = BTreeMap::from_iter(exports.iter().map(|it| (&it.nqn, ids(it))));
+        served.keys().for_each(|subsystem| drop(self.of(subsystem)));
+        self.all.lock().unwrap().retain(|subsystem, history| {
+            let ids = served.get(subsystem);
+            history.change(|record| record.serve(ids.unwrap_or(&BTreeMap::new())));
+            let is_in_use = ids.is_some() || Arc::strong_count(history) > 1;
+            is_in_use || !history.record.lock().unwrap().paths.is_empty()
+        });
+    }
+
+    fn records(&self) -> BTreeMap<Nqn, Record> {
+        let all = self.all.lock().unwrap();
+        let records = all.iter().map(|(nqn, it)| (nqn.clone(), it.record.lock().unwrap().clone()));
+        records.filter(|(_, record)| !record.ids.is_empty()).collect()
+    }
+}

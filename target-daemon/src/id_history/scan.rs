@@ -1,0 +1,108 @@
+//! How far one controller's host has followed the removal of namespaces.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use farblock_fabric::Endpoint;
+
+use super::{HostPath, IdHistory};
+use crate::controller::Host;
+
+/// A host has scanned a generation once it has listed its namespaces and has then read the log of
+/// changed namespaces. Linux does that only after it has ended all I/O to those that have gone.
+#[derive(Default)]
+pub(crate) struct Scan {
+    generation: AtomicU64,
+    state: Mutex<State>,
+    /// Another controller of its host has been shown a reused ID.
+    is_due: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    has_identified: bool,
+    has_io_queues: bool,
+    /// If it opened an I/O queue before it identified any namespace, as Linux does.
+    path: Option<HostPath>,
+    /// The generation of the list that the host has begun to read, and of the last whole one.
+    listing: u64,
+    listed: u64,
+}
+
+impl Scan {
+    /// The newest generation that the host has scanned.
+    #[inline]
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Acquire)
+    }
+
+    /// The controller has been made in this generation.
+    pub(crate) fn begin(&self, generation: u64) {
+        self.generation.store(generation, Release);
+    }
+
+    pub(crate) fn note_identifiers(&self) {
+        self.state.lock().unwrap().has_identified = true;
+    }
+
+    /// The host has read a page of the list of namespaces.
+    pub(crate) fn note_list(&self, generation: u64, is_first: bool, is_last: bool) {
+        let mut state = self.state.lock().unwrap();
+        state.has_identified = true;
+        if is_first {
+            state.listing = generation;
+        }
+        if is_last {
+            state.listed = state.listing;
+        }
+    }
+
+    pub(crate) fn note_io_queue(&self, history: &IdHistory, host: &Host, address: Endpoint) {
+        let mut state = self.state.lock().unwrap();
+        if !state.has_io_queues && !state.has_identified {
+            let address = address.to_string();
+            let path = HostPath { host: host.nqn.clone(), host_id: host.id, address };
+            self.generation.store(history.enter_path(&path, self.generation()), Release);
+            state.path = Some(path);
+        }
+        state.has_io_queues = true;
+    }
+
+    /// The host has read the log of changed namespaces.
+    ///
+    /// A host that is not like Linux may still have a command on its way. It checks identifiers
+    /// before it uses a new controller, so it needs one to see what it has listed: that generation
+    /// is the error.
+    pub(crate) fn note_log(&self, history: &IdHistory) -> Result<(), u64> {
+        let state = self.state.lock().unwrap();
+        if state.has_io_queues && state.path.is_none() {
+            return Err(state.listed);
+        }
+        if state.listed > self.generation() {
+            self.generation.store(state.listed, Release);
+            if let Some(path) = &state.path {
+                history.change(|record| {
+                    record.paths.insert(path.clone(), state.listed) != Some(state.listed)
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// A host resends nothing after it has shut a controller down.
+    pub(crate) fn note_shutdown(&self, history: &IdHistory) {
+        if let Some(path) = &self.state.lock().unwrap().path {
+            history.change(|record| record.paths.remove(path).is_some());
+        }
+    }
+
+    pub(crate) fn request(&self) {
+        self.is_due.store(true, Release);
+    }
+
+    /// Whether a scan has been requested since this was last asked.
+    pub(crate) fn take_request(&self) -> bool {
+        self.is_due.load(Acquire) && self.is_due.swap(false, Acquire)
+    }
+}
