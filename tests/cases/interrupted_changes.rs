@@ -104,12 +104,16 @@ fn a_state_folder_that_refuses_a_save_keeps_only_new_namespaces_offline() {
     let (serve, mut target) = start(&scratch, 0);
     target.stop();
     sh(format!("cd {}/subsystems; mkdir $(ls).new", serve.state_dir()));
-    sh(format!("echo \"{}\" >> {}", table(2, &scratch.path("new")), target.config_file()));
+    let more = table(2, &scratch.path("new")) + "[[subsystem.namespace]]\nid = 3\nmemory = '1M'";
+    sh(format!("echo \"{more}\" >> {}", target.config_file()));
     target.restart_as_changed();
     target.offline(1).says(&["cannot be recorded"]);
-    assert_eq!(active(&target), 1);
+    assert_eq!(active(&target), 2);
+    target.ask(format!("namespace remove {NQN} 3")).succeeds();
     sh(format!("rmdir {}/subsystems/*.new", serve.state_dir()));
     wait_until("the new namespace", || active(&target) == 2);
+    let added = target.ask(format!("namespace add {NQN} --memory 1M --json")).succeeds().json();
+    assert_eq!(added["namespace"]["id"], 4, "3 was used, though that could not be saved");
 }
 
 #[test]

@@ -48,6 +48,7 @@ pub async fn serve(config: Config, keeps_identifiers: bool) -> Result<()> {
     settings.max_connections = config.max_connections;
     settings.max_host_connections = config.max_host_connections;
     settings.identity = folder.identity()?;
+    settings.id_history = folder.id_history();
     let last_state = config.user.as_ref().map(|_| State::read(folder.path())).transpose()?;
     let has_dropped_root = user::assume(&config)?;
     let referrals = Referrals::default().renewed(&config.referrals, true, &mut loader.warnings);

@@ -46,6 +46,7 @@ impl Running {
             None if wish.flags.dry_run => Loader::looking(&config)?,
             None => Loader::claiming(&config, &self.folder, patience)?,
         };
+        old.used_ids.iter().for_each(|(nqn, ids)| loader.state.note_used(nqn, ids));
         loader.occasion = if files.is_some() { Occasion::Call } else { Occasion::Reload };
         let has_folder = self.last_state.is_none() && !wish.flags.dry_run;
         let goals_of_edits = goals(old, &config, &[]);

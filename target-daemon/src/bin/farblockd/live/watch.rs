@@ -33,9 +33,12 @@ const DEFAULT_OFFLINE_TIMEOUT: Duration = Duration::from_secs(600);
 /// for ever. True if there is something to do.
 type Look = fn(&Served) -> bool;
 
+/// Looks again and does it, as the only change that is under way.
+type Act = fn(&Running);
+
 /// Starts a thread for each task. They end with the daemon.
 pub fn start(running: &Arc<Running>) -> io::Result<()> {
-    let tasks: [(_, Look, fn(&Running)); 3] = [
+    let tasks: [(_, Look, Act); 3] = [
         ("watch-files", |served| faults(served).next().is_some(), Running::drop_faulty_files),
         ("retry-offline", |served| !worth_retrying(served).is_empty(), Running::retry_offline),
         ("time-outages", |served| !overdue(served).is_empty(), Running::fail_overdue),
@@ -47,7 +50,7 @@ pub fn start(running: &Arc<Running>) -> io::Result<()> {
     Ok(())
 }
 
-fn repeat(running: &Weak<Running>, look: Look, act: fn(&Running)) -> Option<()> {
+fn repeat(running: &Weak<Running>, look: Look, act: Act) -> Option<()> {
     let mut rest = PERIOD;
     loop {
         thread::sleep(rest);

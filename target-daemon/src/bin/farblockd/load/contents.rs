@@ -32,6 +32,7 @@ pub fn change(
     facts: &Facts,
     finding: &Finding,
     last: Option<Session>,
+    has_root: bool,
 ) -> Option<Changed> {
     // Another target may have written to it or resized it, and its size is configured.
     let is_shared = subject.wanted.shared_reservations.is_some();
@@ -55,7 +56,7 @@ pub fn change(
     Some(Changed(format!(
         "{what}, so hosts may remember other contents. If the change is meant, unmount it on \
          them, and then {}",
-        accept_command(subject, true)
+        accept_command(subject, has_root)
     )))
 }
 

@@ -156,7 +156,8 @@ impl Loader<'_> {
             }
         };
         let mut last = File::open(path).ok().and_then(Session::read);
-        if let Some(changed) = contents::change(subject, &facts, &finding, last) {
+        let keeps_root = self.config.user.is_none();
+        if let Some(changed) = contents::change(subject, &facts, &finding, last, keeps_root) {
             let is_accepted = subject.keeps_identifiers() || wanted.is_promotable && !needs_store;
             if !is_accepted {
                 return Err(changed.into());

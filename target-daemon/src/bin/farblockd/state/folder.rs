@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
@@ -69,6 +70,20 @@ impl Folder {
             name.extend([metadata.dev(), metadata.ino()].map(u64::to_le_bytes).as_flattened());
         }
         Ok(Uuid::new_v5(&Uuid::NAMESPACE_OID, &name).into_bytes())
+    }
+
+    /// The file in which the target keeps what each namespace ID has stood for.
+    pub fn id_history(&self) -> Option<Arc<File>> {
+        let (path, mut options) = (self.path.join("id-history"), File::options());
+        let opened = options.read(true).write(true).create(true).mode(0o600).open(&path);
+        let opened = opened.and_then(|file| sync(&self.path).map(|()| file.into()));
+        let warn = |error: &io::Error| {
+            tracing::warn!(
+                "cannot open {}: {error}. Give no namespace ID to other data until a start can",
+                path.display()
+            );
+        };
+        opened.inspect_err(warn).ok()
     }
 
     /// Replaces each file. All are durable when this returns.

@@ -18,6 +18,10 @@ impl UsedIds {
         self.0.len() > count
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().copied()
+    }
+
     /// One above all that were used, or else the lowest that never was.
     pub fn unused(&self) -> Option<u32> {
         let above = self.0.last().unwrap_or(&0) + 1;

@@ -208,6 +208,13 @@ impl State {
         used
     }
 
+    /// Takes up IDs that a running daemon has seen in use, and may have been unable to save.
+    pub fn note_used(&mut self, nqn: &Nqn, ids: &UsedIds) {
+        if self.subsystems.get_mut(nqn).is_some_and(|it| it.used_ids.add(ids.iter())) {
+            self.unsaved_subsystems.insert(nqn.clone());
+        }
+    }
+
     /// The UUID that a namespace last had, if that was a drive's.
     pub fn last_uuid(&self, nqn: &Nqn, id: u32) -> Option<Uuid> {
         self.subsystems.get(nqn)?.namespaces.get(&id.to_string()).copied()
