@@ -11,7 +11,7 @@ use farblock_nvme::{Sgl, Status};
 use farblock_tests::data::{assert_same, pattern};
 use farblock_tests::raw::{self, Controller, Data, Queue, Reply};
 use farblock_tests::raw::{block_command, command, copy_sources, fused};
-use farblock_tests::{KIB, MIB, NQN, OTHER_HOST, Scratch, Serve, Target};
+use farblock_tests::{KIB, MIB, NQN, OTHER_HOST, Scratch, Serve, Target, wait_until};
 
 /// Every byte that the owner writes.
 pub const SECRET: u8 = 0xa5;
@@ -104,8 +104,8 @@ fn clean(reply: Reply) -> Reply {
 
 #[test]
 fn a_file_that_has_shrunk_gives_errors_for_what_it_has_lost() {
-    // In the middle of a block, and at the end of one.
-    for end in [MIB + 100, MIB] {
+    // False if the daemon has taken the file offline before all of the commands have come.
+    let try_with = |end: usize| {
         let mut scene = Scene::new();
         File::options().write(true).open(&scene.path).unwrap().set_len(end as u64).unwrap();
         scene.model.truncate(end);
@@ -123,10 +123,18 @@ fn a_file_that_has_shrunk_gives_errors_for_what_it_has_lost() {
                 commands.push((command(IoOpcode::COPY.0, 1, &[]), Data::InCapsule(&sources)));
             }
             for (command, data) in commands {
-                assert_eq!(scene.execute(command, data).status(), Status::UNRECOVERED_READ_ERROR);
+                match scene.execute(command, data).status() {
+                    Status::ANA_INACCESSIBLE => return false,
+                    status => assert_eq!(status, Status::UNRECOVERED_READ_ERROR),
+                }
             }
         }
         scene.check_file();
+        true
+    };
+    // In the middle of a block, and at the end of one.
+    for end in [MIB + 100, MIB] {
+        wait_until("the commands to reach a short file", || try_with(end));
     }
 }
 
