@@ -23,7 +23,8 @@ test: build
 
 # A replicated pair's failover and recovery, and OCFS2, on three guests each. ONLY picks one.
 test-cluster: build
-	tests/lab/prepare >/dev/null
+	tests/lab/kernel 6.12 >/dev/null
+	tests/lab/kernel 6.1 >/dev/null
 	$(CARGO) test --locked --workspace --test cluster -- --ignored --nocapture --test-threads 1 $(ONLY)
 
 # The tests of buffers and teardown under AddressSanitizer. ONLY picks others.
