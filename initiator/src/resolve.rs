@@ -38,24 +38,15 @@ impl Wanted {
 /// if the subsystem is not there.
 pub(crate) fn connect(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Subsystem, Error> {
     if options.all_paths {
-        return connect_listed(&look_up(given, nqn, options)?, nqn, options);
+        return Subsystem::connect(&look_up(given, nqn, options)?, nqn, options);
     }
     match Subsystem::connect(given, nqn, options) {
         Err(error @ Error::UnknownSubsystem { .. }) => match look_up(given, nqn, options) {
-            Ok(paths) if paths != given => connect_listed(&paths, nqn, options),
+            Ok(paths) if paths != given => Subsystem::connect(&paths, nqn, options),
             _ => Err(error),
         },
         connected => connected,
     }
-}
-
-/// Connects over paths that the cluster has listed.
-pub(crate) fn connect_listed(
-    paths: &[Address],
-    nqn: &Nqn,
-    options: &Options,
-) -> Result<Subsystem, Error> {
-    Subsystem::connect(paths, nqn, options)
 }
 
 /// Every path to a subsystem, in the cluster that `given` leads to.

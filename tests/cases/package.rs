@@ -260,6 +260,11 @@ fn purging_keeps_the_state_and_the_configuration(system: &Systemd) {
 
     let kept =
         || sh("find /etc/farblock /var/lib/farblock -type f -exec md5sum {} + | sort").text();
+    // The daemon notes its clean stop in the state folder, so only names are compared across it.
+    let names = || sh("find /etc/farblock /var/lib/farblock -type f | sort").text();
+    let while_running = names();
+    system.sh(format!("{DPKG} --remove farblock"));
+    assert_eq!(names(), while_running);
     let before = kept();
     assert!(before.contains("/drives/") && before.contains("db.conf"), "{before}");
     purge().succeeds();
