@@ -28,7 +28,7 @@ fn connect(addresses: &[&str], options: Options) -> Namespace {
 }
 
 #[track_caller]
-fn wait_for_states(disk: &Namespace, states: [PathState; 2]) {
+fn wait_for_states<const N: usize>(disk: &Namespace, states: [PathState; N]) {
     wait_until(&format!("the paths to be {states:?}"), || {
         disk.paths().iter().map(|path| path.state).eq(states)
     });
@@ -86,6 +86,37 @@ fn of_two_copies_that_are_up_at_the_start_one_is_refused_before_any_io() {
     let disk = connect(&targets.each_ref().map(Target::tcp), Options::new());
     write_blocks(&disk, 1);
     wait_for_states(&disk, [Live, Refused]);
+    assert_blocks(&scratch.path("first"), 1);
+    assert_blocks(&scratch.path("second"), 0);
+}
+
+#[test]
+fn a_copy_with_another_serial_number_is_refused_even_at_the_first_ones_address() {
+    let scratch = Scratch::new();
+    let mut first = copy(&scratch, "first").start();
+    let disk = connect(&[first.tcp()], Options::new());
+    let rename = |target: &Target, serial: &str| {
+        let text = fs::read_to_string(target.config_file()).unwrap();
+        fs::write(target.config_file(), text.replace("'db'", serial)).unwrap();
+    };
+    let mut second = copy(&scratch, "second").start();
+    second.stop();
+    first.stop();
+    rename(&second, "'copy'");
+    let text = fs::read_to_string(second.config_file()).unwrap();
+    let own = second.tcp().rsplit_once(':').unwrap().0.to_owned() + ":0";
+    fs::write(second.config_file(), text.replace(&own, first.tcp())).unwrap();
+    second.restart_as_changed();
+    wait_for_states(&disk, [Refused]);
+    second.stop();
+
+    // The first one itself may change its serial number.
+    first.restart();
+    wait_for_states(&disk, [Live]);
+    first.stop();
+    rename(&first, "'renamed'");
+    first.restart_as_changed();
+    write_blocks(&disk, 1);
     assert_blocks(&scratch.path("first"), 1);
     assert_blocks(&scratch.path("second"), 0);
 }

@@ -6,9 +6,11 @@
 //! serial numbers are compared too, and [`super::copies`] deals with those that were copied as well.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
 
 use farblock_fabric::Moment;
+use farblock_nvme::vendor;
 
 use super::copies::{CopyCheck, Instance, Report, Standing};
 use super::scan::Sighting;
@@ -35,6 +37,8 @@ pub(super) struct Path {
     pub instance: Option<Instance>,
     /// The serial number that it showed last.
     serial: Option<String>,
+    /// The name that its target gave last, which a restart of a `farblockd` does not change.
+    target: vendor::Association,
     /// It has been taken for a way to this subsystem.
     is_admitted: bool,
     /// Why it is down, and since when.
@@ -45,6 +49,8 @@ pub(super) struct Path {
 
 pub(super) struct Atlas {
     pub paths: Vec<Path>,
+    /// The serial number that a path must show.
+    serial: Option<String>,
     first_sightings: BTreeMap<u32, Sighting>,
     copy_checks: BTreeMap<u32, CopyCheck>,
 }
@@ -52,30 +58,34 @@ pub(super) struct Atlas {
 impl Atlas {
     pub(super) fn new(addresses: &[Address]) -> Self {
         let paths = addresses.iter().cloned().map(Path::new).collect();
-        Self { paths, first_sightings: BTreeMap::new(), copy_checks: BTreeMap::new() }
+        Self { paths, serial: None, first_sightings: BTreeMap::new(), copy_checks: BTreeMap::new() }
     }
 
     /// A target may make up a new serial number at each start. That passes, unless another path
-    /// still goes by the old one.
-    pub(super) fn note_serial(&mut self, index: usize, serial: String) {
-        if let Some(old) =
-            self.paths[index].serial.replace(serial.clone()).filter(|it| *it != serial)
-        {
-            let is_kept =
-                self.paths.iter().any(|it| it.is_admitted && it.serial.as_ref() == Some(&old));
-            self.paths[index].is_admitted &= !is_kept;
+    /// still goes by the old one, or the address has moved from one `farblockd` to another.
+    pub(super) fn note_serial(
+        &mut self,
+        index: usize,
+        serial: String,
+        target: vendor::Association,
+    ) {
+        let is_alone = self.paths.iter().filter(|it| it.is_admitted).count() == 1;
+        let path = &mut self.paths[index];
+        let before = mem::replace(&mut path.target, target);
+        let has_moved = before.is_farblock() && target.is_farblock() && !before.can_fence(&target);
+        if path.is_admitted && is_alone && !has_moved {
+            self.serial = Some(serial.clone());
         }
+        path.serial = Some(serial);
     }
 
     /// Takes in the paths that are new, in their order, and then their namespaces. True if every
     /// controller must be scanned again, which will be round `next_round`.
     pub(super) fn learn(&mut self, next_round: u64) -> bool {
-        for index in 0..self.paths.len() {
-            let Some(serial) = &self.paths[index].serial else { continue };
-            let mut known = self.paths.iter().filter(|it| it.is_admitted).peekable();
-            let agrees =
-                known.peek().is_none() || known.any(|it| it.serial.as_ref() == Some(serial));
-            self.paths[index].is_admitted |= agrees;
+        self.serial =
+            self.serial.take().or_else(|| self.paths.iter().find_map(|it| it.serial.clone()));
+        for path in &mut self.paths {
+            path.is_admitted = path.serial.is_some() && path.serial == self.serial;
         }
         let all =
             self.paths.iter().filter(|it| it.is_admitted).flat_map(|it| it.sightings.values());
@@ -222,9 +232,19 @@ fn narrow(info: &mut NamespaceInfo, other: &NamespaceInfo) {
 
 impl Path {
     pub(super) fn new(address: Address) -> Self {
-        let (live, sightings, instance, serial, outage) = Default::default();
+        let (live, sightings, instance, serial, target, outage) = Default::default();
         let (is_admitted, is_withdrawn) = (false, false);
-        Self { address, live, sightings, instance, serial, is_admitted, outage, is_withdrawn }
+        Self {
+            address,
+            live,
+            sightings,
+            instance,
+            serial,
+            target,
+            is_admitted,
+            outage,
+            is_withdrawn,
+        }
     }
 
     fn info(

@@ -286,7 +286,8 @@ impl<I: Io + 'static> Control<I> {
             sightings: sightings.clone(),
             round,
         };
-        self.atlas.borrow_mut().note_serial(index, controller.identity.serial.to_string());
+        let serial = controller.identity.serial.to_string();
+        self.atlas.borrow_mut().note_serial(index, serial, association.lease.name);
         {
             let path = &mut self.atlas.borrow_mut().paths[index];
             let mut live = path.live.iter_mut();
