@@ -9,10 +9,7 @@ use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::device::{held_writes, slow_to_write};
 use farblock_tests::kernel::{self, Host};
 use farblock_tests::{Fio, HOST, MIB, Mount, NQN, OTHER_HOST, Scratch, Serve, Signal, Transport};
-use farblock_tests::{
-    binaries, farblock, farblock_as, lab, over_each_transport, run, sh, wait_until,
-};
-use rustix::fs::Advice;
+use farblock_tests::{binaries, farblock, lab, over_each_transport, run, sh, wait_until};
 
 over_each_transport! {
     fn fio_verifies_while_a_second_host_reads(transport) {
@@ -78,27 +75,8 @@ fn each_namespace_is_a_file_that_keeps_its_size() {
         drop(file);
         assert_same(&fs::read(mount.file(NQN, 1)).unwrap(), &model);
         assert_same(&fs::read(backing).unwrap(), &model);
-        nothing_is_read_from_the_page_cache_twice(&target.namespace(Transport::Tcp), &mount);
         mount.stop();
     });
-}
-
-/// Each of these calls goes through the page cache, even on a file that is open for direct I/O.
-fn nothing_is_read_from_the_page_cache_twice(namespace: &str, mount: &Mount) {
-    let (scratch, file) = (Scratch::new(), fs::File::open(mount.file(NQN, 1)).unwrap());
-    let sendfile = || {
-        let (copy, mut offset) = (fs::File::create(scratch.path("copy")).unwrap(), 0);
-        while rustix::fs::sendfile(&copy, &file, Some(&mut offset), MIB).unwrap() > 0 {}
-        fs::read(scratch.path("copy")).unwrap()
-    };
-    for seed in 2..6 {
-        let data = pattern(seed, MIB);
-        farblock_as(OTHER_HOST, format!("write {namespace}")).input(&data).succeeds();
-        assert_same(&sendfile(), &data);
-        if seed % 2 == 0 {
-            rustix::fs::fadvise(&file, 0, None, Advice::WillNeed).unwrap();
-        }
-    }
 }
 
 #[test]

@@ -141,10 +141,10 @@ impl Filesystem {
                         None
                     });
                 }
-                callers.answer(key, outcome);
                 if let Some((invalidator, bytes)) = cached {
                     invalidator.invalidate(bytes);
                 }
+                callers.answer(key, outcome);
             });
         }
     }

@@ -28,7 +28,8 @@ impl Invalidator {
         Ok(Self(sender))
     }
 
-    /// Call this once the read of `bytes` has been answered.
+    /// Call this just before the read of `bytes` is answered. Its pages are locked until then, so the
+    /// answer wakes this thread together with the reader.
     pub fn invalidate(&self, bytes: Range<u64>) {
         _ = self.0.send(bytes);
     }

@@ -361,7 +361,8 @@ fn unmounting_reports_only_the_cached_writes_that_it_could_not_flush() {
     let target = Target::serving(&[(NQN, &[&drive])]);
     let (sync, plain) = (OFlags::SYNC, OFlags::empty());
     // Each case gives the file back if it is to stay open.
-    let (kept, closed): (fn(File) -> _, fn(File) -> _) = (Some, |_| None);
+    let kept: fn(File) -> _ = Some;
+    let closed: fn(File) -> _ = |_| None;
     let synced: fn(File) -> _ = |file| file.sync_data().map(|()| Some(file)).unwrap();
     for (flags, then, target_lives, status) in [
         (plain, kept, true, 0),

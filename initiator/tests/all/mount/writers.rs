@@ -4,10 +4,12 @@ use std::fs;
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, Stdio};
-use std::thread;
 use std::time::Duration;
+use std::{ptr, slice, thread};
 
 use farblock_nvme::nvm::IoOpcode;
+use rustix::fs::{Advice, fadvise, sendfile};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::process::Signal;
 
 use super::{FILE, Site, ended, has_fuse};
@@ -169,5 +171,42 @@ fn a_backup_that_goes_by_times_is_never_stale_and_an_open_files_times_hold_still
         drive.memory.write(512, &noise(seed, 512));
         back_up(&site);
         drive.memory.write(1024, &noise(seed, 512));
+    }
+}
+
+fn by_sendfile(file: &fs::File) -> Vec<u8> {
+    let (copy, mut offset) = (tempfile::NamedTempFile::new().unwrap(), 0);
+    while sendfile(&copy, file, Some(&mut offset), MIB).unwrap() > 0 {}
+    fs::read(copy).unwrap()
+}
+
+/// Some kernels spare `sendfile` the page cache, but none can spare a mapping.
+#[expect(unsafe_code)]
+fn by_mapping(file: &fs::File) -> Vec<u8> {
+    // SAFETY: the kernel picks the address, and nothing writes the file while it is copied.
+    unsafe {
+        let start =
+            mmap(ptr::null_mut(), MIB, ProtFlags::READ, MapFlags::PRIVATE, file, 0).unwrap();
+        let copy = slice::from_raw_parts(start.cast::<u8>(), MIB).to_vec();
+        munmap(start, MIB).map(|()| copy).unwrap()
+    }
+}
+
+#[test]
+fn what_was_read_through_the_page_cache_hides_no_later_write() {
+    if !has_fuse() {
+        return;
+    }
+    let drive = Drive::new(1, MIB, 512);
+    let target = Target::serving(&[(NQN, &[&drive])]);
+    let site = Site::mounted(&[&target.url(1)]);
+    let file = site.open();
+    for (seed, read) in (1..).zip([by_sendfile, by_mapping].repeat(2)) {
+        fadvise(&file, 0, None, Advice::WillNeed).unwrap();
+        read(&file);
+        let data = noise(seed, MIB);
+        succeeded(write(&target.url(1), &[], &data).output().unwrap());
+        // A thread of the mount drops the pages, and it may be kept waiting for a core.
+        wait_until("the write is seen", || read(&file) == data);
     }
 }
