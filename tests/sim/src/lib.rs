@@ -8,6 +8,7 @@ mod cluster;
 #[expect(unsafe_code)]
 mod counting;
 mod faults;
+mod reuse;
 mod scenario;
 mod workload;
 pub mod world;

@@ -60,6 +60,9 @@ pub fn simulate(seed: u64) -> Summary {
         }
     }
     cluster.await_completions();
+    if seed.is_multiple_of(4) {
+        cluster.reuse_an_id();
+    }
     cluster.leave();
     // What has been promised must outlast one more loss of power.
     cluster.crash(true, Duration::ZERO);

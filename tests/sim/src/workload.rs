@@ -15,6 +15,9 @@ use crate::world::{BLOCK, Machine};
 /// What a buffer is filled with once its operation is over. No stamp looks like it.
 const POISON: [u8; BLOCK] = [0xee; BLOCK];
 
+/// The token of an operation that the judge does not know of.
+const UNJUDGED: u64 = u64::MAX;
+
 /// An operation, in blocks.
 #[derive(Clone, Debug)]
 pub enum Work {
@@ -104,10 +107,20 @@ impl Application {
         }
     }
 
+    /// Writes to a namespace that the judge does not know of.
+    pub fn write_unjudged(&mut self, nsid: u32) {
+        let buffer = self.buffer([1].into_iter());
+        self.queue.submit(nsid, Operation::Write { offset: 0, buffer, durable: false }, UNJUDGED);
+        self.has_submitted = true;
+    }
+
     pub fn turn(&mut self, judge: &mut Judge) {
         self.has_submitted = false;
         self.queue.turn();
         while let Some(done) = self.queue.completion() {
+            if done.token == UNJUDGED {
+                continue;
+            }
             judge.completed(done.token as usize, done.result.map(drop), done.buffer.as_deref());
             if let Some(mut buffer) = done.buffer {
                 buffer.as_chunks_mut().0.fill(POISON);
