@@ -41,7 +41,18 @@ impl<I: Io + 'static> Subsystem<I> {
     /// Starts to connect.
     pub fn connect(io: I, addresses: Vec<Address>, host: Host, nqn: Nqn, options: Options) -> Self {
         let terms = Terms { host, nqn, options, stays: true };
-        let session = Arc::new(Session::new(terms, addresses, Arc::default()));
+        Self::start(io, Session::new(terms, addresses, Arc::default()))
+    }
+
+    /// Starts to connect likewise, as the host's next process. It hears of the writes that this
+    /// one's queues leave in flight.
+    pub fn successor(&self, io: I) -> Self {
+        let Session { terms, addresses, book, .. } = &*self.session;
+        Self::start(io, Session::new(terms.clone(), addresses.clone(), book.clone()))
+    }
+
+    fn start(io: I, session: Session) -> Self {
+        let session = Arc::new(session);
         let connected = Rc::<OnceCell<_>>::default();
         let outcome = connected.clone();
         let executor = control::attend(io, session.clone(), move |it| _ = outcome.set(it));

@@ -21,7 +21,7 @@ use crate::session::Claimed;
 use crate::{Error, Location, Namespace, PathInfo, Uuid};
 
 /// How often to look and act, when another host or a lost connection gets in between.
-const STEPS: usize = 16;
+const STEPS: usize = 64;
 
 /// What kind of claim is wanted.
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,6 +46,15 @@ pub(crate) struct Claim {
     key: u64,
     is_persistent: bool,
     claimed: Arc<Claimed>,
+}
+
+/// How a change of the reservations has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Done,
+    Refused,
+    /// The next report must tell.
+    Unknown,
 }
 
 /// This host's reservation of one namespace, held or not.
@@ -131,7 +140,7 @@ impl Claim {
 
     fn let_go(&self) -> anyhow::Result<bool> {
         let Reservation { namespace, users, location, .. } = &self.reservation;
-        // The key that the last change was meant to replace.
+        // The key that a change with an unknown outcome was meant to replace.
         let mut left = None;
         for _ in 0..STEPS {
             if self.is_lost() {
@@ -160,7 +169,10 @@ impl Claim {
                 None if users.are_counted_by(key) => Action::Release { key, kind },
                 None => return Ok(true),
             };
-            left = self.reservation.attempt(action)?.then_some(key);
+            left = match self.reservation.attempt(action)? {
+                Outcome::Done => return Ok(users.set_counted_by(0).map(|()| true)?),
+                outcome => (outcome == Outcome::Unknown).then_some(key),
+            };
         }
         Ok(false)
     }
@@ -197,11 +209,12 @@ impl Reservation {
         block_on(self.namespace.reservations())
     }
 
-    /// Whether it may have taken effect. It fails only if another look would not help.
-    fn attempt(&self, action: Action) -> Result<bool, Error> {
+    /// It fails only if another look would not help.
+    fn attempt(&self, action: Action) -> Result<Outcome, Error> {
         match block_on(self.namespace.reserve(action)) {
-            Ok(()) | Err(Error::OutcomeUnknown) => Ok(true),
-            Err(Error::ReservationConflict) => Ok(false),
+            Ok(()) => Ok(Outcome::Done),
+            Err(Error::ReservationConflict) => Ok(Outcome::Refused),
+            Err(Error::OutcomeUnknown) => Ok(Outcome::Unknown),
             Err(error) => Err(error),
         }
     }

@@ -1,5 +1,8 @@
 //! Taking a claim. Another host or a lost connection can get between any two commands, so each step
 //! is chosen from a fresh report.
+//!
+//! A host registers and acquires under its default key. Only a reservation that is held gets a
+//! claim's key, so processes that race to claim differ on nothing but the count in that.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,12 +16,16 @@ use futures_lite::future::block_on;
 use zerocopy::FromBytes;
 
 use super::key::{ClaimKey, default_key, lasting};
-use super::{Reservation, STEPS, Terms};
-use crate::reservation::{Action, Kind, Registrant, Report};
+use super::{Outcome, Reservation, STEPS, Terms};
+use crate::reservation::{Action, Kind, Report};
 use crate::{Command, Error, Status};
 
 /// How long the target may take to drop the controllers that this host had before it rebooted.
 const REBOOT_PATIENCE: Duration = Duration::from_secs(15);
+
+/// How long no other machine must have been at work on a claim, before it counts as this one's.
+/// That outlasts the pauses of one that is reconnecting.
+const SILENCE: Duration = Duration::from_secs(5);
 
 const OWN_ID: &str = "Give this machine an ID of its own: put the output of `uuidgen` in \
     /etc/nvme/hostid, or give it as --host-id";
@@ -32,23 +39,24 @@ impl Reservation {
             "this host's ID is nil, which tells it from no other. {OWN_ID}"
         );
         let (fresh, _alone) = (ClaimKey::fresh(host)?, self.users.lock()?);
+        let was_registered = self.report()?.registrant(host.id()).is_some();
         let taken = self.converge(terms, fresh);
-        if taken.is_err() {
-            // A registration alone may let a host in. This removes none but the one made here.
-            _ = self.attempt(Action::Unregister { key: fresh.into_bits() });
+        if taken.is_err() && !was_registered {
+            // A registration alone may let a host in.
+            _ = self.attempt(Action::Unregister { key: default_key(host) });
         }
         taken
     }
 
     fn converge(&self, terms: Terms, fresh: ClaimKey) -> anyhow::Result<Report> {
         let (host, kind) = (self.namespace.host(), terms.kind());
-        // The key that counts this process, if the last change has taken effect.
+        // The key that counts this process, if a change with an unknown outcome has taken effect.
         let mut counting = None;
         for _ in 0..STEPS {
             let report = self.report()?;
             let Some(&this) = report.registrant(host.id()) else {
                 self.check_free(&report, terms)?;
-                counting = self.rekey(Action::Register { key: fresh.into_bits() }, fresh)?;
+                self.attempt(Action::Register { key: default_key(host) })?;
                 continue;
             };
             let (key, own) = (this.key, ClaimKey::parse(this.key, host));
@@ -62,54 +70,53 @@ impl Reservation {
                  reservation unregister {}`",
                 self.location
             );
-            let is_counted = self.users.are_counted_by(lasting(key, host));
-            let replace =
-                |new: ClaimKey| self.rekey(Action::Replace { key, new_key: new.into_bits() }, new);
-            match own {
-                // Its users have gone with their boot, or with the claim.
-                Some(own) if !own.has_boot_of(fresh) => {
-                    self.await_earlier_boot(&report, this)?;
-                    counting = replace(fresh)?;
+            match (report.kind.filter(|_| this.holds), own) {
+                // Its users have gone with the reservation.
+                (None, Some(_)) => {
+                    self.attempt(Action::Replace { key, new_key: default_key(host) })?;
                 }
-                Some(own) if !this.holds && own != fresh && is_counted => {
-                    counting = replace(fresh)?
-                }
-                None if key == default_key(host) => {
-                    self.check_free(&report, terms)?;
-                    counting = replace(fresh)?;
-                }
-                Some(own) if !is_counted => {
-                    let users = own.users().checked_add(1);
-                    let users = users.ok_or(anyhow!("255 users and containers have claimed it"))?;
-                    counting = replace(own.with_users(users))?;
-                }
-                _ if !this.holds => {
+                (None, None) => {
                     self.check_free(&report, terms)?;
                     self.acquire(&report, key, terms)?;
-                    self.users.set_counted_by(lasting(key, host))?;
+                    self.users.set_counted_by(key)?;
                 }
-                _ => match report.kind {
-                    Some(held) if held == kind || held == Kind::ExclusiveAccess => {
-                        return Ok(report);
-                    }
-                    Some(Kind::WriteExclusive) => {
-                        self.attempt(Action::Preempt { key, victim: key, kind })?;
-                    }
-                    _ => bail!(
+                (Some(held), _)
+                    if ![Kind::WriteExclusive, Kind::ExclusiveAccess].contains(&held) =>
+                {
+                    bail!(
                         "{}, which lets other hosts write too. Use --shared, or run `farblock \
-                         reservation release {}`",
+                     reservation release {}`",
                         report.holder().unwrap_or_default(),
                         self.location
-                    ),
-                },
+                    )
+                }
+                (Some(held), Some(own)) if !own.has_boot_of(fresh) => {
+                    self.await_earlier_boot(key, held)?;
+                    counting = self.count(key, fresh)?;
+                }
+                (Some(Kind::WriteExclusive), _) if terms.is_exclusive => {
+                    self.attempt(Action::Preempt { key, victim: key, kind })?;
+                }
+                (Some(_), None) if key == default_key(host) => counting = self.count(key, fresh)?,
+                (Some(_), Some(own)) if !self.users.are_counted_by(lasting(key, host)) => {
+                    let users = own.users().checked_add(1);
+                    let users = users.ok_or(anyhow!("255 users and containers have claimed it"))?;
+                    counting = self.count(key, own.with_users(users))?;
+                }
+                (Some(_), _) => return Ok(report),
             }
         }
         bail!("its reservations keep changing, or the connection keeps breaking. Try again")
     }
 
-    /// Gives the new key, unless the change has surely not happened.
-    fn rekey(&self, action: Action, new: ClaimKey) -> Result<Option<u64>, Error> {
-        Ok(self.attempt(action)?.then_some(new.into_bits()))
+    /// Changes to a key that counts this process. Gives that key if the outcome is unknown.
+    fn count(&self, key: u64, new: ClaimKey) -> anyhow::Result<Option<u64>> {
+        let new_key = new.into_bits();
+        let outcome = self.attempt(Action::Replace { key, new_key })?;
+        if outcome == Outcome::Done {
+            self.users.set_counted_by(lasting(new_key, self.namespace.host()))?;
+        }
+        Ok((outcome == Outcome::Unknown).then_some(new_key))
     }
 
     fn check_free(&self, report: &Report, terms: Terms) -> anyhow::Result<()> {
@@ -130,7 +137,7 @@ impl Reservation {
             self.attempt(Action::PreemptAndAbort { key, victim: holder.key, kind })?;
         } else if terms.takes_over || !self.namespace.session().is_farblock(self.nsid) {
             self.attempt(Action::Acquire { key, kind })?;
-        } else if self.is_refused(key, kind)? {
+        } else if self.send_claim(key, kind)? == Outcome::Refused {
             bail!(
                 "{} is connected, and has written to it. Disconnect it there. If both hosts are to \
                  write, as under a cluster file system, connect with --shared",
@@ -141,32 +148,39 @@ impl Reservation {
     }
 
     /// A claim from another boot is this machine's own, unless its holder is still at work.
-    fn await_earlier_boot(&self, report: &Report, this: Registrant) -> anyhow::Result<()> {
-        let can_ask = this.holds && self.namespace.session().is_farblock(self.nsid);
-        let (Some(kind), limit) =
-            (report.kind.filter(|_| can_ask), Instant::now() + REBOOT_PATIENCE)
-        else {
+    fn await_earlier_boot(&self, key: u64, kind: Kind) -> anyhow::Result<()> {
+        if !self.namespace.session().is_farblock(self.nsid) {
             return Ok(());
-        };
-        while self.is_refused(this.key, kind)? {
+        }
+        let (start, mut silent_since) = (Instant::now(), Instant::now());
+        loop {
+            match self.send_claim(key, kind)? {
+                Outcome::Done if silent_since.elapsed() >= SILENCE => return Ok(()),
+                Outcome::Done => {}
+                // Another process of this boot may have taken it up.
+                _ if self.report()?.registrants.iter().all(|it| it.key != key) => return Ok(()),
+                _ => silent_since = Instant::now(),
+            }
             ensure!(
-                Instant::now() < limit,
+                silent_since < start + REBOOT_PATIENCE,
                 "another machine with this host's NQN and ID has claimed it, as a clone would. \
                  {OWN_ID}. It needs its own /etc/nvme/hostnqn too"
             );
-            thread::sleep(Duration::from_millis(500));
+            thread::sleep(Duration::from_millis(250));
         }
-        Ok(())
     }
 
-    /// Sends `farblockd` a Claim. True if another writer is in its way.
-    fn is_refused(&self, key: u64, kind: Kind) -> Result<bool, Error> {
+    /// Sends `farblockd` a Claim. It counts as refused only if another writer is in its way.
+    fn send_claim(&self, key: u64, kind: Kind) -> Result<Outcome, Error> {
         let (mut command, keys) = Action::Acquire { key, kind }.encode(self.nsid, false);
         command.opcode = IoOpcode::CLAIM.0;
         match block_on(self.namespace.io_command(command, keys)) {
-            Err(Error::Status(status)) if status.kind() == Status::ACCESS_DENIED => Ok(true),
-            Err(Error::Status(status)) if status.is_path_error() => Ok(false),
-            Ok(_) | Err(Error::ReservationConflict | Error::Unreachable { .. }) => Ok(false),
+            Ok(_) => Ok(Outcome::Done),
+            Err(Error::Status(status)) if status.kind() == Status::ACCESS_DENIED => {
+                Ok(Outcome::Refused)
+            }
+            Err(Error::Status(status)) if status.is_path_error() => Ok(Outcome::Unknown),
+            Err(Error::ReservationConflict | Error::Unreachable { .. }) => Ok(Outcome::Unknown),
             Err(error) => Err(error),
         }
     }

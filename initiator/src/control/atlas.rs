@@ -278,7 +278,7 @@ impl Path {
                 Some(_) => format!(
                     "it and another farblockd have both served namespace {id} at once, so one is a \
                      copy. Give separate disks their own nqn, serial and uuid, and connect again. \
-                     If they are a pair, demote one"
+                     If they are a pair, demote this one"
                 ),
                 None => format!(
                     "its namespace {id} has other identifiers, so it is other data. Check what \

@@ -59,14 +59,10 @@ impl<I: Io> Engine<I> {
             }
             Some(_) => Cache::Controller(lane.route.path, association.clone()),
         };
-        match lane.unflushed.get(&nsid).filter(|it| it.cache == cache) {
-            Some(writes) => writes.add(),
-            None => {
-                let writes = self.session.unflushed.writes(nsid, cache);
-                writes.add();
-                lane.unflushed.insert(nsid, writes);
-            }
+        if lane.unflushed.get(&nsid).is_none_or(|it| it.cache != cache) {
+            lane.unflushed.insert(nsid, self.session.unflushed.writes(nsid, cache));
         }
+        self.session.unflushed.add(&lane.unflushed[&nsid]);
         self.settle(index, Ok(0));
     }
 
@@ -90,10 +86,15 @@ impl<I: Io> Engine<I> {
         }
     }
 
-    /// If a batch's Flush has failed, its writes may be lost, so it is as if they had failed.
+    /// If a batch's Flush has failed, it is as if all of its writes had. Those that were waiting
+    /// were in the same cache, and a target may report a loss only once.
     pub(super) fn batch_flushed(&mut self, owner: usize, position: usize, status: Status) {
-        let mut covered = mem::take(&mut self.lanes.all[owner].batches[position].covered);
-        for index in covered.drain(..) {
+        let batch = &mut self.lanes.all[owner].batches[position];
+        let mut ended = mem::take(&mut batch.covered);
+        if !status.is_success() {
+            ended.append(&mut batch.waiting);
+        }
+        for index in ended.drain(..) {
             if status.is_success() {
                 self.settle(index, Ok(0));
             } else if self.requests[self.pieces[index].request].kind.runs_once() {
@@ -102,7 +103,19 @@ impl<I: Io> Engine<I> {
                 self.refused(index, owner, status, did_nothing(status));
             }
         }
-        self.lanes.all[owner].batches[position].covered = covered;
+        if !status.is_success() && may_have_lost_writes(status) {
+            let lane = &self.lanes.all[owner];
+            lane.unflushed.get(&lane.batches[position].nsid).inspect(|it| it.lose_unflushed());
+        }
+        self.lanes.all[owner].batches[position].covered = ended;
+    }
+
+    /// The target has failed a piece. If that was a flush, its success the next time proves nothing.
+    pub(super) fn note_failure(&self, index: usize, status: Status) {
+        if let Some(due) = self.pieces[index].due.as_ref().filter(|_| may_have_lost_writes(status))
+        {
+            due.writes.lose_unflushed();
+        }
     }
 
     /// A lane has closed, and its cache may have gone with it.
@@ -136,11 +149,16 @@ impl<I: Io> Engine<I> {
             }
         };
         if is_reached {
-            due.meet();
+            self.session.unflushed.meet(due);
         }
         let outcome = if due.is_met() { Ok(0) } else { Err(Error::WritesLost) };
         self.settle(index, outcome);
     }
+}
+
+/// Whether a Flush that has failed with `status` got as far as the cache.
+fn may_have_lost_writes(status: Status) -> bool {
+    !did_nothing(status) && !Error::of_io(status).is_fenced_off()
 }
 
 impl Piece {

@@ -325,7 +325,10 @@ impl<I: Io> Engine<I> {
                         status if status.is_success() => {
                             self.succeeded(index, owner, answer.result.get())
                         }
-                        status => self.refused(index, owner, status, pair::did_nothing(status)),
+                        status => {
+                            self.note_failure(index, status);
+                            self.refused(index, owner, status, pair::did_nothing(status))
+                        }
                     }
                 }
                 Report::Abandoned(token, buffer) => {

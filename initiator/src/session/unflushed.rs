@@ -30,6 +30,9 @@ impl PartialEq for Cache {
     }
 }
 
+/// A generation that no flush reaches.
+const LOST: u64 = u64::MAX;
+
 /// One namespace's writes in one cache. Each flush that starts begins a new generation of them.
 pub(crate) struct Writes {
     pub nsid: u32,
@@ -41,12 +44,11 @@ pub(crate) struct Writes {
 }
 
 impl Writes {
-    /// Call this before a write is acknowledged. Most calls only read.
-    #[inline]
-    pub(crate) fn add(&self) {
-        let generation = self.generation.load(SeqCst);
-        if self.written.load(SeqCst) < generation {
-            self.written.fetch_max(generation, SeqCst);
+    /// A flush of another target's cache has failed, which that target may never say again.
+    /// `farblockd` keeps saying so, or starts another epoch.
+    pub(crate) fn lose_unflushed(&self) {
+        if matches!(self.cache, Cache::Controller(..)) && !self.is_flushed() {
+            self.written.store(LOST, SeqCst);
         }
     }
 
@@ -57,7 +59,7 @@ impl Writes {
 
 /// The writes that one flush must cover in one cache.
 pub(crate) struct Due {
-    writes: Arc<Writes>,
+    pub writes: Arc<Writes>,
     generation: u64,
 }
 
@@ -69,10 +71,7 @@ impl Due {
     /// A flush has covered them, this one or another.
     pub(crate) fn is_met(&self) -> bool {
         self.writes.flushed.load(SeqCst) >= self.generation
-    }
-
-    pub(crate) fn meet(&self) {
-        self.writes.flushed.fetch_max(self.generation, SeqCst);
+            && self.writes.written.load(SeqCst) != LOST
     }
 }
 
@@ -85,6 +84,8 @@ pub(crate) type Journal = Box<dyn Fn(Vec<u64>) + Send + Sync>;
 pub(crate) struct Unflushed {
     all: Mutex<Vec<Arc<Writes>>>,
     pub journal: OnceLock<Journal>,
+    /// What the journal has.
+    saved: Mutex<Vec<u64>>,
 }
 
 impl Unflushed {
@@ -98,14 +99,38 @@ impl Unflushed {
         let [generation, written, flushed] = [1, 0, 0].map(AtomicU64::new);
         let new = Arc::new(Writes { nsid, cache, generation, written, flushed });
         all.push(new.clone());
-        if let Some(journal) = self.journal.get() {
-            let open = all.iter().filter(|it| !it.is_flushed() || Arc::ptr_eq(it, &new));
-            journal(Vec::from_iter(open.map(|it| match it.cache {
-                Cache::Epoch(epoch) => epoch,
-                Cache::Controller(..) => 0,
-            })));
-        }
         new
+    }
+
+    /// Call this before a write is acknowledged. Most calls only read.
+    #[inline]
+    pub(crate) fn add(&self, writes: &Writes) {
+        let generation = writes.generation.load(SeqCst);
+        if writes.written.load(SeqCst) < generation {
+            writes.written.fetch_max(generation, SeqCst);
+            self.save();
+        }
+    }
+
+    /// A flush has reached that cache.
+    pub(crate) fn meet(&self, due: &Due) {
+        due.writes.flushed.fetch_max(due.generation, SeqCst);
+        self.save();
+    }
+
+    /// An epoch stays on record while it is in use, so that flushes on `farblockd` cost no saving.
+    fn save(&self) {
+        let Some(journal) = self.journal.get() else { return };
+        let mut saved = self.saved.lock().unwrap();
+        let caches =
+            Vec::from_iter(self.all.lock().unwrap().iter().filter_map(|it| match it.cache {
+                Cache::Epoch(epoch) => Some(epoch),
+                Cache::Controller(..) => (!it.is_flushed()).then_some(0),
+            }));
+        if *saved != caches {
+            saved.clone_from(&caches);
+            journal(caches);
+        }
     }
 
     /// What a flush that starts now must cover.
@@ -140,13 +165,13 @@ mod tests {
             let mut flushes = Vec::<(usize, Vec<Due>)>::new();
             for (now, (step, epoch, which)) in steps.into_iter().enumerate() {
                 if step == 0 {
-                    unflushed.writes(1, Cache::Epoch(epoch)).add();
+                    unflushed.add(&unflushed.writes(1, Cache::Epoch(epoch)));
                     volatile.push((now, epoch));
                 } else if step == 1 || flushes.is_empty() {
                     flushes.push((now, unflushed.due(1)));
                 } else {
                     let (started, due) = flushes.remove(which.index(flushes.len()));
-                    due.iter().filter(|it| *it.cache() == Cache::Epoch(epoch)).for_each(Due::meet);
+                    due.iter().filter(|it| *it.cache() == Cache::Epoch(epoch)).for_each(|it| unflushed.meet(it));
                     volatile.retain(|&(written, at)| at != epoch || written > started);
                     let leaves_some = volatile.iter().any(|&(written, _)| written < started);
                     prop_assert!(!leaves_some || !due.iter().all(Due::is_met));

@@ -91,7 +91,7 @@ impl Device {
         let subsystem = Subsystem::succeed(&wanted.addresses, &wanted.nqn, &options, &inherited)?;
         let namespace = subsystem.namespace(nsid)?;
         ensure!(
-            Identity::of(&subsystem.info(), &namespace).is_same(&tenure.record().identity),
+            Identity::of(&subsystem, &namespace).is_same(&tenure.record().identity),
             "the namespace has just been replaced by other data. Check the target, and connect again"
         );
         let workers = Workers::start(subsystem.clone(), &options.clone().queues(1))?;
@@ -386,7 +386,7 @@ fn resume_claim(
 fn record_caches(subsystem: &Subsystem, nsid: u32, tenure: &Arc<Tenure>) {
     let (unflushed, journal) = (&subsystem.session().unflushed, Arc::downgrade(tenure));
     for epoch in tenure.record().caches {
-        unflushed.writes(nsid, Cache::Epoch(epoch)).add();
+        unflushed.add(&unflushed.writes(nsid, Cache::Epoch(epoch)));
     }
     _ = unflushed.journal.set(Box::new(move |caches| {
         if let Some(Err(error)) = journal.upgrade().map(|it| it.update(|it| it.caches = caches)) {

@@ -17,6 +17,7 @@ use zerocopy::transmute;
 use super::abi::{DeviceInfo, state};
 use super::{Control, disk_path};
 use crate::lease::Lease;
+use crate::polled::Subsystem;
 use crate::{NamespaceInfo, SubsystemInfo, Uuid};
 
 const VERSION: u32 = 1;
@@ -28,17 +29,23 @@ pub(super) struct Identity {
     nqn: String,
     nsid: u32,
     serial: String,
+    /// The target is `farblockd`, whose serial number outlasts a restart.
+    #[serde(default)]
+    keeps_serial: bool,
     uuid: Option<[u8; 16]>,
     nguid: Option<[u8; 16]>,
     eui64: Option<[u8; 8]>,
 }
 
 impl Identity {
-    pub fn of(subsystem: &SubsystemInfo, namespace: &NamespaceInfo) -> Self {
+    pub fn of(subsystem: &Subsystem, namespace: &NamespaceInfo) -> Self {
+        let (SubsystemInfo { nqn, serial, .. }, view) =
+            (subsystem.info(), subsystem.session().view());
         Self {
-            nqn: subsystem.nqn.to_string(),
+            nqn: nqn.to_string(),
             nsid: namespace.id,
-            serial: subsystem.serial.clone(),
+            serial,
+            keeps_serial: view.routes.iter().any(|it| it.association.lease.name.is_farblock()),
             uuid: namespace.uuid.map(Uuid::into_bytes),
             nguid: namespace.nguid,
             eui64: namespace.eui64,
@@ -49,14 +56,18 @@ impl Identity {
         (&self.nqn, self.nsid) == (&other.nqn, other.nsid)
     }
 
-    /// The identifiers that both have must agree. Where there are none, the serial numbers must.
+    /// The identifiers that both have must agree. Where there are none, or on `farblockd`, the
+    /// serial numbers must.
     pub fn is_same(&self, other: &Self) -> bool {
         fn agree<T: PartialEq>(a: Option<T>, b: Option<T>) -> Option<bool> {
             Some(a? == b?)
         }
         let (a, b) = (self, other);
         let verdicts = [agree(a.uuid, b.uuid), agree(a.nguid, b.nguid), agree(a.eui64, b.eui64)];
-        a.has_name_of(b) && verdicts.into_iter().flatten().reduce(|a, b| a && b).unwrap_or(a == b)
+        let has_other_serial = (a.keeps_serial || b.keeps_serial) && a.serial != b.serial;
+        a.has_name_of(b)
+            && !has_other_serial
+            && verdicts.into_iter().flatten().reduce(|a, b| a && b).unwrap_or(a == b)
     }
 }
 
@@ -308,6 +319,11 @@ mod tests {
         let named = Identity { uuid: Some([1; 16]), eui64: Some([2; 8]), ..bare.clone() };
         assert!(named.is_same(&Identity { serial: "t".into(), eui64: None, ..named.clone() }));
         assert!(!named.is_same(&Identity { eui64: Some([3; 8]), ..named.clone() }));
+        assert!(!named.is_same(&Identity {
+            serial: "t".into(),
+            keeps_serial: true,
+            ..named.clone()
+        }));
         assert!(!named.is_same(&Identity { nsid: 2, ..named.clone() }));
         assert!(!named.is_same(&bare) && !bare.is_same(&named));
         assert!(bare.is_same(&bare));
@@ -341,8 +357,9 @@ mod tests {
         let text = include_bytes!("../../tests/samples/record-0.1.json");
         let (record, before) =
             (Record::parse(text).unwrap(), serde_json::from_slice(text).unwrap());
-        let before: serde_json::Map<_, _> = before;
-        let after = serde_json::to_value(&record).unwrap();
+        let (before, mut after): (serde_json::Map<_, _>, _) =
+            (before, serde_json::to_value(&record).unwrap());
+        after["identity"].as_object_mut().unwrap().remove("keeps_serial");
         before.iter().for_each(|(key, value)| assert_eq!(after[key], *value, "{key}"));
         assert!(record.claimed && !record.lets_others_read);
         assert_eq!(record.leases(now())[0].bound, Duration::from_secs(180));

@@ -38,12 +38,14 @@ impl Sharing {
         };
         ensure!(info.can_persist_reservations, unprotected(&info));
         let claim = Claim::take_on(terms, namespace, runtime_folder)?;
-        if claim.is_persistent() {
-            return Ok(Some(claim));
+        if !claim.is_persistent() {
+            claim.release();
+            bail!(
+                "the namespace's reservations are set to end when the target restarts. Run `farblock \
+                 reservation unregister`, so that this host registers afresh"
+            );
         }
-        claim.release();
-        ensure!(matches!(self, Self::OnlyWriter), unprotected(&info));
-        Ok(None)
+        Ok(Some(claim))
     }
 }
 

@@ -42,7 +42,7 @@ impl Wanted {
         let (info, namespace) = (subsystem.info(), subsystem.namespace(nsid)?);
         Ok(Self {
             addresses: subsystem.paths().into_iter().map(|path| path.address).collect(),
-            identity: Identity::of(&info, &namespace),
+            identity: Identity::of(&subsystem, &namespace),
             nqn: info.nqn,
             namespace,
             options,
@@ -79,6 +79,7 @@ impl Wanted {
             match record.disk(control)? {
                 None => abandoned.retire(control, true)?,
                 Some(number) if record.identity.has_name_of(&self.identity) => {
+                    check_fit(number, record, &self.namespace)?;
                     return Err(unfit(number, "has other identifiers now, so it is other data"));
                 }
                 Some(_) => {}

@@ -174,6 +174,30 @@ fn a_claim_ends_with_its_last_user_though_they_share_no_folder_and_one_was_kille
 }
 
 #[test]
+fn users_that_claim_and_leave_at_the_same_time_are_each_counted_once() {
+    if !has_fuse() {
+        return;
+    }
+    let target = Target::new();
+    let url = target.url(1);
+    for _ in 0..3 {
+        let sites = thread::scope(|scope| {
+            [(); 4].map(|()| scope.spawn(|| claiming(&url))).map(|it| it.join().unwrap())
+        });
+        assert_eq!(report(&target).registrants[0].key as u8, 4);
+        thread::scope(|scope| {
+            for site in &sites {
+                scope.spawn(|| {
+                    site.open().write_all_at(&LATE, 0).unwrap();
+                    succeeded(site.run_on_folder(&["disconnect"]));
+                });
+            }
+        });
+        assert_eq!(report(&target).registrants, []);
+    }
+}
+
+#[test]
 fn a_clone_a_host_without_an_id_and_a_newcomer_beside_a_writer_get_no_claim() {
     if !has_fuse() {
         return;

@@ -1,8 +1,7 @@
 //! Acknowledged writes, and caches that may lose them.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+
 use std::sync::{Arc, Mutex};
 
 use farblock::polled::{Operation, Subsystem};
@@ -24,7 +23,6 @@ const DATA: [u8; 512] = [0x5a; 512];
 struct Caching {
     fake: Fake,
     cache: Arc<Mutex<Cache>>,
-    fails_flushes: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
@@ -35,15 +33,18 @@ struct Cache {
     flushes: usize,
     /// The connection breaks in place of the next Flush.
     loses_power: bool,
+    /// The next Flush fails, and the cache forgets what it could not write.
+    drops_writes: bool,
 }
 
 impl Caching {
     fn start() -> Self {
         let fake = Fake::serving(&Drive::new(1, MIB, 512));
-        let (cache, fails_flushes) = (Arc::<Mutex<Cache>>::default(), Arc::<AtomicBool>::default());
-        let (shared, fails) = (cache.clone(), fails_flushes.clone());
+        let cache = Arc::<Mutex<Cache>>::default();
+        let shared = cache.clone();
         fake.script(move |asked, pdus| {
-            let Cache { volatile, durable, flushes, loses_power } = &mut *shared.lock().unwrap();
+            let Cache { volatile, durable, flushes, loses_power, drops_writes } =
+                &mut *shared.lock().unwrap();
             if asked.identifies(Subject::CONTROLLER) {
                 let it = identify::Controller::mut_from_bytes(&mut pdus[0].data).unwrap();
                 it.write_cache.set_present(true);
@@ -55,7 +56,8 @@ impl Caching {
                 if std::mem::take(loses_power) {
                     volatile.clear();
                     pdus[0].cut_after = Some(0);
-                } else if fails.load(SeqCst) {
+                } else if std::mem::take(drops_writes) {
+                    volatile.clear();
                     *pdus = vec![Pdu::response(asked.id(), Status::WRITE_FAULT.permanent(), 0)];
                 } else {
                     durable.extend(
@@ -64,7 +66,7 @@ impl Caching {
                 }
             }
         });
-        Self { fake, cache, fails_flushes }
+        Self { fake, cache }
     }
 
     fn is_durable(&self, block: u64) -> bool {
@@ -114,7 +116,7 @@ fn a_write_whose_flush_is_cut_off_is_sent_again_and_one_whose_flush_fails_fails(
     assert!(target.is_durable(0));
     finish(disk.flush()).unwrap();
 
-    target.fails_flushes.store(true, SeqCst);
+    target.cache.lock().unwrap().drops_writes = true;
     assert!(matches!(finish(write(&disk, 1)), Err(Error::Status(_))));
 }
 
@@ -157,6 +159,26 @@ fn with_write_back_every_flush_fails_once_a_controller_has_gone_with_unflushed_w
     reconnect();
     for _ in 0..2 {
         assert!(matches!(finish(disk.flush()), Err(Error::WritesLost)));
+    }
+}
+
+#[test]
+fn a_target_that_reports_a_failed_flush_only_once_gets_no_lost_write_acknowledged() {
+    let target = Caching::start();
+    let disk = connect(&target.fake.url(), &back());
+    finish(write(&disk, 0)).unwrap();
+    target.cache.lock().unwrap().drops_writes = true;
+    assert!(matches!(finish(disk.flush()), Err(Error::Status(_))));
+    assert!(matches!(finish(disk.flush()), Err(Error::WritesLost)));
+
+    let disk = connect(&target.fake.url(), &options().queues(1));
+    for round in 1..20 {
+        target.cache.lock().unwrap().drops_writes = true;
+        let blocks = round * 32..(round + 1) * 32;
+        let writes = Vec::from_iter(blocks.clone().map(|block| start(write(&disk, block))));
+        for (block, write) in blocks.zip(writes) {
+            assert!(finish(write).is_err() || target.is_durable(block), "block {block}");
+        }
     }
 }
 

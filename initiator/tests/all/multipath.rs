@@ -218,6 +218,20 @@ fn a_serial_number_may_change_but_not_away_from_that_of_another_path() {
 }
 
 #[test]
+fn the_only_path_is_refused_if_farblockd_comes_back_with_another_serial_number() {
+    let drive = Drive::new(1, MIB, 512);
+    let first = Target::serving(&[(NQN, &[&drive])]);
+    // A subsystem's serial number follows from its place in this list.
+    let copy = Target::serving(&[("nqn.2026-12.org.example:other", &[]), (NQN, &[&drive])]);
+    let relay = Relay::to(&first);
+    let disk = connect_by(&[relay.url(1)], &options());
+    for (target, state) in [(&copy, PathState::Refused), (&first, PathState::Live)] {
+        relay.lead_to(target);
+        wait_until(&format!("the path is {state}"), || disk.paths()[0].state == state);
+    }
+}
+
+#[test]
 fn a_second_farblockd_gets_nothing_while_the_first_is_asked_and_all_once_that_is_lost() {
     let drive = Drive::new(1, MIB, 512);
     let fakes = [(); 2].map(|()| Fake::serving(&drive));

@@ -97,7 +97,7 @@ impl Cluster {
         self.world.borrow().now
     }
 
-    fn spawn(&mut self, role: Role) -> Machine {
+    pub fn spawn(&mut self, role: Role) -> Machine {
         let machine = Machine::new(&self.world, pool(2));
         self.threads.insert(machine.id, (role, Moment::default()));
         machine
@@ -166,10 +166,15 @@ impl Cluster {
 
     /// Gives a host that has connected one more thread.
     pub fn add_application(&mut self, host: usize) {
-        let machine = self.spawn(Role::Application(self.applications.len()));
+        let application = self.application(host, self.applications.len());
+        self.applications.push(application);
+    }
+
+    pub fn application(&mut self, host: usize, index: usize) -> Application {
+        let machine = self.spawn(Role::Application(index));
         let queue = self.hosts[host].queue(machine);
         let queue = if self.judge.confirms(host) { queue.confirming() } else { queue };
-        self.applications.push(Application::new(host, queue));
+        Application::new(host, queue)
     }
 
     /// Ends the target's process, or with `power_too` its machine.

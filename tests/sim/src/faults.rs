@@ -12,7 +12,7 @@ use crate::scenario::note;
 
 impl Cluster {
     /// From a moment to several keep-alive timeouts.
-    fn span(&mut self) -> Duration {
+    pub fn span(&mut self) -> Duration {
         let most = self.rng.choice([2, 100, 800, 1500, 12_000]).unwrap();
         Duration::from_micros(self.rng.u64(..most * 1000))
     }

@@ -10,6 +10,7 @@ mod counting;
 mod faults;
 mod reuse;
 mod scenario;
+mod succession;
 mod workload;
 pub mod world;
 

@@ -19,7 +19,7 @@ macro_rules! note {
 pub(crate) use note;
 
 /// Longer than any stall, and than all the timeouts that can follow one.
-const RECOVERY: Duration = Duration::from_secs(300);
+pub const RECOVERY: Duration = Duration::from_secs(300);
 
 /// What happened. The same seed gives the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,8 +60,10 @@ pub fn simulate(seed: u64) -> Summary {
         }
     }
     cluster.await_completions();
-    if seed.is_multiple_of(4) {
-        cluster.reuse_an_id();
+    match seed % 4 {
+        0 => cluster.reuse_an_id(),
+        1 => cluster.kill_a_writer(),
+        _ => {}
     }
     cluster.leave();
     // What has been promised must outlast one more loss of power.
@@ -92,7 +94,7 @@ impl Cluster {
         faults
     }
 
-    fn await_completions(&mut self) {
+    pub fn await_completions(&mut self) {
         let is_done = self.run_until(RECOVERY, |it| it.judge.outstanding().next().is_none());
         assert!(is_done, "these never ended: {:#?}", Vec::from_iter(self.judge.outstanding()));
     }

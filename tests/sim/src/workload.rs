@@ -51,7 +51,7 @@ impl Work {
 }
 
 pub struct Application {
-    host: usize,
+    pub host: usize,
     queue: Queue<Machine>,
     pub has_submitted: bool,
     /// Buffers that have come back, and that nothing may touch any more.

@@ -22,7 +22,7 @@ type Tick = u64;
 
 #[derive(Debug)]
 pub struct Operation {
-    id: usize,
+    pub id: usize,
     host: usize,
     namespace: usize,
     work: Work,
@@ -234,6 +234,12 @@ impl Judge {
         writers.iter().for_each(|&id| {
             self.operations[id].landings.push((block, version, writers.len() == 1))
         });
+    }
+
+    /// Its process has ended without an answer.
+    pub fn abandoned(&mut self, id: usize, error: Error) {
+        self.now += 1;
+        self.operations[id].ended = Some((self.now, Err(error)));
     }
 
     pub fn completed(&mut self, id: usize, result: Result<(), Error>, data: Option<&[u8]>) {
