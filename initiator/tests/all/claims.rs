@@ -146,7 +146,8 @@ fn on_another_target_the_claim_is_checked_when_a_path_can_reach_the_namespace_ag
         }
     });
     let site = claiming(&fake.url());
-    site.open().write_all_at(&LATE, 0).unwrap();
+    // This target has no compare-and-write, so only the claim allows part of a block.
+    site.open().write_all_at(&LATE[..100], 0).unwrap();
     state.store(INACCESSIBLE, SeqCst);
     assert_refused(site.open().write_all_at(&LATE, 0));
     assert_eq!(*writes.lock().unwrap(), [HELD, INACCESSIBLE]);
