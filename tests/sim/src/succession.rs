@@ -17,7 +17,8 @@ impl Cluster {
         // The first application is the first host's.
         let write = |it: &mut Self| it.submit(0, 0, Work::Write { blocks: 0..4, durable: false });
         self.judge.is_calm = false;
-        let (wires, until) = (self.world.borrow().wires(), self.now() + self.span());
+        let until = self.now() + self.span();
+        let wires = self.world.borrow().wires();
         for (wire, _) in wires.into_iter().filter(|_| self.rng.u8(..4) > 0) {
             self.world.borrow_mut().stall(wire, until);
         }
