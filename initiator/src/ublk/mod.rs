@@ -12,6 +12,7 @@
 mod abi;
 #[expect(unsafe_code)]
 mod control;
+mod creation;
 mod device;
 #[expect(unsafe_code)]
 mod driver;

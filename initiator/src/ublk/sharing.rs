@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::{bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use futures_lite::future::block_on;
 
+use super::{Record, disk_path};
 use crate::claim::{Claim, Terms};
 use crate::{Namespace, NamespaceInfo};
 
@@ -60,8 +61,31 @@ fn unprotected(namespace: &NamespaceInfo) -> String {
     )
 }
 
+/// A recovered device keeps the claim that it had, or does without one as before.
+pub(super) fn resume_claim(
+    record: &Record,
+    number: u32,
+    namespace: Namespace,
+    runtime_folder: &Path,
+) -> anyhow::Result<Option<Claim>> {
+    let path = disk_path(number);
+    let give_up = format!("Give up the I/O that waits with `farblock disconnect --force {path}`");
+    if !record.claimed {
+        let usable = check_usable(&namespace, !record.read_only);
+        return usable
+            .map(|()| None)
+            .map_err(|error| anyhow!("cannot recover {path}: {error:#}. {give_up}"));
+    }
+    Claim::resume(record.claim_key, namespace, runtime_folder).map(Some).map_err(|error| {
+        anyhow!(
+            "cannot recover {path}: {error:#}. {give_up}. If no other host has written since, you \
+             can run `farblock reservation acquire` and connect again instead"
+        )
+    })
+}
+
 /// Refuses a device without a claim whose I/O another host's reservation would fail.
-pub(super) fn check_usable(namespace: &Namespace, writes: bool) -> anyhow::Result<()> {
+fn check_usable(namespace: &Namespace, writes: bool) -> anyhow::Result<()> {
     if !namespace.info()?.can_reserve {
         return Ok(());
     }
