@@ -5,7 +5,7 @@ use std::fs;
 use farblock_nvme::nvm::IoOpcode;
 use farblock_tests::raw::{Data, Queue, Sharer, block_command, command};
 use farblock_tests::{
-    KIB, MIB, NQN, Scratch, Serve, Target, device, lab, sh, wait_for, wait_until,
+    KIB, MIB, NQN, Scratch, Serve, Signal, Target, device, farblockd, lab, sh, wait_for, wait_until,
 };
 use serde_json::Value;
 
@@ -115,7 +115,9 @@ fn renames_resizes_and_zeroing_are_no_fault() {
     target.process.logs(&["namespace 3", "offline"]);
     host.queue.write(0, &[2; 512]).result();
 
-    target.stop().says(&["deleted file of namespace 3"]);
+    target.process.signal(Signal::TERM);
+    let stopped = target.process.wait().exited(1).says(&["deleted file of namespace 3", "lost"]);
+    assert!(!stopped.stderr.contains("every write flushed"));
     sh(format!("sed -i 's|{path}|{path}.new|' {}", target.config_file()));
     target.restart_as_changed();
     assert_eq!(first(&target)["size_bytes"], 512 * KIB);
@@ -179,6 +181,96 @@ fn a_size_never_serves_an_earlier_tenants_file() {
         target.ask("reload").succeeds();
     }
     target.ask(format!("namespace add {NQN} {path}")).succeeds();
+}
+
+#[test]
+fn a_size_never_serves_a_file_that_changed_hands_while_the_daemon_was_stopped() {
+    let scratch = Scratch::new();
+    let (path, file) = (scratch.path("volume"), |target: &Target| target.config_file());
+    let mut target = Serve::namespace(&format!("path = '{path}'\nsize = '1M'")).start();
+    let uuid = first(&target)["uuid"].take();
+    sh(format!("echo secret | dd of={path} conv=notrunc status=none"));
+    let own = fs::read_to_string(file(&target)).unwrap();
+    let other = own.replace(NQN, "nqn.2026-12.org.example:bob").replace("id = 1", "id = 7");
+    let refusal = ["earlier tenant", "renumbered", "leave out the size"];
+    let restart = |target: &mut Target, text: &str| {
+        target.stop();
+        fs::write(file(target), text).unwrap();
+        target.restart_as_changed();
+    };
+    fs::write(file(&target), &other).unwrap();
+    farblockd("check --config").arg(file(&target)).fails().says(&refusal);
+    for _ in 0..2 {
+        restart(&mut target, &other);
+        target.ask("reload").succeeds();
+        target.offline(0).says(&refusal);
+    }
+    for text in [own, other.replace("size = '1M'", "")] {
+        restart(&mut target, &text);
+        assert_eq!((&first(&target)["active"], &first(&target)["uuid"]), (&true.into(), &uuid));
+    }
+}
+
+#[test]
+fn a_volume_that_was_copied_elsewhere_is_refused_with_a_remedy_that_keeps_it() {
+    let scratch = Scratch::new();
+    let [old, new] = ["old", "new"].map(|name| scratch.path(name));
+    let mut target = Serve::namespace(&format!("path = '{old}'\nsize = '1M'")).start();
+    let uuid = first(&target)["uuid"].take();
+    target.stop();
+    sh(format!("echo data | dd of={old} conv=notrunc status=none; cp {old} {new}; rm {old}"));
+    sh(format!("sed -i 's|{old}|{new}|' {}", target.config_file()));
+    target.restart_as_changed();
+    let reason = wait_until_offline(&target);
+    assert!(!reason.contains("delete"), "{reason}");
+    target.ask(reason.split('`').nth(1).unwrap().strip_prefix("farblockd").unwrap()).succeeds();
+    assert_eq!((&first(&target)["active"], &first(&target)["uuid"]), (&true.into(), &uuid));
+}
+
+#[test]
+fn enlarging_does_not_mend_a_file_that_was_truncated_while_no_daemon_ran() {
+    for size in ["0", "512K"] {
+        let (_scratch, path, serve) = site();
+        let mut target = serve.start();
+        target.kill();
+        sh(format!("truncate -s {size} {path}"));
+        target.restart();
+        target.offline(0).says(&["had 1 MiB", "--keep-identifiers"]);
+        sh(format!("truncate -s 1M {path}"));
+        target.ask("reload").succeeds().says(&["still offline", "truncated"]);
+        target.ask(format!("adopt {NQN} 1 --keep-identifiers")).succeeds();
+        drop(target);
+
+        let serve = Serve::path(&path);
+        serve.start().kill();
+        for (size, words) in [(size, "had 1 MiB"), ("1M", "truncated")] {
+            sh(format!("truncate -s {size} {path}"));
+            serve.refused().says(&[words, "--keep-identifiers"]);
+        }
+    }
+}
+
+#[test]
+fn the_last_copy_of_a_deleted_file_is_dropped_only_by_force() {
+    let (remove, adopt) = (format!("namespace remove {NQN} 1"), format!("adopt {NQN} 1"));
+    for line in [&remove, &adopt, &format!("subsystem remove {NQN}")] {
+        let (scratch, path, serve) = site();
+        let target = serve.start();
+        fs::rename(scratch.file("new", vec![2; MIB]), &path).unwrap();
+        let reason = wait_until_offline(&target);
+        let copy = reason.split('`').nth(1).unwrap();
+        let text = fs::read_to_string(target.config_file()).unwrap();
+        let elsewhere = text.replace(&path, &scratch.file("other", vec![3; MIB]));
+        for edited in [elsewhere, text.replace("id = 1", "id = 5").replace("/disk", "/other")] {
+            fs::write(target.config_file(), edited).unwrap();
+            target.ask("reload --force").fails().says(&["last copy", copy]);
+        }
+        fs::write(target.config_file(), text).unwrap();
+        target.ask(line).fails().says(&["last copy", copy, "--force"]);
+        sh(copy.replace("NEW_FILE", &scratch.path("saved")));
+        assert!(fs::read(scratch.path("saved")).unwrap() == vec![1; MIB]);
+        target.ask(format!("{line} --force")).succeeds().says(&["no longer kept"]);
+    }
 }
 
 #[test]

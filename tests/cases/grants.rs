@@ -146,3 +146,29 @@ fn linux_follows_what_it_is_granted_and_a_change_waits_for_the_writes_that_it_fo
         host.assert_undisturbed();
     });
 }
+
+#[test]
+fn a_grant_does_not_pass_to_the_next_volume_with_its_id() {
+    let scratch = Scratch::new();
+    let (own, next) = (scratch.file("own", vec![1; MIB]), scratch.path("next"));
+    let target = start(&format!("path = '{own}'"), "namespaces = [1, 2]");
+    let remove = || _ = target.ask(format!("namespace remove {NQN} 1")).succeeds();
+    remove();
+    target.ask(format!("namespace add {NQN} {own} --id 1")).succeeds();
+    remove();
+    let add = format!("namespace add {NQN} {next} --size 1M --id 1");
+    let refusal = target.ask(&add).fails().says(&[HOST, "--namespaces 2`", "--force"]).stderr;
+    assert!(!fs::exists(&next).unwrap());
+    target.ask(format!("{add} --force --dry-run")).succeeds();
+    target.ask(refusal.split('`').nth(1).unwrap().strip_prefix("farblockd").unwrap()).succeeds();
+    target.ask(&add).succeeds();
+}
+
+#[test]
+fn disconnecting_a_mistyped_host_fails_even_where_any_host_may_connect() {
+    let target = Serve::namespace("memory = '1M'").start();
+    let _controller = raw::Host::new(target.tcp()).connect();
+    let disconnect = |host| target.ask(format!("host disconnect --all-subsystems {host}"));
+    disconnect(OTHER_HOST).fails().says(&["there is no host"]);
+    assert!(disconnect(HOST).succeeds().text().contains("disconnect host"));
+}

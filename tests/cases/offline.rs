@@ -195,7 +195,7 @@ fn a_replaced_drive_is_served_only_once_it_is_adopted() {
 
     site.replace_first(5);
     wait_until("the hosts to go", || target.controllers().is_empty());
-    let adopt = format!("adopt {NQN} 1 {}", site.scratch.path("a"));
+    let adopt = format!("adopt {NQN} 1 --force {}", site.scratch.path("a"));
     target.ask(&adopt).succeeds();
     let adopted = uuids(&target);
     target.ask(&adopt).succeeds().says(&["nothing to change"]);
@@ -283,4 +283,42 @@ fn the_backup_that_the_manual_describes_restores_everything() {
     drop(target);
     sh(format!("rm -r {state}; tar -C / -xzf {backup}"));
     site.assert_whole(&site.serve.start());
+}
+
+#[test]
+fn a_file_that_was_never_served_waits_for_a_reload() {
+    let site = Site::new();
+    let [a, b, aside, new] = ["a", "b", "aside", "new"].map(|name| site.scratch.path(name));
+    let third = site.scratch.path("third");
+    fs::rename(&a, &aside).unwrap();
+    // The second has a record, but of another path.
+    let serve = Serve::namespace(&format!(
+        "path = '{a}'\n[[subsystem.namespace]]\nid = 2\npath = '{new}'\n\
+         [[subsystem.namespace]]\nid = 3\npath = '{third}'"
+    ));
+    let target = serve.after(&site.serve).start();
+    sh(format!("cp {b} {new}; cp {b} {third}; mv {aside} {a}"));
+    wait_until("the first to come back", || first_byte(&target, 1) == Some(1));
+    (1..3).for_each(|index| _ = target.offline(index).says(&["farblockd reload"]));
+    target.ask("reload").succeeds();
+    assert_eq!(target.status()["subsystems"][0]["namespaces"][1]["active"], true);
+    assert_eq!(first_byte(&target, 3), Some(2));
+}
+
+#[test]
+fn a_drive_whose_flush_hangs_holds_up_no_change_for_long() {
+    let site = Site::new();
+    let (path, aside) = (site.scratch.path("a"), site.scratch.path("aside"));
+    fs::rename(&path, &aside).unwrap();
+    let mut target = with_slow_call(site.serve.clone(), "fdatasync", &path).start();
+    fs::rename(&aside, &path).unwrap();
+    target.process.logs(&["has not finished a flush in 5s"]);
+    target.ask(format!("namespace add {NQN} --memory 1M")).succeeds();
+    assert_eq!(first_byte(&target, 1), None);
+}
+
+/// Makes each system call of one kind on `path` take 8 s, which is longer than the daemon waits.
+pub fn with_slow_call(serve: Serve, call: &str, path: &str) -> Serve {
+    let (trace, delay) = (format!("--trace={call}"), format!("--inject={call}:delay_enter=8s"));
+    serve.through(&["strace", "-Dfqq", "-o", "/dev/null", "-P", path, &trace, &delay])
 }

@@ -7,7 +7,9 @@ use farblock::{Host, Options, PathState, blocking};
 use farblock_tests::data::{assert_same, pattern};
 use farblock_tests::raw::Sharer;
 use farblock_tests::{HOST, KIB, MIB, NQN, Scratch, Serve, Target};
-use farblock_tests::{device, farblockd, kernel, lab, run, wait_until};
+use farblock_tests::{device, farblockd, kernel, lab, run, sh, wait_until};
+
+use crate::offline::with_slow_call;
 
 const INACCESSIBLE: u16 = 0x302;
 
@@ -349,6 +351,58 @@ fn a_drive_that_was_replaced_on_one_node_is_refused_with_a_remedy_that_works() {
     let refusal = node.ask("promote").fails().says(&["different drive"]).stderr;
     fs::remove_file(refusal.split_once("on purpose, delete ").unwrap().1.trim()).unwrap();
     node.ask("promote").succeeds();
+}
+
+#[test]
+fn a_promotion_takes_up_a_file_that_went_offline_on_this_node() {
+    for (accident, is_demoted) in [
+        ("truncate -s 0 data1; truncate -s 1M data1", true),
+        ("cp data1 new; mv new data1", true),
+        ("cp data1 new; mv new data1", false),
+        ("mv data1 old; cp old data1", true),
+    ] {
+        let pair = Pair::new();
+        let mut node = pair.node(1);
+        node.ask("promote --init").succeeds();
+        let mut host = Sharer::connect(node.tcp(), "host");
+        sh(format!("cd {}; {accident}", pair.0.path("")));
+        node.process.logs(&["namespace 1", "offline"]);
+        if is_demoted {
+            node.ask("demote").succeeds();
+        }
+        if accident.starts_with("cp") {
+            node.ask("reload").succeeds().says(&["still offline", "last copy"]);
+        }
+        if accident.starts_with("mv") {
+            fs::rename(pair.0.path("old"), pair.0.path("data1")).unwrap();
+            node.ask("promote").succeeds();
+        } else {
+            node.ask("promote").fails().says(&["data1", "promote --init"]);
+            node.ask("promote --init --dry-run").succeeds();
+            node.offline(0);
+            node.ask("promote --init").succeeds();
+        }
+        host.queue.write(0, &[1; 512]).result();
+        node.ask("demote").succeeds();
+        assert_eq!(pair.opened_by(&node), 0, "{accident}");
+        node.ask("promote").succeeds();
+        assert_eq!(host.queue.read(0, 512).into_data(), [1; 512]);
+    }
+}
+
+#[test]
+fn a_demotion_stops_waiting_for_a_late_save_which_keeps_the_other_node_out() {
+    let pair = Pair::new();
+    let other = pair.set_up();
+    let mut node =
+        with_slow_call(Serve::config(&pair.config(2)), "fsync", &pair.0.path("held1")).start();
+    node.ask("promote").succeeds();
+    let mut demotion = node.ask("demote").spawn();
+    node.process.logs(&["cannot record how", "no answer in 5s"]);
+    let is_claimed = File::open(pair.0.path("held1")).unwrap().try_lock().is_err();
+    assert!(is_claimed && demotion.is_running());
+    demotion.wait().exited(0);
+    other.ask("promote").succeeds();
 }
 
 #[test]

@@ -102,8 +102,14 @@ pub async fn serve(config: Config, keeps_identifiers: bool) -> Result<()> {
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     };
-    running.prepare_stop();
+    let losses = running.prepare_stop();
+    losses.iter().for_each(|loss| warn!("{loss}"));
     running.target.stop()?;
+    anyhow::ensure!(
+        losses.is_empty(),
+        "stopped, and the data of a deleted file is lost unless it was copied out: {}",
+        losses.join("; ")
+    );
     info!("stopped, with every write flushed");
     Ok(())
 }

@@ -79,6 +79,9 @@ pub enum Changing {
         /// Let the copy be smaller than the old drive
         #[arg(long, requires = "keep_identifiers")]
         allow_shrink: bool,
+        /// Go on even if the daemon has the last copy of a deleted file, which is then lost
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         common: Common,
     },
@@ -210,9 +213,10 @@ impl Changing {
                 keep_identifiers,
                 reset_reservations,
                 allow_shrink,
+                force,
                 common,
             } => {
-                flags.allow_shrink = allow_shrink;
+                (flags.allow_shrink, flags.force) = (allow_shrink, force);
                 let adoption = Adoption { keep_identifiers, reset_reservations };
                 (Action::Adopt(which.nqn, which.id, path, adoption), common)
             }

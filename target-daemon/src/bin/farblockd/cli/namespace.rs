@@ -21,7 +21,7 @@ pub enum Namespace {
         /// Delete its identifiers and reservations too
         #[arg(long)]
         forget: bool,
-        /// Remove it even if a host has reserved it or is using it
+        /// Remove it even if a host has reserved it or is using it, or the daemon has its last copy
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -90,6 +90,9 @@ pub struct NewNamespace {
     /// It is new to both targets of a pair, so set up its reservations if they are blank
     #[arg(long, requires = "reservations")]
     init: bool,
+    /// Use an ID even if a host is still granted it from an earlier volume
+    #[arg(long, requires = "id")]
+    force: bool,
     #[command(flatten)]
     caps: Caps,
     #[command(flatten)]
@@ -109,7 +112,7 @@ impl Namespace {
     pub fn into_action(self, flags: &mut Flags) -> (Action, Common) {
         match self {
             Self::Add(it) => {
-                flags.init = it.init;
+                (flags.init, flags.force) = (it.init, it.force);
                 let mut keys = given([
                     ("path", it.path.map(Value::from)),
                     ("memory", it.memory),

@@ -3,26 +3,30 @@
 
 use std::os::fd::AsFd;
 use std::sync::mpsc;
+use std::time::Duration;
 use std::{fs, io, thread};
 
 use farblock_target::export::Disk;
 use rustix::fs::{FileType, fdatasync, fstat};
 use uuid::Uuid;
 
-use super::PATIENCE;
 use super::sysfs::{BlockDevice, MOST_LAYERS};
 
-/// Flushes a drive, on a thread that a dead one may keep. `None` if it has not finished in time.
-pub fn flush(disk: &Disk) -> Option<io::Result<()>> {
-    let ((done, outcome), disk) = (mpsc::channel(), disk.clone());
-    let work = move || {
-        let flushed = fdatasync(&disk);
-        // The caller's copy alone decides when the claim ends.
-        drop(disk);
-        _ = done.send(flushed.map_err(Into::into));
-    };
-    match thread::Builder::new().name("flush".into()).spawn(work) {
-        Ok(_) => outcome.recv_timeout(PATIENCE).ok(),
+/// Flushes a drive. `None` if it has not finished in time.
+pub fn flush(disk: &Disk, patience: Duration) -> Option<io::Result<()>> {
+    let disk = disk.clone();
+    within(patience, move || Ok(fdatasync(disk)?))
+}
+
+/// Does `work` on a thread that a dead drive may keep. `None` if it has not finished in time. The
+/// drives that it owns stay claimed until it has, so nothing of it lands under a later owner.
+pub fn within<T: Send + 'static>(
+    patience: Duration,
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Option<io::Result<T>> {
+    let (done, outcome) = mpsc::channel();
+    match thread::Builder::new().name("flush".into()).spawn(move || _ = done.send(work())) {
+        Ok(_) => outcome.recv_timeout(patience).ok(),
         Err(error) => Some(Err(error)),
     }
 }

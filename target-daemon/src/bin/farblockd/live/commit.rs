@@ -6,9 +6,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
 use farblock_target::NewListeners;
@@ -18,13 +18,16 @@ use tracing::{info, warn};
 use super::describe::describe;
 use super::plan::{Plan, Review, Wish};
 use super::resize::Resize;
+use super::reused_ids::ReusedId;
 use super::{Running, Served, watch};
 use crate::config::{Config, File};
 use crate::control::calls::{Outcome, Refusal};
 use crate::load::journal::{Goal, Journal};
-use crate::load::{self, LIVE_PATIENCE, Loader, Occasion, OpenDrive};
-use crate::metrics;
+use crate::load::{
+    self, BRIEF_PATIENCE, LIVE_PATIENCE, Loader, Occasion, OpenDrive, Outage, copy_command,
+};
 use crate::state::{self, State};
+use crate::{drive, metrics};
 
 impl Running {
     /// `files` are the old configuration file and the new one, if that is to be written.
@@ -46,6 +49,7 @@ impl Running {
             None if wish.flags.dry_run => Loader::looking(&config)?,
             None => Loader::claiming(&config, &self.folder, patience)?,
         };
+        loader.turn_end = is_retry.then(|| Instant::now() + BRIEF_PATIENCE);
         old.used_ids.iter().for_each(|(nqn, ids)| loader.state.note_used(nqn, ids));
         loader.occasion = if files.is_some() { Occasion::Call } else { Occasion::Reload };
         let has_folder = self.last_state.is_none() && !wish.flags.dry_run;
@@ -57,12 +61,14 @@ impl Running {
         if has_folder && must_save && files.is_some() {
             loader.undo.journal = Some(Journal::new(&self.folder, goals_of_edits));
         }
+        let reused_ids = ReusedId::find(old, &config, &loader.state);
         let mut plan = self.plan(old, &config, wish, &mut loader)?;
         if is_retry && plan.offline.len() == old.offline.len() {
             self.note_outages(plan.offline);
             return Ok(Outcome::default());
         }
         let dropped = old.offline.iter().filter(|it| !plan.offline.contains_key(it.0));
+        dropped.clone().try_for_each(|it| check_dropped(it, &config, wish, files.is_some()))?;
         plan.warnings.extend(Vec::from_iter(dropped.filter_map(watch::loss)));
         let (kept, outgoing) = match_listeners(old, &config);
         let mut new = Served {
@@ -81,6 +87,9 @@ impl Running {
             used_ids: Served::used_ids(&plan.exports, &loader.state),
             config: config.clone(),
         };
+        if !wish.flags.force {
+            reused_ids.iter().try_for_each(|it| it.check(&new))?;
+        }
         let outcome = |new: &Served, plan: &Plan| Outcome {
             changes: describe(old, new, &kept, plan),
             warnings: plan.warnings.clone(),
@@ -185,13 +194,22 @@ impl Running {
             }
         }
         for (nqn, id) in plan.handed_over {
-            note(target.deactivate(&nqn, id).map_err(Into::into));
+            note(self.hand_over(new, &nqn, id));
         }
+    }
+
+    /// The other target may have a namespace only once the last write to its store has landed too.
+    fn hand_over(&self, served: &Served, nqn: &Nqn, id: u32) -> Result<()> {
+        self.target.deactivate(nqn, id)?;
+        let store = served.namespace(nqn, id).and_then(|it| it.0.shared_reservations.as_deref());
+        let Some(store) = store else { return Ok(()) };
+        drive::await_release(store, LIVE_PATIENCE)
+            .with_context(|| format!("cannot let go of {}", store.display()))
     }
 
     /// Of the offline namespaces that come back in `exports`, removes those that have changed, and
     /// gives the storage of the rest: the target has those already, and only activates them.
-    fn make_way(
+    pub(super) fn make_way(
         &self,
         old: &Served,
         exports: &[SubsystemExport],
@@ -242,6 +260,33 @@ impl Running {
         }
         Ok(())
     }
+}
+
+/// Refuses to end an outage that has the last copy of a deleted file, unless the operator has said
+/// that there is another, or that none is needed. `is_call` is false for a reload.
+fn check_dropped(
+    ((nqn, id), outage): (&(Nqn, u32), &Outage),
+    config: &Config,
+    wish: &Wish,
+    is_call: bool,
+) -> Result<()> {
+    let Some(file) = outage.last_copy() else { return Ok(()) };
+    let is_removed = config.subsystem(nqn).and_then(|it| it.namespace(*id)).is_none();
+    let remedy = match wish.adoption(nqn, *id) {
+        Some(adoption) if adoption.keep_identifiers || wish.flags.force => return Ok(()),
+        Some(_) => "give --force",
+        None if is_call && is_removed && wish.flags.force => return Ok(()),
+        None if is_call && is_removed => "give --force",
+        None => {
+            "leave the namespace as it was configured, and use `farblockd adopt` or `farblockd \
+             namespace remove --force`"
+        }
+    };
+    bail!(
+        "the daemon has the last copy of the deleted file of namespace {id} of {nqn}, and this \
+         would lose it. Save it with {}. Then {remedy}",
+        copy_command(file)
+    )
 }
 
 /// The namespaces that are new in `config`, have another path or size there, or are to be resized.

@@ -16,6 +16,7 @@ mod referrals;
 mod report;
 mod request;
 mod resize;
+mod reused_ids;
 mod role;
 pub mod watch;
 
@@ -106,6 +107,21 @@ impl Served {
         new.offline.insert((nqn.clone(), id), outage);
         let own = new.exports.iter_mut().filter(|it| it.nqn == *nqn);
         own.for_each(|it| it.namespaces.retain(|it| it.id != id));
+        new
+    }
+
+    /// Itself with those of `exports` that are offline back, without their storage.
+    fn with_returned(&self, nqn: &Nqn, exports: &[NamespaceExport]) -> Self {
+        let mut new = self.clone();
+        for export in exports {
+            if new.offline.remove(&(nqn.clone(), export.id)).is_some()
+                && let Some(position) = self.position(nqn)
+            {
+                let mut export = export.clone();
+                export.storage = None;
+                new.exports[position].namespaces.push(export);
+            }
+        }
         new
     }
 

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nqn;
@@ -155,14 +156,14 @@ impl Running {
         }
         for (position, wanted, load) in loads {
             let SubsystemExport { nqn, namespaces, .. } = &mut plan.exports[position];
-            match self.needs_root("add a namespace") {
-                Err(_) if matches!(load, Load::Again(true)) => {
-                    let name = (nqn.clone(), wanted.id);
-                    plan.offline.insert(name.clone(), served.offline[&name].clone());
-                    continue;
-                }
-                allowed => allowed?,
+            let allowed = self.needs_root("add a namespace");
+            let is_late = loader.turn_end.is_some_and(|end| Instant::now() > end);
+            if matches!(load, Load::Again(true)) && (allowed.is_err() || is_late) {
+                let name = (nqn.clone(), wanted.id);
+                plan.offline.insert(name.clone(), served.offline[&name].clone());
+                continue;
             }
+            allowed?;
             let subject = Subject {
                 nqn,
                 wanted,
@@ -265,6 +266,14 @@ impl Running {
                     Review::Retry(names) => names.contains(&(nqn.clone(), id)),
                     _ => is_reviewed || is_edited,
                 };
+                let keeps_source = !is_adopted && wanted.source == before.source;
+                if (must_come || is_tried) && keeps_source && reason.last_copy().is_some() {
+                    ensure!(!must_come || config.stands_by(wanted), "it is offline: {reason}");
+                    let warning = format!("namespace {id} of {nqn} is still offline: {reason}");
+                    plan.warnings.push(warning);
+                    plan.offline.insert((nqn.clone(), id), reason.clone());
+                    return Ok((None, None));
+                }
                 // A standby opens no drive, so it would come back and drop the file that is kept.
                 let is_gone = reason.kept.is_some() && !wanted.path().is_some_and(Path::exists);
                 if must_come || is_tried && !(is_gone && config.stands_by(wanted)) {
@@ -322,7 +331,7 @@ impl Running {
 }
 
 impl Wish {
-    fn adoption(&self, subsystem: &Nqn, nsid: u32) -> Option<Adoption> {
+    pub fn adoption(&self, subsystem: &Nqn, nsid: u32) -> Option<Adoption> {
         match &self.review {
             Review::Drive { nqn, id, adoption } if (nqn, *id) == (subsystem, nsid) => {
                 Some(*adoption)

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::anyhow;
 use farblock_nvme::Nqn;
+use farblock_target::export::{Access, SubsystemExport};
 use tracing::{info, warn};
 
 use super::edits::{doubt, edits, with_ana};
@@ -139,7 +140,15 @@ impl Running {
     ) -> Result<Outcome, Refusal> {
         let allowing = served.exports.iter().filter(|it| it.access.allows(host)).map(|it| &it.nqn);
         let meant = Vec::from_iter(allowing.filter(|&nqn| only.is_none_or(|only| only == nqn)));
-        if meant.is_empty() {
+        let controllers = self.target.controllers();
+        // A subsystem that lets any host in would let a mistyped name pass.
+        let is_listed = |it: &SubsystemExport| {
+            matches!(&it.access, Access::Hosts(hosts) if hosts.contains(host))
+                || it.grants.contains_key(host)
+        };
+        let is_known =
+            served.exports.iter().any(is_listed) || controllers.iter().any(|it| it.host == *host);
+        if meant.is_empty() || only.is_none() && !is_known {
             return Err(match only {
                 Some(nqn) => Refusal::missing(&Item::Host(nqn.clone(), host.clone())),
                 None => Refusal::Missing(format!(
@@ -147,7 +156,7 @@ impl Running {
                 )),
             });
         }
-        let (controllers, mut changes, mut fault) = (self.target.controllers(), Vec::new(), None);
+        let (mut changes, mut fault) = (Vec::new(), None);
         for nqn in meant {
             let own = controllers.iter().filter(|it| (&it.subsystem, &it.host) == (nqn, host));
             // A failure must not spare its connections to the other subsystems.

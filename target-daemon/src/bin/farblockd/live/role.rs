@@ -8,27 +8,24 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use farblock_nvme::Nqn;
-use farblock_target::export::Storage;
+use farblock_target::export::NamespaceExport;
 use tracing::{info, warn};
 
 use super::admission::{Record, Withheld};
-use super::{Running, Served};
+use super::{Running, Served, watch};
 use crate::config::{Config, Namespace, Subsystem};
 use crate::control::calls::{Flags, Outcome, Refusal};
 use crate::drive;
 use crate::load::{LIVE_PATIENCE, Loader};
-use crate::state::Subject;
+use crate::state::{Adoption, Subject};
 
 impl Running {
     /// Claims and checks every drive of the subsystem, and only then serves any. What the last
-    /// active target did not admit is withheld.
+    /// active target did not admit is withheld. Namespaces that are offline are tried too.
     pub(super) fn promote(&self, nqn: &Nqn, flags: Flags) -> Result<Outcome, Refusal> {
         let Flags { dry_run, init, .. } = flags;
-        let served = self.served();
-        let subsystem = promotable(&served, nqn)?;
-        if let Some(((_, id), reason)) = served.offline.iter().find(|it| it.0.0 == *nqn) {
-            return Err(anyhow!("namespace {id} of {nqn} is offline: {reason}").into());
-        }
+        let old = self.served();
+        let (served, subsystem) = (&*old, promotable(&old, nqn)?);
         let (mut withheld, was_promoted) = (self.withheld_from(nqn), served.promoted.contains(nqn));
         let is_lacking =
             |it: &&Namespace| !self.target.is_active(nqn, it.id) && !withheld.has_namespace(it.id);
@@ -55,10 +52,14 @@ impl Running {
                 .filter(|it| subsystem.nqn != *nqn || self.target.is_active(nqn, it.id));
             others.for_each(|it| loader.state.keep(it));
         }
-        self.reserve_drives(&served, &mut loader);
-        let (claimed, record) = claim(&mut loader, (nqn, &lacking), was_promoted, init)?;
+        self.reserve_drives(served, &mut loader);
+        let (claimed, record) = claim(&mut loader, served, (nqn, &lacking), init)?;
+        let served = old.with_returned(nqn, &claimed);
+        let returned =
+            Vec::from_iter(old.offline.iter().filter(|it| !served.offline.contains_key(it.0)));
         let mut warnings = std::mem::take(&mut loader.warnings);
         warnings.extend(closed);
+        warnings.extend(returned.iter().copied().filter_map(watch::loss));
         match record.as_ref().zip(served.export(nqn)) {
             Some((record, export)) => {
                 withheld = Withheld::new(export, record, init);
@@ -78,17 +79,26 @@ impl Running {
                  Check its hosts in `farblockd status`"
             )),
         }
-        let claimed =
-            Vec::from_iter(claimed.into_iter().filter(|it| !withheld.has_namespace(it.0)));
+        let admitted = claimed.into_iter().filter(|it| !withheld.has_namespace(it.id));
+        let claimed = Vec::from_iter(admitted.filter_map(|it| Some((it.id, it.storage?))));
         let mut outcome =
             Outcome { changes: vec![format!("promote {nqn}")], warnings, namespace: None };
         if dry_run {
             return Ok(outcome);
         }
+        if !returned.is_empty() {
+            self.end_outages(&old, &served)?;
+        }
         if !was_promoted {
             self.withhold(&served, nqn, Some(withheld))
                 .inspect_err(|_| self.stand_by(&served, nqn))?;
             let saved = self.save_admission(&served, nqn, claimed.iter().map(|it| it.0).collect());
+            outcome.warnings.extend(saved.err().map(|error| error.to_string()));
+        } else if !returned.is_empty() {
+            let active = subsystem.namespaces.iter().map(|it| it.id);
+            let active = active.filter(|&id| self.target.is_active(nqn, id));
+            let ids = active.chain(claimed.iter().map(|it| it.0)).collect();
+            let saved = self.save_admission(&served, nqn, ids);
             outcome.warnings.extend(saved.err().map(|error| error.to_string()));
         }
         // Every identifier is configured, so the records serve only to notice a replaced drive.
@@ -105,6 +115,16 @@ impl Running {
         outcome.warnings.iter().for_each(|warning| warn!("{warning}"));
         info!("promoted {nqn}");
         Ok(outcome)
+    }
+
+    /// Gives the target the namespaces that were offline in `old`, still without their storage.
+    fn end_outages(&self, old: &Served, new: &Served) -> anyhow::Result<()> {
+        let mut made_way = Ok(());
+        self.make_way(old, &new.exports, &mut |done| made_way = done);
+        made_way?;
+        self.reconfigure(new.shown())?;
+        *self.served.lock().unwrap() = Arc::new(new.clone());
+        Ok(())
     }
 
     /// Succeeds only once every drive is flushed and closed. Until then the subsystem counts as active.
@@ -145,22 +165,29 @@ impl Running {
     }
 }
 
-/// Each namespace's ID, with its storage.
-type Claimed = Vec<(u32, Storage)>;
-
 /// Takes over `namespaces`, and reads the record of the last active target unless that is this one.
 /// A namespace that the record does not mention may fail, since its volumes may be gone with it.
 fn claim(
     loader: &mut Loader<'_>,
+    served: &Served,
     (nqn, namespaces): (&Nqn, &[&Namespace]),
-    was_promoted: bool,
     init: bool,
-) -> anyhow::Result<(Claimed, Option<Record>)> {
+) -> anyhow::Result<(Vec<NamespaceExport>, Option<Record>)> {
+    let was_promoted = served.promoted.contains(nqn);
     let (mut claimed, mut stores, mut refused) = (Vec::new(), Vec::new(), Vec::new());
     for &wanted in namespaces {
-        match loader.take_over(Subject { nqn, wanted, adoption: None, may_shrink: false }, init) {
+        // With --init, the operator accepts a file that changed while it was served.
+        let outage = served.offline.get(&(nqn.clone(), wanted.id)).filter(|it| it.kept.is_some());
+        let adoption = Adoption { keep_identifiers: true, reset_reservations: false };
+        let adoption = (init && outage.is_some()).then_some(adoption);
+        let taken = loader.take_over(Subject { nqn, wanted, adoption, may_shrink: false }, init);
+        let taken = taken.map_err(|error| match outage {
+            Some(outage) => anyhow!("{error:#}. It is offline because {outage}"),
+            None => error,
+        });
+        match taken {
             Ok(export) => {
-                claimed.extend(export.storage.map(|storage| (wanted.id, storage)));
+                claimed.push(export);
                 stores.extend(wanted.shared_reservations.as_deref().filter(|it| it.exists()));
             }
             Err(error) if init || was_promoted => return Err(error),

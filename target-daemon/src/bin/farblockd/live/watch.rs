@@ -16,7 +16,8 @@ use crate::config::Namespace;
 use crate::control::calls::{Flags, Refusal};
 use crate::drive::cache;
 use crate::load::{
-    Fault, Loader, Occasion, Offline, OpenDrive, Outage, accept_command, descriptor_path,
+    BRIEF_PATIENCE, Fault, LIVE_PATIENCE, Loader, Occasion, Offline, OpenDrive, Outage,
+    accept_command, copy_command,
 };
 use crate::state::Subject;
 
@@ -33,7 +34,7 @@ const DEFAULT_OFFLINE_TIMEOUT: Duration = Duration::from_secs(600);
 /// for ever. True if there is something to do.
 type Look = fn(&Served) -> bool;
 
-/// Looks again and does it, as the only change that is under way.
+/// Looks again and does it. It takes the lock of changes for what it changes.
 type Act = fn(&Running);
 
 /// Starts a thread for each task. They end with the daemon.
@@ -56,9 +57,7 @@ fn repeat(running: &Weak<Running>, look: Look, act: Act) -> Option<()> {
         thread::sleep(rest);
         let (start, served) = (Instant::now(), running.upgrade()?.served());
         if look(&served) {
-            let running = running.upgrade()?;
-            let _changing = running.changing.lock();
-            act(&running);
+            act(&*running.upgrade()?);
         }
         rest = (start.elapsed() * REST_FACTOR).clamp(PERIOD, LONGEST_REST);
     }
@@ -78,7 +77,12 @@ fn worth_retrying(served: &Served) -> BTreeSet<(Nqn, u32)> {
     let is_worth = |((nqn, id), outage): &(&(Nqn, u32), &Outage)| {
         let Some((wanted, _)) = served.namespace(nqn, *id) else { return false };
         let can_be_made = wanted.bytes().is_some() && outage.known.is_none();
-        outage.is_retried && (can_be_made || wanted.path().is_some_and(|path| path.exists()))
+        outage.is_retried
+            && match wanted.path().and_then(|path| path.metadata().ok()) {
+                // Somebody may still be copying it there.
+                Some(found) => !(found.is_file() && outage.awaits_new_file),
+                None => can_be_made,
+            }
     };
     served.offline.iter().filter(is_worth).map(|it| it.0.clone()).collect()
 }
@@ -98,13 +102,13 @@ fn overdue(served: &Served) -> Vec<(Nqn, u32)> {
 
 impl Running {
     fn drop_faulty_files(&self) {
+        let _changing = self.changing.lock();
         let old = self.served();
         for (nqn, wanted, export, drive, fault) in faults(&old) {
             let (id, file) = (wanted.id, drive.keep_file().expect("only a file has faults"));
             let subject = Subject { nqn, wanted, adoption: None, may_shrink: false };
             let accept = accept_command(subject, self.last_state.is_none());
-            let (path, kept) = (&export.label, descriptor_path(&file));
-            let copy = format!("`cp --sparse=always {} NEW_FILE`", kept.display());
+            let (path, copy) = (&export.label, copy_command(&file));
             let reason = match fault {
                 Fault::Deleted => format!(
                     "{path} was deleted or replaced while it was served. The daemon has the last \
@@ -141,7 +145,7 @@ impl Running {
         *self.served.lock().unwrap() = Arc::new(without);
         if let Some(Storage { medium: Medium::Device(disk) | Medium::File(disk), observer, .. }) =
             &storage
-            && !matches!(cache::flush(disk), Some(Ok(())))
+            && !matches!(cache::flush(disk, LIVE_PATIENCE), Some(Ok(())))
         {
             warn!("cannot flush the drive of namespace {id} of {nqn}. Recent writes may be lost");
             observer.iter().for_each(|it| it.lost_writes());
@@ -156,7 +160,7 @@ impl Running {
     }
 
     /// Looks before it claims: a drive that is refused may be somebody else's, who would find it
-    /// busy once a second.
+    /// busy once a second. Other changes go on while it looks, since a sick drive may never answer.
     fn retry(&self) -> Result<(), Refusal> {
         let wish = |names| Wish { flags: Flags::default(), review: Review::Retry(names) };
         let served = self.served();
@@ -165,6 +169,11 @@ impl Running {
         loader.occasion = Occasion::Reload;
         let plan = self.plan(&served, config, &wish(names.clone()), &mut loader)?;
         names.retain(|name| !plan.offline.contains_key(name));
+        let _changing = self.changing.lock();
+        if !Arc::ptr_eq(&served, &self.served()) {
+            // What it has seen may be out of date.
+            return Ok(());
+        }
         self.note_outages(plan.offline);
         if !names.is_empty() {
             self.apply(&self.served(), config.clone(), None, &wish(names))?;
@@ -185,6 +194,7 @@ impl Running {
     }
 
     fn fail_overdue(&self) {
+        let _changing = self.changing.lock();
         let mut new = Served::clone(&self.served());
         for name @ (nqn, id) in &overdue(&new) {
             let outage = new.offline.get_mut(name).expect("it is offline");
@@ -196,8 +206,8 @@ impl Running {
         *self.served.lock().unwrap() = Arc::new(new);
     }
 
-    /// Gets ready for the target to stop.
-    pub fn prepare_stop(&self) {
+    /// Gets ready for the target to stop. Gives what that loses.
+    pub fn prepare_stop(&self) -> Vec<String> {
         let (served, controllers) = (self.served(), self.target.controllers());
         let connected = BTreeSet::from_iter(controllers.iter().map(|it| (&it.subsystem, &it.host)));
         for subsystem in &served.exports {
@@ -212,12 +222,22 @@ impl Running {
                 }
             }
         }
-        served.offline.iter().filter_map(loss).for_each(|loss| warn!("{loss}"));
+        let mut losses = Vec::from_iter(served.offline.iter().filter_map(loss));
+        // A file may have been deleted since the last look.
+        let unnoticed = move || {
+            let deleted = faults(&served).filter(|it| it.4 == Fault::Deleted);
+            Ok(Vec::from_iter(deleted.map(|(nqn, wanted, ..)| lost_file(nqn, wanted.id))))
+        };
+        losses.extend(cache::within(BRIEF_PATIENCE, unnoticed).into_iter().flatten().flatten());
+        losses
     }
 }
 
 /// What is lost when the daemon lets go of the file that an outage has kept, if anything is.
 pub fn loss(((nqn, id), outage): (&(Nqn, u32), &Outage)) -> Option<String> {
-    let is_deleted = rustix::fs::fstat(outage.kept.as_ref()?).ok()?.st_nlink == 0;
-    is_deleted.then(|| format!("the deleted file of namespace {id} of {nqn} is no longer kept"))
+    outage.last_copy().map(|_| lost_file(nqn, *id))
+}
+
+fn lost_file(nqn: &Nqn, id: u32) -> String {
+    format!("the deleted file of namespace {id} of {nqn} is no longer kept")
 }

@@ -1,9 +1,11 @@
 //! Refusing a drive whose contents are not what its hosts expect.
 
 use std::fs::File;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use farblock_fabric::Size;
+use tracing::warn;
 
 use super::{Loader, Occasion};
 use crate::drive::{self, Facts};
@@ -18,7 +20,7 @@ pub struct Changed(String);
 /// How the operator lets hosts have what a namespace's path holds now, as the same disk.
 pub fn accept_command(subject: Subject<'_>, has_root: bool) -> String {
     if subject.wanted.is_promotable {
-        "run `farblockd promote --init`, or `farblockd reload --init` where it is active".to_owned()
+        "run `farblockd promote --init`".to_owned()
     } else if subject.is_adoptable() && has_root {
         format!("run {}", subject.adopt_command(" --keep-identifiers"))
     } else {
@@ -37,14 +39,13 @@ pub fn change(
     // Another target may have written to it or resized it, and its size is configured.
     let is_shared = subject.wanted.shared_reservations.is_some();
     let recorded = finding.recorded_bytes.filter(|_| !is_shared);
-    // Either can miss a resize: the record without root or space, and the session in a crash.
-    let least = recorded.map_or(0, |bytes| last.map_or(bytes, |it| it.size_bytes.min(bytes)));
+    let least = least_bytes(recorded, last);
     let what = match last.map(|it| it.phase) {
         _ if facts.bytes < least && !subject.may_shrink => {
             format!("it holds {}, and had {} when it was served", Size(facts.bytes), Size(least))
         }
         Some(Phase::Truncated) if recorded.is_some() || is_shared => {
-            "it was truncated while it was served".to_owned()
+            "it was truncated, and may have lost data".to_owned()
         }
         Some(Phase::Closed { modified: Some(then) })
             if recorded.is_some() && facts.modified.is_some_and(|now| now != then) =>
@@ -60,7 +61,39 @@ pub fn change(
     )))
 }
 
+/// How much a drive must hold. Either source can miss a resize: the record without root or space,
+/// and the session in a crash.
+fn least_bytes(recorded: Option<u64>, last: Option<Session>) -> u64 {
+    recorded.map_or(0, |bytes| last.map_or(bytes, |it| it.size_bytes.min(bytes)))
+}
+
 impl Loader<'_> {
+    /// Refuses a file that is smaller than it was served. If the file is claimed, that is noted in
+    /// its `store`, since enlarging it brings no data back.
+    pub(super) fn check_not_truncated(
+        &self,
+        subject: Subject<'_>,
+        facts: &Facts,
+        finding: &Finding,
+        store: &Path,
+    ) -> Result<()> {
+        let last = File::open(store).ok().and_then(Session::read);
+        let size_bytes = least_bytes(finding.recorded_bytes, last);
+        let is_meant = subject.may_shrink || subject.keeps_identifiers();
+        if facts.is_device || facts.bytes >= size_bytes || is_meant {
+            return Ok(());
+        }
+        if self.folder.is_some() {
+            let session = Session { cache_epoch: 0, size_bytes, phase: Phase::Truncated };
+            let file = File::options().write(true).open(store);
+            if let Err(error) = file.and_then(|file| Session::save(Some(session), file)) {
+                warn!("cannot record that {} was truncated: {error}", subject.wanted.label());
+            }
+        }
+        let changed = change(subject, facts, finding, last, self.config.user.is_none());
+        changed.map_or(Ok(()), |changed| Err(changed.into()))
+    }
+
     /// `size` asks for a new, empty file. One that is there already may be an earlier tenant's.
     pub(super) fn check_not_left_over(
         &self,
@@ -81,16 +114,31 @@ impl Loader<'_> {
         let is_own = match self.occasion {
             _ if finding.has_stayed || finding.is_known && wanted.uuid.is_some() => true,
             Occasion::Call => false,
-            _ if finding.is_recorded => !finding.was_retired || finding.has_returned,
+            _ if finding.has_returned => true,
+            _ if finding.was_retired => false,
             // With no records, nothing says whose any file is.
             Occasion::Start if self.state.is_fresh() => true,
-            // As a start leaves it that is killed before it has saved the record.
+            // As a start leaves it that is killed before it has saved the records.
             _ => File::open(path).is_ok_and(|file| drive::is_hole_from(&file, 0)),
         };
         ensure!(
+            is_own || !finding.is_recorded || finding.was_retired,
+            "it was last served as another namespace, and may hold an earlier tenant's data. If \
+             you have only renamed the subsystem or renumbered the namespace, leave out the size, \
+             and it keeps its data and identifiers. For an empty volume, give another path"
+        );
+        let moved = match self.state.last_identity(subject.nqn, wanted.id) {
+            Some(_) if !finding.is_recorded => format!(
+                "If it is this namespace's volume, copied here, run {}. ",
+                subject.adopt_command(" --keep-identifiers")
+            ),
+            _ => String::new(),
+        };
+        ensure!(
             is_own,
-            "it exists already, and may hold an earlier tenant's data. For an empty volume, delete \
-             it or give another path. To serve what it holds, leave out the size"
+            "it exists already. {moved}To serve what it holds as it is, leave out the size. It may \
+             hold an earlier tenant's data, so for an empty volume, give another path or move it \
+             away"
         );
         Ok(())
     }

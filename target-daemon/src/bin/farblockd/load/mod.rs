@@ -28,7 +28,7 @@ use self::contents::Changed;
 pub use self::contents::accept_command;
 pub use self::grants::Reading;
 pub use self::offline::{Offline, Outage};
-pub use self::open_drive::{Fault, OpenDrive, descriptor_path};
+pub use self::open_drive::{Fault, OpenDrive, copy_command};
 use self::room::Room;
 use self::step::{Footprint, Step};
 pub use self::undo::{Deed, Undo};
@@ -39,6 +39,9 @@ use crate::user;
 
 /// How long a running daemon waits for the writes of another target that has just died.
 pub const LIVE_PATIENCE: Duration = Duration::from_secs(20);
+
+/// How long a drive may take over a flush that nobody has asked for, while other changes wait.
+pub const BRIEF_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a configuration is loaded for.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +59,8 @@ pub struct Loader<'a> {
     folder: Option<&'a Folder>,
     /// When to stop waiting for drives that a dead process still has.
     deadline: Instant,
+    /// If it works unasked, when it is to stop taking up more drives and let other changes in.
+    pub turn_end: Option<Instant>,
     users: OnceCell<Users>,
     /// The drives that namespaces have, with their paths.
     footprints: Vec<(Footprint, String)>,
@@ -85,7 +90,11 @@ pub fn check(config: &Config) -> Result<()> {
 
 /// Refuses what a start without a configuration file would, before anything is locked or made.
 pub fn look(config: &Config, keeps_identifiers: bool) -> Result<()> {
-    Loader { keeps_identifiers, ..Loader::looking(config)? }.load_all(None).map(drop)
+    match (Loader { keeps_identifiers, ..Loader::looking(config)? }).load_all(None) {
+        // The start refuses that too, and records a truncation.
+        Err(error) if error.is::<Changed>() => Ok(()),
+        loaded => loaded.map(drop),
+    }
 }
 
 /// Loads a configuration for a start, and saves its identifiers. If they cannot be saved, what is on
@@ -150,6 +159,7 @@ impl<'a> Loader<'a> {
             state_dir,
             folder,
             deadline,
+            turn_end: None,
             users,
             footprints,
             warnings,
@@ -187,9 +197,10 @@ impl<'a> Loader<'a> {
                     (Ok(namespace), _) => export.namespaces.push(namespace),
                     (Err(error), None) => return Err(error),
                     (Err(error), Some(offline)) => {
-                        let reason = format!("{error:#}");
+                        let outage = self.outage(nqn, wanted, &error);
+                        let reason = &outage.reason;
                         error!(subsystem = %nqn, namespace = id, reason, "namespace {id} of {nqn} is offline: {reason}");
-                        offline.insert((nqn.clone(), id), self.outage(nqn, wanted, &error));
+                        offline.insert((nqn.clone(), id), outage);
                     }
                 }
             }

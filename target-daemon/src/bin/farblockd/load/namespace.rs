@@ -10,7 +10,7 @@ use farblock_target::export::{Geometry, Medium, NamespaceExport, Storage};
 use tracing::info;
 
 use super::step::{Footprint, Step, check_whole};
-use super::{Deed, Loader, OpenDrive, contents, export, notes};
+use super::{BRIEF_PATIENCE, Deed, Loader, OpenDrive, contents, export, notes};
 use crate::config::Namespace;
 use crate::drive::{self, BLOCK_BYTES, Facts, Refusal, User, Users, generic};
 use crate::state::reservations::{self, Place};
@@ -111,8 +111,12 @@ impl Loader<'_> {
             );
         }
         let finding = self.state.identify(subject, &facts)?;
-        let (identity, geometry) =
-            (finding.identity, facts.geometry(finding.identity.block_bytes)?);
+        let identity = finding.identity;
+        let own = reservations::own_path(&self.state_dir, identity.uuid);
+        if is_own {
+            self.check_not_truncated(subject, &facts, &finding, &own)?;
+        }
+        let geometry = facts.geometry(identity.block_bytes)?;
         let needs_space = is_own && (finding.is_new || self.state.has_new_serial(subject.nqn));
         if matches!(step, Step::Open { .. }) {
             self.check_not_left_over(subject, &facts, &finding)?;
@@ -120,7 +124,6 @@ impl Loader<'_> {
                 self.check_space()?;
             }
         }
-        let own = reservations::own_path(&self.state_dir, identity.uuid);
         let path = wanted.shared_reservations.as_ref().unwrap_or(&own);
         if !path.exists() && own.exists() {
             bail!(
@@ -167,7 +170,8 @@ impl Loader<'_> {
         // A copy of the drive may lack writes.
         let last = last.filter(|_| !is_own || !finding.is_new);
         let mut export = export(wanted, identity, storage, geometry);
-        OpenDrive::begin(&mut export, last, &mut self.undo, &mut self.warnings)?;
+        let patience = self.turn_end.map_or(drive::PATIENCE, |_| BRIEF_PATIENCE);
+        OpenDrive::begin(&mut export, last, patience, &mut self.undo, &mut self.warnings)?;
         if needs_space {
             self.count_space();
         }

@@ -1,12 +1,14 @@
 //! Namespaces that are configured and not served.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Instant;
 use std::{fmt, process};
 
 use farblock_nvme::Nqn;
 use farblock_target::export::{Disk, Geometry, NamespaceExport};
 
+use super::open_drive::is_deleted;
 use super::{Loader, export};
 use crate::config::Namespace;
 use crate::drive::{Refusal, User};
@@ -21,6 +23,8 @@ pub struct Outage {
     pub has_timed_out: bool,
     /// Whether it is tried again unasked.
     pub is_retried: bool,
+    /// No record tells whether a file at its path is whole, so such a file is not tried unasked.
+    pub awaits_new_file: bool,
     /// What hosts know it as, if they may know it.
     pub known: Option<NamespaceExport>,
     /// The file that it was served from. If that was deleted, this is the last copy.
@@ -30,13 +34,32 @@ pub struct Outage {
 impl Outage {
     pub fn new(reason: String, known: Option<NamespaceExport>) -> Self {
         let since = Instant::now();
-        Self { reason, since, has_timed_out: false, is_retried: true, known, kept: None }
+        Self {
+            reason,
+            since,
+            has_timed_out: false,
+            is_retried: true,
+            awaits_new_file: false,
+            known,
+            kept: None,
+        }
+    }
+
+    /// The file that is kept, if it has been deleted.
+    pub fn last_copy(&self) -> Option<&Disk> {
+        self.kept.as_ref().filter(|file| is_deleted(file))
     }
 
     /// The same outage, after another try has ended in `error`.
     pub fn after(&self, error: &anyhow::Error) -> Self {
-        // The first reason says how to save a file that is kept.
-        let reason = if self.kept.is_some() { self.reason.clone() } else { format!("{error:#}") };
+        let reason = if self.kept.is_some() {
+            // The first reason says how to save the file.
+            self.reason.clone()
+        } else if self.awaits_new_file {
+            format!("{error:#}. Once the file is ready, run `farblockd reload`")
+        } else {
+            format!("{error:#}")
+        };
         // Trying again would take the drive from the other target as soon as that restarts.
         let is_exported = match error.downcast_ref() {
             Some(Refusal::InUse(User::Locker { name, pid })) => {
@@ -66,6 +89,15 @@ impl Loader<'_> {
         let known = recorded.map(|(identity, bytes)| {
             export(wanted, identity, None, Geometry::plain(identity.block_bytes, bytes))
         });
-        Outage::new(String::new(), known).after(error)
+        let is_recorded = known.is_some() && self.state.expects_drive_at(&wanted.label());
+        let awaits_new_file = !is_recorded && wanted.path().is_some_and(may_be_file);
+        Outage { awaits_new_file, ..Outage::new(String::new(), known) }.after(error)
+    }
+}
+
+fn may_be_file(path: &Path) -> bool {
+    match path.metadata() {
+        Ok(metadata) => metadata.is_file(),
+        Err(_) => !path.starts_with("/dev") || path.starts_with("/dev/shm"),
     }
 }

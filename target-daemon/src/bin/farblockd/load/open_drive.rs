@@ -9,18 +9,19 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 use std::{io, process};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use farblock_fabric::TruncationWatch;
 use farblock_target::export::{Disk, Medium, NamespaceExport, Storage, StorageObserver};
-use rustix::fs::{fstat, fsync};
+use rustix::fs::{fdatasync, fstat, fsync};
 use rustix::io::Errno;
 use tracing::{debug, warn};
 use uuid::Uuid;
 
-use super::{Deed, Undo};
-use crate::drive::{self, Modified, cache};
+use super::{BRIEF_PATIENCE, Deed, Undo};
+use crate::drive::{Modified, cache};
 use crate::state::session::{Phase, Session};
 
 /// By the namespace's UUID. Its storage owns each.
@@ -28,6 +29,7 @@ static OPEN: Mutex<BTreeMap<Uuid, Weak<OpenDrive>>> = Mutex::new(BTreeMap::new()
 
 #[derive(Debug)]
 pub struct OpenDrive {
+    itself: Weak<Self>,
     label: String,
     /// `None` for a device.
     file: Option<Disk>,
@@ -53,6 +55,7 @@ impl OpenDrive {
     pub fn begin(
         export: &mut NamespaceExport,
         last: Option<Session>,
+        patience: Duration,
         undo: &mut Undo,
         warnings: &mut Vec<String>,
     ) -> Result<()> {
@@ -63,30 +66,34 @@ impl OpenDrive {
         let attachment = cache::attachment(&disk).unwrap_or_else(|_| Uuid::new_v4());
         let mut epoch = last.and_then(|it| it.surviving_epoch(attachment));
         // A daemon that was killed may have left writes in a cache, where hosts would read them.
-        match cache::flush(&disk) {
-            None => bail!("it has not finished a flush in {:?}. See `dmesg`", drive::PATIENCE),
+        let (flushed, noted, read_only) = (disk.clone(), store.clone(), export.read_only);
+        let flush = move || match fdatasync(flushed) {
             // A read-only file system may have no flush.
-            Some(Err(error)) if !export.read_only => {
-                warnings.push(format!("cannot flush {label}: {error}. Earlier writes may be lost"));
-                epoch = None;
+            Err(errno) if !read_only => {
                 // The kernel will not say so again, so this outlasts a change that is undone.
-                _ = Session::save(
-                    last.map(|it| Session { phase: Phase::LostWrites, ..it }),
-                    &store,
-                );
+                _ = Session::save(last.map(|it| Session { phase: Phase::LostWrites, ..it }), noted);
+                Err(errno.into())
             }
-            Some(_) => {}
+            _ => Ok(()),
+        };
+        let late = |what| format!("{what} has not finished a flush in {patience:?}. See `dmesg`");
+        if let Err(error) = cache::within(patience, flush).with_context(|| late("it"))? {
+            warnings.push(format!("cannot flush {label}: {error}. Earlier writes may be lost"));
+            epoch = None;
         }
         let (cache_epoch, phase) =
             (epoch.unwrap_or(storage.cache_epoch), Phase::Open { attachment });
         let mut session = Session { cache_epoch, size_bytes, phase };
         undo.note(Deed::Opened(store.clone(), Session::read(&store)))?;
-        if let Err(error) = Session::save(Some(session), &store) {
+        let opened = store.clone();
+        let saved = cache::within(patience, move || Session::save(Some(session), opened));
+        if let Err(error) = saved.with_context(|| late("its reservation store"))? {
             warnings.push(format!("cannot save the cache epoch of {label}: {error}"));
             // The old record may stay, and must not vouch for the writes from now on.
             session.cache_epoch = storage.cache_epoch;
         }
-        let drive = Arc::new(Self {
+        let drive = Arc::new_cyclic(|itself| Self {
+            itself: itself.clone(),
             label,
             file: matches!(storage.medium, Medium::File(_)).then_some(disk),
             store,
@@ -126,29 +133,19 @@ impl OpenDrive {
         if size_bytes < self.size_bytes() || !self.is_truncated() {
             self.watch(size_bytes);
         }
-        self.save(|session| session.size_bytes = size_bytes);
+        self.save(move |session| session.size_bytes = size_bytes);
     }
 
     /// What keeps its file from being served as `path` any longer. A rename is no fault.
     pub fn fault(&self, path: &Path) -> Option<Fault> {
         let file = self.file.as_ref()?;
-        let own = match fstat(file) {
-            Err(Errno::STALE) => return Some(Fault::Deleted),
-            own => own.ok()?,
-        };
-        // NFS and FUSE give a hidden name to a file that is deleted while it is open.
-        let name = fs::read_link(descriptor_path(file)).unwrap_or_default();
-        let name = name.file_name().unwrap_or_default().to_string_lossy();
-        let is_hidden = [".nfs", ".fuse_hidden"].iter().any(|start| {
-            let number = name.strip_prefix(start).unwrap_or_default();
-            number.len() >= 16 && number.bytes().all(|it| it.is_ascii_hexdigit())
-        });
-        let is_other = |it: Metadata| (it.dev(), it.ino()) != (own.st_dev, own.st_ino);
         if self.is_truncated() {
             Some(Fault::Truncated)
-        } else if own.st_nlink == 0 || is_hidden {
+        } else if is_deleted(file) {
             Some(Fault::Deleted)
         } else {
+            let own = fstat(file).ok()?;
+            let is_other = |it: Metadata| (it.dev(), it.ino()) != (own.st_dev, own.st_ino);
             fs::metadata(path).is_ok_and(is_other).then_some(Fault::Replaced)
         }
     }
@@ -181,9 +178,18 @@ impl OpenDrive {
         Session::write(Some(*session), &self.store)
     }
 
-    /// A worker may want the lock, so the wait for the drive comes after it.
-    fn save(&self, change: impl FnOnce(&mut Session)) {
-        if let Err(error) = self.write(change).and_then(|()| Ok(fsync(&self.store)?)) {
+    fn save(&self, change: impl FnOnce(&mut Session) + Send + 'static) {
+        self.save_with(|drive| drive.write(change));
+    }
+
+    /// Runs `write` and syncs the store. A worker may want the session's lock, so the wait for the
+    /// drive comes after it. A late save keeps the store claimed until it ends.
+    fn save_with(&self, write: impl FnOnce(&Self) -> io::Result<()> + Send + 'static) {
+        let drive = self.itself.upgrade().expect("it is in use");
+        let work = move || write(&drive).and_then(|()| Ok(fsync(&drive.store)?));
+        let late =
+            || Err(io::Error::other(format!("no answer in {BRIEF_PATIENCE:?}. See `dmesg`")));
+        if let Err(error) = cache::within(BRIEF_PATIENCE, work).unwrap_or_else(late) {
             warn!("cannot record how {} was left: {error}", self.label);
         }
     }
@@ -207,17 +213,43 @@ impl StorageObserver for OpenDrive {
     }
 
     fn closed(&self) {
-        let (is_truncated, modified) = (self.is_truncated(), self.modified());
-        self.save(|session| match session.phase {
-            _ if is_truncated => session.phase = Phase::Truncated,
-            Phase::Open { .. } => session.phase = Phase::Closed { modified },
-            _ => {}
+        let deadline = Instant::now() + BRIEF_PATIENCE;
+        self.save_with(move |drive| {
+            let (is_truncated, modified) = (drive.is_truncated(), drive.modified());
+            drive.write(|session| match session.phase {
+                _ if is_truncated => session.phase = Phase::Truncated,
+                Phase::Open { .. } if Instant::now() < deadline => {
+                    session.phase = Phase::Closed { modified }
+                }
+                _ => {}
+            })
         });
     }
 }
 
+/// Whether an open file has lost its last name.
+pub(super) fn is_deleted(file: &Disk) -> bool {
+    let links = match fstat(file) {
+        Ok(own) => own.st_nlink,
+        Err(errno) => return errno == Errno::STALE,
+    };
+    // NFS and FUSE give a hidden name to a file that is deleted while it is open.
+    let name = fs::read_link(descriptor_path(file)).unwrap_or_default();
+    let name = name.file_name().unwrap_or_default().to_string_lossy();
+    let is_hidden = [".nfs", ".fuse_hidden"].iter().any(|start| {
+        let number = name.strip_prefix(start).unwrap_or_default();
+        number.len() >= 16 && number.bytes().all(|it| it.is_ascii_hexdigit())
+    });
+    links == 0 || is_hidden
+}
+
+/// How the operator saves a file that this process has open.
+pub fn copy_command(file: &Disk) -> String {
+    format!("`cp --sparse=always {} NEW_FILE`", descriptor_path(file).display())
+}
+
 /// Where another process can open a file that this one has open, even if it was deleted.
-pub fn descriptor_path(file: &Disk) -> PathBuf {
+fn descriptor_path(file: &Disk) -> PathBuf {
     format!("/proc/{}/fd/{}", process::id(), file.as_fd().as_raw_fd()).into()
 }
 

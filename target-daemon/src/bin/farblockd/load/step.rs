@@ -65,7 +65,11 @@ impl<'a> Step<'a> {
             }
             (facts, _) => {
                 let facts = facts?;
-                facts.geometry(wanted.block_bytes.unwrap_or(facts.least_block_bytes))?;
+                match facts.geometry(wanted.block_bytes.unwrap_or(facts.least_block_bytes)) {
+                    // The loader refuses that, once it knows whether the file was truncated.
+                    Err(Refusal::TooSmall { .. }) if !facts.is_device => {}
+                    geometry => _ = geometry?,
+                }
                 Ok(Self::Open { path, block_device, facts })
             }
         }

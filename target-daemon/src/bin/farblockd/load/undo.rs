@@ -7,7 +7,9 @@ use anyhow::Result;
 use farblock_target::export::Disk;
 use tracing::warn;
 
+use super::BRIEF_PATIENCE;
 use super::journal::{Entry, Journal};
+use crate::drive::cache;
 use crate::state::session::Session;
 use crate::{drive, state};
 
@@ -73,7 +75,9 @@ impl Undo {
                 Deed::Enlarged(file, bytes) => file
                     .set_len(bytes)
                     .unwrap_or_else(|error| warn!("cannot give a file its old size back: {error}")),
-                Deed::Opened(store, session) => _ = Session::save(session, store),
+                Deed::Opened(store, session) => {
+                    _ = cache::within(BRIEF_PATIENCE, move || Session::save(session, store))
+                }
             }
         }
     }

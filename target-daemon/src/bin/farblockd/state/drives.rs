@@ -303,6 +303,11 @@ impl State {
         ))
     }
 
+    /// Whether a drive that is on record is expected at `path`.
+    pub fn expects_drive_at(&self, path: &str) -> bool {
+        self.other_at(path, None).is_some()
+    }
+
     fn with_uuid(&self, uuid: Uuid) -> Option<(&PathBuf, &DriveRecord)> {
         self.drives.iter().find(|(_, record)| record.uuid == uuid)
     }

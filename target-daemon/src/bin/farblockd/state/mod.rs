@@ -182,9 +182,11 @@ impl State {
             for (id, uuid) in record.namespaces.extract_if(.., |id, _| !ids.contains(id)) {
                 record.used_ids.add(id.parse());
                 self.unsaved_subsystems.insert(nqn.clone());
-                for (file, drive) in
-                    self.drives.iter_mut().filter(|it| it.1.retired && it.1.uuid == uuid)
-                {
+                // It is not retired if a namespace that is offline names its path.
+                let has_left = |file, drive: &DriveRecord| {
+                    drive.uuid == uuid && (drive.retired || !self.taken.contains(file))
+                };
+                for (file, drive) in self.drives.iter_mut().filter(|it| has_left(it.0, it.1)) {
                     drive.left = id.parse().ok().map(|id| (nqn.to_string(), id));
                     self.unsaved_drives.insert(file.clone());
                 }
@@ -218,6 +220,12 @@ impl State {
     /// The UUID that a namespace last had, if that was a drive's.
     pub fn last_uuid(&self, nqn: &Nqn, id: u32) -> Option<Uuid> {
         self.subsystems.get(nqn)?.namespaces.get(&id.to_string()).copied()
+    }
+
+    /// The UUIDs of the drives that have left a namespace ID.
+    pub fn former_uuids(&self, nqn: &Nqn, id: u32) -> Vec<Uuid> {
+        let left = Some((nqn.to_string(), id));
+        self.drives.values().filter(|it| it.left == left).map(|it| it.uuid).collect()
     }
 
     /// The retired drives that last were in a subsystem, perhaps with one ID: the path of each, and
