@@ -2,7 +2,8 @@
 //!
 //! A host is a writer from its first write until the controllers that wrote have been shut down. A
 //! controller that is lost instead leaves its host a writer, since that will reconnect, until the
-//! host shuts down its last one. Only a host that is connected counts.
+//! host shuts down its last one. A restart of the target loses every controller. Only a host that
+//! is connected counts.
 //!
 //! A queue reports its first write, and a read now and then. [`Reported`] keeps all other I/O away
 //! from the lock.
@@ -15,9 +16,11 @@ use std::time::Duration;
 
 use farblock_fabric::Moment;
 use farblock_nvme::Nqn;
+use uuid::Uuid;
 
 use crate::catalog::{Namespace, Subsystem};
 use crate::controller::{Controller, Host};
+use crate::id_history::IdHistory;
 use crate::reservations::HostId;
 use crate::roster::Roster;
 
@@ -34,7 +37,12 @@ pub(crate) type HostKey = (HostId, Nqn);
 
 /// The users of one namespace.
 #[derive(Default)]
-pub(crate) struct Usage(Mutex<BTreeMap<HostKey, Use>>);
+pub(crate) struct Usage {
+    hosts: Mutex<BTreeMap<HostKey, Use>>,
+    namespace: Uuid,
+    /// Keeps the writers across restarts.
+    history: Arc<IdHistory>,
+}
 
 #[derive(Default)]
 struct Use {
@@ -65,22 +73,39 @@ fn connected(roster: &Roster, now: Moment) -> BTreeSet<HostKey> {
 }
 
 impl Usage {
+    pub(crate) fn new(namespace: Uuid, history: Arc<IdHistory>) -> Self {
+        let lost = |host| (host, Use { has_lost_writer: true, ..Use::default() });
+        let hosts = Mutex::new(history.writers(namespace).into_iter().map(lost).collect());
+        Self { hosts, namespace, history }
+    }
+
+    fn record_writers(&self, hosts: &BTreeMap<HostKey, Use>) {
+        let writers = hosts.iter().filter(|(_, it)| it.has_written());
+        self.history.set_writers(self.namespace, writers.map(|(host, _)| host.clone()).collect());
+    }
+
     fn update(&self, host: &Host, roster: &Roster, now: Moment, change: impl FnOnce(&mut Use)) {
-        let (mut hosts, key) = (self.0.lock().unwrap(), key(host));
+        let (mut hosts, key) = (self.hosts.lock().unwrap(), key(host));
         if (hosts.len() + 1).is_multiple_of(MOST_HOSTS) && !hosts.contains_key(&key) {
             let connected = connected(roster, now);
             hosts.retain(|host, _| connected.contains(host));
         }
-        change(hosts.entry(key).or_default());
+        let own = hosts.entry(key).or_default();
+        let had_written = own.has_written();
+        change(own);
+        if own.has_written() != had_written {
+            self.record_writers(&hosts);
+        }
     }
 
     /// These hosts are no longer writers.
     pub(crate) fn forget_writers(&self, is_meant: impl Fn(&HostId) -> bool) {
-        let mut hosts = self.0.lock().unwrap();
+        let mut hosts = self.hosts.lock().unwrap();
         hosts
             .iter_mut()
             .filter(|(host, _)| is_meant(&host.0))
             .for_each(|(_, it)| it.stop_writing());
+        self.record_writers(&hosts);
     }
 }
 
@@ -125,7 +150,7 @@ impl Subsystem {
         is_meant: impl Fn(&Use) -> bool,
     ) -> Vec<HostKey> {
         let connected = connected(&self.roster, now);
-        let hosts = namespace.gate.usage.0.lock().unwrap();
+        let hosts = namespace.gate.usage.hosts.lock().unwrap();
         let meant = hosts.iter().filter(|(host, it)| is_meant(it) && connected.contains(*host));
         meant.map(|(host, _)| host.clone()).collect()
     }
@@ -136,12 +161,13 @@ impl Subsystem {
         let host = key(&controller.host);
         let was_last = !connected(&self.roster, now).contains(&host);
         for namespace in &self.namespaces {
-            let mut hosts = namespace.gate.usage.0.lock().unwrap();
+            let mut hosts = namespace.gate.usage.hosts.lock().unwrap();
+            let Some(own) = hosts.get_mut(&host) else { continue };
+            own.writers.retain(|writer| !ptr::eq(writer.as_ptr(), controller));
             if was_last {
                 hosts.remove(&host);
-            } else if let Some(it) = hosts.get_mut(&host) {
-                it.writers.retain(|writer| !ptr::eq(writer.as_ptr(), controller));
             }
+            namespace.gate.usage.record_writers(&hosts);
         }
     }
 }

@@ -11,7 +11,7 @@ use farblock_target::export::{
 };
 use farblock_target::{Nqn, Settings, Target};
 use farblock_tests::raw::{Data, Queue, Sharer, command, fused};
-use farblock_tests::{MIB, NQN, wait_until};
+use farblock_tests::{MIB, NQN, Scratch, Serve, wait_until};
 
 const CONFLICT: u16 = 0x83;
 const DENIED: u16 = 0x286;
@@ -121,6 +121,24 @@ fn a_claim_is_refused_while_a_host_that_has_written_is_connected() {
     shut_down(writer);
     assert_eq!([claim(&mut newcomer, 2), claim(&mut newcomer, 2)], [0, 0]);
     assert_eq!(newcomer.report().keys, [(2, true)]);
+}
+
+#[test]
+fn a_writer_is_still_one_when_it_has_reconnected_to_a_restarted_target() {
+    let scratch = Scratch::new();
+    let keys = format!("path = '{}'\nsize = '1M'\nblock_size = 512", scratch.path("disk"));
+    let mut target = Serve::namespace(&keys).start();
+    let [mut stays, mut leaves] =
+        ["stays", "leaves"].map(|name| Sharer::connect(target.tcp(), name));
+    assert_eq!([write(&mut stays.queue), write(&mut leaves.queue)], [0, 0]);
+    shut_down(leaves);
+    target.stop();
+    target.restart();
+    let [stays, _back] = ["stays", "leaves"].map(|name| Sharer::connect(target.tcp(), name));
+    let mut newcomer = registered(target.tcp(), "new", 1);
+    assert_eq!(claim(&mut newcomer, 1), DENIED);
+    shut_down(stays);
+    assert_eq!(claim(&mut newcomer, 1), 0);
 }
 
 #[test]

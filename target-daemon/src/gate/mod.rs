@@ -98,8 +98,8 @@ pub(crate) struct Gate {
 }
 
 impl Gate {
-    pub(crate) fn new(rules: Rules) -> Self {
-        Self { rules: rules.into(), ..Self::default() }
+    pub(crate) fn new(rules: Rules, usage: Usage) -> Self {
+        Self { rules: rules.into(), usage, ..Self::default() }
     }
 
     pub(crate) fn rules(&self) -> Rules {

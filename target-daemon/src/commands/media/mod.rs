@@ -216,9 +216,7 @@ impl Job {
 
     fn next_discard(&mut self, buffers: &Buffers, otherwise: Step) {
         let Step::Discard { range, count } = self.step else { return };
-        // A drive would keep a unit that two portions shared.
-        let unit = self.namespace.export.geometry.discard_bytes.max(1);
-        let portion = DISCARD_PORTION_BYTES.next_multiple_of(unit.into());
+        let portion = discard_portion(self.namespace.export.geometry.discard_bytes.max(1).into());
         let found = (range..count).find_map(|index| {
             let whole = discarded(&self.namespace, buffers, index).ok()?;
             let start = if index == range { whole.start.max(self.bytes.end) } else { whole.start };
@@ -372,6 +370,14 @@ impl Job {
             _ => Answer::refusal(Status::WRITE_FAULT),
         }
     }
+}
+
+/// How much a drive that frees space in units of `unit` is given to discard at a time. It would keep
+/// a unit that two portions shared. Linux 6.1 splits off the start of a portion as if units were a
+/// power of two, so portions start at multiples of that too, where that leaves them small.
+fn discard_portion(unit: u64) -> u64 {
+    let both = (unit >> unit.trailing_zeros()) * unit.next_power_of_two();
+    DISCARD_PORTION_BYTES.next_multiple_of(if both <= DISCARD_PORTION_BYTES { both } else { unit })
 }
 
 fn listed<T: FromBytes>(buffers: &Buffers, index: usize) -> Result<T, Status> {
