@@ -2,16 +2,24 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use farblock_tests::data::{Direct, assert_same, pattern};
+use farblock_tests::data::{Direct, pattern};
 use farblock_tests::raw::{Data, Sharer, command};
-use farblock_tests::{MIB, Scratch, Serve, Transport, device, kernel, lab, run};
+use farblock_tests::{MIB, NQN, Scratch, Serve, Target, Transport, device, kernel, lab, run};
 
 /// The data of a Dataset Management command, given each range's first MiB and its length.
 fn ranges(mebibytes: &[(u64, u64)]) -> Vec<u8> {
     let range = |&(start, length): &(u64, u64)| [(length * 2048) << 32, start * 2048];
     mebibytes.iter().flat_map(range).flat_map(u64::to_le_bytes).collect()
+}
+
+/// Serves these as namespaces 1, 2 and so on.
+fn serve(paths: &[&str]) -> Target {
+    let table = |(path, id)| format!("[[subsystem.namespace]]\nid = {id}\npath = '{path}'\n");
+    let tables = String::from_iter(paths.iter().zip(1..).map(table));
+    Serve::config(&format!("[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true\n{tables}")).start()
 }
 
 #[test]
@@ -47,7 +55,6 @@ fn a_discard_of_several_portions_zeroes_its_ranges_and_nothing_else_as_identify_
 #[test]
 fn on_linux_6_1_discards_reach_a_thin_volume_and_end_in_time_on_a_slow_drive() {
     lab::in_guest_with_linux("6.1", || {
-        let scratch = Scratch::new();
         let metadata = device::mapped("metadata", &format!("0 16384 linear {} 0", lab::DRIVE));
         let data = device::mapped("data", &format!("0 262144 linear {} 16384", lab::DRIVE));
         let pool = device::mapped("pool", &format!("0 262144 thin-pool {metadata} {data} 384 0"));
@@ -55,26 +62,21 @@ fn on_linux_6_1_discards_reach_a_thin_volume_and_end_in_time_on_a_slow_drive() {
         let thin = device::mapped("thin", &format!("0 786432 thin {pool} 0"));
         // It takes 10 ms for each MiB.
         let settings = "size=8192 discard=1 irqmode=2 completion_nsec=10000000 hw_queue_depth=1";
-        let (slow, file) = (device::null_block("slow", settings), scratch.path("file"));
+        let slow = device::null_block("slow", settings);
         let name = slow.trim_start_matches("/dev/");
         fs::write(format!("/sys/block/{name}/queue/discard_max_bytes"), MIB.to_string()).unwrap();
-        let more = |id, path| {
-            format!("[[subsystem.namespace]]\nid = {id}\nblock_size = 512\npath = '{path}'\n")
-        };
-        let keys = format!(
-            "path = '{slow}'\nblock_size = 512\n{}{}size = '8M'",
-            more(2, &thin),
-            more(3, &file)
-        );
-        let target = Serve::namespace(&keys).start();
+        let target = serve(&[&slow, &thin]);
+        let raw = Sharer::connect(target.tcp(), "raw");
         let host = kernel::Host::connect(target.address(Transport::Tcp));
 
         // The first of these outlasts any host's patience, and the second finds its turn too late.
-        let (mut raw, start) = (Sharer::connect(target.tcp(), "raw"), Instant::now());
-        let lists = [ranges(&[(0, 8192)]), ranges(&[(0, 2)])];
-        let ids = lists
-            .each_ref()
-            .map(|it| raw.queue.submit(command(0x09, 1, &[0, 4]), Data::InCapsule(it)));
+        let mut queue = raw.controller.queue(2, 16);
+        let slow_discards = thread::spawn(move || {
+            let (start, lists) = (Instant::now(), [ranges(&[(0, 8192)]), ranges(&[(0, 2)])]);
+            let discards =
+                lists.each_ref().map(|it| (command(0x09, 1, &[0, 4]), Data::InCapsule(it)));
+            (queue.statuses(discards), start.elapsed())
+        });
 
         let (disk, written) = (host.disk(2), pattern(1, 3 * MIB));
         let used_chunks = || {
@@ -88,21 +90,30 @@ fn on_linux_6_1_discards_reach_a_thin_volume_and_end_in_time_on_a_slow_drive() {
         assert_eq!(used_chunks(), "16");
         Direct::open(&disk).assert_holds(0, &written);
 
-        let disk = host.disk(3);
-        Direct::open(&disk).write(0, &written);
-        run(format!("fallocate --punch-hole --length 3M {disk}")).succeeds();
-        assert_eq!(fs::metadata(&file).unwrap().blocks(), 0);
-        assert_same(&Direct::open(&disk).read(0, 3 * MIB), &vec![0; 3 * MIB]);
-
-        let replies = ids.map(|_| raw.queue.next_reply().unwrap().completion);
-        let status = |id| replies.iter().find(|it| it.id == id).unwrap().status().into_bits();
-        assert_eq!(ids.map(status), [0, 0x300]);
-        assert!(start.elapsed() < Duration::from_secs(30), "{:?}", start.elapsed());
+        let (statuses, took) = slow_discards.join().unwrap();
+        assert_eq!(statuses, [0, 0x300]);
+        assert!(took < Duration::from_secs(30), "{took:?}");
         let before = device::counters(&slow).discarded_bytes;
         run(format!("blkdiscard -f -l 600M {}", host.disk(1))).succeeds();
         assert_eq!(device::counters(&slow).discarded_bytes - before, 600 * MIB);
         let log = target.process.log();
         assert!(log.contains("keep their space") && !log.contains("has not finished"), "{log}");
         host.assert_undisturbed();
+    });
+}
+
+#[test]
+fn linux_frees_space_with_write_zeroes_where_freed_blocks_are_known_to_read_as_zeroes() {
+    lab::in_guest(|| {
+        let scratch = Scratch::new();
+        let file = scratch.file("file", pattern(1, 4 * MIB));
+        let target =
+            serve(&[&file, lab::DRIVE, &device::null_block("unknown", "size=8 discard=1")]);
+        let host = kernel::Host::connect(target.address(Transport::Tcp));
+        let dlfeat = |nsid| host.report(&format!("id-ns -n {nsid}"))["dlfeat"].clone();
+        assert_eq!([1, 2, 3].map(dlfeat), [0b1001, 0b1001, 0b1000]);
+        run(format!("fallocate --punch-hole --length 3M {}", host.disk(1))).succeeds();
+        assert_eq!(fs::metadata(&file).unwrap().blocks() * 512, MIB as u64);
+        Direct::open(&host.disk(1)).assert_holds(0, &vec![0; 3 * MIB]);
     });
 }
