@@ -173,6 +173,9 @@ impl Reactor {
             }
             let running = &mut self.running[index];
             let attached = &self.disks[running.disk];
+            if running.step.needs_call() && !self.calls.enter(index) {
+                continue;
+            }
             if running.step.changes_blocks() && running.call.is_none() {
                 let started = if *now.get_or_insert_with(Moment::now) >= running.deadline {
                     Err(TOO_LATE)
@@ -240,6 +243,9 @@ impl Reactor {
 
     fn finish(&mut self, index: usize, result: Result<(), Errno>) {
         self.leave_lane(index);
+        if let Some(next) = self.calls.leave(index) {
+            self.unsent.push_back(next);
+        }
         let Running { disk, token, buffer, .. } = self.running.remove(index);
         self.disks[disk].operations -= 1;
         self.remove_if_unused(disk);

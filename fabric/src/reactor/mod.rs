@@ -57,6 +57,7 @@ pub struct Reactor {
     running: Slab<operation::Running>,
     /// Those of them that need an entry on the ring.
     unsent: VecDeque<usize>,
+    calls: blocking::CallLimit,
     transfers_at_once: usize,
     zeroes: Rc<Mapping>,
     memory: Memory,
@@ -97,6 +98,7 @@ impl Reactor {
             disks: Slab::new(),
             running: Slab::new(),
             unsent: VecDeque::new(),
+            calls: blocking::CallLimit::default(),
             transfers_at_once: usize::MAX,
             zeroes: Rc::new(Mapping::new(operation::ZEROES_BYTES)?),
             memory: Memory {

@@ -43,6 +43,11 @@ impl Step {
         !matches!(self, Self::Read | Self::Sync)
     }
 
+    /// Whether the ring has no entry for it.
+    pub(super) fn needs_call(self) -> bool {
+        matches!(self, Self::DiscardIoctl | Self::ReleaseMemory)
+    }
+
     /// Whether it always holds a thread of the kernel's.
     pub(super) fn is_slow(self) -> bool {
         !matches!(self, Self::Read | Self::Write { .. })
@@ -63,7 +68,7 @@ pub(super) struct Running {
     /// Such a command has failed.
     pub passing_failed: bool,
     /// What its entry waits for, if a thread does the work.
-    pub call: Option<Box<BlockingCall>>,
+    pub call: Option<BlockingCall>,
 }
 
 /// What is left of a read or write.
@@ -149,7 +154,7 @@ impl Running {
 
     /// Starts a thread for its step, if the ring has no entry for that.
     pub(super) fn start_call(&mut self, medium: &Medium) -> io::Result<()> {
-        if !matches!(self.step, Step::DiscardIoctl | Step::ReleaseMemory) {
+        if !self.step.needs_call() {
             return Ok(());
         }
         let (offset, length, deadline) = (self.offset, self.length, self.deadline);
@@ -164,7 +169,7 @@ impl Running {
                 Ok(())
             }
         });
-        self.call = Some(call?.into());
+        self.call = Some(call?);
         Ok(())
     }
 

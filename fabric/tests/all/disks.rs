@@ -165,3 +165,19 @@ fn releasing_memory_zeroes_any_range_and_no_more() {
         assert!(found == model, "{range:?}");
     }
 }
+
+#[test]
+fn more_releases_than_may_have_a_thread_each_end_once_even_if_they_are_too_late() {
+    let mut io = reactor();
+    let disks = [(); 5].map(|()| io.attach(&Medium::Memory(MemoryDisk::new(2 << 20).unwrap())));
+    let is_late = |token: u64| token.is_multiple_of(3);
+    for token in 0..100 {
+        let deadline = if is_late(token) { Moment::default() } else { Moment::NEVER };
+        let discard = DiskOperation::Discard { offset: 0, length: 2 << 20 };
+        io.start_before(disks[token as usize % 5], discard, token, deadline);
+    }
+    let ended = (0..100).map(|_| next(&mut io)).map(|(token, result)| (token, result.err()));
+    let mut ended = Vec::from_iter(ended);
+    ended.sort_unstable_by_key(|it| it.0);
+    assert_eq!(ended, Vec::from_iter((0..100).map(|it| (it, is_late(it).then_some(TOO_LATE)))));
+}
