@@ -320,5 +320,17 @@ fn a_drive_whose_flush_hangs_holds_up_no_change_for_long() {
 /// Makes each system call of one kind on `path` take 8 s, which is longer than the daemon waits.
 pub fn with_slow_call(serve: Serve, call: &str, path: &str) -> Serve {
     let (trace, delay) = (format!("--trace={call}"), format!("--inject={call}:delay_enter=8s"));
-    serve.through(&["strace", "-Dfqq", "-o", "/dev/null", "-P", path, &trace, &delay])
+    let [env, libraries, strace] = lab::unpacked("strace");
+    serve.through(&[
+        &env,
+        &libraries,
+        &strace,
+        "-Dfqq",
+        "-o",
+        "/dev/null",
+        "-P",
+        path,
+        &trace,
+        &delay,
+    ])
 }

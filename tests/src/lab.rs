@@ -89,6 +89,19 @@ pub fn in_guest_with_linux(release: &str, case: impl FnOnce()) {
     println!("{output}");
 }
 
+/// The words that run a Debian package's program of the same name, outside the guest. The package
+/// is unpacked into the lab's cache.
+pub fn unpacked(program: &str) -> [String; 3] {
+    let folder = CACHE.as_ref().unwrap().with_file_name(program);
+    Run::new(repository().join("scripts/unpack")).arg(&folder).arg(program).succeeds();
+    let usr = folder.join("usr").display().to_string();
+    [
+        "env".into(),
+        format!("LD_LIBRARY_PATH={usr}/lib/x86_64-linux-gnu"),
+        format!("{usr}/bin/{program}"),
+    ]
+}
+
 /// Says that the calling test cannot run on this machine. With `CI` set, that fails it.
 pub fn cannot_run(reason: &str) {
     let notice = format!("NOT RUN: {}: {reason}", test_name());
