@@ -26,7 +26,6 @@ use crate::pacing::Arbiter;
 use crate::roster::Roster;
 use crate::tally::Tallies;
 use crate::tenant::Tenants;
-use crate::usage::Usage;
 use crate::verifier::Verifier;
 
 pub(crate) struct Catalog {
@@ -153,8 +152,7 @@ impl Catalog {
             if let Some(before) = before.and_then(|it| it.same_as(&export)) {
                 return Namespace { export, ..before.clone() };
             }
-            let usage = Usage::new(export.uuid, id_history.clone());
-            let gate = Arc::new(Gate::new(Rules::at_start(storage, export.absence), usage));
+            let gate = Arc::new(Gate::new(Rules::at_start(storage, export.absence)));
             let index =
                 slots.iter().position(|slot| slot.strong_count() == 0).unwrap_or_else(|| {
                     slots.push(Weak::new());

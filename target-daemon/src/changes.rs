@@ -229,6 +229,7 @@ impl Target {
         } else if self.is_active(subsystem, nsid) {
             return refuse("has its storage already");
         }
+        namespace.gate.usage.inherit(&storage);
         namespace.gate.rules.lock().unwrap().activate(storage);
         self.enforce(slice::from_ref(namespace));
         Ok(())

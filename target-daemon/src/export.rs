@@ -199,6 +199,8 @@ pub struct Storage {
     /// Tells hosts whether the write cache has survived. It is random by default. Give the value of
     /// an earlier opening only if no write that was acknowledged since can have been lost. Never 0.
     pub cache_epoch: u64,
+    /// The IDs of the hosts that were writers when a target last had it. No claim locks one of them out.
+    pub writers: Vec<Uuid>,
     /// Whether every block that a discard frees then reads as zeroes.
     pub discards_to_zeroes: bool,
     /// Is told what becomes of the writes.
@@ -213,10 +215,13 @@ impl Storage {
     }
 }
 
-/// Learns what it needs to know to keep a [`Storage::cache_epoch`].
+/// Learns what it needs to know to keep [`Storage::cache_epoch`] and [`Storage::writers`].
 pub trait StorageObserver: Debug + Send + Sync {
     /// A flush has failed. A worker may call this, before it answers, so it must not block.
     fn lost_writes(&self);
+
+    /// These are the writers now, perhaps as before. A worker may call this, so it must not block.
+    fn note_writers(&self, hosts: &[Uuid]);
 
     /// Every write is over and on stable media, and none will follow. The storage is still claimed.
     fn closed(&self);
@@ -232,6 +237,7 @@ impl From<Medium> for Storage {
             reservations: None,
             drives: Vec::new(),
             cache_epoch,
+            writers: Vec::new(),
             observer: None,
         }
     }

@@ -50,8 +50,8 @@ pub struct Settings {
     /// one's writes are over, so that they resend at once. All zeroes promises nothing.
     pub identity: [u8; 16],
     /// A file, open for reading and writing and empty at first, in which the target keeps what each
-    /// namespace ID has stood for, and who has written to it. Without one, a host that resends I/O
-    /// after a restart reaches whichever namespace has that ID by then.
+    /// namespace ID has stood for. Without one, a host that resends I/O after a restart reaches
+    /// whichever namespace has that ID by then.
     pub id_history: Option<Arc<File>>,
 }
 

@@ -2,8 +2,8 @@
 //!
 //! A host is a writer from its first write until the controllers that wrote have been shut down. A
 //! controller that is lost instead leaves its host a writer, since that will reconnect, until the
-//! host shuts down its last one. A restart of the target loses every controller. Only a host that
-//! is connected counts.
+//! host shuts down its last one. So does one of the target that had the storage before, across a
+//! restart or a failover. Only a host that is connected counts.
 //!
 //! A queue reports its first write, and a read now and then. [`Reported`] keeps all other I/O away
 //! from the lock.
@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use crate::catalog::{Namespace, Subsystem};
 use crate::controller::{Controller, Host};
-use crate::id_history::IdHistory;
+use crate::export::{Storage, StorageObserver};
 use crate::reservations::HostId;
 use crate::roster::Roster;
 
@@ -37,11 +37,26 @@ pub(crate) type HostKey = (HostId, Nqn);
 
 /// The users of one namespace.
 #[derive(Default)]
-pub(crate) struct Usage {
-    hosts: Mutex<BTreeMap<HostKey, Use>>,
-    namespace: Uuid,
-    /// Keeps the writers across restarts.
-    history: Arc<IdHistory>,
+pub(crate) struct Usage(Mutex<Users>);
+
+#[derive(Default)]
+struct Users {
+    hosts: BTreeMap<HostKey, Use>,
+    /// The writers that came with the storage.
+    inherited: BTreeSet<HostId>,
+    /// Keeps the writers for the next target.
+    observer: Option<Weak<dyn StorageObserver>>,
+}
+
+impl Users {
+    fn report(&self) {
+        let Some(observer) = self.observer.as_ref().and_then(Weak::upgrade) else { return };
+        let own = self.hosts.iter().filter(|(_, it)| it.has_written()).map(|(host, _)| host.0);
+        // A host that has written here is the likelier to be connected still.
+        let own = BTreeSet::from_iter(own);
+        let all = own.iter().chain(self.inherited.difference(&own));
+        observer.note_writers(&Vec::from_iter(all.map(|&id| Uuid::from_bytes(id))));
+    }
 }
 
 #[derive(Default)]
@@ -73,39 +88,33 @@ fn connected(roster: &Roster, now: Moment) -> BTreeSet<HostKey> {
 }
 
 impl Usage {
-    pub(crate) fn new(namespace: Uuid, history: Arc<IdHistory>) -> Self {
-        let lost = |host| (host, Use { has_lost_writer: true, ..Use::default() });
-        let hosts = Mutex::new(history.writers(namespace).into_iter().map(lost).collect());
-        Self { hosts, namespace, history }
-    }
-
-    fn record_writers(&self, hosts: &BTreeMap<HostKey, Use>) {
-        let writers = hosts.iter().filter(|(_, it)| it.has_written());
-        self.history.set_writers(self.namespace, writers.map(|(host, _)| host.clone()).collect());
+    pub(crate) fn inherit(&self, storage: &Storage) {
+        let mut users = self.0.lock().unwrap();
+        users.inherited = storage.writers.iter().map(|it| it.into_bytes()).collect();
+        users.observer = storage.observer.as_ref().map(Arc::downgrade);
     }
 
     fn update(&self, host: &Host, roster: &Roster, now: Moment, change: impl FnOnce(&mut Use)) {
-        let (mut hosts, key) = (self.hosts.lock().unwrap(), key(host));
-        if (hosts.len() + 1).is_multiple_of(MOST_HOSTS) && !hosts.contains_key(&key) {
+        let (mut users, key) = (self.0.lock().unwrap(), key(host));
+        if (users.hosts.len() + 1).is_multiple_of(MOST_HOSTS) && !users.hosts.contains_key(&key) {
             let connected = connected(roster, now);
-            hosts.retain(|host, _| connected.contains(host));
+            users.hosts.retain(|host, _| connected.contains(host));
         }
-        let own = hosts.entry(key).or_default();
+        let own = users.hosts.entry(key).or_default();
         let had_written = own.has_written();
         change(own);
         if own.has_written() != had_written {
-            self.record_writers(&hosts);
+            users.report();
         }
     }
 
     /// These hosts are no longer writers.
     pub(crate) fn forget_writers(&self, is_meant: impl Fn(&HostId) -> bool) {
-        let mut hosts = self.hosts.lock().unwrap();
-        hosts
-            .iter_mut()
-            .filter(|(host, _)| is_meant(&host.0))
-            .for_each(|(_, it)| it.stop_writing());
-        self.record_writers(&hosts);
+        let mut users = self.0.lock().unwrap();
+        let meant = users.hosts.iter_mut().filter(|(host, _)| is_meant(&host.0));
+        meant.for_each(|(_, it)| it.stop_writing());
+        users.inherited.retain(|id| !is_meant(id));
+        users.report();
     }
 }
 
@@ -113,12 +122,12 @@ impl Subsystem {
     /// The connected hosts that have written to a namespace, or have just read it.
     pub(crate) fn users(&self, namespace: &Namespace, now: Moment) -> Vec<HostKey> {
         let has_read = |it: &Use| it.read_at.is_some_and(|at| now < at + READER_LIFETIME);
-        self.hosts_of(namespace, now, |it| it.has_written() || has_read(it))
+        self.writers_and(namespace, now, has_read)
     }
 
     /// The connected hosts that have written to a namespace.
     pub(crate) fn writers(&self, namespace: &Namespace, now: Moment) -> Vec<HostKey> {
-        self.hosts_of(namespace, now, Use::has_written)
+        self.writers_and(namespace, now, |_| false)
     }
 
     /// The host that stands in the way of a Claim by `claimant`. For the holder, that can only be a
@@ -143,16 +152,19 @@ impl Subsystem {
         controllers.find(is_copy).map(|copy| key(&copy.host))
     }
 
-    fn hosts_of(
+    fn writers_and(
         &self,
         namespace: &Namespace,
         now: Moment,
         is_meant: impl Fn(&Use) -> bool,
     ) -> Vec<HostKey> {
-        let connected = connected(&self.roster, now);
-        let hosts = namespace.gate.usage.hosts.lock().unwrap();
-        let meant = hosts.iter().filter(|(host, it)| is_meant(it) && connected.contains(*host));
-        meant.map(|(host, _)| host.clone()).collect()
+        let mut connected = connected(&self.roster, now);
+        let users = namespace.gate.usage.0.lock().unwrap();
+        connected.retain(|host| {
+            users.inherited.contains(&host.0)
+                || users.hosts.get(host).is_some_and(|it| it.has_written() || is_meant(it))
+        });
+        connected.into_iter().collect()
     }
 
     /// A host has shut a controller down in order.
@@ -161,13 +173,14 @@ impl Subsystem {
         let host = key(&controller.host);
         let was_last = !connected(&self.roster, now).contains(&host);
         for namespace in &self.namespaces {
-            let mut hosts = namespace.gate.usage.hosts.lock().unwrap();
-            let Some(own) = hosts.get_mut(&host) else { continue };
-            own.writers.retain(|writer| !ptr::eq(writer.as_ptr(), controller));
+            let mut users = namespace.gate.usage.0.lock().unwrap();
             if was_last {
-                hosts.remove(&host);
+                users.hosts.remove(&host);
+                users.inherited.remove(&host.0);
+            } else if let Some(it) = users.hosts.get_mut(&host) {
+                it.writers.retain(|writer| !ptr::eq(writer.as_ptr(), controller));
             }
-            namespace.gate.usage.record_writers(&hosts);
+            users.report();
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Farblock's additions to the protocol, and offline namespaces, with the target as a library.
 
+use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
@@ -12,6 +13,8 @@ use farblock_target::export::{
 use farblock_target::{Nqn, Settings, Target};
 use farblock_tests::raw::{Data, Queue, Sharer, command, fused};
 use farblock_tests::{MIB, NQN, Scratch, Serve, wait_until};
+
+use crate::promotion::Pair;
 
 const CONFLICT: u16 = 0x83;
 const DENIED: u16 = 0x286;
@@ -139,6 +142,32 @@ fn a_writer_is_still_one_when_it_has_reconnected_to_a_restarted_target() {
     assert_eq!(claim(&mut newcomer, 1), DENIED);
     shut_down(stays);
     assert_eq!(claim(&mut newcomer, 1), 0);
+}
+
+#[test]
+fn a_writer_is_still_one_after_a_switch_and_after_a_failover() {
+    for is_killed in [false, true] {
+        let pair = Pair::new();
+        let [mut first, second] = [1, 2].map(|node| pair.node(node));
+        first.ask("promote --init").succeeds();
+        let [mut before, idle] =
+            [&first, &second].map(|node| Sharer::connect(node.tcp(), "writer"));
+        let _reader = Sharer::connect(second.tcp(), "reader");
+        assert_eq!(write(&mut before.queue), 0);
+        if is_killed {
+            let store =
+                || String::from_utf8_lossy(&fs::read(pair.0.path("held1")).unwrap()).into_owned();
+            wait_until("the writer is on record", || store().contains(r#""writers":[""#));
+            first.kill();
+        } else {
+            first.ask("demote").succeeds();
+        }
+        second.ask("promote").succeeds();
+        let mut newcomer = registered(second.tcp(), "new", 1);
+        assert_eq!(claim(&mut newcomer, 1), DENIED);
+        shut_down(idle);
+        assert_eq!(claim(&mut newcomer, 1), 0);
+    }
 }
 
 #[test]

@@ -98,7 +98,9 @@ pub(crate) struct Gate {
 }
 
 impl Gate {
-    pub(crate) fn new(rules: Rules, usage: Usage) -> Self {
+    pub(crate) fn new(rules: Rules) -> Self {
+        let usage = Usage::default();
+        rules.storage.iter().for_each(|storage| usage.inherit(storage));
         Self { rules: rules.into(), usage, ..Self::default() }
     }
 

@@ -8,7 +8,6 @@
 //! subsystem GENERATION NQN
 //! id NSID UUID REUSED_SINCE REMOVED_IN
 //! path GENERATION HOST_ID ADDRESS HOST_NQN
-//! writer UUID HOST_ID HOST_NQN
 //! ```
 
 use std::collections::BTreeMap;
@@ -104,18 +103,13 @@ fn read(mut file: &File) -> Option<Saved> {
 
 pub(super) fn encode(records: &BTreeMap<Nqn, Record>) -> String {
     let mut text = String::new();
-    for (subsystem, Record { generation, ids, paths, writers }) in records {
+    for (subsystem, Record { generation, ids, paths }) in records {
         text += &format!("subsystem {generation} {subsystem}\n");
         for (id, Occupant { uuid, reused_since, removed_in }) in ids {
             text += &format!("id {id} {uuid} {reused_since} {removed_in}\n");
         }
         for (HostPath { host, host_id, address }, scanned) in paths {
             text += &format!("path {scanned} {} {address} {host}\n", Uuid::from_bytes(*host_id));
-        }
-        for (namespace, hosts) in writers {
-            for (host_id, host) in hosts {
-                text += &format!("writer {namespace} {} {host}\n", Uuid::from_bytes(*host_id));
-            }
         }
     }
     text
@@ -133,13 +127,7 @@ pub(super) fn decode(text: &str) -> Option<BTreeMap<Nqn, Record>> {
         let (_, record) = records.last_mut()?;
         let newest = record.generation;
         let generation = |word: &str| word.parse().ok().filter(|&it| it <= newest);
-        // A name comes last, and may have spaces.
-        let words = if line.starts_with("writer ") { 4 } else { 5 };
-        match Vec::from_iter(line.splitn(words, ' '))[..] {
-            ["writer", namespace, host_id, host] => {
-                let host = (host_id.parse::<Uuid>().ok()?.into_bytes(), host.parse().ok()?);
-                record.writers.entry(namespace.parse().ok()?).or_default().insert(host);
-            }
+        match Vec::from_iter(line.splitn(5, ' '))[..] {
             ["id", id, uuid, reused_since, removed_in] => {
                 let (reused_since, removed_in) =
                     (generation(reused_since)?, generation(removed_in)?);

@@ -6,15 +6,13 @@
 //!
 //! Linux resends its I/O on a new controller before it scans. So a controller that opens an I/O
 //! queue first starts where the last one on its path left off, which a file keeps across restarts.
-//! That file also keeps each namespace's [writers](crate::usage).
 
 mod file;
 mod scan;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::mem;
+use std::collections::BTreeMap;
 use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex};
 
@@ -25,7 +23,6 @@ pub(crate) use self::file::HistoryFile;
 pub(crate) use self::scan::Scan;
 use crate::export::SubsystemExport;
 use crate::reservations::HostId;
-use crate::usage::HostKey;
 
 /// The most paths on record for one subsystem.
 const MOST_PATHS: usize = 16_384;
@@ -54,8 +51,6 @@ struct Record {
     ids: BTreeMap<u32, Occupant>,
     /// The paths on which a host may resend I/O, and the generation that each has scanned.
     paths: BTreeMap<HostPath, u64>,
-    /// By the UUID of the namespace that they have written to.
-    writers: BTreeMap<Uuid, BTreeSet<HostKey>>,
 }
 
 impl Record {
@@ -75,14 +70,11 @@ impl Record {
             };
             self.ids.insert(id, Occupant { uuid, reused_since, removed_in: 0 });
         }
-        let known = BTreeSet::from_iter(self.ids.values().map(|last| last.uuid));
-        self.writers.retain(|namespace, _| known.contains(namespace));
         self.ids != before
     }
 }
 
 /// What one subsystem's namespace IDs have stood for. It outlasts the subsystem's removal.
-#[derive(Default)]
 pub(crate) struct IdHistory {
     record: Mutex<Record>,
     /// Wakes the thread that writes the file.
@@ -97,17 +89,6 @@ impl IdHistory {
     /// The generation that a controller must have scanned to see the namespace with this ID.
     pub(crate) fn reused_since(&self, nsid: u32) -> u64 {
         self.record.lock().unwrap().ids.get(&nsid).map_or(0, |last| last.reused_since)
-    }
-
-    pub(crate) fn writers(&self, namespace: Uuid) -> BTreeSet<HostKey> {
-        self.record.lock().unwrap().writers.get(&namespace).cloned().unwrap_or_default()
-    }
-
-    pub(crate) fn set_writers(&self, namespace: Uuid, hosts: BTreeSet<HostKey>) {
-        self.change(|record| {
-            let kept = record.writers.entry(namespace).or_default();
-            mem::replace(kept, hosts) != *kept
-        });
     }
 
     /// `change` says whether it has changed anything.

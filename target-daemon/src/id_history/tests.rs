@@ -40,7 +40,6 @@ proptest! {
         let address = "tcp://[::1]:4420".into();
         let path = HostPath { host: "(unnamed)".parse().unwrap(), host_id: [7; 16], address };
         record.paths.insert(path, record.generation);
-        record.writers.insert(Uuid::max(), [([7; 16], "host".parse().unwrap())].into());
         let records = BTreeMap::from([("subsystem".parse().unwrap(), record)]);
         let mut text = encode(&records);
         prop_assert_eq!(decode(&text), Some(records));

@@ -84,7 +84,12 @@ impl Loader<'_> {
             return Ok(());
         }
         if self.folder.is_some() {
-            let session = Session { cache_epoch: 0, size_bytes, phase: Phase::Truncated };
+            let session = Session {
+                cache_epoch: 0,
+                size_bytes,
+                phase: Phase::Truncated,
+                writers: Default::default(),
+            };
             let file = File::options().write(true).open(store);
             if let Err(error) = file.and_then(|file| Session::save(Some(session), file)) {
                 warn!("cannot record that {} was truncated: {error}", subject.wanted.label());

@@ -1,4 +1,4 @@
-//! A drive from its claim until the target lets go of it: its cache epoch, and whether its file is
+//! A drive from its claim until the target lets go of it: its cache epoch, its writers, and whether its file is
 //! still whole and in its place.
 
 use std::collections::BTreeMap;
@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
-use std::{io, process};
+use std::{array, io, mem, process, thread};
 
 use anyhow::{Context, Result};
 use farblock_fabric::TruncationWatch;
@@ -22,7 +22,7 @@ use uuid::Uuid;
 
 use super::{BRIEF_PATIENCE, Deed, Undo};
 use crate::drive::{Modified, cache};
-use crate::state::session::{Phase, Session};
+use crate::state::session::{Phase, Session, Writers};
 
 /// By the namespace's UUID. Its storage owns each.
 static OPEN: Mutex<BTreeMap<Uuid, Weak<OpenDrive>>> = Mutex::new(BTreeMap::new());
@@ -35,6 +35,8 @@ pub struct OpenDrive {
     file: Option<Disk>,
     store: Disk,
     session: Mutex<Session>,
+    /// The newest, which the next save takes up, and whether one is on its way to.
+    writers: Mutex<(Writers, bool)>,
     truncation: Mutex<Option<TruncationWatch>>,
     /// Hosts will come back, and expect the contents that they left.
     has_hosts: AtomicBool,
@@ -83,7 +85,8 @@ impl OpenDrive {
         }
         let (cache_epoch, phase) =
             (epoch.unwrap_or(storage.cache_epoch), Phase::Open { attachment });
-        let mut session = Session { cache_epoch, size_bytes, phase };
+        let writers = last.map(|it| it.writers).unwrap_or_default();
+        let mut session = Session { cache_epoch, size_bytes, phase, writers };
         undo.note(Deed::Opened(store.clone(), Session::read(&store)))?;
         let opened = store.clone();
         let saved = cache::within(patience, move || Session::save(Some(session), opened));
@@ -98,6 +101,7 @@ impl OpenDrive {
             file: matches!(storage.medium, Medium::File(_)).then_some(disk),
             store,
             session: session.into(),
+            writers: (writers, false).into(),
             truncation: Mutex::default(),
             has_hosts: false.into(),
         });
@@ -107,6 +111,7 @@ impl OpenDrive {
         open.insert(export.uuid, Arc::downgrade(&drive));
         storage.cache_epoch = session.cache_epoch;
         storage.observer = Some(drive);
+        storage.writers = writers.into_iter().flatten().collect();
         Ok(())
     }
 
@@ -175,6 +180,9 @@ impl OpenDrive {
     fn write(&self, change: impl FnOnce(&mut Session)) -> io::Result<()> {
         let mut session = self.session.lock().unwrap();
         change(&mut session);
+        let mut writers = self.writers.lock().unwrap();
+        (session.writers, writers.1) = (writers.0, false);
+        drop(writers);
         Session::write(Some(*session), &self.store)
     }
 
@@ -210,6 +218,18 @@ impl StorageObserver for OpenDrive {
                 session.phase = Phase::LostWrites;
             }
         });
+    }
+
+    fn note_writers(&self, hosts: &[Uuid]) {
+        let (new, mut writers) =
+            (array::from_fn(|index| hosts.get(index).copied()), self.writers.lock().unwrap());
+        if mem::replace(&mut writers.0, new) != new && !writers.1 {
+            let drive = self.itself.upgrade().expect("it is in use");
+            let save = thread::Builder::new()
+                .name("save-writers".into())
+                .spawn(move || drive.save(|_| ()));
+            writers.1 = save.is_ok();
+        }
     }
 
     fn closed(&self) {

@@ -23,7 +23,12 @@ pub struct Session {
     /// How much of the drive was served.
     pub size_bytes: u64,
     pub phase: Phase,
+    #[serde(default)]
+    pub writers: Writers,
 }
+
+/// The IDs of some hosts that have written. One that is connected is enough to refuse a claim.
+pub type Writers = [Option<Uuid>; 8];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -90,7 +95,12 @@ mod tests {
             (Phase::LostWrites, false),
             (Phase::Truncated, false),
         ] {
-            let session = Session { cache_epoch: u64::MAX, size_bytes: u64::MAX, phase };
+            let session = Session {
+                cache_epoch: u64::MAX,
+                size_bytes: u64::MAX,
+                phase,
+                writers: [Some(here); _],
+            };
             Session::save(Some(session), &store).unwrap();
             assert_eq!(Session::read(&store), Some(session));
             assert_eq!(session.surviving_epoch(here), survives.then_some(u64::MAX), "{phase:?}");
