@@ -125,7 +125,7 @@ fn has_the_other_logs(host: &Host) {
         with(0, 1).into_iter().filter(|&it| it != 0x7f).collect::<Vec<_>>(),
         [2, 6, 8, 9, 0xa, 0xc, 0x18]
     );
-    assert_eq!(with(1024, 1), [0, 1, 2, 5, 8, 9, 0xc, 0xd, 0xe, 0x11, 0x15, 0x19]);
+    assert_eq!(with(1024, 1), [0, 1, 2, 5, 8, 9, 0xc, 0xd, 0xe, 0x11, 0x15, 0x19, 0x80, 0x81]);
     assert_eq!(with(1024, 2), [1, 8, 9, 0x19]);
 }
 

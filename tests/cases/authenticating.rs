@@ -157,7 +157,8 @@ fn live_queues_take_up_new_keys(guarded: &Guarded) {
 
 fn attachments_outlast_a_change_of_key(guarded: &Guarded) {
     let (target, flags) = (&guarded.target, guarded.flags("dhchap_key", Some("dhchap_ctrl_key")));
-    let mut device = BlockDevice::connect(&format!("{} {flags}", target.namespace(Tcp)));
+    let mut device =
+        BlockDevice::connect(&format!("{} {flags} --only-writer", target.namespace(Tcp)));
     let model = pattern(20, 64 * KIB);
     Direct::open(lab::DRIVE).write(0, &model);
     Direct::open(&device.path).assert_holds(0, &model);
