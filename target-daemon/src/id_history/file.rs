@@ -108,7 +108,8 @@ pub(super) fn encode(records: &BTreeMap<Nqn, Record>) -> String {
         for (id, Occupant { uuid, reused_since, removed_in }) in ids {
             text += &format!("id {id} {uuid} {reused_since} {removed_in}\n");
         }
-        for (HostPath { host, host_id, address }, scanned) in paths {
+        for (path, scanned) in paths {
+            let HostPath { host, host_id, address } = &**path;
             text += &format!("path {scanned} {} {address} {host}\n", Uuid::from_bytes(*host_id));
         }
     }
@@ -137,7 +138,7 @@ pub(super) fn decode(text: &str) -> Option<BTreeMap<Nqn, Record>> {
             ["path", scanned, host_id, address, host] => {
                 let host_id = host_id.parse::<Uuid>().ok()?.into_bytes();
                 let path = HostPath { host: host.parse().ok()?, host_id, address: address.into() };
-                record.paths.insert(path, generation(scanned)?);
+                record.paths.insert(path.into(), generation(scanned)?);
             }
             _ => return None,
         }

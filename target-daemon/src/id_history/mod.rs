@@ -24,8 +24,10 @@ pub(crate) use self::scan::Scan;
 use crate::export::SubsystemExport;
 use crate::reservations::HostId;
 
-/// The most paths on record for one subsystem.
-const MOST_PATHS: usize = 16_384;
+/// How many paths that have no controller stay on record for one subsystem, and how many paths may
+/// be added before they are counted again.
+const MOST_LOST_PATHS: usize = 3072;
+const PATHS_BETWEEN_COUNTS: usize = 1024;
 
 /// A host, and the address at which it reaches the target.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,11 +51,22 @@ struct Occupant {
 struct Record {
     generation: u64,
     ids: BTreeMap<u32, Occupant>,
-    /// The paths on which a host may resend I/O, and the generation that each has scanned.
-    paths: BTreeMap<HostPath, u64>,
+    /// The paths on which a host may resend I/O, and the generation that each has scanned. Each
+    /// controller of a path shares its key.
+    paths: BTreeMap<Arc<HostPath>, u64>,
 }
 
 impl Record {
+    /// Hosts that vanish must not fill the record, or push out one that is connected.
+    fn forget_lost_paths(&mut self) {
+        let mut lost = 0;
+        self.paths.retain(|path, _| {
+            let is_lost = Arc::strong_count(path) == 1;
+            lost += usize::from(is_lost);
+            !is_lost || lost <= MOST_LOST_PATHS
+        });
+    }
+
     /// These are served from now on. Says whether that is a change.
     fn serve(&mut self, served: &BTreeMap<u32, Uuid>) -> bool {
         let (before, next) = (self.ids.clone(), self.generation + 1);
@@ -100,20 +113,21 @@ impl IdHistory {
         }
     }
 
-    /// The generation that `path` has scanned, which is `current` if it is new.
-    fn enter_path(&self, path: &HostPath, current: u64) -> u64 {
-        let mut scanned = current;
+    /// The key of `path`, and the generation that it has scanned, which is `current` if it is new.
+    fn enter_path(&self, path: HostPath, current: u64) -> (Arc<HostPath>, u64) {
+        let mut entry = (Arc::new(path), current);
         self.change(|record| {
-            if let Some(&earlier) = record.paths.get(path) {
-                scanned = earlier.min(current);
+            if let Some((known, &earlier)) = record.paths.get_key_value(&entry.0) {
+                entry = (known.clone(), earlier.min(current));
                 return false;
             }
-            if record.paths.len() >= MOST_PATHS {
-                record.paths.pop_first();
+            record.paths.insert(entry.0.clone(), current);
+            if record.paths.len().is_multiple_of(PATHS_BETWEEN_COUNTS) {
+                record.forget_lost_paths();
             }
-            record.paths.insert(path.clone(), current).is_none()
+            true
         });
-        scanned
+        entry
     }
 }
 
@@ -145,9 +159,15 @@ impl IdHistories {
         });
     }
 
+    /// The copies have keys of their own, so that no path seems to have a controller.
     fn records(&self) -> BTreeMap<Nqn, Record> {
         let all = self.all.lock().unwrap();
-        let records = all.iter().map(|(nqn, it)| (nqn.clone(), it.record.lock().unwrap().clone()));
+        let copy = |Record { generation, ids, paths }: &Record| Record {
+            generation: *generation,
+            ids: ids.clone(),
+            paths: paths.iter().map(|(path, &it)| (Arc::new(HostPath::clone(path)), it)).collect(),
+        };
+        let records = all.iter().map(|(nqn, it)| (nqn.clone(), copy(&it.record.lock().unwrap())));
         records.filter(|(_, record)| !record.ids.is_empty()).collect()
     }
 }

@@ -1,8 +1,8 @@
 //! How far one controller's host has followed the removal of namespaces.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 
 use farblock_fabric::Endpoint;
 
@@ -24,7 +24,7 @@ struct State {
     has_identified: bool,
     has_io_queues: bool,
     /// If it opened an I/O queue before it identified any namespace, as Linux does.
-    path: Option<HostPath>,
+    path: Option<Arc<HostPath>>,
     /// The generation of the list that the host has begun to read, and of the last whole one.
     listing: u64,
     listed: u64,
@@ -63,7 +63,8 @@ impl Scan {
         if !state.has_io_queues && !state.has_identified {
             let address = address.to_string();
             let path = HostPath { host: host.nqn.clone(), host_id: host.id, address };
-            self.generation.store(history.enter_path(&path, self.generation()), Release);
+            let (path, scanned) = history.enter_path(path, self.generation());
+            self.generation.store(scanned, Release);
             state.path = Some(path);
         }
         state.has_io_queues = true;

@@ -39,7 +39,7 @@ proptest! {
         layouts.iter().for_each(|layout| _ = record.serve(layout));
         let address = "tcp://[::1]:4420".into();
         let path = HostPath { host: "(unnamed)".parse().unwrap(), host_id: [7; 16], address };
-        record.paths.insert(path, record.generation);
+        record.paths.insert(path.into(), record.generation);
         let records = BTreeMap::from([("subsystem".parse().unwrap(), record)]);
         let mut text = encode(&records);
         prop_assert_eq!(decode(&text), Some(records));
@@ -50,4 +50,18 @@ proptest! {
             prop_assert!(record.ids.values().all(|it| it.reused_since <= record.generation));
         }
     }
+}
+
+#[test]
+fn hosts_that_vanish_neither_fill_the_record_nor_push_out_one_that_is_connected() {
+    let history = IdHistories::default().of(&"subsystem".parse().unwrap());
+    let path = |number: u128| HostPath {
+        host: "host".parse().unwrap(),
+        host_id: number.to_be_bytes(),
+        address: String::new(),
+    };
+    let _connected = history.enter_path(path(u128::MAX), 1);
+    (0..20_000).for_each(|number| drop(history.enter_path(path(number), 2)));
+    assert!(history.record.lock().unwrap().paths.len() <= MOST_LOST_PATHS + PATHS_BETWEEN_COUNTS);
+    assert_eq!(history.enter_path(path(u128::MAX), 2).1, 1);
 }
