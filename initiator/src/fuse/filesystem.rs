@@ -273,7 +273,12 @@ impl fuser::Filesystem for Filesystem {
         if !self.settings.cache {
             flags = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES;
             // Without it, closing the file waits for every write to it, and no signal ends that.
-            flags.set(FopenFlags::FOPEN_NOFLUSH, !is_writable || !namespace.write_cache);
+            let is_durable = !namespace.write_cache
+                || self
+                    .files
+                    .open(inode)
+                    .is_some_and(|it| it.namespace.session().flushes_each_write());
+            flags.set(FopenFlags::FOPEN_NOFLUSH, !is_writable || is_durable);
         }
         reply.opened(if is_writable { WRITABLE } else { FileHandle(0) }, flags);
     }

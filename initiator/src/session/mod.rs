@@ -259,6 +259,15 @@ impl Session {
             .any(|it| it.serves.contains_key(&nsid) && it.association.is_farblock)
     }
 
+    /// Whether a queue that confirms its writes flushes each of them, where the target has a cache.
+    #[cfg(feature = "cli")]
+    pub(crate) fn flushes_each_write(&self) -> bool {
+        let routes = &self.view().routes;
+        self.terms.options.write_cache == crate::WriteCache::Through
+            && !routes.is_empty()
+            && routes.iter().all(|it| !it.association.is_farblock)
+    }
+
     /// Makes every thread look again.
     pub(crate) fn stir(&self) {
         self.version.fetch_add(1, AcqRel);
