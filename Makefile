@@ -44,7 +44,7 @@ SEEDS ?= 0 10000
 simulate: build
 	"$(BIN)/simulate" $(SEEDS)
 
-# Fuzzes each of TARGETS for SECONDS. The default is all of them: see docs/testing.md.
+# Fuzzes each of TARGETS for SECONDS. The default is all of them: see docs/internals/testing.md.
 SECONDS ?= 600
 fuzz:
 	CARGO="$(CARGO)" scripts/fuzz $(SECONDS) $(TARGETS)

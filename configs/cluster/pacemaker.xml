@@ -1,4 +1,4 @@
-<!-- Pacemaker's configuration for a replicated pair. docs/cluster.md says how to load it. -->
+<!-- Pacemaker's configuration for a replicated pair. docs/tasks/pair.md says how to load it. -->
 <configuration>
   <crm_config>
     <cluster_property_set id="cib-bootstrap-options">

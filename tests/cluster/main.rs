@@ -1,4 +1,4 @@
-//! Farblock in clusters of several guests. `make test-cluster` runs these: see `docs/testing.md`.
+//! Farblock in clusters of several guests: see `docs/internals/testing.md`.
 
 mod failover;
 mod machine;

@@ -1,7 +1,7 @@
 //! The harness of Farblock's end-to-end tests.
 //!
 //! Everything here panics instead of returning an error, waits no longer than [`DEADLINE`], and
-//! cleans up when it is dropped. `docs/testing.md` shows how to write a test.
+//! cleans up when it is dropped. `docs/internals/testing.md` shows how to write a test.
 
 mod binaries;
 mod block_device;

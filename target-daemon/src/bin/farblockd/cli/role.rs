@@ -68,5 +68,5 @@ fn only(mut subsystems: Vec<Subsystem>) -> Result<Subsystem> {
         let names = Vec::from_iter(subsystems.into_iter().map(|it| it.nqn));
         bail!("several subsystems are promotable. Name one of {}", names.join(", "));
     }
-    subsystems.pop().context("no subsystem has promotable = true. See docs/cluster.md")
+    subsystems.pop().context("no subsystem has promotable = true. See docs/tasks/pair.md")
 }

@@ -245,7 +245,7 @@ fn every_example_loads() {
 
 #[test]
 fn the_manual_has_every_key_and_its_example_loads() {
-    let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/configuration.md");
+    let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reference/configuration.md");
     let manual = fs::read_to_string(manual).unwrap();
     for key in SECTIONS.iter().flat_map(|section| section.keys) {
         assert!(manual.contains(&format!("`{key}`")) || manual.contains(&format!("{key}]]`")));

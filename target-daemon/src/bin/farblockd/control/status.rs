@@ -1,4 +1,4 @@
-//! What `GET /v1/status` answers. `docs/control-api.md` describes each field.
+//! What `GET /v1/status` answers. `docs/reference/control-api.md` describes each field.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;

@@ -1,4 +1,4 @@
-//! Which metrics there are. `docs/monitoring.md` lists them.
+//! Which metrics there are. `docs/reference/monitoring.md` lists them.
 
 use std::fmt;
 

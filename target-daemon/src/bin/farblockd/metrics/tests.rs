@@ -5,7 +5,7 @@ use super::families::text;
 use crate::control::status::*;
 
 const ALERTS: &str = include_str!("../../../../../configs/alerts.yml");
-const MANUAL: &str = include_str!("../../../../../docs/monitoring.md");
+const MANUAL: &str = include_str!("../../../../../docs/reference/monitoring.md");
 
 /// Has something for every metric.
 fn status(path: &str) -> Status {
