@@ -52,14 +52,14 @@ fuzz:
 lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --features farblock-fuzz/targets -- --deny warnings
-	$(CARGO) clippy --locked -p farblock -p farblock-target --no-default-features -- --deny warnings
+	$(CARGO) clippy --locked -p farblock --no-default-features -- --deny warnings
 	scripts/shellcheck
 	$(CARGO) package --locked --quiet --no-verify --allow-dirty $(CRATES)
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --no-deps
 
 # The crates as a registry would get them, each built from its archive, in target/package.
 # Cargo caches a crate by its version and its folder, so a used folder would check old sources.
-CRATES = $(addprefix -p farblock,-nvme -fabric -manual -target) -p farblock
+CRATES = $(addprefix -p farblock,-nvme -fabric -manual -target-core -target) -p farblock
 crates:
 	mkdir -p "$(dir $(BIN))package"
 	fresh=$$(mktemp -d "$(dir $(BIN))package/build.XXXXXX") && trap 'rm -rf "$$fresh"' EXIT && \

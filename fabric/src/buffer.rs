@@ -143,7 +143,7 @@ pub struct Buf {
     arena: Rc<Arena>,
     offset: usize,
     bytes: usize,
-    /// What to free. Zero for a part that a [`Lender`] has lent.
+    /// What to free. Zero for a part that a [`SplitBuffer`] has lent.
     pages: usize,
     account: Option<Rc<Account>>,
 }
@@ -244,14 +244,14 @@ impl fmt::Debug for Buf {
 ///
 /// If a part never comes back, the whole is never freed.
 #[derive(Debug)]
-pub struct Lender {
+pub struct SplitBuffer {
     /// The whole buffer. It frees nothing, and is not read, until it leaves.
     whole: Buf,
     pages: usize,
     returned_bytes: usize,
 }
 
-impl Lender {
+impl SplitBuffer {
     /// Takes charge of `buffer`, which becomes the first part that is lent.
     pub fn new(buffer: &mut Buf) -> Self {
         buffer.refund();

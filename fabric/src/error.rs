@@ -7,7 +7,7 @@ use farblock_nvme::tcp::{Fatal, Violation};
 
 /// Why a connection ended, or never began.
 #[derive(Debug, thiserror::Error)]
-pub enum LinkError {
+pub enum ConnectionError {
     /// The peer closed it.
     #[error("the peer closed the connection")]
     Closed,
@@ -28,10 +28,10 @@ pub enum LinkError {
     Terminated(Violation),
     /// The peer broke a rule that no transport has a code for.
     #[error("the peer broke the protocol: {0}")]
-    Misbehaved(&'static str),
+    Protocol(&'static str),
 }
 
-impl From<io::Error> for LinkError {
+impl From<io::Error> for ConnectionError {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::ConnectionRefused => Self::Refused,
@@ -41,13 +41,13 @@ impl From<io::Error> for LinkError {
     }
 }
 
-impl From<Violation> for LinkError {
+impl From<Violation> for ConnectionError {
     fn from(violation: Violation) -> Self {
         Self::Violation(violation)
     }
 }
 
-impl From<Fatal> for LinkError {
+impl From<Fatal> for ConnectionError {
     fn from(fatal: Fatal) -> Self {
         Self::Violation(fatal.into())
     }

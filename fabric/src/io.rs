@@ -1,6 +1,6 @@
 //! The seam between protocol logic and the machine.
 //!
-//! Protocol code is generic over [`Io`]. It starts operations, calls [`Io::turn`], and takes
+//! Protocol code is generic over [`Io`]. It starts operations, calls [`Io::poll`], and takes
 //! [`Event`]s. A [`Buf`] that is passed in belongs to the implementation until an event returns it
 //! or the operation is over, so nothing above the seam can touch memory that a device is using.
 
@@ -10,12 +10,12 @@ use std::task::Waker;
 
 pub use rustix::io::Errno;
 
-use crate::{Buf, Endpoint, LinkError, Medium, Moment, Purpose};
+use crate::{Buf, ConnectionError, Endpoint, Medium, Purpose, Timestamp};
 
 /// One thread's view of the machine.
 pub trait Io: Sockets + Verbs + Disks {
     /// The time, read afresh.
-    fn now(&self) -> Moment;
+    fn now(&self) -> Timestamp;
 
     /// A buffer that every disk and NIC of this thread can use. `None` while there is no room.
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf>;
@@ -25,7 +25,7 @@ pub trait Io: Sockets + Verbs + Disks {
 
     /// Submits what was started and collects events. If there are none, waits for one until
     /// `deadline`, which may be in the past.
-    fn turn(&mut self, deadline: Moment);
+    fn poll(&mut self, deadline: Timestamp);
 
     /// The next event.
     fn event(&mut self) -> Option<Event>;
@@ -42,7 +42,7 @@ pub enum Event {
     /// Buffers may have been dropped, by work that has no event of its own.
     Freed,
     /// To the connection of this owner.
-    Link(Owner, LinkEvent),
+    Connection(ConnId, ConnectionEvent),
     /// An entry from [`Reactor::push_foreign`](crate::Reactor::push_foreign) has completed.
     Foreign {
         /// What it was pushed with.
@@ -62,18 +62,18 @@ pub enum Event {
 }
 
 /// The caller's name for a connection.
-pub type Owner = u32;
+pub type ConnId = u32;
 
 /// Something that has happened to a connection.
 #[derive(Debug)]
-pub enum LinkEvent {
+pub enum ConnectionEvent {
     /// Its socket may be readable or writable. This can be spurious, and can follow the close.
     Socket {
         /// The stream is ending, so a short read doesn't mean that there is no more to learn.
         hangup: bool,
     },
     /// To its queue pair.
-    Pair(PairEvent),
+    QueuePair(QpEvent),
 }
 
 /// A connection that a listener has taken, on its way to a worker.
@@ -83,11 +83,11 @@ pub struct Incoming<I: Io> {
     /// The host.
     pub peer: Endpoint,
     /// The connection itself.
-    pub origin: Origin<I>,
+    pub origin: Accepted<I>,
 }
 
 /// What a listener hands over.
-pub enum Origin<I: Io> {
+pub enum Accepted<I: Io> {
     /// An established stream.
     Tcp(I::Stream),
     /// A request that awaits its answer, with its private data.
@@ -104,10 +104,10 @@ pub trait Sockets {
     type Stream;
 
     /// Takes over an accepted connection.
-    fn adopt(&mut self, stream: Self::Stream, owner: Owner) -> io::Result<SocketId>;
+    fn add_socket(&mut self, stream: Self::Stream, owner: ConnId) -> io::Result<SocketId>;
 
     /// Starts to connect. Sending would block until that is done, and fails if it failed.
-    fn dial(&mut self, to: SocketAddr, owner: Owner) -> io::Result<SocketId>;
+    fn connect_socket(&mut self, to: SocketAddr, owner: ConnId) -> io::Result<SocketId>;
 
     /// Reads what has arrived. Zero bytes is the end of the stream.
     fn receive(&mut self, socket: SocketId, into: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
@@ -116,12 +116,12 @@ pub trait Sockets {
     fn send(&mut self, socket: SocketId, from: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// Closes it. With `abort`, what has not left this machine never will.
-    fn hang_up(&mut self, socket: SocketId, abort: bool);
+    fn close_socket(&mut self, socket: SocketId, abort: bool);
 }
 
 /// A queue pair of this thread.
 #[derive(Clone, Copy, Debug)]
-pub struct PairId(pub usize);
+pub struct QpId(pub usize);
 
 /// Reliable RDMA connections.
 pub trait Verbs {
@@ -134,8 +134,8 @@ pub trait Verbs {
         request: Self::Request,
         depth: u16,
         private_data: &[u8],
-        owner: Owner,
-    ) -> io::Result<PairId>;
+        owner: ConnId,
+    ) -> io::Result<QpId>;
 
     /// Refuses.
     fn reject(&mut self, request: Self::Request, private_data: &[u8]);
@@ -146,23 +146,23 @@ pub trait Verbs {
         to: SocketAddr,
         depth: u16,
         private_data: &[u8],
-        owner: Owner,
-    ) -> io::Result<PairId>;
+        owner: ConnId,
+    ) -> io::Result<QpId>;
 
     /// Queues work. Writes and sends keep their order, and so do reads.
-    fn post(&mut self, pair: PairId, work: Work);
+    fn post(&mut self, pair: QpId, work: WorkRequest);
 
     /// How much work is waiting for room in the send queue.
-    fn backlog(&self, pair: PairId) -> usize;
+    fn backlog(&self, pair: QpId) -> usize;
 
     /// While the device has work of this pair's: a number that changes whenever some is done.
-    fn progress(&self, pair: PairId) -> Option<u64>;
+    fn progress(&self, pair: QpId) -> Option<u64>;
 
     /// How the peer of an established pair can reach `buffer`, which lies within one chunk.
-    fn expose(&self, pair: PairId, buffer: &Buf) -> Remote;
+    fn remote_buffer(&self, pair: QpId, buffer: &Buf) -> RemoteBuffer;
 
-    /// Ends the connection. [`PairEvent::Closed`] follows.
-    fn disconnect(&mut self, pair: PairId);
+    /// Ends the connection. [`QpEvent::Closed`] follows.
+    fn disconnect(&mut self, pair: QpId);
 }
 
 /// The data that fits behind a command in an RDMA target's receive.
@@ -170,7 +170,7 @@ pub const RDMA_IN_CAPSULE_BYTES: usize = 4096;
 
 /// Memory at the other end.
 #[derive(Clone, Copy, Debug)]
-pub struct Remote {
+pub struct RemoteBuffer {
     /// Where it starts.
     pub address: u64,
     /// Its remote key.
@@ -203,7 +203,7 @@ impl Capsule {
 
 /// One work request. Every buffer lies within one chunk.
 #[derive(Debug)]
-pub enum Work {
+pub enum WorkRequest {
     /// SEND.
     Send {
         /// The start of the message.
@@ -220,20 +220,20 @@ pub enum Work {
         /// The destination.
         into: Buf,
         /// The source.
-        from: Remote,
+        from: RemoteBuffer,
     },
     /// RDMA WRITE. The buffer is dropped afterwards.
     Write {
         /// The source.
         from: Buf,
         /// The destination.
-        to: Remote,
+        to: RemoteBuffer,
     },
 }
 
 /// Something that has happened to a queue pair.
 #[derive(Debug)]
-pub enum PairEvent {
+pub enum QpEvent {
     /// The connection that was asked for is up.
     Established,
     /// A message, and whatever followed its capsule.
@@ -241,7 +241,7 @@ pub enum PairEvent {
     /// The tagged work is done.
     Done(u16, Buf),
     /// The connection is broken, and should be disconnected.
-    Failed(LinkError),
+    Failed(ConnectionError),
     /// The tagged work will not be done, or not all of it.
     Cancelled(u16, Buf),
     /// The pair is gone, and its peer can reach no memory through it. This is its last event.
@@ -259,7 +259,7 @@ pub trait Disks {
 
     /// Starts an operation, which ends in one [`Event::Disk`].
     fn start(&mut self, disk: DiskId, operation: DiskOperation, token: u64) {
-        self.start_before(disk, operation, token, Moment::NEVER);
+        self.start_before(disk, operation, token, Timestamp::NEVER);
     }
 
     /// The same, but one that changes blocks ends in [`TOO_LATE`] rather than go to the kernel after
@@ -269,7 +269,7 @@ pub trait Disks {
         disk: DiskId,
         operation: DiskOperation,
         token: u64,
-        deadline: Moment,
+        deadline: Timestamp,
     );
 
     /// Lets go of a medium, as soon as its operations are over.

@@ -1,7 +1,7 @@
 //! Farblock's per-core reactor, its buffers, and the RDMA and TCP transports for both ends.
 //!
 //! [`io::Io`] is the seam. Below it, [`Reactor`] drives io_uring and the verbs library. Above it,
-//! [`target::Link`] and [`host::Link`] move capsules and data without touching a socket, a disk or
+//! [`target::Connection`] and [`host::Connection`] move capsules and data without touching a socket, a disk or
 //! a clock themselves.
 //!
 //! This crate serves `farblock` and `farblock-target`. Only what they re-export is stable.
@@ -37,9 +37,9 @@ mod truncation;
 mod verbs;
 
 pub use address::{Address, AddressError, Endpoint, Transport};
-pub use buffer::{Account, Buf, Lender};
+pub use buffer::{Account, Buf, SplitBuffer};
 pub use disk::{Disk, Medium, Passthrough};
-pub use error::LinkError;
+pub use error::ConnectionError;
 pub use listener::Listener;
 pub use lookup::Lookup;
 pub use mapping::MemoryDisk;
@@ -47,7 +47,7 @@ pub use pool::{CHUNK_BYTES, Pool, PoolSize, Purpose};
 pub use printable::printable;
 pub use reactor::{Reactor, Role};
 pub use size::{Size, SizeError};
-pub use tcp::Scratch;
-pub use time::Moment;
+pub use tcp::ReadBuffer;
+pub use time::Timestamp;
 pub use truncation::TruncationWatch;
 pub use verbs::survey;

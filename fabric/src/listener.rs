@@ -8,7 +8,7 @@ use farblock_nvme::rdma::{Reject, Rejection};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use zerocopy::IntoBytes;
 
-use crate::io::{Incoming, Origin};
+use crate::io::{Accepted, Incoming};
 use crate::{Endpoint, Reactor, Transport, verbs};
 
 const BACKLOG: i32 = 4096;
@@ -52,10 +52,10 @@ impl Listener {
         let accepted = match &self.kind {
             Kind::Tcp(listener) => listener
                 .accept()
-                .and_then(|(stream, peer)| Ok((stream.local_addr()?, peer, Origin::Tcp(stream)))),
+                .and_then(|(stream, peer)| Ok((stream.local_addr()?, peer, Accepted::Tcp(stream)))),
             Kind::Rdma(listener) => listener.accept().map(|(request, private_data)| {
                 let (local, peer) = request.addresses();
-                (local, peer, Origin::Rdma(request, private_data))
+                (local, peer, Accepted::Rdma(request, private_data))
             }),
         };
         let at = |socket| Endpoint { transport: self.endpoint.transport, socket };
@@ -72,7 +72,7 @@ impl Listener {
 impl Incoming<Reactor> {
     /// Turns it away for want of room. NVMe/TCP has no way to say so before Connect, and just closes.
     pub fn refuse(self) {
-        if let Origin::Rdma(request, _) = self.origin {
+        if let Accepted::Rdma(request, _) = self.origin {
             request.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
         }
     }

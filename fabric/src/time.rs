@@ -8,9 +8,9 @@ use rustix::time::{ClockId, clock_gettime};
 /// Nanoseconds since the machine started. It keeps counting while a process or the machine is
 /// paused, and every process on the machine reads the same value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment(pub u64);
+pub struct Timestamp(pub u64);
 
-impl Moment {
+impl Timestamp {
     /// Later than any other moment.
     pub const NEVER: Self = Self(u64::MAX);
 
@@ -26,7 +26,7 @@ impl Moment {
     }
 }
 
-impl Add<Duration> for Moment {
+impl Add<Duration> for Timestamp {
     type Output = Self;
 
     fn add(self, span: Duration) -> Self {

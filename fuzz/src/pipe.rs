@@ -121,7 +121,7 @@ impl Pipe {
     pub fn close(&mut self, machine: &mut Machine) {
         self.flush(machine);
         if !std::mem::replace(&mut self.is_closed, true) {
-            machine.hang_up(self.socket, false);
+            machine.close_socket(self.socket, false);
         }
     }
 }

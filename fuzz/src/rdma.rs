@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use farblock_fabric::io::{Capsule, Event, Io, LinkEvent, PairEvent, PairId, Verbs, Work};
-use farblock_fabric::{Moment, Purpose, Transport};
+use farblock_fabric::io::{Capsule, ConnectionEvent, Event, Io, QpEvent, QpId, Verbs, WorkRequest};
+use farblock_fabric::{Purpose, Timestamp, Transport};
 use farblock_nvme::fabrics::{ANY_CONTROLLER, Connect, FabricsType};
 use farblock_nvme::rdma::{Reject, Request};
 use farblock_nvme::{Command, Completion, Sgl};
@@ -71,15 +71,19 @@ fn judge(bytes: &[u8]) -> Result<(u16, u16), u8> {
 struct Host {
     stage: Stage,
     machine: Machine,
-    pairs: Vec<PairId>,
+    pairs: Vec<QpId>,
 }
 
 impl Host {
-    fn events(&mut self) -> Vec<PairEvent> {
+    fn events(&mut self) -> Vec<QpEvent> {
         self.stage.run(Duration::ZERO);
-        self.machine.turn(Moment::NEVER);
+        self.machine.poll(Timestamp::NEVER);
         let own = |event| match event {
-            Event::Link(owner, LinkEvent::Pair(it)) if owner == self.pairs.len() as u32 => Some(it),
+            Event::Connection(owner, ConnectionEvent::QueuePair(it))
+                if owner == self.pairs.len() as u32 =>
+            {
+                Some(it)
+            }
             _ => None,
         };
         std::iter::from_fn(|| self.machine.event()).filter_map(own).collect()
@@ -90,8 +94,8 @@ impl Host {
         let (to, owner) = (listener(Transport::Rdma).socket, self.pairs.len() as u32 + 1);
         self.pairs.push(self.machine.connect(to, 256, private_data, owner).unwrap());
         match &self.events()[..] {
-            [PairEvent::Established] => true,
-            [PairEvent::Failed(_)] => false,
+            [QpEvent::Established] => true,
+            [QpEvent::Failed(_)] => false,
             other => panic!("a request has the answer {other:?}"),
         }
     }
@@ -104,13 +108,14 @@ impl Host {
             buffer.copy_from_slice(data);
             (0, buffer)
         });
-        let work = Work::Send { capsule: Capsule::new(command.as_bytes()), data, invalidate: None };
+        let work =
+            WorkRequest::Send { capsule: Capsule::new(command.as_bytes()), data, invalidate: None };
         self.machine.post(*self.pairs.last().unwrap(), work);
     }
 
     fn answers(&mut self) -> Vec<Completion> {
         let answer = |event| match event {
-            PairEvent::Received(it, _) => Some(Completion::read_from_bytes(it.bytes()).unwrap()),
+            QpEvent::Received(it, _) => Some(Completion::read_from_bytes(it.bytes()).unwrap()),
             _ => None,
         };
         self.events().into_iter().filter_map(answer).collect()

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use farblock_fabric::io::{Incoming, Io, Sockets};
-use farblock_fabric::{Endpoint, Moment, Transport};
+use farblock_fabric::{Endpoint, Timestamp, Transport};
 use farblock_nvme::fabrics::{
     ANY_CONTROLLER, Configuration, Connect, ConnectData, FabricsType, Property,
 };
 use farblock_nvme::{Command, Direction};
 use farblock_sim::pool;
 use farblock_sim::world::{Drive, Machine, Move, Shared, ThreadId, World};
-use farblock_target::AnaState;
-use farblock_target::export::SubsystemExport;
-use farblock_target::stepped::Target;
+use farblock_target_core::AnaState;
+use farblock_target_core::export::SubsystemExport;
+use farblock_target_core::stepped::Target;
 use zerocopy::IntoBytes;
 
 use crate::line::{Exchange, Line};
@@ -82,12 +82,12 @@ impl Stage {
         }
     }
 
-    pub fn now(&self) -> Moment {
+    pub fn now(&self) -> Timestamp {
         self.world.borrow().now
     }
 
     /// Makes one thing happen and gives the present, or else says when something can.
-    fn step(&mut self) -> Moment {
+    fn step(&mut self) -> Timestamp {
         let (now, mut world) = (self.now(), self.world.borrow_mut());
         self.moves.clear();
         let later = world.moves(&mut self.moves);
@@ -115,12 +115,12 @@ impl Stage {
 
     fn pump(&mut self) {
         while self.machine.event().is_some() {}
-        self.machine.turn(Moment::NEVER);
+        self.machine.poll(Timestamp::NEVER);
         self.lines.iter_mut().for_each(|line| line.pump(&mut self.machine));
     }
 
     /// Lets `span` pass, and then all come to rest. `others` does as [`Self::step`] does.
-    pub fn run_with(&mut self, span: Duration, mut others: impl FnMut(&mut Self) -> Moment) {
+    pub fn run_with(&mut self, span: Duration, mut others: impl FnMut(&mut Self) -> Timestamp) {
         let limit = self.now() + span;
         self.pump();
         loop {
@@ -136,12 +136,12 @@ impl Stage {
     }
 
     pub fn run(&mut self, span: Duration) {
-        self.run_with(span, |_| Moment::NEVER);
+        self.run_with(span, |_| Timestamp::NEVER);
     }
 
     /// A new line, which has sent nothing yet.
     pub fn dial(&mut self) -> usize {
-        let socket = self.machine.dial(listener(Transport::Tcp).socket, 0).unwrap();
+        let socket = self.machine.connect_socket(listener(Transport::Tcp).socket, 0).unwrap();
         self.lines.push(Line::new(socket));
         self.lines.len() - 1
     }
@@ -190,7 +190,7 @@ impl Stage {
         let mut world = self.world.borrow_mut();
         for &worker in &self.workers {
             assert_eq!(world.used_bytes(worker), 0, "a buffer has not come back");
-            assert_eq!(world.due(worker), Moment::NEVER, "a queue has outlived its connection");
+            assert_eq!(world.due(worker), Timestamp::NEVER, "a queue has outlived its connection");
         }
         world.moves(&mut Vec::new());
         assert_eq!(world.wires(), [], "a connection is still open");

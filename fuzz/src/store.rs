@@ -5,7 +5,7 @@ use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::{Report, ReservationType, Reserve};
 use farblock_sim::world::{self, Drive};
 use farblock_sim::{NQN, namespace, subsystem};
-use farblock_target::export::ReservationStore;
+use farblock_target_core::export::ReservationStore;
 
 use crate::stage::{HOST, Stage};
 

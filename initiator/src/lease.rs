@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use farblock_nvme::vendor;
 
 /// One controller's power to write, from its Connect until its fence.
@@ -19,7 +19,7 @@ pub(crate) struct Lease {
     /// How long it can outlive our last word to it.
     pub bound: Duration,
     /// When that time is over, if it is another process's controller.
-    pub expiry: Option<Moment>,
+    pub expiry: Option<Timestamp>,
     fenced: AtomicBool,
     /// The journal's files that make processes wait for it.
     records: Mutex<Vec<PathBuf>>,
@@ -34,7 +34,7 @@ impl Lease {
         controller_id: u16,
         name: vendor::Association,
         bound: Duration,
-        expiry: Option<Moment>,
+        expiry: Option<Timestamp>,
     ) -> Arc<Self> {
         let (fenced, records) = (false.into(), Mutex::default());
         Arc::new(Self { controller_id, name, bound, expiry, fenced, records })

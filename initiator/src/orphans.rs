@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::ptr;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 
 use crate::control::FAREWELL;
 use crate::identity::Identity;
@@ -26,11 +26,11 @@ struct Orphan {
     lease: Arc<Lease>,
     namespaces: HashSet<Identity>,
     /// When it is harmless, even if no session is left to fence it.
-    expiry: Moment,
+    expiry: Timestamp,
 }
 
 /// Call this before `view` is published, so that no write to its namespaces starts too soon.
-pub(crate) fn introduce(session: &Arc<Session>, view: &View, now: Moment) {
+pub(crate) fn introduce(session: &Arc<Session>, view: &View, now: Timestamp) {
     let mut book = session.book.lock().unwrap();
     book.sessions.retain(|(session, _)| session.strong_count() > 0);
     let index = book.find(session).unwrap_or_else(|| {
@@ -43,7 +43,7 @@ pub(crate) fn introduce(session: &Arc<Session>, view: &View, now: Moment) {
 }
 
 /// Call this before the program is told that a write on `lease` has failed.
-pub(crate) fn leave(session: &Session, lease: &Arc<Lease>, now: Moment) {
+pub(crate) fn leave(session: &Session, lease: &Arc<Lease>, now: Timestamp) {
     let mut book = session.book.lock().unwrap();
     if !session.bar_writes(lease) {
         return;
@@ -69,7 +69,7 @@ impl Book {
     }
 
     /// Makes each session wait for the orphans that concern it, and see to their fences.
-    fn spread(&mut self, now: Moment) {
+    fn spread(&mut self, now: Timestamp) {
         self.orphans.retain(|orphan| now < orphan.expiry && !orphan.lease.is_fenced());
         for Orphan { lease, namespaces, .. } in &self.orphans {
             let concerned = self.sessions.iter().filter(|(_, its)| !its.is_disjoint(namespaces));

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{Moment, Purpose};
+use farblock_fabric::{Purpose, Timestamp};
 
 use crate::control::{self, Executor};
 use crate::engine::Engine;
@@ -110,7 +110,7 @@ impl<I: Io> Queue<I> {
     }
 
     pub fn turn(&mut self) {
-        self.0.wait_once(Moment::NEVER);
+        self.0.wait_once(Timestamp::NEVER);
     }
 
     pub fn completion(&mut self) -> Option<Completed> {

@@ -17,6 +17,7 @@ mod command;
 pub mod discovery;
 pub mod fabrics;
 pub mod identify;
+mod ids;
 pub mod log;
 mod nqn;
 pub mod nvm;
@@ -29,6 +30,7 @@ mod text;
 pub mod vendor;
 
 pub use command::{Arguments, Command, CommandFlags, Completion, Direction};
+pub use ids::{Cid, CntlId, Lba, Nsid, Qid};
 pub use nqn::{Nqn, NqnError};
 pub use sgl::{Sgl, SglKind};
 pub use status::Status;

@@ -10,8 +10,8 @@ use std::time::Duration;
 use farblock::polled::{Operation, Queue, Subsystem};
 use farblock::{Host, Options, Uuid};
 use farblock_sim::Counting;
-use farblock_target::export::{Access, Geometry, Medium, NamespaceExport, SubsystemExport};
-use farblock_target::{Settings, Target};
+use farblock_target_core::export::{Access, Geometry, Medium, NamespaceExport, SubsystemExport};
+use farblock_target_core::{Settings, Target};
 use farblock_tests::{KIB, MIB, NQN, lab};
 
 #[global_allocator]

@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use farblock_fabric::LinkError;
+use farblock_fabric::ConnectionError;
 use farblock_nvme::Sgl;
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::rdma::Rejection;
@@ -95,7 +95,7 @@ fn overruns_its_queue(target: &mut Target, host: &mut RdmaHost) {
 fn open_until_rejected(host: &mut RdmaHost) -> Vec<Pair> {
     await_only_the_bystanders_pairs();
     Vec::from_iter(iter::from_fn(|| match host.open(0, 32) {
-        Err(LinkError::Rejected(Rejection::NO_RESOURCES)) => None,
+        Err(ConnectionError::Rejected(Rejection::NO_RESOURCES)) => None,
         opened => Some(opened.unwrap()),
     }))
 }

@@ -4,12 +4,12 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use farblock_fabric::io::{DiskOperation, Disks, Event, Io};
-use farblock_fabric::{CHUNK_BYTES, Medium, Moment, PoolSize, Purpose, Reactor, Role};
+use farblock_fabric::{CHUNK_BYTES, Medium, PoolSize, Purpose, Reactor, Role, Timestamp};
 use farblock_tests::{device, lab, wait_for};
 
 fn succeeded(io: &mut Reactor) -> bool {
     wait_for("a disk operation to end", || {
-        io.turn(Moment::default());
+        io.poll(Timestamp::default());
         match io.event()? {
             Event::Disk { result, .. } => Some(result.is_ok()),
             _ => None,

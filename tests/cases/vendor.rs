@@ -6,11 +6,11 @@ use std::os::unix::fs::FileExt;
 
 use farblock::Uuid;
 use farblock_nvme::fabrics::Configuration;
-use farblock_target::export::{
+use farblock_target_core::export::{
     Absence, Access, Geometry, Medium, NamespaceExport, ReservationStore, Storage, SubsystemExport,
     WriteCache,
 };
-use farblock_target::{Nqn, Settings, Target};
+use farblock_target_core::{Nqn, Settings, Target};
 use farblock_tests::raw::{Data, Queue, Sharer, command, fused};
 use farblock_tests::{MIB, NQN, Scratch, Serve, wait_until};
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use farblock_fabric::host::{Link, QueueSpec, Report};
-use farblock_fabric::io::{Event, Io, Owner};
-use farblock_fabric::{Address, Endpoint, Moment, PoolSize, Purpose, Reactor, Role, Scratch};
+use farblock_fabric::host::{Connection, HostEvent, QueueSpec};
+use farblock_fabric::io::{ConnId, Event, Io};
+use farblock_fabric::{Address, Endpoint, PoolSize, Purpose, Reactor, ReadBuffer, Role, Timestamp};
 use farblock_nvme::Command;
 use farblock_nvme::fabrics::{
     ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, Configuration, Connect, ConnectData, FabricsType, Property,
@@ -24,9 +24,9 @@ const IO_QUEUES: u16 = 4;
 const DEPTH: u16 = 128;
 
 pub struct Crowd {
-    links: Vec<Link>,
+    links: Vec<Connection>,
     io: Reactor,
-    scratch: Scratch,
+    scratch: ReadBuffer,
     /// How many KiB the target has grown by, and the kernel for both ends.
     grown: [u64; 2],
 }
@@ -60,7 +60,8 @@ impl Crowd {
         let address: Address = setup.address(port).parse()?;
         let size = PoolSize { transfer_bytes: 1 << 20, capsule_bytes: 0 };
         let (io, before) = (Reactor::new(Role::Host, size, size)?, memory(target)?);
-        let mut crowd = Self { links: Vec::new(), io, scratch: Scratch::default(), grown: [0; 2] };
+        let mut crowd =
+            Self { links: Vec::new(), io, scratch: ReadBuffer::default(), grown: [0; 2] };
         let to = address.resolve()?[0];
         for _ in 0..HOSTS {
             let controller = crowd.connect(to, 0, ANY_CONTROLLER)? as u16;
@@ -83,7 +84,7 @@ impl Crowd {
         let depth = if queue_id == 0 { ADMIN_QUEUE_DEPTH } else { DEPTH };
         let digests = Default::default();
         let spec = QueueSpec { queue_id, controller_id, depth, in_capsule_bytes: 0, digests };
-        self.links.push(Link::connect(&mut self.io, to, spec, self.links.len() as Owner)?);
+        self.links.push(Connection::connect(&mut self.io, to, spec, self.links.len() as ConnId)?);
         let mut connect = Connect::default();
         (connect.queue_id, connect.depth_less_one) = (queue_id.into(), (depth - 1).into());
         let data = ConnectData::new(&HOST.parse()?, [2; 16], &NQN.parse()?, controller_id);
@@ -93,7 +94,7 @@ impl Crowd {
     /// Sends `count` copies of a command at once on the newest link, and gives the last result.
     fn exchange(&mut self, command: Command, data: &[u8], count: u16) -> Result<u64> {
         let Self { links, io, scratch, .. } = self;
-        let (newest, deadline) = (links.len() - 1, Moment::now() + Duration::from_secs(60));
+        let (newest, deadline) = (links.len() - 1, Timestamp::now() + Duration::from_secs(60));
         let (link, mut reports) = (&mut links[newest], VecDeque::new());
         let (mut unsent, mut unanswered) = (count, count);
         while io.now() < deadline {
@@ -104,10 +105,10 @@ impl Crowd {
                 unsent -= 1;
             }
             let busy = link.poll(io, scratch, &mut reports) || !reports.is_empty();
-            io.turn(if busy { Moment::default() } else { deadline });
+            io.poll(if busy { Timestamp::default() } else { deadline });
             while let Some(event) = io.event() {
                 match event {
-                    Event::Link(owner, event) if owner as usize == newest => {
+                    Event::Connection(owner, event) if owner as usize == newest => {
                         link.handle(io, event, &mut reports)
                     }
                     _ => {}
@@ -115,8 +116,8 @@ impl Crowd {
             }
             for report in reports.drain(..) {
                 match report {
-                    Report::Failed(error) => bail!("idle connection {newest} failed: {error}"),
-                    Report::Completed(_, answer, _) => {
+                    HostEvent::Failed(error) => bail!("idle connection {newest} failed: {error}"),
+                    HostEvent::Completed(_, answer, _) => {
                         ensure!(answer.status().is_success(), "{}", answer.status());
                         unanswered -= 1;
                         if unanswered == 0 {

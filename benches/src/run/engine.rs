@@ -6,7 +6,7 @@ use std::{mem, thread};
 use anyhow::{Context, Result, bail};
 use farblock::polled::{self, Queue, Subsystem};
 use farblock_fabric::io::{DiskId, DiskOperation, Disks, Event, Io};
-use farblock_fabric::{Buf, CHUNK_BYTES, Medium, Moment, PoolSize, Purpose, Reactor, Role};
+use farblock_fabric::{Buf, CHUNK_BYTES, Medium, PoolSize, Purpose, Reactor, Role, Timestamp};
 
 use super::Failure;
 use crate::job::Job;
@@ -46,7 +46,7 @@ pub trait Engine {
 
     /// Starts what was submitted, and waits for a completion, until `limit` at most. It may return
     /// without one.
-    fn wait(&mut self, limit: Moment);
+    fn wait(&mut self, limit: Timestamp);
 
     fn completion(&mut self) -> Option<Done<Self::Buffer>>;
 
@@ -55,7 +55,7 @@ pub trait Engine {
         let buffer = self.buffer(self.pool(file), bytes).context(NO_MEMORY)?;
         self.submit(file, Operation::Read { offset, buffer }, 0);
         loop {
-            self.wait(Moment::NEVER);
+            self.wait(Timestamp::NEVER);
             match self.completion() {
                 Some(Done { result: Err(failure), .. }) => bail!(failure.text),
                 Some(done) => return Ok(done.buffer.expect("a read returns its buffer").to_vec()),
@@ -112,9 +112,9 @@ impl Engine for Fabric {
         *in_flight += 1;
     }
 
-    fn wait(&mut self, limit: Moment) {
+    fn wait(&mut self, limit: Timestamp) {
         let mut busy = self.namespaces.iter_mut().filter(|it| it.in_flight > 0);
-        let span = || (limit != Moment::NEVER).then(|| limit.since(Moment::now()));
+        let span = || (limit != Timestamp::NEVER).then(|| limit.since(Timestamp::now()));
         match (busy.next(), busy.next()) {
             (None, _) => self.namespaces[0].queue.wait(span()),
             (Some(only), None) => only.queue.wait(span()),
@@ -176,13 +176,13 @@ impl Engine for Ring {
         self.reactor.start(self.disks[file], operation, token as u64);
         self.unsubmitted += 1;
         if self.unsubmitted == self.batch {
-            self.wait(Moment::default());
+            self.wait(Timestamp::default());
         }
     }
 
-    fn wait(&mut self, limit: Moment) {
+    fn wait(&mut self, limit: Timestamp) {
         self.unsubmitted = 0;
-        self.reactor.turn(limit);
+        self.reactor.poll(limit);
     }
 
     fn completion(&mut self) -> Option<Done<Buf>> {

@@ -2,24 +2,24 @@
 
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 
 use crate::job::Job;
 use crate::workload::{Access, Direction};
 
 /// Each direction has a timetable from the start, so a job that falls behind catches up.
 pub struct Pace {
-    start: Moment,
+    start: Timestamp,
     bytes_per_second: [u64; 3],
     sent: [u64; 3],
-    due: [Moment; 3],
+    due: [Timestamp; 3],
     /// Whether a mix may do the other direction while one has to wait.
     may_switch: bool,
 }
 
 impl Pace {
     /// `None` if the job has no limit.
-    pub fn new(job: &Job, start: Moment) -> Option<Self> {
+    pub fn new(job: &Job, start: Timestamp) -> Option<Self> {
         let bytes_per_second = Direction::ALL.map(|direction| match job.rate[direction as usize] {
             0 => {
                 job.rate_iops[direction as usize].saturating_mul(job.block_sizes(direction).least())
@@ -34,7 +34,7 @@ impl Pace {
     }
 
     /// The direction that the next I/O must take, if any, or else when to ask again.
-    pub fn permit(&self, now: Moment) -> Result<Option<Direction>, Moment> {
+    pub fn permit(&self, now: Timestamp) -> Result<Option<Direction>, Timestamp> {
         let [read, write, trim] = self.due;
         match read.max(write).max(trim) {
             latest if latest <= now => Ok(None),

@@ -1,6 +1,6 @@
 //! The worker, on a medium that finishes one I/O at a time in any order.
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 
 use super::engine::{Done, Operation};
 use super::pace::Pace;
@@ -37,7 +37,7 @@ impl Engine for &mut Medium {
         self.deepest = self.deepest.max(self.in_flight.len());
     }
 
-    fn wait(&mut self, _: Moment) {
+    fn wait(&mut self, _: Timestamp) {
         let (token, operation) =
             self.in_flight.swap_remove(fastrand::usize(..self.in_flight.len()));
         let (result, buffer) = match operation {
@@ -169,13 +169,13 @@ fn an_error_ends_the_job_and_gives_its_offset() {
 
 #[test]
 fn each_direction_keeps_its_own_rate() {
-    let mut pace = Pace::new(&job("rw=rw rate=8k, rate_iops=,4"), Moment(0)).unwrap();
+    let mut pace = Pace::new(&job("rw=rw rate=8k, rate_iops=,4"), Timestamp(0)).unwrap();
     let access = |direction| Access { direction, file: 0, offset: 0, length: 4096 };
-    assert_eq!(pace.permit(Moment(0)), Ok(None));
+    assert_eq!(pace.permit(Timestamp(0)), Ok(None));
     pace.count(access(Direction::Read));
-    assert_eq!(pace.permit(Moment(0)), Ok(Some(Direction::Write)));
+    assert_eq!(pace.permit(Timestamp(0)), Ok(Some(Direction::Write)));
     pace.count(access(Direction::Write));
-    assert_eq!(pace.permit(Moment(0)), Err(Moment(250_000_000)));
-    assert_eq!(pace.permit(Moment(499_999_999)), Ok(Some(Direction::Write)));
-    assert_eq!(pace.permit(Moment(500_000_000)), Ok(None));
+    assert_eq!(pace.permit(Timestamp(0)), Err(Timestamp(250_000_000)));
+    assert_eq!(pace.permit(Timestamp(499_999_999)), Ok(Some(Direction::Write)));
+    assert_eq!(pace.permit(Timestamp(500_000_000)), Ok(None));
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use fastrand::Rng;
 
 use super::engine::{Done, Engine, NO_MEMORY, Operation};
@@ -45,7 +45,7 @@ struct Slot<B> {
     file: usize,
     /// `None` for a flush.
     access: Option<Access>,
-    since: Moment,
+    since: Timestamp,
     /// One for each of the engine's pools.
     kept: Vec<Kept<B>>,
 }
@@ -71,7 +71,7 @@ pub struct Worker<'a, E: Engine> {
     rng: Rng,
     slots: Vec<Slot<E::Buffer>>,
     free: Vec<usize>,
-    now: Moment,
+    now: Timestamp,
     expect: Expect,
     pace: Option<Pace>,
     /// For each file.
@@ -80,14 +80,14 @@ pub struct Worker<'a, E: Engine> {
     flushes_due: VecDeque<usize>,
     stats: Stats,
     failure: Option<Box<Failure>>,
-    sampled_at: Moment,
+    sampled_at: Timestamp,
     /// The bytes and I/Os of each direction at that time.
     sampled: [(u64, u64); 3],
 }
 
 impl<'a, E: Engine> Worker<'a, E> {
     pub fn new(mut engine: E, setup: Setup<'a>) -> Result<Self> {
-        let (job, mut rng, now) = (setup.job, Rng::new(), Moment::now());
+        let (job, mut rng, now) = (setup.job, Rng::new(), Timestamp::now());
         let bytes = job.largest_block() as usize;
         let (mut slots, files) = (Vec::new(), setup.regions.len());
         for _ in 0..job.iodepth {
@@ -127,13 +127,13 @@ impl<'a, E: Engine> Worker<'a, E> {
         let job = self.setup.job;
         let mut workload = Workload::new(job, self.setup.regions, self.setup.seed);
         start();
-        let begin = Moment::now() + job.startdelay;
-        while Moment::now() < begin && !self.is_stopped() {
-            self.engine.wait(begin.min(Moment::now() + NAP));
+        let begin = Timestamp::now() + job.startdelay;
+        while Timestamp::now() < begin && !self.is_stopped() {
+            self.engine.wait(begin.min(Timestamp::now() + NAP));
         }
         if !job.ramp_time.is_zero() && !job.verify_only {
             let mut ramp = workload.clone();
-            self.work(&mut ramp, u64::MAX, Moment::now() + job.ramp_time);
+            self.work(&mut ramp, u64::MAX, Timestamp::now() + job.ramp_time);
             // Repeating the ramp's offsets would find them cached, but `verify_only` counts on it.
             if !job.verify {
                 ramp.rewind();
@@ -144,8 +144,8 @@ impl<'a, E: Engine> Worker<'a, E> {
             self.setup.stamp = self.setup.stamp.wrapping_add(1);
         }
 
-        let (usage, begin) = (Usage::of_this_thread(), Moment::now());
-        let deadline = if job.runtime.is_zero() { Moment::NEVER } else { begin + job.runtime };
+        let (usage, begin) = (Usage::of_this_thread(), Timestamp::now());
+        let deadline = if job.runtime.is_zero() { Timestamp::NEVER } else { begin + job.runtime };
         let passes = if job.time_based { u64::MAX } else { job.loops };
         if job.verify && job.do_verify && job.pattern.directions.contains(&Direction::Write) {
             for _ in 0..passes {
@@ -157,7 +157,7 @@ impl<'a, E: Engine> Worker<'a, E> {
         } else {
             self.work(&mut workload, passes, deadline);
         }
-        self.stats.runtime = Moment::now().since(begin);
+        self.stats.runtime = Timestamp::now().since(begin);
         self.stats.usage.add(usage, Usage::of_this_thread());
         Outcome { stats: self.stats, failure: self.failure }
     }
@@ -167,7 +167,7 @@ impl<'a, E: Engine> Worker<'a, E> {
     }
 
     /// Does up to `passes` passes without a break, and says how many I/Os that took.
-    fn work(&mut self, workload: &mut Workload, mut passes: u64, deadline: Moment) -> u64 {
+    fn work(&mut self, workload: &mut Workload, mut passes: u64, deadline: Timestamp) -> u64 {
         let job = self.setup.job;
         let only_reads = job.pattern.directions == [Direction::Read];
         if job.verify_only && !only_reads {
@@ -178,7 +178,7 @@ impl<'a, E: Engine> Worker<'a, E> {
         } else {
             Expect::Anything
         };
-        self.pace = Pace::new(job, Moment::now());
+        self.pace = Pace::new(job, Timestamp::now());
         let mut count = 0;
         self.phase(deadline, job.end_fsync && job.changes_data(), |forced| {
             let access = workload.next(forced).or_else(|| {
@@ -193,12 +193,12 @@ impl<'a, E: Engine> Worker<'a, E> {
     }
 
     /// Writes a pass, or as much as there is time for, and reads back all that was written.
-    fn verified_pass(&mut self, workload: &mut Workload, deadline: Moment) {
+    fn verified_pass(&mut self, workload: &mut Workload, deadline: Timestamp) {
         let mut replay = workload.clone();
         let mut count = self.work(workload, 1, deadline);
         self.expect = if self.setup.job.verify_only { Expect::AnyRun } else { Expect::ThisPass };
         self.pace = None;
-        self.phase(Moment::NEVER, false, |_| {
+        self.phase(Timestamp::NEVER, false, |_| {
             loop {
                 count = count.checked_sub(1)?;
                 let access = replay.next(None)?;
@@ -218,17 +218,17 @@ impl<'a, E: Engine> Worker<'a, E> {
     /// Keeps the queue full until `source` runs dry or time is up, then lets it empty.
     fn phase(
         &mut self,
-        deadline: Moment,
+        deadline: Timestamp,
         ends_with_flush: bool,
         mut source: impl FnMut(Option<Direction>) -> Option<Access>,
     ) {
-        let (begin, counts) = (Moment::now(), self.stats.flows.each_ref().map(|it| it.count()));
+        let (begin, counts) = (Timestamp::now(), self.stats.flows.each_ref().map(|it| it.count()));
         (self.now, self.sampled_at) = (begin, begin);
         self.sampled = self.stats.flows.each_ref().map(|flow| (flow.bytes, flow.count()));
         let (mut open, mut last_flush) = (true, ends_with_flush);
         loop {
             open &= self.now < deadline && !self.is_stopped();
-            let (mut limit, room) = (Moment::NEVER, self.free.len());
+            let (mut limit, room) = (Timestamp::NEVER, self.free.len());
             while let Some(&token) = self.free.last() {
                 let (file, access) = if let Some(file) = self.flushes_due.pop_front() {
                     (file, None)
@@ -268,11 +268,11 @@ impl<'a, E: Engine> Worker<'a, E> {
         }
     }
 
-    fn turn(&mut self, limit: Moment, submitted: usize) {
+    fn turn(&mut self, limit: Timestamp, submitted: usize) {
         let depth = self.slots.len() - self.free.len();
         self.stats.depths[depth.max(1).ilog2().min(6) as usize] += submitted as u64;
         self.engine.wait(limit);
-        self.now = Moment::now();
+        self.now = Timestamp::now();
         let mut completed = 0;
         while let Some(done) = self.engine.completion() {
             self.complete(done);
@@ -316,7 +316,7 @@ impl<'a, E: Engine> Worker<'a, E> {
             }
         };
         // Making and checking data takes too long to count as latency.
-        let since = if job.verify || job.refill_buffers { Moment::now() } else { self.now };
+        let since = if job.verify || job.refill_buffers { Timestamp::now() } else { self.now };
         let slot = &mut self.slots[token];
         (slot.file, slot.access, slot.since) = (file, access, since);
         self.engine.submit(file, operation, token);

@@ -13,8 +13,8 @@ use farblock_nvme::tcp::Digests;
 use farblock_nvme::{Command, Completion};
 
 use self::slots::Slots;
-use crate::io::{Io, LinkEvent, Owner, PairEvent};
-use crate::{Buf, Endpoint, LinkError, Moment, Scratch, Transport};
+use crate::io::{ConnId, ConnectionEvent, Io, QpEvent};
+use crate::{Buf, ConnectionError, Endpoint, ReadBuffer, Timestamp, Transport};
 
 /// The most entries in one queue.
 pub const MAX_DEPTH: u16 = 1024;
@@ -36,13 +36,13 @@ pub struct QueueSpec {
 
 /// What a link has for its user.
 #[derive(Debug)]
-pub enum Report {
+pub enum HostEvent {
     /// The transport is up, and the Connect command can be sent.
     Ready,
     /// The target has answered the command that was submitted with this token.
     Completed(u64, Completion, Option<Buf>),
     /// The connection is broken, and has been closed.
-    Failed(LinkError),
+    Failed(ConnectionError),
     /// The connection closed without an answer to this command. It may yet take effect.
     Abandoned(u64, Option<Buf>),
     /// Every buffer is back. This is the last report.
@@ -50,29 +50,31 @@ pub enum Report {
 }
 
 /// One connection, on either transport.
-pub struct Link {
+pub struct Connection {
     kind: Kind,
     slots: Slots,
     ready: bool,
 }
 
 enum Kind {
-    Tcp(Box<tcp::Link>),
-    Rdma(rdma::Link),
+    Tcp(Box<tcp::Connection>),
+    Rdma(rdma::Connection),
     Closing,
 }
 
-impl Link {
+impl Connection {
     /// Starts to connect.
     pub fn connect(
         io: &mut impl Io,
         to: Endpoint,
         spec: QueueSpec,
-        owner: Owner,
-    ) -> Result<Self, LinkError> {
+        owner: ConnId,
+    ) -> Result<Self, ConnectionError> {
         let kind = match to.transport {
-            Transport::Tcp => Kind::Tcp(tcp::Link::new(io.dial(to.socket, owner)?, spec).into()),
-            Transport::Rdma => Kind::Rdma(rdma::Link::connect(io, to.socket, spec, owner)?),
+            Transport::Tcp => {
+                Kind::Tcp(tcp::Connection::new(io.connect_socket(to.socket, owner)?, spec).into())
+            }
+            Transport::Rdma => Kind::Rdma(rdma::Connection::connect(io, to.socket, spec, owner)?),
         };
         Ok(Self { kind, slots: Slots::new(spec.depth - 1), ready: false })
     }
@@ -93,7 +95,7 @@ impl Link {
     }
 
     /// The earliest deadline of a command in flight.
-    pub fn deadline(&self) -> Moment {
+    pub fn deadline(&self) -> Timestamp {
         self.slots.deadline()
     }
 
@@ -105,7 +107,7 @@ impl Link {
         token: u64,
         mut command: Command,
         buffer: Option<Buf>,
-        deadline: Moment,
+        deadline: Timestamp,
     ) {
         let buffer = buffer.filter(|buffer| !buffer.is_empty());
         let index = self.slots.open(token, &mut command, buffer, deadline);
@@ -117,28 +119,33 @@ impl Link {
     }
 
     /// Takes in an event of this link's owner.
-    pub fn handle(&mut self, io: &mut impl Io, event: LinkEvent, reports: &mut VecDeque<Report>) {
+    pub fn handle(
+        &mut self,
+        io: &mut impl Io,
+        event: ConnectionEvent,
+        reports: &mut VecDeque<HostEvent>,
+    ) {
         let event = match (&mut self.kind, event) {
-            (Kind::Tcp(link), LinkEvent::Socket { hangup }) => return link.notify(hangup),
-            (Kind::Tcp(_), _) | (_, LinkEvent::Socket { .. }) => return,
-            (_, LinkEvent::Pair(event)) => event,
+            (Kind::Tcp(link), ConnectionEvent::Socket { hangup }) => return link.notify(hangup),
+            (Kind::Tcp(_), _) | (_, ConnectionEvent::Socket { .. }) => return,
+            (_, ConnectionEvent::QueuePair(event)) => event,
         };
         let open = matches!(self.kind, Kind::Rdma(_));
         match event {
-            PairEvent::Established if open => {
+            QpEvent::Established if open => {
                 self.ready = true;
-                reports.push_back(Report::Ready);
+                reports.push_back(HostEvent::Ready);
             }
-            PairEvent::Received(capsule, _) if open => {
+            QpEvent::Received(capsule, _) if open => {
                 let received = rdma::received(&capsule, &mut self.slots, reports);
                 self.check(io, received, reports);
             }
-            PairEvent::Done(index, buffer) | PairEvent::Cancelled(index, buffer) => {
+            QpEvent::Done(index, buffer) | QpEvent::Cancelled(index, buffer) => {
                 self.slots[index].buffer = Some(buffer);
                 self.slots.sent(index, reports);
             }
-            PairEvent::Failed(error) if open => self.check(io, Err(error), reports),
-            PairEvent::Closed => self.slots.abandon_all(reports),
+            QpEvent::Failed(error) if open => self.check(io, Err(error), reports),
+            QpEvent::Closed => self.slots.abandon_all(reports),
             _ => {}
         }
     }
@@ -148,8 +155,8 @@ impl Link {
     pub fn poll(
         &mut self,
         io: &mut impl Io,
-        scratch: &mut Scratch,
-        reports: &mut VecDeque<Report>,
+        scratch: &mut ReadBuffer,
+        reports: &mut VecDeque<HostEvent>,
     ) -> bool {
         let Kind::Tcp(link) = &mut self.kind else { return false };
         let polled = link.poll(io, scratch, &mut self.slots, reports);
@@ -162,17 +169,17 @@ impl Link {
     fn check(
         &mut self,
         io: &mut impl Io,
-        outcome: Result<(), LinkError>,
-        reports: &mut VecDeque<Report>,
+        outcome: Result<(), ConnectionError>,
+        reports: &mut VecDeque<HostEvent>,
     ) {
         if let Err(error) = outcome {
-            reports.push_back(Report::Failed(error));
+            reports.push_back(HostEvent::Failed(error));
             self.close(io, reports);
         }
     }
 
-    /// Ends the connection, and drops what has not been sent. [`Report::Closed`] follows.
-    pub fn close(&mut self, io: &mut impl Io, reports: &mut VecDeque<Report>) {
+    /// Ends the connection, and drops what has not been sent. [`HostEvent::Closed`] follows.
+    pub fn close(&mut self, io: &mut impl Io, reports: &mut VecDeque<HostEvent>) {
         self.ready = false;
         match std::mem::replace(&mut self.kind, Kind::Closing) {
             Kind::Tcp(link) => {

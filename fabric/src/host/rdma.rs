@@ -10,21 +10,21 @@ use farblock_nvme::{Command, Completion, Direction, Sgl};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::slots::Slots;
-use super::{QueueSpec, Report};
-use crate::LinkError;
-use crate::io::{Capsule, Io, Owner, PairId, Remote, Work};
+use super::{HostEvent, QueueSpec};
+use crate::ConnectionError;
+use crate::io::{Capsule, ConnId, Io, QpId, RemoteBuffer, WorkRequest};
 
-pub(super) struct Link {
-    pair: PairId,
+pub(super) struct Connection {
+    pair: QpId,
     in_capsule_bytes: usize,
 }
 
-impl Link {
+impl Connection {
     pub(super) fn connect(
         io: &mut impl Io,
         to: SocketAddr,
         spec: QueueSpec,
-        owner: Owner,
+        owner: ConnId,
     ) -> io::Result<Self> {
         let request = Request::new(spec.queue_id, spec.depth, spec.controller_id);
         let pair = io.connect(to, spec.depth, request.as_bytes(), owner)?;
@@ -47,13 +47,13 @@ impl Link {
             None => Sgl::keyed(0, 0, 0),
             Some(_) if slot.sending => Sgl::in_capsule(length as u32),
             Some(buffer) => {
-                let Remote { address, key } = io.expose(self.pair, buffer);
+                let RemoteBuffer { address, key } = io.remote_buffer(self.pair, buffer);
                 Sgl::keyed(address, length as u32, key)
             }
         };
         let data = slot.buffer.take_if(|_| slot.sending).map(|buffer| (index, buffer));
         let capsule = Capsule::new(command.as_bytes());
-        io.post(self.pair, Work::Send { capsule, data, invalidate: None });
+        io.post(self.pair, WorkRequest::Send { capsule, data, invalidate: None });
     }
 
     pub(super) fn close(self, io: &mut impl Io) {
@@ -64,10 +64,10 @@ impl Link {
 pub(super) fn received(
     capsule: &Capsule,
     slots: &mut Slots,
-    reports: &mut VecDeque<Report>,
-) -> Result<(), LinkError> {
+    reports: &mut VecDeque<HostEvent>,
+) -> Result<(), ConnectionError> {
     let completion = Completion::read_from_bytes(capsule.bytes())
-        .map_err(|_| LinkError::Misbehaved("it sent a response of the wrong size"))?;
+        .map_err(|_| ConnectionError::Protocol("it sent a response of the wrong size"))?;
     slots.answer(slots.find(completion.id.get())?, completion, reports);
     Ok(())
 }

@@ -7,8 +7,8 @@ use farblock_nvme::fabrics::FabricsType;
 use farblock_nvme::{Command, Completion, Direction};
 use slab::Slab;
 
-use super::{MAX_DEPTH, Report};
-use crate::{Buf, LinkError, Moment};
+use super::{HostEvent, MAX_DEPTH};
+use crate::{Buf, ConnectionError, Timestamp};
 
 /// The top of a command's ID counts its slot's uses, so that an answer that comes twice is not
 /// taken for the next command's. The count stops short of the reserved ID 0xffff.
@@ -17,7 +17,7 @@ const GENERATIONS: u16 = u16::MAX / MAX_DEPTH;
 pub(super) struct Slot {
     token: u64,
     id: u16,
-    deadline: Moment,
+    deadline: Timestamp,
     pub direction: Direction,
     pub buffer: Option<Buf>,
     /// The transport is still reading the buffer.
@@ -56,8 +56,8 @@ impl Slots {
         self.slots.len()
     }
 
-    pub(super) fn deadline(&self) -> Moment {
-        self.slots.iter().map(|(_, slot)| slot.deadline).min().unwrap_or(Moment::NEVER)
+    pub(super) fn deadline(&self) -> Timestamp {
+        self.slots.iter().map(|(_, slot)| slot.deadline).min().unwrap_or(Timestamp::NEVER)
     }
 
     /// Gives `command` a slot and an ID.
@@ -66,7 +66,7 @@ impl Slots {
         token: u64,
         command: &mut Command,
         buffer: Option<Buf>,
-        deadline: Moment,
+        deadline: Timestamp,
     ) -> u16 {
         let index = self.slots.vacant_key() as u16;
         let generation = &mut self.generations[usize::from(index)];
@@ -89,11 +89,11 @@ impl Slots {
     }
 
     /// The slot of the unanswered command that the target names.
-    pub(super) fn find(&self, id: u16) -> Result<u16, LinkError> {
+    pub(super) fn find(&self, id: u16) -> Result<u16, ConnectionError> {
         let index = id % MAX_DEPTH;
         match self.slots.get(index.into()) {
             Some(slot) if slot.id == id && slot.answer.is_none() => Ok(index),
-            _ => Err(LinkError::Misbehaved("it named a command that is not in flight")),
+            _ => Err(ConnectionError::Protocol("it named a command that is not in flight")),
         }
     }
 
@@ -101,29 +101,30 @@ impl Slots {
         &mut self,
         index: u16,
         completion: Completion,
-        reports: &mut VecDeque<Report>,
+        reports: &mut VecDeque<HostEvent>,
     ) {
         self[index].answer = Some(completion);
         self.complete(index, reports);
     }
 
     /// The transport has finished with the buffer.
-    pub(super) fn sent(&mut self, index: u16, reports: &mut VecDeque<Report>) {
+    pub(super) fn sent(&mut self, index: u16, reports: &mut VecDeque<HostEvent>) {
         self[index].sending = false;
         self.complete(index, reports);
     }
 
-    fn complete(&mut self, index: u16, reports: &mut VecDeque<Report>) {
+    fn complete(&mut self, index: u16, reports: &mut VecDeque<HostEvent>) {
         if let Slot { sending: false, answer: Some(completion), .. } = self[index] {
             let Slot { token, buffer, .. } = self.slots.remove(index.into());
-            reports.push_back(Report::Completed(token, completion, buffer));
+            reports.push_back(HostEvent::Completed(token, completion, buffer));
         }
     }
 
     /// The connection is gone.
-    pub(super) fn abandon_all(&mut self, reports: &mut VecDeque<Report>) {
-        reports.extend(self.slots.drain().map(|slot| Report::Abandoned(slot.token, slot.buffer)));
-        reports.push_back(Report::Closed);
+    pub(super) fn abandon_all(&mut self, reports: &mut VecDeque<HostEvent>) {
+        reports
+            .extend(self.slots.drain().map(|slot| HostEvent::Abandoned(slot.token, slot.buffer)));
+        reports.push_back(HostEvent::Closed);
     }
 }
 

@@ -11,10 +11,10 @@ use farblock_nvme::tcp::{
 use farblock_nvme::{Command, Completion, Direction, Sgl, Status};
 
 use super::slots::Slots;
-use super::{QueueSpec, Report};
+use super::{HostEvent, QueueSpec};
 use crate::io::{Io, SocketId};
 use crate::tcp::{Framing, Header, Outbox, Payload, Reader, Sink, initialize};
-use crate::{LinkError, Scratch};
+use crate::{ConnectionError, ReadBuffer};
 
 /// Part of the buffer of a command in flight.
 struct Span(u16, Range<usize>);
@@ -27,7 +27,7 @@ impl Payload for Span {
     }
 }
 
-pub(super) struct Link {
+pub(super) struct Connection {
     socket: SocketId,
     reader: Reader,
     state: State,
@@ -55,7 +55,7 @@ enum Current {
     },
 }
 
-impl Link {
+impl Connection {
     pub(super) fn new(socket: SocketId, spec: QueueSpec) -> Self {
         let mut outbox = Outbox::new();
         outbox.push(PduKind::INITIALIZE_REQUEST, &initialize(spec.digests, 0));
@@ -94,10 +94,10 @@ impl Link {
     pub(super) fn poll(
         &mut self,
         io: &mut impl Io,
-        scratch: &mut Scratch,
+        scratch: &mut ReadBuffer,
         slots: &mut Slots,
-        reports: &mut VecDeque<Report>,
-    ) -> Result<bool, LinkError> {
+        reports: &mut VecDeque<HostEvent>,
+    ) -> Result<bool, ConnectionError> {
         self.flush(io, slots, reports)?;
         if self.reader.is_ready() {
             let mut sink = Receiver { state: &mut self.state, slots, reports };
@@ -111,8 +111,8 @@ impl Link {
         &mut self,
         io: &mut impl Io,
         slots: &mut Slots,
-        reports: &mut VecDeque<Report>,
-    ) -> Result<(), LinkError> {
+        reports: &mut VecDeque<HostEvent>,
+    ) -> Result<(), ConnectionError> {
         let State { outbox, sending, .. } = &mut self.state;
         outbox.flush(io, self.socket, slots)?;
         while let Some((_, index)) = sending.pop_front_if(|(end, _)| *end <= outbox.sent()) {
@@ -122,7 +122,7 @@ impl Link {
     }
 
     pub(super) fn close(self, io: &mut impl Io, abort: bool) {
-        io.hang_up(self.socket, abort);
+        io.close_socket(self.socket, abort);
     }
 }
 
@@ -132,10 +132,12 @@ impl State {
         self.sending.push_back((self.outbox.queued(), index));
     }
 
-    fn initialize(&mut self, response: Initialize) -> Result<(), LinkError> {
+    fn initialize(&mut self, response: Initialize) -> Result<(), ConnectionError> {
         let (alignment, limit) = (response.alignment()?, response.limit.get() as usize);
         if response.digests != self.spec.digests {
-            return Err(LinkError::Misbehaved("it does not use the digests that were asked for"));
+            return Err(ConnectionError::Protocol(
+                "it does not use the digests that were asked for",
+            ));
         }
         if limit < 4096 || limit % 4 != 0 {
             return Err(Violation::field(offset_of!(Initialize, limit)).into());
@@ -149,12 +151,12 @@ impl State {
 struct Receiver<'a> {
     state: &'a mut State,
     slots: &'a mut Slots,
-    reports: &'a mut VecDeque<Report>,
+    reports: &'a mut VecDeque<HostEvent>,
 }
 
 impl Receiver<'_> {
     /// Checks that a transfer goes the command's way, and on from where the last left off.
-    fn span(&self, transfer: &Transfer, direction: Direction) -> Result<Span, LinkError> {
+    fn span(&self, transfer: &Transfer, direction: Direction) -> Result<Span, ConnectionError> {
         let index = self.slots.find(transfer.command_id.get())?;
         let (slot, length) = (&self.slots[index], transfer.length.get() as usize);
         if slot.direction != direction || slot.sending {
@@ -168,7 +170,7 @@ impl Receiver<'_> {
         Ok(Span(index, slot.moved..slot.moved + length))
     }
 
-    fn send_data(&mut self, request: Transfer, pdu_bytes: usize) -> Result<(), LinkError> {
+    fn send_data(&mut self, request: Transfer, pdu_bytes: usize) -> Result<(), ConnectionError> {
         let Span(index, range) = self.span(&request, Direction::ToTarget)?;
         for start in range.clone().step_by(pdu_bytes) {
             let end = range.end.min(start + pdu_bytes);
@@ -182,12 +184,14 @@ impl Receiver<'_> {
         Ok(())
     }
 
-    fn answer(&mut self, mut completion: Completion) -> Result<(), LinkError> {
+    fn answer(&mut self, mut completion: Completion) -> Result<(), ConnectionError> {
         let index = self.slots.find(completion.id.get())?;
         let slot = &self.slots[index];
         if completion.status().is_success() {
             if slot.moved != slot.length() && !slot.may_be_short || slot.sending {
-                return Err(LinkError::Misbehaved("it reported success before all data had moved"));
+                return Err(ConnectionError::Protocol(
+                    "it reported success before all data had moved",
+                ));
             }
             if slot.damaged {
                 completion =
@@ -204,11 +208,11 @@ impl Sink for Receiver<'_> {
         self.state.outbox.framing.digests
     }
 
-    fn begin(&mut self, _: &mut impl Io, header: Header<'_>) -> Result<bool, LinkError> {
+    fn begin(&mut self, _: &mut impl Io, header: Header<'_>) -> Result<bool, ConnectionError> {
         match (header.common.kind, self.state.pdu_bytes) {
             (PduKind::INITIALIZE_RESPONSE, None) => {
                 self.state.initialize(header.read())?;
-                self.reports.push_back(Report::Ready);
+                self.reports.push_back(HostEvent::Ready);
             }
             (PduKind::RESPONSE, Some(_)) => self.answer(header.read::<ResponsePdu>().completion)?,
             (PduKind::READY_TO_TRANSFER, Some(limit)) => self.send_data(header.read(), limit)?,
@@ -235,7 +239,7 @@ impl Sink for Receiver<'_> {
         }
     }
 
-    fn end(&mut self, intact: bool) -> Result<(), LinkError> {
+    fn end(&mut self, intact: bool) -> Result<(), ConnectionError> {
         if let Current::Data { span: Span(index, range), id, success } =
             mem::take(&mut self.state.current)
         {

@@ -21,7 +21,7 @@ use super::operation::{Running, Step, on_memory};
 use super::passthrough::check_kernel;
 use super::ring::{Label, Reaped, Source};
 use crate::io::{DiskId, DiskOperation, Disks, Event, TOO_LATE};
-use crate::{Disk, Medium, Moment, Passthrough};
+use crate::{Disk, Medium, Passthrough, Timestamp};
 
 /// How many operations that hold a kernel thread may run at once on one medium.
 const SLOW_OPERATIONS: usize = 8;
@@ -102,7 +102,7 @@ impl Disks for Reactor {
         DiskId(disk): DiskId,
         operation: DiskOperation,
         token: u64,
-        deadline: Moment,
+        deadline: Timestamp,
     ) {
         let attached = &mut self.disks[disk];
         let mut running = Running::new(operation, (disk, &attached.medium), token, deadline);
@@ -177,7 +177,7 @@ impl Reactor {
                 continue;
             }
             if running.step.changes_blocks() && running.call.is_none() {
-                let started = if *now.get_or_insert_with(Moment::now) >= running.deadline {
+                let started = if *now.get_or_insert_with(Timestamp::now) >= running.deadline {
                     Err(TOO_LATE)
                 } else {
                     running.start_call(&attached.medium).map_err(|_| Errno::AGAIN)

@@ -25,10 +25,10 @@ use slab::Slab;
 use self::ring::{Label, Ring, Source};
 use self::spin::Spin;
 use self::waker::Bell;
-use crate::io::{Event, Io, Owner, PairId, Remote, Verbs, Work};
+use crate::io::{ConnId, Event, Io, QpId, RemoteBuffer, Verbs, WorkRequest};
 use crate::mapping::Mapping;
 use crate::verbs::{ConnectRequest, Rdma};
-use crate::{Buf, CHUNK_BYTES, Moment, Pool, PoolSize, Purpose, memlock};
+use crate::{Buf, CHUNK_BYTES, Pool, PoolSize, Purpose, Timestamp, memlock};
 
 /// How long the pool must go unused before its empty chunks go back to the kernel.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
@@ -73,7 +73,7 @@ struct Memory {
     /// A NIC has refused a chunk, so no other is tried before the next trim.
     stunted: bool,
     used_since_check: bool,
-    trim_at: Moment,
+    trim_at: Timestamp,
 }
 
 impl Reactor {
@@ -106,7 +106,7 @@ impl Reactor {
                 use_fixed,
                 stunted: false,
                 used_since_check: false,
-                trim_at: Moment::NEVER,
+                trim_at: Timestamp::NEVER,
             },
             fixed: vec![false; pool.chunk_count()],
             pool,
@@ -193,7 +193,7 @@ impl Reactor {
         while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule) {}
     }
 
-    fn sleep(&mut self, now: Moment, deadline: Moment) {
+    fn sleep(&mut self, now: Timestamp, deadline: Timestamp) {
         if now >= self.memory.trim_at {
             self.trim(now);
         }
@@ -212,7 +212,7 @@ impl Reactor {
             return false;
         }
         let Some(chunk) = self.pool.grow(purpose) else { return false };
-        self.memory.trim_at = self.memory.trim_at.min(Moment::now() + TRIM_AFTER);
+        self.memory.trim_at = self.memory.trim_at.min(Timestamp::now() + TRIM_AFTER);
         if let Err(error) = self.rdma.register(&self.pool, chunk) {
             tracing::warn!("cannot add buffer memory: {error}");
             self.memory.stunted = true;
@@ -241,21 +241,21 @@ impl Reactor {
         }
     }
 
-    fn trim(&mut self, now: Moment) {
+    fn trim(&mut self, now: Timestamp) {
         if mem::take(&mut self.memory.used_since_check) {
             self.memory.trim_at = now + TRIM_AFTER;
         } else {
             while self.shrink(Purpose::Transfer) || self.shrink(Purpose::Capsule) {}
             self.memory.stunted = false;
             let idle = self.pool.active_chunks().next().is_none();
-            self.memory.trim_at = if idle { Moment::NEVER } else { now + TRIM_AFTER };
+            self.memory.trim_at = if idle { Timestamp::NEVER } else { now + TRIM_AFTER };
         }
     }
 }
 
 impl Io for Reactor {
-    fn now(&self) -> Moment {
-        Moment::now()
+    fn now(&self) -> Timestamp {
+        Timestamp::now()
     }
 
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
@@ -274,16 +274,16 @@ impl Io for Reactor {
         self.pool.limit_bytes(purpose)
     }
 
-    fn turn(&mut self, deadline: Moment) {
+    fn poll(&mut self, deadline: Timestamp) {
         self.step();
-        let is_idle = self.events.is_empty() && deadline > Moment::default();
+        let is_idle = self.events.is_empty() && deadline > Timestamp::default();
         if !self.hot.is_empty() {
             self.try_hot_sockets(is_idle);
         }
         if !is_idle || !self.events.is_empty() {
             return;
         }
-        let (idle_since, mut slept) = (Moment::now(), false);
+        let (idle_since, mut slept) = (Timestamp::now(), false);
         let mut now = idle_since;
         while self.events.is_empty() && now < deadline {
             if now.since(idle_since) < self.spin.span && self.spin.is_allowed(now) {
@@ -293,7 +293,7 @@ impl Io for Reactor {
                 slept = true;
             }
             self.step();
-            now = Moment::now();
+            now = Timestamp::now();
         }
         if slept {
             self.spin.woke_after(now.since(idle_since));
@@ -317,8 +317,8 @@ impl Verbs for Reactor {
         request: ConnectRequest,
         depth: u16,
         private_data: &[u8],
-        owner: Owner,
-    ) -> io::Result<PairId> {
+        owner: ConnId,
+    ) -> io::Result<QpId> {
         self.confine();
         let pair = self.rdma.adopt(request, depth, owner, &mut self.ring, &self.pool)?;
         self.refill_receives();
@@ -335,29 +335,29 @@ impl Verbs for Reactor {
         to: SocketAddr,
         depth: u16,
         private_data: &[u8],
-        owner: Owner,
-    ) -> io::Result<PairId> {
+        owner: ConnId,
+    ) -> io::Result<QpId> {
         self.confine();
         self.rdma.connect(to, depth, private_data, owner, &mut self.ring)
     }
 
-    fn post(&mut self, pair: PairId, work: Work) {
+    fn post(&mut self, pair: QpId, work: WorkRequest) {
         self.rdma.post(pair, work);
     }
 
-    fn backlog(&self, pair: PairId) -> usize {
+    fn backlog(&self, pair: QpId) -> usize {
         self.rdma.backlog(pair)
     }
 
-    fn progress(&self, pair: PairId) -> Option<u64> {
+    fn progress(&self, pair: QpId) -> Option<u64> {
         self.rdma.progress(pair)
     }
 
-    fn expose(&self, pair: PairId, buffer: &Buf) -> Remote {
-        self.rdma.expose(pair, buffer)
+    fn remote_buffer(&self, pair: QpId, buffer: &Buf) -> RemoteBuffer {
+        self.rdma.remote_buffer(pair, buffer)
     }
 
-    fn disconnect(&mut self, pair: PairId) {
+    fn disconnect(&mut self, pair: QpId) {
         self.rdma.disconnect(pair);
     }
 }

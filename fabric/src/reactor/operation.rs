@@ -14,7 +14,7 @@ use super::disks::Attached;
 use crate::io::{DiskOperation, TOO_LATE};
 use crate::kernel::BLOCK_URING_CMD_DISCARD;
 use crate::mapping::Mapping;
-use crate::{Buf, Medium, MemoryDisk, Moment, calls};
+use crate::{Buf, Medium, MemoryDisk, Timestamp, calls};
 
 /// How much is written at a time where a medium has no quicker way to zero.
 pub(super) const ZEROES_BYTES: usize = 1 << 20;
@@ -57,7 +57,7 @@ impl Step {
 pub(super) struct Running {
     pub disk: usize,
     pub token: u64,
-    pub deadline: Moment,
+    pub deadline: Timestamp,
     pub step: Step,
     /// What is left to do.
     offset: u64,
@@ -87,7 +87,7 @@ impl Running {
         operation: DiskOperation,
         (disk, medium): (usize, &Medium),
         token: u64,
-        deadline: Moment,
+        deadline: Timestamp,
     ) -> Self {
         let (step, offset, length, buffer) = match operation {
             DiskOperation::Read { offset, buffer } => {
@@ -160,7 +160,7 @@ impl Running {
         let (offset, length, deadline) = (self.offset, self.length, self.deadline);
         let medium = medium.clone();
         let call = BlockingCall::start(move || match medium {
-            _ if Moment::now() >= deadline => Err(TOO_LATE),
+            _ if Timestamp::now() >= deadline => Err(TOO_LATE),
             Medium::Device(disk) | Medium::File(disk) => {
                 calls::discard(disk.as_fd(), offset, length)
             }

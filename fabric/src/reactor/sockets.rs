@@ -16,8 +16,8 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use super::Reactor;
 use super::ring::{Label, Reaped, Ring, Source};
 use super::spin::LONGEST_SPIN;
-use crate::io::{Event, LinkEvent, Owner, SocketId, Sockets};
-use crate::{Moment, calls};
+use crate::io::{ConnId, ConnectionEvent, Event, SocketId, Sockets};
+use crate::{Timestamp, calls};
 
 const EVENTS: i16 = libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP;
 const HANGUP: i16 = libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR;
@@ -35,10 +35,10 @@ const HOT_STREAK: u32 = 64;
 pub(super) struct Socket {
     stream: TcpStream,
     /// `None` once it has been hung up.
-    owner: Option<Owner>,
+    owner: Option<ConnId>,
     watched: bool,
     /// When data last came, and how often in a row it has come soon after the last.
-    heard_at: Moment,
+    heard_at: Timestamp,
     streak: u32,
 }
 
@@ -49,7 +49,7 @@ impl Reactor {
         if let Some(owner) = socket.owner {
             let hangup =
                 if result < 0 { result != -libc::ECANCELED } else { result as i16 & HANGUP != 0 };
-            self.events.push_back(Event::Link(owner, LinkEvent::Socket { hangup }));
+            self.events.push_back(Event::Connection(owner, ConnectionEvent::Socket { hangup }));
             if !self.hot.contains(&label.1) {
                 socket.watch(&mut self.ring, label.1);
             }
@@ -60,7 +60,7 @@ impl Reactor {
 
     /// Has the owners of the hot sockets try them, and gives the silent ones back to the ring.
     pub(super) fn try_hot_sockets(&mut self, is_idle: bool) {
-        let now = Moment::now();
+        let now = Timestamp::now();
         let heard_at = self.hot.iter().map(|&index| self.sockets[index].heard_at).max();
         if let Some(heard_at) = heard_at.filter(|_| is_idle) {
             self.spin.pause(now, now.since(heard_at));
@@ -69,9 +69,9 @@ impl Reactor {
             let socket = &mut self.sockets[index];
             let hot = now.since(socket.heard_at) < LONGEST_SPIN && self.spin.is_allowed(now);
             match socket.owner.filter(|_| hot) {
-                Some(owner) => {
-                    self.events.push_back(Event::Link(owner, LinkEvent::Socket { hangup: false }))
-                }
+                Some(owner) => self
+                    .events
+                    .push_back(Event::Connection(owner, ConnectionEvent::Socket { hangup: false })),
                 // A new watch reports whatever has come meanwhile.
                 None => socket.watch(&mut self.ring, index),
             }
@@ -80,7 +80,7 @@ impl Reactor {
     }
 
     fn heard_from(&mut self, index: usize) {
-        let (socket, now) = (&mut self.sockets[index], Moment::now());
+        let (socket, now) = (&mut self.sockets[index], Timestamp::now());
         let soon = now.since(mem::replace(&mut socket.heard_at, now)) < LONGEST_SPIN;
         socket.streak =
             if soon && self.spin.is_allowed(now) { socket.streak.saturating_add(1) } else { 0 };
@@ -103,25 +103,25 @@ impl Socket {
 impl Sockets for Reactor {
     type Stream = TcpStream;
 
-    fn adopt(&mut self, stream: TcpStream, owner: Owner) -> io::Result<SocketId> {
+    fn add_socket(&mut self, stream: TcpStream, owner: ConnId) -> io::Result<SocketId> {
         stream.set_nodelay(true)?;
         // If that is refused, sending is only slower.
         _ = calls::limit_unsent(stream.as_fd(), UNSENT_BYTES);
-        let (owner, heard_at) = (Some(owner), Moment::default());
+        let (owner, heard_at) = (Some(owner), Timestamp::default());
         let index =
             self.sockets.insert(Socket { stream, owner, watched: false, heard_at, streak: 0 });
         self.sockets[index].watch(&mut self.ring, index);
         Ok(SocketId(index))
     }
 
-    fn dial(&mut self, to: SocketAddr, owner: Owner) -> io::Result<SocketId> {
+    fn connect_socket(&mut self, to: SocketAddr, owner: ConnId) -> io::Result<SocketId> {
         let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
         // However this process ends, what it has not sent must not trickle out afterwards.
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
         match net::connect(&socket, &to) {
-            Ok(()) | Err(Errno::INPROGRESS) => self.adopt(socket.into(), owner),
+            Ok(()) | Err(Errno::INPROGRESS) => self.add_socket(socket.into(), owner),
             Err(error) => Err(error.into()),
         }
     }
@@ -145,7 +145,7 @@ impl Sockets for Reactor {
         })
     }
 
-    fn hang_up(&mut self, id: SocketId, abort: bool) {
+    fn close_socket(&mut self, id: SocketId, abort: bool) {
         let socket = &mut self.sockets[id.0];
         socket.owner = None;
         if abort {

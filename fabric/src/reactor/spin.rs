@@ -9,7 +9,7 @@
 use std::time::Duration;
 use std::{hint, thread};
 
-use crate::Moment;
+use crate::Timestamp;
 
 /// Beyond this, a wake-up adds little to the wait.
 pub(super) const LONGEST_SPIN: Duration = Duration::from_micros(200);
@@ -23,26 +23,26 @@ const RESTRAINT: u32 = 32;
 #[derive(Default)]
 pub(super) struct Spin {
     pub span: Duration,
-    offered_at: Moment,
-    shared_until: Moment,
+    offered_at: Timestamp,
+    shared_until: Timestamp,
 }
 
 impl Spin {
     pub(super) fn never() -> Self {
-        Self { shared_until: Moment::NEVER, ..Self::default() }
+        Self { shared_until: Timestamp::NEVER, ..Self::default() }
     }
 
-    pub(super) fn is_allowed(&self, now: Moment) -> bool {
+    pub(super) fn is_allowed(&self, now: Timestamp) -> bool {
         now >= self.shared_until
     }
 
     /// Passes a moment in a spin that has lasted `idle`.
-    pub(super) fn pause(&mut self, now: Moment, idle: Duration) {
+    pub(super) fn pause(&mut self, now: Timestamp, idle: Duration) {
         if idle < SHORTEST_SPIN || now.since(self.offered_at) <= idle {
             return hint::spin_loop();
         }
         thread::yield_now();
-        let after = Moment::now();
+        let after = Timestamp::now();
         self.offered_at = after;
         let given = after.since(now);
         if given > SHORTEST_SPIN {

@@ -8,8 +8,8 @@ use std::io;
 
 use farblock_nvme::{Command, Completion, Sgl, SglKind, Status};
 
-use crate::io::{Incoming, Io, LinkEvent, Origin, Owner, RDMA_IN_CAPSULE_BYTES};
-use crate::{Buf, LinkError, Scratch, Transport};
+use crate::io::{Accepted, ConnId, ConnectionEvent, Incoming, Io, RDMA_IN_CAPSULE_BYTES};
+use crate::{Buf, ConnectionError, ReadBuffer, Transport};
 
 /// The most data that one command moves.
 pub const MAX_TRANSFER_BYTES: usize = crate::CHUNK_BYTES;
@@ -27,64 +27,68 @@ pub fn in_capsule_bytes(transport: Transport) -> usize {
 
 /// What a link has for the core.
 #[derive(Debug)]
-pub enum Arrival {
+pub enum TargetEvent {
     /// A command, with its in-capsule data, or with the reason why its descriptor or its data
     /// is unusable.
     Command(Command, Result<Option<Buf>, Status>),
     /// The data that was fetched under this tag, or the reason why it is unusable.
     Data(u16, Result<Buf, Status>),
     /// The connection is broken, and should be closed.
-    Failed(LinkError),
+    Failed(ConnectionError),
     /// It is closed, and holds no buffer. This is the last arrival.
     Closed,
 }
 
 /// Whether a link needs to be polled again with no event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Appetite {
+pub enum PollState {
     /// No.
-    Sated,
+    Idle,
     /// At once.
     Ready,
     /// When a buffer has been freed.
-    Starved,
+    NoBuffer,
 }
 
 /// One connection, on either transport.
-pub struct Link(Kind);
+pub struct Connection(Kind);
 
 enum Kind {
-    Tcp(Box<tcp::Link>),
-    Rdma(rdma::Link),
+    Tcp(Box<tcp::Connection>),
+    Rdma(rdma::Connection),
     Closing,
 }
 
-impl Link {
+impl Connection {
     /// Takes a connection that a listener has accepted.
-    pub fn accept<I: Io>(io: &mut I, incoming: Incoming<I>, owner: Owner) -> io::Result<Self> {
+    pub fn accept<I: Io>(io: &mut I, incoming: Incoming<I>, owner: ConnId) -> io::Result<Self> {
         Ok(Self(match incoming.origin {
-            Origin::Tcp(stream) => Kind::Tcp(tcp::Link::new(io.adopt(stream, owner)?).into()),
-            Origin::Rdma(request, data) => {
-                Kind::Rdma(rdma::Link::accept(io, request, &data, owner)?)
+            Accepted::Tcp(stream) => {
+                Kind::Tcp(tcp::Connection::new(io.add_socket(stream, owner)?).into())
+            }
+            Accepted::Rdma(request, data) => {
+                Kind::Rdma(rdma::Connection::accept(io, request, &data, owner)?)
             }
         }))
     }
 
     /// Whether the connection was set up for a queue of this ID and at least this depth.
-    pub fn suits(&self, queue_id: u16, depth: u16) -> bool {
+    pub fn matches_queue(&self, queue_id: u16, depth: u16) -> bool {
         match &self.0 {
-            Kind::Rdma(link) => link.suits(queue_id, depth),
+            Kind::Rdma(link) => link.matches_queue(queue_id, depth),
             _ => true,
         }
     }
 
     /// Takes in an event of this link's owner.
-    pub fn handle(&mut self, event: LinkEvent, arrivals: &mut VecDeque<Arrival>) {
+    pub fn handle(&mut self, event: ConnectionEvent, arrivals: &mut VecDeque<TargetEvent>) {
         match (&mut self.0, event) {
-            (Kind::Tcp(link), LinkEvent::Socket { hangup }) => link.notify(hangup),
-            (Kind::Rdma(_), LinkEvent::Pair(event)) => arrivals.extend(rdma::translate(event)),
-            (Kind::Closing, LinkEvent::Pair(crate::io::PairEvent::Closed)) => {
-                arrivals.push_back(Arrival::Closed);
+            (Kind::Tcp(link), ConnectionEvent::Socket { hangup }) => link.notify(hangup),
+            (Kind::Rdma(_), ConnectionEvent::QueuePair(event)) => {
+                arrivals.extend(rdma::translate(event))
+            }
+            (Kind::Closing, ConnectionEvent::QueuePair(crate::io::QpEvent::Closed)) => {
+                arrivals.push_back(TargetEvent::Closed);
             }
             _ => {}
         }
@@ -93,9 +97,9 @@ impl Link {
     /// Stops taking commands, or starts again. RDMA cannot, and TCP reads on while data that it has
     /// asked for may lie behind them, or once the host has hung up.
     #[inline]
-    pub fn hold(&mut self, is_held: bool) {
+    pub fn pause_reading(&mut self, is_held: bool) {
         if let Kind::Tcp(link) = &mut self.0 {
-            link.hold(is_held);
+            link.pause_reading(is_held);
         }
     }
 
@@ -103,12 +107,12 @@ impl Link {
     pub fn poll(
         &mut self,
         io: &mut impl Io,
-        scratch: &mut Scratch,
-        arrivals: &mut VecDeque<Arrival>,
-    ) -> Appetite {
+        scratch: &mut ReadBuffer,
+        arrivals: &mut VecDeque<TargetEvent>,
+    ) -> PollState {
         match &mut self.0 {
             Kind::Tcp(link) => link.poll(io, scratch, arrivals),
-            _ => Appetite::Sated,
+            _ => PollState::Idle,
         }
     }
 
@@ -140,14 +144,14 @@ impl Link {
 
     /// Sends what has been queued. It is an error if more is stuck than a host that keeps to its
     /// queue's depth can cause.
-    pub fn flush(&mut self, io: &mut impl Io) -> Result<(), LinkError> {
+    pub fn flush(&mut self, io: &mut impl Io) -> Result<(), ConnectionError> {
         let overrun = match &mut self.0 {
             Kind::Tcp(link) => link.flush(io).map(|()| link.is_overrun())?,
             Kind::Rdma(link) => link.is_overrun(io),
             Kind::Closing => false,
         };
         if overrun {
-            Err(LinkError::Misbehaved("it sends commands and takes no responses"))
+            Err(ConnectionError::Protocol("it sends commands and takes no responses"))
         } else {
             Ok(())
         }
@@ -163,12 +167,12 @@ impl Link {
         }
     }
 
-    /// Ends the connection. No fetch will finish, and [`Arrival::Closed`] follows.
-    pub fn close(&mut self, io: &mut impl Io, arrivals: &mut VecDeque<Arrival>) {
+    /// Ends the connection. No fetch will finish, and [`TargetEvent::Closed`] follows.
+    pub fn close(&mut self, io: &mut impl Io, arrivals: &mut VecDeque<TargetEvent>) {
         match std::mem::replace(&mut self.0, Kind::Closing) {
             Kind::Tcp(link) => {
                 link.close(io);
-                arrivals.push_back(Arrival::Closed);
+                arrivals.push_back(TargetEvent::Closed);
             }
             Kind::Rdma(link) => link.close(io),
             Kind::Closing => {}

@@ -7,22 +7,22 @@ use farblock_nvme::rdma::{Accept, Reject, Request};
 use farblock_nvme::{Command, Completion, SglKind};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Arrival, MAX_DEPTH, in_capsule_data};
-use crate::io::{Capsule, Io, Owner, PairEvent, PairId, Remote, Work};
-use crate::{Buf, LinkError};
+use super::{MAX_DEPTH, TargetEvent, in_capsule_data};
+use crate::io::{Capsule, ConnId, Io, QpEvent, QpId, RemoteBuffer, WorkRequest};
+use crate::{Buf, ConnectionError};
 
-pub(super) struct Link {
-    pair: PairId,
+pub(super) struct Connection {
+    pair: QpId,
     queue_id: u16,
     depth: u16,
 }
 
-impl Link {
+impl Connection {
     pub(super) fn accept<I: Io>(
         io: &mut I,
         request: I::Request,
         private_data: &[u8],
-        owner: Owner,
+        owner: ConnId,
     ) -> io::Result<Self> {
         let asked = match Request::decode(private_data, MAX_DEPTH) {
             Ok(asked) => asked,
@@ -37,12 +37,12 @@ impl Link {
         Ok(Self { pair, queue_id: asked.queue_id.get(), depth })
     }
 
-    pub(super) fn suits(&self, queue_id: u16, depth: u16) -> bool {
+    pub(super) fn matches_queue(&self, queue_id: u16, depth: u16) -> bool {
         queue_id == self.queue_id && depth <= self.depth
     }
 
     pub(super) fn fetch(&self, io: &mut impl Io, tag: u16, command: &Command, into: Buf) {
-        io.post(self.pair, Work::Read { tag, into, from: remote(command) });
+        io.post(self.pair, WorkRequest::Read { tag, into, from: remote(command) });
     }
 
     pub(super) fn respond(
@@ -53,12 +53,12 @@ impl Link {
         data: Option<Buf>,
     ) {
         if let Some(from) = data {
-            io.post(self.pair, Work::Write { from, to: remote(command) });
+            io.post(self.pair, WorkRequest::Write { from, to: remote(command) });
         }
         let invalidate =
             command.sgl.key().filter(|_| command.sgl.kind == SglKind::KEYED_INVALIDATE);
         let capsule = Capsule::new(completion.as_bytes());
-        io.post(self.pair, Work::Send { capsule, data: None, invalidate });
+        io.post(self.pair, WorkRequest::Send { capsule, data: None, invalidate });
     }
 
     pub(super) fn is_overrun(&self, io: &impl Io) -> bool {
@@ -74,21 +74,23 @@ impl Link {
     }
 }
 
-fn remote(command: &Command) -> Remote {
-    Remote { address: command.sgl.address.get(), key: command.sgl.key().unwrap_or_default() }
+fn remote(command: &Command) -> RemoteBuffer {
+    RemoteBuffer { address: command.sgl.address.get(), key: command.sgl.key().unwrap_or_default() }
 }
 
-pub(super) fn translate(event: PairEvent) -> Option<Arrival> {
+pub(super) fn translate(event: QpEvent) -> Option<TargetEvent> {
     Some(match event {
-        PairEvent::Received(capsule, data) => match Command::read_from_bytes(capsule.bytes()) {
+        QpEvent::Received(capsule, data) => match Command::read_from_bytes(capsule.bytes()) {
             Ok(command) => {
                 let apart = [SglKind::KEYED, SglKind::KEYED_INVALIDATE];
-                Arrival::Command(command, in_capsule_data(&command.sgl, data, &apart))
+                TargetEvent::Command(command, in_capsule_data(&command.sgl, data, &apart))
             }
-            Err(_) => Arrival::Failed(LinkError::Misbehaved("it sent a command that is cut short")),
+            Err(_) => TargetEvent::Failed(ConnectionError::Protocol(
+                "it sent a command that is cut short",
+            )),
         },
-        PairEvent::Done(tag, buffer) => Arrival::Data(tag, Ok(buffer)),
-        PairEvent::Failed(error) => Arrival::Failed(error),
-        PairEvent::Established | PairEvent::Cancelled(..) | PairEvent::Closed => return None,
+        QpEvent::Done(tag, buffer) => TargetEvent::Data(tag, Ok(buffer)),
+        QpEvent::Failed(error) => TargetEvent::Failed(error),
+        QpEvent::Established | QpEvent::Cancelled(..) | QpEvent::Closed => return None,
     })
 }

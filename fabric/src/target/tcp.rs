@@ -9,10 +9,10 @@ use farblock_nvme::tcp::{
 };
 use farblock_nvme::{Command, Completion, SglKind, Status};
 
-use super::{Appetite, Arrival, MAX_DEPTH, MAX_TRANSFER_BYTES, in_capsule_data};
+use super::{MAX_DEPTH, MAX_TRANSFER_BYTES, PollState, TargetEvent, in_capsule_data};
 use crate::io::{Io, SocketId};
 use crate::tcp::{Framing, Header, Outbox, Reader, Sink, initialize};
-use crate::{Buf, LinkError, Purpose, Scratch};
+use crate::{Buf, ConnectionError, Purpose, ReadBuffer};
 
 pub(super) const IN_CAPSULE_BYTES: usize = 16 << 10;
 
@@ -22,7 +22,7 @@ const ANSWER_TEXT_BYTES: usize = 192;
 /// So much of a data PDU counts as progress.
 const STEP_BYTES: usize = 64 << 10;
 
-pub(super) struct Link {
+pub(super) struct Connection {
     socket: SocketId,
     reader: Reader,
     state: State,
@@ -57,7 +57,7 @@ enum Current {
     Data(u16, Range<usize>),
 }
 
-impl Link {
+impl Connection {
     pub(super) fn new(socket: SocketId) -> Self {
         let state = State {
             outbox: Outbox::new(),
@@ -75,7 +75,7 @@ impl Link {
     }
 
     #[inline]
-    pub(super) fn hold(&mut self, is_held: bool) {
+    pub(super) fn pause_reading(&mut self, is_held: bool) {
         self.is_held =
             is_held && !self.reader.has_hung_up() && self.state.fetches.iter().all(Option::is_none);
     }
@@ -83,18 +83,18 @@ impl Link {
     pub(super) fn poll(
         &mut self,
         io: &mut impl Io,
-        scratch: &mut Scratch,
-        arrivals: &mut VecDeque<Arrival>,
-    ) -> Appetite {
+        scratch: &mut ReadBuffer,
+        arrivals: &mut VecDeque<TargetEvent>,
+    ) -> PollState {
         if self.is_held {
-            return Appetite::Sated;
+            return PollState::Idle;
         }
         if let Current::Paused(command, data) = &self.state.current {
             if !self.reader.is_ready() {
-                return Appetite::Sated;
+                return PollState::Idle;
             }
             let Some(mut buffer) = io.allocate(Purpose::Capsule, data.len()) else {
-                return Appetite::Starved;
+                return PollState::NoBuffer;
             };
             buffer.copy_from_slice(data);
             self.state.current = Current::Command(*command, Some(buffer));
@@ -103,18 +103,18 @@ impl Link {
         let pumped = self.reader.pump(io, self.socket, scratch, &mut sink);
         self.state.pause(io, scratch);
         if let Err(error) = pumped {
-            if let LinkError::Violation(violation) = error {
+            if let ConnectionError::Violation(violation) = error {
                 let offender = self.reader.last_header();
                 self.state.outbox.push_terminate(PduKind::TARGET_TERMINATE, violation, offender);
             }
-            arrivals.push_back(Arrival::Failed(error));
-            Appetite::Sated
+            arrivals.push_back(TargetEvent::Failed(error));
+            PollState::Idle
         } else if self.reader.is_starved() {
-            Appetite::Starved
+            PollState::NoBuffer
         } else if self.reader.is_ready() {
-            Appetite::Ready
+            PollState::Ready
         } else {
-            Appetite::Sated
+            PollState::Idle
         }
     }
 
@@ -140,7 +140,7 @@ impl Link {
         outbox.push(PduKind::RESPONSE, &ResponsePdu { completion, ..ResponsePdu::default() });
     }
 
-    pub(super) fn flush(&mut self, io: &mut impl Io) -> Result<(), LinkError> {
+    pub(super) fn flush(&mut self, io: &mut impl Io) -> Result<(), ConnectionError> {
         self.state.outbox.flush(io, self.socket, &())
     }
 
@@ -165,13 +165,13 @@ impl Link {
     pub(super) fn close(mut self, io: &mut impl Io) {
         // What the socket won't take now is lost with the connection.
         _ = self.flush(io);
-        io.hang_up(self.socket, self.state.outbox.sent() < self.state.outbox.queued());
+        io.close_socket(self.socket, self.state.outbox.sent() < self.state.outbox.queued());
     }
 }
 
 impl State {
     /// Hosts that stop in the middle of a capsule must not use up the memory that all capsules need.
-    fn pause(&mut self, io: &impl Io, Scratch { unfinished, .. }: &Scratch) {
+    fn pause(&mut self, io: &impl Io, ReadBuffer { unfinished, .. }: &ReadBuffer) {
         if let Current::Command(command, data) = &mut self.current
             && let Some(buffer) = data.take().map(|buffer| buffer.charged_to(unfinished))
         {
@@ -214,7 +214,7 @@ impl State {
 
 struct Receiver<'a> {
     state: &'a mut State,
-    arrivals: &'a mut VecDeque<Arrival>,
+    arrivals: &'a mut VecDeque<TargetEvent>,
 }
 
 impl Sink for Receiver<'_> {
@@ -222,7 +222,7 @@ impl Sink for Receiver<'_> {
         self.state.outbox.framing.digests
     }
 
-    fn begin(&mut self, io: &mut impl Io, header: Header<'_>) -> Result<bool, LinkError> {
+    fn begin(&mut self, io: &mut impl Io, header: Header<'_>) -> Result<bool, ConnectionError> {
         let state = &mut *self.state;
         match (header.common.kind, state.initialized) {
             (PduKind::INITIALIZE_REQUEST, false) => state.initialize(header.read())?,
@@ -254,7 +254,7 @@ impl Sink for Receiver<'_> {
         }
     }
 
-    fn end(&mut self, intact: bool) -> Result<(), LinkError> {
+    fn end(&mut self, intact: bool) -> Result<(), ConnectionError> {
         let checked = |intact| if intact { Ok(()) } else { Err(Status::TRANSIENT_TRANSPORT_ERROR) };
         match mem::take(&mut self.state.current) {
             Current::Nothing => {}
@@ -262,7 +262,7 @@ impl Sink for Receiver<'_> {
             Current::Command(command, data) => {
                 let data =
                     checked(intact).and(in_capsule_data(&command.sgl, data, &[SglKind::TRANSPORT]));
-                self.arrivals.push_back(Arrival::Command(command, data));
+                self.arrivals.push_back(TargetEvent::Command(command, data));
             }
             Current::Data(tag, range) => {
                 self.state.data_pdus += 1;
@@ -271,7 +271,8 @@ impl Sink for Receiver<'_> {
                     fetch.received == fetch.buffer.len()
                 });
                 if let Some(Fetch { buffer, intact, .. }) = whole {
-                    self.arrivals.push_back(Arrival::Data(tag, checked(intact).map(|()| buffer)));
+                    self.arrivals
+                        .push_back(TargetEvent::Data(tag, checked(intact).map(|()| buffer)));
                 }
             }
         }

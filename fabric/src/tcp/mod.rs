@@ -7,7 +7,7 @@ use farblock_nvme::tcp::{Common, DIGEST_BYTES, Digests, Initialize, Layout, PduK
 use zerocopy::FromBytes;
 
 pub(crate) use self::outbox::{Outbox, Payload};
-pub use self::reader::Scratch;
+pub use self::reader::ReadBuffer;
 pub(crate) use self::reader::{Reader, Sink};
 
 /// How PDUs look in one direction, as the two ends agreed at the start.

@@ -8,7 +8,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::{Framing, digest};
 use crate::io::{Io, SocketId};
-use crate::{Buf, LinkError};
+use crate::{Buf, ConnectionError};
 
 /// The most pieces in one system call.
 const VECTORS: usize = 128;
@@ -137,7 +137,7 @@ impl<P: Payload> Outbox<P> {
         io: &mut impl Io,
         socket: SocketId,
         home: &P::Home,
-    ) -> Result<(), LinkError> {
+    ) -> Result<(), ConnectionError> {
         while self.writable && self.sent < self.queued {
             let mut vectors = [IoSlice::new(&[]); VECTORS];
             let mut count = 0;

@@ -14,7 +14,7 @@ use zerocopy::FromBytes;
 
 use super::{Header, digest, is_terminate};
 use crate::io::{Io, SocketId};
-use crate::{Account, LinkError};
+use crate::{Account, ConnectionError};
 
 const SCRATCH_BYTES: usize = 128 << 10;
 
@@ -25,13 +25,13 @@ const LARGE_BYTES: usize = 32 << 10;
 const PEEK_BYTES: usize = 1 << 10;
 
 /// One thread's room for bytes that have been read and not yet parsed.
-pub struct Scratch {
+pub struct ReadBuffer {
     bytes: Box<[u8]>,
     /// The buffers of the capsules that have partly come.
     pub(crate) unfinished: Rc<Account>,
 }
 
-impl Default for Scratch {
+impl Default for ReadBuffer {
     fn default() -> Self {
         Self { bytes: vec![0; SCRATCH_BYTES].into(), unfinished: Account::new(&[]) }
     }
@@ -43,13 +43,13 @@ pub(crate) trait Sink {
     fn digests(&self) -> Digests;
 
     /// A PDU begins. False if there is no room for its data yet; it is then offered again.
-    fn begin(&mut self, io: &mut impl Io, header: Header<'_>) -> Result<bool, LinkError>;
+    fn begin(&mut self, io: &mut impl Io, header: Header<'_>) -> Result<bool, ConnectionError>;
 
     /// The place for all of its data, if it has any.
     fn data(&mut self) -> &mut [u8];
 
     /// The PDU ends. It is not `intact` if its data doesn't match its digest.
-    fn end(&mut self, intact: bool) -> Result<(), LinkError>;
+    fn end(&mut self, intact: bool) -> Result<(), ConnectionError>;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -133,9 +133,9 @@ impl Reader {
         &mut self,
         io: &mut impl Io,
         socket: SocketId,
-        Scratch { bytes: scratch, .. }: &mut Scratch,
+        ReadBuffer { bytes: scratch, .. }: &mut ReadBuffer,
         sink: &mut impl Sink,
-    ) -> Result<(), LinkError> {
+    ) -> Result<(), ConnectionError> {
         if let Some(held) = self.held.take() {
             return self.parse(io, &held, sink);
         }
@@ -148,7 +148,7 @@ impl Reader {
         let (direct_room, room) = (direct.len(), direct.len() + ahead.len());
         let mut places = [IoSliceMut::new(direct), IoSliceMut::new(ahead)];
         let count = match io.receive(socket, &mut places[usize::from(direct_room == 0)..]) {
-            Ok(0) => return Err(LinkError::Closed),
+            Ok(0) => return Err(ConnectionError::Closed),
             Ok(count) => count,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 self.readable = false;
@@ -168,7 +168,7 @@ impl Reader {
         io: &mut impl Io,
         mut bytes: &[u8],
         sink: &mut impl Sink,
-    ) -> Result<(), LinkError> {
+    ) -> Result<(), ConnectionError> {
         loop {
             let whole = match self.part {
                 Part::Common => {
@@ -217,14 +217,14 @@ impl Reader {
         Common::read_from_prefix(&self.header).expect("a header has a start").0
     }
 
-    fn checked_header(&self) -> Result<Header<'_>, LinkError> {
+    fn checked_header(&self) -> Result<Header<'_>, ConnectionError> {
         let (bytes, rest) = self.header.split_at(self.layout.header);
         if self.layout.header_digest && digest(bytes) != rest[..DIGEST_BYTES] {
             return Err(Fatal::HEADER_DIGEST.into());
         }
         let header = Header { common: self.common(), layout: self.layout, bytes };
         if is_terminate(header.common.kind) {
-            return Err(LinkError::Terminated(header.read::<Terminate>().into()));
+            return Err(ConnectionError::Terminated(header.read::<Terminate>().into()));
         }
         Ok(header)
     }

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use super::inbox::Inbox;
 use super::objects::{Access, CompletionChannel, CompletionQueue, Context, Domain, Region};
 use super::sys;
-use crate::io::{RDMA_IN_CAPSULE_BYTES, Remote};
+use crate::io::{RDMA_IN_CAPSULE_BYTES, RemoteBuffer};
 use crate::{Buf, Pool, Purpose, Role};
 
 /// The most receives in a shared receive queue. Up to this, it has one for every command that its
@@ -33,8 +33,11 @@ impl Keys {
         sys::ibv_sge { addr: buffer.pointer().as_ptr() as u64, length: buffer.len() as u32, lkey }
     }
 
-    pub(super) fn remote(&self, buffer: &Buf) -> Remote {
-        Remote { address: buffer.pointer().as_ptr() as u64, key: self.region(buffer).remote_key }
+    pub(super) fn remote(&self, buffer: &Buf) -> RemoteBuffer {
+        RemoteBuffer {
+            address: buffer.pointer().as_ptr() as u64,
+            key: self.region(buffer).remote_key,
+        }
     }
 }
 

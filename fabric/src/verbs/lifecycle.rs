@@ -17,9 +17,9 @@ use super::cm::{Channel, Id, Notice, no_device};
 use super::device::Device;
 use super::pair::{Pair, State};
 use super::{ConnectRequest, POLL_BATCH, Rdma, sys};
-use crate::io::{Event, LinkEvent, Owner, PairEvent, PairId};
+use crate::io::{ConnId, ConnectionEvent, Event, QpEvent, QpId};
 use crate::reactor::ring::{Label, Reaped, Ring, Source};
-use crate::{LinkError, Moment, Pool, Role, memlock};
+use crate::{ConnectionError, Pool, Role, Timestamp, memlock};
 
 /// How long a stopped pair has to report the shared receives that it took. Destroying it sooner
 /// can discard those completions, and the receives would never be posted again.
@@ -40,13 +40,13 @@ impl Rdma {
         to: SocketAddr,
         depth: u16,
         private_data: &[u8],
-        owner: Owner,
+        owner: ConnId,
         ring: &mut Ring,
-    ) -> io::Result<PairId> {
+    ) -> io::Result<QpId> {
         let id = Id::new(&self.manager(ring)?, self.pairs.vacant_key())?;
         id.resolve_address(to).map_err(unroutable)?;
         let pair = Pair::new(id, owner, depth, private_data, 0);
-        Ok(PairId(self.pairs.insert(pair)))
+        Ok(QpId(self.pairs.insert(pair)))
     }
 
     /// Makes a request this reactor's and gives it queues, or rejects it. Its receives must be
@@ -55,10 +55,10 @@ impl Rdma {
         &mut self,
         ConnectRequest { id, reads }: ConnectRequest,
         depth: u16,
-        owner: Owner,
+        owner: ConnId,
         ring: &mut Ring,
         pool: &Pool,
-    ) -> io::Result<PairId> {
+    ) -> io::Result<QpId> {
         if reads == 0 {
             id.reject(Reject::from(Rejection::READ_DEPTH).as_bytes());
             return Err(io::Error::other(Rejection::READ_DEPTH.to_string()));
@@ -73,12 +73,12 @@ impl Rdma {
             id.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
             self.close_unused_devices(id, ring);
         }
-        adopted.map(|()| PairId(place))
+        adopted.map(|()| QpId(place))
     }
 
     pub(crate) fn accept(
         &mut self,
-        PairId(place): PairId,
+        QpId(place): QpId,
         private_data: &[u8],
         events: &mut VecDeque<Event>,
     ) {
@@ -154,7 +154,7 @@ impl Rdma {
         ring: &mut Ring,
         pool: &mut Pool,
         events: &mut VecDeque<Event>,
-    ) -> Result<(), LinkError> {
+    ) -> Result<(), ConnectionError> {
         let place = notice.mark;
         let cause = || io::Error::from_raw_os_error(notice.status.saturating_abs());
         match notice.kind {
@@ -173,14 +173,16 @@ impl Rdma {
                 let pair = &mut self.pairs[place];
                 pair.state = State::Established;
                 if self.role == Role::Host {
-                    events.push_back(pair.event(PairEvent::Established));
+                    events.push_back(pair.event(QpEvent::Established));
                 }
             }
             sys::RDMA_CM_EVENT_REJECTED => {
                 return Err(match Reject::read_from_prefix(&notice.private_data) {
-                    Ok((reject, _)) if reject.reason.0 != 0 => LinkError::Rejected(reject.reason),
-                    _ if self.role == Role::Host => LinkError::Refused,
-                    _ => LinkError::Closed,
+                    Ok((reject, _)) if reject.reason.0 != 0 => {
+                        ConnectionError::Rejected(reject.reason)
+                    }
+                    _ if self.role == Role::Host => ConnectionError::Refused,
+                    _ => ConnectionError::Closed,
                 });
             }
             sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR => {
@@ -193,27 +195,28 @@ impl Rdma {
             sys::RDMA_CM_EVENT_DEVICE_REMOVAL | sys::RDMA_CM_EVENT_ADDR_CHANGE => {
                 return Err(io::Error::other("the RDMA device or its address has gone").into());
             }
-            _ => return Err(LinkError::Closed),
+            _ => return Err(ConnectionError::Closed),
         }
         Ok(())
     }
 
-    pub(crate) fn disconnect(&mut self, PairId(place): PairId) {
+    pub(crate) fn disconnect(&mut self, QpId(place): QpId) {
         let pair = &mut self.pairs[place];
         pair.state = State::Broken;
         pair.id.disconnect();
         let shares = pair.queues.as_ref().is_some_and(|queues| queues.inbox.is_none());
-        self.closing.push((if shares { Moment::now() + LINGER } else { Moment::default() }, place));
+        self.closing
+            .push((if shares { Timestamp::now() + LINGER } else { Timestamp::default() }, place));
     }
 
     /// When [`Rdma::settle`] next has something to do.
-    pub(crate) fn deadline(&self) -> Moment {
-        self.closing.iter().map(|&(due, _)| due).min().unwrap_or(Moment::NEVER)
+    pub(crate) fn deadline(&self) -> Timestamp {
+        self.closing.iter().map(|&(due, _)| due).min().unwrap_or(Timestamp::NEVER)
     }
 
     /// Destroys the disconnected pairs whose time has come.
     pub(crate) fn settle(&mut self, ring: &mut Ring, events: &mut VecDeque<Event>) {
-        while let Some(due) = self.closing.iter().position(|&(due, _)| due <= Moment::now()) {
+        while let Some(due) = self.closing.iter().position(|&(due, _)| due <= Timestamp::now()) {
             let (_, place) = self.closing.swap_remove(due);
             let id = self.destroy(place, events);
             self.close_unused_devices(id, ring);
@@ -227,7 +230,7 @@ impl Rdma {
         let Pair { owner, depth, .. } = self.pairs[place];
         let (id, queues) = self.pairs.remove(place).stop();
         self.listed.retain(|&listed| listed != place);
-        let tell = |event| Event::Link(owner, LinkEvent::Pair(event));
+        let tell = |event| Event::Connection(owner, ConnectionEvent::QueuePair(event));
         if let Some(queues) = queues {
             let (device, (queue, entries)) = (&mut self.devices[queues.device], queues.reservation);
             device.pairs.remove(&queues.number);
@@ -236,9 +239,9 @@ impl Rdma {
             // No completion of this pair may be left for the next that takes its place or number.
             self.drain(queues.device, queue, events);
             let cancelled = queues.sends.cancel();
-            events.extend(cancelled.map(|(tag, buffer)| tell(PairEvent::Cancelled(tag, buffer))));
+            events.extend(cancelled.map(|(tag, buffer)| tell(QpEvent::Cancelled(tag, buffer))));
         }
-        events.push_back(tell(PairEvent::Closed));
+        events.push_back(tell(QpEvent::Closed));
         id
     }
 

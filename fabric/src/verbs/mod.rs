@@ -35,9 +35,9 @@ pub use self::listener::ConnectRequest;
 pub(crate) use self::listener::Listener;
 use self::pair::{Pair, State};
 use self::sends::SendChain;
-use crate::io::{Event, LinkEvent, PairEvent, PairId, Remote, Work};
+use crate::io::{ConnectionEvent, Event, QpEvent, QpId, RemoteBuffer, WorkRequest};
 use crate::reactor::ring::{Reaped, Ring};
-use crate::{Buf, LinkError, Moment, Pool, Role};
+use crate::{Buf, ConnectionError, Pool, Role, Timestamp};
 
 const POLL_BATCH: usize = 128;
 
@@ -82,7 +82,7 @@ pub(crate) struct Rdma {
     /// Pairs that have something to post.
     listed: Vec<usize>,
     /// Disconnected pairs, and when to destroy each.
-    closing: Vec<(Moment, usize)>,
+    closing: Vec<(Timestamp, usize)>,
     /// Something has completed since the last doorbells, so there may be more to post.
     stirred: bool,
     completions: Vec<sys::ibv_wc>,
@@ -125,20 +125,20 @@ impl Rdma {
         self.devices.iter_mut().for_each(|(_, device)| device.deregister(chunk));
     }
 
-    pub(crate) fn post(&mut self, PairId(place): PairId, work: Work) {
+    pub(crate) fn post(&mut self, QpId(place): QpId, work: WorkRequest) {
         self.pairs[place].queues.as_mut().expect("an established pair").sends.push(work);
         self.list(place);
     }
 
-    pub(crate) fn backlog(&self, PairId(place): PairId) -> usize {
+    pub(crate) fn backlog(&self, QpId(place): QpId) -> usize {
         self.pairs[place].queues.as_ref().map_or(0, |queues| queues.sends.backlog())
     }
 
-    pub(crate) fn progress(&self, PairId(place): PairId) -> Option<u64> {
+    pub(crate) fn progress(&self, QpId(place): QpId) -> Option<u64> {
         self.pairs[place].queues.as_ref()?.sends.progress().map(u64::from)
     }
 
-    pub(crate) fn expose(&self, PairId(place): PairId, buffer: &Buf) -> Remote {
+    pub(crate) fn remote_buffer(&self, QpId(place): QpId, buffer: &Buf) -> RemoteBuffer {
         let queues = self.pairs[place].queues.as_ref().expect("an established pair");
         self.devices[queues.device].keys.remote(buffer)
     }
@@ -245,12 +245,13 @@ impl Rdma {
             Err(status) => return pair.fail(describe(status), events),
         };
         let (owner, Some(queues)) = (pair.owner, &mut pair.queues) else { return };
-        let mut tell = |event| events.push_back(Event::Link(owner, LinkEvent::Pair(event)));
+        let mut tell =
+            |event| events.push_back(Event::Connection(owner, ConnectionEvent::QueuePair(event)));
         match (id, &mut queues.inbox) {
             (WorkId::Send { is_read, sequence, .. }, _) => {
                 queues
                     .sends
-                    .retire(is_read, sequence, |tag, buffer| tell(PairEvent::Done(tag, buffer)));
+                    .retire(is_read, sequence, |tag, buffer| tell(QpEvent::Done(tag, buffer)));
             }
             (WorkId::Receive { slot, .. }, Some(inbox)) => message = Some(inbox.take(slot, bytes)),
             _ => {}
@@ -261,7 +262,7 @@ impl Rdma {
                 pair.id.notify_established();
                 pair.state = State::Established;
             }
-            tell(PairEvent::Received(capsule, data));
+            tell(QpEvent::Received(capsule, data));
         }
         if more_to_post {
             self.list(place);
@@ -314,11 +315,11 @@ fn fail_all(
     }
 }
 
-fn describe(status: sys::ibv_wc_status) -> LinkError {
+fn describe(status: sys::ibv_wc_status) -> ConnectionError {
     match status {
-        sys::IBV_WC_WR_FLUSH_ERR => LinkError::Closed,
-        sys::IBV_WC_LOC_LEN_ERR => LinkError::Misbehaved("it sent a message that is too long"),
-        sys::IBV_WC_REM_ACCESS_ERR => LinkError::Misbehaved("it gave a bad key or address"),
+        sys::IBV_WC_WR_FLUSH_ERR => ConnectionError::Closed,
+        sys::IBV_WC_LOC_LEN_ERR => ConnectionError::Protocol("it sent a message that is too long"),
+        sys::IBV_WC_REM_ACCESS_ERR => ConnectionError::Protocol("it gave a bad key or address"),
         sys::IBV_WC_RETRY_EXC_ERR => io::Error::other("the peer has stopped answering").into(),
         other => io::Error::other(format!("an RDMA request failed with status {other}")).into(),
     }

@@ -9,8 +9,8 @@ use super::inbox::Inbox;
 use super::objects::explain;
 use super::sends::SendQueue;
 use super::sys;
-use crate::io::{Capsule, Event, LinkEvent, Owner, PairEvent};
-use crate::{LinkError, Role};
+use crate::io::{Capsule, ConnId, ConnectionEvent, Event, QpEvent};
+use crate::{ConnectionError, Role};
 
 /// The most entries in a send queue, which is most of a connection's memory. Requests beyond them
 /// wait their turn. One is left unused, since a device that needs a spare would double the queue.
@@ -30,7 +30,7 @@ pub(super) struct Pair {
     pub queues: Option<Queues>,
     /// Kept here too, because its queue pair can be there without its queues.
     scope: Option<Scope>,
-    pub owner: Owner,
+    pub owner: ConnId,
     pub state: State,
     pub depth: u16,
     /// What a host will connect with.
@@ -52,7 +52,7 @@ pub(super) struct Queues {
 }
 
 impl Pair {
-    pub(super) fn new(id: Id, owner: Owner, depth: u16, private_data: &[u8], reads: u8) -> Self {
+    pub(super) fn new(id: Id, owner: ConnId, depth: u16, private_data: &[u8], reads: u8) -> Self {
         let (state, private_data) = (State::Connecting, private_data.into());
         Self {
             id,
@@ -67,14 +67,14 @@ impl Pair {
         }
     }
 
-    pub(super) fn event(&self, event: PairEvent) -> Event {
-        Event::Link(self.owner, LinkEvent::Pair(event))
+    pub(super) fn event(&self, event: QpEvent) -> Event {
+        Event::Connection(self.owner, ConnectionEvent::QueuePair(event))
     }
 
-    pub(super) fn fail(&mut self, error: impl Into<LinkError>, events: &mut VecDeque<Event>) {
+    pub(super) fn fail(&mut self, error: impl Into<ConnectionError>, events: &mut VecDeque<Event>) {
         if self.state != State::Broken {
             self.state = State::Broken;
-            events.push_back(self.event(PairEvent::Failed(error.into())));
+            events.push_back(self.event(QpEvent::Failed(error.into())));
         }
     }
 

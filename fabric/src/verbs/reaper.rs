@@ -16,16 +16,16 @@ const MOST_WAITING: usize = 1 << 16;
 const STACK_BYTES: usize = 256 << 10;
 
 /// Its threads end when there is nothing to do.
-pub(super) struct Reaper<T>(Mutex<Work<T>>);
+pub(super) struct Reaper<T>(Mutex<WorkRequest<T>>);
 
-struct Work<T> {
+struct WorkRequest<T> {
     waiting: VecDeque<T>,
     threads: usize,
 }
 
 impl<T: Send> Reaper<T> {
     pub(super) const fn new() -> Self {
-        Self(Mutex::new(Work { waiting: VecDeque::new(), threads: 0 }))
+        Self(Mutex::new(WorkRequest { waiting: VecDeque::new(), threads: 0 }))
     }
 
     /// Drops `thing` soon. Only a process that is out of threads, or far behind, does so at once.

@@ -14,7 +14,7 @@ use super::library::checked;
 use super::objects::{Access, Region, Slots};
 use super::{WorkId, sys};
 use crate::Buf;
-use crate::io::{Remote, Work};
+use crate::io::{RemoteBuffer, WorkRequest};
 
 /// Room to build a chain of work requests in, kept so that posting allocates nothing.
 #[derive(Default)]
@@ -32,11 +32,11 @@ struct Posted {
 }
 
 impl Posted {
-    fn new(work: Work, region: Option<Box<Region>>) -> Self {
+    fn new(work: WorkRequest, region: Option<Box<Region>>) -> Self {
         let (tag, buffer) = match work {
-            Work::Send { data, .. } => data.unzip(),
-            Work::Read { tag, into, .. } => (Some(tag), Some(into)),
-            Work::Write { from, .. } => (None, Some(from)),
+            WorkRequest::Send { data, .. } => data.unzip(),
+            WorkRequest::Read { tag, into, .. } => (Some(tag), Some(into)),
+            WorkRequest::Write { from, .. } => (None, Some(from)),
         };
         Self { region, tag, buffer }
     }
@@ -51,7 +51,7 @@ impl Posted {
 /// The work of one kind, which completes in order.
 #[derive(Default)]
 struct Lane {
-    waiting: VecDeque<Work>,
+    waiting: VecDeque<WorkRequest>,
     posted: VecDeque<Posted>,
     /// The sequence number of the oldest posted request.
     oldest: u16,
@@ -99,8 +99,8 @@ impl SendQueue {
         if is_read { &mut self.reads } else { &mut self.others }
     }
 
-    pub(super) fn push(&mut self, work: Work) {
-        self.lane(matches!(work, Work::Read { .. })).waiting.push_back(work);
+    pub(super) fn push(&mut self, work: WorkRequest) {
+        self.lane(matches!(work, WorkRequest::Read { .. })).waiting.push_back(work);
     }
 
     pub(super) fn backlog(&self) -> usize {
@@ -149,13 +149,18 @@ impl SendQueue {
         checked(unsafe { post(self.raw.as_ptr(), first, &mut ptr::null_mut()) })
     }
 
-    fn append(&mut self, mut work: Work, device: &Device, chain: &mut SendChain) -> io::Result<()> {
+    fn append(
+        &mut self,
+        mut work: WorkRequest,
+        device: &Device,
+        chain: &mut SendChain,
+    ) -> io::Result<()> {
         let region = match &mut work {
-            Work::Read { into, .. } => self.scope.admit(into, Access::PeerWrites),
-            Work::Write { from, .. } | Work::Send { data: Some((_, from)), .. } => {
+            WorkRequest::Read { into, .. } => self.scope.admit(into, Access::PeerWrites),
+            WorkRequest::Write { from, .. } | WorkRequest::Send { data: Some((_, from)), .. } => {
                 self.scope.admit(from, Access::Nothing)
             }
-            Work::Send { data: None, .. } => Ok(None),
+            WorkRequest::Send { data: None, .. } => Ok(None),
         };
         let region = match region {
             Ok(region) => region,
@@ -165,21 +170,21 @@ impl SendQueue {
                 return Err(error);
             }
         };
-        let is_read = matches!(work, Work::Read { .. });
+        let is_read = matches!(work, WorkRequest::Read { .. });
         let lane = self.lane(is_read);
         let sequence = lane.oldest.wrapping_add(lane.posted.len() as u16);
         let wr_id = WorkId::Send { pair: self.pair, is_read, sequence }.encode();
         let mut request = sys::ibv_send_wr { wr_id, num_sge: 1, ..Default::default() };
-        let mut remote = |opcode, buffer, Remote { address, key }| {
+        let mut remote = |opcode, buffer, RemoteBuffer { address, key }| {
             request.opcode = opcode;
             request.wr.rdma =
                 sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: address, rkey: key };
             [device.keys.segment(buffer, region.as_deref()); 2]
         };
         let segments = match &work {
-            Work::Read { into, from, .. } => remote(sys::IBV_WR_RDMA_READ, into, *from),
-            Work::Write { from, to } => remote(sys::IBV_WR_RDMA_WRITE, from, *to),
-            Work::Send { capsule, data, invalidate } => {
+            WorkRequest::Read { into, from, .. } => remote(sys::IBV_WR_RDMA_READ, into, *from),
+            WorkRequest::Write { from, to } => remote(sys::IBV_WR_RDMA_WRITE, from, *to),
+            WorkRequest::Send { capsule, data, invalidate } => {
                 let (slot, capsule) = (usize::from(sequence) & (self.entries - 1), capsule.bytes());
                 // SAFETY: the request that last used this slot has been retired.
                 let room = unsafe { self.capsules.slot(slot).as_mut() };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use farblock_fabric::io::{DiskId, DiskOperation, Disks, Errno, Event, Io, TOO_LATE};
 use farblock_fabric::{
-    Account, Buf, CHUNK_BYTES, Medium, MemoryDisk, Moment, PoolSize, Purpose, Reactor, Role,
+    Account, Buf, CHUNK_BYTES, Medium, MemoryDisk, PoolSize, Purpose, Reactor, Role, Timestamp,
 };
 use proptest::prelude::*;
 
@@ -23,12 +23,12 @@ fn file(file: File) -> Medium {
 }
 
 fn next(io: &mut Reactor) -> (u64, Result<Option<Buf>, Errno>) {
-    let deadline = Moment::now() + Duration::from_secs(120);
+    let deadline = Timestamp::now() + Duration::from_secs(120);
     loop {
-        io.turn(deadline);
+        io.poll(deadline);
         match io.event() {
             Some(Event::Disk { token, result, buffer }) => return (token, result.map(|()| buffer)),
-            _ => assert!(Moment::now() < deadline, "the operation did not end"),
+            _ => assert!(Timestamp::now() < deadline, "the operation did not end"),
         }
     }
 }
@@ -112,7 +112,9 @@ fn more_flushes_than_may_run_at_once_each_end_once() {
 fn a_write_that_has_missed_its_deadline_never_reaches_the_kernel() {
     let mut io = reactor().with_transfers_at_once(1);
     let disk = io.attach(&file(tempfile::tempfile().unwrap()));
-    for (token, deadline) in [Moment::NEVER, Moment::now(), Moment::NEVER].into_iter().enumerate() {
+    for (token, deadline) in
+        [Timestamp::NEVER, Timestamp::now(), Timestamp::NEVER].into_iter().enumerate()
+    {
         let mut buffer = io.allocate(Purpose::Transfer, 4096).unwrap();
         buffer.fill(1);
         let write = DiskOperation::Write { offset: token as u64 * 4096, buffer, durable: true };
@@ -146,7 +148,7 @@ fn a_reactor_that_is_dropped_never_frees_a_buffer_that_the_kernel_has() {
     let disk = io.attach(&Medium::File(OwnedFd::from(reader).into()));
     let buffer = io.allocate(Purpose::Transfer, 4096).unwrap().charged_to(&account);
     io.start(disk, DiskOperation::Read { offset: 0, buffer }, 0);
-    io.turn(Moment::default());
+    io.poll(Timestamp::default());
     assert!(io.event().is_none());
     drop(io);
     assert_eq!(account.bytes(), 4096);
@@ -172,7 +174,7 @@ fn more_releases_than_may_have_a_thread_each_end_once_even_if_they_are_too_late(
     let disks = [(); 5].map(|()| io.attach(&Medium::Memory(MemoryDisk::new(2 << 20).unwrap())));
     let is_late = |token: u64| token.is_multiple_of(3);
     for token in 0..100 {
-        let deadline = if is_late(token) { Moment::default() } else { Moment::NEVER };
+        let deadline = if is_late(token) { Timestamp::default() } else { Timestamp::NEVER };
         let discard = DiskOperation::Discard { offset: 0, length: 2 << 20 };
         io.start_before(disks[token as usize % 5], discard, token, deadline);
     }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use farblock_fabric::host::{self, QueueSpec, Report};
-use farblock_fabric::io::{Incoming, Io, LinkEvent, Origin};
-use farblock_fabric::target::{self, Arrival};
-use farblock_fabric::{Buf, Endpoint, Moment, Purpose, Scratch, Transport};
+use farblock_fabric::host::{self, HostEvent, QueueSpec};
+use farblock_fabric::io::{Accepted, ConnectionEvent, Incoming, Io};
+use farblock_fabric::target::{self, TargetEvent};
+use farblock_fabric::{Buf, Endpoint, Purpose, ReadBuffer, Timestamp, Transport};
 use farblock_nvme::nvm::{BlockRange, Control, IoOpcode};
 use farblock_nvme::tcp::Digests;
 use farblock_nvme::{Command, Completion, Direction, Status};
@@ -26,19 +26,19 @@ fn number(command: &Command) -> u64 {
 
 /// Answers reads with their pattern, and panics at a write that is let through with another.
 struct Server {
-    link: target::Link,
+    link: target::Connection,
     fetching: BTreeMap<u16, Command>,
     brief: bool,
 }
 
 impl Server {
-    fn turn(&mut self, io: &mut Pipes, scratch: &mut Scratch) {
+    fn turn(&mut self, io: &mut Pipes, scratch: &mut ReadBuffer) {
         let mut arrivals = VecDeque::new();
-        self.link.handle(LinkEvent::Socket { hangup: false }, &mut arrivals);
+        self.link.handle(ConnectionEvent::Socket { hangup: false }, &mut arrivals);
         self.link.poll(io, scratch, &mut arrivals);
         while let Some(arrival) = arrivals.pop_front() {
             match arrival {
-                Arrival::Command(command, Ok(None)) => {
+                TargetEvent::Command(command, Ok(None)) => {
                     let mut buffer =
                         io.allocate(Purpose::Transfer, command.sgl.length() as usize).unwrap();
                     if command.direction() == Direction::ToHost {
@@ -52,15 +52,15 @@ impl Server {
                         self.link.fetch(io, tag, &command, buffer);
                     }
                 }
-                Arrival::Command(command, data) => {
+                TargetEvent::Command(command, data) => {
                     self.written(io, &command, data.map(Option::unwrap))
                 }
-                Arrival::Data(tag, data) => {
+                TargetEvent::Data(tag, data) => {
                     let command = self.fetching.remove(&tag).unwrap();
                     self.written(io, &command, data);
                 }
-                Arrival::Failed(_) => self.link.close(io, &mut arrivals),
-                Arrival::Closed => {}
+                TargetEvent::Failed(_) => self.link.close(io, &mut arrivals),
+                TargetEvent::Closed => {}
             }
         }
         self.link.flush(io).unwrap();
@@ -78,11 +78,11 @@ fn exchange(io: &mut Pipes, transfers: &[Transfer], digests: Digests, brief: boo
     let endpoint = Endpoint { transport: Transport::Tcp, socket: ([127, 0, 0, 1], 1).into() };
     let in_capsule_bytes = target::in_capsule_bytes(Transport::Tcp);
     let spec = QueueSpec { queue_id: 1, controller_id: 1, depth: 8, in_capsule_bytes, digests };
-    let mut link = host::Link::connect(io, endpoint, spec, 0).unwrap();
-    let incoming = Incoming { local: endpoint, peer: endpoint, origin: Origin::Tcp(()) };
-    let accepted = target::Link::accept(io, incoming, 1).unwrap();
+    let mut link = host::Connection::connect(io, endpoint, spec, 0).unwrap();
+    let incoming = Incoming { local: endpoint, peer: endpoint, origin: Accepted::Tcp(()) };
+    let accepted = target::Connection::accept(io, incoming, 1).unwrap();
     let mut server = Server { link: accepted, fetching: BTreeMap::new(), brief };
-    let (mut scratch, mut reports) = (Scratch::default(), VecDeque::new());
+    let (mut scratch, mut reports) = (ReadBuffer::default(), VecDeque::new());
     let (mut unsent, mut succeeded, mut quiet_turns) = ((0..).zip(transfers), 0, 0);
     while quiet_turns < 3 {
         while link.has_room()
@@ -92,15 +92,15 @@ fn exchange(io: &mut Pipes, transfers: &[Transfer], digests: Digests, brief: boo
             buffer.copy_from_slice(&pattern(if writes { number } else { !number }, length));
             let opcode = if writes { IoOpcode::WRITE } else { IoOpcode::READ };
             let command = Command::new(opcode.0, 1, BlockRange::new(number, 1, Control::new()));
-            link.submit(io, number, command, Some(buffer), Moment::NEVER);
+            link.submit(io, number, command, Some(buffer), Timestamp::NEVER);
         }
         let sent = io.sent;
-        link.handle(io, LinkEvent::Socket { hangup: false }, &mut reports);
+        link.handle(io, ConnectionEvent::Socket { hangup: false }, &mut reports);
         link.poll(io, &mut scratch, &mut reports);
         server.turn(io, &mut scratch);
         quiet_turns = if io.sent == sent && io.is_quiet() { quiet_turns + 1 } else { 0 };
         for report in reports.drain(..) {
-            if let Report::Completed(number, completion, buffer) = report
+            if let HostEvent::Completed(number, completion, buffer) = report
                 && completion.status().is_success()
             {
                 assert!(*buffer.unwrap() == pattern(number, transfers[number as usize].1));

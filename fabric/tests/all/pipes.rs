@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::vec;
 
 use farblock_fabric::io::*;
-use farblock_fabric::{Buf, CHUNK_BYTES, Medium, Moment, Pool, PoolSize, Purpose};
+use farblock_fabric::{Buf, CHUNK_BYTES, Medium, Pool, PoolSize, Purpose, Timestamp};
 
 const HOST: SocketId = SocketId(0);
 const TARGET: SocketId = SocketId(1);
@@ -48,11 +48,11 @@ impl Pipes {
 impl Sockets for Pipes {
     type Stream = ();
 
-    fn adopt(&mut self, (): (), _: Owner) -> io::Result<SocketId> {
+    fn add_socket(&mut self, (): (), _: ConnId) -> io::Result<SocketId> {
         Ok(TARGET)
     }
 
-    fn dial(&mut self, _: SocketAddr, _: Owner) -> io::Result<SocketId> {
+    fn connect_socket(&mut self, _: SocketAddr, _: ConnId) -> io::Result<SocketId> {
         Ok(HOST)
     }
 
@@ -79,7 +79,7 @@ impl Sockets for Pipes {
         Ok(self.sent - before)
     }
 
-    fn hang_up(&mut self, socket: SocketId, _: bool) {
+    fn close_socket(&mut self, socket: SocketId, _: bool) {
         self.closed[socket.0] = true;
     }
 }
@@ -98,11 +98,11 @@ impl Io for Pipes {
         self.pool.limit_bytes(purpose)
     }
 
-    fn now(&self) -> Moment {
-        Moment::default()
+    fn now(&self) -> Timestamp {
+        Timestamp::default()
     }
 
-    fn turn(&mut self, _: Moment) {}
+    fn poll(&mut self, _: Timestamp) {}
 
     fn event(&mut self) -> Option<Event> {
         None
@@ -116,19 +116,19 @@ impl Io for Pipes {
 #[rustfmt::skip]
 impl Verbs for Pipes {
     type Request = ();
-    fn accept(&mut self, (): (), _: u16, _: &[u8], _: Owner) -> io::Result<PairId> { unreachable!() }
+    fn accept(&mut self, (): (), _: u16, _: &[u8], _: ConnId) -> io::Result<QpId> { unreachable!() }
     fn reject(&mut self, (): (), _: &[u8]) { unreachable!() }
-    fn connect(&mut self, _: SocketAddr, _: u16, _: &[u8], _: Owner) -> io::Result<PairId> { unreachable!() }
-    fn post(&mut self, _: PairId, _: Work) { unreachable!() }
-    fn backlog(&self, _: PairId) -> usize { unreachable!() }
-    fn progress(&self, _: PairId) -> Option<u64> { unreachable!() }
-    fn expose(&self, _: PairId, _: &Buf) -> Remote { unreachable!() }
-    fn disconnect(&mut self, _: PairId) { unreachable!() }
+    fn connect(&mut self, _: SocketAddr, _: u16, _: &[u8], _: ConnId) -> io::Result<QpId> { unreachable!() }
+    fn post(&mut self, _: QpId, _: WorkRequest) { unreachable!() }
+    fn backlog(&self, _: QpId) -> usize { unreachable!() }
+    fn progress(&self, _: QpId) -> Option<u64> { unreachable!() }
+    fn remote_buffer(&self, _: QpId, _: &Buf) -> RemoteBuffer { unreachable!() }
+    fn disconnect(&mut self, _: QpId) { unreachable!() }
 }
 
 #[rustfmt::skip]
 impl Disks for Pipes {
     fn attach(&mut self, _: &Medium) -> DiskId { unreachable!() }
-    fn start_before(&mut self, _: DiskId, _: DiskOperation, _: u64, _: Moment) { unreachable!() }
+    fn start_before(&mut self, _: DiskId, _: DiskOperation, _: u64, _: Timestamp) { unreachable!() }
     fn detach(&mut self, _: DiskId) { unreachable!() }
 }

@@ -1,6 +1,6 @@
 //! Buffers never overlap, and all of their memory comes back.
 
-use farblock_fabric::{Account, Buf, CHUNK_BYTES, Lender, Pool, PoolSize, Purpose};
+use farblock_fabric::{Account, Buf, CHUNK_BYTES, Pool, PoolSize, Purpose, SplitBuffer};
 use proptest::prelude::*;
 
 fn pool() -> Pool {
@@ -48,7 +48,7 @@ proptest! {
     fn the_parts_of_a_buffer_make_up_the_whole(cuts in prop::collection::vec(1..9000usize, 0..20)) {
         let mut pool = pool();
         let mut rest = pool.take(Purpose::Transfer, cuts.iter().sum::<usize>() + 1).unwrap();
-        let mut lender = Lender::new(&mut rest);
+        let mut lender = SplitBuffer::new(&mut rest);
         let mut parts: Vec<_> = cuts.iter().map(|&bytes| lender.cut(&mut rest, bytes)).collect();
         parts.push(rest);
         let mut expected = Vec::new();
@@ -86,7 +86,7 @@ fn giving_back_the_smallest_part_leaves_its_neighbour_alone() {
 #[should_panic = "still in use"]
 fn a_buffer_is_not_whole_while_a_part_is_out() {
     let mut part = pool().take(Purpose::Transfer, 4096).unwrap();
-    Lender::new(&mut part).finish();
+    SplitBuffer::new(&mut part).finish();
 }
 
 #[test]

@@ -7,7 +7,7 @@ use farblock_nvme::auth::{HostExchange, MESSAGE_BYTES, Terms};
 use farblock_nvme::fabrics::{ANY_CONTROLLER, Authentication, FabricsType, Property};
 use farblock_sim::world::Drive;
 use farblock_sim::{namespace, subsystem};
-use farblock_target::export::Grant;
+use farblock_target_core::export::Grant;
 
 use super::*;
 use crate::stage::{Stage, caller, enable, queue};

@@ -17,7 +17,7 @@ use farblock_nvme::nvm::{BlockRange, Control, DatasetManagement, IoOpcode};
 use farblock_nvme::{Command, CommandFlags, Direction, Nqn};
 use farblock_sim::world::{self, BLOCK, Drive};
 use farblock_sim::{NQN, namespace, subsystem};
-use farblock_target::export::{Access, Grant, ReservationStore, SubsystemExport, WriteCache};
+use farblock_target_core::export::{Access, Grant, ReservationStore, SubsystemExport, WriteCache};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 

@@ -13,13 +13,13 @@ use farblock::polled::{Completed, Operation};
 use farblock::reservation::{Action, Kind, Report};
 use farblock::stepped::{Discovery, Queue, Subsystem};
 use farblock::{Address, DiscoveryEntry, Host, NamespaceInfo, Options, Policy};
-use farblock_fabric::{Moment, Transport};
+use farblock_fabric::{Timestamp, Transport};
 use farblock_nvme::Command;
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::{ReservationType, Reserve};
 use farblock_sim::world::{BLOCK, Drive, Machine, ThreadId};
 use farblock_sim::{NQN, namespace, pool, subsystem};
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::export::NamespaceExport;
 use zerocopy::IntoBytes;
 
 use self::relay::Relay;
@@ -180,7 +180,7 @@ impl Application {
     }
 
     /// Gives a turn to each thread that is due, and says when the next is.
-    fn turn(&mut self, stage: &mut Stage) -> Moment {
+    fn turn(&mut self, stage: &mut Stage) -> Timestamp {
         let (now, mut next) = (stage.now(), self.relay.turn(stage));
         let mut is_due = |thread: ThreadId| {
             let due = stage.world.borrow().due(thread);

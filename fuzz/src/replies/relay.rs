@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use farblock_fabric::io::{Io, Origin, Sockets};
-use farblock_fabric::{Moment, Transport};
+use farblock_fabric::io::{Accepted, Io, Sockets};
+use farblock_fabric::{Timestamp, Transport};
 use farblock_nvme::Command;
 use farblock_nvme::tcp::{CommandPdu, PduKind, ResponsePdu, Transfer};
 use farblock_sim::pool;
@@ -83,17 +83,18 @@ impl Relay {
     }
 
     /// Does what there is to do and gives the present, or else never.
-    pub fn turn(&mut self, stage: &mut Stage) -> Moment {
+    pub fn turn(&mut self, stage: &mut Stage) -> Timestamp {
         if stage.strays.is_empty() && stage.world.borrow().due(self.machine.id) > stage.now() {
-            return Moment::NEVER;
+            return Timestamp::NEVER;
         }
         let Self { machine, connections, rules, applied } = self;
         while machine.event().is_some() {}
-        machine.turn(Moment::NEVER);
+        machine.poll(Timestamp::NEVER);
         for incoming in stage.strays.drain(..) {
-            let Origin::Tcp(stream) = incoming.origin else { unreachable!("every path is TCP") };
-            let host = Pipe::new(machine.adopt(stream, 0).unwrap());
-            let target = Pipe::new(machine.dial(listener(Transport::Tcp).socket, 0).unwrap());
+            let Accepted::Tcp(stream) = incoming.origin else { unreachable!("every path is TCP") };
+            let host = Pipe::new(machine.add_socket(stream, 0).unwrap());
+            let target =
+                Pipe::new(machine.connect_socket(listener(Transport::Tcp).socket, 0).unwrap());
             connections.push(Connection { host, target, is_io: false, commands: BTreeMap::new() });
         }
         connections.retain_mut(|connection| {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use farblock_nvme::vendor;
 
 use super::copies::{CopyCheck, Instance, Report, Standing};
@@ -42,7 +42,7 @@ pub(super) struct Path {
     /// It has been taken for a way to this subsystem.
     is_admitted: bool,
     /// Why it is down, and since when.
-    pub outage: Option<(Error, Moment)>,
+    pub outage: Option<(Error, Timestamp)>,
     /// It is no longer wanted. It keeps its number, by which the queues know it.
     pub is_withdrawn: bool,
 }
@@ -127,7 +127,7 @@ impl Atlas {
     }
 
     /// Call [`Atlas::learn`] first.
-    pub(super) fn view(&mut self, previous: &View, now: Moment) -> View {
+    pub(super) fn view(&mut self, previous: &View, now: Timestamp) -> View {
         // Until another path works, I/O waits for what a withdrawn one showed.
         if self.paths.iter().any(|it| it.is_admitted && !it.is_withdrawn && !it.live.is_empty()) {
             let withdrawn =
@@ -203,7 +203,7 @@ impl Atlas {
     }
 
     /// When the last of the paths that served a namespace in `previous` stopped working.
-    fn last_worked(&self, id: u32, previous: &View, now: Moment) -> Moment {
+    fn last_worked(&self, id: u32, previous: &View, now: Timestamp) -> Timestamp {
         let served = previous.routes.iter().filter(|route| route.serves.contains_key(&id));
         served
             .map(|route| self.paths[route.path].outage.as_ref().map_or(now, |outage| outage.1))

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use async_lock::Mutex;
-use farblock_fabric::LinkError;
+use farblock_fabric::ConnectionError;
 use farblock_fabric::io::Io;
 use farblock_nvme::{Command, Completion, Status};
 
@@ -70,8 +70,8 @@ impl<I: Io> Controller<I> {
             };
             match self.queue.exchange(command, &mut data).await {
                 Ok(answer) => handshake.answer(answer.status(), data),
-                Err(Fault::Link(error)) if matches!(*error, LinkError::Closed) => {
-                    return Err(handshake.hung_up().map_or(Fault::Link(error), Fault::from));
+                Err(Fault::Connection(error)) if matches!(*error, ConnectionError::Closed) => {
+                    return Err(handshake.hung_up().map_or(Fault::Connection(error), Fault::from));
                 }
                 Err(fault) => return Err(fault),
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use farblock_fabric::host::{MAX_DEPTH, QueueSpec};
 use farblock_fabric::io::Io;
-use farblock_fabric::{CHUNK_BYTES, Endpoint, LinkError, Lookup, Moment, Transport};
+use farblock_fabric::{CHUNK_BYTES, ConnectionError, Endpoint, Lookup, Timestamp, Transport};
 use farblock_nvme::admin::{
     AdminOpcode, FeatureId, Features, GetLogPage, Identify, QueueCounts, Subject,
 };
@@ -46,11 +46,11 @@ pub(super) enum Trouble {
 
 impl Trouble {
     pub(super) fn misbehaved(what: &'static str) -> Self {
-        Fault::from(LinkError::Misbehaved(what)).into()
+        Fault::from(ConnectionError::Protocol(what)).into()
     }
 
     /// Since when the controller has not worked.
-    pub(super) fn since(&self, now: Moment) -> Moment {
+    pub(super) fn since(&self, now: Timestamp) -> Timestamp {
         if let Self::Fault(Fault::Silence(since)) = self { *since } else { now }
     }
 
@@ -92,7 +92,7 @@ impl<I: Io> Controller<I> {
         let mut outcome = Err(Trouble::Other("the name has no address".into()));
         for endpoint in hub.within(CONNECT_TIMEOUT, resolve(hub, address)).await? {
             outcome = Self::connect_to(hub, endpoint, terms).await;
-            if !matches!(outcome, Err(Trouble::Fault(Fault::Link(_) | Fault::Silence(_)))) {
+            if !matches!(outcome, Err(Trouble::Fault(Fault::Connection(_) | Fault::Silence(_)))) {
                 break;
             }
         }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
 use farblock_nvme::admin::AdminOpcode;
 use farblock_nvme::vendor::Fence;
@@ -34,7 +34,7 @@ pub(super) async fn fence<I: Io>(control: Rc<Control<I>>, lost: Arc<Lease>) {
 }
 
 /// Ends when a target has confirmed it. Puts `expiry` off while one says that writes are running.
-async fn ask<I: Io>(control: &Control<I>, lease: &Lease, expiry: &Cell<Moment>) {
+async fn ask<I: Io>(control: &Control<I>, lease: &Lease, expiry: &Cell<Timestamp>) {
     for attempt in 0.. {
         let controller = until(|| {
             let controllers = control.controllers.borrow();

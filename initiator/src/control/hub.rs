@@ -12,9 +12,9 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use farblock_fabric::host::{Link, QueueSpec, Report};
-use farblock_fabric::io::{Event, Io, Owner};
-use farblock_fabric::{Buf, Endpoint, LinkError, Moment, Purpose, Scratch, memlock};
+use farblock_fabric::host::{Connection, HostEvent, QueueSpec};
+use farblock_fabric::io::{ConnId, Event, Io};
+use farblock_fabric::{Buf, ConnectionError, Endpoint, Purpose, ReadBuffer, Timestamp, memlock};
 use farblock_nvme::{Command, Completion, Direction};
 use futures_lite::FutureExt;
 use slab::Slab;
@@ -28,10 +28,10 @@ pub(super) const SMALL_BYTES: usize = 16 << 10;
 #[derive(Clone, Debug, thiserror::Error)]
 pub(super) enum Fault {
     #[error("{0}")]
-    Link(Rc<LinkError>),
+    Connection(Rc<ConnectionError>),
     /// Nothing has come since this moment.
     #[error("the target does not answer. Check that it is running, and the network to it")]
-    Silence(Moment),
+    Silence(Timestamp),
     #[error("cannot authenticate: {0}")]
     Refused(#[from] Refusal),
     /// A command could not be sent, for want of a buffer.
@@ -39,14 +39,14 @@ pub(super) enum Fault {
     NoMemory,
 }
 
-impl From<LinkError> for Fault {
-    fn from(error: LinkError) -> Self {
-        Self::Link(error.into())
+impl From<ConnectionError> for Fault {
+    fn from(error: ConnectionError) -> Self {
+        Self::Connection(error.into())
     }
 }
 
 struct Line {
-    link: Link,
+    link: Connection,
     fault: Option<Fault>,
     answers: BTreeMap<u64, (Completion, Option<Buf>)>,
     /// Its link has said its last word.
@@ -58,8 +58,8 @@ struct Line {
 struct Machine<I> {
     io: I,
     lines: Slab<Line>,
-    scratch: Scratch,
-    reports: VecDeque<Report>,
+    scratch: ReadBuffer,
+    reports: VecDeque<HostEvent>,
 }
 
 type Task = Pin<Box<dyn Future<Output = ()>>>;
@@ -67,7 +67,7 @@ type Task = Pin<Box<dyn Future<Output = ()>>>;
 pub(super) struct Hub<I> {
     machine: RefCell<Machine<I>>,
     spawned: RefCell<Vec<Task>>,
-    wake_at: Cell<Moment>,
+    wake_at: Cell<Timestamp>,
     commands_sent: Cell<u64>,
     /// The last try for a buffer has failed.
     starved: Cell<bool>,
@@ -78,19 +78,19 @@ impl<I: Io> Hub<I> {
         let machine = Machine {
             io,
             lines: Slab::new(),
-            scratch: Scratch::default(),
+            scratch: ReadBuffer::default(),
             reports: VecDeque::new(),
         };
         Rc::new(Self {
             machine: machine.into(),
             spawned: RefCell::default(),
-            wake_at: Cell::new(Moment::NEVER),
+            wake_at: Cell::new(Timestamp::NEVER),
             commands_sent: Cell::new(0),
             starved: Cell::new(false),
         })
     }
 
-    pub(super) fn now(&self) -> Moment {
+    pub(super) fn now(&self) -> Timestamp {
         self.machine.borrow().io.now()
     }
 
@@ -105,10 +105,10 @@ impl<I: Io> Hub<I> {
 
     /// Something has changed that another task may be waiting for.
     pub(super) fn poll_again(&self) {
-        self.wake_at.set(Moment::default());
+        self.wake_at.set(Timestamp::default());
     }
 
-    pub(super) async fn sleep_until(&self, moment: Moment) {
+    pub(super) async fn sleep_until(&self, moment: Timestamp) {
         until(|| {
             let due = self.now() >= moment;
             self.wake_at.set(self.wake_at.get().min(moment));
@@ -157,7 +157,7 @@ impl<'a, I: Io, T> Executor<'a, I, T> {
         }
         self.tasks.append(&mut self.hub.spawned.borrow_mut());
         self.tasks.retain_mut(|task| task.as_mut().poll(context).is_pending());
-        self.hub.machine.borrow_mut().turn(self.hub.wake_at.replace(Moment::NEVER));
+        self.hub.machine.borrow_mut().turn(self.hub.wake_at.replace(Timestamp::NEVER));
         None
     }
 
@@ -173,7 +173,7 @@ impl<'a, I: Io, T> Executor<'a, I, T> {
 impl<I: Io, T> Drop for Executor<'_, I, T> {
     fn drop(&mut self) {
         drop((self.main.take(), mem::take(&mut self.tasks), self.hub.spawned.take()));
-        self.hub.machine.borrow_mut().turn(Moment::default());
+        self.hub.machine.borrow_mut().turn(Timestamp::default());
     }
 }
 
@@ -183,11 +183,11 @@ pub(super) async fn until<T>(mut check: impl FnMut() -> Option<T>) -> T {
 }
 
 impl<I: Io> Machine<I> {
-    fn turn(&mut self, deadline: Moment) {
+    fn turn(&mut self, deadline: Timestamp) {
         let news = self.poll_lines();
-        self.io.turn(if news { Moment::default() } else { deadline });
+        self.io.poll(if news { Timestamp::default() } else { deadline });
         while let Some(event) = self.io.event() {
-            if let Event::Link(owner, event) = event
+            if let Event::Connection(owner, event) = event
                 && let Some(line) = self.lines.get_mut(owner as usize)
             {
                 line.link.handle(&mut self.io, event, &mut self.reports);
@@ -211,15 +211,15 @@ impl<I: Io> Machine<I> {
 }
 
 impl Line {
-    fn absorb(&mut self, reports: &mut VecDeque<Report>) {
+    fn absorb(&mut self, reports: &mut VecDeque<HostEvent>) {
         for report in reports.drain(..) {
             match report {
-                Report::Completed(token, completion, buffer) => {
+                HostEvent::Completed(token, completion, buffer) => {
                     _ = self.answers.insert(token, (completion, buffer))
                 }
-                Report::Failed(error) => _ = self.fault.get_or_insert(error.into()),
-                Report::Closed => self.closed = true,
-                Report::Ready | Report::Abandoned(..) => {}
+                HostEvent::Failed(error) => _ = self.fault.get_or_insert(error.into()),
+                HostEvent::Closed => self.closed = true,
+                HostEvent::Ready | HostEvent::Abandoned(..) => {}
             }
         }
     }
@@ -234,7 +234,7 @@ pub(super) struct AdminQueue<I: Io> {
 impl<I: Io> AdminQueue<I> {
     pub(super) fn open(hub: &Rc<Hub<I>>, to: Endpoint, spec: QueueSpec) -> Result<Self, Fault> {
         let Machine { io, lines, .. } = &mut *hub.machine.borrow_mut();
-        let link = Link::connect(io, to, spec, lines.vacant_key() as Owner)?;
+        let link = Connection::connect(io, to, spec, lines.vacant_key() as ConnId)?;
         let line = lines.insert(Line {
             link,
             fault: None,
@@ -277,7 +277,7 @@ impl<I: Io> AdminQueue<I> {
                 Some(buffer?)
             };
             buffer.iter_mut().for_each(|buffer| buffer.copy_from_slice(data));
-            line.link.submit(io, token, command, buffer, Moment::NEVER);
+            line.link.submit(io, token, command, buffer, Timestamp::NEVER);
             Some(())
         })
         .await?;
@@ -297,7 +297,7 @@ impl<I: Io> AdminQueue<I> {
     }
 
     pub(super) fn close(&self) {
-        self.close_for(LinkError::Closed.into());
+        self.close_for(ConnectionError::Closed.into());
     }
 
     /// Closes it, and gives `fault` as the reason to all who wait on it.

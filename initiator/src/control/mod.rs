@@ -19,7 +19,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
 use farblock_nvme::vendor;
 use futures_lite::FutureExt;
@@ -315,7 +315,7 @@ impl<I: Io + 'static> Control<I> {
         );
     }
 
-    fn path_failed(&self, index: usize, trouble: Trouble, since: Moment) {
+    fn path_failed(&self, index: usize, trouble: Trouble, since: Timestamp) {
         {
             let path = &mut self.atlas.borrow_mut().paths[index];
             if path.live.is_empty() {

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{Buf, Moment, Purpose};
+use farblock_fabric::{Buf, Purpose, Timestamp};
 use farblock_nvme::fabrics::Connected;
 use farblock_nvme::{Command, Completion, Status};
 
@@ -23,7 +23,7 @@ pub(super) const AUTHENTICATE: u64 = u64::MAX - 2;
 /// An exchange that is under way on a lane.
 pub(super) struct Exchange {
     pub handshake: Handshake,
-    pub deadline: Moment,
+    pub deadline: Timestamp,
     /// A command that waits for room or for memory.
     unsent: Option<(Command, Vec<u8>)>,
 }
@@ -109,7 +109,7 @@ impl<I: Io> Engine<I> {
             && let Some(mut buffer) = self.io.allocate(Purpose::Capsule, data.len())
         {
             buffer.copy_from_slice(data);
-            lane.link.submit(&mut self.io, AUTHENTICATE, *command, Some(buffer), Moment::NEVER);
+            lane.link.submit(&mut self.io, AUTHENTICATE, *command, Some(buffer), Timestamp::NEVER);
             exchange.unsent = None;
         }
         false

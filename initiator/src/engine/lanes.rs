@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
-use farblock_fabric::host::{Link, QueueSpec, Report};
-use farblock_fabric::io::{Io, Owner};
-use farblock_fabric::{Moment, Purpose};
+use farblock_fabric::host::{Connection, HostEvent, QueueSpec};
+use farblock_fabric::io::{ConnId, Io};
+use farblock_fabric::{Purpose, Timestamp};
 use slab::Slab;
 use zerocopy::IntoBytes;
 
@@ -44,16 +44,16 @@ pub(super) enum Phase {
 }
 
 pub(super) struct Lane {
-    pub link: Link,
+    pub link: Connection,
     pub route: Route,
     pub phase: Phase,
-    pub opened: Moment,
+    pub opened: Timestamp,
     /// Why it failed, and whether that was the target's misbehaviour.
     pub fault: Option<(String, bool)>,
     /// The authentication that is under way.
     pub exchange: Option<Box<Exchange>>,
     /// When the last one ended.
-    pub authenticated_at: Option<Moment>,
+    pub authenticated_at: Option<Timestamp>,
     /// How many of its controller's renewals it has followed.
     pub renewals: u64,
     pub batches: Vec<Batch>,
@@ -63,21 +63,21 @@ pub(super) struct Lane {
     pub checks: BTreeMap<u32, Check>,
     spec: QueueSpec,
     /// Namespaces, and until when.
-    shunned: Vec<(u32, Moment)>,
+    shunned: Vec<(u32, Timestamp)>,
 }
 
 impl Lane {
     /// How well it serves a namespace, if it may carry that one's I/O now.
-    fn preference(&self, nsid: u32, now: Moment) -> Option<Preference> {
+    fn preference(&self, nsid: u32, now: Timestamp) -> Option<Preference> {
         self.reaches(nsid, now).filter(|_| !self.is_checking(nsid))
     }
 
-    pub(super) fn reaches(&self, nsid: u32, now: Moment) -> Option<Preference> {
+    pub(super) fn reaches(&self, nsid: u32, now: Timestamp) -> Option<Preference> {
         let shunned = self.shunned.iter().any(|&(id, until)| id == nsid && now < until);
         self.route.serves.get(&nsid).copied().filter(|_| !shunned)
     }
 
-    pub(super) fn shun(&mut self, nsid: u32, now: Moment) {
+    pub(super) fn shun(&mut self, nsid: u32, now: Timestamp) {
         self.shunned.retain(|&(id, until)| id != nsid && now < until);
         self.shunned.push((nsid, now + SHUN));
         self.check_again(nsid);
@@ -89,7 +89,7 @@ impl Lane {
             let (command, data) = session.terms.connect(&self.spec, self.spec.controller_id);
             if let Some(mut buffer) = io.allocate(Purpose::Capsule, size_of_val(&data)) {
                 buffer.copy_from_slice(data.as_bytes());
-                self.link.submit(io, CONNECT, command, Some(buffer), Moment::NEVER);
+                self.link.submit(io, CONNECT, command, Some(buffer), Timestamp::NEVER);
                 self.phase = Phase::Binding;
             }
         }
@@ -108,7 +108,7 @@ impl Lane {
         matches!(self.phase, Phase::Opening | Phase::Binding)
     }
 
-    pub(super) fn is_overdue(&self, now: Moment) -> bool {
+    pub(super) fn is_overdue(&self, now: Timestamp) -> bool {
         now > match &self.exchange {
             Some(exchange) => exchange.deadline.min(self.link.deadline()),
             None if self.is_connecting() => self.opened + CONNECT_TIMEOUT,
@@ -116,7 +116,7 @@ impl Lane {
         }
     }
 
-    pub(super) fn close(&mut self, io: &mut impl Io, reports: &mut VecDeque<Report>) {
+    pub(super) fn close(&mut self, io: &mut impl Io, reports: &mut VecDeque<HostEvent>) {
         (self.phase, self.exchange) = (Phase::Closing, None);
         self.link.close(io, reports);
     }
@@ -161,8 +161,8 @@ pub(super) struct Lanes {
     /// The path that was used last.
     last_path: usize,
     /// Until when each path is distrusted.
-    distrusted: BTreeMap<usize, Moment>,
-    retry_at: Moment,
+    distrusted: BTreeMap<usize, Timestamp>,
+    retry_at: Timestamp,
     /// Why a queue could not be connected, if the last one could not.
     pub last_failure: Option<String>,
 }
@@ -174,7 +174,7 @@ impl Lanes {
         io: &mut impl Io,
         session: &Session,
         view: &View,
-        now: Moment,
+        now: Timestamp,
     ) -> bool {
         for (_, lane) in &mut self.all {
             let mut routes = view.routes.iter();
@@ -211,10 +211,10 @@ impl Lanes {
         complete
     }
 
-    fn open(&mut self, io: &mut impl Io, route: &Route, queue_id: u16, now: Moment) {
+    fn open(&mut self, io: &mut impl Io, route: &Route, queue_id: u16, now: Timestamp) {
         let association = &route.association;
         let spec = QueueSpec { queue_id, ..association.spec };
-        match Link::connect(io, association.endpoint, spec, self.all.vacant_key() as Owner) {
+        match Connection::connect(io, association.endpoint, spec, self.all.vacant_key() as ConnId) {
             Ok(link) => {
                 let (route, phase) = (route.clone(), Phase::Opening);
                 self.all.insert(Lane {
@@ -240,7 +240,7 @@ impl Lanes {
         }
     }
 
-    pub(super) fn could_not_connect(&mut self, reason: String, now: Moment) {
+    pub(super) fn could_not_connect(&mut self, reason: String, now: Timestamp) {
         if self.last_failure.as_ref() != Some(&reason) {
             tracing::warn!("cannot connect an I/O queue: {reason}");
         }
@@ -248,17 +248,17 @@ impl Lanes {
     }
 
     /// Makes the wait before the next try a long one.
-    pub(super) fn back_off(&mut self, now: Moment) {
+    pub(super) fn back_off(&mut self, now: Timestamp) {
         self.retry_at = now + RETRY_REFUSED;
     }
 
     /// A command has timed out on this lane.
-    pub(super) fn distrust(&mut self, owner: usize, now: Moment) {
+    pub(super) fn distrust(&mut self, owner: usize, now: Timestamp) {
         self.distrusted.insert(self.all[owner].route.path, now + DISTRUST);
     }
 
     /// Whether a lane for this namespace is coming up, and nothing has gone wrong with that yet.
-    pub(super) fn expects(&self, nsid: u32, now: Moment) -> bool {
+    pub(super) fn expects(&self, nsid: u32, now: Timestamp) -> bool {
         let mut lanes = self.all.iter().map(|(_, lane)| lane);
         self.last_failure.is_none()
             && lanes.any(|it| {
@@ -274,7 +274,7 @@ impl Lanes {
         need: Need,
         policy: Policy,
         avoid: Option<usize>,
-        now: Moment,
+        now: Timestamp,
     ) -> Choice {
         if let (1, Some((owner, only))) = (self.all.len(), self.all.iter().next())
             && only.phase == Phase::Live

@@ -19,9 +19,9 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farblock_fabric::host::Report;
+use farblock_fabric::host::HostEvent;
 use farblock_fabric::io::{Event, Io};
-use farblock_fabric::{Moment, Purpose, Scratch};
+use farblock_fabric::{Purpose, ReadBuffer, Timestamp};
 use slab::Slab;
 
 use self::authenticate::AUTHENTICATE;
@@ -63,11 +63,11 @@ pub(crate) struct Engine<I: Io> {
     pub foreign: VecDeque<(u32, i32)>,
     /// The waker has been used since the last wait.
     woken: bool,
-    now: Moment,
-    tick_at: Moment,
+    now: Timestamp,
+    tick_at: Timestamp,
     command_timeout: Duration,
-    scratch: Scratch,
-    reports: VecDeque<Report>,
+    scratch: ReadBuffer,
+    reports: VecDeque<HostEvent>,
 }
 
 impl<I: Io> Engine<I> {
@@ -94,13 +94,13 @@ impl<I: Io> Engine<I> {
             completed: VecDeque::new(),
             foreign: VecDeque::new(),
             woken: false,
-            tick_at: Moment::default(),
+            tick_at: Timestamp::default(),
             command_timeout: patience.min(COMMAND_TIMEOUT),
-            scratch: Scratch::default(),
+            scratch: ReadBuffer::default(),
             reports: VecDeque::new(),
             session,
         };
-        engine.turn(Moment::default());
+        engine.turn(Timestamp::default());
         engine
     }
 
@@ -146,18 +146,18 @@ impl<I: Io> Engine<I> {
     }
 
     /// Turns until there is a completion, the waker is used, or `deadline` has passed.
-    pub(crate) fn wait(&mut self, deadline: Moment) {
+    pub(crate) fn wait(&mut self, deadline: Timestamp) {
         while !self.wait_once(deadline) {}
     }
 
     /// True if the wait is over.
-    pub(crate) fn wait_once(&mut self, deadline: Moment) -> bool {
+    pub(crate) fn wait_once(&mut self, deadline: Timestamp) -> bool {
         self.turn(deadline);
         mem::take(&mut self.woken) || self.has_news() || self.now >= deadline
     }
 
     /// Sends, waits until `deadline` at most if there is nothing else to do, and receives.
-    pub(crate) fn turn(&mut self, deadline: Moment) {
+    pub(crate) fn turn(&mut self, deadline: Timestamp) {
         self.now = self.io.now();
         self.follow_session();
         if self.confirms.is_some() {
@@ -168,14 +168,14 @@ impl<I: Io> Engine<I> {
         }
         self.dispatch();
         let busy = self.poll_lanes() || self.woken || self.has_news();
-        let deadline = if busy { Moment::default() } else { deadline.min(self.tick_at) };
-        self.io.turn(deadline);
-        if deadline > Moment::default() {
+        let deadline = if busy { Timestamp::default() } else { deadline.min(self.tick_at) };
+        self.io.poll(deadline);
+        if deadline > Timestamp::default() {
             self.now = self.io.now();
         }
         while let Some(event) = self.io.event() {
             match event {
-                Event::Link(owner, event) => {
+                Event::Connection(owner, event) => {
                     if let Some(lane) = self.lanes.all.get_mut(owner as usize) {
                         lane.link.handle(&mut self.io, event, &mut self.reports);
                         self.take_reports(owner as usize);
@@ -300,26 +300,26 @@ impl<I: Io> Engine<I> {
     fn take_reports(&mut self, owner: usize) {
         while let Some(report) = self.reports.pop_front() {
             match report {
-                Report::Ready | Report::Abandoned(CONNECT | AUTHENTICATE, _) => {}
-                Report::Completed(pair::NUDGE, ..) | Report::Abandoned(pair::NUDGE, _) => {}
-                Report::Completed(CONNECT, answer, _) => self.bound(owner, answer),
-                Report::Completed(AUTHENTICATE, answer, buffer) => {
+                HostEvent::Ready | HostEvent::Abandoned(CONNECT | AUTHENTICATE, _) => {}
+                HostEvent::Completed(pair::NUDGE, ..) | HostEvent::Abandoned(pair::NUDGE, _) => {}
+                HostEvent::Completed(CONNECT, answer, _) => self.bound(owner, answer),
+                HostEvent::Completed(AUTHENTICATE, answer, buffer) => {
                     self.exchange_answered(owner, answer.status(), buffer)
                 }
-                Report::Abandoned(token, _) if token & (BATCH | CHECK) != 0 => {}
-                Report::Completed(token, answer, _) if token & BATCH != 0 => {
+                HostEvent::Abandoned(token, _) if token & (BATCH | CHECK) != 0 => {}
+                HostEvent::Completed(token, answer, _) if token & BATCH != 0 => {
                     self.batch_flushed(owner, token as u32 as usize, answer.status())
                 }
-                Report::Completed(token, answer, buffer) if token & CHECK != 0 => {
+                HostEvent::Completed(token, answer, buffer) if token & CHECK != 0 => {
                     self.checked(owner, token as u32, answer.status(), buffer)
                 }
-                Report::Completed(token, answer, buffer) if self.is_half(token) => {
+                HostEvent::Completed(token, answer, buffer) if self.is_half(token) => {
                     self.half_returned(token, owner, Some(answer), buffer)
                 }
-                Report::Abandoned(token, buffer) if self.is_half(token) => {
+                HostEvent::Abandoned(token, buffer) if self.is_half(token) => {
                     self.half_returned(token, owner, None, buffer)
                 }
-                Report::Completed(token, answer, buffer) => {
+                HostEvent::Completed(token, answer, buffer) => {
                     let index = self.take_back(token, buffer);
                     match answer.status() {
                         status if status.is_success() => {
@@ -331,12 +331,12 @@ impl<I: Io> Engine<I> {
                         }
                     }
                 }
-                Report::Abandoned(token, buffer) => {
+                HostEvent::Abandoned(token, buffer) => {
                     let index = self.take_back(token, buffer);
                     self.abandoned(index, owner);
                 }
-                Report::Failed(error) => self.link_failed(owner, &error),
-                Report::Closed => {
+                HostEvent::Failed(error) => self.link_failed(owner, &error),
+                HostEvent::Closed => {
                     self.abandon_batches(owner);
                     self.lanes.all.remove(owner);
                     self.tick_at = self.now;
@@ -389,6 +389,6 @@ impl<I: Io> Drop for Engine<I> {
             }
             lane.close(&mut self.io, &mut self.reports);
         }
-        self.io.turn(Moment::default());
+        self.io.poll(Timestamp::default());
     }
 }

@@ -11,7 +11,7 @@ use std::mem;
 use std::time::Duration;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{LinkError, Moment, memlock};
+use farblock_fabric::{ConnectionError, Timestamp, memlock};
 use farblock_nvme::Status;
 
 use super::lanes::{Choice, Need, Phase};
@@ -84,15 +84,17 @@ impl<I: Io> Engine<I> {
         }
     }
 
-    pub(super) fn link_failed(&mut self, owner: usize, error: &LinkError) {
+    pub(super) fn link_failed(&mut self, owner: usize, error: &ConnectionError) {
         let exchange = self.lanes.all[owner].exchange.as_ref();
         let refusal = exchange.and_then(|exchange| exchange.handshake.hung_up());
-        if let (LinkError::Closed, Some(refusal)) = (error, refusal) {
+        if let (ConnectionError::Closed, Some(refusal)) = (error, refusal) {
             return self.refuse_lane(owner, &refusal);
         }
         match error {
-            LinkError::Misbehaved(what) => self.fail_lane(owner, (*what).into(), true),
-            LinkError::Violation(violation) => self.fail_lane(owner, violation.to_string(), true),
+            ConnectionError::Protocol(what) => self.fail_lane(owner, (*what).into(), true),
+            ConnectionError::Violation(violation) => {
+                self.fail_lane(owner, violation.to_string(), true)
+            }
             other => self.fail_lane(owner, other.to_string(), false),
         }
     }
@@ -185,7 +187,7 @@ impl<I: Io> Engine<I> {
         let idle = settled
             && self.requests.is_empty()
             && !self.lanes.all.iter().any(|(_, it)| it.is_connecting() || it.exchange.is_some());
-        self.tick_at = if idle { Moment::NEVER } else { self.now + TICK };
+        self.tick_at = if idle { Timestamp::NEVER } else { self.now + TICK };
     }
 
     /// Whether a held piece can be sent now, or else why it has failed for good.
@@ -224,7 +226,7 @@ impl<I: Io> Engine<I> {
         );
         let ready = routed && !fencing && self.now >= piece.not_before;
         // However short the deadline, a piece gets one try on a path that works.
-        let untried = piece.sent_at == Moment::default()
+        let untried = piece.sent_at == Timestamp::default()
             && (ready || !fencing && self.lanes.expects(nsid, self.now));
         match options.deadline {
             Some(after) if self.now >= since + after && !untried => {
@@ -234,7 +236,7 @@ impl<I: Io> Engine<I> {
                     }
                     _ if namespace.down_since.is_some() => last_error(&self.view),
                     Some(failure) if !routed => failure.clone(),
-                    _ if routed || piece.sent_at > Moment::default() => {
+                    _ if routed || piece.sent_at > Timestamp::default() => {
                         "the target did not carry the command out".into()
                     }
                     _ => "the target has given this thread no I/O queue".into(),

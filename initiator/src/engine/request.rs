@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use farblock_fabric::{Buf, Lender, Moment};
+use farblock_fabric::{Buf, SplitBuffer, Timestamp};
 use farblock_nvme::nvm::{
     BlockRange, Control, CopyRange, CopyTo, DatasetManagement, DatasetRange, IoOpcode,
 };
@@ -88,7 +88,7 @@ pub(super) struct Request {
     /// The last result, or the first error.
     pub outcome: Result<u64, Error>,
     /// The buffer, once it has been cut.
-    lender: Option<Lender>,
+    lender: Option<SplitBuffer>,
 }
 
 pub(super) struct Piece {
@@ -98,13 +98,13 @@ pub(super) struct Piece {
     /// While it is in flight, its link has this.
     pub buffer: Option<Buf>,
     /// When it was last sent.
-    pub sent_at: Moment,
+    pub sent_at: Timestamp,
     /// Since when things have gone wrong for it.
-    pub stuck_since: Option<Moment>,
+    pub stuck_since: Option<Timestamp>,
     /// How often the target has failed it, or misbehaved while it was in flight.
     pub strikes: u8,
     /// Not to be sent before then.
-    pub not_before: Moment,
+    pub not_before: Timestamp,
     /// The path that last left it unanswered.
     pub lost_on: Option<usize>,
     /// A lost controller that may still carry it out.
@@ -154,7 +154,7 @@ pub(super) fn open(token: u64, nsid: u32, operation: Operation, place: usize) ->
 
 impl Piece {
     pub(super) fn new(request: usize, offset: u64, length: u64, buffer: Option<Buf>) -> Self {
-        let never = Moment::default();
+        let never = Timestamp::default();
         Self {
             request,
             offset,
@@ -234,7 +234,7 @@ impl Request {
             }
             Kind::CompareAndWrite(pair) if length > 0 => {
                 let mut new_data = whole.buffer.take().expect("it has data");
-                let lender = self.lender.insert(Lender::new(&mut new_data));
+                let lender = self.lender.insert(SplitBuffer::new(&mut new_data));
                 whole.buffer = Some(lender.cut(&mut new_data, data / 2));
                 pair.new_data = Some(new_data);
             }
@@ -264,7 +264,7 @@ impl Request {
             return None;
         }
         let buffer = piece.buffer.as_mut().map(|rest| {
-            self.lender.get_or_insert_with(|| Lender::new(rest)).cut(rest, most as usize)
+            self.lender.get_or_insert_with(|| SplitBuffer::new(rest)).cut(rest, most as usize)
         });
         let front = Piece {
             stuck_since: piece.stuck_since.take(),
@@ -364,7 +364,7 @@ impl Request {
     }
 
     pub(super) fn finish(self, buffer: Option<Buf>) -> Completed {
-        let buffer = self.lender.map(Lender::finish).or(buffer).map(Buffer);
+        let buffer = self.lender.map(SplitBuffer::finish).or(buffer).map(Buffer);
         Completed { token: self.token, result: self.outcome, buffer }
     }
 }

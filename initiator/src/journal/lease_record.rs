@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::record::{PeerRecord, Record};
@@ -25,7 +25,7 @@ pub(super) struct Body {
 }
 
 impl Body {
-    pub fn new(lease: &Lease, is_busy: bool, now: Moment) -> Self {
+    pub fn new(lease: &Lease, is_busy: bool, now: Timestamp) -> Self {
         Self {
             busy_queues: is_busy.into(),
             silent_from: silent_from(lease, now),
@@ -38,17 +38,17 @@ impl Body {
 
 /// The control thread renews a record at each keep-alive, and half the bound is longer than the
 /// time between two of those.
-fn silent_from(lease: &Lease, now: Moment) -> u64 {
+fn silent_from(lease: &Lease, now: Timestamp) -> u64 {
     (now + lease.bound / 2).0
 }
 
 /// The controller in an abandoned record, if one of its writes could still land.
-pub(super) fn orphan_in(record: &PeerRecord, now: Moment) -> Option<Arc<Lease>> {
+pub(super) fn orphan_in(record: &PeerRecord, now: Timestamp) -> Option<Arc<Lease>> {
     let mut body = Body::new_zeroed();
     record.read(0, body.as_mut_bytes()).ok()?;
     let bound = Duration::from_millis(body.bound_ms);
     // A dead process's connections may close a little later than its files.
-    let expiry = Moment(body.silent_from).min(now + FAREWELL) + bound;
+    let expiry = Timestamp(body.silent_from).min(now + FAREWELL) + bound;
     let (controller_id, name) = (body.controller_id as u16, transmute!(body.name));
     (body.busy_queues > 0 && now < expiry)
         .then(|| Lease::with_expiry(controller_id, name, bound, Some(expiry)))
@@ -62,7 +62,7 @@ pub(super) struct LeaseRecord {
 }
 
 impl LeaseRecord {
-    pub fn renew(&self, now: Moment) {
+    pub fn renew(&self, now: Timestamp) {
         if let Some(record) = &self.record {
             record.store(offset_of!(Body, silent_from), silent_from(&self.lease, now));
         }

@@ -22,7 +22,7 @@ use std::mem;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Once, OnceLock};
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use zerocopy::IntoBytes;
 
 use self::lease_record::{Body, LeaseRecord};
@@ -91,7 +91,7 @@ impl Journal {
         let known = state.leases.iter().find(|it| it.nsid == nsid && Arc::ptr_eq(&it.lease, lease));
         known.cloned().unwrap_or_else(|| {
             let credentials = self.follow(&mut state, namespace);
-            let body = Body::new(lease, false, Moment::now());
+            let body = Body::new(lease, false, Timestamp::now());
             let record = self.create(Kind::Lease, &credentials, body.as_bytes());
             // Once it is fenced, a queue that is still busy is so with other controllers.
             record.iter().flat_map(Record::paths).for_each(|path| lease.remove_when_fenced(path));
@@ -106,7 +106,7 @@ impl Journal {
     fn adopt_orphans(&self, session: &Session, version: Option<u64>) -> u64 {
         let latest = self.watch().peers().version;
         if version != Some(latest) {
-            let (state, now) = (self.state.lock().unwrap(), Moment::now());
+            let (state, now) = (self.state.lock().unwrap(), Timestamp::now());
             for (name, record, lease) in &self.watch().peers().orphans {
                 let concerns =
                     |it: &Credentials| it.topic() == name.topic && record.is_trusted_by(it);
@@ -122,7 +122,7 @@ impl Journal {
     }
 
     /// Has other processes wait for `lease`. Call this before one of its writes is reported as failed.
-    pub fn abandon(&self, lease: &Arc<Lease>, now: Moment) {
+    pub fn abandon(&self, lease: &Arc<Lease>, now: Timestamp) {
         let (state, body) = (self.state.lock().unwrap(), Body::new(lease, true, now));
         for written in state.leases.iter().filter(|it| Arc::ptr_eq(&it.lease, lease)) {
             // Queues still count in the first record, so this is a second.
@@ -155,7 +155,7 @@ impl Journal {
     pub fn renew(&self) {
         let leases = &mut self.state.lock().unwrap().leases;
         leases.retain(|record| !record.lease.is_fenced());
-        leases.iter().for_each(|record| record.renew(Moment::now()));
+        leases.iter().for_each(|record| record.renew(Timestamp::now()));
     }
 
     /// Removes the records that are not in use, once the session has ended.

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use farblock_nvme::vendor::Association;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -30,7 +30,7 @@ fn process(folder: &Path) -> Arc<Watch> {
     watch
 }
 
-fn lease_record(watch: &Watch, is_busy: bool, now: Moment) -> Record {
+fn lease_record(watch: &Watch, is_busy: bool, now: Timestamp) -> Record {
     let lease = Lease::new(3, Association::new([7; 16], 9), BOUND);
     watch.create(Kind::Lease, &CREDENTIALS, Body::new(&lease, is_busy, now).as_bytes()).unwrap()
 }
@@ -39,7 +39,8 @@ fn lease_record(watch: &Watch, is_busy: bool, now: Moment) -> Record {
 fn only_an_abandoned_record_with_writes_in_flight_is_an_orphan_and_none_is_left_behind() {
     let folder = tempfile::tempdir().unwrap();
     let (writer, early) = (process(folder.path()), process(folder.path()));
-    let [idle, busy] = [false, true].map(|is_busy| lease_record(&writer, is_busy, Moment::now()));
+    let [idle, busy] =
+        [false, true].map(|is_busy| lease_record(&writer, is_busy, Timestamp::now()));
     idle.abandon();
     assert!(early.peers().orphans.is_empty());
     busy.abandon();
@@ -55,7 +56,7 @@ fn only_an_abandoned_record_with_writes_in_flight_is_an_orphan_and_none_is_left_
 
 #[test]
 fn an_orphan_expires_by_the_time_of_its_owners_death_however_late_it_is_found() {
-    let (folder, start) = (tempfile::tempdir().unwrap(), Moment(1));
+    let (folder, start) = (tempfile::tempdir().unwrap(), Timestamp(1));
     let record = lease_record(&process(folder.path()), true, start);
     let record = PeerRecord::open(&record.paths().next().unwrap()).unwrap();
     let expiry = |now| orphan_in(&record, now).map(|lease| lease.expiry.unwrap());
@@ -81,7 +82,7 @@ fn a_proof_takes_the_identifier_and_the_key_and_is_lost_in_a_copy() {
 #[test]
 fn other_things_under_a_records_name_are_left_alone_and_a_readers_lock_hides_no_orphan() {
     let folder = tempfile::tempdir().unwrap();
-    let record = lease_record(&process(folder.path()), true, Moment::now());
+    let record = lease_record(&process(folder.path()), true, Timestamp::now());
     let (name, path) = (record.name, record.paths().next().unwrap());
     record.abandon();
     let named = |serial| folder.path().join(Name { serial, ..name }.to_string());
@@ -100,7 +101,7 @@ fn one_folder_that_works_is_enough_and_none_is_only_an_error() {
     let folder = tempfile::tempdir().unwrap();
     let missing = folder.path().join("missing");
     let watch = Watch::of(vec![missing.clone(), folder.path().into()]);
-    assert_eq!(lease_record(&watch, true, Moment::now()).paths().count(), 1);
+    assert_eq!(lease_record(&watch, true, Timestamp::now()).paths().count(), 1);
     let watch = process(&missing);
     assert!(watch.create(Kind::Ranges, &CREDENTIALS, &[0; 8]).is_err());
     assert!(watch.peers().orphans.is_empty());

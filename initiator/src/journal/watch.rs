@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::{io, process};
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{Access, access};
 
@@ -154,7 +154,7 @@ impl Peers {
     /// Takes a record in if it matters. Removes it, if this user may, once it never will.
     fn examine(&mut self, path: &Path, name: Name, is_closed: bool) {
         let Some(record) = PeerRecord::open(path) else { return };
-        let (is_followed, now) = (self.topics.contains(&name.topic), Moment::now());
+        let (is_followed, now) = (self.topics.contains(&name.topic), Timestamp::now());
         if !is_closed && !record.is_abandoned() {
             let is_new = self.ranges.iter().all(|(known, _)| *known != name);
             if name.kind == Kind::Ranges && is_followed && is_new {

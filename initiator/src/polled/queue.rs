@@ -6,7 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{Buf, Moment, Purpose, Reactor};
+use farblock_fabric::{Buf, Purpose, Reactor, Timestamp};
 
 use super::Subsystem;
 use crate::engine::Engine;
@@ -182,13 +182,13 @@ impl Queue {
 
     /// Sends and receives what it can without waiting.
     pub fn poll(&mut self) {
-        self.engine.turn(Moment::default());
+        self.engine.turn(Timestamp::default());
     }
 
     /// Sends and receives until a completion is ready, the [waker](Queue::waker) is used, or
     /// `limit` has passed. It may also return early. It spins briefly before it sleeps.
     pub fn wait(&mut self, limit: Option<Duration>) {
-        self.engine.wait(limit.map_or(Moment::NEVER, |limit| Moment::now() + limit));
+        self.engine.wait(limit.map_or(Timestamp::NEVER, |limit| Timestamp::now() + limit));
     }
 
     /// The next operation that is over.

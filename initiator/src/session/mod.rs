@@ -15,7 +15,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use farblock_fabric::host::QueueSpec;
-use farblock_fabric::{Endpoint, Moment};
+use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::fabrics::{Connect, ConnectAttributes, ConnectData, FabricsType};
 use farblock_nvme::tcp::Digests;
 
@@ -96,7 +96,7 @@ pub(crate) struct Association {
     /// The one that has been free longest comes first, so the target has seen it go.
     pub free_queue_ids: Mutex<VecDeque<u16>>,
     /// Why it was given up, and since when it had not worked.
-    pub loss: OnceLock<(String, Moment)>,
+    pub loss: OnceLock<(String, Timestamp)>,
     /// Rises whenever its I/O queues are to authenticate again.
     pub renewals: AtomicU64,
 }
@@ -125,7 +125,7 @@ pub(crate) struct Route {
 pub(crate) struct NamespaceView {
     pub info: NamespaceInfo,
     /// Since when no route has served it.
-    pub down_since: Option<Moment>,
+    pub down_since: Option<Timestamp>,
 }
 
 #[derive(Default)]
@@ -293,7 +293,7 @@ impl Session {
     }
 
     /// Gives a controller up. Every thread stops using it, and its fence begins.
-    pub(crate) fn lose(&self, association: &Association, reason: String, since: Moment) {
+    pub(crate) fn lose(&self, association: &Association, reason: String, since: Timestamp) {
         if association.loss.set((reason, since)).is_ok() {
             self.stir();
         }

@@ -1,8 +1,8 @@
 // A target on loopback that serves memory. The documentation's examples include this file too.
 
 use farblock_fabric::{Endpoint, MemoryDisk, Transport};
-use farblock_target::Settings;
-use farblock_target::export::{
+use farblock_target_core::Settings;
+use farblock_target_core::export::{
     Access, Geometry, Medium, NamespaceExport, SubsystemExport, WriteCache,
 };
 use uuid::Uuid;
@@ -45,7 +45,7 @@ impl Drive {
 pub struct Target {
     pub port: u16,
     drives: Vec<Drive>,
-    _running: farblock_target::Target,
+    _running: farblock_target_core::Target,
 }
 
 impl Target {
@@ -65,7 +65,7 @@ impl Target {
             )
         });
         let running =
-            farblock_target::Target::start(exports.collect(), Settings::default()).unwrap();
+            farblock_target_core::Target::start(exports.collect(), Settings::default()).unwrap();
         let any_port = Endpoint { transport: Transport::Tcp, socket: ([127, 0, 0, 1], 0).into() };
         let port = running.listen(&[any_port.into()]).unwrap()[0].socket.port();
         let drives = subsystems.iter().flat_map(|(_, drives)| drives.iter().copied().cloned());

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use farblock::stepped::Subsystem;
 use farblock::{Address, Host, Options, Policy, Uuid};
-use farblock_fabric::{Endpoint, Moment};
-use farblock_target::export::{NamespaceExport, ReservationStore, WriteCache};
-use farblock_target::stepped::Target;
+use farblock_fabric::{Endpoint, Timestamp};
+use farblock_target_core::export::{NamespaceExport, ReservationStore, WriteCache};
+use farblock_target_core::stepped::Target;
 use fastrand::Rng;
 
 use crate::checks::Judge;
@@ -42,7 +42,7 @@ pub struct Cluster {
     /// `None` while it is down.
     pub target: Option<Target<Machine>>,
     /// From when it starts again, and whether it is then the same boot.
-    pub restart: (Moment, bool),
+    pub restart: (Timestamp, bool),
     boot: u8,
     /// The epoch of every namespace's cache.
     epoch: u64,
@@ -50,7 +50,7 @@ pub struct Cluster {
     pub hosts: Vec<Subsystem<Machine>>,
     pub applications: Vec<Application>,
     /// Each thread, and until when it is paused.
-    pub threads: BTreeMap<ThreadId, (Role, Moment)>,
+    pub threads: BTreeMap<ThreadId, (Role, Timestamp)>,
     /// Listeners that have been made inaccessible, and what says that they have drained.
     pub draining: BTreeMap<usize, Box<dyn Fn() -> bool>>,
     pub steps: u64,
@@ -75,7 +75,7 @@ impl Cluster {
             world,
             judge: Judge::new(write_back, rng.u8(..3) > 0),
             target: None,
-            restart: (Moment::default(), false),
+            restart: (Timestamp::default(), false),
             boot: 0,
             epoch: 0,
             workers: rng.usize(1..=3),
@@ -93,13 +93,13 @@ impl Cluster {
         cluster
     }
 
-    pub fn now(&self) -> Moment {
+    pub fn now(&self) -> Timestamp {
         self.world.borrow().now
     }
 
     pub fn spawn(&mut self, role: Role) -> Machine {
         let machine = Machine::new(&self.world, pool(2));
-        self.threads.insert(machine.id, (role, Moment::default()));
+        self.threads.insert(machine.id, (role, Timestamp::default()));
         machine
     }
 
@@ -195,7 +195,7 @@ impl Cluster {
 
     /// One thread takes a turn, or the world makes a move. If none can, the clock goes on to when
     /// one can, or to `limit`.
-    pub fn step(&mut self, limit: Moment) {
+    pub fn step(&mut self, limit: Timestamp) {
         self.steps += 1;
         assert!(self.steps < MOST_STEPS, "the cluster never comes to rest");
         let now = self.now();

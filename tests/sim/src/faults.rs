@@ -3,9 +3,9 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use farblock_fabric::Moment;
-use farblock_target::AnaState;
-use farblock_target::export::NamespaceExport;
+use farblock_fabric::Timestamp;
+use farblock_target_core::AnaState;
+use farblock_target_core::export::NamespaceExport;
 
 use crate::cluster::{Cluster, LISTENERS, Role, listener};
 use crate::scenario::note;
@@ -148,6 +148,6 @@ impl Cluster {
         }
         (0..LISTENERS.len()).for_each(|path| self.set_ana_state(path, AnaState::Optimized));
         self.reconfigure([None; 2], 0);
-        self.restart.0 = Moment::default();
+        self.restart.0 = Timestamp::default();
     }
 }

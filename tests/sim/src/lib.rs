@@ -16,7 +16,7 @@ pub mod world;
 
 use farblock::Uuid;
 use farblock_fabric::{CHUNK_BYTES, PoolSize};
-use farblock_target::export::{Access, Geometry, NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{Access, Geometry, NamespaceExport, SubsystemExport};
 
 pub use crate::counting::Counting;
 pub use crate::scenario::{Summary, simulate};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use farblock::Uuid;
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::export::NamespaceExport;
 
 use crate::cluster::{BLOCKS, Cluster, NAMESPACES};
 use crate::scenario::note;

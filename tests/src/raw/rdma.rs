@@ -2,8 +2,10 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use farblock_fabric::io::{Capsule, Event, Io, LinkEvent, Owner, PairEvent, PairId, Verbs, Work};
-use farblock_fabric::{Address, Buf, LinkError, Moment, PoolSize, Purpose, Reactor, Role};
+use farblock_fabric::io::{
+    Capsule, ConnId, ConnectionEvent, Event, Io, QpEvent, QpId, Verbs, WorkRequest,
+};
+use farblock_fabric::{Address, Buf, ConnectionError, PoolSize, Purpose, Reactor, Role, Timestamp};
 use farblock_nvme::fabrics::{ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, Configuration, Connect};
 use farblock_nvme::fabrics::{ConnectData, FabricsType, Property};
 use farblock_nvme::rdma::Request;
@@ -15,8 +17,8 @@ use crate::{DEADLINE, MIB};
 
 /// One connection of an [`RdmaHost`].
 pub struct Pair {
-    id: PairId,
-    owner: Owner,
+    id: QpId,
+    owner: ConnId,
 }
 
 /// A blocking NVMe/RDMA host. All of its commands use one buffer.
@@ -24,8 +26,8 @@ pub struct RdmaHost {
     /// What the target reads and writes: 1 MiB.
     pub buffer: Buf,
     host: Host,
-    events: HashMap<Owner, VecDeque<PairEvent>>,
-    opened: Owner,
+    events: HashMap<ConnId, VecDeque<QpEvent>>,
+    opened: ConnId,
     io: Reactor,
 }
 
@@ -40,15 +42,15 @@ impl RdmaHost {
 
     /// Sets up a queue pair, and sends nothing.
     #[track_caller]
-    pub fn open(&mut self, queue_id: u16, depth: u16) -> Result<Pair, LinkError> {
+    pub fn open(&mut self, queue_id: u16, depth: u16) -> Result<Pair, ConnectionError> {
         let to = self.host.address.parse::<Address>().unwrap().resolve().unwrap()[0].socket;
         let (request, owner) = (Request::new(queue_id, depth, 0), self.opened);
         self.opened += 1;
         let id = self.io.connect(to, depth, request.as_bytes(), owner).unwrap();
         let pair = Pair { id, owner };
         match self.next_event(&pair) {
-            PairEvent::Established => Ok(pair),
-            PairEvent::Failed(error) => {
+            QpEvent::Established => Ok(pair),
+            QpEvent::Failed(error) => {
                 self.close(pair);
                 Err(error)
             }
@@ -80,7 +82,7 @@ impl RdmaHost {
 
     /// The descriptor for the first `length` bytes of the buffer.
     pub fn sgl(&self, pair: &Pair, length: usize) -> Sgl {
-        let remote = self.io.expose(pair.id, &self.buffer);
+        let remote = self.io.remote_buffer(pair.id, &self.buffer);
         Sgl::keyed(remote.address, length as u32, remote.key)
     }
 
@@ -88,8 +90,8 @@ impl RdmaHost {
     pub fn submit(&mut self, pair: &Pair, mut command: Command, sgl: Sgl) {
         command.sgl = sgl;
         let capsule = Capsule::new(command.as_bytes());
-        self.io.post(pair.id, Work::Send { capsule, data: None, invalidate: None });
-        self.io.turn(Moment::default());
+        self.io.post(pair.id, WorkRequest::Send { capsule, data: None, invalidate: None });
+        self.io.poll(Timestamp::default());
     }
 
     /// Runs a command that moves `length` bytes and must succeed, and gives its result.
@@ -105,10 +107,10 @@ impl RdmaHost {
     #[track_caller]
     pub fn next_reply(&mut self, pair: &Pair) -> Option<Completion> {
         match self.next_event(pair) {
-            PairEvent::Received(capsule, _) => {
+            QpEvent::Received(capsule, _) => {
                 Some(Completion::read_from_bytes(capsule.bytes()).unwrap())
             }
-            PairEvent::Failed(_) => None,
+            QpEvent::Failed(_) => None,
             other => panic!("unexpected {other:?}"),
         }
     }
@@ -117,16 +119,16 @@ impl RdmaHost {
     #[track_caller]
     pub fn close(&mut self, pair: Pair) {
         self.io.disconnect(pair.id);
-        while !matches!(self.next_event(&pair), PairEvent::Closed) {}
+        while !matches!(self.next_event(&pair), QpEvent::Closed) {}
         self.events.remove(&pair.owner);
     }
 
     #[track_caller]
-    fn next_event(&mut self, pair: &Pair) -> PairEvent {
+    fn next_event(&mut self, pair: &Pair) -> QpEvent {
         let deadline = self.io.now() + DEADLINE;
         loop {
             while let Some(event) = self.io.event() {
-                if let Event::Link(owner, LinkEvent::Pair(event)) = event {
+                if let Event::Connection(owner, ConnectionEvent::QueuePair(event)) = event {
                     self.events.entry(owner).or_default().push_back(event);
                 }
             }
@@ -134,7 +136,7 @@ impl RdmaHost {
                 return event;
             }
             assert!(self.io.now() < deadline, "the target neither answered nor closed");
-            self.io.turn(deadline);
+            self.io.poll(deadline);
         }
     }
 }

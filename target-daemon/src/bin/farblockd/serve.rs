@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farblock_fabric::{Endpoint, Transport};
-use farblock_target::{Settings, Target};
+use farblock_target_core::{Settings, Target};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;

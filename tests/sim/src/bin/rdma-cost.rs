@@ -12,7 +12,7 @@ use farblock::stepped::{Queue, Subsystem};
 use farblock::{Address, Host, Options};
 use farblock_sim::world::{BLOCK, Drive, Machine, Shared, World};
 use farblock_sim::{Counting, NQN, namespace, pool, subsystem};
-use farblock_target::stepped::Target;
+use farblock_target_core::stepped::Target;
 
 const IOS: usize = 3200;
 const BLOCKS: usize = 8192;

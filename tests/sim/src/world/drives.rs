@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use farblock_fabric::io::{DiskId, DiskOperation, Disks, Errno, Event};
-use farblock_fabric::{Medium, MemoryDisk, Moment};
+use farblock_fabric::{Medium, MemoryDisk, Timestamp};
 
 use super::{Machine, ThreadId, World};
 
@@ -100,7 +100,7 @@ impl Drive {
 }
 
 pub(super) struct Operation {
-    pub not_before: Moment,
+    pub not_before: Timestamp,
     thread: ThreadId,
     token: u64,
     drive: usize,
@@ -197,7 +197,13 @@ impl Disks for Machine {
 
     fn detach(&mut self, _: DiskId) {}
 
-    fn start_before(&mut self, DiskId(index): DiskId, what: DiskOperation, token: u64, _: Moment) {
+    fn start_before(
+        &mut self,
+        DiskId(index): DiskId,
+        what: DiskOperation,
+        token: u64,
+        _: Timestamp,
+    ) {
         let World { drives, operations, rng, now, .. } = &mut *self.world.borrow_mut();
         let drive = &drives[index];
         let (offset, length) = match &what {

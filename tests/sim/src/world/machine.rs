@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use farblock_fabric::io::{Event, Io};
-use farblock_fabric::{Buf, Moment, PoolSize, Purpose};
+use farblock_fabric::{Buf, PoolSize, Purpose, Timestamp};
 
 use super::{Shared, ThreadId};
 
@@ -23,7 +23,7 @@ impl Machine {
 }
 
 impl Io for Machine {
-    fn now(&self) -> Moment {
+    fn now(&self) -> Timestamp {
         self.world.borrow().now
     }
 
@@ -35,14 +35,14 @@ impl Io for Machine {
         self.world.borrow().threads[self.id.0].pool.limit_bytes(purpose)
     }
 
-    fn turn(&mut self, deadline: Moment) {
+    fn poll(&mut self, deadline: Timestamp) {
         let world = &mut *self.world.borrow_mut();
         let thread = &mut world.threads[self.id.0];
         if thread.bell.0.swap(false, Relaxed) {
             thread.events.push_back(Event::Woken);
         }
         // The caller chose its deadline before it saw these events, so it must choose again.
-        thread.due = if thread.events.is_empty() { deadline } else { Moment::default() };
+        thread.due = if thread.events.is_empty() { deadline } else { Timestamp::default() };
     }
 
     fn event(&mut self) -> Option<Event> {

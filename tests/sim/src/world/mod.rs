@@ -16,8 +16,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Wake;
 
-use farblock_fabric::io::{Event, Incoming, LinkEvent, Owner};
-use farblock_fabric::{Buf, Endpoint, Moment, Pool, PoolSize, Purpose};
+use farblock_fabric::io::{ConnId, ConnectionEvent, Event, Incoming};
+use farblock_fabric::{Buf, Endpoint, Pool, PoolSize, Purpose, Timestamp};
 use fastrand::Rng;
 use slab::Slab;
 
@@ -60,7 +60,7 @@ struct Thread {
     events: VecDeque<Event>,
     bell: Arc<Bell>,
     /// When it has something to do without an event.
-    due: Moment,
+    due: Timestamp,
     alive: bool,
 }
 
@@ -78,7 +78,7 @@ impl Thread {
 /// The state that all machines share.
 pub struct World {
     /// The clock.
-    pub now: Moment,
+    pub now: Timestamp,
     /// The one source of chance.
     pub rng: Rng,
     /// Whether bytes and blocks move in pieces.
@@ -96,7 +96,7 @@ pub struct World {
     streams: Vec<sockets::Stream>,
     pairs: Vec<verbs::Pairs>,
     /// The connections that either end still has, and until when each carries nothing.
-    wires: Vec<(Wire, Moment)>,
+    wires: Vec<(Wire, Timestamp)>,
     operations: Slab<drives::Operation>,
 }
 
@@ -109,7 +109,7 @@ impl World {
         Rc::new_cyclic(|this| {
             RefCell::new(Self {
                 this: this.clone(),
-                now: Moment(1_000_000_000),
+                now: Timestamp(1_000_000_000),
                 rng: Rng::with_seed(seed),
                 splits: false,
                 listening: true,
@@ -134,9 +134,9 @@ impl World {
     }
 
     /// When a thread next has something to do, if nothing happens to it before.
-    pub fn due(&self, ThreadId(thread): ThreadId) -> Moment {
+    pub fn due(&self, ThreadId(thread): ThreadId) -> Timestamp {
         let Thread { events, bell, due, .. } = &self.threads[thread];
-        if events.is_empty() && !bell.0.load(Relaxed) { *due } else { Moment::default() }
+        if events.is_empty() && !bell.0.load(Relaxed) { *due } else { Timestamp::default() }
     }
 
     /// The memory that a thread's buffers hold.
@@ -153,9 +153,9 @@ impl World {
     }
 
     /// Adds to `moves` all that can happen now, and says when something else can.
-    pub fn moves(&mut self, moves: &mut Vec<Move>) -> Moment {
-        let mut later = Moment::NEVER;
-        let mut offer = |next, from: Moment| match from <= self.now {
+    pub fn moves(&mut self, moves: &mut Vec<Move>) -> Timestamp {
+        let mut later = Timestamp::NEVER;
+        let mut offer = |next, from: Timestamp| match from <= self.now {
             true => moves.push(next),
             false => later = later.min(from),
         };
@@ -191,7 +191,7 @@ impl World {
 
     /// The connections that are in use, and where each leads.
     pub fn wires(&self) -> Vec<(Wire, Endpoint)> {
-        let describe = |&(wire, _): &(Wire, Moment)| match wire {
+        let describe = |&(wire, _): &(Wire, Timestamp)| match wire {
             Wire::Stream(index) => (wire, self.streams[index].to),
             Wire::Pairs(index) => (wire, self.pairs[index].to),
         };
@@ -199,7 +199,7 @@ impl World {
     }
 
     /// Makes a connection carry nothing before `until`. What it holds comes afterwards.
-    pub fn stall(&mut self, wire: Wire, until: Moment) {
+    pub fn stall(&mut self, wire: Wire, until: Timestamp) {
         self.wires.iter_mut().filter(|it| it.0 == wire).for_each(|it| it.1 = until);
     }
 
@@ -211,9 +211,9 @@ impl World {
         }
     }
 
-    fn tell(&mut self, to: Option<(ThreadId, Owner)>, event: LinkEvent) {
+    fn tell(&mut self, to: Option<(ThreadId, ConnId)>, event: ConnectionEvent) {
         if let Some((thread, owner)) = to {
-            self.deliver(thread, Event::Link(owner, event));
+            self.deliver(thread, Event::Connection(owner, event));
         }
     }
 

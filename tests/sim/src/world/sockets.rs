@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::net::SocketAddr;
 
-use farblock_fabric::io::{Incoming, LinkEvent, Origin, Owner, SocketId, Sockets};
-use farblock_fabric::{Endpoint, Moment, Transport};
+use farblock_fabric::io::{Accepted, ConnId, ConnectionEvent, Incoming, SocketId, Sockets};
+use farblock_fabric::{Endpoint, Timestamp, Transport};
 
 use super::{Machine, ThreadId, Wire, World, peer_of};
 
 #[derive(Default)]
 struct End {
-    owner: Option<(ThreadId, Owner)>,
+    owner: Option<(ThreadId, ConnId)>,
     /// On the way to the other end.
     outgoing: VecDeque<u8>,
     arrived: VecDeque<u8>,
@@ -67,7 +67,7 @@ impl World {
             stream.established = true;
             if self.listening && !from.closed {
                 let (local, world) = (stream.to, self.this.upgrade().unwrap());
-                let origin = Origin::Tcp(Unclaimed(world, Some(index)));
+                let origin = Accepted::Tcp(Unclaimed(world, Some(index)));
                 self.accepted.push_back(Incoming { local, peer: peer_of(local), origin });
             } else {
                 (from.failure, to.closed) = (Some(ErrorKind::ConnectionRefused), true);
@@ -90,7 +90,7 @@ impl World {
     fn notify(&mut self, index: usize, side: usize) {
         let ends = &self.streams[index].ends;
         let hangup = ends[side].failure.is_some() || ends[1 - side].close_delivered;
-        self.tell(ends[side].owner, LinkEvent::Socket { hangup });
+        self.tell(ends[side].owner, ConnectionEvent::Socket { hangup });
     }
 }
 
@@ -101,20 +101,20 @@ fn locate(SocketId(id): SocketId) -> (usize, usize) {
 impl Sockets for Machine {
     type Stream = Unclaimed;
 
-    fn adopt(&mut self, mut stream: Unclaimed, owner: Owner) -> io::Result<SocketId> {
+    fn add_socket(&mut self, mut stream: Unclaimed, owner: ConnId) -> io::Result<SocketId> {
         let (index, world) = (stream.1.take().unwrap(), &mut *self.world.borrow_mut());
         world.streams[index].ends[1].owner = Some((self.id, owner));
         world.notify(index, 1);
         Ok(SocketId(2 * index + 1))
     }
 
-    fn dial(&mut self, socket: SocketAddr, owner: Owner) -> io::Result<SocketId> {
+    fn connect_socket(&mut self, socket: SocketAddr, owner: ConnId) -> io::Result<SocketId> {
         let world = &mut *self.world.borrow_mut();
         let (index, to) = (world.streams.len(), Endpoint { transport: Transport::Tcp, socket });
         let window = 1 << if world.splits { world.rng.u8(11..19) } else { 22 };
         let ends = [End { owner: Some((self.id, owner)), ..End::default() }, End::default()];
         world.streams.push(Stream { to, established: false, window, ends });
-        world.wires.push((Wire::Stream(index), Moment::default()));
+        world.wires.push((Wire::Stream(index), Timestamp::default()));
         Ok(SocketId(2 * index))
     }
 
@@ -153,7 +153,7 @@ impl Sockets for Machine {
         }))
     }
 
-    fn hang_up(&mut self, socket: SocketId, abort: bool) {
+    fn close_socket(&mut self, socket: SocketId, abort: bool) {
         let ((index, side), world) = (locate(socket), &mut *self.world.borrow_mut());
         let end = &mut world.streams[index].ends[side];
         (end.owner, end.closed) = (None, true);

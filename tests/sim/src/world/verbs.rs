@@ -6,9 +6,10 @@ use std::net::SocketAddr;
 use std::{io, mem, ptr, slice};
 
 use farblock_fabric::io::{
-    Event, Incoming, LinkEvent, Origin, Owner, PairEvent, PairId, Remote, Verbs, Work,
+    Accepted, ConnId, ConnectionEvent, Event, Incoming, QpEvent, QpId, RemoteBuffer, Verbs,
+    WorkRequest,
 };
-use farblock_fabric::{Buf, Endpoint, LinkError, Moment, Purpose, Transport};
+use farblock_fabric::{Buf, ConnectionError, Endpoint, Purpose, Timestamp, Transport};
 
 use super::{Machine, Shared, ThreadId, Wire, World, peer_of};
 
@@ -29,10 +30,10 @@ enum State {
 
 #[derive(Default)]
 struct End {
-    owner: Option<(ThreadId, Owner)>,
+    owner: Option<(ThreadId, ConnId)>,
     state: State,
     /// Writes and sends, and reads.
-    lines: [VecDeque<Work>; 2],
+    lines: [VecDeque<WorkRequest>; 2],
     /// How much of that has been done.
     done: u64,
 }
@@ -51,10 +52,10 @@ impl Pairs {
     }
 
     /// When this end can next do something, on a wire that is stalled until then.
-    pub(super) fn ready_at(&self, side: usize, stalled_until: Moment) -> Option<Moment> {
+    pub(super) fn ready_at(&self, side: usize, stalled_until: Timestamp) -> Option<Timestamp> {
         let End { state, lines, .. } = &self.ends[side];
         match state {
-            State::Disconnected if !self.lingers => Some(Moment::default()),
+            State::Disconnected if !self.lingers => Some(Timestamp::default()),
             State::Greeting | State::Disconnected | State::Closed => Some(stalled_until),
             State::Open => lines.iter().any(|line| !line.is_empty()).then_some(stalled_until),
             State::Unborn | State::Broken | State::Gone => None,
@@ -91,13 +92,13 @@ impl World {
             State::Greeting if side == 1 => {
                 own.state = State::Open;
                 if other.state == State::Open {
-                    self.tell(peer, LinkEvent::Pair(PairEvent::Established));
+                    self.tell(peer, ConnectionEvent::QueuePair(QpEvent::Established));
                 }
             }
             State::Greeting if self.listening => {
                 own.state = State::Open;
                 let request = Unanswered(self.this.upgrade().unwrap(), Some(index));
-                let origin = Origin::Rdma(request, mem::take(&mut pairs.private_data));
+                let origin = Accepted::Rdma(request, mem::take(&mut pairs.private_data));
                 self.accepted.push_back(Incoming {
                     local: pairs.to,
                     peer: peer_of(pairs.to),
@@ -109,13 +110,16 @@ impl World {
             State::Disconnected => {
                 (own.state, own.owner) = (State::Closed, None);
                 for work in mem::take(&mut own.lines).into_iter().flatten() {
-                    if let Work::Send { data: Some((tag, buffer)), .. }
-                    | Work::Read { tag, into: buffer, .. } = work
+                    if let WorkRequest::Send { data: Some((tag, buffer)), .. }
+                    | WorkRequest::Read { tag, into: buffer, .. } = work
                     {
-                        self.tell(owner, LinkEvent::Pair(PairEvent::Cancelled(tag, buffer)));
+                        self.tell(
+                            owner,
+                            ConnectionEvent::QueuePair(QpEvent::Cancelled(tag, buffer)),
+                        );
                     }
                 }
-                self.tell(owner, LinkEvent::Pair(PairEvent::Closed));
+                self.tell(owner, ConnectionEvent::QueuePair(QpEvent::Closed));
             }
             State::Closed => {
                 own.state = State::Gone;
@@ -130,7 +134,7 @@ impl World {
         if matches!(end.state, State::Greeting | State::Open) {
             end.state = State::Broken;
             let owner = end.owner;
-            self.tell(owner, LinkEvent::Pair(PairEvent::Failed(LinkError::Closed)));
+            self.tell(owner, ConnectionEvent::QueuePair(QpEvent::Failed(ConnectionError::Closed)));
         }
     }
 
@@ -141,7 +145,7 @@ impl World {
             host.state = State::Closed;
         }
         if !self.wires.iter().any(|it| it.0 == Wire::Pairs(index)) {
-            self.wires.push((Wire::Pairs(index), Moment::default()));
+            self.wires.push((Wire::Pairs(index), Timestamp::default()));
         }
     }
 
@@ -156,7 +160,7 @@ impl World {
             usize::from(own.lines[0].is_empty() || !own.lines[1].is_empty() && self.rng.bool());
         own.done += 1;
         match own.lines[line].pop_front().unwrap() {
-            Work::Send { capsule, data, .. } => {
+            WorkRequest::Send { capsule, data, .. } => {
                 let mut copy = None;
                 if let Some((_, data)) = &data {
                     copy = self.threads[peer_thread.0].allocate(Purpose::Capsule, data.len());
@@ -165,16 +169,16 @@ impl World {
                     self.touch("host NIC", data);
                     self.touch("target NIC", copy);
                 }
-                self.tell(listener, LinkEvent::Pair(PairEvent::Received(capsule, copy)));
+                self.tell(listener, ConnectionEvent::QueuePair(QpEvent::Received(capsule, copy)));
                 if let Some((tag, buffer)) = data {
-                    self.tell(owner, LinkEvent::Pair(PairEvent::Done(tag, buffer)));
+                    self.tell(owner, ConnectionEvent::QueuePair(QpEvent::Done(tag, buffer)));
                 }
             }
-            Work::Read { tag, mut into, from } => {
+            WorkRequest::Read { tag, mut into, from } => {
                 self.reach(index, from, &mut into, |own, remote| own.copy_from_slice(remote));
-                self.tell(owner, LinkEvent::Pair(PairEvent::Done(tag, into)));
+                self.tell(owner, ConnectionEvent::QueuePair(QpEvent::Done(tag, into)));
             }
-            Work::Write { mut from, to } => {
+            WorkRequest::Write { mut from, to } => {
                 self.reach(index, to, &mut from, |own, remote| remote.copy_from_slice(own));
                 self.deliver(thread, Event::Freed);
             }
@@ -182,7 +186,13 @@ impl World {
     }
 
     #[expect(unsafe_code)]
-    fn reach(&mut self, index: usize, at: Remote, own: &mut Buf, copy: fn(&mut [u8], &mut [u8])) {
+    fn reach(
+        &mut self,
+        index: usize,
+        at: RemoteBuffer,
+        own: &mut Buf,
+        copy: fn(&mut [u8], &mut [u8]),
+    ) {
         assert_eq!(at.key as usize, index, "a key of another connection");
         let start = ptr::with_exposed_provenance_mut(at.address as usize);
         // SAFETY: the host exposed a buffer of this length here. Its pool lives as long as the
@@ -195,7 +205,7 @@ impl World {
 }
 
 impl Machine {
-    fn end<T>(&self, PairId(id): PairId, look: impl FnOnce(&mut End) -> T) -> T {
+    fn end<T>(&self, QpId(id): QpId, look: impl FnOnce(&mut End) -> T) -> T {
         look(&mut self.world.borrow_mut().pairs[id / 2].ends[id % 2])
     }
 }
@@ -208,10 +218,10 @@ impl Verbs for Machine {
         mut request: Unanswered,
         _: u16,
         _: &[u8],
-        owner: Owner,
-    ) -> io::Result<PairId> {
+        owner: ConnId,
+    ) -> io::Result<QpId> {
         let index = request.1.take().unwrap();
-        let pair = PairId(2 * index + 1);
+        let pair = QpId(2 * index + 1);
         self.end(pair, |end| (end.owner, end.state) = (Some((self.id, owner)), State::Greeting));
         self.world.borrow_mut().revive(index);
         Ok(pair)
@@ -224,8 +234,8 @@ impl Verbs for Machine {
         socket: SocketAddr,
         _: u16,
         data: &[u8],
-        owner: Owner,
-    ) -> io::Result<PairId> {
+        owner: ConnId,
+    ) -> io::Result<QpId> {
         let world = &mut *self.world.borrow_mut();
         let (index, to) = (world.pairs.len(), Endpoint { transport: Transport::Rdma, socket });
         let host = End { owner: Some((self.id, owner)), state: State::Greeting, ..End::default() };
@@ -236,28 +246,28 @@ impl Verbs for Machine {
             lingers,
             ends: [host, End::default()],
         });
-        world.wires.push((Wire::Pairs(index), Moment::default()));
-        Ok(PairId(2 * index))
+        world.wires.push((Wire::Pairs(index), Timestamp::default()));
+        Ok(QpId(2 * index))
     }
 
-    fn post(&mut self, pair: PairId, work: Work) {
-        let line = usize::from(matches!(work, Work::Read { .. }));
+    fn post(&mut self, pair: QpId, work: WorkRequest) {
+        let line = usize::from(matches!(work, WorkRequest::Read { .. }));
         self.end(pair, |end| end.lines[line].push_back(work));
     }
 
-    fn backlog(&self, _: PairId) -> usize {
+    fn backlog(&self, _: QpId) -> usize {
         0
     }
 
-    fn progress(&self, pair: PairId) -> Option<u64> {
+    fn progress(&self, pair: QpId) -> Option<u64> {
         self.end(pair, |end| end.lines.iter().any(|line| !line.is_empty()).then_some(end.done))
     }
 
-    fn expose(&self, PairId(id): PairId, buffer: &Buf) -> Remote {
-        Remote { address: buffer.as_ptr().expose_provenance() as u64, key: (id / 2) as u32 }
+    fn remote_buffer(&self, QpId(id): QpId, buffer: &Buf) -> RemoteBuffer {
+        RemoteBuffer { address: buffer.as_ptr().expose_provenance() as u64, key: (id / 2) as u32 }
     }
 
-    fn disconnect(&mut self, pair: PairId) {
+    fn disconnect(&mut self, pair: QpId) {
         self.end(pair, |end| end.state = State::Disconnected);
     }
 }

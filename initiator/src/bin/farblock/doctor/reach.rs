@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use farblock::{Address, Transport};
-use farblock_fabric::host::{self, Link, QueueSpec};
+use farblock_fabric::host::{self, Connection, QueueSpec};
 use farblock_fabric::io::{Event, Io};
-use farblock_fabric::{Endpoint, LinkError, Moment, Scratch};
+use farblock_fabric::{ConnectionError, Endpoint, ReadBuffer, Timestamp};
 use farblock_nvme::fabrics::ADMIN_QUEUE_DEPTH;
 use farblock_nvme::tcp::Digests;
 
@@ -170,7 +170,7 @@ fn get_device(interface: &Interface, facts: &Facts) -> Remedy {
     })
 }
 
-fn explain(to: Endpoint, error: &LinkError, by: Option<&Port>, facts: &Facts) -> Trouble {
+fn explain(to: Endpoint, error: &ConnectionError, by: Option<&Port>, facts: &Facts) -> Trouble {
     let (ip, port) = (to.socket.ip(), to.socket.port());
     let between = match (to.transport, by.map(|port| port.layer)) {
         (Transport::Rdma, Some(LinkLayer::InfiniBand)) => "both ports are in one partition".into(),
@@ -178,19 +178,19 @@ fn explain(to: Endpoint, error: &LinkError, by: Option<&Port>, facts: &Facts) ->
         _ => format!("firewalls pass TCP port {port}"),
     };
     let (cause, advice) = match error {
-        LinkError::Refused => (
+        ConnectionError::Refused => (
             format!("nothing listens at {to}"),
             format!(
                 "On the target, see `farblockd status`, or start it with --listen {}.",
                 quoted(to)
             ),
         ),
-        LinkError::Io(error)
+        ConnectionError::Io(error)
             if error.kind() == ErrorKind::OutOfMemory && facts.memlock_bytes.is_some() =>
         {
             return ("the memlock limit leaves no room for buffers".into(), facts.lift_memlock());
         }
-        LinkError::Io(error) if error.kind() == ErrorKind::TimedOut => {
+        ConnectionError::Io(error) if error.kind() == ErrorKind::TimedOut => {
             let advice = format!("Check that the target runs, and that {between}.");
             let renewal =
                 by.filter(|_| to.transport == Transport::Rdma).and_then(|it| renew(it, facts));
@@ -203,10 +203,10 @@ fn explain(to: Endpoint, error: &LinkError, by: Option<&Port>, facts: &Facts) ->
             };
             return (format!("{to} does not answer"), remedy);
         }
-        LinkError::Io(error) => {
+        ConnectionError::Io(error) => {
             (format!("{to}: {error}"), format!("Check that {ip} is up, and that {between}."))
         }
-        LinkError::Rejected(_) => {
+        ConnectionError::Rejected(_) => {
             (format!("{to}: {error}"), "The target's log may say more.".into())
         }
         _ => (
@@ -226,7 +226,7 @@ fn renew(port: &Port, facts: &Facts) -> Option<Remedy> {
 }
 
 /// Sets up the transport for an admin queue, and leaves before any command is sent.
-fn connect(to: Endpoint) -> Result<(), LinkError> {
+fn connect(to: Endpoint) -> Result<(), ConnectionError> {
     let mut io = facts::reactor()?;
     let spec = QueueSpec {
         queue_id: 0,
@@ -235,24 +235,26 @@ fn connect(to: Endpoint) -> Result<(), LinkError> {
         in_capsule_bytes: 0,
         digests: Digests::new(),
     };
-    let mut link = Link::connect(&mut io, to, spec, 0)?;
-    let (mut scratch, mut reports) = (Scratch::default(), VecDeque::new());
-    let limit = Moment::now() + CONNECT_LIMIT;
+    let mut link = Connection::connect(&mut io, to, spec, 0)?;
+    let (mut scratch, mut reports) = (ReadBuffer::default(), VecDeque::new());
+    let limit = Timestamp::now() + CONNECT_LIMIT;
     let outcome = loop {
         let has_more = link.poll(&mut io, &mut scratch, &mut reports);
         match reports.pop_front() {
-            Some(host::Report::Ready) => break Ok(()),
-            Some(host::Report::Failed(error)) => break Err(error),
-            _ if Moment::now() >= limit => break Err(io::Error::from(ErrorKind::TimedOut).into()),
-            _ => io.turn(if has_more { Moment::default() } else { limit }),
+            Some(host::HostEvent::Ready) => break Ok(()),
+            Some(host::HostEvent::Failed(error)) => break Err(error),
+            _ if Timestamp::now() >= limit => {
+                break Err(io::Error::from(ErrorKind::TimedOut).into());
+            }
+            _ => io.poll(if has_more { Timestamp::default() } else { limit }),
         }
         while let Some(event) = io.event() {
-            if let Event::Link(_, event) = event {
+            if let Event::Connection(_, event) = event {
                 link.handle(&mut io, event, &mut reports);
             }
         }
     };
     link.close(&mut io, &mut reports);
-    io.turn(Moment::default());
+    io.poll(Timestamp::default());
     outcome
 }

@@ -3,8 +3,8 @@
 use clap::{Args, Subcommand};
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
-use farblock_target::AnaState;
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::AnaState;
+use farblock_target_core::export::NamespaceExport;
 use serde_json::Value;
 
 use super::host::Host;

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 use farblock_nvme::Nqn;
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::export::NamespaceExport;
 use serde_json::{Value, json};
 
 use super::changes::Common;

@@ -14,7 +14,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser};
 use farblock_fabric::{Address, Size};
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, WriteCache};
+use farblock_target_core::export::{Access, WriteCache};
 
 pub use self::changes::Changing;
 pub use self::values::absolute_text;

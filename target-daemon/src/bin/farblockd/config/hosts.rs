@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, HostLimits, Key, Limits, NamespaceExport, Terms};
+use farblock_target_core::export::{Access, HostLimits, Key, Limits, NamespaceExport, Terms};
 
 use super::parse::limits;
 use super::table::{Field, Result, Section, Table, Unique};

@@ -18,8 +18,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use farblock_fabric::{Address, Endpoint, Transport};
 use farblock_nvme::{Nqn, NqnError};
-use farblock_target::AnaState;
-use farblock_target::export::{Access, HostLimits, Limits, Terms, WriteCache};
+use farblock_target_core::AnaState;
+use farblock_target_core::export::{Access, HostLimits, Limits, Terms, WriteCache};
 use uuid::Uuid;
 
 pub use self::edit::{Edit, Keys, Table, string};

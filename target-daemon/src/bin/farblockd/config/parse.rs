@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
-use farblock_target::export::{Key, Limits, NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{Key, Limits, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
 use uuid::Uuid;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use farblock_fabric::{Size, printable};
-use farblock_target::AnaState;
+use farblock_target_core::AnaState;
 
 use super::status::{
     Caps, Controller, Counters, Drive, Grant, Health, Namespace, Referral, Reservations, Role,

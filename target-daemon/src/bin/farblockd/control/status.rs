@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
 use anyhow::Context;
-use farblock_target::export::Limits;
+use farblock_target_core::export::Limits;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -237,8 +237,8 @@ impl From<Limits> for Caps {
     }
 }
 
-impl From<farblock_target::Counters> for Counters {
-    fn from(it: farblock_target::Counters) -> Self {
+impl From<farblock_target_core::Counters> for Counters {
+    fn from(it: farblock_target_core::Counters) -> Self {
         Self {
             reads: it.reads,
             writes: it.writes,
@@ -251,8 +251,8 @@ impl From<farblock_target::Counters> for Counters {
     }
 }
 
-impl From<farblock_target::Latency> for Latency {
-    fn from(it: farblock_target::Latency) -> Self {
+impl From<farblock_target_core::Latency> for Latency {
+    fn from(it: farblock_target_core::Latency) -> Self {
         let used = it.counts().iter().rposition(|&count| count > 0).map_or(0, |last| last + 1);
         Self { counts: it.counts()[..used].into(), total_us: it.total().as_micros() as u64 }
     }

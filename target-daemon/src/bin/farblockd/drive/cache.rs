@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use farblock_target::export::Disk;
+use farblock_target_core::export::Disk;
 use rustix::fs::{FileType, fdatasync, fstat};
 use uuid::Uuid;
 

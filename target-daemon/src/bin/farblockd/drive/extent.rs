@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
-use farblock_target::export::Medium;
+use farblock_target_core::export::Medium;
 
 use super::sysfs::BlockDevice;
 

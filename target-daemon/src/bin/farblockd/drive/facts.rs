@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use farblock_target::export::Geometry;
+use farblock_target_core::export::Geometry;
 use rustix::fs::{Access, AtFlags, CWD, OFlags, SeekFrom, StatxFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};

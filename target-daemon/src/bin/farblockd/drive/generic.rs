@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use farblock_target::export::Passthrough;
+use farblock_target_core::export::Passthrough;
 use rustix::fs::{Dev, major, minor};
 
 use super::Refusal;

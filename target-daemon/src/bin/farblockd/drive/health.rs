@@ -13,7 +13,7 @@ use std::{io, thread};
 
 use farblock_fabric::smart;
 use farblock_nvme::log::{Health, Warnings};
-use farblock_target::export::DriveHealth;
+use farblock_target_core::export::DriveHealth;
 use tracing::{info, warn};
 
 use super::sysfs::{BlockDevice, MOST_LAYERS};

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use farblock_target::export::Geometry;
+use farblock_target_core::export::Geometry;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::sysfs::BlockDevice;

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use farblock_fabric::key_file;
 use farblock_nvme::Nqn;
-use farblock_target::export::{Key, WriteCache};
+use farblock_target_core::export::{Key, WriteCache};
 
 use crate::{bounded, cli, config, state};
 use saved::Saved;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock_fabric::Address;
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::export::NamespaceExport;
 
 use super::Import;
 use super::saved::{self, Saved, Subsystem};

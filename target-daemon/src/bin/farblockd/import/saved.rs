@@ -8,7 +8,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, anyhow, bail};
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::export::NamespaceExport;
 use serde::Deserialize;
 use serde::de::{Deserializer, Visitor};
 

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use farblock_nvme::auth::Key;
-use farblock_target::export::{NamespaceExport, SubsystemExport, WriteCache};
+use farblock_target_core::export::{NamespaceExport, SubsystemExport, WriteCache};
 use uuid::Uuid;
 
 use super::saved::{Namespace, Saved, Subsystem};

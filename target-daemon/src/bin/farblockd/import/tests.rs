@@ -1,7 +1,7 @@
 use std::fs;
 
-use farblock_target::AnaState;
-use farblock_target::export::Access;
+use farblock_target_core::AnaState;
+use farblock_target_core::export::Access;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
-use farblock_target::NewListeners;
-use farblock_target::export::{NamespaceExport, Storage, SubsystemExport};
+use farblock_target_core::NewListeners;
+use farblock_target_core::export::{NamespaceExport, Storage, SubsystemExport};
 use tracing::{info, warn};
 
 use super::describe::describe;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, Grant, Limits, SubsystemExport};
+use farblock_target_core::export::{Access, Grant, Limits, SubsystemExport};
 
 use super::Served;
 use super::plan::Plan;

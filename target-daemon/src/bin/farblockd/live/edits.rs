@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::anyhow;
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
-use farblock_target::AnaState;
-use farblock_target::export::Access;
+use farblock_target_core::AnaState;
+use farblock_target_core::export::Access;
 use serde_json::{Value, json};
 
 use super::Served;

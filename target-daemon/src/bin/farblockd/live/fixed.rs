@@ -1,7 +1,7 @@
 //! The keys that cannot change while the daemon runs.
 
 use anyhow::{Result, bail, ensure};
-use farblock_target::export::{NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{NamespaceExport, SubsystemExport};
 use uuid::Uuid;
 
 use super::Served;

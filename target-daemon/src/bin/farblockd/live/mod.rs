@@ -26,8 +26,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::Context;
 use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
-use farblock_target::Target;
-use farblock_target::export::{Absence, NamespaceExport, SubsystemExport};
+use farblock_target_core::Target;
+use farblock_target_core::export::{Absence, NamespaceExport, SubsystemExport};
 
 pub use self::referrals::Referrals;
 use crate::config::{Config, Namespace, Subsystem};

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nqn;
-use farblock_target::export::{Medium, NamespaceExport, Storage, SubsystemExport};
+use farblock_target_core::export::{Medium, NamespaceExport, Storage, SubsystemExport};
 
 use super::fixed::{check_namespace, check_subsystem, check_top};
 use super::resize::{Resize, Sizing};

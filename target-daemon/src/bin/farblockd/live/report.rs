@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, NamespaceExport, SubsystemExport, WriteCache};
-use farblock_target::{Address, ControllerInfo, Endpoint, Latency, ReservationInfo};
+use farblock_target_core::export::{Access, NamespaceExport, SubsystemExport, WriteCache};
+use farblock_target_core::{Address, ControllerInfo, Endpoint, Latency, ReservationInfo};
 use uuid::Uuid;
 
 use super::{Running, Served};
@@ -74,7 +74,7 @@ impl Running {
         for registrant in reservations.flat_map(|it| &mut it.registrants) {
             registrant.host_nqn = names.get(&registrant.host_id).map(ToString::to_string);
         }
-        let host = |(host, counters): (Nqn, farblock_target::Counters)| Host {
+        let host = |(host, counters): (Nqn, farblock_target_core::Counters)| Host {
             nqn: host.to_string(),
             caps: limits.of(&host).into(),
             counters: counters.into(),
@@ -168,7 +168,7 @@ fn controller(it: &ControllerInfo) -> Controller {
 }
 
 fn reservations(it: ReservationInfo) -> Reservations {
-    let registrant = |it: farblock_target::Registrant| Registrant {
+    let registrant = |it: farblock_target_core::Registrant| Registrant {
         host_id: it.host_id,
         host_nqn: None,
         key: format!("{:#x}", it.key),

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::anyhow;
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, SubsystemExport};
+use farblock_target_core::export::{Access, SubsystemExport};
 use tracing::{info, warn};
 
 use super::edits::{doubt, edits, with_ana};

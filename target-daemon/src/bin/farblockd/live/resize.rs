@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock_fabric::Size;
-use farblock_target::export::{Medium, NamespaceExport};
+use farblock_target_core::export::{Medium, NamespaceExport};
 use rustix::fs::{SeekFrom, seek};
 
 use crate::drive::Fingerprint;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use farblock_nvme::Nqn;
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::export::NamespaceExport;
 use tracing::{info, warn};
 
 use super::admission::{Record, Withheld};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use farblock_nvme::Nqn;
-use farblock_target::export::{Medium, NamespaceExport, Storage};
+use farblock_target_core::export::{Medium, NamespaceExport, Storage};
 use tracing::{debug, error, warn};
 
 use super::plan::{Review, Wish};

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use farblock_fabric::key_file::{self, KeyFileError};
 use farblock_nvme::Nqn;
-use farblock_target::export::{Grant, Key, Keys};
+use farblock_target_core::export::{Grant, Key, Keys};
 
 use super::Loader;
 use crate::config::{KeyFiles, Subsystem};

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use farblock_target::export::{Geometry, Medium, NamespaceExport, Storage, SubsystemExport};
+use farblock_target_core::export::{Geometry, Medium, NamespaceExport, Storage, SubsystemExport};
 use tracing::{error, warn};
 
 use self::contents::Changed;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use farblock_fabric::{Disk, MemoryDisk, Size};
-use farblock_target::export::{Geometry, Medium, NamespaceExport, Storage};
+use farblock_target_core::export::{Geometry, Medium, NamespaceExport, Storage};
 use tracing::info;
 
 use super::step::{Footprint, Step, check_whole};

@@ -2,7 +2,7 @@
 
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, Geometry, WriteCache};
+use farblock_target_core::export::{Access, Geometry, WriteCache};
 
 use crate::config::Namespace;
 use crate::drive::Facts;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use std::{fmt, process};
 
 use farblock_nvme::Nqn;
-use farblock_target::export::{Disk, Geometry, NamespaceExport};
+use farblock_target_core::export::{Disk, Geometry, NamespaceExport};
 
 use super::open_drive::is_deleted;
 use super::{Loader, export};

@@ -14,7 +14,7 @@ use std::{array, io, mem, process, thread};
 
 use anyhow::{Context, Result};
 use farblock_fabric::TruncationWatch;
-use farblock_target::export::{Disk, Medium, NamespaceExport, Storage, StorageObserver};
+use farblock_target_core::export::{Disk, Medium, NamespaceExport, Storage, StorageObserver};
 use rustix::fs::{fdatasync, fstat, fsync};
 use rustix::io::Errno;
 use tracing::{debug, warn};

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use farblock_target::export::ReservationStore;
+use farblock_target_core::export::ReservationStore;
 use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::Loader;

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use farblock_target::export::Disk;
+use farblock_target_core::export::Disk;
 use tracing::warn;
 
 use super::BRIEF_PATIENCE;

@@ -26,7 +26,7 @@ fn lines(reader: PipeReader) -> impl Iterator<Item = String> {
 }
 
 fn refuse(host: &str, peer: &str) {
-    warn!(target: "farblock_target::connect", host, peer, controller = 7, "refused {host}");
+    warn!(target: "farblock_target_core::connect", host, peer, controller = 7, "refused {host}");
 }
 
 fn refusal(host: &str, peer: &str) -> Entry {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::export::NamespaceExport;
 use uuid::Uuid;
 
 use super::{DriveRecord, State};

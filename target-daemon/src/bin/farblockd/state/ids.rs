@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use farblock_target::export::NamespaceExport;
+use farblock_target_core::export::NamespaceExport;
 use serde::{Deserialize, Serialize};
 
 /// Stored as ranges, each its first ID and its last.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock_fabric::Size;
-use farblock_target::export::{DamagedStore, Medium, ReservationStore};
+use farblock_target_core::export::{DamagedStore, Medium, ReservationStore};
 use uuid::Uuid;
 
 use super::label::Label;

@@ -1,4 +1,4 @@
-use farblock_target::export::Access;
+use farblock_target_core::export::Access;
 
 use super::*;
 

@@ -15,8 +15,8 @@ use std::sync::Mutex;
 
 use anyhow::{Result, anyhow};
 use farblock_nvme::Nqn;
-use farblock_target::ChangeError;
-use farblock_target::export::SubsystemExport;
+use farblock_target_core::ChangeError;
+use farblock_target_core::export::SubsystemExport;
 use serde_json::Value;
 use tracing::{info, warn};
 

@@ -12,7 +12,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nqn;
-use farblock_target::export::{Grant, Key, ReservationStore};
+use farblock_target_core::export::{Grant, Key, ReservationStore};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};

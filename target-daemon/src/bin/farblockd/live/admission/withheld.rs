@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use farblock_nvme::Nqn;
-use farblock_target::export::{Access, SubsystemExport};
+use farblock_target_core::export::{Access, SubsystemExport};
 
 use super::record::{Record, Rights};
 use crate::config::{Keys, Namespace};
@@ -191,7 +191,7 @@ const OTHER_KEY: &str = "the last active target demanded a key of it that this o
 mod tests {
     use std::sync::LazyLock;
 
-    use farblock_target::export::{self, Grant, Key};
+    use farblock_target_core::export::{self, Grant, Key};
     use proptest::option::of;
     use proptest::prelude::*;
 

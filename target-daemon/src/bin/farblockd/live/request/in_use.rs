@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 use farblock_nvme::Nqn;
-use farblock_target::ControllerInfo;
+use farblock_target_core::ControllerInfo;
 
 use crate::config::{Config, Grant, Namespace, Subsystem};
 use crate::live::{Running, Served};

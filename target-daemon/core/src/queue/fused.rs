@@ -2,7 +2,7 @@
 //! From there on they are one request.
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{Buf, Moment};
+use farblock_fabric::{Buf, Timestamp};
 use farblock_nvme::{Command, CommandFlags, Status};
 
 use super::Queue;
@@ -38,7 +38,7 @@ type Checked = Result<(Task, Half), Status>;
 pub(super) struct FirstHalf {
     command: Command,
     checked: Checked,
-    pub since: Moment,
+    pub since: Timestamp,
 }
 
 impl Queue {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use farblock_fabric::{Endpoint, Moment};
+use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
@@ -114,11 +114,11 @@ impl Target {
         &self,
         subsystem: &Nqn,
         nsid: u32,
-        list: fn(&Subsystem, &Namespace, Moment) -> Vec<HostKey>,
+        list: fn(&Subsystem, &Namespace, Timestamp) -> Vec<HostKey>,
     ) -> Vec<Nqn> {
         let contents = self.catalog.contents();
         let Some(namespace) = contents.namespace(subsystem, nsid) else { return Vec::new() };
-        let hosts = list(&contents.subsystems[subsystem], namespace, Moment::now());
+        let hosts = list(&contents.subsystems[subsystem], namespace, Timestamp::now());
         Vec::from_iter(BTreeSet::from_iter(hosts.into_iter().map(|(_, host)| host)))
     }
 

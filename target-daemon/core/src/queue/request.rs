@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use farblock_fabric::io::Io;
 use farblock_fabric::target::MAX_TRANSFER_BYTES;
-use farblock_fabric::{Buf, LinkError, Moment, Purpose};
+use farblock_fabric::{Buf, ConnectionError, Purpose, Timestamp};
 use farblock_nvme::fabrics::{ADMIN_QUEUE_DEPTH, ConnectData, FabricsType};
 use farblock_nvme::log::ErrorEntry;
 use farblock_nvme::nvm::{BlockRange, IoOpcode};
@@ -42,9 +42,9 @@ pub(super) struct Request {
     pub buffers: Buffers,
     /// In-capsule data that could not keep its buffer.
     set_aside: Option<Box<SetAside>>,
-    pub arrived: Moment,
+    pub arrived: Timestamp,
     /// When it last moved on.
-    pub since: Moment,
+    pub since: Timestamp,
     /// A media command has one from when it is admitted.
     ticket: Option<Ticket>,
     /// `None` for all but a few.
@@ -148,11 +148,11 @@ impl Queue {
         cx: &mut Context<impl Io>,
         command: Command,
         data: Result<Option<Buf>, Status>,
-    ) -> Result<(), LinkError> {
+    ) -> Result<(), ConnectionError> {
         let depth =
             self.shape.filter(|_| self.binding.is_some()).map_or(ADMIN_QUEUE_DEPTH, |it| it.depth);
         if self.requests.len() - self.overdue >= depth.into() {
-            return Err(LinkError::Misbehaved("it sent more commands than its queue holds"));
+            return Err(ConnectionError::Protocol("it sent more commands than its queue holds"));
         } else if self.overdue > MOST_OVERDUE {
             return Err(
                 std::io::Error::other("too many of its commands are at stalled drives").into()
@@ -163,7 +163,7 @@ impl Queue {
         {
             if !controller.feed(cx.now) {
                 subsystem.roster.sweep(cx.now);
-                return Err(LinkError::Closed);
+                return Err(ConnectionError::Closed);
             }
             self.feed_at = cx.now + KEEP_ALIVE_STEP;
         }

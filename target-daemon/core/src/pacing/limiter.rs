@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 
 use crate::export::Limits;
 
@@ -24,15 +24,15 @@ pub(crate) struct Limiter(Mutex<Clocks>);
 #[derive(Default)]
 struct Clocks {
     limits: Limits,
-    rates: [Moment; 2],
+    rates: [Timestamp; 2],
     /// Those that have been here lately.
-    hosts: BTreeMap<u64, Moment>,
-    sweep_at: Moment,
+    hosts: BTreeMap<u64, Timestamp>,
+    sweep_at: Timestamp,
 }
 
 impl Limiter {
     /// When a command of `host` that moves `bytes` may go ahead.
-    pub(super) fn book(&self, limits: &Limits, host: u64, bytes: u64, now: Moment) -> Moment {
+    pub(super) fn book(&self, limits: &Limits, host: u64, bytes: u64, now: Timestamp) -> Timestamp {
         if *limits == Limits::NONE {
             return now;
         }
@@ -40,7 +40,7 @@ impl Limiter {
         if clocks.limits != *limits {
             *clocks = Clocks { limits: *limits, ..Clocks::default() };
         }
-        let earliest = Moment(now.0.saturating_sub(BURST.as_nanos() as u64));
+        let earliest = Timestamp(now.0.saturating_sub(BURST.as_nanos() as u64));
         if now >= clocks.sweep_at {
             clocks.hosts.retain(|_, clock| *clock > earliest);
             clocks.sweep_at = now + BURST;
@@ -78,7 +78,7 @@ mod tests {
     /// commands, and how many microseconds it rests after each.
     fn run(limits: Limits, lines: &[(u64, u64, u64)]) -> BTreeMap<u64, f64> {
         let (limiter, mut done) = (Limiter::default(), BTreeMap::new());
-        let (start, end) = (Moment(1_000_000_000), Moment(11_000_000_000));
+        let (start, end) = (Timestamp(1_000_000_000), Timestamp(11_000_000_000));
         let mut ready = vec![start; lines.len()];
         while let Some((now, &(host, bytes, rest))) =
             ready.iter_mut().zip(lines).filter(|it| *it.0 < end).min_by_key(|it| *it.0)

@@ -19,8 +19,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use farblock_fabric::io::{Incoming, Io};
-use farblock_fabric::target::{Arrival, Link, MAX_TRANSFER_BYTES};
-use farblock_fabric::{Endpoint, LinkError, Moment, Size};
+use farblock_fabric::target::{Connection, MAX_TRANSFER_BYTES, TargetEvent};
+use farblock_fabric::{ConnectionError, Endpoint, Size, Timestamp};
 use slab::Slab;
 
 use self::authentication::Trial;
@@ -39,12 +39,12 @@ use crate::mailbox::Place;
 use crate::usage::Reported;
 
 pub(crate) struct Queue {
-    pub link: Link,
+    pub link: Connection,
     pub place: Place,
     local: Endpoint,
     port: Arc<Port>,
     peer: Endpoint,
-    opened: Moment,
+    opened: Timestamp,
     /// From Connect on.
     shape: Option<Shape>,
     /// From Connect until it has proved its host's key.
@@ -71,9 +71,9 @@ pub(crate) struct Queue {
     /// SQHD.
     head: u16,
     /// When a command should next restart the keep-alive timer.
-    feed_at: Moment,
+    feed_at: Timestamp,
     /// The link's progress at the last check, and since when it has been that.
-    stall: Option<(u64, Moment)>,
+    stall: Option<(u64, Timestamp)>,
     phase: Phase,
     /// It is on its worker's list of queues to poll and flush.
     pub listed: bool,
@@ -99,7 +99,7 @@ impl Queue {
             local: incoming.local,
             port: cx.contents.port(incoming.local).ok_or(io::ErrorKind::AddrNotAvailable)?,
             peer: incoming.peer,
-            link: Link::accept(&mut cx.io, incoming, place.owner)?,
+            link: Connection::accept(&mut cx.io, incoming, place.owner)?,
             place,
             opened: cx.now,
             shape: None,
@@ -118,7 +118,7 @@ impl Queue {
             reported: Reported::default(),
             requests: Slab::new(),
             head: 0,
-            feed_at: Moment::default(),
+            feed_at: Timestamp::default(),
             stall: None,
             phase: Phase::Open,
             listed: false,
@@ -135,19 +135,19 @@ impl Queue {
     }
 
     /// Acts on everything that its link has produced.
-    pub(crate) fn take(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<Arrival>) {
+    pub(crate) fn take(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<TargetEvent>) {
         while let Some(arrival) = arrivals.pop_front() {
             self.catch_up(cx, arrivals);
             match arrival {
-                Arrival::Closed => self.phase = Phase::Closed,
-                Arrival::Command(command, data) if self.phase == Phase::Open => {
+                TargetEvent::Closed => self.phase = Phase::Closed,
+                TargetEvent::Command(command, data) if self.phase == Phase::Open => {
                     if let Err(error) = self.receive(cx, command, data) {
                         self.fail(cx, &error, arrivals);
                     }
                 }
-                Arrival::Data(tag, data) if self.is_open() => self.fetched(cx, tag, data),
-                Arrival::Failed(error) => self.fail(cx, &error, arrivals),
-                Arrival::Command(..) | Arrival::Data(..) => {}
+                TargetEvent::Data(tag, data) if self.is_open() => self.fetched(cx, tag, data),
+                TargetEvent::Failed(error) => self.fail(cx, &error, arrivals),
+                TargetEvent::Command(..) | TargetEvent::Data(..) => {}
             }
         }
     }
@@ -155,10 +155,10 @@ impl Queue {
     pub(crate) fn fail(
         &mut self,
         cx: &mut Context<impl Io>,
-        error: &LinkError,
-        arrivals: &mut VecDeque<Arrival>,
+        error: &ConnectionError,
+        arrivals: &mut VecDeque<TargetEvent>,
     ) {
-        let has_left = matches!(error, LinkError::Closed);
+        let has_left = matches!(error, ConnectionError::Closed);
         if self.is_open() && !self.log_abandoned_trial(has_left) && !has_left {
             self.log_drop(error);
         }
@@ -200,7 +200,11 @@ impl Queue {
     }
 
     /// Breaks the connection and drops every request that has not reached the disk.
-    pub(crate) fn close(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<Arrival>) {
+    pub(crate) fn close(
+        &mut self,
+        cx: &mut Context<impl Io>,
+        arrivals: &mut VecDeque<TargetEvent>,
+    ) {
         if !self.is_open() {
             return;
         }

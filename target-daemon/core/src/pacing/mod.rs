@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 
 pub(crate) use self::arbiter::Arbiter;
 use self::arbiter::{FlowId, Usage};
@@ -55,7 +55,7 @@ struct Flow {
     load: Cell<u64>,
     window: Cell<u64>,
     /// When the window has turned over far enough for the next command.
-    next_at: Cell<Moment>,
+    next_at: Cell<Timestamp>,
     /// Since the last report.
     peak: Cell<u64>,
     done: Cell<u64>,
@@ -83,7 +83,7 @@ pub(crate) struct Pace {
     /// At how many limiters it has booked a turn, under which caps, and when the last turn comes.
     booked: Cell<usize>,
     limits: Cell<[Limits; 2]>,
-    turn_at: Cell<Moment>,
+    turn_at: Cell<Timestamp>,
     is_held: Cell<bool>,
 }
 
@@ -100,9 +100,9 @@ pub(crate) struct Pacer {
     flows: BTreeMap<FlowId, Weak<Flow>>,
     /// Those that have something to report.
     listed: Vec<Rc<Flow>>,
-    report_at: Moment,
+    report_at: Timestamp,
     /// When the first of the lines that wait for the clock should be tried again.
-    pub wake_at: Moment,
+    pub wake_at: Timestamp,
 }
 
 fn weight(bytes: u64) -> u64 {
@@ -112,7 +112,7 @@ fn weight(bytes: u64) -> u64 {
 impl Pacer {
     pub(crate) fn new(worker: usize) -> Self {
         let (flows, listed, report_at) = Default::default();
-        Self { worker, flows, listed, report_at, wake_at: Moment::NEVER }
+        Self { worker, flows, listed, report_at, wake_at: Timestamp::NEVER }
     }
 
     pub(crate) fn pace(&mut self, host: u64, drive: u64) -> Pace {
@@ -131,7 +131,13 @@ impl Pacer {
 
     /// Whether a command that moves `bytes` may go ahead.
     #[inline]
-    pub(crate) fn permits(&mut self, pace: &Pace, bytes: u64, caps: Caps<'_>, now: Moment) -> bool {
+    pub(crate) fn permits(
+        &mut self,
+        pace: &Pace,
+        bytes: u64,
+        caps: Caps<'_>,
+        now: Timestamp,
+    ) -> bool {
         let permits = (pace.flow.window.get() == u64::MAX || self.has_room(&pace.flow, bytes, now))
             && (caps.iter().all(|cap| *cap.1 == Limits::NONE)
                 || self.has_turn(pace, bytes, caps, now));
@@ -139,7 +145,7 @@ impl Pacer {
         permits
     }
 
-    fn has_room(&mut self, flow: &Flow, bytes: u64, now: Moment) -> bool {
+    fn has_room(&mut self, flow: &Flow, bytes: u64, now: Timestamp) -> bool {
         let (load, next_at) = (flow.load.get(), flow.next_at.get());
         if next_at > now + TURNOVER {
             // Until there is room for a whole batch.
@@ -151,7 +157,7 @@ impl Pacer {
         false
     }
 
-    fn has_turn(&mut self, pace: &Pace, bytes: u64, caps: Caps<'_>, now: Moment) -> bool {
+    fn has_turn(&mut self, pace: &Pace, bytes: u64, caps: Caps<'_>, now: Timestamp) -> bool {
         let limits = caps.map(|cap| *cap.1);
         if pace.limits.replace(limits) != limits {
             pace.booked.set(0);
@@ -168,7 +174,7 @@ impl Pacer {
 
     /// The command that was permitted goes ahead.
     #[inline]
-    pub(crate) fn start(&mut self, pace: &Pace, bytes: u64, now: Moment) -> Ticket {
+    pub(crate) fn start(&mut self, pace: &Pace, bytes: u64, now: Timestamp) -> Ticket {
         let (flow, weight) = (pace.flow.clone(), weight(bytes));
         pace.booked.set(0);
         let window = flow.window.get();
@@ -177,8 +183,9 @@ impl Pacer {
                 TURNOVER.as_nanos() as u64,
                 now.0.saturating_sub(REPORT_PERIOD.as_nanos() as u64 / 2),
             );
-            flow.next_at
-                .update(|at| Moment(at.0.max(earliest) + turnover * weight / window.max(UNIT / 8)));
+            flow.next_at.update(|at| {
+                Timestamp(at.0.max(earliest) + turnover * weight / window.max(UNIT / 8))
+            });
         }
         flow.load.update(|load| load + weight);
         flow.peak.update(|peak| peak.max(flow.load.get()));
@@ -189,7 +196,7 @@ impl Pacer {
     }
 
     /// Now and then, tells the arbiter what the flows have done, and takes their windows from it.
-    pub(crate) fn report(&mut self, arbiter: &Arbiter, now: Moment) {
+    pub(crate) fn report(&mut self, arbiter: &Arbiter, now: Timestamp) {
         if now < self.report_at || self.listed.is_empty() {
             return;
         }

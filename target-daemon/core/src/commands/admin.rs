@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 
-use farblock_fabric::{Endpoint, Moment};
+use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::admin::{Abort, AdminOpcode, Event, EventMask};
 use farblock_nvme::fabrics::{Configuration, ControllerStatus, FabricsType};
 use farblock_nvme::log::{LogId, Warnings};
@@ -62,7 +62,7 @@ pub(crate) struct Scene<'a> {
     pub contents: &'a Contents,
     /// The address that the host reached.
     pub local: Endpoint,
-    pub now: Moment,
+    pub now: Timestamp,
 }
 
 /// What the queue is to do with an admin command that is in order.

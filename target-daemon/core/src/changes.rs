@@ -9,7 +9,7 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use farblock_fabric::{Endpoint, Moment};
+use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::Nqn;
 
 use crate::ana::AnaState;
@@ -162,7 +162,7 @@ impl Target {
     /// Closes every connection of a host to a subsystem, and says how many controllers it had. It
     /// may come back, with the key that it has now. None of its writes starts after this has returned.
     pub fn disconnect(&self, subsystem: &Nqn, host: &Nqn) -> Result<usize, ChangeError> {
-        let count = self.subsystem(subsystem)?.roster.expel(host, Moment::now());
+        let count = self.subsystem(subsystem)?.roster.expel(host, Timestamp::now());
         match self.is_responsive(DRIVE_PATIENCE) {
             true => Ok(count),
             false => Err(ChangeError("a worker has not yet closed its connections".into())),

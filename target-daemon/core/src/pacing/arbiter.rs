@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 
 use super::search::Search;
 
@@ -44,18 +44,18 @@ pub(super) struct Books {
     flows: BTreeMap<FlowId, Entry>,
     /// By the drive, if it is shared.
     searches: BTreeMap<Option<u64>, Search>,
-    decide_at: Moment,
+    decide_at: Timestamp,
 }
 
 struct Entry {
     usage: Usage,
-    seen: Moment,
+    seen: Timestamp,
     window: u64,
 }
 
 impl Arbiter {
     /// `None` while another worker has the books, since no worker waits for another.
-    pub(super) fn try_open(&self, now: Moment) -> Option<MutexGuard<'_, Books>> {
+    pub(super) fn try_open(&self, now: Timestamp) -> Option<MutexGuard<'_, Books>> {
         let mut books = self.0.try_lock().ok()?;
         if now >= books.decide_at {
             books.decide_at = now + PERIOD;
@@ -67,7 +67,7 @@ impl Arbiter {
 
 impl Books {
     /// Gives the flow's window.
-    pub(super) fn enter(&mut self, id: FlowId, usage: Usage, now: Moment) -> u64 {
+    pub(super) fn enter(&mut self, id: FlowId, usage: Usage, now: Timestamp) -> u64 {
         let new = Entry { usage: Usage::default(), seen: now, window: u64::MAX };
         let entry = self.flows.entry(id).or_insert(new);
         entry.usage.done += usage.done;
@@ -76,7 +76,7 @@ impl Books {
         entry.window
     }
 
-    fn decide(&mut self, now: Moment) {
+    fn decide(&mut self, now: Timestamp) {
         self.flows.retain(|_, entry| now < entry.seen + FORGOTTEN_AFTER);
         let first = self.flows.keys().next().map(|id| id.host);
         if self.flows.keys().all(|id| Some(id.host) == first) {

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
@@ -65,7 +65,7 @@ struct Use {
     writers: Vec<Weak<Controller>>,
     /// There were more of those, which have been lost.
     has_lost_writer: bool,
-    read_at: Option<Moment>,
+    read_at: Option<Timestamp>,
 }
 
 impl Use {
@@ -82,7 +82,7 @@ fn key(host: &Host) -> HostKey {
     (host.id, host.nqn.clone())
 }
 
-fn connected(roster: &Roster, now: Moment) -> BTreeSet<HostKey> {
+fn connected(roster: &Roster, now: Timestamp) -> BTreeSet<HostKey> {
     let controllers = roster.list().into_iter().map(|(controller, _)| controller);
     controllers.filter(|it| it.is_live(now)).map(|it| key(&it.host)).collect()
 }
@@ -94,7 +94,7 @@ impl Usage {
         users.observer = storage.observer.as_ref().map(Arc::downgrade);
     }
 
-    fn update(&self, host: &Host, roster: &Roster, now: Moment, change: impl FnOnce(&mut Use)) {
+    fn update(&self, host: &Host, roster: &Roster, now: Timestamp, change: impl FnOnce(&mut Use)) {
         let (mut users, key) = (self.0.lock().unwrap(), key(host));
         if (users.hosts.len() + 1).is_multiple_of(MOST_HOSTS) && !users.hosts.contains_key(&key) {
             let connected = connected(roster, now);
@@ -120,13 +120,13 @@ impl Usage {
 
 impl Subsystem {
     /// The connected hosts that have written to a namespace, or have just read it.
-    pub(crate) fn users(&self, namespace: &Namespace, now: Moment) -> Vec<HostKey> {
+    pub(crate) fn users(&self, namespace: &Namespace, now: Timestamp) -> Vec<HostKey> {
         let has_read = |it: &Use| it.read_at.is_some_and(|at| now < at + READER_LIFETIME);
         self.writers_and(namespace, now, has_read)
     }
 
     /// The connected hosts that have written to a namespace.
-    pub(crate) fn writers(&self, namespace: &Namespace, now: Moment) -> Vec<HostKey> {
+    pub(crate) fn writers(&self, namespace: &Namespace, now: Timestamp) -> Vec<HostKey> {
         self.writers_and(namespace, now, |_| false)
     }
 
@@ -136,7 +136,7 @@ impl Subsystem {
         &self,
         namespace: &Namespace,
         claimant: &Controller,
-        now: Moment,
+        now: Timestamp,
     ) -> Option<HostKey> {
         let (rules, id) = (namespace.gate.rules(), &claimant.host.id);
         if !rules.reservations.is_holder(id) {
@@ -155,7 +155,7 @@ impl Subsystem {
     fn writers_and(
         &self,
         namespace: &Namespace,
-        now: Moment,
+        now: Timestamp,
         is_meant: impl Fn(&Use) -> bool,
     ) -> Vec<HostKey> {
         let mut connected = connected(&self.roster, now);
@@ -168,7 +168,7 @@ impl Subsystem {
     }
 
     /// A host has shut a controller down in order.
-    pub(crate) fn note_shutdown(&self, controller: &Controller, now: Moment) {
+    pub(crate) fn note_shutdown(&self, controller: &Controller, now: Timestamp) {
         controller.is_shut_down.store(true, SeqCst);
         let host = key(&controller.host);
         let was_last = !connected(&self.roster, now).contains(&host);
@@ -193,7 +193,7 @@ pub(crate) struct Reported(BTreeMap<usize, Reports>);
 #[derive(Default)]
 struct Reports {
     has_written: bool,
-    next_read_at: Moment,
+    next_read_at: Timestamp,
 }
 
 impl Reported {
@@ -203,7 +203,7 @@ impl Reported {
 
     /// A read has succeeded.
     #[inline]
-    pub(crate) fn read(&mut self, namespace: &Namespace, user: User<'_>, now: Moment) {
+    pub(crate) fn read(&mut self, namespace: &Namespace, user: User<'_>, now: Timestamp) {
         let reports = self.0.entry(namespace.index).or_default();
         if now >= reports.next_read_at {
             reports.next_read_at = now + READ_REPORT_INTERVAL;
@@ -219,7 +219,7 @@ impl Reported {
         &mut self,
         namespace: &Namespace,
         User { controller, roster }: User<'_>,
-        now: Moment,
+        now: Timestamp,
         may_write: impl FnOnce() -> bool,
     ) {
         let reports = self.0.entry(namespace.index).or_default();

@@ -18,7 +18,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use farblock_nvme::Nqn;
 
 use crate::ana::Port;
@@ -74,7 +74,7 @@ struct Books {
     last_token: u64,
     last_id: u16,
     /// No member expires before this.
-    first_expiry: Moment,
+    first_expiry: Timestamp,
 }
 
 pub(crate) struct Roster {
@@ -90,7 +90,7 @@ impl Roster {
     }
 
     /// Ends the controllers that have expired, makes a change, and sets the gate to match.
-    fn change<T>(&self, now: Moment, change: impl FnOnce(&mut Books) -> T) -> T {
+    fn change<T>(&self, now: Timestamp, change: impl FnOnce(&mut Books) -> T) -> T {
         let mut books = self.books.lock().unwrap();
         if now >= books.first_expiry {
             self.expire(&mut books, now);
@@ -101,7 +101,7 @@ impl Roster {
         result
     }
 
-    fn expire(&self, books: &mut Books, now: Moment) {
+    fn expire(&self, books: &mut Books, now: Timestamp) {
         let expired = books.members.extract_if(.., |_, member| member.controller.expiry() <= now);
         for (id, member) in expired.collect::<Vec<_>>() {
             let Host { nqn, peer, .. } = &member.controller.host;
@@ -113,7 +113,7 @@ impl Roster {
             self.evict(books, member.controller.token, member.queues);
         }
         let expiries = books.members.values().map(|member| member.controller.expiry());
-        books.first_expiry = expiries.min().unwrap_or(Moment::NEVER);
+        books.first_expiry = expiries.min().unwrap_or(Timestamp::NEVER);
     }
 
     fn evict(&self, books: &mut Books, token: u64, queues: BTreeMap<u16, Place>) {
@@ -127,7 +127,7 @@ impl Roster {
     }
 
     /// Whether an operation on `extent` may start now. If not, every worker is woken when it may.
-    pub(crate) fn admits(&self, extent: &Extent, now: Moment) -> bool {
+    pub(crate) fn admits(&self, extent: &Extent, now: Timestamp) -> bool {
         now.0 < self.open_until.load(SeqCst)
             || self.change(now, |books| {
                 let mut writes = books.stragglers.iter().map(|straggler| &straggler.write);
@@ -136,7 +136,7 @@ impl Roster {
     }
 
     /// Ends the controllers that have expired.
-    pub(crate) fn sweep(&self, now: Moment) {
+    pub(crate) fn sweep(&self, now: Timestamp) {
         self.change(now, |_| ());
     }
 
@@ -146,7 +146,7 @@ impl Roster {
         &self,
         (host, port): (Host, Arc<Port>),
         place: Place,
-        now: Moment,
+        now: Timestamp,
     ) -> Option<Arc<Controller>> {
         self.change(now, |books| {
             // IDs go round from a chance start, since a host may still remember an earlier one.
@@ -190,7 +190,7 @@ impl Roster {
         (id, queue_id): (u16, u16),
         host: &Host,
         place: Place,
-        now: Moment,
+        now: Timestamp,
     ) -> Result<Arc<Controller>, JoinError> {
         self.change(now, |books| {
             let member =
@@ -208,7 +208,7 @@ impl Roster {
         })
     }
 
-    pub(crate) fn set_keep_alive_ms(&self, controller: &Controller, ms: u32, now: Moment) {
+    pub(crate) fn set_keep_alive_ms(&self, controller: &Controller, ms: u32, now: Timestamp) {
         self.change(now, |books| {
             if books.member(controller).is_some() {
                 controller.set_keep_alive_ms(ms, now);
@@ -218,7 +218,7 @@ impl Roster {
     }
 
     /// Allows `limit` I/O queues. False, and nothing changes, if there are some already.
-    pub(crate) fn allow_io(&self, controller: &Controller, limit: u16, now: Moment) -> bool {
+    pub(crate) fn allow_io(&self, controller: &Controller, limit: u16, now: Timestamp) -> bool {
         self.change(now, |books| {
             let member = books.member(controller).filter(|member| member.queues.len() == 1);
             member.map(|member| member.io_queue_limit = limit).is_some()
@@ -226,7 +226,7 @@ impl Roster {
     }
 
     /// Evicts the I/O queues, and allows no more.
-    pub(crate) fn stop_io(&self, controller: &Controller, now: Moment) {
+    pub(crate) fn stop_io(&self, controller: &Controller, now: Timestamp) {
         self.change(now, |books| {
             if let Some(member) = books.member(controller) {
                 member.io_queue_limit = 0;
@@ -238,7 +238,7 @@ impl Roster {
 
     /// Ends the controller with this ID and token on behalf of `host`, if it is still there.
     /// Says whether all of its writes are over, or `None` if it is another host's.
-    pub(crate) fn fence(&self, id: u16, token: u64, host: &Host, now: Moment) -> Option<bool> {
+    pub(crate) fn fence(&self, id: u16, token: u64, host: &Host, now: Timestamp) -> Option<bool> {
         self.change(now, |books| {
             if let Some(member) =
                 books.members.get(&id).filter(|member| member.controller.token == token)
@@ -254,7 +254,7 @@ impl Roster {
     }
 
     /// Ends every controller of `host`, and says how many there were.
-    pub(crate) fn expel(&self, host: &Nqn, now: Moment) -> usize {
+    pub(crate) fn expel(&self, host: &Nqn, now: Timestamp) -> usize {
         self.change(now, |books| {
             let own = Vec::from_iter(
                 books.members.extract_if(.., |_, it| it.controller.host.nqn == *host),
@@ -271,7 +271,7 @@ impl Roster {
         controller: &Controller,
         (queue_id, place): (u16, Place),
         writes: impl Iterator<Item = (u16, Extent)>,
-        now: Moment,
+        now: Timestamp,
     ) {
         let token = controller.token;
         self.change(now, |books| {
@@ -294,7 +294,7 @@ impl Roster {
     }
 
     /// A write that a closed queue left running is over.
-    pub(crate) fn landed(&self, place: Place, tag: u16, now: Moment) {
+    pub(crate) fn landed(&self, place: Place, tag: u16, now: Timestamp) {
         self.change(now, |books| {
             books.stragglers.retain(|straggler| {
                 straggler.place != place

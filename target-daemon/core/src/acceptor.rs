@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use farblock_fabric::io::{Errno, Incoming, Origin};
+use farblock_fabric::io::{Accepted, Errno, Incoming};
 use farblock_fabric::{Endpoint, Listener, Reactor, numa};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::process::{Resource, getrlimit};
@@ -49,8 +49,8 @@ impl Dealer {
 
     fn deal(&mut self, incoming: Incoming<Reactor>) {
         let own = match &incoming.origin {
-            Origin::Tcp(stream) => Some(stream.as_raw_fd() as usize),
-            Origin::Rdma(..) => None,
+            Accepted::Tcp(stream) => Some(stream.as_raw_fd() as usize),
+            Accepted::Rdma(..) => None,
         };
         let descriptors = Descriptors { limit: most_descriptors(), own };
         let seat = match self.census.admit(incoming.peer.socket.ip(), descriptors) {

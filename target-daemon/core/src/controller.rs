@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use farblock_fabric::{Endpoint, Moment};
+use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::Nqn;
 use farblock_nvme::log::ErrorEntry;
 
@@ -56,7 +56,7 @@ pub(crate) struct Controller {
     /// The host has shut it down, and has not enabled it again.
     pub is_shut_down: AtomicBool,
     keep_alive_ms: AtomicU32,
-    /// A [`Moment`]. Once it has passed, it never moves later again.
+    /// A [`Timestamp`]. Once it has passed, it never moves later again.
     expiry: AtomicU64,
     errors: Mutex<VecDeque<ErrorEntry>>,
 }
@@ -75,13 +75,13 @@ impl Controller {
             write_through: AtomicBool::new(false),
             is_shut_down: AtomicBool::new(false),
             keep_alive_ms: AtomicU32::new(0),
-            expiry: AtomicU64::new(Moment::NEVER.0),
+            expiry: AtomicU64::new(Timestamp::NEVER.0),
             errors: Mutex::default(),
         }
     }
 
     /// Whether its host has been let in, and is still using it.
-    pub(crate) fn is_live(&self, now: Moment) -> bool {
+    pub(crate) fn is_live(&self, now: Timestamp) -> bool {
         self.is_authenticated.get().is_some()
             && !self.is_shut_down.load(SeqCst)
             && now < self.expiry()
@@ -93,25 +93,25 @@ impl Controller {
     }
 
     /// Only the roster may call this, since it must know of an expiry that moves earlier.
-    pub(crate) fn set_keep_alive_ms(&self, asked: u32, now: Moment) {
+    pub(crate) fn set_keep_alive_ms(&self, asked: u32, now: Timestamp) {
         let granted = if asked == 0 { 0 } else { asked.max(SHORTEST_KEEP_ALIVE_MS) };
         self.keep_alive_ms.store(granted, Relaxed);
         self.expiry.store(self.expiry_from(now).0, Release);
     }
 
-    fn expiry_from(&self, now: Moment) -> Moment {
+    fn expiry_from(&self, now: Timestamp) -> Timestamp {
         match self.keep_alive_ms() {
-            0 => Moment::NEVER,
+            0 => Timestamp::NEVER,
             ms => now + Duration::from_millis(ms.into()),
         }
     }
 
-    pub(crate) fn expiry(&self) -> Moment {
-        Moment(self.expiry.load(Acquire))
+    pub(crate) fn expiry(&self) -> Timestamp {
+        Timestamp(self.expiry.load(Acquire))
     }
 
     /// A command has come. False if that is too late.
-    pub(crate) fn feed(&self, now: Moment) -> bool {
+    pub(crate) fn feed(&self, now: Timestamp) -> bool {
         let later = |expiry: u64| (now.0 < expiry).then(|| expiry.max(self.expiry_from(now).0));
         self.expiry.fetch_update(AcqRel, Acquire, later).is_ok()
     }

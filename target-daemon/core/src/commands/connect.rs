@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farblock_fabric::target::{Link, MAX_DEPTH};
-use farblock_fabric::{Endpoint, Moment};
+use farblock_fabric::target::{Connection, MAX_DEPTH};
+use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData};
 use farblock_nvme::{Nqn, NqnError, Status};
 
@@ -74,7 +74,7 @@ pub(crate) struct Application {
 
 /// The connection that a Connect came on.
 pub(crate) struct Caller<'a> {
-    pub link: &'a Link,
+    pub link: &'a Connection,
     pub port: Arc<Port>,
     pub peer: Endpoint,
     pub place: Place,
@@ -97,7 +97,7 @@ pub(crate) fn connect(
     data: &ConnectData,
     caller: Caller<'_>,
     contents: &Contents,
-    now: Moment,
+    now: Timestamp,
 ) -> Result<Application, Answer> {
     let peer = caller.peer;
     apply(arguments, data, caller, contents, now)
@@ -109,7 +109,7 @@ fn apply(
     data: &ConnectData,
     Caller { link, port, peer, place, seat }: Caller<'_>,
     contents: &Contents,
-    now: Moment,
+    now: Timestamp,
 ) -> Result<Application, Refusal> {
     let (queue_id, depth) =
         (arguments.queue_id.get(), arguments.depth_less_one.get().saturating_add(1));
@@ -123,7 +123,7 @@ fn apply(
             format!("a queue has 2 to {MAX_DEPTH} entries, not {depth}"),
         ));
     }
-    if !link.suits(queue_id, depth) {
+    if !link.matches_queue(queue_id, depth) {
         return Err(invalid(BadParameter::QUEUE_ID, "its connection was set up for another queue"));
     }
     // SPDK's tools give no name unless they are told one.
@@ -191,7 +191,7 @@ impl Application {
         proof: Option<&str>,
         seat: &mut Seat,
         local: Endpoint,
-        now: Moment,
+        now: Timestamp,
     ) -> Result<Binding, Answer> {
         self.bind(subsystem, proof, seat, local, now).map_err(|refusal| {
             self.withdraw(now);
@@ -200,7 +200,7 @@ impl Application {
     }
 
     /// Gives up the controller that was made for it.
-    pub(crate) fn withdraw(&self, now: Moment) {
+    pub(crate) fn withdraw(&self, now: Timestamp) {
         if self.shape.queue_id == 0 {
             self.roster.leave(&self.controller, (0, self.place), std::iter::empty(), now);
         }
@@ -212,7 +212,7 @@ impl Application {
         proof: Option<&str>,
         seat: &mut Seat,
         local: Endpoint,
-        now: Moment,
+        now: Timestamp,
     ) -> Result<Binding, Refusal> {
         let (Self { roster, peer, .. }, queue_id) = (self, self.shape.queue_id);
         let (id, host) = (self.controller.id, &self.controller.host);
@@ -272,7 +272,7 @@ impl Binding {
     }
 
     /// Its host has read the log of changed namespaces, which may end a scan.
-    pub(crate) fn end_scan(&self, now: Moment) {
+    pub(crate) fn end_scan(&self, now: Timestamp) {
         let Self { subsystem, controller, .. } = self;
         let would_show = |scanned| self.hidden.iter().any(|&(_, since)| since <= scanned);
         match controller.scan.note_log(&subsystem.id_history) {

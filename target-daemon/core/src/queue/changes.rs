@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::target::Arrival;
+use farblock_fabric::target::TargetEvent;
 
 use super::Queue;
 use crate::catalog::Contents;
@@ -17,7 +17,11 @@ impl Queue {
     /// Every command is preceded by this. So a host that has heard of a namespace from one worker
     /// finds it on all.
     #[inline]
-    pub(crate) fn catch_up(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<Arrival>) {
+    pub(crate) fn catch_up(
+        &mut self,
+        cx: &mut Context<impl Io>,
+        arrivals: &mut VecDeque<TargetEvent>,
+    ) {
         if self.version != cx.catalog.version()
             || self.binding.as_ref().is_some_and(Binding::is_behind)
         {
@@ -26,7 +30,7 @@ impl Queue {
     }
 
     #[cold]
-    fn follow(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<Arrival>) {
+    fn follow(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<TargetEvent>) {
         cx.catch_up();
         self.version = cx.contents.version;
         self.reported.clear();

@@ -5,8 +5,8 @@ use std::mem;
 use std::time::Duration;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::target::Arrival;
-use farblock_fabric::{LinkError, Moment};
+use farblock_fabric::target::TargetEvent;
+use farblock_fabric::{ConnectionError, Timestamp};
 use farblock_nvme::Status;
 
 use super::request::{Stage, Task};
@@ -24,7 +24,7 @@ pub(crate) const DRIVE_PATIENCE: Duration = Duration::from_secs(25);
 
 impl Queue {
     /// Does what depends on the time.
-    pub(crate) fn tick(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<Arrival>) {
+    pub(crate) fn tick(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<TargetEvent>) {
         if !self.is_open() {
             return;
         }
@@ -58,27 +58,27 @@ impl Queue {
     }
 
     /// Since when its host has done nothing about a transfer that is under way.
-    pub(crate) fn stalled_since(&self) -> Option<Moment> {
+    pub(crate) fn stalled_since(&self) -> Option<Timestamp> {
         self.stall.filter(|_| self.is_open()).map(|(_, since)| since)
     }
 
-    fn check_host(&mut self, cx: &Context<impl Io>) -> Result<(), LinkError> {
+    fn check_host(&mut self, cx: &Context<impl Io>) -> Result<(), ConnectionError> {
         let now = cx.now;
-        let overdue = |since: Moment| now > since + PATIENCE;
+        let overdue = |since: Timestamp| now > since + PATIENCE;
         self.stall = self
             .link
             .progress(&cx.io)
             .map(|at| self.stall.filter(|stall| stall.0 == at).unwrap_or((at, now)));
         if self.binding.is_none() && overdue(self.opened) {
-            Err(LinkError::Misbehaved("it did not connect to a subsystem within 30 s"))
+            Err(ConnectionError::Protocol("it did not connect to a subsystem within 30 s"))
         } else if self
             .requests
             .iter()
             .any(|(_, it)| it.stage == Stage::Fetching && overdue(it.since))
         {
-            Err(LinkError::Misbehaved("it did not deliver a command's data within 30 s"))
+            Err(ConnectionError::Protocol("it did not deliver a command's data within 30 s"))
         } else if self.stall.is_some_and(|(_, since)| overdue(since)) {
-            Err(LinkError::Misbehaved("it stalled for 30 s in the middle of a transfer"))
+            Err(ConnectionError::Protocol("it stalled for 30 s in the middle of a transfer"))
         } else {
             Ok(())
         }

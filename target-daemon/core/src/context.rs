@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use farblock_fabric::Moment;
-use farblock_fabric::io::{Io, Owner};
+use farblock_fabric::Timestamp;
+use farblock_fabric::io::{ConnId, Io};
 
 use crate::admission::Admission;
 use crate::aside::Room;
@@ -15,7 +15,7 @@ use crate::pacing::Pacer;
 /// A request among all those of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RequestId {
-    pub owner: Owner,
+    pub owner: ConnId,
     pub tag: u16,
 }
 
@@ -25,7 +25,7 @@ impl RequestId {
     }
 
     pub(crate) fn from_token(token: u64) -> Self {
-        Self { owner: (token >> 16) as Owner, tag: token as u16 }
+        Self { owner: (token >> 16) as ConnId, tag: token as u16 }
     }
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct Context<I> {
     /// This worker's own.
     pub waker: Waker,
     /// When this turn began.
-    pub now: Moment,
+    pub now: Timestamp,
     pub admission: Admission,
     pub pacer: Pacer,
     /// The requests that the gate is holding.

@@ -36,7 +36,7 @@ fn step() -> impl Strategy<Value = Step> {
 struct Queue {
     controller: Arc<Controller>,
     place: Place,
-    alive_until: Moment,
+    alive_until: Timestamp,
     closed: bool,
     running: Vec<(u16, Extent)>,
 }
@@ -46,7 +46,7 @@ fn host(name: &str) -> Host {
     Host { nqn: name.parse().unwrap(), id: [1; 16], peer }
 }
 
-fn connect(roster: &Roster, serial: u64, now: Moment) -> Queue {
+fn connect(roster: &Roster, serial: u64, now: Timestamp) -> Queue {
     let (admin, place) =
         (Place { worker: 0, owner: 0, serial }, Place { worker: 0, owner: 1, serial });
     let controller =
@@ -70,7 +70,7 @@ proptest! {
     fn the_gate_holds_a_write_exactly_while_a_dead_queue_could_overtake_it(
         steps in prop::collection::vec((0..HOSTS, step()), 1..80),
     ) {
-        let (roster, mut now) = (roster(), Moment(1));
+        let (roster, mut now) = (roster(), Timestamp(1));
         let mut queues: Vec<_> = (0..HOSTS as u64).map(|serial| connect(&roster, 100 + serial, now)).collect();
         for ((index, step), tag) in steps.into_iter().zip(0u16..) {
             let at_risk = |extent: &Extent| queues.iter().any(|it| match it.closed {
@@ -101,11 +101,11 @@ proptest! {
                 Step::Fence => {
                     let drained = roster.fence(queue.controller.id, queue.controller.token, &host("a"), now);
                     prop_assert_eq!(drained, Some(queue.closed && queue.running.is_empty()));
-                    queue.alive_until = Moment(0);
+                    queue.alive_until = Timestamp(0);
                 }
                 Step::Reset => {
                     roster.stop_io(&queue.controller, now);
-                    queue.alive_until = Moment(0);
+                    queue.alive_until = Timestamp(0);
                 }
                 Step::Close if !queue.closed => {
                     roster.leave(&queue.controller, (1, queue.place), queue.running.iter().cloned(), now);
@@ -120,7 +120,7 @@ proptest! {
 
 #[test]
 fn a_host_can_neither_fence_nor_join_another_hosts_controller() {
-    let (roster, now) = (roster(), Moment(1));
+    let (roster, now) = (roster(), Timestamp(1));
     let Queue { controller, place, .. } = connect(&roster, 1, now);
     assert_eq!(roster.fence(controller.id, controller.token, &host("b"), now), None);
     let joined = roster.join((controller.id, 1), &host("b"), place, now);
@@ -130,7 +130,7 @@ fn a_host_can_neither_fence_nor_join_another_hosts_controller() {
 
 #[test]
 fn controller_ids_stay_within_their_range_until_it_is_used_up() {
-    let (roster, now) = (Roster::new(Arc::new(Mailboxes::new(1)), 500..=502), Moment(77_777));
+    let (roster, now) = (Roster::new(Arc::new(Mailboxes::new(1)), 500..=502), Timestamp(77_777));
     let mut ids = [1, 2, 3].map(|serial| connect(&roster, serial, now).controller.id);
     ids.sort();
     assert_eq!(ids, [500, 501, 502]);

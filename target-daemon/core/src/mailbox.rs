@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
-use farblock_fabric::io::Owner;
+use farblock_fabric::io::ConnId;
 
 use crate::gate::Drain;
 use crate::verifier::Verdict;
@@ -13,7 +13,7 @@ use crate::verifier::Verdict;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
     pub worker: usize,
-    pub owner: Owner,
+    pub owner: ConnId,
     /// Tells it from earlier queues that the worker kept under the same owner.
     pub serial: u64,
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use farblock_fabric::io::{Event, Io, Owner};
-use farblock_fabric::target::{Appetite, Arrival, in_capsule_bytes};
-use farblock_fabric::{LinkError, Moment, Purpose, Scratch, Transport};
+use farblock_fabric::io::{ConnId, Event, Io};
+use farblock_fabric::target::{PollState, TargetEvent, in_capsule_bytes};
+use farblock_fabric::{ConnectionError, Purpose, ReadBuffer, Timestamp, Transport};
 use slab::Slab;
 
 use crate::acceptor::Newcomer;
@@ -38,14 +38,14 @@ pub(crate) struct Worker<I: Io> {
     /// No queue goes by older contents than these.
     version: u64,
     /// The queues to poll and flush in this turn or the next.
-    listed: VecDeque<Owner>,
+    listed: VecDeque<ConnId>,
     /// The queues whose next command has data for which there was no room.
-    starved: VecDeque<Owner>,
-    tick_at: Moment,
+    starved: VecDeque<ConnId>,
+    tick_at: Timestamp,
     /// When to close whatever is still open.
-    stop_by: Option<Moment>,
-    scratch: Scratch,
-    arrivals: VecDeque<Arrival>,
+    stop_by: Option<Timestamp>,
+    scratch: ReadBuffer,
+    arrivals: VecDeque<TargetEvent>,
 }
 
 impl<I: Io> Worker<I> {
@@ -65,9 +65,9 @@ impl<I: Io> Worker<I> {
             version: 0,
             listed: VecDeque::new(),
             starved: VecDeque::new(),
-            tick_at: Moment::NEVER,
+            tick_at: Timestamp::NEVER,
             stop_by: None,
-            scratch: Scratch::default(),
+            scratch: ReadBuffer::default(),
             arrivals: VecDeque::new(),
         };
         worker.read_mail();
@@ -84,7 +84,7 @@ impl<I: Io> Worker<I> {
 
     pub(crate) fn turn(&mut self) {
         let due = self.tick_at.min(self.cx.pacer.wake_at);
-        self.cx.io.turn(if self.listed.is_empty() { due } else { Moment::default() });
+        self.cx.io.poll(if self.listed.is_empty() { due } else { Timestamp::default() });
         self.cx.now = self.cx.io.now();
         self.take_events();
         if self.cx.now >= self.tick_at {
@@ -103,7 +103,7 @@ impl<I: Io> Worker<I> {
             match event {
                 Event::Woken => self.read_mail(),
                 Event::Freed | Event::Foreign { .. } => {}
-                Event::Link(owner, event) => {
+                Event::Connection(owner, event) => {
                     self.visit(owner, |queue, _, arrivals| queue.link.handle(event, arrivals))
                 }
                 Event::Disk { token, result, buffer } => {
@@ -117,8 +117,8 @@ impl<I: Io> Worker<I> {
     /// Does something to a queue, lets it act on what came of that, and lists it.
     fn visit(
         &mut self,
-        owner: Owner,
-        action: impl FnOnce(&mut Queue, &mut Context<I>, &mut VecDeque<Arrival>),
+        owner: ConnId,
+        action: impl FnOnce(&mut Queue, &mut Context<I>, &mut VecDeque<TargetEvent>),
     ) {
         let Some(queue) = self.queues.get_mut(owner as usize) else { return };
         action(queue, &mut self.cx, &mut self.arrivals);
@@ -129,9 +129,9 @@ impl<I: Io> Worker<I> {
     }
 
     /// Reads from a listed queue, answers what can be answered at once, and sends.
-    fn serve(&mut self, owner: Owner) {
+    fn serve(&mut self, owner: ConnId) {
         let queue = &mut self.queues[owner as usize];
-        queue.link.hold(queue.aside.has_its_part(self.cx.admission.room));
+        queue.link.pause_reading(queue.aside.has_its_part(self.cx.admission.room));
         let appetite = queue.link.poll(&mut self.cx.io, &mut self.scratch, &mut self.arrivals);
         queue.take(&mut self.cx, &mut self.arrivals);
         self.cx.now = self.cx.io.now();
@@ -141,12 +141,12 @@ impl<I: Io> Worker<I> {
             queue.fail(&mut self.cx, &error, &mut self.arrivals);
             queue.take(&mut self.cx, &mut self.arrivals);
         }
-        queue.listed = appetite == Appetite::Ready;
+        queue.listed = appetite == PollState::Ready;
         if queue.is_gone() {
             self.queues.remove(owner as usize);
         } else if queue.listed {
             self.listed.push_back(owner);
-        } else if appetite == Appetite::Starved && !self.starved.contains(&owner) {
+        } else if appetite == PollState::NoBuffer && !self.starved.contains(&owner) {
             self.starved.push_back(owner);
         }
     }
@@ -159,7 +159,7 @@ impl<I: Io> Worker<I> {
                 self.visit(owner, |_, _, _| ());
             }
         }
-        self.cx.pacer.wake_at = Moment::NEVER;
+        self.cx.pacer.wake_at = Timestamp::NEVER;
         let mut refusals = 0;
         while refusals < self.cx.admission.lines()
             && let Some(RequestId { owner, tag }) = self.cx.admission.next()
@@ -183,10 +183,10 @@ impl<I: Io> Worker<I> {
         if !self.cx.admission.is_under_pressure(capacity, is_stalled) {
             return;
         }
-        let error = LinkError::Misbehaved("it stalled for 3 s while others waited for buffers");
+        let error = ConnectionError::Protocol("it stalled for 3 s while others waited for buffers");
         for owner in 0..self.queues.capacity() {
             if self.queues.get(owner).is_some_and(|it| has_stalled(it, STALL_UNDER_PRESSURE)) {
-                self.visit(owner as Owner, |queue, cx, arrivals| queue.fail(cx, &error, arrivals));
+                self.visit(owner as ConnId, |queue, cx, arrivals| queue.fail(cx, &error, arrivals));
             }
         }
     }
@@ -241,7 +241,7 @@ impl<I: Io> Worker<I> {
     fn catch_up(&mut self) {
         self.cx.catch_up();
         if mem::replace(&mut self.version, self.cx.contents.version) != self.version {
-            for owner in 0..self.queues.capacity() as Owner {
+            for owner in 0..self.queues.capacity() as ConnId {
                 self.visit(owner, |queue, cx, arrivals| queue.catch_up(cx, arrivals));
             }
         }
@@ -250,7 +250,7 @@ impl<I: Io> Worker<I> {
     fn accept(&mut self, (incoming, seat): Newcomer<I>) {
         self.cx.catch_up();
         self.queues_accepted += 1;
-        let (owner, peer) = (self.queues.vacant_key() as Owner, incoming.peer);
+        let (owner, peer) = (self.queues.vacant_key() as ConnId, incoming.peer);
         let place = Place { worker: self.cx.worker, owner, serial: self.queues_accepted };
         match Queue::accept(&mut self.cx, incoming, seat, place) {
             Ok(queue) => {
@@ -266,7 +266,7 @@ impl<I: Io> Worker<I> {
     fn tick(&mut self) {
         let now = self.cx.now;
         let out_of_time = self.stop_by.is_some_and(|stop_by| now >= stop_by);
-        for owner in 0..self.queues.capacity() as Owner {
+        for owner in 0..self.queues.capacity() as ConnId {
             self.visit(owner, |queue, cx, arrivals| match out_of_time {
                 true => queue.close(cx, arrivals),
                 false => queue.tick(cx, arrivals),
@@ -274,6 +274,6 @@ impl<I: Io> Worker<I> {
         }
         self.relieve_pressure();
         let interval = if self.stop_by.is_some() { STOPPING_TICK } else { TICK };
-        self.tick_at = if self.queues.is_empty() { Moment::NEVER } else { now + interval };
+        self.tick_at = if self.queues.is_empty() { Timestamp::NEVER } else { now + interval };
     }
 }

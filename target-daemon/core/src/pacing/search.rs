@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 
 use super::arbiter::Usage;
 use super::{TURNOVER, UNIT};
@@ -38,14 +38,14 @@ pub(super) struct Search {
     evidence: f64,
     trial: Trial,
     rest: Duration,
-    rest_until: Moment,
+    rest_until: Timestamp,
 }
 
 #[derive(Default)]
 struct Trial {
-    began: Moment,
+    began: Timestamp,
     phase: u32,
-    phase_began: Moment,
+    phase_began: Timestamp,
     done_in_phase: u64,
     /// For narrow phases and for wide ones: the best total rate, since a stall says nothing of the
     /// window, and each host's work.
@@ -57,7 +57,7 @@ struct Trial {
 }
 
 impl Search {
-    pub(super) fn new(now: Moment) -> Self {
+    pub(super) fn new(now: Timestamp) -> Self {
         let (leaders, level, evidence) = Default::default();
         Self { leaders, level, evidence, trial: Trial::new(now), rest: RESTS[0], rest_until: now }
     }
@@ -67,7 +67,7 @@ impl Search {
     }
 
     /// Takes in what each host has done since the last call.
-    pub(super) fn observe(&mut self, hosts: impl Iterator<Item = (u64, Usage)>, now: Moment) {
+    pub(super) fn observe(&mut self, hosts: impl Iterator<Item = (u64, Usage)>, now: Timestamp) {
         self.trial.observe(hosts, now);
         let Trial { phase, began, phase_began, .. } = self.trial;
         let is_long = phase.is_multiple_of(2) && phase_began.since(began) >= LONG_TRIAL;
@@ -77,7 +77,7 @@ impl Search {
         }
     }
 
-    fn begin(&mut self, trial: &Trial, now: Moment) {
+    fn begin(&mut self, trial: &Trial, now: Timestamp) {
         let ahead = trial.ahead();
         if ahead.len() < trial.done.len() && now >= self.rest_until {
             let unhindered = (trial.peak as f64).max(trial.best[0] * TURNOVER.as_secs_f64());
@@ -85,7 +85,7 @@ impl Search {
         }
     }
 
-    fn conclude(&mut self, trial: &Trial, now: Moment) {
+    fn conclude(&mut self, trial: &Trial, now: Timestamp) {
         self.leaders.retain(|host| trial.held.contains(host));
         let is_other = |host: &u64| !self.leaders.contains(host);
         let (leader, other) = (trial.most(|host| !is_other(host)), trial.most(is_other));
@@ -117,7 +117,7 @@ impl Search {
 }
 
 impl Trial {
-    fn new(now: Moment) -> Self {
+    fn new(now: Timestamp) -> Self {
         Self { began: now, phase_began: now, ..Self::default() }
     }
 
@@ -125,7 +125,7 @@ impl Trial {
         self.phase as usize % 2
     }
 
-    fn observe(&mut self, hosts: impl Iterator<Item = (u64, Usage)>, now: Moment) {
+    fn observe(&mut self, hosts: impl Iterator<Item = (u64, Usage)>, now: Timestamp) {
         let side = self.side();
         for (host, Usage { done, peak, was_held }) in hosts.filter(|it| it.1.done > 0) {
             self.done.entry(host).or_default()[side] += done as f64;
@@ -171,7 +171,7 @@ mod tests {
     /// Each host's commands a second, on a drive that takes 100 µs for each of `lanes` at once. A
     /// host is a depth, and the most that it asks for. `noise` scales the drive's speed.
     fn run(lanes: f64, hosts: &[(f64, f64)], noise: &[f64]) -> Vec<f64> {
-        let (mut search, mut means) = (Search::new(Moment(0)), vec![0.0; hosts.len()]);
+        let (mut search, mut means) = (Search::new(Timestamp(0)), vec![0.0; hosts.len()]);
         for (step, noise) in (1..=2000).zip(noise.iter().cycle()) {
             let limit =
                 |host| search.window(host).map(|it| (it as f64 / UNIT as f64).round().max(1.0));
@@ -189,7 +189,7 @@ mod tests {
             };
             search.observe(
                 (0..hosts.len()).map(|host| (host as u64, usage(host))),
-                Moment(step * 8_000_000),
+                Timestamp(step * 8_000_000),
             );
             means.iter_mut().zip(rates).for_each(|(mean, rate)| *mean += rate / 2000.0);
         }

@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farblock_fabric::Moment;
+use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
-use farblock_fabric::target::Arrival;
+use farblock_fabric::target::TargetEvent;
 use farblock_nvme::auth::{ControllerExchange, Failure, MESSAGE_BYTES, Names, Progress};
 use farblock_nvme::fabrics::Authentication;
 use farblock_nvme::{Command, Direction, Nqn, Status};
@@ -32,7 +32,7 @@ pub(super) struct Trial {
     stage: Step,
     /// What the host is to fetch next.
     answer: Option<Vec<u8>>,
-    deadline: Moment,
+    deadline: Timestamp,
 }
 
 enum Step {
@@ -103,7 +103,7 @@ impl Queue {
     }
 
     /// `None` unless it has connected as a host that has a key.
-    fn open_trial(&self, contents: &Contents, now: Moment) -> Option<Box<Trial>> {
+    fn open_trial(&self, contents: &Contents, now: Timestamp) -> Option<Box<Trial>> {
         let (subsystem, controller) = self.association()?;
         let (whole, host) = (contents.subsystems.get(subsystem)?, &controller.host.nqn);
         let (keys, terms) = (whole.keys_of(host)?.clone(), whole.terms.clone());
@@ -113,7 +113,7 @@ impl Queue {
         Some(Box::new(Trial { case, stage, answer: None, deadline: now + PATIENCE }))
     }
 
-    fn give_message(&mut self, tag: u16, now: Moment) -> Result<Answer, Status> {
+    fn give_message(&mut self, tag: u16, now: Timestamp) -> Result<Answer, Status> {
         let mut into = self.requests[tag.into()].buffers.output.take().expect("it has a length");
         let due = &mut self.trial.as_mut().ok_or(Status::SEQUENCE_ERROR)?.answer;
         if due.as_ref().ok_or(Status::SEQUENCE_ERROR)?.len() > into.len() {
@@ -134,7 +134,7 @@ impl Queue {
         &mut self,
         cx: &mut Context<impl Io>,
         verdict: Verdict,
-        arrivals: &mut VecDeque<Arrival>,
+        arrivals: &mut VecDeque<TargetEvent>,
     ) {
         // A key that has been changed meanwhile must not pass.
         self.catch_up(cx, arrivals);
@@ -167,7 +167,7 @@ impl Queue {
 
     /// Whether it has failed, and its host has had the time to hear that. A bound queue forgets an
     /// exchange that its host has given up.
-    pub(super) fn has_failed_trial(&mut self, now: Moment) -> bool {
+    pub(super) fn has_failed_trial(&mut self, now: Timestamp) -> bool {
         let is_bound = self.binding.is_some();
         let is_idle = |it: &Trial| matches!(it.stage, Step::Awaiting(_) | Step::Passed);
         self.trial.take_if(|it| is_bound && now > it.deadline && is_idle(it));
@@ -203,7 +203,7 @@ impl Trial {
         Some(exchange)
     }
 
-    fn fail(&mut self, answer: Option<Vec<u8>>, now: Moment) {
+    fn fail(&mut self, answer: Option<Vec<u8>>, now: Timestamp) {
         self.deadline = now + if answer.is_some() { PATIENCE } else { PARTING };
         (self.stage, self.answer) = (Step::Failed, answer);
     }
