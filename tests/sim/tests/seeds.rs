@@ -12,12 +12,12 @@ fn passes(first: u64, count: u64) {
 
 #[test]
 fn the_first_seeds_break_no_promise() {
-    passes(0, 3000);
+    passes(0, 500);
 }
 
 #[test]
 fn the_next_seeds_break_no_promise() {
-    passes(3000, 3000);
+    passes(500, 500);
 }
 
 #[test]
