@@ -4,7 +4,8 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma fuzz lint release simulate test test-asan test-cluster test-cross test-iwarp
+.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma fuzz lint release simulate
+.PHONY: test test-asan test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -17,15 +18,37 @@ demo: build
 demo-rdma: build
 	tests/lab/guest scripts/demo "$(BIN)"
 
-# All tests but the cluster's. `make test ONLY=mount` runs those with that in their name.
+# Always the whole workspace, so that features unify one way and nothing is built twice.
+TEST = $(CARGO) test --locked --workspace --no-fail-fast
+
+# The first tier: every test that is not ignored. One guest boots, for tests/guest/interop.rs.
+# `make test ONLY=mount` runs the tests with that in their name, those of the second tier too.
 test: build
-	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
+	$(TEST) -- $(ONLY)
+	$(if $(ONLY),$(MAKE) test-guest)
+
+# The second tier: the other cases in the guest. Each thread keeps one guest busy.
+test-guest: build
+	$(TEST) --test guest -- --ignored --test-threads 2 $(ONLY)
+
+# The third tier. Its parts run one at a time, since the cluster needs an idle machine.
+test-release:
+	$(MAKE) -j1 --keep-going test-install test-kernels crates simulate test-asan test-cross test-cluster
+
+# Installing from Git, and the Debian package under systemd.
+test-install: build
+	$(TEST) --test release -- --ignored --test-threads 1 $(ONLY)
+
+# The first tier's guest cases, on the oldest kernel that Farblock supports and on Debian's newest.
+KERNELS ?= 6.1 newest
+test-kernels: build
+	for kernel in $(KERNELS); do LAB_KERNEL=$$kernel $(TEST) --test guest -- $(ONLY) || exit; done
 
 # A replicated pair's failover and recovery, and OCFS2, on three guests each. ONLY picks one.
 test-cluster: build
 	tests/lab/kernel 6.12 >/dev/null
 	tests/lab/kernel 6.1 >/dev/null
-	$(CARGO) test --locked --workspace --test cluster -- --ignored --nocapture --test-threads 1 $(ONLY)
+	$(TEST) --test cluster -- --ignored --nocapture --test-threads 1 $(ONLY)
 
 # The tests of buffers and teardown under AddressSanitizer. ONLY picks others.
 test-asan:
@@ -57,9 +80,11 @@ lint:
 	$(CARGO) package --locked --quiet --no-verify --allow-dirty $(CRATES)
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --no-deps
 
-# The crates as a registry would get them, each built from its archive, in target/package.
+# The two programs and their libraries as a registry would get them, each built from its
+# archive, in target/package.
 # Cargo caches a crate by its version and its folder, so a used folder would check old sources.
-CRATES = $(addprefix -p farblock,-nvme -fabric -manual -target-core -target) -p farblock
+CRATES = $(addprefix -p ,$(sort $(filter farblock%,$(shell \
+	$(CARGO) tree --locked --edges normal --prefix none -p farblock -p farblock-target))))
 crates:
 	mkdir -p "$(dir $(BIN))package"
 	fresh=$$(mktemp -d "$(dir $(BIN))package/build.XXXXXX") && trap 'rm -rf "$$fresh"' EXIT && \

@@ -1,0 +1,51 @@
+//! The cases that need the guest: RDMA, the kernel's NVMe-oF, FUSE, ublk and faulty drives.
+//!
+//! `make test` runs `interop`. Every other case is marked `#[ignore]`, and `make test-guest` runs it.
+
+mod admin;
+mod admission;
+mod allocation;
+mod ana;
+mod authenticating;
+mod authentication;
+mod backing_files;
+mod block_device;
+mod claims;
+mod commands;
+mod compare_and_write;
+mod copy;
+mod demo;
+mod discards;
+mod discovery;
+mod doctor;
+mod durability;
+mod failing_drives;
+mod fencing;
+mod fuse;
+mod grants;
+mod harness;
+mod identity;
+mod import;
+mod initiator;
+mod interop;
+mod interrupted_changes;
+mod kernel_host;
+mod kernel_target;
+mod listeners;
+mod live_hosts;
+mod misbehaving_rdma;
+mod monitoring;
+mod mount;
+mod multipath;
+mod numa;
+mod offline;
+mod page_cache;
+mod passthrough;
+mod power_loss;
+mod promotion;
+mod rdma_memory;
+mod referrals;
+mod refusals;
+mod reused_ids;
+mod sharing;
+mod user;
