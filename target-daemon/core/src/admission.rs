@@ -19,8 +19,8 @@ use farblock_fabric::target::MAX_TRANSFER_BYTES;
 use farblock_fabric::{Account, Buf, Purpose};
 
 use crate::aside::{Holder, Room, SetAside, Total};
-use crate::census::Party;
-use crate::context::RequestId;
+use crate::handles::RequestId;
+use crate::listen::limits::Peer;
 use crate::pacing::Pace;
 
 /// The longest transfer that counts as short.
@@ -70,7 +70,7 @@ pub(crate) struct Admission {
     aside_for: BTreeMap<Option<usize>, Total>,
     /// How many queues have set some aside.
     pub holders: Total,
-    hosts: BTreeMap<Party, Weak<Shares>>,
+    hosts: BTreeMap<Peer, Weak<Shares>>,
     namespaces: BTreeMap<Option<usize>, Rc<Account>>,
     total: Rc<Account>,
     /// The shares whose lines are not empty.
@@ -93,7 +93,7 @@ impl Admission {
         }
     }
 
-    pub(crate) fn shares_of(&mut self, host: &Party) -> Rc<Shares> {
+    pub(crate) fn shares_of(&mut self, host: &Peer) -> Rc<Shares> {
         self.hosts.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
             let shares = Rc::new(Shares {
                 account: Account::new(&[]),

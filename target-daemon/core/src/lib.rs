@@ -3,50 +3,67 @@
 //! Describe what to serve with [`export`], start a [`Target`], and tell it where to listen.
 //! [`Target::reconfigure`] and [`Target::bind`] change it while it runs.
 //!
-//! To follow one write through the source, read `worker`, `queue::request`, `commands::media` and
-//! `queue::disk`, in that order. `roster` and `gate` decide when it may start.
+//! # One write, from wire to disk and back
+//!
+//! | Step | File |
+//! |---|---|
+//! | The worker polls a connection, and hands the SQE to its queue | `worker.rs` |
+//! | The command is parsed and its blocks are checked | `commands/nvm/parse.rs` |
+//! | The queue reserves the command's memory, and fetches its data | `queue/request.rs` |
+//! | It passes the gate, and goes to the disk | `queue/disk.rs` |
+//! | The disk's result becomes a status | `commands/nvm/mod.rs` |
+//! | The CQE is sent | `queue/request.rs` |
+//!
+//! The gate asks three things. `queue/channel.rs` knows whether the host may write,
+//! `subsystem/controller_table/` whether a dead controller's queue is still open, and
+//! `namespace/range_lock.rs` whether an earlier write to the same blocks must land first.
+//!
+//! # Which thread owns what
+//!
+//! A module uses only those below it in this table.
+//!
+//! | Module | Owner | Holds |
+//! |---|---|---|
+//! | `target/` | The caller | [`Target`]: starting, changing, inspecting and stopping |
+//! | `worker.rs` | One core | The event loop |
+//! | `queue/` | One core | A queue pair and its requests |
+//! | `commands/` | One core | The meaning of the Fabrics, admin and NVM commands |
+//! | `subsystem/` | Shared among cores | The configuration snapshot, subsystems and controllers |
+//! | `namespace/` | Shared among cores | A namespace's storage, locks and users |
+//! | `listen/` | Its own threads | Acceptors, connection limits, and authentication's arithmetic |
+//! | `mailbox/` | Shared among cores | Messages to workers, and drains |
+//! | `export/`, `reservations/` | Any thread | Plain data: what is served, and who has reserved it |
 
 #![forbid(unsafe_code)]
 
-mod acceptor;
 mod admission;
-mod ana;
 mod aside;
-mod catalog;
-mod census;
-mod changes;
-mod checks;
 mod commands;
-mod context;
-mod controller;
+mod error;
 pub mod export;
-mod gate;
-mod health;
-mod holds;
-mod id_history;
-mod inspect;
-mod listeners;
+mod handles;
+mod host;
+mod listen;
 mod mailbox;
-mod offline;
+mod namespace;
 mod pacing;
 mod plan;
 mod queue;
 mod reservations;
-mod roster;
+mod settings;
+mod stats;
 #[doc(hidden)]
 pub mod stepped;
-mod tally;
+mod subsystem;
 mod target;
-mod tenant;
-mod usage;
-mod verifier;
 mod worker;
 
-pub use ana::AnaState;
-pub use changes::ChangeError;
+pub use error::{ChangeError, StartError, StopError};
 pub use farblock_fabric::{Address, Endpoint, Transport};
 pub use farblock_nvme::Nqn;
-pub use inspect::{ControllerInfo, QueueInfo, Registrant, ReservationInfo};
-pub use listeners::NewListeners;
-pub use tally::{Counters, Latency};
-pub use target::{Settings, StartError, StopError, Target};
+pub use settings::Settings;
+pub use stats::{Counters, Latency};
+pub use subsystem::ana::AnaState;
+pub use target::Target;
+pub use target::inspect::{ControllerInfo, QueueInfo, Registrant, ReservationInfo};
+pub use target::listeners::NewListeners;

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 
 use farblock_fabric::{CHUNK_BYTES, PoolSize, Size, Transport, cores, memlock};
 
-use crate::target::{Settings, StartError};
+use crate::error::StartError;
+use crate::settings::Settings;
 
 const DEFAULT_WORKER_BYTES: u64 = 256 << 20;
 
@@ -23,7 +24,7 @@ pub(crate) struct Plan {
     worker_bytes: u64,
     /// How many of the first workers the memlock limit lets use RDMA.
     pub rdma_workers: usize,
-    /// What each of those may pin.
+    /// How many bytes each RDMA worker may pin.
     pub rdma_bytes: u64,
 }
 
@@ -53,7 +54,8 @@ impl Plan {
         })
     }
 
-    /// The workers that can use `transport` and are on the cores `near`. If none is, all that can.
+    /// The workers that can use `transport` and run on the cores `near`. If there are none, all
+    /// workers that can use it.
     pub(crate) fn workers_for(
         &self,
         transport: Transport,
@@ -67,11 +69,11 @@ impl Plan {
     }
 
     /// Whether the memlock limit costs RDMA workers or memory.
-    pub(crate) fn is_cramped(&self) -> bool {
+    pub(crate) fn is_limited_by_memlock(&self) -> bool {
         self.rdma_workers < self.cores.len() || self.rdma_bytes < self.worker_bytes
     }
 
-    /// A worker's pool, in full or as far as it may pin it.
+    /// The size of a worker's pool: all of it, or only as much as the worker may pin.
     pub(crate) fn pool(&self, pinned: bool) -> PoolSize {
         let bytes = if pinned { self.rdma_bytes } else { self.worker_bytes };
         let whole = bytes as usize / CHUNK_BYTES * CHUNK_BYTES;

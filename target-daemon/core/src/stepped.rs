@@ -7,12 +7,13 @@ use std::task::Waker;
 use farblock_fabric::Endpoint;
 use farblock_fabric::io::{Incoming, Io};
 
-use crate::acceptor::Newcomer;
-use crate::ana::{AnaState, Port};
 use crate::aside::{LEAST_PART, Room};
-use crate::catalog::Catalog;
-use crate::census::{Census, Descriptors};
 use crate::export::SubsystemExport;
+use crate::listen::acceptor::NewConnection;
+use crate::listen::limits::{ConnectionLimits, Descriptors};
+use crate::settings::Settings;
+use crate::subsystem::ana::{AnaState, Port};
+use crate::subsystem::config::SharedConfig;
 use crate::worker::Worker;
 
 /// Little, so that queues are sometimes left unread, and data is sometimes dropped.
@@ -20,9 +21,9 @@ const ROOM: Room = Room { shared: 16 << 10, overdraft: LEAST_PART + (16 << 10) }
 
 /// The real workers, each on an [`Io`] whose turns never wait.
 pub struct Target<I: Io> {
-    catalog: Arc<Catalog>,
-    census: Arc<Census>,
-    workers: Vec<(Worker<I>, Sender<Newcomer<I>>)>,
+    shared: Arc<SharedConfig>,
+    limits: Arc<ConnectionLimits>,
+    workers: Vec<(Worker<I>, Sender<NewConnection<I>>)>,
 }
 
 impl<I: Io> Target<I> {
@@ -44,23 +45,28 @@ impl<I: Io> Target<I> {
         listeners: &[Endpoint],
         machines: Vec<I>,
     ) -> Self {
-        let catalog =
-            Arc::new(Catalog::new(exports, [identity, instance], Arc::default(), machines.len()));
-        catalog.set_ports(
+        let shared = Arc::new(SharedConfig::new(
+            exports,
+            &Settings { identity, ..Settings::default() },
+            instance,
+            Arc::default(),
+            machines.len(),
+        ));
+        shared.set_ports(
             listeners.iter().zip(1..).map(|(&it, id)| Arc::new(Port::new(it, id))).collect(),
         );
         let workers = machines.into_iter().enumerate().map(|(index, io)| {
             let (sender, incoming) = mpsc::channel();
-            (Worker::new(io, index, catalog.clone(), incoming, ROOM), sender)
+            (Worker::new(io, index, shared.clone(), incoming, ROOM), sender)
         });
-        Self { workers: workers.collect(), catalog, census: Census::new(None, None) }
+        Self { workers: workers.collect(), shared, limits: ConnectionLimits::new(None, None) }
     }
 
     /// Hands a new connection to a worker.
     pub fn deal(&self, worker: usize, incoming: Incoming<I>) {
-        if let Ok(seat) = self.census.admit(incoming.peer.socket.ip(), Descriptors::AMPLE) {
-            _ = self.workers[worker].1.send((incoming, seat));
-            self.catalog.mailboxes.wake(worker);
+        if let Ok(permit) = self.limits.admit(incoming.peer.socket.ip(), Descriptors::AMPLE) {
+            _ = self.workers[worker].1.send((incoming, permit));
+            self.shared.mailboxes.wake(worker);
         }
     }
 
@@ -72,18 +78,18 @@ impl<I: Io> Target<I> {
         state: AnaState,
     ) -> Box<dyn Fn() -> bool> {
         let draining =
-            self.catalog.set_ana(|it| it == listener, group, state, Waker::noop().clone());
+            self.shared.set_ana(|it| it == listener, group, state, Waker::noop().clone());
         Box::new(move || draining.is_over())
     }
 
     /// Serves `exports` from now on.
     pub fn reconfigure(&self, exports: Vec<SubsystemExport>) {
-        self.catalog.reconfigure(exports, Waker::noop().clone());
+        self.shared.reconfigure(exports, Waker::noop().clone());
     }
 
     /// Gives a worker one turn.
     pub fn turn(&mut self, worker: usize) {
         self.workers[worker].0.turn();
-        while self.catalog.verifier.work(&self.catalog.mailboxes) {}
+        while self.shared.auth_workers.run_one(&self.shared.mailboxes) {}
     }
 }

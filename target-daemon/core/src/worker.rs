@@ -1,4 +1,5 @@
-//! One core's loop. It owns its queues for life, and shares nothing per I/O with other cores.
+//! The worker: one core's event loop. It owns its queues for life, and its I/O writes no memory
+//! that other cores use.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -8,16 +9,18 @@ use std::time::Duration;
 
 use farblock_fabric::io::{ConnId, Event, Io};
 use farblock_fabric::target::{PollState, TargetEvent, in_capsule_bytes};
-use farblock_fabric::{ConnectionError, Purpose, ReadBuffer, Timestamp, Transport};
+use farblock_fabric::{Purpose, ReadBuffer, Timestamp, Transport};
 use slab::Slab;
 
-use crate::acceptor::Newcomer;
 use crate::aside::Room;
-use crate::catalog::Catalog;
-use crate::context::{Context, RequestId};
-use crate::gate::{Cause, Drain};
-use crate::mailbox::{Mail, Place};
+use crate::handles::{QueueHandle, RequestId};
+use crate::listen::acceptor::NewConnection;
+use crate::mailbox::Message;
+use crate::mailbox::drain::{Cause, Drain};
 use crate::queue::Queue;
+use crate::queue::error::QueueError;
+use crate::queue::worker_context::WorkerContext;
+use crate::subsystem::config::SharedConfig;
 
 /// How often deadlines are checked, and how often while stopping.
 const TICK: Duration = Duration::from_millis(250);
@@ -27,59 +30,59 @@ const STOPPING_TICK: Duration = Duration::from_millis(10);
 const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(3);
 
 /// How long hosts have to finish their commands when the target stops.
-const GRACE: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Worker<I: Io> {
-    cx: Context<I>,
-    incoming: Receiver<Newcomer<I>>,
-    /// By owner.
+    cx: WorkerContext<I>,
+    incoming: Receiver<NewConnection<I>>,
+    /// The worker's queues, by [`ConnId`].
     queues: Slab<Queue>,
     queues_accepted: u64,
-    /// No queue goes by older contents than these.
-    version: u64,
-    /// The queues to poll and flush in this turn or the next.
+    /// Every queue has seen at least this epoch of the configuration.
+    epoch: u64,
+    /// The queues to poll and flush in this round or the next.
     listed: VecDeque<ConnId>,
-    /// The queues whose next command has data for which there was no room.
+    /// The queues that could not read their next capsule for want of a buffer.
     starved: VecDeque<ConnId>,
     tick_at: Timestamp,
-    /// When to close whatever is still open.
+    /// Set once the target is stopping: when to close the queues that are still open.
     stop_by: Option<Timestamp>,
-    scratch: ReadBuffer,
-    arrivals: VecDeque<TargetEvent>,
+    read_buffer: ReadBuffer,
+    events: VecDeque<TargetEvent>,
 }
 
 impl<I: Io> Worker<I> {
     pub(crate) fn new(
         io: I,
         index: usize,
-        catalog: Arc<Catalog>,
-        incoming: Receiver<Newcomer<I>>,
+        shared: Arc<SharedConfig>,
+        incoming: Receiver<NewConnection<I>>,
         room: Room,
     ) -> Self {
-        catalog.mailboxes.open(index, io.waker());
+        shared.mailboxes.open(index, io.waker());
         let mut worker = Self {
-            cx: Context::new(io, index, catalog, room),
+            cx: WorkerContext::new(io, index, shared, room),
             incoming,
             queues: Slab::new(),
             queues_accepted: 0,
-            version: 0,
+            epoch: 0,
             listed: VecDeque::new(),
             starved: VecDeque::new(),
             tick_at: Timestamp::NEVER,
             stop_by: None,
-            scratch: ReadBuffer::default(),
-            arrivals: VecDeque::new(),
+            read_buffer: ReadBuffer::default(),
+            events: VecDeque::new(),
         };
-        worker.read_mail();
+        worker.read_messages();
         worker
     }
 
-    /// Serves until it has been told to stop and every disk operation is over.
+    /// Serves until the worker has been told to stop and every disk operation has completed.
     pub(crate) fn run(mut self) {
         while self.stop_by.is_none() || !self.queues.is_empty() {
             self.turn();
         }
-        self.cx.catalog.mailboxes.close(self.cx.worker);
+        self.cx.shared.mailboxes.close(self.cx.worker);
     }
 
     pub(crate) fn turn(&mut self) {
@@ -91,122 +94,126 @@ impl<I: Io> Worker<I> {
             self.tick();
         }
         for _ in 0..self.listed.len() {
-            let owner = self.listed.pop_front().expect("only this loop takes from the list");
-            self.serve(owner);
+            let conn_id = self.listed.pop_front().expect("only this loop takes from the list");
+            self.serve(conn_id);
         }
-        self.cx.pacer.report(&self.cx.catalog.arbiter, self.cx.now);
+        self.cx.pacer.report(&self.cx.shared.arbiter, self.cx.now);
         self.admit_waiting();
     }
 
     fn take_events(&mut self) {
         while let Some(event) = self.cx.io.event() {
             match event {
-                Event::Woken => self.read_mail(),
+                Event::Woken => self.read_messages(),
                 Event::Freed | Event::Foreign { .. } => {}
-                Event::Connection(owner, event) => {
-                    self.visit(owner, |queue, _, arrivals| queue.link.handle(event, arrivals))
+                Event::Connection(conn_id, event) => {
+                    self.visit(conn_id, |queue, _, events| queue.connection.handle(event, events))
                 }
                 Event::Disk { token, result, buffer } => {
-                    let RequestId { owner, tag } = RequestId::from_token(token);
-                    self.visit(owner, |queue, cx, _| queue.disk_done(cx, tag, result, buffer));
+                    let RequestId { conn_id, tag } = RequestId::from_token(token);
+                    self.visit(conn_id, |queue, cx, _| queue.disk_done(cx, tag, result, buffer));
                 }
             }
         }
     }
 
-    /// Does something to a queue, lets it act on what came of that, and lists it.
+    /// Runs `action` on a queue, has the queue handle the resulting events, and lists it for a
+    /// flush.
     fn visit(
         &mut self,
-        owner: ConnId,
-        action: impl FnOnce(&mut Queue, &mut Context<I>, &mut VecDeque<TargetEvent>),
+        conn_id: ConnId,
+        action: impl FnOnce(&mut Queue, &mut WorkerContext<I>, &mut VecDeque<TargetEvent>),
     ) {
-        let Some(queue) = self.queues.get_mut(owner as usize) else { return };
-        action(queue, &mut self.cx, &mut self.arrivals);
-        queue.take(&mut self.cx, &mut self.arrivals);
+        let Some(queue) = self.queues.get_mut(conn_id as usize) else { return };
+        action(queue, &mut self.cx, &mut self.events);
+        queue.handle_events(&mut self.cx, &mut self.events);
         if !mem::replace(&mut queue.listed, true) {
-            self.listed.push_back(owner);
+            self.listed.push_back(conn_id);
         }
     }
 
-    /// Reads from a listed queue, answers what can be answered at once, and sends.
-    fn serve(&mut self, owner: ConnId) {
-        let queue = &mut self.queues[owner as usize];
-        queue.link.pause_reading(queue.aside.has_its_part(self.cx.admission.room));
-        let appetite = queue.link.poll(&mut self.cx.io, &mut self.scratch, &mut self.arrivals);
-        queue.take(&mut self.cx, &mut self.arrivals);
+    /// Reads from a listed queue, completes what can be completed at once, and sends the responses.
+    fn serve(&mut self, conn_id: ConnId) {
+        let queue = &mut self.queues[conn_id as usize];
+        queue.connection.pause_reading(queue.aside.has_its_part(self.cx.admission.room));
+        let poll_state =
+            queue.connection.poll(&mut self.cx.io, &mut self.read_buffer, &mut self.events);
+        queue.handle_events(&mut self.cx, &mut self.events);
         self.cx.now = self.cx.io.now();
         self.take_events();
-        let queue = &mut self.queues[owner as usize];
-        if let Err(error) = queue.link.flush(&mut self.cx.io) {
-            queue.fail(&mut self.cx, &error, &mut self.arrivals);
-            queue.take(&mut self.cx, &mut self.arrivals);
+        let queue = &mut self.queues[conn_id as usize];
+        if let Err(error) = queue.connection.flush(&mut self.cx.io) {
+            queue.fail(&mut self.cx, &error.into(), &mut self.events);
+            queue.handle_events(&mut self.cx, &mut self.events);
         }
-        queue.listed = appetite == PollState::Ready;
+        queue.listed = poll_state == PollState::Ready;
         if queue.is_gone() {
-            self.queues.remove(owner as usize);
+            self.queues.remove(conn_id as usize);
         } else if queue.listed {
-            self.listed.push_back(owner);
-        } else if appetite == PollState::NoBuffer && !self.starved.contains(&owner) {
-            self.starved.push_back(owner);
+            self.listed.push_back(conn_id);
+        } else if poll_state == PollState::NoBuffer && !self.starved.contains(&conn_id) {
+            self.starved.push_back(conn_id);
         }
     }
 
-    /// Gives the memory and the room that this turn has freed to whoever has waited longest.
+    /// Gives the memory that this round has freed to the requests that have waited longest.
     fn admit_waiting(&mut self) {
         let largest = in_capsule_bytes(Transport::Tcp);
         if !self.starved.is_empty() && self.cx.io.allocate(Purpose::Capsule, largest).is_some() {
-            while let Some(owner) = self.starved.pop_front() {
-                self.visit(owner, |_, _, _| ());
+            while let Some(conn_id) = self.starved.pop_front() {
+                self.visit(conn_id, |_, _, _| ());
             }
         }
         self.cx.pacer.wake_at = Timestamp::NEVER;
         let mut refusals = 0;
         while refusals < self.cx.admission.lines()
-            && let Some(RequestId { owner, tag }) = self.cx.admission.next()
+            && let Some(RequestId { conn_id, tag }) = self.cx.admission.next()
         {
-            let admitted = self.queues[owner as usize].admit(&mut self.cx, tag);
+            let admitted = self.queues[conn_id as usize].admit(&mut self.cx, tag);
             self.cx.admission.rotate(admitted);
             refusals = if admitted { 0 } else { refusals + 1 };
             if admitted {
-                self.visit(owner, |_, _, _| ());
+                self.visit(conn_id, |_, _, _| ());
             }
         }
     }
 
-    /// While hosts wait for memory, takes it from those that have been stalled for too long.
+    /// While hosts wait for memory, closes the queues that have stalled a transfer for too long.
     fn relieve_pressure(&mut self) {
         let (now, capacity) = (self.cx.now, self.cx.io.capacity(Purpose::Transfer));
         let has_stalled =
             |queue: &Queue, span| queue.stalled_since().is_some_and(|it| now > it + span);
         let is_stalled =
-            |id: RequestId| has_stalled(&self.queues[id.owner as usize], Duration::ZERO);
+            |id: RequestId| has_stalled(&self.queues[id.conn_id as usize], Duration::ZERO);
         if !self.cx.admission.is_under_pressure(capacity, is_stalled) {
             return;
         }
-        let error = ConnectionError::Protocol("it stalled for 3 s while others waited for buffers");
-        for owner in 0..self.queues.capacity() {
-            if self.queues.get(owner).is_some_and(|it| has_stalled(it, STALL_UNDER_PRESSURE)) {
-                self.visit(owner as ConnId, |queue, cx, arrivals| queue.fail(cx, &error, arrivals));
+        let error = QueueError::StalledUnderPressure(STALL_UNDER_PRESSURE);
+        for conn_id in 0..self.queues.capacity() {
+            if self.queues.get(conn_id).is_some_and(|it| has_stalled(it, STALL_UNDER_PRESSURE)) {
+                self.visit(conn_id as ConnId, |queue, cx, events| queue.fail(cx, &error, events));
             }
         }
     }
 
-    fn read_mail(&mut self) {
-        for mail in self.cx.catalog.mailboxes.take(self.cx.worker) {
-            match mail {
-                Mail::Evict(place) => self.visit(place.owner, |queue, cx, arrivals| {
-                    if queue.place == place {
-                        queue.close(cx, arrivals);
+    fn read_messages(&mut self) {
+        for message in self.cx.shared.mailboxes.take(self.cx.worker) {
+            match message {
+                Message::Evict(handle) => self.visit(handle.conn_id, |queue, cx, events| {
+                    if queue.handle == handle {
+                        queue.close(cx, events);
                     }
                 }),
-                Mail::Drain(drain) => self.drain(&drain),
-                Mail::Verdict(place, verdict) => self.visit(place.owner, |queue, cx, arrivals| {
-                    if queue.place == place {
-                        queue.hear(cx, *verdict, arrivals);
-                    }
-                }),
-                Mail::Stop => {
-                    (self.stop_by, self.tick_at) = (Some(self.cx.now + GRACE), self.cx.now);
+                Message::Drain(drain) => self.drain(&drain),
+                Message::AuthResult(handle, result) => {
+                    self.visit(handle.conn_id, |queue, cx, events| {
+                        if queue.handle == handle {
+                            queue.auth_job_done(cx, *result, events);
+                        }
+                    })
+                }
+                Message::Stop => {
+                    (self.stop_by, self.tick_at) = (Some(self.cx.now + DRAIN_TIMEOUT), self.cx.now);
                     self.queues.iter_mut().for_each(|(_, queue)| queue.drain());
                 }
             }
@@ -216,43 +223,43 @@ impl<I: Io> Worker<I> {
         {
             self.accept(incoming);
         }
-        for RequestId { owner, tag } in mem::take(&mut self.cx.gated) {
-            self.visit(owner, |queue, cx, _| queue.submit(cx, tag));
+        for RequestId { conn_id, tag } in mem::take(&mut self.cx.gated) {
+            self.visit(conn_id, |queue, cx, _| queue.submit(cx, tag));
         }
     }
 
     fn drain(&mut self, drain: &Arc<Drain>) {
-        if let Cause::Rules { .. } = drain.cause {
-            self.catch_up();
-            self.cx.refresh(&drain.namespaces);
-            // Hosts may be owed events.
+        if let Cause::Access { .. } = drain.cause {
+            self.refresh();
+            self.cx.refresh_channels(&drain.namespaces);
+            // The change may call for asynchronous events, which the tick sends.
             self.tick_at = self.tick_at.min(self.cx.now);
         } else if drain
             .namespaces
             .iter()
-            .all(|&index| self.cx.views.get(index).is_none_or(|it| it.running == 0))
+            .all(|&index| self.cx.channels.get(index).is_none_or(|it| it.running == 0))
         {
             return;
         }
-        self.queues.iter_mut().for_each(|(_, queue)| queue.enlist(&self.cx, drain));
+        self.queues.iter_mut().for_each(|(_, queue)| queue.join_drain(&self.cx, drain));
     }
 
-    /// Makes every queue go by the newest contents.
-    fn catch_up(&mut self) {
-        self.cx.catch_up();
-        if mem::replace(&mut self.version, self.cx.contents.version) != self.version {
-            for owner in 0..self.queues.capacity() as ConnId {
-                self.visit(owner, |queue, cx, arrivals| queue.catch_up(cx, arrivals));
+    /// Makes every queue take up the newest configuration.
+    fn refresh(&mut self) {
+        self.cx.refresh();
+        if mem::replace(&mut self.epoch, self.cx.config.epoch) != self.epoch {
+            for conn_id in 0..self.queues.capacity() as ConnId {
+                self.visit(conn_id, |queue, cx, events| queue.refresh(cx, events));
             }
         }
     }
 
-    fn accept(&mut self, (incoming, seat): Newcomer<I>) {
-        self.cx.catch_up();
+    fn accept(&mut self, (incoming, permit): NewConnection<I>) {
+        self.cx.refresh();
         self.queues_accepted += 1;
-        let (owner, peer) = (self.queues.vacant_key() as ConnId, incoming.peer);
-        let place = Place { worker: self.cx.worker, owner, serial: self.queues_accepted };
-        match Queue::accept(&mut self.cx, incoming, seat, place) {
+        let (conn_id, peer) = (self.queues.vacant_key() as ConnId, incoming.peer);
+        let handle = QueueHandle { worker: self.cx.worker, conn_id, serial: self.queues_accepted };
+        match Queue::accept(&mut self.cx, incoming, permit, handle) {
             Ok(queue) => {
                 self.queues.insert(queue);
                 self.tick_at = self.tick_at.min(self.cx.now + TICK);
@@ -266,10 +273,10 @@ impl<I: Io> Worker<I> {
     fn tick(&mut self) {
         let now = self.cx.now;
         let out_of_time = self.stop_by.is_some_and(|stop_by| now >= stop_by);
-        for owner in 0..self.queues.capacity() as ConnId {
-            self.visit(owner, |queue, cx, arrivals| match out_of_time {
-                true => queue.close(cx, arrivals),
-                false => queue.tick(cx, arrivals),
+        for conn_id in 0..self.queues.capacity() as ConnId {
+            self.visit(conn_id, |queue, cx, events| match out_of_time {
+                true => queue.close(cx, events),
+                false => queue.tick(cx, events),
             });
         }
         self.relieve_pressure();

@@ -1,38 +1,35 @@
-//! What each command means. A queue moves its data and sends its answer.
+//! What each command (SQE) means. The queue moves its data and sends its completion (CQE). All of
+//! this runs on the queue's worker.
 
 pub(crate) mod admin;
-pub(crate) mod connect;
-mod discovery;
-mod features;
-mod identify;
-mod logs;
-pub(crate) mod media;
-mod properties;
-pub(crate) mod reserve;
+pub(crate) mod admin_state;
+pub(crate) mod fabrics;
+pub(crate) mod nvm;
+pub(crate) mod queue_context;
 
 use farblock_fabric::Buf;
 use farblock_nvme::Status;
 
-/// How a command ends.
+/// The status and result for a command's CQE, and any data for the host.
 #[derive(Debug)]
-pub(crate) struct Answer {
+pub(crate) struct Response {
     pub status: Status,
     pub result: u64,
     pub data: Option<Buf>,
 }
 
-impl Answer {
+impl Response {
     pub(crate) fn success(result: u64, data: Option<Buf>) -> Self {
         Self { status: Status::SUCCESS, result, data }
     }
 
-    /// The same command would fail again.
+    /// A failure with DNR set, because the same command would fail again.
     pub(crate) fn refusal(status: Status) -> Self {
         status.permanent().into()
     }
 }
 
-impl From<Status> for Answer {
+impl From<Status> for Response {
     fn from(status: Status) -> Self {
         Self { status, result: 0, data: None }
     }

@@ -15,12 +15,13 @@ use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use farblock_fabric::Timestamp;
+use farblock_fabric::{Medium, Timestamp};
+
+use self::arbiter::{FlowId, Usage};
+use crate::export::Limits;
 
 pub(crate) use self::arbiter::Arbiter;
-use self::arbiter::{FlowId, Usage};
 pub(crate) use self::limiter::Limiter;
-use crate::export::{Limits, Medium};
 
 /// The weight of a command of 4 KiB. Each further byte adds one.
 const UNIT: u64 = 32 << 10;

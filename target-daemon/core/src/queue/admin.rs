@@ -1,98 +1,56 @@
-//! Running Connect and the admin commands, some of which concern the queue's other requests.
+//! Running the admin commands, some of which concern the queue's other requests.
 
 use farblock_fabric::io::Io;
-use farblock_nvme::Status;
-use farblock_nvme::fabrics::{ConnectData, Connected};
-use zerocopy::FromBytes;
+use farblock_nvme::{Cid, Status};
 
 use super::Queue;
-use super::request::{Request, Stage, Task};
-use super::reserve::Reserving;
-use crate::commands::Answer;
-use crate::commands::admin::{EVENT_REQUESTS, Outcome, Scene};
-use crate::commands::connect::{Application, Caller, connect};
-use crate::commands::media::Job;
-use crate::context::Context;
+use super::request::Stage;
+use super::reservation::ReservationChange;
+use super::state::QueueState;
+use super::task::Task;
+use super::worker_context::WorkerContext;
+use crate::commands::Response;
+use crate::commands::admin_state::{AdminContext, MAX_ASYNC_EVENT_REQUESTS, Outcome};
+use crate::commands::nvm::NvmCommand;
 use crate::reservations::Action;
 
 impl Queue {
-    pub(super) fn connect(&mut self, cx: &mut Context<impl Io>, tag: u16) -> Answer {
-        let Request { command, buffers, .. } = &self.requests[tag.into()];
-        let Ok(data) = ConnectData::ref_from_bytes(buffers.input.as_deref().unwrap_or_default())
-        else {
-            return Answer::refusal(Status::SGL_LENGTH_INVALID);
-        };
-        let caller = Caller {
-            link: &self.link,
-            port: self.port.clone(),
-            peer: self.peer,
-            place: self.place,
-            seat: &self.seat,
-        };
-        let application = match connect(command.arguments(), data, caller, &cx.contents, cx.now) {
-            Ok(application) => application,
-            Err(refusal) => return refusal,
-        };
-        let (shape, controller) = (application.shape, &application.controller);
-        let keys = cx.contents.subsystems[&application.subsystem].keys_of(&controller.host.nqn);
-        let connected =
-            Connected::new().with_controller_id(controller.id).with_authenticate(keys.is_some());
-        if connected.authenticate() {
-            self.application = Some(Box::new(application));
-        } else if let Err(refusal) = self.bind(cx, application, None) {
-            return refusal;
-        }
-        self.shape = Some(shape);
-        Answer::success(connected.value().into(), None)
-    }
-
-    pub(super) fn bind(
+    /// Runs an admin command. `None` if it completes later.
+    pub(super) fn execute_admin(
         &mut self,
-        cx: &mut Context<impl Io>,
-        application: Application,
-        proof: Option<&str>,
-    ) -> Result<(), Answer> {
-        let subsystem = &cx.contents.subsystems[&application.subsystem];
-        let binding = application.accept(subsystem, proof, &mut self.seat, self.local, cx.now)?;
-        self.shares = cx.admission.shares_of(&self.seat.party);
-        self.binding = Some(binding);
-        Ok(())
-    }
-
-    /// Runs an admin command. `None` if it is answered later.
-    pub(super) fn administer(
-        &mut self,
-        cx: &mut Context<impl Io>,
+        cx: &mut WorkerContext<impl Io>,
         tag: u16,
-    ) -> Result<Option<Answer>, Status> {
-        let binding = self.binding.as_ref().ok_or(Status::SEQUENCE_ERROR)?;
-        let scene = Scene {
-            binding,
-            catalog: &cx.catalog,
-            contents: &cx.contents,
-            local: self.local,
+    ) -> Result<Option<Response>, Status> {
+        let QueueState::Admin(context, admin) = &mut self.state else {
+            return Err(Status::SEQUENCE_ERROR);
+        };
+        let admin_cx = AdminContext {
+            context,
+            shared: &cx.shared,
+            config: &cx.config,
+            local: self.ends.local,
             now: cx.now,
         };
         let request = &mut self.requests[tag.into()];
-        let result = match self.admin.execute(&request.command, scene)? {
+        let result = match admin.execute(&request.command, admin_cx)? {
             Outcome::Data(data) => {
                 let buffer =
                     request.buffers.output.take().filter(|buffer| buffer.len() == data.len());
                 let mut buffer = buffer.ok_or(Status::SGL_LENGTH_INVALID)?;
                 buffer.copy_from_slice(&data);
-                return Ok(Some(Answer::success(0, Some(buffer))));
+                return Ok(Some(Response::success(0, Some(buffer))));
             }
             Outcome::Done(_) if request.buffers.output.is_some() => {
                 return Err(Status::SGL_LENGTH_INVALID);
             }
             Outcome::Done(result) => result,
             Outcome::Flush => {
-                request.task = Task::Media(Job::flush_all(&binding.subsystem));
+                request.task = Task::Nvm(NvmCommand::flush_all(&context.subsystem));
                 self.execute(cx, tag);
                 return Ok(None);
             }
             Outcome::Persist(namespace, persist) => {
-                request.task = Task::Reserve(Reserving::new(
+                request.task = Task::Reservation(ReservationChange::new(
                     namespace,
                     Some((Action::Nothing, Some(persist))),
                 ));
@@ -100,7 +58,7 @@ impl Queue {
                 return Ok(None);
             }
             Outcome::AwaitEvent => {
-                if self.event_requests().count() == EVENT_REQUESTS {
+                if self.event_requests().count() == MAX_ASYNC_EVENT_REQUESTS {
                     return Err(Status::EVENT_LIMIT_EXCEEDED);
                 }
                 self.requests[tag.into()].stage = Stage::AwaitingEvent;
@@ -121,25 +79,25 @@ impl Queue {
                 0
             }
         };
-        Ok(Some(Answer::success(result, None)))
+        Ok(Some(Response::success(result, None)))
     }
 
-    /// The tag and command ID of each event request that is waiting.
-    fn event_requests(&self) -> impl Iterator<Item = (u16, u16)> {
+    /// The tag and CID of each outstanding Asynchronous Event Request.
+    fn event_requests(&self) -> impl Iterator<Item = (u16, Cid)> {
         let waiting =
             self.requests.iter().filter(|(_, request)| request.stage == Stage::AwaitingEvent);
-        waiting.map(|(tag, request)| (tag as u16, request.command.id.get()))
+        waiting.map(|(tag, request)| (tag as u16, request.command.id.into()))
     }
 
-    /// Answers the event requests for which there are events.
-    pub(super) fn give_events(&mut self, cx: &mut Context<impl Io>) {
+    /// Completes one Asynchronous Event Request for each event that is due.
+    pub(super) fn complete_async_events(&mut self, cx: &mut WorkerContext<impl Io>) {
         loop {
             let Some((tag, _)) = self.event_requests().next() else { return };
-            let binding = self.binding.as_ref().expect("it has taken an admin command");
-            let Some(event) = self.admin.take_event(binding, &cx.catalog, &cx.contents) else {
+            let QueueState::Admin(context, admin) = &mut self.state else { return };
+            let Some(event) = admin.take_event(context, &cx.shared, &cx.config) else {
                 return;
             };
-            self.complete(cx, tag, Answer::success(event.value().into(), None));
+            self.complete(cx, tag, Response::success(event.value().into(), None));
         }
     }
 }

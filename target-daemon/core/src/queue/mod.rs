@@ -1,19 +1,25 @@
-//! One connection's life: opened, bound by Connect and `authentication`, watched, closed, and gone
-//! once its last disk operation is over. `request` follows a command through it.
+//! An NVMe queue pair, which is one connection. One worker owns it, and all else in this folder.
+//!
+//! A queue is accepted, bound to a controller in `connect`, watched by `timeouts`, and closed. It
+//! is dropped once its last disk operation has completed. `request` follows one command through it.
 
 mod admin;
-mod authentication;
-mod changes;
-mod deadlines;
+mod bulk;
+mod channel;
+mod connect;
+mod coordination;
 mod disk;
+pub(crate) mod error;
 mod fused;
-mod grant;
 mod request;
-mod reserve;
-mod sweeps;
+mod reservation;
+mod state;
+mod task;
+mod timeouts;
+pub(crate) mod worker_context;
 
 use std::collections::VecDeque;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -21,68 +27,64 @@ use std::sync::Arc;
 use farblock_fabric::io::{Incoming, Io};
 use farblock_fabric::target::{Connection, MAX_TRANSFER_BYTES, TargetEvent};
 use farblock_fabric::{ConnectionError, Endpoint, Size, Timestamp};
+use farblock_nvme::{Command, Qid, Status};
 use slab::Slab;
 
-use self::authentication::Trial;
-pub(crate) use self::deadlines::DRIVE_PATIENCE;
-use self::fused::FirstHalf;
-use self::request::{Request, Stage, Task};
+use self::error::{CommandName, QueueError};
+use self::fused::FirstFused;
+use self::request::{Request, Stage};
+use self::state::QueueState;
+use self::task::Task;
+use self::worker_context::WorkerContext;
 use crate::admission::Shares;
-use crate::ana::Port;
 use crate::aside::Holder;
-use crate::census::Seat;
-use crate::commands::admin::Admin;
-use crate::commands::connect::{Application, Binding, Shape};
-use crate::context::Context;
-use crate::holds::Holds;
-use crate::mailbox::Place;
-use crate::usage::Reported;
+use crate::commands::fabrics::auth::AuthSession;
+use crate::commands::queue_context::QueueContext;
+use crate::handles::QueueHandle;
+use crate::listen::limits::ConnectionPermit;
+use crate::subsystem::ana::Port;
 
 pub(crate) struct Queue {
-    pub link: Connection,
-    pub place: Place,
+    pub connection: Connection,
+    pub handle: QueueHandle,
+    ends: Endpoints,
+    state: QueueState,
+    /// The exchange that is in progress, whether the queue's first or a later one.
+    auth: Option<Box<AuthSession>>,
+    /// The epoch of the configuration that the queue last saw.
+    epoch: u64,
+    /// Counts the connection against its address, and against its host once that has been let in.
+    permit: ConnectionPermit,
+    shares: Rc<Shares>,
+    pub aside: Rc<Holder>,
+    /// The commands in progress, by tag.
+    requests: Slab<Request>,
+    /// How many of `requests` have timed out and been completed, but are still at a drive.
+    overdue: usize,
+    first_fused: Option<Box<FirstFused>>,
+    /// The head of the submission queue (SQHD).
+    sq_head: u16,
+    /// The connection's progress through its transfers at the last tick, and when that last
+    /// changed.
+    stall: Option<(u64, Timestamp)>,
+    phase: Phase,
+    /// The queue is on its worker's list of queues to poll and flush.
+    pub listed: bool,
+}
+
+/// Where a connection came from, where it arrived, and when.
+struct Endpoints {
     local: Endpoint,
     port: Arc<Port>,
     peer: Endpoint,
     opened: Timestamp,
-    /// From Connect on.
-    shape: Option<Shape>,
-    /// From Connect until it has proved its host's key.
-    application: Option<Box<Application>>,
-    /// While it authenticates, for the first time or again.
-    trial: Option<Box<Trial>>,
-    binding: Option<Binding>,
-    /// That of the contents that it goes by.
-    version: u64,
-    /// Its host, subsystem or listener has been removed.
-    is_expelled: bool,
-    /// Its address's, until a subsystem lets its host in.
-    seat: Seat,
-    shares: Rc<Shares>,
-    pub aside: Rc<Holder>,
-    admin: Admin,
-    holds: Holds,
-    reported: Reported,
-    /// By tag.
-    requests: Slab<Request>,
-    /// How many of those have been answered, and are still at a drive.
-    overdue: usize,
-    first_half: Option<Box<FirstHalf>>,
-    /// SQHD.
-    head: u16,
-    /// When a command should next restart the keep-alive timer.
-    feed_at: Timestamp,
-    /// The link's progress at the last check, and since when it has been that.
-    stall: Option<(u64, Timestamp)>,
-    phase: Phase,
-    /// It is on its worker's list of queues to poll and flush.
-    pub listed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
     Open,
-    /// It finishes its requests and ignores new ones, which the host will send again elsewhere.
+    /// The target is stopping. The queue finishes its requests and ignores new ones, which the host
+    /// will send again elsewhere.
     Draining,
     Closing,
     Closed,
@@ -90,35 +92,30 @@ enum Phase {
 
 impl Queue {
     pub(crate) fn accept<I: Io>(
-        cx: &mut Context<I>,
+        cx: &mut WorkerContext<I>,
         incoming: Incoming<I>,
-        seat: Seat,
-        place: Place,
+        permit: ConnectionPermit,
+        handle: QueueHandle,
     ) -> io::Result<Self> {
         Ok(Self {
-            local: incoming.local,
-            port: cx.contents.port(incoming.local).ok_or(io::ErrorKind::AddrNotAvailable)?,
-            peer: incoming.peer,
-            link: Connection::accept(&mut cx.io, incoming, place.owner)?,
-            place,
-            opened: cx.now,
-            shape: None,
-            application: None,
-            trial: None,
-            binding: None,
-            version: cx.contents.version,
-            is_expelled: false,
-            shares: cx.admission.shares_of(&seat.party),
+            ends: Endpoints {
+                local: incoming.local,
+                port: cx.config.port(incoming.local).ok_or(io::ErrorKind::AddrNotAvailable)?,
+                peer: incoming.peer,
+                opened: cx.now,
+            },
+            connection: Connection::accept(&mut cx.io, incoming, handle.conn_id)?,
+            handle,
+            state: QueueState::New,
+            auth: None,
+            epoch: cx.config.epoch,
+            shares: cx.admission.shares_of(&permit.peer),
             aside: Holder::new(&cx.admission.holders),
-            seat,
+            permit,
             overdue: 0,
-            first_half: None,
-            admin: Admin::default(),
-            holds: Holds::default(),
-            reported: Reported::default(),
+            first_fused: None,
             requests: Slab::new(),
-            head: 0,
-            feed_at: Timestamp::default(),
+            sq_head: 0,
             stall: None,
             phase: Phase::Open,
             listed: false,
@@ -129,48 +126,88 @@ impl Queue {
         matches!(self.phase, Phase::Open | Phase::Draining)
     }
 
-    /// Whether nothing refers to it any more.
+    /// Whether the connection has closed and no disk operation is left.
     pub(crate) fn is_gone(&self) -> bool {
         self.phase == Phase::Closed && self.requests.is_empty()
     }
 
-    /// Acts on everything that its link has produced.
-    pub(crate) fn take(&mut self, cx: &mut Context<impl Io>, arrivals: &mut VecDeque<TargetEvent>) {
-        while let Some(arrival) = arrivals.pop_front() {
-            self.catch_up(cx, arrivals);
-            match arrival {
+    /// Acts on the events that the connection has produced.
+    pub(crate) fn handle_events(
+        &mut self,
+        cx: &mut WorkerContext<impl Io>,
+        events: &mut VecDeque<TargetEvent>,
+    ) {
+        while let Some(event) = events.pop_front() {
+            self.refresh(cx, events);
+            match event {
                 TargetEvent::Closed => self.phase = Phase::Closed,
                 TargetEvent::Command(command, data) if self.phase == Phase::Open => {
                     if let Err(error) = self.receive(cx, command, data) {
-                        self.fail(cx, &error, arrivals);
+                        self.fail(cx, &error, events);
                     }
                 }
                 TargetEvent::Data(tag, data) if self.is_open() => self.fetched(cx, tag, data),
-                TargetEvent::Failed(error) => self.fail(cx, &error, arrivals),
+                TargetEvent::Failed(error) => self.fail(cx, &error.into(), events),
                 TargetEvent::Command(..) | TargetEvent::Data(..) => {}
             }
         }
     }
 
-    pub(crate) fn fail(
+    /// Takes up the newest configuration, and closes the queue if that no longer allows it.
+    ///
+    /// This runs before every command. So a host that has heard of a namespace from one worker
+    /// finds it on all.
+    #[inline]
+    pub(crate) fn refresh(
         &mut self,
-        cx: &mut Context<impl Io>,
-        error: &ConnectionError,
-        arrivals: &mut VecDeque<TargetEvent>,
+        cx: &mut WorkerContext<impl Io>,
+        events: &mut VecDeque<TargetEvent>,
     ) {
-        let has_left = matches!(error, ConnectionError::Closed);
-        if self.is_open() && !self.log_abandoned_trial(has_left) && !has_left {
-            self.log_drop(error);
+        if self.epoch != cx.shared.epoch()
+            || self.state.context().is_some_and(QueueContext::is_behind)
+        {
+            self.reconfigure(cx, events);
         }
-        self.close(cx, arrivals);
     }
 
-    fn log_drop(&self, reason: &dyn Display) {
-        let peer = self.peer;
-        let Some(Binding { subsystem, controller, queue_id: queue, .. }) = &self.binding else {
+    #[cold]
+    fn reconfigure(&mut self, cx: &mut WorkerContext<impl Io>, events: &mut VecDeque<TargetEvent>) {
+        cx.refresh();
+        self.epoch = cx.config.epoch;
+        let outcome = match cx.config.ports.iter().any(|port| Arc::ptr_eq(port, &self.ends.port)) {
+            true => self.state.reconfigure(&cx.config, &self.permit, self.auth.as_deref()),
+            false => Err("its listener has been removed"),
+        };
+        let Err(reason) = outcome else { return };
+        if let Some(context) = self.state.context_mut() {
+            context.is_revoked = true;
+        }
+        if self.is_open() && self.state.params().is_some_and(|it| it.queue_id == Qid::ADMIN) {
+            self.log_close(&reason);
+        }
+        self.close(cx, events);
+    }
+
+    pub(crate) fn fail(
+        &mut self,
+        cx: &mut WorkerContext<impl Io>,
+        error: &QueueError,
+        events: &mut VecDeque<TargetEvent>,
+    ) {
+        let has_left = matches!(error, QueueError::Connection(ConnectionError::Closed));
+        if self.is_open() && !self.log_unfinished_auth(has_left) && !has_left {
+            self.log_close(error);
+        }
+        self.close(cx, events);
+    }
+
+    fn log_close(&self, reason: &dyn Display) {
+        let peer = self.ends.peer;
+        let Some(QueueContext { subsystem, controller, params, .. }) = self.state.context() else {
             return tracing::warn!(%peer, %reason, "closing a connection from {peer}: {reason}");
         };
-        let (host, subsystem, controller) = (&controller.host.nqn, &subsystem.nqn, controller.id);
+        let (host, subsystem) = (&controller.host.nqn, &subsystem.nqn);
+        let (controller, queue) = (controller.id.0, params.queue_id.0);
         tracing::warn!(
             %host, %peer, %subsystem, controller, queue, %reason,
             "closing a connection from {peer} ({host}, queue {queue} of controller {controller}): \
@@ -178,55 +215,71 @@ impl Queue {
         );
     }
 
+    /// Warns of a command that fails with `status` for a reason that the operator can remove.
     #[cold]
-    fn log_long_transfer(&self, bytes: u32) {
-        let (Some((subsystem, controller)), peer) = (self.association(), self.peer) else { return };
-        let (host, most) = (&controller.host.nqn, Size(MAX_TRANSFER_BYTES as u64));
+    fn log_failed_command(&self, command: &Command, status: Status, reason: fmt::Arguments<'_>) {
+        let (Some((subsystem, controller)), Some(params)) =
+            (self.state.association(), self.state.params())
+        else {
+            return;
+        };
+        let (host, peer, queue) = (&controller.host.nqn, self.ends.peer, params.queue_id.0);
+        let command = CommandName::of(command);
         tracing::warn!(
-            %host, %peer, %subsystem,
-            "{host} at {peer} has sent a command for {bytes} bytes, and the limit is {most}"
+            %host, %peer, %subsystem, controller = controller.id.0, queue, %command, %status,
+            "{host} at {peer} {reason}. On queue {queue}, {command} fails: {status}"
         );
     }
 
     #[cold]
-    fn log_dropped_data(&self) {
-        let (Some((subsystem, controller)), peer) = (self.association(), self.peer) else { return };
-        let host = &controller.host.nqn;
-        tracing::warn!(
-            %host, %peer, %subsystem,
-            "{host} at {peer} must send a command again, because there was no room for its data \
-             while it waited. Raise buffer_memory, or lower the host's queue size"
+    fn log_long_transfer(&self, command: &Command, status: Status) {
+        let (bytes, mdts) = (command.sgl.length(), Size(MAX_TRANSFER_BYTES as u64));
+        let reason = format_args!("has sent a command for {bytes} bytes, and the limit is {mdts}");
+        self.log_failed_command(command, status, reason);
+    }
+
+    #[cold]
+    fn log_dropped_data(&self, tag: u16) {
+        let reason = format_args!(
+            "must send a command again, because there was no room for its data while it waited. \
+             Raise buffer_memory, or lower the host's queue size"
         );
+        let command = &self.requests[tag.into()].command;
+        self.log_failed_command(command, Status::INTERNAL_PATH_ERROR, reason);
     }
 
     /// Breaks the connection and drops every request that has not reached the disk.
     pub(crate) fn close(
         &mut self,
-        cx: &mut Context<impl Io>,
-        arrivals: &mut VecDeque<TargetEvent>,
+        cx: &mut WorkerContext<impl Io>,
+        events: &mut VecDeque<TargetEvent>,
     ) {
         if !self.is_open() {
             return;
         }
         self.phase = Phase::Closing;
         self.requests.retain(|_, request| request.stage == Stage::OnDisk);
-        (self.first_half, self.trial) = (None, None);
-        self.application.take().inspect(|it| it.withdraw(cx.now));
-        cx.forget(|id| id.owner == self.place.owner);
-        // The gate must know before the host does, which may resend at once.
-        if let Some(Binding { subsystem, controller, queue_id, .. }) = &self.binding {
+        (self.first_fused, self.auth) = (None, None);
+        self.state.take_pending().inspect(|it| it.withdraw(cx.now));
+        cx.forget(|id| id.conn_id == self.handle.conn_id);
+        // The gate must know of the running writes before the host sees the close and sends them
+        // again.
+        if let Some(QueueContext { subsystem, controller, params, .. }) = self.state.context() {
             let writes = self.requests.iter().filter_map(|(tag, request)| match &request.task {
-                Task::Media(job) if job.changes_blocks() => Some((tag as u16, job.extent())),
+                Task::Nvm(nvm) if nvm.changes_blocks() => Some((tag as u16, nvm.extent())),
                 _ => None,
             });
-            subsystem.roster.leave(controller, (*queue_id, self.place), writes, cx.now);
-            if *queue_id == 0 && !subsystem.nqn.is_discovery() {
+            subsystem.controllers.leave(controller, (params.queue_id, self.handle), writes, cx.now);
+            if params.queue_id == Qid::ADMIN && !subsystem.nqn.is_discovery() {
                 let (host, subsystem, controller) =
-                    (&controller.host.nqn, &subsystem.nqn, controller.id);
-                tracing::info!(%host, %subsystem, controller, "controller {controller} of {host} has left {subsystem}");
+                    (&controller.host.nqn, &subsystem.nqn, controller.id.0);
+                tracing::info!(
+                    %host, %subsystem, controller,
+                    "controller {controller} of {host} has left {subsystem}"
+                );
             }
         }
-        self.link.close(&mut cx.io, arrivals);
+        self.connection.close(&mut cx.io, events);
     }
 
     pub(crate) fn drain(&mut self) {

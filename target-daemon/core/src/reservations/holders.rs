@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{HostId, Reservations};
+use super::Reservations;
+use crate::host::HostId;
 
 /// Time is counted in revisions: one for each state of the reservations that this target has had.
 #[derive(Clone, Debug, Default)]

@@ -1,8 +1,9 @@
-//! Who is registered with a namespace and who holds it, and what each command makes of that.
+//! The registrants and the reservation of a namespace, and how each command changes them. This is
+//! plain data, which any thread may use.
 
-mod holders;
-mod notices;
-mod store;
+pub(crate) mod holders;
+pub(crate) mod notices;
+pub(crate) mod store;
 #[cfg(test)]
 mod tests;
 
@@ -11,30 +12,26 @@ use std::collections::BTreeMap;
 use farblock_nvme::Status;
 use farblock_nvme::reservation::{NotificationKind, ReservationType};
 
-pub(crate) use self::holders::Holders;
-pub(crate) use self::notices::Notices;
-pub use self::store::{DamagedStore, ReservationStore};
+use crate::host::HostId;
 
 /// The most registrants of one namespace.
 pub(crate) const MAX_REGISTRANTS: usize = 1024;
 
-/// What one more is told. The standard has no status for it.
+/// The status for a registrant beyond the limit. The specification has none for that.
 pub(crate) const NO_ROOM: Status = Status::INTERNAL_ERROR;
-
-/// A registrant is a host, through whichever controllers it has.
-pub(crate) type HostId = [u8; 16];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Reservations {
     pub generation: u32,
-    /// They outlast the target.
+    /// The PTPL state: the reservations survive a restart.
     pub persistent: bool,
     pub keys: BTreeMap<HostId, u64>,
-    /// The type, and the registrant that took it. For types that all hold, any one of them.
+    /// The type (RTYPE) and the holder. For an all-registrants type, any one of the registrants.
     pub held: Option<(ReservationType, HostId)>,
 }
 
-/// What a host asks for. `None` in place of its key means that any will do.
+/// What a host asks for. `key` is its current key (CRKEY), or `None` if that is to be ignored
+/// (IEKEY).
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Action {
     Register {
@@ -62,7 +59,7 @@ pub(crate) enum Action {
     Clear {
         key: u64,
     },
-    /// Only whether reservations persist is to change.
+    /// Only the PTPL state is to change.
     Nothing,
 }
 
@@ -140,7 +137,8 @@ impl Reservations {
                 self.tell_others(host, NotificationKind::RESERVATION_PREEMPTED, &mut effects);
                 (self.keys, self.held) = Default::default();
             }
-            // Otherwise a host that has been fenced off could have a restart let it back in.
+            // Otherwise a host that has been fenced off could clear PTPL, and be let back in by a
+            // restart.
             Action::Nothing if own.is_none() && !self.keys.is_empty() => return Err(CONFLICT),
             Action::Nothing => return Ok(effects),
         }

@@ -1,22 +1,23 @@
-//! One controller's log of what other hosts have done to its host's reservations.
+//! One controller's Reservation Notification log page.
 
 use std::collections::{BTreeMap, VecDeque};
 
+use farblock_nvme::Nsid;
 use farblock_nvme::reservation::{Notification, NotificationKind};
 
-/// Beyond this the newest are lost, which shows as a gap in their counts.
+/// The most notifications that are kept. Newer ones are lost, which shows as a gap in their counts.
 const RECORDS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(crate) struct Notices {
-    /// By namespace ID.
-    pub masks: BTreeMap<u32, u8>,
+    /// The Reservation Notification Mask of each namespace, by NSID.
+    pub masks: BTreeMap<Nsid, u8>,
     records: VecDeque<Notification>,
     count: u64,
 }
 
 impl Notices {
-    pub(crate) fn add(&mut self, nsid: u32, kind: NotificationKind) {
+    pub(crate) fn add(&mut self, nsid: Nsid, kind: NotificationKind) {
         if self.masks.get(&nsid).is_some_and(|mask| mask & 1 << kind.0 != 0) {
             return;
         }

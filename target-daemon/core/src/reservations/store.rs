@@ -1,7 +1,8 @@
 //! Reservations on stable media.
 //!
 //! A store has two slots, and a change is written to each in turn. A crash can tear only one, and
-//! once a change is over, either alone has it. `docs/sharing.md` gives the format.
+//! once a change is complete, either slot alone has it. `docs/internals/formats.md` gives the
+//! format.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,7 +13,8 @@ use uuid::Uuid;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{HostId, MAX_REGISTRANTS, Reservations};
+use super::{MAX_REGISTRANTS, Reservations};
+use crate::host::HostId;
 
 const MAGIC: [u8; 8] = *b"FarbResv";
 const VERSION: u32 = 1;
@@ -43,7 +45,7 @@ struct Registrant {
     key: U64,
 }
 
-/// No record is longer, which leaves the last page of a slot to whoever owns the medium.
+/// The longest record. The last page of each slot is left to the owner of the store's file.
 const RECORD_BYTES: usize = 28 << 10;
 
 const _: () =
@@ -56,10 +58,10 @@ pub enum DamagedStore {
     /// Neither copy is whole.
     #[error("it is damaged, or holds something else")]
     Unreadable,
-    /// It has a later format.
+    /// The store has this format version, which is too new.
     #[error("it has format version {0}, which is newer than this farblockd's {VERSION}")]
     Newer(u32),
-    /// It is another namespace's.
+    /// The store belongs to the namespace with this UUID.
     #[error("it belongs to the namespace with UUID {0}")]
     Foreign(Uuid),
 }
@@ -102,7 +104,7 @@ impl ReservationStore {
         Ok(Self { medium, namespace, loaded, progress: Arc::new(progress.into()) })
     }
 
-    /// What it is on.
+    /// The storage that the store is on.
     pub fn medium(&self) -> &Medium {
         &self.medium
     }
@@ -111,7 +113,7 @@ impl ReservationStore {
         self.loaded.clone()
     }
 
-    /// Makes it as if it had been opened with these.
+    /// Makes the store look as if it had been opened with these reservations.
     pub(crate) fn set_loaded(&mut self, reservations: &Reservations) {
         self.loaded = reservations.clone();
     }
@@ -119,17 +121,18 @@ impl ReservationStore {
     /// A new record, in whole pages.
     pub(crate) fn record(&self, reservations: &Reservations) -> Vec<u8> {
         let sequence = &mut self.progress.lock().unwrap().0;
-        // Only a file from elsewhere can be at the end. Both slots are written, so a tie is harmless.
+        // Only a foreign file can be at the last number. Both slots are written, so a tie is
+        // harmless.
         *sequence = sequence.saturating_add(1);
         encode(reservations, self.namespace, *sequence)
     }
 
-    /// Where the slot is that can be spared.
+    /// The offset of the slot that can be overwritten safely.
     pub(crate) fn spare_offset(&self) -> u64 {
         ((1 - self.progress.lock().unwrap().1) * SLOT_BYTES) as u64
     }
 
-    /// That slot has been written, so now the other can be spared.
+    /// Records that the spare slot has been written, which makes the other one the spare.
     pub(crate) fn written(&self) {
         self.progress.lock().unwrap().1 ^= 1;
     }

@@ -2,9 +2,8 @@ use farblock_fabric::{Medium, MemoryDisk};
 use proptest::prelude::*;
 use uuid::Uuid;
 
+use super::store::{DamagedStore, ReservationStore};
 use super::*;
-use crate::export::{Absence, Storage};
-use crate::gate::Rules;
 
 const NAMESPACE: Uuid = Uuid::from_u128(7);
 
@@ -134,23 +133,4 @@ fn the_registrants_have_a_limit_and_all_of_them_fit_a_slot() {
     let record = open(&contents).unwrap().record(&state);
     contents[..record.len()].copy_from_slice(&record);
     assert_eq!(open(&contents).unwrap().loaded(), state);
-}
-
-#[test]
-fn reservations_that_do_not_persist_end_with_a_restart_and_not_with_a_move() {
-    let mut state = Reservations::default();
-    state.apply([1; 16], Action::Register { new: 1 }).unwrap();
-    assert_eq!(state.apply([2; 16], Action::Nothing), Err(CONFLICT));
-    let mut contents = ReservationStore::blank(NAMESPACE);
-    let record = open(&contents).unwrap().record(&state);
-    contents[..record.len()].copy_from_slice(&record);
-    let store = open(&contents).unwrap();
-    let storage = Storage { reservations: Some(store.clone()), ..store.medium.into() };
-    for (absence, expected) in [(Absence::Standby, state), (Absence::Offline, Default::default())] {
-        let mut rules = Rules::at_start(None, absence);
-        rules.activate(storage.clone());
-        assert_eq!(*rules.reservations, expected);
-    }
-    let restarted = Rules::at_start(Some(storage), Absence::Standby);
-    assert_eq!(*restarted.reservations, Reservations::default());
 }

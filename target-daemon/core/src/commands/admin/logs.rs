@@ -1,0 +1,152 @@
+//! Get Log Page.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
+
+use farblock_nvme::admin::{AdminOpcode, GetLogPage};
+use farblock_nvme::log::{
+    AnaGroup, AnaHeader, Effect, Effects, ErrorEntry, Firmware, Health, LogId,
+};
+use farblock_nvme::nvm::IoOpcode;
+use farblock_nvme::vendor::OtherWriter;
+use farblock_nvme::{ALL_NAMESPACES, Command, Nsid, Status, Text};
+use zerocopy::IntoBytes;
+
+use super::discovery;
+use super::identify::FIRMWARE;
+use crate::commands::admin_state::{AdminContext, AdminState};
+use crate::commands::nvm::reservation;
+use crate::commands::queue_context::QueueContext;
+use crate::stats::Counters;
+use crate::subsystem::controller::ERROR_ENTRIES;
+
+/// Reads a log page from any dword-aligned offset (LPO), with zeroes past its end.
+pub(super) fn read(
+    admin: &mut AdminState,
+    command: &Command,
+    cx: AdminContext<'_>,
+) -> Result<Vec<u8>, Status> {
+    let (arguments, context): (GetLogPage, _) = (command.arguments(), cx.context);
+    if arguments.bytes() != u64::from(command.sgl.length()) {
+        return Err(Status::SGL_LENGTH_INVALID);
+    }
+    let log: Vec<u8> = match (arguments.log, context.subsystem.nqn.is_discovery()) {
+        (LogId::DISCOVERY, true) => {
+            admin.discovery_seen = Some(cx.config.generation);
+            discovery::log(cx)
+        }
+        (LogId::ERRORS, false) => {
+            let mut entries = context.controller.errors();
+            entries.resize(ERROR_ENTRIES, ErrorEntry::default());
+            entries.as_bytes().into()
+        }
+        (LogId::HEALTH, false) => health(Nsid::from(command.nsid), context)?.as_bytes().into(),
+        (LogId::FIRMWARE, false) => {
+            let mut firmware = Firmware::default();
+            (firmware.active, firmware.versions[0]) = (1, Text::spaced(FIRMWARE));
+            firmware.as_bytes().into()
+        }
+        (LogId::CHANGED_NAMESPACES, false) => {
+            let log = changed_namespaces(&admin.changed_namespaces);
+            admin.changed_namespaces.retain(|_| arguments.flags.retain_event());
+            if !arguments.flags.retain_event() {
+                context.end_scan(cx.now);
+            }
+            log
+        }
+        (LogId::EFFECTS, false) => effects().as_bytes().into(),
+        (LogId::ANA, false) => {
+            admin.ana_seen = cx.shared.ana_changes.load(SeqCst);
+            ana(context, admin.ana_seen, arguments.flags.specific() % 2 == 1)
+        }
+        (LogId::RESERVATIONS, false) => {
+            context.controller.notices.lock().unwrap().take().as_bytes().into()
+        }
+        (LogId::OTHER_WRITER, false) => {
+            other_writer(Nsid::from(command.nsid), cx)?.as_bytes().into()
+        }
+        _ => return Err(Status::INVALID_LOG_PAGE),
+    };
+    let offset = usize::try_from(arguments.offset.get()).ok().filter(|offset| offset % 4 == 0);
+    let mut part =
+        offset.and_then(|offset| log.get(offset..)).ok_or(Status::INVALID_FIELD)?.to_vec();
+    part.resize(command.sgl.length() as usize, 0);
+    admin.masked.retain(|&log| log != arguments.log || arguments.flags.retain_event());
+    Ok(part)
+}
+
+fn other_writer(nsid: Nsid, cx: AdminContext<'_>) -> Result<OtherWriter, Status> {
+    let QueueContext { subsystem, controller, .. } = cx.context;
+    let found = subsystem.other_writer(subsystem.namespace(nsid)?, controller, cx.now);
+    let page = found.map(|(host_id, host)| OtherWriter { host_id, host: host.to_wire() });
+    Ok(page.unwrap_or_default())
+}
+
+fn changed_namespaces(ids: &BTreeSet<Nsid>) -> Vec<u8> {
+    const BYTES: usize = 4096;
+    let mut log = Vec::from_iter(ids.iter().flat_map(|id| id.0.to_le_bytes()));
+    if log.len() > BYTES {
+        log = ALL_NAMESPACES.to_le_bytes().into();
+    }
+    log.resize(BYTES, 0);
+    log
+}
+
+fn ana(
+    QueueContext { subsystem, controller, .. }: &QueueContext,
+    changes: u64,
+    groups_only: bool,
+) -> Vec<u8> {
+    let (groups, mut header) = (subsystem.ana_groups(&controller.port), AnaHeader::default());
+    (header.changes, header.groups) = (changes.into(), (groups.len() as u16).into());
+    let mut log = header.as_bytes().to_vec();
+    for (id, (state, namespaces)) in groups {
+        let listed = if groups_only { &[] } else { &namespaces[..] };
+        let mut group = AnaGroup::default();
+        (group.id, group.namespaces) = (id.into(), (listed.len() as u32).into());
+        (group.changes, group.state) = (changes.into(), state.code().0);
+        log.extend(group.as_bytes());
+        log.extend(listed.iter().flat_map(|id| id.0.to_le_bytes()));
+    }
+    log
+}
+
+fn health(
+    nsid: Nsid,
+    QueueContext { subsystem, controller, .. }: &QueueContext,
+) -> Result<Health, Status> {
+    let namespaces = subsystem.namespaces_named(if nsid == Nsid(0) { Nsid::ALL } else { nsid })?;
+    let counters = Counters::sum(namespaces.iter().map(|it| &it.stats));
+    let wide = |count: u64| u128::from(count).into();
+    let mut health = crate::namespace::health::of(namespaces);
+    health.data_units_read = wide(counters.bytes_read.div_ceil(512_000));
+    health.data_units_written = wide(counters.bytes_written.div_ceil(512_000));
+    (health.reads, health.writes) = (wide(counters.reads), wide(counters.writes));
+    health.media_errors =
+        health.media_errors.get().saturating_add(counters.media_errors.into()).into();
+    health.error_entries = wide(controller.errors().first().map_or(0, |last| last.count.get()));
+    Ok(health)
+}
+
+fn effects() -> Effects {
+    use AdminOpcode as A;
+    let (mut effects, supported) = (Effects::default(), Effect::new().with_supported(true));
+    let features = [A::GET_FEATURES, A::SET_FEATURES];
+    let others =
+        [A::GET_LOG_PAGE, A::IDENTIFY, A::ABORT, A::EVENT_REQUEST, A::KEEP_ALIVE, A::FENCE];
+    for opcode in features.into_iter().chain(others) {
+        effects.admin[usize::from(opcode.0)] = supported;
+    }
+    let reads = [IoOpcode::READ, IoOpcode::COMPARE, IoOpcode::VERIFY, IoOpcode::RESERVATION_REPORT];
+    for opcode in
+        reads.into_iter().chain(reservation::CHANGES).chain([IoOpcode::FLUSH, IoOpcode::HOLD])
+    {
+        effects.io[usize::from(opcode.0)] = supported;
+    }
+    for opcode in
+        [IoOpcode::WRITE, IoOpcode::WRITE_ZEROES, IoOpcode::DATASET_MANAGEMENT, IoOpcode::COPY]
+    {
+        effects.io[usize::from(opcode.0)] = supported.with_changes_blocks(true);
+    }
+    effects
+}

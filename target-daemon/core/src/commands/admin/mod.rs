@@ -1,0 +1,114 @@
+//! The admin commands, and the asynchronous events.
+
+mod discovery;
+mod features;
+mod identify;
+mod logs;
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use farblock_nvme::admin::{Abort, AdminOpcode, Event};
+use farblock_nvme::fabrics::FabricsType;
+use farblock_nvme::log::{LogId, Warnings};
+use farblock_nvme::vendor::Fence;
+use farblock_nvme::{Command, Qid, Status};
+
+use super::admin_state::{AdminContext, AdminState, Outcome};
+use super::fabrics::properties;
+use super::queue_context::QueueContext;
+use crate::namespace::health;
+use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
+
+impl AdminState {
+    pub(crate) fn execute(
+        &mut self,
+        command: &Command,
+        cx: AdminContext<'_>,
+    ) -> Result<Outcome, Status> {
+        let QueueContext { subsystem, controller, .. } = cx.context;
+        let opcode = AdminOpcode(command.opcode);
+        match (command.fabrics_type(), opcode) {
+            (Some(FabricsType::PROPERTY_GET), _) => properties::get(self, command.arguments()),
+            (Some(FabricsType::PROPERTY_SET), _) => properties::set(self, command.arguments(), cx),
+            (Some(_), _) => Err(Status::INVALID_OPCODE),
+            // A host may go on sending Keep Alive after it has shut the controller down (CC.SHN).
+            (None, AdminOpcode::KEEP_ALIVE) => Ok(Outcome::Done(0)),
+            _ if !self.csts.ready() => Err(Status::SEQUENCE_ERROR),
+            (None, AdminOpcode::IDENTIFY) => identify::identify(command, cx).map(Outcome::Data),
+            (None, AdminOpcode::GET_LOG_PAGE) => logs::read(self, command, cx).map(Outcome::Data),
+            (None, AdminOpcode::GET_FEATURES) => features::get(self, command, cx),
+            (None, AdminOpcode::SET_FEATURES) => features::set(self, command, cx),
+            (None, AdminOpcode::EVENT_REQUEST) => Ok(Outcome::AwaitEvent),
+            // Abort is best effort. It declines every command that will complete without it.
+            (None, AdminOpcode::ABORT) => Ok(match command.arguments::<Abort>() {
+                abort if Qid::from(abort.queue_id) == Qid::ADMIN => {
+                    Outcome::AbortEventRequest(abort.command_id.into())
+                }
+                _ => Outcome::Done(1),
+            }),
+            (None, AdminOpcode::FENCE) if !subsystem.nqn.is_discovery() => {
+                let fence: Fence = command.arguments();
+                let (id, token) = (fence.controller_id.into(), fence.token.get());
+                let drained = subsystem.controllers.fence(id, token, &controller.host, cx.now);
+                let drained = drained.ok_or(Status::ACCESS_DENIED)?;
+                Ok(Outcome::Done(if drained { Fence::DRAINED } else { Fence::DRAINING }))
+            }
+            _ => Err(Status::INVALID_OPCODE),
+        }
+    }
+
+    /// The next asynchronous event that the host has enabled and has not been told of.
+    pub(crate) fn take_event(
+        &mut self,
+        context: &QueueContext,
+        shared: &SharedConfig,
+        config: &ConfigSnapshot,
+    ) -> Option<Event> {
+        let ana_changed =
+            self.events.ana_changed() && shared.ana_changes.load(SeqCst) != self.ana_seen;
+        let has_notice = !context.controller.notices.lock().unwrap().is_empty();
+        self.changed_namespaces.extend(context.hidden.iter().map(|&(id, _)| id));
+        if context.controller.scan.take_request() {
+            let reused = context.subsystem.namespaces.iter().filter(|it| it.reused_since > 0);
+            self.changed_namespaces.extend(reused.map(|it| it.nsid()));
+        }
+        let namespace_changed =
+            self.events.namespace_changed() && !self.changed_namespaces.is_empty();
+        let discovery_changed = self.events.discovery_changed()
+            && context.subsystem.nqn.is_discovery()
+            && *self.discovery_seen.get_or_insert(config.generation) != config.generation;
+        for (due, event) in [
+            (namespace_changed, Event::NAMESPACE_CHANGED),
+            (ana_changed, Event::ANA_CHANGED),
+            (has_notice, Event::RESERVATION),
+            (discovery_changed, Event::DISCOVERY_CHANGED),
+        ] {
+            if due && !self.masked.contains(&LogId(event.log())) {
+                self.masked.push(LogId(event.log()));
+                return Some(event);
+            }
+        }
+        self.take_health_event(context)
+    }
+
+    fn take_health_event(&mut self, context: &QueueContext) -> Option<Event> {
+        if self.events.health() == 0 {
+            return None;
+        }
+        let raised = health::warnings(&context.subsystem.namespaces).into_bits();
+        self.reported_warnings &= raised;
+        let new = raised & self.events.health() & !self.reported_warnings;
+        if new == 0 || self.masked.contains(&LogId::HEALTH) {
+            return None;
+        }
+        // One event covers all new warnings, because the SMART log that it points to lists them
+        // all.
+        self.reported_warnings |= new;
+        self.masked.push(LogId::HEALTH);
+        Some(match Warnings::from_bits(new) {
+            new if new.spare_low() => Event::SPARE_LOW,
+            new if new.temperature() => Event::TEMPERATURE,
+            _ => Event::RELIABILITY_DEGRADED,
+        })
+    }
+}

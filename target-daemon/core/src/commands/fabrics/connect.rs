@@ -1,0 +1,300 @@
+//! The Connect command. An admin queue gets a new controller, and an I/O queue names an existing
+//! one. The queue is bound to that controller at once, or after authentication if its host has a
+//! key.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use farblock_fabric::target::{Connection, MAX_DEPTH};
+use farblock_fabric::{Endpoint, Timestamp};
+use farblock_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData};
+use farblock_nvme::{CntlId, Nqn, NqnError, Qid, Status};
+
+use crate::commands::Response;
+use crate::commands::queue_context::{QueueContext, QueueParams};
+use crate::export::{Limits, NamespaceExport};
+use crate::handles::QueueHandle;
+use crate::host::Host;
+use crate::listen::limits::ConnectionPermit;
+use crate::namespace::holds::Holds;
+use crate::subsystem::Subsystem;
+use crate::subsystem::ana::Port;
+use crate::subsystem::config::ConfigSnapshot;
+use crate::subsystem::controller::Controller;
+use crate::subsystem::controller_table::{ControllerTable, JoinError, MAX_IO_QUEUES};
+
+/// The KATO of a discovery controller whose host asks for none.
+const DISCOVERY_KATO_MS: u32 = 120_000;
+
+/// The lowest MNAN that Identify Controller reports. Linux sizes its buffer for the ANA log page by
+/// MNAN, so this leaves room for namespaces that are added later.
+const MIN_MNAN: usize = 1024;
+
+/// The name that stands in for an empty HOSTNQN.
+const UNNAMED: &str = "(unnamed)";
+
+/// A valid Connect whose queue is not yet bound. An I/O queue has not joined its controller, and an
+/// admin queue's new controller is neither enabled nor listed.
+pub(crate) struct PendingConnect {
+    pub subsystem: Nqn,
+    pub controllers: Arc<ControllerTable>,
+    pub controller: Arc<Controller>,
+    pub params: QueueParams,
+    kato_ms: u32,
+    peer: Endpoint,
+    handle: QueueHandle,
+}
+
+/// The connection that a Connect came on.
+pub(crate) struct ConnectOrigin<'a> {
+    pub connection: &'a Connection,
+    pub port: Arc<Port>,
+    pub peer: Endpoint,
+    pub handle: QueueHandle,
+    pub permit: &'a ConnectionPermit,
+}
+
+/// Why a Connect is refused: for the log, and for the host.
+struct Refusal(String, Response);
+
+impl Refusal {
+    fn log(
+        self,
+        host: &dyn Display,
+        subsystem: &dyn Display,
+        peer: Endpoint,
+        queue: Qid,
+    ) -> Response {
+        let Self(reason, response) = self;
+        tracing::warn!(
+            %host, %peer, %subsystem, command = "Connect", queue = queue.0, status = %response.status, reason,
+            "refused {host} at {peer}: {reason}"
+        );
+        response
+    }
+}
+
+pub(crate) fn connect(
+    arguments: Connect,
+    data: &ConnectData,
+    origin: ConnectOrigin<'_>,
+    config: &ConfigSnapshot,
+    now: Timestamp,
+) -> Result<PendingConnect, Response> {
+    let peer = origin.peer;
+    validate(arguments, data, origin, config, now)
+        .map_err(|it| it.log(&data.host, &data.subsystem, peer, Qid::from(arguments.queue_id)))
+}
+
+fn validate(
+    arguments: Connect,
+    data: &ConnectData,
+    ConnectOrigin { connection, port, peer, handle, permit }: ConnectOrigin<'_>,
+    config: &ConfigSnapshot,
+    now: Timestamp,
+) -> Result<PendingConnect, Refusal> {
+    let (queue_id, depth) =
+        (Qid::from(arguments.queue_id), arguments.depth_less_one.get().saturating_add(1));
+    if arguments.format != 0 {
+        let response = Response::refusal(Status::CONNECT_INCOMPATIBLE_FORMAT);
+        return Err(Refusal("its request has an unknown format".into(), response));
+    }
+    if !(2..=MAX_DEPTH).contains(&depth) {
+        return Err(invalid(
+            BadParameter::DEPTH,
+            format!("a queue has 2 to {MAX_DEPTH} entries, not {depth}"),
+        ));
+    }
+    if !connection.matches_queue(queue_id.0, depth) {
+        return Err(invalid(BadParameter::QUEUE_ID, "its connection was set up for another queue"));
+    }
+    // SPDK's tools send an empty HOSTNQN unless they are given one.
+    let named = match Nqn::from_wire(&data.host) {
+        Err(NqnError::Empty) => UNNAMED.parse(),
+        other => other,
+    };
+    let nqn = named.map_err(|error| invalid(BadParameter::HOST, error))?;
+    let wanted = Nqn::from_wire(&data.subsystem).ok();
+    let Some(subsystem) = wanted.and_then(|wanted| config.subsystems.get(&wanted)) else {
+        return Err(invalid(
+            BadParameter::SUBSYSTEM,
+            format!("there is no subsystem {}", data.subsystem),
+        ));
+    };
+    if !subsystem.access.allows(&nqn) {
+        let reason = format!(
+            "it is not allowed to use {}. To let it in, add it with `farblockd host add`, \
+             --allow-host or [[subsystem.host]]",
+            subsystem.nqn
+        );
+        return Err(Refusal(reason, Response::refusal(Status::CONNECT_INVALID_HOST)));
+    }
+    if let Some(reason) = subsystem.grants.get(&nqn).and_then(|it| it.suspended.clone()) {
+        return Err(Refusal(reason, Status::CONNECT_BUSY.into()));
+    }
+    // The permit that counts is taken in `bind`. Checking the limits now spares the host a vain
+    // authentication, and keeps it from taking the CNTLID of another host that is authenticating.
+    permit_for(subsystem, &nqn, subsystem.keys_of(&nqn).is_some(), permit)?;
+    let (host, id) = (Host { nqn, id: data.host_id, peer }, CntlId::from(data.controller_id));
+    let controllers = subsystem.controllers.clone();
+    let controller = if queue_id != Qid::ADMIN {
+        controllers
+            .find(id, &host)
+            .ok_or_else(|| not_joined(JoinError::NoSuchController, id, queue_id))?
+    } else if id.0 == ANY_CONTROLLER {
+        let created = controllers.create((host, port), handle, now);
+        created.ok_or_else(|| {
+            Refusal("every controller ID is in use".into(), Status::CONNECT_BUSY.into())
+        })?
+    } else {
+        return Err(invalid(BadParameter::CONTROLLER_ID, "it asks for a fixed controller ID"));
+    };
+    let kato_ms = match arguments.keep_alive_ms.get() {
+        0 if subsystem.nqn.is_discovery() => DISCOVERY_KATO_MS,
+        asked => asked,
+    };
+    let params =
+        QueueParams { queue_id, depth, flow_control: !arguments.attributes.no_flow_control() };
+    Ok(PendingConnect {
+        subsystem: subsystem.nqn.clone(),
+        controllers,
+        controller,
+        params,
+        kato_ms,
+        peer,
+        handle,
+    })
+}
+
+impl PendingConnect {
+    /// Binds the queue to its controller. `proof` describes how it authenticated, if it had to.
+    pub(crate) fn accept(
+        self,
+        subsystem: &Arc<Subsystem>,
+        proof: Option<&str>,
+        permit: &mut ConnectionPermit,
+        local: Endpoint,
+        now: Timestamp,
+    ) -> Result<QueueContext, Response> {
+        self.bind(subsystem, proof, permit, local, now).map_err(|refusal| {
+            self.withdraw(now);
+            refusal.log(&self.controller.host.nqn, &self.subsystem, self.peer, self.params.queue_id)
+        })
+    }
+
+    /// Removes the controller that was created for this Connect, if one was.
+    pub(crate) fn withdraw(&self, now: Timestamp) {
+        if self.params.queue_id == Qid::ADMIN {
+            self.controllers.leave(
+                &self.controller,
+                (Qid::ADMIN, self.handle),
+                std::iter::empty(),
+                now,
+            );
+        }
+    }
+
+    fn bind(
+        &self,
+        whole: &Arc<Subsystem>,
+        proof: Option<&str>,
+        permit: &mut ConnectionPermit,
+        local: Endpoint,
+        now: Timestamp,
+    ) -> Result<QueueContext, Refusal> {
+        let (Self { controllers, peer, .. }, queue_id) = (self, self.params.queue_id);
+        let (id, host) = (self.controller.id, &self.controller.host);
+        let host_permit = permit_for(whole, &host.nqn, proof.is_some(), permit)?;
+        let controller = match queue_id {
+            Qid::ADMIN => self.controller.clone(),
+            _ => controllers
+                .join((id, queue_id), host, self.handle, now)
+                .map_err(|error| not_joined(error, id, queue_id))?,
+        };
+        if let Some(new) = host_permit {
+            *permit = new;
+        }
+        match queue_id {
+            Qid::ADMIN => controller.scan.begin(whole.id_generation),
+            _ => controller.scan.note_io_queue(&whole.id_history, host, local),
+        }
+        let (host, has_write_cache) = (&host.nqn, whole.has_write_cache());
+        if queue_id == Qid::ADMIN {
+            controllers.set_kato_ms(&controller, self.kato_ms, now);
+            controller.is_authenticated.get_or_init(|| proof.is_some());
+            // A host that sees no volatile write cache (VWC) never sends Flush. So its writes must
+            // stay durable if a namespace with a cache is added later.
+            controller.write_through.store(!has_write_cache, Relaxed);
+        }
+        if queue_id == Qid::ADMIN && !whole.nqn.is_discovery() {
+            let (subsystem, proof) =
+                (&whole.nqn, proof.map(|it| format!(", {it}")).unwrap_or_default());
+            tracing::info!(
+                %host, %peer, %subsystem, controller = id.0,
+                "{host} at {peer} connected to {subsystem} as controller {id}{proof}"
+            );
+        }
+        let mut context = QueueContext {
+            subsystem: whole.clone().into(),
+            scanned: 0,
+            hidden: Vec::new(),
+            tenant: whole.tenants.of(host),
+            limits: Limits::NONE,
+            controller,
+            params: self.params,
+            is_revoked: false,
+            keep_alive_reset_at: Timestamp::default(),
+            holds: Holds::default(),
+            reported: BTreeMap::new(),
+            read_only: false,
+            is_limited: false,
+            has_write_cache,
+            max_namespaces: (2 * whole.namespaces.len())
+                .clamp(MIN_MNAN, NamespaceExport::MAX_ID as usize),
+        };
+        context.follow(whole);
+        Ok(context)
+    }
+}
+
+/// A permit that counts against `host`. `None` for discovery, whose connections stay unbound.
+fn permit_for(
+    subsystem: &Subsystem,
+    host: &Nqn,
+    is_authenticated: bool,
+    old: &ConnectionPermit,
+) -> Result<Option<ConnectionPermit>, Refusal> {
+    let permit = (!subsystem.nqn.is_discovery()).then(|| old.for_host(host, is_authenticated));
+    permit.transpose().map_err(|full| Refusal(full.to_string(), Status::CONNECT_BUSY.into()))
+}
+
+fn not_joined(error: JoinError, id: CntlId, queue_id: Qid) -> Refusal {
+    let out_of_sequence = |reason| Refusal(reason, Status::SEQUENCE_ERROR.into());
+    match error {
+        JoinError::NoSuchController => {
+            let mut refusal =
+                invalid(BadParameter::CONTROLLER_ID, format!("it has no controller {id}"));
+            // The controller may have expired a moment ago, and Linux never tries again after DNR.
+            refusal.1.status.set_do_not_retry(false);
+            refusal
+        }
+        JoinError::BadQueueId => invalid(
+            BadParameter::QUEUE_ID,
+            format!(
+                "it was not granted queue {queue_id}. A controller has at most {MAX_IO_QUEUES}"
+            ),
+        ),
+        JoinError::NotEnabled => out_of_sequence(format!("its controller {id} is not enabled")),
+        JoinError::QueueInUse => {
+            out_of_sequence(format!("its queue {queue_id} is connected already"))
+        }
+    }
+}
+
+fn invalid(parameter: BadParameter, reason: impl ToString) -> Refusal {
+    let (status, result) =
+        (Status::CONNECT_INVALID_PARAMETERS.permanent(), parameter.value().into());
+    Refusal(reason.to_string(), Response { status, result, data: None })
+}

@@ -1,0 +1,431 @@
+//! The NVM commands that read or change blocks. Each is a short series of steps, with at most one
+//! disk operation running at a time.
+
+pub(crate) mod parse;
+pub(crate) mod reservation;
+
+use std::ops::Range;
+
+use farblock_fabric::Buf;
+use farblock_fabric::io::{DiskOperation, Errno};
+use farblock_nvme::Status;
+use farblock_nvme::nvm::{CopyRange, DatasetRange};
+use zerocopy::FromBytes;
+
+use self::parse::MAX_UNBUFFERED_BYTES;
+use super::Response;
+use crate::namespace::access::AccessType;
+use crate::namespace::range_lock::overlap;
+use crate::namespace::{AccessCheck, Namespace};
+use crate::stats::IoStats;
+use crate::subsystem::controller_table::Extent;
+use crate::subsystem::{NamespaceRef, SubsystemRef};
+
+/// How much Verify and Copy read at a time.
+const PORTION_BYTES: u64 = 256 << 10;
+
+/// Roughly how many bytes one discard operation covers.
+const DISCARD_PORTION_BYTES: u64 = 128 << 20;
+
+/// A discard or Write Zeroes of more than this is a bulk command, of which a namespace runs one at
+/// a time.
+const BULK_BYTES: u64 = 1 << 20;
+
+/// A parsed NVM command, and how far it has got.
+pub(crate) struct NvmCommand {
+    pub namespace: NamespaceRef,
+    pub step: NvmStep,
+    pub access_type: AccessType,
+    /// The bytes of the namespace that the current step works on.
+    pub bytes: Range<u64>,
+    /// The command's changes must be on stable media before it completes, as with FUA.
+    durable: bool,
+    /// The cache epoch that the CQE reports: `Some(0)` until it is known, and `None` if the command
+    /// reports none.
+    cache_epoch: Option<u64>,
+    /// The command is a discard or Write Zeroes of more than [`BULK_BYTES`].
+    pub is_bulk: bool,
+    /// At least one step has completed.
+    pub has_begun: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NvmStep {
+    Read,
+    Write,
+    Compare {
+        then_write: bool,
+    },
+    Verify {
+        end: u64,
+    },
+    CopyIn(CopyProgress),
+    CopyOut(CopyProgress),
+    Zero {
+        deallocate: bool,
+    },
+    /// Discarding part of range number `range`, of the command's `count` ranges.
+    Discard {
+        range: usize,
+        count: usize,
+    },
+    /// Flushing one namespace. Those after it, up to position `end`, follow if they have a cache.
+    Flush {
+        end: usize,
+    },
+    /// The flush has succeeded, and waits for the flushes that ran beside it. The kernel reports a
+    /// loss to only one of them.
+    Confirm {
+        end: usize,
+    },
+    Done,
+}
+
+/// How far a Copy has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct CopyProgress {
+    /// The source range that is being copied, the number of ranges, and the bytes of it that are
+    /// done.
+    source: u16,
+    count: u16,
+    done: u32,
+    /// The destination offset of the next byte.
+    to: u64,
+}
+
+/// A request's memory.
+#[derive(Debug, Default)]
+pub(crate) struct Buffers {
+    /// The data that the host sent.
+    pub input: Option<Buf>,
+    /// The buffer that the target fills.
+    pub output: Option<Buf>,
+}
+
+impl NvmCommand {
+    fn new(namespace: NamespaceRef, step: NvmStep, access_type: AccessType, durable: bool) -> Self {
+        let (bytes, cache_epoch, is_bulk, has_begun) = Default::default();
+        Self { namespace, step, access_type, bytes, durable, cache_epoch, is_bulk, has_begun }
+    }
+
+    /// A flush of every namespace. It changes no data, so neither reservations nor ANA states
+    /// forbid it.
+    pub(crate) fn flush_all(subsystem: &SubsystemRef) -> Self {
+        Self::flush(subsystem, 0..subsystem.namespaces.len(), AccessType::Storage)
+    }
+
+    fn flush(
+        subsystem: &SubsystemRef,
+        mut positions: Range<usize>,
+        access_type: AccessType,
+    ) -> Self {
+        let Range { start, end } = positions;
+        let first = positions.find(|&position| subsystem.namespaces[position].caches_writes());
+        let (position, step) =
+            first.map_or((start, NvmStep::Done), |first| (first, NvmStep::Flush { end }));
+        let namespace = NamespaceRef { subsystem: subsystem.clone(), position };
+        let cache_epoch = (access_type == AccessType::Write).then_some(0);
+        Self { cache_epoch, ..Self::new(namespace, step, access_type, true) }
+    }
+
+    /// Records the cache epoch of the storage that the first step works on. Later calls do nothing.
+    #[inline]
+    pub(crate) fn note_cache_epoch(&mut self, epoch: u64) {
+        if self.cache_epoch == Some(0) {
+            self.cache_epoch = Some(epoch);
+        }
+    }
+
+    pub(crate) fn success(&self) -> Response {
+        Response::success(self.cache_epoch.unwrap_or(0), None)
+    }
+
+    /// Moves a flush of several namespaces on to the next one.
+    pub(crate) fn skip(&mut self) {
+        let next = match self.step {
+            NvmStep::Flush { end } | NvmStep::Confirm { end } => Self::flush(
+                &self.namespace.subsystem,
+                self.namespace.position + 1..end,
+                self.access_type,
+            ),
+            _ => unreachable!("only a flush covers several namespaces"),
+        };
+        *self = Self { cache_epoch: self.cache_epoch, ..next };
+    }
+
+    fn length(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+
+    /// The size of the buffer that the command reads blocks into.
+    pub(crate) fn output_bytes(&self) -> usize {
+        match self.step {
+            NvmStep::Read | NvmStep::Compare { .. } => self.length() as usize,
+            NvmStep::Verify { .. } => self.length().min(PORTION_BYTES) as usize,
+            NvmStep::CopyIn(_) => PORTION_BYTES as usize,
+            _ => 0,
+        }
+    }
+
+    /// Whether any step of the command changes blocks.
+    pub(crate) fn is_write(&self) -> bool {
+        self.access_type == AccessType::Write
+            && !matches!(self.step, NvmStep::Flush { .. } | NvmStep::Confirm { .. } | NvmStep::Done)
+    }
+
+    /// Whether the current step changes blocks.
+    pub(crate) fn changes_blocks(&self) -> bool {
+        matches!(
+            self.step,
+            NvmStep::Write | NvmStep::CopyOut(_) | NvmStep::Zero { .. } | NvmStep::Discard { .. }
+        )
+    }
+
+    /// What the current step needs. `None` for a flush of all namespaces that has nothing left to
+    /// do.
+    #[inline]
+    pub(crate) fn access_check(&self) -> Option<AccessCheck<'_>> {
+        let check = || AccessCheck {
+            namespace: &self.namespace,
+            access_type: self.access_type,
+            end: self.bytes.end,
+        };
+        (self.access_type != AccessType::Storage || self.step != NvmStep::Done).then(check)
+    }
+
+    /// The namespace and bytes of the current step.
+    pub(crate) fn extent(&self) -> Extent {
+        Extent { nsid: self.namespace.nsid(), bytes: self.bytes.clone() }
+    }
+
+    /// Checks the ranges in the host's data, now that it has arrived, and finds the first step.
+    pub(crate) fn begin(&mut self, buffers: &Buffers) -> Result<(), Status> {
+        match self.step {
+            NvmStep::Discard { count, .. } => {
+                let namespace = &*self.namespace;
+                let length = (0..count).try_fold(0, |sum: u64, index| {
+                    discarded(namespace, buffers, index)
+                        .map(|it| sum.saturating_add(it.end - it.start))
+                })?;
+                self.is_bulk = length > BULK_BYTES;
+                self.next_discard(buffers, NvmStep::Done);
+            }
+            NvmStep::Zero { .. } => self.is_bulk = self.length() > BULK_BYTES,
+            NvmStep::CopyIn(copying) => {
+                let namespace = &*self.namespace;
+                let sources = (0..copying.count).map(|index| source(namespace, buffers, index));
+                let length = sources
+                    .clone()
+                    .map(|it| it.map(|it| it.end - it.start))
+                    .sum::<Result<u64, _>>()?;
+                let destination = copying.to..copying.to + length;
+                if length > MAX_UNBUFFERED_BYTES as u64 {
+                    return Err(Status::SIZE_LIMIT_EXCEEDED);
+                } else if destination.end > namespace.export.geometry.bytes() {
+                    return Err(Status::LBA_OUT_OF_RANGE);
+                } else if sources.flatten().any(|source| overlap(&source, &destination)) {
+                    return Err(Status::OVERLAPPING_RANGES);
+                }
+                self.next_copy(buffers, copying);
+            }
+            NvmStep::Verify { end } => self.next_verify(self.bytes.start, end),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn next_discard(&mut self, buffers: &Buffers, otherwise: NvmStep) {
+        let NvmStep::Discard { range, count } = self.step else { return };
+        let portion = discard_portion(self.namespace.export.geometry.discard_bytes.max(1).into());
+        let found = (range..count).find_map(|index| {
+            let whole = discarded(&self.namespace, buffers, index).ok()?;
+            let start = if index == range { whole.start.max(self.bytes.end) } else { whole.start };
+            let end = whole.end.min((start + 1).next_multiple_of(portion));
+            (start < end).then_some((NvmStep::Discard { range: index, count }, start..end))
+        });
+        (self.step, self.bytes) = found.unwrap_or((otherwise, 0..0));
+    }
+
+    /// Skips the rest of a discard.
+    pub(crate) fn end_discard(&mut self) {
+        (self.step, self.bytes) = (self.settling_step(), 0..0);
+    }
+
+    /// The step after a discard or Write Zeroes: a flush, if the command must be durable.
+    fn settling_step(&self) -> NvmStep {
+        if self.durable {
+            NvmStep::Flush { end: self.namespace.position + 1 }
+        } else {
+            NvmStep::Done
+        }
+    }
+
+    fn next_copy(&mut self, buffers: &Buffers, from: CopyProgress) {
+        let found = (from.source..from.count).find_map(|index| {
+            let done = if index == from.source { from.done } else { 0 };
+            let whole = source(&self.namespace, buffers, index).ok()?;
+            let start = Some(whole.start + u64::from(done)).filter(|&start| start < whole.end)?;
+            let step = NvmStep::CopyIn(CopyProgress { source: index, done, ..from });
+            Some((step, start..whole.end.min(start + PORTION_BYTES)))
+        });
+        (self.step, self.bytes) = found.unwrap_or((NvmStep::Done, 0..0));
+    }
+
+    fn next_verify(&mut self, start: u64, end: u64) {
+        self.bytes = start..end.min(start + PORTION_BYTES);
+        self.step = if start < end { NvmStep::Verify { end } } else { NvmStep::Done };
+    }
+
+    /// Where the buffer of the current step is kept.
+    pub(crate) fn buffer<'a>(&self, buffers: &'a mut Buffers) -> &'a mut Option<Buf> {
+        if self.step == NvmStep::Write { &mut buffers.input } else { &mut buffers.output }
+    }
+
+    /// The disk operation of the current step.
+    pub(crate) fn operation(&self, buffers: &mut Buffers) -> DiskOperation {
+        let (offset, length) = (self.bytes.start, self.length());
+        let mut buffer = || {
+            let mut buffer =
+                self.buffer(buffers).take().expect("a request is admitted with all of its buffers");
+            buffer.resize(length as usize);
+            buffer
+        };
+        match self.step {
+            NvmStep::Read
+            | NvmStep::Compare { .. }
+            | NvmStep::Verify { .. }
+            | NvmStep::CopyIn(_) => DiskOperation::Read { offset, buffer: buffer() },
+            NvmStep::Write | NvmStep::CopyOut(_) => {
+                DiskOperation::Write { offset, buffer: buffer(), durable: self.durable }
+            }
+            NvmStep::Zero { deallocate } => DiskOperation::Zero { offset, length, deallocate },
+            NvmStep::Discard { .. } => DiskOperation::Discard { offset, length },
+            NvmStep::Flush { .. } => DiskOperation::Flush,
+            NvmStep::Confirm { .. } | NvmStep::Done => unreachable!("these steps need no disk"),
+        }
+    }
+
+    /// Counts the step that has just completed. `nanos` is the time since the command arrived.
+    #[inline]
+    pub(crate) fn count(&self, stats: &IoStats, result: Result<(), Errno>, nanos: u64) {
+        match (result, self.step) {
+            (Err(_), _) => stats.media_errors.add(1),
+            (_, NvmStep::Read | NvmStep::Compare { .. }) => stats.reads.add(self.length(), nanos),
+            (_, NvmStep::Write) => stats.writes.add(self.length(), nanos),
+            _ => {}
+        }
+    }
+
+    /// Moves on from a step that has completed and returned its buffer. Gives the response if the
+    /// command is finished.
+    pub(crate) fn advance(
+        &mut self,
+        worker: usize,
+        result: Result<(), Errno>,
+        buffers: &mut Buffers,
+    ) -> Option<Response> {
+        if let Err(error) = result {
+            return Some(self.fail(error, self.namespace.stats.of(worker).media_errors.get()));
+        }
+        let length = self.length();
+        self.has_begun = true;
+        match self.step {
+            NvmStep::Read | NvmStep::Compare { .. } => {
+                self.step = match self.step {
+                    NvmStep::Read => return Some(Response::success(0, buffers.output.take())),
+                    _ if buffers.output.as_deref() != buffers.input.as_deref() => {
+                        return Some(Response::refusal(Status::COMPARE_FAILURE));
+                    }
+                    NvmStep::Compare { then_write: true } => NvmStep::Write,
+                    _ => NvmStep::Done,
+                };
+            }
+            NvmStep::Write => self.step = NvmStep::Done,
+            NvmStep::Verify { end } => self.next_verify(self.bytes.end, end),
+            NvmStep::CopyIn(copying) => {
+                (self.step, self.bytes) =
+                    (NvmStep::CopyOut(copying), copying.to..copying.to + length)
+            }
+            NvmStep::CopyOut(copying) => {
+                let (done, to) = (copying.done + length as u32, self.bytes.end);
+                self.next_copy(buffers, CopyProgress { done, to, ..copying });
+            }
+            NvmStep::Zero { .. } => (self.step, self.bytes) = (self.settling_step(), 0..0),
+            NvmStep::Discard { .. } => self.next_discard(buffers, self.settling_step()),
+            NvmStep::Flush { end } => self.step = NvmStep::Confirm { end },
+            NvmStep::Confirm { .. } if self.namespace.state.has_lost_writes() => {
+                return Some(Response::refusal(Status::WRITE_FAULT));
+            }
+            NvmStep::Confirm { .. } => self.skip(),
+            NvmStep::Done => {}
+        }
+        (self.step == NvmStep::Done).then(|| self.success())
+    }
+
+    /// Turns an errno into an NVMe status. No other place does.
+    fn fail(&self, error: Errno, count: u64) -> Response {
+        let namespace = &*self.namespace;
+        // Linux gives ENOSPC for a write past a device's end, and a removed drive has size 0.
+        let is_gone = error == Errno::NOSPC && namespace.has_shrunk();
+        let error = if is_gone { Errno::NODEV } else { error };
+        let action = match self.step {
+            NvmStep::Flush { .. } => "flush",
+            NvmStep::Discard { .. } => "discard",
+            _ if self.changes_blocks() => "write",
+            _ => "read",
+        };
+        // A durable write syncs too, so the kernel may report the loss of other writes to it.
+        let synced = matches!(self.step, NvmStep::Flush { .. })
+            || matches!(self.step, NvmStep::Write | NvmStep::CopyOut(_))
+                && self.durable
+                && error == Errno::IO;
+        if synced && namespace.caches_writes() {
+            namespace.state.note_lost_writes();
+        }
+        if count.is_power_of_two() {
+            let (label, offset) = (&namespace.export.label, self.bytes.start);
+            tracing::error!(
+                "cannot {action} {label} at byte {offset}: {error}. Check the drive and its free \
+                 space"
+            );
+        }
+        match error {
+            Errno::NOMEM | Errno::AGAIN | Errno::CANCELED => Status::INTERNAL_ERROR.into(),
+            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => {
+                Response::refusal(Status::CAPACITY_EXCEEDED)
+            }
+            _ if self.output_bytes() > 0 => Response::refusal(Status::UNRECOVERED_READ_ERROR),
+            Errno::ROFS | Errno::PERM => Response::refusal(Status::WRITE_PROTECTED),
+            _ => Response::refusal(Status::WRITE_FAULT),
+        }
+    }
+}
+
+/// How many bytes to discard at a time on a drive that frees space in units of `unit`.
+///
+/// Portions are whole units, because the drive would keep a unit that two portions shared. Linux
+/// 6.1 splits off the start of a discard as if the unit were a power of two. So a portion is also a
+/// multiple of that power, unless this would make it too large.
+fn discard_portion(unit: u64) -> u64 {
+    let both = (unit >> unit.trailing_zeros()) * unit.next_power_of_two();
+    DISCARD_PORTION_BYTES.next_multiple_of(if both <= DISCARD_PORTION_BYTES { both } else { unit })
+}
+
+fn listed<T: FromBytes>(buffers: &Buffers, index: usize) -> Result<T, Status> {
+    let rest = buffers.input.as_deref().and_then(|list| list.get(index * size_of::<T>()..));
+    T::read_from_prefix(rest.unwrap_or_default())
+        .map(|it| it.0)
+        .map_err(|_| Status::SGL_LENGTH_INVALID)
+}
+
+/// The bytes of one range of a Dataset Management command.
+fn discarded(namespace: &Namespace, buffers: &Buffers, index: usize) -> Result<Range<u64>, Status> {
+    let range: DatasetRange = listed(buffers, index)?;
+    namespace.locate(range.start.into(), range.blocks.get())
+}
+
+/// The bytes of one source range of a Copy.
+fn source(namespace: &Namespace, buffers: &Buffers, index: u16) -> Result<Range<u64>, Status> {
+    let range: CopyRange = listed(buffers, index.into())?;
+    namespace.locate(range.start.into(), range.blocks())
+}

@@ -1,0 +1,201 @@
+//! The threads that accept connections and assign them, round-robin, to the workers near their NIC.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt::Display;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::mpsc::{SyncSender, TrySendError};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use farblock_fabric::io::{Accepted, Errno, Incoming};
+use farblock_fabric::{Endpoint, Listener, Reactor, numa};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::process::{Resource, getrlimit};
+
+use super::limits::{ConnectionLimits, ConnectionPermit, Descriptors, LimitReached};
+use crate::mailbox::Mailboxes;
+use crate::plan::Plan;
+
+/// How long to leave a listener alone after it has failed.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The most local addresses whose workers are remembered. A machine has fewer, but a wildcard
+/// listener can be reached at all of 127.0.0.0/8.
+const MAX_ADDRESSES: usize = 1024;
+
+/// An accepted connection that is within the limits, on its way to a worker.
+pub(crate) type NewConnection<I> = (Incoming<I>, ConnectionPermit);
+
+/// Chooses the worker for each new connection. All acceptors share it.
+pub(crate) struct Dispatcher {
+    workers: Vec<SyncSender<NewConnection<Reactor>>>,
+    limits: Arc<ConnectionLimits>,
+    plan: Arc<Plan>,
+    mailboxes: Arc<Mailboxes>,
+    /// The workers of each local address. The one that was used last is at the front.
+    rotation: HashMap<Endpoint, VecDeque<usize>>,
+}
+
+impl Dispatcher {
+    pub(crate) fn new(
+        workers: Vec<SyncSender<NewConnection<Reactor>>>,
+        limits: Arc<ConnectionLimits>,
+        plan: Arc<Plan>,
+        mailboxes: Arc<Mailboxes>,
+    ) -> Self {
+        Self { workers, limits, plan, mailboxes, rotation: HashMap::new() }
+    }
+
+    fn deal(&mut self, incoming: Incoming<Reactor>) {
+        let own = match &incoming.origin {
+            Accepted::Tcp(stream) => Some(stream.as_raw_fd() as usize),
+            Accepted::Rdma(..) => None,
+        };
+        let descriptors = Descriptors { limit: max_descriptors(), own };
+        let permit = match self.limits.admit(incoming.peer.socket.ip(), descriptors) {
+            Ok(permit) => permit,
+            Err(full) => return refuse(incoming, &full),
+        };
+        if self.rotation.len() == MAX_ADDRESSES {
+            self.rotation.clear();
+        }
+        let (local, known) = (incoming.local, self.rotation.len());
+        let rotation = self.rotation.entry(local).or_insert_with(|| {
+            let mut workers =
+                self.plan.workers_for(local.transport, numa::cores_near(local.socket.ip()));
+            if workers.len() < self.workers.len() {
+                let cores = Vec::from_iter(workers.iter().map(|&worker| self.plan.cores[worker]));
+                tracing::info!("hosts at {local} are served on the cores {cores:?}");
+            }
+            // Each address starts at a different worker.
+            workers.rotate_left(known % workers.len());
+            workers
+        });
+        let mut connection = (incoming, permit);
+        for _ in 0..rotation.len() {
+            rotation.rotate_left(1);
+            match self.workers[rotation[0]].try_send(connection) {
+                Ok(()) => return self.mailboxes.wake(rotation[0]),
+                Err(TrySendError::Full(back) | TrySendError::Disconnected(back)) => {
+                    connection = back
+                }
+            }
+        }
+        refuse(connection.0, &"new connections are coming faster than the workers can take them");
+    }
+}
+
+/// The limit on open files. It is read each time, so that `prlimit` can raise it.
+fn max_descriptors() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+fn refuse(incoming: Incoming<Reactor>, reason: &dyn Display) {
+    let peer = incoming.peer;
+    tracing::warn!(%peer, %reason, "refused a connection from {peer}: {reason}");
+    incoming.refuse();
+}
+
+/// The thread of one listener. Dropping this stops the thread and closes the listener.
+pub(crate) struct Acceptor {
+    pub endpoint: Endpoint,
+    stop: Arc<OwnedFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Acceptor {
+    pub(crate) fn start(
+        endpoint: Endpoint,
+        listener: Option<Listener>,
+        dispatcher: Arc<Mutex<Dispatcher>>,
+    ) -> io::Result<Self> {
+        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
+        let state = ListenerState {
+            endpoint,
+            is_backing_off: listener.is_none(),
+            listener,
+            spare: spare(),
+        };
+        let stopped = stop.clone();
+        let thread = thread::Builder::new()
+            .name("acceptor".into())
+            .spawn(move || run(state, &dispatcher, &stopped))?;
+        Ok(Self { endpoint, stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        if rustix::io::write(&self.stop, &1u64.to_ne_bytes()).is_ok() {
+            self.thread.take().map(JoinHandle::join);
+        }
+    }
+}
+
+/// What an acceptor thread keeps.
+struct ListenerState {
+    endpoint: Endpoint,
+    /// `None` while the device or the address is missing.
+    listener: Option<Listener>,
+    is_backing_off: bool,
+    /// A descriptor to close when the process has run out, so that a connection can be accepted and
+    /// refused.
+    spare: Option<OwnedFd>,
+}
+
+fn spare() -> Option<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC).ok()
+}
+
+impl ListenerState {
+    fn accept(&mut self, dispatcher: &Mutex<Dispatcher>) {
+        if self.listener.is_none() {
+            self.listener = Listener::bind(self.endpoint).ok();
+            self.listener.iter().for_each(|_| tracing::info!("{} is back", self.endpoint));
+        }
+        let Some(listener) = &self.listener else { return };
+        let was_backing_off = std::mem::take(&mut self.is_backing_off);
+        let mut accepted = listener.accept();
+        let errno = accepted.as_ref().err().and_then(Errno::from_io_error);
+        if errno == Some(Errno::MFILE) && self.spare.take().is_some() {
+            let full = LimitReached::Descriptors(max_descriptors());
+            accepted = listener.accept().map(|incoming| {
+                incoming.into_iter().for_each(|it| refuse(it, &full));
+                None
+            });
+        }
+        self.spare = self.spare.take().or_else(spare);
+        match accepted {
+            Ok(incoming) => incoming.into_iter().for_each(|it| dispatcher.lock().unwrap().deal(it)),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
+                ) => {}
+            Err(error) => {
+                if !was_backing_off {
+                    tracing::warn!("cannot accept hosts at {} for now: {error}", self.endpoint);
+                }
+                self.is_backing_off = true;
+                self.listener.take_if(|_| error.kind() == io::ErrorKind::NetworkDown);
+            }
+        }
+    }
+}
+
+fn run(mut state: ListenerState, dispatcher: &Mutex<Dispatcher>, stop: &OwnedFd) {
+    loop {
+        let listener = state.listener.as_ref().filter(|_| !state.is_backing_off);
+        let mut watched = vec![PollFd::new(stop, PollFlags::IN)];
+        watched.extend(listener.map(|listener| PollFd::new(listener, PollFlags::IN)));
+        let limit = Timespec::try_from(RETRY_INTERVAL).ok().filter(|_| state.is_backing_off);
+        // An interrupted wait only makes the loop go round early.
+        _ = poll(&mut watched, limit.as_ref());
+        if !watched[0].revents().is_empty() {
+            return;
+        }
+        state.accept(dispatcher);
+    }
+}

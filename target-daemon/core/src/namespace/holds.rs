@@ -1,0 +1,84 @@
+//! The Hold command: a queue may change a namespace only for as long as its host has held the
+//! reservation without a break.
+
+use std::collections::BTreeMap;
+use std::ptr;
+use std::sync::{Arc, Mutex, Weak};
+
+use farblock_nvme::{Nsid, Status};
+use uuid::Uuid;
+
+use super::access::{AccessState, AccessType};
+use super::{AccessCheck, Namespace, NamespaceState};
+use crate::host::HostId;
+
+/// The holds of one queue, or the newest among a controller's queues, by NSID.
+#[derive(Default)]
+pub(crate) struct Holds(BTreeMap<Nsid, Hold>);
+
+#[derive(Clone)]
+struct Hold {
+    namespace: Uuid,
+    /// A namespace that is removed and added again gets a new state, whose revisions start afresh.
+    state: Weak<NamespaceState>,
+    /// The first revision of the reservations in which the host must be a holder.
+    revision: u64,
+}
+
+impl Hold {
+    fn is_on(&self, namespace: &Namespace) -> bool {
+        ptr::eq(self.state.as_ptr(), Arc::as_ptr(&namespace.state))
+    }
+
+    fn is_intact(&self, namespace: &Namespace, host: &HostId, access: &AccessState) -> bool {
+        self.is_on(namespace) && access.holders.has_held_since(host, self.revision)
+    }
+}
+
+impl Holds {
+    /// A second Hold on a queue changes nothing, so it cannot revive one that has been lost. `newest` is the controller's record, which gets a copy.
+    pub(crate) fn add(
+        &mut self,
+        namespace: &Namespace,
+        access: &AccessState,
+        newest: &Mutex<Self>,
+    ) {
+        let nsid = namespace.nsid();
+        if self.0.get(&nsid).is_some_and(|hold| hold.is_on(namespace)) {
+            return;
+        }
+        // Without storage the reservations are unknown, so the next revision is the first to count.
+        let revision = access.holders.revision + u64::from(access.storage.is_none());
+        let state = Arc::downgrade(&namespace.state);
+        let hold = Hold { namespace: namespace.export.uuid, state, revision };
+        newest.lock().unwrap().0.insert(nsid, hold.clone());
+        self.0.insert(nsid, hold);
+    }
+
+    /// Whether there is a hold on `namespace` that has not been lost.
+    pub(crate) fn has_intact(
+        &self,
+        namespace: &Namespace,
+        host: &HostId,
+        access: &AccessState,
+    ) -> bool {
+        self.0.get(&namespace.nsid()).is_some_and(|it| it.is_intact(namespace, host, access))
+    }
+
+    #[inline]
+    pub(crate) fn check(
+        &self,
+        AccessCheck { namespace, access_type, .. }: AccessCheck<'_>,
+        host: &HostId,
+        access: &AccessState,
+    ) -> Result<(), Status> {
+        if access_type == AccessType::Write
+            && let Some(hold) = self.0.get(&namespace.nsid())
+            && hold.namespace == namespace.export.uuid
+            && !hold.is_intact(namespace, host, access)
+        {
+            return Err(Status::RESERVATION_CONFLICT.permanent());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! A namespace, as all cores share it.
+//!
+//! Each worker has its own copy of the [`AccessState`], and takes a new one when it gets a drain.
+//!
+//! A fused compare-and-write locks its bytes in the write lock, so later writes to them wait there.
+//! Once it has the lock, it drains the writes that had started before. While the lock is empty, all
+//! this costs a write one atomic load.
+
+pub(crate) mod access;
+pub(crate) mod health;
+pub(crate) mod holds;
+pub(crate) mod range_lock;
+#[cfg(test)]
+mod tests;
+pub(crate) mod usage;
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
+
+use farblock_fabric::Medium;
+use farblock_nvme::{Lba, Nsid, Status};
+
+use self::access::{AccessState, AccessType};
+use self::range_lock::RangeLock;
+use self::usage::Usage;
+use crate::export::{Absence, NamespaceExport, WriteCache};
+use crate::pacing::Limiter;
+use crate::stats::WorkerStats;
+
+/// How many ANA groups there are for offline namespaces, after those that can be configured.
+const OFFLINE_GROUPS: u32 = 128;
+
+/// ANAGRPMAX, the highest group that a host can see. A host sizes its buffer for the ANA log page
+/// by it.
+pub(crate) const MAX_REPORTED_GROUP: u32 = NamespaceExport::MAX_ANA_GROUP + OFFLINE_GROUPS;
+
+/// A namespace in one snapshot of the configuration.
+#[derive(Clone)]
+pub(crate) struct Namespace {
+    /// The namespace's description. Its `storage` has been moved to the [`AccessState`].
+    pub export: NamespaceExport,
+    pub state: Arc<NamespaceState>,
+    /// The namespace's slot in each worker's table of channels.
+    pub index: usize,
+    pub stats: WorkerStats,
+    /// The generation in which this NSID was last taken from another namespace, or 0.
+    pub reused_since: u64,
+}
+
+impl Namespace {
+    #[inline]
+    pub(crate) fn nsid(&self) -> Nsid {
+        Nsid(self.export.id)
+    }
+
+    /// The bytes of a range of blocks, if it lies inside the namespace.
+    pub(crate) fn locate(&self, Lba(start): Lba, blocks: u32) -> Result<Range<u64>, Status> {
+        let geometry = &self.export.geometry;
+        let end = start.checked_add(blocks.into()).filter(|&end| end <= geometry.blocks);
+        let (end, block) = (end.ok_or(Status::LBA_OUT_OF_RANGE)?, u64::from(geometry.block_bytes));
+        Ok(start * block..end * block)
+    }
+
+    /// The ANA group in which hosts see the namespace.
+    pub(crate) fn reported_group(&self, access: &AccessState) -> u32 {
+        match (&access.storage, access.absence) {
+            (None, Absence::Offline) => offline_group(self.nsid()),
+            _ => self.export.ana_group,
+        }
+    }
+
+    pub(crate) fn caches_writes(&self) -> bool {
+        self.export.write_cache == WriteCache::Back && !self.export.read_only
+    }
+
+    /// Whether the device has become smaller than the namespace.
+    pub(crate) fn has_shrunk(&self) -> bool {
+        self.state.access().storage.is_some_and(|storage| match &storage.medium {
+            Medium::Device(disk) => rustix::fs::seek(disk, rustix::fs::SeekFrom::End(0))
+                .is_ok_and(|end| end < self.export.geometry.bytes()),
+            _ => false,
+        })
+    }
+}
+
+/// The part of a namespace that lasts from its addition to its removal, across snapshots.
+#[derive(Default)]
+pub(crate) struct NamespaceState {
+    pub access: Mutex<AccessState>,
+    /// Locked by fused compare-and-writes, and by running writes that must land before any later
+    /// one.
+    pub write_lock: Arc<RangeLock>,
+    /// Lets one change of the reservations run at a time.
+    pub reservation_lock: Arc<RangeLock>,
+    /// Lists the running flushes. The kernel may report a loss to one in place of another.
+    pub flush_lock: Arc<RangeLock>,
+    /// Lets one large discard or Write Zeroes run at a time.
+    pub bulk_lock: Arc<RangeLock>,
+    pub limiter: Limiter,
+    pub usage: Usage,
+    lost_writes: AtomicBool,
+}
+
+impl NamespaceState {
+    pub(crate) fn new(access: AccessState) -> Self {
+        let usage = Usage::default();
+        access.storage.iter().for_each(|storage| usage.inherit(storage));
+        Self { access: access.into(), usage, ..Self::default() }
+    }
+
+    pub(crate) fn access(&self) -> AccessState {
+        self.access.lock().unwrap().clone()
+    }
+
+    /// Records that a flush has failed. The kernel reports that once and then forgets the data, so
+    /// every later flush must fail too.
+    pub(crate) fn note_lost_writes(&self) {
+        self.access().storage.inspect(|storage| storage.tell(|it| it.lost_writes()));
+        self.lost_writes.store(true, Release);
+    }
+
+    pub(crate) fn has_lost_writes(&self) -> bool {
+        self.lost_writes.load(Acquire)
+    }
+}
+
+/// What a request needs of a namespace for its current step.
+#[derive(Clone, Copy)]
+pub(crate) struct AccessCheck<'a> {
+    pub namespace: &'a Namespace,
+    pub access_type: AccessType,
+    /// The offset at which the step's bytes end.
+    pub end: u64,
+}
+
+/// The ANA group of a namespace while it is offline. Two that share a group are both inaccessible.
+fn offline_group(Nsid(nsid): Nsid) -> u32 {
+    NamespaceExport::MAX_ANA_GROUP + 1 + (nsid - 1) % OFFLINE_GROUPS
+}

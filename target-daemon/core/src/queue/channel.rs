@@ -1,0 +1,98 @@
+//! One worker's copy of a namespace's state, and its handles for I/O to that namespace.
+
+use std::sync::Arc;
+
+use farblock_fabric::io::{DiskId, DiskOperation, Io};
+use farblock_nvme::Status;
+
+use crate::commands::Response;
+use crate::commands::queue_context::QueueContext;
+use crate::export::{Absence, Limits};
+use crate::namespace::access::{AccessState, AccessType};
+use crate::namespace::{AccessCheck, Namespace, NamespaceState};
+use crate::subsystem::ana::AnaState;
+
+/// One namespace as one worker knows it.
+#[derive(Default)]
+pub(crate) struct NamespaceChannel {
+    /// `None` once the namespace has been removed.
+    state: Option<Arc<NamespaceState>>,
+    bytes: u64,
+    pub limits: Limits,
+    pub access: AccessState,
+    pub disk: Option<DiskId>,
+    /// The storage's cache epoch, or 0 without storage.
+    pub cache_epoch: u64,
+    /// The handle of the reservation store, which is attached on first use.
+    pub store: Option<DiskId>,
+    /// How many of this worker's operations on the namespace are running, and how many of those
+    /// have run for longer than the drive timeout. While any has, the worker starts no more.
+    pub running: usize,
+    pub stalled: usize,
+}
+
+impl NamespaceChannel {
+    /// Takes up the current version of the namespace, or its removal.
+    pub(crate) fn follow(&mut self, io: &mut impl Io, namespace: Option<&Namespace>) {
+        self.state = namespace.map(|it| it.state.clone());
+        if let Some(Namespace { export, .. }) = namespace {
+            (self.bytes, self.limits) = (export.geometry.bytes(), export.limits);
+        }
+        self.refresh(io);
+    }
+
+    pub(crate) fn refresh(&mut self, io: &mut impl Io) {
+        let access = self.state.as_ref().map(|state| state.access()).unwrap_or_default();
+        if access.storage.as_ref().map(Arc::as_ptr) != self.access.storage.as_ref().map(Arc::as_ptr)
+        {
+            self.disk.take().into_iter().chain(self.store.take()).for_each(|disk| io.detach(disk));
+            self.disk = access.storage.as_ref().map(|storage| io.attach(&storage.medium));
+        }
+        self.cache_epoch = access.storage.as_ref().map_or(0, |storage| storage.cache_epoch);
+        self.access = access;
+    }
+
+    /// Whether the storage, the ANA state, the reservations and the queue's holds allow a command.
+    #[inline]
+    pub(crate) fn check_access(
+        &self,
+        context: &QueueContext,
+        check: AccessCheck<'_>,
+    ) -> Result<(), Status> {
+        let (AccessCheck { namespace, access_type, end }, controller) =
+            (check, &context.controller);
+        let group = namespace.export.ana_group;
+        let allows = |writes| self.access.reservations.allows(&controller.host.id, writes);
+        match access_type {
+            _ if self.disk.is_none() => Err(match self.state {
+                Some(_)
+                    if self.access.absence == Absence::Failed
+                        && controller.port.state(group) != AnaState::Inaccessible =>
+                {
+                    Status::NAMESPACE_NOT_READY.permanent()
+                }
+                Some(_) => Status::ANA_INACCESSIBLE,
+                None => Status::INVALID_NAMESPACE.permanent(),
+            }),
+            _ if end > self.bytes => Err(Status::LBA_OUT_OF_RANGE.permanent()),
+            AccessType::Storage => Ok(()),
+            _ if controller.port.state(group) == AnaState::Inaccessible => {
+                Err(Status::ANA_INACCESSIBLE)
+            }
+            AccessType::Read | AccessType::Write if !allows(access_type == AccessType::Write) => {
+                Err(Status::RESERVATION_CONFLICT.permanent())
+            }
+            _ => context.holds.check(check, &controller.host.id, &self.access),
+        }
+    }
+}
+
+/// What the gate, the last check before a disk operation, decides for a request.
+pub(super) enum GateResult {
+    Start(DiskId, DiskOperation),
+    /// The request must wait. The worker is woken when it is worth checking again.
+    Wait,
+    /// The step needed no disk operation, so check the next one.
+    Again,
+    Respond(Response),
+}

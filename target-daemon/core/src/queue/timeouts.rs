@@ -1,0 +1,141 @@
+//! What a queue does when its host or a drive takes too long.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use farblock_fabric::Timestamp;
+use farblock_fabric::io::Io;
+use farblock_fabric::target::TargetEvent;
+use farblock_nvme::Status;
+
+use super::error::{CommandName, QueueError};
+use super::request::Stage;
+use super::task::Task;
+use super::worker_context::WorkerContext;
+use super::{Phase, Queue};
+use crate::commands::nvm::NvmStep;
+
+impl Queue {
+    /// Checks the queue's deadlines, and reports asynchronous events.
+    pub(crate) fn tick(
+        &mut self,
+        cx: &mut WorkerContext<impl Io>,
+        events: &mut VecDeque<TargetEvent>,
+    ) {
+        if !self.is_open() {
+            return;
+        }
+        if let Err(error) = self.check_host(cx) {
+            return self.fail(cx, &error, events);
+        } else if self.has_failed_auth(cx.now) {
+            return self.close(cx, events);
+        }
+        if self
+            .first_fused
+            .as_ref()
+            .is_some_and(|first| cx.now > first.since + cx.shared.timeouts.drive)
+        {
+            self.refuse_first_fused(cx);
+        }
+        if !self.requests.is_empty() {
+            self.time_out_requests(cx);
+        }
+        let busy = self.requests.iter().any(|(_, request)| request.stage != Stage::AwaitingEvent);
+        if self.phase == Phase::Draining && !busy && self.stall.is_none() {
+            // Closing the admin queue would close the controller's I/O queues too.
+            let holds_others = self.state.context().is_some_and(|context| {
+                context.is_admin()
+                    && context.subsystem.controllers.io_queues(&context.controller) > 0
+            });
+            if !holds_others {
+                return self.close(cx, events);
+            }
+        }
+        if let Some(context) = self.state.context().filter(|context| context.is_admin()) {
+            if context.controller.expiry() <= cx.now {
+                context.subsystem.controllers.expire_controllers(cx.now);
+            }
+            self.complete_async_events(cx);
+        }
+    }
+
+    /// Since when the host has made no progress with a transfer that is under way.
+    pub(crate) fn stalled_since(&self) -> Option<Timestamp> {
+        self.stall.filter(|_| self.is_open()).map(|(_, since)| since)
+    }
+
+    fn check_host(&mut self, cx: &WorkerContext<impl Io>) -> Result<(), QueueError> {
+        let timeout = cx.shared.timeouts.host;
+        let is_late = |since: Timestamp| cx.now > since + timeout;
+        let progress = self.connection.progress(&cx.io);
+        self.stall =
+            progress.map(|at| self.stall.filter(|stall| stall.0 == at).unwrap_or((at, cx.now)));
+        let mut fetching = self.requests.iter().filter(|(_, it)| it.stage == Stage::Fetching);
+        if self.state.context().is_none() && is_late(self.ends.opened) {
+            Err(QueueError::ConnectTimeout(timeout))
+        } else if let Some((_, request)) = fetching.find(|(_, it)| is_late(it.since)) {
+            Err(QueueError::DataTimeout(timeout, CommandName::of(&request.command)))
+        } else if self.stall.is_some_and(|(_, since)| is_late(since)) {
+            Err(QueueError::Stalled(timeout))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Fails the commands that have waited too long, and those that wait for a stalled drive. A
+    /// path error makes the host send them again, perhaps elsewhere, and frees their slots in its
+    /// queue meanwhile.
+    fn time_out_requests(&mut self, cx: &mut WorkerContext<impl Io>) {
+        let timeout = cx.shared.timeouts.drive;
+        for tag in 0..self.requests.capacity() as u16 {
+            let Some(request) = self.requests.get_mut(tag.into()) else { continue };
+            let namespace = request.task.access_check().map(|check| check.namespace);
+            let is_late = cx.now > request.arrived + timeout;
+            let is_stalled = namespace.is_some_and(|it| cx.channels[it.index].stalled > 0);
+            // A reservation change or a fused Write must not be sent again if it may have been
+            // carried out.
+            let (status, is_nvm) = match &request.task {
+                Task::Reservation(change) if change.has_begun() => {
+                    (Status::INTERRUPTED.permanent(), false)
+                }
+                Task::Nvm(nvm)
+                    if nvm.step == NvmStep::Write
+                        && request.stage == Stage::OnDisk
+                        && request.command.flags.fuse() != 0 =>
+                {
+                    (Status::INTERRUPTED.permanent(), true)
+                }
+                task => (Status::INTERNAL_PATH_ERROR, matches!(task, Task::Nvm(_))),
+            };
+            match (request.stage, namespace) {
+                (Stage::AwaitingMemory | Stage::AtGate, _) if is_late || is_stalled && is_nvm => {
+                    let id = self.id(tag);
+                    cx.forget(|other| *other == id);
+                    self.complete(cx, tag, status.into());
+                }
+                (Stage::OnDisk, Some(namespace)) if is_late => {
+                    // A command can be late without any one of its operations being slow.
+                    let stalls = cx.now > request.since + timeout
+                        && !request.coordination.as_ref().is_some_and(|it| it.is_stalled);
+                    if stalls && !is_stalled {
+                        tracing::error!(
+                            "{} has not finished an operation in {} s, so hosts are told to try \
+                             again until it does. Check the drive, and the kernel's log",
+                            namespace.export.label,
+                            timeout.as_secs_f64()
+                        );
+                    }
+                    cx.channels[namespace.index].stalled += usize::from(stalls);
+                    request.lock_running_write();
+                    let coordination = request.coordination.get_or_insert_default();
+                    coordination.is_stalled |= stalls;
+                    if !mem::replace(&mut coordination.is_overdue, true) {
+                        self.overdue += 1;
+                        self.send_response(cx, tag, status.into());
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What a worker lends to whichever queue it is serving.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use farblock_fabric::Timestamp;
+use farblock_fabric::io::Io;
+
+use super::channel::NamespaceChannel;
+use crate::admission::Admission;
+use crate::aside::Room;
+use crate::handles::RequestId;
+use crate::pacing::Pacer;
+use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
+
+pub(crate) struct WorkerContext<I> {
+    pub io: I,
+    pub worker: usize,
+    pub shared: Arc<SharedConfig>,
+    /// The newest configuration that this worker has seen.
+    pub config: Arc<ConfigSnapshot>,
+    /// One channel for each namespace, by its index.
+    pub channels: Vec<NamespaceChannel>,
+    /// Wakes this worker.
+    pub waker: Waker,
+    /// The time of the worker's last clock reading.
+    pub now: Timestamp,
+    pub admission: Admission,
+    pub pacer: Pacer,
+    /// The requests that wait at the gate. They are checked again whenever the worker is woken.
+    pub gated: Vec<RequestId>,
+}
+
+impl<I: Io> WorkerContext<I> {
+    pub(crate) fn new(io: I, worker: usize, shared: Arc<SharedConfig>, room: Room) -> Self {
+        let (now, waker, admission) = (io.now(), io.waker(), Admission::new(room));
+        let (config, channels, gated) = Default::default();
+        let pacer = Pacer::new(worker);
+        let mut cx =
+            Self { io, worker, shared, config, channels, waker, now, admission, pacer, gated };
+        cx.refresh();
+        cx
+    }
+
+    /// Takes up the newest configuration.
+    pub(crate) fn refresh(&mut self) {
+        if self.config.epoch == self.shared.epoch() {
+            return;
+        }
+        self.config = self.shared.snapshot();
+        let mut namespaces = vec![None; self.config.slots.len()];
+        self.config.namespaces().for_each(|it| namespaces[it.index] = Some(it));
+        self.channels.resize_with(namespaces.len(), NamespaceChannel::default);
+        self.channels
+            .iter_mut()
+            .zip(namespaces)
+            .for_each(|(channel, it)| channel.follow(&mut self.io, it));
+        self.admission.forget_idle_shares();
+    }
+
+    /// Takes up the newest access state of the namespaces with these indices.
+    pub(crate) fn refresh_channels(&mut self, namespaces: &[usize]) {
+        let mut has_moved = false;
+        for &index in namespaces {
+            let (drive, channel) = (self.channels[index].access.drive, &mut self.channels[index]);
+            channel.refresh(&mut self.io);
+            has_moved |= channel.access.drive != drive;
+        }
+        if has_moved {
+            self.admission.forget_idle_shares();
+        }
+    }
+
+    /// Takes requests off the waiting lists.
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&RequestId) -> bool) {
+        self.admission.forget(&is_gone);
+        self.gated.retain(|id| !is_gone(id));
+    }
+}

@@ -1,0 +1,344 @@
+//! The controllers of one subsystem, and the part of the gate that keeps a dead one's writes in order.
+//!
+//! A host that has lost a queue sends its writes again on another, and then goes on to newer ones.
+//! If an original were still on its way to the disk, it could land last. So every media command
+//! passes the gate just before its disk operation starts, and the gate holds it
+//!
+//! - while a queue has been evicted and its worker has not yet closed it, since nobody else knows
+//!   what that queue has started; and
+//! - while it overlaps a write that a closed queue left running.
+//!
+//! Most of the time neither is so, and the gate is one load: `open_until`. That is also no later
+//! than any controller's expiry, so the first command after an expiry finds the gate shut and ends
+//! that controller itself, however long this process or another of its workers was paused.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Range, RangeInclusive};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+
+use farblock_fabric::Timestamp;
+use farblock_nvme::{CntlId, Nqn, Nsid, Qid};
+
+use super::ana::Port;
+use super::controller::Controller;
+use crate::handles::QueueHandle;
+use crate::host::{Host, HostKey};
+use crate::mailbox::{Mailboxes, Message};
+use crate::namespace::range_lock::overlap;
+
+/// The most I/O queues of one controller.
+pub(crate) const MAX_IO_QUEUES: u16 = 256;
+
+/// Bytes of one namespace.
+#[derive(Clone, Debug)]
+pub(crate) struct Extent {
+    pub nsid: Nsid,
+    pub bytes: Range<u64>,
+}
+
+impl Extent {
+    fn overlaps(&self, other: &Self) -> bool {
+        self.nsid == other.nsid && overlap(&self.bytes, &other.bytes)
+    }
+}
+
+/// Why an I/O queue cannot join a controller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum JoinError {
+    NoSuchController,
+    NotEnabled,
+    BadQueueId,
+    QueueInUse,
+}
+
+struct ControllerEntry {
+    controller: Arc<Controller>,
+    /// The controller's queues, by QID.
+    queues: BTreeMap<Qid, QueueHandle>,
+    /// How many I/O queues the controller may have. 0 while it is not enabled.
+    io_queue_limit: u16,
+}
+
+/// What a queue of the controller with this token may still write.
+struct OrphanedWrite {
+    token: u64,
+    handle: QueueHandle,
+    /// A request and its extent. `None` for anything, until the queue is closed.
+    write: Option<(u16, Extent)>,
+}
+
+#[derive(Default)]
+struct TableState {
+    entries: BTreeMap<CntlId, ControllerEntry>,
+    orphans: Vec<OrphanedWrite>,
+    last_token: u64,
+    last_id: u16,
+    /// No controller expires before this.
+    first_expiry: Timestamp,
+}
+
+pub(crate) struct ControllerTable {
+    open_until: AtomicU64,
+    table: Mutex<TableState>,
+    mailboxes: Arc<Mailboxes>,
+    ids: RangeInclusive<u16>,
+}
+
+impl ControllerTable {
+    pub(crate) fn new(mailboxes: Arc<Mailboxes>, ids: RangeInclusive<u16>) -> Self {
+        Self { open_until: AtomicU64::new(0), table: Mutex::default(), mailboxes, ids }
+    }
+
+    /// Ends the controllers that have expired, makes a change, and sets the gate to match.
+    fn change<T>(&self, now: Timestamp, change: impl FnOnce(&mut TableState) -> T) -> T {
+        let mut table = self.table.lock().unwrap();
+        if now >= table.first_expiry {
+            self.expire(&mut table, now);
+        }
+        let result = change(&mut table);
+        let open_until = if table.orphans.is_empty() { table.first_expiry.0 } else { 0 };
+        self.open_until.store(open_until, SeqCst);
+        result
+    }
+
+    fn expire(&self, table: &mut TableState, now: Timestamp) {
+        let expired = table.entries.extract_if(.., |_, entry| entry.controller.expiry() <= now);
+        for (id, entry) in expired.collect::<Vec<_>>() {
+            let Host { nqn, peer, .. } = &*entry.controller.host;
+            let ms = entry.controller.kato_ms();
+            tracing::warn!(
+                host = %nqn, %peer, controller = id.0, reason = "no keep-alive",
+                "dropping controller {id} of {nqn} at {peer}: no keep-alive for {ms} ms"
+            );
+            self.evict(table, entry.controller.token, entry.queues);
+        }
+        let expiries = table.entries.values().map(|entry| entry.controller.expiry());
+        table.first_expiry = expiries.min().unwrap_or(Timestamp::NEVER);
+    }
+
+    fn evict(&self, table: &mut TableState, token: u64, queues: BTreeMap<Qid, QueueHandle>) {
+        for (queue_id, handle) in queues {
+            if queue_id != Qid::ADMIN {
+                self.open_until.store(0, SeqCst);
+                table.orphans.push(OrphanedWrite { token, handle, write: None });
+            }
+            self.mailboxes.send(handle.worker, Message::Evict(handle));
+        }
+    }
+
+    /// Whether an operation on `extent` may start now. If not, every worker is woken when it may.
+    pub(crate) fn admits(&self, extent: &Extent, now: Timestamp) -> bool {
+        now.0 < self.open_until.load(SeqCst)
+            || self.change(now, |table| {
+                let mut writes = table.orphans.iter().map(|orphan| &orphan.write);
+                writes.all(|write| write.as_ref().is_some_and(|(_, write)| !write.overlaps(extent)))
+            })
+    }
+
+    /// Ends the controllers that have expired.
+    pub(crate) fn expire_controllers(&self, now: Timestamp) {
+        self.change(now, |_| ());
+    }
+
+    /// Creates a controller whose admin queue is `handle`. `None` if every CNTLID is in use. It has
+    /// no KATO yet, because no host sends Keep Alive while it authenticates.
+    pub(crate) fn create(
+        &self,
+        (host, port): (Host, Arc<Port>),
+        handle: QueueHandle,
+        now: Timestamp,
+    ) -> Option<Arc<Controller>> {
+        self.change(now, |table| {
+            // CNTLIDs go round from an arbitrary start, because a host may still remember an
+            // earlier one.
+            let (first, last) = self.ids.clone().into_inner();
+            if table.last_id == 0 {
+                table.last_id = first + (now.0 / 1000 % self.ids.len() as u64) as u16;
+            }
+            let ids = (table.last_id + 1..=last).chain(first..=table.last_id);
+            let free = ids.map(CntlId).find(|id| !table.entries.contains_key(id));
+            let id = free.or_else(|| self.displace_unauthenticated(table))?;
+            table.last_id = id.0;
+            table.last_token = now.0.max(table.last_token + 1);
+            let controller = Arc::new(Controller::new(id, table.last_token, host, port));
+            let queues = BTreeMap::from([(Qid::ADMIN, handle)]);
+            let entry =
+                ControllerEntry { controller: controller.clone(), queues, io_queue_limit: 0 };
+            table.entries.insert(controller.id, entry);
+            Some(controller)
+        })
+    }
+
+    /// Frees the CNTLID of the controller that has waited longest to authenticate. Otherwise anyone
+    /// who knows a host's NQN could take every CNTLID.
+    fn displace_unauthenticated(&self, table: &mut TableState) -> Option<CntlId> {
+        let all = table.entries.values().map(|entry| &entry.controller);
+        let oldest =
+            all.filter(|it| it.is_authenticated.get().is_none()).min_by_key(|it| it.token)?;
+        let (id, token) = (oldest.id, oldest.token);
+        let queues = table.entries.remove(&id)?.queues;
+        self.evict(table, token, queues);
+        Some(id)
+    }
+
+    /// The controller with this CNTLID, if it belongs to `host`.
+    pub(crate) fn find(&self, id: CntlId, host: &Host) -> Option<Arc<Controller>> {
+        let table = self.table.lock().unwrap();
+        table.entries.get(&id).map(|it| it.controller.clone()).filter(|it| it.host.is(host))
+    }
+
+    /// Adds an I/O queue to a controller of the same host.
+    pub(crate) fn join(
+        &self,
+        (id, queue_id): (CntlId, Qid),
+        host: &Host,
+        handle: QueueHandle,
+        now: Timestamp,
+    ) -> Result<Arc<Controller>, JoinError> {
+        self.change(now, |table| {
+            let entry = table.entries.get_mut(&id).filter(|entry| entry.controller.host.is(host));
+            let entry = entry.ok_or(JoinError::NoSuchController)?;
+            if entry.io_queue_limit == 0 {
+                Err(JoinError::NotEnabled)
+            } else if queue_id.0 > entry.io_queue_limit {
+                Err(JoinError::BadQueueId)
+            } else if *entry.queues.entry(queue_id).or_insert(handle) == handle {
+                Ok(entry.controller.clone())
+            } else {
+                Err(JoinError::QueueInUse)
+            }
+        })
+    }
+
+    pub(crate) fn set_kato_ms(&self, controller: &Controller, ms: u32, now: Timestamp) {
+        self.change(now, |table| {
+            if table.entry(controller).is_some() {
+                controller.set_kato_ms(ms, now);
+                table.first_expiry = table.first_expiry.min(controller.expiry());
+            }
+        });
+    }
+
+    /// Allows `limit` I/O queues. Returns false and changes nothing if the controller already has
+    /// some.
+    pub(crate) fn allow_io(&self, controller: &Controller, limit: u16, now: Timestamp) -> bool {
+        self.change(now, |table| {
+            let entry = table.entry(controller).filter(|entry| entry.queues.len() == 1);
+            entry.map(|entry| entry.io_queue_limit = limit).is_some()
+        })
+    }
+
+    /// Evicts the I/O queues, and allows no more.
+    pub(crate) fn stop_io(&self, controller: &Controller, now: Timestamp) {
+        self.change(now, |table| {
+            if let Some(entry) = table.entry(controller) {
+                entry.io_queue_limit = 0;
+                let queues = entry.queues.split_off(&Qid(1));
+                self.evict(table, controller.token, queues);
+            }
+        });
+    }
+
+    /// Ends the controller with this CNTLID and token on behalf of `host`, if it still exists. Says
+    /// whether all of its writes have completed, or `None` if it is another host's.
+    pub(crate) fn fence(
+        &self,
+        id: CntlId,
+        token: u64,
+        host: &Host,
+        now: Timestamp,
+    ) -> Option<bool> {
+        self.change(now, |table| {
+            if let Some(entry) =
+                table.entries.get(&id).filter(|entry| entry.controller.token == token)
+            {
+                if !entry.controller.host.is(host) {
+                    return None;
+                }
+                let queues = table.entries.remove(&id)?.queues;
+                self.evict(table, token, queues);
+            }
+            Some(table.orphans.iter().all(|orphan| orphan.token != token))
+        })
+    }
+
+    /// Ends every controller of `host`, and says how many there were.
+    pub(crate) fn disconnect_host(&self, host: &Nqn, now: Timestamp) -> usize {
+        self.change(now, |table| {
+            let own = Vec::from_iter(
+                table.entries.extract_if(.., |_, it| it.controller.host.nqn == *host),
+            );
+            let count = own.len();
+            own.into_iter().for_each(|(_, it)| self.evict(table, it.controller.token, it.queues));
+            count
+        })
+    }
+
+    /// A queue has closed with these writes running. An admin queue takes its controller with it.
+    pub(crate) fn leave(
+        &self,
+        controller: &Controller,
+        (queue_id, handle): (Qid, QueueHandle),
+        writes: impl Iterator<Item = (u16, Extent)>,
+        now: Timestamp,
+    ) {
+        let token = controller.token;
+        self.change(now, |table| {
+            if let Some(entry) = table.entry(controller) {
+                entry.queues.retain(|_, other| *other != handle);
+                if queue_id == Qid::ADMIN
+                    && let Some(entry) = table.entries.remove(&controller.id)
+                {
+                    self.evict(table, token, entry.queues);
+                }
+            }
+            table.orphans.retain(|orphan| orphan.handle != handle);
+            table.orphans.extend(writes.map(|write| OrphanedWrite {
+                token,
+                handle,
+                write: Some(write),
+            }));
+        });
+        self.mailboxes.wake_all();
+    }
+
+    /// A write that a closed queue left running is over.
+    pub(crate) fn orphan_completed(&self, handle: QueueHandle, tag: u16, now: Timestamp) {
+        self.change(now, |table| {
+            table.orphans.retain(|orphan| {
+                orphan.handle != handle || orphan.write.as_ref().is_none_or(|write| write.0 != tag)
+            });
+        });
+        self.mailboxes.wake_all();
+    }
+
+    pub(crate) fn io_queues(&self, controller: &Controller) -> usize {
+        self.table.lock().unwrap().entry(controller).map_or(0, |entry| entry.queues.len() - 1)
+    }
+
+    /// The hosts that have a live controller.
+    pub(crate) fn connected_hosts(&self, now: Timestamp) -> BTreeSet<HostKey> {
+        let table = self.table.lock().unwrap();
+        let all = table.entries.values().map(|entry| &entry.controller);
+        all.filter(|it| it.is_live(now)).map(|it| it.host.key()).collect()
+    }
+
+    /// Each controller, with its queues by QID.
+    pub(crate) fn list(&self) -> Vec<(Arc<Controller>, BTreeMap<Qid, QueueHandle>)> {
+        let table = self.table.lock().unwrap();
+        table.entries.values().map(|it| (it.controller.clone(), it.queues.clone())).collect()
+    }
+}
+
+impl TableState {
+    fn entry(&mut self, controller: &Controller) -> Option<&mut ControllerEntry> {
+        self.entries
+            .get_mut(&controller.id)
+            .filter(|entry| entry.controller.token == controller.token)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,173 @@
+//! Asking a running target what it is doing. None of this waits for a worker or a drive.
+
+use std::collections::BTreeSet;
+
+use farblock_fabric::{Endpoint, Medium, Timestamp};
+use farblock_nvme::{Nqn, Nsid, Qid};
+use uuid::Uuid;
+
+use super::Target;
+use crate::host::HostKey;
+use crate::namespace::Namespace;
+use crate::stats::Counters;
+use crate::subsystem::Subsystem;
+
+/// A host's association with a subsystem.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ControllerInfo {
+    /// The subsystem's NQN.
+    pub subsystem: Nqn,
+    /// The CNTLID.
+    pub id: u16,
+    /// The host's NQN.
+    pub host: Nqn,
+    /// The ID by which reservations know the host.
+    pub host_id: Uuid,
+    /// Whether the host has authenticated.
+    pub is_authenticated: bool,
+    /// The address that the admin queue comes from.
+    pub peer: Endpoint,
+    /// The listener of the admin queue.
+    pub listener: Endpoint,
+    /// How many I/O queues the controller has.
+    pub io_queues: usize,
+    /// The admin queue and the I/O queues.
+    pub queues: Vec<QueueInfo>,
+}
+
+/// One connection of a controller.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct QueueInfo {
+    /// The QID, which is 0 for the admin queue.
+    pub id: u16,
+    /// The core that serves the queue.
+    pub core: usize,
+}
+
+/// Who is registered with a namespace, and who holds it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ReservationInfo {
+    /// Rises with each change of the registrants.
+    pub generation: u32,
+    /// Whether the reservations survive a restart (PTPL).
+    pub persistent: bool,
+    /// The type of the reservation (RTYPE), if there is one.
+    pub kind: Option<u8>,
+    /// The registrants, in the order of their host IDs.
+    pub registrants: Vec<Registrant>,
+}
+
+/// A host that is registered with a namespace.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Registrant {
+    /// The Host Identifier.
+    pub host_id: Uuid,
+    /// The reservation key.
+    pub key: u64,
+    /// Whether the host holds the reservation.
+    pub is_holder: bool,
+}
+
+impl Target {
+    /// The hosts that are connected now, other than to the discovery service.
+    pub fn controllers(&self) -> Vec<ControllerInfo> {
+        let (config, mut all) = (self.shared.snapshot(), Vec::new());
+        for subsystem in config.subsystems.values().filter(|it| !it.nqn.is_discovery()) {
+            for (controller, queues) in subsystem.controllers.list() {
+                let Some(&is_authenticated) = controller.is_authenticated.get() else { continue };
+                let core = |worker: usize| self.plan.cores[worker];
+                all.push(ControllerInfo {
+                    subsystem: subsystem.nqn.clone(),
+                    id: controller.id.0,
+                    host: controller.host.nqn.clone(),
+                    host_id: Uuid::from_bytes(controller.host.id),
+                    is_authenticated,
+                    peer: controller.host.peer,
+                    listener: controller.port.endpoint,
+                    io_queues: queues.range(Qid(1)..).count(),
+                    queues: Vec::from_iter(
+                        queues
+                            .iter()
+                            .map(|(&id, handle)| QueueInfo { id: id.0, core: core(handle.worker) }),
+                    ),
+                });
+            }
+        }
+        all
+    }
+
+    /// The connected hosts that have written to a namespace, or have read it in the last 30 s.
+    pub fn users(&self, subsystem: &Nqn, nsid: u32) -> Vec<Nqn> {
+        self.hosts(subsystem, nsid, Subsystem::users)
+    }
+
+    /// The connected hosts that have written to a namespace.
+    pub fn writers(&self, subsystem: &Nqn, nsid: u32) -> Vec<Nqn> {
+        self.hosts(subsystem, nsid, Subsystem::writers)
+    }
+
+    fn hosts(
+        &self,
+        subsystem: &Nqn,
+        nsid: u32,
+        list: fn(&Subsystem, &Namespace, Timestamp) -> Vec<HostKey>,
+    ) -> Vec<Nqn> {
+        let config = self.shared.snapshot();
+        let Some(namespace) = config.namespace(subsystem, Nsid(nsid)) else { return Vec::new() };
+        let hosts = list(&config.subsystems[subsystem], namespace, Timestamp::now());
+        Vec::from_iter(BTreeSet::from_iter(hosts.into_iter().map(|(_, host)| host)))
+    }
+
+    /// Whether a flush of a namespace has failed, so that its cache has lost acknowledged writes.
+    pub fn has_lost_writes(&self, subsystem: &Nqn, nsid: u32) -> bool {
+        self.namespace(subsystem, nsid).is_ok_and(|it| it.state.has_lost_writes())
+    }
+
+    /// The medium of a namespace, if this target has it. The drive stays locked as long as this
+    /// copy exists.
+    pub fn medium(&self, subsystem: &Nqn, nsid: u32) -> Option<Medium> {
+        let storage =
+            self.shared.snapshot().namespace(subsystem, Nsid(nsid))?.state.access().storage?;
+        Some(storage.medium.clone())
+    }
+
+    /// The names of the drives whose health a namespace shows.
+    pub fn drives(&self, subsystem: &Nqn, nsid: u32) -> Vec<String> {
+        let config = self.shared.snapshot();
+        let storage =
+            config.namespace(subsystem, Nsid(nsid)).and_then(|it| it.state.access().storage);
+        storage.iter().flat_map(|it| &it.drives).map(|drive| drive.name().to_owned()).collect()
+    }
+
+    /// What a namespace has done. `None` if there is no such namespace.
+    pub fn counters(&self, subsystem: &Nqn, nsid: u32) -> Option<Counters> {
+        Some(Counters::sum([&self.shared.snapshot().namespace(subsystem, Nsid(nsid))?.stats]))
+    }
+
+    /// What each host that is connected to a subsystem has done there.
+    pub fn host_counters(&self, subsystem: &Nqn) -> Vec<(Nqn, Counters)> {
+        let tenants = self.shared.snapshot().subsystems.get(subsystem).map(|it| it.tenants.list());
+        tenants.into_iter().flatten().map(|(host, it)| (host, Counters::sum([&it.stats]))).collect()
+    }
+
+    /// The reservations of a namespace. `None` unless this target has its storage.
+    pub fn reservations(&self, subsystem: &Nqn, nsid: u32) -> Option<ReservationInfo> {
+        let access = self.shared.snapshot().namespace(subsystem, Nsid(nsid))?.state.access();
+        let it = access.storage.and(Some(access.reservations))?;
+        let registrant = |(host, &key)| Registrant {
+            is_holder: it.is_holder(host),
+            host_id: Uuid::from_bytes(*host),
+            key,
+        };
+        Some(ReservationInfo {
+            generation: it.generation,
+            persistent: it.persistent,
+            kind: it.held.map(|(kind, _)| kind.0),
+            registrants: it.keys.iter().map(registrant).collect(),
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! Where a target listens, and changing that.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, MutexGuard};
+
+use farblock_fabric::{Address, Endpoint, Listener, Size, Transport, memlock};
+
+use super::Target;
+use super::changes::{STILL_RUNNING, await_drain};
+use super::checks::check_group;
+use crate::error::{ChangeError, StartError};
+use crate::listen::acceptor::Acceptor;
+use crate::subsystem::ana::{AnaState, Port};
+
+/// Addresses that are bound, and serve nobody yet. Dropping this leaves the target as it was.
+#[must_use]
+pub struct NewListeners<'a> {
+    target: &'a Target,
+    acceptors: MutexGuard<'a, Vec<Acceptor>>,
+    /// The endpoints of each address.
+    endpoints: Vec<Vec<Endpoint>>,
+    bound: Vec<(Listener, BTreeMap<u32, AnaState>)>,
+    outgoing: Vec<Endpoint>,
+    /// The outgoing listeners that have already been closed, to free their ports.
+    closed: Vec<Endpoint>,
+}
+
+impl Target {
+    /// Listens at all of `addresses` or at none, and says where. Port 0 picks a free port.
+    pub fn listen(&self, addresses: &[Address]) -> Result<Vec<Endpoint>, StartError> {
+        self.listen_with_ana(&Vec::from_iter(
+            addresses.iter().map(|it| (it.clone(), BTreeMap::new())),
+        ))
+    }
+
+    /// Like [`Target::listen`], with the ANA states that each address starts in. Other groups are
+    /// optimized.
+    pub fn listen_with_ana(
+        &self,
+        addresses: &[(Address, BTreeMap<u32, AnaState>)],
+    ) -> Result<Vec<Endpoint>, StartError> {
+        let listeners = self.bind(addresses, &[])?;
+        let endpoints = listeners.endpoints().concat();
+        listeners.open().map(|()| endpoints).map_err(StartError::new)
+    }
+
+    /// Gets ready to listen at `addresses` in place of the listeners at `outgoing`.
+    pub fn bind(
+        &self,
+        addresses: &[(Address, BTreeMap<u32, AnaState>)],
+        outgoing: &[Endpoint],
+    ) -> Result<NewListeners<'_>, StartError> {
+        let (endpoints, bound, closed) = Default::default();
+        let (acceptors, outgoing) = (self.acceptors.lock().unwrap(), outgoing.into());
+        let mut new = NewListeners { target: self, acceptors, endpoints, bound, outgoing, closed };
+        for (address, states) in addresses {
+            states.keys().try_for_each(|&group| check_group(group)).map_err(StartError::new)?;
+            let failed = |error| StartError::new(format!("cannot listen on {address}: {error}"));
+            let mut own = Vec::new();
+            for endpoint in address.resolve().map_err(failed)? {
+                let listener = new.bind(endpoint).map_err(failed)?;
+                own.push(listener.endpoint());
+                new.bound.push((listener, states.clone()));
+            }
+            new.endpoints.push(own);
+            if address.transport() == Transport::Rdma && self.plan.rdma_workers == 0 {
+                return Err(failed(io::Error::other(memlock::advice())));
+            }
+        }
+        if self.plan.is_limited_by_memlock()
+            && addresses.iter().any(|it| it.0.transport() == Transport::Rdma)
+        {
+            let (workers, bytes) = (self.plan.rdma_workers, Size(self.plan.rdma_bytes));
+            tracing::warn!(
+                "the memlock limit keeps RDMA to {workers} of the workers, with {bytes} of buffers \
+                 each. For full speed, raise it with `ulimit -l unlimited` or LimitMEMLOCK=infinity"
+            );
+        }
+        Ok(new)
+    }
+}
+
+impl NewListeners<'_> {
+    fn bind(&mut self, endpoint: Endpoint) -> io::Result<Listener> {
+        Listener::bind(endpoint).or_else(|error| {
+            if error.kind() != io::ErrorKind::AddrInUse {
+                return Err(error);
+            }
+            let port = |it: Endpoint| (it.transport, it.socket.port());
+            let in_the_way = self.acceptors.extract_if(.., |it| {
+                self.outgoing.contains(&it.endpoint) && port(it.endpoint) == port(endpoint)
+            });
+            self.closed.extend(in_the_way.map(|it| it.endpoint));
+            Listener::bind(endpoint)
+        })
+    }
+
+    /// Where each address has been bound.
+    pub fn endpoints(&self) -> &[Vec<Endpoint>] {
+        &self.endpoints
+    }
+
+    /// Starts to serve, and disconnects the hosts at the outgoing listeners. Blocks until none of
+    /// their operations is running. The change holds even if this fails.
+    pub fn open(mut self) -> Result<(), ChangeError> {
+        if self.bound.is_empty() && self.outgoing.is_empty() {
+            return Ok(());
+        }
+        let Target { shared, changing, dispatcher, .. } = self.target;
+        let (_changing, old) = (changing.lock(), shared.snapshot());
+        self.closed.clear();
+        self.acceptors.retain(|it| !self.outgoing.contains(&it.endpoint));
+        let mut ports = old.ports.clone();
+        ports.retain(|port| !self.outgoing.contains(&port.endpoint));
+        for (listener, states) in &self.bound {
+            let id = (1..).find(|&id| ports.iter().all(|port| port.id != id)).unwrap_or_default();
+            let port = Port::new(listener.endpoint(), id);
+            states.iter().for_each(|(&group, &state)| port.set_state(group, state));
+            ports.push(Arc::new(port));
+        }
+        shared.set_ports(ports);
+        for (listener, _) in self.bound.drain(..) {
+            let endpoint = listener.endpoint();
+            let acceptor = Acceptor::start(endpoint, Some(listener), dispatcher.clone());
+            let failed = |error| ChangeError(format!("cannot accept hosts at {endpoint}: {error}"));
+            self.acceptors.push(acceptor.map_err(failed)?);
+        }
+        let affected = old.namespaces().filter(|_| !self.outgoing.is_empty()).map(|it| it.index);
+        let drained =
+            await_drain(shared.timeouts.drive, |waker| shared.drain(affected.collect(), waker));
+        drained.then_some(()).ok_or(ChangeError(STILL_RUNNING.into()))
+    }
+}
+
+impl Drop for NewListeners<'_> {
+    fn drop(&mut self) {
+        self.bound.clear();
+        for &endpoint in &self.closed {
+            let (listener, dispatcher) =
+                (Listener::bind(endpoint).ok(), self.target.dispatcher.clone());
+            match Acceptor::start(endpoint, listener, dispatcher) {
+                Ok(acceptor) => self.acceptors.push(acceptor),
+                Err(error) => tracing::error!("cannot accept hosts at {endpoint} again: {error}"),
+            }
+        }
+    }
+}

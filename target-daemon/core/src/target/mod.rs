@@ -1,0 +1,179 @@
+//! The [`Target`] that the library's user holds: starting, changing, inspecting and stopping it.
+//! All of this runs on the caller's thread.
+
+mod changes;
+mod checks;
+mod flush;
+pub(crate) mod inspect;
+pub(crate) mod listeners;
+mod offline;
+#[cfg(test)]
+mod tests;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::{io, process, thread};
+
+use farblock_fabric::{Reactor, Role, cores, memlock};
+use uuid::Uuid;
+
+use self::checks::check_exports;
+use self::flush::{STOP_TIMEOUT, flush};
+use crate::aside::Room;
+use crate::error::{StartError, StopError};
+use crate::export::SubsystemExport;
+use crate::listen::acceptor::{Acceptor, Dispatcher, NewConnection};
+use crate::listen::auth_workers::WORKERS_PER_AUTH_THREAD;
+use crate::listen::limits::ConnectionLimits;
+use crate::mailbox::Message;
+use crate::plan::Plan;
+use crate::settings::Settings;
+use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
+use crate::subsystem::id_history::file::HistoryFile;
+use crate::worker::Worker;
+
+/// How many new connections may wait for one worker.
+const MAX_PENDING_CONNECTIONS: usize = 1024;
+
+/// How many reads and writes each worker gives the kernel at once, for each drive.
+const TRANSFERS_AT_ONCE: usize = 256;
+
+/// What each host may overdraw on a worker: over RDMA, 32 of the deepest queues full of small writes.
+const OVERDRAFT_BYTES: usize = 32 << 20;
+
+/// A running target. Dropping it stops it as [`Target::stop`] does.
+pub struct Target {
+    pub(crate) shared: Arc<SharedConfig>,
+    /// Held while the configuration changes, or storage comes or goes.
+    pub(crate) changing: Mutex<()>,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) dispatcher: Arc<Mutex<Dispatcher>>,
+    pub(crate) acceptors: Mutex<Vec<Acceptor>>,
+    history_file: Option<Arc<HistoryFile>>,
+    /// Disconnects when every thread has exited and dropped its sender. `None` after a stop.
+    running: Option<Mutex<Receiver<()>>>,
+}
+
+impl Target {
+    /// Starts the workers. No host can connect before [`Target::listen`].
+    pub fn start(
+        exports: Vec<SubsystemExport>,
+        mut settings: Settings,
+    ) -> Result<Self, StartError> {
+        check_exports(&exports, &ConfigSnapshot::default()).map_err(StartError)?;
+        let plan = Arc::new(Plan::new(&settings, memlock::limit())?);
+        if settings.identity == [0; 16] {
+            settings.identity = Uuid::new_v4().into_bytes();
+        }
+        let opened = settings.id_history.clone().map(HistoryFile::open).transpose();
+        let (history_file, histories) = opened.map_err(StartError::new)?.unzip();
+        let instance = Uuid::new_v4().into_bytes();
+        let shared = Arc::new(SharedConfig::new(
+            exports,
+            &settings,
+            instance,
+            histories.unwrap_or_default(),
+            plan.cores.len(),
+        ));
+        let (workers, receivers): (_, Vec<_>) =
+            plan.cores.iter().map(|_| mpsc::sync_channel(MAX_PENDING_CONNECTIONS)).unzip();
+        let limits = ConnectionLimits::new(settings.max_connections, settings.max_host_connections);
+        let dispatcher = Dispatcher::new(workers, limits, plan.clone(), shared.mailboxes.clone());
+        let (alive, running) = mpsc::channel();
+        let running = Some(Mutex::new(running));
+        let target = Self {
+            shared,
+            changing: Mutex::default(),
+            plan,
+            dispatcher: Arc::new(dispatcher.into()),
+            acceptors: Mutex::default(),
+            history_file,
+            running,
+        };
+        let mut receivers = receivers.into_iter().enumerate();
+        let started = receivers
+            .try_for_each(|(index, incoming)| target.spawn(index, incoming, alive.clone()));
+        let mut auth_threads = 0..target.plan.cores.len().div_ceil(WORKERS_PER_AUTH_THREAD);
+        let started = started
+            .and_then(|()| auth_threads.try_for_each(|_| target.spawn_auth_worker(alive.clone())));
+        drop(alive);
+        started.map(|()| target).map_err(StartError::new)
+    }
+
+    /// Starts a worker, and waits until it can serve.
+    fn spawn(
+        &self,
+        index: usize,
+        incoming: Receiver<NewConnection<Reactor>>,
+        alive: Sender<()>,
+    ) -> io::Result<()> {
+        let (shared, core) = (self.shared.clone(), self.plan.cores[index]);
+        let (full, pinned) = (self.plan.pool(false), self.plan.pool(true));
+        let room = Room { shared: self.plan.aside_bytes(), overdraft: OVERDRAFT_BYTES };
+        let (report, started) = mpsc::channel();
+        thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+            match cores::pin([core]).and_then(|()| Reactor::new(Role::Target, full, pinned)) {
+                Ok(reactor) => {
+                    let worker = Worker::new(
+                        reactor.with_transfers_at_once(TRANSFERS_AT_ONCE),
+                        index,
+                        shared,
+                        incoming,
+                        room,
+                    );
+                    _ = report.send(Ok(()));
+                    // A worker that panics may have lost an invariant, and its open queues would
+                    // hold the gate shut for ever.
+                    panic::catch_unwind(AssertUnwindSafe(|| worker.run()))
+                        .unwrap_or_else(|_| process::abort());
+                }
+                Err(error) => _ = report.send(Err(error)),
+            }
+            drop(alive);
+        })?;
+        started.recv().map_err(io::Error::other)?
+    }
+
+    fn spawn_auth_worker(&self, alive: Sender<()>) -> io::Result<()> {
+        let shared = self.shared.clone();
+        let work = move || {
+            shared.auth_workers.run(&shared.mailboxes);
+            drop((shared, alive));
+        };
+        thread::Builder::new().name("verifier".into()).spawn(work).map(drop)
+    }
+
+    /// Stops listening, finishes the commands that have begun, closes every connection, and
+    /// flushes every drive.
+    pub fn stop(mut self) -> Result<(), StopError> {
+        self.shut_down()
+    }
+
+    fn shut_down(&mut self) -> Result<(), StopError> {
+        let Some(running) = self.running.take() else { return Ok(()) };
+        self.acceptors.lock().unwrap().clear();
+        self.shared.auth_workers.stop();
+        self.shared.mailboxes.send_all(|| Message::Stop);
+        let ended = running.into_inner().unwrap().recv_timeout(STOP_TIMEOUT);
+        let config = self.shared.snapshot();
+        let active =
+            config.namespaces().filter_map(|it| Some((it.clone(), it.state.access().storage?)));
+        let has_ended = !matches!(ended, Err(RecvTimeoutError::Timeout));
+        let flushed = flush(active.collect(), has_ended)
+            .map_err(|faults| StopError(format!("{faults}. Recent writes may be lost")));
+        self.history_file.iter().for_each(|file| file.save());
+        if !has_ended {
+            return Err(StopError(
+                "a drive has not finished its operations. Check the kernel's log".into(),
+            ));
+        }
+        flushed
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        self.shut_down().unwrap_or_else(|error| tracing::error!("{error}"));
+    }
+}

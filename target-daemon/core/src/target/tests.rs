@@ -1,0 +1,68 @@
+use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Waker;
+
+use farblock_fabric::Medium;
+use farblock_nvme::Nqn;
+use uuid::Uuid;
+
+use super::*;
+use crate::export::{Access, Geometry, Grant, NamespaceExport, WriteCache};
+
+fn nqn() -> Nqn {
+    "subsystem".parse().unwrap()
+}
+
+/// Two write-back namespaces, on standby.
+fn standby() -> SubsystemExport {
+    let namespace = |id| NamespaceExport {
+        write_cache: WriteCache::Back,
+        ..NamespaceExport::new(id, Uuid::from_u128(id.into()), None, Geometry::plain(512, 4096))
+    };
+    SubsystemExport::new(nqn(), "serial".into(), Access::AnyHost, [1, 2].map(namespace).into())
+}
+
+/// A target that has activated both namespaces, and the device number of their files.
+fn activated() -> (Target, u64) {
+    let cores = farblock_fabric::cores::allowed().unwrap().into_iter().take(1).collect();
+    let target = Target::start(vec![standby()], Settings { cores, ..Settings::default() }).unwrap();
+    let [device, _] = [1, 2].map(|id| {
+        let file = tempfile::tempfile().unwrap();
+        let device = file.metadata().unwrap().dev();
+        target.activate(&nqn(), id, Medium::File(OwnedFd::from(file).into()).into()).unwrap();
+        device
+    });
+    (target, device)
+}
+
+#[test]
+fn a_subsystem_lets_go_of_all_of_its_drives_or_of_none() {
+    for failed in [None, Some(1), Some(2)] {
+        let (target, _) = activated();
+        failed.inspect(|&id| target.namespace(&nqn(), id).unwrap().state.note_lost_writes());
+        assert_eq!(target.deactivate_all(&nqn()).is_err(), failed.is_some());
+        assert_eq!([1, 2].map(|id| target.is_active(&nqn(), id)), [failed.is_some(); 2]);
+    }
+}
+
+#[test]
+fn a_namespace_that_was_on_standby_is_paced_by_the_drive_that_it_gets() {
+    let (target, device) = activated();
+    assert_eq!(target.namespace(&nqn(), 1).unwrap().state.access().drive, device);
+}
+
+#[test]
+fn a_grant_changes_the_ana_log_only_by_the_namespaces_that_it_shows() {
+    let shared =
+        SharedConfig::new(vec![standby()], &Settings::default(), [1; 16], Arc::default(), 1);
+    for (read_only, ids, changes) in
+        [(true, None, 0), (true, Some([1]), 1), (false, Some([1]), 1), (false, None, 2)]
+    {
+        let grant = Grant { read_only, namespaces: ids.map(BTreeSet::from), ..Grant::default() };
+        let grants = [("host".parse().unwrap(), grant)].into();
+        shared.reconfigure(vec![SubsystemExport { grants, ..standby() }], Waker::noop().clone());
+        assert_eq!(shared.ana_changes.load(SeqCst), changes);
+    }
+}
