@@ -57,6 +57,9 @@ pub struct Drive {
     pub forgets: bool,
     /// If it is set, all that has landed since it was last emptied.
     pub landings: Option<Vec<Landing>>,
+    /// When each lane is next free. With no lanes, operations take no time.
+    lanes: Vec<Timestamp>,
+    service_time: Duration,
 }
 
 impl Drive {
@@ -77,7 +80,21 @@ impl Drive {
             slow: (0, Duration::ZERO),
             forgets: false,
             landings: None,
+            lanes: Vec::new(),
+            service_time: Duration::ZERO,
         }
+    }
+
+    /// Makes it work on `count` operations at once, each for `service_time`, and queue the rest.
+    pub fn with_lanes(self, count: usize, service_time: Duration) -> Self {
+        Self { lanes: vec![Timestamp::default(); count], service_time, ..self }
+    }
+
+    /// Queues an operation for the lane that is free first, and says when it is done.
+    fn schedule(&mut self, now: Timestamp) -> Timestamp {
+        let Some(lane) = self.lanes.iter_mut().min() else { return now };
+        *lane = now.max(*lane) + self.service_time;
+        *lane
     }
 
     /// Flushes it, and gives its bytes.
@@ -205,7 +222,8 @@ impl Disks for Machine {
         _: Timestamp,
     ) {
         let World { drives, operations, rng, now, .. } = &mut *self.world.borrow_mut();
-        let drive = &drives[index];
+        let drive = &mut drives[index];
+        let done_at = drive.schedule(*now);
         let (offset, length) = match &what {
             DiskOperation::Read { offset, buffer }
             | DiskOperation::Write { offset, buffer, .. } => (*offset as usize, buffer.len()),
@@ -219,7 +237,7 @@ impl Disks for Machine {
         }
         let is_slow = drive.slow.0 > 0 && rng.u8(..) < drive.slow.0;
         operations.insert(Operation {
-            not_before: if is_slow { *now + drive.slow.1.mul_f64(rng.f64()) } else { *now },
+            not_before: if is_slow { done_at + drive.slow.1.mul_f64(rng.f64()) } else { done_at },
             thread: self.id,
             token,
             drive: index,
