@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use farblock::{DhchapKey, Host, Nqn, Options, Uuid};
 use farblock_fabric::key_file;
 
-use crate::job::{self, Section, Setting};
+use crate::job::{self, Section, Setting, Sources};
 use crate::sweep::Axis;
 
 pub const VERSION: &str = concat!("farblock-bench-", env!("CARGO_PKG_VERSION"));
@@ -22,10 +22,7 @@ pub enum Request {
 
 #[derive(Default)]
 pub struct Arguments {
-    pub job_files: Vec<PathBuf>,
-    /// The job options, which start in a global section.
-    pub sections: Vec<Section>,
-    pub only: Vec<String>,
+    pub jobs: Sources,
     pub output: Option<PathBuf>,
     pub text: bool,
     pub json: bool,
@@ -37,7 +34,7 @@ pub struct Arguments {
     pub report: Option<PathBuf>,
     host_nqn: Option<Nqn>,
     host_id: Option<Uuid>,
-    /// The host's and the controller's, each with its file.
+    /// The host's key and the controller's key, each with the path of its file.
     keys: [Option<(PathBuf, DhchapKey)>; 2],
     /// How long I/O waits for a lost target before its job fails.
     deadline: Duration,
@@ -47,11 +44,11 @@ pub struct Arguments {
 
 pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
     let words = Vec::from_iter(words);
-    // First, since later errors repeat the words.
+    // Checked first, since later errors would echo a key that was given as an argument.
     key_file::check_arguments(&words)?;
     let mut words = words.into_iter().peekable();
     let mut arguments = Arguments {
-        sections: vec![Section::new("global")],
+        jobs: Sources { sections: vec![Section::new("global")], ..Sources::default() },
         text: true,
         deadline: Duration::from_secs(30),
         progress: io::stderr().is_terminal(),
@@ -61,7 +58,7 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
     let text = |word: OsString| word.into_string().map_err(|word| anyhow!("{word:?} is not UTF-8"));
     while let Some(word) = words.next() {
         if !is_flag(&word) {
-            arguments.job_files.push(word.into());
+            arguments.jobs.files.push(word.into());
             continue;
         }
         let word = text(word)?;
@@ -109,8 +106,8 @@ impl Arguments {
         let given = || value.as_deref().filter(|it| !it.is_empty()).context("give it a value");
         let key = || anyhow::Ok(Some((given()?.into(), DhchapKey::from_file(given()?)?)));
         match name {
-            "name" => self.sections.push(Section::new(given()?)),
-            "section" => self.only.push(given()?.into()),
+            "name" => self.jobs.sections.push(Section::new(given()?)),
+            "section" => self.jobs.only.push(given()?.into()),
             "output" => self.output = Some(given()?.into()),
             "report" => self.report = Some(given()?.into()),
             "sweep" => self.sweep.push(given()?.parse()?),
@@ -137,7 +134,7 @@ impl Arguments {
             }
             _ => {
                 let setting = Setting { name: name.into(), value, origin: "command line".into() };
-                self.sections.last_mut().expect("the first is global").settings.push(setting);
+                self.jobs.sections.last_mut().expect("the first is global").settings.push(setting);
             }
         }
         Ok(())

@@ -1,21 +1,24 @@
 //! `farblock-bench`: fio's jobs, run against NVMe over Fabrics namespaces and local files.
 //!
-//! [`cli`] and [`job`] read what is asked for, [`place`] opens and checks what it names,
-//! [`workload`] decides each I/O, [`run`] carries them out, and [`report`] writes the results.
+//! [`cli`] and [`job`] parse the command line and the job files, [`disk`] opens and checks what
+//! they name, [`workload`] chooses each I/O, [`run`] sends it through an [`engine`], and [`report`]
+//! writes the results.
 
 #![forbid(unsafe_code)]
 
 mod cli;
+mod disk;
+mod engine;
 mod job;
 mod manual;
-mod mark;
-mod place;
+mod numbers;
 mod report;
 mod run;
 mod stats;
 mod sweep;
 mod system;
 mod verify;
+mod watermark;
 mod workload;
 
 use std::fs::File;
@@ -35,19 +38,19 @@ fn main() -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            tell("error", &format!("{error:#}"));
+            log("error", &format!("{error:#}"));
             ExitCode::FAILURE
         }
     }
 }
 
-/// Writes a message to the standard error, which keeps the results on the standard output clean.
-fn tell(kind: &str, text: &str) {
+/// Logs to standard error, so that standard output has only the results.
+fn log(kind: &str, text: &str) {
     let lines: Vec<_> = text.lines().map(printable).collect();
     _ = writeln!(io::stderr(), "{kind}: {}", lines.join("\n"));
 }
 
-/// False if a job failed or was interrupted.
+/// Returns false if a job failed or was interrupted.
 fn start() -> Result<bool> {
     match cli::parse(std::env::args_os().skip(1))? {
         Request::Print(text) => Ok(io::stdout().write_all(text.as_bytes()).is_ok()),
@@ -56,25 +59,25 @@ fn start() -> Result<bool> {
 }
 
 fn benchmark(arguments: &Arguments) -> Result<bool> {
-    let definitions = job::gather(arguments)?;
+    let definitions = arguments.jobs.gather()?;
     let jobs = sweep::jobs(&definitions, &arguments.sweep)?;
     let mut notes: Vec<_> = jobs.iter().flat_map(job::Job::notes).collect();
     notes.sort();
     notes.dedup();
-    notes.iter().for_each(|note| tell("note", note));
-    arguments.keys().filter_map(|(_, key)| key.warning()).for_each(|it| tell("warning", &it));
+    notes.iter().for_each(|note| log("note", note));
+    arguments.keys().filter_map(|(_, key)| key.warning()).for_each(|it| log("warning", &it));
     if arguments.parse_only {
         return Ok(true);
     }
 
-    let tasks = place::plan(&jobs, arguments)?;
-    place::permit_results(&tasks, arguments)?;
+    let tasks = disk::plan(&jobs, arguments)?;
+    disk::check_result_files(&tasks, arguments)?;
     let mut output: Box<dyn Write> = match &arguments.output {
         Some(path) => Box::new(create(path)?),
         None => Box::new(io::stdout()),
     };
     let page = arguments.report.as_deref().map(create).transpose()?;
-    place::lay_out(&tasks)?;
+    disk::lay_out(&tasks)?;
     if arguments.text {
         write!(output, "{}", report::text::Preamble(&tasks)).context("cannot write the results")?;
     }
@@ -90,7 +93,7 @@ fn benchmark(arguments: &Arguments) -> Result<bool> {
     if let (Some(mut page), Some(path)) = (page, &arguments.report) {
         let html = report::html::Page(&report).to_string();
         page.write_all(html.as_bytes()).context("cannot write the report")?;
-        tell("note", &format!("the report is in {}", path.display()));
+        log("note", &format!("the report is in {}", path.display()));
     }
     Ok(!interrupted && report.entries.iter().all(|entry| entry.failure.is_none()))
 }

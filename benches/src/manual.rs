@@ -1,6 +1,6 @@
-//! The text of `--help` in the form from which the man page and the shell completions are made.
+//! Converts the text of `--help` into a clap command, for the man page and the shell completions.
 //!
-//! It parses no command line, since clap can't keep the order of options that fio's jobs need.
+//! It is not used for parsing, since clap cannot keep the order of options that fio's jobs need.
 
 use clap::{Arg, ArgAction, Command, ValueHint};
 
@@ -23,7 +23,7 @@ pub fn command() -> Command {
         .args(job_options(options))
 }
 
-/// A line such as `--output=FILE  Write the results there`. clap adds `--help` and `--version`.
+/// Parses a line such as `--output=FILE  Write the results`. clap adds `--help` and `--version`.
 fn flag(line: &'static str) -> Option<Arg> {
     let (form, help) = line.trim().strip_prefix("--")?.split_once("  ")?;
     let named = |name| Arg::new(name).long(name).help(help.trim());
@@ -34,7 +34,7 @@ fn flag(line: &'static str) -> Option<Arg> {
     })
 }
 
-/// A table with a topic, or nothing, and then two spaces before the names on each line.
+/// Parses the table of job options. Each line has an optional topic, two spaces, and option names.
 fn job_options(table: &'static str) -> impl Iterator<Item = Arg> {
     let names = table.lines().skip(1).filter_map(|line| line.rsplit("  ").next());
     names.flat_map(str::split_whitespace).map(|name| {
@@ -49,11 +49,11 @@ mod tests {
     use super::*;
     use crate::cli::{self, Request};
 
-    /// Why the benchmark refuses a job with this one word, if it does.
+    /// The error that the benchmark gives for a job with this one extra argument, if any.
     fn refusal(word: &str) -> Option<String> {
         let words = ["--name=job", "--filename=file", word].into_iter().map(Into::into);
         let check = |request| match request {
-            Request::Run(arguments) => crate::sweep::jobs(&job::gather(&arguments)?, &[]).map(drop),
+            Request::Run(arguments) => crate::sweep::jobs(&arguments.jobs.gather()?, &[]).map(drop),
             Request::Print(_) => Ok(()),
         };
         cli::parse(words).and_then(check).err().map(|error| format!("{error:#}"))

@@ -44,7 +44,7 @@ impl Summary {
     }
 }
 
-/// Rates over short intervals. Those of jobs that run side by side add up.
+/// Rates sampled over short intervals, with one summary for each job. Concurrent jobs add up.
 #[derive(Clone, Debug, Default)]
 pub struct Samples(pub Vec<Summary>);
 
@@ -67,20 +67,20 @@ impl Samples {
     }
 }
 
-/// Latencies in nanoseconds.
+/// A histogram of latencies, in nanoseconds.
 #[derive(Clone, Debug)]
-pub struct Latencies {
+pub struct Histogram {
     pub summary: Summary,
     counts: Vec<u64>,
 }
 
-impl Default for Latencies {
+impl Default for Histogram {
     fn default() -> Self {
         Self { summary: Summary::default(), counts: vec![0; BUCKETS] }
     }
 }
 
-impl Latencies {
+impl Histogram {
     pub fn record(&mut self, nanoseconds: u64) {
         let shift = (nanoseconds | 1).ilog2().saturating_sub(PRECISION_BITS);
         self.counts[((shift as usize) << PRECISION_BITS) + (nanoseconds >> shift) as usize] += 1;
@@ -102,26 +102,26 @@ impl Latencies {
     }
 
     pub fn percentile(&self, percent: f64) -> u64 {
-        let (wanted, mut seen) = (percent * self.summary.count as f64 / 100., 0);
+        let (rank, mut seen) = (percent * self.summary.count as f64 / 100., 0);
         let found = self.buckets().find(|(_, count)| {
             seen += count;
-            seen as f64 >= wanted
+            seen as f64 >= rank
         });
         found.map_or(self.summary.max, |(value, _)| value)
     }
 }
 
-/// The I/O of one direction.
+/// The statistics of one direction: reads, writes or trims.
 #[derive(Clone, Debug, Default)]
-pub struct Flow {
+pub struct DirectionStats {
     pub bytes: u64,
     pub runtime: Duration,
-    pub latencies: Latencies,
+    pub latencies: Histogram,
     pub kib_per_second: Samples,
     pub ios_per_second: Samples,
 }
 
-impl Flow {
+impl DirectionStats {
     pub fn count(&self) -> u64 {
         self.latencies.summary.count
     }
@@ -145,11 +145,11 @@ impl Flow {
 
 #[derive(Clone, Debug, Default)]
 pub struct Stats {
-    pub flows: [Flow; 3],
-    pub syncs: Latencies,
-    /// How many were in flight with each I/O: 1, 2 to 3, 4 to 7, and so on to 64 or more.
+    pub flows: [DirectionStats; 3],
+    pub syncs: Histogram,
+    /// I/Os by the queue depth at their submission: 1, 2 to 3, 4 to 7, and so on to 64 or more.
     pub depths: [u64; 7],
-    /// How many went to the engine at once, and came back at once. See [`batch_class`].
+    /// Batches of submissions and of completions, by their [`batch_class`].
     pub submitted: [u64; 7],
     pub completed: [u64; 7],
     /// The sum of the threads' times.
@@ -157,13 +157,13 @@ pub struct Stats {
     pub usage: Usage,
 }
 
-/// 0, up to 4, up to 8, 16, 32 and 64, or more.
+/// fio's class for a batch of `count` I/Os: 0, up to 4, up to 8, 16, 32 and 64, or more.
 pub fn batch_class(count: usize) -> usize {
     if count == 0 { 0 } else { (count.next_power_of_two().ilog2() as usize).clamp(2, 7) - 1 }
 }
 
 impl Stats {
-    /// Adds a job that ran beside these.
+    /// Adds the statistics of a job that ran at the same time.
     pub fn merge(&mut self, other: &Self) {
         for (flow, other) in self.flows.iter_mut().zip(&other.flows) {
             flow.bytes += other.bytes;
@@ -194,7 +194,7 @@ mod tests {
         for seed in 0..50 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let mut all: Vec<_> = (0..1000).map(|_| rng.u64(..) >> rng.u32(..64)).collect();
-            let mut halves = [Latencies::default(), Latencies::default()];
+            let mut halves = [Histogram::default(), Histogram::default()];
             all.iter().for_each(|&value| halves[rng.usize(..2)].record(value));
             let [mut merged, other] = halves;
             merged.merge(&other);

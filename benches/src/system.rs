@@ -1,4 +1,4 @@
-//! What the operating system knows: the date, the terminal, and a thread's CPUs and use of them.
+//! Questions to the operating system: the date, the terminal, CPU affinity and resource usage.
 
 use std::io;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -9,7 +9,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::{TimeVal, TimeValLike};
 use time::{OffsetDateTime, UtcOffset};
 
-/// What a thread has cost.
+/// A thread's resource usage.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub user: Duration,
@@ -43,7 +43,7 @@ impl Usage {
     }
 }
 
-/// Keeps the calling thread to `cpus`.
+/// Pins the calling thread to `cpus`.
 pub fn pin(cpus: &[usize]) -> Result<()> {
     let remedy = "cpus_allowed names a CPU that this process cannot use. See `lscpu`";
     cores::pin(cpus.iter().copied()).ok().context(remedy)?;
@@ -51,7 +51,7 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
     Ok(())
 }
 
-/// The width of the standard error, if it is a terminal that knows it.
+/// The width of standard error, if it is a terminal that reports one.
 pub fn terminal_columns() -> Option<usize> {
     let size = rustix::termios::tcgetwinsize(io::stderr()).ok()?;
     (size.ws_col > 0).then_some(size.ws_col.into())

@@ -1,9 +1,9 @@
 //! The data that `verify` writes, and its check.
 //!
-//! Each sector follows from its own offset and a stamp, which names the run and the pass. So a
-//! reader may use any block size, overlapping writes of one pass agree, and a sector that is
-//! damaged, misplaced or stale shows the first byte that is wrong. A sector starts with its stamp
-//! three times, so that a later run can tell it even if one copy is the damage.
+//! Each sector is computed from its offset and a stamp, which identifies the run and the pass. So a
+//! reader may use any block size, overlapping writes of one pass agree, and a damaged, misplaced or
+//! stale sector shows its first wrong byte. A sector starts with three copies of its stamp, so that
+//! a later run can recover the stamp even if one copy is damaged.
 
 use std::{array, fmt};
 
@@ -39,7 +39,7 @@ pub fn fill(data: &mut [u8], offset: u64, stamp: u64) {
     }
 }
 
-/// Without a `stamp`, the data of any run will do.
+/// Checks data that was read at `offset`. Without a `stamp`, the data of any run is accepted.
 pub fn check(data: &[u8], offset: u64, stamp: Option<u64>) -> Result<(), Mismatch> {
     for (bytes, at) in data.chunks_exact(SECTOR_BYTES).zip((offset..).step_by(SECTOR_BYTES)) {
         let [a, b, c] = array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]));

@@ -8,12 +8,11 @@ use std::fs;
 
 use libfuzzer_sys::{Corpus, fuzz_target};
 
-use self::bench::{cli, job, sweep, system, workload};
+use self::bench::{job, sweep, system, workload};
 
 #[allow(dead_code, reason = "the rest of the program is not here")]
 #[path = "../../benches/src"]
 mod bench {
-    pub mod cli;
     pub mod job;
     pub mod sweep;
     pub mod system;
@@ -23,7 +22,7 @@ mod bench {
 const FILES: [&str; 3] = ["job.fio", "1", "2"];
 
 /// Takes the place of the program's notes to its user.
-fn tell(_kind: &str, _text: &str) {}
+fn log(_kind: &str, _text: &str) {}
 
 fuzz_target!(init: farblock_fuzz::start(seeds()), |input: &[u8]| -> Corpus {
     if may_include_from_elsewhere(input) {
@@ -33,9 +32,8 @@ fuzz_target!(init: farblock_fuzz::start(seeds()), |input: &[u8]| -> Corpus {
     for name in FILES {
         fs::write(farblock_fuzz::scratch().join(name), texts.next().unwrap_or_default()).unwrap();
     }
-    let mut arguments = cli::Arguments::default();
-    arguments.job_files.push(FILES[0].into());
-    match job::gather(&arguments).and_then(|definitions| sweep::jobs(&definitions, &[])) {
+    let sources = job::Sources { files: vec![FILES[0].into()], ..Default::default() };
+    match sources.gather().and_then(|definitions| sweep::jobs(&definitions, &[])) {
         Ok(jobs) => jobs.iter().take(3).for_each(check),
         Err(error) => {
             let message = format!("{error:#}");

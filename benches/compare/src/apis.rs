@@ -24,7 +24,7 @@ fn random_offset(work: &Work, blocks: u64) -> u64 {
     fastrand::u64(..blocks) * work.bytes as u64
 }
 
-/// `count` says how many I/Os it did. Every thread that it starts shares its core.
+/// Runs `count`, which returns how many I/Os it did. Every thread that it starts shares its core.
 fn measure(setup: &Setup, work: &Work, port: u16, count: fn(Run) -> Result<u64>) -> Result<Sample> {
     let run = Run {
         paths: [setup.namespace(port).parse()?],

@@ -21,7 +21,7 @@ struct End {
 }
 
 impl End {
-    /// Sends `head_start` messages, and one more for each that comes. Returns how many came.
+    /// Sends `head_start` messages, and one more for each received. Returns how many were received.
     fn run(mut self, head_start: usize, until: Instant) -> io::Result<usize> {
         crate::pin(self.core)?;
         self.stream.set_nodelay(true)?;
@@ -40,7 +40,7 @@ impl End {
     }
 }
 
-/// The other end closes a moment before this one's time is up.
+/// The bytes that were transferred. The peer may close a moment before this end's time is up.
 fn moved(result: io::Result<usize>) -> io::Result<usize> {
     use ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
     match result {

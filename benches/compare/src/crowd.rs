@@ -1,8 +1,8 @@
-//! A thousand connections that have each been busy once and now say nothing, and what they cost.
+//! A thousand idle connections that have each been busy once, and the memory that they cost.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::time::Duration;
-use std::{fmt, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock_fabric::host::{Connection, HostEvent, QueueSpec};
@@ -13,6 +13,8 @@ use farblock_nvme::fabrics::{
     ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, Configuration, Connect, ConnectData, FabricsType, Property,
 };
 use farblock_nvme::nvm::{BlockRange, Control, IoOpcode};
+use procfs::process::Process;
+use procfs::{Current, Meminfo};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use zerocopy::IntoBytes;
 
@@ -24,32 +26,17 @@ const IO_QUEUES: u16 = 4;
 const DEPTH: u16 = 128;
 
 pub struct Crowd {
-    links: Vec<Connection>,
+    connections: Vec<Connection>,
     io: Reactor,
-    scratch: ReadBuffer,
-    /// How many KiB the target has grown by, and the kernel for both ends.
-    grown: [u64; 2],
+    read_buffer: ReadBuffer,
+    /// The growth in KiB of the target's process, and of the kernel for both ends.
+    growth_kib: [u64; 2],
 }
 
-/// The sum of some lines of a file in /proc, in KiB.
-fn kibibytes(file: &str, keys: &[&str]) -> Result<u64> {
-    let text = fs::read_to_string(file)?;
-    let value = |key: &&str| -> Option<u64> {
-        text.lines()
-            .find_map(|line| line.strip_prefix(key))?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    };
-    keys.iter().map(value).sum::<Option<u64>>().with_context(|| format!("cannot read {file}"))
-}
-
+/// In KiB: the target's resident memory, and the kernel's unreclaimable memory.
 fn memory(target: u32) -> Result<[u64; 2]> {
-    Ok([
-        kibibytes(&format!("/proc/{target}/status"), &["VmRSS:"])?,
-        kibibytes("/proc/meminfo", &["SUnreclaim:", "VmallocUsed:"])?,
-    ])
+    let (process, kernel) = (Process::new(target as i32)?.status()?, Meminfo::current()?);
+    Ok([process.vmrss.unwrap_or(0), (kernel.s_unreclaim.unwrap_or(0) + kernel.vmalloc_used) >> 10])
 }
 
 impl Crowd {
@@ -60,8 +47,12 @@ impl Crowd {
         let address: Address = setup.address(port).parse()?;
         let size = PoolSize { transfer_bytes: 1 << 20, capsule_bytes: 0 };
         let (io, before) = (Reactor::new(Role::Host, size, size)?, memory(target)?);
-        let mut crowd =
-            Self { links: Vec::new(), io, scratch: ReadBuffer::default(), grown: [0; 2] };
+        let mut crowd = Self {
+            connections: Vec::new(),
+            io,
+            read_buffer: ReadBuffer::default(),
+            growth_kib: [0; 2],
+        };
         let to = address.resolve()?[0];
         for _ in 0..HOSTS {
             let controller = crowd.connect(to, 0, ANY_CONTROLLER)? as u16;
@@ -75,53 +66,61 @@ impl Crowd {
             }
         }
         let after = memory(target)?;
-        crowd.grown = [0, 1].map(|index| after[index].saturating_sub(before[index]));
+        crowd.growth_kib = [0, 1].map(|index| after[index].saturating_sub(before[index]));
         Ok(crowd)
     }
 
-    /// Adds a link whose controller needs no keep-alive, and gives the result of its Connect.
+    /// Adds a connection whose controller needs no keep-alive, and returns the result of its
+    /// Connect.
     fn connect(&mut self, to: Endpoint, queue_id: u16, controller_id: u16) -> Result<u64> {
         let depth = if queue_id == 0 { ADMIN_QUEUE_DEPTH } else { DEPTH };
         let digests = Default::default();
         let spec = QueueSpec { queue_id, controller_id, depth, in_capsule_bytes: 0, digests };
-        self.links.push(Connection::connect(&mut self.io, to, spec, self.links.len() as ConnId)?);
+        self.connections.push(Connection::connect(
+            &mut self.io,
+            to,
+            spec,
+            self.connections.len() as ConnId,
+        )?);
         let mut connect = Connect::default();
         (connect.queue_id, connect.depth_less_one) = (queue_id.into(), (depth - 1).into());
         let data = ConnectData::new(&HOST.parse()?, [2; 16], &NQN.parse()?, controller_id);
         self.exchange(FabricsType::CONNECT.command(connect), data.as_bytes(), 1)
     }
 
-    /// Sends `count` copies of a command at once on the newest link, and gives the last result.
+    /// Sends `count` copies of a command at once on the newest connection, and returns the last
+    /// result.
     fn exchange(&mut self, command: Command, data: &[u8], count: u16) -> Result<u64> {
-        let Self { links, io, scratch, .. } = self;
-        let (newest, deadline) = (links.len() - 1, Timestamp::now() + Duration::from_secs(60));
-        let (link, mut reports) = (&mut links[newest], VecDeque::new());
+        let Self { connections, io, read_buffer, .. } = self;
+        let (newest, deadline) =
+            (connections.len() - 1, Timestamp::now() + Duration::from_secs(60));
+        let (connection, mut events) = (&mut connections[newest], VecDeque::new());
         let (mut unsent, mut unanswered) = (count, count);
         while io.now() < deadline {
-            while unsent > 0 && link.has_room() {
+            while unsent > 0 && connection.has_room() {
                 let mut buffer = io.allocate(Purpose::Transfer, data.len()).context("no buffer")?;
                 buffer.copy_from_slice(data);
-                link.submit(io, 0, command, Some(buffer), deadline);
+                connection.submit(io, 0, command, Some(buffer), deadline);
                 unsent -= 1;
             }
-            let busy = link.poll(io, scratch, &mut reports) || !reports.is_empty();
+            let busy = connection.poll(io, read_buffer, &mut events) || !events.is_empty();
             io.poll(if busy { Timestamp::default() } else { deadline });
             while let Some(event) = io.event() {
                 match event {
-                    Event::Connection(owner, event) if owner as usize == newest => {
-                        link.handle(io, event, &mut reports)
+                    Event::Connection(id, event) if id as usize == newest => {
+                        connection.handle(io, event, &mut events)
                     }
                     _ => {}
                 }
             }
-            for report in reports.drain(..) {
-                match report {
+            for event in events.drain(..) {
+                match event {
                     HostEvent::Failed(error) => bail!("idle connection {newest} failed: {error}"),
-                    HostEvent::Completed(_, answer, _) => {
-                        ensure!(answer.status().is_success(), "{}", answer.status());
+                    HostEvent::Completed(_, cqe, _) => {
+                        ensure!(cqe.status().is_success(), "{}", cqe.status());
                         unanswered -= 1;
                         if unanswered == 0 {
-                            return Ok(answer.result.get());
+                            return Ok(cqe.result.get());
                         }
                     }
                     _ => {}
@@ -134,8 +133,8 @@ impl Crowd {
 
 impl fmt::Display for Crowd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let count = self.links.len();
-        let [target, kernel] = self.grown.map(|kibibytes| kibibytes / count as u64);
+        let count = self.connections.len();
+        let [target, kernel] = self.growth_kib.map(|kibibytes| kibibytes / count as u64);
         write!(
             f,
             "Each of the crowd's {count} connections takes {target} KiB in farblockd, and {kernel} KiB \

@@ -83,7 +83,8 @@ pub fn local_bench(setup: &Setup, work: &Work) -> Result<Sample> {
     timed(pinned(job, setup), setup, work)
 }
 
-/// On any core, like the file system. io_uring would hand each of FUSE's I/Os to a thread.
+/// fio is not pinned, since the file system is not. It uses libaio, since io_uring would hand each
+/// FUSE I/O to a thread.
 pub fn fio_on_fuse(setup: &Setup, work: &Work, file: &Path) -> Result<Sample> {
     let mut job = local_job(Path::new("fio"), file);
     job.arg("--ioengine=libaio");
@@ -91,12 +92,12 @@ pub fn fio_on_fuse(setup: &Setup, work: &Work, file: &Path) -> Result<Sample> {
 }
 
 pub fn perf(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
-    let place = format!(
+    let transport_id = format!(
         "trtype:TCP adrfam:IPv4 traddr:{} trsvcid:{port} subnqn:{NQN} hostnqn:{HOST}",
         setup.ip()
     );
     let mut command = Command::new(setup.spdk("spdk_nvme_perf")?);
-    command.args(["--no-huge", "-s", "512", "-L", "-r", &place, "-w", work.pattern]);
+    command.args(["--no-huge", "-s", "512", "-L", "-r", &transport_id, "-w", work.pattern]);
     command.args([
         "-c",
         &format!("[{}]", setup.initiator_core),

@@ -90,7 +90,7 @@ impl Setup {
         Ok(self.arguments.spdk.as_ref().context("no folder with SPDK was given")?.join(program))
     }
 
-    /// The first is the one that the others are compared with.
+    /// The first contender is the baseline for the others.
     fn contenders(&self, work: &Work) -> Vec<Contender> {
         let (has_spdk, mut all) = (self.arguments.spdk.is_some(), Vec::new());
         match work.contest {
@@ -209,7 +209,7 @@ fn main() -> Result<()> {
             let mut results: Vec<_> =
                 setup.contenders(work).into_iter().map(|it| (it, Vec::new())).collect();
             for round in 0..*rounds as usize {
-                // Each goes first in its turn.
+                // Rotate which contender goes first.
                 let first = round % results.len();
                 let (later, sooner) = results.split_at_mut(first);
                 for (contender, samples) in sooner.iter_mut().chain(later) {

@@ -48,7 +48,7 @@ pub struct Served {
     pub port: u16,
     pub crowd: Option<Crowd>,
     process: Option<Child>,
-    /// The kernel's folders and links, in the order in which they were made.
+    /// The directories and links made in configfs, in the order of their creation.
     made: Vec<PathBuf>,
 }
 
@@ -185,7 +185,7 @@ impl Served {
         }
     }
 
-    /// The kernel chooses its own cores. Its memory is a device of null_blk's that keeps its data.
+    /// Configures nvmet, which chooses its own cores. Its disk is a memory-backed null_blk device.
     fn kernel(&mut self, setup: &Setup) -> Result<()> {
         for module in [&["nvmet-rdma"][..], &["null_blk", "nr_devices=0"]] {
             ensure!(Command::new("modprobe").args(module).status()?.success(), "modprobe failed");

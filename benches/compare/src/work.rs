@@ -9,7 +9,7 @@ pub enum Backend {
     File,
 }
 
-/// What a work is meant to find out.
+/// What a workload compares.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contest {
     /// Farblock beside other targets and initiators.

@@ -9,16 +9,16 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Section, Setting};
 
-const MOST_BYTES: usize = 1 << 20;
-const MOST_SECTIONS: usize = 4096;
-const MOST_NESTING: usize = 16;
+const MAX_BYTES: usize = 1 << 20;
+const MAX_SECTIONS: usize = 4096;
+const MAX_NESTING: usize = 16;
 
-/// What is left of [`MOST_BYTES`]. All that a few bytes can multiply is paid for each time: an
+/// What is left of [`MAX_BYTES`]. Whatever a few bytes can multiply is charged at each use: an
 /// included file, the value of a variable, and the global settings that a job inherits.
-struct Allowance(usize);
+struct Budget(usize);
 
-impl Allowance {
-    fn spend(&mut self, bytes: usize) -> Result<()> {
+impl Budget {
+    fn charge(&mut self, bytes: usize) -> Result<()> {
         self.0 = self.0.checked_sub(bytes).context(
             "a job file may come to 1 MiB, with what it includes, its variables filled in, and its \
              global options counted for each job. Split it into several",
@@ -33,16 +33,16 @@ pub fn read(path: &Path) -> Result<Vec<Section>> {
 }
 
 pub fn parse(bytes: &[u8], path: &Path) -> Result<Vec<Section>> {
-    let (mut sections, mut allowance) = (Vec::new(), Allowance(MOST_BYTES));
+    let (mut sections, mut budget) = (Vec::new(), Budget(MAX_BYTES));
     let whole = || format!("the job file {} is too large", path.display());
-    allowance.spend(bytes.len()).with_context(whole)?;
-    take_lines(&mut sections, &mut allowance, bytes, path, 0)?;
+    budget.charge(bytes.len()).with_context(whole)?;
+    parse_lines(&mut sections, &mut budget, bytes, path, 0)?;
     let mut global_bytes = 0;
     for section in &sections {
         if section.is_global() {
             global_bytes += section.settings.iter().map(|it| it.to_string().len()).sum::<usize>();
         } else {
-            allowance.spend(global_bytes).with_context(whole)?;
+            budget.charge(global_bytes).with_context(whole)?;
         }
     }
     Ok(sections)
@@ -55,24 +55,24 @@ fn load(path: &Path) -> Result<Vec<u8>> {
         false => fs::File::open(path).map(|file| Box::new(file) as _),
     };
     source
-        .and_then(|source| source.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .and_then(|source| source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read the job file {shown}"))?;
     ensure!(
-        bytes.len() <= MOST_BYTES,
+        bytes.len() <= MAX_BYTES,
         "{shown} is too large for a job file, which may have 1 MiB. To measure it, use --filename"
     );
     Ok(bytes)
 }
 
-/// Text with `\n` line ends, from UTF-8 or marked UTF-16.
+/// Decodes UTF-8, or UTF-16 with a byte order mark, and normalises line ends to `\n`.
 fn decode(bytes: &[u8]) -> String {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
 }
 
-fn take_lines(
+fn parse_lines(
     sections: &mut Vec<Section>,
-    allowance: &mut Allowance,
+    budget: &mut Budget,
     bytes: &[u8],
     path: &Path,
     depth: usize,
@@ -82,22 +82,22 @@ fn take_lines(
         let line = line.split([';', '#']).next().unwrap_or_default();
         let line = line.trim_matches(|c: char| c.is_whitespace() || c.is_control());
         if let Some(("include", name)) = line.split_once(char::is_whitespace) {
-            ensure!(depth < MOST_NESTING, "{origin}: the files include each other in a circle");
+            ensure!(depth < MAX_NESTING, "{origin}: the files include each other in a circle");
             let name = Path::new(name.trim());
             let included = if name.exists() { name.into() } else { path.with_file_name(name) };
             let bytes = load(&included).with_context(|| origin.clone())?;
-            allowance.spend(bytes.len()).context(origin)?;
-            take_lines(sections, allowance, &bytes, &included, depth + 1)?;
+            budget.charge(bytes.len()).context(origin)?;
+            parse_lines(sections, budget, &bytes, &included, depth + 1)?;
         } else {
-            take_line(sections, allowance, line, &origin, depth > 0).context(origin)?;
+            parse_line(sections, budget, line, &origin, depth > 0).context(origin)?;
         }
     }
     Ok(())
 }
 
-fn take_line(
+fn parse_line(
     sections: &mut Vec<Section>,
-    allowance: &mut Allowance,
+    budget: &mut Budget,
     line: &str,
     origin: &str,
     included: bool,
@@ -106,14 +106,14 @@ fn take_line(
     if let Some(header) = line.strip_prefix('[') {
         ensure!(!included, "an included file cannot start a section");
         ensure!(
-            sections.len() < MOST_SECTIONS,
-            "a job file may have {MOST_SECTIONS} sections. Split it into several, or use numjobs"
+            sections.len() < MAX_SECTIONS,
+            "a job file may have {MAX_SECTIONS} sections. Split it into several, or use numjobs"
         );
         let name = header.strip_suffix(']').map(str::trim).filter(|name| !name.is_empty());
         sections.push(Section::new(name.context("a section starts with a line like [job]")?));
         return Ok(());
     }
-    let line = substitute(line, origin, allowance)?;
+    let line = substitute(line, origin, budget)?;
     if line.trim().is_empty() {
         return Ok(());
     }
@@ -135,18 +135,18 @@ static KEYWORDS: LazyLock<[(&str, usize); 3]> = LazyLock::new(|| {
 });
 
 /// Fills in `${VARIABLE}` and fio's three keywords.
-fn substitute(mut line: &str, origin: &str, allowance: &mut Allowance) -> Result<String> {
+fn substitute(mut line: &str, origin: &str, budget: &mut Budget) -> Result<String> {
     let mut text = String::new();
     while let Some((before, rest)) = line.split_once("${") {
         let (name, after) = rest.split_once('}').context("close the ${ with a }")?;
         text += before;
         match env::var(name) {
             Ok(value) => {
-                allowance.spend(value.len())?;
+                budget.charge(value.len())?;
                 text += &value;
             }
             Err(env::VarError::NotPresent) => {
-                crate::tell("note", &format!("{origin}: ${{{name}}} is not set, so it is empty"));
+                crate::log("note", &format!("{origin}: ${{{name}}} is not set, so it is empty"));
             }
             Err(_) => bail!("${{{name}}} is not UTF-8"),
         }

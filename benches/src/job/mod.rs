@@ -1,131 +1,24 @@
-//! Jobs: from sections of settings to what they mean.
+//! Jobs: fio's job files and options, parsed and checked.
 
 mod file;
 pub mod names;
 mod options;
+mod pattern;
+mod section;
+mod sources;
 #[cfg(test)]
 pub mod tests;
 pub mod values;
 
-use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub use self::options::is_switch;
+pub use self::pattern::{BlockSizes, Direction, Distribution, Pattern, Service};
+pub use self::section::{Definition, Section, Setting};
+pub use self::sources::Sources;
 use self::values::{Amount, Units};
-use crate::cli::Arguments;
-use crate::workload::{BlockSizes, Direction, Distribution, Pattern, Service};
-
-/// One option, as it was written.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Setting {
-    pub name: String,
-    pub value: Option<String>,
-    /// Where, for messages.
-    pub origin: String,
-}
-
-impl fmt::Display for Setting {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)?;
-        self.value.iter().try_for_each(|value| write!(f, "={value}"))
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Section {
-    pub name: String,
-    pub settings: Vec<Setting>,
-}
-
-impl Section {
-    pub fn new(name: &str) -> Self {
-        Self { name: name.into(), settings: Vec::new() }
-    }
-
-    fn is_global(&self) -> bool {
-        self.name.starts_with("global")
-    }
-}
-
-/// A job's section, with the global settings that came before it.
-#[derive(Clone, Debug)]
-pub struct Definition {
-    pub section: Section,
-    pub inherited: Vec<Setting>,
-    /// Each job file waits for the one before it.
-    starts_a_file: bool,
-}
-
-/// The command line's jobs, then each file's.
-pub fn gather(arguments: &Arguments) -> Result<Vec<Definition>> {
-    let mut defaults = Vec::new();
-    let is_chosen =
-        |job: &Definition| arguments.only.is_empty() || arguments.only.contains(&job.section.name);
-    let mut all = define(arguments.sections.clone(), &mut defaults);
-    all.retain(is_chosen);
-    for (index, path) in arguments.job_files.iter().enumerate() {
-        let sections = file::read(path)?;
-        for own in sections.iter().flat_map(|section| &section.settings) {
-            let differs = |it: &&Setting| it.name == own.name && it.value != own.value;
-            if let Some(lost) = defaults.iter().find(differs).filter(|_| !names_a_place(own)) {
-                crate::tell("note", &format!("{}: {own} overrides --{lost}", own.origin));
-            }
-        }
-        let mut jobs = define(sections, &mut defaults.clone());
-        jobs.retain(is_chosen);
-        jobs.iter().try_for_each(|job| refuse_other_places(job, &defaults))?;
-        jobs.iter_mut().take(1).for_each(|job| job.starts_a_file = index > 0);
-        all.extend(jobs);
-    }
-    for name in &arguments.only {
-        ensure!(
-            all.iter().any(|job| job.section.name == *name),
-            "--section: no job is named {name}"
-        );
-    }
-    if all.is_empty() {
-        Job::default().apply_all(&defaults)?;
-    }
-    ensure!(!all.is_empty(), "there is no job. Start one with --name=JOB, or [JOB] in a job file");
-    Ok(all)
-}
-
-fn names_a_place(setting: &Setting) -> bool {
-    matches!(&*setting.name, "filename" | "directory")
-}
-
-/// Whoever gives `--filename` means that disk, and may not know that the job file names another.
-fn refuse_other_places(job: &Definition, flags: &[Setting]) -> Result<()> {
-    let settings = job.inherited[flags.len()..].iter().chain(&job.section.settings);
-    for own in settings.filter(|setting| names_a_place(setting)) {
-        let mut given = flags.iter().filter(|flag| flag.name == own.name);
-        if let Some(flag) = given.clone().next()
-            && given.all(|flag| flag.value != own.value)
-        {
-            bail!(
-                "{}: {own}: the command line has --{flag}, and job {} would use this as well or \
-                 instead. Take out this line, or leave out the flag",
-                own.origin,
-                job.section.name
-            );
-        }
-    }
-    Ok(())
-}
-
-fn define(sections: Vec<Section>, globals: &mut Vec<Setting>) -> Vec<Definition> {
-    let mut jobs = Vec::new();
-    for section in sections {
-        if section.is_global() {
-            globals.extend(section.settings);
-        } else {
-            jobs.push(Definition { section, inherited: globals.clone(), starts_a_file: false });
-        }
-    }
-    jobs
-}
 
 /// The fields are fio's options. Arrays are indexed by [`Direction`].
 #[derive(Clone, Debug, Default)]
@@ -134,11 +27,11 @@ pub struct Job {
     pub description: Option<String>,
     pub inherited: Vec<Setting>,
     pub own: Vec<Setting>,
-    /// What a sweep has set.
+    /// The settings that `--sweep` has applied.
     pub point: Vec<Setting>,
     units: Units,
 
-    /// Every `filename` adds to them, a global one too.
+    /// Each `filename` option adds to this list, even a global one.
     pub filenames: Vec<String>,
     nrfiles: Option<u64>,
     pub service: Service,
@@ -219,7 +112,7 @@ impl Job {
             ],
             ..Self::default()
         };
-        // A global `name` names no job.
+        // A `name` in a global section does not rename the job.
         let name = job.name.clone();
         job.apply_all(&inherited)?;
         job.name = name;
@@ -234,7 +127,7 @@ impl Job {
     }
 
     fn apply_all(&mut self, settings: &[Setting]) -> Result<()> {
-        // `kb_base` says how to read the others, wherever it stands.
+        // `kb_base` goes first, since it changes how the other options' sizes are read.
         let (first, rest): (Vec<_>, Vec<_>) = settings.iter().partition(|it| it.name == "kb_base");
         first.into_iter().chain(rest).try_for_each(|setting| {
             self.apply(&setting.name, setting.value.as_deref())
@@ -280,7 +173,7 @@ impl Job {
         Ok(())
     }
 
-    /// Where this job will not do just what fio would.
+    /// Warnings about where this job behaves differently than it would in fio.
     pub fn notes(&self) -> Vec<String> {
         let notes = [
             (self.buffered, "direct=0 is ignored: I/O never goes through the page cache"),
@@ -298,7 +191,7 @@ impl Job {
         mixed.cloned().unwrap_or(BlockSizes::Range(self.bs[index], self.bs[index]))
     }
 
-    /// Every size that bounds this job's I/O.
+    /// The smallest and largest block sizes of each direction that the job uses.
     pub fn sizes_in_use(&self) -> impl Iterator<Item = u64> {
         self.pattern.directions.iter().flat_map(|&direction| self.block_sizes(direction).bounds())
     }
@@ -311,7 +204,7 @@ impl Job {
         self.sizes_in_use().max().expect("every pattern has a direction")
     }
 
-    /// How much one pass does, in regions of `bytes` in all.
+    /// How many bytes one pass transfers, if its regions have `bytes` in all.
     pub fn pass_bytes(&self, bytes: u64) -> u64 {
         match (self.io_size, self.filesize, self.size) {
             (Some(amount), ..) => amount.of(bytes),

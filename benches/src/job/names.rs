@@ -36,14 +36,14 @@ pub fn is_namespace(name: &str) -> bool {
     name.contains("://")
 }
 
-/// fio splits names at colons that aren't escaped. A namespace keeps its own, up to the next one.
+/// Splits at unescaped colons, as fio does. Colons within a namespace's address do not split it.
 fn split(text: &str) -> Vec<String> {
     let (mut names, parts) = (Vec::<String>::new(), Vec::from_iter(text.split(':')));
     for (index, part) in parts.iter().enumerate() {
         let is_scheme = parts.get(index + 1).is_some_and(|next| next.starts_with("//"));
-        let goes_on = |name: &str| part.starts_with("//") || is_namespace(name) && !is_scheme;
+        let continues = |name: &str| part.starts_with("//") || is_namespace(name) && !is_scheme;
         match names.last_mut() {
-            Some(name) if name.ends_with('\\') || goes_on(name) => {
+            Some(name) if name.ends_with('\\') || continues(name) => {
                 *name = format!("{}:{part}", name.strip_suffix('\\').unwrap_or(name));
             }
             _ => names.push((*part).into()),
@@ -53,7 +53,8 @@ fn split(text: &str) -> Vec<String> {
     names
 }
 
-/// The namespace that SPDK's `KEY=VALUE` or `KEY:VALUE` words stand for, as far as they say.
+/// Translates SPDK's `KEY=VALUE` or `KEY:VALUE` words into a namespace's address, with placeholders
+/// for what they leave out.
 fn spdk_address(text: &str) -> Option<String> {
     let words = text.trim_matches(['"', '\'']).split_whitespace();
     let pairs = Vec::from_iter(words.filter_map(|word| word.split_once(['=', ':'])));

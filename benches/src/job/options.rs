@@ -4,20 +4,19 @@ use anyhow::{Context, Result, bail, ensure};
 use farblock::polled::Queue;
 
 use super::values::{self, Amount, Units, boolean, each_direction, time};
-use super::{Job, names};
-use crate::workload::{BlockSizes, Direction, Distribution, Pattern, Service};
+use super::{BlockSizes, Direction, Distribution, Job, Pattern, Service, names};
 
-const LARGEST_BLOCK: u64 = 1 << 30;
-const MOST_FILES: usize = 1024;
+const MAX_BLOCK_BYTES: u64 = 1 << 30;
+const MAX_FILES: usize = 1024;
 
-/// Options that steer only fio's own machinery, and take no value.
-const IDLE_SWITCHES: &str = "thread invalidate hipri registerfiles sqthread_poll \
+/// Options without a value that only tune fio's internals. They are accepted and ignored.
+const IGNORED_SWITCHES: &str = "thread invalidate hipri registerfiles sqthread_poll \
     userspace_reap gtod_reduce disable_lat disable_clat disable_slat disable_bw \
     disable_bw_measurement clat_percentiles slat_percentiles disk_util create_serialize \
     verify_fatal verify_state_save softrandommap";
 
-/// The same, with a value.
-const IDLE_OPTIONS: &str = "iodepth_batch_complete \
+/// Options with a value that are ignored for the same reason.
+const IGNORED_OPTIONS: &str = "iodepth_batch_complete \
     iodepth_batch_complete_min iodepth_batch_complete_max sqthread_poll_cpu nonvectored \
     force_async fadvise_hint mem iomem iomem_align mem_align clocksource random_generator \
     eta-newline eta-interval";
@@ -25,7 +24,8 @@ const IDLE_OPTIONS: &str = "iodepth_batch_complete \
 const SYNCHRONOUS_ENGINES: &str = "sync psync vsync pvsync pvsync2 mmap splice";
 const QUEUED_ENGINES: &str = "libaio aio io_uring io_uring_cmd posixaio windowsaio solarisaio";
 
-/// Checks that a comparison of every byte does at least as well.
+/// The `verify` methods that are accepted. All of them compare every byte, which is at least as
+/// strict.
 const CHECKSUMS: &str = "1 md5 crc64 crc32c crc32c-intel crc32 crc16 crc7 xxhash sha512 sha256 \
     sha1 sha3-224 sha3-256 sha3-384 sha3-512 meta";
 
@@ -33,9 +33,9 @@ fn listed(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|it| it == word)
 }
 
-/// Whether the option stands alone, so that the next word of a command line is not its value.
+/// Whether the option takes no value, so that the next word of a command line is not consumed.
 pub fn is_switch(name: &str) -> bool {
-    name == "direct" || listed(IDLE_SWITCHES, name) || Job::default().switch(name).is_some()
+    name == "direct" || listed(IGNORED_SWITCHES, name) || Job::default().switch(name).is_some()
 }
 
 impl Job {
@@ -71,7 +71,7 @@ impl Job {
         let within = |range| units.within(text()?, range);
         let amount = || units.amount(text()?);
         let limit = || anyhow::Ok(Some(amount()?).filter(|it| *it != Amount::Bytes(0)));
-        let block = |text: &str| units.within(text, 1..=LARGEST_BLOCK);
+        let block = |text: &str| units.within(text, 1..=MAX_BLOCK_BYTES);
         match name {
             "name" => self.name = text()?.into(),
             "description" => self.description = text().ok().map(Into::into),
@@ -88,10 +88,7 @@ impl Job {
                     if !self.filenames.contains(&name) {
                         self.filenames.push(name);
                     }
-                    ensure!(
-                        self.filenames.len() <= MOST_FILES,
-                        "a job may have {MOST_FILES} files"
-                    );
+                    ensure!(self.filenames.len() <= MAX_FILES, "a job may have {MAX_FILES} files");
                 }
             }
             "nrfiles" | "nr_files" => self.nrfiles = Some(number()?),
@@ -169,7 +166,7 @@ impl Job {
                     "that engine is not supported, since it does other work than I/O to filename"
                 );
             }
-            _ if listed(IDLE_SWITCHES, name) || listed(IDLE_OPTIONS, name) => {}
+            _ if listed(IGNORED_SWITCHES, name) || listed(IGNORED_OPTIONS, name) => {}
             // These values ask for what happens anyway.
             "cmd_type" if value == Some("nvme") => {}
             "continue_on_error" if matches!(value, Some("none" | "0")) => {}
@@ -248,7 +245,8 @@ fn distribution(text: &str, units: Units) -> Result<Distribution> {
     })
 }
 
-/// `SHARE/SIZE:...`. Sizes are in `units`, or else percentages, of which blank ones share the rest.
+/// Parses `SHARE/SIZE:...`. Sizes are in `units` if given. Otherwise they are percentages, and
+/// zones without a size share the remainder.
 fn zones(text: &str, units: Option<Units>) -> Result<Vec<(Amount, f64)>> {
     ensure!(!text.contains(','), "zones for each direction are not supported");
     let percent = |text| Units::default().within(text, 0..=100);

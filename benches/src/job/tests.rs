@@ -2,6 +2,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 
+use super::sources::define;
 use super::*;
 
 fn jobs(text: impl AsRef<[u8]>) -> Result<Vec<Job>> {

@@ -77,8 +77,8 @@ impl Units {
         let (power, has_i) = match *suffix.strip_suffix('b').unwrap_or(suffix).as_bytes() {
             [] => (0, false),
             [prefix, ref rest @ ..] if matches!(rest, [] | [b'i']) => {
-                let place = b"kmgtp".iter().position(|&it| it == prefix).context(form)?;
-                (place as u32 + 1, !rest.is_empty())
+                let index = b"kmgtp".iter().position(|&it| it == prefix).context(form)?;
+                (index as u32 + 1, !rest.is_empty())
             }
             _ => bail!(form),
         };
@@ -128,7 +128,8 @@ pub fn time(text: &str) -> Result<Duration> {
     total.map(Duration::from_micros).context(form)
 }
 
-/// `READ,WRITE,TRIM`. The last value carries on, and an empty one changes nothing.
+/// Parses `READ,WRITE,TRIM`. The last value applies to the remaining directions, and an empty value
+/// changes nothing.
 pub fn each_direction<T>(
     text: &str,
     into: &mut [T; 3],

@@ -17,7 +17,7 @@ const DASHES: [&str; 3] = ["none", "7 3", "2 3"];
 pub struct Chart {
     pub title: String,
     pub x_title: &'static str,
-    /// Places on the horizontal axis, from zero to its end, and their names.
+    /// Positions on the horizontal axis, from zero to its end, and their labels.
     pub x_ticks: Vec<(f64, String)>,
     pub lines: Vec<Line>,
 }
@@ -30,7 +30,7 @@ pub struct Line {
 pub struct Point {
     pub x: f64,
     pub nanoseconds: f64,
-    /// Written beside it.
+    /// The text beside the point.
     pub label: String,
 }
 
@@ -46,7 +46,7 @@ pub fn ticks(most: f64, name: impl Fn(f64) -> String) -> Vec<(f64, String)> {
     (0..=count).map(|index| f64::from(index) * step).map(|at| (at, name(at))).collect()
 }
 
-/// To three digits.
+/// Formats a duration to three significant digits.
 pub fn duration(nanoseconds: f64) -> String {
     let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
     let (scale, unit) = units.into_iter().find(|it| nanoseconds >= it.0).unwrap_or((1., "ns"));

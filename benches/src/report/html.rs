@@ -5,17 +5,16 @@ use std::fmt::{self, Display, Formatter, Write};
 use farblock_fabric::printable;
 
 use super::chart::{self, Chart, Line, Point, duration};
-use super::numbers::{binary, decimal};
 use super::{Entry, Report};
-use crate::job::Setting;
-use crate::stats::Flow;
-use crate::workload::Direction;
+use crate::job::{Direction, Setting};
+use crate::numbers::{binary, decimal};
+use crate::stats::DirectionStats;
 use crate::{cli, system};
 
-/// The percentiles that are plotted. Each nine gets the same width.
+/// The percentiles that are plotted. The axis gives the same width to each further nine.
 const PLOTTED: [f64; 9] = [1., 50., 75., 90., 97., 99., 99.7, 99.9, 99.99];
 
-/// A user's text, safe between tags and in an attribute.
+/// A user's text, escaped for HTML elements and attributes.
 pub struct Escaped<'a>(pub &'a str);
 
 impl Display for Escaped<'_> {
@@ -31,11 +30,11 @@ impl Display for Escaped<'_> {
 struct Row<'a> {
     point: &'a [Setting],
     direction: Direction,
-    flow: &'a Flow,
+    flow: &'a DirectionStats,
 }
 
 impl Row<'_> {
-    /// Its direction and its place in the sweep, without the first `skipped` axes.
+    /// Its direction and its sweep settings, without the first `skipped` axes.
     fn name(&self, skipped: usize) -> String {
         let settings = self.point.iter().skip(skipped);
         settings.fold(self.direction.name().into(), |name, it| format!("{name}, {it}"))
@@ -57,10 +56,10 @@ impl Display for Page<'_> {
 
         let mut jobs = Vec::<Vec<&Entry>>::new();
         for entry in &report.entries {
-            let (job, place) = (entry.task.job, &entry.task.names());
+            let (job, disks) = (entry.task.job, &entry.task.names());
             let is_same = |other: &Entry| {
                 let other = other.task;
-                (&other.job.name, &other.job.own, &other.names()) == (&job.name, &job.own, place)
+                (&other.job.name, &other.job.own, &other.names()) == (&job.name, &job.own, disks)
             };
             match jobs.iter_mut().find(|entries| is_same(entries[0])) {
                 Some(entries) => entries.push(entry),
@@ -74,13 +73,13 @@ impl Display for Page<'_> {
 
 /// One job, at every point of the sweep.
 fn section(f: &mut Formatter<'_>, entries: &[&Entry]) -> fmt::Result {
-    let (job, place) = (entries[0].task.job, &entries[0].task.names());
+    let (job, disks) = (entries[0].task.job, &entries[0].task.names());
     let is_shown =
         |it: &&Setting| it.name != "filename" && job.point.iter().all(|axis| axis.name != it.name);
     let settings = job.inherited.iter().chain(&job.own).filter(is_shown);
     let settings = settings.map(ToString::to_string).collect::<Vec<_>>().join(" ");
     writeln!(f, "<h2>{}</h2>", Escaped(&job.name))?;
-    writeln!(f, "<p>{}<br><code>{}</code></p>", Escaped(place), Escaped(&settings))?;
+    writeln!(f, "<p>{}<br><code>{}</code></p>", Escaped(disks), Escaped(&settings))?;
     for failure in entries.iter().filter_map(|entry| entry.failure.as_ref()) {
         writeln!(f, r#"<p class="failed">{}</p>"#, Escaped(&failure.text))?;
     }
@@ -97,7 +96,7 @@ fn section(f: &mut Formatter<'_>, entries: &[&Entry]) -> fmt::Result {
 
     writeln!(f, r#"<div class="charts">"#)?;
     write!(f, "{}", against_throughput("Mean latency", &rows, |it| it.latencies.summary.mean()))?;
-    let tail = |flow: &Flow| flow.latencies.percentile(99.) as f64;
+    let tail = |flow: &DirectionStats| flow.latencies.percentile(99.) as f64;
     write!(f, "{}", against_throughput("99th percentile", &rows, tail))?;
     series(&rows).try_for_each(|rows| write!(f, "{}", percentiles(rows)))?;
     writeln!(f, "</div>")?;
@@ -109,7 +108,7 @@ fn series<'a>(rows: &'a [Row<'a>]) -> impl Iterator<Item = &'a [Row<'a>]> {
     rows.chunk_by(|a, b| a.name(1) == b.name(1))
 }
 
-fn against_throughput(what: &str, rows: &[Row], latency: impl Fn(&Flow) -> f64) -> Chart {
+fn against_throughput(what: &str, rows: &[Row], latency: impl Fn(&DirectionStats) -> f64) -> Chart {
     // IOPS of different sizes can't be compared.
     let in_bytes = rows[0].point.iter().any(|setting| setting.name == "bs");
     let rate = |row: &Row| if in_bytes { row.flow.bytes_per_second() } else { row.flow.iops() };

@@ -3,9 +3,8 @@
 use std::fmt;
 
 use super::{BATCH_CLASSES, DEPTH_CLASSES, Entry, Report, percentages};
-use crate::job::Setting;
-use crate::stats::{Latencies, Summary};
-use crate::workload::Direction;
+use crate::job::{Direction, Setting};
+use crate::stats::{Histogram, Summary};
 use crate::{cli, system};
 
 pub enum Json {
@@ -23,7 +22,7 @@ fn object<K: Into<String>>(fields: impl IntoIterator<Item = (K, Json)>) -> Json 
 }
 
 impl fmt::Display for Json {
-    /// The width is the indentation.
+    /// The formatter's width is used as the indentation.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quoted = |text: &str| serde_json::Value::from(text);
         let (brackets, items): (_, Vec<_>) = match self {
@@ -57,7 +56,7 @@ pub fn of(report: &Report) -> Json {
     object(fields)
 }
 
-/// The last value of each.
+/// The options as a JSON object, with the last value of each.
 fn options<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> Json {
     let mut fields = Vec::<(String, _)>::new();
     for Setting { name, value, .. } in settings {
@@ -127,7 +126,7 @@ fn flow(report: &Report, entry: &Entry, direction: Direction) -> Json {
         ("total_ios", Whole(flow.count())),
         ("short_ios", Whole(0)),
         ("drop_ios", Whole(0)),
-        ("slat_ns", latencies(&Latencies::default(), &[])),
+        ("slat_ns", latencies(&Histogram::default(), &[])),
         ("clat_ns", latencies(&flow.latencies, &job.percentiles)),
         ("lat_ns", latencies(&flow.latencies, of_total)),
         ("bw_min", Whole(bandwidth.total(|it| it.min))),
@@ -144,7 +143,7 @@ fn flow(report: &Report, entry: &Entry, direction: Direction) -> Json {
     ])
 }
 
-fn latencies(latencies: &Latencies, percentiles: &[f64]) -> Json {
+fn latencies(latencies: &Histogram, percentiles: &[f64]) -> Json {
     let summary @ Summary { min, max, count, .. } = latencies.summary;
     let mut fields = vec![
         ("min", Whole(min)),

@@ -1,18 +1,18 @@
-//! The results, gathered as fio gathers them, and their three forms.
+//! The results, grouped as fio groups them, as text, JSON or HTML.
 
 mod chart;
 pub mod html;
 pub mod json;
-pub mod numbers;
 pub mod text;
 
 use std::time::Duration;
 
-use crate::place::Task;
-use crate::run::{Failure, Outcome};
-use crate::stats::{Flow, Stats};
+use crate::disk::Task;
+use crate::engine::Failure;
+use crate::job::Direction;
+use crate::run::Outcome;
+use crate::stats::{DirectionStats, Stats};
 use crate::system;
-use crate::workload::Direction;
 
 /// The upper ends of fio's classes of latency, in each of nanoseconds, microseconds and
 /// milliseconds. Two more follow the last: up to two seconds, and beyond.
@@ -26,7 +26,7 @@ pub struct Report<'a> {
     time: Duration,
 }
 
-/// One thread, or with `group_reporting` a group of them under the first one's name.
+/// The results of one thread, or with `group_reporting` of a group, under its first job's name.
 pub struct Entry<'a> {
     task: &'a Task<'a>,
     threads: usize,
@@ -50,17 +50,17 @@ impl<'a> Report<'a> {
         Self { entries, time: system::since_epoch() }
     }
 
-    /// The flows of one direction in a group, and their sum.
-    fn group(&self, group: usize, direction: Direction) -> (Vec<&Flow>, Flow) {
+    /// The statistics of one direction for each entry of a group, and their sum.
+    fn group(&self, group: usize, direction: Direction) -> (Vec<&DirectionStats>, DirectionStats) {
         let members = self.entries.iter().filter(|entry| entry.task.group == group);
         let flows: Vec<_> =
             members.map(|it| it.flow(direction)).filter(|it| it.bytes > 0).collect();
         let bytes = flows.iter().map(|flow| flow.bytes).sum();
         let runtime = flows.iter().map(|flow| flow.runtime).max().unwrap_or_default();
-        (flows, Flow { bytes, runtime, ..Flow::default() })
+        (flows, DirectionStats { bytes, runtime, ..DirectionStats::default() })
     }
 
-    /// An entry's part of its group's bandwidth, in percent.
+    /// An entry's share of its group's bandwidth, in percent.
     fn share(&self, entry: &Entry, direction: Direction) -> f64 {
         let whole = self.group(entry.task.group, direction).1.bytes_per_second();
         percent(entry.flow(direction).kib_per_second.mean() * 1024., whole).min(100.)
@@ -68,7 +68,7 @@ impl<'a> Report<'a> {
 }
 
 impl Entry<'_> {
-    fn flow(&self, direction: Direction) -> &Flow {
+    fn flow(&self, direction: Direction) -> &DirectionStats {
         &self.stats.flows[direction as usize]
     }
 
@@ -80,7 +80,7 @@ impl Entry<'_> {
         self.failure.as_ref().map_or(0, |failure| failure.code)
     }
 
-    /// In percent of the time: in the program, and in the kernel.
+    /// User and system CPU time, in percent of the run time.
     fn cpu(&self) -> [f64; 2] {
         let Stats { usage, runtime, .. } = &self.stats;
         [usage.user, usage.system].map(|used| percent(used.as_secs_f64(), runtime.as_secs_f64()))

@@ -5,11 +5,11 @@ use std::process;
 
 use farblock_fabric::printable;
 
-use super::numbers::{binary, decimal};
 use super::{BATCH_CLASSES, DEPTH_CLASSES, Entry, Report, percentages};
-use crate::place::{Kind, Task};
-use crate::stats::{Flow, Latencies, Samples, Summary};
-use crate::workload::Direction;
+use crate::disk::{Kind, Task};
+use crate::job::Direction;
+use crate::numbers::{binary, decimal};
+use crate::stats::{DirectionStats, Histogram, Samples, Summary};
 use crate::{cli, system};
 
 const UNITS: [(&str, u64); 3] = [("nsec", 1), ("usec", 1_000), ("msec", 1_000_000)];
@@ -19,7 +19,7 @@ pub struct Preamble<'a>(pub &'a [Task<'a>]);
 
 impl Display for Preamble<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        for Task { job, group, places, .. } in self.0.iter().filter(|task| task.copy == 0) {
+        for Task { job, group, disks, .. } in self.0.iter().filter(|task| task.copy == 0) {
             write!(f, "{}: (g={group}): rw={}, bs=", printable(&job.name), job.pattern.name)?;
             for (direction, letter) in Direction::ALL.into_iter().zip(['R', 'W', 'T']) {
                 let sizes = job.block_sizes(direction);
@@ -27,7 +27,7 @@ impl Display for Preamble<'_> {
                 write!(f, "({letter}) {least}B-{most}B, ")?;
             }
             let engine =
-                if matches!(places[0].kind, Kind::Local(_)) { "io_uring" } else { "farblock" };
+                if matches!(disks[0].kind, Kind::Local(_)) { "io_uring" } else { "farblock" };
             writeln!(f, "ioengine={engine}, iodepth={}", job.iodepth)?;
         }
         let plural = if self.0.len() == 1 { "" } else { "s" };
@@ -103,14 +103,14 @@ fn job(f: &mut Formatter<'_>, report: &Report, entry: &Entry) -> fmt::Result {
         writeln!(f, "  {label} : {}", shares.join(", "))?;
     }
     let ([reads, writes, trims], syncs) =
-        (stats.flows.each_ref().map(Flow::count), stats.syncs.summary.count);
+        (stats.flows.each_ref().map(DirectionStats::count), stats.syncs.summary.count);
     writeln!(
         f,
         "     issued rwts: total={reads},{writes},{trims},{syncs} short=0,0,0,0 dropped=0,0,0,0"
     )
 }
 
-/// The largest unit in which the least is over 2 and the greatest over 99.
+/// The largest unit in which the minimum is over 2 and the maximum over 99.
 fn unit_for(least: u64, greatest: u64) -> (&'static str, u64) {
     UNITS.into_iter().rfind(|(_, it)| least > 2 * it && greatest > 99 * it).unwrap_or(UNITS[0])
 }
@@ -125,7 +125,7 @@ fn latency(f: &mut Formatter<'_>, name: &str, summary: &Summary) -> fmt::Result 
     )
 }
 
-fn percentiles(f: &mut Formatter<'_>, name: &str, of: &Latencies, list: &[f64]) -> fmt::Result {
+fn percentiles(f: &mut Formatter<'_>, name: &str, of: &Histogram, list: &[f64]) -> fmt::Result {
     let values: Vec<_> = list.iter().map(|&percent| of.percentile(percent)).collect();
     let greatest = values[values.len() - 1];
     let (unit, scale) = unit_for(values[0], greatest);
@@ -156,7 +156,7 @@ fn samples(f: &mut Formatter<'_>, label: &str, samples: &Samples, share: &str) -
 fn status(
     f: &mut Formatter<'_>,
     direction: Direction,
-    (flows, sum): (Vec<&Flow>, Flow),
+    (flows, sum): (Vec<&DirectionStats>, DirectionStats),
 ) -> fmt::Result {
     let Some(shortest) = flows.iter().map(|flow| flow.runtime_ms()).min() else { return Ok(()) };
     let rates = || flows.iter().map(|flow| flow.bytes_per_second());

@@ -1,13 +1,12 @@
-//! Runs the tasks, each on a thread, a wave between two stonewalls at a time.
+//! Runs each task on its own thread. The tasks between two stonewalls run at the same time.
 
-pub mod engine;
-mod pace;
 mod progress;
+mod rate_limit;
+mod sampler;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, RwLock};
@@ -17,44 +16,17 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use self::engine::{Engine, Fabric, Ring};
-use self::progress::{Gauge, Line};
+use self::progress::{Gauge, ProgressLine};
+pub use self::worker::Outcome;
 use self::worker::{Setup, Worker};
-use crate::place::{Kind, Task};
-use crate::stats::Stats;
+use crate::disk::{Kind, Task};
+use crate::engine::{Engine, Fabric, Failure, Ring};
 use crate::system;
 
 /// The seed of a job that gives none, which makes runs repeatable.
 const DEFAULT_SEED: u64 = 0x89;
 
-#[derive(Clone, Debug)]
-pub struct Failure {
-    /// An `errno`, which is how fio reports it.
-    pub code: i32,
-    pub text: String,
-    /// Which of the job's files, if it is about one.
-    file: Option<usize>,
-}
-
-impl Failure {
-    #[cold]
-    fn new(code: i32, text: impl Display) -> Box<Self> {
-        Box::new(Self { code, text: text.to_string(), file: None })
-    }
-
-    #[cold]
-    fn of_file(file: usize, code: i32, text: impl Display) -> Box<Self> {
-        Box::new(Self { code, text: text.to_string(), file: Some(file) })
-    }
-}
-
-#[derive(Default)]
-pub struct Outcome {
-    pub stats: Stats,
-    pub failure: Option<Box<Failure>>,
-}
-
-/// An outcome for each task that was started, and whether a signal cut the run short.
+/// Returns an outcome for each task that was started, and whether a signal cut the run short.
 pub fn all(tasks: &[Task], show_progress: bool) -> Result<(Vec<Outcome>, bool)> {
     let stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
@@ -63,15 +35,15 @@ pub fn all(tasks: &[Task], show_progress: bool) -> Result<(Vec<Outcome>, bool)> 
         signal_hook::flag::register(signal, stop.clone())?;
     }
     let mut outcomes = Vec::new();
-    for wave in tasks.chunk_by(|_, next| !next.job.stonewall || next.copy > 0) {
+    for concurrent in tasks.chunk_by(|_, next| !next.job.stonewall || next.copy > 0) {
         if !stop.load(Ordering::Relaxed) {
-            outcomes.extend(side_by_side(wave, outcomes.len(), &stop, show_progress)?);
+            outcomes.extend(run_concurrently(concurrent, outcomes.len(), &stop, show_progress)?);
         }
     }
     Ok((outcomes, stop.load(Ordering::Relaxed)))
 }
 
-fn side_by_side(
+fn run_concurrently(
     tasks: &[Task],
     tasks_before: usize,
     stop: &AtomicBool,
@@ -80,7 +52,7 @@ fn side_by_side(
     let gauges: Vec<_> = tasks.iter().map(|_| Gauge::default()).collect();
     let (stamp, gate) = (fastrand::u64(..), RwLock::new(()));
     thread::scope(|scope| {
-        // These channels tell when every thread has dropped its end. Only errors are sent.
+        // Each channel disconnects once every thread has dropped its sender. Only errors are sent.
         let ((preparing, prepared), (running, ended)) = (mpsc::channel::<()>(), mpsc::channel());
         let closed = gate.write();
         let mut threads = Vec::new();
@@ -90,16 +62,16 @@ fn side_by_side(
             let setup = Setup { job: task.job, regions: &task.regions, seed, stamp, stop, gauge };
             let spawned =
                 thread::Builder::new().name("farblock-job".into()).spawn_scoped(scope, move || {
-                    let outcome = perform(task, setup, || {
+                    let outcome = run_task(task, setup, || {
                         drop(preparing);
                         drop(gate.read());
                     });
                     gauge.finish();
                     if let Some(failure) = &outcome.failure {
                         let (job, file) = (&task.job.name, failure.file);
-                        let place =
-                            file.map_or_else(|| task.names(), |it| task.places[it].name.clone());
-                        _ = running.send(format!("job {job}: {place}: {}", failure.text));
+                        let disk =
+                            file.map_or_else(|| task.names(), |it| task.disks[it].name.clone());
+                        _ = running.send(format!("job {job}: {disk}: {}", failure.text));
                     }
                     outcome
                 });
@@ -110,30 +82,30 @@ fn side_by_side(
         _ = prepared.recv();
         drop(closed);
 
-        let mut line = show_progress.then(|| Line::new(tasks, &gauges));
+        let mut line = show_progress.then(|| ProgressLine::new(tasks, &gauges));
         loop {
             match ended.recv_timeout(Duration::from_secs(1)) {
                 Ok(error) => {
-                    line.iter_mut().for_each(Line::erase);
-                    crate::tell("error", &error);
+                    line.iter_mut().for_each(ProgressLine::erase);
+                    crate::log("error", &error);
                 }
-                Err(RecvTimeoutError::Timeout) => line.iter_mut().for_each(Line::draw),
+                Err(RecvTimeoutError::Timeout) => line.iter_mut().for_each(ProgressLine::draw),
                 Err(RecvTimeoutError::Disconnected) => break,
             }
         }
-        line.iter_mut().for_each(Line::erase);
+        line.iter_mut().for_each(ProgressLine::erase);
         Ok(threads.into_iter().map(|thread| thread.join().expect("a job has panicked")).collect())
     })
 }
 
-/// Every thread has a sequence of its own.
+/// A different seed for each thread.
 fn seed(task: &Task, number: usize) -> u64 {
     let fallback = || if task.job.randrepeat { DEFAULT_SEED } else { fastrand::u64(..) };
     fastrand::Rng::with_seed(task.job.randseed.unwrap_or_else(fallback)).u64(..) ^ number as u64
 }
 
-/// `start` returns when every thread of the wave is ready.
-fn perform(task: &Task, setup: Setup, start: impl FnOnce()) -> Outcome {
+/// Runs one task. `start` blocks until every concurrent task is ready.
+fn run_task(task: &Task, setup: Setup, start: impl FnOnce()) -> Outcome {
     let attempt = || -> Result<Outcome> {
         match &task.job.cpus_allowed[..] {
             [] => {}
@@ -141,8 +113,8 @@ fn perform(task: &Task, setup: Setup, start: impl FnOnce()) -> Outcome {
             cpus => system::pin(cpus)?,
         }
         let (mut namespaces, mut media) = (Vec::new(), Vec::new());
-        for place in &task.places {
-            match &place.kind {
+        for disk in &task.disks {
+            match &disk.kind {
                 Kind::Namespace(subsystem, info) => namespaces.push((subsystem, info)),
                 Kind::Local(local) => media.push(local.medium()?),
             }

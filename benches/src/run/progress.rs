@@ -5,12 +5,12 @@ use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use crate::place::Task;
-use crate::report::numbers;
+use crate::disk::Task;
+use crate::job::Direction;
+use crate::numbers;
 use crate::system;
-use crate::workload::Direction;
 
-/// What a thread last said of itself. It does so twice a second, not for each I/O.
+/// A thread's latest rates and total. It updates them twice a second, not for each I/O.
 #[derive(Default)]
 pub struct Gauge {
     pub bytes_per_second: [AtomicU64; 3],
@@ -25,7 +25,7 @@ impl Gauge {
     }
 }
 
-pub struct Line<'a> {
+pub struct ProgressLine<'a> {
     tasks: &'a [Task<'a>],
     gauges: &'a [Gauge],
     start: Instant,
@@ -34,7 +34,7 @@ pub struct Line<'a> {
     width: usize,
 }
 
-impl<'a> Line<'a> {
+impl<'a> ProgressLine<'a> {
     pub fn new(tasks: &'a [Task<'a>], gauges: &'a [Gauge]) -> Self {
         Self { tasks, gauges, start: Instant::now(), seen: vec![0; gauges.len()], width: 0 }
     }
@@ -61,7 +61,8 @@ impl<'a> Line<'a> {
     }
 }
 
-/// The bandwidth and the IOPS. A thread that is stuck can't say so, so its last word is left out.
+/// Formats the bandwidth and the IOPS. A stalled thread does not update its gauge, so gauges that
+/// have not moved are left out.
 fn rates(gauges: &[Gauge], seen: &mut [u64]) -> [String; 2] {
     let mut moving = Vec::new();
     for (gauge, seen) in gauges.iter().zip(seen) {
@@ -90,7 +91,8 @@ fn eta(seconds: u64) -> String {
     format!("[eta {hours}{:02}m:{:02}s]", seconds / 60 % 60, seconds % 60)
 }
 
-/// A line that wraps can't be drawn over, so the bandwidth gives way, and then the end.
+/// Fits the line into `room` columns, since a wrapped line cannot be redrawn. The bandwidth is
+/// dropped first, and then the end is cut off.
 fn fit([head, eta]: [String; 2], [bandwidth, iops]: [String; 2], room: usize) -> String {
     let mut text = format!("{head}{bandwidth}{iops}{eta}");
     if text.len() > room {
@@ -100,7 +102,7 @@ fn fit([head, eta]: [String; 2], [bandwidth, iops]: [String; 2], room: usize) ->
     text
 }
 
-/// The part of a task that is done, by whichever of its limits is nearer.
+/// The fraction of a task that is done, by time or by bytes, whichever is greater.
 fn done(Task { job, regions, .. }: &Task, gauge: &Gauge, elapsed: f64) -> f64 {
     let time =
         [job.startdelay, job.ramp_time, job.runtime].map(|it| it.as_secs_f64()).iter().sum::<f64>();

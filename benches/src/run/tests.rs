@@ -1,17 +1,18 @@
-//! The worker, on a medium that finishes one I/O at a time in any order.
+//! Tests of the worker, on a fake disk that completes one I/O at a time, in random order.
 
 use farblock_fabric::Timestamp;
 
-use super::engine::{Done, Operation};
-use super::pace::Pace;
+use super::rate_limit::RateLimit;
 use super::*;
+use crate::engine::{Done, Operation};
+use crate::job::Direction;
 use crate::job::tests::job;
-use crate::workload::{Access, Direction};
+use crate::workload::Access;
 
 const BYTES: usize = 64 << 12;
 
 #[derive(Default)]
-struct Medium {
+struct FakeDisk {
     data: Vec<u8>,
     in_flight: Vec<(usize, Operation<Vec<u8>>)>,
     done: Option<Done<Vec<u8>>>,
@@ -24,7 +25,7 @@ struct Medium {
     unreadable: Option<u64>,
 }
 
-impl Engine for &mut Medium {
+impl Engine for &mut FakeDisk {
     type Buffer = Vec<u8>;
 
     fn buffer(&mut self, _pool: usize, bytes: usize) -> Option<Vec<u8>> {
@@ -68,15 +69,15 @@ impl Engine for &mut Medium {
     }
 }
 
-fn run(options: &str, medium: &mut Medium) -> Outcome {
+fn run(options: &str, disk: &mut FakeDisk) -> Outcome {
     fastrand::seed(1);
-    medium.data.resize(BYTES, 0);
+    disk.data.resize(BYTES, 0);
     let (job, stop, gauge) = (&job(options), &AtomicBool::new(false), &Gauge::default());
     let each = (BYTES / job.filenames.len().max(1)) as u64;
     let regions = &Vec::from_iter((0..BYTES as u64).step_by(each as usize).map(|it| it..it + each));
     let setup = Setup { job, regions, seed: 1, stamp: 1, stop, gauge };
-    let outcome = Worker::new(&mut *medium, setup).unwrap().run(|| {});
-    assert!(medium.in_flight.is_empty());
+    let outcome = Worker::new(&mut *disk, setup).unwrap().run(|| {});
+    assert!(disk.in_flight.is_empty());
     outcome
 }
 
@@ -92,12 +93,12 @@ fn a_job_does_just_the_io_that_it_names() {
         ("rw=write verify=crc32c do_verify=0", [0, 64, 0, 0]),
         ("rw=write ramp_time=2ms", [0, 64, 0, 0]),
     ] {
-        let mut medium = Medium::default();
-        let Outcome { stats, failure } = run(&format!("iodepth=8 {options}"), &mut medium);
+        let mut disk = FakeDisk::default();
+        let Outcome { stats, failure } = run(&format!("iodepth=8 {options}"), &mut disk);
         assert!(failure.is_none(), "{options}: {failure:?}");
         let [reads, writes, trims] = stats.flows.map(|flow| flow.count());
         assert_eq!([reads, writes, trims, stats.syncs.summary.count], expected, "{options}");
-        assert_eq!(medium.deepest, 8, "{options}");
+        assert_eq!(disk.deepest, 8, "{options}");
     }
 }
 
@@ -106,9 +107,9 @@ fn each_file_gets_the_flushes_that_are_asked_for_and_no_others() {
     for (options, expected) in
         [("", &[][..]), ("end_fsync=1", &[0, 1]), ("fsync=16", &[0, 1, 0, 1])]
     {
-        let mut medium = Medium::default();
-        run(&format!("filename=a:b rw=write {options}"), &mut medium);
-        assert_eq!(medium.flushed, expected, "{options}");
+        let mut disk = FakeDisk::default();
+        run(&format!("filename=a:b rw=write {options}"), &mut disk);
+        assert_eq!(disk.flushed, expected, "{options}");
     }
 }
 
@@ -117,15 +118,15 @@ fn whatever_a_job_writes_is_known_for_the_benchmarks_own() {
     let buffers = ["", "zero_buffers", "refill_buffers", "scramble_buffers=0", "verify=crc32c"];
     for rw in ["write", "randrw", "randrw bsrange=512-16k", "randtrimwrite bs=1k"] {
         for buffers in buffers {
-            // Reads must bring in what is not marked.
+            // The disk starts without watermarks, so that reads put foreign data into the buffers.
             let before = Vec::from_iter((0..BYTES).map(|at| (at % 251) as u8));
-            let mut medium = Medium { data: before.clone(), ..Medium::default() };
-            run(&format!("iodepth=4 rw={rw} {buffers}"), &mut medium);
-            let sectors = medium.data.chunks(512).zip(before.chunks(512)).zip((0..).step_by(512));
+            let mut disk = FakeDisk { data: before.clone(), ..FakeDisk::default() };
+            run(&format!("iodepth=4 rw={rw} {buffers}"), &mut disk);
+            let sectors = disk.data.chunks(512).zip(before.chunks(512)).zip((0..).step_by(512));
             let written = Vec::from_iter(sectors.filter(|((now, before), _)| now != before));
             assert!(written.len() > 100, "{rw} {buffers}");
             for ((sector, _), offset) in written {
-                assert_eq!(crate::mark::find_foreign(sector, offset), None, "{rw} {buffers}");
+                assert_eq!(crate::watermark::find_foreign(sector, offset), None, "{rw} {buffers}");
             }
         }
     }
@@ -134,15 +135,15 @@ fn whatever_a_job_writes_is_known_for_the_benchmarks_own() {
 #[test]
 fn a_job_that_runs_out_of_time_still_verifies_all_that_it_wrote() {
     let options = "rw=randwrite bsrange=4k-16k iodepth=4 verify=crc32c time_based runtime=20ms";
-    let Outcome { stats, failure } = run(options, &mut Medium::default());
+    let Outcome { stats, failure } = run(options, &mut FakeDisk::default());
     assert!(failure.is_none() && stats.runtime >= Duration::from_millis(20));
     assert_eq!(stats.flows[0].bytes, stats.flows[1].bytes);
 }
 
 #[test]
 fn verify_notices_a_lost_write_though_an_earlier_pass_left_good_data() {
-    let mut medium = Medium { lost_write: 64 + 3, ..Medium::default() };
-    let failure = run("rw=write verify=crc32c loops=2", &mut medium).failure.unwrap();
+    let mut disk = FakeDisk { lost_write: 64 + 3, ..FakeDisk::default() };
+    let failure = run("rw=write verify=crc32c loops=2", &mut disk).failure.unwrap();
     assert!(failure.text.starts_with("verify failed at offset 8192:"), "{failure:?}");
 }
 
@@ -151,9 +152,9 @@ fn verify_only_checks_every_pass_that_the_job_wrote() {
     for rw in ["write", "randwrite"] {
         let options = format!("rw={rw} verify=crc32c io_size=32k loops=3");
         for lost_write in [0, 20] {
-            let mut medium = Medium { lost_write, ..Medium::default() };
-            run(&format!("{options} do_verify=0"), &mut medium);
-            let failure = run(&format!("{options} verify_only"), &mut medium).failure;
+            let mut disk = FakeDisk { lost_write, ..FakeDisk::default() };
+            run(&format!("{options} do_verify=0"), &mut disk);
+            let failure = run(&format!("{options} verify_only"), &mut disk).failure;
             assert_eq!(failure.is_some(), lost_write > 0, "{rw}: {failure:?}");
         }
     }
@@ -161,21 +162,21 @@ fn verify_only_checks_every_pass_that_the_job_wrote() {
 
 #[test]
 fn an_error_ends_the_job_and_gives_its_offset() {
-    let mut medium = Medium { unreadable: Some(12288), ..Medium::default() };
-    let Outcome { stats, failure } = run("rw=read", &mut medium);
+    let mut disk = FakeDisk { unreadable: Some(12288), ..FakeDisk::default() };
+    let Outcome { stats, failure } = run("rw=read", &mut disk);
     assert_eq!(failure.unwrap().text, "read failed at offset 12288, length 4096: bad block");
     assert_eq!(stats.flows[0].count(), 3);
 }
 
 #[test]
 fn each_direction_keeps_its_own_rate() {
-    let mut pace = Pace::new(&job("rw=rw rate=8k, rate_iops=,4"), Timestamp(0)).unwrap();
+    let mut rate_limit = RateLimit::new(&job("rw=rw rate=8k, rate_iops=,4"), Timestamp(0)).unwrap();
     let access = |direction| Access { direction, file: 0, offset: 0, length: 4096 };
-    assert_eq!(pace.permit(Timestamp(0)), Ok(None));
-    pace.count(access(Direction::Read));
-    assert_eq!(pace.permit(Timestamp(0)), Ok(Some(Direction::Write)));
-    pace.count(access(Direction::Write));
-    assert_eq!(pace.permit(Timestamp(0)), Err(Timestamp(250_000_000)));
-    assert_eq!(pace.permit(Timestamp(499_999_999)), Ok(Some(Direction::Write)));
-    assert_eq!(pace.permit(Timestamp(500_000_000)), Ok(None));
+    assert_eq!(rate_limit.permit(Timestamp(0)), Ok(None));
+    rate_limit.count(access(Direction::Read));
+    assert_eq!(rate_limit.permit(Timestamp(0)), Ok(Some(Direction::Write)));
+    rate_limit.count(access(Direction::Write));
+    assert_eq!(rate_limit.permit(Timestamp(0)), Err(Timestamp(250_000_000)));
+    assert_eq!(rate_limit.permit(Timestamp(499_999_999)), Ok(Some(Direction::Write)));
+    assert_eq!(rate_limit.permit(Timestamp(500_000_000)), Ok(None));
 }

@@ -1,8 +1,8 @@
-//! One thread's loop: fill the queue, wait, count what came back.
+//! One thread's loop: fill the queue, wait, and count the completions.
 //!
-//! The clock is read once for each turn of the loop. That reading ends the latency of all that has
-//! just completed and starts that of all that replaces it, so no time goes uncounted. Nothing is
-//! allocated or shared for an I/O.
+//! The clock is read once for each iteration. That reading ends the latency of the I/Os that have
+//! just completed and starts that of their replacements, so no time goes uncounted. An I/O
+//! allocates nothing, and touches no shared memory.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,31 +13,34 @@ use anyhow::{Context, Result};
 use farblock_fabric::Timestamp;
 use fastrand::Rng;
 
-use super::engine::{Done, Engine, NO_MEMORY, Operation};
-use super::pace::Pace;
 use super::progress::Gauge;
-use super::{Failure, Outcome};
-use crate::job::Job;
+use super::rate_limit::RateLimit;
+use super::sampler::Sampler;
+use crate::engine::{Done, Engine, Failure, NO_MEMORY, Operation};
+use crate::job::{Direction, Job};
 use crate::stats::{Stats, batch_class};
 use crate::system::Usage;
-use crate::workload::{Access, Direction, Workload};
-use crate::{mark, verify};
+use crate::workload::{Access, Workload};
+use crate::{verify, watermark};
 
-/// How long each sample of the bandwidth is.
-const SAMPLE: Duration = Duration::from_millis(500);
-
-/// How long an idle thread may overlook a signal.
-const NAP: Duration = Duration::from_millis(100);
+/// The longest that an idle thread sleeps before it checks for a signal.
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Setup<'a> {
     pub job: &'a Job,
     /// One for each file.
     pub regions: &'a [Range<u64>],
     pub seed: u64,
-    /// What marks the data of the first pass for `verify`.
+    /// The `verify` stamp of the first pass.
     pub stamp: u64,
     pub stop: &'a AtomicBool,
     pub gauge: &'a Gauge,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub stats: Stats,
+    pub failure: Option<Box<Failure>>,
 }
 
 /// Room for one I/O in flight. Its index is the I/O's token.
@@ -46,14 +49,14 @@ struct Slot<B> {
     /// `None` for a flush.
     access: Option<Access>,
     since: Timestamp,
-    /// One for each of the engine's pools.
-    kept: Vec<Kept<B>>,
+    /// One for each of the engine's buffer pools.
+    cached: Vec<CachedBuffer<B>>,
 }
 
 /// A buffer that is kept for the next I/O, which usually has the same size.
-struct Kept<B> {
+struct CachedBuffer<B> {
     buffer: Option<B>,
-    /// It holds what this job writes: zeroes, or data with the benchmark's mark.
+    /// It already holds what this job writes: zeroes, or watermarked data.
     is_prepared: bool,
 }
 
@@ -73,16 +76,13 @@ pub struct Worker<'a, E: Engine> {
     free: Vec<usize>,
     now: Timestamp,
     expect: Expect,
-    pace: Option<Pace>,
-    /// For each file.
+    rate_limit: Option<RateLimit>,
+    /// The number of writes to each file.
     writes: Vec<u64>,
     /// The files that are to be flushed next.
     flushes_due: VecDeque<usize>,
     stats: Stats,
     failure: Option<Box<Failure>>,
-    sampled_at: Timestamp,
-    /// The bytes and I/Os of each direction at that time.
-    sampled: [(u64, u64); 3],
 }
 
 impl<'a, E: Engine> Worker<'a, E> {
@@ -91,18 +91,18 @@ impl<'a, E: Engine> Worker<'a, E> {
         let bytes = job.largest_block() as usize;
         let (mut slots, files) = (Vec::new(), setup.regions.len());
         for _ in 0..job.iodepth {
-            let mut kept = Vec::new();
+            let mut cached = Vec::new();
             for pool in 0..=engine.pool(files - 1) {
                 let mut buffer = engine.buffer(pool, bytes).context(NO_MEMORY)?;
                 if job.zero_buffers {
                     buffer.fill(0);
                 } else {
                     rng.fill(&mut buffer);
-                    mark::apply(&mut buffer);
+                    watermark::apply(&mut buffer);
                 }
-                kept.push(Kept { buffer: Some(buffer), is_prepared: true });
+                cached.push(CachedBuffer { buffer: Some(buffer), is_prepared: true });
             }
-            slots.push(Slot { file: 0, access: None, since: now, kept });
+            slots.push(Slot { file: 0, access: None, since: now, cached });
         }
         Ok(Self {
             engine,
@@ -112,29 +112,28 @@ impl<'a, E: Engine> Worker<'a, E> {
             free: (0..job.iodepth).rev().collect(),
             now,
             expect: Expect::Anything,
-            pace: None,
+            rate_limit: None,
             writes: vec![0; files],
             flushes_due: VecDeque::new(),
             stats: Stats::default(),
             failure: None,
-            sampled_at: now,
-            sampled: [(0, 0); 3],
         })
     }
 
-    /// Does the whole job, once `start` has returned.
+    /// Runs the whole job, once `start` has returned.
     pub fn run(mut self, start: impl FnOnce()) -> Outcome {
         let job = self.setup.job;
         let mut workload = Workload::new(job, self.setup.regions, self.setup.seed);
         start();
         let begin = Timestamp::now() + job.startdelay;
         while Timestamp::now() < begin && !self.is_stopped() {
-            self.engine.wait(begin.min(Timestamp::now() + NAP));
+            self.engine.wait(begin.min(Timestamp::now() + SIGNAL_CHECK_INTERVAL));
         }
         if !job.ramp_time.is_zero() && !job.verify_only {
             let mut ramp = workload.clone();
-            self.work(&mut ramp, u64::MAX, Timestamp::now() + job.ramp_time);
-            // Repeating the ramp's offsets would find them cached, but `verify_only` counts on it.
+            self.run_passes(&mut ramp, u64::MAX, Timestamp::now() + job.ramp_time);
+            // Carry on from the ramp, whose offsets may be cached by now. With `verify`, start
+            // afresh instead, so that a later `verify_only` run replays the same offsets.
             if !job.verify {
                 ramp.rewind();
                 workload = ramp;
@@ -155,7 +154,7 @@ impl<'a, E: Engine> Worker<'a, E> {
                 }
             }
         } else {
-            self.work(&mut workload, passes, deadline);
+            self.run_passes(&mut workload, passes, deadline);
         }
         self.stats.runtime = Timestamp::now().since(begin);
         self.stats.usage.add(usage, Usage::of_this_thread());
@@ -166,8 +165,8 @@ impl<'a, E: Engine> Worker<'a, E> {
         self.failure.is_some() || self.setup.stop.load(Relaxed)
     }
 
-    /// Does up to `passes` passes without a break, and says how many I/Os that took.
-    fn work(&mut self, workload: &mut Workload, mut passes: u64, deadline: Timestamp) -> u64 {
+    /// Runs up to `passes` passes without draining the queue, and returns the number of I/Os.
+    fn run_passes(&mut self, workload: &mut Workload, mut passes: u64, deadline: Timestamp) -> u64 {
         let job = self.setup.job;
         let only_reads = job.pattern.directions == [Direction::Read];
         if job.verify_only && !only_reads {
@@ -178,9 +177,9 @@ impl<'a, E: Engine> Worker<'a, E> {
         } else {
             Expect::Anything
         };
-        self.pace = Pace::new(job, Timestamp::now());
+        self.rate_limit = RateLimit::new(job, Timestamp::now());
         let mut count = 0;
-        self.phase(deadline, job.end_fsync && job.changes_data(), |forced| {
+        self.run_phase(deadline, job.end_fsync && job.changes_data(), |forced| {
             let access = workload.next(forced).or_else(|| {
                 passes -= 1;
                 workload.rewind();
@@ -195,10 +194,10 @@ impl<'a, E: Engine> Worker<'a, E> {
     /// Writes a pass, or as much as there is time for, and reads back all that was written.
     fn verified_pass(&mut self, workload: &mut Workload, deadline: Timestamp) {
         let mut replay = workload.clone();
-        let mut count = self.work(workload, 1, deadline);
+        let mut count = self.run_passes(workload, 1, deadline);
         self.expect = if self.setup.job.verify_only { Expect::AnyRun } else { Expect::ThisPass };
-        self.pace = None;
-        self.phase(Timestamp::NEVER, false, |_| {
+        self.rate_limit = None;
+        self.run_phase(Timestamp::NEVER, false, |_| {
             loop {
                 count = count.checked_sub(1)?;
                 let access = replay.next(None)?;
@@ -208,23 +207,23 @@ impl<'a, E: Engine> Worker<'a, E> {
             }
         });
         if self.setup.job.verify_only {
-            // No writes have moved it on to the next pass.
+            // `workload` issued no writes, so it must be advanced to the next pass here.
             replay.rewind();
             *workload = replay;
         }
         self.setup.stamp = self.setup.stamp.wrapping_add(1);
     }
 
-    /// Keeps the queue full until `source` runs dry or time is up, then lets it empty.
-    fn phase(
+    /// Keeps the queue full until `source` is exhausted or time is up, and then drains it.
+    fn run_phase(
         &mut self,
         deadline: Timestamp,
         ends_with_flush: bool,
         mut source: impl FnMut(Option<Direction>) -> Option<Access>,
     ) {
         let (begin, counts) = (Timestamp::now(), self.stats.flows.each_ref().map(|it| it.count()));
-        (self.now, self.sampled_at) = (begin, begin);
-        self.sampled = self.stats.flows.each_ref().map(|flow| (flow.bytes, flow.count()));
+        self.now = begin;
+        let mut sampler = Sampler::new(begin, &self.stats);
         let (mut open, mut last_flush) = (true, ends_with_flush);
         loop {
             open &= self.now < deadline && !self.is_stopped();
@@ -233,7 +232,11 @@ impl<'a, E: Engine> Worker<'a, E> {
                 let (file, access) = if let Some(file) = self.flushes_due.pop_front() {
                     (file, None)
                 } else if open {
-                    match self.pace.as_ref().map_or(Ok(None), |pace| pace.permit(self.now)) {
+                    match self
+                        .rate_limit
+                        .as_ref()
+                        .map_or(Ok(None), |rate_limit| rate_limit.permit(self.now))
+                    {
                         Ok(forced) => match source(forced) {
                             None => {
                                 open = false;
@@ -242,7 +245,7 @@ impl<'a, E: Engine> Worker<'a, E> {
                             Some(access) => (access.file, Some(access)),
                         },
                         Err(due) => {
-                            limit = due.min(deadline).min(self.now + NAP);
+                            limit = due.min(deadline).min(self.now + SIGNAL_CHECK_INTERVAL);
                             break;
                         }
                     }
@@ -259,7 +262,8 @@ impl<'a, E: Engine> Worker<'a, E> {
             if !open && self.free.len() == self.slots.len() {
                 break;
             }
-            self.turn(limit, room - self.free.len());
+            self.poll(limit, room - self.free.len());
+            sampler.poll(self.now, &mut self.stats, self.setup.gauge);
         }
         for (flow, before) in self.stats.flows.iter_mut().zip(counts) {
             if flow.count() > before {
@@ -268,7 +272,7 @@ impl<'a, E: Engine> Worker<'a, E> {
         }
     }
 
-    fn turn(&mut self, limit: Timestamp, submitted: usize) {
+    fn poll(&mut self, limit: Timestamp, submitted: usize) {
         let depth = self.slots.len() - self.free.len();
         self.stats.depths[depth.max(1).ilog2().min(6) as usize] += submitted as u64;
         self.engine.wait(limit);
@@ -280,26 +284,23 @@ impl<'a, E: Engine> Worker<'a, E> {
         }
         self.stats.submitted[batch_class(submitted)] += u64::from(submitted > 0);
         self.stats.completed[batch_class(completed)] += u64::from(completed > 0);
-        if self.now.0 - self.sampled_at.0 >= SAMPLE.as_nanos() as u64 {
-            self.sample();
-        }
     }
 
-    /// Starts an I/O, or without one a flush.
+    /// Submits `access`, or a flush if that is `None`.
     fn issue(&mut self, token: usize, file: usize, access: Option<Access>) {
         let (job, pool) = (self.setup.job, self.engine.pool(file));
         let operation = match access {
             None => Operation::Flush,
             Some(access @ Access { direction, offset, length, .. }) => {
-                self.pace.iter_mut().for_each(|pace| pace.count(access));
+                self.rate_limit.iter_mut().for_each(|rate_limit| rate_limit.count(access));
                 if direction == Direction::Trim {
                     Operation::Trim { offset, length }
                 } else {
-                    // One of the wrong size goes back first, so that the pool has room.
-                    let kept = &mut self.slots[token].kept[pool];
-                    let fitting = kept.buffer.take().filter(|it| it.len() as u64 == length);
-                    let is_prepared = kept.is_prepared && fitting.is_some();
-                    kept.is_prepared = direction == Direction::Write;
+                    // A buffer of the wrong size is freed first, so that the pool has room.
+                    let cached = &mut self.slots[token].cached[pool];
+                    let fitting = cached.buffer.take().filter(|it| it.len() as u64 == length);
+                    let is_prepared = cached.is_prepared && fitting.is_some();
+                    cached.is_prepared = direction == Direction::Write;
                     let Some(mut buffer) =
                         fitting.or_else(|| self.engine.buffer(pool, length as usize))
                     else {
@@ -315,7 +316,7 @@ impl<'a, E: Engine> Worker<'a, E> {
                 }
             }
         };
-        // Making and checking data takes too long to count as latency.
+        // Generating and checking data is slow, and must not count as latency.
         let since = if job.verify || job.refill_buffers { Timestamp::now() } else { self.now };
         let slot = &mut self.slots[token];
         (slot.file, slot.access, slot.since) = (file, access, since);
@@ -337,14 +338,14 @@ impl<'a, E: Engine> Worker<'a, E> {
             }
         } else if job.refill_buffers {
             self.rng.fill(data);
-            mark::apply(data);
+            watermark::apply(data);
         } else {
             if !is_prepared {
-                mark::apply(data);
+                watermark::apply(data);
             }
             if job.scramble_buffers {
-                // No two pages are alike, so a medium that removes duplicates gains nothing.
-                data.chunks_mut(4096).for_each(|page| mark::scramble(page, self.rng.u64(..)));
+                // Every page differs, so that a deduplicating disk gains nothing.
+                data.chunks_mut(4096).for_each(|page| watermark::scramble(page, self.rng.u64(..)));
             }
         }
     }
@@ -354,7 +355,7 @@ impl<'a, E: Engine> Worker<'a, E> {
         let (file, access) = (slot.file, slot.access);
         let latency = self.now.0.saturating_sub(slot.since.0);
         if buffer.is_some() {
-            slot.kept[self.engine.pool(file)].buffer = buffer;
+            slot.cached[self.engine.pool(file)].buffer = buffer;
         }
         match (result, access) {
             (Err(cause), _) => self.fail(*cause, file, access),
@@ -378,8 +379,8 @@ impl<'a, E: Engine> Worker<'a, E> {
     }
 
     fn check(&mut self, token: usize, access: Access) {
-        let kept = &self.slots[token].kept[self.engine.pool(access.file)];
-        let data = kept.buffer.as_ref().expect("a read returns its buffer");
+        let cached = &self.slots[token].cached[self.engine.pool(access.file)];
+        let data = cached.buffer.as_ref().expect("a read returns its buffer");
         let stamp = (self.expect == Expect::ThisPass).then_some(self.setup.stamp);
         if let Err(mismatch) = verify::check(data, access.offset, stamp) {
             self.failure.get_or_insert(Failure::of_file(access.file, libc::EILSEQ, mismatch));
@@ -395,24 +396,5 @@ impl<'a, E: Engine> Worker<'a, E> {
             None => format!("flush failed: {text}"),
         };
         self.failure.get_or_insert(Failure::of_file(file, code, text));
-    }
-
-    #[cold]
-    fn sample(&mut self) {
-        let (seconds, gauge) = (self.now.since(self.sampled_at).as_secs_f64(), self.setup.gauge);
-        for (index, flow) in self.stats.flows.iter_mut().enumerate() {
-            let (bytes, count) = self.sampled[index];
-            let rate = |amount: u64| (amount as f64 / seconds).round() as u64;
-            let (bandwidth, iops) = (rate(flow.bytes - bytes), rate(flow.count() - count));
-            if flow.count() > count {
-                flow.kib_per_second.record(bandwidth / 1024);
-                flow.ios_per_second.record(iops);
-            }
-            gauge.bytes_per_second[index].store(bandwidth, Relaxed);
-            gauge.iops[index].store(iops, Relaxed);
-            self.sampled[index] = (flow.bytes, flow.count());
-        }
-        gauge.bytes.store(self.sampled.iter().map(|flow| flow.0).sum(), Relaxed);
-        self.sampled_at = self.now;
     }
 }

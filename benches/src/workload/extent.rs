@@ -1,20 +1,19 @@
-//! Where in one file's region each I/O goes. Positions count from the start of the region.
+//! Chooses offsets within one file's region. Positions count from the start of the region.
 
 use std::ops::Range;
 
 use fastrand::Rng;
 
-use super::Direction;
-use super::random::{Cover, Distribution, Sampler};
-use crate::job::Job;
+use super::random::{BlockSampler, RandomMap};
+use crate::job::{Direction, Distribution, Job};
 
 #[derive(Clone)]
 enum Order {
     Sequential,
     /// At random, but each block once.
-    Cover(Cover),
+    RandomMap(RandomMap),
     /// At random, whatever came before.
-    Sample(Sampler),
+    Sample(BlockSampler),
 }
 
 #[derive(Clone)]
@@ -22,7 +21,7 @@ pub struct Extent {
     pub start: u64,
     pub bytes: u64,
     order: Order,
-    /// As in the job's pattern.
+    /// `gap` and `run` are copied from the job's [`Pattern`](crate::job::Pattern).
     gap: i64,
     run: u64,
     least: [u64; 3],
@@ -30,7 +29,7 @@ pub struct Extent {
     unit: u64,
     /// Random offsets are drawn as multiples of this.
     alignment: u64,
-    /// They are then rounded down to their direction's grid.
+    /// A drawn offset is then rounded down to a multiple of its direction's entry here.
     grids: [u64; 3],
     pub run_left: u64,
     /// Where each direction's next sequential I/O starts.
@@ -49,10 +48,10 @@ impl Extent {
         let order = if !job.pattern.random {
             Order::Sequential
         } else if is_uniform && !job.norandommap && has_one_grid {
-            Order::Cover(Cover::new(bytes / unit, job.largest_block() > unit))
+            Order::RandomMap(RandomMap::new(bytes / unit, job.largest_block() > unit))
         } else {
-            let places = (bytes - unit) / alignment + 1;
-            Order::Sample(Sampler::new(&job.distribution, places, alignment, rng))
+            let offsets = (bytes - unit) / alignment + 1;
+            Order::Sample(BlockSampler::new(&job.distribution, offsets, alignment, rng))
         };
         Self {
             start: region.start,
@@ -74,8 +73,8 @@ impl Extent {
         for &direction in directions {
             self.positions[direction as usize] = self.first_position(direction);
         }
-        if let Order::Cover(cover) = &mut self.order {
-            cover.restart(rng);
+        if let Order::RandomMap(map) = &mut self.order {
+            map.restart(rng);
         }
     }
 
@@ -85,37 +84,38 @@ impl Extent {
         if goes_backwards { ((self.bytes / least).saturating_sub(1) * least) as i64 } else { 0 }
     }
 
-    /// A position, and as much of `wanted` as fits there. `None` once the region is used up.
-    pub fn place(
+    /// Returns the next position, and as much of `size` as fits there. `None` once the region is
+    /// used up.
+    pub fn next_offset(
         &mut self,
         direction: Direction,
-        wanted: u64,
+        size: u64,
         rng: &mut Rng,
     ) -> Option<(u64, u64)> {
         let next = &mut self.positions[direction as usize];
         let (position, length) = match &mut self.order {
-            Order::Cover(cover) => {
-                let most = if wanted == self.unit { 1 } else { wanted / self.unit };
-                let (block, count) = cover.take(most)?;
+            Order::RandomMap(map) => {
+                let most = if size == self.unit { 1 } else { size / self.unit };
+                let (block, count) = map.take(most)?;
                 return Some((block * self.unit, count * self.unit));
             }
             Order::Sequential => {
                 let position = u64::try_from(*next).ok()?;
                 let room = self.bytes.checked_sub(position)?;
                 let fits = || room - room % self.least[direction as usize];
-                (position, Some(if wanted <= room { wanted } else { fits() }).filter(|it| *it > 0)?)
+                (position, Some(if size <= room { size } else { fits() }).filter(|it| *it > 0)?)
             }
-            Order::Sample(_) if self.run_left > 0 && *next as u64 + wanted <= self.bytes => {
+            Order::Sample(_) if self.run_left > 0 && *next as u64 + size <= self.bytes => {
                 self.run_left -= 1;
-                (*next as u64, wanted)
+                (*next as u64, size)
             }
             Order::Sample(sampler) => {
                 self.run_left = self.run - 1;
                 let drawn = sampler.draw(rng) * self.alignment;
                 let (position, grid) =
-                    (drawn.min(self.bytes - wanted), self.grids[direction as usize]);
+                    (drawn.min(self.bytes - size), self.grids[direction as usize]);
                 let is_on_grid = position == drawn && grid == self.alignment;
-                (if is_on_grid { position } else { position - position % grid }, wanted)
+                (if is_on_grid { position } else { position - position % grid }, size)
             }
         };
         *next = ((position + length) as i64).saturating_add(self.gap);

@@ -1,7 +1,7 @@
-//! Decides each I/O: its direction, its size, its file and its place.
+//! Chooses each I/O: its direction, size, file and offset.
 //!
-//! A workload follows from its seed alone, so a clone repeats it. That is how `verify` finds what
-//! was written without keeping a list.
+//! A workload depends only on its seed, so a clone repeats it. That is how `verify` finds what was
+//! written without keeping a list.
 
 mod extent;
 mod random;
@@ -13,112 +13,16 @@ use std::ops::Range;
 use fastrand::Rng;
 
 use self::extent::Extent;
-pub use self::random::Distribution;
-use self::random::weighted;
-use crate::job::Job;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Read,
-    Write,
-    Trim,
-}
-
-impl Direction {
-    pub const ALL: [Self; 3] = [Self::Read, Self::Write, Self::Trim];
-
-    pub fn name(self) -> &'static str {
-        ["read", "write", "trim"][self as usize]
-    }
-}
-
-/// The `rw` option.
-#[derive(Clone, Debug)]
-pub struct Pattern {
-    pub name: String,
-    pub directions: &'static [Direction],
-    pub random: bool,
-    /// How many I/Os follow each other from one random offset.
-    pub run: u64,
-    /// How many bytes a sequential job skips after each I/O.
-    pub gap: i64,
-}
-
-impl Default for Pattern {
-    fn default() -> Self {
-        Self { name: "read".into(), directions: &[Direction::Read], random: false, run: 1, gap: 0 }
-    }
-}
-
-impl Pattern {
-    pub fn is_mixed(&self) -> bool {
-        self.directions == [Direction::Read, Direction::Write]
-    }
-
-    /// Whether each trim is followed by a write of the same blocks.
-    pub fn writes_after_trim(&self) -> bool {
-        self.directions == [Direction::Trim, Direction::Write]
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum BlockSizes {
-    /// Any multiple of the first, up to the second.
-    Range(u64, u64),
-    /// Sizes, each with its share of the I/Os.
-    Split(Vec<(u64, f64)>),
-}
-
-impl BlockSizes {
-    /// The ends of a range, or all of a split.
-    pub fn bounds(&self) -> Vec<u64> {
-        match self {
-            Self::Range(least, most) => vec![*least, *most],
-            Self::Split(sizes) => sizes.iter().map(|size| size.0).collect(),
-        }
-    }
-
-    pub fn least(&self) -> u64 {
-        self.bounds().into_iter().min().unwrap_or(0)
-    }
-
-    pub fn most(&self) -> u64 {
-        self.bounds().into_iter().max().unwrap_or(0)
-    }
-
-    fn draw(&self, rng: &mut Rng) -> u64 {
-        match *self {
-            Self::Range(least, most) if least == most => least,
-            Self::Range(least, most) => least * rng.u64(1..=most / least),
-            Self::Split(ref sizes) => *weighted(sizes, rng),
-        }
-    }
-}
+use self::random::block_size;
+use crate::job::{BlockSizes, Direction, Job, Pattern, Service};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     pub direction: Direction,
-    /// Which of the job's files.
+    /// The index of one of the job's files.
     pub file: usize,
     pub offset: u64,
     pub length: u64,
-}
-
-/// The `file_service_type` option: how a job goes from one of its files to the next.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Service {
-    /// Each in turn, for so many I/Os.
-    RoundRobin(u64),
-    /// Any, for so many I/Os.
-    Random(u64),
-    /// Each to its end.
-    Sequential,
-}
-
-impl Default for Service {
-    fn default() -> Self {
-        Self::RoundRobin(1)
-    }
 }
 
 /// One thread's I/Os, a pass at a time.
@@ -137,8 +41,8 @@ pub struct Workload {
     file: usize,
     /// What is left of that turn: I/Os, or with [`Service::Sequential`] bytes.
     turn_left: u64,
-    /// Whether it was told how much or how long to do. It then goes round and round the regions,
-    /// and each pass carries on from the last.
+    /// The job has a set amount of I/O or time. It then wraps around its regions, and each pass
+    /// carries on from the last.
     wraps: bool,
     /// As in fio, a random job that runs for a time starts each file again as soon as it is used up.
     /// Any other finishes all of its files first.
@@ -205,7 +109,7 @@ impl Workload {
         };
     }
 
-    /// The next I/O of this pass. A mix leaves it to chance unless `forced` gives the direction.
+    /// The next I/O of this pass. A mixed job picks the direction at random, unless it is `forced`.
     pub fn next(&mut self, forced: Option<Direction>) -> Option<Access> {
         if self.bytes_left < self.unit || self.count_left == 0 {
             return None;
@@ -216,24 +120,24 @@ impl Workload {
             None if self.rng.u64(..100) < self.read_percent => Direction::Read,
             None => Direction::Write,
         };
-        let wanted = self.sizes[direction as usize].draw(&mut self.rng);
-        let (position, length) = match self.place(direction, wanted) {
+        let size = block_size(&self.sizes[direction as usize], &mut self.rng);
+        let (position, length) = match self.next_offset(direction, size) {
             None if self.wraps => {
                 self.restart(&[direction]);
-                self.place(direction, wanted)?
+                self.next_offset(direction, size)?
             }
-            placed => placed?,
+            found => found?,
         };
         self.bytes_left = self.bytes_left.saturating_sub(length);
         self.count_left -= 1;
-        let spent = if self.service == Service::Sequential { length } else { 1 };
-        self.turn_left = self.turn_left.saturating_sub(spent);
+        let used = if self.service == Service::Sequential { length } else { 1 };
+        self.turn_left = self.turn_left.saturating_sub(used);
         let offset = self.extents[self.file].start + position;
         Some(Access { direction, file: self.file, offset, length })
     }
 
     /// A position and a length in the file whose turn it is, or else in the next that has room.
-    fn place(&mut self, direction: Direction, wanted: u64) -> Option<(u64, u64)> {
+    fn next_offset(&mut self, direction: Direction, size: u64) -> Option<(u64, u64)> {
         let count = self.extents.len();
         let following = |file: usize| if file + 1 == count { 0 } else { file + 1 };
         if self.turn_left == 0 {
@@ -245,13 +149,13 @@ impl Workload {
         }
         for _ in 0..count {
             let extent = &mut self.extents[self.file];
-            let mut placed = extent.place(direction, wanted, &mut self.rng);
-            if placed.is_none() && self.wraps_each_file {
+            let mut found = extent.next_offset(direction, size, &mut self.rng);
+            if found.is_none() && self.wraps_each_file {
                 extent.restart(&[direction], &mut self.rng);
-                placed = extent.place(direction, wanted, &mut self.rng);
+                found = extent.next_offset(direction, size, &mut self.rng);
             }
-            if placed.is_some() {
-                return placed;
+            if found.is_some() {
+                return found;
             }
             self.turn_to(following(self.file));
         }

@@ -6,21 +6,18 @@ use std::ops::Range;
 use fastrand::Rng;
 
 use crate::job::values::Amount;
+use crate::job::{BlockSizes, Distribution};
 
-/// The `random_distribution` option.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Distribution {
-    #[default]
-    Uniform,
-    Zipf(f64),
-    Pareto(f64),
-    Normal(f64),
-    /// The size of each zone, and its share of the I/Os.
-    Zoned(Vec<(Amount, f64)>),
+pub fn block_size(sizes: &BlockSizes, rng: &mut Rng) -> u64 {
+    match *sizes {
+        BlockSizes::Range(least, most) if least == most => least,
+        BlockSizes::Range(least, most) => least * rng.u64(1..=most / least),
+        BlockSizes::Split(ref sizes) => *weighted(sizes, rng),
+    }
 }
 
 /// One of `choices`, whose shares add up to 1.
-pub fn weighted<'a, T>(choices: &'a [(T, f64)], rng: &mut Rng) -> &'a T {
+fn weighted<'a, T>(choices: &'a [(T, f64)], rng: &mut Rng) -> &'a T {
     let mut left = rng.f64();
     let chosen = choices.iter().find(|choice| {
         left -= choice.1;
@@ -29,19 +26,19 @@ pub fn weighted<'a, T>(choices: &'a [(T, f64)], rng: &mut Rng) -> &'a T {
     &chosen.unwrap_or(&choices[0]).0
 }
 
-/// A random order of `0..count` that takes no memory.
+/// A random permutation of `0..count` that needs no table.
 ///
 /// Adding, multiplying by an odd number and folding the high half into the low can each be undone
 /// within a power of two, so together they permute it. A result past `count` goes through again.
 #[derive(Clone)]
-struct Shuffle {
+struct Permutation {
     count: u64,
     mask: u64,
     half: u32,
     keys: [u64; 3],
 }
 
-impl Shuffle {
+impl Permutation {
     fn new(count: u64, rng: &mut Rng) -> Self {
         let mask = count.next_power_of_two() - 1;
         let half = mask.count_ones().div_ceil(2).max(1);
@@ -61,33 +58,34 @@ impl Shuffle {
     }
 }
 
-/// How far [`Cover`] looks for a free block before it draws again, in words of 64 blocks.
+/// How far [`RandomMap`] looks for a free block before it draws again, in words of 64 blocks.
 const SEARCH_WORDS: usize = 64;
 
-/// Hands out every block once, in a random order.
+/// Hands out every block once, in a random order, as fio's random map does.
 #[derive(Clone)]
-pub struct Cover {
-    order: Shuffle,
+pub struct RandomMap {
+    order: Permutation,
     next: u64,
     free: u64,
     /// A bit for each block. Only I/Os of several blocks need it.
     taken: Option<Vec<u64>>,
 }
 
-impl Cover {
+impl RandomMap {
     pub fn new(blocks: u64, in_runs: bool) -> Self {
-        let order = Shuffle::new(blocks, &mut Rng::with_seed(0));
+        let order = Permutation::new(blocks, &mut Rng::with_seed(0));
         let taken = in_runs.then(|| vec![0; blocks.div_ceil(64) as usize]);
         Self { order, next: 0, free: blocks, taken }
     }
 
     pub fn restart(&mut self, rng: &mut Rng) {
-        (self.order, self.next) = (Shuffle::new(self.order.count, rng), 0);
+        (self.order, self.next) = (Permutation::new(self.order.count, rng), 0);
         self.free = self.order.count;
         self.taken.iter_mut().for_each(|taken| taken.fill(0));
     }
 
-    /// A first block and a count, which is less than `most` if a block that is taken follows.
+    /// Returns a first block and a count. The count is less than `most` if a taken block is in the
+    /// way.
     ///
     /// As in fio, a draw that is taken moves on to the next free block. That fills gaps from their
     /// start, so fewer I/Os are cut short.
@@ -97,13 +95,13 @@ impl Cover {
             self.next += 1;
             let Some(taken) = &mut self.taken else { return Some((first, 1)) };
             let Some(first) = free_from(taken, first) else { continue };
-            let claim = |block: &u64| {
+            let take_block = |block: &u64| {
                 let (word, bit) = (&mut taken[(block / 64) as usize], 1 << (block % 64));
                 let was_free = *word & bit == 0;
                 *word |= bit;
                 was_free
             };
-            let count = (first..self.order.count.min(first + most)).take_while(claim).count();
+            let count = (first..self.order.count.min(first + most)).take_while(take_block).count();
             if count > 0 {
                 self.free -= count as u64;
                 return Some((first, count as u64));
@@ -124,13 +122,13 @@ fn free_from(taken: &[u64], block: u64) -> Option<u64> {
 
 /// Draws blocks from a distribution. As in fio, the popular ones are scattered, except in zones.
 #[derive(Clone)]
-pub struct Sampler {
-    law: Law,
-    scatter: Shuffle,
+pub struct BlockSampler {
+    curve: Curve,
+    scatter: Permutation,
 }
 
 #[derive(Clone)]
-enum Law {
+enum Curve {
     Uniform,
     /// The method of Gray et al., "Quickly generating billion-record synthetic databases".
     Zipf {
@@ -156,17 +154,17 @@ fn zeta(count: u64, theta: f64) -> f64 {
     (1..=exact).map(|k| (k as f64).powf(-theta)).sum::<f64>() + integral(count) - integral(exact)
 }
 
-impl Sampler {
+impl BlockSampler {
     pub fn new(distribution: &Distribution, blocks: u64, block_bytes: u64, rng: &mut Rng) -> Self {
-        let law = match *distribution {
-            Distribution::Uniform => Law::Uniform,
+        let curve = match *distribution {
+            Distribution::Uniform => Curve::Uniform,
             Distribution::Zipf(theta) => {
                 let (zeta_of_two, zeta) = (zeta(2, theta), zeta(blocks, theta));
                 let eta = (1. - (2. / blocks as f64).powf(1. - theta)) / (1. - zeta_of_two / zeta);
-                Law::Zipf { zeta, zeta_of_two, eta, alpha: 1. / (1. - theta) }
+                Curve::Zipf { zeta, zeta_of_two, eta, alpha: 1. / (1. - theta) }
             }
-            Distribution::Pareto(h) => Law::Pareto { power: h.ln() / (1. - h).ln() },
-            Distribution::Normal(percent) => Law::Normal { spread: percent.min(50.) / 100. },
+            Distribution::Pareto(h) => Curve::Pareto { power: h.ln() / (1. - h).ln() },
+            Distribution::Normal(percent) => Curve::Normal { spread: percent.min(50.) / 100. },
             Distribution::Zoned(ref zones) => {
                 let mut end_bytes = 0u64;
                 let zone = |&(size, share): &(Amount, f64)| {
@@ -174,27 +172,27 @@ impl Sampler {
                     end_bytes = end_bytes.saturating_add(size.of(blocks * block_bytes));
                     (start..(end_bytes / block_bytes).clamp(start + 1, blocks), share)
                 };
-                Law::Zoned(zones.iter().map(zone).collect())
+                Curve::Zoned(zones.iter().map(zone).collect())
             }
         };
-        Self { law, scatter: Shuffle::new(blocks, rng) }
+        Self { curve, scatter: Permutation::new(blocks, rng) }
     }
 
     pub fn draw(&self, rng: &mut Rng) -> u64 {
         let blocks = self.scatter.count;
-        let rank = match self.law {
-            Law::Uniform => return rng.u64(..blocks),
-            Law::Zoned(ref zones) => {
+        let rank = match self.curve {
+            Curve::Uniform => return rng.u64(..blocks),
+            Curve::Zoned(ref zones) => {
                 let zone = weighted(zones, rng).clone();
                 return rng.u64(zone);
             }
-            Law::Zipf { zeta, zeta_of_two, eta, alpha } => match rng.f64() {
+            Curve::Zipf { zeta, zeta_of_two, eta, alpha } => match rng.f64() {
                 chance if chance * zeta < 1. => 0.,
                 chance if chance * zeta < zeta_of_two => 1.,
                 chance => blocks as f64 * (eta * chance - eta + 1.).powf(alpha),
             },
-            Law::Pareto { power } => blocks as f64 * rng.f64().powf(power),
-            Law::Normal { spread } => {
+            Curve::Pareto { power } => blocks as f64 * rng.f64().powf(power),
+            Curve::Normal { spread } => {
                 let mean = (0..12).map(|_| rng.f64()).sum::<f64>() / 12.;
                 blocks as f64 * (mean + spread * (rng.f64() - 0.5))
             }

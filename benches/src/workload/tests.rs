@@ -62,12 +62,12 @@ proptest! {
     fn every_access_is_aligned_inside_the_region_and_repeatable(
         rw in "rw=(rw|read:8k|write:-8k|randrw|randread:5|randtrim)",
         sizes in "bs=4k|bs=4k,12k|bsrange=8k-32k|bssplit=4k/50:32k/50",
-        law in r"random|zipf:0\.5|zipf:1\.2|pareto:0\.9|normal:99|zoned:50/1:50/99|zoned_abs:100/1g",
+        curve in r"random|zipf:0\.5|zipf:1\.2|pareto:0\.9|normal:99|zoned:50/1:50/99|zoned_abs:100/1g",
         more in "|norandommap|ba=16k|io_size=3m|number_ios=7",
         bytes in 8 * BLOCK..300 * BLOCK,
         seed: u64,
     ) {
-        let job = job(&format!("{rw} {sizes} random_distribution={law} {more}"));
+        let job = job(&format!("{rw} {sizes} random_distribution={curve} {more}"));
         let mut workload = Workload::new(&job, slice::from_ref(&(BLOCK..BLOCK + bytes)), seed);
         let all = pass(&mut workload.clone());
         prop_assert!(!all.is_empty());
@@ -142,7 +142,7 @@ fn skewed_distributions_follow_their_laws() {
     assert_near(popularity("normal", 120)[..20].iter().sum(), 0.68);
 }
 
-/// What fio 3.33 touched: the whole region, not its first part again and again.
+/// The expectation is from fio 3.33, which covers the whole region and not only its first part.
 #[test]
 fn a_pass_that_is_cut_short_is_carried_on_by_the_next() {
     for rw in ["write", "randwrite"] {

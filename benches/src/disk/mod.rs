@@ -1,4 +1,5 @@
-//! Opens what the jobs name, and checks all of it before anything is written.
+//! The disks that jobs name: namespaces, local files and devices. All are opened and checked before
+//! anything is written.
 
 mod guard;
 mod local;
@@ -13,42 +14,41 @@ use anyhow::{Context, Result, ensure};
 use farblock::polled::Subsystem;
 use farblock::{Location, NamespaceInfo};
 
-pub use self::guard::permit_results;
+pub use self::guard::check_result_files;
 use self::local::Local;
 use crate::cli::Arguments;
+use crate::engine;
 use crate::job::values::Amount;
-use crate::job::{Job, names};
-use crate::run::engine;
+use crate::job::{Direction, Job, names};
 use crate::verify::SECTOR_BYTES;
-use crate::workload::Direction;
 
-/// One thread's work: one of a job's `numjobs`.
+/// One thread's work: one of the `numjobs` copies of a job.
 pub struct Task<'a> {
     pub job: &'a Job,
-    /// Which of them.
+    /// The index of this copy.
     pub copy: usize,
     /// Its reporting group.
     pub group: usize,
-    /// All namespaces, or all local.
-    pub places: Vec<Arc<Place>>,
-    /// One for each place.
+    /// Either all are namespaces, or all are local.
+    pub disks: Vec<Arc<Disk>>,
+    /// The task's byte range on each disk.
     pub regions: Vec<Range<u64>>,
 }
 
 impl Task<'_> {
-    /// Its places, for messages.
+    /// The names of its disks, for messages.
     pub fn names(&self) -> String {
-        Vec::from_iter(self.places.iter().map(|place| &*place.name)).join(", ")
+        Vec::from_iter(self.disks.iter().map(|disk| &*disk.name)).join(", ")
     }
 }
 
-/// One task's part of one place.
-struct Use<'a> {
+/// One task's region of one disk.
+struct TaskRegion<'a> {
     job: &'a Job,
     region: Range<u64>,
 }
 
-pub struct Place {
+pub struct Disk {
     pub name: String,
     pub kind: Kind,
 }
@@ -58,7 +58,7 @@ pub enum Kind {
     Local(Local),
 }
 
-impl Place {
+impl Disk {
     fn open(name: &str, jobs: &[&Job], arguments: &Arguments) -> Result<Self> {
         let kind = if names::is_namespace(name) {
             let location: Location = name.parse()?;
@@ -77,7 +77,7 @@ impl Place {
         Ok(Self { name: name.into(), kind })
     }
 
-    /// Its size, and the unit of its I/O.
+    /// Its size and its block size, in bytes.
     fn geometry(&self) -> (u64, u64) {
         match &self.kind {
             Kind::Namespace(_, info) => (info.size_bytes, info.block_size.into()),
@@ -115,48 +115,50 @@ pub fn plan<'a>(jobs: &'a [Job], arguments: &Arguments) -> Result<Vec<Task<'a>>>
             users.entry(name).or_default().push(job);
         }
     }
-    // Each with its size so far, since an earlier job may be the one that gives a new file its size.
-    let mut opened = HashMap::<String, (Arc<Place>, u64)>::new();
+    // Each disk with its size so far, since an earlier job may have given a new file its size.
+    let mut opened = HashMap::<String, (Arc<Disk>, u64)>::new();
     let (mut tasks, mut group) = (Vec::<Task>::new(), 0);
     for job in jobs {
         group += usize::from((job.stonewall || job.new_group) && !tasks.is_empty());
         for copy in 0..job.numjobs {
-            let mut task = Task { job, copy, group, places: vec![], regions: vec![] };
+            let mut task = Task { job, copy, group, disks: vec![], regions: vec![] };
             for (file, name) in names_of(job, copy).into_iter().enumerate() {
                 let about = || format!("job {}: {name}", job.name);
                 if !opened.contains_key(&name) {
-                    let place = Place::open(&name, &users[&name], arguments).with_context(about)?;
-                    let bytes = place.geometry().0;
-                    opened.insert(name.clone(), (place.into(), bytes));
+                    let disk = Disk::open(&name, &users[&name], arguments).with_context(about)?;
+                    let bytes = disk.geometry().0;
+                    opened.insert(name.clone(), (disk.into(), bytes));
                 }
-                let (place, bytes) = opened.get_mut(&name).expect("it has been opened");
-                let region = region(job, copy, file, place, *bytes).with_context(about)?;
+                let (disk, bytes) = opened.get_mut(&name).expect("it has been opened");
+                let region = region(job, copy, file, disk, *bytes).with_context(about)?;
                 *bytes = region.end.max(*bytes);
-                task.places.push(place.clone());
+                task.disks.push(disk.clone());
                 task.regions.push(region);
             }
             tasks.push(task);
         }
     }
-    by_place(&tasks).iter().try_for_each(|(place, uses)| guard::permit(place, uses, arguments))?;
+    by_disk(&tasks)
+        .iter()
+        .try_for_each(|(disk, uses)| guard::check_overwrite(disk, uses, arguments))?;
     Ok(tasks)
 }
 
-fn by_place<'a>(tasks: &'a [Task]) -> Vec<(&'a Place, Vec<Use<'a>>)> {
-    let (mut all, mut indices) = (Vec::<(&Place, Vec<_>)>::new(), HashMap::new());
+fn by_disk<'a>(tasks: &'a [Task]) -> Vec<(&'a Disk, Vec<TaskRegion<'a>>)> {
+    let (mut all, mut indices) = (Vec::<(&Disk, Vec<_>)>::new(), HashMap::new());
     for task in tasks {
-        for (place, region) in task.places.iter().zip(&task.regions) {
-            let index = *indices.entry(&place.name).or_insert_with(|| {
-                all.push((place, vec![]));
+        for (disk, region) in task.disks.iter().zip(&task.regions) {
+            let index = *indices.entry(&disk.name).or_insert_with(|| {
+                all.push((disk, vec![]));
                 all.len() - 1
             });
-            all[index].1.push(Use { job: task.job, region: region.clone() });
+            all[index].1.push(TaskRegion { job: task.job, region: region.clone() });
         }
     }
     all
 }
 
-/// One file's part of `size`. The first files get the blocks that are left over.
+/// One file's share of `size`. The first files get the blocks that are left over.
 fn share(job: &Job, file: usize, size: u64) -> u64 {
     let (files, block) = (job.filenames.len() as u64, job.smallest_block());
     if files <= 1 {
@@ -166,8 +168,8 @@ fn share(job: &Job, file: usize, size: u64) -> u64 {
     (blocks / files + u64::from((file as u64) < blocks % files)) * block
 }
 
-/// The region in the job's file number `file`, which has `bytes`.
-fn region(job: &Job, copy: usize, file: usize, place: &Place, bytes: u64) -> Result<Range<u64>> {
+/// The byte range that a copy of the job uses in its file number `file`, whose size is `bytes`.
+fn region(job: &Job, copy: usize, file: usize, disk: &Disk, bytes: u64) -> Result<Range<u64>> {
     let (smallest, largest) = (job.smallest_block(), job.largest_block());
     let aligned = |amount: Amount| match amount {
         Amount::Bytes(bytes) => bytes,
@@ -184,7 +186,7 @@ fn region(job: &Job, copy: usize, file: usize, place: &Place, bytes: u64) -> Res
         (None, Some(size)) => start.saturating_add(size.of(bytes)).min(bytes),
         (None, None) => bytes,
     };
-    let end = if place.can_grow() { end } else { end.min(bytes) };
+    let end = if disk.can_grow() { end } else { end.min(bytes) };
     let is_sized = job.filesize.is_some() || matches!(job.size, Some(Amount::Bytes(_)));
     ensure!(
         bytes > 0 || is_sized,
@@ -195,7 +197,7 @@ fn region(job: &Job, copy: usize, file: usize, place: &Place, bytes: u64) -> Res
     ensure!(is_inside && end <= i64::MAX as u64, "offset {start} is past its end, at {last}");
     ensure!(end - start >= largest, "size is {}, less than a block of {largest}", end - start);
 
-    let unit = place.geometry().1.max(if job.verify { SECTOR_BYTES as u64 } else { 1 });
+    let unit = disk.geometry().1.max(if job.verify { SECTOR_BYTES as u64 } else { 1 });
     let sizes = job.sizes_in_use().map(|size| ("the block size", size));
     let sizes = sizes.chain(job.blockalign.map(|alignment| ("blockalign", alignment)));
     for (what, value) in
@@ -203,7 +205,7 @@ fn region(job: &Job, copy: usize, file: usize, place: &Place, bytes: u64) -> Res
     {
         ensure!(value % unit == 0, "{what} is {value}. Make it a multiple of {unit}");
     }
-    if let Kind::Namespace(_, info) = &place.kind {
+    if let Kind::Namespace(_, info) = &disk.kind {
         ensure!(!info.read_only || !job.changes_data(), "it is read-only. Use a read job");
         let trims = job.pattern.directions.contains(&Direction::Trim);
         ensure!(info.can_discard || !trims, "its target cannot trim. Use another rw");
@@ -213,13 +215,11 @@ fn region(job: &Job, copy: usize, file: usize, place: &Place, bytes: u64) -> Res
 
 /// Creates the files that are missing, and lengthens those that are short.
 pub fn lay_out(tasks: &[Task]) -> Result<()> {
-    for (place, uses) in by_place(tasks) {
-        if let Kind::Local(local) = &place.kind {
+    for (disk, uses) in by_disk(tasks) {
+        if let Kind::Local(local) = &disk.kind {
             let end = uses.iter().map(|it| it.region.end).max().unwrap_or(0);
             let is_read = uses.iter().any(|it| it.job.pattern.directions[0] != Direction::Write);
-            local
-                .lay_out(end, is_read)
-                .with_context(|| format!("cannot lay out {}", place.name))?;
+            local.lay_out(end, is_read).with_context(|| format!("cannot lay out {}", disk.name))?;
         }
     }
     Ok(())

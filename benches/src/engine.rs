@@ -1,5 +1,6 @@
-//! The two ways to a medium: the initiator's polled queue, and io_uring.
+//! The I/O engines: the initiator's polled queue for namespaces, and io_uring for local files.
 
+use std::fmt::Display;
 use std::ops::DerefMut;
 use std::{mem, thread};
 
@@ -8,13 +9,13 @@ use farblock::polled::{self, Queue, Subsystem};
 use farblock_fabric::io::{DiskId, DiskOperation, Disks, Event, Io};
 use farblock_fabric::{Buf, CHUNK_BYTES, Medium, PoolSize, Purpose, Reactor, Role, Timestamp};
 
-use super::Failure;
 use crate::job::Job;
 
 pub const NO_MEMORY: &str =
     "there is no buffer memory for iodepth times bs. Lower them, or for RDMA raise `ulimit -l`";
 
-/// A pool that always has room for a job's buffers, however their sizes are mixed.
+/// The size of a buffer pool that always has room for a job's buffers, however their sizes are
+/// mixed.
 pub fn memory_for(job: &Job) -> usize {
     job.iodepth * (job.largest_block() as usize).next_power_of_two().max(4096) + 2 * CHUNK_BYTES
 }
@@ -26,6 +27,27 @@ pub enum Operation<B> {
     Flush,
 }
 
+#[derive(Clone, Debug)]
+pub struct Failure {
+    /// An `errno`, which is how fio reports it.
+    pub code: i32,
+    pub text: String,
+    /// The index of the job's file that failed, if the failure concerns one.
+    pub file: Option<usize>,
+}
+
+impl Failure {
+    #[cold]
+    pub fn new(code: i32, text: impl Display) -> Box<Self> {
+        Box::new(Self { code, text: text.to_string(), file: None })
+    }
+
+    #[cold]
+    pub fn of_file(file: usize, code: i32, text: impl Display) -> Box<Self> {
+        Box::new(Self { code, text: text.to_string(), file: Some(file) })
+    }
+}
+
 pub struct Done<B> {
     pub token: usize,
     pub result: Result<(), Box<Failure>>,
@@ -35,7 +57,7 @@ pub struct Done<B> {
 pub trait Engine {
     type Buffer: DerefMut<Target = [u8]>;
 
-    /// The pool whose buffers a file takes. Files and pools count from 0.
+    /// The index of the buffer pool that a file uses.
     fn pool(&self, _file: usize) -> usize {
         0
     }
@@ -50,7 +72,7 @@ pub trait Engine {
 
     fn completion(&mut self) -> Option<Done<Self::Buffer>>;
 
-    /// Reads while nothing else is under way.
+    /// Reads synchronously. No other I/O may be in flight.
     fn read_now(&mut self, file: usize, offset: u64, bytes: usize) -> Result<Vec<u8>> {
         let buffer = self.buffer(self.pool(file), bytes).context(NO_MEMORY)?;
         self.submit(file, Operation::Read { offset, buffer }, 0);
@@ -71,10 +93,10 @@ struct Namespace {
     in_flight: usize,
 }
 
-/// A queue for each namespace, each with a pool of its own.
+/// The engine for namespaces. Each has its own queue and buffer pool.
 pub struct Fabric {
     namespaces: Vec<Namespace>,
-    /// Something has come back since the queues were last polled.
+    /// An I/O has completed since the queues were last polled.
     has_completed: bool,
 }
 
@@ -138,7 +160,8 @@ impl Engine for Fabric {
     }
 }
 
-/// It submits and waits as fio does, with the same kind of memory: all three change the result.
+/// The engine for local files. It batches, waits and allocates as fio does, since each of those
+/// changes the result.
 pub struct Ring {
     reactor: Reactor,
     disks: Vec<DiskId>,

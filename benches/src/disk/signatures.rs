@@ -1,6 +1,7 @@
-//! Names the data that a medium holds, for the refusal to overwrite it.
+//! Recognises file systems and volumes, so that a refusal to overwrite one can name it.
 //!
-//! Any data may have a signature of two bytes by chance, so that needs more evidence.
+//! Any data may match a two-byte signature by chance, so those are checked together with other
+//! fields.
 
 use anyhow::Result;
 
@@ -9,7 +10,7 @@ pub const WINDOW_BYTES: u64 = 256 << 10;
 
 const RAID: &[u8] = &0xa92b_4efc_u32.to_le_bytes();
 
-/// Where each can be, which may depend on the size of its blocks or pages.
+/// Possible offsets (which may depend on the block or page size), magic bytes, and a description.
 const SIGNATURES: &[(&[usize], &[u8], &str)] = &[
     (&[512, 4096], b"EFI PART", "a GPT partition table"),
     (&[0], b"XFSB", "an XFS file system"),
@@ -41,7 +42,7 @@ const SIGNATURES: &[(&[usize], &[u8], &str)] = &[
     (&[0], b"QFI\xfb", "a qcow2 disk image"),
 ];
 
-/// Says what a medium of `size` bytes holds. `read` takes an offset and a length.
+/// Says what a disk of `size` bytes holds. `read` takes an offset and a length.
 pub fn recognise(
     size: u64,
     mut read: impl FnMut(u64, usize) -> Result<Vec<u8>>,
@@ -61,7 +62,7 @@ fn at_start(head: &[u8]) -> Option<&'static str> {
     let is_mbr = has(510, b"\x55\xaa") && (0..4).all(|entry| head[446 + 16 * entry] & 0x7f == 0);
     let is_zfs = (128..256).any(|kib| has(kib << 10, &0x00ba_b10c_u64.to_le_bytes()));
     let listed =
-        SIGNATURES.iter().find(|(places, magic, _)| places.iter().any(|&at| has(at, magic)));
+        SIGNATURES.iter().find(|(offsets, magic, _)| offsets.iter().any(|&at| has(at, magic)));
     listed
         .map(|found| found.2)
         .or(is_ext.then_some("an ext2, ext3 or ext4 file system"))

@@ -1,4 +1,4 @@
-//! What a run may change: unless it is told otherwise, only what is blank or the benchmark's own.
+//! Protects data: without `--destroy-data`, a run overwrites only what is blank or watermarked.
 
 use std::fs;
 use std::ops::Range;
@@ -8,22 +8,22 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::local::{self, Local};
 use super::signatures::{self, WINDOW_BYTES};
-use super::{Kind, Place, Task, Use};
+use super::{Disk, Kind, Task, TaskRegion};
 use crate::cli::Arguments;
-use crate::mark;
-use crate::run::engine::{Engine, Fabric};
+use crate::engine::{Engine, Fabric};
+use crate::watermark;
 
 /// A check of more than this is announced, since it takes a while.
 const QUICK_BYTES: u64 = 1 << 30;
 
-/// Refuses `uses` of a place that would change what they must not.
-pub fn permit(place: &Place, uses: &[Use], arguments: &Arguments) -> Result<()> {
-    let (name, bytes) = (&place.name, place.geometry().0);
+/// Fails if any of `uses` would overwrite data that the benchmark did not write.
+pub fn check_overwrite(disk: &Disk, uses: &[TaskRegion], arguments: &Arguments) -> Result<()> {
+    let (name, bytes) = (&disk.name, disk.geometry().0);
     let written = uses.iter().filter(|it| it.job.changes_data()).map(|it| it.region.clone());
     let mut written = Vec::from_iter(written);
     let end = written.iter().map(|region| region.end).fold(bytes, u64::max);
     let beyond = uses.iter().find(|it| it.region.end > end);
-    if let Some(Use { job, region }) = beyond.filter(|_| place.exists()) {
+    if let Some(TaskRegion { job, region }) = beyond.filter(|_| disk.exists()) {
         bail!(
             "job {}: {name} has {bytes} bytes, and the job would read up to {}. A job that only \
              reads never lengthens a file: lower its size, or name a new file",
@@ -39,20 +39,20 @@ pub fn permit(place: &Place, uses: &[Use], arguments: &Arguments) -> Result<()> 
         return Ok(());
     }
     if end > bytes {
-        // To lengthen a file is to change it as a whole.
+        // Lengthening a file can damage its format, so all of it is checked.
         written.push(0..bytes);
     }
-    if let Some(found) = inspect(place, written).with_context(|| format!("cannot read {name}"))? {
+    if let Some(found) = inspect(disk, written).with_context(|| format!("cannot read {name}"))? {
         bail!("{name} holds {found}, and a job would write to it. To lose it, add --destroy-data");
     }
     Ok(())
 }
 
-/// Names what another program has put in the `regions`, or at either end. Zeroes within a file
-/// system or a database are not free to take, and the ends show that there is one.
-fn inspect(place: &Place, regions: Vec<Range<u64>>) -> Result<Option<String>> {
-    let (bytes, unit) = place.geometry();
-    let mut reader = Reader::new(place)?;
+/// Describes any other program's data in `regions`, or at either end of the disk. The ends are
+/// checked because zeroes inside a file system or a database are not free space.
+fn inspect(disk: &Disk, regions: Vec<Range<u64>>) -> Result<Option<String>> {
+    let (bytes, unit) = disk.geometry();
+    let mut reader = Reader::new(disk)?;
     let tail = bytes.saturating_sub(WINDOW_BYTES) / unit * unit..bytes;
     let mut found = reader.find_foreign(&[0..bytes.min(WINDOW_BYTES), tail])?;
     if found.is_none() {
@@ -60,9 +60,9 @@ fn inspect(place: &Place, regions: Vec<Range<u64>>) -> Result<Option<String>> {
         let regions = merged(regions.into_iter().map(whole).collect());
         let total: u64 = regions.iter().map(|region| region.end - region.start).sum();
         if total > QUICK_BYTES {
-            let (gib, name) = (total >> 30, &place.name);
+            let (gib, name) = (total >> 30, &disk.name);
             let note = format!("checking {gib} GiB of {name} for data. --destroy-data skips this");
-            crate::tell("note", &note);
+            crate::log("note", &note);
         }
         found = reader.find_foreign(&regions)?;
     }
@@ -72,7 +72,7 @@ fn inspect(place: &Place, regions: Vec<Range<u64>>) -> Result<Option<String>> {
     Ok(Some(known.map_or_else(unknown, Into::into)))
 }
 
-/// The same bytes in order, each once.
+/// Sorts the regions, and joins those that overlap or touch.
 fn merged(mut regions: Vec<Range<u64>>) -> Vec<Range<u64>> {
     regions.sort_by_key(|region| region.start);
     regions.dedup_by(|next, kept| {
@@ -91,8 +91,8 @@ enum Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn new(place: &'a Place) -> Result<Self> {
-        Ok(match &place.kind {
+    fn new(disk: &'a Disk) -> Result<Self> {
+        Ok(match &disk.kind {
             Kind::Namespace(subsystem, info) => {
                 Self::Namespace(Fabric::new([(subsystem, info.id)])?)
             }
@@ -117,7 +117,7 @@ impl<'a> Reader<'a> {
                     break;
                 }
                 let data = self.read(offset, WINDOW_BYTES.min(end - offset) as usize)?;
-                if let Some(found) = mark::find_foreign(&data, offset) {
+                if let Some(found) = watermark::find_foreign(&data, offset) {
                     return Ok(Some(found));
                 }
                 offset += data.len() as u64;
@@ -127,16 +127,16 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Refuses an `--output` or `--report` that would replace something that matters.
-pub fn permit_results(tasks: &[Task], arguments: &Arguments) -> Result<()> {
-    let mut others: Vec<_> = arguments.job_files.iter().collect();
+/// Fails if `--output` or `--report` would overwrite anything but earlier results.
+pub fn check_result_files(tasks: &[Task], arguments: &Arguments) -> Result<()> {
+    let mut others: Vec<_> = arguments.jobs.files.iter().collect();
     for path in arguments.output.iter().chain(&arguments.report) {
         let (shown, remedy) = (path.display(), "Put the results in another file");
         let kind = fs::metadata(path).map(|it| it.file_type()).ok();
         if kind.is_some_and(|kind| !kind.is_file() && !kind.is_block_device()) {
             continue;
         }
-        let is_measured = tasks.iter().flat_map(|task| &task.places).any(|it| it.is_at(path));
+        let is_measured = tasks.iter().flat_map(|task| &task.disks).any(|it| it.is_at(path));
         ensure!(!is_measured, "{shown} is what a job measures. {remedy}");
         let is_key = arguments.keys().any(|(file, _)| local::is_same(file, path));
         ensure!(!is_key, "{shown} holds a key. {remedy}");

@@ -1,8 +1,9 @@
-//! The mark on all that the benchmark writes, by which a later run knows what it may overwrite.
+//! A watermark on everything that the benchmark writes, which tells a later run what it may
+//! overwrite.
 //!
-//! The 64 words of a marked sector add up to one constant. So the mark moves with the data, takes
-//! nothing from its randomness, and is gone once another program has changed a byte of the sector.
-//! What `verify` writes needs no mark, since it can be told by itself.
+//! The 64 words of a watermarked sector add up to a constant. So the watermark moves with the data,
+//! leaves it as random as it was, and is gone once another program changes a byte of the sector.
+//! The data of `verify` needs no watermark, since it can be recognised by itself.
 
 use crate::verify::{self, SECTOR_BYTES};
 
@@ -18,20 +19,21 @@ fn add(word: &mut [u8], amount: u64) {
     *word = u64::from_le_bytes(*word).wrapping_add(amount).to_le_bytes();
 }
 
-/// Marks each whole sector, by changing its first word.
+/// Watermarks each whole sector, by changing its first word.
 pub fn apply(data: &mut [u8]) {
     for sector in data.chunks_exact_mut(SECTOR_BYTES) {
         add(sector, SUM.wrapping_sub(sum(sector)));
     }
 }
 
-/// Changes the first two words of `data` by `noise`, in a way that keeps the mark.
+/// Changes the first two words of `data` by `noise`, in a way that keeps the watermark.
 pub fn scramble(data: &mut [u8], noise: u64) {
     add(data, noise);
     add(&mut data[8..], noise.wrapping_neg());
 }
 
-/// Where the first sector is that is neither blank nor the benchmark's. `data` was read at `offset`.
+/// The offset of the first sector that is neither blank nor written by the benchmark. `data` was
+/// read at `offset`.
 pub fn find_foreign(data: &[u8], offset: u64) -> Option<u64> {
     let is_foreign = |&(sector, at): &(&[u8], u64)| {
         // Erased flash may read as ones.

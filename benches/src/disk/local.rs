@@ -13,8 +13,8 @@ use rustix::fs::{Advice, FallocateFlags, FlockOperation};
 use rustix::fs::{fadvise, fallocate, flock, ioctl_blksszget, seek};
 use rustix::io::Errno;
 
-use crate::mark;
 use crate::verify::SECTOR_BYTES;
+use crate::watermark;
 
 const BUSY: &str = "it is mounted or in use, and would be written. Release it first";
 
@@ -22,15 +22,15 @@ pub struct Local {
     path: PathBuf,
     writable: bool,
     pub is_device: bool,
-    /// Its size before any lay-out. Zero if it is missing.
+    /// Its size before it is laid out. Zero if it does not exist.
     pub bytes: u64,
     pub block_bytes: u64,
-    /// If it will be written, this keeps mounts and exports away.
+    /// The open file, if it exists. For a writable one it holds a lock against mounts and exports.
     existing: Option<File>,
 }
 
 impl Local {
-    /// Changes nothing, and creates nothing.
+    /// Inspects `path`, without changing or creating anything.
     pub fn open(path: &Path, writable: bool) -> Result<Self> {
         let (is_device, bytes, block_bytes, existing) = (false, 0, 512, None);
         let mut local =
@@ -55,7 +55,7 @@ impl Local {
         if local.is_device {
             local.block_bytes = ioctl_blksszget(&file)?.into();
         } else if writable {
-            keep_exports_away(&file)?;
+            lock_against_exports(&file)?;
         }
         local.bytes = file.seek(SeekFrom::End(0))?;
         local.existing = Some(file);
@@ -70,7 +70,7 @@ impl Local {
         self.existing.is_some()
     }
 
-    /// Leaves nothing in the page cache, where it would slow the jobs' direct writes.
+    /// Reads, and drops the pages from the cache, where they would slow the jobs' direct writes.
     pub fn read(&self, offset: u64, bytes: usize) -> Result<Vec<u8>> {
         let mut data = vec![0; bytes];
         if let Some(file) = self.existing.as_ref().filter(|_| bytes > 0) {
@@ -90,14 +90,15 @@ impl Local {
         }
     }
 
-    /// Lengthens a file to `end`. What `is_read` gets data, since reading a hole costs no I/O.
+    /// Lengthens a file to `end`. A file that will be read is filled, since reading a hole costs no
+    /// I/O.
     pub fn lay_out(&self, end: u64, is_read: bool) -> Result<()> {
         if end <= self.bytes {
             return Ok(());
         }
-        crate::tell("note", &format!("laying out {} ({} MiB)", self.path.display(), end >> 20));
+        crate::log("note", &format!("laying out {} ({} MiB)", self.path.display(), end >> 20));
         let file = OpenOptions::new().write(true).create(true).truncate(false).open(&self.path)?;
-        keep_exports_away(&file)?;
+        lock_against_exports(&file)?;
         let start = file.metadata()?.len().min(end);
         let laid_out = extend(&file, start, end, is_read);
         if laid_out.is_err() {
@@ -129,7 +130,7 @@ pub fn is_same(one: &Path, other: &Path) -> bool {
     }
 }
 
-fn keep_exports_away(file: &File) -> Result<()> {
+fn lock_against_exports(file: &File) -> Result<()> {
     ensure!(flock(file, FlockOperation::NonBlockingLockShared) != Err(Errno::WOULDBLOCK), BUSY);
     Ok(())
 }
@@ -140,12 +141,12 @@ fn extend(file: &File, start: u64, end: u64, with_data: bool) -> io::Result<()> 
         allocated => allocated?,
     }
     if with_data {
-        // Part of a sector cannot be marked, so it stays blank.
+        // A partial sector cannot be watermarked, so it stays blank.
         let (mut data, sector) = (vec![0; 1 << 20], SECTOR_BYTES as u64);
         let (start, end) = (start.next_multiple_of(sector), end - end % sector);
         for offset in (start..end).step_by(data.len()) {
             fastrand::fill(&mut data);
-            mark::apply(&mut data);
+            watermark::apply(&mut data);
             file.write_all_at(&data[..data.len().min((end - offset) as usize)], offset)?;
         }
     }

@@ -4,20 +4,20 @@ use std::time::Duration;
 
 use farblock_fabric::Timestamp;
 
-use crate::job::Job;
-use crate::workload::{Access, Direction};
+use crate::job::{Direction, Job};
+use crate::workload::Access;
 
-/// Each direction has a timetable from the start, so a job that falls behind catches up.
-pub struct Pace {
+/// Each direction is scheduled from the start of the run, so a job that falls behind catches up.
+pub struct RateLimit {
     start: Timestamp,
     bytes_per_second: [u64; 3],
     sent: [u64; 3],
     due: [Timestamp; 3],
-    /// Whether a mix may do the other direction while one has to wait.
+    /// Whether a mixed job may issue the other direction while one is held back.
     may_switch: bool,
 }
 
-impl Pace {
+impl RateLimit {
     /// `None` if the job has no limit.
     pub fn new(job: &Job, start: Timestamp) -> Option<Self> {
         let bytes_per_second = Direction::ALL.map(|direction| match job.rate[direction as usize] {
@@ -26,14 +26,16 @@ impl Pace {
             }
             rate => rate,
         });
-        // `verify` must be able to repeat the choices.
+        // `verify` replays the workload, so its directions must not depend on timing.
         let may_switch =
             job.pattern.is_mixed() && !job.verify && (1..100).contains(&job.read_percent);
-        let pace = Self { start, bytes_per_second, sent: [0; 3], due: [start; 3], may_switch };
-        (bytes_per_second != [0; 3]).then_some(pace)
+        let rate_limit =
+            Self { start, bytes_per_second, sent: [0; 3], due: [start; 3], may_switch };
+        (bytes_per_second != [0; 3]).then_some(rate_limit)
     }
 
-    /// The direction that the next I/O must take, if any, or else when to ask again.
+    /// If an I/O may start now, returns the direction that it must have, if any. Otherwise returns
+    /// when to ask again.
     pub fn permit(&self, now: Timestamp) -> Result<Option<Direction>, Timestamp> {
         let [read, write, trim] = self.due;
         match read.max(write).max(trim) {
