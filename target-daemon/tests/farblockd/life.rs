@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::TcpListener;
+use std::process::Command;
 
 use rustix::process::Signal;
 use tempfile::tempdir;
@@ -114,6 +115,8 @@ fn names_stay_text_in_the_log() {
     "#;
     fs::write(dir.path().join("f.toml"), config).unwrap();
     let daemon = Daemon::run(dir.path(), "serve --config f.toml").ready();
-    assert!(daemon.log.contains(r"-n 'it'\''s $x' -q 'a;b'"), "{}", daemon.log);
+    let line = daemon.log.lines().find_map(|line| line.split_once(" -n ")).unwrap().1;
+    let words = Command::new("sh").arg("-c").arg(format!("printf '[%s]' {line}")).output().unwrap();
+    assert_eq!(String::from_utf8(words.stdout).unwrap(), "[it's $x][-q][a;b]");
     assert!(daemon.log.contains(r"a\nerror: b") && !daemon.log.contains("\nerror: b"));
 }

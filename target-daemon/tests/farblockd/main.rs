@@ -1,5 +1,6 @@
 //! `farblockd` as an operator meets it, with no host connected.
 
+mod changes;
 mod daemon;
 mod devices;
 mod life;

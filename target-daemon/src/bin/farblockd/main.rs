@@ -1,40 +1,56 @@
-//! `farblockd`, the NVMe over Fabrics target as a program.
-//!
-//! A start runs through [`cli`] and [`config`] (what is wanted), [`drive`] and [`state`] (what is
-//! there, and what hosts know it as), [`load`] (the two put together) and [`serve`]. From
-//! then on [`control`] takes calls, and [`live`] carries them out.
+//! `farblockd`, the NVMe over Fabrics target. This is its command line, and `farblock_target`
+//! does the work.
 
 #![forbid(unsafe_code)]
 
-mod bounded;
 mod cli;
-mod config;
-mod control;
-mod drive;
-mod import;
-mod live;
-mod load;
-mod log;
-mod metrics;
-mod serve;
-mod shell;
-mod state;
-mod systemd;
 mod top;
-mod user;
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 use farblock_fabric::{key_file, printable};
+use farblock_target::config::Config;
+use farblock_target::{daemon, display, log, reconcile};
+use farblock_target_api::Outcome;
 
-use crate::cli::Command;
-use crate::config::Config;
-use crate::control::calls::Outcome;
-use crate::control::status::Status;
+use crate::cli::{Changing, DaemonArgs, Role, Serve};
+
+/// Exports drives and files with NVMe over Fabrics, on RDMA and TCP.
+#[derive(Parser)]
+#[command(name = "farblockd", version)]
+enum Command {
+    /// Export drives and files until SIGTERM or SIGINT
+    #[command(override_usage = "\
+        farblockd serve [OPTIONS] <PATH>... <--allow-host <NQN>...|--allow-any-host>\n       \
+        farblockd serve [--keep-identifiers] --config <FILE>")]
+    Serve(Serve),
+    /// Check a configuration and its drives, and change nothing
+    Check {
+        /// The configuration file
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// Print a configuration like one that nvmetcli saved for the kernel's target
+    Import(farblock_target::import::Import),
+    /// Show what a running daemon serves, and to whom
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        daemon: DaemonArgs,
+    },
+    /// Print whether a promotable subsystem is active, on standby, or absent
+    Role(Role),
+    /// Watch IOPS, throughput and latency, by namespace and by host
+    Top(top::Top),
+    #[command(flatten)]
+    Change(Changing),
+}
 
 fn main() -> ExitCode {
     farblock_manual::write_if_asked(Command::command);
@@ -60,13 +76,13 @@ fn run(command: Command) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match command {
         Command::Serve(arguments) => {
-            let keeps_identifiers = arguments.keep_identifiers;
-            runtime.block_on(serve::serve(arguments.into_config()?, keeps_identifiers))
+            let keep_identifiers = arguments.keep_identifiers;
+            runtime.block_on(daemon::serve(arguments.into_config()?, keep_identifiers))
         }
         Command::Check { config } => check(&config),
         Command::Import(import) => import.run(),
         Command::Top(top) => runtime.block_on(top.run()),
-        Command::Status(arguments) => runtime.block_on(status(&arguments)),
+        Command::Status { json, daemon } => runtime.block_on(status(json, &daemon)),
         Command::Role(role) => print(runtime.block_on(role.ask())?.as_bytes()),
         Command::Change(arguments) => runtime.block_on(change(arguments)),
     }
@@ -74,7 +90,7 @@ fn run(command: Command) -> Result<()> {
 
 fn check(file: &Path) -> Result<()> {
     let config = Config::read(file)?;
-    load::check(&config)?;
+    reconcile::check(&config)?;
     let namespaces = config.namespaces().count();
     let (listeners, subsystems) = (config.listeners.len(), config.subsystems.len());
     tracing::info!(
@@ -84,15 +100,18 @@ fn check(file: &Path) -> Result<()> {
     Ok(())
 }
 
-async fn status(arguments: &cli::Status) -> Result<()> {
-    let json = control::fetch_status(&arguments.daemon.socket()?).await?;
-    let status = Status::parse(&json)?;
-    if arguments.json { print(&json) } else { print(status.to_string().as_bytes()) }
+async fn status(as_json: bool, daemon: &DaemonArgs) -> Result<()> {
+    let client = daemon.client()?;
+    if as_json {
+        print(&client.status_json().await?)
+    } else {
+        print(display::status(&client.status().await?).as_bytes())
+    }
 }
 
-async fn change(arguments: cli::Changing) -> Result<()> {
+async fn change(arguments: Changing) -> Result<()> {
     let (change, common) = arguments.into_change().await?;
-    let json = control::change(&common.daemon.socket()?, &change).await?;
+    let json = common.daemon.client()?.change_json(&change).await?;
     if common.json {
         return print(&json);
     }

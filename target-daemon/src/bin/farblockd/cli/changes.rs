@@ -3,17 +3,18 @@
 use clap::{Args, Subcommand};
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
+use farblock_target::config;
+use farblock_target::sys::absolute_text;
+use farblock_target_api::{Action, Adoption, AnaChange, Change, Flags, Item, Keys};
 use farblock_target_core::AnaState;
 use farblock_target_core::export::NamespaceExport;
 use serde_json::Value;
 
+use super::common::Common;
 use super::host::Host;
 use super::namespace::{Namespace, Which};
-use super::values::{absolute_text, given, set, up_to};
-use super::{Daemon, role};
-use crate::config::{self, Keys};
-use crate::control::calls::{Action, AnaChange, Change, Flags, Item};
-use crate::state::Adoption;
+use super::role;
+use super::values::{given, set, up_to};
 
 #[derive(Subcommand)]
 pub enum Changing {
@@ -155,18 +156,6 @@ pub struct Where {
     common: Common,
 }
 
-#[derive(Args)]
-pub struct Common {
-    /// Show what would change, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub daemon: Daemon,
-}
-
 impl Changing {
     pub async fn into_change(self) -> anyhow::Result<(Change, Common)> {
         let mut flags = Flags::default();
@@ -189,23 +178,23 @@ impl Changing {
             }
             Self::Host(host) => host.into_action(&mut flags),
             Self::Listener(Listener::Add(it)) => {
-                (Action::Put(Item::Listener(it.address), Keys::new()), it.common)
+                (Action::Put(Item::Listener(it.address.to_string()), Keys::new()), it.common)
             }
             Self::Listener(Listener::Remove(it)) => {
-                (Action::Remove(Item::Listener(it.address)), it.common)
+                (Action::Remove(Item::Listener(it.address.to_string())), it.common)
             }
             Self::Referral(Referral::Add(it)) => {
-                (Action::Put(Item::Referral(it.address), Keys::new()), it.common)
+                (Action::Put(Item::Referral(it.address.to_string()), Keys::new()), it.common)
             }
             Self::Referral(Referral::Remove(it)) => {
-                (Action::Remove(Item::Referral(it.address)), it.common)
+                (Action::Remove(Item::Referral(it.address.to_string())), it.common)
             }
             Self::Promote { nqn, init, common } => {
                 flags.init = init;
-                (Action::Promote(role::meant(nqn, &common.daemon).await?), common)
+                (Action::Promote(role::subsystem_or_only(nqn, &common.daemon).await?), common)
             }
             Self::Demote { nqn, common } => {
-                (Action::Demote(role::meant(nqn, &common.daemon).await?), common)
+                (Action::Demote(role::subsystem_or_only(nqn, &common.daemon).await?), common)
             }
             Self::Adopt {
                 which,

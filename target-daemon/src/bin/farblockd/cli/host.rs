@@ -2,13 +2,14 @@
 
 use clap::{Args, Subcommand};
 use farblock_nvme::Nqn;
+use farblock_target::config;
+use farblock_target::sys::absolute_text;
+use farblock_target_api::{Action, Flags, Item, Keys};
 use farblock_target_core::export::NamespaceExport;
 use serde_json::{Value, json};
 
-use super::changes::Common;
-use super::values::{Caps, absolute_text, given, set, some_cap};
-use crate::config::{self, Keys};
-use crate::control::calls::{Action, Flags, Item};
+use super::common::Common;
+use super::values::{Caps, given, set, some_cap};
 
 #[derive(Subcommand)]
 pub enum Host {

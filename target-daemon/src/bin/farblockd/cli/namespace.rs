@@ -1,14 +1,17 @@
 //! `farblockd namespace`.
 
+use std::num::NonZeroU16;
+
 use clap::{Args, Subcommand};
 use farblock_nvme::Nqn;
+use farblock_target::sys::absolute_text;
+use farblock_target_api::{Action, Flags, Item};
 use farblock_target_core::export::NamespaceExport;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::changes::Common;
-use super::values::{Caps, absolute_text, given, set, size, some_cap, up_to};
-use crate::control::calls::{Action, Flags, Item};
+use super::common::Common;
+use super::values::{Caps, given, set, size, some_cap, up_to};
 
 #[derive(Subcommand)]
 pub enum Namespace {
@@ -41,12 +44,15 @@ pub enum Namespace {
         common: Common,
     },
     /// Cap what all hosts together do with a namespace
-    #[command(group(some_cap()))]
+    #[command(group(some_cap().arg("max_depth")))]
     Limit {
         #[command(flatten)]
         which: Which,
         #[command(flatten)]
         caps: Caps,
+        /// The most commands under way while several hosts compete, or default
+        #[arg(long, value_name = "N", value_parser = depth)]
+        max_depth: Option<Value>,
         #[command(flatten)]
         common: Common,
     },
@@ -95,6 +101,9 @@ pub struct NewNamespace {
     force: bool,
     #[command(flatten)]
     caps: Caps,
+    /// The most commands under way while several hosts compete, or default
+    #[arg(long, value_name = "N", value_parser = depth)]
+    max_depth: Option<Value>,
     #[command(flatten)]
     common: Common,
 }
@@ -123,6 +132,7 @@ impl Namespace {
                     ("write_cache", it.write_cache.map(Value::from)),
                     ("ana_group", it.ana_group.map(Value::from)),
                     ("reservations", it.reservations.map(Value::from)),
+                    ("max_depth", it.max_depth),
                 ]);
                 keys.extend(it.caps.keys(""));
                 match it.id {
@@ -138,9 +148,18 @@ impl Namespace {
                 flags.allow_shrink = allow_shrink;
                 (Action::Resize(which.nqn, which.id, size), common)
             }
-            Self::Limit { which, caps, common } => {
-                (Action::Patch(Item::Namespace(which.nqn, which.id), caps.keys("")), common)
+            Self::Limit { which, caps, max_depth, common } => {
+                let keys = [caps.keys(""), given([("max_depth", max_depth)])].concat();
+                (Action::Patch(Item::Namespace(which.nqn, which.id), keys), common)
             }
         }
+    }
+}
+
+fn depth(text: &str) -> Result<Value, &'static str> {
+    match text.parse::<NonZeroU16>() {
+        Ok(depth) => Ok(json!(depth)),
+        Err(_) if text == "default" => Ok(Value::Null),
+        Err(_) => Err("give a number from 1 to 65535, or default"),
     }
 }

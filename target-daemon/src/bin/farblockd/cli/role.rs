@@ -1,14 +1,12 @@
 //! The subcommands for a replicated pair, which a cluster manager calls.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use farblock_nvme::Nqn;
+use farblock_target_api::status::{self, Subsystem};
+use farblock_target_api::{Client, ClientError};
 
-use super::Daemon;
-use crate::control::status::{self, Status, Subsystem};
-use crate::control::{self, NoDaemon};
+use super::common::DaemonArgs;
 
 #[derive(Args)]
 pub struct Role {
@@ -18,11 +16,11 @@ pub struct Role {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    daemon: Daemon,
+    daemon: DaemonArgs,
 }
 
 impl Role {
-    /// A line of `active`, `standby` or `absent`. An error means that the role is not known.
+    /// A line that says `active`, `standby` or `absent`. An error means that the role is not known.
     pub async fn ask(&self) -> Result<String> {
         let role = self.find().await?.map_or("absent".to_owned(), |role| role.to_string());
         Ok(if self.json {
@@ -33,8 +31,8 @@ impl Role {
     }
 
     async fn find(&self) -> Result<Option<status::Role>> {
-        let subsystems = match promotable(&self.daemon.socket()?).await {
-            Err(error) if error.is::<NoDaemon>() => return Ok(None),
+        let subsystems = match promotable(&self.daemon.client()?).await {
+            Err(ClientError::NoDaemon(_)) => return Ok(None),
             subsystems => subsystems?,
         };
         Ok(match &self.nqn {
@@ -46,21 +44,20 @@ impl Role {
 }
 
 /// `given`, or else the only subsystem of the daemon that is promotable.
-pub async fn meant(given: Option<Nqn>, daemon: &Daemon) -> Result<Nqn> {
+pub async fn subsystem_or_only(given: Option<Nqn>, daemon: &DaemonArgs) -> Result<Nqn> {
     match given {
         Some(nqn) => Ok(nqn),
-        None => Ok(only(promotable(&daemon.socket()?).await?)?.nqn.parse()?),
+        None => Ok(only(promotable(&daemon.client()?).await?)?.nqn.parse()?),
     }
 }
 
-async fn promotable(socket: &Path) -> Result<Vec<Subsystem>> {
-    let mut json = control::fetch_status(socket).await;
-    // A daemon that is stopping hangs up on its last clients, and is then gone.
-    if json.as_ref().is_err_and(|error| error.is::<hyper::Error>()) {
-        json = control::fetch_status(socket).await;
-    }
-    let status = Status::parse(&json?)?;
-    Ok(status.subsystems.into_iter().filter(|it| it.role.is_some()).collect())
+async fn promotable(client: &Client) -> Result<Vec<Subsystem>, ClientError> {
+    let status = match client.status().await {
+        // A daemon that is stopping hangs up on its last clients, and is then gone.
+        Err(ClientError::Interrupted(..)) => client.status().await,
+        status => status,
+    };
+    Ok(status?.subsystems.into_iter().filter(|it| it.role.is_some()).collect())
 }
 
 fn only(mut subsystems: Vec<Subsystem>) -> Result<Subsystem> {

@@ -1,13 +1,14 @@
 //! From flags to keys of the configuration file.
 
+use std::io;
 use std::num::NonZeroU64;
-use std::path;
+use std::path::{self, PathBuf};
 
-use clap::builder::TypedValueParser;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, value_parser};
+use farblock_fabric::Size;
+use farblock_target_api::Keys;
 use serde_json::{Value, json};
-
-use crate::config::Keys;
 
 #[derive(Args)]
 pub struct Caps {
@@ -40,20 +41,24 @@ pub fn some_cap() -> ArgGroup {
     ArgGroup::new("cap").args(["max_iops", "max_bandwidth"]).required(true).multiple(true)
 }
 
-pub fn up_to(most: u32) -> impl TypedValueParser<Value = u32> {
-    value_parser!(u32).range(1..=i64::from(most))
+pub fn up_to(max: u32) -> impl TypedValueParser<Value = u32> {
+    value_parser!(u32).range(1..=i64::from(max))
 }
 
-/// The daemon has another working folder, and its file holds only UTF-8.
-pub fn absolute_text(text: &str) -> Result<String, String> {
-    let path = path::absolute(text).map_err(|error| error.to_string())?;
-    path.into_os_string().into_string().map_err(|_| "its folder's name is not UTF-8".to_owned())
+pub fn absolute() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| -> io::Result<_> { path::absolute(path) })
 }
 
-/// As it was typed, for the file.
+pub fn bytes(text: &str) -> Result<u64, String> {
+    match text.parse().map_err(|error| format!("{error}"))? {
+        Size(0) => Err("give a size above zero".to_owned()),
+        Size(bytes) => Ok(bytes),
+    }
+}
+
+/// Checks a size, and keeps it as it was typed, for the configuration file.
 pub fn size(text: &str) -> Result<Value, String> {
-    super::size(text)
-        .map(|bytes| if text.parse() == Ok(bytes) { json!(bytes) } else { json!(text) })
+    bytes(text).map(|bytes| if text.parse() == Ok(bytes) { json!(bytes) } else { json!(text) })
 }
 
 fn iops(text: &str) -> Result<Value, String> {

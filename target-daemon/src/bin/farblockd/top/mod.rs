@@ -7,19 +7,18 @@ mod screen;
 mod tests;
 
 use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, mem, thread};
 
 use anyhow::{Context, Result};
 use clap::Args;
+use farblock_target_api::Client;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use crate::control::status::Status;
-use crate::{cli, control};
+use crate::cli::DaemonArgs;
 use columns::Column;
 use rates::{Report, Sample};
 use screen::Screen;
@@ -42,24 +41,24 @@ pub struct Top {
     #[arg(long, value_name = "COLUMN", default_value = "iops")]
     sort: Column,
     #[command(flatten)]
-    daemon: cli::Daemon,
+    daemon: DaemonArgs,
 }
 
 /// Reads one daemon's counters, again and again.
-struct Meter {
-    socket: PathBuf,
+struct Sampler {
+    client: Client,
     last: Option<(Instant, Sample)>,
 }
 
 impl Top {
     pub async fn run(&self) -> Result<()> {
-        let mut meter = Meter { socket: self.daemon.socket()?, last: None };
-        meter.read().await?;
+        let mut sampler = Sampler { client: self.daemon.client()?, last: None };
+        sampler.read().await?;
         let has_terminal = io::stdin().is_terminal()
             && io::stdout().is_terminal()
             && env::var_os("TERM").is_some_and(|name| name != "dumb");
         if self.json || self.count.is_some() || !has_terminal {
-            return self.print(meter).await;
+            return self.print(sampler).await;
         }
         // From here on a signal must not end the process with the terminal in our mode.
         let [mut terminate, mut interrupt, mut hangup, mut quit] = [
@@ -70,7 +69,7 @@ impl Top {
         ];
         let mut terminal = ratatui::try_init().context("cannot use the terminal. Give --count")?;
         let shown = tokio::select! {
-            shown = self.show(meter, &mut terminal) => shown,
+            shown = self.show(sampler, &mut terminal) => shown,
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
             _ = hangup.recv() => Ok(()),
@@ -83,10 +82,10 @@ impl Top {
         shown
     }
 
-    async fn print(&self, mut meter: Meter) -> Result<()> {
+    async fn print(&self, mut sampler: Sampler) -> Result<()> {
         for _ in 0..self.count.unwrap_or(1) {
             tokio::time::sleep(self.interval).await;
-            let mut report = meter.read().await?.unwrap_or_default();
+            let mut report = sampler.read().await?.unwrap_or_default();
             self.sort.sort(false, &mut report);
             let text = match self.json {
                 true => serde_json::to_string(&report)? + "\n",
@@ -100,16 +99,16 @@ impl Top {
         Ok(())
     }
 
-    async fn show(&self, mut meter: Meter, terminal: &mut DefaultTerminal) -> Result<()> {
+    async fn show(&self, mut sampler: Sampler, terminal: &mut DefaultTerminal) -> Result<()> {
         let (event_sender, mut events) = mpsc::channel(64);
         thread::spawn(move || while event_sender.blocking_send(event::read()).is_ok() {});
-        // A task of its own, so that the keys work while the daemon doesn't answer.
+        // Sampling has its own task, so that the keys work while the daemon does not answer.
         let ((report_sender, mut reports), interval) = (mpsc::channel(1), self.interval);
         tokio::spawn(async move {
             let mut pause = interval.min(FIRST_INTERVAL);
             loop {
                 tokio::time::sleep(mem::replace(&mut pause, interval)).await;
-                let report = match meter.read().await {
+                let report = match sampler.read().await {
                     Ok(report) => report.ok_or("measuring".to_owned()),
                     Err(error) => Err(format!("waiting for the daemon: {error:#}")),
                 };
@@ -139,12 +138,13 @@ impl Top {
     }
 }
 
-impl Meter {
+impl Sampler {
     /// What has happened since the last reading, if that one succeeded.
     async fn read(&mut self) -> Result<Option<Report>> {
-        // The daemon reads its counters first, and takes its time over the answer.
+        // The time is taken before the call, since the daemon reads its counters before it builds
+        // the answer.
         let (before, now) = (self.last.take(), Instant::now());
-        let status = Status::parse(&control::fetch_status(&self.socket).await?)?;
+        let status = self.client.status().await?;
         let (_, sample) = self.last.insert((now, Sample::of(&status)));
         Ok(before.map(|(then, before)| sample.since(&before, now - then)))
     }

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::iter;
 use std::time::Duration;
 
+use farblock_target_api::status::{Counters, Status};
 use serde::Serialize;
-
-use crate::control::status::{Counters, Status};
 
 /// The counters of a namespace, or of a host in one subsystem.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -86,7 +85,8 @@ impl Totals {
         Self { reads, writes, bytes_read, bytes_written, ..all }
     }
 
-    /// Counters that have gone back have started again, so all that they hold is new.
+    /// The increase since `before`. Counters that have decreased were reset, so all that they hold
+    /// is new.
     fn since(&self, before: &Self) -> Self {
         let later = || {
             let buckets = self.buckets.iter().zip(before.buckets.iter().chain(iter::repeat(&0)));

@@ -18,7 +18,7 @@ const IMPORTANCE: [Column; 8] = {
     use Column::*;
     [Iops, Mean, ReadBytes, WriteBytes, P99, Errors, Reads, Writes]
 };
-const LEAST_NAME_WIDTH: usize = 24;
+const MIN_NAME_WIDTH: usize = 24;
 /// With fewer lines, one table is shown at a time.
 const LINES_FOR_BOTH: u16 = 10;
 
@@ -127,7 +127,7 @@ impl Screen {
         self.panes[index] = Pane { first_row, rows_shown: room };
         let shown = &rows[first_row..rows.len().min(first_row + room)];
 
-        let count = (width.saturating_sub(LEAST_NAME_WIDTH) / WIDTH).clamp(1, IMPORTANCE.len());
+        let count = (width.saturating_sub(MIN_NAME_WIDTH) / WIDTH).clamp(1, IMPORTANCE.len());
         let mut figures = IMPORTANCE[..count].to_vec();
         if self.sort != Column::Name && !figures.contains(&self.sort) {
             figures[count - 1] = self.sort;

@@ -1,0 +1,19 @@
+//! The control API of `farblockd`: JSON over HTTP on a Unix socket.
+//!
+//! A [`Client`] reads the [`Status`] of a daemon and sends it a [`Change`]. When the daemon
+//! refuses a call, the [`Error`] has an [`ErrorCode`] that a program can act on.
+//! `examples/add_volume.rs` shows all of this.
+
+mod change;
+mod client;
+mod error;
+pub mod routes;
+pub mod socket;
+pub mod status;
+
+pub use farblock_nvme::Nqn;
+
+pub use change::{Action, Adoption, AnaChange, Change, Flags, Item, Keys, Outcome};
+pub use client::{CHANGE_TIMEOUT, Client, ClientError, REQUEST_TIMEOUT};
+pub use error::{Error, ErrorCode};
+pub use status::Status;

@@ -1,0 +1,243 @@
+//! How each call is written in HTTP. The client encodes calls, and the daemon decodes them.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use farblock_nvme::Nqn;
+use hyper::{Method, Uri};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::change::{Action, Adoption, Change, Flags, Item, Keys};
+use crate::error::Error;
+use crate::error::ErrorCode::{InvalidRequest, NoSuchRoute};
+
+pub(crate) const STATUS_PATH: &str = "/v1/status";
+
+/// A decoded request.
+#[derive(Debug, PartialEq)]
+pub enum Call {
+    /// Asks for the whole status.
+    Status,
+    /// Asks for one item's part of the status.
+    Show(Item),
+    /// Asks for a change.
+    Change(Change),
+    /// The path takes only these methods, as an `Allow` header lists them.
+    WrongMethod(&'static str),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ResizeBody {
+    size: Option<Value>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct AdoptBody {
+    path: Option<String>,
+    keep_identifiers: bool,
+    reset_reservations: bool,
+}
+
+/// Works out which call a request is.
+pub fn decode(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Error> {
+    let unknown = || NoSuchRoute.with(format!("there is no such call. Try GET {STATUS_PATH}"));
+    let segments = Vec::from_iter(uri.path().strip_prefix("/v1/").ok_or_else(unknown)?.split('/'));
+    let action = match (decode_item(&segments)?, method.as_str()) {
+        (Some(item), "GET") => return Ok(Call::Show(item)),
+        (Some(item), "PUT") => Action::Put(item, keys(body)?),
+        (Some(item), "PATCH") => Action::Patch(item, keys(body)?),
+        (Some(item), "DELETE") => no_body(body, Action::Remove(item))?,
+        (Some(_), _) => return Ok(Call::WrongMethod("GET, PUT, PATCH, DELETE")),
+        (None, "GET") if segments == ["status"] => return Ok(Call::Status),
+        (None, _) if segments == ["status"] => return Ok(Call::WrongMethod("GET")),
+        (None, "PUT") if segments == ["ana"] => Action::Ana(json(body)?),
+        (None, _) if segments == ["ana"] => return Ok(Call::WrongMethod("PUT")),
+        (None, "POST") => decode_post(&segments, body)?.ok_or_else(unknown)?,
+        (None, _) if decode_post(&segments, &[]) == Ok(None) => return Err(unknown()),
+        (None, _) => return Ok(Call::WrongMethod("POST")),
+    };
+    Ok(Call::Change(Change { action, flags: flags(uri.query().unwrap_or_default())? }))
+}
+
+fn decode_item(segments: &[&str]) -> Result<Option<Item>, Error> {
+    Ok(Some(match *segments {
+        ["listeners", address] => Item::Listener(name(address)?),
+        ["referrals", address] => Item::Referral(name(address)?),
+        ["subsystems", nqn] => Item::Subsystem(name(nqn)?),
+        ["subsystems", nqn, "hosts", host] => Item::Host(name(nqn)?, name(host)?),
+        ["subsystems", nqn, "namespaces", nsid] => Item::Namespace(name(nqn)?, name(nsid)?),
+        _ => return Ok(None),
+    }))
+}
+
+fn decode_post(segments: &[&str], body: &[u8]) -> Result<Option<Action>, Error> {
+    Ok(Some(match *segments {
+        ["reload"] => no_body(body, Action::Reload)?,
+        ["hosts", host, "disconnect"] => no_body(body, Action::Disconnect(None, name(host)?))?,
+        ["subsystems", nqn, "promote"] => no_body(body, Action::Promote(name(nqn)?))?,
+        ["subsystems", nqn, "demote"] => no_body(body, Action::Demote(name(nqn)?))?,
+        ["subsystems", nqn, "hosts", host, "disconnect"] => {
+            no_body(body, Action::Disconnect(Some(name(nqn)?), name(host)?))?
+        }
+        ["subsystems", nqn, "namespaces"] => Action::Append(name(nqn)?, keys(body)?),
+        ["subsystems", nqn, "namespaces", nsid, "resize"] => {
+            Action::Resize(name(nqn)?, name(nsid)?, json::<ResizeBody>(body)?.size)
+        }
+        ["subsystems", nqn, "namespaces", nsid, "adopt"] => {
+            let AdoptBody { path, keep_identifiers, reset_reservations } = json(body)?;
+            let adoption = Adoption { keep_identifiers, reset_reservations };
+            Action::Adopt(name(nqn)?, name(nsid)?, path, adoption)
+        }
+        _ => return Ok(None),
+    }))
+}
+
+/// The method, the path with its query, and the body of a change.
+pub(crate) fn encode(Change { action, flags }: &Change) -> (Method, String, Value) {
+    let object = |keys: &Keys| Value::from(Map::from_iter(keys.clone()));
+    let post = |nqn: &Nqn, rest: &str, body| {
+        (Method::POST, format!("subsystems/{}/{rest}", segment(nqn)), body)
+    };
+    let disconnect = |host| format!("hosts/{}/disconnect", segment(host));
+    let (method, path, body) = match action {
+        Action::Put(item, keys) => (Method::PUT, item_path(item), object(keys)),
+        Action::Patch(item, keys) => (Method::PATCH, item_path(item), object(keys)),
+        Action::Remove(item) => (Method::DELETE, item_path(item), json!({})),
+        Action::Ana(change) => (Method::PUT, "ana".to_owned(), json!(change)),
+        Action::Reload => (Method::POST, "reload".to_owned(), json!({})),
+        Action::Disconnect(None, host) => (Method::POST, disconnect(host), json!({})),
+        Action::Disconnect(Some(nqn), host) => post(nqn, &disconnect(host), json!({})),
+        Action::Promote(nqn) => post(nqn, "promote", json!({})),
+        Action::Demote(nqn) => post(nqn, "demote", json!({})),
+        Action::Append(nqn, keys) => post(nqn, "namespaces", object(keys)),
+        Action::Resize(nqn, nsid, size) => {
+            post(nqn, &format!("namespaces/{nsid}/resize"), json!({ "size": size }))
+        }
+        Action::Adopt(nqn, nsid, path, adoption) => {
+            let Adoption { keep_identifiers, reset_reservations } = *adoption;
+            let body = AdoptBody { path: path.clone(), keep_identifiers, reset_reservations };
+            post(nqn, &format!("namespaces/{nsid}/adopt"), json!(body))
+        }
+    };
+    // Flags that are not set are left out, because an older daemon refuses those that it lacks.
+    let mut flags = *flags;
+    let set = flags_by_name(&mut flags).into_iter().filter(|(_, is_set)| **is_set);
+    let query = Vec::from_iter(set.map(|(name, _)| format!("{name}=true"))).join("&");
+    (method, format!("/v1/{path}?{query}"), body)
+}
+
+fn segment(name: &dyn Display) -> String {
+    utf8_percent_encode(&name.to_string(), NON_ALPHANUMERIC).to_string()
+}
+
+fn item_path(item: &Item) -> String {
+    match item {
+        Item::Listener(address) => format!("listeners/{}", segment(address)),
+        Item::Referral(address) => format!("referrals/{}", segment(address)),
+        Item::Subsystem(nqn) => format!("subsystems/{}", segment(nqn)),
+        Item::Host(nqn, host) => format!("subsystems/{}/hosts/{}", segment(nqn), segment(host)),
+        Item::Namespace(nqn, nsid) => format!("subsystems/{}/namespaces/{nsid}", segment(nqn)),
+    }
+}
+
+fn name<T: FromStr<Err: Display>>(segment: &str) -> Result<T, Error> {
+    let invalid =
+        |error: &dyn Display| InvalidRequest.with(format!("{segment:?} in the path: {error}"));
+    let text = percent_decode_str(segment).decode_utf8().map_err(|error| invalid(&error))?;
+    text.parse().map_err(|error| invalid(&error))
+}
+
+fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    serde_json::from_slice(if body.trim_ascii().is_empty() { b"{}" } else { body }).map_err(
+        |error| InvalidRequest.with(format!("the body is not what this call takes: {error}")),
+    )
+}
+
+/// `path` or `memory` comes first, where a person would put it in the configuration file.
+fn keys(body: &[u8]) -> Result<Keys, Error> {
+    let mut keys = Vec::from_iter(json::<Map<_, _>>(body)?);
+    keys.sort_by_key(|(key, _)| !["path", "memory"].contains(&&**key));
+    Ok(keys)
+}
+
+/// Refuses a body, because ignoring a `dry_run` in it would turn a dry run into a real one.
+fn no_body(body: &[u8], action: Action) -> Result<Action, Error> {
+    if keys(body)?.is_empty() {
+        Ok(action)
+    } else {
+        Err(InvalidRequest.with("this call takes no body. Its flags go in the query"))
+    }
+}
+
+fn flags(query: &str) -> Result<Flags, Error> {
+    let mut flags = Flags::default();
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        let invalid = || {
+            InvalidRequest.with(format!(
+                "{pair:?} in the query: give dry_run, allow_shrink, force, forget or init, as true \
+                 or false"
+            ))
+        };
+        let (key, value) = pair.split_once('=').unwrap_or((pair, "true"));
+        let found = flags_by_name(&mut flags).into_iter().find(|(name, _)| *name == key);
+        let (_, flag) = found.ok_or_else(invalid)?;
+        *flag = value.parse().map_err(|_| invalid())?;
+    }
+    Ok(flags)
+}
+
+fn flags_by_name(flags: &mut Flags) -> [(&'static str, &mut bool); 5] {
+    let Flags { dry_run, allow_shrink, forget, init, force } = flags;
+    [
+        ("dry_run", dry_run),
+        ("allow_shrink", allow_shrink),
+        ("forget", forget),
+        ("init", init),
+        ("force", force),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn the_daemon_decodes_the_call_that_its_client_encoded_whatever_the_names(
+            nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", nsid in 1..=65_536u32, kind in 0..13, flags: [bool; 5],
+        ) {
+            let nqn: Nqn = nqn.parse().unwrap();
+            let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
+            let adoption = Adoption { keep_identifiers: true, reset_reservations: false };
+            let action = match kind {
+                0 => Action::Put(Item::Host(nqn.clone(), nqn), keys),
+                1 => Action::Patch(Item::Namespace(nqn, nsid), keys),
+                2 => Action::Remove(Item::Subsystem(nqn)),
+                3 => Action::Append(nqn, keys),
+                4 => Action::Resize(nqn, nsid, Some(json!("1G"))),
+                5 => Action::Disconnect(Some(nqn.clone()), nqn),
+                6 => Action::Promote(nqn),
+                7 => Action::Demote(nqn),
+                8 => Action::Put(Item::Referral("tcp://[::1]:8009".into()), keys),
+                9 => Action::Disconnect(None, nqn),
+                10 => Action::Adopt(nqn, nsid, Some("/a".into()), adoption),
+                11 => Action::Reload,
+                _ => Action::Remove(Item::Listener("rdma://[fe80::1]:1".into())),
+            };
+            let [dry_run, allow_shrink, forget, init, force] = flags;
+            let change = Change { action, flags: Flags { dry_run, allow_shrink, forget, init, force } };
+            let (method, uri, body) = encode(&change);
+            prop_assert_eq!(uri.contains("init="), init, "an older daemon would refuse it");
+            let decoded = decode(&method, &uri.parse()?, body.to_string().as_bytes());
+            prop_assert_eq!(decoded, Ok(Call::Change(change)));
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! What `GET /v1/status` answers. `docs/reference/control-api.md` describes each field.
+
+#![expect(missing_docs, reason = "the manual describes each field")]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::SocketAddr;
+use std::num::NonZeroU64;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    /// The configuration file, if there is one.
+    pub config: Option<String>,
+    /// Why the last reload was refused, if it was.
+    pub reload_error: Option<String>,
+    /// Where metrics are served, if they are.
+    pub metrics_address: Option<SocketAddr>,
+    /// The upper bound of each bucket of a [`Latency`] but the last.
+    pub latency_bounds_us: Vec<u64>,
+    pub listeners: Vec<Listener>,
+    #[serde(default)]
+    pub referrals: Vec<Referral>,
+    pub drives: Vec<Drive>,
+    pub subsystems: Vec<Subsystem>,
+}
+
+/// An NVMe drive that namespaces lie on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Drive {
+    /// The kernel's name for its controller, or for its subsystem if it can have several.
+    pub name: String,
+    pub model: String,
+    pub serial: String,
+    /// Why its health is missing or out of date.
+    pub error: Option<String>,
+    pub health: Option<Health>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Health {
+    pub critical_warnings: Vec<String>,
+    pub celsius: Option<i32>,
+    pub spare_percent: u8,
+    pub used_percent: u8,
+    pub power_on_hours: u64,
+    pub media_errors: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listener {
+    /// Where it is bound.
+    pub address: String,
+    pub configured: String,
+    /// The state of each group that has namespaces.
+    pub ana: BTreeMap<u32, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Referral {
+    pub configured: String,
+    /// What hosts are told. Empty while its name cannot be found.
+    pub addresses: Vec<String>,
+}
+
+/// Whether a target has the drives that it shares with another.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Active,
+    Standby,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Subsystem {
+    pub nqn: String,
+    pub serial: String,
+    /// `None` unless it is promotable.
+    pub role: Option<Role>,
+    pub allow_any_host: bool,
+    /// The hosts that are allowed.
+    pub hosts: Vec<String>,
+    pub each_host_limits: Caps,
+    /// For the hosts that have limits of their own.
+    pub host_limits: BTreeMap<String, Caps>,
+    /// For the hosts that have keys, or may not use all of it.
+    pub grants: BTreeMap<String, Grant>,
+    /// What the file allows and a pair's last active target did not, in sentences.
+    #[serde(default)]
+    pub withheld: Vec<String>,
+    pub namespaces: Vec<Namespace>,
+    pub connected_hosts: Vec<Host>,
+    pub controllers: Vec<Controller>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Grant {
+    pub key_file: Option<String>,
+    pub controller_key_file: Option<String>,
+    /// Why the host is locked out, if it is.
+    pub key_error: Option<String>,
+    /// `None` for all.
+    pub namespaces: Option<BTreeSet<u32>>,
+    pub read_only: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Namespace {
+    pub id: u32,
+    /// The drive or file, or `memory`.
+    pub path: String,
+    /// Why it is not served, if it isn't. It then has no identifiers and no size.
+    pub offline: Option<String>,
+    pub uuid: Option<Uuid>,
+    pub nguid: Option<String>,
+    pub size_bytes: u64,
+    pub block_size: u32,
+    pub read_only: bool,
+    pub write_cache: String,
+    pub ana_group: u32,
+    /// False while it is offline, or its drive is left to another target.
+    pub active: bool,
+    /// The names of the NVMe drives that it lies on.
+    pub drives: Vec<String>,
+    #[serde(flatten)]
+    pub caps: Caps,
+    /// The most commands under way while several hosts compete. 0 from an older daemon.
+    #[serde(default)]
+    pub max_depth: u16,
+    /// `None` unless it is active.
+    pub reservations: Option<Reservations>,
+    #[serde(flatten)]
+    pub counters: Counters,
+}
+
+/// A host that is connected, with what it has done since it last had no controller.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Host {
+    pub nqn: String,
+    #[serde(flatten)]
+    pub caps: Caps,
+    #[serde(flatten)]
+    pub counters: Counters,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Caps {
+    pub max_iops: Option<NonZeroU64>,
+    /// Bytes in a second.
+    pub max_bandwidth: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
+    pub reads: u64,
+    pub writes: u64,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    pub media_errors: u64,
+    pub read_latency: Latency,
+    pub write_latency: Latency,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Latency {
+    /// How many commands each bucket has. Empty buckets at the end are left out.
+    pub counts: Vec<u64>,
+    pub total_us: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reservations {
+    /// RTYPE, or `None` while nobody holds a reservation.
+    #[serde(rename = "type")]
+    pub kind: Option<u8>,
+    pub generation: u32,
+    pub persistent: bool,
+    pub registrants: Vec<Registrant>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Registrant {
+    pub host_id: Uuid,
+    /// Known only while it is connected.
+    pub host_nqn: Option<String>,
+    /// In hexadecimal, since many readers of JSON round large numbers.
+    pub key: String,
+    pub holder: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Controller {
+    pub id: u16,
+    pub host_nqn: String,
+    pub host_id: Uuid,
+    /// Whether it has proved a key.
+    pub authenticated: bool,
+    pub transport: String,
+    pub peer: String,
+    pub listener: String,
+    pub io_queues: usize,
+    pub queues: Vec<Queue>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Queue {
+    /// 0 for the admin queue.
+    pub id: u16,
+    pub core: usize,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Active { "active" } else { "standby" })
+    }
+}

@@ -1,0 +1,393 @@
+//! What the operator asked for, in a file or on the command line.
+
+mod edit;
+mod file;
+mod hosts;
+mod parse;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::env;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use farblock_fabric::{Address, Endpoint, Transport};
+use farblock_nvme::{Nqn, NqnError};
+use farblock_target_core::AnaState;
+use farblock_target_core::export::{
+    Access, HostLimits, Limits, NamespaceExport, Terms, WriteCache,
+};
+use uuid::Uuid;
+
+pub use self::edit::{Edit, Table, string};
+pub use self::file::File;
+
+/// Everything that one daemon serves. Its paths are absolute.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Config {
+    /// The file that it comes from, if any.
+    pub file: Option<PathBuf>,
+    pub locations: Locations,
+    /// The cores for workers. Empty for every core that the process may use.
+    pub cores: Vec<usize>,
+    pub buffer_memory: Option<u64>,
+    pub max_connections: Option<usize>,
+    pub max_host_connections: Option<usize>,
+    pub metrics_address: Option<SocketAddr>,
+    /// How long hosts wait for an offline namespace before its I/O fails, if not the default.
+    pub offline_timeout: Option<Duration>,
+    /// How long a host may take to connect, to send requested data, or to take responses.
+    pub host_timeout: Option<Duration>,
+    /// How long a command may wait before its host gets a path error.
+    pub drive_timeout: Option<Duration>,
+    /// The user to become once the drives are open.
+    pub user: Option<String>,
+    pub listeners: Vec<Listener>,
+    /// No listener was configured, so `listeners` has the default one.
+    pub listens_by_default: bool,
+    /// The other targets that discovery leads to.
+    pub referrals: Vec<Address>,
+    pub subsystems: Vec<Subsystem>,
+}
+
+/// An address, and the ANA groups that don't start there as optimized.
+pub type Listener = (Address, BTreeMap<u32, AnaState>);
+
+/// The keys of a listener that list the groups in each state other than optimized.
+pub const ANA_KEYS: [(&str, AnaState); 2] =
+    [("non_optimized", AnaState::NonOptimized), ("inaccessible", AnaState::Inaccessible)];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Subsystem {
+    /// `None` for the generated name that the state folder keeps.
+    pub nqn: Option<Nqn>,
+    pub serial: Option<String>,
+    pub model: Option<String>,
+    pub access: Access,
+    pub controller_ids: Option<RangeInclusive<u16>>,
+    /// It starts on standby, and only `farblockd promote` makes it active.
+    pub is_promotable: bool,
+    pub host_limits: HostLimits,
+    /// An entry for each host that has keys, or may use only part of the subsystem.
+    pub grants: BTreeMap<Nqn, Grant>,
+    pub terms: Terms,
+    pub namespaces: Vec<Namespace>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grant {
+    pub key_files: Option<KeyFiles>,
+    /// The host needs no key here, even if it has one in another subsystem.
+    pub allow_no_key: bool,
+    pub namespaces: Option<BTreeSet<u32>>,
+    pub read_only: bool,
+    /// Why the host must not be let in as configured. This is not an error of the whole file, so
+    /// that a start locks out only this host.
+    pub fault: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct KeyFiles {
+    pub host: PathBuf,
+    pub controller: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Namespace {
+    pub id: u32,
+    pub source: Source,
+    pub block_bytes: Option<u32>,
+    pub uuid: Option<Uuid>,
+    /// Nil for none.
+    pub nguid: Option<Uuid>,
+    pub read_only: bool,
+    pub write_cache: WriteCache,
+    pub ana_group: u32,
+    pub limits: Limits,
+    /// The most commands under way while several hosts compete.
+    pub max_depth: NonZeroU16,
+    /// Where its reservations are kept, if another target can take it over.
+    pub shared_reservations: Option<PathBuf>,
+    /// Its subsystem is promotable.
+    pub is_promotable: bool,
+    /// The file and line of its table, if it comes from a file.
+    pub origin: Option<String>,
+}
+
+/// Where a namespace's blocks come from.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    /// A block device or file, and the size to create the file with if it is missing.
+    Path {
+        path: PathBuf,
+        create_bytes: Option<u64>,
+    },
+    Memory {
+        bytes: u64,
+    },
+}
+
+/// Where a daemon keeps its own files, as far as the operator said.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Locations {
+    pub state_dir: Option<PathBuf>,
+    pub control_socket: Option<PathBuf>,
+}
+
+impl Config {
+    /// Whether a start leaves this namespace's drive to another target.
+    pub fn starts_on_standby(&self, namespace: &Namespace) -> bool {
+        namespace.is_promotable || namespace.is_shared() && self.closes(namespace.ana_group)
+    }
+
+    /// Whether an ANA group is inaccessible at every listener.
+    pub fn closes(&self, group: u32) -> bool {
+        self.listeners.iter().all(|(_, states)| states.get(&group) == Some(&AnaState::Inaccessible))
+    }
+
+    /// Why the listeners would keep hosts from part of a subsystem, if they would.
+    pub fn closed_group(&self, subsystem: &Subsystem) -> Option<String> {
+        let mut groups = subsystem.namespaces.iter().map(|it| it.ana_group);
+        let group = groups.find(|&group| self.closes(group))?;
+        Some(format!(
+            "group {group} is inaccessible at every listener. Run `farblockd ana optimized --group \
+             {group}`"
+        ))
+    }
+
+    /// Reads and validates a file, without looking at any drive.
+    pub fn read(file: &Path) -> Result<Self> {
+        Ok(File::read(file)?.parse()?)
+    }
+
+    /// Whether both ask for the same, ignoring line numbers.
+    pub fn is_equivalent(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|config| {
+            let mut config = config.clone();
+            config
+                .subsystems
+                .iter_mut()
+                .flat_map(|it| &mut it.namespaces)
+                .for_each(|it| it.origin = None);
+            config
+        });
+        own == other
+    }
+
+    pub fn subsystem(&self, nqn: &Nqn) -> Option<&Subsystem> {
+        self.subsystems.iter().find(|it| it.nqn.as_ref() == Some(nqn))
+    }
+
+    /// The key files of a host, in each subsystem where it has some.
+    pub fn key_files_of(&self, host: &Nqn) -> impl Iterator<Item = &KeyFiles> {
+        self.subsystems.iter().filter_map(move |it| it.grants.get(host)?.key_files.as_ref())
+    }
+
+    /// Every key file that the configuration names.
+    pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
+        let grants = self.subsystems.iter().flat_map(|subsystem| subsystem.grants.values());
+        let files = grants.flat_map(|grant| &grant.key_files);
+        files.flat_map(|files| files.controller.iter().chain([&files.host]))
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
+        self.subsystems.iter().flat_map(|it| &it.namespaces)
+    }
+}
+
+impl Subsystem {
+    /// A subsystem with no namespaces, and every optional key left out.
+    pub fn new(nqn: Option<Nqn>, access: Access) -> Self {
+        Self {
+            nqn,
+            serial: None,
+            model: None,
+            access,
+            controller_ids: None,
+            is_promotable: false,
+            host_limits: HostLimits::default(),
+            grants: BTreeMap::new(),
+            terms: Default::default(),
+            namespaces: Vec::new(),
+        }
+    }
+
+    /// Each host that is limited to certain NSIDs, with each of those, whether it is in use or not.
+    pub fn granted_ids(&self) -> impl Iterator<Item = (&Nqn, u32)> {
+        self.grants
+            .iter()
+            .flat_map(|(host, it)| it.namespaces.iter().flatten().map(move |&id| (host, id)))
+    }
+
+    pub fn namespace(&self, id: u32) -> Option<&Namespace> {
+        self.namespaces.iter().find(|it| it.id == id)
+    }
+}
+
+impl Namespace {
+    /// A namespace with every optional key left out.
+    pub fn new(id: u32, source: Source) -> Self {
+        Self {
+            id,
+            source,
+            block_bytes: None,
+            uuid: None,
+            nguid: None,
+            read_only: false,
+            write_cache: WriteCache::default(),
+            ana_group: 1,
+            limits: Limits::NONE,
+            max_depth: NamespaceExport::DEFAULT_MAX_DEPTH,
+            shared_reservations: None,
+            is_promotable: false,
+            origin: None,
+        }
+    }
+
+    /// Whether another target can take it over.
+    pub fn is_shared(&self) -> bool {
+        self.shared_reservations.is_some()
+    }
+
+    /// The configured size, if there is one.
+    pub fn bytes(&self) -> Option<u64> {
+        match self.source {
+            Source::Path { create_bytes, .. } => create_bytes,
+            Source::Memory { bytes } => Some(bytes),
+        }
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        match &self.source {
+            Source::Path { path, .. } => Some(path),
+            Source::Memory { .. } => None,
+        }
+    }
+
+    /// `message`, after its file and line if it has those.
+    pub fn at_origin(&self, message: &str) -> String {
+        self.origin.as_ref().map_or(message.to_owned(), |origin| format!("{origin}: {message}"))
+    }
+
+    /// Its path, or `memory`.
+    pub fn label(&self) -> String {
+        self.path().map_or("memory".to_owned(), |path| path.display().to_string())
+    }
+}
+
+impl Locations {
+    pub fn state_dir(&self) -> Result<PathBuf> {
+        if let Some(dir) = &self.state_dir {
+            return Ok(dir.clone());
+        }
+        if is_root() {
+            return Ok("/var/lib/farblock".into());
+        }
+        let base = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+        base.or_else(|| Some(env::home_dir()?.join(".local/state")))
+            .map(|base| base.join("farblock"))
+            .ok_or_else(|| anyhow!("this user has no home folder. Give --state-dir or state_dir"))
+    }
+
+    /// A daemon with a state folder of its own gets a socket of its own.
+    pub fn control_socket(&self) -> Result<PathBuf> {
+        match &self.control_socket {
+            Some(socket) => Ok(socket.clone()),
+            None if self.state_dir.is_none() && is_root() => Ok("/run/farblock/control".into()),
+            None => Ok(self.state_dir()?.join("control")),
+        }
+    }
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// `listeners`, or TCP on loopback if there are none.
+pub fn or_loopback(mut listeners: Vec<Listener>) -> Vec<Listener> {
+    if listeners.is_empty() {
+        let socket = (Ipv4Addr::LOCALHOST, Address::DEFAULT_PORT).into();
+        listeners.push((Endpoint { transport: Transport::Tcp, socket }.into(), BTreeMap::new()));
+    }
+    listeners
+}
+
+/// Reads the name of a subsystem that holds namespaces.
+pub fn subsystem_nqn(text: &str) -> Result<Nqn, String> {
+    match text.parse::<Nqn>() {
+        Ok(nqn) if nqn.is_discovery() => {
+            Err("that NQN belongs to the discovery service. Choose another".to_owned())
+        }
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+/// Reads the name for a new subsystem.
+pub fn new_subsystem_nqn(text: &str) -> Result<Nqn, String> {
+    let nqn = subsystem_nqn(text)?;
+    nqn.check_input().map(|()| nqn).map_err(|error| error.to_string())
+}
+
+/// Reads the name of a host that is to be let in.
+pub fn host_nqn(text: &str) -> Result<Nqn, String> {
+    const EVERYONE: &str = "To let in every host, use --allow-any-host or allow_any_host";
+    match Nqn::from_input(text) {
+        Ok(nqn) if ["all", "any"].iter().any(|it| nqn.as_str().eq_ignore_ascii_case(it)) => {
+            Err(format!("this would let in only a host that calls itself {nqn}. {EVERYONE}"))
+        }
+        Err(error @ NqnError::Wildcard) => Err(format!("{error}. {EVERYONE}")),
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+/// Reads the address of another target.
+pub fn referral(text: &str) -> Result<Address, String> {
+    let address = text.parse::<Address>().map_err(|error| error.to_string())?;
+    let is_wildcard = address.host().parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified());
+    match is_wildcard || address.port() == 0 {
+        true => Err(format!(
+            "hosts cannot connect to {address}. Give the other target's own address and port"
+        )),
+        false => Ok(address),
+    }
+}
+
+/// Reads where metrics are served.
+pub fn metrics_address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.parse()
+        .map_err(|_| "give an IP address and a port, as in \"127.0.0.1:9442\" or \"[::]:9442\"")
+}
+
+/// Reads `through` or `back`.
+pub fn write_cache(text: &str) -> Result<WriteCache, String> {
+    match text {
+        "through" => Ok(WriteCache::Through),
+        "back" => Ok(WriteCache::Back),
+        _ => Err(format!("{text:?} is not a mode. Give \"through\" or \"back\"")),
+    }
+}
+
+/// Reads a serial number, which Identify pads with spaces to 20 ASCII characters.
+pub fn serial(text: &str) -> Result<String, String> {
+    padded(text, 20)
+}
+
+/// Reads a model name, which Identify pads to 40 characters.
+pub fn model(text: &str) -> Result<String, String> {
+    padded(text, 40)
+}
+
+fn padded(text: &str, most: usize) -> Result<String, String> {
+    let printable = text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    if printable && (1..=most).contains(&text.len()) && text.trim() == text {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("give 1 to {most} printable ASCII characters, with no space at either end"))
+    }
+}

@@ -1,0 +1,314 @@
+//! The keys of the configuration file, and the rules between them.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use farblock_fabric::Address;
+use farblock_nvme::Nqn;
+use farblock_target_core::export::{Key, NamespaceExport, SubsystemExport};
+use toml::de::DeTable;
+use uuid::Uuid;
+
+use super::hosts::{HOST, Hosts, limits, with_faults};
+use super::table::{Document, Field, Result, Section, Table, Unique};
+use super::{Config, Listener, Locations, Namespace, Source, Subsystem};
+use crate::drive::{BLOCK_BYTES, is_block_size};
+
+const TOP: Section = Section {
+    name: "the top of the file",
+    keys: &[
+        "state_dir",
+        "control_socket",
+        "cores",
+        "buffer_memory",
+        "max_connections",
+        "max_host_connections",
+        "metrics_address",
+        "offline_timeout",
+        "host_timeout",
+        "drive_timeout",
+        "user",
+        "listener",
+        "referral",
+        "subsystem",
+    ],
+};
+const LISTENER: Section =
+    Section { name: "[[listener]]", keys: &["address", "non_optimized", "inaccessible"] };
+const REFERRAL: Section = Section { name: "[[referral]]", keys: &["address"] };
+const SUBSYSTEM: Section = Section {
+    name: "[[subsystem]]",
+    keys: &[
+        "nqn",
+        "serial",
+        "model",
+        "allow_any_host",
+        "controller_ids",
+        "promotable",
+        "host_max_iops",
+        "host_max_bandwidth",
+        "dhchap_hashes",
+        "dhchap_groups",
+        "host",
+        "namespace",
+    ],
+};
+const NAMESPACE: Section = Section {
+    name: "[[subsystem.namespace]]",
+    keys: &[
+        "id",
+        "path",
+        "memory",
+        "size",
+        "block_size",
+        "uuid",
+        "nguid",
+        "read_only",
+        "write_cache",
+        "ana_group",
+        "max_iops",
+        "max_bandwidth",
+        "max_depth",
+        "reservations",
+    ],
+};
+pub const SECTIONS: &[&Section] = &[&TOP, &LISTENER, &REFERRAL, &SUBSYSTEM, &HOST, &NAMESPACE];
+
+/// What no two subsystems or namespaces of a file may share.
+#[derive(Default)]
+struct Seen {
+    nqns: Unique<Nqn>,
+    serials: Unique<String>,
+    paths: Unique<PathBuf>,
+    uuids: Unique<Uuid>,
+    nguids: Unique<Uuid>,
+}
+
+/// Reads the contents of `file`, whose path is absolute.
+pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let document = Document::new(file, bytes, SECTIONS);
+    let not_utf8 = |offset| document.error(offset, "this is not UTF-8. Save the file as UTF-8");
+    let text = str::from_utf8(bytes).map_err(|error| not_utf8(error.valid_up_to()))?;
+    if let Some(offset) = text.find('\0') {
+        return Err(not_utf8(offset));
+    }
+    let root = DeTable::parse(text).map_err(|error| {
+        let offset = error.span().unwrap_or_default().start;
+        // Escaped, so that a no-break space or a lone carriage return shows.
+        let rest = text.get(offset..).and_then(|rest| rest.lines().next()).unwrap_or_default();
+        let line = text.lines().nth(document.error(offset, "").line - 1).unwrap_or_default();
+        let near: String = rest.chars().take(if Key::is_in(line) { 0 } else { 24 }).collect();
+        let near = if near.is_empty() { near } else { format!(", at {near:?}") };
+        document.error(offset, format!("this is not valid TOML: {}{near}", error.message()))
+    })?;
+    let top = document.table(&TOP, root.get_ref(), 0)?;
+    let (mut seen, listeners) = (Seen::default(), listeners(&top)?);
+    Ok(Config {
+        file: Some(file.to_owned()),
+        locations: Locations {
+            state_dir: top.optional("state_dir", Field::path)?,
+            control_socket: top.optional("control_socket", Field::path)?,
+        },
+        cores: top.optional("cores", cores)?.unwrap_or_default(),
+        buffer_memory: top.optional("buffer_memory", Field::bytes)?,
+        max_connections: top.optional("max_connections", connections)?,
+        max_host_connections: top.optional("max_host_connections", connections)?,
+        metrics_address: top
+            .optional("metrics_address", |field| field.parse(super::metrics_address))?,
+        offline_timeout: top
+            .optional("offline_timeout", |field| field.number(0, u32::MAX.into()))?
+            .map(Duration::from_secs),
+        host_timeout: top.optional("host_timeout", timeout)?,
+        drive_timeout: top.optional("drive_timeout", timeout)?,
+        user: top.optional("user", |field| field.text().map(str::to_owned))?,
+        listens_by_default: listeners.is_empty(),
+        listeners: super::or_loopback(listeners),
+        referrals: referrals(&top)?,
+        subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
+            .map(|table| subsystem(table, &mut seen))
+            .collect::<Result<_>>()
+            .map(with_faults)?,
+    })
+}
+
+/// A host needs an admin queue and an I/O queue.
+fn connections(field: Field<'_>) -> Result<usize> {
+    Ok(field.number(2, 1 << 24)? as usize)
+}
+
+fn timeout(field: Field<'_>) -> Result<Duration> {
+    field.number(1, 86_400).map(Duration::from_secs)
+}
+
+fn max_depth(field: Field<'_>) -> Result<NonZeroU16> {
+    let depth = field.number(1, u16::MAX.into())?;
+    Ok(NonZeroU16::new(depth as u16).expect("it is at least 1"))
+}
+
+fn cores(field: Field<'_>) -> Result<Vec<usize>> {
+    let (mut seen, last) = (Unique::default(), farblock_fabric::cores::LIMIT as u64 - 1);
+    let cores = field.list()?.map(|core| seen.insert(core, core.number(0, last)? as usize));
+    let cores = cores.collect::<Result<Vec<_>>>()?;
+    if cores.is_empty() {
+        return Err(field.error("name at least one core, or remove the key to use them all"));
+    }
+    Ok(cores)
+}
+
+fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
+    let mut seen = Unique::default();
+    let listener = |table: &Table<'_>| {
+        let field = table.require("address")?;
+        let address: Address = field.parse(str::parse)?;
+        // Port 0 asks for a free port, so each such listener gets its own.
+        let address = if address.port() == 0 { address } else { seen.insert(field, address)? };
+        let (mut states, mut groups) = (BTreeMap::new(), Unique::default());
+        for (key, state) in super::ANA_KEYS {
+            for group in table.get(key).map(Field::list).transpose()?.into_iter().flatten() {
+                states.insert(groups.insert(group, ana_group(group)?)?, state);
+            }
+        }
+        Ok((address, states))
+    };
+    top.tables("listener", &LISTENER)?.iter().map(listener).collect()
+}
+
+fn referrals(top: &Table<'_>) -> Result<Vec<Address>> {
+    let mut seen = Unique::default();
+    let referral = |table: &Table<'_>| {
+        let field = table.require("address")?;
+        seen.insert(field, field.parse(super::referral)?)
+    };
+    top.tables("referral", &REFERRAL)?.iter().map(referral).collect()
+}
+
+fn ana_group(field: Field<'_>) -> Result<u32> {
+    Ok(field.number(1, NamespaceExport::MAX_ANA_GROUP.into())? as u32)
+}
+
+fn controller_ids(field: Field<'_>) -> Result<RangeInclusive<u16>> {
+    let (least, most) = SubsystemExport::CONTROLLER_IDS.into_inner();
+    let ids = field.list()?.map(|id| Ok(id.number(least.into(), most.into())? as u16));
+    match ids.collect::<Result<Vec<_>>>()?[..] {
+        [first, last] if first <= last => Ok(first..=last),
+        _ => Err(field.error("give the first ID and the last, as in [1, 1000]")),
+    }
+}
+
+fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
+    let (nqn, mut ids) = (table.require("nqn")?, Unique::default());
+    let Hosts { access, host_limits, grants, terms } = Hosts::read(table)?;
+    Ok(Subsystem {
+        nqn: Some(seen.nqns.insert(nqn, nqn.parse(super::subsystem_nqn)?)?),
+        serial: table
+            .optional("serial", |field| seen.serials.insert(field, field.parse(super::serial)?))?,
+        model: table.optional("model", |field| field.parse(super::model))?,
+        access,
+        host_limits,
+        grants,
+        terms,
+        controller_ids: table.optional("controller_ids", controller_ids)?,
+        is_promotable: is_promotable(table)?,
+        namespaces: (table.tables("namespace", &NAMESPACE)?.iter())
+            .map(|own| namespace(own, table, &mut ids, seen))
+            .collect::<Result<_>>()?,
+    })
+}
+
+fn is_promotable(subsystem: &Table<'_>) -> Result<bool> {
+    Ok(subsystem.optional("promotable", Field::boolean)?.unwrap_or_default())
+}
+
+fn namespace(
+    table: &Table<'_>,
+    subsystem: &Table<'_>,
+    ids: &mut Unique<u64>,
+    seen: &mut Seen,
+) -> Result<Namespace> {
+    let id = table.require("id")?;
+    let block_bytes = table.optional("block_size", block_size)?;
+    let is_promotable = is_promotable(subsystem)?;
+    if is_promotable && table.get("reservations").is_none() {
+        return Err(table.error(
+            "is in a promotable subsystem, so its reservations must move with it. Add \
+             `reservations`, naming a second volume",
+        ));
+    }
+    Ok(Namespace {
+        id: ids.insert(id, id.number(1, NamespaceExport::MAX_ID.into())?)? as u32,
+        source: source(table, block_bytes.unwrap_or(*BLOCK_BYTES.start()), seen)?,
+        block_bytes,
+        uuid: table.optional("uuid", |field| seen.uuids.insert(field, identifier(field)?))?,
+        nguid: table.optional("nguid", |field| match field.text()? {
+            "none" => Ok(Uuid::nil()),
+            _ => seen.nguids.insert(field, identifier(field)?),
+        })?,
+        read_only: table.optional("read_only", Field::boolean)?.unwrap_or_default(),
+        write_cache: table
+            .optional("write_cache", |field| field.parse(super::write_cache))?
+            .unwrap_or_default(),
+        ana_group: table.optional("ana_group", ana_group)?.unwrap_or(1),
+        limits: limits(table, ["max_iops", "max_bandwidth"])?,
+        max_depth: table
+            .optional("max_depth", max_depth)?
+            .unwrap_or(NamespaceExport::DEFAULT_MAX_DEPTH),
+        shared_reservations: table.optional("reservations", |field| {
+            check_shared(field, table, subsystem)?;
+            seen.paths.insert(field, field.path()?)
+        })?,
+        is_promotable,
+        origin: Some(table.origin()),
+    })
+}
+
+/// Both targets must describe a shared namespace alike, and the standby cannot open the drive, so
+/// everything must be configured.
+fn check_shared(field: Field<'_>, namespace: &Table<'_>, subsystem: &Table<'_>) -> Result<()> {
+    let own = ["path", "uuid", "size", "block_size"].map(|key| (namespace, key));
+    let needed = own.into_iter().chain(["serial", "controller_ids"].map(|key| (subsystem, key)));
+    let missing =
+        Vec::from_iter(needed.filter(|(table, key)| table.get(key).is_none()).map(|it| it.1));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(field.error(format!(
+        "this lets another target take the namespace over, so both must be told more. Add `{}`",
+        missing.join("`, `")
+    )))
+}
+
+fn source(table: &Table<'_>, block_bytes: u32, seen: &mut Seen) -> Result<Source> {
+    let whole_blocks = |field: Field<'_>| match field.bytes()? {
+        bytes if bytes.is_multiple_of(block_bytes.into()) => Ok(bytes),
+        _ => Err(field.error(format!("give a multiple of the block size, {block_bytes} bytes"))),
+    };
+    match (table.get("path"), table.get("memory"), table.get("size")) {
+        (Some(path), None, size) => Ok(Source::Path {
+            path: seen.paths.insert(path, path.path()?)?,
+            create_bytes: size.map(whole_blocks).transpose()?,
+        }),
+        (None, Some(memory), None) => Ok(Source::Memory { bytes: whole_blocks(memory)? }),
+        (None, Some(_), Some(size)) => Err(size.error("`memory` gives the size. Remove this key")),
+        (Some(_), Some(memory), _) => Err(memory.error("give `path` or `memory`, not both")),
+        (None, None, _) => Err(table.error("has neither `path` nor `memory`. Add one")),
+    }
+}
+
+fn block_size(field: Field<'_>) -> Result<u32> {
+    let (min, max) = BLOCK_BYTES.into_inner();
+    u32::try_from(field.bytes()?).ok().filter(|&bytes| is_block_size(bytes)).ok_or_else(|| {
+        field.error(format!("give a power of two from {min} to {max}, usually 512 or 4096"))
+    })
+}
+
+fn identifier(field: Field<'_>) -> Result<Uuid> {
+    match field.text()?.parse::<Uuid>() {
+        Ok(id) if id.is_nil() => Err(field.error("hosts take zero to mean none. Give another")),
+        Ok(id) => Ok(id),
+        Err(_) => Err(field.error("give 32 hexadecimal digits, bare or as uuidgen prints them")),
+    }
+}

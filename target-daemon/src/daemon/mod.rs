@@ -1,0 +1,146 @@
+//! The life of the daemon: load, listen, answer the control socket, stop.
+
+mod systemd;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use farblock_fabric::{Endpoint, Transport};
+use farblock_target_api::status::Subsystem;
+use farblock_target_api::{Action, ErrorCode, Status};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+use crate::config::Config;
+use crate::reconcile::{self, Loaded, Reconciler};
+use crate::server::{ChangeQueue, Service, Socket, control};
+use crate::state::Folder;
+use crate::sys::quoted;
+use crate::{display, drive, metrics};
+
+/// Serves `config` until SIGTERM or SIGINT.
+pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
+    raise_limits();
+    let mut hangup = signal(SignalKind::hangup())?;
+    reconcile::check_machine(&config)?;
+    // Without a file no reload could mend a namespace later, so any fault fails the start.
+    if config.file.is_none() {
+        reconcile::inspect(&config, keep_identifiers)?;
+    }
+    systemd::starting(3 * drive::PATIENCE);
+    let folder = Arc::new(Folder::lock(&config.locations.state_dir()?)?);
+    let socket = Socket::bind(&config.locations.control_socket()?)?;
+    let control_listener = socket.listener()?;
+    let metrics = metrics::Socket::new(metrics::bind(config.metrics_address)?);
+    let loaded = Loaded::new(&config, &folder, keep_identifiers)?;
+
+    // Until here a signal just ends the process, which has nothing to drain and may be waiting.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let mut reconciler = loaded.start(metrics)?;
+    announce(&reconciler.status(), &reconciler.served().endpoints.concat());
+
+    let (queue, mut clients) = (ChangeQueue::new(reconciler.clone()), JoinSet::new());
+    tokio::select! {
+        never = control::serve(control_listener, &mut clients, queue.clone()) => match never {},
+        never = metrics::serve(&reconciler.metrics, reconciler.clone()) => match never {},
+        never = systemd::feed_watchdog(reconciler.clone()) => match never {},
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        () = async {
+            while hangup.recv().await.is_some() {
+                reload(&queue).await;
+            }
+        } => {}
+    }
+    info!("stopping");
+    systemd::stopping();
+    clients.shutdown().await;
+    drop(queue);
+    // A change that is under way ends within its own deadlines.
+    let reconciler = loop {
+        match Arc::try_unwrap(reconciler) {
+            Ok(reconciler) => break reconciler,
+            Err(shared) => reconciler = shared,
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    };
+    let losses = reconciler.prepare_stop();
+    losses.iter().for_each(|loss| warn!("{loss}"));
+    reconciler.target.stop()?;
+    anyhow::ensure!(
+        losses.is_empty(),
+        "stopped, and the data of a deleted file is lost unless it was copied out: {}",
+        losses.join("; ")
+    );
+    info!("stopped, with every write flushed");
+    Ok(())
+}
+
+async fn reload(queue: &ChangeQueue<Reconciler>) {
+    match queue.change(Action::Reload.into()).await {
+        Ok(outcome) => info!("reloaded, with {} changes", outcome.changes.len()),
+        Err(error) if error.code == ErrorCode::NoConfigFile => warn!("SIGHUP is ignored: {error}"),
+        // The reload has logged its error.
+        Err(_) => {}
+    }
+}
+
+/// Each drive and connection takes a descriptor, and registered buffers are locked memory.
+fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        // Whatever later runs into the lower limit names it.
+        _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+    if let Some(files @ ..1024) = getrlimit(Resource::Nofile).current {
+        warn!(
+            "the limit of {files} open files leaves room for few hosts. Raise it with `ulimit -n` \
+             or LimitNOFILE"
+        );
+    }
+}
+
+/// The `listening on` lines come last, so whoever waits for them has seen the rest.
+fn announce(status: &Status, endpoints: &[Endpoint]) {
+    for subsystem in &status.subsystems {
+        info!("serving {}", subsystem.nqn);
+        for namespace in subsystem.namespaces.iter().filter(|it| it.offline.is_none()) {
+            info!("  {}", display::namespace(namespace));
+        }
+        if let Some(&endpoint) = endpoints.first()
+            && (subsystem.allow_any_host || !subsystem.hosts.is_empty())
+        {
+            info!("  to connect: {}", connect_command(subsystem, endpoint));
+        }
+    }
+    if let Some(address) = status.metrics_address {
+        info!("metrics are at http://{address}/metrics");
+    }
+    for endpoint in endpoints {
+        info!("listening on {endpoint}");
+    }
+}
+
+fn connect_command(subsystem: &Subsystem, Endpoint { transport, socket }: Endpoint) -> String {
+    let address = match socket.ip() {
+        ip if !ip.is_unspecified() => ip.to_string(),
+        _ if transport == Transport::Rdma => "THIS_MACHINE".to_owned(),
+        IpAddr::V4(_) => Ipv4Addr::LOCALHOST.to_string(),
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.to_string(),
+    };
+    let (port, nqn) = (socket.port(), quoted(&subsystem.nqn));
+    let host = subsystem.hosts.first().map(|host| {
+        let needs_key = subsystem.grants.get(host).is_some_and(|it| it.key_file.is_some());
+        format!(" -q {}{}", quoted(host), if needs_key { " --dhchap-secret ITS_KEY" } else { "" })
+    });
+    format!(
+        "nvme connect -t {transport} -a {address} -s {port} -n {nqn}{}",
+        host.unwrap_or_default()
+    )
+}

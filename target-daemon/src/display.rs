@@ -1,0 +1,184 @@
+//! The status as text, for `farblockd status` and the log.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use farblock_fabric::{Size, printable};
+use farblock_target_api::status::{
+    Caps, Controller, Counters, Drive, Grant, Health, Namespace, Referral, Reservations, Status,
+    Subsystem,
+};
+use farblock_target_core::AnaState;
+use farblock_target_core::export::NamespaceExport;
+
+/// The names of the RTYPE values, from 1.
+const RESERVATION_TYPES: [&str; 6] = [
+    "write exclusive",
+    "exclusive access",
+    "write exclusive, registrants only",
+    "exclusive access, registrants only",
+    "write exclusive, all registrants",
+    "exclusive access, all registrants",
+];
+
+pub fn status(status: &Status) -> String {
+    let config = status.config.as_ref().map(|file| format!(", configured by {file}"));
+    let mut lines = vec![format!("farblockd {}{}", status.version, config.unwrap_or_default())];
+    if let Some(error) = &status.reload_error {
+        lines.push(format!("the last reload was REFUSED: {error}"));
+    }
+    let namespaces = status.subsystems.iter().flat_map(|it| &it.namespaces);
+    if let offline @ 1.. = namespaces.clone().filter(|it| it.offline.is_some()).count() {
+        lines.push(format!("namespaces OFFLINE: {offline} of {}", namespaces.count()));
+    }
+    for listener in &status.listeners {
+        let groups = listener.ana.iter().filter(|it| *it.1 != AnaState::Optimized.to_string());
+        let groups = groups.map(|(group, state)| format!(", group {group} {state}"));
+        lines.push(format!("listening on {}{}", listener.address, String::from_iter(groups)));
+    }
+    for Referral { configured, addresses } in &status.referrals {
+        let fault = if addresses.is_empty() { ", whose name is NOT FOUND" } else { "" };
+        lines.push(format!("referring to {configured}{fault}"));
+    }
+    lines.extend(status.metrics_address.map(|it| format!("metrics are at http://{it}/metrics")));
+    for Drive { name, model, serial, error, health } in &status.drives {
+        lines.push(format!("drive {name}: {model} (serial {serial})"));
+        lines.extend(error.iter().map(|error| format!("  its health cannot be read: {error}")));
+        lines.extend(health.iter().map(|it| format!("  {}", self::health(it))));
+    }
+    for it in &status.subsystems {
+        lines.push(String::new());
+        subsystem(it, &mut lines);
+    }
+    lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+fn health(health: &Health) -> String {
+    let Health { spare_percent, used_percent, power_on_hours, media_errors, .. } = health;
+    let warnings = match health.critical_warnings.join(", ") {
+        names if names.is_empty() => names,
+        names => format!("CRITICAL WARNING: {names}; "),
+    };
+    let temperature = health.celsius.map(|it| format!("{it} °C, ")).unwrap_or_default();
+    format!(
+        "{warnings}{temperature}spare {spare_percent}%, worn {used_percent}%, hours \
+         {power_on_hours}, media errors {media_errors}"
+    )
+}
+
+fn subsystem(subsystem: &Subsystem, lines: &mut Vec<String>) {
+    let role = subsystem.role.map(|role| format!(": {role}")).unwrap_or_default();
+    lines.push(format!("{} (serial {}){role}", subsystem.nqn, subsystem.serial));
+    if subsystem.allow_any_host {
+        lines.push(format!("  allows any host{}", at_most(subsystem.each_host_limits)));
+    } else if subsystem.hosts.is_empty() {
+        lines.push("  allows no host".to_owned());
+    }
+    for host in &subsystem.hosts {
+        let caps = subsystem.host_limits.get(host).unwrap_or(&subsystem.each_host_limits);
+        let own = subsystem.grants.get(host).cloned().unwrap_or_default();
+        lines.push(format!("  allows {host}{}{}", grant(&own), at_most(*caps)));
+        lines.extend(own.key_error.map(|error| format!("    LOCKED OUT: {error}")));
+    }
+    lines.extend(subsystem.withheld.iter().map(|reason| format!("  WITHHELD: {reason}")));
+    for it in &subsystem.namespaces {
+        lines.push(format!("  {}", namespace(it)));
+        if let Some(uuid) = it.uuid {
+            lines.extend([format!("    uuid {uuid}"), format!("    {}", counters(&it.counters))]);
+        }
+        if !it.drives.is_empty() {
+            lines.push(format!("    on {}", it.drives.join(", ")));
+        }
+        lines.extend(it.reservations.iter().flat_map(registrants));
+    }
+    if subsystem.controllers.is_empty() {
+        lines.push("  no host is connected".to_owned());
+    }
+    lines.extend(subsystem.controllers.iter().map(|it| format!("  {}", controller(it))));
+}
+
+/// The words that follow a host's name.
+fn grant(grant: &Grant) -> String {
+    let keys = match (&grant.key_file, &grant.controller_key_file) {
+        (None, _) => "",
+        (_, None) => ", with a key",
+        _ => ", with a key and a controller key",
+    };
+    if grant.read_only || grant.namespaces.is_some() {
+        format!(" to {}{keys}", rights(grant.namespaces.as_ref(), grant.read_only))
+    } else {
+        keys.to_owned()
+    }
+}
+
+/// What a host may do, such as `only read namespaces 1, 2`.
+pub(crate) fn rights(namespaces: Option<&BTreeSet<u32>>, read_only: bool) -> String {
+    let verb = if read_only { "only read" } else { "use" };
+    match namespaces.map(|ids| Vec::from_iter(ids.iter().map(ToString::to_string))).as_deref() {
+        None => format!("{verb} every namespace"),
+        Some([]) => "use no namespace".to_owned(),
+        Some([id]) => format!("{verb} namespace {id}"),
+        Some(ids) => format!("{verb} namespaces {}", ids.join(", ")),
+    }
+}
+
+pub(crate) fn namespace(namespace: &Namespace) -> String {
+    let Namespace { id, path, block_size, write_cache, .. } = namespace;
+    if let Some(reason) = &namespace.offline {
+        return format!("namespace {id}: {path}, OFFLINE: {reason}");
+    }
+    let size = Size(namespace.size_bytes);
+    let mode =
+        if namespace.read_only { "read-only".into() } else { format!("write-{write_cache}") };
+    let mut text = format!("namespace {id}: {path}, {size} in {block_size}-byte blocks, {mode}");
+    if namespace.ana_group != 1 {
+        text += &format!(", group {}", namespace.ana_group);
+    }
+    text += &at_most(namespace.caps);
+    if ![0, NamespaceExport::DEFAULT_MAX_DEPTH.get()].contains(&namespace.max_depth) {
+        text += &format!(", max_depth {}", namespace.max_depth);
+    }
+    if namespace.active { text } else { text + ", on standby" }
+}
+
+fn counters(counters: &Counters) -> String {
+    let Counters { reads, writes, media_errors, .. } = counters;
+    let (read, written) = (Size(counters.bytes_read), Size(counters.bytes_written));
+    format!("reads {reads} ({read}), writes {writes} ({written}), media errors {media_errors}")
+}
+
+fn registrants(reservations: &Reservations) -> impl Iterator<Item = String> {
+    let rtype = reservations.kind.and_then(|rtype| usize::from(rtype).checked_sub(1));
+    let rtype = rtype.and_then(|index| RESERVATION_TYPES.get(index));
+    reservations.registrants.iter().map(move |it| {
+        let host = it.host_nqn.clone().unwrap_or_else(|| format!("host ID {}", it.host_id));
+        match rtype.filter(|_| it.holder) {
+            Some(rtype) => format!("    reserved by {host} with key {}: {rtype}", it.key),
+            None => format!("    registered: {host} with key {}", it.key),
+        }
+    })
+}
+
+fn controller(controller: &Controller) -> String {
+    let Controller { id, host_nqn, transport, peer, io_queues, .. } = controller;
+    let proof = if controller.authenticated { ", authenticated" } else { "" };
+    let text = format!(
+        "controller {id}: {host_nqn} at {peer} over {transport}{proof}, I/O queues {io_queues}"
+    );
+    let mut cores = BTreeMap::<usize, usize>::new();
+    for queue in controller.queues.iter().filter(|queue| queue.id != 0) {
+        *cores.entry(queue.core).or_default() += 1;
+    }
+    let cores = Vec::from_iter(cores.iter().map(|(core, count)| format!("{count} on core {core}")));
+    if cores.is_empty() { text } else { format!("{text} ({})", cores.join(", ")) }
+}
+
+/// Such as `100 IOPS and 2 MiB/s`, or `None` if there is no cap.
+pub(crate) fn caps(caps: Caps) -> Option<String> {
+    let iops = caps.max_iops.map(|iops| format!("{iops} IOPS"));
+    let bandwidth = caps.max_bandwidth.map(|bytes| format!("{}/s", Size(bytes.get())));
+    iops.into_iter().chain(bandwidth).reduce(|iops, bandwidth| format!("{iops} and {bandwidth}"))
+}
+
+fn at_most(limits: Caps) -> String {
+    caps(limits).map(|caps| format!(", at most {caps}")).unwrap_or_default()
+}

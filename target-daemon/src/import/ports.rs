@@ -1,0 +1,181 @@
+//! Ports become listeners.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use farblock_fabric::Address;
+use farblock_target_core::export::NamespaceExport;
+
+use super::Import;
+use super::saved::{self, Saved, Subsystem};
+use super::writer::ConfigWriter;
+use crate::config;
+
+pub struct Port<'a> {
+    pub id: u32,
+    address: Address,
+    saved: &'a saved::Port,
+}
+
+/// The ports that become listeners, of which there is at least one.
+pub fn choose<'a>(
+    saved: &'a Saved,
+    import: &Import,
+    writer: &mut ConfigWriter,
+) -> Result<Vec<Port<'a>>> {
+    let mut all = BTreeMap::new();
+    for port in &saved.ports {
+        let id = port.portid.number("portid", 0..=u16::MAX.into())?;
+        if all.insert(id, port).is_some() {
+            bail!("it has port {id} twice. Remove one");
+        }
+    }
+    if let Some(id) = import.ports.iter().find(|id| !all.contains_key(id)) {
+        bail!("it has no port {id}. Give --port one of {:?}", Vec::from_iter(all.keys()));
+    }
+    all.retain(|id, _| import.ports.is_empty() || import.ports.contains(id));
+    let mut ports: Vec<Port<'_>> = Vec::new();
+    for (id, port) in all {
+        let is_known = |nqn: &&String| saved.subsystems.iter().any(|it| it.nqn == **nqn);
+        if let Some(nqn) = port.subsystems.iter().find(|nqn| !is_known(nqn)) {
+            bail!("port {id} serves {nqn}, which is not among the subsystems. Correct the name");
+        }
+        match port.addr.text("trtype") {
+            _ if port.subsystems.is_empty() => {
+                writer.note(format!("port {id} is left out, because it serves no subsystem"));
+            }
+            Some(transport @ ("tcp" | "rdma")) => {
+                let address =
+                    address(transport, &port.addr).with_context(|| format!("port {id}"))?;
+                if let Some(twin) = ports.iter().find(|other| other.address == address) {
+                    bail!("ports {} and {id} are both {address}. Choose one with --port", twin.id);
+                }
+                ports.push(Port { id, address, saved: port });
+            }
+            other => writer.note(format!(
+                "port {id} is left out, because its transport is {}, and not rdma or tcp",
+                other.unwrap_or("not set")
+            )),
+        }
+    }
+    if ports.is_empty() {
+        bail!("no rdma or tcp port serves a subsystem. Add one, and save the file again");
+    }
+    let served = BTreeSet::from_iter(ports.iter().flat_map(|port| &port.saved.subsystems));
+    for port in &ports {
+        for nqn in served.iter().filter(|nqn| !port.serves(nqn)) {
+            let Port { id, address, .. } = port;
+            if !import.merge_ports {
+                bail!(
+                    "port {id} does not serve {nqn}, but every listener of a farblockd serves \
+                     every subsystem. Import ports that are alike with --port, for a daemon of \
+                     their own, or accept the wider access with --merge-ports"
+                );
+            }
+            writer.note(format!("{nqn} can now be reached at {address} too"));
+        }
+    }
+    Ok(ports)
+}
+
+/// Writes the referrals of all of `ports`, each once.
+pub fn write_referrals(ports: &[Port<'_>], writer: &mut ConfigWriter) {
+    let mut written = HashSet::new();
+    for Port { id, saved, .. } in ports {
+        for referral in &saved.referrals {
+            match referred(referral) {
+                Ok(address) if written.insert(address.clone()) => {
+                    writer.table("referral");
+                    writer.string("address", address);
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    writer.note(format!("one of the referrals of port {id} is left out: {error}"))
+                }
+            }
+        }
+    }
+}
+
+fn referred(saved::Referral { enable, addr }: &saved::Referral) -> Result<Address> {
+    ensure!(enable.as_ref().map_or(Ok(true), |it| it.flag("enable"))?, "it is disabled");
+    let transport = addr.text("trtype").filter(|it| ["rdma", "tcp"].contains(it));
+    let address = address(transport.context("its transport is not rdma or tcp")?, addr)?;
+    config::referral(&address.to_string()).map_err(anyhow::Error::msg)
+}
+
+fn address(transport: &str, addr: &saved::Group) -> Result<Address> {
+    let wants_tls = addr.text("tsas").is_some_and(|it| it.starts_with("tls"));
+    if wants_tls || addr.text("treq") == Some("required") {
+        bail!(
+            "it asks for a secure channel, and this version cannot encrypt. Choose other ports \
+             with --port, or remove its tsas and treq to serve in the clear"
+        );
+    }
+    let host = addr.text("traddr").context("it has no traddr. Add its IP address")?;
+    let service = addr.text("trsvcid").context("it has no trsvcid. Add one, usually 4420")?;
+    let host = match addr.text("adrfam") {
+        Some("ipv4") => host.to_owned(),
+        Some("ipv6") => format!("[{host}]"),
+        other => bail!("its adrfam is {}. Give ipv4 or ipv6", other.unwrap_or("not set")),
+    };
+    Ok(format!("{transport}://{host}:{service}").parse()?)
+}
+
+impl Port<'_> {
+    pub fn serves(&self, nqn: &str) -> bool {
+        self.saved.subsystems.iter().any(|own| own == nqn)
+    }
+
+    pub fn write(&self, served: &[&Subsystem], writer: &mut ConfigWriter) -> Result<()> {
+        let Self { id, address, saved } = self;
+        writer.table("listener");
+        writer.string("address", address);
+
+        // A group that a port doesn't name is inaccessible there, except for the first.
+        let mut states = BTreeMap::from([(1, "optimized")]);
+        let used = served.iter().flat_map(|subsystem| &subsystem.namespaces);
+        for group in used.filter_map(|namespace| namespace.ana_group().ok()) {
+            states.entry(group).or_insert("inaccessible");
+        }
+        for group in &saved.ana_groups {
+            let number = group.grpid.number("grpid", 1..=NamespaceExport::MAX_ANA_GROUP)?;
+            let state = match group.ana.text("state").unwrap_or("optimized") {
+                state @ ("optimized" | "non-optimized" | "inaccessible") => state,
+                state @ ("change" | "persistent-loss") => {
+                    writer
+                        .note(format!("group {number} is inaccessible at {address}, not {state}"));
+                    "inaccessible"
+                }
+                state => bail!(
+                    "group {number} is {state:?}. Give optimized, non-optimized or inaccessible"
+                ),
+            };
+            states.insert(number, state);
+        }
+        for state in ["non-optimized", "inaccessible"] {
+            let groups = Vec::from_iter(states.iter().filter(|it| *it.1 == state).map(|it| it.0));
+            if !groups.is_empty() {
+                writer.key(&state.replace('-', "_"), format!("{groups:?}"));
+            }
+        }
+
+        if address.host() == "::" {
+            let (transport, port) = (address.transport(), address.port());
+            writer.note(format!(
+                "{address} takes IPv6 only. For IPv4 hosts, add {transport}://0.0.0.0:{port}"
+            ));
+        }
+        let known = ["adrfam", "traddr", "treq", "trsvcid", "trtype", "tsas"];
+        let mut unknown = saved.addr.names_other_than(&known);
+        unknown.extend(saved.param.names_other_than(&[
+            "inline_data_size",
+            "max_queue_size",
+            "pi_enable",
+        ]));
+        for name in unknown {
+            writer.note(format!("the setting {name} of port {id} is left out"));
+        }
+        Ok(())
+    }
+}

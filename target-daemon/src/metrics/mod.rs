@@ -1,0 +1,93 @@
+//! Prometheus metrics: the status, over HTTP on `metrics_address`.
+
+mod families;
+#[cfg(test)]
+mod tests;
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::net::{self, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use farblock_target_api::REQUEST_TIMEOUT;
+use hyper::header::{ALLOW, HeaderValue};
+use hyper::service::service_fn;
+use hyper::{Method, Request, StatusCode};
+use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Mutex, watch};
+use tokio::task::{JoinError, JoinSet, spawn_blocking};
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::server::{Service, http};
+
+const PATH: &str = "/metrics";
+const MAX_CLIENTS: usize = 16;
+
+/// The listening socket, if there is one. A reload may replace it.
+pub type Socket = watch::Sender<Option<net::TcpListener>>;
+
+pub fn bind(address: Option<SocketAddr>) -> Result<Option<net::TcpListener>> {
+    let bind = |address| {
+        let bound = net::TcpListener::bind(address);
+        bound.and_then(|socket| socket.set_nonblocking(true).map(|()| socket)).map_err(|error| {
+            anyhow!("cannot serve metrics at {address}: {error}. Give another metrics_address")
+        })
+    };
+    address.map(bind).transpose()
+}
+
+pub fn address(socket: &Socket) -> Option<SocketAddr> {
+    socket.borrow().as_ref()?.local_addr().ok()
+}
+
+/// Answers at whichever socket is current, until the future is dropped.
+pub async fn serve(socket: &Socket, service: Arc<impl Service>) -> Infallible {
+    let (mut current, mut clients) = (socket.subscribe(), JoinSet::new());
+    let scrape_lock = Arc::default();
+    loop {
+        let listener = current.borrow_and_update().as_ref().map(net::TcpListener::try_clone);
+        let accepting = async {
+            let Some(listener) = listener else { return pending().await };
+            let listener = match listener.and_then(TcpListener::from_std) {
+                Ok(listener) => listener,
+                Err(error) => return error,
+            };
+            let serve =
+                |(stream, _)| serve_client(stream, service.clone(), Arc::clone(&scrape_lock));
+            http::accept_all(|| listener.accept(), &mut clients, MAX_CLIENTS, serve).await
+        };
+        let error = tokio::select! {
+            _ = current.changed() => continue,
+            error = accepting => error,
+        };
+        warn!("cannot accept at metrics_address for now: {error}");
+        sleep(REQUEST_TIMEOUT).await;
+    }
+}
+
+/// A client that stalls or sends nonsense loses only its own connection.
+async fn serve_client(stream: TcpStream, service: Arc<impl Service>, scrape_lock: Arc<Mutex<()>>) {
+    let answer = service_fn(|request: Request<_>| {
+        let (service, scrape_lock) = (service.clone(), scrape_lock.clone());
+        let (method, is_known) = (request.method().clone(), request.uri().path() == PATH);
+        async move {
+            let (status, text) = match method {
+                _ if !is_known => (StatusCode::NOT_FOUND, format!("The metrics are at {PATH}\n")),
+                Method::GET | Method::HEAD => {
+                    // One scrape runs at a time, so that scrapers can take no more than one core.
+                    let guard = scrape_lock.lock_owned().await;
+                    let text = spawn_blocking(move || (families::text(service.status()), guard).0);
+                    (StatusCode::OK, text.await?)
+                }
+                _ => (StatusCode::METHOD_NOT_ALLOWED, "Use GET\n".to_owned()),
+            };
+            let mut response = http::response(status, CONTENT_TYPE, text);
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+            Ok::<_, JoinError>(response)
+        }
+    });
+    _ = timeout(REQUEST_TIMEOUT, http::connection(stream, answer)).await;
+}

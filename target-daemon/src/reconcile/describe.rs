@@ -1,0 +1,172 @@
+//! The difference between what is served and what will be, a line for each thing.
+
+use std::collections::BTreeSet;
+
+use farblock_fabric::Size;
+use farblock_nvme::Nqn;
+use farblock_target_core::export::{Access, Grant, Limits, NamespaceExport, SubsystemExport};
+
+use super::plan::Plan;
+use super::served::Served;
+use crate::config::Subsystem;
+use crate::display;
+
+/// `kept` has, for each new listener, the index of the same old one.
+pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan) -> Vec<String> {
+    let mut lines = Vec::new();
+    for export in old.exports.iter().filter(|it| new.export(&it.nqn).is_none()) {
+        lines.push(format!("remove subsystem {}", export.nqn));
+    }
+    for (subsystem, export) in old.config.subsystems.iter().zip(&old.exports) {
+        for it in
+            subsystem.namespaces.iter().filter(|it| new.namespace(&export.nqn, it.id).is_none())
+        {
+            lines.push(format!("remove namespace {} of {}: {}", it.id, export.nqn, it.label()));
+        }
+    }
+    for (subsystem, export) in new.config.subsystems.iter().zip(&new.exports) {
+        let before = old.export(&export.nqn);
+        lines.extend(before.is_none().then(|| format!("add subsystem {}", export.nqn)));
+        hosts(before, export, &mut lines);
+        let earlier = old.config.subsystem(&export.nqn);
+        for (host, _) in subsystem.grants.iter().filter(|it| it.1.allow_no_key) {
+            let line = keyless(&format!("host {host} of {}", export.nqn));
+            let was_so =
+                earlier.and_then(|it| it.grants.get(host)).is_some_and(|it| it.allow_no_key);
+            lines.extend((!was_so && !lines.contains(&line)).then_some(line));
+        }
+        namespaces(old, subsystem, export, &mut lines);
+    }
+    lines.extend(
+        plan.taken_over.iter().map(|(nqn, id, _)| format!("take over namespace {id} of {nqn}")),
+    );
+    listeners(old, new, kept, &mut lines);
+    for (verb, own, other) in [("remove", old, new), ("add", new, old)] {
+        let differing =
+            own.config.referrals.iter().filter(|it| !other.config.referrals.contains(it));
+        lines.extend(differing.map(|address| format!("{verb} referral {address}")));
+    }
+    match new.config.metrics_address {
+        address if address == old.config.metrics_address => {}
+        Some(address) => lines.push(format!("serve metrics at {address}")),
+        None => lines.push("stop serving metrics".to_owned()),
+    }
+    lines.extend(
+        plan.handed_over
+            .iter()
+            .map(|(nqn, id)| format!("flush and let go of namespace {id} of {nqn}")),
+    );
+    lines
+}
+
+fn listeners(old: &Served, new: &Served, kept: &[Option<usize>], lines: &mut Vec<String>) {
+    let name = |served: &Served, index: usize| match &served.endpoints[index][..] {
+        [endpoint] => endpoint.to_string(),
+        _ => served.config.listeners[index].0.to_string(),
+    };
+    let gone = (0..old.endpoints.len()).filter(|&it| !kept.contains(&Some(it)));
+    lines.extend(gone.map(|index| format!("remove listener {}", name(old, index))));
+    for (index, (kept, (_, states))) in kept.iter().zip(&new.config.listeners).enumerate() {
+        let (name, before) = (
+            name(new, index),
+            kept.map(|it| old.config.listeners[it].1.clone()).unwrap_or_default(),
+        );
+        lines.extend(kept.is_none().then(|| format!("add listener {name}")));
+        for group in BTreeSet::from_iter(before.keys().chain(states.keys())) {
+            if before.get(group) != states.get(group) {
+                lines.push(format!(
+                    "make group {group} {} at {name}",
+                    states.get(group).copied().unwrap_or_default()
+                ));
+            }
+        }
+    }
+}
+
+fn hosts(old: Option<&SubsystemExport>, new: &SubsystemExport, lines: &mut Vec<String>) {
+    let allowed = |access: &Access| match access {
+        Access::AnyHost => BTreeSet::from([None]),
+        Access::Hosts(hosts) => hosts.iter().cloned().map(Some).collect(),
+    };
+    let name =
+        |host: &Option<Nqn>| host.as_ref().map_or("any host".into(), |it| format!("host {it}"));
+    let (nqn, before, after) =
+        (&new.nqn, old.map(|it| allowed(&it.access)).unwrap_or_default(), allowed(&new.access));
+    lines.extend(
+        before.difference(&after).map(|it| format!("stop allowing {} to use {nqn}", name(it))),
+    );
+    lines.extend(after.difference(&before).map(|it| format!("allow {} to use {nqn}", name(it))));
+    if old.is_some_and(|it| it.terms != new.terms) {
+        lines.push(format!("change the hashes and groups of {nqn}"));
+    }
+    for host in after.iter().flatten() {
+        let of = |it: Option<&SubsystemExport>| {
+            it.and_then(|it| it.grants.get(host)).cloned().unwrap_or_default()
+        };
+        grant(&format!("host {host} of {nqn}"), of(old), of(Some(new)), lines);
+    }
+    let (old, new) = (old.map(|it| it.host_limits.clone()).unwrap_or_default(), &new.host_limits);
+    lines.extend((old.each != new.each).then(|| limit(&format!("each host of {nqn}"), new.each)));
+    for host in after.iter().flatten().filter(|&it| old.own.get(it) != new.own.get(it)) {
+        lines.push(limit(&format!("host {host} of {nqn}"), new.of(host)));
+    }
+}
+
+fn grant(name: &str, old: Grant, new: Grant, lines: &mut Vec<String>) {
+    match (old.keys, &new.keys) {
+        (None, Some(_)) => lines.push(format!("make {name} prove its key")),
+        (Some(old), Some(new)) if old != *new => lines.push(format!("change the keys of {name}")),
+        (old_keys, None)
+            if new.suspended.is_none() && (old_keys.is_some() || old.suspended.is_some()) =>
+        {
+            lines.push(keyless(name))
+        }
+        _ => {}
+    }
+    if (&old.namespaces, old.read_only) != (&new.namespaces, new.read_only) {
+        lines.push(format!(
+            "let {name} {}",
+            display::rights(new.namespaces.as_ref(), new.read_only)
+        ));
+    }
+}
+
+fn keyless(name: &str) -> String {
+    format!("let {name} in without a key")
+}
+
+fn namespaces(old: &Served, wanted: &Subsystem, new: &SubsystemExport, lines: &mut Vec<String>) {
+    for it in &wanted.namespaces {
+        let (id, before) = (it.id, old.namespace(&new.nqn, it.id));
+        let (name, label) = (format!("namespace {id} of {}", new.nqn), it.label());
+        let size = new.namespaces.iter().find(|it| it.id == id).map(|it| Size(it.geometry.bytes()));
+        match (before, size) {
+            (None, Some(size)) => lines.push(format!("add {name}: {label}, {size}")),
+            (Some((_, None)), Some(size)) => {
+                lines.push(format!("bring {name} online: {label}, {size}"))
+            }
+            (Some((before, export)), _) => {
+                lines.extend((before.label() != label).then(|| format!("find {name} at {label}")));
+                let sizes =
+                    export.map(|it| Size(it.geometry.bytes())).zip(size).filter(|it| it.0 != it.1);
+                lines.extend(sizes.map(|(from, to)| format!("resize {name} from {from} to {to}")));
+            }
+            (None, None) => {}
+        }
+        if before.map_or(Limits::NONE, |it| it.0.limits) != it.limits {
+            lines.push(limit(&name, it.limits));
+        }
+        if before.map_or(NamespaceExport::DEFAULT_MAX_DEPTH, |(old, _)| old.max_depth)
+            != it.max_depth
+        {
+            lines.push(format!("set the max_depth of {name} to {}", it.max_depth));
+        }
+    }
+}
+
+fn limit(name: &str, limits: Limits) -> String {
+    match display::caps(super::status::caps(limits)) {
+        None => format!("lift the limits of {name}"),
+        Some(caps) => format!("limit {name} to {caps}"),
+    }
+}

@@ -1,0 +1,117 @@
+//! What loading one namespace would take, as far as inspecting its path shows.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use farblock_target_core::export::Medium;
+use rustix::fs::{AtFlags, CWD};
+
+use crate::config::{Namespace, Source};
+use crate::drive::{BLOCK_BYTES, Extent, Facts, Refusal, generic};
+
+pub enum LoadAction<'a> {
+    /// With `block_device`, `path` is an NVMe character device, and `facts` describe the block
+    /// device.
+    Open {
+        path: &'a Path,
+        block_device: Option<PathBuf>,
+        facts: Facts,
+    },
+    Create {
+        path: &'a Path,
+        bytes: u64,
+    },
+    Allocate {
+        bytes: u64,
+    },
+    /// The drive is left to another target.
+    StandBy {
+        bytes: u64,
+    },
+}
+
+/// The storage that a namespace has, and that no other may overlap.
+pub enum Footprint {
+    Existing(Extent),
+    /// A file that is yet to be created, by its canonical path.
+    Planned(PathBuf),
+}
+
+impl Footprint {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Existing(own), Self::Existing(other)) => own.overlaps(other),
+            (Self::Planned(own), Self::Planned(other)) => own == other,
+            _ => false,
+        }
+    }
+}
+
+impl<'a> LoadAction<'a> {
+    pub fn new(wanted: &'a Namespace) -> Result<Self, Refusal> {
+        let (path, create_bytes) = match &wanted.source {
+            Source::Memory { bytes } => return Ok(Self::Allocate { bytes: *bytes }),
+            Source::Path { path, create_bytes } => (path, *create_bytes),
+        };
+        let block_device = generic::block_device_of(path)?;
+        match (
+            Facts::inspect(block_device.as_ref().unwrap_or(path), wanted.read_only),
+            create_bytes,
+        ) {
+            (Err(Refusal::Missing), _) if path.is_symlink() => Err(Refusal::DanglingLink),
+            (Err(Refusal::Missing), Some(bytes)) => {
+                check_creatable(path)?;
+                check_whole(bytes, wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()))?;
+                Ok(Self::Create { path, bytes })
+            }
+            (facts, _) => {
+                let facts = facts?;
+                match facts.geometry(wanted.block_bytes.unwrap_or(facts.least_block_bytes)) {
+                    // The loader refuses such a file later, once it knows whether it was truncated.
+                    Err(Refusal::TooSmall { .. }) if !facts.is_device => {}
+                    geometry => _ = geometry?,
+                }
+                Ok(Self::Open { path, block_device, facts })
+            }
+        }
+    }
+
+    pub fn footprint(&self) -> Option<Footprint> {
+        match self {
+            Self::Open { facts, .. } => Some(Footprint::Existing(facts.extent.clone())),
+            Self::Create { path, .. } => Some(match Extent::at(path) {
+                Some(made) => Footprint::Existing(made),
+                None => Footprint::Planned(
+                    fs::canonicalize(path.parent()?).ok()?.join(path.file_name()?),
+                ),
+            }),
+            Self::Allocate { .. } | Self::StandBy { .. } => None,
+        }
+    }
+}
+
+pub fn check_creatable(path: &Path) -> Result<(), Refusal> {
+    let folder = path.parent().filter(|folder| folder.is_dir()).ok_or(Refusal::NoFolder)?;
+    // A file in /dev would be a mistyped device name, and its data would end with the next boot.
+    if fs::canonicalize(folder)?.starts_with("/dev")
+        && !folder.starts_with("/dev/shm")
+        && fs::metadata(folder)?.dev() == fs::metadata("/dev")?.dev()
+    {
+        return Err(Refusal::NoDevice);
+    }
+    Ok(rustix::fs::accessat(CWD, folder, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)?)
+}
+
+pub fn check_whole(bytes: u64, block_bytes: u32) -> Result<(), Refusal> {
+    let whole = bytes.is_multiple_of(block_bytes.into());
+    if whole { Ok(()) } else { Err(Refusal::PartialBlock { bytes, block_bytes }) }
+}
+
+/// Whether the path of `wanted` is a name for `medium`.
+pub fn leads_to(wanted: &Namespace, medium: &Medium) -> bool {
+    let Some(path) = wanted.path() else { return matches!(medium, Medium::Memory(_)) };
+    let block_device = generic::block_device_of(path).ok().flatten();
+    Extent::at(block_device.as_deref().unwrap_or(path))
+        .is_some_and(|it| Some(it) == Extent::of_medium(medium))
+}

@@ -1,0 +1,70 @@
+//! What a change asks for, besides its new configuration.
+
+use std::collections::BTreeSet;
+
+use farblock_nvme::Nqn;
+use farblock_target_api::{Adoption, Flags};
+
+#[derive(Clone, Default)]
+pub struct ChangeOptions {
+    pub flags: Flags,
+    pub recheck: Recheck,
+}
+
+/// What a change examines again, even if its configuration is as it was.
+#[derive(Clone, Default)]
+pub enum Recheck {
+    #[default]
+    Nothing,
+    /// This is a start, so everything is new.
+    Start {
+        /// Any fault fails the start. Otherwise it takes one namespace offline, or locks out one host.
+        is_strict: bool,
+        /// The operator gave `--keep-identifiers`.
+        keep_identifiers: bool,
+    },
+    /// Offline namespaces, the sizes of drives, and every key file.
+    Everything,
+    /// All offline namespaces.
+    Offline,
+    /// These offline namespaces, which the daemon is retrying by itself.
+    Retry(BTreeSet<(Nqn, u32)>),
+    /// The key files of a subsystem's host.
+    Keys(Nqn, Nqn),
+    /// The retired drives of a subsystem, or of one NSID, whose state files are to be deleted.
+    Forget(Nqn, Option<u32>),
+    /// Whether this target should have the drives of an ANA group.
+    Group(u32),
+    /// The size of a namespace: the configured one with `is_given`, and otherwise its drive's.
+    Size { nqn: Nqn, id: u32, is_given: bool },
+    /// The drive that a namespace is to adopt.
+    Drive { nqn: Nqn, id: u32, adoption: Adoption },
+}
+
+impl From<Recheck> for ChangeOptions {
+    fn from(recheck: Recheck) -> Self {
+        Self { flags: Flags::default(), recheck }
+    }
+}
+
+impl ChangeOptions {
+    /// How this namespace is to adopt its drive, if it is.
+    pub fn adoption(&self, subsystem: &Nqn, nsid: u32) -> Option<Adoption> {
+        match &self.recheck {
+            Recheck::Drive { nqn, id, adoption } if (nqn, *id) == (subsystem, nsid) => {
+                Some(*adoption)
+            }
+            _ => None,
+        }
+    }
+
+    /// If this namespace is to be resized, whether a size has been given.
+    pub fn resize(&self, subsystem: &Nqn, nsid: u32) -> Option<bool> {
+        match &self.recheck {
+            Recheck::Size { nqn, id, is_given } if (nqn, *id) == (subsystem, nsid) => {
+                Some(*is_given)
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Keeping a failover from undoing what the operator took away on the other target.
+//!
+//! Each target of a pair has its own configuration file. The active one saves whom it admits in an
+//! [`AdmissionRecord`], beside the reservations. A target that is promoted serves only what both
+//! its file and that record allow, and keeps the difference as [`Withheld`]. It then saves what it
+//! does admit, so a host stays out however often the role moves.
+//!
+//! [`Served`] always follows the file. What is withheld is taken out on the way to the target.
+
+mod record;
+mod withheld;
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use anyhow::{Result, anyhow};
+use farblock_nvme::Nqn;
+use farblock_target_api::{Action, Error, Flags, Item, Outcome};
+use farblock_target_core::ChangeError;
+use farblock_target_core::export::SubsystemExport;
+use serde_json::Value;
+use tracing::{info, warn};
+
+pub use self::record::AdmissionRecord;
+pub use self::withheld::Withheld;
+use super::Reconciler;
+use super::served::Served;
+
+/// The state of each promoted subsystem. The lock is never held over I/O, since the status takes
+/// it.
+#[derive(Default)]
+pub struct PairAccess(Mutex<BTreeMap<Nqn, Promoted>>);
+
+#[derive(Default)]
+struct Promoted {
+    withheld: Withheld,
+    /// The last record that a save was tried for, and the NSIDs whose stores have it.
+    saved: Option<(AdmissionRecord, Vec<u32>)>,
+}
+
+impl Reconciler {
+    /// Gives the target `exports`, less what is withheld.
+    pub(super) fn reconfigure(&self, mut exports: Vec<SubsystemExport>) -> Result<(), ChangeError> {
+        for export in &mut exports {
+            self.withheld_from(&export.nqn).narrow(export);
+        }
+        self.target.reconfigure(exports)
+    }
+
+    pub(super) fn withheld_from(&self, nqn: &Nqn) -> Withheld {
+        self.pair_access
+            .0
+            .lock()
+            .unwrap()
+            .get(nqn)
+            .map(|it| it.withheld.clone())
+            .unwrap_or_default()
+    }
+
+    /// What is withheld of a subsystem, in sentences.
+    pub(super) fn withheld(&self, export: &SubsystemExport) -> Vec<String> {
+        self.withheld_from(&export.nqn).reasons(export)
+    }
+
+    /// Applies `withheld` to a subsystem from now on. With `None`, its file alone counts.
+    pub(super) fn withhold(
+        &self,
+        served: &Served,
+        nqn: &Nqn,
+        withheld: Option<Withheld>,
+    ) -> Result<()> {
+        let before = self.withheld_from(nqn);
+        let mut all = self.pair_access.0.lock().unwrap();
+        match withheld.clone() {
+            Some(withheld) => all.entry(nqn.clone()).or_default().withheld = withheld,
+            None => _ = all.remove(nqn),
+        }
+        drop(all);
+        let withheld = withheld.unwrap_or_default();
+        if withheld != before {
+            self.reconfigure(served.visible_exports())?;
+            // These hosts may have connected while this target was on standby.
+            for host in served.export(nqn).iter().flat_map(|it| withheld.with_other_keys(it)) {
+                self.target.disconnect(nqn, &host)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Saves the admission record of a promoted subsystem in the stores of the namespaces `ids`,
+    /// unless they have it already.
+    pub(super) fn save_admission_record(
+        &self,
+        served: &Served,
+        nqn: &Nqn,
+        ids: Vec<u32>,
+    ) -> Result<()> {
+        let (position, subsystem) = served.named(nqn)?;
+        let record =
+            self.withheld_from(nqn).record(&served.exports[position], &subsystem.namespaces);
+        let wanted = (record, ids);
+        if self.saved(nqn).as_ref() == Some(&wanted) {
+            return Ok(());
+        }
+        let (record, ids) = wanted;
+        let store = |&id: &u32| served.namespace(nqn, id)?.0.shared_reservations.as_deref();
+        let outcome = record.save(&Vec::from_iter(ids.iter().filter_map(store)));
+        let saved = (record, if outcome.is_ok() { ids } else { Vec::new() });
+        self.pair_access.0.lock().unwrap().entry(nqn.clone()).or_default().saved = Some(saved);
+        outcome.map_err(|error| {
+            anyhow!(
+                "the admission record of {nqn} is not saved: {error:#}. Until it is, a failover \
+                 goes by an older one, or by the other target's file alone. Check that volume and \
+                 its size, and reload"
+            )
+        })
+    }
+
+    fn saved(&self, nqn: &Nqn) -> Option<(AdmissionRecord, Vec<u32>)> {
+        self.pair_access.0.lock().unwrap().get(nqn)?.saved.clone()
+    }
+
+    /// Stops withholding the item that a successful call has added. `namespace` is the one that the
+    /// call set, if any.
+    pub(super) fn stop_withholding(
+        &self,
+        (action, flags): (&Action, Flags),
+        namespace: Option<&(Nqn, u32)>,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let (Action::Put(
+            Item::Subsystem(nqn) | Item::Host(nqn, _) | Item::Namespace(nqn, _),
+            keys,
+        )
+        | Action::Append(nqn, keys)) = action
+        else {
+            return Ok(());
+        };
+        let (served, before) = (self.served(), self.withheld_from(nqn));
+        let mut withheld = before.clone();
+        let item = match (action, namespace) {
+            (_, Some(&(_, id))) => {
+                withheld.allow_namespace(id);
+                Item::Namespace(nqn.clone(), id)
+            }
+            (Action::Put(item @ Item::Host(_, host), _), _) => {
+                withheld.allow_host(host, keys);
+                item.clone()
+            }
+            _ if keys.contains(&("allow_any_host".to_owned(), Value::Bool(true))) => {
+                withheld.allow_any_host();
+                Item::Subsystem(nqn.clone())
+            }
+            _ => return Ok(()),
+        };
+        if withheld == before {
+            return Ok(());
+        }
+        let change = format!("go by this target's file for {item}");
+        if !flags.dry_run {
+            let allowed = || {
+                self.withhold(&served, nqn, Some(withheld))?;
+                namespace.map(|_| self.promote(nqn, flags)).transpose()
+            };
+            let promoted = allowed().inspect_err(|_: &anyhow::Error| {
+                _ = self.withhold(&served, nqn, Some(before)).inspect_err(|it| warn!("{it:#}"));
+            })?;
+            outcome.warnings.extend(promoted.into_iter().flat_map(|it| it.warnings));
+            info!("changed: {change}");
+        }
+        outcome.changes.push(change);
+        Ok(())
+    }
+
+    /// Saves the admission records after a change. A failed save is an error if the change has
+    /// altered that record. Otherwise the failure has been reported before, and is returned as a
+    /// warning.
+    pub(super) fn update_admission_records(&self) -> Result<Vec<String>> {
+        let (served, mut warnings, mut fault) = (self.served(), Vec::new(), None);
+        self.pair_access.0.lock().unwrap().retain(|nqn, it| {
+            served.export(nqn).inspect(|export| it.withheld.forget_agreed(export));
+            served.promoted.contains(nqn)
+        });
+        for nqn in &served.promoted {
+            let record = || self.saved(nqn).map(|(record, _)| record);
+            let all = served.named(nqn)?.1.namespaces.iter().map(|it| it.id);
+            let (before, ids) = (record(), all.filter(|&id| self.target.is_active(nqn, id)));
+            if let Err(error) = self.save_admission_record(&served, nqn, ids.collect()) {
+                warn!("{error}");
+                match record() == before {
+                    true => warnings.push(error.to_string()),
+                    false => fault = Some(Error::unfinished(error)),
+                }
+            }
+        }
+        fault.map_or(Ok(warnings), |fault| Err(fault.into()))
+    }
+}

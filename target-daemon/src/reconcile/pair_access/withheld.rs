@@ -1,0 +1,271 @@
+//! What a promoted target's own file allows, and the record of the last active target did not.
+//!
+//! Only the differences are kept. So any other change on the active target holds at once, and a
+//! difference ends when the file comes to agree, or when the operator repeats an `add`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use farblock_nvme::Nqn;
+use farblock_target_api::Keys;
+use farblock_target_core::export::{Access, SubsystemExport};
+
+use super::record::{AdmissionRecord, Rights};
+use crate::config::Namespace;
+use crate::display;
+use crate::sys::quoted;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Withheld {
+    /// The file lets any host in, and the record only those of `hosts`.
+    any_host: bool,
+    /// The most that each host may do, or `None` if it may not connect.
+    hosts: BTreeMap<Nqn, Option<Rights>>,
+    namespaces: BTreeSet<u32>,
+}
+
+impl Withheld {
+    /// With `are_new`, the namespaces that the record lacks are new to both targets.
+    pub fn new(export: &SubsystemExport, record: &AdmissionRecord, are_new: bool) -> Self {
+        let unknown = (export.namespaces.iter())
+            .filter(|it| !are_new && record.namespaces.get(&it.id) != Some(&it.uuid));
+        let mut own = Self { namespaces: unknown.map(|it| it.id).collect(), ..Self::default() };
+        match (&export.access, &record.hosts) {
+            (_, None) => {}
+            (Access::AnyHost, Some(recorded)) => {
+                own.any_host = true;
+                for (host, rights) in recorded {
+                    own.hosts.extend(host.parse().ok().map(|host| (host, Some(rights.clone()))));
+                }
+            }
+            (Access::Hosts(hosts), Some(recorded)) => {
+                let limit = |host: &Nqn| (host.clone(), recorded.get(host.as_str()).cloned());
+                own.hosts = hosts.iter().map(limit).collect();
+            }
+        }
+        own.forget_agreed(export);
+        own
+    }
+
+    /// Forgets what `export` no longer asks for.
+    pub fn forget_agreed(&mut self, export: &SubsystemExport) {
+        self.namespaces.retain(|&id| export.namespaces.iter().any(|it| it.id == id));
+        self.any_host &= export.access == Access::AnyHost;
+        if self.any_host {
+            return;
+        }
+        self.hosts.retain(|host, limit| {
+            let is_listed = export.access.allows(host);
+            let Some(limit) = limit else { return is_listed };
+            let own = Rights::of(host, export.grants.get(host));
+            // Once the keys agree, the host's key may change like any other.
+            limit.key_digest.take_if(|digest| own.key_digest.as_ref() == Some(digest));
+            is_listed && own.within(limit) != own
+        });
+    }
+
+    pub fn has_namespace(&self, id: u32) -> bool {
+        self.namespaces.contains(&id)
+    }
+
+    pub fn allow_namespace(&mut self, id: u32) {
+        self.namespaces.remove(&id);
+    }
+
+    pub fn allow_any_host(&mut self) {
+        if std::mem::take(&mut self.any_host) {
+            self.hosts.clear();
+        }
+    }
+
+    /// Stops withholding those of a host's `keys` that a call has set, or everything if it set
+    /// none.
+    pub fn allow_host(&mut self, host: &Nqn, keys: &Keys) {
+        let is_set = |name: &str| keys.iter().any(|(key, _)| key == name);
+        let Some(Some(limit)) = self.hosts.get_mut(host).filter(|_| !keys.is_empty()) else {
+            self.hosts.remove(host);
+            return;
+        };
+        limit.key_digest.take_if(|_| is_set("dhchap_key_file"));
+        limit.namespaces.take_if(|_| is_set("namespaces"));
+        limit.read_only &= !is_set("read_only");
+    }
+
+    /// The hosts that would connect with another key than the recorded one, or with none.
+    pub fn with_other_keys(&self, export: &SubsystemExport) -> Vec<Nqn> {
+        let differs = |(host, limit): &(&Nqn, &Option<Rights>)| {
+            let own = Rights::of(host, export.grants.get(*host));
+            limit.as_ref().is_some_and(|limit| own.within(limit).key_digest != own.key_digest)
+        };
+        self.hosts.iter().filter(differs).map(|(host, _)| host.clone()).collect()
+    }
+
+    /// Takes out of `export` what is withheld.
+    pub fn narrow(&self, export: &mut SubsystemExport) {
+        let other_keys = self.with_other_keys(export);
+        export.namespaces.retain(|it| !self.has_namespace(it.id));
+        export.access = self.access(export);
+        for (host, limit) in self.hosts.iter().filter(|it| export.access.allows(it.0)) {
+            let Some(limit) = limit else { continue };
+            let rights = Rights::of(host, export.grants.get(host)).within(limit);
+            let grant = export.grants.entry(host.clone()).or_default();
+            (grant.namespaces, grant.read_only) = (rights.namespaces, rights.read_only);
+            // The host is suspended and not removed, so that it waits and keeps its disks.
+            if other_keys.contains(host) {
+                grant.keys = None;
+                grant.suspended.get_or_insert_with(|| OTHER_KEY.to_owned());
+            }
+        }
+    }
+
+    /// The admission record for `export`, less what is withheld. `namespaces` includes the offline
+    /// ones, since the other target may be able to serve those.
+    pub fn record(&self, export: &SubsystemExport, namespaces: &[Namespace]) -> AdmissionRecord {
+        let rights = |host: &Nqn| {
+            let own = Rights::of(host, export.grants.get(host));
+            let limit = self.hosts.get(host).cloned().flatten().unwrap_or_default();
+            (host.as_str().to_owned(), own.within(&limit))
+        };
+        let served = namespaces.iter().filter(|it| !self.has_namespace(it.id));
+        AdmissionRecord {
+            nqn: export.nqn.as_str().to_owned(),
+            hosts: match self.access(export) {
+                Access::AnyHost => None,
+                Access::Hosts(hosts) => Some(hosts.iter().map(rights).collect()),
+            },
+            namespaces: served.filter_map(|it| Some((it.id, it.uuid?))).collect(),
+        }
+    }
+
+    fn access(&self, export: &SubsystemExport) -> Access {
+        let listed = match &export.access {
+            Access::AnyHost if self.any_host => self.hosts.keys().cloned().collect(),
+            Access::AnyHost => return Access::AnyHost,
+            Access::Hosts(hosts) => hosts.clone(),
+        };
+        let is_allowed = |host: &Nqn| self.hosts.get(host) != Some(&None);
+        Access::Hosts(listed.into_iter().filter(is_allowed).collect())
+    }
+
+    /// A sentence for each thing, with the command that allows it.
+    pub fn reasons(&self, export: &SubsystemExport) -> Vec<String> {
+        const LAST: &str = "the last active target";
+        let (nqn, mut reasons) = (quoted(export.nqn.as_str()), Vec::new());
+        if self.any_host {
+            reasons.push(format!(
+                "{nqn} lets in only the hosts that {LAST} listed, and none that needs a key. List \
+                 them here too. To let in any host, run `farblockd subsystem add {nqn} \
+                 --allow-any-host`"
+            ));
+        }
+        let other_keys = self.with_other_keys(export);
+        for (host, limit) in self.hosts.iter().filter(|_| !self.any_host) {
+            let state = match limit {
+                None => format!("is shut out, since {LAST} did not let it in"),
+                Some(_) if other_keys.contains(host) => format!("is locked out: {OTHER_KEY}"),
+                Some(limit) => {
+                    let both = Rights::of(host, export.grants.get(host)).within(limit);
+                    let rights = display::rights(both.namespaces.as_ref(), both.read_only);
+                    format!("may {rights} and no more, as on {LAST}")
+                }
+            };
+            reasons.push(format!(
+                "host {host} {state}. If this target's file is right, run `farblockd host add \
+                 {nqn} {}`",
+                quoted(host.as_str())
+            ));
+        }
+        for it in export.namespaces.iter().filter(|it| self.has_namespace(it.id)) {
+            reasons.push(format!(
+                "namespace {} is not served, since {LAST} did not have it. If this target's file \
+                 is right, run `farblockd namespace add {nqn} {}`",
+                it.id,
+                quoted(&it.label)
+            ));
+        }
+        reasons
+    }
+}
+
+const OTHER_KEY: &str = "the last active target demanded a key of it that this one lacks. Copy \
+    its key file here, and reload";
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use farblock_target_core::export::{self, Grant, Key};
+    use proptest::option::of;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    static KEYS: LazyLock<[Key; 2]> = LazyLock::new(|| [(); 2].map(|()| Key::generate(None)));
+    const HOSTS: [&str; 3] = ["a", "b", "never-listed"];
+
+    fn export() -> impl Strategy<Value = SubsystemExport> {
+        let ids = proptest::collection::btree_set(1..=2_u32, 0..=2);
+        let grant = (of(0..2_usize), of(ids), any::<bool>()).prop_map(|(key, ids, read_only)| {
+            let mut grant = Grant::default();
+            grant.keys = key.map(|it| export::Keys { host: KEYS[it].clone(), controller: None });
+            (grant.namespaces, grant.read_only) = (ids, read_only);
+            grant
+        });
+        proptest::option::weighted(0.8, [of(grant.clone()), of(grant)]).prop_map(|listed| {
+            let (nqn, serial) = ("pair".parse().unwrap(), "serial".to_owned());
+            let mut export = SubsystemExport::new(nqn, serial, Access::AnyHost, Vec::new());
+            if let Some(grants) = listed {
+                for (host, grant) in HOSTS.into_iter().zip(grants) {
+                    export.grants.extend(grant.map(|grant| (host.parse().unwrap(), grant)));
+                }
+                export.access = Access::Hosts(export.grants.keys().cloned().collect());
+            }
+            export
+        })
+    }
+
+    /// Whether a host that has this key, if any, gets to read or write a namespace.
+    fn permits(
+        export: &SubsystemExport,
+        host: &str,
+        key: Option<&Key>,
+        id: u32,
+        writes: bool,
+    ) -> bool {
+        let host = host.parse().unwrap();
+        let grant = export.grants.get(&host).cloned().unwrap_or_default();
+        export.access.allows(&host)
+            && grant.suspended.is_none()
+            && grant.keys.is_none_or(|keys| Some(&keys.host) == key)
+            && grant.namespaces.is_none_or(|ids| ids.contains(&id))
+            && !(writes && grant.read_only)
+    }
+
+    proptest! {
+        #[test]
+        fn no_chain_of_promotions_permits_what_one_of_the_files_forbade(
+            files in [export(), export(), export()],
+            host in proptest::sample::select(&HOSTS[..]),
+            key in of(0..2_usize), id in 1..=2_u32, writes: bool,
+        ) {
+            let permits = |export| permits(export, host, key.map(|it| &KEYS[it]), id, writes);
+            let key_of = |export: &SubsystemExport| {
+                export.grants.get(&host.parse().unwrap()).and_then(|it| it.keys.clone())
+            };
+            let (mut record, mut served) = (Withheld::default().record(&files[0], &[]), files.clone());
+            for (file, served) in files.iter().zip(&mut served) {
+                let withheld = Withheld::new(file, &record, false);
+                withheld.narrow(served);
+                prop_assert_eq!(withheld.reasons(file).is_empty(), withheld == Withheld::default());
+                record = withheld.record(file, &[]);
+            }
+            let [first, second, third] = files.each_ref().map(permits);
+            // A target cannot check a key of which it has only the digest.
+            let can_check = key_of(&files[0]).is_none() || key_of(&files[1]).is_some();
+            prop_assert_eq!(permits(&served[0]), first);
+            prop_assert_eq!(permits(&served[1]), first && second && can_check);
+            // The second target's key counts only where the first had none.
+            let is_overruled = key_of(&files[0]).is_some() && key_of(&files[0]) != key_of(&files[1]);
+            prop_assert!(!permits(&served[2]) || first && third && (second || is_overruled));
+        }
+    }
+}

@@ -1,0 +1,345 @@
+//! Preparing for a new configuration: everything that can be refused, and nothing that a host
+//! could notice.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use farblock_nvme::Nqn;
+use farblock_target_api::Adoption;
+use farblock_target_api::status::Role;
+use farblock_target_core::Target;
+use farblock_target_core::export::{Access, NamespaceExport, Storage, SubsystemExport};
+use tracing::error;
+
+use super::immutable;
+use super::load::{ContentsChanged, KeyLoading, Loader, Offline, leads_to};
+use super::options::{ChangeOptions, Recheck};
+use super::resize::{Resize, Sizing};
+use super::served::Served;
+use crate::config::{Config, Namespace, Subsystem};
+use crate::state::LoadRequest;
+
+/// What is to be served, with the drives that it needs already open.
+#[derive(Default)]
+pub struct Plan {
+    pub exports: Vec<SubsystemExport>,
+    pub offline: Offline,
+    /// The namespaces that leave standby, with their storage.
+    pub taken_over: Vec<(Nqn, u32, Option<Storage>)>,
+    /// The namespaces that go on standby.
+    pub handed_over: Vec<(Nqn, u32)>,
+    pub resizes: Vec<Resize>,
+}
+
+/// What becomes of a namespace of the new configuration.
+enum Next {
+    /// It is served on, like this.
+    Keep(NamespaceExport),
+    /// It is served on, like this, and leaves standby.
+    TakeOver(NamespaceExport),
+    /// Its drive must be loaded.
+    Load,
+    /// It is offline, and stays so if its drive still cannot be loaded.
+    Retry,
+    StayOffline,
+}
+
+struct Planner<'a, 'b> {
+    served: &'a Served,
+    target: Option<&'a Target>,
+    config: &'b Config,
+    options: &'a ChangeOptions,
+    loader: &'a mut Loader<'b>,
+    plan: Plan,
+}
+
+/// Plans the change from `served` to the configuration of `loader`, which also collects the
+/// warnings. At a start there is no `target` yet.
+pub fn plan(
+    served: &Served,
+    target: Option<&Target>,
+    options: &ChangeOptions,
+    loader: &mut Loader<'_>,
+) -> Result<Plan> {
+    let config = loader.config;
+    immutable::check_top(&served.config, config)?;
+    if matches!(options.recheck, Recheck::Forget(..)) {
+        served.require_root("forget anything")?;
+    }
+    let mut planner = Planner { served, target, config, options, loader, plan: Plan::default() };
+    // What stays comes first, so that nothing new can take its identifiers or its drive.
+    let (mut kept, mut loads) = (Vec::new(), Vec::new());
+    for (position, subsystem) in config.subsystems.iter().enumerate() {
+        let mut export = planner.subsystem(position, subsystem)?;
+        for wanted in &subsystem.namespaces {
+            let (nqn, id) = (&export.nqn, wanted.id);
+            let context = || wanted.at_origin(&format!("cannot change namespace {id} of {nqn}"));
+            match planner.namespace(nqn, wanted).with_context(context)? {
+                Next::Keep(namespace) => {
+                    planner.loader.state.keep(&namespace);
+                    export.namespaces.push(namespace);
+                    kept.push(wanted);
+                }
+                Next::StayOffline => planner.stay_offline(nqn, id),
+                next => loads.push((position, wanted, next)),
+            }
+        }
+        planner.plan.exports.push(export);
+    }
+    if let Some(target) = target.filter(|_| !loads.is_empty()) {
+        planner.loader.reserve_drives(target, &served.exports);
+        kept.into_iter().for_each(|wanted| planner.loader.count_descriptors(wanted));
+    }
+    for (position, wanted, next) in loads {
+        let nqn = planner.plan.exports[position].nqn.clone();
+        let loaded = planner.load(&nqn, wanted, next)?;
+        planner.plan.exports[position].namespaces.extend(loaded);
+    }
+
+    let Planner { plan, loader, .. } = planner;
+    for (subsystem, export) in config.subsystems.iter().zip(&plan.exports) {
+        loader.state.bind_grants(subsystem, export);
+    }
+    if let Some(target) = target {
+        let mut checked = plan.exports.clone();
+        for SubsystemExport { nqn, namespaces, .. } in &mut checked {
+            namespaces.retain(|export| !served.returns_changed(nqn, export));
+        }
+        target.check(&checked)?;
+    }
+    Ok(plan)
+}
+
+impl Planner<'_, '_> {
+    /// A subsystem with its hosts and their keys, but with no namespaces yet.
+    fn subsystem(&mut self, position: usize, wanted: &Subsystem) -> Result<SubsystemExport> {
+        let (served, recheck) = (self.served, &self.options.recheck);
+        let old_export = match &wanted.nqn {
+            Some(nqn) => served.export(nqn),
+            None => served.exports.get(position),
+        };
+        match old_export {
+            Some(old_export) => immutable::check_subsystem(served, old_export, wanted)?,
+            None => served.require_root("add a subsystem")?,
+        }
+        let mut export = self.loader.subsystem(wanted, old_export)?;
+        let nqn = &export.nqn;
+        if matches!(recheck, Recheck::Start { .. }) && export.access == Access::Hosts(Vec::new()) {
+            self.loader.warnings.push(format!(
+                "no host may use {nqn}. Add a [[subsystem.host]], or set allow_any_host = true"
+            ));
+        }
+
+        let old = old_export.zip(served.config.subsystem(nqn));
+        export.grants = self.loader.grants(wanted, |host| {
+            let is_rechecked = match recheck {
+                Recheck::Start { is_strict: false, .. } => return KeyLoading::Try,
+                Recheck::Keys(subsystem, named) => (subsystem, named) == (nqn, host),
+                other => matches!(other, Recheck::Everything),
+            };
+            let old =
+                old.and_then(|(export, old)| export.grants.get(host).zip(old.grants.get(host)));
+            match old.filter(|(_, old)| old.key_files == wanted.grants[host].key_files) {
+                Some((grant, _)) if !is_rechecked => KeyLoading::Keep(grant),
+                Some((grant, _)) if grant.suspended.is_some() => KeyLoading::Try,
+                _ => KeyLoading::Require,
+            }
+        })?;
+        if old.is_none_or(|(_, old)| {
+            !old.granted_ids().eq(wanted.granted_ids())
+                || old.namespaces.len() > wanted.namespaces.len()
+        }) {
+            self.loader.warn_of_idle_grants(wanted);
+        }
+        if served.promoted.contains(nqn)
+            && let Some(reason) = self.config.closed_group(wanted)
+        {
+            let warning =
+                format!("{nqn} stays active here, so hosts get no other path, and {reason}");
+            self.loader.warnings.push(warning);
+        }
+        Ok(export)
+    }
+
+    fn namespace(&mut self, nqn: &Nqn, wanted: &Namespace) -> Result<Next> {
+        let (id, options) = (wanted.id, self.options);
+        let is_rechecked = match options.recheck {
+            Recheck::Everything => true,
+            Recheck::Group(group) => group == wanted.ana_group && wanted.is_shared(),
+            _ => false,
+        };
+        let (old, export) = match self.served.namespace(nqn, id) {
+            None => return Ok(Next::Load),
+            Some((old, None)) => return self.offline_namespace(nqn, old, wanted, is_rechecked),
+            Some((old, Some(export))) => (old, export),
+        };
+        let medium = self.target.and_then(|target| target.medium(nqn, id));
+        let is_moved = wanted.path() != old.path();
+        // A daemon that has dropped root may be unable to see the path.
+        let is_visible = || wanted.path().is_none_or(|path| path.try_exists().is_ok());
+        if (is_moved || is_rechecked && is_visible())
+            && medium.as_ref().is_some_and(|medium| !leads_to(wanted, medium))
+        {
+            let (old, new) = (old.label(), wanted.label());
+            ensure!(
+                !is_moved,
+                "it is {old}, and {new} is not the same drive. Remove it and add it again, or use \
+                 `farblockd adopt`"
+            );
+            self.loader.warnings.push(format!(
+                "{old} no longer leads to the drive that namespace {id} of {nqn} is served from, so \
+                 the next start will take that offline. Give it the path that the drive has now"
+            ));
+        }
+        immutable::check_namespace(old, export, wanted)?;
+        let mut export = export.clone();
+        (export.label, export.limits) = (wanted.label(), wanted.limits);
+        export.max_depth = wanted.max_depth;
+
+        let has_new_size = wanted.bytes() != old.bytes() || options.resize(nqn, id) == Some(true);
+        let sizing = Sizing {
+            asked: wanted.bytes().filter(|_| has_new_size),
+            follows: matches!(options.recheck, Recheck::Everything) && !wanted.is_shared(),
+            must_follow: options.resize(nqn, id) == Some(false),
+            may_shrink: options.flags.allow_shrink,
+        };
+        ensure!(
+            !(sizing.must_follow && wanted.is_shared()),
+            "another target can take it over, so its size must be configured. Give the new size"
+        );
+        let resize = sizing.plan(&mut export, medium.as_ref(), &mut self.loader.warnings)?;
+        self.plan.resizes.extend(resize);
+
+        let role = |config, namespace| self.served.role(config, nqn, namespace);
+        let was_active = role(&self.served.config, old) == Role::Active;
+        match (role(self.config, wanted), medium.is_some()) {
+            // Only `promote` and `demote` move such a drive, since they also decide who gets in.
+            _ if wanted.is_promotable => {}
+            (Role::Active, false) => return Ok(Next::TakeOver(export)),
+            (Role::Standby, true) if is_rechecked || was_active => {
+                self.plan.handed_over.push((nqn.clone(), id));
+            }
+            _ => {}
+        }
+        Ok(Next::Keep(export))
+    }
+
+    fn offline_namespace(
+        &mut self,
+        nqn: &Nqn,
+        old: &Namespace,
+        wanted: &Namespace,
+        is_rechecked: bool,
+    ) -> Result<Next> {
+        let (id, recheck) = (wanted.id, &self.options.recheck);
+        let outage = &self.served.offline[&(nqn.clone(), id)];
+        ensure!(self.options.resize(nqn, id).is_none(), "it is offline: {outage}");
+        let has_new_source =
+            self.options.adoption(nqn, id).is_some() || wanted.source != old.source;
+        let must_load = has_new_source || is_rechecked && matches!(recheck, Recheck::Group(_));
+        let is_edited = *wanted != Namespace { origin: wanted.origin.clone(), ..old.clone() };
+        let is_retried = match recheck {
+            Recheck::Drive { .. } | Recheck::Offline => true,
+            Recheck::Retry(names) => names.contains(&(nqn.clone(), id)),
+            _ => is_rechecked || is_edited,
+        };
+        let starts_on_standby = self.config.starts_on_standby(wanted);
+        if (must_load || is_retried) && !has_new_source && outage.last_copy().is_some() {
+            ensure!(!must_load || starts_on_standby, "it is offline: {outage}");
+            let warning = format!("namespace {id} of {nqn} is still offline: {outage}");
+            self.loader.warnings.push(warning);
+            return Ok(Next::StayOffline);
+        }
+        // Loading on standby opens no drive, so it would succeed and close the file that is kept.
+        let is_gone = || outage.kept.is_some() && !wanted.path().is_some_and(Path::exists);
+        Ok(if must_load {
+            Next::Load
+        } else if is_retried && !(starts_on_standby && is_gone()) {
+            Next::Retry
+        } else {
+            Next::StayOffline
+        })
+    }
+
+    fn stay_offline(&mut self, nqn: &Nqn, id: u32) {
+        let name = (nqn.clone(), id);
+        self.plan.offline.insert(name.clone(), self.served.offline[&name].clone());
+    }
+
+    /// Loads the drive of a namespace. Gives `None` if the namespace is to be offline.
+    fn load(
+        &mut self,
+        nqn: &Nqn,
+        wanted: &Namespace,
+        next: Next,
+    ) -> Result<Option<NamespaceExport>> {
+        let (id, flags) = (wanted.id, self.options.flags);
+        let is_late = self.loader.retry_deadline.is_some_and(|deadline| Instant::now() > deadline);
+        if matches!(next, Next::Retry) && (self.served.has_dropped_root || is_late) {
+            self.stay_offline(nqn, id);
+            return Ok(None);
+        }
+        self.served.require_root("add a namespace")?;
+        let role = self.served.role(self.config, nqn, wanted);
+        ensure!(
+            !(flags.init && wanted.is_promotable && role == Role::Standby),
+            "{nqn} is on standby, so nothing can be set up here. Add namespace {id} on the active \
+             target first, and then here without --init"
+        );
+        let request = LoadRequest {
+            adoption: self.options.adoption(nqn, id),
+            may_shrink: flags.allow_shrink,
+            // A takeover is of a volume that is served already, and must not be held up.
+            overrides_grants: flags.force || matches!(next, Next::TakeOver(_)),
+            ..LoadRequest::new(nqn, wanted)
+        };
+        if let Next::TakeOver(export) = next {
+            let storage = self.loader.take_over(request, false)?.storage;
+            self.plan.taken_over.push((nqn.clone(), id, storage));
+            return Ok(Some(export));
+        }
+        let loaded = match (role, &self.options.recheck) {
+            (Role::Standby, _) => self.loader.stand_by(request),
+            _ if wanted.is_promotable => self.loader.take_over(request, flags.init),
+            (_, Recheck::Start { keep_identifiers: true, .. }) => self.open_or_adopt(request),
+            _ => self.loader.open(request),
+        };
+        let name = (nqn.clone(), id);
+        let outage = match (loaded, next, &self.options.recheck) {
+            (Err(error), Next::Retry, _) => {
+                let outage = self.served.offline[&name].after(&error);
+                let warning = format!("namespace {id} of {nqn} is still offline: {outage}");
+                self.loader.warnings.push(warning);
+                outage
+            }
+            (Err(error), _, Recheck::Start { is_strict: false, .. }) => {
+                let outage = self.loader.outage(nqn, wanted, &error);
+                let reason = &outage.reason;
+                error!(subsystem = %nqn, namespace = id, reason, "namespace {id} of {nqn} is offline: {reason}");
+                outage
+            }
+            (loaded, ..) => return loaded.map(Some),
+        };
+        self.plan.offline.insert(name, outage);
+        Ok(None)
+    }
+
+    /// `serve --keep-identifiers` stands for `farblockd adopt` of each drive that needs it.
+    fn open_or_adopt(&mut self, request: LoadRequest<'_>) -> Result<NamespaceExport> {
+        let adoption = Some(Adoption { keep_identifiers: true, reset_reservations: false });
+        let adopted = LoadRequest { adoption, may_shrink: true, ..request };
+        if self.config.file.is_none() {
+            return self.loader.open(adopted).or_else(|_| self.loader.open(request));
+        }
+        // With a file, the flag names no drive. Device names can swap at any boot, so a device
+        // is adopted only if it is the recorded one.
+        let is_file = request.wanted.path().is_some_and(Path::is_file);
+        match self.loader.open(request) {
+            Err(error) if is_file || error.is::<ContentsChanged>() => {
+                self.loader.open(adopted).or(Err(error))
+            }
+            loaded => loaded,
+        }
+    }
+}

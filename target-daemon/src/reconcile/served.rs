@@ -1,0 +1,171 @@
+//! A configuration, and what the daemon has made of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use farblock_fabric::Endpoint;
+use farblock_nvme::Nqn;
+use farblock_target_api::status::Role;
+use farblock_target_api::{Error, ErrorCode, Item};
+use farblock_target_core::export::{Absence, NamespaceExport, SubsystemExport};
+
+use super::load::{Offline, Outage};
+use super::referrals::Referrals;
+use crate::config::{Config, Namespace, Subsystem};
+use crate::state::{State, UsedIds};
+
+/// A change never edits the current value, but publishes a new one.
+#[derive(Clone, Default)]
+pub struct Served {
+    pub config: Config,
+    /// Where each listener of `config` is bound.
+    pub endpoints: Vec<Vec<Endpoint>>,
+    /// The export of each subsystem of `config`, without storage, which only the target holds.
+    pub exports: Vec<SubsystemExport>,
+    pub offline: Offline,
+    pub referrals: Referrals,
+    /// The promotable subsystems that are active. This is never saved.
+    pub promoted: BTreeSet<Nqn>,
+    /// The namespace IDs that each subsystem has or has had.
+    pub used_ids: BTreeMap<Nqn, UsedIds>,
+    pub has_dropped_root: bool,
+}
+
+impl Served {
+    /// What a daemon with the top-level settings of `config` serves before it has started.
+    pub fn nothing(config: &Config) -> Self {
+        Self { config: Config { subsystems: Vec::new(), ..config.clone() }, ..Self::default() }
+    }
+
+    /// What is served after a change to `config`, which has been planned as `exports`.
+    /// The caller fills in the endpoints, the offline namespaces and the referrals.
+    pub fn after(&self, config: &Config, exports: &[SubsystemExport], state: &State) -> Self {
+        let mut exports = exports.to_vec();
+        exports.iter_mut().flat_map(|it| &mut it.namespaces).for_each(|it| it.storage = None);
+        let promoted = self.promoted.iter().filter(|nqn| config.subsystem(nqn).is_some());
+        Self {
+            config: config.clone(),
+            promoted: promoted.cloned().collect(),
+            used_ids: exports.iter().map(|it| (it.nqn.clone(), state.used_ids(&it.nqn))).collect(),
+            exports,
+            has_dropped_root: self.has_dropped_root,
+            ..Self::default()
+        }
+    }
+
+    /// Whether this target should have the drive of a namespace under `config`, or leave it to
+    /// another. This covers both kinds of standby: a promotable subsystem that is not promoted,
+    /// and shared reservations in an ANA group that is inaccessible at every listener.
+    pub fn role(&self, config: &Config, nqn: &Nqn, namespace: &Namespace) -> Role {
+        let is_standby = config.starts_on_standby(namespace) && !self.promoted.contains(nqn);
+        if is_standby { Role::Standby } else { Role::Active }
+    }
+
+    /// Refuses to do `task`, such as "add a namespace", if the daemon has dropped root.
+    pub fn require_root(&self, task: &str) -> Result<()> {
+        ensure!(
+            !self.has_dropped_root,
+            ErrorCode::RootDropped.with(format!(
+                "the daemon has dropped root, so it cannot {task}. Edit its configuration, and \
+                 restart it"
+            ))
+        );
+        Ok(())
+    }
+
+    /// Everything that hosts are to see, including the offline namespaces that they know.
+    pub fn visible_exports(&self) -> Vec<SubsystemExport> {
+        self.with_offline(self.exports.clone())
+    }
+
+    /// Adds the offline namespaces that hosts know to `exports`, which is in the order of `config`.
+    pub fn with_offline(&self, mut exports: Vec<SubsystemExport>) -> Vec<SubsystemExport> {
+        // The drive of an offline namespace may now be served under another NSID.
+        let mut uuids = BTreeSet::from_iter(self.online().map(|(_, it)| it.uuid));
+        for ((nqn, _), outage) in &self.offline {
+            let known = outage.known.clone().filter(|it| uuids.insert(it.uuid));
+            if let Some((mut known, position)) = known.zip(self.position(nqn)) {
+                known.absence =
+                    if outage.has_timed_out { Absence::Failed } else { Absence::Offline };
+                exports[position].namespaces.push(known);
+            }
+        }
+        exports
+    }
+
+    /// The namespaces that are not offline.
+    pub fn online(&self) -> impl Iterator<Item = (&Nqn, &NamespaceExport)> {
+        self.exports.iter().flat_map(|it| it.namespaces.iter().map(move |export| (&it.nqn, export)))
+    }
+
+    /// A copy in which one more namespace is offline.
+    pub fn without(&self, nqn: &Nqn, id: u32, outage: Outage) -> Self {
+        let mut new = self.clone();
+        new.offline.insert((nqn.clone(), id), outage);
+        let own = new.exports.iter_mut().filter(|it| it.nqn == *nqn);
+        own.for_each(|it| it.namespaces.retain(|it| it.id != id));
+        new
+    }
+
+    /// A copy in which the offline namespaces among `exports` are back, without their storage.
+    pub fn with_returned(&self, nqn: &Nqn, exports: &[NamespaceExport]) -> Self {
+        let mut new = self.clone();
+        for export in exports {
+            if new.offline.remove(&(nqn.clone(), export.id)).is_some()
+                && let Some(position) = self.position(nqn)
+            {
+                let mut export = export.clone();
+                export.storage = None;
+                new.exports[position].namespaces.push(export);
+            }
+        }
+        new
+    }
+
+    /// What hosts have been shown while the namespace that comes back as `export` was offline.
+    pub fn placeholder(&self, nqn: &Nqn, export: &NamespaceExport) -> Option<&NamespaceExport> {
+        let known = self.offline.get(&(nqn.clone(), export.id))?.known.as_ref();
+        known.filter(|it| it.uuid == export.uuid)
+    }
+
+    /// Whether an offline namespace comes back so changed that hosts must see it removed and added.
+    pub fn returns_changed(&self, nqn: &Nqn, export: &NamespaceExport) -> bool {
+        let fixed = |it: &NamespaceExport| {
+            (it.nguid, it.geometry.block_bytes, it.read_only, it.write_cache, it.ana_group)
+        };
+        self.placeholder(nqn, export).is_some_and(|known| fixed(known) != fixed(export))
+    }
+
+    /// An NSID for a new namespace, which no host can mistake for an earlier namespace's.
+    pub fn unused_id(&self, nqn: &Nqn) -> Result<u32> {
+        let (_, subsystem) = self.named(nqn)?;
+        let mut used = self.used_ids[nqn].clone();
+        // A host that is still granted an NSID would get the new namespace.
+        used.add(subsystem.granted_ids().map(|it| it.1));
+        used.unused().with_context(|| {
+            format!("{nqn} has used every namespace ID. Choose a free one with --id")
+        })
+    }
+
+    pub fn position(&self, nqn: &Nqn) -> Option<usize> {
+        self.exports.iter().position(|it| it.nqn == *nqn)
+    }
+
+    /// The position and configuration of a subsystem that a call names.
+    pub fn named(&self, nqn: &Nqn) -> Result<(usize, &Subsystem)> {
+        let missing = || Error::not_found(&Item::Subsystem(nqn.clone()));
+        let position = self.position(nqn).ok_or_else(missing)?;
+        Ok((position, &self.config.subsystems[position]))
+    }
+
+    pub fn export(&self, nqn: &Nqn) -> Option<&SubsystemExport> {
+        Some(&self.exports[self.position(nqn)?])
+    }
+
+    /// A namespace as it is configured, and as it is served unless it is offline.
+    pub fn namespace(&self, nqn: &Nqn, id: u32) -> Option<(&Namespace, Option<&NamespaceExport>)> {
+        let position = self.position(nqn)?;
+        let export = self.exports[position].namespaces.iter().find(|it| it.id == id);
+        Some((self.config.subsystems[position].namespace(id)?, export))
+    }
+}

@@ -1,0 +1,148 @@
+//! Starting the target, which is planned as a change from nothing, and checking that it would start.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, bail, ensure};
+use arc_swap::ArcSwap;
+use farblock_target_core::{Settings, Target};
+use tracing::warn;
+
+use super::load::{ContentsChanged, Loader, intent_log};
+use super::options::Recheck;
+use super::plan::{Plan, plan};
+use super::referrals::Referrals;
+use super::served::Served;
+use super::{Reconciler, watch};
+use crate::config::Config;
+use crate::state::{Folder, State};
+use crate::{drive, metrics, privileges};
+
+/// Makes the checks of a start, and changes nothing. Drives that are held by the daemon on the
+/// same state folder count as free.
+pub fn check(config: &Config) -> Result<()> {
+    check_machine(config)?;
+    let mut loader = Loader::inspecting(config)?;
+    loader.is_successor = true;
+    intent_log::simulate_recovery(config, &config.locations.state_dir()?, &mut loader.state)?;
+    let planned = plan_start(&mut loader, true, false);
+    loader.log_warnings();
+    planned.map(drop)
+}
+
+/// Refuses what a start without a configuration file would, before anything is locked or created.
+pub fn inspect(config: &Config, keep_identifiers: bool) -> Result<()> {
+    match plan_start(&mut Loader::inspecting(config)?, true, keep_identifiers) {
+        // The start refuses this too, and must get far enough to record a truncation.
+        Err(error) if error.is::<ContentsChanged>() => Ok(()),
+        planned => planned.map(drop),
+    }
+}
+
+/// Refuses cores, a user or listener names that this machine lacks.
+pub fn check_machine(config: &Config) -> Result<()> {
+    let allowed = farblock_fabric::cores::allowed()?;
+    if let Some(core) = config.cores.iter().find(|core| !allowed.contains(core)) {
+        bail!("cores: this process may not run on core {core}. Remove it");
+    }
+    privileges::find_user(config)?;
+    config.listeners.iter().try_for_each(|(listener, _)| Ok(listener.resolve().map(drop)?))
+}
+
+pub(super) fn plan_start(
+    loader: &mut Loader<'_>,
+    is_strict: bool,
+    keep_identifiers: bool,
+) -> Result<Plan> {
+    for damage in loader.state.damage() {
+        ensure!(!is_strict, damage);
+        warn!("{damage}");
+    }
+    if loader.config.subsystems.is_empty() {
+        let advice = "Add a [[subsystem]], or run `farblockd subsystem add`";
+        loader.warnings.push(format!("there is nothing to serve yet. {advice}"));
+    }
+    let options = Recheck::Start { is_strict, keep_identifiers }.into();
+    plan(&Served::nothing(loader.config), None, &options, loader)
+}
+
+/// A start that has locked its drives and saved their identifiers. Dropping it undoes that.
+pub struct Loaded<'a> {
+    loader: Loader<'a>,
+    folder: &'a Arc<Folder>,
+    plan: Plan,
+}
+
+impl<'a> Loaded<'a> {
+    /// Loads `config`, which may wait for drives. If the state cannot be saved, only the namespaces
+    /// that are on record already are loaded.
+    pub fn new(
+        config: &'a Config,
+        folder: &'a Arc<Folder>,
+        keep_identifiers: bool,
+    ) -> Result<Self> {
+        intent_log::recover(config, folder)?;
+        let mut save_failure = None;
+        loop {
+            let mut loader = Loader::locking(config, folder, drive::PATIENCE)?;
+            loader.save_failure = save_failure.take();
+            // Without a file, no reload could mend a namespace later.
+            let plan = plan_start(&mut loader, config.file.is_none(), keep_identifiers)?;
+            if config.file.is_some() {
+                loader.state.retire_all_but(config);
+            }
+            loader.log_warnings();
+            if let Err(error) = loader.save() {
+                warn!("{error:#}");
+                // The second pass refuses new identifiers, so there is no third.
+                if loader.has_new_identifiers {
+                    save_failure = Some(format!("{error:#}"));
+                    continue;
+                }
+            }
+            return Ok(Self { loader, folder, plan });
+        }
+    }
+
+    /// Drops root if the configuration says so, starts the target, and lets hosts connect.
+    pub fn start(self, metrics: metrics::Socket) -> Result<Arc<Reconciler>> {
+        let Self { mut loader, folder, plan } = self;
+        let config = loader.config;
+        let mut settings = Settings::default();
+        settings.cores = config.cores.clone();
+        settings.buffer_memory = config.buffer_memory;
+        settings.max_connections = config.max_connections;
+        settings.max_host_connections = config.max_host_connections;
+        settings.host_timeout = config.host_timeout;
+        settings.drive_timeout = config.drive_timeout;
+        settings.identity = folder.identity()?;
+        settings.id_history = folder.id_history();
+        let state = config.user.as_ref().map(|_| State::read(folder.path())).transpose()?;
+        let has_dropped_root = privileges::drop_root(config)?;
+
+        let mut served = Served::nothing(config).after(config, &plan.exports, &loader.state);
+        served.offline = plan.offline;
+        served.has_dropped_root = has_dropped_root;
+        served.referrals =
+            Referrals::default().resolve(&config.referrals, true, &mut loader.warnings);
+        loader.log_warnings();
+        let target = Target::start(served.with_offline(plan.exports), settings)?;
+        target.refer(&served.referrals.endpoints());
+        let listeners = target.bind(&config.listeners, &[])?;
+        loader.finish();
+        served.endpoints = listeners.endpoints().into();
+        listeners.open()?;
+
+        let reconciler = Arc::new(Reconciler {
+            target,
+            metrics,
+            folder: folder.clone(),
+            cached_state: state.filter(|_| has_dropped_root),
+            served: ArcSwap::from_pointee(served),
+            pair_access: Default::default(),
+            change_lock: Mutex::default(),
+            reload_error: Mutex::default(),
+        });
+        watch::start(&reconciler).context("cannot start a thread")?;
+        Ok(reconciler)
+    }
+}

@@ -1,0 +1,212 @@
+//! Gathering the status.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use farblock_nvme::Nqn;
+use farblock_target_api::status::{
+    Caps, Controller, Counters, Grant, Host, Latency, Listener, Namespace, Queue, Referral,
+    Registrant, Reservations, Role, Status, Subsystem,
+};
+use farblock_target_core::export::{Access, Limits, NamespaceExport, SubsystemExport, WriteCache};
+use farblock_target_core::{Address, ControllerInfo, Endpoint, ReservationInfo};
+use uuid::Uuid;
+
+use super::Reconciler;
+use super::served::Served;
+use crate::{config, drive, metrics};
+
+impl Reconciler {
+    pub(super) fn report(&self) -> Status {
+        let (served, mut controllers) = (self.served(), self.target.controllers());
+        controllers.sort_by_key(|controller| controller.id);
+        let mut by_subsystem = BTreeMap::<_, Vec<_>>::new();
+        controllers.iter().for_each(|it| by_subsystem.entry(&it.subsystem).or_default().push(it));
+        let subsystem = |(wanted, export): (_, &SubsystemExport)| {
+            let own = by_subsystem.get(&export.nqn).map_or(&[][..], Vec::as_slice);
+            self.report_subsystem(&served, (wanted, export), own)
+        };
+        let groups = BTreeSet::from_iter(served.config.namespaces().map(|it| it.ana_group));
+        let bound = served.config.listeners.iter().zip(&served.endpoints);
+        let bound = bound.flat_map(|((address, _), own)| own.iter().map(move |it| (address, it)));
+        let listener = |(configured, endpoint): (&Address, &Endpoint)| {
+            let state =
+                |&group: &u32| Some((group, self.target.ana_state(*endpoint, group)?.to_string()));
+            Listener {
+                address: endpoint.to_string(),
+                configured: configured.to_string(),
+                ana: groups.iter().filter_map(state).collect(),
+            }
+        };
+        Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            config: served.config.file.as_ref().map(|file| file.display().to_string()),
+            reload_error: self.reload_error.lock().unwrap().clone(),
+            metrics_address: metrics::address(&self.metrics),
+            drives: drive::health::report(),
+            latency_bounds_us: farblock_target_core::Latency::bounds()
+                .map(|it| it.as_micros() as u64)
+                .collect(),
+            listeners: bound.map(listener).collect(),
+            referrals: served.referrals.0.iter().map(referral).collect(),
+            subsystems: served
+                .config
+                .subsystems
+                .iter()
+                .zip(&served.exports)
+                .map(subsystem)
+                .collect(),
+        }
+    }
+
+    fn report_subsystem(
+        &self,
+        served: &Served,
+        (wanted, export): (&config::Subsystem, &SubsystemExport),
+        controllers: &[&ControllerInfo],
+    ) -> Subsystem {
+        let (nqn, limits) = (&export.nqn, &export.host_limits);
+        let online = BTreeMap::from_iter(export.namespaces.iter().map(|it| (it.id, it)));
+        let namespace = |it: &config::Namespace| {
+            self.report_namespace(served, nqn, (it, online.get(&it.id).copied()))
+        };
+        let mut namespaces = Vec::from_iter(wanted.namespaces.iter().map(namespace));
+        namespaces.sort_by_key(|it| it.id);
+        // If several controllers share a host ID, the first gives the host's NQN.
+        let names = BTreeMap::from_iter(controllers.iter().rev().map(|it| (it.host_id, &it.host)));
+        let reservations = namespaces.iter_mut().flat_map(|it| &mut it.reservations);
+        for registrant in reservations.flat_map(|it| &mut it.registrants) {
+            registrant.host_nqn = names.get(&registrant.host_id).map(ToString::to_string);
+        }
+        let host = |(host, own): (Nqn, _)| Host {
+            nqn: host.to_string(),
+            caps: caps(limits.of(&host)),
+            counters: counters(own),
+        };
+        let grant = |(host, it): (&Nqn, &config::Grant)| {
+            let files = it.key_files.as_ref();
+            let grant = Grant {
+                key_file: files.map(|it| it.host.display().to_string()),
+                controller_key_file: files
+                    .and_then(|it| Some(it.controller.as_ref()?.display().to_string())),
+                key_error: export.grants[host].suspended.clone(),
+                namespaces: it.namespaces.clone(),
+                read_only: it.read_only,
+            };
+            (host.to_string(), grant)
+        };
+        Subsystem {
+            nqn: nqn.to_string(),
+            serial: export.serial.clone(),
+            role: wanted
+                .is_promotable
+                .then(|| if served.promoted.contains(nqn) { Role::Active } else { Role::Standby }),
+            allow_any_host: export.access == Access::AnyHost,
+            hosts: match &export.access {
+                Access::AnyHost => Vec::new(),
+                Access::Hosts(hosts) => hosts.iter().map(ToString::to_string).collect(),
+            },
+            each_host_limits: caps(limits.each),
+            host_limits: limits
+                .own
+                .keys()
+                .map(|it| (it.to_string(), caps(limits.of(it))))
+                .collect(),
+            grants: wanted.grants.iter().map(grant).collect(),
+            namespaces,
+            connected_hosts: self.target.host_counters(nqn).into_iter().map(host).collect(),
+            controllers: controllers.iter().copied().map(controller).collect(),
+            withheld: self.withheld(export),
+        }
+    }
+
+    pub(super) fn report_namespace(
+        &self,
+        served: &Served,
+        nqn: &Nqn,
+        (wanted, export): (&config::Namespace, Option<&NamespaceExport>),
+    ) -> Namespace {
+        let id = wanted.id;
+        Namespace {
+            id,
+            path: wanted.label(),
+            offline: served.offline.get(&(nqn.clone(), id)).map(ToString::to_string),
+            uuid: export.map(|it| it.uuid),
+            nguid: export
+                .filter(|it| it.nguid != [0; 16])
+                .map(|it| Uuid::from_bytes(it.nguid).simple().to_string()),
+            size_bytes: export.map_or(0, |it| it.geometry.bytes()),
+            block_size: export.map_or(0, |it| it.geometry.block_bytes),
+            read_only: wanted.read_only,
+            write_cache: if wanted.write_cache == WriteCache::Back { "back" } else { "through" }
+                .to_owned(),
+            ana_group: wanted.ana_group,
+            drives: self.target.drives(nqn, id),
+            active: self.target.is_active(nqn, id),
+            caps: caps(wanted.limits),
+            max_depth: wanted.max_depth.get(),
+            reservations: self.target.reservations(nqn, id).map(reservations),
+            counters: counters(self.target.counters(nqn, id).unwrap_or_default()),
+        }
+    }
+}
+
+fn referral((configured, endpoints): &(Address, Vec<Endpoint>)) -> Referral {
+    Referral {
+        configured: configured.to_string(),
+        addresses: endpoints.iter().map(ToString::to_string).collect(),
+    }
+}
+
+fn controller(it: &ControllerInfo) -> Controller {
+    Controller {
+        id: it.id,
+        host_nqn: it.host.to_string(),
+        host_id: it.host_id,
+        authenticated: it.is_authenticated,
+        transport: it.peer.transport.to_string(),
+        peer: it.peer.socket.to_string(),
+        listener: it.listener.to_string(),
+        io_queues: it.io_queues,
+        queues: it.queues.iter().map(|it| Queue { id: it.id, core: it.core }).collect(),
+    }
+}
+
+fn reservations(it: ReservationInfo) -> Reservations {
+    let registrant = |it: farblock_target_core::Registrant| Registrant {
+        host_id: it.host_id,
+        host_nqn: None,
+        key: format!("{:#x}", it.key),
+        holder: it.is_holder,
+    };
+    let registrants = it.registrants.into_iter().map(registrant).collect();
+    Reservations {
+        kind: it.kind,
+        generation: it.generation,
+        persistent: it.persistent,
+        registrants,
+    }
+}
+
+pub fn caps(limits: Limits) -> Caps {
+    Caps { max_iops: limits.iops, max_bandwidth: limits.bytes_per_second }
+}
+
+fn counters(counters: farblock_target_core::Counters) -> Counters {
+    Counters {
+        reads: counters.reads,
+        writes: counters.writes,
+        bytes_read: counters.bytes_read,
+        bytes_written: counters.bytes_written,
+        media_errors: counters.media_errors,
+        read_latency: latency(counters.read_latency),
+        write_latency: latency(counters.write_latency),
+    }
+}
+
+fn latency(latency: farblock_target_core::Latency) -> Latency {
+    let used = latency.counts().iter().rposition(|&count| count > 0).map_or(0, |last| last + 1);
+    Latency {
+        counts: latency.counts()[..used].into(),
+        total_us: latency.total().as_micros() as u64,
+    }
+}

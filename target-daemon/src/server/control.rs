@@ -1,0 +1,127 @@
+//! Answering the calls of the control API.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use farblock_fabric::Size;
+use farblock_target_api::routes::{self, Call};
+use farblock_target_api::status::Host;
+use farblock_target_api::{CHANGE_TIMEOUT, Error, ErrorCode, Item, Nqn, REQUEST_TIMEOUT, Status};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, HeaderValue};
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::http::{self, Response};
+use super::service::{ChangeQueue, Service, parse_address};
+
+pub(super) const MAX_BODY_BYTES: usize = 64 << 10;
+const MAX_CLIENTS: usize = 1024;
+
+/// Answers clients until the future is dropped. `clients` then holds the open connections.
+pub async fn serve(
+    listener: UnixListener,
+    clients: &mut JoinSet<()>,
+    queue: Arc<ChangeQueue<impl Service>>,
+) -> Infallible {
+    loop {
+        let serve = |(stream, _)| serve_client(stream, queue.clone());
+        let error = http::accept_all(|| listener.accept(), clients, MAX_CLIENTS, serve).await;
+        warn!("cannot accept on the control socket: {error}");
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// A client that stalls or sends nonsense loses only its own connection.
+async fn serve_client(stream: UnixStream, queue: Arc<ChangeQueue<impl Service>>) {
+    let is_changing = AtomicBool::new(false);
+    let service = service_fn(|request| {
+        let answer = answer(request, &queue, &is_changing);
+        async { Ok::<_, Infallible>(answer.await.unwrap_or_else(|error| error_response(&error))) }
+    });
+    let mut connection = pin!(http::connection(stream, service));
+    if timeout(REQUEST_TIMEOUT, &mut connection).await.is_err() && is_changing.load(Relaxed) {
+        _ = timeout(CHANGE_TIMEOUT, connection).await;
+    }
+}
+
+async fn answer(
+    request: Request<Incoming>,
+    queue: &ChangeQueue<impl Service>,
+    is_changing: &AtomicBool,
+) -> Result<Response, Error> {
+    let (head, body) = request.into_parts();
+    let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|error| {
+        ErrorCode::InvalidRequest.with(match error.is::<LengthLimitError>() {
+            true => format!(
+                "the body is over the limit of {}. Make so large a change in the file, and reload",
+                Size(MAX_BODY_BYTES as u64)
+            ),
+            false => format!("cannot read the body: {error}"),
+        })
+    })?;
+    Ok(match routes::decode(&head.method, &head.uri, &body.to_bytes())? {
+        Call::Status => json_response(StatusCode::OK, &queue.service.status()),
+        Call::Show(item) => {
+            json_response(StatusCode::OK, &status_of(&item, &queue.service.status())?)
+        }
+        Call::Change(change) => {
+            is_changing.store(true, Relaxed);
+            json_response(StatusCode::OK, &queue.change(change).await?)
+        }
+        Call::WrongMethod(methods) => {
+            let error = ErrorCode::MethodNotAllowed.with(format!("this path takes {methods}"));
+            let mut response = error_response(&error);
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static(methods));
+            response
+        }
+    })
+}
+
+/// The part of the status that describes one item.
+fn status_of(item: &Item, status: &Status) -> Result<Value, Error> {
+    let subsystem = |nqn: &Nqn| status.subsystems.iter().find(|it| it.nqn == nqn.as_str());
+    let found = match item {
+        Item::Listener(address) => {
+            let address = parse_address(address)?.to_string();
+            let mut listeners = status.listeners.iter();
+            json!(listeners.find(|it| it.address == address || it.configured == address))
+        }
+        Item::Referral(address) => {
+            let address = parse_address(address)?.to_string();
+            json!(status.referrals.iter().find(|it| it.configured == address))
+        }
+        Item::Subsystem(nqn) => json!(subsystem(nqn)),
+        Item::Namespace(nqn, nsid) => {
+            json!(subsystem(nqn).and_then(|it| it.namespaces.iter().find(|it| it.id == *nsid)))
+        }
+        Item::Host(nqn, host) => json!(subsystem(nqn).and_then(|subsystem| {
+            let nqn = subsystem.hosts.iter().find(|it| *it == host.as_str())?.clone();
+            let caps = *subsystem.host_limits.get(&nqn).unwrap_or(&subsystem.each_host_limits);
+            let connected = subsystem.connected_hosts.iter().find(|it| it.nqn == nqn).cloned();
+            Some(connected.unwrap_or(Host { nqn, caps, ..Host::default() }))
+        })),
+    };
+    if found.is_null() { Err(Error::not_found(item)) } else { Ok(found) }
+}
+
+fn error_response(error: &Error) -> Response {
+    let status = StatusCode::from_u16(error.code.http_status()).expect("it has three digits");
+    json_response(status, error)
+}
+
+fn json_response(status: StatusCode, body: &impl Serialize) -> Response {
+    let json = serde_json::to_string_pretty(body).expect("every key is text");
+    http::response(status, "application/json", json + "\n")
+}

@@ -1,0 +1,45 @@
+//! What the servers need from the daemon.
+
+use std::sync::Arc;
+
+use farblock_fabric::Address;
+use farblock_target_api::{Change, Error, ErrorCode, Outcome, Status};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+pub trait Service: Send + Sync + 'static {
+    /// This never waits for a change or a drive.
+    fn status(&self) -> Status;
+
+    /// This may block. [`ChangeQueue`] makes one such call at a time.
+    fn change(&self, change: &Change) -> Result<Outcome, Error>;
+}
+
+/// Gives changes to a service one at a time, in the order in which they came.
+pub struct ChangeQueue<S> {
+    pub service: Arc<S>,
+    lock: Arc<Mutex<()>>,
+}
+
+impl<S: Service> ChangeQueue<S> {
+    pub fn new(service: Arc<S>) -> Arc<Self> {
+        Arc::new(Self { service, lock: Arc::default() })
+    }
+
+    /// If the future is dropped, a change that has begun is finished, and any other is not made.
+    pub async fn change(&self, change: Change) -> Result<Outcome, Error> {
+        let guard = self.lock.clone().lock_owned().await;
+        let service = self.service.clone();
+        let task = spawn_blocking(move || {
+            let outcome = service.change(&change);
+            drop((service, guard));
+            outcome
+        });
+        task.await.map_err(Error::unfinished)?
+    }
+}
+
+/// Reads the address by which a call names a listener or a referral.
+pub fn parse_address(text: &str) -> Result<Address, Error> {
+    text.parse().map_err(|error| ErrorCode::InvalidRequest.with(error))
+}

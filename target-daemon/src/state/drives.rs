@@ -1,0 +1,408 @@
+//! Which identifiers a drive gets.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use farblock_fabric::Size;
+use farblock_nvme::Nqn;
+use farblock_target_api::Adoption;
+use farblock_target_core::export::NamespaceExport;
+use uuid::Uuid;
+
+use super::{DriveRecord, State};
+use crate::config::Namespace;
+use crate::drive::{BLOCK_BYTES, Facts};
+use crate::sys::quoted;
+
+/// How hosts see a namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub uuid: Uuid,
+    pub nguid: Uuid,
+    pub block_bytes: u32,
+}
+
+/// A namespace that is to be loaded, and what the operator allows for it.
+#[derive(Clone, Copy)]
+pub struct LoadRequest<'a> {
+    pub nqn: &'a Nqn,
+    pub wanted: &'a Namespace,
+    pub adoption: Option<Adoption>,
+    pub may_shrink: bool,
+    /// It may have an NSID that a host is still granted for another volume.
+    pub overrides_grants: bool,
+}
+
+/// How a drive matches the records, and what [`State::record_drive`] is to record of it.
+pub struct DriveMatch {
+    pub identity: Identity,
+    /// The drive has been served with this UUID, and so must have reservations somewhere.
+    pub is_known: bool,
+    /// The drive has left the configuration since, so `farblockd adopt` may have no namespace to
+    /// name.
+    pub was_retired: bool,
+    /// The drive has a record, with this UUID or another.
+    pub is_recorded: bool,
+    /// This is the drive that the namespace last had.
+    pub has_stayed: bool,
+    /// The drive was this same namespace when it left the configuration.
+    pub has_returned: bool,
+    /// The identifiers are new, and would be lost without a save.
+    pub is_new: bool,
+    /// The size that was last served, if hosts may still remember the drive.
+    pub recorded_bytes: Option<u64>,
+    pub file: PathBuf,
+    record: DriveRecord,
+}
+
+impl<'a> LoadRequest<'a> {
+    pub fn new(nqn: &'a Nqn, wanted: &'a Namespace) -> Self {
+        Self { nqn, wanted, adoption: None, may_shrink: false, overrides_grants: false }
+    }
+
+    /// Whether `farblockd adopt` can name the namespace.
+    pub fn is_adoptable(&self) -> bool {
+        self.wanted.origin.is_some() && !self.wanted.is_promotable
+    }
+
+    pub fn adopt_command(&self, flags: &str) -> String {
+        format!("`farblockd adopt {} {}{flags}`", quoted(self.nqn.as_str()), self.wanted.id)
+    }
+
+    /// How the operator overrides the record in `file`.
+    fn remedy(&self, file: &Path) -> String {
+        match self.is_adoptable() {
+            true => format!("run {}", self.adopt_command("")),
+            false => format!("delete {}", file.display()),
+        }
+    }
+
+    pub fn keeps_identifiers(&self) -> bool {
+        self.adoption.is_some_and(|it| it.keep_identifiers)
+    }
+}
+
+impl State {
+    /// Accounts for a namespace that is served already.
+    pub fn keep(&mut self, export: &NamespaceExport) {
+        self.issue(export.uuid, Uuid::from_bytes(export.nguid));
+        if let Some((file, record)) = self.drives.iter_mut().find(|it| it.1.uuid == export.uuid) {
+            self.taken.insert(file.clone());
+            let now = DriveRecord {
+                path: export.label.clone(),
+                retired: false,
+                left: None,
+                size_bytes: export.geometry.bytes(),
+                ..record.clone()
+            };
+            if *record != now {
+                *record = now;
+                self.unsaved_drives.insert(file.clone());
+            }
+        }
+    }
+
+    /// The identity of a namespace in memory or on standby, which is recorded nowhere.
+    pub fn unrecorded(&mut self, wanted: &Namespace) -> Result<Identity> {
+        let uuid = wanted.uuid.unwrap_or_else(Uuid::new_v4);
+        let block_bytes = wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start());
+        let identity =
+            Identity { uuid, nguid: wanted.nguid.unwrap_or(nguid_of(uuid)), block_bytes };
+        // A standby has a record of its drive if it has been active before.
+        let own = self.with_uuid(uuid).filter(|_| wanted.is_shared());
+        self.check_identity(wanted, identity, own.map(|it| it.0))?;
+        self.issue(identity.uuid, identity.nguid);
+        Ok(identity)
+    }
+
+    /// Refuses to let an empty file take the place of a drive that has gone missing.
+    pub fn check_creation(&self, request: LoadRequest<'_>) -> Result<()> {
+        ensure!(
+            !request.keeps_identifiers(),
+            "it does not exist, and an empty file can't stand for the old data. Put the copy there"
+        );
+        match self.other_at(&request.wanted.label(), None) {
+            Some((file, _)) if request.adoption.is_none() => bail!(
+                "it was served before and is now missing. Mount its file system or put it back. \
+                 To start again with an empty file and new identifiers, {}",
+                request.remedy(file)
+            ),
+            _ => self.check_records(request, false),
+        }
+    }
+
+    /// Refuses a namespace whose identifiers may be in a damaged or missing record.
+    fn check_records(&self, request: LoadRequest<'_>, is_recognised: bool) -> Result<()> {
+        let LoadRequest { nqn, wanted, adoption, .. } = request;
+        if adoption.is_some() || !request.is_adoptable() {
+            return Ok(());
+        }
+        if let Some(fault) = self.damage.get(&self.subsystem_file(nqn)) {
+            bail!(
+                "{fault}. Restore it from a backup and reload. To go on with a new serial number, \
+                 run {}",
+                request.adopt_command("")
+            );
+        }
+        let previous = self.last_uuid(nqn, wanted.id);
+        if !is_recognised && previous.is_some_and(|uuid| self.with_uuid(uuid).is_none()) {
+            let drives = self.dir.join("drives");
+            let fault = self.damage.iter().find(|it| it.0.starts_with(&drives));
+            bail!(
+                "its record cannot be found{}. Restore {} from a backup and reload. If it is still \
+                 the same drive, you can run {} instead. Without that flag it gets new identifiers",
+                fault.map(|it| format!(": {}", it.1)).unwrap_or_default(),
+                drives.display(),
+                request.adopt_command(" --keep-identifiers")
+            );
+        }
+        Ok(())
+    }
+
+    /// Works out the identity of the drive that has `facts`, and changes nothing.
+    pub fn identify(&self, request: LoadRequest<'_>, facts: &Facts) -> Result<DriveMatch> {
+        let LoadRequest { nqn, wanted, adoption, .. } = request;
+        let (path, previous) = (wanted.label(), self.last_uuid(nqn, wanted.id));
+        let mut own = self.recognise(&path, facts);
+        let has_stayed = own.is_some_and(|(_, own)| Some(own.uuid) == previous);
+        self.check_records(request, own.is_some())?;
+        // A drive that stays in its namespace may have any path, since the operator has configured
+        // that.
+        if let Some((file, recorded)) = self.other_at(&path, own.map(|(file, _)| file))
+            && !has_stayed
+            && adoption.is_none()
+        {
+            let outcome = match wanted.is_promotable {
+                true => "",
+                false => {
+                    " and this one gets identifiers of its own. If it holds a copy of the data, \
+                     use --keep-identifiers"
+                }
+            };
+            bail!(
+                "it leads to a different drive than the recorded one: {:?}, not {:?}. Give the \
+                 path that the recorded drive has now. If that drive was replaced on purpose, \
+                 {}{outcome}",
+                facts.fingerprint.text,
+                recorded.fingerprint,
+                request.remedy(file)
+            );
+        }
+        let (mut wanted, mut former_path) = (wanted.clone(), None);
+        if request.keeps_identifiers() && !has_stayed {
+            if let Some((_, own)) = own {
+                bail!("it has identifiers of its own, from when it was served as {}", own.path);
+            }
+            let recorded = previous.and_then(|uuid| self.with_uuid(uuid));
+            own = recorded.or(self.other_at(&path, None)).filter(|it| !self.taken.contains(it.0));
+            wanted.uuid = wanted.uuid.or(previous);
+            ensure!(own.is_some() || wanted.uuid.is_some(), "it has had no identifiers to keep");
+            ensure!(
+                own.is_some() || wanted.block_bytes.is_some(),
+                "its block size is no longer on record. Give it the `block_size` that it had, and \
+                 reload first"
+            );
+            if let Some((_, old)) = own {
+                former_path = Some(old.path.clone()).filter(|old| *old != path);
+                ensure!(
+                    facts.bytes >= old.size_bytes || request.may_shrink,
+                    "it holds {}, so it is no whole copy of the {} that were served. If that is \
+                     meant, give --allow-shrink",
+                    Size(facts.bytes),
+                    Size(old.size_bytes)
+                );
+            }
+        }
+        let identity @ Identity { uuid, nguid, block_bytes: block_size } =
+            identity(&wanted, facts, own)?;
+        let new_file = || self.dir.join(format!("drives/{}.json", Uuid::new_v4()));
+        let file = own.map_or_else(new_file, |(file, _)| file.clone());
+        self.check_identity(&wanted, identity, Some(&file))?;
+        let is_known = own.map_or(Some(uuid) == previous, |(_, own)| own.uuid == uuid);
+        let was_retired = own.is_some_and(|(_, own)| own.retired);
+        let size_bytes = facts.bytes - facts.bytes % u64::from(block_size);
+        let fingerprint = facts.fingerprint.text.clone();
+        let own = own.map(|(_, own)| own);
+        let same = own.filter(|own| own.uuid == uuid && own.fingerprint == fingerprint);
+        let record = DriveRecord {
+            path,
+            fingerprint,
+            block_size,
+            uuid,
+            nguid,
+            retired: false,
+            left: None,
+            former_path,
+            size_bytes,
+        };
+        Ok(DriveMatch {
+            identity,
+            is_known,
+            was_retired,
+            is_recorded: own.is_some(),
+            has_stayed,
+            has_returned: own.is_some_and(|own| own.left == Some((nqn.to_string(), wanted.id))),
+            is_new: same.is_none_or(|own| own.nguid != nguid),
+            recorded_bytes: same.filter(|own| !own.retired).map(|own| own.size_bytes),
+            file,
+            record,
+        })
+    }
+
+    /// Records that a drive is now a namespace. Gives warnings for the operator.
+    pub fn record_drive(
+        &mut self,
+        request: LoadRequest<'_>,
+        DriveMatch { file, record, .. }: DriveMatch,
+    ) -> Vec<String> {
+        let (LoadRequest { nqn, wanted, .. }, DriveRecord { path, uuid, .. }) = (request, &record);
+        let (id, previous) = (wanted.id, self.last_uuid(nqn, wanted.id));
+        let (own, mut notes) = (self.drives.get(&file), Vec::new());
+        if let Some(own) = own.filter(|own| own.path != *path && record.former_path.is_none()) {
+            notes.push(format!("{path} is the drive that was served as {}", own.path));
+        }
+        if let Some(previous) =
+            own.map(|own| own.uuid).into_iter().chain(previous).find(|it| it != uuid)
+        {
+            notes.push(format!(
+                "namespace {id} of {nqn} is now {path} with UUID {uuid}, in place of {previous}. Hosts \
+                 will see a different disk, which has none of that one's reservations"
+            ));
+        }
+        if request.adoption.is_some() {
+            for (other, old) in &mut self.drives {
+                let is_displaced = old.path == *path;
+                old.retired |= is_displaced;
+                if old.former_path.take_if(|it| it == path).is_some() || is_displaced {
+                    self.unsaved_drives.insert(other.clone());
+                }
+            }
+        }
+        let mends = self.damage.remove(&self.subsystem_file(nqn)).is_some();
+        if let Some(subsystem) =
+            self.subsystems.get_mut(nqn).filter(|_| mends || previous != Some(*uuid))
+        {
+            subsystem.namespaces.insert(id.to_string(), *uuid);
+            self.unsaved_subsystems.insert(nqn.clone());
+        }
+        self.issue(record.uuid, record.nguid);
+        self.taken.insert(file.clone());
+        if self.drives.get(&file) != Some(&record) {
+            self.unsaved_drives.insert(file.clone());
+            self.drives.insert(file, record);
+        }
+        notes
+    }
+
+    /// The identity and size that a namespace last had, if its drive is on record.
+    pub fn last_identity(&self, nqn: &Nqn, id: u32) -> Option<(Identity, u64)> {
+        let (_, it) = self.with_uuid(self.last_uuid(nqn, id)?)?;
+        Some((
+            Identity { uuid: it.uuid, nguid: it.nguid, block_bytes: it.block_size },
+            it.size_bytes,
+        ))
+    }
+
+    /// Whether a drive that is on record is expected at `path`.
+    pub fn expects_drive_at(&self, path: &str) -> bool {
+        self.other_at(path, None).is_some()
+    }
+
+    fn with_uuid(&self, uuid: Uuid) -> Option<(&PathBuf, &DriveRecord)> {
+        self.drives.iter().find(|(_, record)| record.uuid == uuid)
+    }
+
+    /// A record other than `own_file` of a drive that is expected at `path`.
+    fn other_at(&self, path: &str, own_file: Option<&PathBuf>) -> Option<(&PathBuf, &DriveRecord)> {
+        let is_there = |it: &DriveRecord| {
+            it.path == path && !it.retired || it.former_path.as_deref() == Some(path)
+        };
+        self.drives.iter().find(|(file, it)| is_there(it) && Some(*file) != own_file)
+    }
+
+    /// The record of this drive, whatever path it has now.
+    fn recognise(&self, path: &str, facts: &Facts) -> Option<(&PathBuf, &DriveRecord)> {
+        let mut alike = self.drives.iter().filter(|(file, record)| {
+            record.fingerprint == facts.fingerprint.text && !self.taken.contains(*file)
+        });
+        // Snapshots and cheap enclosures repeat fingerprints. If a drive with the same fingerprint
+        // is still at the recorded path, that one keeps the record.
+        let moved_here = |record: &DriveRecord| match Facts::inspect(record.path.as_ref(), true) {
+            Ok(there) if there.fingerprint == facts.fingerprint => there.extent == facts.extent,
+            _ => facts.fingerprint.unique,
+        };
+        let in_place = alike.clone().find(|(_, record)| record.path == path);
+        in_place.or_else(|| alike.find(|(_, record)| moved_here(record)))
+    }
+
+    fn check_identity(
+        &self,
+        wanted: &Namespace,
+        identity: Identity,
+        own_file: Option<&PathBuf>,
+    ) -> Result<()> {
+        let Identity { uuid, nguid, .. } = identity;
+        let mut others = self.drives.iter().filter(|(file, _)| Some(*file) != own_file);
+        let is_alike = |it: &DriveRecord| it.uuid == uuid || it.nguid == nguid && !nguid.is_nil();
+        if let Some((file, other)) = others.find(|(_, it)| is_alike(it)) {
+            let adopt = if wanted.is_promotable {
+                ""
+            } else {
+                "use `farblockd adopt --keep-identifiers`, or "
+            };
+            bail!(
+                "its uuid or nguid belongs to a different drive, last served as {}. Give it \
+                 another. If the data was moved here on purpose, {adopt}delete {}",
+                other.path,
+                file.display()
+            );
+        }
+        self.check_unused("uuid", &uuid.to_string())?;
+        if nguid.is_nil() { Ok(()) } else { self.check_unused("nguid", &nguid.to_string()) }
+    }
+
+    fn issue(&mut self, uuid: Uuid, nguid: Uuid) {
+        self.issued.extend([("uuid", uuid.to_string()), ("nguid", nguid.to_string())]);
+    }
+}
+
+/// Each part of the identity is the configured one, or else the recorded one, or else new.
+fn identity(
+    wanted: &Namespace,
+    facts: &Facts,
+    own: Option<(&PathBuf, &DriveRecord)>,
+) -> Result<Identity> {
+    if let Some((file, DriveRecord { block_size, .. })) = own
+        && let Some(other) = wanted.block_bytes.filter(|wanted| wanted != block_size)
+    {
+        bail!(
+            "its recorded block size is {block_size}, not {other}, and what hosts have stored \
+             depends on it. Set block_size = {block_size}. To serve it as a new disk, delete {}",
+            file.display()
+        );
+    }
+    if let Some((file, DriveRecord { block_size, .. })) = own
+        && *block_size < facts.least_block_bytes
+    {
+        bail!(
+            "its recorded block size is {block_size}, but its own blocks now have {} bytes. Give \
+             it its old format back. To serve it as a new disk, delete {}",
+            facts.least_block_bytes,
+            file.display()
+        );
+    }
+    let own = own.map(|(_, own)| own);
+    let uuid = wanted.uuid.or(own.map(|own| own.uuid)).unwrap_or_else(Uuid::new_v4);
+    let recorded_nguid = own.filter(|own| own.uuid == uuid).map(|own| own.nguid);
+    let block_bytes = wanted.block_bytes.or(own.map(|own| own.block_size));
+    Ok(Identity {
+        uuid,
+        nguid: wanted.nguid.or(recorded_nguid).unwrap_or(nguid_of(uuid)),
+        block_bytes: block_bytes.unwrap_or(facts.least_block_bytes),
+    })
+}
+
+/// The NGUID is derived, so that configuring a UUID is enough to fix both identifiers.
+fn nguid_of(uuid: Uuid) -> Uuid {
+    Uuid::new_v5(&uuid, b"nguid")
+}

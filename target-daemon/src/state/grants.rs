@@ -1,0 +1,104 @@
+//! Keeping a grant that was made for one volume from passing to the next volume with that NSID.
+//!
+//! A grant names only an NSID, and outlasts its namespace. So each subsystem's record binds every
+//! grant to the volume that it has stood for, which lets a start make the same check as a change.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use farblock_nvme::Nqn;
+use farblock_target_api::ErrorCode;
+use farblock_target_core::export::SubsystemExport;
+use uuid::Uuid;
+
+use super::record::GrantRecord;
+use super::{LoadRequest, State};
+use crate::config::Subsystem;
+use crate::sys::quoted;
+
+/// Stands for a namespace in memory, whose UUID may be new at each start.
+const MEMORY: Uuid = Uuid::nil();
+/// Stands for a volume that cannot come back, or is not known.
+const GONE: Uuid = Uuid::max();
+
+impl State {
+    /// Forgets the grants that `wanted` no longer has, and binds those whose namespace has left.
+    pub fn update_grants(&mut self, nqn: &Nqn, wanted: &Subsystem) {
+        let idle = wanted.granted_ids().filter(|&(_, id)| wanted.namespace(id).is_none());
+        let (idle, used) = (BTreeSet::from_iter(idle.map(|(_, id)| id)), self.used_ids(nqn));
+        let last_volumes =
+            BTreeMap::from_iter(idle.iter().filter(|&&id| used.contains(id)).map(|&id| {
+                match self.former_uuids(nqn, id)[..] {
+                    [only] => (id, only),
+                    _ => (id, GONE),
+                }
+            }));
+        self.rebind_grants(nqn, wanted, |id, bound| match bound {
+            None | Some(MEMORY) if idle.contains(&id) => last_volumes.get(&id).copied(),
+            bound => bound,
+        });
+    }
+
+    /// Binds each grant of `wanted` to the volume that `export` serves under its NSID, if any.
+    pub fn bind_grants(&mut self, wanted: &Subsystem, export: &SubsystemExport) {
+        let uuids = BTreeMap::from_iter(export.namespaces.iter().map(|it| (it.id, it.uuid)));
+        self.rebind_grants(&export.nqn, wanted, |id, bound| match uuids.get(&id) {
+            Some(_) if wanted.namespace(id).is_some_and(|it| it.path().is_none()) => Some(MEMORY),
+            served => served.copied().or(bound),
+        });
+    }
+
+    /// Refuses a namespace whose NSID is granted to a host for another volume. `uuid` is that of
+    /// its drive, or `None` if it is to get a new one.
+    pub fn check_grants(
+        &self,
+        request: LoadRequest<'_>,
+        subsystem: &Subsystem,
+        uuid: Option<Uuid>,
+    ) -> Result<()> {
+        let (nqn, id) = (request.nqn, request.wanted.id);
+        // `farblockd adopt` says that the new drive is meant for the namespace's hosts.
+        if request.overrides_grants || request.adoption.is_some_and(|it| !it.keep_identifiers) {
+            return Ok(());
+        }
+        let volume = if request.wanted.path().is_some() { uuid } else { Some(MEMORY) };
+        let mut grants = self.subsystems.get(nqn).into_iter().flat_map(|record| &record.grants);
+        let Some(GrantRecord { host, .. }) =
+            grants.find(|grant| grant.id == id && Some(grant.volume) != volume)
+        else {
+            return Ok(());
+        };
+        let others = subsystem.granted_ids().filter(|it| it.0.as_str() == host && it.1 != id);
+        let others = Vec::from_iter(others.map(|(_, id)| id.to_string()));
+        let message = format!(
+            "host {host} is still granted namespace {id} of {nqn}, which was another volume, and \
+             would get this one. Choose another ID, or first run `farblockd host add {} {} \
+             --namespaces {}`. If the host is meant to have it, give --force to `farblockd \
+             namespace add` or `farblockd reload`",
+            quoted(nqn.as_str()),
+            quoted(host),
+            if others.is_empty() { "none".to_owned() } else { others.join(",") }
+        );
+        Err(ErrorCode::StaleGrant.with(message).into())
+    }
+
+    /// Records the grants of `wanted`. `volume` maps an NSID and its old binding to the new one.
+    fn rebind_grants(
+        &mut self,
+        nqn: &Nqn,
+        wanted: &Subsystem,
+        volume: impl Fn(u32, Option<Uuid>) -> Option<Uuid>,
+    ) {
+        let Some(record) = self.subsystems.get_mut(nqn) else { return };
+        let old =
+            BTreeMap::from_iter(record.grants.iter().map(|it| ((&*it.host, it.id), it.volume)));
+        let new = Vec::from_iter(wanted.granted_ids().filter_map(|(host, id)| {
+            let volume = volume(id, old.get(&(host.as_str(), id)).copied())?;
+            Some(GrantRecord { host: host.as_str().to_owned(), id, volume })
+        }));
+        if record.grants != new {
+            record.grants = new;
+            self.mark_unsaved(nqn);
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Opening the file or device that keeps a namespace's reservations.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use farblock_fabric::Size;
+use farblock_target_core::export::{DamagedStore, Medium, ReservationStore};
+use uuid::Uuid;
+
+use super::label::PairLabel;
+use super::{Identity, LoadRequest};
+use crate::drive;
+use crate::sys::durable;
+
+const FIRST_USE: &str = ". If neither has served it yet, give --init this once";
+
+/// Where a namespace that only this target serves has its reservations.
+pub fn own_path(state_dir: &Path, namespace: Uuid) -> PathBuf {
+    state_dir.join(format!("reservations/{namespace}"))
+}
+
+/// Where one namespace's reservation store is, and what is expected there.
+pub struct StoreLocation<'a> {
+    pub path: &'a Path,
+    pub identity: Identity,
+    /// Another target may have served the namespace, so the store must have been set up.
+    pub must_exist: bool,
+    pub request: LoadRequest<'a>,
+    /// This target has served the namespace before.
+    pub is_known: bool,
+    /// The drive's record, if that has been retired.
+    pub retired: Option<&'a Path>,
+}
+
+impl StoreLocation<'_> {
+    /// Locks the store, and creates it first if that loses nothing. The drive must be locked.
+    pub fn open(&self, timeout: Duration, warnings: &mut Vec<String>) -> Result<ReservationStore> {
+        let mut open = || {
+            let blank = ReservationStore::blank(self.identity.uuid);
+            if !self.path.exists() {
+                self.check_blank_allowed()?;
+                warnings.extend(self.blank_warning());
+                durable::write(self.path, &blank)?;
+            }
+            let file = drive::claim(self.path, false, timeout)?;
+            let (mut contents, label) = read(&file)?;
+            let (needs_blank, label) =
+                (self.needs_blank(&file, &contents)?, self.missing_label(&file, &label)?);
+            if needs_blank {
+                warnings.extend(self.blank_warning());
+                file.write_all_at(&blank, 0).and_then(|()| file.sync_data())?;
+                contents = blank;
+            }
+            if let Some(label) = label {
+                file.write_all_at(&label.encode(), ReservationStore::BYTES as u64)?;
+                file.sync_data()?;
+            }
+            anyhow::Ok(ReservationStore::open(medium(file)?, &contents, self.identity.uuid)?)
+        };
+        open().with_context(|| self.failed())
+    }
+
+    /// Refuses what [`StoreLocation::open`] would.
+    pub fn check(&self) -> Result<()> {
+        let check = || {
+            if !self.path.exists() {
+                return self.check_blank_allowed();
+            }
+            drive::check_kind(&self.path.metadata()?)?;
+            let file = File::open(self.path)?;
+            let (contents, label) = read(&file)?;
+            self.needs_blank(&file, &contents)
+                .and_then(|_| self.missing_label(&file, &label))
+                .map(drop)
+        };
+        check().with_context(|| self.failed())
+    }
+
+    fn failed(&self) -> String {
+        format!("cannot use its reservations in {}", self.path.display())
+    }
+
+    fn may_reset(&self) -> bool {
+        self.request.adoption.is_some_and(|it| it.reset_reservations)
+    }
+
+    fn remedy(&self) -> String {
+        let last = match (self.request.is_adoptable(), self.retired) {
+            (true, Some(record)) => {
+                format!("delete {}, which gives it new identifiers too", record.display())
+            }
+            (true, None) => format!("run {}", self.request.adopt_command(" --reset-reservations")),
+            (false, _) => "delete the file".to_owned(),
+        };
+        format!(
+            "Check the path, or restore it from a backup. To start with no reservations, stop every \
+             host that they keep out, and then {last}"
+        )
+    }
+
+    fn check_blank_allowed(&self) -> Result<()> {
+        let path = self.path;
+        let is_device =
+            path.is_symlink() || path.starts_with("/dev") && !path.starts_with("/dev/shm");
+        ensure!(
+            !self.must_exist && (path.exists() || !is_device),
+            "it does not exist, or is blank. Give the same place as the other target has{}",
+            if self.request.wanted.is_promotable { FIRST_USE } else { "" }
+        );
+        let is_lost = self.is_known && self.request.is_adoptable();
+        ensure!(
+            !is_lost || self.may_reset(),
+            "they are missing. If they were kept elsewhere, move them here. {}",
+            self.remedy()
+        );
+        Ok(())
+    }
+
+    fn blank_warning(&self) -> Option<String> {
+        let (path, drive) = (self.path.display(), self.request.wanted.label());
+        // One --init covers all of a pair's namespaces, and the other target may have served some.
+        (self.is_known || self.may_reset() || self.request.wanted.is_promotable).then(|| {
+            format!("{path} is missing, blank or damaged, so {drive} starts with no reservations")
+        })
+    }
+
+    /// The label to write, if the store needs one and lacks it. Refuses a label that differs.
+    fn missing_label(&self, file: &File, stored: &[u8]) -> Result<Option<PairLabel>> {
+        if !self.request.wanted.is_promotable {
+            return PairLabel::check_absent(stored).map(|()| None);
+        }
+        let label = PairLabel::new(self.request, self.identity)?;
+        if label.is_in(stored)? {
+            // After the first time, this target's own record of the drive notices a wrong path.
+            if !self.is_known {
+                label.check_path(stored)?;
+            }
+            return Ok(None);
+        }
+        ensure!(
+            stored.len() == PairLabel::BYTES || file.metadata()?.is_file(),
+            "it is too small. Give it {} or more",
+            Size((ReservationStore::BYTES + PairLabel::BYTES) as u64)
+        );
+        ensure!(!self.must_exist, "they have no label. Check the path{FIRST_USE}");
+        Ok(Some(label))
+    }
+
+    /// Whether `contents` are to be replaced by a blank store. Refuses any other unusable contents.
+    fn needs_blank(&self, file: &File, contents: &[u8]) -> Result<bool> {
+        let medium = medium(file.try_clone()?)?;
+        // A device exists before its first use, so zeroes stand for a missing store there. A pair's
+        // file may be prepared in the same way.
+        let may_be_blank = matches!(medium, Medium::Device(_)) || self.request.wanted.is_promotable;
+        if may_be_blank && contents == [0; ReservationStore::BYTES] {
+            return self.check_blank_allowed().map(|()| true);
+        }
+        // A path that the operator gave may be a mistake, and lead to somebody's data.
+        let is_own = !self.request.wanted.is_shared();
+        match ReservationStore::open(medium, contents, self.identity.uuid) {
+            Ok(_) => Ok(false),
+            Err(DamagedStore::Unreadable) if self.may_reset() && is_own => Ok(true),
+            Err(damage @ DamagedStore::Unreadable) if is_own => {
+                bail!("{damage}. {}", self.remedy())
+            }
+            Err(damage @ DamagedStore::Foreign(_)) if !is_own => bail!(
+                "{damage}. Check the path, and give both targets the same `uuid`. Only if that \
+                 namespace is gone for good, delete the file or zero the device"
+            ),
+            Err(damage) => bail!(
+                "{damage}. Check the path, or restore it from a backup. To start with no \
+                 reservations, stop every host that they keep out, and then delete the file or zero \
+                 the device"
+            ),
+        }
+    }
+}
+
+fn medium(file: File) -> Result<Medium> {
+    let is_device = file.metadata()?.file_type().is_block_device();
+    let disk = OwnedFd::from(file).into();
+    Ok(if is_device { Medium::Device(disk) } else { Medium::File(disk) })
+}
+
+/// The bytes of the store, and of the label after it.
+fn read(file: &File) -> Result<(Vec<u8>, Vec<u8>)> {
+    // A dead process may have left it unflushed, and another machine may have written it since.
+    file.sync_data()?;
+    rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
+    let mut contents = Vec::new();
+    file.take((ReservationStore::BYTES + PairLabel::BYTES) as u64).read_to_end(&mut contents)?;
+    let label = contents.split_off(ReservationStore::BYTES.min(contents.len()));
+    Ok((contents, label))
+}

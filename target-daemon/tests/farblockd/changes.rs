@@ -1,0 +1,151 @@
+//! Changes through the control API's client, and the same checks at a start.
+
+use std::fs;
+use std::path::Path;
+
+use farblock_target_api::{Action, Change, Client, ClientError, ErrorCode, Flags, Item, Keys, Nqn};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tempfile::tempdir;
+
+use crate::daemon::{Daemon, command, subsystem};
+
+/// A subsystem whose only host is granted namespace 1.
+const HEAD: &str = "state_dir = 'state'\nlistener = [{ address = 'tcp://127.0.0.1:0' }]\n\
+    [[subsystem]]\nnqn = 'a'\nhost = [{ nqn = 'tenant', namespaces = [1] }]\n";
+
+const OLD: &str = "path = 'old'\nsize = '1M'";
+const NEW: &str = "path = 'new'\nsize = '1M'";
+
+fn configure(dir: &Path, namespace: &str) {
+    let text = format!("{HEAD}[[subsystem.namespace]]\nid = 1\n{namespace}\n");
+    fs::write(dir.join("f.toml"), text).unwrap();
+}
+
+fn start(dir: &Path, namespace: &str) -> Daemon {
+    configure(dir, namespace);
+    Daemon::run(dir, "serve --config f.toml").ready()
+}
+
+fn stop(daemon: Daemon) {
+    daemon.signal(Signal::TERM).exits(0, "stopped");
+}
+
+#[track_caller]
+fn ask(dir: &Path, arguments: &str) -> String {
+    let output = command(dir, &format!("{arguments} --state-dir state")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn offline_reason(dir: &Path) -> Option<String> {
+    subsystem(dir)["namespaces"][0]["offline"].as_str().map(str::to_owned)
+}
+
+#[track_caller]
+fn assert_stale(dir: &Path) {
+    let reason = offline_reason(dir).expect("the new volume is served");
+    assert!(reason.contains("host tenant is still granted namespace 1"), "{reason}");
+    assert!(!dir.join("new").exists());
+}
+
+#[test]
+fn a_start_does_not_pass_a_grant_to_the_next_volume_with_its_id() {
+    for (first, is_removed) in [(OLD, true), (OLD, false), ("memory = '1M'", true)] {
+        let dir = tempdir().unwrap();
+        let dir = dir.path();
+        let daemon = start(dir, first);
+        if is_removed {
+            ask(dir, "namespace remove a 1");
+        }
+        stop(daemon);
+        configure(dir, NEW);
+        Daemon::run(dir, "check --config f.toml").exits(1, "is still granted");
+        stop(start(dir, NEW));
+
+        let daemon = start(dir, NEW);
+        ask(dir, "reload");
+        assert_stale(dir);
+        if is_removed {
+            ask(dir, "reload --force");
+        } else {
+            ask(dir, "host add a tenant --namespaces none");
+            ask(dir, "reload");
+        }
+        assert_eq!(offline_reason(dir), None);
+        stop(daemon);
+        let _daemon = start(dir, NEW);
+        assert_eq!(offline_reason(dir), None);
+    }
+}
+
+#[test]
+fn a_grant_outlasts_restarts_and_the_absence_of_its_own_volume() {
+    let dir = tempdir().unwrap();
+    stop(start(dir.path(), "memory = '1M'"));
+    let _daemon = start(dir.path(), "memory = '1M'");
+    assert_eq!(offline_reason(dir.path()), None);
+
+    let dir = tempdir().unwrap();
+    let daemon = start(dir.path(), OLD);
+    ask(dir.path(), "namespace remove a 1");
+    stop(daemon);
+    let _daemon = start(dir.path(), OLD);
+    assert_eq!(offline_reason(dir.path()), None);
+}
+
+#[test]
+fn max_depth_changes_while_it_is_served() {
+    let dir = tempdir().unwrap();
+    let dir = dir.path();
+    let _daemon = start(dir, OLD);
+    let depth = || subsystem(dir)["namespaces"][0]["max_depth"].take();
+    let default = depth();
+    let changes = ask(dir, "namespace limit a 1 --max-depth 7");
+    assert_eq!(changes, "set the max_depth of namespace 1 of a to 7\n");
+    assert!(depth() == 7 && ask(dir, "status").contains("max_depth 7"));
+    ask(dir, "namespace limit a 1 --max-depth default");
+    assert!(depth() == default && !ask(dir, "status").contains("max_depth"));
+}
+
+fn keys(keys: Value) -> Keys {
+    keys.as_object().unwrap().clone().into_iter().collect()
+}
+
+#[tokio::test]
+async fn each_kind_of_refusal_has_its_code() {
+    let dir = tempdir().unwrap();
+    let dir = dir.path();
+    let daemon = start(dir, OLD);
+    let (client, nqn) = (Client::new(dir.join("state/control")), "a".parse::<Nqn>().unwrap());
+    let code = async |action: Action| match client.change(&action.into()).await {
+        Err(ClientError::Daemon(error)) => error.code,
+        other => panic!("{other:?}"),
+    };
+    let put = |id, body| Action::Put(Item::Namespace(nqn.clone(), id), keys(body));
+    fs::hard_link(dir.join("old"), dir.join("twin")).unwrap();
+    for (action, wanted) in [
+        (put(2, json!({"id": 3})), ErrorCode::InvalidRequest),
+        (Action::Remove(Item::Listener("nowhere".into())), ErrorCode::InvalidRequest),
+        (put(2, json!({"memory": 1})), ErrorCode::InvalidConfig),
+        (Action::Resize(nqn.clone(), 2, None), ErrorCode::NotFound),
+        (Action::Resize(nqn.clone(), 1, Some(json!("4K"))), ErrorCode::WouldShrink),
+        (put(2, json!({"path": "twin"})), ErrorCode::DriveInUse),
+        (put(2, json!({"path": "f.toml"})), ErrorCode::Conflict),
+        (Action::Promote(nqn.clone()), ErrorCode::Conflict),
+    ] {
+        assert_eq!(code(action).await, wanted);
+    }
+
+    client.change(&Action::Remove(Item::Namespace(nqn.clone(), 1)).into()).await.unwrap();
+    let reuse = || put(1, json!({"path": "new", "size": "1M"}));
+    assert_eq!(code(reuse()).await, ErrorCode::StaleGrant);
+    let forced = Change { action: reuse(), flags: Flags { force: true, ..Flags::default() } };
+    assert_eq!(client.change(&forced).await.unwrap().namespace.unwrap().size_bytes, 1 << 20);
+    configure(dir, OLD);
+    assert_eq!(code(reuse()).await, ErrorCode::ConfigEdited);
+
+    stop(daemon);
+    let _daemon = Daemon::serve(dir, "old").ready();
+    assert_eq!(code(Action::Reload).await, ErrorCode::NoConfigFile);
+}
