@@ -15,7 +15,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Namespace {{ $labels.nsid }} of {{ $labels.subsystem }} is offline"
-          description: "`farblockd status` says why. Once that is mended, run `farblockd reload`."
+          description: "`farblockd status` says why. Fix the cause, and run `farblockd reload`."
 
       - alert: FarblockNoActiveTarget
         expr: max by (subsystem, nsid) (farblock_namespace_active) == 0
@@ -30,7 +30,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.host }} cannot connect to {{ $labels.subsystem }}"
-          description: "Its key file is missing or damaged. Mend it, and run `farblockd reload`."
+          description: "Its key file is missing or damaged. Restore it, and run `farblockd reload`."
 
       - alert: FarblockMediaErrors
         expr: increase(farblock_namespace_media_errors_total[10m]) > 0
@@ -47,7 +47,7 @@ groups:
           summary: "farblockd on {{ $labels.instance }} has refused its configuration"
           description: "The next start may fail too. `farblockd status` says why."
 
-      # Commands that wait for a cap count as slow, so leave out namespaces that are meant to hit one.
+      # Latency includes waits for a cap, so exclude namespaces that are expected to reach theirs.
       - alert: FarblockHighLatency
         expr: histogram_quantile(0.99, rate(farblock_namespace_latency_seconds_bucket[5m])) > 0.05
         for: 10m

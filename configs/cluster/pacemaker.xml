@@ -3,7 +3,7 @@
   <crm_config>
     <cluster_property_set id="cib-bootstrap-options">
       <nvpair id="fencing" name="stonith-enabled" value="true"/>
-      <!-- A node without quorum resets itself. The other waits twice SBD_WATCHDOG_TIMEOUT for that. -->
+      <!-- A node without quorum resets itself. The other waits twice SBD_WATCHDOG_TIMEOUT to be sure. -->
       <nvpair id="without-quorum" name="no-quorum-policy" value="suicide"/>
       <nvpair id="fencing-wait" name="stonith-watchdog-timeout" value="20s"/>
     </cluster_property_set>
@@ -22,7 +22,7 @@
         <operations>
           <op id="db-drbd-start" name="start" interval="0" timeout="240s"/>
           <op id="db-drbd-stop" name="stop" interval="0" timeout="100s"/>
-          <!-- This runs the fence-peer handler, so it is longer than the timeouts in db.res. -->
+          <!-- Promoting can run the fence-peer handler, so this timeout exceeds those in db.res. -->
           <op id="db-drbd-promote" name="promote" interval="0" timeout="150s"/>
           <op id="db-drbd-demote" name="demote" interval="0" timeout="90s"/>
           <op id="db-drbd-notify-op" name="notify" interval="0" timeout="90s"/>
@@ -35,7 +35,7 @@
     <clone id="db-target-clone">
       <meta_attributes id="db-target-clone-meta">
         <nvpair id="db-target-promotable" name="promotable" value="true"/>
-        <!-- A node that fails three times gives the role up for ten minutes. -->
+        <!-- A node that fails three times cannot be active for the next ten minutes. -->
         <nvpair id="db-target-threshold" name="migration-threshold" value="3"/>
         <nvpair id="db-target-forget" name="failure-timeout" value="10min"/>
       </meta_attributes>
@@ -60,7 +60,7 @@
           <!-- One or more addresses on the hosts' network, such as its switch's. -->
           <nvpair id="reach-addresses" name="host_list" value="192.0.2.3"/>
           <nvpair id="reach-timeout" name="timeout" value="1"/>
-          <!-- Longer than the interval, so that a loss that both nodes see moves nothing. -->
+          <!-- Longer than the monitor interval, so that the role stays if both nodes lose the network. -->
           <nvpair id="reach-dampen" name="dampen" value="15s"/>
         </instance_attributes>
         <operations>
@@ -78,13 +78,13 @@
     <rsc_order id="db-target-after-drbd" kind="Mandatory"
                first="db-drbd-clone" first-action="promote"
                then="db-target-clone" then-action="promote"/>
-    <!-- DRBD chooses the node, so keep it from one where the target has no promotion score. -->
+    <!-- The target follows DRBD's primary, so never promote DRBD on a node whose farblockd is down. -->
     <rsc_location id="db-drbd-needs-daemon" rsc="db-drbd-clone">
       <rule id="db-drbd-needs-daemon-rule" role="Promoted" score="-INFINITY">
         <expression id="db-drbd-needs-daemon-score" attribute="master-db-target" operation="not_defined"/>
       </rule>
     </rsc_location>
-    <!-- Only a preference: a node that reaches none of those addresses is better than no node. -->
+    <!-- Prefer a node whose pings are answered. If neither node's are, one still serves. -->
     <rsc_location id="db-drbd-near-hosts" rsc="db-drbd-clone">
       <rule id="db-drbd-near-hosts-rule" role="Promoted" score="-500">
         <expression id="db-drbd-near-hosts-count" attribute="pingd" operation="eq" value="0"/>
