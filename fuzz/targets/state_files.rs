@@ -7,8 +7,8 @@
 use std::fs;
 use std::path::Path;
 
-use farblock::ublk::Registry;
 use farblock_fuzz::{scratch, store};
+use farblock_ublk::Registry;
 use libfuzzer_sys::fuzz_target;
 use serde_json::{Value, json};
 

@@ -23,53 +23,9 @@
 //! The default feature `cli` builds the `farblock` command. A program that uses the library turns
 //! it off with `default-features = false`.
 
-mod auth;
-pub mod blocking;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod claim;
-mod cluster;
-mod control;
-mod engine;
-mod error;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod fuse;
-mod host;
-mod identity;
-mod info;
-mod journal;
-mod lease;
-mod location;
-mod namespace;
-mod options;
-mod orphans;
-pub mod polled;
-mod raw;
-pub mod reservation;
-mod resolve;
-mod runtime_folder;
-mod session;
-#[doc(hidden)]
-pub mod stepped;
-mod stream;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod ublk;
-mod workers;
-
-pub use auth::DhchapKey;
-pub use bytes::Bytes;
-pub use cluster::Cluster;
-pub use error::Error;
-pub use farblock_fabric::{Address, AddressError, Transport};
-pub use farblock_nvme::{Command, Nqn, NqnError, Status};
-pub use host::Host;
-pub use info::{DiscoveryEntry, EntryKind, NamespaceInfo, PathInfo, PathState, SubsystemInfo};
-pub use location::{Location, LocationError};
-pub use namespace::{Namespace, Response, discover, discover_cluster};
-pub use options::{Options, Policy, WriteCache};
-#[doc(hidden)]
-pub use runtime_folder::runtime_folder;
-pub use stream::Stream;
-pub use uuid::Uuid;
+pub use farblock_core::{
+    Address, AddressError, Bytes, Cluster, Command, DhchapKey, DiscoveryEntry, EntryKind, Error,
+    Host, Location, LocationError, Namespace, NamespaceInfo, Nqn, NqnError, Options, PathInfo,
+    PathState, Policy, Response, Status, Stream, SubsystemInfo, Transport, Uuid, WriteCache,
+    blocking, discover, discover_cluster, polled, reservation,
+};

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use farblock::polled::{Completed, Operation};
 use farblock::reservation::{Action, Kind, Report};
-use farblock::stepped::{Discovery, Queue, Subsystem};
 use farblock::{Address, DiscoveryEntry, Host, NamespaceInfo, Options, Policy};
 use farblock_fabric::{Timestamp, Transport};
 use farblock_nvme::Command;
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::{ReservationType, Reserve};
+use farblock_sim::initiator::{self, Discovery, Engine, Subsystem};
 use farblock_sim::world::{BLOCK, Drive, Machine, ThreadId};
 use farblock_sim::{NQN, namespace, pool, subsystem};
 use farblock_target_core::export::NamespaceExport;
@@ -121,7 +121,7 @@ struct Application {
     threads: Vec<ThreadId>,
     /// `None` once it has ended, too.
     control: Option<(Subsystem<Machine>, ThreadId)>,
-    queue: Option<(Queue<Machine>, ThreadId)>,
+    queue: Option<(Engine<Machine>, ThreadId)>,
     discovery: Option<(Discovery<Machine>, ThreadId)>,
     has_submitted: bool,
     open: BTreeMap<u64, Expected>,
@@ -190,7 +190,7 @@ impl Application {
         self.control.take_if(|(control, thread)| is_due(*thread) && control.turn());
         if let Some((discovery, thread)) = &mut self.discovery
             && is_due(*thread)
-            && let Some(found) = discovery.turn()
+            && let Some(found) = discovery.poll()
         {
             self.discovery = None;
             self.outcome.entries += found.iter().flatten().inspect(|it| check_entry(it)).count();
@@ -198,7 +198,7 @@ impl Application {
         if let Some((queue, thread)) = &mut self.queue
             && (is_due(*thread) | std::mem::take(&mut self.has_submitted))
         {
-            queue.turn();
+            queue.wait_once(farblock_fabric::Timestamp::NEVER);
             next = now;
             Vec::from_iter(std::iter::from_fn(|| queue.completion()))
                 .into_iter()
@@ -211,7 +211,7 @@ impl Application {
         let (machine, thread) = self.spawn(stage);
         let (address, host) = (self.paths[0].clone(), Host::from_id([1; 16]));
         self.discovery =
-            Some((Discovery::start(machine, address, host, self.options.clone()), thread));
+            Some((initiator::discover(machine, address, &self.options.clone().host(host)), thread));
         self.run_until(stage, "discovery", |it| it.discovery.is_none());
     }
 

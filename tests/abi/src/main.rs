@@ -4,7 +4,7 @@
 // These are the product's own files, which their crates keep private.
 #[path = "../../../fabric/src/kernel.rs"]
 mod kernel;
-#[path = "../../../initiator/src/ublk/abi.rs"]
+#[path = "../../../initiator/ublk/src/abi.rs"]
 mod ublk;
 #[allow(warnings, unsafe_code, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[path = "../../../fabric/src/verbs/sys.rs"]

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
-use farblock::stepped::Subsystem;
 use farblock::{Address, Host, Options, Policy, Uuid};
 use farblock_fabric::{Endpoint, Timestamp};
 use farblock_target_core::export::{NamespaceExport, ReservationStore, WriteCache};
@@ -12,6 +11,7 @@ use farblock_target_core::stepped::Target;
 use fastrand::Rng;
 
 use crate::checks::Judge;
+use crate::initiator::Subsystem;
 use crate::workload::Application;
 use crate::world::{self, Drive, Machine, Move, Shared, ThreadId, World};
 use crate::{NQN, namespace, pool, subsystem};
@@ -172,8 +172,10 @@ impl Cluster {
 
     pub fn application(&mut self, host: usize, index: usize) -> Application {
         let machine = self.spawn(Role::Application(index));
-        let queue = self.hosts[host].queue(machine);
-        let queue = if self.judge.confirms(host) { queue.confirming() } else { queue };
+        let mut queue = self.hosts[host].queue(machine);
+        if self.judge.confirms(host) {
+            queue.confirm_writes();
+        }
         Application::new(host, queue)
     }
 

@@ -8,6 +8,7 @@ mod cluster;
 #[expect(unsafe_code)]
 mod counting;
 mod faults;
+pub mod initiator;
 mod reuse;
 mod scenario;
 mod succession;

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use farblock::polled::{Buffer, Operation};
 use farblock::reservation::{Action, Kind};
-use farblock::stepped::Queue;
 
 use crate::checks::{Judge, Stamp, key_of, stamp_of};
 use crate::cluster::{BLOCKS, Cluster, NAMESPACES};
+use crate::initiator::Engine;
 use crate::scenario::note;
 use crate::world::{BLOCK, Machine};
 
@@ -52,14 +52,14 @@ impl Work {
 
 pub struct Application {
     pub host: usize,
-    queue: Queue<Machine>,
+    queue: Engine<Machine>,
     pub has_submitted: bool,
     /// Buffers that have come back, and that nothing may touch any more.
     returned: VecDeque<Buffer>,
 }
 
 impl Application {
-    pub fn new(host: usize, queue: Queue<Machine>) -> Self {
+    pub fn new(host: usize, queue: Engine<Machine>) -> Self {
         Self { host, queue, has_submitted: false, returned: VecDeque::new() }
     }
 
@@ -116,7 +116,7 @@ impl Application {
 
     pub fn turn(&mut self, judge: &mut Judge) {
         self.has_submitted = false;
-        self.queue.turn();
+        self.queue.wait_once(farblock_fabric::Timestamp::NEVER);
         while let Some(done) = self.queue.completion() {
             if done.token == UNJUDGED {
                 continue;

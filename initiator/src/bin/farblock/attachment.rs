@@ -14,7 +14,8 @@ use std::time::Duration;
 use std::{fmt, process, thread};
 
 use anyhow::{Context, anyhow, ensure};
-use farblock::{PathInfo, PathState, Uuid, runtime_folder};
+use farblock::{PathInfo, PathState, Uuid};
+use farblock_core::frontend::runtime_folder;
 use serde::{Deserialize, Serialize};
 
 /// How long either end waits for a line that should come at once.

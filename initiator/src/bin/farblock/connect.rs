@@ -7,8 +7,8 @@ use std::{process, thread};
 
 use anyhow::{bail, ensure};
 use farblock::Location;
-use farblock::claim::Terms;
-use farblock::ublk::{self, Control, Device, Event, Registry, Sharing, Turn, Wanted};
+use farblock_core::frontend::ClaimOptions;
+use farblock_ublk::{self as ublk, Control, Device, Event, Registry, Sharing, Turn, Wanted};
 use sd_notify::NotifyState;
 
 use crate::attachment::{self, CLAIM_LOST, Report, Server, SubsystemReport};
@@ -65,7 +65,10 @@ impl OtherHosts {
         match self {
             Self { shared: true, .. } => Sharing::Shared,
             Self { only_writer: true, .. } => Sharing::OnlyWriter,
-            _ => Sharing::Claimed(Terms { is_exclusive: self.claim, takes_over: self.take_over }),
+            _ => Sharing::Claimed(ClaimOptions {
+                is_exclusive: self.claim,
+                takes_over: self.take_over,
+            }),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use farblock::ublk::{self, Control, Record, Registry, STOP_LIMIT};
+use farblock_ublk::{self as ublk, Control, Record, Registry, STOP_LIMIT};
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Signal, kill_process};
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
-use farblock::fuse::FINISH_LIMIT;
+use farblock_fuse::FINISH_LIMIT;
 
 use crate::attachment::Peer;
 use crate::{devices, mount_table};

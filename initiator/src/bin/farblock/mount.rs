@@ -8,7 +8,7 @@ use std::{fs, process, thread};
 
 use anyhow::{Context, bail, ensure};
 use farblock::Location;
-use farblock::fuse::{Leftovers, Mount, Reach, Settings};
+use farblock_fuse::{Leftovers, Mount, Reach, Settings};
 
 use crate::attachment::{self, Report, Server, SubsystemReport};
 use crate::flags::Connection;

@@ -49,7 +49,7 @@ pub fn folders(devices: &[String], nodes: &[PathBuf]) -> Vec<(PathBuf, bool)> {
 
 fn parse(line: &[u8]) -> Option<Entry> {
     let (entry, kind, source) = split(line)?;
-    (kind.starts_with(b"fuse") && source == farblock::fuse::SOURCE.as_bytes()).then_some(entry)
+    (kind.starts_with(b"fuse") && source == farblock_fuse::SOURCE.as_bytes()).then_some(entry)
 }
 
 /// A line's entry, its kind of file system and its source.

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use farblock::blocking::Namespace;
-use farblock::claim::{default_key, is_claim_key};
 use farblock::reservation::{Action, Kind, Report};
 use farblock::{Error, Uuid};
+use farblock_core::frontend::{default_key, describe_holder, is_claim_key};
 use serde_json::json;
 
 use crate::flags::Query;
@@ -102,7 +102,7 @@ fn plan(
         Command::Unregister(_) => this.map(|_| Action::Unregister { key }),
         Command::Acquire { kind: KindFlag { kind }, .. } => Some(Action::Acquire { key, kind }),
         Command::Release(_) => {
-            if let Some(holder) = report.holder().filter(|_| !holds) {
+            if let Some(holder) = describe_holder(&report).filter(|_| !holds) {
                 bail!(
                     "this host has nothing to release: {holder}. Release it there, or preempt it"
                 );
@@ -146,7 +146,7 @@ fn carry_out(action: Action, namespace: &Namespace, before: &Report) -> anyhow::
     if registers {
         _ = namespace.reserve(Action::Unregister { key });
     }
-    match (&error, action, namespace.reservations().ok().as_ref().and_then(Report::holder)) {
+    match (&error, action, namespace.reservations().ok().as_ref().and_then(describe_holder)) {
         (Error::ReservationConflict, Action::Acquire { .. }, Some(holder)) => Err(anyhow!(
             "cannot acquire the reservation: {holder}. Release it there, or take it with `farblock \
              reservation preempt --abort`"

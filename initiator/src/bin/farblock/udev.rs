@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Context;
-use farblock::ublk::{self, Control, Registry};
+use farblock_ublk::{self as ublk, Control, Registry};
 
 use crate::attachment;
 

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use farblock::ublk::Device;
+use farblock_ublk::Device;
 
 use crate::disk::Disk;
 

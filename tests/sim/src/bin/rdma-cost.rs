@@ -8,8 +8,8 @@ use std::process::Command;
 use std::{env, hint};
 
 use farblock::polled::{Buffer, Operation};
-use farblock::stepped::{Queue, Subsystem};
 use farblock::{Address, Host, Options};
+use farblock_sim::initiator::{Engine, Subsystem};
 use farblock_sim::world::{BLOCK, Drive, Machine, Shared, World};
 use farblock_sim::{Counting, NQN, namespace, pool, subsystem};
 use farblock_target_core::stepped::Target;
@@ -23,7 +23,7 @@ static ALLOCATOR: Counting = Counting::new();
 struct Rig {
     world: Shared,
     target: Target<Machine>,
-    queue: Queue<Machine>,
+    queue: Engine<Machine>,
     writes: bool,
     /// The buffers that are not in flight, and how many I/Os are still to start.
     idle: Vec<Buffer>,
@@ -55,7 +55,7 @@ fn drive_queue(Rig { queue, writes, idle, unsent, .. }: &mut Rig) {
         };
         queue.submit(1, operation, 0);
     }
-    queue.turn();
+    queue.wait_once(farblock_fabric::Timestamp::NEVER);
     while let Some(done) = queue.completion() {
         done.result.expect("nothing fails here");
         idle.extend(done.buffer);

@@ -1,0 +1,155 @@
+//! What the block device, the FUSE mount and the command need beyond the library's API.
+//!
+//! These are functions and not methods, so that they stay out of the `farblock` crate, which
+//! re-exports the types that they take. This is not a stable API.
+
+use std::sync::Arc;
+
+use farblock_fabric::Reactor;
+
+pub use crate::claim::{Claim, ClaimOptions, default_key, is_claim_key};
+pub use crate::cluster::{
+    DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan, plan,
+};
+pub use crate::lease::Lease;
+use crate::polled::{Buffer, Queue, Subsystem};
+use crate::reservation::Report;
+pub use crate::resolve::{connect as connect_in_cluster, nothing_at as nothing_found};
+pub use crate::runtime_folder::runtime_folder;
+use crate::session::{Cache, Order};
+use crate::workers::Done;
+pub use crate::workers::{MAX_CHILD_IO_BYTES, Reply, Request, Workers, lock, spawn};
+use crate::{Address, Error, Namespace, Nqn, Options, PathInfo, PathState, WriteCache};
+
+/// What [`Options::queues`] has set.
+pub fn queues(options: &Options) -> usize {
+    options.queues
+}
+
+/// What [`Options::depth`] has set.
+pub fn depth(options: &Options) -> u16 {
+    options.depth
+}
+
+/// What [`Options::all_paths`] has set.
+pub fn all_paths(options: &Options) -> bool {
+    options.all_paths
+}
+
+/// Connects as [`Subsystem::connect`] does, but holds every write until the controllers of a dead
+/// process, `inherited`, are fenced.
+pub fn connect_after(
+    addresses: &[Address],
+    nqn: &Nqn,
+    options: &Options,
+    inherited: &[Arc<Lease>],
+) -> Result<Subsystem, Error> {
+    Subsystem::succeed(addresses, nqn, options, inherited)
+}
+
+/// Replaces the subsystem's paths, in the background. A caller that will ever do so must call this
+/// once before any I/O, since fencing must allow for paths that come later.
+pub fn set_paths(subsystem: &Subsystem, addresses: Vec<Address>) {
+    subsystem.session().order(Order::Paths(addresses));
+}
+
+/// Describes a path to a subsystem that could not be connected.
+pub fn failed_path(address: Address, error: &Error) -> PathInfo {
+    let error = Some(error.to_string());
+    PathInfo { address, state: PathState::Connecting, controller_id: None, error }
+}
+
+/// Whether any of these paths can carry I/O.
+pub fn has_usable_path(paths: &[PathInfo]) -> bool {
+    paths.iter().any(|path| matches!(path.state, PathState::Live | PathState::Standby))
+}
+
+/// Whether the target is a `farblockd`, whose serial number outlasts a restart.
+pub fn has_stable_serial(subsystem: &Subsystem) -> bool {
+    subsystem.session().view().routes.iter().any(|it| it.association.lease.name.is_farblock())
+}
+
+/// The connection that a namespace uses.
+pub fn subsystem_of(namespace: &Namespace) -> &Subsystem {
+    namespace.workers().subsystem()
+}
+
+/// Starts `request` as soon as there is room for it. `done` is called once, on any thread, and
+/// must not wait for another request. A request with an `id` can be [cancelled](cancel).
+pub async fn submit(
+    namespace: &Namespace,
+    request: Request,
+    id: Option<u64>,
+    done: impl FnOnce(Result<Reply<'_>, Error>) + Send + Sync + 'static,
+) {
+    namespace.submit(request, Done::Callback(id, Box::new(done))).await;
+}
+
+/// Sends no more of the request with this `id`. It fails once none of its commands is in flight.
+pub fn cancel(namespace: &Namespace, id: u64) {
+    namespace.workers().cancel(id);
+}
+
+/// A polled queue whose writes complete as [`Options::write_cache`] says.
+pub fn confirming_queue(subsystem: &Subsystem) -> Result<Queue, Error> {
+    subsystem.queue().map(Queue::confirming)
+}
+
+/// The queue's reactor, for a front end that submits its own entries to the same ring.
+pub fn reactor(queue: &mut Queue) -> &mut Reactor {
+    &mut queue.engine.io
+}
+
+/// The token and result of the next of those entries to complete.
+pub fn foreign_completion(queue: &mut Queue) -> Option<(u32, i32)> {
+    queue.engine.foreign.pop_front()
+}
+
+/// Shortens a buffer to its first `bytes`.
+pub fn truncate(buffer: &mut Buffer, bytes: usize) {
+    buffer.0.truncate(bytes);
+}
+
+/// Whether a confirming queue flushes each write, if the target has a volatile cache.
+pub fn flushes_each_write(subsystem: &Subsystem) -> bool {
+    let session = subsystem.session();
+    let routes = &session.view().routes;
+    session.terms.options.write_cache == WriteCache::Through
+        && !routes.is_empty()
+        && routes.iter().all(|route| !route.association.is_farblock)
+}
+
+/// Whether an acknowledged write to the namespace may be in a volatile cache, or lost from one.
+pub fn has_unflushed_writes(subsystem: &Subsystem, nsid: u32) -> bool {
+    subsystem.session().unflushed.any(nsid)
+}
+
+/// Carries unflushed writes from one process to the next. Flushes must cover the caches with the
+/// `inherited` epochs too, and `save` is given the epochs for the next process when they change.
+pub fn persist_cache_epochs(
+    subsystem: &Subsystem,
+    nsid: u32,
+    inherited: Vec<u64>,
+    save: impl Fn(Vec<u64>) + Send + Sync + 'static,
+) {
+    let unflushed = &subsystem.session().unflushed;
+    for epoch in inherited {
+        unflushed.add(&unflushed.writes(nsid, Cache::Epoch(epoch)));
+    }
+    _ = unflushed.journal.set(Box::new(save));
+}
+
+/// Whether a reservation has refused the command, or aborted it.
+pub fn is_fenced_off(error: &Error) -> bool {
+    error.is_fenced_off()
+}
+
+/// Who holds the reservation, as in "the host ID (key 0x1) holds it as exclusive-access".
+pub fn describe_holder(report: &Report) -> Option<String> {
+    report.holder()
+}
+
+/// Whether the reservation lets a host read, or with `writes` write.
+pub fn reservation_allows(report: &Report, host_id: [u8; 16], writes: bool) -> bool {
+    report.allows(host_id, writes)
+}

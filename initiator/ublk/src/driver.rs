@@ -1,0 +1,234 @@
+//! One queue's dealings with the driver: its table of requests, its commands, and the buffers that
+//! it is using for them.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::os::fd::AsRawFd;
+use std::ptr::{self, NonNull};
+
+use io_uring::{opcode, types};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::param::page_size;
+use zerocopy::transmute;
+
+use super::abi::{Descriptor, Encoding, MAX_DEPTH, QueueCommand, SECTOR_BYTES, Verb, outcome};
+use farblock_core::frontend;
+use farblock_core::polled::{Buffer, Queue};
+
+/// Marks the token of a no-op, whose other bits count the commits that came before it.
+const RECEIPT: u32 = 1 << 31;
+
+/// The driver wants an address even where it copies nothing. Nothing can be mapped at this one.
+const NOWHERE: u64 = 1;
+
+/// The bytes of the largest table, before any rounding.
+const MOST_BYTES: usize = MAX_DEPTH * size_of::<Descriptor>();
+
+/// What a tag has come back with.
+pub(super) enum News {
+    /// A request, with its data if that was asked for.
+    Request(u16, Descriptor, Option<Buffer>),
+    /// A write whose data must be asked for.
+    NeedsData(u16, Descriptor),
+    /// The device has been stopped.
+    Aborted,
+}
+
+/// The device must have the feature NEED_GET_DATA, with which the driver writes only to a buffer
+/// that it has just been given.
+pub(super) struct Driver<'a> {
+    /// Its ring carries the driver's commands.
+    pub queue: Queue,
+    device: &'a File,
+    index: u16,
+    encoding: Encoding,
+    descriptors: Descriptors,
+    /// By tag: the buffer that the driver is copying a write's data into.
+    filling: Vec<Option<Buffer>>,
+    /// The buffers of reads whose commits the driver may not have seen yet, in order.
+    spent: VecDeque<Buffer>,
+    /// How many of the last of those no receipt has been asked for.
+    unreceipted: u32,
+}
+
+impl<'a> Driver<'a> {
+    /// For queue `index`, which is one of `queues`.
+    pub fn new(
+        queue: Queue,
+        device: &'a File,
+        encoding: Encoding,
+        (index, queues): (u16, u16),
+        depth: u16,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            queue,
+            device,
+            index,
+            encoding,
+            descriptors: Descriptors::map(device, index, queues, depth)?,
+            filling: (0..depth).map(|_| None).collect(),
+            spent: VecDeque::with_capacity(depth.into()),
+            unreceipted: 0,
+        })
+    }
+
+    /// Hands a tag over for the first time.
+    pub fn fetch(&mut self, tag: u16) {
+        // SAFETY: it names no memory.
+        unsafe { self.send(Verb::Fetch, tag, 0, NOWHERE) }
+    }
+
+    /// Asks for the data of a tag's write.
+    pub fn get_data(&mut self, tag: u16, mut buffer: Buffer) {
+        let bytes = u64::from(self.descriptors.get(tag).sectors) * SECTOR_BYTES;
+        let (address, filling) = (buffer.as_mut_ptr() as u64, &mut self.filling[usize::from(tag)]);
+        assert!(filling.is_none() && bytes <= buffer.len() as u64);
+        *filling = Some(buffer);
+        // SAFETY: the data fits, and `filling` keeps the buffer until this has completed.
+        unsafe { self.send(Verb::GetData, tag, 0, address) }
+    }
+
+    /// Ends a request that has no data for the driver.
+    pub fn commit(&mut self, tag: u16, result: i32) {
+        // SAFETY: it names no memory.
+        unsafe { self.send(Verb::CommitAndFetch, tag, result, NOWHERE) }
+    }
+
+    /// Ends a read that has succeeded.
+    pub fn commit_read(&mut self, tag: u16, data: Buffer) {
+        let (bytes, address) = (data.len() as i32, data.as_ptr() as u64);
+        self.spent.push_back(data);
+        self.unreceipted += 1;
+        // SAFETY: the driver reads so many bytes as it takes this in, and `spent` keeps the buffer
+        // until a receipt says that it has.
+        unsafe { self.send(Verb::CommitAndFetch, tag, bytes, address) }
+    }
+
+    /// A commit completes only with the tag's next request, which may never come. The ring takes
+    /// entries in order, so a no-op behind some commits tells that their buffers are free.
+    pub fn ask_for_receipt(&mut self) {
+        if self.unreceipted > 0 {
+            let token = RECEIPT | mem::take(&mut self.unreceipted);
+            // SAFETY: a no-op names no memory.
+            unsafe {
+                frontend::reactor(&mut self.queue).push_foreign(opcode::Nop::new().build(), token)
+            }
+        }
+    }
+
+    /// The next tag that has come back.
+    pub fn news(&mut self) -> io::Result<Option<News>> {
+        while let Some((token, result)) = frontend::foreign_completion(&mut self.queue) {
+            if token & RECEIPT != 0 {
+                self.spent.drain(..(token ^ RECEIPT) as usize);
+                continue;
+            }
+            let tag = token as u16;
+            let filling = &mut self.filling[usize::from(tag)];
+            return Ok(Some(match result {
+                outcome::REQUEST => News::Request(tag, self.descriptors.get(tag), filling.take()),
+                outcome::NEED_GET_DATA => News::NeedsData(tag, self.descriptors.get(tag)),
+                outcome::ABORT => {
+                    *filling = None;
+                    News::Aborted
+                }
+                error => return Err(io::Error::from_raw_os_error(-error)),
+            }));
+        }
+        Ok(None)
+    }
+
+    /// # Safety
+    /// The memory at `address` must be the driver's for as long as `verb` uses it.
+    unsafe fn send(&mut self, verb: Verb, tag: u16, result: i32, address: u64) {
+        let command = QueueCommand { queue: self.index, tag, result, address };
+        let (file, code) = (types::Fd(self.device.as_raw_fd()), self.encoding.opcode(verb));
+        let entry = opcode::UringCmd16::new(file, code).cmd(transmute!(command)).build();
+        // SAFETY: the caller vouches for the memory.
+        unsafe { frontend::reactor(&mut self.queue).push_foreign(entry, tag.into()) }
+    }
+}
+
+impl Drop for Driver<'_> {
+    /// The driver may still use the buffers that it has not given back.
+    fn drop(&mut self) {
+        self.filling.drain(..).flatten().chain(self.spent.drain(..)).for_each(mem::forget);
+    }
+}
+
+struct Descriptors {
+    start: NonNull<Descriptor>,
+    depth: u16,
+}
+
+impl Descriptors {
+    /// Maps the table of `queue`, which is one of `queues`.
+    fn map(device: &File, queue: u16, queues: u16, depth: u16) -> io::Result<Self> {
+        let map_at = |offset: usize| {
+            let (bytes, flags) = (Self::bytes(depth), MapFlags::SHARED | MapFlags::POPULATE);
+            // SAFETY: the kernel picks the address, so nothing is replaced.
+            let start = unsafe {
+                mm::mmap(ptr::null_mut(), bytes, ProtFlags::READ, flags, device, offset as u64)?
+            };
+            Ok(Self { start: NonNull::new(start.cast()).ok_or(ErrorKind::OutOfMemory)?, depth })
+        };
+        map_queue(queue.into(), queues.into(), page_size(), map_at)
+    }
+
+    fn bytes(depth: u16) -> usize {
+        (usize::from(depth) * size_of::<Descriptor>()).next_multiple_of(page_size())
+    }
+
+    /// The request of a tag whose command has completed. The driver wrote it before that
+    /// completion, which the ring reads with acquire ordering, so this needs no fence.
+    fn get(&self, tag: u16) -> Descriptor {
+        assert!(tag < self.depth);
+        // SAFETY: it lies within the mapping, and any bytes make a descriptor.
+        unsafe { self.start.add(tag.into()).read_volatile() }
+    }
+}
+
+impl Drop for Descriptors {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` mapped, and no reference into it exists.
+        _ = unsafe { mm::munmap(self.start.as_ptr().cast(), Self::bytes(self.depth)) };
+    }
+}
+
+/// The driver divides the offset by a stride to find the queue. Linux 6.13 and the stable kernels
+/// of its time began to round that stride up to whole pages, which changes it if they have 64 KiB.
+/// Wherever that matters, the older driver finds the last queue's new offset out of range.
+fn map_queue<T>(
+    queue: usize,
+    queues: usize,
+    page_bytes: usize,
+    map_at: impl Fn(usize) -> io::Result<T>,
+) -> io::Result<T> {
+    let stride = MOST_BYTES.next_multiple_of(page_bytes);
+    match map_at((queues - 1) * stride) {
+        Ok(_) => map_at(queue * stride),
+        Err(error) if error.kind() == ErrorKind::InvalidInput => {
+            map_at((queue * MOST_BYTES).next_multiple_of(page_bytes))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+#[test]
+fn each_queue_gets_its_own_table_from_either_driver_with_any_pages() {
+    let drivers = [(4 << 10, 98_304), (16 << 10, 98_304), (64 << 10, 98_304), (64 << 10, 131_072)];
+    for (page_bytes, stride) in drivers {
+        for queues in 1..=200 {
+            let driver = |offset: usize| match offset / stride {
+                queue if queue < queues && offset.is_multiple_of(page_bytes) => Ok(queue),
+                _ => Err(io::Error::from_raw_os_error(libc::EINVAL)),
+            };
+            for queue in 0..queues {
+                let mapped = map_queue(queue, queues, page_bytes, driver).ok();
+                assert_eq!(mapped, Some(queue), "{queues} queues, {page_bytes}, {stride}");
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! One queue of the device, on one thread and one ring.
+//!
+//! A tag is with the driver until its command completes with a request. The request gets a buffer
+//! if it needs one, a write's data is copied in, and it goes to the target. The command that
+//! commits its result also copies a read's data out, and hands the tag back.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::abi::operation::{self, DISCARD, FLUSH, READ, WRITE, WRITE_ZEROES};
+use super::abi::{Descriptor, Encoding, SECTOR_BYTES};
+use super::driver::{Driver, News};
+use farblock_core::polled::{Buffer, Completed, Operation, Queue};
+use farblock_core::{Error, frontend};
+
+/// How often a pool that has run out is asked again, if nothing else happens.
+const RETRY: Duration = Duration::from_millis(100);
+
+/// How long a queue logs no more failures after one.
+const QUIET: Duration = Duration::from_secs(5);
+
+/// What a device's threads share.
+pub(super) struct Shared {
+    pub nsid: u32,
+    pub read_only: bool,
+    pub queues: u16,
+    pub depth: u16,
+    pub encoding: Encoding,
+    /// A write has ever been acknowledged that needs a flush.
+    pub has_written: AtomicBool,
+}
+
+impl Descriptor {
+    fn kind(&self) -> u8 {
+        self.operation as u8
+    }
+
+    fn has(&self, flag: u32) -> bool {
+        self.operation & flag != 0
+    }
+
+    fn bytes(&self) -> u64 {
+        u64::from(self.sectors) * SECTOR_BYTES
+    }
+
+    fn changes_blocks(&self) -> bool {
+        !matches!(self.kind(), READ | FLUSH)
+    }
+}
+
+pub(super) struct Worker<'a> {
+    driver: Driver<'a>,
+    shared: &'a Shared,
+    /// By tag.
+    requests: Vec<Descriptor>,
+    /// The tags that wait for a buffer, in order.
+    starved: VecDeque<u16>,
+    quiet_until: Instant,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(queue: Queue, shared: &'a Shared, device: &'a File, index: u16) -> io::Result<Self> {
+        let depth = shared.depth.into();
+        Ok(Self {
+            driver: Driver::new(
+                queue,
+                device,
+                shared.encoding,
+                (index, shared.queues),
+                shared.depth,
+            )?,
+            shared,
+            requests: vec![Descriptor::default(); depth],
+            starved: VecDeque::with_capacity(depth),
+            quiet_until: Instant::now(),
+        })
+    }
+
+    /// Serves until the device is stopped.
+    pub fn run(&mut self) -> io::Result<()> {
+        (0..self.shared.depth).for_each(|tag| self.driver.fetch(tag));
+        let mut tags = self.shared.depth;
+        while tags > 0 {
+            self.driver.queue.wait((!self.starved.is_empty()).then_some(RETRY));
+            while let Some(news) = self.driver.news()? {
+                match news {
+                    News::Request(tag, request, data) => self.accept(tag, request, true, data),
+                    News::NeedsData(tag, request) => self.accept(tag, request, false, None),
+                    News::Aborted => tags -= 1,
+                }
+            }
+            while let Some(completed) = self.driver.queue.completion() {
+                self.finish(completed);
+            }
+            self.driver.ask_for_receipt();
+            self.feed();
+        }
+        Ok(())
+    }
+
+    /// Takes in a tag's request. A write comes twice: without its data, and then with it.
+    fn accept(&mut self, tag: u16, request: Descriptor, has_data: bool, filled: Option<Buffer>) {
+        self.requests[usize::from(tag)] = request;
+        let (offset, length) = (request.first_sector.wrapping_mul(SECTOR_BYTES), request.bytes());
+        let operation = match (request.kind(), filled) {
+            (READ, _) => return self.starved.push_back(tag),
+            (WRITE, _) if !has_data => return self.starved.push_back(tag),
+            (FLUSH, _) => Operation::Flush,
+            _ if self.shared.read_only => return self.driver.commit(tag, -libc::EROFS),
+            (WRITE, Some(mut buffer)) => {
+                // Short of memory, the driver copies only the front, and brings the rest again.
+                frontend::truncate(&mut buffer, length as usize);
+                Operation::Write { offset, buffer, durable: request.has(operation::FUA) }
+            }
+            (WRITE, None) => return self.driver.commit(tag, -libc::EIO),
+            (DISCARD, _) => Operation::Discard { offset, length },
+            (WRITE_ZEROES, _) => Operation::WriteZeroes {
+                offset,
+                length,
+                deallocate: !request.has(operation::NO_UNMAP),
+            },
+            _ => return self.driver.commit(tag, -libc::EOPNOTSUPP),
+        };
+        self.driver.queue.submit(self.shared.nsid, operation, tag.into());
+    }
+
+    /// Gives buffers to the requests that wait, for as long as the pool has any.
+    fn feed(&mut self) {
+        while let Some(&tag) = self.starved.front() {
+            let request = self.requests[usize::from(tag)];
+            match (self.driver.queue.buffer(request.bytes() as usize), request.kind()) {
+                (Some(buffer), READ) => {
+                    let offset = request.first_sector * SECTOR_BYTES;
+                    self.driver.queue.submit(
+                        self.shared.nsid,
+                        Operation::Read { offset, buffer },
+                        tag.into(),
+                    );
+                }
+                (Some(buffer), _) => self.driver.get_data(tag, buffer),
+                (None, _) => return,
+            }
+            self.starved.pop_front();
+        }
+    }
+
+    fn finish(&mut self, Completed { token, result, buffer, .. }: Completed) {
+        let (tag, request) = (token as u16, self.requests[token as usize]);
+        match result {
+            // A reservation refuses a flush as it does a write, which must not fail a mere reader.
+            Err(Error::ReservationConflict)
+                if request.kind() == FLUSH && !self.shared.has_written.load(SeqCst) => {}
+            Err(error) => return self.fail(tag, error),
+            Ok(_) => {}
+        }
+        match (request.kind(), buffer) {
+            (READ, Some(buffer)) => self.driver.commit_read(tag, buffer),
+            (DISCARD | WRITE_ZEROES, _) if request.has(operation::FUA) => {
+                self.shared.has_written.store(true, SeqCst);
+                self.requests[token as usize].operation = FLUSH.into();
+                self.driver.queue.submit(self.shared.nsid, Operation::Flush, token);
+            }
+            (_, buffer) => {
+                let is_volatile = request.changes_blocks() && !request.has(operation::FUA);
+                // Read first, so that the cores don't take the flag from each other on every write.
+                if is_volatile && !self.shared.has_written.load(SeqCst) {
+                    self.shared.has_written.store(true, SeqCst);
+                }
+                self.driver.commit(tag, buffer.map_or(0, |buffer| buffer.len() as i32));
+            }
+        }
+    }
+
+    fn fail(&mut self, tag: u16, error: Error) {
+        let request = self.requests[usize::from(tag)];
+        if !matches!(error, Error::Closed) && Instant::now() >= self.quiet_until {
+            self.quiet_until = Instant::now() + QUIET;
+            match request.kind() {
+                FLUSH => tracing::warn!("a flush failed: {error}"),
+                _ => tracing::warn!("I/O at sector {} failed: {error}", request.first_sector),
+            }
+        }
+        let is_fenced_off = frontend::is_fenced_off(&error);
+        let errno = match (io::Error::from(error).kind(), request.kind()) {
+            // What the kernel's own NVMe driver gives.
+            _ if is_fenced_off => libc::EBADE,
+            (ErrorKind::StorageFull, _) => libc::ENOSPC,
+            (ErrorKind::Unsupported, DISCARD | WRITE_ZEROES) => libc::EOPNOTSUPP,
+            _ => libc::EIO,
+        };
+        self.driver.commit(tag, -errno);
+    }
+}
