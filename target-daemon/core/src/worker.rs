@@ -279,6 +279,8 @@ impl<I: Io> Worker<I> {
                 false => queue.tick(cx, events),
             });
         }
+        // One pass for all requests that have timed out. A pass for each would be quadratic.
+        self.cx.forget(|id| !self.queues[id.conn_id as usize].has_request(id.tag));
         self.relieve_pressure();
         let interval = if self.stop_by.is_some() { STOPPING_TICK } else { TICK };
         self.tick_at = if self.queues.is_empty() { Timestamp::NEVER } else { now + interval };

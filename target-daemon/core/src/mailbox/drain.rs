@@ -36,6 +36,11 @@ impl Drain {
         (drain, draining)
     }
 
+    /// A drain that is sent to no worker. Its maker hands it to the operations to wait for.
+    pub(crate) fn local() -> (Arc<Self>, Draining) {
+        Self::new(Vec::new(), Cause::Bytes(0..0), Waker::noop().clone())
+    }
+
     /// Whether the sender still waits for the drain.
     pub(crate) fn is_awaited(self: &Arc<Self>) -> bool {
         Arc::weak_count(self) > 0

@@ -2,9 +2,11 @@
 //!
 //! Each worker has its own copy of the [`AccessState`], and takes a new one when it gets a drain.
 //!
-//! A fused compare-and-write locks its bytes in the write lock, so later writes to them wait there.
-//! Once it has the lock, it drains the writes that had started before. While the lock is empty, all
-//! this costs a write one atomic load.
+//! One range lock, the write lock, orders all writes that need an order. A fused compare-and-write
+//! locks its bytes, and then drains the writes that had started before. A running write is put at the
+//! front of the lock when its host may send it again: it has timed out, its queue has closed, or a
+//! change has forbidden it. Any other write enters the lock only if an entry overlaps it, which
+//! takes one atomic load to rule out while the lock is empty.
 
 pub(crate) mod access;
 pub(crate) mod health;
@@ -104,10 +106,10 @@ pub(crate) struct NamespaceState {
 }
 
 impl NamespaceState {
-    pub(crate) fn new(access: AccessState) -> Self {
+    pub(crate) fn new(access: AccessState, write_lock: Arc<RangeLock>) -> Self {
         let usage = Usage::default();
         access.storage.iter().for_each(|storage| usage.inherit(storage));
-        Self { access: access.into(), usage, ..Self::default() }
+        Self { access: access.into(), usage, write_lock, ..Self::default() }
     }
 
     pub(crate) fn access(&self) -> AccessState {

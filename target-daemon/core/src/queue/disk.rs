@@ -18,7 +18,7 @@ use super::{Queue, bulk};
 use crate::commands::Response;
 use crate::commands::nvm::NvmStep;
 use crate::commands::queue_context::QueueContext;
-use crate::mailbox::drain::{Cause, Drain};
+use crate::mailbox::drain::{Cause, Drain, Draining};
 use crate::namespace::AccessCheck;
 use crate::namespace::access::AccessType;
 use crate::namespace::range_lock::{RangeLock, overlap};
@@ -120,7 +120,7 @@ impl Queue {
         };
         // This thread may have been paused since `cx.now` was read.
         let now = if nvm.changes_blocks() { cx.io.now() } else { cx.now };
-        if !context.subsystem.controllers.admits(&nvm.extent(), now) || channel.stalled > 0 {
+        if !context.subsystem.controllers.is_open(now) || channel.stalled > 0 {
             return GateResult::Wait;
         }
         match nvm.step {
@@ -143,13 +143,17 @@ impl Queue {
                 (it.guard, it.bulk_guard) =
                     (Some(state.flush_lock.enqueue(RangeLock::EVERYTHING)), None);
             }
-            _ if nvm.changes_blocks()
-                && state.write_lock.overlaps(&nvm.bytes)
-                && !has_lock(&state.write_lock, nvm.bytes.clone()) =>
-            {
-                return GateResult::Wait;
+            _ => {
+                // A read waits for an orphan too. The host never heard how that write ended, and
+                // must not see the blocks change after it has read them.
+                let must_lock = match nvm.changes_blocks() {
+                    true => state.write_lock.overlaps(&nvm.bytes),
+                    false => state.write_lock.overlaps_orphan(&nvm.bytes),
+                };
+                if must_lock && !has_lock(&state.write_lock, nvm.bytes.clone()) {
+                    return GateResult::Wait;
+                }
             }
-            _ => {}
         }
         GateResult::Start(disk, nvm.operation(buffers))
     }
@@ -162,7 +166,6 @@ impl Queue {
         buffer: Option<Buf>,
     ) {
         let is_open = self.is_open();
-
         let Request { task, buffers, coordination, since, arrived, .. } =
             &mut self.requests[tag.into()];
         let context = self.state.context_mut().expect(BOUND);
@@ -209,14 +212,27 @@ impl Queue {
             cx.waker.wake_by_ref();
         }
         match response {
-            _ if !is_open => {
-                self.requests.remove(tag.into());
-                context.subsystem.controllers.orphan_completed(self.handle, tag, cx.now);
-            }
-            _ if is_overdue => _ = self.requests.remove(tag.into()),
+            _ if !is_open || is_overdue => _ = self.requests.remove(tag.into()),
             Some(response) => self.complete(cx, tag, response),
             None => self.submit(cx, tag),
         }
+    }
+
+    /// Puts the writes that a closing queue leaves running at the front of their write locks.
+    /// What this gives tells when they have all completed.
+    pub(super) fn orphan_writes(&mut self) -> Draining {
+        let (drain, draining) = Drain::local();
+        for (_, request) in &mut self.requests {
+            if let Task::Nvm(nvm) = &request.task
+                && nvm.changes_blocks()
+            {
+                let coordination = request.coordination.get_or_insert_default();
+                let write_lock = &nvm.namespace.state.write_lock;
+                coordination.barrier = Some(write_lock.insert_orphan(nvm.bytes.clone()));
+                coordination.drains.push(drain.clone());
+            }
+        }
+        draining
     }
 
     /// Makes `drain` wait for the operations that it affects, and aborts what it aborts.

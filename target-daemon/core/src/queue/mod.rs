@@ -34,7 +34,6 @@ use self::error::{CommandName, QueueError};
 use self::fused::FirstFused;
 use self::request::{Request, Stage};
 use self::state::QueueState;
-use self::task::Task;
 use self::worker_context::WorkerContext;
 use crate::admission::Shares;
 use crate::aside::Holder;
@@ -129,6 +128,10 @@ impl Queue {
     /// Whether the connection has closed and no disk operation is left.
     pub(crate) fn is_gone(&self) -> bool {
         self.phase == Phase::Closed && self.requests.is_empty()
+    }
+
+    pub(crate) fn has_request(&self, tag: u16) -> bool {
+        self.requests.contains(tag.into())
     }
 
     /// Acts on the events that the connection has produced.
@@ -264,12 +267,14 @@ impl Queue {
         cx.forget(|id| id.conn_id == self.handle.conn_id);
         // The gate must know of the running writes before the host sees the close and sends them
         // again.
+        let orphans = self.orphan_writes();
         if let Some(QueueContext { subsystem, controller, params, .. }) = self.state.context() {
-            let writes = self.requests.iter().filter_map(|(tag, request)| match &request.task {
-                Task::Nvm(nvm) if nvm.changes_blocks() => Some((tag as u16, nvm.extent())),
-                _ => None,
-            });
-            subsystem.controllers.leave(controller, (params.queue_id, self.handle), writes, cx.now);
+            subsystem.controllers.leave(
+                controller,
+                (params.queue_id, self.handle),
+                Some(orphans),
+                cx.now,
+            );
             if params.queue_id == Qid::ADMIN && !subsystem.nqn.is_discovery() {
                 let (host, subsystem, controller) =
                     (&controller.host.nqn, &subsystem.nqn, controller.id.0);

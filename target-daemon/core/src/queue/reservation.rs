@@ -16,7 +16,6 @@ use crate::namespace::range_lock::{RangeLock, RangeLockGuard};
 use crate::reservations::store::ReservationStore;
 use crate::reservations::{Action, Effects, MAX_REGISTRANTS, NO_ROOM, Reservations};
 use crate::subsystem::NamespaceRef;
-use crate::subsystem::controller_table::Extent;
 
 pub(super) struct ReservationChange {
     pub namespace: NamespaceRef,
@@ -180,11 +179,10 @@ impl ReservationChange {
             let guard = self.guard.get_or_insert_with(|| {
                 namespace.state.reservation_lock.enqueue(RangeLock::EVERYTHING)
             });
-            let nothing = Extent { nsid: namespace.nsid(), bytes: 0..0 };
             if let Err(status) = permitted {
                 return GateResult::Respond(status.into());
             } else if !guard.is_granted(&cx.waker)
-                || !context.subsystem.controllers.admits(&nothing, cx.io.now())
+                || !context.subsystem.controllers.is_open(cx.io.now())
             {
                 return GateResult::Wait;
             }

@@ -85,6 +85,9 @@ impl Queue {
     /// Fails the commands that have waited too long, and those that wait for a stalled drive. A
     /// path error makes the host send them again, perhaps elsewhere, and frees their slots in its
     /// queue meanwhile.
+    ///
+    /// The worker must then take the failed requests off its waiting lists, before their tags are
+    /// used again.
     fn time_out_requests(&mut self, cx: &mut WorkerContext<impl Io>) {
         let timeout = cx.shared.timeouts.drive;
         for tag in 0..self.requests.capacity() as u16 {
@@ -109,8 +112,6 @@ impl Queue {
             };
             match (request.stage, namespace) {
                 (Stage::AwaitingMemory | Stage::AtGate, _) if is_late || is_stalled && is_nvm => {
-                    let id = self.id(tag);
-                    cx.forget(|other| *other == id);
                     self.complete(cx, tag, status.into());
                 }
                 (Stage::OnDisk, Some(namespace)) if is_late => {

@@ -13,6 +13,7 @@ use std::time::UNIX_EPOCH;
 
 use farblock_fabric::Endpoint;
 use farblock_nvme::{Nqn, Nsid};
+use uuid::Uuid;
 
 use super::Subsystem;
 use super::ana::{AnaState, Port};
@@ -24,6 +25,7 @@ use crate::listen::auth_workers::AuthWorkers;
 use crate::mailbox::Mailboxes;
 use crate::mailbox::drain::{Cause, Draining};
 use crate::namespace::access::AccessState;
+use crate::namespace::range_lock::RangeLock;
 use crate::namespace::{Namespace, NamespaceState};
 use crate::pacing::Arbiter;
 use crate::settings::{Settings, Timeouts};
@@ -59,8 +61,11 @@ pub(crate) struct ConfigSnapshot {
     pub generation: u64,
     /// The state of each namespace, by [`Namespace::index`]. An index is free again once nothing
     /// refers to its state.
-    pub slots: Vec<Weak<NamespaceState>>,
+    pub slots: Vec<Slot>,
 }
+
+/// The UUID and the state of the namespace that has an index, or had it last.
+type Slot = (Uuid, Weak<NamespaceState>);
 
 impl SharedConfig {
     pub(crate) fn new(
@@ -122,9 +127,12 @@ impl SharedConfig {
         self.id_histories.serve(&exports);
         self.publish(|config| {
             let old = std::mem::take(&mut config.subsystems);
+            // A namespace that is removed and added again must wait for the writes that it had running.
+            let lock_of = |(uuid, state): &Slot| Some((*uuid, state.upgrade()?.write_lock.clone()));
+            let write_locks = BTreeMap::from_iter(config.slots.iter().filter_map(lock_of));
             for export in exports.into_iter().chain([discovery]) {
                 let before = old.get(&export.nqn).map(Arc::as_ref);
-                let new = self.subsystem(export, before, &mut config.slots);
+                let new = self.subsystem(export, before, &mut config.slots, &write_locks);
                 config.subsystems.insert(new.nqn.clone(), Arc::new(new));
             }
             let (old, new) = (old.values(), config.subsystems.values());
@@ -138,7 +146,8 @@ impl SharedConfig {
         &self,
         export: SubsystemExport,
         before: Option<&Subsystem>,
-        slots: &mut Vec<Weak<NamespaceState>>,
+        slots: &mut Vec<Slot>,
+        write_locks: &BTreeMap<Uuid, Arc<RangeLock>>,
     ) -> Subsystem {
         let SubsystemExport {
             nqn,
@@ -158,14 +167,13 @@ impl SharedConfig {
             if let Some(before) = before.and_then(|it| it.same_as(&export)) {
                 return Namespace { export, ..before.clone() };
             }
-            let state =
-                Arc::new(NamespaceState::new(AccessState::at_start(storage, export.absence)));
-            let index =
-                slots.iter().position(|slot| slot.strong_count() == 0).unwrap_or_else(|| {
-                    slots.push(Weak::new());
-                    slots.len() - 1
-                });
-            slots[index] = Arc::downgrade(&state);
+            let write_lock = write_locks.get(&export.uuid).cloned().unwrap_or_default();
+            let access = AccessState::at_start(storage, export.absence);
+            let state = Arc::new(NamespaceState::new(access, write_lock));
+            let free = slots.iter().position(|(_, state)| state.strong_count() == 0);
+            let index = free.unwrap_or(slots.len());
+            slots.resize_with(slots.len().max(index + 1), Slot::default);
+            slots[index] = (export.uuid, Arc::downgrade(&state));
             let stats = WorkerStats::new(self.mailboxes.len());
             Namespace {
                 reused_since: id_history.reused_since(Nsid(export.id)),

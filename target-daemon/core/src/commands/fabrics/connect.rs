@@ -187,12 +187,7 @@ impl PendingConnect {
     /// Removes the controller that was created for this Connect, if one was.
     pub(crate) fn withdraw(&self, now: Timestamp) {
         if self.params.queue_id == Qid::ADMIN {
-            self.controllers.leave(
-                &self.controller,
-                (Qid::ADMIN, self.handle),
-                std::iter::empty(),
-                now,
-            );
+            self.controllers.leave(&self.controller, (Qid::ADMIN, self.handle), None, now);
         }
     }
 

@@ -18,7 +18,6 @@ use crate::namespace::access::AccessType;
 use crate::namespace::range_lock::overlap;
 use crate::namespace::{AccessCheck, Namespace};
 use crate::stats::IoStats;
-use crate::subsystem::controller_table::Extent;
 use crate::subsystem::{NamespaceRef, SubsystemRef};
 
 /// How much Verify and Copy read at a time.
@@ -191,11 +190,6 @@ impl NvmCommand {
             end: self.bytes.end,
         };
         (self.access_type != AccessType::Storage || self.step != NvmStep::Done).then(check)
-    }
-
-    /// The namespace and bytes of the current step.
-    pub(crate) fn extent(&self) -> Extent {
-        Extent { nsid: self.namespace.nsid(), bytes: self.bytes.clone() }
     }
 
     /// Checks the ranges in the host's data, now that it has arrived, and finds the first step.

@@ -1,48 +1,37 @@
-//! The controllers of one subsystem, and the part of the gate that keeps a dead one's writes in order.
+//! The controllers of one subsystem, and the part of the gate that keeps a dead controller's writes
+//! in order.
 //!
 //! A host that has lost a queue sends its writes again on another, and then goes on to newer ones.
-//! If an original were still on its way to the disk, it could land last. So every media command
-//! passes the gate just before its disk operation starts, and the gate holds it
+//! If an original were still on its way to the disk, it could land last. So when a queue closes, it
+//! puts the writes that it leaves running, its orphans, at the front of their namespaces' write
+//! locks.
 //!
-//! - while a queue has been evicted and its worker has not yet closed it, since nobody else knows
-//!   what that queue has started; and
-//! - while it overlaps a write that a closed queue left running.
+//! Any thread may end a controller, but only a queue's worker can close the queue. Between the two
+//! the queue is *evicted*, and nobody else knows what it has started. For that short time this table
+//! lets no disk operation of the subsystem start.
 //!
-//! Most of the time neither is so, and the gate is one load: `open_until`. That is also no later
-//! than any controller's expiry, so the first command after an expiry finds the gate shut and ends
-//! that controller itself, however long this process or another of its workers was paused.
+//! Otherwise the check is one load: `open_until`. That is no later than any controller's expiry. So
+//! the first command after a KATO has run out finds the gate shut and ends that controller itself,
+//! however long this process or one of its workers was paused.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use farblock_fabric::Timestamp;
-use farblock_nvme::{CntlId, Nqn, Nsid, Qid};
+use farblock_nvme::{CntlId, Nqn, Qid};
 
 use super::ana::Port;
 use super::controller::Controller;
 use crate::handles::QueueHandle;
 use crate::host::{Host, HostKey};
+use crate::mailbox::drain::Draining;
 use crate::mailbox::{Mailboxes, Message};
-use crate::namespace::range_lock::overlap;
 
 /// The most I/O queues of one controller.
 pub(crate) const MAX_IO_QUEUES: u16 = 256;
-
-/// Bytes of one namespace.
-#[derive(Clone, Debug)]
-pub(crate) struct Extent {
-    pub nsid: Nsid,
-    pub bytes: Range<u64>,
-}
-
-impl Extent {
-    fn overlaps(&self, other: &Self) -> bool {
-        self.nsid == other.nsid && overlap(&self.bytes, &other.bytes)
-    }
-}
 
 /// Why an I/O queue cannot join a controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,18 +50,14 @@ struct ControllerEntry {
     io_queue_limit: u16,
 }
 
-/// What a queue of the controller with this token may still write.
-struct OrphanedWrite {
-    token: u64,
-    handle: QueueHandle,
-    /// A request and its extent. `None` for anything, until the queue is closed.
-    write: Option<(u16, Extent)>,
-}
-
 #[derive(Default)]
 struct TableState {
     entries: BTreeMap<CntlId, ControllerEntry>,
-    orphans: Vec<OrphanedWrite>,
+    /// The I/O queues that are evicted and not yet closed, each with its controller's token.
+    evicted: Vec<(u64, QueueHandle)>,
+    /// For each closed queue that had orphans: its controller's token, and whether they have
+    /// completed. Only Fence asks.
+    closed: Vec<(u64, Draining)>,
     last_token: u64,
     last_id: u16,
     /// No controller expires before this.
@@ -80,6 +65,7 @@ struct TableState {
 }
 
 pub(crate) struct ControllerTable {
+    /// The [`Timestamp`] until which operations may start without the lock.
     open_until: AtomicU64,
     table: Mutex<TableState>,
     mailboxes: Arc<Mailboxes>,
@@ -98,7 +84,7 @@ impl ControllerTable {
             self.expire(&mut table, now);
         }
         let result = change(&mut table);
-        let open_until = if table.orphans.is_empty() { table.first_expiry.0 } else { 0 };
+        let open_until = if table.evicted.is_empty() { table.first_expiry.0 } else { 0 };
         self.open_until.store(open_until, SeqCst);
         result
     }
@@ -122,19 +108,16 @@ impl ControllerTable {
         for (queue_id, handle) in queues {
             if queue_id != Qid::ADMIN {
                 self.open_until.store(0, SeqCst);
-                table.orphans.push(OrphanedWrite { token, handle, write: None });
+                table.evicted.push((token, handle));
             }
             self.mailboxes.send(handle.worker, Message::Evict(handle));
         }
     }
 
-    /// Whether an operation on `extent` may start now. If not, every worker is woken when it may.
-    pub(crate) fn admits(&self, extent: &Extent, now: Timestamp) -> bool {
-        now.0 < self.open_until.load(SeqCst)
-            || self.change(now, |table| {
-                let mut writes = table.orphans.iter().map(|orphan| &orphan.write);
-                writes.all(|write| write.as_ref().is_some_and(|(_, write)| !write.overlaps(extent)))
-            })
+    /// Whether a disk operation may start now. If not, every worker is woken when it may.
+    #[inline]
+    pub(crate) fn is_open(&self, now: Timestamp) -> bool {
+        now.0 < self.open_until.load(SeqCst) || self.change(now, |table| table.evicted.is_empty())
     }
 
     /// Ends the controllers that have expired.
@@ -260,7 +243,9 @@ impl ControllerTable {
                 let queues = table.entries.remove(&id)?.queues;
                 self.evict(table, token, queues);
             }
-            Some(table.orphans.iter().all(|orphan| orphan.token != token))
+            let is_closed = table.evicted.iter().all(|(other, _)| *other != token);
+            let mut own = table.closed.iter().filter(|(other, _)| *other == token);
+            Some(is_closed && own.all(|(_, orphans)| orphans.is_over()))
         })
     }
 
@@ -276,12 +261,14 @@ impl ControllerTable {
         })
     }
 
-    /// A queue has closed with these writes running. An admin queue takes its controller with it.
+    /// Removes a queue that has closed. An admin queue takes its controller with it.
+    ///
+    /// The queue's orphans must be in their write locks by now. `orphans` tells when they are over.
     pub(crate) fn leave(
         &self,
         controller: &Controller,
         (queue_id, handle): (Qid, QueueHandle),
-        writes: impl Iterator<Item = (u16, Extent)>,
+        orphans: Option<Draining>,
         now: Timestamp,
     ) {
         let token = controller.token;
@@ -294,22 +281,9 @@ impl ControllerTable {
                     self.evict(table, token, entry.queues);
                 }
             }
-            table.orphans.retain(|orphan| orphan.handle != handle);
-            table.orphans.extend(writes.map(|write| OrphanedWrite {
-                token,
-                handle,
-                write: Some(write),
-            }));
-        });
-        self.mailboxes.wake_all();
-    }
-
-    /// A write that a closed queue left running is over.
-    pub(crate) fn orphan_completed(&self, handle: QueueHandle, tag: u16, now: Timestamp) {
-        self.change(now, |table| {
-            table.orphans.retain(|orphan| {
-                orphan.handle != handle || orphan.write.as_ref().is_none_or(|write| write.0 != tag)
-            });
+            table.evicted.retain(|(_, other)| *other != handle);
+            table.closed.extend(orphans.map(|orphans| (token, orphans)));
+            table.closed.retain(|(_, orphans)| !orphans.is_over());
         });
         self.mailboxes.wake_all();
     }

@@ -1,9 +1,12 @@
+use std::ops::Range;
 use std::time::Duration;
 
 use farblock_fabric::{Endpoint, Transport};
 use proptest::prelude::*;
 
 use super::*;
+use crate::mailbox::drain::Drain;
+use crate::namespace::range_lock::{RangeLock, RangeLockGuard};
 
 const HOSTS: usize = 4;
 
@@ -12,7 +15,7 @@ enum Step {
     Connect,
     Write(Range<u64>),
     Land,
-    Feed,
+    KeepAlive,
     Fence,
     Reset,
     Close,
@@ -24,7 +27,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => Just(Step::Connect),
         6 => (0..12u64, 1..4u64).prop_map(|(start, length)| Step::Write(start..start + length)),
         2 => Just(Step::Land),
-        2 => Just(Step::Feed),
+        2 => Just(Step::KeepAlive),
         1 => Just(Step::Fence),
         1 => Just(Step::Reset),
         2 => Just(Step::Close),
@@ -38,7 +41,9 @@ struct Queue {
     handle: QueueHandle,
     alive_until: Timestamp,
     closed: bool,
-    running: Vec<(u16, Extent)>,
+    running: Vec<Range<u64>>,
+    /// What each of `running` holds once the queue has closed.
+    orphans: Vec<(RangeLockGuard, Arc<Drain>)>,
 }
 
 fn host(name: &str) -> Host {
@@ -58,7 +63,14 @@ fn connect(controllers: &ControllerTable, serial: u64, now: Timestamp) -> Queue 
     controllers.allow_io(&controller, 1, now);
     controllers.join((controller.id, Qid(1)), &host("a"), handle, now).unwrap();
     let alive_until = now + Duration::from_millis(1000);
-    Queue { controller, handle, alive_until, closed: false, running: Vec::new() }
+    Queue {
+        controller,
+        handle,
+        alive_until,
+        closed: false,
+        running: Vec::new(),
+        orphans: Vec::new(),
+    }
 }
 
 fn controllers() -> ControllerTable {
@@ -73,30 +85,30 @@ proptest! {
         steps in prop::collection::vec((0..HOSTS, step()), 1..80),
     ) {
         let (controllers, mut now) = (controllers(), Timestamp(1));
-        let mut queues: Vec<_> = (0..HOSTS as u64).map(|serial| connect(&controllers, 100 + serial, now)).collect();
-        for ((index, step), tag) in steps.into_iter().zip(0u16..) {
-            let at_risk = |extent: &Extent| queues.iter().any(|it| match it.closed {
-                true => it.running.iter().any(|(_, write)| write.bytes.clone().any(|at| extent.bytes.contains(&at))),
+        let write_lock = Arc::<RangeLock>::default();
+        let mut queues =
+            Vec::from_iter((100..).take(HOSTS).map(|serial| connect(&controllers, serial, now)));
+        for ((index, step), serial) in steps.into_iter().zip(0..) {
+            let is_at_risk = |bytes: &Range<u64>| queues.iter().any(|it| match it.closed {
+                true => it.running.iter().cloned().flatten().any(|at| bytes.contains(&at)),
                 false => it.alive_until <= now,
             });
-            let expected = if let Step::Write(bytes) = &step { !at_risk(&Extent { nsid: Nsid(1), bytes: bytes.clone() }) } else { false };
+            let expected = matches!(&step, Step::Write(bytes) if !is_at_risk(bytes));
             let queue = &mut queues[index];
             match step {
-                Step::Connect if queue.closed && queue.running.is_empty() => *queue = connect(&controllers, tag.into(), now),
+                Step::Connect if queue.closed && queue.running.is_empty() => {
+                    *queue = connect(&controllers, serial, now);
+                }
                 Step::Write(bytes) if !queue.closed => {
-                    let extent = Extent { nsid: Nsid(1), bytes };
-                    prop_assert_eq!(controllers.admits(&extent, now), expected);
-                    queue.running.extend(expected.then_some((tag, extent)));
+                    let starts = controllers.is_open(now) && !write_lock.overlaps(&bytes);
+                    prop_assert_eq!(starts, expected);
+                    queue.running.extend(starts.then_some(bytes));
                 }
-                Step::Land => {
-                    if let Some((tag, _)) = queue.running.pop() && queue.closed {
-                        controllers.orphan_completed(queue.handle, tag, now);
-                    }
-                }
-                Step::Feed => {
-                    let fed = queue.controller.reset_keep_alive(now);
+                Step::Land => drop((queue.running.pop(), queue.orphans.pop())),
+                Step::KeepAlive => {
+                    let is_alive = queue.controller.reset_keep_alive(now);
                     if now < queue.alive_until {
-                        prop_assert!(fed);
+                        prop_assert!(is_alive);
                         queue.alive_until = now + Duration::from_millis(1000);
                     }
                 }
@@ -110,7 +122,10 @@ proptest! {
                     queue.alive_until = Timestamp(0);
                 }
                 Step::Close if !queue.closed => {
-                    controllers.leave(&queue.controller, (Qid(1), queue.handle), queue.running.iter().cloned(), now);
+                    let (drain, draining) = Drain::local();
+                    let orphan = |bytes| (write_lock.insert_orphan(bytes), drain.clone());
+                    queue.orphans = queue.running.iter().cloned().map(orphan).collect();
+                    controllers.leave(&queue.controller, (Qid(1), queue.handle), Some(draining), now);
                     queue.closed = true;
                 }
                 Step::Wait(ms) => now = now + Duration::from_millis(ms),
@@ -142,4 +157,20 @@ fn controller_ids_stay_within_their_range_until_it_is_used_up() {
         QueueHandle { worker: 0, conn_id: 0, serial: 4 },
     );
     assert!(controllers.create(origin, handle, now).is_none());
+}
+
+#[test]
+fn a_hung_write_of_a_closed_queue_keeps_no_io_of_its_subsystem_at_the_lock() {
+    let (controllers, now) = (controllers(), Timestamp(1));
+    let Queue { controller, handle, .. } = connect(&controllers, 1, now);
+    let fence = || controllers.fence(controller.id, controller.token, &host("a"), now);
+    assert_eq!((fence(), controllers.is_open(now)), (Some(false), false));
+
+    let (hung_write, draining) = Drain::local();
+    controllers.leave(&controller, (Qid(1), handle), Some(draining), now);
+    assert!(now.0 < controllers.open_until.load(SeqCst));
+    assert_eq!(fence(), Some(false));
+
+    drop(hung_write);
+    assert_eq!(fence(), Some(true));
 }
