@@ -16,7 +16,7 @@ pub(crate) const LEAST_PART: usize = 64 << 10;
 
 /// How much a worker may set aside.
 #[derive(Clone, Copy)]
-pub(crate) struct Room {
+pub struct Room {
     /// For all hosts together, within `buffer_memory`.
     pub shared: usize,
     /// For each, beyond that.

@@ -54,6 +54,7 @@ mod settings;
 mod stats;
 #[doc(hidden)]
 pub mod stepped;
+
 mod subsystem;
 mod target;
 mod worker;
@@ -67,3 +68,16 @@ pub use subsystem::ana::AnaState;
 pub use target::Target;
 pub use target::inspect::{ControllerInfo, QueueInfo, Registrant, ReservationInfo};
 pub use target::listeners::NewListeners;
+
+/// The parts that a [`Target`] is built from, for running workers on another
+/// [`Io`](farblock_fabric::io::Io), or on threads that the caller owns.
+pub mod parts {
+    pub use crate::aside::Room;
+    pub use crate::listen::acceptor::NewConnection;
+    pub use crate::listen::limits::{
+        ConnectionLimits, ConnectionPermit, Descriptors, LimitReached,
+    };
+    pub use crate::mailbox::drain::Draining;
+    pub use crate::subsystem::config::{RemovedStorage, SharedConfig};
+    pub use crate::worker::Worker;
+}

@@ -1,29 +1,24 @@
-//! A target without threads, for the simulator. This module is not part of the library's API.
+//! The real target without its threads: the simulator decides which worker runs, and when.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::task::Waker;
 
+use crate::export::SubsystemExport;
+use crate::parts::{ConnectionLimits, Descriptors, NewConnection, Room, SharedConfig, Worker};
+use crate::{AnaState, Settings};
 use farblock_fabric::Endpoint;
 use farblock_fabric::io::{Incoming, Io};
 
-use crate::aside::{LEAST_PART, Room};
-use crate::export::SubsystemExport;
-use crate::listen::acceptor::NewConnection;
-use crate::listen::limits::{ConnectionLimits, Descriptors};
-use crate::settings::Settings;
-use crate::subsystem::ana::{AnaState, Port};
-use crate::subsystem::config::SharedConfig;
-use crate::worker::Worker;
+/// So little that queues are sometimes left unread, and data is sometimes dropped.
+const ROOM: Room = Room { shared: 16 << 10, overdraft: 80 << 10 };
 
-/// Little, so that queues are sometimes left unread, and data is sometimes dropped.
-const ROOM: Room = Room { shared: 16 << 10, overdraft: LEAST_PART + (16 << 10) };
-
-/// The real workers, each on an [`Io`] whose turns never wait.
+/// The real workers, each on an [`Io`] whose polls never wait.
 pub struct Target<I: Io> {
     shared: Arc<SharedConfig>,
     limits: Arc<ConnectionLimits>,
-    workers: Vec<(Worker<I>, Sender<NewConnection<I>>)>,
+    workers: Vec<(Worker<I>, Sender<NewConnection<I>>, Waker)>,
 }
 
 impl<I: Io> Target<I> {
@@ -37,7 +32,7 @@ impl<I: Io> Target<I> {
         Self::with_instance(exports, identity, identity, listeners, machines)
     }
 
-    /// The same with an instance that is not its identity.
+    /// Like [`Target::new`], with an instance that differs from the identity.
     pub fn with_instance(
         exports: Vec<SubsystemExport>,
         identity: [u8; 16],
@@ -45,40 +40,38 @@ impl<I: Io> Target<I> {
         listeners: &[Endpoint],
         machines: Vec<I>,
     ) -> Self {
-        let shared = Arc::new(SharedConfig::new(
-            exports,
-            &Settings { identity, ..Settings::default() },
-            instance,
-            Arc::default(),
-            machines.len(),
-        ));
-        shared.set_ports(
-            listeners.iter().zip(1..).map(|(&it, id)| Arc::new(Port::new(it, id))).collect(),
-        );
+        let mut settings = Settings::default();
+        settings.identity = identity;
+        let shared = SharedConfig::new(exports, &settings, instance, machines.len());
+        let shared = Arc::new(shared.expect("without a history file it starts no thread"));
+        shared
+            .change_ports(&[], &Vec::from_iter(listeners.iter().map(|&it| (it, BTreeMap::new()))));
         let workers = machines.into_iter().enumerate().map(|(index, io)| {
             let (sender, incoming) = mpsc::channel();
-            (Worker::new(io, index, shared.clone(), incoming, ROOM), sender)
+            let waker = io.waker();
+            (Worker::new(io, index, shared.clone(), incoming, ROOM), sender, waker)
         });
         Self { workers: workers.collect(), shared, limits: ConnectionLimits::new(None, None) }
     }
 
     /// Hands a new connection to a worker.
     pub fn deal(&self, worker: usize, incoming: Incoming<I>) {
-        if let Ok(permit) = self.limits.admit(incoming.peer.socket.ip(), Descriptors::AMPLE) {
-            _ = self.workers[worker].1.send((incoming, permit));
-            self.shared.mailboxes.wake(worker);
+        let descriptors = Descriptors { limit: usize::MAX, own: None };
+        if let Ok(permit) = self.limits.admit(incoming.peer.socket.ip(), descriptors) {
+            let (_, sender, waker) = &self.workers[worker];
+            _ = sender.send((incoming, permit));
+            waker.wake_by_ref();
         }
     }
 
-    /// Sets the state of a group at a listener. What this gives says when that has drained.
+    /// Sets the state of an ANA group at a listener. The result says when that has drained.
     pub fn set_ana_state(
         &self,
         listener: Endpoint,
         group: u32,
         state: AnaState,
     ) -> Box<dyn Fn() -> bool> {
-        let draining =
-            self.shared.set_ana(|it| it == listener, group, state, Waker::noop().clone());
+        let draining = self.shared.set_ana_state(&[listener], group, state, Waker::noop().clone());
         Box::new(move || draining.is_over())
     }
 
@@ -87,9 +80,9 @@ impl<I: Io> Target<I> {
         self.shared.reconfigure(exports, Waker::noop().clone());
     }
 
-    /// Gives a worker one turn.
+    /// Runs one round of a worker's loop, and then any authentication that it has asked for.
     pub fn turn(&mut self, worker: usize) {
-        self.workers[worker].0.turn();
-        while self.shared.auth_workers.run_one(&self.shared.mailboxes) {}
+        self.workers[worker].0.poll();
+        while self.shared.run_auth_job() {}
     }
 }

@@ -32,7 +32,8 @@ const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(3);
 /// How long hosts have to finish their commands when the target stops.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) struct Worker<I: Io> {
+/// The event loop of one core, on any [`Io`].
+pub struct Worker<I: Io> {
     cx: WorkerContext<I>,
     incoming: Receiver<NewConnection<I>>,
     /// The worker's queues, by [`ConnId`].
@@ -52,7 +53,8 @@ pub(crate) struct Worker<I: Io> {
 }
 
 impl<I: Io> Worker<I> {
-    pub(crate) fn new(
+    /// Worker number `index` of `shared`. Whoever sends a connection to `incoming` must then wake `io`.
+    pub fn new(
         io: I,
         index: usize,
         shared: Arc<SharedConfig>,
@@ -80,12 +82,13 @@ impl<I: Io> Worker<I> {
     /// Serves until the worker has been told to stop and every disk operation has completed.
     pub(crate) fn run(mut self) {
         while self.stop_by.is_none() || !self.queues.is_empty() {
-            self.turn();
+            self.poll();
         }
         self.cx.shared.mailboxes.close(self.cx.worker);
     }
 
-    pub(crate) fn turn(&mut self) {
+    /// One round of the loop: waits in [`Io::poll`] until there is work, and does that work.
+    pub fn poll(&mut self) {
         let due = self.tick_at.min(self.cx.pacer.wake_at);
         self.cx.io.poll(if self.listed.is_empty() { due } else { Timestamp::default() });
         self.cx.now = self.cx.io.now();

@@ -1,8 +1,8 @@
 //! What a queue knows of its controller and subsystem once Connect has succeeded.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use farblock_fabric::Timestamp;
@@ -12,6 +12,8 @@ use crate::export::Limits;
 use crate::namespace::AccessCheck;
 use crate::namespace::access::AccessType;
 use crate::namespace::holds::Holds;
+use crate::subsystem::ana::{AnaState, AnaStates};
+use crate::subsystem::config::ConfigSnapshot;
 use crate::subsystem::controller::Controller;
 use crate::subsystem::tenant::Tenant;
 use crate::subsystem::{Subsystem, SubsystemRef};
@@ -32,6 +34,11 @@ pub(crate) struct QueueParams {
 pub(crate) struct QueueContext {
     /// The subsystem, with only the namespaces that this host may see.
     pub subsystem: SubsystemRef,
+    /// The version of the whole subsystem that `subsystem` was taken from.
+    pub whole: Weak<Subsystem>,
+    /// The ANA states at the controller's listener, and the change count that goes with them.
+    pub ana_states: AnaStates,
+    pub ana_changes: u64,
     /// The generation of the NSID history that the host had scanned when `subsystem` was taken.
     pub scanned: u64,
     /// The reused NSIDs that are left out of `subsystem`, each with the generation that the host
@@ -125,9 +132,24 @@ impl QueueContext {
         }
     }
 
+    /// Whether `subsystem` is what the host would be given by this configuration.
+    pub(crate) fn is_current(&self, config: &ConfigSnapshot) -> bool {
+        let whole = config.subsystems.get(&self.subsystem.nqn);
+        whole.is_some_and(|it| Arc::as_ptr(it) == self.whole.as_ptr()) && !self.is_behind()
+    }
+
+    /// Takes up the ANA states. A controller whose listener has been removed is about to end, and
+    /// can reach nothing meanwhile.
+    pub(crate) fn follow_ana(&mut self, config: &ConfigSnapshot) {
+        let states = config.ana_states(&self.controller.port).copied();
+        self.ana_states = states.unwrap_or(AnaStates::all(AnaState::Inaccessible));
+        self.ana_changes = config.ana_changes;
+    }
+
     /// Takes up what the host may see and do in the current version of the subsystem.
     pub(crate) fn follow(&mut self, whole: &Arc<Subsystem>) {
         self.forget_reported_use();
+        self.whole = Arc::downgrade(whole);
         let host = &self.controller.host.nqn;
         let grant = whole.grants.get(host);
         (self.scanned, self.limits) =

@@ -26,7 +26,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_ADDRESSES: usize = 1024;
 
 /// An accepted connection that is within the limits, on its way to a worker.
-pub(crate) type NewConnection<I> = (Incoming<I>, ConnectionPermit);
+pub type NewConnection<I> = (Incoming<I>, ConnectionPermit);
 
 /// Chooses the worker for each new connection. All acceptors share it.
 pub(crate) struct Dispatcher {

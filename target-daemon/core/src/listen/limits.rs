@@ -43,15 +43,20 @@ pub(crate) enum Peer {
 
 /// The limit that a connection would exceed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum LimitReached {
+pub enum LimitReached {
+    /// All hosts together.
     #[error("the target has {0} connections, which is its limit. Raise max_connections")]
     Target(usize),
+    /// One host.
     #[error("it has {0} connections, which is a host's limit. Raise max_host_connections")]
     Host(usize),
+    /// All unbound connections.
     #[error("{0} connections have yet to join a subsystem, which is the limit")]
     Unbound(usize),
+    /// The unbound connections of one address.
     #[error("{0} connections from its address have yet to join a subsystem, which is the limit")]
     Address(usize),
+    /// Open files.
     #[error(
         "the target is at its limit of {0} open files. Raise that with `ulimit -n` or LimitNOFILE"
     )]
@@ -60,7 +65,8 @@ pub(crate) enum LimitReached {
 
 /// How near a new connection is to the limit on open files.
 #[derive(Clone, Copy)]
-pub(crate) struct Descriptors {
+pub struct Descriptors {
+    /// The limit on open files.
     pub limit: usize,
     /// The connection's own descriptor, if it has one. The kernel gives out the lowest free number,
     /// so all below it are in use.
@@ -68,8 +74,6 @@ pub(crate) struct Descriptors {
 }
 
 impl Descriptors {
-    pub(crate) const AMPLE: Self = Self { limit: usize::MAX, own: None };
-
     /// How many descriptors connections may use. The rest are kept for the control socket, state
     /// files, drives and RDMA devices.
     fn for_connections(self) -> usize {
@@ -81,7 +85,8 @@ impl Descriptors {
     }
 }
 
-pub(crate) struct ConnectionLimits {
+/// Counts a target's connections, and decides whether there is room for another.
+pub struct ConnectionLimits {
     max_connections: usize,
     max_host_connections: Option<usize>,
     counts: Mutex<Counts>,
@@ -108,17 +113,15 @@ impl Counts {
 }
 
 /// Counts one connection against the limits, until it is dropped.
-pub(crate) struct ConnectionPermit {
+pub struct ConnectionPermit {
     limits: Arc<ConnectionLimits>,
-    pub peer: Peer,
+    pub(crate) peer: Peer,
     descriptors: Descriptors,
 }
 
 impl ConnectionLimits {
-    pub(crate) fn new(
-        max_connections: Option<usize>,
-        max_host_connections: Option<usize>,
-    ) -> Arc<Self> {
+    /// `None` stands for the default limit.
+    pub fn new(max_connections: Option<usize>, max_host_connections: Option<usize>) -> Arc<Self> {
         Arc::new(Self {
             max_connections: max_connections.unwrap_or(DEFAULT_CONNECTIONS),
             max_host_connections,
@@ -127,7 +130,7 @@ impl ConnectionLimits {
     }
 
     /// A permit for a connection that has just arrived from `address`.
-    pub(crate) fn admit(
+    pub fn admit(
         self: &Arc<Self>,
         address: IpAddr,
         descriptors: Descriptors,
@@ -212,7 +215,7 @@ mod tests {
         limits: &Arc<ConnectionLimits>,
         address: u32,
     ) -> Result<ConnectionPermit, LimitReached> {
-        limits.admit(Ipv4Addr::from(address).into(), Descriptors::AMPLE)
+        limits.admit(Ipv4Addr::from(address).into(), Descriptors { limit: usize::MAX, own: None })
     }
 
     #[test]

@@ -54,10 +54,11 @@ impl Drop for Drain {
 }
 
 /// A drain as its sender sees it.
-pub(crate) struct Draining(Weak<Drain>);
+pub struct Draining(Weak<Drain>);
 
 impl Draining {
-    pub(crate) fn is_over(&self) -> bool {
+    /// Whether the change holds on every worker, with nothing that it forbids still running.
+    pub fn is_over(&self) -> bool {
         let is_over = self.0.strong_count() == 0;
         // What the workers did before they dropped the drain happens before the caller's next step.
         fence(Acquire);

@@ -94,7 +94,7 @@ impl Queue {
         loop {
             let Some((tag, _)) = self.event_requests().next() else { return };
             let QueueState::Admin(context, admin) = &mut self.state else { return };
-            let Some(event) = admin.take_event(context, &cx.shared, &cx.config) else {
+            let Some(event) = admin.take_event(context, &cx.config) else {
                 return;
             };
             self.complete(cx, tag, Response::success(event.value().into(), None));

@@ -67,7 +67,7 @@ impl NamespaceChannel {
             _ if self.disk.is_none() => Err(match self.state {
                 Some(_)
                     if self.access.absence == Absence::Failed
-                        && controller.port.state(group) != AnaState::Inaccessible =>
+                        && context.ana_states.get(group) != AnaState::Inaccessible =>
                 {
                     Status::NAMESPACE_NOT_READY.permanent()
                 }
@@ -76,7 +76,7 @@ impl NamespaceChannel {
             }),
             _ if end > self.bytes => Err(Status::LBA_OUT_OF_RANGE.permanent()),
             AccessType::Storage => Ok(()),
-            _ if controller.port.state(group) == AnaState::Inaccessible => {
+            _ if context.ana_states.get(group) == AnaState::Inaccessible => {
                 Err(Status::ANA_INACCESSIBLE)
             }
             AccessType::Read | AccessType::Write if !allows(access_type == AccessType::Write) => {

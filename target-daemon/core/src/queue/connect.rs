@@ -64,9 +64,8 @@ impl Queue {
         pending: PendingConnect,
         proof: Option<&str>,
     ) -> Result<(), Response> {
-        let subsystem = &cx.config.subsystems[&pending.subsystem];
         let context =
-            pending.accept(subsystem, proof, &mut self.permit, self.ends.local, cx.now)?;
+            pending.accept(&cx.config, proof, &mut self.permit, self.ends.local, cx.now)?;
         self.shares = cx.admission.shares_of(&self.permit.peer);
         self.state = match context.is_admin() {
             true => QueueState::Admin(context, Box::default()),

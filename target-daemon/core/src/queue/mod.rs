@@ -177,7 +177,7 @@ impl Queue {
     fn reconfigure(&mut self, cx: &mut WorkerContext<impl Io>, events: &mut VecDeque<TargetEvent>) {
         cx.refresh();
         self.epoch = cx.config.epoch;
-        let outcome = match cx.config.ports.iter().any(|port| Arc::ptr_eq(port, &self.ends.port)) {
+        let outcome = match cx.config.ana_states(&self.ends.port).is_some() {
             true => self.state.reconfigure(&cx.config, &self.permit, self.auth.as_deref()),
             false => Err("its listener has been removed"),
         };

@@ -80,6 +80,12 @@ impl QueueState {
         permit: &ConnectionPermit,
         auth: Option<&AuthSession>,
     ) -> Result<(), &'static str> {
+        if let Some(context) = self.context_mut() {
+            context.follow_ana(config);
+            if context.is_current(config) {
+                return Ok(());
+            }
+        }
         let (subsystem, controllers, controller) = match &*self {
             Self::New | Self::Refused(_) => return Ok(()),
             Self::Authenticating(it) => (&it.subsystem, &it.controllers, &it.controller),

@@ -47,7 +47,10 @@ impl<I: Io> WorkerContext<I> {
         if self.config.epoch == self.shared.epoch() {
             return;
         }
-        self.config = self.shared.snapshot();
+        let old = std::mem::replace(&mut self.config, self.shared.snapshot());
+        if Arc::ptr_eq(&old.subsystems, &self.config.subsystems) {
+            return;
+        }
         let mut namespaces = vec![None; self.config.slots.len()];
         self.config.namespaces().for_each(|it| namespaces[it.index] = Some(it));
         self.channels.resize_with(namespaces.len(), NamespaceChannel::default);

@@ -3,8 +3,6 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::SeqCst;
 
 use farblock_fabric::Endpoint;
 use farblock_nvme::log;
@@ -56,33 +54,38 @@ impl FromStr for AnaState {
     }
 }
 
-/// One listener's states.
+/// The state of every ANA group at one listener.
+#[derive(Clone, Copy)]
+pub(crate) struct AnaStates([AnaState; NamespaceExport::MAX_ANA_GROUP as usize]);
+
+impl AnaStates {
+    pub(crate) fn all(state: AnaState) -> Self {
+        Self([state; _])
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, group: u32) -> AnaState {
+        self.0[group as usize - 1]
+    }
+
+    pub(crate) fn set(&mut self, group: u32, state: AnaState) {
+        self.0[group as usize - 1] = state;
+    }
+}
+
+/// A listener, which NVMe calls a port. One that is closed and opened again is a new `Port`.
 pub(crate) struct Port {
     pub endpoint: Endpoint,
     /// The PORTID in the Discovery log page.
     pub id: u16,
-    states: [AtomicU8; NamespaceExport::MAX_ANA_GROUP as usize],
 }
 
 impl Port {
-    /// Every group is optimized.
-    pub(crate) fn new(endpoint: Endpoint, id: u16) -> Self {
-        Self { endpoint, id, states: [const { AtomicU8::new(0) }; _] }
-    }
-
     /// Whether a connection that has reached `local` came through this listener.
     pub(crate) fn serves(&self, local: Endpoint) -> bool {
         let (own, other) = (self.endpoint.socket, local.socket);
         let is_wildcard = own.ip().is_unspecified() && own.is_ipv4() == other.is_ipv4();
         (self.endpoint.transport, own.port()) == (local.transport, other.port())
             && (is_wildcard || own.ip() == other.ip())
-    }
-
-    pub(crate) fn state(&self, group: u32) -> AnaState {
-        AnaState::ALL[usize::from(self.states[group as usize - 1].load(SeqCst))]
-    }
-
-    pub(crate) fn set_state(&self, group: u32, state: AnaState) {
-        self.states[group as usize - 1].store(state as u8, SeqCst);
     }
 }

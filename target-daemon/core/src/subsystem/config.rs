@@ -1,12 +1,17 @@
 //! The configuration that is being served, in the form that all workers share.
 //!
 //! A change publishes a new [`ConfigSnapshot`] with a higher epoch, and never alters one that a
-//! worker has. What must outlast a change is shared between the old snapshot and the new: a
-//! subsystem's controller table, and a namespace's state.
+//! worker has. A queue compares epochs before each command, and a drain then makes sure that every
+//! queue has seen the change and that nothing it forbids is still running.
+//!
+//! What must outlast a change is shared between the old snapshot and the new: a subsystem's
+//! controller table, and a namespace's state. Hosts change the latter too, with reservation commands,
+//! so it is renewed by a drain of that one namespace. A new epoch would interrupt every queue.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 use std::time::UNIX_EPOCH;
@@ -16,9 +21,10 @@ use farblock_nvme::{Nqn, Nsid};
 use uuid::Uuid;
 
 use super::Subsystem;
-use super::ana::{AnaState, Port};
+use super::ana::{AnaState, AnaStates, Port};
 use super::controller_table::ControllerTable;
 use super::id_history::IdHistories;
+use super::id_history::file::HistoryFile;
 use super::tenant::Tenants;
 use crate::export::{Access, NamespaceExport, Storage, SubsystemExport};
 use crate::listen::auth_workers::AuthWorkers;
@@ -31,20 +37,23 @@ use crate::pacing::Arbiter;
 use crate::settings::{Settings, Timeouts};
 use crate::stats::WorkerStats;
 
-pub(crate) struct SharedConfig {
-    config: Mutex<Arc<ConfigSnapshot>>,
+/// What the workers of one target share: the newest configuration, and the way to reach each other.
+pub struct SharedConfig {
+    snapshot: Mutex<Arc<ConfigSnapshot>>,
+    /// Held while the next snapshot is built, which workers must not wait for.
+    publishing: Mutex<()>,
     /// The epoch of the newest snapshot. A queue compares it with its own before each command.
     epoch: AtomicU64,
-    /// Rises whenever an ANA log may have changed.
-    pub ana_changes: AtomicU64,
-    pub identity: [u8; 16],
+
+    pub(crate) identity: [u8; 16],
     /// Names this process. Unlike `identity`, it is never inherited from an earlier one.
-    pub instance: [u8; 16],
-    pub timeouts: Timeouts,
+    pub(crate) instance: [u8; 16],
+    pub(crate) timeouts: Timeouts,
     id_histories: Arc<IdHistories>,
-    pub mailboxes: Arc<Mailboxes>,
-    pub arbiter: Arbiter,
-    pub auth_workers: AuthWorkers,
+    pub(crate) history_file: Option<Arc<HistoryFile>>,
+    pub(crate) mailboxes: Arc<Mailboxes>,
+    pub(crate) arbiter: Arbiter,
+    pub(crate) auth_workers: AuthWorkers,
 }
 
 /// Everything that is served at one moment.
@@ -52,8 +61,10 @@ pub(crate) struct SharedConfig {
 pub(crate) struct ConfigSnapshot {
     pub epoch: u64,
     /// Includes the discovery subsystem, which has no namespaces.
-    pub subsystems: BTreeMap<Nqn, Arc<Subsystem>>,
-    pub ports: Vec<Arc<Port>>,
+    pub subsystems: Arc<Subsystems>,
+    pub ports: Vec<(Arc<Port>, AnaStates)>,
+    /// The change count of the ANA log page. It rises whenever any host's page may have changed.
+    pub ana_changes: u64,
     /// The other targets that the discovery log leads to.
     pub referrals: Vec<Endpoint>,
     /// The Discovery log's generation counter (GENCTR). It starts higher than in any earlier
@@ -61,39 +72,54 @@ pub(crate) struct ConfigSnapshot {
     pub generation: u64,
     /// The state of each namespace, by [`Namespace::index`]. An index is free again once nothing
     /// refers to its state.
-    pub slots: Vec<Slot>,
+    pub slots: Arc<Vec<Slot>>,
 }
+
+/// The storage of the namespaces that a change has removed. Dropping this does not flush it.
+pub struct RemovedStorage(pub(crate) Vec<(Namespace, Arc<Storage>)>);
+
+type Subsystems = BTreeMap<Nqn, Arc<Subsystem>>;
 
 /// The UUID and the state of the namespace that has an index, or had it last.
 type Slot = (Uuid, Weak<NamespaceState>);
 
 impl SharedConfig {
-    pub(crate) fn new(
+    /// Serves `exports`, which must be valid, with no listeners yet. `instance` tells hosts this
+    /// process from every other. Fails if the thread that saves the NSID history cannot start.
+    pub fn new(
         exports: Vec<SubsystemExport>,
         settings: &Settings,
         instance: [u8; 16],
-        id_histories: Arc<IdHistories>,
         workers: usize,
-    ) -> Self {
+    ) -> io::Result<Self> {
+        let opened = settings.id_history.clone().map(HistoryFile::open).transpose()?;
+        let (history_file, id_histories) = opened.unzip();
         let generation = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let shared = Self {
-            config: Arc::new(ConfigSnapshot { generation, ..ConfigSnapshot::default() }).into(),
+            publishing: Mutex::default(),
+            snapshot: Arc::new(ConfigSnapshot { generation, ..ConfigSnapshot::default() }).into(),
             epoch: AtomicU64::new(0),
-            ana_changes: AtomicU64::new(0),
+
             identity: settings.identity,
             instance,
             timeouts: settings.timeouts(),
-            id_histories,
+            id_histories: id_histories.unwrap_or_default(),
+            history_file,
             mailboxes: Arc::new(Mailboxes::new(workers)),
             arbiter: Arbiter::default(),
             auth_workers: AuthWorkers::default(),
         };
         shared.set_exports(exports);
-        shared
+        Ok(shared)
+    }
+
+    /// Does the arithmetic for one authentication message, if any is waiting, and says whether it did.
+    pub fn run_auth_job(&self) -> bool {
+        self.auth_workers.run_one(&self.mailboxes)
     }
 
     pub(crate) fn snapshot(&self) -> Arc<ConfigSnapshot> {
-        self.config.lock().unwrap().clone()
+        self.snapshot.lock().unwrap().clone()
     }
 
     #[inline]
@@ -102,26 +128,103 @@ impl SharedConfig {
     }
 
     fn publish(&self, change: impl FnOnce(&mut ConfigSnapshot)) {
+        let _publishing = self.publishing.lock();
         let mut new = ConfigSnapshot::clone(&self.snapshot());
         change(&mut new);
         new.epoch += 1;
-        let mut config = self.config.lock().unwrap();
+        let mut snapshot = self.snapshot.lock().unwrap();
         self.epoch.store(new.epoch, Release);
-        *config = Arc::new(new);
+        *snapshot = Arc::new(new);
     }
 
-    /// Only one thread at a time may change the catalog.
-    pub(crate) fn set_ports(&self, ports: Vec<Arc<Port>>) {
-        self.publish(|it| (it.ports, it.generation) = (ports, it.generation + 1));
+    /// Removes the listeners at `outgoing`, and adds those in `added`. Each of these comes with the
+    /// states of its ANA groups that are not optimized.
+    pub fn change_ports(
+        &self,
+        outgoing: &[Endpoint],
+        added: &[(Endpoint, BTreeMap<u32, AnaState>)],
+    ) {
+        self.publish(|ConfigSnapshot { ports, generation, .. }| {
+            ports.retain(|(port, _)| !outgoing.contains(&port.endpoint));
+            for (endpoint, groups) in added {
+                let id = (1..).find(|&id| ports.iter().all(|(port, _)| port.id != id));
+                let mut states = AnaStates::all(AnaState::Optimized);
+                groups.iter().for_each(|(&group, &state)| states.set(group, state));
+                let port = Port { endpoint: *endpoint, id: id.unwrap_or_default() };
+                ports.push((Arc::new(port), states));
+            }
+            *generation += 1;
+        });
     }
 
-    /// Only one thread at a time may change the catalog.
+    /// Sets the state of an ANA group at some listeners. `waker` is woken when the drain is over.
+    pub fn set_ana_state(
+        &self,
+        listeners: &[Endpoint],
+        group: u32,
+        state: AnaState,
+        waker: Waker,
+    ) -> Draining {
+        self.publish(|config| {
+            let meant =
+                config.ports.iter_mut().filter(|(port, _)| listeners.contains(&port.endpoint));
+            meant.for_each(|(_, states)| states.set(group, state));
+            config.ana_changes += 1;
+        });
+        let config = self.snapshot();
+        let members = config.namespaces().filter(|it| it.export.ana_group == group);
+        self.drain(members.map(|it| it.index).collect(), waker)
+    }
+
+    /// Tells workers and hosts that these namespaces have gained or lost their storage.
+    pub(crate) fn announce(&self, namespaces: Vec<usize>, waker: Waker) -> Draining {
+        self.publish(|config| config.ana_changes += 1);
+        self.drain(namespaces, waker)
+    }
+
     pub(crate) fn set_referrals(&self, referrals: Vec<Endpoint>) {
         self.publish(|it| (it.referrals, it.generation) = (referrals, it.generation + 1));
     }
 
-    /// Only one thread at a time may change the catalog.
-    pub(crate) fn set_exports(&self, exports: Vec<SubsystemExport>) {
+    /// Serves `exports`, which must be valid, from now on. Only one thread at a time may call this.
+    /// `waker` is woken when the drain is over.
+    pub fn reconfigure(
+        &self,
+        exports: Vec<SubsystemExport>,
+        waker: Waker,
+    ) -> (Draining, RemovedStorage) {
+        let old = self.snapshot();
+        self.set_exports(exports);
+        let (new, mut affected, mut removed) = (self.snapshot(), Vec::new(), Vec::new());
+        for before in old.subsystems.values() {
+            let after = new.subsystems.get(&before.nqn);
+            let keeps_hosts = after.is_some_and(|after| match &before.access {
+                Access::AnyHost => after.access == Access::AnyHost,
+                Access::Hosts(hosts) => hosts.iter().all(|host| after.access.allows(host)),
+            });
+            let keeps_grants = after.is_some_and(|after| after.grants == before.grants);
+            for namespace in &before.namespaces {
+                let blocks = |it: &Namespace| it.export.geometry.blocks;
+                let kept = after.and_then(|after| after.same_as(&namespace.export));
+                if !(keeps_hosts && keeps_grants)
+                    || kept.is_none_or(|kept| blocks(kept) < blocks(namespace))
+                {
+                    affected.push(namespace.index);
+                }
+                if kept.is_none() {
+                    let storage = namespace.state.access.lock().unwrap().storage.take();
+                    removed.extend(storage.map(|storage| (namespace.clone(), storage)));
+                }
+            }
+        }
+        (self.drain(affected, waker), RemovedStorage(removed))
+    }
+
+    pub(crate) fn drain(&self, namespaces: Vec<usize>, waker: Waker) -> Draining {
+        self.mailboxes.drain(namespaces, Cause::Access { aborted: Vec::new() }, waker)
+    }
+
+    fn set_exports(&self, exports: Vec<SubsystemExport>) {
         let serial = self.identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
         let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
         self.id_histories.serve(&exports);
@@ -132,9 +235,12 @@ impl SharedConfig {
             let write_locks = BTreeMap::from_iter(config.slots.iter().filter_map(lock_of));
             for export in exports.into_iter().chain([discovery]) {
                 let before = old.get(&export.nqn).map(Arc::as_ref);
-                let new = self.subsystem(export, before, &mut config.slots, &write_locks);
-                config.subsystems.insert(new.nqn.clone(), Arc::new(new));
+                let new =
+                    self.subsystem(export, before, Arc::make_mut(&mut config.slots), &write_locks);
+                Arc::make_mut(&mut config.subsystems).insert(new.nqn.clone(), Arc::new(new));
             }
+            config.ana_changes +=
+                u64::from(config.epoch > 0 && changes_ana(&old, &config.subsystems));
             let (old, new) = (old.values(), config.subsystems.values());
             let is_same =
                 old.map(|it| (&it.nqn, &it.access)).eq(new.map(|it| (&it.nqn, &it.access)));
@@ -225,79 +331,24 @@ impl ConfigSnapshot {
         self.subsystems.get(subsystem)?.namespace(nsid).ok()
     }
 
+    /// The ANA states of a listener. `None` if it has been removed.
+    pub(crate) fn ana_states(&self, port: &Arc<Port>) -> Option<&AnaStates> {
+        self.ports.iter().find(|(other, _)| Arc::ptr_eq(other, port)).map(|(_, states)| states)
+    }
+
     /// The listener through which a connection has reached `local`.
     pub(crate) fn port(&self, local: Endpoint) -> Option<Arc<Port>> {
-        let serving = self.ports.iter().filter(|port| port.serves(local));
+        let serving = self.ports.iter().map(|(port, _)| port).filter(|port| port.serves(local));
         serving.min_by_key(|port| port.endpoint.socket.ip().is_unspecified()).cloned()
     }
 }
 
-impl SharedConfig {
-    /// Sets the state of a group at the listeners that `is_meant`.
-    pub(crate) fn set_ana(
-        &self,
-        is_meant: impl Fn(Endpoint) -> bool,
-        group: u32,
-        state: AnaState,
-        waker: Waker,
-    ) -> Draining {
-        let config = self.snapshot();
-        config
-            .ports
-            .iter()
-            .filter(|port| is_meant(port.endpoint))
-            .for_each(|port| port.set_state(group, state));
-        let members = config.namespaces().filter(|it| it.export.ana_group == group);
-        self.announce(members.map(|it| it.index).collect(), waker)
-    }
-
-    /// Also gives the namespaces that have been removed, with their storage.
-    pub(crate) fn reconfigure(
-        &self,
-        exports: Vec<SubsystemExport>,
-        waker: Waker,
-    ) -> (Draining, Vec<(Namespace, Arc<Storage>)>) {
-        let old = self.snapshot();
-        self.set_exports(exports);
-        let (new, mut affected, mut removed) = (self.snapshot(), Vec::new(), Vec::new());
-        let mut changes_ana =
-            !old.namespaces().map(|it| it.index).eq(new.namespaces().map(|it| it.index));
-        for before in old.subsystems.values() {
-            let after = new.subsystems.get(&before.nqn);
-            let keeps_hosts = after.is_some_and(|after| match &before.access {
-                Access::AnyHost => after.access == Access::AnyHost,
-                Access::Hosts(hosts) => hosts.iter().all(|host| after.access.allows(host)),
-            });
-            let keeps_grants = after.is_some_and(|after| after.grants == before.grants);
-            // A host's ANA log lists only the namespaces that it may see.
-            changes_ana |=
-                after.is_some_and(|after| !after.limited_hosts().eq(before.limited_hosts()));
-            for namespace in &before.namespaces {
-                let blocks = |it: &Namespace| it.export.geometry.blocks;
-                let kept = after.and_then(|after| after.same_as(&namespace.export));
-                if !(keeps_hosts && keeps_grants)
-                    || kept.is_none_or(|kept| blocks(kept) < blocks(namespace))
-                {
-                    affected.push(namespace.index);
-                }
-                if kept.is_none() {
-                    let storage = namespace.state.access.lock().unwrap().storage.take();
-                    removed.extend(storage.map(|storage| (namespace.clone(), storage)));
-                }
-            }
-        }
-        if changes_ana {
-            self.ana_changes.fetch_add(1, SeqCst);
-        }
-        (self.drain(affected, waker), removed)
-    }
-
-    pub(crate) fn announce(&self, namespaces: Vec<usize>, waker: Waker) -> Draining {
-        self.ana_changes.fetch_add(1, SeqCst);
-        self.drain(namespaces, waker)
-    }
-
-    pub(crate) fn drain(&self, namespaces: Vec<usize>, waker: Waker) -> Draining {
-        self.mailboxes.drain(namespaces, Cause::Access { aborted: Vec::new() }, waker)
-    }
+/// Whether any host's ANA log page differs. It lists only the namespaces that the host may see.
+fn changes_ana(old: &Subsystems, new: &Subsystems) -> bool {
+    let [old_indices, new_indices] =
+        [old, new].map(|all| all.values().flat_map(|it| &it.namespaces).map(|it| it.index));
+    let changes_grants = |before: &Arc<Subsystem>| {
+        new.get(&before.nqn).is_some_and(|after| !after.limited_hosts().eq(before.limited_hosts()))
+    };
+    !old_indices.eq(new_indices) || old.values().any(changes_grants)
 }

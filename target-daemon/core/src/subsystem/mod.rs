@@ -16,7 +16,7 @@ use std::sync::Arc;
 use farblock_nvme::auth::{Keys, Terms};
 use farblock_nvme::{Nqn, Nsid, Status};
 
-use self::ana::{AnaState, Port};
+use self::ana::{AnaState, AnaStates};
 use self::controller_table::ControllerTable;
 use self::id_history::IdHistory;
 use self::tenant::Tenants;
@@ -137,11 +137,11 @@ impl Subsystem {
 
     /// The state and the NSIDs of each ANA group. A group is inaccessible while another target has
     /// any of its namespaces.
-    pub(crate) fn ana_groups(&self, port: &Port) -> BTreeMap<u32, (AnaState, Vec<Nsid>)> {
+    pub(crate) fn ana_groups(&self, states: &AnaStates) -> BTreeMap<u32, (AnaState, Vec<Nsid>)> {
         let mut groups = BTreeMap::new();
         for namespace in &self.namespaces {
             let access = namespace.state.access();
-            let usual = port.state(namespace.export.ana_group);
+            let usual = states.get(namespace.export.ana_group);
             let (state, ids) =
                 groups.entry(namespace.reported_group(&access)).or_insert((usual, Vec::new()));
             ids.push(namespace.nsid());

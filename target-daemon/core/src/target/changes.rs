@@ -20,6 +20,7 @@ use crate::mailbox::drain::{Cause, Draining};
 use crate::namespace::Namespace;
 use crate::subsystem::Subsystem;
 use crate::subsystem::ana::AnaState;
+use crate::subsystem::config::RemovedStorage;
 
 pub(crate) const STILL_RUNNING: &str =
     "a drive has not finished its earlier operations. Check the kernel's log";
@@ -62,7 +63,7 @@ impl Target {
         self.check(&exports)?;
         let drained = await_drain(self.shared.timeouts.drive, |waker| {
             let draining;
-            (draining, removed) = self.shared.reconfigure(exports, waker);
+            (draining, RemovedStorage(removed)) = self.shared.reconfigure(exports, waker);
             draining
         });
         let flushed = flush(removed, drained)
@@ -100,12 +101,9 @@ impl Target {
     /// The state of an ANA group at a listener, as it was set. `None` if either does not exist.
     pub fn ana_state(&self, listener: Endpoint, group: u32) -> Option<AnaState> {
         check_group(group).ok()?;
-        self.shared
-            .snapshot()
-            .ports
-            .iter()
-            .find(|port| port.endpoint == listener)
-            .map(|port| port.state(group))
+        let config = self.shared.snapshot();
+        let (_, states) = config.ports.iter().find(|(port, _)| port.endpoint == listener)?;
+        Some(states.get(group))
     }
 
     /// Sets the state of an ANA group at some listeners, and tells their hosts. Blocks until no
@@ -120,10 +118,8 @@ impl Target {
         if let Some(unknown) = listeners.iter().find(|&&it| self.ana_state(it, group).is_none()) {
             return Err(ChangeError(format!("the target does not listen on {unknown}")));
         }
-        let is_meant = |endpoint| listeners.contains(&endpoint);
-        match await_drain(self.shared.timeouts.drive, |waker| {
-            self.shared.set_ana(is_meant, group, state, waker)
-        }) {
+        let start = |waker| self.shared.set_ana_state(listeners, group, state, waker);
+        match await_drain(self.shared.timeouts.drive, start) {
             true => Ok(()),
             false => Err(ChangeError(format!(
                 "group {group} is {state} now, but a drive has not finished its earlier operations. \

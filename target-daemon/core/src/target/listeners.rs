@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, MutexGuard};
+use std::sync::MutexGuard;
 
 use farblock_fabric::{Address, Endpoint, Listener, Size, Transport, memlock};
 
@@ -11,7 +11,7 @@ use super::changes::{STILL_RUNNING, await_drain};
 use super::checks::check_group;
 use crate::error::{ChangeError, StartError};
 use crate::listen::acceptor::Acceptor;
-use crate::subsystem::ana::{AnaState, Port};
+use crate::subsystem::ana::AnaState;
 
 /// Addresses that are bound, and serve nobody yet. Dropping this leaves the target as it was.
 #[must_use]
@@ -111,15 +111,9 @@ impl NewListeners<'_> {
         let (_changing, old) = (changing.lock(), shared.snapshot());
         self.closed.clear();
         self.acceptors.retain(|it| !self.outgoing.contains(&it.endpoint));
-        let mut ports = old.ports.clone();
-        ports.retain(|port| !self.outgoing.contains(&port.endpoint));
-        for (listener, states) in &self.bound {
-            let id = (1..).find(|&id| ports.iter().all(|port| port.id != id)).unwrap_or_default();
-            let port = Port::new(listener.endpoint(), id);
-            states.iter().for_each(|(&group, &state)| port.set_state(group, state));
-            ports.push(Arc::new(port));
-        }
-        shared.set_ports(ports);
+        let added =
+            self.bound.iter().map(|(listener, states)| (listener.endpoint(), states.clone()));
+        shared.change_ports(&self.outgoing, &Vec::from_iter(added));
         for (listener, _) in self.bound.drain(..) {
             let endpoint = listener.endpoint();
             let acceptor = Acceptor::start(endpoint, Some(listener), dispatcher.clone());

@@ -30,7 +30,6 @@ use crate::mailbox::Message;
 use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
-use crate::subsystem::id_history::file::HistoryFile;
 use crate::worker::Worker;
 
 /// How many new connections may wait for one worker.
@@ -50,7 +49,7 @@ pub struct Target {
     pub(crate) plan: Arc<Plan>,
     pub(crate) dispatcher: Arc<Mutex<Dispatcher>>,
     pub(crate) acceptors: Mutex<Vec<Acceptor>>,
-    history_file: Option<Arc<HistoryFile>>,
+
     /// Disconnects when every thread has exited and dropped its sender. `None` after a stop.
     running: Option<Mutex<Receiver<()>>>,
 }
@@ -66,16 +65,9 @@ impl Target {
         if settings.identity == [0; 16] {
             settings.identity = Uuid::new_v4().into_bytes();
         }
-        let opened = settings.id_history.clone().map(HistoryFile::open).transpose();
-        let (history_file, histories) = opened.map_err(StartError::new)?.unzip();
         let instance = Uuid::new_v4().into_bytes();
-        let shared = Arc::new(SharedConfig::new(
-            exports,
-            &settings,
-            instance,
-            histories.unwrap_or_default(),
-            plan.cores.len(),
-        ));
+        let shared = SharedConfig::new(exports, &settings, instance, plan.cores.len());
+        let shared = Arc::new(shared.map_err(StartError::new)?);
         let (workers, receivers): (_, Vec<_>) =
             plan.cores.iter().map(|_| mpsc::sync_channel(MAX_PENDING_CONNECTIONS)).unzip();
         let limits = ConnectionLimits::new(settings.max_connections, settings.max_host_connections);
@@ -88,7 +80,6 @@ impl Target {
             plan,
             dispatcher: Arc::new(dispatcher.into()),
             acceptors: Mutex::default(),
-            history_file,
             running,
         };
         let mut receivers = receivers.into_iter().enumerate();
@@ -162,7 +153,7 @@ impl Target {
         let has_ended = !matches!(ended, Err(RecvTimeoutError::Timeout));
         let flushed = flush(active.collect(), has_ended)
             .map_err(|faults| StopError(format!("{faults}. Recent writes may be lost")));
-        self.history_file.iter().for_each(|file| file.save());
+        self.shared.history_file.iter().for_each(|file| file.save());
         if !has_ended {
             return Err(StopError(
                 "a drive has not finished its operations. Check the kernel's log".into(),

@@ -1,15 +1,15 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
-use farblock_fabric::Medium;
+use farblock_fabric::{Endpoint, Medium, Transport};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
 use super::*;
 use crate::export::{Access, Geometry, Grant, NamespaceExport, WriteCache};
+use crate::subsystem::ana::AnaState;
 
 fn nqn() -> Nqn {
     "subsystem".parse().unwrap()
@@ -55,15 +55,14 @@ fn a_namespace_that_was_on_standby_is_paced_by_the_drive_that_it_gets() {
 
 #[test]
 fn a_grant_changes_the_ana_log_only_by_the_namespaces_that_it_shows() {
-    let shared =
-        SharedConfig::new(vec![standby()], &Settings::default(), [1; 16], Arc::default(), 1);
+    let shared = SharedConfig::new(vec![standby()], &Settings::default(), [1; 16], 1).unwrap();
     for (read_only, ids, changes) in
         [(true, None, 0), (true, Some([1]), 1), (false, Some([1]), 1), (false, None, 2)]
     {
         let grant = Grant { read_only, namespaces: ids.map(BTreeSet::from), ..Grant::default() };
         let grants = [("host".parse().unwrap(), grant)].into();
         shared.reconfigure(vec![SubsystemExport { grants, ..standby() }], Waker::noop().clone());
-        assert_eq!(shared.ana_changes.load(SeqCst), changes);
+        assert_eq!(shared.snapshot().ana_changes, changes);
     }
 }
 
@@ -78,4 +77,21 @@ fn a_namespace_that_is_added_again_waits_for_the_write_that_it_left_running() {
     target.reconfigure(vec![export]).unwrap();
     let waits = |id| target.namespace(&nqn(), id).unwrap().state.write_lock.overlaps(&(0..512));
     assert_eq!([waits(1), waits(2)], [false, true], "the lock follows the UUID, not the NSID");
+}
+
+#[test]
+fn a_snapshot_keeps_its_ana_states_and_the_next_has_the_change_with_its_count() {
+    let shared = SharedConfig::new(vec![standby()], &Settings::default(), [1; 16], 1).unwrap();
+    let [first, second] = [1, 2]
+        .map(|port| Endpoint { transport: Transport::Tcp, socket: ([127, 0, 0, 1], port).into() });
+    shared.change_ports(&[], &[first, second].map(|it| (it, BTreeMap::new())));
+    let old = shared.snapshot();
+    shared.set_ana_state(&[second], 1, AnaState::Inaccessible, Waker::noop().clone());
+    let new = shared.snapshot();
+    let states =
+        |config: &ConfigSnapshot| Vec::from_iter(config.ports.iter().map(|it| it.1.get(1)));
+    assert_eq!(states(&old), [AnaState::Optimized; 2]);
+    assert_eq!(states(&new), [AnaState::Optimized, AnaState::Inaccessible]);
+    assert_eq!((new.epoch, new.ana_changes), (old.epoch + 1, old.ana_changes + 1));
+    assert_eq!(shared.epoch(), new.epoch);
 }

@@ -15,7 +15,10 @@ use crate::commands::admin_state::AdminContext;
 pub(super) fn log(cx: AdminContext<'_>) -> Vec<u8> {
     let (host, local) = (&cx.context.controller.host, cx.local.socket.ip());
     let listeners = Vec::from_iter(
-        cx.config.ports.iter().filter_map(|port| Some((port.id, reachable(port.endpoint, local)?))),
+        cx.config
+            .ports
+            .iter()
+            .filter_map(|(port, _)| Some((port.id, reachable(port.endpoint, local)?))),
     );
     let mut entries = Vec::new();
     for subsystem in cx.config.subsystems.values() {

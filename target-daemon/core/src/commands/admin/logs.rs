@@ -1,7 +1,6 @@
 //! Get Log Page.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering::SeqCst;
 
 use farblock_nvme::admin::{AdminOpcode, GetLogPage};
 use farblock_nvme::log::{
@@ -56,8 +55,8 @@ pub(super) fn read(
         }
         (LogId::EFFECTS, false) => effects().as_bytes().into(),
         (LogId::ANA, false) => {
-            admin.ana_seen = cx.shared.ana_changes.load(SeqCst);
-            ana(context, admin.ana_seen, arguments.flags.specific() % 2 == 1)
+            admin.ana_seen = context.ana_changes;
+            ana(context, arguments.flags.specific() % 2 == 1)
         }
         (LogId::RESERVATIONS, false) => {
             context.controller.notices.lock().unwrap().take().as_bytes().into()
@@ -92,12 +91,9 @@ fn changed_namespaces(ids: &BTreeSet<Nsid>) -> Vec<u8> {
     log
 }
 
-fn ana(
-    QueueContext { subsystem, controller, .. }: &QueueContext,
-    changes: u64,
-    groups_only: bool,
-) -> Vec<u8> {
-    let (groups, mut header) = (subsystem.ana_groups(&controller.port), AnaHeader::default());
+fn ana(context: &QueueContext, groups_only: bool) -> Vec<u8> {
+    let groups = context.subsystem.ana_groups(&context.ana_states);
+    let (changes, mut header) = (context.ana_changes, AnaHeader::default());
     (header.changes, header.groups) = (changes.into(), (groups.len() as u16).into());
     let mut log = header.as_bytes().to_vec();
     for (id, (state, namespaces)) in groups {

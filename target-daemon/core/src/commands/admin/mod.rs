@@ -5,8 +5,6 @@ mod features;
 mod identify;
 mod logs;
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use farblock_nvme::admin::{Abort, AdminOpcode, Event};
 use farblock_nvme::fabrics::FabricsType;
 use farblock_nvme::log::{LogId, Warnings};
@@ -17,7 +15,7 @@ use super::admin_state::{AdminContext, AdminState, Outcome};
 use super::fabrics::properties;
 use super::queue_context::QueueContext;
 use crate::namespace::health;
-use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
+use crate::subsystem::config::ConfigSnapshot;
 
 impl AdminState {
     pub(crate) fn execute(
@@ -61,11 +59,10 @@ impl AdminState {
     pub(crate) fn take_event(
         &mut self,
         context: &QueueContext,
-        shared: &SharedConfig,
+
         config: &ConfigSnapshot,
     ) -> Option<Event> {
-        let ana_changed =
-            self.events.ana_changed() && shared.ana_changes.load(SeqCst) != self.ana_seen;
+        let ana_changed = self.events.ana_changed() && context.ana_changes != self.ana_seen;
         let has_notice = !context.controller.notices.lock().unwrap().is_empty();
         self.changed_namespaces.extend(context.hidden.iter().map(|&(id, _)| id));
         if context.controller.scan.take_request() {

@@ -4,8 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use farblock_fabric::target::{Connection, MAX_DEPTH};
 use farblock_fabric::{Endpoint, Timestamp};
@@ -20,7 +20,7 @@ use crate::host::Host;
 use crate::listen::limits::ConnectionPermit;
 use crate::namespace::holds::Holds;
 use crate::subsystem::Subsystem;
-use crate::subsystem::ana::Port;
+use crate::subsystem::ana::{AnaState, AnaStates, Port};
 use crate::subsystem::config::ConfigSnapshot;
 use crate::subsystem::controller::Controller;
 use crate::subsystem::controller_table::{ControllerTable, JoinError, MAX_IO_QUEUES};
@@ -172,13 +172,13 @@ impl PendingConnect {
     /// Binds the queue to its controller. `proof` describes how it authenticated, if it had to.
     pub(crate) fn accept(
         self,
-        subsystem: &Arc<Subsystem>,
+        config: &ConfigSnapshot,
         proof: Option<&str>,
         permit: &mut ConnectionPermit,
         local: Endpoint,
         now: Timestamp,
     ) -> Result<QueueContext, Response> {
-        self.bind(subsystem, proof, permit, local, now).map_err(|refusal| {
+        self.bind(config, proof, permit, local, now).map_err(|refusal| {
             self.withdraw(now);
             refusal.log(&self.controller.host.nqn, &self.subsystem, self.peer, self.params.queue_id)
         })
@@ -193,12 +193,13 @@ impl PendingConnect {
 
     fn bind(
         &self,
-        whole: &Arc<Subsystem>,
+        config: &ConfigSnapshot,
         proof: Option<&str>,
         permit: &mut ConnectionPermit,
         local: Endpoint,
         now: Timestamp,
     ) -> Result<QueueContext, Refusal> {
+        let whole = &config.subsystems[&self.subsystem];
         let (Self { controllers, peer, .. }, queue_id) = (self, self.params.queue_id);
         let (id, host) = (self.controller.id, &self.controller.host);
         let host_permit = permit_for(whole, &host.nqn, proof.is_some(), permit)?;
@@ -233,6 +234,9 @@ impl PendingConnect {
         }
         let mut context = QueueContext {
             subsystem: whole.clone().into(),
+            whole: Weak::new(),
+            ana_states: AnaStates::all(AnaState::Inaccessible),
+            ana_changes: 0,
             scanned: 0,
             hidden: Vec::new(),
             tenant: whole.tenants.of(host),
@@ -250,6 +254,7 @@ impl PendingConnect {
                 .clamp(MIN_MNAN, NamespaceExport::MAX_ID as usize),
         };
         context.follow(whole);
+        context.follow_ana(config);
         Ok(context)
     }
 }

@@ -56,8 +56,9 @@ fn connect(controllers: &ControllerTable, serial: u64, now: Timestamp) -> Queue 
         QueueHandle { worker: 0, conn_id: 0, serial },
         QueueHandle { worker: 0, conn_id: 1, serial },
     );
-    let controller =
-        controllers.create((host("a"), Port::new(host("a").peer, 1).into()), admin, now).unwrap();
+    let controller = controllers
+        .create((host("a"), Port { endpoint: host("a").peer, id: 1 }.into()), admin, now)
+        .unwrap();
     controllers.set_kato_ms(&controller, 1000, now);
     controller.is_authenticated.set(false).unwrap();
     controllers.allow_io(&controller, 1, now);
@@ -153,7 +154,7 @@ fn controller_ids_stay_within_their_range_until_it_is_used_up() {
     ids.sort();
     assert_eq!(ids, [500, 501, 502]);
     let (origin, handle) = (
-        (host("a"), Port::new(host("a").peer, 1).into()),
+        (host("a"), Port { endpoint: host("a").peer, id: 1 }.into()),
         QueueHandle { worker: 0, conn_id: 0, serial: 4 },
     );
     assert!(controllers.create(origin, handle, now).is_none());
