@@ -6,20 +6,22 @@
 use std::sync::Arc;
 
 use farblock_fabric::Reactor;
+use farblock_nvme::Nsid;
 
-pub use crate::claim::{Claim, ClaimOptions, default_key, is_claim_key};
-pub use crate::cluster::{
+use crate::api::Namespace;
+pub use crate::api::claim::{Claim, ClaimOptions, default_key, is_claim_key};
+use crate::api::polled::{Buffer, Queue, Subsystem};
+pub use crate::api::resolve::{connect_in_cluster, nothing_found};
+use crate::api::workers::Recipient;
+pub use crate::api::workers::{MAX_CHILD_IO_BYTES, Reply, Request, Workers};
+pub use crate::discovery::{
     DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan, plan,
 };
-pub use crate::lease::Lease;
-use crate::polled::{Buffer, Queue, Subsystem};
-use crate::reservation::Report;
-pub use crate::resolve::{connect as connect_in_cluster, nothing_at as nothing_found};
-pub use crate::runtime_folder::runtime_folder;
-use crate::session::{Cache, Order};
-use crate::workers::Done;
-pub use crate::workers::{MAX_CHILD_IO_BYTES, Reply, Request, Workers, lock, spawn};
-use crate::{Address, Error, Namespace, Nqn, Options, PathInfo, PathState, WriteCache};
+pub use crate::fencing::{Lease, runtime_folder};
+use crate::session::{Cache, ControlMessage};
+use crate::types::reservation::Report;
+pub use crate::types::thread::{lock, spawn};
+use crate::types::{Address, Error, Nqn, Options, PathInfo, PathState, WriteCache};
 
 /// What [`Options::queues`] has set.
 pub fn queues(options: &Options) -> usize {
@@ -44,13 +46,13 @@ pub fn connect_after(
     options: &Options,
     inherited: &[Arc<Lease>],
 ) -> Result<Subsystem, Error> {
-    Subsystem::succeed(addresses, nqn, options, inherited)
+    Subsystem::connect_after(addresses, nqn, options, inherited)
 }
 
 /// Replaces the subsystem's paths, in the background. A caller that will ever do so must call this
 /// once before any I/O, since fencing must allow for paths that come later.
 pub fn set_paths(subsystem: &Subsystem, addresses: Vec<Address>) {
-    subsystem.session().order(Order::Paths(addresses));
+    subsystem.session().send(ControlMessage::SetPaths(addresses));
 }
 
 /// Describes a path to a subsystem that could not be connected.
@@ -66,7 +68,7 @@ pub fn has_usable_path(paths: &[PathInfo]) -> bool {
 
 /// Whether the target is a `farblockd`, whose serial number outlasts a restart.
 pub fn has_stable_serial(subsystem: &Subsystem) -> bool {
-    subsystem.session().view().routes.iter().any(|it| it.association.lease.name.is_farblock())
+    subsystem.session().snapshot().routes.iter().any(|it| it.association.lease.name.is_farblock())
 }
 
 /// The connection that a namespace uses.
@@ -82,7 +84,7 @@ pub async fn submit(
     id: Option<u64>,
     done: impl FnOnce(Result<Reply<'_>, Error>) + Send + Sync + 'static,
 ) {
-    namespace.submit(request, Done::Callback(id, Box::new(done))).await;
+    namespace.submit(request, Recipient::Callback(id, Box::new(done))).await;
 }
 
 /// Sends no more of the request with this `id`. It fails once none of its commands is in flight.
@@ -92,7 +94,7 @@ pub fn cancel(namespace: &Namespace, id: u64) {
 
 /// A polled queue whose writes complete as [`Options::write_cache`] says.
 pub fn confirming_queue(subsystem: &Subsystem) -> Result<Queue, Error> {
-    subsystem.queue().map(Queue::confirming)
+    subsystem.confirming_queue()
 }
 
 /// The queue's reactor, for a front end that submits its own entries to the same ring.
@@ -113,15 +115,15 @@ pub fn truncate(buffer: &mut Buffer, bytes: usize) {
 /// Whether a confirming queue flushes each write, if the target has a volatile cache.
 pub fn flushes_each_write(subsystem: &Subsystem) -> bool {
     let session = subsystem.session();
-    let routes = &session.view().routes;
-    session.terms.options.write_cache == WriteCache::Through
+    let routes = &session.snapshot().routes;
+    session.params.options.write_cache == WriteCache::Through
         && !routes.is_empty()
-        && routes.iter().all(|route| !route.association.is_farblock)
+        && routes.iter().all(|route| !route.association.has_extensions)
 }
 
 /// Whether an acknowledged write to the namespace may be in a volatile cache, or lost from one.
 pub fn has_unflushed_writes(subsystem: &Subsystem, nsid: u32) -> bool {
-    subsystem.session().unflushed.any(nsid)
+    subsystem.session().unflushed.any(Nsid(nsid))
 }
 
 /// Carries unflushed writes from one process to the next. Flushes must cover the caches with the
@@ -134,9 +136,9 @@ pub fn persist_cache_epochs(
 ) {
     let unflushed = &subsystem.session().unflushed;
     for epoch in inherited {
-        unflushed.add(&unflushed.writes(nsid, Cache::Epoch(epoch)));
+        unflushed.add(&unflushed.writes(Nsid(nsid), Cache::Epoch(epoch)));
     }
-    _ = unflushed.journal.set(Box::new(save));
+    _ = unflushed.save_epochs.set(Box::new(save));
 }
 
 /// Whether a reservation has refused the command, or aborted it.

@@ -1,43 +1,51 @@
 //! The core of Farblock's initiator. Programs use it through the `farblock` crate, which re-exports
 //! everything here except [`frontend`] and [`protocol`].
+//!
+//! # Folders
+//!
+//! Each folder imports only those above it.
+//!
+//! | Folder | Belongs to | Holds |
+//! |---|---|---|
+//! | `types/` | Any thread | Names, options, errors and reservations, as plain values |
+//! | `auth/` | A thread for each handshake | DH-HMAC-CHAP, for admin and I/O queues alike |
+//! | `fencing/` | All threads and processes | What keeps a lost write from landing on a later one |
+//! | `session/` | All threads of a subsystem | What the admin thread publishes, and its mailbox |
+//! | `io/` | Each I/O thread | I/O queues, splitting, multipath, retries and flushes |
+//! | `admin/` | A subsystem's admin thread | Admin queues, keep-alive, scans, reconnection, fences |
+//! | `discovery/` | The caller, or a watcher | Discovery logs, referrals, and the paths that they give |
+//! | `api/` | The caller, and the workers | The polled, async and blocking APIs, and claims |
+//!
+//! # One write, from the caller to the wire and back
+//!
+//! | Step | File |
+//! |---|---|
+//! | [`Namespace::write_at`] makes a request of any size and alignment | `api/namespace.rs` |
+//! | It takes its place behind overlapping writes, and is posted to a worker | `api/workers/mod.rs` |
+//! | The worker copies it into buffers of whole blocks | `api/workers/job.rs` |
+//! | The engine checks each of those. A [`polled::Queue`] starts here | `io/mod.rs`, `io/operation.rs` |
+//! | It chooses a path | `io/multipath.rs` |
+//! | It splits at that path's MDTS, and builds the SQE | `io/request.rs` |
+//! | The transport sends it, and brings the CQE | `farblock_fabric::host` |
+//! | After a success, it may wait for a Flush | `io/flush.rs` |
+//! | After a failure, it is retried, or waits for a fence | `io/recovery.rs` |
+//! | The caller's task is woken | `api/workers/responder.rs` |
 
+mod admin;
+mod api;
 mod auth;
-pub mod blocking;
-mod claim;
-mod cluster;
-mod control;
-mod engine;
-mod error;
+mod discovery;
+mod fencing;
 pub mod frontend;
-mod host;
-mod identity;
-mod info;
-mod journal;
-mod lease;
-mod location;
-mod namespace;
-mod options;
-mod orphans;
-pub mod polled;
+mod io;
 pub mod protocol;
-mod raw;
-pub mod reservation;
-mod resolve;
-mod runtime_folder;
 mod session;
-mod stream;
-mod workers;
+mod types;
 
-pub use auth::DhchapKey;
-pub use bytes::Bytes;
-pub use cluster::Cluster;
-pub use error::Error;
-pub use farblock_fabric::{Address, AddressError, Transport};
-pub use farblock_nvme::{Command, Nqn, NqnError, Status};
-pub use host::Host;
-pub use info::{DiscoveryEntry, EntryKind, NamespaceInfo, PathInfo, PathState, SubsystemInfo};
-pub use location::{Location, LocationError};
-pub use namespace::{Namespace, Response, discover, discover_cluster};
-pub use options::{Options, Policy, WriteCache};
-pub use stream::Stream;
-pub use uuid::Uuid;
+pub use crate::api::{Namespace, Stream, blocking, discover, discover_cluster, polled};
+pub use crate::discovery::Cluster;
+pub use crate::types::{
+    Address, AddressError, Bytes, Command, DhchapKey, DiscoveryEntry, EntryKind, Error, Host,
+    Location, LocationError, NamespaceInfo, Nqn, NqnError, Options, PathInfo, PathState, Policy,
+    Response, Status, SubsystemInfo, Transport, Uuid, WriteCache, reservation,
+};

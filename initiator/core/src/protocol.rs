@@ -4,7 +4,9 @@
 //! A [`Session`] is one connected subsystem. One thread polls its admin task ([`run_admin`]), and
 //! each thread that does I/O polls an [`Engine`]. This is not a stable API.
 
-pub use crate::control::{Executor, attend as run_admin, discovering as read_discovery_log};
-pub use crate::engine::Engine;
-pub use crate::orphans::OrphanRegistry;
-pub use crate::session::{ClaimState, ConnectParams, Session};
+pub use crate::admin::{Executor, run_admin};
+pub use crate::discovery::read_discovery_log;
+pub use crate::fencing::OrphanRegistry;
+pub use crate::io::Engine;
+pub use crate::session::{ClaimState, Session};
+pub use crate::types::ConnectParams;

@@ -1,106 +1,124 @@
 //! DH-HMAC-CHAP, for admin and I/O queues alike.
 //!
 //! Reading keys can block and the arithmetic takes tens of milliseconds, so each exchange runs on a
-//! thread of its own, in `conversation`. The queue's owner only carries its commands: it takes them
-//! from a [`Handshake`], and hands their answers back.
+//! thread of its own, in `exchange`. The queue's thread polls a [`Handshake`], which submits that
+//! exchange's commands.
 
-mod conversation;
-mod key;
-mod refusal;
+mod error;
+mod exchange;
 
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::task::Waker;
 use std::thread;
 
+use farblock_fabric::host::Connection;
+use farblock_fabric::io::Io;
+use farblock_fabric::{Buf, ConnectionError, Purpose, Timestamp};
 use farblock_nvme::fabrics::Connected;
-use farblock_nvme::{Command, Status};
+use farblock_nvme::{Command, Qid, Status};
 use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-use self::conversation::{Conversation, News};
-pub use self::key::DhchapKey;
-pub(crate) use self::refusal::Refusal;
-use crate::session::ConnectParams;
+pub(crate) use self::error::AuthError;
+use self::exchange::{Exchange, Progress};
+use crate::types::ConnectParams;
 
 /// Whether a queue must authenticate, given the result of its Connect.
 ///
-/// A target that is to prove itself cannot get out of it by not asking. Two silences are normal:
+/// A target that is to prove itself cannot avoid that by not asking. There are two exceptions:
 /// Linux never asks on a discovery controller, and its newer versions ask on the admin queue alone.
-pub(crate) fn is_due(
-    terms: &ConnectParams,
-    queue_id: u16,
+pub(crate) fn is_required(
+    params: &ConnectParams,
+    qid: Qid,
     connected: Connected,
-) -> Result<bool, Refusal> {
-    let must_ask =
-        terms.options.dhchap_controller_key.is_some() && queue_id == 0 && !terms.nqn.is_discovery();
+) -> Result<bool, AuthError> {
+    let must_ask = params.options.dhchap_controller_key.is_some()
+        && qid == Qid::ADMIN
+        && !params.nqn.is_discovery();
     match connected.authenticate() {
-        _ if connected.secure() => Err(Refusal::Tls),
-        false if must_ask => Err(Refusal::NeverAsked),
+        _ if connected.secure() => Err(AuthError::Tls),
+        false if must_ask => Err(AuthError::NeverAsked),
         asked => Ok(asked),
     }
 }
 
-/// What a handshake wants next.
-pub(crate) enum Step {
-    /// That this command be sent, with this data or this room for data, and answered.
-    Submit(Command, Vec<u8>),
-    /// Nothing more.
-    Over(Result<(), Refusal>),
-}
-
-/// One exchange on one queue. Dropping it ends its thread.
+/// One authentication of one queue. Dropping it ends its thread.
 pub(crate) struct Handshake {
-    news: Receiver<News>,
-    answers: Sender<(Status, Vec<u8>)>,
-    if_hung_up: Option<Refusal>,
+    progress: Receiver<Progress>,
+    completions: Sender<(Status, Vec<u8>)>,
+    /// A command that waits for room in the queue, or for memory.
+    unsent: Option<(Command, Vec<u8>)>,
+    is_computing: bool,
+    error_on_close: Option<AuthError>,
 }
 
 impl Handshake {
-    /// `waker` is used whenever there is a new [`Step`].
-    pub(crate) fn start(terms: &ConnectParams, queue_id: u16, waker: Waker) -> Self {
-        let ((sender, news), (answers, receiver)) = (mpsc::channel(), mpsc::channel());
-        let conversation = Conversation {
-            news: sender.clone(),
-            answers: receiver,
-            waker: waker.clone(),
-            is_admin: queue_id == 0,
-        };
-        let terms = terms.clone();
+    /// `waker` is used whenever [`Handshake::poll`] has something to do.
+    pub fn start(params: &ConnectParams, qid: Qid, waker: Waker) -> Self {
+        let (sender, progress) = mpsc::channel();
+        let (completions, receiver) = mpsc::channel();
+        let exchange =
+            Exchange { progress: sender.clone(), completions: receiver, waker: waker.clone(), qid };
+        let params = params.clone();
         let spawned = thread::Builder::new().name("farblock-auth".into()).spawn(move || {
-            // The queue's thread may be pinned, and its core is the one to stay off.
+            // The queue's thread may be pinned, and this one must not inherit its core.
             _ = sched_getaffinity(Some(getpid())).and_then(|cores| sched_setaffinity(None, &cores));
-            conversation.hold(&terms);
+            exchange.run(&params);
         });
         if let Err(error) = spawned {
-            let cause = format!("cannot start a thread: {error}");
-            _ = sender.send(News::Step(Step::Over(Err(Refusal::System(cause)))));
+            let error = AuthError::System(format!("cannot start a thread: {error}"));
+            _ = sender.send(Progress::Finished(Err(error)));
             waker.wake();
         }
-        Self { news, answers, if_hung_up: None }
+        Self { progress, completions, unsent: None, is_computing: true, error_on_close: None }
     }
 
-    /// The next step, once it is known.
-    pub(crate) fn step(&mut self) -> Option<Step> {
+    /// Submits the next command with `token`, if one is ready. Gives the outcome at the end.
+    pub fn poll(
+        &mut self,
+        io: &mut impl Io,
+        connection: &mut Connection,
+        token: u64,
+    ) -> Option<Result<(), AuthError>> {
         loop {
-            match self.news.try_recv() {
-                Ok(News::Step(step)) => return Some(step),
-                Ok(News::IfHungUp(refusal)) => self.if_hung_up = Some(refusal),
-                Err(TryRecvError::Empty) => return None,
+            match self.progress.try_recv() {
+                Ok(Progress::Submit(sqe, data)) => {
+                    self.unsent = Some((sqe, data));
+                    self.is_computing = false;
+                }
+                Ok(Progress::ErrorOnClose(error)) => self.error_on_close = Some(error),
+                Ok(Progress::Finished(outcome)) => return Some(outcome),
+                Err(TryRecvError::Empty) => break,
                 Err(TryRecvError::Disconnected) => {
-                    return Some(Step::Over(Err(Refusal::System("its thread has failed".into()))));
+                    return Some(Err(AuthError::System("its thread has failed".into())));
                 }
             }
         }
+        if let Some((sqe, data)) = &self.unsent
+            && connection.has_room()
+            && let Some(mut buffer) = io.allocate(Purpose::Capsule, data.len())
+        {
+            buffer.copy_from_slice(data);
+            connection.submit(io, token, *sqe, Some(buffer), Timestamp::NEVER);
+            self.unsent = None;
+        }
+        None
     }
 
-    /// Takes the answer to the last command, and its data.
-    pub(crate) fn answer(&self, status: Status, data: Vec<u8>) {
-        _ = self.answers.send((status, data));
+    /// Takes the status and the data of the command that was submitted.
+    pub fn complete(&mut self, status: Status, data: Option<Buf>) {
+        self.is_computing = true;
+        _ = self.completions.send((status, data.as_deref().unwrap_or_default().into()));
     }
 
-    /// Why the exchange has failed, if the target's hanging up says so. Linux ends the controller
-    /// when an exchange fails, and need not answer first.
-    pub(crate) fn hung_up(&self) -> Option<Refusal> {
-        self.if_hung_up.clone()
+    /// Whether the handshake waits for its own thread, and not for the target.
+    pub fn is_computing(&self) -> bool {
+        self.is_computing
+    }
+
+    /// Why authentication has failed, if the end of the connection says so. Linux ends the
+    /// controller when an exchange fails, and need not complete the command first.
+    pub fn explain(&self, error: &ConnectionError) -> Option<AuthError> {
+        self.error_on_close.clone().filter(|_| matches!(error, ConnectionError::Closed))
     }
 }

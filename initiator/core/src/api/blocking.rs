@@ -1,0 +1,221 @@
+//! The blocking API: the async one, for threads. It needs no runtime.
+//!
+//! ```
+//! # fn main() -> Result<(), farblock::Error> {
+//! # mod t { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/all/target.rs")); }
+//! # let target = t::Target::new(); let url = &target.url(1);
+//! let disk = farblock::blocking::Namespace::connect(url)?;
+//! disk.write_at(4096, b"hello")?;
+//! let mut greeting = [0; 5];
+//! disk.read_at(4096, &mut greeting)?;
+//! assert_eq!(&greeting, b"hello");
+//! # Ok(()) }
+//! ```
+
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+
+use futures_lite::future::block_on;
+
+use super::namespace;
+pub use super::polled::{discover, discover_cluster};
+use super::stream::Cursor;
+use crate::types::reservation::{Action, Notice, Report};
+use crate::types::{
+    Bytes, Command, Error, Host, Location, NamespaceInfo, Options, PathInfo, Response,
+    SubsystemInfo,
+};
+
+/// A connection to a namespace, whose calls block. Each does what the call of the same name on the
+/// async [`Namespace`](crate::Namespace) does, and [`From`] turns either into the other.
+///
+/// Clones share the connection, and any number of threads may call at once.
+#[derive(Clone, Debug)]
+pub struct Namespace(namespace::Namespace);
+
+impl Namespace {
+    /// Connects to a [`Location`], with the default options.
+    pub fn connect(location: &str) -> Result<Self, Error> {
+        Self::connect_with(&[location.parse()?], &Options::default())
+    }
+
+    /// Connects to one namespace by one or more paths.
+    pub fn connect_with(paths: &[Location], options: &Options) -> Result<Self, Error> {
+        namespace::Namespace::connect_blocking(paths, options).map(Self)
+    }
+
+    /// Another namespace of the same subsystem, on the same connection.
+    pub fn sibling(&self, id: u32) -> Result<Self, Error> {
+        self.0.sibling(id).map(Self)
+    }
+
+    /// The namespace as it is now.
+    pub fn info(&self) -> Result<NamespaceInfo, Error> {
+        self.0.info()
+    }
+
+    /// The subsystem that holds the namespace.
+    pub fn subsystem(&self) -> SubsystemInfo {
+        self.0.subsystem()
+    }
+
+    /// Who this connection is to the target.
+    pub fn host(&self) -> &Host {
+        self.0.host()
+    }
+
+    /// The state of each path.
+    pub fn paths(&self) -> Vec<PathInfo> {
+        self.0.paths()
+    }
+
+    /// Has every queue authenticate again: see
+    /// [`Subsystem::reauthenticate`](crate::polled::Subsystem::reauthenticate).
+    pub fn reauthenticate(&self) {
+        self.0.reauthenticate();
+    }
+
+    /// Fills all of `into`.
+    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<(), Error> {
+        into.copy_from_slice(&block_on(self.0.read_at(offset, into.len()))?);
+        Ok(())
+    }
+
+    /// Writes all of `data`.
+    pub fn write_at(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
+        block_on(self.0.write_at(offset, Bytes::copy_from_slice(data)))
+    }
+
+    /// Writes all of `data`, and returns once it is on stable media.
+    pub fn write_durable_at(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
+        block_on(self.0.write_durable_at(offset, Bytes::copy_from_slice(data)))
+    }
+
+    /// Puts every write that has completed on stable media.
+    pub fn flush(&self) -> Result<(), Error> {
+        block_on(self.0.flush())
+    }
+
+    /// Tells the target that the whole blocks within the range are unused.
+    pub fn discard(&self, offset: u64, length: u64) -> Result<(), Error> {
+        block_on(self.0.discard(offset, length))
+    }
+
+    /// Sets the range to zeroes.
+    pub fn write_zeroes(&self, offset: u64, length: u64) -> Result<(), Error> {
+        block_on(self.0.write_zeroes(offset, length))
+    }
+
+    /// Writes `data` only if the blocks hold `expected`, with no other host's write in between.
+    pub fn compare_and_write(
+        &self,
+        offset: u64,
+        expected: &[u8],
+        data: &[u8],
+    ) -> Result<(), Error> {
+        block_on(self.0.compare_and_write(offset, expected, data))
+    }
+
+    /// Has the target copy `sources`, one after the other, to `offset`.
+    pub fn copy(
+        &self,
+        sources: impl IntoIterator<Item = Range<u64>>,
+        offset: u64,
+    ) -> Result<(), Error> {
+        block_on(self.0.copy(sources, offset))
+    }
+
+    /// Has the target check that the blocks of a range can be read.
+    pub fn verify(&self, offset: u64, length: u64) -> Result<(), Error> {
+        block_on(self.0.verify(offset, length))
+    }
+
+    /// Changes the namespace's reservations.
+    pub fn reserve(&self, action: Action) -> Result<(), Error> {
+        block_on(self.0.reserve(action))
+    }
+
+    /// Asks who has registered, and who holds the reservation.
+    pub fn reservations(&self) -> Result<Report, Error> {
+        block_on(self.0.reservations())
+    }
+
+    /// Calls `listener` when another host has changed this one's standing on the namespace.
+    pub fn on_reservation_notice(&self, listener: impl Fn(Notice) + Send + Sync + 'static) {
+        self.0.on_reservation_notice(listener);
+    }
+
+    /// Sends any I/O command to this namespace.
+    pub fn io_command(&self, command: Command, data: Vec<u8>) -> Result<Response, Error> {
+        block_on(self.0.io_command(command, data))
+    }
+
+    /// Sends any admin command.
+    pub fn admin_command(&self, command: Command, data: Vec<u8>) -> Result<Response, Error> {
+        block_on(self.0.admin_command(command, data))
+    }
+
+    /// A position in the namespace, for code that reads and writes streams. It starts at 0.
+    pub fn stream(&self) -> Stream {
+        Stream(Cursor::new(self.0.clone()))
+    }
+
+    /// Disconnects within a second, and fails every call on every thread.
+    pub fn close(&self) {
+        self.0.close();
+    }
+}
+
+impl From<namespace::Namespace> for Namespace {
+    fn from(namespace: namespace::Namespace) -> Self {
+        Self(namespace)
+    }
+}
+
+impl From<Namespace> for namespace::Namespace {
+    fn from(namespace: Namespace) -> Self {
+        namespace.0
+    }
+}
+
+/// A position in a [`Namespace`], with [`Read`], [`Write`] and [`Seek`].
+///
+/// It buffers nothing, and `flush` makes the data durable. Reading at the end gives 0 bytes, and
+/// writing there fails with [`io::ErrorKind::StorageFull`].
+#[derive(Debug)]
+pub struct Stream(Cursor);
+
+impl Read for Stream {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.readable(into.len())?;
+        if length > 0 {
+            let data = block_on(self.0.namespace.read_at(self.0.position, length))?;
+            into[..length].copy_from_slice(&data);
+            self.0.position += length as u64;
+        }
+        Ok(length)
+    }
+}
+
+impl Write for Stream {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let length = self.0.writable(data.len())?;
+        if length > 0 {
+            let data = Bytes::copy_from_slice(&data[..length]);
+            self.0.has_written = true;
+            block_on(self.0.namespace.write_at(self.0.position, data))?;
+            self.0.position += length as u64;
+        }
+        Ok(length)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(block_on(self.0.flush())?)
+    }
+}
+
+impl Seek for Stream {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to)
+    }
+}

@@ -1,0 +1,13 @@
+//! What callers hold. [`polled`] is the base: the async and blocking APIs post their requests to
+//! `workers`, each of which drives one polled queue.
+
+pub mod blocking;
+pub(crate) mod claim;
+mod namespace;
+pub mod polled;
+pub(crate) mod resolve;
+mod stream;
+pub(crate) mod workers;
+
+pub use self::namespace::{Namespace, discover, discover_cluster};
+pub use self::stream::Stream;

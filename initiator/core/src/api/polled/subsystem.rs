@@ -1,0 +1,199 @@
+//! The handle to a connected subsystem.
+
+use std::fmt;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
+
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role};
+use farblock_nvme::Nsid;
+
+use crate::admin::run_admin;
+use crate::discovery::read_discovery_log;
+use crate::fencing::{Journal, Lease, OrphanRegistry};
+use crate::session::{AdminCallback, ControlMessage, Session};
+use crate::types::reservation::Notice;
+use crate::types::{
+    Address, Command, ConnectParams, DiscoveryEntry, Error, Host, NamespaceInfo, Nqn, Options,
+    PathInfo, SHUTDOWN_TIMEOUT, SubsystemInfo, raw,
+};
+
+/// For Connect data, lists of ranges and answers to Identify.
+pub(super) const CAPSULE_BYTES: usize = 256 << 10;
+
+pub(super) fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error> {
+    let size = |transfer_bytes| PoolSize { transfer_bytes, capsule_bytes: CAPSULE_BYTES };
+    Reactor::new(Role::Host, size(transfer_bytes), size(pinned_bytes))
+        .map_err(|error| Error::System(error.to_string()))
+}
+
+/// The life of a session's admin thread.
+fn admin_thread(
+    reactor: Reactor,
+    session: &Arc<Session>,
+    connected: impl FnOnce(Result<(), Error>),
+) {
+    let mut executor = run_admin(reactor, session.clone(), connected);
+    while executor.poll().is_none() {
+        session.fencing.journal.iter().for_each(Journal::renew);
+    }
+    session.fencing.journal.iter().for_each(Journal::retire);
+}
+
+/// Lists what the discovery service at `address` offers this host, and follows no referral.
+/// Blocks, for a bounded time.
+pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>, Error> {
+    let reactor = reactor(CHUNK_BYTES, CHUNK_BYTES)?;
+    read_discovery_log(reactor, address.clone(), ConnectParams::new(&Nqn::discovery(), options)?)
+        .run()
+}
+
+/// A connection to one subsystem, over one or more paths.
+///
+/// A thread of its own keeps the paths alive and brings lost ones back. Clones share it, and it
+/// disconnects when the last clone and the last [`Queue`](super::Queue) are dropped.
+#[derive(Clone)]
+pub struct Subsystem(Arc<Handle>);
+
+struct Handle {
+    session: Arc<Session>,
+    thread: ThreadId,
+    /// The admin thread has the sender, so this is disconnected when that thread ends.
+    running: Mutex<Receiver<Result<(), Error>>>,
+}
+
+impl Handle {
+    fn close(&self) {
+        self.session.close();
+        if thread::current().id() != self.thread {
+            _ = self.running.lock().unwrap().recv_timeout(2 * SHUTDOWN_TIMEOUT);
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Subsystem {
+    /// Connects to `nqn` through each of `addresses`. Blocks, for a bounded time, and succeeds if
+    /// one of them works. The others are tried again in the background.
+    pub fn connect(addresses: &[Address], nqn: &Nqn, options: &Options) -> Result<Self, Error> {
+        Self::connect_after(addresses, nqn, options, &[])
+    }
+
+    /// Connects, and holds every write until the controllers of `inherited` are fenced too.
+    pub(crate) fn connect_after(
+        addresses: &[Address],
+        nqn: &Nqn,
+        options: &Options,
+        inherited: &[Arc<Lease>],
+    ) -> Result<Self, Error> {
+        if nqn.is_discovery() {
+            let text = "the discovery service has no namespaces. Name a subsystem that it lists";
+            return Err(Error::Unsupported(text.into()));
+        }
+        let params = ConnectParams::new(nqn, options)?;
+        let mut session = Session::new(params, addresses.into(), OrphanRegistry::of_this_process());
+        session.fencing.journal = Some(Journal::new(&session.params));
+        let session = Arc::new(session);
+        for lease in inherited {
+            session.fencing.barrier.adopt(lease);
+        }
+        let (shared, (report, running)) = (session.clone(), mpsc::channel());
+        let spawned = thread::Builder::new().name("farblock-admin".into()).spawn(move || {
+            match reactor(CHUNK_BYTES, CHUNK_BYTES) {
+                Ok(reactor) => admin_thread(reactor, &shared, |outcome| _ = report.send(outcome)),
+                Err(error) => _ = report.send(Err(error)),
+            }
+        });
+        let thread = spawned
+            .map_err(|error| Error::System(format!("cannot start a thread: {error}")))?
+            .thread()
+            .id();
+        running.recv().unwrap_or(Err(Error::Closed))?;
+        Ok(Self(Arc::new(Handle { session, thread, running: running.into() })))
+    }
+
+    pub(crate) fn session(&self) -> &Arc<Session> {
+        &self.0.session
+    }
+
+    /// What the subsystem says of itself.
+    pub fn info(&self) -> SubsystemInfo {
+        self.0.session.info.get().expect("it is known once connected").clone()
+    }
+
+    /// Who this connection is to the target.
+    pub fn host(&self) -> &Host {
+        &self.0.session.params.host
+    }
+
+    /// Its namespaces as they are now, in the order of their IDs.
+    pub fn namespaces(&self) -> Vec<NamespaceInfo> {
+        self.0.session.namespaces()
+    }
+
+    /// One namespace as it is now. An ID that has come to stand for other data counts as missing.
+    pub fn namespace(&self, id: u32) -> Result<NamespaceInfo, Error> {
+        self.0.session.namespace(Nsid(id))
+    }
+
+    /// The state of each path, in the order in which they were given.
+    pub fn paths(&self) -> Vec<PathInfo> {
+        self.0.session.snapshot().paths.clone()
+    }
+
+    /// Has every queue that has authenticated do so again, with the keys as they are now. It
+    /// returns at once. A queue holds its I/O meanwhile, and a path that is refused is lost, with
+    /// the reason in [`paths`](Self::paths).
+    pub fn reauthenticate(&self) {
+        self.0.session.send(ControlMessage::Reauthenticate);
+    }
+
+    /// Calls `watcher` whenever the namespaces or the paths have changed. It runs on the thread
+    /// that keeps the paths alive, so it must not block.
+    pub fn on_change(&self, watcher: impl Fn() + Send + Sync + 'static) {
+        self.0.session.change_listeners.lock().unwrap().push(Arc::new(watcher));
+    }
+
+    /// Calls `listener` with a namespace's ID when another host has changed this one's standing
+    /// there. It runs on the thread that keeps the paths alive, so it must not block.
+    ///
+    /// A notice may come once for each path, and not at all if no path worked at the time.
+    pub fn on_reservation_notice(&self, listener: impl Fn(u32, Notice) + Send + Sync + 'static) {
+        self.0
+            .session
+            .notice_listeners
+            .lock()
+            .unwrap()
+            .push(Arc::new(move |nsid, notice| listener(nsid.0, notice)));
+    }
+
+    /// Sends a raw admin command, once. `data` is sent or filled as the opcode says, and comes
+    /// back with the command's result. `done` must not block.
+    pub fn admin(
+        &self,
+        command: Command,
+        data: Vec<u8>,
+        done: impl FnOnce(Result<(u64, Vec<u8>), Error>) + Send + 'static,
+    ) {
+        let sqe = raw::sanitize(&command, command.nsid.into());
+        self.0.session.send(ControlMessage::RawCommand(sqe, data, AdminCallback::new(done)));
+    }
+
+    /// Disconnects. Every request that is under way, and every later one, fails with
+    /// [`Error::Closed`]. This takes at most a second, even if the target is dead.
+    pub fn close(&self) {
+        self.0.close();
+    }
+}
+
+impl fmt::Debug for Subsystem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Session { params, addresses, .. } = &*self.0.session;
+        f.debug_struct("Subsystem").field("nqn", &params.nqn).field("paths", addresses).finish()
+    }
+}

@@ -1,0 +1,198 @@
+//! The threads behind the async API, the blocking API and the FUSE mount.
+//!
+//! A caller checks its [`Request`], takes its place in the namespace's [`WriteOrder`], and posts a
+//! job to a worker. The worker owns a polled queue: it cuts the job into parts of whole blocks,
+//! runs them in parallel, and calls back. The job owns all of its data, so the caller may go away.
+
+mod job;
+mod order;
+mod read_modify_write;
+mod request;
+mod responder;
+mod worker;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, mpsc};
+
+use async_lock::{Semaphore, SemaphoreGuardArc};
+use farblock_fabric::{cores, numa};
+use farblock_nvme::Nsid;
+
+use self::job::Job;
+pub(crate) use self::job::Recipient;
+pub use self::job::Reply;
+pub(crate) use self::order::WriteOrder;
+pub use self::request::{MAX_CHILD_IO_BYTES, Request};
+pub(crate) use self::responder::Responder;
+use self::worker::{Mailbox, Message, Worker};
+use super::polled::Subsystem;
+use crate::io::IoKind;
+use crate::types::thread::{spawn, thread_panicked};
+use crate::types::{Error, NamespaceInfo, Options};
+
+/// How many jobs may be outstanding for each worker. Beyond that, callers wait for a slot.
+const JOBS_PER_WORKER: usize = 1024;
+
+/// The load from which jobs go to another worker. Below it, waking one costs more than it gains.
+const BUSY_LOAD: usize = 16;
+
+/// The workers of one subsystem. On drop they finish their jobs, and end.
+pub struct Workers {
+    /// Dropped first, so that it is never the last clone, whose drop waits for the target.
+    subsystem: Subsystem,
+    mailboxes: Mailboxes,
+    slots: Arc<Semaphore>,
+}
+
+struct Mailboxes(Vec<Arc<Mailbox>>);
+
+impl Workers {
+    /// Starts [`Options::queues`] threads.
+    pub fn start(subsystem: Subsystem, options: &Options) -> Result<Arc<Self>, Error> {
+        let slots = Arc::new(Semaphore::new(JOBS_PER_WORKER.saturating_mul(options.queues)));
+        let mut workers = Self { subsystem, mailboxes: Mailboxes(Vec::new()), slots };
+        let near = cores_near_the_paths(&workers.subsystem, options.queues);
+        for index in 0..options.queues {
+            let (started, mailbox) = mpsc::channel();
+            let subsystem = workers.subsystem.clone();
+            let (near, deadline) = (near.clone(), options.deadline);
+            spawn(&format!("farblock-io-{index}"), move || {
+                if let Some(near) = near {
+                    // A worker that cannot be pinned is only slower.
+                    _ = cores::pin(near);
+                }
+                match subsystem.confirming_queue() {
+                    Ok(queue) => {
+                        let worker = Worker::new(queue, deadline);
+                        _ = started.send(Ok(worker.mailbox()));
+                        worker.run();
+                    }
+                    Err(error) => _ = started.send(Err(error)),
+                }
+            })?;
+            workers.mailboxes.0.push(mailbox.recv().map_err(|_| thread_panicked())??);
+        }
+        Ok(Arc::new(workers))
+    }
+
+    /// The connection that the workers use.
+    pub fn subsystem(&self) -> &Subsystem {
+        &self.subsystem
+    }
+
+    /// Waits until another job may be submitted.
+    pub(crate) async fn slot(&self) -> SemaphoreGuardArc {
+        self.slots.acquire_arc().await
+    }
+
+    /// Starts `request` on the namespace `nsid`, whose writes are kept in `order`.
+    pub(crate) fn submit(
+        &self,
+        slot: SemaphoreGuardArc,
+        nsid: Nsid,
+        order: &Arc<WriteOrder>,
+        request: Request,
+        recipient: Recipient,
+    ) {
+        let info = match self.check(nsid, &request) {
+            Ok(info) => info,
+            Err(error) => return recipient.tell(Err(error), None),
+        };
+        let is_partial = request.has_partial_block(info.block_size);
+        let needs_lock = info.max_compare_and_write_bytes == 0
+            && !matches!(request.kind, IoKind::Reserve { .. });
+        let mut job = Job::new(request, &info, slot, recipient);
+        if needs_lock
+            && let Some(blocks) = job.blocks_changed()
+            && let Some(journal) = &self.subsystem.session().fencing.journal
+        {
+            // Whole blocks need a lock too, or another process's partial write could undo them.
+            job.lock = journal.lock(&info, blocks, is_partial);
+        }
+        self.post(job, order);
+    }
+
+    /// Gives the namespace, unless the request is invalid or could undo another host's write.
+    fn check(&self, nsid: Nsid, request: &Request) -> Result<NamespaceInfo, Error> {
+        let session = self.subsystem.session();
+        let namespace = session.namespace(nsid)?;
+        request.check(&namespace)?;
+        if namespace.max_compare_and_write_bytes == 0
+            && request.has_partial_block(namespace.block_size)
+            && !session.params.options.only_writer
+            && !session.claims().contains_key(&nsid)
+        {
+            return Err(Error::Unsupported(format!(
+                "the target has no compare-and-write, so a write to part of a block could undo \
+                 another host's write. Write whole blocks of {} bytes, or claim the namespace. If \
+                 no other host writes to it, say so with --only-writer or `Options::only_writer`",
+                namespace.block_size
+            )));
+        }
+        Ok(namespace)
+    }
+
+    fn post(&self, mut job: Job, order: &Arc<WriteOrder>) {
+        job.permit = job.blocks_changed().map(|bytes| order.enqueue(bytes));
+        let mailbox = self.mailboxes.0.iter().min_by_key(|it| it.load().max(BUSY_LOAD - 1));
+        mailbox.expect("there is at least one worker").post(Message::Start(job));
+    }
+
+    /// Sends no more of the job with this ID, which fails once none of its commands is in flight.
+    pub(crate) fn cancel(&self, id: u64) {
+        self.mailboxes.0.iter().for_each(|mailbox| mailbox.post(Message::Cancel(id)));
+    }
+
+    /// Disconnects, and fails every job, now and later, with [`Error::Closed`].
+    pub fn close(&self) {
+        self.mailboxes.0.iter().for_each(|mailbox| mailbox.post(Message::Close));
+        self.subsystem.close();
+    }
+}
+
+impl Drop for Mailboxes {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|mailbox| mailbox.post(Message::Drain));
+    }
+}
+
+/// The cores that this thread may use on the NUMA nodes of the paths' NICs, if there are `wanted`.
+fn cores_near_the_paths(subsystem: &Subsystem, wanted: usize) -> Option<BTreeSet<usize>> {
+    let (allowed, mut near) = (cores::allowed().ok()?, BTreeSet::new());
+    for route in &subsystem.session().snapshot().routes {
+        near.extend(numa::cores_towards(route.association.endpoint.socket)?.intersection(&allowed));
+    }
+    (near.len() >= wanted).then_some(near)
+}
+
+#[cfg(test)]
+#[path = "../../../../tests/all/target.rs"]
+mod target;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::Host;
+
+    /// Our target always has Write Zeroes, so the job is told otherwise.
+    #[test]
+    fn zeroes_are_sent_as_data_to_a_target_without_write_zeroes() {
+        let (target, options) =
+            (target::Target::new(), Options::new().host(Host::from_id([1; 16])));
+        let (subsystem, id) =
+            Subsystem::locate(&[target.url(1).parse().unwrap()], &options).unwrap();
+        let info = NamespaceInfo { can_write_zeroes: false, ..subsystem.namespace(id).unwrap() };
+        let workers = Workers::start(subsystem, &options).unwrap();
+        let mut expected = vec![0xff; info.size_bytes as usize];
+        target.drive().memory.write(0, &expected);
+
+        let request = Request::write_zeroes(100, 3 << 20, true);
+        let slot = futures_lite::future::block_on(workers.slot());
+        let (done, ended) = mpsc::channel();
+        let done = Recipient::Callback(None, Box::new(move |reply| _ = done.send(reply.map(drop))));
+        workers.post(Job::new(request, &info, slot, done), &Arc::default());
+        ended.recv().unwrap().unwrap();
+        expected[100..][..3 << 20].fill(0);
+        assert!(target.drive().contents() == expected);
+    }
+}

@@ -1,0 +1,95 @@
+//! Reading a discovery service's log.
+
+use std::net::IpAddr;
+
+use farblock_fabric::io::Io;
+use farblock_nvme::discovery::{self, Entry, Header, TransportType};
+use farblock_nvme::log::LogId;
+use zerocopy::IntoBytes;
+
+use super::addresses;
+use crate::admin::{AdminRuntime, Controller, ControllerError, Executor, MAX_SMALL_DATA_BYTES};
+use crate::types::{Address, ConnectParams, DiscoveryEntry, EntryKind, Error, Nqn};
+
+pub(super) const MAX_ENTRIES: u64 = 1 << 16;
+
+/// How much of a log one command reads.
+pub(super) const READ_BYTES: usize = MAX_SMALL_DATA_BYTES;
+
+/// How often to start again when the log changes while it is being read.
+const MAX_ATTEMPTS: usize = 10;
+
+/// The task that connects to the discovery service at `address`, and reads its log.
+pub fn read_discovery_log<'a, I: Io + 'a>(
+    io: I,
+    address: Address,
+    params: ConnectParams,
+) -> Executor<'a, I, Result<Vec<DiscoveryEntry>, Error>> {
+    let runtime = AdminRuntime::new(io);
+    Executor::new(runtime.clone(), async move {
+        let entries = async {
+            read(&Controller::connect(&runtime, &address, &params).await?, MAX_ENTRIES).await
+        };
+        entries.await.map_err(|error| error.into_error(&address, &params))
+    })
+}
+
+/// The log as it was at one moment, unless it has more than `max_entries` entries.
+pub(super) async fn read<I: Io>(
+    controller: &Controller<I>,
+    max_entries: u64,
+) -> Result<Vec<DiscoveryEntry>, ControllerError> {
+    let header = async || {
+        let mut header = Header::default();
+        controller.read_log(LogId::DISCOVERY, 0, 0, header.as_mut_bytes()).await.map(|()| header)
+    };
+    for _ in 0..MAX_ATTEMPTS {
+        let before = header().await?;
+        if before.format != 0 || before.entries > max_entries {
+            return Err(ControllerError::protocol(
+                "its discovery log has an unknown format, or no end",
+            ));
+        }
+        let read = read_entries(controller, before.entries.get() as usize).await;
+        let after = header().await?;
+        if (before.generation, before.entries) == (after.generation, after.entries) {
+            return Ok(addresses::as_seen_from_here(read?, controller.endpoint));
+        }
+    }
+    Err(ControllerError::Other("its discovery log keeps changing. Try again".into()))
+}
+
+async fn read_entries<I: Io>(
+    controller: &Controller<I>,
+    count: usize,
+) -> Result<Vec<DiscoveryEntry>, ControllerError> {
+    let (mut found, step) = (Vec::new(), READ_BYTES / size_of::<Entry>());
+    for first in (0..count).step_by(step) {
+        let mut page = vec![Entry::default(); step.min(count - first)];
+        let offset = size_of::<Header>() + first * size_of::<Entry>();
+        controller.read_log(LogId::DISCOVERY, 0, offset as u64, page.as_mut_bytes()).await?;
+        found.extend(page.iter().filter_map(parse_entry));
+    }
+    Ok(found)
+}
+
+/// `None` for an entry that is malformed, or on a transport that Farblock lacks.
+fn parse_entry(entry: &Entry) -> Option<DiscoveryEntry> {
+    let scheme = match entry.transport {
+        TransportType::RDMA => "rdma",
+        TransportType::TCP => "tcp",
+        _ => return None,
+    };
+    let kind = match entry.kind {
+        discovery::EntryKind::STORAGE => EntryKind::Storage,
+        discovery::EntryKind::REFERRAL => EntryKind::Referral,
+        discovery::EntryKind::CURRENT => EntryKind::Discovery,
+        _ => return None,
+    };
+    let (host, port) = (entry.address.to_string(), entry.service);
+    // One IPv6 address has many spellings.
+    let host = host.parse::<IpAddr>().map_or(host, |ip| ip.to_string());
+    let host = if host.contains(':') { format!("[{host}]") } else { host };
+    let address = format!("{scheme}://{host}:{port}").parse().ok()?;
+    Some(DiscoveryEntry { address, nqn: Nqn::from_wire(&entry.subsystem).ok()?, kind })
+}

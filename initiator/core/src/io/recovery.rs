@@ -1,0 +1,267 @@
+//! What happens when a command fails, a queue breaks or no path works.
+//!
+//! A command that the target has completed is over, so it can be sent again at once. One that a
+//! broken queue leaves unanswered may still be carried out. A read is then sent again anyway. A
+//! write is in doubt, and waits until its controller has been fenced.
+//!
+//! A compare-and-write or a change of reservations is sent again only if its status proves that it
+//! did nothing. Left unanswered, it waits for the same fence, and then its outcome is unknown.
+
+use std::mem;
+use std::time::Duration;
+
+use farblock_fabric::io::Io;
+use farblock_fabric::{ConnectionError, Timestamp, memlock};
+use farblock_nvme::Status;
+use farblock_nvme::nvm::IoOpcode;
+
+use super::multipath::Choice;
+use super::operation::IoKind;
+use super::queue::QueueState;
+use super::{Engine, TICK};
+use crate::session::ControlMessage;
+use crate::types::{Error, Policy};
+
+/// How often a command is tried when the target fails it with a transient status, or breaks the
+/// protocol while it is in flight.
+const MAX_TRIES: u8 = 4;
+
+/// The delay before the first retry. Each later one is four times as long.
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
+
+fn is_transient(status: Status) -> bool {
+    const TRANSIENT: [Status; 8] = [
+        Status::DATA_TRANSFER_ERROR,
+        Status::INTERNAL_ERROR,
+        Status::ABORTED,
+        Status::QUEUE_DELETED,
+        Status::SEQUENCE_ERROR,
+        Status::INTERRUPTED,
+        Status::TRANSIENT_TRANSPORT_ERROR,
+        Status::NAMESPACE_NOT_READY,
+    ];
+    !status.do_not_retry() && TRANSIENT.contains(&status.kind())
+}
+
+impl<I: Io> Engine<I> {
+    /// Sets a child aside until a tick finds that it can be sent.
+    pub(super) fn hold(&mut self, index: usize) {
+        self.children[index].stuck_since.get_or_insert(self.now);
+        self.held.push(index);
+        self.next_tick = self.next_tick.min(self.now);
+    }
+
+    /// The target has failed a child, with a status that may prove that it `did_nothing`.
+    pub(super) fn child_failed(
+        &mut self,
+        index: usize,
+        slot: usize,
+        status: Status,
+        did_nothing: bool,
+    ) {
+        if did_nothing && status.kind() == Status::AUTHENTICATION_REQUIRED {
+            return self.retry_after_authentication(index, slot, status);
+        }
+        let child = &mut self.children[index];
+        let request = &self.requests[child.request];
+        let may_repeat = !matches!(request.kind, IoKind::Raw(_))
+            && (did_nothing || !request.kind.must_not_repeat());
+        // The namespace may be gone from this path alone. If not, the next snapshot says so.
+        let is_missing = status.kind() == Status::INVALID_NAMESPACE;
+        if status.is_path_error() || is_missing || status.kind() == Status::LBA_OUT_OF_RANGE {
+            self.session.send(ControlMessage::Rescan);
+        }
+        if status.is_path_error() || is_missing {
+            self.queues.all[slot].avoid_for_namespace(request.nsid, self.now);
+            self.has_claim_checks |= !self.claims.is_empty();
+        }
+        if may_repeat && status.is_path_error() && !status.do_not_retry() {
+            self.hold(index);
+        } else if may_repeat
+            && (is_missing || is_transient(status))
+            && child.retries + 1 < MAX_TRIES
+        {
+            child.retry_at = self.now + FIRST_RETRY_DELAY * 4u32.pow(child.retries.into());
+            child.retries += 1;
+            self.hold(index);
+        } else {
+            self.complete(index, Err(self.error_for(index, status)));
+        }
+    }
+
+    fn retry_after_authentication(&mut self, index: usize, slot: usize, status: Status) {
+        let child = &mut self.children[index];
+        child.retries += 1;
+        if child.retries >= MAX_TRIES {
+            return self.complete(index, Err(Error::Status(status)));
+        }
+        // A child that was sent before the last handshake ended is no reason for another.
+        if self.queues.all[slot].authenticated_at.is_none_or(|at| child.sent_at >= at) {
+            self.authenticate(slot);
+        }
+        self.pending.push_back(index);
+    }
+
+    pub(super) fn connection_failed(&mut self, slot: usize, error: &ConnectionError) {
+        let queue = &mut self.queues.all[slot];
+        if let Some(error) = queue.handshake.as_ref().and_then(|it| it.0.explain(error)) {
+            return self.authentication_failed(slot, &error);
+        }
+        let violation = match error {
+            ConnectionError::Protocol(what) => (*what).to_owned(),
+            ConnectionError::Violation(violation) => violation.to_string(),
+            other => return self.fail_queue(slot, other.to_string()),
+        };
+        if queue.state != QueueState::Closing {
+            queue.protocol_error = Some(violation.clone());
+        }
+        self.fail_queue(slot, violation);
+    }
+
+    /// Closes a queue. One that has carried commands takes its whole controller with it, since only
+    /// a controller can be fenced.
+    pub(super) fn fail_queue(&mut self, slot: usize, reason: String) {
+        let queue = &mut self.queues.all[slot];
+        let was_connecting = queue.is_connecting();
+        queue.close(&mut self.io, &mut self.events);
+        if was_connecting {
+            self.queues.connect_failed(reason, self.now);
+        } else {
+            self.session.mark_lost(&queue.route.association, reason, self.now);
+        }
+    }
+
+    /// A queue has closed before the target completed a child.
+    pub(super) fn child_abandoned(&mut self, index: usize, slot: usize) {
+        let (queue, child) = (&self.queues.all[slot], &mut self.children[index]);
+        let (association, request) = (&queue.route.association, &self.requests[child.request]);
+        let nsid = request.nsid;
+        child.may_have_run = request.kind.must_not_repeat();
+        child.in_doubt = request.kind.needs_fence().then(|| association.lease.clone());
+        // If another path works, the deadline counts neither the time spent on this one, nor an
+        // earlier wait for a queue to come up.
+        let has_other_path = self.snapshot.routes.iter().any(|it| {
+            it.path != queue.route.path
+                && !it.association.is_lost()
+                && it.serves.contains_key(&nsid)
+        });
+        child.stuck_since.take_if(|_| has_other_path && child.lost_on.is_none());
+        child.stuck_since.get_or_insert(if has_other_path { self.now } else { child.sent_at });
+        child.lost_on = Some(queue.route.path);
+        child.retries += u8::from(queue.protocol_error.is_some());
+        let error = match &queue.protocol_error {
+            _ if self.session.is_closed() => Error::Closed,
+            _ if child.may_have_run => return self.hold(index),
+            Some(what) if child.retries >= MAX_TRIES => {
+                let opcode = IoOpcode(request.sqe(child).opcode);
+                Error::Protocol(format!("{what}, during {opcode:?} of namespace {nsid} on {queue}"))
+            }
+            _ if matches!(request.kind, IoKind::Raw(_)) => {
+                let cause = association.loss.get().map_or("", |loss| &loss.reason);
+                let reason =
+                    format!("{cause}. The raw command may or may not have been carried out");
+                Error::Unreachable { address: association.endpoint.into(), reason }
+            }
+            _ => return self.hold(index),
+        };
+        self.complete(index, Err(error));
+    }
+
+    /// Brings the queues and the held children up to date with the snapshot and the time.
+    pub(super) fn tick(&mut self) {
+        let is_closed = self.session.is_closed();
+        for slot in 0..self.queues.all.capacity() {
+            self.check_queue(slot, is_closed);
+        }
+        let mut is_idle = true;
+        if is_closed {
+            self.held.extend(self.pending.drain(..));
+        } else {
+            is_idle =
+                self.queues.open_missing(&mut self.io, &self.session, &self.snapshot, self.now);
+            self.start_claim_checks();
+            is_idle &= !self.has_claim_checks;
+        }
+        // In reverse, so that they go back to the front of `pending` in their old order.
+        for index in mem::take(&mut self.held).into_iter().rev() {
+            match self.can_resend(index) {
+                Err(error) => self.complete(index, Err(error)),
+                Ok(true) => self.pending.push_front(index),
+                Ok(false) => self.held.push(index),
+            }
+        }
+        self.held.reverse();
+        is_idle &= self.requests.is_empty()
+            && !self.queues.all.iter().any(|(_, it)| it.is_connecting() || it.handshake.is_some());
+        self.next_tick = if is_idle { Timestamp::NEVER } else { self.now + TICK };
+    }
+
+    /// Closes the queue in a slot if its controller is gone, or it has timed out.
+    fn check_queue(&mut self, slot: usize, is_closed: bool) {
+        let queue = self.queues.all.get_mut(slot).filter(|it| it.state != QueueState::Closing);
+        let Some(queue) = queue else { return };
+        if is_closed || queue.route.association.is_lost() {
+            queue.close(&mut self.io, &mut self.events);
+        } else if !queue.has_timed_out(self.now) {
+            self.reauthenticate_if_asked(slot);
+        } else if queue.is_ready_for_connect() {
+            self.fail_queue(slot, memlock::advice());
+        } else {
+            if queue.state == QueueState::Live {
+                self.queues.mark_degraded(slot, self.now);
+            }
+            self.fail_queue(slot, "the target did not answer a command in time".into());
+        }
+        self.handle_events(slot);
+    }
+
+    /// Whether a held child can be sent now, or else why it has failed for good.
+    fn can_resend(&mut self, index: usize) -> Result<bool, Error> {
+        if self.session.is_closed() {
+            return Err(Error::Closed);
+        }
+        let request = &self.requests[self.children[index].request];
+        request.outcome.clone()?;
+        if let Some(loss) = self.lost_claim(request) {
+            return Err(Error::ClaimLost(loss.into()));
+        }
+        self.children[index].in_doubt.take_if(|lease| lease.is_fenced());
+        let (child, nsid) = (&self.children[index], request.nsid);
+        let deadline = self.session.params.options.deadline;
+        if child.may_have_run {
+            let waited = deadline.zip(child.stuck_since);
+            let is_late = waited.is_some_and(|(after, since)| self.now >= since + after);
+            let is_over = is_late || child.in_doubt.is_none();
+            return if is_over { Err(Error::OutcomeUnknown) } else { Ok(false) };
+        }
+        let Some(namespace) = self.snapshot.namespaces.get(&nsid) else {
+            return Err(self.session.no_such_namespace(nsid));
+        };
+        let since =
+            child.stuck_since.into_iter().chain(namespace.down_since).min().unwrap_or(self.now);
+        let awaits_fence = child.in_doubt.is_some()
+            || request.kind.needs_fence() && self.session.fencing.barrier.is_up();
+        let choice = self.queues.choose(self.requirements(child), Policy::Failover, None, self.now);
+        let has_path = !matches!(choice, Choice::NoPath);
+        let is_ready = has_path && !awaits_fence && self.now >= child.retry_at;
+        let was_sent = child.sent_at > Timestamp::default();
+        // However short the deadline, a child gets one try on a path that works.
+        let gets_first_try = !was_sent
+            && (is_ready || !awaits_fence && self.queues.expects_queue_for(nsid, self.now));
+        match deadline {
+            Some(after) if self.now >= since + after && !gets_first_try => {
+                let reason = match &self.queues.connect_error {
+                    _ if has_path && awaits_fence => {
+                        "an earlier write on a lost connection could still land".into()
+                    }
+                    _ if namespace.down_since.is_some() => self.snapshot.describe_paths(),
+                    Some(error) if !has_path => error.clone(),
+                    _ if has_path || was_sent => "the target did not carry the command out".into(),
+                    _ => "the target has given this thread no I/O queue".into(),
+                };
+                Err(Error::Deadline { after, reason })
+            }
+            _ => Ok(is_ready),
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Plain values that any thread may hold, and a few helpers that every layer uses.
+
+mod error;
+mod host;
+mod info;
+mod key;
+mod location;
+mod options;
+mod params;
+pub(crate) mod raw;
+pub mod reservation;
+pub(crate) mod thread;
+
+pub use bytes::Bytes;
+pub use farblock_fabric::{Address, AddressError, Transport};
+pub use farblock_nvme::{Command, Nqn, NqnError, Status};
+pub use uuid::Uuid;
+
+pub use self::error::Error;
+pub use self::host::Host;
+pub(crate) use self::info::{CopyLimits, NamespaceDigest};
+pub use self::info::{
+    DiscoveryEntry, EntryKind, NamespaceInfo, PathInfo, PathState, SubsystemInfo,
+};
+pub use self::key::DhchapKey;
+pub use self::location::{Location, LocationError};
+pub use self::options::{Options, Policy, WriteCache};
+pub use self::params::ConnectParams;
+pub(crate) use self::params::{COMMAND_TIMEOUT, CONNECT_TIMEOUT, SHUTDOWN_TIMEOUT};
+pub use self::raw::Response;

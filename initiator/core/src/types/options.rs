@@ -1,0 +1,181 @@
+//! How to connect.
+
+use std::num::NonZero;
+use std::thread;
+use std::time::Duration;
+
+use super::error::Error;
+use super::host::Host;
+use super::key::DhchapKey;
+
+/// How commands are spread over the paths that work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Policy {
+    /// The first path that works, in the order given.
+    #[default]
+    Failover,
+    /// Each path in turn.
+    RoundRobin,
+    /// The path with the fewest commands in flight.
+    LeastQueueDepth,
+}
+
+/// When a write ends, on a target other than `farblockd` that reports a volatile cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WriteCache {
+    /// Once a flush has put it on stable media.
+    #[default]
+    Through,
+    /// Once the target has it. If its connection is lost before the next flush, every later flush
+    /// fails with [`Error::WritesLost`].
+    Back,
+}
+
+/// How to connect. The defaults suit most programs.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let options = farblock::Options::new().queues(2).deadline(Some(Duration::from_secs(30)));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) host: Option<Host>,
+    pub(crate) dhchap_key: Option<DhchapKey>,
+    pub(crate) dhchap_controller_key: Option<DhchapKey>,
+    pub(crate) queues: usize,
+    pub(crate) depth: u16,
+    pub(crate) keep_alive: Duration,
+    pub(crate) header_digest: bool,
+    pub(crate) data_digest: bool,
+    pub(crate) deadline: Option<Duration>,
+    pub(crate) policy: Policy,
+    pub(crate) buffer_memory: usize,
+    pub(crate) follow_referrals: bool,
+    pub(crate) all_paths: bool,
+    pub(crate) only_writer: bool,
+    pub(crate) write_cache: WriteCache,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            host: None,
+            dhchap_key: None,
+            dhchap_controller_key: None,
+            queues: thread::available_parallelism().map_or(1, NonZero::get).min(4),
+            depth: 128,
+            keep_alive: Duration::from_secs(5),
+            header_digest: false,
+            data_digest: false,
+            deadline: Some(Duration::from_secs(600)),
+            policy: Policy::default(),
+            buffer_memory: 64 << 20,
+            follow_referrals: true,
+            all_paths: false,
+            only_writer: false,
+            write_cache: WriteCache::default(),
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Who to connect as. The default is [`Host::of_this_machine`].
+    pub fn host(self, host: Host) -> Self {
+        Self { host: Some(host), ..self }
+    }
+
+    /// The key with which this host proves who it is, on each queue where the target asks it to.
+    pub fn dhchap_key(self, key: DhchapKey) -> Self {
+        Self { dhchap_key: Some(key), ..self }
+    }
+
+    /// The key that the target must prove to have. A subsystem that does not is refused, and so is
+    /// one that never asks for authentication. It needs [`dhchap_key`](Self::dhchap_key) too.
+    pub fn dhchap_controller_key(self, key: DhchapKey) -> Self {
+        Self { dhchap_controller_key: Some(key), ..self }
+    }
+
+    /// How many threads serve the async and blocking APIs, each with one queue on every path. The
+    /// default is one for each core, up to 4, and the least is 1.
+    pub fn queues(self, queues: usize) -> Self {
+        Self { queues: queues.max(1), ..self }
+    }
+
+    /// How many commands each queue has in flight on a path, if the target allows so many. The
+    /// default is 128, and the least is 1.
+    pub fn depth(self, depth: u16) -> Self {
+        Self { depth: depth.max(1), ..self }
+    }
+
+    /// How long a path may be silent before either end gives it up. The default is 5 s, and the
+    /// least is 100 ms: it cannot be turned off, since it bounds how long a lost write can land.
+    pub fn keep_alive(self, timeout: Duration) -> Self {
+        let max = Duration::from_millis(u32::MAX.into());
+        Self { keep_alive: timeout.clamp(Duration::from_millis(100), max), ..self }
+    }
+
+    /// Whether TCP checks headers with CRC32C. Off by default.
+    pub fn header_digest(self, on: bool) -> Self {
+        Self { header_digest: on, ..self }
+    }
+
+    /// Whether TCP checks data with CRC32C. Off by default.
+    pub fn data_digest(self, on: bool) -> Self {
+        Self { data_digest: on, ..self }
+    }
+
+    /// How long I/O is held while no path works, before it fails with [`Error::Deadline`]. `None`
+    /// holds it for ever. The default is 600 s.
+    pub fn deadline(self, deadline: Option<Duration>) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// How to choose among several paths. The default is [`Policy::Failover`].
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// The most buffer memory that each queue takes, in bytes. It is taken as it is needed. The
+    /// default is 64 MiB, and the least is 2 MiB.
+    pub fn buffer_memory(self, bytes: usize) -> Self {
+        Self { buffer_memory: bytes.max(2 << 20), ..self }
+    }
+
+    /// Whether to ask the discovery services that a target refers to, when it lacks what is looked
+    /// for or the whole cluster is. On by default.
+    pub fn follow_referrals(self, on: bool) -> Self {
+        Self { follow_referrals: on, ..self }
+    }
+
+    /// Whether the other addresses at which the cluster lists a namespace's subsystem become paths
+    /// too, after those of its [`Location`](crate::Location)s. Every path must then show the same
+    /// serial number. Off by default.
+    pub fn all_paths(self, on: bool) -> Self {
+        Self { all_paths: on, ..self }
+    }
+
+    /// Promises that no other host writes to the namespace. A write to part of a block needs that
+    /// where the target has no compare-and-write, since it could undo another host's. Off by default.
+    pub fn only_writer(self, on: bool) -> Self {
+        Self { only_writer: on, ..self }
+    }
+
+    /// When a write of the async and blocking APIs ends. The default is [`WriteCache::Through`]. A
+    /// polled queue sends no flush but those that it is given.
+    pub fn write_cache(self, write_cache: WriteCache) -> Self {
+        Self { write_cache, ..self }
+    }
+
+    pub(crate) fn resolved_host(&self) -> Result<Host, Error> {
+        self.host.clone().map_or_else(Host::of_this_machine, Ok)
+    }
+}
