@@ -21,11 +21,11 @@ fn formatted_media_are_read_but_not_written_without_the_flag() {
         let image = format(&bench, tool);
         target.drive().memory.write(0, &image);
         let contents = || [fs::read(bench.path("disk")).unwrap(), target.drive().contents()];
-        let job = |place: &str| format!("--name=a --filename={place} --size=64k");
-        for place in ["disk".into(), target.url(1)] {
-            bench.jobs(&job(&place));
+        let job = |filename: &str| format!("--name=a --filename={filename} --size=64k");
+        for filename in ["disk".into(), target.url(1)] {
+            bench.jobs(&job(&filename));
             for rw in ["write", "randrw", "trim", "write --offset=4m"] {
-                let message = bench.failure(&format!("{} --rw={rw}", job(&place)));
+                let message = bench.failure(&format!("{} --rw={rw}", job(&filename)));
                 assert_has(&message, found);
                 assert_has(&message, "--destroy-data");
             }
@@ -35,8 +35,8 @@ fn formatted_media_are_read_but_not_written_without_the_flag() {
             found,
         );
         assert!(contents().iter().all(|now| *now == image));
-        for place in ["disk".into(), target.url(1)] {
-            bench.jobs(&format!("{} --rw=write --destroy-data", job(&place)));
+        for filename in ["disk".into(), target.url(1)] {
+            bench.jobs(&format!("{} --rw=write --destroy-data", job(&filename)));
         }
         assert!(contents().iter().all(|now| *now != image));
     }
@@ -201,7 +201,7 @@ fn a_small_file_of_another_program_is_neither_overwritten_nor_added_to() {
 #[test]
 fn each_run_may_overwrite_what_the_runs_before_it_have_left() {
     let (bench, target) = (Bench::new(), Target::new());
-    for place in ["file".into(), target.url(1)] {
+    for filename in ["file".into(), target.url(1)] {
         for options in [
             "--size=230000",
             "--size=230000 --rw=randrw --bsrange=4k-32k --iodepth=4",
@@ -211,7 +211,7 @@ fn each_run_may_overwrite_what_the_runs_before_it_have_left() {
             "--size=1m --rw=write --bs=64k",
             "--size=1m --rw=write --bs=64k",
         ] {
-            bench.jobs(&format!("--name=a --filename={place} {options}"));
+            bench.jobs(&format!("--name=a --filename={filename} {options}"));
         }
     }
 }

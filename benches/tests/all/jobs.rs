@@ -14,8 +14,8 @@ fn every_pattern_runs_on_a_namespace_and_on_a_file() {
     let (bench, target) = (Bench::new(), Target::new());
     let patterns = ["read", "write", "trim", "rw", "trimwrite"];
     let jobs = patterns.map(|rw| format!("--name={rw} --rw={rw} --name=r{rw} --rw=rand{rw}"));
-    for place in [target.url(1), "file".into()] {
-        let globals = format!("--filename={place} --size=256k --iodepth=8 --stonewall");
+    for filename in [target.url(1), "file".into()] {
+        let globals = format!("--filename={filename} --size=256k --iodepth=8 --stonewall");
         let results =
             bench.jobs(&format!("{globals} --header-digest --data-digest {}", jobs.join(" ")));
         for (index, kib) in [256, 256, 256, 256, 512].into_iter().flat_map(|it| [it; 2]).enumerate()
@@ -49,8 +49,9 @@ fn verify_gives_the_offset_of_a_changed_byte() {
         data[70_001] ^= 1;
         fs::write(bench.path("file"), data).unwrap();
     };
-    for (place, damage) in [(target.url(1), &on_target as &dyn Fn()), ("file".into(), &in_file)] {
-        let job = format!("--name=a --filename={place} --size=1m --iodepth=8 --verify=crc32c");
+    for (filename, damage) in [(target.url(1), &on_target as &dyn Fn()), ("file".into(), &in_file)]
+    {
+        let job = format!("--name=a --filename={filename} --size=1m --iodepth=8 --verify=crc32c");
         bench.jobs(&format!("{job} --rw=randwrite --bsrange=4k-64k"));
         let checks = ["--rw=read --bs=128k", "--rw=write --bs=32k --verify_only"]
             .map(|it| format!("{job} {it}"));
