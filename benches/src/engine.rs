@@ -14,8 +14,7 @@ use crate::job::Job;
 pub const NO_MEMORY: &str =
     "there is no buffer memory for iodepth times bs. Lower them, or for RDMA raise `ulimit -l`";
 
-/// The size of a buffer pool that always has room for a job's buffers, however their sizes are
-/// mixed.
+/// A pool size that always has room for a job's buffers, however their sizes are mixed.
 pub fn memory_for(job: &Job) -> usize {
     job.iodepth * (job.largest_block() as usize).next_power_of_two().max(4096) + 2 * CHUNK_BYTES
 }

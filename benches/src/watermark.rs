@@ -1,5 +1,4 @@
-//! A watermark on everything that the benchmark writes, which tells a later run what it may
-//! overwrite.
+//! A watermark on all that the benchmark writes, which tells a later run what it may overwrite.
 //!
 //! The 64 words of a watermarked sector add up to a constant. So the watermark moves with the data,
 //! leaves it as random as it was, and is gone once another program changes a byte of the sector.

@@ -90,8 +90,7 @@ impl Local {
         }
     }
 
-    /// Lengthens a file to `end`. A file that will be read is filled, since reading a hole costs no
-    /// I/O.
+    /// Lengthens a file to `end`. One that `is_read` is filled, since reading a hole costs no I/O.
     pub fn lay_out(&self, end: u64, is_read: bool) -> Result<()> {
         if end <= self.bytes {
             return Ok(());

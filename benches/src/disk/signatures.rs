@@ -1,7 +1,6 @@
 //! Recognises file systems and volumes, so that a refusal to overwrite one can name it.
 //!
-//! Any data may match a two-byte signature by chance, so those are checked together with other
-//! fields.
+//! Any data may match a two-byte signature by chance, so other fields are checked with those.
 
 use anyhow::Result;
 

@@ -24,8 +24,7 @@ const IGNORED_OPTIONS: &str = "iodepth_batch_complete \
 const SYNCHRONOUS_ENGINES: &str = "sync psync vsync pvsync pvsync2 mmap splice";
 const QUEUED_ENGINES: &str = "libaio aio io_uring io_uring_cmd posixaio windowsaio solarisaio";
 
-/// The `verify` methods that are accepted. All of them compare every byte, which is at least as
-/// strict.
+/// The accepted `verify` methods. All compare every byte, which is at least as strict.
 const CHECKSUMS: &str = "1 md5 crc64 crc32c crc32c-intel crc32 crc16 crc7 xxhash sha512 sha256 \
     sha1 sha3-224 sha3-256 sha3-384 sha3-512 meta";
 

@@ -128,8 +128,7 @@ pub fn time(text: &str) -> Result<Duration> {
     total.map(Duration::from_micros).context(form)
 }
 
-/// Parses `READ,WRITE,TRIM`. The last value applies to the remaining directions, and an empty value
-/// changes nothing.
+/// Parses `READ,WRITE,TRIM`. The last value is repeated, and an empty one changes nothing.
 pub fn each_direction<T>(
     text: &str,
     into: &mut [T; 3],

@@ -84,8 +84,7 @@ impl Extent {
         if goes_backwards { ((self.bytes / least).saturating_sub(1) * least) as i64 } else { 0 }
     }
 
-    /// Returns the next position, and as much of `size` as fits there. `None` once the region is
-    /// used up.
+    /// The next position, and as much of `size` as fits there. `None` once the region is used up.
     pub fn next_offset(
         &mut self,
         direction: Direction,

@@ -84,8 +84,7 @@ impl RandomMap {
         self.taken.iter_mut().for_each(|taken| taken.fill(0));
     }
 
-    /// Returns a first block and a count. The count is less than `most` if a taken block is in the
-    /// way.
+    /// Returns a first block and a count, which is under `most` if a taken block is in the way.
     ///
     /// As in fio, a draw that is taken moves on to the next free block. That fills gaps from their
     /// start, so fewer I/Os are cut short.

@@ -1,62 +1,63 @@
-//! The answers to the kernel's requests.
+//! The FUSE operations.
 
 use std::ffi::OsStr;
 use std::io;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo,
-    InitFlags, KernelConfig, LockOwner, Notifier, OpenAccMode, OpenFlags, Owner, RenameFlags,
-    ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs,
-    ReplyWrite, TimeOrNow, WriteFlags,
-};
-
-use super::Settings;
-use super::callers::{Answer, Callers};
-use super::files::{File, Files};
 use farblock_core::frontend::{self, MAX_CHILD_IO_BYTES, Request};
 use farblock_core::{Bytes, NamespaceInfo};
+use fuser::{
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo,
+    InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite,
+    TimeOrNow, WriteFlags,
+};
 
-/// The kernel keeps no name or size, since the target may change them at any time.
+use crate::dispatch::{Dispatcher, Origin};
+use crate::file::File;
+use crate::pending::Responder;
+
+/// The kernel caches no name or size, since the target may change them at any time.
 const TTL: Duration = Duration::ZERO;
 
 /// How many asynchronous requests the kernel may have outstanding.
-const BACKGROUND_REQUESTS: u16 = 512;
+const MAX_BACKGROUND: u16 = 512;
 
-/// The block that `statfs` counts in. A loop device discards in multiples of it.
+/// The block size that `statfs` reports. A loop device discards in multiples of it.
 const STATFS_BYTES: u32 = 4096;
 
-/// What `stat` suggests. Tools such as `cmp` read in this size, and nothing reads ahead for them.
+/// The block size that `stat` reports. Tools such as `cmp` read in this size, without readahead.
 const PREFERRED_IO_BYTES: u32 = 128 << 10;
 
 /// The handle of a file that is open for writing. All others have 0.
 const WRITABLE: FileHandle = FileHandle(1);
 
-/// Who has made a request.
-#[derive(Clone, Copy)]
-enum Origin {
-    Thread(u32),
-    /// A thread that writes, and its table of descriptors if the kernel says which that is.
-    Writer(u32, Option<LockOwner>),
-    /// A thread, whose read is to fill the page cache.
-    PageCache(u32),
-    /// The kernel, which is writing a mapped page back.
-    Kernel,
+/// How the files appear.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// Refuse writes.
+    pub read_only: bool,
+    /// The files' owner.
+    pub uid: u32,
+    /// The files' group.
+    pub gid: u32,
+    /// The files' permissions.
+    pub mode: u16,
+    /// Let in other users than the one who mounted.
+    pub allow_other: bool,
+    /// Let the kernel cache what it reads.
+    pub cache: bool,
 }
 
-pub(super) struct Filesystem {
-    files: Arc<Files>,
-    callers: Arc<Callers>,
+pub struct Filesystem {
+    io: Dispatcher,
     settings: Settings,
     mounted_at: SystemTime,
-    /// It is set before the first request.
-    pub kernel: Arc<OnceLock<Notifier>>,
 }
 
 impl Filesystem {
-    pub fn new(files: Arc<Files>, callers: Arc<Callers>, settings: Settings) -> Self {
-        Self { files, callers, settings, mounted_at: SystemTime::now(), kernel: Arc::default() }
+    pub fn new(io: Dispatcher, settings: Settings) -> Self {
+        Self { io, settings, mounted_at: SystemTime::now() }
     }
 
     fn is_read_only(&self, namespace: &NamespaceInfo) -> bool {
@@ -84,9 +85,9 @@ impl Filesystem {
         if ino == INodeNo::ROOT {
             return Ok(folder);
         }
-        let namespace = self.files.info(ino).ok_or(Errno::ENOENT)?;
+        let namespace = self.io.inodes.info(ino).ok_or(Errno::ENOENT)?;
         let forbidden = if self.is_read_only(&namespace) { 0o222 } else { 0 };
-        let modified = self.files.open(ino).ok_or(Errno::ENOENT)?.modified();
+        let modified = self.io.inodes.file(ino).ok_or(Errno::ENOENT)?.modified();
         Ok(FileAttr {
             mtime: modified,
             ctime: modified,
@@ -99,71 +100,32 @@ impl Filesystem {
             ..folder
         })
     }
+}
 
-    /// Runs the request that `plan` makes from the bytes that the file has from `offset` on.
-    fn start(
-        &self,
-        origin: Origin,
-        (inode, offset): (INodeNo, u64),
-        mut answer: Answer,
-        plan: impl FnOnce(u64) -> Result<Option<Request>, Errno>,
-    ) {
-        let Some(file) = self.files.open(inode) else { return answer.send(Err(Errno::EIO)) };
-        let namespace = file.namespace.info().map_err(|error| file.report(&error));
-        let request = match namespace.and_then(|info| plan(info.size_bytes.saturating_sub(offset)))
-        {
-            Ok(Some(request)) => request,
-            ended => return answer.send(ended.map(|_| Default::default())),
-        };
-        let bytes = request.bytes();
-        if let Answer::Written(_, written) = &mut answer {
-            *written = (bytes.end - bytes.start) as u32;
+/// Defines operations that fail with EPERM.
+macro_rules! refuse {
+    ($($name:ident($($argument:ty),*) -> $reply:ty;)*) => {$(
+        fn $name(&self, _: &fuser::Request, $(_: $argument,)* reply: $reply) {
+            reply.error(Errno::EPERM);
         }
-        let (thread, kernel) = match origin {
-            Origin::Thread(thread) | Origin::Writer(thread, _) => (Some(thread), None),
-            Origin::PageCache(thread) => (Some(thread), self.kernel.get()),
-            Origin::Kernel => (None, None),
-        };
-        let cached = match kernel.map(|kernel| file.invalidator(kernel)) {
-            Some(Err(errno)) => return answer.send(Err(errno)),
-            Some(Ok(invalidator)) if request.is_read() => Some((invalidator, bytes)),
-            _ => None,
-        };
-        let changed = request.is_write().then(|| file.clone());
-        if let Some((key, id)) = self.callers.admit(thread, answer, changed.clone()) {
-            let callers = self.callers.clone();
-            file.submit(request, Some(id), move |outcome| {
-                if let Some(file) = changed {
-                    file.add_writer(if let Origin::Writer(_, owner) = origin {
-                        owner
-                    } else {
-                        None
-                    });
-                }
-                if let Some((invalidator, bytes)) = cached {
-                    invalidator.invalidate(bytes);
-                }
-                callers.answer(key, outcome);
-            });
-        }
-    }
+    )*};
 }
 
 impl fuser::Filesystem for Filesystem {
     fn init(&mut self, _: &fuser::Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Without ATOMIC_O_TRUNC, an open with O_TRUNC comes to `setattr` and fails there.
-        let wanted = InitFlags::FUSE_ASYNC_DIO | InitFlags::FUSE_PARALLEL_DIROPS;
-        let accepted = config.add_capabilities(wanted & config.capabilities()).is_ok()
+        // ATOMIC_O_TRUNC is left out, so that an open with O_TRUNC comes to `setattr` and fails.
+        let flags = InitFlags::FUSE_ASYNC_DIO | InitFlags::FUSE_PARALLEL_DIROPS;
+        let accepted = config.add_capabilities(flags & config.capabilities()).is_ok()
             && config.set_max_write(MAX_CHILD_IO_BYTES as u32).is_ok()
-            && config.set_max_background(BACKGROUND_REQUESTS).is_ok();
+            && config.set_max_background(MAX_BACKGROUND).is_ok();
         accepted.then_some(()).ok_or_else(|| io::Error::other("FUSE refused the mount's limits"))
     }
 
-    /// Nothing says when another host or process has written, before the mount or since. So whoever
-    /// comes by the name finds the file modified just now. An open file's times hold still meanwhile.
+    /// Another host or process may have written at any time, without notice. So a lookup sets the
+    /// file's modification time to now. An `fstat` on an open file leaves that time alone.
     fn lookup(&self, _: &fuser::Request, _parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let inode = name.to_str().and_then(|name| self.files.find(name)).ok_or(Errno::ENOENT);
-        if let Some(file) = inode.ok().and_then(|inode| self.files.open(inode)) {
+        let inode = name.to_str().and_then(|name| self.io.inodes.lookup(name)).ok_or(Errno::ENOENT);
+        if let Some(file) = inode.ok().and_then(|inode| self.io.inodes.file(inode)) {
             file.touch();
         }
         match inode.and_then(|inode| self.attributes(inode)) {
@@ -199,31 +161,33 @@ impl fuser::Filesystem for Filesystem {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let now = match self.attributes(inode) {
+        let current = match self.attributes(inode) {
             Ok(attributes) => attributes,
             Err(errno) => return reply.error(errno),
         };
-        if let Some(size) = size.filter(|&size| size != now.size) {
-            let name = self.files.open(inode).map(|file| file.name.clone()).unwrap_or_default();
+        if let Some(size) = size.filter(|&size| size != current.size) {
+            let name = self.io.inodes.file(inode).map(|file| file.name.clone()).unwrap_or_default();
             tracing::warn!(
                 "{name}: refused to change the size from {} to {size} bytes, since a namespace's \
                  size is set on the target. Write without truncating, as `dd conv=notrunc` does",
-                now.size
+                current.size
             );
             reply.error(Errno::EPERM);
-        } else if mode.is_some_and(|mode| mode & 0o7777 != u32::from(now.perm))
-            || uid.is_some_and(|uid| uid != now.uid)
-            || gid.is_some_and(|gid| gid != now.gid)
+        } else if mode.is_some_and(|mode| mode & 0o7777 != u32::from(current.perm))
+            || uid.is_some_and(|uid| uid != current.uid)
+            || gid.is_some_and(|gid| gid != current.gid)
         {
             tracing::warn!(
                 "refused to change ownership or mode. Mount with --uid, --gid or --mode"
             );
             reply.error(Errno::EPERM);
         } else {
-            reply.attr(&TTL, &now);
+            reply.attr(&TTL, &current);
         }
     }
 
+    /// A file's offset in the folder is its inode number, so a listing that is read in parts stays
+    /// right while other files come and go.
     fn readdir(
         &self,
         _: &fuser::Request,
@@ -232,12 +196,12 @@ impl fuser::Filesystem for Filesystem {
         after: u64,
         mut reply: ReplyDirectory,
     ) {
-        // A file's place is its inode, so a listing in parts is right even if others come and go.
         let dots =
             [(1, "."), (2, "..")].map(|(at, name)| (folder, at, FileType::Directory, name.into()));
-        let files = self.files.list().map(|(ino, name)| (ino, ino.0, FileType::RegularFile, name));
-        for (inode, place, kind, name) in dots.into_iter().chain(files) {
-            if place > after && reply.add(inode, place, kind, name) {
+        let files =
+            self.io.inodes.list().map(|(ino, name)| (ino, ino.0, FileType::RegularFile, name));
+        for (inode, offset, kind, name) in dots.into_iter().chain(files) {
+            if offset > after && reply.add(inode, offset, kind, name) {
                 break;
             }
         }
@@ -245,44 +209,36 @@ impl fuser::Filesystem for Filesystem {
     }
 
     fn statfs(&self, _: &fuser::Request, _: INodeNo, reply: ReplyStatfs) {
-        let namespaces = self.files.list().filter_map(|(inode, _)| self.files.info(inode));
-        let blocks =
-            Vec::from_iter(namespaces.map(|info| info.size_bytes / u64::from(STATFS_BYTES)));
+        let infos = self.io.inodes.list().filter_map(|(inode, _)| self.io.inodes.info(inode));
+        let blocks = Vec::from_iter(infos.map(|info| info.size_bytes / u64::from(STATFS_BYTES)));
         let total = blocks.iter().copied().fold(0, u64::saturating_add);
         reply.statfs(total, 0, 0, blocks.len() as u64, 0, STATFS_BYTES, 255, STATFS_BYTES);
     }
 
-    fn open(
-        &self,
-        _: &fuser::Request,
-        inode: INodeNo,
-        flags: OpenFlags,
-        _: bool,
-        reply: ReplyOpen,
-    ) {
-        let Some(namespace) = self.files.info(inode) else { return reply.error(Errno::ENOENT) };
+    fn open(&self, _: &fuser::Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let Some(namespace) = self.io.inodes.info(ino) else { return reply.error(Errno::ENOENT) };
         let is_writable = flags.acc_mode() != OpenAccMode::O_RDONLY;
         if is_writable && self.is_read_only(&namespace) {
             return reply.error(Errno::EROFS);
         }
-        if !self.files.hold(inode) {
+        if !self.io.inodes.open(ino) {
             return reply.error(Errno::ENOENT);
         }
         let mut flags = FopenFlags::empty();
         if !self.settings.cache {
             flags = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES;
-            // Without it, closing the file waits for every write to it, and no signal ends that.
-            let is_durable = !namespace.write_cache
-                || self.files.open(inode).is_some_and(|it| {
-                    frontend::flushes_each_write(frontend::subsystem_of(&it.namespace))
-                });
+            let flushes =
+                |it: &File| frontend::flushes_each_write(frontend::subsystem_of(&it.namespace));
+            let is_durable =
+                !namespace.write_cache || self.io.inodes.file(ino).is_some_and(|it| flushes(&it));
+            // Without NOFLUSH, `close` waits for every write to the file, and no signal ends that.
             flags.set(FopenFlags::FOPEN_NOFLUSH, !is_writable || is_durable);
         }
         reply.opened(if is_writable { WRITABLE } else { FileHandle(0) }, flags);
     }
 
-    /// It comes at each `close`, which gives its error. A child that merely inherited the
-    /// descriptor closes it too, at `exec`, and must not wait for the target.
+    /// Called at each `close`, which returns its error. Only a process that has written flushes: a
+    /// child closes an inherited descriptor at `exec`, and must not wait for the target.
     fn flush(
         &self,
         caller: &fuser::Request,
@@ -291,13 +247,12 @@ impl fuser::Filesystem for Filesystem {
         owner: LockOwner,
         reply: ReplyEmpty,
     ) {
-        if handle != WRITABLE || self.files.open(inode).is_none_or(|file| !file.is_dirty_for(owner))
+        if handle == WRITABLE && self.io.inodes.file(inode).is_some_and(|it| it.is_dirty_for(owner))
         {
-            return reply.ok();
+            self.io.flush(caller.pid(), inode, reply);
+        } else {
+            reply.ok();
         }
-        self.start(Origin::Thread(caller.pid()), (inode, 0), Answer::Empty(reply), |_| {
-            Ok(Some(Request::flush()))
-        });
     }
 
     fn release(
@@ -310,10 +265,10 @@ impl fuser::Filesystem for Filesystem {
         _flush: bool,
         reply: ReplyEmpty,
     ) {
-        // A mapping may have written since the close, or the target have gained a cache since the open.
-        let file = self.files.open(inode).filter(|file| handle == WRITABLE && file.is_dirty());
+        // A mapping may have written after the close, or the target gained a cache after the open.
+        let file = self.io.inodes.file(inode).filter(|file| handle == WRITABLE && file.is_dirty());
         file.into_iter().for_each(File::start_flush);
-        self.files.release(inode);
+        self.io.inodes.release(inode);
         reply.ok();
     }
 
@@ -331,9 +286,9 @@ impl fuser::Filesystem for Filesystem {
         // Only a direct read has an owner.
         let origin = match owner {
             None if !self.settings.cache => Origin::PageCache(caller.pid()),
-            _ => Origin::Thread(caller.pid()),
+            _ => Origin::Thread(caller.pid(), None),
         };
-        self.start(origin, (inode, offset), Answer::Data(reply), |left| {
+        self.io.submit(origin, (inode, offset), Responder::Data(reply), |left| {
             let length = left.min(length.into()) as usize;
             Ok((length > 0).then_some(Request::read(offset, length)))
         });
@@ -352,9 +307,10 @@ impl fuser::Filesystem for Filesystem {
         owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let is_kernel = kind.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let origin = if is_kernel { Origin::Kernel } else { Origin::Writer(caller.pid(), owner) };
-        self.start(origin, (inode, offset), Answer::Written(reply, 0), |left| {
+        let is_cached = kind.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let origin =
+            if is_cached { Origin::Writeback } else { Origin::Thread(caller.pid(), owner) };
+        self.io.submit(origin, (inode, offset), Responder::Written(reply, 0), |left| {
             if left == 0 {
                 return Err(Errno::ENOSPC);
             }
@@ -364,20 +320,11 @@ impl fuser::Filesystem for Filesystem {
         });
     }
 
-    fn fsync(
-        &self,
-        caller: &fuser::Request,
-        inode: INodeNo,
-        _: FileHandle,
-        _: bool,
-        reply: ReplyEmpty,
-    ) {
-        self.start(Origin::Thread(caller.pid()), (inode, 0), Answer::Empty(reply), |_| {
-            Ok(Some(Request::flush()))
-        });
+    fn fsync(&self, by: &fuser::Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.io.flush(by.pid(), ino, reply);
     }
 
-    /// A hole must read as zeroes, which a discard does not promise. So both kinds write zeroes.
+    /// A hole must read as zeroes, which a discard does not promise. So punching one writes zeroes.
     fn fallocate(
         &self,
         caller: &fuser::Request,
@@ -388,70 +335,27 @@ impl fuser::Filesystem for Filesystem {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.start(
-            Origin::Writer(caller.pid(), None),
-            (inode, offset),
-            Answer::Empty(reply),
-            |left| {
-                if length > left && mode & libc::FALLOC_FL_KEEP_SIZE == 0 {
-                    return Err(Errno::ENOSPC);
-                }
-                let length = length.min(left);
-                let deallocate = match mode & !libc::FALLOC_FL_KEEP_SIZE {
-                    0 => return Ok(None),
-                    libc::FALLOC_FL_PUNCH_HOLE => true,
-                    libc::FALLOC_FL_ZERO_RANGE => false,
-                    _ => return Err(Errno::EOPNOTSUPP),
-                };
-                Ok((length > 0).then_some(Request::write_zeroes(offset, length, deallocate)))
-            },
-        );
+        let origin = Origin::Thread(caller.pid(), None);
+        self.io.submit(origin, (inode, offset), Responder::Empty(reply), |left| {
+            if length > left && mode & libc::FALLOC_FL_KEEP_SIZE == 0 {
+                return Err(Errno::ENOSPC);
+            }
+            let length = length.min(left);
+            let deallocate = match mode & !libc::FALLOC_FL_KEEP_SIZE {
+                0 => return Ok(None),
+                libc::FALLOC_FL_PUNCH_HOLE => true,
+                libc::FALLOC_FL_ZERO_RANGE => false,
+                _ => return Err(Errno::EOPNOTSUPP),
+            };
+            Ok((length > 0).then_some(Request::write_zeroes(offset, length, deallocate)))
+        });
     }
 
-    // Files come and go on the target alone.
-
-    fn mknod(
-        &self,
-        _: &fuser::Request,
-        _: INodeNo,
-        _: &OsStr,
-        _mode: u32,
-        _umask: u32,
-        _device: u32,
-        _: Owner,
-        reply: ReplyEntry,
-    ) {
-        reply.error(Errno::EPERM);
-    }
-
-    fn mkdir(
-        &self,
-        _: &fuser::Request,
-        _: INodeNo,
-        _: &OsStr,
-        _mode: u32,
-        _umask: u32,
-        _: Owner,
-        reply: ReplyEntry,
-    ) {
-        reply.error(Errno::EPERM);
-    }
-
-    fn unlink(&self, _: &fuser::Request, _: INodeNo, _: &OsStr, reply: ReplyEmpty) {
-        reply.error(Errno::EPERM);
-    }
-
-    fn rename(
-        &self,
-        _: &fuser::Request,
-        _: INodeNo,
-        _: &OsStr,
-        _: INodeNo,
-        _: &OsStr,
-        _: RenameFlags,
-        _: Option<Owner>,
-        reply: ReplyEmpty,
-    ) {
-        reply.error(Errno::EPERM);
+    // Namespaces are created and removed only on the target.
+    refuse! {
+        mknod(INodeNo, &OsStr, u32, u32, u32, Owner) -> ReplyEntry;
+        mkdir(INodeNo, &OsStr, u32, u32, Owner) -> ReplyEntry;
+        unlink(INodeNo, &OsStr) -> ReplyEmpty;
+        rename(INodeNo, &OsStr, INodeNo, &OsStr, RenameFlags, Option<Owner>) -> ReplyEmpty;
     }
 }

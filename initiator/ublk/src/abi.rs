@@ -1,12 +1,12 @@
-//! The driver's structures and numbers, as `linux/ublk_cmd.h` fixes them, in native byte order.
+//! The ublk driver's structures and constants, from `linux/ublk_cmd.h`, in native byte order.
 
 use rustix::ioctl::opcode;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The driver counts in these, whatever the block size is.
+/// The driver counts in these sectors, whatever the block size is.
 pub const SECTOR_BYTES: u64 = 512;
 
-/// The deepest queue, which sets how far apart the queues' descriptors are mapped.
+/// `UBLK_MAX_QUEUE_DEPTH`, which sets the spacing of the queues' descriptor tables.
 pub const MAX_DEPTH: usize = 4096;
 
 pub mod feature {
@@ -18,9 +18,9 @@ pub mod feature {
 }
 
 pub mod state {
-    /// There is no disk: not yet, or no longer.
+    /// The device has no disk: not yet, or no longer.
     pub const DEAD: u16 = 0;
-    /// The disk holds its I/O for the next process.
+    /// The serving process has died, and the disk holds its I/O for the next.
     pub const QUIESCED: u16 = 2;
 }
 
@@ -42,7 +42,7 @@ pub mod operation {
     pub const NO_UNMAP: u32 = 1 << 15;
 }
 
-/// What a queue's command completes with.
+/// The results of a queue's commands.
 pub mod outcome {
     pub const REQUEST: i32 = 0;
     pub const NEED_GET_DATA: i32 = 1;
@@ -67,7 +67,7 @@ pub enum Verb {
     GetData = 0x22,
 }
 
-/// How verbs are numbered. Linux 6.1 knows only the first way, and later ones may lack it.
+/// How commands are numbered. Linux 6.1 knows only `Plain`, and later kernels may lack it.
 #[derive(Clone, Copy, Debug)]
 pub enum Encoding {
     Plain,
@@ -75,16 +75,16 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    pub fn opcode(self, verb: Verb) -> u32 {
+    pub fn opcode(self, command: Verb) -> u32 {
         use Verb::*;
-        let encode = match (self, verb) {
-            (Self::Plain, _) => return verb as u32,
+        let encode = match (self, command) {
+            (Self::Plain, _) => return command as u32,
             (_, GetInfo | GetFeatures | DeleteWithoutWaiting) => opcode::read::<ControlCommand>,
             (_, Fetch | CommitAndFetch | GetData) => opcode::read_write::<QueueCommand>,
             _ => opcode::read_write::<ControlCommand>,
         };
-        // Its type differs among C libraries, but it always has 32 bits.
-        encode(b'u', verb as u8) as _
+        // The opcode's type differs among C libraries, but it always has 32 bits.
+        encode(b'u', command as u8) as _
     }
 }
 
@@ -121,7 +121,7 @@ layout! {
         pub pid: i32,
         pub more_padding: u32,
         pub features: u64,
-        /// The driver keeps this for the server, and gives it no meaning.
+        /// `ublksrv_flags`, which the driver stores for the server and does not interpret.
         pub mark: u64,
         pub unused: [u64; 3],
     }
@@ -147,7 +147,7 @@ layout! {
         pub padding: [u16; 3],
     }
 
-    /// `ublksrv_io_desc`: the request that a tag stands for now.
+    /// `ublksrv_io_desc`: a tag's current request.
     struct Descriptor: 24 {
         pub operation: u32,
         pub sectors: u32,

@@ -10,31 +10,31 @@ use io_uring::{IoUring, cqueue, opcode, squeue, types};
 use rustix::thread::{CapabilitySet, capabilities};
 use zerocopy::IntoBytes;
 
-use super::abi::{ControlCommand, DeviceInfo, Encoding, Parameters, SECTOR_BYTES, Verb};
+use crate::abi::{ControlCommand, DeviceInfo, Encoding, Parameters, SECTOR_BYTES, Verb};
 
 const PATH: &str = "/dev/ublk-control";
 
-/// In place of a number: let the driver choose.
+/// The device number that lets the driver choose one.
 const ANY: u32 = u32::MAX;
 
-/// The block device of this number.
+/// The path of the block device with this number.
 pub fn disk_path(number: u32) -> String {
     format!("/dev/ublkb{number}")
 }
 
-/// The device through which a process serves it.
+/// The path of the character device through which it is served.
 pub fn char_path(number: u32) -> String {
     format!("/dev/ublkc{number}")
 }
 
-/// The driver.
+/// A handle on the ublk driver.
 pub struct Control {
     file: File,
-    pub(super) encoding: Encoding,
+    pub(crate) encoding: Encoding,
 }
 
 impl Control {
-    /// Opens the driver, or says why it can't and what to use instead.
+    /// Opens the driver. An error says what to use instead.
     pub fn open() -> anyhow::Result<Self> {
         let refusal = |cause: &str| {
             anyhow!(
@@ -61,16 +61,16 @@ impl Control {
         Ok(control)
     }
 
-    /// Sends one command and waits for it. Each has a ring of its own, so any thread may call.
-    fn send(&self, verb: Verb, number: u32, argument: u64, data: &mut [u8]) -> io::Result<()> {
+    /// Sends one command and waits for it. Each uses a new ring, so any thread may call this.
+    fn send(&self, command: Verb, number: u32, argument: u64, data: &mut [u8]) -> io::Result<()> {
         let mut ring = IoUring::<squeue::Entry128, cqueue::Entry>::builder().build(1)?;
         let mut copy = data.to_vec();
         let address = if copy.is_empty() { 0 } else { copy.as_mut_ptr() as u64 };
         let (queue, length) = (u16::MAX, copy.len() as u16);
-        let command = ControlCommand { number, queue, length, address, argument, unused: 0 };
+        let payload = ControlCommand { number, queue, length, address, argument, unused: 0 };
         let mut bytes = [0; 80];
-        bytes[..size_of::<ControlCommand>()].copy_from_slice(command.as_bytes());
-        let (file, code) = (types::Fd(self.file.as_raw_fd()), self.encoding.opcode(verb));
+        bytes[..size_of::<ControlCommand>()].copy_from_slice(payload.as_bytes());
+        let (file, code) = (types::Fd(self.file.as_raw_fd()), self.encoding.opcode(command));
         let entry = opcode::UringCmd80::new(file, code).cmd(bytes).build();
         // SAFETY: `copy` is left alone until the command completes, and leaked if it may not have.
         unsafe { ring.submission().push(&entry) }.map_err(io::Error::other)?;
@@ -89,18 +89,18 @@ impl Control {
         if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(()) }
     }
 
-    /// Makes a device with no disk yet, and gives what the driver has granted.
-    pub(super) fn add(&self, wanted: DeviceInfo) -> io::Result<DeviceInfo> {
-        let mut info = DeviceInfo { number: ANY, ..wanted };
+    /// Adds a device that has no disk yet, and returns what the driver has granted.
+    pub(crate) fn add(&self, requested: DeviceInfo) -> io::Result<DeviceInfo> {
+        let mut info = DeviceInfo { number: ANY, ..requested };
         self.send(Verb::Add, ANY, 0, info.as_mut_bytes()).map(|()| info)
     }
 
-    /// The device of this number, whoever's it is.
-    pub(super) fn info(&self, number: u32) -> anyhow::Result<Option<DeviceInfo>> {
+    /// The device with this number, whichever program it belongs to.
+    pub(crate) fn info(&self, number: u32) -> anyhow::Result<Option<DeviceInfo>> {
         let mut info = DeviceInfo::default();
         match self.send(Verb::GetInfo, number, 0, info.as_mut_bytes()) {
             Ok(()) => Ok(Some(info)),
-            // Another user's unprivileged device answers only to a longer form of the question.
+            // EINVAL is from another user's unprivileged device, which needs a longer command.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENODEV | libc::EINVAL)) => {
                 Ok(None)
             }
@@ -108,36 +108,36 @@ impl Control {
         }
     }
 
-    pub(super) fn configure(&self, number: u32, mut parameters: Parameters) -> io::Result<()> {
+    pub(crate) fn configure(&self, number: u32, mut parameters: Parameters) -> io::Result<()> {
         self.send(Verb::SetParameters, number, 0, parameters.as_mut_bytes())
     }
 
     /// Waits until every queue is served, makes the disk, and reads its partition table.
-    pub(super) fn start(&self, number: u32) -> io::Result<()> {
+    pub(crate) fn start(&self, number: u32) -> io::Result<()> {
         self.send(Verb::Start, number, process::id().into(), &mut [])
     }
 
-    pub(super) fn start_recovery(&self, number: u32) -> io::Result<()> {
+    pub(crate) fn start_recovery(&self, number: u32) -> io::Result<()> {
         self.send(Verb::StartRecovery, number, 0, &mut [])
     }
 
-    /// Waits until every queue is served, and lets the held I/O go.
-    pub(super) fn end_recovery(&self, number: u32) -> io::Result<()> {
+    /// Waits until every queue is served, and resumes the held I/O.
+    pub(crate) fn end_recovery(&self, number: u32) -> io::Result<()> {
         self.send(Verb::EndRecovery, number, process::id().into(), &mut [])
     }
 
-    pub(super) fn resize(&self, number: u32, bytes: u64) -> io::Result<()> {
+    pub(crate) fn resize(&self, number: u32, bytes: u64) -> io::Result<()> {
         self.send(Verb::UpdateSize, number, bytes / SECTOR_BYTES, &mut [])
     }
 
     /// Waits for the requests that a live process has, fails all others, and removes the disk.
-    pub(super) fn stop(&self, number: u32) -> io::Result<()> {
+    pub(crate) fn stop(&self, number: u32) -> io::Result<()> {
         self.send(Verb::Stop, number, 0, &mut [])
     }
 
-    /// Frees the number of a stopped device. An older driver can only do that by waiting, beyond
+    /// Frees the number of a stopped device. An older driver can do that only by waiting, beyond
     /// any signal, until nothing has the device open. There, one that is `in_use` keeps its number.
-    pub(super) fn delete(&self, number: u32, in_use: bool) -> io::Result<()> {
+    pub(crate) fn delete(&self, number: u32, in_use: bool) -> io::Result<()> {
         match self.send(Verb::DeleteWithoutWaiting, number, 0, &mut []) {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) && in_use => Ok(()),
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {

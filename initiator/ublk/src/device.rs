@@ -1,143 +1,135 @@
-//! A device's life: making or recovering it, following its namespace, and taking it away.
+//! A device's life cycle: creating or recovering it, following its namespace, and removing it.
 
 use std::fs::{self, File};
-use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
-use std::process;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{io, iter};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use farblock_fabric::CHUNK_BYTES;
+use farblock_core::frontend::{self, Claim, Lease, Workers, lock};
+use farblock_core::polled::{Operation, Subsystem};
+use farblock_core::{Error, NamespaceInfo};
 
-use super::abi::{DeviceInfo, feature, state};
-use super::creation::add;
-use super::record::{self, Identity};
-use super::sharing::resume_claim;
-use super::wanted::check_fit;
-use super::worker::{Shared, Worker};
-use super::{Control, Tenure, Wanted, char_path, disk_path};
-use farblock_core::frontend::Claim;
-use farblock_core::frontend::Lease;
-use farblock_core::polled::{Operation, Queue, Subsystem};
-
-use farblock_core::frontend::{self, Workers};
-use farblock_core::{Error, NamespaceInfo, PathInfo, PathState};
+use crate::abi::{DeviceInfo, feature};
+use crate::control::{Control, char_path, disk_path};
+use crate::identity::Identity;
+use crate::registry::DeviceLock;
+use crate::spec::DeviceSpec;
+use crate::worker::Shared;
+use crate::{create, queue_thread, record, recovery};
 
 /// The longest that [`Device::remove`] waits for the target.
-pub const STOP_LIMIT: Duration = Duration::from_secs(20);
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// How long the kernel may take to read the partition table, or to notice that a process has died.
-const KERNEL_LIMIT: Duration = Duration::from_secs(60);
+/// How long the kernel may take to read the partition table.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// If a process dies with every tag of a queue, the driver notices only when a request times out.
-/// While the process lives, a time-out has no effect.
+/// If a process dies holding every tag of a queue, the driver notices only when a request times
+/// out. While the process lives, a timeout has no effect.
 const REQUEST_TIMEOUT_MS: &str = "2000";
 
-/// Each queue's pool. It is taken at the start and locked, so it never shrinks.
+/// Each queue's buffer pool. It is allocated at the start and locked, so it never shrinks.
 const POOL_BYTES: usize = 16 << 20;
 
-const STEP: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// What the owner of a [`Device`] waits for.
+/// An event for the owner of a [`Device`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// The namespace may have changed: call [`Device::follow`].
     Changed,
-    /// It is time to call [`Device::remove`].
+    /// The device should go: call [`Device::remove`].
     Stop,
 }
 
 /// A block device that this process serves. If it is dropped, its I/O waits for the next process.
 pub struct Device {
     control: Control,
-    tenure: Arc<Tenure>,
+    device_lock: Arc<DeviceLock>,
     subsystem: Subsystem,
     info: DeviceInfo,
     shared: Arc<Shared>,
-    /// The controllers that an earlier version, which had no journal, left in the record.
+    /// The controllers that version 0.1, which had no journal, left in the record.
     inherited: Vec<Arc<Lease>>,
     claim: Option<Claim>,
     workers: Mutex<Vec<JoinHandle<()>>>,
-    /// The namespace's size when it was last looked at. `None` while it is missing.
-    seen_bytes: Mutex<Option<u64>>,
-    /// Whether the target last refused this host's writes.
-    seen_read_only: AtomicBool,
-    recovers: bool,
+    /// The namespace's size at the last check. `None` while it is missing.
+    last_size_bytes: Mutex<Option<u64>>,
+    /// Whether the namespace was read-only for this host at the last check.
+    was_read_only: AtomicBool,
+    is_recovery: bool,
 }
 
 impl Device {
-    /// Connects, and either adds a device or makes sure that a dead process's may be taken over.
+    /// Connects, and either adds a device or checks that a dead process's device can be recovered.
     pub fn prepare(
         control: Control,
-        tenure: Arc<Tenure>,
-        wanted: &Wanted,
+        device_lock: Arc<DeviceLock>,
+        spec: &DeviceSpec,
         runtime_folder: &Path,
     ) -> anyhow::Result<Self> {
-        // The dead process's leases only start to run out once it is truly gone.
-        let orphan = await_orphan(&control, &tenure)?;
-        let nsid = wanted.namespace.id;
-        let inherited = tenure.record().leases(record::now());
-        let options = wanted.options.clone().buffer_memory(POOL_BYTES);
-        let subsystem =
-            frontend::connect_after(&wanted.addresses, &wanted.nqn, &options, &inherited)?;
+        // The dead process's leases start to run out only once the kernel has released it.
+        let orphan = recovery::wait_for_orphan(&control, &device_lock)?;
+        let nsid = spec.namespace.id;
+        let inherited = device_lock.record().leases(record::now());
+        let options = spec.options.clone().buffer_memory(POOL_BYTES);
+        let subsystem = frontend::connect_after(&spec.addresses, &spec.nqn, &options, &inherited)?;
         let namespace = subsystem.namespace(nsid)?;
         ensure!(
-            Identity::of(&subsystem, &namespace).is_same(&tenure.record().identity),
+            Identity::of(&subsystem, &namespace).is_same(&device_lock.record().identity),
             "the namespace has just been replaced by other data. Check the target, and connect again"
         );
         let workers = Workers::start(subsystem.clone(), &options.clone().queues(1))?;
         let to_claim = workers.namespace(nsid)?;
         let (info, claim) = if let Some(info) = orphan {
-            check_fit(info.number, &tenure.record(), &namespace)?;
-            (info, resume_claim(&tenure.record(), info.number, to_claim, runtime_folder)?)
+            let record = device_lock.record();
+            recovery::check_compatible(info.number, &record, &namespace)?;
+            (info, recovery::resume_claim(&record, info.number, to_claim, runtime_folder)?)
         } else {
-            let writes = !wanted.read_only && !namespace.read_only;
-            let claim = wanted.sharing.claim(to_claim, writes, runtime_folder)?;
-            let info =
-                add(&control, &tenure, wanted, &namespace, claim.is_some()).inspect_err(|_| {
-                    _ = tenure.remove_device(&control, false);
+            let writes = !spec.read_only && !namespace.read_only;
+            let claim = spec.sharing.claim(to_claim, writes, runtime_folder)?;
+            let info = create::add(&control, &device_lock, spec, &namespace, claim.is_some())
+                .inspect_err(|_| {
+                    _ = device_lock.remove_device(&control, false);
                     _ = claim.as_ref().map(Claim::release);
                 })?;
             (info, claim)
         };
-        tenure.update(|record| record.claim_key = claim.as_ref().map_or(0, Claim::key))?;
-        record_caches(&subsystem, nsid, &tenure);
-        let (record, recovers) = (tenure.record(), orphan.is_some());
+        device_lock.update(|record| record.claim_key = claim.as_ref().map_or(0, Claim::key))?;
+        recovery::persist_caches(&subsystem, nsid, &device_lock);
+        let (record, is_recovery) = (device_lock.record(), orphan.is_some());
         let shared = Arc::new(Shared {
             nsid,
             read_only: record.read_only,
             queues: info.queues,
             depth: info.depth,
             encoding: control.encoding,
-
-            has_written: (recovers && !record.read_only).into(),
+            has_written: (is_recovery && !record.read_only).into(),
         });
-        let (workers, seen_bytes) = (Mutex::default(), Mutex::new(Some(record.size_bytes)));
+        let (workers, last_size_bytes) = (Mutex::default(), Mutex::new(Some(record.size_bytes)));
         Ok(Self {
             control,
-            tenure,
+            device_lock,
             subsystem,
             info,
             shared,
             inherited,
             claim,
             workers,
-            seen_bytes,
-            seen_read_only: false.into(),
-            recovers,
+            last_size_bytes,
+            was_read_only: false.into(),
+            is_recovery,
         })
     }
 
     /// Starts to serve. The block device exists once this returns.
     pub fn start(&self, events: &Sender<Event>) -> anyhow::Result<()> {
         let (number, path) = (self.number(), self.path());
-        if self.recovers {
+        if self.is_recovery {
             self.serve(events)?;
             self.control.end_recovery(number).with_context(|| format!("cannot recover {path}"))?;
             tracing::info!(
@@ -145,13 +137,13 @@ impl Device {
             );
         } else {
             self.serve(events).inspect_err(|_| {
-                _ = self.tenure.remove_device(&self.control, true);
+                _ = self.device_lock.remove_device(&self.control, true);
                 _ = self.claim.as_ref().map(Claim::release);
             })?;
-            // The kernel reads the partition table through the workers, and no signal ends that.
-            let limit = Instant::now() + KERNEL_LIMIT;
+            // The kernel reads the partition table through the workers, uninterruptibly.
+            let deadline = Instant::now() + START_TIMEOUT;
             let (started, in_time) =
-                self.bounded(|| Instant::now() < limit, || self.control.start(number));
+                self.with_watchdog(|| Instant::now() < deadline, || self.control.start(number));
             if started.is_err() || !in_time {
                 _ = self.remove(false);
                 started.with_context(|| format!("cannot start {path}. `dmesg` may say why"))?;
@@ -166,64 +158,42 @@ impl Device {
         Ok(())
     }
 
-    /// Starts the workers. The driver copes badly with a recovery that stops halfway, so none of
-    /// them turns to it before all have what they need.
+    /// Starts the workers. The driver copes badly with a recovery that stops halfway, so no worker
+    /// talks to it until all have their queues and buffers.
     fn serve(&self, events: &Sender<Event>) -> anyhow::Result<()> {
-        let mut workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut workers = lock(&self.workers);
         let mut starters = Vec::new();
         for index in 0..self.info.queues {
-            let ((ready, is_ready), (starter, start)) =
-                (mpsc::channel(), mpsc::channel::<Arc<File>>());
-            let (subsystem, shared, events) =
-                (self.subsystem.clone(), self.shared.clone(), events.clone());
-            let work = move || {
-                let queue = frontend::confirming_queue(&subsystem).map(with_resident_pool);
-                _ = ready.send(queue.as_ref().map(drop).map_err(Clone::clone));
-                if let (Ok(queue), Ok(device)) = (queue, start.recv()) {
-                    let mut worker = or_exit(|| Worker::new(queue, &shared, &device, index));
-                    or_exit(|| worker.run());
-                    _ = events.send(Event::Stop);
-                }
-            };
-            let thread = thread::Builder::new().name("farblock-ublk".into()).spawn(work);
-            workers.push(thread.context("cannot start a thread. Use fewer queues")?);
-            is_ready.recv()??;
+            let events = events.clone();
+            let stopped = move || _ = events.send(Event::Stop);
+            let (thread, starter) =
+                queue_thread::spawn(&self.subsystem, &self.shared, index, stopped)?;
+            workers.push(thread);
             starters.push(starter);
         }
-        if self.recovers {
-            self.start_recovery()?;
+        if self.is_recovery {
+            recovery::start(&self.control, self.number())?;
         }
         let path = char_path(self.number());
         let device = File::options().read(true).write(true).open(&path);
-        let device = Arc::new(
-            device.with_context(|| format!("cannot open {path}. /dev must be the host's"))?,
-        );
+        let hint = || format!("cannot open {path}. /dev must be the host's");
+        let device = Arc::new(device.with_context(hint)?);
         starters.into_iter().for_each(|starter| _ = starter.send(device.clone()));
         Ok(())
     }
 
-    fn start_recovery(&self) -> anyhow::Result<()> {
-        let limit = Instant::now() + KERNEL_LIMIT;
-        loop {
-            let Err(error) = self.control.start_recovery(self.number()) else { return Ok(()) };
-            match error.raw_os_error() {
-                // The dead process's rings are still being taken apart.
-                Some(libc::EBUSY) if Instant::now() < limit => thread::sleep(STEP),
-                // An earlier attempt got this far.
-                Some(libc::EINVAL) => return Ok(()),
-                _ => bail!("cannot recover {}: {error}. Connect again", self.path()),
-            }
-        }
-    }
-
-    /// Runs `work`, which waits for I/O. If `patient` turns false first, that I/O is failed, with
-    /// all that follows it, and the second result is false.
-    fn bounded<T>(&self, patient: impl Fn() -> bool + Send, work: impl FnOnce() -> T) -> (T, bool) {
+    /// Runs `work`, which waits for I/O. If `keep_waiting` turns false first, that I/O and all
+    /// later I/O fails, and the second result is false.
+    fn with_watchdog<T>(
+        &self,
+        keep_waiting: impl Fn() -> bool + Send,
+        work: impl FnOnce() -> T,
+    ) -> (T, bool) {
         let (working, done) = mpsc::channel::<()>();
         thread::scope(|scope| {
             let watchdog = scope.spawn(move || {
-                while done.recv_timeout(STEP) == Err(mpsc::RecvTimeoutError::Timeout) {
-                    if !patient() {
+                while done.recv_timeout(POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    if !keep_waiting() {
                         self.subsystem.close();
                         return false;
                     }
@@ -258,16 +228,15 @@ impl Device {
 
     /// Whether any path works.
     pub fn is_reachable(&self) -> bool {
-        let works = |path: &PathInfo| matches!(path.state, PathState::Live | PathState::Standby);
-        self.subsystem.paths().iter().any(works)
+        frontend::has_usable_path(&self.subsystem.paths())
     }
 
-    /// Grows the device with its namespace, or logs what has happened and what to do.
+    /// Grows the device with its namespace. Any other change is logged, with what to do about it.
     pub fn follow(&self) {
         let found = self.subsystem.namespace(self.shared.nsid);
         if let Ok(NamespaceInfo { read_only, .. }) = found.as_ref()
             && !self.shared.read_only
-            && self.seen_read_only.swap(*read_only, SeqCst) != *read_only
+            && self.was_read_only.swap(*read_only, SeqCst) != *read_only
         {
             match (read_only, self.path()) {
                 (true, path) => tracing::warn!(
@@ -277,11 +246,11 @@ impl Device {
             }
         }
         let found = found.map(|it| it.size_bytes);
-        let mut seen = self.seen_bytes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seen = lock(&self.last_size_bytes);
         if std::mem::replace(&mut *seen, found.clone().ok()) == *seen {
             return;
         }
-        let (path, size) = (self.path(), self.tenure.record().size_bytes);
+        let (path, size) = (self.path(), self.device_lock.record().size_bytes);
         match found {
             Err(error) => tracing::warn!("I/O on {path} fails: {error}"),
             Ok(bytes) if bytes == size => tracing::info!("the namespace of {path} is whole again"),
@@ -300,35 +269,36 @@ impl Device {
     }
 
     fn grow(&self, bytes: u64) -> anyhow::Result<()> {
-        let is_able = self.info.features & feature::UPDATE_SIZE != 0;
-        ensure!(is_able, "this kernel cannot resize a live ublk device (Linux 6.16 can)");
-        // Recorded first, so that no successor accepts a namespace that is smaller than the disk.
-        self.tenure.update(|record| record.size_bytes = bytes)?;
+        let is_supported = self.info.features & feature::UPDATE_SIZE != 0;
+        ensure!(is_supported, "this kernel cannot resize a live ublk device (Linux 6.16 can)");
+        // Recorded first, so that no recovery accepts a namespace that is smaller than the disk.
+        self.device_lock.update(|record| record.size_bytes = bytes)?;
         Ok(self.control.resize(self.number(), bytes)?)
     }
 
     /// Lets the requests in flight end, removes the device, flushes, releases the claim and
-    /// disconnects. It does not wait for a target that is gone. `in_use` says whether anything has
-    /// the device open.
+    /// disconnects. It does not wait for a target that is unreachable. `in_use` says whether
+    /// anything has the device open.
     pub fn remove(&self, in_use: bool) -> anyhow::Result<()> {
-        let (limit, path) = (Instant::now() + STOP_LIMIT, self.path());
-        let patient = || Instant::now() < limit && self.is_reachable();
-        let (ended, _) = self.bounded(patient, || {
+        let (deadline, path) = (Instant::now() + STOP_TIMEOUT, self.path());
+        let keep_waiting = || Instant::now() < deadline && self.is_reachable();
+        let (ended, _) = self.with_watchdog(keep_waiting, || {
             self.control.stop(self.number()).with_context(|| format!("cannot stop {path}"))?;
-            let mut workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut workers = lock(&self.workers);
             workers.drain(..).for_each(|worker| _ = worker.join());
             anyhow::Ok((self.flush(), self.claim.as_ref().filter(|claim| !claim.release())))
         });
         self.subsystem.close();
         let (flushed, unreleased) = ended?;
         if self.inherited.iter().all(|it| it.is_fenced()) {
-            self.tenure.update(|record| record.forget_leases())?;
+            self.device_lock
+                .update(|record| (record.leases, record.idle_since) = (Vec::new(), None))?;
         }
-        self.tenure.retire(&self.control, in_use)?;
+        self.device_lock.remove(&self.control, in_use)?;
         if let Some(advice) = unreleased.map(Claim::advice) {
-            // A default claim that stays costs no data, and this host's next device takes it up.
-            let is_asked_for = !self.tenure.record().lets_others_read && flushed.is_ok();
-            ensure!(!is_asked_for && !self.has_lost_claim(), "{path} is gone, but {advice}");
+            // Leaving a default claim costs no data, and this host's next device resumes it.
+            let is_explicit = !self.device_lock.record().lets_others_read && flushed.is_ok();
+            ensure!(!is_explicit && !self.has_lost_claim(), "{path} is gone, but {advice}");
             tracing::warn!("{advice}");
         }
         flushed.map_err(|error| match error {
@@ -354,47 +324,4 @@ impl Device {
             }
         }
     }
-}
-
-/// A flush must cover the writes that a dead process has acknowledged, and so must the next one's.
-fn record_caches(subsystem: &Subsystem, nsid: u32, tenure: &Arc<Tenure>) {
-    let journal = Arc::downgrade(tenure);
-    frontend::persist_cache_epochs(subsystem, nsid, tenure.record().caches, move |caches| {
-        if let Some(Err(error)) = journal.upgrade().map(|it| it.update(|it| it.caches = caches)) {
-            tracing::warn!("cannot record the target's cache for recovery: {error}");
-        }
-    });
-}
-
-/// Touches the whole pool. By the time that writeback needs it, there may be no memory to be had.
-fn with_resident_pool(mut queue: Queue) -> Queue {
-    let mut chunks = Vec::from_iter(iter::from_fn(|| queue.buffer(CHUNK_BYTES)));
-    chunks.iter_mut().for_each(|chunk| chunk.fill(0));
-    queue
-}
-
-/// A device cannot go on without one of its queues, but it can be recovered without its process.
-fn or_exit<T>(step: impl FnOnce() -> io::Result<T>) -> T {
-    let outcome = panic::catch_unwind(AssertUnwindSafe(step));
-    outcome.unwrap_or_else(|_| Err(io::Error::other("a bug"))).unwrap_or_else(|error| {
-        tracing::error!("a queue has failed: {error}. Run `farblock connect` again");
-        process::exit(1)
-    })
-}
-
-/// The disk that the record's last process has left, once the kernel holds its I/O.
-fn await_orphan(control: &Control, tenure: &Tenure) -> anyhow::Result<Option<DeviceInfo>> {
-    let limit = Instant::now() + KERNEL_LIMIT;
-    while let Some(info) = tenure.record().device(control)? {
-        match info.state {
-            state::QUIESCED => return Ok(Some(info)),
-            state::DEAD => return tenure.remove_device(control, true).map(|()| None),
-            _ if Instant::now() < limit => thread::sleep(STEP),
-            _ => bail!(
-                "the kernel has not yet let go of the last process of {}. Connect again",
-                disk_path(info.number)
-            ),
-        }
-    }
-    Ok(None)
 }

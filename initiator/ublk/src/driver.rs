@@ -1,5 +1,5 @@
-//! One queue's dealings with the driver: its table of requests, its commands, and the buffers that
-//! it is using for them.
+//! One queue's interface to the ublk driver: its descriptor table, its commands, and the buffers
+//! that the driver is using.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -13,21 +13,21 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::param::page_size;
 use zerocopy::transmute;
 
-use super::abi::{Descriptor, Encoding, MAX_DEPTH, QueueCommand, SECTOR_BYTES, Verb, outcome};
+use crate::abi::{Descriptor, Encoding, MAX_DEPTH, QueueCommand, SECTOR_BYTES, Verb, outcome};
 use farblock_core::frontend;
 use farblock_core::polled::{Buffer, Queue};
 
-/// Marks the token of a no-op, whose other bits count the commits that came before it.
-const RECEIPT: u32 = 1 << 31;
+/// Set in the token of a barrier, whose other bits count the commits that came before it.
+const BARRIER: u32 = 1 << 31;
 
-/// The driver wants an address even where it copies nothing. Nothing can be mapped at this one.
-const NOWHERE: u64 = 1;
+/// The driver wants an address even when it copies nothing. Nothing can be mapped at this one.
+const NO_BUFFER: u64 = 1;
 
-/// The bytes of the largest table, before any rounding.
-const MOST_BYTES: usize = MAX_DEPTH * size_of::<Descriptor>();
+/// The size of the largest descriptor table, before any rounding.
+const MAX_TABLE_BYTES: usize = MAX_DEPTH * size_of::<Descriptor>();
 
-/// What a tag has come back with.
-pub(super) enum News {
+/// What the driver has returned a tag with.
+pub enum TagEvent {
     /// A request, with its data if that was asked for.
     Request(u16, Descriptor, Option<Buffer>),
     /// A write whose data must be asked for.
@@ -38,7 +38,7 @@ pub(super) enum News {
 
 /// The device must have the feature NEED_GET_DATA, with which the driver writes only to a buffer
 /// that it has just been given.
-pub(super) struct Driver<'a> {
+pub struct Driver<'a> {
     /// Its ring carries the driver's commands.
     pub queue: Queue,
     device: &'a File,
@@ -47,14 +47,14 @@ pub(super) struct Driver<'a> {
     descriptors: Descriptors,
     /// By tag: the buffer that the driver is copying a write's data into.
     filling: Vec<Option<Buffer>>,
-    /// The buffers of reads whose commits the driver may not have seen yet, in order.
-    spent: VecDeque<Buffer>,
-    /// How many of the last of those no receipt has been asked for.
-    unreceipted: u32,
+    /// The buffers of committed reads that the driver may not have copied yet, oldest first.
+    committed: VecDeque<Buffer>,
+    /// How many of those have no barrier behind them yet.
+    since_barrier: u32,
 }
 
 impl<'a> Driver<'a> {
-    /// For queue `index`, which is one of `queues`.
+    /// Opens queue `index`, which is one of `queues`.
     pub fn new(
         queue: Queue,
         device: &'a File,
@@ -69,15 +69,15 @@ impl<'a> Driver<'a> {
             encoding,
             descriptors: Descriptors::map(device, index, queues, depth)?,
             filling: (0..depth).map(|_| None).collect(),
-            spent: VecDeque::with_capacity(depth.into()),
-            unreceipted: 0,
+            committed: VecDeque::with_capacity(depth.into()),
+            since_barrier: 0,
         })
     }
 
-    /// Hands a tag over for the first time.
+    /// Hands a tag to the driver for the first time.
     pub fn fetch(&mut self, tag: u16) {
         // SAFETY: it names no memory.
-        unsafe { self.send(Verb::Fetch, tag, 0, NOWHERE) }
+        unsafe { self.send(Verb::Fetch, tag, 0, NO_BUFFER) }
     }
 
     /// Asks for the data of a tag's write.
@@ -93,24 +93,25 @@ impl<'a> Driver<'a> {
     /// Ends a request that has no data for the driver.
     pub fn commit(&mut self, tag: u16, result: i32) {
         // SAFETY: it names no memory.
-        unsafe { self.send(Verb::CommitAndFetch, tag, result, NOWHERE) }
+        unsafe { self.send(Verb::CommitAndFetch, tag, result, NO_BUFFER) }
     }
 
     /// Ends a read that has succeeded.
     pub fn commit_read(&mut self, tag: u16, data: Buffer) {
         let (bytes, address) = (data.len() as i32, data.as_ptr() as u64);
-        self.spent.push_back(data);
-        self.unreceipted += 1;
-        // SAFETY: the driver reads so many bytes as it takes this in, and `spent` keeps the buffer
-        // until a receipt says that it has.
+        self.committed.push_back(data);
+        self.since_barrier += 1;
+        // SAFETY: the driver reads `bytes` while it takes in this command, and `committed` keeps
+        // the buffer until a barrier shows that it has.
         unsafe { self.send(Verb::CommitAndFetch, tag, bytes, address) }
     }
 
-    /// A commit completes only with the tag's next request, which may never come. The ring takes
-    /// entries in order, so a no-op behind some commits tells that their buffers are free.
-    pub fn ask_for_receipt(&mut self) {
-        if self.unreceipted > 0 {
-            let token = RECEIPT | mem::take(&mut self.unreceipted);
+    /// Submits a no-op behind the latest commits. A commit completes only with its tag's next
+    /// request, which may never come. But the ring takes entries in order, so the no-op's
+    /// completion shows that their buffers are free.
+    pub fn submit_barrier(&mut self) {
+        if self.since_barrier > 0 {
+            let token = BARRIER | mem::take(&mut self.since_barrier);
             // SAFETY: a no-op names no memory.
             unsafe {
                 frontend::reactor(&mut self.queue).push_foreign(opcode::Nop::new().build(), token)
@@ -118,21 +119,23 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// The next tag that has come back.
-    pub fn news(&mut self) -> io::Result<Option<News>> {
+    /// The next tag that the driver has returned.
+    pub fn next_event(&mut self) -> io::Result<Option<TagEvent>> {
         while let Some((token, result)) = frontend::foreign_completion(&mut self.queue) {
-            if token & RECEIPT != 0 {
-                self.spent.drain(..(token ^ RECEIPT) as usize);
+            if token & BARRIER != 0 {
+                self.committed.drain(..(token ^ BARRIER) as usize);
                 continue;
             }
             let tag = token as u16;
             let filling = &mut self.filling[usize::from(tag)];
             return Ok(Some(match result {
-                outcome::REQUEST => News::Request(tag, self.descriptors.get(tag), filling.take()),
-                outcome::NEED_GET_DATA => News::NeedsData(tag, self.descriptors.get(tag)),
+                outcome::REQUEST => {
+                    TagEvent::Request(tag, self.descriptors.get(tag), filling.take())
+                }
+                outcome::NEED_GET_DATA => TagEvent::NeedsData(tag, self.descriptors.get(tag)),
                 outcome::ABORT => {
                     *filling = None;
-                    News::Aborted
+                    TagEvent::Aborted
                 }
                 error => return Err(io::Error::from_raw_os_error(-error)),
             }));
@@ -141,20 +144,20 @@ impl<'a> Driver<'a> {
     }
 
     /// # Safety
-    /// The memory at `address` must be the driver's for as long as `verb` uses it.
-    unsafe fn send(&mut self, verb: Verb, tag: u16, result: i32, address: u64) {
-        let command = QueueCommand { queue: self.index, tag, result, address };
-        let (file, code) = (types::Fd(self.device.as_raw_fd()), self.encoding.opcode(verb));
-        let entry = opcode::UringCmd16::new(file, code).cmd(transmute!(command)).build();
+    /// The memory at `address` must be the driver's for as long as `command` uses it.
+    unsafe fn send(&mut self, command: Verb, tag: u16, result: i32, address: u64) {
+        let payload = QueueCommand { queue: self.index, tag, result, address };
+        let (file, code) = (types::Fd(self.device.as_raw_fd()), self.encoding.opcode(command));
+        let entry = opcode::UringCmd16::new(file, code).cmd(transmute!(payload)).build();
         // SAFETY: the caller vouches for the memory.
         unsafe { frontend::reactor(&mut self.queue).push_foreign(entry, tag.into()) }
     }
 }
 
 impl Drop for Driver<'_> {
-    /// The driver may still use the buffers that it has not given back.
+    /// Leaks the buffers that the driver has not given back, since it may still use them.
     fn drop(&mut self) {
-        self.filling.drain(..).flatten().chain(self.spent.drain(..)).for_each(mem::forget);
+        self.filling.drain(..).flatten().chain(self.committed.drain(..)).for_each(mem::forget);
     }
 }
 
@@ -197,20 +200,20 @@ impl Drop for Descriptors {
     }
 }
 
-/// The driver divides the offset by a stride to find the queue. Linux 6.13 and the stable kernels
-/// of its time began to round that stride up to whole pages, which changes it if they have 64 KiB.
-/// Wherever that matters, the older driver finds the last queue's new offset out of range.
+/// Maps a queue's table, whichever stride the driver divides the offset by. Linux 6.13 and the
+/// stable kernels of its time began to round the stride up to whole pages, which changes it for 64
+/// KiB pages. Wherever that matters, an older driver rejects the last queue's new offset.
 fn map_queue<T>(
     queue: usize,
     queues: usize,
     page_bytes: usize,
     map_at: impl Fn(usize) -> io::Result<T>,
 ) -> io::Result<T> {
-    let stride = MOST_BYTES.next_multiple_of(page_bytes);
+    let stride = MAX_TABLE_BYTES.next_multiple_of(page_bytes);
     match map_at((queues - 1) * stride) {
         Ok(_) => map_at(queue * stride),
         Err(error) if error.kind() == ErrorKind::InvalidInput => {
-            map_at((queue * MOST_BYTES).next_multiple_of(page_bytes))
+            map_at((queue * MAX_TABLE_BYTES).next_multiple_of(page_bytes))
         }
         Err(error) => Err(error),
     }

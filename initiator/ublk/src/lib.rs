@@ -2,8 +2,8 @@
 //! a stable API.
 //!
 //! Each of the device's queues has a thread with one polled queue, whose ring also carries the
-//! driver's commands. The device outlives the process: the kernel then holds its I/O, and gives
-//! the next process whatever was in flight. A [`Record`] tells that process what data the device
+//! driver's commands. The device outlives the process: the kernel then holds its I/O, and reissues
+//! whatever was in flight to the next process. A [`Record`] tells that process what data the device
 //! stands for, and which controllers to fence before it writes.
 //!
 //! The serving process never opens its own device. If it were killed while it waited for I/O
@@ -12,13 +12,17 @@
 mod abi;
 #[expect(unsafe_code)]
 mod control;
-mod creation;
+mod create;
 mod device;
 #[expect(unsafe_code)]
 mod driver;
+mod identity;
+mod queue_thread;
 mod record;
+mod recovery;
+mod registry;
 mod sharing;
-mod wanted;
+mod spec;
 mod worker;
 
 use std::fs;
@@ -27,22 +31,23 @@ use farblock_fabric::memlock;
 use rustix::mm::{MlockAllFlags, mlockall};
 
 pub use self::control::{Control, char_path, disk_path};
-pub use self::device::{Device, Event, STOP_LIMIT};
-pub use self::record::{Record, Registry, Tenure};
+pub use self::device::{Device, Event, STOP_TIMEOUT};
+pub use self::record::Record;
+pub use self::registry::{DeviceLock, Registry};
 pub use self::sharing::Sharing;
-pub use self::wanted::{Turn, Wanted};
+pub use self::spec::{DeviceSpec, LockAttempt};
 
-/// Keeps this process from waiting for writeback, which may be waiting for it. Threads inherit
-/// that, so call it before any starts.
-pub fn shield_from_memory_pressure() {
+/// Keeps this process from waiting for writeback, which may be waiting for it. Threads inherit the
+/// setting, so call this before any starts.
+pub fn prevent_writeback_deadlock() {
     if let Err(error) = rustix::process::configure_io_flusher_behavior(true) {
         tracing::warn!(
             "cannot become an I/O flusher: {error}. Writeback may deadlock when memory is short. \
              Run with CAP_SYS_RESOURCE"
         );
     }
-    // The program is read in now. Buffers and stacks are mostly address space, and are locked as
-    // they are touched. Under a limit, that address space would count against it.
+    // The program is read in now. Buffers and stacks are mostly unused address space, and are
+    // locked as they are touched. Under a memlock limit, all of that space would count.
     let lock = || {
         mlockall(MlockAllFlags::CURRENT)?;
         mlockall(MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT)
@@ -53,6 +58,6 @@ pub fn shield_from_memory_pressure() {
              with CAP_IPC_LOCK, or after `ulimit -l unlimited`"
         );
     }
-    // Killing it would free little, and stop the writeback that frees more.
+    // The OOM killer would free little here, and would stop the writeback that frees more.
     _ = fs::write("/proc/self/oom_score_adj", "-1000");
 }

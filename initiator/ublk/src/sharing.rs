@@ -2,43 +2,42 @@
 
 use std::path::Path;
 
-use anyhow::{anyhow, bail, ensure};
-use futures_lite::future::block_on;
-
-use super::{Record, disk_path};
-use farblock_core::frontend::{self, Claim, ClaimOptions};
+use anyhow::{bail, ensure};
+use farblock_core::frontend::{Claim, ClaimOptions, describe_holder, reservation_allows};
 use farblock_core::{Namespace, NamespaceInfo};
+use futures_lite::future::block_on;
 
 /// What the operator has said about other hosts.
 #[derive(Clone, Copy, Debug)]
 pub enum Sharing {
-    /// They are kept from writing, by a claim. A read-only device takes none unless it is exclusive.
+    /// Other hosts may not write, which a claim enforces. A read-only device takes a claim only if
+    /// that is exclusive.
     Claimed(ClaimOptions),
-    /// None of them writes. That is enforced too, where the target can.
+    /// The operator promises that no other host writes. A claim enforces it if the target can.
     OnlyWriter,
-    /// They may write.
+    /// Other hosts may write.
     Shared,
 }
 
 impl Sharing {
     /// Takes the claim of a new device, if it is to have one.
-    pub(super) fn claim(
+    pub(crate) fn claim(
         self,
         namespace: Namespace,
         writes: bool,
         runtime_folder: &Path,
     ) -> anyhow::Result<Option<Claim>> {
         let info = namespace.info()?;
-        let terms = match self {
-            Self::Claimed(terms) if terms.is_exclusive => {
-                return Claim::take_on(terms, namespace, runtime_folder).map(Some);
+        let options = match self {
+            Self::Claimed(options) if options.is_exclusive => {
+                return Claim::take_on(options, namespace, runtime_folder).map(Some);
             }
-            Self::Claimed(terms) if writes => terms,
+            Self::Claimed(options) if writes => options,
             Self::OnlyWriter if writes && info.can_persist_reservations => ClaimOptions::default(),
             _ => return check_usable(&namespace, writes).map(|()| None),
         };
         ensure!(info.can_persist_reservations, unprotected(&info));
-        let claim = Claim::take_on(terms, namespace, runtime_folder)?;
+        let claim = Claim::take_on(options, namespace, runtime_folder)?;
         if !claim.is_persistent() {
             claim.release();
             bail!(
@@ -61,41 +60,18 @@ fn unprotected(namespace: &NamespaceInfo) -> String {
     )
 }
 
-/// A recovered device keeps the claim that it had, or does without one as before.
-pub(super) fn resume_claim(
-    record: &Record,
-    number: u32,
-    namespace: Namespace,
-    runtime_folder: &Path,
-) -> anyhow::Result<Option<Claim>> {
-    let path = disk_path(number);
-    let give_up = format!("Give up the I/O that waits with `farblock disconnect --force {path}`");
-    if !record.claimed {
-        let usable = check_usable(&namespace, !record.read_only);
-        return usable
-            .map(|()| None)
-            .map_err(|error| anyhow!("cannot recover {path}: {error:#}. {give_up}"));
-    }
-    Claim::resume(record.claim_key, namespace, runtime_folder).map(Some).map_err(|error| {
-        anyhow!(
-            "cannot recover {path}: {error:#}. {give_up}. If no other host has written since, you \
-             can run `farblock reservation acquire` and connect again instead"
-        )
-    })
-}
-
-/// Refuses a device without a claim whose I/O another host's reservation would fail.
-fn check_usable(namespace: &Namespace, writes: bool) -> anyhow::Result<()> {
+/// Refuses a device without a claim, if another host's reservation would fail its I/O.
+pub fn check_usable(namespace: &Namespace, writes: bool) -> anyhow::Result<()> {
     if !namespace.info()?.can_reserve {
         return Ok(());
     }
     let (report, id) = (block_on(namespace.reservations())?, namespace.host().id());
-    let Some(holder) = frontend::describe_holder(&report)
-        .filter(|_| !frontend::reservation_allows(&report, id, writes))
+    let Some(holder) =
+        describe_holder(&report).filter(|_| !reservation_allows(&report, id, writes))
     else {
         return Ok(());
     };
-    match frontend::reservation_allows(&report, id, false) {
+    match reservation_allows(&report, id, false) {
         true => bail!(
             "this host cannot write to the namespace: {holder}. Release it there, or add --read-only"
         ),

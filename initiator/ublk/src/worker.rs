@@ -11,26 +11,26 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::abi::operation::{self, DISCARD, FLUSH, READ, WRITE, WRITE_ZEROES};
-use super::abi::{Descriptor, Encoding, SECTOR_BYTES};
-use super::driver::{Driver, News};
+use crate::abi::operation::{self, DISCARD, FLUSH, READ, WRITE, WRITE_ZEROES};
+use crate::abi::{Descriptor, Encoding, SECTOR_BYTES};
+use crate::driver::{Driver, TagEvent};
 use farblock_core::polled::{Buffer, Completed, Operation, Queue};
 use farblock_core::{Error, frontend};
 
-/// How often a pool that has run out is asked again, if nothing else happens.
-const RETRY: Duration = Duration::from_millis(100);
+/// How often to retry an exhausted buffer pool, if nothing else happens.
+const BUFFER_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-/// How long a queue logs no more failures after one.
-const QUIET: Duration = Duration::from_secs(5);
+/// A queue logs at most one failure in this time.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
-/// What a device's threads share.
-pub(super) struct Shared {
+/// What a device's workers share.
+pub struct Shared {
     pub nsid: u32,
     pub read_only: bool,
     pub queues: u16,
     pub depth: u16,
     pub encoding: Encoding,
-    /// A write has ever been acknowledged that needs a flush.
+    /// Whether any write that needs a flush has ever been acknowledged.
     pub has_written: AtomicBool,
 }
 
@@ -52,31 +52,25 @@ impl Descriptor {
     }
 }
 
-pub(super) struct Worker<'a> {
+pub struct Worker<'a> {
     driver: Driver<'a>,
     shared: &'a Shared,
     /// By tag.
     requests: Vec<Descriptor>,
     /// The tags that wait for a buffer, in order.
-    starved: VecDeque<u16>,
-    quiet_until: Instant,
+    awaiting_buffer: VecDeque<u16>,
+    next_log_at: Instant,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(queue: Queue, shared: &'a Shared, device: &'a File, index: u16) -> io::Result<Self> {
-        let depth = shared.depth.into();
+        let (depth, position) = (shared.depth.into(), (index, shared.queues));
         Ok(Self {
-            driver: Driver::new(
-                queue,
-                device,
-                shared.encoding,
-                (index, shared.queues),
-                shared.depth,
-            )?,
+            driver: Driver::new(queue, device, shared.encoding, position, shared.depth)?,
             shared,
             requests: vec![Descriptor::default(); depth],
-            starved: VecDeque::with_capacity(depth),
-            quiet_until: Instant::now(),
+            awaiting_buffer: VecDeque::with_capacity(depth),
+            next_log_at: Instant::now(),
         })
     }
 
@@ -85,34 +79,36 @@ impl<'a> Worker<'a> {
         (0..self.shared.depth).for_each(|tag| self.driver.fetch(tag));
         let mut tags = self.shared.depth;
         while tags > 0 {
-            self.driver.queue.wait((!self.starved.is_empty()).then_some(RETRY));
-            while let Some(news) = self.driver.news()? {
-                match news {
-                    News::Request(tag, request, data) => self.accept(tag, request, true, data),
-                    News::NeedsData(tag, request) => self.accept(tag, request, false, None),
-                    News::Aborted => tags -= 1,
+            self.driver
+                .queue
+                .wait((!self.awaiting_buffer.is_empty()).then_some(BUFFER_RETRY_INTERVAL));
+            while let Some(event) = self.driver.next_event()? {
+                match event {
+                    TagEvent::Request(tag, request, data) => self.accept(tag, request, true, data),
+                    TagEvent::NeedsData(tag, request) => self.accept(tag, request, false, None),
+                    TagEvent::Aborted => tags -= 1,
                 }
             }
             while let Some(completed) = self.driver.queue.completion() {
                 self.finish(completed);
             }
-            self.driver.ask_for_receipt();
-            self.feed();
+            self.driver.submit_barrier();
+            self.assign_buffers();
         }
         Ok(())
     }
 
-    /// Takes in a tag's request. A write comes twice: without its data, and then with it.
+    /// Starts on a tag's request. A write arrives twice: without its data, and then with it.
     fn accept(&mut self, tag: u16, request: Descriptor, has_data: bool, filled: Option<Buffer>) {
         self.requests[usize::from(tag)] = request;
         let (offset, length) = (request.first_sector.wrapping_mul(SECTOR_BYTES), request.bytes());
         let operation = match (request.kind(), filled) {
-            (READ, _) => return self.starved.push_back(tag),
-            (WRITE, _) if !has_data => return self.starved.push_back(tag),
+            (READ, _) => return self.awaiting_buffer.push_back(tag),
+            (WRITE, _) if !has_data => return self.awaiting_buffer.push_back(tag),
             (FLUSH, _) => Operation::Flush,
             _ if self.shared.read_only => return self.driver.commit(tag, -libc::EROFS),
             (WRITE, Some(mut buffer)) => {
-                // Short of memory, the driver copies only the front, and brings the rest again.
+                // When memory is short, the driver copies only the front, and resubmits the rest.
                 frontend::truncate(&mut buffer, length as usize);
                 Operation::Write { offset, buffer, durable: request.has(operation::FUA) }
             }
@@ -129,29 +125,26 @@ impl<'a> Worker<'a> {
     }
 
     /// Gives buffers to the requests that wait, for as long as the pool has any.
-    fn feed(&mut self) {
-        while let Some(&tag) = self.starved.front() {
+    fn assign_buffers(&mut self) {
+        while let Some(&tag) = self.awaiting_buffer.front() {
             let request = self.requests[usize::from(tag)];
             match (self.driver.queue.buffer(request.bytes() as usize), request.kind()) {
                 (Some(buffer), READ) => {
                     let offset = request.first_sector * SECTOR_BYTES;
-                    self.driver.queue.submit(
-                        self.shared.nsid,
-                        Operation::Read { offset, buffer },
-                        tag.into(),
-                    );
+                    let read = Operation::Read { offset, buffer };
+                    self.driver.queue.submit(self.shared.nsid, read, tag.into());
                 }
                 (Some(buffer), _) => self.driver.get_data(tag, buffer),
                 (None, _) => return,
             }
-            self.starved.pop_front();
+            self.awaiting_buffer.pop_front();
         }
     }
 
     fn finish(&mut self, Completed { token, result, buffer, .. }: Completed) {
         let (tag, request) = (token as u16, self.requests[token as usize]);
         match result {
-            // A reservation refuses a flush as it does a write, which must not fail a mere reader.
+            // A reservation refuses a flush as it does a write. That must not fail a mere reader.
             Err(Error::ReservationConflict)
                 if request.kind() == FLUSH && !self.shared.has_written.load(SeqCst) => {}
             Err(error) => return self.fail(tag, error),
@@ -166,7 +159,7 @@ impl<'a> Worker<'a> {
             }
             (_, buffer) => {
                 let is_volatile = request.changes_blocks() && !request.has(operation::FUA);
-                // Read first, so that the cores don't take the flag from each other on every write.
+                // Load first, so that the cores do not contend for the cache line on every write.
                 if is_volatile && !self.shared.has_written.load(SeqCst) {
                     self.shared.has_written.store(true, SeqCst);
                 }
@@ -177,8 +170,8 @@ impl<'a> Worker<'a> {
 
     fn fail(&mut self, tag: u16, error: Error) {
         let request = self.requests[usize::from(tag)];
-        if !matches!(error, Error::Closed) && Instant::now() >= self.quiet_until {
-            self.quiet_until = Instant::now() + QUIET;
+        if !matches!(error, Error::Closed) && Instant::now() >= self.next_log_at {
+            self.next_log_at = Instant::now() + LOG_INTERVAL;
             match request.kind() {
                 FLUSH => tracing::warn!("a flush failed: {error}"),
                 _ => tracing::warn!("I/O at sector {} failed: {error}", request.first_sector),
@@ -186,7 +179,7 @@ impl<'a> Worker<'a> {
         }
         let is_fenced_off = frontend::is_fenced_off(&error);
         let errno = match (io::Error::from(error).kind(), request.kind()) {
-            // What the kernel's own NVMe driver gives.
+            // As the kernel's own NVMe driver reports a reservation conflict.
             _ if is_fenced_off => libc::EBADE,
             (ErrorKind::StorageFull, _) => libc::ENOSPC,
             (ErrorKind::Unsupported, DISCARD | WRITE_ZEROES) => libc::EOPNOTSUPP,

@@ -8,7 +8,7 @@ use farblock::{
     DhchapKey, Error, Host, Location, Namespace, Nqn, Options, Policy, Uuid, WriteCache, blocking,
 };
 
-/// How long a command that runs once and ends holds I/O for a lost target.
+/// How long a one-shot command holds I/O for a lost target.
 const ONE_SHOT_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
@@ -80,17 +80,17 @@ enum WriteCacheName {
 }
 
 impl Connection {
-    /// The options of a command that stays.
+    /// The options of a long-running command: `mount` or `connect`.
     pub fn options(&self) -> Result<Options, Error> {
         self.applied_to(Options::new())
     }
 
-    /// The options of a command that runs once and ends.
+    /// The options of a one-shot command.
     pub fn one_shot_options(&self) -> Result<Options, Error> {
         self.applied_to(Options::new().deadline(Some(ONE_SHOT_DEADLINE)))
     }
 
-    /// Connects for a command that runs once and ends.
+    /// Connects for a one-shot command.
     pub fn namespace(&self, paths: &[Location]) -> Result<Connected, Error> {
         let namespace = blocking::Namespace::connect_with(paths, &self.one_shot_options()?)?;
         Ok(Connected(namespace.into()))
@@ -146,7 +146,7 @@ impl Connection {
     }
 }
 
-/// A namespace that is closed on drop, so that the target hears of it before the process ends.
+/// A namespace that is closed on drop, so that it disconnects cleanly before the process exits.
 pub struct Connected(pub Namespace);
 
 impl Drop for Connected {
@@ -172,7 +172,7 @@ fn deadline(text: &str) -> Result<Deadline, &'static str> {
     }
 }
 
-/// The arguments of a command that puts one question to a namespace, or makes one change.
+/// The arguments of a command that makes one query or one change to a namespace.
 #[derive(Args)]
 pub struct Query {
     /// ADDRESS/NQN/NSID. Several are paths to one namespace
@@ -184,3 +184,8 @@ pub struct Query {
     #[command(flatten)]
     pub connection: Connection,
 }
+
+/// A usage error that is found only after parsing. It makes the exit status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(pub String);

@@ -11,7 +11,7 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::Registry;
 
-/// A command that stays gives the time of each line.
+/// Starts logging to standard error. Long-running commands ask for timestamps.
 pub fn start_log(with_time: bool) {
     // A log that cannot be written must not take a mount down.
     let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
@@ -45,6 +45,10 @@ impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for Line {
 
 pub fn json(report: &impl Serialize) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(report)?)?)
+}
+
+pub fn yes_or_no(yes: bool) -> String {
+    if yes { "yes" } else { "no" }.into()
 }
 
 /// Prints rows in columns. Control characters are escaped, since a target chooses some of the text.

@@ -1,47 +1,47 @@
-//! Judging the facts of this machine.
+//! The checks of this machine: io_uring, RDMA, NUMA, FUSE and ublk.
 
 use std::io::ErrorKind;
 
 use farblock::Transport;
 use farblock_fabric::cores::listed;
 
-use super::facts::{FUSE, Facts, Node, UBLK};
+use super::hardware::Interface;
 use super::rdma;
-use super::remedy::Remedy;
+use super::remedy::{Problem, Remedy};
 use super::report::{Finding, Level};
-use super::sysfs::Interface;
+use super::system::{DeviceFile, FUSE, System, UBLK};
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
 
-/// `transport` is the one that the user has asked about.
-pub fn judge(facts: &Facts, transport: Option<Transport>) -> Vec<Finding> {
-    let mut findings = vec![io_uring(facts)];
+/// Runs the checks. `transport` is that of the address that the user gave, if any.
+pub fn check(system: &System, transport: Option<Transport>) -> Vec<Finding> {
+    let mut findings = vec![io_uring(system)];
     if transport != Some(Transport::Tcp) {
-        findings.extend(rdma::judge(facts, transport.is_some()));
+        findings.extend(rdma::check(system, transport.is_some()));
     }
-    findings.extend(numa(facts));
-    findings.extend([fuse(facts), ublk(facts)]);
+    findings.extend(numa(system));
+    findings.extend([fuse(system), ublk(system)]);
     findings
 }
 
-fn io_uring(facts: &Facts) -> Finding {
-    let release = &facts.release;
-    let Some(error) = &facts.ring_error else {
+fn io_uring(system: &System) -> Finding {
+    let release = &system.release;
+    let Some(error) = &system.ring_error else {
         return Finding::new(Level::Ok, "io_uring", format!("works on Linux {release}"));
     };
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
     let is_old = numbers.next().zip(numbers.next()).is_some_and(|it| it < OLDEST_KERNEL);
-    let is_disabled = facts.ring_disabled > u8::from(facts.is_admin);
+    let is_disabled = system.ring_disabled > u8::from(system.is_admin);
     let (message, remedy) = match error.kind() {
         _ if is_old => {
             (format!("Linux {release} is too old"), Remedy::advice("Boot Linux 6.1 or later."))
         }
         ErrorKind::PermissionDenied if is_disabled => (
-            format!("kernel.io_uring_disabled is {}", facts.ring_disabled),
-            facts.as_root(&["sysctl kernel.io_uring_disabled=0"]),
+            format!("kernel.io_uring_disabled is {}", system.ring_disabled),
+            system.as_root(&["sysctl kernel.io_uring_disabled=0"]),
         ),
         // Some filters answer as if the kernel lacked the call.
-        ErrorKind::PermissionDenied | ErrorKind::Unsupported if facts.has_seccomp_filter => (
+        ErrorKind::PermissionDenied | ErrorKind::Unsupported if system.has_seccomp_filter => (
             "it is refused, and this process is under a seccomp filter".into(),
             Remedy::advice(
                 "Allow io_uring_setup, io_uring_enter and io_uring_register in the container's \
@@ -56,29 +56,33 @@ fn io_uring(facts: &Facts) -> Finding {
             format!("Linux {release} was built without it"),
             Remedy::advice("Boot a kernel that has CONFIG_IO_URING."),
         ),
-        ErrorKind::OutOfMemory if facts.memlock_bytes.is_some() => {
-            ("the memlock limit leaves no room for a ring".into(), facts.lift_memlock())
+        ErrorKind::OutOfMemory if system.memlock_bytes.is_some() => {
+            ("the memlock limit leaves no room for a ring".into(), system.raise_memlock())
         }
         _ => (error.to_string(), Remedy::default()),
     };
     Finding::new(Level::Fail, "io_uring", message).remedy(remedy)
 }
 
-fn fuse(facts: &Facts) -> Finding {
-    let helper = || ("fusermount3 is missing".into(), facts.install("fuse3", "fuse3"));
-    let trouble = facts.node_trouble(&facts.fuse, FUSE, "fuse");
-    front_end("fuse", "mount", trouble.or((!facts.is_admin && !facts.has_fusermount).then(helper)))
+fn fuse(system: &System) -> Finding {
+    let helper = || ("fusermount3 is missing".into(), system.install("fuse3", "fuse3"));
+    let problem = system.device_file_problem(&system.fuse, FUSE, "fuse");
+    front_end(
+        "fuse",
+        "mount",
+        problem.or((!system.is_admin && !system.has_fusermount).then(helper)),
+    )
 }
 
-fn ublk(facts: &Facts) -> Finding {
-    if let (Node::Denied, _) | (Node::Opens, false) = (&facts.ublk, facts.is_admin) {
+fn ublk(system: &System) -> Finding {
+    if let (DeviceFile::Denied, _) | (DeviceFile::Opens, false) = (&system.ublk, system.is_admin) {
         return Finding::new(Level::Note, "ublk", "`farblock connect` needs root (CAP_SYS_ADMIN)");
     }
-    front_end("ublk", "connect", facts.node_trouble(&facts.ublk, UBLK, "ublk_drv"))
+    front_end("ublk", "connect", system.device_file_problem(&system.ublk, UBLK, "ublk_drv"))
 }
 
-fn front_end(check: &'static str, command: &str, trouble: Option<(String, Remedy)>) -> Finding {
-    match trouble {
+fn front_end(check: &'static str, command: &str, problem: Option<Problem>) -> Finding {
+    match problem {
         None => Finding::new(Level::Ok, check, format!("ready for `farblock {command}`")),
         Some((cause, remedy)) => {
             let message = format!("`farblock {command}` will fail: {cause}");
@@ -87,8 +91,8 @@ fn front_end(check: &'static str, command: &str, trouble: Option<(String, Remedy
     }
 }
 
-fn numa(facts: &Facts) -> Vec<Finding> {
-    let hardware = &facts.hardware;
+fn numa(system: &System) -> Vec<Finding> {
+    let hardware = &system.hardware;
     if hardware.nodes.len() < 2 {
         return vec![Finding::new(Level::Ok, "numa", "one node, so placement does not matter")];
     }
@@ -102,7 +106,7 @@ fn numa(facts: &Facts) -> Vec<Finding> {
         let any_nic = nics.iter().any(|nic| nic.node.is_some());
         let near =
             Vec::from_iter(nics.iter().filter(|it| it.node == Some(node)).map(|it| &*it.name));
-        let drives = hardware.drives.iter().filter(|(_, its_node)| *its_node == Some(node));
+        let drives = hardware.drives.iter().filter(|(_, drive_node)| *drive_node == Some(node));
         let drives = Vec::from_iter(drives.map(|(name, _)| name.as_str()));
         let names = [&near[..], &drives].concat().join(", ");
         let finding = |level, rest| {
@@ -114,7 +118,8 @@ fn numa(facts: &Facts) -> Vec<Finding> {
             finding(Level::Note, ", with no NIC in use on that node".into()).remedy(Remedy::advice(
                 "Exports from there cross nodes. For full speed, use slots on the NIC's node.",
             ))
-        } else if !near.is_empty() && listed(cores).is_some_and(|it| it.is_disjoint(&facts.cores)) {
+        } else if !near.is_empty() && listed(cores).is_some_and(|it| it.is_disjoint(&system.cores))
+        {
             finding(Level::Warn, format!(", but this process may not run on its cores, {cores}"))
                 .remedy(Remedy::command(format!("taskset -pc {cores} $$")))
         } else {

@@ -1,28 +1,28 @@
 //! `farblock doctor`.
 //!
-//! `facts` and `sysfs` gather what there is to know of this machine, and judge none of it.
-//! `machine` and `rdma` judge it, and touch nothing. `reach` and `storage` then try the path.
+//! `system` and `hardware` gather information about this machine. `machine` and `rdma` check it,
+//! without any I/O. `network` and `storage` then try the path to a target.
 //!
-//! Only what stops the user is a failure. What the facts merely predict is a warning, and becomes
-//! the explanation once a step has really failed.
+//! Only what stops the user is a failure. A problem that the checks merely predict is a warning,
+//! and becomes the explanation once a step really fails.
 
-mod facts;
+mod hardware;
 mod machine;
+mod network;
 mod rdma;
-mod reach;
 mod remedy;
 mod report;
 mod route;
 mod storage;
-mod sysfs;
+mod system;
 #[cfg(test)]
 mod tests;
 
 use farblock::{Host, Location, Transport};
 use farblock_fabric::key_file::{self, KeyFile};
 
-use self::facts::Facts;
 use self::report::{Finding, Level, Report};
+use self::system::System;
 use crate::flags::Connection;
 
 #[derive(clap::Args)]
@@ -39,9 +39,9 @@ pub struct Arguments {
 
 pub fn run(Arguments { location, json, connection }: Arguments) -> anyhow::Result<()> {
     let transport = location.as_ref().map(|location| location.address().transport());
-    let facts = Facts::gather(transport != Some(Transport::Tcp));
+    let system = System::gather(transport != Some(Transport::Tcp));
     let mut report = Report::new(json);
-    machine::judge(&facts, transport).into_iter().for_each(|finding| report.add(finding));
+    machine::check(&system, transport).into_iter().for_each(|finding| report.add(finding));
 
     let host = connection.host().map_or_else(Host::of_this_machine, Ok);
     report.add(match &host {
@@ -57,14 +57,15 @@ pub fn run(Arguments { location, json, connection }: Arguments) -> anyhow::Resul
     }
     if let (Some(location), Ok(host), false) = (&location, host, report.has_failed()) {
         report.paragraph();
-        if let Some(way) = reach::test(location.address(), &facts, &mut report) {
+        if let Some(egress) = network::check(location.address(), &system, &mut report) {
             let options = connection.one_shot_options()?.host(host.clone());
-            storage::Visit { location, host, options, way, facts: &facts }.test(&mut report);
+            storage::StorageCheck { location, host, options, egress, system: &system }
+                .run(&mut report);
         }
     }
     report.finish(&match location {
         Some(location) => format!("This host can read from {location}."),
-        None if rdma::is_ready(&facts) => "This machine is ready for RDMA and TCP.".into(),
+        None if rdma::is_ready(&system) => "This machine is ready for RDMA and TCP.".into(),
         None => "This machine is ready for TCP, but not for RDMA.".into(),
     })
 }

@@ -1,41 +1,38 @@
-//! Judging this machine's RDMA: libraries, devices, ports, addresses and locked memory.
+//! The checks of this machine's RDMA: libraries, devices, ports, addresses and locked memory.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use farblock_fabric::Size;
 
-use super::facts::{CONNECTION_MANAGER, Facts};
-use super::remedy::{Remedy, quoted};
+use super::hardware::{Interface, LinkLayer, Port};
+use super::remedy::{Problem, Remedy, quoted};
 use super::report::{Finding, Level};
-use super::sysfs::{Interface, LinkLayer, Port};
+use super::system::{CONNECTION_MANAGER, System};
 
-/// What RoCE's headers take of an Ethernet frame, as the kernel reckons it.
+/// The bytes of an Ethernet MTU that the kernel sets aside for RoCE's headers.
 const ROCE_HEADER_BYTES: u32 = 96;
 const ROCE_PAYLOADS: [u32; 5] = [4096, 2048, 1024, 512, 256];
 
-/// What a worker of `farblockd` pins: the least, and with the default `buffer_memory`.
-const LEAST_LOCKED_BYTES: u64 = 4 << 20;
-const AMPLE_LOCKED_BYTES: u64 = 257 << 20;
+/// The memory that a worker of `farblockd` pins: at least, and with the default `buffer_memory`.
+const MIN_LOCKED_BYTES: u64 = 4 << 20;
+const DEFAULT_LOCKED_BYTES: u64 = 257 << 20;
 
-/// A cause, and what to do about it.
-pub type Trouble = (String, Remedy);
-
-/// `is_needed` if the user has given an RDMA address.
-pub fn judge(facts: &Facts, is_needed: bool) -> Vec<Finding> {
-    let ports = &facts.hardware.ports;
+/// Runs the checks. RDMA `is_needed` if the user gave an RDMA address.
+pub fn check(system: &System, is_needed: bool) -> Vec<Finding> {
+    let ports = &system.hardware.ports;
     if ports.is_empty() {
         let finding = Finding::new(Level::Note, "rdma", "no device, so only tcp:// addresses work");
-        return vec![finding.remedy(load_driver(facts).unwrap_or_default())];
+        return vec![finding.remedy(load_driver(system).unwrap_or_default())];
     }
     let mut findings = Vec::new();
-    if let Some((cause, remedy)) = library_trouble(facts) {
+    if let Some((cause, remedy)) = library_problem(system) {
         let level = if is_needed { Level::Fail } else { Level::Warn };
         findings.push(Finding::new(level, "verbs", cause).remedy(remedy));
     } else {
         let devices = BTreeSet::from_iter(ports.iter().map(|port| port.device.as_str()));
         for &device in &devices {
-            findings.extend(device_trouble(facts, device).map(|(cause, remedy)| {
+            findings.extend(device_problem(system, device).map(|(cause, remedy)| {
                 Finding::new(Level::Warn, "verbs", cause).about(device).remedy(remedy)
             }));
         }
@@ -45,89 +42,89 @@ pub fn judge(facts: &Facts, is_needed: bool) -> Vec<Finding> {
         }
     }
     // Many cards have a second port that nobody has cabled.
-    let has_good_port = ports.iter().any(|port| port_trouble(facts, port).is_none());
+    let has_good_port = ports.iter().any(|port| port_problem(system, port).is_none());
     for port in ports {
-        let is_spare = has_good_port && addresses(facts, port).next().is_none();
-        match port_trouble(facts, port) {
+        let is_spare = has_good_port && addresses(system, port).next().is_none();
+        match port_problem(system, port) {
             Some((cause, remedy)) => {
                 let level = if is_spare { Level::Note } else { Level::Warn };
                 let message = format!("{}, but {cause}", layer(port));
                 findings
                     .push(Finding::new(level, "port", message).about(port.name()).remedy(remedy));
             }
-            None => findings.extend(working_port(facts, port)),
+            None => findings.extend(working_port(system, port)),
         }
     }
-    findings.push(memlock(facts));
+    findings.push(memlock(system));
     findings
 }
 
-/// Whether some port should carry a connection.
-pub fn is_ready(facts: &Facts) -> bool {
-    let works = |port: &Port| trouble(facts, port).is_none();
-    facts.hardware.ports.iter().any(works) && !is_short_of_memlock(facts)
+/// Whether any port is expected to work.
+pub fn is_ready(system: &System) -> bool {
+    let works = |port: &Port| problem(system, port).is_none();
+    system.hardware.ports.iter().any(works) && !is_short_of_memlock(system)
 }
 
-fn is_short_of_memlock(facts: &Facts) -> bool {
-    facts.memlock_bytes.is_some_and(|bytes| bytes < LEAST_LOCKED_BYTES)
+fn is_short_of_memlock(system: &System) -> bool {
+    system.memlock_bytes.is_some_and(|bytes| bytes < MIN_LOCKED_BYTES)
 }
 
-/// The first thing that keeps a port from being used.
-pub fn trouble(facts: &Facts, port: &Port) -> Option<Trouble> {
-    library_trouble(facts)
-        .or_else(|| device_trouble(facts, &port.device))
-        .or_else(|| port_trouble(facts, port))
+/// The first problem that keeps a port from being used.
+pub fn problem(system: &System, port: &Port) -> Option<Problem> {
+    library_problem(system)
+        .or_else(|| device_problem(system, &port.device))
+        .or_else(|| port_problem(system, port))
 }
 
-/// How to get a device, if a card that is here could be one.
-pub fn load_driver(facts: &Facts) -> Option<Remedy> {
-    let remedy = facts.load(facts.hardware.unloaded.first()?);
+/// How to load the RDMA driver of an installed card, if there is such a card.
+pub fn load_driver(system: &System) -> Option<Remedy> {
+    let remedy = system.load(system.hardware.unloaded.first()?);
     let advice = remedy.advice.clone();
     Some(remedy.with_advice(advice.unwrap_or("A card here may do RDMA with its driver:".into())))
 }
 
-fn library_trouble(facts: &Facts) -> Option<Trouble> {
-    if facts.verbs.is_none() {
-        let remedy = facts.install("librdmacm1 ibverbs-providers", "librdmacm libibverbs");
+fn library_problem(system: &System) -> Option<Problem> {
+    if system.verbs.is_none() {
+        let remedy = system.install("librdmacm1 ibverbs-providers", "librdmacm libibverbs");
         return Some(("librdmacm and libibverbs cannot be loaded".into(), remedy));
     }
-    facts.node_trouble(&facts.connection_manager, CONNECTION_MANAGER, "rdma_ucm")
+    system.device_file_problem(&system.connection_manager, CONNECTION_MANAGER, "rdma_ucm")
 }
 
-fn device_trouble(facts: &Facts, device: &str) -> Option<Trouble> {
-    let opened = facts.verbs.as_ref()?.get(device);
+fn device_problem(system: &System, device: &str) -> Option<Problem> {
+    let opened = system.verbs.as_ref()?.get(device);
     if let Some(Ok(())) = opened {
         return None;
     }
-    let Some((path, node)) = facts.verbs_nodes.get(device) else {
-        return Some(("the kernel offers it to no program".into(), facts.load("ib_uverbs")));
+    let Some((path, file)) = system.verbs_files.get(device) else {
+        return Some(("the kernel offers it to no program".into(), system.load("ib_uverbs")));
     };
-    facts.node_trouble(node, path, "ib_uverbs").or_else(|| match opened {
+    system.device_file_problem(file, path, "ib_uverbs").or_else(|| match opened {
         Some(Err(error)) => Some((
             format!("rdma-core cannot open it: {error}"),
             Remedy::advice("See `dmesg`. The provider may not match the kernel's driver."),
         )),
         _ => Some((
             "rdma-core has no provider for it".into(),
-            facts.install("ibverbs-providers", "libibverbs"),
+            system.install("ibverbs-providers", "libibverbs"),
         )),
     })
 }
 
-fn port_trouble(facts: &Facts, port: &Port) -> Option<Trouble> {
-    let interfaces = Vec::from_iter(facts.hardware.interfaces_of(port));
+fn port_problem(system: &System, port: &Port) -> Option<Problem> {
+    let interfaces = Vec::from_iter(system.hardware.interfaces_of(port));
     let is_infiniband = port.layer == LinkLayer::InfiniBand;
     if port.layer == LinkLayer::Other {
         return Some(("NVMe needs InfiniBand, RoCE or iWARP".into(), Remedy::default()));
     }
     if is_infiniband && !port.is_active() {
-        return Some(inactive_infiniband(facts, port));
+        return Some(inactive_infiniband(system, port));
     }
-    // The one to speak of is the one with an address, and of those one that is up.
+    // Report on an interface that has an address, and of those one that is up.
     let Some(interface) = interfaces.iter().min_by_key(|it| (it.addresses.is_empty(), !it.is_up))
     else {
         return Some(if is_infiniband {
-            ("it has no IPoIB interface, which addresses need".into(), facts.load("ib_ipoib"))
+            ("it has no IPoIB interface, which addresses need".into(), system.load("ib_ipoib"))
         } else {
             let advice = "Run this in the network namespace that has its interface.";
             ("it has no interface here".into(), Remedy::advice(advice))
@@ -138,23 +135,23 @@ fn port_trouble(facts: &Facts, port: &Port) -> Option<Trouble> {
     if !interface.is_up {
         let lowest = interfaces.iter().find(|it| !it.is_up && name.starts_with(&it.name));
         let name = &lowest.unwrap_or(interface).name;
-        return Some((format!("{name} is down"), facts.bring_up(name)));
+        return Some((format!("{name} is down"), system.bring_up(name)));
     }
     if !port.is_active() {
         return Some((format!("{name} has no link"), check_cable()));
     }
     if interface.addresses.is_empty() {
         let command = format!("ip address add ADDRESS/PREFIX dev {}", quoted(name));
-        return Some((format!("{name} has no IP address"), facts.as_root(&[&command])));
+        return Some((format!("{name} has no IP address"), system.as_root(&[&command])));
     }
     if port.layer == LinkLayer::Roce {
-        if addresses(facts, port).all(|(_, ip)| roce_version(port, ip).is_none()) {
+        if addresses(system, port).all(|(_, ip)| roce_version(port, ip).is_none()) {
             let advice = "Enable RoCE on the card. `devlink dev param show` has enable_roce.";
             return Some((format!("no address of {name} has a GID"), Remedy::advice(advice)));
         }
         if roce_payload(interface.mtu).is_none() {
             let cause = format!("{name}'s MTU of {} is too small", interface.mtu);
-            return Some((cause, facts.set_mtu(name, 1500)));
+            return Some((cause, system.set_mtu(name, 1500)));
         }
     }
     None
@@ -164,32 +161,33 @@ pub fn check_cable() -> Remedy {
     Remedy::advice("Check the cable, and the port at its other end.")
 }
 
-fn inactive_infiniband(facts: &Facts, port: &Port) -> Trouble {
+fn inactive_infiniband(system: &System, port: &Port) -> Problem {
     let (device, number) = (quoted(&port.device), port.number);
     match &*port.physical_state {
         "LinkUp" => (
             format!("it is in state {}: no subnet manager has set it up", port.state),
-            facts.as_root(&["systemctl start opensm"]).with_advice(
+            system.as_root(&["systemctl start opensm"]).with_advice(
                 "Enable the switch's subnet manager, or run one (package opensm) on some node:",
             ),
         ),
         "Disabled" => (
             "it is disabled".into(),
-            facts.as_root(&[&format!("ibportstate -C {device} -P {number} -D 0 {number} enable")]),
+            system.as_root(&[&format!("ibportstate -C {device} -P {number} -D 0 {number} enable")]),
         ),
         state => (format!("it has no link ({state})"), check_cable()),
     }
 }
 
-fn working_port(facts: &Facts, port: &Port) -> Vec<Finding> {
+fn working_port(system: &System, port: &Port) -> Vec<Finding> {
     let finding = |level, check, message| Finding::new(level, check, message).about(port.name());
-    let own = Vec::from_iter(addresses(facts, port).map(|(it, ip)| format!("{ip} on {}", it.name)));
+    let own =
+        Vec::from_iter(addresses(system, port).map(|(it, ip)| format!("{ip} on {}", it.name)));
     let summary = format!("{}, active, {}, {}", layer(port), port.rate, own.join(", "));
     let mut findings = vec![finding(Level::Ok, "port", summary)];
     if port.layer != LinkLayer::Roce {
         return findings;
     }
-    for (_, ip) in addresses(facts, port) {
+    for (_, ip) in addresses(system, port) {
         let (message, advice) = match roce_version(port, ip) {
             Some(2) => continue,
             Some(_) => (
@@ -203,7 +201,8 @@ fn working_port(facts: &Facts, port: &Port) -> Vec<Finding> {
         };
         findings.push(finding(Level::Warn, "gid", message).remedy(Remedy::advice(advice)));
     }
-    for it in facts.hardware.interfaces_of(port).filter(|it| it.is_up && !it.addresses.is_empty()) {
+    for it in system.hardware.interfaces_of(port).filter(|it| it.is_up && !it.addresses.is_empty())
+    {
         let (name, mtu, payload) = (&it.name, it.mtu, roce_payload(it.mtu).unwrap_or(0));
         let message = format!("{name}'s MTU of {mtu} allows packets of {payload} bytes");
         findings.push(if payload == ROCE_PAYLOADS[0] {
@@ -211,32 +210,32 @@ fn working_port(facts: &Facts, port: &Port) -> Vec<Finding> {
         } else {
             let advice = "4096 is faster. Once the switches and all peers take jumbo frames:";
             finding(Level::Note, "mtu", message)
-                .remedy(facts.set_mtu(name, 9000).with_advice(advice))
+                .remedy(system.set_mtu(name, 9000).with_advice(advice))
         });
     }
     findings
 }
 
-fn memlock(facts: &Facts) -> Finding {
-    let Some(bytes) = facts.memlock_bytes else {
+fn memlock(system: &System) -> Finding {
+    let Some(bytes) = system.memlock_bytes else {
         return Finding::new(Level::Ok, "memlock", "no limit");
     };
-    let effect = if is_short_of_memlock(facts) {
+    let effect = if is_short_of_memlock(system) {
         "is too low to serve RDMA, and may be too low to use it"
-    } else if bytes < AMPLE_LOCKED_BYTES * facts.cores.len() as u64 {
+    } else if bytes < DEFAULT_LOCKED_BYTES * system.cores.len() as u64 {
         "keeps RDMA to few queues and small buffers"
     } else {
         return Finding::new(Level::Ok, "memlock", Size(bytes));
     };
     Finding::new(Level::Warn, "memlock", format!("the limit of {} {effect}", Size(bytes)))
-        .remedy(facts.lift_memlock())
+        .remedy(system.raise_memlock())
 }
 
 fn addresses<'a>(
-    facts: &'a Facts,
+    system: &'a System,
     port: &'a Port,
 ) -> impl Iterator<Item = (&'a Interface, IpAddr)> {
-    let interfaces = facts.hardware.interfaces_of(port);
+    let interfaces = system.hardware.interfaces_of(port);
     interfaces.flat_map(|it| it.addresses.iter().map(move |&(ip, _)| (it, ip)))
 }
 

@@ -4,7 +4,10 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-use super::facts::{Facts, Family, Node};
+use super::system::{DeviceFile, Distribution, System};
+
+/// A cause, and what to do about it.
+pub type Problem = (String, Remedy);
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Remedy {
@@ -27,19 +30,14 @@ impl Remedy {
     }
 }
 
-/// One word of a command, whatever its text. Others choose the names of interfaces and subsystems.
+/// Quotes one word of a shell command. The names of interfaces and subsystems can hold anything.
 pub fn quoted(word: impl Display) -> String {
     let word = word.to_string();
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.,:/%+@".contains(c);
-    if !word.is_empty() && word.chars().all(is_plain) {
-        word
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
+    shlex::Quoter::new().allow_nul(true).quote(&word).expect("only NUL can be refused").into()
 }
 
-impl Facts {
-    /// Commands that need root, one after the other.
+impl System {
+    /// Joins commands that need root.
     pub fn as_root(&self, commands: &[&str]) -> Remedy {
         let sudo = if self.is_root { "" } else { "sudo " };
         Remedy::command(
@@ -48,9 +46,9 @@ impl Facts {
     }
 
     pub fn install(&self, debian: &str, fedora: &str) -> Remedy {
-        match self.family {
-            Some(Family::Debian) => self.as_root(&[&format!("apt-get install {debian}")]),
-            Some(Family::Fedora) => self.as_root(&[&format!("dnf install {fedora}")]),
+        match self.distribution {
+            Some(Distribution::Debian) => self.as_root(&[&format!("apt-get install {debian}")]),
+            Some(Distribution::Fedora) => self.as_root(&[&format!("dnf install {fedora}")]),
             None => Remedy::advice(format!("Install the packages that Debian calls {debian}.")),
         }
     }
@@ -77,18 +75,25 @@ impl Facts {
         self.as_root(&[&format!("ip link set dev {} mtu {mtu}", quoted(interface))])
     }
 
-    pub fn lift_memlock(&self) -> Remedy {
+    pub fn raise_memlock(&self) -> Remedy {
         self.as_root(&["prlimit --pid $$ --memlock=unlimited"])
             .with_advice("Give a service LimitMEMLOCK=infinity. For this shell:")
     }
 
-    /// What is wrong with the device file at `path`, which `module` provides, if anything is.
-    pub fn node_trouble(&self, node: &Node, path: &str, module: &str) -> Option<(String, Remedy)> {
+    /// The problem, if any, with the device file at `path`, which `module` provides.
+    pub fn device_file_problem(
+        &self,
+        file: &DeviceFile,
+        path: &str,
+        module: &str,
+    ) -> Option<Problem> {
         let container = format!("Start a container with --device {path}.");
-        Some(match node {
-            Node::Opens => return None,
-            Node::NoDriver => (format!("the {module} module is not loaded"), self.load(module)),
-            Node::NoFile { major, minor } => {
+        Some(match file {
+            DeviceFile::Opens => return None,
+            DeviceFile::NoDriver => {
+                (format!("the {module} module is not loaded"), self.load(module))
+            }
+            DeviceFile::NoFile { major, minor } => {
                 let folder = path.rsplit_once('/').map_or("/dev", |(folder, _)| folder);
                 // The modes that udev gives them. Only ublk's is for root alone.
                 let mode = if module == "ublk_drv" { 600 } else { 666 };
@@ -98,11 +103,11 @@ impl Facts {
                 let remedy = self.as_root(&commands[usize::from(folder == "/dev")..]);
                 (format!("{path} is missing"), remedy.with_advice(container + " Elsewhere:"))
             }
-            Node::Denied => (
+            DeviceFile::Denied => (
                 format!("this user may not open {path}"),
                 self.as_root(&[&format!("chmod 666 {}", quoted(path))]),
             ),
-            Node::Fails(error) => {
+            DeviceFile::Fails(error) => {
                 (format!("cannot open {path}: {error}"), Remedy::advice(container))
             }
         })

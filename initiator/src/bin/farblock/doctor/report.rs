@@ -15,7 +15,7 @@ use crate::output;
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Ok,
-    /// Worth knowing, and as it should be on many machines.
+    /// Worth knowing, but normal on many machines.
     Note,
     /// It costs speed, or a feature that the user may not need.
     Warn,
@@ -27,7 +27,7 @@ pub enum Level {
 pub struct Finding {
     pub level: Level,
     pub check: &'static str,
-    /// The device, subsystem or namespace, for a check that is made of several.
+    /// The device, subsystem or namespace, for a check that applies to several.
     pub subject: Option<String>,
     pub message: String,
     #[serde(flatten)]
@@ -53,7 +53,7 @@ impl Finding {
         Self { remedy, ..self }
     }
 
-    /// Its lines. A target chooses some of the text, so control characters are escaped.
+    /// Formats the finding. A target chooses some of the text, so control characters are escaped.
     fn lines(&self) -> String {
         let level = match self.level {
             Level::Ok => "ok",
@@ -86,8 +86,8 @@ impl Report {
         self.findings.push(finding);
     }
 
-    /// Adds a finding that only JSON has room for.
-    pub fn add_quietly(&mut self, finding: Finding) {
+    /// Adds a finding that appears only in JSON.
+    pub fn add_to_json(&mut self, finding: Finding) {
         self.findings.push(finding);
     }
 

@@ -1,5 +1,5 @@
-//! The steps on a target that can be reached: discovery, and then for each subsystem being let in,
-//! identifying its namespaces, and one read.
+//! The checks of a reachable target: discovery, and then for each subsystem a Connect, an Identify
+//! and one read.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -11,52 +11,51 @@ use farblock::{
 };
 use farblock_fabric::Size;
 
-use super::facts::Facts;
-
-use super::reach::Way;
+use super::network::Egress;
 use super::remedy::{Remedy, quoted};
 use super::report::{Finding, Level, Report};
+use super::system::System;
 
 /// Enough for many packets of any MTU.
 const READ_BYTES: u64 = 128 << 10;
 
-/// Longer than the usual deadline, whose error names a cause. It bounds `--deadline never`.
-const READ_LIMIT: Duration = Duration::from_secs(60);
+/// Longer than the default deadline, whose error names a cause. It bounds `--deadline never`.
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// With more subsystems than this, one that works gets one line.
-const FEW: usize = 2;
+/// With more subsystems than this, each one that works gets a single line.
+const MAX_DETAILED_SUBSYSTEMS: usize = 2;
 
 const STANDARD_MTU: u32 = 1500;
 
-pub struct Visit<'a> {
+pub struct StorageCheck<'a> {
     pub location: &'a Location,
     pub host: Host,
     pub options: Options,
-    pub way: Way<'a>,
-    pub facts: &'a Facts,
+    pub egress: Egress<'a>,
+    pub system: &'a System,
 }
 
 /// Each subsystem to try, and the other addresses that discovery lists for it.
-type Wanted = BTreeMap<Nqn, Vec<Address>>;
+type Candidates = BTreeMap<Nqn, Vec<Address>>;
 
-impl Visit<'_> {
-    pub fn test(&self, report: &mut Report) {
+impl StorageCheck<'_> {
+    pub fn run(&self, report: &mut Report) {
         let entries = polled::discover(self.location.address(), &self.options);
-        let (finding, wanted) = self.choose(&entries);
+        let (finding, candidates) = self.check_discovery(&entries);
         report.add(finding);
         let entries = entries.unwrap_or_default();
         let mut any_read = false;
-        for (nqn, others) in &wanted {
+        for (nqn, others) in &candidates {
             let mut steps = Vec::new();
             let outcome = self.try_subsystem(nqn, others, &entries, &mut steps);
-            let is_quiet = wanted.len() > FEW;
+            let is_quiet = candidates.len() > MAX_DETAILED_SUBSYSTEMS;
             for step in steps {
-                if is_quiet { report.add_quietly(step) } else { report.add(step) }
+                if is_quiet { report.add_to_json(step) } else { report.add(step) }
             }
             any_read |= outcome.is_ok();
             let mut last = outcome.unwrap_or_else(|failure| *failure);
-            // Among several, one that lacks the namespace stops nobody.
-            if last.check == "identify" && wanted.len() > 1 {
+            // Among several subsystems, one that lacks the namespace is no failure.
+            if last.check == "identify" && candidates.len() > 1 {
                 last.level = Level::Note;
             }
             report.add(last);
@@ -68,10 +67,13 @@ impl Visit<'_> {
         }
     }
 
-    fn choose(&self, entries: &Result<Vec<DiscoveryEntry>, Error>) -> (Finding, Wanted) {
+    fn check_discovery(
+        &self,
+        entries: &Result<Vec<DiscoveryEntry>, Error>,
+    ) -> (Finding, Candidates) {
         let address = self.location.address();
         let named = self.location.nqn();
-        let mut wanted = Wanted::from_iter(named.map(|nqn| (nqn.clone(), Vec::new())));
+        let mut candidates = Candidates::from_iter(named.map(|nqn| (nqn.clone(), Vec::new())));
         let entries = match entries {
             Ok(entries) => entries,
             // A subsystem that is named needs no discovery.
@@ -86,11 +88,11 @@ impl Visit<'_> {
                     }
                     _ => Finding { level, ..self.failure("discovery", error) },
                 };
-                return (finding, wanted);
+                return (finding, candidates);
             }
         };
         let storage = || entries.iter().filter(|entry| entry.kind == EntryKind::Storage);
-        let mut offered = Wanted::new();
+        let mut offered = Candidates::new();
         for entry in storage().filter(|entry| entry.address.transport() == address.transport()) {
             let others = offered.entry(entry.nqn.clone()).or_default();
             others.extend(Some(entry.address.clone()).filter(|it| it != address));
@@ -98,9 +100,9 @@ impl Visit<'_> {
         let listed = format!("offers this host {}", counted(offered.len(), "subsystem"));
         let mut finding = Finding::new(Level::Ok, "discovery", listed);
         if named.is_none() {
-            wanted = offered;
+            candidates = offered;
         }
-        if wanted.is_empty() {
+        if candidates.is_empty() {
             let referral = entries.iter().find(|entry| entry.kind == EntryKind::Referral);
             finding = match storage().next().or(referral) {
                 Some(entry) => {
@@ -108,13 +110,13 @@ impl Visit<'_> {
                         .remedy(try_instead(&entry.address))
                 }
                 None => Finding::new(Level::Fail, "access", "the target offers this host nothing")
-                    .remedy(self.let_in()),
+                    .remedy(self.allow_host()),
             };
         }
-        (finding, wanted)
+        (finding, candidates)
     }
 
-    /// Gives the last step, and adds those before it to `steps`.
+    /// Returns the last finding, and adds the earlier ones to `steps`.
     fn try_subsystem(
         &self,
         nqn: &Nqn,
@@ -137,11 +139,8 @@ impl Visit<'_> {
             let elsewhere = entries.iter().find(|it| it.nqn == *nqn && it.address != *given);
             let finding = match (&error, elsewhere) {
                 (Error::UnknownSubsystem { .. }, Some(entry)) => {
-                    let there = Location::new(
-                        entry.address.clone(),
-                        Some(nqn.clone()),
-                        self.location.nsid(),
-                    );
+                    let (address, nsid) = (entry.address.clone(), self.location.nsid());
+                    let there = Location::new(address, Some(nqn.clone()), nsid);
                     Finding::new(Level::Fail, "access", "it is served at another address")
                         .remedy(try_instead(&there))
                 }
@@ -151,8 +150,8 @@ impl Visit<'_> {
         })?;
         let paths = subsystem.paths();
         let path = paths.iter().find(|path| path.controller_id.is_some());
-        let place = path.filter(|it| it.address != *given).map(|it| format!(" at {}", it.address));
-        let message = format!("lets this host in{}", place.unwrap_or_default());
+        let at = path.filter(|it| it.address != *given).map(|it| format!(" at {}", it.address));
+        let message = format!("lets this host in{}", at.unwrap_or_default());
         steps.push(Finding::new(Level::Ok, "access", message).about(nqn));
 
         let is_inaccessible = path.is_some_and(|path| path.state == PathState::Inaccessible);
@@ -195,7 +194,7 @@ impl Visit<'_> {
         let failed = |message: &str| Finding::new(Level::Fail, check, message);
         let reason = match error {
             Error::HostNotAllowed { .. } => {
-                return failed("it does not let this host in").remedy(self.let_in());
+                return failed("it does not let this host in").remedy(self.allow_host());
             }
             Error::UnknownSubsystem { address, .. } => {
                 let advice = format!("`farblock discover {}` lists those it has.", quoted(address));
@@ -208,10 +207,10 @@ impl Visit<'_> {
         };
 
         let is_silent = reason.contains("not answer");
-        match self.way.ethernet {
+        match self.egress.ethernet {
             _ if reason.contains("memlock") => {
                 failed("the memlock limit leaves no room for buffers")
-                    .remedy(self.facts.lift_memlock())
+                    .remedy(self.system.raise_memlock())
             }
             // Connecting takes only small packets, and all later steps take large ones.
             Some(interface) if interface.mtu > STANDARD_MTU && is_silent => {
@@ -223,13 +222,13 @@ impl Visit<'_> {
                 failed(&format!(
                     "the target connects, then is silent. Jumbo frames from {name} may be lost"
                 ))
-                .remedy(self.facts.set_mtu(name, STANDARD_MTU).with_advice(advice))
+                .remedy(self.system.set_mtu(name, STANDARD_MTU).with_advice(advice))
             }
             _ => failed(reason),
         }
     }
 
-    fn let_in(&self) -> Remedy {
+    fn allow_host(&self) -> Remedy {
         Remedy::advice(format!(
             "On the target, run `farblockd host add SUBSYSTEM {0}`, or start it with --allow-host {0}.",
             quoted(self.host.nqn())
@@ -263,7 +262,7 @@ fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Reads the start of a namespace with one command, and says how many bytes that was.
+/// Reads the start of a namespace with one command, and returns how many bytes it read.
 fn read(subsystem: &Subsystem, namespace: &NamespaceInfo) -> Result<u64, Error> {
     let most = READ_BYTES.min(namespace.max_transfer_bytes.into()).min(namespace.size_bytes);
     let block = u64::from(namespace.block_size);
@@ -272,13 +271,13 @@ fn read(subsystem: &Subsystem, namespace: &NamespaceInfo) -> Result<u64, Error> 
     let no_room = || Error::System("the memlock limit leaves no room for one block".into());
     let buffer = queue.buffer(bytes as usize).ok_or_else(no_room)?;
     queue.submit(namespace.id, Operation::Read { offset: 0, buffer }, 0);
-    let limit = Instant::now() + READ_LIMIT;
-    while let Some(left) = limit.checked_duration_since(Instant::now()) {
+    let deadline = Instant::now() + READ_TIMEOUT;
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
         queue.wait(Some(left));
         if let Some(done) = queue.completion() {
             return done.result.map(|_| bytes);
         }
     }
-    let seconds = READ_LIMIT.as_secs();
+    let seconds = READ_TIMEOUT.as_secs();
     Err(Error::System(format!("the target does not answer a read in {seconds} s. See its log")))
 }

@@ -1,5 +1,5 @@
-//! Machines that the guest cannot be. Their files are written as the kernel's
-//! `drivers/infiniband/core/sysfs.c` writes them.
+//! Tests on fake sysfs trees, for hardware that the guest lacks. Their files are written as the
+//! kernel's `drivers/infiniband/core/sysfs.c` writes them.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -10,9 +10,9 @@ use farblock::Transport;
 use if_addrs::{IfAddr, IfOperStatus, Ifv4Addr};
 use tempfile::TempDir;
 
-use super::facts::{self, Facts, Family, Node};
+use super::hardware::Hardware;
 use super::report::{Finding, Level};
-use super::sysfs::Hardware;
+use super::system::{self, DeviceFile, Distribution, System};
 use super::{machine, rdma, remedy};
 
 const PORT: &str = "class/infiniband/mlx5_0/ports/1";
@@ -81,28 +81,28 @@ impl Machine {
     }
 
     /// As root, with all software in place.
-    fn facts(&self) -> Facts {
-        Facts {
+    fn system(&self) -> System {
+        System {
             release: "6.12.0-1-amd64".into(),
             is_root: true,
             is_admin: true,
             cores: (0..8).collect(),
             verbs: Some([("mlx5_0".into(), Ok(()))].into()),
             hardware: Hardware::read(self.sysfs.path(), &self.addresses),
-            ..Facts::default()
+            ..System::default()
         }
     }
 
     #[track_caller]
     fn expect(&self, check: &str, level: Level, words: &str, fix: Option<&str>) {
-        expect(&self.facts(), check, level, words, fix);
+        expect(&self.system(), check, level, words, fix);
     }
 }
 
 /// Expects a finding of `check` that has `words` in its message or advice.
 #[track_caller]
-fn expect(facts: &Facts, check: &str, level: Level, words: &str, fix: Option<&str>) {
-    let findings = machine::judge(facts, None);
+fn expect(system: &System, check: &str, level: Level, words: &str, fix: Option<&str>) {
+    let findings = machine::check(system, None);
     let text = |it: &Finding| format!("{:?} {} {:?}", it.subject, it.message, it.remedy.advice);
     let found = findings.iter().find(|it| it.check == check && text(it).contains(words));
     let found = found.unwrap_or_else(|| panic!("no {check} with {words:?} in {findings:#?}"));
@@ -114,7 +114,7 @@ fn an_infiniband_port_is_led_from_disabled_to_ready() {
     let mut machine = Machine::infiniband();
     let expect_warning = |machine: &Machine, words, fix| {
         machine.expect("port", Level::Warn, words, fix);
-        assert!(!rdma::is_ready(&machine.facts()));
+        assert!(!rdma::is_ready(&machine.system()));
     };
     machine.set(PORT, &[("state", "1: DOWN"), ("phys_state", "3: Disabled")]);
     expect_warning(&machine, "disabled", Some("ibportstate -C mlx5_0 -P 1 -D 0 1 enable"));
@@ -131,7 +131,7 @@ fn an_infiniband_port_is_led_from_disabled_to_ready() {
     machine.set("class/net/ib0", &[("flags", "0x1003")]);
     expect_warning(&machine, "no IP address", Some("ip address add ADDRESS/PREFIX dev ib0"));
 
-    // The address of a partition will do, and IPoIB's MTU is nothing to RDMA.
+    // An address on a partition's interface is enough, and IPoIB's MTU does not affect RDMA.
     machine.ipoib("ib0.8001", "c1");
     machine.address("ib0.8001", 1);
     machine.expect(
@@ -140,8 +140,8 @@ fn an_infiniband_port_is_led_from_disabled_to_ready() {
         "InfiniBand, active, 100 Gb/sec, 192.0.2.1 on ib0.8001",
         None,
     );
-    assert!(machine::judge(&machine.facts(), None).iter().all(|it| it.level == Level::Ok));
-    assert!(rdma::is_ready(&machine.facts()));
+    assert!(machine::check(&machine.system(), None).iter().all(|it| it.level == Level::Ok));
+    assert!(rdma::is_ready(&machine.system()));
 
     let spare = "class/infiniband/mlx5_0/ports/2";
     machine.port(spare, "InfiniBand");
@@ -166,7 +166,7 @@ fn a_roce_address_needs_a_v2_gid_and_room_for_packets() {
     machine.gid(2, 1, "IB/RoCE v1", "eth0");
     machine.expect("gid", Level::Warn, "192.0.2.1 has only a RoCE v1 GID", None);
     machine.gid(3, 1, "RoCE v2", "eth0");
-    assert!(machine::judge(&machine.facts(), None).iter().all(|it| it.level == Level::Ok));
+    assert!(machine::check(&machine.system(), None).iter().all(|it| it.level == Level::Ok));
 
     machine.set("class/net/eth0", &[("mtu", "4192")]);
     machine.expect("mtu", Level::Ok, "packets of 4096", None);
@@ -196,9 +196,9 @@ fn iwarp_needs_no_gid_and_serves_its_vlans() {
 fn having_no_rdma_is_no_fault_and_a_card_gets_its_driver() {
     let machine = Machine::new();
     machine.set("bus/pci/drivers/mlx5_core", &[("bind", "")]);
-    let bare = Facts { verbs: None, memlock_bytes: Some(65536), ..machine.facts() };
+    let bare = System { verbs: None, memlock_bytes: Some(65536), ..machine.system() };
     expect(&bare, "rdma", Level::Note, "only tcp://", None);
-    assert!(machine::judge(&bare, None).iter().all(|it| it.level <= Level::Note));
+    assert!(machine::check(&bare, None).iter().all(|it| it.level <= Level::Note));
     machine.set("bus/pci/drivers/mlx5_core", &[("0000:3b:00.0", "")]);
     machine.expect("rdma", Level::Note, "driver", Some("modprobe mlx5_ib"));
 }
@@ -210,11 +210,12 @@ fn missing_libraries_fail_only_an_rdma_address_and_name_the_distributions_packag
         ("ID=\"rocky\"\nID_LIKE=\"rhel centos\"", Some("sudo dnf install librdmacm libibverbs")),
         ("ID=arch\nBUILD_ID=debian", None),
     ] {
-        let family = Family::of(os_release);
-        let facts = Facts { verbs: None, is_root: false, family, ..Machine::infiniband().facts() };
-        expect(&facts, "verbs", Level::Warn, "cannot be loaded", fix);
+        let distribution = Distribution::of(os_release);
+        let system =
+            System { verbs: None, is_root: false, distribution, ..Machine::infiniband().system() };
+        expect(&system, "verbs", Level::Warn, "cannot be loaded", fix);
         let worst =
-            |transport| machine::judge(&facts, Some(transport)).iter().map(|it| it.level).max();
+            |transport| machine::check(&system, Some(transport)).iter().map(|it| it.level).max();
         assert_eq!(
             [Transport::Rdma, Transport::Tcp].map(worst),
             [Level::Fail, Level::Ok].map(Some)
@@ -242,7 +243,7 @@ fn drives_and_cores_are_placed_against_the_rdma_nic() {
     machine.expect("numa", Level::Ok, "ib0, nvme1, near cores 2-3,5", None);
     machine.expect("numa", Level::Note, "nvme0, with no NIC", None);
     let confined =
-        |cores: &[usize]| Facts { cores: cores.iter().copied().collect(), ..machine.facts() };
+        |cores: &[usize]| System { cores: cores.iter().copied().collect(), ..machine.system() };
     expect(&confined(&[0, 1, 4]), "numa", Level::Warn, "may not run", Some("taskset -pc 2-3,5 $$"));
     expect(&confined(&[0, 3]), "numa", Level::Ok, "near cores", None);
 }
@@ -260,15 +261,15 @@ fn each_cause_of_a_missing_ring_is_told_apart() {
         ("6.12.1", PermissionDenied, 0, true, false, "security module", None),
         ("10.0", Unsupported, 0, true, false, "built without", None),
     ] {
-        let facts = Facts {
+        let system = System {
             release: release.into(),
             ring_error: Some(io::Error::from(kind)),
             ring_disabled,
             is_admin,
             has_seccomp_filter,
-            ..Machine::new().facts()
+            ..Machine::new().system()
         };
-        expect(&facts, "io_uring", Level::Fail, words, fix);
+        expect(&system, "io_uring", Level::Fail, words, fix);
     }
 }
 
@@ -276,12 +277,17 @@ fn each_cause_of_a_missing_ring_is_told_apart() {
 fn a_module_that_the_kernel_lacks_is_not_offered() {
     let machine = Machine::new();
     let folder = machine.sysfs.path().join("modules");
-    assert_eq!(facts::modules(&folder), None);
+    assert_eq!(system::modules(&folder), None);
     machine.set("modules", &[("modules.dep", "kernel/fs/fuse/fuse.ko.xz: kernel/ublk_drv.ko.xz")]);
-    let modules = facts::modules(&folder);
-    let facts = Facts { modules, fuse: Node::NoDriver, ublk: Node::NoDriver, ..machine.facts() };
-    expect(&facts, "fuse", Level::Warn, "not loaded", Some("modprobe fuse"));
-    expect(&facts, "ublk", Level::Warn, "no ublk_drv module", None);
+    let modules = system::modules(&folder);
+    let system = System {
+        modules,
+        fuse: DeviceFile::NoDriver,
+        ublk: DeviceFile::NoDriver,
+        ..machine.system()
+    };
+    expect(&system, "fuse", Level::Warn, "not loaded", Some("modprobe fuse"));
+    expect(&system, "ublk", Level::Warn, "no ublk_drv module", None);
 }
 
 #[test]

@@ -1,12 +1,14 @@
 //! The interfaces, RDMA ports, drives and NUMA nodes, as sysfs describes them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+
 use std::net::{IpAddr, Ipv6Addr};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use farblock_fabric::numa;
 use if_addrs::IfAddr;
+
+use crate::sysfs::{children, text};
 
 /// The drivers of cards that can do RDMA, each with the module that adds it.
 const RDMA_MODULES: [(&str, &str); 6] = [
@@ -25,7 +27,7 @@ const ARPHRD_INFINIBAND: &str = "32";
 pub struct Hardware {
     pub interfaces: Vec<Interface>,
     pub ports: Vec<Port>,
-    /// The modules that would add RDMA to the cards that are here, and are not loaded.
+    /// The RDMA modules for installed cards that are not loaded.
     pub unloaded: Vec<&'static str>,
     /// The NVMe controllers on PCIe, and the node of each.
     pub drives: Vec<(String, Option<u32>)>,
@@ -67,7 +69,7 @@ pub struct Port {
     /// Such as `100 Gb/sec`.
     pub rate: String,
     pub gids: Vec<Gid>,
-    /// The interface that it was made on, if it is a software device.
+    /// The interface that a software device was created on.
     pub parent: Option<String>,
     /// The interfaces whose addresses it serves.
     pub interfaces: BTreeSet<String>,
@@ -79,17 +81,6 @@ pub struct Gid {
     pub value: Ipv6Addr,
     pub is_roce_v2: bool,
     interface: String,
-}
-
-/// A file's text. That is empty if it cannot be read, as an attribute that does not apply can't.
-pub fn text(path: impl AsRef<Path>) -> String {
-    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
-}
-
-/// The names and paths of what is in a folder, in order.
-pub fn children(folder: impl AsRef<Path>) -> BTreeMap<String, PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|it| (it.file_name().to_string_lossy().into_owned(), it.path())).collect()
 }
 
 impl Hardware {
@@ -127,7 +118,7 @@ impl Hardware {
         self.interfaces.iter().filter(|interface| port.interfaces.contains(&interface.name))
     }
 
-    /// The port that serves an interface. Of a bond's several, an active one.
+    /// The port that serves an interface. A bond has several, and an active one is preferred.
     pub fn port_of(&self, interface: &Interface) -> Option<&Port> {
         let serving = self.ports.iter().filter(|port| port.interfaces.contains(&interface.name));
         serving.min_by_key(|port| !port.is_active())
@@ -166,7 +157,7 @@ impl Interface {
     }
 
     /// Whether `ip` is in one of its subnets.
-    pub fn is_next_to(&self, ip: IpAddr) -> bool {
+    pub fn has_in_subnet(&self, ip: IpAddr) -> bool {
         self.addresses.iter().any(|&(own, prefix)| {
             let same_bits = match (own, ip) {
                 (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
@@ -210,14 +201,14 @@ impl Port {
             interfaces.extend(parent.clone());
             interfaces.remove("");
             if interfaces.is_empty() {
-                // A card numbers its own from 0.
+                // `dev_port` counts from 0, and RDMA ports from 1.
                 let own = children(card.join("device/net")).into_iter();
                 let is_ours = |at: &Path| text(at.join("dev_port")).parse() == Ok(number - 1);
                 interfaces.extend(own.filter(|(_, at)| is_ours(at)).map(|(name, _)| name));
             }
         }
         if layer == LinkLayer::Iwarp {
-            // It has no GIDs to name the VLANs above its interface.
+            // iWARP has no GIDs that name the VLANs above its interface.
             let links = interfaces.iter().flat_map(|it| children(sysfs.join("class/net").join(it)));
             let above = links.filter_map(|(link, _)| Some(link.strip_prefix("upper_")?.to_owned()));
             interfaces.extend(Vec::from_iter(above));

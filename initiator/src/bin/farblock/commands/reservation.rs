@@ -11,7 +11,7 @@ use farblock_core::frontend::{default_key, describe_holder, is_claim_key};
 use serde_json::json;
 
 use crate::flags::Query;
-use crate::output;
+use crate::output::{self, yes_or_no};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -61,7 +61,7 @@ pub struct KindFlag {
     kind: Kind,
 }
 
-/// Makes the change, and prints the state that it has left.
+/// Makes the change, and prints the resulting state.
 pub fn run(command: Command) -> anyhow::Result<()> {
     use Command::*;
     let (Show(common)
@@ -75,13 +75,13 @@ pub fn run(command: Command) -> anyhow::Result<()> {
     let namespace = Namespace::from(connected.0.clone());
     let mut report = namespace.reservations()?;
     if let Some(action) = plan(&command, &namespace, &report)? {
-        carry_out(action, &namespace, &report)?;
+        execute(action, &namespace, &report)?;
         report = namespace.reservations().context("it is done, but cannot be shown")?;
     }
     print(&report, namespace.host().id(), common.json)
 }
 
-/// `None` if there is nothing to do.
+/// The reservation action that `command` calls for, or `None` if there is nothing to do.
 fn plan(
     command: &Command,
     namespace: &Namespace,
@@ -102,7 +102,7 @@ fn plan(
         Command::Unregister(_) => this.map(|_| Action::Unregister { key }),
         Command::Acquire { kind: KindFlag { kind }, .. } => Some(Action::Acquire { key, kind }),
         Command::Release(_) => {
-            if let Some(holder) = describe_holder(&report).filter(|_| !holds) {
+            if let Some(holder) = describe_holder(report).filter(|_| !holds) {
                 bail!(
                     "this host has nothing to release: {holder}. Release it there, or preempt it"
                 );
@@ -132,9 +132,9 @@ fn plan(
     })
 }
 
-/// Only a registrant may act. A host that has registered just for an action that is then refused
-/// unregisters again, since a registration alone may let it in.
-fn carry_out(action: Action, namespace: &Namespace, before: &Report) -> anyhow::Result<()> {
+/// Only a registrant may act, so this registers the host if need be. If the action is then refused
+/// it unregisters again, since a registration alone can grant access.
+fn execute(action: Action, namespace: &Namespace, before: &Report) -> anyhow::Result<()> {
     let (host, key) = (namespace.host(), default_key(namespace.host()));
     let registers =
         before.registrant(host.id()).is_none() && !matches!(action, Action::Register { .. });
@@ -162,7 +162,7 @@ fn print(report: &Report, this_host: [u8; 16], json: bool) -> anyhow::Result<()>
         (id, key, it.holds, it.host_id == this_host)
     });
     if json {
-        // A key is text, since not every reader of JSON keeps 64 bits of a number.
+        // Keys are strings, since not every JSON parser keeps 64 bits of a number.
         let registrants = registrants.map(|(id, key, holds, this_host)| {
             json!({"host_id": id, "key": key, "holds": holds, "this_host": this_host})
         });
@@ -173,10 +173,10 @@ fn print(report: &Report, this_host: [u8; 16], json: bool) -> anyhow::Result<()>
             "registrants": Vec::from_iter(registrants),
         }));
     }
-    let yes = |yes| String::from(if yes { "yes" } else { "no" });
+
     output::table([
         ["Reservation".into(), kind.unwrap_or("none".into())],
-        ["Outlasts a restart".into(), yes(report.persistent)],
+        ["Outlasts a restart".into(), yes_or_no(report.persistent)],
         ["Generation".into(), report.generation.to_string()],
         ["Registrants".into(), report.registrants.len().to_string()],
     ])?;
@@ -185,7 +185,7 @@ fn print(report: &Report, this_host: [u8; 16], json: bool) -> anyhow::Result<()>
     }
     writeln!(io::stdout())?;
     let rows = registrants.map(|(id, key, holds, is_this)| {
-        [id, key, yes(holds), if is_this { "this host" } else { "" }.into()]
+        [id, key, yes_or_no(holds), if is_this { "this host" } else { "" }.into()]
     });
     output::table([["HOST ID", "KEY", "HOLDS", ""].map(String::from)].into_iter().chain(rows))
 }

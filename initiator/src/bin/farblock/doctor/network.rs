@@ -1,4 +1,4 @@
-//! The first steps to a target: its name, the route to it, and a bare connection.
+//! The checks of the network path to a target: its name, the route to it, and a connection.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -12,24 +12,24 @@ use farblock_fabric::{ConnectionError, Endpoint, ReadBuffer, Timestamp};
 use farblock_nvme::fabrics::ADMIN_QUEUE_DEPTH;
 use farblock_nvme::tcp::Digests;
 
-use super::facts::{self, Facts};
-use super::rdma::{self, Trouble};
-use super::remedy::{Remedy, quoted};
+use super::hardware::{Interface, LinkLayer, Port};
+use super::rdma;
+use super::remedy::{Problem, Remedy, quoted};
 use super::report::{Finding, Level, Report};
 use super::route::{self, Route};
-use super::sysfs::{Interface, LinkLayer, Port};
+use super::system::{self, System};
 
-/// As long as any other command waits.
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+/// The connect timeout of every other command.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How a connection gets to the target.
-pub struct Way<'a> {
+/// How packets leave for the target.
+pub struct Egress<'a> {
     /// The interface whose MTU the switches must match. `None` if local, and on InfiniBand.
     pub ethernet: Option<&'a Interface>,
 }
 
-/// Tries each of the name's addresses in turn, as a connection does. `None` if none works.
-pub fn test<'a>(address: &Address, facts: &'a Facts, report: &mut Report) -> Option<Way<'a>> {
+/// Tries each address of the name in turn, as a connection does. `None` if none works.
+pub fn check<'a>(address: &Address, system: &'a System, report: &mut Report) -> Option<Egress<'a>> {
     let endpoints = match address.resolve() {
         Ok(endpoints) => endpoints,
         Err(error) => {
@@ -44,63 +44,63 @@ pub fn test<'a>(address: &Address, facts: &'a Facts, report: &mut Report) -> Opt
     }
     endpoints.iter().enumerate().find_map(|(index, &endpoint)| {
         let level = if index + 1 == endpoints.len() { Level::Fail } else { Level::Note };
-        attempt(endpoint, facts, report).map_err(|it| report.add(Finding { level, ..*it })).ok()
+        attempt(endpoint, system, report).map_err(|it| report.add(Finding { level, ..*it })).ok()
     })
 }
 
 fn attempt<'a>(
     to: Endpoint,
-    facts: &'a Facts,
+    system: &'a System,
     report: &mut Report,
-) -> Result<Way<'a>, Box<Finding>> {
+) -> Result<Egress<'a>, Box<Finding>> {
     let ip = to.socket.ip().to_canonical();
     let failed =
-        |check, (cause, remedy): Trouble| Finding::new(Level::Fail, check, cause).remedy(remedy);
+        |check, (cause, remedy): Problem| Finding::new(Level::Fail, check, cause).remedy(remedy);
     let route = route::to(to.socket);
     let interface = route.as_ref().ok().and_then(|route| {
         // The route to an address of this machine names loopback, whichever interface has it.
-        let all = || facts.hardware.interfaces.iter();
+        let all = || system.hardware.interfaces.iter();
         let holder = all().find(|it| route.is_local && it.has(ip));
         holder.or_else(|| all().find(|it| it.index == route.interface))
     });
-    let (passed, suspicion) = match &route {
+    let (passed, predicted) = match &route {
         Ok(route) => (
-            Finding::new(Level::Ok, "route", describe(to, route, interface, facts)),
-            interface.and_then(|it| suspect(to, route, it, facts)),
+            Finding::new(Level::Ok, "route", describe(to, route, interface, system)),
+            interface.and_then(|it| predict_problem(to, route, it, system)),
         ),
         Err(error) => (
             Finding::new(Level::Note, "route", format!("the kernel does not say: {error}")),
-            no_route(ip, error, facts),
+            no_route(ip, error, system),
         ),
     };
-    let port = interface.and_then(|it| facts.hardware.port_of(it));
+    let port = interface.and_then(|it| system.hardware.port_of(it));
     let is_port_down = to.transport == Transport::Rdma && port.is_some_and(|it| !it.is_active());
-    match suspicion {
-        // Trying would do harm: once a send has failed, Soft-RoCE never connects again.
-        Some(trouble) if is_port_down => return Err(failed("route", trouble).into()),
-        // Any other suspicion counts only once the connection has failed.
-        Some(trouble) => {
-            connect(to).map_err(|_| failed("route", trouble))?;
+    match predicted {
+        // Do not try: once a send has failed, Soft-RoCE never connects again.
+        Some(problem) if is_port_down => return Err(failed("route", problem).into()),
+        // Any other predicted problem is reported only if the connection fails.
+        Some(problem) => {
+            connect(to).map_err(|_| failed("route", problem))?;
             report.add(passed);
         }
         None => {
             report.add(passed);
-            connect(to).map_err(|error| failed("connect", explain(to, &error, port, facts)))?;
+            connect(to).map_err(|error| failed("connect", explain(to, &error, port, system)))?;
         }
     }
     report.add(Finding::new(Level::Ok, "connect", format!("{to} accepts NVMe connections")));
     let is_infiniband = port.is_some_and(|it| it.layer == LinkLayer::InfiniBand);
     let leaves = route.is_ok_and(|route| !route.is_local);
-    Ok(Way { ethernet: interface.filter(|_| leaves && !is_infiniband) })
+    Ok(Egress { ethernet: interface.filter(|_| leaves && !is_infiniband) })
 }
 
-fn describe(to: Endpoint, route: &Route, interface: Option<&Interface>, facts: &Facts) -> String {
+fn describe(to: Endpoint, route: &Route, interface: Option<&Interface>, system: &System) -> String {
     let mut text = to.socket.ip().to_string();
     let name = interface.map_or(format!("interface {}", route.interface), |it| it.name.clone());
     text +=
         &format!(" is {} {name}", if route.is_local { "this machine, on" } else { "reached by" });
     if to.transport == Transport::Rdma {
-        let port = interface.and_then(|it| facts.hardware.port_of(it));
+        let port = interface.and_then(|it| system.hardware.port_of(it));
         text.extend(port.map(|port| format!(" ({})", port.name())));
     }
     if !route.is_local {
@@ -111,19 +111,19 @@ fn describe(to: Endpoint, route: &Route, interface: Option<&Interface>, facts: &
     text
 }
 
-/// `None` if the error is about asking, and not the kernel's answer.
-fn no_route(ip: IpAddr, error: &io::Error, facts: &Facts) -> Option<Trouble> {
-    // Routes of the kinds prohibit and blackhole give the last two.
+/// Explains a failed route lookup. `None` if the error is not about routes.
+fn no_route(ip: IpAddr, error: &io::Error, system: &System) -> Option<Problem> {
+    // Prohibit and blackhole routes give the last two.
     let answers = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL];
     answers.contains(&error.raw_os_error()?).then_some(())?;
-    let mut interfaces = facts.hardware.interfaces.iter();
-    Some(match interfaces.find(|it| !it.is_up && it.is_next_to(ip)) {
+    let mut interfaces = system.hardware.interfaces.iter();
+    Some(match interfaces.find(|it| !it.is_up && it.has_in_subnet(ip)) {
         Some(Interface { name, .. }) => {
-            (format!("there is no route to {ip}, since {name} is down"), facts.bring_up(name))
+            (format!("there is no route to {ip}, since {name} is down"), system.bring_up(name))
         }
         None => (
             format!("there is no route to {ip}"),
-            facts
+            system
                 .as_root(&[&format!("ip route replace {ip} via GATEWAY")])
                 .with_advice("Give an interface an address in its subnet, or name a router:"),
         ),
@@ -131,14 +131,22 @@ fn no_route(ip: IpAddr, error: &io::Error, facts: &Facts) -> Option<Trouble> {
 }
 
 /// Why the route is unlikely to carry a connection.
-fn suspect(to: Endpoint, route: &Route, interface: &Interface, facts: &Facts) -> Option<Trouble> {
+fn predict_problem(
+    to: Endpoint,
+    route: &Route,
+    interface: &Interface,
+    system: &System,
+) -> Option<Problem> {
     let (name, ip) = (&interface.name, to.socket.ip());
     let because = |(cause, remedy)| (format!("{ip} is reached by {name}, but {cause}"), remedy);
     if to.transport == Transport::Rdma {
-        let Some(port) = facts.hardware.port_of(interface) else {
-            return Some(because(("that has no RDMA device".into(), get_device(interface, facts))));
+        let Some(port) = system.hardware.port_of(interface) else {
+            return Some(because((
+                "that has no RDMA device".into(),
+                missing_device_remedy(interface, system),
+            )));
         };
-        if let Some((cause, remedy)) = rdma::trouble(facts, port) {
+        if let Some((cause, remedy)) = rdma::problem(system, port) {
             return Some(because((format!("{} cannot be used: {cause}", port.name()), remedy)));
         }
     }
@@ -146,8 +154,8 @@ fn suspect(to: Endpoint, route: &Route, interface: &Interface, facts: &Facts) ->
         .then(|| because(("that has no link".into(), rdma::check_cable())))
 }
 
-fn get_device(interface: &Interface, facts: &Facts) -> Remedy {
-    let hardware = &facts.hardware;
+fn missing_device_remedy(interface: &Interface, system: &System) -> Remedy {
+    let hardware = &system.hardware;
     let names = hardware.ports.iter().flat_map(|port| hardware.interfaces_of(port));
     let names = Vec::from_iter(names.map(|it| it.name.as_str())).join(" or ");
     if !names.is_empty() {
@@ -156,12 +164,12 @@ fn get_device(interface: &Interface, facts: &Facts) -> Remedy {
     if interface.addresses.iter().any(|(ip, _)| ip.is_loopback()) {
         return Remedy::advice("Use a tcp:// address, or the address of an RDMA interface.");
     }
-    rdma::load_driver(facts).unwrap_or_else(|| {
-        if facts.lacks_module("rdma_rxe") {
+    rdma::load_driver(system).unwrap_or_else(|| {
+        if system.lacks_module("rdma_rxe") {
             return Remedy::advice("Use a tcp:// address.");
         }
         let (device, name) = (quoted(format!("rxe_{}", interface.name)), quoted(&interface.name));
-        facts
+        system
             .as_root(&[
                 "modprobe rdma_rxe",
                 &format!("rdma link add {device} type rxe netdev {name}"),
@@ -170,7 +178,7 @@ fn get_device(interface: &Interface, facts: &Facts) -> Remedy {
     })
 }
 
-fn explain(to: Endpoint, error: &ConnectionError, by: Option<&Port>, facts: &Facts) -> Trouble {
+fn explain(to: Endpoint, error: &ConnectionError, by: Option<&Port>, system: &System) -> Problem {
     let (ip, port) = (to.socket.ip(), to.socket.port());
     let between = match (to.transport, by.map(|port| port.layer)) {
         (Transport::Rdma, Some(LinkLayer::InfiniBand)) => "both ports are in one partition".into(),
@@ -186,16 +194,17 @@ fn explain(to: Endpoint, error: &ConnectionError, by: Option<&Port>, facts: &Fac
             ),
         ),
         ConnectionError::Io(error)
-            if error.kind() == ErrorKind::OutOfMemory && facts.memlock_bytes.is_some() =>
+            if error.kind() == ErrorKind::OutOfMemory && system.memlock_bytes.is_some() =>
         {
-            return ("the memlock limit leaves no room for buffers".into(), facts.lift_memlock());
+            return ("the memlock limit leaves no room for buffers".into(), system.raise_memlock());
         }
         ConnectionError::Io(error) if error.kind() == ErrorKind::TimedOut => {
             let advice = format!("Check that the target runs, and that {between}.");
-            let renewal =
-                by.filter(|_| to.transport == Transport::Rdma).and_then(|it| renew(it, facts));
-            let remedy = match renewal {
-                Some(renewal) => renewal.with_advice(format!(
+            let recreate = by
+                .filter(|_| to.transport == Transport::Rdma)
+                .and_then(|it| recreate_soft_roce(it, system));
+            let remedy = match recreate {
+                Some(recreate) => recreate.with_advice(format!(
                     "{advice} If `rdma res show qp` has Soft-RoCE's GSI in state ERR, \
                      stop its users and:"
                 )),
@@ -217,17 +226,17 @@ fn explain(to: Endpoint, error: &ConnectionError, by: Option<&Port>, facts: &Fac
     (cause, Remedy::advice(advice))
 }
 
-/// Soft-RoCE makes no more connections once a link has been down under it, until it is made anew.
-fn renew(port: &Port, facts: &Facts) -> Option<Remedy> {
+/// How to recreate a Soft-RoCE device, which never connects again once its link has been down.
+fn recreate_soft_roce(port: &Port, system: &System) -> Option<Remedy> {
     let parent = port.parent.as_ref().filter(|_| port.layer == LinkLayer::Roce)?;
     let (device, parent) = (quoted(&port.device), quoted(parent));
     let add = format!("rdma link add {device} type rxe netdev {parent}");
-    Some(facts.as_root(&[&format!("rdma link delete {device}"), &add]))
+    Some(system.as_root(&[&format!("rdma link delete {device}"), &add]))
 }
 
-/// Sets up the transport for an admin queue, and leaves before any command is sent.
+/// Sets up the transport of an admin queue, and closes it without sending a command.
 fn connect(to: Endpoint) -> Result<(), ConnectionError> {
-    let mut io = facts::reactor()?;
+    let mut io = system::reactor()?;
     let spec = QueueSpec {
         queue_id: 0,
         controller_id: 0,
@@ -235,26 +244,26 @@ fn connect(to: Endpoint) -> Result<(), ConnectionError> {
         in_capsule_bytes: 0,
         digests: Digests::new(),
     };
-    let mut link = Connection::connect(&mut io, to, spec, 0)?;
-    let (mut scratch, mut reports) = (ReadBuffer::default(), VecDeque::new());
-    let limit = Timestamp::now() + CONNECT_LIMIT;
+    let mut connection = Connection::connect(&mut io, to, spec, 0)?;
+    let (mut read_buffer, mut events) = (ReadBuffer::default(), VecDeque::new());
+    let deadline = Timestamp::now() + CONNECT_TIMEOUT;
     let outcome = loop {
-        let has_more = link.poll(&mut io, &mut scratch, &mut reports);
-        match reports.pop_front() {
+        let has_more = connection.poll(&mut io, &mut read_buffer, &mut events);
+        match events.pop_front() {
             Some(host::HostEvent::Ready) => break Ok(()),
             Some(host::HostEvent::Failed(error)) => break Err(error),
-            _ if Timestamp::now() >= limit => {
+            _ if Timestamp::now() >= deadline => {
                 break Err(io::Error::from(ErrorKind::TimedOut).into());
             }
-            _ => io.poll(if has_more { Timestamp::default() } else { limit }),
+            _ => io.poll(if has_more { Timestamp::default() } else { deadline }),
         }
         while let Some(event) = io.event() {
             if let Event::Connection(_, event) = event {
-                link.handle(&mut io, event, &mut reports);
+                connection.handle(&mut io, event, &mut events);
             }
         }
     };
-    link.close(&mut io, &mut reports);
+    connection.close(&mut io, &mut events);
     io.poll(Timestamp::default());
     outcome
 }

@@ -1,9 +1,9 @@
-//! Leaving a serving process behind.
+//! Running a mount or a device in the background.
 //!
-//! The command runs itself again, and waits. The copy connects and reports failures on the shared
-//! standard error as usual. Once it serves, it says so through a pipe and lets go of the terminal.
+//! The command runs itself again as a child, and waits. The child connects, and reports failures on
+//! the shared standard error. Once it is serving, it says so through a pipe and detaches.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -11,35 +11,40 @@ use std::process::{self, Command, Stdio};
 use std::{env, thread};
 
 use anyhow::{Context, bail};
+use procfs::process::Process;
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-/// Set in the copy.
-const MARK: &str = "FARBLOCK_IN_BACKGROUND";
+/// The environment variable that is set in the child.
+const CHILD_VARIABLE: &str = "FARBLOCK_IN_BACKGROUND";
 
-pub fn is_the_copy() -> bool {
-    env::var_os(MARK).is_some()
+pub fn is_child() -> bool {
+    env::var_os(CHILD_VARIABLE).is_some()
 }
 
-/// Starts the copy, and returns once it serves.
+/// Starts the child, and returns once it is serving.
 pub fn start() -> anyhow::Result<()> {
     let mut command = Command::new(env::current_exe()?);
-    command.args(env::args_os().skip(1)).env(MARK, "1").stdin(Stdio::null()).stdout(Stdio::piped());
-    let mut copy = command.spawn().context("cannot start the serving process")?;
-    if let Some(Ok(line)) = copy.stdout.take().and_then(|it| BufReader::new(it).lines().next()) {
+    command
+        .args(env::args_os().skip(1))
+        .env(CHILD_VARIABLE, "1")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped());
+    let mut child = command.spawn().context("cannot start the serving process")?;
+    if let Some(Ok(line)) = child.stdout.take().and_then(|it| BufReader::new(it).lines().next()) {
         return if line.is_empty() { Ok(()) } else { Ok(writeln!(io::stdout(), "{line}")?) };
     }
-    let status = copy.wait()?;
+    let status = child.wait()?;
     match status.code() {
-        // It has said why.
+        // The child has already printed its error.
         Some(code @ (1 | 2)) => process::exit(code),
         _ => bail!("the serving process ended early ({status}). Run it in the foreground"),
     }
 }
 
-/// In the copy: lets the command return, and print `line` unless that is empty. The log goes to
-/// `log`, unless it goes to a file already.
+/// Called in the child: lets the parent print `line`, unless that is empty, and exit. Standard
+/// error is redirected to `log`, unless it is a file already.
 pub fn detach(log: &Path, line: &str) -> anyhow::Result<()> {
     rustix::process::setsid()?;
     env::set_current_dir("/")?;
@@ -52,14 +57,12 @@ pub fn detach(log: &Path, line: &str) -> anyhow::Result<()> {
     Ok(dup2_stdout(File::options().write(true).open("/dev/null")?)?)
 }
 
-/// Calls `end` on each signal that asks a serving process to end.
-pub fn on_signals(end: impl Fn() + Send + 'static) -> io::Result<()> {
-    // Under `nohup`, a hang-up stays ignored.
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+/// Calls `stop` on SIGINT, SIGTERM and SIGHUP.
+pub fn on_signals(stop: impl Fn() + Send + 'static) -> io::Result<()> {
+    // Under `nohup`, SIGHUP stays ignored.
+    let ignored = Process::myself().and_then(|it| it.status()).map_or(0, |status| status.sigign);
     let hang_up = (ignored & 1 << (SIGHUP - 1) == 0).then_some(SIGHUP);
     let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hang_up))?;
-    let forward = move || signals.forever().for_each(|_| end());
+    let forward = move || signals.forever().for_each(|_| stop());
     thread::Builder::new().name("farblock-signal".into()).spawn(forward).map(drop)
 }

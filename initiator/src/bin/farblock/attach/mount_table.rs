@@ -1,6 +1,7 @@
 //! Farblock's entries in the kernel's mount table, and removing them.
 //!
-//! Nothing here touches a mounted folder itself, since its server may be dead or stopped.
+//! Nothing here accesses a mounted folder, since its serving process may be dead or stopped. The
+//! table is parsed as bytes, because `procfs` fails on any path that is not UTF-8.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -15,7 +16,7 @@ use rustix::mount::{self, UnmountFlags};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub folder: PathBuf,
-    /// `MAJOR:MINOR`, which tells this mount from a later one on the same folder.
+    /// `MAJOR:MINOR`, which distinguishes this mount from a later one on the same folder.
     pub device: String,
 }
 
@@ -35,7 +36,7 @@ pub fn find(folder: &Path) -> anyhow::Result<Option<Entry>> {
     Ok(by_parent.and_then(at).or_else(|| at(folder.canonicalize().ok()?)))
 }
 
-/// Where file systems of any kind are mounted, oldest first, and whether each is from one of these
+/// Every mount point of any file system, oldest first, and whether its source is one of these
 /// `MAJOR:MINOR` numbers or device files.
 pub fn folders(devices: &[String], nodes: &[PathBuf]) -> Vec<(PathBuf, bool)> {
     let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
@@ -52,7 +53,7 @@ fn parse(line: &[u8]) -> Option<Entry> {
     (kind.starts_with(b"fuse") && source == farblock_fuse::SOURCE.as_bytes()).then_some(entry)
 }
 
-/// A line's entry, its kind of file system and its source.
+/// Splits a line of mountinfo into its entry, its file system type and its source.
 fn split(line: &[u8]) -> Option<(Entry, &[u8], &[u8])> {
     let fields = Vec::from_iter(line.split(|&byte| byte == b' '));
     let separator = fields.iter().position(|field| field == b"-")?;
@@ -64,7 +65,7 @@ fn split(line: &[u8]) -> Option<(Entry, &[u8], &[u8])> {
     Some((Entry { folder, device: String::from_utf8_lossy(device).into() }, kind, source))
 }
 
-/// The table writes awkward bytes as a backslash and three octal digits.
+/// Undoes mountinfo's escapes: a backslash and three octal digits.
 fn unescape(mut text: &[u8]) -> Vec<u8> {
     let mut plain = Vec::new();
     while let [first, rest @ ..] = text {
@@ -86,12 +87,12 @@ impl Entry {
         self.remove(UnmountFlags::empty(), "-u")
     }
 
-    /// Takes the mount out of the table, and leaves open files as they are.
+    /// Unmounts lazily: open files keep working.
     pub fn detach(&self) -> anyhow::Result<()> {
         self.remove(UnmountFlags::DETACH, "-uz")
     }
 
-    /// Detaches. For root, also fails every request that waits for the server.
+    /// Unmounts lazily. As root, also fails every request that waits for the server.
     pub fn abort(&self) -> anyhow::Result<()> {
         self.remove(UnmountFlags::DETACH | UnmountFlags::FORCE, "-uz")
     }

@@ -1,28 +1,31 @@
-//! Adding a device to the driver, with the limits of its namespace.
+//! Adds a device to the driver, with the limits of its namespace.
 
 use anyhow::{Context, ensure};
+use farblock_core::{NamespaceInfo, frontend};
 use farblock_fabric::CHUNK_BYTES;
 
-use super::abi::{DeviceInfo, Parameters, SECTOR_BYTES, attribute, feature};
-use super::{Control, Sharing, Tenure, Wanted};
-use farblock_core::{NamespaceInfo, frontend};
+use crate::abi::{DeviceInfo, Parameters, SECTOR_BYTES, attribute, feature};
+use crate::control::Control;
+use crate::registry::DeviceLock;
+use crate::sharing::Sharing;
+use crate::spec::DeviceSpec;
 
 const MAX_DEPTH: u16 = 1024;
 
-/// The most in one request without data. The core splits it as each path needs.
+/// The largest discard or write of zeroes. The initiator splits it as each path needs.
 const MAX_RANGE_SECTORS: u32 = ((1 << 30) / SECTOR_BYTES) as u32;
 
 /// Adds a device with the namespace's limits, and records it.
-pub(super) fn add(
+pub fn add(
     control: &Control,
-    tenure: &Tenure,
-    wanted: &Wanted,
+    lock: &DeviceLock,
+    spec: &DeviceSpec,
     namespace: &NamespaceInfo,
     is_claimed: bool,
 ) -> anyhow::Result<DeviceInfo> {
     let recovery = feature::USER_RECOVERY | feature::USER_RECOVERY_REISSUE;
     let (needed, read_only) =
-        (recovery | feature::NEED_GET_DATA, wanted.read_only || namespace.read_only);
+        (recovery | feature::NEED_GET_DATA, spec.read_only || namespace.read_only);
     let page = rustix::param::page_size() as u32;
     let max_transfer_bytes = namespace.max_transfer_bytes.min(CHUNK_BYTES as u32).max(page);
     ensure!(
@@ -31,20 +34,19 @@ pub(super) fn add(
         namespace.block_size
     );
     let info = control.add(DeviceInfo {
-        queues: frontend::queues(&wanted.options) as u16,
-        depth: frontend::depth(&wanted.options).min(MAX_DEPTH),
+        queues: frontend::queues(&spec.options) as u16,
+        depth: frontend::depth(&spec.options).min(MAX_DEPTH),
         max_transfer_bytes,
         features: needed | feature::UPDATE_SIZE,
-        mark: tenure.record().mark,
+        mark: lock.record().cookie,
         ..DeviceInfo::default()
     });
     let info =
         info.context("cannot add a ublk device. That needs root outside any user namespace")?;
-    tenure.update(|record| {
+    lock.update(|record| {
         (record.number, record.read_only) = (Some(info.number), read_only);
         record.claimed = is_claimed;
-        record.lets_others_read =
-            !matches!(wanted.sharing, Sharing::Claimed(it) if it.is_exclusive);
+        record.lets_others_read = !matches!(spec.sharing, Sharing::Claimed(it) if it.is_exclusive);
         (record.block_size, record.size_bytes) = (namespace.block_size, namespace.size_bytes);
     })?;
     ensure!(
@@ -66,9 +68,9 @@ fn parameters(namespace: &NamespaceInfo, max_transfer_bytes: u32, read_only: boo
     };
     let logical_shift = shift(namespace.block_size, 0);
     let physical_shift = shift(namespace.physical_block_size, logical_shift);
-    let range = |is_able: bool| if is_able && !read_only { MAX_RANGE_SECTORS } else { 0 };
-    // These are fixed for the device's life, and a target may come back with a cache that it
-    // lacked. So every device has one, and every flush goes to the target.
+    let range = |is_supported: bool| if is_supported && !read_only { MAX_RANGE_SECTORS } else { 0 };
+    // The attributes are fixed for the device's life, and a target may restart with a cache that it
+    // lacked. So every device reports a cache, and every flush goes to the target.
     let cache = attribute::VOLATILE_CACHE | attribute::FUA;
     Parameters {
         length: size_of::<Parameters>() as u32,

@@ -9,9 +9,8 @@ use farblock::{Bytes, Error, Location};
 use farblock_fabric::Size;
 use indicatif::ProgressBar;
 
-use crate::WrongCall;
-use crate::flags::Connection;
-use crate::transfer::{self, Pipeline};
+use super::transfer::{self, Pipeline};
+use crate::flags::{Connection, UsageError};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,12 +28,12 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { paths, offset, length, connection }: Arguments) -> anyhow::Result<()> {
-    // Standard output's own buffer would search the data for line ends.
+    // `Stdout` is line-buffered, and would scan the data for newlines.
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let to_terminal = output.is_terminal();
     ensure!(
         !to_terminal || length.is_some(),
-        WrongCall("this would print a whole drive here. Redirect it, or give --length".into())
+        UsageError("this would print a whole drive here. Redirect it, or give --length".into())
     );
     let connected = connection.namespace(&paths)?;
     let (namespace, Size(mut offset)) = (&connected.0, offset);

@@ -4,9 +4,9 @@ use farblock::polled::Subsystem;
 use farblock_fabric::Size;
 use serde_json::json;
 
-use crate::attachment::PathReport;
+use crate::attach::report::PathReport;
 use crate::flags::Query;
-use crate::output;
+use crate::output::{self, yes_or_no};
 
 pub fn run(Query { paths, json, connection }: Query) -> anyhow::Result<()> {
     let (connected, id) = Subsystem::locate(&paths, &connection.one_shot_options()?)?;
@@ -43,9 +43,9 @@ pub fn run(Query { paths, json, connection }: Query) -> anyhow::Result<()> {
         }));
     }
     let size = |bytes: u32| Some(Size(bytes.into()).to_string());
-    let yes = |yes| Some(String::from(if yes { "yes" } else { "no" }));
-    let most_compared = namespace.max_compare_and_write_bytes;
-    let facts = [
+    let yes = |yes| Some(yes_or_no(yes));
+    let max_compared = namespace.max_compare_and_write_bytes;
+    let fields = [
         ("NQN", Some(subsystem.nqn.to_string())),
         ("NSID", Some(id.to_string())),
         ("Size", Some(format!("{} ({} bytes)", Size(namespace.size_bytes), namespace.size_bytes))),
@@ -56,7 +56,7 @@ pub fn run(Query { paths, json, connection }: Query) -> anyhow::Result<()> {
         ("Volatile cache", yes(namespace.write_cache)),
         ("Discard", yes(namespace.can_discard)),
         ("Write zeroes", yes(namespace.can_write_zeroes)),
-        ("Compare and write", if most_compared > 0 { size(most_compared) } else { yes(false) }),
+        ("Compare and write", if max_compared > 0 { size(max_compared) } else { yes(false) }),
         ("Copy", yes(namespace.can_copy)),
         ("Verify", yes(namespace.can_verify)),
         ("Reservations", yes(namespace.can_reserve)),
@@ -68,7 +68,7 @@ pub fn run(Query { paths, json, connection }: Query) -> anyhow::Result<()> {
         ("Firmware", Some(subsystem.firmware)),
     ];
     let paths = paths.iter().map(|path| ("Path", Some(path.to_string())));
-    output::table(facts.into_iter().chain(paths).filter_map(|(name, it)| Some([name.into(), it?])))
+    output::table(fields.into_iter().chain(paths).filter_map(|(name, it)| Some([name.into(), it?])))
 }
 
 fn hex<const N: usize>(bytes: [u8; N]) -> String {

@@ -1,9 +1,12 @@
 //! `farblock list`.
 
+use farblock_ublk::{self as ublk, Control, Registry};
 use serde_json::json;
 
-use crate::attachment::{Peer, Report};
-use crate::{devices, mount_table, output};
+use crate::attach::mount_table;
+use crate::attach::report::{Report, SubsystemReport};
+use crate::attach::socket::{self, Peer};
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,17 +19,10 @@ pub fn run(Arguments { json }: Arguments) -> anyhow::Result<()> {
     let mut reports = Vec::from_iter(Peer::all()?.into_iter().map(|peer| peer.report));
     for entry in mount_table::entries()? {
         if !reports.iter().any(|report| report.device == entry.device) {
-            reports.push(Report {
-                kind: "mount".into(),
-                path: entry.folder.to_string_lossy().into(),
-                device: entry.device,
-                pid: None,
-                state: "no-answer".into(),
-                subsystems: Vec::new(),
-            });
+            reports.push(Report::of_mount(entry, "no-answer", Vec::new()));
         }
     }
-    match devices::silent(&reports) {
+    match unanswered_devices(&reports) {
         Ok(silent) => reports.extend(silent),
         Err(error) => tracing::warn!("{error:#}"),
     }
@@ -40,6 +36,23 @@ pub fn run(Arguments { json }: Arguments) -> anyhow::Result<()> {
         );
     }
     output::table(reports.iter().flat_map(lines).map(|line| [line]))
+}
+
+/// Reports the registered devices whose processes are not among those that `answered`.
+fn unanswered_devices(answered: &[Report]) -> anyhow::Result<Vec<Report>> {
+    let Ok(control) = Control::open() else { return Ok(Vec::new()) };
+    let registry = Registry::within(&socket::private_runtime_folder()?);
+    let mut reports = Vec::new();
+    for record in registry.records()? {
+        let Some(number) = record.disk(&control)? else { continue };
+        if !answered.iter().any(|report| report.path == ublk::disk_path(number)) {
+            let state = if registry.take(&record)?.is_some() { "dead" } else { "no-answer" };
+            let (nqn, nsid) = record.name();
+            let subsystem = SubsystemReport::new(nqn, vec![nsid], Vec::new());
+            reports.push(Report::of_device(number, state, vec![subsystem]));
+        }
+    }
+    Ok(reports)
 }
 
 fn lines(Report { kind, path, pid, state, subsystems, .. }: &Report) -> Vec<String> {

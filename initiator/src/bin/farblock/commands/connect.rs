@@ -2,22 +2,26 @@
 
 use std::io::{self, Write};
 use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{process, thread};
 
 use anyhow::{bail, ensure};
 use farblock::Location;
 use farblock_core::frontend::ClaimOptions;
-use farblock_ublk::{self as ublk, Control, Device, Event, Registry, Sharing, Turn, Wanted};
+use farblock_ublk::{
+    self as ublk, Control, Device, DeviceSpec, Event, LockAttempt, Registry, Sharing,
+};
 use sd_notify::NotifyState;
 
-use crate::attachment::{self, CLAIM_LOST, Report, Server, SubsystemReport};
-use crate::disk::Disk;
+use super::udev;
+use crate::attach::disk::Disk;
+use crate::attach::report::{CLAIM_LOST, Report, SubsystemReport, state_of};
+use crate::attach::socket::{self, Peer, Server};
+use crate::attach::{background, write_back};
 use crate::flags::Connection;
-use crate::{background, devices, udev, write_back};
 
-/// How long to wait for another process that has the namespace to either answer or end.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// How long to wait for another process that holds the device's lock to either answer or exit.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -62,13 +66,11 @@ struct OtherHosts {
 
 impl OtherHosts {
     fn sharing(&self) -> Sharing {
+        let options = ClaimOptions { is_exclusive: self.claim, takes_over: self.take_over };
         match self {
             Self { shared: true, .. } => Sharing::Shared,
             Self { only_writer: true, .. } => Sharing::OnlyWriter,
-            _ => Sharing::Claimed(ClaimOptions {
-                is_exclusive: self.claim,
-                takes_over: self.take_over,
-            }),
+            _ => Sharing::Claimed(options),
         }
     }
 }
@@ -76,54 +78,57 @@ impl OtherHosts {
 pub fn run(
     Arguments { paths, foreground, name, read_only, hosts, connection }: Arguments,
 ) -> anyhow::Result<()> {
-    if !foreground && !background::is_the_copy() {
+    if !foreground && !background::is_child() {
         return Control::open().and_then(|_| background::start());
     }
-    // First, since even a question to the driver starts a thread.
-    ublk::shield_from_memory_pressure();
+    // This must come before any thread starts, and even a query to the driver starts one.
+    ublk::prevent_writeback_deadlock();
     let control = Control::open()?;
-    let wanted = Wanted::locate(&paths, connection.options()?, read_only, hosts.sharing(), name)?;
-    let folder = attachment::own_folder()?;
+    let spec = DeviceSpec::locate(&paths, connection.options()?, read_only, hosts.sharing(), name)?;
+    let folder = socket::private_runtime_folder()?;
     let registry = Registry::within(&folder);
-    let limit = Instant::now() + PATIENCE;
-    let tenure = loop {
-        match wanted.turn(&registry, &control)? {
-            Turn::Granted(tenure) => break tenure,
-            Turn::Taken(Some(number)) if devices::server_of(number)?.is_some() => {
-                let path = ublk::disk_path(number);
-                ensure!(
-                    devices::server_of(number)?.is_none_or(|it| it.report.state != CLAIM_LOST),
-                    "the namespace is {path}, which has lost its claim and fails all I/O. Disconnect it, and connect again"
-                );
-                tracing::info!("{path} is connected already, and keeps its paths and options");
-                return Ok(writeln!(io::stdout(), "{path}")?);
-            }
-            Turn::Taken(_) => ensure!(
-                Instant::now() < limit,
-                "another process has this namespace, and does not answer. Let it go on or kill \
-                 it, and connect again"
-            ),
+    let deadline = Instant::now() + LOCK_TIMEOUT;
+    let device_lock = loop {
+        let path = match spec.try_lock(&registry, &control)? {
+            LockAttempt::Acquired(device_lock) => break device_lock,
+            LockAttempt::Held(number) => number.map(ublk::disk_path),
+        };
+        if let Some(path) = path
+            && let Some(peer) = Peer::serving(&path)?
+        {
+            ensure!(
+                peer.report.state != CLAIM_LOST,
+                "the namespace is {path}, which has lost its claim and fails all I/O. \
+                 Disconnect it, and connect again"
+            );
+            tracing::info!("{path} is connected already, and keeps its paths and options");
+            return Ok(writeln!(io::stdout(), "{path}")?);
         }
+        ensure!(
+            Instant::now() < deadline,
+            "another process has this namespace, and does not answer. Let it go on or kill \
+             it, and connect again"
+        );
         thread::sleep(Duration::from_millis(50));
     };
     let server = Server::bind()?;
-    let device = Arc::new(Device::prepare(control, tenure, &wanted, &folder)?);
+    let device = Arc::new(Device::prepare(control, device_lock, &spec, &folder)?);
     let outcome = serve(&device, &server, foreground);
     server.finish(&outcome);
     outcome
 }
 
-/// An error before the end leaves the device to be recovered.
+/// Serves until told to stop, and removes the device. An earlier error leaves it for recovery.
 fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> anyhow::Result<()> {
-    let (events, happened) = mpsc::channel();
+    let (events, received) = mpsc::channel();
     let stop = || {
         let events = events.clone();
         move || _ = events.send(Event::Stop)
     };
     background::on_signals(stop())?;
     device.start(&events)?;
-    let described = device.clone();
-    server.serve(move || report(&described), stop())?;
+    let reported = device.clone();
+    server.serve(move || report(&reported), stop())?;
 
     let announce = || match foreground {
         true => {
@@ -136,12 +141,12 @@ fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> anyhow::Res
     if let Err(error) = announce() {
         tracing::warn!("{} is served, but that could not be reported: {error:#}", device.path());
     }
-    while happened.recv() == Ok(Event::Changed) {
+    while received.recv() == Ok(Event::Changed) {
         device.follow();
     }
 
     let user = Disk::new(device.number()).user();
-    let unwritten = user.as_ref().filter(|_| !write_back::attempt(device));
+    let unwritten = user.as_ref().filter(|_| !write_back::run_helper(device));
     let lost = unwritten.map(|user| {
         format!("{} {user}, and what was not yet written to it is lost", device.path())
     });
@@ -160,13 +165,9 @@ fn report(device: &Device) -> Report {
     let paths = subsystem.paths();
     let state = match subsystem.namespace(nsid) {
         Ok(_) if device.has_lost_claim() => CLAIM_LOST,
-        Ok(_) => attachment::state_of([&paths[..]].into_iter()),
+        Ok(_) => state_of([&paths[..]].into_iter()),
         Err(_) => "missing",
     };
-    let served = SubsystemReport {
-        nqn: subsystem.info().nqn.to_string(),
-        namespaces: vec![nsid],
-        paths: paths.into_iter().map(Into::into).collect(),
-    };
-    devices::report(device.number(), Some(process::id()), state, served)
+    let subsystem = SubsystemReport::new(subsystem.info().nqn, vec![nsid], paths);
+    Report::of_device(device.number(), state, vec![subsystem])
 }

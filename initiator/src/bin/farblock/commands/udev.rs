@@ -1,28 +1,23 @@
-//! What the udev rules ask about a block device, to give it names that last.
+//! `farblock udev`, a hidden command through which the udev rules get a device's stable names.
 
 use std::io::{self, Write};
 
 use anyhow::Context;
 use farblock_ublk::{self as ublk, Control, Registry};
 
-use crate::attachment;
+use crate::attach::socket;
 
 const MAX_NAME_BYTES: usize = 64;
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    number: u32,
-}
-
-/// Prints the device's properties. Nothing here opens it or waits for its process.
-pub fn run(Arguments { number }: Arguments) -> anyhow::Result<()> {
-    let registry = Registry::within(&attachment::own_folder()?);
+/// Prints the device's properties, without opening it or waiting for its serving process.
+pub fn run(number: u32) -> anyhow::Result<()> {
+    let registry = Registry::within(&socket::private_runtime_folder()?);
     let record = registry.record_of(&Control::open()?, number)?;
     let record =
         record.with_context(|| format!("{} is not a Farblock device", ublk::disk_path(number)))?;
     let mut output = io::stdout().lock();
     writeln!(output, "FARBLOCK=1")?;
-    if let Some(name) = record.device_name() {
+    if let Some(name) = &record.device_name {
         writeln!(output, "FARBLOCK_NAME={name}")?;
     }
     if let Some(uuid) = record.uuid() {
@@ -31,7 +26,7 @@ pub fn run(Arguments { number }: Arguments) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A name that udev, fstab and systemd all take as it is, and that is no partition's.
+/// Parses a name that needs no escaping in udev, fstab or systemd, and is not a partition's.
 pub fn name(text: &str) -> Result<String, String> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric());

@@ -1,8 +1,8 @@
-//! How `list` and `disconnect` reach the processes that serve mounts and devices.
+//! The Unix sockets through which `list` and `disconnect` reach serving processes.
 //!
-//! Each such process listens on its own Unix socket in the user's runtime folder. It greets a
-//! client with its [`Report`] as one line of JSON. The client may then send `"stop"` or
-//! `"watch"`. Either is acknowledged, and a last line gives the outcome when the process ends.
+//! Each serving process listens on its own socket in the user's runtime folder. It first sends a
+//! client its [`Report`], as one line of JSON. The client may then send `"stop"` or `"watch"`.
+//! Either is acknowledged, and a last line gives the outcome when the process exits.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -11,72 +11,17 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
-use std::{fmt, process, thread};
+use std::{process, thread};
 
 use anyhow::{Context, anyhow, ensure};
-use farblock::{PathInfo, PathState, Uuid};
+use farblock::Uuid;
 use farblock_core::frontend::runtime_folder;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-/// How long either end waits for a line that should come at once.
-const PATIENCE: Duration = Duration::from_secs(5);
+use super::report::Report;
 
-/// What a process serves.
-#[derive(Serialize, Deserialize)]
-pub struct Report {
-    /// `mount` or `device`.
-    pub kind: String,
-    pub path: String,
-    /// The `MAJOR:MINOR` of the mount or device.
-    pub device: String,
-    pub pid: Option<u32>,
-    pub state: String,
-    pub subsystems: Vec<SubsystemReport>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct SubsystemReport {
-    pub nqn: String,
-    pub namespaces: Vec<u32>,
-    pub paths: Vec<PathReport>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct PathReport {
-    pub address: String,
-    pub state: String,
-    pub error: Option<String>,
-}
-
-impl From<PathInfo> for PathReport {
-    fn from(PathInfo { address, state, error, .. }: PathInfo) -> Self {
-        Self { address: address.to_string(), state: state.to_string(), error }
-    }
-}
-
-impl fmt::Display for PathReport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.address, self.state)?;
-        self.error.iter().try_for_each(|error| write!(f, " ({error})"))
-    }
-}
-
-/// The state of an attachment whose I/O fails, since it has lost its claim.
-pub const CLAIM_LOST: &str = "claim-lost";
-
-/// One word for an attachment, from the paths of each of its subsystems.
-pub fn state_of<'a>(subsystems: impl Iterator<Item = &'a [PathInfo]> + Clone) -> &'static str {
-    let works = |path: &PathInfo| matches!(path.state, PathState::Live | PathState::Standby);
-    // A healthy pair has one path that is inaccessible.
-    let is_connected = |path: &PathInfo| works(path) || path.state == PathState::Inaccessible;
-    if !subsystems.clone().all(|paths| paths.iter().any(works)) {
-        "connecting"
-    } else if subsystems.flatten().all(is_connected) {
-        "live"
-    } else {
-        "degraded"
-    }
-}
+/// How long either end waits for a line that the other sends at once.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Refuses a folder in which another user could plant or replace a socket.
 fn check(folder: &Path) -> anyhow::Result<()> {
@@ -91,15 +36,15 @@ fn unusable(folder: &Path) -> String {
     format!("cannot keep sockets in {folder}. Set FARBLOCK_RUNTIME_DIR to a short path of your own")
 }
 
-/// The runtime folder, made if need be.
-pub fn own_folder() -> anyhow::Result<PathBuf> {
+/// Creates the runtime folder if it is missing, and checks that it is private.
+pub fn private_runtime_folder() -> anyhow::Result<PathBuf> {
     let folder = runtime_folder();
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
     made.map_err(Into::into).and_then(|()| check(&folder)).with_context(|| unusable(&folder))?;
     Ok(folder)
 }
 
-/// The serving process's end. Its socket is removed on drop.
+/// The serving process's listener. Its socket file is removed on drop.
 pub struct Server {
     listener: UnixListener,
     path: PathBuf,
@@ -108,14 +53,14 @@ pub struct Server {
 
 impl Server {
     pub fn bind() -> anyhow::Result<Self> {
-        let folder = own_folder()?;
+        let folder = private_runtime_folder()?;
         // Process IDs repeat across containers.
         let name = format!("{}-{:08x}", process::id(), Uuid::new_v4().as_fields().0);
-        let (draft, path) = (folder.join(&name), folder.join(name + ".sock"));
+        let (temporary, path) = (folder.join(&name), folder.join(name + ".sock"));
         let bind = || {
-            // It gets its name once it listens, or a client might remove it as stale.
-            let listener = UnixListener::bind(&draft)?;
-            fs::rename(&draft, &path)?;
+            // The socket gets its name once it listens, or a client might remove it as stale.
+            let listener = UnixListener::bind(&temporary)?;
+            fs::rename(&temporary, &path)?;
             anyhow::Ok(listener)
         };
         let listener = bind().with_context(|| unusable(&folder))?;
@@ -135,9 +80,9 @@ impl Server {
     ) -> io::Result<()> {
         let (listener, watchers) = (self.listener.try_clone()?, self.watchers.clone());
         let answer = move |mut client: UnixStream| -> anyhow::Result<()> {
-            client.set_read_timeout(Some(PATIENCE))?;
-            client.set_write_timeout(Some(PATIENCE))?;
-            send(&mut client, &report())?;
+            client.set_read_timeout(Some(REPLY_TIMEOUT))?;
+            client.set_write_timeout(Some(REPLY_TIMEOUT))?;
+            send(&mut client, &Report { pid: Some(process::id()), ..report() })?;
             let request: String = receive(&mut BufReader::new(&client))?;
             let mut watchers = watchers.lock().unwrap_or_else(PoisonError::into_inner);
             send(&mut client, &"ok")?;
@@ -158,7 +103,7 @@ impl Server {
         thread::Builder::new().name("farblock-socket".into()).spawn(accept).map(drop)
     }
 
-    /// Tells the clients that wait how the process has ended.
+    /// Sends the process's outcome to the clients that are waiting for it.
     pub fn finish(self, outcome: &anyhow::Result<()>) {
         if outcome.is_ok() {
             _ = fs::remove_file(self.log_path());
@@ -178,17 +123,17 @@ impl Drop for Server {
     }
 }
 
-/// A serving process that has answered.
+/// A serving process, as its clients see it.
 pub struct Peer {
     pub report: Report,
     socket: PathBuf,
 }
 
-/// A serving process that will say how it ends.
+/// A connection on which a serving process will report how it exits.
 pub struct Watch(BufReader<UnixStream>);
 
 impl Peer {
-    /// Every process of this user that answers. The sockets of dead ones are removed.
+    /// Every serving process of this user that answers. The sockets of dead ones are removed.
     pub fn all() -> anyhow::Result<Vec<Self>> {
         let folder = runtime_folder();
         if !folder.exists() {
@@ -198,21 +143,26 @@ impl Peer {
         let paths = entries.with_context(|| unusable(&folder))?.flatten().map(|entry| entry.path());
         let sockets = paths.filter(|path| path.extension().is_some_and(|end| end == "sock"));
         Ok(sockets
-            .filter_map(|socket| Some(Self { report: greet(&socket).ok()?.1, socket }))
+            .filter_map(|socket| Some(Self { report: connect(&socket).ok()?.1, socket }))
             .collect())
     }
 
+    /// The process that serves the block device at `path`, if it answers.
+    pub fn serving(path: &str) -> anyhow::Result<Option<Self>> {
+        Ok(Self::all()?.into_iter().find(|peer| peer.report.path == path))
+    }
+
     pub fn watch(&self) -> anyhow::Result<Watch> {
-        self.ask("watch")
+        self.request("watch")
     }
 
-    /// Tells the process to end, whatever is in use.
+    /// Tells the process to exit, even if its mount or device is in use.
     pub fn stop(&self) -> anyhow::Result<Watch> {
-        self.ask("stop")
+        self.request("stop")
     }
 
-    fn ask(&self, request: &str) -> anyhow::Result<Watch> {
-        let (mut stream, _) = greet(&self.socket)?;
+    fn request(&self, request: &str) -> anyhow::Result<Watch> {
+        let (mut stream, _) = connect(&self.socket)?;
         send(stream.get_mut(), &request)?;
         receive::<String>(&mut stream)?;
         Ok(Watch(stream))
@@ -220,9 +170,9 @@ impl Peer {
 }
 
 impl Watch {
-    /// Waits for the process to end, and gives its outcome. `None` if it did not say.
-    pub fn outcome(mut self, limit: Duration) -> Option<anyhow::Result<()>> {
-        self.0.get_ref().set_read_timeout(Some(limit)).ok()?;
+    /// Waits for the process to exit, and returns its outcome. `None` if it reported none.
+    pub fn outcome(mut self, timeout: Duration) -> Option<anyhow::Result<()>> {
+        self.0.get_ref().set_read_timeout(Some(timeout)).ok()?;
         let failure: Option<String> = receive(&mut self.0).ok()?;
         // The socket closes as the process exits.
         _ = self.0.read(&mut [0]);
@@ -230,13 +180,13 @@ impl Watch {
     }
 }
 
-fn greet(socket: &Path) -> anyhow::Result<(BufReader<UnixStream>, Report)> {
+fn connect(socket: &Path) -> anyhow::Result<(BufReader<UnixStream>, Report)> {
     let stream = UnixStream::connect(socket).inspect_err(|error| {
         if error.kind() == ErrorKind::ConnectionRefused {
             _ = fs::remove_file(socket);
         }
     })?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
     let mut stream = BufReader::new(stream);
     let report = receive(&mut stream)?;
     Ok((stream, report))

@@ -1,4 +1,4 @@
-//! Saving what the kernel has cached for a device that must go while it is in use.
+//! Writes back the page cache of a device that must be removed while it is in use.
 //!
 //! A helper process does the waiting, because the serving one must never wait for its own device.
 
@@ -9,22 +9,20 @@ use std::time::{Duration, Instant};
 
 use farblock_ublk::Device;
 
-use crate::disk::Disk;
+use super::disk::Disk;
 
-/// How long the helper gets.
-pub const LIMIT: Duration = Duration::from_secs(30);
+/// How long the helper may take.
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    number: u32,
-}
-
-/// Runs the helper, for as long as a path works. Removing the device ends one that is left waiting.
-pub fn attempt(device: &Device) -> bool {
+/// Runs the helper for as long as the target is reachable, and returns whether it succeeded.
+/// Removing the device ends a helper that is still blocked.
+pub fn run_helper(device: &Device) -> bool {
     let mut command = Command::new("/proc/self/exe");
     command.args(["write-back", &device.number().to_string()]).stdout(Stdio::null());
-    let (Ok(mut helper), limit) = (command.spawn(), Instant::now() + LIMIT) else { return false };
-    while device.is_reachable() && Instant::now() < limit {
+    let (Ok(mut helper), deadline) = (command.spawn(), Instant::now() + TIMEOUT) else {
+        return false;
+    };
+    while device.is_reachable() && Instant::now() < deadline {
         if let Ok(Some(status)) = helper.try_wait() {
             return status.success();
         }
@@ -34,11 +32,11 @@ pub fn attempt(device: &Device) -> bool {
     false
 }
 
-/// The helper.
-pub fn run(Arguments { number }: Arguments) -> anyhow::Result<()> {
+/// The helper: the hidden command `farblock write-back`.
+pub fn run(number: u32) -> anyhow::Result<()> {
     let disk = Disk::new(number);
     let file_systems = disk.mounts().into_iter().map(|it| Ok(rustix::fs::syncfs(File::open(it)?)?));
     let nodes = disk.nodes().into_iter().map(|node| File::open(node)?.sync_all());
-    // One failure does not excuse the rest.
+    // Every one is synced, even after a failure.
     Ok(file_systems.chain(nodes).fold(Ok(()), Result::and)?)
 }

@@ -1,4 +1,4 @@
-//! What there is to know of this machine and this process.
+//! Gathers information about this machine and this process.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
@@ -10,46 +10,47 @@ use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, cores, memlock, surv
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::sysfs::{Hardware, children, text};
+use super::hardware::Hardware;
+use crate::sysfs::{children, text};
 
 #[derive(Debug, Default)]
-pub struct Facts {
+pub struct System {
     pub release: String,
-    pub family: Option<Family>,
-    /// The modules that the kernel has or can load. `None` if its lists are out of sight.
+    pub distribution: Option<Distribution>,
+    /// The modules that the kernel has or can load. `None` if its module lists cannot be read.
     pub modules: Option<BTreeSet<String>>,
     pub is_root: bool,
-    /// Whether it has CAP_SYS_ADMIN.
+    /// Whether the process has CAP_SYS_ADMIN.
     pub is_admin: bool,
     pub has_seccomp_filter: bool,
-    /// The cores that it may run on.
+    /// The cores that the process may run on.
     pub cores: BTreeSet<usize>,
     pub memlock_bytes: Option<u64>,
-    /// Why there can be no ring.
+    /// The error from creating an io_uring, if that fails.
     pub ring_error: Option<io::Error>,
     /// The sysctl `kernel.io_uring_disabled`.
     pub ring_disabled: u8,
-    pub fuse: Node,
+    pub fuse: DeviceFile,
     pub has_fusermount: bool,
-    pub ublk: Node,
+    pub ublk: DeviceFile,
     /// The devices that rdma-core can drive, and whether each opens. `None` without the libraries.
     pub verbs: Option<BTreeMap<String, io::Result<()>>>,
-    pub connection_manager: Node,
-    /// The file through which each RDMA device is used.
-    pub verbs_nodes: BTreeMap<String, (String, Node)>,
+    pub connection_manager: DeviceFile,
+    /// For each RDMA device, the path and state of its uverbs device file.
+    pub verbs_files: BTreeMap<String, (String, DeviceFile)>,
     pub hardware: Hardware,
 }
 
-/// Whose package names the distribution uses.
+/// The family of the Linux distribution, which decides the names of packages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub enum Distribution {
     Debian,
     Fedora,
 }
 
 /// The state of a device file.
 #[derive(Debug, Default)]
-pub enum Node {
+pub enum DeviceFile {
     #[default]
     Opens,
     NoDriver,
@@ -71,23 +72,23 @@ pub fn reactor() -> io::Result<Reactor> {
     Reactor::new(Role::Host, size, size)
 }
 
-impl Facts {
-    /// The verbs libraries are left alone unless `with_rdma`.
+impl System {
+    /// The RDMA libraries are loaded only if `with_rdma`.
     pub fn gather(with_rdma: bool) -> Self {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
         let addresses = if_addrs::get_if_addrs().unwrap_or_default();
         let hardware = Hardware::read(Path::new("/sys"), &addresses);
-        // This comes before the device files, since it can make the kernel load their modules.
+        // This can make the kernel load modules, so it comes before opening their device files.
         let verbs = with_rdma.then(survey::devices).and_then(Result::ok);
-        let verbs_nodes = children("/sys/class/infiniband_verbs").into_iter().map(|(name, at)| {
+        let verbs_files = children("/sys/class/infiniband_verbs").into_iter().map(|(name, at)| {
             let path = format!("/dev/infiniband/{name}");
-            let node = Node::at(&path, &at);
+            let node = DeviceFile::at(&path, &at);
             (text(at.join("ibdev")), (path, node))
         });
-        let misc = |path, name| Node::at(path, &Path::new("/sys/class/misc").join(name));
+        let misc = |path, name| DeviceFile::at(path, &Path::new("/sys/class/misc").join(name));
         let search_path = env::var_os("PATH").unwrap_or_default();
         Self {
-            family: Family::of(&text("/etc/os-release")),
+            distribution: Distribution::of(&text("/etc/os-release")),
             modules: modules(&Path::new("/lib/modules").join(&release)),
             release,
             is_root: rustix::process::geteuid().is_root(),
@@ -104,13 +105,13 @@ impl Facts {
             ublk: misc(UBLK, "ublk-control"),
             verbs,
             connection_manager: misc(CONNECTION_MANAGER, "rdma_cm"),
-            verbs_nodes: verbs_nodes.collect(),
+            verbs_files: verbs_files.collect(),
             hardware,
         }
     }
 }
 
-impl Family {
+impl Distribution {
     pub fn of(os_release: &str) -> Option<Self> {
         let ids = os_release
             .lines()
@@ -123,8 +124,8 @@ impl Family {
     }
 }
 
-impl Node {
-    /// Tries the file at `path`, of the device that has the folder `in_sysfs` if it has a driver.
+impl DeviceFile {
+    /// Tries to open `path`. The device has the folder `in_sysfs` if its driver is loaded.
     fn at(path: &str, in_sysfs: &Path) -> Self {
         let Err(error) = File::options().read(true).write(true).open(path) else {
             return Self::Opens;
@@ -136,7 +137,7 @@ impl Node {
             Some((major, minor)) if error.kind() == ErrorKind::NotFound => {
                 Self::NoFile { major, minor }
             }
-            // A control group's refusal is EPERM, and no mode would help.
+            // A device cgroup refuses with EPERM, and then `chmod` would not help.
             Some(_) if Errno::from_io_error(&error) == Some(Errno::ACCESS) => Self::Denied,
             Some(_) => Self::Fails(error),
         }

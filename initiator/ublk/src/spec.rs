@@ -1,36 +1,40 @@
-//! Whether a namespace has a device already, and whether that device may be taken over.
+//! What the user has asked for, checked against the devices that already exist.
 
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-
-use super::record::{Identity, Record, Registry, Tenure};
-use super::{Control, Sharing, disk_path};
 use farblock_core::polled::Subsystem;
 use farblock_core::{Address, Location, NamespaceInfo, Nqn, Options};
 
-/// A namespace that should have a device.
-pub struct Wanted {
-    pub(super) addresses: Vec<Address>,
-    pub(super) nqn: Nqn,
-    pub(super) namespace: NamespaceInfo,
-    pub(super) identity: Identity,
-    pub(super) options: Options,
-    pub(super) read_only: bool,
-    pub(super) sharing: Sharing,
+use crate::control::{Control, disk_path};
+use crate::identity::Identity;
+use crate::record::Record;
+use crate::recovery::{cannot_recover, check_compatible};
+use crate::registry::{DeviceLock, Registry};
+use crate::sharing::Sharing;
+
+/// A namespace that should have a device, and that device's options.
+pub struct DeviceSpec {
+    pub(crate) addresses: Vec<Address>,
+    pub(crate) nqn: Nqn,
+    pub(crate) namespace: NamespaceInfo,
+    pub(crate) identity: Identity,
+    pub(crate) options: Options,
+    pub(crate) read_only: bool,
+    pub(crate) sharing: Sharing,
     device_name: Option<String>,
 }
 
-/// Who is to serve it.
-pub enum Turn {
-    /// This process.
-    Granted(Arc<Tenure>),
-    /// Another, which may be starting, serving or dying. This is its disk, if it has one.
-    Taken(Option<u32>),
+/// The result of [`DeviceSpec::try_lock`].
+pub enum LockAttempt {
+    /// This process is to serve the device.
+    Acquired(Arc<DeviceLock>),
+    /// Another process has the lock, and perhaps this disk. It may be starting, serving or dying.
+    Held(Option<u32>),
 }
 
-impl Wanted {
-    /// Asks the target what `paths` lead to. That connection carries no I/O, and ends here.
+impl DeviceSpec {
+    /// Identifies the namespace that `paths` lead to, over a connection that is then closed.
     pub fn locate(
         paths: &[Location],
         options: Options,
@@ -52,9 +56,9 @@ impl Wanted {
         })
     }
 
-    /// Finds the namespace's record, or starts one.
-    pub fn turn(&self, registry: &Registry, control: &Control) -> anyhow::Result<Turn> {
-        let _alone = registry.lock()?;
+    /// Tries to lock the namespace's record, which is created if there is none.
+    pub fn try_lock(&self, registry: &Registry, control: &Control) -> anyhow::Result<LockAttempt> {
+        let _registry_lock = registry.lock()?;
         let records = registry.records()?;
         self.check_name(&records, registry, control)?;
         if let Some(record) = records.iter().find(|it| it.identity.is_same(&self.identity)) {
@@ -69,36 +73,38 @@ impl Wanted {
                 bail!("the namespace is {path}, which {has}. Disconnect it, or drop {flag}");
             }
             return match registry.take(record)? {
-                Some(tenure) if disk.is_some() => Ok(Turn::Granted(tenure.into())),
-                Some(tenure) => self.grant_new(tenure),
-                None => Ok(Turn::Taken(disk)),
+                Some(lock) if disk.is_some() => Ok(LockAttempt::Acquired(lock.into())),
+                Some(lock) => self.prepare_new(lock),
+                None => Ok(LockAttempt::Held(disk)),
             };
         }
         for record in &records {
             let Some(abandoned) = registry.take(record)? else { continue };
             match record.disk(control)? {
-                None => abandoned.retire(control, true)?,
+                None => abandoned.remove(control, true)?,
                 Some(number) if record.identity.has_name_of(&self.identity) => {
-                    check_fit(number, record, &self.namespace)?;
-                    return Err(unfit(number, "has other identifiers now, so it is other data"));
+                    check_compatible(number, record, &self.namespace)?;
+                    let change = "has other identifiers now, so it is other data";
+                    return Err(cannot_recover(number, change));
                 }
                 Some(_) => {}
             }
         }
-        let tenure = registry.add(self.identity.clone()).context("cannot start a record")?;
-        self.grant_new(tenure)
+        let lock = registry.add(self.identity.clone()).context("cannot start a record")?;
+        self.prepare_new(lock)
     }
 
-    /// A device keeps its mode, so no flag may ask for another. Gives what it has, and that flag.
+    /// An existing device keeps its sharing mode. If a flag asks for another, returns a description
+    /// of the device's mode, and that flag.
     fn mismatch(&self, record: &Record) -> Option<(&'static str, &'static str)> {
         Some(match self.sharing {
-            Sharing::Claimed(terms) if terms.is_exclusive && !record.claimed => {
+            Sharing::Claimed(claim) if claim.is_exclusive && !record.claimed => {
                 ("has no claim", "--claim")
             }
-            Sharing::Claimed(terms) if terms.is_exclusive && record.lets_others_read => {
+            Sharing::Claimed(claim) if claim.is_exclusive && record.lets_others_read => {
                 ("other hosts may read", "--claim")
             }
-            Sharing::Claimed(terms) if terms.takes_over && !record.claimed => {
+            Sharing::Claimed(claim) if claim.takes_over && !record.claimed => {
                 ("has no claim", "--take-over")
             }
             Sharing::Shared if record.claimed => ("is claimed", "--shared"),
@@ -106,15 +112,16 @@ impl Wanted {
         })
     }
 
-    /// The name is recorded under the registry's lock, so that two devices can't both take it.
-    fn grant_new(&self, tenure: Tenure) -> anyhow::Result<Turn> {
-        tenure.update(|record| {
+    /// Prepares the record for a new device. The registry is locked meanwhile, so two devices
+    /// cannot take the same name.
+    fn prepare_new(&self, lock: DeviceLock) -> anyhow::Result<LockAttempt> {
+        lock.update(|record| {
             (record.device_name, record.caches) = (self.device_name.clone(), Vec::new())
         })?;
-        Ok(Turn::Granted(tenure.into()))
+        Ok(LockAttempt::Acquired(lock.into()))
     }
 
-    /// A device keeps its name for life, and shares it with no other.
+    /// Fails if `--name` would rename a device, or is another device's name.
     fn check_name(
         &self,
         records: &[Record],
@@ -124,7 +131,7 @@ impl Wanted {
         let Some(name) = self.device_name.as_deref() else { return Ok(()) };
         for record in records {
             let is_same = record.identity.is_same(&self.identity);
-            let (has_name, (nqn, nsid)) = (record.device_name() == Some(name), record.name());
+            let (has_name, (nqn, nsid)) = (record.device_name == self.device_name, record.name());
             match record.disk(control)?.map(disk_path) {
                 Some(path) if is_same && !has_name => bail!(
                     "the namespace is {path}, which is not named {name}. Disconnect it, or drop \
@@ -143,30 +150,4 @@ impl Wanted {
         }
         Ok(())
     }
-}
-
-/// Refuses a namespace that cannot take the I/O that the disk of `record` is holding.
-pub(super) fn check_fit(
-    number: u32,
-    record: &Record,
-    namespace: &NamespaceInfo,
-) -> anyhow::Result<()> {
-    let change = if namespace.block_size != record.block_size {
-        format!("has blocks of {} bytes now, not {}", namespace.block_size, record.block_size)
-    } else if namespace.size_bytes < record.size_bytes {
-        format!("has shrunk from {} to {} bytes", record.size_bytes, namespace.size_bytes)
-    } else if namespace.read_only && !record.read_only {
-        "is read-only now".into()
-    } else {
-        return Ok(());
-    };
-    Err(unfit(number, &change))
-}
-
-fn unfit(number: u32, change: &str) -> anyhow::Error {
-    let path = disk_path(number);
-    anyhow::anyhow!(
-        "cannot recover {path}: its namespace {change}. Export it as it was and connect again, or \
-         give up the I/O that waits with `farblock disconnect --force {path}`"
-    )
 }

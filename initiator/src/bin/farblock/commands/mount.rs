@@ -4,16 +4,17 @@ use std::io::{self, ErrorKind};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
-use std::{fs, process, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, bail, ensure};
 use farblock::Location;
-use farblock_fuse::{Leftovers, Mount, Reach, Settings};
+use farblock_fuse::{Mount, Scope, Settings, ShutdownFailures};
 
-use crate::attachment::{self, Report, Server, SubsystemReport};
-use crate::flags::Connection;
-use crate::mount_table::{self, Entry};
-use crate::{WrongCall, background};
+use crate::attach::background;
+use crate::attach::mount_table::{self, Entry};
+use crate::attach::report::{CLAIM_LOST, Report, SubsystemReport, state_of};
+use crate::attach::socket::{self, Server};
+use crate::flags::{Connection, UsageError};
 
 #[derive(clap::Args)]
 #[command(override_usage = "farblock mount [OPTIONS] <NAMESPACE>... <DIR>")]
@@ -57,26 +58,26 @@ pub struct Arguments {
     connection: Connection,
 }
 
-/// Why serving ends: `Ok` on request or by an unmount, else FUSE's error.
+/// Why serving has ended: `Ok` for a stop request or an unmount, or else FUSE's error.
 type End = io::Result<()>;
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let (locations, folder) = split(&arguments.operands)?;
-    if arguments.background && !background::is_the_copy() {
+    if arguments.background && !background::is_child() {
         return background::start();
     }
     let folder = mount_point(folder)?;
     // A loop device's writeback waits for these threads, so they must not wait for writeback when
-    // memory is short. Only root may ask, and only root can make a loop device.
+    // memory is short. This needs root, but so does making a loop device.
     _ = rustix::process::configure_io_flusher_behavior(true);
-    // A referral must not make the same command shut other hosts out of the whole cluster.
-    let reach = if arguments.claim { Reach::Given } else { Reach::Cluster };
+    // With --claim, following referrals would lock other hosts out of the whole cluster.
+    let scope = if arguments.claim { Scope::Target } else { Scope::Cluster };
     let options = arguments.connection.options()?.only_writer(arguments.only_writer);
-    let mount = Mount::connect(&locations, &options, reach)?;
+    let mount = Mount::connect(&locations, &options, scope)?;
     let server = Server::bind()?;
 
     let served = serve(&arguments, &folder, &mount, &server);
-    let Leftovers { unflushed, unreleased } = mount.finish();
+    let ShutdownFailures { unflushed, unreleased } = mount.shut_down();
     if served.is_err() || !unflushed.is_empty() {
         unreleased.iter().for_each(|advice| tracing::warn!("{advice}"));
     }
@@ -101,7 +102,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     outcome
 }
 
-/// Mounts, waits for the end, and leaves the folder unmounted.
+/// Mounts, serves until told to stop, and unmounts.
 fn serve(
     arguments: &Arguments,
     folder: &Path,
@@ -118,7 +119,7 @@ fn serve(
     };
     let (end, ended) = mpsc::channel::<End>();
     if arguments.claim {
-        mount.claim(&attachment::own_folder()?)?;
+        mount.claim(&socket::private_runtime_folder()?)?;
     }
     let signalled = end.clone();
     background::on_signals(move || _ = signalled.send(Ok(())))?;
@@ -129,7 +130,7 @@ fn serve(
         .map_err(|error| explain(folder, &error))?;
     let entry = mount_table::find(folder)?.context("the folder was unmounted at once")?;
 
-    let attend = || {
+    let wait_for_stop = || {
         let (described, mounted) = (mount.clone(), entry.clone());
         server.serve(move || report(&described, &mounted), move || _ = end.send(Ok(())))?;
         match &mount.names()[..] {
@@ -143,19 +144,19 @@ fn serve(
         }
         ended.recv()?.context("the kernel's FUSE connection failed. Mount again")
     };
-    attend().and(entry.detach())
+    wait_for_stop().and(entry.detach())
 }
 
-fn split(operands: &[PathBuf]) -> Result<(Vec<Location>, &Path), WrongCall> {
+fn split(operands: &[PathBuf]) -> Result<(Vec<Location>, &Path), UsageError> {
     let parse = |operand: &PathBuf| operand.to_string_lossy().parse::<Location>();
     match operands {
         [.., last] if parse(last).is_ok() => {
-            Err(WrongCall("the folder is missing. Give it after the namespaces".into()))
+            Err(UsageError("the folder is missing. Give it after the namespaces".into()))
         }
-        [] | [_] => Err(WrongCall("give one or more namespaces, and then the folder".into())),
+        [] | [_] => Err(UsageError("give one or more namespaces, and then the folder".into())),
         [locations @ .., folder] => {
             let locations = locations.iter().map(parse).collect::<Result<_, _>>();
-            Ok((locations.map_err(|error| WrongCall(error.to_string()))?, folder))
+            Ok((locations.map_err(|error| UsageError(error.to_string()))?, folder))
         }
     }
 }
@@ -195,21 +196,12 @@ fn explain(folder: &Path, error: &io::Error) -> anyhow::Error {
 fn report(mount: &Mount, entry: &Entry) -> Report {
     let subsystems = mount.subsystems();
     let state = match mount.has_lost_claim() {
-        true => attachment::CLAIM_LOST,
-        false => attachment::state_of(subsystems.iter().map(|served| &served.paths[..])),
+        true => CLAIM_LOST,
+        false => state_of(subsystems.iter().map(|served| &served.paths[..])),
     };
-    Report {
-        kind: "mount".into(),
-        path: entry.folder.to_string_lossy().into(),
-        device: entry.device.clone(),
-        pid: Some(process::id()),
-        state: state.into(),
-        subsystems: Vec::from_iter(subsystems.into_iter().map(|served| SubsystemReport {
-            nqn: served.nqn.to_string(),
-            namespaces: served.namespaces,
-            paths: served.paths.into_iter().map(Into::into).collect(),
-        })),
-    }
+    let subsystems =
+        subsystems.into_iter().map(|it| SubsystemReport::new(it.nqn, it.namespaces, it.paths));
+    Report::of_mount(entry.clone(), state, subsystems.collect())
 }
 
 fn mode(text: &str) -> Result<u16, &'static str> {

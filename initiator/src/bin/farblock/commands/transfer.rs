@@ -1,4 +1,4 @@
-//! What `read` and `write` share: requests kept in flight, in order, and a progress bar.
+//! Shared by `read` and `write`: an ordered pipeline of requests, and a progress bar.
 
 use std::collections::VecDeque;
 use std::future;
@@ -10,7 +10,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 const CHUNK_BYTES: u64 = 1 << 20;
 const CHUNKS_IN_FLIGHT: usize = 16;
 
-/// The length of the chunk at `offset`. Chunks meet between blocks, so none waits for another.
+/// The length of the chunk at `offset`. Chunks end on block boundaries, so no two share a block and
+/// wait for each other.
 pub fn chunk_at(offset: u64) -> u64 {
     CHUNK_BYTES - offset % CHUNK_BYTES
 }
@@ -23,7 +24,7 @@ impl<'a, T: 'a> Pipeline<'a, T> {
         Self(VecDeque::new())
     }
 
-    /// Starts `request`. If the pipeline is then full, waits for the oldest and gives its outcome.
+    /// Starts `request`. If that fills the pipeline, waits for the oldest and returns its outcome.
     pub fn push(&mut self, request: impl Future<Output = T> + 'a) -> Option<T> {
         let mut request = Box::pin(request);
         match request.as_mut().poll(&mut Context::from_waker(Waker::noop())) {

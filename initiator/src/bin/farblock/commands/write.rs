@@ -11,9 +11,8 @@ use farblock::{Error, Location, Namespace, blocking};
 use farblock_fabric::Size;
 use futures_lite::future::block_on;
 
-use crate::WrongCall;
-use crate::flags::{Connected, Connection};
-use crate::transfer::{self, Pipeline};
+use super::transfer::{self, Pipeline};
+use crate::flags::{Connected, Connection, UsageError};
 
 const INPUT: &str = "cannot read standard input";
 
@@ -38,10 +37,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned().context(INPUT)?);
     ensure!(
         !input.is_terminal(),
-        WrongCall("what you type would overwrite the drive. Use `< FILE` or a pipe".into())
+        UsageError("what you type would overwrite the drive. Use `< FILE` or a pipe".into())
     );
     let length = length_of(&mut input).context(INPUT)?;
-    let (connected, takes_any_range) = connect(&arguments)?;
+    let (connected, allows_partial_blocks) = connect(&arguments)?;
     let (namespace, info) = (&connected.0, connected.0.info()?);
     let size = info.size_bytes;
     ensure!(!info.read_only, Error::ReadOnly);
@@ -66,11 +65,11 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
              host writes to the namespace, add --only-writer"
         )
     };
-    let is_refused = |bytes: u64| !takes_any_range && !bytes.is_multiple_of(block);
+    let is_refused = |bytes: u64| !allows_partial_blocks && !bytes.is_multiple_of(block);
     ensure!(!is_refused(start) && !length.is_some_and(is_refused), partial("Nothing was written"));
 
     let bar = transfer::progress(length);
-    let settle = |(offset, length, outcome): (u64, u64, Result<(), Error>)| {
+    let finish_write = |(offset, length, outcome): (u64, u64, Result<(), Error>)| {
         bar.inc(length);
         outcome.with_context(|| format!("the write failed at or after offset {offset}"))
     };
@@ -78,10 +77,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let mut is_cut = false;
     let overflows = loop {
         let (chunk, room) = (transfer::chunk_at(offset), size - offset);
-        // With the last chunk, one more byte tells whether the input goes on.
-        let wanted = if room <= chunk { room + 1 } else { chunk };
-        let mut data = Vec::with_capacity(wanted as usize);
-        let read = match (&input).take(wanted).read_to_end(&mut data) {
+        // For the last chunk, one extra byte shows whether the input is too long.
+        let limit = if room <= chunk { room + 1 } else { chunk };
+        let mut data = Vec::with_capacity(limit as usize);
+        let read = match (&input).take(limit).read_to_end(&mut data) {
             Ok(read) => read as u64,
             Err(error) => break Err(error),
         };
@@ -92,13 +91,13 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         }
         data.truncate(length as usize);
         let write = async move { (offset, length, namespace.write_at(offset, data).await) };
-        writes.push(write).map_or(Ok(()), settle)?;
+        writes.push(write).map_or(Ok(()), finish_write)?;
         offset += length;
-        if read < wanted || read > room {
+        if read < limit || read > room {
             break Ok(read > room);
         }
     };
-    writes.try_for_each(settle)?;
+    writes.try_for_each(finish_write)?;
     block_on(namespace.flush()).context("the data was sent, but may not be durable")?;
 
     let written = offset - start;
@@ -110,7 +109,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Connects, and says whether part of a block may be written.
+/// Connects, and returns whether writing part of a block is safe.
 fn connect(arguments: &Arguments) -> Result<(Connected, bool), Error> {
     let options = arguments.connection.one_shot_options()?;
     let connect = |only_writer| {
@@ -128,7 +127,7 @@ fn connect(arguments: &Arguments) -> Result<(Connected, bool), Error> {
     }
 }
 
-/// Whether this host has a reservation that lets no other write.
+/// Whether this host holds a reservation that keeps all others from writing.
 fn is_claimed(namespace: &Namespace) -> Result<bool, Error> {
     let report = block_on(namespace.reservations())?;
     Ok(matches!(report.kind, Some(Kind::WriteExclusive | Kind::ExclusiveAccess))
@@ -138,7 +137,7 @@ fn is_claimed(namespace: &Namespace) -> Result<bool, Error> {
 /// How much is left of `input`, if that can be known without reading it.
 fn length_of(input: &mut File) -> io::Result<Option<u64>> {
     let metadata = input.metadata()?;
-    // Files under /proc claim to be empty.
+    // Files under /proc report a size of 0.
     if !(metadata.is_file() && metadata.len() > 0 || metadata.file_type().is_block_device()) {
         return Ok(None);
     }

@@ -1,32 +1,34 @@
-//! What the kernel shows of a block device. Nothing here opens it, since its server may be dead.
+//! Inspects a block device through sysfs and /proc. Nothing here opens it, since its serving
+//! process may be dead.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process;
 
 use rustix::process::Pid;
 
-use crate::mount_table;
+use super::mount_table;
+use crate::sysfs::{children, text};
 
 /// A ublk disk with its partitions.
 pub struct Disk {
-    /// Their folders in sysfs. The whole disk comes first.
+    /// The sysfs folders of the whole disk, and then of its partitions.
     parts: Vec<PathBuf>,
 }
 
 impl Disk {
     pub fn new(number: u32) -> Self {
         let whole = PathBuf::from(format!("/sys/block/ublkb{number}"));
-        let partitions = children(&whole).filter(|child| child.join("partition").exists());
+        let partitions =
+            children(&whole).into_values().filter(|child| child.join("partition").exists());
         Self { parts: [whole.clone()].into_iter().chain(partitions).collect() }
     }
 
     /// The whole disk's `MAJOR:MINOR`.
     pub fn device(&self) -> String {
-        attribute(&self.parts[0].join("dev"))
+        text(self.parts[0].join("dev"))
     }
 
-    /// The files in `/dev`.
+    /// The device files of the disk and its partitions.
     pub fn nodes(&self) -> Vec<PathBuf> {
         self.parts
             .iter()
@@ -45,24 +47,25 @@ impl Disk {
     }
 
     fn table(&self) -> Vec<(PathBuf, bool)> {
-        let devices = Vec::from_iter(self.parts.iter().map(|part| attribute(&part.join("dev"))));
+        let devices = Vec::from_iter(self.parts.iter().map(|part| text(part.join("dev"))));
         mount_table::folders(&devices, &self.nodes())
     }
 
-    /// One thing that uses it, as in "is mounted at /data".
+    /// Describes one user of the disk, as in "is mounted at /data".
     pub fn user(&self) -> Option<String> {
         let nodes = self.nodes();
         let is_ours = |path: &str| nodes.iter().any(|node| node == Path::new(path));
-        let name = |path: PathBuf| path.file_name().unwrap_or_default().display().to_string();
+
         let mounted = || Some(format!("is mounted at {}", self.mounts().first()?.display()));
         let stacked = || {
-            let holders = self.parts.iter().flat_map(|part| children(&part.join("holders")));
-            let loops = children(Path::new("/sys/block"))
-                .filter(|disk| is_ours(&attribute(&disk.join("loop/backing_file"))));
-            Some(format!("is in use by {}", name(holders.chain(loops).next()?)))
+            let holders = self.parts.iter().flat_map(|part| children(part.join("holders")));
+            let loops = children("/sys/block")
+                .into_iter()
+                .filter(|(_, disk)| is_ours(&text(disk.join("loop/backing_file"))));
+            Some(format!("is in use by {}", holders.chain(loops).next()?.0))
         };
         let swapping = || {
-            let swaps = attribute(Path::new("/proc/swaps"));
+            let swaps = text("/proc/swaps");
             swaps.split_whitespace().any(is_ours).then(|| "is in use as swap".into())
         };
         let open = || Some(format!("is open in process {}", opener(&nodes)?.as_raw_nonzero()));
@@ -70,25 +73,12 @@ impl Disk {
     }
 }
 
-/// Another process that has one of these files open. Links are read but never followed, since
-/// that could hang on somebody's dead mount.
+/// Finds another process that has one of these files open. Links are read but never followed, since
+/// following one into a dead mount could hang.
 pub fn opener(files: &[PathBuf]) -> Option<Pid> {
-    children(Path::new("/proc")).find_map(|folder| {
-        let pid = folder
-            .file_name()?
-            .to_str()?
-            .parse::<u32>()
-            .ok()
-            .filter(|&pid| pid != process::id())?;
-        let mut open = children(&folder.join("fd")).filter_map(|link| link.read_link().ok());
+    children("/proc").into_iter().find_map(|(name, folder)| {
+        let pid = name.parse::<u32>().ok().filter(|&pid| pid != process::id())?;
+        let mut open = children(folder.join("fd")).into_values().flat_map(|link| link.read_link());
         open.any(|file| files.contains(&file)).then(|| Pid::from_raw(pid as i32))?
     })
-}
-
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-fn attribute(path: &Path) -> String {
-    fs::read_to_string(path).unwrap_or_default().trim().into()
 }

@@ -1,0 +1,138 @@
+//! One namespace as a file.
+
+use std::collections::BTreeSet;
+use std::mem::{self, Discriminant};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use farblock_core::frontend::{self, Reply, Request, lock};
+use farblock_core::{Error, Namespace, Status};
+use fuser::{Errno, INodeNo, LockOwner, Notifier};
+
+use crate::page_cache::Invalidator;
+
+/// How often a file's repeated error is logged, so that an outage does not flood the log.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The state of a file, from its first lookup until its subsystem is detached.
+pub struct File {
+    pub name: String,
+    pub namespace: Namespace,
+    inode: INodeNo,
+    /// When its data may last have changed.
+    modified: Mutex<SystemTime>,
+    /// Who has written since the file was last seen clean. `None` is an unknown writer.
+    writers: Mutex<BTreeSet<Option<LockOwner>>>,
+    /// Started by the first read through the page cache.
+    invalidator: Mutex<Option<Invalidator>>,
+    in_flight: AtomicUsize,
+    /// The kind of error that was last logged, and when.
+    logged: Mutex<Option<(Discriminant<Error>, Instant)>>,
+}
+
+impl File {
+    pub fn new(name: String, namespace: Namespace, inode: INodeNo) -> Self {
+        let (writers, invalidator, in_flight, logged) = Default::default();
+        let modified = SystemTime::now().into();
+        Self { name, namespace, inode, modified, writers, invalidator, in_flight, logged }
+    }
+
+    /// Starts `request`, blocking while the workers are full. With an `id`, it can be cancelled.
+    pub fn submit(
+        self: Arc<Self>,
+        request: Request,
+        id: Option<u64>,
+        done: impl FnOnce(Result<Reply<'_>, Errno>) + Send + Sync + 'static,
+    ) {
+        let (is_write, is_empty_flush) =
+            (request.is_write(), request.is_flush() && !self.is_dirty());
+        self.in_flight.fetch_add(1, SeqCst);
+        let file = self.clone();
+        let done = move |outcome: Result<Reply<'_>, Error>| {
+            if is_write {
+                file.touch();
+            }
+            done(match outcome {
+                // A reservation refuses a flush as it does a write, even with nothing to flush.
+                Err(Error::ReservationConflict) if is_empty_flush => Ok(Reply::default()),
+                outcome => outcome.map_err(|error| file.report(&error)),
+            });
+            file.in_flight.fetch_sub(1, SeqCst);
+        };
+        futures_lite::future::block_on(frontend::submit(&self.namespace, request, id, done));
+    }
+
+    /// Flushes in the background. A failure is logged, and the file stays dirty.
+    pub fn start_flush(self: Arc<Self>) {
+        self.submit(Request::flush(), None, |_| ());
+    }
+
+    pub fn modified(&self) -> SystemTime {
+        *lock(&self.modified)
+    }
+
+    pub fn touch(&self) {
+        *lock(&self.modified) = SystemTime::now();
+    }
+
+    pub fn invalidator(&self, notifier: &Notifier) -> Result<Invalidator, Errno> {
+        match &mut *lock(&self.invalidator) {
+            Some(invalidator) => Ok(invalidator.clone()),
+            none => match Invalidator::start(notifier.clone(), self.inode) {
+                Ok(started) => Ok(none.insert(started).clone()),
+                Err(error) => Err(self.report(&error)),
+            },
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.in_flight.load(SeqCst) > 0
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        frontend::has_usable_path(&self.namespace.paths())
+    }
+
+    /// Whether acknowledged writes may be in the target's volatile cache, or lost from it.
+    pub fn is_dirty(&self) -> bool {
+        frontend::has_unflushed_writes(frontend::subsystem_of(&self.namespace), self.inode.0 as u32)
+    }
+
+    /// Records who has written. Call this before the write is acknowledged.
+    pub fn add_writer(&self, owner: Option<LockOwner>) {
+        let mut writers = lock(&self.writers);
+        if self.is_dirty() {
+            writers.insert(owner);
+        }
+    }
+
+    /// Whether any unflushed write may be this owner's.
+    pub fn is_dirty_for(&self, owner: LockOwner) -> bool {
+        let mut writers = lock(&self.writers);
+        if !self.is_dirty() {
+            writers.clear();
+        }
+        writers.contains(&Some(owner)) || writers.contains(&None)
+    }
+
+    /// Converts an error to an errno, and logs the message that the errno cannot carry.
+    pub fn report(&self, error: &Error) -> Errno {
+        let (kind, now) = (mem::discriminant(error), Instant::now());
+        let mut logged = lock(&self.logged);
+        if logged.is_none_or(|(last, when)| last != kind || now - when > LOG_INTERVAL) {
+            *logged = Some((kind, now));
+            tracing::warn!("{}: {error}", self.name);
+        }
+        match error {
+            Error::ReadOnly => Errno::EROFS,
+            Error::Unsupported(_) => Errno::EINVAL,
+            Error::OutOfRange { .. } => Errno::ENOSPC,
+            Error::Status(status) if status.kind() == Status::CAPACITY_EXCEEDED => Errno::ENOSPC,
+            Error::Status(status) if status.kind() == Status::WRITE_PROTECTED => Errno::EROFS,
+            _ if frontend::is_fenced_off(error) => Errno::from_i32(libc::EBADE),
+            _ => Errno::EIO,
+        }
+    }
+}

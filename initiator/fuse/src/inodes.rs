@@ -1,0 +1,136 @@
+//! Maps names and inode numbers to namespaces.
+//!
+//! An inode number is a subsystem's index and an NSID. The listing is read from the subsystems each
+//! time, so namespaces come and go without any notice to the mount. No index is used twice, so an
+//! inode never comes to stand for other data.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+
+use farblock_core::NamespaceInfo;
+use farblock_core::frontend::{lock, spawn};
+use fuser::INodeNo;
+
+use crate::file::File;
+use crate::subsystem::{MountedSubsystem, SubsystemStatus};
+
+fn inode(index: u32, nsid: u32) -> INodeNo {
+    INodeNo(u64::from(index) << 32 | u64::from(nsid))
+}
+
+fn index_of(INodeNo(inode): INodeNo) -> u32 {
+    (inode >> 32) as u32
+}
+
+#[derive(Default)]
+pub struct InodeTable {
+    /// By index.
+    subsystems: Mutex<BTreeMap<u32, Arc<MountedSubsystem>>>,
+    /// Lock this before `subsystems`.
+    files: Mutex<HashMap<INodeNo, Arc<File>>>,
+    /// The subsystems that discovery lists, but that could not be attached.
+    pub unattached: Mutex<Vec<SubsystemStatus>>,
+}
+
+impl InodeTable {
+    pub fn attach(&self, mounted: MountedSubsystem) -> Arc<MountedSubsystem> {
+        let mounted = Arc::new(mounted);
+        lock(&self.subsystems).insert(mounted.index, mounted.clone());
+        mounted
+    }
+
+    /// Disconnects a subsystem unless it is in use, and returns whether it did. If only unflushed
+    /// writes are in the way, this starts to flush them.
+    pub fn try_detach(&self, mounted: &Arc<MountedSubsystem>) -> bool {
+        let mut files = lock(&self.files);
+        let mut subsystems = lock(&self.subsystems);
+        let own = || files.iter().filter(|it| index_of(*it.0) == mounted.index).map(|it| it.1);
+        if mounted.open_count.load(SeqCst) > 0 || own().any(|file| file.is_busy()) {
+            return false;
+        }
+        let dirty = Vec::from_iter(own().filter(|file| file.is_dirty()).cloned());
+        if !dirty.is_empty() {
+            drop((subsystems, files));
+            let can_flush = |file: &Arc<File>| file.namespace.info().is_ok() && file.is_reachable();
+            dirty.into_iter().filter(can_flush).for_each(File::start_flush);
+            return false;
+        }
+        subsystems.remove(&mounted.index);
+        files.retain(|&inode, _| index_of(inode) != mounted.index);
+        drop((subsystems, files));
+        // On a thread, since disconnecting from a silent target waits for a timeout.
+        let detached = mounted.clone();
+        spawn("farblock-detach", move || detached.close()).unwrap_or_else(|_| mounted.close());
+        true
+    }
+
+    /// Whether any file of the subsystem is open, or has writes that are not yet durable.
+    pub fn is_in_use(&self, mounted: &MountedSubsystem) -> bool {
+        let files = lock(&self.files);
+        let mut own = files.iter().filter(|it| index_of(*it.0) == mounted.index).map(|it| it.1);
+        mounted.open_count.load(SeqCst) > 0 || own.any(|file| file.is_busy() || file.is_dirty())
+    }
+
+    /// Keeps the inode's subsystem attached until [`Self::release`]. False if it is detached.
+    pub fn open(&self, inode: INodeNo) -> bool {
+        let subsystems = lock(&self.subsystems);
+        subsystems.get(&index_of(inode)).map(|it| it.open_count.fetch_add(1, SeqCst)).is_some()
+    }
+
+    pub fn release(&self, inode: INodeNo) {
+        lock(&self.subsystems).get(&index_of(inode)).map(|it| it.open_count.fetch_sub(1, SeqCst));
+    }
+
+    pub fn subsystems(&self) -> Vec<Arc<MountedSubsystem>> {
+        lock(&self.subsystems).values().cloned().collect()
+    }
+
+    pub fn statuses(&self) -> Vec<SubsystemStatus> {
+        let unattached = lock(&self.unattached).clone();
+        self.subsystems().iter().map(|mounted| mounted.status()).chain(unattached).collect()
+    }
+
+    /// The files that have ever been looked up.
+    pub fn files(&self) -> Vec<Arc<File>> {
+        lock(&self.files).values().cloned().collect()
+    }
+
+    /// The folder's entries, in the order of their inode numbers.
+    pub fn list(&self) -> impl Iterator<Item = (INodeNo, String)> {
+        self.subsystems().into_iter().filter(|mounted| mounted.is_visible()).flat_map(|mounted| {
+            let nsids = mounted.nsids().into_iter();
+            nsids.map(move |nsid| (inode(mounted.index, nsid), mounted.file_name(nsid)))
+        })
+    }
+
+    /// The inode that `name` has, if its namespace exists.
+    pub fn lookup(&self, name: &str) -> Option<INodeNo> {
+        let (prefix, nsid) = name.rsplit_once("-n")?;
+        let (nsid, subsystems) = (nsid.parse().ok()?, lock(&self.subsystems));
+        let mounted = subsystems.values().find(|it| it.prefix == prefix && it.is_visible())?;
+        (mounted.file_name(nsid) == name).then(|| inode(mounted.index, nsid))
+    }
+
+    pub fn info(&self, inode: INodeNo) -> Option<NamespaceInfo> {
+        let (mounted, nsid) = self.resolve(inode)?;
+        mounted.subsystem().namespace(nsid).ok()
+    }
+
+    /// The inode's file, which is created on first use.
+    pub fn file(&self, inode: INodeNo) -> Option<Arc<File>> {
+        let mut files = lock(&self.files);
+        if let Some(file) = files.get(&inode) {
+            return Some(file.clone());
+        }
+        let (mounted, nsid) = self.resolve(inode)?;
+        let file = File::new(mounted.file_name(nsid), mounted.workers.namespace(nsid).ok()?, inode);
+        Some(files.entry(inode).or_insert(Arc::new(file)).clone())
+    }
+
+    fn resolve(&self, inode: INodeNo) -> Option<(Arc<MountedSubsystem>, u32)> {
+        let (mounted, nsid) =
+            (lock(&self.subsystems).get(&index_of(inode))?.clone(), inode.0 as u32);
+        mounted.includes(nsid).then_some((mounted, nsid))
+    }
+}

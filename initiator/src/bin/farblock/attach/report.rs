@@ -1,0 +1,89 @@
+//! The status of attachments, as serving processes send it and `farblock list` prints it.
+
+use std::fmt;
+
+use farblock::PathInfo;
+use farblock::PathState::{Inaccessible, Live, Standby};
+use farblock_core::frontend::has_usable_path;
+use farblock_ublk::disk_path;
+use serde::{Deserialize, Serialize};
+
+use super::disk::Disk;
+use super::mount_table::Entry;
+
+/// The status of a mount or a block device.
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    /// `mount` or `device`.
+    pub kind: String,
+    pub path: String,
+    /// The `MAJOR:MINOR` of the mount or device.
+    pub device: String,
+    /// The serving process, which fills this in if it answers.
+    pub pid: Option<u32>,
+    pub state: String,
+    pub subsystems: Vec<SubsystemReport>,
+}
+
+impl Report {
+    pub fn of_device(number: u32, state: &str, subsystems: Vec<SubsystemReport>) -> Self {
+        let (path, device) = (disk_path(number), Disk::new(number).device());
+        Self { kind: "device".into(), path, device, pid: None, state: state.into(), subsystems }
+    }
+
+    pub fn of_mount(entry: Entry, state: &str, subsystems: Vec<SubsystemReport>) -> Self {
+        let (path, device) = (entry.folder.to_string_lossy().into(), entry.device);
+        Self { kind: "mount".into(), path, device, pid: None, state: state.into(), subsystems }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SubsystemReport {
+    pub nqn: String,
+    pub namespaces: Vec<u32>,
+    pub paths: Vec<PathReport>,
+}
+
+impl SubsystemReport {
+    pub fn new(nqn: impl ToString, namespaces: Vec<u32>, paths: Vec<PathInfo>) -> Self {
+        let paths = paths.into_iter().map(Into::into).collect();
+        Self { nqn: nqn.to_string(), namespaces, paths }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PathReport {
+    pub address: String,
+    pub state: String,
+    pub error: Option<String>,
+}
+
+impl From<PathInfo> for PathReport {
+    fn from(PathInfo { address, state, error, .. }: PathInfo) -> Self {
+        Self { address: address.to_string(), state: state.to_string(), error }
+    }
+}
+
+impl fmt::Display for PathReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.address, self.state)?;
+        self.error.iter().try_for_each(|error| write!(f, " ({error})"))
+    }
+}
+
+/// The state of a mount or device that has lost its claim, so that its I/O fails.
+pub const CLAIM_LOST: &str = "claim-lost";
+
+/// Sums up the state of a mount or device in one word, from the paths of each of its subsystems.
+pub fn state_of<'a>(subsystems: impl Iterator<Item = &'a [PathInfo]> + Clone) -> &'static str {
+    // An active/standby pair is healthy with one inaccessible path.
+
+    let is_connected = |path: &PathInfo| matches!(path.state, Live | Standby | Inaccessible);
+    if !subsystems.clone().all(has_usable_path) {
+        "connecting"
+    } else if subsystems.flatten().all(is_connected) {
+        "live"
+    } else {
+        "degraded"
+    }
+}
