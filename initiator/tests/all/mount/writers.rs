@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{ptr, slice, thread};
@@ -208,5 +208,29 @@ fn what_was_read_through_the_page_cache_hides_no_later_write() {
         succeeded(write(&target.url(1), &[], &data).output().unwrap());
         // A thread of the mount drops the pages, and it may be kept waiting for a core.
         wait_until("the write is seen", || read(&file) == data);
+    }
+}
+
+/// The pages of a plain `sendfile` are dropped a moment after it returns. These never use them.
+#[test]
+fn a_direct_or_reopened_file_and_a_new_mapping_see_a_write_at_once() {
+    if !has_fuse() {
+        return;
+    }
+    let drive = Drive::new(1, MIB, 512);
+    let target = Target::serving(&[(NQN, &[&drive])]);
+    let site = Site::mounted(&[&target.url(1)]);
+    let (cached, path) = (site.open(), site.folder.join(FILE));
+    let direct = fs::File::options().read(true).custom_flags(libc::O_DIRECT).open(path).unwrap();
+    let reads: [(&str, &dyn Fn() -> Vec<u8>); 3] = [
+        ("O_DIRECT", &|| by_sendfile(&direct)),
+        ("reopened", &|| by_sendfile(&site.open())),
+        ("mapped", &|| by_mapping(&cached)),
+    ];
+    for (seed, (name, read)) in (1..).zip(reads.repeat(10)) {
+        let data = noise(seed, MIB);
+        by_sendfile(&cached);
+        drive.memory.write(0, &data);
+        assert!(read() == data, "{name}: stale data in round {seed}");
     }
 }
