@@ -11,6 +11,8 @@ mod pipe;
 pub mod rdma;
 pub mod replies;
 mod script;
+#[cfg(test)]
+mod slow_drives;
 mod stage;
 pub mod store;
 
