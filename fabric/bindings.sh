@@ -1,5 +1,5 @@
 #!/bin/sh
-# Regenerates src/verbs/sys.rs. Needs bindgen-cli, libclang, libibverbs-dev and librdmacm-dev.
+# Regenerates src/rdma/verbs/sys.rs. Needs bindgen-cli, libclang, libibverbs-dev and librdmacm-dev.
 set -eu
 cd "$(dirname "$0")"
 
@@ -17,7 +17,7 @@ echo '#include <rdma/rdma_cma.h>' >"$header"
 
 # librdmacm depends on libibverbs, so one handle finds the functions of both. System types come
 # from the libc crate, which keeps the output valid on every architecture.
-bindgen "$header" --output src/verbs/sys.rs \
+bindgen "$header" --output src/rdma/verbs/sys.rs \
   --dynamic-loading Library --dynamic-link-require-all --wrap-unsafe-ops \
   --allowlist-function "$functions" \
   --allowlist-type 'ibv_(access_flags|send_flags|qp_attr_mask|device_cap_flags)' \
@@ -28,4 +28,4 @@ bindgen "$header" --output src/verbs/sys.rs \
   --no-prepend-enum-name --no-layout-tests --no-doc-comments --no-derive-debug \
   --with-derive-default --default-non-copy-union-style manually_drop \
   --rust-edition 2024 --rust-target 1.85
-rustfmt --edition 2024 src/verbs/sys.rs
+rustfmt --edition 2024 src/rdma/verbs/sys.rs

@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 use std::ops::DerefMut;
+use std::sync::Arc;
 use std::{mem, thread};
 
 use anyhow::{Context, Result, bail};
 use farblock::polled::{self, Queue, Subsystem};
-use farblock_fabric::io::{DiskId, DiskOperation, Disks, Event, Io};
-use farblock_fabric::{Buf, CHUNK_BYTES, Medium, PoolSize, Purpose, Reactor, Role, Timestamp};
+use farblock_backend::{Backend, ChannelId, Channels, DiskCompletion, DiskOperation, DiskRequest};
+use farblock_fabric::io::{Event, Io};
+use farblock_fabric::{Buf, CHUNK_BYTES, PoolSize, Purpose, Reactor, Role, Timestamp};
 
 use crate::job::Job;
 
@@ -163,20 +165,22 @@ impl Engine for Fabric {
 /// changes the result.
 pub struct Ring {
     reactor: Reactor,
-    disks: Vec<DiskId>,
+    channels: Channels,
+    disks: Vec<ChannelId>,
     batch: usize,
     unsubmitted: usize,
 }
 
 impl Ring {
-    pub fn new(media: &[Medium], job: &Job) -> Result<Self> {
+    pub fn new(backends: &[Arc<dyn Backend>], job: &Job) -> Result<Self> {
         let size = PoolSize { transfer_bytes: memory_for(job), capsule_bytes: 0 };
         let mut reactor = Reactor::new(Role::Target, size, size)?.without_spinning();
         if !job.fixedbufs {
             reactor = reactor.with_plain_memory();
         }
-        let disks = media.iter().map(|medium| reactor.attach(medium)).collect();
-        Ok(Self { disks, reactor, batch: job.iodepth_batch, unsubmitted: 0 })
+        let mut channels = Channels::new(reactor.waker(), usize::MAX);
+        let disks = backends.iter().map(|backend| channels.open(&**backend)).collect();
+        Ok(Self { channels, disks, reactor, batch: job.iodepth_batch, unsubmitted: 0 })
     }
 }
 
@@ -195,7 +199,8 @@ impl Engine for Ring {
             Operation::Trim { offset, length } => Discard { offset, length },
             Operation::Flush => Flush,
         };
-        self.reactor.start(self.disks[file], operation, token as u64);
+        let request = DiskRequest { operation, token: token as u64, deadline: Timestamp::NEVER };
+        self.channels.submit(self.disks[file], request);
         self.unsubmitted += 1;
         if self.unsubmitted == self.batch {
             self.wait(Timestamp::default());
@@ -204,15 +209,17 @@ impl Engine for Ring {
 
     fn wait(&mut self, limit: Timestamp) {
         self.unsubmitted = 0;
-        self.reactor.poll(limit);
+        self.channels.poll(&mut self.reactor, limit);
+        while let Some(event) = self.reactor.event() {
+            if let Event::Foreign(cqe) = event {
+                self.channels.ring_completed(cqe);
+            }
+        }
     }
 
     fn completion(&mut self) -> Option<Done<Buf>> {
-        loop {
-            if let Event::Disk { token, result, buffer } = self.reactor.event()? {
-                let result = result.map_err(|error| Failure::new(error.raw_os_error(), error));
-                return Some(Done { token: token as usize, result, buffer });
-            }
-        }
+        let DiskCompletion { token, result, buffer } = self.channels.completion()?;
+        let result = result.map_err(|error| Failure::new(error.raw_os_error(), error));
+        Some(Done { token: token as usize, result, buffer })
     }
 }

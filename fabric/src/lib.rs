@@ -1,53 +1,44 @@
 //! Farblock's per-core reactor, its buffers, and the RDMA and TCP transports for both ends.
 //!
-//! [`io::Io`] is the seam. Below it, [`Reactor`] drives io_uring and the verbs library. Above it,
-//! [`target::Connection`] and [`host::Connection`] move capsules and data without touching a socket, a disk or
-//! a clock themselves.
+//! [`io::Io`] divides protocol code from the machine. [`Reactor`] implements it with io_uring and
+//! the verbs library, and the simulator implements it with neither. [`target::Connection`] and
+//! [`host::Connection`] move capsules and data through it, and touch no socket or clock themselves.
+//!
+//! Each folder uses only those above it:
+//!
+//! | Folder | Holds |
+//! |---|---|
+//! | `memory` | A thread's buffer pool |
+//! | `system` | The ring, the clock, cores, limits, and files that both programs read |
+//! | `transport` | What the transports share: addresses, errors, events and `Io` |
+//! | `tcp`, `rdma` | One transport each, for the host and the target |
+//! | `reactor` | The event loop |
+//! | `connection` | One connection or listener, on either transport |
 //!
 //! This crate serves `farblock` and `farblock-target`. Only what they re-export is stable.
 
-mod address;
-#[expect(unsafe_code)]
-mod buffer;
-#[expect(unsafe_code)]
-mod calls;
-pub mod cores;
-mod disk;
-mod error;
-pub mod host;
-pub mod io;
-mod kernel;
-pub mod key_file;
-mod listener;
-mod lookup;
-#[expect(unsafe_code)]
-mod mapping;
-pub mod memlock;
-pub mod numa;
-mod pool;
-mod printable;
+mod connection;
+mod memory;
+mod rdma;
 mod reactor;
-mod size;
-pub mod smart;
-pub mod target;
+mod system;
 mod tcp;
-mod time;
-#[expect(unsafe_code)]
-mod truncation;
-mod verbs;
+mod transport;
 
-pub use address::{Address, AddressError, Endpoint, Transport};
-pub use buffer::{Account, Buf, SplitBuffer};
-pub use disk::{Disk, Medium, Passthrough};
-pub use error::ConnectionError;
-pub use listener::Listener;
-pub use lookup::Lookup;
-pub use mapping::MemoryDisk;
-pub use pool::{CHUNK_BYTES, Pool, PoolSize, Purpose};
-pub use printable::printable;
-pub use reactor::{Reactor, Role};
-pub use size::{Size, SizeError};
+pub use connection::listener::Listener;
+pub use connection::{host, target};
+pub use memory::buffer::{Account, Buf, CHUNK_BYTES, SplitBuffer};
+pub use memory::mapping::Mapping;
+pub use memory::pool::{Pool, PoolSize, Purpose};
+pub use rdma::verbs::survey;
+pub use reactor::Reactor;
+pub use system::printable::printable;
+pub use system::ring::{ForeignCqe, Ring};
+pub use system::size::{Size, SizeError};
+pub use system::time::Timestamp;
+pub use system::{cores, key_file, memlock, numa};
 pub use tcp::ReadBuffer;
-pub use time::Timestamp;
-pub use truncation::TruncationWatch;
-pub use verbs::survey;
+pub use transport::address::{Address, AddressError, Endpoint, Transport};
+pub use transport::error::ConnectionError;
+pub use transport::lookup::Lookup;
+pub use transport::{Role, io};

@@ -51,7 +51,7 @@ pub fn run(input: &[u8]) -> bool {
 
 fn serve(contents: &[u8]) -> Option<(Stage, usize)> {
     let mut export = namespace(1, 0, 1);
-    let store = ReservationStore::open(world::medium(1), contents, export.uuid).ok()?;
+    let store = ReservationStore::open(world::backend(1), contents, export.uuid).ok()?;
     export.storage.as_mut().unwrap().reservations = Some(store);
     let drives = vec![Drive::new(1), Drive::holding(contents)];
     let mut stage = Stage::new(0, drives, vec![subsystem(vec![export])]);

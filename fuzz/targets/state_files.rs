@@ -64,7 +64,7 @@ fn state_folder(input: &[u8]) {
 
 /// What `farblockd serve` does with its state folder, for one namespace.
 fn start(dir: &Path) -> anyhow::Result<(String, state::Identity)> {
-    thread_local!(static SERVED: (config::Config, drive::Facts) = served());
+    thread_local!(static SERVED: (config::Config, drive::DriveInfo) = served());
     let (config, facts) = SERVED.with(Clone::clone);
     let mut state = state::State::read(dir)?;
     assert!(state.damage().all(|fault| fault.contains(".json is damaged")));
@@ -82,14 +82,14 @@ fn start(dir: &Path) -> anyhow::Result<(String, state::Identity)> {
     Ok((serial, identity))
 }
 
-fn served() -> (config::Config, drive::Facts) {
+fn served() -> (config::Config, drive::DriveInfo) {
     let text = format!("[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true\n");
     fs::write("served.toml", text + "[[subsystem.namespace]]\nid = 1\npath = 'disk'").unwrap();
     fs::write("disk", vec![0; 1 << 17]).unwrap();
     let mut config = config::Config::read("served.toml".as_ref()).unwrap();
     let source = config::Source::Path { path: "disk".into(), create_bytes: None };
     config.subsystems[0].namespaces[0].source = source;
-    let mut facts = drive::Facts::inspect("disk".as_ref(), true).unwrap();
+    let mut facts = drive::DriveInfo::inspect("disk".as_ref(), true).unwrap();
     facts.fingerprint.text = "mine".into();
     (config, facts)
 }

@@ -19,7 +19,6 @@
 pub mod config;
 pub mod daemon;
 pub mod display;
-pub mod drive;
 pub mod import;
 pub mod log;
 mod metrics;

@@ -4,13 +4,13 @@ use std::ffi::CString;
 use std::fs;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use farblock_backend::drive::generic;
 use nix::unistd::{self, Uid, User};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 use tracing::{info, warn};
 
 use crate::config::{Config, Namespace};
-use crate::drive::generic;
 
 /// The user that `config` names, if the daemon can serve as that.
 pub fn find_user(config: &Config) -> Result<Option<User>> {

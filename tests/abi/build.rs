@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use syn::{Field, Item, Type};
 
-const BINDINGS: &str = "../../fabric/src/verbs/sys.rs";
+const BINDINGS: &str = "../../fabric/src/rdma/verbs/sys.rs";
 
 /// Each type's C keyword and fields.
 type Records = BTreeMap<String, (&'static str, Vec<Field>)>;

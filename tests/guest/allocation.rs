@@ -3,14 +3,14 @@
 //! Both ends run in the test's process. In the guest, each case has a process to itself.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
+
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use farblock::polled::{Operation, Queue, Subsystem};
 use farblock::{Host, Options, Uuid};
 use farblock_sim::Counting;
-use farblock_target_core::export::{Access, Geometry, Medium, NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{Access, Geometry, NamespaceExport, Storage, SubsystemExport};
 use farblock_target_core::{Settings, Target};
 use farblock_tests::{KIB, MIB, NQN, lab};
 
@@ -20,7 +20,7 @@ static ALLOCATOR: Counting = Counting::new();
 fn export() -> SubsystemExport {
     let drive =
         File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(lab::DRIVE);
-    let storage = Medium::Device(OwnedFd::from(drive.unwrap()).into()).into();
+    let storage = Storage::new(farblock_backend::from_file(drive.unwrap()).unwrap());
     let namespace =
         NamespaceExport::new(1, Uuid::new_v4(), Some(storage), Geometry::plain(512, 512 << 20));
     SubsystemExport::new(NQN.parse().unwrap(), "1".into(), Access::AnyHost, vec![namespace])

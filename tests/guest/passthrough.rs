@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use farblock_fabric::Passthrough;
+use farblock_backend::Passthrough;
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::fixtures::recycling;
 use farblock_tests::kernel::{self, Host, disk_attribute, status_of};
@@ -130,7 +130,7 @@ fn a_command_that_the_drive_fails_is_never_a_success() {
         let table = format!("0 65536 linear {0} 0\n65536 8 error\n65544 65528 zero", lab::DRIVE);
         let (_host, _kernel, generic) = drive_over(&device::mapped("faulty", &table));
         // The kernel would let the drive move more or less than a buffer holds.
-        let open = |block| Passthrough::new(fs::File::open(&generic).unwrap().into(), block, 65536);
+        let open = |block| Passthrough::new(fs::File::open(&generic).unwrap(), block, 65536);
         assert!(
             open(512).is_ok() && open(4096).unwrap_err().to_string().contains("blocks of 4096")
         );

@@ -1,13 +1,14 @@
 //! Farblock's additions to the protocol, and offline namespaces, with the target as a library.
 
 use std::fs;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use farblock::Uuid;
+use farblock_backend::Backend;
 use farblock_nvme::fabrics::Configuration;
 use farblock_target_core::export::{
-    Absence, Access, Geometry, Medium, NamespaceExport, ReservationStore, Storage, SubsystemExport,
+    Absence, Access, Geometry, NamespaceExport, ReservationStore, Storage, SubsystemExport,
     WriteCache,
 };
 use farblock_target_core::{Nqn, Settings, Target};
@@ -27,16 +28,16 @@ fn nqn() -> Nqn {
     NQN.parse().unwrap()
 }
 
-fn file(contents: &[u8]) -> Medium {
+fn file(contents: &[u8]) -> Arc<dyn Backend> {
     let file = tempfile::tempfile().unwrap();
     file.write_all_at(contents, 0).unwrap();
-    Medium::File(OwnedFd::from(file).into())
+    farblock_backend::from_file(file).unwrap()
 }
 
 /// A write-back namespace on a file, with a store for its reservations.
 fn namespace(id: u32) -> NamespaceExport {
     let uuid = Uuid::from_u128(id.into());
-    let (mut storage, blank) = (Storage::from(file(&[0; MIB])), ReservationStore::blank(uuid));
+    let (mut storage, blank) = (Storage::new(file(&[0; MIB])), ReservationStore::blank(uuid));
     storage.reservations = Some(ReservationStore::open(file(&blank), &blank, uuid).unwrap());
     storage.cache_epoch = EPOCH;
     let mut export = NamespaceExport::new(id, uuid, Some(storage), Geometry::plain(512, 1 << 20));

@@ -3,12 +3,12 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
 use std::num::NonZeroU64;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use farblock_fabric::Medium;
+use farblock_backend::Backend;
 use rustix::fs::{Advice, FallocateFlags, FlockOperation};
 use rustix::fs::{fadvise, fallocate, flock, ioctl_blksszget, seek};
 use rustix::io::Errno;
@@ -107,16 +107,16 @@ impl Local {
     }
 
     /// Opens it for a job.
-    pub fn medium(&self) -> Result<Medium> {
+    pub fn backend(&self) -> Result<Arc<dyn Backend>> {
         let mut options = OpenOptions::new();
         options.read(true).write(self.writable).custom_flags(libc::O_DIRECT);
         let disk = match options.open(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
                 bail!("its file system has no direct I/O. Use a file on another")
             }
-            file => OwnedFd::from(file?).into(),
+            file => file?,
         };
-        Ok(if self.is_device { Medium::Device(disk) } else { Medium::File(disk) })
+        Ok(farblock_backend::from_file(disk)?)
     }
 }
 

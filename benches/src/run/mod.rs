@@ -112,15 +112,15 @@ fn run_task(task: &Task, setup: Setup, start: impl FnOnce()) -> Outcome {
             cpus if task.job.split_cpus => system::pin(&[cpus[task.copy % cpus.len()]])?,
             cpus => system::pin(cpus)?,
         }
-        let (mut namespaces, mut media) = (Vec::new(), Vec::new());
+        let (mut namespaces, mut backends) = (Vec::new(), Vec::new());
         for disk in &task.disks {
             match &disk.kind {
                 Kind::Namespace(subsystem, info) => namespaces.push((subsystem, info)),
-                Kind::Local(local) => media.push(local.medium()?),
+                Kind::Local(local) => backends.push(local.backend()?),
             }
         }
         if namespaces.is_empty() {
-            return Ok(Worker::new(Ring::new(&media, task.job)?, setup)?.run(start));
+            return Ok(Worker::new(Ring::new(&backends, task.job)?, setup)?.run(start));
         }
         let mut engine =
             Fabric::new(namespaces.iter().map(|(subsystem, info)| (*subsystem, info.id)))?;

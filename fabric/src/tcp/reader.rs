@@ -1,6 +1,6 @@
 //! From bytes to PDUs.
 //!
-//! Small PDUs are read many at a time into a scratch buffer that all connections of a thread
+//! Small PDUs are read many at a time into a buffer that all connections of a thread
 //! share, so an idle connection holds no buffer. Large data is read straight into its place.
 
 use std::io::{self, IoSliceMut};
@@ -12,8 +12,8 @@ use farblock_nvme::tcp::{
 };
 use zerocopy::FromBytes;
 
-use super::{Header, digest, is_terminate};
-use crate::io::{Io, SocketId};
+use super::pdu::{Header, digest, is_terminate};
+use crate::transport::io::{Io, SocketId};
 use crate::{Account, ConnectionError};
 
 const SCRATCH_BYTES: usize = 128 << 10;
@@ -71,8 +71,8 @@ pub(crate) struct Reader {
     data_digest: [u8; DIGEST_BYTES],
     /// The last PDU with data was large, so the next may be.
     expect_large: bool,
-    /// What had been read when the sink ran out of room.
-    held: Option<Vec<u8>>,
+    /// Bytes that had been read when the sink ran out of buffers.
+    unparsed: Option<Vec<u8>>,
     readable: bool,
     hangup: bool,
 }
@@ -86,7 +86,7 @@ impl Reader {
             header: [0; _],
             data_digest: [0; _],
             expect_large: false,
-            held: None,
+            unparsed: None,
             readable: false,
             hangup: false,
         }
@@ -98,23 +98,23 @@ impl Reader {
         self.hangup |= hangup;
     }
 
-    /// Whether [`Reader::pump`] has more to do at once.
+    /// Whether [`Reader::read`] has more to do at once.
     pub(crate) fn is_ready(&self) -> bool {
-        self.readable && self.held.is_none()
+        self.readable && self.unparsed.is_none()
     }
 
-    pub(crate) fn has_hung_up(&self) -> bool {
+    pub(crate) fn has_hangup(&self) -> bool {
         self.hangup
     }
 
-    /// How much has come of the part of a PDU that it is in.
+    /// How many bytes of the current part of a PDU have come.
     pub(crate) fn filled(&self) -> usize {
         self.filled
     }
 
     /// Whether it waits for the sink to have room.
-    pub(crate) fn is_starved(&self) -> bool {
-        self.held.is_some()
+    pub(crate) fn lacks_buffer(&self) -> bool {
+        self.unparsed.is_some()
     }
 
     /// Whether it has stopped in the middle of a PDU's data, and so has a buffer tied up.
@@ -122,27 +122,27 @@ impl Reader {
         !matches!(self.part, Part::Common | Part::Header)
     }
 
-    /// As much of the last header as is known, to quote in a complaint.
+    /// As much of the last header as is known, to quote in a termination request.
     pub(crate) fn last_header(&self) -> &[u8] {
         &self.header
             [..if self.part == Part::Common { size_of::<Common>() } else { self.layout.header }]
     }
 
     /// Reads once, so that connections take turns, and parses all that came.
-    pub(crate) fn pump(
+    pub(crate) fn read(
         &mut self,
         io: &mut impl Io,
         socket: SocketId,
-        ReadBuffer { bytes: scratch, .. }: &mut ReadBuffer,
+        ReadBuffer { bytes: read_buffer, .. }: &mut ReadBuffer,
         sink: &mut impl Sink,
     ) -> Result<(), ConnectionError> {
-        if let Some(held) = self.held.take() {
-            return self.parse(io, &held, sink);
+        if let Some(unparsed) = self.unparsed.take() {
+            return self.parse(io, &unparsed, sink);
         }
         if !self.readable {
             return Ok(());
         }
-        let ahead = &mut scratch[..if self.expect_large { PEEK_BYTES } else { SCRATCH_BYTES }];
+        let ahead = &mut read_buffer[..if self.expect_large { PEEK_BYTES } else { SCRATCH_BYTES }];
         let direct =
             if self.part == Part::Data { &mut sink.data()[self.filled..] } else { &mut [] };
         let (direct_room, room) = (direct.len(), direct.len() + ahead.len());
@@ -158,9 +158,9 @@ impl Reader {
         };
         self.readable = count == room || self.hangup;
         self.filled += count.min(direct_room);
-        // A full look ahead with no large data in it means that the stream has changed its habit.
+        // If the read-ahead is full and no large data was due, small PDUs have started again.
         self.expect_large &= direct_room > 0 || count < room;
-        self.parse(io, &scratch[..count.saturating_sub(direct_room)], sink)
+        self.parse(io, &read_buffer[..count.saturating_sub(direct_room)], sink)
     }
 
     fn parse(
@@ -193,7 +193,7 @@ impl Reader {
                     continue;
                 }
                 Part::Header if !sink.begin(io, self.checked_header()?)? => {
-                    self.held = Some(bytes.into());
+                    self.unparsed = Some(bytes.into());
                     return Ok(());
                 }
                 Part::Header if self.layout.padding > 0 => Part::Padding,

@@ -1,6 +1,5 @@
-//! The pool, the disks and the TCP links, each against a model.
+//! The pool and the TCP connections, each against a model.
 
-mod disks;
 mod links;
 mod names;
 mod pipes;

@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::vec;
 
 use farblock_fabric::io::*;
-use farblock_fabric::{Buf, CHUNK_BYTES, Medium, Pool, PoolSize, Purpose, Timestamp};
+use farblock_fabric::{Buf, CHUNK_BYTES, Pool, PoolSize, Purpose, Timestamp};
 
 const HOST: SocketId = SocketId(0);
 const TARGET: SocketId = SocketId(1);
@@ -124,11 +124,4 @@ impl Verbs for Pipes {
     fn progress(&self, _: QpId) -> Option<u64> { unreachable!() }
     fn remote_buffer(&self, _: QpId, _: &Buf) -> RemoteBuffer { unreachable!() }
     fn disconnect(&mut self, _: QpId) { unreachable!() }
-}
-
-#[rustfmt::skip]
-impl Disks for Pipes {
-    fn attach(&mut self, _: &Medium) -> DiskId { unreachable!() }
-    fn start_before(&mut self, _: DiskId, _: DiskOperation, _: u64, _: Timestamp) { unreachable!() }
-    fn detach(&mut self, _: DiskId) { unreachable!() }
 }

@@ -182,7 +182,7 @@ fn binding(line: &Line) -> Option<(u16, u16)> {
 fn exports(blank: &[u8]) -> [SubsystemExport; 2] {
     let (mut first, mut second) =
         (namespace(1, WRITABLE_DRIVE, BLOCKS), namespace(2, READ_ONLY_DRIVE, 8));
-    let store = ReservationStore::open(world::medium(STORE_DRIVE), blank, first.uuid);
+    let store = ReservationStore::open(world::backend(STORE_DRIVE), blank, first.uuid);
     first.storage.as_mut().unwrap().reservations = Some(store.unwrap());
     (second.read_only, second.ana_group) = (true, 2);
     let mut own = namespace(1, PRIVATE_DRIVE, SECRET_BLOCKS);

@@ -1,9 +1,10 @@
 // A target on loopback that serves memory. The documentation's examples include this file too.
 
-use farblock_fabric::{Endpoint, MemoryDisk, Transport};
+use farblock_backend::MemoryDisk;
+use farblock_fabric::{Endpoint, Transport};
 use farblock_target_core::Settings;
 use farblock_target_core::export::{
-    Access, Geometry, Medium, NamespaceExport, SubsystemExport, WriteCache,
+    Access, Geometry, NamespaceExport, Storage, SubsystemExport, WriteCache,
 };
 use uuid::Uuid;
 
@@ -34,7 +35,7 @@ impl Drive {
 
     fn export(&self) -> NamespaceExport {
         let geometry = Geometry::plain(self.block_bytes, self.memory.size() as u64);
-        let storage = Some(Medium::Memory(self.memory.clone()).into());
+        let storage = Some(Storage::new(std::sync::Arc::new(self.memory.clone())));
         let mut export = NamespaceExport::new(self.id, self.uuid, storage, geometry);
         export.read_only = self.read_only;
         export.write_cache = if self.write_back { WriteCache::Back } else { WriteCache::Through };

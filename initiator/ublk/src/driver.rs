@@ -114,7 +114,9 @@ impl<'a> Driver<'a> {
             let token = BARRIER | mem::take(&mut self.since_barrier);
             // SAFETY: a no-op names no memory.
             unsafe {
-                frontend::reactor(&mut self.queue).push_foreign(opcode::Nop::new().build(), token)
+                frontend::reactor(&mut self.queue)
+                    .ring()
+                    .push_foreign(opcode::Nop::new().build(), token.into())
             }
         }
     }
@@ -150,7 +152,7 @@ impl<'a> Driver<'a> {
         let (file, code) = (types::Fd(self.device.as_raw_fd()), self.encoding.opcode(command));
         let entry = opcode::UringCmd16::new(file, code).cmd(transmute!(payload)).build();
         // SAFETY: the caller vouches for the memory.
-        unsafe { frontend::reactor(&mut self.queue).push_foreign(entry, tag.into()) }
+        unsafe { frontend::reactor(&mut self.queue).ring().push_foreign(entry, tag.into()) }
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
+use farblock_backend::DiskCompletion;
 use farblock_fabric::io::{ConnId, Event, Io};
 use farblock_fabric::target::{PollState, TargetEvent, in_capsule_bytes};
 use farblock_fabric::{Purpose, ReadBuffer, Timestamp, Transport};
@@ -90,7 +91,8 @@ impl<I: Io> Worker<I> {
     /// One round of the loop: waits in [`Io::poll`] until there is work, and does that work.
     pub fn poll(&mut self) {
         let due = self.tick_at.min(self.cx.pacer.wake_at);
-        self.cx.io.poll(if self.listed.is_empty() { due } else { Timestamp::default() });
+        let deadline = if self.listed.is_empty() { due } else { Timestamp::default() };
+        self.cx.disks.poll(&mut self.cx.io, deadline);
         self.cx.now = self.cx.io.now();
         self.take_events();
         if self.cx.now >= self.tick_at {
@@ -105,17 +107,19 @@ impl<I: Io> Worker<I> {
     }
 
     fn take_events(&mut self) {
-        while let Some(event) = self.cx.io.event() {
-            match event {
-                Event::Woken => self.read_messages(),
-                Event::Freed | Event::Foreign { .. } => {}
-                Event::Connection(conn_id, event) => {
+        loop {
+            while let Some(DiskCompletion { token, result, buffer }) = self.cx.disks.completion() {
+                let RequestId { conn_id, tag } = RequestId::from_token(token);
+                self.visit(conn_id, |queue, cx, _| queue.disk_done(cx, tag, result, buffer));
+            }
+            match self.cx.io.event() {
+                Some(Event::Connection(conn_id, event)) => {
                     self.visit(conn_id, |queue, _, events| queue.connection.handle(event, events))
                 }
-                Event::Disk { token, result, buffer } => {
-                    let RequestId { conn_id, tag } = RequestId::from_token(token);
-                    self.visit(conn_id, |queue, cx, _| queue.disk_done(cx, tag, result, buffer));
-                }
+                Some(Event::Foreign(cqe)) => self.cx.disks.ring_completed(cqe),
+                Some(Event::Woken) => self.read_messages(),
+                Some(Event::Freed) => {}
+                None => return,
             }
         }
     }

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use farblock_backend::drive::{BLOCK_BYTES, is_block_size};
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
 use farblock_target_core::export::{Key, NamespaceExport, SubsystemExport};
@@ -15,7 +16,6 @@ use uuid::Uuid;
 use super::hosts::{HOST, Hosts, limits, with_faults};
 use super::table::{Document, Field, Result, Section, Table, Unique};
 use super::{Config, Listener, Locations, Namespace, Source, Subsystem};
-use crate::drive::{BLOCK_BYTES, is_block_size};
 
 const TOP: Section = Section {
     name: "the top of the file",

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use farblock_backend::drive;
 use farblock_fabric::{Endpoint, Transport};
 use farblock_target_api::status::Subsystem;
 use farblock_target_api::{Action, ErrorCode, Status};
@@ -20,7 +21,7 @@ use crate::reconcile::{self, Loaded, Reconciler};
 use crate::server::{ChangeQueue, Service, Socket, control};
 use crate::state::Folder;
 use crate::sys::quoted;
-use crate::{display, drive, metrics};
+use crate::{display, metrics};
 
 /// Serves `config` until SIGTERM or SIGINT.
 pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
@@ -31,7 +32,7 @@ pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
     if config.file.is_none() {
         reconcile::inspect(&config, keep_identifiers)?;
     }
-    systemd::starting(3 * drive::PATIENCE);
+    systemd::starting(3 * drive::LOCK_TIMEOUT);
     let folder = Arc::new(Folder::lock(&config.locations.state_dir()?)?);
     let socket = Socket::bind(&config.locations.control_socket()?)?;
     let control_listener = socket.listener()?;

@@ -2,13 +2,12 @@
 
 use std::fmt;
 
+use farblock_backend::drive::health::WARNINGS;
 use farblock_target_api::status::{Caps, Counters, Health, Latency, Status};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-
-use crate::drive::health::WARNINGS;
 
 type Labels = Vec<(&'static str, String)>;
 

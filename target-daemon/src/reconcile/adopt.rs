@@ -21,7 +21,7 @@ impl Reconciler {
         (nqn, id): (&Nqn, u32),
         options: &ChangeOptions,
     ) -> Result<Outcome> {
-        let (served, medium) = (self.served(), self.target.medium(nqn, id));
+        let (served, backend) = (self.served(), self.target.backend(nqn, id));
         served.require_root("adopt a drive")?;
         let wanted =
             config.subsystem(nqn).and_then(|it| it.namespace(id)).expect("it has been located");
@@ -35,12 +35,12 @@ impl Reconciler {
         if let Some(path) = wanted.path().filter(|&it| Some(it) != before.path() && !it.exists()) {
             bail!("{} does not exist. Check the path", path.display());
         }
-        let Some(medium) = medium.filter(|it| !leads_to(wanted, it)) else {
+        let Some(backend) = backend.filter(|it| !leads_to(wanted, it)) else {
             return self.apply(&served, config, Some(files), options);
         };
-        let has_failed = !leads_to(before, &medium)
+        let has_failed = !leads_to(before, &backend)
             || self.target.counters(nqn, id).is_some_and(|it| it.media_errors > 0);
-        drop(medium);
+        drop(backend);
         if !has_failed && self.target.controllers().iter().any(|it| it.subsystem == *nqn) {
             let label = before.label();
             bail!("{label} has not failed, and hosts may be using it. Disconnect them first");

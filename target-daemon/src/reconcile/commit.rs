@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use farblock_backend::drive;
 use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
 use farblock_target_api::{Error, Outcome};
@@ -29,9 +30,9 @@ use super::resize::Resize;
 use super::served::Served;
 use super::start::check_machine;
 use crate::config::{Config, File};
+use crate::metrics;
 use crate::state::State;
 use crate::sys::durable;
-use crate::{drive, metrics};
 
 impl Reconciler {
     /// Changes from `old` to `config`. `files` are the old and the new configuration file, if the

@@ -36,13 +36,13 @@ mod watch;
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
+use farblock_backend::drive::Refusal;
 use farblock_target_api::{Change, Error, ErrorCode, Outcome, Status};
 use farblock_target_core::Target;
 
 use self::served::Served;
 pub use self::start::check;
 pub(crate) use self::start::{Loaded, check_machine, inspect};
-use crate::drive::Refusal;
 use crate::metrics;
 use crate::server::Service;
 use crate::state::{Folder, State};

@@ -174,12 +174,12 @@ impl Planner<'_, '_> {
             Some((old, None)) => return self.offline_namespace(nqn, old, wanted, is_rechecked),
             Some((old, Some(export))) => (old, export),
         };
-        let medium = self.target.and_then(|target| target.medium(nqn, id));
+        let backend = self.target.and_then(|target| target.backend(nqn, id));
         let is_moved = wanted.path() != old.path();
         // A daemon that has dropped root may be unable to see the path.
         let is_visible = || wanted.path().is_none_or(|path| path.try_exists().is_ok());
         if (is_moved || is_rechecked && is_visible())
-            && medium.as_ref().is_some_and(|medium| !leads_to(wanted, medium))
+            && backend.as_ref().is_some_and(|backend| !leads_to(wanted, backend))
         {
             let (old, new) = (old.label(), wanted.label());
             ensure!(
@@ -208,12 +208,12 @@ impl Planner<'_, '_> {
             !(sizing.must_follow && wanted.is_shared()),
             "another target can take it over, so its size must be configured. Give the new size"
         );
-        let resize = sizing.plan(&mut export, medium.as_ref(), &mut self.loader.warnings)?;
+        let resize = sizing.plan(&mut export, backend.as_ref(), &mut self.loader.warnings)?;
         self.plan.resizes.extend(resize);
 
         let role = |config, namespace| self.served.role(config, nqn, namespace);
         let was_active = role(&self.served.config, old) == Role::Active;
-        match (role(self.config, wanted), medium.is_some()) {
+        match (role(self.config, wanted), backend.is_some()) {
             // Only `promote` and `demote` move such a drive, since they also decide who gets in.
             _ if wanted.is_promotable => {}
             (Role::Active, false) => return Ok(Next::TakeOver(export)),

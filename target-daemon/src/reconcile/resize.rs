@@ -1,18 +1,17 @@
 //! Changing the size of a namespace. Its storage grows before hosts may use the new blocks, and
 //! shrinks only once no host can reach the old ones.
 
-use std::fs::File;
-use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use farblock_backend::drive::Fingerprint;
+use farblock_backend::{Abilities, Backend};
 use farblock_fabric::Size;
 use farblock_target_api::ErrorCode;
-use farblock_target_core::export::{Medium, NamespaceExport};
-use rustix::fs::{SeekFrom, seek};
+use farblock_target_core::export::NamespaceExport;
 
 use super::load::intent_log::Entry;
 use super::load::{Undo, UndoAction};
-use crate::drive::Fingerprint;
 
 /// What the operator has said about one namespace's size.
 pub struct Sizing {
@@ -25,9 +24,9 @@ pub struct Sizing {
     pub may_shrink: bool,
 }
 
-/// A file or memory that the daemon is to resize.
+/// Storage that the daemon is to resize.
 pub struct Resize {
-    medium: Medium,
+    backend: Arc<dyn Backend>,
     label: String,
     from: u64,
     to: u64,
@@ -38,7 +37,7 @@ impl Sizing {
     pub fn plan(
         &self,
         export: &mut NamespaceExport,
-        medium: Option<&Medium>,
+        backend: Option<&Arc<dyn Backend>>,
         warnings: &mut Vec<String>,
     ) -> Result<Option<Resize>> {
         if self.asked.is_none() && !self.follows && !self.must_follow {
@@ -46,34 +45,32 @@ impl Sizing {
         }
         let (served, block, label) =
             (export.geometry.bytes(), u64::from(export.geometry.block_bytes), &export.label);
-        let actual = match medium {
-            Some(Medium::Device(disk) | Medium::File(disk)) => seek(disk, SeekFrom::End(0))?,
-            _ => served,
-        };
+        let actual = backend.map_or(Ok(served), |backend| backend.bytes())?;
         let bytes = self.asked.unwrap_or(actual / block * block);
         ensure!(
             bytes.is_multiple_of(block),
             "give a size that is a multiple of its block, {block} bytes"
         );
-        match medium {
-            Some(Medium::Device(_)) if bytes / block != actual / block => bail!(
+        let is_asked_to_change = self.asked.is_some_and(|asked| asked != actual);
+        let abilities = backend.map(|backend| backend.abilities());
+        match abilities {
+            Some(Abilities { max_bytes: None, .. }) if bytes / block != actual / block => bail!(
                 "{label} is a device of {}. Resize the device itself, and then run `farblockd \
                  namespace resize` with no size",
                 Size(actual)
             ),
-            Some(Medium::File(_))
-                if export.read_only && self.asked.is_some_and(|it| it != actual) =>
+            Some(Abilities { max_bytes: Some(_), is_persistent: true, .. })
+                if export.read_only && is_asked_to_change =>
             {
                 bail!("it is read-only")
             }
-            Some(Medium::Memory(memory)) if bytes > memory.size() as u64 => {
-                bail!("its memory can grow only to {} before a restart", Size(memory.size() as u64))
+            Some(Abilities { max_bytes: Some(max), is_persistent: false, .. }) if bytes > max => {
+                bail!("its memory can grow only to {} before a restart", Size(max))
             }
             _ => {}
         }
-        let resize = medium.filter(|it| {
-            self.asked.is_some_and(|it| it != actual) && !matches!(it, Medium::Device(_))
-        });
+        let is_resizable = abilities.is_some_and(|abilities| abilities.max_bytes.is_some());
+        let resize = backend.filter(|_| is_asked_to_change && is_resizable);
         let from = if resize.is_some() { actual.max(served) } else { served };
         if bytes == 0 || bytes < from && !self.may_shrink {
             let (from, to) = (Size(from), Size(bytes));
@@ -93,7 +90,7 @@ impl Sizing {
         }
         export.geometry.blocks = bytes / block;
         Ok(resize.map(|it| Resize {
-            medium: it.clone(),
+            backend: it.clone(),
             label: label.clone(),
             from: actual,
             to: bytes,
@@ -103,10 +100,10 @@ impl Sizing {
 
 impl Resize {
     pub fn grow(&self, undo: &mut Undo) -> Result<()> {
-        if let (Medium::File(disk), true) = (&self.medium, self.to > self.from) {
-            self.log(disk, undo)?;
-            undo.push(UndoAction::Truncate(disk.as_fd().try_clone_to_owned()?.into(), self.from))?;
-            self.set_length(disk)?;
+        if self.to > self.from {
+            self.log(undo)?;
+            undo.push(UndoAction::Resize(self.backend.clone(), self.from))?;
+            self.apply()?;
         }
         Ok(())
     }
@@ -114,35 +111,26 @@ impl Resize {
     /// Makes the next start shrink the file, in case the daemon dies after the commit point and
     /// before it has done so.
     pub fn log_shrink(&self, undo: &mut Undo) -> Result<()> {
-        match &self.medium {
-            Medium::File(disk) if self.to < self.from => self.log(disk, undo),
-            _ => Ok(()),
-        }
+        if self.to < self.from { self.log(undo) } else { Ok(()) }
+    }
+
+    pub fn shrink(&self) -> Result<()> {
+        if self.to < self.from { self.apply() } else { Ok(()) }
     }
 
     pub fn is_of(&self, label: &str) -> bool {
         self.label == label
     }
 
-    fn log(&self, file: impl AsFd, undo: &mut Undo) -> Result<()> {
-        let metadata = File::from(file.as_fd().try_clone_to_owned()?).metadata()?;
-        let (path, fingerprint) = (self.label.clone().into(), Fingerprint::of_file(&metadata).text);
+    fn log(&self, undo: &mut Undo) -> Result<()> {
+        let Some(file) = self.backend.regular_file() else { return Ok(()) };
+        let (path, fingerprint) =
+            (self.label.clone().into(), Fingerprint::of_file(&file.metadata()?).text);
         undo.log(vec![Entry::Resized { path, fingerprint, from: self.from, to: self.to }])
     }
 
-    pub fn shrink(&self) -> Result<()> {
-        match &self.medium {
-            _ if self.to > self.from => {}
-            Medium::File(disk) => self.set_length(disk)?,
-            Medium::Memory(memory) => memory.release(self.to as usize..self.from as usize),
-            Medium::Device(_) => {}
-        }
-        Ok(())
-    }
-
-    fn set_length(&self, file: impl AsFd) -> Result<()> {
-        let file = File::from(file.as_fd().try_clone_to_owned()?);
-        let set = file.set_len(self.to).and_then(|()| file.sync_all());
-        set.with_context(|| format!("cannot give {} the size {}", self.label, Size(self.to)))
+    fn apply(&self) -> Result<()> {
+        let resized = self.backend.resize(self.to);
+        resized.with_context(|| format!("cannot give {} the size {}", self.label, Size(self.to)))
     }
 }

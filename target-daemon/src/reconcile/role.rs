@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
+use farblock_backend::drive;
 use farblock_nvme::Nqn;
 use farblock_target_api::{Adoption, Error, Flags, Outcome};
 use farblock_target_core::export::NamespaceExport;
@@ -17,7 +18,6 @@ use super::load::{CHANGE_DRIVE_TIMEOUT, Loader, lost_copy};
 use super::pair_access::{AdmissionRecord, Withheld};
 use super::served::Served;
 use crate::config::{Namespace, Subsystem};
-use crate::drive;
 use crate::state::LoadRequest;
 
 impl Reconciler {

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
+use farblock_backend::drive;
 use farblock_target_core::{Settings, Target};
 use tracing::warn;
 
@@ -15,7 +16,7 @@ use super::served::Served;
 use super::{Reconciler, watch};
 use crate::config::Config;
 use crate::state::{Folder, State};
-use crate::{drive, metrics, privileges};
+use crate::{metrics, privileges};
 
 /// Makes the checks of a start, and changes nothing. Drives that are held by the daemon on the
 /// same state folder count as free.
@@ -83,7 +84,7 @@ impl<'a> Loaded<'a> {
         intent_log::recover(config, folder)?;
         let mut save_failure = None;
         loop {
-            let mut loader = Loader::locking(config, folder, drive::PATIENCE)?;
+            let mut loader = Loader::locking(config, folder, drive::LOCK_TIMEOUT)?;
             loader.save_failure = save_failure.take();
             // Without a file, no reload could mend a namespace later.
             let plan = plan_start(&mut loader, config.file.is_none(), keep_identifiers)?;

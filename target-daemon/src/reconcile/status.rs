@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use farblock_backend::drive::health::{self, DriveReport};
 use farblock_nvme::Nqn;
 use farblock_target_api::status::{
-    Caps, Controller, Counters, Grant, Host, Latency, Listener, Namespace, Queue, Referral,
-    Registrant, Reservations, Role, Status, Subsystem,
+    Caps, Controller, Counters, Drive, Grant, Health, Host, Latency, Listener, Namespace, Queue,
+    Referral, Registrant, Reservations, Role, Status, Subsystem,
 };
 use farblock_target_core::export::{Access, Limits, NamespaceExport, SubsystemExport, WriteCache};
 use farblock_target_core::{Address, ControllerInfo, Endpoint, ReservationInfo};
@@ -13,7 +14,7 @@ use uuid::Uuid;
 
 use super::Reconciler;
 use super::served::Served;
-use crate::{config, drive, metrics};
+use crate::{config, metrics};
 
 impl Reconciler {
     pub(super) fn report(&self) -> Status {
@@ -42,7 +43,7 @@ impl Reconciler {
             config: served.config.file.as_ref().map(|file| file.display().to_string()),
             reload_error: self.reload_error.lock().unwrap().clone(),
             metrics_address: metrics::address(&self.metrics),
-            drives: drive::health::report(),
+            drives: health::report().into_iter().map(drive_status).collect(),
             latency_bounds_us: farblock_target_core::Latency::bounds()
                 .map(|it| it.as_micros() as u64)
                 .collect(),
@@ -209,4 +210,17 @@ fn latency(latency: farblock_target_core::Latency) -> Latency {
         counts: latency.counts()[..used].into(),
         total_us: latency.total().as_micros() as u64,
     }
+}
+
+fn drive_status(DriveReport { name, model, serial, error, health: log }: DriveReport) -> Drive {
+    let narrow = |count: u128| count.try_into().unwrap_or(u64::MAX);
+    let health = log.map(|log| Health {
+        critical_warnings: health::warnings(log.warnings).into_iter().map(Into::into).collect(),
+        celsius: (log.kelvin != 0).then(|| i32::from(log.kelvin.get()) - 273),
+        spare_percent: log.spare_percent,
+        used_percent: log.used_percent,
+        power_on_hours: narrow(log.power_on_hours.get()),
+        media_errors: narrow(log.media_errors.get()),
+    });
+    Drive { name, model, serial, error, health }
 }

@@ -4,6 +4,7 @@ use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use farblock_backend::drive::Refusal;
 use farblock_fabric::key_file;
 use farblock_target_api::Adoption;
 use farblock_target_core::export::{Key, NamespaceExport};
@@ -16,7 +17,6 @@ use super::check;
 use super::load::{Loader, check_creatable};
 use super::start::plan_start;
 use crate::config::Config;
-use crate::drive::Refusal;
 use crate::state::{Folder, LoadRequest};
 
 /// A folder of files to serve, with a state folder inside.

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::Result;
+use farblock_backend::drive::with_timeout;
 use farblock_nvme::Nqn;
-use farblock_target_core::export::{Medium, NamespaceExport, Storage};
+use farblock_target_core::export::{NamespaceExport, Storage};
 use tracing::{debug, error, warn};
 
 use super::Reconciler;
@@ -20,7 +21,6 @@ use super::options::Recheck;
 use super::plan::plan;
 use super::served::Served;
 use crate::config::Namespace;
-use crate::drive::cache;
 use crate::state::LoadRequest;
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -146,9 +146,8 @@ impl Reconciler {
     pub(super) fn take_offline(&self, nqn: &Nqn, id: u32, without: Served) {
         let storage = self.target.take_offline(nqn, id).ok().flatten();
         self.served.store(Arc::new(without));
-        if let Some(Storage { medium: Medium::Device(disk) | Medium::File(disk), observer, .. }) =
-            &storage
-            && !matches!(cache::flush(disk, CHANGE_DRIVE_TIMEOUT), Some(Ok(())))
+        if let Some(Storage { backend, observer, .. }) = storage
+            && !matches!(with_timeout(CHANGE_DRIVE_TIMEOUT, move || backend.flush()), Some(Ok(())))
         {
             warn!("cannot flush the drive of namespace {id} of {nqn}. Recent writes may be lost");
             observer.iter().for_each(|it| it.lost_writes());
@@ -232,8 +231,7 @@ impl Reconciler {
             let deleted = faults(&served).filter(|it| it.4 == Fault::Deleted);
             Ok(Vec::from_iter(deleted.map(|(nqn, wanted, ..)| lost_file(nqn, wanted.id))))
         };
-        losses
-            .extend(cache::within(SHORT_FLUSH_TIMEOUT, unnoticed).into_iter().flatten().flatten());
+        losses.extend(with_timeout(SHORT_FLUSH_TIMEOUT, unnoticed).into_iter().flatten().flatten());
         losses
     }
 }

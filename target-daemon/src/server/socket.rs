@@ -8,12 +8,11 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
+use farblock_backend::drive;
 use farblock_target_api::socket::ShortPath;
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-
-use crate::drive;
 
 const BACKLOG: i32 = 4096;
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use farblock_backend::drive::{BLOCK_BYTES, DriveInfo};
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
 use farblock_target_api::Adoption;
@@ -11,7 +12,6 @@ use uuid::Uuid;
 
 use super::{DriveRecord, State};
 use crate::config::Namespace;
-use crate::drive::{BLOCK_BYTES, Facts};
 use crate::sys::quoted;
 
 /// How hosts see a namespace.
@@ -159,11 +159,11 @@ impl State {
         Ok(())
     }
 
-    /// Works out the identity of the drive that has `facts`, and changes nothing.
-    pub fn identify(&self, request: LoadRequest<'_>, facts: &Facts) -> Result<DriveMatch> {
+    /// Works out the identity of the drive that has `info`, and changes nothing.
+    pub fn identify(&self, request: LoadRequest<'_>, info: &DriveInfo) -> Result<DriveMatch> {
         let LoadRequest { nqn, wanted, adoption, .. } = request;
         let (path, previous) = (wanted.label(), self.last_uuid(nqn, wanted.id));
-        let mut own = self.recognise(&path, facts);
+        let mut own = self.recognise(&path, info);
         let has_stayed = own.is_some_and(|(_, own)| Some(own.uuid) == previous);
         self.check_records(request, own.is_some())?;
         // A drive that stays in its namespace may have any path, since the operator has configured
@@ -183,7 +183,7 @@ impl State {
                 "it leads to a different drive than the recorded one: {:?}, not {:?}. Give the \
                  path that the recorded drive has now. If that drive was replaced on purpose, \
                  {}{outcome}",
-                facts.fingerprint.text,
+                info.fingerprint.text,
                 recorded.fingerprint,
                 request.remedy(file)
             );
@@ -205,23 +205,23 @@ impl State {
             if let Some((_, old)) = own {
                 former_path = Some(old.path.clone()).filter(|old| *old != path);
                 ensure!(
-                    facts.bytes >= old.size_bytes || request.may_shrink,
+                    info.bytes >= old.size_bytes || request.may_shrink,
                     "it holds {}, so it is no whole copy of the {} that were served. If that is \
                      meant, give --allow-shrink",
-                    Size(facts.bytes),
+                    Size(info.bytes),
                     Size(old.size_bytes)
                 );
             }
         }
         let identity @ Identity { uuid, nguid, block_bytes: block_size } =
-            identity(&wanted, facts, own)?;
+            identity(&wanted, info, own)?;
         let new_file = || self.dir.join(format!("drives/{}.json", Uuid::new_v4()));
         let file = own.map_or_else(new_file, |(file, _)| file.clone());
         self.check_identity(&wanted, identity, Some(&file))?;
         let is_known = own.map_or(Some(uuid) == previous, |(_, own)| own.uuid == uuid);
         let was_retired = own.is_some_and(|(_, own)| own.retired);
-        let size_bytes = facts.bytes - facts.bytes % u64::from(block_size);
-        let fingerprint = facts.fingerprint.text.clone();
+        let size_bytes = info.bytes - info.bytes % u64::from(block_size);
+        let fingerprint = info.fingerprint.text.clone();
         let own = own.map(|(_, own)| own);
         let same = own.filter(|own| own.uuid == uuid && own.fingerprint == fingerprint);
         let record = DriveRecord {
@@ -321,15 +321,16 @@ impl State {
     }
 
     /// The record of this drive, whatever path it has now.
-    fn recognise(&self, path: &str, facts: &Facts) -> Option<(&PathBuf, &DriveRecord)> {
+    fn recognise(&self, path: &str, info: &DriveInfo) -> Option<(&PathBuf, &DriveRecord)> {
         let mut alike = self.drives.iter().filter(|(file, record)| {
-            record.fingerprint == facts.fingerprint.text && !self.taken.contains(*file)
+            record.fingerprint == info.fingerprint.text && !self.taken.contains(*file)
         });
         // Snapshots and cheap enclosures repeat fingerprints. If a drive with the same fingerprint
         // is still at the recorded path, that one keeps the record.
-        let moved_here = |record: &DriveRecord| match Facts::inspect(record.path.as_ref(), true) {
-            Ok(there) if there.fingerprint == facts.fingerprint => there.extent == facts.extent,
-            _ => facts.fingerprint.unique,
+        let moved_here = |record: &DriveRecord| match DriveInfo::inspect(record.path.as_ref(), true)
+        {
+            Ok(there) if there.fingerprint == info.fingerprint => there.extent == info.extent,
+            _ => info.fingerprint.unique,
         };
         let in_place = alike.clone().find(|(_, record)| record.path == path);
         in_place.or_else(|| alike.find(|(_, record)| moved_here(record)))
@@ -369,7 +370,7 @@ impl State {
 /// Each part of the identity is the configured one, or else the recorded one, or else new.
 fn identity(
     wanted: &Namespace,
-    facts: &Facts,
+    info: &DriveInfo,
     own: Option<(&PathBuf, &DriveRecord)>,
 ) -> Result<Identity> {
     if let Some((file, DriveRecord { block_size, .. })) = own
@@ -382,12 +383,12 @@ fn identity(
         );
     }
     if let Some((file, DriveRecord { block_size, .. })) = own
-        && *block_size < facts.least_block_bytes
+        && *block_size < info.min_block_bytes
     {
         bail!(
             "its recorded block size is {block_size}, but its own blocks now have {} bytes. Give \
              it its old format back. To serve it as a new disk, delete {}",
-            facts.least_block_bytes,
+            info.min_block_bytes,
             file.display()
         );
     }
@@ -398,7 +399,7 @@ fn identity(
     Ok(Identity {
         uuid,
         nguid: wanted.nguid.or(recorded_nguid).unwrap_or(nguid_of(uuid)),
-        block_bytes: block_bytes.unwrap_or(facts.least_block_bytes),
+        block_bytes: block_bytes.unwrap_or(info.min_block_bytes),
     })
 }
 

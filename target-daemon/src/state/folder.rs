@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
+use farblock_backend::drive::{self, Extent, Refusal, User, Users};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::drive::{self, Extent, Refusal, User, Users};
 use crate::sys::durable::{create_folder, replace, sync_folder};
 
 const FORMAT_VERSION: u64 = 1;
@@ -47,7 +47,7 @@ impl Folder {
         create_folder(path)
             .and_then(|()| File::options().append(true).create(true).mode(0o600).open(&lock))
             .map_err(|error| anyhow!("cannot use the state folder {shown}: {error}. {remedy}"))?;
-        match drive::claim(&lock, false, drive::PATIENCE) {
+        match drive::lock(&lock, false, drive::LOCK_TIMEOUT) {
             Ok(lock) => Ok(Self { path: path.to_owned(), lock }),
             Err(Refusal::InUse(User::Locker { pid, name })) => bail!(
                 "the state folder {shown} is in use by process {pid} ({name}), and each daemon \

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use farblock_backend::drive;
 use farblock_nvme::Nqn;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use uuid::Uuid;
 
 use super::ids::UsedIds;
-use crate::{config, drive};
+use crate::config;
 
 /// `target.json`
 #[derive(Serialize, Deserialize)]

@@ -2,19 +2,20 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::OwnedFd;
+
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use farblock_backend::drive;
+use farblock_backend::from_file;
 use farblock_fabric::Size;
-use farblock_target_core::export::{DamagedStore, Medium, ReservationStore};
+use farblock_target_core::export::{DamagedStore, ReservationStore};
 use uuid::Uuid;
 
 use super::label::PairLabel;
 use super::{Identity, LoadRequest};
-use crate::drive;
 use crate::sys::durable;
 
 const FIRST_USE: &str = ". If neither has served it yet, give --init this once";
@@ -47,7 +48,7 @@ impl StoreLocation<'_> {
                 warnings.extend(self.blank_warning());
                 durable::write(self.path, &blank)?;
             }
-            let file = drive::claim(self.path, false, timeout)?;
+            let file = drive::lock(self.path, false, timeout)?;
             let (mut contents, label) = read(&file)?;
             let (needs_blank, label) =
                 (self.needs_blank(&file, &contents)?, self.missing_label(&file, &label)?);
@@ -60,7 +61,7 @@ impl StoreLocation<'_> {
                 file.write_all_at(&label.encode(), ReservationStore::BYTES as u64)?;
                 file.sync_data()?;
             }
-            anyhow::Ok(ReservationStore::open(medium(file)?, &contents, self.identity.uuid)?)
+            anyhow::Ok(ReservationStore::open(from_file(file)?, &contents, self.identity.uuid)?)
         };
         open().with_context(|| self.failed())
     }
@@ -153,16 +154,16 @@ impl StoreLocation<'_> {
 
     /// Whether `contents` are to be replaced by a blank store. Refuses any other unusable contents.
     fn needs_blank(&self, file: &File, contents: &[u8]) -> Result<bool> {
-        let medium = medium(file.try_clone()?)?;
+        let is_device = file.metadata()?.file_type().is_block_device();
         // A device exists before its first use, so zeroes stand for a missing store there. A pair's
         // file may be prepared in the same way.
-        let may_be_blank = matches!(medium, Medium::Device(_)) || self.request.wanted.is_promotable;
+        let may_be_blank = is_device || self.request.wanted.is_promotable;
         if may_be_blank && contents == [0; ReservationStore::BYTES] {
             return self.check_blank_allowed().map(|()| true);
         }
         // A path that the operator gave may be a mistake, and lead to somebody's data.
         let is_own = !self.request.wanted.is_shared();
-        match ReservationStore::open(medium, contents, self.identity.uuid) {
+        match ReservationStore::open(from_file(file.try_clone()?)?, contents, self.identity.uuid) {
             Ok(_) => Ok(false),
             Err(DamagedStore::Unreadable) if self.may_reset() && is_own => Ok(true),
             Err(damage @ DamagedStore::Unreadable) if is_own => {
@@ -179,12 +180,6 @@ impl StoreLocation<'_> {
             ),
         }
     }
-}
-
-fn medium(file: File) -> Result<Medium> {
-    let is_device = file.metadata()?.file_type().is_block_device();
-    let disk = OwnedFd::from(file).into();
-    Ok(if is_device { Medium::Device(disk) } else { Medium::File(disk) })
 }
 
 /// The bytes of the store, and of the label after it.

@@ -7,10 +7,9 @@
 use std::io;
 use std::os::fd::AsFd;
 
+use farblock_backend::drive::Modified;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-
-use crate::drive::Modified;
 
 /// The last 4 KiB of the store's first slot, which no list of registrants reaches.
 const OFFSET: u64 = 28 << 10;

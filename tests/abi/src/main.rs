@@ -2,12 +2,12 @@
 //! that this was built for. `scripts/cross` gives them to that architecture's C compiler.
 
 // These are the product's own files, which their crates keep private.
-#[path = "../../../fabric/src/kernel.rs"]
+#[path = "../../../target-daemon/backend/src/kernel.rs"]
 mod kernel;
 #[path = "../../../initiator/ublk/src/abi.rs"]
 mod ublk;
 #[allow(warnings, unsafe_code, clippy::all, clippy::undocumented_unsafe_blocks)]
-#[path = "../../../fabric/src/verbs/sys.rs"]
+#[path = "../../../fabric/src/rdma/verbs/sys.rs"]
 mod verbs;
 
 use std::fmt::Display;

@@ -120,7 +120,7 @@ impl Cluster {
         let namespaces = self.namespaces().into_iter().enumerate().map(|(index, mut export)| {
             let contents = self.world.borrow_mut().drives[NAMESPACES + index].sync_and_read();
             let store =
-                ReservationStore::open(world::medium(NAMESPACES + index), &contents, export.uuid);
+                ReservationStore::open(world::backend(NAMESPACES + index), &contents, export.uuid);
             let storage = export.storage.as_mut().unwrap();
             storage.reservations = Some(store.expect("no crash may damage a store"));
             storage.cache_epoch = self.epoch;

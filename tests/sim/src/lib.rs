@@ -17,7 +17,7 @@ pub mod world;
 
 use farblock::Uuid;
 use farblock_fabric::{CHUNK_BYTES, PoolSize};
-use farblock_target_core::export::{Access, Geometry, NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{Access, Geometry, NamespaceExport, Storage, SubsystemExport};
 
 pub use crate::counting::Counting;
 pub use crate::scenario::{Summary, simulate};
@@ -37,7 +37,7 @@ pub fn namespace(id: u32, drive: usize, blocks: usize) -> NamespaceExport {
     NamespaceExport::new(
         id,
         Uuid::from_u128(id.into()),
-        Some(world::medium(drive).into()),
+        Some(Storage::new(world::backend(drive))),
         geometry,
     )
 }

@@ -224,7 +224,7 @@ impl<I: Io> Engine<I> {
                     }
                 }
                 Event::Woken => self.is_woken = true,
-                Event::Foreign { token, result } => self.foreign.push_back((token, result)),
+                Event::Foreign(cqe) => self.foreign.push_back((cqe.token() as u32, cqe.result())),
                 _ => {}
             }
         }

@@ -9,9 +9,10 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use farblock_fabric::io::{Accepted, Errno, Incoming};
+use farblock_fabric::io::{Accepted, Incoming};
 use farblock_fabric::{Endpoint, Listener, Reactor, numa};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::limits::{ConnectionLimits, ConnectionPermit, Descriptors, LimitReached};

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use farblock_fabric::Medium;
-
 use crate::export::{Absence, Storage};
 use crate::pacing::drive_of;
 use crate::reservations::Reservations;
@@ -40,7 +38,7 @@ impl AccessState {
         let is_restart = self.is_first_owner;
         self.set_reservations(loaded.filter(|it| it.persistent || !is_restart).unwrap_or_default());
         self.stand_by();
-        self.drive = drive_of(&storage.medium);
+        self.drive = drive_of(&*storage.backend);
         self.storage = Some(storage.into());
     }
 
@@ -57,7 +55,7 @@ impl AccessState {
     /// Whether reservations can last as long as the blocks do.
     pub(crate) fn can_persist(&self) -> bool {
         self.storage.as_ref().is_none_or(|storage| {
-            storage.reservations.is_some() || matches!(storage.medium, Medium::Memory(_))
+            storage.reservations.is_some() || !storage.backend.abilities().is_persistent
         })
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use farblock_backend::drive::health::DriveHealth;
 use farblock_nvme::log::{Health, Warnings};
 
 use super::Namespace;
-use crate::export::health::DriveHealth;
 
 /// The critical warnings of all drives under `namespaces`, and the target's own for lost writes.
 pub(crate) fn warnings(namespaces: &[Namespace]) -> Warnings {

@@ -21,7 +21,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
-use farblock_fabric::Medium;
 use farblock_nvme::{Lba, Nsid, Status};
 
 use self::access::{AccessState, AccessType};
@@ -75,15 +74,6 @@ impl Namespace {
 
     pub(crate) fn caches_writes(&self) -> bool {
         self.export.write_cache == WriteCache::Back && !self.export.read_only
-    }
-
-    /// Whether the device has become smaller than the namespace.
-    pub(crate) fn has_shrunk(&self) -> bool {
-        self.state.access().storage.is_some_and(|storage| match &storage.medium {
-            Medium::Device(disk) => rustix::fs::seek(disk, rustix::fs::SeekFrom::End(0))
-                .is_ok_and(|end| end < self.export.geometry.bytes()),
-            _ => false,
-        })
     }
 }
 

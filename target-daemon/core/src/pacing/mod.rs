@@ -15,7 +15,8 @@ use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use farblock_fabric::{Medium, Timestamp};
+use farblock_backend::Backend;
+use farblock_fabric::Timestamp;
 
 use self::arbiter::{FlowId, Usage};
 use crate::export::Limits;
@@ -37,12 +38,9 @@ const REPORT_PERIOD: Duration = Duration::from_millis(1);
 const SHORTEST_WAIT: Duration = Duration::from_micros(500);
 
 /// Tells drives apart. Files count as their file system, and all memory as one drive.
-pub(crate) fn drive_of(medium: &Medium) -> u64 {
-    match medium {
-        Medium::Device(disk) => rustix::fs::fstat(disk).map_or(0, |it| it.st_rdev),
-        Medium::File(disk) => rustix::fs::fstat(disk).map_or(0, |it| it.st_dev),
-        Medium::Memory(_) => 0,
-    }
+pub(crate) fn drive_of(backend: &dyn Backend) -> u64 {
+    let stat = backend.descriptor().and_then(|file| rustix::fs::fstat(file).ok());
+    stat.map_or(0, |stat| if stat.st_rdev == 0 { stat.st_dev } else { stat.st_rdev })
 }
 
 /// Those on a command's host, and on its namespace.

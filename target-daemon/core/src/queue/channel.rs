@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use farblock_fabric::io::{DiskId, DiskOperation, Io};
+use farblock_backend::{ChannelId, Channels, DiskOperation};
 use farblock_nvme::Status;
 
 use crate::commands::Response;
@@ -20,11 +20,11 @@ pub(crate) struct NamespaceChannel {
     bytes: u64,
     pub limits: Limits,
     pub access: AccessState,
-    pub disk: Option<DiskId>,
+    pub disk: Option<ChannelId>,
     /// The storage's cache epoch, or 0 without storage.
     pub cache_epoch: u64,
-    /// The handle of the reservation store, which is attached on first use.
-    pub store: Option<DiskId>,
+    /// The handle of the reservation store, which is opened on first use.
+    pub store: Option<ChannelId>,
     /// How many of this worker's operations on the namespace are running, and how many of those
     /// have run for longer than the drive timeout. While any has, the worker starts no more.
     pub running: usize,
@@ -33,20 +33,24 @@ pub(crate) struct NamespaceChannel {
 
 impl NamespaceChannel {
     /// Takes up the current version of the namespace, or its removal.
-    pub(crate) fn follow(&mut self, io: &mut impl Io, namespace: Option<&Namespace>) {
+    pub(crate) fn follow(&mut self, disks: &mut Channels, namespace: Option<&Namespace>) {
         self.state = namespace.map(|it| it.state.clone());
         if let Some(Namespace { export, .. }) = namespace {
             (self.bytes, self.limits) = (export.geometry.bytes(), export.limits);
         }
-        self.refresh(io);
+        self.refresh(disks);
     }
 
-    pub(crate) fn refresh(&mut self, io: &mut impl Io) {
+    pub(crate) fn refresh(&mut self, disks: &mut Channels) {
         let access = self.state.as_ref().map(|state| state.access()).unwrap_or_default();
         if access.storage.as_ref().map(Arc::as_ptr) != self.access.storage.as_ref().map(Arc::as_ptr)
         {
-            self.disk.take().into_iter().chain(self.store.take()).for_each(|disk| io.detach(disk));
-            self.disk = access.storage.as_ref().map(|storage| io.attach(&storage.medium));
+            self.disk
+                .take()
+                .into_iter()
+                .chain(self.store.take())
+                .for_each(|disk| disks.close(disk));
+            self.disk = access.storage.as_ref().map(|storage| disks.open(&*storage.backend));
         }
         self.cache_epoch = access.storage.as_ref().map_or(0, |storage| storage.cache_epoch);
         self.access = access;
@@ -89,7 +93,7 @@ impl NamespaceChannel {
 
 /// What the gate, the last check before a disk operation, decides for a request.
 pub(super) enum GateResult {
-    Start(DiskId, DiskOperation),
+    Start(ChannelId, DiskOperation),
     /// The request must wait. The worker is woken when it is worth checking again.
     Wait,
     /// The step needed no disk operation, so check the next one.

@@ -5,8 +5,9 @@
 
 use std::sync::Arc;
 
+use farblock_backend::{DiskRequest, Errno, TOO_LATE};
 use farblock_fabric::Buf;
-use farblock_fabric::io::{Errno, Io, TOO_LATE};
+use farblock_fabric::io::Io;
 use farblock_nvme::Status;
 
 use super::channel::GateResult;
@@ -61,7 +62,8 @@ impl Queue {
                 (request.stage, request.since) = (Stage::OnDisk, cx.now);
                 // The process may be paused before the kernel has the operation, and the controller
                 // may expire meanwhile.
-                cx.io.start_before(disk, operation, id.token(), controller.expiry());
+                let (token, deadline) = (id.token(), controller.expiry());
+                cx.disks.submit(disk, DiskRequest { operation, token, deadline });
             }
             GateResult::Wait => {
                 request.stage = Stage::AtGate;

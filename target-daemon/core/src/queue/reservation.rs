@@ -1,8 +1,9 @@
 //! Carrying out a change of reservations: take the namespace's reservation lock, work out the new
 //! state, save it on stable media, commit it, and wait until every worker uses it.
 
+use farblock_backend::{DiskOperation, Errno, TOO_LATE};
 use farblock_fabric::Purpose;
-use farblock_fabric::io::{DiskOperation, Errno, Io, TOO_LATE};
+use farblock_fabric::io::Io;
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::NotificationKind;
 use farblock_nvme::{Command, Status};
@@ -205,7 +206,7 @@ impl ReservationChange {
             buffer.copy_from_slice(record);
             let disk = *cx.channels[namespace.index]
                 .store
-                .get_or_insert_with(|| cx.io.attach(&store.medium));
+                .get_or_insert_with(|| cx.disks.open(&*store.backend));
             return GateResult::Start(
                 disk,
                 DiskOperation::Write { offset: store.spare_offset(), buffer, durable: true },

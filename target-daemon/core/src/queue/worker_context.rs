@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
+use farblock_backend::Channels;
 use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
 
@@ -13,8 +14,13 @@ use crate::handles::RequestId;
 use crate::pacing::Pacer;
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
 
+/// How many reads and writes each worker gives the kernel at once, for each drive.
+const TRANSFERS_AT_ONCE: usize = 256;
+
 pub(crate) struct WorkerContext<I> {
     pub io: I,
+    /// The backends' channels, through which all of this worker's disk I/O goes.
+    pub disks: Channels,
     pub worker: usize,
     pub shared: Arc<SharedConfig>,
     /// The newest configuration that this worker has seen.
@@ -36,8 +42,20 @@ impl<I: Io> WorkerContext<I> {
         let (now, waker, admission) = (io.now(), io.waker(), Admission::new(room));
         let (config, channels, gated) = Default::default();
         let pacer = Pacer::new(worker);
-        let mut cx =
-            Self { io, worker, shared, config, channels, waker, now, admission, pacer, gated };
+        let disks = Channels::new(waker.clone(), TRANSFERS_AT_ONCE);
+        let mut cx = Self {
+            io,
+            disks,
+            worker,
+            shared,
+            config,
+            channels,
+            waker,
+            now,
+            admission,
+            pacer,
+            gated,
+        };
         cx.refresh();
         cx
     }
@@ -57,7 +75,7 @@ impl<I: Io> WorkerContext<I> {
         self.channels
             .iter_mut()
             .zip(namespaces)
-            .for_each(|(channel, it)| channel.follow(&mut self.io, it));
+            .for_each(|(channel, it)| channel.follow(&mut self.disks, it));
         self.admission.forget_idle_shares();
     }
 
@@ -66,7 +84,7 @@ impl<I: Io> WorkerContext<I> {
         let mut has_moved = false;
         for &index in namespaces {
             let (drive, channel) = (self.channels[index].access.drive, &mut self.channels[index]);
-            channel.refresh(&mut self.io);
+            channel.refresh(&mut self.disks);
             has_moved |= channel.access.drive != drive;
         }
         if has_moved {

@@ -6,7 +6,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use farblock_fabric::Medium;
+use farblock_backend::Backend;
 use farblock_nvme::PAGE_BYTES;
 use farblock_nvme::reservation::ReservationType;
 use uuid::Uuid;
@@ -69,7 +69,7 @@ pub enum DamagedStore {
 /// Where one namespace's reservations are kept, and what they were when it was opened.
 #[derive(Clone, Debug)]
 pub struct ReservationStore {
-    pub(crate) medium: Medium,
+    pub(crate) backend: Arc<dyn Backend>,
     namespace: Uuid,
     loaded: Reservations,
     /// The last sequence number that was tried, and the slot that is surely whole and up to date.
@@ -88,8 +88,12 @@ impl ReservationStore {
         slot.repeat(2)
     }
 
-    /// The store on `medium`, whose first [`BYTES`](Self::BYTES) are `contents`.
-    pub fn open(medium: Medium, contents: &[u8], namespace: Uuid) -> Result<Self, DamagedStore> {
+    /// The store on `backend`, whose first [`BYTES`](Self::BYTES) are `contents`.
+    pub fn open(
+        backend: Arc<dyn Backend>,
+        contents: &[u8],
+        namespace: Uuid,
+    ) -> Result<Self, DamagedStore> {
         let slots = contents.get(..Self::BYTES).unwrap_or_default().chunks(SLOT_BYTES);
         let mut whole = Vec::new();
         for (index, slot) in slots.enumerate() {
@@ -101,12 +105,12 @@ impl ReservationStore {
         }
         let (progress, loaded) =
             whole.into_iter().max_by_key(|it| it.0).ok_or(DamagedStore::Unreadable)?;
-        Ok(Self { medium, namespace, loaded, progress: Arc::new(progress.into()) })
+        Ok(Self { backend, namespace, loaded, progress: Arc::new(progress.into()) })
     }
 
     /// The storage that the store is on.
-    pub fn medium(&self) -> &Medium {
-        &self.medium
+    pub fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
     }
 
     pub(crate) fn loaded(&self) -> Reservations {

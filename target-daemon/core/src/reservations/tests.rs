@@ -1,4 +1,4 @@
-use farblock_fabric::{Medium, MemoryDisk};
+use farblock_backend::MemoryDisk;
 use proptest::prelude::*;
 use uuid::Uuid;
 
@@ -23,7 +23,7 @@ fn action() -> impl Strategy<Value = (HostId, Action)> {
 }
 
 fn open(contents: &[u8]) -> Result<ReservationStore, DamagedStore> {
-    ReservationStore::open(Medium::Memory(MemoryDisk::new(1).unwrap()), contents, NAMESPACE)
+    ReservationStore::open(std::sync::Arc::new(MemoryDisk::new(1).unwrap()), contents, NAMESPACE)
 }
 
 proptest! {

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeSet;
 
-use farblock_fabric::Medium;
 use farblock_nvme::Nqn;
 
 use crate::export::{NamespaceExport, Storage, SubsystemExport};
@@ -61,10 +60,8 @@ pub(crate) fn check_namespace(
     storage: Option<&Storage>,
 ) -> Result<(), &'static str> {
     let NamespaceExport { id, geometry, ana_group, .. } = export;
-    let room = match storage.map(|storage| &storage.medium) {
-        Some(Medium::Memory(memory)) => memory.size() as u64,
-        _ => i64::MAX as u64,
-    };
+    let max_bytes = storage.and_then(|storage| storage.backend.abilities().max_bytes);
+    let room = max_bytes.unwrap_or(i64::MAX as u64);
     if !(1..=NamespaceExport::MAX_ID).contains(id) {
         Err("needs an ID from 1 to 65536")
     } else if check_group(*ana_group).is_err() {
@@ -74,10 +71,13 @@ pub(crate) fn check_namespace(
     {
         Err("needs a block size that is a power of two, from 512 to 65536")
     } else if !(1..=room / u64::from(geometry.block_bytes)).contains(&geometry.blocks) {
-        Err("needs at least one block, and no more than its medium holds")
+        Err("needs at least one block, and no more than its storage holds")
     } else if let Some(Storage { reservations: Some(store), .. }) = storage
-        && let Medium::Memory(memory) = &store.medium
-        && memory.size() < ReservationStore::BYTES
+        && store
+            .backend
+            .abilities()
+            .max_bytes
+            .is_some_and(|max| max < ReservationStore::BYTES as u64)
     {
         Err("needs a larger store for its reservations")
     } else {

@@ -1,10 +1,9 @@
 //! Flushing the drives that a target lets go of.
 
-use std::sync::{Arc, mpsc};
-use std::thread;
+use std::sync::Arc;
 use std::time::Duration;
 
-use farblock_fabric::Medium;
+use farblock_backend::drive::with_timeout;
 
 use crate::export::Storage;
 use crate::namespace::Namespace;
@@ -22,7 +21,7 @@ pub(crate) fn flush(
     if drives.is_empty() {
         return Ok(());
     }
-    let (done, outcome) = mpsc::channel();
+
     let work = move || {
         // Each storage is dropped here, so it is free for another target once the caller drops it
         // too.
@@ -35,23 +34,21 @@ pub(crate) fn flush(
             }
             flushed.err()
         });
-        _ = done.send(faults.collect::<Vec<_>>().join("; "));
+        Ok(faults.collect::<Vec<_>>().join("; "))
     };
-    let faults = match thread::Builder::new().name("flush".into()).spawn(work) {
-        Ok(_) => outcome
-            .recv_timeout(STOP_TIMEOUT)
-            .unwrap_or("a drive has not finished its flush".into()),
-        Err(error) => format!("cannot start to flush: {error}"),
+    let faults = match with_timeout(STOP_TIMEOUT, work) {
+        Some(Ok(faults)) => faults,
+        Some(Err(error)) => format!("cannot start to flush: {error}"),
+        None => "a drive has not finished its flush".into(),
     };
     if faults.is_empty() { Ok(()) } else { Err(faults) }
 }
 
 fn flush_drive(namespace: &Namespace, storage: &Storage) -> Result<(), String> {
-    let (Medium::Device(disk) | Medium::File(disk)) = &storage.medium else { return Ok(()) };
     let label = &namespace.export.label;
-    if !namespace.caches_writes() {
+    if !namespace.caches_writes() || !storage.backend.abilities().is_persistent {
         Ok(())
-    } else if let Err(error) = rustix::fs::fdatasync(disk) {
+    } else if let Err(error) = storage.backend.flush() {
         // The target may go on serving the drive, and the kernel reports this failure only once.
         namespace.state.note_lost_writes();
         Err(format!("cannot flush {label}: {error}"))

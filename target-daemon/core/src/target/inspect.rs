@@ -1,8 +1,10 @@
 //! Asking a running target what it is doing. None of this waits for a worker or a drive.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use farblock_fabric::{Endpoint, Medium, Timestamp};
+use farblock_backend::Backend;
+use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::{Nqn, Nsid, Qid};
 use uuid::Uuid;
 
@@ -127,12 +129,12 @@ impl Target {
         self.namespace(subsystem, nsid).is_ok_and(|it| it.state.has_lost_writes())
     }
 
-    /// The medium of a namespace, if this target has it. The drive stays locked as long as this
+    /// The backend of a namespace, if this target has it. The drive stays locked as long as this
     /// copy exists.
-    pub fn medium(&self, subsystem: &Nqn, nsid: u32) -> Option<Medium> {
+    pub fn backend(&self, subsystem: &Nqn, nsid: u32) -> Option<Arc<dyn Backend>> {
         let storage =
             self.shared.snapshot().namespace(subsystem, Nsid(nsid))?.state.access().storage?;
-        Some(storage.medium.clone())
+        Some(storage.backend.clone())
     }
 
     /// The names of the drives whose health a namespace shows.

@@ -35,9 +35,6 @@ use crate::worker::Worker;
 /// How many new connections may wait for one worker.
 const MAX_PENDING_CONNECTIONS: usize = 1024;
 
-/// How many reads and writes each worker gives the kernel at once, for each drive.
-const TRANSFERS_AT_ONCE: usize = 256;
-
 /// What each host may overdraw on a worker: over RDMA, 32 of the deepest queues full of small writes.
 const OVERDRAFT_BYTES: usize = 32 << 20;
 
@@ -106,13 +103,7 @@ impl Target {
         thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             match cores::pin([core]).and_then(|()| Reactor::new(Role::Target, full, pinned)) {
                 Ok(reactor) => {
-                    let worker = Worker::new(
-                        reactor.with_transfers_at_once(TRANSFERS_AT_ONCE),
-                        index,
-                        shared,
-                        incoming,
-                        room,
-                    );
+                    let worker = Worker::new(reactor, index, shared, incoming, room);
                     _ = report.send(Ok(()));
                     // A worker that panics may have lost an invariant, and its open queues would
                     // hold the gate shut for ever.

@@ -1,9 +1,9 @@
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::OwnedFd;
+
 use std::os::unix::fs::MetadataExt;
 use std::task::Waker;
 
-use farblock_fabric::{Endpoint, Medium, Transport};
+use farblock_fabric::{Endpoint, Transport};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
@@ -31,7 +31,13 @@ fn activated() -> (Target, u64) {
     let [device, _] = [1, 2].map(|id| {
         let file = tempfile::tempfile().unwrap();
         let device = file.metadata().unwrap().dev();
-        target.activate(&nqn(), id, Medium::File(OwnedFd::from(file).into()).into()).unwrap();
+        target
+            .activate(
+                &nqn(),
+                id,
+                crate::export::Storage::new(farblock_backend::from_file(file).unwrap()),
+            )
+            .unwrap();
         device
     });
     (target, device)

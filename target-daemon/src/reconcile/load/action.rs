@@ -3,20 +3,20 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use farblock_target_core::export::Medium;
+use farblock_backend::Backend;
+use farblock_backend::drive::{BLOCK_BYTES, DriveInfo, Extent, Refusal, generic};
 use rustix::fs::{AtFlags, CWD};
 
 use crate::config::{Namespace, Source};
-use crate::drive::{BLOCK_BYTES, Extent, Facts, Refusal, generic};
 
 pub enum LoadAction<'a> {
-    /// With `block_device`, `path` is an NVMe character device, and `facts` describe the block
-    /// device.
+    /// If `path` is an NVMe character device, `info` describes its block device.
     Open {
         path: &'a Path,
-        block_device: Option<PathBuf>,
-        facts: Facts,
+
+        info: DriveInfo,
     },
     Create {
         path: &'a Path,
@@ -56,7 +56,7 @@ impl<'a> LoadAction<'a> {
         };
         let block_device = generic::block_device_of(path)?;
         match (
-            Facts::inspect(block_device.as_ref().unwrap_or(path), wanted.read_only),
+            DriveInfo::inspect(block_device.as_ref().unwrap_or(path), wanted.read_only),
             create_bytes,
         ) {
             (Err(Refusal::Missing), _) if path.is_symlink() => Err(Refusal::DanglingLink),
@@ -65,21 +65,21 @@ impl<'a> LoadAction<'a> {
                 check_whole(bytes, wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()))?;
                 Ok(Self::Create { path, bytes })
             }
-            (facts, _) => {
-                let facts = facts?;
-                match facts.geometry(wanted.block_bytes.unwrap_or(facts.least_block_bytes)) {
+            (info, _) => {
+                let info = info?;
+                match info.geometry(wanted.block_bytes.unwrap_or(info.min_block_bytes)) {
                     // The loader refuses such a file later, once it knows whether it was truncated.
-                    Err(Refusal::TooSmall { .. }) if !facts.is_device => {}
+                    Err(Refusal::TooSmall { .. }) if !info.is_device => {}
                     geometry => _ = geometry?,
                 }
-                Ok(Self::Open { path, block_device, facts })
+                Ok(Self::Open { path, info })
             }
         }
     }
 
     pub fn footprint(&self) -> Option<Footprint> {
         match self {
-            Self::Open { facts, .. } => Some(Footprint::Existing(facts.extent.clone())),
+            Self::Open { info, .. } => Some(Footprint::Existing(info.extent.clone())),
             Self::Create { path, .. } => Some(match Extent::at(path) {
                 Some(made) => Footprint::Existing(made),
                 None => Footprint::Planned(
@@ -108,10 +108,10 @@ pub fn check_whole(bytes: u64, block_bytes: u32) -> Result<(), Refusal> {
     if whole { Ok(()) } else { Err(Refusal::PartialBlock { bytes, block_bytes }) }
 }
 
-/// Whether the path of `wanted` is a name for `medium`.
-pub fn leads_to(wanted: &Namespace, medium: &Medium) -> bool {
-    let Some(path) = wanted.path() else { return matches!(medium, Medium::Memory(_)) };
+/// Whether the path of `wanted` is a name for `backend`.
+pub fn leads_to(wanted: &Namespace, backend: &Arc<dyn Backend>) -> bool {
+    let Some(path) = wanted.path() else { return !backend.abilities().is_persistent };
     let block_device = generic::block_device_of(path).ok().flatten();
     Extent::at(block_device.as_deref().unwrap_or(path))
-        .is_some_and(|it| Some(it) == Extent::of_medium(medium))
+        .is_some_and(|it| Some(it) == backend.extent())
 }

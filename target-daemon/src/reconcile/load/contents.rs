@@ -4,11 +4,11 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use farblock_backend::drive::{self, DriveInfo};
 use farblock_fabric::Size;
 use tracing::warn;
 
 use super::{Loader, Trigger};
-use crate::drive::{self, Facts};
 use crate::state::session::{Phase, Session};
 use crate::state::{DriveMatch, LoadRequest};
 
@@ -31,7 +31,7 @@ pub fn accept_command(request: LoadRequest<'_>, has_root: bool) -> String {
 /// What has happened to a recorded drive since it was last served, if anything has.
 pub fn change(
     request: LoadRequest<'_>,
-    facts: &Facts,
+    info: &DriveInfo,
     found: &DriveMatch,
     last: Option<Session>,
     has_root: bool,
@@ -41,14 +41,14 @@ pub fn change(
     let recorded = found.recorded_bytes.filter(|_| !is_shared);
     let least = least_bytes(recorded, last);
     let what = match last.map(|it| it.phase) {
-        _ if facts.bytes < least && !request.may_shrink => {
-            format!("it holds {}, and had {} when it was served", Size(facts.bytes), Size(least))
+        _ if info.bytes < least && !request.may_shrink => {
+            format!("it holds {}, and had {} when it was served", Size(info.bytes), Size(least))
         }
         Some(Phase::Truncated) if recorded.is_some() || is_shared => {
             "it was truncated, and may have lost data".to_owned()
         }
         Some(Phase::Closed { modified: Some(then) })
-            if recorded.is_some() && facts.modified.is_some_and(|now| now != then) =>
+            if recorded.is_some() && info.modified.is_some_and(|now| now != then) =>
         {
             "it was rewritten after the daemon stopped with hosts connected".to_owned()
         }
@@ -73,14 +73,14 @@ impl Loader<'_> {
     pub(super) fn check_not_truncated(
         &self,
         request: LoadRequest<'_>,
-        facts: &Facts,
+        info: &DriveInfo,
         found: &DriveMatch,
         store: &Path,
     ) -> Result<()> {
         let last = File::open(store).ok().and_then(Session::read);
         let size_bytes = least_bytes(found.recorded_bytes, last);
         let is_meant = request.may_shrink || request.keeps_identifiers();
-        if facts.is_device || facts.bytes >= size_bytes || is_meant {
+        if info.is_device || info.bytes >= size_bytes || is_meant {
             return Ok(());
         }
         if self.folder.is_some() {
@@ -95,7 +95,7 @@ impl Loader<'_> {
                 warn!("cannot record that {} was truncated: {error}", request.wanted.label());
             }
         }
-        let changed = change(request, facts, found, last, self.config.user.is_none());
+        let changed = change(request, info, found, last, self.config.user.is_none());
         changed.map_or(Ok(()), |changed| Err(changed.into()))
     }
 
@@ -104,13 +104,13 @@ impl Loader<'_> {
     pub(super) fn check_not_leftover(
         &self,
         request: LoadRequest<'_>,
-        facts: &Facts,
+        info: &DriveInfo,
         found: &DriveMatch,
     ) -> Result<()> {
         let wanted = request.wanted;
         let Some(path) = wanted.path().filter(|_| wanted.bytes().is_some()) else { return Ok(()) };
         // `serve FILE --size` is repeated at each start, and a shared drive must have a `size`.
-        if facts.is_device
+        if info.is_device
             || wanted.origin.is_none()
             || wanted.is_shared()
             || request.adoption.is_some()

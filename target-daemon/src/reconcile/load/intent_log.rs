@@ -9,13 +9,13 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use farblock_backend::drive::{self, DriveInfo};
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use crate::config::{Config, Namespace};
-use crate::drive::{self, Facts};
 use crate::state::{self, Folder, INTENT_LOG, State};
 use crate::sys::durable;
 
@@ -151,7 +151,7 @@ pub fn simulate_recovery(config: &Config, state_dir: &Path, state: &mut State) -
 fn replay(entry: &Entry, holds: bool) -> Result<()> {
     // Locking waits for the dead daemon's writes, which may still be in flight.
     let claim = |path: &Path| -> Result<File> {
-        drive::claim(path, false, drive::PATIENCE)
+        drive::lock(path, false, drive::LOCK_TIMEOUT)
             .with_context(|| format!("cannot open {}", path.display()))
     };
     match *entry {
@@ -167,10 +167,10 @@ fn replay(entry: &Entry, holds: bool) -> Result<()> {
         }
         Entry::Resized { ref path, ref fingerprint, from, to } => {
             let file = claim(path)?;
-            let facts = Facts::of(&file, false)?;
+            let info = DriveInfo::of(&file, false)?;
             let (now, wanted) = if holds { (from, to) } else { (to, from) };
             let is_safe = holds || from < to && drive::is_hole_from(&file, from);
-            if facts.fingerprint.text == *fingerprint && facts.bytes == now && is_safe {
+            if info.fingerprint.text == *fingerprint && info.bytes == now && is_safe {
                 file.set_len(wanted).and_then(|()| file.sync_all()).with_context(|| {
                     format!("cannot give {} the size {}", path.display(), Size(wanted))
                 })?;

@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use farblock_backend::drive::Users;
 use farblock_target_core::Target;
 use farblock_target_core::export::{Geometry, NamespaceExport, Storage, SubsystemExport};
 use tracing::warn;
@@ -35,7 +36,6 @@ pub use self::open_drive::{Fault, OpenDrive, copy_command};
 use self::resources::ResourceUse;
 pub use self::undo::{Undo, UndoAction};
 use crate::config::{Config, Namespace, Subsystem};
-use crate::drive::{Extent, Users};
 use crate::state::{Folder, Identity, LoadRequest, State};
 
 /// How long a change waits for a drive: for the writes of a target that has just died, or a flush.
@@ -130,7 +130,7 @@ impl<'a> Loader<'a> {
     pub fn reserve_drives(&mut self, target: &Target, exports: &[SubsystemExport]) {
         for SubsystemExport { nqn, namespaces, .. } in exports {
             for export in namespaces {
-                let extent = target.medium(nqn, export.id).and_then(|it| Extent::of_medium(&it));
+                let extent = target.backend(nqn, export.id).and_then(|it| it.extent());
                 let footprint = extent.map(|it| (Footprint::Existing(it), export.label.clone()));
                 self.footprints.extend(footprint);
             }

@@ -1,12 +1,14 @@
 //! Loading one namespace: locking its drive, and finding its identifiers and reservations.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use farblock_fabric::{Disk, MemoryDisk, Size};
-use farblock_target_core::export::{Geometry, Medium, NamespaceExport, Storage};
+use farblock_backend::MemoryDisk;
+use farblock_backend::drive::{self, BLOCK_BYTES, DriveInfo, Refusal, User, Users};
+use farblock_fabric::Size;
+use farblock_target_core::export::{Geometry, NamespaceExport, Storage};
 use tracing::info;
 use uuid::Uuid;
 
@@ -15,7 +17,6 @@ use super::{
     Loader, OpenDrive, SHORT_FLUSH_TIMEOUT, UndoAction, contents, export, notes, own_files,
 };
 use crate::config::Namespace;
-use crate::drive::{self, BLOCK_BYTES, Facts, Refusal, User, Users, generic};
 use crate::state::reservations::{self, StoreLocation};
 use crate::state::session::Session;
 use crate::state::{Folder, LoadRequest};
@@ -53,7 +54,7 @@ impl Loader<'_> {
         let is_own = !wanted.is_shared();
         self.check_free(action, wanted)?;
         let timeout = self.lock_deadline.saturating_duration_since(Instant::now());
-        let (facts, disk) = match (action, self.folder) {
+        let (info, backend) = match (action, self.folder) {
             (&(LoadAction::Allocate { bytes } | LoadAction::StandBy { bytes }), folder) => {
                 self.check_grants(request, wanted.uuid)?;
                 let allocates = folder.is_some() && matches!(action, LoadAction::Allocate { .. });
@@ -83,22 +84,10 @@ impl Loader<'_> {
                     Geometry::plain(wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()), bytes);
                 return Ok(export(wanted, identity, None, geometry));
             }
-            (LoadAction::Open { facts, .. }, None) => (facts.clone(), None),
-            (LoadAction::Open { path, block_device, .. }, Some(_)) => {
-                let file = drive::claim(
-                    block_device.as_deref().unwrap_or(path),
-                    wanted.read_only,
-                    timeout,
-                )?;
-                // The path may have changed since it was inspected. The descriptor can't.
-                let facts = Facts::of(&file, wanted.read_only)?;
-                let passthrough =
-                    block_device.as_ref().map(|_| generic::open(path, &file, wanted.read_only));
-                let mut disk = Disk::from(OwnedFd::from(file));
-                if let Some(passthrough) = passthrough {
-                    disk = disk.with_passthrough(passthrough?);
-                }
-                (facts, Some(disk))
+            (LoadAction::Open { info, .. }, None) => (info.clone(), None),
+            (LoadAction::Open { path, .. }, Some(_)) => {
+                let (backend, info) = farblock_backend::open(path, wanted.read_only, timeout)?;
+                (info, Some(backend))
             }
             (&LoadAction::Create { path, bytes }, Some(_)) => {
                 self.state.check_creation(request)?;
@@ -107,30 +96,30 @@ impl Loader<'_> {
                     self.check_space()?;
                 }
                 let file = self.undo.create(path, bytes)?;
-                let facts = Facts::of(&file, wanted.read_only)?;
-                check_whole(bytes, wanted.block_bytes.unwrap_or(facts.least_block_bytes))?;
+                let info = DriveInfo::of(&file, wanted.read_only)?;
+                check_whole(bytes, wanted.block_bytes.unwrap_or(info.min_block_bytes))?;
                 info!("created {} with {}", path.display(), Size(bytes));
-                (facts, Some(OwnedFd::from(file).into()))
+                (info, Some(farblock_backend::from_file(file)?))
             }
         };
         if let Some(bytes) = wanted.bytes().filter(|_| !is_own) {
             ensure!(
-                bytes == facts.bytes,
+                bytes == info.bytes,
                 "it holds {} bytes, and `size` says {bytes}. Check the path, or set size on both \
                  targets",
-                facts.bytes
+                info.bytes
             );
         }
-        let found = self.state.identify(request, &facts)?;
+        let found = self.state.identify(request, &info)?;
         let identity = found.identity;
         let own = reservations::own_path(&self.state_dir, identity.uuid);
         if is_own {
-            self.check_not_truncated(request, &facts, &found, &own)?;
+            self.check_not_truncated(request, &info, &found, &own)?;
         }
-        let geometry = facts.geometry(identity.block_bytes)?;
+        let geometry = info.geometry(identity.block_bytes)?;
         let needs_space = is_own && (found.is_new || self.state.has_new_serial(request.nqn));
         if matches!(action, LoadAction::Open { .. }) {
-            self.check_not_leftover(request, &facts, &found)?;
+            self.check_not_leftover(request, &info, &found)?;
             if needs_space {
                 self.check_space()?;
             }
@@ -154,14 +143,11 @@ impl Loader<'_> {
             retired: found.was_retired.then_some(&found.file),
             request,
         };
-        let storage = match disk {
+        let storage = match backend {
             None => store_location.check().map(|()| None)?,
-            Some(disk) => {
-                let drives = drive::health::watch(&disk);
-                let medium =
-                    if facts.is_device { Medium::Device(disk) } else { Medium::File(disk) };
-                let mut storage = Storage::from(medium);
-                storage.drives = drives;
+            Some(backend) => {
+                let mut storage = Storage::new(backend);
+                storage.drives = storage.backend.watch_health();
                 if *path == own {
                     durable::create_folder(own.parent().unwrap_or(&own))?;
                 }
@@ -174,7 +160,7 @@ impl Loader<'_> {
         };
         let mut last = File::open(path).ok().and_then(Session::read);
         let keeps_root = self.config.user.is_none();
-        if let Some(changed) = contents::change(request, &facts, &found, last, keeps_root) {
+        if let Some(changed) = contents::change(request, &info, &found, last, keeps_root) {
             let is_accepted = request.keeps_identifiers() || wanted.is_promotable && !needs_store;
             if !is_accepted {
                 return Err(changed.into());
@@ -184,15 +170,15 @@ impl Loader<'_> {
         // A copy of the drive may lack some writes, so it does not continue the last session.
         let last = last.filter(|_| !is_own || !found.is_new);
         let mut export = export(wanted, identity, storage, geometry);
-        let timeout = self.retry_deadline.map_or(drive::PATIENCE, |_| SHORT_FLUSH_TIMEOUT);
+        let timeout = self.retry_deadline.map_or(drive::LOCK_TIMEOUT, |_| SHORT_FLUSH_TIMEOUT);
         OpenDrive::begin(&mut export, last, timeout, &mut self.undo, &mut self.warnings)?;
         if needs_space {
             self.count_space();
         }
         if self.folder.is_some() || self.is_successor {
-            notes::log_cache(wanted, &facts);
+            notes::log_cache(wanted, &info);
         }
-        self.warnings.extend(notes::of_drive(wanted, &facts, geometry));
+        self.warnings.extend(notes::of_drive(wanted, &info, geometry));
         self.warnings.extend(self.state.record_drive(request, found));
         Ok(export)
     }
@@ -208,7 +194,7 @@ impl Loader<'_> {
             return Err(Refusal::Twice(path.clone()));
         }
         let Footprint::Existing(extent) = &own else { return Ok(()) };
-        let users = self.users.get_or_init(Users::survey);
+        let users = self.users.get_or_init(Users::scan);
         let ignored = self.is_successor.then(|| Folder::owner(&self.state_dir, users)).flatten();
         match users.holders(extent).find(|&user| Some(user) != ignored) {
             Some(&User::Locker { pid, ref name })
@@ -224,9 +210,10 @@ impl Loader<'_> {
 /// Maps memory with room to grow. That costs only address space, unless the machine limits
 /// overcommit.
 fn allocate(bytes: u64) -> Result<Storage> {
-    let resources = usize::try_from(bytes.saturating_mul(16).max(16 << 30))?;
-    let memory = MemoryDisk::new(resources).or_else(|_| MemoryDisk::new(bytes as usize));
+    let capacity = usize::try_from(bytes.saturating_mul(16).max(16 << 30))?;
+    let memory = MemoryDisk::with_capacity(bytes as usize, capacity)
+        .or_else(|_| MemoryDisk::new(bytes as usize));
     let memory =
         memory.map_err(|error| anyhow!("cannot map {}: {error}. Ask for less", Size(bytes)))?;
-    Ok(Medium::Memory(memory).into())
+    Ok(Storage::new(Arc::new(memory)))
 }

@@ -1,17 +1,19 @@
 //! Namespaces that are configured and not served.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 use std::{fmt, process};
 
+use farblock_backend::drive::{Refusal, User};
 use farblock_nvme::Nqn;
-use farblock_target_core::export::{Disk, Geometry, NamespaceExport};
+use farblock_target_core::export::{Geometry, NamespaceExport};
 
 use super::open_drive::is_deleted;
 use super::{Loader, export};
 use crate::config::Namespace;
-use crate::drive::{Refusal, User};
 
 pub type Offline = BTreeMap<(Nqn, u32), Outage>;
 
@@ -29,7 +31,7 @@ pub struct Outage {
     /// How hosts last saw the namespace, if they may know it.
     pub known: Option<NamespaceExport>,
     /// The file that it was served from. If that was deleted, this is the last copy.
-    pub kept: Option<Disk>,
+    pub kept: Option<Arc<File>>,
 }
 
 impl Outage {
@@ -47,7 +49,7 @@ impl Outage {
     }
 
     /// The file that is kept, if it has been deleted.
-    pub fn last_copy(&self) -> Option<&Disk> {
+    pub fn last_copy(&self) -> Option<&Arc<File>> {
         self.kept.as_ref().filter(|file| is_deleted(file))
     }
 

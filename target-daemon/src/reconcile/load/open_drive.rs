@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -13,15 +13,14 @@ use std::time::{Duration, Instant};
 use std::{array, io, mem, process, thread};
 
 use anyhow::{Context, Result};
-use farblock_fabric::TruncationWatch;
-use farblock_target_core::export::{Disk, Medium, NamespaceExport, Storage, StorageObserver};
-use rustix::fs::{fdatasync, fstat, fsync};
+use farblock_backend::drive::{Modified, TruncationWatch, with_timeout};
+use farblock_target_core::export::{NamespaceExport, StorageObserver};
+use rustix::fs::{fstat, fsync};
 use rustix::io::Errno;
 use tracing::{debug, warn};
 use uuid::Uuid;
 
 use super::{SHORT_FLUSH_TIMEOUT, Undo, UndoAction};
-use crate::drive::{Modified, cache};
 use crate::state::session::{Phase, Session, Writers};
 
 /// The open drives, by the UUID of their namespace. Each is owned by that namespace's storage.
@@ -32,8 +31,8 @@ pub struct OpenDrive {
     itself: Weak<Self>,
     label: String,
     /// `None` for a device.
-    file: Option<Disk>,
-    store: Disk,
+    file: Option<Arc<File>>,
+    store: Arc<File>,
     session: Mutex<Session>,
     /// The newest list of writers, which the next save takes, and whether such a save is pending.
     writers: Mutex<(Writers, bool)>,
@@ -62,25 +61,27 @@ impl OpenDrive {
         warnings: &mut Vec<String>,
     ) -> Result<()> {
         let Some(storage) = &mut export.storage else { return Ok(()) };
-        let Some((disk, store)) = disks(storage) else { return Ok(()) };
+        let store = storage.reservations.as_ref().and_then(|store| store.backend().descriptor());
+        let Some(store) = store.cloned() else { return Ok(()) };
         let (label, size_bytes) = (export.label.clone(), export.geometry.bytes());
         // If the attachment cannot be named, use a name that no later start will match.
-        let attachment = cache::attachment(&disk).unwrap_or_else(|_| Uuid::new_v4());
+        let attachment = storage.backend.cache_id().unwrap_or_else(Uuid::new_v4);
         let mut epoch = last.and_then(|it| it.surviving_epoch(attachment));
         // A daemon that was killed may have left writes in a cache, where hosts would read them.
-        let (flushed, noted, read_only) = (disk.clone(), store.clone(), export.read_only);
-        let flush = move || match fdatasync(flushed) {
+        let (flushed, noted, read_only) =
+            (storage.backend.clone(), store.clone(), export.read_only);
+        let flush = move || match flushed.flush() {
             // A read-only file system may have no flush.
-            Err(errno) if !read_only => {
+            Err(error) if !read_only => {
                 // The kernel reports lost writes only once, so this record outlasts an undone
                 // change.
                 _ = Session::save(last.map(|it| Session { phase: Phase::LostWrites, ..it }), noted);
-                Err(errno.into())
+                Err(error)
             }
             _ => Ok(()),
         };
         let late = |what| format!("{what} has not finished a flush in {timeout:?}. See `dmesg`");
-        if let Err(error) = cache::within(timeout, flush).with_context(|| late("it"))? {
+        if let Err(error) = with_timeout(timeout, flush).with_context(|| late("it"))? {
             warnings.push(format!("cannot flush {label}: {error}. Earlier writes may be lost"));
             epoch = None;
         }
@@ -90,7 +91,7 @@ impl OpenDrive {
         let mut session = Session { cache_epoch, size_bytes, phase, writers };
         undo.push(UndoAction::RestoreSession(store.clone(), Session::read(&store)))?;
         let opened = store.clone();
-        let saved = cache::within(timeout, move || Session::save(Some(session), opened));
+        let saved = with_timeout(timeout, move || Session::save(Some(session), opened));
         if let Err(error) = saved.with_context(|| late("its reservation store"))? {
             warnings.push(format!("cannot save the cache epoch of {label}: {error}"));
             // The old record may remain, and its epoch must not cover the writes from now on.
@@ -99,7 +100,7 @@ impl OpenDrive {
         let drive = Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
             label,
-            file: matches!(storage.medium, Medium::File(_)).then_some(disk),
+            file: storage.backend.regular_file().cloned(),
             store,
             session: session.into(),
             writers: (writers, false).into(),
@@ -123,9 +124,9 @@ impl OpenDrive {
 
     /// The file, opened anew without the lock, so that the lock ends with the last write. A daemon
     /// that has dropped root may be unable to open it, and then keeps the lock too.
-    pub fn keep_file(&self) -> Option<Disk> {
+    pub fn keep_file(&self) -> Option<Arc<File>> {
         let file = self.file.as_ref()?;
-        Some(File::open(descriptor_path(file)).map_or(file.clone(), |it| OwnedFd::from(it).into()))
+        Some(File::open(descriptor_path(file)).map_or(file.clone(), Arc::new))
     }
 
     /// The daemon is stopping while hosts are connected.
@@ -198,7 +199,7 @@ impl OpenDrive {
         let work = move || write(&drive).and_then(|()| Ok(fsync(&drive.store)?));
         let late =
             || Err(io::Error::other(format!("no answer in {SHORT_FLUSH_TIMEOUT:?}. See `dmesg`")));
-        if let Err(error) = cache::within(SHORT_FLUSH_TIMEOUT, work).unwrap_or_else(late) {
+        if let Err(error) = with_timeout(SHORT_FLUSH_TIMEOUT, work).unwrap_or_else(late) {
             warn!("cannot record how {} was left: {error}", self.label);
         }
     }
@@ -250,7 +251,7 @@ impl StorageObserver for OpenDrive {
 }
 
 /// Whether an open file has lost its last name.
-pub(super) fn is_deleted(file: &Disk) -> bool {
+pub(super) fn is_deleted(file: &File) -> bool {
     let links = match fstat(file) {
         Ok(own) => own.st_nlink,
         Err(errno) => return errno == Errno::STALE,
@@ -266,20 +267,11 @@ pub(super) fn is_deleted(file: &Disk) -> bool {
 }
 
 /// How the operator saves a file that this process has open.
-pub fn copy_command(file: &Disk) -> String {
+pub fn copy_command(file: &File) -> String {
     format!("`cp --sparse=always {} NEW_FILE`", descriptor_path(file).display())
 }
 
 /// Where another process can open a file that this one has open, even if it was deleted.
-fn descriptor_path(file: &Disk) -> PathBuf {
-    format!("/proc/{}/fd/{}", process::id(), file.as_fd().as_raw_fd()).into()
-}
-
-/// The drive and the reservation store.
-fn disks(storage: &Storage) -> Option<(Disk, Disk)> {
-    let disk = |medium: &Medium| match medium {
-        Medium::Device(disk) | Medium::File(disk) => Some(disk.clone()),
-        Medium::Memory(_) => None,
-    };
-    Some((disk(&storage.medium)?, disk(storage.reservations.as_ref()?.medium())?))
+fn descriptor_path(file: &File) -> PathBuf {
+    format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd()).into()
 }

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use farblock_backend::drive::generic;
 use farblock_target_core::export::ReservationStore;
 use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::Loader;
 use crate::config::{Config, Namespace};
-use crate::drive::generic;
 
 /// The space that a record and its draft take on a file system.
 const RECORD_BYTES: u64 = 8 << 10;

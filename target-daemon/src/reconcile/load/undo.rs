@@ -2,15 +2,16 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
-use farblock_target_core::export::Disk;
+use farblock_backend::Backend;
+use farblock_backend::drive;
+use farblock_backend::drive::with_timeout;
 use tracing::warn;
 
 use super::SHORT_FLUSH_TIMEOUT;
 use super::intent_log::{Entry, IntentLog, restore};
-use crate::drive;
-use crate::drive::cache;
 use crate::state::session::Session;
 
 /// Dropping this runs its actions, the last first. With an intent log, the next start does so after
@@ -25,10 +26,10 @@ pub struct Undo {
 pub enum UndoAction {
     /// Gives a file its old contents, or with `None` deletes it.
     Restore(PathBuf, Option<Vec<u8>>),
-    /// Gives a file that was enlarged its old size.
-    Truncate(File, u64),
+    /// Gives storage that was enlarged its old size.
+    Resize(Arc<dyn Backend>, u64),
     /// Gives a reservation store its old session.
-    RestoreSession(Disk, Option<Session>),
+    RestoreSession(Arc<File>, Option<Session>),
 }
 
 impl Undo {
@@ -74,11 +75,13 @@ impl Undo {
         for action in self.actions.drain(mark..).rev() {
             match action {
                 UndoAction::Restore(path, before) => restore(&path, before.as_deref()),
-                UndoAction::Truncate(file, bytes) => file
-                    .set_len(bytes)
-                    .unwrap_or_else(|error| warn!("cannot give a file its old size back: {error}")),
+                UndoAction::Resize(backend, bytes) => {
+                    backend.resize(bytes).unwrap_or_else(|error| {
+                        warn!("cannot give the storage its old size back: {error}")
+                    })
+                }
                 UndoAction::RestoreSession(store, session) => {
-                    _ = cache::within(SHORT_FLUSH_TIMEOUT, move || Session::save(session, store))
+                    _ = with_timeout(SHORT_FLUSH_TIMEOUT, move || Session::save(session, store))
                 }
             }
         }

@@ -3,10 +3,12 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use farblock_fabric::io::{DiskId, DiskOperation, Disks, Errno, Event};
-use farblock_fabric::{Medium, MemoryDisk, Timestamp};
+use farblock_backend::{DiskCompletion, DiskOperation, DiskRequest, Errno};
+use farblock_fabric::Timestamp;
+use farblock_fabric::io::Event;
 
-use super::{Machine, ThreadId, World};
+use super::backend::Reply;
+use super::{ThreadId, World};
 
 /// The bytes in a block.
 pub const BLOCK: usize = 512;
@@ -119,6 +121,7 @@ impl Drive {
 pub(super) struct Operation {
     pub not_before: Timestamp,
     thread: ThreadId,
+    reply: Reply,
     token: u64,
     drive: usize,
     what: DiskOperation,
@@ -170,7 +173,7 @@ impl World {
     }
 
     fn end_operation(&mut self, index: usize) {
-        let Operation { thread, token, drive, what, blocks, owed, fails, .. } =
+        let Operation { thread, reply, token, drive, what, blocks, owed, fails, .. } =
             self.operations.remove(index);
         let Drive { blocks: all, forgets, .. } = &mut self.drives[drive];
         for block in owed {
@@ -195,33 +198,24 @@ impl World {
         };
         buffer.iter().for_each(|buffer| self.touch("disk", buffer));
         let result = if fails { Err(Errno::IO) } else { Ok(()) };
-        self.deliver(thread, Event::Disk { token, result, buffer });
+        if self.threads[thread.0].alive {
+            reply.send(DiskCompletion { token, result, buffer });
+            // A wake-up would also make the worker retry what waits, and so hide a missing one.
+            self.deliver(thread, Event::Freed);
+        }
     }
 }
 
-/// What stands for the drive with this index. Only its size is looked at.
-pub fn medium(drive: usize) -> Medium {
-    Medium::Memory(MemoryDisk::new(MEDIUM_BYTES + drive).expect("address space"))
-}
-
-const MEDIUM_BYTES: usize = 8 << 20;
-
-impl Disks for Machine {
-    fn attach(&mut self, medium: &Medium) -> DiskId {
-        let Medium::Memory(memory) = medium else { panic!("not a simulated medium") };
-        DiskId(memory.size() - MEDIUM_BYTES)
-    }
-
-    fn detach(&mut self, _: DiskId) {}
-
-    fn start_before(
+impl World {
+    pub(super) fn start_operation(
         &mut self,
-        DiskId(index): DiskId,
-        what: DiskOperation,
-        token: u64,
-        _: Timestamp,
+        thread: ThreadId,
+        index: usize,
+        request: DiskRequest,
+        reply: Reply,
     ) {
-        let World { drives, operations, rng, now, .. } = &mut *self.world.borrow_mut();
+        let DiskRequest { operation: what, token, .. } = request;
+        let World { drives, operations, rng, now, .. } = self;
         let drive = &mut drives[index];
         let done_at = drive.schedule(*now);
         let (offset, length) = match &what {
@@ -238,7 +232,8 @@ impl Disks for Machine {
         let is_slow = drive.slow.0 > 0 && rng.u8(..) < drive.slow.0;
         operations.insert(Operation {
             not_before: if is_slow { done_at + drive.slow.1.mul_f64(rng.f64()) } else { done_at },
-            thread: self.id,
+            thread,
+            reply,
             token,
             drive: index,
             what,

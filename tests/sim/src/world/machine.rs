@@ -1,11 +1,13 @@
 //! One thread's [`Io`]. Its turns never wait: they note when the thread would have woken.
 
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use farblock_fabric::io::{Event, Io};
 use farblock_fabric::{Buf, PoolSize, Purpose, Timestamp};
 
+use super::backend::RUNNING;
 use super::{Shared, ThreadId};
 
 /// One thread's view of the world.
@@ -36,6 +38,7 @@ impl Io for Machine {
     }
 
     fn poll(&mut self, deadline: Timestamp) {
+        RUNNING.set(Some((Rc::downgrade(&self.world), self.id)));
         let world = &mut *self.world.borrow_mut();
         let thread = &mut world.threads[self.id.0];
         if thread.bell.0.swap(false, Relaxed) {

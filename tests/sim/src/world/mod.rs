@@ -3,6 +3,7 @@
 //! A [`Machine`] only queues what it is asked to do. Whoever owns the [`World`] decides when each
 //! of those things happens, by taking its [`Move`]s.
 
+mod backend;
 mod drives;
 mod machine;
 mod sockets;
@@ -21,7 +22,8 @@ use farblock_fabric::{Buf, Endpoint, Pool, PoolSize, Purpose, Timestamp};
 use fastrand::Rng;
 use slab::Slab;
 
-pub use self::drives::{BLOCK, Drive, Landing, Sector, medium};
+pub use self::backend::backend;
+pub use self::drives::{BLOCK, Drive, Landing, Sector};
 pub use self::machine::Machine;
 
 /// A simulated thread.
@@ -87,7 +89,7 @@ pub struct World {
     pub listening: bool,
     /// Connections that a listener has taken and no worker has yet.
     pub accepted: VecDeque<Incoming<Machine>>,
-    /// See [`medium`].
+    /// See [`backend()`].
     pub drives: Vec<Drive>,
     /// If it is set, what a NIC or disk has touched: who, and the address of the memory.
     pub touched: Option<Vec<(&'static str, usize)>>,

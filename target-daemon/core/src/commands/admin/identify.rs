@@ -155,7 +155,9 @@ fn namespace(found: &crate::namespace::Namespace) -> Namespace {
     (it.max_copy_blocks, it.copy_ranges_less_one) = (copy_blocks.into(), u8::MAX);
     it.max_copy_range_blocks = u16::try_from(copy_blocks).unwrap_or(u16::MAX).into();
     it.nguid = export.nguid;
-    it.deallocation.set_reads_as(access.storage.is_some_and(|it| it.discards_to_zeroes).into());
+    it.deallocation.set_reads_as(
+        access.storage.is_some_and(|it| it.backend.abilities().discards_to_zeroes).into(),
+    );
     it.deallocation.set_by_write_zeroes(true);
     it.features.set_preferred_sizes(true);
     // NPWG and NPWA, NPDG and NPDA, and NOWS.

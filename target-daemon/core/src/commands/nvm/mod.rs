@@ -6,8 +6,8 @@ pub(crate) mod reservation;
 
 use std::ops::Range;
 
+use farblock_backend::{DiskOperation, Errno};
 use farblock_fabric::Buf;
-use farblock_fabric::io::{DiskOperation, Errno};
 use farblock_nvme::Status;
 use farblock_nvme::nvm::{CopyRange, DatasetRange};
 use zerocopy::FromBytes;
@@ -359,9 +359,6 @@ impl NvmCommand {
     /// Turns an errno into an NVMe status. No other place does.
     fn fail(&self, error: Errno, count: u64) -> Response {
         let namespace = &*self.namespace;
-        // Linux gives ENOSPC for a write past a device's end, and a removed drive has size 0.
-        let is_gone = error == Errno::NOSPC && namespace.has_shrunk();
-        let error = if is_gone { Errno::NODEV } else { error };
         let action = match self.step {
             NvmStep::Flush { .. } => "flush",
             NvmStep::Discard { .. } => "discard",

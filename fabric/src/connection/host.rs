@@ -1,0 +1,160 @@
+//! The host's end of one queue: commands go out with their buffers, and come back with them.
+//!
+//! A buffer comes back only when nothing can touch it any more: with its response, once all of it
+//! has been sent, or when the connection has been destroyed.
+
+use std::collections::VecDeque;
+
+use farblock_nvme::Command;
+
+use crate::rdma::host as rdma;
+use crate::tcp::host as tcp;
+pub use crate::transport::host::{HostEvent, MAX_DEPTH, QueueSpec};
+use crate::transport::io::{ConnId, ConnectionEvent, Io, QpEvent};
+use crate::transport::slots::Slots;
+use crate::{Buf, ConnectionError, Endpoint, ReadBuffer, Timestamp, Transport};
+
+/// One connection, on either transport.
+pub struct Connection {
+    inner: Inner,
+    slots: Slots,
+    ready: bool,
+}
+
+enum Inner {
+    Tcp(Box<tcp::Connection>),
+    Rdma(rdma::Connection),
+    Closing,
+}
+
+impl Connection {
+    /// Starts to connect.
+    pub fn connect(
+        io: &mut impl Io,
+        to: Endpoint,
+        spec: QueueSpec,
+        conn: ConnId,
+    ) -> Result<Self, ConnectionError> {
+        let inner = match to.transport {
+            Transport::Tcp => {
+                Inner::Tcp(tcp::Connection::new(io.connect_socket(to.socket, conn)?, spec).into())
+            }
+            Transport::Rdma => Inner::Rdma(rdma::Connection::connect(io, to.socket, spec, conn)?),
+        };
+        Ok(Self { inner, slots: Slots::new(spec.depth - 1), ready: false })
+    }
+
+    /// Whether a command can be submitted.
+    pub fn has_room(&self) -> bool {
+        self.has_room_for(1)
+    }
+
+    /// Whether so many commands can be submitted. They reach the target in the order of their submission.
+    pub fn has_room_for(&self, commands: usize) -> bool {
+        self.ready && self.slots.free() >= commands
+    }
+
+    /// How many commands await their answers.
+    pub fn in_flight(&self) -> usize {
+        self.slots.in_use()
+    }
+
+    /// The earliest deadline of a command in flight.
+    pub fn deadline(&self) -> Timestamp {
+        self.slots.deadline()
+    }
+
+    /// Queues a command, giving it a CID and an SGL. There must be room. The buffer lies
+    /// within one chunk, and is sent or filled as the opcode says.
+    pub fn submit(
+        &mut self,
+        io: &mut impl Io,
+        token: u64,
+        mut command: Command,
+        buffer: Option<Buf>,
+        deadline: Timestamp,
+    ) {
+        let buffer = buffer.filter(|buffer| !buffer.is_empty());
+        let index = self.slots.open(token, &mut command, buffer, deadline);
+        match &mut self.inner {
+            Inner::Tcp(connection) => connection.submit(command, index, &mut self.slots),
+            Inner::Rdma(connection) => connection.submit(io, command, index, &mut self.slots),
+            Inner::Closing => unreachable!("a closing link has no room"),
+        }
+    }
+
+    /// Handles an event that the reactor has for this connection.
+    pub fn handle(
+        &mut self,
+        io: &mut impl Io,
+        event: ConnectionEvent,
+        events: &mut VecDeque<HostEvent>,
+    ) {
+        let event = match (&mut self.inner, event) {
+            (Inner::Tcp(connection), ConnectionEvent::Socket { hangup }) => {
+                return connection.notify(hangup);
+            }
+            (Inner::Tcp(_), _) | (_, ConnectionEvent::Socket { .. }) => return,
+            (_, ConnectionEvent::QueuePair(event)) => event,
+        };
+        let open = matches!(self.inner, Inner::Rdma(_));
+        match event {
+            QpEvent::Established if open => {
+                self.ready = true;
+                events.push_back(HostEvent::Ready);
+            }
+            QpEvent::Received(capsule, _) if open => {
+                let received = rdma::received(&capsule, &mut self.slots, events);
+                self.check(io, received, events);
+            }
+            QpEvent::Done(index, buffer) | QpEvent::Cancelled(index, buffer) => {
+                self.slots[index].buffer = Some(buffer);
+                self.slots.sent(index, events);
+            }
+            QpEvent::Failed(error) if open => self.check(io, Err(error), events),
+            QpEvent::Closed => self.slots.abandon_all(events),
+            _ => {}
+        }
+    }
+
+    /// Sends what has been queued and reads some of what has come. True if there is more to do at
+    /// once.
+    pub fn poll(
+        &mut self,
+        io: &mut impl Io,
+        read_buffer: &mut ReadBuffer,
+        events: &mut VecDeque<HostEvent>,
+    ) -> bool {
+        let Inner::Tcp(connection) = &mut self.inner else { return false };
+        let polled = connection.poll(io, read_buffer, &mut self.slots, events);
+        self.ready = connection.is_initialized();
+        let more = matches!(polled, Ok(true));
+        self.check(io, polled.map(drop), events);
+        more
+    }
+
+    fn check(
+        &mut self,
+        io: &mut impl Io,
+        outcome: Result<(), ConnectionError>,
+        events: &mut VecDeque<HostEvent>,
+    ) {
+        if let Err(error) = outcome {
+            events.push_back(HostEvent::Failed(error));
+            self.close(io, events);
+        }
+    }
+
+    /// Ends the connection, and drops what has not been sent. [`HostEvent::Closed`] follows.
+    pub fn close(&mut self, io: &mut impl Io, events: &mut VecDeque<HostEvent>) {
+        self.ready = false;
+        match std::mem::replace(&mut self.inner, Inner::Closing) {
+            Inner::Tcp(connection) => {
+                connection.close(io, self.slots.in_use() > 0);
+                self.slots.abandon_all(events);
+            }
+            Inner::Rdma(connection) => connection.close(io),
+            Inner::Closing => {}
+        }
+    }
+}

@@ -1,0 +1,347 @@
+//! The connection manager: event channels, and the IDs that stand for connections.
+
+use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{io, slice};
+
+use rustix::net::SocketAddrAny;
+
+use super::library::{self, checked, created, library};
+use super::objects::{Context, ProtectionDomain};
+use super::reaper::Reaper;
+use super::sys;
+
+const RESOLVE_MS: c_int = 3000;
+
+/// Retry for as long as the device will, when a packet is lost or the peer has no receive.
+const RETRIES: u8 = 7;
+
+/// The RNR timer's code for 0.32 ms: how long a peer that found no receive waits to try again.
+const MIN_RNR_TIMER: u8 = 10;
+
+pub(super) fn no_device(what: &str) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::NotFound,
+        format!(
+            "no RDMA device {what}. Check `rdma connection` and the addresses of its interfaces, or use \
+             a tcp:// address"
+        ),
+    )
+}
+
+pub(super) struct EventChannel(NonNull<sys::rdma_event_channel>);
+
+// SAFETY: librdmacm's calls are thread-safe.
+unsafe impl Send for EventChannel {}
+// SAFETY: as above.
+unsafe impl Sync for EventChannel {}
+
+/// What an event said, copied out so that it could be acknowledged at once.
+pub(super) struct CmEvent {
+    pub kind: sys::rdma_cm_event_type,
+    pub status: c_int,
+    /// The context of the ID that it is about: the index of its queue pair.
+    pub context_id: usize,
+    pub private_data: Vec<u8>,
+    /// With a request to connect: its new ID, and how many reads at once the host will serve.
+    pub request: Option<(CmId, u8)>,
+}
+
+impl EventChannel {
+    pub(super) fn new() -> io::Result<Arc<Self>> {
+        // SAFETY: it has no arguments.
+        let channel = created(unsafe { library::open()?.rdma_create_event_channel() });
+        let channel = Self(channel.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => no_device("is on this machine"),
+            _ => error,
+        })?);
+        library::never_block(channel.fd())?;
+        Ok(Arc::new(channel))
+    }
+
+    pub(super) fn fd(&self) -> c_int {
+        // SAFETY: the channel is alive, and this field never changes.
+        unsafe { self.0.as_ref().fd }
+    }
+
+    pub(super) fn next(self: &Arc<Self>) -> io::Result<CmEvent> {
+        let mut event = ptr::null_mut();
+        // SAFETY: an event, its ID and its private data are valid until it is acknowledged. The
+        // new ID of a request belongs to whoever takes the event.
+        unsafe {
+            checked(library().rdma_get_cm_event(self.0.as_ptr(), &mut event))?;
+            let (kind, id, peer) = ((*event).event, (*event).id, (*event).param.conn);
+            let private_data = match NonNull::new(peer.private_data.cast_mut()) {
+                Some(data) => {
+                    slice::from_raw_parts(data.as_ptr().cast(), peer.private_data_len.into()).into()
+                }
+                None => Vec::new(),
+            };
+            let context_id = (*id).context.addr();
+            let request = (kind == sys::RDMA_CM_EVENT_CONNECT_REQUEST).then(|| {
+                (*id).context = ptr::without_provenance_mut(CmId::NO_CONTEXT);
+                (
+                    CmId {
+                        raw: NonNull::new_unchecked(id),
+                        channel: self.clone(),
+                        is_listener: false,
+                    },
+                    peer.initiator_depth,
+                )
+            });
+            let copy = CmEvent { kind, status: (*event).status, context_id, private_data, request };
+            library().rdma_ack_cm_event(event);
+            Ok(copy)
+        }
+    }
+}
+
+impl AsFd for EventChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel lives.
+        unsafe { BorrowedFd::borrow_raw(self.fd()) }
+    }
+}
+
+impl Drop for EventChannel {
+    fn drop(&mut self) {
+        // SAFETY: every ID holds its channel, so none is left.
+        unsafe { library().rdma_destroy_event_channel(self.0.as_ptr()) }
+    }
+}
+
+/// A listener or one end of a connection, and its queue pair once it has one.
+pub(super) struct CmId {
+    raw: NonNull<sys::rdma_cm_id>,
+    channel: Arc<EventChannel>,
+    /// A listener is destroyed at once and not by the reaper, so that its address is free again.
+    is_listener: bool,
+}
+
+/// An ID whose queue pair is gone, on its way to the reaper.
+struct DetachedId {
+    raw: NonNull<sys::rdma_cm_id>,
+    _channel: Arc<EventChannel>,
+}
+
+// SAFETY: librdmacm's calls are thread-safe, and nothing else uses the ID.
+unsafe impl Send for DetachedId {}
+
+static REAPER: Reaper<DetachedId> = Reaper::new();
+
+// SAFETY: librdmacm's calls are thread-safe, and an ID has one owner.
+unsafe impl Send for CmId {}
+
+impl CmId {
+    /// The context of an ID that no worker has: a listener has just made it, or it has been dropped.
+    pub(super) const NO_CONTEXT: usize = usize::MAX;
+
+    /// An ID whose events carry `context_id`.
+    pub(super) fn new(channel: &Arc<EventChannel>, context_id: usize) -> io::Result<Self> {
+        let (mut raw, context_id) = (ptr::null_mut(), ptr::without_provenance_mut(context_id));
+        // SAFETY: the channel is alive, and the library only stores the context.
+        checked(unsafe {
+            library().rdma_create_id(channel.0.as_ptr(), &mut raw, context_id, sys::RDMA_PS_TCP)
+        })?;
+        Ok(Self { raw: created(raw)?, channel: channel.clone(), is_listener: false })
+    }
+
+    /// Sends its events to `channel` from now on, with `context_id`.
+    pub(super) fn migrate(
+        &mut self,
+        channel: &Arc<EventChannel>,
+        context_id: usize,
+    ) -> io::Result<()> {
+        // SAFETY: both are alive. Once the call has returned, no other thread has an event of
+        // this ID, so none reads the context.
+        unsafe {
+            checked(library().rdma_migrate_id(self.raw(), channel.0.as_ptr()))?;
+            (*self.raw()).context = ptr::without_provenance_mut(context_id);
+        }
+        self.channel = channel.clone();
+        Ok(())
+    }
+
+    fn raw(&self) -> *mut sys::rdma_cm_id {
+        self.raw.as_ptr()
+    }
+
+    /// The device that it is bound to.
+    pub(super) fn context(&self) -> Option<Context> {
+        // SAFETY: the ID is alive, and holds its device open.
+        unsafe { Context::new((*self.raw()).verbs) }
+    }
+
+    /// Its own address and its peer's.
+    pub(super) fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        let read = |storage: *const libc::sockaddr_storage| {
+            // SAFETY: it points to a whole, initialised storage.
+            let any = unsafe {
+                SocketAddrAny::read(storage.cast(), size_of::<libc::sockaddr_in6>() as _)
+            };
+            SocketAddr::try_from(any).unwrap_or(([0; 4], 0).into())
+        };
+        // SAFETY: the ID is alive, and only its fields' places are taken.
+        let route = unsafe { &raw const (*self.raw()).route.addr };
+        // SAFETY: as above.
+        let (own, peer) =
+            unsafe { (&raw const (*route).__bindgen_anon_1, &raw const (*route).__bindgen_anon_2) };
+        (read(own.cast()), read(peer.cast()))
+    }
+
+    pub(super) fn bind(&self, address: SocketAddr) -> io::Result<()> {
+        if address.is_ipv6() {
+            let (level, option) = (sys::RDMA_OPTION_ID as _, sys::RDMA_OPTION_ID_AFONLY as _);
+            let on = (&mut 1 as *mut c_int).cast::<c_void>();
+            // SAFETY: this option is one integer.
+            checked(unsafe {
+                library().rdma_set_option(self.raw(), level, option, on, size_of::<c_int>())
+            })?;
+        }
+        let mut address = SocketAddrAny::from(address);
+        // SAFETY: the ID is alive, and the address is copied during the call.
+        checked(unsafe { library().rdma_bind_addr(self.raw(), address.as_mut_ptr().cast()) })
+    }
+
+    pub(super) fn listen(&mut self, backlog: c_int) -> io::Result<()> {
+        self.is_listener = true;
+        // SAFETY: the ID is alive.
+        checked(unsafe { library().rdma_listen(self.raw(), backlog) })
+    }
+
+    pub(super) fn port(&self) -> u16 {
+        // SAFETY: the ID is alive.
+        u16::from_be(unsafe { library().rdma_get_src_port(self.raw()) })
+    }
+
+    pub(super) fn resolve_address(&self, to: SocketAddr) -> io::Result<()> {
+        let mut to = SocketAddrAny::from(to);
+        let (from, to) = (ptr::null_mut(), to.as_mut_ptr().cast());
+        // SAFETY: the ID is alive, and the address is copied during the call.
+        checked(unsafe { library().rdma_resolve_addr(self.raw(), from, to, RESOLVE_MS) })
+    }
+
+    pub(super) fn resolve_route(&self) -> io::Result<()> {
+        // SAFETY: the ID is alive.
+        checked(unsafe { library().rdma_resolve_route(self.raw(), RESOLVE_MS) })
+    }
+
+    /// Gives it a queue pair, and updates `attributes` to what the device granted.
+    ///
+    /// # Safety
+    /// `domain` and the queues in `attributes` must outlive the queue pair.
+    pub(super) unsafe fn create_qp(
+        &self,
+        domain: &ProtectionDomain,
+        attributes: &mut sys::ibv_qp_init_attr,
+    ) -> io::Result<NonNull<sys::ibv_qp>> {
+        // SAFETY: the ID is alive, and the caller vouches for the rest.
+        unsafe {
+            checked(library().rdma_create_qp(self.raw(), domain.raw(), attributes))?;
+            created((*self.raw()).qp)
+        }
+    }
+
+    /// Asks to connect, offering to serve `reads` RDMA READs at once.
+    pub(super) fn connect(&self, private_data: &[u8], reads: u8) -> io::Result<()> {
+        let mut offer =
+            sys::rdma_conn_param { responder_resources: reads, ..conn_param(private_data) };
+        // SAFETY: the ID is alive, and the private data is copied during the call.
+        checked(unsafe { library().rdma_connect(self.raw(), &mut offer) })
+    }
+
+    /// Accepts, and will issue `reads` RDMA READs at once.
+    pub(super) fn accept(&self, private_data: &[u8], reads: u8) -> io::Result<()> {
+        let mut answer =
+            sys::rdma_conn_param { initiator_depth: reads, ..conn_param(private_data) };
+        // SAFETY: the ID is alive, and the private data is copied during the call.
+        checked(unsafe { library().rdma_accept(self.raw(), &mut answer) })?;
+        // InfiniBand's default is 655 ms. iWARP has no such pause, and refuses this.
+        let mut pause = sys::ibv_qp_attr { min_rnr_timer: MIN_RNR_TIMER, ..Default::default() };
+        self.modify_qp(&mut pause, sys::IBV_QP_MIN_RNR_TIMER);
+        Ok(())
+    }
+
+    pub(super) fn reject(&self, private_data: &[u8]) {
+        let (data, length) = (private_data.as_ptr().cast(), private_data.len() as u8);
+        // SAFETY: the ID is alive, and the private data is copied during the call. It fails only
+        // if the host has given up already.
+        unsafe { library().rdma_reject(self.raw(), data, length) };
+    }
+
+    /// Tells the connection manager that a message has come, in case the host's RTU is lost.
+    pub(super) fn notify_established(&self) {
+        // SAFETY: the ID is alive. It fails harmlessly if the RTU has come meanwhile.
+        unsafe { library().rdma_notify(self.raw(), sys::IBV_EVENT_COMM_EST) };
+    }
+
+    /// Tells the peer, if there is one yet, and stops the queue pair.
+    pub(super) fn disconnect(&self) {
+        // SAFETY: the ID is alive.
+        unsafe {
+            if !(*self.raw()).qp.is_null() {
+                library().rdma_disconnect(self.raw());
+            }
+        }
+        let mut stop = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        self.modify_qp(&mut stop, sys::IBV_QP_STATE);
+    }
+
+    /// After this, the device touches no memory for the connection.
+    pub(super) fn destroy_qp(&self) {
+        // SAFETY: the ID is alive, and the library clears its pointer to the pair.
+        unsafe {
+            if !(*self.raw()).qp.is_null() {
+                library().rdma_destroy_qp(self.raw());
+            }
+        }
+    }
+
+    fn modify_qp(&self, attributes: &mut sys::ibv_qp_attr, mask: sys::ibv_qp_attr_mask) {
+        // SAFETY: the ID is alive, and so is its queue pair if it has one.
+        unsafe {
+            if let Some(pair) = NonNull::new((*self.raw()).qp) {
+                library().ibv_modify_qp(pair.as_ptr(), attributes, mask as c_int);
+            }
+        }
+    }
+}
+
+fn conn_param(private_data: &[u8]) -> sys::rdma_conn_param {
+    sys::rdma_conn_param {
+        private_data: private_data.as_ptr().cast(),
+        private_data_len: private_data.len() as u8,
+        flow_control: 1,
+        retry_count: RETRIES,
+        rnr_retry_count: RETRIES,
+        ..Default::default()
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        self.destroy_qp();
+        // Events may still come, and by then its context may be another queue pair's index.
+        // SAFETY: the ID is alive. If it has a context, this thread is the one that takes its events.
+        unsafe {
+            if (*self.raw()).context.addr() != Self::NO_CONTEXT {
+                (*self.raw()).context = ptr::without_provenance_mut(Self::NO_CONTEXT);
+            }
+        }
+        let detached = DetachedId { raw: self.raw, _channel: self.channel.clone() };
+        if !self.is_listener {
+            REAPER.take(detached);
+        }
+    }
+}
+
+impl Drop for DetachedId {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use. The call waits for an event that another thread has taken
+        // until that is acknowledged, which is at once.
+        unsafe { library().rdma_destroy_id(self.raw.as_ptr()) };
+    }
+}

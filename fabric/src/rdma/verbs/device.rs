@@ -1,0 +1,183 @@
+//! What one reactor has on one RDMA device.
+//!
+//! As a rule its queue pairs share one protection domain, in which the pool is registered chunk by
+//! chunk. A target on iWARP can't have that: it must let a host write to the destination of an RDMA
+//! READ, and a key is good for every pair of its domain. There each pair has a domain of its own,
+//! in which a buffer is registered only while that pair's request has it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+
+use super::objects::{
+    Access, CompletionChannel, CompletionQueue, Context, MemoryRegion, ProtectionDomain,
+};
+use super::recv_queue::RecvQueue;
+use super::sys;
+use crate::transport::io::{RDMA_IN_CAPSULE_BYTES, RemoteBuffer};
+use crate::{Buf, Pool, Purpose, Role};
+
+/// The most receives in a shared receive queue. Up to this, it has one for every command that its
+/// pairs can send, so that no sender has to try again.
+const SHARED_RECEIVES: usize = 4096;
+
+/// The memory region of each of the pool's chunks, on one device.
+pub(super) struct ChunkRegions(Vec<Option<MemoryRegion>>);
+
+impl ChunkRegions {
+    fn region(&self, buffer: &Buf) -> &MemoryRegion {
+        self.0[buffer.chunk()].as_ref().expect("every active chunk is registered")
+    }
+
+    /// The SGE of `buffer`, with the lkey of its own region if it has one, or else of its chunk's.
+    pub(super) fn segment(&self, buffer: &Buf, own: Option<&MemoryRegion>) -> sys::ibv_sge {
+        let lkey = own.unwrap_or_else(|| self.region(buffer)).lkey;
+        sys::ibv_sge { addr: buffer.pointer().as_ptr() as u64, length: buffer.len() as u32, lkey }
+    }
+
+    pub(super) fn remote(&self, buffer: &Buf) -> RemoteBuffer {
+        RemoteBuffer { address: buffer.pointer().as_ptr() as u64, key: self.region(buffer).rkey }
+    }
+}
+
+/// The protection domain of a queue pair.
+#[derive(Clone)]
+pub(super) struct QpDomain {
+    pub domain: Rc<ProtectionDomain>,
+    /// Only this queue pair uses the domain, and the pool's chunks are not registered in it.
+    is_private: bool,
+}
+
+impl QpDomain {
+    /// Registers `buffer` for one work request, if the domain is private.
+    #[inline]
+    pub(super) fn register_privately(
+        &self,
+        buffer: &mut Buf,
+        access: Access,
+    ) -> io::Result<Option<Box<MemoryRegion>>> {
+        if !self.is_private {
+            return Ok(None);
+        }
+        // On iWARP the peer says where each segment goes, and a device needn't notice a gap.
+        if access != Access::LocalRead {
+            buffer.fill(0);
+        }
+        MemoryRegion::of_buffer(&self.domain, buffer, access).map(|region| Some(region.into()))
+    }
+}
+
+/// An open device. It is closed when its last queue pair is destroyed.
+pub(super) struct Device {
+    pub context: Context,
+    pub limits: sys::ibv_device_attr,
+    /// Tells this device's watch on the ring from those of earlier ones.
+    pub serial: usize,
+    /// The reactor's index of each queue pair, by its QP number.
+    pub pairs: BTreeMap<u32, usize>,
+    /// The sum of their depths.
+    pub depth: usize,
+    /// The shared receive queue: on a target, if the device has SRQs and RNR retries.
+    pub srq: Option<RecvQueue>,
+    /// The completion queues. One is added whenever none has room for a new pair, since not every device can resize.
+    pub queues: Vec<CompletionQueue>,
+    pub channel: Rc<CompletionChannel>,
+    pub regions: ChunkRegions,
+    /// The protection domain that its queue pairs share. `None` for a target on iWARP.
+    common: Option<QpDomain>,
+    role: Role,
+}
+
+impl Device {
+    /// The device takes one part in `sharers` of the memory for shared receives.
+    pub(super) fn open(
+        (context, is_iwarp): (Context, bool),
+        role: Role,
+        serial: usize,
+        pool: &Pool,
+        sharers: usize,
+    ) -> io::Result<Self> {
+        let limits = context.limits()?;
+        if limits.max_sge < 2 {
+            return Err(io::Error::other("the RDMA device cannot gather from two buffers"));
+        }
+        let common = match (role, is_iwarp) {
+            (Role::Target, true) => None,
+            _ => Some(QpDomain { domain: ProtectionDomain::new(context)?, is_private: false }),
+        };
+        let mut device = Self {
+            context,
+            limits,
+            serial,
+            pairs: BTreeMap::new(),
+            depth: 0,
+            srq: None,
+            queues: Vec::new(),
+            channel: CompletionChannel::new(context)?,
+            regions: ChunkRegions((0..pool.chunk_count()).map(|_| None).collect()),
+            common,
+            role,
+        };
+        pool.active_chunks().try_for_each(|chunk| device.register(pool, chunk))?;
+        // iWARP could not share receives anyway: a message that finds none ends its connection.
+        if role == Role::Target
+            && let Some(qp_domain) = &device.common
+            && limits.max_srq > 0
+            && limits.max_srq_sge > 1
+        {
+            // Requests keep up to a quarter of that memory, and admin commands need some too.
+            let entries =
+                (pool.limit_bytes(Purpose::Capsule) / RDMA_IN_CAPSULE_BYTES * 5 / 8 / sharers)
+                    .min(SHARED_RECEIVES)
+                    .min(limits.max_srq_wr as usize)
+                    .min(limits.max_cqe as usize / 2);
+            device.srq = Some(RecvQueue::shared(context, qp_domain, entries)?);
+        }
+        Ok(device)
+    }
+
+    pub(super) fn register(&mut self, pool: &Pool, chunk: usize) -> io::Result<()> {
+        if let Some(QpDomain { domain, .. }) = &self.common {
+            let access = match self.role {
+                Role::Host => Access::RemoteReadWrite,
+                Role::Target => Access::LocalWrite,
+            };
+            self.regions.0[chunk] = Some(MemoryRegion::of_chunk(domain, pool, chunk, access)?);
+        }
+        Ok(())
+    }
+
+    /// The domain for a new pair.
+    pub(super) fn qp_domain(&self) -> io::Result<QpDomain> {
+        match &self.common {
+            Some(common) => Ok(common.clone()),
+            None => Ok(QpDomain { domain: ProtectionDomain::new(self.context)?, is_private: true }),
+        }
+    }
+
+    pub(super) fn deregister(&mut self, chunk: usize) {
+        self.regions.0[chunk] = None;
+    }
+
+    /// Whether SEND_WITH_INV works. Soft-iWARP advertises it, but refuses the request. Without it,
+    /// a host invalidates its own key.
+    pub(super) fn can_invalidate(&self) -> bool {
+        self.common.is_some()
+            && self.limits.device_cap_flags & sys::IBV_DEVICE_MEM_MGT_EXTENSIONS != 0
+    }
+
+    /// A completion queue that has room for `entries` more, so that it can never overflow.
+    pub(super) fn queue_with_room(&mut self, entries: usize) -> io::Result<usize> {
+        if let Some(found) = self.queues.iter().position(|queue| queue.room >= entries) {
+            return Ok(found);
+        }
+        // Every shared receive could complete on this one queue.
+        let srq = self.srq.as_ref().map_or(0, RecvQueue::entries);
+        let wanted = srq + (4096 << self.queues.len().min(4)) - 1;
+        let size = (entries + srq).max(wanted.min(self.limits.max_cqe as usize));
+        let mut queue = CompletionQueue::new(self.context, &self.channel, self.queues.len(), size)?;
+        queue.room -= srq;
+        self.queues.push(queue);
+        Ok(self.queues.len() - 1)
+    }
+}

@@ -1,0 +1,76 @@
+//! Taking requests to connect.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::cm::{CmId, EventChannel, no_device};
+use super::sys;
+
+const LISTENER_CONTEXT: usize = 0;
+
+pub(crate) struct Listener {
+    id: CmId,
+    channel: Arc<EventChannel>,
+}
+
+/// A host's request for an RDMA connection. Dropping it refuses it.
+pub struct ConnectRequest {
+    pub(super) id: CmId,
+    /// How many RDMA READs at once the host will serve.
+    pub(super) reads: u8,
+}
+
+impl ConnectRequest {
+    pub(crate) fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        self.id.addresses()
+    }
+
+    pub(crate) fn reject(self, private_data: &[u8]) {
+        self.id.reject(private_data);
+    }
+}
+
+impl Listener {
+    pub(crate) fn bind(address: SocketAddr, backlog: i32) -> io::Result<Self> {
+        let channel = EventChannel::new()?;
+        let mut id = CmId::new(&channel, LISTENER_CONTEXT)?;
+        let not_here = || no_device(&format!("has the address {}", address.ip()));
+        id.bind(address).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENODEV | libc::EADDRNOTAVAIL) => not_here(),
+            _ => error,
+        })?;
+        // A loopback address binds, to no device.
+        if id.context().is_none() && !address.ip().is_unspecified() {
+            return Err(not_here());
+        }
+        id.listen(backlog)?;
+        Ok(Self { id, channel })
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.id.port()
+    }
+
+    /// The next request, with its private data.
+    pub(crate) fn accept(&self) -> io::Result<(ConnectRequest, Vec<u8>)> {
+        loop {
+            let event = self.channel.next()?;
+            if let Some((id, reads)) = event.request {
+                return Ok((ConnectRequest { id, reads }, event.private_data));
+            }
+            let gone = [sys::RDMA_CM_EVENT_DEVICE_REMOVAL, sys::RDMA_CM_EVENT_ADDR_CHANGE];
+            if event.context_id == LISTENER_CONTEXT && gone.contains(&event.kind) {
+                let text = "its RDMA device or address has gone";
+                return Err(io::Error::new(io::ErrorKind::NetworkDown, text));
+            }
+        }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}

@@ -1,0 +1,161 @@
+//! One connection, and the queues that it is given once its device is known.
+
+use std::collections::VecDeque;
+use std::io;
+
+use super::cm::CmId;
+use super::device::{Device, QpDomain};
+use super::objects::explain;
+use super::recv_queue::RecvQueue;
+use super::send_queue::SendQueue;
+use super::sys;
+use crate::transport::io::{Capsule, ConnId, ConnectionEvent, Event, QpEvent};
+use crate::{ConnectionError, Role};
+
+/// The most entries in a send queue, which is most of a connection's memory. Requests beyond them
+/// wait their turn. One is left unused, since a device that needs a spare would double the queue.
+const SEND_ENTRIES: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Connecting,
+    Established,
+    /// It has failed or been disconnected, and raises no more events until it is destroyed.
+    Broken,
+}
+
+pub(super) struct QueuePair {
+    // The ID comes first: dropping it stops the device from using the memory below.
+    pub id: CmId,
+    pub queues: Option<Queues>,
+    /// Keeps the domain alive if creating `queues` fails after the queue pair has been made.
+    qp_domain: Option<QpDomain>,
+    pub conn: ConnId,
+    pub state: State,
+    pub depth: u16,
+    /// The private data of a host's connect request.
+    pub private_data: Vec<u8>,
+    /// How many RDMA READs at once a target will issue.
+    pub reads: u8,
+    /// It is on the list of pairs that have something to post.
+    pub pending: bool,
+}
+
+pub(super) struct Queues {
+    pub device: usize,
+    pub number: u32,
+    /// Its completion queue, and how many entries of that it has reserved.
+    pub reservation: (usize, usize),
+    pub sends: SendQueue,
+    /// `None` if it uses the device's SRQ.
+    pub recv_queue: Option<RecvQueue>,
+}
+
+impl QueuePair {
+    pub(super) fn new(id: CmId, conn: ConnId, depth: u16, private_data: &[u8], reads: u8) -> Self {
+        let (state, private_data) = (State::Connecting, private_data.into());
+        Self {
+            id,
+            queues: None,
+            qp_domain: None,
+            conn,
+            state,
+            depth,
+            private_data,
+            reads,
+            pending: false,
+        }
+    }
+
+    pub(super) fn event(&self, event: QpEvent) -> Event {
+        Event::Connection(self.conn, ConnectionEvent::QueuePair(event))
+    }
+
+    pub(super) fn fail(&mut self, error: impl Into<ConnectionError>, events: &mut VecDeque<Event>) {
+        if self.state != State::Broken {
+            self.state = State::Broken;
+            events.push_back(self.event(QpEvent::Failed(error.into())));
+        }
+    }
+
+    /// Destroys its queue pair. Only then may its queues, and the buffers in them, go.
+    pub(super) fn stop(self) -> (CmId, Option<Queues>) {
+        self.id.destroy_qp();
+        (self.id, self.queues)
+    }
+
+    /// Gives it queues on `device`, which then stays open until this pair is destroyed. `qp_index`
+    /// is where the reactor keeps it.
+    pub(super) fn create_queues(
+        &mut self,
+        qp_index: usize,
+        (device_index, device): (usize, &mut Device),
+        role: Role,
+    ) -> io::Result<()> {
+        let (depth, max_wr) = (usize::from(self.depth), device.limits.max_qp_wr as usize);
+        let receives = if device.srq.is_some() { 0 } else { depth };
+        if receives > max_wr {
+            return Err(io::Error::other(format!(
+                "the RDMA device allows a depth of only {max_wr}"
+            )));
+        }
+        let sends = 1 << (2 * depth).next_power_of_two().min(SEND_ENTRIES).min(max_wr).ilog2();
+        let queue = device.queue_with_room(sends + receives)?;
+        let qp_domain = self.qp_domain.insert(device.qp_domain()?).clone();
+        let completions = device.queues[queue].raw();
+        let create = |max_inline_data| {
+            let mut attributes = sys::ibv_qp_init_attr {
+                send_cq: completions,
+                recv_cq: completions,
+                qp_type: sys::IBV_QPT_RC,
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: sends as u32 - 1,
+                    max_recv_wr: receives as u32,
+                    max_send_sge: 2,
+                    max_recv_sge: if receives > 0 { 2 } else { 0 },
+                    max_inline_data,
+                },
+                ..Default::default()
+            };
+            if let Some(srq) = &device.srq {
+                attributes.srq = srq.queue();
+            }
+            // SAFETY: this pair keeps the domain, and a device is closed only when no pair is bound
+            // to it.
+            let raw = unsafe { self.id.create_qp(&qp_domain.domain, &mut attributes) }?;
+            io::Result::Ok((raw, attributes.cap.max_inline_data as usize))
+        };
+        // No device says how much it can send inline, and some can't at all.
+        let (raw, inline_bytes) =
+            create(Capsule::MAX_BYTES as u32).or_else(|_| create(0)).map_err(explain)?;
+        let (context, takes_data) = (device.context, role == Role::Target);
+        // SAFETY: the queue pair has just been made. Both dropping this pair and `stop` destroy it
+        // before its queues go, and after `stop` those are only cancelled.
+        let (number, recv_queue, send_queue) = unsafe {
+            (
+                raw.as_ref().qp_num,
+                (receives > 0)
+                    .then(|| {
+                        RecvQueue::of_qp(context, &qp_domain, (raw, qp_index), receives, takes_data)
+                    })
+                    .transpose()?,
+                SendQueue::new(qp_domain, (raw, qp_index), sends, inline_bytes, self.reads)?,
+            )
+        };
+        let reservation = (queue, sends + receives);
+        self.queues = Some(Queues {
+            device: device_index,
+            number,
+            reservation,
+            recv_queue,
+            sends: send_queue,
+        });
+        device.queues[queue].room -= sends + receives;
+        device.pairs.insert(number, qp_index);
+        device.depth += depth;
+        if let Some(recv_queue) = &mut device.srq {
+            recv_queue.activate(device.depth);
+        }
+        Ok(())
+    }
+}

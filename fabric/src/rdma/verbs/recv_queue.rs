@@ -1,0 +1,187 @@
+//! Posted receives, of one queue pair or of a shared receive queue.
+//!
+//! A receive has a slot for its capsule and, on a target, a pool buffer for in-capsule data. When
+//! data comes, that buffer leaves with its command and another takes its place, so a slow disk
+//! never keeps a receive from being posted again.
+
+use std::io;
+use std::ptr::{self, NonNull};
+
+use super::device::{ChunkRegions, QpDomain};
+use super::library::checked;
+use super::objects::{Access, CapsuleSlots, Context, MemoryRegion, SharedRecvQueue};
+use super::{WrId, sys};
+use crate::transport::io::{Capsule, RDMA_IN_CAPSULE_BYTES};
+use crate::{Buf, Pool, Purpose};
+
+/// Where receives are posted.
+enum Destination {
+    Shared(SharedRecvQueue),
+    QueuePair(NonNull<sys::ibv_qp>, usize),
+}
+
+/// Room to build a chain of receives in, kept so that posting allocates nothing.
+#[derive(Default)]
+pub(super) struct ReceiveChain {
+    requests: Vec<sys::ibv_recv_wr>,
+    segments: Vec<[sys::ibv_sge; 2]>,
+}
+
+pub(super) struct RecvQueue {
+    // This comes first: the memory below is in use until it is destroyed.
+    destination: Destination,
+    context: Context,
+    qp_domain: QpDomain,
+    capsules: CapsuleSlots,
+    takes_data: bool,
+    data: Vec<Option<(Option<Box<MemoryRegion>>, Buf)>>,
+    /// The receives that are not posted.
+    unposted: Vec<u32>,
+    /// How many receives are in use, posted or not.
+    active: usize,
+}
+
+impl RecvQueue {
+    /// A shared receive queue, none of whose receives is in use yet.
+    pub(super) fn shared(
+        context: Context,
+        qp_domain: &QpDomain,
+        entries: usize,
+    ) -> io::Result<Self> {
+        let queue = SharedRecvQueue::new(&qp_domain.domain, entries)?;
+        Self::new(context, qp_domain, Destination::Shared(queue), entries, true)
+    }
+
+    /// The receives of the queue pair `raw`, which the reactor keeps at `qp_index`.
+    ///
+    /// # Safety
+    /// That pair must be alive whenever this is refilled, and be destroyed before this is dropped.
+    pub(super) unsafe fn of_qp(
+        context: Context,
+        qp_domain: &QpDomain,
+        (raw, qp_index): (NonNull<sys::ibv_qp>, usize),
+        entries: usize,
+        takes_data: bool,
+    ) -> io::Result<Self> {
+        let mut recv_queue = Self::new(
+            context,
+            qp_domain,
+            Destination::QueuePair(raw, qp_index),
+            entries,
+            takes_data,
+        )?;
+        recv_queue.activate(entries);
+        Ok(recv_queue)
+    }
+
+    fn new(
+        context: Context,
+        qp_domain: &QpDomain,
+        destination: Destination,
+        entries: usize,
+        takes_data: bool,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            context,
+            qp_domain: qp_domain.clone(),
+            destination,
+            capsules: CapsuleSlots::new(&qp_domain.domain, entries)?,
+            takes_data,
+            data: (0..entries).map(|_| None).collect(),
+            unposted: Vec::with_capacity(entries),
+            active: 0,
+        })
+    }
+
+    /// Its shared receive queue, or null.
+    pub(super) fn queue(&self) -> *mut sys::ibv_srq {
+        match &self.destination {
+            Destination::Shared(queue) => queue.raw.as_ptr(),
+            Destination::QueuePair(..) => ptr::null_mut(),
+        }
+    }
+
+    pub(super) fn entries(&self) -> usize {
+        self.data.len()
+    }
+
+    /// Raises the number of receives in use to `count`, as far as it has them.
+    pub(super) fn activate(&mut self, count: usize) {
+        let count = count.clamp(self.active, self.entries());
+        self.unposted.extend(self.active as u32..count as u32);
+        self.active = count;
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.unposted.is_empty()
+    }
+
+    /// Posts every unposted receive for which there is a buffer.
+    pub(super) fn refill(
+        &mut self,
+        pool: &mut Pool,
+        regions: &ChunkRegions,
+        ReceiveChain { requests, segments }: &mut ReceiveChain,
+    ) -> io::Result<()> {
+        requests.clear();
+        segments.clear();
+        while let Some(&slot) = self.unposted.last() {
+            let data = &mut self.data[slot as usize];
+            if self.takes_data && data.is_none() {
+                let Some(mut buffer) = pool.take(Purpose::Capsule, RDMA_IN_CAPSULE_BYTES) else {
+                    break;
+                };
+                *data = Some((
+                    self.qp_domain.register_privately(&mut buffer, Access::LocalWrite)?,
+                    buffer,
+                ));
+            }
+            self.unposted.pop();
+            let capsule = self.capsules.segment(slot as usize, CapsuleSlots::BYTES);
+            let data = data.as_ref().map(|(region, data)| regions.segment(data, region.as_deref()));
+            segments.push([capsule, data.unwrap_or(capsule)]);
+            let id = match self.destination {
+                Destination::Shared(_) => WrId::SharedReceive { slot },
+                Destination::QueuePair(_, pair) => WrId::Receive { pair, slot },
+            };
+            let num_sge = 1 + i32::from(self.takes_data);
+            requests.push(sys::ibv_recv_wr { wr_id: id.encode(), num_sge, ..Default::default() });
+        }
+        let mut first = ptr::null_mut();
+        for (request, segments) in requests.iter_mut().zip(segments) {
+            (request.sg_list, request.next) = (segments.as_mut_ptr(), first);
+            first = request;
+        }
+        if first.is_null() {
+            return Ok(());
+        }
+        let (operations, mut refused) = (self.context.operations(), ptr::null_mut());
+        // SAFETY: the chain is valid during the call. The slots and buffers that it names stay
+        // here, untouched, until their completion or until the destination is destroyed.
+        checked(unsafe {
+            match &self.destination {
+                Destination::Shared(queue) => {
+                    let post = operations.post_srq_recv.expect("this provider shares receives");
+                    post(queue.raw.as_ptr(), first, &mut refused)
+                }
+                Destination::QueuePair(pair, _) => {
+                    let post = operations.post_recv.expect("every provider receives");
+                    post(pair.as_ptr(), first, &mut refused)
+                }
+            }
+        })
+    }
+
+    /// The message of `bytes` bytes whose receive has just completed.
+    pub(super) fn take(&mut self, slot: u32, bytes: usize) -> (Capsule, Option<Buf>) {
+        self.unposted.push(slot);
+        // SAFETY: the receive has completed, so the device is done with its slot.
+        let capsule = unsafe { self.capsules.slot(slot as usize).as_ref() };
+        let data = self.data[slot as usize].take_if(|_| bytes > CapsuleSlots::BYTES);
+        let data = data.map(|(_, mut data)| {
+            data.truncate(bytes - CapsuleSlots::BYTES);
+            data
+        });
+        (Capsule::new(&capsule[..bytes.min(CapsuleSlots::BYTES)]), data)
+    }
+}

@@ -1,0 +1,343 @@
+//! The real [`Io`]: one ring, one pool and the RDMA devices, driven by one thread.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::rdma::verbs::{ConnectRequest, Rdma};
+use crate::system::ring::{ForeignCqe, Ring, Source, UserData};
+use crate::system::spin::Spin;
+use crate::system::waker::EventFdWaker;
+use crate::tcp::sockets::{self, SocketTable};
+use crate::transport::io::{
+    ConnId, Event, Io, QpId, RemoteBuffer, SocketId, Sockets, Verbs, WorkRequest,
+};
+use crate::{Buf, CHUNK_BYTES, Pool, PoolSize, Purpose, Role, Timestamp, memlock};
+
+/// How long the pool must go unused before its empty chunks go back to the kernel.
+const TRIM_AFTER: Duration = Duration::from_secs(5);
+
+/// One thread's ring, buffers, sockets and queue pairs.
+pub struct Reactor {
+    // The pool comes last, because the others refer to its memory until they are dropped.
+    rdma: Rdma,
+    ring: Ring,
+    waker: Arc<EventFdWaker>,
+    events: VecDeque<Event>,
+    spin: Spin,
+    sockets: SocketTable,
+    growth: Growth,
+    pool: Pool,
+}
+
+/// When the pool may grow and shrink.
+struct Growth {
+    /// The limits that apply once RDMA pins the pool.
+    pinned: PoolSize,
+    /// A NIC has refused a chunk, so no other is tried before the next trim.
+    has_failed: bool,
+    used_since_check: bool,
+    trim_at: Timestamp,
+}
+
+impl Reactor {
+    /// A reactor for the calling thread. Its pool may grow to `size`, but from its first use of
+    /// RDMA, which pins all of it, only to `pinned`.
+    pub fn new(role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {
+        let (mut ring, waker, pool) = (Ring::new()?, EventFdWaker::new()?, Pool::new(size)?);
+        ring.watch(waker.fd(), libc::POLLIN, UserData(Source::Waker, 0));
+        // The ring's registrations count against the limit that RDMA can't do without.
+        let ample = |limit| limit / 64 >= (pool.chunk_count() * CHUNK_BYTES) as u64;
+        if role == Role::Target && memlock::limit().is_none_or(ample) {
+            ring.enable_registration(pool.chunk_count());
+        }
+        Ok(Self {
+            rdma: Rdma::new(role),
+            ring,
+            waker,
+            events: VecDeque::new(),
+            spin: Spin::default(),
+            sockets: SocketTable::default(),
+            growth: Growth {
+                pinned,
+                has_failed: false,
+                used_since_check: false,
+                trim_at: Timestamp::NEVER,
+            },
+            pool,
+        })
+    }
+
+    /// Uses ordinary memory for its buffers: small pages, not registered with the ring.
+    pub fn with_plain_memory(mut self) -> Self {
+        self.pool.use_huge_pages(false);
+        self.ring.disable_registration();
+        self
+    }
+
+    /// Makes it sleep as soon as it has nothing to do.
+    pub fn without_spinning(mut self) -> Self {
+        self.spin = Spin::never();
+        self
+    }
+
+    /// Makes it treat every RDMA device as it does one for iWARP, for tests on machines that have
+    /// none.
+    #[doc(hidden)]
+    pub fn as_if_on_iwarp(mut self) -> Self {
+        self.rdma.all_are_iwarp = true;
+        self
+    }
+
+    /// Whether `buffer` came from this reactor. No other's can be used with its disks or NICs.
+    pub fn owns(&self, buffer: &Buf) -> bool {
+        self.pool.owns(buffer)
+    }
+
+    /// The ring, for entries of the caller's own.
+    pub fn ring(&mut self) -> &mut Ring {
+        &mut self.ring
+    }
+
+    /// Posts and submits what is queued, and collects every completion. Gives what `submit` gives.
+    fn step(&mut self, submit: impl FnOnce(&mut Ring) -> bool) -> bool {
+        if self.rdma.is_active() {
+            self.rdma.destroy_closed(&mut self.ring, &mut self.events);
+            self.refill_receives();
+            self.rdma.ring_doorbells(&mut self.events);
+        }
+        let has_work = submit(&mut self.ring);
+        self.ring.submit();
+        while let Some(cqe) = self.ring.next_cqe() {
+            match cqe.user_data.0 {
+                Source::Socket => self.sockets.completed(cqe, &mut self.ring, &mut self.events),
+                Source::ConnectionManager => {
+                    self.rdma.cm_channel_ready(
+                        cqe,
+                        &mut self.ring,
+                        &mut self.pool,
+                        &mut self.events,
+                    );
+                }
+                Source::CompletionChannel => self.rdma.channel_ready(cqe, &mut self.ring),
+                Source::Foreign => {
+                    let (token, result) = (cqe.user_data.1 as u64, cqe.result);
+                    self.events.push_back(Event::Foreign(ForeignCqe { token, result }));
+                }
+                Source::Waker if !cqe.more => {
+                    self.ring.watch(self.waker.fd(), libc::POLLIN, cqe.user_data);
+                }
+                Source::Waker | Source::Ignored => {}
+            }
+        }
+        self.rdma.poll(&mut self.events);
+
+        let freed = self.rdma.had_completions() && self.events.is_empty();
+        if self.waker.take_wake() {
+            self.events.push_back(Event::Woken);
+        } else if freed {
+            self.events.push_back(Event::Freed);
+        }
+        has_work
+    }
+
+    /// Posts the receives that have been used, growing the pool for them as far as it can.
+    fn refill_receives(&mut self) {
+        while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule) {}
+    }
+
+    fn sleep(&mut self, now: Timestamp, deadline: Timestamp) {
+        if now >= self.growth.trim_at {
+            self.trim(now);
+        }
+        // A completion that came before the queues were armed raises no event, so look once more.
+        if self.rdma.arm() {
+            return;
+        }
+        if self.waker.prepare_to_sleep() {
+            self.ring.sleep(deadline.min(self.growth.trim_at).min(self.rdma.deadline()).since(now));
+        }
+    }
+
+    /// Activates and registers one more chunk, if that is possible.
+    fn grow(&mut self, purpose: Purpose) -> bool {
+        if self.growth.has_failed {
+            return false;
+        }
+        let Some(chunk) = self.pool.grow(purpose) else { return false };
+        self.growth.trim_at = self.growth.trim_at.min(Timestamp::now() + TRIM_AFTER);
+        if let Err(error) = self.rdma.register(&self.pool, chunk) {
+            tracing::warn!("cannot add buffer memory: {error}");
+            self.growth.has_failed = true;
+            self.shrink(purpose);
+            return false;
+        }
+        self.ring.register(chunk, Some(self.pool.chunk(chunk)));
+        true
+    }
+
+    fn shrink(&mut self, purpose: Purpose) -> bool {
+        let Some(chunk) = self.pool.shrink(purpose) else { return false };
+        self.rdma.deregister(chunk);
+        self.ring.register(chunk, None);
+        true
+    }
+
+    /// Keeps the pool to what may be pinned.
+    fn limit_to_memlock(&mut self) {
+        self.pool.lower_limits(self.growth.pinned);
+        for purpose in [Purpose::Transfer, Purpose::Capsule] {
+            while self.pool.exceeds_limit(purpose) && self.shrink(purpose) {}
+        }
+    }
+
+    fn trim(&mut self, now: Timestamp) {
+        if mem::take(&mut self.growth.used_since_check) {
+            self.growth.trim_at = now + TRIM_AFTER;
+        } else {
+            while self.shrink(Purpose::Transfer) || self.shrink(Purpose::Capsule) {}
+            self.growth.has_failed = false;
+            let idle = self.pool.active_chunks().next().is_none();
+            self.growth.trim_at = if idle { Timestamp::NEVER } else { now + TRIM_AFTER };
+        }
+    }
+}
+
+impl Io for Reactor {
+    fn now(&self) -> Timestamp {
+        Timestamp::now()
+    }
+
+    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
+        loop {
+            if let Some(buffer) = self.pool.take(purpose, bytes) {
+                self.growth.used_since_check = true;
+                return Some(buffer);
+            }
+            if bytes > self.pool.limit_bytes(purpose) || !self.grow(purpose) {
+                return None;
+            }
+        }
+    }
+
+    fn capacity(&self, purpose: Purpose) -> usize {
+        self.pool.limit_bytes(purpose)
+    }
+
+    fn poll(&mut self, deadline: Timestamp) {
+        self.poll_with(deadline, |_| false);
+    }
+
+    fn poll_with(&mut self, deadline: Timestamp, submit: impl FnOnce(&mut Ring) -> bool) {
+        let has_work = self.step(submit);
+        let is_idle = !has_work && self.events.is_empty() && deadline > Timestamp::default();
+        self.sockets.busy_poll(is_idle, &mut self.spin, &mut self.ring, &mut self.events);
+        if !is_idle || !self.events.is_empty() {
+            return;
+        }
+        let (idle_since, mut slept) = (Timestamp::now(), false);
+        let mut now = idle_since;
+        while self.events.is_empty() && now < deadline {
+            if now.since(idle_since) < self.spin.span && self.spin.is_allowed(now) {
+                self.spin.pause(now, now.since(idle_since));
+            } else {
+                self.sleep(now, deadline);
+                slept = true;
+            }
+            self.step(|_| false);
+            now = Timestamp::now();
+        }
+        if slept {
+            self.spin.woke_after(now.since(idle_since));
+        }
+    }
+
+    fn event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    fn waker(&self) -> Waker {
+        self.waker.clone().into()
+    }
+}
+
+impl Sockets for Reactor {
+    type Stream = TcpStream;
+
+    fn add_socket(&mut self, stream: TcpStream, conn: ConnId) -> io::Result<SocketId> {
+        self.sockets.add(stream, conn, &mut self.ring)
+    }
+
+    fn connect_socket(&mut self, to: SocketAddr, conn: ConnId) -> io::Result<SocketId> {
+        self.add_socket(sockets::connect(to)?, conn)
+    }
+
+    fn receive(&mut self, socket: SocketId, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.sockets.receive(socket, into, &self.spin, &mut self.ring)
+    }
+
+    fn send(&mut self, socket: SocketId, from: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.sockets.send(socket, from)
+    }
+
+    fn close_socket(&mut self, socket: SocketId, abort: bool) {
+        self.sockets.close(socket, abort, &mut self.ring);
+    }
+}
+
+impl Verbs for Reactor {
+    type Request = ConnectRequest;
+
+    fn accept(
+        &mut self,
+        request: ConnectRequest,
+        depth: u16,
+        private_data: &[u8],
+        conn: ConnId,
+    ) -> io::Result<QpId> {
+        self.limit_to_memlock();
+        let pair = self.rdma.adopt(request, depth, conn, &mut self.ring, &self.pool)?;
+        self.refill_receives();
+        self.rdma.accept(pair, private_data, &mut self.events);
+        Ok(pair)
+    }
+
+    fn reject(&mut self, request: ConnectRequest, private_data: &[u8]) {
+        request.reject(private_data);
+    }
+
+    fn connect(
+        &mut self,
+        to: SocketAddr,
+        depth: u16,
+        private_data: &[u8],
+        conn: ConnId,
+    ) -> io::Result<QpId> {
+        self.limit_to_memlock();
+        self.rdma.connect(to, depth, private_data, conn, &mut self.ring)
+    }
+
+    fn post(&mut self, pair: QpId, work: WorkRequest) {
+        self.rdma.post(pair, work);
+    }
+
+    fn backlog(&self, pair: QpId) -> usize {
+        self.rdma.backlog(pair)
+    }
+
+    fn progress(&self, pair: QpId) -> Option<u64> {
+        self.rdma.progress(pair)
+    }
+
+    fn remote_buffer(&self, pair: QpId, buffer: &Buf) -> RemoteBuffer {
+        self.rdma.remote_buffer(pair, buffer)
+    }
+
+    fn disconnect(&mut self, pair: QpId) {
+        self.rdma.disconnect(pair);
+    }
+}

@@ -1,0 +1,87 @@
+//! The file of a DH-HMAC-CHAP key.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use farblock_nvme::auth::{Key, KeyError};
+use rustix::fs::{Mode, OFlags};
+use zeroize::Zeroizing;
+
+/// Far more than a key with its padding, in any encoding.
+const MAX_FILE_BYTES: u64 = 4096;
+
+/// A key, and a warning about its file.
+#[derive(Debug)]
+pub struct KeyFile {
+    /// The key.
+    pub key: Key,
+    /// A sentence, if the file's group can read or change it.
+    pub warning: Option<String>,
+}
+
+/// Why there is no key. The message has the remedy, and never any part of a key.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct KeyFileError(String);
+
+/// Reads the one key in a file, which may start with a byte-order mark of UTF-8 or UTF-16. Refuses
+/// a file that everyone can read or change.
+pub fn read(path: &Path) -> Result<KeyFile, KeyFileError> {
+    if Key::is_in(&path.to_string_lossy()) {
+        let fault = "a key was given where the name of its file belongs. Others may have seen it, \
+                     so make a new one, in a file";
+        return Err(KeyFileError(fault.into()));
+    }
+    let name = path.display();
+    let (bytes, mode) = contents(path)
+        .map_err(|error| KeyFileError(format!("cannot read the key file {name}: {error}")))?;
+    let text = Zeroizing::new(encoding_rs::UTF_8.decode(&bytes).0.into_owned());
+    let key = text.parse().map_err(|error: KeyError| {
+        KeyFileError(format!("cannot use the key file {name}: {error}"))
+    })?;
+    // Checked after parsing, so that nobody is told to chmod a file that holds no key.
+    if mode & 0o006 != 0 {
+        return Err(KeyFileError(format!(
+            "cannot use the key file {name}: everyone can read or change it. Close it with \
+             `chmod 600`, and make a new key if anyone else may have seen this one"
+        )));
+    }
+    let warning = (mode & 0o060 != 0).then(|| {
+        format!("others can read or change the key file {name}. Close it to them with `chmod 600`")
+    });
+    Ok(KeyFile { key, warning })
+}
+
+/// Saves a key in a new file that only its owner can read. It never replaces a file, and removes
+/// the new one if writing fails.
+pub fn create(path: &Path, key: &Key) -> io::Result<()> {
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    let written = writeln!(file, "{}", key.reveal()).and_then(|()| file.sync_all());
+    written.inspect_err(|_| _ = fs::remove_file(path))
+}
+
+/// Refuses a key among a program's arguments, without repeating it.
+pub fn check_arguments(all: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<(), KeyFileError> {
+    if !all.into_iter().any(|argument| Key::is_in(&argument.as_ref().to_string_lossy())) {
+        return Ok(());
+    }
+    let fault = "an argument holds a key, and every user can see arguments. Make a new key with \
+                 `farblock key generate FILE`, and name that file with --dhchap-key-file";
+    Err(KeyFileError(fault.into()))
+}
+
+fn contents(path: &Path) -> io::Result<(Zeroizing<Vec<u8>>, u32)> {
+    // Opening a pipe would otherwise wait for its writer.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Zeroizing::new(Vec::with_capacity(MAX_FILE_BYTES as usize + 1));
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok((bytes, metadata.mode()))
+}

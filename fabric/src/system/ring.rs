@@ -1,0 +1,263 @@
+//! The io_uring instance: submitting, waiting and reaping.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use io_uring::{IoUring, cqueue, opcode, squeue, types};
+use slab::Slab;
+
+use crate::memory::buffer::Buf;
+
+const SUBMISSION_ENTRIES: u32 = 256;
+const COMPLETION_ENTRIES: u32 = 2048;
+
+/// How many files a ring can keep open.
+const KEPT_FILES: u32 = 512;
+
+/// The kernel's threads for operations that block. Its default, four to a core, would let one
+/// stalled drive take them all. They are made only when they are needed.
+const HELPER_THREADS: u32 = 16_384;
+
+/// Which part of the reactor an entry belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Ignored,
+    Waker,
+    Socket,
+    ConnectionManager,
+    CompletionChannel,
+    Foreign,
+}
+
+/// An entry's user data: its source, and that source's number for it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct UserData(pub Source, pub usize);
+
+impl UserData {
+    fn encode(self) -> u64 {
+        (self.1 as u64) << 8 | self.0 as u64
+    }
+
+    fn decode(user_data: u64) -> Self {
+        use Source::*;
+        let all = [Ignored, Waker, Socket, ConnectionManager, CompletionChannel, Foreign];
+        Self(all[usize::from(user_data as u8)], (user_data >> 8) as usize)
+    }
+}
+
+/// One completion.
+pub(crate) struct Cqe {
+    pub user_data: UserData,
+    pub result: i32,
+    /// The multishot poll that it came from is still armed.
+    pub more: bool,
+}
+
+/// The completion of an entry from [`Ring::push_foreign`]. Only a ring makes one, so whoever has it
+/// knows that the kernel is done with that entry's memory.
+#[derive(Debug)]
+pub struct ForeignCqe {
+    pub(crate) token: u64,
+    pub(crate) result: i32,
+}
+
+impl ForeignCqe {
+    /// What the entry was pushed with.
+    pub fn token(&self) -> u64 {
+        self.token
+    }
+
+    /// Its result, or an error number negated.
+    pub fn result(&self) -> i32 {
+        self.result
+    }
+}
+
+/// One thread's io_uring. Others than the reactor can put their own entries on it.
+pub struct Ring {
+    /// NVMe passthrough needs the large entries.
+    ring: IoUring<squeue::Entry128, cqueue::Entry32>,
+    /// Entries for which the kernel had no room.
+    overflow: VecDeque<squeue::Entry128>,
+    kept_files: Slab<()>,
+    /// Which of the pool's chunks are registered buffers. Empty if none may be.
+    registered: Vec<bool>,
+}
+
+impl Ring {
+    /// A ring that only the calling thread may use. The kernel does its deferred work only when
+    /// asked, and raises a flag when there is some, so an idle poll makes no system call.
+    pub(crate) fn new() -> io::Result<Self> {
+        let ring = IoUring::builder()
+            .setup_cqsize(COMPLETION_ENTRIES)
+            .setup_submit_all()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .build(SUBMISSION_ENTRIES)
+            .map_err(explain)?;
+        ring.submitter().register_iowq_max_workers(&mut [HELPER_THREADS, 0])?;
+        Ok(Self {
+            ring,
+            overflow: VecDeque::new(),
+            kept_files: Slab::new(),
+            registered: Vec::new(),
+        })
+    }
+
+    /// Queues an entry.
+    ///
+    /// # Safety
+    /// The memory that it names must stay valid until its completion is cqe.
+    pub(crate) unsafe fn push(&mut self, entry: impl Into<squeue::Entry128>, user_data: UserData) {
+        let entry = entry.into().user_data(user_data.encode());
+        if self.is_full() {
+            self.submit();
+        }
+        // SAFETY: the caller vouches for the memory.
+        if !self.overflow.is_empty() || unsafe { self.ring.submission().push(&entry) }.is_err() {
+            self.overflow.push_back(entry);
+        }
+    }
+
+    /// Queues an entry of the caller's own. It ends in
+    /// [`Event::Foreign`](crate::io::Event::Foreign) with `token`, which must fit in 56 bits.
+    ///
+    /// # Safety
+    /// The memory that it names must stay valid, and otherwise unused, until then, even if the
+    /// ring is dropped.
+    pub unsafe fn push_foreign(&mut self, entry: impl Into<squeue::Entry128>, token: u64) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.push(entry, UserData(Source::Foreign, token as usize)) }
+    }
+
+    /// Whether the next entry would first make it submit the others.
+    pub fn is_full(&mut self) -> bool {
+        self.ring.submission().is_full()
+    }
+
+    /// Arms a multishot poll: a CQE each time that `fd` becomes ready, until one without `more`.
+    pub(crate) fn watch(&mut self, fd: RawFd, events: i16, user_data: UserData) {
+        let entry = opcode::PollAdd::new(types::Fd(fd), events as u32).multi(true).build();
+        // SAFETY: a poll names no memory.
+        unsafe { self.push(entry, user_data) }
+    }
+
+    /// Cancels a poll, which holds its file open. Its last CQE follows.
+    pub(crate) fn unwatch(&mut self, user_data: UserData) {
+        let entry = opcode::AsyncCancel::new(user_data.encode()).build();
+        // SAFETY: a cancellation names no memory.
+        unsafe { self.push(entry, UserData(Source::Ignored, 0)) }
+    }
+
+    /// Enters the kernel if there is anything to submit or to collect.
+    pub fn submit(&mut self) {
+        let mut queue = self.ring.submission();
+        // SAFETY: whoever pushed the entry vouched for its memory.
+        while self.overflow.front().is_some_and(|entry| unsafe { queue.push(entry) }.is_ok()) {
+            self.overflow.pop_front();
+        }
+        let wanted = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        if wanted {
+            ignore_transient(self.ring.submit());
+        }
+    }
+
+    /// Submits, and sleeps until there is a completion or `limit` has passed.
+    pub(crate) fn sleep(&mut self, limit: Duration) {
+        if self.overflow.is_empty() {
+            let limit = types::Timespec::from(limit.min(Duration::from_secs(3600)));
+            let arguments = types::SubmitArgs::new().timespec(&limit);
+            ignore_transient(self.ring.submitter().submit_with_args(1, &arguments));
+        }
+    }
+
+    pub(crate) fn next_cqe(&mut self) -> Option<Cqe> {
+        self.ring.completion().next().map(|entry| Cqe {
+            user_data: UserData::decode(entry.user_data()),
+            result: entry.result(),
+            more: cqueue::more(entry.flags()),
+        })
+    }
+
+    /// Keeps a file open until the ring is closed and all of its operations are over, or until
+    /// [`Ring::release_file`] is given the result.
+    pub fn keep_open(&mut self, file: BorrowedFd<'_>) -> io::Result<usize> {
+        let submitter = self.ring.submitter();
+        if self.kept_files.capacity() == 0 {
+            submitter.register_files_sparse(KEPT_FILES)?;
+            self.kept_files.reserve(1);
+        }
+        submitter
+            .register_files_update(self.kept_files.vacant_key() as u32, &[file.as_raw_fd()])?;
+        Ok(self.kept_files.insert(()))
+    }
+
+    /// Undoes [`Ring::keep_open`].
+    pub fn release_file(&mut self, kept: usize) {
+        self.kept_files.remove(kept);
+        _ = self.ring.submitter().register_files_update(kept as u32, &[-1]);
+    }
+
+    /// Lets the pool's `count` chunks be registered, if the kernel allows that.
+    pub(crate) fn enable_registration(&mut self, count: usize) {
+        if self.ring.submitter().register_buffers_sparse(count as u32).is_ok() {
+            self.registered = vec![false; count];
+        }
+    }
+
+    pub(crate) fn disable_registration(&mut self) {
+        self.registered.clear();
+    }
+
+    /// The index of the registered buffer that contains `buffer`, if there is one.
+    #[inline]
+    pub fn fixed_buffer(&self, buffer: &Buf) -> Option<u16> {
+        self.registered.get(buffer.chunk())?.then_some(buffer.chunk() as u16)
+    }
+
+    /// Registers `memory` as chunk `index`, or with `None` drops that registration. I/O to a chunk
+    /// that could not be registered is only slower.
+    pub(crate) fn register(&mut self, index: usize, memory: Option<NonNull<[u8]>>) {
+        let Some(is_registered) = self.registered.get_mut(index) else { return };
+        let vector = libc::iovec {
+            iov_base: memory.map_or(std::ptr::null_mut(), |memory| memory.as_ptr().cast()),
+            iov_len: memory.map_or(0, NonNull::len),
+        };
+        // SAFETY: registering only pins pages. An entry that uses them needs an unsafe `push`.
+        let updated =
+            unsafe { self.ring.submitter().register_buffers_update(index as u32, &[vector], None) };
+        *is_registered = updated.is_ok() && memory.is_some();
+    }
+}
+
+/// Ignores the errors after which the next poll simply tries again.
+fn ignore_transient(result: io::Result<usize>) {
+    use libc::{EAGAIN, EBUSY, EINTR, ENOMEM, ETIME};
+    if let Err(error) = result {
+        let is_transient =
+            matches!(error.raw_os_error(), Some(EAGAIN | EBUSY | EINTR | ENOMEM | ETIME));
+        assert!(is_transient, "io_uring has stopped working: {error}");
+    }
+}
+
+fn explain(error: io::Error) -> io::Error {
+    let text = match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES) => {
+            "io_uring is disabled here. Enable it with `sysctl kernel.io_uring_disabled=0`; in a \
+             container, use a seccomp profile that allows it"
+        }
+        Some(libc::ENOSYS | libc::EINVAL) => {
+            "this kernel's io_uring is missing or too old. Use Linux 6.1 or later, built with it"
+        }
+        Some(libc::ENOMEM) => {
+            "there is no memory for an io_uring. Raise the memlock limit with `ulimit -l`"
+        }
+        _ => return io::Error::new(error.kind(), format!("cannot set up io_uring: {error}")),
+    };
+    io::Error::new(error.kind(), text)
+}

@@ -1,0 +1,40 @@
+//! What a host's connection is set up with and reports, on either transport.
+
+use farblock_nvme::Completion;
+use farblock_nvme::tcp::Digests;
+
+use super::error::ConnectionError;
+use crate::Buf;
+
+/// The most entries in one queue.
+pub const MAX_DEPTH: u16 = 1024;
+
+/// Which queue a connection is for.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueSpec {
+    /// QID: 0 for the admin queue.
+    pub queue_id: u16,
+    /// CNTLID: the controller of an I/O queue.
+    pub controller_id: u16,
+    /// Its entries, from 2 to [`MAX_DEPTH`]. One fewer commands can be in flight.
+    pub depth: u16,
+    /// How much data the target takes in an I/O command's capsule.
+    pub in_capsule_bytes: usize,
+    /// The digests to ask for on TCP.
+    pub digests: Digests,
+}
+
+/// What a connection reports to the host.
+#[derive(Debug)]
+pub enum HostEvent {
+    /// The transport is up, and the Connect command can be sent.
+    Ready,
+    /// The target has answered the command that was submitted with this token.
+    Completed(u64, Completion, Option<Buf>),
+    /// The connection is broken, and has been closed.
+    Failed(ConnectionError),
+    /// The connection closed without an answer to this command. It may yet take effect.
+    Abandoned(u64, Option<Buf>),
+    /// Every buffer is back. This is the last event.
+    Closed,
+}

@@ -1,0 +1,242 @@
+//! The interface between protocol code and the machine.
+//!
+//! Protocol code is generic over [`Io`]. It starts operations, calls [`Io::poll`], and takes
+//! [`Event`]s. A [`Buf`] that is passed in belongs to the implementation until an event returns it
+//! or the operation is over, so protocol code cannot touch memory that a device is using.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::task::Waker;
+
+use super::address::Endpoint;
+use super::error::ConnectionError;
+use crate::{Buf, ForeignCqe, Purpose, Ring, Timestamp};
+
+/// One thread's view of the machine.
+pub trait Io: Sockets + Verbs {
+    /// The time, read afresh.
+    fn now(&self) -> Timestamp;
+
+    /// A buffer that every disk and NIC of this thread can use. `None` while there is no room.
+    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf>;
+
+    /// The most memory that there can be for one purpose.
+    fn capacity(&self, purpose: Purpose) -> usize;
+
+    /// Submits what was started and collects events. If there are none, waits for one until
+    /// `deadline`, which may be in the past.
+    fn poll(&mut self, deadline: Timestamp);
+
+    /// The same, and lets `submit` put entries of its own on the ring just before they go to the
+    /// kernel. It returns true if the caller has work to do, and this then does not wait. An
+    /// implementation without a ring never calls it.
+    fn poll_with(&mut self, deadline: Timestamp, _submit: impl FnOnce(&mut Ring) -> bool) {
+        self.poll(deadline);
+    }
+
+    /// The next event.
+    fn event(&mut self) -> Option<Event>;
+
+    /// Lets any thread cause [`Event::Woken`].
+    fn waker(&self) -> Waker;
+}
+
+/// Something that has happened.
+#[derive(Debug)]
+pub enum Event {
+    /// The waker was used.
+    Woken,
+    /// Buffers may have been dropped, by work that has no event of its own.
+    Freed,
+    /// Something has happened to a connection.
+    Connection(ConnId, ConnectionEvent),
+    /// An entry from [`Ring::push_foreign`] has completed.
+    Foreign(ForeignCqe),
+}
+
+/// The caller's number for a connection.
+pub type ConnId = u32;
+
+/// Something that has happened to a connection.
+#[derive(Debug)]
+pub enum ConnectionEvent {
+    /// Its socket may be readable or writable. This can be spurious, and can follow the close.
+    Socket {
+        /// The stream is ending, so a short read doesn't mean that there is no more to learn.
+        hangup: bool,
+    },
+    /// Something has happened to its queue pair.
+    QueuePair(QpEvent),
+}
+
+/// A connection that a listener has taken, on its way to a worker.
+pub struct Incoming<I: Io> {
+    /// The address that the host reached.
+    pub local: Endpoint,
+    /// The host.
+    pub peer: Endpoint,
+    /// The connection itself.
+    pub origin: Accepted<I>,
+}
+
+/// The transport's part of an accepted connection.
+pub enum Accepted<I: Io> {
+    /// An established stream.
+    Tcp(I::Stream),
+    /// A request that awaits its answer, with its private data.
+    Rdma(I::Request, Vec<u8>),
+}
+
+/// A socket of this thread.
+#[derive(Clone, Copy, Debug)]
+pub struct SocketId(pub usize);
+
+/// Byte streams that never block. An event comes when one changes, not for as long as it is ready.
+pub trait Sockets {
+    /// A connection that belongs to no thread yet.
+    type Stream;
+
+    /// Takes over an accepted connection.
+    fn add_socket(&mut self, stream: Self::Stream, conn: ConnId) -> io::Result<SocketId>;
+
+    /// Starts to connect. Sending would block until that is done, and fails if it failed.
+    fn connect_socket(&mut self, to: SocketAddr, conn: ConnId) -> io::Result<SocketId>;
+
+    /// Reads what has arrived. Zero bytes is the end of the stream.
+    fn receive(&mut self, socket: SocketId, into: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
+
+    /// Writes what fits.
+    fn send(&mut self, socket: SocketId, from: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Closes it. With `abort`, what has not left this machine never will.
+    fn close_socket(&mut self, socket: SocketId, abort: bool);
+}
+
+/// A queue pair of this thread.
+#[derive(Clone, Copy, Debug)]
+pub struct QpId(pub usize);
+
+/// Reliable RDMA connections.
+pub trait Verbs {
+    /// A request to connect that belongs to no thread yet.
+    type Request;
+
+    /// Accepts, ready for `depth` commands at once.
+    fn accept(
+        &mut self,
+        request: Self::Request,
+        depth: u16,
+        private_data: &[u8],
+        conn: ConnId,
+    ) -> io::Result<QpId>;
+
+    /// Refuses.
+    fn reject(&mut self, request: Self::Request, private_data: &[u8]);
+
+    /// Starts to connect, ready for `depth` responses at once.
+    fn connect(
+        &mut self,
+        to: SocketAddr,
+        depth: u16,
+        private_data: &[u8],
+        conn: ConnId,
+    ) -> io::Result<QpId>;
+
+    /// Queues work. Writes and sends keep their order, and so do reads.
+    fn post(&mut self, pair: QpId, work: WorkRequest);
+
+    /// How much work is waiting for room in the send queue.
+    fn backlog(&self, pair: QpId) -> usize;
+
+    /// A number that changes whenever a work request of this pair completes. `None` if it has none.
+    fn progress(&self, pair: QpId) -> Option<u64>;
+
+    /// The address and rkey by which the peer reaches `buffer`, which lies within one chunk.
+    fn remote_buffer(&self, pair: QpId, buffer: &Buf) -> RemoteBuffer;
+
+    /// Ends the connection. [`QpEvent::Closed`] follows.
+    fn disconnect(&mut self, pair: QpId);
+}
+
+/// The data that fits behind a command in an RDMA target's receive.
+pub const RDMA_IN_CAPSULE_BYTES: usize = 4096;
+
+/// Memory at the other end.
+#[derive(Clone, Copy, Debug)]
+pub struct RemoteBuffer {
+    /// Where it starts.
+    pub address: u64,
+    /// Its remote key.
+    pub key: u32,
+}
+
+/// The SQE or CQE at the start of an RDMA message.
+#[derive(Clone, Copy, Debug)]
+pub struct Capsule {
+    bytes: [u8; Self::MAX_BYTES],
+    length: u8,
+}
+
+impl Capsule {
+    /// The size of a command.
+    pub const MAX_BYTES: usize = 64;
+
+    /// A copy of `from`, which has at most [`Capsule::MAX_BYTES`] bytes.
+    pub fn new(from: &[u8]) -> Self {
+        let mut bytes = [0; Self::MAX_BYTES];
+        bytes[..from.len()].copy_from_slice(from);
+        Self { bytes, length: from.len() as u8 }
+    }
+
+    /// Its contents.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.length.into()]
+    }
+}
+
+/// One work request. Every buffer lies within one chunk.
+#[derive(Debug)]
+pub enum WorkRequest {
+    /// SEND.
+    Send {
+        /// The start of the message.
+        capsule: Capsule,
+        /// The rest of it, and the tag with which it comes back.
+        data: Option<(u16, Buf)>,
+        /// A key of the peer's to invalidate, where the device can.
+        invalidate: Option<u32>,
+    },
+    /// RDMA READ.
+    Read {
+        /// The tag with which the buffer comes back.
+        tag: u16,
+        /// The destination.
+        into: Buf,
+        /// The source.
+        from: RemoteBuffer,
+    },
+    /// RDMA WRITE. The buffer is dropped afterwards.
+    Write {
+        /// The source.
+        from: Buf,
+        /// The destination.
+        to: RemoteBuffer,
+    },
+}
+
+/// Something that has happened to a queue pair.
+#[derive(Debug)]
+pub enum QpEvent {
+    /// The connection that was asked for is up.
+    Established,
+    /// A message, and whatever followed its capsule.
+    Received(Capsule, Option<Buf>),
+    /// The tagged work is done.
+    Done(u16, Buf),
+    /// The connection is broken, and should be disconnected.
+    Failed(ConnectionError),
+    /// The tagged work will not be done, or not all of it.
+    Cancelled(u16, Buf),
+    /// The pair is gone, and its peer can reach no memory through it. This is its last event.
+    Closed,
+}
