@@ -1,4 +1,4 @@
-//! How closely caps are met, and how evenly two hosts share a saturated target.
+//! How closely caps are met, and how `max_depth` shares a saturated target between two hosts.
 
 use std::process::Command;
 use std::thread;
@@ -10,26 +10,33 @@ use crate::targets::{HOST, NQN, OTHER_HOST, Served, Server};
 use crate::work::{Backend, Work};
 use crate::{Setup, loads, targets};
 
+/// A `max_depth` that never binds.
+const UNLIMITED: &str = "65535";
+
 pub fn measure(setup: &Setup) -> Result<()> {
     let memory = Served::start(setup, Server::Farblock, Backend::Memory)?;
-    memory.while_running(|| caps(setup, &memory))?;
+    if setup.arguments.only.is_empty() {
+        memory.while_running(|| caps(setup, &memory))?;
+    }
 
-    println!("\n| Saturated | Work | Depths | As one host | As two hosts | Their total |");
+    println!("\n| Saturated | Work | Depths | `max_depth` | Shallow over deep | Total |");
     println!("|---|---|--:|--:|--:|--:|");
     memory.while_running(|| {
         ask(setup, &memory, &["namespace", "limit", NQN, "1", "--max-iops=20000"])?;
-        shares(setup, &memory, "A cap", ("randread", 4), [4, 128])?;
+        shares(setup, &memory, "A cap", ("randread", 4), [4, 128], &["default"])?;
         ask(setup, &memory, &["namespace", "limit", NQN, "1", "--max-iops=none"])?;
-        shares(setup, &memory, "A core", ("randread", 4), [16, 128])?;
-        shares(setup, &memory, "A core", ("randwrite", 4), [32, 256])
+        shares(setup, &memory, "A core", ("randread", 4), [16, 128], &["64", "default", "24"])?;
+        shares(setup, &memory, "A core", ("randwrite", 4), [32, 256], &["64", "default", "24"])
     })?;
     drop(memory);
 
     targets::write_file(setup)?;
     let file = Served::start(setup, Server::Farblock, Backend::File)?;
+    let max_depths = ["96", "64", "48", "default", "32"];
     file.while_running(|| {
-        shares(setup, &file, "A drive", ("randread", 128), [8, 64])?;
-        shares(setup, &file, "A drive", ("randwrite", 4), [16, 128])
+        shares(setup, &file, "A drive", ("randread", 128), [8, 64], &max_depths)?;
+        shares(setup, &file, "A drive", ("randread", 4), [16, 128], &max_depths)?;
+        shares(setup, &file, "A drive", ("randwrite", 4), [16, 128], &max_depths)
     })
 }
 
@@ -77,33 +84,44 @@ fn caps(setup: &Setup, served: &Served) -> Result<()> {
     Ok(())
 }
 
-/// What the shallow load gets of what the deep one gets. Under one name the two are not evened out,
-/// which shows what the target would do otherwise, and what evening them out costs.
+/// Prints, for each of `max_depths`, what the shallow host gets of what the deep one gets, and their
+/// total over their total with no limit in the same round.
 fn shares(
     setup: &Setup,
     served: &Served,
-    what: &str,
+    saturated: &str,
     (pattern, kib): (&'static str, usize),
     depths: [usize; 2],
+    max_depths: &[&str],
 ) -> Result<()> {
-    let ([shallow, deep], mut rounds) =
-        (depths.map(|depth| Work::new(pattern, kib, depth)), Vec::new());
-    for _ in 0..setup.arguments.rounds {
-        let run = |second| together(setup, served, &[(HOST, shallow), (second, deep)]);
-        let (one, two) = (run(HOST)?, run(OTHER_HOST)?);
-        rounds.push([one[0] / one[1], two[0] / two[1], (two[0] + two[1]) / (one[0] + one[1])]);
+    if !saturated.contains(&setup.arguments.only) {
+        return Ok(());
     }
-    let [one, two, total] =
-        [0, 1, 2].map(|column| sorted(rounds.iter().map(|round| round[column])));
-    println!(
-        "| {what} | {kib} KiB {pattern} | {} and {} | {:.2} | {:.2} ({:.2} to {:.2}) | {:.2} |",
-        depths[0],
-        depths[1],
-        median(&one),
-        median(&two),
-        two[0],
-        two[two.len() - 1],
-        median(&total)
-    );
+    let [shallow, deep] = depths.map(|depth| Work::new(pattern, kib, depth));
+    let max_depths = [&[UNLIMITED], max_depths].concat();
+    let run = |max_depth| {
+        ask(setup, served, &["namespace", "limit", NQN, "1", "--max-depth", max_depth])?;
+        let iops = together(setup, served, &[(HOST, shallow), (OTHER_HOST, deep)])?;
+        Ok((iops[0] / iops[1], iops[0] + iops[1]))
+    };
+    let mut rounds = Vec::new();
+    for _ in 0..setup.arguments.rounds {
+        rounds.push(max_depths.iter().copied().map(run).collect::<Result<Vec<_>>>()?);
+    }
+    for (index, max_depth) in max_depths.iter().enumerate() {
+        let shares = sorted(rounds.iter().map(|round| round[index].0));
+        let totals = sorted(rounds.iter().map(|round| round[index].1 / round[0].1));
+        println!(
+            "| {saturated} | {kib} KiB {pattern} | {} and {} | {max_depth} | {} | {} |",
+            depths[0],
+            depths[1],
+            median_and_range(&shares),
+            median_and_range(&totals)
+        );
+    }
     Ok(())
+}
+
+fn median_and_range(sorted: &[f64]) -> String {
+    format!("{:.2} ({:.2} to {:.2})", median(sorted), sorted[0], sorted[sorted.len() - 1])
 }
