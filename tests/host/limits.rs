@@ -1,5 +1,5 @@
-//! Caps. How closely they are met is the benchmark's to say. Here, only that they are never passed,
-//! and never lose or strand a command.
+//! Caps and `max_depth`, as the daemon sets them: no cap is passed, and no command is lost or
+//! stranded. `tests/sim/tests/sharing.rs` shows in simulated time that caps are also reached.
 
 use std::time::Instant;
 
@@ -7,9 +7,8 @@ use farblock_nvme::nvm::IoOpcode;
 use farblock_tests::raw::{Data, Sharer, block_command};
 use farblock_tests::{NQN, Serve};
 
-/// How many seconds the hosts take for 14 commands of 8 KiB each.
-fn seconds(hosts: &mut [Sharer]) -> f64 {
-    let began = Instant::now();
+/// Has each host send 7 reads and 7 writes of 8 KiB at once, and expects all to succeed.
+fn run_commands(hosts: &mut [Sharer]) {
     for host in &mut *hosts {
         for _ in 0..7 {
             host.queue.submit(block_command(IoOpcode::READ, 0, 16), Data::Expect(8192));
@@ -19,7 +18,6 @@ fn seconds(hosts: &mut [Sharer]) -> f64 {
     hosts
         .iter_mut()
         .for_each(|host| (0..14).for_each(|_| _ = host.queue.next_reply().unwrap().result()));
-    began.elapsed().as_secs_f64()
 }
 
 #[test]
@@ -30,8 +28,10 @@ fn no_cap_is_passed_by_any_number_of_controllers() {
         for (flag, value) in [("--max-iops", "100"), ("--max-bandwidth", "800K")] {
             let capped = capped.replace("{}", NQN);
             target.ask(format!("{capped} {flag} {value}")).succeeds();
+            let began = Instant::now();
+            run_commands(&mut hosts);
             // The first of 28 needn't wait, and a burst is worth three more.
-            assert!(seconds(&mut hosts) > 0.23, "{capped} {flag}");
+            assert!(began.elapsed().as_secs_f64() > 0.23, "{capped} {flag}");
             target.ask(format!("{capped} {flag} none")).succeeds();
         }
     }
@@ -58,4 +58,18 @@ fn lifting_a_cap_frees_the_commands_that_wait_and_other_namespaces_never_wait() 
     let buckets =
         counted["read_latency"]["counts"].as_array().unwrap().iter().filter_map(|it| it.as_u64());
     assert_eq!((&counted["reads"], buckets.sum::<u64>()), (&200.into(), 200));
+}
+
+#[test]
+fn hosts_that_compete_at_the_smallest_max_depth_get_every_command_through() {
+    let target = Serve::namespace("memory = '1M'\nmax_depth = 1").start();
+    let max_depth = || target.status()["subsystems"][0]["namespaces"][0]["max_depth"].clone();
+    let mut hosts = ["a", "b", "c"].map(|name| Sharer::connect(target.tcp(), name));
+    assert_eq!(max_depth(), 1);
+    (0..20).for_each(|_| run_commands(&mut hosts));
+
+    target.ask(format!("namespace limit {NQN} 1 --max-depth 7")).succeeds();
+    assert_eq!(max_depth(), 7);
+    run_commands(&mut hosts);
+    assert_eq!(target.status()["subsystems"][0]["namespaces"][0]["writes"], 21 * 3 * 7);
 }

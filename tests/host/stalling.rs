@@ -70,9 +70,11 @@ fn each_kind_of_silence_ends_at_its_deadline_while_another_host_works() {
 fn with_24_stalled_hosts(
     keys: &str,
     buffer_memory: usize,
+    max_depth: &str,
     scene: impl FnOnce(&Target, &mut Bystander),
 ) {
     let mut target = serve(keys).start();
+    target.ask(format!("namespace limit {NQN} 1 --max-depth {max_depth}")).succeeds();
     let (mut bystander, idle) = (Bystander::connect(&target), target.process.memory("VmRSS"));
     let controllers = Vec::from_iter((0..24).map(|it| Host::named(target.tcp(), it).connect()));
     let connections = Vec::from_iter(controllers.iter().map(|it| it.queue(1, 64).connection));
@@ -104,17 +106,20 @@ fn with_24_stalled_hosts(
 
 #[test]
 fn twenty_four_hosts_that_stall_60_large_writes_each_hold_up_no_other() {
-    with_24_stalled_hosts("", 256 * MIB, |target, bystander| {
-        (0..20).for_each(|_| bystander.is_unharmed());
-        Bystander::connect(target).is_unharmed();
-        wait_until("the second bystander to go", || target.controllers().len() == 25);
-        assert_eq!(still_connected(target), 24);
-    });
+    // With no limit on their depth, they take all the memory that they can.
+    for max_depth in ["default", "65535"] {
+        with_24_stalled_hosts("", 256 * MIB, max_depth, |target, bystander| {
+            (0..20).for_each(|_| bystander.is_unharmed());
+            Bystander::connect(target).is_unharmed();
+            wait_until("the second bystander to go", || target.controllers().len() == 25);
+            assert_eq!(still_connected(target), 24);
+        });
+    }
 }
 
 #[test]
 fn with_less_memory_than_one_write_of_each_only_long_transfers_wait_for_evictions() {
-    with_24_stalled_hosts("buffer_memory = '16M'", 16 * MIB, |target, bystander| {
+    with_24_stalled_hosts("buffer_memory = '16M'", 16 * MIB, "65535", |target, bystander| {
         (0..20).for_each(|_| bystander.moves(128 * KIB));
         // In line behind the others, it would have had to wait until 13 were gone.
         assert!(still_connected(target) > 11);
@@ -213,7 +218,7 @@ fn small_writes_behind_a_cap_wait_in_their_sockets_and_none_fails() {
 }
 
 #[test]
-fn small_writes_on_queues_that_must_be_read_are_dropped_beyond_their_hosts_overdraft() {
+fn small_writes_on_queues_that_must_be_read_are_dropped_beyond_their_hosts_spill_limit() {
     let mut target = capped();
     let host = Host::new(target.tcp());
     let (mut bystander, controller) = (Bystander::connect(&target), host.connect());
@@ -251,7 +256,7 @@ fn small_writes_on_queues_that_must_be_read_are_dropped_beyond_their_hosts_overd
         while settle(queue, sent).is_some() {}
     }
     bystander.is_unharmed();
-    // What need not wait needs no room aside, though this host has used up its own.
+    // A command that need not wait succeeds, though its host has reached its spill limit.
     let [compare, write] = [(1, IoOpcode::COMPARE), (2, IoOpcode::WRITE)]
         .map(|(half, opcode)| fused(half, block_command(opcode, 0, 8)));
     let pair =

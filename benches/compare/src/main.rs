@@ -45,7 +45,7 @@ struct Arguments {
     /// Only the works whose names have this in them.
     #[arg(long, default_value = "")]
     only: String,
-    /// Measure caps and even shares instead.
+    /// Measure caps and `max_depth` instead.
     #[arg(long)]
     limits: bool,
     /// Where to put the file that is served.

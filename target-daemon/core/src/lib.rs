@@ -9,7 +9,8 @@
 //! |---|---|
 //! | The worker polls a connection, and hands the SQE to its queue | `worker.rs` |
 //! | The command is parsed and its blocks are checked | `commands/nvm/parse.rs` |
-//! | The queue reserves the command's memory, and fetches its data | `queue/request.rs` |
+//! | It waits for its turn, and gets all of its memory at once | `queue/admit.rs`, `admission/` |
+//! | Its data is fetched | `queue/request.rs` |
 //! | It passes the gate, and goes to the disk | `queue/disk.rs` |
 //! | The disk's result becomes a status | `commands/nvm/mod.rs` |
 //! | The CQE is sent | `queue/request.rs` |
@@ -27,9 +28,11 @@
 //! | `target/` | The caller | [`Target`]: starting, changing, inspecting and stopping |
 //! | `worker.rs` | One core | The event loop |
 //! | `queue/` | One core | A queue pair and its requests |
+//! | `admission/` | One core | The requests that wait for memory, a cap or `max_depth` |
 //! | `commands/` | One core | The meaning of the Fabrics, admin and NVM commands |
 //! | `subsystem/` | Shared among cores | The configuration snapshot, subsystems and controllers |
 //! | `namespace/` | Shared among cores | A namespace's storage, locks and users |
+//! | `throttle/` | Shared among cores | Caps, and each host's part of a namespace's `max_depth` |
 //! | `listen/` | Its own threads | Acceptors, connection limits, and authentication's arithmetic |
 //! | `mailbox/` | Shared among cores | Messages to workers, and drains |
 //! | `export/`, `reservations/` | Any thread | Plain data: what is served, and who has reserved it |
@@ -37,7 +40,6 @@
 #![forbid(unsafe_code)]
 
 mod admission;
-mod aside;
 mod commands;
 mod error;
 pub mod export;
@@ -46,7 +48,6 @@ mod host;
 mod listen;
 mod mailbox;
 mod namespace;
-mod pacing;
 mod plan;
 mod queue;
 mod reservations;
@@ -57,6 +58,7 @@ pub mod stepped;
 
 mod subsystem;
 mod target;
+mod throttle;
 mod worker;
 
 pub use error::{ChangeError, StartError, StopError};
@@ -72,7 +74,6 @@ pub use target::listeners::NewListeners;
 /// The parts that a [`Target`] is built from, for running workers on another
 /// [`Io`](farblock_fabric::io::Io), or on threads that the caller owns.
 pub mod parts {
-    pub use crate::aside::Room;
     pub use crate::listen::acceptor::NewConnection;
     pub use crate::listen::limits::{
         ConnectionLimits, ConnectionPermit, Descriptors, LimitReached,

@@ -9,11 +9,11 @@ use crate::settings::Settings;
 
 const DEFAULT_WORKER_BYTES: u64 = 256 << 20;
 
-/// Enough for the largest Compare, and for capsules.
-const LEAST_WORKER_BYTES: u64 = 3 * CHUNK_BYTES as u64;
+/// Two chunks for the largest Compare, and one for capsules.
+const MIN_WORKER_BYTES: u64 = 3 * CHUNK_BYTES as u64;
 
 /// As many chunks as a ring can register.
-const MOST_WORKER_BYTES: u64 = 16 << 30;
+const MAX_WORKER_BYTES: u64 = 16 << 30;
 
 /// What a worker pins besides its pool: its ring, and its queue pairs' own memory.
 const PINNED_OVERHEAD_BYTES: u64 = 1 << 20;
@@ -33,18 +33,18 @@ impl Plan {
         let cores = cores(&settings.cores)?;
         let count = cores.len() as u64;
         let worker_bytes = settings.buffer_memory.map_or(DEFAULT_WORKER_BYTES, |all| all / count);
-        if worker_bytes < LEAST_WORKER_BYTES {
-            let least = Size(LEAST_WORKER_BYTES * count);
+        if worker_bytes < MIN_WORKER_BYTES {
+            let least = Size(MIN_WORKER_BYTES * count);
             return Err(StartError::new(format!(
                 "buffer_memory is too small for {count} workers. Raise it to {least} or more, or \
                  name fewer cores"
             )));
         }
         let (worker_bytes, memlock) =
-            (worker_bytes.min(MOST_WORKER_BYTES), memlock.unwrap_or(u64::MAX));
+            (worker_bytes.min(MAX_WORKER_BYTES), memlock.unwrap_or(u64::MAX));
         let overhead =
             PINNED_OVERHEAD_BYTES + memlock::rounding_bytes(16, rustix::param::page_size()) as u64;
-        let rdma_workers = count.min(memlock / (LEAST_WORKER_BYTES + overhead));
+        let rdma_workers = count.min(memlock / (MIN_WORKER_BYTES + overhead));
         let share = (memlock / rdma_workers.max(1)).saturating_sub(overhead);
         Ok(Self {
             cores,
@@ -76,22 +76,13 @@ impl Plan {
     /// The size of a worker's pool: all of it, or only as much as the worker may pin.
     pub(crate) fn pool(&self, pinned: bool) -> PoolSize {
         let bytes = if pinned { self.rdma_bytes } else { self.worker_bytes };
-        let whole = bytes as usize / CHUNK_BYTES * CHUNK_BYTES;
+        let chunks = bytes as usize / CHUNK_BYTES;
+        let capsule_chunks = (chunks / 4).max(1);
         PoolSize {
-            transfer_bytes: whole.saturating_sub(quarter(bytes)),
-            capsule_bytes: quarter(bytes).min(quarter(self.worker_bytes) - self.aside_bytes()),
+            transfer_bytes: chunks.saturating_sub(capsule_chunks) * CHUNK_BYTES,
+            capsule_bytes: capsule_chunks * CHUNK_BYTES,
         }
     }
-
-    /// What a worker may set aside on the heap. Its pool does without that.
-    pub(crate) fn aside_bytes(&self) -> usize {
-        quarter(self.worker_bytes) / CHUNK_BYTES / 2 * CHUNK_BYTES
-    }
-}
-
-/// What is not for transfers, in whole chunks.
-fn quarter(bytes: u64) -> usize {
-    (bytes as usize / CHUNK_BYTES / 4).max(1) * CHUNK_BYTES
 }
 
 fn cores(named: &[usize]) -> Result<Vec<usize>, StartError> {
@@ -118,7 +109,7 @@ mod tests {
                 Settings { cores, buffer_memory: Some(mebibytes << 20), ..Settings::default() };
             let plan = Plan::new(&settings, memlock).unwrap();
             let [full, pinned] = [false, true].map(|pinned| plan.pool(pinned));
-            let all = full.transfer_bytes + full.capsule_bytes + plan.aside_bytes();
+            let all = full.transfer_bytes + full.capsule_bytes;
             assert_eq!(all as u64, mebibytes << 20);
             assert!((CHUNK_BYTES..=full.capsule_bytes).contains(&pinned.capsule_bytes));
             assert!((2 * CHUNK_BYTES..=full.transfer_bytes).contains(&pinned.transfer_bytes));

@@ -6,13 +6,13 @@ use std::sync::mpsc::{self, Sender};
 use std::task::Waker;
 
 use crate::export::SubsystemExport;
-use crate::parts::{ConnectionLimits, Descriptors, NewConnection, Room, SharedConfig, Worker};
+use crate::parts::{ConnectionLimits, Descriptors, NewConnection, SharedConfig, Worker};
 use crate::{AnaState, Settings};
 use farblock_fabric::Endpoint;
 use farblock_fabric::io::{Incoming, Io};
 
 /// So little that queues are sometimes left unread, and data is sometimes dropped.
-const ROOM: Room = Room { shared: 16 << 10, overdraft: 80 << 10 };
+const HOST_SPILL_BYTES: usize = 80 << 10;
 
 /// The real workers, each on an [`Io`] whose polls never wait.
 pub struct Target<I: Io> {
@@ -49,7 +49,7 @@ impl<I: Io> Target<I> {
         let workers = machines.into_iter().enumerate().map(|(index, io)| {
             let (sender, incoming) = mpsc::channel();
             let waker = io.waker();
-            (Worker::new(io, index, shared.clone(), incoming, ROOM), sender, waker)
+            (Worker::new(io, index, shared.clone(), incoming, HOST_SPILL_BYTES), sender, waker)
         });
         Self { workers: workers.collect(), shared, limits: ConnectionLimits::new(None, None) }
     }

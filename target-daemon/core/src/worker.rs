@@ -13,7 +13,6 @@ use farblock_fabric::target::{PollState, TargetEvent, in_capsule_bytes};
 use farblock_fabric::{Purpose, ReadBuffer, Timestamp, Transport};
 use slab::Slab;
 
-use crate::aside::Room;
 use crate::handles::{QueueHandle, RequestId};
 use crate::listen::acceptor::NewConnection;
 use crate::mailbox::Message;
@@ -55,16 +54,17 @@ pub struct Worker<I: Io> {
 
 impl<I: Io> Worker<I> {
     /// Worker number `index` of `shared`. Whoever sends a connection to `incoming` must then wake `io`.
+    /// Each host may have `host_spill_bytes` of in-capsule data waiting on the heap.
     pub fn new(
         io: I,
         index: usize,
         shared: Arc<SharedConfig>,
         incoming: Receiver<NewConnection<I>>,
-        room: Room,
+        host_spill_bytes: usize,
     ) -> Self {
         shared.mailboxes.open(index, io.waker());
         let mut worker = Self {
-            cx: WorkerContext::new(io, index, shared, room),
+            cx: WorkerContext::new(io, index, shared, host_spill_bytes),
             incoming,
             queues: Slab::new(),
             queues_accepted: 0,
@@ -90,7 +90,7 @@ impl<I: Io> Worker<I> {
 
     /// One round of the loop: waits in [`Io::poll`] until there is work, and does that work.
     pub fn poll(&mut self) {
-        let due = self.tick_at.min(self.cx.pacer.wake_at);
+        let due = self.tick_at.min(self.cx.admission.wake_at());
         let deadline = if self.listed.is_empty() { due } else { Timestamp::default() };
         self.cx.disks.poll(&mut self.cx.io, deadline);
         self.cx.now = self.cx.io.now();
@@ -102,7 +102,6 @@ impl<I: Io> Worker<I> {
             let conn_id = self.listed.pop_front().expect("only this loop takes from the list");
             self.serve(conn_id);
         }
-        self.cx.pacer.report(&self.cx.shared.arbiter, self.cx.now);
         self.admit_waiting();
     }
 
@@ -142,7 +141,7 @@ impl<I: Io> Worker<I> {
     /// Reads from a listed queue, completes what can be completed at once, and sends the responses.
     fn serve(&mut self, conn_id: ConnId) {
         let queue = &mut self.queues[conn_id as usize];
-        queue.connection.pause_reading(queue.aside.has_its_part(self.cx.admission.room));
+        queue.connection.pause_reading(queue.accounts.should_pause());
         let poll_state =
             queue.connection.poll(&mut self.cx.io, &mut self.read_buffer, &mut self.events);
         queue.handle_events(&mut self.cx, &mut self.events);
@@ -163,7 +162,7 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    /// Gives the memory that this round has freed to the requests that have waited longest.
+    /// Serves the waiting flows in turn, until none of them can start another request.
     fn admit_waiting(&mut self) {
         let largest = in_capsule_bytes(Transport::Tcp);
         if !self.starved.is_empty() && self.cx.io.allocate(Purpose::Capsule, largest).is_some() {
@@ -171,13 +170,13 @@ impl<I: Io> Worker<I> {
                 self.visit(conn_id, |_, _, _| ());
             }
         }
-        self.cx.pacer.wake_at = Timestamp::NEVER;
+        self.cx.admission.begin_round(self.cx.now);
         let mut refusals = 0;
-        while refusals < self.cx.admission.lines()
+        while refusals < self.cx.admission.waiting_flows()
             && let Some(RequestId { conn_id, tag }) = self.cx.admission.next()
         {
             let admitted = self.queues[conn_id as usize].admit(&mut self.cx, tag);
-            self.cx.admission.rotate(admitted);
+            self.cx.admission.end_turn(admitted);
             refusals = if admitted { 0 } else { refusals + 1 };
             if admitted {
                 self.visit(conn_id, |_, _, _| ());
@@ -187,12 +186,12 @@ impl<I: Io> Worker<I> {
 
     /// While hosts wait for memory, closes the queues that have stalled a transfer for too long.
     fn relieve_pressure(&mut self) {
-        let (now, capacity) = (self.cx.now, self.cx.io.capacity(Purpose::Transfer));
+        let now = self.cx.now;
         let has_stalled =
             |queue: &Queue, span| queue.stalled_since().is_some_and(|it| now > it + span);
         let is_stalled =
             |id: RequestId| has_stalled(&self.queues[id.conn_id as usize], Duration::ZERO);
-        if !self.cx.admission.is_under_pressure(capacity, is_stalled) {
+        if !self.cx.admission.is_under_pressure(&self.cx.io, is_stalled) {
             return;
         }
         let error = QueueError::StalledUnderPressure(STALL_UNDER_PRESSURE);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::num::NonZeroU16;
 use std::time::Duration;
 
 use farblock::{Address, Host, Options, Policy, Uuid};
@@ -106,6 +107,10 @@ impl Cluster {
     pub fn namespaces(&self) -> Vec<NamespaceExport> {
         let export = |index: usize| {
             let mut export = namespace(index as u32 + 1, index, BLOCKS);
+            // One namespace makes hosts wait for each other as often as it can.
+            if index == 0 {
+                export.max_depth = NonZeroU16::MIN;
+            }
             if self.judge.write_back[index] {
                 export.write_cache = WriteCache::Back;
             }

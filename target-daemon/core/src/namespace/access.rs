@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use crate::export::{Absence, Storage};
-use crate::pacing::drive_of;
 use crate::reservations::Reservations;
 use crate::reservations::holders::Holders;
 
@@ -18,8 +17,6 @@ pub(crate) struct AccessState {
     is_first_owner: bool,
     pub reservations: Arc<Reservations>,
     pub holders: Arc<Holders>,
-    /// The same for namespaces whose storage shares a drive.
-    pub drive: u64,
 }
 
 impl AccessState {
@@ -38,7 +35,6 @@ impl AccessState {
         let is_restart = self.is_first_owner;
         self.set_reservations(loaded.filter(|it| it.persistent || !is_restart).unwrap_or_default());
         self.stand_by();
-        self.drive = drive_of(&*storage.backend);
         self.storage = Some(storage.into());
     }
 

@@ -27,8 +27,8 @@ use self::access::{AccessState, AccessType};
 use self::range_lock::RangeLock;
 use self::usage::Usage;
 use crate::export::{Absence, NamespaceExport, WriteCache};
-use crate::pacing::Limiter;
 use crate::stats::WorkerStats;
+use crate::throttle::{DepthTable, RateLimiter};
 
 /// How many ANA groups there are for offline namespaces, after those that can be configured.
 const OFFLINE_GROUPS: u32 = 128;
@@ -90,7 +90,8 @@ pub(crate) struct NamespaceState {
     pub flush_lock: Arc<RangeLock>,
     /// Lets one large discard or Write Zeroes run at a time.
     pub bulk_lock: Arc<RangeLock>,
-    pub limiter: Limiter,
+    pub rate_limiter: RateLimiter,
+    pub depth_table: Arc<DepthTable>,
     pub usage: Usage,
     lost_writes: AtomicBool,
 }

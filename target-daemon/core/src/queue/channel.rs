@@ -1,5 +1,6 @@
 //! One worker's copy of a namespace's state, and its handles for I/O to that namespace.
 
+use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use farblock_backend::{ChannelId, Channels, DiskOperation};
@@ -19,6 +20,7 @@ pub(crate) struct NamespaceChannel {
     state: Option<Arc<NamespaceState>>,
     bytes: u64,
     pub limits: Limits,
+    pub max_depth: Option<NonZeroU16>,
     pub access: AccessState,
     pub disk: Option<ChannelId>,
     /// The storage's cache epoch, or 0 without storage.
@@ -37,6 +39,7 @@ impl NamespaceChannel {
         self.state = namespace.map(|it| it.state.clone());
         if let Some(Namespace { export, .. }) = namespace {
             (self.bytes, self.limits) = (export.geometry.bytes(), export.limits);
+            self.max_depth = Some(export.max_depth);
         }
         self.refresh(disks);
     }

@@ -66,7 +66,7 @@ impl Queue {
     ) -> Result<(), Response> {
         let context =
             pending.accept(&cx.config, proof, &mut self.permit, self.ends.local, cx.now)?;
-        self.shares = cx.admission.shares_of(&self.permit.peer);
+        self.accounts = cx.admission.open_accounts(&self.permit.peer);
         self.state = match context.is_admin() {
             true => QueueState::Admin(context, Box::default()),
             false => QueueState::Io(context),

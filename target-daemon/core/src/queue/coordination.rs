@@ -5,7 +5,7 @@ use std::sync::Arc;
 use farblock_fabric::Buf;
 use farblock_nvme::{Command, Status};
 
-use crate::aside::SetAside;
+use crate::admission::Spilled;
 use crate::mailbox::drain::{Drain, Draining};
 use crate::namespace::range_lock::RangeLockGuard;
 
@@ -45,12 +45,12 @@ pub(super) struct ReceivedCommand {
     pub data: Option<Buf>,
     pub is_filled: bool,
     /// In-capsule data that could not keep its buffer.
-    pub set_aside: Option<Box<SetAside>>,
+    pub spilled: Option<Box<Spilled>>,
 }
 
 impl ReceivedCommand {
     pub(super) fn give(&mut self, mut room: Buf) {
-        if let Some(copy) = self.set_aside.take() {
+        if let Some(copy) = self.spilled.take() {
             room.copy_from_slice(copy.data().expect("a request that lost data is not admitted"));
             self.is_filled = true;
         }

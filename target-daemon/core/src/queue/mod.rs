@@ -4,6 +4,7 @@
 //! is dropped once its last disk operation has completed. `request` follows one command through it.
 
 mod admin;
+mod admit;
 mod bulk;
 mod channel;
 mod connect;
@@ -21,7 +22,6 @@ pub(crate) mod worker_context;
 use std::collections::VecDeque;
 use std::fmt::{self, Display};
 use std::io;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use farblock_fabric::io::{Incoming, Io};
@@ -35,8 +35,7 @@ use self::fused::FirstFused;
 use self::request::{Request, Stage};
 use self::state::QueueState;
 use self::worker_context::WorkerContext;
-use crate::admission::Shares;
-use crate::aside::Holder;
+use crate::admission::QueueAccounts;
 use crate::commands::fabrics::auth::AuthSession;
 use crate::commands::queue_context::QueueContext;
 use crate::handles::QueueHandle;
@@ -54,8 +53,7 @@ pub(crate) struct Queue {
     epoch: u64,
     /// Counts the connection against its address, and against its host once that has been let in.
     permit: ConnectionPermit,
-    shares: Rc<Shares>,
-    pub aside: Rc<Holder>,
+    pub accounts: QueueAccounts,
     /// The commands in progress, by tag.
     requests: Slab<Request>,
     /// How many of `requests` have timed out and been completed, but are still at a drive.
@@ -108,8 +106,7 @@ impl Queue {
             state: QueueState::New,
             auth: None,
             epoch: cx.config.epoch,
-            shares: cx.admission.shares_of(&permit.peer),
-            aside: Holder::new(&cx.admission.holders),
+            accounts: cx.admission.open_accounts(&permit.peer),
             permit,
             overdue: 0,
             first_fused: None,

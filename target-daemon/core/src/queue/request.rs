@@ -1,14 +1,12 @@
 //! One command, from its SQE to its CQE.
 //!
-//! In order: `receive` parses it, `admit` reserves all of its memory at once, the connection
+//! In order: `receive` parses it, `admit` gives it its turn and its memory, the connection
 //! fetches its data, `execute` runs it, `submit` takes each disk operation through the gate, and
 //! `complete` ends it. Every CQE, also that of an early refusal, leaves through `respond`.
 
-use std::rc::Rc;
-
 use farblock_fabric::io::Io;
 use farblock_fabric::target::MAX_TRANSFER_BYTES;
-use farblock_fabric::{Buf, ConnectionError, Purpose, Timestamp};
+use farblock_fabric::{Buf, ConnectionError, Timestamp};
 use farblock_nvme::fabrics::{ADMIN_QUEUE_DEPTH, ConnectData, FabricsType};
 use farblock_nvme::log::ErrorEntry;
 use farblock_nvme::nvm::{BlockRange, IoOpcode};
@@ -20,19 +18,14 @@ use super::error::{CommandName, QueueError};
 use super::reservation::ReservationChange;
 use super::task::Task;
 use super::worker_context::WorkerContext;
-use crate::admission::Share;
-use crate::aside::SetAside;
+use crate::admission::{DepthSlots, Spilled};
 use crate::commands::Response;
 use crate::commands::fabrics::auth;
 use crate::commands::nvm::{Buffers, NvmCommand, NvmStep, reservation};
 use crate::commands::queue_context::{QueueContext, QueueParams};
 use crate::handles::RequestId;
-use crate::pacing::Ticket;
 use crate::subsystem::NamespaceRef;
 use crate::subsystem::controller::{Controller, KEEP_ALIVE_STEP};
-
-/// Up to this size, the data of a command that moves no blocks does not wait behind I/O for memory.
-const SMALL_BYTES: usize = 16 << 10;
 
 /// The most requests of one queue that have timed out and are still at a stalled drive.
 const MAX_OVERDUE: usize = 1 << 14;
@@ -43,12 +36,12 @@ pub(super) struct Request {
     pub stage: Stage,
     pub buffers: Buffers,
     /// In-capsule data that could not keep its buffer.
-    set_aside: Option<Box<SetAside>>,
+    pub spilled: Option<Box<Spilled>>,
     pub arrived: Timestamp,
     /// When the request entered its current stage.
     pub since: Timestamp,
-    /// An NVM command has a ticket from when it is admitted.
-    ticket: Option<Ticket>,
+    /// What an admitted NVM command holds of its namespace's `max_depth`.
+    pub slots: Option<DepthSlots>,
     /// `None` for all but a few requests.
     pub coordination: Option<Box<Coordination>>,
 }
@@ -56,7 +49,8 @@ pub(super) struct Request {
 /// What a request is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
-    AwaitingMemory,
+    /// Memory, a cap or `max_depth`.
+    AwaitingAdmission,
     /// The data that the host has been asked for, by R2T or RDMA READ.
     Fetching,
     AtGate,
@@ -66,46 +60,8 @@ pub(super) enum Stage {
 }
 
 impl Request {
-    fn length(&self) -> usize {
-        self.command.sgl.length() as usize
-    }
-
     pub(super) fn second(&mut self) -> Option<&mut ReceivedCommand> {
         self.coordination.as_mut()?.second.as_mut()
-    }
-
-    /// The in-capsule data that has been set aside, for both commands of a fused pair.
-    fn copies(&mut self) -> impl Iterator<Item = &mut SetAside> {
-        let second = self.coordination.as_mut().and_then(|it| it.second.as_mut());
-        let second = second.and_then(|half| half.set_aside.as_deref_mut());
-        self.set_aside.as_deref_mut().into_iter().chain(second)
-    }
-
-    /// The sizes of the buffers that the request lacks: for the host's data, for the target's, and
-    /// for the data of a fused Write.
-    #[inline]
-    fn lacks(&mut self) -> [usize; 3] {
-        let (length, direction) = (self.length(), self.command.direction());
-        let (takes, gives) = match &self.task {
-            Task::Connect | Task::Reservation(_) => (true, 0),
-            Task::Authenticate if direction == Direction::ToTarget => (true, 0),
-            Task::Authenticate | Task::Admin | Task::Report(_) => {
-                (false, if direction == Direction::ToHost { length } else { 0 })
-            }
-            Task::Hold(_) => (false, 0),
-            Task::Nvm(nvm) => (direction == Direction::ToTarget, nvm.output_bytes()),
-        };
-        let second = self.second().is_some_and(|second| second.data.is_none());
-        [
-            usize::from(takes && self.buffers.input.is_none()) * length,
-            gives,
-            usize::from(second) * length,
-        ]
-    }
-
-    fn purpose(&self) -> Purpose {
-        let small = !matches!(self.task, Task::Nvm(_)) && self.length() <= SMALL_BYTES;
-        if small { Purpose::Capsule } else { Purpose::Transfer }
     }
 }
 
@@ -144,12 +100,11 @@ impl Queue {
             self.log_long_transfer(&command, status);
         }
         let checked = checked.map(|(task, data)| {
-            let (data, set_aside) =
-                match data.map(|it| cx.admission.keep(it, cx.io.capacity(Purpose::Capsule))) {
-                    Some(Err(copy)) => (None, Some(copy)),
-                    kept => (kept.and_then(Result::ok), None),
-                };
-            (task, ReceivedCommand { command, is_filled: data.is_some(), data, set_aside })
+            let (data, spilled) = match data.map(|data| cx.admission.keep(&cx.io, data)) {
+                Some(Err(copy)) => (None, Some(copy)),
+                kept => (kept.and_then(Result::ok), None),
+            };
+            (task, ReceivedCommand { command, is_filled: data.is_some(), data, spilled })
         });
         if command.flags.fuse() != 0 || self.first_fused.is_some() {
             self.receive_fused(cx, command, checked);
@@ -167,7 +122,7 @@ impl Queue {
         checked: Result<(Task, ReceivedCommand), Status>,
     ) {
         match checked {
-            Ok((task, half)) => self.enter(cx, task, half, None),
+            Ok((task, received)) => self.enter(cx, task, received, None),
             Err(status) => self.respond(cx, command, status.into()),
         }
     }
@@ -216,32 +171,33 @@ impl Queue {
         }
     }
 
-    /// Makes a request of a parsed command, and admits it or makes it wait for memory.
+    /// Makes a request of a parsed command, and admits it or makes it wait.
     pub(super) fn enter(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
         task: Task,
-        half: ReceivedCommand,
+        received: ReceivedCommand,
         second: Option<ReceivedCommand>,
     ) {
         let tag = self.requests.insert(Request {
-            command: half.command,
+            command: received.command,
             task,
-            stage: Stage::AwaitingMemory,
-            buffers: Buffers { input: half.data, output: None },
-            set_aside: half.set_aside,
+            stage: Stage::AwaitingAdmission,
+            buffers: Buffers { input: received.data, output: None },
+            spilled: received.spilled,
             arrived: cx.now,
             since: cx.now,
-            ticket: None,
+            slots: None,
             coordination: second.map(Coordination::with_second),
         }) as u16;
         let request = &mut self.requests[tag.into()];
-        let sizes = request.lacks();
-        request.set_aside.take_if(|_| sizes[0] == 0);
+        let sizes = request.missing_buffers();
+        let needs_input = sizes[0] > 0;
+        request.spilled.take_if(|_| !needs_input);
         // The gate checks access later. Checking now spares fetching data in vain, and covers the
         // commands that never reach the gate.
         let meets_gate = matches!(&request.task, Task::Nvm(nvm) if matches!(nvm.step, NvmStep::Read | NvmStep::Write));
-        if (sizes[0] > 0 || !meets_gate)
+        if (needs_input || !meets_gate)
             && let Err(status) = self.check_access(cx, tag)
         {
             return self.complete(cx, tag, status.into());
@@ -249,88 +205,7 @@ impl Queue {
         if sizes == [0; 3] && self.requests[tag.into()].task.nvm_namespace().is_none() {
             return self.proceed(cx, tag);
         }
-        let (share, is_idle) = self.share(cx, tag);
-        if share.first().is_some() || !self.admit_to(cx, tag, sizes, &share, is_idle) {
-            let request = &mut self.requests[tag.into()];
-            let namespace = request.task.nvm_namespace().map(|it| it.index);
-            request
-                .copies()
-                .for_each(|copy| cx.admission.park(copy, (&self.shares, &self.aside), namespace));
-            cx.admission.enqueue(&share, self.id(tag));
-        }
-    }
-
-    /// What a request's memory counts against, and whether its drive has nothing to do.
-    fn share(&self, cx: &mut WorkerContext<impl Io>, tag: u16) -> (Rc<Share>, bool) {
-        let request = &self.requests[tag.into()];
-        let index = request.task.nvm_namespace().map(|it| it.index);
-        let drive = || Some(cx.channels[index?].access.drive);
-        let pace = || Some(cx.pacer.pace(self.state.context()?.tenant.key, drive()?));
-        let is_idle = index.is_none_or(|index| cx.channels[index].running == 0);
-        (cx.admission.share(request.purpose(), &self.shares, index, pace), is_idle)
-    }
-
-    /// Gives a request all the memory that it lacks and starts it, or gives it none and returns
-    /// false.
-    pub(crate) fn admit(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) -> bool {
-        let ((share, is_idle), sizes) = (self.share(cx, tag), self.requests[tag.into()].lacks());
-        self.admit_to(cx, tag, sizes, &share, is_idle)
-    }
-
-    fn admit_to(
-        &mut self,
-        cx: &mut WorkerContext<impl Io>,
-        tag: u16,
-        sizes: [usize; 3],
-        share: &Share,
-        is_idle: bool,
-    ) -> bool {
-        let request = &mut self.requests[tag.into()];
-        let (purpose, length) = (request.purpose(), request.length() as u64);
-        if let (Some(pace), Some(namespace), Some(QueueContext { tenant, limits, .. })) =
-            (&share.pace, request.task.nvm_namespace(), self.state.context())
-        {
-            let caps = [
-                (&tenant.limiter, limits),
-                (&namespace.state.limiter, &cx.channels[namespace.index].limits),
-            ];
-            if !cx.pacer.permits(pace, length, caps, cx.now) {
-                return false;
-            }
-        }
-        if sizes != [0; 3]
-            && !cx.admission.allows(share, sizes.iter().sum(), cx.io.capacity(purpose), is_idle)
-        {
-            return false;
-        }
-        if request.copies().any(|copy| copy.data().is_none()) {
-            self.log_dropped_data(tag);
-            self.complete(cx, tag, Status::INTERNAL_PATH_ERROR.into());
-            return true;
-        }
-        let mut buffers = [None, None, None];
-        for (buffer, bytes) in buffers.iter_mut().zip(sizes).filter(|it| it.1 > 0) {
-            let Some(room) = cx.io.allocate(purpose, bytes) else { return false };
-            *buffer = Some(room.charged_to(&share.account));
-        }
-        let [input, output, second] = buffers;
-        request.buffers.output = output;
-        request.ticket = share.pace.as_ref().map(|pace| cx.pacer.start(pace, length, cx.now));
-        if let Some(room) = second {
-            request.second().expect("only a pair lacks that").give(room);
-        }
-        match (input, request.set_aside.take()) {
-            (Some(mut into), Some(copy)) => {
-                into.copy_from_slice(copy.data().expect("it has not been dropped"));
-                self.fetched(cx, tag, Ok(into));
-            }
-            (Some(into), None) => {
-                (request.stage, request.since) = (Stage::Fetching, cx.now);
-                self.connection.fetch(&mut cx.io, tag, &request.command, into);
-            }
-            (None, _) => self.proceed(cx, tag),
-        }
-        true
+        self.admit_or_enqueue(cx, tag, sizes);
     }
 
     pub(super) fn fetched(
@@ -349,7 +224,7 @@ impl Queue {
     }
 
     /// Fetches the data of a fused Write if that is still missing, and otherwise runs the request.
-    fn proceed(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) {
+    pub(super) fn proceed(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) {
         let request = &mut self.requests[tag.into()];
         request.since = cx.now;
         if let Some(ReceivedCommand { command, data, is_filled: false, .. }) = request.second()
@@ -363,10 +238,14 @@ impl Queue {
     }
 
     pub(super) fn execute(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) {
-        let Request { task, buffers, command, .. } = &mut self.requests[tag.into()];
+        let Request { task, buffers, command, slots, .. } = &mut self.requests[tag.into()];
         let outcome = match (task, self.state.context_mut()) {
             (Task::Nvm(nvm), Some(_)) => match nvm.begin(buffers) {
-                Ok(()) => return self.submit(cx, tag),
+                Ok(()) => {
+                    // A large discard can take many seconds, and must not block its host's reads.
+                    slots.take_if(|_| nvm.is_bulk);
+                    return self.submit(cx, tag);
+                }
                 Err(status) => Err(status),
             },
             (Task::Reservation(change), Some(context)) => {

@@ -39,6 +39,7 @@ impl Queue {
         }
         if !self.requests.is_empty() {
             self.time_out_requests(cx);
+            self.release_depth_if_stalled(cx.now);
         }
         let busy = self.requests.iter().any(|(_, request)| request.stage != Stage::AwaitingEvent);
         if self.phase == Phase::Draining && !busy && self.stall.is_none() {
@@ -111,7 +112,9 @@ impl Queue {
                 task => (Status::INTERNAL_PATH_ERROR, matches!(task, Task::Nvm(_))),
             };
             match (request.stage, namespace) {
-                (Stage::AwaitingMemory | Stage::AtGate, _) if is_late || is_stalled && is_nvm => {
+                (Stage::AwaitingAdmission | Stage::AtGate, _)
+                    if is_late || is_stalled && is_nvm =>
+                {
                     self.complete(cx, tag, status.into());
                 }
                 (Stage::OnDisk, Some(namespace)) if is_late => {

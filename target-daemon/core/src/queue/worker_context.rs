@@ -9,9 +9,7 @@ use farblock_fabric::io::Io;
 
 use super::channel::NamespaceChannel;
 use crate::admission::Admission;
-use crate::aside::Room;
 use crate::handles::RequestId;
-use crate::pacing::Pacer;
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
 
 /// How many reads and writes each worker gives the kernel at once, for each drive.
@@ -32,30 +30,23 @@ pub(crate) struct WorkerContext<I> {
     /// The time of the worker's last clock reading.
     pub now: Timestamp,
     pub admission: Admission,
-    pub pacer: Pacer,
     /// The requests that wait at the gate. They are checked again whenever the worker is woken.
     pub gated: Vec<RequestId>,
 }
 
 impl<I: Io> WorkerContext<I> {
-    pub(crate) fn new(io: I, worker: usize, shared: Arc<SharedConfig>, room: Room) -> Self {
-        let (now, waker, admission) = (io.now(), io.waker(), Admission::new(room));
+    pub(crate) fn new(
+        io: I,
+        worker: usize,
+        shared: Arc<SharedConfig>,
+        host_spill_bytes: usize,
+    ) -> Self {
+        let (now, waker, admission) =
+            (io.now(), io.waker(), Admission::new(worker, host_spill_bytes));
         let (config, channels, gated) = Default::default();
-        let pacer = Pacer::new(worker);
         let disks = Channels::new(waker.clone(), TRANSFERS_AT_ONCE);
-        let mut cx = Self {
-            io,
-            disks,
-            worker,
-            shared,
-            config,
-            channels,
-            waker,
-            now,
-            admission,
-            pacer,
-            gated,
-        };
+        let mut cx =
+            Self { io, disks, worker, shared, config, channels, waker, now, admission, gated };
         cx.refresh();
         cx
     }
@@ -76,19 +67,13 @@ impl<I: Io> WorkerContext<I> {
             .iter_mut()
             .zip(namespaces)
             .for_each(|(channel, it)| channel.follow(&mut self.disks, it));
-        self.admission.forget_idle_shares();
+        self.admission.reconfigure();
     }
 
     /// Takes up the newest access state of the namespaces with these indices.
     pub(crate) fn refresh_channels(&mut self, namespaces: &[usize]) {
-        let mut has_moved = false;
         for &index in namespaces {
-            let (drive, channel) = (self.channels[index].access.drive, &mut self.channels[index]);
-            channel.refresh(&mut self.disks);
-            has_moved |= channel.access.drive != drive;
-        }
-        if has_moved {
-            self.admission.forget_idle_shares();
+            self.channels[index].refresh(&mut self.disks);
         }
     }
 

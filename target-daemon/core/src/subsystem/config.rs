@@ -33,7 +33,6 @@ use crate::mailbox::drain::{Cause, Draining};
 use crate::namespace::access::AccessState;
 use crate::namespace::range_lock::RangeLock;
 use crate::namespace::{Namespace, NamespaceState};
-use crate::pacing::Arbiter;
 use crate::settings::{Settings, Timeouts};
 use crate::stats::WorkerStats;
 
@@ -52,7 +51,6 @@ pub struct SharedConfig {
     id_histories: Arc<IdHistories>,
     pub(crate) history_file: Option<Arc<HistoryFile>>,
     pub(crate) mailboxes: Arc<Mailboxes>,
-    pub(crate) arbiter: Arbiter,
     pub(crate) auth_workers: AuthWorkers,
 }
 
@@ -106,7 +104,6 @@ impl SharedConfig {
             id_histories: id_histories.unwrap_or_default(),
             history_file,
             mailboxes: Arc::new(Mailboxes::new(workers)),
-            arbiter: Arbiter::default(),
             auth_workers: AuthWorkers::default(),
         };
         shared.set_exports(exports);

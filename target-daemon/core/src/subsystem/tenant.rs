@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex, Weak};
 
 use farblock_nvme::Nqn;
 
-use crate::pacing::Limiter;
 use crate::stats::WorkerStats;
+use crate::throttle::RateLimiter;
 
 pub(crate) struct Tenant {
-    /// Stands for the host's name, in every subsystem.
+    /// A hash of the host's NQN, by which `throttle` tells hosts apart.
     pub key: u64,
     pub stats: WorkerStats,
-    pub limiter: Limiter,
+    /// Enforces the host's caps.
+    pub rate_limiter: RateLimiter,
 }
 
 /// The hosts that are connected to one subsystem.
@@ -27,13 +28,14 @@ impl Tenants {
         Self { all: Mutex::default(), workers }
     }
 
+    /// The tenant for `host`, which lasts as long as any of the host's queues.
     pub(crate) fn of(&self, host: &Nqn) -> Arc<Tenant> {
         let mut all = self.all.lock().unwrap();
         all.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
             let mut hasher = DefaultHasher::new();
             host.hash(&mut hasher);
             let (key, stats) = (hasher.finish(), WorkerStats::new(self.workers));
-            let tenant = Arc::new(Tenant { key, stats, limiter: Limiter::default() });
+            let tenant = Arc::new(Tenant { key, stats, rate_limiter: RateLimiter::default() });
             all.retain(|_, tenant| tenant.strong_count() > 0);
             all.insert(host.clone(), Arc::downgrade(&tenant));
             tenant

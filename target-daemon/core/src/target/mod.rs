@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use self::checks::check_exports;
 use self::flush::{STOP_TIMEOUT, flush};
-use crate::aside::Room;
+use crate::admission::HOST_SPILL_BYTES;
 use crate::error::{StartError, StopError};
 use crate::export::SubsystemExport;
 use crate::listen::acceptor::{Acceptor, Dispatcher, NewConnection};
@@ -34,9 +34,6 @@ use crate::worker::Worker;
 
 /// How many new connections may wait for one worker.
 const MAX_PENDING_CONNECTIONS: usize = 1024;
-
-/// What each host may overdraw on a worker: over RDMA, 32 of the deepest queues full of small writes.
-const OVERDRAFT_BYTES: usize = 32 << 20;
 
 /// A running target. Dropping it stops it as [`Target::stop`] does.
 pub struct Target {
@@ -98,12 +95,11 @@ impl Target {
     ) -> io::Result<()> {
         let (shared, core) = (self.shared.clone(), self.plan.cores[index]);
         let (full, pinned) = (self.plan.pool(false), self.plan.pool(true));
-        let room = Room { shared: self.plan.aside_bytes(), overdraft: OVERDRAFT_BYTES };
         let (report, started) = mpsc::channel();
         thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             match cores::pin([core]).and_then(|()| Reactor::new(Role::Target, full, pinned)) {
                 Ok(reactor) => {
-                    let worker = Worker::new(reactor, index, shared, incoming, room);
+                    let worker = Worker::new(reactor, index, shared, incoming, HOST_SPILL_BYTES);
                     _ = report.send(Ok(()));
                     // A worker that panics may have lost an invariant, and its open queues would
                     // hold the gate shut for ever.

@@ -1,6 +1,4 @@
 use std::collections::{BTreeMap, BTreeSet};
-
-use std::os::unix::fs::MetadataExt;
 use std::task::Waker;
 
 use farblock_fabric::{Endpoint, Transport};
@@ -24,39 +22,26 @@ fn standby() -> SubsystemExport {
     SubsystemExport::new(nqn(), "serial".into(), Access::AnyHost, [1, 2].map(namespace).into())
 }
 
-/// A target that has activated both namespaces, and the device number of their files.
-fn activated() -> (Target, u64) {
+/// A target that has activated both namespaces.
+fn activated() -> Target {
     let cores = farblock_fabric::cores::allowed().unwrap().into_iter().take(1).collect();
     let target = Target::start(vec![standby()], Settings { cores, ..Settings::default() }).unwrap();
-    let [device, _] = [1, 2].map(|id| {
+    for id in [1, 2] {
         let file = tempfile::tempfile().unwrap();
-        let device = file.metadata().unwrap().dev();
-        target
-            .activate(
-                &nqn(),
-                id,
-                crate::export::Storage::new(farblock_backend::from_file(file).unwrap()),
-            )
-            .unwrap();
-        device
-    });
-    (target, device)
+        let storage = crate::export::Storage::new(farblock_backend::from_file(file).unwrap());
+        target.activate(&nqn(), id, storage).unwrap();
+    }
+    target
 }
 
 #[test]
 fn a_subsystem_lets_go_of_all_of_its_drives_or_of_none() {
     for failed in [None, Some(1), Some(2)] {
-        let (target, _) = activated();
+        let target = activated();
         failed.inspect(|&id| target.namespace(&nqn(), id).unwrap().state.note_lost_writes());
         assert_eq!(target.deactivate_all(&nqn()).is_err(), failed.is_some());
         assert_eq!([1, 2].map(|id| target.is_active(&nqn(), id)), [failed.is_some(); 2]);
     }
-}
-
-#[test]
-fn a_namespace_that_was_on_standby_is_paced_by_the_drive_that_it_gets() {
-    let (target, device) = activated();
-    assert_eq!(target.namespace(&nqn(), 1).unwrap().state.access().drive, device);
 }
 
 #[test]
@@ -74,7 +59,7 @@ fn a_grant_changes_the_ana_log_only_by_the_namespaces_that_it_shows() {
 
 #[test]
 fn a_namespace_that_is_added_again_waits_for_the_write_that_it_left_running() {
-    let (target, _) = activated();
+    let target = activated();
     let removed = target.namespace(&nqn(), 1).unwrap();
     let _orphan = removed.state.write_lock.insert_orphan(0..512);
     target.reconfigure(Vec::new()).unwrap();

@@ -59,8 +59,10 @@ pub struct Drive {
     pub forgets: bool,
     /// If it is set, all that has landed since it was last emptied.
     pub landings: Option<Vec<Landing>>,
-    /// When each lane is next free. With no lanes, operations take no time.
-    lanes: Vec<Timestamp>,
+    /// When the next operation can start, and the time between two starts.
+    next_start: Timestamp,
+    interval: Duration,
+    /// The time from an operation's start to its end.
     service_time: Duration,
 }
 
@@ -82,21 +84,23 @@ impl Drive {
             slow: (0, Duration::ZERO),
             forgets: false,
             landings: None,
-            lanes: Vec::new(),
+            next_start: Timestamp::default(),
+            interval: Duration::ZERO,
             service_time: Duration::ZERO,
         }
     }
 
-    /// Makes it work on `count` operations at once, each for `service_time`, and queue the rest.
-    pub fn with_lanes(self, count: usize, service_time: Duration) -> Self {
-        Self { lanes: vec![Timestamp::default(); count], service_time, ..self }
+    /// Makes it a pipeline that takes `service_time` for each operation and is full with `depth` of
+    /// them. The rest wait.
+    pub fn with_pipeline(self, depth: u32, service_time: Duration) -> Self {
+        Self { interval: service_time / depth, service_time, ..self }
     }
 
-    /// Queues an operation for the lane that is free first, and says when it is done.
+    /// Queues an operation for the pipeline, and says when it is done.
     fn schedule(&mut self, now: Timestamp) -> Timestamp {
-        let Some(lane) = self.lanes.iter_mut().min() else { return now };
-        *lane = now.max(*lane) + self.service_time;
-        *lane
+        let start = now.max(self.next_start);
+        self.next_start = start + self.interval;
+        start + self.service_time
     }
 
     /// Flushes it, and gives its bytes.

@@ -1,11 +1,11 @@
-//! One cap, which all workers keep together.
+//! The caps on one host or one namespace: commands in a second, and bytes in a second.
 //!
-//! Each of its two rates is a clock that a command moves on by the time that it costs. A command's
-//! turn is the time that the clocks showed. Only the first of each line books a turn, so the clocks
-//! never run far ahead.
+//! Each of the two rates is a virtual clock, which a command advances by the time that it costs. The
+//! command's turn is the time that the clocks showed. Only the first command of each flow books a
+//! turn, so flows alternate and the clocks never run far ahead.
 //!
-//! A host with queues on many workers has many lines. So while turns are scarce, each host also has
-//! a clock of its own, which gives it an even part of them.
+//! A host with queues on many workers has many flows. So while turns are scarce, each host also has
+//! a clock of its own, which gives it an equal part of them.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -15,24 +15,26 @@ use farblock_fabric::Timestamp;
 
 use crate::export::Limits;
 
-/// How far a clock may fall behind. A worker that was late by less makes up for it.
+/// How far a clock may fall behind. A worker that was late by less than this catches up.
 const BURST: Duration = Duration::from_millis(30);
 
 #[derive(Default)]
-pub(crate) struct Limiter(Mutex<Clocks>);
+pub(crate) struct RateLimiter(Mutex<Clocks>);
 
 #[derive(Default)]
 struct Clocks {
+    /// The caps by which the clocks were advanced.
     limits: Limits,
+    /// The clock for commands, and the clock for bytes.
     rates: [Timestamp; 2],
-    /// Those that have been here lately.
+    /// The clocks of the hosts that have lately found turns scarce.
     hosts: BTreeMap<u64, Timestamp>,
-    sweep_at: Timestamp,
+    prune_at: Timestamp,
 }
 
-impl Limiter {
-    /// When a command of `host` that moves `bytes` may go ahead.
-    pub(super) fn book(&self, limits: &Limits, host: u64, bytes: u64, now: Timestamp) -> Timestamp {
+impl RateLimiter {
+    /// Books a turn for a command of `host` that moves `bytes`, and says when that comes.
+    pub(crate) fn book(&self, limits: &Limits, host: u64, bytes: u64, now: Timestamp) -> Timestamp {
         if *limits == Limits::NONE {
             return now;
         }
@@ -41,25 +43,25 @@ impl Limiter {
             *clocks = Clocks { limits: *limits, ..Clocks::default() };
         }
         let earliest = Timestamp(now.0.saturating_sub(BURST.as_nanos() as u64));
-        if now >= clocks.sweep_at {
+        if now >= clocks.prune_at {
             clocks.hosts.retain(|_, clock| *clock > earliest);
-            clocks.sweep_at = now + BURST;
+            clocks.prune_at = now + BURST;
         }
         let costs = [(1, limits.iops), (bytes, limits.bytes_per_second)].map(|(amount, rate)| {
-            Duration::from_nanos(
-                rate.map_or(0, |rate| (amount * 1_000_000_000).div_ceil(rate.get())),
-            )
+            let nanos = rate.map_or(0, |rate| (amount * 1_000_000_000).div_ceil(rate.get()));
+            Duration::from_nanos(nanos)
         });
         let mut turn = earliest;
         for (clock, cost) in clocks.rates.iter_mut().zip(costs) {
             turn = turn.max(*clock);
             *clock = earliest.max(*clock) + cost;
         }
-        if turn + BURST / 2 > now {
+        let turns_are_scarce = turn + BURST / 2 > now;
+        if turns_are_scarce {
             let others = clocks.hosts.len() - usize::from(clocks.hosts.contains_key(&host));
-            let own = clocks.hosts.entry(host).or_default();
-            let start = (earliest + BURST / 2).max(*own);
-            *own = start + costs[0].max(costs[1]) * (others as u32 + 1);
+            let host_clock = clocks.hosts.entry(host).or_default();
+            let start = (earliest + BURST / 2).max(*host_clock);
+            *host_clock = start + costs[0].max(costs[1]) * (others as u32 + 1);
             turn = turn.max(start);
         }
         turn
@@ -74,14 +76,14 @@ mod tests {
 
     use super::*;
 
-    /// How many commands each host gets through in 10 s. A line is a host, the size of its
+    /// How many commands each host gets through in 10 s. A flow is a host, the size of its
     /// commands, and how many microseconds it rests after each.
-    fn run(limits: Limits, lines: &[(u64, u64, u64)]) -> BTreeMap<u64, f64> {
-        let (limiter, mut done) = (Limiter::default(), BTreeMap::new());
+    fn run(limits: Limits, flows: &[(u64, u64, u64)]) -> BTreeMap<u64, f64> {
+        let (limiter, mut done) = (RateLimiter::default(), BTreeMap::new());
         let (start, end) = (Timestamp(1_000_000_000), Timestamp(11_000_000_000));
-        let mut ready = vec![start; lines.len()];
+        let mut ready = vec![start; flows.len()];
         while let Some((now, &(host, bytes, rest))) =
-            ready.iter_mut().zip(lines).filter(|it| *it.0 < end).min_by_key(|it| *it.0)
+            ready.iter_mut().zip(flows).filter(|it| *it.0 < end).min_by_key(|it| *it.0)
         {
             let turn = limiter.book(&limits, host, bytes, *now).max(*now);
             *done.entry(host).or_default() += f64::from(u8::from(turn < end));
@@ -98,12 +100,12 @@ mod tests {
         #![proptest_config(ProptestConfig::with_cases(48))]
 
         #[test]
-        fn hosts_share_the_lower_cap_evenly_however_many_lines_they_have(
+        fn hosts_share_the_lower_cap_evenly_however_many_flows_they_have(
             iops in 200..3000u64, pages in 200..3000u64, counts in prop::collection::vec(1..6usize, 1..4),
         ) {
-            let lines = (0..).zip(&counts).flat_map(|(host, &count)| vec![(host, 4096, 1); count]);
+            let flows = (0..).zip(&counts).flat_map(|(host, &count)| vec![(host, 4096, 1); count]);
             let share = (iops.min(pages) * 10) as f64 / counts.len() as f64;
-            for done in run(limits(iops, pages * 4096), &Vec::from_iter(lines)).into_values() {
+            for done in run(limits(iops, pages * 4096), &Vec::from_iter(flows)).into_values() {
                 prop_assert!((done / share - 1.0).abs() < 0.03, "{done} of {share}");
             }
         }

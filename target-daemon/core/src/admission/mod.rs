@@ -1,0 +1,373 @@
+//! Decides when each of a worker's requests may start, and keeps those that must wait.
+//!
+//! A flow is one host's requests to one namespace. A request starts once `pacing` finds it within
+//! the namespace's `max_depth` and the caps, and `memory` grants all of its buffers at once. Until
+//! then it waits in its flow's FIFO and holds no transfer buffer. Whatever they wait for, the flows
+//! are served in turn, one request each.
+//!
+//! Data that came in a waiting request's capsule stays in the pool while there is room. Otherwise
+//! it goes to `spill`.
+
+mod memory;
+mod pacing;
+mod spill;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::{Rc, Weak};
+
+use farblock_fabric::io::Io;
+use farblock_fabric::{Account, Buf, Purpose, Timestamp};
+
+use self::memory::{Budget, Usage};
+pub(crate) use self::pacing::{DepthSlots, PacedCommand};
+use self::pacing::{Pace, Pacer};
+use self::spill::QUEUE_SPILL_BYTES;
+pub(crate) use self::spill::{HOST_SPILL_BYTES, Spilled};
+use crate::handles::RequestId;
+use crate::listen::limits::Peer;
+
+/// One host's requests to one namespace, or its admin requests of one [`Purpose`].
+pub(crate) struct Flow {
+    purpose: Purpose,
+    /// The flow's buffers. They count in `host` and `namespace` too.
+    account: Rc<Account>,
+    host: Rc<Account>,
+    namespace: Rc<Account>,
+    pace: Rc<Pace>,
+    waiting: RefCell<VecDeque<RequestId>>,
+    /// The request that was last tried had to wait for memory, and not for its pace.
+    lacks_memory: Cell<bool>,
+}
+
+impl Flow {
+    fn new(purpose: Purpose, host: &Rc<Account>, namespace: &Rc<Account>) -> Rc<Self> {
+        Rc::new(Self {
+            purpose,
+            account: Account::new(&[host, namespace]),
+            host: host.clone(),
+            namespace: namespace.clone(),
+            pace: Rc::default(),
+            waiting: RefCell::default(),
+            lacks_memory: Cell::new(false),
+        })
+    }
+
+    /// The request that has waited longest.
+    pub(crate) fn first(&self) -> Option<RequestId> {
+        self.waiting.borrow().front().copied()
+    }
+}
+
+/// What all of one host's queues on a worker have in common.
+struct HostAccounts {
+    transfers: Rc<Account>,
+    spill: Rc<Account>,
+    /// The flows that use transfer memory, by namespace index. `None` is for large admin data.
+    flows: RefCell<BTreeMap<Option<usize>, Rc<Flow>>>,
+    /// The flow for small admin data, which uses capsule memory so that it never waits behind I/O.
+    small_admin: Rc<Flow>,
+}
+
+/// The accounts that one queue's requests are charged to.
+pub(crate) struct QueueAccounts {
+    host: Rc<HostAccounts>,
+    /// The queue's part of its host's spill.
+    spill: Rc<Account>,
+}
+
+impl QueueAccounts {
+    /// Whether the queue has spilled so much that it should not be read, if its transport allows.
+    #[inline]
+    pub(crate) fn should_pause(&self) -> bool {
+        self.spill.bytes() > QUEUE_SPILL_BYTES
+    }
+}
+
+/// What a request needs in order to start.
+pub(crate) struct Needs<'a> {
+    /// The sizes of its buffers. Zero stands for none.
+    pub sizes: [usize; 3],
+    /// Whether its namespace's drive has none of this worker's operations.
+    pub drive_is_idle: bool,
+    /// Its spilled data has been dropped. It will be refused, and leaves its turn to the next.
+    pub has_lost_data: bool,
+    /// `None` unless it is a command to a namespace's blocks.
+    pub paced: Option<PacedCommand<'a>>,
+}
+
+/// What a request gets when it is admitted.
+pub(crate) struct Admitted {
+    pub buffers: [Option<Buf>; 3],
+    pub slots: Option<DepthSlots>,
+}
+
+pub(crate) struct Admission {
+    /// All that requests hold of the memory for transfers, and of that for capsules.
+    transfers: Rc<Account>,
+    capsules: Rc<Account>,
+    namespaces: BTreeMap<Option<usize>, Rc<Account>>,
+    hosts: BTreeMap<Peer, Weak<HostAccounts>>,
+    host_spill_bytes: usize,
+    pacer: Pacer,
+    /// The flows that have requests waiting. It is the first one's turn.
+    waiting: VecDeque<Rc<Flow>>,
+}
+
+impl Admission {
+    pub(crate) fn new(worker: usize, host_spill_bytes: usize) -> Self {
+        Self {
+            transfers: Account::new(&[]),
+            capsules: Account::new(&[]),
+            namespaces: BTreeMap::new(),
+            hosts: BTreeMap::new(),
+            host_spill_bytes,
+            pacer: Pacer::new(worker),
+            waiting: VecDeque::new(),
+        }
+    }
+
+    /// The accounts for a new queue of `peer`.
+    pub(crate) fn open_accounts(&mut self, peer: &Peer) -> QueueAccounts {
+        let host = self.hosts.get(peer).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let host = Rc::new(HostAccounts {
+                transfers: Account::new(&[]),
+                spill: Account::new(&[]),
+                flows: RefCell::default(),
+                small_admin: Flow::new(Purpose::Capsule, &Account::new(&[]), &self.capsules),
+            });
+            self.hosts.retain(|_, other| other.strong_count() > 0);
+            self.hosts.insert(peer.clone(), Rc::downgrade(&host));
+            host
+        });
+        QueueAccounts { spill: Account::new(&[&host.spill]), host }
+    }
+
+    /// The flow of a queue's request to the namespace with this index.
+    pub(crate) fn flow(
+        &mut self,
+        QueueAccounts { host, .. }: &QueueAccounts,
+        purpose: Purpose,
+        namespace: Option<usize>,
+    ) -> Rc<Flow> {
+        if purpose == Purpose::Capsule {
+            return host.small_admin.clone();
+        }
+        let new_flow = || {
+            let new_account = || Account::new(&[&self.transfers]);
+            let namespace = self.namespaces.entry(namespace).or_insert_with(new_account);
+            Flow::new(purpose, &host.transfers, namespace)
+        };
+        host.flows.borrow_mut().entry(namespace).or_insert_with(new_flow).clone()
+    }
+
+    /// Lets a request keep the buffer that its in-capsule data came in, or else returns a copy.
+    pub(crate) fn keep(&self, io: &impl Io, data: Buf) -> Result<Buf, Box<Spilled>> {
+        let budget = Budget::new(Purpose::Capsule, io.capacity(Purpose::Capsule));
+        if budget.fits_outside_reserve(self.capsules.bytes() + data.len()) {
+            Ok(data.charged_to(&self.capsules))
+        } else {
+            Err(Spilled::new(&data))
+        }
+    }
+
+    /// Gives a flow's first request all that it needs, or nothing.
+    #[inline]
+    pub(crate) fn admit(
+        &mut self,
+        io: &mut impl Io,
+        flow: &Flow,
+        needs: &Needs<'_>,
+        now: Timestamp,
+    ) -> Option<Admitted> {
+        let paced = needs.paced.as_ref();
+        let is_due = paced.is_none_or(|command| self.pacer.permits(&flow.pace, command, now));
+        let buffers = if is_due { self.allocate(io, flow, needs) } else { None };
+        flow.lacks_memory.set(is_due && buffers.is_none());
+        let buffers = buffers?;
+        let paced = paced.filter(|_| !needs.has_lost_data);
+        let slots = paced.and_then(|command| self.pacer.start(&flow.pace, command, now));
+        Some(Admitted { buffers, slots })
+    }
+
+    #[inline]
+    fn allocate(
+        &self,
+        io: &mut impl Io,
+        flow: &Flow,
+        needs: &Needs<'_>,
+    ) -> Option<[Option<Buf>; 3]> {
+        let mut buffers = [None, None, None];
+        let bytes = needs.sizes.iter().sum();
+        if bytes == 0 {
+            return Some(buffers);
+        }
+        let total = match flow.purpose {
+            Purpose::Transfer => &self.transfers,
+            Purpose::Capsule => &self.capsules,
+        };
+        let used = Usage {
+            flow: flow.account.bytes(),
+            host: flow.host.bytes(),
+            namespace: flow.namespace.bytes(),
+            total: total.bytes(),
+        };
+        let budget = Budget::new(flow.purpose, io.capacity(flow.purpose));
+        if !budget.allows(used, bytes, needs.drive_is_idle) {
+            return None;
+        }
+        for (buffer, size) in buffers.iter_mut().zip(needs.sizes) {
+            if size > 0 {
+                *buffer = Some(io.allocate(flow.purpose, size)?.charged_to(&flow.account));
+            }
+        }
+        Some(buffers)
+    }
+
+    /// Makes a request wait behind the others of its flow, and charges the data that it has spilled.
+    pub(crate) fn enqueue<'a>(
+        &mut self,
+        accounts: &QueueAccounts,
+        flow: &Rc<Flow>,
+        request: RequestId,
+        spilled: impl Iterator<Item = &'a mut Spilled>,
+    ) {
+        for copy in spilled {
+            copy.charge(&accounts.spill, self.host_spill_bytes - accounts.host.spill.bytes());
+        }
+        let mut requests = flow.waiting.borrow_mut();
+        if requests.is_empty() {
+            self.waiting.push_back(flow.clone());
+        }
+        requests.push_back(request);
+    }
+
+    /// Prepares for a round of the waiting flows: renews their windows, and sets the timer afresh.
+    pub(crate) fn begin_round(&mut self, now: Timestamp) {
+        self.pacer.report(now);
+    }
+
+    /// When the next round is due, even if nothing happens until then.
+    pub(crate) fn wake_at(&self) -> Timestamp {
+        self.pacer.wake_at
+    }
+
+    /// How many flows have requests waiting.
+    pub(crate) fn waiting_flows(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// The first request of the flow whose turn it is.
+    pub(crate) fn next(&self) -> Option<RequestId> {
+        self.waiting.front()?.first()
+    }
+
+    /// Ends that flow's turn.
+    pub(crate) fn end_turn(&mut self, was_admitted: bool) {
+        let Some(flow) = self.waiting.pop_front() else { return };
+        if was_admitted {
+            flow.waiting.borrow_mut().pop_front();
+        }
+        if flow.first().is_some() {
+            self.waiting.push_back(flow);
+        }
+    }
+
+    /// Removes requests that no longer wait.
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&RequestId) -> bool) {
+        self.waiting.retain(|flow| {
+            flow.waiting.borrow_mut().retain(|request| !is_gone(request));
+            flow.first().is_some()
+        });
+    }
+
+    /// The configuration has changed, and with it perhaps a `max_depth` or a namespace's index.
+    pub(crate) fn reconfigure(&mut self) {
+        self.pacer.reset();
+    }
+
+    /// Whether a host that is far below its quota waits for memory that others hold. One whose
+    /// queue `is_stalled` does not count, since it could do nothing with more.
+    pub(crate) fn is_under_pressure(
+        &self,
+        io: &impl Io,
+        is_stalled: impl Fn(RequestId) -> bool,
+    ) -> bool {
+        let reserve = Budget::new(Purpose::Transfer, io.capacity(Purpose::Transfer)).reserve();
+        self.waiting.iter().any(|flow| {
+            let holds_little = match flow.purpose {
+                Purpose::Transfer => flow.host.bytes() <= reserve,
+                Purpose::Capsule => flow.host.bytes() == 0,
+            };
+            flow.lacks_memory.get() && holds_little && !flow.first().is_some_and(&is_stalled)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn peer(number: u8) -> Peer {
+        Peer::Unbound(Ipv4Addr::new(127, 0, 0, number).into())
+    }
+
+    fn request(host: u8, tag: u16) -> RequestId {
+        RequestId { conn_id: host.into(), tag }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(64))]
+
+        #[test]
+        fn waiting_hosts_are_served_in_turn_and_each_in_its_own_order(
+            counts in prop::collection::vec(1..20u16, 1..5),
+        ) {
+            let mut admission = Admission::new(0, 0);
+            for (host, &count) in (0..).zip(&counts) {
+                let accounts = admission.open_accounts(&peer(host));
+                let flow = admission.flow(&accounts, Purpose::Transfer, Some(0));
+                for tag in 0..count {
+                    admission.enqueue(&accounts, &flow, request(host, tag), std::iter::empty());
+                }
+            }
+            for tag in 0..20 {
+                for (host, _) in (0..).zip(&counts).filter(|(_, count)| tag < **count) {
+                    prop_assert_eq!(admission.next(), Some(request(host, tag)));
+                    admission.end_turn(true);
+                }
+            }
+            prop_assert_eq!(admission.waiting_flows(), 0);
+        }
+
+        #[test]
+        fn spilled_data_is_dropped_only_past_its_own_hosts_limit(
+            steps in prop::collection::vec((0..4usize, 1..400usize, 0..40usize), 100),
+        ) {
+            const LIMIT: usize = 2000;
+            let mut admission = Admission::new(0, LIMIT);
+            let hosts = [0, 0, 1, 1];
+            let queues = hosts.map(|host| admission.open_accounts(&peer(host)));
+            let mut kept = Vec::<(u8, Box<Spilled>)>::new();
+            for (queue, length, finished) in steps {
+                let (host, accounts, data) = (hosts[queue], &queues[queue], vec![7; length]);
+                let own = kept.iter().filter(|(other, _)| *other == host);
+                let held: usize = own.filter_map(|(_, copy)| copy.data()).map(<[u8]>::len).sum();
+                let flow = admission.flow(accounts, Purpose::Transfer, Some(queue));
+                let mut copy = Spilled::new(&data);
+                admission.enqueue(accounts, &flow, request(host, 0), std::iter::once(&mut *copy));
+                prop_assert_eq!(copy.data(), (held + length <= LIMIT).then_some(&data[..]));
+                kept.push((host, copy));
+                if finished < kept.len() {
+                    kept.swap_remove(finished);
+                }
+            }
+            drop(kept);
+            prop_assert!(queues.iter().all(|it| it.spill.bytes() + it.host.spill.bytes() == 0));
+        }
+    }
+}

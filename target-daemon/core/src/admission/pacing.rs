@@ -1,0 +1,185 @@
+//! Holds a flow to its part of the namespace's `max_depth`, and to the host's and namespace's caps.
+//!
+//! A command that passes pays a few additions on its own core, and takes a lock only under a cap.
+
+use std::cell::Cell;
+use std::num::NonZeroU16;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farblock_fabric::Timestamp;
+
+use crate::export::Limits;
+use crate::throttle::{DepthTable, FlowId, REPORT_PERIOD, RateLimiter, UNLIMITED};
+
+/// A command counts towards `max_depth` once for each this many bytes of its data.
+const BYTES_PER_SLOT: u64 = 32 << 10;
+
+/// No command counts for more than this, so that a host can transfer one long command's data while
+/// the drive works on another.
+const MAX_SLOTS: u64 = 8;
+
+/// A worker that waits for a cap sleeps at least this long, so that it does not spin.
+const MIN_SLEEP: Duration = Duration::from_micros(500);
+
+/// A command to a namespace's blocks, and the limits that apply to it.
+pub(crate) struct PacedCommand<'a> {
+    /// The length of its data.
+    pub bytes: u64,
+    pub host: u64,
+    /// The host's caps, then the namespace's.
+    pub caps: [(&'a RateLimiter, &'a Limits); 2],
+    pub depth_table: &'a Arc<DepthTable>,
+    /// `None` if the command does not count towards it.
+    pub max_depth: Option<NonZeroU16>,
+}
+
+/// The state of one flow.
+#[derive(Default)]
+pub(super) struct Pace {
+    /// How many slots its commands hold.
+    depth: Cell<u32>,
+    /// How many they may hold. `None` while the flow is not in the namespace's table.
+    window: Cell<Option<u32>>,
+    /// The greatest depth since the last report, or [`UNLIMITED`] if the window was too small.
+    demand: Cell<u32>,
+    /// At how many of the two caps the flow's first command has booked a turn.
+    bookings: Cell<usize>,
+    /// The caps under which it did so.
+    booked_under: Cell<[Limits; 2]>,
+    /// When the last of those turns comes.
+    turn_at: Cell<Timestamp>,
+}
+
+/// A command's part of its flow's depth, which it holds until this is dropped.
+pub(crate) struct DepthSlots {
+    pace: Rc<Pace>,
+    count: u32,
+}
+
+impl Drop for DepthSlots {
+    #[inline]
+    fn drop(&mut self) {
+        self.pace.depth.update(|depth| depth - self.count);
+    }
+}
+
+/// A flow that is in its namespace's table.
+struct BusyFlow {
+    id: FlowId,
+    pace: Rc<Pace>,
+    table: Arc<DepthTable>,
+    max_depth: NonZeroU16,
+}
+
+impl BusyFlow {
+    fn report(&self, now: Timestamp) {
+        let demand = self.pace.demand.replace(self.pace.depth.get());
+        self.pace.window.set(Some(self.table.report(self.id, demand, self.max_depth, now)));
+    }
+}
+
+impl Drop for BusyFlow {
+    fn drop(&mut self) {
+        self.table.remove(self.id);
+        self.pace.window.set(None);
+    }
+}
+
+/// Paces all of one worker's flows.
+pub(super) struct Pacer {
+    worker: usize,
+    busy: Vec<BusyFlow>,
+    report_at: Timestamp,
+    /// When the worker must turn again, for a report or for a command's turn at a cap.
+    pub wake_at: Timestamp,
+}
+
+impl Pacer {
+    pub(super) fn new(worker: usize) -> Self {
+        Self {
+            worker,
+            busy: Vec::new(),
+            report_at: Timestamp::default(),
+            wake_at: Timestamp::NEVER,
+        }
+    }
+
+    /// Whether a flow's first command may start.
+    #[inline]
+    pub(super) fn permits(
+        &mut self,
+        pace: &Pace,
+        command: &PacedCommand<'_>,
+        now: Timestamp,
+    ) -> bool {
+        let is_full = pace.window.get().is_some_and(|window| pace.depth.get() >= window);
+        if is_full && command.max_depth.is_some() {
+            pace.demand.set(UNLIMITED);
+            return false;
+        }
+        command.caps.iter().all(|(_, limits)| **limits == Limits::NONE)
+            || self.has_turn(pace, command, now)
+    }
+
+    /// Books a turn at each cap, the second once the first has come. True when both have.
+    fn has_turn(&mut self, pace: &Pace, command: &PacedCommand<'_>, now: Timestamp) -> bool {
+        let limits = command.caps.map(|(_, limits)| *limits);
+        if pace.booked_under.replace(limits) != limits {
+            pace.bookings.set(0);
+            pace.turn_at.set(now);
+        }
+        while pace.turn_at.get() <= now {
+            let Some(&(limiter, limits)) = command.caps.get(pace.bookings.get()) else {
+                return true;
+            };
+            pace.turn_at.set(limiter.book(limits, command.host, command.bytes, now));
+            pace.bookings.update(|bookings| bookings + 1);
+        }
+        self.wake_at = self.wake_at.min(pace.turn_at.get().max(now + MIN_SLEEP));
+        false
+    }
+
+    /// Starts a command that was permitted.
+    #[inline]
+    pub(super) fn start(
+        &mut self,
+        pace: &Rc<Pace>,
+        command: &PacedCommand<'_>,
+        now: Timestamp,
+    ) -> Option<DepthSlots> {
+        pace.bookings.set(0);
+        let max_depth = command.max_depth?;
+        let count = command.bytes.div_ceil(BYTES_PER_SLOT).clamp(1, MAX_SLOTS) as u32;
+        pace.depth.update(|depth| depth + count);
+        pace.demand.update(|demand| demand.max(pace.depth.get()));
+        if pace.window.get().is_none() {
+            let id = FlowId { host: command.host, worker: self.worker };
+            let table = command.depth_table.clone();
+            let flow = BusyFlow { id, pace: pace.clone(), table, max_depth };
+            flow.report(now);
+            self.busy.push(flow);
+        }
+        Some(DepthSlots { pace: pace.clone(), count })
+    }
+
+    /// Renews the windows if that is due, and sets `wake_at` afresh.
+    pub(super) fn report(&mut self, now: Timestamp) {
+        // A flow that has gone idle must leave its table on time, or it would limit other hosts.
+        // Any other flow has a command under way, whose end wakes the worker.
+        let mut may_be_idle = !self.busy.is_empty();
+        if may_be_idle && now >= self.report_at {
+            self.report_at = now + REPORT_PERIOD;
+            self.busy.retain(|flow| flow.pace.demand.get() > 0);
+            self.busy.iter().for_each(|flow| flow.report(now));
+            may_be_idle = self.busy.iter().any(|flow| flow.pace.depth.get() == 0);
+        }
+        self.wake_at = if may_be_idle { self.report_at } else { Timestamp::NEVER };
+    }
+
+    /// Takes every flow out of its table. Its next command puts it back, under the newest limits.
+    pub(super) fn reset(&mut self) {
+        self.busy.clear();
+    }
+}
