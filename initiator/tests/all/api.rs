@@ -10,7 +10,7 @@ use futures_lite::future::block_on;
 use crate::model::start;
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, assert_same, connect, noise, options, wait_until};
+use crate::{MIB, assert_same, connect, connect_with_one_retry, noise, options, wait_until};
 
 fn try_connect(urls: &[&str]) -> Result<Namespace, Error> {
     let paths = Vec::from_iter(urls.iter().map(|url| url.parse().unwrap()));
@@ -164,7 +164,10 @@ fn queued_requests_share_one_deadline_and_the_path_can_come_back() {
     let target = Target::new();
     let relay = Relay::to(&target);
     let second = Duration::from_secs(1);
-    let disk = connect(&relay.url(1), &options().deadline(Some(second)).keep_alive(second));
+    let disk = connect_with_one_retry(
+        &[relay.url(1)],
+        &options().deadline(Some(second)).keep_alive(second),
+    );
     relay.cut();
     // One after the other, each with a deadline of its own, these would outlast any patience.
     let mut held = Vec::from_iter((0..200).map(|_| start(disk.write_at(1, "a"))));

@@ -15,7 +15,9 @@ use crate::fake::{Fake, Pdu};
 use crate::model::start;
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, PATIENCE, SECOND, connect, connect_by, finish, options, wait_until};
+use crate::{
+    MIB, PATIENCE, SECOND, connect, connect_by, connect_with_one_retry, finish, options, wait_until,
+};
 
 const DATA: [u8; 512] = [0x5a; 512];
 
@@ -110,7 +112,8 @@ fn a_write_to_another_target_ends_after_a_flush_that_it_shares_with_others() {
 #[test]
 fn a_write_whose_flush_is_cut_off_is_sent_again_and_one_whose_flush_fails_fails() {
     let target = Caching::start();
-    let disk = connect(&target.fake.url(), &options().queues(1).keep_alive(SECOND));
+    let disk =
+        connect_with_one_retry(&[target.fake.url()], &options().queues(1).keep_alive(SECOND));
     target.cache.lock().unwrap().loses_power = true;
     finish(write(&disk, 0)).unwrap();
     assert!(target.is_durable(0));
@@ -205,7 +208,7 @@ fn a_flush_on_farblockd_fails_only_if_its_cache_has_not_survived() {
         let drive = Drive { write_back, ..Drive::new(1, MIB, 512) };
         let first = Target::serving(&[(NQN, &[&drive])]);
         let relay = Relay::to(&first);
-        let disk = connect(&relay.url(1), &options().keep_alive(SECOND));
+        let disk = connect_with_one_retry(&[relay.url(1)], &options().keep_alive(SECOND));
         finish(write(&disk, 0)).unwrap();
         relay.lead_to(&first);
         finish(disk.flush()).unwrap();

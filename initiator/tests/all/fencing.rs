@@ -15,7 +15,10 @@ use crate::fake::{Fake, Pdu};
 use crate::model::{Started, start};
 use crate::relay::{Relay, Stranded};
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, PATIENCE, SECOND, assert_same, connect, connect_by, finish, options, wait_until};
+use crate::{
+    MIB, PATIENCE, SECOND, assert_same, connect, connect_with_one_retry, finish, options,
+    wait_until,
+};
 
 const OLD: [u8; 512] = [0xa5; 512];
 const NEW: [u8; 512] = [0x3c; 512];
@@ -122,7 +125,10 @@ fn a_write_waits_past_the_bound_while_one_of_two_targets_says_that_it_is_still_w
     let (relay, late) = (Relay::to_port(first.port), Relay::to_port(second.port));
     // Nobody knows where a path that has never worked leads.
     late.cut();
-    let disk = connect_by(&[relay.url(1), late.url(1)], &options().queues(1).keep_alive(SECOND));
+    let disk = connect_with_one_retry(
+        &[relay.url(1), late.url(1)],
+        &options().queues(1).keep_alive(SECOND),
+    );
     let (write, _stranded) = strand_a_write(&disk, &relay);
     relay.lead_to_port(first.port);
     // They are 20 ms apart, so this is well past the bound.

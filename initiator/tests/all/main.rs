@@ -61,15 +61,20 @@ fn connect(url: &str, options: &Options) -> Namespace {
 }
 
 fn connect_by(urls: &[String], options: &Options) -> Namespace {
-    let paths = Vec::from_iter(urls.iter().map(|url| url.parse().unwrap()));
-    let limit = Instant::now() + PATIENCE;
-    loop {
-        match blocking::Namespace::connect_with(&paths, options) {
-            // On a busy machine a short keep-alive can run out meanwhile.
-            Err(Error::Unreachable { .. }) if Instant::now() < limit => thread::sleep(SECOND),
-            connected => return connected.unwrap().into(),
-        }
+    try_connect_by(urls, options).unwrap()
+}
+
+/// For a keep-alive under 2 s, which can run out during the connection on a busy machine.
+fn connect_with_one_retry(urls: &[String], options: &Options) -> Namespace {
+    match try_connect_by(urls, options) {
+        Err(Error::Unreachable { .. }) => connect_by(urls, options),
+        connected => connected.unwrap(),
     }
+}
+
+fn try_connect_by(urls: &[String], options: &Options) -> Result<Namespace, Error> {
+    let paths = Vec::from_iter(urls.iter().map(|url| url.parse().unwrap()));
+    blocking::Namespace::connect_with(&paths, options).map(Into::into)
 }
 
 /// Runs a future to its end, which must come within [`PATIENCE`].

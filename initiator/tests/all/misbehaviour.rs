@@ -16,7 +16,7 @@ use zerocopy::FromBytes;
 use crate::fake::{Asked, Fake, Pdu};
 use crate::model::start;
 use crate::target::Drive;
-use crate::{MIB, SECOND, assert_same, connect, connect_by, finish, noise, options};
+use crate::{MIB, SECOND, assert_same, connect_with_one_retry, finish, noise, options};
 
 const LENGTH: usize = 16 << 10;
 
@@ -49,7 +49,7 @@ fn each<T: Send>(cases: impl IntoIterator<Item = (impl ToString, T)>, check: imp
 fn survives_once_and_reports_always(opcode: IoOpcode, (fault, words): (Fault, &str)) {
     let drive = Drive::new(1, MIB, 512);
     let fake = Fake::serving(&drive);
-    let disk = connect(&fake.url(), &checked().deadline(None));
+    let disk = connect_with_one_retry(&[fake.url()], &checked().deadline(None));
     let attempt = |seed, mut times: usize| {
         fake.script(move |asked, answer| {
             // A write's last answer is left alone.
@@ -65,8 +65,11 @@ fn survives_once_and_reports_always(opcode: IoOpcode, (fault, words): (Fault, &s
         finish(disk.read_at(0, LENGTH)).map(|read| assert_same(&read, &data))
     };
     attempt(1, 1).unwrap();
-    let error = attempt(2, usize::MAX).unwrap_err().to_string();
-    assert!(error.contains(words), "{error}");
+    let error = attempt(2, usize::MAX).unwrap_err();
+    assert!(error.to_string().contains(words), "{error}");
+    if let Error::Protocol(what) = error {
+        assert!(what.contains(&format!("{opcode:?} of namespace 1 on queue ")), "{what}");
+    }
     attempt(3, 0).unwrap();
 }
 
@@ -139,7 +142,7 @@ fn a_bad_request_for_a_writes_data_is_never_taken_for_success() {
 fn an_answer_that_comes_again_is_not_taken_for_the_next_commands() {
     let drive = Drive::new(1, MIB, 512);
     let fake = Fake::serving(&drive);
-    let (disk, data) = (connect(&fake.url(), &checked()), noise(1, 1024));
+    let (disk, data) = (connect_with_one_retry(&[fake.url()], &checked()), noise(1, 1024));
     finish(disk.write_at(0, data.clone())).unwrap();
     let (mut first, mut reads) = (Vec::new(), 0);
     fake.script(move |asked, answer| {
@@ -191,7 +194,8 @@ fn a_target_that_answers_keep_alives_but_not_commands_is_given_up() {
     each(cases, |is_ignored| {
         let fake = Fake::serving(&Drive::new(1, MIB, 512));
         fake.script(move |asked, answer| answer.retain(|_| !is_ignored(asked)));
-        let disk = connect(&fake.url(), &checked().depth(2).deadline(Some(SECOND)));
+        let disk =
+            connect_with_one_retry(&[fake.url()], &checked().depth(2).deadline(Some(SECOND)));
         // Each reads its block and writes it. Two at a time, they would outlast any patience.
         let writes = Vec::from_iter((0..400).map(|block| start(disk.write_at(block * 512, "a"))));
         finish(async {
@@ -304,7 +308,10 @@ fn seeded_faults_on_two_paths_never_give_a_wrong_byte() {
             fake
         });
         let options = checked().queues(2).policy(farblock::Policy::RoundRobin);
-        let disk = connect_by(&fakes.each_ref().map(Fake::url), &options.keep_alive(SECOND / 2));
+        let disk = connect_with_one_retry(
+            &fakes.each_ref().map(Fake::url),
+            &options.keep_alive(SECOND / 2),
+        );
         let (mut rng, mut model, mut verified) = (Rng::with_seed(seed), drive.contents(), 0);
         for _ in 0..12 {
             let part = MIB / 4;

@@ -12,7 +12,10 @@ use crate::fake::{Asked, Fake, Limits, Pdu};
 use crate::model::change;
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, PATIENCE, SECOND, assert_same, connect_by, finish, options, wait_until};
+use crate::{
+    MIB, PATIENCE, SECOND, assert_same, connect_by, connect_with_one_retry, finish, options,
+    wait_until,
+};
 
 fn reads(fake: &Fake) -> usize {
     fake.seen(|it| it.is_io(IoOpcode::READ)).len()
@@ -100,7 +103,7 @@ fn a_command_that_times_out_on_one_path_takes_another_although_the_first_comes_b
     let fakes = [(); 2].map(|()| Fake::serving(&drive));
     fakes[0].script(|asked, answer| answer.retain(|_| !asked.is_io(IoOpcode::WRITE)));
     let options = options().queues(1).keep_alive(SECOND).deadline(Some(6 * SECOND));
-    let disk = connect_by(&fakes.each_ref().map(Fake::url), &options);
+    let disk = connect_with_one_retry(&fakes.each_ref().map(Fake::url), &options);
     wait_until("a write has been through both", || {
         finish(disk.write_at(0, vec![1; 512])).unwrap();
         !fakes[0].seen(|it| it.is_io(IoOpcode::WRITE)).is_empty()
@@ -167,7 +170,7 @@ fn writes_keep_their_order_while_each_path_goes_silent_in_turn() {
         let target = Target::new();
         let relays = [Relay::to(&target), Relay::to(&target)];
         let options = options().keep_alive(SECOND).policy(policy);
-        let disk = connect_by(&relays.each_ref().map(|relay| relay.url(1)), &options);
+        let disk = connect_with_one_retry(&relays.each_ref().map(|relay| relay.url(1)), &options);
         let (mut rng, mut model) = (Rng::with_seed(5), target.drive().contents());
         for (index, relay) in relays.iter().enumerate() {
             let mut writes = Vec::from_iter((0..30).map(|_| change(&disk, &mut model, &mut rng)));

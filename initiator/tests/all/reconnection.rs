@@ -12,14 +12,19 @@ use crate::fake::{Asked, Fake, Limits, Pdu};
 use crate::model::{Started, start};
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, SECOND, assert_same, connect, finish, noise, options, wait_until};
+use crate::{
+    MIB, SECOND, assert_same, connect, connect_with_one_retry, finish, noise, options, wait_until,
+};
 
 #[test]
 fn tries_come_ever_more_slowly_and_without_a_deadline_io_waits_for_them() {
     let target = Target::new();
     let relay = Relay::to(&target);
     let brief = Duration::from_millis(300);
-    let disk = connect(&relay.url(1), &options().queues(1).deadline(None).keep_alive(brief));
+    let disk = connect_with_one_retry(
+        &[relay.url(1)],
+        &options().queues(1).deadline(None).keep_alive(brief),
+    );
     finish(disk.write_at(0, "old")).unwrap();
     relay.cut();
     let before = relay.arrivals().len();
@@ -56,7 +61,10 @@ fn with_the_target_gone_every_call_fails_at_its_deadline_and_not_before() {
     for lose in [Relay::cut, Relay::hold] {
         let target = Target::new();
         let relay = Relay::to(&target);
-        let disk = connect(&relay.url(1), &options().deadline(Some(2 * SECOND)).keep_alive(SECOND));
+        let disk = connect_with_one_retry(
+            &[relay.url(1)],
+            &options().deadline(Some(2 * SECOND)).keep_alive(SECOND),
+        );
         wait_until("every call works", || {
             one_of_each_call(&disk).into_iter().all(|it| finish(it).is_ok())
         });
@@ -85,7 +93,7 @@ fn a_target_may_come_back_with_fewer_queues_and_smaller_transfers() {
     let (roomy, cramped) =
         (Fake::serving(&drive), Fake::limited(&drive, Limits { queues: 1, transfer_bytes: 8192 }));
     let relay = Relay::to_port(roomy.port);
-    let disk = connect(&relay.url(1), &options().queues(3).keep_alive(SECOND));
+    let disk = connect_with_one_retry(&[relay.url(1)], &options().queues(3).keep_alive(SECOND));
     let data = noise(1, 4 * MIB);
 
     // These are cut to the first target's size, and then left unanswered.
@@ -125,7 +133,7 @@ fn a_path_that_comes_back_with_other_data_is_refused_until_the_first_returns() {
     let other = Drive::new(1, 8 * MIB, 4096);
     let reformatted = Drive { uuid: target.drive().uuid, ..Drive::new(1, 8 * MIB, 512) };
     let relay = Relay::to(&target);
-    let disk = connect(&relay.url(1), &options().keep_alive(SECOND));
+    let disk = connect_with_one_retry(&[relay.url(1)], &options().keep_alive(SECOND));
     for drive in [other, reformatted] {
         let impostor = Target::serving(&[(NQN, &[&drive])]);
         relay.cut();

@@ -187,7 +187,8 @@ impl<I: Io> Controller<I> {
         Ok(cqe.status().is_success().then_some(cqe.result.get() as u32))
     }
 
-    /// Sends Keep Alive three times in each KATO. Ends only when the controller has stopped working.
+    /// Sends Keep Alive three times in each KATO. Ends only when the controller has stopped
+    /// working.
     pub async fn keep_alive<T>(&self) -> Result<T> {
         let (runtime, kato) = (&self.queue.runtime, self.queue.params.options.keep_alive);
         let send = async {

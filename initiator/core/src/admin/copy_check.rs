@@ -3,8 +3,8 @@
 //! The two nodes of a pair never serve at the same time, and two copies do. So when a second
 //! running `farblockd` says that it serves the namespace, it is not used until the first has been
 //! asked again. If the first has stopped serving or is lost, the second is its successor. If the
-//! first still serves, the second is asked again too, since it may be the one whose last scan was stale.
-//! Only if it still serves as well is it refused. No I/O happens here.
+//! first still serves, the second is asked again too, since it may be the one whose last scan was
+//! stale. Only if it still serves as well is it refused. No I/O happens here.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -50,8 +50,8 @@ pub(super) struct CopyCheck {
 }
 
 impl CopyCheck {
-    /// Takes in the observations, in the order of their paths. True if every controller must be scanned
-    /// again, which will be round `next_round`.
+    /// Takes in the observations, in the order of their paths. True if every controller must be
+    /// scanned again, which will be round `next_round`.
     pub(super) fn update(&mut self, observations: &[Observation], next_round: u64) -> bool {
         self.track_copies(observations);
         let serves_since = |instance: Option<Instance>, round| {
@@ -68,7 +68,8 @@ impl CopyCheck {
                 continue;
             }
             let awaited = match before.get(&instance).copied() {
-                // The server has confirmed. That still counts if it is lost, but not if it stands by.
+                // The server has confirmed. That still counts if it is lost, but not if it stands
+                // by.
                 Some(Confirmation::Candidate(round)) if server_serves || !server_is_live => {
                     if serves_since(seen.instance, round) {
                         self.copies.insert((seen.path, seen.instance));

@@ -1,4 +1,5 @@
-//! The life of one path: connect, keep alive, follow events, lose the controller, and connect again.
+//! The life of one path: connect, keep alive, follow events, lose the controller, and connect
+//! again.
 
 use std::convert::Infallible;
 use std::rc::Rc;

@@ -3,10 +3,10 @@
 //! The first scan of a namespace fixes what its NSID means for good. A path that shows other
 //! data under that NSID is never used for it. A path that serves knows better than a standby, which
 //! only repeats its configuration. A copied configuration gives two disks the same identifiers, so
-//! serial numbers are compared too, and [`super::copy_check`] deals with those that were copied as well.
+//! serial numbers are compared too, and [`super::copy_check`] deals with those that were copied as
+//! well.
 
 use std::collections::BTreeMap;
-
 use std::sync::Arc;
 
 use farblock_fabric::Timestamp;

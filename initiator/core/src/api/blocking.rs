@@ -140,7 +140,7 @@ impl Namespace {
         block_on(self.0.reservations())
     }
 
-    /// Calls `listener` when another host has changed this one's standing on the namespace.
+    /// Calls `listener` when another host has changed this one's registration or access.
     pub fn on_reservation_notice(&self, listener: impl Fn(Notice) + Send + Sync + 'static) {
         self.0.on_reservation_notice(listener);
     }

@@ -236,7 +236,7 @@ impl Namespace {
         Err(Error::Unsupported(text.into()))
     }
 
-    /// Calls `listener` when another host has changed this one's standing on the namespace, for as
+    /// Calls `listener` when another host has changed this one's registration or access, for as
     /// long as the connection lasts. It must not block, and a clone of this namespace in it would
     /// keep the connection open.
     ///

@@ -87,7 +87,8 @@ impl Drop for DiscoveryWatcher {
     }
 }
 
-/// A reactor with a buffer for each node that is being asked, so that a silent one starves no other.
+/// A reactor with a buffer for each node that is being asked, so that a silent one starves no
+/// other.
 fn reactor() -> Result<Reactor, Error> {
     let size = |capsule_bytes| PoolSize { transfer_bytes: CHUNK_BYTES, capsule_bytes };
     let ample = MAX_CONNECTING * READ_BYTES;

@@ -9,7 +9,8 @@ use super::copy::CopySources;
 use crate::types::reservation::Action;
 use crate::types::{Command, Error, NamespaceInfo, raw};
 
-/// Memory from a [`Queue`](crate::polled::Queue), for use with that queue alone. Dropping it gives it back.
+/// Memory from a [`Queue`](crate::polled::Queue), for use with that queue alone. Dropping it gives
+/// it back.
 #[derive(Debug)]
 pub struct Buffer(pub(crate) Buf);
 
@@ -126,7 +127,8 @@ pub struct Completed {
     pub buffer: Option<Buffer>,
 }
 
-/// What an operation does. Every layer of the crate uses this, and adds an offset, a length and data.
+/// What an operation does. Every layer of the crate uses this, and adds an offset, a length and
+/// data.
 #[derive(Clone, Debug)]
 pub(crate) enum IoKind {
     Read,

@@ -203,7 +203,8 @@ impl Request {
         Command::new(opcode.0, self.nsid.0, BlockRange::new(start.into(), blocks, control))
     }
 
-    /// Shows `take` the data of a child's first command, if the kind [has a list](IoKind::has_list).
+    /// Shows `take` the data of a child's first command, if the kind [has a
+    /// list](IoKind::has_list).
     pub fn with_list<T>(&self, child: &ChildIo, take: impl FnOnce(&[u8]) -> T) -> T {
         match self.kind {
             IoKind::Copy { .. } => take(self.copy_sources(child).as_bytes()),

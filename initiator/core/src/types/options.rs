@@ -164,7 +164,8 @@ impl Options {
     }
 
     /// Promises that no other host writes to the namespace. A write to part of a block needs that
-    /// where the target has no compare-and-write, since it could undo another host's. Off by default.
+    /// where the target has no compare-and-write, since it could undo another host's. Off by
+    /// default.
     pub fn only_writer(self, on: bool) -> Self {
         Self { only_writer: on, ..self }
     }

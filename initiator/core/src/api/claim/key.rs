@@ -1,7 +1,8 @@
 //! The key with which a claim is registered.
 //!
 //! A host has one key on any target, which all of its users and containers see, and a change of
-//! that key names the old one. So it is where they agree on who took the claim, and how many share it.
+//! that key names the old one. So it is where they agree on who took the claim, and how many share
+//! it.
 
 use std::fs;
 

@@ -159,8 +159,8 @@ impl Subsystem {
         self.0.session.change_listeners.lock().unwrap().push(Arc::new(watcher));
     }
 
-    /// Calls `listener` with a namespace's ID when another host has changed this one's standing
-    /// there. It runs on the thread that keeps the paths alive, so it must not block.
+    /// Calls `listener` with a namespace's ID when another host has changed this one's registration
+    /// or access there. It runs on the thread that keeps the paths alive, so it must not block.
     ///
     /// A notice may come once for each path, and not at all if no path worked at the time.
     pub fn on_reservation_notice(&self, listener: impl Fn(u32, Notice) + Send + Sync + 'static) {

@@ -5,7 +5,8 @@ use std::ops::Range;
 use crate::io::IoKind;
 use crate::types::{Bytes, Error, NamespaceInfo};
 
-/// The most data in one operation of a worker. A queue always finds a buffer of this size in the end.
+/// The most data in one operation of a worker. A queue always finds a buffer of this size in the
+/// end.
 pub const MAX_CHILD_IO_BYTES: usize = 1 << 20;
 
 /// An operation whose data is on the heap. Reads and writes may have any size and alignment.

@@ -1,8 +1,8 @@
 //! How a job's outcome gets to the future that awaits it.
 //!
 //! Waking a task from another thread can cost a system call, and on a shared core two switches. So
-//! a worker wakes a batch of tasks at once, and the first of them to run takes over waking the rest,
-//! which on its own thread costs little. The worker goes on too, so none waits on another.
+//! a worker wakes a batch of tasks at once, and the first of them to run takes over waking the
+//! rest, which on its own thread costs little. The worker goes on too, so none waits on another.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;

@@ -119,7 +119,8 @@ impl Journal {
         latest
     }
 
-    /// Has other processes wait for `lease`. Call this before one of its writes is reported as failed.
+    /// Has other processes wait for `lease`. Call this before one of its writes is reported as
+    /// failed.
     pub fn abandon(&self, lease: &Arc<Lease>, now: Timestamp) {
         let (state, body) = (self.state.lock().unwrap(), Body::new(lease, true, now));
         for written in state.leases.iter().filter(|it| Arc::ptr_eq(&it.lease, lease)) {

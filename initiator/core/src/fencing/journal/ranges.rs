@@ -7,7 +7,8 @@
 //! takes a ticket above those of the conflicting ranges, and waits until its own is the lowest.
 //!
 //! A slot that is read while it is being filled may be misread. That is harmless, since its owner
-//! has yet to look at the reader's range. Ranges of one process are ordered by `api/workers/order.rs`.
+//! has yet to look at the reader's range. Ranges of one process are ordered by
+//! `api/workers/order.rs`.
 
 use std::mem::offset_of;
 use std::ops::Range;
