@@ -169,7 +169,7 @@ fn queued_requests_share_one_deadline_and_the_path_can_come_back() {
         &options().deadline(Some(second)).keep_alive(second),
     );
     relay.cut();
-    // One after the other, each with a deadline of its own, these would outlast any patience.
+    // One after the other, each with a deadline of its own, these would outlast the timeout.
     let mut held = Vec::from_iter((0..200).map(|_| start(disk.write_at(1, "a"))));
     wait_until("every write fails", || {
         held.retain_mut(|write| {

@@ -16,7 +16,7 @@ use crate::model::start;
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
 use crate::{
-    MIB, PATIENCE, SECOND, connect, connect_by, connect_with_one_retry, finish, options, wait_until,
+    MIB, SECOND, TIMEOUT, connect, connect_by, connect_with_one_retry, finish, options, wait_until,
 };
 
 const DATA: [u8; 512] = [0x5a; 512];
@@ -92,7 +92,7 @@ fn back() -> Options {
 fn a_write_to_another_target_ends_after_a_flush_that_it_shares_with_others() {
     let target = Caching::start();
     let relay = Relay::to_port(target.fake.port);
-    let disk = connect(&relay.url(1), &options().queues(1).keep_alive(PATIENCE));
+    let disk = connect(&relay.url(1), &options().queues(1).keep_alive(TIMEOUT));
     finish(write(&disk, 0)).unwrap();
     assert!(target.is_durable(0) && target.flushes() == 1);
 

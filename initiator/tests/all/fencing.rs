@@ -16,8 +16,7 @@ use crate::model::{Started, start};
 use crate::relay::{Relay, Stranded};
 use crate::target::{Drive, NQN, Target};
 use crate::{
-    MIB, PATIENCE, SECOND, assert_same, connect, connect_with_one_retry, finish, options,
-    wait_until,
+    MIB, SECOND, TIMEOUT, assert_same, connect, connect_with_one_retry, finish, options, wait_until,
 };
 
 const OLD: [u8; 512] = [0xa5; 512];
@@ -28,7 +27,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
 /// So long that only the Fence command can end the wait in time.
 fn endless_lease() -> Options {
-    options().queues(1).keep_alive(10 * PATIENCE)
+    options().queues(1).keep_alive(10 * TIMEOUT)
 }
 
 /// Starts a write of [`OLD`], and breaks the host's side of the path with that on its way.

@@ -43,12 +43,12 @@ const MIB: usize = 1 << 20;
 const SECOND: Duration = Duration::from_secs(1);
 
 /// The longest that anything which should happen may take.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn options() -> Options {
     let host = Host::from_nqn(HOST.parse().unwrap());
     // The fake target has no compare-and-write.
-    Options::new().host(host).queues(3).deadline(Some(PATIENCE)).only_writer(true)
+    Options::new().host(host).queues(3).deadline(Some(TIMEOUT)).only_writer(true)
 }
 
 /// The options of the host with this number.
@@ -77,7 +77,7 @@ fn try_connect_by(urls: &[String], options: &Options) -> Result<Namespace, Error
     blocking::Namespace::connect_with(&paths, options).map(Into::into)
 }
 
-/// Runs a future to its end, which must come within [`PATIENCE`].
+/// Runs a future to its end, which must come within [`TIMEOUT`].
 #[track_caller]
 fn finish<T>(future: impl Future<Output = T>) -> T {
     struct Unpark(Thread);
@@ -87,7 +87,7 @@ fn finish<T>(future: impl Future<Output = T>) -> T {
         }
     }
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    let (mut future, limit) = (pin!(future), Instant::now() + PATIENCE);
+    let (mut future, limit) = (pin!(future), Instant::now() + TIMEOUT);
     loop {
         if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return outcome;
@@ -112,7 +112,7 @@ fn assert_same(actual: &[u8], expected: &[u8]) {
 
 #[track_caller]
 fn wait_until(what: &str, mut happened: impl FnMut() -> bool) {
-    let limit = Instant::now() + PATIENCE;
+    let limit = Instant::now() + TIMEOUT;
     while !happened() {
         assert!(Instant::now() < limit, "never happened: {what}");
         thread::sleep(Duration::from_millis(5));

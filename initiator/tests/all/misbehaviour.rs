@@ -196,7 +196,7 @@ fn a_target_that_answers_keep_alives_but_not_commands_is_given_up() {
         fake.script(move |asked, answer| answer.retain(|_| !is_ignored(asked)));
         let disk =
             connect_with_one_retry(&[fake.url()], &checked().depth(2).deadline(Some(SECOND)));
-        // Each reads its block and writes it. Two at a time, they would outlast any patience.
+        // Each reads its block and writes it. Two at a time, they would outlast the timeout.
         let writes = Vec::from_iter((0..400).map(|block| start(disk.write_at(block * 512, "a"))));
         finish(async {
             for write in writes {

@@ -13,7 +13,7 @@ use crate::model::change;
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
 use crate::{
-    MIB, PATIENCE, SECOND, assert_same, connect_by, connect_with_one_retry, finish, options,
+    MIB, SECOND, TIMEOUT, assert_same, connect_by, connect_with_one_retry, finish, options,
     wait_until,
 };
 
@@ -24,7 +24,7 @@ fn reads(fake: &Fake) -> usize {
 /// A queue whose connections to all of `fakes` are up.
 fn queue(fakes: &[Fake], policy: Policy) -> Queue {
     let addresses = Vec::from_iter(fakes.iter().map(|fake| fake.address().parse().unwrap()));
-    let options = options().policy(policy).keep_alive(PATIENCE);
+    let options = options().policy(policy).keep_alive(TIMEOUT);
     let subsystem = Subsystem::connect(&addresses, &NQN.parse().unwrap(), &options).unwrap();
     let mut queue = subsystem.queue().unwrap();
     wait_until("every path has a queue", || {
@@ -243,7 +243,7 @@ fn a_second_farblockd_gets_nothing_while_the_first_is_asked_and_all_once_that_is
     let [old, new] = fakes.each_ref().map(|fake| Relay::to_port(fake.port));
     new.cut();
     // The successor comes first, so a write would take it if it could.
-    let disk = connect_by(&[new.url(1), old.url(1)], &options().queues(1).keep_alive(PATIENCE));
+    let disk = connect_by(&[new.url(1), old.url(1)], &options().queues(1).keep_alive(TIMEOUT));
     fakes[0].script(|asked, answer| answer.retain(|_| !asked.is_admin(AdminOpcode::GET_LOG_PAGE)));
     new.lead_to_port(fakes[1].port);
     wait_for_states(&disk, [PathState::Inaccessible, PathState::Live]);

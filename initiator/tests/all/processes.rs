@@ -12,7 +12,7 @@ use crate::fake::Fake;
 use crate::model::start;
 use crate::relay::{Relay, Stranded};
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, PATIENCE, assert_same, connect, finish, options, wait_until};
+use crate::{MIB, TIMEOUT, assert_same, connect, finish, options, wait_until};
 
 const OLD: [u8; 512] = [0xa5; 512];
 const NEW: [u8; 512] = [0x3c; 512];
@@ -75,7 +75,7 @@ fn a_write_that_was_reported_as_failed_holds_another_process_back() {
     let drive = Drive::new(1, MIB, 512);
     let target = Target::serving(&[(NQN, &[&drive])]);
     let relay = Relay::to(&target);
-    let hasty = options().keep_alive(10 * PATIENCE).deadline(Some(Duration::from_millis(100)));
+    let hasty = options().keep_alive(10 * TIMEOUT).deadline(Some(Duration::from_millis(100)));
     let disk = connect(&relay.url(1), &hasty.queues(1));
     finish(disk.write_at(0, vec![1; 512])).unwrap();
     relay.hold();

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use crate::fake::Fake;
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, PATIENCE, SECOND, connect, finish, options};
+use crate::{MIB, SECOND, TIMEOUT, connect, finish, options};
 
 pub fn service() -> Fake {
     Fake::serving(&Drive::new(1, MIB, 512))
@@ -58,7 +58,7 @@ fn a_hundred_nodes_are_each_asked_once_as_a_mesh_a_ring_or_a_star() {
             node.list(&referrals, Some(&names[index]));
         }
         let by_name = format!("tcp://localhost:{}", nodes[7].port);
-        let cluster = discover(&by_name, &options().keep_alive(PATIENCE));
+        let cluster = discover(&by_name, &options().keep_alive(TIMEOUT));
         assert_eq!((subsystems(&cluster), cluster.entries.len()), (names.clone(), 200));
         assert!(cluster.unanswered.is_empty());
         assert!(nodes.iter().all(|node| visits(node) == round + 1));
@@ -88,7 +88,7 @@ fn random_clusters_with_loops_aliases_and_dead_nodes_give_all_that_can_be_reache
         for _ in 0..SIZE {
             reached.extend(reached.clone().iter().filter_map(|&it| graph.get(it)).flatten());
         }
-        let cluster = discover(&nodes[0].address(), &options().keep_alive(PATIENCE));
+        let cluster = discover(&nodes[0].address(), &options().keep_alive(TIMEOUT));
         let alive = Vec::from_iter(reached.range(..SIZE).map(|node| format!("s{node:02}")));
         let lost = reached.range(SIZE..).map(|node| dead[node - SIZE].address()).collect();
         assert_eq!((subsystems(&cluster), unanswered(&cluster)), (alive, lost), "seed {seed}");
@@ -154,7 +154,7 @@ fn a_wildcard_in_a_log_is_the_address_at_which_it_was_read() {
     further.list(&[], Some("further"));
     let wildcard = |port| format!("tcp://[::]:{port}");
     front.front(&[wildcard(further.port)], NQN, wildcard(target.port));
-    let cluster = discover(&front.address(), &options().keep_alive(PATIENCE));
+    let cluster = discover(&front.address(), &options().keep_alive(TIMEOUT));
     assert_eq!(subsystems(&cluster), ["further", NQN]);
     assert!(cluster.entries.iter().all(|entry| entry.address.host() == "127.0.0.1"));
     for all_paths in [false, true] {

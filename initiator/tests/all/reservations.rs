@@ -11,7 +11,7 @@ use crate::model::start;
 use crate::relay::Relay;
 use crate::sharing::scripted;
 use crate::target::Target;
-use crate::{PATIENCE, connect, connect_by, finish, host, wait_until};
+use crate::{TIMEOUT, connect, connect_by, finish, host, wait_until};
 
 /// Two hosts, each registered with its number as its key.
 fn registrants(target: &Target) -> [blocking::Namespace; 2] {
@@ -69,7 +69,7 @@ fn a_host_hears_what_another_does_to_it() {
     let kind = Kind::WriteExclusiveRegistrantsOnly;
     b.reserve(Action::Acquire { key: 2, kind }).unwrap();
     b.reserve(Action::Release { key: 2, kind }).unwrap();
-    assert_eq!(told.recv_timeout(PATIENCE), Ok(Notice::Released));
+    assert_eq!(told.recv_timeout(TIMEOUT), Ok(Notice::Released));
 
     assert!(!is_allowed(a.reserve(Action::Replace { key: 2, new_key: 9 })));
     a.reserve(Action::Replace { key: 1, new_key: 9 }).unwrap();
@@ -79,10 +79,10 @@ fn a_host_hears_what_another_does_to_it() {
     assert_eq!(listed(&a), [(2, 2, true)]);
     a.reserve(Action::Register { key: 1 }).unwrap();
     b.reserve(Action::Preempt { key: 2, victim: 1, kind }).unwrap();
-    assert_eq!([(); 2].map(|()| told.recv_timeout(PATIENCE)), [Ok(Notice::Preempted); 2]);
+    assert_eq!([(); 2].map(|()| told.recv_timeout(TIMEOUT)), [Ok(Notice::Preempted); 2]);
     a.reserve(Action::Register { key: 1 }).unwrap();
     b.reserve(Action::Clear { key: 2 }).unwrap();
-    assert_eq!((told.recv_timeout(PATIENCE), listed(&a)), (Ok(Notice::Cleared), vec![]));
+    assert_eq!((told.recv_timeout(TIMEOUT), listed(&a)), (Ok(Notice::Cleared), vec![]));
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn a_change_moves_to_another_path_on_a_path_status_and_on_no_other() {
 fn a_change_whose_connection_is_lost_is_not_repeated() {
     let (target, key) = (Target::new(), 0x0123_4567_89ab_cdef);
     let relay = Relay::to(&target);
-    let disk = connect(&relay.url(1), &host(1).keep_alive(10 * PATIENCE));
+    let disk = connect(&relay.url(1), &host(1).keep_alive(10 * TIMEOUT));
     relay.hold_from(&u64::to_le_bytes(key));
     let change = start(disk.reserve(Action::Register { key }));
     wait_until("it is on its way", || relay.holds(&key.to_le_bytes()));

@@ -12,7 +12,7 @@ use crate::fake::{Asked, Fake, Pdu};
 use crate::model::start;
 use crate::relay::Relay;
 use crate::target::{Drive, NQN, Target};
-use crate::{MIB, PATIENCE, SECOND, assert_same, connect, finish, host, noise, wait_until};
+use crate::{MIB, SECOND, TIMEOUT, assert_same, connect, finish, host, noise, wait_until};
 
 const OLD: [u8; 512] = [0; 512];
 const NEW: [u8; 512] = [0x3c; 512];
@@ -74,7 +74,7 @@ fn a_pair_writes_only_over_what_it_expects_even_on_the_shallowest_queue() {
 fn a_write_to_part_of_a_block_keeps_what_another_host_wrote_after_its_read() {
     let target = served(MIB);
     let relay = Relay::to(&target);
-    let disk = connect(&relay.url(1), &host(1).keep_alive(10 * PATIENCE));
+    let disk = connect(&relay.url(1), &host(1).keep_alive(10 * TIMEOUT));
     relay.hold_from(&NEW[..100]);
     let write = start(disk.write_at(10, NEW[..100].to_vec()));
     wait_until("the block is on its way back", || relay.holds(&NEW[..100]));
@@ -88,7 +88,7 @@ fn a_write_to_part_of_a_block_keeps_what_another_host_wrote_after_its_read() {
 fn a_pair_that_is_lost_is_never_sent_again_and_cannot_land_after_its_report() {
     let target = served(MIB);
     let relay = Relay::to(&target);
-    let disk = connect(&relay.url(1), &host(1).keep_alive(10 * PATIENCE));
+    let disk = connect(&relay.url(1), &host(1).keep_alive(10 * TIMEOUT));
     finish(disk.read_at(0, 512)).unwrap();
     relay.hold();
     let pair = start(disk.compare_and_write(0, &OLD, &NEW));
@@ -104,7 +104,7 @@ fn a_pair_that_is_lost_is_never_sent_again_and_cannot_land_after_its_report() {
 fn a_pair_that_is_in_doubt_at_the_deadline_holds_later_writes_back() {
     let fake = scripted(|_| None);
     let relay = Relay::to_port(fake.port);
-    let hasty = host(1).keep_alive(10 * PATIENCE).deadline(Some(Duration::from_millis(100)));
+    let hasty = host(1).keep_alive(10 * TIMEOUT).deadline(Some(Duration::from_millis(100)));
     let disk = connect(&relay.url(1), &hasty);
     let reads = |disk: &Namespace| finish(disk.read_at(0, 512)).is_ok();
     wait_until("it reads", || reads(&disk));
@@ -123,7 +123,7 @@ fn a_pair_that_is_in_doubt_at_the_deadline_holds_later_writes_back() {
 fn a_write_to_part_of_a_block_starts_again_when_its_pair_is_lost() {
     let target = served(MIB);
     let relay = Relay::to(&target);
-    let disk = connect(&relay.url(1), &host(1).keep_alive(10 * PATIENCE));
+    let disk = connect(&relay.url(1), &host(1).keep_alive(10 * TIMEOUT));
     relay.hold_from(&NEW[..100]);
     let write = start(disk.write_at(10, NEW[..100].to_vec()));
     wait_until("the pair is on its way", || relay.holds(&NEW[..100]));
@@ -172,7 +172,7 @@ fn a_conflict_is_reported_by_a_target_that_keeps_the_compare_until_the_next_comm
             pdus.extend(kept.take().map(|id| Pdu::response(id, Status::FUSED_PARTNER_MISSING, 0)));
         }
     });
-    let disk = connect(&fake.url(), &host(1).depth(1).keep_alive(10 * PATIENCE));
+    let disk = connect(&fake.url(), &host(1).depth(1).keep_alive(10 * TIMEOUT));
     for _ in 0..2 {
         assert!(matches!(finish(disk.write_at(1, "part")), Err(Error::ReservationConflict)));
     }
