@@ -22,10 +22,11 @@ demo-rdma: build
 TEST = $(CARGO) test --locked --workspace --no-fail-fast
 
 # The first tier: every test that is not ignored. One guest boots, for tests/guest/interop.rs.
-# `make test ONLY=mount` runs the tests with that in their name, those of the second tier too.
+# `make test ONLY=mount` runs the tests with that in their name, whichever tier they are in,
+# but not the cluster's.
 test: build
 	$(TEST) -- $(ONLY)
-	$(if $(ONLY),$(MAKE) test-guest)
+	$(if $(ONLY),$(MAKE) -j1 test-guest test-install)
 
 # The second tier: the other cases in the guest. Each thread keeps one guest busy.
 test-guest: build
