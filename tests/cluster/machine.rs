@@ -53,7 +53,7 @@ impl Machine {
         }
     }
 
-    /// A reset ends a guest too.
+    /// Whether the emulator runs. A reset of the guest ends it too.
     pub fn is_on(&mut self) -> bool {
         self.guest.try_wait().unwrap().is_none()
     }
@@ -81,7 +81,7 @@ impl Machine {
         output.trim().to_owned()
     }
 
-    /// Both in one.
+    /// Runs a Bash script, every step of which must succeed, and gives all that it wrote.
     #[track_caller]
     pub fn sh(&mut self, script: impl AsRef<str>) -> String {
         self.start(script);
@@ -106,7 +106,7 @@ impl Machine {
         self.folder.join("drive")
     }
 
-    /// Its next boot finds an empty one.
+    /// Deletes its drive, so that its next boot finds an empty one.
     pub fn replace_drive(&mut self) {
         assert!(!self.is_on(), "{} is on", self.name);
         fs::remove_file(self.drive()).unwrap();

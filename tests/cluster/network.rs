@@ -22,7 +22,7 @@ pub struct Network {
 #[derive(Default)]
 struct Switch {
     ports: HashMap<u8, SyncSender<Vec<u8>>>,
-    /// From which machine to which.
+    /// The cuts, each as the sending machine and the receiving one.
     cuts: HashSet<(u8, u8)>,
 }
 

@@ -151,7 +151,7 @@ impl Pair {
         report
     }
 
-    /// The same, once Pacemaker has promoted a node of its own choice.
+    /// Waits for Pacemaker to promote a node of its own choice, and then checks the pair.
     #[track_caller]
     pub fn served_by_either(&mut self, step: &str) {
         let chosen = wait_for("a promotion", || {

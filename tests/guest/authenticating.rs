@@ -10,12 +10,12 @@ use farblock_tests::{BlockDevice, HOST, KIB, NQN, Run, Scratch, Signal};
 use farblock_tests::{binaries, farblock, kernel, lab, run, wait_until};
 
 /// The kernel's target and its keys, with their files.
-struct Guarded {
+struct KeyedTarget {
     target: kernel::Target,
     scratch: Scratch,
 }
 
-impl Guarded {
+impl KeyedTarget {
     fn start() -> Self {
         let target = kernel::Target::start(lab::DRIVE);
         target.allow_only_the_host();
@@ -64,28 +64,28 @@ fn kernel_log() -> String {
     run("dmesg --read-clear").succeeds().text()
 }
 
-fn refusals_name_their_cause(guarded: &Guarded) {
+fn refusals_name_their_cause(keyed: &KeyedTarget) {
     let info = |transport, flags: String| {
-        farblock(format!("info {} {flags}", guarded.target.namespace(transport)))
+        farblock(format!("info {} {flags}", keyed.target.namespace(transport)))
     };
-    guarded.save("dhchap_key", &our_key(0));
-    guarded.save("other", &our_key(0));
-    let mutual = guarded.flags("dhchap_key", Some("other"));
+    keyed.save("dhchap_key", &our_key(0));
+    keyed.save("other", &our_key(0));
+    let mutual = keyed.flags("dhchap_key", Some("other"));
     info(Tcp, mutual.clone()).fails().says(&["did not ask for authentication", "both keys"]);
 
-    guarded.share("dhchap_key", &our_key(0));
+    keyed.share("dhchap_key", &our_key(0));
     info(Tcp, mutual.clone()).fails().says(&["this host's key", "both ends the same"]);
-    guarded.share("dhchap_ctrl_key", &our_key(0));
+    keyed.share("dhchap_ctrl_key", &our_key(0));
     for transport in lab::TRANSPORTS {
         info(transport, String::new()).fails().says(&["demands a key", "--dhchap-key-file"]);
         kernel_log();
-        info(transport, guarded.flags("other", None)).fails().says(&["this host's key", HOST, NQN]);
+        info(transport, keyed.flags("other", None)).fails().says(&["this host's key", HOST, NQN]);
         assert!(kernel_log().contains("host response mismatch"));
         info(transport, mutual.clone()).fails().says(&["failed to prove the controller key"]);
     }
 }
 
-fn every_hash_and_group_carries_data(guarded: &Guarded) {
+fn every_hash_and_group_carries_data(keyed: &KeyedTarget) {
     let cases = [
         ("null", 32, Rdma, false),
         ("null", 48, Tcp, true),
@@ -96,12 +96,12 @@ fn every_hash_and_group_carries_data(guarded: &Guarded) {
         ("ffdhe8192", 48, Rdma, true),
     ];
     for (index, (group, hash_bytes, transport, is_mutual)) in cases.into_iter().enumerate() {
-        guarded.share("dhchap_key", &nvme_cli_key(index % 4));
-        guarded.share("dhchap_ctrl_key", &our_key(index % 4));
-        guarded.target.set_for_host("dhchap_hash", &format!("hmac(sha{})", 8 * hash_bytes));
-        guarded.target.set_for_host("dhchap_dhgroup", group);
+        keyed.share("dhchap_key", &nvme_cli_key(index % 4));
+        keyed.share("dhchap_ctrl_key", &our_key(index % 4));
+        keyed.target.set_for_host("dhchap_hash", &format!("hmac(sha{})", 8 * hash_bytes));
+        keyed.target.set_for_host("dhchap_dhgroup", group);
         let data = pattern(index as u64, 64 * KIB);
-        let flags = guarded.flags("dhchap_key", is_mutual.then_some("dhchap_ctrl_key"));
+        let flags = keyed.flags("dhchap_key", is_mutual.then_some("dhchap_ctrl_key"));
         kernel_log();
         // Without an NQN it goes through discovery, which asks for no key.
         farblock(format!("write {} {flags}", lab::address(transport))).input(&data).succeeds();
@@ -116,20 +116,20 @@ fn every_hash_and_group_carries_data(guarded: &Guarded) {
             assert_eq!(logged(" ctrl authenticated"), is_mutual, "{log}");
         }
     }
-    guarded.target.set_for_host("dhchap_dhgroup", "ffdhe2048");
+    keyed.target.set_for_host("dhchap_dhgroup", "ffdhe2048");
 }
 
-fn live_queues_take_up_new_keys(guarded: &Guarded) {
-    let file = |name| guarded.scratch.path(name);
+fn live_queues_take_up_new_keys(keyed: &KeyedTarget) {
+    let file = |name| keyed.scratch.path(name);
     let options = mutual(&file("dhchap_key"), &file("dhchap_ctrl_key"));
     for (seed, transport) in (10..).zip(lab::TRANSPORTS) {
-        let paths = [guarded.target.namespace(transport).parse().unwrap()];
+        let paths = [keyed.target.namespace(transport).parse().unwrap()];
         let disk = Namespace::connect_with(&paths, &options).unwrap();
         let (data, mut read) = (pattern(seed, 4 * KIB), [0; 4 * KIB]);
         disk.write_at(0, &data).unwrap();
         let before = disk.paths();
-        guarded.share("dhchap_key", &our_key(1));
-        guarded.share("dhchap_ctrl_key", &our_key(2));
+        keyed.share("dhchap_key", &our_key(1));
+        keyed.share("dhchap_ctrl_key", &our_key(2));
         kernel_log();
         let mut log = String::new();
         disk.reauthenticate();
@@ -144,8 +144,8 @@ fn live_queues_take_up_new_keys(guarded: &Guarded) {
     }
 }
 
-fn attachments_outlast_a_change_of_key(guarded: &Guarded) {
-    let (target, flags) = (&guarded.target, guarded.flags("dhchap_key", Some("dhchap_ctrl_key")));
+fn attachments_outlast_a_change_of_key(keyed: &KeyedTarget) {
+    let (target, flags) = (&keyed.target, keyed.flags("dhchap_key", Some("dhchap_ctrl_key")));
     let mut device =
         BlockDevice::connect(&format!("{} {flags} --only-writer", target.namespace(Tcp)));
     let model = pattern(20, 64 * KIB);
@@ -153,10 +153,10 @@ fn attachments_outlast_a_change_of_key(guarded: &Guarded) {
     Direct::open(&device.path).assert_holds(0, &model);
 
     // The process that stays changes its folder.
-    let (folder, paths) = (guarded.scratch.folder("mount"), target.namespace(Rdma));
-    let relative = flags.replace(&guarded.scratch.path(""), "");
+    let (folder, paths) = (keyed.scratch.folder("mount"), target.namespace(Rdma));
+    let relative = flags.replace(&keyed.scratch.path(""), "");
     farblock(format!("mount --background {paths} {folder} {relative}"))
-        .within(guarded.scratch.path(""))
+        .within(keyed.scratch.path(""))
         .succeeds();
 
     let key = our_key(3);
@@ -168,7 +168,7 @@ fn attachments_outlast_a_change_of_key(guarded: &Guarded) {
     wait_until("the path to name the cause", || {
         device.listed()["subsystems"][0]["paths"][0]["error"].to_string().contains("host's key")
     });
-    guarded.save("dhchap_key", &key);
+    keyed.save("dhchap_key", &key);
     Direct::open(&device.path).assert_holds(0, &model);
 
     let file = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
@@ -187,10 +187,10 @@ fn attachments_outlast_a_change_of_key(guarded: &Guarded) {
 #[ignore = "make test-guest"]
 fn to_the_kernels_target_with_every_hash_and_group() {
     lab::in_guest(|| {
-        let guarded = Guarded::start();
-        refusals_name_their_cause(&guarded);
-        every_hash_and_group_carries_data(&guarded);
-        live_queues_take_up_new_keys(&guarded);
-        attachments_outlast_a_change_of_key(&guarded);
+        let keyed = KeyedTarget::start();
+        refusals_name_their_cause(&keyed);
+        every_hash_and_group_carries_data(&keyed);
+        live_queues_take_up_new_keys(&keyed);
+        attachments_outlast_a_change_of_key(&keyed);
     });
 }

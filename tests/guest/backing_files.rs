@@ -26,7 +26,7 @@ fn a_failed_flush_or_a_new_attachment_changes_the_epoch_and_each_file_system_sho
         };
         assert!(!restart(&mut target, &|| ()));
         let attach_anew = || {
-            wait_until("the claim to end", || {
+            wait_until("the drive to be unlocked", || {
                 device::dmsetup("remove volume").output().status.success()
             });
             device::mapped("volume", &linear);

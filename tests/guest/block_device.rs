@@ -16,7 +16,7 @@ use farblock_tests::{
 };
 
 /// So that a busy machine loses no path unless the test says so.
-const PATIENT: &str = "--keep-alive 60";
+const LONG_KATO: &str = "--keep-alive 60";
 
 const KERNEL_SUBSYSTEMS: &str = "/sys/kernel/config/nvmet/subsystems";
 
@@ -33,7 +33,7 @@ fn survives_the_death_of_either_end(make: &str, check: &str) {
     let (scratch, stop) = (Scratch::new(), Arc::new(AtomicBool::new(false)));
     let folder = scratch.folder("mount");
     let mut target = Serve::path(lab::DRIVE).start();
-    let mut device = BlockDevice::connect(&format!("{} {PATIENT}", target.namespace(Rdma)));
+    let mut device = BlockDevice::connect(&format!("{} {LONG_KATO}", target.namespace(Rdma)));
     let (checked, modelled) = (format!("{folder}/checked"), format!("{folder}/modelled"));
     sh(format!("{make} {0}; mount {0} {folder}; truncate -s 8M {checked} {modelled}", device.path));
 
@@ -163,7 +163,7 @@ fn the_device_has_the_limits_and_commands_of_its_namespace() {
         let target =
             Serve::namespace(&format!("path = '{}'\nwrite_cache = 'back'", lab::DRIVE)).start();
         let paths = format!("{} {}", target.namespace(Rdma), target.namespace(Tcp));
-        let mut device = BlockDevice::connect(&format!("{paths} {PATIENT}"));
+        let mut device = BlockDevice::connect(&format!("{paths} {LONG_KATO}"));
         let (path, pid) = (device.path.clone(), device.pid());
         device.connect_again();
         assert_eq!(device.pid(), pid);
@@ -206,7 +206,7 @@ fn the_device_has_the_limits_and_commands_of_its_namespace() {
         assert!(counters(lab::DRIVE).flushes > before.flushes);
         device.assert_gone();
 
-        let device = BlockDevice::connect(&format!("{paths} {PATIENT} --read-only"));
+        let device = BlockDevice::connect(&format!("{paths} {LONG_KATO} --read-only"));
         assert_eq!(device.attribute("ro"), "1");
         assert!(Direct::open(&device.path).try_write(7 * MIB, &table).is_err());
         Direct::open(&device.path).assert_holds(7 * MIB, &data[3 * MIB..]);
@@ -226,7 +226,8 @@ fn fua_and_unmapping_reach_the_target_only_when_asked_for() {
             + &more(2, &format!("path = '{backing}'"))
             + &more(3, "memory = '1M'\nread_only = true");
         let target = Serve::namespace(&keys).start();
-        let connect = |id| BlockDevice::connect(&format!("{}/{NQN}/{id} {PATIENT}", target.tcp()));
+        let connect =
+            |id| BlockDevice::connect(&format!("{}/{NQN}/{id} {LONG_KATO}", target.tcp()));
 
         let (device, block) = (connect(1), scratch.file("block", &data[..4096]));
         let flushes_for = |flags: &str| {
@@ -258,7 +259,7 @@ fn a_device_in_use_goes_only_by_force_or_signal_and_keeps_what_was_cached() {
         let (scratch, data) = (Scratch::new(), pattern(1, MIB));
         let (backing, folder) = (scratch.file("disk", vec![0; 16 * MIB]), scratch.folder("mount"));
         let target = Serve::path(&backing).start();
-        let line = format!("{} {PATIENT}", target.namespace(Tcp));
+        let line = format!("{} {LONG_KATO}", target.namespace(Tcp));
         let device = BlockDevice::connect(&line);
         farblock(format!("connect {line} --read-only")).fails().says(&["is writable"]);
 
@@ -306,7 +307,7 @@ fn a_dead_process_leaves_a_device_that_takes_no_other_data_and_can_be_forced_off
             Serve::namespace(&format!("{uuid}\n{keys}")).start()
         };
         let mut target = serve(&format!("path = '{backing}'\nblock_size = 512"));
-        let line = format!("{} {PATIENT}", target.namespace(Tcp));
+        let line = format!("{} {LONG_KATO}", target.namespace(Tcp));
         let device = BlockDevice::connect(&line);
         device.signal(Signal::KILL);
         let mut write = writer(&source, &device.path);
@@ -392,7 +393,7 @@ fn writeback_goes_on_when_the_writer_and_the_server_share_little_memory() {
         let (source, folder) = (scratch.file("source", &data), scratch.folder("mount"));
         let target = Serve::path(lab::DRIVE).start();
         let device =
-            BlockDevice::connect(&format!("{} {PATIENT} --deadline 60", target.namespace(Tcp)));
+            BlockDevice::connect(&format!("{} {LONG_KATO} --deadline 60", target.namespace(Tcp)));
         let (pid, group) = (device.pid(), "/sys/fs/cgroup/tight");
 
         // PF_MEMALLOC_NOIO, in the ninth field.

@@ -35,7 +35,7 @@ fn on_linux_6_1_discards_reach_a_thin_volume_and_end_in_time_on_a_slow_drive() {
         let raw = Sharer::connect(target.tcp(), "raw");
         let host = kernel::Host::connect(target.address(Transport::Tcp));
 
-        // The first of these outlasts any host's patience, and the second finds its turn too late.
+        // The first discard would outlast any host's timeout, and the second cannot start in time.
         let mut queue = raw.controller.queue(2, 16);
         let slow_discards = thread::spawn(move || {
             let (start, lists) = (Instant::now(), [ranges(&[(0, 8192)]), ranges(&[(0, 2)])]);

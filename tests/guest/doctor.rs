@@ -45,7 +45,7 @@ fn mends(location: &str, check: &str, words: &str) {
     passes(location);
 }
 
-/// The same for a warning, with no address.
+/// Expects a warning from this check, which must be gone after the command that is given for it.
 #[track_caller]
 fn mends_warning(doctor: impl Fn() -> Run, check: &str, words: &str) {
     let found = finding(&doctor().succeeds(), &format!("warn {check}"), words);

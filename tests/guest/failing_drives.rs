@@ -33,8 +33,12 @@ fn a_stalled_a_failing_and_a_removed_drive_affect_only_their_own_namespaces() {
             keys += &format!("\n[[subsystem.namespace]]\nid = {id}\npath = '{path}'");
             keys += "\nwrite_cache = 'back'";
         }
-        let mut target = Serve::namespace(&keys).start();
-        // Far shorter than the stall, so that an unanswered keep-alive would show.
+        let mut target = Serve::config(&format!(
+            "drive_timeout = 15\n[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true\n\
+             [[subsystem.namespace]]\nid = {STALLING}\n{keys}"
+        ))
+        .start();
+        // KATO is shorter than the stall, so that an unanswered keep-alive would show.
         let address = target.address(Transport::Rdma);
         let host = kernel::Host::connect_with(address, NQN, HOST, "--keep-alive-tmo=10");
         let sound_disk = host.disk(SOUND);

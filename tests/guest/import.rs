@@ -53,7 +53,7 @@ fn restore(saved: &Value) {
     }
 }
 
-/// All by which a host knows the subsystem and its disks, as the target says it now.
+/// Every identifier of the subsystem and its namespaces, as the target reports them now.
 fn identity(host: &kernel::Host) -> Vec<Value> {
     let controller = host.report("id-ctrl");
     let mut all = Vec::from(["subnqn", "sn", "mn"].map(|key| controller[key].clone()));
@@ -71,7 +71,7 @@ fn identity(host: &kernel::Host) -> Vec<Value> {
     all
 }
 
-/// Those of its paths to namespaces 1 and 2, which the kernel finds and names in any order.
+/// The ANA states of a host's paths to namespaces 1 and 2, which the kernel finds and names in any order.
 fn ana_states(host: &kernel::Host) -> [String; 2] {
     let folder = host.device().replace("/dev", "/sys/class/nvme");
     ["1", "2"].map(|id| {

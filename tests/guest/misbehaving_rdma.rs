@@ -57,7 +57,7 @@ fn close_all(host: &mut RdmaHost, pairs: impl IntoIterator<Item = Pair>) {
     pairs.into_iter().for_each(|pair| host.close(pair));
 }
 
-/// Soft-RoCE counts both ends of the bystander's three.
+/// The bystander has three queue pairs, and Soft-RoCE lists both ends of each.
 fn await_only_the_bystanders_pairs() {
     let pairs = || sh("rdma resource show qp").text().matches("type RC").count();
     wait_until("the queue pairs to go", || pairs() == 6);

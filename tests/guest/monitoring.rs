@@ -7,7 +7,7 @@ use farblock_tests::{Target, device, kernel, lab};
 use farblock_tests::{run, sh, wait_for};
 use serde_json::{Value, json};
 
-/// What a host is to be told as the drive says it.
+/// The fields of a SMART log that the target must pass on from the drive unchanged.
 fn figures(log: &Value) -> [Value; 7] {
     let keys = ["critical_warning", "temperature", "avail_spare", "spare_thresh", "percent_used"];
     let keys = [&keys[..], &["power_on_hours", "media_errors"]].concat();

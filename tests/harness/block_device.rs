@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::kernel::disk_attribute;
 use crate::{Process, Run, Signal, binaries, farblock, lab, wait_until};
 
-/// A block device, and the process that serves it. Both last as long as the guest.
+/// A block device, and the process that serves it. Both last until the case ends.
 pub struct BlockDevice {
     /// Its path.
     pub path: String,

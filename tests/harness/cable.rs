@@ -24,10 +24,10 @@ impl Cable {
             ip rule add pref 100 lookup local; ip rule del pref 0
             ip rule add pref 10 iif lo to 198.51.100.0/24 lookup 10
             ip rule add pref 11 iif lo to 198.51.100.0/24 unreachable");
-        [0, 1].map(|index| Self::lay(index, lab::TRANSPORTS[usize::from(index)]))
+        [0, 1].map(|index| Self::create(index, lab::TRANSPORTS[usize::from(index)]))
     }
 
-    fn lay(index: u8, transport: Transport) -> Self {
+    fn create(index: u8, transport: Transport) -> Self {
         let cable = Self { index, transport };
         cable.run(
             "ip -batch - <<END
@@ -66,7 +66,7 @@ impl Cable {
         format!("{}/{NQN}/1", self.address())
     }
 
-    /// Breaks it so that both ends can tell: TCP's lose their carrier, and RDMA's sends fail.
+    /// Breaks the path so that both ends can tell: TCP loses its carrier, and RDMA's sends fail.
     #[track_caller]
     pub fn cut(&self) {
         if self.transport == Transport::Tcp {
@@ -86,7 +86,7 @@ impl Cable {
         self.run("for it in $near $far; do tc qdisc add dev to_$it root netem loss 100%; done");
     }
 
-    /// Undoes either fault.
+    /// Undoes [`Self::cut`] or [`Self::black_hole`].
     #[track_caller]
     pub fn restore(&self) {
         self.run(

@@ -52,7 +52,7 @@ pub fn assert_same(found: &[u8], expected: &[u8]) {
 
 /// A drive or file, used with O_DIRECT so that no cache can answer for it.
 ///
-/// It takes no exclusive claim, so it can look at a drive that is being served.
+/// It takes no lock, so it can look at a drive that is being served.
 pub struct Direct(File);
 
 impl Direct {

@@ -1,4 +1,4 @@
-//! Block devices to test on, in the guest. They last as long as it does.
+//! Block devices to test on, in the guest. They are removed when the case ends.
 
 use crate::kernel::disk_attribute;
 use crate::{Run, lab, run, sh, wait_until};

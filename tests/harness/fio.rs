@@ -1,4 +1,4 @@
-//! fio, as an independent judge of data. The guest has it.
+//! fio, as an independent check of data. It is installed only in the guest.
 
 use std::time::Duration;
 

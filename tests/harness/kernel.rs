@@ -97,7 +97,7 @@ impl Host {
         run(format!("nvme {verb} {} {options}", self.device()))
     }
 
-    /// The same, for a report in JSON.
+    /// Runs a command like [`Self::nvme`], and gives its report as JSON.
     #[track_caller]
     pub fn report(&self, line: &str) -> Value {
         self.nvme(line).args(["-o", "json"]).succeeds().json()
@@ -169,7 +169,7 @@ impl Target {
         Self::start_at(path, &lab::TRANSPORTS.map(lab::address))
     }
 
-    /// The same at other addresses, which are its ports 0, 1 and so on.
+    /// Like [`Self::start`], at these addresses. They become its ports 0, 1 and so on.
     #[track_caller]
     pub fn start_at(path: &str, addresses: &[String]) -> Self {
         sh("modprobe -a nvmet nvmet-rdma nvmet-tcp");
@@ -196,7 +196,7 @@ impl Target {
         Self::make(&folder, &[("device_path", path), ("enable", "1")]);
     }
 
-    /// Stops serving one.
+    /// Stops serving a namespace.
     pub fn remove_namespace(&self, id: u32) {
         fs::remove_dir(format!("{}/subsystems/{NQN}/namespaces/{id}", Self::ROOT)).unwrap();
     }
@@ -214,7 +214,7 @@ impl Target {
         symlink(format!("{}/hosts/{HOST}", Self::ROOT), link).unwrap();
     }
 
-    /// Sets an attribute of that host, such as `dhchap_key`.
+    /// Sets an attribute of [`HOST`], such as `dhchap_key`.
     #[track_caller]
     pub fn set_for_host(&self, name: &str, value: &str) {
         fs::write(format!("{}/hosts/{HOST}/{name}", Self::ROOT), value).unwrap();
@@ -230,7 +230,7 @@ impl Target {
         fs::remove_file(format!("{}/ports/{port}/subsystems/{NQN}", Self::ROOT)).unwrap();
     }
 
-    /// Listens there again.
+    /// Listens at a port that was closed.
     pub fn open_port(&self, port: usize) {
         let link = format!("{}/ports/{port}/subsystems/{NQN}", Self::ROOT);
         symlink(format!("{}/subsystems/{NQN}", Self::ROOT), link).unwrap();

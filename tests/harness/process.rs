@@ -1,4 +1,4 @@
-//! Running programs, and judging what they say.
+//! Running programs, and checking their exit status and output.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};

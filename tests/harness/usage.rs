@@ -1,4 +1,4 @@
-//! What a process has of the machine.
+//! The descriptors, memory and log of a running process.
 
 use std::fs;
 
@@ -17,7 +17,7 @@ impl Process {
         KIB * line.expect(key).trim_end_matches("kB").trim().parse::<usize>().unwrap()
     }
 
-    /// The bytes of its private, writable mappings: all but small stacks, and those.
+    /// The bytes of its private, writable mappings: first the data, then the small thread stacks.
     pub fn data_and_small_stacks(&self) -> [usize; 2] {
         let maps = fs::read_to_string(format!("/proc/{}/maps", self.id())).unwrap();
         let (mut totals, mut follows_guard) = ([0; 2], false);

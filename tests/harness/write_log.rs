@@ -1,6 +1,6 @@
 //! What a drive would hold had its power failed, by the kernel's `dm-log-writes`.
 //!
-//! That logs a write only once a flush or its own FUA has made it durable, and a mark at once. So
+//! That target logs a write only once a flush or its own FUA has made it durable, and a mark at once. So
 //! the log up to a mark is the least that a drive must have kept at that moment.
 
 use std::fs;
@@ -24,7 +24,7 @@ pub struct WriteLog {
 }
 
 impl WriteLog {
-    /// Lays it over the first `bytes` of [`lab::DRIVE`], as they are now. The log goes behind them.
+    /// Puts the device on the first `bytes` of [`lab::DRIVE`], as they are now. The log goes behind them.
     #[track_caller]
     pub fn start(bytes: usize) -> Self {
         let (drive, sectors) = (lab::DRIVE, bytes / SECTOR_BYTES);

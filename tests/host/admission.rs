@@ -232,7 +232,7 @@ fn a_host_that_was_removed_on_one_node_stays_out_until_it_is_added_again() {
 
     allow(&second);
     assert_eq!(read_code(&mut Sharer::connect(second.tcp(), "host"), 1), 0);
-    // The record widens no node's own file.
+    // The admission record never lets in a host that the node's own configuration lacks.
     first.restart_as_changed();
     switch(&second, &first);
     assert_eq!(answer(&first, NQN, HOST), Refused);

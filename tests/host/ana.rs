@@ -10,7 +10,7 @@ fn groups(host: &mut Sharer) -> Vec<(u32, u32, Vec<u32>)> {
     groups_within(host, 8192)
 }
 
-/// The same from a read of so many bytes.
+/// Like [`groups`], from a read of the log's first `bytes`.
 pub fn groups_within(host: &mut Sharer, bytes: usize) -> Vec<(u32, u32, Vec<u32>)> {
     let log = host.controller.log(LogId(0x0c), 0, bytes).into_data();
     let mut dwords = log.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it));

@@ -15,13 +15,13 @@ use farblock_tests::{HOST, NQN, OTHER_HOST, Scratch, Serve, Target};
 const AUTHENTICATION_REQUIRED: u16 = 0x191;
 
 /// A target at which [`HOST`] has both keys, and [`OTHER_HOST`] none.
-struct Keyed {
+struct KeyedTarget {
     target: Target,
     keys: Keys,
     scratch: Scratch,
 }
 
-impl Keyed {
+impl KeyedTarget {
     fn start() -> Self {
         let (scratch, keys) = (Scratch::new(), new_keys());
         let files = [("host", &keys.host), ("controller", keys.controller.as_ref().unwrap())]
@@ -38,7 +38,7 @@ impl Keyed {
     }
 
     /// A queue of [`HOST`] that has been told to authenticate, and its controller's ID.
-    fn apply(&self, controller_id: u16, queue_id: u16) -> (Queue, u16) {
+    fn connect(&self, controller_id: u16, queue_id: u16) -> (Queue, u16) {
         let (queue, reply) =
             raw::Host::new(self.target.tcp()).try_connect(controller_id, queue_id, 32);
         let connected = Connected::from_value(reply.result() as u32);
@@ -48,7 +48,7 @@ impl Keyed {
 
     /// An enabled controller's admin queue, and its ID.
     fn admin(&self) -> (Queue, u16) {
-        let (mut admin, id) = self.apply(ANY_CONTROLLER, 0);
+        let (mut admin, id) = self.connect(ANY_CONTROLLER, 0);
         prove(&mut admin, &self.keys).unwrap();
         assert_eq!(enable(&mut admin), 0);
         (admin, id)
@@ -99,8 +99,8 @@ fn enable(admin: &mut Queue) -> u16 {
 
 #[test]
 fn no_command_does_anything_before_its_queue_has_authenticated() {
-    let keyed = Keyed::start();
-    let (mut admin, id) = keyed.apply(ANY_CONTROLLER, 0);
+    let keyed = KeyedTarget::start();
+    let (mut admin, id) = keyed.connect(ANY_CONTROLLER, 0);
     let refuses_all = |queue: &mut Queue| {
         for opcode in (0..=255).filter(|&it| it != 0x7f) {
             assert_eq!(
@@ -125,10 +125,10 @@ fn no_command_does_anything_before_its_queue_has_authenticated() {
     assert_eq!((send(&mut admin, &last), enable(&mut admin)), (0, 0));
     assert_eq!(keyed.target.controllers()[0]["authenticated"], true);
 
-    // One that only claims the host's name neither gets in nor takes the place of the real queue.
-    let (mut impostor, _) = keyed.apply(id, 1);
+    // An impostor with the host's name but no key neither gets in nor replaces the real queue.
+    let (mut impostor, _) = keyed.connect(id, 1);
     refuses_all(&mut impostor);
-    let (mut queue, _) = keyed.apply(id, 1);
+    let (mut queue, _) = keyed.connect(id, 1);
     prove(&mut queue, &keyed.keys).unwrap();
     let mut guess = self::exchange(&new_keys());
     let reply = guess.reply(&ask(&mut impostor, &guess.negotiate())).unwrap();
@@ -144,10 +144,10 @@ fn no_command_does_anything_before_its_queue_has_authenticated() {
 }
 
 #[test]
-fn those_who_only_claim_a_name_cannot_take_every_controller_id() {
-    let keyed = Keyed::start();
+fn unauthenticated_hosts_cannot_take_every_controller_id() {
+    let keyed = KeyedTarget::start();
     let mut first = keyed.admin();
-    let mut impostors = [(); 3].map(|()| keyed.apply(ANY_CONTROLLER, 0));
+    let mut impostors = [(); 3].map(|()| keyed.connect(ANY_CONTROLLER, 0));
     let second = keyed.admin();
     assert_eq!(second.1, impostors[0].1);
     assert!(impostors[0].0.next_reply().is_none());
@@ -158,11 +158,11 @@ fn those_who_only_claim_a_name_cannot_take_every_controller_id() {
 
 #[test]
 fn a_new_key_holds_for_every_later_proof_and_disconnects_nobody() {
-    let mut keyed = Keyed::start();
+    let mut keyed = KeyedTarget::start();
     let (_admin, id) = keyed.admin();
-    let (mut queue, _) = keyed.apply(id, 1);
+    let (mut queue, _) = keyed.connect(id, 1);
     prove(&mut queue, &keyed.keys).unwrap();
-    let ((mut halfway, _), old) = (keyed.apply(id, 2), keyed.keys.clone());
+    let ((mut halfway, _), old) = (keyed.connect(id, 2), keyed.keys.clone());
     ask(&mut halfway, &exchange(&old).negotiate());
 
     keyed.keys.host = Key::generate(None);
@@ -189,7 +189,7 @@ fn a_new_key_holds_for_every_later_proof_and_disconnects_nobody() {
 
 #[test]
 fn a_host_that_is_disconnected_keeps_its_limits_and_must_prove_its_key_again() {
-    let keyed = Keyed::start();
+    let keyed = KeyedTarget::start();
     let mut other =
         raw::Host { name: OTHER_HOST.into(), ..raw::Host::new(keyed.target.tcp()) }.connect();
     keyed.target.ask(format!("host add {NQN} {HOST} --read-only")).succeeds();
@@ -197,7 +197,7 @@ fn a_host_that_is_disconnected_keeps_its_limits_and_must_prove_its_key_again() {
         |flag| keyed.target.ask(format!("host disconnect {NQN} {HOST} {flag}")).succeeds().text();
     for _ in 0..2 {
         let ((mut admin, id), data) = (keyed.admin(), [1; 512]);
-        let (mut queue, _) = keyed.apply(id, 1);
+        let (mut queue, _) = keyed.connect(id, 1);
         prove(&mut queue, &keyed.keys).unwrap();
         assert!(disconnect("--dry-run").contains(HOST));
         assert_eq!(queue.write(0, &data).code(), 0x20);
@@ -211,7 +211,7 @@ fn a_host_that_is_disconnected_keeps_its_limits_and_must_prove_its_key_again() {
 
 #[test]
 fn a_key_file_that_is_of_no_use_shuts_out_only_its_host_and_no_key_is_ever_shown() {
-    let mut keyed = Keyed::start();
+    let mut keyed = KeyedTarget::start();
     let text = keyed.keys.host.reveal();
     keyed.scratch.private_file("host", &text[..text.len() - 9]);
     let mut shown = vec![

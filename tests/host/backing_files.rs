@@ -12,7 +12,7 @@ use farblock_tests::{
 const INACCESSIBLE: u16 = 0x302;
 
 /// A file of ones as namespace 1, beside memory as namespace 2.
-fn site() -> (Scratch, String, Serve) {
+fn file_target() -> (Scratch, String, Serve) {
     let scratch = Scratch::new();
     let path = scratch.file("disk", vec![1; MIB]);
     let keys = format!("path = '{path}'\nblock_size = 512\nwrite_cache = 'back'");
@@ -28,7 +28,7 @@ fn wait_until_offline(target: &Target) -> String {
 #[test]
 fn a_deleted_or_replaced_file_takes_no_more_writes_and_can_be_saved_and_served_again() {
     for accident in ["rm disk", "cp disk new; mv new disk", "mv disk old; cp old disk"] {
-        let (scratch, path, serve) = site();
+        let (scratch, path, serve) = file_target();
         let target = serve.start();
         let (uuid, mut host) =
             (first(&target)["uuid"].take(), Sharer::connect(target.tcp(), "host"));
@@ -50,7 +50,7 @@ fn a_deleted_or_replaced_file_takes_no_more_writes_and_can_be_saved_and_served_a
 
 #[test]
 fn a_file_that_is_moved_back_is_served_again_unaided() {
-    let (scratch, _, serve) = site();
+    let (scratch, _, serve) = file_target();
     let target = serve.start();
     let mut host = Sharer::connect(target.tcp(), "host");
     let before = epoch(&mut host.queue);
@@ -64,7 +64,7 @@ fn a_file_that_is_moved_back_is_served_again_unaided() {
 #[test]
 fn a_truncated_file_stays_offline_until_it_is_accepted_even_if_it_has_its_size_again() {
     for accident in ["truncate -s 512K disk", "truncate -s 0 disk; truncate -s 1M disk"] {
-        let (scratch, _, serve) = site();
+        let (scratch, _, serve) = file_target();
         let mut target = serve.start();
         let (uuid, mut host) =
             (first(&target)["uuid"].take(), Sharer::connect(target.tcp(), "host"));
@@ -87,7 +87,7 @@ fn a_truncated_file_stays_offline_until_it_is_accepted_even_if_it_has_its_size_a
 
 #[test]
 fn renames_resizes_and_zeroing_are_no_fault() {
-    let (scratch, path, serve) = site();
+    let (scratch, path, serve) = file_target();
     let mut target = serve.start();
     let mut host = Sharer::connect(target.tcp(), "host");
     let witness = scratch.path("witness");
@@ -98,7 +98,7 @@ fn renames_resizes_and_zeroing_are_no_fault() {
     host.queue.write(1023, &[2; 512]).result();
     host.queue.execute(block_command(IoOpcode::WRITE_ZEROES, 512, 512), Data::None).result();
     sh(format!("fallocate -p -o 0 -l 512K {path}; chmod 640 {path}; mv {path} {path}.new"));
-    // The round that finds this has looked at the first too.
+    // By the time that the daemon misses this file, it has checked namespace 1's again.
     fs::remove_file(&witness).unwrap();
     target.process.logs(&["namespace 3", "offline"]);
     host.queue.write(0, &[2; 512]).result();
@@ -113,7 +113,7 @@ fn renames_resizes_and_zeroing_are_no_fault() {
 
 #[test]
 fn a_start_refuses_a_file_that_has_shrunk_or_was_rewritten_under_its_hosts_unless_told() {
-    let (scratch, path, _) = site();
+    let (scratch, path, _) = file_target();
     let serve = Serve::path(&path);
     let told = Serve::arguments(&format!("{path} --nqn {NQN} --allow-any-host --keep-identifiers"))
         .after(&serve);
@@ -218,7 +218,7 @@ fn a_volume_that_was_copied_elsewhere_is_refused_with_a_remedy_that_keeps_it() {
 #[test]
 fn enlarging_does_not_mend_a_file_that_was_truncated_while_no_daemon_ran() {
     for size in ["0", "512K"] {
-        let (_scratch, path, serve) = site();
+        let (_scratch, path, serve) = file_target();
         let mut target = serve.start();
         target.kill();
         sh(format!("truncate -s {size} {path}"));
@@ -242,7 +242,7 @@ fn enlarging_does_not_mend_a_file_that_was_truncated_while_no_daemon_ran() {
 fn the_last_copy_of_a_deleted_file_is_dropped_only_by_force() {
     let (remove, adopt) = (format!("namespace remove {NQN} 1"), format!("adopt {NQN} 1"));
     for line in [&remove, &adopt, &format!("subsystem remove {NQN}")] {
-        let (scratch, path, serve) = site();
+        let (scratch, path, serve) = file_target();
         let target = serve.start();
         fs::rename(scratch.file("new", vec![2; MIB]), &path).unwrap();
         let reason = wait_until_offline(&target);
@@ -263,10 +263,10 @@ fn the_last_copy_of_a_deleted_file_is_dropped_only_by_force() {
 
 #[test]
 fn the_cache_epoch_outlasts_a_stop_and_a_kill_but_not_a_boot_after_a_kill() {
-    let (_scratch, _, serve) = site();
+    let (_scratch, _, serve) = file_target();
     let mut target = serve.start();
     let before = epoch_at(&target);
-    // What the store says of the boot is all that a reboot changes.
+    // A reboot changes only the boot ID that the reservation store has recorded.
     let reboot = || {
         let store = sh(format!("ls {}/reservations/*", serve.state_dir())).text();
         let mut bytes = fs::read(store.trim()).unwrap();
@@ -290,7 +290,7 @@ fn the_cache_epoch_outlasts_a_stop_and_a_kill_but_not_a_boot_after_a_kill() {
 
 #[test]
 fn the_cache_epoch_follows_a_pairs_role() {
-    let (scratch, path, _) = site();
+    let (scratch, path, _) = file_target();
     let node = |number| {
         let config = format!(
             "[[subsystem]]\nnqn = '{NQN}'\nallow_any_host = true\nserial = 's'\npromotable = true\n\

@@ -42,7 +42,7 @@ fn a_target_paused_past_a_keep_alive_writes_nothing_for_that_controller() {
     let (scratch, old) = (Scratch::new(), pattern(1, MIB));
     let file = scratch.file("disk", &old);
     let mut target = Serve::namespace(&format!("path = '{file}'\nblock_size = 512")).start();
-    let mut patient = Sharer::connect(target.tcp(), "patient");
+    let mut bystander = Sharer::connect(target.tcp(), "bystander");
     let host = raw::Host { keep_alive_ms: 3000, ..raw::Host::new(target.tcp()) };
     let (mut controller, new) = (host.connect(), pattern(2, 4 * KIB));
     let (mut midway, mut fresh) = (controller.queue(1, 8), controller.queue(2, 8));
@@ -70,8 +70,8 @@ fn a_target_paused_past_a_keep_alive_writes_nothing_for_that_controller() {
         }
     }
     wait_until("the controller to go", || target.controllers().len() == 1);
-    assert_eq!(patient.report().keys, []);
-    patient.queue.write(64, &old[64 * 512..][..512]).result();
+    assert_eq!(bystander.report().keys, []);
+    bystander.queue.write(64, &old[64 * 512..][..512]).result();
     target.stop();
     assert_same(&fs::read(file).unwrap(), &old);
 }

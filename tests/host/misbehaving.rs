@@ -70,7 +70,7 @@ fn writes_that_share_a_command_id_keep_their_own_tags_and_data() {
 
 #[test]
 fn five_thousand_hosts_that_vanish_mid_transfer_leave_nothing_behind() {
-    // Places or buffers that leaked would soon run out.
+    // Connection permits or buffers that leaked would soon run out.
     let target = serve("buffer_memory = '3M'\nmax_connections = 64").start();
     let (mut bystander, mut random) = (Bystander::connect(&target), Random::new(1));
     let data = pattern(1, 64 * KIB);

@@ -8,7 +8,7 @@ use farblock_tests::{NQN, Scratch, Serve, Target, lab, sh, wait_until};
 use serde_json::Value;
 
 /// Two files, whose bytes are all 1 and all 2. The first is reserved with key 7.
-struct Site {
+struct Setup {
     scratch: Scratch,
     serve: Serve,
     uuids: [Value; 2],
@@ -32,7 +32,7 @@ fn keys(target: &Target) -> Vec<(u64, bool)> {
     Sharer::connect(target.tcp(), "host").report().keys
 }
 
-impl Site {
+impl Setup {
     fn new() -> Self {
         let scratch = Scratch::new();
         let [a, b] = [("a", 1), ("b", 2)].map(|(name, fill)| scratch.file(name, [fill; 8192]));
@@ -70,10 +70,10 @@ impl Site {
 
 #[test]
 fn a_missing_drive_is_offline_until_it_is_back() {
-    let site = Site::new();
-    let (path, aside) = (site.scratch.path("a"), site.scratch.path("aside"));
+    let setup = Setup::new();
+    let (path, aside) = (setup.scratch.path("a"), setup.scratch.path("aside"));
     fs::rename(&path, &aside).unwrap();
-    let target = site.start_without_first(&[&path, "missing", "adopt"]);
+    let target = setup.start_without_first(&[&path, "missing", "adopt"]);
     target.ask("reload").succeeds().says(&["still offline"]);
     target.ask(format!("namespace add {NQN} --memory 1M")).succeeds();
     target.ask(format!("namespace add {NQN} {path}.typo/a --id 1")).fails();
@@ -82,15 +82,15 @@ fn a_missing_drive_is_offline_until_it_is_back() {
 
     fs::rename(&aside, &path).unwrap();
     wait_until("it to come back", || first_byte(&target, 1) == Some(1));
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
 }
 
 #[test]
 fn hosts_wait_for_a_missing_drive_until_the_timeout_and_it_may_come_back_changed() {
-    let site = Site::new();
-    let (path, aside) = (site.scratch.path("a"), site.scratch.path("aside"));
+    let setup = Setup::new();
+    let (path, aside) = (setup.scratch.path("a"), setup.scratch.path("aside"));
     fs::rename(&path, &aside).unwrap();
-    let target = site.serve.start();
+    let target = setup.serve.start();
     let mut host = Sharer::connect(target.tcp(), "host");
     let mut read =
         || host.queue.execute(command(IoOpcode::READ.0, 1, &[]), Data::Expect(4096)).code();
@@ -105,40 +105,40 @@ fn hosts_wait_for_a_missing_drive_until_the_timeout_and_it_may_come_back_changed
     edit("/^block_size/a read_only = true");
     fs::rename(&aside, &path).unwrap();
     wait_until("it to come back", || first_byte(&target, 1) == Some(1));
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
     assert_eq!(target.status()["subsystems"][0]["namespaces"][0]["read_only"], true);
 }
 
 #[test]
 fn a_drive_that_another_daemon_has_is_not_taken_from_it_unasked() {
-    let site = Site::new();
-    let mut other = Serve::path(&site.scratch.path("a")).start();
-    let (late, aside) = (site.scratch.path("b"), site.scratch.path("aside"));
+    let setup = Setup::new();
+    let mut other = Serve::path(&setup.scratch.path("a")).start();
+    let (late, aside) = (setup.scratch.path("b"), setup.scratch.path("aside"));
     fs::rename(&late, &aside).unwrap();
-    let target = site.serve.start();
+    let target = setup.serve.start();
     other.stop();
     fs::rename(&aside, &late).unwrap();
     wait_until("the second to come back", || first_byte(&target, 2) == Some(2));
     target.offline(0).says(&["already exported"]);
     target.ask("reload").succeeds();
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
 }
 
 #[test]
 fn a_replaced_drive_is_served_only_once_it_is_adopted() {
-    let site = Site::new();
-    site.replace_first(3);
+    let setup = Setup::new();
+    setup.replace_first(3);
     let mut target =
-        site.start_without_first(&["different drive", &format!("farblockd adopt {NQN} 1")]);
+        setup.start_without_first(&["different drive", &format!("farblockd adopt {NQN} 1")]);
     target.ask(format!("adopt {NQN} 1 --keep-identifiers --dry-run")).succeeds();
     target.offline(0);
     target.ask(format!("adopt {NQN} 1 --keep-identifiers")).succeeds();
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
 
     // While the old one is still served, and at another path.
-    let copy = site.scratch.file("copy", [4; 8192]);
+    let copy = setup.scratch.file("copy", [4; 8192]);
     let (short, draft) = (
-        site.scratch.file("short", [4; 4096]),
+        setup.scratch.file("short", [4; 4096]),
         target.config_file().replace("farblock.toml", ".farblock.toml.new"),
     );
     let refused = |rest: String, words| {
@@ -153,16 +153,16 @@ fn a_replaced_drive_is_served_only_once_it_is_adopted() {
     fs::create_dir(&draft).unwrap();
     refused(format!("{copy} --keep-identifiers"), "cannot save");
     fs::remove_dir(&draft).unwrap();
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
     assert_eq!(first_byte(&target, 1), Some(3));
     wait_until("the hosts to go", || target.controllers().is_empty());
     target.ask(format!("adopt {NQN} 1 {copy} --keep-identifiers")).succeeds();
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
     assert_eq!(first_byte(&target, 1), Some(4));
 
-    site.replace_first(5);
+    setup.replace_first(5);
     wait_until("the hosts to go", || target.controllers().is_empty());
-    let adopt = format!("adopt {NQN} 1 --force {}", site.scratch.path("a"));
+    let adopt = format!("adopt {NQN} 1 --force {}", setup.scratch.path("a"));
     target.ask(&adopt).succeeds();
     let adopted = uuids(&target);
     target.ask(&adopt).succeeds().says(&["nothing to change"]);
@@ -172,36 +172,36 @@ fn a_replaced_drive_is_served_only_once_it_is_adopted() {
         (uuids(&target), keys(&target), first_byte(&target, 1)),
         (adopted.clone(), vec![], Some(5))
     );
-    assert_ne!(adopted[0], site.uuids[0]);
+    assert_ne!(adopted[0], setup.uuids[0]);
 }
 
 #[test]
 fn a_damaged_or_lost_record_never_costs_a_drive_its_identifiers_or_reservations() {
-    let site = Site::new();
-    let record = site.record_of_first();
+    let setup = Setup::new();
+    let record = setup.record_of_first();
     let backup = fs::read(&record).unwrap();
     fs::write(&record, &backup[..30]).unwrap();
-    let target = site.start_without_first(&[&record, "damaged", "backup"]);
+    let target = setup.start_without_first(&[&record, "damaged", "backup"]);
     assert_eq!(fs::read(&record).unwrap(), backup[..30]);
     fs::write(&record, &backup).unwrap();
     target.ask("reload").succeeds();
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
     drop(target);
 
     fs::remove_file(&record).unwrap();
-    let target = site.start_without_first(&["cannot be found", "--keep-identifiers"]);
+    let target = setup.start_without_first(&["cannot be found", "--keep-identifiers"]);
     target.ask(format!("adopt {NQN} 1 --keep-identifiers")).succeeds();
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
 }
 
 #[test]
 fn a_damaged_subsystem_record_takes_its_drives_offline_until_one_is_adopted() {
-    let site = Site::new();
-    sh(format!("truncate -s 9 {}/subsystems/*", site.serve.state_dir()));
-    let mut target = site.serve.start();
+    let setup = Setup::new();
+    sh(format!("truncate -s 9 {}/subsystems/*", setup.serve.state_dir()));
+    let mut target = setup.serve.start();
     (0..2).for_each(|index| _ = target.offline(index).says(&["damaged", "serial"]));
     target.ask(format!("adopt {NQN} 1")).succeeds();
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
     let serial = target.status()["subsystems"][0]["serial"].take();
     target.kill();
     target.restart();
@@ -210,29 +210,29 @@ fn a_damaged_subsystem_record_takes_its_drives_offline_until_one_is_adopted() {
 
 #[test]
 fn a_subsystem_record_that_is_restored_brings_its_serial_back() {
-    let site = Site::new();
+    let setup = Setup::new();
     let serial = |target: &Target| target.status()["subsystems"][0]["serial"].take();
-    let (before, state) = (serial(&site.serve.start()), site.serve.state_dir());
+    let (before, state) = (serial(&setup.serve.start()), setup.serve.state_dir());
     sh(format!("cd {state}; cp -r subsystems ../backup; truncate -s 9 subsystems/*"));
-    let target = site.serve.start();
+    let target = setup.serve.start();
     sh(format!("cd {state}; cp ../backup/* subsystems"));
     target.ask("reload").succeeds();
-    site.assert_whole(&target);
+    setup.assert_whole(&target);
     assert_eq!(serial(&target), before);
 }
 
 #[test]
 fn removing_and_adding_a_namespace_is_no_way_to_lose_its_reservations_unawares() {
-    let site = Site::new();
-    let (target, path) = (site.serve.start(), site.scratch.path("a"));
+    let setup = Setup::new();
+    let (target, path) = (setup.serve.start(), setup.scratch.path("a"));
     let store =
-        format!("{}/reservations/{}", site.serve.state_dir(), site.uuids[0].as_str().unwrap());
+        format!("{}/reservations/{}", setup.serve.state_dir(), setup.uuids[0].as_str().unwrap());
     let (remove, add) =
         (format!("namespace remove {NQN} 1 --force"), format!("namespace add {NQN} {path} --id 1"));
     target.ask(&remove).succeeds();
-    fs::rename(&store, site.scratch.path("aside")).unwrap();
-    target.ask(&add).fails().says(&[&store, "missing", &site.record_of_first()]);
-    fs::rename(site.scratch.path("aside"), &store).unwrap();
+    fs::rename(&store, setup.scratch.path("aside")).unwrap();
+    target.ask(&add).fails().says(&[&store, "missing", &setup.record_of_first()]);
+    fs::rename(setup.scratch.path("aside"), &store).unwrap();
     target.ask(&add).succeeds();
     assert_eq!(keys(&target), [(7, true)]);
 
@@ -243,27 +243,27 @@ fn removing_and_adding_a_namespace_is_no_way_to_lose_its_reservations_unawares()
 
 #[test]
 fn the_backup_that_the_manual_describes_restores_everything() {
-    let site = Site::new();
-    let (state, backup) = (site.serve.state_dir(), site.scratch.path("backup.tgz"));
-    let target = site.serve.start();
+    let setup = Setup::new();
+    let (state, backup) = (setup.serve.state_dir(), setup.scratch.path("backup.tgz"));
+    let target = setup.serve.start();
     sh(format!("tar -C / -czf {backup} {}", &state[1..]));
     drop(target);
     sh(format!("rm -r {state}; tar -C / -xzf {backup}"));
-    site.assert_whole(&site.serve.start());
+    setup.assert_whole(&setup.serve.start());
 }
 
 #[test]
 fn a_file_that_was_never_served_waits_for_a_reload() {
-    let site = Site::new();
-    let [a, b, aside, new] = ["a", "b", "aside", "new"].map(|name| site.scratch.path(name));
-    let third = site.scratch.path("third");
+    let setup = Setup::new();
+    let [a, b, aside, new] = ["a", "b", "aside", "new"].map(|name| setup.scratch.path(name));
+    let third = setup.scratch.path("third");
     fs::rename(&a, &aside).unwrap();
     // The second has a record, but of another path.
     let serve = Serve::namespace(&format!(
         "path = '{a}'\n[[subsystem.namespace]]\nid = 2\npath = '{new}'\n\
          [[subsystem.namespace]]\nid = 3\npath = '{third}'"
     ));
-    let target = serve.after(&site.serve).start();
+    let target = serve.after(&setup.serve).start();
     sh(format!("cp {b} {new}; cp {b} {third}; mv {aside} {a}"));
     wait_until("the first to come back", || first_byte(&target, 1) == Some(1));
     (1..3).for_each(|index| _ = target.offline(index).says(&["farblockd reload"]));
@@ -274,10 +274,10 @@ fn a_file_that_was_never_served_waits_for_a_reload() {
 
 #[test]
 fn a_drive_whose_flush_hangs_holds_up_no_change_for_long() {
-    let site = Site::new();
-    let (path, aside) = (site.scratch.path("a"), site.scratch.path("aside"));
+    let setup = Setup::new();
+    let (path, aside) = (setup.scratch.path("a"), setup.scratch.path("aside"));
     fs::rename(&path, &aside).unwrap();
-    let mut target = with_slow_call(site.serve.clone(), "fdatasync", &path).start();
+    let mut target = with_slow_call(setup.serve.clone(), "fdatasync", &path).start();
     fs::rename(&aside, &path).unwrap();
     target.process.logs(&["has not finished a flush in 5s"]);
     target.ask(format!("namespace add {NQN} --memory 1M")).succeeds();

@@ -348,8 +348,8 @@ fn a_demotion_stops_waiting_for_a_late_save_which_keeps_the_other_node_out() {
     node.ask("promote").succeeds();
     let mut demotion = node.ask("demote").spawn();
     node.process.logs(&["cannot record how", "no answer in 5s"]);
-    let is_claimed = File::open(pair.0.path("held1")).unwrap().try_lock().is_err();
-    assert!(is_claimed && demotion.is_running());
+    let is_locked = File::open(pair.0.path("held1")).unwrap().try_lock().is_err();
+    assert!(is_locked && demotion.is_running());
     demotion.wait().exited(0);
     other.ask("promote").succeeds();
 }

@@ -16,15 +16,15 @@ use crate::DEADLINE;
 /// A PDU from the target, whose digests were right.
 #[derive(Debug)]
 pub struct Pdu {
-    /// Its start.
+    /// The common header (CH).
     pub common: Common,
-    /// Its data.
+    /// The data (DATA).
     pub data: Vec<u8>,
     header: Vec<u8>,
 }
 
 impl Pdu {
-    /// Its whole header.
+    /// The whole header, as the type of this kind of PDU.
     pub fn header<H: FromBytes>(&self) -> H {
         H::read_from_bytes(&self.header).expect("a header of that type")
     }
@@ -45,7 +45,7 @@ impl Connection {
         Self::over(TcpStream::connect(address.strip_prefix("tcp://").unwrap()).unwrap())
     }
 
-    /// The same from another of this machine's addresses.
+    /// Like [`Self::silent`], from another of this machine's addresses.
     #[track_caller]
     pub fn silent_from(source: Ipv4Addr, address: &str) -> Self {
         let to: SocketAddr = address.strip_prefix("tcp://").unwrap().parse().unwrap();
@@ -79,7 +79,7 @@ impl Connection {
         Self { digests, max_data_bytes, ..connection }
     }
 
-    /// The bytes of a correct PDU, for a test to send or to damage. `header`'s start is filled in.
+    /// The bytes of a correct PDU, for a test to send or to damage. The common header is filled in.
     pub fn encode<H>(&self, kind: PduKind, last: bool, header: &H, data: &[u8]) -> Vec<u8>
     where
         H: IntoBytes + Immutable,
@@ -110,7 +110,7 @@ impl Connection {
         let _ = self.stream.shutdown(std::net::Shutdown::Write);
     }
 
-    /// Ends it with a reset.
+    /// Ends the connection with a TCP reset.
     pub fn reset(self) {
         sockopt::set_socket_linger(&self.stream, Some(Duration::ZERO)).unwrap();
     }

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::{Connection, Data, Queue, Reply};
 use crate::{HOST, NQN, wait_until};
 
-/// Who connects to what, and how. Change the fields of [`Host::new`]'s to suit.
+/// The parameters of a connection. Start from [`Host::new`], and change what the test needs.
 #[derive(Clone)]
 pub struct Host {
     /// The target, as `tcp://IP:PORT`.
@@ -38,7 +38,7 @@ impl Host {
         }
     }
 
-    /// The same with this short name.
+    /// Like [`Self::new`], with an NQN that ends in `name`.
     pub fn named(address: &str, name: impl std::fmt::Display) -> Self {
         Self { name: format!("nqn.2026-12.org.example:{name}"), ..Self::new(address) }
     }

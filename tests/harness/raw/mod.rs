@@ -1,6 +1,6 @@
 //! A plain, blocking NVMe/TCP host, for what real hosts never send or never check.
 //!
-//! [`Connection`] deals in PDUs, [`Queue`] in commands and [`Controller`] in the handshakes. All of
+//! [`Connection`] handles PDUs, [`Queue`] commands and [`Controller`] the handshakes. All of
 //! them check what the target sends: digests, offsets, lengths and flags. [`RdmaHost`] is a smaller
 //! one for RDMA.
 

@@ -22,7 +22,7 @@ pub fn command(opcode: u8, nsid: u32, dwords: &[u32]) -> Command {
     Command::new(opcode, nsid, all as [zerocopy::little_endian::U32; 6])
 }
 
-/// The same command as the first (1) or second (2) of a fused pair.
+/// Marks `command` as the first (1) or second (2) of a fused pair.
 pub fn fused(half: u8, mut command: Command) -> Command {
     command.flags.set_fuse(half);
     command
@@ -64,7 +64,7 @@ impl Reply {
         self.completion.status().kind()
     }
 
-    /// The same as a number, as the standard gives it.
+    /// The status as the standard's number: SCT and SC.
     pub fn code(&self) -> u16 {
         self.status().into_bits()
     }

@@ -2,7 +2,9 @@
 
 use super::{Controller, Data, Host, Queue, command};
 
-/// One of several hosts of namespace 1. Its commands give their status codes.
+/// A host that shares namespace 1, with a controller and one I/O queue.
+///
+/// The methods that send a reservation command return its status code.
 pub struct Sharer {
     /// Its host ID.
     pub id: [u8; 16],
@@ -61,7 +63,7 @@ impl Sharer {
         self.send(0x11, u32::from(kind) << 8 | 1, &[key, victim])
     }
 
-    /// The same, and aborts their commands.
+    /// Preempts the hosts that have the key `victim`, and aborts their commands.
     pub fn preempt_and_abort(&mut self, key: u64, kind: u8, victim: u64) -> u16 {
         self.send(0x11, u32::from(kind) << 8 | 2, &[key, victim])
     }
@@ -83,7 +85,7 @@ impl Sharer {
         self.queue.execute(report, Data::Expect(length)).into_data()
     }
 
-    /// The report.
+    /// What Reservation Report says now.
     #[track_caller]
     pub fn report(&mut self) -> Report {
         Report::parse(&self.report_bytes(4096))
@@ -95,7 +97,7 @@ impl Sharer {
         std::iter::repeat_with(|| self.notification()[8]).take_while(|&kind| kind != 0).collect()
     }
 
-    /// Takes one record from that log.
+    /// Takes one record from the reservation notification log.
     #[track_caller]
     pub fn notification(&mut self) -> Vec<u8> {
         self.controller.log(farblock_nvme::log::LogId(0x80), 0, 64).into_data()
