@@ -9,10 +9,10 @@ use farblock_nvme::fabrics::{
 };
 use farblock_nvme::{Command, Direction};
 use farblock_sim::pool;
+use farblock_sim::target::Target;
 use farblock_sim::world::{Drive, Machine, Move, Shared, ThreadId, World};
 use farblock_target_core::AnaState;
 use farblock_target_core::export::SubsystemExport;
-use farblock_target_core::stepped::Target;
 use zerocopy::IntoBytes;
 
 use crate::line::{Exchange, Line};

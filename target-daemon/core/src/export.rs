@@ -103,7 +103,8 @@ impl Limits {
     pub const NONE: Self = Self { iops: None, bytes_per_second: None };
 }
 
-/// Caps on what each host does with all of a subsystem's namespaces, through all of its controllers.
+/// Caps on what each host does with all of a subsystem's namespaces, through all of its
+/// controllers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HostLimits {
@@ -162,8 +163,8 @@ impl NamespaceExport {
     /// The highest ANA group.
     pub const MAX_ANA_GROUP: u32 = 128;
 
-    /// Enough to saturate a drive that needs 32 commands at once, and few enough that a host with 16
-    /// gets more than half of what a deeper one gets.
+    /// Enough to saturate a drive that needs 32 commands at once, and few enough that a host with
+    /// 16 gets more than half of what a deeper one gets.
     pub const DEFAULT_MAX_DEPTH: NonZeroU16 = NonZeroU16::new(40).unwrap();
 
     /// A writable, write-through namespace in ANA group 1, whose NGUID is its UUID.

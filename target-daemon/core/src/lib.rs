@@ -53,9 +53,6 @@ mod queue;
 mod reservations;
 mod settings;
 mod stats;
-#[doc(hidden)]
-pub mod stepped;
-
 mod subsystem;
 mod target;
 mod throttle;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use farblock_backend::DiskCompletion;
 use farblock_fabric::io::{ConnId, Event, Io};
-use farblock_fabric::target::{PollState, TargetEvent, in_capsule_bytes};
+use farblock_fabric::target::{PollState, in_capsule_bytes};
 use farblock_fabric::{Purpose, ReadBuffer, Timestamp, Transport};
 use slab::Slab;
 
@@ -49,12 +49,11 @@ pub struct Worker<I: Io> {
     /// Set once the target is stopping: when to close the queues that are still open.
     stop_by: Option<Timestamp>,
     read_buffer: ReadBuffer,
-    events: VecDeque<TargetEvent>,
 }
 
 impl<I: Io> Worker<I> {
-    /// Worker number `index` of `shared`. Whoever sends a connection to `incoming` must then wake `io`.
-    /// Each host may have `host_spill_bytes` of in-capsule data waiting on the heap.
+    /// Worker number `index` of `shared`. Whoever sends a connection to `incoming` must then wake
+    /// `io`. Each host may have `host_spill_bytes` of in-capsule data waiting on the heap.
     pub fn new(
         io: I,
         index: usize,
@@ -74,7 +73,6 @@ impl<I: Io> Worker<I> {
             tick_at: Timestamp::NEVER,
             stop_by: None,
             read_buffer: ReadBuffer::default(),
-            events: VecDeque::new(),
         };
         worker.read_messages();
         worker
@@ -109,11 +107,11 @@ impl<I: Io> Worker<I> {
         loop {
             while let Some(DiskCompletion { token, result, buffer }) = self.cx.disks.completion() {
                 let RequestId { conn_id, tag } = RequestId::from_token(token);
-                self.visit(conn_id, |queue, cx, _| queue.disk_done(cx, tag, result, buffer));
+                self.visit(conn_id, |queue, cx| queue.disk_done(cx, tag, result, buffer));
             }
             match self.cx.io.event() {
                 Some(Event::Connection(conn_id, event)) => {
-                    self.visit(conn_id, |queue, _, events| queue.connection.handle(event, events))
+                    self.visit(conn_id, |queue, cx| queue.connection.handle(event, &mut cx.events))
                 }
                 Some(Event::Foreign(cqe)) => self.cx.disks.ring_completed(cqe),
                 Some(Event::Woken) => self.read_messages(),
@@ -125,14 +123,10 @@ impl<I: Io> Worker<I> {
 
     /// Runs `action` on a queue, has the queue handle the resulting events, and lists it for a
     /// flush.
-    fn visit(
-        &mut self,
-        conn_id: ConnId,
-        action: impl FnOnce(&mut Queue, &mut WorkerContext<I>, &mut VecDeque<TargetEvent>),
-    ) {
+    fn visit(&mut self, conn_id: ConnId, action: impl FnOnce(&mut Queue, &mut WorkerContext<I>)) {
         let Some(queue) = self.queues.get_mut(conn_id as usize) else { return };
-        action(queue, &mut self.cx, &mut self.events);
-        queue.handle_events(&mut self.cx, &mut self.events);
+        action(queue, &mut self.cx);
+        queue.handle_events(&mut self.cx);
         if !mem::replace(&mut queue.listed, true) {
             self.listed.push_back(conn_id);
         }
@@ -143,14 +137,14 @@ impl<I: Io> Worker<I> {
         let queue = &mut self.queues[conn_id as usize];
         queue.connection.pause_reading(queue.accounts.should_pause());
         let poll_state =
-            queue.connection.poll(&mut self.cx.io, &mut self.read_buffer, &mut self.events);
-        queue.handle_events(&mut self.cx, &mut self.events);
+            queue.connection.poll(&mut self.cx.io, &mut self.read_buffer, &mut self.cx.events);
+        queue.handle_events(&mut self.cx);
         self.cx.now = self.cx.io.now();
         self.take_events();
         let queue = &mut self.queues[conn_id as usize];
         if let Err(error) = queue.connection.flush(&mut self.cx.io) {
-            queue.fail(&mut self.cx, &error.into(), &mut self.events);
-            queue.handle_events(&mut self.cx, &mut self.events);
+            queue.fail(&mut self.cx, &error.into());
+            queue.handle_events(&mut self.cx);
         }
         queue.listed = poll_state == PollState::Ready;
         if queue.is_gone() {
@@ -167,7 +161,7 @@ impl<I: Io> Worker<I> {
         let largest = in_capsule_bytes(Transport::Tcp);
         if !self.starved.is_empty() && self.cx.io.allocate(Purpose::Capsule, largest).is_some() {
             while let Some(conn_id) = self.starved.pop_front() {
-                self.visit(conn_id, |_, _, _| ());
+                self.visit(conn_id, |_, _| ());
             }
         }
         self.cx.admission.begin_round(self.cx.now);
@@ -179,7 +173,7 @@ impl<I: Io> Worker<I> {
             self.cx.admission.end_turn(admitted);
             refusals = if admitted { 0 } else { refusals + 1 };
             if admitted {
-                self.visit(conn_id, |_, _, _| ());
+                self.visit(conn_id, |_, _| ());
             }
         }
     }
@@ -197,7 +191,7 @@ impl<I: Io> Worker<I> {
         let error = QueueError::StalledUnderPressure(STALL_UNDER_PRESSURE);
         for conn_id in 0..self.queues.capacity() {
             if self.queues.get(conn_id).is_some_and(|it| has_stalled(it, STALL_UNDER_PRESSURE)) {
-                self.visit(conn_id as ConnId, |queue, cx, events| queue.fail(cx, &error, events));
+                self.visit(conn_id as ConnId, |queue, cx| queue.fail(cx, &error));
             }
         }
     }
@@ -205,19 +199,17 @@ impl<I: Io> Worker<I> {
     fn read_messages(&mut self) {
         for message in self.cx.shared.mailboxes.take(self.cx.worker) {
             match message {
-                Message::Evict(handle) => self.visit(handle.conn_id, |queue, cx, events| {
+                Message::Evict(handle) => self.visit(handle.conn_id, |queue, cx| {
                     if queue.handle == handle {
-                        queue.close(cx, events);
+                        queue.close(cx);
                     }
                 }),
                 Message::Drain(drain) => self.drain(&drain),
-                Message::AuthResult(handle, result) => {
-                    self.visit(handle.conn_id, |queue, cx, events| {
-                        if queue.handle == handle {
-                            queue.auth_job_done(cx, *result, events);
-                        }
-                    })
-                }
+                Message::AuthResult(handle, result) => self.visit(handle.conn_id, |queue, cx| {
+                    if queue.handle == handle {
+                        queue.auth_job_done(cx, *result);
+                    }
+                }),
                 Message::Stop => {
                     (self.stop_by, self.tick_at) = (Some(self.cx.now + DRAIN_TIMEOUT), self.cx.now);
                     self.queues.iter_mut().for_each(|(_, queue)| queue.drain());
@@ -230,7 +222,7 @@ impl<I: Io> Worker<I> {
             self.accept(incoming);
         }
         for RequestId { conn_id, tag } in mem::take(&mut self.cx.gated) {
-            self.visit(conn_id, |queue, cx, _| queue.submit(cx, tag));
+            self.visit(conn_id, |queue, cx| queue.submit(cx, tag));
         }
     }
 
@@ -255,7 +247,7 @@ impl<I: Io> Worker<I> {
         self.cx.refresh();
         if mem::replace(&mut self.epoch, self.cx.config.epoch) != self.epoch {
             for conn_id in 0..self.queues.capacity() as ConnId {
-                self.visit(conn_id, |queue, cx, events| queue.refresh(cx, events));
+                self.visit(conn_id, |queue, cx| queue.refresh(cx));
             }
         }
     }
@@ -280,9 +272,9 @@ impl<I: Io> Worker<I> {
         let now = self.cx.now;
         let out_of_time = self.stop_by.is_some_and(|stop_by| now >= stop_by);
         for conn_id in 0..self.queues.capacity() as ConnId {
-            self.visit(conn_id, |queue, cx, events| match out_of_time {
-                true => queue.close(cx, events),
-                false => queue.tick(cx, events),
+            self.visit(conn_id, |queue, cx| match out_of_time {
+                true => queue.close(cx),
+                false => queue.tick(cx),
             });
         }
         // One pass for all requests that have timed out. A pass for each would be quadratic.

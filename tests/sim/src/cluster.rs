@@ -8,11 +8,11 @@ use std::time::Duration;
 use farblock::{Address, Host, Options, Policy, Uuid};
 use farblock_fabric::{Endpoint, Timestamp};
 use farblock_target_core::export::{NamespaceExport, ReservationStore, WriteCache};
-use farblock_target_core::stepped::Target;
 use fastrand::Rng;
 
 use crate::checks::Judge;
 use crate::initiator::Subsystem;
+use crate::target::Target;
 use crate::workload::Application;
 use crate::world::{self, Drive, Machine, Move, Shared, ThreadId, World};
 use crate::{NQN, namespace, pool, subsystem};

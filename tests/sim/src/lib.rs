@@ -12,6 +12,7 @@ pub mod initiator;
 mod reuse;
 mod scenario;
 mod succession;
+pub mod target;
 mod workload;
 pub mod world;
 

@@ -10,10 +10,10 @@ use farblock::polled::{Buffer, Operation};
 use farblock::{Address, Host, Options};
 use farblock_fabric::{PoolSize, Timestamp};
 use farblock_sim::initiator::{Engine, Subsystem};
+use farblock_sim::target::Target;
 use farblock_sim::world::{Drive, Machine, Shared, ThreadId, World};
 use farblock_sim::{NQN, namespace, pool, subsystem};
 use farblock_target_core::export::{Limits, NamespaceExport, SubsystemExport};
-use farblock_target_core::stepped::Target;
 
 const KIB: usize = 1 << 10;
 const BLOCKS: usize = 256;

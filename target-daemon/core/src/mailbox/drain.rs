@@ -1,8 +1,8 @@
 //! Waiting until a change holds on every core.
 //!
 //! Whoever makes a change sends every worker a [`Drain`]. The worker takes up the change, and keeps
-//! the drain until the disk operations that the change affects have completed. So when the last copy
-//! of the drain is gone, nothing that the change forbids is still on its way to a drive.
+//! the drain until the disk operations that the change affects have completed. So when the last
+//! copy of the drain is gone, nothing that the change forbids is still on its way to a drive.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;

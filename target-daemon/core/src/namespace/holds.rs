@@ -36,7 +36,8 @@ impl Hold {
 }
 
 impl Holds {
-    /// A second Hold on a queue changes nothing, so it cannot revive one that has been lost. `newest` is the controller's record, which gets a copy.
+    /// A second Hold on a queue changes nothing, so it cannot revive one that has been lost.
+    /// `newest` is the controller's record, which gets a copy.
     pub(crate) fn add(
         &mut self,
         namespace: &Namespace,

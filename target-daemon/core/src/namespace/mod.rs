@@ -3,10 +3,10 @@
 //! Each worker has its own copy of the [`AccessState`], and takes a new one when it gets a drain.
 //!
 //! One range lock, the write lock, orders all writes that need an order. A fused compare-and-write
-//! locks its bytes, and then drains the writes that had started before. A running write is put at the
-//! front of the lock when its host may send it again: it has timed out, its queue has closed, or a
-//! change has forbidden it. Any other write enters the lock only if an entry overlaps it, which
-//! takes one atomic load to rule out while the lock is empty.
+//! locks its bytes, and then drains the writes that had started before. A running write is put at
+//! the front of the lock when its host may send it again: it has timed out, its queue has closed,
+//! or a change has forbidden it. Any other write enters the lock only if an entry overlaps it,
+//! which takes one atomic load to rule out while the lock is empty.
 
 pub(crate) mod access;
 pub(crate) mod health;

@@ -17,7 +17,8 @@ use crate::admission::{Admitted, Flow, Needs, PacedCommand, Spilled};
 const SMALL_BYTES: usize = 16 << 10;
 
 /// Once a queue's transfers have stood still for this long, its commands no longer count towards
-/// `max_depth`. Otherwise a dead path would use up the depth that its host needs on its other paths.
+/// `max_depth`. Otherwise a dead path would use up the depth that its host needs on its other
+/// paths.
 const STALL_RELEASES_DEPTH: Duration = Duration::from_millis(500);
 
 impl Request {

@@ -3,12 +3,10 @@
 //! A queue whose host has a key runs no other command until it has authenticated. It may
 //! authenticate again later, and goes on serving meanwhile. One failure closes the queue.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
-use farblock_fabric::target::TargetEvent;
 use farblock_nvme::auth::{Names, Progress};
 use farblock_nvme::fabrics::{ConnectData, Connected};
 use farblock_nvme::{Direction, Status};
@@ -143,14 +141,9 @@ impl Queue {
     }
 
     /// Completes an Authentication Send whose message an authentication thread has dealt with.
-    pub(crate) fn auth_job_done(
-        &mut self,
-        cx: &mut WorkerContext<impl Io>,
-        result: AuthResult,
-        events: &mut VecDeque<TargetEvent>,
-    ) {
+    pub(crate) fn auth_job_done(&mut self, cx: &mut WorkerContext<impl Io>, result: AuthResult) {
         // The key may have been changed meanwhile, and the old one must not pass.
-        self.refresh(cx, events);
+        self.refresh(cx);
         let Some(mut auth) = self.auth.take() else { return };
         let (AuthResult { tag, exchange, outcome }, mut response) =
             (result, Response::success(0, None));

@@ -19,7 +19,6 @@ mod task;
 mod timeouts;
 pub(crate) mod worker_context;
 
-use std::collections::VecDeque;
 use std::fmt::{self, Display};
 use std::io;
 use std::sync::Arc;
@@ -132,22 +131,18 @@ impl Queue {
     }
 
     /// Acts on the events that the connection has produced.
-    pub(crate) fn handle_events(
-        &mut self,
-        cx: &mut WorkerContext<impl Io>,
-        events: &mut VecDeque<TargetEvent>,
-    ) {
-        while let Some(event) = events.pop_front() {
-            self.refresh(cx, events);
+    pub(crate) fn handle_events(&mut self, cx: &mut WorkerContext<impl Io>) {
+        while let Some(event) = cx.events.pop_front() {
+            self.refresh(cx);
             match event {
                 TargetEvent::Closed => self.phase = Phase::Closed,
                 TargetEvent::Command(command, data) if self.phase == Phase::Open => {
                     if let Err(error) = self.receive(cx, command, data) {
-                        self.fail(cx, &error, events);
+                        self.fail(cx, &error);
                     }
                 }
                 TargetEvent::Data(tag, data) if self.is_open() => self.fetched(cx, tag, data),
-                TargetEvent::Failed(error) => self.fail(cx, &error.into(), events),
+                TargetEvent::Failed(error) => self.fail(cx, &error.into()),
                 TargetEvent::Command(..) | TargetEvent::Data(..) => {}
             }
         }
@@ -158,20 +153,16 @@ impl Queue {
     /// This runs before every command. So a host that has heard of a namespace from one worker
     /// finds it on all.
     #[inline]
-    pub(crate) fn refresh(
-        &mut self,
-        cx: &mut WorkerContext<impl Io>,
-        events: &mut VecDeque<TargetEvent>,
-    ) {
+    pub(crate) fn refresh(&mut self, cx: &mut WorkerContext<impl Io>) {
         if self.epoch != cx.shared.epoch()
             || self.state.context().is_some_and(QueueContext::is_behind)
         {
-            self.reconfigure(cx, events);
+            self.reconfigure(cx);
         }
     }
 
     #[cold]
-    fn reconfigure(&mut self, cx: &mut WorkerContext<impl Io>, events: &mut VecDeque<TargetEvent>) {
+    fn reconfigure(&mut self, cx: &mut WorkerContext<impl Io>) {
         cx.refresh();
         self.epoch = cx.config.epoch;
         let outcome = match cx.config.ana_states(&self.ends.port).is_some() {
@@ -185,20 +176,15 @@ impl Queue {
         if self.is_open() && self.state.params().is_some_and(|it| it.queue_id == Qid::ADMIN) {
             self.log_close(&reason);
         }
-        self.close(cx, events);
+        self.close(cx);
     }
 
-    pub(crate) fn fail(
-        &mut self,
-        cx: &mut WorkerContext<impl Io>,
-        error: &QueueError,
-        events: &mut VecDeque<TargetEvent>,
-    ) {
+    pub(crate) fn fail(&mut self, cx: &mut WorkerContext<impl Io>, error: &QueueError) {
         let has_left = matches!(error, QueueError::Connection(ConnectionError::Closed));
         if self.is_open() && !self.log_unfinished_auth(has_left) && !has_left {
             self.log_close(error);
         }
-        self.close(cx, events);
+        self.close(cx);
     }
 
     fn log_close(&self, reason: &dyn Display) {
@@ -249,11 +235,7 @@ impl Queue {
     }
 
     /// Breaks the connection and drops every request that has not reached the disk.
-    pub(crate) fn close(
-        &mut self,
-        cx: &mut WorkerContext<impl Io>,
-        events: &mut VecDeque<TargetEvent>,
-    ) {
+    pub(crate) fn close(&mut self, cx: &mut WorkerContext<impl Io>) {
         if !self.is_open() {
             return;
         }
@@ -266,12 +248,8 @@ impl Queue {
         // again.
         let orphans = self.orphan_writes();
         if let Some(QueueContext { subsystem, controller, params, .. }) = self.state.context() {
-            subsystem.controllers.leave(
-                controller,
-                (params.queue_id, self.handle),
-                Some(orphans),
-                cx.now,
-            );
+            let queue = (params.queue_id, self.handle);
+            subsystem.controllers.leave(controller, queue, Some(orphans), cx.now);
             if params.queue_id == Qid::ADMIN && !subsystem.nqn.is_discovery() {
                 let (host, subsystem, controller) =
                     (&controller.host.nqn, &subsystem.nqn, controller.id.0);
@@ -281,7 +259,7 @@ impl Queue {
                 );
             }
         }
-        self.connection.close(&mut cx.io, events);
+        self.connection.close(&mut cx.io, &mut cx.events);
     }
 
     pub(crate) fn drain(&mut self) {

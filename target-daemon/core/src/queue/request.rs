@@ -196,7 +196,10 @@ impl Queue {
         request.spilled.take_if(|_| !needs_input);
         // The gate checks access later. Checking now spares fetching data in vain, and covers the
         // commands that never reach the gate.
-        let meets_gate = matches!(&request.task, Task::Nvm(nvm) if matches!(nvm.step, NvmStep::Read | NvmStep::Write));
+        let meets_gate = matches!(
+            request.task,
+            Task::Nvm(NvmCommand { step: NvmStep::Read | NvmStep::Write, .. })
+        );
         if (needs_input || !meets_gate)
             && let Err(status) = self.check_access(cx, tag)
         {

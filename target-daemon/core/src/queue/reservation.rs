@@ -167,7 +167,8 @@ impl ReservationChange {
         self.draining = Some(cx.shared.mailboxes.drain(namespaces, cause, cx.waker.clone()));
     }
 
-    /// Takes the change as far as it can go. `permitted` says whether its queue may use the namespace.
+    /// Takes the change as far as it can go. `permitted` says whether its queue may use the
+    /// namespace.
     pub(super) fn check_gate(
         &mut self,
         cx: &mut WorkerContext<impl Io>,

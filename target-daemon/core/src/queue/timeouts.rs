@@ -1,11 +1,9 @@
 //! What a queue does when its host or a drive takes too long.
 
-use std::collections::VecDeque;
 use std::mem;
 
 use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
-use farblock_fabric::target::TargetEvent;
 use farblock_nvme::Status;
 
 use super::error::{CommandName, QueueError};
@@ -17,18 +15,14 @@ use crate::commands::nvm::NvmStep;
 
 impl Queue {
     /// Checks the queue's deadlines, and reports asynchronous events.
-    pub(crate) fn tick(
-        &mut self,
-        cx: &mut WorkerContext<impl Io>,
-        events: &mut VecDeque<TargetEvent>,
-    ) {
+    pub(crate) fn tick(&mut self, cx: &mut WorkerContext<impl Io>) {
         if !self.is_open() {
             return;
         }
         if let Err(error) = self.check_host(cx) {
-            return self.fail(cx, &error, events);
+            return self.fail(cx, &error);
         } else if self.has_failed_auth(cx.now) {
-            return self.close(cx, events);
+            return self.close(cx);
         }
         if self
             .first_fused
@@ -49,7 +43,7 @@ impl Queue {
                     && context.subsystem.controllers.io_queues(&context.controller) > 0
             });
             if !holds_others {
-                return self.close(cx, events);
+                return self.close(cx);
             }
         }
         if let Some(context) = self.state.context().filter(|context| context.is_admin()) {

@@ -1,11 +1,13 @@
 //! What a worker lends to whichever queue it is serving.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
 use farblock_backend::Channels;
 use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
+use farblock_fabric::target::TargetEvent;
 
 use super::channel::NamespaceChannel;
 use crate::admission::Admission;
@@ -32,6 +34,8 @@ pub(crate) struct WorkerContext<I> {
     pub admission: Admission,
     /// The requests that wait at the gate. They are checked again whenever the worker is woken.
     pub gated: Vec<RequestId>,
+    /// What the connection that is being served has produced, and its queue has yet to handle.
+    pub events: VecDeque<TargetEvent>,
 }
 
 impl<I: Io> WorkerContext<I> {
@@ -43,10 +47,21 @@ impl<I: Io> WorkerContext<I> {
     ) -> Self {
         let (now, waker, admission) =
             (io.now(), io.waker(), Admission::new(worker, host_spill_bytes));
-        let (config, channels, gated) = Default::default();
+        let (config, channels, gated, events) = Default::default();
         let disks = Channels::new(waker.clone(), TRANSFERS_AT_ONCE);
-        let mut cx =
-            Self { io, disks, worker, shared, config, channels, waker, now, admission, gated };
+        let mut cx = Self {
+            io,
+            disks,
+            worker,
+            shared,
+            config,
+            channels,
+            waker,
+            now,
+            admission,
+            gated,
+            events,
+        };
         cx.refresh();
         cx
     }

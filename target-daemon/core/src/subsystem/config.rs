@@ -5,8 +5,9 @@
 //! queue has seen the change and that nothing it forbids is still running.
 //!
 //! What must outlast a change is shared between the old snapshot and the new: a subsystem's
-//! controller table, and a namespace's state. Hosts change the latter too, with reservation commands,
-//! so it is renewed by a drain of that one namespace. A new epoch would interrupt every queue.
+//! controller table, and a namespace's state. Hosts change the latter too, with reservation
+//! commands, so it is renewed by a drain of that one namespace. A new epoch would interrupt every
+//! queue.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -43,7 +44,6 @@ pub struct SharedConfig {
     publishing: Mutex<()>,
     /// The epoch of the newest snapshot. A queue compares it with its own before each command.
     epoch: AtomicU64,
-
     pub(crate) identity: [u8; 16],
     /// Names this process. Unlike `identity`, it is never inherited from an earlier one.
     pub(crate) instance: [u8; 16],
@@ -97,7 +97,6 @@ impl SharedConfig {
             publishing: Mutex::default(),
             snapshot: Arc::new(ConfigSnapshot { generation, ..ConfigSnapshot::default() }).into(),
             epoch: AtomicU64::new(0),
-
             identity: settings.identity,
             instance,
             timeouts: settings.timeouts(),
@@ -110,7 +109,8 @@ impl SharedConfig {
         Ok(shared)
     }
 
-    /// Does the arithmetic for one authentication message, if any is waiting, and says whether it did.
+    /// Does the arithmetic for one authentication message, if any is waiting, and says whether it
+    /// did.
     pub fn run_auth_job(&self) -> bool {
         self.auth_workers.run_one(&self.mailboxes)
     }
@@ -227,7 +227,8 @@ impl SharedConfig {
         self.id_histories.serve(&exports);
         self.publish(|config| {
             let old = std::mem::take(&mut config.subsystems);
-            // A namespace that is removed and added again must wait for the writes that it had running.
+            // A namespace that is removed and added again must wait for the writes that it had
+            // running.
             let lock_of = |(uuid, state): &Slot| Some((*uuid, state.upgrade()?.write_lock.clone()));
             let write_locks = BTreeMap::from_iter(config.slots.iter().filter_map(lock_of));
             for export in exports.into_iter().chain([discovery]) {

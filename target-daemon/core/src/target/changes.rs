@@ -83,7 +83,8 @@ impl Target {
     }
 
     /// Closes every connection of a host to a subsystem, and says how many controllers it had. It
-    /// may come back, with the key that it has now. None of its writes starts after this has returned.
+    /// may come back, with the key that it has now. None of its writes starts after this has
+    /// returned.
     pub fn disconnect(&self, subsystem: &Nqn, host: &Nqn) -> Result<usize, ChangeError> {
         let count = self.subsystem(subsystem)?.controllers.disconnect_host(host, Timestamp::now());
         match self.is_responsive(self.shared.timeouts.drive) {
@@ -207,7 +208,8 @@ impl Target {
         })
     }
 
-    /// Tells workers and hosts that storage has come or gone. False if the drain did not end in time.
+    /// Tells workers and hosts that storage has come or gone. False if the drain did not end in
+    /// time.
     pub(crate) fn enforce(&self, namespaces: &[Namespace]) -> bool {
         let indices = namespaces.iter().map(|it| it.index).collect();
         await_drain(self.shared.timeouts.drive, |waker| self.shared.announce(indices, waker))

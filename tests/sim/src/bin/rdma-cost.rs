@@ -10,9 +10,9 @@ use std::{env, hint};
 use farblock::polled::{Buffer, Operation};
 use farblock::{Address, Host, Options};
 use farblock_sim::initiator::{Engine, Subsystem};
+use farblock_sim::target::Target;
 use farblock_sim::world::{BLOCK, Drive, Machine, Shared, World};
 use farblock_sim::{Counting, NQN, namespace, pool, subsystem};
-use farblock_target_core::stepped::Target;
 
 const IOS: usize = 3200;
 const BLOCKS: usize = 8192;

@@ -69,7 +69,8 @@ impl Refusal {
     ) -> Response {
         let Self(reason, response) = self;
         tracing::warn!(
-            %host, %peer, %subsystem, command = "Connect", queue = queue.0, status = %response.status, reason,
+            %host, %peer, %subsystem, command = "Connect", queue = queue.0,
+            status = %response.status, reason,
             "refused {host} at {peer}: {reason}"
         );
         response

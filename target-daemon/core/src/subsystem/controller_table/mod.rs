@@ -7,8 +7,8 @@
 //! locks.
 //!
 //! Any thread may end a controller, but only a queue's worker can close the queue. Between the two
-//! the queue is *evicted*, and nobody else knows what it has started. For that short time this table
-//! lets no disk operation of the subsystem start.
+//! the queue is *evicted*, and nobody else knows what it has started. For that short time this
+//! table lets no disk operation of the subsystem start.
 //!
 //! Otherwise the check is one load: `open_until`. That is no later than any controller's expiry. So
 //! the first command after a KATO has run out finds the gate shut and ends that controller itself,

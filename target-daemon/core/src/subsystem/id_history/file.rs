@@ -1,8 +1,8 @@
 //! The file that keeps the histories across restarts.
 //!
 //! It is changed in place, since a target that has dropped root cannot make files. Its first line
-//! gives the offset and length of the current text, and is written after that. Each line of the text
-//! is one of
+//! gives the offset and length of the current text, and is written after that. Each line of the
+//! text is one of
 //!
 //! ```text
 //! subsystem GENERATION NQN

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::task::Waker;
 
-use crate::export::SubsystemExport;
-use crate::parts::{ConnectionLimits, Descriptors, NewConnection, SharedConfig, Worker};
-use crate::{AnaState, Settings};
 use farblock_fabric::Endpoint;
 use farblock_fabric::io::{Incoming, Io};
+use farblock_target_core::export::SubsystemExport;
+use farblock_target_core::parts::{
+    ConnectionLimits, Descriptors, NewConnection, SharedConfig, Worker,
+};
+use farblock_target_core::{AnaState, Settings};
 
 /// So little that queues are sometimes left unread, and data is sometimes dropped.
 const HOST_SPILL_BYTES: usize = 80 << 10;
