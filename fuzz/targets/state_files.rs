@@ -7,25 +7,12 @@
 use std::fs;
 use std::path::Path;
 
+use farblock_backend::drive;
 use farblock_fuzz::{scratch, store};
+use farblock_target::{config, state};
 use farblock_ublk::Registry;
 use libfuzzer_sys::fuzz_target;
 use serde_json::{Value, json};
-
-use self::daemon::{bounded, config, control, drive, shell, state};
-
-#[allow(dead_code, unused_imports, reason = "the rest of the program is not here")]
-#[path = "../../target-daemon/src/bin/farblockd"]
-mod daemon {
-    pub mod bounded;
-    pub mod config;
-    pub mod control {
-        pub mod status;
-    }
-    pub mod drive;
-    pub mod shell;
-    pub mod state;
-}
 
 const NQN: &str = "nqn.2026-12.org.example:db";
 
@@ -65,19 +52,19 @@ fn state_folder(input: &[u8]) {
 /// What `farblockd serve` does with its state folder, for one namespace.
 fn start(dir: &Path) -> anyhow::Result<(String, state::Identity)> {
     thread_local!(static SERVED: (config::Config, drive::DriveInfo) = served());
-    let (config, facts) = SERVED.with(Clone::clone);
+    let (config, info) = SERVED.with(Clone::clone);
     let mut state = state::State::read(dir)?;
     assert!(state.damage().all(|fault| fault.contains(".json is damaged")));
     let (nqn, serial) = state.subsystem(&config.subsystems[0], None)?;
     let wanted = &config.subsystems[0].namespaces[0];
-    let subject = state::Subject { nqn: &nqn, wanted, adoption: None, may_shrink: false };
-    let finding = state.identify(subject, &facts)?;
-    let identity = finding.identity;
+    let request = state::LoadRequest::new(&nqn, wanted);
+    let found = state.identify(request, &info)?;
+    let identity = found.identity;
     assert!(drive::is_block_size(identity.block_bytes) && !identity.uuid.is_nil());
     assert!(serial.is_ascii() && (1..=20).contains(&serial.len()));
-    state.enter(subject, finding);
+    state.record_drive(request, found);
     state.retire_all_but(&config);
-    state.remains(&nqn, None);
+    state.retired_files(&nqn, None);
     state.save(&state::Folder::lock(dir).unwrap()).unwrap();
     Ok((serial, identity))
 }
@@ -89,9 +76,9 @@ fn served() -> (config::Config, drive::DriveInfo) {
     let mut config = config::Config::read("served.toml".as_ref()).unwrap();
     let source = config::Source::Path { path: "disk".into(), create_bytes: None };
     config.subsystems[0].namespaces[0].source = source;
-    let mut facts = drive::DriveInfo::inspect("disk".as_ref(), true).unwrap();
-    facts.fingerprint.text = "mine".into();
-    (config, facts)
+    let mut info = drive::DriveInfo::inspect("disk".as_ref(), true).unwrap();
+    info.fingerprint.text = "mine".into();
+    (config, info)
 }
 
 /// A record is refused by its name, or else is read the same once it has been written again.
@@ -130,7 +117,10 @@ fn configuration(text: &[u8]) {
         subsystem.model = Some("new".into());
         let keys = vec![("model".into(), json!("new"))];
         let edited = file.edited(&[config::Edit::Set(config::Table::Subsystem(0), keys)]).unwrap();
-        assert!(edited.parse().unwrap().means(&config), "an edit has changed something else");
+        assert!(
+            edited.parse().unwrap().is_equivalent(&config),
+            "an edit has changed something else"
+        );
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use farblock_nvme::Nqn;
+use farblock_nvme::{Nqn, Nsid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -35,7 +35,7 @@ pub struct Flags {
     pub force: bool,
 }
 
-/// What a change does. The first [`Nqn`] names the subsystem, and a number is an NSID.
+/// What a change does. The first [`Nqn`] names the subsystem.
 #[derive(Debug, PartialEq)]
 pub enum Action {
     /// Loads the configuration file again.
@@ -49,9 +49,9 @@ pub enum Action {
     /// Adds a namespace, whose NSID the daemon chooses.
     Append(Nqn, Keys),
     /// Resizes a namespace to this size, or with `None` to the size of its device or file.
-    Resize(Nqn, u32, Option<Value>),
+    Resize(Nqn, Nsid, Option<Value>),
     /// Gives a namespace the drive at this path, or with `None` the drive now at its own path.
-    Adopt(Nqn, u32, Option<String>, Adoption),
+    Adopt(Nqn, Nsid, Option<String>, Adoption),
     /// Sets the state of an ANA group.
     Ana(AnaChange),
     /// Closes a host's connections to one subsystem, or with `None` to all.
@@ -73,8 +73,8 @@ pub enum Item {
     Subsystem(Nqn),
     /// A subsystem's host, which is the second name.
     Host(Nqn, Nqn),
-    /// A subsystem's namespace, by its NSID.
-    Namespace(Nqn, u32),
+    /// A subsystem's namespace.
+    Namespace(Nqn, Nsid),
 }
 
 /// How a namespace adopts a drive.

@@ -11,7 +11,7 @@ pub mod routes;
 pub mod socket;
 pub mod status;
 
-pub use farblock_nvme::Nqn;
+pub use farblock_nvme::{Nqn, Nsid};
 
 pub use change::{Action, Adoption, AnaChange, Change, Flags, Item, Keys, Outcome};
 pub use client::{CHANGE_TIMEOUT, Client, ClientError, REQUEST_TIMEOUT};

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use farblock_nvme::Nqn;
+use farblock_nvme::{Nqn, Nsid};
 use hyper::{Method, Uri};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::de::DeserializeOwned;
@@ -70,7 +70,7 @@ fn decode_item(segments: &[&str]) -> Result<Option<Item>, Error> {
         ["referrals", address] => Item::Referral(name(address)?),
         ["subsystems", nqn] => Item::Subsystem(name(nqn)?),
         ["subsystems", nqn, "hosts", host] => Item::Host(name(nqn)?, name(host)?),
-        ["subsystems", nqn, "namespaces", nsid] => Item::Namespace(name(nqn)?, name(nsid)?),
+        ["subsystems", nqn, "namespaces", nsid] => Item::Namespace(name(nqn)?, Nsid(name(nsid)?)),
         _ => return Ok(None),
     }))
 }
@@ -86,12 +86,12 @@ fn decode_post(segments: &[&str], body: &[u8]) -> Result<Option<Action>, Error> 
         }
         ["subsystems", nqn, "namespaces"] => Action::Append(name(nqn)?, keys(body)?),
         ["subsystems", nqn, "namespaces", nsid, "resize"] => {
-            Action::Resize(name(nqn)?, name(nsid)?, json::<ResizeBody>(body)?.size)
+            Action::Resize(name(nqn)?, Nsid(name(nsid)?), json::<ResizeBody>(body)?.size)
         }
         ["subsystems", nqn, "namespaces", nsid, "adopt"] => {
             let AdoptBody { path, keep_identifiers, reset_reservations } = json(body)?;
             let adoption = Adoption { keep_identifiers, reset_reservations };
-            Action::Adopt(name(nqn)?, name(nsid)?, path, adoption)
+            Action::Adopt(name(nqn)?, Nsid(name(nsid)?), path, adoption)
         }
         _ => return Ok(None),
     }))
@@ -214,7 +214,7 @@ mod tests {
         fn the_daemon_decodes_the_call_that_its_client_encoded_whatever_the_names(
             nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", nsid in 1..=65_536u32, kind in 0..13, flags: [bool; 5],
         ) {
-            let nqn: Nqn = nqn.parse().unwrap();
+            let (nqn, nsid) = (nqn.parse::<Nqn>().unwrap(), Nsid(nsid));
             let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
             let adoption = Adoption { keep_identifiers: true, reset_reservations: false };
             let action = match kind {

@@ -63,12 +63,12 @@ pub fn edits(
         Action::Put(item, keys) => (item.clone(), keys.clone(), false),
         Action::Patch(item, keys) => (item.clone(), keys.clone(), true),
         Action::Append(nqn, keys) => {
-            (Item::Namespace(nqn.clone(), id_for(served, nqn, keys)?), keys.clone(), false)
+            (Item::Namespace(nqn.clone(), id_for(served, nqn, keys)?.into()), keys.clone(), false)
         }
         Action::Resize(nqn, id, size) => {
-            let is_memory = served.namespace(nqn, *id).is_some_and(|it| it.0.path().is_none());
+            let is_memory = served.namespace(nqn, id.0).is_some_and(|it| it.0.path().is_none());
             let key = if is_memory { "memory" } else { "size" };
-            *recheck = Recheck::Size { nqn: nqn.clone(), id: *id, is_given: size.is_some() };
+            *recheck = Recheck::Size { nqn: nqn.clone(), id: id.0, is_given: size.is_some() };
             (
                 Item::Namespace(nqn.clone(), *id),
                 Vec::from_iter(size.clone().map(|it| (key.into(), it))),
@@ -76,7 +76,7 @@ pub fn edits(
             )
         }
         Action::Adopt(nqn, id, path, adoption) => {
-            *recheck = Recheck::Drive { nqn: nqn.clone(), id: *id, adoption: *adoption };
+            *recheck = Recheck::Drive { nqn: nqn.clone(), id: id.0, adoption: *adoption };
             (
                 Item::Namespace(nqn.clone(), *id),
                 Vec::from_iter(path.as_ref().map(|it| ("path".into(), json!(it)))),
@@ -109,7 +109,7 @@ pub fn edits(
     }
     // An existing table keeps its name, since a call may name a listener by its bound address.
     let name = (!exists).then(|| (name.to_owned(), value));
-    let namespace = if let Item::Namespace(nqn, id) = item { Some((nqn, id)) } else { None };
+    let namespace = if let Item::Namespace(nqn, id) = item { Some((nqn, id.0)) } else { None };
     Ok((vec![Edit::Set(table, name.into_iter().chain(keys).collect())], namespace))
 }
 
@@ -120,7 +120,7 @@ fn naming_key(item: &Item) -> Result<(&'static str, Value)> {
             ("address", json!(parse_address(address)?.to_string()))
         }
         Item::Subsystem(nqn) | Item::Host(_, nqn) => ("nqn", json!(nqn.as_str())),
-        Item::Namespace(_, id) => ("id", json!(id)),
+        Item::Namespace(_, id) => ("id", json!(id.0)),
     })
 }
 
@@ -198,7 +198,7 @@ fn locate(served: &Served, item: &Item) -> Result<(Table, bool)> {
         }
         Item::Namespace(nqn, id) => {
             let (subsystem, own) = served.named(nqn)?;
-            let found = own.namespaces.iter().position(|it| it.id == *id);
+            let found = own.namespaces.iter().position(|it| it.id == id.0);
             at(found, own.namespaces.len(), &|index| Table::Namespace { subsystem, index })
         }
     })

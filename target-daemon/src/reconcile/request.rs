@@ -40,7 +40,7 @@ impl Reconciler {
             (_, false) => Recheck::Nothing,
             (Action::Remove(Item::Subsystem(nqn)), _) => Recheck::Forget(nqn.clone(), None),
             (Action::Remove(Item::Namespace(nqn, id)), _) => {
-                Recheck::Forget(nqn.clone(), Some(*id))
+                Recheck::Forget(nqn.clone(), Some(id.0))
             }
             _ => bail!(InvalidRequest.with("only the removal of namespaces can forget")),
         };

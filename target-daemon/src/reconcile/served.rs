@@ -14,7 +14,7 @@ use super::referrals::Referrals;
 use crate::config::{Config, Namespace, Subsystem};
 use crate::state::{State, UsedIds};
 
-/// A change never edits the current value, but publishes a new one.
+/// What is served at one moment. A change publishes a new value, and never edits the current one.
 #[derive(Clone, Default)]
 pub struct Served {
     pub config: Config,

@@ -104,7 +104,7 @@ fn status_of(item: &Item, status: &Status) -> Result<Value, Error> {
         }
         Item::Subsystem(nqn) => json!(subsystem(nqn)),
         Item::Namespace(nqn, nsid) => {
-            json!(subsystem(nqn).and_then(|it| it.namespaces.iter().find(|it| it.id == *nsid)))
+            json!(subsystem(nqn).and_then(|it| it.namespaces.iter().find(|it| it.id == nsid.0)))
         }
         Item::Host(nqn, host) => json!(subsystem(nqn).and_then(|subsystem| {
             let nqn = subsystem.hosts.iter().find(|it| *it == host.as_str())?.clone();

@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use farblock_target_api::{Action, Change, Client, ClientError, ErrorCode, Flags, Item, Keys, Nqn};
+use farblock_target_api::{
+    Action, Change, Client, ClientError, ErrorCode, Flags, Item, Keys, Nqn, Nsid,
+};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::tempdir;
@@ -122,14 +124,14 @@ async fn each_kind_of_refusal_has_its_code() {
         Err(ClientError::Daemon(error)) => error.code,
         other => panic!("{other:?}"),
     };
-    let put = |id, body| Action::Put(Item::Namespace(nqn.clone(), id), keys(body));
+    let put = |id, body| Action::Put(Item::Namespace(nqn.clone(), Nsid(id)), keys(body));
     fs::hard_link(dir.join("old"), dir.join("twin")).unwrap();
     for (action, wanted) in [
         (put(2, json!({"id": 3})), ErrorCode::InvalidRequest),
         (Action::Remove(Item::Listener("nowhere".into())), ErrorCode::InvalidRequest),
         (put(2, json!({"memory": 1})), ErrorCode::InvalidConfig),
-        (Action::Resize(nqn.clone(), 2, None), ErrorCode::NotFound),
-        (Action::Resize(nqn.clone(), 1, Some(json!("4K"))), ErrorCode::WouldShrink),
+        (Action::Resize(nqn.clone(), Nsid(2), None), ErrorCode::NotFound),
+        (Action::Resize(nqn.clone(), Nsid(1), Some(json!("4K"))), ErrorCode::WouldShrink),
         (put(2, json!({"path": "twin"})), ErrorCode::DriveInUse),
         (put(2, json!({"path": "f.toml"})), ErrorCode::Conflict),
         (Action::Promote(nqn.clone()), ErrorCode::Conflict),
@@ -137,7 +139,7 @@ async fn each_kind_of_refusal_has_its_code() {
         assert_eq!(code(action).await, wanted);
     }
 
-    client.change(&Action::Remove(Item::Namespace(nqn.clone(), 1)).into()).await.unwrap();
+    client.change(&Action::Remove(Item::Namespace(nqn.clone(), Nsid(1))).into()).await.unwrap();
     let reuse = || put(1, json!({"path": "new", "size": "1M"}));
     assert_eq!(code(reuse()).await, ErrorCode::StaleGrant);
     let forced = Change { action: reuse(), flags: Flags { force: true, ..Flags::default() } };

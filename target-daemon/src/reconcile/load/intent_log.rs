@@ -150,7 +150,7 @@ pub fn simulate_recovery(config: &Config, state_dir: &Path, state: &mut State) -
 
 fn replay(entry: &Entry, holds: bool) -> Result<()> {
     // Locking waits for the dead daemon's writes, which may still be in flight.
-    let claim = |path: &Path| -> Result<File> {
+    let lock = |path: &Path| -> Result<File> {
         drive::lock(path, false, drive::LOCK_TIMEOUT)
             .with_context(|| format!("cannot open {}", path.display()))
     };
@@ -161,12 +161,12 @@ fn replay(entry: &Entry, holds: bool) -> Result<()> {
         }
         Entry::Created { ref path, ref draft } if !holds => {
             _ = fs::remove_file(draft);
-            if path.exists() && drive::is_hole_from(&claim(path)?, 0) {
+            if path.exists() && drive::is_hole_from(&lock(path)?, 0) {
                 restore(path, None);
             }
         }
         Entry::Resized { ref path, ref fingerprint, from, to } => {
-            let file = claim(path)?;
+            let file = lock(path)?;
             let info = DriveInfo::of(&file, false)?;
             let (now, wanted) = if holds { (from, to) } else { (to, from) };
             let is_safe = holds || from < to && drive::is_hole_from(&file, from);

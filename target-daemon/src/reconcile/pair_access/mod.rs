@@ -141,7 +141,7 @@ impl Reconciler {
         let item = match (action, namespace) {
             (_, Some(&(_, id))) => {
                 withheld.allow_namespace(id);
-                Item::Namespace(nqn.clone(), id)
+                Item::Namespace(nqn.clone(), id.into())
             }
             (Action::Put(item @ Item::Host(_, host), _), _) => {
                 withheld.allow_host(host, keys);

@@ -2,8 +2,9 @@
 
 use std::num::NonZeroU16;
 
+use clap::builder::TypedValueParser;
 use clap::{Args, Subcommand};
-use farblock_nvme::Nqn;
+use farblock_nvme::{Nqn, Nsid};
 use farblock_target::sys::absolute_text;
 use farblock_target_api::{Action, Flags, Item};
 use farblock_target_core::export::NamespaceExport;
@@ -69,8 +70,8 @@ pub struct NewNamespace {
     #[arg(long, value_name = "SIZE", value_parser = size, conflicts_with_all = ["path", "size"])]
     memory: Option<Value>,
     /// [default: the one that has this path already, or one that was never used]
-    #[arg(long, value_parser = up_to(NamespaceExport::MAX_ID))]
-    id: Option<u32>,
+    #[arg(long, value_parser = nsid())]
+    id: Option<Nsid>,
     /// Create a new file with this size, such as 10G. A file that holds data is refused
     #[arg(long, value_parser = size)]
     size: Option<Value>,
@@ -113,8 +114,8 @@ pub struct Which {
     /// The subsystem
     pub nqn: Nqn,
     /// The namespace's ID
-    #[arg(value_parser = up_to(NamespaceExport::MAX_ID))]
-    pub id: u32,
+    #[arg(value_parser = nsid())]
+    pub id: Nsid,
 }
 
 impl Namespace {
@@ -154,6 +155,10 @@ impl Namespace {
             }
         }
     }
+}
+
+fn nsid() -> impl TypedValueParser<Value = Nsid> {
+    up_to(NamespaceExport::MAX_ID).map(Nsid)
 }
 
 fn depth(text: &str) -> Result<Value, &'static str> {
