@@ -125,7 +125,7 @@ pub fn cannot_run(reason: &str) {
     io::stderr().write_all(format!("\n*** {notice}\n").as_bytes()).unwrap();
 }
 
-fn test_name() -> String {
+pub(crate) fn test_name() -> String {
     thread::current().name().expect("called on the test's own thread").to_owned()
 }
 

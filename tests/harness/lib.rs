@@ -6,6 +6,7 @@
 mod binaries;
 mod block_device;
 mod cable;
+pub mod card;
 pub mod data;
 pub mod device;
 mod fio;

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
-use crate::data::{Direct, Random, pattern};
+use farblock::blocking::Namespace;
+
+use crate::data::{Direct, Random, assert_same, pattern};
 use crate::{KIB, wait_until};
 
 const WRITERS: usize = 8;
@@ -20,11 +22,23 @@ pub struct Load {
 }
 
 impl Load {
+    /// How much of the disk it uses.
+    pub const BYTES: usize = WRITERS * REGION_BYTES;
+
     /// Starts on the drive or file at `path`, and returns once every writer is under way.
     pub fn start(path: &str) -> Self {
+        Self::start_with(|| Disk::Path(Direct::open(path)))
+    }
+
+    /// The same on a namespace that the library has connected to.
+    pub fn on(namespace: &Arc<Namespace>) -> Self {
+        Self::start_with(|| Disk::Namespace(namespace.clone()))
+    }
+
+    fn start_with(open: impl Fn() -> Disk) -> Self {
         let stop = Arc::new(AtomicBool::new(false));
         let start = |index| {
-            let (disk, stop, writes) = (Direct::open(path), stop.clone(), Arc::default());
+            let (disk, stop, writes) = (open(), stop.clone(), Arc::default());
             (Arc::clone(&writes), thread::spawn(move || rewrite(&disk, index, &stop, &writes)))
         };
         let writers = (0..WRITERS).map(start).collect();
@@ -60,7 +74,32 @@ impl Drop for Load {
     }
 }
 
-fn rewrite(disk: &Direct, index: usize, stop: &AtomicBool, writes: &AtomicU64) -> Vec<u8> {
+enum Disk {
+    Path(Direct),
+    Namespace(Arc<Namespace>),
+}
+
+impl Disk {
+    fn read(&self, offset: usize, length: usize) -> Vec<u8> {
+        match self {
+            Self::Path(disk) => disk.read(offset, length),
+            Self::Namespace(namespace) => {
+                let mut bytes = vec![0; length];
+                namespace.read_at(offset as u64, &mut bytes).unwrap();
+                bytes
+            }
+        }
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        match self {
+            Self::Path(disk) => disk.write(offset, bytes),
+            Self::Namespace(namespace) => namespace.write_at(offset as u64, bytes).unwrap(),
+        }
+    }
+}
+
+fn rewrite(disk: &Disk, index: usize, stop: &AtomicBool, writes: &AtomicU64) -> Vec<u8> {
     let base = index * REGION_BYTES;
     let mut random = Random::new(index as u64);
     let mut model = disk.read(base, REGION_BYTES);
@@ -68,7 +107,7 @@ fn rewrite(disk: &Direct, index: usize, stop: &AtomicBool, writes: &AtomicU64) -
         let length = BLOCK_BYTES << random.below(6);
         let offset = random.below((REGION_BYTES - length) / BLOCK_BYTES + 1) * BLOCK_BYTES;
         let part = &mut model[offset..][..length];
-        disk.assert_holds(base + offset, part);
+        assert_same(&disk.read(base + offset, length), part);
         part.copy_from_slice(&pattern(random.word(), length));
         disk.write(base + offset, part);
         writes.fetch_add(1, Relaxed);

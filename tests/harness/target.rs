@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use serde_json::Value;
 
-use crate::{NQN, Output, Process, Run, Scratch, Signal, Transport, binaries, lab};
+use crate::{NQN, Output, Process, Run, Scratch, Signal, Transport, binaries, card, lab};
 
 /// `farblockd` with the words of `line` as its arguments.
 pub fn farblockd(line: impl AsRef<str>) -> Run {
@@ -21,8 +21,8 @@ enum Exports {
 
 /// A way to start `farblockd serve`. It and its clones share one state folder.
 ///
-/// Unless told otherwise it listens on both transports in the guest, and elsewhere on a loopback
-/// address of its own.
+/// Unless told otherwise it listens on both transports in the guest and on the card, and elsewhere
+/// on a loopback address of its own.
 #[derive(Clone)]
 pub struct Serve {
     scratch: Arc<Scratch>,
@@ -59,6 +59,8 @@ impl Serve {
     fn new(exports: Exports) -> Self {
         let listeners = if lab::is_guest() {
             lab::TRANSPORTS.map(lab::address).into()
+        } else if card::is_plugged() {
+            vec![card::ADDRESS.into(), loopback()]
         } else {
             vec![loopback()]
         };

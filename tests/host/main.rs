@@ -28,6 +28,7 @@ mod misbehaving;
 mod monitoring;
 mod offline;
 mod promotion;
+mod rdma;
 mod recycling;
 mod referrals;
 mod refusals;
