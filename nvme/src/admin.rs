@@ -17,9 +17,9 @@ codes! {
         SET_FEATURES = 0x09,
         /// Read a setting.
         GET_FEATURES = 0x0a,
-        /// Wait for something to happen.
+        /// Asynchronous Event Request (AER): wait for something to happen.
         EVENT_REQUEST = 0x0c,
-        /// Restart the keep-alive timer.
+        /// Keep Alive: restart the keep-alive timer.
         KEEP_ALIVE = 0x18,
         /// Farblock's own: see [`crate::vendor`].
         FENCE = 0xc0,
@@ -66,13 +66,14 @@ impl Identify {
 wire! {
     /// The arguments of Get Log Page.
     pub struct GetLogPage: 24 {
-        /// Which log.
+        /// LID: which log.
         pub log: LogId,
         /// How to read it.
         pub flags: LogFlags,
+        /// NUMD, 0's based.
         dwords_less_one: U32,
         specific_id: U16,
-        /// Where to start, in bytes.
+        /// LPOL and LPOU: where to start, in bytes.
         pub offset: U64,
         reserved: [u8; 8],
     }
@@ -121,13 +122,13 @@ codes! {
         WRITE_ATOMICITY = 0x0a,
         /// [`EventMask`].
         EVENT_MASK = 0x0b,
-        /// The keep-alive timeout in milliseconds.
+        /// KATO: the keep-alive timeout in milliseconds.
         KEEP_ALIVE_TIMER = 0x0f,
         /// The host's 128-bit ID, as data.
         HOST_ID = 0x81,
         /// Which of a namespace's reservation notifications to leave out.
         RESERVATION_MASK = 0x82,
-        /// Whether a namespace's reservations outlast a power loss.
+        /// PTPL: whether a namespace's reservations outlast a power loss.
         RESERVATION_PERSISTENCE = 0x83,
     }
 }
@@ -135,7 +136,7 @@ codes! {
 wire! {
     /// The arguments of Get Features and Set Features.
     pub struct Features: 24 {
-        /// Which setting.
+        /// FID: which setting.
         pub feature: FeatureId,
         /// Which of its values.
         pub flags: FeatureFlags,
@@ -178,9 +179,9 @@ impl Features {
 bits! {
     /// How many I/O queues a host wants, or was given.
     pub struct QueueCounts: u32 as U32 {
-        /// Submission queues, 0's based.
+        /// NSQR or NSQA: submission queues, 0's based.
         pub submission_less_one: u16,
-        /// Completion queues, 0's based.
+        /// NCQR or NCQA: completion queues, 0's based.
         pub completion_less_one: u16,
     }
 }
@@ -217,16 +218,16 @@ bits! {
 }
 
 bits! {
-    /// The result of an event request.
+    /// AEN: the result of an event request.
     pub struct Event: u32 as U32 {
-        /// Error, health, notice and so on.
+        /// AET: error, health, notice and so on.
         #[bits(3)]
         pub kind: u8,
         #[bits(5)]
         __: u8,
-        /// Which event of that kind.
+        /// AEI: which event of that kind.
         pub detail: u8,
-        /// The log to read, which unmasks the event.
+        /// LID: the log to read, which unmasks the event.
         pub log: u8,
         __: u8,
     }
@@ -252,9 +253,9 @@ impl Event {
 wire! {
     /// The arguments of Abort. Its result is 0 if the command was stopped, and 1 if not.
     pub struct Abort: 24 {
-        /// The queue of the command to stop.
+        /// SQID: the queue of the command to stop.
         pub queue_id: U16,
-        /// Its ID.
+        /// CID: the command.
         pub command_id: U16,
         reserved: [u8; 20],
     }

@@ -7,22 +7,22 @@ use crate::fabrics::{self, FabricsType};
 use crate::{Sgl, Status};
 
 wire! {
-    /// A submission queue entry.
+    /// SQE: a submission queue entry.
     pub struct Command: 64 {
-        /// What to do. Its meaning depends on the kind of queue.
+        /// OPC: what to do. Its meaning depends on the kind of queue.
         pub opcode: u8,
         /// Fusing, and the kind of data pointer.
         pub flags: CommandFlags,
-        /// The host's name for this command. Opaque to the target.
+        /// CID: the host's number for this command. Opaque to the target.
         pub id: U16,
-        /// The namespace. In a Fabrics command its first byte is the command's type.
+        /// NSID: the namespace. In a Fabrics command its first byte is the command's type.
         pub nsid: U32,
         /// Dwords 2 and 3.
         pub dwords_2_3: [U32; 2],
         metadata: U64,
-        /// Where the data is.
+        /// DPTR, as SGL1: where the data is.
         pub sgl: Sgl,
-        /// Dwords 10 to 15. [`Command::arguments`] gives them names.
+        /// CDW10 to CDW15: dwords 10 to 15. [`Command::arguments`] gives them names.
         pub dwords: [U32; 6],
     }
 }
@@ -30,7 +30,7 @@ wire! {
 bits! {
     /// The second byte of a command.
     pub struct CommandFlags: u8 {
-        /// 1 and 2 mark the halves of a fused pair.
+        /// FUSE: 1 and 2 mark the halves of a fused pair.
         #[bits(2)]
         pub fuse: u8,
         #[bits(4)]
@@ -103,15 +103,15 @@ impl Command {
 }
 
 wire! {
-    /// A completion queue entry.
+    /// CQE: a completion queue entry.
     pub struct Completion: 16 {
         /// Dwords 0 and 1, whose meaning depends on the command.
         pub result: U64,
         /// SQHD: how far the target has consumed the submission queue.
         pub queue_head: U16,
-        /// The queue that carried the command.
+        /// SQID: the queue that carried the command.
         pub queue_id: U16,
-        /// The ID of the command.
+        /// CID: the ID of the command.
         pub id: U16,
         status_and_phase: U16,
     }

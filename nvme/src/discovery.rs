@@ -65,27 +65,27 @@ bits! {
 wire! {
     /// One subsystem at one address.
     pub struct Entry: 1024 {
-        /// The transport.
+        /// TRTYPE: the transport.
         pub transport: TransportType,
-        /// The kind of address.
+        /// ADRFAM: the kind of address.
         pub family: AddressFamily,
-        /// The kind of subsystem.
+        /// SUBTYPE: the kind of subsystem.
         pub kind: EntryKind,
-        /// What a connection needs.
+        /// TREQ: what a connection needs.
         pub requirements: Requirements,
-        /// Tells the target's listeners apart.
+        /// PORTID: tells the target's listeners apart.
         pub port_id: U16,
-        /// The controller to ask for.
+        /// CNTLID: the controller to ask for.
         pub controller_id: U16,
-        /// The deepest admin queue.
+        /// ASQSZ: the deepest admin queue.
         pub admin_depth: U16,
         reserved_10: [u8; 22],
-        /// The port number, in decimal.
+        /// TRSVCID: the port number, in decimal.
         pub service: Text<32>,
         reserved_64: [u8; 192],
-        /// The subsystem.
+        /// SUBNQN: the subsystem.
         pub subsystem: Text<256>,
-        /// The IP address.
+        /// TRADDR: the IP address.
         pub address: Text<256>,
         /// The start of TSAS: [`Entry::RDMA_DETAILS`], or zeroes for TCP without TLS.
         pub details: [u8; 3],

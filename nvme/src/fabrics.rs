@@ -46,7 +46,7 @@ wire! {
     pub struct Connect: 24 {
         /// RECFMT: 0.
         pub format: U16,
-        /// 0 for the admin queue.
+        /// QID: 0 for the admin queue.
         pub queue_id: U16,
         /// SQSIZE: the entries of the queue, 0's based.
         pub depth_less_one: U16,
@@ -74,14 +74,14 @@ bits! {
 wire! {
     /// Who connects to what.
     pub struct ConnectData: 1024 {
-        /// The host's 128-bit ID.
+        /// HOSTID: the host's 128-bit ID.
         pub host_id: [u8; 16],
-        /// The controller to join, or [`ANY_CONTROLLER`].
+        /// CNTLID: the controller to join, or [`ANY_CONTROLLER`].
         pub controller_id: U16,
         reserved_18: [u8; 238],
-        /// The subsystem.
+        /// SUBNQN: the subsystem.
         pub subsystem: Text<256>,
-        /// The host.
+        /// HOSTNQN: the host.
         pub host: Text<256>,
         reserved_768: [u8; 256],
     }
@@ -103,12 +103,12 @@ impl ConnectData {
 bits! {
     /// The result of a Connect that succeeded.
     pub struct Connected: u32 as U32 {
-        /// The controller that the queue belongs to.
+        /// CNTLID: the controller that the queue belongs to.
         pub controller_id: u16,
         __: bool,
-        /// The host must authenticate before anything else.
+        /// AUTHREQ.ATR: the host must authenticate before anything else.
         pub authenticate: bool,
-        /// The host must go on to set up TLS.
+        /// AUTHREQ.ASCR: the host must go on to set up TLS.
         pub secure: bool,
         #[bits(13)]
         __: u16,
@@ -118,9 +118,9 @@ bits! {
 bits! {
     /// The result of a Connect that failed for an invalid parameter: which one.
     pub struct BadParameter: u32 as U32 {
-        /// Its offset in bytes.
+        /// IPO: its offset in bytes.
         pub offset: u16,
-        /// Whether it is in the data rather than in the command.
+        /// IATTR.IPS: whether it is in the data rather than in the command.
         pub in_data: bool,
         #[bits(15)]
         __: u16,
@@ -153,10 +153,10 @@ impl BadParameter {
 wire! {
     /// The arguments of Property Get and Property Set.
     pub struct Property: 24 {
-        /// 0 for a property of four bytes, 1 for one of eight.
+        /// ATTRIB: 0 for a property of four bytes, 1 for one of eight.
         pub width: u8,
         reserved_1: [u8; 3],
-        /// Which property.
+        /// OFST: which property.
         pub offset: U32,
         /// The new value, for Property Set.
         pub value: U64,
@@ -194,7 +194,7 @@ bits! {
         pub timeout_half_seconds: u8,
         #[bits(5)]
         __: u8,
-        /// The NVM command set is supported.
+        /// CSS: the NVM command set is supported.
         pub nvm_command_set: bool,
         #[bits(10)]
         __: u16,
@@ -268,7 +268,7 @@ wire! {
         reserved_0: u8,
         /// SPSP0, SPSP1 and SECP.
         pub protocol: [u8; 3],
-        /// How long the data is.
+        /// TL or AL: how long the data is.
         pub bytes: U32,
         reserved_8: [u8; 16],
     }

@@ -23,11 +23,11 @@ wire! {
     /// The description of a controller.
     pub struct Controller: 4096 {
         pci_ids: [U16; 2],
-        /// The subsystem's serial number.
+        /// SN: the subsystem's serial number.
         pub serial: Text<20>,
-        /// The product.
+        /// MN: the product.
         pub model: Text<40>,
-        /// Its version.
+        /// FR: its version.
         pub firmware: Text<8>,
         /// RAB: how many commands to take from a queue at once, as a power of two.
         pub burst_shift: u8,
@@ -38,7 +38,7 @@ wire! {
         pub max_transfer_shift: u8,
         /// CNTLID.
         pub id: U16,
-        /// The version of the specification.
+        /// VER: the version of the specification.
         pub version: U32,
         reserved_84: [u8; 8],
         /// OAES.
@@ -68,7 +68,8 @@ wire! {
         reserved_322: [u8; 20],
         /// ANATT: how long an ANA change may take, in seconds.
         pub ana_transition_seconds: u8,
-        /// ANACAP: a bit for each state that can be reported, and bit 6 if no namespace changes group.
+        /// ANACAP: a bit for each state that can be reported, and bit 6 if no namespace changes
+        /// group.
         pub ana_capabilities: u8,
         /// ANAGRPMAX: the highest ANA group ID.
         pub max_ana_group: U32,
@@ -101,7 +102,7 @@ wire! {
         /// MNAN: how many namespaces there can be.
         pub max_namespaces: U32,
         reserved_544: [u8; 224],
-        /// The subsystem's NQN.
+        /// SUBNQN: the subsystem's NQN.
         pub subsystem: Text<256>,
         reserved_1024: [u8; 768],
         /// IOCCSZ: the size of an I/O command with its data, in units of 16 bytes.
@@ -293,7 +294,8 @@ wire! {
         reserved_27: [u8; 3],
         /// NMIC: 1 if several controllers may reach it.
         pub shared: u8,
-        /// RESCAP: bit 0 for persistence, one bit for each type, and bit 7 for IEKEY as in NVMe 1.3.
+        /// RESCAP: bit 0 for persistence, one bit for each type, and bit 7 for IEKEY as in NVMe
+        /// 1.3.
         pub reservations: u8,
         reserved_32: u8,
         /// DLFEAT.
@@ -323,11 +325,11 @@ wire! {
         /// NSATTR.
         pub attributes: NamespaceAttributes,
         reserved_100: [u8; 4],
-        /// Its globally unique identifier.
+        /// NGUID: its globally unique identifier.
         pub nguid: [u8; 16],
-        /// Its IEEE identifier.
+        /// EUI64: its IEEE identifier.
         pub eui64: [u8; 8],
-        /// The ways in which it can be formatted.
+        /// LBAF: the ways in which it can be formatted.
         pub formats: [BlockFormat; 64],
         reserved_384: [u8; 3712],
     }
@@ -395,9 +397,9 @@ bits! {
 wire! {
     /// One way to format a namespace.
     pub struct BlockFormat: 4 {
-        /// Bytes of metadata with each block.
+        /// MS: bytes of metadata with each block.
         pub metadata_bytes: U16,
-        /// The size of a block, as a power of two.
+        /// LBADS: the size of a block, as a power of two.
         pub block_shift: u8,
         performance: u8,
     }

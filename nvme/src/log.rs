@@ -6,7 +6,7 @@ use zerocopy::little_endian::{U16, U32, U64, U128};
 use crate::Text;
 
 codes! {
-    /// Which log.
+    /// LID: which log.
     pub struct LogId {
         /// A list of [`ErrorEntry`], newest first.
         ERRORS = 0x01,
@@ -34,17 +34,17 @@ wire! {
     pub struct ErrorEntry: 64 {
         /// Which error this was, counting from 1.
         pub count: U64,
-        /// The command's queue.
+        /// SQID: the command's queue.
         pub queue_id: U16,
-        /// Its ID.
+        /// CID: the command.
         pub command_id: U16,
         /// Its status, shifted left by one as in a completion.
         pub status: U16,
         /// Where in the command the fault is, or all ones.
         pub location: U16,
-        /// The first block that it named.
+        /// LBA: the first block that it named.
         pub block: U64,
-        /// Its namespace.
+        /// NSID: its namespace.
         pub nsid: U32,
         reserved: [u8; 36],
     }
@@ -131,9 +131,9 @@ wire! {
 bits! {
     /// What one command does.
     pub struct Effect: u32 as U32 {
-        /// It is supported.
+        /// CSUPP: it is supported.
         pub supported: bool,
-        /// It may change the contents of blocks.
+        /// LBCC: it may change the contents of blocks.
         pub changes_blocks: bool,
         #[bits(30)]
         __: u32,
@@ -159,7 +159,7 @@ codes! {
 wire! {
     /// The start of the ANA log.
     pub struct AnaHeader: 16 {
-        /// Rises with every change.
+        /// CHGCNT: rises with every change.
         pub changes: U64,
         /// How many groups follow.
         pub groups: U16,
@@ -170,7 +170,7 @@ wire! {
 wire! {
     /// One group of the ANA log. Its namespace IDs follow.
     pub struct AnaGroup: 32 {
-        /// The group.
+        /// ANAGRPID: the group.
         pub id: U32,
         /// How many namespace IDs follow.
         pub namespaces: U32,

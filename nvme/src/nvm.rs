@@ -39,8 +39,9 @@ codes! {
 wire! {
     /// The arguments of Read, Write, Compare, Verify and Write Zeroes.
     pub struct BlockRange: 24 {
-        /// The first block.
+        /// SLBA: the first block.
         pub start: U64,
+        /// NLB, 0's based.
         blocks_less_one: U16,
         /// How to treat the blocks.
         pub control: Control,
@@ -85,8 +86,9 @@ impl BlockRange {
 }
 
 wire! {
-    /// The arguments of Dataset Management. Its data is a list of [`DatasetRange`].
+    /// DSM: the arguments of Dataset Management. Its data is a list of [`DatasetRange`].
     pub struct DatasetManagement: 24 {
+        /// NR, 0's based.
         ranges_less_one: u8,
         reserved_1: [u8; 3],
         /// What is said about the ranges.
@@ -100,7 +102,7 @@ bits! {
     pub struct DatasetAttributes: u8 {
         #[bits(2)]
         __: u8,
-        /// The host no longer needs their contents.
+        /// AD: the host no longer needs their contents.
         pub deallocate: bool,
         #[bits(5)]
         __: u8,
@@ -136,7 +138,7 @@ wire! {
         pub context: U32,
         /// How many blocks. Not 0's based.
         pub blocks: U32,
-        /// The first block.
+        /// SLBA: the first block.
         pub start: U64,
     }
 }
@@ -144,10 +146,11 @@ wire! {
 wire! {
     /// The arguments of Copy. Its data is a list of [`CopyRange`].
     pub struct CopyTo: 24 {
-        /// The first block to write.
+        /// SDLBA: the first block to write.
         pub start: U64,
+        /// NR, 0's based.
         ranges_less_one: u8,
-        /// The format of the list, in the low four bits. That of [`CopyRange`] is 0.
+        /// The format of the list, in the low four bits. [`CopyRange`] is format 0.
         pub format: u8,
         /// How to treat the blocks that are written.
         pub control: Control,
@@ -175,8 +178,9 @@ wire! {
     /// One source of a Copy command.
     pub struct CopyRange: 32 {
         reserved_0: [u8; 8],
-        /// The first block.
+        /// SLBA: the first block.
         pub start: U64,
+        /// NLB, 0's based.
         blocks_less_one: U16,
         reserved_18: [u8; 14],
     }

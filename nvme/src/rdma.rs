@@ -8,11 +8,15 @@ use zerocopy::little_endian::U16;
 wire! {
     /// A host asks for a queue.
     pub struct Request: 32 {
+        /// RECFMT.
         format: U16,
-        /// 0 for the admin queue.
+        /// QID: 0 for the admin queue.
         pub queue_id: U16,
+        /// HRQSIZE.
         host_receive_depth: U16,
+        /// HSQSIZE, 0's based.
         host_send_depth_less_one: U16,
+        /// CNTLID.
         controller_id: U16,
         reserved: [u8; 22],
     }
@@ -54,6 +58,7 @@ impl Request {
 wire! {
     /// The target accepts.
     pub struct Accept: 32 {
+        /// RECFMT.
         format: U16,
         /// CRQSIZE: how many commands it can receive at once.
         pub receive_depth: U16,
@@ -64,8 +69,9 @@ wire! {
 wire! {
     /// The target refuses.
     pub struct Reject: 4 {
+        /// RECFMT.
         format: U16,
-        /// Why.
+        /// STS: the reason.
         pub reason: Rejection,
         reserved: u8,
     }

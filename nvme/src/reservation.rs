@@ -48,7 +48,7 @@ wire! {
     pub struct Reserve: 24 {
         /// What to do.
         pub flags: ReserveFlags,
-        /// For Acquire and Release.
+        /// RTYPE: for Acquire and Release.
         pub kind: ReservationType,
         reserved_2: u8,
         /// For Register.
@@ -60,7 +60,7 @@ wire! {
 bits! {
     /// The first byte of [`Reserve`].
     pub struct ReserveFlags: u8 {
-        /// One of the constants of [`Reserve`] that belong to the command.
+        /// RREGA, RACQA or RRELA: one of the constants of [`Reserve`] that belong to the command.
         #[bits(3)]
         pub action: u8,
         /// IEKEY: the current key need not match.
@@ -71,7 +71,7 @@ bits! {
 }
 
 bits! {
-    /// The last byte of the first dword of [`Reserve`].
+    /// CPTPL: the last byte of the first dword of [`Reserve`].
     pub struct PersistenceChange: u8 {
         #[bits(6)]
         __: u8,
@@ -119,6 +119,7 @@ wire! {
 wire! {
     /// The arguments of Report. Its data is a [`ReportHeader`], and a list of [`Registrant`].
     pub struct Report: 24 {
+        /// NUMD, 0's based.
         dwords_less_one: U32,
         /// EDS, in the lowest bit: host IDs have 128 bits, as they must on fabrics.
         pub extended: u8,
@@ -142,11 +143,11 @@ impl Report {
 wire! {
     /// The start of a report.
     pub struct ReportHeader: 64 {
-        /// Rises with each registration, preemption and clearing.
+        /// GEN: rises with each registration, preemption and clearing.
         pub generation: U32,
-        /// The reservation that is held, or 0.
+        /// RTYPE: the reservation that is held, or 0.
         pub kind: ReservationType,
-        /// How many registrants there are, even if fewer fit.
+        /// REGCTL: how many registrants there are, even if fewer fit.
         pub registrants: U16,
         reserved_7: [u8; 2],
         /// PTPLS: 1 if all of this outlasts a power loss.
@@ -158,14 +159,14 @@ wire! {
 wire! {
     /// One registrant in a report.
     pub struct Registrant: 64 {
-        /// One of its controllers, or all ones.
+        /// CNTLID: one of its controllers, or all ones.
         pub controller_id: U16,
-        /// 1 in the lowest bit if it holds the reservation.
+        /// RCSTS: 1 in the lowest bit if it holds the reservation.
         pub holds: u8,
         reserved_3: [u8; 5],
-        /// Its key.
+        /// RKEY: its key.
         pub key: U64,
-        /// Who it is.
+        /// HOSTID: the host.
         pub host_id: [u8; 16],
         reserved_32: [u8; 32],
     }

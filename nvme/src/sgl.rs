@@ -17,7 +17,7 @@ codes! {
 }
 
 wire! {
-    /// A scatter-gather descriptor.
+    /// SGL: a scatter-gather descriptor.
     pub struct Sgl: 16 {
         /// The host's address, or the offset in the capsule.
         pub address: U64,

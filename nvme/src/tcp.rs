@@ -27,9 +27,9 @@ codes! {
         HOST_TERMINATE = 2,
         /// C2HTermReq: [`Terminate`].
         TARGET_TERMINATE = 3,
-        /// [`CommandPdu`].
+        /// CapsuleCmd: [`CommandPdu`].
         COMMAND = 4,
-        /// [`ResponsePdu`].
+        /// CapsuleResp: [`ResponsePdu`].
         RESPONSE = 5,
         /// H2CData: [`Transfer`].
         HOST_DATA = 6,
@@ -70,13 +70,13 @@ impl PduKind {
 bits! {
     /// The flags of a PDU.
     pub struct PduFlags: u8 {
-        /// A digest follows the header.
+        /// HDGSTF: a digest follows the header.
         pub header_digest: bool,
-        /// A digest follows the data.
+        /// DDGSTF: a digest follows the data.
         pub data_digest: bool,
-        /// This is the last data of its transfer.
+        /// LAST_PDU: this is the last data of its transfer.
         pub last: bool,
-        /// The command succeeded, and no response follows.
+        /// SUCCESS: the command succeeded, and no response follows.
         pub success: bool,
         #[bits(4)]
         __: u8,
@@ -96,14 +96,17 @@ bits! {
 }
 
 wire! {
-    /// The start of every PDU.
+    /// CH: the start of every PDU.
     pub struct Common: 8 {
         /// Its type.
         pub kind: PduKind,
         /// Its flags.
         pub flags: PduFlags,
+        /// HLEN.
         header_bytes: u8,
+        /// PDO.
         data_offset: u8,
+        /// PLEN.
         total_bytes: U32,
     }
 }
@@ -205,16 +208,16 @@ impl Common {
 wire! {
     /// The first PDU in each direction.
     pub struct Initialize: 128 {
-        /// The start.
+        /// The common header.
         pub common: Common,
         /// PFV: 0.
         pub version: U16,
         /// HPDA or CPDA: the sender wants data aligned to this many dwords, 0's based.
         pub alignment_less_one: u8,
-        /// The digests that are asked for, or granted.
+        /// DGST: the digests that are asked for, or granted.
         pub digests: Digests,
-        /// From a host, R2Ts at once for each command, 0's based. From a target, the most data in
-        /// one H2CData PDU.
+        /// MAXR2T or MAXH2CDATA: from a host, R2Ts at once for each command, 0's based. From a
+        /// target, the most data in one H2CData PDU.
         pub limit: U32,
         reserved: [u8; 112],
     }
@@ -236,9 +239,9 @@ impl Initialize {
 wire! {
     /// A command, which its data may follow.
     pub struct CommandPdu: 72 {
-        /// The start.
+        /// The common header.
         pub common: Common,
-        /// The command.
+        /// The SQE.
         pub command: Command,
     }
 }
@@ -246,9 +249,9 @@ wire! {
 wire! {
     /// A completion.
     pub struct ResponsePdu: 24 {
-        /// The start.
+        /// The common header.
         pub common: Common,
-        /// The completion.
+        /// The CQE.
         pub completion: Completion,
     }
 }
@@ -256,15 +259,15 @@ wire! {
 wire! {
     /// Part of a command's data, or a request for it.
     pub struct Transfer: 24 {
-        /// The start.
+        /// The common header.
         pub common: Common,
-        /// The command.
+        /// CCCID: the command.
         pub command_id: U16,
-        /// TTAG: the target's name for its request.
+        /// TTAG: the target's number for its R2T.
         pub tag: U16,
-        /// Where in the command's data this part starts.
+        /// DATAO or R2TO: where in the command's data this part starts.
         pub offset: U32,
-        /// Its size.
+        /// DATAL or R2TL: its size.
         pub length: U32,
         reserved: [u8; 4],
     }
@@ -286,7 +289,7 @@ impl Transfer {
 wire! {
     /// The last PDU of a connection that broke the rules. The offending header follows.
     pub struct Terminate: 24 {
-        /// The start.
+        /// The common header.
         pub common: Common,
         /// FES: which rule.
         pub fatal: Fatal,

@@ -7,7 +7,8 @@
 //! originals can no longer land. The standard way to know is to wait for some multiple of the
 //! keep-alive timeout. Fence asks instead: sent to another controller of the same target, it ends
 //! the lost one. Once it has succeeded, none of that one's writes can overtake a later write to the
-//! same target. Its result is [`Fence::DRAINED`] if they are all over, which is good for any target.
+//! same target. Its result is [`Fence::DRAINED`] if they are all over, which is good for any
+//! target.
 //!
 //! # Claim
 //!
@@ -27,9 +28,9 @@
 //! # The cache epoch
 //!
 //! A command that has changed blocks has the namespace's cache epoch as its 64-bit result if the
-//! change may still be in a volatile cache, and 0 if it is on stable media. A Flush of one namespace
-//! always has the epoch, which is never 0. While the epoch stays the same, through any controller
-//! and any restart, no acknowledged write has been lost.
+//! change may still be in a volatile cache, and 0 if it is on stable media. A Flush of one
+//! namespace always has the epoch, which is never 0. While the epoch stays the same, through any
+//! controller and any restart, no acknowledged write has been lost.
 
 use zerocopy::little_endian::{U16, U64};
 

@@ -49,7 +49,8 @@ impl Connection {
         self.has_room_for(1)
     }
 
-    /// Whether so many commands can be submitted. They reach the target in the order of their submission.
+    /// Whether so many commands can be submitted. They reach the target in the order of their
+    /// submission.
     pub fn has_room_for(&self, commands: usize) -> bool {
         self.ready && self.slots.free() >= commands
     }

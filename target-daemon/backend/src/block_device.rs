@@ -43,7 +43,8 @@ fn discards_to_zeroes(file: Arc<File>) -> bool {
         return true;
     }
     let identify = move || ioctls::identify(file.as_fd(), ioctls::namespace_id(file.as_fd())?);
-    matches!(with_timeout(IDENTIFY_TIMEOUT, identify), Some(Ok(namespace)) if namespace.deallocation.reads_as() == 1)
+    let namespace = with_timeout(IDENTIFY_TIMEOUT, identify).and_then(Result::ok);
+    namespace.is_some_and(|namespace| namespace.deallocation.reads_as() == 1)
 }
 
 impl Backend for BlockDevice {

@@ -79,7 +79,8 @@ pub type Completions = VecDeque<DiskCompletion>;
 /// ends in exactly one [`DiskCompletion`].
 ///
 /// A channel that cannot end an operation at once gives it a tag. It then waits for a ring entry
-/// that carries [`CompletionPort::ring_token`], or for a thread that calls [`CompletionPort::post`].
+/// that carries [`CompletionPort::ring_token`], or for a thread that calls
+/// [`CompletionPort::post`].
 pub trait Channel {
     /// Takes an operation.
     fn submit(&mut self, request: DiskRequest, completions: &mut Completions);

@@ -30,7 +30,8 @@ pub(crate) fn namespace_id(device: BorrowedFd<'_>) -> io::Result<u32> {
     checked(unsafe { libc::ioctl(device.as_raw_fd(), NVME_IOCTL_ID as _, 0) })
 }
 
-/// The SMART log of the whole drive behind an NVMe block or character device. That takes `CAP_SYS_ADMIN`.
+/// The SMART log of the whole drive behind an NVMe block or character device. That takes
+/// `CAP_SYS_ADMIN`.
 ///
 /// It blocks for as long as the drive takes. The kernel's own time limit is kept, because the
 /// kernel resets a drive that misses one.

@@ -26,7 +26,6 @@ mod in_flight;
 #[expect(unsafe_code)]
 mod ioctls;
 mod kernel;
-#[expect(unsafe_code)]
 mod memory;
 mod open;
 mod passthrough;

@@ -26,7 +26,7 @@ pub(super) fn no_device(what: &str) -> io::Error {
     io::Error::new(
         io::ErrorKind::NotFound,
         format!(
-            "no RDMA device {what}. Check `rdma connection` and the addresses of its interfaces, or use \
+            "no RDMA device {what}. Check `rdma link` and the addresses of its interfaces, or use \
              a tcp:// address"
         ),
     )
@@ -136,7 +136,8 @@ static REAPER: Reaper<DetachedId> = Reaper::new();
 unsafe impl Send for CmId {}
 
 impl CmId {
-    /// The context of an ID that no worker has: a listener has just made it, or it has been dropped.
+    /// The context of an ID that no worker has: a listener has just made it, or it has been
+    /// dropped.
     pub(super) const NO_CONTEXT: usize = usize::MAX;
 
     /// An ID whose events carry `context_id`.
@@ -325,7 +326,8 @@ impl Drop for CmId {
     fn drop(&mut self) {
         self.destroy_qp();
         // Events may still come, and by then its context may be another queue pair's index.
-        // SAFETY: the ID is alive. If it has a context, this thread is the one that takes its events.
+        // SAFETY: the ID is alive. If it has a context, this thread is the one that takes its
+        // events.
         unsafe {
             if (*self.raw()).context.addr() != Self::NO_CONTEXT {
                 (*self.raw()).context = ptr::without_provenance_mut(Self::NO_CONTEXT);

@@ -79,7 +79,8 @@ pub(super) struct Device {
     pub depth: usize,
     /// The shared receive queue: on a target, if the device has SRQs and RNR retries.
     pub srq: Option<RecvQueue>,
-    /// The completion queues. One is added whenever none has room for a new pair, since not every device can resize.
+    /// The completion queues. One is added whenever none has room for a new pair, since not every
+    /// device can resize.
     pub queues: Vec<CompletionQueue>,
     pub channel: Rc<CompletionChannel>,
     pub regions: ChunkRegions,

@@ -49,8 +49,8 @@ impl Rdma {
         Ok(QpId(self.pairs.insert(pair)))
     }
 
-    /// Moves a connect request to this reactor and gives it queues, or rejects it. Its receives must be
-    /// posted before it is accepted.
+    /// Moves a connect request to this reactor and gives it queues, or rejects it. Its receives
+    /// must be posted before it is accepted.
     pub(crate) fn adopt(
         &mut self,
         ConnectRequest { id, reads }: ConnectRequest,
@@ -102,7 +102,8 @@ impl Rdma {
         let device = match self.devices.iter().find(|(_, device)| device.context == context) {
             Some((device, _)) => device,
             None => {
-                // A later device gets fewer shared receives, since the first keeps those that it has.
+                // A later device gets fewer shared receives, since the first keeps those that it
+                // has.
                 let sharers = if self.devices.is_empty() { 1 } else { 8 * self.devices.len() };
                 self.devices_opened += 1;
                 let kind = (context, self.all_are_iwarp || context.is_iwarp());
@@ -288,7 +289,7 @@ fn unroutable(error: io::Error) -> io::Error {
         Some(libc::ENODEV | libc::EADDRNOTAVAIL) => no_device("has a route to that address"),
         _ => io::Error::other(format!(
             "the address cannot be reached over RDMA: {error}. Check that `ping` reaches it through \
-             an interface that `rdma connection` lists"
+             an interface that `rdma link` lists"
         )),
     }
 }

@@ -1,7 +1,8 @@
 //! Dropping things whose end can block, on threads that nobody waits for.
 //!
-//! The kernel does not destroy a connection's ID until its last message to the peer is settled. When
-//! both ends disconnect at once that can take over a minute, and no other host may wait for it.
+//! The kernel does not destroy a connection's ID until its last message to the peer is settled.
+//! When both ends disconnect at once that can take over a minute, and no other host may wait for
+//! it.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;

@@ -133,7 +133,7 @@ fn a_volume_that_this_machine_has_activated_is_to_be_deactivated_and_filtered() 
     let lvm = [("dm/uuid", "LVM-abc"), ("dm/name", "a--b-root")];
     let crypt = [("dm/uuid", "CRYPT-LUKS2-abc"), ("dm/name", "secret")];
     for (attributes, words) in [
-        (&lvm[..], ["`vgchange --activate n a-b`", "global_filter"]),
+        (&lvm[..], ["`vgchange --activate n a-b`", "auto_activation_volume_list"]),
         (&crypt[..], ["`cryptsetup close secret`", "crypttab"]),
         (&[("md/level", "raid1")][..], ["`mdadm --stop /dev/holder`", "AUTO -all"]),
         (&[("size", "8")][..], ["/dev/holder", "deactivate"]),

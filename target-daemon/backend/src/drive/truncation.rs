@@ -1,9 +1,9 @@
 //! Noticing that a file was truncated, even if it has its old size again, as after `cp` onto it.
 //!
 //! Linux drops a process's private copy of a file's page when the file is truncated below that
-//! page. Writes and punched holes leave the copy alone. So a mark in a private copy of the last page
-//! lasts exactly until a truncation. Only the kernel touches the page: where this process would get
-//! SIGBUS, a system call gets EFAULT.
+//! page. Writes and punched holes leave the copy alone. So a mark in a private copy of the last
+//! page lasts exactly until a truncation. Only the kernel touches the page: where this process
+//! would get SIGBUS, a system call gets EFAULT.
 
 use std::io;
 use std::num::NonZeroU64;

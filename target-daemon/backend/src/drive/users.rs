@@ -168,8 +168,8 @@ pub(super) fn stacked(device: &SysfsDevice) -> User {
         // A hyphen parts the group from the volume, and one within a name is doubled.
         let group = name.replace("--", "/").split('-').next().unwrap_or_default().replace('/', "-");
         format!(
-            ": run `vgchange --activate n {group}`, and reject the drive in global_filter in \
-             /etc/lvm/lvm.conf"
+            ": run `vgchange --activate n {group}`, and list only this machine's own groups in \
+             auto_activation_volume_list in /etc/lvm/lvm.conf. See docs/tasks/lvm.md"
         )
     } else if uuid.starts_with("CRYPT-") {
         format!(": run `cryptsetup close {name}`, and keep the drive out of /etc/crypttab")

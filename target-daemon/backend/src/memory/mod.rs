@@ -1,5 +1,6 @@
 //! A namespace in this process's memory.
 
+#[expect(unsafe_code)]
 mod disk;
 mod stripes;
 
