@@ -94,7 +94,7 @@ fn ublk_record(text: &[u8]) {
         Ok(record) => {
             let again = read(&serde_json::to_vec(&record).unwrap()).unwrap();
             assert_eq!(format!("{again:?}"), format!("{record:?}"));
-            registry.take(&record).unwrap();
+            registry.try_lock(&record).unwrap();
         }
         Err(error) => assert!(error.to_string().contains("record.json"), "{error}"),
     }

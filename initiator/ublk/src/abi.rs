@@ -50,7 +50,7 @@ pub mod outcome {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Verb {
+pub enum Command {
     GetInfo = 0x02,
     Add = 0x04,
     Delete = 0x05,
@@ -75,8 +75,8 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    pub fn opcode(self, command: Verb) -> u32 {
-        use Verb::*;
+    pub fn opcode(self, command: Command) -> u32 {
+        use Command::*;
         let encode = match (self, command) {
             (Self::Plain, _) => return command as u32,
             (_, GetInfo | GetFeatures | DeleteWithoutWaiting) => opcode::read::<ControlCommand>,
@@ -122,7 +122,7 @@ layout! {
         pub more_padding: u32,
         pub features: u64,
         /// `ublksrv_flags`, which the driver stores for the server and does not interpret.
-        pub mark: u64,
+        pub cookie: u64,
         pub unused: [u64; 3],
     }
 

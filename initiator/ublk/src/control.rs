@@ -10,7 +10,7 @@ use io_uring::{IoUring, cqueue, opcode, squeue, types};
 use rustix::thread::{CapabilitySet, capabilities};
 use zerocopy::IntoBytes;
 
-use crate::abi::{ControlCommand, DeviceInfo, Encoding, Parameters, SECTOR_BYTES, Verb};
+use crate::abi::{Command, ControlCommand, DeviceInfo, Encoding, Parameters, SECTOR_BYTES};
 
 const PATH: &str = "/dev/ublk-control";
 
@@ -55,14 +55,20 @@ impl Control {
             return Err(unprivileged());
         }
         let mut control = Self { file, encoding: Encoding::Ioctl };
-        if control.send(Verb::GetFeatures, ANY, 0, 0u64.as_mut_bytes()).is_err() {
+        if control.send(Command::GetFeatures, ANY, 0, 0u64.as_mut_bytes()).is_err() {
             control.encoding = Encoding::Plain;
         }
         Ok(control)
     }
 
     /// Sends one command and waits for it. Each uses a new ring, so any thread may call this.
-    fn send(&self, command: Verb, number: u32, argument: u64, data: &mut [u8]) -> io::Result<()> {
+    fn send(
+        &self,
+        command: Command,
+        number: u32,
+        argument: u64,
+        data: &mut [u8],
+    ) -> io::Result<()> {
         let mut ring = IoUring::<squeue::Entry128, cqueue::Entry>::builder().build(1)?;
         let mut copy = data.to_vec();
         let address = if copy.is_empty() { 0 } else { copy.as_mut_ptr() as u64 };
@@ -92,13 +98,13 @@ impl Control {
     /// Adds a device that has no disk yet, and returns what the driver has granted.
     pub(crate) fn add(&self, requested: DeviceInfo) -> io::Result<DeviceInfo> {
         let mut info = DeviceInfo { number: ANY, ..requested };
-        self.send(Verb::Add, ANY, 0, info.as_mut_bytes()).map(|()| info)
+        self.send(Command::Add, ANY, 0, info.as_mut_bytes()).map(|()| info)
     }
 
     /// The device with this number, whichever program it belongs to.
     pub(crate) fn info(&self, number: u32) -> anyhow::Result<Option<DeviceInfo>> {
         let mut info = DeviceInfo::default();
-        match self.send(Verb::GetInfo, number, 0, info.as_mut_bytes()) {
+        match self.send(Command::GetInfo, number, 0, info.as_mut_bytes()) {
             Ok(()) => Ok(Some(info)),
             // EINVAL is from another user's unprivileged device, which needs a longer command.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENODEV | libc::EINVAL)) => {
@@ -109,39 +115,39 @@ impl Control {
     }
 
     pub(crate) fn configure(&self, number: u32, mut parameters: Parameters) -> io::Result<()> {
-        self.send(Verb::SetParameters, number, 0, parameters.as_mut_bytes())
+        self.send(Command::SetParameters, number, 0, parameters.as_mut_bytes())
     }
 
     /// Waits until every queue is served, makes the disk, and reads its partition table.
     pub(crate) fn start(&self, number: u32) -> io::Result<()> {
-        self.send(Verb::Start, number, process::id().into(), &mut [])
+        self.send(Command::Start, number, process::id().into(), &mut [])
     }
 
     pub(crate) fn start_recovery(&self, number: u32) -> io::Result<()> {
-        self.send(Verb::StartRecovery, number, 0, &mut [])
+        self.send(Command::StartRecovery, number, 0, &mut [])
     }
 
     /// Waits until every queue is served, and resumes the held I/O.
     pub(crate) fn end_recovery(&self, number: u32) -> io::Result<()> {
-        self.send(Verb::EndRecovery, number, process::id().into(), &mut [])
+        self.send(Command::EndRecovery, number, process::id().into(), &mut [])
     }
 
     pub(crate) fn resize(&self, number: u32, bytes: u64) -> io::Result<()> {
-        self.send(Verb::UpdateSize, number, bytes / SECTOR_BYTES, &mut [])
+        self.send(Command::UpdateSize, number, bytes / SECTOR_BYTES, &mut [])
     }
 
     /// Waits for the requests that a live process has, fails all others, and removes the disk.
     pub(crate) fn stop(&self, number: u32) -> io::Result<()> {
-        self.send(Verb::Stop, number, 0, &mut [])
+        self.send(Command::Stop, number, 0, &mut [])
     }
 
     /// Frees the number of a stopped device. An older driver can do that only by waiting, beyond
     /// any signal, until nothing has the device open. There, one that is `in_use` keeps its number.
     pub(crate) fn delete(&self, number: u32, in_use: bool) -> io::Result<()> {
-        match self.send(Verb::DeleteWithoutWaiting, number, 0, &mut []) {
+        match self.send(Command::DeleteWithoutWaiting, number, 0, &mut []) {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) && in_use => Ok(()),
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                self.send(Verb::Delete, number, 0, &mut [])
+                self.send(Command::Delete, number, 0, &mut [])
             }
             outcome => outcome,
         }

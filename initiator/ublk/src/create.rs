@@ -38,7 +38,7 @@ pub fn add(
         depth: frontend::depth(&spec.options).min(MAX_DEPTH),
         max_transfer_bytes,
         features: needed | feature::UPDATE_SIZE,
-        mark: lock.record().cookie,
+        cookie: lock.record().cookie,
         ..DeviceInfo::default()
     });
     let info =

@@ -13,7 +13,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::param::page_size;
 use zerocopy::transmute;
 
-use crate::abi::{Descriptor, Encoding, MAX_DEPTH, QueueCommand, SECTOR_BYTES, Verb, outcome};
+use crate::abi::{Command, Descriptor, Encoding, MAX_DEPTH, QueueCommand, SECTOR_BYTES, outcome};
 use farblock_core::frontend;
 use farblock_core::polled::{Buffer, Queue};
 
@@ -77,7 +77,7 @@ impl<'a> Driver<'a> {
     /// Hands a tag to the driver for the first time.
     pub fn fetch(&mut self, tag: u16) {
         // SAFETY: it names no memory.
-        unsafe { self.send(Verb::Fetch, tag, 0, NO_BUFFER) }
+        unsafe { self.send(Command::Fetch, tag, 0, NO_BUFFER) }
     }
 
     /// Asks for the data of a tag's write.
@@ -87,13 +87,13 @@ impl<'a> Driver<'a> {
         assert!(filling.is_none() && bytes <= buffer.len() as u64);
         *filling = Some(buffer);
         // SAFETY: the data fits, and `filling` keeps the buffer until this has completed.
-        unsafe { self.send(Verb::GetData, tag, 0, address) }
+        unsafe { self.send(Command::GetData, tag, 0, address) }
     }
 
     /// Ends a request that has no data for the driver.
     pub fn commit(&mut self, tag: u16, result: i32) {
         // SAFETY: it names no memory.
-        unsafe { self.send(Verb::CommitAndFetch, tag, result, NO_BUFFER) }
+        unsafe { self.send(Command::CommitAndFetch, tag, result, NO_BUFFER) }
     }
 
     /// Ends a read that has succeeded.
@@ -103,7 +103,7 @@ impl<'a> Driver<'a> {
         self.since_barrier += 1;
         // SAFETY: the driver reads `bytes` while it takes in this command, and `committed` keeps
         // the buffer until a barrier shows that it has.
-        unsafe { self.send(Verb::CommitAndFetch, tag, bytes, address) }
+        unsafe { self.send(Command::CommitAndFetch, tag, bytes, address) }
     }
 
     /// Submits a no-op behind the latest commits. A commit completes only with its tag's next
@@ -147,7 +147,7 @@ impl<'a> Driver<'a> {
 
     /// # Safety
     /// The memory at `address` must be the driver's for as long as `command` uses it.
-    unsafe fn send(&mut self, command: Verb, tag: u16, result: i32, address: u64) {
+    unsafe fn send(&mut self, command: Command, tag: u16, result: i32, address: u64) {
         let payload = QueueCommand { queue: self.index, tag, result, address };
         let (file, code) = (types::Fd(self.device.as_raw_fd()), self.encoding.opcode(command));
         let entry = opcode::UringCmd16::new(file, code).cmd(transmute!(payload)).build();

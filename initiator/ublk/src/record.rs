@@ -85,7 +85,7 @@ impl Record {
     /// Its device, unless that is gone. Another device that has reused the number does not count.
     pub(crate) fn device(&self, control: &Control) -> anyhow::Result<Option<DeviceInfo>> {
         let info = self.number.map(|number| control.info(number)).transpose()?.flatten();
-        Ok(info.filter(|info| info.mark == self.cookie))
+        Ok(info.filter(|info| info.cookie == self.cookie))
     }
 
     /// The number of its disk, while there is one.

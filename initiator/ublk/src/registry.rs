@@ -38,7 +38,7 @@ impl Registry {
     /// The record of device `number`, even while that is still starting.
     pub fn record_of(&self, control: &Control, number: u32) -> anyhow::Result<Option<Record>> {
         let Some(info) = control.info(number)? else { return Ok(None) };
-        Record::load(&self.folder(info.mark))
+        Record::load(&self.folder(info.cookie))
     }
 
     /// Keeps other processes from adding a record, until the file is dropped.
@@ -63,7 +63,7 @@ impl Registry {
     }
 
     /// Locks a record. `None` if another process holds its lock, or has just removed it.
-    pub fn take(&self, record: &Record) -> anyhow::Result<Option<DeviceLock>> {
+    pub fn try_lock(&self, record: &Record) -> anyhow::Result<Option<DeviceLock>> {
         let folder = self.folder(record.cookie);
         let file = match File::open(&folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -139,10 +139,10 @@ mod tests {
         let saved = SavedLease { controller_id: 3, name: transmute!(name), bound: seconds(10) };
         device_lock.update(|record| record.leases.push(saved)).unwrap();
         let [found] = &registry.records().unwrap()[..] else { panic!("not one record") };
-        assert!(registry.take(found).unwrap().is_none());
+        assert!(registry.try_lock(found).unwrap().is_none());
         drop(device_lock);
 
-        let mut record = registry.take(found).unwrap().unwrap().record();
+        let mut record = registry.try_lock(found).unwrap().unwrap().record();
         let lease = &record.leases(seconds(1000))[0];
         assert_eq!((lease.cntlid.0, lease.name, lease.timeout), (3, name, seconds(10)));
         record.idle_since = Some(seconds(100));

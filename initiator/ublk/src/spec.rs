@@ -72,14 +72,14 @@ impl DeviceSpec {
             if let Some((path, (has, flag))) = disk.map(disk_path).zip(self.mismatch(record)) {
                 bail!("the namespace is {path}, which {has}. Disconnect it, or drop {flag}");
             }
-            return match registry.take(record)? {
+            return match registry.try_lock(record)? {
                 Some(lock) if disk.is_some() => Ok(LockAttempt::Acquired(lock.into())),
                 Some(lock) => self.prepare_new(lock),
                 None => Ok(LockAttempt::Held(disk)),
             };
         }
         for record in &records {
-            let Some(abandoned) = registry.take(record)? else { continue };
+            let Some(abandoned) = registry.try_lock(record)? else { continue };
             match record.disk(control)? {
                 None => abandoned.remove(control, true)?,
                 Some(number) if record.identity.has_name_of(&self.identity) => {
@@ -141,7 +141,7 @@ impl DeviceSpec {
                     "{name} is the name of {path}, which holds other data (namespace {nsid} of \
                      {nqn:?}). Disconnect it, or choose another name"
                 ),
-                None if has_name && !is_same && registry.take(record)?.is_none() => bail!(
+                None if has_name && !is_same && registry.try_lock(record)?.is_none() => bail!(
                     "another process is giving the name {name} to namespace {nsid} of {nqn:?}. \
                      Choose another name"
                 ),

@@ -129,13 +129,13 @@ fn ublk_numbers() {
 }
 
 fn ublk_commands() {
-    use ublk::{Encoding, Verb};
+    use ublk::{Command, Encoding};
     macro_rules! verbs {
         ($($verb:ident: $c:literal,)+) => {
-            let _ = |verb| match verb { $(Verb::$verb)|+ => () };
+            let _ = |verb| match verb { $(Command::$verb)|+ => () };
             $(
-                equal(concat!("UBLK_U_", $c), Encoding::Ioctl.opcode(Verb::$verb));
-                equal(concat!("_IOC_NR(UBLK_U_", $c, ")"), Encoding::Plain.opcode(Verb::$verb));
+                equal(concat!("UBLK_U_", $c), Encoding::Ioctl.opcode(Command::$verb));
+                equal(concat!("_IOC_NR(UBLK_U_", $c, ")"), Encoding::Plain.opcode(Command::$verb));
             )+
         };
     }
@@ -169,7 +169,7 @@ fn ublk_structures() {
         ublk::DeviceInfo, "struct ublksrv_ctrl_dev_info",
         queues: "nr_hw_queues", depth: "queue_depth", state: "state", padding: "pad0",
         max_transfer_bytes: "max_io_buf_bytes", number: "dev_id", pid: "ublksrv_pid",
-        more_padding: "pad1", features: "flags", mark: "ublksrv_flags",
+        more_padding: "pad1", features: "flags", cookie: "ublksrv_flags",
         unused: "owner_uid"..="reserved2"
     }
     // Ours stops after the discard part, and its padding lies over a part that it never announces.

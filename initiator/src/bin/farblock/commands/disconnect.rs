@@ -105,7 +105,7 @@ fn disconnect_device(number: u32, force: bool, unmount: bool) -> anyhow::Result<
     }
     let deadline = Instant::now() + EXIT_TIMEOUT;
     while record.disk(&control)?.is_some() {
-        if let Some(device_lock) = registry.take(&record)? {
+        if let Some(device_lock) = registry.try_lock(&record)? {
             let in_use = Disk::new(number).user().is_some();
             device_lock.remove(&control, in_use)?;
             if record.claimed {

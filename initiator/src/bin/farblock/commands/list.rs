@@ -46,7 +46,7 @@ fn unanswered_devices(answered: &[Report]) -> anyhow::Result<Vec<Report>> {
     for record in registry.records()? {
         let Some(number) = record.disk(&control)? else { continue };
         if !answered.iter().any(|report| report.path == ublk::disk_path(number)) {
-            let state = if registry.take(&record)?.is_some() { "dead" } else { "no-answer" };
+            let state = if registry.try_lock(&record)?.is_some() { "dead" } else { "no-answer" };
             let (nqn, nsid) = record.name();
             let subsystem = SubsystemReport::new(nqn, vec![nsid], Vec::new());
             reports.push(Report::of_device(number, state, vec![subsystem]));
