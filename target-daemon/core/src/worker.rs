@@ -185,7 +185,7 @@ impl<I: Io> Worker<I> {
             |queue: &Queue, span| queue.stalled_since().is_some_and(|it| now > it + span);
         let is_stalled =
             |id: RequestId| has_stalled(&self.queues[id.conn_id as usize], Duration::ZERO);
-        if !self.cx.admission.is_under_pressure(&self.cx.io, is_stalled) {
+        if !self.cx.admission.is_under_pressure(is_stalled) {
             return;
         }
         let error = QueueError::StalledUnderPressure(STALL_UNDER_PRESSURE);

@@ -36,8 +36,9 @@ pub(crate) struct Flow {
     namespace: Rc<Account>,
     pace: Rc<Pace>,
     waiting: RefCell<VecDeque<RequestId>>,
-    /// The request that was last tried had to wait for memory, and not for its pace.
-    lacks_memory: Cell<bool>,
+    /// The request that was last tried found no memory, while its host held little. That is noted
+    /// at once, because a host that waits for its own buffers holds little once they come back.
+    is_starved: Cell<bool>,
 }
 
 impl Flow {
@@ -49,8 +50,16 @@ impl Flow {
             namespace: namespace.clone(),
             pace: Rc::default(),
             waiting: RefCell::default(),
-            lacks_memory: Cell::new(false),
+            is_starved: Cell::new(false),
         })
+    }
+
+    fn host_holds_little(&self, io: &impl Io) -> bool {
+        let budget = Budget::new(self.purpose, io.capacity(self.purpose));
+        match self.purpose {
+            Purpose::Transfer => self.host.bytes() <= budget.reserve(),
+            Purpose::Capsule => self.host.bytes() == 0,
+        }
     }
 
     /// The request that has waited longest.
@@ -183,7 +192,7 @@ impl Admission {
         let paced = needs.paced.as_ref();
         let is_due = paced.is_none_or(|command| self.pacer.permits(&flow.pace, command, now));
         let buffers = if is_due { self.allocate(io, flow, needs) } else { None };
-        flow.lacks_memory.set(is_due && buffers.is_none());
+        flow.is_starved.set(is_due && buffers.is_none() && flow.host_holds_little(&*io));
         let buffers = buffers?;
         let paced = paced.filter(|_| !needs.has_lost_data);
         let slots = paced.and_then(|command| self.pacer.start(&flow.pace, command, now));
@@ -288,19 +297,9 @@ impl Admission {
 
     /// Whether a host that is far below its quota waits for memory that others hold. One whose
     /// queue `is_stalled` does not count, since it could do nothing with more.
-    pub(crate) fn is_under_pressure(
-        &self,
-        io: &impl Io,
-        is_stalled: impl Fn(RequestId) -> bool,
-    ) -> bool {
-        let reserve = Budget::new(Purpose::Transfer, io.capacity(Purpose::Transfer)).reserve();
-        self.waiting.iter().any(|flow| {
-            let holds_little = match flow.purpose {
-                Purpose::Transfer => flow.host.bytes() <= reserve,
-                Purpose::Capsule => flow.host.bytes() == 0,
-            };
-            flow.lacks_memory.get() && holds_little && !flow.first().is_some_and(&is_stalled)
-        })
+    pub(crate) fn is_under_pressure(&self, is_stalled: impl Fn(RequestId) -> bool) -> bool {
+        let mut starved = self.waiting.iter().filter(|flow| flow.is_starved.get());
+        starved.any(|flow| !flow.first().is_some_and(&is_stalled))
     }
 }
 
