@@ -42,4 +42,5 @@ mod stated_limits;
 mod tcp;
 mod teardown;
 mod tiers;
+mod timeouts;
 mod vendor;
