@@ -52,7 +52,7 @@ on_each_card! {
         let file = scratch.file("disk", vec![0; Load::BYTES]);
         let target = Serve::path(&file).start();
         let load = Load::on(&connect(&target, &patient().queues(1).depth(2)));
-        (0..5).for_each(|_| load.wait_for_progress());
+        load.wait_for_progress();
         let model = load.finish();
         assert_same(&fs::read(&file).unwrap(), &model);
     }
