@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-limits bench-rdma build crates deb demo demo-rdma fuzz lint release simulate
+.PHONY: bench bench-costs bench-limits bench-rdma build build-tests crates deb demo demo-rdma fuzz lint release simulate
 .PHONY: test test-asan test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
 
 build:
@@ -18,18 +18,21 @@ demo: build
 demo-rdma: build
 	tests/lab/guest scripts/demo "$(BIN)"
 
-# Always the whole workspace, so that features unify one way and nothing is built twice.
+# Always the whole workspace with its tests, so that features unify one way and nothing is built twice.
+build-tests:
+	$(CARGO) build --locked --workspace --bins --tests
+
 TEST = $(CARGO) test --locked --workspace --no-fail-fast
 
 # The first tier: every test that is not ignored. One guest boots, for tests/guest/interop.rs.
 # `make test ONLY=mount` runs the tests with that in their name, whichever tier they are in,
 # but not the cluster's.
-test: build
+test: build-tests
 	$(TEST) -- $(ONLY)
 	$(if $(ONLY),$(MAKE) -j1 test-guest test-install)
 
 # The second tier: the other cases in the guest. Each thread keeps one guest busy.
-test-guest: build
+test-guest: build-tests
 	$(TEST) --test guest -- --ignored --test-threads 2 $(ONLY)
 
 # The third tier. Its parts run one at a time, since the cluster needs an idle machine.
@@ -37,16 +40,16 @@ test-release:
 	$(MAKE) -j1 --keep-going test-install test-kernels crates simulate test-asan test-cross test-cluster
 
 # Installing from Git, and the Debian package under systemd.
-test-install: build
+test-install: build-tests
 	$(TEST) --test release -- --ignored --test-threads 1 $(ONLY)
 
 # The first tier's guest cases, on the oldest kernel that Farblock supports and on Debian's newest.
 KERNELS ?= 6.1 newest
-test-kernels: build
+test-kernels: build-tests
 	for kernel in $(KERNELS); do LAB_KERNEL=$$kernel $(TEST) --test guest -- $(ONLY) || exit; done
 
 # A replicated pair's failover and recovery, and OCFS2, on three guests each. ONLY picks one.
-test-cluster: build
+test-cluster: build-tests
 	tests/lab/kernel 6.12 >/dev/null
 	tests/lab/kernel 6.1 >/dev/null
 	$(TEST) --test cluster -- --ignored --nocapture --test-threads 1 $(ONLY)

@@ -14,7 +14,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 /// Two workers. Each operation on namespace 1 takes `service_time`, and those on 2 take none.
 fn stage(service_time: Duration) -> Stage {
-    let drives = vec![Drive::new(BLOCKS).with_lanes(256, service_time), Drive::new(BLOCKS)];
+    let drives = vec![Drive::new(BLOCKS).with_pipeline(256, service_time), Drive::new(BLOCKS)];
     Stage::new(1, drives, vec![subsystem(vec![namespace(1, 0, BLOCKS), namespace(2, 1, BLOCKS)])])
 }
 

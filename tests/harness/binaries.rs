@@ -22,15 +22,24 @@ pub fn binaries() -> &'static Path {
     &FOLDER
 }
 
+/// With the tests, so that features unify as they did for the calling test.
 fn build() -> PathBuf {
     let output = Command::new(env!("CARGO"))
-        .args(["build", "--workspace", "--bins", "--message-format=json-render-diagnostics"])
+        .args([
+            "build",
+            "--workspace",
+            "--bins",
+            "--tests",
+            "--message-format=json-render-diagnostics",
+        ])
         .current_dir(repository())
         .output()
         .expect("cargo starts");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::Deserializer::from_slice(&output.stdout)
         .into_iter::<Value>()
-        .find_map(|message| Some(Path::new(message.ok()?["executable"].as_str()?).parent()?.into()))
+        .flatten()
+        .filter(|message| message["profile"]["test"] == false)
+        .find_map(|message| Some(Path::new(message["executable"].as_str()?).parent()?.into()))
         .expect("the workspace has binaries")
 }
