@@ -85,14 +85,6 @@ impl Reactor {
         self
     }
 
-    /// Makes it treat every RDMA device as it does one for iWARP, for tests on machines that have
-    /// none.
-    #[doc(hidden)]
-    pub fn as_if_on_iwarp(mut self) -> Self {
-        self.rdma.all_are_iwarp = true;
-        self
-    }
-
     /// Whether `buffer` came from this reactor. No other's can be used with its disks or NICs.
     pub fn owns(&self, buffer: &Buf) -> bool {
         self.pool.owns(buffer)
@@ -112,6 +104,7 @@ impl Reactor {
         }
         let has_work = submit(&mut self.ring);
         self.ring.submit();
+        self.ring.release_files();
         while let Some(cqe) = self.ring.next_cqe() {
             match cqe.user_data.0 {
                 Source::Socket => self.sockets.completed(cqe, &mut self.ring, &mut self.events),

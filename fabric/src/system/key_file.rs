@@ -38,7 +38,9 @@ pub fn read(path: &Path) -> Result<KeyFile, KeyFileError> {
     let name = path.display();
     let (bytes, mode) = contents(path)
         .map_err(|error| KeyFileError(format!("cannot read the key file {name}: {error}")))?;
-    let text = Zeroizing::new(encoding_rs::UTF_8.decode(&bytes).0.into_owned());
+    let mut text = Zeroizing::new(encoding_rs::UTF_8.decode(&bytes).0.into_owned());
+    // Tools pad a key with NULs, and UTF-16 without a mark has one beside each character.
+    text.retain(|character| character != '\0');
     let key = text.parse().map_err(|error: KeyError| {
         KeyFileError(format!("cannot use the key file {name}: {error}"))
     })?;

@@ -1,5 +1,6 @@
 //! The kernel and the machine: nothing here knows of connections.
 
+pub(crate) mod blocking;
 #[expect(unsafe_code)]
 pub mod cores;
 pub mod key_file;

@@ -1,9 +1,11 @@
 //! The io_uring instance: submitting, waiting and reaping.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::time::Duration;
 
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
@@ -76,6 +78,19 @@ impl ForeignCqe {
     }
 }
 
+/// A file that a ring keeps open. Dropping this lets the ring's next poll close it.
+#[derive(Debug)]
+pub struct KeptFile {
+    index: usize,
+    dropped_files: Rc<RefCell<Vec<usize>>>,
+}
+
+impl Drop for KeptFile {
+    fn drop(&mut self) {
+        self.dropped_files.borrow_mut().push(self.index);
+    }
+}
+
 /// One thread's io_uring. Others than the reactor can put their own entries on it.
 pub struct Ring {
     /// NVMe passthrough needs the large entries.
@@ -83,6 +98,8 @@ pub struct Ring {
     /// Entries for which the kernel had no room.
     overflow: VecDeque<squeue::Entry128>,
     kept_files: Slab<()>,
+    /// The indices of the [`KeptFile`]s that have been dropped.
+    dropped_files: Rc<RefCell<Vec<usize>>>,
     /// Which of the pool's chunks are registered buffers. Empty if none may be.
     registered: Vec<bool>,
 }
@@ -104,6 +121,7 @@ impl Ring {
             ring,
             overflow: VecDeque::new(),
             kept_files: Slab::new(),
+            dropped_files: Rc::default(),
             registered: Vec::new(),
         })
     }
@@ -111,7 +129,7 @@ impl Ring {
     /// Queues an entry.
     ///
     /// # Safety
-    /// The memory that it names must stay valid until its completion is cqe.
+    /// The memory that it names must stay valid until its CQE has been taken.
     pub(crate) unsafe fn push(&mut self, entry: impl Into<squeue::Entry128>, user_data: UserData) {
         let entry = entry.into().user_data(user_data.encode());
         if self.is_full() {
@@ -184,9 +202,9 @@ impl Ring {
         })
     }
 
-    /// Keeps a file open until the ring is closed and all of its operations are over, or until
-    /// [`Ring::release_file`] is given the result.
-    pub fn keep_open(&mut self, file: BorrowedFd<'_>) -> io::Result<usize> {
+    /// Keeps a file open until the ring is closed and all of its operations are over, or until the
+    /// result is dropped.
+    pub fn keep_open(&mut self, file: BorrowedFd<'_>) -> io::Result<KeptFile> {
         let submitter = self.ring.submitter();
         if self.kept_files.capacity() == 0 {
             submitter.register_files_sparse(KEPT_FILES)?;
@@ -194,13 +212,18 @@ impl Ring {
         }
         submitter
             .register_files_update(self.kept_files.vacant_key() as u32, &[file.as_raw_fd()])?;
-        Ok(self.kept_files.insert(()))
+        Ok(KeptFile {
+            index: self.kept_files.insert(()),
+            dropped_files: self.dropped_files.clone(),
+        })
     }
 
-    /// Undoes [`Ring::keep_open`].
-    pub fn release_file(&mut self, kept: usize) {
-        self.kept_files.remove(kept);
-        _ = self.ring.submitter().register_files_update(kept as u32, &[-1]);
+    #[inline]
+    pub(crate) fn release_files(&mut self) {
+        while let Some(index) = self.dropped_files.borrow_mut().pop() {
+            self.kept_files.remove(index);
+            _ = self.ring.submitter().register_files_update(index as u32, &[-1]);
+        }
     }
 
     /// Lets the pool's `count` chunks be registered, if the kernel allows that.

@@ -68,8 +68,4 @@ impl<D: Driver> Driver for Buffered<D> {
             (result, _) => Some(result),
         }
     }
-
-    fn close(&mut self, ring: &mut Ring) {
-        self.inner.close(ring);
-    }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
 use std::task::Waker;
 
-use farblock_fabric::{Buf, ForeignCqe, Ring, Timestamp};
+use farblock_fabric::{BlockingPool, Buf, ForeignCqe, Ring, Timestamp};
 use rustix::io::Errno;
 
 /// The result of an operation that missed its deadline. No storage gives this error.
@@ -102,9 +102,6 @@ pub trait Channel {
 
     /// Whether all of its operations have ended.
     fn is_idle(&self) -> bool;
-
-    /// Gives back what it has registered with the ring. It is idle, and is dropped next.
-    fn close(&mut self, _ring: &mut Ring) {}
 }
 
 /// A result from another thread, with the ring token of its operation.
@@ -115,6 +112,8 @@ pub(crate) type Posted = (u64, Result<(), Errno>);
 pub struct CompletionPort {
     pub(crate) channel: u32,
     pub(crate) max_transfers: usize,
+    /// The worker's threads for steps that block.
+    pub(crate) threads: BlockingPool,
     pub(crate) sender: Sender<Posted>,
     pub(crate) waker: Waker,
 }

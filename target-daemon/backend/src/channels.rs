@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::task::Waker;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{ForeignCqe, Ring, Timestamp};
+use farblock_fabric::{BlockingPool, ForeignCqe, Ring, Timestamp};
 use slab::Slab;
 
 use crate::backend::Backend;
@@ -40,7 +40,8 @@ impl Channels {
     /// writes at once, so that a stalled drive cannot hold a kernel thread for every request.
     pub fn new(waker: Waker, max_transfers: usize) -> Self {
         let (sender, posted) = mpsc::channel();
-        let port = CompletionPort { channel: 0, max_transfers, sender, waker };
+        let threads = BlockingPool::new("discard");
+        let port = CompletionPort { channel: 0, max_transfers, threads, sender, waker };
         Self {
             slots: Slab::new(),
             touched: Vec::new(),
@@ -57,10 +58,11 @@ impl Channels {
         ChannelId(self.slots.insert(Slot { channel, is_touched: false, is_closed: false }))
     }
 
-    /// Drops a channel, in the first poll after its operations have ended.
+    /// Drops a channel as soon as its operations have ended, before the last of them is reported.
+    /// So a worker never holds the last reference to a backend, whose end can block.
     pub fn close(&mut self, ChannelId(index): ChannelId) {
         self.slots[index].is_closed = true;
-        self.touch(index);
+        self.drop_if_done(index);
     }
 
     /// Submits an operation, which starts in the next poll at the latest.
@@ -78,14 +80,17 @@ impl Channels {
             let (index, tag) = split_token(token);
             let (channel, completions) = self.touch(index);
             channel.thread_completed(tag, result, completions);
+            self.drop_if_done(index);
         }
     }
 
     /// Takes the completion of a channel's ring entry.
     #[inline]
     pub fn ring_completed(&mut self, cqe: ForeignCqe) {
-        let (channel, completions) = self.touch(split_token(cqe.token()).0);
+        let (index, _) = split_token(cqe.token());
+        let (channel, completions) = self.touch(index);
         channel.ring_completed(cqe, completions);
+        self.drop_if_done(index);
     }
 
     /// The next operation that has ended.
@@ -103,17 +108,21 @@ impl Channels {
         (&mut *slot.channel, &mut self.completions)
     }
 
+    #[inline]
+    fn drop_if_done(&mut self, index: usize) {
+        let slot = &self.slots[index];
+        if slot.is_closed && slot.channel.is_idle() {
+            self.slots.remove(index);
+        }
+    }
+
     /// True if an operation has ended without the kernel.
     fn start(&mut self, ring: &mut Ring) -> bool {
-        for index in self.touched.drain(..) {
-            let slot = &mut self.slots[index];
+        while let Some(index) = self.touched.pop() {
+            let Some(slot) = self.slots.get_mut(index) else { continue };
             slot.is_touched = false;
             slot.channel.start(ring, &mut self.completions);
-            if slot.is_closed && slot.channel.is_idle() {
-                // Closing can block, and other channels' deadlines have been checked already.
-                ring.submit();
-                self.slots.remove(index).channel.close(ring);
-            }
+            self.drop_if_done(index);
         }
         !self.completions.is_empty()
     }

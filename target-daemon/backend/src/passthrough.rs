@@ -12,7 +12,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
-use farblock_fabric::Ring;
+use farblock_fabric::{KeptFile, Ring};
 use farblock_nvme::nvm::{BlockRange, Control, IoOpcode};
 use io_uring::{opcode, squeue, types};
 
@@ -149,9 +149,9 @@ impl Backend for PassthroughDrive {
 struct PassthroughDriver {
     drive: PassthroughDrive,
     is_enabled: bool,
-    /// The ring's index of the block device. A command keeps only the character device open, and
+    /// The block device, on the ring. A command keeps only the character device open, and
     /// can outlive this process. The ring outlives the command, so the ring must keep the lock.
-    kept_file: Option<usize>,
+    kept_file: Option<KeptFile>,
     failures: u64,
 }
 
@@ -169,7 +169,7 @@ impl Driver for PassthroughDriver {
     fn action(&mut self, operation: &mut InFlight, ring: &mut Ring) -> Action {
         if self.is_enabled && self.kept_file.is_none() {
             match ring.keep_open(self.drive.device.file.as_fd()) {
-                Ok(index) => self.kept_file = Some(index),
+                Ok(kept) => self.kept_file = Some(kept),
                 Err(error) => self.disable(&error),
             }
         }
@@ -206,12 +206,6 @@ impl Driver for PassthroughDriver {
         }
         operation.passthrough = PassthroughState::Failed;
         None
-    }
-
-    fn close(&mut self, ring: &mut Ring) {
-        if let Some(index) = self.kept_file.take() {
-            ring.release_file(index);
-        }
     }
 }
 

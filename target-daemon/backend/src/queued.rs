@@ -2,7 +2,7 @@
 //! checks their deadlines, and takes each through its steps.
 
 use std::collections::VecDeque;
-use std::{mem, thread};
+use std::mem;
 
 use farblock_fabric::{ForeignCqe, Ring, Timestamp};
 use io_uring::squeue::Entry128;
@@ -18,7 +18,7 @@ use crate::in_flight::{InFlight, Step};
 pub(crate) enum Action {
     /// By a ring entry. It names no memory but the operation's buffer, or memory that is static.
     Entry(Entry128),
-    /// On a thread of its own, because the ring has no entry for it.
+    /// On another thread, because the ring has no entry for it.
     Blocking(Box<dyn FnOnce() -> Result<(), Errno> + Send>),
 }
 
@@ -35,8 +35,6 @@ pub(crate) trait Driver {
     fn completed(&mut self, operation: &mut InFlight, result: i32) -> Option<Result<(), Errno>> {
         operation.advance(result)
     }
-
-    fn close(&mut self, _ring: &mut Ring) {}
 }
 
 /// A limit on the running steps of one kind, and the operations that wait for it.
@@ -93,7 +91,7 @@ impl<D: Driver> QueuedChannel<D> {
             port.post(tag as u32, result.unwrap_or(Err(TOO_LATE)));
             port.wake();
         };
-        thread::Builder::new().name("discard".into()).spawn(run).map_err(|_| Errno::AGAIN)?;
+        self.port.threads.run(Box::new(run)).map_err(|_| Errno::AGAIN)?;
         self.operations[tag].is_on_thread = true;
         Ok(())
     }
@@ -181,10 +179,6 @@ impl<D: Driver> Channel for QueuedChannel<D> {
 
     fn is_idle(&self) -> bool {
         self.operations.is_empty()
-    }
-
-    fn close(&mut self, ring: &mut Ring) {
-        self.driver.close(ring);
     }
 }
 

@@ -246,6 +246,10 @@ fn a_file_stays_locked_until_its_backend_and_its_channels_are_gone() {
     let channel = worker.channels.open(&*open().unwrap().0);
     assert!(open().is_err());
     worker.channels.close(channel);
-    worker.poll(Timestamp::default());
+    let channel = worker.channels.open(&*open().unwrap().0);
+    worker.submit(channel, DiskOperation::Flush, 0);
+    worker.channels.close(channel);
+    assert!(open().is_err());
+    worker.next().1.unwrap();
     open().unwrap();
 }

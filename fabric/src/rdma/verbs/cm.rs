@@ -4,15 +4,15 @@ use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::{io, slice};
 
 use rustix::net::SocketAddrAny;
 
 use super::library::{self, checked, created, library};
 use super::objects::{Context, ProtectionDomain};
-use super::reaper::Reaper;
 use super::sys;
+use crate::BlockingPool;
 
 const RESOLVE_MS: c_int = 3000;
 
@@ -130,7 +130,9 @@ struct DetachedId {
 // SAFETY: librdmacm's calls are thread-safe, and nothing else uses the ID.
 unsafe impl Send for DetachedId {}
 
-static REAPER: Reaper<DetachedId> = Reaper::new();
+/// Destroys IDs. The kernel does not do that until an ID's last message to the peer is settled. When
+/// both ends disconnect at once that can take over a minute, and no other host may wait for it.
+static REAPER: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool::new("rdma-reaper"));
 
 // SAFETY: librdmacm's calls are thread-safe, and an ID has one owner.
 unsafe impl Send for CmId {}
@@ -335,7 +337,8 @@ impl Drop for CmId {
         }
         let detached = DetachedId { raw: self.raw, _channel: self.channel.clone() };
         if !self.is_listener {
-            REAPER.take(detached);
+            // A job that the pool gives back is dropped here, and the ID with it.
+            _ = REAPER.run(Box::new(move || drop(detached)));
         }
     }
 }

@@ -92,7 +92,7 @@ pub(super) struct Device {
 impl Device {
     /// The device takes one part in `sharers` of the memory for shared receives.
     pub(super) fn open(
-        (context, is_iwarp): (Context, bool),
+        context: Context,
         role: Role,
         serial: usize,
         pool: &Pool,
@@ -102,7 +102,7 @@ impl Device {
         if limits.max_sge < 2 {
             return Err(io::Error::other("the RDMA device cannot gather from two buffers"));
         }
-        let common = match (role, is_iwarp) {
+        let common = match (role, context.is_iwarp()) {
             (Role::Target, true) => None,
             _ => Some(QpDomain { domain: ProtectionDomain::new(context)?, is_private: false }),
         };
@@ -126,7 +126,8 @@ impl Device {
             && limits.max_srq > 0
             && limits.max_srq_sge > 1
         {
-            // Requests keep up to a quarter of that memory, and admin commands need some too.
+            // Of the memory for capsules, requests may hold a quarter and TCP's partial capsules a
+            // thirty-second. With these five eighths, some is always left to receive a keep-alive.
             let entries =
                 (pool.limit_bytes(Purpose::Capsule) / RDMA_IN_CAPSULE_BYTES * 5 / 8 / sharers)
                     .min(SHARED_RECEIVES)

@@ -106,8 +106,7 @@ impl Rdma {
                 // has.
                 let sharers = if self.devices.is_empty() { 1 } else { 8 * self.devices.len() };
                 self.devices_opened += 1;
-                let kind = (context, self.all_are_iwarp || context.is_iwarp());
-                let device = Device::open(kind, self.role, self.devices_opened, pool, sharers)?;
+                let device = Device::open(context, self.role, self.devices_opened, pool, sharers)?;
                 let user_data = UserData(Source::CompletionChannel, device.serial);
                 ring.watch(device.channel.fd(), libc::POLLIN, user_data);
                 // The kernel must have the descriptor before it can be closed and reused.

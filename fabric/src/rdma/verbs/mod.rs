@@ -14,7 +14,7 @@ mod listener;
 mod objects;
 #[expect(unsafe_code)]
 mod queue_pair;
-mod reaper;
+
 #[expect(unsafe_code)]
 mod recv_queue;
 #[expect(unsafe_code)]
@@ -77,8 +77,6 @@ pub(crate) struct Rdma {
     devices_opened: usize,
     cm_channel: Option<Arc<cm::EventChannel>>,
     role: Role,
-    /// Only in tests.
-    pub all_are_iwarp: bool,
     /// The queue pairs that have something to post.
     pending: Vec<usize>,
     /// Disconnected pairs, and when to destroy each.
@@ -98,7 +96,6 @@ impl Rdma {
             devices_opened: 0,
             cm_channel: None,
             role,
-            all_are_iwarp: false,
             pending: Vec::new(),
             closing: Vec::new(),
             had_completions: false,

@@ -67,10 +67,7 @@ impl ControllerError {
             Self::Queue(QueueError::Authentication(error)) => {
                 Error::Authentication { address, nqn, host, reason: error.to_string() }
             }
-            Self::Status { opcode, status } => {
-                tracing::debug!("{address} has failed {opcode:?} on the admin queue: {status}");
-                Error::Status(status)
-            }
+            Self::Status { status, .. } => Error::Status(status),
             other => Error::Unreachable { address, reason: other.to_string() },
         }
     }

@@ -271,6 +271,10 @@ impl<I: Io + 'static> Admin<I> {
         let mut table = self.table.borrow_mut();
         let path = &mut table.paths[path];
         if path.live.is_empty() {
+            // The public error has only the status, so the log names the command.
+            if path.outage.is_none() && matches!(error, ControllerError::Status { .. }) {
+                tracing::warn!("{}: {error}", path.address);
+            }
             let since = path.outage.take().map_or(since, |(_, earlier)| earlier);
             path.outage = Some((error.into_error(&path.address, &self.session.params), since));
         }

@@ -124,6 +124,9 @@ impl<I: Io> AdminQueue<I> {
                 if let Some(outcome) = handshake.poll(io, &mut queue.connection, token) {
                     return Some(outcome.map_err(QueueError::from));
                 }
+                if queue.connection.has_room() {
+                    self.runtime.is_out_of_memory.set(handshake.has_unsent());
+                }
                 // The last message before a close may say why, so the handshake reads that first.
                 let error = queue.error.clone().filter(|_| !handshake.is_computing())?;
                 let explained = match &error {

@@ -111,6 +111,11 @@ impl Handshake {
         _ = self.completions.send((status, data.as_deref().unwrap_or_default().into()));
     }
 
+    /// Whether the last poll had a command to submit, and could not.
+    pub fn has_unsent(&self) -> bool {
+        self.unsent.is_some()
+    }
+
     /// Whether the handshake waits for its own thread, and not for the target.
     pub fn is_computing(&self) -> bool {
         self.is_computing

@@ -17,6 +17,7 @@
 //! requests hold at most its pool, plus that limit for each connected host.
 
 use farblock_fabric::Purpose;
+use farblock_fabric::target::MAX_TRANSFER_BYTES;
 
 /// The longest transfer that counts as short.
 const SHORT_BYTES: usize = 128 << 10;
@@ -70,9 +71,10 @@ impl Budget {
                 && self.fits_outside_reserve(total + used.flow + bytes);
         }
         let within_quota = |held| held == 0 || held + bytes <= self.quota() + self.reserve();
-        // The smallest pool has room for only two of the longest transfers. A namespace that holds
-        // nothing must get the second, even if a stalled drive has the first.
-        let may_empty_reserve = bytes <= SHORT_BYTES || used.namespace == 0;
+        // The smallest pool has room for only two of the longest transfers. Another host or
+        // namespace must get the second, even if a stalled one has the first.
+        let may_empty_reserve =
+            bytes <= SHORT_BYTES || used.namespace == 0 || used.total <= MAX_TRANSFER_BYTES;
         let to_leave = if may_empty_reserve { 0 } else { self.reserve() / 4 };
         total + to_leave <= self.bytes
             && within_quota(used.host)
@@ -145,6 +147,12 @@ mod tests {
         let mut model = Model::new(192);
         (0..24).for_each(|host| _ = model.fill((host, 0), true));
         assert!(model.take((24, 0), MIB, false));
+    }
+
+    #[test]
+    fn one_stalled_transfer_leaves_another_host_the_rest_of_the_smallest_pool() {
+        let mut model = Model::new(2);
+        assert_eq!([model.fill((0, 0), true), model.fill((1, 0), true)], [1, 1]);
     }
 
     proptest! {

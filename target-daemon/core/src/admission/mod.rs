@@ -72,6 +72,8 @@ impl Flow {
 struct HostAccounts {
     transfers: Rc<Account>,
     spill: Rc<Account>,
+    /// While the host has spilled less, its queues are read, so their other namespaces go on.
+    pause_bytes: usize,
     /// The flows that use transfer memory, by namespace index. `None` is for large admin data.
     flows: RefCell<BTreeMap<Option<usize>, Rc<Flow>>>,
     /// The flow for small admin data, which uses capsule memory so that it never waits behind I/O.
@@ -89,7 +91,7 @@ impl QueueAccounts {
     /// Whether the queue has spilled so much that it should not be read, if its transport allows.
     #[inline]
     pub(crate) fn should_pause(&self) -> bool {
-        self.spill.bytes() > QUEUE_SPILL_BYTES
+        self.spill.bytes() > QUEUE_SPILL_BYTES && self.host.spill.bytes() > self.host.pause_bytes
     }
 }
 
@@ -142,6 +144,7 @@ impl Admission {
             let host = Rc::new(HostAccounts {
                 transfers: Account::new(&[]),
                 spill: Account::new(&[]),
+                pause_bytes: self.host_spill_bytes / 2,
                 flows: RefCell::default(),
                 small_admin: Flow::new(Purpose::Capsule, &Account::new(&[]), &self.capsules),
             });
@@ -317,6 +320,23 @@ mod tests {
 
     fn request(host: u8, tag: u16) -> RequestId {
         RequestId { conn_id: host.into(), tag }
+    }
+
+    #[test]
+    fn a_queue_is_read_until_its_own_host_has_spilled_half_of_its_limit() {
+        let mut admission = Admission::new(0, 1 << 20);
+        let queues = [0, 0, 1].map(|host| admission.open_accounts(&peer(host)));
+        let mut copies = Vec::new();
+        let mut spill = |queue: usize, bytes: usize| {
+            let flow = admission.flow(&queues[queue], Purpose::Transfer, Some(0));
+            let mut copy = Spilled::new(&vec![0; bytes]);
+            admission.enqueue(&queues[queue], &flow, request(0, 0), std::iter::once(&mut *copy));
+            copies.push(copy);
+            queues.each_ref().map(QueueAccounts::should_pause)
+        };
+        assert_eq!(spill(2, 900 << 10), [false, false, true]);
+        assert_eq!(spill(0, 500 << 10), [false, false, true]);
+        assert_eq!(spill(1, 16 << 10), [true, false, true]);
     }
 
     proptest! {

@@ -225,6 +225,8 @@ impl Queue {
     pub(super) fn orphan_writes(&mut self) -> Draining {
         let (drain, draining) = Drain::local();
         for (_, request) in &mut self.requests {
+            // If it hangs, it must not count against the host's depth after a reconnection.
+            request.slots = None;
             if let Task::Nvm(nvm) = &request.task
                 && nvm.changes_blocks()
             {

@@ -82,8 +82,13 @@ impl Request {
     /// Refuses what the engine cannot judge, since it sees a large request only in parts.
     pub(super) fn check(&self, namespace: &NamespaceInfo) -> Result<(), Error> {
         if !self.takes_any_bytes() && self.data.len() > MAX_CHILD_IO_BYTES {
-            let text = "one command carries at most 1 MiB of data. Send it in parts";
-            return Err(Error::Unsupported(text.into()));
+            return Err(Error::Unsupported(match self.kind {
+                IoKind::CompareAndWrite { .. } => format!(
+                    "the target cannot compare and write more than {} bytes at once",
+                    namespace.max_compare_and_write_bytes
+                ),
+                _ => "one command carries at most 1 MiB of data. Send it in parts".into(),
+            }));
         }
         self.kind.check_access(self.offset, self.length, namespace)
     }
