@@ -28,7 +28,7 @@ pub enum ConnectionError {
     #[error("the peer ended the connection, complaining of {0}")]
     Terminated(Violation),
     /// The target sent a CQE or data for a CID that is not outstanding.
-    #[error("the peer broke the protocol: it named a command that is not in flight (CID {0})")]
+    #[error("the peer broke the protocol: it named CID {0}, which is not in flight")]
     UnknownCid(Cid),
     /// The peer broke a rule that no transport has a code for.
     #[error("the peer broke the protocol: {0}")]

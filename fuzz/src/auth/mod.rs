@@ -149,7 +149,7 @@ fn key_text(bytes: &[u8]) -> Vec<String> {
 pub fn seeds() -> Vec<Vec<u8>> {
     let text = |bytes: &[u8]| {
         let mut bytes = bytes.to_vec();
-        bytes.resize(bytes.len().next_multiple_of(size_of::<Step>()), b' ');
+        bytes.resize(bytes.len().next_multiple_of(size_of::<Step>()), 0);
         script::write(KEY_TEXT, <[Step]>::ref_from_bytes(&bytes).unwrap())
     };
     let wide = format!("\u{feff}{}\r\n", KEYS[0]).encode_utf16().collect::<Vec<_>>();

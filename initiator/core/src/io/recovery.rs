@@ -109,6 +109,9 @@ impl<I: Io> Engine<I> {
         }
         let violation = match error {
             ConnectionError::Protocol(what) => (*what).to_owned(),
+            ConnectionError::UnknownCid(cid) => {
+                format!("it named CID {cid}, which is not in flight")
+            }
             ConnectionError::Violation(violation) => violation.to_string(),
             other => return self.fail_queue(slot, other.to_string()),
         };
