@@ -10,7 +10,7 @@ use libfuzzer_sys::{Corpus, fuzz_target};
 
 use self::bench::{job, sweep, system, workload};
 
-#[allow(dead_code, reason = "the rest of the program is not here")]
+#[allow(dead_code, unused_imports, reason = "the rest of the program is not here")]
 #[path = "../../benches/src"]
 mod bench {
     pub mod job;
