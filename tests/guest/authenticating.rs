@@ -131,15 +131,17 @@ fn live_queues_take_up_new_keys(keyed: &KeyedTarget) {
         keyed.share("dhchap_key", &our_key(1));
         keyed.share("dhchap_ctrl_key", &our_key(2));
         kernel_log();
-        let mut log = String::new();
+        // Clearing while the kernel logs would lose the lines between the read and the clear.
+        let log = || run("dmesg").succeeds().text();
         disk.reauthenticate();
         wait_until("both queues to authenticate again", || {
             disk.read_at(0, &mut read).unwrap();
-            log += &kernel_log();
+            let log = log();
             (0..2).all(|queue| log.contains(&format!("qid {queue} ctrl authenticated")))
         });
         disk.read_at(0, &mut read).unwrap();
         assert_same(&read, &data);
+        let log = log();
         assert!(disk.paths() == before && !log.contains("Created"), "{log}");
     }
 }

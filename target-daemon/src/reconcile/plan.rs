@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nqn;
-use farblock_target_api::Adoption;
 use farblock_target_api::status::Role;
+use farblock_target_api::{Adoption, Error, ErrorCode};
 use farblock_target_core::Target;
 use farblock_target_core::export::{Access, NamespaceExport, Storage, SubsystemExport};
 use tracing::error;
@@ -306,6 +306,18 @@ impl Planner<'_, '_> {
             _ => self.loader.open(request),
         };
         let name = (nqn.clone(), id);
+        // A stale grant keeps its own namespace offline, and not the rest of a group that moves.
+        let is_stale = |error: &anyhow::Error| {
+            error.downcast_ref::<Error>().is_some_and(|error| error.code == ErrorCode::StaleGrant)
+        };
+        let next = match (&loaded, &self.options.recheck) {
+            (Err(error), Recheck::Group(_))
+                if is_stale(error) && self.served.offline.contains_key(&name) =>
+            {
+                Next::Retry
+            }
+            _ => next,
+        };
         let outage = match (loaded, next, &self.options.recheck) {
             (Err(error), Next::Retry, _) => {
                 let outage = self.served.offline[&name].after(&error);

@@ -258,7 +258,10 @@ fn the_daemons_own_files_are_not_exported_under_any_name() {
     key_file::create(&site.path("key"), &Key::generate(None)).unwrap();
     let host = "[[subsystem.host]], nqn = 'h', dhchap_key_file = 'key'";
     site.refuses(&[&format!("path = 'key', {host}")], "it is the key file");
-    site.ids(&[&format!("path = 'state/volume.img', size = '1M', {host}")]);
+    for path in ["state/volume.img", "state/drives/volume.img"] {
+        site.ids(&[&format!("path = '{path}', size = '1M'")]);
+    }
+    site.ids(&[&format!("path = 'state/volume.img', {host}")]);
 }
 
 #[test]

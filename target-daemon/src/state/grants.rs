@@ -28,8 +28,8 @@ impl State {
         let (idle, used) = (BTreeSet::from_iter(idle.map(|(_, id)| id)), self.used_ids(nqn));
         let last_volumes =
             BTreeMap::from_iter(idle.iter().filter(|&&id| used.contains(id)).map(|&id| {
-                match self.former_uuids(nqn, id)[..] {
-                    [only] => (id, only),
+                match (self.last_uuid(nqn, id), &self.former_uuids(nqn, id)[..]) {
+                    (Some(last), _) | (None, &[last]) => (id, last),
                     _ => (id, GONE),
                 }
             }));

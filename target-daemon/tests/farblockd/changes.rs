@@ -97,6 +97,34 @@ fn a_grant_outlasts_restarts_and_the_absence_of_its_own_volume() {
 }
 
 #[test]
+fn a_stale_grant_does_not_hold_up_the_takeover_of_other_volumes() {
+    let dir = tempdir().unwrap();
+    let dir = dir.path();
+    let start = |first: &str, uuid: u8, listener: &str| {
+        let shared = |path: &str, uuid: u8| {
+            format!(
+                "path = '{path}'\nsize = '1M'\nblock_size = 4096\nreservations = '{path}.store'\n\
+                 uuid = '00000000-0000-0000-0000-00000000000{uuid}'\n"
+            )
+        };
+        let head = HEAD.replace(":0'", &format!(":0'{listener}"));
+        let text = format!(
+            "{head}serial = 'a'\ncontroller_ids = [1, 9]\n[[subsystem.namespace]]\nid = 1\n{}\
+             [[subsystem.namespace]]\nid = 2\n{}",
+            shared(first, uuid),
+            shared("other", 2)
+        );
+        fs::write(dir.join("f.toml"), text).unwrap();
+        Daemon::run(dir, "serve --config f.toml").ready()
+    };
+    stop(start("old", 1, ""));
+    let _daemon = start("new", 3, ", inaccessible = [1]");
+    ask(dir, "ana optimized --group 1");
+    assert_stale(dir);
+    assert!(fs::File::open(dir.join("other")).unwrap().try_lock().is_err(), "it is not served");
+}
+
+#[test]
 fn max_depth_changes_while_it_is_served() {
     let dir = tempdir().unwrap();
     let dir = dir.path();

@@ -30,6 +30,7 @@ pub struct IntentLog {
 struct Contents {
     /// What the configuration says once the change holds. If this is empty, an interrupted change
     /// is always undone.
+    #[serde(rename = "goals")]
     expected: Vec<ExpectedNamespace>,
     entries: Vec<Entry>,
 }
@@ -117,7 +118,12 @@ impl Drop for IntentLog {
 
 impl Contents {
     fn read(state_dir: &Path) -> Result<Option<Self>> {
-        state::read(&state_dir.join(INTENT_LOG), &mut Default::default())
+        let (path, mut damage) = (state_dir.join(INTENT_LOG), Default::default());
+        let contents = state::read(&path, &mut damage)?;
+        if contents.is_none() && path.exists() {
+            warn!("{} is damaged, so an interrupted change stays half done", path.display());
+        }
+        Ok(contents)
     }
 
     fn holds(&self, config: &Config) -> bool {
@@ -189,4 +195,21 @@ pub fn restore(path: &Path, old: Option<&[u8]>) {
         None => durable::remove(path),
     };
     restored.unwrap_or_else(|error| warn!("cannot put {} back as it was: {error}", path.display()));
+}
+
+#[test]
+fn a_stored_intent_log_opens_whole() {
+    let stored = serde_json::json!({
+        "version": 1,
+        "goals": [{"nqn": "a", "id": 1, "path": "/a", "size": 512}],
+        "entries": [
+            {"created": {"path": "/a", "draft": "/b"}},
+            {"wrote": {"path": "/c", "before": [1]}},
+            {"resized": {"path": "/a", "fingerprint": "file 1", "from": 1024, "to": 512}},
+        ],
+    });
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(INTENT_LOG), stored.to_string()).unwrap();
+    let contents = Contents::read(folder.path()).unwrap().unwrap();
+    assert_eq!((contents.expected.len(), contents.entries.len()), (1, 3));
 }

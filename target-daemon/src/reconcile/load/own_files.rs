@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use uuid::Uuid;
 
 use crate::config::Config;
 use crate::state::{FILES, SUBFOLDERS};
@@ -25,6 +26,14 @@ pub fn check(path: &Path, config: &Config, state_dir: &Path) -> Result<()> {
         return Ok(());
     };
     bail!("it is {what}, which hosts must not reach. Give another path")
+}
+
+/// Whether a file in one of the state's subfolders is named as a record, a reservation store or the
+/// draft of one is.
+fn is_record(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let name = name.strip_suffix(".new").unwrap_or(&name);
+    name.ends_with(".json") || Uuid::try_parse(name).is_ok()
 }
 
 /// A device and an inode number.
@@ -65,10 +74,11 @@ impl Place {
 
     fn is_state_file(&self, state_dir: &Path) -> bool {
         let is_in = |folder: &Path| {
-            let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            inode(folder) == Some(self.folder)
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            let mut records = entries.map(|entry| entry.path()).filter(|path| is_record(path));
+            inode(folder) == Some(self.folder) && is_record(&self.real_path)
                 || self.is(folder)
-                || self.has_hard_links && entries.any(|entry| self.is(&entry.path()))
+                || self.has_hard_links && records.any(|record| self.is(&record))
         };
         let files = FILES.map(|name| state_dir.join(name));
         files.iter().any(|file| self.is(file) || self.is(&draft_of(file)))
