@@ -94,7 +94,7 @@ impl Node {
 fn two_hosts_fence_each_other_before_and_after_a_crash() {
     lab::in_guest(|| {
         // With multipathing, the kernel would make one disk of both hosts' controllers.
-        sh("rmmod nvme nvme_rdma nvme_tcp nvme_fabrics nvme_core
+        sh("rmmod nvmet_rdma nvmet_tcp nvmet nvme nvme_rdma nvme_tcp nvme_fabrics nvme_core
             modprobe nvme_core multipath=N; modprobe -a nvme nvme_rdma");
         wait_until("the drive to return", || File::open(lab::DRIVE).is_ok());
         // nvme-cli makes only one connection to an address, whichever host asks.
