@@ -34,7 +34,7 @@ pub(super) struct Usage {
 /// The memory of one purpose that requests may hold.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Budget {
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl Budget {

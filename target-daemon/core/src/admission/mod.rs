@@ -120,19 +120,25 @@ pub(crate) struct Admission {
     namespaces: BTreeMap<Option<usize>, Rc<Account>>,
     hosts: BTreeMap<Peer, Weak<HostAccounts>>,
     host_spill_bytes: usize,
+    pause_bytes: usize,
     pacer: Pacer,
     /// The flows that have requests waiting. It is the first one's turn.
     waiting: VecDeque<Rc<Flow>>,
 }
 
 impl Admission {
-    pub(crate) fn new(worker: usize, host_spill_bytes: usize) -> Self {
+    /// `capsule_bytes` is the size of the pool's part for capsules.
+    pub(crate) fn new(worker: usize, host_spill_bytes: usize, capsule_bytes: usize) -> Self {
         Self {
             transfers: Account::new(&[]),
             capsules: Account::new(&[]),
             namespaces: BTreeMap::new(),
             hosts: BTreeMap::new(),
             host_spill_bytes,
+            // A small `buffer_memory` keeps the spill small too, where TCP allows that.
+            pause_bytes: Budget::new(Purpose::Capsule, capsule_bytes)
+                .bytes
+                .min(host_spill_bytes / 2),
             pacer: Pacer::new(worker),
             waiting: VecDeque::new(),
         }
@@ -144,7 +150,7 @@ impl Admission {
             let host = Rc::new(HostAccounts {
                 transfers: Account::new(&[]),
                 spill: Account::new(&[]),
-                pause_bytes: self.host_spill_bytes / 2,
+                pause_bytes: self.pause_bytes,
                 flows: RefCell::default(),
                 small_admin: Flow::new(Purpose::Capsule, &Account::new(&[]), &self.capsules),
             });
@@ -324,7 +330,7 @@ mod tests {
 
     #[test]
     fn a_queue_is_read_until_its_own_host_has_spilled_half_of_its_limit() {
-        let mut admission = Admission::new(0, 1 << 20);
+        let mut admission = Admission::new(0, 1 << 20, 64 << 20);
         let queues = [0, 0, 1].map(|host| admission.open_accounts(&peer(host)));
         let mut copies = Vec::new();
         let mut spill = |queue: usize, bytes: usize| {
@@ -346,7 +352,7 @@ mod tests {
         fn waiting_hosts_are_served_in_turn_and_each_in_its_own_order(
             counts in prop::collection::vec(1..20u16, 1..5),
         ) {
-            let mut admission = Admission::new(0, 0);
+            let mut admission = Admission::new(0, 0, 64 << 20);
             for (host, &count) in (0..).zip(&counts) {
                 let accounts = admission.open_accounts(&peer(host));
                 let flow = admission.flow(&accounts, Purpose::Transfer, Some(0));
@@ -368,7 +374,7 @@ mod tests {
             steps in prop::collection::vec((0..4usize, 1..400usize, 0..40usize), 100),
         ) {
             const LIMIT: usize = 2000;
-            let mut admission = Admission::new(0, LIMIT);
+            let mut admission = Admission::new(0, LIMIT, 64 << 20);
             let hosts = [0, 0, 1, 1];
             let queues = hosts.map(|host| admission.open_accounts(&peer(host)));
             let mut kept = Vec::<(u8, Box<Spilled>)>::new();

@@ -15,8 +15,8 @@ use farblock_fabric::Account;
 /// What each host may spill on a worker: over RDMA, 32 of the deepest queues full of small writes.
 pub(crate) const HOST_SPILL_BYTES: usize = 32 << 20;
 
-/// Once a host has spilled half of its limit, each of its TCP queues that has spilled more than this
-/// is not read until some of it has been written.
+/// Once a host has spilled half of its limit, or as much as the budget for capsules if that is less,
+/// each of its TCP queues that has spilled more than this is not read until some has been written.
 pub(super) const QUEUE_SPILL_BYTES: usize = 64 << 10;
 
 /// A copy of one command's in-capsule data.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use farblock_backend::Channels;
-use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
 use farblock_fabric::target::TargetEvent;
+use farblock_fabric::{Purpose, Timestamp};
 
 use super::channel::NamespaceChannel;
 use crate::admission::Admission;
@@ -45,8 +45,11 @@ impl<I: Io> WorkerContext<I> {
         shared: Arc<SharedConfig>,
         host_spill_bytes: usize,
     ) -> Self {
-        let (now, waker, admission) =
-            (io.now(), io.waker(), Admission::new(worker, host_spill_bytes));
+        let (now, waker, admission) = (
+            io.now(),
+            io.waker(),
+            Admission::new(worker, host_spill_bytes, io.capacity(Purpose::Capsule)),
+        );
         let (config, channels, gated, events) = Default::default();
         let disks = Channels::new(waker.clone(), TRANSFERS_AT_ONCE);
         let mut cx = Self {
