@@ -11,7 +11,7 @@ pub fn farblock(line: impl AsRef<str>) -> Run {
     farblock_as(HOST, line)
 }
 
-/// Like [`farblock`], as the host with this NQN.
+/// Like [`farblock()`], as the host with this NQN.
 pub fn farblock_as(host: &str, line: impl AsRef<str>) -> Run {
     Run::new(binaries().join("farblock")).args(line.as_ref().split_whitespace()).args([
         "--host-nqn",
