@@ -8,7 +8,7 @@ mod pdu;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -94,7 +94,8 @@ struct State {
     controllers: BTreeMap<u16, (Duration, Instant)>,
     last_controller: u16,
     is_front: bool,
-    journal: Vec<Asked>,
+    /// Each command, and a cell that is set once its answer has been written.
+    journal: Vec<(Asked, Arc<OnceLock<()>>)>,
     guard: Option<Guard>,
     /// The discovery log. It tells nobody of a change.
     listing: (Header, Vec<Entry>),
@@ -183,7 +184,9 @@ impl Fake {
 
     /// Everything of this kind that it has answered, or was kept from answering.
     pub fn seen(&self, is_wanted: impl Fn(&Asked) -> bool) -> Vec<Asked> {
-        self.state.lock().unwrap().journal.iter().copied().filter(is_wanted).collect()
+        let journal = self.state.lock().unwrap().journal.clone();
+        let wanted = journal.into_iter().filter(|(asked, _)| is_wanted(asked));
+        wanted.inspect(|(_, written)| _ = written.wait()).map(|(asked, _)| asked).collect()
     }
 }
 
@@ -225,12 +228,15 @@ impl Connection {
         let (command, mut answer) = self.answer(pdu, &mut state)?;
         let asked = Asked { controller: self.controller, queue: self.queue, command };
         (state.script)(&asked, &mut answer);
+        // The host may act on the answer, and a test look for the command, before the write returns.
+        let written = Arc::new(OnceLock::new());
+        state.journal.push((asked, written.clone()));
         drop(state);
         let cut = answer.iter().position(|pdu| pdu.cut_after.is_some());
         answer.truncate(cut.map_or(usize::MAX, |cut| cut + 1));
         let bytes = Vec::from_iter(answer.iter().flat_map(|pdu| pdu.encode(self.digests)));
         let sent = self.stream.write_all(&bytes);
-        shared.lock().unwrap().journal.push(asked);
+        _ = written.set(());
         sent.ok().filter(|()| cut.is_none())
     }
 
