@@ -30,18 +30,13 @@ pub struct Reactor {
     events: VecDeque<Event>,
     spin: Spin,
     sockets: SocketTable,
-    growth: Growth,
-    pool: Pool,
-}
-
-/// When the pool may grow and shrink.
-struct Growth {
     /// The limits that apply once RDMA pins the pool.
     pinned: PoolSize,
     /// A NIC has refused a chunk, so no other is tried before the next trim.
-    has_failed: bool,
+    growth_failed: bool,
     used_since_check: bool,
     trim_at: Timestamp,
+    pool: Pool,
 }
 
 impl Reactor {
@@ -62,12 +57,10 @@ impl Reactor {
             events: VecDeque::new(),
             spin: Spin::default(),
             sockets: SocketTable::default(),
-            growth: Growth {
-                pinned,
-                has_failed: false,
-                used_since_check: false,
-                trim_at: Timestamp::NEVER,
-            },
+            pinned,
+            growth_failed: false,
+            used_since_check: false,
+            trim_at: Timestamp::NEVER,
             pool,
         })
     }
@@ -109,12 +102,8 @@ impl Reactor {
             match cqe.user_data.0 {
                 Source::Socket => self.sockets.completed(cqe, &mut self.ring, &mut self.events),
                 Source::ConnectionManager => {
-                    self.rdma.cm_channel_ready(
-                        cqe,
-                        &mut self.ring,
-                        &mut self.pool,
-                        &mut self.events,
-                    );
+                    let Self { rdma, ring, pool, events, .. } = self;
+                    rdma.cm_channel_ready(cqe, ring, pool, events);
                 }
                 Source::CompletionChannel => self.rdma.channel_ready(cqe, &mut self.ring),
                 Source::Foreign => {
@@ -144,7 +133,7 @@ impl Reactor {
     }
 
     fn sleep(&mut self, now: Timestamp, deadline: Timestamp) {
-        if now >= self.growth.trim_at {
+        if now >= self.trim_at {
             self.trim(now);
         }
         // A completion that came before the queues were armed raises no event, so look once more.
@@ -152,20 +141,20 @@ impl Reactor {
             return;
         }
         if self.waker.prepare_to_sleep() {
-            self.ring.sleep(deadline.min(self.growth.trim_at).min(self.rdma.deadline()).since(now));
+            self.ring.sleep(deadline.min(self.trim_at).min(self.rdma.deadline()).since(now));
         }
     }
 
     /// Activates and registers one more chunk, if that is possible.
     fn grow(&mut self, purpose: Purpose) -> bool {
-        if self.growth.has_failed {
+        if self.growth_failed {
             return false;
         }
         let Some(chunk) = self.pool.grow(purpose) else { return false };
-        self.growth.trim_at = self.growth.trim_at.min(Timestamp::now() + TRIM_AFTER);
+        self.trim_at = self.trim_at.min(Timestamp::now() + TRIM_AFTER);
         if let Err(error) = self.rdma.register(&self.pool, chunk) {
             tracing::warn!("cannot add buffer memory: {error}");
-            self.growth.has_failed = true;
+            self.growth_failed = true;
             self.shrink(purpose);
             return false;
         }
@@ -182,20 +171,20 @@ impl Reactor {
 
     /// Keeps the pool to what may be pinned.
     fn limit_to_memlock(&mut self) {
-        self.pool.lower_limits(self.growth.pinned);
+        self.pool.lower_limits(self.pinned);
         for purpose in [Purpose::Transfer, Purpose::Capsule] {
             while self.pool.exceeds_limit(purpose) && self.shrink(purpose) {}
         }
     }
 
     fn trim(&mut self, now: Timestamp) {
-        if mem::take(&mut self.growth.used_since_check) {
-            self.growth.trim_at = now + TRIM_AFTER;
+        if mem::take(&mut self.used_since_check) {
+            self.trim_at = now + TRIM_AFTER;
         } else {
             while self.shrink(Purpose::Transfer) || self.shrink(Purpose::Capsule) {}
-            self.growth.has_failed = false;
+            self.growth_failed = false;
             let idle = self.pool.active_chunks().next().is_none();
-            self.growth.trim_at = if idle { Timestamp::NEVER } else { now + TRIM_AFTER };
+            self.trim_at = if idle { Timestamp::NEVER } else { now + TRIM_AFTER };
         }
     }
 }
@@ -208,7 +197,7 @@ impl Io for Reactor {
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
         loop {
             if let Some(buffer) = self.pool.take(purpose, bytes) {
-                self.growth.used_since_check = true;
+                self.used_since_check = true;
                 return Some(buffer);
             }
             if bytes > self.pool.limit_bytes(purpose) || !self.grow(purpose) {
@@ -300,7 +289,7 @@ impl Verbs for Reactor {
     }
 
     fn reject(&mut self, request: ConnectRequest, private_data: &[u8]) {
-        request.reject(private_data);
+        request.id.reject(private_data);
     }
 
     fn connect(

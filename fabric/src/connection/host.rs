@@ -80,7 +80,7 @@ impl Connection {
         match &mut self.inner {
             Inner::Tcp(connection) => connection.submit(command, index, &mut self.slots),
             Inner::Rdma(connection) => connection.submit(io, command, index, &mut self.slots),
-            Inner::Closing => unreachable!("a closing link has no room"),
+            Inner::Closing => unreachable!("a closing connection has no room"),
         }
     }
 
@@ -151,10 +151,10 @@ impl Connection {
         self.ready = false;
         match std::mem::replace(&mut self.inner, Inner::Closing) {
             Inner::Tcp(connection) => {
-                connection.close(io, self.slots.in_use() > 0);
+                io.close_socket(connection.socket, self.slots.in_use() > 0);
                 self.slots.abandon_all(events);
             }
-            Inner::Rdma(connection) => connection.close(io),
+            Inner::Rdma(connection) => io.disconnect(connection.pair),
             Inner::Closing => {}
         }
     }

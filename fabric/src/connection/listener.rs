@@ -5,7 +5,6 @@ use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use farblock_nvme::rdma::{Reject, Rejection};
-
 use zerocopy::IntoBytes;
 
 use crate::rdma::verbs;
@@ -55,7 +54,7 @@ impl Listener {
                 .accept()
                 .and_then(|(stream, peer)| Ok((stream.local_addr()?, peer, Accepted::Tcp(stream)))),
             Inner::Rdma(listener) => listener.accept().map(|(request, private_data)| {
-                let (local, peer) = request.addresses();
+                let (local, peer) = request.id.addresses();
                 (local, peer, Accepted::Rdma(request, private_data))
             }),
         };
@@ -74,7 +73,7 @@ impl Incoming<Reactor> {
     /// Refuses it for lack of resources. NVMe/TCP cannot say so before Connect, and just closes.
     pub fn refuse(self) {
         if let Accepted::Rdma(request, _) = self.origin {
-            request.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
+            request.id.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
         }
     }
 }

@@ -135,7 +135,7 @@ impl Connection {
     pub fn progress(&self, io: &impl Io) -> Option<u64> {
         match &self.0 {
             Inner::Tcp(connection) => connection.progress(),
-            Inner::Rdma(connection) => connection.progress(io),
+            Inner::Rdma(connection) => io.progress(connection.pair),
             Inner::Closing => None,
         }
     }
@@ -147,7 +147,7 @@ impl Connection {
                 connection.close(io);
                 events.push_back(TargetEvent::Closed);
             }
-            Inner::Rdma(connection) => connection.close(io),
+            Inner::Rdma(connection) => io.disconnect(connection.pair),
             Inner::Closing => {}
         }
     }

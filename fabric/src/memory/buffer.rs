@@ -162,10 +162,9 @@ impl Buf {
     }
 
     fn refund(&mut self) {
-        self.account
-            .take()
-            .into_iter()
-            .for_each(|it| it.add(-((self.pages * PAGE_BYTES) as isize)));
+        if let Some(account) = self.account.take() {
+            account.add(-((self.pages * PAGE_BYTES) as isize));
+        }
     }
 
     /// Keeps at most the first `bytes` bytes.

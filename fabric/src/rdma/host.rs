@@ -15,7 +15,7 @@ use crate::transport::io::{Capsule, ConnId, Io, QpId, RemoteBuffer, WorkRequest}
 use crate::transport::slots::Slots;
 
 pub(crate) struct Connection {
-    pair: QpId,
+    pub pair: QpId,
     in_capsule_bytes: usize,
 }
 
@@ -54,10 +54,6 @@ impl Connection {
         let data = slot.buffer.take_if(|_| slot.sending).map(|buffer| (index, buffer));
         let capsule = Capsule::new(command.as_bytes());
         io.post(self.pair, WorkRequest::Send { capsule, data, invalidate: None });
-    }
-
-    pub(crate) fn close(self, io: &mut impl Io) {
-        io.disconnect(self.pair);
     }
 }
 

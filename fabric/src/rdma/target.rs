@@ -12,7 +12,7 @@ use crate::transport::target::{MAX_DEPTH, TargetEvent, in_capsule_data};
 use crate::{Buf, ConnectionError};
 
 pub(crate) struct Connection {
-    pair: QpId,
+    pub pair: QpId,
     queue_id: u16,
     depth: u16,
 }
@@ -63,14 +63,6 @@ impl Connection {
 
     pub(crate) fn is_overrun(&self, io: &impl Io) -> bool {
         io.backlog(self.pair) > 2 * usize::from(self.depth)
-    }
-
-    pub(crate) fn progress(&self, io: &impl Io) -> Option<u64> {
-        io.progress(self.pair)
-    }
-
-    pub(crate) fn close(self, io: &mut impl Io) {
-        io.disconnect(self.pair);
     }
 }
 

@@ -1,7 +1,7 @@
 //! NVMe/TCP at the host. A command succeeds only if every byte of its data has been seen to move.
 
 use std::collections::VecDeque;
-use std::mem::{self, offset_of};
+use std::mem::offset_of;
 use std::ops::Range;
 
 use farblock_nvme::tcp::{
@@ -30,7 +30,7 @@ impl Payload for Span {
 }
 
 pub(crate) struct Connection {
-    socket: SocketId,
+    pub socket: SocketId,
     reader: Reader,
     state: State,
 }
@@ -42,26 +42,21 @@ struct State {
     pdu_bytes: Option<usize>,
     /// The slots whose data is queued in the writer, and where in the stream it ends.
     sending: VecDeque<(u64, u16)>,
-    current: CurrentPdu,
+    /// The C2HData PDU that is being received.
+    current: Option<DataPdu>,
 }
 
-/// The PDU that is being received.
-#[derive(Default)]
-enum CurrentPdu {
-    #[default]
-    Nothing,
-    Data {
-        span: Span,
-        id: u16,
-        success: bool,
-    },
+struct DataPdu {
+    span: Span,
+    id: u16,
+    success: bool,
 }
 
 impl Connection {
     pub(crate) fn new(socket: SocketId, spec: QueueSpec) -> Self {
-        let mut writer = Writer::new();
+        let mut writer = Writer::default();
         writer.push(PduKind::INITIALIZE_REQUEST, &initialize(spec.digests, 0));
-        let (sending, current) = (VecDeque::new(), CurrentPdu::Nothing);
+        let (sending, current) = (VecDeque::new(), None);
         let state = State { spec, writer, pdu_bytes: None, sending, current };
         Self { socket, reader: Reader::new(), state }
     }
@@ -72,7 +67,7 @@ impl Connection {
 
     pub(crate) fn notify(&mut self, hangup: bool) {
         self.reader.notify(hangup);
-        self.state.writer.notify();
+        self.state.writer.is_blocked = false;
     }
 
     pub(crate) fn submit(&mut self, command: Command, index: u16, slots: &mut Slots) {
@@ -117,29 +112,24 @@ impl Connection {
     ) -> Result<(), ConnectionError> {
         let State { writer, sending, .. } = &mut self.state;
         writer.flush(io, self.socket, slots)?;
-        while let Some((_, index)) = sending.pop_front_if(|(end, _)| *end <= writer.sent()) {
+        while let Some((_, index)) = sending.pop_front_if(|(end, _)| *end <= writer.sent) {
             slots.sent(index, events);
         }
         Ok(())
-    }
-
-    pub(crate) fn close(self, io: &mut impl Io, abort: bool) {
-        io.close_socket(self.socket, abort);
     }
 }
 
 impl State {
     fn note_sending(&mut self, index: u16, up_to: usize, slots: &mut Slots) {
         (slots[index].sending, slots[index].moved) = (true, up_to);
-        self.sending.push_back((self.writer.queued(), index));
+        self.sending.push_back((self.writer.queued, index));
     }
 
     fn initialize(&mut self, response: Initialize) -> Result<(), ConnectionError> {
         let (alignment, limit) = (response.alignment()?, response.limit.get() as usize);
         if response.digests != self.spec.digests {
-            return Err(ConnectionError::Protocol(
-                "it does not use the digests that were asked for",
-            ));
+            let fault = "it does not use the digests that were asked for";
+            return Err(ConnectionError::Protocol(fault));
         }
         if limit < 4096 || limit % 4 != 0 {
             return Err(Violation::field(offset_of!(Initialize, limit)).into());
@@ -192,9 +182,8 @@ impl Receiver<'_> {
         let slot = &self.slots[index];
         if completion.status().is_success() {
             if slot.moved != slot.length() && !slot.may_be_short || slot.sending {
-                return Err(ConnectionError::Protocol(
-                    "it reported success before all data had moved",
-                ));
+                let fault = "it reported success before all data had moved";
+                return Err(ConnectionError::Protocol(fault));
             }
             if slot.damaged {
                 completion =
@@ -226,7 +215,7 @@ impl Sink for Receiver<'_> {
                     return Err(Violation::field(offset_of!(Transfer, length)).into());
                 }
                 let (id, success) = (transfer.command_id.get(), header.common.flags.success());
-                self.state.current = CurrentPdu::Data { span, id, success };
+                self.state.current = Some(DataPdu { span, id, success });
             }
             _ => return Err(Fatal::SEQUENCE.into()),
         }
@@ -234,23 +223,16 @@ impl Sink for Receiver<'_> {
     }
 
     fn data(&mut self) -> &mut [u8] {
-        match &self.state.current {
-            CurrentPdu::Data { span: Span(index, range), .. } => {
-                &mut self.slots[*index].buffer.as_deref_mut().unwrap_or_default()[range.clone()]
-            }
-            CurrentPdu::Nothing => &mut [],
-        }
+        let Some(DataPdu { span, .. }) = &self.state.current else { return &mut [] };
+        &mut self.slots[span.0].buffer.as_deref_mut().unwrap_or_default()[span.1.clone()]
     }
 
     fn end(&mut self, intact: bool) -> Result<(), ConnectionError> {
-        if let CurrentPdu::Data { span: Span(index, range), id, success } =
-            mem::take(&mut self.state.current)
-        {
-            let slot = &mut self.slots[index];
-            (slot.moved, slot.damaged) = (range.end, slot.damaged || !intact);
-            if success {
-                self.answer(Completion::new(id, Status::SUCCESS, 0))?;
-            }
+        let Some(DataPdu { span, id, success }) = self.state.current.take() else { return Ok(()) };
+        let slot = &mut self.slots[span.0];
+        (slot.moved, slot.damaged) = (span.1.end, slot.damaged || !intact);
+        if success {
+            self.answer(Completion::new(id, Status::SUCCESS, 0))?;
         }
         Ok(())
     }

@@ -40,14 +40,16 @@ pub(crate) struct Writer<P> {
     payloads: VecDeque<(usize, P)>,
     /// How much of the first payload has gone.
     payload_sent: usize,
-    /// Bytes since the start of the stream.
-    queued: u64,
-    sent: u64,
-    writable: bool,
+    /// Where in the stream the last queued PDU ends.
+    pub queued: u64,
+    /// How much of the stream the socket has taken.
+    pub sent: u64,
+    /// The socket was full, and has not changed since.
+    pub is_blocked: bool,
 }
 
-impl<P: Payload> Writer<P> {
-    pub(crate) fn new() -> Self {
+impl<P> Default for Writer<P> {
+    fn default() -> Self {
         Self {
             framing: Framing::default(),
             headers: Vec::new(),
@@ -56,25 +58,12 @@ impl<P: Payload> Writer<P> {
             payload_sent: 0,
             queued: 0,
             sent: 0,
-            writable: true,
+            is_blocked: false,
         }
     }
+}
 
-    /// The socket has changed.
-    pub(crate) fn notify(&mut self) {
-        self.writable = true;
-    }
-
-    /// Where in the stream the last queued PDU ends.
-    pub(crate) fn queued(&self) -> u64 {
-        self.queued
-    }
-
-    /// How much of the stream the socket has taken.
-    pub(crate) fn sent(&self) -> u64 {
-        self.sent
-    }
-
+impl<P: Payload> Writer<P> {
     /// How many bytes of headers are waiting.
     pub(crate) fn header_bytes_waiting(&self) -> usize {
         self.headers.len() - self.headers_sent
@@ -138,7 +127,7 @@ impl<P: Payload> Writer<P> {
         socket: SocketId,
         store: &P::Store,
     ) -> Result<(), ConnectionError> {
-        while self.writable && self.sent < self.queued {
+        while !self.is_blocked && self.sent < self.queued {
             let mut vectors = [IoSlice::new(&[]); VECTORS];
             let mut count = 0;
             for (vector, piece) in vectors.iter_mut().zip(self.pieces(store)) {
@@ -146,7 +135,7 @@ impl<P: Payload> Writer<P> {
             }
             match io.send(socket, &vectors[..count]) {
                 Ok(taken) => self.advance(taken, store),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.writable = false,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_blocked = true,
                 Err(error) => return Err(error.into()),
             }
         }

@@ -1,9 +1,8 @@
 //! Where a target listens: `rdma://HOST[:PORT]` or `tcp://HOST[:PORT]`.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
-
-use std::fmt;
 
 /// How commands and data travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -83,14 +83,8 @@ impl EventChannel {
             let context_id = (*id).context.addr();
             let request = (kind == sys::RDMA_CM_EVENT_CONNECT_REQUEST).then(|| {
                 (*id).context = ptr::without_provenance_mut(CmId::NO_CONTEXT);
-                (
-                    CmId {
-                        raw: NonNull::new_unchecked(id),
-                        channel: self.clone(),
-                        is_listener: false,
-                    },
-                    peer.initiator_depth,
-                )
+                let (raw, channel) = (NonNull::new_unchecked(id), self.clone());
+                (CmId { raw, channel, is_listener: false }, peer.initiator_depth)
             });
             let copy = CmEvent { kind, status: (*event).status, context_id, private_data, request };
             library().rdma_ack_cm_event(event);
@@ -114,7 +108,7 @@ impl Drop for EventChannel {
 }
 
 /// A listener or one end of a connection, and its queue pair once it has one.
-pub(super) struct CmId {
+pub(crate) struct CmId {
     raw: NonNull<sys::rdma_cm_id>,
     channel: Arc<EventChannel>,
     /// A listener is destroyed at once and not by the reaper, so that its address is free again.
@@ -179,7 +173,7 @@ impl CmId {
     }
 
     /// Its own address and its peer's.
-    pub(super) fn addresses(&self) -> (SocketAddr, SocketAddr) {
+    pub(crate) fn addresses(&self) -> (SocketAddr, SocketAddr) {
         let read = |storage: *const libc::sockaddr_storage| {
             // SAFETY: it points to a whole, initialised storage.
             let any = unsafe {
@@ -268,7 +262,7 @@ impl CmId {
         Ok(())
     }
 
-    pub(super) fn reject(&self, private_data: &[u8]) {
+    pub(crate) fn reject(&self, private_data: &[u8]) {
         let (data, length) = (private_data.as_ptr().cast(), private_data.len() as u8);
         // SAFETY: the ID is alive, and the private data is copied during the call. It fails only
         // if the host has given up already.

@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ptr::NonNull;
 use std::rc::Rc;
 
 use super::objects::{
@@ -49,7 +50,8 @@ pub(super) struct QpDomain {
 }
 
 impl QpDomain {
-    /// Registers `buffer` for one work request, if the domain is private.
+    /// Registers `buffer` for one work request, if the domain is private. The region must be
+    /// dropped before the buffer is used again.
     #[inline]
     pub(super) fn register_privately(
         &self,
@@ -63,7 +65,8 @@ impl QpDomain {
         if access != Access::LocalRead {
             buffer.fill(0);
         }
-        MemoryRegion::of_buffer(&self.domain, buffer, access).map(|region| Some(region.into()))
+        let memory = NonNull::slice_from_raw_parts(buffer.pointer(), buffer.len());
+        Ok(Some(MemoryRegion::new(&self.domain, memory, access)?.into()))
     }
 }
 
@@ -133,7 +136,7 @@ impl Device {
                     .min(SHARED_RECEIVES)
                     .min(limits.max_srq_wr as usize)
                     .min(limits.max_cqe as usize / 2);
-            device.srq = Some(RecvQueue::shared(context, qp_domain, entries)?);
+            device.srq = Some(RecvQueue::shared(qp_domain, entries)?);
         }
         Ok(device)
     }
@@ -144,7 +147,7 @@ impl Device {
                 Role::Host => Access::RemoteReadWrite,
                 Role::Target => Access::LocalWrite,
             };
-            self.regions.0[chunk] = Some(MemoryRegion::of_chunk(domain, pool, chunk, access)?);
+            self.regions.0[chunk] = Some(MemoryRegion::new(domain, pool.chunk(chunk), access)?);
         }
         Ok(())
     }

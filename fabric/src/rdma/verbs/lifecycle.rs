@@ -205,10 +205,8 @@ impl Rdma {
         pair.state = State::Broken;
         pair.id.disconnect();
         let shares = pair.queues.as_ref().is_some_and(|queues| queues.recv_queue.is_none());
-        self.closing.push((
-            if shares { Timestamp::now() + LINGER } else { Timestamp::default() },
-            qp_index,
-        ));
+        let due = if shares { Timestamp::now() + LINGER } else { Timestamp::default() };
+        self.closing.push((due, qp_index));
     }
 
     /// When [`Rdma::destroy_closed`] next has something to do.

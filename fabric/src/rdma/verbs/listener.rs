@@ -17,19 +17,9 @@ pub(crate) struct Listener {
 
 /// A host's request for an RDMA connection. Dropping it refuses it.
 pub struct ConnectRequest {
-    pub(super) id: CmId,
+    pub(crate) id: CmId,
     /// How many RDMA READs at once the host will serve.
     pub(super) reads: u8,
-}
-
-impl ConnectRequest {
-    pub(crate) fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        self.id.addresses()
-    }
-
-    pub(crate) fn reject(self, private_data: &[u8]) {
-        self.id.reject(private_data);
-    }
 }
 
 impl Listener {

@@ -14,7 +14,6 @@ mod listener;
 mod objects;
 #[expect(unsafe_code)]
 mod queue_pair;
-
 #[expect(unsafe_code)]
 mod recv_queue;
 #[expect(unsafe_code)]
@@ -150,12 +149,9 @@ impl Rdma {
     pub(crate) fn refill(&mut self, pool: &mut Pool, events: &mut VecDeque<Event>) -> bool {
         let mut all_full = true;
         for (_, device) in &mut self.devices {
-            let Some(recv_queue) = device.srq.as_mut().filter(|recv_queue| !recv_queue.is_full())
-            else {
-                continue;
-            };
-            let posted = recv_queue.refill(pool, &device.regions, &mut self.receive_chain);
-            all_full &= recv_queue.is_full();
+            let Some(srq) = device.srq.as_mut().filter(|srq| !srq.is_full()) else { continue };
+            let posted = srq.refill(pool, &device.regions, &mut self.receive_chain);
+            all_full &= srq.is_full();
             if let Err(error) = posted {
                 fail_all(device, &mut self.pairs, &error, events);
             }
@@ -166,11 +162,8 @@ impl Rdma {
                 && let Some(queue_pair::Queues { recv_queue: Some(recv_queue), device, .. }) =
                     &mut pair.queues
             {
-                let posted = recv_queue.refill(
-                    pool,
-                    &self.devices[*device].regions,
-                    &mut self.receive_chain,
-                );
+                let regions = &self.devices[*device].regions;
+                let posted = recv_queue.refill(pool, regions, &mut self.receive_chain);
                 all_full &= recv_queue.is_full();
                 posted.unwrap_or_else(|error| pair.fail(error, events));
             }
@@ -206,12 +199,11 @@ impl Rdma {
     }
 
     fn poll_queue(&mut self, device: usize, queue: usize, events: &mut VecDeque<Event>) -> usize {
-        let count = self.devices[device].queues[queue].poll(&mut self.completions).unwrap_or_else(
-            |error| {
-                fail_all(&self.devices[device], &mut self.pairs, &error, events);
-                0
-            },
-        );
+        let polled = self.devices[device].queues[queue].poll(&mut self.completions);
+        let count = polled.unwrap_or_else(|error| {
+            fail_all(&self.devices[device], &mut self.pairs, &error, events);
+            0
+        });
         self.had_completions |= count > 0;
         for index in 0..count {
             let completion @ sys::ibv_wc { wr_id, qp_num, .. } = &self.completions[index];
@@ -237,11 +229,8 @@ impl Rdma {
                 device.srq.as_mut().map(|recv_queue| recv_queue.take(slot, bytes.unwrap_or(0))),
             ),
         };
-        let Some((qp_index, pair)) =
-            qp_index.and_then(|qp_index| Some((qp_index, self.pairs.get_mut(qp_index)?)))
-        else {
-            return;
-        };
+        let Some(qp_index) = qp_index else { return };
+        let Some(pair) = self.pairs.get_mut(qp_index) else { return };
         let bytes = match bytes {
             Ok(_) if pair.state == State::Broken => return,
             Ok(bytes) => bytes,
@@ -252,9 +241,8 @@ impl Rdma {
             |event| events.push_back(Event::Connection(conn, ConnectionEvent::QueuePair(event)));
         match (id, &mut queues.recv_queue) {
             (WrId::Send { is_read, sequence, .. }, _) => {
-                queues
-                    .sends
-                    .retire(is_read, sequence, |tag, buffer| emit(QpEvent::Done(tag, buffer)));
+                let done = |tag, buffer| emit(QpEvent::Done(tag, buffer));
+                queues.sends.retire(is_read, sequence, done);
             }
             (WrId::Receive { slot, .. }, Some(recv_queue)) => {
                 message = Some(recv_queue.take(slot, bytes))
@@ -316,8 +304,8 @@ fn fail_all(
     events: &mut VecDeque<Event>,
 ) {
     for &qp_index in device.pairs.values() {
-        pairs[qp_index]
-            .fail(io::Error::other(format!("the RDMA device has failed: {error}")), events);
+        let text = format!("the RDMA device has failed: {error}");
+        pairs[qp_index].fail(io::Error::other(text), events);
     }
 }
 

@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use super::library::{self, checked, created, library};
 use super::sys;
+use crate::memlock;
 use crate::memory::mapping::Mapping;
-use crate::{Buf, Pool, memlock};
 
 /// Explains ENOMEM and EPERM, whose usual cause is the memlock limit.
 pub(super) fn explain(error: io::Error) -> io::Error {
@@ -50,17 +50,20 @@ impl Context {
     }
 }
 
-/// A protection domain.
-pub(super) struct ProtectionDomain(NonNull<sys::ibv_pd>);
+pub(super) struct ProtectionDomain {
+    raw: NonNull<sys::ibv_pd>,
+    pub context: Context,
+}
 
 impl ProtectionDomain {
     pub(super) fn new(context: Context) -> io::Result<Rc<Self>> {
         // SAFETY: the device is open.
-        created(unsafe { library().ibv_alloc_pd(context.0.as_ptr()) }).map(Self).map(Rc::new)
+        let raw = created(unsafe { library().ibv_alloc_pd(context.0.as_ptr()) })?;
+        Ok(Rc::new(Self { raw, context }))
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_pd {
-        self.0.as_ptr()
+        self.raw.as_ptr()
     }
 }
 
@@ -92,26 +95,8 @@ pub(super) struct MemoryRegion {
 }
 
 impl MemoryRegion {
-    pub(super) fn of_chunk(
-        domain: &Rc<ProtectionDomain>,
-        pool: &Pool,
-        chunk: usize,
-        access: Access,
-    ) -> io::Result<Self> {
-        Self::new(domain, pool.chunk(chunk), access)
-    }
-
-    /// It must be dropped before the buffer is used again.
-    pub(super) fn of_buffer(
-        domain: &Rc<ProtectionDomain>,
-        buffer: &Buf,
-        access: Access,
-    ) -> io::Result<Self> {
-        Self::new(domain, NonNull::slice_from_raw_parts(buffer.pointer(), buffer.len()), access)
-    }
-
     /// Registering pins the pages, so it is harmless if they are unmapped first.
-    fn new(
+    pub(super) fn new(
         domain: &Rc<ProtectionDomain>,
         memory: NonNull<[u8]>,
         access: Access,

@@ -95,12 +95,11 @@ impl QueuePair {
         let (depth, max_wr) = (usize::from(self.depth), device.limits.max_qp_wr as usize);
         let receives = if device.srq.is_some() { 0 } else { depth };
         if receives > max_wr {
-            return Err(io::Error::other(format!(
-                "the RDMA device allows a depth of only {max_wr}"
-            )));
+            let text = format!("the RDMA device allows a depth of only {max_wr}");
+            return Err(io::Error::other(text));
         }
-        let sends = 1 << (2 * depth).next_power_of_two().min(SEND_ENTRIES).min(max_wr).ilog2();
-        let queue = device.queue_with_room(sends + receives)?;
+        let entries = 1 << (2 * depth).next_power_of_two().min(SEND_ENTRIES).min(max_wr).ilog2();
+        let queue = device.queue_with_room(entries + receives)?;
         let qp_domain = self.qp_domain.insert(device.qp_domain()?).clone();
         let completions = device.queues[queue].raw();
         let create = |max_inline_data| {
@@ -109,7 +108,7 @@ impl QueuePair {
                 recv_cq: completions,
                 qp_type: sys::IBV_QPT_RC,
                 cap: sys::ibv_qp_cap {
-                    max_send_wr: sends as u32 - 1,
+                    max_send_wr: entries as u32 - 1,
                     max_recv_wr: receives as u32,
                     max_send_sge: 2,
                     max_recv_sge: if receives > 0 { 2 } else { 0 },
@@ -128,29 +127,18 @@ impl QueuePair {
         // No device says how much it can send inline, and some can't at all.
         let (raw, inline_bytes) =
             create(Capsule::MAX_BYTES as u32).or_else(|_| create(0)).map_err(explain)?;
-        let (context, takes_data) = (device.context, role == Role::Target);
+        let (qp, takes_data) = ((raw, qp_index), role == Role::Target);
         // SAFETY: the queue pair has just been made. Both dropping this pair and `stop` destroy it
         // before its queues go, and after `stop` those are only cancelled.
-        let (number, recv_queue, send_queue) = unsafe {
-            (
-                raw.as_ref().qp_num,
-                (receives > 0)
-                    .then(|| {
-                        RecvQueue::of_qp(context, &qp_domain, (raw, qp_index), receives, takes_data)
-                    })
-                    .transpose()?,
-                SendQueue::new(qp_domain, (raw, qp_index), sends, inline_bytes, self.reads)?,
-            )
+        let (number, recv_queue, sends) = unsafe {
+            let own = || RecvQueue::of_qp(&qp_domain, qp, receives, takes_data);
+            let recv_queue = (receives > 0).then(own).transpose()?;
+            let sends = SendQueue::new(qp_domain, qp, entries, inline_bytes, self.reads)?;
+            (raw.as_ref().qp_num, recv_queue, sends)
         };
-        let reservation = (queue, sends + receives);
-        self.queues = Some(Queues {
-            device: device_index,
-            number,
-            reservation,
-            recv_queue,
-            sends: send_queue,
-        });
-        device.queues[queue].room -= sends + receives;
+        let reservation = (queue, entries + receives);
+        self.queues = Some(Queues { device: device_index, number, reservation, recv_queue, sends });
+        device.queues[queue].room -= entries + receives;
         device.pairs.insert(number, qp_index);
         device.depth += depth;
         if let Some(recv_queue) = &mut device.srq {

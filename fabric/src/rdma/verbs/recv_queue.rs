@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 
 use super::device::{ChunkRegions, QpDomain};
 use super::library::checked;
-use super::objects::{Access, CapsuleSlots, Context, MemoryRegion, SharedRecvQueue};
+use super::objects::{Access, CapsuleSlots, MemoryRegion, SharedRecvQueue};
 use super::{WrId, sys};
 use crate::transport::io::{Capsule, RDMA_IN_CAPSULE_BYTES};
 use crate::{Buf, Pool, Purpose};
@@ -30,7 +30,6 @@ pub(super) struct ReceiveChain {
 pub(super) struct RecvQueue {
     // This comes first: the memory below is in use until it is destroyed.
     destination: Destination,
-    context: Context,
     qp_domain: QpDomain,
     capsules: CapsuleSlots,
     takes_data: bool,
@@ -43,13 +42,9 @@ pub(super) struct RecvQueue {
 
 impl RecvQueue {
     /// A shared receive queue, none of whose receives is in use yet.
-    pub(super) fn shared(
-        context: Context,
-        qp_domain: &QpDomain,
-        entries: usize,
-    ) -> io::Result<Self> {
+    pub(super) fn shared(qp_domain: &QpDomain, entries: usize) -> io::Result<Self> {
         let queue = SharedRecvQueue::new(&qp_domain.domain, entries)?;
-        Self::new(context, qp_domain, Destination::Shared(queue), entries, true)
+        Self::new(qp_domain, Destination::Shared(queue), entries, true)
     }
 
     /// The receives of the queue pair `raw`, which the reactor keeps at `qp_index`.
@@ -57,32 +52,24 @@ impl RecvQueue {
     /// # Safety
     /// That pair must be alive whenever this is refilled, and be destroyed before this is dropped.
     pub(super) unsafe fn of_qp(
-        context: Context,
         qp_domain: &QpDomain,
         (raw, qp_index): (NonNull<sys::ibv_qp>, usize),
         entries: usize,
         takes_data: bool,
     ) -> io::Result<Self> {
-        let mut recv_queue = Self::new(
-            context,
-            qp_domain,
-            Destination::QueuePair(raw, qp_index),
-            entries,
-            takes_data,
-        )?;
+        let destination = Destination::QueuePair(raw, qp_index);
+        let mut recv_queue = Self::new(qp_domain, destination, entries, takes_data)?;
         recv_queue.activate(entries);
         Ok(recv_queue)
     }
 
     fn new(
-        context: Context,
         qp_domain: &QpDomain,
         destination: Destination,
         entries: usize,
         takes_data: bool,
     ) -> io::Result<Self> {
         Ok(Self {
-            context,
             qp_domain: qp_domain.clone(),
             destination,
             capsules: CapsuleSlots::new(&qp_domain.domain, entries)?,
@@ -131,10 +118,8 @@ impl RecvQueue {
                 let Some(mut buffer) = pool.take(Purpose::Capsule, RDMA_IN_CAPSULE_BYTES) else {
                     break;
                 };
-                *data = Some((
-                    self.qp_domain.register_privately(&mut buffer, Access::LocalWrite)?,
-                    buffer,
-                ));
+                let region = self.qp_domain.register_privately(&mut buffer, Access::LocalWrite)?;
+                *data = Some((region, buffer));
             }
             self.unposted.pop();
             let capsule = self.capsules.segment(slot as usize, CapsuleSlots::BYTES);
@@ -155,7 +140,8 @@ impl RecvQueue {
         if first.is_null() {
             return Ok(());
         }
-        let (operations, mut refused) = (self.context.operations(), ptr::null_mut());
+        let (operations, mut refused) =
+            (self.qp_domain.domain.context.operations(), ptr::null_mut());
         // SAFETY: the chain is valid during the call. The slots and buffers that it names stay
         // here, untouched, until their completion or until the destination is destroyed.
         checked(unsafe {

@@ -224,11 +224,9 @@ impl SendQueue {
 
     /// The tagged work that was never done.
     pub(super) fn cancel(self) -> impl Iterator<Item = (u16, Buf)> {
-        let all = [self.reads, self.others].into_iter().flat_map(
-            |WorkList { waiting, posted, .. }| {
-                posted.into_iter().chain(waiting.into_iter().map(|work| Posted::new(work, None)))
-            },
-        );
+        let all = [self.reads, self.others].into_iter().flat_map(|list| {
+            list.posted.into_iter().chain(list.waiting.into_iter().map(|it| Posted::new(it, None)))
+        });
         all.filter_map(Posted::end)
     }
 }

@@ -23,6 +23,7 @@ pub(crate) fn attachment_id(disk: impl AsFd) -> io::Result<Uuid> {
 
 fn add_layers(device: &SysfsDevice, layers: usize, name: &mut String) {
     let (disk, Some(layers)) = (device.disk(), layers.checked_sub(1)) else { return };
-    *name += &format!(" {} {}", device.name(), disk.instance());
+    // A disk does not get the same sequence number again during one boot.
+    *name += &format!(" {} {}", device.name(), disk.number("diskseq"));
     disk.lower().for_each(|lower| add_layers(&lower, layers, name));
 }

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::ops::Range;
-
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use farblock_nvme::log::{Health, Warnings};
-
 use tracing::{info, warn};
 
 use super::sysfs::{MAX_LAYERS, SysfsDevice};

@@ -1,7 +1,7 @@
 //! What the kernel says of a block device.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Dev, FileType, Stat, major, minor};
@@ -77,15 +77,6 @@ impl SysfsDevice {
     pub(crate) fn lower(&self) -> impl Iterator<Item = Self> + use<> {
         let backing = self.loop_over().and_then(|(path, _)| rustix::fs::stat(path).ok());
         self.members().chain(backing.as_ref().and_then(Self::holding))
-    }
-
-    /// A number that a disk does not get again during this boot. Before Linux 5.15 there is no
-    /// `diskseq`, but a disk that is attached anew has a new folder.
-    pub(crate) fn instance(&self) -> u64 {
-        match self.number("diskseq") {
-            0 => fs::metadata(&self.0).map_or(0, |folder| folder.ino()),
-            sequence => sequence,
-        }
     }
 
     /// For an NVMe namespace, the folder that it shares with the others of its drive.
