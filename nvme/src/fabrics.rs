@@ -132,8 +132,6 @@ impl BadParameter {
     pub const QUEUE_ID: Self = Self::of_command(offset_of!(Connect, queue_id));
     /// The queue's depth.
     pub const DEPTH: Self = Self::of_command(offset_of!(Connect, depth_less_one));
-    /// The host's ID.
-    pub const HOST_ID: Self = Self::of_data(offset_of!(ConnectData, host_id));
     /// The controller ID.
     pub const CONTROLLER_ID: Self = Self::of_data(offset_of!(ConnectData, controller_id));
     /// The subsystem's NQN.
@@ -247,7 +245,7 @@ bits! {
         pub ready: bool,
         /// CFS: it has failed.
         pub fatal: bool,
-        /// SHST: 0, [`Self::SHUTTING_DOWN`] or [`Self::SHUT_DOWN`].
+        /// SHST: 0, then 1 while a shutdown is under way, and then [`Self::SHUT_DOWN`].
         #[bits(2)]
         pub shutdown: u8,
         #[bits(28)]
@@ -256,8 +254,6 @@ bits! {
 }
 
 impl ControllerStatus {
-    /// A shutdown is under way.
-    pub const SHUTTING_DOWN: u8 = 1;
     /// The shutdown is complete.
     pub const SHUT_DOWN: u8 = 2;
 }

@@ -110,13 +110,10 @@ bits! {
 }
 
 impl DatasetManagement {
-    /// The most ranges that one command can hold.
-    pub const MAX_RANGES: usize = 256;
-
     /// Deallocates `ranges` ranges.
     ///
     /// # Panics
-    /// Unless `ranges` is between 1 and [`DatasetManagement::MAX_RANGES`].
+    /// Unless `ranges` is between 1 and 256.
     pub fn deallocate(ranges: usize) -> Self {
         Self {
             ranges_less_one: u8::try_from(ranges.wrapping_sub(1)).expect("1 to 256 ranges"),

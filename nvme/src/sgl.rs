@@ -1,6 +1,6 @@
 //! The descriptor that tells where a command's data is.
 
-use zerocopy::little_endian::{U32, U64};
+use zerocopy::little_endian::U64;
 
 codes! {
     /// The type and subtype of a descriptor.
@@ -21,32 +21,15 @@ wire! {
     pub struct Sgl: 16 {
         /// The host's address, or the offset in the capsule.
         pub address: U64,
-        extent: [u8; 7],
+        length: [u8; 3],
+        /// Without a key, the first byte of this is the fourth of the length.
+        key: [u8; 4],
         /// How to read the other fields.
         pub kind: SglKind,
     }
 }
 
-wire! {
-    /// The middle of a keyed descriptor.
-    pub struct Keyed: 7 {
-        length: [u8; 3],
-        key: U32,
-    }
-}
-
-wire! {
-    /// The middle of any other descriptor.
-    pub struct Plain: 7 {
-        length: U32,
-        reserved: [u8; 3],
-    }
-}
-
 impl Sgl {
-    /// The most bytes that a keyed descriptor can name.
-    pub const MAX_KEYED_BYTES: u32 = (1 << 24) - 1;
-
     /// `length` bytes that follow the command.
     pub fn in_capsule(length: u32) -> Self {
         Self::plain(SglKind::IN_CAPSULE, length)
@@ -60,33 +43,28 @@ impl Sgl {
     /// `length` bytes of registered memory.
     ///
     /// # Panics
-    /// If `length` is above [`Sgl::MAX_KEYED_BYTES`].
+    /// Unless `length` fits in 24 bits.
     pub fn keyed(address: u64, length: u32, key: u32) -> Self {
-        assert!(length <= Self::MAX_KEYED_BYTES);
-        let [length @ .., _] = length.to_le_bytes();
-        let extent = zerocopy::transmute!(Keyed { length, key: key.into() });
-        Self { address: address.into(), extent, kind: SglKind::KEYED }
+        let [length @ .., high] = length.to_le_bytes();
+        assert_eq!(high, 0);
+        Self { address: address.into(), length, key: key.to_le_bytes(), kind: SglKind::KEYED }
     }
 
     fn plain(kind: SglKind, length: u32) -> Self {
-        let extent = zerocopy::transmute!(Plain { length: length.into(), ..Plain::default() });
-        Self { address: 0.into(), extent, kind }
+        let [length @ .., high] = length.to_le_bytes();
+        Self { address: 0.into(), length, key: [high, 0, 0, 0], kind }
     }
 
     /// How many bytes the descriptor names.
     pub fn length(&self) -> u32 {
-        if self.key().is_some() {
-            let Keyed { length: [low, middle, high], .. } = zerocopy::transmute!(self.extent);
-            u32::from_le_bytes([low, middle, high, 0])
-        } else {
-            let Plain { length, .. } = zerocopy::transmute!(self.extent);
-            length.get()
-        }
+        let [first, second, third] = self.length;
+        let high = if self.key().is_some() { 0 } else { self.key[0] };
+        u32::from_le_bytes([first, second, third, high])
     }
 
     /// The remote key, if this is a keyed descriptor.
     pub fn key(&self) -> Option<u32> {
-        let Keyed { key, .. } = zerocopy::transmute!(self.extent);
-        matches!(self.kind, SglKind::KEYED | SglKind::KEYED_INVALIDATE).then(|| key.get())
+        let is_keyed = matches!(self.kind, SglKind::KEYED | SglKind::KEYED_INVALIDATE);
+        is_keyed.then_some(u32::from_le_bytes(self.key))
     }
 }

@@ -173,7 +173,7 @@ impl Common {
 
     /// Checks the lengths and flags against each other and the connection's digests.
     pub fn layout(&self, digests: Digests) -> Result<Layout, Violation> {
-        let bad = |offset: usize| Violation::field(offset);
+        let bad = Violation::field;
         let header = self.kind.header_bytes().ok_or(bad(offset_of!(Self, kind)))?;
         if usize::from(self.header_bytes) != header {
             return Err(bad(offset_of!(Self, header_bytes)));
@@ -358,17 +358,14 @@ impl From<Terminate> for Violation {
 
 impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.fatal {
-            Fatal::HEADER_FIELD => {
-                write!(f, "invalid field at byte {} of a PDU header", self.field)
-            }
+        let Self { fatal, field } = *self;
+        match fatal {
+            Fatal::HEADER_FIELD => write!(f, "invalid field at byte {field} of a PDU header"),
             Fatal::SEQUENCE => f.write_str("a PDU out of sequence"),
             Fatal::HEADER_DIGEST => f.write_str("wrong header digest"),
             Fatal::OUT_OF_RANGE => f.write_str("data outside the requested range"),
             Fatal::LIMIT_EXCEEDED => f.write_str("too much data in one PDU"),
-            Fatal::UNSUPPORTED => {
-                write!(f, "unsupported parameter at byte {} of a PDU", self.field)
-            }
+            Fatal::UNSUPPORTED => write!(f, "unsupported parameter at byte {field} of a PDU"),
             Fatal(other) => write!(f, "fatal error {other}"),
         }
     }

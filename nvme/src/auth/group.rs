@@ -49,10 +49,6 @@ impl Group {
         Self::Null,
     ];
 
-    pub(super) fn with_id(id: u8) -> Option<Self> {
-        Self::ALL.iter().copied().find(|it| *it as u8 == id)
-    }
-
     /// The length of its public values.
     pub(super) fn bytes(self) -> usize {
         [0, 256, 384, 512, 768, 1024][self as usize]

@@ -25,10 +25,6 @@ impl Hash {
     /// All of them, the shortest first.
     pub const ALL: &[Self] = &[Self::Sha256, Self::Sha384, Self::Sha512];
 
-    pub(super) fn with_id(id: u8) -> Option<Self> {
-        Self::ALL.iter().copied().find(|it| *it as u8 == id)
-    }
-
     /// The length of its digest.
     pub fn bytes(self) -> usize {
         16 + 16 * self as usize

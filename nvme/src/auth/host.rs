@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 use super::group::Exponent;
 use super::messages::{self, Challenge, Negotiate, Offer, Reader, Reply, Success};
 use super::proof::{Agreement, Prover, Question};
-use super::{Failure, Group, Hash, Keys, Names, Terms};
+use super::{Failure, Keys, Names, Terms};
 
 /// The host's side of one exchange. It is mutual if there is a controller key.
 pub struct HostExchange {
@@ -32,11 +32,8 @@ impl HostExchange {
         let groups = offer.groups.iter_mut().zip(&self.terms.groups);
         offer.group_count = groups.map(|(id, group)| *id = *group as u8).count() as u8;
         let fields = Negotiate { secure_channel: 0, offers: 1 };
-        messages::write(
-            messages::NEGOTIATE,
-            self.transaction,
-            &[fields.as_bytes(), offer.as_bytes()],
-        )
+        let parts = [fields.as_bytes(), offer.as_bytes()];
+        messages::write(messages::NEGOTIATE, self.transaction, &parts)
     }
 
     /// Answers the controller's challenge.
@@ -44,10 +41,9 @@ impl HostExchange {
         let (transaction, Terms { hashes, groups }) = (self.transaction, &self.terms);
         let mut reader = Reader::open(challenge, messages::CHALLENGE, transaction)?;
         let fields: Challenge = reader.read()?;
-        let hash =
-            Hash::with_id(fields.hash).filter(|it| hashes.contains(it)).ok_or(Failure::Hash)?;
-        let group = Group::with_id(fields.group).filter(|it| groups.contains(it));
-        let exponent = Exponent::random(group.ok_or(Failure::Group)?);
+        let &hash = hashes.iter().find(|&&it| it as u8 == fields.hash).ok_or(Failure::Hash)?;
+        let &group = groups.iter().find(|&&it| it as u8 == fields.group).ok_or(Failure::Group)?;
+        let exponent = Exponent::random(group);
         if usize::from(fields.hash_bytes) != hash.bytes() {
             return Err(Failure::Malformed);
         }
@@ -82,12 +78,8 @@ impl HostExchange {
         if fields.has_proof == 0 {
             return Err(Failure::NoControllerKey);
         }
-        agreement.check(
-            Prover::Controller,
-            key,
-            &question,
-            reader.bytes(fields.hash_bytes.into())?,
-        )?;
+        let proof = reader.bytes(fields.hash_bytes.into())?;
+        agreement.check(Prover::Controller, key, &question, proof)?;
         Ok(Some(messages::write(messages::SUCCESS_2, self.transaction, &[&[0; 10]])))
     }
 

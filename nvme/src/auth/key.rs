@@ -73,33 +73,27 @@ impl FromStr for Key {
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
         let text = text.trim();
-        let Some((id, encoded)) = text.strip_prefix(PREFIX).and_then(|it| it.split_once(':'))
-        else {
-            return Err(if text.starts_with("NVMeTLSkey-") {
-                KeyError::Tls
-            } else {
-                KeyError::NotAKey
-            });
-        };
-        let transformation = match id.as_bytes() {
+        if text.starts_with("NVMeTLSkey-") {
+            return Err(KeyError::Tls);
+        }
+        let fields = text.strip_prefix(PREFIX).and_then(|it| it.split_once(':'));
+        let (id, encoded) = fields.ok_or(KeyError::NotAKey)?;
+        let transformation = match id {
             _ if Self::is_in(encoded) => return Err(KeyError::NotAKey),
-            b"00" => None,
-            [b'0', digit @ b'1'..=b'9'] => {
-                Some(Hash::with_id(digit - b'0').ok_or(KeyError::NotAKey)?)
-            }
+            "00" => None,
+            "01" => Some(Hash::Sha256),
+            "02" => Some(Hash::Sha384),
+            "03" => Some(Hash::Sha512),
             _ => return Err(KeyError::NotAKey),
         };
         let decoded = STANDARD.decode(encoded.strip_suffix(':').unwrap_or(encoded));
         let decoded = Zeroizing::new(decoded.map_err(|_| KeyError::Damaged)?);
-        match decoded.split_last_chunk() {
-            Some((secret, checksum))
-                if [32, 48, 64].contains(&secret.len())
-                    && crc32fast::hash(secret).to_le_bytes() == *checksum =>
-            {
-                Ok(Self { secret: Arc::new(secret.to_vec().into()), transformation })
-            }
-            _ => Err(KeyError::Damaged),
+        let (secret, checksum) = decoded.split_last_chunk().ok_or(KeyError::Damaged)?;
+        let is_whole = [32, 48, 64].contains(&secret.len());
+        if !is_whole || crc32fast::hash(secret).to_le_bytes() != *checksum {
+            return Err(KeyError::Damaged);
         }
+        Ok(Self { secret: Arc::new(secret.to_vec().into()), transformation })
     }
 }
 
