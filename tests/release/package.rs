@@ -22,7 +22,7 @@ const BOTH: &str = "farblockd.service farblock-attach@db.service";
 /// As in `configs/attach.conf`.
 const DB: &str = "nqn.2026-12.org.example:db";
 
-const NODE: &str = "nqn.2026-12.org.example:node1";
+const NODE: &str = "nqn.2026-12.org.example:host1";
 
 #[test]
 #[ignore = "make test-install"]
