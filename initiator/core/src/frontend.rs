@@ -18,8 +18,10 @@ pub use crate::discovery::{
     DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan, plan,
 };
 pub use crate::fencing::{Lease, runtime_folder};
+pub use crate::session::describe_holder;
 use crate::session::{Cache, ControlMessage};
-use crate::types::reservation::Report;
+pub use crate::types::is_fenced_off;
+use crate::types::reservation::{Kind, Report};
 pub use crate::types::thread::{lock, spawn};
 use crate::types::{Address, Error, Nqn, Options, PathInfo, PathState, WriteCache};
 
@@ -73,7 +75,7 @@ pub fn has_stable_serial(subsystem: &Subsystem) -> bool {
 
 /// The connection that a namespace uses.
 pub fn subsystem_of(namespace: &Namespace) -> &Subsystem {
-    namespace.workers().subsystem()
+    namespace.workers.subsystem()
 }
 
 /// Starts `request` as soon as there is room for it. `done` is called once, on any thread, and
@@ -89,12 +91,14 @@ pub async fn submit(
 
 /// Sends no more of the request with this `id`. It fails once none of its commands is in flight.
 pub fn cancel(namespace: &Namespace, id: u64) {
-    namespace.workers().cancel(id);
+    namespace.workers.cancel(id);
 }
 
 /// A polled queue whose writes complete as [`Options::write_cache`] says.
 pub fn confirming_queue(subsystem: &Subsystem) -> Result<Queue, Error> {
-    subsystem.confirming_queue()
+    let mut queue = subsystem.queue()?;
+    queue.engine.confirm_writes();
+    Ok(queue)
 }
 
 /// The queue's reactor, for a front end that submits its own entries to the same ring.
@@ -141,17 +145,10 @@ pub fn persist_cache_epochs(
     _ = unflushed.save_epochs.set(Box::new(save));
 }
 
-/// Whether a reservation has refused the command, or aborted it.
-pub fn is_fenced_off(error: &Error) -> bool {
-    error.is_fenced_off()
-}
-
-/// Who holds the reservation, as in "the host ID (key 0x1) holds it as exclusive-access".
-pub fn describe_holder(report: &Report) -> Option<String> {
-    report.holder()
-}
-
 /// Whether the reservation lets a host read, or with `writes` write.
 pub fn reservation_allows(report: &Report, host_id: [u8; 16], writes: bool) -> bool {
-    report.allows(host_id, writes)
+    report.kind.map(Kind::code).is_none_or(|kind| {
+        !writes && kind.lets_anyone_read()
+            || report.registrant(host_id).is_some_and(|it| it.holds || kind.admits_registrants())
+    })
 }

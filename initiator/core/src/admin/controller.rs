@@ -21,7 +21,7 @@ use futures_lite::FutureExt;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::error::{ControllerError, QueueError, optional};
+use super::error::{ControllerError, Result, optional};
 use super::queue::AdminQueue;
 use super::runtime::{AdminRuntime, until};
 use crate::auth;
@@ -34,14 +34,11 @@ const QUEUES_WANTED: u16 = 128;
 
 const NO_ARGUMENTS: [U32; 6] = [U32::ZERO; 6];
 
-type Result<T, E = ControllerError> = std::result::Result<T, E>;
-
 /// An enabled controller.
 pub(crate) struct Controller<I: Io> {
     pub queue: AdminQueue<I>,
     pub endpoint: Endpoint,
     cntlid: CntlId,
-    /// The CAP property.
     capabilities: Capabilities,
     /// The Identify Controller data.
     pub id_ctrl: Box<identify::Controller>,
@@ -57,9 +54,7 @@ impl<I: Io> Controller<I> {
         let mut outcome = Err(ControllerError::Other("the name has no address".into()));
         for endpoint in runtime.timeout(CONNECT_TIMEOUT, resolve(runtime, address)).await? {
             outcome = Self::connect_to(runtime, endpoint, params).await;
-            let Err(ControllerError::Queue(QueueError::Connection(_) | QueueError::Timeout(_))) =
-                outcome
-            else {
+            let Err(ControllerError::Connection(_) | ControllerError::Timeout(_)) = outcome else {
                 break;
             };
         }
@@ -82,7 +77,7 @@ impl<I: Io> Controller<I> {
         let (sqe, mut data) = params.connect(&spec, CntlId(ANY_CONTROLLER));
         let connect = queue.execute_once(sqe, data.as_mut_bytes());
         let connected = connect_result(runtime.timeout(CONNECT_TIMEOUT, connect).await?)?;
-        if auth::is_required(params, Qid::ADMIN, connected).map_err(QueueError::from)? {
+        if auth::is_required(params, Qid::ADMIN, connected)? {
             queue.authenticate(None).await?;
         }
         let mut controller = Self {
@@ -92,19 +87,13 @@ impl<I: Io> Controller<I> {
             capabilities: Capabilities::new(),
             id_ctrl: Box::default(),
         };
-        runtime.timeout(CONNECT_TIMEOUT, controller.initialize()).await?;
+        runtime.timeout(CONNECT_TIMEOUT, controller.enable()).await?;
         Ok(controller)
     }
 
-    async fn initialize(&mut self) -> Result<()> {
+    /// Sets CC.EN, waits for CSTS.RDY, and identifies the controller.
+    async fn enable(&mut self) -> Result<()> {
         self.capabilities = Capabilities::from_value(self.property(Property::CAPABILITIES).await?);
-        self.enable().await?;
-        *self.id_ctrl = self.identify(Subject::CONTROLLER, Nsid(0)).await?;
-        Ok(())
-    }
-
-    /// Sets CC.EN, and waits for CSTS.RDY.
-    async fn enable(&self) -> Result<()> {
         if self.capabilities.min_page_shift() != 0 {
             return Err(ControllerError::Other("the target's pages are larger than 4 KiB".into()));
         }
@@ -114,10 +103,12 @@ impl<I: Io> Controller<I> {
                 status if status.fatal() => {
                     return Err(ControllerError::Other("the controller has failed".into()));
                 }
-                status if status.ready() => return Ok(()),
+                status if status.ready() => break,
                 _ => self.queue.runtime.sleep(Duration::from_millis(10)).await,
             }
         }
+        *self.id_ctrl = self.identify(Subject::CONTROLLER, Nsid(0)).await?;
+        Ok(())
     }
 
     /// Sets CC.SHN, which tells the target that the host is leaving.
@@ -140,7 +131,7 @@ impl<I: Io> Controller<I> {
             self.queue.runtime.timeout(COMMAND_TIMEOUT, self.queue.execute(sqe, data)).await?;
         match cqe.status() {
             status if status.is_success() => Ok(cqe.result.get()),
-            status => Err(ControllerError::failed(&sqe, status)),
+            status => Err(ControllerError::Status { opcode: AdminOpcode(sqe.opcode), status }),
         }
     }
 
@@ -198,7 +189,7 @@ impl<I: Io> Controller<I> {
                 runtime.timeout(kato, keep_alive).await?;
             }
         };
-        send.or(async { Err(self.queue.broken().await.into()) }).await
+        send.or(self.queue.broken()).await
     }
 
     /// The MDTS in bytes, or what one buffer holds if that is less.

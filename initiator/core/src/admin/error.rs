@@ -1,17 +1,19 @@
-//! Why an admin queue or a controller cannot be used.
+//! The errors of admin queues and controllers.
 
 use std::rc::Rc;
 
 use farblock_fabric::{ConnectionError, Timestamp, memlock};
+use farblock_nvme::Status;
 use farblock_nvme::admin::AdminOpcode;
-use farblock_nvme::{Command, Status};
 
 use crate::auth::AuthError;
 use crate::types::{Address, ConnectParams, Error};
 
-/// Why an admin queue is of no more use.
+pub(crate) type Result<T, E = ControllerError> = std::result::Result<T, E>;
+
+/// Why a controller cannot be used, or used any longer.
 #[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum QueueError {
+pub(crate) enum ControllerError {
     #[error("{0}")]
     Connection(Rc<ConnectionError>),
     /// The target has not answered since this time.
@@ -22,19 +24,6 @@ pub(crate) enum QueueError {
     /// A command could not be sent, for want of a buffer.
     #[error("{}", memlock::advice())]
     NoMemory,
-}
-
-impl From<ConnectionError> for QueueError {
-    fn from(error: ConnectionError) -> Self {
-        Self::Connection(error.into())
-    }
-}
-
-/// Why a controller cannot be used, or used any longer.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ControllerError {
-    #[error(transparent)]
-    Queue(#[from] QueueError),
     #[error("the target failed {opcode:?} on the admin queue: {status}")]
     Status { opcode: AdminOpcode, status: Status },
     #[error("{0}")]
@@ -45,18 +34,15 @@ pub(crate) enum ControllerError {
     HostNotAllowed,
 }
 
+impl From<ConnectionError> for ControllerError {
+    fn from(error: ConnectionError) -> Self {
+        Self::Connection(error.into())
+    }
+}
+
 impl ControllerError {
     pub fn protocol(what: &'static str) -> Self {
-        QueueError::from(ConnectionError::Protocol(what)).into()
-    }
-
-    pub(super) fn failed(sqe: &Command, status: Status) -> Self {
-        Self::Status { opcode: AdminOpcode(sqe.opcode), status }
-    }
-
-    /// Since when the controller has not worked.
-    pub(super) fn since(&self, now: Timestamp) -> Timestamp {
-        if let Self::Queue(QueueError::Timeout(since)) = self { *since } else { now }
+        ConnectionError::Protocol(what).into()
     }
 
     pub fn into_error(self, address: &Address, params: &ConnectParams) -> Error {
@@ -64,7 +50,7 @@ impl ControllerError {
         match self {
             Self::UnknownSubsystem => Error::UnknownSubsystem { address, nqn },
             Self::HostNotAllowed => Error::HostNotAllowed { address, nqn, host },
-            Self::Queue(QueueError::Authentication(error)) => {
+            Self::Authentication(error) => {
                 Error::Authentication { address, nqn, host, reason: error.to_string() }
             }
             Self::Status { status, .. } => Error::Status(status),
@@ -74,9 +60,7 @@ impl ControllerError {
 }
 
 /// For a command that a target is free to refuse.
-pub(crate) fn optional<T>(
-    result: Result<T, ControllerError>,
-) -> Result<Option<T>, ControllerError> {
+pub(crate) fn optional<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(ControllerError::Status { .. }) => Ok(None),
         other => other.map(Some),

@@ -39,10 +39,10 @@ pub(super) async fn fence<I: Io>(admin: Rc<Admin<I>>, lost: Arc<Lease>) {
 async fn send_fence<I: Io>(admin: &Admin<I>, lost: &Lease, expiry: &Cell<Timestamp>) {
     for attempt in 0.. {
         let controller = until(|| {
-            let controllers = admin.controllers.borrow();
+            let (controllers, table) = (admin.controllers.borrow(), admin.table.borrow());
             let able = controllers.iter().filter(|(_, association)| {
                 // A cloned machine has the same name, and knows nothing of the original's writes.
-                admin.is_trusted(association) && association.lease.name.can_fence(&lost.name)
+                table.is_trusted(association) && association.lease.name.can_fence(&lost.name)
             });
             let next = able.clone().nth(attempt % able.count().max(1));
             next.map(|(controller, _)| controller.clone())

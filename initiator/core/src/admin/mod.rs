@@ -20,24 +20,23 @@ mod runtime;
 mod scan;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
-use farblock_nvme::{Nsid, vendor};
+use farblock_nvme::vendor;
 use futures_lite::FutureExt;
 
 pub(crate) use self::controller::Controller;
 pub(crate) use self::error::ControllerError;
 pub(crate) use self::path::MIN_SCAN_INTERVAL;
-use self::path_table::{ControllerScan, Path, PathTable};
+use self::path_table::{Path, PathTable};
 pub(crate) use self::queue::MAX_SMALL_DATA_BYTES;
 pub use self::runtime::Executor;
 pub(crate) use self::runtime::{AdminRuntime, until};
-use self::scan::NamespaceScan;
 use crate::session::{Association, ControlMessage, Session};
 use crate::types::{
     Address, CONNECT_TIMEOUT, Command, Error, NamespaceDigest, PathInfo, SHUTDOWN_TIMEOUT,
@@ -104,7 +103,7 @@ impl<I: Io + 'static> Admin<I> {
     /// decides what an NSID means, and not their speed.
     async fn connect(self: &Rc<Self>) -> Result<(), Error> {
         for path in 0..self.session.addresses.len() {
-            self.runtime.spawn(path::maintain(self.clone(), path));
+            self.runtime.spawn(self.clone().maintain(path));
         }
         let is_tried = |path: &Path| !path.live.is_empty() || path.outage.is_some();
         let all_tried = until(|| self.table.borrow().paths.iter().all(is_tried).then_some(()));
@@ -184,7 +183,7 @@ impl<I: Io + 'static> Admin<I> {
         if is_full && !live.is_empty() && self.growing.borrow_mut().insert(path) {
             let admin = self.clone();
             self.runtime.spawn(async move {
-                path::run_controller(&admin, path).await;
+                admin.run_controller(path).await;
                 // The I/O threads ask again and again, and the target may keep refusing.
                 admin.runtime.sleep(path::MAX_RECONNECT_DELAY).await;
                 admin.growing.borrow_mut().remove(&path);
@@ -205,7 +204,7 @@ impl<I: Io + 'static> Admin<I> {
         for address in addresses {
             if table.paths.iter().all(|path| path.address != *address) {
                 tracing::info!("{nqn} is offered at {address} too");
-                self.runtime.spawn(path::maintain(self.clone(), table.paths.len()));
+                self.runtime.spawn(self.clone().maintain(table.paths.len()));
                 table.paths.push(Path::new(address.clone()));
             }
         }
@@ -229,7 +228,7 @@ impl<I: Io + 'static> Admin<I> {
         match controller.run(sqe, &mut data).await {
             Ok(result) => Ok((result, data)),
             Err(error) => {
-                if matches!(error, ControllerError::Queue(_)) {
+                if !matches!(error, ControllerError::Status { .. }) {
                     self.session.mark_lost(&association, error.to_string(), self.runtime.now());
                 }
                 Err(error.into_error(&association.endpoint.into(), &self.session.params))
@@ -240,31 +239,6 @@ impl<I: Io + 'static> Admin<I> {
     fn rescan(&self) {
         self.scan_round.update(|round| round + 1);
         self.runtime.poll_again();
-    }
-
-    fn controller_scanned(
-        &self,
-        path: usize,
-        controller: &Rc<Controller<I>>,
-        association: &Arc<Association>,
-        namespaces: BTreeMap<Nsid, NamespaceScan>,
-        round: u64,
-    ) {
-        let instance = Some(controller.id_ctrl.instance).filter(|instance| *instance != [0; 16]);
-        let scan = ControllerScan { association: association.clone(), instance, namespaces, round };
-        if self.table.borrow_mut().record(path, controller.id_ctrl.serial.to_string(), scan) {
-            self.controllers.borrow_mut().push((controller.clone(), association.clone()));
-            self.growing.borrow_mut().remove(&path);
-        }
-        self.publish();
-    }
-
-    fn controller_lost(&self, path: usize, association: &Arc<Association>, error: ControllerError) {
-        let is_another = |other: &Arc<Association>| !Arc::ptr_eq(other, association);
-        self.controllers.borrow_mut().retain(|(_, other)| is_another(other));
-        self.table.borrow_mut().paths[path].live.retain(|scan| is_another(&scan.association));
-        let since = association.loss.get().map_or(self.runtime.now(), |loss| loss.since);
-        self.path_failed(path, error, since);
     }
 
     fn path_failed(&self, path: usize, error: ControllerError, since: Timestamp) {
@@ -314,13 +288,8 @@ impl<I: Io> Admin<I> {
         !self.may_gain_paths.get() && self.table.borrow().paths.iter().all(leads_there)
     }
 
-    /// Whether a command to this controller goes to the subsystem, and not to a copy of it.
-    fn is_trusted(&self, association: &Arc<Association>) -> bool {
-        self.table.borrow().is_trusted(association)
-    }
-
     fn trusted_controller(&self) -> Option<LiveController<I>> {
-        self.controllers.borrow().iter().find(|(_, it)| self.is_trusted(it)).cloned()
+        self.controllers.borrow().iter().find(|(_, it)| self.table.borrow().is_trusted(it)).cloned()
     }
 
     fn is_withdrawn(&self, path: usize) -> bool {

@@ -217,10 +217,8 @@ impl PathTable {
     /// When the last of the paths that served a namespace in `previous` stopped working.
     fn last_worked(&self, nsid: Nsid, previous: &Snapshot, now: Timestamp) -> Timestamp {
         let served = previous.routes.iter().filter(|route| route.serves.contains_key(&nsid));
-        served
-            .map(|route| self.paths[route.path].outage.as_ref().map_or(now, |outage| outage.1))
-            .max()
-            .unwrap_or(now)
+        let outages = served.map(|route| self.paths[route.path].outage.as_ref());
+        outages.map(|outage| outage.map_or(now, |(_, since)| *since)).max().unwrap_or(now)
     }
 }
 

@@ -1,7 +1,6 @@
 //! An admin queue, whose commands are futures. It authenticates whenever the target asks.
 
 use std::cell::Cell;
-use std::convert::Infallible;
 use std::rc::Rc;
 
 use async_lock::Mutex;
@@ -10,7 +9,7 @@ use farblock_fabric::io::{ConnId, Io};
 use farblock_fabric::{ConnectionError, Endpoint, Purpose, Timestamp};
 use farblock_nvme::{Command, Completion, Direction, Qid, Status};
 
-use super::error::QueueError;
+use super::error::{ControllerError, Result};
 use super::runtime::{AdminRuntime, Connections, QueueState, until};
 use crate::auth::Handshake;
 use crate::types::{COMMAND_TIMEOUT, ConnectParams};
@@ -39,7 +38,7 @@ impl<I: Io> AdminQueue<I> {
         endpoint: Endpoint,
         spec: QueueSpec,
         params: &ConnectParams,
-    ) -> Result<Self, QueueError> {
+    ) -> Result<Self> {
         let Connections { io, queues, .. } = &mut *runtime.connections.borrow_mut();
         let connection = Connection::connect(io, endpoint, spec, queues.vacant_key() as ConnId)?;
         Ok(Self {
@@ -54,7 +53,7 @@ impl<I: Io> AdminQueue<I> {
 
     /// Sends a command and waits for its CQE, for as long as that takes. `data` is sent or filled,
     /// as the opcode says. If the target wants authentication first, the command is sent again.
-    pub async fn execute(&self, sqe: Command, data: &mut [u8]) -> Result<Completion, QueueError> {
+    pub async fn execute(&self, sqe: Command, data: &mut [u8]) -> Result<Completion> {
         for _ in 0..MAX_AUTHENTICATIONS {
             let authentications = self.authentications.get();
             let cqe = self.execute_once(sqe, data).await?;
@@ -66,11 +65,7 @@ impl<I: Io> AdminQueue<I> {
         self.execute_once(sqe, data).await
     }
 
-    pub(super) async fn execute_once(
-        &self,
-        sqe: Command,
-        data: &mut [u8],
-    ) -> Result<Completion, QueueError> {
+    pub(super) async fn execute_once(&self, sqe: Command, data: &mut [u8]) -> Result<Completion> {
         let token = self.new_token();
         let is_small = data.len() <= MAX_SMALL_DATA_BYTES;
         let purpose = if is_small { Purpose::Capsule } else { Purpose::Transfer };
@@ -96,13 +91,13 @@ impl<I: Io> AdminQueue<I> {
     }
 
     /// Authenticates again, if the target has ever asked for it.
-    pub(super) async fn reauthenticate(&self) -> Result<(), QueueError> {
+    pub(super) async fn reauthenticate(&self) -> Result<()> {
         if self.authentications.get() == 0 { Ok(()) } else { self.authenticate(None).await }
     }
 
     /// Authenticates, unless another task has done so since the count was `seen`. A failure closes
     /// the queue, so that nothing more goes to a target that may not be who it says.
-    pub(super) async fn authenticate(&self, seen: Option<u64>) -> Result<(), QueueError> {
+    pub(super) async fn authenticate(&self, seen: Option<u64>) -> Result<()> {
         let _guard = until(|| self.handshake_lock.try_lock()).await;
         if seen.is_none_or(|seen| seen == self.authentications.get()) {
             let outcome = self.runtime.timeout(COMMAND_TIMEOUT, self.handshake()).await;
@@ -113,7 +108,7 @@ impl<I: Io> AdminQueue<I> {
         Ok(())
     }
 
-    async fn handshake(&self) -> Result<(), QueueError> {
+    async fn handshake(&self) -> Result<()> {
         let mut handshake = Handshake::start(&self.params, Qid::ADMIN, self.runtime.waker());
         let token = self.new_token();
         until(|| {
@@ -122,7 +117,7 @@ impl<I: Io> AdminQueue<I> {
                     handshake.complete(cqe.status(), buffer);
                 }
                 if let Some(outcome) = handshake.poll(io, &mut queue.connection, token) {
-                    return Some(outcome.map_err(QueueError::from));
+                    return Some(outcome.map_err(ControllerError::from));
                 }
                 if queue.connection.has_room() {
                     self.runtime.is_out_of_memory.set(handshake.has_unsent());
@@ -130,19 +125,18 @@ impl<I: Io> AdminQueue<I> {
                 // The last message before a close may say why, so the handshake reads that first.
                 let error = queue.error.clone().filter(|_| !handshake.is_computing())?;
                 let explained = match &error {
-                    QueueError::Connection(error) => handshake.explain(error),
+                    ControllerError::Connection(error) => handshake.explain(error),
                     _ => None,
                 };
-                Some(Err(explained.map_or(error, QueueError::from)))
+                Some(Err(explained.map_or(error, ControllerError::from)))
             })
         })
         .await
     }
 
-    /// Waits until the queue breaks.
-    pub(super) async fn broken(&self) -> QueueError {
-        let Err(error) = self.wait_for(|_, _| None::<Infallible>).await;
-        error
+    /// Ends only when the queue breaks.
+    pub(super) async fn broken<T>(&self) -> Result<T> {
+        self.wait_for(|_, _| None).await
     }
 
     pub(super) fn close(&self) {
@@ -150,7 +144,7 @@ impl<I: Io> AdminQueue<I> {
     }
 
     /// Closes the queue, and gives `error` to every task that waits on it.
-    fn fail(&self, error: QueueError) {
+    fn fail(&self, error: ControllerError) {
         let Connections { io, queues, events, .. } = &mut *self.runtime.connections.borrow_mut();
         let queue = &mut queues[self.slot];
         queue.error.get_or_insert(error);
@@ -167,7 +161,7 @@ impl<I: Io> AdminQueue<I> {
     async fn wait_for<T>(
         &self,
         mut step: impl FnMut(&mut I, &mut QueueState) -> Option<T>,
-    ) -> Result<T, QueueError> {
+    ) -> Result<T> {
         let mut step = |io: &mut I, queue: &mut QueueState| {
             step(io, queue).map(Ok).or_else(|| queue.error.clone().map(Err))
         };

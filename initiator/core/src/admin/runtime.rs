@@ -19,7 +19,7 @@ use farblock_nvme::Completion;
 use futures_lite::FutureExt;
 use slab::Slab;
 
-use super::error::QueueError;
+use super::error::{ControllerError, Result};
 
 type Task = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -79,16 +79,20 @@ impl<I: Io> AdminRuntime<I> {
     }
 
     /// Runs `work`, and fails if it takes longer than `limit`.
-    pub async fn timeout<T, E: From<QueueError>>(
+    pub async fn timeout<T>(
         &self,
         limit: Duration,
-        work: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, E> {
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let start = self.now();
         work.or(async {
             self.sleep_until(start + limit).await;
             let is_starved = self.is_out_of_memory.get();
-            Err(if is_starved { QueueError::NoMemory } else { QueueError::Timeout(start) }.into())
+            Err(if is_starved {
+                ControllerError::NoMemory
+            } else {
+                ControllerError::Timeout(start)
+            })
         })
         .await
     }
@@ -180,7 +184,7 @@ impl<I: Io> Connections<I> {
 /// An admin queue's connection, and what has come on it that no task has taken yet.
 pub(super) struct QueueState {
     pub connection: Connection,
-    pub error: Option<QueueError>,
+    pub error: Option<ControllerError>,
     /// By token.
     pub completions: BTreeMap<u64, (Completion, Option<Buf>)>,
     /// The connection has given its last event.

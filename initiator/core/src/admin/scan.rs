@@ -11,7 +11,7 @@ use farblock_nvme::{Nsid, Status};
 use zerocopy::little_endian::U32;
 
 use super::controller::Controller;
-use super::error::ControllerError;
+use super::error::{ControllerError, Result};
 use crate::session::Preference;
 use crate::types::{CopyLimits, NamespaceInfo, Uuid};
 
@@ -56,19 +56,16 @@ impl NamespaceScan {
 
 pub(super) async fn scan<I: Io>(
     controller: &Controller<I>,
-) -> Result<BTreeMap<Nsid, NamespaceScan>, ControllerError> {
+) -> Result<BTreeMap<Nsid, NamespaceScan>> {
     let groups = ana_groups(controller).await?;
     let mut found = BTreeMap::new();
     for nsid in active_nsids(controller).await? {
         let Some((namespace, identifiers)) = identify_namespace(controller, nsid).await? else {
             continue;
         };
-        let state = groups
-            .as_ref()
-            .map_or(Some(&AnaState::OPTIMIZED), |groups| groups.get(&namespace.ana_group.get()));
-        let preference = match state {
-            Some(&AnaState::OPTIMIZED) => Some(Preference::Optimized),
-            Some(&AnaState::NON_OPTIMIZED) => Some(Preference::NonOptimized),
+        let preference = match groups.as_ref().map(|it| it.get(&namespace.ana_group.get())) {
+            None | Some(Some(&AnaState::OPTIMIZED)) => Some(Preference::Optimized),
+            Some(Some(&AnaState::NON_OPTIMIZED)) => Some(Preference::NonOptimized),
             _ => None,
         };
         match info(nsid, &namespace, identifiers, controller) {
@@ -85,9 +82,8 @@ pub(super) async fn scan<I: Io>(
     Ok(found)
 }
 
-async fn ana_groups<I: Io>(
-    controller: &Controller<I>,
-) -> Result<Option<BTreeMap<u32, AnaState>>, ControllerError> {
+/// `None` if the controller has no ANA.
+async fn ana_groups<I: Io>(controller: &Controller<I>) -> Result<Option<BTreeMap<u32, AnaState>>> {
     if !controller.id_ctrl.sharing.ana() {
         return Ok(None);
     }
@@ -98,7 +94,7 @@ async fn ana_groups<I: Io>(
     Ok(Some(states.into_iter().collect()))
 }
 
-async fn active_nsids<I: Io>(controller: &Controller<I>) -> Result<Vec<Nsid>, ControllerError> {
+async fn active_nsids<I: Io>(controller: &Controller<I>) -> Result<Vec<Nsid>> {
     let mut nsids = Vec::new();
     loop {
         let last = nsids.last().copied().unwrap_or(Nsid(0));
@@ -123,7 +119,7 @@ async fn active_nsids<I: Io>(controller: &Controller<I>) -> Result<Vec<Nsid>, Co
 async fn identify_namespace<I: Io>(
     controller: &Controller<I>,
     nsid: Nsid,
-) -> Result<Option<(Namespace, Identifiers)>, ControllerError> {
+) -> Result<Option<(Namespace, Identifiers)>> {
     let is_gone =
         |status: Status| matches!(status.kind(), Status::INVALID_NAMESPACE | Status::INVALID_FIELD);
     let namespace: Namespace = match controller.identify(Subject::NAMESPACE, nsid).await {

@@ -1,8 +1,8 @@
 //! The async API.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::{fmt, slice};
 
 use farblock_nvme::Nsid;
 use futures_channel::oneshot;
@@ -56,7 +56,7 @@ pub async fn discover_cluster(address: &Address, options: &Options) -> Result<Cl
 /// ```
 #[derive(Clone)]
 pub struct Namespace {
-    workers: Arc<Workers>,
+    pub(crate) workers: Arc<Workers>,
     order: Arc<WriteOrder>,
     id: u32,
 }
@@ -73,7 +73,7 @@ impl Namespace {
     /// Connects to a [`Location`] such as `tcp://node1/nqn.2026-12.org.example:db/1`, with the
     /// default options. The NQN and the ID may be left out where there is only one.
     pub async fn connect(location: &str) -> Result<Self, Error> {
-        Self::connect_with(slice::from_ref(&location.parse()?), &Options::default()).await
+        Self::connect_with(&[location.parse()?], &Options::default()).await
     }
 
     /// Connects to one namespace by one or more paths. It succeeds if any of them works, and keeps
@@ -86,10 +86,6 @@ impl Namespace {
     pub(crate) fn connect_blocking(paths: &[Location], options: &Options) -> Result<Self, Error> {
         let (subsystem, id) = Subsystem::locate(paths, options)?;
         Workers::start(subsystem, options)?.namespace(id)
-    }
-
-    pub(crate) fn workers(&self) -> &Workers {
-        &self.workers
     }
 
     /// Another namespace of the same subsystem, on the same connection.

@@ -1,9 +1,9 @@
 //! A namespace as a seekable stream of bytes.
 
+use std::fmt;
 use std::io::{self, ErrorKind, SeekFrom};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::{fmt, mem};
 
 use tokio::io::{AsyncRead, AsyncSeek, AsyncWrite, ReadBuf};
 
@@ -40,9 +40,7 @@ pub struct Stream {
 
 type Running<T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send + Sync>>;
 
-#[derive(Default)]
 enum Pending {
-    #[default]
     Nothing,
     Read(Running<Bytes>),
     Write(Running<()>),
@@ -190,10 +188,9 @@ impl AsyncSeek for Stream {
     fn start_seek(mut self: Pin<&mut Self>, to: SeekFrom) -> io::Result<()> {
         self.cursor.seek(to)?;
         // A read that was given up holds the bytes of the old position.
-        self.pending = match mem::take(&mut self.pending) {
-            Pending::Read(_) => Pending::Nothing,
-            other => other,
-        };
+        if matches!(self.pending, Pending::Read(_)) {
+            self.pending = Pending::Nothing;
+        }
         Ok(())
     }
 

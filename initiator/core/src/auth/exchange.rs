@@ -6,11 +6,10 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::task::Waker;
 
 use async_lock::Semaphore;
-use farblock_nvme::auth::{self, Failure, HostExchange, Keys, MESSAGE_BYTES, Names};
+use farblock_nvme::auth::{self, Failure, HostExchange, Keys, MESSAGE_BYTES, Names, Reason};
 use farblock_nvme::fabrics::{Authentication, FabricsType};
 use farblock_nvme::{Command, Qid, Status};
 
-use super::error::AuthError;
 use crate::types::{ConnectParams, DhchapKey};
 
 /// All I/O queues of a path connect at once. If they all computed at once too, they would crowd out
@@ -19,6 +18,72 @@ use crate::types::{ConnectParams, DhchapKey};
 static ARITHMETIC: Semaphore = Semaphore::new(2);
 
 static NEXT_TRANSACTION_ID: AtomicU16 = AtomicU16::new(1);
+
+/// Why an exchange has failed. Each message gives the cause and the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum AuthError {
+    #[error(
+        "the target demands a key, and none was given. Give this host's with --dhchap-key-file"
+    )]
+    NoKey,
+    #[error("the target refused this host's key. Give the key that the target has for this host")]
+    WrongKey,
+    /// Targets give the same reason for both.
+    #[error(
+        "the target refused this host's key, or has no controller key to prove itself with. Give \
+         both ends the same two keys"
+    )]
+    WrongKeyOrNoProof,
+    #[error(
+        "the target hung up instead of accepting this host's key. Give both ends the same keys, \
+         and see the target's log"
+    )]
+    HungUp,
+    #[error(
+        "the target failed to prove the controller key, so it has another or is an impostor. \
+         Check the address, and give both ends the same controller key"
+    )]
+    Impostor,
+    #[error(
+        "a controller key was given, but the target did not ask for authentication, so it has \
+         proved nothing. Check the address, and give the target both keys for this host"
+    )]
+    NeverAsked,
+    #[error(
+        "the target has no hash in common with this host. Allow SHA-256, SHA-384 or SHA-512 there"
+    )]
+    Hash,
+    #[error(
+        "the target has no Diffie-Hellman group in common with this host. Allow one of ffdhe2048 \
+         to ffdhe8192 there, or the null group"
+    )]
+    Group,
+    #[error("the target demands TLS, which Farblock lacks. Allow this host without it")]
+    Tls,
+    #[error("the target does not take DH-HMAC-CHAP. Turn that on there")]
+    Protocol,
+    #[error("the target failed the authentication command {0:?}: {1}. See its log")]
+    Status(FabricsType, Status),
+    #[error("the exchange with the target broke down: {0}. See its log")]
+    Broken(Failure),
+    #[error("{0}")]
+    System(String),
+}
+
+impl AuthError {
+    fn of(failure: Failure, is_mutual: bool) -> Self {
+        match failure {
+            Failure::Refused(Reason::FAILED) if is_mutual => Self::WrongKeyOrNoProof,
+            Failure::Refused(Reason::FAILED) => Self::WrongKey,
+            Failure::WrongKey | Failure::NoControllerKey => Self::Impostor,
+            Failure::Hash | Failure::Refused(Reason::HASH) => Self::Hash,
+            Failure::Group | Failure::Refused(Reason::GROUP) => Self::Group,
+            Failure::Refused(Reason::SECURE_CHANNEL) => Self::Tls,
+            Failure::Refused(Reason::PROTOCOL) => Self::Protocol,
+            other => Self::Broken(other),
+        }
+    }
+}
 
 /// What an exchange tells the queue's thread.
 pub(super) enum Progress {
@@ -38,17 +103,13 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn run(&self, params: &ConnectParams) {
-        self.report(Progress::Finished(self.authenticate(params)));
-    }
-
-    fn report(&self, progress: Progress) {
+    pub fn report(&self, progress: Progress) {
         if self.progress.send(progress).is_ok() {
             self.waker.wake_by_ref();
         }
     }
 
-    fn authenticate(&self, params: &ConnectParams) -> Result<(), AuthError> {
+    pub fn authenticate(&self, params: &ConnectParams) -> Result<(), AuthError> {
         let ConnectParams { host, nqn, options, .. } = params;
         let keys = Keys {
             host: options.dhchap_key.as_ref().ok_or(AuthError::NoKey)?.current(),

@@ -4,7 +4,6 @@
 //! thread of its own, in `exchange`. The queue's thread polls a [`Handshake`], which submits that
 //! exchange's commands.
 
-mod error;
 mod exchange;
 
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
@@ -19,7 +18,7 @@ use farblock_nvme::{Command, Qid, Status};
 use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-pub(crate) use self::error::AuthError;
+pub(crate) use self::exchange::AuthError;
 use self::exchange::{Exchange, Progress};
 use crate::types::ConnectParams;
 
@@ -63,7 +62,7 @@ impl Handshake {
         let spawned = thread::Builder::new().name("farblock-auth".into()).spawn(move || {
             // The queue's thread may be pinned, and this one must not inherit its core.
             _ = sched_getaffinity(Some(getpid())).and_then(|cores| sched_setaffinity(None, &cores));
-            exchange.run(&params);
+            exchange.report(Progress::Finished(exchange.authenticate(&params)));
         });
         if let Err(error) = spawned {
             let error = AuthError::System(format!("cannot start a thread: {error}"));

@@ -1,6 +1,7 @@
 //! Reading a discovery service's log.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use farblock_fabric::io::Io;
 use farblock_nvme::discovery::{self, Entry, Header, TransportType};
@@ -10,6 +11,10 @@ use zerocopy::IntoBytes;
 use super::addresses;
 use crate::admin::{AdminRuntime, Controller, ControllerError, Executor, MAX_SMALL_DATA_BYTES};
 use crate::types::{Address, ConnectParams, DiscoveryEntry, EntryKind, Error, Nqn};
+
+/// The longest that reading one log takes, and a first look at a cluster, however slow its chains
+/// of referrals are.
+pub const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) const MAX_ENTRIES: u64 = 1 << 16;
 
@@ -28,7 +33,9 @@ pub fn read_discovery_log<'a, I: Io + 'a>(
     let runtime = AdminRuntime::new(io);
     Executor::new(runtime.clone(), async move {
         let entries = async {
-            read(&Controller::connect(&runtime, &address, &params).await?, MAX_ENTRIES).await
+            let controller = Controller::connect(&runtime, &address, &params).await?;
+            // A log can take thousands of commands, so their own timeouts are no bound.
+            runtime.timeout(DISCOVERY_TIMEOUT, read(&controller, MAX_ENTRIES)).await
         };
         entries.await.map_err(|error| error.into_error(&address, &params))
     })

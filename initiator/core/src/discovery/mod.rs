@@ -19,14 +19,11 @@ use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, memlock};
 
 pub use self::graph::{Cluster, DiscoveryGraph};
 use self::log::READ_BYTES;
-pub use self::log::read_discovery_log;
+pub use self::log::{DISCOVERY_TIMEOUT, read_discovery_log};
 pub use self::plan::{ProbeResults, SubsystemPlan, plan};
 use self::referrals::{MAX_CONNECTING, follow_referrals};
 use crate::types::thread::{spawn, thread_panicked};
 use crate::types::{Address, ConnectParams, Error, Nqn, Options};
-
-/// The longest that a first look at a cluster takes, however slow its chains of referrals are.
-pub const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What discovery pins where locked memory is scarce, since the I/O queues need it more.
 const SCARCE_PINNED_BYTES: usize = 256 << 10;

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
+use async_lock::Semaphore;
 use farblock_fabric::io::Io;
 use farblock_fabric::survey;
 use farblock_nvme::admin::EventMask;
@@ -50,7 +51,7 @@ pub(super) fn follow_referrals<I: Io>(
         params,
         node_timeout,
         has_changed: true.into(),
-        connecting: 0.into(),
+        connecting: Semaphore::new(MAX_CONNECTING),
     };
     // Each node's task, until that has ended.
     let mut tasks = HashMap::<Address, Option<_>>::new();
@@ -86,17 +87,7 @@ struct Follower<I> {
     node_timeout: Duration,
     graph: RefCell<DiscoveryGraph>,
     has_changed: Cell<bool>,
-    connecting: Cell<usize>,
-}
-
-/// Counts as one of the [`MAX_CONNECTING`] until it is dropped.
-struct ConnectPermit<'a, I: Io>(&'a Follower<I>);
-
-impl<I: Io> Drop for ConnectPermit<'_, I> {
-    fn drop(&mut self) {
-        self.0.connecting.update(|count| count - 1);
-        self.0.runtime.poll_again();
-    }
+    connecting: Semaphore,
 }
 
 impl<I: Io> Follower<I> {
@@ -134,9 +125,7 @@ impl<I: Io> Follower<I> {
             Ok::<_, ControllerError>(())
         };
 
-        until(|| (self.connecting.get() < MAX_CONNECTING).then_some(())).await;
-        self.connecting.update(|count| count + 1);
-        let permit = ConnectPermit(self);
+        let permit = until(|| self.connecting.try_acquire()).await;
         let first_read = async {
             let controller = self.connect(node).await?;
             // Events are enabled before the log is read, so that no change falls in between.
@@ -145,10 +134,10 @@ impl<I: Io> Follower<I> {
                 && controller.enable_events(EventMask::new().with_discovery_changed(true)).await?;
             read(&controller).await.map(|()| Some(controller).filter(|_| has_events))
         };
-        let Some(controller) = self.runtime.timeout(timeout, first_read).await? else {
-            return Ok(());
-        };
+        let outcome = self.runtime.timeout(timeout, first_read).await;
         drop(permit);
+        self.runtime.poll_again();
+        let Some(controller) = outcome? else { return Ok(()) };
 
         let follow_events = async {
             while controller.next_event().await?.is_some() {

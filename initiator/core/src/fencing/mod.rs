@@ -6,22 +6,21 @@
 //! sessions of the process learn of an orphan from the [`OrphanRegistry`], and other processes from
 //! the [`Journal`].
 
-mod barrier;
 mod journal;
 mod lease;
-mod orphans;
 mod runtime_folder;
 
-use std::sync::{Arc, Mutex};
+use std::collections::HashSet;
+use std::ptr;
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use farblock_fabric::Timestamp;
 
-use self::barrier::WriteBarrier;
 pub(crate) use self::journal::{Journal, JournalWriter, RangeLock};
 pub use self::lease::Lease;
-pub use self::orphans::OrphanRegistry;
+use self::lease::WriteBarrier;
 pub use self::runtime_folder::runtime_folder;
-use crate::types::NamespaceDigest;
+use crate::types::{NamespaceDigest, SHUTDOWN_TIMEOUT};
 
 /// One session's part in fencing.
 pub(crate) struct Fencing {
@@ -46,7 +45,13 @@ impl Fencing {
         namespaces: impl Iterator<Item = NamespaceDigest>,
         now: Timestamp,
     ) {
-        self.registry.lock().unwrap().add_namespaces(&self.barrier, namespaces, now);
+        let mut registry = self.registry.lock().unwrap();
+        registry.sessions.retain(|(barrier, _)| barrier.strong_count() > 0);
+        match registry.namespaces_of(&self.barrier) {
+            Some(known) => known.extend(namespaces),
+            None => registry.sessions.push((Arc::downgrade(&self.barrier), namespaces.collect())),
+        }
+        registry.raise_barriers(now);
     }
 
     /// Call this before the application is told that a write on `lease` has failed.
@@ -56,7 +61,52 @@ impl Fencing {
             if let Some(journal) = &self.journal {
                 journal.abandon(lease, now);
             }
-            registry.add_orphan(&self.barrier, lease, now);
+            if let Some(namespaces) = registry.namespaces_of(&self.barrier).cloned() {
+                let expiry = now + SHUTDOWN_TIMEOUT + lease.timeout;
+                registry.orphans.push(Orphan { lease: lease.clone(), namespaces, expiry });
+                registry.raise_barriers(now);
+            }
+        }
+    }
+}
+
+/// The sessions of one process, and the controllers whose failed writes can still land.
+///
+/// A program that is told of a failure often connects again and writes the same blocks. So such a
+/// write's controller holds back every session that has one of the same namespaces, old or new.
+#[derive(Default)]
+pub struct OrphanRegistry {
+    /// Each session's barrier, with all the namespaces that the session has ever had.
+    sessions: Vec<(Weak<WriteBarrier>, HashSet<NamespaceDigest>)>,
+    orphans: Vec<Orphan>,
+}
+
+struct Orphan {
+    lease: Arc<Lease>,
+    namespaces: HashSet<NamespaceDigest>,
+    /// When it is harmless, even if no session is left to fence it.
+    expiry: Timestamp,
+}
+
+impl OrphanRegistry {
+    pub(crate) fn of_this_process() -> Arc<Mutex<Self>> {
+        static REGISTRY: LazyLock<Arc<Mutex<OrphanRegistry>>> = LazyLock::new(Arc::default);
+        REGISTRY.clone()
+    }
+
+    fn namespaces_of(&mut self, barrier: &WriteBarrier) -> Option<&mut HashSet<NamespaceDigest>> {
+        let session = self.sessions.iter_mut().find(|(known, _)| ptr::eq(known.as_ptr(), barrier));
+        session.map(|(_, namespaces)| namespaces)
+    }
+
+    /// Makes each session wait for the orphans that share a namespace with it.
+    fn raise_barriers(&mut self, now: Timestamp) {
+        self.orphans.retain(|orphan| now < orphan.expiry && !orphan.lease.is_fenced());
+        for Orphan { lease, namespaces, .. } in &self.orphans {
+            let concerned = self.sessions.iter().filter(|(_, own)| !own.is_disjoint(namespaces));
+            for barrier in concerned.filter_map(|(barrier, _)| barrier.upgrade()) {
+                barrier.adopt(lease);
+            }
         }
     }
 }

@@ -16,8 +16,8 @@ use super::operation::IoKind;
 use super::queue::{CheckCommand, ClaimCheck, Token};
 use super::request::{Request, report_sqe};
 use crate::session::ControlMessage;
-use crate::types::Error;
 use crate::types::reservation::Report;
+use crate::types::{Error, is_fenced_off};
 
 /// Room for more registrants than any target takes.
 const LONG_REPORT_BYTES: u64 = 128 << 10;
@@ -123,7 +123,7 @@ impl<I: Io> Engine<I> {
     pub(super) fn error_for(&self, index: usize, status: Status) -> Error {
         let request = &self.requests[self.children[index].request];
         let error = Error::from_io_status(status);
-        if error.is_fenced_off()
+        if is_fenced_off(&error)
             && !matches!(request.kind, IoKind::Reserve { .. } | IoKind::Raw(_))
             && let Some(claim) = self.claims.get(&request.nsid)
             && claim.mark_lost("the target has refused its I/O")

@@ -18,7 +18,7 @@ use super::operation::IoKind;
 use super::queue::{FlushBatch, Token};
 use super::request::{ChildIo, did_nothing};
 use crate::session::{Cache, FlushGoal};
-use crate::types::{Error, WriteCache};
+use crate::types::{Error, WriteCache, is_fenced_off};
 
 impl<I: Io> Engine<I> {
     /// The target has carried a child out, and its CQE has `result`.
@@ -42,11 +42,8 @@ impl<I: Io> Engine<I> {
                 match queue.batches.iter_mut().find(|batch| batch.nsid == nsid) {
                     Some(batch) => batch.waiting.push(index),
                     None => {
-                        queue.batches.push(FlushBatch {
-                            nsid,
-                            covered: vec![],
-                            waiting: vec![index],
-                        });
+                        let batch = FlushBatch { nsid, covered: vec![], waiting: vec![index] };
+                        queue.batches.push(batch);
                     }
                 }
                 return;
@@ -162,5 +159,5 @@ impl<I: Io> Engine<I> {
 
 /// Whether a Flush that has failed with `status` got as far as the cache.
 fn may_have_lost_writes(status: Status) -> bool {
-    !did_nothing(status) && !Error::from_io_status(status).is_fenced_off()
+    !did_nothing(status) && !is_fenced_off(&Error::from_io_status(status))
 }

@@ -75,7 +75,7 @@ pub struct Engine<I: Io> {
     pending: VecDeque<usize>,
     /// The children that wait for a path, a fence or a retry.
     held: Vec<usize>,
-    completed: VecDeque<Completed>,
+    pub(crate) completed: VecDeque<Completed>,
     /// The tokens and results of a front end's own entries on the ring.
     pub(crate) foreign: VecDeque<(u32, i32)>,
     /// The waker has been used since the last wait.
@@ -160,18 +160,11 @@ impl<I: Io> Engine<I> {
                 }
                 self.next_tick = self.next_tick.min(self.now + TICK);
             }
-            checked => self.complete_unsent(operation, token, checked.map(|_| 0)),
+            checked => {
+                let (result, buffer) = (checked.map(|_| 0), operation.buffer);
+                self.completed.push_back(Completed { token, result, buffer });
+            }
         }
-    }
-
-    /// Completes an operation that is invalid or empty.
-    pub(crate) fn complete_unsent(
-        &mut self,
-        operation: BlockIo,
-        token: u64,
-        result: Result<u64, Error>,
-    ) {
-        self.completed.push_back(Completed { token, result, buffer: operation.buffer });
     }
 
     /// Sends no more of the request with this token. It ends in `error` once none of its commands
@@ -269,7 +262,7 @@ impl<I: Io> Engine<I> {
         while let Some(&next) = self.pending.front() {
             let child = &self.children[next];
             let request = &self.requests[child.request];
-            let needs_fence = request.kind.needs_fence();
+            let (needs_fence, is_fused) = (request.kind.needs_fence(), request.fused.is_some());
             let is_barred = needs_fence && self.session.fencing.barrier.is_up();
             let choice = if is_barred || self.lost_claim(request).is_some() {
                 Choice::NoPath
@@ -285,7 +278,7 @@ impl<I: Io> Engine<I> {
                 Choice::Queue(slot) if needs_fence && !self.record_write(next, slot) => {
                     self.hold(next);
                 }
-                Choice::Queue(slot) if self.is_fused(next) => self.send_fused(next, slot),
+                Choice::Queue(slot) if is_fused => self.send_fused(next, slot),
                 Choice::Queue(slot) => match self.send(next, slot) {
                     Some(sent) if sent == next => {}
                     Some(_) => continue,
@@ -305,10 +298,6 @@ impl<I: Io> Engine<I> {
             depth: self.session.params.options.depth,
             path: child.flush.as_ref().and_then(|flush| self.flush_path(flush, request.nsid)),
         }
-    }
-
-    fn is_fused(&self, index: usize) -> bool {
-        self.requests[self.children[index].request].fused.is_some()
     }
 
     /// Notes in the journal that the queue's controller is about to write. False if it may not yet.

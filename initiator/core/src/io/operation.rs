@@ -128,31 +128,18 @@ pub struct Completed {
 }
 
 /// What an operation does. Every layer of the crate uses this, and adds an offset, a length and
-/// data.
+/// data. The data of a compare-and-write is what is compared, followed by what is written.
 #[derive(Clone, Debug)]
 pub(crate) enum IoKind {
     Read,
-    Write {
-        durable: bool,
-    },
+    Write { durable: bool },
     Flush,
     Discard,
-    WriteZeroes {
-        deallocate: bool,
-    },
-    /// The data is what is compared, followed by what is written.
-    CompareAndWrite {
-        durable: bool,
-    },
-    Copy {
-        sources: Box<CopySources>,
-        durable: bool,
-    },
+    WriteZeroes { deallocate: bool },
+    CompareAndWrite { durable: bool },
+    Copy { sources: Box<CopySources>, durable: bool },
     Verify,
-    Reserve {
-        action: Action,
-        persist: bool,
-    },
+    Reserve { action: Action, persist: bool },
     ReportReservations,
     Raw(Command),
 }

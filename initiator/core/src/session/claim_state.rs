@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use crate::types::Uuid;
 use crate::types::reservation::Report;
 
 /// A claim as the I/O queues check it.
@@ -35,7 +36,7 @@ impl ClaimState {
     /// Checks a fresh report. True if it is the first to show that the claim is lost.
     pub(crate) fn mark_lost_unless_held(&self, report: &Report) -> bool {
         !self.is_held(report)
-            && self.mark_lost(&report.holder().unwrap_or("no host holds it".into()))
+            && self.mark_lost(&describe_holder(report).unwrap_or("no host holds it".into()))
     }
 
     /// Logs how the claim was lost. False if it was lost already.
@@ -62,4 +63,16 @@ impl ClaimState {
     pub(crate) fn notices(&self) -> u64 {
         self.notices.load(Acquire)
     }
+}
+
+/// Who holds the reservation, as in "the host ID (key 0x1) holds it as exclusive-access".
+pub fn describe_holder(report: &Report) -> Option<String> {
+    let (kind, holder) = (report.kind?, report.registrants.iter().find(|it| it.holds));
+    Some(match holder {
+        Some(holder) if !kind.is_held_by_all() => {
+            let (id, key) = (Uuid::from_bytes(holder.host_id), holder.key);
+            format!("the host {id} (key {key:#x}) holds it as {kind}")
+        }
+        _ => format!("its registrants hold it as {kind}"),
+    })
 }

@@ -122,7 +122,6 @@ pub enum Error {
     /// The namespace was claimed, and another host may have written to it since.
     #[error("{0}. Another host may have written since, so disconnect it")]
     ClaimLost(String),
-
     /// A flush cannot vouch for writes that were acknowledged before it. Nor can any later flush of
     /// this connection.
     #[error(
@@ -130,7 +129,6 @@ pub enum Error {
          a restart or a failover. Connect again, and repeat what was written since the last flush"
     )]
     WritesLost,
-
     /// The target misbehaved.
     #[error("the target broke the protocol: {0}. Check the target and the network")]
     Protocol(String),
@@ -191,13 +189,13 @@ pub enum Error {
     System(String),
 }
 
-impl Error {
-    /// Whether a reservation has refused the command, or aborted it.
-    pub(crate) fn is_fenced_off(&self) -> bool {
-        matches!(self, Self::ReservationConflict | Self::ClaimLost(_))
-            || matches!(self, Self::Status(status) if status.kind() == Status::PREEMPTED)
-    }
+/// Whether a reservation has refused the command, or aborted it.
+pub fn is_fenced_off(error: &Error) -> bool {
+    matches!(error, Error::ReservationConflict | Error::ClaimLost(_))
+        || matches!(error, Error::Status(status) if status.kind() == Status::PREEMPTED)
+}
 
+impl Error {
     /// The error for an I/O command that the target has failed with `status`.
     pub(crate) fn from_io_status(status: Status) -> Self {
         match status.kind() {
@@ -211,14 +209,13 @@ impl Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {
-            Error::Location(_) | Error::Ambiguous { .. } => ErrorKind::InvalidInput,
+            Error::Location(_) | Error::Ambiguous { .. } | Error::Key(_) => ErrorKind::InvalidInput,
             Error::NothingFound { .. } => ErrorKind::NotFound,
             Error::Unreachable { .. } => ErrorKind::HostUnreachable,
             Error::UnknownSubsystem { .. } | Error::NoSuchNamespace { .. } => ErrorKind::NotFound,
             Error::HostNotAllowed { .. } | Error::Authentication { .. } => {
                 ErrorKind::PermissionDenied
             }
-            Error::Key(_) => ErrorKind::InvalidInput,
             Error::Status(status) => match status.kind() {
                 Status::CAPACITY_EXCEEDED => ErrorKind::StorageFull,
                 Status::WRITE_PROTECTED => ErrorKind::ReadOnlyFilesystem,

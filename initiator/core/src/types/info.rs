@@ -1,7 +1,5 @@
 //! What a target says about itself.
 
-use std::fmt;
-
 use super::{Address, Nqn, Uuid};
 
 /// A subsystem: a named group of namespaces.
@@ -103,7 +101,8 @@ pub struct PathInfo {
 }
 
 /// Whether a path carries I/O.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum PathState {
     /// It works.
@@ -116,18 +115,6 @@ pub enum PathState {
     Connecting,
     /// It leads to other data than the rest, so it is not used.
     Refused,
-}
-
-impl fmt::Display for PathState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Live => "live",
-            Self::Standby => "standby",
-            Self::Inaccessible => "inaccessible",
-            Self::Connecting => "connecting",
-            Self::Refused => "refused",
-        })
-    }
 }
 
 /// One line of a discovery service's list.
@@ -143,7 +130,8 @@ pub struct DiscoveryEntry {
 }
 
 /// What a [`DiscoveryEntry`] points to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum EntryKind {
     /// A subsystem with namespaces.
@@ -152,14 +140,4 @@ pub enum EntryKind {
     Referral,
     /// The discovery service that gave the list.
     Discovery,
-}
-
-impl fmt::Display for EntryKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Storage => "storage",
-            Self::Referral => "referral",
-            Self::Discovery => "discovery",
-        })
-    }
 }

@@ -6,7 +6,6 @@ mod info;
 mod key;
 mod location;
 mod options;
-mod params;
 pub(crate) mod raw;
 pub mod reservation;
 pub(crate) mod thread;
@@ -16,7 +15,7 @@ pub use farblock_fabric::{Address, AddressError, Transport};
 pub use farblock_nvme::{Command, Nqn, NqnError, Status};
 pub use uuid::Uuid;
 
-pub use self::error::Error;
+pub use self::error::{Error, is_fenced_off};
 pub use self::host::Host;
 pub(crate) use self::info::{CopyLimits, NamespaceDigest};
 pub use self::info::{
@@ -24,7 +23,6 @@ pub use self::info::{
 };
 pub use self::key::DhchapKey;
 pub use self::location::{Location, LocationError};
-pub use self::options::{Options, Policy, WriteCache};
-pub use self::params::ConnectParams;
-pub(crate) use self::params::{COMMAND_TIMEOUT, CONNECT_TIMEOUT, SHUTDOWN_TIMEOUT};
+pub(crate) use self::options::{COMMAND_TIMEOUT, CONNECT_TIMEOUT, SHUTDOWN_TIMEOUT};
+pub use self::options::{ConnectParams, Options, Policy, WriteCache};
 pub use self::raw::Response;

@@ -4,8 +4,6 @@
 //! another. Both belong to the [host's ID](crate::Host::id), so they cover all of its connections,
 //! and outlast them.
 
-use std::fmt;
-
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::{self as wire, Keys, PersistenceChange, ReservationType, Reserve};
 use farblock_nvme::{Command, Nsid};
@@ -14,7 +12,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::error::Error;
 
 /// Who may do what while a reservation is held. Its holder may do anything.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Kind {
     /// Other hosts may read.
@@ -33,35 +32,15 @@ pub enum Kind {
 
 impl Kind {
     /// Every kind.
-    pub const ALL: &[Self] = &[
-        Self::WriteExclusive,
-        Self::ExclusiveAccess,
-        Self::WriteExclusiveRegistrantsOnly,
-        Self::ExclusiveAccessRegistrantsOnly,
-        Self::WriteExclusiveAllRegistrants,
-        Self::ExclusiveAccessAllRegistrants,
-    ];
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
     /// Whether every registrant is a holder.
     pub fn is_held_by_all(self) -> bool {
         self.code().is_held_by_all()
     }
 
-    fn code(self) -> ReservationType {
+    pub(crate) fn code(self) -> ReservationType {
         ReservationType(self as u8)
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::WriteExclusive => "write-exclusive",
-            Self::ExclusiveAccess => "exclusive-access",
-            Self::WriteExclusiveRegistrantsOnly => "write-exclusive-registrants-only",
-            Self::ExclusiveAccessRegistrantsOnly => "exclusive-access-registrants-only",
-            Self::WriteExclusiveAllRegistrants => "write-exclusive-all-registrants",
-            Self::ExclusiveAccessAllRegistrants => "exclusive-access-all-registrants",
-        })
     }
 }
 
@@ -179,26 +158,6 @@ impl Report {
             persistent: header.persistent & 1 != 0,
             registrants: registrants.collect(),
         }))
-    }
-
-    /// Who holds the reservation, as in "the host ID (key 0x1) holds it as exclusive-access".
-    pub(crate) fn holder(&self) -> Option<String> {
-        let (kind, holder) = (self.kind?, self.registrants.iter().find(|it| it.holds));
-        Some(match holder {
-            Some(holder) if !kind.is_held_by_all() => {
-                let (id, key) = (uuid::Uuid::from_bytes(holder.host_id), holder.key);
-                format!("the host {id} (key {key:#x}) holds it as {kind}")
-            }
-            _ => format!("its registrants hold it as {kind}"),
-        })
-    }
-
-    /// Whether the reservation lets a host read, or with `writes` write.
-    pub(crate) fn allows(&self, host_id: [u8; 16], writes: bool) -> bool {
-        self.kind.map(Kind::code).is_none_or(|kind| {
-            !writes && kind.lets_anyone_read()
-                || self.registrant(host_id).is_some_and(|it| it.holds || kind.admits_registrants())
-        })
     }
 
     /// The registrant with this host ID.

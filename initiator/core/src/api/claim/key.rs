@@ -1,10 +1,12 @@
-//! The key with which a claim is registered.
+//! Who shares a claim: the key with which it is registered, and the processes that count in that.
 //!
 //! A host has one key on any target, which all of its users and containers see, and a change of
 //! that key names the old one. So it is where they agree on who took the claim, and how many share
 //! it.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use bitfield_struct::bitfield;
@@ -30,9 +32,9 @@ pub(super) struct ClaimKey {
     nonce: u16,
     /// The rest are hashes: of the kernel's boot ID, the host's NQN, and the host's ID.
     #[bits(14)]
-    boot: u16,
+    pub boot: u16,
     #[bits(14)]
-    nqn: u16,
+    pub nqn: u16,
     #[bits(14)]
     host_id: u16,
 }
@@ -61,14 +63,6 @@ impl ClaimKey {
         (key != default_key(host) && found.host_id() == own.host_id() && found.users() > 0)
             .then_some(found)
     }
-
-    pub(super) fn has_nqn_of(self, other: Self) -> bool {
-        self.nqn() == other.nqn()
-    }
-
-    pub(super) fn has_boot_of(self, other: Self) -> bool {
-        self.boot() == other.boot()
-    }
 }
 
 /// Whether `key` is that of a claim of `host`.
@@ -81,14 +75,57 @@ pub(super) fn stable_part(key: u64, host: &Host) -> u64 {
     ClaimKey::parse(key, host).map_or(key, |it| it.with_users(1).into_bits())
 }
 
+/// The processes that share one runtime folder and rely on one claim. They count as one user of it.
+pub(super) struct Users {
+    /// Each process has a shared lock on this file.
+    shared: File,
+    /// This file has the key of the claim that counts them, and outlasts a process that is killed.
+    counted: PathBuf,
+}
+
+impl Users {
+    /// Adds this process. `name` stands for the host and the namespace.
+    pub(super) fn join(folder: &Path, name: &str) -> anyhow::Result<Self> {
+        let path = folder.join(format!("{name}.claim"));
+        let shared = File::create(&path).and_then(|file| file.lock_shared().map(|()| file));
+        let shared = shared.with_context(|| format!("cannot lock {}", path.display()))?;
+        Ok(Self { shared, counted: path.with_extension("counted") })
+    }
+
+    /// Keeps the others from taking the claim, until the file is dropped.
+    pub(super) fn lock(&self) -> io::Result<File> {
+        let file = File::options().create(true).append(true).open(&self.counted)?;
+        file.lock().map(|()| file)
+    }
+
+    pub(super) fn are_counted_by(&self, key: u64) -> bool {
+        fs::read_to_string(&self.counted).is_ok_and(|it| it == key.to_string())
+    }
+
+    /// Records which claim counts these processes. With 0, none does.
+    pub(super) fn set_counted_by(&self, key: u64) -> io::Result<()> {
+        fs::write(&self.counted, key.to_string())
+    }
+
+    /// Removes this process. If it was the last, runs `last`, and no other joins meanwhile.
+    pub(super) fn leave<T>(&self, last: impl FnOnce() -> T) -> Option<T> {
+        if self.shared.unlock().is_ok() && self.shared.try_lock().is_err() {
+            return None;
+        }
+        let outcome = last();
+        _ = self.shared.unlock();
+        Some(outcome)
+    }
+}
+
 #[test]
 fn a_key_tells_a_clone_a_reboot_and_a_later_claim_from_one_more_user() {
     let host = |nqn: &str| Host::new(nqn.parse().unwrap(), [7; 16]);
     let (own, clone) = (host("nqn.2026-12.org.example:a"), host("nqn.2026-12.org.example:b"));
     let key = ClaimKey::of(&own, b"first", 4);
     assert_eq!(ClaimKey::parse(key.into_bits(), &clone), Some(key));
-    assert!(!key.has_nqn_of(ClaimKey::of(&clone, b"first", 4)));
-    assert!(!key.has_boot_of(ClaimKey::of(&own, b"second", 4)));
+    assert_ne!(key.nqn(), ClaimKey::of(&clone, b"first", 4).nqn());
+    assert_ne!(key.boot(), ClaimKey::of(&own, b"second", 4).boot());
     assert_eq!(stable_part(key.with_users(9).into_bits(), &own), key.into_bits());
     assert_ne!(stable_part(ClaimKey::of(&own, b"first", 8).into_bits(), &own), key.into_bits());
     for chosen in [1, 42, u32::MAX.into(), default_key(&own)] {

@@ -5,7 +5,6 @@
 
 mod key;
 mod take;
-mod users;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,11 +13,10 @@ use anyhow::{Context, ensure};
 use farblock_nvme::Nsid;
 use futures_lite::future::block_on;
 
-use self::key::{ClaimKey, stable_part};
+use self::key::{ClaimKey, Users, stable_part};
 pub use self::key::{default_key, is_claim_key};
-use self::users::Users;
 use super::namespace::Namespace;
-use crate::session::{ClaimState, Session};
+use crate::session::{ClaimState, Session, describe_holder};
 use crate::types::reservation::{Action, Kind, Report};
 use crate::types::{Error, Location, PathInfo, Uuid};
 
@@ -102,7 +100,7 @@ impl Claim {
             this.is_some_and(|it| stable_part(it.key, host) == key || !is_claim_key(it.key, host)),
             "this host has lost its claim on {}: {}",
             reservation.location,
-            report.holder().unwrap_or("no host holds it".into())
+            describe_holder(&report).unwrap_or("no host holds it".into())
         );
         let report = reservation.take(ClaimOptions::default())?;
         Ok(Self::from_report(reservation, &report))
@@ -213,7 +211,7 @@ impl Reservation {
     }
 
     fn session(&self) -> &Arc<Session> {
-        self.namespace.workers().subsystem().session()
+        self.namespace.workers.subsystem().session()
     }
 
     fn report(&self) -> Result<Report, Error> {

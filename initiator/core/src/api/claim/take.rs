@@ -17,6 +17,7 @@ use zerocopy::FromBytes;
 
 use super::key::{ClaimKey, default_key, stable_part};
 use super::{ClaimOptions, MAX_STEPS, Outcome, Reservation};
+use crate::session::describe_holder;
 use crate::types::reservation::{Action, Kind, Report};
 use crate::types::{Command, Error, Status};
 
@@ -71,7 +72,7 @@ impl Reservation {
                 self.users.set_counted_by(stable_part(key, host))?;
             }
             ensure!(
-                own.is_none_or(|it| it.has_nqn_of(fresh)),
+                own.is_none_or(|it| it.nqn() == fresh.nqn()),
                 "it is claimed under this host's ID and another NQN, as by a clone of this machine. \
                  {HOST_ID_ADVICE}. If that was this machine under an earlier name, run `farblock \
                  reservation unregister {}`",
@@ -93,11 +94,11 @@ impl Reservation {
                     bail!(
                         "{}, which lets other hosts write too. Use --shared, or run `farblock \
                      reservation release {}`",
-                        report.holder().unwrap_or_default(),
+                        describe_holder(&report).unwrap_or_default(),
                         self.location
                     )
                 }
-                (Some(held), Some(own)) if !own.has_boot_of(fresh) => {
+                (Some(held), Some(own)) if own.boot() != fresh.boot() => {
                     self.await_earlier_boot(key, held)?;
                     counting = self.count(key, fresh)?;
                 }
@@ -128,7 +129,7 @@ impl Reservation {
 
     /// Refuses a namespace that another host holds. `report` shows that this one does not.
     fn check_free(&self, report: &Report, options: ClaimOptions) -> anyhow::Result<()> {
-        match report.holder() {
+        match describe_holder(report) {
             Some(holder) if !options.takes_over => bail!(
                 "{holder}. Disconnect it there. If that host is dead, add --take-over to `connect`, \
                  or run `farblock reservation preempt --abort {}`",
@@ -178,11 +179,8 @@ impl Reservation {
     }
 
     fn target_has_claim_command(&self) -> bool {
-        let snapshot = self.session().snapshot();
-        snapshot
-            .routes
-            .iter()
-            .any(|it| it.serves.contains_key(&self.nsid) && it.association.has_extensions)
+        let routes = &self.session().snapshot().routes;
+        routes.iter().any(|it| it.serves.contains_key(&self.nsid) && it.association.has_extensions)
     }
 
     /// Sends `farblockd` a Claim. It counts as refused only if another writer is in its way.

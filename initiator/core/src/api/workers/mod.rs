@@ -7,7 +7,6 @@
 mod job;
 mod order;
 mod read_modify_write;
-mod request;
 mod responder;
 mod worker;
 
@@ -20,9 +19,8 @@ use farblock_nvme::Nsid;
 
 use self::job::Job;
 pub(crate) use self::job::Recipient;
-pub use self::job::Reply;
+pub use self::job::{MAX_CHILD_IO_BYTES, Reply, Request};
 pub(crate) use self::order::WriteOrder;
-pub use self::request::{MAX_CHILD_IO_BYTES, Request};
 pub(crate) use self::responder::Responder;
 use self::worker::{Mailbox, Message, Worker};
 use super::polled::Subsystem;
@@ -61,10 +59,11 @@ impl Workers {
                     // A worker that cannot be pinned is only slower.
                     _ = cores::pin(near);
                 }
-                match subsystem.confirming_queue() {
-                    Ok(queue) => {
+                match subsystem.queue() {
+                    Ok(mut queue) => {
+                        queue.engine.confirm_writes();
                         let worker = Worker::new(queue, deadline);
-                        _ = started.send(Ok(worker.mailbox()));
+                        _ = started.send(Ok(worker.mailbox.clone()));
                         worker.run();
                     }
                     Err(error) => _ = started.send(Err(error)),

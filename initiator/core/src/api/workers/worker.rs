@@ -80,7 +80,7 @@ enum JobState {
 
 pub(super) struct Worker {
     queue: Queue,
-    mailbox: Arc<Mailbox>,
+    pub mailbox: Arc<Mailbox>,
     jobs: Slab<(Job, JobState)>,
     /// Jobs that wait for another process, and since when.
     locking: Vec<(usize, Instant)>,
@@ -120,10 +120,6 @@ impl Worker {
             is_closed: false,
             is_draining: false,
         }
-    }
-
-    pub fn mailbox(&self) -> Arc<Mailbox> {
-        self.mailbox.clone()
     }
 
     pub fn run(mut self) {

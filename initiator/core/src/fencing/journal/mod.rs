@@ -32,8 +32,7 @@ use self::ranges::Ranges;
 use self::record::{Credentials, Kind, Record};
 use self::watcher::PeerWatcher;
 use super::Fencing;
-use super::barrier::WriteBarrier;
-use super::lease::Lease;
+use super::lease::{Lease, WriteBarrier};
 use crate::types::{ConnectParams, DhchapKey, NamespaceDigest, NamespaceInfo, Nqn};
 
 /// One session's records.

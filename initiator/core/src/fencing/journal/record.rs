@@ -11,11 +11,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{fmt, mem};
 
+use memmap2::MmapRaw;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::mapping::Mapping;
+use super::mapping::words;
 use crate::types::{NamespaceDigest, Uuid};
 
 const MAGIC: [u8; 8] = *b"FarbJnl1";
@@ -34,7 +35,8 @@ struct Header {
 }
 
 /// What follows the header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub(super) enum Kind {
     /// A controller that writes.
     Lease,
@@ -62,22 +64,15 @@ impl Name {
             topic: u128::from_str_radix(topic, 16).ok()?,
             process: u64::from_str_radix(process, 16).ok()?,
             serial: serial.parse().ok()?,
-            kind: match kind {
-                "lease" => Kind::Lease,
-                "ranges" => Kind::Ranges,
-                _ => return None,
-            },
+            kind: kind.parse().ok()?,
         })
     }
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.kind {
-            Kind::Lease => "lease",
-            Kind::Ranges => "ranges",
-        };
-        write!(f, "farblock-{:032x}-{:016x}-{}.{kind}", self.topic, self.process, self.serial)
+        let Self { topic, process, serial, kind } = self;
+        write!(f, "farblock-{topic:032x}-{process:016x}-{serial}.{kind}")
     }
 }
 
@@ -113,7 +108,7 @@ pub(super) struct Record {
 
 struct OwnFile {
     path: PathBuf,
-    mapping: Mapping,
+    mapping: MmapRaw,
     file: File,
 }
 
@@ -146,7 +141,7 @@ impl Record {
     /// The word at `offset` of the body, in each copy.
     pub fn word(&self, offset: usize) -> impl Iterator<Item = &AtomicU64> {
         let index = (size_of::<Header>() + offset) / size_of::<u64>();
-        self.copies.iter().map(move |copy| &copy.mapping[index])
+        self.copies.iter().map(move |copy| &words(&copy.mapping)[index])
     }
 
     pub fn store(&self, offset: usize, value: u64) {
@@ -203,7 +198,7 @@ impl OwnFile {
             file.write_all(&[header.as_bytes(), body].concat())?;
             fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK)))?;
             file.set_permissions(Permissions::from_mode(0o644))?;
-            let mapping = Mapping::of(&file)?;
+            let mapping = MmapRaw::map_raw(&file)?;
             fs::rename(&draft, &path).map(|()| mapping)
         };
         let mapping = fill().inspect_err(|_| _ = fs::remove_file(&draft))?;

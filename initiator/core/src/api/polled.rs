@@ -1,16 +1,47 @@
-//! The handle to a connected subsystem.
+//! The polled API: one [`Queue`] for each thread, on buffers that the NIC knows.
+//!
+//! It makes no copy on RDMA and allocates nothing for an I/O. Everything else in this crate is
+//! built on it.
+//!
+//! ```
+//! # fn main() -> Result<(), farblock::Error> {
+//! # mod t { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/all/target.rs")); }
+//! # let target = t::Target::new(); let location: farblock::Location = target.url(1).parse()?;
+//! use farblock::Options;
+//! use farblock::polled::{Operation, Subsystem};
+//!
+//! let (subsystem, nsid) = Subsystem::locate(&[location], &Options::new())?;
+//! let mut queue = subsystem.queue()?;
+//! let buffer = queue.buffer(4096).expect("the pool is not empty");
+//! queue.submit(nsid, Operation::Read { offset: 0, buffer }, 7);
+//! let done = loop {
+//!     queue.wait(None);
+//!     if let Some(done) = queue.completion() {
+//!         break done;
+//!     }
+//! };
+//! done.result?;
+//! assert_eq!((done.token, done.buffer.unwrap().len()), (7, 4096));
+//! # Ok(()) }
+//! ```
 
 use std::fmt;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
-use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role};
+use farblock_fabric::io::Io;
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, Timestamp, memlock};
 use farblock_nvme::Nsid;
 
 use crate::admin::run_admin;
+pub use crate::discovery::discover_cluster;
 use crate::discovery::read_discovery_log;
 use crate::fencing::{Journal, Lease, OrphanRegistry};
+use crate::io::{BlockIo, Engine, MAX_REQUESTS};
+pub use crate::io::{Buffer, Completed, Operation};
 use crate::session::{AdminCallback, ControlMessage, Session};
 use crate::types::reservation::Notice;
 use crate::types::{
@@ -19,9 +50,21 @@ use crate::types::{
 };
 
 /// For Connect data, lists of ranges and answers to Identify.
-pub(super) const CAPSULE_BYTES: usize = 256 << 10;
+const CAPSULE_BYTES: usize = 256 << 10;
 
-pub(super) fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error> {
+/// What a thread pins besides its transfers, with pages of 4 KiB: its capsules, its ring and its
+/// queue pairs.
+const PINNED_OVERHEAD_BYTES: usize = 512 << 10;
+
+/// The transfers that each of `queues` may pin, with a queue pair on each of `paths`. The admin
+/// thread has a chunk too.
+fn pinned_share(limit: usize, queues: usize, paths: usize, page_bytes: usize) -> usize {
+    let overhead = PINNED_OVERHEAD_BYTES + memlock::rounding_bytes(paths, page_bytes);
+    let for_queues = limit.saturating_sub(CHUNK_BYTES + overhead);
+    (for_queues / queues).saturating_sub(overhead).max(CHUNK_BYTES)
+}
+
+fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error> {
     let size = |transfer_bytes| PoolSize { transfer_bytes, capsule_bytes: CAPSULE_BYTES };
     Reactor::new(Role::Host, size(transfer_bytes), size(pinned_bytes))
         .map_err(|error| Error::System(error.to_string()))
@@ -51,7 +94,7 @@ pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEnt
 /// A connection to one subsystem, over one or more paths.
 ///
 /// A thread of its own keeps the paths alive and brings lost ones back. Clones share it, and it
-/// disconnects when the last clone and the last [`Queue`](super::Queue) are dropped.
+/// disconnects when the last clone and the last [`Queue`] are dropped.
 #[derive(Clone)]
 pub struct Subsystem(Arc<Handle>);
 
@@ -109,16 +152,26 @@ impl Subsystem {
                 Err(error) => _ = report.send(Err(error)),
             }
         });
-        let thread = spawned
-            .map_err(|error| Error::System(format!("cannot start a thread: {error}")))?
-            .thread()
-            .id();
+        let failed = |error| Error::System(format!("cannot start a thread: {error}"));
+        let thread = spawned.map_err(failed)?.thread().id();
         running.recv().unwrap_or(Err(Error::Closed))?;
         Ok(Self(Arc::new(Handle { session, thread, running: running.into() })))
     }
 
     pub(crate) fn session(&self) -> &Arc<Session> {
         &self.0.session
+    }
+
+    /// A queue for the calling thread. It connects to each path as it is polled.
+    pub fn queue(&self) -> Result<Queue, Error> {
+        let options = &self.session().params.options;
+        let paths = self.session().addresses.len();
+        // RDMA pins its buffers, so the queues that are expected share what may be pinned.
+        let share = memlock::limit().map_or(usize::MAX, |limit| {
+            pinned_share(limit as usize, options.queues, paths, rustix::param::page_size())
+        });
+        let reactor = reactor(options.buffer_memory, share)?;
+        Ok(Queue { engine: Engine::new(reactor, self.session().clone()), subsystem: self.clone() })
     }
 
     /// What the subsystem says of itself.
@@ -164,12 +217,8 @@ impl Subsystem {
     ///
     /// A notice may come once for each path, and not at all if no path worked at the time.
     pub fn on_reservation_notice(&self, listener: impl Fn(u32, Notice) + Send + Sync + 'static) {
-        self.0
-            .session
-            .notice_listeners
-            .lock()
-            .unwrap()
-            .push(Arc::new(move |nsid, notice| listener(nsid.0, notice)));
+        let mut listeners = self.0.session.notice_listeners.lock().unwrap();
+        listeners.push(Arc::new(move |nsid, notice| listener(nsid.0, notice)));
     }
 
     /// Sends a raw admin command, once. `data` is sent or filled as the opcode says, and comes
@@ -195,5 +244,80 @@ impl fmt::Debug for Subsystem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Session { params, addresses, .. } = &*self.0.session;
         f.debug_struct("Subsystem").field("nqn", &params.nqn).field("paths", addresses).finish()
+    }
+}
+
+/// One thread's way to a [`Subsystem`], with an I/O queue on each path.
+///
+/// Nothing is sent or received except in [`Queue::poll`] and [`Queue::wait`].
+pub struct Queue {
+    pub(crate) engine: Engine<Reactor>,
+    subsystem: Subsystem,
+}
+
+impl Queue {
+    /// How many operations may be under way at once.
+    pub const CAPACITY: usize = MAX_REQUESTS;
+
+    /// A page-aligned buffer of `bytes` bytes, with unspecified contents. `None` while the pool
+    /// has no room: see [`Options::buffer_memory`]. Under a low
+    /// memlock limit, RDMA may leave it as little as 1 MiB.
+    pub fn buffer(&mut self, bytes: usize) -> Option<Buffer> {
+        self.engine.buffer(bytes)
+    }
+
+    /// Queues an operation. It ends in one [`Completed`] with this `token`, even if it is invalid.
+    pub fn submit(&mut self, nsid: u32, operation: Operation, token: u64) {
+        let operation = BlockIo::from(operation);
+        if operation.buffer.as_ref().is_some_and(|buffer| !self.engine.io.owns(&buffer.0)) {
+            let text = "the buffer is another queue's. Use this queue's own";
+            let (result, buffer) = (Err(Error::Unsupported(text.into())), operation.buffer);
+            return self.engine.completed.push_back(Completed { token, result, buffer });
+        }
+        self.engine.start(Nsid(nsid), operation, token);
+    }
+
+    /// Sends and receives what it can without waiting.
+    pub fn poll(&mut self) {
+        self.engine.poll(Timestamp::default());
+    }
+
+    /// Sends and receives until a completion is ready, the [waker](Queue::waker) is used, or
+    /// `limit` has passed. It may also return early. It spins briefly before it sleeps.
+    pub fn wait(&mut self, limit: Option<Duration>) {
+        let deadline = limit.map_or(Timestamp::NEVER, |limit| Timestamp::now() + limit);
+        while !self.engine.wait_once(deadline) {}
+    }
+
+    /// The next operation that is over.
+    pub fn completion(&mut self) -> Option<Completed> {
+        self.engine.completion()
+    }
+
+    /// Lets any thread end the current [`Queue::wait`], or else the next.
+    pub fn waker(&self) -> Waker {
+        self.engine.io.waker()
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Queue").field(&self.subsystem).finish()
+    }
+}
+
+#[test]
+fn full_pools_leave_room_for_the_queue_pairs_with_any_pages() {
+    for page in [4 << 10, 16 << 10, 64 << 10] {
+        for (limit, queues, paths) in [(8 << 20, 1, 1), (8 << 20, 1, 4), (64 << 20, 4, 8)] {
+            // Capsules to send and to receive, and a NIC's queues, at the default depth.
+            let pair: usize =
+                [8usize << 10, 8 << 10, 12 << 10].map(|it| it.next_multiple_of(page)).iter().sum();
+            let pool = pinned_share(limit, queues, paths, page) / CHUNK_BYTES * CHUNK_BYTES;
+            let pinned =
+                queues * pool + CHUNK_BYTES + (queues + 1) * (CAPSULE_BYTES + paths * pair);
+            assert!(pinned <= limit, "{pinned} bytes with {paths} paths and pages of {page}");
+            assert!(pinned > limit / 2, "only {pinned} bytes of {limit} are used");
+        }
     }
 }
