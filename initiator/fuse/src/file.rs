@@ -2,16 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::mem::{self, Discriminant};
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use farblock_core::frontend::{self, Reply, Request, lock};
 use farblock_core::{Error, Namespace, Status};
 use fuser::{Errno, INodeNo, LockOwner, Notifier};
-
-use crate::page_cache::Invalidator;
 
 /// How often a file's repeated error is logged, so that an outage does not flood the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ pub struct File {
     /// Who has written since the file was last seen clean. `None` is an unknown writer.
     writers: Mutex<BTreeSet<Option<LockOwner>>>,
     /// Started by the first read through the page cache.
-    invalidator: Mutex<Option<Invalidator>>,
+    invalidator: Mutex<Option<Sender<Range<u64>>>>,
     in_flight: AtomicUsize,
     /// The kind of error that was last logged, and when.
     logged: Mutex<Option<(Discriminant<Error>, Instant)>>,
@@ -77,14 +77,29 @@ impl File {
         *lock(&self.modified) = SystemTime::now();
     }
 
-    pub fn invalidator(&self, notifier: &Notifier) -> Result<Invalidator, Errno> {
-        match &mut *lock(&self.invalidator) {
-            Some(invalidator) => Ok(invalidator.clone()),
-            none => match Invalidator::start(notifier.clone(), self.inode) {
-                Ok(started) => Ok(none.insert(started).clone()),
-                Err(error) => Err(self.report(&error)),
-            },
+    /// The thread that drops byte ranges of the file from the kernel's page cache. It blocks on any
+    /// other read of the same pages, so it cannot be a worker, or serve a file of another target.
+    ///
+    /// Even with FOPEN_DIRECT_IO, `readahead` and private mappings read through that cache. So do
+    /// `sendfile`, `splice` and `copy_file_range`, on kernels whose `fuse_splice_read` ignores that
+    /// flag. Cached pages would hide later writes, so they are invalidated as soon as they have
+    /// been filled. It cannot be done before the reader goes on: invalidation needs the lock of
+    /// each page, which the reply releases, and the reader makes no further request to hold back.
+    pub fn invalidator(&self, notifier: &Notifier) -> Result<Sender<Range<u64>>, Errno> {
+        let mut invalidator = lock(&self.invalidator);
+        if let Some(sender) = &*invalidator {
+            return Ok(sender.clone());
         }
+        let (sender, ranges) = mpsc::channel::<Range<u64>>();
+        let (notifier, inode) = (notifier.clone(), self.inode);
+        let invalidate = move || {
+            for Range { start, end } in ranges {
+                // It fails only if the kernel has forgotten the file, and its pages with it.
+                _ = notifier.inval_inode(inode, start as i64, (end - start) as i64);
+            }
+        };
+        frontend::spawn("farblock-inval", invalidate).map_err(|error| self.report(&error))?;
+        Ok(invalidator.insert(sender).clone())
     }
 
     pub fn is_busy(&self) -> bool {

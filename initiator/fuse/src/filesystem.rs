@@ -1,21 +1,23 @@
-//! The FUSE operations.
+//! The FUSE operations. A read, write or flush becomes a job for the initiator's workers.
 
 use std::ffi::OsStr;
 use std::io;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use farblock_core::frontend::{self, MAX_CHILD_IO_BYTES, Request};
 use farblock_core::{Bytes, NamespaceInfo};
 use fuser::{
     BsdFileFlags, Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo,
-    InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr,
-    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite,
-    TimeOrNow, WriteFlags,
+    InitFlags, KernelConfig, LockOwner, Notifier, OpenAccMode, OpenFlags, Owner, RenameFlags,
+    ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs,
+    ReplyWrite, TimeOrNow, WriteFlags,
 };
+use rustix::process::{getgid, getuid};
 
-use crate::dispatch::{Dispatcher, Origin};
 use crate::file::File;
-use crate::pending::Responder;
+use crate::inodes::InodeTable;
+use crate::pending::{PendingRequests, Responder};
 
 /// The kernel caches no name or size, since the target may change them at any time.
 const TTL: Duration = Duration::ZERO;
@@ -32,34 +34,54 @@ const PREFERRED_IO_BYTES: u32 = 128 << 10;
 /// The handle of a file that is open for writing. All others have 0.
 const WRITABLE: FileHandle = FileHandle(1);
 
-/// How the files appear.
-#[derive(Clone, Copy, Debug)]
+/// The flags that say how the files appear.
+#[derive(Clone, Copy, clap::Args)]
 pub struct Settings {
-    /// Refuse writes.
-    pub read_only: bool,
-    /// The files' owner.
-    pub uid: u32,
-    /// The files' group.
-    pub gid: u32,
-    /// The files' permissions.
-    pub mode: u16,
-    /// Let in other users than the one who mounted.
-    pub allow_other: bool,
-    /// Let the kernel cache what it reads.
-    pub cache: bool,
+    /// Refuse writes
+    #[arg(long)]
+    pub(crate) read_only: bool,
+    /// The files' owner [default: you]
+    #[arg(long, default_value_t = getuid().as_raw(), hide_default_value = true)]
+    uid: u32,
+    /// The files' group [default: yours]
+    #[arg(long, default_value_t = getgid().as_raw(), hide_default_value = true)]
+    gid: u32,
+    /// The files' permissions, in octal
+    #[arg(long, default_value = "600", value_parser = mode)]
+    mode: u16,
+    /// Let other users in, as far as the permissions allow
+    #[arg(long)]
+    pub(crate) allow_other: bool,
+    /// Let the kernel cache reads and map the files. Other hosts' writes may then go unseen
+    #[arg(long)]
+    cache: bool,
+}
+
+fn mode(text: &str) -> Result<u16, &'static str> {
+    let mode = u16::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777);
+    mode.ok_or("give three octal digits, as in 640")
+}
+
+/// Who has made a request.
+enum Origin {
+    /// A thread. A write also has the owner of its table of descriptors, if the kernel gives that.
+    Thread(u32, Option<LockOwner>),
+    /// A thread whose read fills the page cache.
+    PageCache(u32),
+    /// The kernel, writing back a mapped page.
+    Writeback,
 }
 
 pub struct Filesystem {
-    io: Dispatcher,
-    settings: Settings,
-    mounted_at: SystemTime,
+    pub inodes: Arc<InodeTable>,
+    pub pending: Arc<PendingRequests>,
+    /// Set before the first request arrives.
+    pub notifier: Arc<OnceLock<Notifier>>,
+    pub settings: Settings,
+    pub mounted_at: SystemTime,
 }
 
 impl Filesystem {
-    pub fn new(io: Dispatcher, settings: Settings) -> Self {
-        Self { io, settings, mounted_at: SystemTime::now() }
-    }
-
     fn is_read_only(&self, namespace: &NamespaceInfo) -> bool {
         self.settings.read_only || namespace.read_only
     }
@@ -85,9 +107,9 @@ impl Filesystem {
         if ino == INodeNo::ROOT {
             return Ok(folder);
         }
-        let namespace = self.io.inodes.info(ino).ok_or(Errno::ENOENT)?;
+        let namespace = self.inodes.info(ino).ok_or(Errno::ENOENT)?;
         let forbidden = if self.is_read_only(&namespace) { 0o222 } else { 0 };
-        let modified = self.io.inodes.file(ino).ok_or(Errno::ENOENT)?.modified();
+        let modified = self.inodes.file(ino).ok_or(Errno::ENOENT)?.modified();
         Ok(FileAttr {
             mtime: modified,
             ctime: modified,
@@ -99,6 +121,56 @@ impl Filesystem {
             blksize: PREFERRED_IO_BYTES,
             ..folder
         })
+    }
+
+    fn submit_flush(&self, thread: u32, inode: INodeNo, reply: ReplyEmpty) {
+        let (origin, responder) = (Origin::Thread(thread, None), Responder::Empty(reply));
+        self.submit(origin, (inode, 0), responder, |_| Ok(Some(Request::flush())));
+    }
+
+    /// Submits the request that `build` makes, given how many bytes the file has from `offset` on.
+    /// If it makes none, the reply is sent at once.
+    fn submit(
+        &self,
+        origin: Origin,
+        (inode, offset): (INodeNo, u64),
+        mut responder: Responder,
+        build: impl FnOnce(u64) -> Result<Option<Request>, Errno>,
+    ) {
+        let Some(file) = self.inodes.file(inode) else { return responder.send(Err(Errno::EIO)) };
+        let info = file.namespace.info().map_err(|error| file.report(&error));
+        let request = match info.and_then(|info| build(info.size_bytes.saturating_sub(offset))) {
+            Ok(Some(request)) => request,
+            ended => return responder.send(ended.map(|_| Default::default())),
+        };
+        let bytes = request.bytes();
+        if let Responder::Written(_, length) = &mut responder {
+            *length = (bytes.end - bytes.start) as u32;
+        }
+        let (thread, owner, notifier) = match origin {
+            Origin::Thread(thread, owner) => (Some(thread), owner, None),
+            Origin::PageCache(thread) => (Some(thread), None, self.notifier.get()),
+            Origin::Writeback => (None, None, None),
+        };
+        let invalidator = match notifier.map(|notifier| file.invalidator(notifier)).transpose() {
+            Ok(invalidator) => invalidator,
+            Err(errno) => return responder.send(Err(errno)),
+        };
+        let written = request.is_write().then(|| file.clone());
+        let Some((key, id)) = self.pending.insert(thread, responder, written.clone()) else {
+            return;
+        };
+        let pending = self.pending.clone();
+        file.submit(request, Some(id), move |outcome| {
+            if let Some(file) = written {
+                file.add_writer(owner);
+            }
+            if let Some(invalidator) = invalidator {
+                // The pages are locked until the reply, which wakes that thread with the reader.
+                _ = invalidator.send(bytes);
+            }
+            pending.complete(key, outcome);
+        });
     }
 }
 
@@ -124,8 +196,8 @@ impl fuser::Filesystem for Filesystem {
     /// Another host or process may have written at any time, without notice. So a lookup sets the
     /// file's modification time to now. An `fstat` on an open file leaves that time alone.
     fn lookup(&self, _: &fuser::Request, _parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let inode = name.to_str().and_then(|name| self.io.inodes.lookup(name)).ok_or(Errno::ENOENT);
-        if let Some(file) = inode.ok().and_then(|inode| self.io.inodes.file(inode)) {
+        let inode = name.to_str().and_then(|name| self.inodes.lookup(name)).ok_or(Errno::ENOENT);
+        if let Some(file) = inode.ok().and_then(|inode| self.inodes.file(inode)) {
             file.touch();
         }
         match inode.and_then(|inode| self.attributes(inode)) {
@@ -166,7 +238,7 @@ impl fuser::Filesystem for Filesystem {
             Err(errno) => return reply.error(errno),
         };
         if let Some(size) = size.filter(|&size| size != current.size) {
-            let name = self.io.inodes.file(inode).map(|file| file.name.clone()).unwrap_or_default();
+            let name = self.inodes.file(inode).map(|file| file.name.clone()).unwrap_or_default();
             tracing::warn!(
                 "{name}: refused to change the size from {} to {size} bytes, since a namespace's \
                  size is set on the target. Write without truncating, as `dd conv=notrunc` does",
@@ -198,8 +270,7 @@ impl fuser::Filesystem for Filesystem {
     ) {
         let dots =
             [(1, "."), (2, "..")].map(|(at, name)| (folder, at, FileType::Directory, name.into()));
-        let files =
-            self.io.inodes.list().map(|(ino, name)| (ino, ino.0, FileType::RegularFile, name));
+        let files = self.inodes.list().map(|(ino, name)| (ino, ino.0, FileType::RegularFile, name));
         for (inode, offset, kind, name) in dots.into_iter().chain(files) {
             if offset > after && reply.add(inode, offset, kind, name) {
                 break;
@@ -209,19 +280,19 @@ impl fuser::Filesystem for Filesystem {
     }
 
     fn statfs(&self, _: &fuser::Request, _: INodeNo, reply: ReplyStatfs) {
-        let infos = self.io.inodes.list().filter_map(|(inode, _)| self.io.inodes.info(inode));
+        let infos = self.inodes.list().filter_map(|(inode, _)| self.inodes.info(inode));
         let blocks = Vec::from_iter(infos.map(|info| info.size_bytes / u64::from(STATFS_BYTES)));
         let total = blocks.iter().copied().fold(0, u64::saturating_add);
         reply.statfs(total, 0, 0, blocks.len() as u64, 0, STATFS_BYTES, 255, STATFS_BYTES);
     }
 
     fn open(&self, _: &fuser::Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let Some(namespace) = self.io.inodes.info(ino) else { return reply.error(Errno::ENOENT) };
+        let Some(namespace) = self.inodes.info(ino) else { return reply.error(Errno::ENOENT) };
         let is_writable = flags.acc_mode() != OpenAccMode::O_RDONLY;
         if is_writable && self.is_read_only(&namespace) {
             return reply.error(Errno::EROFS);
         }
-        if !self.io.inodes.open(ino) {
+        if !self.inodes.open(ino) {
             return reply.error(Errno::ENOENT);
         }
         let mut flags = FopenFlags::empty();
@@ -230,7 +301,7 @@ impl fuser::Filesystem for Filesystem {
             let flushes =
                 |it: &File| frontend::flushes_each_write(frontend::subsystem_of(&it.namespace));
             let is_durable =
-                !namespace.write_cache || self.io.inodes.file(ino).is_some_and(|it| flushes(&it));
+                !namespace.write_cache || self.inodes.file(ino).is_some_and(|it| flushes(&it));
             // Without NOFLUSH, `close` waits for every write to the file, and no signal ends that.
             flags.set(FopenFlags::FOPEN_NOFLUSH, !is_writable || is_durable);
         }
@@ -247,9 +318,8 @@ impl fuser::Filesystem for Filesystem {
         owner: LockOwner,
         reply: ReplyEmpty,
     ) {
-        if handle == WRITABLE && self.io.inodes.file(inode).is_some_and(|it| it.is_dirty_for(owner))
-        {
-            self.io.flush(caller.pid(), inode, reply);
+        if handle == WRITABLE && self.inodes.file(inode).is_some_and(|it| it.is_dirty_for(owner)) {
+            self.submit_flush(caller.pid(), inode, reply);
         } else {
             reply.ok();
         }
@@ -266,9 +336,9 @@ impl fuser::Filesystem for Filesystem {
         reply: ReplyEmpty,
     ) {
         // A mapping may have written after the close, or the target gained a cache after the open.
-        let file = self.io.inodes.file(inode).filter(|file| handle == WRITABLE && file.is_dirty());
+        let file = self.inodes.file(inode).filter(|file| handle == WRITABLE && file.is_dirty());
         file.into_iter().for_each(File::start_flush);
-        self.io.inodes.release(inode);
+        self.inodes.release(inode);
         reply.ok();
     }
 
@@ -288,7 +358,7 @@ impl fuser::Filesystem for Filesystem {
             None if !self.settings.cache => Origin::PageCache(caller.pid()),
             _ => Origin::Thread(caller.pid(), None),
         };
-        self.io.submit(origin, (inode, offset), Responder::Data(reply), |left| {
+        self.submit(origin, (inode, offset), Responder::Data(reply), |left| {
             let length = left.min(length.into()) as usize;
             Ok((length > 0).then_some(Request::read(offset, length)))
         });
@@ -310,7 +380,7 @@ impl fuser::Filesystem for Filesystem {
         let is_cached = kind.contains(WriteFlags::FUSE_WRITE_CACHE);
         let origin =
             if is_cached { Origin::Writeback } else { Origin::Thread(caller.pid(), owner) };
-        self.io.submit(origin, (inode, offset), Responder::Written(reply, 0), |left| {
+        self.submit(origin, (inode, offset), Responder::Written(reply, 0), |left| {
             if left == 0 {
                 return Err(Errno::ENOSPC);
             }
@@ -321,7 +391,7 @@ impl fuser::Filesystem for Filesystem {
     }
 
     fn fsync(&self, by: &fuser::Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.io.flush(by.pid(), ino, reply);
+        self.submit_flush(by.pid(), ino, reply);
     }
 
     /// A hole must read as zeroes, which a discard does not promise. So punching one writes zeroes.
@@ -336,7 +406,7 @@ impl fuser::Filesystem for Filesystem {
         reply: ReplyEmpty,
     ) {
         let origin = Origin::Thread(caller.pid(), None);
-        self.io.submit(origin, (inode, offset), Responder::Empty(reply), |left| {
+        self.submit(origin, (inode, offset), Responder::Empty(reply), |left| {
             if length > left && mode & libc::FALLOC_FL_KEEP_SIZE == 0 {
                 return Err(Errno::ENOSPC);
             }

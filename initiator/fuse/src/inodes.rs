@@ -60,8 +60,10 @@ impl InodeTable {
         files.retain(|&inode, _| index_of(inode) != mounted.index);
         drop((subsystems, files));
         // On a thread, since disconnecting from a silent target waits for a timeout.
-        let detached = mounted.clone();
-        spawn("farblock-detach", move || detached.close()).unwrap_or_else(|_| mounted.close());
+        let workers = mounted.workers.clone();
+        if spawn("farblock-detach", move || workers.close()).is_err() {
+            mounted.workers.close();
+        }
         true
     }
 
@@ -86,11 +88,6 @@ impl InodeTable {
         lock(&self.subsystems).values().cloned().collect()
     }
 
-    pub fn statuses(&self) -> Vec<SubsystemStatus> {
-        let unattached = lock(&self.unattached).clone();
-        self.subsystems().iter().map(|mounted| mounted.status()).chain(unattached).collect()
-    }
-
     /// The files that have ever been looked up.
     pub fn files(&self) -> Vec<Arc<File>> {
         lock(&self.files).values().cloned().collect()
@@ -113,8 +110,7 @@ impl InodeTable {
     }
 
     pub fn info(&self, inode: INodeNo) -> Option<NamespaceInfo> {
-        let (mounted, nsid) = self.resolve(inode)?;
-        mounted.subsystem().namespace(nsid).ok()
+        self.resolve(inode)?.subsystem().namespace(inode.0 as u32).ok()
     }
 
     /// The inode's file, which is created on first use.
@@ -123,14 +119,14 @@ impl InodeTable {
         if let Some(file) = files.get(&inode) {
             return Some(file.clone());
         }
-        let (mounted, nsid) = self.resolve(inode)?;
+        let (mounted, nsid) = (self.resolve(inode)?, inode.0 as u32);
         let file = File::new(mounted.file_name(nsid), mounted.workers.namespace(nsid).ok()?, inode);
         Some(files.entry(inode).or_insert(Arc::new(file)).clone())
     }
 
-    fn resolve(&self, inode: INodeNo) -> Option<(Arc<MountedSubsystem>, u32)> {
-        let (mounted, nsid) =
-            (lock(&self.subsystems).get(&index_of(inode))?.clone(), inode.0 as u32);
-        mounted.includes(nsid).then_some((mounted, nsid))
+    /// The inode's subsystem, if the mount includes its namespace.
+    fn resolve(&self, inode: INodeNo) -> Option<Arc<MountedSubsystem>> {
+        let mounted = lock(&self.subsystems).get(&index_of(inode))?.clone();
+        mounted.includes(inode.0 as u32).then_some(mounted)
     }
 }

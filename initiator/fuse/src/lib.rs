@@ -1,24 +1,22 @@
 //! Namespaces as files, for `farblock mount`. It is not a stable API.
 //!
-//! FUSE's threads turn each request into a job for the initiator's workers (`filesystem`, then
-//! `dispatch`), and go back for the next. The worker that ends the job sends the reply, so the
-//! number of requests in flight does not depend on the number of threads. One more thread,
-//! `follow`, attaches and detaches subsystems as the cluster's discovery logs change.
+//! FUSE's threads turn each request into a job for the initiator's workers (`filesystem`), and go
+//! back for the next. The worker that ends the job sends the reply, so the number of requests in
+//! flight does not depend on the number of threads. One more thread, `follow`, attaches and
+//! detaches subsystems as the cluster's discovery logs change.
 
-mod dispatch;
 mod file;
 mod filesystem;
 mod follow;
 mod inodes;
 mod names;
-mod page_cache;
 mod pending;
 mod subsystem;
 
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{io, mem, thread};
 
 use farblock_core::frontend::{Claim, has_usable_path, lock, spawn};
@@ -26,7 +24,6 @@ use farblock_core::{Error, Location, Options};
 use fuser::{Config, MountOption, Session, SessionACL};
 use futures_lite::future::block_on;
 
-use self::dispatch::Dispatcher;
 use self::file::File;
 use self::filesystem::Filesystem;
 pub use self::filesystem::Settings;
@@ -45,7 +42,6 @@ pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// What [`Mount::shut_down`] could not do.
-#[derive(Debug)]
 pub struct ShutdownFailures {
     /// The files with acknowledged writes that may not be durable.
     pub unflushed: Vec<String>,
@@ -96,11 +92,10 @@ impl Mount {
         &self,
         folder: &Path,
         settings: Settings,
-        threads: usize,
         ended: impl FnOnce(io::Result<()>) + Send + 'static,
     ) -> io::Result<()> {
         let mut config = Config::default();
-        config.n_threads = Some(threads);
+        config.n_threads = Some(thread::available_parallelism().map_or(1, usize::from).clamp(2, 4));
         config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
         config.mount_options = vec![
             MountOption::FSName(SOURCE.into()),
@@ -112,9 +107,10 @@ impl Mount {
             spawn("farblock-follow", move || follower.run())?;
         }
         let (inodes, pending) = (self.inodes.clone(), self.pending.clone());
-        let dispatcher = Dispatcher { inodes, pending, notifier: Arc::default() };
-        let notifier = dispatcher.notifier.clone();
-        let session = Session::new(Filesystem::new(dispatcher, settings), folder, &config)?;
+        let (notifier, mounted_at) = (Arc::default(), SystemTime::now());
+        let files = Filesystem { inodes, pending, notifier, settings, mounted_at };
+        let notifier = files.notifier.clone();
+        let session = Session::new(files, folder, &config)?;
         notifier.get_or_init(|| session.notifier());
         Ok(spawn("farblock-fuse", move || ended(session.run()))?)
     }
@@ -126,7 +122,8 @@ impl Mount {
 
     /// The status of every subsystem, attached or not.
     pub fn subsystems(&self) -> Vec<SubsystemStatus> {
-        self.inodes.statuses()
+        let unattached = lock(&self.inodes.unattached).clone();
+        self.inodes.subsystems().iter().map(|mounted| mounted.status()).chain(unattached).collect()
     }
 
     /// Refuses new requests, lets those in flight end, flushes, releases the claims, and
@@ -148,11 +145,11 @@ impl Mount {
         let is_reachable = |claim: &Claim| has_usable_path(&claim.paths());
         let unreleased = run_on_each(claims, Claim::release, is_reachable, deadline);
         // In parallel, since disconnecting from a silent target waits for a timeout.
-        let subsystems = self.inodes.subsystems();
         thread::scope(|scope| {
-            for mounted in &subsystems {
-                if thread::Builder::new().spawn_scoped(scope, || mounted.close()).is_err() {
-                    mounted.close();
+            for mounted in self.inodes.subsystems() {
+                let workers = mounted.workers.clone();
+                if thread::Builder::new().spawn_scoped(scope, move || workers.close()).is_err() {
+                    mounted.workers.close();
                 }
             }
         });

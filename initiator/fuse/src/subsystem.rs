@@ -65,10 +65,6 @@ impl MountedSubsystem {
         SubsystemStatus { nqn, namespaces: self.nsids(), paths }
     }
 
-    pub fn close(&self) {
-        self.workers.close();
-    }
-
     /// Limits the files to the present namespaces, and opens those.
     pub fn freeze(&self) -> impl Iterator<Item = Result<Namespace, Error>> {
         let nsids = self.nsids();

@@ -7,7 +7,6 @@ use farblock_fabric::CHUNK_BYTES;
 use crate::abi::{DeviceInfo, Parameters, SECTOR_BYTES, attribute, feature};
 use crate::control::Control;
 use crate::registry::DeviceLock;
-use crate::sharing::Sharing;
 use crate::spec::DeviceSpec;
 
 const MAX_DEPTH: u16 = 1024;
@@ -23,9 +22,8 @@ pub fn add(
     namespace: &NamespaceInfo,
     is_claimed: bool,
 ) -> anyhow::Result<DeviceInfo> {
-    let recovery = feature::USER_RECOVERY | feature::USER_RECOVERY_REISSUE;
-    let (needed, read_only) =
-        (recovery | feature::NEED_GET_DATA, spec.read_only || namespace.read_only);
+    let needed = feature::USER_RECOVERY | feature::USER_RECOVERY_REISSUE | feature::NEED_GET_DATA;
+    let read_only = spec.settings.read_only || namespace.read_only;
     let page = rustix::param::page_size() as u32;
     let max_transfer_bytes = namespace.max_transfer_bytes.min(CHUNK_BYTES as u32).max(page);
     ensure!(
@@ -46,17 +44,13 @@ pub fn add(
     lock.update(|record| {
         (record.number, record.read_only) = (Some(info.number), read_only);
         record.claimed = is_claimed;
-        record.lets_others_read = !matches!(spec.sharing, Sharing::Claimed(it) if it.is_exclusive);
+        record.lets_others_read = !spec.settings.sharing.claim;
         (record.block_size, record.size_bytes) = (namespace.block_size, namespace.size_bytes);
     })?;
-    ensure!(
-        info.features & needed == needed,
-        "this kernel's ublk is too old. Use Linux 6.1 or later"
-    );
-    let parameters = parameters(namespace, info.max_transfer_bytes, read_only);
-    control
-        .configure(info.number, parameters)
-        .context("the kernel refuses the namespace's limits")?;
+    let has_features = info.features & needed == needed;
+    ensure!(has_features, "this kernel's ublk is too old. Use Linux 6.1 or later");
+    let limits = parameters(namespace, info.max_transfer_bytes, read_only);
+    control.configure(info.number, limits).context("the kernel refuses the namespace's limits")?;
     Ok(info)
 }
 

@@ -14,13 +14,13 @@ use farblock_core::frontend::{self, Claim, Lease, Workers, lock};
 use farblock_core::polled::{Operation, Subsystem};
 use farblock_core::{Error, NamespaceInfo};
 
-use crate::abi::{DeviceInfo, feature};
+use crate::abi::feature;
 use crate::control::{Control, char_path, disk_path};
-use crate::identity::Identity;
+use crate::record::{self, Identity, Record};
 use crate::registry::DeviceLock;
 use crate::spec::DeviceSpec;
-use crate::worker::Shared;
-use crate::{create, queue_thread, record, recovery};
+use crate::worker::{self, Shared};
+use crate::{create, recovery};
 
 /// The longest that [`Device::remove`] waits for the target.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -51,7 +51,6 @@ pub struct Device {
     control: Control,
     device_lock: Arc<DeviceLock>,
     subsystem: Subsystem,
-    info: DeviceInfo,
     shared: Arc<Shared>,
     /// The controllers that version 0.1, which had no journal, left in the record.
     inherited: Vec<Arc<Lease>>,
@@ -90,8 +89,8 @@ impl Device {
             recovery::check_compatible(info.number, &record, &namespace)?;
             (info, recovery::resume_claim(&record, info.number, to_claim, runtime_folder)?)
         } else {
-            let writes = !spec.read_only && !namespace.read_only;
-            let claim = spec.sharing.claim(to_claim, writes, runtime_folder)?;
+            let writes = !spec.settings.read_only && !namespace.read_only;
+            let claim = spec.settings.sharing.take_claim(to_claim, writes, runtime_folder)?;
             let info = create::add(&control, &device_lock, spec, &namespace, claim.is_some())
                 .inspect_err(|_| {
                     _ = device_lock.remove_device(&control, false);
@@ -101,26 +100,18 @@ impl Device {
         };
         device_lock.update(|record| record.claim_key = claim.as_ref().map_or(0, Claim::key))?;
         recovery::persist_caches(&subsystem, nsid, &device_lock);
-        let (record, is_recovery) = (device_lock.record(), orphan.is_some());
-        let shared = Arc::new(Shared {
-            nsid,
-            read_only: record.read_only,
-            queues: info.queues,
-            depth: info.depth,
-            encoding: control.encoding,
-            has_written: (is_recovery && !record.read_only).into(),
-        });
-        let (workers, last_size_bytes) = (Mutex::default(), Mutex::new(Some(record.size_bytes)));
+        let Record { read_only, size_bytes, .. } = device_lock.record();
+        let (is_recovery, encoding) = (orphan.is_some(), control.encoding);
+        let has_written = (is_recovery && !read_only).into();
         Ok(Self {
             control,
             device_lock,
             subsystem,
-            info,
-            shared,
+            shared: Arc::new(Shared { nsid, read_only, info, encoding, has_written }),
             inherited,
             claim,
-            workers,
-            last_size_bytes,
+            workers: Mutex::default(),
+            last_size_bytes: Mutex::new(Some(size_bytes)),
             was_read_only: false.into(),
             is_recovery,
         })
@@ -163,11 +154,10 @@ impl Device {
     fn serve(&self, events: &Sender<Event>) -> anyhow::Result<()> {
         let mut workers = lock(&self.workers);
         let mut starters = Vec::new();
-        for index in 0..self.info.queues {
+        for index in 0..self.shared.info.queues {
             let events = events.clone();
             let stopped = move || _ = events.send(Event::Stop);
-            let (thread, starter) =
-                queue_thread::spawn(&self.subsystem, &self.shared, index, stopped)?;
+            let (thread, starter) = worker::spawn(&self.subsystem, &self.shared, index, stopped)?;
             workers.push(thread);
             starters.push(starter);
         }
@@ -208,7 +198,7 @@ impl Device {
 
     /// The N of `/dev/ublkbN`.
     pub fn number(&self) -> u32 {
-        self.info.number
+        self.shared.info.number
     }
 
     /// The block device's path.
@@ -269,7 +259,7 @@ impl Device {
     }
 
     fn grow(&self, bytes: u64) -> anyhow::Result<()> {
-        let is_supported = self.info.features & feature::UPDATE_SIZE != 0;
+        let is_supported = self.shared.info.features & feature::UPDATE_SIZE != 0;
         ensure!(is_supported, "this kernel cannot resize a live ublk device (Linux 6.16 can)");
         // Recorded first, so that no recovery accepts a namespace that is smaller than the disk.
         self.device_lock.update(|record| record.size_bytes = bytes)?;

@@ -6,16 +6,17 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::AsRawFd;
-use std::ptr::{self, NonNull};
 
+use farblock_core::frontend;
+use farblock_core::polled::{Buffer, Queue};
 use io_uring::{opcode, types};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use memmap2::{MmapOptions, MmapRaw};
 use rustix::param::page_size;
 use zerocopy::transmute;
 
-use crate::abi::{Command, Descriptor, Encoding, MAX_DEPTH, QueueCommand, SECTOR_BYTES, outcome};
-use farblock_core::frontend;
-use farblock_core::polled::{Buffer, Queue};
+use crate::abi::{
+    Command, Descriptor, DeviceInfo, Encoding, MAX_DEPTH, QueueCommand, SECTOR_BYTES, outcome,
+};
 
 /// Set in the token of a barrier, whose other bits count the commits that came before it.
 const BARRIER: u32 = 1 << 31;
@@ -44,7 +45,8 @@ pub struct Driver<'a> {
     device: &'a File,
     index: u16,
     encoding: Encoding,
-    descriptors: Descriptors,
+    /// By tag: its [`Descriptor`], which the driver writes.
+    descriptors: MmapRaw,
     /// By tag: the buffer that the driver is copying a write's data into.
     filling: Vec<Option<Buffer>>,
     /// The buffers of committed reads that the driver may not have copied yet, oldest first.
@@ -54,22 +56,27 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    /// Opens queue `index`, which is one of `queues`.
+    /// Opens queue `index` of the device.
     pub fn new(
         queue: Queue,
         device: &'a File,
         encoding: Encoding,
-        (index, queues): (u16, u16),
-        depth: u16,
+        info: &DeviceInfo,
+        index: u16,
     ) -> io::Result<Self> {
+        let depth = usize::from(info.depth);
+        let bytes = (depth * size_of::<Descriptor>()).next_multiple_of(page_size());
+        let map_at = |offset: usize| {
+            MmapOptions::new().offset(offset as u64).len(bytes).populate().map_raw_read_only(device)
+        };
         Ok(Self {
             queue,
             device,
             index,
             encoding,
-            descriptors: Descriptors::map(device, index, queues, depth)?,
+            descriptors: map_queue(index.into(), info.queues.into(), page_size(), map_at)?,
             filling: (0..depth).map(|_| None).collect(),
-            committed: VecDeque::with_capacity(depth.into()),
+            committed: VecDeque::with_capacity(depth),
             since_barrier: 0,
         })
     }
@@ -82,7 +89,7 @@ impl<'a> Driver<'a> {
 
     /// Asks for the data of a tag's write.
     pub fn get_data(&mut self, tag: u16, mut buffer: Buffer) {
-        let bytes = u64::from(self.descriptors.get(tag).sectors) * SECTOR_BYTES;
+        let bytes = u64::from(self.descriptor(tag).sectors) * SECTOR_BYTES;
         let (address, filling) = (buffer.as_mut_ptr() as u64, &mut self.filling[usize::from(tag)]);
         assert!(filling.is_none() && bytes <= buffer.len() as u64);
         *filling = Some(buffer);
@@ -112,12 +119,9 @@ impl<'a> Driver<'a> {
     pub fn submit_barrier(&mut self) {
         if self.since_barrier > 0 {
             let token = BARRIER | mem::take(&mut self.since_barrier);
+            let ring = frontend::reactor(&mut self.queue).ring();
             // SAFETY: a no-op names no memory.
-            unsafe {
-                frontend::reactor(&mut self.queue)
-                    .ring()
-                    .push_foreign(opcode::Nop::new().build(), token.into())
-            }
+            unsafe { ring.push_foreign(opcode::Nop::new().build(), token.into()) }
         }
     }
 
@@ -128,21 +132,28 @@ impl<'a> Driver<'a> {
                 self.committed.drain(..(token ^ BARRIER) as usize);
                 continue;
             }
-            let tag = token as u16;
-            let filling = &mut self.filling[usize::from(tag)];
+            let (tag, slot) = (token as u16, token as usize);
             return Ok(Some(match result {
                 outcome::REQUEST => {
-                    TagEvent::Request(tag, self.descriptors.get(tag), filling.take())
+                    TagEvent::Request(tag, self.descriptor(tag), self.filling[slot].take())
                 }
-                outcome::NEED_GET_DATA => TagEvent::NeedsData(tag, self.descriptors.get(tag)),
+                outcome::NEED_GET_DATA => TagEvent::NeedsData(tag, self.descriptor(tag)),
                 outcome::ABORT => {
-                    *filling = None;
+                    self.filling[slot] = None;
                     TagEvent::Aborted
                 }
                 error => return Err(io::Error::from_raw_os_error(-error)),
             }));
         }
         Ok(None)
+    }
+
+    /// The request of a tag whose command has completed. The driver wrote it before that
+    /// completion, which the ring reads with acquire ordering, so this needs no fence.
+    fn descriptor(&self, tag: u16) -> Descriptor {
+        assert!(usize::from(tag) < self.filling.len());
+        // SAFETY: the mapping is aligned and has a descriptor for each tag. Any bytes make one.
+        unsafe { self.descriptors.as_ptr().cast::<Descriptor>().add(tag.into()).read_volatile() }
     }
 
     /// # Safety
@@ -160,45 +171,6 @@ impl Drop for Driver<'_> {
     /// Leaks the buffers that the driver has not given back, since it may still use them.
     fn drop(&mut self) {
         self.filling.drain(..).flatten().chain(self.committed.drain(..)).for_each(mem::forget);
-    }
-}
-
-struct Descriptors {
-    start: NonNull<Descriptor>,
-    depth: u16,
-}
-
-impl Descriptors {
-    /// Maps the table of `queue`, which is one of `queues`.
-    fn map(device: &File, queue: u16, queues: u16, depth: u16) -> io::Result<Self> {
-        let map_at = |offset: usize| {
-            let (bytes, flags) = (Self::bytes(depth), MapFlags::SHARED | MapFlags::POPULATE);
-            // SAFETY: the kernel picks the address, so nothing is replaced.
-            let start = unsafe {
-                mm::mmap(ptr::null_mut(), bytes, ProtFlags::READ, flags, device, offset as u64)?
-            };
-            Ok(Self { start: NonNull::new(start.cast()).ok_or(ErrorKind::OutOfMemory)?, depth })
-        };
-        map_queue(queue.into(), queues.into(), page_size(), map_at)
-    }
-
-    fn bytes(depth: u16) -> usize {
-        (usize::from(depth) * size_of::<Descriptor>()).next_multiple_of(page_size())
-    }
-
-    /// The request of a tag whose command has completed. The driver wrote it before that
-    /// completion, which the ring reads with acquire ordering, so this needs no fence.
-    fn get(&self, tag: u16) -> Descriptor {
-        assert!(tag < self.depth);
-        // SAFETY: it lies within the mapping, and any bytes make a descriptor.
-        unsafe { self.start.add(tag.into()).read_volatile() }
-    }
-}
-
-impl Drop for Descriptors {
-    fn drop(&mut self) {
-        // SAFETY: this is the range that `map` mapped, and no reference into it exists.
-        _ = unsafe { mm::munmap(self.start.as_ptr().cast(), Self::bytes(self.depth)) };
     }
 }
 

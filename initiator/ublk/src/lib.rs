@@ -16,8 +16,6 @@ mod create;
 mod device;
 #[expect(unsafe_code)]
 mod driver;
-mod identity;
-mod queue_thread;
 mod record;
 mod recovery;
 mod registry;
@@ -34,8 +32,7 @@ pub use self::control::{Control, char_path, disk_path};
 pub use self::device::{Device, Event, STOP_TIMEOUT};
 pub use self::record::Record;
 pub use self::registry::{DeviceLock, Registry};
-pub use self::sharing::Sharing;
-pub use self::spec::{DeviceSpec, LockAttempt};
+pub use self::spec::{DeviceSpec, LockAttempt, Settings};
 
 /// Keeps this process from waiting for writeback, which may be waiting for it. Threads inherit the
 /// setting, so call this before any starts.

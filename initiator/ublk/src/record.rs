@@ -6,19 +6,66 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
-use farblock_core::Uuid;
-use farblock_core::frontend::Lease;
+use anyhow::{anyhow, ensure};
+use farblock_core::frontend::{self, Lease};
+use farblock_core::polled::Subsystem;
+use farblock_core::{NamespaceInfo, SubsystemInfo, Uuid};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use zerocopy::transmute;
 
 use crate::abi::{DeviceInfo, state};
 use crate::control::Control;
-use crate::identity::Identity;
 
 const VERSION: u32 = 1;
 const FILE: &str = "record.json";
+
+/// The identifiers that distinguish a namespace's data from any other.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub nqn: String,
+    pub nsid: u32,
+    serial: String,
+    /// The target is `farblockd`, whose serial number outlasts a restart.
+    #[serde(default)]
+    keeps_serial: bool,
+    pub uuid: Option<[u8; 16]>,
+    nguid: Option<[u8; 16]>,
+    eui64: Option<[u8; 8]>,
+}
+
+impl Identity {
+    pub fn of(subsystem: &Subsystem, namespace: &NamespaceInfo) -> Self {
+        let SubsystemInfo { nqn, serial, .. } = subsystem.info();
+        Self {
+            nqn: nqn.to_string(),
+            nsid: namespace.id,
+            serial,
+            keeps_serial: frontend::has_stable_serial(subsystem),
+            uuid: namespace.uuid.map(Uuid::into_bytes),
+            nguid: namespace.nguid,
+            eui64: namespace.eui64,
+        }
+    }
+
+    pub fn has_name_of(&self, other: &Self) -> bool {
+        (&self.nqn, self.nsid) == (&other.nqn, other.nsid)
+    }
+
+    /// Whether both stand for the same data. The identifiers that both have must agree. So must the
+    /// serial numbers, on `farblockd` or if they have no identifier in common.
+    pub fn is_same(&self, other: &Self) -> bool {
+        fn agree<T: PartialEq>(a: Option<T>, b: Option<T>) -> Option<bool> {
+            Some(a? == b?)
+        }
+        let (a, b) = (self, other);
+        let agreements = [agree(a.uuid, b.uuid), agree(a.nguid, b.nguid), agree(a.eui64, b.eui64)];
+        let has_other_serial = (a.keeps_serial || b.keeps_serial) && a.serial != b.serial;
+        a.has_name_of(b)
+            && !has_other_serial
+            && agreements.into_iter().flatten().reduce(|a, b| a && b).unwrap_or(a == b)
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SavedLease {
@@ -35,7 +82,8 @@ pub struct Record {
     #[serde(rename = "mark")]
     pub(crate) cookie: u64,
     pub(crate) number: Option<u32>,
-    pub(crate) identity: Identity,
+    /// Which namespace it serves.
+    pub identity: Identity,
     pub(crate) block_size: u32,
     pub(crate) size_bytes: u64,
     /// The device takes no writes.
@@ -67,16 +115,6 @@ impl Record {
         Self { version: VERSION, cookie: high ^ low, identity, ..Self::default() }
     }
 
-    /// The subsystem's name and the namespace's ID.
-    pub fn name(&self) -> (&str, u32) {
-        (&self.identity.nqn, self.identity.nsid)
-    }
-
-    /// The namespace's UUID, if it has one.
-    pub fn uuid(&self) -> Option<Uuid> {
-        self.identity.uuid.map(Uuid::from_bytes)
-    }
-
     /// Whether its process may have left writes that only a flush would make durable.
     pub fn may_have_unflushed_writes(&self) -> bool {
         !self.caches.is_empty()
@@ -97,20 +135,16 @@ impl Record {
     pub(crate) fn leases(&self, now: Duration) -> Vec<Arc<Lease>> {
         let idle = self.idle_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
         let restore = |saved: &SavedLease| {
-            Some(Lease::new(
-                saved.controller_id.into(),
-                transmute!(saved.name),
-                saved.bound.checked_sub(idle)?,
-            ))
+            let left = saved.bound.checked_sub(idle)?;
+            Some(Lease::new(saved.controller_id.into(), transmute!(saved.name), left))
         };
         self.leases.iter().filter_map(restore).collect()
     }
 
     fn parse(text: &[u8]) -> anyhow::Result<Self> {
         let fields: serde_json::Value = serde_json::from_slice(text)?;
-        if fields["version"] != VERSION {
-            bail!("it has version {}, and this program reads {VERSION}", fields["version"]);
-        }
+        let version = &fields["version"];
+        ensure!(*version == VERSION, "it has version {version}, and this program reads {VERSION}");
         Ok(serde_json::from_value(fields)?)
     }
 
@@ -128,7 +162,7 @@ impl Record {
             text => text.map_err(Into::into).and_then(|text| Self::parse(&text)),
         };
         record.map(Some).map_err(|error| {
-            anyhow::anyhow!(
+            anyhow!(
                 "cannot read {}: {error}. Use the farblock that wrote it, or remove its folder if \
                  its device is gone",
                 path.display()
@@ -144,8 +178,24 @@ pub(crate) fn now() -> Duration {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
+
+    #[test]
+    fn data_is_the_same_only_if_every_shared_identifier_agrees() {
+        let bare = Identity { nqn: "a".into(), nsid: 1, serial: "s".into(), ..Identity::default() };
+        let named = Identity { uuid: Some([1; 16]), eui64: Some([2; 8]), ..bare.clone() };
+        assert!(named.is_same(&Identity { serial: "t".into(), eui64: None, ..named.clone() }));
+        assert!(!named.is_same(&Identity { eui64: Some([3; 8]), ..named.clone() }));
+        assert!(!named.is_same(&Identity {
+            serial: "t".into(),
+            keeps_serial: true,
+            ..named.clone()
+        }));
+        assert!(!named.is_same(&Identity { nsid: 2, ..named.clone() }));
+        assert!(!named.is_same(&bare) && !bare.is_same(&named));
+        assert!(bare.is_same(&bare));
+        assert!(!bare.is_same(&Identity { serial: "t".into(), ..bare.clone() }));
+    }
 
     #[test]
     fn a_record_of_version_0_1_opens_whole() {

@@ -10,8 +10,7 @@ use farblock_core::frontend::lock;
 
 use crate::abi::DeviceInfo;
 use crate::control::{Control, disk_path};
-use crate::identity::Identity;
-use crate::record::{Record, now};
+use crate::record::{Identity, Record, now};
 
 /// The folder of all records.
 pub struct Registry(PathBuf);

@@ -3,40 +3,55 @@
 use std::path::Path;
 
 use anyhow::{bail, ensure};
+use farblock_core::Namespace;
 use farblock_core::frontend::{Claim, ClaimOptions, describe_holder, reservation_allows};
-use farblock_core::{Namespace, NamespaceInfo};
 use futures_lite::future::block_on;
 
-/// What the operator has said about other hosts.
-#[derive(Clone, Copy, Debug)]
-pub enum Sharing {
-    /// Other hosts may not write, which a claim enforces. A read-only device takes a claim only if
-    /// that is exclusive.
-    Claimed(ClaimOptions),
-    /// The operator promises that no other host writes. A claim enforces it if the target can.
-    OnlyWriter,
-    /// Other hosts may write.
-    Shared,
+/// The flags about other hosts. By default, a writable device keeps them from writing.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Other hosts (by default they may only read)")]
+pub struct Sharing {
+    /// Keep them from reading too
+    #[arg(long)]
+    pub claim: bool,
+    /// Take the namespace from a host that has died. That host can never write again
+    #[arg(long, conflicts_with = "read_only")]
+    pub take_over: bool,
+    /// Let them write too, as a cluster file system or a live migration needs
+    #[arg(long, conflicts_with_all = ["claim", "take_over", "only_writer"])]
+    pub shared: bool,
+    /// Promise that none of them writes, where the target cannot keep them from it
+    #[arg(long, conflicts_with_all = ["claim", "take_over"])]
+    only_writer: bool,
 }
 
 impl Sharing {
     /// Takes the claim of a new device, if it is to have one.
-    pub(crate) fn claim(
-        self,
+    pub fn take_claim(
+        &self,
         namespace: Namespace,
         writes: bool,
         runtime_folder: &Path,
     ) -> anyhow::Result<Option<Claim>> {
         let info = namespace.info()?;
-        let options = match self {
-            Self::Claimed(options) if options.is_exclusive => {
-                return Claim::take_on(options, namespace, runtime_folder).map(Some);
-            }
-            Self::Claimed(options) if writes => options,
-            Self::OnlyWriter if writes && info.can_persist_reservations => ClaimOptions::default(),
-            _ => return check_usable(&namespace, writes).map(|()| None),
+        let options = ClaimOptions { is_exclusive: self.claim, takes_over: self.take_over };
+        if self.claim {
+            return Claim::take_on(options, namespace, runtime_folder).map(Some);
+        }
+        // A claim enforces the promise of --only-writer too, if the target can keep one.
+        if !writes || self.shared || self.only_writer && !info.can_persist_reservations {
+            return check_usable(&namespace, writes).map(|()| None);
+        }
+        let cause = match info.can_reserve {
+            true => "forgets reservations when it restarts",
+            false => "has no reservations",
         };
-        ensure!(info.can_persist_reservations, unprotected(&info));
+        ensure!(
+            info.can_persist_reservations,
+            "the target {cause}, so nothing would keep a second host from writing and destroying \
+             the file system. Add --only-writer if no other host writes, or --shared for a cluster \
+             file system"
+        );
         let claim = Claim::take_on(options, namespace, runtime_folder)?;
         if !claim.is_persistent() {
             claim.release();
@@ -47,17 +62,6 @@ impl Sharing {
         }
         Ok(Some(claim))
     }
-}
-
-fn unprotected(namespace: &NamespaceInfo) -> String {
-    let cause = match namespace.can_reserve {
-        true => "forgets reservations when it restarts",
-        false => "has no reservations",
-    };
-    format!(
-        "the target {cause}, so nothing would keep a second host from writing and destroying the \
-         file system. Add --only-writer if no other host writes, or --shared for a cluster file system"
-    )
 }
 
 /// Refuses a device without a claim, if another host's reservation would fail its I/O.

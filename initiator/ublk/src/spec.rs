@@ -7,22 +7,50 @@ use farblock_core::polled::Subsystem;
 use farblock_core::{Address, Location, NamespaceInfo, Nqn, Options};
 
 use crate::control::{Control, disk_path};
-use crate::identity::Identity;
-use crate::record::Record;
+use crate::record::{Identity, Record};
 use crate::recovery::{cannot_recover, check_compatible};
 use crate::registry::{DeviceLock, Registry};
 use crate::sharing::Sharing;
+
+const MAX_NAME_BYTES: usize = 64;
+
+/// The flags that describe a device.
+#[derive(clap::Args)]
+pub struct Settings {
+    /// Have udev link /dev/farblock/NAME to the device
+    #[arg(long, value_parser = name)]
+    name: Option<String>,
+    /// Refuse writes
+    #[arg(long)]
+    pub(crate) read_only: bool,
+    #[command(flatten)]
+    pub(crate) sharing: Sharing,
+}
+
+/// Parses a name that needs no escaping in udev, fstab or systemd, and is not a partition's.
+fn name(text: &str) -> Result<String, String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric());
+    if !starts_well || !text.chars().all(is_plain) || text.len() > MAX_NAME_BYTES {
+        return Err(format!(
+            "give up to {MAX_NAME_BYTES} ASCII letters, digits, `-`, `_` and `.`, with a letter \
+             or digit first"
+        ));
+    }
+    if text.rsplit_once("-part").is_some_and(|(_, end)| end.parse::<u32>().is_ok()) {
+        return Err("names that end in -partN are for partitions. Choose another".into());
+    }
+    Ok(text.into())
+}
 
 /// A namespace that should have a device, and that device's options.
 pub struct DeviceSpec {
     pub(crate) addresses: Vec<Address>,
     pub(crate) nqn: Nqn,
     pub(crate) namespace: NamespaceInfo,
-    pub(crate) identity: Identity,
+    identity: Identity,
     pub(crate) options: Options,
-    pub(crate) read_only: bool,
-    pub(crate) sharing: Sharing,
-    device_name: Option<String>,
+    pub(crate) settings: Settings,
 }
 
 /// The result of [`DeviceSpec::try_lock`].
@@ -38,22 +66,13 @@ impl DeviceSpec {
     pub fn locate(
         paths: &[Location],
         options: Options,
-        read_only: bool,
-        sharing: Sharing,
-        device_name: Option<String>,
+        settings: Settings,
     ) -> anyhow::Result<Self> {
         let (subsystem, nsid) = Subsystem::locate(paths, &options)?;
-        let (info, namespace) = (subsystem.info(), subsystem.namespace(nsid)?);
-        Ok(Self {
-            addresses: subsystem.paths().into_iter().map(|path| path.address).collect(),
-            identity: Identity::of(&subsystem, &namespace),
-            nqn: info.nqn,
-            namespace,
-            options,
-            read_only,
-            sharing,
-            device_name,
-        })
+        let (nqn, namespace) = (subsystem.info().nqn, subsystem.namespace(nsid)?);
+        let addresses = subsystem.paths().into_iter().map(|path| path.address).collect();
+        let identity = Identity::of(&subsystem, &namespace);
+        Ok(Self { addresses, nqn, namespace, identity, options, settings })
     }
 
     /// Tries to lock the namespace's record, which is created if there is none.
@@ -63,12 +82,6 @@ impl DeviceSpec {
         self.check_name(&records, registry, control)?;
         if let Some(record) = records.iter().find(|it| it.identity.is_same(&self.identity)) {
             let disk = record.disk(control)?;
-            if let Some(path) = disk.filter(|_| self.read_only && !record.read_only).map(disk_path)
-            {
-                bail!(
-                    "the namespace is {path}, which is writable. Disconnect it, or drop --read-only"
-                );
-            }
             if let Some((path, (has, flag))) = disk.map(disk_path).zip(self.mismatch(record)) {
                 bail!("the namespace is {path}, which {has}. Disconnect it, or drop {flag}");
             }
@@ -94,20 +107,16 @@ impl DeviceSpec {
         self.prepare_new(lock)
     }
 
-    /// An existing device keeps its sharing mode. If a flag asks for another, returns a description
-    /// of the device's mode, and that flag.
+    /// An existing device keeps its mode. If a flag asks for another, returns a description of the
+    /// device's mode, and that flag.
     fn mismatch(&self, record: &Record) -> Option<(&'static str, &'static str)> {
-        Some(match self.sharing {
-            Sharing::Claimed(claim) if claim.is_exclusive && !record.claimed => {
-                ("has no claim", "--claim")
-            }
-            Sharing::Claimed(claim) if claim.is_exclusive && record.lets_others_read => {
-                ("other hosts may read", "--claim")
-            }
-            Sharing::Claimed(claim) if claim.takes_over && !record.claimed => {
-                ("has no claim", "--take-over")
-            }
-            Sharing::Shared if record.claimed => ("is claimed", "--shared"),
+        let Sharing { claim, take_over, shared, .. } = self.settings.sharing;
+        Some(match record.claimed {
+            _ if self.settings.read_only && !record.read_only => ("is writable", "--read-only"),
+            false if claim => ("has no claim", "--claim"),
+            false if take_over => ("has no claim", "--take-over"),
+            true if claim && record.lets_others_read => ("other hosts may read", "--claim"),
+            true if shared => ("is claimed", "--shared"),
             _ => return None,
         })
     }
@@ -116,7 +125,7 @@ impl DeviceSpec {
     /// cannot take the same name.
     fn prepare_new(&self, lock: DeviceLock) -> anyhow::Result<LockAttempt> {
         lock.update(|record| {
-            (record.device_name, record.caches) = (self.device_name.clone(), Vec::new())
+            (record.device_name, record.caches) = (self.settings.name.clone(), Vec::new())
         })?;
         Ok(LockAttempt::Acquired(lock.into()))
     }
@@ -128,10 +137,11 @@ impl DeviceSpec {
         registry: &Registry,
         control: &Control,
     ) -> anyhow::Result<()> {
-        let Some(name) = self.device_name.as_deref() else { return Ok(()) };
+        let Some(name) = self.settings.name.as_deref() else { return Ok(()) };
         for record in records {
             let is_same = record.identity.is_same(&self.identity);
-            let (has_name, (nqn, nsid)) = (record.device_name == self.device_name, record.name());
+            let has_name = record.device_name == self.settings.name;
+            let Identity { nqn, nsid, .. } = &record.identity;
             match record.disk(control)?.map(disk_path) {
                 Some(path) if is_same && !has_name => bail!(
                     "the namespace is {path}, which is not named {name}. Disconnect it, or drop \
@@ -149,5 +159,20 @@ impl DeviceSpec {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_leave_its_folder_add_a_property_or_pass_for_a_partition() {
+        for good in ["db", "0", "db-1.old_copy", "spare-parts", &"x".repeat(64)] {
+            assert_eq!(name(good).as_deref(), Ok(good));
+        }
+        for bad in ["", "..", "-a", "a/b", "a b", "a\nB=1", "é", "db-part1", &"x".repeat(65)] {
+            assert!(name(bad).is_err(), "{bad:?}");
+        }
     }
 }

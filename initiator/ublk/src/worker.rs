@@ -7,15 +7,23 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{iter, process};
+
+use anyhow::Context;
+use farblock_core::polled::{Buffer, Completed, Operation, Queue, Subsystem};
+use farblock_core::{Error, frontend};
+use farblock_fabric::CHUNK_BYTES;
 
 use crate::abi::operation::{self, DISCARD, FLUSH, READ, WRITE, WRITE_ZEROES};
-use crate::abi::{Descriptor, Encoding, SECTOR_BYTES};
+use crate::abi::{Descriptor, DeviceInfo, Encoding, SECTOR_BYTES};
 use crate::driver::{Driver, TagEvent};
-use farblock_core::polled::{Buffer, Completed, Operation, Queue};
-use farblock_core::{Error, frontend};
 
 /// How often to retry an exhausted buffer pool, if nothing else happens.
 const BUFFER_RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -27,11 +35,51 @@ const LOG_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Shared {
     pub nsid: u32,
     pub read_only: bool,
-    pub queues: u16,
-    pub depth: u16,
+    pub info: DeviceInfo,
     pub encoding: Encoding,
     /// Whether any write that needs a flush has ever been acknowledged.
     pub has_written: AtomicBool,
+}
+
+/// Starts the thread of queue `index`, and returns once it has its polled queue and buffers. It
+/// serves once it is sent the character device, and calls `stopped` when the device is stopped.
+pub fn spawn(
+    subsystem: &Subsystem,
+    shared: &Arc<Shared>,
+    index: u16,
+    stopped: impl FnOnce() + Send + 'static,
+) -> anyhow::Result<(JoinHandle<()>, Sender<Arc<File>>)> {
+    let (ready, is_ready) = mpsc::channel();
+    let (starter, start) = mpsc::channel::<Arc<File>>();
+    let (subsystem, shared) = (subsystem.clone(), shared.clone());
+    let thread = thread::Builder::new().name("farblock-ublk".into()).spawn(move || {
+        let queue = frontend::confirming_queue(&subsystem).map(with_resident_pool);
+        _ = ready.send(queue.as_ref().map(drop).map_err(Clone::clone));
+        if let (Ok(queue), Ok(device)) = (queue, start.recv()) {
+            let mut worker = or_exit(|| Worker::new(queue, &shared, &device, index));
+            or_exit(|| worker.run());
+            stopped();
+        }
+    });
+    let thread = thread.context("cannot start a thread. Use fewer queues")?;
+    is_ready.recv()??;
+    Ok((thread, starter))
+}
+
+/// Faults in the whole pool now, since there may be no free memory when writeback needs it.
+fn with_resident_pool(mut queue: Queue) -> Queue {
+    let mut chunks = Vec::from_iter(iter::from_fn(|| queue.buffer(CHUNK_BYTES)));
+    chunks.iter_mut().for_each(|chunk| chunk.fill(0));
+    queue
+}
+
+/// Exits if `step` fails. A device cannot work without one of its queues, but it can be recovered.
+fn or_exit<T>(step: impl FnOnce() -> io::Result<T>) -> T {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(step));
+    outcome.unwrap_or_else(|_| Err(io::Error::other("a bug"))).unwrap_or_else(|error| {
+        tracing::error!("a queue has failed: {error}. Run `farblock connect` again");
+        process::exit(1)
+    })
 }
 
 impl Descriptor {
@@ -52,7 +100,7 @@ impl Descriptor {
     }
 }
 
-pub struct Worker<'a> {
+struct Worker<'a> {
     driver: Driver<'a>,
     shared: &'a Shared,
     /// By tag.
@@ -63,10 +111,10 @@ pub struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(queue: Queue, shared: &'a Shared, device: &'a File, index: u16) -> io::Result<Self> {
-        let (depth, position) = (shared.depth.into(), (index, shared.queues));
+    fn new(queue: Queue, shared: &'a Shared, device: &'a File, index: u16) -> io::Result<Self> {
+        let depth = shared.info.depth.into();
         Ok(Self {
-            driver: Driver::new(queue, device, shared.encoding, position, shared.depth)?,
+            driver: Driver::new(queue, device, shared.encoding, &shared.info, index)?,
             shared,
             requests: vec![Descriptor::default(); depth],
             awaiting_buffer: VecDeque::with_capacity(depth),
@@ -75,13 +123,12 @@ impl<'a> Worker<'a> {
     }
 
     /// Serves until the device is stopped.
-    pub fn run(&mut self) -> io::Result<()> {
-        (0..self.shared.depth).for_each(|tag| self.driver.fetch(tag));
-        let mut tags = self.shared.depth;
+    fn run(&mut self) -> io::Result<()> {
+        let mut tags = self.shared.info.depth;
+        (0..tags).for_each(|tag| self.driver.fetch(tag));
         while tags > 0 {
-            self.driver
-                .queue
-                .wait((!self.awaiting_buffer.is_empty()).then_some(BUFFER_RETRY_INTERVAL));
+            let timeout = (!self.awaiting_buffer.is_empty()).then_some(BUFFER_RETRY_INTERVAL);
+            self.driver.queue.wait(timeout);
             while let Some(event) = self.driver.next_event()? {
                 match event {
                     TagEvent::Request(tag, request, data) => self.accept(tag, request, true, data),

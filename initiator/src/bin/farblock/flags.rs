@@ -29,25 +29,25 @@ pub struct Connection {
     /// How many I/O queues on each path, each with a thread [default: one a core, up to 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     queues: Option<u16>,
-    /// How many commands in flight on each queue [default: 128]
+    /// How many commands in flight on each queue
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
-    depth: Option<u16>,
+    #[arg(default_value = "128")]
+    depth: u16,
     /// Check TCP headers with CRC32C
     #[arg(long)]
     header_digest: bool,
     /// Check TCP data with CRC32C
     #[arg(long)]
     data_digest: bool,
-    /// How long a path may be silent before it is given up [default: 5]
-    #[arg(long, value_name = "SECONDS", value_parser = keep_alive)]
-    keep_alive: Option<Duration>,
+    /// How long a path may be silent before it is given up
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = keep_alive)]
+    keep_alive: Duration,
     /// How long to hold I/O while no path works [default: 600 for mount and connect, else 30]
     #[arg(long, value_name = "SECONDS|never", value_parser = deadline)]
     deadline: Option<Deadline>,
     /// When a write ends, on a target other than farblockd that has a volatile cache
     #[arg(long, value_enum, default_value_t, value_name = "MODE")]
     write_cache: WriteCacheName,
-
     /// How to choose among paths
     #[arg(long, value_enum, default_value_t)]
     policy: PolicyName,
@@ -123,12 +123,6 @@ impl Connection {
         if let Some(queues) = self.queues {
             options = options.queues(queues.into());
         }
-        if let Some(depth) = self.depth {
-            options = options.depth(depth);
-        }
-        if let Some(timeout) = self.keep_alive {
-            options = options.keep_alive(timeout);
-        }
         if let Some(Deadline(deadline)) = self.deadline {
             options = options.deadline(deadline);
         }
@@ -141,6 +135,7 @@ impl Connection {
             WriteCacheName::Through => WriteCache::Through,
             WriteCacheName::Back => WriteCache::Back,
         });
+        let options = options.depth(self.depth).keep_alive(self.keep_alive);
         let options = options.all_paths(self.all_paths).follow_referrals(!self.no_referrals);
         Ok(options.policy(policy).header_digest(self.header_digest).data_digest(self.data_digest))
     }

@@ -26,11 +26,8 @@ pub fn is_child() -> bool {
 /// Starts the child, and returns once it is serving.
 pub fn start() -> anyhow::Result<()> {
     let mut command = Command::new(env::current_exe()?);
-    command
-        .args(env::args_os().skip(1))
-        .env(CHILD_VARIABLE, "1")
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped());
+    command.args(env::args_os().skip(1)).env(CHILD_VARIABLE, "1");
+    command.stdin(Stdio::null()).stdout(Stdio::piped());
     let mut child = command.spawn().context("cannot start the serving process")?;
     if let Some(Ok(line)) = child.stdout.take().and_then(|it| BufReader::new(it).lines().next()) {
         return if line.is_empty() { Ok(()) } else { Ok(writeln!(io::stdout(), "{line}")?) };

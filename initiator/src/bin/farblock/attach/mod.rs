@@ -6,4 +6,3 @@ pub mod disk;
 pub mod mount_table;
 pub mod report;
 pub mod socket;
-pub mod write_back;

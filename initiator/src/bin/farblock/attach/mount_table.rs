@@ -1,10 +1,10 @@
-//! Farblock's entries in the kernel's mount table, and removing them.
+//! The kernel's mount table, and removing Farblock's mounts from it.
 //!
 //! Nothing here accesses a mounted folder, since its serving process may be dead or stopped. The
 //! table is parsed as bytes, because `procfs` fails on any path that is not UTF-8.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::{fs, io};
@@ -18,17 +18,19 @@ pub struct Entry {
     pub folder: PathBuf,
     /// `MAJOR:MINOR`, which distinguishes this mount from a later one on the same folder.
     pub device: String,
+    pub source: OsString,
+    is_fuse: bool,
 }
 
-/// Every Farblock mount, oldest first.
-pub fn entries() -> anyhow::Result<Vec<Entry>> {
+/// Every mount of any file system, oldest first.
+pub fn all() -> anyhow::Result<Vec<Entry>> {
     let table = fs::read("/proc/self/mountinfo").context("cannot list mounts. Mount /proc")?;
     Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 
 /// The Farblock mount on `folder`, if there is one.
 pub fn find(folder: &Path) -> anyhow::Result<Option<Entry>> {
-    let entries = entries()?;
+    let entries = Vec::from_iter(all()?.into_iter().filter(Entry::is_farblock));
     let at = |folder: PathBuf| entries.iter().rfind(|entry| entry.folder == folder).cloned();
     let by_parent = path::absolute(folder)
         .ok()
@@ -36,37 +38,20 @@ pub fn find(folder: &Path) -> anyhow::Result<Option<Entry>> {
     Ok(by_parent.and_then(at).or_else(|| at(folder.canonicalize().ok()?)))
 }
 
-/// Every mount point of any file system, oldest first, and whether its source is one of these
-/// `MAJOR:MINOR` numbers or device files.
-pub fn folders(devices: &[String], nodes: &[PathBuf]) -> Vec<(PathBuf, bool)> {
-    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
-    let is_node = |source: &[u8]| nodes.iter().any(|node| node.as_os_str().as_bytes() == source);
-    (table.split(|&byte| byte == b'\n').filter_map(split))
-        .map(|(entry, _, source)| {
-            (entry.folder, devices.contains(&entry.device) || is_node(source))
-        })
-        .collect()
-}
-
 fn parse(line: &[u8]) -> Option<Entry> {
-    let (entry, kind, source) = split(line)?;
-    (kind.starts_with(b"fuse") && source == farblock_fuse::SOURCE.as_bytes()).then_some(entry)
-}
-
-/// Splits a line of mountinfo into its entry, its file system type and its source.
-fn split(line: &[u8]) -> Option<(Entry, &[u8], &[u8])> {
     let fields = Vec::from_iter(line.split(|&byte| byte == b' '));
     let separator = fields.iter().position(|field| field == b"-")?;
     let (&[_, _, device, _, folder, ..], &[_, kind, source, ..]) = fields.split_at(separator)
     else {
         return None;
     };
-    let folder = OsString::from_vec(unescape(folder)).into();
-    Some((Entry { folder, device: String::from_utf8_lossy(device).into() }, kind, source))
+    let (folder, source) = (unescape(folder).into(), unescape(source));
+    let device = String::from_utf8_lossy(device).into();
+    Some(Entry { folder, device, source, is_fuse: kind.starts_with(b"fuse") })
 }
 
 /// Undoes mountinfo's escapes: a backslash and three octal digits.
-fn unescape(mut text: &[u8]) -> Vec<u8> {
+fn unescape(mut text: &[u8]) -> OsString {
     let mut plain = Vec::new();
     while let [first, rest @ ..] = text {
         let code = rest.get(..3).filter(|_| *first == b'\\');
@@ -74,12 +59,12 @@ fn unescape(mut text: &[u8]) -> Vec<u8> {
         plain.push(byte.unwrap_or(*first));
         text = &rest[if byte.is_some() { 3 } else { 0 }..];
     }
-    plain
+    OsString::from_vec(plain)
 }
 
 impl Entry {
-    pub fn is_mounted(&self) -> anyhow::Result<bool> {
-        Ok(entries()?.contains(self))
+    pub fn is_farblock(&self) -> bool {
+        self.is_fuse && self.source == farblock_fuse::SOURCE
     }
 
     /// Unmounts, unless files are open.
@@ -98,7 +83,7 @@ impl Entry {
     }
 
     fn remove(&self, flags: UnmountFlags, helper_flags: &str) -> anyhow::Result<()> {
-        if !self.is_mounted()? {
+        if !all()?.contains(self) {
             return Ok(());
         }
         let failure = match mount::unmount(&self.folder, flags | UnmountFlags::NOFOLLOW) {
@@ -112,7 +97,7 @@ impl Entry {
             Err(errno) => io::Error::from(errno).to_string(),
         };
         let folder = self.folder.display();
-        if !self.is_mounted()? {
+        if !all()?.contains(self) {
             Ok(())
         } else if failure.to_lowercase().contains("resource busy") {
             bail!(
@@ -132,7 +117,9 @@ mod tests {
     #[test]
     fn only_our_mounts_are_read_and_their_folders_unescaped() {
         let line = br"91 25 0:52 / /mnt/a\040b\134040\012 rw shared:5 - fuse farblock rw,user_id=0";
-        let expected = Entry { folder: "/mnt/a b\\040\n".into(), device: "0:52".into() };
+        let parse =
+            |line: &[u8]| parse(line).filter(Entry::is_farblock).map(|it| (it.folder, it.device));
+        let expected = (PathBuf::from("/mnt/a b\\040\n"), String::from("0:52"));
         assert_eq!(parse(line), Some(expected));
         assert_eq!(parse(b"91 25 0:52 / /mnt rw - tmpfs farblock rw"), None);
         assert_eq!(parse(b"91 25 0:52 / /farblock rw - fuse.sshfs node1: rw"), None);

@@ -27,7 +27,7 @@ pub struct Report {
 
 impl Report {
     pub fn of_device(number: u32, state: &str, subsystems: Vec<SubsystemReport>) -> Self {
-        let (path, device) = (disk_path(number), Disk::new(number).device());
+        let (path, device) = (disk_path(number), Disk::new(number).devices.remove(0));
         Self { kind: "device".into(), path, device, pid: None, state: state.into(), subsystems }
     }
 
@@ -77,7 +77,6 @@ pub const CLAIM_LOST: &str = "claim-lost";
 /// Sums up the state of a mount or device in one word, from the paths of each of its subsystems.
 pub fn state_of<'a>(subsystems: impl Iterator<Item = &'a [PathInfo]> + Clone) -> &'static str {
     // An active/standby pair is healthy with one inaccessible path.
-
     let is_connected = |path: &PathInfo| matches!(path.state, Live | Standby | Inaccessible);
     if !subsystems.clone().all(has_usable_path) {
         "connecting"

@@ -9,13 +9,13 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{process, thread};
 
 use anyhow::{Context, anyhow, ensure};
 use farblock::Uuid;
-use farblock_core::frontend::runtime_folder;
+use farblock_core::frontend::{lock, runtime_folder};
 use serde::Serialize;
 
 use super::report::Report;
@@ -57,13 +57,9 @@ impl Server {
         // Process IDs repeat across containers.
         let name = format!("{}-{:08x}", process::id(), Uuid::new_v4().as_fields().0);
         let (temporary, path) = (folder.join(&name), folder.join(name + ".sock"));
-        let bind = || {
-            // The socket gets its name once it listens, or a client might remove it as stale.
-            let listener = UnixListener::bind(&temporary)?;
-            fs::rename(&temporary, &path)?;
-            anyhow::Ok(listener)
-        };
-        let listener = bind().with_context(|| unusable(&folder))?;
+        // The socket gets its name once it listens, or a client might remove it as stale.
+        let listener = UnixListener::bind(&temporary).with_context(|| unusable(&folder))?;
+        fs::rename(&temporary, &path).with_context(|| unusable(&folder))?;
         Ok(Self { listener, path, watchers: Arc::default() })
     }
 
@@ -84,7 +80,7 @@ impl Server {
             client.set_write_timeout(Some(REPLY_TIMEOUT))?;
             send(&mut client, &Report { pid: Some(process::id()), ..report() })?;
             let request: String = receive(&mut BufReader::new(&client))?;
-            let mut watchers = watchers.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut watchers = lock(&watchers);
             send(&mut client, &"ok")?;
             watchers.push(client);
             if request == "stop" {
@@ -111,7 +107,7 @@ impl Server {
         let failure = outcome.as_ref().err().map(|error| format!("{error:#}"));
         let watchers = self.watchers.clone();
         drop(self);
-        for watcher in watchers.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+        for watcher in lock(&watchers).iter_mut() {
             _ = send(watcher, &failure);
         }
     }
@@ -142,9 +138,8 @@ impl Peer {
         let entries = check(&folder).and_then(|()| Ok(fs::read_dir(&folder)?));
         let paths = entries.with_context(|| unusable(&folder))?.flatten().map(|entry| entry.path());
         let sockets = paths.filter(|path| path.extension().is_some_and(|end| end == "sock"));
-        Ok(sockets
-            .filter_map(|socket| Some(Self { report: connect(&socket).ok()?.1, socket }))
-            .collect())
+        let peer = |socket: PathBuf| Some(Self { report: connect(&socket).ok()?.1, socket });
+        Ok(sockets.filter_map(peer).collect())
     }
 
     /// The process that serves the block device at `path`, if it answers.
@@ -152,18 +147,11 @@ impl Peer {
         Ok(Self::all()?.into_iter().find(|peer| peer.report.path == path))
     }
 
-    pub fn watch(&self) -> anyhow::Result<Watch> {
-        self.request("watch")
-    }
-
-    /// Tells the process to exit, even if its mount or device is in use.
-    pub fn stop(&self) -> anyhow::Result<Watch> {
-        self.request("stop")
-    }
-
-    fn request(&self, request: &str) -> anyhow::Result<Watch> {
+    /// Asks to be told how the process exits. With `stop`, also tells it to exit, even if its mount
+    /// or device is in use.
+    pub fn watch(&self, stop: bool) -> anyhow::Result<Watch> {
         let (mut stream, _) = connect(&self.socket)?;
-        send(stream.get_mut(), &request)?;
+        send(stream.get_mut(), &if stop { "stop" } else { "watch" })?;
         receive::<String>(&mut stream)?;
         Ok(Watch(stream))
     }

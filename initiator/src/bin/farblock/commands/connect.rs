@@ -1,23 +1,20 @@
 //! `farblock connect`.
 
 use std::io::{self, Write};
+use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use farblock::Location;
-use farblock_core::frontend::ClaimOptions;
-use farblock_ublk::{
-    self as ublk, Control, Device, DeviceSpec, Event, LockAttempt, Registry, Sharing,
-};
-use sd_notify::NotifyState;
+use farblock_ublk::{self as ublk, Control, Device, DeviceSpec, Event, LockAttempt, Registry};
+use sd_notify::NotifyState::{Ready, Status};
 
-use super::udev;
-use crate::attach::disk::Disk;
+use crate::attach::background;
+use crate::attach::disk::{Disk, WRITE_BACK_TIMEOUT};
 use crate::attach::report::{CLAIM_LOST, Report, SubsystemReport, state_of};
 use crate::attach::socket::{self, Peer, Server};
-use crate::attach::{background, write_back};
 use crate::flags::Connection;
 
 /// How long to wait for another process that holds the device's lock to either answer or exit.
@@ -31,60 +28,20 @@ pub struct Arguments {
     /// Serve the device from this process, instead of returning
     #[arg(long)]
     foreground: bool,
-    /// Have udev link /dev/farblock/NAME to the device
-    #[arg(long, value_parser = udev::name)]
-    name: Option<String>,
-    /// Refuse writes
-    #[arg(long)]
-    read_only: bool,
     #[command(flatten)]
-    hosts: OtherHosts,
+    settings: ublk::Settings,
     #[command(flatten)]
     connection: Connection,
 }
 
-/// By default, a writable device keeps other hosts from writing.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Other hosts (by default they may only read)")]
-struct OtherHosts {
-    /// Keep them from reading too
-    #[arg(long)]
-    claim: bool,
-
-    /// Take the namespace from a host that has died. That host can never write again
-    #[arg(long, conflicts_with = "read_only")]
-    take_over: bool,
-
-    /// Let them write too, as a cluster file system or a live migration needs
-    #[arg(long, conflicts_with_all = ["claim", "take_over", "only_writer"])]
-    shared: bool,
-
-    /// Promise that none of them writes, where the target cannot keep them from it
-    #[arg(long, conflicts_with_all = ["claim", "take_over"])]
-    only_writer: bool,
-}
-
-impl OtherHosts {
-    fn sharing(&self) -> Sharing {
-        let options = ClaimOptions { is_exclusive: self.claim, takes_over: self.take_over };
-        match self {
-            Self { shared: true, .. } => Sharing::Shared,
-            Self { only_writer: true, .. } => Sharing::OnlyWriter,
-            _ => Sharing::Claimed(options),
-        }
-    }
-}
-
-pub fn run(
-    Arguments { paths, foreground, name, read_only, hosts, connection }: Arguments,
-) -> anyhow::Result<()> {
+pub fn run(Arguments { paths, foreground, settings, connection }: Arguments) -> anyhow::Result<()> {
     if !foreground && !background::is_child() {
         return Control::open().and_then(|_| background::start());
     }
     // This must come before any thread starts, and even a query to the driver starts one.
     ublk::prevent_writeback_deadlock();
     let control = Control::open()?;
-    let spec = DeviceSpec::locate(&paths, connection.options()?, read_only, hosts.sharing(), name)?;
+    let spec = DeviceSpec::locate(&paths, connection.options()?, settings)?;
     let folder = socket::private_runtime_folder()?;
     let registry = Registry::within(&folder);
     let deadline = Instant::now() + LOCK_TIMEOUT;
@@ -130,34 +87,49 @@ fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> anyhow::Res
     let reported = device.clone();
     server.serve(move || report(&reported), stop())?;
 
+    let path = device.path();
     let announce = || match foreground {
         true => {
-            let status = format!("Serving {}", device.path());
-            sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&status)])?;
-            Ok(writeln!(io::stdout(), "{}", device.path())?)
+            sd_notify::notify(&[Ready, Status(&format!("Serving {path}"))])?;
+            Ok(writeln!(io::stdout(), "{path}")?)
         }
-        false => background::detach(&server.log_path(), &device.path()),
+        false => background::detach(&server.log_path(), &path),
     };
     if let Err(error) = announce() {
-        tracing::warn!("{} is served, but that could not be reported: {error:#}", device.path());
+        tracing::warn!("{path} is served, but that could not be reported: {error:#}");
     }
     while received.recv() == Ok(Event::Changed) {
         device.follow();
     }
 
     let user = Disk::new(device.number()).user();
-    let unwritten = user.as_ref().filter(|_| !write_back::run_helper(device));
-    let lost = unwritten.map(|user| {
-        format!("{} {user}, and what was not yet written to it is lost", device.path())
-    });
-    device
-        .remove(user.is_some())
-        .inspect_err(|_| lost.iter().for_each(|it| tracing::warn!("{it}")))?;
+    let loss = |user| format!("{path} {user}, and what was not yet written to it is lost");
+    let lost = user.as_ref().filter(|_| !write_back(device)).map(loss);
+    let removed = device.remove(user.is_some());
+    removed.inspect_err(|_| lost.iter().for_each(|it| tracing::warn!("{it}")))?;
     if let Some(lost) = lost {
         bail!(lost);
     }
-    tracing::info!("disconnected {}", device.path());
+    tracing::info!("disconnected {path}");
     Ok(())
+}
+
+/// Writes back the page cache for as long as the target is reachable, and returns whether that
+/// succeeded. A helper does the waiting, because this process must never wait for its own device.
+/// Removing the device ends a helper that is still blocked.
+fn write_back(device: &Device) -> bool {
+    let mut command = Command::new("/proc/self/exe");
+    command.args(["write-back", &device.number().to_string()]).stdout(Stdio::null());
+    let Ok(mut helper) = command.spawn() else { return false };
+    let deadline = Instant::now() + WRITE_BACK_TIMEOUT;
+    while device.is_reachable() && Instant::now() < deadline {
+        if let Ok(Some(status)) = helper.try_wait() {
+            return status.success();
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    _ = helper.kill();
+    false
 }
 
 fn report(device: &Device) -> Report {

@@ -1,5 +1,6 @@
 //! `farblock disconnect`.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -12,9 +13,9 @@ use farblock_ublk::{self as ublk, Control, Record, Registry, STOP_TIMEOUT};
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Signal, kill_process};
 
-use crate::attach::disk::{self, Disk};
+use crate::attach::disk::{self, Disk, WRITE_BACK_TIMEOUT};
+use crate::attach::mount_table;
 use crate::attach::socket::{self, Peer};
-use crate::attach::{mount_table, write_back};
 
 /// How long to wait for the device's last user to go away. udev opens a device whenever a writer
 /// has closed it.
@@ -40,17 +41,12 @@ pub struct Arguments {
 
 pub fn run(Arguments { path, force, unmount }: Arguments) -> anyhow::Result<()> {
     let Some(entry) = mount_table::find(&path)? else {
-        let number = number_of(&path).with_context(|| {
-            let path = path.display();
-            format!(
-                "{path} is not a Farblock mount or device. `farblock list` shows those that are"
-            )
-        })?;
+        let number =
+            number_of(&path).with_context(|| unknown(path.display(), "mount or device"))?;
         return disconnect_device(number, force, unmount);
     };
     let peer = Peer::all()?.into_iter().find(|peer| peer.report.device == entry.device);
-    let ask = if force { Peer::stop } else { Peer::watch };
-    let watch = peer.and_then(|peer| ask(&peer).ok());
+    let watch = peer.and_then(|peer| peer.watch(force).ok());
     if !force {
         entry.unmount()?;
     }
@@ -71,6 +67,10 @@ pub fn run(Arguments { path, force, unmount }: Arguments) -> anyhow::Result<()> 
     }
 }
 
+fn unknown(path: impl Display, kind: &str) -> String {
+    format!("{path} is not a Farblock {kind}. `farblock list` shows those that are")
+}
+
 /// The N of a path that resolves to `/dev/ublkbN`.
 fn number_of(path: &Path) -> Option<u32> {
     path.canonicalize().ok()?.to_str()?.strip_prefix("/dev/ublkb")?.parse().ok()
@@ -81,9 +81,8 @@ fn disconnect_device(number: u32, force: bool, unmount: bool) -> anyhow::Result<
     let registry = Registry::within(&socket::private_runtime_folder()?);
     let has_this_disk =
         |record: &Record| record.disk(&control).is_ok_and(|disk| disk == Some(number));
-    let record = registry.records()?.into_iter().find(has_this_disk).with_context(|| {
-        format!("{path} is not a Farblock device. `farblock list` shows those that are")
-    })?;
+    let record = registry.records()?.into_iter().find(has_this_disk);
+    let record = record.with_context(|| unknown(&path, "device"))?;
     let server = Peer::serving(&path)?;
     if !force {
         let server = server.with_context(|| {
@@ -134,7 +133,7 @@ fn disconnect_device(number: u32, force: bool, unmount: bool) -> anyhow::Result<
 
 /// Stops a serving process and returns its outcome. `None` if it reported none.
 fn stop(server: &Peer) -> Option<anyhow::Result<()>> {
-    server.stop().ok()?.outcome(write_back::TIMEOUT + STOP_TIMEOUT + EXIT_TIMEOUT)
+    server.watch(true).ok()?.outcome(WRITE_BACK_TIMEOUT + STOP_TIMEOUT + EXIT_TIMEOUT)
 }
 
 /// Unmounts newest first, since a mount may lie within an older one. A failure stops no other.

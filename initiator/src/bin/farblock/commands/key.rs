@@ -36,16 +36,11 @@ pub fn run(Command::Generate { file, transform }: Command) -> anyhow::Result<()>
         Transform::Sha384 => Some(Hash::Sha384),
         Transform::Sha512 => Some(Hash::Sha512),
     });
-
-    match file.filter(|file| file != Path::new("-")) {
-        Some(file) => save(&file, &key),
-        None => Ok(writeln!(io::stdout(), "{}", key.reveal())?),
-    }
-}
-
-fn save(path: &Path, key: &Key) -> anyhow::Result<()> {
-    let name = path.display();
-    match key_file::create(path, key) {
+    let Some(file) = file.filter(|file| file != Path::new("-")) else {
+        return Ok(writeln!(io::stdout(), "{}", key.reveal())?);
+    };
+    let name = file.display();
+    match key_file::create(&file, &key) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("{name} exists, and is left as it is. Name a new file, and move that into place")
         }

@@ -1,5 +1,9 @@
-//! `farblock list`.
+//! `farblock list`, and the hidden `farblock udev`, which describes one device to the udev rules.
 
+use std::io::{self, Write};
+
+use anyhow::Context;
+use farblock::Uuid;
 use farblock_ublk::{self as ublk, Control, Registry};
 use serde_json::json;
 
@@ -8,17 +12,10 @@ use crate::attach::report::{Report, SubsystemReport};
 use crate::attach::socket::{self, Peer};
 use crate::output;
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn run(Arguments { json }: Arguments) -> anyhow::Result<()> {
+pub fn run(json: bool) -> anyhow::Result<()> {
     let mut reports = Vec::from_iter(Peer::all()?.into_iter().map(|peer| peer.report));
-    for entry in mount_table::entries()? {
-        if !reports.iter().any(|report| report.device == entry.device) {
+    for entry in mount_table::all()? {
+        if entry.is_farblock() && !reports.iter().any(|report| report.device == entry.device) {
             reports.push(Report::of_mount(entry, "no-answer", Vec::new()));
         }
     }
@@ -47,7 +44,7 @@ fn unanswered_devices(answered: &[Report]) -> anyhow::Result<Vec<Report>> {
         let Some(number) = record.disk(&control)? else { continue };
         if !answered.iter().any(|report| report.path == ublk::disk_path(number)) {
             let state = if registry.try_lock(&record)?.is_some() { "dead" } else { "no-answer" };
-            let (nqn, nsid) = record.name();
+            let (nqn, nsid) = (&record.identity.nqn, record.identity.nsid);
             let subsystem = SubsystemReport::new(nqn, vec![nsid], Vec::new());
             reports.push(Report::of_device(number, state, vec![subsystem]));
         }
@@ -67,4 +64,21 @@ fn lines(Report { kind, path, pid, state, subsystems, .. }: &Report) -> Vec<Stri
         lines.extend(subsystem.paths.iter().map(|path| format!("    {path}")));
     }
     lines
+}
+
+/// Prints the device's properties, without opening it or waiting for its serving process.
+pub fn udev(number: u32) -> anyhow::Result<()> {
+    let registry = Registry::within(&socket::private_runtime_folder()?);
+    let record = registry.record_of(&Control::open()?, number)?;
+    let record =
+        record.with_context(|| format!("{} is not a Farblock device", ublk::disk_path(number)))?;
+    let mut output = io::stdout().lock();
+    writeln!(output, "FARBLOCK=1")?;
+    if let Some(name) = &record.device_name {
+        writeln!(output, "FARBLOCK_NAME={name}")?;
+    }
+    if let Some(uuid) = record.identity.uuid.map(Uuid::from_bytes) {
+        writeln!(output, "FARBLOCK_UUID={uuid}")?;
+    }
+    Ok(())
 }

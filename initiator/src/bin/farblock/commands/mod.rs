@@ -1,4 +1,4 @@
-//! The subcommands, one to a file.
+//! The subcommands.
 
 mod connect;
 mod disconnect;
@@ -10,12 +10,11 @@ mod mount;
 mod read;
 mod reservation;
 mod transfer;
-mod udev;
 mod write;
 
 use clap::Parser;
 
-use crate::attach::write_back;
+use crate::attach::disk::Disk;
 use crate::{doctor, flags};
 
 /// Use NVMe over Fabrics drives from userspace, over RDMA and TCP.
@@ -37,7 +36,11 @@ pub enum Command {
     /// Remove a block device or a mount, and end the process that serves it
     Disconnect(disconnect::Arguments),
     /// List the block devices and mounts, and the state of each path
-    List(list::Arguments),
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Show or change which hosts may use a namespace
     #[command(subcommand)]
     Reservation(reservation::Command),
@@ -66,12 +69,12 @@ impl Command {
             Self::Mount(arguments) => mount::run(arguments),
             Self::Connect(arguments) => connect::run(arguments),
             Self::Disconnect(arguments) => disconnect::run(arguments),
-            Self::List(arguments) => list::run(arguments),
+            Self::List { json } => list::run(json),
             Self::Reservation(command) => reservation::run(command),
             Self::Key(command) => key::run(command),
             Self::Doctor(arguments) => doctor::run(arguments),
-            Self::WriteBack { number } => write_back::run(number),
-            Self::Udev { number } => udev::run(number),
+            Self::WriteBack { number } => Ok(Disk::new(number).write_back()?),
+            Self::Udev { number } => list::udev(number),
         }
     }
 }

@@ -1,10 +1,9 @@
 //! `farblock mount`.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
-use std::{fs, thread};
 
 use anyhow::{Context, bail, ensure};
 use farblock::Location;
@@ -28,9 +27,6 @@ pub struct Arguments {
     /// Return once it is mounted, and leave a process to serve it
     #[arg(long)]
     background: bool,
-    /// Refuse writes
-    #[arg(long)]
-    read_only: bool,
     /// Keep all other hosts out while it is mounted, or fail if one has a namespace reserved.
     /// Subsystems of other targets than those given are left out
     #[arg(long)]
@@ -38,28 +34,11 @@ pub struct Arguments {
     /// Promise that no other host writes. Without compare-and-write, parts of blocks need that
     #[arg(long)]
     only_writer: bool,
-
-    /// The files' owner [default: you]
-    #[arg(long)]
-    uid: Option<u32>,
-    /// The files' group [default: yours]
-    #[arg(long)]
-    gid: Option<u32>,
-    /// The files' permissions, in octal
-    #[arg(long, default_value = "600", value_parser = mode)]
-    mode: u16,
-    /// Let other users in, as far as the permissions allow
-    #[arg(long)]
-    allow_other: bool,
-    /// Let the kernel cache reads and map the files. Other hosts' writes may then go unseen
-    #[arg(long)]
-    cache: bool,
+    #[command(flatten)]
+    settings: Settings,
     #[command(flatten)]
     connection: Connection,
 }
-
-/// Why serving has ended: `Ok` for a stop request or an unmount, or else FUSE's error.
-type End = io::Result<()>;
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let (locations, folder) = split(&arguments.operands)?;
@@ -81,21 +60,16 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     if served.is_err() || !unflushed.is_empty() {
         unreleased.iter().for_each(|advice| tracing::warn!("{advice}"));
     }
+    let shown = folder.display();
     let outcome = served.and_then(|()| {
         ensure!(
             unflushed.is_empty(),
-            "{} is unmounted, but the last writes to {} could not be flushed. If the target has \
-             lost power, write them again",
-            folder.display(),
+            "{shown} is unmounted, but the last writes to {} could not be flushed. If the target \
+             has lost power, write them again",
             unflushed.join(", ")
         );
-        ensure!(
-            unreleased.is_empty(),
-            "{} is unmounted, but {}",
-            folder.display(),
-            unreleased.join(", and ")
-        );
-        tracing::info!("disconnected {}", folder.display());
+        ensure!(unreleased.is_empty(), "{shown} is unmounted, but {}", unreleased.join(", and "));
+        tracing::info!("disconnected {shown}");
         Ok(())
     });
     server.finish(&outcome);
@@ -109,24 +83,16 @@ fn serve(
     mount: &Mount,
     server: &Server,
 ) -> anyhow::Result<()> {
-    let settings = Settings {
-        read_only: arguments.read_only,
-        uid: arguments.uid.unwrap_or(rustix::process::getuid().as_raw()),
-        gid: arguments.gid.unwrap_or(rustix::process::getgid().as_raw()),
-        mode: arguments.mode,
-        allow_other: arguments.allow_other,
-        cache: arguments.cache,
-    };
-    let (end, ended) = mpsc::channel::<End>();
+    // Why serving has ended: `Ok` for a stop request or an unmount, or else FUSE's error.
+    let (end, ended) = mpsc::channel::<io::Result<()>>();
     if arguments.claim {
         mount.claim(&socket::private_runtime_folder()?)?;
     }
     let signalled = end.clone();
     background::on_signals(move || _ = signalled.send(Ok(())))?;
-    let threads = thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 4);
     let unmounted = end.clone();
     mount
-        .serve(folder, settings, threads, move |outcome| _ = unmounted.send(outcome))
+        .serve(folder, arguments.settings, move |outcome| _ = unmounted.send(outcome))
         .map_err(|error| explain(folder, &error))?;
     let entry = mount_table::find(folder)?.context("the folder was unmounted at once")?;
 
@@ -180,7 +146,7 @@ fn mount_point(folder: &Path) -> anyhow::Result<PathBuf> {
 
 fn explain(folder: &Path, error: &io::Error) -> anyhow::Error {
     let cause = error.to_string();
-    let device = fs::File::options().read(true).write(true).open("/dev/fuse");
+    let device = File::options().read(true).write(true).open("/dev/fuse");
     let remedy = match device.map_err(|error| error.kind()) {
         Err(ErrorKind::PermissionDenied) => "Get access to /dev/fuse, or mount as root",
         Err(_) => "FUSE is missing: run `modprobe fuse`, or give the container /dev/fuse",
@@ -202,9 +168,4 @@ fn report(mount: &Mount, entry: &Entry) -> Report {
     let subsystems =
         subsystems.into_iter().map(|it| SubsystemReport::new(it.nqn, it.namespaces, it.paths));
     Report::of_mount(entry.clone(), state, subsystems.collect())
-}
-
-fn mode(text: &str) -> Result<u16, &'static str> {
-    let mode = u16::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777);
-    mode.ok_or("give three octal digits, as in 640")
 }

@@ -1,9 +1,8 @@
 //! The interfaces, RDMA ports, drives and NUMA nodes, as sysfs describes them.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::net::{IpAddr, Ipv6Addr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use farblock_fabric::numa;
 use if_addrs::IfAddr;
@@ -68,27 +67,19 @@ pub struct Port {
     pub physical_state: String,
     /// Such as `100 Gb/sec`.
     pub rate: String,
-    pub gids: Vec<Gid>,
+    /// Its GIDs, which on RoCE are IP addresses, and for each whether it has a RoCE v2 entry.
+    pub gids: BTreeMap<IpAddr, bool>,
     /// The interface that a software device was created on.
     pub parent: Option<String>,
     /// The interfaces whose addresses it serves.
     pub interfaces: BTreeSet<String>,
 }
 
-#[derive(Debug)]
-pub struct Gid {
-    /// On RoCE this is an IP address of the interface.
-    pub value: Ipv6Addr,
-    pub is_roce_v2: bool,
-    interface: String,
-}
-
 impl Hardware {
     pub fn read(sysfs: &Path, addresses: &[if_addrs::Interface]) -> Self {
         let class = |name| children(sysfs.join("class").join(name)).into_iter();
-        let interfaces =
-            class("net").filter_map(|(name, at)| Interface::read(name, &at, addresses));
-        let interfaces = Vec::from_iter(interfaces);
+        let read_interface = |(name, at): (_, PathBuf)| Interface::read(name, &at, addresses);
+        let interfaces = Vec::from_iter(class("net").filter_map(read_interface));
         let mut ports = Vec::new();
         for (device, at) in class("infiniband") {
             let numbers = children(at.join("ports")).into_keys().flat_map(|it| it.parse());
@@ -98,20 +89,15 @@ impl Hardware {
             let bound = children(sysfs.join("bus/pci/drivers").join(driver));
             bound.keys().any(|it| it.contains(':')) && !sysfs.join("module").join(module).exists()
         });
+        let unloaded = unloaded.map(|(_, module)| module).collect();
         let drives = class("nvme").filter(|(_, at)| text(at.join("transport")) == "pcie");
-        let nodes =
-            children(sysfs.join("devices/system/node")).into_iter().filter_map(|(name, at)| {
-                Some((name.strip_prefix("node")?.parse().ok()?, text(at.join("cpulist"))))
-            });
-        Self {
-            interfaces,
-            ports,
-            unloaded: unloaded.map(|(_, module)| module).collect(),
-            drives: drives
-                .map(|(name, at)| (name, text(at.join("numa_node")).parse().ok()))
-                .collect(),
-            nodes: nodes.filter(|(_, cores)| !cores.is_empty()).collect(),
-        }
+        let drives = drives.map(|(name, at)| (name, text(at.join("numa_node")).parse().ok()));
+        let nodes = children(sysfs.join("devices/system/node")).into_iter();
+        let nodes = nodes.filter_map(|(name, at)| {
+            let cores = Some(text(at.join("cpulist"))).filter(|cores| !cores.is_empty())?;
+            Some((name.strip_prefix("node")?.parse().ok()?, cores))
+        });
+        Self { interfaces, ports, unloaded, drives: drives.collect(), nodes: nodes.collect() }
     }
 
     pub fn interfaces_of<'a>(&'a self, port: &'a Port) -> impl Iterator<Item = &'a Interface> {
@@ -181,23 +167,24 @@ impl Port {
             "Ethernet" => LinkLayer::Roce,
             _ => LinkLayer::Other,
         };
-        // The unused entries of the table read as zero.
-        let gids =
-            Vec::from_iter(children(at.join("gids")).into_iter().filter_map(|(index, path)| {
-                Some(Gid {
-                    value: text(path).parse().ok().filter(|it: &Ipv6Addr| !it.is_unspecified())?,
-                    is_roce_v2: text(at.join("gid_attrs/types").join(&index)) == "RoCE v2",
-                    interface: text(at.join("gid_attrs/ndevs").join(&index)),
-                })
-            }));
+        let (mut gids, mut interfaces) = (BTreeMap::new(), BTreeSet::new());
+        for (index, path) in children(at.join("gids")) {
+            let attribute = |name| text(at.join("gid_attrs").join(name).join(&index));
+            // The unused entries of the table read as zero.
+            let gid = text(path).parse().unwrap_or(Ipv6Addr::UNSPECIFIED);
+            if gid.is_unspecified() {
+                continue;
+            }
+            *gids.entry(gid.to_canonical()).or_default() |= attribute("types") == "RoCE v2";
+            if layer == LinkLayer::InfiniBand {
+                let ipoib = all.iter().filter(|it| it.port_guid == Some(gid.to_bits() as u64));
+                interfaces.extend(ipoib.map(|it| it.name.clone()));
+            } else {
+                interfaces.insert(attribute("ndevs"));
+            }
+        }
         let parent = Some(text(card.join("parent"))).filter(|name| !name.is_empty());
-        let mut interfaces = BTreeSet::new();
-        if layer == LinkLayer::InfiniBand {
-            let is_ours = |guid| gids.iter().any(|gid| gid.value.to_bits() as u64 == guid);
-            let ours = all.iter().filter(|it| it.port_guid.is_some_and(is_ours));
-            interfaces.extend(ours.map(|it| it.name.clone()));
-        } else {
-            interfaces.extend(gids.iter().map(|gid| gid.interface.clone()));
+        if layer != LinkLayer::InfiniBand {
             interfaces.extend(parent.clone());
             interfaces.remove("");
             if interfaces.is_empty() {

@@ -61,17 +61,14 @@ fn io_uring(system: &System) -> Finding {
         }
         _ => (error.to_string(), Remedy::default()),
     };
-    Finding::new(Level::Fail, "io_uring", message).remedy(remedy)
+    Finding::fail("io_uring", message).remedy(remedy)
 }
 
 fn fuse(system: &System) -> Finding {
+    let lacks_helper = !system.is_admin && !system.has_fusermount;
     let helper = || ("fusermount3 is missing".into(), system.install("fuse3", "fuse3"));
     let problem = system.device_file_problem(&system.fuse, FUSE, "fuse");
-    front_end(
-        "fuse",
-        "mount",
-        problem.or((!system.is_admin && !system.has_fusermount).then(helper)),
-    )
+    front_end("fuse", "mount", problem.or(lacks_helper.then(helper)))
 }
 
 fn ublk(system: &System) -> Finding {
@@ -101,25 +98,23 @@ fn numa(system: &System) -> Vec<Finding> {
     let (rdma, plain): (Vec<&Interface>, _) = in_use.partition(|it| hardware.port_of(it).is_some());
     let nics = if rdma.is_empty() { plain } else { rdma };
 
+    let any_nic = nics.iter().any(|nic| nic.node.is_some());
     let mut findings = Vec::new();
     for (&node, cores) in &hardware.nodes {
-        let any_nic = nics.iter().any(|nic| nic.node.is_some());
-        let near =
-            Vec::from_iter(nics.iter().filter(|it| it.node == Some(node)).map(|it| &*it.name));
+        let near = nics.iter().filter(|it| it.node == Some(node)).map(|it| it.name.as_str());
+        let has_nic = near.clone().next().is_some();
         let drives = hardware.drives.iter().filter(|(_, drive_node)| *drive_node == Some(node));
-        let drives = Vec::from_iter(drives.map(|(name, _)| name.as_str()));
-        let names = [&near[..], &drives].concat().join(", ");
+        let names = Vec::from_iter(near.chain(drives.map(|(name, _)| name.as_str()))).join(", ");
         let finding = |level, rest| {
             Finding::new(level, "numa", format!("{names}{rest}")).about(format!("node {node}"))
         };
         findings.push(if names.is_empty() {
             continue;
-        } else if near.is_empty() && any_nic {
-            finding(Level::Note, ", with no NIC in use on that node".into()).remedy(Remedy::advice(
-                "Exports from there cross nodes. For full speed, use slots on the NIC's node.",
-            ))
-        } else if !near.is_empty() && listed(cores).is_some_and(|it| it.is_disjoint(&system.cores))
-        {
+        } else if !has_nic && any_nic {
+            let advice =
+                "Exports from there cross nodes. For full speed, use slots on the NIC's node.";
+            finding(Level::Note, ", with no NIC in use on that node".into()).advice(advice)
+        } else if has_nic && listed(cores).is_some_and(|it| it.is_disjoint(&system.cores)) {
             finding(Level::Warn, format!(", but this process may not run on its cores, {cores}"))
                 .remedy(Remedy::command(format!("taskset -pc {cores} $$")))
         } else {

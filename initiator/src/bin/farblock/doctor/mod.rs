@@ -22,6 +22,7 @@ use farblock::{Host, Location, Transport};
 use farblock_fabric::key_file::{self, KeyFile};
 
 use self::report::{Finding, Level, Report};
+use self::storage::StorageCheck;
 use self::system::System;
 use crate::flags::Connection;
 
@@ -46,21 +47,21 @@ pub fn run(Arguments { location, json, connection }: Arguments) -> anyhow::Resul
     let host = connection.host().map_or_else(Host::of_this_machine, Ok);
     report.add(match &host {
         Ok(host) => Finding::new(Level::Ok, "host", host.nqn()),
-        Err(error) => Finding::new(Level::Fail, "host", error),
+        Err(error) => Finding::fail("host", error),
     });
     for file in connection.key_files() {
         report.add(match key_file::read(file) {
             Ok(KeyFile { warning: None, .. }) => Finding::new(Level::Ok, "key", file.display()),
             Ok(KeyFile { warning: Some(warning), .. }) => Finding::new(Level::Warn, "key", warning),
-            Err(error) => Finding::new(Level::Fail, "key", error),
+            Err(error) => Finding::fail("key", error),
         });
     }
     if let (Some(location), Ok(host), false) = (&location, host, report.has_failed()) {
         report.paragraph();
-        if let Some(egress) = network::check(location.address(), &system, &mut report) {
+        let ethernet = network::check(location.address(), &system, &mut report);
+        if !report.has_failed() {
             let options = connection.one_shot_options()?.host(host.clone());
-            storage::StorageCheck { location, host, options, egress, system: &system }
-                .run(&mut report);
+            StorageCheck { location, host, options, ethernet, system: &system }.run(&mut report);
         }
     }
     report.finish(&match location {

@@ -22,21 +22,15 @@ use super::system::{self, System};
 /// The connect timeout of every other command.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How packets leave for the target.
-pub struct Egress<'a> {
-    /// The interface whose MTU the switches must match. `None` if local, and on InfiniBand.
-    pub ethernet: Option<&'a Interface>,
-}
-
-/// Tries each address of the name in turn, as a connection does. `None` if none works.
-pub fn check<'a>(address: &Address, system: &'a System, report: &mut Report) -> Option<Egress<'a>> {
-    let endpoints = match address.resolve() {
-        Ok(endpoints) => endpoints,
-        Err(error) => {
-            report.add(Finding::new(Level::Fail, "name", error));
-            return None;
-        }
-    };
+/// Tries each address of the name in turn, as a connection does, and reports a failure if none
+/// works. Returns the interface whose MTU the switches must match, if the path has one.
+pub fn check<'a>(
+    address: &Address,
+    system: &'a System,
+    report: &mut Report,
+) -> Option<&'a Interface> {
+    let resolved = address.resolve().map_err(|error| report.add(Finding::fail("name", error)));
+    let endpoints = resolved.ok()?;
     if address.host().parse::<IpAddr>().is_err() {
         let ips = Vec::from_iter(endpoints.iter().map(|it| it.socket.ip().to_string()));
         let message = format!("{} is {}", address.host(), ips.join(", "));
@@ -45,17 +39,16 @@ pub fn check<'a>(address: &Address, system: &'a System, report: &mut Report) -> 
     endpoints.iter().enumerate().find_map(|(index, &endpoint)| {
         let level = if index + 1 == endpoints.len() { Level::Fail } else { Level::Note };
         attempt(endpoint, system, report).map_err(|it| report.add(Finding { level, ..*it })).ok()
-    })
+    })?
 }
 
 fn attempt<'a>(
     to: Endpoint,
     system: &'a System,
     report: &mut Report,
-) -> Result<Egress<'a>, Box<Finding>> {
+) -> Result<Option<&'a Interface>, Box<Finding>> {
     let ip = to.socket.ip().to_canonical();
-    let failed =
-        |check, (cause, remedy): Problem| Finding::new(Level::Fail, check, cause).remedy(remedy);
+    let failed = |check, (cause, remedy): Problem| Finding::fail(check, cause).remedy(remedy);
     let route = route::to(to.socket);
     let interface = route.as_ref().ok().and_then(|route| {
         // The route to an address of this machine names loopback, whichever interface has it.
@@ -63,9 +56,11 @@ fn attempt<'a>(
         let holder = all().find(|it| route.is_local && it.has(ip));
         holder.or_else(|| all().find(|it| it.index == route.interface))
     });
+    let port = interface.and_then(|it| system.hardware.port_of(it));
+    let rdma_port = port.filter(|_| to.transport == Transport::Rdma);
     let (passed, predicted) = match &route {
         Ok(route) => (
-            Finding::new(Level::Ok, "route", describe(to, route, interface, system)),
+            Finding::new(Level::Ok, "route", describe(to.socket.ip(), route, interface, rdma_port)),
             interface.and_then(|it| predict_problem(to, route, it, system)),
         ),
         Err(error) => (
@@ -73,8 +68,7 @@ fn attempt<'a>(
             no_route(ip, error, system),
         ),
     };
-    let port = interface.and_then(|it| system.hardware.port_of(it));
-    let is_port_down = to.transport == Transport::Rdma && port.is_some_and(|it| !it.is_active());
+    let is_port_down = rdma_port.is_some_and(|it| !it.is_active());
     match predicted {
         // Do not try: once a send has failed, Soft-RoCE never connects again.
         Some(problem) if is_port_down => return Err(failed("route", problem).into()),
@@ -85,24 +79,21 @@ fn attempt<'a>(
         }
         None => {
             report.add(passed);
-            connect(to).map_err(|error| failed("connect", explain(to, &error, port, system)))?;
+            connect(to)
+                .map_err(|error| failed("connect", explain(to, &error, rdma_port, system)))?;
         }
     }
     report.add(Finding::new(Level::Ok, "connect", format!("{to} accepts NVMe connections")));
     let is_infiniband = port.is_some_and(|it| it.layer == LinkLayer::InfiniBand);
     let leaves = route.is_ok_and(|route| !route.is_local);
-    Ok(Egress { ethernet: interface.filter(|_| leaves && !is_infiniband) })
+    Ok(interface.filter(|_| leaves && !is_infiniband))
 }
 
-fn describe(to: Endpoint, route: &Route, interface: Option<&Interface>, system: &System) -> String {
-    let mut text = to.socket.ip().to_string();
+fn describe(ip: IpAddr, route: &Route, interface: Option<&Interface>, by: Option<&Port>) -> String {
     let name = interface.map_or(format!("interface {}", route.interface), |it| it.name.clone());
-    text +=
-        &format!(" is {} {name}", if route.is_local { "this machine, on" } else { "reached by" });
-    if to.transport == Transport::Rdma {
-        let port = interface.and_then(|it| system.hardware.port_of(it));
-        text.extend(port.map(|port| format!(" ({})", port.name())));
-    }
+    let relation = if route.is_local { "this machine, on" } else { "reached by" };
+    let mut text = format!("{ip} is {relation} {name}");
+    text.extend(by.map(|port| format!(" ({})", port.name())));
     if !route.is_local {
         text.extend(route.source.map(|source| format!(", from {source}")));
         text.extend(route.gateway.map(|gateway| format!(", through {gateway}")));
@@ -116,18 +107,16 @@ fn no_route(ip: IpAddr, error: &io::Error, system: &System) -> Option<Problem> {
     // Prohibit and blackhole routes give the last two.
     let answers = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL];
     answers.contains(&error.raw_os_error()?).then_some(())?;
+    let cause = format!("there is no route to {ip}");
     let mut interfaces = system.hardware.interfaces.iter();
-    Some(match interfaces.find(|it| !it.is_up && it.has_in_subnet(ip)) {
-        Some(Interface { name, .. }) => {
-            (format!("there is no route to {ip}, since {name} is down"), system.bring_up(name))
-        }
-        None => (
-            format!("there is no route to {ip}"),
-            system
-                .as_root(&[&format!("ip route replace {ip} via GATEWAY")])
-                .with_advice("Give an interface an address in its subnet, or name a router:"),
-        ),
-    })
+    if let Some(Interface { name, .. }) = interfaces.find(|it| !it.is_up && it.has_in_subnet(ip)) {
+        return Some((format!("{cause}, since {name} is down"), system.bring_up(name)));
+    }
+    let remedy = system.as_root(&[&format!("ip route replace {ip} via GATEWAY")]);
+    Some((
+        cause,
+        remedy.with_advice("Give an interface an address in its subnet, or name a router:"),
+    ))
 }
 
 /// Why the route is unlikely to carry a connection.
@@ -141,10 +130,8 @@ fn predict_problem(
     let because = |(cause, remedy)| (format!("{ip} is reached by {name}, but {cause}"), remedy);
     if to.transport == Transport::Rdma {
         let Some(port) = system.hardware.port_of(interface) else {
-            return Some(because((
-                "that has no RDMA device".into(),
-                missing_device_remedy(interface, system),
-            )));
+            let remedy = missing_device_remedy(interface, system);
+            return Some(because(("that has no RDMA device".into(), remedy)));
         };
         if let Some((cause, remedy)) = rdma::problem(system, port) {
             return Some(because((format!("{} cannot be used: {cause}", port.name()), remedy)));
@@ -164,35 +151,35 @@ fn missing_device_remedy(interface: &Interface, system: &System) -> Remedy {
     if interface.addresses.iter().any(|(ip, _)| ip.is_loopback()) {
         return Remedy::advice("Use a tcp:// address, or the address of an RDMA interface.");
     }
-    rdma::load_driver(system).unwrap_or_else(|| {
-        if system.lacks_module("rdma_rxe") {
-            return Remedy::advice("Use a tcp:// address.");
-        }
-        let (device, name) = (quoted(format!("rxe_{}", interface.name)), quoted(&interface.name));
-        system
-            .as_root(&[
-                "modprobe rdma_rxe",
-                &format!("rdma link add {device} type rxe netdev {name}"),
-            ])
-            .with_advice("Use a tcp:// address. Or for a trial, add Soft-RoCE, which is slow:")
-    })
+    if let Some(remedy) = rdma::load_driver(system) {
+        return remedy;
+    }
+    if system.lacks_module("rdma_rxe") {
+        return Remedy::advice("Use a tcp:// address.");
+    }
+    let add = add_soft_roce(&format!("rxe_{}", interface.name), &interface.name);
+    let advice = "Use a tcp:// address. Or for a trial, add Soft-RoCE, which is slow:";
+    system.as_root(&["modprobe rdma_rxe", &add]).with_advice(advice)
 }
 
+fn add_soft_roce(device: &str, interface: &str) -> String {
+    format!("rdma link add {} type rxe netdev {}", quoted(device), quoted(interface))
+}
+
+/// Explains a failed connection. One over RDMA went `by` that port.
 fn explain(to: Endpoint, error: &ConnectionError, by: Option<&Port>, system: &System) -> Problem {
     let (ip, port) = (to.socket.ip(), to.socket.port());
-    let between = match (to.transport, by.map(|port| port.layer)) {
-        (Transport::Rdma, Some(LinkLayer::InfiniBand)) => "both ports are in one partition".into(),
-        (Transport::Rdma, Some(LinkLayer::Roce)) => "firewalls pass RoCE's UDP port 4791".into(),
+    let between = match by.map(|port| port.layer) {
+        Some(LinkLayer::InfiniBand) => "both ports are in one partition".into(),
+        Some(LinkLayer::Roce) => "firewalls pass RoCE's UDP port 4791".into(),
         _ => format!("firewalls pass TCP port {port}"),
     };
     let (cause, advice) = match error {
-        ConnectionError::Refused => (
-            format!("nothing listens at {to}"),
-            format!(
-                "On the target, see `farblockd status`, or start it with --listen {}.",
-                quoted(to)
-            ),
-        ),
+        ConnectionError::Refused => {
+            let flag = format!("--listen {}", quoted(to));
+            let advice = format!("On the target, see `farblockd status`, or start it with {flag}.");
+            (format!("nothing listens at {to}"), advice)
+        }
         ConnectionError::Io(error)
             if error.kind() == ErrorKind::OutOfMemory && system.memlock_bytes.is_some() =>
         {
@@ -200,10 +187,7 @@ fn explain(to: Endpoint, error: &ConnectionError, by: Option<&Port>, system: &Sy
         }
         ConnectionError::Io(error) if error.kind() == ErrorKind::TimedOut => {
             let advice = format!("Check that the target runs, and that {between}.");
-            let recreate = by
-                .filter(|_| to.transport == Transport::Rdma)
-                .and_then(|it| recreate_soft_roce(it, system));
-            let remedy = match recreate {
+            let remedy = match by.and_then(|port| recreate_soft_roce(port, system)) {
                 Some(recreate) => recreate.with_advice(format!(
                     "{advice} If `rdma res show qp` has Soft-RoCE's GSI in state ERR, \
                      stop its users and:"
@@ -229,9 +213,8 @@ fn explain(to: Endpoint, error: &ConnectionError, by: Option<&Port>, system: &Sy
 /// How to recreate a Soft-RoCE device, which never connects again once its link has been down.
 fn recreate_soft_roce(port: &Port, system: &System) -> Option<Remedy> {
     let parent = port.parent.as_ref().filter(|_| port.layer == LinkLayer::Roce)?;
-    let (device, parent) = (quoted(&port.device), quoted(parent));
-    let add = format!("rdma link add {device} type rxe netdev {parent}");
-    Some(system.as_root(&[&format!("rdma link delete {device}"), &add]))
+    let delete = format!("rdma link delete {}", quoted(&port.device));
+    Some(system.as_root(&[&delete, &add_soft_roce(&port.device, parent)]))
 }
 
 /// Sets up the transport of an admin queue, and closes it without sending a command.

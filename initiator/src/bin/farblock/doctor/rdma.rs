@@ -44,16 +44,14 @@ pub fn check(system: &System, is_needed: bool) -> Vec<Finding> {
     // Many cards have a second port that nobody has cabled.
     let has_good_port = ports.iter().any(|port| port_problem(system, port).is_none());
     for port in ports {
-        let is_spare = has_good_port && addresses(system, port).next().is_none();
-        match port_problem(system, port) {
-            Some((cause, remedy)) => {
-                let level = if is_spare { Level::Note } else { Level::Warn };
-                let message = format!("{}, but {cause}", layer(port));
-                findings
-                    .push(Finding::new(level, "port", message).about(port.name()).remedy(remedy));
-            }
-            None => findings.extend(working_port(system, port)),
-        }
+        let Some((cause, remedy)) = port_problem(system, port) else {
+            findings.extend(working_port(system, port));
+            continue;
+        };
+        let is_spare = has_good_port && addresses(system, port).is_empty();
+        let level = if is_spare { Level::Note } else { Level::Warn };
+        let message = format!("{}, but {cause}", layer(port));
+        findings.push(Finding::new(level, "port", message).about(port.name()).remedy(remedy));
     }
     findings.push(memlock(system));
     findings
@@ -78,9 +76,9 @@ pub fn problem(system: &System, port: &Port) -> Option<Problem> {
 
 /// How to load the RDMA driver of an installed card, if there is such a card.
 pub fn load_driver(system: &System) -> Option<Remedy> {
-    let remedy = system.load(system.hardware.unloaded.first()?);
-    let advice = remedy.advice.clone();
-    Some(remedy.with_advice(advice.unwrap_or("A card here may do RDMA with its driver:".into())))
+    let mut remedy = system.load(system.hardware.unloaded.first()?);
+    remedy.advice.get_or_insert("A card here may do RDMA with its driver:".into());
+    Some(remedy)
 }
 
 fn library_problem(system: &System) -> Option<Problem> {
@@ -145,7 +143,7 @@ fn port_problem(system: &System, port: &Port) -> Option<Problem> {
         return Some((format!("{name} has no IP address"), system.as_root(&[&command])));
     }
     if port.layer == LinkLayer::Roce {
-        if addresses(system, port).all(|(_, ip)| roce_version(port, ip).is_none()) {
+        if !addresses(system, port).iter().any(|(_, ip)| port.gids.contains_key(ip)) {
             let advice = "Enable RoCE on the card. `devlink dev param show` has enable_roce.";
             return Some((format!("no address of {name} has a GID"), Remedy::advice(advice)));
         }
@@ -180,17 +178,17 @@ fn inactive_infiniband(system: &System, port: &Port) -> Problem {
 
 fn working_port(system: &System, port: &Port) -> Vec<Finding> {
     let finding = |level, check, message| Finding::new(level, check, message).about(port.name());
-    let own =
-        Vec::from_iter(addresses(system, port).map(|(it, ip)| format!("{ip} on {}", it.name)));
+    let addresses = addresses(system, port);
+    let own = Vec::from_iter(addresses.iter().map(|(it, ip)| format!("{ip} on {}", it.name)));
     let summary = format!("{}, active, {}, {}", layer(port), port.rate, own.join(", "));
     let mut findings = vec![finding(Level::Ok, "port", summary)];
     if port.layer != LinkLayer::Roce {
         return findings;
     }
-    for (_, ip) in addresses(system, port) {
-        let (message, advice) = match roce_version(port, ip) {
-            Some(2) => continue,
-            Some(_) => (
+    for (_, ip) in addresses {
+        let (message, advice) = match port.gids.get(&ip) {
+            Some(true) => continue,
+            Some(false) => (
                 format!("{ip} has only a RoCE v1 GID"),
                 "That is not routed, and peers must use v1 too. Enable v2 if the card has it.",
             ),
@@ -199,7 +197,7 @@ fn working_port(system: &System, port: &Port) -> Vec<Finding> {
                 "Use another address, or remove some: the card's table may be full.",
             ),
         };
-        findings.push(finding(Level::Warn, "gid", message).remedy(Remedy::advice(advice)));
+        findings.push(finding(Level::Warn, "gid", message).advice(advice));
     }
     for it in system.hardware.interfaces_of(port).filter(|it| it.is_up && !it.addresses.is_empty())
     {
@@ -231,18 +229,9 @@ fn memlock(system: &System) -> Finding {
         .remedy(system.raise_memlock())
 }
 
-fn addresses<'a>(
-    system: &'a System,
-    port: &'a Port,
-) -> impl Iterator<Item = (&'a Interface, IpAddr)> {
+fn addresses<'a>(system: &'a System, port: &'a Port) -> Vec<(&'a Interface, IpAddr)> {
     let interfaces = system.hardware.interfaces_of(port);
-    interfaces.flat_map(|it| it.addresses.iter().map(move |&(ip, _)| (it, ip)))
-}
-
-/// The newest version of RoCE for which `ip` has a GID.
-fn roce_version(port: &Port, ip: IpAddr) -> Option<u8> {
-    let gids = port.gids.iter().filter(|gid| gid.value.to_canonical() == ip);
-    gids.map(|gid| if gid.is_roce_v2 { 2 } else { 1 }).max()
+    interfaces.flat_map(|it| it.addresses.iter().map(move |&(ip, _)| (it, ip))).collect()
 }
 
 fn roce_payload(mtu: u32) -> Option<u32> {
@@ -252,7 +241,7 @@ fn roce_payload(mtu: u32) -> Option<u32> {
 fn layer(port: &Port) -> &'static str {
     match port.layer {
         LinkLayer::InfiniBand => "InfiniBand",
-        LinkLayer::Roce if port.gids.iter().any(|gid| gid.is_roce_v2) => "RoCE v2",
+        LinkLayer::Roce if port.gids.values().any(|&is_v2| is_v2) => "RoCE v2",
         LinkLayer::Roce => "RoCE",
         LinkLayer::Iwarp => "iWARP",
         LinkLayer::Other => "an unknown link layer",

@@ -40,9 +40,8 @@ impl System {
     /// Joins commands that need root.
     pub fn as_root(&self, commands: &[&str]) -> Remedy {
         let sudo = if self.is_root { "" } else { "sudo " };
-        Remedy::command(
-            Vec::from_iter(commands.iter().map(|it| format!("{sudo}{it}"))).join(" && "),
-        )
+        let commands = Vec::from_iter(commands.iter().map(|command| format!("{sudo}{command}")));
+        Remedy::command(commands.join(" && "))
     }
 
     pub fn install(&self, debian: &str, fedora: &str) -> Remedy {

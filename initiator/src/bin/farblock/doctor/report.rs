@@ -36,13 +36,12 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(level: Level, check: &'static str, message: impl Display) -> Self {
-        Self {
-            level,
-            check,
-            subject: None,
-            message: message.to_string(),
-            remedy: Remedy::default(),
-        }
+        let (message, remedy) = (message.to_string(), Remedy::default());
+        Self { level, check, subject: None, message, remedy }
+    }
+
+    pub fn fail(check: &'static str, message: impl Display) -> Self {
+        Self::new(Level::Fail, check, message)
     }
 
     pub fn about(self, subject: impl Display) -> Self {
@@ -51,6 +50,10 @@ impl Finding {
 
     pub fn remedy(self, remedy: Remedy) -> Self {
         Self { remedy, ..self }
+    }
+
+    pub fn advice(self, advice: impl Display) -> Self {
+        self.remedy(Remedy::advice(advice))
     }
 
     /// Formats the finding. A target chooses some of the text, so control characters are escaped.

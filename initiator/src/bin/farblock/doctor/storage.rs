@@ -11,7 +11,7 @@ use farblock::{
 };
 use farblock_fabric::Size;
 
-use super::network::Egress;
+use super::hardware::Interface;
 use super::remedy::{Remedy, quoted};
 use super::report::{Finding, Level, Report};
 use super::system::System;
@@ -31,7 +31,8 @@ pub struct StorageCheck<'a> {
     pub location: &'a Location,
     pub host: Host,
     pub options: Options,
-    pub egress: Egress<'a>,
+    /// The interface whose MTU the switches must match.
+    pub ethernet: Option<&'a Interface>,
     pub system: &'a System,
 }
 
@@ -41,19 +42,18 @@ type Candidates = BTreeMap<Nqn, Vec<Address>>;
 impl StorageCheck<'_> {
     pub fn run(&self, report: &mut Report) {
         let entries = polled::discover(self.location.address(), &self.options);
-        let (finding, candidates) = self.check_discovery(&entries);
+        let (finding, candidates) = self.check_discovery(entries.as_deref());
         report.add(finding);
         let entries = entries.unwrap_or_default();
         let mut any_read = false;
         for (nqn, others) in &candidates {
             let mut steps = Vec::new();
-            let outcome = self.try_subsystem(nqn, others, &entries, &mut steps);
+            let mut last = self.try_subsystem(nqn, others, &entries, &mut steps);
             let is_quiet = candidates.len() > MAX_DETAILED_SUBSYSTEMS;
             for step in steps {
                 if is_quiet { report.add_to_json(step) } else { report.add(step) }
             }
-            any_read |= outcome.is_ok();
-            let mut last = outcome.unwrap_or_else(|failure| *failure);
+            any_read |= last.level == Level::Ok;
             // Among several subsystems, one that lacks the namespace is no failure.
             if last.check == "identify" && candidates.len() > 1 {
                 last.level = Level::Note;
@@ -61,16 +61,12 @@ impl StorageCheck<'_> {
             report.add(last);
         }
         if !any_read && !report.has_failed() {
-            let finding =
-                Finding::new(Level::Fail, "identify", "no subsystem has a namespace that matches");
-            report.add(finding.remedy(Remedy::advice("Export one on the target.")));
+            let finding = Finding::fail("identify", "no subsystem has a namespace that matches");
+            report.add(finding.advice("Export one on the target."));
         }
     }
 
-    fn check_discovery(
-        &self,
-        entries: &Result<Vec<DiscoveryEntry>, Error>,
-    ) -> (Finding, Candidates) {
+    fn check_discovery(&self, entries: Result<&[DiscoveryEntry], &Error>) -> (Finding, Candidates) {
         let address = self.location.address();
         let named = self.location.nqn();
         let mut candidates = Candidates::from_iter(named.map(|nqn| (nqn.clone(), Vec::new())));
@@ -105,12 +101,10 @@ impl StorageCheck<'_> {
         if candidates.is_empty() {
             let referral = entries.iter().find(|entry| entry.kind == EntryKind::Referral);
             finding = match storage().next().or(referral) {
-                Some(entry) => {
-                    Finding::new(Level::Fail, "discovery", "it lists only other addresses")
-                        .remedy(try_instead(&entry.address))
-                }
-                None => Finding::new(Level::Fail, "access", "the target offers this host nothing")
-                    .remedy(self.allow_host()),
+                Some(entry) => Finding::fail("discovery", "it lists only other addresses")
+                    .advice(try_instead(&entry.address)),
+                None => Finding::fail("access", "the target offers this host nothing")
+                    .advice(self.allow_host()),
             };
         }
         (finding, candidates)
@@ -123,7 +117,7 @@ impl StorageCheck<'_> {
         others: &[Address],
         entries: &[DiscoveryEntry],
         steps: &mut Vec<Finding>,
-    ) -> Result<Finding, Box<Finding>> {
+    ) -> Finding {
         let given = self.location.address();
         let connect = |addresses| Subsystem::connect(addresses, nqn, &self.options);
         let connected = match connect(std::slice::from_ref(given)) {
@@ -135,45 +129,43 @@ impl StorageCheck<'_> {
             }
             connected => connected,
         };
-        let subsystem = connected.map_err(|error| {
-            let elsewhere = entries.iter().find(|it| it.nqn == *nqn && it.address != *given);
-            let finding = match (&error, elsewhere) {
-                (Error::UnknownSubsystem { .. }, Some(entry)) => {
-                    let (address, nsid) = (entry.address.clone(), self.location.nsid());
-                    let there = Location::new(address, Some(nqn.clone()), nsid);
-                    Finding::new(Level::Fail, "access", "it is served at another address")
-                        .remedy(try_instead(&there))
-                }
-                _ => self.failure("access", &error),
-            };
-            finding.about(nqn)
-        })?;
+        let elsewhere = entries.iter().find(|it| it.nqn == *nqn && it.address != *given);
+        let nsid = self.location.nsid();
+        let subsystem = match (connected, elsewhere) {
+            (Ok(subsystem), _) => subsystem,
+            (Err(Error::UnknownSubsystem { .. }), Some(entry)) => {
+                let there = Location::new(entry.address.clone(), Some(nqn.clone()), nsid);
+                let finding = Finding::fail("access", "it is served at another address");
+                return finding.about(nqn).advice(try_instead(there));
+            }
+            (Err(error), _) => return self.failure("access", &error).about(nqn),
+        };
         let paths = subsystem.paths();
         let path = paths.iter().find(|path| path.controller_id.is_some());
         let at = path.filter(|it| it.address != *given).map(|it| format!(" at {}", it.address));
         let message = format!("lets this host in{}", at.unwrap_or_default());
         steps.push(Finding::new(Level::Ok, "access", message).about(nqn));
 
-        let is_inaccessible = path.is_some_and(|path| path.state == PathState::Inaccessible);
+        if path.is_some_and(|path| path.state == PathState::Inaccessible) {
+            let message = "the target serves no I/O at this address (ANA inaccessible)";
+            let advice = "Use another, or on the target: farblockd ana optimized --group N";
+            return Finding::fail("read", message).about(nqn).advice(advice);
+        }
         let namespaces = subsystem.namespaces();
-        let nsid = self.location.nsid();
-        let namespace = namespaces.iter().find(|it| nsid.is_none_or(|id| id == it.id));
-        let Some(namespace) = namespace.filter(|_| !is_inaccessible) else {
-            let finding = if is_inaccessible { inaccessible() } else { missing(nsid, &namespaces) };
-            return Err(finding.about(nqn).into());
+        let Some(namespace) = namespaces.iter().find(|it| nsid.is_none_or(|id| id == it.id)) else {
+            return missing(nsid, &namespaces).about(nqn);
         };
         let info = subsystem.info();
         let count = counted(namespaces.len(), "namespace");
         let message = format!("{} {}, with {count}", info.model, info.firmware);
         steps.push(Finding::new(Level::Ok, "identify", message).about(nqn));
 
-        let subject = format!("{nqn}/{}", namespace.id);
-        match read(&subsystem, namespace) {
+        let finding = match read(&subsystem, namespace) {
             Ok(bytes) => {
                 let (bytes, size) = (Size(bytes), Size(namespace.size_bytes));
                 let read_only = if namespace.read_only { ", which are read-only" } else { "" };
                 let message = format!("read {bytes} of its {size}{read_only}");
-                Ok(Finding::new(Level::Ok, "read", message).about(subject))
+                Finding::new(Level::Ok, "read", message)
             }
             Err(Error::ReservationConflict) => {
                 let address = path.map_or(given, |path| &path.address).clone();
@@ -183,22 +175,22 @@ impl StorageCheck<'_> {
                      {}` names it.",
                     quoted(there)
                 );
-                let finding = Finding::new(Level::Fail, "read", "another host has reserved it");
-                Err(finding.about(subject).remedy(Remedy::advice(advice)).into())
+                Finding::fail("read", "another host has reserved it").advice(advice)
             }
-            Err(error) => Err(self.failure("read", &error).about(subject).into()),
-        }
+            Err(error) => self.failure("read", &error),
+        };
+        finding.about(format!("{nqn}/{}", namespace.id))
     }
 
     fn failure(&self, check: &'static str, error: &Error) -> Finding {
-        let failed = |message: &str| Finding::new(Level::Fail, check, message);
+        let failed = |message: &str| Finding::fail(check, message);
         let reason = match error {
             Error::HostNotAllowed { .. } => {
-                return failed("it does not let this host in").remedy(self.allow_host());
+                return failed("it does not let this host in").advice(self.allow_host());
             }
             Error::UnknownSubsystem { address, .. } => {
                 let advice = format!("`farblock discover {}` lists those it has.", quoted(address));
-                return failed("the target has no such subsystem").remedy(Remedy::advice(advice));
+                return failed("the target has no such subsystem").advice(advice);
             }
             Error::Unreachable { reason, .. }
             | Error::Deadline { reason, .. }
@@ -207,7 +199,7 @@ impl StorageCheck<'_> {
         };
 
         let is_silent = reason.contains("not answer");
-        match self.egress.ethernet {
+        match self.ethernet {
             _ if reason.contains("memlock") => {
                 failed("the memlock limit leaves no room for buffers")
                     .remedy(self.system.raise_memlock())
@@ -228,34 +220,28 @@ impl StorageCheck<'_> {
         }
     }
 
-    fn allow_host(&self) -> Remedy {
-        Remedy::advice(format!(
+    fn allow_host(&self) -> String {
+        format!(
             "On the target, run `farblockd host add SUBSYSTEM {0}`, or start it with --allow-host {0}.",
             quoted(self.host.nqn())
-        ))
+        )
     }
 }
 
-fn try_instead(location: &impl std::fmt::Display) -> Remedy {
-    Remedy::advice(format!("Use {} instead.", quoted(location)))
-}
-
-fn inaccessible() -> Finding {
-    Finding::new(Level::Fail, "read", "the target serves no I/O at this address (ANA inaccessible)")
-        .remedy(Remedy::advice("Use another, or on the target: farblockd ana optimized --group N"))
+fn try_instead(location: impl std::fmt::Display) -> String {
+    format!("Use {} instead.", quoted(location))
 }
 
 fn missing(nsid: Option<u32>, namespaces: &[NamespaceInfo]) -> Finding {
     let mut ids = Vec::from_iter(namespaces.iter().take(8).map(|it| it.id.to_string()));
     ids.extend((namespaces.len() > ids.len()).then(|| "and more".into()));
-    let (message, advice) = match nsid {
-        Some(id) if !ids.is_empty() => (
-            format!("it has no namespace {id}"),
-            format!("Name one that it has: {}.", ids.join(", ")),
-        ),
-        _ => ("it has no namespace".into(), "Export one on the target.".into()),
-    };
-    Finding::new(Level::Fail, "identify", message).remedy(Remedy::advice(advice))
+    match nsid {
+        Some(id) if !ids.is_empty() => {
+            Finding::fail("identify", format!("it has no namespace {id}"))
+                .advice(format!("Name one that it has: {}.", ids.join(", ")))
+        }
+        _ => Finding::fail("identify", "it has no namespace").advice("Export one on the target."),
+    }
 }
 
 fn counted(count: usize, noun: &str) -> String {
