@@ -10,7 +10,7 @@ use farblock::{DhchapKey, Host, Nqn, Options, Uuid};
 use farblock_fabric::key_file;
 
 use crate::job::{self, Section, Setting, Sources};
-use crate::sweep::Axis;
+use crate::sweep::{self, Axis};
 
 pub const VERSION: &str = concat!("farblock-bench-", env!("CARGO_PKG_VERSION"));
 pub const USAGE: &str = include_str!("usage.txt");
@@ -110,7 +110,7 @@ impl Arguments {
             "section" => self.jobs.only.push(given()?.into()),
             "output" => self.output = Some(given()?.into()),
             "report" => self.report = Some(given()?.into()),
-            "sweep" => self.sweep.push(given()?.parse()?),
+            "sweep" => self.sweep.push(sweep::axis(given()?)?),
             "host-nqn" => self.host_nqn = Some(Nqn::from_input(given()?)?),
             "host-id" => self.host_id = Some(given()?.parse().ok().context("give a UUID")?),
             "dhchap-key-file" => self.keys[0] = key()?,

@@ -21,20 +21,21 @@ mod verify;
 mod watermark;
 mod workload;
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use farblock_fabric::printable;
 
-use crate::cli::{Arguments, Request};
-use crate::report::Report;
+use crate::cli::Request;
+use crate::report::{Report, html, json, text};
 
 fn main() -> ExitCode {
     farblock_manual::write_if_asked(manual::command);
-    match start() {
+    match benchmark() {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
@@ -51,48 +52,43 @@ fn log(kind: &str, text: &str) {
 }
 
 /// Returns false if a job failed or was interrupted.
-fn start() -> Result<bool> {
-    match cli::parse(std::env::args_os().skip(1))? {
-        Request::Print(text) => Ok(io::stdout().write_all(text.as_bytes()).is_ok()),
-        Request::Run(arguments) => benchmark(&arguments),
-    }
-}
-
-fn benchmark(arguments: &Arguments) -> Result<bool> {
+fn benchmark() -> Result<bool> {
+    let arguments = match cli::parse(std::env::args_os().skip(1))? {
+        Request::Print(text) => return Ok(io::stdout().write_all(text.as_bytes()).is_ok()),
+        Request::Run(arguments) => arguments,
+    };
     let definitions = arguments.jobs.gather()?;
     let jobs = sweep::jobs(&definitions, &arguments.sweep)?;
-    let mut notes: Vec<_> = jobs.iter().flat_map(job::Job::notes).collect();
-    notes.sort();
-    notes.dedup();
+    let notes = BTreeSet::from_iter(jobs.iter().flat_map(job::Job::notes));
     notes.iter().for_each(|note| log("note", note));
     arguments.keys().filter_map(|(_, key)| key.warning()).for_each(|it| log("warning", &it));
     if arguments.parse_only {
         return Ok(true);
     }
 
-    let tasks = disk::plan(&jobs, arguments)?;
-    disk::check_result_files(&tasks, arguments)?;
+    let tasks = disk::plan(&jobs, &arguments)?;
+    disk::check_result_files(&tasks, &arguments)?;
     let mut output: Box<dyn Write> = match &arguments.output {
         Some(path) => Box::new(create(path)?),
         None => Box::new(io::stdout()),
     };
-    let page = arguments.report.as_deref().map(create).transpose()?;
+    let page = arguments.report.as_deref().map(create).transpose()?.map(BufWriter::new);
     disk::lay_out(&tasks)?;
     if arguments.text {
-        write!(output, "{}", report::text::Preamble(&tasks)).context("cannot write the results")?;
+        text::preamble(&mut output, &tasks).context("cannot write the results")?;
     }
 
     let (outcomes, interrupted) = run::all(&tasks, arguments.progress)?;
     let report = Report::new(&tasks, outcomes);
     if arguments.json {
-        writeln!(output, "{}", report::json::of(&report)).context("cannot write the results")?;
+        writeln!(output, "{}", json::of(&report)).context("cannot write the results")?;
     }
     if arguments.text {
-        write!(output, "{}", report::text::Results(&report)).context("cannot write the results")?;
+        text::results(&mut output, &report).context("cannot write the results")?;
     }
     if let (Some(mut page), Some(path)) = (page, &arguments.report) {
-        let html = report::html::Page(&report).to_string();
-        page.write_all(html.as_bytes()).context("cannot write the report")?;
+        let written = html::page(&mut page, &report).and_then(|()| page.flush());
+        written.context("cannot write the report")?;
         log("note", &format!("the report is in {}", path.display()));
     }
     Ok(!interrupted && report.entries.iter().all(|entry| entry.failure.is_none()))

@@ -1,13 +1,13 @@
 //! Questions to the operating system: the date, the terminal, CPU affinity and resource usage.
 
 use std::io;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use farblock_fabric::cores;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::{TimeVal, TimeValLike};
-use time::{OffsetDateTime, UtcOffset};
+use time::OffsetDateTime;
 
 /// A thread's resource usage.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,17 +62,8 @@ pub fn memory_bytes() -> usize {
     machine.totalram as usize * machine.mem_unit as usize
 }
 
-pub fn since_epoch() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
-}
-
-/// A time since the epoch as fio writes it, in the local zone.
-pub fn date(time: Duration) -> String {
-    let time = OffsetDateTime::UNIX_EPOCH + time;
-    written(time.to_offset(UtcOffset::local_offset_at(time).unwrap_or(UtcOffset::UTC)))
-}
-
-fn written(time: OffsetDateTime) -> String {
+/// A time as fio writes it.
+pub fn date(time: OffsetDateTime) -> String {
     let (weekday, month) = (time.weekday().to_string(), time.month().to_string());
     let (day, (hour, minute, second), year) = (time.day(), time.to_hms(), time.year());
     format!("{weekday:.3} {month:.3} {day:2} {hour:02}:{minute:02}:{second:02} {year}")
@@ -81,5 +72,5 @@ fn written(time: OffsetDateTime) -> String {
 #[test]
 fn a_date_is_written_as_ctime_writes_it() {
     let time = OffsetDateTime::from_unix_timestamp(1_000_000_000).unwrap();
-    assert_eq!(written(time), "Sun Sep  9 01:46:40 2001");
+    assert_eq!(date(time), "Sun Sep  9 01:46:40 2001");
 }

@@ -5,25 +5,19 @@
 //! stale sector shows its first wrong byte. A sector starts with three copies of its stamp, so that
 //! a later run can recover the stamp even if one copy is damaged.
 
-use std::{array, fmt};
+use std::array;
 
 pub const SECTOR_BYTES: usize = 512;
 
 const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The first wrong byte.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("verify failed at offset {offset}: expected {expected:#04x}, found {found:#04x}")]
 pub struct Mismatch {
     pub offset: u64,
     expected: u8,
     found: u8,
-}
-
-impl fmt::Display for Mismatch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { offset, expected, found } = self;
-        write!(f, "verify failed at offset {offset}: expected {expected:#04x}, found {found:#04x}")
-    }
 }
 
 fn sector(offset: u64, stamp: u64) -> [[u8; 8]; SECTOR_BYTES / 8] {

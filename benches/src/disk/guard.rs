@@ -23,7 +23,8 @@ pub fn check_overwrite(disk: &Disk, uses: &[TaskRegion], arguments: &Arguments) 
     let mut written = Vec::from_iter(written);
     let end = written.iter().map(|region| region.end).fold(bytes, u64::max);
     let beyond = uses.iter().find(|it| it.region.end > end);
-    if let Some(TaskRegion { job, region }) = beyond.filter(|_| disk.exists()) {
+    let exists = disk.local().is_none_or(|local| local.existing.is_some());
+    if let Some(TaskRegion { job, region }) = beyond.filter(|_| exists) {
         bail!(
             "job {}: {name} has {bytes} bytes, and the job would read up to {}. A job that only \
              reads never lengthens a file: lower its size, or name a new file",
@@ -52,9 +53,9 @@ pub fn check_overwrite(disk: &Disk, uses: &[TaskRegion], arguments: &Arguments) 
 /// checked because zeroes inside a file system or a database are not free space.
 fn inspect(disk: &Disk, regions: Vec<Range<u64>>) -> Result<Option<String>> {
     let (bytes, unit) = disk.geometry();
-    let mut reader = Reader::new(disk)?;
+    let mut read = reader(disk)?;
     let tail = bytes.saturating_sub(WINDOW_BYTES) / unit * unit..bytes;
-    let mut found = reader.find_foreign(&[0..bytes.min(WINDOW_BYTES), tail])?;
+    let mut found = find_foreign(disk, &mut read, &[0..bytes.min(WINDOW_BYTES), tail])?;
     if found.is_none() {
         let whole = |it: Range<u64>| it.start.min(bytes)..it.end.next_multiple_of(unit).min(bytes);
         let regions = merged(regions.into_iter().map(whole).collect());
@@ -64,10 +65,10 @@ fn inspect(disk: &Disk, regions: Vec<Range<u64>>) -> Result<Option<String>> {
             let note = format!("checking {gib} GiB of {name} for data. --destroy-data skips this");
             crate::log("note", &note);
         }
-        found = reader.find_foreign(&regions)?;
+        found = find_foreign(disk, &mut read, &regions)?;
     }
     let Some(offset) = found else { return Ok(None) };
-    let known = signatures::recognise(bytes, |offset, bytes| reader.read(offset, bytes))?;
+    let known = signatures::recognise(bytes, read)?;
     let unknown = || format!("data at offset {offset} that the benchmark did not write");
     Ok(Some(known.map_or_else(unknown, Into::into)))
 }
@@ -85,46 +86,32 @@ fn merged(mut regions: Vec<Range<u64>>) -> Vec<Range<u64>> {
     regions
 }
 
-enum Reader<'a> {
-    Namespace(Fabric),
-    Local(&'a Local),
+/// Takes an offset and a length.
+type Reader<'a> = Box<dyn FnMut(u64, usize) -> Result<Vec<u8>> + 'a>;
+
+fn reader(disk: &Disk) -> Result<Reader<'_>> {
+    Ok(match &disk.kind {
+        Kind::Namespace(subsystem, info) => {
+            let mut engine = Fabric::new([(subsystem, info.id)])?;
+            Box::new(move |offset, bytes| engine.read_now(0, offset, bytes))
+        }
+        Kind::Local(local) => Box::new(|offset, bytes| local.read(offset, bytes)),
+    })
 }
 
-impl<'a> Reader<'a> {
-    fn new(disk: &'a Disk) -> Result<Self> {
-        Ok(match &disk.kind {
-            Kind::Namespace(subsystem, info) => {
-                Self::Namespace(Fabric::new([(subsystem, info.id)])?)
+fn find_foreign(disk: &Disk, read: &mut Reader, regions: &[Range<u64>]) -> Result<Option<u64>> {
+    let skip_hole = |offset| disk.local().map_or(offset, |local| local.skip_hole(offset));
+    for region in regions {
+        let mut offset = skip_hole(region.start);
+        while offset < region.end {
+            let data = read(offset, WINDOW_BYTES.min(region.end - offset) as usize)?;
+            if let Some(found) = watermark::find_foreign(&data, offset) {
+                return Ok(Some(found));
             }
-            Kind::Local(local) => Self::Local(local),
-        })
-    }
-
-    fn read(&mut self, offset: u64, bytes: usize) -> Result<Vec<u8>> {
-        match self {
-            Self::Namespace(engine) => engine.read_now(0, offset, bytes),
-            Self::Local(local) => local.read(offset, bytes),
+            offset = skip_hole(offset + data.len() as u64);
         }
     }
-
-    fn find_foreign(&mut self, regions: &[Range<u64>]) -> Result<Option<u64>> {
-        for &Range { start: mut offset, end } in regions {
-            loop {
-                if let Self::Local(local) = self {
-                    offset = local.skip_hole(offset);
-                }
-                if offset >= end {
-                    break;
-                }
-                let data = self.read(offset, WINDOW_BYTES.min(end - offset) as usize)?;
-                if let Some(found) = watermark::find_foreign(&data, offset) {
-                    return Ok(Some(found));
-                }
-                offset += data.len() as u64;
-            }
-        }
-        Ok(None)
-    }
+    Ok(None)
 }
 
 /// Fails if `--output` or `--report` would overwrite anything but earlier results.
@@ -136,7 +123,8 @@ pub fn check_result_files(tasks: &[Task], arguments: &Arguments) -> Result<()> {
         if kind.is_some_and(|kind| !kind.is_file() && !kind.is_block_device()) {
             continue;
         }
-        let is_measured = tasks.iter().flat_map(|task| &task.disks).any(|it| it.is_at(path));
+        let mut measured = tasks.iter().flat_map(|task| &task.disks).filter_map(|it| it.local());
+        let is_measured = measured.any(|disk| local::is_same(&disk.path, path));
         ensure!(!is_measured, "{shown} is what a job measures. {remedy}");
         let is_key = arguments.keys().any(|(file, _)| local::is_same(file, path));
         ensure!(!is_key, "{shown} holds a key. {remedy}");

@@ -19,14 +19,14 @@ use crate::watermark;
 const BUSY: &str = "it is mounted or in use, and would be written. Release it first";
 
 pub struct Local {
-    path: PathBuf,
+    pub path: PathBuf,
     writable: bool,
     pub is_device: bool,
     /// Its size before it is laid out. Zero if it does not exist.
     pub bytes: u64,
     pub block_bytes: u64,
     /// The open file, if it exists. For a writable one it holds a lock against mounts and exports.
-    existing: Option<File>,
+    pub existing: Option<File>,
 }
 
 impl Local {
@@ -60,14 +60,6 @@ impl Local {
         local.bytes = file.seek(SeekFrom::End(0))?;
         local.existing = Some(file);
         Ok(local)
-    }
-
-    pub fn is_at(&self, path: &Path) -> bool {
-        is_same(&self.path, path)
-    }
-
-    pub fn exists(&self) -> bool {
-        self.existing.is_some()
     }
 
     /// Reads, and drops the pages from the cache, where they would slow the jobs' direct writes.

@@ -7,7 +7,6 @@ mod signatures;
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -85,16 +84,8 @@ impl Disk {
         }
     }
 
-    fn can_grow(&self) -> bool {
-        matches!(&self.kind, Kind::Local(local) if !local.is_device)
-    }
-
-    fn is_at(&self, path: &Path) -> bool {
-        matches!(&self.kind, Kind::Local(local) if local.is_at(path))
-    }
-
-    fn exists(&self) -> bool {
-        !matches!(&self.kind, Kind::Local(local) if !local.exists())
+    fn local(&self) -> Option<&Local> {
+        if let Kind::Local(local) = &self.kind { Some(local) } else { None }
     }
 }
 
@@ -138,9 +129,9 @@ pub fn plan<'a>(jobs: &'a [Job], arguments: &Arguments) -> Result<Vec<Task<'a>>>
             tasks.push(task);
         }
     }
-    by_disk(&tasks)
-        .iter()
-        .try_for_each(|(disk, uses)| guard::check_overwrite(disk, uses, arguments))?;
+    for (disk, uses) in by_disk(&tasks) {
+        guard::check_overwrite(disk, &uses, arguments)?;
+    }
     Ok(tasks)
 }
 
@@ -186,7 +177,8 @@ fn region(job: &Job, copy: usize, file: usize, disk: &Disk, bytes: u64) -> Resul
         (None, Some(size)) => start.saturating_add(size.of(bytes)).min(bytes),
         (None, None) => bytes,
     };
-    let end = if disk.can_grow() { end } else { end.min(bytes) };
+    let can_grow = disk.local().is_some_and(|local| !local.is_device);
+    let end = if can_grow { end } else { end.min(bytes) };
     let is_sized = job.filesize.is_some() || matches!(job.size, Some(Amount::Bytes(_)));
     ensure!(
         bytes > 0 || is_sized,
@@ -216,11 +208,10 @@ fn region(job: &Job, copy: usize, file: usize, disk: &Disk, bytes: u64) -> Resul
 /// Creates the files that are missing, and lengthens those that are short.
 pub fn lay_out(tasks: &[Task]) -> Result<()> {
     for (disk, uses) in by_disk(tasks) {
-        if let Kind::Local(local) = &disk.kind {
-            let end = uses.iter().map(|it| it.region.end).max().unwrap_or(0);
-            let is_read = uses.iter().any(|it| it.job.pattern.directions[0] != Direction::Write);
-            local.lay_out(end, is_read).with_context(|| format!("cannot lay out {}", disk.name))?;
-        }
+        let Some(local) = disk.local() else { continue };
+        let end = uses.iter().map(|it| it.region.end).max().unwrap_or(0);
+        let is_read = uses.iter().any(|it| it.job.pattern.directions[0] != Direction::Write);
+        local.lay_out(end, is_read).with_context(|| format!("cannot lay out {}", disk.name))?;
     }
     Ok(())
 }

@@ -4,7 +4,6 @@ mod file;
 pub mod names;
 mod options;
 mod pattern;
-mod section;
 mod sources;
 #[cfg(test)]
 pub mod tests;
@@ -14,10 +13,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::file::{Section, Setting};
 pub use self::options::is_switch;
 pub use self::pattern::{BlockSizes, Direction, Distribution, Pattern, Service};
-pub use self::section::{Definition, Section, Setting};
-pub use self::sources::Sources;
+pub use self::sources::{Definition, Sources};
 use self::values::{Amount, Units};
 
 /// The fields are fio's options. Arrays are indexed by [`Direction`].
@@ -95,7 +94,6 @@ impl Job {
     pub fn new(definition: Definition, point: Vec<Setting>) -> Result<Self> {
         let Definition { section, inherited, starts_a_file } = definition;
         let mut job = Self {
-            name: section.name,
             stonewall: starts_a_file,
             read_percent: 50,
             bs: [4096; 3],
@@ -112,10 +110,9 @@ impl Job {
             ],
             ..Self::default()
         };
-        // A `name` in a global section does not rename the job.
-        let name = job.name.clone();
         job.apply_all(&inherited)?;
-        job.name = name;
+        // A `name` in a global section does not rename the job.
+        job.name = section.name;
         job.apply_all(&section.settings)?;
         if point.iter().any(|setting| setting.name == "bs") {
             (job.bsrange, job.bssplit) = Default::default();
@@ -174,15 +171,11 @@ impl Job {
     }
 
     /// Warnings about where this job behaves differently than it would in fio.
-    pub fn notes(&self) -> Vec<String> {
-        let notes = [
-            (self.buffered, "direct=0 is ignored: I/O never goes through the page cache"),
-            (
-                self.synchronous_engine && self.iodepth > 1,
-                "iodepth is kept, though fio would run this ioengine at a depth of 1",
-            ),
-        ];
-        notes.into_iter().filter(|note| note.0).map(|note| note.1.into()).collect()
+    pub fn notes(&self) -> impl Iterator<Item = &'static str> {
+        let cache = "direct=0 is ignored: I/O never goes through the page cache";
+        let depth = "iodepth is kept, though fio would run this ioengine at a depth of 1";
+        let is_deeper = self.synchronous_engine && self.iodepth > 1;
+        [self.buffered.then_some(cache), is_deeper.then_some(depth)].into_iter().flatten()
     }
 
     pub fn block_sizes(&self, direction: Direction) -> BlockSizes {

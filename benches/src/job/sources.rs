@@ -4,7 +4,16 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Definition, Job, Section, Setting, file};
+use super::{Job, Section, Setting, file};
+
+/// A job's section, with the global settings that came before it.
+#[derive(Clone, Debug)]
+pub struct Definition {
+    pub section: Section,
+    pub inherited: Vec<Setting>,
+    /// The job is the first of its file, and so waits for the jobs of the previous file.
+    pub(super) starts_a_file: bool,
+}
 
 #[derive(Default)]
 pub struct Sources {
@@ -47,11 +56,8 @@ impl Sources {
         }
         if all.is_empty() {
             Job::default().apply_all(&defaults)?;
+            bail!("there is no job. Start one with --name=JOB, or [JOB] in a job file");
         }
-        ensure!(
-            !all.is_empty(),
-            "there is no job. Start one with --name=JOB, or [JOB] in a job file"
-        );
         Ok(all)
     }
 }

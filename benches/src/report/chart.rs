@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::html::Escaped;
+use farblock_fabric::printable;
 
 const LEFT: f64 = 64.;
 const RIGHT: f64 = 520.;
@@ -34,6 +34,15 @@ pub struct Point {
     pub label: String,
 }
 
+/// A user's text, escaped for HTML elements and attributes.
+pub fn escaped(text: &str) -> String {
+    let escape = |c: char| match c {
+        '<' | '>' | '&' | '"' | '\'' => format!("&#{};", u32::from(c)),
+        _ => c.into(),
+    };
+    printable(text).chars().map(escape).collect()
+}
+
 /// 1, 2, 5, 10, 20 and so on.
 fn round_numbers() -> impl Iterator<Item = f64> {
     (0..20).flat_map(|power| [1., 2., 5.].map(|digit| digit * 10f64.powi(power)))
@@ -51,12 +60,10 @@ pub fn duration(nanoseconds: f64) -> String {
     let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
     let (scale, unit) = units.into_iter().find(|it| nanoseconds >= it.0).unwrap_or((1., "ns"));
     let value = nanoseconds / scale;
-    let precision = if value < 10. {
-        100.
-    } else if value < 100. {
-        10.
-    } else {
-        1.
+    let precision = match value {
+        ..10. => 100.,
+        ..100. => 10.,
+        _ => 1.,
     };
     format!("{} {unit}", (value * precision).round() / precision)
 }
@@ -72,7 +79,7 @@ impl Display for Chart {
         let y =
             |value: f64| BOTTOM - (BOTTOM - TOP) * (value.max(low) / low).ln() / (high / low).ln();
 
-        let title = Escaped(&self.title);
+        let title = escaped(&self.title);
         writeln!(f, "<figure><figcaption>{title}</figcaption>")?;
         writeln!(f, r#"<svg viewBox="0 0 560 340" role="img" aria-label="{title}">"#)?;
         for tick in round_numbers().filter(|tick| (low..=high).contains(tick)) {
@@ -101,8 +108,8 @@ impl Display for Chart {
                 .try_for_each(|it| write!(f, "{:.1},{:.1} ", x(it.x), y(it.nanoseconds)))?;
             writeln!(f, r#""/>"#)?;
             for point in &line.points {
-                let (x, y, label) = (x(point.x), y(point.nanoseconds), Escaped(&point.label));
-                let (name, value) = (Escaped(&line.name), duration(point.nanoseconds));
+                let (x, y, label) = (x(point.x), y(point.nanoseconds), escaped(&point.label));
+                let (name, value) = (escaped(&line.name), duration(point.nanoseconds));
                 write!(f, r#"<circle cx="{x:.1}" cy="{y:.1}" r="3">"#)?;
                 write!(f, "<title>{name}: {value}</title></circle>")?;
                 writeln!(f, r#"<text x="{x:.1}" y="{y:.1}" dx="6" dy="12">{label}</text>"#)?;
@@ -112,7 +119,7 @@ impl Display for Chart {
         writeln!(f, "</svg><ul>")?;
         for (index, line) in self.lines.iter().enumerate() {
             write!(f, r#"<li><svg viewBox="0 0 24 8" {}>"#, stroke(index))?;
-            writeln!(f, r#"<polyline points="0,4 24,4"/></svg>{}</li>"#, Escaped(&line.name))?;
+            writeln!(f, r#"<polyline points="0,4 24,4"/></svg>{}</li>"#, escaped(&line.name))?;
         }
         writeln!(f, "</ul></figure>")
     }

@@ -1,10 +1,8 @@
 //! One page of charts and tables, with no script and nothing to fetch.
 
-use std::fmt::{self, Display, Formatter, Write};
+use std::io::{self, Write};
 
-use farblock_fabric::printable;
-
-use super::chart::{self, Chart, Line, Point, duration};
+use super::chart::{self, Chart, Line, Point, duration, escaped};
 use super::{Entry, Report};
 use crate::job::{Direction, Setting};
 use crate::numbers::{binary, decimal};
@@ -13,18 +11,6 @@ use crate::{cli, system};
 
 /// The percentiles that are plotted. The axis gives the same width to each further nine.
 const PLOTTED: [f64; 9] = [1., 50., 75., 90., 97., 99., 99.7, 99.9, 99.99];
-
-/// A user's text, escaped for HTML elements and attributes.
-pub struct Escaped<'a>(pub &'a str);
-
-impl Display for Escaped<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        printable(self.0).chars().try_for_each(|c| match c {
-            '<' | '>' | '&' | '"' | '\'' => write!(f, "&#{};", u32::from(c)),
-            _ => f.write_char(c),
-        })
-    }
-}
 
 /// One direction of one entry.
 struct Row<'a> {
@@ -41,55 +27,49 @@ impl Row<'_> {
     }
 }
 
-pub struct Page<'a>(pub &'a Report<'a>);
+pub fn page(f: &mut dyn Write, report: &Report) -> io::Result<()> {
+    writeln!(f, r#"<!doctype html><html lang="en"><meta charset="utf-8">"#)?;
+    writeln!(f, r#"<meta name="viewport" content="width=device-width, initial-scale=1">"#)?;
+    writeln!(f, "<title>Benchmark report</title><style>{}</style>", include_str!("style.css"))?;
+    let (date, machine) = (system::date(report.time), rustix::system::uname());
+    let kernel = machine.release().to_string_lossy();
+    writeln!(f, "<h1>Benchmark report</h1>")?;
+    writeln!(f, "<p>{date} · {} · Linux {}</p>", cli::VERSION, escaped(&kernel))?;
 
-impl Display for Page<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self(report) = self;
-        writeln!(f, r#"<!doctype html><html lang="en"><meta charset="utf-8">"#)?;
-        writeln!(f, r#"<meta name="viewport" content="width=device-width, initial-scale=1">"#)?;
-        writeln!(f, "<title>Benchmark report</title><style>{}</style>", include_str!("style.css"))?;
-        let (date, machine) = (system::date(report.time), rustix::system::uname());
-        let kernel = machine.release().to_string_lossy();
-        writeln!(f, "<h1>Benchmark report</h1>")?;
-        writeln!(f, "<p>{date} · {} · Linux {}</p>", cli::VERSION, Escaped(&kernel))?;
-
-        let mut jobs = Vec::<Vec<&Entry>>::new();
-        for entry in &report.entries {
-            let (job, disks) = (entry.task.job, &entry.task.names());
-            let is_same = |other: &Entry| {
-                let other = other.task;
-                (&other.job.name, &other.job.own, &other.names()) == (&job.name, &job.own, disks)
-            };
-            match jobs.iter_mut().find(|entries| is_same(entries[0])) {
-                Some(entries) => entries.push(entry),
-                None => jobs.push(vec![entry]),
-            }
+    let mut jobs = Vec::<Vec<&Entry>>::new();
+    for entry in &report.entries {
+        let (job, disks) = (entry.task.job, &entry.task.names());
+        let is_same = |other: &Entry| {
+            let other = other.task;
+            (&other.job.name, &other.job.own, &other.names()) == (&job.name, &job.own, disks)
+        };
+        match jobs.iter_mut().find(|entries| is_same(entries[0])) {
+            Some(entries) => entries.push(entry),
+            None => jobs.push(vec![entry]),
         }
-        jobs.iter().try_for_each(|entries| section(f, entries))?;
-        writeln!(f, "</html>")
     }
+    jobs.iter().try_for_each(|entries| section(f, entries))?;
+    writeln!(f, "</html>")
 }
 
 /// One job, at every point of the sweep.
-fn section(f: &mut Formatter<'_>, entries: &[&Entry]) -> fmt::Result {
+fn section(f: &mut dyn Write, entries: &[&Entry]) -> io::Result<()> {
     let (job, disks) = (entries[0].task.job, &entries[0].task.names());
     let is_shown =
         |it: &&Setting| it.name != "filename" && job.point.iter().all(|axis| axis.name != it.name);
     let settings = job.inherited.iter().chain(&job.own).filter(is_shown);
     let settings = settings.map(ToString::to_string).collect::<Vec<_>>().join(" ");
-    writeln!(f, "<h2>{}</h2>", Escaped(&job.name))?;
-    writeln!(f, "<p>{}<br><code>{}</code></p>", Escaped(disks), Escaped(&settings))?;
+    writeln!(f, "<h2>{}</h2>", escaped(&job.name))?;
+    writeln!(f, "<p>{}<br><code>{}</code></p>", escaped(disks), escaped(&settings))?;
     for failure in entries.iter().filter_map(|entry| entry.failure.as_ref()) {
-        writeln!(f, r#"<p class="failed">{}</p>"#, Escaped(&failure.text))?;
+        writeln!(f, r#"<p class="failed">{}</p>"#, escaped(&failure.text))?;
     }
     let mut rows = Vec::new();
-    for direction in Direction::ALL {
-        let row = |it: &&'_ Entry| it.flow(direction).count() > 0;
-        for entry in entries.iter().copied().filter(row) {
-            rows.push(Row { point: &entry.task.job.point, direction, flow: entry.flow(direction) });
-        }
+    for entry in entries {
+        let point = &entry.task.job.point;
+        rows.extend(entry.active_flows().map(|(direction, flow)| Row { point, direction, flow }));
     }
+    rows.sort_by_key(|row| row.direction as usize);
     if rows.is_empty() {
         return Ok(());
     }
@@ -152,18 +132,15 @@ fn percentiles(rows: &[Row]) -> Chart {
     }
 }
 
-fn table(f: &mut Formatter<'_>, rows: &[Row]) -> fmt::Result {
+fn table(f: &mut dyn Write, rows: &[Row]) -> io::Result<()> {
     write!(f, r#"<div class="scroll"><table><tr>"#)?;
     for heading in ["Run", "IOPS", "Bandwidth", "Mean", "p50", "p99", "p99.9", "Max", "I/Os"] {
         write!(f, "<th>{heading}</th>")?;
     }
     for row @ Row { flow, .. } in rows {
         let (iops, rate) = (decimal(flow.iops()), binary(flow.bytes_per_second()));
-        write!(
-            f,
-            "</tr>\n<tr><td>{}</td><td>{iops}</td><td>{rate}B/s</td>",
-            Escaped(&row.name(0))
-        )?;
+        let name = escaped(&row.name(0));
+        write!(f, "</tr>\n<tr><td>{name}</td><td>{iops}</td><td>{rate}B/s</td>")?;
         let summary = flow.latencies.summary;
         let [median, high, higher] =
             [50., 99., 99.9].map(|it| flow.latencies.percentile(it) as f64);

@@ -46,8 +46,8 @@ impl fmt::Display for Json {
 pub fn of(report: &Report) -> Json {
     let mut fields = vec![
         ("fio version", Text(cli::VERSION.into())),
-        ("timestamp", Whole(report.time.as_secs())),
-        ("timestamp_ms", Whole(report.time.as_millis() as u64)),
+        ("timestamp", Whole(report.time.unix_timestamp() as u64)),
+        ("timestamp_ms", Whole((report.time.unix_timestamp_nanos() / 1_000_000) as u64)),
         ("time", Text(system::date(report.time))),
     ];
     let globals = report.entries.last().map(|entry| &entry.task.job.inherited);

@@ -5,14 +5,13 @@ pub mod html;
 pub mod json;
 pub mod text;
 
-use std::time::Duration;
+use time::OffsetDateTime;
 
 use crate::disk::Task;
 use crate::engine::Failure;
 use crate::job::Direction;
 use crate::run::Outcome;
 use crate::stats::{DirectionStats, Stats};
-use crate::system;
 
 /// The upper ends of fio's classes of latency, in each of nanoseconds, microseconds and
 /// milliseconds. Two more follow the last: up to two seconds, and beyond.
@@ -22,8 +21,8 @@ const BATCH_CLASSES: [&str; 7] = ["0", "4", "8", "16", "32", "64", ">=64"];
 
 pub struct Report<'a> {
     pub entries: Vec<Entry<'a>>,
-    /// When the run ended, since the epoch.
-    time: Duration,
+    /// When the run ended, in the local zone.
+    time: OffsetDateTime,
 }
 
 /// The results of one thread, or with `group_reporting` of a group, under its first job's name.
@@ -47,7 +46,7 @@ impl<'a> Report<'a> {
                 _ => entries.push(Entry { task, threads: 1, stats, failure }),
             }
         }
-        Self { entries, time: system::since_epoch() }
+        Self { entries, time: OffsetDateTime::now_local().unwrap_or(OffsetDateTime::now_utc()) }
     }
 
     /// The statistics of one direction for each entry of a group, and their sum.
@@ -72,8 +71,8 @@ impl Entry<'_> {
         &self.stats.flows[direction as usize]
     }
 
-    fn active_directions(&self) -> impl Iterator<Item = Direction> {
-        Direction::ALL.into_iter().filter(|&direction| self.flow(direction).count() > 0)
+    fn active_flows(&self) -> impl Iterator<Item = (Direction, &DirectionStats)> {
+        Direction::ALL.into_iter().zip(&self.stats.flows).filter(|(_, flow)| flow.count() > 0)
     }
 
     fn error(&self) -> i32 {

@@ -1,6 +1,6 @@
 //! The results as fio prints them.
 
-use std::fmt::{self, Display, Formatter};
+use std::io::{self, Write};
 use std::process;
 
 use farblock_fabric::printable;
@@ -15,43 +15,33 @@ use crate::{cli, system};
 const UNITS: [(&str, u64); 3] = [("nsec", 1), ("usec", 1_000), ("msec", 1_000_000)];
 
 /// What is about to run.
-pub struct Preamble<'a>(pub &'a [Task<'a>]);
-
-impl Display for Preamble<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        for Task { job, group, disks, .. } in self.0.iter().filter(|task| task.copy == 0) {
-            write!(f, "{}: (g={group}): rw={}, bs=", printable(&job.name), job.pattern.name)?;
-            for (direction, letter) in Direction::ALL.into_iter().zip(['R', 'W', 'T']) {
-                let sizes = job.block_sizes(direction);
-                let [least, most] = [sizes.least(), sizes.most()].map(|it| binary(it as f64));
-                write!(f, "({letter}) {least}B-{most}B, ")?;
-            }
-            let engine =
-                if matches!(disks[0].kind, Kind::Local(_)) { "io_uring" } else { "farblock" };
-            writeln!(f, "ioengine={engine}, iodepth={}", job.iodepth)?;
+pub fn preamble(f: &mut dyn Write, tasks: &[Task]) -> io::Result<()> {
+    for Task { job, group, disks, .. } in tasks.iter().filter(|task| task.copy == 0) {
+        write!(f, "{}: (g={group}): rw={}, bs=", printable(&job.name), job.pattern.name)?;
+        for (direction, letter) in Direction::ALL.into_iter().zip(['R', 'W', 'T']) {
+            let sizes = job.block_sizes(direction);
+            let [least, most] = [sizes.least(), sizes.most()].map(|it| binary(it as f64));
+            write!(f, "({letter}) {least}B-{most}B, ")?;
         }
-        let plural = if self.0.len() == 1 { "" } else { "s" };
-        writeln!(f, "{}\nStarting {} thread{plural}", cli::VERSION, self.0.len())
+        let engine = if matches!(disks[0].kind, Kind::Local(_)) { "io_uring" } else { "farblock" };
+        writeln!(f, "ioengine={engine}, iodepth={}", job.iodepth)?;
     }
+    let plural = if tasks.len() == 1 { "" } else { "s" };
+    writeln!(f, "{}\nStarting {} thread{plural}", cli::VERSION, tasks.len())
 }
 
-pub struct Results<'a>(pub &'a Report<'a>);
-
-impl Display for Results<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self(report) = self;
-        writeln!(f)?;
-        report.entries.iter().try_for_each(|entry| job(f, report, entry))?;
-        for members in report.entries.chunk_by(|a, b| a.task.group == b.task.group) {
-            let group = members[0].task.group;
-            writeln!(f, "\nRun status group {group} (all jobs):")?;
-            Direction::ALL.into_iter().try_for_each(|it| status(f, it, report.group(group, it)))?;
-        }
-        Ok(())
+pub fn results(f: &mut dyn Write, report: &Report) -> io::Result<()> {
+    writeln!(f)?;
+    report.entries.iter().try_for_each(|entry| job(f, report, entry))?;
+    for members in report.entries.chunk_by(|a, b| a.task.group == b.task.group) {
+        let group = members[0].task.group;
+        writeln!(f, "\nRun status group {group} (all jobs):")?;
+        Direction::ALL.into_iter().try_for_each(|it| status(f, it, report.group(group, it)))?;
     }
+    Ok(())
 }
 
-fn job(f: &mut Formatter<'_>, report: &Report, entry: &Entry) -> fmt::Result {
+fn job(f: &mut dyn Write, report: &Report, entry: &Entry) -> io::Result<()> {
     let (job, stats) = (entry.task.job, &entry.stats);
     let (name, group, threads) = (printable(&job.name), entry.task.group, entry.threads);
     write!(f, "{name}: (groupid={group}, jobs={threads}): err={:2}", entry.error())?;
@@ -60,8 +50,7 @@ fn job(f: &mut Formatter<'_>, report: &Report, entry: &Entry) -> fmt::Result {
     for text in job.description.iter().cloned().chain(job.point.iter().map(ToString::to_string)) {
         writeln!(f, "  Description  : [{}]", printable(&text))?;
     }
-    for direction in entry.active_directions() {
-        let flow = entry.flow(direction);
+    for (direction, flow) in entry.active_flows() {
         let (name, iops, rate) = (direction.name(), decimal(flow.iops()), flow.bytes_per_second());
         let (total, time) = (binary(flow.bytes as f64), flow.runtime_ms());
         let (rate, in_decimal) = (binary(rate), decimal(rate));
@@ -115,7 +104,7 @@ fn unit_for(least: u64, greatest: u64) -> (&'static str, u64) {
     UNITS.into_iter().rfind(|(_, it)| least > 2 * it && greatest > 99 * it).unwrap_or(UNITS[0])
 }
 
-fn latency(f: &mut Formatter<'_>, name: &str, summary: &Summary) -> fmt::Result {
+fn latency(f: &mut dyn Write, name: &str, summary: &Summary) -> io::Result<()> {
     let (unit, scale) = unit_for(summary.min, summary.max);
     let (min, max) = (summary.min / scale, summary.max / scale);
     let (mean, deviation) = (summary.mean() / scale as f64, summary.deviation() / scale as f64);
@@ -125,7 +114,7 @@ fn latency(f: &mut Formatter<'_>, name: &str, summary: &Summary) -> fmt::Result 
     )
 }
 
-fn percentiles(f: &mut Formatter<'_>, name: &str, of: &Histogram, list: &[f64]) -> fmt::Result {
+fn percentiles(f: &mut dyn Write, name: &str, of: &Histogram, list: &[f64]) -> io::Result<()> {
     let values: Vec<_> = list.iter().map(|&percent| of.percentile(percent)).collect();
     let greatest = values[values.len() - 1];
     let (unit, scale) = unit_for(values[0], greatest);
@@ -140,7 +129,7 @@ fn percentiles(f: &mut Formatter<'_>, name: &str, of: &Histogram, list: &[f64]) 
     writeln!(f, "    {name} percentiles ({unit}):\n{}", lines.join(",\n"))
 }
 
-fn samples(f: &mut Formatter<'_>, label: &str, samples: &Samples, share: &str) -> fmt::Result {
+fn samples(f: &mut dyn Write, label: &str, samples: &Samples, share: &str) -> io::Result<()> {
     let (min, max) = (samples.total(|it| it.min), samples.total(|it| it.max));
     let (mean, deviation) = (samples.mean(), samples.deviation());
     match samples.total(|it| it.count) {
@@ -154,10 +143,10 @@ fn samples(f: &mut Formatter<'_>, label: &str, samples: &Samples, share: &str) -
 }
 
 fn status(
-    f: &mut Formatter<'_>,
+    f: &mut dyn Write,
     direction: Direction,
     (flows, sum): (Vec<&DirectionStats>, DirectionStats),
-) -> fmt::Result {
+) -> io::Result<()> {
     let Some(shortest) = flows.iter().map(|flow| flow.runtime_ms()).min() else { return Ok(()) };
     let rates = || flows.iter().map(|flow| flow.bytes_per_second());
     let (slowest, fastest) = (rates().fold(f64::MAX, f64::min), rates().fold(0., f64::max));

@@ -2,7 +2,6 @@
 
 mod progress;
 mod rate_limit;
-mod sampler;
 #[cfg(test)]
 mod tests;
 mod worker;

@@ -1,27 +1,64 @@
-//! The line that shows how a run is going.
+//! Samples each thread's rates, for its statistics and for the line that shows how a run is going.
 
 use std::io::{self, Write};
 use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use farblock_fabric::Timestamp;
 
 use crate::disk::Task;
 use crate::job::Direction;
-use crate::numbers;
-use crate::system;
+use crate::stats::Stats;
+use crate::{numbers, system};
+
+const INTERVAL: Duration = Duration::from_millis(500);
 
 /// A thread's latest rates and total. It updates them twice a second, not for each I/O.
 #[derive(Default)]
 pub struct Gauge {
-    pub bytes_per_second: [AtomicU64; 3],
-    pub iops: [AtomicU64; 3],
-    pub bytes: AtomicU64,
+    bytes_per_second: [AtomicU64; 3],
+    iops: [AtomicU64; 3],
+    bytes: AtomicU64,
 }
 
 impl Gauge {
     pub fn finish(&self) {
         self.iops.iter().chain(&self.bytes_per_second).for_each(|rate| rate.store(0, Relaxed));
         self.bytes.store(u64::MAX, Relaxed);
+    }
+}
+
+pub struct Sampler {
+    since: Timestamp,
+    /// The bytes and I/Os of each direction at that time.
+    totals: [(u64, u64); 3],
+}
+
+impl Sampler {
+    pub fn new(since: Timestamp, stats: &Stats) -> Self {
+        Self { since, totals: stats.flows.each_ref().map(|flow| (flow.bytes, flow.count())) }
+    }
+
+    /// Takes a sample if one is due.
+    pub fn poll(&mut self, now: Timestamp, stats: &mut Stats, gauge: &Gauge) {
+        if now.0 - self.since.0 < INTERVAL.as_nanos() as u64 {
+            return;
+        }
+        let seconds = now.since(self.since).as_secs_f64();
+        let rate = |amount: u64| (amount as f64 / seconds).round() as u64;
+        for (index, flow) in stats.flows.iter_mut().enumerate() {
+            let (bytes, count) = self.totals[index];
+            let (bandwidth, iops) = (rate(flow.bytes - bytes), rate(flow.count() - count));
+            if flow.count() > count {
+                flow.kib_per_second.record(bandwidth / 1024);
+                flow.ios_per_second.record(iops);
+            }
+            gauge.bytes_per_second[index].store(bandwidth, Relaxed);
+            gauge.iops[index].store(iops, Relaxed);
+        }
+        gauge.bytes.store(stats.flows.iter().map(|flow| flow.bytes).sum(), Relaxed);
+        *self = Self::new(now, stats);
     }
 }
 

@@ -13,9 +13,8 @@ use anyhow::{Context, Result};
 use farblock_fabric::Timestamp;
 use fastrand::Rng;
 
-use super::progress::Gauge;
+use super::progress::{Gauge, Sampler};
 use super::rate_limit::RateLimit;
-use super::sampler::Sampler;
 use crate::engine::{Done, Engine, Failure, NO_MEMORY, Operation};
 use crate::job::{Direction, Job};
 use crate::stats::{Stats, batch_class};
@@ -172,11 +171,8 @@ impl<'a, E: Engine> Worker<'a, E> {
         if job.verify_only && !only_reads {
             return u64::MAX;
         }
-        self.expect = if job.verify && job.do_verify && only_reads {
-            Expect::AnyRun
-        } else {
-            Expect::Anything
-        };
+        let checks = job.verify && job.do_verify && only_reads;
+        self.expect = if checks { Expect::AnyRun } else { Expect::Anything };
         self.rate_limit = RateLimit::new(job, Timestamp::now());
         let mut count = 0;
         self.run_phase(deadline, job.end_fsync && job.changes_data(), |forced| {
@@ -232,18 +228,14 @@ impl<'a, E: Engine> Worker<'a, E> {
                 let (file, access) = if let Some(file) = self.flushes_due.pop_front() {
                     (file, None)
                 } else if open {
-                    match self
-                        .rate_limit
-                        .as_ref()
-                        .map_or(Ok(None), |rate_limit| rate_limit.permit(self.now))
-                    {
-                        Ok(forced) => match source(forced) {
-                            None => {
-                                open = false;
-                                continue;
-                            }
-                            Some(access) => (access.file, Some(access)),
-                        },
+                    let permit =
+                        self.rate_limit.as_ref().map_or(Ok(None), |it| it.permit(self.now));
+                    match permit.map(&mut source) {
+                        Ok(Some(access)) => (access.file, Some(access)),
+                        Ok(None) => {
+                            open = false;
+                            continue;
+                        }
                         Err(due) => {
                             limit = due.min(deadline).min(self.now + SIGNAL_CHECK_INTERVAL);
                             break;
