@@ -8,14 +8,12 @@
 //! | Step | File |
 //! |---|---|
 //! | The worker polls a connection, and hands the SQE to its queue | `worker.rs` |
-//! | The command is parsed and its blocks are checked | `commands/nvm/parse.rs` |
-//! | It waits for its turn, and gets all of its memory at once | `queue/admit.rs`, `admission/` |
-//! | Its data is fetched | `queue/request.rs` |
+//! | The command is parsed, waits for its turn, and gets memory and data | `queue/lifecycle.rs` |
 //! | It passes the gate, and goes to the disk | `queue/disk.rs` |
 //! | The disk's result becomes a status | `commands/nvm/mod.rs` |
-//! | The CQE is sent | `queue/request.rs` |
+//! | The CQE is sent | `queue/lifecycle.rs` |
 //!
-//! The gate asks three things. `queue/channel.rs` knows whether the host may write,
+//! The gate asks three things. `queue/worker_context.rs` knows whether the host may write,
 //! `subsystem/controller_table/` whether a dead controller's queue is still open, and
 //! `namespace/range_lock.rs` whether an earlier write to the same blocks must land first.
 //!
@@ -34,21 +32,18 @@
 //! | `namespace/` | Shared among cores | A namespace's storage, locks and users |
 //! | `throttle/` | Shared among cores | Caps, and each host's part of a namespace's `max_depth` |
 //! | `listen/` | Its own threads | Acceptors, connection limits, and authentication's arithmetic |
-//! | `mailbox/` | Shared among cores | Messages to workers, and drains |
-//! | `export/`, `reservations/` | Any thread | Plain data: what is served, and who has reserved it |
+//! | `mailbox.rs` | Shared among cores | Messages to workers, and drains |
+//! | `export.rs`, `reservations/` | Any thread | Plain data: what is served, and who reserved it |
 
 #![forbid(unsafe_code)]
 
 mod admission;
 mod commands;
-mod error;
 pub mod export;
-mod handles;
-mod host;
+mod ids;
 mod listen;
 mod mailbox;
 mod namespace;
-mod plan;
 mod queue;
 mod reservations;
 mod settings;
@@ -58,15 +53,14 @@ mod target;
 mod throttle;
 mod worker;
 
-pub use error::{ChangeError, StartError, StopError};
 pub use farblock_fabric::{Address, Endpoint, Transport};
 pub use farblock_nvme::Nqn;
 pub use settings::Settings;
 pub use stats::{Counters, Latency};
 pub use subsystem::ana::AnaState;
-pub use target::Target;
 pub use target::inspect::{ControllerInfo, QueueInfo, Registrant, ReservationInfo};
 pub use target::listeners::NewListeners;
+pub use target::{ChangeError, Target};
 
 /// The parts that a [`Target`] is built from, for running workers on another
 /// [`Io`](farblock_fabric::io::Io), or on threads that the caller owns.
@@ -75,7 +69,7 @@ pub mod parts {
     pub use crate::listen::limits::{
         ConnectionLimits, ConnectionPermit, Descriptors, LimitReached,
     };
-    pub use crate::mailbox::drain::Draining;
+    pub use crate::mailbox::Draining;
     pub use crate::subsystem::config::{RemovedStorage, SharedConfig};
     pub use crate::worker::Worker;
 }

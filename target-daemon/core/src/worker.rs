@@ -13,13 +13,11 @@ use farblock_fabric::target::{PollState, in_capsule_bytes};
 use farblock_fabric::{Purpose, ReadBuffer, Timestamp, Transport};
 use slab::Slab;
 
-use crate::handles::{QueueHandle, RequestId};
+use crate::ids::{QueueHandle, RequestId};
 use crate::listen::acceptor::NewConnection;
-use crate::mailbox::Message;
-use crate::mailbox::drain::{Cause, Drain};
-use crate::queue::Queue;
-use crate::queue::error::QueueError;
+use crate::mailbox::{Cause, Drain, Message};
 use crate::queue::worker_context::WorkerContext;
+use crate::queue::{Queue, QueueError};
 use crate::subsystem::config::SharedConfig;
 
 /// How often deadlines are checked, and how often while stopping.
@@ -88,7 +86,7 @@ impl<I: Io> Worker<I> {
 
     /// One round of the loop: waits in [`Io::poll`] until there is work, and does that work.
     pub fn poll(&mut self) {
-        let due = self.tick_at.min(self.cx.admission.wake_at());
+        let due = self.tick_at.min(self.cx.admission.pacer.wake_at);
         let deadline = if self.listed.is_empty() { due } else { Timestamp::default() };
         self.cx.disks.poll(&mut self.cx.io, deadline);
         self.cx.now = self.cx.io.now();
@@ -135,7 +133,7 @@ impl<I: Io> Worker<I> {
     /// Reads from a listed queue, completes what can be completed at once, and sends the responses.
     fn serve(&mut self, conn_id: ConnId) {
         let queue = &mut self.queues[conn_id as usize];
-        queue.connection.pause_reading(queue.accounts.should_pause());
+        queue.connection.pause_reading(self.cx.admission.should_pause(&queue.accounts));
         let poll_state =
             queue.connection.poll(&mut self.cx.io, &mut self.read_buffer, &mut self.cx.events);
         queue.handle_events(&mut self.cx);
@@ -164,7 +162,7 @@ impl<I: Io> Worker<I> {
                 self.visit(conn_id, |_, _| ());
             }
         }
-        self.cx.admission.begin_round(self.cx.now);
+        self.cx.admission.pacer.report(self.cx.now);
         let mut refusals = 0;
         while refusals < self.cx.admission.waiting_flows()
             && let Some(RequestId { conn_id, tag }) = self.cx.admission.next()
@@ -227,16 +225,15 @@ impl<I: Io> Worker<I> {
     }
 
     fn drain(&mut self, drain: &Arc<Drain>) {
+        let is_idle = |&index: &usize| self.cx.channels.get(index).is_none_or(|it| it.running == 0);
         if let Cause::Access { .. } = drain.cause {
             self.refresh();
-            self.cx.refresh_channels(&drain.namespaces);
+            for &index in &drain.namespaces {
+                self.cx.channels[index].refresh(&mut self.cx.disks);
+            }
             // The change may call for asynchronous events, which the tick sends.
             self.tick_at = self.tick_at.min(self.cx.now);
-        } else if drain
-            .namespaces
-            .iter()
-            .all(|&index| self.cx.channels.get(index).is_none_or(|it| it.running == 0))
-        {
+        } else if drain.namespaces.iter().all(is_idle) {
             return;
         }
         self.queues.iter_mut().for_each(|(_, queue)| queue.join_drain(&self.cx, drain));

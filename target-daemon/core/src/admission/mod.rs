@@ -6,11 +6,10 @@
 //! are served in turn, one request each.
 //!
 //! Data that came in a waiting request's capsule stays in the pool while there is room. Otherwise
-//! it goes to `spill`.
+//! it is [`Spilled`].
 
 mod memory;
 mod pacing;
-mod spill;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -19,12 +18,11 @@ use std::rc::{Rc, Weak};
 use farblock_fabric::io::Io;
 use farblock_fabric::{Account, Buf, Purpose, Timestamp};
 
-use self::memory::{Budget, Usage};
+use self::memory::{Budget, QUEUE_SPILL_BYTES, Usage};
+pub(crate) use self::memory::{HOST_SPILL_BYTES, Spilled};
 pub(crate) use self::pacing::{DepthSlots, PacedCommand};
 use self::pacing::{Pace, Pacer};
-use self::spill::QUEUE_SPILL_BYTES;
-pub(crate) use self::spill::{HOST_SPILL_BYTES, Spilled};
-use crate::handles::RequestId;
+use crate::ids::RequestId;
 use crate::listen::limits::Peer;
 
 /// One host's requests to one namespace, or its admin requests of one [`Purpose`].
@@ -72,8 +70,6 @@ impl Flow {
 struct HostAccounts {
     transfers: Rc<Account>,
     spill: Rc<Account>,
-    /// While the host has spilled less, its queues are read, so their other namespaces go on.
-    pause_bytes: usize,
     /// The flows that use transfer memory, by namespace index. `None` is for large admin data.
     flows: RefCell<BTreeMap<Option<usize>, Rc<Flow>>>,
     /// The flow for small admin data, which uses capsule memory so that it never waits behind I/O.
@@ -85,14 +81,6 @@ pub(crate) struct QueueAccounts {
     host: Rc<HostAccounts>,
     /// The queue's part of its host's spill.
     spill: Rc<Account>,
-}
-
-impl QueueAccounts {
-    /// Whether the queue has spilled so much that it should not be read, if its transport allows.
-    #[inline]
-    pub(crate) fn should_pause(&self) -> bool {
-        self.spill.bytes() > QUEUE_SPILL_BYTES && self.host.spill.bytes() > self.host.pause_bytes
-    }
 }
 
 /// What a request needs in order to start.
@@ -120,8 +108,9 @@ pub(crate) struct Admission {
     namespaces: BTreeMap<Option<usize>, Rc<Account>>,
     hosts: BTreeMap<Peer, Weak<HostAccounts>>,
     host_spill_bytes: usize,
+    /// While a host has spilled less, its queues are read, so their other namespaces go on.
     pause_bytes: usize,
-    pacer: Pacer,
+    pub pacer: Pacer,
     /// The flows that have requests waiting. It is the first one's turn.
     waiting: VecDeque<Rc<Flow>>,
 }
@@ -129,6 +118,7 @@ pub(crate) struct Admission {
 impl Admission {
     /// `capsule_bytes` is the size of the pool's part for capsules.
     pub(crate) fn new(worker: usize, host_spill_bytes: usize, capsule_bytes: usize) -> Self {
+        let capsule_budget = Budget::new(Purpose::Capsule, capsule_bytes);
         Self {
             transfers: Account::new(&[]),
             capsules: Account::new(&[]),
@@ -136,9 +126,7 @@ impl Admission {
             hosts: BTreeMap::new(),
             host_spill_bytes,
             // A small `buffer_memory` keeps the spill small too, where TCP allows that.
-            pause_bytes: Budget::new(Purpose::Capsule, capsule_bytes)
-                .bytes
-                .min(host_spill_bytes / 2),
+            pause_bytes: capsule_budget.bytes.min(host_spill_bytes / 2),
             pacer: Pacer::new(worker),
             waiting: VecDeque::new(),
         }
@@ -150,7 +138,6 @@ impl Admission {
             let host = Rc::new(HostAccounts {
                 transfers: Account::new(&[]),
                 spill: Account::new(&[]),
-                pause_bytes: self.pause_bytes,
                 flows: RefCell::default(),
                 small_admin: Flow::new(Purpose::Capsule, &Account::new(&[]), &self.capsules),
             });
@@ -260,14 +247,10 @@ impl Admission {
         requests.push_back(request);
     }
 
-    /// Prepares for a round of the waiting flows: renews their windows, and sets the timer afresh.
-    pub(crate) fn begin_round(&mut self, now: Timestamp) {
-        self.pacer.report(now);
-    }
-
-    /// When the next round is due, even if nothing happens until then.
-    pub(crate) fn wake_at(&self) -> Timestamp {
-        self.pacer.wake_at
+    /// Whether a queue has spilled so much that it should not be read, if its transport allows.
+    #[inline]
+    pub(crate) fn should_pause(&self, queue: &QueueAccounts) -> bool {
+        queue.spill.bytes() > QUEUE_SPILL_BYTES && queue.host.spill.bytes() > self.pause_bytes
     }
 
     /// How many flows have requests waiting.
@@ -297,11 +280,6 @@ impl Admission {
             flow.waiting.borrow_mut().retain(|request| !is_gone(request));
             flow.first().is_some()
         });
-    }
-
-    /// The configuration has changed, and with it perhaps a `max_depth` or a namespace's index.
-    pub(crate) fn reconfigure(&mut self) {
-        self.pacer.reset();
     }
 
     /// Whether a host that is far below its quota waits for memory that others hold. One whose
@@ -338,7 +316,7 @@ mod tests {
             let mut copy = Spilled::new(&vec![0; bytes]);
             admission.enqueue(&queues[queue], &flow, request(0, 0), std::iter::once(&mut *copy));
             copies.push(copy);
-            queues.each_ref().map(QueueAccounts::should_pause)
+            queues.each_ref().map(|queue| admission.should_pause(queue))
         };
         assert_eq!(spill(2, 900 << 10), [false, false, true]);
         assert_eq!(spill(0, 500 << 10), [false, false, true]);

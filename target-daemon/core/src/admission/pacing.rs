@@ -88,7 +88,7 @@ impl Drop for BusyFlow {
 }
 
 /// Paces all of one worker's flows.
-pub(super) struct Pacer {
+pub(crate) struct Pacer {
     worker: usize,
     busy: Vec<BusyFlow>,
     report_at: Timestamp,
@@ -164,8 +164,8 @@ impl Pacer {
         Some(DepthSlots { pace: pace.clone(), count })
     }
 
-    /// Renews the windows if that is due, and sets `wake_at` afresh.
-    pub(super) fn report(&mut self, now: Timestamp) {
+    /// Renews the windows if that is due, and sets `wake_at` afresh. Each round begins with this.
+    pub(crate) fn report(&mut self, now: Timestamp) {
         // A flow that has gone idle must leave its table on time, or it would limit other hosts.
         // Any other flow has a command under way, whose end wakes the worker.
         let mut may_be_idle = !self.busy.is_empty();
@@ -179,7 +179,7 @@ impl Pacer {
     }
 
     /// Takes every flow out of its table. Its next command puts it back, under the newest limits.
-    pub(super) fn reset(&mut self) {
+    pub(crate) fn reset(&mut self) {
         self.busy.clear();
     }
 }

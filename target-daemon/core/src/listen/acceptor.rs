@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::io;
+use std::io::ErrorKind::{ConnectionAborted, Interrupted, NetworkDown};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::mpsc::{SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
@@ -17,7 +18,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::limits::{ConnectionLimits, ConnectionPermit, Descriptors, LimitReached};
 use crate::mailbox::Mailboxes;
-use crate::plan::Plan;
+use crate::settings::Plan;
 
 /// How long to leave a listener alone after it has failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -49,7 +50,7 @@ impl Dispatcher {
         Self { workers, limits, plan, mailboxes, rotation: HashMap::new() }
     }
 
-    fn deal(&mut self, incoming: Incoming<Reactor>) {
+    fn assign(&mut self, incoming: Incoming<Reactor>) {
         let own = match &incoming.origin {
             Accepted::Tcp(stream) => Some(stream.as_raw_fd() as usize),
             Accepted::Rdma(..) => None,
@@ -113,16 +114,10 @@ impl Acceptor {
         dispatcher: Arc<Mutex<Dispatcher>>,
     ) -> io::Result<Self> {
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
-        let state = ListenerState {
-            endpoint,
-            is_backing_off: listener.is_none(),
-            listener,
-            spare: spare(),
-        };
-        let stopped = stop.clone();
-        let thread = thread::Builder::new()
-            .name("acceptor".into())
-            .spawn(move || run(state, &dispatcher, &stopped))?;
+        let (is_backing_off, stopped) = (listener.is_none(), stop.clone());
+        let state = ListenerState { endpoint, listener, is_backing_off, spare: spare() };
+        let work = move || run(state, &dispatcher, &stopped);
+        let thread = thread::Builder::new().name("acceptor".into()).spawn(work)?;
         Ok(Self { endpoint, stop, thread: Some(thread) })
     }
 }
@@ -169,18 +164,15 @@ impl ListenerState {
         }
         self.spare = self.spare.take().or_else(spare);
         match accepted {
-            Ok(incoming) => incoming.into_iter().for_each(|it| dispatcher.lock().unwrap().deal(it)),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
-                ) => {}
+            Ok(Some(incoming)) => dispatcher.lock().unwrap().assign(incoming),
+            Ok(None) => {}
+            Err(error) if matches!(error.kind(), ConnectionAborted | Interrupted) => {}
             Err(error) => {
                 if !was_backing_off {
                     tracing::warn!("cannot accept hosts at {} for now: {error}", self.endpoint);
                 }
                 self.is_backing_off = true;
-                self.listener.take_if(|_| error.kind() == io::ErrorKind::NetworkDown);
+                self.listener.take_if(|_| error.kind() == NetworkDown);
             }
         }
     }

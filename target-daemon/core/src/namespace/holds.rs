@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, Weak};
 use farblock_nvme::{Nsid, Status};
 use uuid::Uuid;
 
-use super::access::{AccessState, AccessType};
-use super::{AccessCheck, Namespace, NamespaceState};
-use crate::host::HostId;
+use super::{AccessCheck, AccessState, AccessType, Namespace, NamespaceState};
+use crate::ids::HostId;
+use crate::reservations::Reservations;
 
 /// The holds of one queue, or the newest among a controller's queues, by NSID.
 #[derive(Default)]
@@ -81,5 +81,30 @@ impl Holds {
             return Err(Status::RESERVATION_CONFLICT.permanent());
         }
         Ok(())
+    }
+}
+
+/// Since when each holder of a reservation has held it without a break.
+///
+/// Time is counted in revisions: one for each state of the reservations that this target has had.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Holders {
+    pub revision: u64,
+    since: BTreeMap<HostId, u64>,
+}
+
+impl Holders {
+    /// The next revision, in which the reservations are `new`.
+    pub(crate) fn after(&self, new: &Reservations) -> Self {
+        let revision = self.revision + 1;
+        let holders = new.keys.keys().filter(|host| new.is_holder(host));
+        let since = holders.map(|host| (*host, self.since.get(host).copied().unwrap_or(revision)));
+        Self { revision, since: since.collect() }
+    }
+
+    /// Whether `host` has been a holder in `revision` and in every later one.
+    #[inline]
+    pub(crate) fn has_held_since(&self, host: &HostId, revision: u64) -> bool {
+        self.since.get(host).is_some_and(|&since| since <= revision)
     }
 }

@@ -8,7 +8,6 @@
 //! or a change has forbidden it. Any other write enters the lock only if an entry overlaps it,
 //! which takes one atomic load to rule out while the lock is empty.
 
-pub(crate) mod access;
 pub(crate) mod health;
 pub(crate) mod holds;
 pub(crate) mod range_lock;
@@ -23,10 +22,11 @@ use std::sync::{Arc, Mutex};
 
 use farblock_nvme::{Lba, Nsid, Status};
 
-use self::access::{AccessState, AccessType};
+use self::holds::Holders;
 use self::range_lock::RangeLock;
 use self::usage::Usage;
-use crate::export::{Absence, NamespaceExport, WriteCache};
+use crate::export::{Absence, NamespaceExport, Storage, WriteCache};
+use crate::reservations::Reservations;
 use crate::stats::WorkerStats;
 use crate::throttle::{DepthTable, RateLimiter};
 
@@ -131,4 +131,65 @@ pub(crate) struct AccessCheck<'a> {
 /// The ANA group of a namespace while it is offline. Two that share a group are both inaccessible.
 fn offline_group(Nsid(nsid): Nsid) -> u32 {
     NamespaceExport::MAX_ANA_GROUP + 1 + (nsid - 1) % OFFLINE_GROUPS
+}
+
+/// A namespace's storage and reservations. Each worker has a copy, which a drain renews.
+#[derive(Clone, Default)]
+pub(crate) struct AccessState {
+    pub storage: Option<Arc<Storage>>,
+    /// Why there is no storage, if there is none.
+    pub absence: Absence,
+    /// No other target has had the storage since this one started, so activating it counts as a
+    /// restart.
+    is_first_owner: bool,
+    pub reservations: Arc<Reservations>,
+    pub holders: Arc<Holders>,
+}
+
+impl AccessState {
+    /// The state of a namespace that has just been added.
+    pub(crate) fn at_start(storage: Option<Storage>, absence: Absence) -> Self {
+        let is_first_owner = storage.is_some() || absence != Absence::Standby;
+        let mut access = Self { absence, is_first_owner, ..Self::default() };
+        storage.into_iter().for_each(|storage| access.activate(storage));
+        access
+    }
+
+    /// Takes `storage`, with the reservations that were in it when it was opened. Reservations
+    /// without PTPL end at a restart, but survive a move from another target.
+    pub(crate) fn activate(&mut self, storage: Storage) {
+        let loaded = storage.reservations.as_ref().map(|store| store.loaded.clone());
+        let is_restart = self.is_first_owner;
+        self.set_reservations(loaded.filter(|it| it.persistent || !is_restart).unwrap_or_default());
+        self.stand_by();
+        self.storage = Some(storage.into());
+    }
+
+    /// From now on, being without storage means that another target has it.
+    pub(crate) fn stand_by(&mut self) {
+        (self.absence, self.is_first_owner) = (Absence::Standby, false);
+    }
+
+    pub(crate) fn set_reservations(&mut self, reservations: Reservations) {
+        self.holders = self.holders.after(&reservations).into();
+        self.reservations = reservations.into();
+    }
+
+    /// Whether reservations can last as long as the blocks do.
+    pub(crate) fn can_persist(&self) -> bool {
+        self.storage.as_ref().is_none_or(|storage| {
+            storage.reservations.is_some() || !storage.backend.abilities().is_persistent
+        })
+    }
+}
+
+/// What a command needs of a namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AccessType {
+    Read,
+    Write,
+    /// Only that the namespace is accessible on this path. Reservations do not apply.
+    Path,
+    /// Only that this target has the storage.
+    Storage,
 }

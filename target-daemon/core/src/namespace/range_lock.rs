@@ -87,9 +87,8 @@ impl RangeLock {
         let mut entries = self.entries.lock().unwrap();
         entries.inserted += 1;
         let key = sign * entries.inserted;
-        entries
-            .all
-            .insert(key, Entry { bytes, is_orphan, waiting: None, waiters: BTreeSet::new() });
+        let entry = Entry { bytes, is_orphan, waiting: None, waiters: BTreeSet::new() };
+        entries.all.insert(key, entry);
         self.len.fetch_add(1, SeqCst);
         self.orphans.fetch_add(is_orphan.into(), SeqCst);
         RangeLockGuard { lock: self.clone(), key }

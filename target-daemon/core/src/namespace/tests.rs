@@ -2,7 +2,7 @@ use farblock_backend::MemoryDisk;
 use farblock_nvme::Status;
 use uuid::Uuid;
 
-use super::access::AccessState;
+use super::AccessState;
 use crate::export::{Absence, Storage};
 use crate::reservations::store::ReservationStore;
 use crate::reservations::{Action, Reservations};

@@ -16,7 +16,7 @@ use farblock_fabric::Timestamp;
 use uuid::Uuid;
 
 use crate::export::{Storage, StorageObserver};
-use crate::host::{Host, HostId, HostKey};
+use crate::ids::{Host, HostId, HostKey};
 
 /// How long a host counts as a user after a read.
 const READER_LIFETIME: Duration = Duration::from_secs(30);

@@ -4,13 +4,12 @@ use farblock_fabric::io::Io;
 use farblock_nvme::{Cid, Status};
 
 use super::Queue;
-use super::request::Stage;
+use super::connect::QueueState;
+use super::request::{Stage, Task};
 use super::reservation::ReservationChange;
-use super::state::QueueState;
-use super::task::Task;
 use super::worker_context::WorkerContext;
 use crate::commands::Response;
-use crate::commands::admin_state::{AdminContext, MAX_ASYNC_EVENT_REQUESTS, Outcome};
+use crate::commands::admin::{AdminContext, MAX_ASYNC_EVENT_REQUESTS, Outcome};
 use crate::commands::nvm::NvmCommand;
 use crate::reservations::Action;
 
@@ -50,10 +49,8 @@ impl Queue {
                 return Ok(None);
             }
             Outcome::Persist(namespace, persist) => {
-                request.task = Task::Reservation(ReservationChange::new(
-                    namespace,
-                    Some((Action::Nothing, Some(persist))),
-                ));
+                let action = Some((Action::Nothing, Some(persist)));
+                request.task = Task::Reservation(ReservationChange::new(namespace, action));
                 self.submit(cx, tag);
                 return Ok(None);
             }
@@ -66,13 +63,10 @@ impl Queue {
             }
             Outcome::AbortEventRequest(id) => {
                 let waiting = self.event_requests().find(|waiting| waiting.1 == id);
-                match waiting {
-                    Some((aborted, _)) => {
-                        self.complete(cx, aborted, Status::ABORTED.into());
-                        0
-                    }
-                    None => 1,
+                if let Some((aborted, _)) = waiting {
+                    self.complete(cx, aborted, Status::ABORTED.into());
                 }
+                waiting.is_none().into()
             }
             Outcome::Reset => {
                 self.requests.retain(|_, request| request.stage != Stage::AwaitingEvent);
@@ -94,9 +88,7 @@ impl Queue {
         loop {
             let Some((tag, _)) = self.event_requests().next() else { return };
             let QueueState::Admin(context, admin) = &mut self.state else { return };
-            let Some(event) = admin.take_event(context, &cx.config) else {
-                return;
-            };
+            let Some(event) = admin.take_event(context, &cx.config) else { return };
             self.complete(cx, tag, Response::success(event.value().into(), None));
         }
     }

@@ -8,20 +8,137 @@ use std::sync::Arc;
 use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
 use farblock_nvme::auth::{Names, Progress};
-use farblock_nvme::fabrics::{ConnectData, Connected};
-use farblock_nvme::{Direction, Status};
+use farblock_nvme::fabrics::{Connect, ConnectData, Connected};
+use farblock_nvme::{Nqn, Status};
 use zerocopy::FromBytes;
 
 use super::Queue;
 use super::request::{Request, Stage};
-use super::state::QueueState;
 use super::worker_context::WorkerContext;
-use crate::commands::Response;
+use crate::commands::admin::AdminState;
 use crate::commands::fabrics::auth::{AUTH_TIMEOUT, AuthSession, AuthStage, explain};
 use crate::commands::fabrics::connect::{ConnectOrigin, PendingConnect, connect};
+use crate::commands::{QueueContext, QueueParams, Response};
 use crate::listen::auth_workers::{AuthJob, AuthParams};
+use crate::listen::limits::ConnectionPermit;
 use crate::mailbox::AuthResult;
 use crate::subsystem::config::ConfigSnapshot;
+use crate::subsystem::controller::Controller;
+
+/// How far a queue has got with connecting.
+#[derive(Default)]
+pub(super) enum QueueState {
+    /// The queue takes only Connect.
+    #[default]
+    New,
+    /// Connect has completed with ATR set. The queue takes only the authentication commands.
+    Authenticating(Box<PendingConnect>),
+    /// Connect has completed with ATR set, but the queue will never be let in.
+    Refused(QueueParams),
+    Admin(QueueContext, Box<AdminState>),
+    Io(QueueContext),
+}
+
+impl QueueState {
+    /// `None` until the queue has been let in.
+    #[inline]
+    pub(super) fn context(&self) -> Option<&QueueContext> {
+        match self {
+            Self::Admin(context, _) | Self::Io(context) => Some(context),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn context_mut(&mut self) -> Option<&mut QueueContext> {
+        match self {
+            Self::Admin(context, _) | Self::Io(context) => Some(context),
+            _ => None,
+        }
+    }
+
+    /// `None` until Connect has succeeded.
+    #[inline]
+    pub(super) fn params(&self) -> Option<QueueParams> {
+        match self {
+            Self::New => None,
+            Self::Authenticating(pending) => Some(pending.params),
+            Self::Refused(params) => Some(*params),
+            Self::Admin(context, _) | Self::Io(context) => Some(context.params),
+        }
+    }
+
+    pub(super) fn pending(&self) -> Option<&PendingConnect> {
+        if let Self::Authenticating(pending) = self { Some(pending) } else { None }
+    }
+
+    /// Takes the Connect that waits for authentication, and leaves the queue refused.
+    pub(super) fn take_pending(&mut self) -> Option<Box<PendingConnect>> {
+        let refused = Self::Refused(self.pending()?.params);
+        match std::mem::replace(self, refused) {
+            Self::Authenticating(pending) => Some(pending),
+            _ => None,
+        }
+    }
+
+    /// The subsystem and the controller that the queue belongs to, or has asked for.
+    pub(super) fn association(&self) -> Option<(&Nqn, &Controller)> {
+        let asked = self.pending().map(|it| (&it.subsystem, &*it.controller));
+        self.context().map(|it| (&it.subsystem.nqn, &*it.controller)).or(asked)
+    }
+
+    /// Takes up a new configuration. The error says why the queue must close instead.
+    pub(super) fn reconfigure(
+        &mut self,
+        config: &ConfigSnapshot,
+        permit: &ConnectionPermit,
+        auth: Option<&AuthSession>,
+    ) -> Result<(), &'static str> {
+        if let Some(context) = self.context_mut() {
+            context.follow_ana(config);
+            if context.is_current(config) {
+                return Ok(());
+            }
+        }
+        let (subsystem, controllers, controller) = match &*self {
+            Self::New | Self::Refused(_) => return Ok(()),
+            Self::Authenticating(it) => (&it.subsystem, &it.controllers, &it.controller),
+            Self::Admin(it, _) | Self::Io(it) => {
+                (&it.subsystem.nqn, &it.subsystem.controllers, &it.controller)
+            }
+        };
+        let new =
+            config.subsystems.get(subsystem).filter(|it| Arc::ptr_eq(&it.controllers, controllers));
+        let (new, host) = (new.ok_or("its subsystem has been removed")?, &controller.host.nqn);
+        let keys = new.keys_of(host);
+        if !new.export.access.allows(host) {
+            return Err("it is no longer allowed to use the subsystem");
+        } else if self.context().is_some() && keys.is_some() && !permit.is_authenticated() {
+            return Err("it has been given a key, which it must reconnect to prove");
+        } else if auth.is_some_and(|it| Some(&it.params.keys) != keys)
+            || self.pending().is_some() && keys.is_none()
+        {
+            return Err("its key has changed while it was authenticating");
+        }
+        match self {
+            Self::Io(context) => context.follow(new),
+            Self::Admin(context, admin) => {
+                let (old, was_read_only) = (context.subsystem.clone(), context.read_only);
+                context.follow(new);
+                let (new, changed) = (&context.subsystem, &mut admin.changed_namespaces);
+                if new.namespaces.len() > context.max_namespaces {
+                    return Err("it must reconnect to learn of so many namespaces");
+                }
+                changed.extend(old.not_in(new).chain(new.not_in(&old)));
+                if context.read_only != was_read_only {
+                    changed.extend(new.namespaces.iter().map(|it| it.nsid()));
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
 
 impl Queue {
     pub(super) fn connect(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) -> Response {
@@ -42,7 +159,10 @@ impl Queue {
         };
         let pending = match connect(command.arguments(), data, origin, &cx.config, cx.now) {
             Ok(pending) => pending,
-            Err(refusal) => return refusal,
+            Err(refusal) => {
+                let queue_id = command.arguments::<Connect>().queue_id.into();
+                return refusal.log(&data.host, &data.subsystem, self.ends.peer, queue_id);
+            }
         };
         let controller = &pending.controller;
         let keys = cx.config.subsystems[&pending.subsystem].keys_of(&controller.host.nqn);
@@ -62,8 +182,12 @@ impl Queue {
         pending: PendingConnect,
         proof: Option<&str>,
     ) -> Result<(), Response> {
-        let context =
-            pending.accept(&cx.config, proof, &mut self.permit, self.ends.local, cx.now)?;
+        let bound = pending.bind(&cx.config, proof, &mut self.permit, self.ends.local, cx.now);
+        let context = bound.map_err(|refusal| {
+            pending.withdraw(cx.now);
+            let PendingConnect { controller, subsystem, params, .. } = &pending;
+            refusal.log(&controller.host.nqn, subsystem, self.ends.peer, params.queue_id)
+        })?;
         self.accounts = cx.admission.open_accounts(&self.permit.peer);
         self.state = match context.is_admin() {
             true => QueueState::Admin(context, Box::default()),
@@ -72,36 +196,25 @@ impl Queue {
         Ok(())
     }
 
-    /// Runs an Authentication Send or Receive. `None` if it completes later.
-    pub(super) fn authenticate(
+    /// Starts an Authentication Send, which [`Queue::auth_job_done`] completes.
+    pub(super) fn auth_send(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
         tag: u16,
-    ) -> Result<Option<Response>, Status> {
-        match self.requests[tag.into()].command.direction() {
-            Direction::ToTarget => self.auth_send(cx, tag).map(|()| None),
-            _ => self.auth_receive(tag, cx.now).map(Some),
-        }
-    }
-
-    fn auth_send(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) -> Result<(), Status> {
+    ) -> Result<(), Status> {
         let mut auth = match self.auth.take() {
             Some(auth) => auth,
             None => self.start_auth(&cx.config, cx.now).ok_or(Status::SEQUENCE_ERROR)?,
         };
         let (exchange, params) = (auth.take_exchange(), Arc::downgrade(&auth.params));
         self.auth = Some(auth);
-        let (exchange, request) =
-            (exchange.ok_or(Status::SEQUENCE_ERROR)?, &mut self.requests[tag.into()]);
+        let exchange = exchange.ok_or(Status::SEQUENCE_ERROR)?;
+        let request = &mut self.requests[tag.into()];
         let message = request.buffers.input.take().expect("it has been fetched").to_vec();
         request.stage = Stage::AtAuthWorker;
-        let (from, has_priority) =
-            (self.ends.peer.socket.ip(), self.has_authenticated_admin_queue());
-        cx.shared.auth_workers.submit(
-            AuthJob { handle: self.handle, tag, params, exchange, message },
-            from,
-            has_priority,
-        );
+        let job = AuthJob { handle: self.handle, tag, params, exchange, message };
+        let has_priority = self.has_authenticated_admin_queue();
+        cx.shared.auth_workers.submit(job, self.ends.peer.socket.ip(), has_priority);
         Ok(())
     }
 
@@ -117,14 +230,14 @@ impl Queue {
     fn start_auth(&self, config: &ConfigSnapshot, now: Timestamp) -> Option<Box<AuthSession>> {
         let (subsystem, controller) = self.state.association()?;
         let (whole, host) = (config.subsystems.get(subsystem)?, &controller.host.nqn);
-        let (keys, terms) = (whole.keys_of(host)?.clone(), whole.terms.clone());
+        let (keys, terms) = (whole.keys_of(host)?.clone(), whole.export.terms.clone());
         let names = Names { host: host.clone(), subsystem: subsystem.clone() };
-        let (params, stage) =
-            (Arc::new(AuthParams { names, keys, terms }), AuthStage::Awaiting(Default::default()));
+        let params = Arc::new(AuthParams { names, keys, terms });
+        let stage = AuthStage::Awaiting(Default::default());
         Some(Box::new(AuthSession { params, stage, response: None, deadline: now + AUTH_TIMEOUT }))
     }
 
-    fn auth_receive(&mut self, tag: u16, now: Timestamp) -> Result<Response, Status> {
+    pub(super) fn auth_receive(&mut self, tag: u16, now: Timestamp) -> Result<Response, Status> {
         let mut into = self.requests[tag.into()].buffers.output.take().expect("it has a length");
         let due = &mut self.auth.as_mut().ok_or(Status::SEQUENCE_ERROR)?.response;
         if due.as_ref().ok_or(Status::SEQUENCE_ERROR)?.len() > into.len() {
@@ -145,8 +258,8 @@ impl Queue {
         // The key may have been changed meanwhile, and the old one must not pass.
         self.refresh(cx);
         let Some(mut auth) = self.auth.take() else { return };
-        let (AuthResult { tag, exchange, outcome }, mut response) =
-            (result, Response::success(0, None));
+        let AuthResult { tag, exchange, outcome } = result;
+        let mut response = Response::success(0, None);
         match outcome {
             Ok(Progress { answer: response, is_complete: false }) => {
                 (auth.stage, auth.response) = (AuthStage::Awaiting(exchange), response)
@@ -176,12 +289,13 @@ impl Queue {
     /// exchange that the host of a bound queue has abandoned.
     pub(super) fn has_failed_auth(&mut self, now: Timestamp) -> bool {
         let is_bound = self.state.context().is_some();
-        let is_idle =
-            |it: &AuthSession| matches!(it.stage, AuthStage::Awaiting(_) | AuthStage::Passed);
-        self.auth.take_if(|it| is_bound && now > it.deadline && is_idle(it));
-        self.auth
-            .as_ref()
-            .is_some_and(|it| matches!(it.stage, AuthStage::Failed) && now > it.deadline)
+        let Some(auth) = self.auth.as_ref().filter(|it| now > it.deadline) else { return false };
+        match auth.stage {
+            AuthStage::Failed => return true,
+            AuthStage::Awaiting(_) | AuthStage::Passed if is_bound => self.auth = None,
+            _ => {}
+        }
+        false
     }
 
     /// Logs why a closing queue was never let in, if that is because of authentication. Says
@@ -199,11 +313,8 @@ impl Queue {
     }
 
     fn log_refusal(&self, reason: &str) {
-        let (Some((subsystem, controller)), peer) = (self.state.association(), self.ends.peer)
-        else {
-            return;
-        };
-        let host = &controller.host.nqn;
+        let Some((subsystem, controller)) = self.state.association() else { return };
+        let (host, peer) = (&controller.host.nqn, self.ends.peer);
         tracing::warn!(%host, %peer, %subsystem, reason, "refused {host} at {peer}: {reason}");
     }
 }

@@ -4,37 +4,31 @@
 //! queue is still open, and no earlier write to the same bytes must land first.
 
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
 
 use farblock_backend::{DiskRequest, Errno, TOO_LATE};
 use farblock_fabric::Buf;
 use farblock_fabric::io::Io;
 use farblock_nvme::Status;
 
-use super::channel::GateResult;
-use super::coordination::Coordination;
-use super::request::{Request, Stage};
-use super::task::Task;
-use super::worker_context::WorkerContext;
-use super::{Queue, bulk};
-use crate::commands::Response;
-use crate::commands::nvm::NvmStep;
-use crate::commands::queue_context::QueueContext;
-use crate::mailbox::drain::{Cause, Drain, Draining};
-use crate::namespace::AccessCheck;
-use crate::namespace::access::AccessType;
+use super::Queue;
+use super::request::{Coordination, Request, Stage, Task};
+use super::worker_context::{GateResult, WorkerContext};
+use crate::commands::nvm::{NvmCommand, NvmStep};
+use crate::commands::{QueueContext, Response};
+use crate::mailbox::{Cause, Drain, Draining};
 use crate::namespace::range_lock::{RangeLock, overlap};
+use crate::namespace::{AccessCheck, AccessType};
 
-impl Request {
-    /// Keeps every later write to the same bytes behind the request's running write.
-    pub(super) fn lock_running_write(&mut self) {
-        if let Task::Nvm(nvm) = &self.task
-            && nvm.changes_blocks()
-        {
-            let barrier = || nvm.namespace.state.write_lock.insert_front(nvm.bytes.clone());
-            self.coordination.get_or_insert_default().barrier.get_or_insert_with(barrier);
-        }
-    }
-}
+/// How long after its arrival a large discard may still start, and a large Write Zeroes.
+const DISCARD_START: Duration = Duration::from_secs(10);
+const ZERO_START: Duration = Duration::from_secs(20);
+
+/// After this long a discard skips the rest of its ranges, which the specification allows.
+const DISCARD_END: Duration = Duration::from_secs(20);
+
+const BOUND: &str = "only a bound queue's command to a namespace gets to the gate";
 
 impl Queue {
     /// Whether the host's grant, the ANA state, the reservations and the queue's holds allow a
@@ -92,8 +86,7 @@ impl Queue {
         }
         if matches!(nvm.step, NvmStep::Discard { .. } | NvmStep::Zero { .. })
             && permitted.is_ok()
-            && let Some(result) =
-                bulk::check_gate(nvm, coordination, cx.now.since(*arrived), &cx.waker)
+            && let Some(result) = check_bulk(nvm, coordination, cx.now.since(*arrived), &cx.waker)
         {
             return result;
         }
@@ -108,9 +101,8 @@ impl Queue {
                 return GateResult::Wait;
             }
             *coordination = None;
-            return nvm
-                .advance(cx.worker, Ok(()), buffers)
-                .map_or(GateResult::Again, GateResult::Respond);
+            let response = nvm.advance(cx.worker, Ok(()), buffers);
+            return response.map_or(GateResult::Again, GateResult::Respond);
         }
         let disk = match (permitted, channel.disk) {
             (Err(status), _) => return GateResult::Respond(status.into()),
@@ -130,12 +122,9 @@ impl Queue {
                 if !has_lock(&state.write_lock, nvm.bytes.clone()) {
                     return GateResult::Wait;
                 }
+                let drain = || cx.drain(namespace.index, Cause::Bytes(nvm.bytes.clone()));
                 let draining =
-                    coordination.get_or_insert_default().draining.get_or_insert_with(|| {
-                        let (namespaces, cause) =
-                            (vec![namespace.index], Cause::Bytes(nvm.bytes.clone()));
-                        cx.shared.mailboxes.drain(namespaces, cause, cx.waker.clone())
-                    });
+                    coordination.get_or_insert_default().draining.get_or_insert_with(drain);
                 if !draining.is_over() {
                     return GateResult::Wait;
                 }
@@ -177,11 +166,8 @@ impl Queue {
             Task::Nvm(nvm) => {
                 *nvm.buffer(buffers) = buffer;
                 if is_open && result.is_ok() {
-                    context.report_use(
-                        nvm.access_check().expect(BOUND),
-                        nvm.changes_blocks(),
-                        cx.now,
-                    );
+                    let check = nvm.access_check().expect(BOUND);
+                    context.report_use(check, nvm.changes_blocks(), cx.now);
                 }
                 let has_compared =
                     result.is_ok() && nvm.step == NvmStep::Compare { then_write: true };
@@ -290,4 +276,38 @@ impl Queue {
     }
 }
 
-const BOUND: &str = "only a bound queue's command to a namespace gets to the gate";
+/// Decides on a discard or Write Zeroes that arrived `age` ago. `None` if its next step may go on.
+///
+/// A large one can keep a healthy drive busy for longer than a host waits. So a namespace runs one
+/// at a time, and each one that starts also finishes. A command that gets the lock too late for
+/// that fails with a path error, and its host sends it again.
+fn check_bulk(
+    nvm: &mut NvmCommand,
+    coordination: &mut Option<Box<Coordination>>,
+    age: Duration,
+    waker: &Waker,
+) -> Option<GateResult> {
+    let is_discard = matches!(nvm.step, NvmStep::Discard { .. });
+    if is_discard && nvm.has_begun && age > DISCARD_END {
+        tracing::warn!(
+            "{} has not discarded all of a command's blocks in {} s, so the rest keep their space. \
+             Let the host discard less at a time",
+            nvm.namespace.export.label,
+            DISCARD_END.as_secs()
+        );
+        nvm.end_discard();
+        return Some(GateResult::Again);
+    } else if nvm.has_begun || !nvm.is_bulk {
+        return None;
+    }
+    let guard = &mut coordination.get_or_insert_default().bulk_guard;
+    let guard =
+        guard.get_or_insert_with(|| nvm.namespace.state.bulk_lock.enqueue(RangeLock::EVERYTHING));
+    if !guard.is_granted(waker) {
+        Some(GateResult::Wait)
+    } else if age > if is_discard { DISCARD_START } else { ZERO_START } {
+        Some(GateResult::Respond(Status::INTERNAL_PATH_ERROR.into()))
+    } else {
+        None
+    }
+}

@@ -8,11 +8,9 @@ use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::NotificationKind;
 use farblock_nvme::{Command, Status};
 
-use super::channel::GateResult;
-use super::worker_context::WorkerContext;
-use crate::commands::Response;
-use crate::commands::queue_context::QueueContext;
-use crate::mailbox::drain::{Cause, Draining};
+use super::worker_context::{GateResult, WorkerContext};
+use crate::commands::{QueueContext, Response};
+use crate::mailbox::{Cause, Draining};
 use crate::namespace::range_lock::{RangeLock, RangeLockGuard};
 use crate::reservations::store::ReservationStore;
 use crate::reservations::{Action, Effects, MAX_REGISTRANTS, NO_ROOM, Reservations};
@@ -75,8 +73,7 @@ impl ReservationChange {
         }
         self.pause.get_or_insert_with(|| {
             let guard = namespace.state.write_lock.enqueue(RangeLock::EVERYTHING);
-            let (indices, cause) = (vec![namespace.index], Cause::Bytes(RangeLock::EVERYTHING));
-            (guard, cx.shared.mailboxes.drain(indices, cause, cx.waker.clone()))
+            (guard, cx.drain(namespace.index, Cause::Bytes(RangeLock::EVERYTHING)))
         });
         Ok(false)
     }
@@ -139,20 +136,14 @@ impl ReservationChange {
         }
     }
 
-    fn commit(
-        &mut self,
-        cx: &WorkerContext<impl Io>,
-        QueueContext { subsystem, controller, .. }: &QueueContext,
-    ) {
+    fn commit(&mut self, cx: &WorkerContext<impl Io>, context: &QueueContext) {
+        let QueueContext { subsystem, controller, .. } = context;
         let Some((new, Effects { notified, aborted })) = self.outcome.take() else { return };
         let namespace = &self.namespace;
         if let Some((action @ (Action::Preempt { .. } | Action::Clear { .. }), _)) = self.action {
             let verb = if let Action::Clear { .. } = action { "cleared" } else { "preempted" };
-            tracing::info!(
-                "{} has {verb} reservations of {}",
-                controller.host.nqn,
-                namespace.export.label
-            );
+            let (host, label) = (&controller.host.nqn, &namespace.export.label);
+            tracing::info!("{host} has {verb} reservations of {label}");
         }
         namespace.state.access.lock().unwrap().set_reservations(new.clone());
         namespace.state.usage.forget_writers(|host| {
@@ -163,8 +154,7 @@ impl ReservationChange {
             let own = notified.iter().filter(|it| it.0 == other.host.id);
             own.for_each(|&(_, kind)| other.notices.lock().unwrap().add(namespace.nsid(), kind));
         }
-        let (namespaces, cause) = (vec![namespace.index], Cause::Access { aborted });
-        self.draining = Some(cx.shared.mailboxes.drain(namespaces, cause, cx.waker.clone()));
+        self.draining = Some(cx.drain(namespace.index, Cause::Access { aborted }));
     }
 
     /// Takes the change as far as it can go. `permitted` says whether its queue may use the
@@ -178,9 +168,8 @@ impl ReservationChange {
     ) -> GateResult {
         let namespace = self.namespace.clone();
         if self.draining.is_none() {
-            let guard = self.guard.get_or_insert_with(|| {
-                namespace.state.reservation_lock.enqueue(RangeLock::EVERYTHING)
-            });
+            let lock = &namespace.state.reservation_lock;
+            let guard = self.guard.get_or_insert_with(|| lock.enqueue(RangeLock::EVERYTHING));
             if let Err(status) = permitted {
                 return GateResult::Respond(status.into());
             } else if !guard.is_granted(&cx.waker)
@@ -205,13 +194,10 @@ impl ReservationChange {
             && let Some(mut buffer) = cx.io.allocate(Purpose::Capsule, record.len())
         {
             buffer.copy_from_slice(record);
-            let disk = *cx.channels[namespace.index]
-                .store
-                .get_or_insert_with(|| cx.disks.open(&*store.backend));
-            return GateResult::Start(
-                disk,
-                DiskOperation::Write { offset: store.spare_offset(), buffer, durable: true },
-            );
+            let channel = &mut cx.channels[namespace.index];
+            let disk = *channel.store.get_or_insert_with(|| cx.disks.open(&*store.backend));
+            let offset = store.spare_offset();
+            return GateResult::Start(disk, DiskOperation::Write { offset, buffer, durable: true });
         }
         if self.saving.take().is_some() && self.draining.is_none() {
             return GateResult::Respond(Status::INTERRUPTED.into());

@@ -1,8 +1,6 @@
 //! The registrants and the reservation of a namespace, and how each command changes them. This is
 //! plain data, which any thread may use.
 
-pub(crate) mod holders;
-pub(crate) mod notices;
 pub(crate) mod store;
 #[cfg(test)]
 mod tests;
@@ -12,7 +10,7 @@ use std::collections::BTreeMap;
 use farblock_nvme::Status;
 use farblock_nvme::reservation::{NotificationKind, ReservationType};
 
-use crate::host::HostId;
+use crate::ids::HostId;
 
 /// The most registrants of one namespace.
 pub(crate) const MAX_REGISTRANTS: usize = 1024;
@@ -182,9 +180,8 @@ impl Reservations {
         }
         let victims =
             self.keys.extract_if(.., |&other, key| other != host && [0, *key].contains(&victim));
-        effects
-            .notified
-            .extend(victims.map(|(other, _)| (other, NotificationKind::REGISTRATION_PREEMPTED)));
+        let notices = victims.map(|(other, _)| (other, NotificationKind::REGISTRATION_PREEMPTED));
+        effects.notified.extend(notices);
         match self.held {
             Some((held, _)) if takes_over => {
                 self.held = Some((kind, host));
@@ -199,8 +196,7 @@ impl Reservations {
     }
 
     fn tell_others(&self, host: HostId, kind: NotificationKind, effects: &mut Effects) {
-        effects
-            .notified
-            .extend(self.keys.keys().filter(|&&other| other != host).map(|&other| (other, kind)));
+        let others = self.keys.keys().filter(|&&other| other != host);
+        effects.notified.extend(others.map(|&other| (other, kind)));
     }
 }

@@ -14,7 +14,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::{MAX_REGISTRANTS, Reservations};
-use crate::host::HostId;
+use crate::ids::HostId;
 
 const MAGIC: [u8; 8] = *b"FarbResv";
 const VERSION: u32 = 1;
@@ -71,7 +71,7 @@ pub enum DamagedStore {
 pub struct ReservationStore {
     pub(crate) backend: Arc<dyn Backend>,
     namespace: Uuid,
-    loaded: Reservations,
+    pub(crate) loaded: Reservations,
     /// The last sequence number that was tried, and the slot that is surely whole and up to date.
     progress: Arc<Mutex<(u64, usize)>>,
 }
@@ -111,15 +111,6 @@ impl ReservationStore {
     /// The storage that the store is on.
     pub fn backend(&self) -> &Arc<dyn Backend> {
         &self.backend
-    }
-
-    pub(crate) fn loaded(&self) -> Reservations {
-        self.loaded.clone()
-    }
-
-    /// Makes the store look as if it had been opened with these reservations.
-    pub(crate) fn set_loaded(&mut self, reservations: &Reservations) {
-        self.loaded = reservations.clone();
     }
 
     /// A new record, in whole pages.

@@ -60,7 +60,7 @@ proptest! {
         let mut contents = ReservationStore::blank(NAMESPACE);
         for ((host, action), whole_writes, torn_bytes) in steps {
             let store = open(&contents).unwrap();
-            let (old, mut new) = (store.loaded(), store.loaded());
+            let (old, mut new) = (store.loaded.clone(), store.loaded.clone());
             _ = new.apply(host, action);
             let record = store.record(&new);
             for write in 0..2.min(whole_writes + 1) {
@@ -68,12 +68,12 @@ proptest! {
                 contents[store.spare_offset() as usize..][..bytes].copy_from_slice(&record[..bytes]);
                 store.written();
             }
-            let found = open(&contents).unwrap().loaded();
+            let found = open(&contents).unwrap().loaded;
             prop_assert!(found == new || whole_writes == 0 && found == old);
             if whole_writes == 2 {
                 let mut damaged = contents.clone();
                 damaged[damage.0 * ReservationStore::BYTES / 2 + damage.1] ^= damage.2;
-                prop_assert_eq!(open(&damaged).unwrap().loaded(), new);
+                prop_assert_eq!(open(&damaged).unwrap().loaded, new);
             }
         }
     }
@@ -101,7 +101,7 @@ fn the_first_format_still_opens() {
     slot.resize(ReservationStore::BYTES, 0);
     let (keys, held) = ([([3; 16], 0xabcd)].into(), Some((ReservationType(2), [3; 16])));
     assert_eq!(
-        open(&slot).unwrap().loaded(),
+        open(&slot).unwrap().loaded,
         Reservations { generation: 9, persistent: true, keys, held }
     );
 }
@@ -120,7 +120,7 @@ fn a_store_at_the_last_sequence_number_still_takes_changes() {
         contents[store.spare_offset() as usize..][..record.len()].copy_from_slice(&record);
         store.written();
     }
-    assert_eq!(open(&contents).unwrap().loaded(), state);
+    assert_eq!(open(&contents).unwrap().loaded, state);
 }
 
 #[test]
@@ -132,5 +132,5 @@ fn the_registrants_have_a_limit_and_all_of_them_fit_a_slot() {
     let mut contents = ReservationStore::blank(NAMESPACE);
     let record = open(&contents).unwrap().record(&state);
     contents[..record.len()].copy_from_slice(&record);
-    assert_eq!(open(&contents).unwrap().loaded(), state);
+    assert_eq!(open(&contents).unwrap().loaded, state);
 }

@@ -10,30 +10,27 @@
 //! queue.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 use std::time::UNIX_EPOCH;
+use std::{io, mem};
 
 use farblock_fabric::Endpoint;
 use farblock_nvme::{Nqn, Nsid};
 use uuid::Uuid;
 
-use super::Subsystem;
 use super::ana::{AnaState, AnaStates, Port};
 use super::controller_table::ControllerTable;
 use super::id_history::IdHistories;
 use super::id_history::file::HistoryFile;
-use super::tenant::Tenants;
+use super::{Subsystem, Tenants};
 use crate::export::{Access, NamespaceExport, Storage, SubsystemExport};
 use crate::listen::auth_workers::AuthWorkers;
-use crate::mailbox::Mailboxes;
-use crate::mailbox::drain::{Cause, Draining};
-use crate::namespace::access::AccessState;
+use crate::mailbox::{Cause, Draining, Mailboxes};
 use crate::namespace::range_lock::RangeLock;
-use crate::namespace::{Namespace, NamespaceState};
+use crate::namespace::{AccessState, Namespace, NamespaceState};
 use crate::settings::{Settings, Timeouts};
 use crate::stats::WorkerStats;
 
@@ -124,7 +121,7 @@ impl SharedConfig {
         self.epoch.load(Acquire)
     }
 
-    fn publish(&self, change: impl FnOnce(&mut ConfigSnapshot)) {
+    pub(crate) fn publish(&self, change: impl FnOnce(&mut ConfigSnapshot)) {
         let _publishing = self.publishing.lock();
         let mut new = ConfigSnapshot::clone(&self.snapshot());
         change(&mut new);
@@ -173,16 +170,6 @@ impl SharedConfig {
         self.drain(members.map(|it| it.index).collect(), waker)
     }
 
-    /// Tells workers and hosts that these namespaces have gained or lost their storage.
-    pub(crate) fn announce(&self, namespaces: Vec<usize>, waker: Waker) -> Draining {
-        self.publish(|config| config.ana_changes += 1);
-        self.drain(namespaces, waker)
-    }
-
-    pub(crate) fn set_referrals(&self, referrals: Vec<Endpoint>) {
-        self.publish(|it| (it.referrals, it.generation) = (referrals, it.generation + 1));
-    }
-
     /// Serves `exports`, which must be valid, from now on. Only one thread at a time may call this.
     /// `waker` is woken when the drain is over.
     pub fn reconfigure(
@@ -195,11 +182,12 @@ impl SharedConfig {
         let (new, mut affected, mut removed) = (self.snapshot(), Vec::new(), Vec::new());
         for before in old.subsystems.values() {
             let after = new.subsystems.get(&before.nqn);
-            let keeps_hosts = after.is_some_and(|after| match &before.access {
-                Access::AnyHost => after.access == Access::AnyHost,
-                Access::Hosts(hosts) => hosts.iter().all(|host| after.access.allows(host)),
+            let keeps_hosts = after.is_some_and(|after| match &before.export.access {
+                Access::AnyHost => after.export.access == Access::AnyHost,
+                Access::Hosts(hosts) => hosts.iter().all(|host| after.export.access.allows(host)),
             });
-            let keeps_grants = after.is_some_and(|after| after.grants == before.grants);
+            let keeps_grants =
+                after.is_some_and(|after| after.export.grants == before.export.grants);
             for namespace in &before.namespaces {
                 let blocks = |it: &Namespace| it.export.geometry.blocks;
                 let kept = after.and_then(|after| after.same_as(&namespace.export));
@@ -226,7 +214,7 @@ impl SharedConfig {
         let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
         self.id_histories.serve(&exports);
         self.publish(|config| {
-            let old = std::mem::take(&mut config.subsystems);
+            let old = mem::take(&mut config.subsystems);
             // A namespace that is removed and added again must wait for the writes that it had
             // running.
             let lock_of = |(uuid, state): &Slot| Some((*uuid, state.upgrade()?.write_lock.clone()));
@@ -239,31 +227,18 @@ impl SharedConfig {
             }
             config.ana_changes +=
                 u64::from(config.epoch > 0 && changes_ana(&old, &config.subsystems));
-            let (old, new) = (old.values(), config.subsystems.values());
-            let is_same =
-                old.map(|it| (&it.nqn, &it.access)).eq(new.map(|it| (&it.nqn, &it.access)));
-            config.generation += u64::from(!is_same);
+            config.generation += u64::from(changes_discovery(&old, &config.subsystems));
         });
     }
 
     fn subsystem(
         &self,
-        export: SubsystemExport,
+        mut export: SubsystemExport,
         before: Option<&Subsystem>,
         slots: &mut Vec<Slot>,
         write_locks: &BTreeMap<Uuid, Arc<RangeLock>>,
     ) -> Subsystem {
-        let SubsystemExport {
-            nqn,
-            serial,
-            model,
-            access,
-            mut namespaces,
-            controller_ids,
-            host_limits,
-            grants,
-            terms,
-        } = export;
+        let (nqn, mut namespaces) = (export.nqn.clone(), mem::take(&mut export.namespaces));
         namespaces.sort_by_key(|namespace| namespace.id);
         let id_history = self.id_histories.of(&nqn);
         let namespace = |mut export: NamespaceExport| {
@@ -279,31 +254,21 @@ impl SharedConfig {
             slots.resize_with(slots.len().max(index + 1), Slot::default);
             slots[index] = (export.uuid, Arc::downgrade(&state));
             let stats = WorkerStats::new(self.mailboxes.len());
-            Namespace {
-                reused_since: id_history.reused_since(Nsid(export.id)),
-                export,
-                state,
-                index,
-                stats,
-            }
+            let reused_since = id_history.reused_since(Nsid(export.id));
+            Namespace { export, state, index, stats, reused_since }
         };
         let namespaces = namespaces.into_iter().map(namespace).collect();
         let (controllers, tenants) = match before {
             Some(before) => (before.controllers.clone(), before.tenants.clone()),
-            None => (
-                Arc::new(ControllerTable::new(self.mailboxes.clone(), controller_ids.clone())),
-                Arc::new(Tenants::new(self.mailboxes.len())),
-            ),
+            None => {
+                let table =
+                    ControllerTable::new(self.mailboxes.clone(), export.controller_ids.clone());
+                (Arc::new(table), Arc::new(Tenants::new(self.mailboxes.len())))
+            }
         };
         let mut whole = Subsystem {
             nqn,
-            serial,
-            model,
-            access,
-            controller_ids,
-            host_limits,
-            grants,
-            terms,
+            export: Arc::new(export),
             namespaces,
             parts: BTreeMap::new(),
             controllers,
@@ -311,7 +276,7 @@ impl SharedConfig {
             id_generation: id_history.generation(),
             id_history,
         };
-        for ids in whole.grants.values().filter_map(|it| it.namespaces.as_ref()) {
+        for ids in whole.export.grants.values().filter_map(|it| it.namespaces.as_ref()) {
             if !whole.parts.contains_key(ids) {
                 whole.parts.insert(ids.clone(), Arc::new(whole.part(ids)));
             }
@@ -325,10 +290,6 @@ impl ConfigSnapshot {
         self.subsystems.values().flat_map(|subsystem| &subsystem.namespaces)
     }
 
-    pub(crate) fn namespace(&self, subsystem: &Nqn, nsid: Nsid) -> Option<&Namespace> {
-        self.subsystems.get(subsystem)?.namespace(nsid).ok()
-    }
-
     /// The ANA states of a listener. `None` if it has been removed.
     pub(crate) fn ana_states(&self, port: &Arc<Port>) -> Option<&AnaStates> {
         self.ports.iter().find(|(other, _)| Arc::ptr_eq(other, port)).map(|(_, states)| states)
@@ -339,6 +300,12 @@ impl ConfigSnapshot {
         let serving = self.ports.iter().map(|(port, _)| port).filter(|port| port.serves(local));
         serving.min_by_key(|port| port.endpoint.socket.ip().is_unspecified()).cloned()
     }
+}
+
+/// Whether any host's Discovery log page may differ. It lists the subsystems that the host may use.
+fn changes_discovery(old: &Subsystems, new: &Subsystems) -> bool {
+    let [old, new] = [old, new].map(|all| all.iter().map(|(nqn, it)| (nqn, &it.export.access)));
+    !old.eq(new)
 }
 
 /// Whether any host's ANA log page differs. It lists only the namespaces that the host may see.

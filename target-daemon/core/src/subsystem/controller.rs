@@ -1,20 +1,20 @@
 //! A controller: one host's association with one subsystem, which all of its queues share.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use farblock_fabric::Timestamp;
-use farblock_nvme::CntlId;
 use farblock_nvme::log::ErrorEntry;
+use farblock_nvme::reservation::{Notification, NotificationKind};
+use farblock_nvme::{CntlId, Nsid};
 
 use super::ana::Port;
 use super::id_history::scan::Scan;
-use crate::host::Host;
+use crate::ids::Host;
 use crate::namespace::holds::Holds;
-use crate::reservations::notices::Notices;
 
 /// A queue restarts the keep-alive timer at most this often. So KATO can run out that much early,
 /// but never late: by then a Linux host may be sending the same writes on another path.
@@ -115,5 +115,40 @@ impl Controller {
     /// The error log, newest first.
     pub(crate) fn errors(&self) -> Vec<ErrorEntry> {
         self.errors.lock().unwrap().iter().copied().collect()
+    }
+}
+
+/// The most notifications that are kept. Newer ones are lost, which shows as a gap in their counts.
+const MAX_NOTICES: usize = 256;
+
+/// One controller's Reservation Notification log page.
+#[derive(Debug, Default)]
+pub(crate) struct Notices {
+    /// The Reservation Notification Mask of each namespace, by NSID.
+    pub masks: BTreeMap<Nsid, u8>,
+    records: VecDeque<Notification>,
+    count: u64,
+}
+
+impl Notices {
+    pub(crate) fn add(&mut self, nsid: Nsid, kind: NotificationKind) {
+        if self.masks.get(&nsid).is_some_and(|mask| mask & 1 << kind.0 != 0) {
+            return;
+        }
+        self.count += 1;
+        let mut record = Notification::default();
+        (record.count, record.kind, record.nsid) = (self.count.into(), kind, nsid.into());
+        self.records.push_back(record);
+        self.records.truncate(MAX_NOTICES);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.records.is_empty()
+    }
+
+    pub(crate) fn take(&mut self) -> Notification {
+        let mut oldest = self.records.pop_front().unwrap_or_default();
+        oldest.remaining = self.records.len() as u8;
+        oldest
     }
 }

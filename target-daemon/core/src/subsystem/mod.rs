@@ -5,33 +5,33 @@ pub(crate) mod config;
 pub(crate) mod controller;
 pub(crate) mod controller_table;
 pub(crate) mod id_history;
-pub(crate) mod tenant;
-mod users;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Deref, RangeInclusive};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Deref;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::slice;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, Weak};
 
-use farblock_nvme::auth::{Keys, Terms};
+use farblock_fabric::Timestamp;
+use farblock_nvme::auth::Keys;
 use farblock_nvme::{Nqn, Nsid, Status};
 
 use self::ana::{AnaState, AnaStates};
+use self::controller::Controller;
 use self::controller_table::ControllerTable;
 use self::id_history::IdHistory;
-use self::tenant::Tenants;
-use crate::export::{Absence, Access, Grant, HostLimits, NamespaceExport};
+use crate::export::{Absence, NamespaceExport, SubsystemExport};
+use crate::ids::HostKey;
 use crate::namespace::Namespace;
+use crate::stats::WorkerStats;
+use crate::throttle::RateLimiter;
 
 pub(crate) struct Subsystem {
     pub nqn: Nqn,
-    pub serial: String,
-    pub model: Option<String>,
-    pub access: Access,
-    pub controller_ids: RangeInclusive<u16>,
-    pub host_limits: HostLimits,
-    pub grants: BTreeMap<Nqn, Grant>,
-    pub terms: Terms,
+    /// The description. Its `namespaces` have been moved to the next field.
+    pub export: Arc<SubsystemExport>,
     /// Sorted by NSID.
     pub namespaces: Vec<Namespace>,
     /// The subsystem as seen by the hosts that are limited to each set of NSIDs.
@@ -48,23 +48,14 @@ pub(crate) struct Subsystem {
 pub(crate) type SubsystemRef = Rc<Arc<Subsystem>>;
 
 impl Subsystem {
-    /// A copy with only these namespaces, and without the hosts and their grants.
+    /// A copy with only these namespaces.
     fn part(&self, ids: &BTreeSet<u32>) -> Self {
-        let (host_limits, grants, terms, parts) = Default::default();
+        let namespaces = ids.iter().filter_map(|&id| self.namespace(Nsid(id)).ok());
         Self {
             nqn: self.nqn.clone(),
-            serial: self.serial.clone(),
-            model: self.model.clone(),
-            access: Access::Hosts(Vec::new()),
-            controller_ids: self.controller_ids.clone(),
-            host_limits,
-            grants,
-            terms,
-            namespaces: ids
-                .iter()
-                .filter_map(|&id| self.namespace(Nsid(id)).ok().cloned())
-                .collect(),
-            parts,
+            export: self.export.clone(),
+            namespaces: namespaces.cloned().collect(),
+            parts: BTreeMap::new(),
             controllers: self.controllers.clone(),
             tenants: self.tenants.clone(),
             id_history: self.id_history.clone(),
@@ -80,7 +71,7 @@ impl Subsystem {
         host: &Nqn,
         scanned: u64,
     ) -> (SubsystemRef, Vec<(Nsid, u64)>) {
-        let ids = self.grants.get(host).and_then(|it| it.namespaces.as_ref());
+        let ids = self.export.grants.get(host).and_then(|it| it.namespaces.as_ref());
         let granted = ids.map_or(self, |ids| &self.parts[ids]);
         let all = granted.namespaces.iter().map(|it| (it.nsid(), it.reused_since));
         let hidden = Vec::from_iter(all.clone().filter(|&(_, since)| since > scanned));
@@ -93,11 +84,11 @@ impl Subsystem {
 
     /// The hosts that see only some namespaces, each with the NSIDs that it sees.
     pub(crate) fn limited_hosts(&self) -> impl Iterator<Item = (&Nqn, &BTreeSet<u32>)> {
-        self.grants.iter().filter_map(|(host, it)| Some((host, it.namespaces.as_ref()?)))
+        self.export.grants.iter().filter_map(|(host, it)| Some((host, it.namespaces.as_ref()?)))
     }
 
     pub(crate) fn keys_of(&self, host: &Nqn) -> Option<&Keys> {
-        self.grants.get(host)?.keys.as_ref()
+        self.export.grants.get(host)?.keys.as_ref()
     }
 
     /// The position of a namespace in [`Subsystem::namespaces`].
@@ -117,21 +108,17 @@ impl Subsystem {
 
     /// The namespace with this NSID, or all of them for FFFFFFFFh.
     pub(crate) fn namespaces_named(&self, nsid: Nsid) -> Result<&[Namespace], Status> {
-        Ok(if nsid == Nsid::ALL {
-            &self.namespaces
-        } else {
-            &self.namespaces[self.position(nsid)?..][..1]
-        })
+        match nsid {
+            Nsid::ALL => Ok(&self.namespaces),
+            _ => self.namespace(nsid).map(slice::from_ref),
+        }
     }
 
     /// The NSIDs of the namespaces that `other` lacks, or has in another size.
     pub(crate) fn not_in<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Nsid> + 'a {
-        let differs = |own: &&Namespace| {
-            other
-                .namespace(own.nsid())
-                .ok()
-                .is_none_or(|it| (it.index, it.export.geometry) != (own.index, own.export.geometry))
-        };
+        let shape = |it: &Namespace| (it.index, it.export.geometry);
+        let differs =
+            move |own: &&Namespace| other.namespace(own.nsid()).map(shape) != Ok(shape(own));
         self.namespaces.iter().filter(differs).map(|it| it.nsid())
     }
 
@@ -150,6 +137,38 @@ impl Subsystem {
             }
         }
         groups
+    }
+
+    /// The host that stands in the way of a Claim by `claimant`. For the reservation holder, that
+    /// can only be a clone of itself: another controller with its host ID and a hold.
+    pub(crate) fn other_writer(
+        &self,
+        namespace: &Namespace,
+        claimant: &Controller,
+        now: Timestamp,
+    ) -> Option<HostKey> {
+        let (access, id) = (namespace.state.access(), &claimant.host.id);
+        if !access.reservations.is_holder(id) {
+            let mut connected = self.controllers.connected_hosts(now).into_iter();
+            return connected.find(|host| host.0 != *id && namespace.state.usage.has_written(host));
+        }
+        let is_clone = |other: &Arc<Controller>| {
+            other.token != claimant.token
+                && other.host.id == *id
+                && other.is_live(now)
+                && other.holds.lock().unwrap().has_intact(namespace, id, &access)
+        };
+        let mut all = self.controllers.list().into_iter().map(|(controller, _)| controller);
+        all.find(is_clone).map(|clone| clone.host.key())
+    }
+
+    /// A host has shut a controller down with CC.SHN.
+    pub(crate) fn note_shutdown(&self, controller: &Controller, now: Timestamp) {
+        controller.is_shut_down.store(true, SeqCst);
+        let was_last = !self.controllers.connected_hosts(now).contains(&controller.host.key());
+        for namespace in &self.namespaces {
+            namespace.state.usage.note_shutdown(&controller.host, was_last);
+        }
     }
 
     pub(crate) fn has_write_cache(&self) -> bool {
@@ -177,5 +196,45 @@ impl Deref for NamespaceRef {
     #[inline]
     fn deref(&self) -> &Namespace {
         &self.subsystem.namespaces[self.position]
+    }
+}
+
+/// What all of one host's controllers of one subsystem have in common.
+pub(crate) struct Tenant {
+    /// A hash of the host's NQN, by which `throttle` tells hosts apart.
+    pub key: u64,
+    pub stats: WorkerStats,
+    /// Enforces the host's caps.
+    pub rate_limiter: RateLimiter,
+}
+
+/// The hosts that are connected to one subsystem.
+pub(crate) struct Tenants {
+    all: Mutex<BTreeMap<Nqn, Weak<Tenant>>>,
+    workers: usize,
+}
+
+impl Tenants {
+    pub(crate) fn new(workers: usize) -> Self {
+        Self { all: Mutex::default(), workers }
+    }
+
+    /// The tenant for `host`, which lasts as long as any of the host's queues.
+    pub(crate) fn of(&self, host: &Nqn) -> Arc<Tenant> {
+        let mut all = self.all.lock().unwrap();
+        all.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let mut hasher = DefaultHasher::new();
+            host.hash(&mut hasher);
+            let (key, stats) = (hasher.finish(), WorkerStats::new(self.workers));
+            let tenant = Arc::new(Tenant { key, stats, rate_limiter: RateLimiter::default() });
+            all.retain(|_, tenant| tenant.strong_count() > 0);
+            all.insert(host.clone(), Arc::downgrade(&tenant));
+            tenant
+        })
+    }
+
+    pub(crate) fn list(&self) -> Vec<(Nqn, Arc<Tenant>)> {
+        let all = self.all.lock().unwrap();
+        all.iter().filter_map(|(host, tenant)| Some((host.clone(), tenant.upgrade()?))).collect()
     }
 }

@@ -8,19 +8,21 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use farblock_backend::drive::with_timeout;
 use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::{Nqn, Nsid};
 
-use super::Target;
 use super::checks::{check_exports, check_group, check_namespace};
-use super::flush::flush;
-use crate::error::ChangeError;
+use super::{ChangeError, Target};
 use crate::export::{Absence, Storage, SubsystemExport};
-use crate::mailbox::drain::{Cause, Draining};
+use crate::mailbox::{Cause, Draining};
 use crate::namespace::Namespace;
 use crate::subsystem::Subsystem;
 use crate::subsystem::ana::AnaState;
 use crate::subsystem::config::RemovedStorage;
+
+/// How long stopping waits for the drives to finish, and then for them to flush.
+pub(super) const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) const STILL_RUNNING: &str =
     "a drive has not finished its earlier operations. Check the kernel's log";
@@ -35,8 +37,8 @@ impl Wake for Unpark {
 
 /// Starts a drain, and says whether it ended within `timeout`.
 pub(super) fn await_drain(timeout: Duration, start: impl FnOnce(Waker) -> Draining) -> bool {
-    let (draining, deadline) =
-        (start(Arc::new(Unpark(thread::current())).into()), Instant::now() + timeout);
+    let draining = start(Arc::new(Unpark(thread::current())).into());
+    let deadline = Instant::now() + timeout;
     while !draining.is_over() && Instant::now() < deadline {
         thread::park_timeout(deadline.saturating_duration_since(Instant::now()));
     }
@@ -77,7 +79,7 @@ impl Target {
         let (_changing, mut seen) = (self.changing.lock(), HashSet::new());
         let targets = Vec::from_iter(targets.iter().copied().filter(|&it| seen.insert(it)));
         if targets != self.shared.snapshot().referrals {
-            self.shared.set_referrals(targets);
+            self.shared.publish(|it| (it.referrals, it.generation) = (targets, it.generation + 1));
             self.shared.drain(Vec::new(), Waker::noop().clone());
         }
     }
@@ -208,20 +210,108 @@ impl Target {
         })
     }
 
-    /// Tells workers and hosts that storage has come or gone. False if the drain did not end in
-    /// time.
-    pub(crate) fn enforce(&self, namespaces: &[Namespace]) -> bool {
-        let indices = namespaces.iter().map(|it| it.index).collect();
-        await_drain(self.shared.timeouts.drive, |waker| self.shared.announce(indices, waker))
+    /// Why a namespace has no storage. `None` if it has, or if there is no such namespace.
+    pub fn absence(&self, subsystem: &Nqn, nsid: u32) -> Option<Absence> {
+        let access = self.namespace(subsystem, nsid).ok()?.state.access();
+        access.storage.is_none().then_some(access.absence)
     }
 
-    fn subsystem(&self, nqn: &Nqn) -> Result<Arc<Subsystem>, ChangeError> {
+    /// Makes a namespace [`Absence::Offline`], and returns the storage that it had, unflushed. That
+    /// storage has the current reservations, and can be given to [`Target::activate`] again.
+    ///
+    /// No operation starts after this has returned. It waits for the running ones until the drive
+    /// timeout, and fails only if there is no such namespace.
+    pub fn take_offline(&self, subsystem: &Nqn, nsid: u32) -> Result<Option<Storage>, ChangeError> {
+        let (_changing, namespace) = (self.changing.lock(), self.namespace(subsystem, nsid)?);
+        let taken = {
+            let mut access = namespace.state.access.lock().unwrap();
+            access.absence = Absence::Offline;
+            access.storage.take()
+        };
+        self.enforce(slice::from_ref(&namespace));
+        Ok(taken.map(|shared| {
+            let mut storage = Storage::clone(&shared);
+            if let Some(store) = &mut storage.reservations {
+                store.loaded.clone_from(&namespace.state.access().reservations);
+            }
+            storage
+        }))
+    }
+
+    /// Makes an offline namespace [`Absence::Failed`].
+    pub fn fail_offline(&self, subsystem: &Nqn, nsid: u32) -> Result<(), ChangeError> {
+        let (_changing, namespace) = (self.changing.lock(), self.namespace(subsystem, nsid)?);
+        if !matches!(self.absence(subsystem, nsid), Some(Absence::Offline | Absence::Failed)) {
+            return Err(ChangeError(format!("namespace {nsid} of {subsystem} is not offline")));
+        }
+        namespace.state.access.lock().unwrap().absence = Absence::Failed;
+        self.enforce(slice::from_ref(&namespace));
+        Ok(())
+    }
+
+    /// Tells workers and hosts that storage has come or gone. False if the drain did not end in
+    /// time.
+    fn enforce(&self, namespaces: &[Namespace]) -> bool {
+        let indices = namespaces.iter().map(|it| it.index).collect();
+        self.shared.publish(|config| config.ana_changes += 1);
+        await_drain(self.shared.timeouts.drive, |waker| self.shared.drain(indices, waker))
+    }
+
+    pub(super) fn subsystem(&self, nqn: &Nqn) -> Result<Arc<Subsystem>, ChangeError> {
         let found = self.shared.snapshot().subsystems.get(nqn).cloned();
         found.ok_or_else(|| ChangeError(format!("there is no subsystem {nqn}")))
     }
 
     pub(crate) fn namespace(&self, subsystem: &Nqn, nsid: u32) -> Result<Namespace, ChangeError> {
-        let found = self.shared.snapshot().namespace(subsystem, Nsid(nsid)).cloned();
+        let found = self.subsystem(subsystem).ok();
+        let found = found.and_then(|it| it.namespace(Nsid(nsid)).ok().cloned());
         found.ok_or_else(|| ChangeError(format!("there is no namespace {nsid} of {subsystem}")))
+    }
+}
+
+/// Flushes drives on a new thread, because a dead drive may block it for ever. `are_closed` says
+/// that no write is running or will follow. The observer of each drive that was flushed is then
+/// told so.
+pub(crate) fn flush(
+    drives: Vec<(Namespace, Arc<Storage>)>,
+    are_closed: bool,
+) -> Result<(), String> {
+    if drives.is_empty() {
+        return Ok(());
+    }
+    let work = move || {
+        // Each storage is dropped here, so it is free for another target once the caller drops it
+        // too.
+        let faults = drives.into_iter().filter_map(|(namespace, storage)| {
+            let flushed = flush_drive(&namespace, &storage);
+            match flushed {
+                Ok(()) if are_closed => storage.tell(|it| it.closed()),
+                Ok(()) => {}
+                Err(_) => storage.tell(|it| it.lost_writes()),
+            }
+            flushed.err()
+        });
+        Ok(faults.collect::<Vec<_>>().join("; "))
+    };
+    let faults = match with_timeout(STOP_TIMEOUT, work) {
+        Some(Ok(faults)) => faults,
+        Some(Err(error)) => format!("cannot start to flush: {error}"),
+        None => "a drive has not finished its flush".into(),
+    };
+    if faults.is_empty() { Ok(()) } else { Err(faults) }
+}
+
+fn flush_drive(namespace: &Namespace, storage: &Storage) -> Result<(), String> {
+    let label = &namespace.export.label;
+    if !namespace.caches_writes() || !storage.backend.abilities().is_persistent {
+        Ok(())
+    } else if let Err(error) = storage.backend.flush() {
+        // The target may go on serving the drive, and the kernel reports this failure only once.
+        namespace.state.note_lost_writes();
+        Err(format!("cannot flush {label}: {error}"))
+    } else if namespace.state.has_lost_writes() {
+        Err(format!("an earlier flush of {label} failed"))
+    } else {
+        Ok(())
     }
 }

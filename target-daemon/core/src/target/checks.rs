@@ -18,17 +18,15 @@ pub(crate) fn check_exports(
     for SubsystemExport { nqn, model, namespaces, controller_ids, terms, .. } in exports {
         let is_valid = |id| SubsystemExport::CONTROLLER_IDS.contains(id);
         let before = served.subsystems.get(nqn);
-        if controller_ids.is_empty()
-            || !is_valid(controller_ids.start())
-            || !is_valid(controller_ids.end())
-        {
+        let has_valid_ends = is_valid(controller_ids.start()) && is_valid(controller_ids.end());
+        if controller_ids.is_empty() || !has_valid_ends {
             return Err(format!("{nqn} needs controller IDs within 1 to 65519"));
         } else if terms.hashes.is_empty() || terms.groups.is_empty() {
             return Err(format!("{nqn} needs at least one hash and one group"));
         } else if !names.insert(nqn.clone()) {
             return Err(format!("the name {nqn} is taken. Give each subsystem its own"));
-        } else if before
-            .is_some_and(|it| (&it.model, &it.controller_ids) != (model, controller_ids))
+        } else if let Some(old) = before.map(|it| &it.export)
+            && (&old.model, &old.controller_ids) != (model, controller_ids)
         {
             return Err(format!("{nqn} must keep its model and controller IDs while it is served"));
         }
@@ -62,6 +60,8 @@ pub(crate) fn check_namespace(
     let NamespaceExport { id, geometry, ana_group, .. } = export;
     let max_bytes = storage.and_then(|storage| storage.backend.abilities().max_bytes);
     let room = max_bytes.unwrap_or(i64::MAX as u64);
+    let store_bytes =
+        storage.and_then(|it| it.reservations.as_ref()?.backend.abilities().max_bytes);
     if !(1..=NamespaceExport::MAX_ID).contains(id) {
         Err("needs an ID from 1 to 65536")
     } else if check_group(*ana_group).is_err() {
@@ -72,13 +72,7 @@ pub(crate) fn check_namespace(
         Err("needs a block size that is a power of two, from 512 to 65536")
     } else if !(1..=room / u64::from(geometry.block_bytes)).contains(&geometry.blocks) {
         Err("needs at least one block, and no more than its storage holds")
-    } else if let Some(Storage { reservations: Some(store), .. }) = storage
-        && store
-            .backend
-            .abilities()
-            .max_bytes
-            .is_some_and(|max| max < ReservationStore::BYTES as u64)
-    {
+    } else if store_bytes.is_some_and(|bytes| bytes < ReservationStore::BYTES as u64) {
         Err("needs a larger store for its reservations")
     } else {
         Ok(())
@@ -86,10 +80,9 @@ pub(crate) fn check_namespace(
 }
 
 pub(crate) fn check_group(group: u32) -> Result<(), String> {
-    match group {
-        1..=NamespaceExport::MAX_ANA_GROUP => Ok(()),
-        _ => {
-            Err(format!("ANA groups go from 1 to {}, not {group}", NamespaceExport::MAX_ANA_GROUP))
-        }
+    let max = NamespaceExport::MAX_ANA_GROUP;
+    if !(1..=max).contains(&group) {
+        return Err(format!("ANA groups go from 1 to {max}, not {group}"));
     }
+    Ok(())
 }

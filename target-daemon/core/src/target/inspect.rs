@@ -9,10 +9,9 @@ use farblock_nvme::{Nqn, Nsid, Qid};
 use uuid::Uuid;
 
 use super::Target;
-use crate::host::HostKey;
-use crate::namespace::Namespace;
+use crate::ids::HostKey;
+use crate::namespace::usage::Usage;
 use crate::stats::Counters;
-use crate::subsystem::Subsystem;
 
 /// A host's association with a subsystem.
 #[derive(Clone, Debug)]
@@ -81,7 +80,7 @@ impl Target {
         for subsystem in config.subsystems.values().filter(|it| !it.nqn.is_discovery()) {
             for (controller, queues) in subsystem.controllers.list() {
                 let Some(&is_authenticated) = controller.is_authenticated.get() else { continue };
-                let core = |worker: usize| self.plan.cores[worker];
+                let cores = queues.iter().map(|(id, queue)| (id.0, self.plan.cores[queue.worker]));
                 all.push(ControllerInfo {
                     subsystem: subsystem.nqn.clone(),
                     id: controller.id.0,
@@ -91,11 +90,7 @@ impl Target {
                     peer: controller.host.peer,
                     listener: controller.port.endpoint,
                     io_queues: queues.range(Qid(1)..).count(),
-                    queues: Vec::from_iter(
-                        queues
-                            .iter()
-                            .map(|(&id, handle)| QueueInfo { id: id.0, core: core(handle.worker) }),
-                    ),
+                    queues: cores.map(|(id, core)| QueueInfo { id, core }).collect(),
                 });
             }
         }
@@ -104,50 +99,38 @@ impl Target {
 
     /// The connected hosts that have written to a namespace, or have read it in the last 30 s.
     pub fn users(&self, subsystem: &Nqn, nsid: u32) -> Vec<Nqn> {
-        self.hosts(subsystem, nsid, Subsystem::users)
+        let now = Timestamp::now();
+        self.hosts(subsystem, nsid, |it, host| it.has_written(host) || it.has_just_read(host, now))
     }
 
     /// The connected hosts that have written to a namespace.
     pub fn writers(&self, subsystem: &Nqn, nsid: u32) -> Vec<Nqn> {
-        self.hosts(subsystem, nsid, Subsystem::writers)
+        self.hosts(subsystem, nsid, Usage::has_written)
     }
 
-    fn hosts(
-        &self,
-        subsystem: &Nqn,
-        nsid: u32,
-        list: fn(&Subsystem, &Namespace, Timestamp) -> Vec<HostKey>,
-    ) -> Vec<Nqn> {
-        let config = self.shared.snapshot();
-        let Some(namespace) = config.namespace(subsystem, Nsid(nsid)) else { return Vec::new() };
-        let hosts = list(&config.subsystems[subsystem], namespace, Timestamp::now());
+    fn hosts(&self, nqn: &Nqn, nsid: u32, is_meant: impl Fn(&Usage, &HostKey) -> bool) -> Vec<Nqn> {
+        let Ok(subsystem) = self.subsystem(nqn) else { return Vec::new() };
+        let Ok(namespace) = subsystem.namespace(Nsid(nsid)) else { return Vec::new() };
+        let mut hosts = subsystem.controllers.connected_hosts(Timestamp::now());
+        hosts.retain(|host| is_meant(&namespace.state.usage, host));
         Vec::from_iter(BTreeSet::from_iter(hosts.into_iter().map(|(_, host)| host)))
-    }
-
-    /// Whether a flush of a namespace has failed, so that its cache has lost acknowledged writes.
-    pub fn has_lost_writes(&self, subsystem: &Nqn, nsid: u32) -> bool {
-        self.namespace(subsystem, nsid).is_ok_and(|it| it.state.has_lost_writes())
     }
 
     /// The backend of a namespace, if this target has it. The drive stays locked as long as this
     /// copy exists.
     pub fn backend(&self, subsystem: &Nqn, nsid: u32) -> Option<Arc<dyn Backend>> {
-        let storage =
-            self.shared.snapshot().namespace(subsystem, Nsid(nsid))?.state.access().storage?;
-        Some(storage.backend.clone())
+        Some(self.namespace(subsystem, nsid).ok()?.state.access().storage?.backend.clone())
     }
 
     /// The names of the drives whose health a namespace shows.
     pub fn drives(&self, subsystem: &Nqn, nsid: u32) -> Vec<String> {
-        let config = self.shared.snapshot();
-        let storage =
-            config.namespace(subsystem, Nsid(nsid)).and_then(|it| it.state.access().storage);
+        let storage = self.namespace(subsystem, nsid).ok().and_then(|it| it.state.access().storage);
         storage.iter().flat_map(|it| &it.drives).map(|drive| drive.name().to_owned()).collect()
     }
 
     /// What a namespace has done. `None` if there is no such namespace.
     pub fn counters(&self, subsystem: &Nqn, nsid: u32) -> Option<Counters> {
-        Some(Counters::sum([&self.shared.snapshot().namespace(subsystem, Nsid(nsid))?.stats]))
+        Some(Counters::sum([&self.namespace(subsystem, nsid).ok()?.stats]))
     }
 
     /// What each host that is connected to a subsystem has done there.
@@ -158,7 +141,7 @@ impl Target {
 
     /// The reservations of a namespace. `None` unless this target has its storage.
     pub fn reservations(&self, subsystem: &Nqn, nsid: u32) -> Option<ReservationInfo> {
-        let access = self.shared.snapshot().namespace(subsystem, Nsid(nsid))?.state.access();
+        let access = self.namespace(subsystem, nsid).ok()?.state.access();
         let it = access.storage.and(Some(access.reservations))?;
         let registrant = |(host, &key)| Registrant {
             is_holder: it.is_holder(host),

@@ -6,10 +6,9 @@ use std::sync::MutexGuard;
 
 use farblock_fabric::{Address, Endpoint, Listener, Size, Transport, memlock};
 
-use super::Target;
 use super::changes::{STILL_RUNNING, await_drain};
 use super::checks::check_group;
-use crate::error::{ChangeError, StartError};
+use super::{ChangeError, Target};
 use crate::listen::acceptor::Acceptor;
 use crate::subsystem::ana::AnaState;
 
@@ -28,35 +27,26 @@ pub struct NewListeners<'a> {
 
 impl Target {
     /// Listens at all of `addresses` or at none, and says where. Port 0 picks a free port.
-    pub fn listen(&self, addresses: &[Address]) -> Result<Vec<Endpoint>, StartError> {
-        self.listen_with_ana(&Vec::from_iter(
-            addresses.iter().map(|it| (it.clone(), BTreeMap::new())),
-        ))
-    }
-
-    /// Like [`Target::listen`], with the ANA states that each address starts in. Other groups are
-    /// optimized.
-    pub fn listen_with_ana(
-        &self,
-        addresses: &[(Address, BTreeMap<u32, AnaState>)],
-    ) -> Result<Vec<Endpoint>, StartError> {
-        let listeners = self.bind(addresses, &[])?;
+    pub fn listen(&self, addresses: &[Address]) -> Result<Vec<Endpoint>, ChangeError> {
+        let optimized = addresses.iter().map(|address| (address.clone(), BTreeMap::new()));
+        let listeners = self.bind(&Vec::from_iter(optimized), &[])?;
         let endpoints = listeners.endpoints().concat();
-        listeners.open().map(|()| endpoints).map_err(StartError::new)
+        listeners.open().map(|()| endpoints)
     }
 
-    /// Gets ready to listen at `addresses` in place of the listeners at `outgoing`.
+    /// Gets ready to listen at `addresses` in place of the listeners at `outgoing`. Each address
+    /// comes with the states of its ANA groups that are not optimized.
     pub fn bind(
         &self,
         addresses: &[(Address, BTreeMap<u32, AnaState>)],
         outgoing: &[Endpoint],
-    ) -> Result<NewListeners<'_>, StartError> {
+    ) -> Result<NewListeners<'_>, ChangeError> {
         let (endpoints, bound, closed) = Default::default();
         let (acceptors, outgoing) = (self.acceptors.lock().unwrap(), outgoing.into());
         let mut new = NewListeners { target: self, acceptors, endpoints, bound, outgoing, closed };
         for (address, states) in addresses {
-            states.keys().try_for_each(|&group| check_group(group)).map_err(StartError::new)?;
-            let failed = |error| StartError::new(format!("cannot listen on {address}: {error}"));
+            states.keys().try_for_each(|&group| check_group(group)).map_err(ChangeError::new)?;
+            let failed = |error| ChangeError::new(format!("cannot listen on {address}: {error}"));
             let mut own = Vec::new();
             for endpoint in address.resolve().map_err(failed)? {
                 let listener = new.bind(endpoint).map_err(failed)?;

@@ -3,10 +3,8 @@
 
 mod changes;
 mod checks;
-mod flush;
 pub(crate) mod inspect;
 pub(crate) mod listeners;
-mod offline;
 #[cfg(test)]
 mod tests;
 
@@ -18,32 +16,41 @@ use std::{io, process, thread};
 use farblock_fabric::{Reactor, Role, cores, memlock};
 use uuid::Uuid;
 
+use self::changes::{STOP_TIMEOUT, flush};
 use self::checks::check_exports;
-use self::flush::{STOP_TIMEOUT, flush};
 use crate::admission::HOST_SPILL_BYTES;
-use crate::error::{StartError, StopError};
 use crate::export::SubsystemExport;
 use crate::listen::acceptor::{Acceptor, Dispatcher, NewConnection};
 use crate::listen::auth_workers::WORKERS_PER_AUTH_THREAD;
 use crate::listen::limits::ConnectionLimits;
 use crate::mailbox::Message;
-use crate::plan::Plan;
-use crate::settings::Settings;
+use crate::settings::{Plan, Settings};
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
 use crate::worker::Worker;
 
 /// How many new connections may wait for one worker.
 const MAX_PENDING_CONNECTIONS: usize = 1024;
 
+/// Why a target cannot start, listen, change or stop. The message says what holds now, or names the
+/// remedy.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ChangeError(String);
+
+impl ChangeError {
+    fn new(message: impl ToString) -> Self {
+        Self(message.to_string())
+    }
+}
+
 /// A running target. Dropping it stops it as [`Target::stop`] does.
 pub struct Target {
-    pub(crate) shared: Arc<SharedConfig>,
+    shared: Arc<SharedConfig>,
     /// Held while the configuration changes, or storage comes or goes.
-    pub(crate) changing: Mutex<()>,
-    pub(crate) plan: Arc<Plan>,
-    pub(crate) dispatcher: Arc<Mutex<Dispatcher>>,
-    pub(crate) acceptors: Mutex<Vec<Acceptor>>,
-
+    changing: Mutex<()>,
+    plan: Arc<Plan>,
+    dispatcher: Arc<Mutex<Dispatcher>>,
+    acceptors: Mutex<Vec<Acceptor>>,
     /// Disconnects when every thread has exited and dropped its sender. `None` after a stop.
     running: Option<Mutex<Receiver<()>>>,
 }
@@ -53,37 +60,48 @@ impl Target {
     pub fn start(
         exports: Vec<SubsystemExport>,
         mut settings: Settings,
-    ) -> Result<Self, StartError> {
-        check_exports(&exports, &ConfigSnapshot::default()).map_err(StartError)?;
-        let plan = Arc::new(Plan::new(&settings, memlock::limit())?);
+    ) -> Result<Self, ChangeError> {
+        check_exports(&exports, &ConfigSnapshot::default()).map_err(ChangeError)?;
+        let plan = Arc::new(Plan::new(&settings, memlock::limit()).map_err(ChangeError)?);
         if settings.identity == [0; 16] {
             settings.identity = Uuid::new_v4().into_bytes();
         }
         let instance = Uuid::new_v4().into_bytes();
         let shared = SharedConfig::new(exports, &settings, instance, plan.cores.len());
-        let shared = Arc::new(shared.map_err(StartError::new)?);
+        let shared = Arc::new(shared.map_err(ChangeError::new)?);
         let (workers, receivers): (_, Vec<_>) =
             plan.cores.iter().map(|_| mpsc::sync_channel(MAX_PENDING_CONNECTIONS)).unzip();
         let limits = ConnectionLimits::new(settings.max_connections, settings.max_host_connections);
         let dispatcher = Dispatcher::new(workers, limits, plan.clone(), shared.mailboxes.clone());
         let (alive, running) = mpsc::channel();
-        let running = Some(Mutex::new(running));
         let target = Self {
             shared,
             changing: Mutex::default(),
             plan,
             dispatcher: Arc::new(dispatcher.into()),
             acceptors: Mutex::default(),
-            running,
+            running: Some(Mutex::new(running)),
         };
-        let mut receivers = receivers.into_iter().enumerate();
-        let started = receivers
-            .try_for_each(|(index, incoming)| target.spawn(index, incoming, alive.clone()));
-        let mut auth_threads = 0..target.plan.cores.len().div_ceil(WORKERS_PER_AUTH_THREAD);
-        let started = started
-            .and_then(|()| auth_threads.try_for_each(|_| target.spawn_auth_worker(alive.clone())));
-        drop(alive);
-        started.map(|()| target).map_err(StartError::new)
+        target.spawn_threads(receivers, alive).map_err(ChangeError::new)?;
+        Ok(target)
+    }
+
+    fn spawn_threads(
+        &self,
+        receivers: Vec<Receiver<NewConnection<Reactor>>>,
+        alive: Sender<()>,
+    ) -> io::Result<()> {
+        for (index, incoming) in receivers.into_iter().enumerate() {
+            self.spawn(index, incoming, alive.clone())?;
+        }
+        for _ in 0..self.plan.cores.len().div_ceil(WORKERS_PER_AUTH_THREAD) {
+            let (shared, alive) = (self.shared.clone(), alive.clone());
+            thread::Builder::new().name("verifier".into()).spawn(move || {
+                shared.auth_workers.run(&shared.mailboxes);
+                drop((shared, alive));
+            })?;
+        }
+        Ok(())
     }
 
     /// Starts a worker, and waits until it can serve.
@@ -113,22 +131,13 @@ impl Target {
         started.recv().map_err(io::Error::other)?
     }
 
-    fn spawn_auth_worker(&self, alive: Sender<()>) -> io::Result<()> {
-        let shared = self.shared.clone();
-        let work = move || {
-            shared.auth_workers.run(&shared.mailboxes);
-            drop((shared, alive));
-        };
-        thread::Builder::new().name("verifier".into()).spawn(work).map(drop)
-    }
-
     /// Stops listening, finishes the commands that have begun, closes every connection, and
     /// flushes every drive.
-    pub fn stop(mut self) -> Result<(), StopError> {
+    pub fn stop(mut self) -> Result<(), ChangeError> {
         self.shut_down()
     }
 
-    fn shut_down(&mut self) -> Result<(), StopError> {
+    fn shut_down(&mut self) -> Result<(), ChangeError> {
         let Some(running) = self.running.take() else { return Ok(()) };
         self.acceptors.lock().unwrap().clear();
         self.shared.auth_workers.stop();
@@ -139,12 +148,11 @@ impl Target {
             config.namespaces().filter_map(|it| Some((it.clone(), it.state.access().storage?)));
         let has_ended = !matches!(ended, Err(RecvTimeoutError::Timeout));
         let flushed = flush(active.collect(), has_ended)
-            .map_err(|faults| StopError(format!("{faults}. Recent writes may be lost")));
+            .map_err(|faults| ChangeError(format!("{faults}. Recent writes may be lost")));
         self.shared.history_file.iter().for_each(|file| file.save());
         if !has_ended {
-            return Err(StopError(
-                "a drive has not finished its operations. Check the kernel's log".into(),
-            ));
+            let message = "a drive has not finished its operations. Check the kernel's log";
+            return Err(ChangeError::new(message));
         }
         flushed
     }

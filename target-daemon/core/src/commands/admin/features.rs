@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use farblock_nvme::admin::{EventMask, FeatureId, Features, QueueCounts};
 use farblock_nvme::{Command, Nsid, Status};
 
-use crate::commands::admin_state::{AdminContext, AdminState, Outcome};
-use crate::commands::queue_context::QueueContext;
+use super::{AdminContext, AdminState, Outcome};
+use crate::commands::QueueContext;
 use crate::subsystem::NamespaceRef;
 use crate::subsystem::controller_table::MAX_IO_QUEUES;
 
@@ -45,7 +45,9 @@ pub(super) fn get(
     }
     let value = match arguments.feature {
         FeatureId::VOLATILE_WRITE_CACHE => (!controller.write_through.load(Relaxed)).into(),
-        FeatureId::QUEUE_COUNT => QueueCounts::pairs(admin.io_queues).value(),
+        FeatureId::QUEUE_COUNT => {
+            QueueCounts::pairs(admin.io_queues.unwrap_or(MAX_IO_QUEUES)).value()
+        }
         FeatureId::EVENT_MASK => admin.events.value(),
         FeatureId::KEEP_ALIVE_TIMER => controller.kato_ms(),
         // EXHID (bit 0) asks for the 128-bit Host Identifier, which is the only form on fabrics.
@@ -91,19 +93,15 @@ pub(super) fn set(
             {
                 return Err(Status::SEQUENCE_ERROR);
             }
-            admin.io_queues = granted;
+            admin.io_queues = Some(granted);
             return Ok(Outcome::Done(QueueCounts::pairs(granted).value().into()));
         }
         FeatureId::EVENT_MASK => admin.events = EventMask::from_value(value),
         FeatureId::KEEP_ALIVE_TIMER => subsystem.controllers.set_kato_ms(controller, value, cx.now),
         FeatureId::RESERVATION_MASK => {
             let ids = subsystem.namespaces_named(nsid)?.iter().map(|it| it.nsid());
-            controller
-                .notices
-                .lock()
-                .unwrap()
-                .masks
-                .extend(ids.map(|id| (id, value as u8 & 0b1110)));
+            let masks = ids.map(|id| (id, value as u8 & 0b1110));
+            controller.notices.lock().unwrap().masks.extend(masks);
         }
         FeatureId::RESERVATION_PERSISTENCE => {
             return Ok(Outcome::Persist(NamespaceRef::find(subsystem, nsid)?, value % 2 == 1));

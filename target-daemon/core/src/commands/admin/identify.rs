@@ -12,10 +12,10 @@ use farblock_nvme::vendor::Association;
 use farblock_nvme::{ALL_NAMESPACES, Command, Nsid, Status, Text};
 use zerocopy::IntoBytes;
 
-use crate::commands::admin_state::{AdminContext, MAX_ASYNC_EVENT_REQUESTS};
-use crate::commands::fabrics::properties::VERSION;
+use super::properties::VERSION;
+use super::{AdminContext, MAX_ASYNC_EVENT_REQUESTS};
+use crate::commands::QueueContext;
 use crate::commands::nvm::parse::{MAX_DISCARD_BYTES, MAX_FUSED_BLOCKS, MAX_UNBUFFERED_BYTES};
-use crate::commands::queue_context::QueueContext;
 use crate::export::NamespaceExport;
 use crate::namespace::MAX_REPORTED_GROUP;
 use crate::subsystem::controller::ERROR_ENTRIES;
@@ -77,8 +77,8 @@ pub(super) fn identify(command: &Command, cx: AdminContext<'_>) -> Result<Vec<u8
 fn controller(cx: AdminContext<'_>) -> Controller {
     let (QueueContext { subsystem, controller, .. }, transport) = (cx.context, cx.local.transport);
     let mut it = Controller::default();
-    it.serial = Text::spaced(&subsystem.serial);
-    it.model = Text::spaced(subsystem.model.as_deref().unwrap_or("Farblock"));
+    it.serial = Text::spaced(&subsystem.export.serial);
+    it.model = Text::spaced(subsystem.export.model.as_deref().unwrap_or("Farblock"));
     it.firmware = Text::spaced(FIRMWARE);
     it.subsystem = subsystem.nqn.to_wire();
     it.id = controller.id.into();
@@ -155,9 +155,8 @@ fn namespace(found: &crate::namespace::Namespace) -> Namespace {
     (it.max_copy_blocks, it.copy_ranges_less_one) = (copy_blocks.into(), u8::MAX);
     it.max_copy_range_blocks = u16::try_from(copy_blocks).unwrap_or(u16::MAX).into();
     it.nguid = export.nguid;
-    it.deallocation.set_reads_as(
-        access.storage.is_some_and(|it| it.backend.abilities().discards_to_zeroes).into(),
-    );
+    let reads_zeroes = access.storage.is_some_and(|it| it.backend.abilities().discards_to_zeroes);
+    it.deallocation.set_reads_as(reads_zeroes.into());
     it.deallocation.set_by_write_zeroes(true);
     it.features.set_preferred_sizes(true);
     // NPWG and NPWA, NPDG and NPDA, and NOWS.

@@ -1,21 +1,26 @@
 //! Get Log Page.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
+use farblock_fabric::{Endpoint, Transport};
 use farblock_nvme::admin::{AdminOpcode, GetLogPage};
+use farblock_nvme::discovery::{
+    AddressFamily, Entry, EntryKind, Header, Requirements, TransportType,
+};
+use farblock_nvme::fabrics::{ADMIN_QUEUE_DEPTH, ANY_CONTROLLER};
 use farblock_nvme::log::{
     AnaGroup, AnaHeader, Effect, Effects, ErrorEntry, Firmware, Health, LogId,
 };
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::vendor::OtherWriter;
-use farblock_nvme::{ALL_NAMESPACES, Command, Nsid, Status, Text};
+use farblock_nvme::{ALL_NAMESPACES, Command, Nqn, Nsid, Status, Text};
 use zerocopy::IntoBytes;
 
-use super::discovery;
 use super::identify::FIRMWARE;
-use crate::commands::admin_state::{AdminContext, AdminState};
+use super::{AdminContext, AdminState};
+use crate::commands::QueueContext;
 use crate::commands::nvm::reservation;
-use crate::commands::queue_context::QueueContext;
 use crate::stats::Counters;
 use crate::subsystem::controller::ERROR_ENTRIES;
 
@@ -32,7 +37,7 @@ pub(super) fn read(
     let log: Vec<u8> = match (arguments.log, context.subsystem.nqn.is_discovery()) {
         (LogId::DISCOVERY, true) => {
             admin.discovery_seen = Some(cx.config.generation);
-            discovery::log(cx)
+            discovery(cx)
         }
         (LogId::ERRORS, false) => {
             let mut entries = context.controller.errors();
@@ -107,10 +112,8 @@ fn ana(context: &QueueContext, groups_only: bool) -> Vec<u8> {
     log
 }
 
-fn health(
-    nsid: Nsid,
-    QueueContext { subsystem, controller, .. }: &QueueContext,
-) -> Result<Health, Status> {
+fn health(nsid: Nsid, context: &QueueContext) -> Result<Health, Status> {
+    let QueueContext { subsystem, controller, .. } = context;
     let namespaces = subsystem.namespaces_named(if nsid == Nsid(0) { Nsid::ALL } else { nsid })?;
     let counters = Counters::sum(namespaces.iter().map(|it| &it.stats));
     let wide = |count: u64| u128::from(count).into();
@@ -134,9 +137,8 @@ fn effects() -> Effects {
         effects.admin[usize::from(opcode.0)] = supported;
     }
     let reads = [IoOpcode::READ, IoOpcode::COMPARE, IoOpcode::VERIFY, IoOpcode::RESERVATION_REPORT];
-    for opcode in
-        reads.into_iter().chain(reservation::CHANGES).chain([IoOpcode::FLUSH, IoOpcode::HOLD])
-    {
+    let others = [IoOpcode::FLUSH, IoOpcode::HOLD];
+    for opcode in reads.into_iter().chain(reservation::CHANGES).chain(others) {
         effects.io[usize::from(opcode.0)] = supported;
     }
     for opcode in
@@ -145,4 +147,62 @@ fn effects() -> Effects {
         effects.io[usize::from(opcode.0)] = supported.with_changes_blocks(true);
     }
     effects
+}
+
+/// The Discovery log page, which depends on the host that reads it and on the address that it used.
+fn discovery(cx: AdminContext<'_>) -> Vec<u8> {
+    let (host, local) = (&cx.context.controller.host, cx.local.socket.ip());
+    let ports = cx.config.ports.iter().map(|(port, _)| port);
+    let listeners = ports.filter_map(|port| Some((port.id, reachable(port.endpoint, local)?)));
+    let listeners = Vec::from_iter(listeners);
+    let mut entries = Vec::new();
+    for subsystem in cx.config.subsystems.values() {
+        if !subsystem.nqn.is_discovery() && subsystem.export.access.allows(&host.nqn) {
+            let entry = |&it| discovery_entry(EntryKind::STORAGE, &subsystem.nqn, it);
+            entries.extend(listeners.iter().map(entry));
+        }
+    }
+    let others = cx.config.referrals.iter().filter_map(|&it| reachable(it, local));
+    let others = others.filter(|other| listeners.iter().all(|(_, own)| own != other));
+    entries
+        .extend(others.map(|it| discovery_entry(EntryKind::REFERRAL, &Nqn::discovery(), (0, it))));
+    let mut header = Header::default();
+    header.generation = cx.config.generation.into();
+    header.entries = (entries.len() as u64).into();
+    [header.as_bytes(), entries.as_bytes()].concat()
+}
+
+/// The address by which a host that is connected to `local` can reach `endpoint`, if there is one.
+fn reachable(mut endpoint: Endpoint, local: IpAddr) -> Option<Endpoint> {
+    let ip = endpoint.socket.ip();
+    if ip.is_unspecified() {
+        endpoint.socket.set_ip(local);
+        (ip.is_ipv4() == local.is_ipv4()).then_some(endpoint)
+    } else {
+        // To a host elsewhere, a loopback address would mean its own machine.
+        (!ip.is_loopback() || local.is_loopback()).then_some(endpoint)
+    }
+}
+
+fn discovery_entry(
+    kind: EntryKind,
+    subsystem: &Nqn,
+    (port_id, listener): (u16, Endpoint),
+) -> Entry {
+    let ip = listener.socket.ip();
+    let mut entry = Entry::default();
+    (entry.transport, entry.details) = match listener.transport {
+        Transport::Rdma => (TransportType::RDMA, Entry::RDMA_DETAILS),
+        Transport::Tcp => (TransportType::TCP, [0; 3]),
+    };
+    entry.family = if ip.is_ipv4() { AddressFamily::IPV4 } else { AddressFamily::IPV6 };
+    (entry.kind, entry.subsystem, entry.port_id) = (kind, subsystem.to_wire(), port_id.into());
+    // TREQ's secure channel stays "not specified". Given "not required", nvme-cli takes TLS to be
+    // on offer and asks for it.
+    entry.requirements = Requirements::new().with_optional_flow_control(true);
+    entry.controller_id = ANY_CONTROLLER.into();
+    entry.admin_depth = ADMIN_QUEUE_DEPTH.into();
+    entry.service = Text::spaced(&listener.socket.port().to_string());
+    entry.address = Text::spaced(&ip.to_string());
+    entry
 }

@@ -1,21 +1,78 @@
-//! The admin commands, and the asynchronous events.
+//! The admin queue's commands, Property Get and Set among them, and the asynchronous events.
 
-mod discovery;
 mod features;
 mod identify;
 mod logs;
+mod properties;
 
-use farblock_nvme::admin::{Abort, AdminOpcode, Event};
-use farblock_nvme::fabrics::FabricsType;
+use std::collections::BTreeSet;
+
+use farblock_fabric::{Endpoint, Timestamp};
+use farblock_nvme::admin::{Abort, AdminOpcode, Event, EventMask};
+use farblock_nvme::fabrics::{Configuration, ControllerStatus, FabricsType};
 use farblock_nvme::log::{LogId, Warnings};
 use farblock_nvme::vendor::Fence;
-use farblock_nvme::{Command, Qid, Status};
+use farblock_nvme::{Cid, Command, Nsid, Qid, Status};
 
-use super::admin_state::{AdminContext, AdminState, Outcome};
-use super::fabrics::properties;
-use super::queue_context::QueueContext;
+use super::QueueContext;
 use crate::namespace::health;
-use crate::subsystem::config::ConfigSnapshot;
+use crate::subsystem::NamespaceRef;
+use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
+
+/// How many Asynchronous Event Requests may be outstanding: AERL + 1.
+pub(crate) const MAX_ASYNC_EVENT_REQUESTS: usize = 4;
+
+/// The controller state that only the admin queue uses, such as CC and CSTS. A controller reset
+/// (CC.EN cleared) returns it to its default.
+#[derive(Debug, Default)]
+pub(crate) struct AdminState {
+    pub cc: Configuration,
+    pub csts: ControllerStatus,
+    /// The Number of Queues that the host has been granted, once it has asked.
+    pub io_queues: Option<u16>,
+    pub events: EventMask,
+    /// The critical warnings that the host has had an event for, and that are still raised.
+    pub reported_warnings: u8,
+    /// The change count in the last ANA log page that the host read.
+    pub ana_seen: u64,
+    /// The generation counter (GENCTR) in the last Discovery log page that the host read.
+    pub discovery_seen: Option<u64>,
+    /// The namespaces that were added, removed or changed since the host last read their list.
+    pub changed_namespaces: BTreeSet<Nsid>,
+    /// The log pages whose events have been reported. Those stay masked until the host reads the
+    /// page.
+    pub masked: Vec<LogId>,
+}
+
+/// What an admin command can see.
+#[derive(Clone, Copy)]
+pub(crate) struct AdminContext<'a> {
+    pub context: &'a QueueContext,
+    pub shared: &'a SharedConfig,
+    pub config: &'a ConfigSnapshot,
+    /// The target's address on this connection.
+    pub local: Endpoint,
+    pub now: Timestamp,
+}
+
+/// What the queue must do to complete an admin command that has succeeded.
+pub(crate) enum Outcome {
+    /// Complete with this command-specific result in the CQE.
+    Done(u64),
+    /// Send this data, and complete.
+    Data(Vec<u8>),
+    /// Complete once every write cache has been flushed.
+    Flush,
+    /// Complete when there is an asynchronous event.
+    AwaitEvent,
+    /// Abort the Asynchronous Event Request with this CID, if there is one, and report whether
+    /// there was.
+    AbortEventRequest(Cid),
+    /// Set the namespace's Persist Through Power Loss (PTPL) state, and then complete.
+    Persist(NamespaceRef, bool),
+    /// Drop the outstanding Asynchronous Event Requests, and complete.
+    Reset,
+}
 
 impl AdminState {
     pub(crate) fn execute(
@@ -59,7 +116,6 @@ impl AdminState {
     pub(crate) fn take_event(
         &mut self,
         context: &QueueContext,
-
         config: &ConfigSnapshot,
     ) -> Option<Event> {
         let ana_changed = self.events.ana_changed() && context.ana_changes != self.ana_seen;

@@ -12,11 +12,9 @@ use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData};
 use farblock_nvme::{CntlId, Nqn, NqnError, Qid, Status};
 
-use crate::commands::Response;
-use crate::commands::queue_context::{QueueContext, QueueParams};
+use crate::commands::{QueueContext, QueueParams, Response};
 use crate::export::{Limits, NamespaceExport};
-use crate::handles::QueueHandle;
-use crate::host::Host;
+use crate::ids::{Host, QueueHandle};
 use crate::listen::limits::ConnectionPermit;
 use crate::namespace::holds::Holds;
 use crate::subsystem::Subsystem;
@@ -57,10 +55,10 @@ pub(crate) struct ConnectOrigin<'a> {
 }
 
 /// Why a Connect is refused: for the log, and for the host.
-struct Refusal(String, Response);
+pub(crate) struct Refusal(String, Response);
 
 impl Refusal {
-    fn log(
+    pub(crate) fn log(
         self,
         host: &dyn Display,
         subsystem: &dyn Display,
@@ -80,33 +78,19 @@ impl Refusal {
 pub(crate) fn connect(
     arguments: Connect,
     data: &ConnectData,
-    origin: ConnectOrigin<'_>,
-    config: &ConfigSnapshot,
-    now: Timestamp,
-) -> Result<PendingConnect, Response> {
-    let peer = origin.peer;
-    validate(arguments, data, origin, config, now)
-        .map_err(|it| it.log(&data.host, &data.subsystem, peer, Qid::from(arguments.queue_id)))
-}
-
-fn validate(
-    arguments: Connect,
-    data: &ConnectData,
     ConnectOrigin { connection, port, peer, handle, permit }: ConnectOrigin<'_>,
     config: &ConfigSnapshot,
     now: Timestamp,
 ) -> Result<PendingConnect, Refusal> {
-    let (queue_id, depth) =
-        (Qid::from(arguments.queue_id), arguments.depth_less_one.get().saturating_add(1));
+    let queue_id = Qid::from(arguments.queue_id);
+    let depth = arguments.depth_less_one.get().saturating_add(1);
     if arguments.format != 0 {
         let response = Response::refusal(Status::CONNECT_INCOMPATIBLE_FORMAT);
         return Err(Refusal("its request has an unknown format".into(), response));
     }
     if !(2..=MAX_DEPTH).contains(&depth) {
-        return Err(invalid(
-            BadParameter::DEPTH,
-            format!("a queue has 2 to {MAX_DEPTH} entries, not {depth}"),
-        ));
+        let reason = format!("a queue has 2 to {MAX_DEPTH} entries, not {depth}");
+        return Err(invalid(BadParameter::DEPTH, reason));
     }
     if !connection.matches_queue(queue_id.0, depth) {
         return Err(invalid(BadParameter::QUEUE_ID, "its connection was set up for another queue"));
@@ -119,12 +103,10 @@ fn validate(
     let nqn = named.map_err(|error| invalid(BadParameter::HOST, error))?;
     let wanted = Nqn::from_wire(&data.subsystem).ok();
     let Some(subsystem) = wanted.and_then(|wanted| config.subsystems.get(&wanted)) else {
-        return Err(invalid(
-            BadParameter::SUBSYSTEM,
-            format!("there is no subsystem {}", data.subsystem),
-        ));
+        let reason = format!("there is no subsystem {}", data.subsystem);
+        return Err(invalid(BadParameter::SUBSYSTEM, reason));
     };
-    if !subsystem.access.allows(&nqn) {
+    if !subsystem.export.access.allows(&nqn) {
         let reason = format!(
             "it is not allowed to use {}. To let it in, add it with `farblockd host add`, \
              --allow-host or [[subsystem.host]]",
@@ -132,8 +114,8 @@ fn validate(
         );
         return Err(Refusal(reason, Response::refusal(Status::CONNECT_INVALID_HOST)));
     }
-    if let Some(reason) = subsystem.grants.get(&nqn).and_then(|it| it.suspended.clone()) {
-        return Err(Refusal(reason, Status::CONNECT_BUSY.into()));
+    if let Some(reason) = subsystem.export.grants.get(&nqn).and_then(|it| it.suspended.clone()) {
+        return Err(busy(reason));
     }
     // The permit that counts is taken in `bind`. Checking the limits now spares the host a vain
     // authentication, and keeps it from taking the CNTLID of another host that is authenticating.
@@ -141,14 +123,11 @@ fn validate(
     let (host, id) = (Host { nqn, id: data.host_id, peer }, CntlId::from(data.controller_id));
     let controllers = subsystem.controllers.clone();
     let controller = if queue_id != Qid::ADMIN {
-        controllers
-            .find(id, &host)
-            .ok_or_else(|| not_joined(JoinError::NoSuchController, id, queue_id))?
+        let found = controllers.find(id, &host);
+        found.ok_or_else(|| not_joined(JoinError::NoSuchController, id, queue_id))?
     } else if id.0 == ANY_CONTROLLER {
         let created = controllers.create((host, port), handle, now);
-        created.ok_or_else(|| {
-            Refusal("every controller ID is in use".into(), Status::CONNECT_BUSY.into())
-        })?
+        created.ok_or_else(|| busy("every controller ID is in use"))?
     } else {
         return Err(invalid(BadParameter::CONTROLLER_ID, "it asks for a fixed controller ID"));
     };
@@ -158,33 +137,11 @@ fn validate(
     };
     let params =
         QueueParams { queue_id, depth, flow_control: !arguments.attributes.no_flow_control() };
-    Ok(PendingConnect {
-        subsystem: subsystem.nqn.clone(),
-        controllers,
-        controller,
-        params,
-        kato_ms,
-        peer,
-        handle,
-    })
+    let subsystem = subsystem.nqn.clone();
+    Ok(PendingConnect { subsystem, controllers, controller, params, kato_ms, peer, handle })
 }
 
 impl PendingConnect {
-    /// Binds the queue to its controller. `proof` describes how it authenticated, if it had to.
-    pub(crate) fn accept(
-        self,
-        config: &ConfigSnapshot,
-        proof: Option<&str>,
-        permit: &mut ConnectionPermit,
-        local: Endpoint,
-        now: Timestamp,
-    ) -> Result<QueueContext, Response> {
-        self.bind(config, proof, permit, local, now).map_err(|refusal| {
-            self.withdraw(now);
-            refusal.log(&self.controller.host.nqn, &self.subsystem, self.peer, self.params.queue_id)
-        })
-    }
-
     /// Removes the controller that was created for this Connect, if one was.
     pub(crate) fn withdraw(&self, now: Timestamp) {
         if self.params.queue_id == Qid::ADMIN {
@@ -192,7 +149,8 @@ impl PendingConnect {
         }
     }
 
-    fn bind(
+    /// Binds the queue to its controller. `proof` describes how it authenticated, if it had to.
+    pub(crate) fn bind(
         &self,
         config: &ConfigSnapshot,
         proof: Option<&str>,
@@ -213,18 +171,18 @@ impl PendingConnect {
         if let Some(new) = host_permit {
             *permit = new;
         }
-        match queue_id {
-            Qid::ADMIN => controller.scan.begin(whole.id_generation),
-            _ => controller.scan.note_io_queue(&whole.id_history, host, local),
-        }
-        let (host, has_write_cache) = (&host.nqn, whole.has_write_cache());
+        let has_write_cache = whole.has_write_cache();
         if queue_id == Qid::ADMIN {
+            controller.scan.begin(whole.id_generation);
             controllers.set_kato_ms(&controller, self.kato_ms, now);
             controller.is_authenticated.get_or_init(|| proof.is_some());
             // A host that sees no volatile write cache (VWC) never sends Flush. So its writes must
             // stay durable if a namespace with a cache is added later.
             controller.write_through.store(!has_write_cache, Relaxed);
+        } else {
+            controller.scan.note_io_queue(&whole.id_history, host, local);
         }
+        let host = &host.nqn;
         if queue_id == Qid::ADMIN && !whole.nqn.is_discovery() {
             let (subsystem, proof) =
                 (&whole.nqn, proof.map(|it| format!(", {it}")).unwrap_or_default());
@@ -268,7 +226,7 @@ fn permit_for(
     old: &ConnectionPermit,
 ) -> Result<Option<ConnectionPermit>, Refusal> {
     let permit = (!subsystem.nqn.is_discovery()).then(|| old.for_host(host, is_authenticated));
-    permit.transpose().map_err(|full| Refusal(full.to_string(), Status::CONNECT_BUSY.into()))
+    permit.transpose().map_err(busy)
 }
 
 fn not_joined(error: JoinError, id: CntlId, queue_id: Qid) -> Refusal {
@@ -292,6 +250,10 @@ fn not_joined(error: JoinError, id: CntlId, queue_id: Qid) -> Refusal {
             out_of_sequence(format!("its queue {queue_id} is connected already"))
         }
     }
+}
+
+fn busy(reason: impl ToString) -> Refusal {
+    Refusal(reason.to_string(), Status::CONNECT_BUSY.into())
 }
 
 fn invalid(parameter: BadParameter, reason: impl ToString) -> Refusal {

@@ -1,5 +1,4 @@
-//! The Fabrics commands: Connect, Property Get and Set, and Authentication Send and Receive.
+//! The Fabrics commands that let a queue in: Connect, and Authentication Send and Receive.
 
 pub(crate) mod auth;
 pub(crate) mod connect;
-pub(crate) mod properties;

@@ -14,9 +14,8 @@ use zerocopy::FromBytes;
 
 use self::parse::MAX_UNBUFFERED_BYTES;
 use super::Response;
-use crate::namespace::access::AccessType;
 use crate::namespace::range_lock::overlap;
-use crate::namespace::{AccessCheck, Namespace};
+use crate::namespace::{AccessCheck, AccessType, Namespace};
 use crate::stats::IoStats;
 use crate::subsystem::{NamespaceRef, SubsystemRef};
 
@@ -113,13 +112,9 @@ impl NvmCommand {
         Self::flush(subsystem, 0..subsystem.namespaces.len(), AccessType::Storage)
     }
 
-    fn flush(
-        subsystem: &SubsystemRef,
-        mut positions: Range<usize>,
-        access_type: AccessType,
-    ) -> Self {
+    fn flush(subsystem: &SubsystemRef, positions: Range<usize>, access_type: AccessType) -> Self {
         let Range { start, end } = positions;
-        let first = positions.find(|&position| subsystem.namespaces[position].caches_writes());
+        let first = (start..end).find(|&position| subsystem.namespaces[position].caches_writes());
         let (position, step) =
             first.map_or((start, NvmStep::Done), |first| (first, NvmStep::Flush { end }));
         let namespace = NamespaceRef { subsystem: subsystem.clone(), position };
@@ -141,14 +136,11 @@ impl NvmCommand {
 
     /// Moves a flush of several namespaces on to the next one.
     pub(crate) fn skip(&mut self) {
-        let next = match self.step {
-            NvmStep::Flush { end } | NvmStep::Confirm { end } => Self::flush(
-                &self.namespace.subsystem,
-                self.namespace.position + 1..end,
-                self.access_type,
-            ),
-            _ => unreachable!("only a flush covers several namespaces"),
+        let (NvmStep::Flush { end } | NvmStep::Confirm { end }) = self.step else {
+            unreachable!("only a flush covers several namespaces")
         };
+        let NamespaceRef { subsystem, position } = &self.namespace;
+        let next = Self::flush(subsystem, position + 1..end, self.access_type);
         *self = Self { cache_epoch: self.cache_epoch, ..next };
     }
 
@@ -196,11 +188,11 @@ impl NvmCommand {
     pub(crate) fn begin(&mut self, buffers: &Buffers) -> Result<(), Status> {
         match self.step {
             NvmStep::Discard { count, .. } => {
-                let namespace = &*self.namespace;
-                let length = (0..count).try_fold(0, |sum: u64, index| {
-                    discarded(namespace, buffers, index)
-                        .map(|it| sum.saturating_add(it.end - it.start))
-                })?;
+                let mut length = 0u64;
+                for index in 0..count {
+                    let bytes = discarded(&self.namespace, buffers, index)?;
+                    length = length.saturating_add(bytes.end - bytes.start);
+                }
                 self.is_bulk = length > BULK_BYTES;
                 self.next_discard(buffers, NvmStep::Done);
             }
@@ -208,10 +200,8 @@ impl NvmCommand {
             NvmStep::CopyIn(copying) => {
                 let namespace = &*self.namespace;
                 let sources = (0..copying.count).map(|index| source(namespace, buffers, index));
-                let length = sources
-                    .clone()
-                    .map(|it| it.map(|it| it.end - it.start))
-                    .sum::<Result<u64, _>>()?;
+                let lengths = sources.clone().map(|it| it.map(|bytes| bytes.end - bytes.start));
+                let length = lengths.sum::<Result<u64, _>>()?;
                 let destination = copying.to..copying.to + length;
                 if length > MAX_UNBUFFERED_BYTES as u64 {
                     return Err(Status::SIZE_LIMIT_EXCEEDED);
@@ -324,17 +314,12 @@ impl NvmCommand {
         let length = self.length();
         self.has_begun = true;
         match self.step {
-            NvmStep::Read | NvmStep::Compare { .. } => {
-                self.step = match self.step {
-                    NvmStep::Read => return Some(Response::success(0, buffers.output.take())),
-                    _ if buffers.output.as_deref() != buffers.input.as_deref() => {
-                        return Some(Response::refusal(Status::COMPARE_FAILURE));
-                    }
-                    NvmStep::Compare { then_write: true } => NvmStep::Write,
-                    _ => NvmStep::Done,
-                };
+            NvmStep::Read => return Some(Response::success(0, buffers.output.take())),
+            NvmStep::Compare { .. } if buffers.output.as_deref() != buffers.input.as_deref() => {
+                return Some(Response::refusal(Status::COMPARE_FAILURE));
             }
-            NvmStep::Write => self.step = NvmStep::Done,
+            NvmStep::Compare { then_write: true } => self.step = NvmStep::Write,
+            NvmStep::Compare { .. } | NvmStep::Write => self.step = NvmStep::Done,
             NvmStep::Verify { end } => self.next_verify(self.bytes.end, end),
             NvmStep::CopyIn(copying) => {
                 (self.step, self.bytes) =
@@ -404,9 +389,8 @@ fn discard_portion(unit: u64) -> u64 {
 
 fn listed<T: FromBytes>(buffers: &Buffers, index: usize) -> Result<T, Status> {
     let rest = buffers.input.as_deref().and_then(|list| list.get(index * size_of::<T>()..));
-    T::read_from_prefix(rest.unwrap_or_default())
-        .map(|it| it.0)
-        .map_err(|_| Status::SGL_LENGTH_INVALID)
+    let read = T::read_from_prefix(rest.unwrap_or_default());
+    read.map(|(entry, _)| entry).map_err(|_| Status::SGL_LENGTH_INVALID)
 }
 
 /// The bytes of one range of a Dataset Management command.

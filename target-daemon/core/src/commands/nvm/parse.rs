@@ -10,7 +10,7 @@ use farblock_nvme::nvm::{
 use farblock_nvme::{Command, Nsid, Status};
 
 use super::{CopyProgress, NvmCommand, NvmStep};
-use crate::namespace::access::AccessType;
+use crate::namespace::AccessType;
 use crate::subsystem::controller::Controller;
 use crate::subsystem::{NamespaceRef, SubsystemRef};
 
@@ -39,22 +39,18 @@ impl NvmCommand {
             IoOpcode::FLUSH if data != 0 => return Err(Status::SGL_LENGTH_INVALID),
             IoOpcode::FLUSH if nsid == Nsid::ALL => return Ok(Self::flush_all(subsystem)),
             IoOpcode::FLUSH => {
-                return subsystem
-                    .position(nsid)
-                    .map(|at| Self::flush(subsystem, at..at + 1, AccessType::Write));
+                let position = subsystem.position(nsid)?;
+                return Ok(Self::flush(subsystem, position..position + 1, AccessType::Write));
             }
             IoOpcode::COMPARE => (NvmStep::Compare { then_write: false }, AccessType::Read),
             IoOpcode::VERIFY => (NvmStep::Verify { end: 0 }, AccessType::Read),
             IoOpcode::WRITE_ZEROES => {
                 (NvmStep::Zero { deallocate: blocks.control.deallocate() }, AccessType::Write)
             }
-            IoOpcode::DATASET_MANAGEMENT => (
-                NvmStep::Discard {
-                    range: 0,
-                    count: command.arguments::<DatasetManagement>().ranges(),
-                },
-                AccessType::Write,
-            ),
+            IoOpcode::DATASET_MANAGEMENT => {
+                let count = command.arguments::<DatasetManagement>().ranges();
+                (NvmStep::Discard { range: 0, count }, AccessType::Write)
+            }
             IoOpcode::COPY => (NvmStep::CopyIn(CopyProgress::default()), AccessType::Write),
             _ => return Err(Status::INVALID_OPCODE),
         };
@@ -98,10 +94,7 @@ impl NvmCommand {
             }
         };
         nvm.cache_epoch = (nvm.is_write() && !nvm.durable).then_some(0);
-        if access_type == AccessType::Write
-            && nvm.step != NvmStep::Done
-            && namespace.export.read_only
-        {
+        if nvm.is_write() && namespace.export.read_only {
             Err(Status::WRITE_PROTECTED)
         } else if data > MAX_TRANSFER_BYTES {
             Err(Status::INVALID_FIELD)

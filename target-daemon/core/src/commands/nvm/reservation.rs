@@ -6,7 +6,7 @@ use farblock_nvme::reservation::{Keys, Registrant, Report, ReportHeader, Reserve
 use farblock_nvme::{Command, PAGE_BYTES, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::commands::queue_context::QueueContext;
+use crate::commands::QueueContext;
 use crate::reservations::{Action, Reservations};
 
 pub(crate) const CHANGES: [IoOpcode; 4] = [

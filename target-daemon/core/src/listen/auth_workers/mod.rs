@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use farblock_nvme::auth::{ControllerExchange, Keys, Names, Terms};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::handles::QueueHandle;
+use crate::ids::QueueHandle;
 use crate::mailbox::{AuthResult, Mailboxes, Message};
 
 /// There is one authentication thread for this many workers.
@@ -85,12 +85,8 @@ impl AuthWorkers {
             let waiting = self.waiting.lock().unwrap();
             let waiting =
                 self.changed.wait_timeout_while(waiting, pause, |it| !it.is_stopped).unwrap().0;
-            if self
-                .changed
-                .wait_while(waiting, |it| !it.is_stopped && it.is_empty())
-                .unwrap()
-                .is_stopped
-            {
+            let waiting = self.changed.wait_while(waiting, |it| !it.is_stopped && it.is_empty());
+            if waiting.unwrap().is_stopped {
                 return;
             }
         }

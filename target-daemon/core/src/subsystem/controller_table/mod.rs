@@ -25,10 +25,8 @@ use farblock_nvme::{CntlId, Nqn, Qid};
 
 use super::ana::Port;
 use super::controller::Controller;
-use crate::handles::QueueHandle;
-use crate::host::{Host, HostKey};
-use crate::mailbox::drain::Draining;
-use crate::mailbox::{Mailboxes, Message};
+use crate::ids::{Host, HostKey, QueueHandle};
+use crate::mailbox::{Draining, Mailboxes, Message};
 
 /// The most I/O queues of one controller.
 pub(crate) const MAX_IO_QUEUES: u16 = 256;
@@ -104,6 +102,13 @@ impl ControllerTable {
         table.first_expiry = expiries.min().unwrap_or(Timestamp::NEVER);
     }
 
+    /// Removes a controller, and evicts its queues.
+    fn end(&self, table: &mut TableState, id: CntlId) {
+        if let Some(entry) = table.entries.remove(&id) {
+            self.evict(table, entry.controller.token, entry.queues);
+        }
+    }
+
     fn evict(&self, table: &mut TableState, token: u64, queues: BTreeMap<Qid, QueueHandle>) {
         for (queue_id, handle) in queues {
             if queue_id != Qid::ADMIN {
@@ -158,11 +163,8 @@ impl ControllerTable {
     /// who knows a host's NQN could take every CNTLID.
     fn displace_unauthenticated(&self, table: &mut TableState) -> Option<CntlId> {
         let all = table.entries.values().map(|entry| &entry.controller);
-        let oldest =
-            all.filter(|it| it.is_authenticated.get().is_none()).min_by_key(|it| it.token)?;
-        let (id, token) = (oldest.id, oldest.token);
-        let queues = table.entries.remove(&id)?.queues;
-        self.evict(table, token, queues);
+        let id = all.filter(|it| it.is_authenticated.get().is_none()).min_by_key(|it| it.token)?.id;
+        self.end(table, id);
         Some(id)
     }
 
@@ -234,14 +236,10 @@ impl ControllerTable {
         now: Timestamp,
     ) -> Option<bool> {
         self.change(now, |table| {
-            if let Some(entry) =
-                table.entries.get(&id).filter(|entry| entry.controller.token == token)
-            {
-                if !entry.controller.host.is(host) {
-                    return None;
-                }
-                let queues = table.entries.remove(&id)?.queues;
-                self.evict(table, token, queues);
+            match table.entries.get(&id).filter(|entry| entry.controller.token == token) {
+                Some(entry) if entry.controller.host.is(host) => self.end(table, id),
+                Some(_) => return None,
+                None => {}
             }
             let is_closed = table.evicted.iter().all(|(other, _)| *other != token);
             let mut own = table.closed.iter().filter(|(other, _)| *other == token);
@@ -252,12 +250,10 @@ impl ControllerTable {
     /// Ends every controller of `host`, and says how many there were.
     pub(crate) fn disconnect_host(&self, host: &Nqn, now: Timestamp) -> usize {
         self.change(now, |table| {
-            let own = Vec::from_iter(
-                table.entries.extract_if(.., |_, it| it.controller.host.nqn == *host),
-            );
-            let count = own.len();
-            own.into_iter().for_each(|(_, it)| self.evict(table, it.controller.token, it.queues));
-            count
+            let own = table.entries.iter().filter(|(_, it)| it.controller.host.nqn == *host);
+            let ids = Vec::from_iter(own.map(|(&id, _)| id));
+            ids.iter().for_each(|&id| self.end(table, id));
+            ids.len()
         })
     }
 
@@ -275,10 +271,8 @@ impl ControllerTable {
         self.change(now, |table| {
             if let Some(entry) = table.entry(controller) {
                 entry.queues.retain(|_, other| *other != handle);
-                if queue_id == Qid::ADMIN
-                    && let Some(entry) = table.entries.remove(&controller.id)
-                {
-                    self.evict(table, token, entry.queues);
+                if queue_id == Qid::ADMIN {
+                    self.end(table, controller.id);
                 }
             }
             table.evicted.retain(|(_, other)| *other != handle);
@@ -308,9 +302,8 @@ impl ControllerTable {
 
 impl TableState {
     fn entry(&mut self, controller: &Controller) -> Option<&mut ControllerEntry> {
-        self.entries
-            .get_mut(&controller.id)
-            .filter(|entry| entry.controller.token == controller.token)
+        let entry = self.entries.get_mut(&controller.id);
+        entry.filter(|entry| entry.controller.token == controller.token)
     }
 }
 

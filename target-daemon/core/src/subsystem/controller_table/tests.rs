@@ -5,7 +5,7 @@ use farblock_fabric::{Endpoint, Transport};
 use proptest::prelude::*;
 
 use super::*;
-use crate::mailbox::drain::Drain;
+use crate::mailbox::Drain;
 use crate::namespace::range_lock::{RangeLock, RangeLockGuard};
 
 const HOSTS: usize = 4;

@@ -22,7 +22,7 @@ use farblock_nvme::{Nqn, Nsid};
 use uuid::Uuid;
 
 use crate::export::SubsystemExport;
-use crate::host::HostId;
+use crate::ids::HostId;
 
 /// How many paths that have no controller stay on record for one subsystem, and how many paths may
 /// be added before they are counted again.

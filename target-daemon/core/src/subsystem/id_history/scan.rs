@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use farblock_fabric::Endpoint;
 
 use super::{HostPath, IdHistory};
-use crate::host::Host;
+use crate::ids::Host;
 
 /// A host has scanned a generation once it has read the Active Namespace List and then the Changed
 /// Namespace List. Linux reads the latter only after it has ended all I/O to the namespaces that

@@ -7,8 +7,9 @@ use farblock_fabric::target::MAX_DEPTH;
 use farblock_nvme::Status;
 use farblock_nvme::fabrics::{Capabilities, Configuration, ControllerStatus, Property};
 
-use crate::commands::admin_state::{AdminContext, AdminState, Outcome};
-use crate::commands::queue_context::QueueContext;
+use super::{AdminContext, AdminState, Outcome};
+use crate::commands::QueueContext;
+use crate::subsystem::controller_table::MAX_IO_QUEUES;
 
 /// VS: NVMe 1.4.
 pub(crate) const VERSION: u32 = 0x0001_0400;
@@ -50,9 +51,8 @@ pub(crate) fn set(
     }
     if old.enable() && !new.enable() {
         subsystem.controllers.stop_io(controller, cx.now);
-        *admin = AdminState::default();
+        *admin = AdminState { cc: new, ..AdminState::default() };
         *controller.notices.lock().unwrap() = Default::default();
-        admin.cc = new;
         return Ok(Outcome::Reset);
     }
     if new.enable() && !old.enable() {
@@ -61,7 +61,8 @@ pub(crate) fn set(
         let usable = is_discovery || new.with_enable(false) == Configuration::STANDARD;
         admin.csts = ControllerStatus::new().with_ready(usable).with_fatal(!usable);
         if usable && !is_discovery {
-            subsystem.controllers.allow_io(controller, admin.io_queues, cx.now);
+            let limit = admin.io_queues.unwrap_or(MAX_IO_QUEUES);
+            subsystem.controllers.allow_io(controller, limit, cx.now);
         }
     }
     Ok(Outcome::Done(0))
