@@ -18,7 +18,7 @@ use tracing::{info, warn};
 
 use crate::config::Config;
 use crate::reconcile::{self, Loaded, Reconciler};
-use crate::server::{ChangeQueue, Service, Socket, control};
+use crate::server::{CallQueue, Service, Socket, control};
 use crate::state::Folder;
 use crate::sys::quoted;
 use crate::{display, metrics};
@@ -46,7 +46,7 @@ pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
     let mut reconciler = loaded.start(metrics)?;
     announce(&reconciler.status(), &reconciler.served().endpoints.concat());
 
-    let (queue, mut clients) = (ChangeQueue::new(reconciler.clone()), JoinSet::new());
+    let (queue, mut clients) = (CallQueue::new(reconciler.clone()), JoinSet::new());
     tokio::select! {
         never = control::serve(control_listener, &mut clients, queue.clone()) => match never {},
         never = metrics::serve(&reconciler.metrics, reconciler.clone()) => match never {},
@@ -83,7 +83,7 @@ pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
     Ok(())
 }
 
-async fn reload(queue: &ChangeQueue<Reconciler>) {
+async fn reload(queue: &CallQueue<Reconciler>) {
     match queue.change(Action::Reload.into()).await {
         Ok(outcome) => info!("reloaded, with {} changes", outcome.changes.len()),
         Err(error) if error.code == ErrorCode::NoConfigFile => warn!("SIGHUP is ignored: {error}"),

@@ -11,17 +11,18 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use farblock_target_api::REQUEST_TIMEOUT;
+use hyper::body::Incoming;
 use hyper::header::{ALLOW, HeaderValue};
 use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode};
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, watch};
-use tokio::task::{JoinError, JoinSet, spawn_blocking};
+use tokio::sync::watch;
+use tokio::task::{JoinError, JoinSet};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::server::{Service, http};
+use crate::server::{CallQueue, Service, http};
 
 const PATH: &str = "/metrics";
 const MAX_CLIENTS: usize = 16;
@@ -30,13 +31,11 @@ const MAX_CLIENTS: usize = 16;
 pub type Socket = watch::Sender<Option<net::TcpListener>>;
 
 pub fn bind(address: Option<SocketAddr>) -> Result<Option<net::TcpListener>> {
-    let bind = |address| {
-        let bound = net::TcpListener::bind(address);
-        bound.and_then(|socket| socket.set_nonblocking(true).map(|()| socket)).map_err(|error| {
-            anyhow!("cannot serve metrics at {address}: {error}. Give another metrics_address")
-        })
-    };
-    address.map(bind).transpose()
+    let Some(address) = address else { return Ok(None) };
+    let bound = net::TcpListener::bind(address);
+    bound.and_then(|socket| socket.set_nonblocking(true).map(|()| Some(socket))).map_err(|error| {
+        anyhow!("cannot serve metrics at {address}: {error}. Give another metrics_address")
+    })
 }
 
 pub fn address(socket: &Socket) -> Option<SocketAddr> {
@@ -46,7 +45,8 @@ pub fn address(socket: &Socket) -> Option<SocketAddr> {
 /// Answers at whichever socket is current, until the future is dropped.
 pub async fn serve(socket: &Socket, service: Arc<impl Service>) -> Infallible {
     let (mut current, mut clients) = (socket.subscribe(), JoinSet::new());
-    let scrape_lock = Arc::default();
+    // One scrape runs at a time, so that scrapers can take no more than one core.
+    let scrapes = CallQueue::new(service);
     loop {
         let listener = current.borrow_and_update().as_ref().map(net::TcpListener::try_clone);
         let accepting = async {
@@ -55,8 +55,7 @@ pub async fn serve(socket: &Socket, service: Arc<impl Service>) -> Infallible {
                 Ok(listener) => listener,
                 Err(error) => return error,
             };
-            let serve =
-                |(stream, _)| serve_client(stream, service.clone(), Arc::clone(&scrape_lock));
+            let serve = |(stream, _)| serve_client(stream, scrapes.clone());
             http::accept_all(|| listener.accept(), &mut clients, MAX_CLIENTS, serve).await
         };
         let error = tokio::select! {
@@ -69,25 +68,18 @@ pub async fn serve(socket: &Socket, service: Arc<impl Service>) -> Infallible {
 }
 
 /// A client that stalls or sends nonsense loses only its own connection.
-async fn serve_client(stream: TcpStream, service: Arc<impl Service>, scrape_lock: Arc<Mutex<()>>) {
-    let answer = service_fn(|request: Request<_>| {
-        let (service, scrape_lock) = (service.clone(), scrape_lock.clone());
-        let (method, is_known) = (request.method().clone(), request.uri().path() == PATH);
-        async move {
-            let (status, text) = match method {
-                _ if !is_known => (StatusCode::NOT_FOUND, format!("The metrics are at {PATH}\n")),
-                Method::GET | Method::HEAD => {
-                    // One scrape runs at a time, so that scrapers can take no more than one core.
-                    let guard = scrape_lock.lock_owned().await;
-                    let text = spawn_blocking(move || (families::text(service.status()), guard).0);
-                    (StatusCode::OK, text.await?)
-                }
-                _ => (StatusCode::METHOD_NOT_ALLOWED, "Use GET\n".to_owned()),
-            };
-            let mut response = http::response(status, CONTENT_TYPE, text);
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
-            Ok::<_, JoinError>(response)
-        }
+async fn serve_client(stream: TcpStream, scrapes: Arc<CallQueue<impl Service>>) {
+    let service = service_fn(async |request: Request<Incoming>| {
+        let (status, text) = if request.uri().path() != PATH {
+            (StatusCode::NOT_FOUND, format!("The metrics are at {PATH}\n"))
+        } else if matches!(*request.method(), Method::GET | Method::HEAD) {
+            (StatusCode::OK, scrapes.run(|service| families::text(service.status())).await?)
+        } else {
+            (StatusCode::METHOD_NOT_ALLOWED, "Use GET\n".to_owned())
+        };
+        let mut response = http::response(status, CONTENT_TYPE, text);
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+        Ok::<_, JoinError>(response)
     });
-    _ = timeout(REQUEST_TIMEOUT, http::connection(stream, answer)).await;
+    _ = timeout(REQUEST_TIMEOUT, http::connection(stream, service)).await;
 }

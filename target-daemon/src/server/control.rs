@@ -24,7 +24,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::http::{self, Response};
-use super::service::{ChangeQueue, Service, parse_address};
+use super::service::{CallQueue, Service, parse_address};
 
 pub(super) const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_CLIENTS: usize = 1024;
@@ -33,7 +33,7 @@ const MAX_CLIENTS: usize = 1024;
 pub async fn serve(
     listener: UnixListener,
     clients: &mut JoinSet<()>,
-    queue: Arc<ChangeQueue<impl Service>>,
+    queue: Arc<CallQueue<impl Service>>,
 ) -> Infallible {
     loop {
         let serve = |(stream, _)| serve_client(stream, queue.clone());
@@ -44,7 +44,7 @@ pub async fn serve(
 }
 
 /// A client that stalls or sends nonsense loses only its own connection.
-async fn serve_client(stream: UnixStream, queue: Arc<ChangeQueue<impl Service>>) {
+async fn serve_client(stream: UnixStream, queue: Arc<CallQueue<impl Service>>) {
     let is_changing = AtomicBool::new(false);
     let service = service_fn(|request| {
         let answer = answer(request, &queue, &is_changing);
@@ -58,7 +58,7 @@ async fn serve_client(stream: UnixStream, queue: Arc<ChangeQueue<impl Service>>)
 
 async fn answer(
     request: Request<Incoming>,
-    queue: &ChangeQueue<impl Service>,
+    queue: &CallQueue<impl Service>,
     is_changing: &AtomicBool,
 ) -> Result<Response, Error> {
     let (head, body) = request.into_parts();

@@ -8,5 +8,5 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-pub use service::{ChangeQueue, Service, parse_address};
+pub use service::{CallQueue, Service, parse_address};
 pub use socket::Socket;

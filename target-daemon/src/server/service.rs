@@ -5,37 +5,44 @@ use std::sync::Arc;
 use farblock_fabric::Address;
 use farblock_target_api::{Change, Error, ErrorCode, Outcome, Status};
 use tokio::sync::Mutex;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 
 pub trait Service: Send + Sync + 'static {
     /// This never waits for a change or a drive.
     fn status(&self) -> Status;
 
-    /// This may block. [`ChangeQueue`] makes one such call at a time.
+    /// This may block. [`CallQueue`] makes one such call at a time.
     fn change(&self, change: &Change) -> Result<Outcome, Error>;
 }
 
-/// Gives changes to a service one at a time, in the order in which they came.
-pub struct ChangeQueue<S> {
+/// Makes slow calls to a service one at a time, in the order in which they came.
+pub struct CallQueue<S> {
     pub service: Arc<S>,
     lock: Arc<Mutex<()>>,
 }
 
-impl<S: Service> ChangeQueue<S> {
+impl<S: Service> CallQueue<S> {
     pub fn new(service: Arc<S>) -> Arc<Self> {
         Arc::new(Self { service, lock: Arc::default() })
     }
 
-    /// If the future is dropped, a change that has begun is finished, and any other is not made.
-    pub async fn change(&self, change: Change) -> Result<Outcome, Error> {
+    /// If the future is dropped, a call that has begun is finished, and any other is not made.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&S) -> T + Send + 'static,
+    ) -> Result<T, JoinError> {
         let guard = self.lock.clone().lock_owned().await;
         let service = self.service.clone();
         let task = spawn_blocking(move || {
-            let outcome = service.change(&change);
+            let answer = call(&service);
             drop((service, guard));
-            outcome
+            answer
         });
-        task.await.map_err(Error::unfinished)?
+        task.await
+    }
+
+    pub async fn change(&self, change: Change) -> Result<Outcome, Error> {
+        self.run(move |service| service.change(&change)).await.map_err(Error::unfinished)?
     }
 }
 

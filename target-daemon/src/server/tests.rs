@@ -27,7 +27,7 @@ impl Service for Empty {
 
 /// Answers on `socket` while `calls` runs.
 async fn serving<T>(socket: &Socket, calls: impl Future<Output = T>) -> T {
-    let (mut clients, queue) = (JoinSet::new(), ChangeQueue::new(Arc::new(Empty)));
+    let (mut clients, queue) = (JoinSet::new(), CallQueue::new(Arc::new(Empty)));
     tokio::select! {
         never = control::serve(socket.listener().unwrap(), &mut clients, queue) => match never {},
         result = calls => result,
