@@ -23,6 +23,7 @@ use farblock_target_core::export::{Key, WriteCache};
 use crate::config;
 use crate::sys::{absolute_text, bounded, durable};
 use saved::Saved;
+use subsystems::SubsystemWriter;
 use writer::ConfigWriter;
 
 #[derive(Args, Default)]
@@ -69,10 +70,7 @@ impl Import {
     }
 
     fn convert(&self, bytes: &[u8], running: Configfs<'_>) -> Result<ConfigWriter> {
-        let (saved, mut writer) = (
-            Saved::parse(bytes)?,
-            ConfigWriter { key_dir: self.key_dir.clone(), ..ConfigWriter::default() },
-        );
+        let (saved, mut writer) = (Saved::parse(bytes)?, ConfigWriter::default());
         if saved.subsystems.is_empty() {
             bail!("it has no subsystems. Run `nvmetcli save` while the kernel's target is set up");
         }
@@ -104,7 +102,8 @@ impl Import {
             port.write(&served, &mut writer).with_context(|| format!("port {}", port.id))?;
         }
         ports::write_referrals(&ports, &mut writer);
-        let mut subsystems = subsystems::SubsystemWriter::new(&saved, self, running, &mut writer);
+        let mut subsystems =
+            SubsystemWriter { saved: &saved, flags: self, running, writer: &mut writer };
         for subsystem in served {
             subsystems.subsystem(subsystem).with_context(|| subsystem.nqn.clone())?;
         }

@@ -166,14 +166,10 @@ impl Port<'_> {
                 "{address} takes IPv6 only. For IPv4 hosts, add {transport}://0.0.0.0:{port}"
             ));
         }
-        let known = ["adrfam", "traddr", "treq", "trsvcid", "trtype", "tsas"];
-        let mut unknown = saved.addr.names_other_than(&known);
-        unknown.extend(saved.param.names_other_than(&[
-            "inline_data_size",
-            "max_queue_size",
-            "pi_enable",
-        ]));
-        for name in unknown {
+        let addr = ["adrfam", "traddr", "treq", "trsvcid", "trtype", "tsas"];
+        let param = ["inline_data_size", "max_queue_size", "pi_enable"];
+        let unknown = [saved.addr.names_other_than(&addr), saved.param.names_other_than(&param)];
+        for name in unknown.concat() {
             writer.note(format!("the setting {name} of port {id} is left out"));
         }
         Ok(())

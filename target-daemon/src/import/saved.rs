@@ -4,13 +4,12 @@
 //! written by hand may leave any out, or give numbers for text and text for numbers.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, anyhow, bail};
 use farblock_target_core::export::NamespaceExport;
 use serde::Deserialize;
-use serde::de::{Deserializer, Visitor};
+use serde_json::Value;
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with subsystems, ports and hosts")]
@@ -97,7 +96,9 @@ pub struct Host {
 pub struct Group(BTreeMap<String, Text>);
 
 /// A value as it would be written to configfs.
-pub struct Text(pub String);
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Text(String);
 
 impl Saved {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -152,34 +153,15 @@ impl Text {
     }
 }
 
-impl<'de> Deserialize<'de> for Text {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        struct Scalar;
+impl TryFrom<Value> for Text {
+    type Error = &'static str;
 
-        impl Visitor<'_> for Scalar {
-            type Value = Text;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("text or a whole number")
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<Text, E> {
-                Ok(Text(text.trim().to_owned()))
-            }
-
-            fn visit_u64<E>(self, number: u64) -> Result<Text, E> {
-                Ok(Text(number.to_string()))
-            }
-
-            fn visit_i64<E>(self, number: i64) -> Result<Text, E> {
-                Ok(Text(number.to_string()))
-            }
-
-            fn visit_bool<E>(self, flag: bool) -> Result<Text, E> {
-                Ok(Text(u8::from(flag).to_string()))
-            }
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match value {
+            Value::String(text) => Ok(Self(text.trim().to_owned())),
+            Value::Number(number) if !number.is_f64() => Ok(Self(number.to_string())),
+            Value::Bool(flag) => Ok(Self(u8::from(flag).to_string())),
+            _ => Err("expected text or a whole number"),
         }
-
-        from.deserialize_any(Scalar)
     }
 }

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use farblock_nvme::auth::Key;
 use farblock_target_core::export::{NamespaceExport, SubsystemExport, WriteCache};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use uuid::Uuid;
 
 use super::saved::{Namespace, Saved, Subsystem};
@@ -17,6 +18,9 @@ use crate::config;
 
 /// The kernel serves a file in the blocks of its file system, up to this size.
 const FILE_BLOCK_BYTES: u64 = 4096;
+
+/// What is percent-encoded when a host's NQN becomes the name of its key file.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b':').remove(b'_');
 
 const ATTRIBUTES: &[&str] = &[
     "allow_any_host",
@@ -34,24 +38,13 @@ const ATTRIBUTES: &[&str] = &[
 ];
 
 pub struct SubsystemWriter<'a> {
-    saved: &'a Saved,
-    flags: &'a Import,
-    running: Configfs<'a>,
-    writer: &'a mut ConfigWriter,
-    /// The owner of each value that the kernel lets several tables share, and Farblock does not.
-    owners: BTreeMap<(&'static str, String), String>,
+    pub saved: &'a Saved,
+    pub flags: &'a Import,
+    pub running: Configfs<'a>,
+    pub writer: &'a mut ConfigWriter,
 }
 
-impl<'a> SubsystemWriter<'a> {
-    pub fn new(
-        saved: &'a Saved,
-        flags: &'a Import,
-        running: Configfs<'a>,
-        writer: &'a mut ConfigWriter,
-    ) -> Self {
-        Self { saved, flags, running, writer, owners: BTreeMap::new() }
-    }
-
+impl SubsystemWriter<'_> {
     pub fn subsystem(&mut self, subsystem: &Subsystem) -> Result<()> {
         let (nqn, attr) = (&subsystem.nqn, &subsystem.attr);
         for passthru in &subsystem.passthru {
@@ -65,12 +58,12 @@ impl<'a> SubsystemWriter<'a> {
             }
         }
         self.writer.table("subsystem");
-        self.unique("nqn", config::subsystem_nqn(nqn).map_err(|it| anyhow!(it))?, nqn)?;
+        self.writer.unique("nqn", config::subsystem_nqn(nqn).map_err(|it| anyhow!(it))?, nqn)?;
         match attr.text("serial") {
             Some(serial) => {
                 let serial = config::serial(serial).map_err(|it| anyhow!("serial: {it}"))?;
                 self.check_current(&["subsystems", nqn, "attr_serial"], &serial, nqn)?;
-                self.unique("serial", serial, nqn)?;
+                self.writer.unique("serial", serial, nqn)?;
             }
             None => self.writer.note(format!(
                 "{nqn} has no serial number in the file, so it gets a new one. To keep the one \
@@ -137,30 +130,31 @@ impl<'a> SubsystemWriter<'a> {
                 config::host_nqn(host).map_err(|fault| anyhow!("host {host:?}: {fault}"))?;
             let saved = self.saved.hosts.iter().find(|it| it.nqn == *host);
             let keys = saved.and_then(|it| it.dhchap.as_ref());
-            let running = |name| self.running.attribute(&["hosts", host, name]);
-            let key = |name, attribute| {
-                let text = keys
-                    .and_then(|it| it.text(name))
-                    .map(str::to_owned)
-                    .or_else(|| running(attribute));
-                text.map(|it| it.parse::<Key>())
-                    .transpose()
-                    .with_context(|| format!("the {name} of {host}"))
+            let key = |name| {
+                let running =
+                    || self.running.attribute(&["hosts", host, &format!("dhchap_{name}")]);
+                let text = keys.and_then(|it| it.text(name)).map(str::to_owned).or_else(running);
+                let key = text.map(|text| text.parse::<Key>()).transpose();
+                key.with_context(|| format!("the {name} of {host}"))
             };
-            let (own, controller) =
-                (key("key", "dhchap_key")?, key("ctrl_key", "dhchap_ctrl_key")?);
+            let (own, controller) = (key("key")?, key("ctrl_key")?);
             self.writer.table("subsystem.host");
             self.writer.string("nqn", &parsed);
             // The kernel ignores a controller key unless the host has a key too.
             if let Some(own) = own {
-                self.writer.key_file("dhchap_key_file", (&parsed, "key"), own)?;
+                let Some(folder) = &self.flags.key_dir else {
+                    bail!(
+                        "the host {parsed} has a key, which belongs in a file. Say where with \
+                         --key-dir"
+                    );
+                };
+                let stem = format!("{folder}/{}", utf8_percent_encode(parsed.as_str(), ESCAPED));
+                self.writer.key_file("dhchap_key_file", format!("{stem}.key"), own);
                 if let Some(key) = controller {
-                    let file = (&parsed, "controller.key");
-                    self.writer.key_file("dhchap_controller_key_file", file, key)?;
+                    let path = format!("{stem}.controller.key");
+                    self.writer.key_file("dhchap_controller_key_file", path, key);
                 }
-                continue;
-            }
-            if keys.is_none() && !self.running.has_host(host) {
+            } else if keys.is_none() && !self.running.has_host(host) {
                 ensure!(
                     self.flags.assume_no_keys,
                     "the file doesn't say whether {host} has a key, so whoever gives that name \
@@ -189,7 +183,7 @@ impl<'a> SubsystemWriter<'a> {
         self.writer.key("id", id);
         match device.text("path") {
             Some(path) if Path::new(path).is_absolute() => {
-                self.unique("path", path, &name)?;
+                self.writer.unique("path", path, &name)?;
                 let is_buffered = self.running.attribute(&attribute("buffered_io"));
                 self.block_size(Path::new(path), is_buffered.map(|it| it == "1"));
             }
@@ -206,7 +200,7 @@ impl<'a> SubsystemWriter<'a> {
         match identifier("uuid")? {
             Some(uuid) => {
                 self.check_current(&attribute("device_uuid"), &uuid.to_string(), &name)?;
-                self.unique("uuid", uuid, &name)?;
+                self.writer.unique("uuid", uuid, &name)?;
             }
             None => self.writer.note(format!(
                 "{name} has no UUID in the file, so hosts will see a different disk. To keep the \
@@ -214,7 +208,7 @@ impl<'a> SubsystemWriter<'a> {
             )),
         }
         match identifier("nguid")? {
-            Some(nguid) => self.unique("nguid", nguid.simple(), &name)?,
+            Some(nguid) => self.writer.unique("nguid", nguid.simple(), &name)?,
             None => self.writer.string("nguid", "none"),
         }
         if let group @ 2.. = namespace.ana_group()? {
@@ -281,20 +275,5 @@ impl<'a> SubsystemWriter<'a> {
             ),
             _ => Ok(()),
         }
-    }
-
-    /// Writes a key whose value no other table may have.
-    fn unique(&mut self, key: &'static str, value: impl ToString, owner: &str) -> Result<()> {
-        let value = value.to_string();
-        self.writer.string(key, &value);
-        if !self.writer.is_disabled
-            && let Some(other) = self.owners.insert((key, value.clone()), owner.to_owned())
-        {
-            bail!(
-                "its {key} {value} is also that of {other}, and Farblock serves each once. Change \
-                 or remove one of them in the file"
-            );
-        }
-        Ok(())
     }
 }

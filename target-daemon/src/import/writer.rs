@@ -5,13 +5,9 @@ use std::fmt::Display;
 
 use anyhow::{Result, bail};
 use farblock_fabric::printable;
-use farblock_nvme::Nqn;
 use farblock_nvme::auth::Key;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::config;
-
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b':').remove(b'_');
 
 #[derive(Default)]
 pub struct ConfigWriter {
@@ -20,10 +16,10 @@ pub struct ConfigWriter {
     pub notes: Vec<String>,
     /// Whether tables and keys are written as comments.
     pub is_disabled: bool,
-    /// The folder for key files.
-    pub key_dir: Option<String>,
-    /// The key that each file there is to hold.
+    /// The key that each key file is to hold.
     pub keys: BTreeMap<String, Key>,
+    /// The owner of each value that the kernel lets several tables share, and Farblock does not.
+    owners: BTreeMap<(&'static str, String), String>,
 }
 
 impl ConfigWriter {
@@ -50,15 +46,25 @@ impl ConfigWriter {
         self.key(name, config::string(&value.to_string()));
     }
 
-    /// Names a file for the key of a host. The key itself is no part of the text.
-    pub fn key_file(&mut self, name: &str, (host, ending): (&Nqn, &str), key: Key) -> Result<()> {
-        let Some(folder) = &self.key_dir else {
-            bail!("the host {host} has a key, which belongs in a file. Say where with --key-dir");
-        };
-        let path = format!("{folder}/{}.{ending}", utf8_percent_encode(host.as_str(), ESCAPED));
+    /// Writes a key whose value no other table may have.
+    pub fn unique(&mut self, key: &'static str, value: impl ToString, owner: &str) -> Result<()> {
+        let value = value.to_string();
+        self.string(key, &value);
+        if !self.is_disabled
+            && let Some(other) = self.owners.insert((key, value.clone()), owner.to_owned())
+        {
+            bail!(
+                "its {key} {value} is also that of {other}, and Farblock serves each once. Change \
+                 or remove one of them in the file"
+            );
+        }
+        Ok(())
+    }
+
+    /// Names `path` as the file for `key`, which is itself no part of the text.
+    pub fn key_file(&mut self, name: &str, path: String, key: Key) {
         self.string(name, &path);
         self.keys.insert(path, key);
-        Ok(())
     }
 
     fn line(&mut self, line: &str) {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
@@ -24,13 +24,13 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Sink {
     style: Style,
     window: Duration,
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
     has_work: Condvar,
     has_written: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+pub(super) struct State {
     lines: VecDeque<String>,
     bytes: usize,
     /// How many lines have ever been queued, and how many of those have been written.
@@ -39,7 +39,7 @@ struct State {
     /// How many lines found the queue full, since that was last reported.
     dropped: u64,
     /// The reader has timed out, so nobody waits for it until it has caught up.
-    is_stalled: bool,
+    pub is_stalled: bool,
     limiter: Limiter,
     window_ends: Option<Instant>,
 }
@@ -57,7 +57,7 @@ impl Sink {
     /// Writes a line. If the reader keeps up, it is there when this returns.
     pub fn write(&self, entry: &Entry) {
         let line = entry.line(self.style);
-        let mut state = self.lock();
+        let mut state = self.state.lock().unwrap();
         state.push(line, MAX_BYTES);
         self.has_work.notify_one();
         if !state.is_stalled {
@@ -67,7 +67,7 @@ impl Sink {
 
     /// Queues a line, unless its callsite is over the rate limit. This never waits for the reader.
     pub fn write_limited(&self, callsite: &'static str, entry: Entry) {
-        let mut state = self.lock();
+        let mut state = self.state.lock().unwrap();
         self.renew_if_due(&mut state);
         state.window_ends.get_or_insert_with(|| Instant::now() + self.window);
         if let Some(entry) = state.limiter.filter(callsite, entry) {
@@ -79,30 +79,19 @@ impl Sink {
     /// Reports the dropped lines, and waits for the queue to empty for as long as the reader makes
     /// progress.
     pub fn flush(&self) {
-        let mut state = self.lock();
+        let mut state = self.state.lock().unwrap();
         self.renew(&mut state);
         self.report_dropped(&mut state);
         self.has_work.notify_one();
         self.drain(state, EXIT_TIMEOUT);
     }
 
-    /// Whether some caller has waited for the reader in vain.
-    #[cfg(test)]
-    pub fn is_stalled(&self) -> bool {
-        self.lock().is_stalled
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn drain(&self, mut state: MutexGuard<'_, State>, timeout: Duration) {
         let goal = state.queued;
         while state.written < goal {
             let before = state.written;
-            let waited =
-                self.has_written.wait_timeout_while(state, timeout, |it| it.written == before);
-            (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            let is_idle = |state: &mut State| state.written == before;
+            (state, _) = self.has_written.wait_timeout_while(state, timeout, is_idle).unwrap();
             if state.written == before {
                 state.is_stalled = true;
                 return;
@@ -134,7 +123,7 @@ impl Sink {
     }
 
     fn run(&self, output: impl AsFd) {
-        let mut state = self.lock();
+        let mut state = self.state.lock().unwrap();
         loop {
             self.renew_if_due(&mut state);
             if state.lines.is_empty() {
@@ -145,15 +134,14 @@ impl Sink {
                 state.bytes -= line.len();
                 drop(state);
                 write_all(&output, line.as_bytes());
-                state = self.lock();
+                state = self.state.lock().unwrap();
                 state.written += 1;
                 self.has_written.notify_all();
             } else if let Some(end) = state.window_ends {
                 let left = end.saturating_duration_since(Instant::now());
-                (state, _) =
-                    self.has_work.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner);
+                (state, _) = self.has_work.wait_timeout(state, left).unwrap();
             } else {
-                state = self.has_work.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state = self.has_work.wait(state).unwrap();
             }
         }
     }

@@ -134,7 +134,7 @@ fn no_line_from_the_data_path_waits_for_the_reader() {
         error!(target: "farblock_target_backend", "{long}");
         error!(target: "farblock_fabric::tcp", "{long}");
     });
-    assert!(!sink.is_stalled());
+    assert!(!sink.state.lock().unwrap().is_stalled);
     let (sink, _reader) = log(Style::default(), HOUR, || error!(target: "farblockd", "{long}"));
-    assert!(sink.is_stalled(), "the daemon's own line did not wait");
+    assert!(sink.state.lock().unwrap().is_stalled, "the daemon's own line did not wait");
 }
