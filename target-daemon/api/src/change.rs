@@ -21,7 +21,7 @@ pub struct Change {
 }
 
 /// The options of a change, which travel in the query string.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Flags {
     /// Only say what would change.
     pub dry_run: bool,

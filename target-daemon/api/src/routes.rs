@@ -29,8 +29,8 @@ pub enum Call {
     WrongMethod(&'static str),
 }
 
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct ResizeBody {
     size: Option<Value>,
 }
@@ -125,8 +125,8 @@ pub(crate) fn encode(Change { action, flags }: &Change) -> (Method, String, Valu
         }
     };
     // Flags that are not set are left out, because an older daemon refuses those that it lacks.
-    let mut flags = *flags;
-    let set = flags_by_name(&mut flags).into_iter().filter(|(_, is_set)| **is_set);
+    let flags = json!(flags);
+    let set = flags.as_object().into_iter().flatten().filter(|(_, is_set)| **is_set == true);
     let query = Vec::from_iter(set.map(|(name, _)| format!("{name}=true"))).join("&");
     (method, format!("/v1/{path}?{query}"), body)
 }
@@ -176,7 +176,7 @@ fn no_body(body: &[u8], action: Action) -> Result<Action, Error> {
 }
 
 fn flags(query: &str) -> Result<Flags, Error> {
-    let mut flags = Flags::default();
+    let mut flags = json!(Flags::default());
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let invalid = || {
             InvalidRequest.with(format!(
@@ -185,22 +185,10 @@ fn flags(query: &str) -> Result<Flags, Error> {
             ))
         };
         let (key, value) = pair.split_once('=').unwrap_or((pair, "true"));
-        let found = flags_by_name(&mut flags).into_iter().find(|(name, _)| *name == key);
-        let (_, flag) = found.ok_or_else(invalid)?;
-        *flag = value.parse().map_err(|_| invalid())?;
+        let is_set: bool = value.parse().map_err(|_| invalid())?;
+        *flags.get_mut(key).ok_or_else(invalid)? = is_set.into();
     }
-    Ok(flags)
-}
-
-fn flags_by_name(flags: &mut Flags) -> [(&'static str, &mut bool); 5] {
-    let Flags { dry_run, allow_shrink, forget, init, force } = flags;
-    [
-        ("dry_run", dry_run),
-        ("allow_shrink", allow_shrink),
-        ("forget", forget),
-        ("init", init),
-        ("force", force),
-    ]
+    Ok(serde_json::from_value(flags).expect("each flag is still a boolean"))
 }
 
 #[cfg(test)]

@@ -153,7 +153,7 @@ pub struct Caps {
     pub max_bandwidth: Option<NonZeroU64>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
     pub reads: u64,
     pub writes: u64,
@@ -164,7 +164,7 @@ pub struct Counters {
     pub write_latency: Latency,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Latency {
     /// How many commands each bucket has. Empty buckets at the end are left out.
     pub counts: Vec<u64>,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use farblock_target_api::Keys;
 use serde_json::Value as Json;
 use toml_edit::visit_mut::{VisitMut, visit_table_mut};
-use toml_edit::{ArrayOfTables, DocumentMut, InlineTable, Item, TableLike, Value};
+use toml_edit::{Array, ArrayOfTables, DocumentMut, InlineTable, Item, TableLike, Value};
 
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
@@ -64,14 +64,8 @@ fn array_of(document: &mut DocumentMut, table: Table) -> Result<(&mut Item, usiz
             (element(all, subsystem)?, is_inline)
         }
     };
-    if !parent.contains_key(key) {
-        let empty = match is_inline {
-            true => Item::Value(Value::Array(Default::default())),
-            false => Item::ArrayOfTables(ArrayOfTables::new()),
-        };
-        parent.insert(key, empty);
-    }
-    Ok((parent.get_mut(key).context("it has just been added")?, index))
+    let empty = if is_inline { Array::new().into() } else { ArrayOfTables::new().into() };
+    Ok((parent.entry(key).or_insert(empty), index))
 }
 
 fn element(array: &mut Item, index: usize) -> Result<&mut dyn TableLike> {
@@ -167,10 +161,8 @@ fn remove(document: &mut DocumentMut, table: Table) -> Result<()> {
     match tables_after(document, removed.position().unwrap_or_default()).into_iter().min() {
         Some(next) => each_table(document, |table| {
             if table.position() == Some(next) {
-                let own = prefix(table);
-                table
-                    .decor_mut()
-                    .set_prefix(format!("{kept}\n{}", own.trim_start_matches(['\r', '\n'])));
+                let joined = format!("{kept}\n{}", prefix(table).trim_start_matches(['\r', '\n']));
+                table.decor_mut().set_prefix(joined);
             }
         }),
         None => {

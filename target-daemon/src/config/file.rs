@@ -6,7 +6,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::table::ConfigError;
-use super::{Config, Edit, edit, parse};
+use super::{Config, Edit, Locations, edit, parse};
 use crate::sys::bounded;
 use crate::sys::durable::Draft;
 
@@ -30,6 +30,11 @@ impl File {
 
     pub fn parse(&self) -> Result<Config, ConfigError> {
         parse::parse(&self.bytes, &self.path)
+    }
+
+    /// Where the daemon keeps its files, even if there is a mistake elsewhere.
+    pub fn locations(&self) -> Result<Locations, ConfigError> {
+        parse::parse_locations(&self.bytes, &self.path)
     }
 
     /// The contents after `edits`. They must be valid before.

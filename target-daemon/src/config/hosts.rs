@@ -1,6 +1,6 @@
 //! The keys that say who may use a subsystem, and how.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
@@ -27,70 +27,51 @@ pub const HOST: Section = Section {
     ],
 };
 
-pub struct Hosts {
-    pub access: Access,
-    pub host_limits: HostLimits,
-    pub grants: BTreeMap<Nqn, Grant>,
-    pub terms: Terms,
-}
-
-impl Hosts {
-    pub fn read(subsystem: &Table<'_>) -> Result<Self> {
-        let (mut hosts, mut seen, mut grants) = (Vec::new(), Unique::default(), BTreeMap::new());
-        let mut host_limits = HostLimits::default();
-        host_limits.each = limits(subsystem, ["host_max_iops", "host_max_bandwidth"])?;
-        for host in subsystem.tables("host", &HOST)? {
-            let nqn = host.require("nqn")?;
-            let nqn: Nqn = seen.insert(nqn, nqn.parse(str::parse)?)?;
-            let (limits, grant) = (limits(&host, ["max_iops", "max_bandwidth"])?, grant(&host)?);
-            host_limits.own.extend((limits != Limits::NONE).then(|| (nqn.clone(), limits)));
-            grants.extend((grant != Grant::default()).then(|| (nqn.clone(), grant)));
-            hosts.push(nqn);
-        }
-        let access = match subsystem.get("allow_any_host") {
-            Some(any) if any.boolean()? && hosts.is_empty() => Access::AnyHost,
-            Some(any) if any.boolean()? => {
-                return Err(any.error(
-                    "this lets in hosts that are not listed. Set it to false, or remove the \
-                     [[subsystem.host]] tables",
-                ));
-            }
-            _ => Access::Hosts(hosts),
-        };
-        let all = Terms::default();
-        let terms = Terms {
-            hashes: subsystem.optional("dhchap_hashes", names)?.unwrap_or(all.hashes),
-            groups: subsystem.optional("dhchap_groups", names)?.unwrap_or(all.groups),
-        };
-        Ok(Self { access, host_limits, grants, terms })
+/// The subsystem `nqn`, with only the keys of `table` that are about its hosts.
+pub fn with_hosts(nqn: Nqn, table: &Table<'_>) -> Result<Subsystem> {
+    let (mut hosts, mut seen, mut grants) = (Vec::new(), Unique::new(), BTreeMap::new());
+    let mut host_limits = HostLimits::default();
+    host_limits.each = limits(table, ["host_max_iops", "host_max_bandwidth"])?;
+    for host in table.tables("host", &HOST)? {
+        let field = host.require("nqn")?;
+        let name: Nqn = field.unique(&mut seen, field.parse(str::parse)?)?;
+        let (limits, grant) = (limits(&host, ["max_iops", "max_bandwidth"])?, grant(&host)?);
+        host_limits.own.extend((limits != Limits::NONE).then(|| (name.clone(), limits)));
+        grants.extend((grant != Grant::default()).then(|| (name.clone(), grant)));
+        hosts.push(name);
     }
+    let allows_any = table.flag("allow_any_host")?;
+    if allows_any && !hosts.is_empty() {
+        return Err(table.require("allow_any_host")?.error(
+            "this lets in hosts that are not listed. Set it to false, or remove the \
+             [[subsystem.host]] tables",
+        ));
+    }
+    let access = if allows_any { Access::AnyHost } else { Access::Hosts(hosts) };
+    let all = Terms::default();
+    let terms = Terms {
+        hashes: table.optional("dhchap_hashes", names)?.unwrap_or(all.hashes),
+        groups: table.optional("dhchap_groups", names)?.unwrap_or(all.groups),
+    };
+    Ok(Subsystem { host_limits, grants, terms, ..Subsystem::new(Some(nqn), access) })
 }
 
 fn grant(host: &Table<'_>) -> Result<Grant> {
-    let key_files =
-        match (host.optional("dhchap_key_file", key_file)?, host.get("dhchap_controller_key_file"))
-        {
-            (Some(host), controller) => {
-                Some(KeyFiles { host, controller: controller.map(key_file).transpose()? })
-            }
-            (None, Some(alone)) => {
-                return Err(alone.error(
-                    "a target proves itself only to a host that has. Add `dhchap_key_file`",
-                ));
-            }
-            (None, None) => None,
-        };
-    let allow_no_key = match host.get("allow_no_key") {
-        Some(field) if field.boolean()? && key_files.is_some() => {
-            return Err(field.error("this host has a `dhchap_key_file`. Remove one of the two"));
-        }
-        field => field.map_or(Ok(false), Field::boolean)?,
-    };
+    let own = host.optional("dhchap_key_file", key_file)?;
+    let controller = host.optional("dhchap_controller_key_file", |field| {
+        let alone = "a target proves itself only to a host that has. Add `dhchap_key_file`";
+        if own.is_some() { key_file(field) } else { Err(field.error(alone)) }
+    })?;
+    let allow_no_key = host.flag("allow_no_key")?;
+    if allow_no_key && own.is_some() {
+        let field = host.require("allow_no_key")?;
+        return Err(field.error("this host has a `dhchap_key_file`. Remove one of the two"));
+    }
     Ok(Grant {
-        key_files,
+        key_files: own.map(|host| KeyFiles { host, controller }),
         allow_no_key,
-        namespaces: host.optional("namespaces", ids)?,
-        read_only: host.optional("read_only", Field::boolean)?.unwrap_or_default(),
+        namespaces: host.optional("namespaces", |field| field.list()?.map(nsid).collect())?,
+        read_only: host.flag("read_only")?,
         fault: None,
     })
 }
@@ -133,8 +114,8 @@ fn key_file(field: Field<'_>) -> Result<PathBuf> {
     field.path()
 }
 
-fn ids(field: Field<'_>) -> Result<BTreeSet<u32>> {
-    field.list()?.map(|id| Ok(id.number(1, NamespaceExport::MAX_ID.into())? as u32)).collect()
+pub fn nsid(field: Field<'_>) -> Result<u32> {
+    field.number(1..=NamespaceExport::MAX_ID)
 }
 
 fn names<T: FromStr<Err: Display>>(field: Field<'_>) -> Result<Vec<T>> {
@@ -145,20 +126,17 @@ fn names<T: FromStr<Err: Display>>(field: Field<'_>) -> Result<Vec<T>> {
     Ok(all)
 }
 
-pub(super) fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
+pub fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
     let mut limits = Limits::NONE;
-    limits.iops = table.optional(iops, |it| it.number(1, 1_000_000_000))?.and_then(NonZeroU64::new);
-    limits.bytes_per_second =
-        table.optional(bandwidth, bytes_per_second)?.and_then(NonZeroU64::new);
-    Ok(limits)
-}
-
-fn bytes_per_second(field: Field<'_>) -> Result<u64> {
-    match field.bytes()? {
+    limits.iops =
+        table.optional(iops, |it| it.number(1..=1_000_000_000))?.and_then(NonZeroU64::new);
+    if let Some(field) = table.get(bandwidth) {
+        let bytes = field.bytes()?;
         // Below this, one large command would keep the next waiting for longer than any host does.
-        ..0x1_0000 => {
-            Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\""))
+        if bytes < 64 << 10 {
+            return Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\""));
         }
-        bytes => Ok(bytes),
+        limits.bytes_per_second = NonZeroU64::new(bytes);
     }
+    Ok(limits)
 }

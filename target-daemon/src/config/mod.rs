@@ -168,16 +168,11 @@ impl Config {
 
     /// Whether both ask for the same, ignoring line numbers.
     pub fn is_equivalent(&self, other: &Self) -> bool {
-        let [own, other] = [self, other].map(|config| {
-            let mut config = config.clone();
-            config
-                .subsystems
-                .iter_mut()
-                .flat_map(|it| &mut it.namespaces)
-                .for_each(|it| it.origin = None);
-            config
-        });
-        own == other
+        let mut both = [self.clone(), other.clone()];
+        for subsystem in both.iter_mut().flat_map(|config| &mut config.subsystems) {
+            subsystem.namespaces.iter_mut().for_each(|namespace| namespace.origin = None);
+        }
+        both[0] == both[1]
     }
 
     pub fn subsystem(&self, nqn: &Nqn) -> Option<&Subsystem> {
@@ -189,7 +184,6 @@ impl Config {
         self.subsystems.iter().filter_map(move |it| it.grants.get(host)?.key_files.as_ref())
     }
 
-    /// Every key file that the configuration names.
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
         let grants = self.subsystems.iter().flat_map(|subsystem| subsystem.grants.values());
         let files = grants.flat_map(|grant| &grant.key_files);
@@ -358,13 +352,6 @@ pub fn referral(text: &str) -> Result<Address, String> {
     }
 }
 
-/// Reads where metrics are served.
-pub fn metrics_address(text: &str) -> Result<SocketAddr, &'static str> {
-    text.parse()
-        .map_err(|_| "give an IP address and a port, as in \"127.0.0.1:9442\" or \"[::]:9442\"")
-}
-
-/// Reads `through` or `back`.
 pub fn write_cache(text: &str) -> Result<WriteCache, String> {
     match text {
         "through" => Ok(WriteCache::Through),

@@ -1,6 +1,7 @@
 //! The keys of the configuration file, and the rules between them.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use farblock_target_core::export::{Key, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
 use uuid::Uuid;
 
-use super::hosts::{HOST, Hosts, limits, with_faults};
+use super::hosts::{HOST, limits, nsid, with_faults, with_hosts};
 use super::table::{Document, Field, Result, Section, Table, Unique};
 use super::{Config, Listener, Locations, Namespace, Source, Subsystem};
 
@@ -85,6 +86,8 @@ struct Seen {
     paths: Unique<PathBuf>,
     uuids: Unique<Uuid>,
     nguids: Unique<Uuid>,
+    /// The NSIDs of the subsystem that is being read.
+    ids: Unique<u32>,
 }
 
 /// Reads the contents of `file`, whose path is absolute.
@@ -109,21 +112,15 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
     let (mut seen, listeners) = (Seen::default(), listeners(&top)?);
     Ok(Config {
         file: Some(file.to_owned()),
-        locations: Locations {
-            state_dir: top.optional("state_dir", Field::path)?,
-            control_socket: top.optional("control_socket", Field::path)?,
-        },
+        locations: locations(&top)?,
         cores: top.optional("cores", cores)?.unwrap_or_default(),
         buffer_memory: top.optional("buffer_memory", Field::bytes)?,
         max_connections: top.optional("max_connections", connections)?,
         max_host_connections: top.optional("max_host_connections", connections)?,
-        metrics_address: top
-            .optional("metrics_address", |field| field.parse(super::metrics_address))?,
-        offline_timeout: top
-            .optional("offline_timeout", |field| field.number(0, u32::MAX.into()))?
-            .map(Duration::from_secs),
-        host_timeout: top.optional("host_timeout", timeout)?,
-        drive_timeout: top.optional("drive_timeout", timeout)?,
+        metrics_address: top.optional("metrics_address", socket_address)?,
+        offline_timeout: top.optional("offline_timeout", seconds(0..=u32::MAX.into()))?,
+        host_timeout: top.optional("host_timeout", seconds(1..=86_400))?,
+        drive_timeout: top.optional("drive_timeout", seconds(1..=86_400))?,
         user: top.optional("user", |field| field.text().map(str::to_owned))?,
         listens_by_default: listeners.is_empty(),
         listeners: super::or_loopback(listeners),
@@ -135,23 +132,36 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
     })
 }
 
+/// Reads only where the daemon keeps its files, whatever is wrong with the rest of `file`.
+pub fn parse_locations(bytes: &[u8], file: &Path) -> Result<Locations> {
+    let text = String::from_utf8_lossy(bytes);
+    let (root, _mistakes) = DeTable::parse_recoverable(&text);
+    let known = root.into_inner().into_iter().filter(|it| TOP.keys.contains(&&**it.0.get_ref()));
+    locations(&Document::new(file, text.as_bytes(), SECTIONS).table(&TOP, &known.collect(), 0)?)
+}
+
+fn locations(top: &Table<'_>) -> Result<Locations> {
+    let state_dir = top.optional("state_dir", Field::path)?;
+    Ok(Locations { state_dir, control_socket: top.optional("control_socket", Field::path)? })
+}
+
 /// A host needs an admin queue and an I/O queue.
 fn connections(field: Field<'_>) -> Result<usize> {
-    Ok(field.number(2, 1 << 24)? as usize)
+    field.number(2..=1 << 24)
 }
 
-fn timeout(field: Field<'_>) -> Result<Duration> {
-    field.number(1, 86_400).map(Duration::from_secs)
+fn seconds(range: RangeInclusive<u64>) -> impl FnOnce(Field<'_>) -> Result<Duration> {
+    |field| field.number(range).map(Duration::from_secs)
 }
 
-fn max_depth(field: Field<'_>) -> Result<NonZeroU16> {
-    let depth = field.number(1, u16::MAX.into())?;
-    Ok(NonZeroU16::new(depth as u16).expect("it is at least 1"))
+fn socket_address(field: Field<'_>) -> Result<SocketAddr> {
+    let hint = "give an IP address and a port, as in \"127.0.0.1:9442\" or \"[::]:9442\"";
+    field.text()?.parse().map_err(|_| field.error(hint))
 }
 
 fn cores(field: Field<'_>) -> Result<Vec<usize>> {
-    let (mut seen, last) = (Unique::default(), farblock_fabric::cores::LIMIT as u64 - 1);
-    let cores = field.list()?.map(|core| seen.insert(core, core.number(0, last)? as usize));
+    let (mut seen, last) = (Unique::new(), farblock_fabric::cores::LIMIT - 1);
+    let cores = field.list()?.map(|core| core.unique(&mut seen, core.number(0..=last)?));
     let cores = cores.collect::<Result<Vec<_>>>()?;
     if cores.is_empty() {
         return Err(field.error("name at least one core, or remove the key to use them all"));
@@ -160,16 +170,17 @@ fn cores(field: Field<'_>) -> Result<Vec<usize>> {
 }
 
 fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
-    let mut seen = Unique::default();
+    let mut seen = Unique::new();
     let listener = |table: &Table<'_>| {
         let field = table.require("address")?;
         let address: Address = field.parse(str::parse)?;
         // Port 0 asks for a free port, so each such listener gets its own.
-        let address = if address.port() == 0 { address } else { seen.insert(field, address)? };
-        let (mut states, mut groups) = (BTreeMap::new(), Unique::default());
+        let address =
+            if address.port() == 0 { address } else { field.unique(&mut seen, address)? };
+        let (mut states, mut groups) = (BTreeMap::new(), Unique::new());
         for (key, state) in super::ANA_KEYS {
             for group in table.get(key).map(Field::list).transpose()?.into_iter().flatten() {
-                states.insert(groups.insert(group, ana_group(group)?)?, state);
+                states.insert(group.unique(&mut groups, ana_group(group)?)?, state);
             }
         }
         Ok((address, states))
@@ -178,21 +189,20 @@ fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
 }
 
 fn referrals(top: &Table<'_>) -> Result<Vec<Address>> {
-    let mut seen = Unique::default();
+    let mut seen = Unique::new();
     let referral = |table: &Table<'_>| {
         let field = table.require("address")?;
-        seen.insert(field, field.parse(super::referral)?)
+        field.unique(&mut seen, field.parse(super::referral)?)
     };
     top.tables("referral", &REFERRAL)?.iter().map(referral).collect()
 }
 
 fn ana_group(field: Field<'_>) -> Result<u32> {
-    Ok(field.number(1, NamespaceExport::MAX_ANA_GROUP.into())? as u32)
+    field.number(1..=NamespaceExport::MAX_ANA_GROUP)
 }
 
 fn controller_ids(field: Field<'_>) -> Result<RangeInclusive<u16>> {
-    let (least, most) = SubsystemExport::CONTROLLER_IDS.into_inner();
-    let ids = field.list()?.map(|id| Ok(id.number(least.into(), most.into())? as u16));
+    let ids = field.list()?.map(|id| id.number(SubsystemExport::CONTROLLER_IDS));
     match ids.collect::<Result<Vec<_>>>()?[..] {
         [first, last] if first <= last => Ok(first..=last),
         _ => Err(field.error("give the first ID and the last, as in [1, 1000]")),
@@ -200,38 +210,28 @@ fn controller_ids(field: Field<'_>) -> Result<RangeInclusive<u16>> {
 }
 
 fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
-    let (nqn, mut ids) = (table.require("nqn")?, Unique::default());
-    let Hosts { access, host_limits, grants, terms } = Hosts::read(table)?;
-    Ok(Subsystem {
-        nqn: Some(seen.nqns.insert(nqn, nqn.parse(super::subsystem_nqn)?)?),
-        serial: table
-            .optional("serial", |field| seen.serials.insert(field, field.parse(super::serial)?))?,
-        model: table.optional("model", |field| field.parse(super::model))?,
-        access,
-        host_limits,
-        grants,
-        terms,
-        controller_ids: table.optional("controller_ids", controller_ids)?,
-        is_promotable: is_promotable(table)?,
-        namespaces: (table.tables("namespace", &NAMESPACE)?.iter())
-            .map(|own| namespace(own, table, &mut ids, seen))
-            .collect::<Result<_>>()?,
-    })
+    let field = table.require("nqn")?;
+    let nqn = field.unique(&mut seen.nqns, field.parse(super::subsystem_nqn)?)?;
+    let mut subsystem = with_hosts(nqn, table)?;
+    if let Some(field) = table.get("serial") {
+        subsystem.serial = Some(field.unique(&mut seen.serials, field.parse(super::serial)?)?);
+    }
+    subsystem.model = table.optional("model", |field| field.parse(super::model))?;
+    subsystem.controller_ids = table.optional("controller_ids", controller_ids)?;
+    subsystem.is_promotable = table.flag("promotable")?;
+    seen.ids.clear();
+    for own in table.tables("namespace", &NAMESPACE)? {
+        subsystem.namespaces.push(namespace(&own, table, seen)?);
+    }
+    Ok(subsystem)
 }
 
-fn is_promotable(subsystem: &Table<'_>) -> Result<bool> {
-    Ok(subsystem.optional("promotable", Field::boolean)?.unwrap_or_default())
-}
-
-fn namespace(
-    table: &Table<'_>,
-    subsystem: &Table<'_>,
-    ids: &mut Unique<u64>,
-    seen: &mut Seen,
-) -> Result<Namespace> {
+fn namespace(table: &Table<'_>, subsystem: &Table<'_>, seen: &mut Seen) -> Result<Namespace> {
     let id = table.require("id")?;
     let block_bytes = table.optional("block_size", block_size)?;
-    let is_promotable = is_promotable(subsystem)?;
+    let write_cache = table.optional("write_cache", |field| field.parse(super::write_cache))?;
+    let max_depth = table.optional("max_depth", |field| field.number(1..=u16::MAX))?;
+    let is_promotable = subsystem.flag("promotable")?;
     if is_promotable && table.get("reservations").is_none() {
         return Err(table.error(
             "is in a promotable subsystem, so its reservations must move with it. Add \
@@ -239,26 +239,24 @@ fn namespace(
         ));
     }
     Ok(Namespace {
-        id: ids.insert(id, id.number(1, NamespaceExport::MAX_ID.into())?)? as u32,
+        id: id.unique(&mut seen.ids, nsid(id)?)?,
         source: source(table, block_bytes.unwrap_or(*BLOCK_BYTES.start()), seen)?,
         block_bytes,
-        uuid: table.optional("uuid", |field| seen.uuids.insert(field, identifier(field)?))?,
+        uuid: table.optional("uuid", |field| field.unique(&mut seen.uuids, identifier(field)?))?,
         nguid: table.optional("nguid", |field| match field.text()? {
             "none" => Ok(Uuid::nil()),
-            _ => seen.nguids.insert(field, identifier(field)?),
+            _ => field.unique(&mut seen.nguids, identifier(field)?),
         })?,
-        read_only: table.optional("read_only", Field::boolean)?.unwrap_or_default(),
-        write_cache: table
-            .optional("write_cache", |field| field.parse(super::write_cache))?
-            .unwrap_or_default(),
+        read_only: table.flag("read_only")?,
+        write_cache: write_cache.unwrap_or_default(),
         ana_group: table.optional("ana_group", ana_group)?.unwrap_or(1),
         limits: limits(table, ["max_iops", "max_bandwidth"])?,
-        max_depth: table
-            .optional("max_depth", max_depth)?
+        max_depth: max_depth
+            .and_then(NonZeroU16::new)
             .unwrap_or(NamespaceExport::DEFAULT_MAX_DEPTH),
         shared_reservations: table.optional("reservations", |field| {
             check_shared(field, table, subsystem)?;
-            seen.paths.insert(field, field.path()?)
+            field.unique(&mut seen.paths, field.path()?)
         })?,
         is_promotable,
         origin: Some(table.origin()),
@@ -288,7 +286,7 @@ fn source(table: &Table<'_>, block_bytes: u32, seen: &mut Seen) -> Result<Source
     };
     match (table.get("path"), table.get("memory"), table.get("size")) {
         (Some(path), None, size) => Ok(Source::Path {
-            path: seen.paths.insert(path, path.path()?)?,
+            path: path.unique(&mut seen.paths, path.path()?)?,
             create_bytes: size.map(whole_blocks).transpose()?,
         }),
         (None, Some(memory), None) => Ok(Source::Memory { bytes: whole_blocks(memory)? }),

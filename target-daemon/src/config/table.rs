@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::hash::Hash;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use farblock_fabric::Size;
@@ -50,7 +51,7 @@ pub struct Field<'a> {
 }
 
 /// Values that may appear only once, and the line on which each did.
-pub struct Unique<T>(HashMap<T, usize>);
+pub type Unique<T> = HashMap<T, usize>;
 
 impl<'a> Document<'a> {
     pub fn new(file: &'a Path, bytes: &[u8], sections: &'static [&'static Section]) -> Self {
@@ -110,6 +111,11 @@ impl<'a> Table<'a> {
         self.get(key).map(read).transpose()
     }
 
+    /// A boolean that is false if it is absent.
+    pub fn flag(&self, key: &'static str) -> Result<bool> {
+        self.get(key).map_or(Ok(false), Field::boolean)
+    }
+
     /// The tables of the array `key`, which may be absent.
     pub fn tables(&self, key: &'static str, section: &'static Section) -> Result<Vec<Table<'a>>> {
         let Some(field) = self.get(key) else { return Ok(Vec::new()) };
@@ -153,19 +159,24 @@ impl<'a> Field<'a> {
         self.value.get_ref().as_bool().ok_or_else(|| self.expected("true or false, unquoted"))
     }
 
-    pub fn number(self, min: u64, max: u64) -> Result<u64> {
+    pub fn number<T>(self, range: RangeInclusive<T>) -> Result<T>
+    where
+        T: TryFrom<u64> + PartialOrd + Display,
+    {
         let integer = self.value.get_ref().as_integer();
         let integer = integer.ok_or_else(|| self.expected("a whole number, unquoted"))?;
-        let number = u64::from_str_radix(integer.as_str(), integer.radix()).ok();
-        number
-            .filter(|number| (min..=max).contains(number))
-            .ok_or_else(|| self.error(format!("give a number from {min} to {max}")))
+        match u64::from_str_radix(integer.as_str(), integer.radix()).map(T::try_from) {
+            Ok(Ok(number)) if range.contains(&number) => Ok(number),
+            _ => {
+                Err(self.error(format!("give a number from {} to {}", range.start(), range.end())))
+            }
+        }
     }
 
     /// A number of bytes above zero, with or without a unit.
     pub fn bytes(self) -> Result<u64> {
         match self.value.get_ref() {
-            DeValue::Integer(_) => self.number(1, u64::MAX),
+            DeValue::Integer(_) => self.number(1..=u64::MAX),
             DeValue::String(_) => match self.parse(str::parse)? {
                 Size(0) => Err(self.error("give a size above zero")),
                 Size(bytes) => Ok(bytes),
@@ -191,19 +202,11 @@ impl<'a> Field<'a> {
         let items = self.value.get_ref().as_array().ok_or_else(|| self.expected("a [list]"))?;
         Ok(items.iter().map(move |value| Field { value, ..self }))
     }
-}
 
-impl<T> Default for Unique<T> {
-    fn default() -> Self {
-        Self(HashMap::new())
-    }
-}
-
-impl<T: Clone + Eq + Hash> Unique<T> {
-    /// Gives `value` back, or an error if an earlier field had the same.
-    pub fn insert(&mut self, field: Field<'_>, value: T) -> Result<T> {
-        match self.0.insert(value.clone(), field.document.line(field.value.span().start)) {
-            Some(line) => Err(field.error(format!(
+    /// Gives `value` back, or an error if an earlier field in `seen` had the same.
+    pub fn unique<T: Clone + Eq + Hash>(self, seen: &mut Unique<T>, value: T) -> Result<T> {
+        match seen.insert(value.clone(), self.document.line(self.value.span().start)) {
+            Some(line) => Err(self.error(format!(
                 "this value is already used on line {line}. Change or remove one of the two"
             ))),
             None => Ok(value),

@@ -169,6 +169,21 @@ fn timeouts_and_max_depth_are_whole_numbers_from_1() {
 }
 
 #[test]
+fn the_locations_are_found_despite_a_mistake_elsewhere() {
+    let locations = |text: &[u8]| parse::parse_locations(text, Path::new("/etc/f.toml"));
+    for text in [
+        FULL.replace("cores", "coress").into_bytes(),
+        FULL.replace("id = 7", "id = 0").into_bytes(),
+        format!("\u{feff}{}", FULL.replace("\"1G\"", "\"1G")).into_bytes(),
+        [FULL.as_bytes(), b"# caf\xe9"].concat(),
+    ] {
+        assert!(parse(&text).is_err());
+        assert_eq!(locations(&text), Ok(parse(FULL).unwrap().locations));
+    }
+    assert_eq!(locations(b"\ncontrol_socket = 1").unwrap_err().line, 2);
+}
+
+#[test]
 fn the_defaults_let_nobody_in() {
     let config = parse("[[subsystem]]\nnqn = 'a'").unwrap();
     assert_eq!(config.subsystems[0].access, Access::Hosts(Vec::new()));

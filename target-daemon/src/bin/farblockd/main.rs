@@ -11,13 +11,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use farblock_fabric::{key_file, printable};
 use farblock_target::config::Config;
 use farblock_target::{daemon, display, log, reconcile};
-use farblock_target_api::Outcome;
+use farblock_target_api::{Change, Flags, Nqn, Outcome};
 
-use crate::cli::{Changing, DaemonArgs, Role, Serve};
+use crate::cli::changes::Changing;
+use crate::cli::common::{Call, Common};
 
 /// Exports drives and files with NVMe over Fabrics, on RDMA and TCP.
 #[derive(Parser)]
@@ -27,7 +28,7 @@ enum Command {
     #[command(override_usage = "\
         farblockd serve [OPTIONS] <PATH>... <--allow-host <NQN>...|--allow-any-host>\n       \
         farblockd serve [--keep-identifiers] --config <FILE>")]
-    Serve(Serve),
+    Serve(cli::serve::Serve),
     /// Check a configuration and its drives, and change nothing
     Check {
         /// The configuration file
@@ -37,31 +38,37 @@ enum Command {
     /// Print a configuration like one that nvmetcli saved for the kernel's target
     Import(farblock_target::import::Import),
     /// Show what a running daemon serves, and to whom
-    Status {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-        #[command(flatten)]
-        daemon: DaemonArgs,
-    },
+    Status(Call),
     /// Print whether a promotable subsystem is active, on standby, or absent
-    Role(Role),
+    Role {
+        /// The subsystem [default: the only one that is promotable]
+        nqn: Option<Nqn>,
+        #[command(flatten)]
+        call: Call,
+    },
     /// Watch IOPS, throughput and latency, by namespace and by host
     Top(top::Top),
     #[command(flatten)]
     Change(Changing),
 }
 
+/// The command line, on which every change takes the flags of [`Common`].
+fn command_line() -> clap::Command {
+    Command::command().mut_subcommands(|command| {
+        if Changing::has_subcommand(command.get_name()) { Common::add_to(command) } else { command }
+    })
+}
+
 fn main() -> ExitCode {
-    farblock_manual::write_if_asked(Command::command);
+    farblock_manual::write_if_asked(command_line);
     // Before parsing, whose errors repeat the arguments.
     if let Err(error) = key_file::check_arguments(std::env::args_os()) {
         _ = writeln!(io::stderr(), "error: {error}");
         return ExitCode::from(2);
     }
-    let command = Command::parse();
+    let matches = command_line().get_matches();
     log::start();
-    let code = match run(command) {
+    let code = match run(&matches) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{error:#}");
@@ -72,9 +79,9 @@ fn main() -> ExitCode {
     code
 }
 
-fn run(command: Command) -> Result<()> {
+fn run(matches: &ArgMatches) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    match command {
+    match Command::from_arg_matches(matches)? {
         Command::Serve(arguments) => {
             let keep_identifiers = arguments.keep_identifiers;
             runtime.block_on(daemon::serve(arguments.into_config()?, keep_identifiers))
@@ -82,9 +89,9 @@ fn run(command: Command) -> Result<()> {
         Command::Check { config } => check(&config),
         Command::Import(import) => import.run(),
         Command::Top(top) => runtime.block_on(top.run()),
-        Command::Status { json, daemon } => runtime.block_on(status(json, &daemon)),
-        Command::Role(role) => print(runtime.block_on(role.ask())?.as_bytes()),
-        Command::Change(arguments) => runtime.block_on(change(arguments)),
+        Command::Status(call) => runtime.block_on(status(&call)),
+        Command::Role { nqn, call } => print(runtime.block_on(cli::role::ask(nqn, &call))?),
+        Command::Change(arguments) => runtime.block_on(change(arguments, Common::read(matches)?)),
     }
 }
 
@@ -100,34 +107,34 @@ fn check(file: &Path) -> Result<()> {
     Ok(())
 }
 
-async fn status(as_json: bool, daemon: &DaemonArgs) -> Result<()> {
-    let client = daemon.client()?;
-    if as_json {
-        print(&client.status_json().await?)
-    } else {
-        print(display::status(&client.status().await?).as_bytes())
+async fn status(call: &Call) -> Result<()> {
+    let client = call.daemon.lenient_client()?;
+    if call.json {
+        return print(client.status_json().await?);
     }
+    print(display::status(&client.status().await?))
 }
 
-async fn change(arguments: Changing) -> Result<()> {
-    let (change, common) = arguments.into_change().await?;
-    let json = common.daemon.client()?.change_json(&change).await?;
-    if common.json {
-        return print(&json);
+async fn change(arguments: Changing, Common { dry_run, call }: Common) -> Result<()> {
+    let mut flags = Flags { dry_run, ..Flags::default() };
+    let action = arguments.into_action(&mut flags, &call.daemon).await?;
+    let json = call.daemon.client()?.change_json(&Change { action, flags }).await?;
+    if call.json {
+        return print(json);
     }
     let outcome: Outcome = serde_json::from_slice(&json).context("the answer is not an outcome")?;
-    print(String::from_iter(outcome.changes.iter().map(|it| printable(it) + "\n")).as_bytes())?;
+    print(String::from_iter(outcome.changes.iter().map(|it| printable(it) + "\n")))?;
     outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     if outcome.changes.is_empty() {
         tracing::info!("there is nothing to change");
-    } else if change.flags.dry_run {
+    } else if dry_run {
         tracing::info!("this was a dry run, so nothing has changed");
     }
     Ok(())
 }
 
-fn print(bytes: &[u8]) -> Result<()> {
-    match io::stdout().write_all(bytes) {
+fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
+    match io::stdout().write_all(bytes.as_ref()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }

@@ -5,12 +5,12 @@ use farblock_fabric::Address;
 use farblock_nvme::Nqn;
 use farblock_target::config;
 use farblock_target::sys::absolute_text;
-use farblock_target_api::{Action, Adoption, AnaChange, Change, Flags, Item, Keys};
+use farblock_target_api::{Action, Adoption, AnaChange, Flags, Item, Keys};
 use farblock_target_core::AnaState;
 use farblock_target_core::export::NamespaceExport;
 use serde_json::Value;
 
-use super::common::Common;
+use super::common::DaemonArgs;
 use super::host::Host;
 use super::namespace::{Namespace, Which};
 use super::role;
@@ -29,8 +29,6 @@ pub enum Changing {
         /// Take namespaces away even from hosts that have reserved them or are using them
         #[arg(long)]
         force: bool,
-        #[command(flatten)]
-        common: Common,
     },
     /// Add, remove, resize or limit a namespace
     #[command(subcommand)]
@@ -54,15 +52,11 @@ pub enum Changing {
         /// This is the pair's first promotion, so set up its reservations if they are blank
         #[arg(long)]
         init: bool,
-        #[command(flatten)]
-        common: Common,
     },
     /// Make this the standby of a replicated pair: drain, flush and close the drives
     Demote {
         /// The subsystem [default: the only one that is promotable]
         nqn: Option<Nqn>,
-        #[command(flatten)]
-        common: Common,
     },
     /// Accept the drive that a namespace has now, after its own was replaced or changed, or its state damaged
     Adopt {
@@ -83,8 +77,6 @@ pub enum Changing {
         /// Go on even if the daemon has the last copy of a deleted file, which is then lost
         #[arg(long)]
         force: bool,
-        #[command(flatten)]
-        common: Common,
     },
     /// Set how listeners serve a group of namespaces
     Ana {
@@ -96,8 +88,6 @@ pub enum Changing {
         /// Only at this listener [default: at all]
         #[arg(long, value_name = "ADDRESS")]
         listener: Option<Address>,
-        #[command(flatten)]
-        common: Common,
     },
 }
 
@@ -114,8 +104,6 @@ pub enum Subsystem {
         /// [default: generated once, and saved]
         #[arg(long, value_parser = config::serial)]
         serial: Option<String>,
-        #[command(flatten)]
-        common: Common,
     },
     /// Remove a subsystem with its namespaces, and disconnect its hosts
     Remove {
@@ -127,8 +115,6 @@ pub enum Subsystem {
         /// Remove it even if a host has reserved one of its namespaces or is using one
         #[arg(long)]
         force: bool,
-        #[command(flatten)]
-        common: Common,
     },
 }
 
@@ -152,50 +138,48 @@ pub enum Referral {
 pub struct Where {
     /// Such as rdma://192.0.2.1 or tcp://192.0.2.1:4420
     address: Address,
-    #[command(flatten)]
-    common: Common,
 }
 
 impl Changing {
-    pub async fn into_change(self) -> anyhow::Result<(Change, Common)> {
-        let mut flags = Flags::default();
-        let (action, common) = match self {
-            Self::Reload { allow_shrink, init, force, common } => {
+    /// The action, with `flags` set as it asks.
+    pub async fn into_action(
+        self,
+        flags: &mut Flags,
+        daemon: &DaemonArgs,
+    ) -> anyhow::Result<Action> {
+        Ok(match self {
+            Self::Reload { allow_shrink, init, force } => {
                 (flags.allow_shrink, flags.init, flags.force) = (allow_shrink, init, force);
-                (Action::Reload, common)
+                Action::Reload
             }
-            Self::Namespace(namespace) => namespace.into_action(&mut flags),
-            Self::Subsystem(Subsystem::Add { nqn, allow_any_host, serial, common }) => {
-                let keys = given([
-                    ("allow_any_host", set(allow_any_host)),
-                    ("serial", serial.map(Value::from)),
-                ]);
-                (Action::Put(Item::Subsystem(nqn), keys), common)
+            Self::Namespace(namespace) => namespace.into_action(flags),
+            Self::Subsystem(Subsystem::Add { nqn, allow_any_host, serial }) => {
+                let keys =
+                    [("allow_any_host", set(allow_any_host)), ("serial", serial.map(Value::from))];
+                Action::Put(Item::Subsystem(nqn), given(keys))
             }
-            Self::Subsystem(Subsystem::Remove { nqn, forget, force, common }) => {
+            Self::Subsystem(Subsystem::Remove { nqn, forget, force }) => {
                 (flags.forget, flags.force) = (forget, force);
-                (Action::Remove(Item::Subsystem(nqn)), common)
+                Action::Remove(Item::Subsystem(nqn))
             }
-            Self::Host(host) => host.into_action(&mut flags),
+            Self::Host(host) => host.into_action(flags),
             Self::Listener(Listener::Add(it)) => {
-                (Action::Put(Item::Listener(it.address.to_string()), Keys::new()), it.common)
+                Action::Put(Item::Listener(it.address.to_string()), Keys::new())
             }
             Self::Listener(Listener::Remove(it)) => {
-                (Action::Remove(Item::Listener(it.address.to_string())), it.common)
+                Action::Remove(Item::Listener(it.address.to_string()))
             }
             Self::Referral(Referral::Add(it)) => {
-                (Action::Put(Item::Referral(it.address.to_string()), Keys::new()), it.common)
+                Action::Put(Item::Referral(it.address.to_string()), Keys::new())
             }
             Self::Referral(Referral::Remove(it)) => {
-                (Action::Remove(Item::Referral(it.address.to_string())), it.common)
+                Action::Remove(Item::Referral(it.address.to_string()))
             }
-            Self::Promote { nqn, init, common } => {
+            Self::Promote { nqn, init } => {
                 flags.init = init;
-                (Action::Promote(role::subsystem_or_only(nqn, &common.daemon).await?), common)
+                Action::Promote(role::subsystem_or_only(nqn, daemon).await?)
             }
-            Self::Demote { nqn, common } => {
-                (Action::Demote(role::subsystem_or_only(nqn, &common.daemon).await?), common)
-            }
+            Self::Demote { nqn } => Action::Demote(role::subsystem_or_only(nqn, daemon).await?),
             Self::Adopt {
                 which,
                 path,
@@ -203,17 +187,15 @@ impl Changing {
                 reset_reservations,
                 allow_shrink,
                 force,
-                common,
             } => {
                 (flags.allow_shrink, flags.force) = (allow_shrink, force);
                 let adoption = Adoption { keep_identifiers, reset_reservations };
-                (Action::Adopt(which.nqn, which.id, path, adoption), common)
+                Action::Adopt(which.nqn, which.id, path, adoption)
             }
-            Self::Ana { state, group, listener, common } => {
+            Self::Ana { state, group, listener } => {
                 let (state, listener) = (state.to_string(), listener.map(|it| it.to_string()));
-                (Action::Ana(AnaChange { group, state, listener }), common)
+                Action::Ana(AnaChange { group, state, listener })
             }
-        };
-        Ok((Change { action, flags: Flags { dry_run: common.dry_run, ..flags } }, common))
+        })
     }
 }

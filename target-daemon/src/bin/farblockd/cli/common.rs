@@ -1,10 +1,12 @@
 //! The flags that several subcommands share.
+//!
+//! These structs have no doc comments, because clap would put them in place of a subcommand's own.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Args;
-use farblock_target::config::{Config, Locations};
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+use farblock_target::config::{Config, File, Locations};
 use farblock_target_api::Client;
 
 use super::values::absolute;
@@ -14,6 +16,12 @@ pub struct Common {
     /// Show what would change, and change nothing
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten)]
+    pub call: Call,
+}
+
+#[derive(Args)]
+pub struct Call {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -21,7 +29,6 @@ pub struct Common {
     pub daemon: DaemonArgs,
 }
 
-/// Which daemon is meant.
 #[derive(Args)]
 pub struct DaemonArgs {
     /// Ask the daemon on this control socket
@@ -35,24 +42,50 @@ pub struct DaemonArgs {
     config: Option<PathBuf>,
 }
 
-impl DaemonArgs {
-    pub fn client(&self) -> Result<Client> {
-        self.socket().map(Client::new)
+impl Common {
+    /// Gives these flags to each innermost subcommand of `command`.
+    pub fn add_to(command: Command) -> Command {
+        if command.has_subcommands() {
+            return command.mut_subcommands(Self::add_to);
+        }
+        Self::augment_args(command)
     }
 
-    fn socket(&self) -> Result<PathBuf> {
+    /// Reads them from the innermost subcommand.
+    pub fn read(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        match matches.subcommand() {
+            Some((_, inner)) => Self::read(inner),
+            None => Self::from_arg_matches(matches),
+        }
+    }
+}
+
+impl DaemonArgs {
+    pub fn client(&self) -> Result<Client> {
         if let Some(file) = &self.config {
-            return Config::read(file)?.locations.control_socket();
+            return Config::read(file)?.locations.control_socket().map(Client::new);
         }
         let locations =
             Locations { state_dir: self.state_dir.clone(), control_socket: self.control.clone() };
         let socket = locations.control_socket()?;
         if locations == Locations::default() && !socket.exists() {
             // A daemon that was told to use the usual state folder has its socket there.
-            let inside = Locations { state_dir: Some(locations.state_dir()?), ..locations }
-                .control_socket()?;
-            return Ok(if inside.exists() { inside } else { socket });
+            let usual = Locations { state_dir: Some(locations.state_dir()?), ..locations };
+            let inside = usual.control_socket()?;
+            return Ok(Client::new(if inside.exists() { inside } else { socket }));
         }
-        Ok(socket)
+        Ok(Client::new(socket))
+    }
+
+    /// Only warns of a mistake in the configuration. The mistake may hide the socket's key and so
+    /// lead to another daemon, so this is not for changes or for `role`.
+    pub fn lenient_client(&self) -> Result<Client> {
+        let Some(path) = &self.config else { return self.client() };
+        let file = File::read(path)?;
+        let socket = file.locations()?.control_socket()?;
+        if let Err(mistake) = file.parse() {
+            tracing::warn!("{mistake}");
+        }
+        Ok(Client::new(socket))
     }
 }

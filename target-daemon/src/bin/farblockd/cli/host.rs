@@ -8,7 +8,6 @@ use farblock_target_api::{Action, Flags, Item, Keys};
 use farblock_target_core::export::NamespaceExport;
 use serde_json::{Value, json};
 
-use super::common::Common;
 use super::values::{Caps, given, set, some_cap};
 
 #[derive(Subcommand)]
@@ -27,8 +26,6 @@ pub enum Host {
         force: bool,
         #[command(flatten)]
         caps: Caps,
-        #[command(flatten)]
-        common: Common,
     },
     /// Disconnect a host, keep it out, and forget its keys and limits
     Remove {
@@ -36,8 +33,6 @@ pub enum Host {
         nqn: Nqn,
         /// The host's NQN
         host: Nqn,
-        #[command(flatten)]
-        common: Common,
     },
     /// Close a host's connections, so that it must prove its key again
     #[command(override_usage = "\
@@ -53,8 +48,6 @@ pub enum Host {
         /// Close this host's connections to every subsystem
         #[arg(long, value_name = "HOST", conflicts_with_all = ["nqn", "host"])]
         all_subsystems: Option<Nqn>,
-        #[command(flatten)]
-        common: Common,
     },
     /// Cap what a host does with a subsystem
     #[command(group(some_cap()))]
@@ -65,8 +58,6 @@ pub enum Host {
         host: Option<Nqn>,
         #[command(flatten)]
         caps: Caps,
-        #[command(flatten)]
-        common: Common,
     },
 }
 
@@ -91,22 +82,22 @@ pub struct Grant {
 }
 
 impl Host {
-    pub fn into_action(self, flags: &mut Flags) -> (Action, Common) {
+    pub fn into_action(self, flags: &mut Flags) -> Action {
         match self {
-            Self::Add { nqn, host, grant, force, caps, common } => {
+            Self::Add { nqn, host, grant, force, caps } => {
                 flags.force = force;
-                (Action::Put(Item::Host(nqn, host), [grant.keys(), caps.keys("")].concat()), common)
+                Action::Put(Item::Host(nqn, host), [grant.keys(), caps.keys("")].concat())
             }
-            Self::Remove { nqn, host, common } => (Action::Remove(Item::Host(nqn, host)), common),
-            Self::Disconnect { nqn, host, all_subsystems, common } => {
+            Self::Remove { nqn, host } => Action::Remove(Item::Host(nqn, host)),
+            Self::Disconnect { nqn, host, all_subsystems } => {
                 let host = host.or(all_subsystems).expect("one of the two is required");
-                (Action::Disconnect(nqn, host), common)
+                Action::Disconnect(nqn, host)
             }
-            Self::Limit { nqn, host: Some(host), caps, common } => {
-                (Action::Patch(Item::Host(nqn, host), caps.keys("")), common)
+            Self::Limit { nqn, host: Some(host), caps } => {
+                Action::Patch(Item::Host(nqn, host), caps.keys(""))
             }
-            Self::Limit { nqn, host: None, caps, common } => {
-                (Action::Patch(Item::Subsystem(nqn), caps.keys("host_")), common)
+            Self::Limit { nqn, host: None, caps } => {
+                Action::Patch(Item::Subsystem(nqn), caps.keys("host_"))
             }
         }
     }
@@ -114,15 +105,13 @@ impl Host {
 
 impl Grant {
     fn keys(self) -> Keys {
+        let read_only = set(self.read_only).or(self.read_write.then_some(Value::Null));
         given([
             ("allow_no_key", set(self.dhchap_key_file == Some(Value::Null))),
             ("dhchap_key_file", self.dhchap_key_file),
             ("dhchap_controller_key_file", self.dhchap_controller_key_file),
             ("namespaces", self.namespaces),
-            (
-                "read_only",
-                self.read_only.then_some(json!(true)).or(self.read_write.then_some(Value::Null)),
-            ),
+            ("read_only", read_only),
         ])
     }
 }
@@ -134,13 +123,10 @@ fn file(text: &str) -> Result<Value, String> {
 fn ids(text: &str) -> Result<Value, &'static str> {
     let id =
         |it: &str| it.trim().parse().ok().filter(|id| (1..=NamespaceExport::MAX_ID).contains(id));
+    let list: Option<Value> = text.split(',').map(id).collect();
     match text {
         "all" => Ok(Value::Null),
         "none" => Ok(json!([])),
-        _ => text
-            .split(',')
-            .map(id)
-            .collect::<Option<_>>()
-            .ok_or("give IDs such as 1,2, or all, or none"),
+        _ => list.ok_or("give IDs such as 1,2, or all, or none"),
     }
 }

@@ -1,14 +1,9 @@
 //! The arguments of the subcommands.
 
-mod changes;
-mod common;
+pub mod changes;
+pub mod common;
 mod host;
 mod namespace;
-mod role;
-mod serve;
+pub mod role;
+pub mod serve;
 mod values;
-
-pub use changes::Changing;
-pub use common::DaemonArgs;
-pub use role::Role;
-pub use serve::Serve;

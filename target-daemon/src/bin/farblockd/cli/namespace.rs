@@ -11,7 +11,6 @@ use farblock_target_core::export::NamespaceExport;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::common::Common;
 use super::values::{Caps, given, set, size, some_cap, up_to};
 
 #[derive(Subcommand)]
@@ -28,8 +27,6 @@ pub enum Namespace {
         /// Remove it even if a host has reserved it or is using it, or the daemon has its last copy
         #[arg(long)]
         force: bool,
-        #[command(flatten)]
-        common: Common,
     },
     /// Resize a file or memory, or take up the new size of a device
     Resize {
@@ -41,8 +38,6 @@ pub enum Namespace {
         /// Let it become smaller, which loses the data beyond its new end
         #[arg(long)]
         allow_shrink: bool,
-        #[command(flatten)]
-        common: Common,
     },
     /// Cap what all hosts together do with a namespace
     #[command(group(some_cap().arg("max_depth")))]
@@ -54,8 +49,6 @@ pub enum Namespace {
         /// The most commands under way while several hosts compete, or default
         #[arg(long, value_name = "N", value_parser = depth)]
         max_depth: Option<Value>,
-        #[command(flatten)]
-        common: Common,
     },
 }
 
@@ -105,8 +98,6 @@ pub struct NewNamespace {
     /// The most commands under way while several hosts compete, or default
     #[arg(long, value_name = "N", value_parser = depth)]
     max_depth: Option<Value>,
-    #[command(flatten)]
-    common: Common,
 }
 
 #[derive(Args)]
@@ -119,7 +110,7 @@ pub struct Which {
 }
 
 impl Namespace {
-    pub fn into_action(self, flags: &mut Flags) -> (Action, Common) {
+    pub fn into_action(self, flags: &mut Flags) -> Action {
         match self {
             Self::Add(it) => {
                 (flags.init, flags.force) = (it.init, it.force);
@@ -137,21 +128,21 @@ impl Namespace {
                 ]);
                 keys.extend(it.caps.keys(""));
                 match it.id {
-                    Some(id) => (Action::Put(Item::Namespace(it.nqn, id), keys), it.common),
-                    None => (Action::Append(it.nqn, keys), it.common),
+                    Some(id) => Action::Put(Item::Namespace(it.nqn, id), keys),
+                    None => Action::Append(it.nqn, keys),
                 }
             }
-            Self::Remove { which, forget, force, common } => {
+            Self::Remove { which, forget, force } => {
                 (flags.forget, flags.force) = (forget, force);
-                (Action::Remove(Item::Namespace(which.nqn, which.id)), common)
+                Action::Remove(Item::Namespace(which.nqn, which.id))
             }
-            Self::Resize { which, size, allow_shrink, common } => {
+            Self::Resize { which, size, allow_shrink } => {
                 flags.allow_shrink = allow_shrink;
-                (Action::Resize(which.nqn, which.id, size), common)
+                Action::Resize(which.nqn, which.id, size)
             }
-            Self::Limit { which, caps, max_depth, common } => {
+            Self::Limit { which, caps, max_depth } => {
                 let keys = [caps.keys(""), given([("max_depth", max_depth)])].concat();
-                (Action::Patch(Item::Namespace(which.nqn, which.id), keys), common)
+                Action::Patch(Item::Namespace(which.nqn, which.id), keys)
             }
         }
     }

@@ -1,46 +1,25 @@
 //! The subcommands for a replicated pair, which a cluster manager calls.
 
 use anyhow::{Context, Result, bail};
-use clap::Args;
 use farblock_nvme::Nqn;
-use farblock_target_api::status::{self, Subsystem};
+use farblock_target_api::status::Subsystem;
 use farblock_target_api::{Client, ClientError};
 
-use super::common::DaemonArgs;
+use super::common::{Call, DaemonArgs};
 
-#[derive(Args)]
-pub struct Role {
-    /// The subsystem [default: the only one that is promotable]
-    nqn: Option<Nqn>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    daemon: DaemonArgs,
-}
-
-impl Role {
-    /// A line that says `active`, `standby` or `absent`. An error means that the role is not known.
-    pub async fn ask(&self) -> Result<String> {
-        let role = self.find().await?.map_or("absent".to_owned(), |role| role.to_string());
-        Ok(if self.json {
-            format!("{:#}\n", serde_json::json!({ "role": role }))
-        } else {
-            role + "\n"
-        })
-    }
-
-    async fn find(&self) -> Result<Option<status::Role>> {
-        let subsystems = match promotable(&self.daemon.client()?).await {
-            Err(ClientError::NoDaemon(_)) => return Ok(None),
-            subsystems => subsystems?,
-        };
-        Ok(match &self.nqn {
-            Some(nqn) => subsystems.iter().find(|it| it.nqn == nqn.as_str()).and_then(|it| it.role),
-            None if subsystems.is_empty() => None,
-            None => only(subsystems)?.role,
-        })
-    }
+/// A line that says `active`, `standby` or `absent`. An error means that the role is not known.
+pub async fn ask(nqn: Option<Nqn>, Call { json, daemon }: &Call) -> Result<String> {
+    let subsystems = match promotable(&daemon.client()?).await {
+        Err(ClientError::NoDaemon(_)) => Vec::new(),
+        subsystems => subsystems?,
+    };
+    let role = match nqn {
+        Some(nqn) => subsystems.iter().find(|it| it.nqn == nqn.as_str()).and_then(|it| it.role),
+        None if subsystems.is_empty() => None,
+        None => only(subsystems)?.role,
+    };
+    let role = role.map_or("absent".to_owned(), |role| role.to_string());
+    Ok(if *json { format!("{:#}\n", serde_json::json!({ "role": role })) } else { role + "\n" })
 }
 
 /// `given`, or else the only subsystem of the daemon that is promotable.

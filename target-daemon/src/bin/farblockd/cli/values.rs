@@ -1,6 +1,5 @@
 //! From flags to keys of the configuration file.
 
-use std::io;
 use std::num::NonZeroU64;
 use std::path::{self, PathBuf};
 
@@ -46,7 +45,7 @@ pub fn up_to(max: u32) -> impl TypedValueParser<Value = u32> {
 }
 
 pub fn absolute() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().try_map(|path| -> io::Result<_> { path::absolute(path) })
+    PathBufValueParser::new().try_map(path::absolute)
 }
 
 pub fn bytes(text: &str) -> Result<u64, String> {

@@ -18,7 +18,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use crate::cli::DaemonArgs;
+use crate::cli::common::DaemonArgs;
 use columns::Column;
 use rates::{Report, Sample};
 use screen::Screen;
@@ -52,7 +52,7 @@ struct Sampler {
 
 impl Top {
     pub async fn run(&self) -> Result<()> {
-        let mut sampler = Sampler { client: self.daemon.client()?, last: None };
+        let mut sampler = Sampler { client: self.daemon.lenient_client()?, last: None };
         sampler.read().await?;
         let has_terminal = io::stdin().is_terminal()
             && io::stdout().is_terminal()
@@ -121,7 +121,7 @@ impl Top {
         loop {
             terminal.draw(|frame| screen.draw(frame)).context("cannot write to the terminal")?;
             tokio::select! {
-                Some(report) = reports.recv() => screen.update(report),
+                Some(report) = reports.recv() => screen.report = report,
                 Some(event) = events.recv() => {
                     let Event::Key(key) = event.context("cannot read the terminal")? else {
                         continue;

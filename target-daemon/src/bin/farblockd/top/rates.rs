@@ -1,35 +1,14 @@
 //! From two readings of the counters to what happened between them.
 
 use std::collections::BTreeMap;
-use std::iter;
 use std::time::Duration;
 
-use farblock_target_api::status::{Counters, Status};
+use farblock_target_api::status::{Counters, Latency, Status};
 use serde::Serialize;
 
-/// The counters of a namespace, or of a host in one subsystem.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Totals {
-    pub reads: u64,
-    pub writes: u64,
-    pub bytes_read: u64,
-    pub bytes_written: u64,
-    /// The time that the commands took together, and how many fell in each bucket.
-    pub seconds: f64,
-    pub buckets: Vec<u64>,
-}
-
-/// One reading of a namespace, or of a host in one subsystem.
-#[derive(Clone, Default)]
-pub struct Reading {
-    /// Readings with one name make one row.
-    pub name: String,
-    pub path: Option<String>,
-    /// Why it serves no I/O, and whether that is a fault.
-    pub idle: Option<(String, bool)>,
-    pub media_errors: u64,
-    pub totals: Totals,
-}
+/// One reading of a namespace, or of a host in one subsystem. Its row has no figures yet, and
+/// readings with one name make one row of a report.
+pub type Reading = (Row, Counters);
 
 /// One reading of everything. The keys tell counters apart.
 #[derive(Default)]
@@ -48,7 +27,7 @@ pub struct Report {
     pub hosts: Vec<Row>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Row {
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -63,7 +42,7 @@ pub struct Row {
     pub rates: Rates,
 }
 
-#[derive(Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Rates {
     pub reads_per_second: f64,
     pub writes_per_second: f64,
@@ -74,57 +53,20 @@ pub struct Rates {
     pub p99_seconds: Option<f64>,
 }
 
-impl Totals {
-    fn of(it: &Counters) -> Self {
-        let mut all = Self::default();
-        for latency in [&it.read_latency, &it.write_latency] {
-            let (seconds, buckets) = (latency.total_us as f64 / 1e6, latency.counts.clone());
-            all.add(&Self { seconds, buckets, ..Self::default() });
-        }
-        let Counters { reads, writes, bytes_read, bytes_written, .. } = *it;
-        Self { reads, writes, bytes_read, bytes_written, ..all }
-    }
-
-    /// The increase since `before`. Counters that have decreased were reset, so all that they hold
-    /// is new.
-    fn since(&self, before: &Self) -> Self {
-        let later = || {
-            let buckets = self.buckets.iter().zip(before.buckets.iter().chain(iter::repeat(&0)));
-            Some(Self {
-                reads: self.reads.checked_sub(before.reads)?,
-                writes: self.writes.checked_sub(before.writes)?,
-                bytes_read: self.bytes_read.checked_sub(before.bytes_read)?,
-                bytes_written: self.bytes_written.checked_sub(before.bytes_written)?,
-                seconds: (self.seconds - before.seconds).max(0.0),
-                buckets: buckets
-                    .map(|(now, then)| now.checked_sub(*then))
-                    .collect::<Option<_>>()?,
-            })
-        };
-        later().unwrap_or_else(|| self.clone())
-    }
-
-    fn add(&mut self, other: &Self) {
-        (self.reads, self.writes) = (self.reads + other.reads, self.writes + other.writes);
-        self.bytes_read += other.bytes_read;
-        self.bytes_written += other.bytes_written;
-        self.seconds += other.seconds;
-        self.buckets.resize(self.buckets.len().max(other.buckets.len()), 0);
-        self.buckets.iter_mut().zip(&other.buckets).for_each(|(sum, count)| *sum += count);
-    }
-
-    fn rates(&self, seconds: f64, bounds: &[f64]) -> Rates {
-        let (commands, mut below) = (self.buckets.iter().sum::<u64>(), 0);
-        let bucket = self.buckets.iter().position(|count| {
+impl Rates {
+    fn of(done: &Counters, seconds: f64, bounds: &[f64]) -> Self {
+        let latency = combine_latency(&done.read_latency, &done.write_latency, u64::saturating_add);
+        let (commands, mut below) = (latency.counts.iter().sum::<u64>(), 0);
+        let bucket = latency.counts.iter().position(|count| {
             below += count;
             below > 0 && below >= commands - commands / 100
         });
-        Rates {
-            reads_per_second: self.reads as f64 / seconds,
-            writes_per_second: self.writes as f64 / seconds,
-            bytes_read_per_second: self.bytes_read as f64 / seconds,
-            bytes_written_per_second: self.bytes_written as f64 / seconds,
-            mean_seconds: (commands > 0).then(|| self.seconds / commands as f64),
+        Self {
+            reads_per_second: done.reads as f64 / seconds,
+            writes_per_second: done.writes as f64 / seconds,
+            bytes_read_per_second: done.bytes_read as f64 / seconds,
+            bytes_written_per_second: done.bytes_written as f64 / seconds,
+            mean_seconds: (commands > 0).then(|| latency.total_us as f64 / 1e6 / commands as f64),
             p99_seconds: bucket.and_then(|bucket| bounds.get(bucket).or(bounds.last()).copied()),
         }
     }
@@ -134,31 +76,24 @@ impl Sample {
     pub fn of(status: &Status) -> Self {
         let bounds = status.latency_bounds_us.iter().map(|&bound| bound as f64 / 1e6).collect();
         let mut sample = Self { bounds, ..Self::default() };
-        let reading = |name, counters: &Counters| Reading {
-            name,
-            media_errors: counters.media_errors,
-            totals: Totals::of(counters),
-            ..Reading::default()
-        };
         for subsystem in &status.subsystems {
             for it in &subsystem.namespaces {
-                let name = format!("{}/{}", subsystem.nqn, it.id);
-                let idle = match &it.offline {
-                    Some(reason) => {
-                        // There is room only for the cause.
-                        let cause = reason.split_once(&format!("{}: ", it.path));
-                        Some((format!("OFFLINE: {}", cause.map_or(&**reason, |it| it.1)), true))
-                    }
-                    None => (!it.active).then(|| ("on standby".to_owned(), false)),
-                };
-                let (key, path) = (format!("{name} {:?}", it.uuid), Some(it.path.clone()));
-                sample
-                    .namespaces
-                    .insert(key, Reading { path, idle, ..reading(name, &it.counters) });
+                let (name, path) = (format!("{}/{}", subsystem.nqn, it.id), Some(it.path.clone()));
+                let mut row = Row { name, path, ..Row::default() };
+                if let Some(reason) = &it.offline {
+                    // There is room only for the cause.
+                    let cause = reason.split_once(&format!("{}: ", it.path));
+                    row.state = Some(format!("OFFLINE: {}", cause.map_or(&**reason, |it| it.1)));
+                    row.is_offline = true;
+                } else if !it.active {
+                    row.state = Some("on standby".to_owned());
+                }
+                let key = format!("{} {:?}", row.name, it.uuid);
+                sample.namespaces.insert(key, (row, it.counters.clone()));
             }
             for it in &subsystem.connected_hosts {
-                let key = format!("{}\n{}", subsystem.nqn, it.nqn);
-                sample.hosts.insert(key, reading(it.nqn.clone(), &it.counters));
+                let reading = (Row { name: it.nqn.clone(), ..Row::default() }, it.counters.clone());
+                sample.hosts.insert(format!("{}\n{}", subsystem.nqn, it.nqn), reading);
             }
         }
         sample
@@ -166,29 +101,48 @@ impl Sample {
 
     pub fn since(&self, before: &Self, elapsed: Duration) -> Report {
         let seconds = elapsed.as_secs_f64().max(1e-6);
+        let rates = |done: &Counters| Rates::of(done, seconds, &self.bounds);
         let rows = |now: &BTreeMap<String, Reading>, then: &BTreeMap<String, Reading>| {
-            let (mut by_name, mut total) = (BTreeMap::new(), Totals::default());
-            for (key, reading) in now {
-                let done = match then.get(key) {
-                    Some(then) => reading.totals.since(&then.totals),
-                    None => reading.totals.clone(),
-                };
-                let sum = by_name.entry(&reading.name).or_insert((reading, 0, Totals::default()));
-                sum.1 += reading.media_errors;
-                sum.2.add(&done);
-                total.add(&done);
+            let (mut by_name, mut total) = (BTreeMap::new(), Counters::default());
+            for (key, (row, counters)) in now {
+                let done =
+                    then.get(key).map_or(counters.clone(), |then| increase(counters, &then.1));
+                let (row, sum) =
+                    by_name.entry(&row.name).or_insert((row.clone(), Counters::default()));
+                row.media_errors += counters.media_errors;
+                *sum = combine(sum, &done, u64::saturating_add);
+                total = combine(&total, &done, u64::saturating_add);
             }
-            let rows = by_name.into_values().map(|(reading, media_errors, done)| Row {
-                name: reading.name.clone(),
-                path: reading.path.clone(),
-                state: reading.idle.as_ref().map(|idle| idle.0.clone()),
-                is_offline: reading.idle.as_ref().is_some_and(|idle| idle.1),
-                media_errors,
-                rates: done.rates(seconds, &self.bounds),
-            });
-            (rows.collect(), total.rates(seconds, &self.bounds))
+            let rows = by_name.into_values().map(|(row, sum)| Row { rates: rates(&sum), ..row });
+            (rows.collect(), rates(&total))
         };
         let (namespaces, total) = rows(&self.namespaces, &before.namespaces);
         Report { seconds, total, namespaces, hosts: rows(&self.hosts, &before.hosts).0 }
     }
+}
+
+/// If any counter has decreased they were reset, so all that they hold is new.
+fn increase(now: &Counters, before: &Counters) -> Counters {
+    let is_reset = combine(now, before, u64::max) != *now;
+    if is_reset { now.clone() } else { combine(now, before, u64::saturating_sub) }
+}
+
+/// Applies `operation` to each pair of counters.
+fn combine(a: &Counters, b: &Counters, operation: fn(u64, u64) -> u64) -> Counters {
+    Counters {
+        reads: operation(a.reads, b.reads),
+        writes: operation(a.writes, b.writes),
+        bytes_read: operation(a.bytes_read, b.bytes_read),
+        bytes_written: operation(a.bytes_written, b.bytes_written),
+        media_errors: operation(a.media_errors, b.media_errors),
+        read_latency: combine_latency(&a.read_latency, &b.read_latency, operation),
+        write_latency: combine_latency(&a.write_latency, &b.write_latency, operation),
+    }
+}
+
+fn combine_latency(a: &Latency, b: &Latency, operation: fn(u64, u64) -> u64) -> Latency {
+    let count = |it: &Latency, bucket: usize| it.counts.get(bucket).copied().unwrap_or(0);
+    let buckets = 0..a.counts.len().max(b.counts.len());
+    let counts = buckets.map(|bucket| operation(count(a, bucket), count(b, bucket))).collect();
+    Latency { counts, total_us: operation(a.total_us, b.total_us) }
 }

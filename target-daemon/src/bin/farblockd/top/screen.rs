@@ -23,9 +23,8 @@ const MIN_NAME_WIDTH: usize = 24;
 const LINES_FOR_BOTH: u16 = 10;
 
 pub struct Screen {
-    report: Option<Report>,
-    /// Why there is no report.
-    notice: String,
+    /// The latest report, or why there is none. Old figures are never left standing.
+    pub report: Result<Report, String>,
     sort: Column,
     is_reversed: bool,
     /// The namespaces, and the hosts.
@@ -41,16 +40,8 @@ struct Pane {
 
 impl Screen {
     pub fn new(sort: Column) -> Self {
-        let (notice, panes) = ("measuring".to_owned(), Default::default());
-        Self { report: None, notice, sort, is_reversed: false, panes, focus: 0 }
-    }
-
-    /// Shows a report, or why there is none. Old figures are never left standing.
-    pub fn update(&mut self, report: Result<Report, String>) {
-        match report {
-            Ok(report) => self.report = Some(report),
-            Err(notice) => (self.report, self.notice) = (None, notice),
-        }
+        let report = Err("measuring".to_owned());
+        Self { report, sort, is_reversed: false, panes: Default::default(), focus: 0 }
     }
 
     pub fn press(&mut self, key: KeyCode) {
@@ -76,6 +67,9 @@ impl Screen {
 
     pub fn draw(&mut self, frame: &mut Frame<'_>) {
         let Rect { width, height, .. } = frame.area();
+        if let Ok(report) = &mut self.report {
+            self.sort.sort(self.is_reversed, report);
+        }
         let mut lines = self.lines(width.into(), height);
         if height >= LINES_FOR_BOTH {
             lines.resize(usize::from(height) - 1, Line::default());
@@ -87,12 +81,17 @@ impl Screen {
     }
 
     fn lines(&mut self, width: usize, height: u16) -> Vec<Line<'static>> {
-        let Some(mut report) = self.report.take() else {
-            let notice = Vec::from_iter(printable(&self.notice).chars());
-            return notice.chunks(width.max(1)).map(|it| String::from_iter(it).into()).collect();
+        let report = match &self.report {
+            Ok(report) => report,
+            Err(notice) => {
+                let notice = Vec::from_iter(printable(notice).chars());
+                return notice
+                    .chunks(width.max(1))
+                    .map(|it| String::from_iter(it).into())
+                    .collect();
+            }
         };
-        self.sort.sort(self.is_reversed, &mut report);
-        let mut head = Line::from(columns::summary(&report).bold());
+        let mut head = Line::from(columns::summary(report).bold());
         if let offline @ 1.. = report.namespaces.iter().filter(|row| row.is_offline).count() {
             head.spans.insert(0, format!("{offline} OFFLINE  ").red().bold());
         }
@@ -108,24 +107,19 @@ impl Screen {
         }
         let mut lines = vec![head];
         for (index, rows) in [&report.namespaces, &report.hosts].into_iter().enumerate() {
-            let mut table = self.table(index, rows, width, room[index].saturating_sub(1));
+            let rows_shown = room[index].saturating_sub(1);
+            let first_row = self.panes[index].first_row.min(rows.len().saturating_sub(rows_shown));
+            self.panes[index] = Pane { first_row, rows_shown };
+            let mut table = self.table(index, rows, width);
             table.push(Line::default());
             lines.extend(table.into_iter().take(room[index]));
         }
-        self.report = Some(report);
         lines
     }
 
-    fn table(
-        &mut self,
-        index: usize,
-        rows: &[Row],
-        width: usize,
-        room: usize,
-    ) -> Vec<Line<'static>> {
-        let first_row = self.panes[index].first_row.min(rows.len().saturating_sub(room));
-        self.panes[index] = Pane { first_row, rows_shown: room };
-        let shown = &rows[first_row..rows.len().min(first_row + room)];
+    fn table(&self, index: usize, rows: &[Row], width: usize) -> Vec<Line<'static>> {
+        let Pane { first_row, rows_shown } = self.panes[index];
+        let shown = &rows[first_row..rows.len().min(first_row + rows_shown)];
 
         let count = (width.saturating_sub(MIN_NAME_WIDTH) / WIDTH).clamp(1, IMPORTANCE.len());
         let mut figures = IMPORTANCE[..count].to_vec();

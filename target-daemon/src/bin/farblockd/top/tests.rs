@@ -1,19 +1,19 @@
+use farblock_target_api::status::{Counters, Latency};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 
-use super::rates::{Rates, Reading, Totals};
+use super::rates::{Rates, Reading, Row};
 use super::*;
 
 /// `count` reads of 4 KiB that took 100 µs each, and `slow` that took 2 ms.
 fn reading(name: &str, count: u64, slow: u64) -> Reading {
-    let totals = Totals {
+    let counters = Counters {
         reads: count + slow,
         bytes_read: (count + slow) * 4096,
-        seconds: count as f64 * 100e-6 + slow as f64 * 2e-3,
-        buckets: vec![count, slow, 0],
-        ..Totals::default()
+        read_latency: Latency { counts: vec![count, slow, 0], total_us: count * 100 + slow * 2000 },
+        ..Counters::default()
     };
-    Reading { name: name.to_owned(), totals, ..Reading::default() }
+    (Row { name: name.to_owned(), ..Row::default() }, counters)
 }
 
 fn sample(namespaces: Vec<Reading>, hosts: Vec<Reading>) -> Sample {
@@ -35,10 +35,11 @@ fn draw(screen: &mut Screen, width: u16, height: u16) -> Vec<String> {
 /// Namespace `n` does `n` reads in a second, and the one in the middle is offline.
 fn crowded() -> Screen {
     let mut all = Vec::from_iter((1..=1000).map(|n| reading(&format!("nqn:db/{n}"), n, 0)));
-    all[499].idle = Some(("offline: it does not exist".to_owned(), true));
+    all[499].0.state = Some("offline: it does not exist".to_owned());
+    all[499].0.is_offline = true;
     let hosts = vec![reading(&format!("{}\x1b[2J:node", "名".repeat(60)), 7, 0)];
     let mut screen = Screen::new(Column::Iops);
-    screen.update(Ok(sample(all, hosts).since(&Sample::default(), Duration::from_secs(1))));
+    screen.report = Ok(sample(all, hosts).since(&Sample::default(), Duration::from_secs(1)));
     screen
 }
 
@@ -81,7 +82,7 @@ fn a_thousand_namespaces_sort_and_scroll_with_the_offline_one_first() {
     screen.press(KeyCode::Char('r'));
     assert!(draw(&mut screen, 80, 24)[4].starts_with("nqn:db/999 "));
 
-    screen.update(Err("gone".to_owned()));
+    screen.report = Err("gone".to_owned());
     assert!(!draw(&mut screen, 80, 24).concat().contains("nqn"));
 }
 
