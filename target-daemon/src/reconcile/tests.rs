@@ -258,9 +258,11 @@ fn the_daemons_own_files_are_not_exported_under_any_name() {
     key_file::create(&site.path("key"), &Key::generate(None)).unwrap();
     let host = "[[subsystem.host]], nqn = 'h', dhchap_key_file = 'key'";
     site.refuses(&[&format!("path = 'key', {host}")], "it is the key file");
-    for path in ["state/volume.img", "state/drives/volume.img"] {
-        site.ids(&[&format!("path = '{path}', size = '1M'")]);
-    }
+    site.ids(&[
+        A,
+        "path = 'state/volume.img', size = '1M'",
+        "path = 'state/drives/volume.img', size = '1M'",
+    ]);
     site.ids(&[&format!("path = 'state/volume.img', {host}")]);
 }
 
@@ -274,7 +276,7 @@ fn a_start_that_fails_later_leaves_no_file_and_no_record() {
     drop(loader);
     drop(folder);
     assert!(!site.path("a").exists() && site.path("b").exists());
-    site.ids(&["path = 'b', block_size = 4096"]);
+    site.ids(&["memory = '1M'", "path = 'b', block_size = 4096"]);
 
     site.replace("b", 0);
     site.refuses(&[sized, B], "different drive");

@@ -115,19 +115,33 @@ impl State {
         Ok(identity)
     }
 
-    /// Refuses to let an empty file take the place of a drive that has gone missing.
+    /// Refuses to let an empty file take the place of a drive that has gone missing, or whose path
+    /// has been mistyped.
     pub fn check_creation(&self, request: LoadRequest<'_>) -> Result<()> {
+        let LoadRequest { nqn, wanted, adoption, .. } = request;
         ensure!(
             !request.keeps_identifiers(),
             "it does not exist, and an empty file can't stand for the old data. Put the copy there"
         );
-        match self.other_at(&request.wanted.label(), None) {
-            Some((file, _)) if request.adoption.is_none() => bail!(
+        if adoption.is_some() {
+            return Ok(());
+        }
+        // A command line numbers its paths anew at each start, so its NSIDs stand for no drive.
+        let last = self.last_drive(nqn, wanted).filter(|_| request.is_adoptable());
+        match (self.other_at(&wanted.label(), None), last) {
+            (None, Some((file, last))) if last.path != wanted.label() => bail!(
+                "it does not exist, and namespace {} was last served from {}. Check the path. To \
+                 start again with an empty file and new identifiers, give it another ID, or {}",
+                wanted.id,
+                last.path,
+                request.remedy(file)
+            ),
+            (Some((file, _)), _) | (_, Some((file, _))) => bail!(
                 "it was served before and is now missing. Mount its file system or put it back. \
                  To start again with an empty file and new identifiers, {}",
                 request.remedy(file)
             ),
-            _ => self.check_records(request, false),
+            (None, None) => self.check_records(request, false),
         }
     }
 
@@ -306,6 +320,12 @@ impl State {
     /// Whether a drive that is on record is expected at `path`.
     pub fn expects_drive_at(&self, path: &str) -> bool {
         self.other_at(path, None).is_some()
+    }
+
+    /// The record of the drive that a namespace last had, unless its `uuid` names another volume.
+    fn last_drive(&self, nqn: &Nqn, wanted: &Namespace) -> Option<(&PathBuf, &DriveRecord)> {
+        let last = self.last_uuid(nqn, wanted.id);
+        self.with_uuid(last.filter(|&last| wanted.uuid.is_none_or(|uuid| uuid == last))?)
     }
 
     fn with_uuid(&self, uuid: Uuid) -> Option<(&PathBuf, &DriveRecord)> {

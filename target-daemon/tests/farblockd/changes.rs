@@ -53,7 +53,10 @@ fn assert_stale(dir: &Path) {
 
 #[test]
 fn a_start_does_not_pass_a_grant_to_the_next_volume_with_its_id() {
-    for (first, is_removed) in [(OLD, true), (OLD, false), ("memory = '1M'", true)] {
+    // Without a removal, only a `uuid` tells a new volume from a mistyped path.
+    let named = &*format!("{NEW}\nuuid = '00000000-0000-0000-0000-000000000001'");
+    let cases = [(OLD, true, NEW), (OLD, false, named), ("memory = '1M'", true, NEW)];
+    for (first, is_removed, next) in cases {
         let dir = tempdir().unwrap();
         let dir = dir.path();
         let daemon = start(dir, first);
@@ -61,11 +64,11 @@ fn a_start_does_not_pass_a_grant_to_the_next_volume_with_its_id() {
             ask(dir, "namespace remove a 1");
         }
         stop(daemon);
-        configure(dir, NEW);
+        configure(dir, next);
         Daemon::run(dir, "check --config f.toml").exits(1, "is still granted");
-        stop(start(dir, NEW));
+        stop(start(dir, next));
 
-        let daemon = start(dir, NEW);
+        let daemon = start(dir, next);
         ask(dir, "reload");
         assert_stale(dir);
         if is_removed {
@@ -76,9 +79,48 @@ fn a_start_does_not_pass_a_grant_to_the_next_volume_with_its_id() {
         }
         assert_eq!(offline_reason(dir), None);
         stop(daemon);
-        let _daemon = start(dir, NEW);
+        let _daemon = start(dir, next);
         assert_eq!(offline_reason(dir), None);
     }
+}
+
+#[test]
+fn a_mistyped_path_creates_nothing_and_undoing_it_brings_the_file_back() {
+    let dir = tempdir().unwrap();
+    let dir = &dir.path().canonicalize().unwrap();
+    let [old, new] = ["old", "new"].map(|name| dir.join(name).display().to_string());
+    let uuid = || subsystem(dir)["namespaces"][0]["uuid"].take();
+    let start = |namespace: &str| {
+        // With no grant, only the namespace's own record can notice the typo.
+        let head = HEAD.replace(", namespaces = [1]", "");
+        let text = format!("{head}[[subsystem.namespace]]\nid = 1\n{namespace}\n");
+        fs::write(dir.join("f.toml"), text).unwrap();
+        Daemon::run(dir, "serve --config f.toml").ready()
+    };
+    let daemon = start(OLD);
+    let before = uuid();
+    stop(daemon);
+
+    // The second start finds the old file's record retired.
+    for _ in 0..2 {
+        let daemon = start(NEW);
+        ask(dir, "reload");
+        let reason = offline_reason(dir).expect("an empty file is served");
+        for words in [&*old, &*new, "`farblockd adopt a 1`"] {
+            assert!(reason.contains(words), "wanted {words:?} in: {reason}");
+        }
+        stop(daemon);
+        Daemon::run(dir, "check --config f.toml").exits(1, &format!("last served from {old}"));
+        assert!(!dir.join("new").exists());
+    }
+    let daemon = start(OLD);
+    assert_eq!((offline_reason(dir), uuid()), (None, before.clone()));
+    stop(daemon);
+
+    let _daemon = start(NEW);
+    ask(dir, "adopt a 1");
+    assert_eq!(offline_reason(dir), None);
+    assert!(uuid() != before && dir.join("new").exists() && dir.join("old").exists());
 }
 
 #[test]
