@@ -5,6 +5,7 @@
 //! the next start would finish it.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,16 +15,13 @@ use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
 use farblock_target_api::{Error, Outcome};
 use farblock_target_core::NewListeners;
-use farblock_target_core::export::{NamespaceExport, Storage, SubsystemExport};
+use farblock_target_core::export::{NamespaceExport, SubsystemExport};
 use tracing::{info, warn};
 
 use super::Reconciler;
 use super::describe::describe;
 use super::load::intent_log::{ExpectedNamespace, IntentLog};
-use super::load::{
-    CHANGE_DRIVE_TIMEOUT, Loader, OpenDrive, Outage, SHORT_FLUSH_TIMEOUT, Trigger, copy_command,
-    lost_copy,
-};
+use super::load::{self, CHANGE_DRIVE_TIMEOUT, Loader, OpenDrive, Outage, Trigger};
 use super::options::{ChangeOptions, Recheck};
 use super::plan::{Plan, plan};
 use super::resize::Resize;
@@ -53,52 +51,45 @@ impl Reconciler {
         let has_folder = !old.has_dropped_root && !dry_run;
         let edited = changed_namespaces(old, &config, &[]);
         let must_save = !edited.is_empty()
-            || matches!(options.recheck, Recheck::Drive { .. })
+            || matches!(options.recheck, Recheck::Drive(..))
             || config.subsystems.iter().flat_map(|it| &it.nqn).any(|it| old.export(it).is_none());
         // A reload needs no intent log: the file has changed already, so a start would finish it.
         if has_folder && must_save && is_call {
-            loader.undo.intent_log = Some(IntentLog::new(&self.folder, edited));
+            loader.undo.intent_log = Some(IntentLog::new(self.folder.clone(), edited));
         }
         let mut plan = plan(old, Some(&self.target), options, &mut loader)?;
         if matches!(options.recheck, Recheck::Retry(_)) && plan.offline.len() == old.offline.len() {
             self.update_outages(plan.offline);
             return Ok(Outcome::default());
         }
-        let mut warnings = std::mem::take(&mut loader.warnings);
         for ended in old.offline.iter().filter(|(name, _)| !plan.offline.contains_key(name)) {
             check_last_copy(ended, &config, options, is_call)?;
-            warnings.extend(lost_copy(ended));
+            loader.warnings.extend(load::lost_copy(ended));
         }
 
         let (kept, outgoing) = match_listeners(old, &config);
-        let mut new = old.after(&config, &plan.exports, &loader.state);
+        let is_reload = matches!(options.recheck, Recheck::Everything);
+        let mut new = old.after(&mut loader, &plan.exports, take(&mut plan.offline), is_reload);
         let endpoints =
             |kept: &Option<usize>| kept.map_or(Vec::new(), |it| old.endpoints[it].clone());
         new.endpoints = kept.iter().map(endpoints).collect();
-        new.offline = std::mem::take(&mut plan.offline);
-        let is_reload = matches!(options.recheck, Recheck::Everything);
-        new.referrals = old.referrals.resolve(&config.referrals, is_reload, &mut warnings);
-        let outcome = |new: &Served, plan: &Plan| Outcome {
-            changes: describe(old, new, &kept, plan),
-            warnings,
-            namespace: None,
-        };
+        let mut outcome = Outcome { warnings: take(&mut loader.warnings), ..Outcome::default() };
         if dry_run {
-            let mut outcome = outcome(&new, &plan);
+            outcome.changes = describe(old, &new, &kept, &plan);
             self.retire(&new, &mut loader.state, options, &mut outcome)?;
             return Ok(outcome);
         }
 
         let moves_metrics = config.metrics_address != old.config.metrics_address;
         let metrics = moves_metrics.then(|| metrics::bind(config.metrics_address)).transpose()?;
-        let incoming =
-            config.listeners.iter().zip(&kept).filter(|it| it.1.is_none()).map(|it| it.0.clone());
-        let listeners = self.target.bind(&Vec::from_iter(incoming), &outgoing)?;
+        let incoming = config.listeners.iter().zip(&kept).filter(|(_, kept)| kept.is_none());
+        let incoming = Vec::from_iter(incoming.map(|(listener, _)| listener.clone()));
+        let listeners = self.target.bind(&incoming, &outgoing)?;
         let unbound = new.endpoints.iter_mut().filter(|it| it.is_empty());
         unbound.zip(listeners.endpoints()).for_each(|(own, bound)| own.clone_from(bound));
         if has_folder && !plan.resizes.is_empty() && loader.undo.intent_log.is_none() {
             let expected = changed_namespaces(old, &config, &plan.resizes);
-            loader.undo.intent_log = Some(IntentLog::new(&self.folder, expected));
+            loader.undo.intent_log = Some(IntentLog::new(self.folder.clone(), expected));
         }
         plan.resizes.iter().try_for_each(|it| it.grow(&mut loader.undo))?;
         // A full state folder must not keep the operator from taking something away.
@@ -111,12 +102,11 @@ impl Reconciler {
         let folder = files.map(|(old, new)| new.replace(old)).transpose()?.flatten();
 
         let intent_log = loader.undo.intent_log.take();
-        let (mut state, mut outcome) = (loader.finish(), outcome(&new, &plan));
-        let mut faults = Vec::from_iter(
-            folder
-                .and_then(|it| it.sync_all().err())
-                .map(|error| format!("the configuration may not outlast a power loss: {error}")),
-        );
+        let (mut state, mut faults) = (loader.finish(), Vec::new());
+        outcome.changes = describe(old, &new, &kept, &plan);
+        if let Some(Err(error)) = folder.map(|folder| folder.sync_all()) {
+            faults.push(format!("the configuration may not outlast a power loss: {error}"));
+        }
         let intent_log = intent_log.and_then(IntentLog::commit);
         let mut record_fault =
             |done: Result<()>| faults.extend(done.err().map(|error| format!("{error:#}")));
@@ -144,13 +134,13 @@ impl Reconciler {
         let is_retry = matches!(options.recheck, Recheck::Retry(_));
         let timeout = if is_retry { Duration::ZERO } else { CHANGE_DRIVE_TIMEOUT };
         let mut loader = match &self.cached_state {
-            Some(state) => Loader::with_state(config, self.folder.path(), state.clone()),
+            Some(state) => Loader::with_state(config, state.clone()),
             None if options.flags.dry_run => Loader::inspecting(config)?,
             None => Loader::locking(config, &self.folder, timeout)?,
         };
-        loader.retry_deadline = is_retry.then(|| Instant::now() + SHORT_FLUSH_TIMEOUT);
+        loader.retry_deadline = is_retry.then(|| Instant::now() + load::SHORT_FLUSH_TIMEOUT);
         // The records lag behind what is served if an earlier change could not save them.
-        for (subsystem, export) in old.config.subsystems.iter().zip(&old.exports) {
+        for (subsystem, export) in old.subsystems() {
             loader.state.add_used_ids(&export.nqn, &old.used_ids[&export.nqn]);
             loader.state.update_grants(&export.nqn, subsystem);
             loader.state.bind_grants(subsystem, export);
@@ -170,7 +160,16 @@ impl Reconciler {
         record_fault: &mut impl FnMut(Result<()>),
     ) {
         let target = &self.target;
-        let returned = self.prepare_returns(old, &plan.exports, record_fault);
+        // The target has the offline namespaces that come back unchanged, and only activates them.
+        let mut arrivals = plan.taken_over;
+        for SubsystemExport { nqn, namespaces, .. } in &plan.exports {
+            for it in namespaces.iter().filter(|it| old.placeholder(nqn, it).is_some()) {
+                if !old.returns_changed(nqn, it) && target.absence(nqn, it.id).is_some() {
+                    arrivals.push((nqn.clone(), it.id, it.storage.clone()));
+                }
+            }
+        }
+        record_fault(self.remove_changed_placeholders(old, new));
         let drained = self.reconfigure(new.with_offline(plan.exports));
         let sizes = BTreeMap::from_iter(old.online().map(|(_, it)| (it.uuid, it.geometry.bytes())));
         for (_, export) in new.online() {
@@ -184,12 +183,7 @@ impl Reconciler {
         }
         drop(plan.resizes);
         record_fault(drained.map_err(Into::into));
-        for (nqn, id, storage) in plan.taken_over {
-            storage
-                .into_iter()
-                .for_each(|it| record_fault(target.activate(&nqn, id, it).map_err(Into::into)));
-        }
-        for (nqn, id, storage) in returned {
+        for (nqn, id, storage) in arrivals {
             let done = match storage {
                 Some(storage) => target.activate(&nqn, id, storage),
                 None => target.deactivate(&nqn, id),
@@ -197,7 +191,7 @@ impl Reconciler {
             record_fault(done.map_err(Into::into));
         }
         record_fault(listeners.open().map_err(Into::into));
-        target.refer(&new.referrals.endpoints());
+        target.refer(&new.referral_endpoints());
         for ((_, states), endpoints) in new.config.listeners.iter().zip(&new.endpoints) {
             for group in 1..=NamespaceExport::MAX_ANA_GROUP {
                 let state = states.get(&group).copied().unwrap_or_default();
@@ -224,32 +218,16 @@ impl Reconciler {
             .with_context(|| format!("cannot let go of {}", store.display()))
     }
 
-    /// Prepares for the offline namespaces that come back in `exports`. Those that have changed are
-    /// removed from the target first. The target has the others already and need only activate
-    /// them, so this gives their storage.
-    pub(super) fn prepare_returns(
-        &self,
-        old: &Served,
-        exports: &[SubsystemExport],
-        record_fault: &mut impl FnMut(Result<()>),
-    ) -> Vec<(Nqn, u32, Option<Storage>)> {
-        let (mut returned, mut without) = (Vec::new(), None::<Served>);
-        for SubsystemExport { nqn, namespaces, .. } in exports {
-            for it in namespaces.iter().filter(|it| old.placeholder(nqn, it).is_some()) {
-                if old.returns_changed(nqn, it) {
-                    without
-                        .get_or_insert_with(|| old.clone())
-                        .offline
-                        .remove(&(nqn.clone(), it.id));
-                } else if self.target.absence(nqn, it.id).is_some() {
-                    returned.push((nqn.clone(), it.id, it.storage.clone()));
-                }
-            }
+    /// Removes the offline namespaces that come back so changed that they must be added anew.
+    pub(super) fn remove_changed_placeholders(&self, old: &Served, new: &Served) -> Result<()> {
+        let mut without = old.clone();
+        for (nqn, export) in new.online().filter(|(nqn, it)| old.returns_changed(nqn, it)) {
+            without.offline.remove(&(nqn.clone(), export.id));
         }
-        if let Some(without) = without {
-            record_fault(self.reconfigure(without.visible_exports()).map_err(Into::into));
+        if without.offline.len() < old.offline.len() {
+            self.reconfigure(without.visible_exports())?;
         }
-        returned
+        Ok(())
     }
 
     fn retire(
@@ -291,20 +269,21 @@ fn check_last_copy(
 ) -> Result<()> {
     let Some(file) = outage.last_copy() else { return Ok(()) };
     let is_removed = config.subsystem(nqn).and_then(|it| it.namespace(*id)).is_none();
-    let remedy = match options.adoption(nqn, *id) {
-        Some(adoption) if adoption.keep_identifiers || options.flags.force => return Ok(()),
-        Some(_) => "give --force",
-        None if is_call && is_removed && options.flags.force => return Ok(()),
-        None if is_call && is_removed => "give --force",
-        None => {
-            "leave the namespace as it was configured, and use `farblockd adopt` or `farblockd \
-             namespace remove --force`"
-        }
+    let adoption = options.adoption(nqn, *id);
+    let can_force = adoption.is_some() || is_call && is_removed;
+    if adoption.is_some_and(|it| it.keep_identifiers) || can_force && options.flags.force {
+        return Ok(());
+    }
+    let remedy = if can_force {
+        "give --force (force=true in the API)"
+    } else {
+        "leave the namespace as it was configured, and use `farblockd adopt` or `farblockd \
+         namespace remove --force`"
     };
     bail!(
         "the daemon has the last copy of the deleted file of namespace {id} of {nqn}, and this \
          would lose it. Save it with {}. Then {remedy}",
-        copy_command(file)
+        load::copy_command(file)
     )
 }
 
@@ -317,7 +296,7 @@ fn changed_namespaces(old: &Served, config: &Config, resizes: &[Resize]) -> Vec<
         let sources = BTreeMap::from_iter(before.map(|it| (it.id, &it.source)));
         for wanted in &subsystem.namespaces {
             if sources.get(&wanted.id) != Some(&&wanted.source)
-                || resizes.iter().any(|it| it.is_of(&wanted.label()))
+                || resizes.iter().any(|it| it.label == wanted.label())
             {
                 expected.push(ExpectedNamespace::new(nqn, wanted));
             }

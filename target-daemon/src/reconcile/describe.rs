@@ -17,14 +17,12 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
     for export in old.exports.iter().filter(|it| new.export(&it.nqn).is_none()) {
         lines.push(format!("remove subsystem {}", export.nqn));
     }
-    for (subsystem, export) in old.config.subsystems.iter().zip(&old.exports) {
-        for it in
-            subsystem.namespaces.iter().filter(|it| new.namespace(&export.nqn, it.id).is_none())
-        {
-            lines.push(format!("remove namespace {} of {}: {}", it.id, export.nqn, it.label()));
+    for (subsystem, SubsystemExport { nqn, .. }) in old.subsystems() {
+        for it in subsystem.namespaces.iter().filter(|it| new.namespace(nqn, it.id).is_none()) {
+            lines.push(format!("remove namespace {} of {nqn}: {}", it.id, it.label()));
         }
     }
-    for (subsystem, export) in new.config.subsystems.iter().zip(&new.exports) {
+    for (subsystem, export) in new.subsystems() {
         let before = old.export(&export.nqn);
         lines.extend(before.is_none().then(|| format!("add subsystem {}", export.nqn)));
         hosts(before, export, &mut lines);
@@ -37,9 +35,9 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
         }
         namespaces(old, subsystem, export, &mut lines);
     }
-    lines.extend(
-        plan.taken_over.iter().map(|(nqn, id, _)| format!("take over namespace {id} of {nqn}")),
-    );
+    for (nqn, id, _) in &plan.taken_over {
+        lines.push(format!("take over namespace {id} of {nqn}"));
+    }
     listeners(old, new, kept, &mut lines);
     for (verb, own, other) in [("remove", old, new), ("add", new, old)] {
         let differing =
@@ -51,11 +49,9 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
         Some(address) => lines.push(format!("serve metrics at {address}")),
         None => lines.push("stop serving metrics".to_owned()),
     }
-    lines.extend(
-        plan.handed_over
-            .iter()
-            .map(|(nqn, id)| format!("flush and let go of namespace {id} of {nqn}")),
-    );
+    for (nqn, id) in &plan.handed_over {
+        lines.push(format!("flush and let go of namespace {id} of {nqn}"));
+    }
     lines
 }
 
@@ -67,17 +63,13 @@ fn listeners(old: &Served, new: &Served, kept: &[Option<usize>], lines: &mut Vec
     let gone = (0..old.endpoints.len()).filter(|&it| !kept.contains(&Some(it)));
     lines.extend(gone.map(|index| format!("remove listener {}", name(old, index))));
     for (index, (kept, (_, states))) in kept.iter().zip(&new.config.listeners).enumerate() {
-        let (name, before) = (
-            name(new, index),
-            kept.map(|it| old.config.listeners[it].1.clone()).unwrap_or_default(),
-        );
+        let name = name(new, index);
+        let before = kept.map(|it| old.config.listeners[it].1.clone()).unwrap_or_default();
         lines.extend(kept.is_none().then(|| format!("add listener {name}")));
         for group in BTreeSet::from_iter(before.keys().chain(states.keys())) {
             if before.get(group) != states.get(group) {
-                lines.push(format!(
-                    "make group {group} {} at {name}",
-                    states.get(group).copied().unwrap_or_default()
-                ));
+                let state = states.get(group).copied().unwrap_or_default();
+                lines.push(format!("make group {group} {state} at {name}"));
             }
         }
     }
@@ -124,10 +116,8 @@ fn grant(name: &str, old: Grant, new: Grant, lines: &mut Vec<String>) {
         _ => {}
     }
     if (&old.namespaces, old.read_only) != (&new.namespaces, new.read_only) {
-        lines.push(format!(
-            "let {name} {}",
-            display::rights(new.namespaces.as_ref(), new.read_only)
-        ));
+        let rights = display::rights(new.namespaces.as_ref(), new.read_only);
+        lines.push(format!("let {name} {rights}"));
     }
 }
 
@@ -156,9 +146,7 @@ fn namespaces(old: &Served, wanted: &Subsystem, new: &SubsystemExport, lines: &m
         if before.map_or(Limits::NONE, |it| it.0.limits) != it.limits {
             lines.push(limit(&name, it.limits));
         }
-        if before.map_or(NamespaceExport::DEFAULT_MAX_DEPTH, |(old, _)| old.max_depth)
-            != it.max_depth
-        {
+        if before.map_or(NamespaceExport::DEFAULT_MAX_DEPTH, |it| it.0.max_depth) != it.max_depth {
             lines.push(format!("set the max_depth of {name} to {}", it.max_depth));
         }
     }

@@ -1,8 +1,8 @@
 //! Turning a call into edits of the configuration file.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
 use farblock_target_api::ErrorCode::InvalidRequest;
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::options::Recheck;
 use super::served::Served;
-use crate::config::{self, ANA_KEYS, Config, Edit, Listener, Table};
+use crate::config::{self, ANA_KEYS, Config, Edit, Table};
 use crate::server::parse_address;
 
 /// A subsystem and an NSID.
@@ -26,27 +26,23 @@ pub fn edits(
     action: &Action,
     recheck: &mut Recheck,
 ) -> Result<(Vec<Edit>, Option<Named>)> {
-    let (item, keys, must_exist) = match action {
+    let (item, mut keys, must_exist) = match action {
         Action::Reload | Action::Disconnect(..) | Action::Promote(_) | Action::Demote(_) => {
             return Ok((Vec::new(), None));
         }
         Action::Remove(item) => {
-            if let Item::Listener(address) | Item::Referral(address) = item {
-                parse_address(address)?;
-            }
-            if let Item::Listener(address) = item
-                && served.config.listeners.len() == 1
-                && listener(served, &parse_address(address)?).is_some()
-            {
-                bail!("{address} is the only listener. Add another first");
-            }
-            if let Item::Host(nqn, _) = item
-                && served.export(nqn).is_some_and(|it| it.access == Access::AnyHost)
-            {
-                bail!(
-                    "{nqn} lets any host in. Set allow_any_host = false, and list those that may \
-                     stay"
-                );
+            match item {
+                Item::Listener(address) => {
+                    let is_last = listener(served, &parse_address(address)?).is_some()
+                        && served.config.listeners.len() == 1;
+                    ensure!(!is_last, "{address} is the only listener. Add another first");
+                }
+                Item::Referral(address) => _ = parse_address(address)?,
+                Item::Host(nqn, _) => ensure!(
+                    served.export(nqn).is_none_or(|it| it.access != Access::AnyHost),
+                    "{nqn} lets any host in. Set allow_any_host = false, and list those that may stay"
+                ),
+                Item::Subsystem(_) | Item::Namespace(..) => {}
             }
             let found = locate(served, item).ok().filter(|it| it.1);
             // Removing a wildcard or a list must fail, or the operator would think those hosts shut
@@ -69,29 +65,20 @@ pub fn edits(
             let is_memory = served.namespace(nqn, id.0).is_some_and(|it| it.0.path().is_none());
             let key = if is_memory { "memory" } else { "size" };
             *recheck = Recheck::Size { nqn: nqn.clone(), id: id.0, is_given: size.is_some() };
-            (
-                Item::Namespace(nqn.clone(), *id),
-                Vec::from_iter(size.clone().map(|it| (key.into(), it))),
-                true,
-            )
+            let keys = Vec::from_iter(size.clone().map(|size| (key.into(), size)));
+            (Item::Namespace(nqn.clone(), *id), keys, true)
         }
         Action::Adopt(nqn, id, path, adoption) => {
-            *recheck = Recheck::Drive { nqn: nqn.clone(), id: id.0, adoption: *adoption };
-            (
-                Item::Namespace(nqn.clone(), *id),
-                Vec::from_iter(path.as_ref().map(|it| ("path".into(), json!(it)))),
-                true,
-            )
+            *recheck = Recheck::Drive(nqn.clone(), id.0, *adoption);
+            let keys = Vec::from_iter(path.as_ref().map(|path| ("path".into(), json!(path))));
+            (Item::Namespace(nqn.clone(), *id), keys, true)
         }
     };
-    if let Item::Host(nqn, host) = &item
-        && keys.iter().any(|it| it.0.starts_with("dhchap_"))
-    {
-        *recheck = Recheck::Keys(nqn.clone(), host.clone());
-    }
     let (table, exists) = locate(served, &item)?;
-    let mut keys = keys;
     if let Item::Host(nqn, host) = &item {
+        if keys.iter().any(|it| it.0.starts_with("dhchap_")) {
+            *recheck = Recheck::Keys(nqn.clone(), host.clone());
+        }
         if !exists {
             check_host(host)?;
         }
@@ -100,12 +87,10 @@ pub fn edits(
     let (name, value) = naming_key(&item)?;
     if must_exist && !exists {
         bail!(Error::not_found(&item));
-    } else if let Some((key, _)) =
-        keys.iter().find(|it| [name, "host", "namespace"].contains(&&*it.0))
-    {
-        bail!(
-            InvalidRequest.with(format!("{key}: this is set by the call's path, not by its body"))
-        );
+    }
+    if let Some((key, _)) = keys.iter().find(|it| [name, "host", "namespace"].contains(&&*it.0)) {
+        let message = format!("{key}: this is set by the call's path, not by its body");
+        bail!(InvalidRequest.with(message));
     }
     // An existing table keeps its name, since a call may name a listener by its bound address.
     let name = (!exists).then(|| (name.to_owned(), value));
@@ -148,11 +133,10 @@ fn implied_keys(served: &Served, (nqn, host): (&Nqn, &Nqn), keys: &Keys, is_patc
         return Keys::new();
     }
     let controller = files.controller.as_ref().filter(|_| given(CONTROLLER).is_none());
-    let paths = [("dhchap_key_file", Some(&files.host)), (CONTROLLER, controller)];
-    let key = |(name, path): (&str, Option<&PathBuf>)| {
-        Some((name.to_owned(), path?.to_string_lossy().into()))
-    };
-    paths.into_iter().filter_map(key).collect()
+    let key = |name: &str, path: &Path| (name.to_owned(), path.to_string_lossy().into());
+    let mut implied = vec![key("dhchap_key_file", &files.host)];
+    implied.extend(controller.map(|path| key(CONTROLLER, path)));
+    implied
 }
 
 /// A warning for a call that has succeeded, but was probably mistyped.
@@ -191,10 +175,8 @@ fn locate(served: &Served, item: &Item) -> Result<(Table, bool)> {
         Item::Host(nqn, host) => {
             let (subsystem, own) = served.named(nqn)?;
             let hosts = if let Access::Hosts(hosts) = &own.access { &hosts[..] } else { &[] };
-            at(hosts.iter().position(|it| it == host), hosts.len(), &|index| Table::Host {
-                subsystem,
-                index,
-            })
+            let found = hosts.iter().position(|it| it == host);
+            at(found, hosts.len(), &|index| Table::Host { subsystem, index })
         }
         Item::Namespace(nqn, id) => {
             let (subsystem, own) = served.named(nqn)?;
@@ -217,15 +199,11 @@ fn listener(served: &Served, address: &Address) -> Option<usize> {
 fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32> {
     let (_, subsystem) = served.named(nqn)?;
     let folder = served.config.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
-    let path = keys
-        .iter()
-        .find(|it| it.0 == "path")
-        .and_then(|it| it.1.as_str())
-        .map(|it| folder.join(it));
-    let same =
-        subsystem.namespaces.iter().find(|it| path.is_some() && it.path() == path.as_deref());
-    if let Some(same) = same {
-        return Ok(same.id);
+    if let Some((_, Value::String(path))) = keys.iter().find(|it| it.0 == "path") {
+        let path = folder.join(path);
+        if let Some(same) = subsystem.namespaces.iter().find(|it| it.path() == Some(&path)) {
+            return Ok(same.id);
+        }
     }
     let (id, configured) = (served.unused_id(nqn)?, subsystem.namespaces.iter().map(|it| it.id));
     let highest = configured.chain(subsystem.granted_ids().map(|it| it.1)).max().unwrap_or(0);
@@ -263,21 +241,19 @@ pub fn with_ana(
 }
 
 fn ana_edits(served: &Served, new: &Config) -> Vec<Edit> {
-    let pairs = served.config.listeners.iter().zip(&new.listeners).enumerate();
-    let edit = |(index, (_, (address, states))): (usize, (_, &Listener))| {
-        let groups = |state| {
-            let groups = Vec::from_iter(states.iter().filter(|it| *it.1 == state).map(|it| *it.0));
-            if groups.is_empty() { Value::Null } else { groups.into() }
-        };
+    let mut edits = Vec::new();
+    for (index, listener @ (address, states)) in new.listeners.iter().enumerate() {
+        if *listener == served.config.listeners[index] {
+            continue;
+        }
         let address =
             new.listens_by_default.then(|| ("address".into(), json!(address.to_string())));
-        Edit::Set(
-            Table::Listener(index),
-            address
-                .into_iter()
-                .chain(ANA_KEYS.map(|(key, state)| (key.into(), groups(state))))
-                .collect(),
-        )
-    };
-    pairs.filter(|(_, (old, new))| old != new).map(edit).collect()
+        let mut keys = Keys::from_iter(address);
+        for (key, state) in ANA_KEYS {
+            let groups = Vec::from_iter(states.iter().filter(|it| *it.1 == state).map(|it| *it.0));
+            keys.push((key.into(), if groups.is_empty() { Value::Null } else { groups.into() }));
+        }
+        edits.push(Edit::Set(Table::Listener(index), keys));
+    }
+    edits
 }

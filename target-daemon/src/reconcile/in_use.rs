@@ -42,7 +42,7 @@ impl Reconciler {
         force: bool,
     ) -> Result<Vec<String>> {
         let (controllers, mut losses) = (self.target.controllers(), Vec::new());
-        for (before, export) in old.config.subsystems.iter().zip(&old.exports) {
+        for (before, export) in old.subsystems() {
             let (nqn, after) = (&export.nqn, new.subsystem(&export.nqn));
             let own = Vec::from_iter(controllers.iter().filter(|it| it.subsystem == *nqn));
             let keeps_grants = after.is_some_and(|it| it.grants == before.grants);
@@ -56,7 +56,8 @@ impl Reconciler {
         ensure!(
             force || losses.is_empty(),
             ErrorCode::NamespaceInUse.with(format!(
-                "this would take {}{}. Have those hosts let go first, or give --force",
+                "this would take {}{}. Have those hosts let go first, or give --force \
+                 (force=true in the API)",
                 losses[..losses.len() - more].join("; and "),
                 if more > 0 { format!("; and {more} more") } else { String::new() }
             ))

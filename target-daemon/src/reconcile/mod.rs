@@ -5,24 +5,23 @@
 //! | Step | Module |
 //! |---|---|
 //! | A call becomes a new configuration | `request`, `edits` |
-//! | It is compared with what is served, and checked | `plan`, `immutable`, `in_use` |
+//! | It is compared with what is served, and checked | `plan`, `immutable`, `in_use`, `keys` |
 //! | Drives are locked and identified, in a way that can be undone | `load` |
 //! | The state and the configuration file are saved, and the target is told | `commit`, `start` |
 //!
 //! `role` promotes and demotes, which is never saved. `watch` makes the changes that nobody asks
 //! for. One change is made at a time, and `status` never waits for one.
 
-mod adopt;
 mod commit;
 mod describe;
 mod edits;
 mod immutable;
 mod in_use;
+mod keys;
 mod load;
 mod options;
 mod pair_access;
 mod plan;
-mod referrals;
 mod request;
 mod resize;
 mod role;
@@ -33,10 +32,12 @@ mod status;
 mod tests;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use farblock_backend::drive::Refusal;
+use farblock_nvme::Nqn;
 use farblock_target_api::{Change, Error, ErrorCode, Outcome, Status};
 use farblock_target_core::Target;
 
@@ -55,7 +56,8 @@ pub(crate) struct Reconciler {
     /// What the state folder held when the daemon dropped root, after which it cannot be read.
     cached_state: Option<State>,
     served: ArcSwap<Served>,
-    pair_access: pair_access::PairAccess,
+    /// The promoted subsystems. The lock is never held over I/O, since the status takes it.
+    pair_access: Mutex<BTreeMap<Nqn, pair_access::Promoted>>,
     /// Held during each change, including those that `watch` makes.
     change_lock: Mutex<()>,
     /// Why the last reload was refused, if it was.

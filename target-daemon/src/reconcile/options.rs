@@ -38,7 +38,7 @@ pub enum Recheck {
     /// The size of a namespace: the configured one with `is_given`, and otherwise its drive's.
     Size { nqn: Nqn, id: u32, is_given: bool },
     /// The drive that a namespace is to adopt.
-    Drive { nqn: Nqn, id: u32, adoption: Adoption },
+    Drive(Nqn, u32, Adoption),
 }
 
 impl From<Recheck> for ChangeOptions {
@@ -51,9 +51,7 @@ impl ChangeOptions {
     /// How this namespace is to adopt its drive, if it is.
     pub fn adoption(&self, subsystem: &Nqn, nsid: u32) -> Option<Adoption> {
         match &self.recheck {
-            Recheck::Drive { nqn, id, adoption } if (nqn, *id) == (subsystem, nsid) => {
-                Some(*adoption)
-            }
+            Recheck::Drive(nqn, id, adoption) if (nqn, *id) == (subsystem, nsid) => Some(*adoption),
             _ => None,
         }
     }

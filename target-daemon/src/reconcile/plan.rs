@@ -6,17 +6,15 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nqn;
-use farblock_target_api::status::Role;
 use farblock_target_api::{Adoption, Error, ErrorCode};
 use farblock_target_core::Target;
 use farblock_target_core::export::{Access, NamespaceExport, Storage, SubsystemExport};
-use tracing::error;
 
-use super::immutable;
-use super::load::{ContentsChanged, KeyLoading, Loader, Offline, leads_to};
+use super::load::{ContentsChanged, Loader, Offline, leads_to};
 use super::options::{ChangeOptions, Recheck};
 use super::resize::{Resize, Sizing};
 use super::served::Served;
+use super::{immutable, keys};
 use crate::config::{Config, Namespace, Subsystem};
 use crate::state::LoadRequest;
 
@@ -131,33 +129,28 @@ impl Planner<'_, '_> {
             ));
         }
 
-        let old = old_export.zip(served.config.subsystem(nqn));
-        export.grants = self.loader.grants(wanted, |host| {
-            let is_rechecked = match recheck {
-                Recheck::Start { is_strict: false, .. } => return KeyLoading::Try,
-                Recheck::Keys(subsystem, named) => (subsystem, named) == (nqn, host),
-                other => matches!(other, Recheck::Everything),
-            };
-            let old =
-                old.and_then(|(export, old)| export.grants.get(host).zip(old.grants.get(host)));
-            match old.filter(|(_, old)| old.key_files == wanted.grants[host].key_files) {
-                Some((grant, _)) if !is_rechecked => KeyLoading::Keep(grant),
-                Some((grant, _)) if grant.suspended.is_some() => KeyLoading::Try,
-                _ => KeyLoading::Require,
-            }
-        })?;
-        if old.is_none_or(|(_, old)| {
+        let warnings = &mut self.loader.warnings;
+        for (host, wanted) in &wanted.grants {
+            let grant = keys::grant(served, (nqn, host), wanted, recheck, warnings)?;
+            export.grants.insert(host.clone(), grant);
+        }
+        if served.config.subsystem(nqn).is_none_or(|old| {
             !old.granted_ids().eq(wanted.granted_ids())
                 || old.namespaces.len() > wanted.namespaces.len()
         }) {
-            self.loader.warn_of_idle_grants(wanted);
+            for (host, id) in wanted.granted_ids().filter(|it| wanted.namespace(it.1).is_none()) {
+                warnings.push(format!(
+                    "{host} may use namespace {id}, and there is none. It will get whichever is \
+                     given that ID"
+                ));
+            }
         }
         if served.promoted.contains(nqn)
             && let Some(reason) = self.config.closed_group(wanted)
         {
             let warning =
                 format!("{nqn} stays active here, so hosts get no other path, and {reason}");
-            self.loader.warnings.push(warning);
+            warnings.push(warning);
         }
         Ok(export)
     }
@@ -211,13 +204,13 @@ impl Planner<'_, '_> {
         let resize = sizing.plan(&mut export, backend.as_ref(), &mut self.loader.warnings)?;
         self.plan.resizes.extend(resize);
 
-        let role = |config, namespace| self.served.role(config, nqn, namespace);
-        let was_active = role(&self.served.config, old) == Role::Active;
-        match (role(self.config, wanted), backend.is_some()) {
+        let was_standby = self.served.is_standby(&self.served.config, nqn, old);
+        let is_standby = self.served.is_standby(self.config, nqn, wanted);
+        match backend {
             // Only `promote` and `demote` move such a drive, since they also decide who gets in.
             _ if wanted.is_promotable => {}
-            (Role::Active, false) => return Ok(Next::TakeOver(export)),
-            (Role::Standby, true) if is_rechecked || was_active => {
+            None if !is_standby => return Ok(Next::TakeOver(export)),
+            Some(_) if is_standby && (is_rechecked || !was_standby) => {
                 self.plan.handed_over.push((nqn.clone(), id));
             }
             _ => {}
@@ -240,7 +233,7 @@ impl Planner<'_, '_> {
         let must_load = has_new_source || is_rechecked && matches!(recheck, Recheck::Group(_));
         let is_edited = *wanted != Namespace { origin: wanted.origin.clone(), ..old.clone() };
         let is_retried = match recheck {
-            Recheck::Drive { .. } | Recheck::Offline => true,
+            Recheck::Drive(..) | Recheck::Offline => true,
             Recheck::Retry(names) => names.contains(&(nqn.clone(), id)),
             _ => is_rechecked || is_edited,
         };
@@ -281,9 +274,9 @@ impl Planner<'_, '_> {
             return Ok(None);
         }
         self.served.require_root("add a namespace")?;
-        let role = self.served.role(self.config, nqn, wanted);
+        let is_standby = self.served.is_standby(self.config, nqn, wanted);
         ensure!(
-            !(flags.init && wanted.is_promotable && role == Role::Standby),
+            !(flags.init && wanted.is_promotable && is_standby),
             "{nqn} is on standby, so nothing can be set up here. Add namespace {id} on the active \
              target first, and then here without --init"
         );
@@ -299,39 +292,33 @@ impl Planner<'_, '_> {
             self.plan.taken_over.push((nqn.clone(), id, storage));
             return Ok(Some(export));
         }
-        let loaded = match (role, &self.options.recheck) {
-            (Role::Standby, _) => self.loader.stand_by(request),
+        let recheck = &self.options.recheck;
+        let loaded = match recheck {
+            _ if is_standby => self.loader.stand_by(request),
             _ if wanted.is_promotable => self.loader.take_over(request, flags.init),
-            (_, Recheck::Start { keep_identifiers: true, .. }) => self.open_or_adopt(request),
+            Recheck::Start { keep_identifiers: true, .. } => self.open_or_adopt(request),
             _ => self.loader.open(request),
         };
-        let name = (nqn.clone(), id);
+        let Err(error) = loaded else { return loaded.map(Some) };
         // A stale grant keeps its own namespace offline, and not the rest of a group that moves.
-        let is_stale = |error: &anyhow::Error| {
-            error.downcast_ref::<Error>().is_some_and(|error| error.code == ErrorCode::StaleGrant)
-        };
-        let next = match (&loaded, &self.options.recheck) {
-            (Err(error), Recheck::Group(_))
-                if is_stale(error) && self.served.offline.contains_key(&name) =>
-            {
-                Next::Retry
-            }
-            _ => next,
-        };
-        let outage = match (loaded, next, &self.options.recheck) {
-            (Err(error), Next::Retry, _) => {
-                let outage = self.served.offline[&name].after(&error);
+        let is_stale =
+            matches!(error.downcast_ref(), Some(Error { code: ErrorCode::StaleGrant, .. }));
+        let may_stay_offline =
+            matches!(next, Next::Retry) || is_stale && matches!(recheck, Recheck::Group(_));
+        let name = (nqn.clone(), id);
+        let outage = match self.served.offline.get(&name) {
+            Some(outage) if may_stay_offline => {
+                let outage = outage.after(&error);
                 let warning = format!("namespace {id} of {nqn} is still offline: {outage}");
                 self.loader.warnings.push(warning);
                 outage
             }
-            (Err(error), _, Recheck::Start { is_strict: false, .. }) => {
+            _ if matches!(recheck, Recheck::Start { is_strict: false, .. }) => {
                 let outage = self.loader.outage(nqn, wanted, &error);
-                let reason = &outage.reason;
-                error!(subsystem = %nqn, namespace = id, reason, "namespace {id} of {nqn} is offline: {reason}");
+                outage.log(nqn, id);
                 outage
             }
-            (loaded, ..) => return loaded.map(Some),
+            _ => return Err(error),
         };
         self.plan.offline.insert(name, outage);
         Ok(None)

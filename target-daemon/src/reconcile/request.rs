@@ -12,6 +12,7 @@ use farblock_target_core::export::{Access, SubsystemExport};
 use tracing::{info, warn};
 
 use super::edits::{edits, typo_warning, with_ana};
+use super::load::{Outage, leads_to};
 use super::options::{ChangeOptions, Recheck};
 use super::served::Served;
 use super::{Reconciler, has_changed_nothing};
@@ -46,9 +47,7 @@ impl Reconciler {
         };
         let dry_run = change.flags.dry_run;
         match &change.action {
-            Action::Disconnect(nqn, host) => {
-                return self.disconnect(&served, (nqn.as_ref(), host), dry_run);
-            }
+            Action::Disconnect(nqn, host) => return self.disconnect(nqn.as_ref(), host, dry_run),
             Action::Promote(nqn) => return self.promote(nqn, change.flags),
             Action::Demote(nqn) => return self.demote(nqn, dry_run),
             _ => {}
@@ -61,11 +60,8 @@ impl Reconciler {
             return self.apply(&served, with_ana(&served, ana)?, None, &options);
         };
         if let Action::Reload = change.action {
-            return self.reload(
-                &served,
-                path,
-                ChangeOptions { recheck: Recheck::Everything, ..options },
-            );
+            options.recheck = Recheck::Everything;
+            return self.reload(&served, path, options);
         }
         let file = File::read(path)?;
         if !file.parse().is_ok_and(|config| config.is_equivalent(&served.config)) {
@@ -81,15 +77,14 @@ impl Reconciler {
         let config = new.parse().map_err(|error| InvalidConfig.with(error.message))?;
         let losses = self.check_change(&served, &config, change.flags)?;
         let mut outcome = match &options.recheck {
-            Recheck::Drive { nqn, id, .. } => {
+            Recheck::Drive(nqn, id, _) => {
                 self.adopt(config, (&file, &new), (nqn, *id), &options)?
             }
             _ => self.apply(&served, config, Some((&file, &new)), &options)?,
         };
-        outcome.warnings.extend(
-            typo_warning(&served, &change.action)
-                .filter(|_| edits.is_empty() == outcome.changes.is_empty()),
-        );
+        if edits.is_empty() == outcome.changes.is_empty() {
+            outcome.warnings.extend(typo_warning(&served, &change.action));
+        }
         report_losses(losses, change.flags, &mut outcome);
         self.stop_withholding((&change.action, change.flags), namespace.as_ref(), &mut outcome)?;
         if let Some((nqn, id)) = namespace.filter(|_| !change.flags.dry_run) {
@@ -123,22 +118,73 @@ impl Reconciler {
     /// Refuses what a start would accept, but a live change must not bring about. Gives a warning
     /// for each thing that `force` takes from a host.
     fn check_change(&self, old: &Served, new: &Config, flags: Flags) -> Result<Vec<String>> {
-        for nqn in
-            new.subsystems.iter().flat_map(|it| &it.nqn).filter(|it| old.export(it).is_none())
-        {
-            nqn.check_input()
-                .map_err(|error| InvalidConfig.with(format!("subsystem {nqn}: {error}")))?;
+        let names = new.subsystems.iter().flat_map(|it| &it.nqn);
+        for nqn in names.filter(|it| old.export(it).is_none()) {
+            let invalid = |error| InvalidConfig.with(format!("subsystem {nqn}: {error}"));
+            nqn.check_input().map_err(invalid)?;
         }
         self.check_unused(old, new, flags.force)
     }
 
-    /// Closes a host's connections. This changes no configuration, and so needs no file.
-    fn disconnect(
+    /// Gives a namespace another drive, or a changed one.
+    ///
+    /// If the namespace still has its old drive, that is released first, since the new drive may
+    /// inherit its reservations. A dry run must accept the new drive before that, and if the change
+    /// then fails, the old drive is brought back.
+    fn adopt(
         &self,
-        served: &Served,
-        (only, host): (Option<&Nqn>, &Nqn),
-        dry_run: bool,
+        config: Config,
+        files: (&File, &File),
+        (nqn, id): (&Nqn, u32),
+        options: &ChangeOptions,
     ) -> Result<Outcome> {
+        let (served, backend) = (self.served(), self.target.backend(nqn, id));
+        served.require_root("adopt a drive")?;
+        let wanted =
+            config.subsystem(nqn).and_then(|it| it.namespace(id)).expect("it has been located");
+        let (before, export) = served.namespace(nqn, id).expect("it has been located");
+        if wanted.is_promotable {
+            bail!(
+                "{nqn} is promotable, so its identifiers are all configured, and nothing is adopted"
+            );
+        }
+        // With `size`, a mistyped path would be created as an empty file.
+        if let Some(path) = wanted.path().filter(|&it| Some(it) != before.path() && !it.exists()) {
+            bail!("{} does not exist. Check the path", path.display());
+        }
+        let Some(backend) = backend.filter(|it| !leads_to(wanted, it)) else {
+            return self.apply(&served, config, Some(files), options);
+        };
+        let has_failed = !leads_to(before, &backend)
+            || self.target.counters(nqn, id).is_some_and(|it| it.media_errors > 0);
+        drop(backend);
+        if !has_failed && self.target.controllers().iter().any(|it| it.subsystem == *nqn) {
+            let label = before.label();
+            bail!("{label} has not failed, and hosts may be using it. Disconnect them first");
+        }
+
+        let outage = Outage::new("its drive is being replaced".to_owned(), export.cloned());
+        let without = served.without(nqn, id, outage);
+        let mut trial = options.clone();
+        trial.flags.dry_run = true;
+        let dry_outcome = self.apply(&without, config.clone(), None, &trial)?;
+        if options.flags.dry_run {
+            return Ok(dry_outcome);
+        }
+        self.take_offline(nqn, id, without.clone());
+        let adopted = self.apply(&without, config, Some(files), options);
+        if adopted.as_ref().is_err_and(has_changed_nothing)
+            && let Err(error) =
+                self.apply(&without, without.config.clone(), None, &Recheck::Offline.into())
+        {
+            warn!("{error:#}");
+        }
+        adopted
+    }
+
+    /// Closes a host's connections. This changes no configuration, and so needs no file.
+    fn disconnect(&self, only: Option<&Nqn>, host: &Nqn, dry_run: bool) -> Result<Outcome> {
+        let served = self.served();
         let allowing = served.exports.iter().filter(|it| it.access.allows(host)).map(|it| &it.nqn);
         let meant = Vec::from_iter(allowing.filter(|&nqn| only.is_none_or(|only| only == nqn)));
         let controllers = self.target.controllers();

@@ -9,9 +9,10 @@ use farblock_backend::{Abilities, Backend};
 use farblock_fabric::Size;
 use farblock_target_api::ErrorCode;
 use farblock_target_core::export::NamespaceExport;
+use tracing::warn;
 
+use super::load::Undo;
 use super::load::intent_log::Entry;
-use super::load::{Undo, UndoAction};
 
 /// What the operator has said about one namespace's size.
 pub struct Sizing {
@@ -27,7 +28,7 @@ pub struct Sizing {
 /// Storage that the daemon is to resize.
 pub struct Resize {
     backend: Arc<dyn Backend>,
-    label: String,
+    pub label: String,
     from: u64,
     to: u64,
 }
@@ -43,8 +44,8 @@ impl Sizing {
         if self.asked.is_none() && !self.follows && !self.must_follow {
             return Ok(None);
         }
-        let (served, block, label) =
-            (export.geometry.bytes(), u64::from(export.geometry.block_bytes), &export.label);
+        let (served, block) = (export.geometry.bytes(), u64::from(export.geometry.block_bytes));
+        let label = export.label.clone();
         let actual = backend.map_or(Ok(served), |backend| backend.bytes())?;
         let bytes = self.asked.unwrap_or(actual / block * block);
         ensure!(
@@ -75,26 +76,20 @@ impl Sizing {
         if bytes == 0 || bytes < from && !self.may_shrink {
             let (from, to) = (Size(from), Size(bytes));
             let fault = match bytes {
-                0 => format!(
+                0 => ErrorCode::Conflict.with(format!(
                     "{label} is gone or empty. Remove the namespace, or use `farblockd adopt`"
-                ),
-                _ => format!(
+                )),
+                _ => ErrorCode::WouldShrink.with(format!(
                     "{label} would shrink from {from} to {to}, which loses the data beyond. If \
-                     that is meant, give --allow-shrink"
-                ),
+                     that is meant, give --allow-shrink (allow_shrink=true in the API)"
+                )),
             };
-            let code = if bytes == 0 { ErrorCode::Conflict } else { ErrorCode::WouldShrink };
-            ensure!(self.asked.is_none() && !self.must_follow, code.with(fault));
-            warnings.push(fault);
+            ensure!(self.asked.is_none() && !self.must_follow, fault);
+            warnings.push(fault.message);
             return Ok(None);
         }
         export.geometry.blocks = bytes / block;
-        Ok(resize.map(|it| Resize {
-            backend: it.clone(),
-            label: label.clone(),
-            from: actual,
-            to: bytes,
-        }))
+        Ok(resize.cloned().map(|backend| Resize { backend, label, from: actual, to: bytes }))
     }
 }
 
@@ -102,7 +97,9 @@ impl Resize {
     pub fn grow(&self, undo: &mut Undo) -> Result<()> {
         if self.to > self.from {
             self.log(undo)?;
-            undo.push(UndoAction::Resize(self.backend.clone(), self.from))?;
+            let (backend, from) = (self.backend.clone(), self.from);
+            let warn = |error| warn!("cannot give the storage its old size back: {error}");
+            undo.push(move || backend.resize(from).unwrap_or_else(warn));
             self.apply()?;
         }
         Ok(())
@@ -116,10 +113,6 @@ impl Resize {
 
     pub fn shrink(&self) -> Result<()> {
         if self.to < self.from { self.apply() } else { Ok(()) }
-    }
-
-    pub fn is_of(&self, label: &str) -> bool {
-        self.label == label
     }
 
     fn log(&self, undo: &mut Undo) -> Result<()> {

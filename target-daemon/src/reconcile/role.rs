@@ -46,12 +46,10 @@ impl Reconciler {
             true => Loader::inspecting(&served.config)?,
             false => Loader::locking(&served.config, &self.folder, CHANGE_DRIVE_TIMEOUT)?,
         };
-        for subsystem in &served.exports {
-            let others = subsystem
-                .namespaces
-                .iter()
-                .filter(|it| subsystem.nqn != *nqn || self.target.is_active(nqn, it.id));
-            others.for_each(|it| loader.state.keep(it));
+        for (own, export) in served.online() {
+            if own != nqn || self.target.is_active(nqn, export.id) {
+                loader.state.keep(export);
+            }
         }
         loader.reserve_drives(&self.target, &served.exports);
         let (locked, record) = take_over_all(&mut loader, served, (nqn, &inactive), init)?;
@@ -88,19 +86,17 @@ impl Reconciler {
             return Ok(outcome);
         }
         if !returned.is_empty() {
-            self.show_returned(&old, &served)?;
+            // The target gets the namespaces that were offline, still without their storage.
+            self.remove_changed_placeholders(&old, &served)?;
+            self.reconfigure(served.visible_exports())?;
+            self.served.store(Arc::new(served.clone()));
         }
         if !was_promoted {
             self.withhold(&served, nqn, Some(withheld))
                 .inspect_err(|_| self.stand_by(&served, nqn))?;
-            let saved =
-                self.save_admission_record(&served, nqn, locked.iter().map(|it| it.0).collect());
-            outcome.warnings.extend(saved.err().map(|error| error.to_string()));
-        } else if !returned.is_empty() {
-            let active = subsystem.namespaces.iter().map(|it| it.id);
-            let active = active.filter(|&id| self.target.is_active(nqn, id));
-            let ids = active.chain(locked.iter().map(|it| it.0)).collect();
-            let saved = self.save_admission_record(&served, nqn, ids);
+        }
+        if !was_promoted || !returned.is_empty() {
+            let saved = self.save_admission_record(&served, nqn, locked.iter().map(|it| it.0));
             outcome.warnings.extend(saved.err().map(|error| error.to_string()));
         }
         // Every identifier is configured, so the records only serve to notice a replaced drive.
@@ -115,16 +111,6 @@ impl Reconciler {
         outcome.warnings.iter().for_each(|warning| warn!("{warning}"));
         info!("promoted {nqn}");
         Ok(outcome)
-    }
-
-    /// Gives the target the namespaces that were offline in `old`, still without their storage.
-    fn show_returned(&self, old: &Served, new: &Served) -> Result<()> {
-        let mut prepared = Ok(());
-        self.prepare_returns(old, &new.exports, &mut |done| prepared = done);
-        prepared?;
-        self.reconfigure(new.visible_exports())?;
-        self.served.store(Arc::new(new.clone()));
-        Ok(())
     }
 
     /// Succeeds only once every drive is flushed and closed. Until then the subsystem counts as active.
@@ -184,8 +170,7 @@ fn take_over_all(
         let adoption = (init && outage.is_some()).then_some(adoption);
         let request =
             LoadRequest { adoption, overrides_grants: true, ..LoadRequest::new(nqn, wanted) };
-        let taken = loader.take_over(request, init);
-        let taken = taken.map_err(|error| match outage {
+        let taken = loader.take_over(request, init).map_err(|error| match outage {
             Some(outage) => anyhow!("{error:#}. It is offline because {outage}"),
             None => error,
         });
@@ -198,11 +183,10 @@ fn take_over_all(
             Err(error) => refused.push((wanted, error)),
         }
     }
-    let record = if was_promoted {
-        None
-    } else {
-        AdmissionRecord::newest(nqn, &stores, &mut loader.warnings)
-    };
+    if was_promoted {
+        return Ok((locked, None));
+    }
+    let record = AdmissionRecord::newest(nqn, &stores, &mut loader.warnings);
     for (wanted, error) in refused {
         if record.as_ref().is_none_or(|record| record.mentions(wanted)) {
             return Err(error);

@@ -1,18 +1,20 @@
 //! A configuration, and what the daemon has made of it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use farblock_fabric::Endpoint;
+use anyhow::{Context, Result, bail};
+use farblock_fabric::{Address, Endpoint, Lookup};
 use farblock_nvme::Nqn;
-use farblock_target_api::status::Role;
 use farblock_target_api::{Error, ErrorCode, Item};
 use farblock_target_core::export::{Absence, NamespaceExport, SubsystemExport};
 
-use super::load::{Offline, Outage};
-use super::referrals::Referrals;
+use super::load::{Loader, Offline, Outage};
 use crate::config::{Config, Namespace, Subsystem};
-use crate::state::{State, UsedIds};
+use crate::state::UsedIds;
+
+/// How long all lookups together may take. A promotion or demotion may be waiting behind them.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What is served at one moment. A change publishes a new value, and never edits the current one.
 #[derive(Clone, Default)]
@@ -23,7 +25,8 @@ pub struct Served {
     /// The export of each subsystem of `config`, without storage, which only the target holds.
     pub exports: Vec<SubsystemExport>,
     pub offline: Offline,
-    pub referrals: Referrals,
+    /// The other targets that discovery leads to, each with what its name last resolved to.
+    pub referrals: Vec<(Address, Vec<Endpoint>)>,
     /// The promotable subsystems that are active. This is never saved.
     pub promoted: BTreeSet<Nqn>,
     /// The namespace IDs that each subsystem has or has had.
@@ -37,9 +40,15 @@ impl Served {
         Self { config: Config { subsystems: Vec::new(), ..config.clone() }, ..Self::default() }
     }
 
-    /// What is served after a change to `config`, which has been planned as `exports`.
-    /// The caller fills in the endpoints, the offline namespaces and the referrals.
-    pub fn after(&self, config: &Config, exports: &[SubsystemExport], state: &State) -> Self {
+    /// What is served after the change that `loader` has prepared, apart from the endpoints.
+    pub fn after(
+        &self,
+        loader: &mut Loader<'_>,
+        exports: &[SubsystemExport],
+        offline: Offline,
+        is_reload: bool,
+    ) -> Self {
+        let (config, state) = (loader.config, &loader.state);
         let mut exports = exports.to_vec();
         exports.iter_mut().flat_map(|it| &mut it.namespaces).for_each(|it| it.storage = None);
         let promoted = self.promoted.iter().filter(|nqn| config.subsystem(nqn).is_some());
@@ -48,28 +57,64 @@ impl Served {
             promoted: promoted.cloned().collect(),
             used_ids: exports.iter().map(|it| (it.nqn.clone(), state.used_ids(&it.nqn))).collect(),
             exports,
+            offline,
+            referrals: self.resolve(&config.referrals, is_reload, &mut loader.warnings),
             has_dropped_root: self.has_dropped_root,
-            ..Self::default()
+            endpoints: Vec::new(),
         }
     }
 
-    /// Whether this target should have the drive of a namespace under `config`, or leave it to
-    /// another. This covers both kinds of standby: a promotable subsystem that is not promoted,
-    /// and shared reservations in an ANA group that is inaccessible at every listener.
-    pub fn role(&self, config: &Config, nqn: &Nqn, namespace: &Namespace) -> Role {
-        let is_standby = config.starts_on_standby(namespace) && !self.promoted.contains(nqn);
-        if is_standby { Role::Standby } else { Role::Active }
+    /// Resolves the referrals that are new, or with `again` all of them. A failure is only a
+    /// warning and keeps the old endpoints, since another node's name must not keep this node from
+    /// serving.
+    fn resolve(
+        &self,
+        wanted: &[Address],
+        again: bool,
+        warnings: &mut Vec<String>,
+    ) -> Vec<(Address, Vec<Endpoint>)> {
+        let (deadline, mut referrals, mut lookups) =
+            (Instant::now() + LOOKUP_TIMEOUT, Vec::new(), Vec::new());
+        for address in wanted {
+            let known = self.referrals.iter().find(|it| it.0 == *address).map(|it| it.1.clone());
+            lookups.push((again || known.is_none()).then(|| Lookup::start(address, || ())));
+            referrals.push((address.clone(), known.unwrap_or_default()));
+        }
+        for ((address, endpoints), lookup) in referrals.iter_mut().zip(lookups) {
+            match lookup.map(|it| it.finish(deadline)) {
+                Some(Ok(found)) => *endpoints = found,
+                Some(Err(error)) => {
+                    warnings.push(format!("referral {address}: {error}, and reload"))
+                }
+                None => {}
+            }
+        }
+        referrals
+    }
+
+    pub fn referral_endpoints(&self) -> Vec<Endpoint> {
+        self.referrals.iter().flat_map(|it| &it.1).copied().collect()
+    }
+
+    /// Each subsystem, as it is configured and as it is served.
+    pub fn subsystems(&self) -> impl Iterator<Item = (&Subsystem, &SubsystemExport)> {
+        self.config.subsystems.iter().zip(&self.exports)
+    }
+
+    /// Whether this target should leave the drive of a namespace to another under `config`. This
+    /// covers both kinds of standby: a promotable subsystem that is not promoted, and shared
+    /// reservations in an ANA group that is inaccessible at every listener.
+    pub fn is_standby(&self, config: &Config, nqn: &Nqn, namespace: &Namespace) -> bool {
+        config.starts_on_standby(namespace) && !self.promoted.contains(nqn)
     }
 
     /// Refuses to do `task`, such as "add a namespace", if the daemon has dropped root.
     pub fn require_root(&self, task: &str) -> Result<()> {
-        ensure!(
-            !self.has_dropped_root,
-            ErrorCode::RootDropped.with(format!(
-                "the daemon has dropped root, so it cannot {task}. Edit its configuration, and \
-                 restart it"
-            ))
-        );
+        if self.has_dropped_root {
+            let advice = "Edit its configuration, and restart it";
+            let message = format!("the daemon has dropped root, so it cannot {task}. {advice}");
+            bail!(ErrorCode::RootDropped.with(message));
+        }
         Ok(())
     }
 
@@ -110,11 +155,9 @@ impl Served {
     /// A copy in which the offline namespaces among `exports` are back, without their storage.
     pub fn with_returned(&self, nqn: &Nqn, exports: &[NamespaceExport]) -> Self {
         let mut new = self.clone();
-        for export in exports {
-            if new.offline.remove(&(nqn.clone(), export.id)).is_some()
-                && let Some(position) = self.position(nqn)
-            {
-                let mut export = export.clone();
+        let position = self.position(nqn).expect("it is served");
+        for mut export in exports.iter().cloned() {
+            if new.offline.remove(&(nqn.clone(), export.id)).is_some() {
                 export.storage = None;
                 new.exports[position].namespaces.push(export);
             }

@@ -11,7 +11,6 @@ use tracing::warn;
 use super::load::{ContentsChanged, Loader, intent_log};
 use super::options::Recheck;
 use super::plan::{Plan, plan};
-use super::referrals::Referrals;
 use super::served::Served;
 use super::{Reconciler, watch};
 use crate::config::Config;
@@ -24,7 +23,7 @@ pub fn check(config: &Config) -> Result<()> {
     check_machine(config)?;
     let mut loader = Loader::inspecting(config)?;
     loader.is_successor = true;
-    intent_log::simulate_recovery(config, &config.locations.state_dir()?, &mut loader.state)?;
+    intent_log::simulate_recovery(config, &mut loader.state)?;
     let planned = plan_start(&mut loader, true, false);
     loader.log_warnings();
     planned.map(drop)
@@ -120,14 +119,11 @@ impl<'a> Loaded<'a> {
         let state = config.user.as_ref().map(|_| State::read(folder.path())).transpose()?;
         let has_dropped_root = privileges::drop_root(config)?;
 
-        let mut served = Served::nothing(config).after(config, &plan.exports, &loader.state);
-        served.offline = plan.offline;
-        served.has_dropped_root = has_dropped_root;
-        served.referrals =
-            Referrals::default().resolve(&config.referrals, true, &mut loader.warnings);
+        let nothing = Served { has_dropped_root, ..Served::nothing(config) };
+        let mut served = nothing.after(&mut loader, &plan.exports, plan.offline, false);
         loader.log_warnings();
         let target = Target::start(served.with_offline(plan.exports), settings)?;
-        target.refer(&served.referrals.endpoints());
+        target.refer(&served.referral_endpoints());
         let listeners = target.bind(&config.listeners, &[])?;
         loader.finish();
         served.endpoints = listeners.endpoints().into();

@@ -38,24 +38,17 @@ impl Reconciler {
                 ana: groups.iter().filter_map(state).collect(),
             }
         };
+        let bounds = farblock_target_core::Latency::bounds();
         Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             config: served.config.file.as_ref().map(|file| file.display().to_string()),
             reload_error: self.reload_error.lock().unwrap().clone(),
             metrics_address: metrics::address(&self.metrics),
             drives: health::report().into_iter().map(drive_status).collect(),
-            latency_bounds_us: farblock_target_core::Latency::bounds()
-                .map(|it| it.as_micros() as u64)
-                .collect(),
+            latency_bounds_us: bounds.map(|it| it.as_micros() as u64).collect(),
             listeners: bound.map(listener).collect(),
-            referrals: served.referrals.0.iter().map(referral).collect(),
-            subsystems: served
-                .config
-                .subsystems
-                .iter()
-                .zip(&served.exports)
-                .map(subsystem)
-                .collect(),
+            referrals: served.referrals.iter().map(referral).collect(),
+            subsystems: served.subsystems().map(subsystem).collect(),
         }
     }
 
@@ -95,28 +88,24 @@ impl Reconciler {
             };
             (host.to_string(), grant)
         };
+        let role = if served.promoted.contains(nqn) { Role::Active } else { Role::Standby };
+        let own_caps = |host: &Nqn| (host.to_string(), caps(limits.of(host)));
         Subsystem {
             nqn: nqn.to_string(),
             serial: export.serial.clone(),
-            role: wanted
-                .is_promotable
-                .then(|| if served.promoted.contains(nqn) { Role::Active } else { Role::Standby }),
+            role: wanted.is_promotable.then_some(role),
             allow_any_host: export.access == Access::AnyHost,
             hosts: match &export.access {
                 Access::AnyHost => Vec::new(),
                 Access::Hosts(hosts) => hosts.iter().map(ToString::to_string).collect(),
             },
             each_host_limits: caps(limits.each),
-            host_limits: limits
-                .own
-                .keys()
-                .map(|it| (it.to_string(), caps(limits.of(it))))
-                .collect(),
+            host_limits: limits.own.keys().map(own_caps).collect(),
             grants: wanted.grants.iter().map(grant).collect(),
             namespaces,
             connected_hosts: self.target.host_counters(nqn).into_iter().map(host).collect(),
             controllers: controllers.iter().copied().map(controller).collect(),
-            withheld: self.withheld(export),
+            withheld: self.withheld_from(nqn).reasons(export),
         }
     }
 

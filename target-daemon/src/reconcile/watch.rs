@@ -48,9 +48,8 @@ pub fn start(reconciler: &Arc<Reconciler>) -> io::Result<()> {
     ];
     for (name, has_work, work) in tasks {
         let reconciler = Arc::downgrade(reconciler);
-        thread::Builder::new()
-            .name(name.into())
-            .spawn(move || repeat(&reconciler, has_work, work))?;
+        let thread = thread::Builder::new().name(name.into());
+        thread.spawn(move || repeat(&reconciler, has_work, work))?;
     }
     Ok(())
 }
@@ -81,7 +80,8 @@ fn worth_retrying(served: &Served) -> BTreeSet<(Nqn, u32)> {
     let is_worth = |((nqn, id), outage): &(&(Nqn, u32), &Outage)| {
         let Some((wanted, _)) = served.namespace(nqn, *id) else { return false };
         let can_be_made = wanted.bytes().is_some() && outage.known.is_none();
-        outage.is_retried
+        // Without root, no drive can be opened.
+        (outage.is_retried && !served.has_dropped_root)
             && match wanted.path().and_then(|path| path.metadata().ok()) {
                 // Somebody may still be copying the file into place.
                 Some(found) => !(found.is_file() && outage.awaits_new_file),
@@ -131,12 +131,12 @@ impl Reconciler {
                     )
                 }
             };
-            error!(subsystem = %nqn, namespace = id, reason, "namespace {id} of {nqn} is offline: {reason}");
             let outage = Outage {
                 is_retried: fault == Fault::Replaced,
                 kept: Some(file),
                 ..Outage::new(reason, Some(export.clone()))
             };
+            outage.log(nqn, id);
             drop(drive);
             self.take_offline(nqn, id, self.served().without(nqn, id, outage));
         }
@@ -155,10 +155,7 @@ impl Reconciler {
     }
 
     fn retry_offline(&self) {
-        // Without root, no drive can be opened.
-        if !self.served().has_dropped_root {
-            self.retry().unwrap_or_else(|error| debug!("cannot try offline namespaces: {error:#}"));
-        }
+        self.retry().unwrap_or_else(|error| debug!("cannot try offline namespaces: {error:#}"));
     }
 
     /// Inspects before it locks: a drive that is refused may belong to somebody else, who would

@@ -31,6 +31,8 @@ pub struct LoadRequest<'a> {
     pub may_shrink: bool,
     /// It may have an NSID that a host is still granted for another volume.
     pub overrides_grants: bool,
+    /// Another target may have served it, so its reservation store must have been set up.
+    pub needs_store: bool,
 }
 
 /// How a drive matches the records, and what [`State::record_drive`] is to record of it.
@@ -57,7 +59,8 @@ pub struct DriveMatch {
 
 impl<'a> LoadRequest<'a> {
     pub fn new(nqn: &'a Nqn, wanted: &'a Namespace) -> Self {
-        Self { nqn, wanted, adoption: None, may_shrink: false, overrides_grants: false }
+        let (may_shrink, overrides_grants, needs_store) = (false, false, false);
+        Self { nqn, wanted, adoption: None, may_shrink, overrides_grants, needs_store }
     }
 
     /// Whether `farblockd adopt` can name the namespace.
@@ -88,17 +91,8 @@ impl State {
         self.issue(export.uuid, Uuid::from_bytes(export.nguid));
         if let Some((file, record)) = self.drives.iter_mut().find(|it| it.1.uuid == export.uuid) {
             self.taken.insert(file.clone());
-            let now = DriveRecord {
-                path: export.label.clone(),
-                retired: false,
-                left: None,
-                size_bytes: export.geometry.bytes(),
-                ..record.clone()
-            };
-            if *record != now {
-                *record = now;
-                self.unsaved_drives.insert(file.clone());
-            }
+            (record.path, record.size_bytes) = (export.label.clone(), export.geometry.bytes());
+            (record.retired, record.left) = (false, None);
         }
     }
 
@@ -186,13 +180,9 @@ impl State {
             && !has_stayed
             && adoption.is_none()
         {
-            let outcome = match wanted.is_promotable {
-                true => "",
-                false => {
-                    " and this one gets identifiers of its own. If it holds a copy of the data, \
-                     use --keep-identifiers"
-                }
-            };
+            let outcome = " and this one gets identifiers of its own. If it holds a copy of the \
+                           data, use --keep-identifiers";
+            let outcome = if wanted.is_promotable { "" } else { outcome };
             bail!(
                 "it leads to a different drive than the recorded one: {:?}, not {:?}. Give the \
                  path that the recorded drive has now. If that drive was replaced on purpose, \
@@ -221,100 +211,81 @@ impl State {
                 ensure!(
                     info.bytes >= old.size_bytes || request.may_shrink,
                     "it holds {}, so it is no whole copy of the {} that were served. If that is \
-                     meant, give --allow-shrink",
+                     meant, give --allow-shrink (allow_shrink=true in the API)",
                     Size(info.bytes),
                     Size(old.size_bytes)
                 );
             }
         }
-        let identity @ Identity { uuid, nguid, block_bytes: block_size } =
-            identity(&wanted, info, own)?;
+        let identity = identity(&wanted, info, own)?;
+        let Identity { uuid, nguid, block_bytes } = identity;
         let new_file = || self.dir.join(format!("drives/{}.json", Uuid::new_v4()));
         let file = own.map_or_else(new_file, |(file, _)| file.clone());
         self.check_identity(&wanted, identity, Some(&file))?;
-        let is_known = own.map_or(Some(uuid) == previous, |(_, own)| own.uuid == uuid);
-        let was_retired = own.is_some_and(|(_, own)| own.retired);
-        let size_bytes = info.bytes - info.bytes % u64::from(block_size);
-        let fingerprint = info.fingerprint.text.clone();
-        let own = own.map(|(_, own)| own);
+        let (own, fingerprint) = (own.map(|(_, own)| own), info.fingerprint.text.clone());
         let same = own.filter(|own| own.uuid == uuid && own.fingerprint == fingerprint);
-        let record = DriveRecord {
-            path,
-            fingerprint,
-            block_size,
-            uuid,
-            nguid,
-            retired: false,
-            left: None,
-            former_path,
-            size_bytes,
-        };
         Ok(DriveMatch {
             identity,
-            is_known,
-            was_retired,
+            is_known: own.map(|own| own.uuid).or(previous) == Some(uuid),
+            was_retired: own.is_some_and(|own| own.retired),
             is_recorded: own.is_some(),
             has_stayed,
             has_returned: own.is_some_and(|own| own.left == Some((nqn.to_string(), wanted.id))),
             is_new: same.is_none_or(|own| own.nguid != nguid),
             recorded_bytes: same.filter(|own| !own.retired).map(|own| own.size_bytes),
             file,
-            record,
+            record: DriveRecord {
+                path,
+                fingerprint,
+                block_size: block_bytes,
+                uuid,
+                nguid,
+                retired: false,
+                left: None,
+                former_path,
+                size_bytes: info.bytes - info.bytes % u64::from(block_bytes),
+            },
         })
     }
 
     /// Records that a drive is now a namespace. Gives warnings for the operator.
-    pub fn record_drive(
-        &mut self,
-        request: LoadRequest<'_>,
-        DriveMatch { file, record, .. }: DriveMatch,
-    ) -> Vec<String> {
+    pub fn record_drive(&mut self, request: LoadRequest<'_>, found: DriveMatch) -> Vec<String> {
+        let DriveMatch { file, record, .. } = found;
         let (LoadRequest { nqn, wanted, .. }, DriveRecord { path, uuid, .. }) = (request, &record);
         let (id, previous) = (wanted.id, self.last_uuid(nqn, wanted.id));
         let (own, mut notes) = (self.drives.get(&file), Vec::new());
         if let Some(own) = own.filter(|own| own.path != *path && record.former_path.is_none()) {
             notes.push(format!("{path} is the drive that was served as {}", own.path));
         }
-        if let Some(previous) =
-            own.map(|own| own.uuid).into_iter().chain(previous).find(|it| it != uuid)
-        {
+        let mut earlier = own.map(|own| own.uuid).into_iter().chain(previous);
+        if let Some(previous) = earlier.find(|it| it != uuid) {
             notes.push(format!(
                 "namespace {id} of {nqn} is now {path} with UUID {uuid}, in place of {previous}. Hosts \
                  will see a different disk, which has none of that one's reservations"
             ));
         }
         if request.adoption.is_some() {
-            for (other, old) in &mut self.drives {
-                let is_displaced = old.path == *path;
-                old.retired |= is_displaced;
-                if old.former_path.take_if(|it| it == path).is_some() || is_displaced {
-                    self.unsaved_drives.insert(other.clone());
-                }
+            for old in self.drives.values_mut() {
+                old.retired |= old.path == *path;
+                old.former_path.take_if(|former| former == path);
             }
         }
-        let mends = self.damage.remove(&self.subsystem_file(nqn)).is_some();
-        if let Some(subsystem) =
-            self.subsystems.get_mut(nqn).filter(|_| mends || previous != Some(*uuid))
-        {
+        // From now on the subsystem's record may replace a damaged one.
+        self.damage.remove(&self.subsystem_file(nqn));
+        if let Some(subsystem) = self.subsystems.get_mut(nqn) {
             subsystem.namespaces.insert(id.to_string(), *uuid);
-            self.unsaved_subsystems.insert(nqn.clone());
         }
         self.issue(record.uuid, record.nguid);
         self.taken.insert(file.clone());
-        if self.drives.get(&file) != Some(&record) {
-            self.unsaved_drives.insert(file.clone());
-            self.drives.insert(file, record);
-        }
+        self.drives.insert(file, record);
         notes
     }
 
     /// The identity and size that a namespace last had, if its drive is on record.
     pub fn last_identity(&self, nqn: &Nqn, id: u32) -> Option<(Identity, u64)> {
         let (_, it) = self.with_uuid(self.last_uuid(nqn, id)?)?;
-        Some((
-            Identity { uuid: it.uuid, nguid: it.nguid, block_bytes: it.block_size },
-            it.size_bytes,
-        ))
+        let identity = Identity { uuid: it.uuid, nguid: it.nguid, block_bytes: it.block_size };
+        Some((identity, it.size_bytes))
     }
 
     /// Whether a drive that is on record is expected at `path`.
@@ -366,11 +337,8 @@ impl State {
         let mut others = self.drives.iter().filter(|(file, _)| Some(*file) != own_file);
         let is_alike = |it: &DriveRecord| it.uuid == uuid || it.nguid == nguid && !nguid.is_nil();
         if let Some((file, other)) = others.find(|(_, it)| is_alike(it)) {
-            let adopt = if wanted.is_promotable {
-                ""
-            } else {
-                "use `farblockd adopt --keep-identifiers`, or "
-            };
+            let adopt = "use `farblockd adopt --keep-identifiers`, or ";
+            let adopt = if wanted.is_promotable { "" } else { adopt };
             bail!(
                 "its uuid or nguid belongs to a different drive, last served as {}. Give it \
                  another. If the data was moved here on purpose, {adopt}delete {}",
@@ -378,8 +346,8 @@ impl State {
                 file.display()
             );
         }
-        self.check_unused("uuid", &uuid.to_string())?;
-        if nguid.is_nil() { Ok(()) } else { self.check_unused("nguid", &nguid.to_string()) }
+        self.check_unused("uuid", uuid.to_string())?;
+        if nguid.is_nil() { Ok(()) } else { self.check_unused("nguid", nguid.to_string()) }
     }
 
     fn issue(&mut self, uuid: Uuid, nguid: Uuid) {
@@ -393,23 +361,18 @@ fn identity(
     info: &DriveInfo,
     own: Option<(&PathBuf, &DriveRecord)>,
 ) -> Result<Identity> {
-    if let Some((file, DriveRecord { block_size, .. })) = own
-        && let Some(other) = wanted.block_bytes.filter(|wanted| wanted != block_size)
-    {
-        bail!(
-            "its recorded block size is {block_size}, not {other}, and what hosts have stored \
-             depends on it. Set block_size = {block_size}. To serve it as a new disk, delete {}",
-            file.display()
+    if let Some((file, &DriveRecord { block_size, .. })) = own {
+        let (given, least) = (wanted.block_bytes.unwrap_or(block_size), info.min_block_bytes);
+        let remedy = format!("To serve it as a new disk, delete {}", file.display());
+        ensure!(
+            given == block_size,
+            "its recorded block size is {block_size}, not {given}, and what hosts have stored \
+             depends on it. Set block_size = {block_size}. {remedy}"
         );
-    }
-    if let Some((file, DriveRecord { block_size, .. })) = own
-        && *block_size < info.min_block_bytes
-    {
-        bail!(
-            "its recorded block size is {block_size}, but its own blocks now have {} bytes. Give \
-             it its old format back. To serve it as a new disk, delete {}",
-            info.min_block_bytes,
-            file.display()
+        ensure!(
+            block_size >= least,
+            "its recorded block size is {block_size}, but its own blocks now have {least} bytes. \
+             Give it its old format back. {remedy}"
         );
     }
     let own = own.map(|(_, own)| own);

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use farblock_backend::drive::{self, Extent, Refusal, User, Users};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 use uuid::Uuid;
 
 use crate::sys::durable::{create_folder, replace, sync_folder};
@@ -88,38 +89,28 @@ impl Folder {
         let (path, mut options) = (self.path.join(ID_HISTORY), File::options());
         let opened = options.read(true).write(true).create(true).mode(0o600).open(&path);
         let opened = opened.and_then(|file| sync_folder(&self.path).map(|()| file.into()));
-        let warn = |error: &io::Error| {
-            tracing::warn!(
-                "cannot open {}: {error}. Give no namespace ID to other data until a start can",
-                path.display()
-            );
-        };
-        opened.inspect_err(warn).ok()
+        let advice = "Give no namespace ID to other data until a start can";
+        opened.inspect_err(|error| warn!("cannot open {}: {error}. {advice}", path.display())).ok()
     }
 
-    /// Replaces each file. All are durable when this returns.
-    pub fn write(&self, files: &[(PathBuf, Vec<u8>)]) -> Result<()> {
-        let failed = |path: &Path, error| {
-            anyhow!("cannot save {}: {error}. Check its space and permissions", path.display())
-        };
+    /// Replaces each file with its record. All are durable when this returns.
+    pub fn write(&self, files: impl IntoIterator<Item = (PathBuf, impl Serialize)>) -> Result<()> {
         let mut folders = BTreeSet::new();
-        for (path, bytes) in files {
+        for (path, contents) in files {
+            let mut bytes =
+                serde_json::to_vec_pretty(&Versioned { version: FORMAT_VERSION, contents })?;
+            bytes.push(b'\n');
             let folder = path.parent().unwrap_or(&self.path);
-            folders.insert(folder);
-            create_folder(folder)
-                .and_then(|()| replace(path, bytes))
-                .map_err(|e| failed(path, e))?;
+            let written = create_folder(folder).and_then(|()| replace(&path, &bytes));
+            written.map_err(|error| cannot_save(&path, error))?;
+            folders.insert(folder.to_owned());
         }
-        folders
-            .into_iter()
-            .try_for_each(|folder| sync_folder(folder).map_err(|e| failed(folder, e)))
+        folders.iter().try_for_each(|it| sync_folder(it).map_err(|error| cannot_save(it, error)))
     }
 }
 
-pub fn encode(contents: &impl Serialize) -> Result<Vec<u8>> {
-    let mut bytes = serde_json::to_vec_pretty(&Versioned { version: FORMAT_VERSION, contents })?;
-    bytes.push(b'\n');
-    Ok(bytes)
+fn cannot_save(path: &Path, error: io::Error) -> anyhow::Error {
+    anyhow!("cannot save {}: {error}. Check its space and permissions", path.display())
 }
 
 /// What is wrong with each state file that cannot be read.
@@ -157,13 +148,13 @@ pub fn read<T: DeserializeOwned>(path: &Path, damage: &mut Damage) -> Result<Opt
 pub fn read_all<T: DeserializeOwned>(
     folder: &Path,
     damage: &mut Damage,
-) -> Result<Vec<(PathBuf, T)>> {
+) -> Result<BTreeMap<PathBuf, T>> {
     let unreadable = || format!("cannot read the state folder {}", folder.display());
     let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
         entries => entries.with_context(unreadable)?,
     };
-    let mut files = Vec::new();
+    let mut files = BTreeMap::new();
     for entry in entries {
         let path = entry.with_context(unreadable)?.path();
         if path.extension().is_some_and(|extension| extension == "json") {

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::record::GrantRecord;
 use super::{LoadRequest, State};
-use crate::config::Subsystem;
+use crate::config::{Config, Subsystem};
 use crate::sys::quoted;
 
 /// Stands for a namespace in memory, whose UUID may be new at each start.
@@ -26,17 +26,20 @@ impl State {
     pub fn update_grants(&mut self, nqn: &Nqn, wanted: &Subsystem) {
         let idle = wanted.granted_ids().filter(|&(_, id)| wanted.namespace(id).is_none());
         let (idle, used) = (BTreeSet::from_iter(idle.map(|(_, id)| id)), self.used_ids(nqn));
+        let once_used = idle.iter().filter(|&&id| used.contains(id));
         let last_volumes =
-            BTreeMap::from_iter(idle.iter().filter(|&&id| used.contains(id)).map(|&id| {
-                match (self.last_uuid(nqn, id), &self.former_uuids(nqn, id)[..]) {
-                    (Some(last), _) | (None, &[last]) => (id, last),
-                    _ => (id, GONE),
-                }
-            }));
+            BTreeMap::from_iter(once_used.map(|&id| (id, self.last_volume(nqn, id))));
         self.rebind_grants(nqn, wanted, |id, bound| match bound {
             None | Some(MEMORY) if idle.contains(&id) => last_volumes.get(&id).copied(),
             bound => bound,
         });
+    }
+
+    /// The volume that an NSID last stood for, if the records show just one.
+    fn last_volume(&self, nqn: &Nqn, id: u32) -> Uuid {
+        let left = Some((nqn.to_string(), id));
+        let former = Vec::from_iter(self.drives.values().filter(|it| it.left == left));
+        self.last_uuid(nqn, id).unwrap_or(if let [only] = former[..] { only.uuid } else { GONE })
     }
 
     /// Binds each grant of `wanted` to the volume that `export` serves under its NSID, if any.
@@ -53,10 +56,11 @@ impl State {
     pub fn check_grants(
         &self,
         request: LoadRequest<'_>,
-        subsystem: &Subsystem,
+        config: &Config,
         uuid: Option<Uuid>,
     ) -> Result<()> {
         let (nqn, id) = (request.nqn, request.wanted.id);
+        let Some(subsystem) = config.subsystem(nqn) else { return Ok(()) };
         // `farblockd adopt` says that the new drive is meant for the namespace's hosts.
         if request.overrides_grants || request.adoption.is_some_and(|it| !it.keep_identifiers) {
             return Ok(());
@@ -92,13 +96,10 @@ impl State {
         let Some(record) = self.subsystems.get_mut(nqn) else { return };
         let old =
             BTreeMap::from_iter(record.grants.iter().map(|it| ((&*it.host, it.id), it.volume)));
-        let new = Vec::from_iter(wanted.granted_ids().filter_map(|(host, id)| {
+        let grants = wanted.granted_ids().filter_map(|(host, id)| {
             let volume = volume(id, old.get(&(host.as_str(), id)).copied())?;
             Some(GrantRecord { host: host.as_str().to_owned(), id, volume })
-        }));
-        if record.grants != new {
-            record.grants = new;
-            self.mark_unsaved(nqn);
-        }
+        });
+        record.grants = grants.collect();
     }
 }

@@ -7,7 +7,6 @@
 mod drives;
 mod folder;
 mod grants;
-mod ids;
 mod label;
 mod record;
 pub mod reservations;
@@ -16,24 +15,24 @@ pub mod session;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
 pub use drives::{DriveMatch, Identity, LoadRequest};
-pub use folder::{FILES, Folder, INTENT_LOG, SUBFOLDERS, encode, read};
-pub use ids::UsedIds;
+pub use folder::{FILES, Folder, INTENT_LOG, SUBFOLDERS, read};
+pub use record::UsedIds;
 use record::{DriveRecord, SubsystemRecord, TargetRecord};
 
 use crate::config::{Config, Subsystem};
 
 /// The state folder's records, with the changes that serving a configuration makes to them.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct State {
-    dir: PathBuf,
+    pub dir: PathBuf,
     default_nqn: Option<Nqn>,
     subsystems: BTreeMap<Nqn, SubsystemRecord>,
     /// The drive records, by the file that holds each.
@@ -43,36 +42,27 @@ pub struct State {
     taken: BTreeSet<PathBuf>,
     /// The serial numbers, UUIDs and NGUIDs that have been handed out.
     issued: BTreeSet<(&'static str, String)>,
-    /// The folder had no subsystem record when it was read.
-    is_fresh: bool,
-    /// The subsystems whose serial number is neither configured nor saved.
-    new_serials: BTreeSet<Nqn>,
-    /// Which records have changed since they were read or saved.
-    unsaved_default: bool,
-    unsaved_subsystems: BTreeSet<Nqn>,
-    unsaved_drives: BTreeSet<PathBuf>,
+    /// The subsystems whose serial number is new, and would be lost without a save.
+    pub new_serials: BTreeSet<Nqn>,
+    has_new_default: bool,
+    /// The records as they were last read or saved.
+    saved_subsystems: BTreeMap<Nqn, SubsystemRecord>,
+    saved_drives: BTreeMap<PathBuf, DriveRecord>,
 }
 
 impl State {
     /// Reads the folder `dir`, which need not exist.
     pub fn read(dir: &Path) -> Result<Self> {
-        let mut damage = folder::Damage::new();
-        let target = folder::read::<TargetRecord>(&dir.join(folder::TARGET), &mut damage)?;
-        let subsystems = folder::read_all::<SubsystemRecord>(&dir.join("subsystems"), &mut damage)?;
-        Ok(Self {
-            dir: dir.to_owned(),
-            is_fresh: subsystems.is_empty(),
-            new_serials: BTreeSet::new(),
-            default_nqn: target.map(|target| target.default_nqn),
-            subsystems: subsystems.into_iter().map(|(_, it)| (it.nqn.clone(), it)).collect(),
-            drives: folder::read_all(&dir.join("drives"), &mut damage)?.into_iter().collect(),
-            damage,
-            taken: BTreeSet::new(),
-            issued: BTreeSet::new(),
-            unsaved_default: false,
-            unsaved_subsystems: BTreeSet::new(),
-            unsaved_drives: BTreeSet::new(),
-        })
+        let mut state = Self { dir: dir.to_owned(), ..Self::default() };
+        let damage = &mut state.damage;
+        let target = folder::read::<TargetRecord>(&dir.join(folder::TARGET), damage)?;
+        state.default_nqn = target.map(|target| target.default_nqn);
+        let subsystems = folder::read_all::<SubsystemRecord>(&dir.join("subsystems"), damage)?;
+        state.subsystems = subsystems.into_values().map(|it| (it.nqn.clone(), it)).collect();
+        state.drives = folder::read_all(&dir.join("drives"), damage)?;
+        state.saved_subsystems = state.subsystems.clone();
+        state.saved_drives = state.drives.clone();
+        Ok(state)
     }
 
     /// Proceeds as if the record in `file` held `bytes`, or with `None` did not exist.
@@ -89,13 +79,9 @@ impl State {
         }
     }
 
+    /// Whether the folder has no subsystem record yet.
     pub fn is_fresh(&self) -> bool {
-        self.is_fresh
-    }
-
-    /// Whether a subsystem's serial number is new, and would be lost without a save.
-    pub fn has_new_serial(&self, nqn: &Nqn) -> bool {
-        self.new_serials.contains(nqn)
+        self.saved_subsystems.is_empty()
     }
 
     /// What is wrong with each file that cannot be read, and what to do.
@@ -105,30 +91,36 @@ impl State {
         })
     }
 
-    /// The files that [`State::save`] would write, with what they hold now.
-    pub fn unsaved(&self) -> impl Iterator<Item = (PathBuf, Option<Vec<u8>>)> {
-        let subsystems = self.unsaved_subsystems.iter().map(|nqn| self.subsystem_file(nqn));
-        let files = self.unsaved_drives.iter().cloned().chain(subsystems);
-        files.map(|file| (file.clone(), fs::read(file).ok()))
+    /// The records that [`State::save`] would write.
+    pub fn unsaved_files(&self) -> Vec<PathBuf> {
+        let drives = self.unsaved_drives().map(|(file, _)| file);
+        drives.chain(self.unsaved_subsystems().map(|(file, _)| file)).collect()
+    }
+
+    fn unsaved_drives(&self) -> impl Iterator<Item = (PathBuf, &DriveRecord)> {
+        let changed = self.drives.iter().filter(|it| self.saved_drives.get(it.0) != Some(it.1));
+        changed.map(|(file, record)| (file.clone(), record))
+    }
+
+    /// A damaged record is not overwritten, so that the operator can restore it.
+    fn unsaved_subsystems(&self) -> impl Iterator<Item = (PathBuf, &SubsystemRecord)> {
+        (self.subsystems.values())
+            .filter(|&record| self.saved_subsystems.get(&record.nqn) != Some(record))
+            .map(|record| (self.subsystem_file(&record.nqn), record))
+            .filter(|(file, _)| !self.damage.contains_key(file))
     }
 
     /// Saves the changed records. Those of drives go first, since a subsystem's record refers to
     /// them.
     pub fn save(&mut self, folder: &Folder) -> Result<()> {
-        let drives = std::mem::take(&mut self.unsaved_drives).into_iter();
-        let drives = drives.map(|file| Ok((file.clone(), folder::encode(&self.drives[&file])?)));
-        folder.write(&drives.collect::<Result<Vec<_>>>()?)?;
-        let mut files = Vec::new();
-        if let Some(default_nqn) = self.default_nqn.clone().filter(|_| self.unsaved_default) {
-            files.push((
-                self.dir.join(folder::TARGET),
-                folder::encode(&TargetRecord { default_nqn })?,
-            ));
+        folder.write(self.unsaved_drives())?;
+        self.saved_drives = self.drives.clone();
+        if let Some(default_nqn) = self.default_nqn.clone().filter(|_| self.has_new_default) {
+            folder.write([(self.dir.join(folder::TARGET), TargetRecord { default_nqn })])?;
         }
-        for nqn in std::mem::take(&mut self.unsaved_subsystems) {
-            files.push((self.subsystem_file(&nqn), folder::encode(&self.subsystems[&nqn])?));
-        }
-        folder.write(&files)
+        folder.write(self.unsaved_subsystems())?;
+        self.saved_subsystems = self.subsystems.clone();
+        Ok(())
     }
 
     /// The NQN and serial number of a subsystem. `served` is the serial number to use if its record
@@ -137,7 +129,7 @@ impl State {
         let nqn = match wanted.nqn.as_ref().or(self.default_nqn.as_ref()) {
             Some(nqn) => nqn.clone(),
             None => {
-                self.unsaved_default = true;
+                self.has_new_default = true;
                 self.default_nqn.insert(Nqn::from_uuid(Uuid::new_v4())?).clone()
             }
         };
@@ -145,28 +137,23 @@ impl State {
         let serial = wanted.serial.as_deref().or(known.map(|known| &*known.serial)).or(served);
         let new = || Uuid::new_v4().simple().to_string().split_off(12);
         let serial = serial.map_or_else(new, str::to_owned);
-        self.check_unused("serial", &serial)?;
+        self.check_unused("serial", serial.clone())?;
         self.issued.insert(("serial", serial.clone()));
         if known.is_none() && wanted.serial.is_none() {
             self.new_serials.insert(nqn.clone());
         }
         let mut used_ids = self.used_ids(&nqn);
         used_ids.add(wanted.namespaces.iter().map(|it| it.id));
-        let known = self.subsystems.get(&nqn);
-        if known.is_none_or(|known| known.serial != serial || known.used_ids != used_ids) {
-            let (namespaces, grants) = known
-                .map(|known| (known.namespaces.clone(), known.grants.clone()))
-                .unwrap_or_default();
-            let record = SubsystemRecord {
-                nqn: nqn.clone(),
-                serial: serial.clone(),
-                namespaces,
-                used_ids,
-                grants,
-            };
-            self.subsystems.insert(nqn.clone(), record);
-            self.mark_unsaved(&nqn);
-        }
+        let known = self.subsystems.remove(&nqn);
+        let (namespaces, grants) = known.map(|it| (it.namespaces, it.grants)).unwrap_or_default();
+        let record = SubsystemRecord {
+            nqn: nqn.clone(),
+            serial: serial.clone(),
+            namespaces,
+            used_ids,
+            grants,
+        };
+        self.subsystems.insert(nqn.clone(), record);
         Ok((nqn, serial))
     }
 
@@ -175,30 +162,22 @@ impl State {
     pub fn retire_all_but(&mut self, config: &Config) {
         let paths = BTreeSet::from_iter(config.namespaces().map(|it| it.label()));
         for (file, record) in &mut self.drives {
-            if !record.retired && !self.taken.contains(file) && !paths.contains(&record.path) {
-                record.retired = true;
-                self.unsaved_drives.insert(file.clone());
-            }
-            if record.former_path.take_if(|path| !paths.contains(path)).is_some() {
-                self.unsaved_drives.insert(file.clone());
-            }
+            record.retired |= !self.taken.contains(file) && !paths.contains(&record.path);
+            record.former_path.take_if(|path| !paths.contains(path));
         }
         for (nqn, record) in &mut self.subsystems {
-            if config.subsystem(nqn).is_none() && !std::mem::take(&mut record.grants).is_empty() {
-                self.unsaved_subsystems.insert(nqn.clone());
+            if config.subsystem(nqn).is_none() {
+                record.grants.clear();
             }
             let own = config.subsystem(nqn).into_iter().flat_map(|it| &it.namespaces);
             let ids = BTreeSet::from_iter(own.map(|it| it.id.to_string()));
             for (id, uuid) in record.namespaces.extract_if(.., |id, _| !ids.contains(id)) {
                 record.used_ids.add(id.parse());
-                self.unsaved_subsystems.insert(nqn.clone());
                 // A drive whose path an offline namespace names is not retired, but has still left.
-                let has_left = |file, drive: &DriveRecord| {
-                    drive.uuid == uuid && (drive.retired || !self.taken.contains(file))
-                };
-                for (file, drive) in self.drives.iter_mut().filter(|it| has_left(it.0, it.1)) {
-                    drive.left = id.parse().ok().map(|id| (nqn.to_string(), id));
-                    self.unsaved_drives.insert(file.clone());
+                for (file, drive) in &mut self.drives {
+                    if drive.uuid == uuid && (drive.retired || !self.taken.contains(file)) {
+                        drive.left = id.parse().ok().map(|id| (nqn.to_string(), id));
+                    }
                 }
             }
         }
@@ -222,8 +201,8 @@ impl State {
 
     /// Adds NSIDs that the running daemon has used, and may have been unable to save.
     pub fn add_used_ids(&mut self, nqn: &Nqn, ids: &UsedIds) {
-        if self.subsystems.get_mut(nqn).is_some_and(|it| it.used_ids.add(ids.iter())) {
-            self.unsaved_subsystems.insert(nqn.clone());
+        if let Some(record) = self.subsystems.get_mut(nqn) {
+            record.used_ids.add(ids.iter());
         }
     }
 
@@ -232,33 +211,23 @@ impl State {
         self.subsystems.get(nqn)?.namespaces.get(&id.to_string()).copied()
     }
 
-    /// The UUIDs of the drives that have left a namespace ID.
-    fn former_uuids(&self, nqn: &Nqn, id: u32) -> Vec<Uuid> {
-        let left = Some((nqn.to_string(), id));
-        self.drives.values().filter(|it| it.left == left).map(|it| it.uuid).collect()
-    }
-
     /// The retired drives that were last in a subsystem, or in one of its namespaces: the path of
     /// each, and its record and reservation store.
     pub fn retired_files(&self, nqn: &Nqn, id: Option<u32>) -> Vec<(String, [PathBuf; 2])> {
         let is_meant =
             |left: &(String, u32)| left.0 == nqn.as_str() && id.is_none_or(|id| id == left.1);
-        let meant = self
-            .drives
-            .iter()
-            .filter(|(_, it)| it.retired && it.left.as_ref().is_some_and(is_meant));
-        meant
-            .map(|(file, it)| {
-                (it.path.clone(), [file.clone(), reservations::own_path(&self.dir, it.uuid)])
-            })
-            .collect()
+        let mut found = Vec::new();
+        for (file, it) in self.drives.iter().filter(|(_, it)| it.retired) {
+            if it.left.as_ref().is_some_and(is_meant) {
+                found.push((it.path.clone(), [file.clone(), self.own_store(it.uuid)]));
+            }
+        }
+        found
     }
 
-    /// A damaged record is not overwritten, so that the operator can restore it.
-    fn mark_unsaved(&mut self, nqn: &Nqn) {
-        if !self.damage.contains_key(&self.subsystem_file(nqn)) {
-            self.unsaved_subsystems.insert(nqn.clone());
-        }
+    /// Where a namespace that only this target serves has its reservations.
+    pub fn own_store(&self, namespace: Uuid) -> PathBuf {
+        self.dir.join(format!("reservations/{namespace}"))
     }
 
     fn subsystem_file(&self, nqn: &Nqn) -> PathBuf {
@@ -267,12 +236,10 @@ impl State {
         self.dir.join(format!("subsystems/{name}.json"))
     }
 
-    fn check_unused(&self, key: &'static str, value: &str) -> Result<()> {
-        let is_unused = !self.issued.contains(&(key, value.to_owned()));
-        ensure!(
-            is_unused,
-            "the {key} {value} would be served twice. Configure a different `{key}`"
-        );
+    fn check_unused(&self, key: &'static str, value: String) -> Result<()> {
+        if self.issued.contains(&(key, value.clone())) {
+            bail!("the {key} {value} would be served twice. Configure a different `{key}`");
+        }
         Ok(())
     }
 }

@@ -2,47 +2,35 @@
 
 use std::fs::File;
 use std::io::Read;
-
 use std::os::unix::fs::{FileExt, FileTypeExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use farblock_backend::drive;
-use farblock_backend::from_file;
+use farblock_backend::{drive, from_file};
 use farblock_fabric::Size;
 use farblock_target_core::export::{DamagedStore, ReservationStore};
-use uuid::Uuid;
 
 use super::label::PairLabel;
-use super::{Identity, LoadRequest};
+use super::{DriveMatch, LoadRequest};
 use crate::sys::durable;
 
-const FIRST_USE: &str = ". If neither has served it yet, give --init this once";
-
-/// Where a namespace that only this target serves has its reservations.
-pub fn own_path(state_dir: &Path, namespace: Uuid) -> PathBuf {
-    state_dir.join(format!("reservations/{namespace}"))
-}
+const FIRST_USE: &str =
+    ". If neither has served it yet, give --init this once (init=true in the API)";
 
 /// Where one namespace's reservation store is, and what is expected there.
 pub struct StoreLocation<'a> {
     pub path: &'a Path,
-    pub identity: Identity,
-    /// Another target may have served the namespace, so the store must have been set up.
-    pub must_exist: bool,
+    pub drive: &'a DriveMatch,
     pub request: LoadRequest<'a>,
-    /// This target has served the namespace before.
-    pub is_known: bool,
-    /// The drive's record, if that has been retired.
-    pub retired: Option<&'a Path>,
 }
 
 impl StoreLocation<'_> {
     /// Locks the store, and creates it first if that loses nothing. The drive must be locked.
     pub fn open(&self, timeout: Duration, warnings: &mut Vec<String>) -> Result<ReservationStore> {
+        let uuid = self.drive.identity.uuid;
         let mut open = || {
-            let blank = ReservationStore::blank(self.identity.uuid);
+            let blank = ReservationStore::blank(uuid);
             if !self.path.exists() {
                 self.check_blank_allowed()?;
                 warnings.extend(self.blank_warning());
@@ -61,7 +49,7 @@ impl StoreLocation<'_> {
                 file.write_all_at(&label.encode(), ReservationStore::BYTES as u64)?;
                 file.sync_data()?;
             }
-            anyhow::Ok(ReservationStore::open(from_file(file)?, &contents, self.identity.uuid)?)
+            anyhow::Ok(ReservationStore::open(from_file(file)?, &contents, uuid)?)
         };
         open().with_context(|| self.failed())
     }
@@ -75,9 +63,8 @@ impl StoreLocation<'_> {
             drive::check_kind(&self.path.metadata()?)?;
             let file = File::open(self.path)?;
             let (contents, label) = read(&file)?;
-            self.needs_blank(&file, &contents)
-                .and_then(|_| self.missing_label(&file, &label))
-                .map(drop)
+            self.needs_blank(&file, &contents)?;
+            self.missing_label(&file, &label).map(drop)
         };
         check().with_context(|| self.failed())
     }
@@ -91,11 +78,10 @@ impl StoreLocation<'_> {
     }
 
     fn remedy(&self) -> String {
-        let last = match (self.request.is_adoptable(), self.retired) {
-            (true, Some(record)) => {
-                format!("delete {}, which gives it new identifiers too", record.display())
-            }
-            (true, None) => format!("run {}", self.request.adopt_command(" --reset-reservations")),
+        let record = self.drive.file.display();
+        let last = match (self.request.is_adoptable(), self.drive.was_retired) {
+            (true, true) => format!("delete {record}, which gives it new identifiers too"),
+            (true, false) => format!("run {}", self.request.adopt_command(" --reset-reservations")),
             (false, _) => "delete the file".to_owned(),
         };
         format!(
@@ -109,11 +95,11 @@ impl StoreLocation<'_> {
         let is_device =
             path.is_symlink() || path.starts_with("/dev") && !path.starts_with("/dev/shm");
         ensure!(
-            !self.must_exist && (path.exists() || !is_device),
+            !self.request.needs_store && (path.exists() || !is_device),
             "it does not exist, or is blank. Give the same place as the other target has{}",
             if self.request.wanted.is_promotable { FIRST_USE } else { "" }
         );
-        let is_lost = self.is_known && self.request.is_adoptable();
+        let is_lost = self.drive.is_known && self.request.is_adoptable();
         ensure!(
             !is_lost || self.may_reset(),
             "they are missing. If they were kept elsewhere, move them here. {}",
@@ -125,7 +111,7 @@ impl StoreLocation<'_> {
     fn blank_warning(&self) -> Option<String> {
         let (path, drive) = (self.path.display(), self.request.wanted.label());
         // One --init covers all of a pair's namespaces, and the other target may have served some.
-        (self.is_known || self.may_reset() || self.request.wanted.is_promotable).then(|| {
+        (self.drive.is_known || self.may_reset() || self.request.wanted.is_promotable).then(|| {
             format!("{path} is missing, blank or damaged, so {drive} starts with no reservations")
         })
     }
@@ -135,10 +121,10 @@ impl StoreLocation<'_> {
         if !self.request.wanted.is_promotable {
             return PairLabel::check_absent(stored).map(|()| None);
         }
-        let label = PairLabel::new(self.request, self.identity)?;
+        let label = PairLabel::new(self.request, self.drive.identity)?;
         if label.is_in(stored)? {
             // After the first time, this target's own record of the drive notices a wrong path.
-            if !self.is_known {
+            if !self.drive.is_known {
                 label.check_path(stored)?;
             }
             return Ok(None);
@@ -148,7 +134,7 @@ impl StoreLocation<'_> {
             "it is too small. Give it {} or more",
             Size((ReservationStore::BYTES + PairLabel::BYTES) as u64)
         );
-        ensure!(!self.must_exist, "they have no label. Check the path{FIRST_USE}");
+        ensure!(!self.request.needs_store, "they have no label. Check the path{FIRST_USE}");
         Ok(Some(label))
     }
 
@@ -162,8 +148,8 @@ impl StoreLocation<'_> {
             return self.check_blank_allowed().map(|()| true);
         }
         // A path that the operator gave may be a mistake, and lead to somebody's data.
-        let is_own = !self.request.wanted.is_shared();
-        match ReservationStore::open(from_file(file.try_clone()?)?, contents, self.identity.uuid) {
+        let (is_own, uuid) = (!self.request.wanted.is_shared(), self.drive.identity.uuid);
+        match ReservationStore::open(from_file(file.try_clone()?)?, contents, uuid) {
             Ok(_) => Ok(false),
             Err(DamagedStore::Unreadable) if self.may_reset() && is_own => Ok(true),
             Err(damage @ DamagedStore::Unreadable) if is_own => {

@@ -1,3 +1,5 @@
+use std::fs;
+
 use farblock_target_core::export::Access;
 
 use super::*;

@@ -13,22 +13,13 @@ use crate::config::{Namespace, Source};
 
 pub enum LoadAction<'a> {
     /// If `path` is an NVMe character device, `info` describes its block device.
-    Open {
-        path: &'a Path,
-
-        info: DriveInfo,
-    },
-    Create {
-        path: &'a Path,
-        bytes: u64,
-    },
-    Allocate {
-        bytes: u64,
-    },
+    Open { path: &'a Path, info: DriveInfo },
+    /// The file is missing, and has a `size`.
+    Create { path: &'a Path, bytes: u64 },
+    /// The namespace is in memory.
+    Allocate { bytes: u64 },
     /// The drive is left to another target.
-    StandBy {
-        bytes: u64,
-    },
+    StandBy { bytes: u64 },
 }
 
 /// The storage that a namespace has, and that no other may overlap.
@@ -55,10 +46,8 @@ impl<'a> LoadAction<'a> {
             Source::Path { path, create_bytes } => (path, *create_bytes),
         };
         let block_device = generic::block_device_of(path)?;
-        match (
-            DriveInfo::inspect(block_device.as_ref().unwrap_or(path), wanted.read_only),
-            create_bytes,
-        ) {
+        let info = DriveInfo::inspect(block_device.as_ref().unwrap_or(path), wanted.read_only);
+        match (info, create_bytes) {
             (Err(Refusal::Missing), _) if path.is_symlink() => Err(Refusal::DanglingLink),
             (Err(Refusal::Missing), Some(bytes)) => {
                 check_creatable(path)?;
@@ -80,11 +69,9 @@ impl<'a> LoadAction<'a> {
     pub fn footprint(&self) -> Option<Footprint> {
         match self {
             Self::Open { info, .. } => Some(Footprint::Existing(info.extent.clone())),
-            Self::Create { path, .. } => Some(match Extent::at(path) {
-                Some(made) => Footprint::Existing(made),
-                None => Footprint::Planned(
-                    fs::canonicalize(path.parent()?).ok()?.join(path.file_name()?),
-                ),
+            Self::Create { path, .. } => Extent::at(path).map(Footprint::Existing).or_else(|| {
+                let folder = fs::canonicalize(path.parent()?).ok()?;
+                Some(Footprint::Planned(folder.join(path.file_name()?)))
             }),
             Self::Allocate { .. } | Self::StandBy { .. } => None,
         }

@@ -84,12 +84,8 @@ impl Loader<'_> {
             return Ok(());
         }
         if self.folder.is_some() {
-            let session = Session {
-                cache_epoch: 0,
-                size_bytes,
-                phase: Phase::Truncated,
-                writers: Default::default(),
-            };
+            let (phase, writers) = (Phase::Truncated, Default::default());
+            let session = Session { cache_epoch: 0, size_bytes, phase, writers };
             let file = File::options().write(true).open(store);
             if let Err(error) = file.and_then(|file| Session::save(Some(session), file)) {
                 warn!("cannot record that {} was truncated: {error}", request.wanted.label());
@@ -110,11 +106,8 @@ impl Loader<'_> {
         let wanted = request.wanted;
         let Some(path) = wanted.path().filter(|_| wanted.bytes().is_some()) else { return Ok(()) };
         // `serve FILE --size` is repeated at each start, and a shared drive must have a `size`.
-        if info.is_device
-            || wanted.origin.is_none()
-            || wanted.is_shared()
-            || request.adoption.is_some()
-        {
+        let asks_for_new = wanted.origin.is_some() && !wanted.is_shared();
+        if info.is_device || !asks_for_new || request.adoption.is_some() {
             return Ok(());
         }
         let is_own = match self.trigger {

@@ -7,8 +7,9 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use farblock_backend::drive::{self, DriveInfo};
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
@@ -21,7 +22,7 @@ use crate::sys::durable;
 
 /// Dropping this deletes its file, since the change has then been finished or undone.
 pub struct IntentLog {
-    path: PathBuf,
+    folder: Arc<Folder>,
     contents: Contents,
     is_saved: bool,
 }
@@ -47,21 +48,11 @@ pub struct ExpectedNamespace {
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
     /// A new backing file, and the temporary name under which it is created.
-    Created {
-        path: PathBuf,
-        draft: PathBuf,
-    },
+    Created { path: PathBuf, draft: PathBuf },
     /// A file of the state folder, with what it held before if it was there.
-    Wrote {
-        path: PathBuf,
-        before: Option<Vec<u8>>,
-    },
-    Resized {
-        path: PathBuf,
-        fingerprint: String,
-        from: u64,
-        to: u64,
-    },
+    Wrote { path: PathBuf, before: Option<Vec<u8>> },
+    /// A backing file that gets another size.
+    Resized { path: PathBuf, fingerprint: String, from: u64, to: u64 },
 }
 
 impl ExpectedNamespace {
@@ -78,24 +69,21 @@ impl ExpectedNamespace {
 
 impl IntentLog {
     /// The file is created with the first entry.
-    pub fn new(folder: &Folder, expected: Vec<ExpectedNamespace>) -> Self {
-        let contents = Contents { expected, entries: Vec::new() };
-        Self { path: folder.path().join(INTENT_LOG), contents, is_saved: false }
+    pub fn new(folder: Arc<Folder>, expected: Vec<ExpectedNamespace>) -> Self {
+        Self { folder, contents: Contents { expected, entries: Vec::new() }, is_saved: false }
     }
 
     pub fn add(&mut self, mut entries: Vec<Entry>) -> Result<()> {
         // A reservation store outside the state folder is never undone, since another target may
         // use it.
-        let folder = self.path.parent().unwrap_or(&self.path);
+        let folder = self.folder.path();
         entries.retain(|it| !matches!(it, Entry::Wrote { path, .. } if !path.starts_with(folder)));
         if entries.is_empty() {
             return Ok(());
         }
         self.contents.entries.append(&mut entries);
         self.is_saved = true;
-        durable::write(&self.path, &state::encode(&self.contents)?).map_err(|error| {
-            anyhow!("cannot save {}: {error}. Check its space and permissions", self.path.display())
-        })
+        self.folder.write([(folder.join(INTENT_LOG), &self.contents)])
     }
 
     /// Call this at the commit point, before hosts see the change. Gives a log of the files that
@@ -110,10 +98,14 @@ impl IntentLog {
 impl Drop for IntentLog {
     fn drop(&mut self) {
         if self.is_saved {
-            durable::remove(&self.path)
-                .unwrap_or_else(|error| warn!("cannot delete {}: {error}", self.path.display()));
+            remove(&self.folder);
         }
     }
+}
+
+fn remove(folder: &Folder) {
+    let path = folder.path().join(INTENT_LOG);
+    durable::remove(&path).unwrap_or_else(|it| warn!("cannot delete {}: {it}", path.display()));
 }
 
 impl Contents {
@@ -139,13 +131,13 @@ pub fn recover(config: &Config, folder: &Folder) -> Result<()> {
     for entry in contents.entries.iter().rev() {
         replay(entry, holds).unwrap_or_else(|error| warn!("{error:#}"));
     }
-    drop(IntentLog { path: folder.path().join(INTENT_LOG), contents, is_saved: true });
+    remove(folder);
     Ok(())
 }
 
 /// Gives `state` the records that [`recover`] would leave.
-pub fn simulate_recovery(config: &Config, state_dir: &Path, state: &mut State) -> Result<()> {
-    let undone = Contents::read(state_dir)?.filter(|it| !it.holds(config)).unwrap_or_default();
+pub fn simulate_recovery(config: &Config, state: &mut State) -> Result<()> {
+    let undone = Contents::read(&state.dir)?.filter(|it| !it.holds(config)).unwrap_or_default();
     for entry in undone.entries.iter().rev() {
         if let Entry::Wrote { path, before } = entry {
             state.assume_contents(path, before.as_deref());

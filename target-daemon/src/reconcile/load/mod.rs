@@ -5,10 +5,8 @@
 
 mod action;
 mod contents;
-mod grants;
 pub mod intent_log;
 mod namespace;
-mod notes;
 mod offline;
 mod open_drive;
 mod own_files;
@@ -16,13 +14,12 @@ mod resources;
 mod undo;
 
 use std::cell::OnceCell;
-use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use farblock_backend::drive::Users;
 use farblock_target_core::Target;
-use farblock_target_core::export::{Geometry, NamespaceExport, Storage, SubsystemExport};
+use farblock_target_core::export::{Geometry, NamespaceExport, SubsystemExport};
 use tracing::warn;
 
 #[cfg(test)]
@@ -30,11 +27,10 @@ pub use self::action::check_creatable;
 pub use self::action::leads_to;
 use self::action::{Footprint, LoadAction};
 pub use self::contents::{ContentsChanged, accept_command};
-pub use self::grants::KeyLoading;
 pub use self::offline::{Offline, Outage, lost_copy, lost_file};
 pub use self::open_drive::{Fault, OpenDrive, copy_command};
 use self::resources::ResourceUse;
-pub use self::undo::{Undo, UndoAction};
+pub use self::undo::Undo;
 use crate::config::{Config, Namespace, Subsystem};
 use crate::state::{Folder, Identity, LoadRequest, State};
 
@@ -57,7 +53,6 @@ pub struct Loader<'a> {
     pub config: &'a Config,
     pub trigger: Trigger,
     pub state: State,
-    state_dir: PathBuf,
     /// `None` if the loader only inspects.
     folder: Option<&'a Folder>,
     /// The loader inspects on behalf of a daemon that would replace the one on its state folder.
@@ -81,22 +76,20 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn inspecting(config: &'a Config) -> Result<Self> {
-        let state_dir = config.locations.state_dir()?;
-        Ok(Self::with_state(config, &state_dir, State::read(&state_dir)?))
+        Ok(Self::with_state(config, State::read(&config.locations.state_dir()?)?))
     }
 
     pub fn locking(config: &'a Config, folder: &'a Folder, timeout: Duration) -> Result<Self> {
-        let loader = Self::with_state(config, folder.path(), State::read(folder.path())?);
+        let loader = Self::with_state(config, State::read(folder.path())?);
         Ok(Self { folder: Some(folder), lock_deadline: Instant::now() + timeout, ..loader })
     }
 
     /// A loader that only inspects, and goes by `state` instead of reading the state folder.
-    pub fn with_state(config: &'a Config, state_dir: &Path, state: State) -> Self {
+    pub fn with_state(config: &'a Config, state: State) -> Self {
         Self {
             config,
             trigger: Trigger::Start,
             state,
-            state_dir: state_dir.to_owned(),
             folder: None,
             is_successor: false,
             lock_deadline: Instant::now(),
@@ -139,22 +132,23 @@ impl<'a> Loader<'a> {
 
     /// Locks or creates the drive of a namespace. A failure leaves nothing behind.
     pub fn open(&mut self, request: LoadRequest<'_>) -> Result<NamespaceExport> {
-        let mut open = || self.load(request, &LoadAction::new(request.wanted)?, false);
+        let mut open = || self.load(request, &LoadAction::new(request.wanted)?);
         open().with_context(|| cannot_export(request.wanted))
     }
 
     /// Describes a namespace from its configuration alone, and leaves its drive to another target.
     pub fn stand_by(&mut self, request: LoadRequest<'_>) -> Result<NamespaceExport> {
         let bytes = request.wanted.bytes().expect("a shared namespace has a configured size");
-        let loaded = self.load(request, &LoadAction::StandBy { bytes }, false);
+        let loaded = self.load(request, &LoadAction::StandBy { bytes });
         loaded.with_context(|| cannot_export(request.wanted))
     }
 
     /// Locks a drive that another target may have served, and reads its reservations. This never
     /// creates the drive, and creates the reservation store only with `init`.
     pub fn take_over(&mut self, request: LoadRequest<'_>, init: bool) -> Result<NamespaceExport> {
+        let request = LoadRequest { needs_store: !init, ..request };
         let mut take = || match LoadAction::new(request.wanted)? {
-            action @ LoadAction::Open { .. } => self.load(request, &action, !init),
+            action @ LoadAction::Open { .. } => self.load(request, &action),
             _ => bail!("it does not exist. Check the path"),
         };
         take().with_context(|| cannot_export(request.wanted))
@@ -163,8 +157,7 @@ impl<'a> Loader<'a> {
     /// Puts the changed records on stable media.
     pub fn save(&mut self) -> Result<()> {
         let Some(folder) = self.folder else { return Ok(()) };
-        let actions = self.state.unsaved().map(|(path, old)| UndoAction::Restore(path, old));
-        self.undo.push_all(actions.collect())?;
+        self.undo.preserve(self.state.unsaved_files())?;
         self.state.save(folder)
     }
 
@@ -183,13 +176,10 @@ fn cannot_export(namespace: &Namespace) -> String {
     namespace.at_origin(&format!("cannot export {}", namespace.label()))
 }
 
-fn export(
-    wanted: &Namespace,
-    identity: Identity,
-    storage: Option<Storage>,
-    geometry: Geometry,
-) -> NamespaceExport {
-    let mut export = NamespaceExport::new(wanted.id, identity.uuid, storage, geometry);
+/// A namespace with no storage yet, and a plain geometry.
+fn export(wanted: &Namespace, identity: Identity, bytes: u64) -> NamespaceExport {
+    let geometry = Geometry::plain(identity.block_bytes, bytes);
+    let mut export = NamespaceExport::new(wanted.id, identity.uuid, None, geometry);
     (export.label, export.nguid) = (wanted.label(), identity.nguid.into_bytes());
     (export.read_only, export.write_cache) = (wanted.read_only, wanted.write_cache);
     (export.ana_group, export.limits) = (wanted.ana_group, wanted.limits);

@@ -6,18 +6,15 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use farblock_backend::MemoryDisk;
-use farblock_backend::drive::{self, BLOCK_BYTES, DriveInfo, Refusal, User, Users};
+use farblock_backend::drive::{self, DriveInfo, Refusal, User, Users};
 use farblock_fabric::Size;
-use farblock_target_core::export::{Geometry, NamespaceExport, Storage};
+use farblock_target_core::export::{NamespaceExport, Storage, WriteCache};
 use tracing::info;
-use uuid::Uuid;
 
 use super::action::{Footprint, LoadAction, check_whole};
-use super::{
-    Loader, OpenDrive, SHORT_FLUSH_TIMEOUT, UndoAction, contents, export, notes, own_files,
-};
+use super::{Loader, OpenDrive, SHORT_FLUSH_TIMEOUT, contents, export, own_files};
 use crate::config::Namespace;
-use crate::state::reservations::{self, StoreLocation};
+use crate::state::reservations::StoreLocation;
 use crate::state::session::Session;
 use crate::state::{Folder, LoadRequest};
 use crate::sys::durable;
@@ -27,17 +24,16 @@ impl Loader<'_> {
         &mut self,
         request: LoadRequest<'_>,
         action: &LoadAction<'_>,
-        needs_store: bool,
     ) -> Result<NamespaceExport> {
         let wanted = request.wanted;
         if let Some(path) = wanted.path() {
-            own_files::check(path, self.config, &self.state_dir)?;
+            own_files::check(path, self.config, &self.state.dir)?;
         }
         self.check_descriptors(wanted)?;
+        self.check_free(action, wanted)?;
         let mark = self.undo.mark();
-        let export = self
-            .try_load(request, action, needs_store)
-            .inspect_err(|_| self.undo.roll_back_to(mark))?;
+        let loaded = self.try_load(request, action);
+        let export = loaded.inspect_err(|_| self.undo.roll_back_to(mark))?;
         self.count_descriptors(wanted);
         self.footprints.extend(action.footprint().map(|it| (it, wanted.label())));
         Ok(export)
@@ -47,53 +43,41 @@ impl Loader<'_> {
         &mut self,
         request: LoadRequest<'_>,
         action: &LoadAction<'_>,
-        needs_store: bool,
     ) -> Result<NamespaceExport> {
         let wanted = request.wanted;
         // A shared namespace has all of its identifiers configured.
-        let is_own = !wanted.is_shared();
-        self.check_free(action, wanted)?;
+        let (is_own, locks) = (!wanted.is_shared(), self.folder.is_some());
+        let has_new_serial = self.state.new_serials.contains(request.nqn);
         let timeout = self.lock_deadline.saturating_duration_since(Instant::now());
-        let (info, backend) = match (action, self.folder) {
-            (&(LoadAction::Allocate { bytes } | LoadAction::StandBy { bytes }), folder) => {
-                self.check_grants(request, wanted.uuid)?;
-                let allocates = folder.is_some() && matches!(action, LoadAction::Allocate { .. });
-                let has_new_serial = self.state.has_new_serial(request.nqn);
+        let (info, backend) = match *action {
+            LoadAction::Allocate { bytes } | LoadAction::StandBy { bytes } => {
+                self.state.check_grants(request, self.config, wanted.uuid)?;
                 if has_new_serial {
                     self.check_space()?;
                 }
+                let allocates = locks && matches!(action, LoadAction::Allocate { .. });
                 let storage = allocates.then(|| allocate(bytes)).transpose()?;
-                let identity = self.state.unrecorded(wanted)?;
+                let mut export = export(wanted, self.state.unrecorded(wanted)?, bytes);
+                export.storage = storage;
                 self.has_new_identifiers |= has_new_serial;
-                return Ok(export(
-                    wanted,
-                    identity,
-                    storage,
-                    Geometry::plain(identity.block_bytes, bytes),
-                ));
+                return Ok(export);
             }
-            (&LoadAction::Create { bytes, .. }, None) => {
-                self.state.check_creation(request)?;
-                self.check_grants(request, wanted.uuid)?;
-                if is_own {
-                    self.check_space()?;
-                    self.count_space();
-                }
-                let identity = self.state.unrecorded(wanted)?;
-                let geometry =
-                    Geometry::plain(wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()), bytes);
-                return Ok(export(wanted, identity, None, geometry));
-            }
-            (LoadAction::Open { info, .. }, None) => (info.clone(), None),
-            (LoadAction::Open { path, .. }, Some(_)) => {
+            LoadAction::Open { ref info, .. } if !locks => (info.clone(), None),
+            LoadAction::Open { path, .. } => {
                 let (backend, info) = farblock_backend::open(path, wanted.read_only, timeout)?;
                 (info, Some(backend))
             }
-            (&LoadAction::Create { path, bytes }, Some(_)) => {
+            LoadAction::Create { path, bytes } => {
                 self.state.check_creation(request)?;
-                self.check_grants(request, wanted.uuid)?;
+                self.state.check_grants(request, self.config, wanted.uuid)?;
                 if is_own {
                     self.check_space()?;
+                }
+                if !locks {
+                    if is_own {
+                        self.count_space();
+                    }
+                    return Ok(export(wanted, self.state.unrecorded(wanted)?, bytes));
                 }
                 let file = self.undo.create(path, bytes)?;
                 let info = DriveInfo::of(&file, wanted.read_only)?;
@@ -112,12 +96,12 @@ impl Loader<'_> {
         }
         let found = self.state.identify(request, &info)?;
         let identity = found.identity;
-        let own = reservations::own_path(&self.state_dir, identity.uuid);
+        let own = self.state.own_store(identity.uuid);
         if is_own {
             self.check_not_truncated(request, &info, &found, &own)?;
         }
         let geometry = info.geometry(identity.block_bytes)?;
-        let needs_space = is_own && (found.is_new || self.state.has_new_serial(request.nqn));
+        let needs_space = is_own && (found.is_new || has_new_serial);
         if matches!(action, LoadAction::Open { .. }) {
             self.check_not_leftover(request, &info, &found)?;
             if needs_space {
@@ -125,43 +109,34 @@ impl Loader<'_> {
             }
         }
         if !found.has_stayed {
-            self.check_grants(request, Some(identity.uuid))?;
+            self.state.check_grants(request, self.config, Some(identity.uuid))?;
         }
         let path = wanted.shared_reservations.as_ref().unwrap_or(&own);
         if !path.exists() && own.exists() {
-            bail!(
-                "its reservations are still in {}. Move that to {}",
-                own.display(),
-                path.display()
-            );
+            let (own, path) = (own.display(), path.display());
+            bail!("its reservations are still in {own}. Move that to {path}");
         }
-        let store_location = StoreLocation {
-            path,
-            identity,
-            must_exist: needs_store,
-            is_known: found.is_known,
-            retired: found.was_retired.then_some(&found.file),
-            request,
-        };
-        let storage = match backend {
-            None => store_location.check().map(|()| None)?,
-            Some(backend) => {
-                let mut storage = Storage::new(backend);
-                storage.drives = storage.backend.watch_health();
-                if *path == own {
-                    durable::create_folder(own.parent().unwrap_or(&own))?;
-                }
-                if !path.exists() {
-                    self.undo.push(UndoAction::Restore(path.clone(), None))?;
-                }
-                storage.reservations = Some(store_location.open(timeout, &mut self.warnings)?);
-                Some(storage)
+        let store = StoreLocation { path, drive: &found, request };
+        let mut export = export(wanted, identity, info.bytes);
+        export.geometry = geometry;
+        if let Some(backend) = backend {
+            let storage = export.storage.insert(Storage::new(backend));
+            storage.drives = storage.backend.watch_health();
+            if *path == own {
+                durable::create_folder(own.parent().unwrap_or(&own))?;
             }
-        };
+            if !path.exists() {
+                self.undo.preserve(vec![path.clone()])?;
+            }
+            storage.reservations = Some(store.open(timeout, &mut self.warnings)?);
+        } else {
+            store.check()?;
+        }
         let mut last = File::open(path).ok().and_then(Session::read);
         let keeps_root = self.config.user.is_none();
         if let Some(changed) = contents::change(request, &info, &found, last, keeps_root) {
-            let is_accepted = request.keeps_identifiers() || wanted.is_promotable && !needs_store;
+            let is_accepted =
+                request.keeps_identifiers() || wanted.is_promotable && !request.needs_store;
             if !is_accepted {
                 return Err(changed.into());
             }
@@ -169,23 +144,50 @@ impl Loader<'_> {
         }
         // A copy of the drive may lack some writes, so it does not continue the last session.
         let last = last.filter(|_| !is_own || !found.is_new);
-        let mut export = export(wanted, identity, storage, geometry);
         let timeout = self.retry_deadline.map_or(drive::LOCK_TIMEOUT, |_| SHORT_FLUSH_TIMEOUT);
         OpenDrive::begin(&mut export, last, timeout, &mut self.undo, &mut self.warnings)?;
         if needs_space {
             self.count_space();
         }
-        if self.folder.is_some() || self.is_successor {
-            notes::log_cache(wanted, &info);
-        }
-        self.warnings.extend(notes::of_drive(wanted, &info, geometry));
+        self.note_surprises(wanted, &info, geometry.bytes());
         self.warnings.extend(self.state.record_drive(request, found));
         Ok(export)
     }
 
-    fn check_grants(&self, request: LoadRequest<'_>, uuid: Option<Uuid>) -> Result<()> {
-        let subsystem = self.config.subsystem(request.nqn);
-        subsystem.map_or(Ok(()), |subsystem| self.state.check_grants(request, subsystem, uuid))
+    /// Warns of a drive that works, but perhaps not as the operator expects.
+    fn note_surprises(&mut self, wanted: &Namespace, info: &DriveInfo, served_bytes: u64) {
+        let (path, mut warn) = (wanted.label(), |warning| self.warnings.push(warning));
+        if let Some(bytes) = wanted.bytes().filter(|&bytes| bytes != info.bytes) {
+            let (actual, given) = (Size(info.bytes), Size(bytes));
+            warn(format!(
+                "{path} exists and keeps its {actual}: the size {given} only creates a missing file"
+            ));
+        }
+        if let tail @ 1.. = info.bytes - served_bytes {
+            warn(format!(
+                "the last {tail} bytes of {path} are less than a block, and are not served"
+            ));
+        }
+        if !info.direct {
+            warn(format!(
+                "the file system of {path} refuses O_DIRECT, so its I/O goes through the page cache"
+            ));
+        }
+        // A replicated device never has a unique fingerprint, and its disks are meant to be replaced.
+        if !info.fingerprint.unique && !wanted.is_promotable {
+            warn(format!(
+                "{path} has no serial number or birth time, so a replacement may go unnoticed"
+            ));
+        }
+        // Slow write-through is no fault, so it is no warning.
+        let is_slow = info.volatile_cache && wanted.write_cache == WriteCache::Through;
+        if is_slow && !wanted.read_only && (self.folder.is_some() || self.is_successor) {
+            info!(
+                "{path} has a volatile write cache, so each write waits for stable media. \
+                 write_cache = \"back\" (--write-cache back) is faster, but if this machine loses \
+                 power, hosts lose the writes that they have not flushed, and Linux's are never told"
+            );
+        }
     }
 
     fn check_free(&self, action: &LoadAction<'_>, wanted: &Namespace) -> Result<(), Refusal> {
@@ -195,7 +197,7 @@ impl Loader<'_> {
         }
         let Footprint::Existing(extent) = &own else { return Ok(()) };
         let users = self.users.get_or_init(Users::scan);
-        let ignored = self.is_successor.then(|| Folder::owner(&self.state_dir, users)).flatten();
+        let ignored = self.is_successor.then(|| Folder::owner(&self.state.dir, users)).flatten();
         match users.holders(extent).find(|&user| Some(user) != ignored) {
             Some(&User::Locker { pid, ref name })
                 if name == "farblockd" && wanted.is_shared() && !wanted.is_promotable =>

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
+use std::process;
 use std::sync::Arc;
 use std::time::Instant;
-use std::{fmt, process};
 
 use farblock_backend::drive::{Refusal, User};
 use farblock_nvme::Nqn;
-use farblock_target_core::export::{Geometry, NamespaceExport};
+use farblock_target_core::export::NamespaceExport;
+use tracing::error;
 
 use super::open_drive::is_deleted;
 use super::{Loader, export};
@@ -17,7 +18,8 @@ use crate::config::Namespace;
 
 pub type Offline = BTreeMap<(Nqn, u32), Outage>;
 
-#[derive(Clone)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{reason}")]
 pub struct Outage {
     pub reason: String,
     pub since: Instant,
@@ -36,16 +38,20 @@ pub struct Outage {
 
 impl Outage {
     pub fn new(reason: String, known: Option<NamespaceExport>) -> Self {
-        let since = Instant::now();
         Self {
             reason,
-            since,
+            since: Instant::now(),
             has_timed_out: false,
             is_retried: true,
             awaits_new_file: false,
             known,
             kept: None,
         }
+    }
+
+    pub fn log(&self, nqn: &Nqn, id: u32) {
+        let reason = &self.reason;
+        error!(subsystem = %nqn, namespace = id, reason, "namespace {id} of {nqn} is offline: {reason}");
     }
 
     /// The file that is kept, if it has been deleted.
@@ -75,12 +81,6 @@ impl Outage {
     }
 }
 
-impl fmt::Display for Outage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.reason)
-    }
-}
-
 impl Loader<'_> {
     /// The outage of a namespace that has been refused at the start.
     pub fn outage(&self, nqn: &Nqn, wanted: &Namespace, error: &anyhow::Error) -> Outage {
@@ -89,9 +89,7 @@ impl Loader<'_> {
                 && wanted.path().is_some()
                 && *bytes >= identity.block_bytes.into()
         });
-        let known = recorded.map(|(identity, bytes)| {
-            export(wanted, identity, None, Geometry::plain(identity.block_bytes, bytes))
-        });
+        let known = recorded.map(|(identity, bytes)| export(wanted, identity, bytes));
         let is_recorded = known.is_some() && self.state.expects_drive_at(&wanted.label());
         let awaits_new_file = !is_recorded && wanted.path().is_some_and(may_be_file);
         Outage { awaits_new_file, ..Outage::new(String::new(), known) }.after(error)

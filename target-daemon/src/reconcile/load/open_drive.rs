@@ -20,7 +20,7 @@ use rustix::io::Errno;
 use tracing::{debug, warn};
 use uuid::Uuid;
 
-use super::{SHORT_FLUSH_TIMEOUT, Undo, UndoAction};
+use super::{SHORT_FLUSH_TIMEOUT, Undo};
 use crate::state::session::{Phase, Session, Writers};
 
 /// The open drives, by the UUID of their namespace. Each is owned by that namespace's storage.
@@ -85,12 +85,14 @@ impl OpenDrive {
             warnings.push(format!("cannot flush {label}: {error}. Earlier writes may be lost"));
             epoch = None;
         }
-        let (cache_epoch, phase) =
-            (epoch.unwrap_or(storage.cache_epoch), Phase::Open { attachment });
+        let cache_epoch = epoch.unwrap_or(storage.cache_epoch);
+        let phase = Phase::Open { attachment };
         let writers = last.map(|it| it.writers).unwrap_or_default();
         let mut session = Session { cache_epoch, size_bytes, phase, writers };
-        undo.push(UndoAction::RestoreSession(store.clone(), Session::read(&store)))?;
-        let opened = store.clone();
+        let (before, undone, opened) = (Session::read(&store), store.clone(), store.clone());
+        undo.push(move || {
+            _ = with_timeout(SHORT_FLUSH_TIMEOUT, move || Session::save(before, undone))
+        });
         let saved = with_timeout(timeout, move || Session::save(Some(session), opened));
         if let Err(error) = saved.with_context(|| late("its reservation store"))? {
             warnings.push(format!("cannot save the cache epoch of {label}: {error}"));
@@ -228,10 +230,8 @@ impl StorageObserver for OpenDrive {
             (array::from_fn(|index| hosts.get(index).copied()), self.writers.lock().unwrap());
         if mem::replace(&mut writers.0, new) != new && !writers.1 {
             let drive = self.itself.upgrade().expect("it is in use");
-            let save = thread::Builder::new()
-                .name("save-writers".into())
-                .spawn(move || drive.save(|_| ()));
-            writers.1 = save.is_ok();
+            let thread = thread::Builder::new().name("save-writers".into());
+            writers.1 = thread.spawn(move || drive.save(|_| ())).is_ok();
         }
     }
 

@@ -53,7 +53,7 @@ impl Loader<'_> {
         if let Some(failure) = &self.save_failure {
             bail!("its identifiers cannot be recorded: {failure}");
         }
-        let Some((files, bytes)) = free_space(&self.state_dir) else { return Ok(()) };
+        let Some((files, bytes)) = free_space(&self.state.dir) else { return Ok(()) };
         // Room for its store and record, its subsystem's record, and the intent log.
         let needed =
             self.resources.planned_bytes + ReservationStore::BYTES as u64 + 3 * RECORD_BYTES;
@@ -61,7 +61,7 @@ impl Loader<'_> {
             bytes >= needed && files >= self.resources.planned_files + 8,
             "the state folder {} is full, so its identifiers cannot be recorded. Free some space \
              there",
-            self.state_dir.display()
+            self.state.dir.display()
         );
         Ok(())
     }

@@ -10,9 +10,6 @@
 mod record;
 mod withheld;
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-
 use anyhow::{Result, anyhow};
 use farblock_nvme::Nqn;
 use farblock_target_api::{Action, Error, Flags, Item, Outcome};
@@ -26,13 +23,8 @@ pub use self::withheld::Withheld;
 use super::Reconciler;
 use super::served::Served;
 
-/// The state of each promoted subsystem. The lock is never held over I/O, since the status takes
-/// it.
 #[derive(Default)]
-pub struct PairAccess(Mutex<BTreeMap<Nqn, Promoted>>);
-
-#[derive(Default)]
-struct Promoted {
+pub struct Promoted {
     withheld: Withheld,
     /// The last record that a save was tried for, and the NSIDs whose stores have it.
     saved: Option<(AdmissionRecord, Vec<u32>)>,
@@ -48,18 +40,8 @@ impl Reconciler {
     }
 
     pub(super) fn withheld_from(&self, nqn: &Nqn) -> Withheld {
-        self.pair_access
-            .0
-            .lock()
-            .unwrap()
-            .get(nqn)
-            .map(|it| it.withheld.clone())
-            .unwrap_or_default()
-    }
-
-    /// What is withheld of a subsystem, in sentences.
-    pub(super) fn withheld(&self, export: &SubsystemExport) -> Vec<String> {
-        self.withheld_from(&export.nqn).reasons(export)
+        let all = self.pair_access.lock().unwrap();
+        all.get(nqn).map(|it| it.withheld.clone()).unwrap_or_default()
     }
 
     /// Applies `withheld` to a subsystem from now on. With `None`, its file alone counts.
@@ -70,7 +52,7 @@ impl Reconciler {
         withheld: Option<Withheld>,
     ) -> Result<()> {
         let before = self.withheld_from(nqn);
-        let mut all = self.pair_access.0.lock().unwrap();
+        let mut all = self.pair_access.lock().unwrap();
         match withheld.clone() {
             Some(withheld) => all.entry(nqn.clone()).or_default().withheld = withheld,
             None => _ = all.remove(nqn),
@@ -87,26 +69,26 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Saves the admission record of a promoted subsystem in the stores of the namespaces `ids`,
-    /// unless they have it already.
+    /// Saves the admission record of a promoted subsystem in the stores of its active namespaces
+    /// and of those that are `arriving`, unless they have it already.
     pub(super) fn save_admission_record(
         &self,
         served: &Served,
         nqn: &Nqn,
-        ids: Vec<u32>,
+        arriving: impl IntoIterator<Item = u32>,
     ) -> Result<()> {
         let (position, subsystem) = served.named(nqn)?;
         let record =
             self.withheld_from(nqn).record(&served.exports[position], &subsystem.namespaces);
-        let wanted = (record, ids);
-        if self.saved(nqn).as_ref() == Some(&wanted) {
+        let all = subsystem.namespaces.iter().map(|it| it.id);
+        let ids = Vec::from_iter(all.filter(|&id| self.target.is_active(nqn, id)).chain(arriving));
+        if self.saved(nqn).is_some_and(|saved| saved.0 == record && saved.1 == ids) {
             return Ok(());
         }
-        let (record, ids) = wanted;
         let store = |&id: &u32| served.namespace(nqn, id)?.0.shared_reservations.as_deref();
         let outcome = record.save(&Vec::from_iter(ids.iter().filter_map(store)));
         let saved = (record, if outcome.is_ok() { ids } else { Vec::new() });
-        self.pair_access.0.lock().unwrap().entry(nqn.clone()).or_default().saved = Some(saved);
+        self.pair_access.lock().unwrap().entry(nqn.clone()).or_default().saved = Some(saved);
         outcome.map_err(|error| {
             anyhow!(
                 "the admission record of {nqn} is not saved: {error:#}. Until it is, a failover \
@@ -117,7 +99,7 @@ impl Reconciler {
     }
 
     fn saved(&self, nqn: &Nqn) -> Option<(AdmissionRecord, Vec<u32>)> {
-        self.pair_access.0.lock().unwrap().get(nqn)?.saved.clone()
+        self.pair_access.lock().unwrap().get(nqn)?.saved.clone()
     }
 
     /// Stops withholding the item that a successful call has added. `namespace` is the one that the
@@ -128,13 +110,10 @@ impl Reconciler {
         namespace: Option<&(Nqn, u32)>,
         outcome: &mut Outcome,
     ) -> Result<()> {
-        let (Action::Put(
-            Item::Subsystem(nqn) | Item::Host(nqn, _) | Item::Namespace(nqn, _),
-            keys,
-        )
-        | Action::Append(nqn, keys)) = action
-        else {
-            return Ok(());
+        let (nqn, keys) = match action {
+            Action::Put(Item::Subsystem(nqn) | Item::Host(nqn, _), keys) => (nqn, keys),
+            Action::Put(Item::Namespace(nqn, _), keys) | Action::Append(nqn, keys) => (nqn, keys),
+            _ => return Ok(()),
         };
         let (served, before) = (self.served(), self.withheld_from(nqn));
         let mut withheld = before.clone();
@@ -177,15 +156,14 @@ impl Reconciler {
     /// warning.
     pub(super) fn update_admission_records(&self) -> Result<Vec<String>> {
         let (served, mut warnings, mut fault) = (self.served(), Vec::new(), None);
-        self.pair_access.0.lock().unwrap().retain(|nqn, it| {
+        self.pair_access.lock().unwrap().retain(|nqn, it| {
             served.export(nqn).inspect(|export| it.withheld.forget_agreed(export));
             served.promoted.contains(nqn)
         });
         for nqn in &served.promoted {
             let record = || self.saved(nqn).map(|(record, _)| record);
-            let all = served.named(nqn)?.1.namespaces.iter().map(|it| it.id);
-            let (before, ids) = (record(), all.filter(|&id| self.target.is_active(nqn, id)));
-            if let Err(error) = self.save_admission_record(&served, nqn, ids.collect()) {
+            let before = record();
+            if let Err(error) = self.save_admission_record(&served, nqn, []) {
                 warn!("{error}");
                 match record() == before {
                     true => warnings.push(error.to_string()),

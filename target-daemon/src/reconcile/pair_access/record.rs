@@ -99,10 +99,10 @@ impl AdmissionRecord {
         for path in stores {
             match File::open(path).and_then(|file| read_slots(&file)) {
                 Ok(slots) => found.extend(slots.into_iter().flatten()),
-                Err(error) => warnings.push(format!(
-                    "cannot read the admission record in {}: {error}",
-                    path.display()
-                )),
+                Err(error) => {
+                    let path = path.display();
+                    warnings.push(format!("cannot read the admission record in {path}: {error}"));
+                }
             }
         }
         found.sort_by_key(|slot| slot.generation);
@@ -112,9 +112,8 @@ impl AdmissionRecord {
 
     /// Whether the record has a namespace with this NSID or this UUID.
     pub fn mentions(&self, namespace: &Namespace) -> bool {
-        self.namespaces
-            .iter()
-            .any(|(&id, &uuid)| id == namespace.id || Some(uuid) == namespace.uuid)
+        self.namespaces.contains_key(&namespace.id)
+            || self.namespaces.values().any(|&uuid| Some(uuid) == namespace.uuid)
     }
 
     /// Makes this the newest record in each of these stores, durably. After a failure, the other
