@@ -40,7 +40,8 @@ pub fn edits(
                 Item::Referral(address) => _ = parse_address(address)?,
                 Item::Host(nqn, _) => ensure!(
                     served.export(nqn).is_none_or(|it| it.access != Access::AnyHost),
-                    "{nqn} lets any host in. Set allow_any_host = false, and list those that may stay"
+                    "{nqn} lets any host in. Set allow_any_host = false, and list those that may \
+                     stay"
                 ),
                 Item::Subsystem(_) | Item::Namespace(..) => {}
             }

@@ -31,9 +31,8 @@ pub fn check_top(old: &Config, new: &Config) -> Result<()> {
         ("drive_timeout", old.drive_timeout != new.drive_timeout),
         ("user", old.user != new.user),
     ];
-    changed(keys).map_or(Ok(()), |key| {
-        bail!("`{key}` cannot change while the daemon runs. Restart it, or undo that edit")
-    })
+    let Some(key) = changed(keys) else { return Ok(()) };
+    bail!("`{key}` cannot change while the daemon runs. Restart it, or undo that edit")
 }
 
 pub fn check_subsystem(all: &Served, served: &SubsystemExport, wanted: &Subsystem) -> Result<()> {
@@ -45,13 +44,12 @@ pub fn check_subsystem(all: &Served, served: &SubsystemExport, wanted: &Subsyste
         ("controller_ids", *ids != served.controller_ids),
         ("promotable", wanted.is_promotable != was_promotable),
     ];
-    changed(keys).map_or(Ok(()), |key| {
-        bail!(
-            "the `{key}` of {} cannot change while it is served. Remove it and add it again, or \
-             restart",
-            served.nqn
-        )
-    })
+    let Some(key) = changed(keys) else { return Ok(()) };
+    bail!(
+        "the `{key}` of {} cannot change while it is served. Remove it and add it again, or \
+         restart",
+        served.nqn
+    )
 }
 
 pub fn check_namespace(
@@ -68,7 +66,6 @@ pub fn check_namespace(
         ("ana_group", wanted.ana_group != before.ana_group),
         ("reservations", wanted.shared_reservations != before.shared_reservations),
     ];
-    changed(keys).map_or(Ok(()), |key| {
-        bail!("hosts rely on its `{key}`. Remove it and add it again, or restart")
-    })
+    let Some(key) = changed(keys) else { return Ok(()) };
+    bail!("hosts rely on its `{key}`. Remove it and add it again, or restart")
 }

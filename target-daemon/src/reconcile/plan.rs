@@ -12,7 +12,7 @@ use farblock_target_core::export::{Access, NamespaceExport, Storage, SubsystemEx
 
 use super::load::{ContentsChanged, Loader, Offline, leads_to};
 use super::options::{ChangeOptions, Recheck};
-use super::resize::{Resize, Sizing};
+use super::resize::{Resize, plan_size};
 use super::served::Served;
 use super::{immutable, keys};
 use crate::config::{Config, Namespace, Subsystem};
@@ -190,18 +190,9 @@ impl Planner<'_, '_> {
         (export.label, export.limits) = (wanted.label(), wanted.limits);
         export.max_depth = wanted.max_depth;
 
-        let has_new_size = wanted.bytes() != old.bytes() || options.resize(nqn, id) == Some(true);
-        let sizing = Sizing {
-            asked: wanted.bytes().filter(|_| has_new_size),
-            follows: matches!(options.recheck, Recheck::Everything) && !wanted.is_shared(),
-            must_follow: options.resize(nqn, id) == Some(false),
-            may_shrink: options.flags.allow_shrink,
-        };
-        ensure!(
-            !(sizing.must_follow && wanted.is_shared()),
-            "another target can take it over, so its size must be configured. Give the new size"
-        );
-        let resize = sizing.plan(&mut export, backend.as_ref(), &mut self.loader.warnings)?;
+        let warnings = &mut self.loader.warnings;
+        let resize =
+            plan_size(options, (nqn, old, wanted), &mut export, backend.as_ref(), warnings)?;
         self.plan.resizes.extend(resize);
 
         let was_standby = self.served.is_standby(&self.served.config, nqn, old);

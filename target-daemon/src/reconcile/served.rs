@@ -16,6 +16,9 @@ use crate::state::UsedIds;
 /// How long all lookups together may take. A promotion or demotion may be waiting behind them.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The other targets that discovery leads to, each with what its name last resolved to.
+type Referrals = Vec<(Address, Vec<Endpoint>)>;
+
 /// What is served at one moment. A change publishes a new value, and never edits the current one.
 #[derive(Clone, Default)]
 pub struct Served {
@@ -25,8 +28,7 @@ pub struct Served {
     /// The export of each subsystem of `config`, without storage, which only the target holds.
     pub exports: Vec<SubsystemExport>,
     pub offline: Offline,
-    /// The other targets that discovery leads to, each with what its name last resolved to.
-    pub referrals: Vec<(Address, Vec<Endpoint>)>,
+    pub referrals: Referrals,
     /// The promotable subsystems that are active. This is never saved.
     pub promoted: BTreeSet<Nqn>,
     /// The namespace IDs that each subsystem has or has had.
@@ -67,14 +69,9 @@ impl Served {
     /// Resolves the referrals that are new, or with `again` all of them. A failure is only a
     /// warning and keeps the old endpoints, since another node's name must not keep this node from
     /// serving.
-    fn resolve(
-        &self,
-        wanted: &[Address],
-        again: bool,
-        warnings: &mut Vec<String>,
-    ) -> Vec<(Address, Vec<Endpoint>)> {
-        let (deadline, mut referrals, mut lookups) =
-            (Instant::now() + LOOKUP_TIMEOUT, Vec::new(), Vec::new());
+    fn resolve(&self, wanted: &[Address], again: bool, warnings: &mut Vec<String>) -> Referrals {
+        let deadline = Instant::now() + LOOKUP_TIMEOUT;
+        let (mut referrals, mut lookups) = (Vec::new(), Vec::new());
         for address in wanted {
             let known = self.referrals.iter().find(|it| it.0 == *address).map(|it| it.1.clone());
             lookups.push((again || known.is_none()).then(|| Lookup::start(address, || ())));

@@ -81,7 +81,8 @@ fn worth_retrying(served: &Served) -> BTreeSet<(Nqn, u32)> {
         let Some((wanted, _)) = served.namespace(nqn, *id) else { return false };
         let can_be_made = wanted.bytes().is_some() && outage.known.is_none();
         // Without root, no drive can be opened.
-        (outage.is_retried && !served.has_dropped_root)
+        let is_retried = outage.is_retried && !served.has_dropped_root;
+        is_retried
             && match wanted.path().and_then(|path| path.metadata().ok()) {
                 // Somebody may still be copying the file into place.
                 Some(found) => !(found.is_file() && outage.awaits_new_file),

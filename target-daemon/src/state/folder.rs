@@ -97,8 +97,8 @@ impl Folder {
     pub fn write(&self, files: impl IntoIterator<Item = (PathBuf, impl Serialize)>) -> Result<()> {
         let mut folders = BTreeSet::new();
         for (path, contents) in files {
-            let mut bytes =
-                serde_json::to_vec_pretty(&Versioned { version: FORMAT_VERSION, contents })?;
+            let versioned = Versioned { version: FORMAT_VERSION, contents };
+            let mut bytes = serde_json::to_vec_pretty(&versioned)?;
             bytes.push(b'\n');
             let folder = path.parent().unwrap_or(&self.path);
             let written = create_folder(folder).and_then(|()| replace(&path, &bytes));

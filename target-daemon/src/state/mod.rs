@@ -15,7 +15,6 @@ pub mod session;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};

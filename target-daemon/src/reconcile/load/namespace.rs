@@ -173,7 +173,7 @@ impl Loader<'_> {
                 "the file system of {path} refuses O_DIRECT, so its I/O goes through the page cache"
             ));
         }
-        // A replicated device never has a unique fingerprint, and its disks are meant to be replaced.
+        // A replicated device never has a unique fingerprint, and its disks get replaced.
         if !info.fingerprint.unique && !wanted.is_promotable {
             warn(format!(
                 "{path} has no serial number or birth time, so a replacement may go unnoticed"
