@@ -23,6 +23,8 @@
 //! The default feature `cli` builds the `farblock` command. A program that uses the library turns
 //! it off with `default-features = false`.
 
+#![warn(missing_docs)]
+
 pub use farblock_core::{
     Address, AddressError, Bytes, Cluster, Command, DhchapKey, DiscoveryEntry, EntryKind, Error,
     Host, Location, LocationError, Namespace, NamespaceInfo, Nqn, NqnError, Options, PathInfo,

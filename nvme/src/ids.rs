@@ -3,14 +3,15 @@
 //! Wire structures keep raw little-endian integers. Code converts at the point where it parses
 //! or builds one, with `.into()` in either direction.
 
-use std::fmt;
-
+use derive_more::{Debug, Display, From, Into};
 use zerocopy::little_endian::{U16, U32, U64};
 
 macro_rules! id {
     ($(#[$meta:meta])* $name:ident($integer:ty) as $wire:ty) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Debug, Display, From, Into)]
+        #[debug("{_0}")]
         pub struct $name(pub $integer);
 
         impl From<$wire> for $name {
@@ -22,30 +23,6 @@ macro_rules! id {
         impl From<$name> for $wire {
             fn from(id: $name) -> Self {
                 id.0.into()
-            }
-        }
-
-        impl From<$integer> for $name {
-            fn from(number: $integer) -> Self {
-                Self(number)
-            }
-        }
-
-        impl From<$name> for $integer {
-            fn from(id: $name) -> Self {
-                id.0
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(f)
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(f)
             }
         }
     };

@@ -6,6 +6,7 @@
 //! Not covered: PCIe, Fibre Channel, metadata and protection information, zoned and key-value
 //! command sets, and TLS.
 
+#![warn(missing_docs)]
 #![forbid(unsafe_code)]
 
 #[macro_use]

@@ -14,7 +14,6 @@
 //! | [`import`] | Converts the configuration of the kernel's target. |
 
 #![forbid(unsafe_code)]
-#![allow(missing_docs, reason = "only farblockd and its fuzzer use this library")]
 
 pub mod config;
 pub mod daemon;

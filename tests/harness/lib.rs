@@ -3,6 +3,8 @@
 //! Everything here panics instead of returning an error, waits no longer than [`DEADLINE`], and
 //! cleans up when it is dropped. `docs/internals/testing.md` shows how to write a test.
 
+#![warn(missing_docs)]
+
 mod binaries;
 mod block_device;
 mod cable;

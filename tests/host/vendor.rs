@@ -48,9 +48,8 @@ fn namespace(id: u32) -> NamespaceExport {
 /// A target, and its address.
 fn serve(namespaces: Vec<NamespaceExport>) -> (Target, String) {
     let export = SubsystemExport::new(nqn(), "serial".into(), Access::AnyHost, namespaces);
-    let mut settings = Settings::default();
-    settings.cores = farblock_fabric::cores::allowed().unwrap().into_iter().take(2).collect();
-    let target = Target::start(vec![export], settings).unwrap();
+    let cores = farblock_fabric::cores::allowed().unwrap().into_iter().take(2).collect();
+    let target = Target::start(vec![export], Settings { cores, ..Settings::default() }).unwrap();
     let endpoints = target.listen(&["tcp://127.0.0.1:0".parse().unwrap()]).unwrap();
     (target, endpoints[0].to_string())
 }

@@ -28,7 +28,6 @@ enum Inner {
 }
 
 impl Connection {
-    /// Starts to connect.
     pub fn connect(
         io: &mut impl Io,
         to: Endpoint,
@@ -44,7 +43,6 @@ impl Connection {
         Ok(Self { inner, slots: Slots::new(spec.depth - 1), ready: false })
     }
 
-    /// Whether a command can be submitted.
     pub fn has_room(&self) -> bool {
         self.has_room_for(1)
     }
@@ -55,12 +53,10 @@ impl Connection {
         self.ready && self.slots.free() >= commands
     }
 
-    /// How many commands await their answers.
     pub fn in_flight(&self) -> usize {
         self.slots.in_use()
     }
 
-    /// The earliest deadline of a command in flight.
     pub fn deadline(&self) -> Timestamp {
         self.slots.deadline()
     }
@@ -84,7 +80,6 @@ impl Connection {
         }
     }
 
-    /// Handles an event that the reactor has for this connection.
     pub fn handle(
         &mut self,
         io: &mut impl Io,

@@ -41,7 +41,6 @@ impl Listener {
         Ok(Self { endpoint, inner })
     }
 
-    /// Where it listens.
     pub fn endpoint(&self) -> Endpoint {
         self.endpoint
     }

@@ -13,7 +13,6 @@ use crate::transport::io::{
 pub use crate::transport::target::{MAX_DEPTH, MAX_TRANSFER_BYTES, PollState, TargetEvent};
 use crate::{Buf, ConnectionError, ReadBuffer, Transport};
 
-/// How much data may come in a command's capsule.
 pub fn in_capsule_bytes(transport: Transport) -> usize {
     match transport {
         Transport::Rdma => RDMA_IN_CAPSULE_BYTES,
@@ -31,7 +30,6 @@ enum Inner {
 }
 
 impl Connection {
-    /// Takes a connection that a listener has accepted.
     pub fn accept<I: Io>(io: &mut I, incoming: Incoming<I>, conn: ConnId) -> io::Result<Self> {
         Ok(Self(match incoming.origin {
             Accepted::Tcp(stream) => {
@@ -51,7 +49,6 @@ impl Connection {
         }
     }
 
-    /// Handles an event that the reactor has for this connection.
     pub fn handle(&mut self, event: ConnectionEvent, events: &mut VecDeque<TargetEvent>) {
         match (&mut self.0, event) {
             (Inner::Tcp(connection), ConnectionEvent::Socket { hangup }) => {

@@ -125,7 +125,6 @@ impl Account {
         Rc::new(Self { bytes: Cell::new(0), parents: parents.iter().copied().cloned().collect() })
     }
 
-    /// The total.
     pub fn bytes(&self) -> usize {
         self.bytes.get()
     }
@@ -167,7 +166,6 @@ impl Buf {
         }
     }
 
-    /// Keeps at most the first `bytes` bytes.
     pub fn truncate(&mut self, bytes: usize) {
         self.bytes = self.bytes.min(bytes);
     }
@@ -181,7 +179,6 @@ impl Buf {
         }
     }
 
-    /// Whether it lies in `arena`.
     pub(crate) fn is_from(&self, arena: &Rc<Arena>) -> bool {
         Rc::ptr_eq(&self.arena, arena)
     }
@@ -201,7 +198,6 @@ impl Buf {
         self.arena.mapping.pointer(self.offset..self.offset + self.bytes)
     }
 
-    /// The chunk in which it starts.
     pub(crate) fn chunk(&self) -> usize {
         self.offset / CHUNK_BYTES
     }
@@ -274,7 +270,6 @@ impl SplitBuffer {
         front
     }
 
-    /// Takes a part back.
     pub fn take_back(&mut self, part: Buf) {
         self.check(&part);
         self.returned_bytes += part.bytes;

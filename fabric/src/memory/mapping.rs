@@ -38,7 +38,6 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps `bytes` bytes.
     pub fn new(bytes: usize) -> io::Result<Self> {
         let slack = if bytes >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
         let reserved_bytes = bytes.checked_add(slack).ok_or(io::ErrorKind::OutOfMemory)?;
@@ -62,7 +61,6 @@ impl Mapping {
         _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, advice) };
     }
 
-    /// Its size.
     pub fn bytes(&self) -> usize {
         self.bytes
     }

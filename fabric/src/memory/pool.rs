@@ -50,7 +50,6 @@ struct Part {
     limit: usize,
 }
 
-/// A source of [`Buf`]s.
 #[derive(Debug)]
 pub struct Pool {
     arena: Rc<Arena>,
@@ -124,18 +123,15 @@ impl Pool {
         part.active.end > part.limit
     }
 
-    /// Whether `buffer` came from here.
     pub fn owns(&self, buffer: &Buf) -> bool {
         buffer.is_from(&self.arena)
     }
 
-    /// How far one part may grow.
     pub fn limit_bytes(&self, purpose: Purpose) -> usize {
         let part = &self.parts[purpose as usize];
         (part.limit - part.active.start) * WORD_BYTES
     }
 
-    /// The memory that buffers hold now.
     pub fn used_bytes(&self) -> usize {
         self.arena.used().iter().map(|word| word.get().count_ones() as usize * PAGE_BYTES).sum()
     }

@@ -9,7 +9,6 @@ const MAX_THREADS: usize = 16;
 const MAX_WAITING: usize = 1 << 16;
 const STACK_BYTES: usize = 256 << 10;
 
-/// A job for a [`BlockingPool`].
 pub type BlockingJob = Box<dyn FnOnce() + Send>;
 
 /// A few threads that nobody waits for. They start when there is a job, and end when there is none.
@@ -26,7 +25,6 @@ struct State {
 }
 
 impl BlockingPool {
-    /// A pool whose threads have this name.
     pub fn new(name: &'static str) -> Self {
         Self { name, state: Arc::default() }
     }

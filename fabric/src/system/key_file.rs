@@ -13,10 +13,8 @@ use zeroize::Zeroizing;
 /// Far more than a key with its padding, in any encoding.
 const MAX_FILE_BYTES: u64 = 4096;
 
-/// A key, and a warning about its file.
 #[derive(Debug)]
 pub struct KeyFile {
-    /// The key.
     pub key: Key,
     /// A sentence, if the file's group can read or change it.
     pub warning: Option<String>,

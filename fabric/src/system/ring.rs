@@ -16,7 +16,6 @@ use crate::memory::buffer::Buf;
 const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 2048;
 
-/// How many files a ring can keep open.
 const KEPT_FILES: u32 = 512;
 
 /// The kernel's threads for operations that block. Its default, four to a core, would let one
@@ -50,7 +49,6 @@ impl UserData {
     }
 }
 
-/// One completion.
 pub(crate) struct Cqe {
     pub user_data: UserData,
     pub result: i32,
@@ -67,7 +65,6 @@ pub struct ForeignCqe {
 }
 
 impl ForeignCqe {
-    /// What the entry was pushed with.
     pub fn token(&self) -> u64 {
         self.token
     }
@@ -95,10 +92,8 @@ impl Drop for KeptFile {
 pub struct Ring {
     /// NVMe passthrough needs the large entries.
     ring: IoUring<squeue::Entry128, cqueue::Entry32>,
-    /// Entries for which the kernel had no room.
     overflow: VecDeque<squeue::Entry128>,
     kept_files: Slab<()>,
-    /// The indices of the [`KeptFile`]s that have been dropped.
     dropped_files: Rc<RefCell<Vec<usize>>>,
     /// Which of the pool's chunks are registered buffers. Empty if none may be.
     registered: Vec<bool>,

@@ -11,10 +11,8 @@ use rustix::time::{ClockId, clock_gettime};
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
-    /// Later than any other timestamp.
     pub const NEVER: Self = Self(u64::MAX);
 
-    /// The machine's clock.
     pub fn now() -> Self {
         let time = clock_gettime(ClockId::Boottime);
         Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)

@@ -67,7 +67,7 @@ impl Connection {
 
     pub(crate) fn notify(&mut self, hangup: bool) {
         self.reader.notify(hangup);
-        self.state.writer.is_blocked = false;
+        self.state.writer.notify();
     }
 
     pub(crate) fn submit(&mut self, command: Command, index: u16, slots: &mut Slots) {
@@ -112,7 +112,7 @@ impl Connection {
     ) -> Result<(), ConnectionError> {
         let State { writer, sending, .. } = &mut self.state;
         writer.flush(io, self.socket, slots)?;
-        while let Some((_, index)) = sending.pop_front_if(|(end, _)| *end <= writer.sent) {
+        while let Some((_, index)) = sending.pop_front_if(|(end, _)| *end <= writer.sent()) {
             slots.sent(index, events);
         }
         Ok(())
@@ -122,7 +122,7 @@ impl Connection {
 impl State {
     fn note_sending(&mut self, index: u16, up_to: usize, slots: &mut Slots) {
         (slots[index].sending, slots[index].moved) = (true, up_to);
-        self.sending.push_back((self.writer.queued, index));
+        self.sending.push_back((self.writer.queued(), index));
     }
 
     fn initialize(&mut self, response: Initialize) -> Result<(), ConnectionError> {

@@ -31,7 +31,6 @@ const MAX_BUSY_POLLED: usize = 2;
 /// A socket is busy-polled after so many receives in quick succession.
 const BUSY_POLL_STREAK: u32 = 64;
 
-/// One reactor's sockets.
 #[derive(Default)]
 pub(crate) struct SocketTable {
     sockets: Slab<Socket>,

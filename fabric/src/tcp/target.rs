@@ -51,7 +51,6 @@ struct Fetch {
     intact: bool,
 }
 
-/// The PDU that is being received.
 #[derive(Default)]
 enum CurrentPdu {
     #[default]
@@ -69,7 +68,7 @@ impl Connection {
 
     pub(crate) fn notify(&mut self, hangup: bool) {
         self.reader.notify(hangup);
-        self.state.writer.is_blocked = false;
+        self.state.writer.notify();
     }
 
     #[inline]
@@ -154,22 +153,22 @@ impl Connection {
 
     pub(crate) fn progress(&self) -> Option<u64> {
         let State { writer, fetches, data_pdus, .. } = &self.state;
-        if writer.sent < writer.queued {
-            Some(writer.sent)
+        if writer.sent() < writer.queued() {
+            Some(writer.sent())
         } else if fetches.iter().any(Option::is_some) {
             // One PDU can hold a whole transfer. A few bytes at a time must not count as progress.
             let within = matches!(self.state.current, CurrentPdu::Data(..))
                 .then(|| self.reader.filled() / PROGRESS_BYTES);
             Some(!(data_pdus << 8 | within.unwrap_or(0) as u64))
         } else {
-            (self.reader.is_in_data() && !self.is_paused).then_some(writer.sent)
+            (self.reader.is_in_data() && !self.is_paused).then_some(writer.sent())
         }
     }
 
     pub(crate) fn close(mut self, io: &mut impl Io) {
         // What the socket won't take now is lost with the connection.
         _ = self.flush(io);
-        io.close_socket(self.socket, self.state.writer.sent < self.state.writer.queued);
+        io.close_socket(self.socket, self.state.writer.sent() < self.state.writer.queued());
     }
 }
 

@@ -40,12 +40,10 @@ pub(crate) struct Writer<P> {
     payloads: VecDeque<(usize, P)>,
     /// How much of the first payload has gone.
     payload_sent: usize,
-    /// Where in the stream the last queued PDU ends.
-    pub queued: u64,
-    /// How much of the stream the socket has taken.
-    pub sent: u64,
-    /// The socket was full, and has not changed since.
-    pub is_blocked: bool,
+    /// Bytes since the start of the stream.
+    queued: u64,
+    sent: u64,
+    is_blocked: bool,
 }
 
 impl<P> Default for Writer<P> {
@@ -64,7 +62,21 @@ impl<P> Default for Writer<P> {
 }
 
 impl<P: Payload> Writer<P> {
-    /// How many bytes of headers are waiting.
+    /// The socket has changed.
+    pub(crate) fn notify(&mut self) {
+        self.is_blocked = false;
+    }
+
+    /// Where in the stream the last queued PDU ends.
+    pub(crate) fn queued(&self) -> u64 {
+        self.queued
+    }
+
+    /// How much of the stream the socket has taken.
+    pub(crate) fn sent(&self) -> u64 {
+        self.sent
+    }
+
     pub(crate) fn header_bytes_waiting(&self) -> usize {
         self.headers.len() - self.headers_sent
     }
@@ -74,7 +86,6 @@ impl<P: Payload> Writer<P> {
         self.push_header(kind, PduFlags::new(), header.as_bytes(), 0);
     }
 
-    /// Queues a PDU with data.
     pub(crate) fn push_with(
         &mut self,
         kind: PduKind,
@@ -93,7 +104,6 @@ impl<P: Payload> Writer<P> {
         self.payloads.push_back((position, payload));
     }
 
-    /// Queues a termination request that quotes the offending header.
     pub(crate) fn push_terminate(&mut self, kind: PduKind, violation: Violation, offender: &[u8]) {
         let header = Terminate::from(violation);
         self.push_header(kind, PduFlags::new(), header.as_bytes(), offender.len());

@@ -5,21 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 /// How commands and data travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Transport {
     /// InfiniBand, RoCE or iWARP.
     Rdma,
     /// TCP.
     Tcp,
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Rdma => "rdma",
-            Self::Tcp => "tcp",
-        })
-    }
 }
 
 /// An address as a user writes it. The host may be a name.

@@ -9,10 +9,8 @@ use farblock_nvme::tcp::{Fatal, Violation};
 /// Why a connection ended, or never began.
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectionError {
-    /// The peer closed it.
     #[error("the peer closed the connection")]
     Closed,
-    /// Nobody accepts connections there.
     #[error("connection refused. Check that the target is running and listens on that address")]
     Refused,
     /// The target refused an RDMA connection, and said why.
@@ -21,7 +19,6 @@ pub enum ConnectionError {
     /// The network or this machine failed.
     #[error("{0}")]
     Io(io::Error),
-    /// The peer broke the rules of NVMe/TCP.
     #[error("the peer broke the protocol: {0}")]
     Violation(Violation),
     /// The peer sent a termination request, saying that this end broke them.

@@ -6,10 +6,8 @@ use farblock_nvme::tcp::Digests;
 use super::error::ConnectionError;
 use crate::Buf;
 
-/// The most entries in one queue.
 pub const MAX_DEPTH: u16 = 1024;
 
-/// Which queue a connection is for.
 #[derive(Clone, Copy, Debug)]
 pub struct QueueSpec {
     /// QID: 0 for the admin queue.
@@ -20,11 +18,9 @@ pub struct QueueSpec {
     pub depth: u16,
     /// How much data the target takes in an I/O command's capsule.
     pub in_capsule_bytes: usize,
-    /// The digests to ask for on TCP.
     pub digests: Digests,
 }
 
-/// What a connection reports to the host.
 #[derive(Debug)]
 pub enum HostEvent {
     /// The transport is up, and the Connect command can be sent.

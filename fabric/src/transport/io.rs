@@ -34,21 +34,17 @@ pub trait Io: Sockets + Verbs {
         self.poll(deadline);
     }
 
-    /// The next event.
     fn event(&mut self) -> Option<Event>;
 
     /// Lets any thread cause [`Event::Woken`].
     fn waker(&self) -> Waker;
 }
 
-/// Something that has happened.
 #[derive(Debug)]
 pub enum Event {
-    /// The waker was used.
     Woken,
     /// Buffers may have been dropped, by work that has no event of its own.
     Freed,
-    /// Something has happened to a connection.
     Connection(ConnId, ConnectionEvent),
     /// An entry from [`Ring::push_foreign`] has completed.
     Foreign(ForeignCqe),
@@ -57,7 +53,6 @@ pub enum Event {
 /// The caller's number for a connection.
 pub type ConnId = u32;
 
-/// Something that has happened to a connection.
 #[derive(Debug)]
 pub enum ConnectionEvent {
     /// Its socket may be readable or writable. This can be spurious, and can follow the close.
@@ -65,7 +60,6 @@ pub enum ConnectionEvent {
         /// The stream is ending, so a short read doesn't mean that there is no more to learn.
         hangup: bool,
     },
-    /// Something has happened to its queue pair.
     QueuePair(QpEvent),
 }
 
@@ -75,13 +69,11 @@ pub struct Incoming<I: Io> {
     pub local: Endpoint,
     /// The host.
     pub peer: Endpoint,
-    /// The connection itself.
     pub origin: Accepted<I>,
 }
 
 /// The transport's part of an accepted connection.
 pub enum Accepted<I: Io> {
-    /// An established stream.
     Tcp(I::Stream),
     /// A request that awaits its answer, with its private data.
     Rdma(I::Request, Vec<u8>),
@@ -93,10 +85,8 @@ pub struct SocketId(pub usize);
 
 /// Byte streams that never block. An event comes when one changes, not for as long as it is ready.
 pub trait Sockets {
-    /// A connection that belongs to no thread yet.
     type Stream;
 
-    /// Takes over an accepted connection.
     fn add_socket(&mut self, stream: Self::Stream, conn: ConnId) -> io::Result<SocketId>;
 
     /// Starts to connect. Sending would block until that is done, and fails if it failed.
@@ -130,7 +120,6 @@ pub trait Verbs {
         conn: ConnId,
     ) -> io::Result<QpId>;
 
-    /// Refuses.
     fn reject(&mut self, request: Self::Request, private_data: &[u8]);
 
     /// Starts to connect, ready for `depth` responses at once.
@@ -164,9 +153,7 @@ pub const RDMA_IN_CAPSULE_BYTES: usize = 4096;
 /// Memory at the other end.
 #[derive(Clone, Copy, Debug)]
 pub struct RemoteBuffer {
-    /// Where it starts.
     pub address: u64,
-    /// Its remote key.
     pub key: u32,
 }
 
@@ -181,14 +168,12 @@ impl Capsule {
     /// The size of a command.
     pub const MAX_BYTES: usize = 64;
 
-    /// A copy of `from`, which has at most [`Capsule::MAX_BYTES`] bytes.
     pub fn new(from: &[u8]) -> Self {
         let mut bytes = [0; Self::MAX_BYTES];
         bytes[..from.len()].copy_from_slice(from);
         Self { bytes, length: from.len() as u8 }
     }
 
-    /// Its contents.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.length.into()]
     }
@@ -197,41 +182,29 @@ impl Capsule {
 /// One work request. Every buffer lies within one chunk.
 #[derive(Debug)]
 pub enum WorkRequest {
-    /// SEND.
     Send {
-        /// The start of the message.
         capsule: Capsule,
         /// The rest of it, and the tag with which it comes back.
         data: Option<(u16, Buf)>,
         /// A key of the peer's to invalidate, where the device can.
         invalidate: Option<u32>,
     },
-    /// RDMA READ.
     Read {
         /// The tag with which the buffer comes back.
         tag: u16,
-        /// The destination.
         into: Buf,
-        /// The source.
         from: RemoteBuffer,
     },
     /// RDMA WRITE. The buffer is dropped afterwards.
-    Write {
-        /// The source.
-        from: Buf,
-        /// The destination.
-        to: RemoteBuffer,
-    },
+    Write { from: Buf, to: RemoteBuffer },
 }
 
-/// Something that has happened to a queue pair.
 #[derive(Debug)]
 pub enum QpEvent {
     /// The connection that was asked for is up.
     Established,
     /// A message, and whatever followed its capsule.
     Received(Capsule, Option<Buf>),
-    /// The tagged work is done.
     Done(u16, Buf),
     /// The connection is broken, and should be disconnected.
     Failed(ConnectionError),

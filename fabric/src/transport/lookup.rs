@@ -54,12 +54,10 @@ impl Lookup {
         Self { host: address.host().to_owned(), outcome }
     }
 
-    /// The outcome, if it has come.
     pub fn take(&self) -> Option<Found> {
         self.outcome.try_recv().ok()
     }
 
-    /// Waits for the outcome.
     pub fn finish(self, deadline: Instant) -> Found {
         let timeout = deadline.saturating_duration_since(Instant::now());
         let late = |_| Err(unknown(&self.host, "the name service did not answer in time"));

@@ -8,10 +8,8 @@ use crate::Buf;
 /// MDTS: the most data that one command moves.
 pub const MAX_TRANSFER_BYTES: usize = crate::CHUNK_BYTES;
 
-/// The most entries in one queue.
 pub const MAX_DEPTH: u16 = 256;
 
-/// What a connection reports to the target.
 #[derive(Debug)]
 pub enum TargetEvent {
     /// A command, with its in-capsule data, or with the reason why its SGL or its data

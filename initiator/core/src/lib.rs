@@ -31,6 +31,8 @@
 //! | After a failure, it is retried, or waits for a fence | `io/recovery.rs` |
 //! | The caller's task is woken | `api/workers/responder.rs` |
 
+#![warn(missing_docs)]
+
 mod admin;
 mod api;
 mod auth;

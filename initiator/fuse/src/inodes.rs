@@ -88,7 +88,6 @@ impl InodeTable {
         lock(&self.subsystems).values().cloned().collect()
     }
 
-    /// The files that have ever been looked up.
     pub fn files(&self) -> Vec<Arc<File>> {
         lock(&self.files).values().cloned().collect()
     }
@@ -113,7 +112,6 @@ impl InodeTable {
         self.resolve(inode)?.subsystem().namespace(inode.0 as u32).ok()
     }
 
-    /// The inode's file, which is created on first use.
     pub fn file(&self, inode: INodeNo) -> Option<Arc<File>> {
         let mut files = lock(&self.files);
         if let Some(file) = files.get(&inode) {

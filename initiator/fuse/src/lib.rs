@@ -33,7 +33,6 @@ use self::inodes::InodeTable;
 use self::pending::PendingRequests;
 pub use self::subsystem::SubsystemStatus;
 
-/// The source that the mount table shows.
 pub const SOURCE: &str = "farblock";
 
 /// The longest that [`Mount::shut_down`] waits for a target that still answers.
@@ -43,7 +42,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// What [`Mount::shut_down`] could not do.
 pub struct ShutdownFailures {
-    /// The files with acknowledged writes that may not be durable.
     pub unflushed: Vec<String>,
     /// For each claim that is still in place, what the user should do about it.
     pub unreleased: Vec<String>,
@@ -82,7 +80,6 @@ impl Mount {
         Ok(())
     }
 
-    /// Whether the claim on any namespace has been lost.
     pub fn has_lost_claim(&self) -> bool {
         lock(&self.claims).iter().any(|claim| claim.is_lost())
     }
@@ -115,12 +112,10 @@ impl Mount {
         Ok(spawn("farblock-fuse", move || ended(session.run()))?)
     }
 
-    /// The names of the files.
     pub fn names(&self) -> Vec<String> {
         self.inodes.list().map(|(_inode, name)| name).collect()
     }
 
-    /// The status of every subsystem, attached or not.
     pub fn subsystems(&self) -> Vec<SubsystemStatus> {
         let unattached = lock(&self.inodes.unattached).clone();
         self.inodes.subsystems().iter().map(|mounted| mounted.status()).chain(unattached).collect()

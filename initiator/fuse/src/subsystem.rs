@@ -9,14 +9,10 @@ use farblock_core::frontend::Workers;
 use farblock_core::polled::Subsystem;
 use farblock_core::{Error, Namespace, Nqn, PathInfo};
 
-/// The status of one subsystem of a mount.
 #[derive(Clone, Debug)]
 pub struct SubsystemStatus {
-    /// The subsystem's name.
     pub nqn: Nqn,
-    /// The IDs of the namespaces that are files.
     pub namespaces: Vec<u32>,
-    /// Its paths, and their states.
     pub paths: Vec<PathInfo>,
 }
 
@@ -26,7 +22,6 @@ pub struct MountedSubsystem {
     /// What the names of its files start with.
     pub prefix: String,
     pub workers: Arc<Workers>,
-    /// How many open handles its files have.
     pub open_count: AtomicUsize,
     /// The NSIDs that were asked for. `None` stands for all.
     requested: BTreeSet<Option<u32>>,

@@ -27,7 +27,6 @@ pub fn char_path(number: u32) -> String {
     format!("/dev/ublkc{number}")
 }
 
-/// A handle on the ublk driver.
 pub struct Control {
     file: File,
     pub(crate) encoding: Encoding,

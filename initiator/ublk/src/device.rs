@@ -37,7 +37,6 @@ const POOL_BYTES: usize = 16 << 20;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// An event for the owner of a [`Device`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// The namespace may have changed: call [`Device::follow`].
@@ -196,17 +195,14 @@ impl Device {
         })
     }
 
-    /// The N of `/dev/ublkbN`.
     pub fn number(&self) -> u32 {
         self.shared.info.number
     }
 
-    /// The block device's path.
     pub fn path(&self) -> String {
         disk_path(self.number())
     }
 
-    /// The subsystem, and the namespace's ID in it.
     pub fn namespace(&self) -> (&Subsystem, u32) {
         (&self.subsystem, self.shared.nsid)
     }
@@ -216,7 +212,6 @@ impl Device {
         self.claim.as_ref().is_some_and(Claim::is_lost)
     }
 
-    /// Whether any path works.
     pub fn is_reachable(&self) -> bool {
         frontend::has_usable_path(&self.subsystem.paths())
     }

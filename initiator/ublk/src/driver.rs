@@ -56,7 +56,6 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    /// Opens queue `index` of the device.
     pub fn new(
         queue: Queue,
         device: &'a File,

@@ -26,7 +26,6 @@ pub struct Identity {
     pub nqn: String,
     pub nsid: u32,
     serial: String,
-    /// The target is `farblockd`, whose serial number outlasts a restart.
     #[serde(default)]
     keeps_serial: bool,
     pub uuid: Option<[u8; 16]>,
@@ -126,7 +125,6 @@ impl Record {
         Ok(info.filter(|info| info.cookie == self.cookie))
     }
 
-    /// The number of its disk, while there is one.
     pub fn disk(&self, control: &Control) -> anyhow::Result<Option<u32>> {
         Ok(self.device(control)?.filter(|info| info.state != state::DEAD).map(|info| info.number))
     }

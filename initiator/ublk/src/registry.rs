@@ -25,7 +25,6 @@ impl Registry {
         self.0.join(format!("{cookie:016x}"))
     }
 
-    /// Every record.
     pub fn records(&self) -> anyhow::Result<Vec<Record>> {
         let folders = match fs::read_dir(&self.0) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),

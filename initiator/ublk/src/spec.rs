@@ -14,7 +14,6 @@ use crate::sharing::Sharing;
 
 const MAX_NAME_BYTES: usize = 64;
 
-/// The flags that describe a device.
 #[derive(clap::Args)]
 pub struct Settings {
     /// Have udev link /dev/farblock/NAME to the device
@@ -55,7 +54,6 @@ pub struct DeviceSpec {
 
 /// The result of [`DeviceSpec::try_lock`].
 pub enum LockAttempt {
-    /// This process is to serve the device.
     Acquired(Arc<DeviceLock>),
     /// Another process has the lock, and perhaps this disk. It may be starting, serving or dying.
     Held(Option<u32>),

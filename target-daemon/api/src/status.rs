@@ -1,9 +1,7 @@
 //! What `GET /v1/status` answers. `docs/reference/control-api.md` describes each field.
 
-#![expect(missing_docs, reason = "the manual describes each field")]
-
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
+
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
@@ -67,8 +65,9 @@ pub struct Referral {
 }
 
 /// Whether a target has the drives that it shares with another.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Role {
     Active,
     Standby,
@@ -210,10 +209,4 @@ pub struct Queue {
     /// 0 for the admin queue.
     pub id: u16,
     pub core: usize,
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Active { "active" } else { "standby" })
-    }
 }

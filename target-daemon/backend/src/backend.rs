@@ -28,13 +28,11 @@ pub struct Abilities {
 ///
 /// A worker may call `abilities` and `open_channel`. The other methods can block.
 pub trait Backend: Debug + Send + Sync {
-    /// What the storage can do.
     fn abilities(&self) -> Abilities;
 
     /// A channel for the calling worker, which ends its operations through `port`.
     fn open_channel(&self, port: CompletionPort) -> Box<dyn Channel>;
 
-    /// The size of the storage now.
     fn bytes(&self) -> io::Result<u64>;
 
     /// Changes the size, durably. Blocks that are added read as zeroes.

@@ -18,7 +18,6 @@ use crate::in_flight::{InFlight, Step};
 use crate::queued::{Action, Driver};
 use crate::{buffered, ioctls};
 
-/// The major number of loop devices.
 const LOOP_MAJOR: u32 = 7;
 /// How long a drive has to say what its discarded blocks read as.
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(2);

@@ -13,16 +13,12 @@ pub const TOO_LATE: Errno = Errno::KEYEXPIRED;
 /// What to do to the storage. Offsets and lengths are in bytes, and whole blocks.
 #[derive(Debug)]
 pub enum DiskOperation {
-    /// Fill the buffer.
     Read {
-        /// Where from.
         offset: u64,
         /// The destination, within one chunk.
         buffer: Buf,
     },
-    /// Write the buffer.
     Write {
-        /// Where to.
         offset: u64,
         /// The source, within one chunk.
         buffer: Buf,
@@ -33,46 +29,33 @@ pub enum DiskOperation {
     Flush,
     /// Make a range read as zeroes.
     Zero {
-        /// Where.
         offset: u64,
-        /// How much.
         length: u64,
         /// Free its space if possible.
         deallocate: bool,
     },
     /// Free a range's space if possible. Its contents become unspecified.
-    Discard {
-        /// Where.
-        offset: u64,
-        /// How much.
-        length: u64,
-    },
+    Discard { offset: u64, length: u64 },
 }
 
-/// An operation, as a worker submits it.
 #[derive(Debug)]
 pub struct DiskRequest {
-    /// What to do.
     pub operation: DiskOperation,
-    /// The caller's number for it.
     pub token: u64,
     /// No change of blocks goes to the storage after this. The operation then ends in
     /// [`TOO_LATE`], and part of it may have been done.
     pub deadline: Timestamp,
 }
 
-/// An operation that has ended.
 #[derive(Debug)]
 pub struct DiskCompletion {
-    /// The token of its request.
     pub token: u64,
-    /// Whether all of it was done.
-    pub result: Result<(), Errno>,
+    pub result: DiskResult,
     /// Its buffer, which the storage no longer uses.
     pub buffer: Option<Buf>,
 }
 
-/// The completions that a worker has yet to take.
+pub type DiskResult = Result<(), Errno>;
 pub type Completions = VecDeque<DiskCompletion>;
 
 /// One worker's I/O to one backend. Operations run in any order, none blocks the worker, and each
@@ -82,7 +65,6 @@ pub type Completions = VecDeque<DiskCompletion>;
 /// that carries [`CompletionPort::ring_token`], or for a thread that calls
 /// [`CompletionPort::post`].
 pub trait Channel {
-    /// Takes an operation.
     fn submit(&mut self, request: DiskRequest, completions: &mut Completions);
 
     /// Starts what is ready to start. This is called after any of the calls above or below, just
@@ -93,19 +75,13 @@ pub trait Channel {
     fn ring_completed(&mut self, _cqe: ForeignCqe, _completions: &mut Completions) {}
 
     /// Another thread has posted a result.
-    fn thread_completed(
-        &mut self,
-        tag: u32,
-        result: Result<(), Errno>,
-        completions: &mut Completions,
-    );
+    fn thread_completed(&mut self, tag: u32, result: DiskResult, completions: &mut Completions);
 
-    /// Whether all of its operations have ended.
     fn is_idle(&self) -> bool;
 }
 
 /// A result from another thread, with the ring token of its operation.
-pub(crate) type Posted = (u64, Result<(), Errno>);
+pub(crate) type Posted = (u64, DiskResult);
 
 /// The way back to one channel, from the ring or from any thread.
 #[derive(Clone)]
@@ -125,7 +101,7 @@ impl CompletionPort {
     }
 
     /// Reports a result. The worker may not see it before [`CompletionPort::wake`].
-    pub fn post(&self, tag: u32, result: Result<(), Errno>) {
+    pub fn post(&self, tag: u32, result: DiskResult) {
         _ = self.sender.send((self.ring_token(tag), result));
     }
 
@@ -135,7 +111,6 @@ impl CompletionPort {
     }
 }
 
-/// The channel and the tag in a ring token.
 pub(crate) fn split_token(token: u64) -> (usize, u32) {
     ((token >> 32) as usize, token as u32)
 }

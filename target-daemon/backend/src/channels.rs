@@ -13,7 +13,6 @@ use crate::channel::{
     Channel, CompletionPort, Completions, DiskCompletion, DiskRequest, Posted, split_token,
 };
 
-/// An open channel of one worker.
 #[derive(Clone, Copy, Debug)]
 pub struct ChannelId(usize);
 
@@ -51,7 +50,6 @@ impl Channels {
         }
     }
 
-    /// Makes a backend usable from this worker.
     pub fn open(&mut self, backend: &dyn Backend) -> ChannelId {
         let port = CompletionPort { channel: self.slots.vacant_key() as u32, ..self.port.clone() };
         let channel = backend.open_channel(port);
@@ -84,7 +82,6 @@ impl Channels {
         }
     }
 
-    /// Takes the completion of a channel's ring entry.
     #[inline]
     pub fn ring_completed(&mut self, cqe: ForeignCqe) {
         let (index, _) = split_token(cqe.token());
@@ -93,7 +90,6 @@ impl Channels {
         self.drop_if_done(index);
     }
 
-    /// The next operation that has ended.
     #[inline]
     pub fn completion(&mut self) -> Option<DiskCompletion> {
         self.completions.pop_front()

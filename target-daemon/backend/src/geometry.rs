@@ -1,12 +1,10 @@
 //! The size and block sizes of a namespace.
 
-/// The size and granularity of a namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Geometry {
     /// The size of a block: a power of two, 512 or more, that the storage can do I/O in.
     pub block_bytes: u32,
-    /// How many blocks there are.
     pub blocks: u64,
     /// The smallest write that the storage needs no read for. A multiple of the block.
     pub physical_block_bytes: u32,
@@ -28,7 +26,6 @@ impl Geometry {
         }
     }
 
-    /// The size of the namespace.
     pub fn bytes(&self) -> u64 {
         self.blocks * u64::from(self.block_bytes)
     }

@@ -20,7 +20,6 @@ const ZEROES_BYTES: usize = 1 << 20;
 static ZEROES: LazyLock<Mapping> =
     LazyLock::new(|| Mapping::new(ZEROES_BYTES).expect("1 MiB of address space is free"));
 
-/// What an operation does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     Read,

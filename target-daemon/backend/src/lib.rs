@@ -34,7 +34,8 @@ mod queued;
 
 pub use backend::{Abilities, Backend};
 pub use channel::{
-    Channel, CompletionPort, Completions, DiskCompletion, DiskOperation, DiskRequest, TOO_LATE,
+    Channel, CompletionPort, Completions, DiskCompletion, DiskOperation, DiskRequest, DiskResult,
+    TOO_LATE,
 };
 pub use channels::{ChannelId, Channels};
 pub use geometry::Geometry;

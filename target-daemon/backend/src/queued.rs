@@ -10,16 +10,16 @@ use rustix::io::Errno;
 use slab::Slab;
 
 use crate::channel::{
-    Channel, CompletionPort, Completions, DiskCompletion, DiskRequest, TOO_LATE, split_token,
+    Channel, CompletionPort, Completions, DiskCompletion, DiskRequest, DiskResult, TOO_LATE,
+    split_token,
 };
 use crate::in_flight::{InFlight, Step};
 
-/// How one step of an operation is done.
 pub(crate) enum Action {
     /// By a ring entry. It names no memory but the operation's buffer, or memory that is static.
     Entry(Entry128),
     /// On another thread, because the ring has no entry for it.
-    Blocking(Box<dyn FnOnce() -> Result<(), Errno> + Send>),
+    Blocking(Box<dyn FnOnce() -> DiskResult + Send>),
 }
 
 /// What differs among the backends that use the ring.
@@ -32,7 +32,7 @@ pub(crate) trait Driver {
     fn action(&mut self, operation: &mut InFlight, ring: &mut Ring) -> Action;
 
     /// Takes the result of an action, as a CQE gives it. `None` if the operation needs another.
-    fn completed(&mut self, operation: &mut InFlight, result: i32) -> Option<Result<(), Errno>> {
+    fn completed(&mut self, operation: &mut InFlight, result: i32) -> Option<DiskResult> {
         operation.advance(result)
     }
 }
@@ -79,11 +79,7 @@ impl<D: Driver> QueuedChannel<D> {
         }
     }
 
-    fn spawn(
-        &mut self,
-        tag: usize,
-        work: Box<dyn FnOnce() -> Result<(), Errno> + Send>,
-    ) -> Result<(), Errno> {
+    fn spawn(&mut self, tag: usize, work: Box<dyn FnOnce() -> DiskResult + Send>) -> DiskResult {
         let (port, deadline) = (self.port.clone(), self.operations[tag].deadline);
         let run = move || {
             // `work` is dropped before the post either way, so it never keeps the storage locked.
@@ -113,7 +109,7 @@ impl<D: Driver> QueuedChannel<D> {
         &mut self,
         tag: usize,
         is_slow: bool,
-        result: Result<(), Errno>,
+        result: DiskResult,
         completions: &mut Completions,
     ) {
         self.release(is_slow);
@@ -166,12 +162,7 @@ impl<D: Driver> Channel for QueuedChannel<D> {
         self.step_completed(split_token(cqe.token()).1 as usize, cqe.result(), completions);
     }
 
-    fn thread_completed(
-        &mut self,
-        tag: u32,
-        result: Result<(), Errno>,
-        completions: &mut Completions,
-    ) {
+    fn thread_completed(&mut self, tag: u32, result: DiskResult, completions: &mut Completions) {
         assert!(mem::take(&mut self.operations[tag as usize].is_on_thread));
         let result = result.map_or_else(|error| -error.raw_os_error(), |()| 0);
         self.step_completed(tag as usize, result, completions);

@@ -19,9 +19,7 @@ pub use crate::reservations::store::{DamagedStore, ReservationStore};
 
 /// A set of namespaces, and the hosts that may use them.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct SubsystemExport {
-    /// The subsystem's NQN.
     pub nqn: Nqn,
     /// The serial number (SN): at most 20 ASCII characters.
     pub serial: String,
@@ -29,11 +27,9 @@ pub struct SubsystemExport {
     pub model: Option<String>,
     /// Who may connect.
     pub access: Access,
-    /// The namespaces, in any order, each with its own NSID.
     pub namespaces: Vec<NamespaceExport>,
     /// The range of CNTLIDs. Targets that serve the same subsystem need ranges that do not overlap.
     pub controller_ids: RangeInclusive<u16>,
-    /// The caps on each host.
     pub host_limits: HostLimits,
     /// The grants of the hosts that must authenticate, or may not use the whole subsystem.
     pub grants: BTreeMap<Nqn, Grant>,
@@ -45,7 +41,6 @@ impl SubsystemExport {
     /// Every valid CNTLID.
     pub const CONTROLLER_IDS: RangeInclusive<u16> = 1..=MAX_CONTROLLER_ID;
 
-    /// A subsystem that this target alone serves.
     pub fn new(nqn: Nqn, serial: String, access: Access, namespaces: Vec<NamespaceExport>) -> Self {
         let (controller_ids, host_limits) = (Self::CONTROLLER_IDS, HostLimits::default());
         let (model, grants, terms) = Default::default();
@@ -53,7 +48,6 @@ impl SubsystemExport {
     }
 }
 
-/// Which hosts may connect to a subsystem.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Whoever can reach a listener.
@@ -63,7 +57,6 @@ pub enum Access {
 }
 
 impl Access {
-    /// Whether `host` may connect.
     pub fn allows(&self, host: &Nqn) -> bool {
         match self {
             Self::AnyHost => true,
@@ -75,7 +68,6 @@ impl Access {
 /// What one host must prove, and what it may then use. By default it needs no key and may use
 /// everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Grant {
     /// The keys with which each of the host's queues must authenticate.
     pub keys: Option<Keys>,
@@ -90,23 +82,18 @@ pub struct Grant {
 
 /// Caps on the speed of a namespace or a host. Reads and writes count together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Limits {
-    /// The most commands in a second.
     pub iops: Option<NonZeroU64>,
-    /// The most data in a second.
     pub bytes_per_second: Option<NonZeroU64>,
 }
 
 impl Limits {
-    /// No cap at all.
     pub const NONE: Self = Self { iops: None, bytes_per_second: None };
 }
 
 /// Caps on what each host does with all of a subsystem's namespaces, through all of its
 /// controllers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct HostLimits {
     /// The caps on each host, where `own` sets none.
     pub each: Limits,
@@ -115,7 +102,6 @@ pub struct HostLimits {
 }
 
 impl HostLimits {
-    /// The caps that apply to `host`.
     pub fn of(&self, host: &Nqn) -> Limits {
         let own = self.own.get(host).unwrap_or(&Limits::NONE);
         Limits {
@@ -127,23 +113,18 @@ impl HostLimits {
 
 /// One drive, file or piece of memory.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct NamespaceExport {
     /// The NSID, from 1 to [`NamespaceExport::MAX_ID`].
     pub id: u32,
     /// The namespace's name in logs: its path, or `memory`.
     pub label: String,
-    /// The namespace's UUID.
     pub uuid: Uuid,
-    /// The NGUID, or zeroes for none.
     pub nguid: [u8; 16],
     /// Where the blocks are. `None` while this target does not have them.
     pub storage: Option<Storage>,
     /// Why `storage` is `None`, if it is.
     pub absence: Absence,
-    /// The size and granularity.
     pub geometry: Geometry,
-    /// Whether writes are refused.
     pub read_only: bool,
     /// When a write becomes durable.
     pub write_cache: WriteCache,
@@ -157,10 +138,8 @@ pub struct NamespaceExport {
 }
 
 impl NamespaceExport {
-    /// The highest namespace ID.
     pub const MAX_ID: u32 = 65_536;
 
-    /// The highest ANA group.
     pub const MAX_ANA_GROUP: u32 = 128;
 
     /// Enough to saturate a drive that needs 32 commands at once, and few enough that a host with
@@ -202,9 +181,7 @@ pub enum Absence {
 
 /// What a target must have to itself to serve a namespace.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Storage {
-    /// The blocks.
     pub backend: Arc<dyn Backend>,
     /// Where reservations are kept. Without a store they end with the target, and a host that asks
     /// for PTPL is refused, unless the blocks end with the target too.

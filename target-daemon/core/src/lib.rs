@@ -55,10 +55,11 @@ mod worker;
 
 pub use farblock_fabric::{Address, Endpoint, Transport};
 pub use farblock_nvme::Nqn;
+pub use reservations::Reservations;
 pub use settings::Settings;
 pub use stats::{Counters, Latency};
 pub use subsystem::ana::AnaState;
-pub use target::inspect::{ControllerInfo, QueueInfo, Registrant, ReservationInfo};
+pub use target::inspect::{ControllerInfo, QueueInfo};
 pub use target::listeners::NewListeners;
 pub use target::{ChangeError, Target};
 

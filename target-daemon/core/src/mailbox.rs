@@ -12,7 +12,6 @@ use farblock_nvme::auth::{ControllerExchange, Failure, Progress};
 use crate::ids::{HostId, QueueHandle};
 
 pub(crate) enum Message {
-    /// Close this queue.
     Evict(QueueHandle),
     Drain(Arc<Drain>),
     /// The outcome of this queue's Authentication Send.
@@ -46,7 +45,6 @@ impl Mailboxes {
         self.0.len()
     }
 
-    /// Registers the waker of a worker that has started.
     pub(crate) fn open(&self, worker: usize, waker: Waker) {
         self.0[worker].waker.get_or_init(|| waker);
     }

@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use farblock_fabric::{CHUNK_BYTES, PoolSize, Size, Transport, cores, memlock};
 
-/// How a target uses the machine.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Settings {
     /// The cores to run a worker on. Empty for all that the process may use.
     pub cores: Vec<usize>,
@@ -44,7 +42,6 @@ impl Settings {
     }
 }
 
-/// [`Settings::host_timeout`] and [`Settings::drive_timeout`], with the defaults filled in.
 #[derive(Clone, Copy)]
 pub(crate) struct Timeouts {
     pub host: Duration,

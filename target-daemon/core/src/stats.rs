@@ -8,7 +8,6 @@ use std::time::Duration;
 const BUCKETS: usize = 22;
 const FIRST_BOUND_NANOS: u64 = 16_000;
 
-/// One [`IoStats`] for each worker.
 #[derive(Clone)]
 pub(crate) struct WorkerStats(Arc<[IoStats]>);
 
@@ -75,21 +74,14 @@ impl WorkerStats {
 
 /// What a namespace has done since it was added, or a host since it connected.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Counters {
-    /// Read and Compare commands.
     pub reads: u64,
-    /// Write commands.
     pub writes: u64,
-    /// The bytes that Read and Compare commands have read.
     pub bytes_read: u64,
-    /// The bytes that Write commands have written.
     pub bytes_written: u64,
     /// Operations that the medium failed.
     pub media_errors: u64,
-    /// How long the reads took.
     pub read_latency: Latency,
-    /// How long the writes took.
     pub write_latency: Latency,
 }
 
@@ -118,12 +110,10 @@ impl Latency {
         (0..BUCKETS - 1).map(|bucket| Duration::from_nanos(FIRST_BOUND_NANOS << bucket))
     }
 
-    /// How many commands each bucket has.
     pub fn counts(&self) -> &[u64] {
         &self.counts
     }
 
-    /// The sum of all commands' times.
     pub fn total(&self) -> Duration {
         self.total
     }

@@ -239,7 +239,6 @@ impl<I: Io> Worker<I> {
         self.queues.iter_mut().for_each(|(_, queue)| queue.join_drain(&self.cx, drain));
     }
 
-    /// Makes every queue take up the newest configuration.
     fn refresh(&mut self) {
         self.cx.refresh();
         if mem::replace(&mut self.epoch, self.cx.config.epoch) != self.epoch {

@@ -30,8 +30,8 @@ pub const HOST: Section = Section {
 /// The subsystem `nqn`, with only the keys of `table` that are about its hosts.
 pub fn with_hosts(nqn: Nqn, table: &Table<'_>) -> Result<Subsystem> {
     let (mut hosts, mut seen, mut grants) = (Vec::new(), Unique::new(), BTreeMap::new());
-    let mut host_limits = HostLimits::default();
-    host_limits.each = limits(table, ["host_max_iops", "host_max_bandwidth"])?;
+    let each = limits(table, ["host_max_iops", "host_max_bandwidth"])?;
+    let mut host_limits = HostLimits { each, own: BTreeMap::new() };
     for host in table.tables("host", &HOST)? {
         let field = host.require("nqn")?;
         let name: Nqn = field.unique(&mut seen, field.parse(str::parse)?)?;

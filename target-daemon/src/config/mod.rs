@@ -249,7 +249,6 @@ impl Namespace {
         self.shared_reservations.is_some()
     }
 
-    /// The configured size, if there is one.
     pub fn bytes(&self) -> Option<u64> {
         match self.source {
             Source::Path { create_bytes, .. } => create_bytes,
@@ -264,7 +263,6 @@ impl Namespace {
         }
     }
 
-    /// `message`, after its file and line if it has those.
     pub fn at_origin(&self, message: &str) -> String {
         self.origin.as_ref().map_or(message.to_owned(), |origin| format!("{origin}: {message}"))
     }
@@ -312,7 +310,6 @@ pub fn or_loopback(mut listeners: Vec<Listener>) -> Vec<Listener> {
     listeners
 }
 
-/// Reads the name of a subsystem that holds namespaces.
 pub fn subsystem_nqn(text: &str) -> Result<Nqn, String> {
     match text.parse::<Nqn>() {
         Ok(nqn) if nqn.is_discovery() => {
@@ -322,7 +319,6 @@ pub fn subsystem_nqn(text: &str) -> Result<Nqn, String> {
     }
 }
 
-/// Reads the name for a new subsystem.
 pub fn new_subsystem_nqn(text: &str) -> Result<Nqn, String> {
     let nqn = subsystem_nqn(text)?;
     nqn.check_input().map(|()| nqn).map_err(|error| error.to_string())
@@ -340,7 +336,6 @@ pub fn host_nqn(text: &str) -> Result<Nqn, String> {
     }
 }
 
-/// Reads the address of another target.
 pub fn referral(text: &str) -> Result<Address, String> {
     let address = text.parse::<Address>().map_err(|error| error.to_string())?;
     let is_wildcard = address.host().parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified());

@@ -27,7 +27,6 @@ pub struct Section {
     pub keys: &'static [&'static str],
 }
 
-/// The file being read.
 pub struct Document<'a> {
     file: &'a Path,
     newlines: Vec<usize>,
@@ -42,7 +41,6 @@ pub struct Table<'a> {
     offset: usize,
 }
 
-/// The value of one key.
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
     document: &'a Document<'a>,
@@ -116,7 +114,6 @@ impl<'a> Table<'a> {
         self.get(key).map_or(Ok(false), Field::boolean)
     }
 
-    /// The tables of the array `key`, which may be absent.
     pub fn tables(&self, key: &'static str, section: &'static Section) -> Result<Vec<Table<'a>>> {
         let Some(field) = self.get(key) else { return Ok(Vec::new()) };
         let wrong = || field.error(format!("start each one with a line {}", section.name));

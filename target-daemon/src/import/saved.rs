@@ -88,14 +88,12 @@ pub struct AnaGroup {
 #[derive(Deserialize)]
 pub struct Host {
     pub nqn: String,
-    /// Older versions of nvmetcli don't save this.
     pub dhchap: Option<Group>,
 }
 
 #[derive(Default, Deserialize)]
 pub struct Group(BTreeMap<String, Text>);
 
-/// A value as it would be written to configfs.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Text(String);

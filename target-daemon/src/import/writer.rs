@@ -46,7 +46,6 @@ impl ConfigWriter {
         self.key(name, config::string(&value.to_string()));
     }
 
-    /// Writes a key whose value no other table may have.
     pub fn unique(&mut self, key: &'static str, value: impl ToString, owner: &str) -> Result<()> {
         let value = value.to_string();
         self.string(key, &value);

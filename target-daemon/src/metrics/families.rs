@@ -25,7 +25,6 @@ enum Value {
 struct Scrape {
     /// The samples of each metric, by its name and its help.
     families: BTreeMap<(String, &'static str), Vec<(Labels, Value)>>,
-    /// The upper bound of each latency bucket, in seconds.
     bounds: Vec<f64>,
 }
 

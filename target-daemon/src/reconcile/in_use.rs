@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use farblock_nvme::Nqn;
 use farblock_target_api::ErrorCode;
 use farblock_target_core::ControllerInfo;
+use uuid::Uuid;
 
 use super::Reconciler;
 use super::served::Served;
@@ -105,17 +106,14 @@ impl Reconciler {
         id: u32,
         controllers: &[&ControllerInfo],
     ) -> Vec<DependentHost> {
-        let registrants =
-            self.target.reservations(nqn, id).into_iter().flat_map(|it| it.registrants);
+        let reservations = self.target.reservations(nqn, id).unwrap_or_default();
+        let holders = reservations.keys.keys().filter(|host| reservations.is_holder(host));
         let mut all = Vec::new();
-        for holder in registrants.filter(|it| it.is_holder) {
-            let controller = controllers.iter().find(|it| it.host_id == holder.host_id);
-            let host = controller.map(|it| it.host.clone());
+        for holder in holders.copied().map(Uuid::from_bytes) {
+            let host = controllers.iter().find(|it| it.host_id == holder).map(|it| it.host.clone());
             let description = match &host {
                 Some(host) => format!("host {host}, which has reserved it"),
-                None => {
-                    format!("the absent host with ID {}, which has reserved it", holder.host_id)
-                }
+                None => format!("the absent host with ID {holder}, which has reserved it"),
             };
             all.push(DependentHost { host, description, needs: Permission::Write });
         }

@@ -17,7 +17,6 @@ use super::load::intent_log::Entry;
 use super::options::{ChangeOptions, Recheck};
 use crate::config::Namespace;
 
-/// Storage that the daemon is to resize.
 pub struct Resize {
     backend: Arc<dyn Backend>,
     pub label: String,

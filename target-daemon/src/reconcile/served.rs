@@ -135,7 +135,6 @@ impl Served {
         exports
     }
 
-    /// The namespaces that are not offline.
     pub fn online(&self) -> impl Iterator<Item = (&Nqn, &NamespaceExport)> {
         self.exports.iter().flat_map(|it| it.namespaces.iter().map(move |export| (&it.nqn, export)))
     }

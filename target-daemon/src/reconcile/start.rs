@@ -107,15 +107,16 @@ impl<'a> Loaded<'a> {
     pub fn start(self, metrics: metrics::Socket) -> Result<Arc<Reconciler>> {
         let Self { mut loader, folder, plan } = self;
         let config = loader.config;
-        let mut settings = Settings::default();
-        settings.cores = config.cores.clone();
-        settings.buffer_memory = config.buffer_memory;
-        settings.max_connections = config.max_connections;
-        settings.max_host_connections = config.max_host_connections;
-        settings.host_timeout = config.host_timeout;
-        settings.drive_timeout = config.drive_timeout;
-        settings.identity = folder.identity()?;
-        settings.id_history = folder.id_history();
+        let settings = Settings {
+            cores: config.cores.clone(),
+            buffer_memory: config.buffer_memory,
+            max_connections: config.max_connections,
+            max_host_connections: config.max_host_connections,
+            host_timeout: config.host_timeout,
+            drive_timeout: config.drive_timeout,
+            identity: folder.identity()?,
+            id_history: folder.id_history(),
+        };
         let state = config.user.as_ref().map(|_| State::read(folder.path())).transpose()?;
         let has_dropped_root = privileges::drop_root(config)?;
 

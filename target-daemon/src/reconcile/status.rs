@@ -9,7 +9,7 @@ use farblock_target_api::status::{
     Referral, Registrant, Reservations, Role, Status, Subsystem,
 };
 use farblock_target_core::export::{Access, Limits, NamespaceExport, SubsystemExport, WriteCache};
-use farblock_target_core::{Address, ControllerInfo, Endpoint, ReservationInfo};
+use farblock_target_core::{Address, ControllerInfo, Endpoint};
 use uuid::Uuid;
 
 use super::Reconciler;
@@ -134,7 +134,7 @@ impl Reconciler {
             active: self.target.is_active(nqn, id),
             caps: caps(wanted.limits),
             max_depth: wanted.max_depth.get(),
-            reservations: self.target.reservations(nqn, id).map(reservations),
+            reservations: self.target.reservations(nqn, id).as_deref().map(reservations),
             counters: counters(self.target.counters(nqn, id).unwrap_or_default()),
         }
     }
@@ -161,20 +161,16 @@ fn controller(it: &ControllerInfo) -> Controller {
     }
 }
 
-fn reservations(it: ReservationInfo) -> Reservations {
-    let registrant = |it: farblock_target_core::Registrant| Registrant {
-        host_id: it.host_id,
+fn reservations(it: &farblock_target_core::Reservations) -> Reservations {
+    let registrant = |(host, key)| Registrant {
+        holder: it.is_holder(host),
+        host_id: Uuid::from_bytes(*host),
         host_nqn: None,
-        key: format!("{:#x}", it.key),
-        holder: it.is_holder,
+        key: format!("{key:#x}"),
     };
-    let registrants = it.registrants.into_iter().map(registrant).collect();
-    Reservations {
-        kind: it.kind,
-        generation: it.generation,
-        persistent: it.persistent,
-        registrants,
-    }
+    let (kind, registrants) =
+        (it.held.map(|held| held.0.0), it.keys.iter().map(registrant).collect());
+    Reservations { kind, generation: it.generation, persistent: it.persistent, registrants }
 }
 
 pub fn caps(limits: Limits) -> Caps {

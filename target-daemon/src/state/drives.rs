@@ -63,7 +63,6 @@ impl<'a> LoadRequest<'a> {
         Self { nqn, wanted, adoption: None, may_shrink, overrides_grants, needs_store }
     }
 
-    /// Whether `farblockd adopt` can name the namespace.
     pub fn is_adoptable(&self) -> bool {
         self.wanted.origin.is_some() && !self.wanted.is_promotable
     }
@@ -311,7 +310,6 @@ impl State {
         self.drives.iter().find(|(file, it)| is_there(it) && Some(*file) != own_file)
     }
 
-    /// The record of this drive, whatever path it has now.
     fn recognise(&self, path: &str, info: &DriveInfo) -> Option<(&PathBuf, &DriveRecord)> {
         let mut alike = self.drives.iter().filter(|(file, record)| {
             record.fingerprint == info.fingerprint.text && !self.taken.contains(*file)

@@ -144,7 +144,6 @@ pub fn read<T: DeserializeOwned>(path: &Path, damage: &mut Damage) -> Result<Opt
     Ok(None)
 }
 
-/// Every undamaged state file in `folder`, with its path.
 pub fn read_all<T: DeserializeOwned>(
     folder: &Path,
     damage: &mut Damage,

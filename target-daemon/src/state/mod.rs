@@ -78,7 +78,6 @@ impl State {
         }
     }
 
-    /// Whether the folder has no subsystem record yet.
     pub fn is_fresh(&self) -> bool {
         self.saved_subsystems.is_empty()
     }
@@ -205,7 +204,6 @@ impl State {
         }
     }
 
-    /// The UUID of the drive that a namespace last had.
     pub fn last_uuid(&self, nqn: &Nqn, id: u32) -> Option<Uuid> {
         self.subsystems.get(nqn)?.namespaces.get(&id.to_string()).copied()
     }

@@ -6,7 +6,6 @@ use std::path::Path;
 
 use farblock_fabric::Size;
 
-/// The largest configuration, or file to import.
 const MAX_BYTES: u64 = 64 << 20;
 
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {

@@ -48,7 +48,6 @@ impl Drop for Draft {
     }
 }
 
-/// The name of the draft that [`replace`] writes.
 pub fn draft_of(path: &Path) -> PathBuf {
     path.with_added_extension("new")
 }
@@ -64,7 +63,6 @@ pub fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     sync_folder(path.parent().unwrap_or(path))
 }
 
-/// Deletes a file durably, if it is there.
 pub fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

@@ -42,7 +42,7 @@ mod profile;
 mod queue_pair;
 mod report;
 mod settings;
-#[allow(warnings, missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[path = "../../../fabric/src/rdma/verbs/sys.rs"]
 pub mod sys;
 mod thread;

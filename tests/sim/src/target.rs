@@ -42,8 +42,7 @@ impl<I: Io> Target<I> {
         listeners: &[Endpoint],
         machines: Vec<I>,
     ) -> Self {
-        let mut settings = Settings::default();
-        settings.identity = identity;
+        let settings = Settings { identity, ..Settings::default() };
         let shared = SharedConfig::new(exports, &settings, instance, machines.len());
         let shared = Arc::new(shared.expect("without a history file it starts no thread"));
         shared

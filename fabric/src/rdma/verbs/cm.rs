@@ -166,13 +166,11 @@ impl CmId {
         self.raw.as_ptr()
     }
 
-    /// The device that it is bound to.
     pub(super) fn context(&self) -> Option<Context> {
         // SAFETY: the ID is alive, and holds its device open.
         unsafe { Context::new((*self.raw()).verbs) }
     }
 
-    /// Its own address and its peer's.
     pub(crate) fn addresses(&self) -> (SocketAddr, SocketAddr) {
         let read = |storage: *const libc::sockaddr_storage| {
             // SAFETY: it points to a whole, initialised storage.

@@ -41,7 +41,6 @@ impl ChunkRegions {
     }
 }
 
-/// The protection domain of a queue pair.
 #[derive(Clone)]
 pub(super) struct QpDomain {
     pub domain: Rc<ProtectionDomain>,
@@ -152,7 +151,6 @@ impl Device {
         Ok(())
     }
 
-    /// The domain for a new pair.
     pub(super) fn qp_domain(&self) -> io::Result<QpDomain> {
         match &self.common {
             Some(common) => Ok(common.clone()),

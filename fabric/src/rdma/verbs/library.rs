@@ -10,7 +10,6 @@ use super::sys;
 
 static LIBRARY: OnceLock<sys::Library> = OnceLock::new();
 
-/// Opens the library, unless it is open already.
 pub(super) fn open() -> io::Result<&'static sys::Library> {
     if let Some(library) = LIBRARY.get() {
         return Ok(library);

@@ -120,7 +120,6 @@ impl Rdma {
         Ok(())
     }
 
-    /// The connection manager's channel is readable.
     pub(crate) fn cm_channel_ready(
         &mut self,
         cqe: Cqe,

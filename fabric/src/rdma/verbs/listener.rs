@@ -43,7 +43,6 @@ impl Listener {
         self.id.port()
     }
 
-    /// The next request, with its private data.
     pub(crate) fn accept(&self) -> io::Result<(ConnectRequest, Vec<u8>)> {
         loop {
             let event = self.channel.next()?;

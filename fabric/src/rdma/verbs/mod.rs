@@ -69,7 +69,6 @@ impl WrId {
     }
 }
 
-/// All the RDMA of one reactor.
 pub(crate) struct Rdma {
     pairs: Slab<QueuePair>,
     devices: Slab<Device>,
@@ -112,7 +111,6 @@ impl Rdma {
         self.had_completions
     }
 
-    /// Registers a new chunk of the pool with every device.
     pub(crate) fn register(&mut self, pool: &Pool, chunk: usize) -> io::Result<()> {
         self.devices.iter_mut().try_for_each(|(_, device)| device.register(pool, chunk))
     }
@@ -273,7 +271,6 @@ impl Rdma {
         again
     }
 
-    /// A device's completion channel is readable.
     pub(crate) fn channel_ready(&mut self, cqe: Cqe, ring: &mut Ring) {
         let mut devices = self.devices.iter_mut().map(|(_, device)| device);
         let Some(device) = devices.find(|device| device.serial == cqe.user_data.1) else { return };

@@ -244,7 +244,6 @@ impl Drop for CompletionQueue {
     }
 }
 
-/// A receive queue that many queue pairs draw on.
 pub(super) struct SharedRecvQueue {
     pub raw: NonNull<sys::ibv_srq>,
     _domain: Rc<ProtectionDomain>,

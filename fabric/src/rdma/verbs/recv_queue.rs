@@ -14,7 +14,6 @@ use super::{WrId, sys};
 use crate::transport::io::{Capsule, RDMA_IN_CAPSULE_BYTES};
 use crate::{Buf, Pool, Purpose};
 
-/// Where receives are posted.
 enum Destination {
     Shared(SharedRecvQueue),
     QueuePair(NonNull<sys::ibv_qp>, usize),
@@ -34,7 +33,6 @@ pub(super) struct RecvQueue {
     capsules: CapsuleSlots,
     takes_data: bool,
     data: Vec<Option<(Option<Box<MemoryRegion>>, Buf)>>,
-    /// The receives that are not posted.
     unposted: Vec<u32>,
     /// How many receives are in use, posted or not.
     active: usize,

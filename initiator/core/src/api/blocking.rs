@@ -30,7 +30,7 @@ use crate::types::{
 /// async [`Namespace`](crate::Namespace) does, and [`From`] turns either into the other.
 ///
 /// Clones share the connection, and any number of threads may call at once.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::From, derive_more::Into)]
 pub struct Namespace(namespace::Namespace);
 
 impl Namespace {
@@ -163,18 +163,6 @@ impl Namespace {
     /// Disconnects within a second, and fails every call on every thread.
     pub fn close(&self) {
         self.0.close();
-    }
-}
-
-impl From<namespace::Namespace> for Namespace {
-    fn from(namespace: namespace::Namespace) -> Self {
-        Self(namespace)
-    }
-}
-
-impl From<Namespace> for namespace::Namespace {
-    fn from(namespace: Namespace) -> Self {
-        namespace.0
     }
 }
 

@@ -1,7 +1,8 @@
 //! What can be asked of the engine, what comes back, and whether a namespace can take it.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 
+use derive_more::{Deref, DerefMut};
 use farblock_fabric::Buf;
 use farblock_nvme::Direction;
 
@@ -11,22 +12,10 @@ use crate::types::{Command, Error, NamespaceInfo, raw};
 
 /// Memory from a [`Queue`](crate::polled::Queue), for use with that queue alone. Dropping it gives
 /// it back.
-#[derive(Debug)]
+#[derive(Debug, Deref, DerefMut)]
+#[deref(forward)]
+#[deref_mut(forward)]
 pub struct Buffer(pub(crate) Buf);
-
-impl Deref for Buffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl DerefMut for Buffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
-    }
-}
 
 /// What to do to a namespace. Offsets and lengths are in bytes, and must be whole blocks.
 ///

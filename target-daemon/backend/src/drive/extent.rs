@@ -49,7 +49,6 @@ impl Extent {
         }
     }
 
-    /// Whether the two share any bytes.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.base == other.base
             && self.bytes.start < other.bytes.end

@@ -40,7 +40,6 @@ impl DriveHealth {
         Self { name, log: Mutex::default() }
     }
 
-    /// The drive's name, for people.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -50,20 +49,16 @@ impl DriveHealth {
         *self.log.lock().unwrap() = Some(log);
     }
 
-    /// The log, once there is one.
     pub fn get(&self) -> Option<Health> {
         *self.log.lock().unwrap()
     }
 }
 
-/// The state of one watched drive.
 #[derive(Debug)]
 pub struct DriveReport {
     /// The kernel's name for it.
     pub name: String,
-    /// Its model.
     pub model: String,
-    /// Its serial number.
     pub serial: String,
     /// Why its log is missing or out of date.
     pub error: Option<String>,
@@ -71,7 +66,6 @@ pub struct DriveReport {
     pub health: Option<Health>,
 }
 
-/// An NVMe drive whose log is being read.
 struct Watched {
     /// The namespaces own this.
     health: Weak<DriveHealth>,
@@ -135,7 +129,6 @@ fn drives_under(device: &SysfsDevice, layers: usize) -> Vec<PathBuf> {
     disk.lower().flat_map(|lower| drives_under(&lower, layers)).collect()
 }
 
-/// The names of the warnings that are raised.
 pub fn warnings(warnings: Warnings) -> Vec<&'static str> {
     let raised =
         WARNINGS.iter().enumerate().filter(|(bit, _)| warnings.into_bits() >> bit & 1 != 0);
@@ -159,7 +152,6 @@ impl Watched {
         drive
     }
 
-    /// Why its log is missing or out of date.
     fn error(&self) -> Option<String> {
         let progress = self.progress.lock().unwrap();
         let waited = progress.asked.map(|asked| asked.elapsed()).filter(|&it| it > READ_TIMEOUT);

@@ -17,10 +17,8 @@ use super::refusal::Refusal;
 use super::sysfs::SysfsDevice;
 use crate::geometry::Geometry;
 
-/// The smallest and the largest block size.
 pub const BLOCK_BYTES: RangeInclusive<u32> = 512..=65_536;
 
-/// Whether a namespace can have blocks of this size.
 pub fn is_block_size(bytes: u32) -> bool {
     bytes.is_power_of_two() && BLOCK_BYTES.contains(&bytes)
 }
@@ -28,19 +26,16 @@ pub fn is_block_size(bytes: u32) -> bool {
 /// All that is known of a drive without writing to it.
 #[derive(Clone, Debug)]
 pub struct DriveInfo {
-    /// Whether it is a block device, and not a file.
     pub is_device: bool,
     /// Which bytes it is, during this boot.
     pub extent: Extent,
     /// Which drive it is, across boots.
     pub fingerprint: Fingerprint,
-    /// Its size.
     pub bytes: u64,
     /// When a file last changed. `None` for a device.
     pub modified: Option<Modified>,
     /// The smallest block that it can do I/O in.
     pub min_block_bytes: u32,
-    /// Whether its I/O bypasses the page cache.
     pub direct: bool,
     /// Whether making a write durable takes a cache flush.
     pub volatile_cache: bool,
@@ -63,7 +58,6 @@ pub struct Fingerprint {
 pub struct Modified(pub i64, pub u64);
 
 impl Modified {
-    /// The modification time of an open file.
     pub fn of(file: impl AsFd) -> Option<Self> {
         rustix::fs::fstat(file).ok().map(|it| Self(it.st_mtime, it.st_mtime_nsec))
     }

@@ -6,7 +6,6 @@ use super::users::User;
 
 /// Why a path is not served. Each message follows `cannot export PATH: `.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what its variant means")]
 pub enum Refusal {
     #[error("it does not exist. Check the path, or give --size or `size` to create a file")]
     Missing,

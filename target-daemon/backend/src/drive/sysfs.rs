@@ -1,7 +1,6 @@
 //! What the kernel says of a block device.
 
 use std::fs;
-
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Dev, FileType, Stat, major, minor};

@@ -12,9 +12,7 @@ use procfs::process::{MountInfo, Process, StatFlags};
 use super::extent::Extent;
 use super::sysfs::SysfsDevice;
 
-/// Something that uses a drive or a part of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "its messages say what the variants mean")]
 pub enum User {
     Mount {
         device: String,

@@ -47,7 +47,6 @@ impl MemoryDisk {
         Ok(Self { mapping: mapping.into(), size: Arc::new(bytes.into()) })
     }
 
-    /// Its size in bytes.
     pub fn size(&self) -> usize {
         self.size.load(Relaxed)
     }

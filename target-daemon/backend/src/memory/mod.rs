@@ -7,12 +7,11 @@ mod stripes;
 use std::io;
 
 use farblock_fabric::Ring;
-use rustix::io::Errno;
 
 pub use self::disk::MemoryDisk;
 use crate::backend::{Abilities, Backend};
 use crate::channel::{
-    Channel, CompletionPort, Completions, DiskCompletion, DiskOperation, DiskRequest,
+    Channel, CompletionPort, Completions, DiskCompletion, DiskOperation, DiskRequest, DiskResult,
 };
 use crate::in_flight::{InFlight, Step};
 use crate::queued::{Action, Driver, QueuedChannel};
@@ -79,12 +78,7 @@ impl Channel for MemoryChannel {
         self.releases.start(ring, completions);
     }
 
-    fn thread_completed(
-        &mut self,
-        tag: u32,
-        result: Result<(), Errno>,
-        completions: &mut Completions,
-    ) {
+    fn thread_completed(&mut self, tag: u32, result: DiskResult, completions: &mut Completions) {
         self.releases.thread_completed(tag, result, completions);
     }
 

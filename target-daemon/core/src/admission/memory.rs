@@ -21,7 +21,6 @@ use std::rc::Rc;
 use farblock_fabric::target::MAX_TRANSFER_BYTES;
 use farblock_fabric::{Account, Purpose};
 
-/// The longest transfer that counts as short.
 const SHORT_BYTES: usize = 128 << 10;
 
 /// What a budget's accounts hold now, as they concern one flow.
@@ -64,7 +63,6 @@ impl Budget {
         total + self.reserve() <= self.bytes
     }
 
-    /// Whether a flow may have `bytes` more.
     #[inline]
     pub(super) fn allows(self, used: Usage, bytes: usize, drive_is_idle: bool) -> bool {
         let total = used.total + bytes;
@@ -119,7 +117,6 @@ impl Spilled {
         Box::new(Self { data, account: None })
     }
 
-    /// `None` if the data has been dropped.
     pub(crate) fn data(&self) -> Option<&[u8]> {
         self.data.as_deref()
     }

@@ -60,7 +60,6 @@ impl Flow {
         }
     }
 
-    /// The request that has waited longest.
     pub(crate) fn first(&self) -> Option<RequestId> {
         self.waiting.borrow().front().copied()
     }
@@ -76,14 +75,12 @@ struct HostAccounts {
     small_admin: Rc<Flow>,
 }
 
-/// The accounts that one queue's requests are charged to.
 pub(crate) struct QueueAccounts {
     host: Rc<HostAccounts>,
     /// The queue's part of its host's spill.
     spill: Rc<Account>,
 }
 
-/// What a request needs in order to start.
 pub(crate) struct Needs<'a> {
     /// The sizes of its buffers. Zero stands for none.
     pub sizes: [usize; 3],
@@ -95,7 +92,6 @@ pub(crate) struct Needs<'a> {
     pub paced: Option<PacedCommand<'a>>,
 }
 
-/// What a request gets when it is admitted.
 pub(crate) struct Admitted {
     pub buffers: [Option<Buf>; 3],
     pub slots: Option<DepthSlots>,
@@ -132,7 +128,6 @@ impl Admission {
         }
     }
 
-    /// The accounts for a new queue of `peer`.
     pub(crate) fn open_accounts(&mut self, peer: &Peer) -> QueueAccounts {
         let host = self.hosts.get(peer).and_then(Weak::upgrade).unwrap_or_else(|| {
             let host = Rc::new(HostAccounts {
@@ -253,7 +248,6 @@ impl Admission {
         queue.spill.bytes() > QUEUE_SPILL_BYTES && queue.host.spill.bytes() > self.pause_bytes
     }
 
-    /// How many flows have requests waiting.
     pub(crate) fn waiting_flows(&self) -> usize {
         self.waiting.len()
     }
@@ -263,7 +257,6 @@ impl Admission {
         self.waiting.front()?.first()
     }
 
-    /// Ends that flow's turn.
     pub(crate) fn end_turn(&mut self, was_admitted: bool) {
         let Some(flow) = self.waiting.pop_front() else { return };
         if was_admitted {
@@ -274,7 +267,6 @@ impl Admission {
         }
     }
 
-    /// Removes requests that no longer wait.
     pub(crate) fn forget(&mut self, is_gone: impl Fn(&RequestId) -> bool) {
         self.waiting.retain(|flow| {
             flow.waiting.borrow_mut().retain(|request| !is_gone(request));

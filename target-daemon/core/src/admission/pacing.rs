@@ -25,7 +25,6 @@ const MIN_SLEEP: Duration = Duration::from_micros(500);
 
 /// A command to a namespace's blocks, and the limits that apply to it.
 pub(crate) struct PacedCommand<'a> {
-    /// The length of its data.
     pub bytes: u64,
     pub host: u64,
     /// The host's caps, then the namespace's.
@@ -35,7 +34,6 @@ pub(crate) struct PacedCommand<'a> {
     pub max_depth: Option<NonZeroU16>,
 }
 
-/// The state of one flow.
 #[derive(Default)]
 pub(super) struct Pace {
     /// How many slots its commands hold.
@@ -87,7 +85,6 @@ impl Drop for BusyFlow {
     }
 }
 
-/// Paces all of one worker's flows.
 pub(crate) struct Pacer {
     worker: usize,
     busy: Vec<BusyFlow>,
@@ -106,7 +103,6 @@ impl Pacer {
         }
     }
 
-    /// Whether a flow's first command may start.
     #[inline]
     pub(super) fn permits(
         &mut self,
@@ -141,7 +137,6 @@ impl Pacer {
         false
     }
 
-    /// Starts a command that was permitted.
     #[inline]
     pub(super) fn start(
         &mut self,

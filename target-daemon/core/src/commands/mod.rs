@@ -49,7 +49,6 @@ impl From<Status> for Response {
 /// A queue reports its reads of a namespace at most this often.
 const READ_REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The QID and size that Connect gave a queue.
 #[derive(Clone, Copy)]
 pub(crate) struct QueueParams {
     pub queue_id: Qid,
@@ -74,7 +73,6 @@ pub(crate) struct QueueContext {
     pub hidden: Vec<(Nsid, u64)>,
     pub controller: Arc<Controller>,
     pub tenant: Arc<Tenant>,
-    /// The host's caps.
     pub limits: Limits,
     pub params: QueueParams,
     /// The host may change neither blocks nor reservations.

@@ -130,7 +130,6 @@ impl Drop for Acceptor {
     }
 }
 
-/// What an acceptor thread keeps.
 struct ListenerState {
     endpoint: Endpoint,
     /// `None` while the device or the address is missing.

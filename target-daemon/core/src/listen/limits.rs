@@ -41,22 +41,16 @@ pub(crate) enum Peer {
     },
 }
 
-/// The limit that a connection would exceed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LimitReached {
-    /// All hosts together.
     #[error("the target has {0} connections, which is its limit. Raise max_connections")]
     Target(usize),
-    /// One host.
     #[error("it has {0} connections, which is a host's limit. Raise max_host_connections")]
     Host(usize),
-    /// All unbound connections.
     #[error("{0} connections have yet to join a subsystem, which is the limit")]
     Unbound(usize),
-    /// The unbound connections of one address.
     #[error("{0} connections from its address have yet to join a subsystem, which is the limit")]
     Address(usize),
-    /// Open files.
     #[error(
         "the target is at its limit of {0} open files. Raise that with `ulimit -n` or LimitNOFILE"
     )]
@@ -66,7 +60,6 @@ pub enum LimitReached {
 /// How near a new connection is to the limit on open files.
 #[derive(Clone, Copy)]
 pub struct Descriptors {
-    /// The limit on open files.
     pub limit: usize,
     /// The connection's own descriptor, if it has one. The kernel gives out the lowest free number,
     /// so all below it are in use.
@@ -165,7 +158,6 @@ impl ConnectionLimits {
 }
 
 impl ConnectionPermit {
-    /// Whether the connection has authenticated with its host's key.
     pub(crate) fn is_authenticated(&self) -> bool {
         matches!(self.peer, Peer::Host { is_authenticated: true, .. })
     }

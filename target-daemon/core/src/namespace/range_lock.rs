@@ -50,13 +50,11 @@ impl RangeLock {
     /// The range of an entry that waits for all earlier ones.
     pub(crate) const EVERYTHING: Range<u64> = 0..u64::MAX;
 
-    /// Whether any entry has some of these bytes.
     #[inline]
     pub(crate) fn overlaps(&self, bytes: &Range<u64>) -> bool {
         self.len.load(SeqCst) > 0 && self.any(|entry| overlap(&entry.bytes, bytes))
     }
 
-    /// Whether an orphaned write has some of these bytes.
     #[inline]
     pub(crate) fn overlaps_orphan(&self, bytes: &Range<u64>) -> bool {
         self.orphans.load(SeqCst) > 0

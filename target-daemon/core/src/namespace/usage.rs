@@ -24,7 +24,6 @@ const READER_LIFETIME: Duration = Duration::from_secs(30);
 /// With this many hosts on record for a namespace, those that are not connected are forgotten.
 const MAX_HOSTS: usize = 1024;
 
-/// The users of one namespace.
 #[derive(Default)]
 pub(crate) struct Usage(Mutex<Users>);
 

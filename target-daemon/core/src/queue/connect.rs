@@ -25,7 +25,6 @@ use crate::mailbox::AuthResult;
 use crate::subsystem::config::ConfigSnapshot;
 use crate::subsystem::controller::Controller;
 
-/// How far a queue has got with connecting.
 #[derive(Default)]
 pub(super) enum QueueState {
     /// The queue takes only Connect.

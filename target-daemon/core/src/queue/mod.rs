@@ -60,7 +60,6 @@ pub(crate) struct Queue {
     pub listed: bool,
 }
 
-/// Where a connection came from, where it arrived, and when.
 struct Endpoints {
     local: Endpoint,
     port: Arc<Port>,
@@ -122,7 +121,6 @@ impl Queue {
         self.requests.contains(tag.into())
     }
 
-    /// Acts on the events that the connection has produced.
     pub(crate) fn handle_events(&mut self, cx: &mut WorkerContext<impl Io>) {
         while let Some(event) = cx.events.pop_front() {
             self.refresh(cx);
@@ -295,7 +293,6 @@ impl Queue {
         self.stall.filter(|_| self.is_open()).map(|(_, since)| since)
     }
 
-    /// See [`STALL_RELEASES_DEPTH`].
     fn has_stalled(&self, now: Timestamp) -> bool {
         self.stalled_since().is_some_and(|since| now > since + STALL_RELEASES_DEPTH)
     }

@@ -107,7 +107,6 @@ pub(super) fn describe(command: &Command) -> String {
     }
 }
 
-/// What kind of work a command is.
 pub(super) enum Task {
     Connect,
     /// Authentication Send or Receive.
@@ -169,11 +168,8 @@ pub(super) struct Coordination {
     pub second: Option<ReceivedCommand>,
     /// The request's entry in the write lock, or in the flush lock.
     pub guard: Option<RangeLockGuard>,
-    /// The request's entry in the bulk lock.
     pub bulk_guard: Option<RangeLockGuard>,
-    /// The drain that the request waits for.
     pub draining: Option<Draining>,
-    /// The drains that wait for the request's disk operation.
     pub drains: Vec<Arc<Drain>>,
     /// Keeps later writes to the same bytes behind the request's disk operation.
     pub barrier: Option<RangeLockGuard>,

@@ -29,7 +29,6 @@ pub(super) struct ReservationChange {
     draining: Option<Draining>,
     /// A Claim's lock on all writes, and the drain of the writes that had already started.
     pause: Option<(RangeLockGuard, Draining)>,
-    /// The command's entry in the namespace's reservation lock.
     guard: Option<RangeLockGuard>,
 }
 

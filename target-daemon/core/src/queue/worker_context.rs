@@ -33,7 +33,6 @@ pub(crate) struct WorkerContext<I> {
     pub config: Arc<ConfigSnapshot>,
     /// One channel for each namespace, by its index.
     pub channels: Vec<NamespaceChannel>,
-    /// Wakes this worker.
     pub waker: Waker,
     /// The time of the worker's last clock reading.
     pub now: Timestamp,
@@ -68,7 +67,6 @@ impl<I: Io> WorkerContext<I> {
         cx
     }
 
-    /// Takes up the newest configuration.
     pub(crate) fn refresh(&mut self) {
         if self.config.epoch == self.shared.epoch() {
             return;

@@ -12,14 +12,13 @@ use farblock_nvme::reservation::{NotificationKind, ReservationType};
 
 use crate::ids::HostId;
 
-/// The most registrants of one namespace.
 pub(crate) const MAX_REGISTRANTS: usize = 1024;
 
 /// The status for a registrant beyond the limit. The specification has none for that.
 pub(crate) const NO_ROOM: Status = Status::INTERNAL_ERROR;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Reservations {
+pub struct Reservations {
     pub generation: u32,
     /// The PTPL state: the reservations survive a restart.
     pub persistent: bool,
@@ -79,7 +78,7 @@ impl Reservations {
         })
     }
 
-    pub(crate) fn is_holder(&self, host: &HostId) -> bool {
+    pub fn is_holder(&self, host: &HostId) -> bool {
         self.held.as_ref().is_some_and(|(kind, holder)| {
             holder == host || kind.is_held_by_all() && self.keys.contains_key(host)
         })

@@ -51,11 +51,8 @@ const RECORD_BYTES: usize = 28 << 10;
 const _: () =
     assert!(size_of::<Header>() + MAX_REGISTRANTS * size_of::<Registrant>() <= RECORD_BYTES);
 
-/// Why a store cannot be used.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum DamagedStore {
-    /// Neither copy is whole.
     #[error("it is damaged, or holds something else")]
     Unreadable,
     /// The store has this format version, which is too new.
@@ -77,7 +74,6 @@ pub struct ReservationStore {
 }
 
 impl ReservationStore {
-    /// The size of a store.
     pub const BYTES: usize = 2 * SLOT_BYTES;
 
     /// The contents of a new store for the namespace with this UUID.
@@ -88,7 +84,6 @@ impl ReservationStore {
         slot.repeat(2)
     }
 
-    /// The store on `backend`, whose first [`BYTES`](Self::BYTES) are `contents`.
     pub fn open(
         backend: Arc<dyn Backend>,
         contents: &[u8],

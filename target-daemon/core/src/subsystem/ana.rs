@@ -1,7 +1,6 @@
 //! Asymmetric Namespace Access (ANA): whether each group of namespaces can be used at each
 //! listener.
 
-use std::fmt;
 use std::str::FromStr;
 
 use farblock_fabric::Endpoint;
@@ -10,8 +9,8 @@ use farblock_nvme::log;
 use crate::export::NamespaceExport;
 
 /// The state of an ANA group at one listener.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum AnaState {
     /// Hosts should use this path.
     #[default]
@@ -31,16 +30,6 @@ impl AnaState {
             Self::NonOptimized => log::AnaState::NON_OPTIMIZED,
             Self::Inaccessible => log::AnaState::INACCESSIBLE,
         }
-    }
-}
-
-impl fmt::Display for AnaState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Optimized => "optimized",
-            Self::NonOptimized => "non-optimized",
-            Self::Inaccessible => "inaccessible",
-        })
     }
 }
 

@@ -11,66 +11,32 @@ use uuid::Uuid;
 use super::Target;
 use crate::ids::HostKey;
 use crate::namespace::usage::Usage;
+use crate::reservations::Reservations;
 use crate::stats::Counters;
 
 /// A host's association with a subsystem.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct ControllerInfo {
-    /// The subsystem's NQN.
     pub subsystem: Nqn,
     /// The CNTLID.
     pub id: u16,
-    /// The host's NQN.
     pub host: Nqn,
     /// The ID by which reservations know the host.
     pub host_id: Uuid,
-    /// Whether the host has authenticated.
     pub is_authenticated: bool,
     /// The address that the admin queue comes from.
     pub peer: Endpoint,
     /// The listener of the admin queue.
     pub listener: Endpoint,
-    /// How many I/O queues the controller has.
     pub io_queues: usize,
-    /// The admin queue and the I/O queues.
     pub queues: Vec<QueueInfo>,
 }
 
-/// One connection of a controller.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct QueueInfo {
     /// The QID, which is 0 for the admin queue.
     pub id: u16,
-    /// The core that serves the queue.
     pub core: usize,
-}
-
-/// Who is registered with a namespace, and who holds it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ReservationInfo {
-    /// Rises with each change of the registrants.
-    pub generation: u32,
-    /// Whether the reservations survive a restart (PTPL).
-    pub persistent: bool,
-    /// The type of the reservation (RTYPE), if there is one.
-    pub kind: Option<u8>,
-    /// The registrants, in the order of their host IDs.
-    pub registrants: Vec<Registrant>,
-}
-
-/// A host that is registered with a namespace.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Registrant {
-    /// The Host Identifier.
-    pub host_id: Uuid,
-    /// The reservation key.
-    pub key: u64,
-    /// Whether the host holds the reservation.
-    pub is_holder: bool,
 }
 
 impl Target {
@@ -140,19 +106,8 @@ impl Target {
     }
 
     /// The reservations of a namespace. `None` unless this target has its storage.
-    pub fn reservations(&self, subsystem: &Nqn, nsid: u32) -> Option<ReservationInfo> {
+    pub fn reservations(&self, subsystem: &Nqn, nsid: u32) -> Option<Arc<Reservations>> {
         let access = self.namespace(subsystem, nsid).ok()?.state.access();
-        let it = access.storage.and(Some(access.reservations))?;
-        let registrant = |(host, &key)| Registrant {
-            is_holder: it.is_holder(host),
-            host_id: Uuid::from_bytes(*host),
-            key,
-        };
-        Some(ReservationInfo {
-            generation: it.generation,
-            persistent: it.persistent,
-            kind: it.held.map(|(kind, _)| kind.0),
-            registrants: it.keys.iter().map(registrant).collect(),
-        })
+        access.storage.and(Some(access.reservations))
     }
 }

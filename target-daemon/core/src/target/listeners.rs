@@ -17,7 +17,6 @@ use crate::subsystem::ana::AnaState;
 pub struct NewListeners<'a> {
     target: &'a Target,
     acceptors: MutexGuard<'a, Vec<Acceptor>>,
-    /// The endpoints of each address.
     endpoints: Vec<Vec<Endpoint>>,
     bound: Vec<(Listener, BTreeMap<u32, AnaState>)>,
     outgoing: Vec<Endpoint>,
@@ -86,7 +85,6 @@ impl NewListeners<'_> {
         })
     }
 
-    /// Where each address has been bound.
     pub fn endpoints(&self) -> &[Vec<Endpoint>] {
         &self.endpoints
     }

@@ -28,7 +28,6 @@ use crate::settings::{Plan, Settings};
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
 use crate::worker::Worker;
 
-/// How many new connections may wait for one worker.
 const MAX_PENDING_CONNECTIONS: usize = 1024;
 
 /// Why a target cannot start, listen, change or stop. The message says what holds now, or names the
@@ -104,7 +103,6 @@ impl Target {
         Ok(())
     }
 
-    /// Starts a worker, and waits until it can serve.
     fn spawn(
         &self,
         index: usize,

@@ -71,7 +71,6 @@ impl DepthTable {
         fair_share(*host_window, own_flows.map(|it| it.1), scratch)
     }
 
-    /// Removes a flow that has gone idle.
     pub(crate) fn remove(&self, id: FlowId) {
         self.0.lock().unwrap().demands.retain(|(flow, _)| *flow != id);
     }

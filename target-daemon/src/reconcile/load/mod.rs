@@ -40,7 +40,6 @@ pub const CHANGE_DRIVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a drive may take over a flush that the operator did not ask for, while changes wait.
 pub const SHORT_FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What has caused a configuration to be loaded.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Trigger {
     Start,

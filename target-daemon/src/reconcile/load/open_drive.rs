@@ -41,7 +41,6 @@ pub struct OpenDrive {
     has_hosts: AtomicBool,
 }
 
-/// What has happened to a file that is served.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Deleted,

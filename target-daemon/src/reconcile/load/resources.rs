@@ -48,7 +48,6 @@ impl Loader<'_> {
         Ok(())
     }
 
-    /// Refuses a namespace whose identifiers could not be saved.
     pub(super) fn check_space(&self) -> Result<()> {
         if let Some(failure) = &self.save_failure {
             bail!("its identifiers cannot be recorded: {failure}");

@@ -39,7 +39,6 @@ impl Undo {
         self.intent_log.as_mut().map_or(Ok(()), |intent_log| intent_log.add(entries))
     }
 
-    /// Creates a backing file, already locked.
     pub fn create(&mut self, path: &Path, bytes: u64) -> Result<File> {
         let (path, draft) = (path.to_owned(), drive::draft_of(path));
         self.log(vec![Entry::Created { path: path.clone(), draft: draft.clone() }])?;

@@ -205,10 +205,8 @@ mod tests {
     fn export() -> impl Strategy<Value = SubsystemExport> {
         let ids = proptest::collection::btree_set(1..=2_u32, 0..=2);
         let grant = (of(0..2_usize), of(ids), any::<bool>()).prop_map(|(key, ids, read_only)| {
-            let mut grant = Grant::default();
-            grant.keys = key.map(|it| export::Keys { host: KEYS[it].clone(), controller: None });
-            (grant.namespaces, grant.read_only) = (ids, read_only);
-            grant
+            let keys = key.map(|it| export::Keys { host: KEYS[it].clone(), controller: None });
+            Grant { keys, namespaces: ids, read_only, ..Grant::default() }
         });
         proptest::option::weighted(0.8, [of(grant.clone()), of(grant)]).prop_map(|listed| {
             let (nqn, serial) = ("pair".parse().unwrap(), "serial".to_owned());

@@ -4,7 +4,7 @@
 //! # Safety
 //! Each function requires what its manual page does: above all, that its pointers are valid.
 
-#![expect(missing_docs, clippy::missing_safety_doc, reason = "the manual pages document them")]
+#![expect(clippy::missing_safety_doc, reason = "the manual pages document them")]
 
 mod cm;
 mod device;

@@ -73,7 +73,6 @@ pub(super) fn identify(command: &Command, cx: AdminContext<'_>) -> Result<Vec<u8
     Ok(data)
 }
 
-/// The Identify Controller data structure.
 fn controller(cx: AdminContext<'_>) -> Controller {
     let (QueueContext { subsystem, controller, .. }, transport) = (cx.context, cx.local.transport);
     let mut it = Controller::default();
@@ -135,7 +134,6 @@ fn controller(cx: AdminContext<'_>) -> Controller {
     it
 }
 
-/// The Identify Namespace data structure.
 fn namespace(found: &crate::namespace::Namespace) -> Namespace {
     let (export, access) = (&found.export, found.state.access());
     let geometry = export.geometry;

@@ -44,7 +44,6 @@ pub(crate) struct AdminState {
     pub masked: Vec<LogId>,
 }
 
-/// What an admin command can see.
 #[derive(Clone, Copy)]
 pub(crate) struct AdminContext<'a> {
     pub context: &'a QueueContext,

@@ -16,7 +16,6 @@ pub(crate) const AUTH_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the queue stays open after a failure, so that its last response can reach the host.
 const CLOSE_DELAY: Duration = Duration::from_secs(1);
 
-/// The state of one exchange.
 pub(crate) struct AuthSession {
     pub params: Arc<AuthParams>,
     pub stage: AuthStage,

@@ -45,7 +45,6 @@ pub(crate) struct PendingConnect {
     handle: QueueHandle,
 }
 
-/// The connection that a Connect came on.
 pub(crate) struct ConnectOrigin<'a> {
     pub connection: &'a Connection,
     pub port: Arc<Port>,

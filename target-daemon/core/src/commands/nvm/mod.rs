@@ -79,7 +79,6 @@ pub(crate) enum NvmStep {
     Done,
 }
 
-/// How far a Copy has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CopyProgress {
     /// The source range that is being copied, the number of ranges, and the bytes of it that are
@@ -91,7 +90,6 @@ pub(crate) struct CopyProgress {
     to: u64,
 }
 
-/// A request's memory.
 #[derive(Debug, Default)]
 pub(crate) struct Buffers {
     /// The data that the host sent.
@@ -158,13 +156,11 @@ impl NvmCommand {
         }
     }
 
-    /// Whether any step of the command changes blocks.
     pub(crate) fn is_write(&self) -> bool {
         self.access_type == AccessType::Write
             && !matches!(self.step, NvmStep::Flush { .. } | NvmStep::Confirm { .. } | NvmStep::Done)
     }
 
-    /// Whether the current step changes blocks.
     pub(crate) fn changes_blocks(&self) -> bool {
         matches!(
             self.step,
@@ -230,7 +226,6 @@ impl NvmCommand {
         (self.step, self.bytes) = found.unwrap_or((otherwise, 0..0));
     }
 
-    /// Skips the rest of a discard.
     pub(crate) fn end_discard(&mut self) {
         (self.step, self.bytes) = (self.settling_step(), 0..0);
     }
@@ -265,7 +260,6 @@ impl NvmCommand {
         if self.step == NvmStep::Write { &mut buffers.input } else { &mut buffers.output }
     }
 
-    /// The disk operation of the current step.
     pub(crate) fn operation(&self, buffers: &mut Buffers) -> DiskOperation {
         let (offset, length) = (self.bytes.start, self.length());
         let mut buffer = || {

@@ -74,7 +74,6 @@ impl AuthWorkers {
         self.changed.notify_all();
     }
 
-    /// Runs jobs until [`AuthWorkers::stop`].
     pub(crate) fn run(&self, mailboxes: &Mailboxes) {
         let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         let (start, mut budget) = (Instant::now(), Budget::default());

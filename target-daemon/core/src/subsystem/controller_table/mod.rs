@@ -28,7 +28,6 @@ use super::controller::Controller;
 use crate::ids::{Host, HostKey, QueueHandle};
 use crate::mailbox::{Draining, Mailboxes, Message};
 
-/// The most I/O queues of one controller.
 pub(crate) const MAX_IO_QUEUES: u16 = 256;
 
 /// Why an I/O queue cannot join a controller.
@@ -125,7 +124,6 @@ impl ControllerTable {
         now.0 < self.open_until.load(SeqCst) || self.change(now, |table| table.evicted.is_empty())
     }
 
-    /// Ends the controllers that have expired.
     pub(crate) fn expire_controllers(&self, now: Timestamp) {
         self.change(now, |_| ());
     }
@@ -215,7 +213,6 @@ impl ControllerTable {
         })
     }
 
-    /// Evicts the I/O queues, and allows no more.
     pub(crate) fn stop_io(&self, controller: &Controller, now: Timestamp) {
         self.change(now, |table| {
             if let Some(entry) = table.entry(controller) {
@@ -286,7 +283,6 @@ impl ControllerTable {
         self.table.lock().unwrap().entry(controller).map_or(0, |entry| entry.queues.len() - 1)
     }
 
-    /// The hosts that have a live controller.
     pub(crate) fn connected_hosts(&self, now: Timestamp) -> BTreeSet<HostKey> {
         let table = self.table.lock().unwrap();
         let all = table.entries.values().map(|entry| &entry.controller);

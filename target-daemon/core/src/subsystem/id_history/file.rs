@@ -62,7 +62,6 @@ impl HistoryFile {
         Ok((own, histories))
     }
 
-    /// Brings the file up to date.
     pub(crate) fn save(&self) {
         let mut saved = self.saved.lock().unwrap();
         let Some(text) = self.histories.upgrade().map(|it| encode(&it.records())) else { return };

@@ -133,7 +133,6 @@ impl IdHistory {
     }
 }
 
-/// The history of every subsystem.
 #[derive(Default)]
 pub(crate) struct IdHistories {
     all: Mutex<BTreeMap<Nqn, Arc<IdHistory>>>,
