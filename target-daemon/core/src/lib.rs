@@ -13,7 +13,7 @@
 //! | The disk's result becomes a status | `commands/nvm/mod.rs` |
 //! | The CQE is sent | `queue/lifecycle.rs` |
 //!
-//! The gate asks three things. `queue/worker_context.rs` knows whether the host may write,
+//! The gate asks three things. `queue/channel.rs` knows whether the host may write,
 //! `subsystem/controller_table/` whether a dead controller's queue is still open, and
 //! `namespace/range_lock.rs` whether an earlier write to the same blocks must land first.
 //!

@@ -13,8 +13,9 @@ use farblock_fabric::io::Io;
 use farblock_nvme::Status;
 
 use super::Queue;
+use super::channel::GateResult;
 use super::request::{Coordination, Request, Stage, Task};
-use super::worker_context::{GateResult, WorkerContext};
+use super::worker_context::WorkerContext;
 use crate::commands::nvm::{NvmCommand, NvmStep};
 use crate::commands::{QueueContext, Response};
 use crate::mailbox::{Cause, Drain, Draining};

@@ -1,20 +1,22 @@
 //! An NVMe queue pair, which is one connection. One worker owns it, and all else in this folder.
 //!
-//! A queue is accepted, bound to a controller in `connect`, watched for timeouts, and closed. It is
+//! A queue is accepted, bound to a controller in `connect`, watched in `timeouts`, and closed. It is
 //! dropped once its last disk operation has completed. `lifecycle` follows one command through it.
 
 mod admin;
+mod channel;
 mod connect;
 mod disk;
 mod lifecycle;
 mod request;
 mod reservation;
+mod timeouts;
 pub(crate) mod worker_context;
 
 use std::fmt::Display;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, mem};
 
 use farblock_fabric::io::{Incoming, Io};
 use farblock_fabric::target::{Connection, TargetEvent};
@@ -23,12 +25,11 @@ use farblock_nvme::{Command, Qid, Status};
 use slab::Slab;
 
 use self::connect::QueueState;
-use self::request::{FirstFused, Request, Stage, Task, describe};
+use self::request::{FirstFused, Request, Stage, describe};
 use self::worker_context::WorkerContext;
 use crate::admission::QueueAccounts;
+use crate::commands::QueueContext;
 use crate::commands::fabrics::auth::AuthSession;
-use crate::commands::nvm::NvmStep;
-use crate::commands::{QueueContext, Response};
 use crate::ids::QueueHandle;
 use crate::listen::limits::ConnectionPermit;
 use crate::subsystem::ana::Port;
@@ -238,137 +239,6 @@ impl Queue {
     pub(crate) fn drain(&mut self) {
         if self.phase == Phase::Open {
             self.phase = Phase::Draining;
-        }
-    }
-}
-
-/// Once a queue's transfers have stood still for this long, its commands no longer count towards
-/// `max_depth`. Otherwise a dead path would use up the depth that its host needs on its other
-/// paths.
-const STALL_RELEASES_DEPTH: Duration = Duration::from_millis(500);
-
-// What a queue does when its host or a drive takes too long.
-impl Queue {
-    /// Checks the queue's deadlines, and reports asynchronous events.
-    pub(crate) fn tick(&mut self, cx: &mut WorkerContext<impl Io>) {
-        if !self.is_open() {
-            return;
-        }
-        if let Err(error) = self.check_host(cx) {
-            return self.fail(cx, &error);
-        } else if self.has_failed_auth(cx.now) {
-            return self.close(cx);
-        }
-        let is_late = |first: &mut Box<FirstFused>| cx.now > first.since + cx.shared.timeouts.drive;
-        if let Some(first) = self.first_fused.take_if(is_late) {
-            self.respond(cx, &first.command, Response::refusal(Status::FUSED_PARTNER_MISSING));
-        }
-        if !self.requests.is_empty() {
-            self.time_out_requests(cx);
-            if self.has_stalled(cx.now) {
-                self.requests.iter_mut().for_each(|(_, request)| request.slots = None);
-            }
-        }
-        let busy = self.requests.iter().any(|(_, request)| request.stage != Stage::AwaitingEvent);
-        if self.phase == Phase::Draining && !busy && self.stall.is_none() {
-            // Closing the admin queue would close the controller's I/O queues too.
-            let holds_others = self.state.context().is_some_and(|context| {
-                context.is_admin()
-                    && context.subsystem.controllers.io_queues(&context.controller) > 0
-            });
-            if !holds_others {
-                return self.close(cx);
-            }
-        }
-        if let Some(context) = self.state.context().filter(|context| context.is_admin()) {
-            if context.controller.expiry() <= cx.now {
-                context.subsystem.controllers.expire_controllers(cx.now);
-            }
-            self.complete_async_events(cx);
-        }
-    }
-
-    /// Since when the host has made no progress with a transfer that is under way.
-    pub(crate) fn stalled_since(&self) -> Option<Timestamp> {
-        self.stall.filter(|_| self.is_open()).map(|(_, since)| since)
-    }
-
-    fn has_stalled(&self, now: Timestamp) -> bool {
-        self.stalled_since().is_some_and(|since| now > since + STALL_RELEASES_DEPTH)
-    }
-
-    fn check_host(&mut self, cx: &WorkerContext<impl Io>) -> Result<(), QueueError> {
-        let timeout = cx.shared.timeouts.host;
-        let is_late = |since: Timestamp| cx.now > since + timeout;
-        let progress = self.connection.progress(&cx.io);
-        self.stall =
-            progress.map(|at| self.stall.filter(|stall| stall.0 == at).unwrap_or((at, cx.now)));
-        let mut fetching = self.requests.iter().filter(|(_, it)| it.stage == Stage::Fetching);
-        if self.state.context().is_none() && is_late(self.ends.opened) {
-            Err(QueueError::ConnectTimeout(timeout))
-        } else if let Some((_, request)) = fetching.find(|(_, it)| is_late(it.since)) {
-            Err(QueueError::DataTimeout(timeout, describe(&request.command)))
-        } else if self.stall.is_some_and(|(_, since)| is_late(since)) {
-            Err(QueueError::Stalled(timeout))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Fails the commands that have waited too long, and those that wait for a stalled drive. A
-    /// path error makes the host send them again, perhaps elsewhere, and frees their slots in its
-    /// queue meanwhile.
-    ///
-    /// The worker must then take the failed requests off its waiting lists, before their tags are
-    /// used again.
-    fn time_out_requests(&mut self, cx: &mut WorkerContext<impl Io>) {
-        let timeout = cx.shared.timeouts.drive;
-        for tag in 0..self.requests.capacity() as u16 {
-            let Some(request) = self.requests.get_mut(tag.into()) else { continue };
-            let namespace = request.task.access_check().map(|check| check.namespace);
-            let is_late = cx.now > request.arrived + timeout;
-            let is_stalled = namespace.is_some_and(|it| cx.channels[it.index].stalled > 0);
-            // A reservation change or a fused Write must not be sent again if it may have been
-            // carried out.
-            let may_have_run = match &request.task {
-                Task::Reservation(change) => change.has_begun(),
-                Task::Nvm(nvm) if request.command.flags.fuse() != 0 => {
-                    nvm.step == NvmStep::Write && request.stage == Stage::OnDisk
-                }
-                _ => false,
-            };
-            let status = match may_have_run {
-                true => Status::INTERRUPTED.permanent(),
-                false => Status::INTERNAL_PATH_ERROR,
-            };
-            let must_fail = is_late || is_stalled && matches!(request.task, Task::Nvm(_));
-            match (request.stage, namespace) {
-                (Stage::AwaitingAdmission | Stage::AtGate, _) if must_fail => {
-                    self.complete(cx, tag, status.into());
-                }
-                (Stage::OnDisk, Some(namespace)) if is_late => {
-                    // A command can be late without any one of its operations being slow.
-                    let stalls = cx.now > request.since + timeout
-                        && !request.coordination.as_ref().is_some_and(|it| it.is_stalled);
-                    if stalls && !is_stalled {
-                        tracing::error!(
-                            "{} has not finished an operation in {} s, so hosts are told to try \
-                             again until it does. Check the drive, and the kernel's log",
-                            namespace.export.label,
-                            timeout.as_secs_f64()
-                        );
-                    }
-                    cx.channels[namespace.index].stalled += usize::from(stalls);
-                    request.lock_running_write();
-                    let coordination = request.coordination.get_or_insert_default();
-                    coordination.is_stalled |= stalls;
-                    if !mem::replace(&mut coordination.is_overdue, true) {
-                        self.overdue += 1;
-                        self.send_response(cx, tag, status.into());
-                    }
-                }
-                _ => {}
-            }
         }
     }
 }

@@ -8,7 +8,8 @@ use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::reservation::NotificationKind;
 use farblock_nvme::{Command, Status};
 
-use super::worker_context::{GateResult, WorkerContext};
+use super::channel::GateResult;
+use super::worker_context::WorkerContext;
 use crate::commands::{QueueContext, Response};
 use crate::mailbox::{Cause, Draining};
 use crate::namespace::range_lock::{RangeLock, RangeLockGuard};

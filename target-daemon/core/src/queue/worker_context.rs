@@ -1,23 +1,19 @@
-//! What a worker lends to whichever queue it is serving, such as its copy of each namespace.
+//! What a worker lends to whichever queue it is serving.
 
 use std::collections::VecDeque;
-use std::num::NonZeroU16;
+
 use std::sync::Arc;
 use std::task::Waker;
 
-use farblock_backend::{ChannelId, Channels, DiskOperation};
+use farblock_backend::Channels;
 use farblock_fabric::io::Io;
 use farblock_fabric::target::TargetEvent;
 use farblock_fabric::{Purpose, Timestamp};
-use farblock_nvme::Status;
 
+use super::channel::NamespaceChannel;
 use crate::admission::Admission;
-use crate::commands::{QueueContext, Response};
-use crate::export::{Absence, Limits};
 use crate::ids::RequestId;
 use crate::mailbox::{Cause, Draining};
-use crate::namespace::{AccessCheck, AccessState, AccessType, Namespace, NamespaceState};
-use crate::subsystem::ana::AnaState;
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
 
 /// How many reads and writes each worker gives the kernel at once, for each drive.
@@ -95,88 +91,4 @@ impl<I: Io> WorkerContext<I> {
         self.admission.forget(&is_gone);
         self.gated.retain(|id| !is_gone(id));
     }
-}
-
-/// One worker's copy of a namespace's state, and its handles for I/O to that namespace.
-#[derive(Default)]
-pub(crate) struct NamespaceChannel {
-    /// `None` once the namespace has been removed.
-    state: Option<Arc<NamespaceState>>,
-    bytes: u64,
-    pub limits: Limits,
-    pub max_depth: Option<NonZeroU16>,
-    pub access: AccessState,
-    pub disk: Option<ChannelId>,
-    /// The storage's cache epoch, or 0 without storage.
-    pub cache_epoch: u64,
-    /// The handle of the reservation store, which is opened on first use.
-    pub store: Option<ChannelId>,
-    /// How many of this worker's operations on the namespace are running, and how many of those
-    /// have run for longer than the drive timeout. While any has, the worker starts no more.
-    pub running: usize,
-    pub stalled: usize,
-}
-
-impl NamespaceChannel {
-    /// Takes up the current version of the namespace, or its removal.
-    fn follow(&mut self, disks: &mut Channels, namespace: Option<&Namespace>) {
-        self.state = namespace.map(|it| it.state.clone());
-        if let Some(Namespace { export, .. }) = namespace {
-            (self.bytes, self.limits) = (export.geometry.bytes(), export.limits);
-            self.max_depth = Some(export.max_depth);
-        }
-        self.refresh(disks);
-    }
-
-    pub(crate) fn refresh(&mut self, disks: &mut Channels) {
-        let access = self.state.as_ref().map(|state| state.access()).unwrap_or_default();
-        if access.storage.as_ref().map(Arc::as_ptr) != self.access.storage.as_ref().map(Arc::as_ptr)
-        {
-            for disk in [self.disk.take(), self.store.take()].into_iter().flatten() {
-                disks.close(disk);
-            }
-            self.disk = access.storage.as_ref().map(|storage| disks.open(&*storage.backend));
-        }
-        self.cache_epoch = access.storage.as_ref().map_or(0, |storage| storage.cache_epoch);
-        self.access = access;
-    }
-
-    /// Whether the storage, the ANA state, the reservations and the queue's holds allow a command.
-    #[inline]
-    pub(crate) fn check_access(
-        &self,
-        context: &QueueContext,
-        check: AccessCheck<'_>,
-    ) -> Result<(), Status> {
-        let AccessCheck { namespace, access_type, end } = check;
-        let (host, group) = (&context.controller.host.id, namespace.export.ana_group);
-        let is_inaccessible = || context.ana_states.get(group) == AnaState::Inaccessible;
-        let allows = |writes| self.access.reservations.allows(host, writes);
-        match access_type {
-            _ if self.disk.is_none() => Err(match self.state {
-                Some(_) if self.access.absence == Absence::Failed && !is_inaccessible() => {
-                    Status::NAMESPACE_NOT_READY.permanent()
-                }
-                Some(_) => Status::ANA_INACCESSIBLE,
-                None => Status::INVALID_NAMESPACE.permanent(),
-            }),
-            _ if end > self.bytes => Err(Status::LBA_OUT_OF_RANGE.permanent()),
-            AccessType::Storage => Ok(()),
-            _ if is_inaccessible() => Err(Status::ANA_INACCESSIBLE),
-            AccessType::Read | AccessType::Write if !allows(access_type == AccessType::Write) => {
-                Err(Status::RESERVATION_CONFLICT.permanent())
-            }
-            _ => context.holds.check(check, host, &self.access),
-        }
-    }
-}
-
-/// What the gate, the last check before a disk operation, decides for a request.
-pub(super) enum GateResult {
-    Start(ChannelId, DiskOperation),
-    /// The request must wait. The worker is woken when it is worth checking again.
-    Wait,
-    /// The step needed no disk operation, so check the next one.
-    Again,
-    Respond(Response),
 }

@@ -8,11 +8,11 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use farblock_backend::drive::with_timeout;
 use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::{Nqn, Nsid};
 
 use super::checks::{check_exports, check_group, check_namespace};
+use super::flush::flush;
 use super::{ChangeError, Target};
 use crate::export::{Absence, Storage, SubsystemExport};
 use crate::mailbox::{Cause, Draining};
@@ -20,9 +20,6 @@ use crate::namespace::Namespace;
 use crate::subsystem::Subsystem;
 use crate::subsystem::ana::AnaState;
 use crate::subsystem::config::RemovedStorage;
-
-/// How long stopping waits for the drives to finish, and then for them to flush.
-pub(super) const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) const STILL_RUNNING: &str =
     "a drive has not finished its earlier operations. Check the kernel's log";
@@ -266,52 +263,5 @@ impl Target {
         let found = self.subsystem(subsystem).ok();
         let found = found.and_then(|it| it.namespace(Nsid(nsid)).ok().cloned());
         found.ok_or_else(|| ChangeError(format!("there is no namespace {nsid} of {subsystem}")))
-    }
-}
-
-/// Flushes drives on a new thread, because a dead drive may block it for ever. `are_closed` says
-/// that no write is running or will follow. The observer of each drive that was flushed is then
-/// told so.
-pub(crate) fn flush(
-    drives: Vec<(Namespace, Arc<Storage>)>,
-    are_closed: bool,
-) -> Result<(), String> {
-    if drives.is_empty() {
-        return Ok(());
-    }
-    let work = move || {
-        // Each storage is dropped here, so it is free for another target once the caller drops it
-        // too.
-        let faults = drives.into_iter().filter_map(|(namespace, storage)| {
-            let flushed = flush_drive(&namespace, &storage);
-            match flushed {
-                Ok(()) if are_closed => storage.tell(|it| it.closed()),
-                Ok(()) => {}
-                Err(_) => storage.tell(|it| it.lost_writes()),
-            }
-            flushed.err()
-        });
-        Ok(faults.collect::<Vec<_>>().join("; "))
-    };
-    let faults = match with_timeout(STOP_TIMEOUT, work) {
-        Some(Ok(faults)) => faults,
-        Some(Err(error)) => format!("cannot start to flush: {error}"),
-        None => "a drive has not finished its flush".into(),
-    };
-    if faults.is_empty() { Ok(()) } else { Err(faults) }
-}
-
-fn flush_drive(namespace: &Namespace, storage: &Storage) -> Result<(), String> {
-    let label = &namespace.export.label;
-    if !namespace.caches_writes() || !storage.backend.abilities().is_persistent {
-        Ok(())
-    } else if let Err(error) = storage.backend.flush() {
-        // The target may go on serving the drive, and the kernel reports this failure only once.
-        namespace.state.note_lost_writes();
-        Err(format!("cannot flush {label}: {error}"))
-    } else if namespace.state.has_lost_writes() {
-        Err(format!("an earlier flush of {label} failed"))
-    } else {
-        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 
 mod changes;
 mod checks;
+mod flush;
 pub(crate) mod inspect;
 pub(crate) mod listeners;
 #[cfg(test)]
@@ -16,8 +17,8 @@ use std::{io, process, thread};
 use farblock_fabric::{Reactor, Role, cores, memlock};
 use uuid::Uuid;
 
-use self::changes::{STOP_TIMEOUT, flush};
 use self::checks::check_exports;
+use self::flush::{STOP_TIMEOUT, flush};
 use crate::admission::HOST_SPILL_BYTES;
 use crate::export::SubsystemExport;
 use crate::listen::acceptor::{Acceptor, Dispatcher, NewConnection};
