@@ -19,6 +19,11 @@ pub(crate) enum ControllerError {
     /// The target has not answered since this time.
     #[error("the target does not answer. Check that it is running, and the network to it")]
     Timeout(Timestamp),
+    #[error(
+        "its discovery log takes more than {0} s to read. Check the target's load, or name the \
+         subsystem"
+    )]
+    SlowDiscoveryLog(u64),
     #[error("cannot authenticate: {0}")]
     Authentication(#[from] AuthError),
     /// A command could not be sent, for want of a buffer.

@@ -271,8 +271,11 @@ impl Queue {
         let operation = BlockIo::from(operation);
         if operation.buffer.as_ref().is_some_and(|buffer| !self.engine.io.owns(&buffer.0)) {
             let text = "the buffer is another queue's. Use this queue's own";
-            let (result, buffer) = (Err(Error::Unsupported(text.into())), operation.buffer);
-            return self.engine.completed.push_back(Completed { token, result, buffer });
+            return self.engine.complete_unsent(
+                operation,
+                token,
+                Err(Error::Unsupported(text.into())),
+            );
         }
         self.engine.start(Nsid(nsid), operation, token);
     }

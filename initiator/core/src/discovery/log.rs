@@ -6,6 +6,7 @@ use std::time::Duration;
 use farblock_fabric::io::Io;
 use farblock_nvme::discovery::{self, Entry, Header, TransportType};
 use farblock_nvme::log::LogId;
+use futures_lite::FutureExt;
 use zerocopy::IntoBytes;
 
 use super::addresses;
@@ -35,7 +36,11 @@ pub fn read_discovery_log<'a, I: Io + 'a>(
         let entries = async {
             let controller = Controller::connect(&runtime, &address, &params).await?;
             // A log can take thousands of commands, so their own timeouts are no bound.
-            runtime.timeout(DISCOVERY_TIMEOUT, read(&controller, MAX_ENTRIES)).await
+            let too_slow = async {
+                runtime.sleep(DISCOVERY_TIMEOUT).await;
+                Err(ControllerError::SlowDiscoveryLog(DISCOVERY_TIMEOUT.as_secs()))
+            };
+            read(&controller, MAX_ENTRIES).or(too_slow).await
         };
         entries.await.map_err(|error| error.into_error(&address, &params))
     })

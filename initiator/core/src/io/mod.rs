@@ -75,7 +75,7 @@ pub struct Engine<I: Io> {
     pending: VecDeque<usize>,
     /// The children that wait for a path, a fence or a retry.
     held: Vec<usize>,
-    pub(crate) completed: VecDeque<Completed>,
+    completed: VecDeque<Completed>,
     /// The tokens and results of a front end's own entries on the ring.
     pub(crate) foreign: VecDeque<(u32, i32)>,
     /// The waker has been used since the last wait.
@@ -160,11 +160,13 @@ impl<I: Io> Engine<I> {
                 }
                 self.next_tick = self.next_tick.min(self.now + TICK);
             }
-            checked => {
-                let (result, buffer) = (checked.map(|_| 0), operation.buffer);
-                self.completed.push_back(Completed { token, result, buffer });
-            }
+            checked => self.complete_unsent(operation, token, checked.map(|_| 0)),
         }
+    }
+
+    /// Completes an operation that is invalid or empty.
+    pub(crate) fn complete_unsent(&mut self, io: BlockIo, token: u64, result: Result<u64, Error>) {
+        self.completed.push_back(Completed { token, result, buffer: io.buffer });
     }
 
     /// Sends no more of the request with this token. It ends in `error` once none of its commands

@@ -5,11 +5,11 @@
 //! the other.
 
 mod claim_state;
+mod mailbox;
 mod snapshot;
 mod unflushed;
 
 use std::collections::BTreeMap;
-use std::mem;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -20,14 +20,16 @@ use farblock_nvme::Nsid;
 use slab::Slab;
 
 pub use self::claim_state::{ClaimState, describe_holder};
+use self::mailbox::Mailbox;
+pub(crate) use self::mailbox::{AdminCallback, ControlMessage};
 pub(crate) use self::snapshot::{
     Association, Limits, Loss, NamespaceState, Preference, Route, Snapshot,
 };
 use self::unflushed::Unflushed;
 pub(crate) use self::unflushed::{Cache, CacheWrites, FlushGoal};
-use crate::fencing::{Fencing, Lease, OrphanRegistry};
+use crate::fencing::{Fencing, OrphanRegistry};
 use crate::types::reservation::Notice;
-use crate::types::{Address, Command, ConnectParams, Error, NamespaceInfo, SubsystemInfo};
+use crate::types::{Address, ConnectParams, Error, NamespaceInfo, SubsystemInfo};
 
 type ChangeListener = Arc<dyn Fn() + Send + Sync>;
 type NoticeListener = Arc<dyn Fn(Nsid, Notice) + Send + Sync>;
@@ -60,7 +62,7 @@ impl Session {
         addresses: Vec<Address>,
         orphans: Arc<Mutex<OrphanRegistry>>,
     ) -> Self {
-        let mailbox = Arc::new(Mailbox { messages: Some(vec![]).into(), waker: OnceLock::new() });
+        let mailbox = Arc::new(Mailbox::new());
         let admin = mailbox.clone();
         Self {
             params,
@@ -152,79 +154,5 @@ impl Session {
 
     pub(crate) fn is_closed(&self) -> bool {
         self.is_closed.load(Acquire)
-    }
-}
-
-pub(crate) enum ControlMessage {
-    /// Every controller of this path is out of I/O queues.
-    MoreQueues(usize),
-    /// The target has said something that does not fit the snapshot.
-    Rescan,
-    /// The application wants every queue to authenticate again.
-    Reauthenticate,
-    /// These are the paths from now on. New ones go last.
-    SetPaths(Vec<Address>),
-    /// Another session or process has lost this controller.
-    Fence(Arc<Lease>),
-    /// An application's own admin command, and its data.
-    RawCommand(Command, Vec<u8>, AdminCallback),
-}
-
-type AdminOutcome = Result<(u64, Vec<u8>), Error>;
-
-/// Takes a raw admin command's result and data. If it is dropped unused, it gets [`Error::Closed`].
-pub(crate) struct AdminCallback(Option<Box<dyn FnOnce(AdminOutcome) + Send>>);
-
-impl AdminCallback {
-    pub fn new(callback: impl FnOnce(AdminOutcome) + Send + 'static) -> Self {
-        Self(Some(Box::new(callback)))
-    }
-
-    pub fn call(&mut self, outcome: AdminOutcome) {
-        if let Some(callback) = self.0.take() {
-            callback(outcome);
-        }
-    }
-}
-
-impl Drop for AdminCallback {
-    fn drop(&mut self) {
-        self.call(Err(Error::Closed));
-    }
-}
-
-/// How other threads reach the admin thread.
-pub(crate) struct Mailbox {
-    /// `None` once the admin thread has ended.
-    messages: Mutex<Option<Vec<ControlMessage>>>,
-    pub waker: OnceLock<Waker>,
-}
-
-impl Mailbox {
-    fn send(&self, message: ControlMessage) {
-        let mut messages = self.messages.lock().unwrap();
-        if let Some(messages) = &mut *messages {
-            messages.push(message);
-            return self.wake();
-        }
-        // Dropping a message can call the application, which must not find the mailbox locked.
-        drop(messages);
-        drop(message);
-    }
-
-    fn wake(&self) {
-        if let Some(waker) = self.waker.get() {
-            waker.wake_by_ref();
-        }
-    }
-
-    pub fn take(&self) -> Vec<ControlMessage> {
-        self.messages.lock().unwrap().as_mut().map(mem::take).unwrap_or_default()
-    }
-
-    /// Drops the messages that are left, and all later ones.
-    pub fn close(&self) {
-        let left = self.messages.lock().unwrap().take();
-        drop(left);
     }
 }

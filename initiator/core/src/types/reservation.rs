@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::error::Error;
 
 /// Who may do what while a reservation is held. Its holder may do anything.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Kind {
@@ -32,7 +32,14 @@ pub enum Kind {
 
 impl Kind {
     /// Every kind.
-    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
+    pub const ALL: &[Self] = &[
+        Self::WriteExclusive,
+        Self::ExclusiveAccess,
+        Self::WriteExclusiveRegistrantsOnly,
+        Self::ExclusiveAccessRegistrantsOnly,
+        Self::WriteExclusiveAllRegistrants,
+        Self::ExclusiveAccessAllRegistrants,
+    ];
 
     /// Whether every registrant is a holder.
     pub fn is_held_by_all(self) -> bool {

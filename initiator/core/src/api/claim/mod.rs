@@ -5,6 +5,7 @@
 
 mod key;
 mod take;
+mod users;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,8 +14,9 @@ use anyhow::{Context, ensure};
 use farblock_nvme::Nsid;
 use futures_lite::future::block_on;
 
-use self::key::{ClaimKey, Users, stable_part};
+use self::key::{ClaimKey, stable_part};
 pub use self::key::{default_key, is_claim_key};
+use self::users::Users;
 use super::namespace::Namespace;
 use crate::session::{ClaimState, Session, describe_holder};
 use crate::types::reservation::{Action, Kind, Report};

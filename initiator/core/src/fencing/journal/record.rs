@@ -34,13 +34,14 @@ struct Header {
     proof_with_key: [u8; 16],
 }
 
-/// What follows the header.
+/// What follows the header. Its text is the suffix of the file's name, which other versions read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "lowercase")]
 pub(super) enum Kind {
     /// A controller that writes.
+    #[strum(serialize = "lease")]
     Lease,
     /// The ranges that a process is writing.
+    #[strum(serialize = "ranges")]
     Ranges,
 }
 

@@ -147,11 +147,19 @@ impl Peer {
         Ok(Self::all()?.into_iter().find(|peer| peer.report.path == path))
     }
 
-    /// Asks to be told how the process exits. With `stop`, also tells it to exit, even if its mount
-    /// or device is in use.
-    pub fn watch(&self, stop: bool) -> anyhow::Result<Watch> {
+    /// Asks to be told how the process exits.
+    pub fn watch(&self) -> anyhow::Result<Watch> {
+        self.request("watch")
+    }
+
+    /// Tells the process to exit, even if its mount or device is in use.
+    pub fn stop(&self) -> anyhow::Result<Watch> {
+        self.request("stop")
+    }
+
+    fn request(&self, request: &str) -> anyhow::Result<Watch> {
         let (mut stream, _) = connect(&self.socket)?;
-        send(stream.get_mut(), &if stop { "stop" } else { "watch" })?;
+        send(stream.get_mut(), &request)?;
         receive::<String>(&mut stream)?;
         Ok(Watch(stream))
     }

@@ -46,7 +46,7 @@ pub fn run(Arguments { path, force, unmount }: Arguments) -> anyhow::Result<()> 
         return disconnect_device(number, force, unmount);
     };
     let peer = Peer::all()?.into_iter().find(|peer| peer.report.device == entry.device);
-    let watch = peer.and_then(|peer| peer.watch(force).ok());
+    let watch = peer.and_then(|peer| if force { peer.stop().ok() } else { peer.watch().ok() });
     if !force {
         entry.unmount()?;
     }
@@ -133,7 +133,7 @@ fn disconnect_device(number: u32, force: bool, unmount: bool) -> anyhow::Result<
 
 /// Stops a serving process and returns its outcome. `None` if it reported none.
 fn stop(server: &Peer) -> Option<anyhow::Result<()>> {
-    server.watch(true).ok()?.outcome(WRITE_BACK_TIMEOUT + STOP_TIMEOUT + EXIT_TIMEOUT)
+    server.stop().ok()?.outcome(WRITE_BACK_TIMEOUT + STOP_TIMEOUT + EXIT_TIMEOUT)
 }
 
 /// Unmounts newest first, since a mount may lie within an older one. A failure stops no other.

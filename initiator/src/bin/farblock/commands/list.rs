@@ -1,9 +1,5 @@
-//! `farblock list`, and the hidden `farblock udev`, which describes one device to the udev rules.
+//! `farblock list`.
 
-use std::io::{self, Write};
-
-use anyhow::Context;
-use farblock::Uuid;
 use farblock_ublk::{self as ublk, Control, Registry};
 use serde_json::json;
 
@@ -64,21 +60,4 @@ fn lines(Report { kind, path, pid, state, subsystems, .. }: &Report) -> Vec<Stri
         lines.extend(subsystem.paths.iter().map(|path| format!("    {path}")));
     }
     lines
-}
-
-/// Prints the device's properties, without opening it or waiting for its serving process.
-pub fn udev(number: u32) -> anyhow::Result<()> {
-    let registry = Registry::within(&socket::private_runtime_folder()?);
-    let record = registry.record_of(&Control::open()?, number)?;
-    let record =
-        record.with_context(|| format!("{} is not a Farblock device", ublk::disk_path(number)))?;
-    let mut output = io::stdout().lock();
-    writeln!(output, "FARBLOCK=1")?;
-    if let Some(name) = &record.device_name {
-        writeln!(output, "FARBLOCK_NAME={name}")?;
-    }
-    if let Some(uuid) = record.identity.uuid.map(Uuid::from_bytes) {
-        writeln!(output, "FARBLOCK_UUID={uuid}")?;
-    }
-    Ok(())
 }

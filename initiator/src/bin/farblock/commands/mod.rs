@@ -10,6 +10,7 @@ mod mount;
 mod read;
 mod reservation;
 mod transfer;
+mod udev;
 mod write;
 
 use clap::Parser;
@@ -74,7 +75,7 @@ impl Command {
             Self::Key(command) => key::run(command),
             Self::Doctor(arguments) => doctor::run(arguments),
             Self::WriteBack { number } => Ok(Disk::new(number).write_back()?),
-            Self::Udev { number } => list::udev(number),
+            Self::Udev { number } => udev::run(number),
         }
     }
 }
