@@ -179,11 +179,9 @@ fn region(job: &Job, copy: usize, file: usize, disk: &Disk, bytes: u64) -> Resul
     };
     let can_grow = disk.local().is_some_and(|local| !local.is_device);
     let end = if can_grow { end } else { end.min(bytes) };
-    let is_sized = job.filesize.is_some() || matches!(job.size, Some(Amount::Bytes(_)));
-    ensure!(
-        bytes > 0 || is_sized,
-        "it is missing or empty. To create it, give a size, as in size=1g"
-    );
+    let has_size =
+        bytes > 0 || job.filesize.is_some() || matches!(job.size, Some(Amount::Bytes(_)));
+    ensure!(has_size, "it is missing or empty. To create it, give a size, as in size=1g");
     let last = job.filesize.map_or(bytes, |_| end);
     let is_inside = start < end || start == end && start < last;
     ensure!(is_inside && end <= i64::MAX as u64, "offset {start} is past its end, at {last}");
@@ -192,9 +190,8 @@ fn region(job: &Job, copy: usize, file: usize, disk: &Disk, bytes: u64) -> Resul
     let unit = disk.geometry().1.max(if job.verify { SECTOR_BYTES as u64 } else { 1 });
     let sizes = job.sizes_in_use().map(|size| ("the block size", size));
     let sizes = sizes.chain(job.blockalign.map(|alignment| ("blockalign", alignment)));
-    for (what, value) in
-        sizes.chain([("offset", start), ("rw's gap", job.pattern.gap.unsigned_abs())])
-    {
+    let offsets = [("offset", start), ("rw's gap", job.pattern.gap.unsigned_abs())];
+    for (what, value) in sizes.chain(offsets) {
         ensure!(value % unit == 0, "{what} is {value}. Make it a multiple of {unit}");
     }
     if let Kind::Namespace(_, info) = &disk.kind {

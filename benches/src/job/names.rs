@@ -18,10 +18,8 @@ pub fn filenames(text: &str) -> Result<Vec<String>> {
     );
     let names = split(text);
     ensure!(!names.is_empty(), "give it a value");
-    ensure!(
-        names.iter().all(|name| name != "-"),
-        "the standard input and output are not supported. Name a file"
-    );
+    let has_dash = names.iter().any(|name| name == "-");
+    ensure!(!has_dash, "the standard input and output are not supported. Name a file");
     Ok(names)
 }
 

@@ -36,9 +36,8 @@ impl Sources {
             let sections = file::read(path)?;
             for own in sections.iter().flat_map(|section| &section.settings) {
                 let differs = |it: &&Setting| it.name == own.name && it.value != own.value;
-                if let Some(overridden) =
-                    defaults.iter().find(differs).filter(|_| !names_a_disk(own))
-                {
+                let overridden = defaults.iter().find(differs).filter(|_| !names_a_disk(own));
+                if let Some(overridden) = overridden {
                     crate::log("note", &format!("{}: {own} overrides --{overridden}", own.origin));
                 }
             }
@@ -49,10 +48,8 @@ impl Sources {
             all.extend(jobs);
         }
         for name in &self.only {
-            ensure!(
-                all.iter().any(|job| job.section.name == *name),
-                "--section: no job is named {name}"
-            );
+            let exists = all.iter().any(|job| job.section.name == *name);
+            ensure!(exists, "--section: no job is named {name}");
         }
         if all.is_empty() {
             Job::default().apply_all(&defaults)?;

@@ -156,10 +156,8 @@ pub fn shares(text: &str, parse: impl Fn(&str) -> Result<u64>) -> Result<Vec<(u6
     }
     let given: u64 = entries.iter().filter_map(|entry| entry.1).sum();
     let open = entries.iter().filter(|entry| entry.1.is_none()).count();
-    ensure!(
-        given == 100 || (given < 100 && open > 0),
-        "the percentages add up to {given}, not 100"
-    );
+    let is_whole = given == 100 || (given < 100 && open > 0);
+    ensure!(is_whole, "the percentages add up to {given}, not 100");
     let share = |percent: Option<u64>| {
         percent.map_or((100 - given) as f64 / open as f64, |percent| percent as f64) / 100.
     };

@@ -20,11 +20,9 @@ pub struct RateLimit {
 impl RateLimit {
     /// `None` if the job has no limit.
     pub fn new(job: &Job, start: Timestamp) -> Option<Self> {
-        let bytes_per_second = Direction::ALL.map(|direction| match job.rate[direction as usize] {
-            0 => {
-                job.rate_iops[direction as usize].saturating_mul(job.block_sizes(direction).least())
-            }
-            rate => rate,
+        let bytes_per_second = Direction::ALL.map(|direction| {
+            let (rate, iops) = (job.rate[direction as usize], job.rate_iops[direction as usize]);
+            if rate > 0 { rate } else { iops.saturating_mul(job.block_sizes(direction).least()) }
         });
         // `verify` replays the workload, so its directions must not depend on timing.
         let may_switch =

@@ -23,7 +23,7 @@ use crate::session::{Cache, ControlMessage};
 pub use crate::types::is_fenced_off;
 use crate::types::reservation::{Kind, Report};
 pub use crate::types::thread::{lock, spawn};
-use crate::types::{Address, Error, Nqn, Options, PathInfo, PathState, WriteCache};
+use crate::types::{Address, Error, Nqn, Options, PathInfo, PathState, Result, WriteCache};
 
 /// What [`Options::queues`] has set.
 pub fn queues(options: &Options) -> usize {
@@ -47,7 +47,7 @@ pub fn connect_after(
     nqn: &Nqn,
     options: &Options,
     inherited: &[Arc<Lease>],
-) -> Result<Subsystem, Error> {
+) -> Result<Subsystem> {
     Subsystem::connect_after(addresses, nqn, options, inherited)
 }
 
@@ -84,7 +84,7 @@ pub async fn submit(
     namespace: &Namespace,
     request: Request,
     id: Option<u64>,
-    done: impl FnOnce(Result<Reply<'_>, Error>) + Send + Sync + 'static,
+    done: impl FnOnce(Result<Reply<'_>>) + Send + Sync + 'static,
 ) {
     namespace.submit(request, Recipient::Callback(id, Box::new(done))).await;
 }
@@ -95,7 +95,7 @@ pub fn cancel(namespace: &Namespace, id: u64) {
 }
 
 /// A polled queue whose writes complete as [`Options::write_cache`] says.
-pub fn confirming_queue(subsystem: &Subsystem) -> Result<Queue, Error> {
+pub fn confirming_queue(subsystem: &Subsystem) -> Result<Queue> {
     let mut queue = subsystem.queue()?;
     queue.engine.confirm_writes();
     Ok(queue)

@@ -73,9 +73,7 @@ impl MountedSubsystem {
 
     pub fn nsids(&self) -> Vec<u32> {
         let all = self.subsystem().namespaces().into_iter().map(|namespace| namespace.id);
-        let mut nsids = Vec::from_iter(all.filter(|&nsid| self.includes(nsid)));
-        nsids.sort_unstable();
-        nsids
+        all.filter(|&nsid| self.includes(nsid)).collect()
     }
 
     pub fn file_name(&self, nsid: u32) -> String {

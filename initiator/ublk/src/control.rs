@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::process;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, Result, anyhow};
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
 use rustix::thread::{CapabilitySet, capabilities};
 use zerocopy::IntoBytes;
@@ -17,7 +17,6 @@ const PATH: &str = "/dev/ublk-control";
 /// The device number that lets the driver choose one.
 const ANY: u32 = u32::MAX;
 
-/// The path of the block device with this number.
 pub fn disk_path(number: u32) -> String {
     format!("/dev/ublkb{number}")
 }
@@ -34,7 +33,7 @@ pub struct Control {
 
 impl Control {
     /// Opens the driver. An error says what to use instead.
-    pub fn open() -> anyhow::Result<Self> {
+    pub fn open() -> Result<Self> {
         let refusal = |cause: &str| {
             anyhow!(
                 "{cause}. Or use `farblock mount`, which needs neither ublk nor root, or the \
@@ -101,7 +100,7 @@ impl Control {
     }
 
     /// The device with this number, whichever program it belongs to.
-    pub(crate) fn info(&self, number: u32) -> anyhow::Result<Option<DeviceInfo>> {
+    pub(crate) fn info(&self, number: u32) -> Result<Option<DeviceInfo>> {
         let mut info = DeviceInfo::default();
         match self.send(Command::GetInfo, number, 0, info.as_mut_bytes()) {
             Ok(()) => Ok(Some(info)),

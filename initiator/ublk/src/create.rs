@@ -1,6 +1,6 @@
 //! Adds a device to the driver, with the limits of its namespace.
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use farblock_core::{NamespaceInfo, frontend};
 use farblock_fabric::CHUNK_BYTES;
 
@@ -21,7 +21,7 @@ pub fn add(
     spec: &DeviceSpec,
     namespace: &NamespaceInfo,
     is_claimed: bool,
-) -> anyhow::Result<DeviceInfo> {
+) -> Result<DeviceInfo> {
     let needed = feature::USER_RECOVERY | feature::USER_RECOVERY_REISSUE | feature::NEED_GET_DATA;
     let read_only = spec.settings.read_only || namespace.read_only;
     let page = rustix::param::page_size() as u32;

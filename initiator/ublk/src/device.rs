@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use farblock_core::frontend::{self, Claim, Lease, Workers, lock};
 use farblock_core::polled::{Operation, Subsystem};
 use farblock_core::{Error, NamespaceInfo};
@@ -69,7 +69,7 @@ impl Device {
         device_lock: Arc<DeviceLock>,
         spec: &DeviceSpec,
         runtime_folder: &Path,
-    ) -> anyhow::Result<Self> {
+    ) -> Result<Self> {
         // The dead process's leases start to run out only once the kernel has released it.
         let orphan = recovery::wait_for_orphan(&control, &device_lock)?;
         let nsid = spec.namespace.id;
@@ -117,7 +117,7 @@ impl Device {
     }
 
     /// Starts to serve. The block device exists once this returns.
-    pub fn start(&self, events: &Sender<Event>) -> anyhow::Result<()> {
+    pub fn start(&self, events: &Sender<Event>) -> Result<()> {
         let (number, path) = (self.number(), self.path());
         if self.is_recovery {
             self.serve(events)?;
@@ -150,7 +150,7 @@ impl Device {
 
     /// Starts the workers. The driver copes badly with a recovery that stops halfway, so no worker
     /// talks to it until all have their queues and buffers.
-    fn serve(&self, events: &Sender<Event>) -> anyhow::Result<()> {
+    fn serve(&self, events: &Sender<Event>) -> Result<()> {
         let mut workers = lock(&self.workers);
         let mut starters = Vec::new();
         for index in 0..self.shared.info.queues {
@@ -207,7 +207,6 @@ impl Device {
         (&self.subsystem, self.shared.nsid)
     }
 
-    /// Whether the device had a claim, and has lost it.
     pub fn has_lost_claim(&self) -> bool {
         self.claim.as_ref().is_some_and(Claim::is_lost)
     }
@@ -253,7 +252,7 @@ impl Device {
         }
     }
 
-    fn grow(&self, bytes: u64) -> anyhow::Result<()> {
+    fn grow(&self, bytes: u64) -> Result<()> {
         let is_supported = self.shared.info.features & feature::UPDATE_SIZE != 0;
         ensure!(is_supported, "this kernel cannot resize a live ublk device (Linux 6.16 can)");
         // Recorded first, so that no recovery accepts a namespace that is smaller than the disk.
@@ -264,7 +263,7 @@ impl Device {
     /// Lets the requests in flight end, removes the device, flushes, releases the claim and
     /// disconnects. It does not wait for a target that is unreachable. `in_use` says whether
     /// anything has the device open.
-    pub fn remove(&self, in_use: bool) -> anyhow::Result<()> {
+    pub fn remove(&self, in_use: bool) -> Result<()> {
         let (deadline, path) = (Instant::now() + STOP_TIMEOUT, self.path());
         let keep_waiting = || Instant::now() < deadline && self.is_reachable();
         let (ended, _) = self.with_watchdog(keep_waiting, || {

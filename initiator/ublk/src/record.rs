@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use farblock_core::frontend::{self, Lease};
 use farblock_core::polled::Subsystem;
 use farblock_core::{NamespaceInfo, SubsystemInfo, Uuid};
@@ -81,11 +81,9 @@ pub struct Record {
     #[serde(rename = "mark")]
     pub(crate) cookie: u64,
     pub(crate) number: Option<u32>,
-    /// Which namespace it serves.
     pub identity: Identity,
     pub(crate) block_size: u32,
     pub(crate) size_bytes: u64,
-    /// The device takes no writes.
     pub read_only: bool,
     /// Its namespace is reserved for this host until the device is removed.
     #[serde(default)]
@@ -120,12 +118,12 @@ impl Record {
     }
 
     /// Its device, unless that is gone. Another device that has reused the number does not count.
-    pub(crate) fn device(&self, control: &Control) -> anyhow::Result<Option<DeviceInfo>> {
+    pub(crate) fn device(&self, control: &Control) -> Result<Option<DeviceInfo>> {
         let info = self.number.map(|number| control.info(number)).transpose()?.flatten();
         Ok(info.filter(|info| info.cookie == self.cookie))
     }
 
-    pub fn disk(&self, control: &Control) -> anyhow::Result<Option<u32>> {
+    pub fn disk(&self, control: &Control) -> Result<Option<u32>> {
         Ok(self.device(control)?.filter(|info| info.state != state::DEAD).map(|info| info.number))
     }
 
@@ -139,7 +137,7 @@ impl Record {
         self.leases.iter().filter_map(restore).collect()
     }
 
-    fn parse(text: &[u8]) -> anyhow::Result<Self> {
+    fn parse(text: &[u8]) -> Result<Self> {
         let fields: serde_json::Value = serde_json::from_slice(text)?;
         let version = &fields["version"];
         ensure!(*version == VERSION, "it has version {version}, and this program reads {VERSION}");
@@ -153,7 +151,7 @@ impl Record {
         fs::rename(temporary, folder.join(FILE))
     }
 
-    pub(crate) fn load(folder: &Path) -> anyhow::Result<Option<Self>> {
+    pub(crate) fn load(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
         let record = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),

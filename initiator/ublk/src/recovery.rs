@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use farblock_core::frontend::{self, Claim};
 use farblock_core::polled::Subsystem;
 use farblock_core::{Namespace, NamespaceInfo};
@@ -22,7 +22,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// If the record's last process has left a disk, waits until the kernel has quiesced it.
-pub fn wait_for_orphan(control: &Control, lock: &DeviceLock) -> anyhow::Result<Option<DeviceInfo>> {
+pub fn wait_for_orphan(control: &Control, lock: &DeviceLock) -> Result<Option<DeviceInfo>> {
     let deadline = Instant::now() + RELEASE_TIMEOUT;
     while let Some(info) = lock.record().device(control)? {
         match info.state {
@@ -39,11 +39,7 @@ pub fn wait_for_orphan(control: &Control, lock: &DeviceLock) -> anyhow::Result<O
 }
 
 /// Refuses to recover a disk on a namespace that cannot take the I/O that it holds.
-pub fn check_compatible(
-    number: u32,
-    record: &Record,
-    namespace: &NamespaceInfo,
-) -> anyhow::Result<()> {
+pub fn check_compatible(number: u32, record: &Record, namespace: &NamespaceInfo) -> Result<()> {
     let change = if namespace.block_size != record.block_size {
         format!("has blocks of {} bytes now, not {}", namespace.block_size, record.block_size)
     } else if namespace.size_bytes < record.size_bytes {
@@ -70,7 +66,7 @@ pub fn resume_claim(
     number: u32,
     namespace: Namespace,
     runtime_folder: &Path,
-) -> anyhow::Result<Option<Claim>> {
+) -> Result<Option<Claim>> {
     let path = disk_path(number);
     let give_up = format!("Give up the I/O that waits with `farblock disconnect --force {path}`");
     if !record.claimed {
@@ -97,7 +93,7 @@ pub fn persist_caches(subsystem: &Subsystem, nsid: u32, lock: &Arc<DeviceLock>) 
 }
 
 /// Tells the driver that a new process is taking over.
-pub fn start(control: &Control, number: u32) -> anyhow::Result<()> {
+pub fn start(control: &Control, number: u32) -> Result<()> {
     let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         let Err(error) = control.start_recovery(number) else { return Ok(()) };

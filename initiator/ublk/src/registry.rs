@@ -5,14 +5,13 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use farblock_core::frontend::lock;
 
 use crate::abi::DeviceInfo;
 use crate::control::{Control, disk_path};
 use crate::record::{Identity, Record, now};
 
-/// The folder of all records.
 pub struct Registry(PathBuf);
 
 impl Registry {
@@ -25,7 +24,7 @@ impl Registry {
         self.0.join(format!("{cookie:016x}"))
     }
 
-    pub fn records(&self) -> anyhow::Result<Vec<Record>> {
+    pub fn records(&self) -> Result<Vec<Record>> {
         let folders = match fs::read_dir(&self.0) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             folders => folders.with_context(|| format!("cannot read {}", self.0.display()))?,
@@ -34,13 +33,13 @@ impl Registry {
     }
 
     /// The record of device `number`, even while that is still starting.
-    pub fn record_of(&self, control: &Control, number: u32) -> anyhow::Result<Option<Record>> {
+    pub fn record_of(&self, control: &Control, number: u32) -> Result<Option<Record>> {
         let Some(info) = control.info(number)? else { return Ok(None) };
         Record::load(&self.folder(info.cookie))
     }
 
     /// Keeps other processes from adding a record, until the file is dropped.
-    pub(crate) fn lock(&self) -> anyhow::Result<File> {
+    pub(crate) fn lock(&self) -> Result<File> {
         let lock = || {
             fs::create_dir_all(&self.0)?;
             let file = File::open(&self.0)?;
@@ -61,7 +60,7 @@ impl Registry {
     }
 
     /// Locks a record. `None` if another process holds its lock, or has just removed it.
-    pub fn try_lock(&self, record: &Record) -> anyhow::Result<Option<DeviceLock>> {
+    pub fn try_lock(&self, record: &Record) -> Result<Option<DeviceLock>> {
         let folder = self.folder(record.cookie);
         let file = match File::open(&folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -95,7 +94,7 @@ impl DeviceLock {
     }
 
     /// Removes the device, which no process may be serving, and fails the I/O that it holds.
-    pub(crate) fn remove_device(&self, control: &Control, in_use: bool) -> anyhow::Result<()> {
+    pub(crate) fn remove_device(&self, control: &Control, in_use: bool) -> Result<()> {
         if let Some(DeviceInfo { number, .. }) = self.record().device(control)? {
             let removed = control.stop(number).and_then(|()| control.delete(number, in_use));
             removed.with_context(|| format!("cannot remove {}", disk_path(number)))?;
@@ -105,7 +104,7 @@ impl DeviceLock {
 
     /// Removes the device and its record. The record stays for as long as one of its writes could
     /// land, so that the namespace's next device waits for that.
-    pub fn remove(&self, control: &Control, in_use: bool) -> anyhow::Result<()> {
+    pub fn remove(&self, control: &Control, in_use: bool) -> Result<()> {
         self.remove_device(control, in_use)?;
         if self.record().leases(now()).is_empty() {
             return Ok(fs::remove_dir_all(&self.folder)?);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 use farblock_core::Namespace;
 use farblock_core::frontend::{Claim, ClaimOptions, describe_holder, reservation_allows};
 use futures_lite::future::block_on;
@@ -32,7 +32,7 @@ impl Sharing {
         namespace: Namespace,
         writes: bool,
         runtime_folder: &Path,
-    ) -> anyhow::Result<Option<Claim>> {
+    ) -> Result<Option<Claim>> {
         let info = namespace.info()?;
         let options = ClaimOptions { is_exclusive: self.claim, takes_over: self.take_over };
         if self.claim {
@@ -65,16 +65,13 @@ impl Sharing {
 }
 
 /// Refuses a device without a claim, if another host's reservation would fail its I/O.
-pub fn check_usable(namespace: &Namespace, writes: bool) -> anyhow::Result<()> {
+pub fn check_usable(namespace: &Namespace, writes: bool) -> Result<()> {
     if !namespace.info()?.can_reserve {
         return Ok(());
     }
     let (report, id) = (block_on(namespace.reservations())?, namespace.host().id());
-    let Some(holder) =
-        describe_holder(&report).filter(|_| !reservation_allows(&report, id, writes))
-    else {
-        return Ok(());
-    };
+    let is_kept_out = !reservation_allows(&report, id, writes);
+    let Some(holder) = describe_holder(&report).filter(|_| is_kept_out) else { return Ok(()) };
     match reservation_allows(&report, id, false) {
         true => bail!(
             "this host cannot write to the namespace: {holder}. Release it there, or add --read-only"

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use farblock_core::polled::Subsystem;
 use farblock_core::{Address, Location, NamespaceInfo, Nqn, Options};
 
@@ -52,7 +52,6 @@ pub struct DeviceSpec {
     pub(crate) settings: Settings,
 }
 
-/// The result of [`DeviceSpec::try_lock`].
 pub enum LockAttempt {
     Acquired(Arc<DeviceLock>),
     /// Another process has the lock, and perhaps this disk. It may be starting, serving or dying.
@@ -61,11 +60,7 @@ pub enum LockAttempt {
 
 impl DeviceSpec {
     /// Identifies the namespace that `paths` lead to, over a connection that is then closed.
-    pub fn locate(
-        paths: &[Location],
-        options: Options,
-        settings: Settings,
-    ) -> anyhow::Result<Self> {
+    pub fn locate(paths: &[Location], options: Options, settings: Settings) -> Result<Self> {
         let (subsystem, nsid) = Subsystem::locate(paths, &options)?;
         let (nqn, namespace) = (subsystem.info().nqn, subsystem.namespace(nsid)?);
         let addresses = subsystem.paths().into_iter().map(|path| path.address).collect();
@@ -74,7 +69,7 @@ impl DeviceSpec {
     }
 
     /// Tries to lock the namespace's record, which is created if there is none.
-    pub fn try_lock(&self, registry: &Registry, control: &Control) -> anyhow::Result<LockAttempt> {
+    pub fn try_lock(&self, registry: &Registry, control: &Control) -> Result<LockAttempt> {
         let _registry_lock = registry.lock()?;
         let records = registry.records()?;
         self.check_name(&records, registry, control)?;
@@ -121,7 +116,7 @@ impl DeviceSpec {
 
     /// Prepares the record for a new device. The registry is locked meanwhile, so two devices
     /// cannot take the same name.
-    fn prepare_new(&self, lock: DeviceLock) -> anyhow::Result<LockAttempt> {
+    fn prepare_new(&self, lock: DeviceLock) -> Result<LockAttempt> {
         lock.update(|record| {
             (record.device_name, record.caches) = (self.settings.name.clone(), Vec::new())
         })?;
@@ -129,12 +124,7 @@ impl DeviceSpec {
     }
 
     /// Fails if `--name` would rename a device, or is another device's name.
-    fn check_name(
-        &self,
-        records: &[Record],
-        registry: &Registry,
-        control: &Control,
-    ) -> anyhow::Result<()> {
+    fn check_name(&self, records: &[Record], registry: &Registry, control: &Control) -> Result<()> {
         let Some(name) = self.settings.name.as_deref() else { return Ok(()) };
         for record in records {
             let is_same = record.identity.is_same(&self.identity);

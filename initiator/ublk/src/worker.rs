@@ -16,7 +16,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{iter, process};
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use farblock_core::polled::{Buffer, Completed, Operation, Queue, Subsystem};
 use farblock_core::{Error, frontend};
 use farblock_fabric::CHUNK_BYTES;
@@ -48,7 +48,7 @@ pub fn spawn(
     shared: &Arc<Shared>,
     index: u16,
     stopped: impl FnOnce() + Send + 'static,
-) -> anyhow::Result<(JoinHandle<()>, Sender<Arc<File>>)> {
+) -> Result<(JoinHandle<()>, Sender<Arc<File>>)> {
     let (ready, is_ready) = mpsc::channel();
     let (starter, start) = mpsc::channel::<Arc<File>>();
     let (subsystem, shared) = (subsystem.clone(), shared.clone());
@@ -149,6 +149,7 @@ impl<'a> Worker<'a> {
     fn accept(&mut self, tag: u16, request: Descriptor, has_data: bool, filled: Option<Buffer>) {
         self.requests[usize::from(tag)] = request;
         let (offset, length) = (request.first_sector.wrapping_mul(SECTOR_BYTES), request.bytes());
+        let deallocate = !request.has(operation::NO_UNMAP);
         let operation = match (request.kind(), filled) {
             (READ, _) => return self.awaiting_buffer.push_back(tag),
             (WRITE, _) if !has_data => return self.awaiting_buffer.push_back(tag),
@@ -161,11 +162,7 @@ impl<'a> Worker<'a> {
             }
             (WRITE, None) => return self.driver.commit(tag, -libc::EIO),
             (DISCARD, _) => Operation::Discard { offset, length },
-            (WRITE_ZEROES, _) => Operation::WriteZeroes {
-                offset,
-                length,
-                deallocate: !request.has(operation::NO_UNMAP),
-            },
+            (WRITE_ZEROES, _) => Operation::WriteZeroes { offset, length, deallocate },
             _ => return self.driver.commit(tag, -libc::EOPNOTSUPP),
         };
         self.driver.queue.submit(self.shared.nsid, operation, tag.into());

@@ -120,11 +120,8 @@ impl<I: Io + 'static> Admin<I> {
             self.publish();
             self.runtime.sleep(MIN_SCAN_INTERVAL).await;
             let asked = until(|| (self.scan_round.get() != round).then_some(()));
-            if has_inaccessible {
-                asked.or(self.runtime.sleep(INACCESSIBLE_SCAN_INTERVAL)).await;
-            } else {
-                asked.await;
-            }
+            let limit = if has_inaccessible { INACCESSIBLE_SCAN_INTERVAL } else { Duration::MAX };
+            asked.or(self.runtime.sleep(limit)).await;
         }
     }
 

@@ -85,16 +85,14 @@ impl<I: Io> AdminRuntime<I> {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let start = self.now();
-        work.or(async {
+        let too_late = async {
             self.sleep_until(start + limit).await;
-            let is_starved = self.is_out_of_memory.get();
-            Err(if is_starved {
-                ControllerError::NoMemory
-            } else {
-                ControllerError::Timeout(start)
-            })
-        })
-        .await
+            match self.is_out_of_memory.get() {
+                true => Err(ControllerError::NoMemory),
+                false => Err(ControllerError::Timeout(start)),
+            }
+        };
+        work.or(too_late).await
     }
 }
 

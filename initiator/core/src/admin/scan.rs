@@ -58,6 +58,7 @@ pub(super) async fn scan<I: Io>(
     controller: &Controller<I>,
 ) -> Result<BTreeMap<Nsid, NamespaceScan>> {
     let groups = ana_groups(controller).await?;
+    let (nqn, serial) = (&controller.id_ctrl.subsystem, &controller.id_ctrl.serial);
     let mut found = BTreeMap::new();
     for nsid in active_nsids(controller).await? {
         let Some((namespace, identifiers)) = identify_namespace(controller, nsid).await? else {
@@ -70,13 +71,9 @@ pub(super) async fn scan<I: Io>(
         };
         match info(nsid, &namespace, identifiers, controller) {
             Ok(info) => {
-                let serial = controller.id_ctrl.serial.to_string();
-                found.insert(nsid, NamespaceScan { info, serial, preference });
+                found.insert(nsid, NamespaceScan { info, serial: serial.to_string(), preference });
             }
-            Err(why) => tracing::warn!(
-                "namespace {nsid} of {} cannot be used: {why}",
-                controller.id_ctrl.subsystem
-            ),
+            Err(why) => tracing::warn!("namespace {nsid} of {nqn} cannot be used: {why}"),
         }
     }
     Ok(found)
@@ -101,13 +98,10 @@ async fn active_nsids<I: Io>(controller: &Controller<I>) -> Result<Vec<Nsid>> {
         let page: [U32; identify::BYTES / 4] =
             controller.identify(Subject::ACTIVE_NAMESPACES, last).await?;
         nsids.extend(page.iter().map(|&nsid| Nsid::from(nsid)).take_while(|&nsid| nsid != Nsid(0)));
-        if !nsids.is_sorted_by(|a, b| a < b)
-            || nsids.len() > MAX_NAMESPACES
-            || nsids.contains(&Nsid::ALL)
-        {
-            return Err(ControllerError::protocol(
-                "its list of namespaces is out of order, or endless",
-            ));
+        let is_in_order = nsids.is_sorted_by(|a, b| a < b) && !nsids.contains(&Nsid::ALL);
+        if !is_in_order || nsids.len() > MAX_NAMESPACES {
+            let what = "its list of namespaces is out of order, or endless";
+            return Err(ControllerError::protocol(what));
         }
         if page.iter().any(|nsid| nsid.get() == 0) {
             return Ok(nsids);
@@ -161,11 +155,8 @@ fn info<I: Io>(
         return Err("its block size is out of range");
     }
     let block_size = 1u32 << format.block_shift;
-    let size_bytes = namespace
-        .blocks
-        .get()
-        .checked_mul(block_size.into())
-        .filter(|&size| size <= i64::MAX as u64);
+    let size_bytes = namespace.blocks.get().checked_mul(block_size.into());
+    let size_bytes = size_bytes.filter(|&size| size <= i64::MAX as u64);
     let preferred = |less_one: u16| {
         let bytes = (u32::from(less_one) + 1).checked_mul(block_size);
         bytes.filter(|_| namespace.features.preferred_sizes()).unwrap_or(block_size)
@@ -185,6 +176,8 @@ fn info<I: Io>(
     let can_fuse = controller.can_fuse() && max_compared >= block_size;
     let limit = |blocks| bytes(if blocks == 0 { BlockRange::MAX_BLOCKS } else { blocks });
     let can_reserve = id_ctrl.commands.reservations() && namespace.reservations != 0;
+    let physical = preferred(namespace.preferred_write_less_one[0].get());
+    let optimal = preferred(namespace.optimal_write_less_one.get());
     Ok(NamespaceInfo {
         id: nsid.0,
         uuid: present(identifiers.uuid, [0; _]).map(Uuid::from_bytes),
@@ -192,12 +185,8 @@ fn info<I: Io>(
         eui64: present(identifiers.eui64, namespace.eui64),
         size_bytes: size_bytes.ok_or("its size is out of range")?,
         block_size,
-        physical_block_size: Some(preferred(namespace.preferred_write_less_one[0].get()))
-            .filter(|bytes| bytes.is_power_of_two())
-            .unwrap_or(block_size),
-        optimal_io_bytes: Some(preferred(namespace.optimal_write_less_one.get()))
-            .filter(|&bytes| bytes > block_size)
-            .unwrap_or(0),
+        physical_block_size: if physical.is_power_of_two() { physical } else { block_size },
+        optimal_io_bytes: if optimal > block_size { optimal } else { 0 },
         discard_granularity: preferred(namespace.preferred_deallocate_less_one[0].get()),
         max_transfer_bytes,
         read_only: namespace.attributes.write_protected(),

@@ -22,7 +22,7 @@ pub use super::polled::{discover, discover_cluster};
 use super::stream::Cursor;
 use crate::types::reservation::{Action, Notice, Report};
 use crate::types::{
-    Bytes, Command, Error, Host, Location, NamespaceInfo, Options, PathInfo, Response,
+    Bytes, Command, Host, Location, NamespaceInfo, Options, PathInfo, Response, Result,
     SubsystemInfo,
 };
 
@@ -35,22 +35,22 @@ pub struct Namespace(namespace::Namespace);
 
 impl Namespace {
     /// Connects to a [`Location`], with the default options.
-    pub fn connect(location: &str) -> Result<Self, Error> {
+    pub fn connect(location: &str) -> Result<Self> {
         Self::connect_with(&[location.parse()?], &Options::default())
     }
 
     /// Connects to one namespace by one or more paths.
-    pub fn connect_with(paths: &[Location], options: &Options) -> Result<Self, Error> {
+    pub fn connect_with(paths: &[Location], options: &Options) -> Result<Self> {
         namespace::Namespace::connect_blocking(paths, options).map(Self)
     }
 
     /// Another namespace of the same subsystem, on the same connection.
-    pub fn sibling(&self, id: u32) -> Result<Self, Error> {
+    pub fn sibling(&self, id: u32) -> Result<Self> {
         self.0.sibling(id).map(Self)
     }
 
     /// The namespace as it is now.
-    pub fn info(&self) -> Result<NamespaceInfo, Error> {
+    pub fn info(&self) -> Result<NamespaceInfo> {
         self.0.info()
     }
 
@@ -76,67 +76,58 @@ impl Namespace {
     }
 
     /// Fills all of `into`.
-    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<(), Error> {
+    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         into.copy_from_slice(&block_on(self.0.read_at(offset, into.len()))?);
         Ok(())
     }
 
     /// Writes all of `data`.
-    pub fn write_at(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
+    pub fn write_at(&self, offset: u64, data: &[u8]) -> Result<()> {
         block_on(self.0.write_at(offset, Bytes::copy_from_slice(data)))
     }
 
     /// Writes all of `data`, and returns once it is on stable media.
-    pub fn write_durable_at(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
+    pub fn write_durable_at(&self, offset: u64, data: &[u8]) -> Result<()> {
         block_on(self.0.write_durable_at(offset, Bytes::copy_from_slice(data)))
     }
 
     /// Puts every write that has completed on stable media.
-    pub fn flush(&self) -> Result<(), Error> {
+    pub fn flush(&self) -> Result<()> {
         block_on(self.0.flush())
     }
 
     /// Tells the target that the whole blocks within the range are unused.
-    pub fn discard(&self, offset: u64, length: u64) -> Result<(), Error> {
+    pub fn discard(&self, offset: u64, length: u64) -> Result<()> {
         block_on(self.0.discard(offset, length))
     }
 
     /// Sets the range to zeroes.
-    pub fn write_zeroes(&self, offset: u64, length: u64) -> Result<(), Error> {
+    pub fn write_zeroes(&self, offset: u64, length: u64) -> Result<()> {
         block_on(self.0.write_zeroes(offset, length))
     }
 
     /// Writes `data` only if the blocks hold `expected`, with no other host's write in between.
-    pub fn compare_and_write(
-        &self,
-        offset: u64,
-        expected: &[u8],
-        data: &[u8],
-    ) -> Result<(), Error> {
+    pub fn compare_and_write(&self, offset: u64, expected: &[u8], data: &[u8]) -> Result<()> {
         block_on(self.0.compare_and_write(offset, expected, data))
     }
 
     /// Has the target copy `sources`, one after the other, to `offset`.
-    pub fn copy(
-        &self,
-        sources: impl IntoIterator<Item = Range<u64>>,
-        offset: u64,
-    ) -> Result<(), Error> {
+    pub fn copy(&self, sources: impl IntoIterator<Item = Range<u64>>, offset: u64) -> Result<()> {
         block_on(self.0.copy(sources, offset))
     }
 
     /// Has the target check that the blocks of a range can be read.
-    pub fn verify(&self, offset: u64, length: u64) -> Result<(), Error> {
+    pub fn verify(&self, offset: u64, length: u64) -> Result<()> {
         block_on(self.0.verify(offset, length))
     }
 
     /// Changes the namespace's reservations.
-    pub fn reserve(&self, action: Action) -> Result<(), Error> {
+    pub fn reserve(&self, action: Action) -> Result<()> {
         block_on(self.0.reserve(action))
     }
 
     /// Asks who has registered, and who holds the reservation.
-    pub fn reservations(&self) -> Result<Report, Error> {
+    pub fn reservations(&self) -> Result<Report> {
         block_on(self.0.reservations())
     }
 
@@ -146,12 +137,12 @@ impl Namespace {
     }
 
     /// Sends any I/O command to this namespace.
-    pub fn io_command(&self, command: Command, data: Vec<u8>) -> Result<Response, Error> {
+    pub fn io_command(&self, command: Command, data: Vec<u8>) -> Result<Response> {
         block_on(self.0.io_command(command, data))
     }
 
     /// Sends any admin command.
-    pub fn admin_command(&self, command: Command, data: Vec<u8>) -> Result<Response, Error> {
+    pub fn admin_command(&self, command: Command, data: Vec<u8>) -> Result<Response> {
         block_on(self.0.admin_command(command, data))
     }
 

@@ -15,18 +15,18 @@ use crate::types::reservation::{Action, Notice, Report};
 use crate::types::thread::{spawn, thread_panicked};
 use crate::types::{
     Address, Bytes, Command, DiscoveryEntry, Error, Host, Location, NamespaceInfo, Options,
-    PathInfo, Response, SubsystemInfo,
+    PathInfo, Response, Result, SubsystemInfo,
 };
 
 /// Asks the discovery service at `address` what this host may connect to. It follows no referral.
-pub async fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>, Error> {
+pub async fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>> {
     let (address, options) = (address.clone(), options.clone());
     on_a_thread(move || polled::discover(&address, &options)).await
 }
 
 /// Asks the discovery service at `address` and all that its referrals lead to. It fails only if
 /// that first one does not answer.
-pub async fn discover_cluster(address: &Address, options: &Options) -> Result<Cluster, Error> {
+pub async fn discover_cluster(address: &Address, options: &Options) -> Result<Cluster> {
     let (address, options) = (address.clone(), options.clone());
     on_a_thread(move || polled::discover_cluster(&address, &options)).await
 }
@@ -63,7 +63,7 @@ pub struct Namespace {
 
 impl Workers {
     /// A handle to one of the subsystem's namespaces.
-    pub fn namespace(self: &Arc<Self>, id: u32) -> Result<Namespace, Error> {
+    pub fn namespace(self: &Arc<Self>, id: u32) -> Result<Namespace> {
         let order = WriteOrder::of(self.subsystem().info().nqn, &self.subsystem().namespace(id)?);
         Ok(Namespace { workers: self.clone(), order, id })
     }
@@ -72,29 +72,29 @@ impl Workers {
 impl Namespace {
     /// Connects to a [`Location`] such as `tcp://node1/nqn.2026-12.org.example:db/1`, with the
     /// default options. The NQN and the ID may be left out where there is only one.
-    pub async fn connect(location: &str) -> Result<Self, Error> {
+    pub async fn connect(location: &str) -> Result<Self> {
         Self::connect_with(&[location.parse()?], &Options::default()).await
     }
 
     /// Connects to one namespace by one or more paths. It succeeds if any of them works, and keeps
     /// trying the others.
-    pub async fn connect_with(paths: &[Location], options: &Options) -> Result<Self, Error> {
+    pub async fn connect_with(paths: &[Location], options: &Options) -> Result<Self> {
         let (paths, options) = (paths.to_vec(), options.clone());
         on_a_thread(move || Self::connect_blocking(&paths, &options)).await
     }
 
-    pub(crate) fn connect_blocking(paths: &[Location], options: &Options) -> Result<Self, Error> {
+    pub(crate) fn connect_blocking(paths: &[Location], options: &Options) -> Result<Self> {
         let (subsystem, id) = Subsystem::locate(paths, options)?;
         Workers::start(subsystem, options)?.namespace(id)
     }
 
     /// Another namespace of the same subsystem, on the same connection.
-    pub fn sibling(&self, id: u32) -> Result<Self, Error> {
+    pub fn sibling(&self, id: u32) -> Result<Self> {
         self.workers.namespace(id)
     }
 
     /// The namespace as it is now. It fails if the namespace has been removed.
-    pub fn info(&self) -> Result<NamespaceInfo, Error> {
+    pub fn info(&self) -> Result<NamespaceInfo> {
         self.workers.subsystem().namespace(self.id)
     }
 
@@ -119,35 +119,35 @@ impl Namespace {
     }
 
     /// Reads exactly `length` bytes.
-    pub async fn read_at(&self, offset: u64, length: usize) -> Result<Bytes, Error> {
+    pub async fn read_at(&self, offset: u64, length: usize) -> Result<Bytes> {
         Ok(self.run(Request::read(offset, length)).await?.data.into())
     }
 
     /// Writes all of `data`. If the range passes the end, nothing is written. After any other
     /// error, any part of the range may hold the old bytes or the new.
-    pub async fn write_at(&self, offset: u64, data: impl Into<Bytes>) -> Result<(), Error> {
+    pub async fn write_at(&self, offset: u64, data: impl Into<Bytes>) -> Result<()> {
         self.run(Request::write(offset, data.into(), false)).await.map(drop)
     }
 
     /// As [`write_at`](Self::write_at), but ends only once the data is on stable media (FUA).
-    pub async fn write_durable_at(&self, offset: u64, data: impl Into<Bytes>) -> Result<(), Error> {
+    pub async fn write_durable_at(&self, offset: u64, data: impl Into<Bytes>) -> Result<()> {
         self.run(Request::write(offset, data.into(), true)).await.map(drop)
     }
 
     /// Puts every write that has completed on stable media.
-    pub async fn flush(&self) -> Result<(), Error> {
+    pub async fn flush(&self) -> Result<()> {
         self.run(Request::flush()).await.map(drop)
     }
 
     /// Tells the target that the whole blocks within the range are unused. What they then read as
     /// is up to the target.
-    pub async fn discard(&self, offset: u64, length: u64) -> Result<(), Error> {
+    pub async fn discard(&self, offset: u64, length: u64) -> Result<()> {
         self.run(Request::new(IoKind::Discard, offset, length)).await.map(drop)
     }
 
     /// Sets the range to zeroes, and lets the target free its space. A target without Write Zeroes
     /// is sent the zeroes.
-    pub async fn write_zeroes(&self, offset: u64, length: u64) -> Result<(), Error> {
+    pub async fn write_zeroes(&self, offset: u64, length: u64) -> Result<()> {
         self.run(Request::write_zeroes(offset, length, true)).await.map(drop)
     }
 
@@ -168,12 +168,7 @@ impl Namespace {
     /// assert!(matches!(again, Err(farblock::Error::Miscompare)));
     /// # Ok(()) }
     /// ```
-    pub async fn compare_and_write(
-        &self,
-        offset: u64,
-        expected: &[u8],
-        data: &[u8],
-    ) -> Result<(), Error> {
+    pub async fn compare_and_write(&self, offset: u64, expected: &[u8], data: &[u8]) -> Result<()> {
         if expected.len() != data.len() || data.is_empty() {
             let text = "what is compared and what is written differ in length, or are empty. Give \
                         the same number of blocks for both";
@@ -190,13 +185,13 @@ impl Namespace {
         &self,
         sources: impl IntoIterator<Item = Range<u64>>,
         offset: u64,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (kind, length) = IoKind::copy(sources.into_iter().collect(), offset, false);
         self.run(Request::new(kind, offset, length)).await.map(drop)
     }
 
     /// Has the target check that the blocks of a range can be read, without sending them.
-    pub async fn verify(&self, offset: u64, length: u64) -> Result<(), Error> {
+    pub async fn verify(&self, offset: u64, length: u64) -> Result<()> {
         self.run(Request::new(IoKind::Verify, offset, length)).await.map(drop)
     }
 
@@ -215,12 +210,12 @@ impl Namespace {
     /// assert!(report.registrant(disk.host().id()).is_some_and(|this| this.holds));
     /// # Ok(()) }
     /// ```
-    pub async fn reserve(&self, action: Action) -> Result<(), Error> {
+    pub async fn reserve(&self, action: Action) -> Result<()> {
         self.run(Request::new(IoKind::Reserve { action, persist: false }, 0, 0)).await.map(drop)
     }
 
     /// Asks who has registered, and who holds the reservation.
-    pub async fn reservations(&self) -> Result<Report, Error> {
+    pub async fn reservations(&self) -> Result<Report> {
         let mdts = self.info()?.max_transfer_bytes as usize;
         for length in [mdts.min(4096), mdts] {
             let request = Request::new(IoKind::ReportReservations, 0, 0).with_data(vec![0; length]);
@@ -249,7 +244,7 @@ impl Namespace {
 
     /// Sends any I/O command to this namespace. `data`, at most 1 MiB, is sent or filled as the
     /// opcode says. Unless it is filled, the command is ordered as a write to every block.
-    pub async fn io_command(&self, mut command: Command, data: Vec<u8>) -> Result<Response, Error> {
+    pub async fn io_command(&self, mut command: Command, data: Vec<u8>) -> Result<Response> {
         command.nsid = self.id.into();
         self.run(Request::new(IoKind::Raw(command), 0, 0).with_data(data)).await
     }
@@ -266,7 +261,7 @@ impl Namespace {
     /// assert!(page[4..24].starts_with(disk.subsystem().serial.as_bytes()));
     /// # Ok(()) }
     /// ```
-    pub async fn admin_command(&self, command: Command, data: Vec<u8>) -> Result<Response, Error> {
+    pub async fn admin_command(&self, command: Command, data: Vec<u8>) -> Result<Response> {
         let (sender, receiver) = oneshot::channel();
         self.workers.subsystem().admin(command, data, move |outcome| _ = sender.send(outcome));
         let (result, data) = receiver.await.map_err(|_| Error::Closed)??;
@@ -281,11 +276,10 @@ impl Namespace {
 
     /// Starts `request` as soon as there is room for it.
     pub(crate) async fn submit(&self, request: Request, recipient: Recipient) {
-        let slot = self.workers.slot().await;
-        self.workers.submit(slot, Nsid(self.id), &self.order, request, recipient);
+        self.workers.submit(Nsid(self.id), &self.order, request, recipient).await;
     }
 
-    async fn run(&self, request: Request) -> Result<Response, Error> {
+    async fn run(&self, request: Request) -> Result<Response> {
         let (sender, receiver) = Responder::new();
         self.submit(request, Recipient::Future(sender)).await;
         receiver.await
@@ -301,8 +295,8 @@ impl fmt::Debug for Namespace {
 
 /// Runs blocking work without holding up the caller's runtime, whichever that is.
 async fn on_a_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let (sender, receiver) = oneshot::channel();
     spawn("farblock-connect", move || _ = sender.send(work()))?;
     receiver.await.map_err(|_| thread_panicked())?

@@ -46,7 +46,7 @@ use crate::session::{AdminCallback, ControlMessage, Session};
 use crate::types::reservation::Notice;
 use crate::types::{
     Address, Command, ConnectParams, DiscoveryEntry, Error, Host, NamespaceInfo, Nqn, Options,
-    PathInfo, SHUTDOWN_TIMEOUT, SubsystemInfo, raw,
+    PathInfo, Result, SHUTDOWN_TIMEOUT, SubsystemInfo, raw,
 };
 
 /// For Connect data, lists of ranges and answers to Identify.
@@ -64,18 +64,14 @@ fn pinned_share(limit: usize, queues: usize, paths: usize, page_bytes: usize) ->
     (for_queues / queues).saturating_sub(overhead).max(CHUNK_BYTES)
 }
 
-fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor, Error> {
+fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor> {
     let size = |transfer_bytes| PoolSize { transfer_bytes, capsule_bytes: CAPSULE_BYTES };
     Reactor::new(Role::Host, size(transfer_bytes), size(pinned_bytes))
         .map_err(|error| Error::System(error.to_string()))
 }
 
 /// The life of a session's admin thread.
-fn admin_thread(
-    reactor: Reactor,
-    session: &Arc<Session>,
-    connected: impl FnOnce(Result<(), Error>),
-) {
+fn admin_thread(reactor: Reactor, session: &Arc<Session>, connected: impl FnOnce(Result<()>)) {
     let mut executor = run_admin(reactor, session.clone(), connected);
     while executor.poll().is_none() {
         session.fencing.journal.iter().for_each(Journal::renew);
@@ -85,7 +81,7 @@ fn admin_thread(
 
 /// Lists what the discovery service at `address` offers this host, and follows no referral.
 /// Blocks, for a bounded time.
-pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>, Error> {
+pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>> {
     let reactor = reactor(CHUNK_BYTES, CHUNK_BYTES)?;
     read_discovery_log(reactor, address.clone(), ConnectParams::new(&Nqn::discovery(), options)?)
         .run()
@@ -102,7 +98,7 @@ struct Handle {
     session: Arc<Session>,
     thread: ThreadId,
     /// The admin thread has the sender, so this is disconnected when that thread ends.
-    running: Mutex<Receiver<Result<(), Error>>>,
+    running: Mutex<Receiver<Result<()>>>,
 }
 
 impl Handle {
@@ -123,7 +119,7 @@ impl Drop for Handle {
 impl Subsystem {
     /// Connects to `nqn` through each of `addresses`. Blocks, for a bounded time, and succeeds if
     /// one of them works. The others are tried again in the background.
-    pub fn connect(addresses: &[Address], nqn: &Nqn, options: &Options) -> Result<Self, Error> {
+    pub fn connect(addresses: &[Address], nqn: &Nqn, options: &Options) -> Result<Self> {
         Self::connect_after(addresses, nqn, options, &[])
     }
 
@@ -133,7 +129,7 @@ impl Subsystem {
         nqn: &Nqn,
         options: &Options,
         inherited: &[Arc<Lease>],
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         if nqn.is_discovery() {
             let text = "the discovery service has no namespaces. Name a subsystem that it lists";
             return Err(Error::Unsupported(text.into()));
@@ -163,7 +159,7 @@ impl Subsystem {
     }
 
     /// A queue for the calling thread. It connects to each path as it is polled.
-    pub fn queue(&self) -> Result<Queue, Error> {
+    pub fn queue(&self) -> Result<Queue> {
         let options = &self.session().params.options;
         let paths = self.session().addresses.len();
         // RDMA pins its buffers, so the queues that are expected share what may be pinned.
@@ -190,7 +186,7 @@ impl Subsystem {
     }
 
     /// One namespace as it is now. An ID that has come to stand for other data counts as missing.
-    pub fn namespace(&self, id: u32) -> Result<NamespaceInfo, Error> {
+    pub fn namespace(&self, id: u32) -> Result<NamespaceInfo> {
         self.0.session.namespace(Nsid(id))
     }
 
@@ -227,7 +223,7 @@ impl Subsystem {
         &self,
         command: Command,
         data: Vec<u8>,
-        done: impl FnOnce(Result<(u64, Vec<u8>), Error>) + Send + 'static,
+        done: impl FnOnce(Result<(u64, Vec<u8>)>) + Send + 'static,
     ) {
         let sqe = raw::sanitize(&command, command.nsid.into());
         self.0.session.send(ControlMessage::RawCommand(sqe, data, AdminCallback::new(done)));

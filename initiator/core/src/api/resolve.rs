@@ -5,15 +5,11 @@ use std::slice;
 
 use super::polled::{self, Subsystem};
 use crate::discovery::{ProbeResults, SubsystemPlan, discover_graph, plan};
-use crate::types::{Address, EntryKind, Error, Location, LocationError, Nqn, Options};
+use crate::types::{Address, EntryKind, Error, Location, LocationError, Nqn, Options, Result};
 
 /// Connects at the `given` addresses. The cluster is asked only if the options want all paths, or
 /// if the subsystem is not there.
-pub fn connect_in_cluster(
-    given: &[Address],
-    nqn: &Nqn,
-    options: &Options,
-) -> Result<Subsystem, Error> {
+pub fn connect_in_cluster(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Subsystem> {
     if options.all_paths {
         return Subsystem::connect(&cluster_paths(given, nqn, options)?, nqn, options);
     }
@@ -41,7 +37,7 @@ fn is_refusal(error: &Error) -> bool {
 }
 
 /// Every path to a subsystem, in the cluster that `given` leads to.
-fn cluster_paths(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Vec<Address>, Error> {
+fn cluster_paths(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Vec<Address>> {
     let graph = discover_graph(given, options)?;
     for (node, error) in graph.cluster().unanswered.iter().filter(|it| !graph.is_root(&it.0)) {
         tracing::warn!("no word from {node} on what it offers: {error}");
@@ -57,7 +53,7 @@ fn cluster_paths(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Vec<
 
 /// Each subsystem that `location`'s own target lists, and where. Referrals are not followed: if
 /// this host were merely not allowed there, a write would go to some other target's disk.
-fn offered(location: &Location, options: &Options) -> Result<Vec<(Nqn, Address)>, Error> {
+fn offered(location: &Location, options: &Options) -> Result<Vec<(Nqn, Address)>> {
     let mut entries = polled::discover(location.address(), options)?;
     // One transport never stands in for the other.
     let transport = location.address().transport();
@@ -69,7 +65,7 @@ fn offered(location: &Location, options: &Options) -> Result<Vec<(Nqn, Address)>
 }
 
 /// The one subsystem that `paths` match, and its addresses. If none names it, discovery is asked.
-fn only_subsystem(paths: &[Location], options: &Options) -> Result<(Nqn, Vec<Address>), Error> {
+fn only_subsystem(paths: &[Location], options: &Options) -> Result<(Nqn, Vec<Address>)> {
     let (mut choices, mut listed, mut failure) = (Vec::<Location>::new(), Vec::new(), None);
     let named = paths.iter().find_map(Location::nqn);
     for path in paths {
@@ -117,7 +113,7 @@ impl Subsystem {
     ///
     /// A part that every location leaves out is looked up, and there must be only one choice.
     /// This blocks, for a bounded time.
-    pub fn locate(paths: &[Location], options: &Options) -> Result<(Self, u32), Error> {
+    pub fn locate(paths: &[Location], options: &Options) -> Result<(Self, u32)> {
         let (nqn, listed) = only_subsystem(paths, options)?;
         // A path that is down now is still a path.
         let mut given = Vec::new();

@@ -1,6 +1,5 @@
 //! A namespace as a seekable stream of bytes.
 
-use std::fmt;
 use std::io::{self, ErrorKind, SeekFrom};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -9,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncSeek, AsyncWrite, ReadBuf};
 
 use super::namespace::Namespace;
 use super::workers::MAX_CHILD_IO_BYTES;
-use crate::types::{Bytes, Error};
+use crate::types::{Bytes, Error, Result};
 
 /// The most that one call reads or writes.
 const CALL_BYTES: usize = 8 * MAX_CHILD_IO_BYTES;
@@ -33,12 +32,14 @@ const CALL_BYTES: usize = 8 * MAX_CHILD_IO_BYTES;
 /// assert_eq!(stream.read_u32().await?, 7);
 /// # Ok(()) }
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Stream({cursor:?})")]
 pub struct Stream {
     cursor: Cursor,
     pending: Pending,
 }
 
-type Running<T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send + Sync>>;
+type Running<T> = Pin<Box<dyn Future<Output = Result<T>> + Send + Sync>>;
 
 enum Pending {
     Nothing,
@@ -61,7 +62,7 @@ impl Cursor {
     }
 
     /// A reservation refuses a flush as it does a write, which must not fail a mere reader.
-    pub fn flush(&self) -> impl Future<Output = Result<(), Error>> + use<> {
+    pub fn flush(&self) -> impl Future<Output = Result<()>> + use<> {
         let (namespace, has_written) = (self.namespace.clone(), self.has_written);
         async move {
             match namespace.flush().await {
@@ -196,11 +197,5 @@ impl AsyncSeek for Stream {
 
     fn poll_complete(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<u64>> {
         self.poll_idle(context).map_ok(|()| self.cursor.position)
-    }
-}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Stream").field(&self.cursor).finish()
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::types::{Address, DiscoveryEntry, EntryKind, Error, Transport};
+use crate::types::{Address, DiscoveryEntry, EntryKind, Error, Result, Transport};
 
 const MAX_NODES: usize = 1024;
 
@@ -121,7 +121,7 @@ impl DiscoveryGraph {
 
     /// Takes in how a try went. True if that is a change, after which
     /// [`DiscoveryGraph::update_nodes`] is due.
-    pub(crate) fn record(&mut self, address: &Address, outcome: Result<Log, Error>) -> bool {
+    pub(crate) fn record(&mut self, address: &Address, outcome: Result<Log>) -> bool {
         let others = self.nodes.iter().filter(|(other, _)| *other != address);
         let held: usize = others.filter_map(|(_, it)| Some(it.log.as_ref()?.entries.len())).sum();
         let Some(node) = self.nodes.get_mut(address) else { return false };

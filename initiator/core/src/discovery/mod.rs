@@ -23,23 +23,20 @@ pub use self::log::{DISCOVERY_TIMEOUT, read_discovery_log};
 pub use self::plan::{ProbeResults, SubsystemPlan, plan};
 use self::referrals::{MAX_CONNECTING, follow_referrals};
 use crate::types::thread::{spawn, thread_panicked};
-use crate::types::{Address, ConnectParams, Error, Nqn, Options};
+use crate::types::{Address, ConnectParams, Error, Nqn, Options, Result};
 
 /// What discovery pins where locked memory is scarce, since the I/O queues need it more.
 const SCARCE_PINNED_BYTES: usize = 256 << 10;
 
 /// Lists what the discovery service at `address` and those that it refers to offer this host. It
 /// fails only if that first one does not answer. Blocks, for a bounded time.
-pub fn discover_cluster(address: &Address, options: &Options) -> Result<Cluster, Error> {
+pub fn discover_cluster(address: &Address, options: &Options) -> Result<Cluster> {
     let graph = discover_graph(slice::from_ref(address), options)?;
     graph.failure(address).cloned().map_or_else(|| Ok(graph.cluster()), Err)
 }
 
 /// Asks each node that `roots` lead to, once.
-pub(crate) fn discover_graph(
-    roots: &[Address],
-    options: &Options,
-) -> Result<DiscoveryGraph, Error> {
+pub(crate) fn discover_graph(roots: &[Address], options: &Options) -> Result<DiscoveryGraph> {
     let params = ConnectParams::new(&Nqn::discovery(), options)?;
     let is_done = |graph: Option<&DiscoveryGraph>| graph.is_some_and(DiscoveryGraph::is_settled);
     Ok(follow_referrals(reactor()?, roots, params, DISCOVERY_TIMEOUT, is_done))
@@ -57,7 +54,7 @@ impl DiscoveryWatcher {
         roots: &[Address],
         options: &Options,
         on_change: impl Fn(DiscoveryGraph) + Send + 'static,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let mut params = ConnectParams::new(&Nqn::discovery(), options)?;
         params.is_persistent = true;
         let (roots, alive) = (roots.to_vec(), Arc::new(()));
@@ -86,7 +83,7 @@ impl Drop for DiscoveryWatcher {
 
 /// A reactor with a buffer for each node that is being asked, so that a silent one starves no
 /// other.
-fn reactor() -> Result<Reactor, Error> {
+fn reactor() -> Result<Reactor> {
     let size = |capsule_bytes| PoolSize { transfer_bytes: CHUNK_BYTES, capsule_bytes };
     let ample = MAX_CONNECTING * READ_BYTES;
     let is_scarce = memlock::limit().is_some_and(|limit| limit < 16 * ample as u64);

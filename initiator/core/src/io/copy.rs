@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use farblock_nvme::nvm::CopyRange;
 
-use crate::types::{CopyLimits, Error};
+use crate::types::{CopyLimits, Error, Result};
 
 #[derive(Clone, Debug)]
 pub(crate) struct CopySources {
@@ -44,8 +44,8 @@ impl CopySources {
     pub(super) fn check(
         &mut self,
         limits: CopyLimits,
-        check_range: impl Fn(u64, u64) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        check_range: impl Fn(u64, u64) -> Result<()>,
+    ) -> Result<()> {
         self.limits = limits;
         self.ranges.iter().try_for_each(|(_, source)| {
             let refuse = |why| Err(Error::Unsupported(format!("the source {source:?} {why}")));

@@ -45,7 +45,7 @@ use self::queue::Token;
 use self::request::{ChildIo, Request};
 use crate::fencing::JournalWriter;
 use crate::session::{Claims, Session, Snapshot};
-use crate::types::{COMMAND_TIMEOUT, Error, WriteCache};
+use crate::types::{COMMAND_TIMEOUT, Error, Result, WriteCache};
 
 /// How many requests one engine holds at once.
 pub(crate) const MAX_REQUESTS: usize = 4096;
@@ -165,7 +165,7 @@ impl<I: Io> Engine<I> {
     }
 
     /// Completes an operation that is invalid or empty.
-    pub(crate) fn complete_unsent(&mut self, io: BlockIo, token: u64, result: Result<u64, Error>) {
+    pub(crate) fn complete_unsent(&mut self, io: BlockIo, token: u64, result: Result<u64>) {
         self.completed.push_back(Completed { token, result, buffer: io.buffer });
     }
 
@@ -402,7 +402,7 @@ impl<I: Io> Engine<I> {
     }
 
     /// Completes a child, and with the last child its request.
-    fn complete(&mut self, index: usize, outcome: Result<u64, Error>) {
+    fn complete(&mut self, index: usize, outcome: Result<u64>) {
         let ChildIo { request, buffer, in_doubt, .. } = self.children.remove(index);
         if let Some(lease) = in_doubt {
             self.session.fencing.orphan(&lease, self.now);

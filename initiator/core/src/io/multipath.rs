@@ -116,10 +116,9 @@ impl IoQueues {
     fn open(&mut self, io: &mut impl Io, route: &Route, qid: Qid, now: Timestamp) {
         let association = &route.association;
         let spec = QueueSpec { queue_id: qid.0, ..association.spec };
-        match Connection::connect(io, association.endpoint, spec, self.all.vacant_key() as ConnId) {
-            Ok(connection) => {
-                _ = self.all.insert(IoQueue::new(connection, route.clone(), spec, now))
-            }
+        let slot = self.all.vacant_entry();
+        match Connection::connect(io, association.endpoint, spec, slot.key() as ConnId) {
+            Ok(connection) => _ = slot.insert(IoQueue::new(connection, route.clone(), spec, now)),
             Err(error) => {
                 association.free_qids.lock().unwrap().push_back(qid);
                 self.connect_failed(error.to_string(), now);

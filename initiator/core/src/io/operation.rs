@@ -8,7 +8,7 @@ use farblock_nvme::Direction;
 
 use super::copy::CopySources;
 use crate::types::reservation::Action;
-use crate::types::{Command, Error, NamespaceInfo, raw};
+use crate::types::{Command, Error, NamespaceInfo, Result, raw};
 
 /// Memory from a [`Queue`](crate::polled::Queue), for use with that queue alone. Dropping it gives
 /// it back.
@@ -111,7 +111,7 @@ pub struct Completed {
     /// What it was submitted with.
     pub token: u64,
     /// How it ended. The number is the result of a raw command.
-    pub result: Result<u64, Error>,
+    pub result: Result<u64>,
     /// Its buffer, if it had one.
     pub buffer: Option<Buffer>,
 }
@@ -182,12 +182,7 @@ impl IoKind {
 
     /// Refuses a write to a read-only namespace, and a range that passes the end.
     #[inline]
-    pub fn check_access(
-        &self,
-        offset: u64,
-        length: u64,
-        namespace: &NamespaceInfo,
-    ) -> Result<(), Error> {
+    pub fn check_access(&self, offset: u64, length: u64, namespace: &NamespaceInfo) -> Result<()> {
         let size = namespace.size_bytes;
         if namespace.read_only && self.durability().is_some() {
             Err(Error::ReadOnly)
@@ -254,7 +249,7 @@ impl BlockIo {
 
     /// Refuses what the namespace cannot do, and fits the rest to what it can.
     #[inline]
-    pub(super) fn check(&mut self, namespace: &NamespaceInfo) -> Result<(), Error> {
+    pub(super) fn check(&mut self, namespace: &NamespaceInfo) -> Result<()> {
         check_blocks(&self.kind, self.offset, self.length, namespace)?;
         let cannot = |what: &str| Err(Error::Unsupported(format!("the target cannot {what}")));
         let data_bytes = self.buffer.as_ref().map_or(0, |buffer| buffer.len());
@@ -304,12 +299,7 @@ impl BlockIo {
 }
 
 #[inline]
-fn check_blocks(
-    kind: &IoKind,
-    offset: u64,
-    length: u64,
-    namespace: &NamespaceInfo,
-) -> Result<(), Error> {
+fn check_blocks(kind: &IoKind, offset: u64, length: u64, namespace: &NamespaceInfo) -> Result<()> {
     let block_size = namespace.block_size;
     if (offset | length) & u64::from(block_size - 1) != 0 {
         return Err(Error::Unaligned { offset, length, block_size });

@@ -1,7 +1,6 @@
 //! One I/O queue: its connection, and what the engine knows about it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
@@ -85,6 +84,8 @@ pub(super) enum QueueState {
     Closing,
 }
 
+#[derive(derive_more::Display)]
+#[display("queue {} of controller {}", self.qid(), route.association.lease.cntlid)]
 pub(super) struct IoQueue {
     pub connection: Connection,
     pub route: Route,
@@ -247,12 +248,6 @@ impl IoQueue {
         self.state = QueueState::Closing;
         self.handshake = None;
         self.connection.close(io, events);
-    }
-}
-
-impl fmt::Display for IoQueue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "queue {} of controller {}", self.qid(), self.route.association.lease.cntlid)
     }
 }
 

@@ -20,7 +20,7 @@ use super::operation::IoKind;
 use super::queue::QueueState;
 use super::{Engine, TICK};
 use crate::session::ControlMessage;
-use crate::types::{Error, Policy};
+use crate::types::{Error, Policy, Result};
 
 /// How often a command is tried when the target fails it with a transient status, or breaks the
 /// protocol while it is in flight.
@@ -75,12 +75,10 @@ impl<I: Io> Engine<I> {
             self.queues.all[slot].avoid_for_namespace(request.nsid, self.now);
             self.has_claim_checks |= !self.claims.is_empty();
         }
+        let may_pass = is_missing || is_transient(status);
         if may_repeat && status.is_path_error() && !status.do_not_retry() {
             self.hold(index);
-        } else if may_repeat
-            && (is_missing || is_transient(status))
-            && child.retries + 1 < MAX_TRIES
-        {
+        } else if may_repeat && may_pass && child.retries + 1 < MAX_TRIES {
             child.retry_at = self.now + FIRST_RETRY_DELAY * 4u32.pow(child.retries.into());
             child.retries += 1;
             self.hold(index);
@@ -219,7 +217,7 @@ impl<I: Io> Engine<I> {
     }
 
     /// Whether a held child can be sent now, or else why it has failed for good.
-    fn can_resend(&mut self, index: usize) -> Result<bool, Error> {
+    fn can_resend(&mut self, index: usize) -> Result<bool> {
         if self.session.is_closed() {
             return Err(Error::Closed);
         }

@@ -16,7 +16,7 @@ use zerocopy::little_endian::U32;
 use super::operation::{BlockIo, Buffer, Completed, IoKind};
 use crate::fencing::Lease;
 use crate::session::{FlushGoal, Limits};
-use crate::types::{Error, raw};
+use crate::types::{Result, raw};
 
 /// The most that one discard covers, so that it ends well within the command timeout.
 const MAX_DISCARD_BYTES: u64 = 1 << 30;
@@ -29,7 +29,7 @@ pub(super) struct Request {
     /// How many of its children have not completed.
     pub children: u32,
     /// The last child's result, or the first error.
-    pub outcome: Result<u64, Error>,
+    pub outcome: Result<u64>,
     /// The caller's buffer, once it has been split.
     split_buffer: Option<SplitBuffer>,
     /// The state of a compare-and-write.
@@ -85,11 +85,8 @@ impl ChildIo {
 
 /// Whether a command that failed with this status was refused before it had any effect.
 pub(super) fn did_nothing(status: Status) -> bool {
-    status.is_path_error()
-        || matches!(
-            status.kind(),
-            Status::TRANSIENT_TRANSPORT_ERROR | Status::AUTHENTICATION_REQUIRED
-        )
+    let refusals = [Status::TRANSIENT_TRANSPORT_ERROR, Status::AUTHENTICATION_REQUIRED];
+    status.is_path_error() || refusals.contains(&status.kind())
 }
 
 impl Request {
@@ -129,16 +126,13 @@ impl Request {
     /// If `child` is too much for one command, splits as much as fits off its front.
     pub fn split(&mut self, child: &mut ChildIo, limits: &Limits) -> Option<ChildIo> {
         let blocks = |count: u32| u64::from(count) << self.block_shift;
+        let within_nlb = |bytes: u64| bytes.clamp(blocks(1), blocks(BlockRange::MAX_BLOCKS));
         let max_bytes = match (&self.kind, &child.buffer) {
             (IoKind::Read | IoKind::Write { .. }, Some(buffer)) => {
                 limits.mdts_bytes.min(buffer.contiguous_bytes() as u64)
             }
-            (IoKind::WriteZeroes { .. }, _) => {
-                limits.write_zeroes_bytes.clamp(blocks(1), blocks(BlockRange::MAX_BLOCKS))
-            }
-            (IoKind::Verify, _) => {
-                limits.verify_bytes.clamp(blocks(1), blocks(BlockRange::MAX_BLOCKS))
-            }
+            (IoKind::WriteZeroes { .. }, _) => within_nlb(limits.write_zeroes_bytes),
+            (IoKind::Verify, _) => within_nlb(limits.verify_bytes),
             (IoKind::Copy { .. }, _) => {
                 blocks(self.copy_sources(child).iter().map(CopyRange::blocks).sum())
             }
@@ -219,12 +213,8 @@ impl Request {
 
     /// The source list of a child's first command, if the request is a copy.
     fn copy_sources(&self, child: &ChildIo) -> Vec<CopyRange> {
-        match &self.kind {
-            IoKind::Copy { sources, .. } => {
-                sources.list(child.offset, child.length, self.block_shift)
-            }
-            _ => Vec::new(),
-        }
+        let IoKind::Copy { sources, .. } = &self.kind else { return Vec::new() };
+        sources.list(child.offset, child.length, self.block_shift)
     }
 
     /// A child's first block, and how many it has.
@@ -236,7 +226,7 @@ impl Request {
     pub fn child_completed(
         &mut self,
         mut buffer: Option<Buf>,
-        outcome: Result<u64, Error>,
+        outcome: Result<u64>,
     ) -> Option<Option<Buf>> {
         if self.outcome.is_ok() {
             self.outcome = outcome;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
 use crate::fencing::Lease;
-use crate::types::{Address, Command, Error};
+use crate::types::{Address, Command, Error, Result};
 
 pub(crate) enum ControlMessage {
     /// Every controller of this path is out of I/O queues.
@@ -22,7 +22,7 @@ pub(crate) enum ControlMessage {
     RawCommand(Command, Vec<u8>, AdminCallback),
 }
 
-type AdminOutcome = Result<(u64, Vec<u8>), Error>;
+type AdminOutcome = Result<(u64, Vec<u8>)>;
 
 /// Takes a raw admin command's result and data. If it is dropped unused, it gets [`Error::Closed`].
 pub(crate) struct AdminCallback(Option<Box<dyn FnOnce(AdminOutcome) + Send>>);

@@ -29,7 +29,7 @@ use self::unflushed::Unflushed;
 pub(crate) use self::unflushed::{Cache, CacheWrites, FlushGoal};
 use crate::fencing::{Fencing, OrphanRegistry};
 use crate::types::reservation::Notice;
-use crate::types::{Address, ConnectParams, Error, NamespaceInfo, SubsystemInfo};
+use crate::types::{Address, ConnectParams, Error, NamespaceInfo, Result, SubsystemInfo};
 
 type ChangeListener = Arc<dyn Fn() + Send + Sync>;
 type NoticeListener = Arc<dyn Fn(Nsid, Notice) + Send + Sync>;
@@ -86,7 +86,7 @@ impl Session {
         self.snapshot().infos().cloned().collect()
     }
 
-    pub(crate) fn namespace(&self, nsid: Nsid) -> Result<NamespaceInfo, Error> {
+    pub(crate) fn namespace(&self, nsid: Nsid) -> Result<NamespaceInfo> {
         let info = self.snapshot().namespaces.get(&nsid).map(|namespace| namespace.info.clone());
         info.ok_or_else(|| self.no_such_namespace(nsid))
     }

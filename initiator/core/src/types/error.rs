@@ -6,6 +6,8 @@ use std::time::Duration;
 use super::location::{Location, LocationError};
 use super::{Address, Nqn, Status};
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Why a call failed. Every message names the cause and, where there is one, the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -85,17 +85,15 @@ impl Host {
 
 /// The value in a file, unless the file is missing or blank.
 fn read<T: FromStr<Err: fmt::Display>>(path: &Path) -> Result<Option<T>, Error> {
-    match fs::read(path) {
-        Ok(bytes) => {
-            let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
-                return Err(unusable(path, "it is not text"));
-            };
-            let value = Some(text.trim()).filter(|it| !it.is_empty()).map(str::parse);
-            value.transpose().map_err(|error| unusable(path, error))
-        }
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(unusable(path, error)),
-    }
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.map_err(|error| unusable(path, error))?,
+    };
+    let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
+        return Err(unusable(path, "it is not text"));
+    };
+    let value = Some(text.trim()).filter(|it| !it.is_empty()).map(str::parse);
+    value.transpose().map_err(|error| unusable(path, error))
 }
 
 /// Saves a new identity at `path`. A link never replaces a file, so racing processes agree.
@@ -120,13 +118,9 @@ fn state_folder() -> Result<PathBuf, Error> {
     }
     let chosen = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let state = chosen.or_else(|| Some(env::home_dir()?.join(".local/state")));
-    state.map(|state| state.join("farblock")).ok_or_else(|| {
-        Error::System(
-            "there is no home folder to keep this host's identity in. Set XDG_STATE_HOME, or give \
-             a host NQN"
-                .into(),
-        )
-    })
+    let text = "there is no home folder to keep this host's identity in. Set XDG_STATE_HOME, or \
+                give a host NQN";
+    state.map(|state| state.join("farblock")).ok_or_else(|| Error::System(text.into()))
 }
 
 fn unusable(path: &Path, cause: impl fmt::Display) -> Error {

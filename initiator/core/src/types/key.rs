@@ -1,6 +1,5 @@
 //! Keys as the application gives them.
 
-use std::fmt;
 use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
@@ -21,10 +20,11 @@ use super::error::Error;
 /// let options = farblock::Options::new().dhchap_key(key);
 /// # Ok::<(), farblock::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 pub struct DhchapKey {
     file: Option<PathBuf>,
     /// The last good key, and the last warning about its file.
+    #[debug(skip)]
     last: Arc<Mutex<KeyFile>>,
 }
 
@@ -77,11 +77,5 @@ impl FromStr for DhchapKey {
     fn from_str(text: &str) -> Result<Self, Error> {
         let key = text.parse::<Key>().map_err(|error| Error::Key(error.to_string()))?;
         Ok(Self { file: None, last: Arc::new(KeyFile { key, warning: None }.into()) })
-    }
-}
-
-impl fmt::Debug for DhchapKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DhchapKey").field("file", &self.file).finish_non_exhaustive()
     }
 }

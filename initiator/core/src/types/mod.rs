@@ -15,6 +15,7 @@ pub use farblock_fabric::{Address, AddressError, Transport};
 pub use farblock_nvme::{Command, Nqn, NqnError, Status};
 pub use uuid::Uuid;
 
+pub(crate) use self::error::Result;
 pub use self::error::{Error, is_fenced_off};
 pub use self::host::Host;
 pub(crate) use self::info::{CopyLimits, NamespaceDigest};

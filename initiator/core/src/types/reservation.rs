@@ -145,10 +145,9 @@ impl Report {
         };
         let kind = Kind::ALL.iter().copied().find(|kind| kind.code() == header.kind);
         if kind.is_none() && header.kind.0 != 0 {
-            return Err(Error::Protocol(format!(
-                "its Reservation Report has the unknown type {:#04x}",
-                header.kind.0
-            )));
+            let what =
+                format!("its Reservation Report has the unknown type {:#04x}", header.kind.0);
+            return Err(Error::Protocol(what));
         }
         let count = header.registrants.get().into();
         let Ok((entries, _)) = <[wire::Registrant]>::ref_from_prefix_with_elems(rest, count) else {

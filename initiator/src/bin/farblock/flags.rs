@@ -85,7 +85,6 @@ impl Connection {
         self.applied_to(Options::new())
     }
 
-    /// The options of a one-shot command.
     pub fn one_shot_options(&self) -> Result<Options, Error> {
         self.applied_to(Options::new().deadline(Some(ONE_SHOT_DEADLINE)))
     }
@@ -96,7 +95,6 @@ impl Connection {
         Ok(Connected(namespace.into()))
     }
 
-    /// The key files that the flags name.
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.dhchap_key_file.iter().chain(&self.dhchap_controller_key_file)
     }

@@ -6,7 +6,7 @@
 
 use std::fs;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use bitfield_struct::bitfield;
 
 use crate::types::{Host, Uuid};
@@ -39,7 +39,7 @@ pub(super) struct ClaimKey {
 
 impl ClaimKey {
     /// The key of a new claim, with one user.
-    pub(super) fn fresh(host: &Host) -> anyhow::Result<Self> {
+    pub(super) fn fresh(host: &Host) -> Result<Self> {
         const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
         let boot = fs::read(BOOT_ID).with_context(|| format!("cannot read {BOOT_ID}"))?;
         Ok(Self::of(host, &boot, Uuid::new_v4().as_fields().0 as u16))

@@ -10,7 +10,7 @@ mod users;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nsid;
 use futures_lite::future::block_on;
 
@@ -70,16 +70,12 @@ struct Reservation {
 
 impl Claim {
     /// Keeps all other hosts out. `folder` is the runtime folder.
-    pub fn take(namespace: Namespace, folder: &Path) -> anyhow::Result<Self> {
+    pub fn take(namespace: Namespace, folder: &Path) -> Result<Self> {
         Self::take_on(ClaimOptions { is_exclusive: true, takes_over: false }, namespace, folder)
     }
 
     /// Reserves the namespace, unless this host has already.
-    pub fn take_on(
-        options: ClaimOptions,
-        namespace: Namespace,
-        folder: &Path,
-    ) -> anyhow::Result<Self> {
+    pub fn take_on(options: ClaimOptions, namespace: Namespace, folder: &Path) -> Result<Self> {
         let reservation = Reservation::open(namespace, folder)?;
         let location = &reservation.location;
         let report =
@@ -94,7 +90,7 @@ impl Claim {
 
     /// Takes up the claim of a dead process, whose I/O must not go on if another host has had the
     /// namespace since. An operator can vouch for it by acquiring the reservation.
-    pub fn resume(key: u64, namespace: Namespace, folder: &Path) -> anyhow::Result<Self> {
+    pub fn resume(key: u64, namespace: Namespace, folder: &Path) -> Result<Self> {
         let reservation = Reservation::open(namespace, folder)?;
         let (report, host) = (reservation.report()?, reservation.namespace.host());
         let this = report.registrant(host.id()).filter(|it| it.holds);
@@ -144,7 +140,7 @@ impl Claim {
             && !self.is_lost()
     }
 
-    fn release_reservation(&self) -> anyhow::Result<bool> {
+    fn release_reservation(&self) -> Result<bool> {
         let Reservation { namespace, users, location, .. } = &self.reservation;
         // The key that a change with an unknown outcome was meant to replace.
         let mut left = None;
@@ -202,7 +198,7 @@ impl Claim {
 }
 
 impl Reservation {
-    fn open(namespace: Namespace, folder: &Path) -> anyhow::Result<Self> {
+    fn open(namespace: Namespace, folder: &Path) -> Result<Self> {
         let (nqn, info) = (namespace.subsystem().nqn, namespace.info()?);
         let name = format!("{:x?} {nqn} {} {:x?}", namespace.host().id(), info.id, info.nguid);
         let name = Uuid::new_v5(&Uuid::NAMESPACE_URL, name.as_bytes());

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 use std::{iter, thread};
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use farblock_nvme::admin::{AdminOpcode, GetLogPage};
 use farblock_nvme::log::LogId;
 use farblock_nvme::nvm::IoOpcode;
@@ -28,12 +28,14 @@ const REBOOT_TIMEOUT: Duration = Duration::from_secs(15);
 /// longer than the pauses of one that is reconnecting.
 const QUIET_TIME: Duration = Duration::from_secs(5);
 
+const EXCLUSIVE: [Kind; 2] = [Kind::WriteExclusive, Kind::ExclusiveAccess];
+
 const HOST_ID_ADVICE: &str = "Give this machine an ID of its own: put the output of `uuidgen` in \
     /etc/nvme/hostid, or give it as --host-id";
 
 impl Reservation {
     /// Gives the report that shows the claim as this host's, with this process among its users.
-    pub(super) fn take(&self, options: ClaimOptions) -> anyhow::Result<Report> {
+    pub(super) fn take(&self, options: ClaimOptions) -> Result<Report> {
         let host = self.namespace.host();
         ensure!(
             host.id() != [0; 16],
@@ -50,12 +52,7 @@ impl Reservation {
         taken
     }
 
-    fn converge(
-        &self,
-        options: ClaimOptions,
-        fresh: ClaimKey,
-        first: Report,
-    ) -> anyhow::Result<Report> {
+    fn converge(&self, options: ClaimOptions, fresh: ClaimKey, first: Report) -> Result<Report> {
         let (host, kind) = (self.namespace.host(), options.kind());
         // The key that counts this process, if a change with an unknown outcome has taken effect.
         let mut counting = None;
@@ -88,16 +85,12 @@ impl Reservation {
                     self.acquire(&report, key, options)?;
                     self.users.set_counted_by(key)?;
                 }
-                (Some(held), _)
-                    if ![Kind::WriteExclusive, Kind::ExclusiveAccess].contains(&held) =>
-                {
-                    bail!(
-                        "{}, which lets other hosts write too. Use --shared, or run `farblock \
+                (Some(held), _) if !EXCLUSIVE.contains(&held) => bail!(
+                    "{}, which lets other hosts write too. Use --shared, or run `farblock \
                      reservation release {}`",
-                        describe_holder(&report).unwrap_or_default(),
-                        self.location
-                    )
-                }
+                    describe_holder(&report).unwrap_or_default(),
+                    self.location
+                ),
                 (Some(held), Some(own)) if own.boot() != fresh.boot() => {
                     self.await_earlier_boot(key, held)?;
                     counting = self.count(key, fresh)?;
@@ -118,7 +111,7 @@ impl Reservation {
     }
 
     /// Changes to a key that counts this process. Gives that key if the outcome is unknown.
-    fn count(&self, key: u64, new: ClaimKey) -> anyhow::Result<Option<u64>> {
+    fn count(&self, key: u64, new: ClaimKey) -> Result<Option<u64>> {
         let new_key = new.into_bits();
         let outcome = self.attempt(Action::Replace { key, new_key })?;
         if outcome == Outcome::Done {
@@ -128,7 +121,7 @@ impl Reservation {
     }
 
     /// Refuses a namespace that another host holds. `report` shows that this one does not.
-    fn check_free(&self, report: &Report, options: ClaimOptions) -> anyhow::Result<()> {
+    fn check_free(&self, report: &Report, options: ClaimOptions) -> Result<()> {
         match describe_holder(report) {
             Some(holder) if !options.takes_over => bail!(
                 "{holder}. Disconnect it there. If that host is dead, add --take-over to `connect`, \
@@ -139,7 +132,7 @@ impl Reservation {
         }
     }
 
-    fn acquire(&self, report: &Report, key: u64, options: ClaimOptions) -> anyhow::Result<()> {
+    fn acquire(&self, report: &Report, key: u64, options: ClaimOptions) -> Result<()> {
         let kind = options.kind();
         if let Some(holder) = report.registrants.iter().find(|it| it.holds) {
             self.attempt(Action::PreemptAndAbort { key, victim: holder.key, kind })?;
@@ -156,7 +149,7 @@ impl Reservation {
     }
 
     /// A claim from another boot is this machine's own, unless its holder is still at work.
-    fn await_earlier_boot(&self, key: u64, kind: Kind) -> anyhow::Result<()> {
+    fn await_earlier_boot(&self, key: u64, kind: Kind) -> Result<()> {
         if !self.target_has_claim_command() {
             return Ok(());
         }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 
 pub(super) struct Users {
     /// Each process has a shared lock on this file.
@@ -15,7 +15,7 @@ pub(super) struct Users {
 
 impl Users {
     /// Adds this process. `name` stands for the host and the namespace.
-    pub(super) fn join(folder: &Path, name: &str) -> anyhow::Result<Self> {
+    pub(super) fn join(folder: &Path, name: &str) -> Result<Self> {
         let path = folder.join(format!("{name}.claim"));
         let shared = File::create(&path).and_then(|file| file.lock_shared().map(|()| file));
         let shared = shared.with_context(|| format!("cannot lock {}", path.display()))?;

@@ -13,7 +13,7 @@ use super::responder::{Responder, Wakeups};
 use crate::api::polled::Queue;
 use crate::fencing::RangeLock;
 use crate::io::{BlockIo, Buffer, IoKind};
-use crate::types::{Bytes, Error, NamespaceInfo, Response};
+use crate::types::{Bytes, Error, NamespaceInfo, Response, Result};
 
 /// The most data in one operation of a worker. A queue always finds a buffer of this size in the
 /// end.
@@ -89,7 +89,7 @@ impl Request {
     }
 
     /// Refuses what the engine cannot judge, since it sees a large request only in parts.
-    pub(super) fn check(&self, namespace: &NamespaceInfo) -> Result<(), Error> {
+    pub(super) fn check(&self, namespace: &NamespaceInfo) -> Result<()> {
         if !self.takes_any_bytes() && self.data.len() > MAX_CHILD_IO_BYTES {
             return Err(Error::Unsupported(match self.kind {
                 IoKind::CompareAndWrite { .. } => format!(
@@ -113,7 +113,7 @@ pub struct Reply<'a> {
 }
 
 /// A callback must not wait for another request.
-type Callback = Box<dyn FnOnce(Result<Reply<'_>, Error>) + Send + Sync>;
+type Callback = Box<dyn FnOnce(Result<Reply<'_>>) + Send + Sync>;
 
 /// Who is told, once and on any thread, when a request has ended.
 pub(crate) enum Recipient {
@@ -123,7 +123,7 @@ pub(crate) enum Recipient {
 }
 
 impl Recipient {
-    pub(super) fn tell(self, outcome: Result<Reply<'_>, Error>, wakeups: Option<&Arc<Wakeups>>) {
+    pub(super) fn tell(self, outcome: Result<Reply<'_>>, wakeups: Option<&Arc<Wakeups>>) {
         let own = |Reply { result, data }: Reply<'_>| Response { result, data: data.into_owned() };
         match self {
             Self::Callback(_, callback) => callback(outcome),
@@ -147,7 +147,7 @@ pub(super) struct Job {
     rest: Option<Range<u64>>,
     in_flight: usize,
     /// What the parts have yielded so far, or the first error.
-    outcome: Result<Reply<'static>, Error>,
+    outcome: Result<Reply<'static>>,
     recipient: Recipient,
     _slot: SemaphoreGuardArc,
 }
@@ -301,7 +301,7 @@ impl Job {
     pub fn part_completed(
         &mut self,
         mut part: Part,
-        result: Result<u64, Error>,
+        result: Result<u64>,
         buffer: Option<Buffer>,
     ) -> PartProgress {
         let mut lent = None;

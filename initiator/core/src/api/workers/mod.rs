@@ -13,7 +13,7 @@ mod worker;
 use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
 
-use async_lock::{Semaphore, SemaphoreGuardArc};
+use async_lock::Semaphore;
 use farblock_fabric::{cores, numa};
 use farblock_nvme::Nsid;
 
@@ -26,7 +26,7 @@ use self::worker::{Mailbox, Message, Worker};
 use super::polled::Subsystem;
 use crate::io::IoKind;
 use crate::types::thread::{spawn, thread_panicked};
-use crate::types::{Error, NamespaceInfo, Options};
+use crate::types::{Error, NamespaceInfo, Options, Result};
 
 /// How many jobs may be outstanding for each worker. Beyond that, callers wait for a slot.
 const JOBS_PER_WORKER: usize = 1024;
@@ -46,7 +46,7 @@ struct Mailboxes(Vec<Arc<Mailbox>>);
 
 impl Workers {
     /// Starts [`Options::queues`] threads.
-    pub fn start(subsystem: Subsystem, options: &Options) -> Result<Arc<Self>, Error> {
+    pub fn start(subsystem: Subsystem, options: &Options) -> Result<Arc<Self>> {
         let slots = Arc::new(Semaphore::new(JOBS_PER_WORKER.saturating_mul(options.queues)));
         let mut workers = Self { subsystem, mailboxes: Mailboxes(Vec::new()), slots };
         let near = cores_near_the_paths(&workers.subsystem, options.queues);
@@ -79,20 +79,16 @@ impl Workers {
         &self.subsystem
     }
 
-    /// Waits until another job may be submitted.
-    pub(crate) async fn slot(&self) -> SemaphoreGuardArc {
-        self.slots.acquire_arc().await
-    }
-
-    /// Starts `request` on the namespace `nsid`, whose writes are kept in `order`.
-    pub(crate) fn submit(
+    /// Starts `request` on the namespace `nsid`, whose writes are kept in `order`, as soon as there
+    /// is a slot for it.
+    pub(crate) async fn submit(
         &self,
-        slot: SemaphoreGuardArc,
         nsid: Nsid,
         order: &Arc<WriteOrder>,
         request: Request,
         recipient: Recipient,
     ) {
+        let slot = self.slots.acquire_arc().await;
         let info = match self.check(nsid, &request) {
             Ok(info) => info,
             Err(error) => return recipient.tell(Err(error), None),
@@ -112,7 +108,7 @@ impl Workers {
     }
 
     /// Gives the namespace, unless the request is invalid or could undo another host's write.
-    fn check(&self, nsid: Nsid, request: &Request) -> Result<NamespaceInfo, Error> {
+    fn check(&self, nsid: Nsid, request: &Request) -> Result<NamespaceInfo> {
         let session = self.subsystem.session();
         let namespace = session.namespace(nsid)?;
         request.check(&namespace)?;
@@ -186,7 +182,7 @@ mod tests {
         target.drive().memory.write(0, &expected);
 
         let request = Request::write_zeroes(100, 3 << 20, true);
-        let slot = futures_lite::future::block_on(workers.slot());
+        let slot = futures_lite::future::block_on(workers.slots.acquire_arc());
         let (done, ended) = mpsc::channel();
         let done = Recipient::Callback(None, Box::new(move |reply| _ = done.send(reply.map(drop))));
         workers.post(Job::new(request, &info, slot, done), &Arc::default());

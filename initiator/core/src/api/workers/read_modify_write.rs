@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::api::polled::Queue;
 use crate::io::{BlockIo, Buffer, Operation};
-use crate::types::Error;
+use crate::types::{Error, Result};
 
 /// It gives up only once it has had both so many tries and so much time.
 const MIN_TRIES: u32 = 8;
@@ -46,11 +46,11 @@ impl ReadModifyWrite {
     /// the new bytes in a block.
     pub fn next(
         &mut self,
-        result: Result<u64, Error>,
+        result: Result<u64>,
         buffer: Option<Buffer>,
         durable: bool,
         modify: impl FnOnce(&mut [u8]),
-    ) -> Result<Option<BlockIo>, Error> {
+    ) -> Result<Option<BlockIo>> {
         let (offset, mut buffer) = (self.offset, buffer.expect("each of its operations has one"));
         let (stage, next) = match (&mut self.stage, result) {
             (Stage::Reading(halves), Ok(_)) => match halves.take() {

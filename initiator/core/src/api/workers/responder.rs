@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
 use crate::types::thread::{lock, thread_panicked};
-use crate::types::{Error, Response};
+use crate::types::{Response, Result};
 
 /// The tasks that one worker has answered and not yet woken.
 #[derive(Default)]
@@ -27,7 +27,7 @@ impl Wakeups {
 
 #[derive(Default)]
 struct Slot {
-    outcome: Option<Result<Response, Error>>,
+    outcome: Option<Result<Response>>,
     waker: Option<Waker>,
     /// The batch in which this task is the first to be woken.
     batch: Option<Arc<Wakeups>>,
@@ -37,7 +37,7 @@ struct Slot {
 pub(crate) struct Responder(Option<Arc<Mutex<Slot>>>);
 
 impl Responder {
-    pub fn new() -> (Self, impl Future<Output = Result<Response, Error>>) {
+    pub fn new() -> (Self, impl Future<Output = Result<Response>>) {
         let slot = Arc::<Mutex<Slot>>::default();
         let responder = Self(Some(slot.clone()));
         let future = poll_fn(move |context| {
@@ -55,11 +55,7 @@ impl Responder {
     }
 
     /// With `wakeups`, the caller must wake them all before it next waits.
-    pub(super) fn send(
-        &mut self,
-        outcome: Result<Response, Error>,
-        wakeups: Option<&Arc<Wakeups>>,
-    ) {
+    pub(super) fn send(&mut self, outcome: Result<Response>, wakeups: Option<&Arc<Wakeups>>) {
         let Some(shared) = self.0.take() else { return };
         let mut slot = lock(&shared);
         slot.outcome = Some(outcome);

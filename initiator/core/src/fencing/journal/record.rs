@@ -5,11 +5,11 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::mem;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::{fmt, mem};
 
 use memmap2::MmapRaw;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -46,7 +46,8 @@ pub(super) enum Kind {
 }
 
 /// A record's file name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("farblock-{topic:032x}-{process:016x}-{serial}.{kind}")]
 pub(super) struct Name {
     /// See [`Credentials::topic`].
     pub topic: u128,
@@ -67,13 +68,6 @@ impl Name {
             serial: serial.parse().ok()?,
             kind: kind.parse().ok()?,
         })
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { topic, process, serial, kind } = self;
-        write!(f, "farblock-{topic:032x}-{process:016x}-{serial}.{kind}")
     }
 }
 

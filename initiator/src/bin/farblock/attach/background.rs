@@ -10,13 +10,12 @@ use std::path::Path;
 use std::process::{self, Command, Stdio};
 use std::{env, thread};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use procfs::process::Process;
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-/// The environment variable that is set in the child.
 const CHILD_VARIABLE: &str = "FARBLOCK_IN_BACKGROUND";
 
 pub fn is_child() -> bool {
@@ -24,7 +23,7 @@ pub fn is_child() -> bool {
 }
 
 /// Starts the child, and returns once it is serving.
-pub fn start() -> anyhow::Result<()> {
+pub fn start() -> Result<()> {
     let mut command = Command::new(env::current_exe()?);
     command.args(env::args_os().skip(1)).env(CHILD_VARIABLE, "1");
     command.stdin(Stdio::null()).stdout(Stdio::piped());
@@ -42,7 +41,7 @@ pub fn start() -> anyhow::Result<()> {
 
 /// Called in the child: lets the parent print `line`, unless that is empty, and exit. Standard
 /// error is redirected to `log`, unless it is a file already.
-pub fn detach(log: &Path, line: &str) -> anyhow::Result<()> {
+pub fn detach(log: &Path, line: &str) -> Result<()> {
     rustix::process::setsid()?;
     env::set_current_dir("/")?;
     if !File::from(io::stderr().as_fd().try_clone_to_owned()?).metadata()?.is_file() {

@@ -9,7 +9,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::{fs, io};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
 use rustix::mount::{self, UnmountFlags};
 
@@ -23,13 +23,13 @@ pub struct Entry {
 }
 
 /// Every mount of any file system, oldest first.
-pub fn all() -> anyhow::Result<Vec<Entry>> {
+pub fn all() -> Result<Vec<Entry>> {
     let table = fs::read("/proc/self/mountinfo").context("cannot list mounts. Mount /proc")?;
     Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 
 /// The Farblock mount on `folder`, if there is one.
-pub fn find(folder: &Path) -> anyhow::Result<Option<Entry>> {
+pub fn find(folder: &Path) -> Result<Option<Entry>> {
     let entries = Vec::from_iter(all()?.into_iter().filter(Entry::is_farblock));
     let at = |folder: PathBuf| entries.iter().rfind(|entry| entry.folder == folder).cloned();
     let by_parent = path::absolute(folder)
@@ -68,21 +68,21 @@ impl Entry {
     }
 
     /// Unmounts, unless files are open.
-    pub fn unmount(&self) -> anyhow::Result<()> {
+    pub fn unmount(&self) -> Result<()> {
         self.remove(UnmountFlags::empty(), "-u")
     }
 
     /// Unmounts lazily: open files keep working.
-    pub fn detach(&self) -> anyhow::Result<()> {
+    pub fn detach(&self) -> Result<()> {
         self.remove(UnmountFlags::DETACH, "-uz")
     }
 
     /// Unmounts lazily. As root, also fails every request that waits for the server.
-    pub fn abort(&self) -> anyhow::Result<()> {
+    pub fn abort(&self) -> Result<()> {
         self.remove(UnmountFlags::DETACH | UnmountFlags::FORCE, "-uz")
     }
 
-    fn remove(&self, flags: UnmountFlags, helper_flags: &str) -> anyhow::Result<()> {
+    fn remove(&self, flags: UnmountFlags, helper_flags: &str) -> Result<()> {
         if !all()?.contains(self) {
             return Ok(());
         }

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::disk::Disk;
 use super::mount_table::Entry;
 
-/// The status of a mount or a block device.
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     /// `mount` or `device`.

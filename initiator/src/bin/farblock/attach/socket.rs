@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{process, thread};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use farblock::Uuid;
 use farblock_core::frontend::{lock, runtime_folder};
 use serde::Serialize;
@@ -24,7 +24,7 @@ use super::report::Report;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Refuses a folder in which another user could plant or replace a socket.
-fn check(folder: &Path) -> anyhow::Result<()> {
+fn check(folder: &Path) -> Result<()> {
     let metadata = folder.symlink_metadata()?;
     let is_mine = metadata.uid() == rustix::process::geteuid().as_raw();
     ensure!(is_mine && metadata.mode() & 0o022 == 0, "other users can write to it");
@@ -37,7 +37,7 @@ fn unusable(folder: &Path) -> String {
 }
 
 /// Creates the runtime folder if it is missing, and checks that it is private.
-pub fn private_runtime_folder() -> anyhow::Result<PathBuf> {
+pub fn private_runtime_folder() -> Result<PathBuf> {
     let folder = runtime_folder();
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
     made.map_err(Into::into).and_then(|()| check(&folder)).with_context(|| unusable(&folder))?;
@@ -52,7 +52,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn bind() -> anyhow::Result<Self> {
+    pub fn bind() -> Result<Self> {
         let folder = private_runtime_folder()?;
         // Process IDs repeat across containers.
         let name = format!("{}-{:08x}", process::id(), Uuid::new_v4().as_fields().0);
@@ -75,7 +75,7 @@ impl Server {
         stop: impl Fn() + Send + 'static,
     ) -> io::Result<()> {
         let (listener, watchers) = (self.listener.try_clone()?, self.watchers.clone());
-        let answer = move |mut client: UnixStream| -> anyhow::Result<()> {
+        let answer = move |mut client: UnixStream| -> Result<()> {
             client.set_read_timeout(Some(REPLY_TIMEOUT))?;
             client.set_write_timeout(Some(REPLY_TIMEOUT))?;
             send(&mut client, &Report { pid: Some(process::id()), ..report() })?;
@@ -100,7 +100,7 @@ impl Server {
     }
 
     /// Sends the process's outcome to the clients that are waiting for it.
-    pub fn finish(self, outcome: &anyhow::Result<()>) {
+    pub fn finish(self, outcome: &Result<()>) {
         if outcome.is_ok() {
             _ = fs::remove_file(self.log_path());
         }
@@ -130,7 +130,7 @@ pub struct Watch(BufReader<UnixStream>);
 
 impl Peer {
     /// Every serving process of this user that answers. The sockets of dead ones are removed.
-    pub fn all() -> anyhow::Result<Vec<Self>> {
+    pub fn all() -> Result<Vec<Self>> {
         let folder = runtime_folder();
         if !folder.exists() {
             return Ok(Vec::new());
@@ -143,21 +143,21 @@ impl Peer {
     }
 
     /// The process that serves the block device at `path`, if it answers.
-    pub fn serving(path: &str) -> anyhow::Result<Option<Self>> {
+    pub fn serving(path: &str) -> Result<Option<Self>> {
         Ok(Self::all()?.into_iter().find(|peer| peer.report.path == path))
     }
 
     /// Asks to be told how the process exits.
-    pub fn watch(&self) -> anyhow::Result<Watch> {
+    pub fn watch(&self) -> Result<Watch> {
         self.request("watch")
     }
 
     /// Tells the process to exit, even if its mount or device is in use.
-    pub fn stop(&self) -> anyhow::Result<Watch> {
+    pub fn stop(&self) -> Result<Watch> {
         self.request("stop")
     }
 
-    fn request(&self, request: &str) -> anyhow::Result<Watch> {
+    fn request(&self, request: &str) -> Result<Watch> {
         let (mut stream, _) = connect(&self.socket)?;
         send(stream.get_mut(), &request)?;
         receive::<String>(&mut stream)?;
@@ -167,7 +167,7 @@ impl Peer {
 
 impl Watch {
     /// Waits for the process to exit, and returns its outcome. `None` if it reported none.
-    pub fn outcome(mut self, timeout: Duration) -> Option<anyhow::Result<()>> {
+    pub fn outcome(mut self, timeout: Duration) -> Option<Result<()>> {
         self.0.get_ref().set_read_timeout(Some(timeout)).ok()?;
         let failure: Option<String> = receive(&mut self.0).ok()?;
         // The socket closes as the process exits.
@@ -176,7 +176,7 @@ impl Watch {
     }
 }
 
-fn connect(socket: &Path) -> anyhow::Result<(BufReader<UnixStream>, Report)> {
+fn connect(socket: &Path) -> Result<(BufReader<UnixStream>, Report)> {
     let stream = UnixStream::connect(socket).inspect_err(|error| {
         if error.kind() == ErrorKind::ConnectionRefused {
             _ = fs::remove_file(socket);
@@ -188,11 +188,11 @@ fn connect(socket: &Path) -> anyhow::Result<(BufReader<UnixStream>, Report)> {
     Ok((stream, report))
 }
 
-fn send(stream: &mut UnixStream, message: &impl Serialize) -> anyhow::Result<()> {
+fn send(stream: &mut UnixStream, message: &impl Serialize) -> Result<()> {
     Ok(stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
 }
 
-fn receive<T: serde::de::DeserializeOwned>(stream: &mut impl BufRead) -> anyhow::Result<T> {
+fn receive<T: serde::de::DeserializeOwned>(stream: &mut impl BufRead) -> Result<T> {
     let mut line = String::new();
     stream.take(16 << 20).read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)

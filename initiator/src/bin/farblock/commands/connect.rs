@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 use farblock::Location;
 use farblock_ublk::{self as ublk, Control, Device, DeviceSpec, Event, LockAttempt, Registry};
 use sd_notify::NotifyState::{Ready, Status};
@@ -34,7 +34,7 @@ pub struct Arguments {
     connection: Connection,
 }
 
-pub fn run(Arguments { paths, foreground, settings, connection }: Arguments) -> anyhow::Result<()> {
+pub fn run(Arguments { paths, foreground, settings, connection }: Arguments) -> Result<()> {
     if !foreground && !background::is_child() {
         return Control::open().and_then(|_| background::start());
     }
@@ -76,7 +76,7 @@ pub fn run(Arguments { paths, foreground, settings, connection }: Arguments) -> 
 }
 
 /// Serves until told to stop, and removes the device. An earlier error leaves it for recovery.
-fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> anyhow::Result<()> {
+fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> Result<()> {
     let (events, received) = mpsc::channel();
     let stop = || {
         let events = events.clone();

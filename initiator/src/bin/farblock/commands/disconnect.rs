@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use farblock_fuse::SHUTDOWN_TIMEOUT;
 use farblock_ublk::{self as ublk, Control, Record, Registry, STOP_TIMEOUT};
 use rustix::mount::{UnmountFlags, unmount};
@@ -39,7 +39,7 @@ pub struct Arguments {
     unmount: bool,
 }
 
-pub fn run(Arguments { path, force, unmount }: Arguments) -> anyhow::Result<()> {
+pub fn run(Arguments { path, force, unmount }: Arguments) -> Result<()> {
     let Some(entry) = mount_table::find(&path)? else {
         let number =
             number_of(&path).with_context(|| unknown(path.display(), "mount or device"))?;
@@ -76,7 +76,7 @@ fn number_of(path: &Path) -> Option<u32> {
     path.canonicalize().ok()?.to_str()?.strip_prefix("/dev/ublkb")?.parse().ok()
 }
 
-fn disconnect_device(number: u32, force: bool, unmount: bool) -> anyhow::Result<()> {
+fn disconnect_device(number: u32, force: bool, unmount: bool) -> Result<()> {
     let (control, path) = (Control::open()?, ublk::disk_path(number));
     let registry = Registry::within(&socket::private_runtime_folder()?);
     let has_this_disk =
@@ -132,12 +132,12 @@ fn disconnect_device(number: u32, force: bool, unmount: bool) -> anyhow::Result<
 }
 
 /// Stops a serving process and returns its outcome. `None` if it reported none.
-fn stop(server: &Peer) -> Option<anyhow::Result<()>> {
+fn stop(server: &Peer) -> Option<Result<()>> {
     server.stop().ok()?.outcome(WRITE_BACK_TIMEOUT + STOP_TIMEOUT + EXIT_TIMEOUT)
 }
 
 /// Unmounts newest first, since a mount may lie within an older one. A failure stops no other.
-fn unmount_all(number: u32) -> anyhow::Result<()> {
+fn unmount_all(number: u32) -> Result<()> {
     let (disk, path) = (Disk::new(number), ublk::disk_path(number));
     let release = |folder: PathBuf| {
         // A path names only the topmost mount.
@@ -158,7 +158,7 @@ fn unmount_all(number: u32) -> anyhow::Result<()> {
     disk.mounts().into_iter().rev().map(release).fold(Ok(()), Result::and)
 }
 
-fn ensure_unused(number: u32) -> anyhow::Result<()> {
+fn ensure_unused(number: u32) -> Result<()> {
     let (path, deadline) = (ublk::disk_path(number), Instant::now() + RELEASE_TIMEOUT);
     // An exclusive open detects unseen users, such as a mount in a container.
     let opened_exclusively = || {

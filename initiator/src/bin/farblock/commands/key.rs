@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use clap::{Subcommand, ValueEnum};
 use farblock_fabric::key_file;
 use farblock_nvme::auth::{Hash, Key};
@@ -29,7 +29,7 @@ pub enum Transform {
     Sha512,
 }
 
-pub fn run(Command::Generate { file, transform }: Command) -> anyhow::Result<()> {
+pub fn run(Command::Generate { file, transform }: Command) -> Result<()> {
     let key = Key::generate(match transform {
         Transform::None => None,
         Transform::Sha256 => Some(Hash::Sha256),

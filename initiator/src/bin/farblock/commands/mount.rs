@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use farblock::Location;
 use farblock_fuse::{Mount, Scope, Settings, ShutdownFailures};
 
@@ -40,7 +40,7 @@ pub struct Arguments {
     connection: Connection,
 }
 
-pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+pub fn run(arguments: Arguments) -> Result<()> {
     let (locations, folder) = split(&arguments.operands)?;
     if arguments.background && !background::is_child() {
         return background::start();
@@ -77,12 +77,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 /// Mounts, serves until told to stop, and unmounts.
-fn serve(
-    arguments: &Arguments,
-    folder: &Path,
-    mount: &Mount,
-    server: &Server,
-) -> anyhow::Result<()> {
+fn serve(arguments: &Arguments, folder: &Path, mount: &Mount, server: &Server) -> Result<()> {
     // Why serving has ended: `Ok` for a stop request or an unmount, or else FUSE's error.
     let (end, ended) = mpsc::channel::<io::Result<()>>();
     if arguments.claim {
@@ -127,7 +122,7 @@ fn split(operands: &[PathBuf]) -> Result<(Vec<Location>, &Path), UsageError> {
     }
 }
 
-fn mount_point(folder: &Path) -> anyhow::Result<PathBuf> {
+fn mount_point(folder: &Path) -> Result<PathBuf> {
     let shown = folder.display();
     if mount_table::find(folder)?.is_some() {
         bail!(

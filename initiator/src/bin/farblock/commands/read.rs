@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use farblock::{Bytes, Error, Location};
 use farblock_fabric::Size;
 use indicatif::ProgressBar;
@@ -27,7 +27,7 @@ pub struct Arguments {
     connection: Connection,
 }
 
-pub fn run(Arguments { paths, offset, length, connection }: Arguments) -> anyhow::Result<()> {
+pub fn run(Arguments { paths, offset, length, connection }: Arguments) -> Result<()> {
     // `Stdout` is line-buffered, and would scan the data for newlines.
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let to_terminal = output.is_terminal();

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use farblock::blocking::Namespace;
 use farblock::reservation::{Action, Kind, Report};
@@ -62,7 +62,7 @@ pub struct KindFlag {
 }
 
 /// Makes the change, and prints the resulting state.
-pub fn run(command: Command) -> anyhow::Result<()> {
+pub fn run(command: Command) -> Result<()> {
     use Command::*;
     let (Show(common)
     | Unregister(common)
@@ -82,11 +82,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
 }
 
 /// The reservation action that `command` calls for, or `None` if there is nothing to do.
-fn plan(
-    command: &Command,
-    namespace: &Namespace,
-    report: &Report,
-) -> anyhow::Result<Option<Action>> {
+fn plan(command: &Command, namespace: &Namespace, report: &Report) -> Result<Option<Action>> {
     let this = report.registrant(namespace.host().id());
     let key = this.map_or_else(|| default_key(namespace.host()), |this| this.key);
     let holds = this.is_some_and(|this| this.holds);
@@ -134,7 +130,7 @@ fn plan(
 
 /// Only a registrant may act, so this registers the host if need be. If the action is then refused
 /// it unregisters again, since a registration alone can grant access.
-fn execute(action: Action, namespace: &Namespace, before: &Report) -> anyhow::Result<()> {
+fn execute(action: Action, namespace: &Namespace, before: &Report) -> Result<()> {
     let (host, key) = (namespace.host(), default_key(namespace.host()));
     let registers =
         before.registrant(host.id()).is_none() && !matches!(action, Action::Register { .. });
@@ -155,7 +151,7 @@ fn execute(action: Action, namespace: &Namespace, before: &Report) -> anyhow::Re
     }
 }
 
-fn print(report: &Report, this_host: [u8; 16], json: bool) -> anyhow::Result<()> {
+fn print(report: &Report, this_host: [u8; 16], json: bool) -> Result<()> {
     let kind = report.kind.map(|kind| kind.to_string());
     let registrants = report.registrants.iter().map(|it| {
         let (id, key) = (Uuid::from_bytes(it.host_id).to_string(), format!("{:#x}", it.key));

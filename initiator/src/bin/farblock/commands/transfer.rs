@@ -46,12 +46,10 @@ impl<T> Iterator for Pipeline<'_, T> {
 
 /// A bar on standard error, which shows only on a terminal.
 pub fn progress(total: Option<u64>) -> ProgressBar {
-    let (bar, template) = match total {
-        Some(total) => (
-            ProgressBar::new(total),
-            "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
-        ),
-        None => (ProgressBar::no_length(), "{spinner} {bytes}, {bytes_per_sec}"),
+    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    let template = match total {
+        Some(_) => "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
+        None => "{spinner} {bytes}, {bytes_per_sec}",
     };
     let style = ProgressStyle::with_template(template).expect("the templates are well formed");
     bar.with_style(style).with_finish(ProgressFinish::AndClear)

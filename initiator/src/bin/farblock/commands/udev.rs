@@ -2,14 +2,14 @@
 
 use std::io::{self, Write};
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use farblock::Uuid;
 use farblock_ublk::{self as ublk, Control, Registry};
 
 use crate::attach::socket;
 
 /// Prints the device's properties, without opening it or waiting for its serving process.
-pub fn run(number: u32) -> anyhow::Result<()> {
+pub fn run(number: u32) -> Result<()> {
     let registry = Registry::within(&socket::private_runtime_folder()?);
     let record = registry.record_of(&Control::open()?, number)?;
     let record =

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use farblock::reservation::Kind;
 use farblock::{Error, Location, Namespace, blocking};
 use farblock_fabric::Size;
@@ -32,7 +32,7 @@ pub struct Arguments {
     connection: Connection,
 }
 
-pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+pub fn run(arguments: Arguments) -> Result<()> {
     let Size(start) = arguments.offset;
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned().context(INPUT)?);
     ensure!(

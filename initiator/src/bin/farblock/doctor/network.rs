@@ -113,10 +113,8 @@ fn no_route(ip: IpAddr, error: &io::Error, system: &System) -> Option<Problem> {
         return Some((format!("{cause}, since {name} is down"), system.bring_up(name)));
     }
     let remedy = system.as_root(&[&format!("ip route replace {ip} via GATEWAY")]);
-    Some((
-        cause,
-        remedy.with_advice("Give an interface an address in its subnet, or name a router:"),
-    ))
+    let advice = "Give an interface an address in its subnet, or name a router:";
+    Some((cause, remedy.with_advice(advice)))
 }
 
 /// Why the route is unlikely to carry a connection.

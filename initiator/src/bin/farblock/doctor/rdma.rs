@@ -97,16 +97,16 @@ fn device_problem(system: &System, device: &str) -> Option<Problem> {
     let Some((path, file)) = system.verbs_files.get(device) else {
         return Some(("the kernel offers it to no program".into(), system.load("ib_uverbs")));
     };
-    system.device_file_problem(file, path, "ib_uverbs").or_else(|| match opened {
-        Some(Err(error)) => Some((
-            format!("rdma-core cannot open it: {error}"),
-            Remedy::advice("See `dmesg`. The provider may not match the kernel's driver."),
-        )),
-        _ => Some((
+    let problem = if let Some(Err(error)) = opened {
+        let advice = "See `dmesg`. The provider may not match the kernel's driver.";
+        (format!("rdma-core cannot open it: {error}"), Remedy::advice(advice))
+    } else {
+        (
             "rdma-core has no provider for it".into(),
             system.install("ibverbs-providers", "libibverbs"),
-        )),
-    })
+        )
+    };
+    system.device_file_problem(file, path, "ib_uverbs").or(Some(problem))
 }
 
 fn port_problem(system: &System, port: &Port) -> Option<Problem> {

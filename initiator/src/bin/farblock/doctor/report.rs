@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 use farblock_fabric::printable;
 use serde::Serialize;
 use serde_json::json;
@@ -103,7 +103,7 @@ impl Report {
     }
 
     /// Ends with `verdict`, or with an error if a check has failed.
-    pub fn finish(mut self, verdict: &str) -> anyhow::Result<()> {
+    pub fn finish(mut self, verdict: &str) -> Result<()> {
         let failure = self.findings.iter().find(|it| it.level == Level::Fail).map(|it| it.check);
         if self.json {
             output::json(&json!({"ok": failure.is_none(), "checks": self.findings}))?;

@@ -206,15 +206,14 @@ impl StorageCheck<'_> {
             }
             // Connecting takes only small packets, and all later steps take large ones.
             Some(interface) if interface.mtu > STANDARD_MTU && is_silent => {
+                let Interface { name, mtu, .. } = interface;
                 let advice = format!(
-                    "The switches and the target must all take its MTU of {}. To do without:",
-                    interface.mtu
+                    "The switches and the target must all take its MTU of {mtu}. To do without:"
                 );
-                let name = &interface.name;
-                failed(&format!(
+                let message = format!(
                     "the target connects, then is silent. Jumbo frames from {name} may be lost"
-                ))
-                .remedy(self.system.set_mtu(name, STANDARD_MTU).with_advice(advice))
+                );
+                failed(&message).remedy(self.system.set_mtu(name, STANDARD_MTU).with_advice(advice))
             }
             _ => failed(reason),
         }

@@ -48,7 +48,6 @@ pub enum Distribution {
     Fedora,
 }
 
-/// The state of a device file.
 #[derive(Debug, Default)]
 pub enum DeviceFile {
     #[default]
@@ -113,9 +112,8 @@ impl System {
 
 impl Distribution {
     pub fn of(os_release: &str) -> Option<Self> {
-        let ids = os_release
-            .lines()
-            .filter_map(|it| it.strip_prefix("ID=").or(it.strip_prefix("ID_LIKE=")));
+        let lines = os_release.lines();
+        let ids = lines.filter_map(|it| it.strip_prefix("ID=").or(it.strip_prefix("ID_LIKE=")));
         ids.flat_map(|ids| ids.split([' ', '"', '\''])).find_map(|id| match id {
             "debian" | "ubuntu" => Some(Self::Debian),
             "fedora" | "rhel" => Some(Self::Fedora),
