@@ -269,7 +269,7 @@ impl Planner<'_, '_> {
         ensure!(
             !(flags.init && wanted.is_promotable && is_standby),
             "{nqn} is on standby, so nothing can be set up here. Add namespace {id} on the active \
-             target first, and then here without --init"
+             target first, and then here without --init (init=true in the API)"
         );
         let request = LoadRequest {
             adoption: self.options.adoption(nqn, id),

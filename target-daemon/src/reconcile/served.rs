@@ -182,7 +182,9 @@ impl Served {
         // A host that is still granted an NSID would get the new namespace.
         used.add(subsystem.granted_ids().map(|it| it.1));
         used.unused().with_context(|| {
-            format!("{nqn} has used every namespace ID. Choose a free one with --id")
+            format!(
+                "{nqn} has used every namespace ID. Choose a free one with --id, or PUT to that ID"
+            )
         })
     }
 

@@ -109,8 +109,8 @@ impl State {
     }
 
     /// Refuses to let an empty file take the place of a drive that has gone missing, or whose path
-    /// has been mistyped.
-    pub fn check_creation(&self, request: LoadRequest<'_>) -> Result<()> {
+    /// has been mistyped. `is_start` is false for a change of a running daemon.
+    pub fn check_creation(&self, request: LoadRequest<'_>, is_start: bool) -> Result<()> {
         let LoadRequest { nqn, wanted, adoption, .. } = request;
         ensure!(
             !request.keeps_identifiers(),
@@ -119,23 +119,28 @@ impl State {
         if adoption.is_some() {
             return Ok(());
         }
+        let (id, path) = (wanted.id, wanted.label());
         // A command line numbers its paths anew at each start, so its NSIDs stand for no drive.
-        let last = self.last_drive(nqn, wanted).filter(|_| request.is_adoptable());
-        match (self.other_at(&wanted.label(), None), last) {
-            (None, Some((file, last))) if last.path != wanted.label() => bail!(
-                "it does not exist, and namespace {} was last served from {}. Check the path. To \
-                 start again with an empty file and new identifiers, give it another ID, or {}",
-                wanted.id,
-                last.path,
-                request.remedy(file)
-            ),
-            (Some((file, _)), _) | (_, Some((file, _))) => bail!(
-                "it was served before and is now missing. Mount its file system or put it back. \
-                 To start again with an empty file and new identifiers, {}",
-                request.remedy(file)
-            ),
-            (None, None) => self.check_records(request, false),
-        }
+        let last = self.expected_uuid(nqn, wanted).filter(|_| request.is_adoptable());
+        let expected = self.other_at(&path, None).or_else(|| self.with_uuid(last?));
+        let Some((file, record)) = expected else { return self.check_records(request, false) };
+        ensure!(
+            record.path != path && record.former_path.as_ref() != Some(&path),
+            "it was served before and is now missing. Mount its file system or put it back. To \
+             start again with an empty file and new identifiers, {}",
+            request.remedy(file)
+        );
+        // A refused change leaves the old path in force, and `farblockd adopt` would act on that.
+        let remedy = match is_start {
+            true => request.remedy(file),
+            false => "remove the namespace and add it again".to_owned(),
+        };
+        bail!(
+            "it does not exist, and namespace {id} is on record: its last drive was {}. Check the \
+             path. To start again with an empty file and new identifiers, give it another ID, or \
+             {remedy}",
+            record.path
+        )
     }
 
     /// Refuses a namespace whose identifiers may be in a damaged or missing record.
@@ -292,10 +297,10 @@ impl State {
         self.other_at(path, None).is_some()
     }
 
-    /// The record of the drive that a namespace last had, unless its `uuid` names another volume.
-    fn last_drive(&self, nqn: &Nqn, wanted: &Namespace) -> Option<(&PathBuf, &DriveRecord)> {
-        let last = self.last_uuid(nqn, wanted.id);
-        self.with_uuid(last.filter(|&last| wanted.uuid.is_none_or(|uuid| uuid == last))?)
+    /// The UUID of the drive that a namespace last had, unless it now asks for another volume.
+    pub(super) fn expected_uuid(&self, nqn: &Nqn, wanted: &Namespace) -> Option<Uuid> {
+        let last = self.last_uuid(nqn, wanted.id)?;
+        (wanted.path().is_some() && wanted.uuid.is_none_or(|uuid| uuid == last)).then_some(last)
     }
 
     fn with_uuid(&self, uuid: Uuid) -> Option<(&PathBuf, &DriveRecord)> {

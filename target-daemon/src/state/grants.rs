@@ -78,7 +78,7 @@ impl State {
             "host {host} is still granted namespace {id} of {nqn}, which was another volume, and \
              would get this one. Choose another ID, or first run `farblockd host add {} {} \
              --namespaces {}`. If the host is meant to have it, give --force to `farblockd \
-             namespace add` or `farblockd reload`",
+             namespace add` or `farblockd reload` (force=true in the API)",
             quoted(nqn.as_str()),
             quoted(host),
             if others.is_empty() { "none".to_owned() } else { others.join(",") }

@@ -159,8 +159,15 @@ impl State {
     /// which comes back is recognised, but they no longer reserve a path or an NSID.
     pub fn retire_all_but(&mut self, config: &Config) {
         let paths = BTreeSet::from_iter(config.namespaces().map(|it| it.label()));
+        // An offline namespace still waits for its drive, even if its path has been mistyped.
+        let mut awaited = BTreeSet::new();
+        for Subsystem { nqn, namespaces, .. } in &config.subsystems {
+            awaited
+                .extend(namespaces.iter().filter_map(|it| self.expected_uuid(nqn.as_ref()?, it)));
+        }
         for (file, record) in &mut self.drives {
-            record.retired |= !self.taken.contains(file) && !paths.contains(&record.path);
+            let is_wanted = paths.contains(&record.path) || awaited.contains(&record.uuid);
+            record.retired |= !is_wanted && !self.taken.contains(file);
             record.former_path.take_if(|path| !paths.contains(path));
         }
         for (nqn, record) in &mut self.subsystems {

@@ -18,6 +18,7 @@ const HEAD: &str = "state_dir = 'state'\nlistener = [{ address = 'tcp://127.0.0.
 
 const OLD: &str = "path = 'old'\nsize = '1M'";
 const NEW: &str = "path = 'new'\nsize = '1M'";
+const LIVE_REMEDY: &str = "give it another ID, or remove the namespace and add it again";
 
 fn configure(dir: &Path, namespace: &str) {
     let text = format!("{HEAD}[[subsystem.namespace]]\nid = 1\n{namespace}\n");
@@ -27,6 +28,18 @@ fn configure(dir: &Path, namespace: &str) {
 fn start(dir: &Path, namespace: &str) -> Daemon {
     configure(dir, namespace);
     Daemon::run(dir, "serve --config f.toml").ready()
+}
+
+/// With no grant, only the namespace's own record can notice a mistyped path.
+fn start_without_grant(dir: &Path, namespace: &str) -> Daemon {
+    configure(dir, namespace);
+    edit(dir, ", namespaces = [1]", "");
+    Daemon::run(dir, "serve --config f.toml").ready()
+}
+
+fn edit(dir: &Path, from: &str, to: &str) {
+    let file = dir.join("f.toml");
+    fs::write(&file, fs::read_to_string(&file).unwrap().replace(from, to)).unwrap();
 }
 
 fn stop(daemon: Daemon) {
@@ -90,27 +103,23 @@ fn a_mistyped_path_creates_nothing_and_undoing_it_brings_the_file_back() {
     let dir = &dir.path().canonicalize().unwrap();
     let [old, new] = ["old", "new"].map(|name| dir.join(name).display().to_string());
     let uuid = || subsystem(dir)["namespaces"][0]["uuid"].take();
-    let start = |namespace: &str| {
-        // With no grant, only the namespace's own record can notice the typo.
-        let head = HEAD.replace(", namespaces = [1]", "");
-        let text = format!("{head}[[subsystem.namespace]]\nid = 1\n{namespace}\n");
-        fs::write(dir.join("f.toml"), text).unwrap();
-        Daemon::run(dir, "serve --config f.toml").ready()
-    };
+    let start = |namespace| start_without_grant(dir, namespace);
     let daemon = start(OLD);
     let before = uuid();
     stop(daemon);
 
-    // The second start finds the old file's record retired.
+    // The second start goes by the records that the first has saved.
     for _ in 0..2 {
         let daemon = start(NEW);
-        ask(dir, "reload");
-        let reason = offline_reason(dir).expect("an empty file is served");
-        for words in [&*old, &*new, "`farblockd adopt a 1`"] {
-            assert!(reason.contains(words), "wanted {words:?} in: {reason}");
+        for remedy in ["`farblockd adopt a 1`", LIVE_REMEDY] {
+            let reason = offline_reason(dir).expect("an empty file is served");
+            for words in [&*old, &*new, remedy] {
+                assert!(reason.contains(words), "wanted {words:?} in: {reason}");
+            }
+            ask(dir, "reload");
         }
         stop(daemon);
-        Daemon::run(dir, "check --config f.toml").exits(1, &format!("last served from {old}"));
+        Daemon::run(dir, "check --config f.toml").exits(1, &format!("its last drive was {old}"));
         assert!(!dir.join("new").exists());
     }
     let daemon = start(OLD);
@@ -121,6 +130,41 @@ fn a_mistyped_path_creates_nothing_and_undoing_it_brings_the_file_back() {
     ask(dir, "adopt a 1");
     assert_eq!(offline_reason(dir), None);
     assert!(uuid() != before && dir.join("new").exists() && dir.join("old").exists());
+}
+
+#[test]
+fn a_file_that_shrank_while_its_path_was_mistyped_is_refused() {
+    let dir = tempdir().unwrap();
+    let dir = dir.path();
+    stop(start_without_grant(dir, OLD));
+    stop(start_without_grant(dir, NEW));
+    fs::File::options().write(true).open(dir.join("old")).unwrap().set_len(512 << 10).unwrap();
+    let _daemon = start_without_grant(dir, OLD);
+    let reason = offline_reason(dir).expect("half of the file is served");
+    assert!(reason.contains("hosts may remember other contents"), "{reason}");
+}
+
+#[test]
+fn a_running_daemon_refuses_a_new_file_for_an_offline_namespace_with_advice_that_works() {
+    let dir = tempdir().unwrap();
+    let dir = dir.path();
+    stop(start_without_grant(dir, OLD));
+    fs::remove_file(dir.join("old")).unwrap();
+    let _daemon = start_without_grant(dir, OLD);
+    let refused =
+        |call| Daemon::run(dir, &format!("{call} --state-dir state")).exits(1, LIVE_REMEDY);
+    let add = "namespace add a new --size 1M --id 1";
+    edit(dir, OLD, NEW);
+    refused("reload");
+    edit(dir, NEW, OLD);
+    refused(add);
+    assert!(!dir.join("new").exists());
+
+    ask(dir, "namespace add a other --size 1M --id 2");
+    ask(dir, "namespace remove a 1");
+    ask(dir, add);
+    assert_eq!(offline_reason(dir), None);
+    assert!(dir.join("new").exists() && dir.join("other").exists() && !dir.join("old").exists());
 }
 
 #[test]

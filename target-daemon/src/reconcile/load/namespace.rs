@@ -12,7 +12,7 @@ use farblock_target_core::export::{NamespaceExport, Storage, WriteCache};
 use tracing::info;
 
 use super::action::{Footprint, LoadAction, check_whole};
-use super::{Loader, OpenDrive, SHORT_FLUSH_TIMEOUT, contents, export, own_files};
+use super::{Loader, OpenDrive, SHORT_FLUSH_TIMEOUT, Trigger, contents, export, own_files};
 use crate::config::Namespace;
 use crate::state::reservations::StoreLocation;
 use crate::state::session::Session;
@@ -68,7 +68,7 @@ impl Loader<'_> {
                 (info, Some(backend))
             }
             LoadAction::Create { path, bytes } => {
-                self.state.check_creation(request)?;
+                self.state.check_creation(request, self.trigger == Trigger::Start)?;
                 self.state.check_grants(request, self.config, wanted.uuid)?;
                 if is_own {
                     self.check_space()?;
