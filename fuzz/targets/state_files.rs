@@ -58,11 +58,11 @@ fn start(dir: &Path) -> anyhow::Result<(String, state::Identity)> {
     let (nqn, serial) = state.subsystem(&config.subsystems[0], None)?;
     let wanted = &config.subsystems[0].namespaces[0];
     let request = state::LoadRequest::new(&nqn, wanted);
-    let found = state.identify(request, &info)?;
+    let found = state.identify(request, info)?;
     let identity = found.identity;
     assert!(drive::is_block_size(identity.block_bytes) && !identity.uuid.is_nil());
     assert!(serial.is_ascii() && (1..=20).contains(&serial.len()));
-    state.record_drive(request, found);
+    state.record_drive(found);
     state.retire_all_but(&config);
     state.retired_files(&nqn, None);
     state.save(&state::Folder::lock(dir).unwrap()).unwrap();

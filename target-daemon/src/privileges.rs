@@ -4,13 +4,12 @@ use std::ffi::CString;
 use std::fs;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use farblock_backend::drive::generic;
 use nix::unistd::{self, Uid, User};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 use tracing::{info, warn};
 
-use crate::config::{Config, Namespace};
+use crate::config::Config;
 
 /// The user that `config` names, if the daemon can serve as that.
 pub fn find_user(config: &Config) -> Result<Option<User>> {
@@ -20,10 +19,7 @@ pub fn find_user(config: &Config) -> Result<Option<User>> {
         anyhow!("user: there is no user {name:?}. Make one with `useradd --system`")
     })?;
     ensure!(!user.uid.is_root(), "user: {name} is root. Name another, or remove the key");
-    let is_passthrough = |it: &&Namespace| {
-        it.path().is_some_and(|path| matches!(generic::block_device_of(path), Ok(Some(_))))
-    };
-    if let Some(it) = config.namespaces().find(is_passthrough) {
+    if let Some(it) = config.namespaces().find(|it| it.is_passthrough()) {
         bail!("user: passthrough to {} needs root. Export its block device instead", it.label());
     } else if let Some(it) = config.namespaces().find(|it| it.is_shared()) {
         bail!(

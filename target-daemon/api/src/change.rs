@@ -1,7 +1,5 @@
 //! The calls that change something, and their answer.
 
-use std::fmt;
-
 use farblock_nvme::{Nqn, Nsid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,9 +12,7 @@ pub type Keys = Vec<(String, Value)>;
 /// One call that changes a daemon.
 #[derive(Debug, PartialEq)]
 pub struct Change {
-    /// What to do.
     pub action: Action,
-    /// How to do it.
     pub flags: Flags,
 }
 
@@ -44,7 +40,6 @@ pub enum Action {
     Put(Item, Keys),
     /// Sets these keys of an item that exists.
     Patch(Item, Keys),
-    /// Removes the item.
     Remove(Item),
     /// Adds a namespace, whose NSID the daemon chooses.
     Append(Nqn, Keys),
@@ -52,7 +47,6 @@ pub enum Action {
     Resize(Nqn, Nsid, Option<Value>),
     /// Gives a namespace the drive at this path, or with `None` the drive now at its own path.
     Adopt(Nqn, Nsid, Option<String>, Adoption),
-    /// Sets the state of an ANA group.
     Ana(AnaChange),
     /// Closes a host's connections to one subsystem, or with `None` to all.
     Disconnect(Option<Nqn>, Nqn),
@@ -62,18 +56,19 @@ pub enum Action {
     Demote(Nqn),
 }
 
-/// Something that has a table in the configuration file.
-#[derive(Clone, Debug, PartialEq)]
+/// Something that has a table in the configuration file. The first [`Nqn`] names the subsystem.
+#[derive(Clone, Debug, PartialEq, strum::Display)]
 pub enum Item {
     /// A listener, by an address such as `tcp://192.0.2.1:4420`.
+    #[strum(to_string = "listener {0}")]
     Listener(String),
-    /// A referral, by its address.
+    #[strum(to_string = "referral {0}")]
     Referral(String),
-    /// A subsystem.
+    #[strum(to_string = "subsystem {0}")]
     Subsystem(Nqn),
-    /// A subsystem's host, which is the second name.
+    #[strum(to_string = "host {1} in {0}")]
     Host(Nqn, Nqn),
-    /// A subsystem's namespace.
+    #[strum(to_string = "namespace {1} of {0}")]
     Namespace(Nqn, Nsid),
 }
 
@@ -90,7 +85,6 @@ pub struct Adoption {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AnaChange {
-    /// The ANA group ID.
     pub group: u32,
     /// `optimized`, `non-optimized` or `inaccessible`.
     pub state: String,
@@ -113,17 +107,5 @@ pub struct Outcome {
 impl From<Action> for Change {
     fn from(action: Action) -> Self {
         Self { action, flags: Flags::default() }
-    }
-}
-
-impl fmt::Display for Item {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Listener(address) => write!(f, "listener {address}"),
-            Self::Referral(address) => write!(f, "referral {address}"),
-            Self::Subsystem(nqn) => write!(f, "subsystem {nqn}"),
-            Self::Host(nqn, host) => write!(f, "host {host} in {nqn}"),
-            Self::Namespace(nqn, nsid) => write!(f, "namespace {nsid} of {nqn}"),
-        }
     }
 }

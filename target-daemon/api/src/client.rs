@@ -32,10 +32,8 @@ pub struct Client {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ClientError {
-    /// The daemon answered with an error.
     #[error(transparent)]
     Daemon(Error),
-    /// Nothing listens on the socket.
     #[error(
         "no daemon is running at {0}. Start one, or give the --control, --state-dir or --config \
          that it was started with"
@@ -50,7 +48,6 @@ pub enum ClientError {
     /// The socket belongs to another user.
     #[error("permission denied for {0}. Run this as the daemon's user")]
     PermissionDenied(PathBuf),
-    /// Connecting failed for another reason.
     #[error("cannot connect to {0}")]
     Connect(PathBuf, #[source] io::Error),
     /// The connection ended before the answer came. A change may have been made.
@@ -80,7 +77,7 @@ impl Client {
 
     /// The status as the daemon sent it, with any fields that are newer than this crate.
     pub async fn status_json(&self) -> Result<Vec<u8>, ClientError> {
-        self.call(Method::GET, routes::STATUS_PATH, String::new(), REQUEST_TIMEOUT).await
+        self.call(Method::GET, routes::STATUS_PATH, String::new()).await
     }
 
     /// Makes a change, and waits until it has taken effect.
@@ -91,16 +88,11 @@ impl Client {
     /// Makes a change, and gives its outcome as the daemon sent it.
     pub async fn change_json(&self, change: &Change) -> Result<Vec<u8>, ClientError> {
         let (method, uri, body) = routes::encode(change);
-        self.call(method, &uri, body.to_string(), CHANGE_TIMEOUT).await
+        self.call(method, &uri, body.to_string()).await
     }
 
-    async fn call(
-        &self,
-        method: Method,
-        uri: &str,
-        body: String,
-        timeout: Duration,
-    ) -> Result<Vec<u8>, ClientError> {
+    async fn call(&self, method: Method, uri: &str, body: String) -> Result<Vec<u8>, ClientError> {
+        let timeout = if method == Method::GET { REQUEST_TIMEOUT } else { CHANGE_TIMEOUT };
         let request = Request::builder().method(method).uri(uri).header(HOST, "localhost");
         let request = request.body(Full::<Bytes>::from(body)).expect("names are percent-encoded");
         let stream = TokioIo::new(self.connect().await?);
@@ -110,12 +102,11 @@ impl Client {
             let response = sender.send_request(request).await?;
             hyper::Result::Ok((response.status(), response.into_body().collect().await?.to_bytes()))
         };
-        let (status, body) = tokio::time::timeout(timeout, exchange)
-            .await
-            .map_err(|_| ClientError::TimedOut(self.socket.clone()))?
-            .map_err(|error| {
-                ClientError::Interrupted(self.socket.clone(), io::Error::other(error))
-            })?;
+        let Ok(answer) = tokio::time::timeout(timeout, exchange).await else {
+            return Err(ClientError::TimedOut(self.socket.clone()));
+        };
+        let interrupted = |error| ClientError::Interrupted(self.socket.clone(), error);
+        let (status, body) = answer.map_err(io::Error::other).map_err(interrupted)?;
         if status.is_success() {
             return Ok(body.into());
         }

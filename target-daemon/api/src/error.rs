@@ -58,12 +58,10 @@ pub enum ErrorCode {
 }
 
 impl ErrorCode {
-    /// An error with this code.
     pub fn with(self, message: impl ToString) -> Error {
         Error { message: message.to_string(), code: self }
     }
 
-    /// The HTTP status of an answer with this code.
     pub fn http_status(self) -> u16 {
         match self {
             Self::InvalidRequest | Self::InvalidConfig => 400,

@@ -19,11 +19,9 @@ pub(crate) const STATUS_PATH: &str = "/v1/status";
 /// A decoded request.
 #[derive(Debug, PartialEq)]
 pub enum Call {
-    /// Asks for the whole status.
     Status,
     /// Asks for one item's part of the status.
     Show(Item),
-    /// Asks for a change.
     Change(Change),
     /// The path takes only these methods, as an `Allow` header lists them.
     WrongMethod(&'static str),
@@ -168,11 +166,8 @@ fn keys(body: &[u8]) -> Result<Keys, Error> {
 
 /// Refuses a body, because ignoring a `dry_run` in it would turn a dry run into a real one.
 fn no_body(body: &[u8], action: Action) -> Result<Action, Error> {
-    if keys(body)?.is_empty() {
-        Ok(action)
-    } else {
-        Err(InvalidRequest.with("this call takes no body. Its flags go in the query"))
-    }
+    let refusal = || InvalidRequest.with("this call takes no body. Its flags go in the query");
+    if keys(body)?.is_empty() { Ok(action) } else { Err(refusal()) }
 }
 
 fn flags(query: &str) -> Result<Flags, Error> {

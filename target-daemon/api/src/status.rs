@@ -1,7 +1,6 @@
 //! What `GET /v1/status` answers. `docs/reference/control-api.md` describes each field.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
@@ -15,7 +14,6 @@ pub struct Status {
     pub config: Option<String>,
     /// Why the last reload was refused, if it was.
     pub reload_error: Option<String>,
-    /// Where metrics are served, if they are.
     pub metrics_address: Option<SocketAddr>,
     /// The upper bound of each bucket of a [`Latency`] but the last.
     pub latency_bounds_us: Vec<u64>,

@@ -127,16 +127,12 @@ fn names<T: FromStr<Err: Display>>(field: Field<'_>) -> Result<Vec<T>> {
 }
 
 pub fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
-    let mut limits = Limits::NONE;
-    limits.iops =
-        table.optional(iops, |it| it.number(1..=1_000_000_000))?.and_then(NonZeroU64::new);
-    if let Some(field) = table.get(bandwidth) {
-        let bytes = field.bytes()?;
+    let iops = table.optional(iops, |field| field.number(1..=1_000_000_000))?;
+    let bytes = table.optional(bandwidth, |field| match field.bytes()? {
         // Below this, one large command would keep the next waiting for longer than any host does.
-        if bytes < 64 << 10 {
-            return Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\""));
-        }
-        limits.bytes_per_second = NonZeroU64::new(bytes);
-    }
-    Ok(limits)
+        ..65_536 => Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\"")),
+        bytes => Ok(bytes),
+    })?;
+    let cap = |value: Option<u64>| value.and_then(NonZeroU64::new);
+    Ok(Limits { iops: cap(iops), bytes_per_second: cap(bytes) })
 }

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use farblock_backend::drive::generic;
 use farblock_fabric::{Address, Endpoint, Transport};
 use farblock_nvme::{Nqn, NqnError};
 use farblock_target_core::AnaState;
@@ -120,17 +121,11 @@ pub struct Namespace {
     pub origin: Option<String>,
 }
 
-/// Where a namespace's blocks come from.
+/// A block device or file, which is created with `create_bytes` if it is missing, or else memory.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
-    /// A block device or file, and the size to create the file with if it is missing.
-    Path {
-        path: PathBuf,
-        create_bytes: Option<u64>,
-    },
-    Memory {
-        bytes: u64,
-    },
+    Path { path: PathBuf, create_bytes: Option<u64> },
+    Memory { bytes: u64 },
 }
 
 /// Where a daemon keeps its own files, as far as the operator said.
@@ -179,11 +174,6 @@ impl Config {
         self.subsystems.iter().find(|it| it.nqn.as_ref() == Some(nqn))
     }
 
-    /// The key files of a host, in each subsystem where it has some.
-    pub fn key_files_of(&self, host: &Nqn) -> impl Iterator<Item = &KeyFiles> {
-        self.subsystems.iter().filter_map(move |it| it.grants.get(host)?.key_files.as_ref())
-    }
-
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
         let grants = self.subsystems.iter().flat_map(|subsystem| subsystem.grants.values());
         let files = grants.flat_map(|grant| &grant.key_files);
@@ -214,9 +204,8 @@ impl Subsystem {
 
     /// Each host that is limited to certain NSIDs, with each of those, whether it is in use or not.
     pub fn granted_ids(&self) -> impl Iterator<Item = (&Nqn, u32)> {
-        self.grants
-            .iter()
-            .flat_map(|(host, it)| it.namespaces.iter().flatten().map(move |&id| (host, id)))
+        let grants = self.grants.iter();
+        grants.flat_map(|(host, it)| it.namespaces.iter().flatten().map(move |&id| (host, id)))
     }
 
     pub fn namespace(&self, id: u32) -> Option<&Namespace> {
@@ -247,6 +236,10 @@ impl Namespace {
     /// Whether another target can take it over.
     pub fn is_shared(&self) -> bool {
         self.shared_reservations.is_some()
+    }
+
+    pub fn is_passthrough(&self) -> bool {
+        self.path().is_some_and(|path| matches!(generic::block_device_of(path), Ok(Some(_))))
     }
 
     pub fn bytes(&self) -> Option<u64> {
@@ -339,12 +332,11 @@ pub fn host_nqn(text: &str) -> Result<Nqn, String> {
 pub fn referral(text: &str) -> Result<Address, String> {
     let address = text.parse::<Address>().map_err(|error| error.to_string())?;
     let is_wildcard = address.host().parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified());
-    match is_wildcard || address.port() == 0 {
-        true => Err(format!(
-            "hosts cannot connect to {address}. Give the other target's own address and port"
-        )),
-        false => Ok(address),
+    if is_wildcard || address.port() == 0 {
+        let advice = "Give the other target's own address and port";
+        return Err(format!("hosts cannot connect to {address}. {advice}"));
     }
+    Ok(address)
 }
 
 pub fn write_cache(text: &str) -> Result<WriteCache, String> {

@@ -231,6 +231,7 @@ fn namespace(table: &Table<'_>, subsystem: &Table<'_>, seen: &mut Seen) -> Resul
     let block_bytes = table.optional("block_size", block_size)?;
     let write_cache = table.optional("write_cache", |field| field.parse(super::write_cache))?;
     let max_depth = table.optional("max_depth", |field| field.number(1..=u16::MAX))?;
+    let max_depth = max_depth.and_then(NonZeroU16::new);
     let is_promotable = subsystem.flag("promotable")?;
     if is_promotable && table.get("reservations").is_none() {
         return Err(table.error(
@@ -251,9 +252,7 @@ fn namespace(table: &Table<'_>, subsystem: &Table<'_>, seen: &mut Seen) -> Resul
         write_cache: write_cache.unwrap_or_default(),
         ana_group: table.optional("ana_group", ana_group)?.unwrap_or(1),
         limits: limits(table, ["max_iops", "max_bandwidth"])?,
-        max_depth: max_depth
-            .and_then(NonZeroU16::new)
-            .unwrap_or(NamespaceExport::DEFAULT_MAX_DEPTH),
+        max_depth: max_depth.unwrap_or(NamespaceExport::DEFAULT_MAX_DEPTH),
         shared_reservations: table.optional("reservations", |field| {
             check_shared(field, table, subsystem)?;
             field.unique(&mut seen.paths, field.path()?)

@@ -111,7 +111,8 @@ impl<'a> Table<'a> {
 
     /// A boolean that is false if it is absent.
     pub fn flag(&self, key: &'static str) -> Result<bool> {
-        self.get(key).map_or(Ok(false), Field::boolean)
+        let Some(field) = self.get(key) else { return Ok(false) };
+        field.value.get_ref().as_bool().ok_or_else(|| field.expected("true or false, unquoted"))
     }
 
     pub fn tables(&self, key: &'static str, section: &'static Section) -> Result<Vec<Table<'a>>> {
@@ -152,21 +153,16 @@ impl<'a> Field<'a> {
         parse(self.text()?).map_err(|error| self.error(error))
     }
 
-    pub fn boolean(self) -> Result<bool> {
-        self.value.get_ref().as_bool().ok_or_else(|| self.expected("true or false, unquoted"))
-    }
-
     pub fn number<T>(self, range: RangeInclusive<T>) -> Result<T>
     where
         T: TryFrom<u64> + PartialOrd + Display,
     {
         let integer = self.value.get_ref().as_integer();
         let integer = integer.ok_or_else(|| self.expected("a whole number, unquoted"))?;
+        let (least, most) = (range.start(), range.end());
         match u64::from_str_radix(integer.as_str(), integer.radix()).map(T::try_from) {
             Ok(Ok(number)) if range.contains(&number) => Ok(number),
-            _ => {
-                Err(self.error(format!("give a number from {} to {}", range.start(), range.end())))
-            }
+            _ => Err(self.error(format!("give a number from {least} to {most}"))),
         }
     }
 

@@ -140,8 +140,6 @@ fn connect_command(subsystem: &Subsystem, Endpoint { transport, socket }: Endpoi
         let needs_key = subsystem.grants.get(host).is_some_and(|it| it.key_file.is_some());
         format!(" -q {}{}", quoted(host), if needs_key { " --dhchap-secret ITS_KEY" } else { "" })
     });
-    format!(
-        "nvme connect -t {transport} -a {address} -s {port} -n {nqn}{}",
-        host.unwrap_or_default()
-    )
+    let host = host.unwrap_or_default();
+    format!("nvme connect -t {transport} -a {address} -s {port} -n {nqn}{host}")
 }

@@ -26,9 +26,7 @@ pub fn choose<'a>(
     let mut all = BTreeMap::new();
     for port in &saved.ports {
         let id = port.portid.number("portid", 0..=u16::MAX.into())?;
-        if all.insert(id, port).is_some() {
-            bail!("it has port {id} twice. Remove one");
-        }
+        ensure!(all.insert(id, port).is_none(), "it has port {id} twice. Remove one");
     }
     if let Some(id) = import.ports.iter().find(|id| !all.contains_key(id)) {
         bail!("it has no port {id}. Give --port one of {:?}", Vec::from_iter(all.keys()));

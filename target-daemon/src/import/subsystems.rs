@@ -92,9 +92,8 @@ impl SubsystemWriter<'_> {
         let mut namespaces = BTreeMap::new();
         for namespace in &subsystem.namespaces {
             let id = namespace.nsid.number("nsid", 1..=NamespaceExport::MAX_ID)?;
-            if namespaces.insert(id, namespace).is_some() {
-                bail!("it has namespace {id} twice. Remove one");
-            }
+            let earlier = namespaces.insert(id, namespace);
+            ensure!(earlier.is_none(), "it has namespace {id} twice. Remove one");
         }
         namespaces.into_iter().try_for_each(|(id, namespace)| {
             self.namespace(nqn, id, namespace).with_context(|| format!("namespace {id}"))

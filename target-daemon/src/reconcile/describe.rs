@@ -84,18 +84,15 @@ fn hosts(old: Option<&SubsystemExport>, new: &SubsystemExport, lines: &mut Vec<S
         |host: &Option<Nqn>| host.as_ref().map_or("any host".into(), |it| format!("host {it}"));
     let (nqn, before, after) =
         (&new.nqn, old.map(|it| allowed(&it.access)).unwrap_or_default(), allowed(&new.access));
-    lines.extend(
-        before.difference(&after).map(|it| format!("stop allowing {} to use {nqn}", name(it))),
-    );
+    let removed = before.difference(&after);
+    lines.extend(removed.map(|it| format!("stop allowing {} to use {nqn}", name(it))));
     lines.extend(after.difference(&before).map(|it| format!("allow {} to use {nqn}", name(it))));
     if old.is_some_and(|it| it.terms != new.terms) {
         lines.push(format!("change the hashes and groups of {nqn}"));
     }
     for host in after.iter().flatten() {
-        let of = |it: Option<&SubsystemExport>| {
-            it.and_then(|it| it.grants.get(host)).cloned().unwrap_or_default()
-        };
-        grant(&format!("host {host} of {nqn}"), of(old), of(Some(new)), lines);
+        let of = |it: &SubsystemExport| it.grants.get(host).cloned().unwrap_or_default();
+        grant(&format!("host {host} of {nqn}"), old.map(of).unwrap_or_default(), of(new), lines);
     }
     let (old, new) = (old.map(|it| it.host_limits.clone()).unwrap_or_default(), &new.host_limits);
     lines.extend((old.each != new.each).then(|| limit(&format!("each host of {nqn}"), new.each)));
@@ -105,14 +102,11 @@ fn hosts(old: Option<&SubsystemExport>, new: &SubsystemExport, lines: &mut Vec<S
 }
 
 fn grant(name: &str, old: Grant, new: Grant, lines: &mut Vec<String>) {
+    let was_checked = old.keys.is_some() || old.suspended.is_some();
     match (old.keys, &new.keys) {
         (None, Some(_)) => lines.push(format!("make {name} prove its key")),
         (Some(old), Some(new)) if old != *new => lines.push(format!("change the keys of {name}")),
-        (old_keys, None)
-            if new.suspended.is_none() && (old_keys.is_some() || old.suspended.is_some()) =>
-        {
-            lines.push(keyless(name))
-        }
+        (_, None) if was_checked && new.suspended.is_none() => lines.push(keyless(name)),
         _ => {}
     }
     if (&old.namespaces, old.read_only) != (&new.namespaces, new.read_only) {

@@ -86,9 +86,7 @@ pub fn edits(
         keys.extend(implied_keys(served, (nqn, host), &keys, must_exist));
     }
     let (name, value) = naming_key(&item)?;
-    if must_exist && !exists {
-        bail!(Error::not_found(&item));
-    }
+    ensure!(exists || !must_exist, Error::not_found(&item));
     if let Some((key, _)) = keys.iter().find(|it| [name, "host", "namespace"].contains(&&*it.0)) {
         let message = format!("{key}: this is set by the call's path, not by its body");
         bail!(InvalidRequest.with(message));
@@ -126,7 +124,8 @@ fn implied_keys(served: &Served, (nqn, host): (&Nqn, &Nqn), keys: &Keys, is_patc
         _ => return Keys::new(),
     }
     let own = served.config.subsystem(nqn).and_then(|it| it.grants.get(host));
-    let mut others = served.config.key_files_of(host);
+    let mut others =
+        served.config.subsystems.iter().filter_map(|it| it.grants.get(host)?.key_files.as_ref());
     let Some(files) = others.next().filter(|&first| others.all(|it| it == first)) else {
         return Keys::new();
     };
@@ -218,10 +217,8 @@ fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32> {
     Ok(id)
 }
 
-pub fn with_ana(
-    served: &Served,
-    AnaChange { group, state, listener: address }: &AnaChange,
-) -> Result<Config> {
+pub fn with_ana(served: &Served, change: &AnaChange) -> Result<Config> {
+    let AnaChange { group, state, listener: address } = change;
     let state: AnaState = state.parse().map_err(|error| InvalidRequest.with(error))?;
     if served.config.namespaces().all(|it| it.ana_group != *group) {
         bail!("no namespace has ana_group {group}. See `farblockd status`");

@@ -52,19 +52,15 @@ pub fn check_subsystem(all: &Served, served: &SubsystemExport, wanted: &Subsyste
     )
 }
 
-pub fn check_namespace(
-    before: &Namespace,
-    export: &NamespaceExport,
-    wanted: &Namespace,
-) -> Result<()> {
+pub fn check_namespace(old: &Namespace, export: &NamespaceExport, new: &Namespace) -> Result<()> {
     let keys = [
-        ("block_size", wanted.block_bytes.is_some_and(|it| it != export.geometry.block_bytes)),
-        ("uuid", wanted.uuid.is_some_and(|it| it != export.uuid)),
-        ("nguid", wanted.nguid.is_some_and(|it| it != Uuid::from_bytes(export.nguid))),
-        ("read_only", wanted.read_only != before.read_only),
-        ("write_cache", wanted.write_cache != before.write_cache),
-        ("ana_group", wanted.ana_group != before.ana_group),
-        ("reservations", wanted.shared_reservations != before.shared_reservations),
+        ("block_size", new.block_bytes.is_some_and(|it| it != export.geometry.block_bytes)),
+        ("uuid", new.uuid.is_some_and(|it| it != export.uuid)),
+        ("nguid", new.nguid.is_some_and(|it| it != Uuid::from_bytes(export.nguid))),
+        ("read_only", new.read_only != old.read_only),
+        ("write_cache", new.write_cache != old.write_cache),
+        ("ana_group", new.ana_group != old.ana_group),
+        ("reservations", new.shared_reservations != old.shared_reservations),
     ];
     let Some(key) = changed(keys) else { return Ok(()) };
     bail!("hosts rely on its `{key}`. Remove it and add it again, or restart")

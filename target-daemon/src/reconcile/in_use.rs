@@ -25,7 +25,7 @@ enum Permission {
 }
 
 /// A host that has reserved a namespace or is using it.
-struct DependentHost {
+struct Dependent {
     /// A reservation names its holder by host ID, so the NQN is known only while it is connected.
     host: Option<Nqn>,
     /// Such as `host A, which has reserved it`.
@@ -81,7 +81,7 @@ impl Reconciler {
             let stays = after.is_none_or(|it| it.access.allows(host));
             (stays && left < needs && left < permission(before, host, id)).then_some(left)
         };
-        let loss = |DependentHost { host, mut description, needs }| {
+        let loss = |Dependent { host, mut description, needs }| {
             let left = match (host, kept) {
                 (Some(host), _) => left(&host, needs)?,
                 (None, None) => Permission::Nothing,
@@ -97,15 +97,10 @@ impl Reconciler {
             let label = namespace.label();
             Some(format!("{part}namespace {id} of {nqn} ({label}) away from {description}"))
         };
-        self.dependent_hosts(nqn, id, controllers).into_iter().filter_map(loss).collect()
+        self.dependents(nqn, id, controllers).into_iter().filter_map(loss).collect()
     }
 
-    fn dependent_hosts(
-        &self,
-        nqn: &Nqn,
-        id: u32,
-        controllers: &[&ControllerInfo],
-    ) -> Vec<DependentHost> {
+    fn dependents(&self, nqn: &Nqn, id: u32, controllers: &[&ControllerInfo]) -> Vec<Dependent> {
         let reservations = self.target.reservations(nqn, id).unwrap_or_default();
         let holders = reservations.keys.keys().filter(|host| reservations.is_holder(host));
         let mut all = Vec::new();
@@ -115,7 +110,7 @@ impl Reconciler {
                 Some(host) => format!("host {host}, which has reserved it"),
                 None => format!("the absent host with ID {holder}, which has reserved it"),
             };
-            all.push(DependentHost { host, description, needs: Permission::Write });
+            all.push(Dependent { host, description, needs: Permission::Write });
         }
         let writers = self.target.writers(nqn, id);
         for host in self.target.users(nqn, id) {
@@ -125,7 +120,7 @@ impl Reconciler {
             };
             if all.iter().all(|it| it.host.as_ref() != Some(&host)) {
                 let description = format!("host {host}, which {usage}");
-                all.push(DependentHost { host: Some(host), description, needs });
+                all.push(Dependent { host: Some(host), description, needs });
             }
         }
         all

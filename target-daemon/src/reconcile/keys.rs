@@ -61,8 +61,6 @@ fn read_keys(files: &KeyFiles, warnings: &mut Vec<String>) -> Result<Keys, KeyFi
         warnings.extend(warning);
         Ok::<_, KeyFileError>(file.key)
     };
-    Ok(Keys {
-        host: read(&files.host)?,
-        controller: files.controller.as_deref().map(read).transpose()?,
-    })
+    let host = read(&files.host)?;
+    Ok(Keys { host, controller: files.controller.as_deref().map(read).transpose()? })
 }

@@ -60,7 +60,6 @@ pub(crate) struct Reconciler {
     pair_access: Mutex<BTreeMap<Nqn, pair_access::Promoted>>,
     /// Held during each change, including those that `watch` makes.
     change_lock: Mutex<()>,
-    /// Why the last reload was refused, if it was.
     reload_error: Mutex<Option<String>>,
 }
 

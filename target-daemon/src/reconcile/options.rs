@@ -50,19 +50,13 @@ impl From<Recheck> for ChangeOptions {
 impl ChangeOptions {
     /// How this namespace is to adopt its drive, if it is.
     pub fn adoption(&self, subsystem: &Nqn, nsid: u32) -> Option<Adoption> {
-        match &self.recheck {
-            Recheck::Drive(nqn, id, adoption) if (nqn, *id) == (subsystem, nsid) => Some(*adoption),
-            _ => None,
-        }
+        let Recheck::Drive(nqn, id, adoption) = &self.recheck else { return None };
+        (nqn == subsystem && *id == nsid).then_some(*adoption)
     }
 
     /// If this namespace is to be resized, whether a size has been given.
     pub fn resize(&self, subsystem: &Nqn, nsid: u32) -> Option<bool> {
-        match &self.recheck {
-            Recheck::Size { nqn, id, is_given } if (nqn, *id) == (subsystem, nsid) => {
-                Some(*is_given)
-            }
-            _ => None,
-        }
+        let Recheck::Size { nqn, id, is_given } = &self.recheck else { return None };
+        (nqn == subsystem && *id == nsid).then_some(*is_given)
     }
 }

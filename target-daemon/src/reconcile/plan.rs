@@ -15,7 +15,7 @@ use super::options::{ChangeOptions, Recheck};
 use super::resize::{Resize, plan_size};
 use super::served::Served;
 use super::{immutable, keys};
-use crate::config::{Config, Namespace, Subsystem};
+use crate::config::{Namespace, Subsystem};
 use crate::state::LoadRequest;
 
 /// What is to be served, with the drives that it needs already open.
@@ -46,7 +46,7 @@ enum Next {
 struct Planner<'a, 'b> {
     served: &'a Served,
     target: Option<&'a Target>,
-    config: &'b Config,
+
     options: &'a ChangeOptions,
     loader: &'a mut Loader<'b>,
     plan: Plan,
@@ -65,7 +65,7 @@ pub fn plan(
     if matches!(options.recheck, Recheck::Forget(..)) {
         served.require_root("forget anything")?;
     }
-    let mut planner = Planner { served, target, config, options, loader, plan: Plan::default() };
+    let mut planner = Planner { served, target, options, loader, plan: Plan::default() };
     // What stays comes first, so that nothing new can take its identifiers or its drive.
     let (mut kept, mut loads) = (Vec::new(), Vec::new());
     for (position, subsystem) in config.subsystems.iter().enumerate() {
@@ -146,7 +146,7 @@ impl Planner<'_, '_> {
             }
         }
         if served.promoted.contains(nqn)
-            && let Some(reason) = self.config.closed_group(wanted)
+            && let Some(reason) = self.loader.config.closed_group(wanted)
         {
             let warning =
                 format!("{nqn} stays active here, so hosts get no other path, and {reason}");
@@ -196,7 +196,7 @@ impl Planner<'_, '_> {
         self.plan.resizes.extend(resize);
 
         let was_standby = self.served.is_standby(&self.served.config, nqn, old);
-        let is_standby = self.served.is_standby(self.config, nqn, wanted);
+        let is_standby = self.served.is_standby(self.loader.config, nqn, wanted);
         match backend {
             // Only `promote` and `demote` move such a drive, since they also decide who gets in.
             _ if wanted.is_promotable => {}
@@ -228,7 +228,7 @@ impl Planner<'_, '_> {
             Recheck::Retry(names) => names.contains(&(nqn.clone(), id)),
             _ => is_rechecked || is_edited,
         };
-        let starts_on_standby = self.config.starts_on_standby(wanted);
+        let starts_on_standby = self.loader.config.starts_on_standby(wanted);
         if (must_load || is_retried) && !has_new_source && outage.last_copy().is_some() {
             ensure!(!must_load || starts_on_standby, "it is offline: {outage}");
             let warning = format!("namespace {id} of {nqn} is still offline: {outage}");
@@ -265,7 +265,7 @@ impl Planner<'_, '_> {
             return Ok(None);
         }
         self.served.require_root("add a namespace")?;
-        let is_standby = self.served.is_standby(self.config, nqn, wanted);
+        let is_standby = self.served.is_standby(self.loader.config, nqn, wanted);
         ensure!(
             !(flags.init && wanted.is_promotable && is_standby),
             "{nqn} is on standby, so nothing can be set up here. Add namespace {id} on the active \
@@ -319,7 +319,7 @@ impl Planner<'_, '_> {
     fn open_or_adopt(&mut self, request: LoadRequest<'_>) -> Result<NamespaceExport> {
         let adoption = Some(Adoption { keep_identifiers: true, reset_reservations: false });
         let adopted = LoadRequest { adoption, may_shrink: true, ..request };
-        if self.config.file.is_none() {
+        if self.loader.config.file.is_none() {
             return self.loader.open(adopted).or_else(|_| self.loader.open(request));
         }
         // With a file, the flag names no drive. Device names can swap at any boot, so a device

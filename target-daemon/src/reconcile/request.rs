@@ -107,7 +107,7 @@ impl Reconciler {
         };
         let was_served = || match &self.cached_state {
             Some(state) => state.has_served(nqn),
-            None => State::read(self.folder.path()).is_ok_and(|state| state.has_served(nqn)),
+            None => State::read(&self.folder.path).is_ok_and(|state| state.has_served(nqn)),
         };
         match served.named(nqn) {
             Err(missing) if !(may_be_gone && was_served()) => Err(missing),

@@ -92,11 +92,10 @@ impl Reconciler {
             self.served.store(Arc::new(served.clone()));
         }
         if !was_promoted {
-            self.withhold(&served, nqn, Some(withheld))
-                .inspect_err(|_| self.stand_by(&served, nqn))?;
+            self.withhold(nqn, Some(withheld)).inspect_err(|_| self.stand_by(nqn))?;
         }
         if !was_promoted || !returned.is_empty() {
-            let saved = self.save_admission_record(&served, nqn, locked.iter().map(|it| it.0));
+            let saved = self.save_admission_record(nqn, locked.iter().map(|it| it.0).collect());
             outcome.warnings.extend(saved.err().map(|error| error.to_string()));
         }
         // Every identifier is configured, so the records only serve to notice a replaced drive.
@@ -132,16 +131,16 @@ impl Reconciler {
             release()
                 .with_context(|| format!("cannot demote {nqn}"))
                 .inspect_err(|error| warn!("{error:#}"))?;
-            self.stand_by(&served, nqn);
+            self.stand_by(nqn);
             info!("demoted {nqn}");
         }
         Ok(Outcome { changes: vec![format!("demote {nqn}")], ..Outcome::default() })
     }
 
     /// A standby lets hosts connect by its own file, so that they have a path when it is promoted.
-    fn stand_by(&self, served: &Served, nqn: &Nqn) {
+    fn stand_by(&self, nqn: &Nqn) {
         self.set_promoted(nqn, false);
-        self.withhold(served, nqn, None).unwrap_or_else(|error| warn!("{error:#}"));
+        self.withhold(nqn, None).unwrap_or_else(|error| warn!("{error:#}"));
     }
 
     fn set_promoted(&self, nqn: &Nqn, is_promoted: bool) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use farblock_fabric::{Address, Endpoint, Lookup};
 use farblock_nvme::Nqn;
 use farblock_target_api::{Error, ErrorCode, Item};
@@ -78,12 +78,10 @@ impl Served {
             referrals.push((address.clone(), known.unwrap_or_default()));
         }
         for ((address, endpoints), lookup) in referrals.iter_mut().zip(lookups) {
-            match lookup.map(|it| it.finish(deadline)) {
-                Some(Ok(found)) => *endpoints = found,
-                Some(Err(error)) => {
-                    warnings.push(format!("referral {address}: {error}, and reload"))
-                }
-                None => {}
+            let Some(lookup) = lookup else { continue };
+            match lookup.finish(deadline) {
+                Ok(found) => *endpoints = found,
+                Err(error) => warnings.push(format!("referral {address}: {error}, and reload")),
             }
         }
         referrals
@@ -107,11 +105,9 @@ impl Served {
 
     /// Refuses to do `task`, such as "add a namespace", if the daemon has dropped root.
     pub fn require_root(&self, task: &str) -> Result<()> {
-        if self.has_dropped_root {
-            let advice = "Edit its configuration, and restart it";
-            let message = format!("the daemon has dropped root, so it cannot {task}. {advice}");
-            bail!(ErrorCode::RootDropped.with(message));
-        }
+        let advice = "Edit its configuration, and restart it";
+        let message = format!("the daemon has dropped root, so it cannot {task}. {advice}");
+        ensure!(!self.has_dropped_root, ErrorCode::RootDropped.with(message));
         Ok(())
     }
 

@@ -117,7 +117,7 @@ impl<'a> Loaded<'a> {
             identity: folder.identity()?,
             id_history: folder.id_history(),
         };
-        let state = config.user.as_ref().map(|_| State::read(folder.path())).transpose()?;
+        let state = config.user.as_ref().map(|_| State::read(&folder.path)).transpose()?;
         let has_dropped_root = privileges::drop_root(config)?;
 
         let nothing = Served { has_dropped_root, ..Served::nothing(config) };

@@ -116,14 +116,13 @@ impl Reconciler {
         (wanted, export): (&config::Namespace, Option<&NamespaceExport>),
     ) -> Namespace {
         let id = wanted.id;
+        let nguid = export.map(|it| Uuid::from_bytes(it.nguid)).filter(|it| !it.is_nil());
         Namespace {
             id,
             path: wanted.label(),
             offline: served.offline.get(&(nqn.clone(), id)).map(ToString::to_string),
             uuid: export.map(|it| it.uuid),
-            nguid: export
-                .filter(|it| it.nguid != [0; 16])
-                .map(|it| Uuid::from_bytes(it.nguid).simple().to_string()),
+            nguid: nguid.map(|it| it.simple().to_string()),
             size_bytes: export.map_or(0, |it| it.geometry.bytes()),
             block_size: export.map_or(0, |it| it.geometry.block_bytes),
             read_only: wanted.read_only,
@@ -141,10 +140,8 @@ impl Reconciler {
 }
 
 fn referral((configured, endpoints): &(Address, Vec<Endpoint>)) -> Referral {
-    Referral {
-        configured: configured.to_string(),
-        addresses: endpoints.iter().map(ToString::to_string).collect(),
-    }
+    let addresses = endpoints.iter().map(ToString::to_string).collect();
+    Referral { configured: configured.to_string(), addresses }
 }
 
 fn controller(it: &ControllerInfo) -> Controller {
@@ -191,10 +188,8 @@ fn counters(counters: farblock_target_core::Counters) -> Counters {
 
 fn latency(latency: farblock_target_core::Latency) -> Latency {
     let used = latency.counts().iter().rposition(|&count| count > 0).map_or(0, |last| last + 1);
-    Latency {
-        counts: latency.counts()[..used].into(),
-        total_us: latency.total().as_micros() as u64,
-    }
+    let total_us = latency.total().as_micros() as u64;
+    Latency { counts: latency.counts()[..used].into(), total_us }
 }
 
 fn drive_status(DriveReport { name, model, serial, error, health: log }: DriveReport) -> Drive {

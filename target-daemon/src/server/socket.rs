@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, ensure};
 use farblock_backend::drive;
 use farblock_target_api::socket::ShortPath;
 use rustix::fs::Mode;
@@ -40,12 +40,11 @@ impl Socket {
     fn try_bind(path: &Path) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
         if let Ok(existing) = fs::symlink_metadata(path) {
-            if !existing.file_type().is_socket() {
-                bail!("something that is not a socket has that name");
-            }
-            if is_live(path)? {
-                bail!("a running process is listening on it");
-            }
+            ensure!(
+                existing.file_type().is_socket(),
+                "something that is not a socket has that name"
+            );
+            ensure!(!is_live(path)?, "a running process is listening on it");
             fs::remove_file(path)?;
         }
         let socket = unbound()?;

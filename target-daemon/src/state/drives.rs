@@ -14,6 +14,9 @@ use super::{DriveRecord, State};
 use crate::config::Namespace;
 use crate::sys::quoted;
 
+/// A drive's record, and the file that holds it.
+type Stored<'a> = (&'a PathBuf, &'a DriveRecord);
+
 /// How hosts see a namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
@@ -36,7 +39,9 @@ pub struct LoadRequest<'a> {
 }
 
 /// How a drive matches the records, and what [`State::record_drive`] is to record of it.
-pub struct DriveMatch {
+pub struct DriveMatch<'a> {
+    pub request: LoadRequest<'a>,
+    pub info: DriveInfo,
     pub identity: Identity,
     /// The drive has been served with this UUID, and so must have reservations somewhere.
     pub is_known: bool,
@@ -172,10 +177,14 @@ impl State {
     }
 
     /// Works out the identity of the drive that has `info`, and changes nothing.
-    pub fn identify(&self, request: LoadRequest<'_>, info: &DriveInfo) -> Result<DriveMatch> {
+    pub fn identify<'a>(
+        &self,
+        request: LoadRequest<'a>,
+        info: DriveInfo,
+    ) -> Result<DriveMatch<'a>> {
         let LoadRequest { nqn, wanted, adoption, .. } = request;
         let (path, previous) = (wanted.label(), self.last_uuid(nqn, wanted.id));
-        let mut own = self.recognise(&path, info);
+        let mut own = self.recognise(&path, &info);
         let has_stayed = own.is_some_and(|(_, own)| Some(own.uuid) == previous);
         self.check_records(request, own.is_some())?;
         // A drive that stays in its namespace may have any path, since the operator has configured
@@ -221,7 +230,7 @@ impl State {
                 );
             }
         }
-        let identity = identity(&wanted, info, own)?;
+        let identity = identity(&wanted, &info, own)?;
         let Identity { uuid, nguid, block_bytes } = identity;
         let new_file = || self.dir.join(format!("drives/{}.json", Uuid::new_v4()));
         let file = own.map_or_else(new_file, |(file, _)| file.clone());
@@ -229,6 +238,7 @@ impl State {
         let (own, fingerprint) = (own.map(|(_, own)| own), info.fingerprint.text.clone());
         let same = own.filter(|own| own.uuid == uuid && own.fingerprint == fingerprint);
         Ok(DriveMatch {
+            request,
             identity,
             is_known: own.map(|own| own.uuid).or(previous) == Some(uuid),
             was_retired: own.is_some_and(|own| own.retired),
@@ -249,12 +259,13 @@ impl State {
                 former_path,
                 size_bytes: info.bytes - info.bytes % u64::from(block_bytes),
             },
+            info,
         })
     }
 
     /// Records that a drive is now a namespace. Gives warnings for the operator.
-    pub fn record_drive(&mut self, request: LoadRequest<'_>, found: DriveMatch) -> Vec<String> {
-        let DriveMatch { file, record, .. } = found;
+    pub fn record_drive(&mut self, found: DriveMatch<'_>) -> Vec<String> {
+        let DriveMatch { request, file, record, .. } = found;
         let (LoadRequest { nqn, wanted, .. }, DriveRecord { path, uuid, .. }) = (request, &record);
         let (id, previous) = (wanted.id, self.last_uuid(nqn, wanted.id));
         let (own, mut notes) = (self.drives.get(&file), Vec::new());
@@ -303,19 +314,19 @@ impl State {
         (wanted.path().is_some() && wanted.uuid.is_none_or(|uuid| uuid == last)).then_some(last)
     }
 
-    fn with_uuid(&self, uuid: Uuid) -> Option<(&PathBuf, &DriveRecord)> {
+    fn with_uuid(&self, uuid: Uuid) -> Option<Stored<'_>> {
         self.drives.iter().find(|(_, record)| record.uuid == uuid)
     }
 
     /// A record other than `own_file` of a drive that is expected at `path`.
-    fn other_at(&self, path: &str, own_file: Option<&PathBuf>) -> Option<(&PathBuf, &DriveRecord)> {
+    fn other_at(&self, path: &str, own_file: Option<&PathBuf>) -> Option<Stored<'_>> {
         let is_there = |it: &DriveRecord| {
             it.path == path && !it.retired || it.former_path.as_deref() == Some(path)
         };
         self.drives.iter().find(|(file, it)| is_there(it) && Some(*file) != own_file)
     }
 
-    fn recognise(&self, path: &str, info: &DriveInfo) -> Option<(&PathBuf, &DriveRecord)> {
+    fn recognise(&self, path: &str, info: &DriveInfo) -> Option<Stored<'_>> {
         let mut alike = self.drives.iter().filter(|(file, record)| {
             record.fingerprint == info.fingerprint.text && !self.taken.contains(*file)
         });
@@ -359,11 +370,7 @@ impl State {
 }
 
 /// Each part of the identity is the configured one, or else the recorded one, or else new.
-fn identity(
-    wanted: &Namespace,
-    info: &DriveInfo,
-    own: Option<(&PathBuf, &DriveRecord)>,
-) -> Result<Identity> {
+fn identity(wanted: &Namespace, info: &DriveInfo, own: Option<Stored<'_>>) -> Result<Identity> {
     if let Some((file, &DriveRecord { block_size, .. })) = own {
         let (given, least) = (wanted.block_bytes.unwrap_or(block_size), info.min_block_bytes);
         let remedy = format!("To serve it as a new disk, delete {}", file.display());

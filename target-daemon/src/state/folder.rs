@@ -29,7 +29,7 @@ pub const SUBFOLDERS: [&str; 3] = ["drives", "reservations", "subsystems"];
 
 /// A state folder that this process alone may change.
 pub struct Folder {
-    path: PathBuf,
+    pub path: PathBuf,
     lock: File,
 }
 
@@ -62,10 +62,6 @@ impl Folder {
     pub fn owner<'a>(path: &Path, users: &'a Users) -> Option<&'a User> {
         let lock = Extent::at(path.join(LOCK))?;
         users.holders(&lock).next()
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.path
     }
 
     /// An identity that is the same for every daemon that locks this folder during this boot, and

@@ -144,15 +144,10 @@ impl State {
         used_ids.add(wanted.namespaces.iter().map(|it| it.id));
         let known = self.subsystems.remove(&nqn);
         let (namespaces, grants) = known.map(|it| (it.namespaces, it.grants)).unwrap_or_default();
-        let record = SubsystemRecord {
-            nqn: nqn.clone(),
-            serial: serial.clone(),
-            namespaces,
-            used_ids,
-            grants,
-        };
-        self.subsystems.insert(nqn.clone(), record);
-        Ok((nqn, serial))
+        let names = (nqn.clone(), serial.clone());
+        let record = SubsystemRecord { nqn, serial, namespaces, used_ids, grants };
+        self.subsystems.insert(record.nqn.clone(), record);
+        Ok(names)
     }
 
     /// Retires the drives that have left the configuration. Their records stay, so that a drive
@@ -220,13 +215,9 @@ impl State {
     pub fn retired_files(&self, nqn: &Nqn, id: Option<u32>) -> Vec<(String, [PathBuf; 2])> {
         let is_meant =
             |left: &(String, u32)| left.0 == nqn.as_str() && id.is_none_or(|id| id == left.1);
-        let mut found = Vec::new();
-        for (file, it) in self.drives.iter().filter(|(_, it)| it.retired) {
-            if it.left.as_ref().is_some_and(is_meant) {
-                found.push((it.path.clone(), [file.clone(), self.own_store(it.uuid)]));
-            }
-        }
-        found
+        let retired = self.drives.iter().filter(|(_, it)| it.retired);
+        let meant = retired.filter(|(_, it)| it.left.as_ref().is_some_and(is_meant));
+        meant.map(|(file, it)| (it.path.clone(), [file.clone(), self.own_store(it.uuid)])).collect()
     }
 
     /// Where a namespace that only this target serves has its reservations.

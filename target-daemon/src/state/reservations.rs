@@ -6,13 +6,13 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use farblock_backend::{drive, from_file};
 use farblock_fabric::Size;
 use farblock_target_core::export::{DamagedStore, ReservationStore};
 
+use super::DriveMatch;
 use super::label::PairLabel;
-use super::{DriveMatch, LoadRequest};
 use crate::sys::durable;
 
 const FIRST_USE: &str =
@@ -21,67 +21,57 @@ const FIRST_USE: &str =
 /// Where one namespace's reservation store is, and what is expected there.
 pub struct StoreLocation<'a> {
     pub path: &'a Path,
-    pub drive: &'a DriveMatch,
-    pub request: LoadRequest<'a>,
+    pub drive: &'a DriveMatch<'a>,
 }
 
 impl StoreLocation<'_> {
     /// Locks the store, and creates it first if that loses nothing. The drive must be locked.
     pub fn open(&self, timeout: Duration, warnings: &mut Vec<String>) -> Result<ReservationStore> {
         let uuid = self.drive.identity.uuid;
-        let mut open = || {
-            let blank = ReservationStore::blank(uuid);
-            if !self.path.exists() {
-                self.check_blank_allowed()?;
-                warnings.extend(self.blank_warning());
-                durable::write(self.path, &blank)?;
-            }
-            let file = drive::lock(self.path, false, timeout)?;
-            let (mut contents, label) = read(&file)?;
-            let (needs_blank, label) =
-                (self.needs_blank(&file, &contents)?, self.missing_label(&file, &label)?);
-            if needs_blank {
-                warnings.extend(self.blank_warning());
-                file.write_all_at(&blank, 0).and_then(|()| file.sync_data())?;
-                contents = blank;
-            }
-            if let Some(label) = label {
-                file.write_all_at(&label.encode(), ReservationStore::BYTES as u64)?;
-                file.sync_data()?;
-            }
-            anyhow::Ok(ReservationStore::open(from_file(file)?, &contents, uuid)?)
-        };
-        open().with_context(|| self.failed())
+        let blank = ReservationStore::blank(uuid);
+        if !self.path.exists() {
+            self.check_blank_allowed()?;
+            warnings.extend(self.blank_warning());
+            durable::write(self.path, &blank)?;
+        }
+        let file = drive::lock(self.path, false, timeout)?;
+        let (mut contents, label) = read(&file)?;
+        let needs_blank = self.needs_blank(&file, &contents)?;
+        let label = self.missing_label(&file, &label)?;
+        if needs_blank {
+            warnings.extend(self.blank_warning());
+            file.write_all_at(&blank, 0).and_then(|()| file.sync_data())?;
+            contents = blank;
+        }
+        if let Some(label) = label {
+            file.write_all_at(&label.encode(), ReservationStore::BYTES as u64)?;
+            file.sync_data()?;
+        }
+        Ok(ReservationStore::open(from_file(file)?, &contents, uuid)?)
     }
 
     /// Refuses what [`StoreLocation::open`] would.
     pub fn check(&self) -> Result<()> {
-        let check = || {
-            if !self.path.exists() {
-                return self.check_blank_allowed();
-            }
-            drive::check_kind(&self.path.metadata()?)?;
-            let file = File::open(self.path)?;
-            let (contents, label) = read(&file)?;
-            self.needs_blank(&file, &contents)?;
-            self.missing_label(&file, &label).map(drop)
-        };
-        check().with_context(|| self.failed())
-    }
-
-    fn failed(&self) -> String {
-        format!("cannot use its reservations in {}", self.path.display())
+        if !self.path.exists() {
+            return self.check_blank_allowed();
+        }
+        drive::check_kind(&self.path.metadata()?)?;
+        let file = File::open(self.path)?;
+        let (contents, label) = read(&file)?;
+        self.needs_blank(&file, &contents)?;
+        self.missing_label(&file, &label).map(drop)
     }
 
     fn may_reset(&self) -> bool {
-        self.request.adoption.is_some_and(|it| it.reset_reservations)
+        self.drive.request.adoption.is_some_and(|it| it.reset_reservations)
     }
 
     fn remedy(&self) -> String {
         let record = self.drive.file.display();
-        let last = match (self.request.is_adoptable(), self.drive.was_retired) {
+        let request = self.drive.request;
+        let last = match (request.is_adoptable(), self.drive.was_retired) {
             (true, true) => format!("delete {record}, which gives it new identifiers too"),
-            (true, false) => format!("run {}", self.request.adopt_command(" --reset-reservations")),
+            (true, false) => format!("run {}", request.adopt_command(" --reset-reservations")),
             (false, _) => "delete the file".to_owned(),
         };
         format!(
@@ -95,11 +85,11 @@ impl StoreLocation<'_> {
         let is_device =
             path.is_symlink() || path.starts_with("/dev") && !path.starts_with("/dev/shm");
         ensure!(
-            !self.request.needs_store && (path.exists() || !is_device),
+            !self.drive.request.needs_store && (path.exists() || !is_device),
             "it does not exist, or is blank. Give the same place as the other target has{}",
-            if self.request.wanted.is_promotable { FIRST_USE } else { "" }
+            if self.drive.request.wanted.is_promotable { FIRST_USE } else { "" }
         );
-        let is_lost = self.drive.is_known && self.request.is_adoptable();
+        let is_lost = self.drive.is_known && self.drive.request.is_adoptable();
         ensure!(
             !is_lost || self.may_reset(),
             "they are missing. If they were kept elsewhere, move them here. {}",
@@ -109,19 +99,20 @@ impl StoreLocation<'_> {
     }
 
     fn blank_warning(&self) -> Option<String> {
-        let (path, drive) = (self.path.display(), self.request.wanted.label());
+        let wanted = self.drive.request.wanted;
+        let (path, drive) = (self.path.display(), wanted.label());
         // One --init covers all of a pair's namespaces, and the other target may have served some.
-        (self.drive.is_known || self.may_reset() || self.request.wanted.is_promotable).then(|| {
+        (self.drive.is_known || self.may_reset() || wanted.is_promotable).then(|| {
             format!("{path} is missing, blank or damaged, so {drive} starts with no reservations")
         })
     }
 
     /// The label to write, if the store needs one and lacks it. Refuses a label that differs.
     fn missing_label(&self, file: &File, stored: &[u8]) -> Result<Option<PairLabel>> {
-        if !self.request.wanted.is_promotable {
+        if !self.drive.request.wanted.is_promotable {
             return PairLabel::check_absent(stored).map(|()| None);
         }
-        let label = PairLabel::new(self.request, self.drive.identity)?;
+        let label = PairLabel::new(self.drive.request, self.drive.identity)?;
         if label.is_in(stored)? {
             // After the first time, this target's own record of the drive notices a wrong path.
             if !self.drive.is_known {
@@ -134,7 +125,7 @@ impl StoreLocation<'_> {
             "it is too small. Give it {} or more",
             Size((ReservationStore::BYTES + PairLabel::BYTES) as u64)
         );
-        ensure!(!self.request.needs_store, "they have no label. Check the path{FIRST_USE}");
+        ensure!(!self.drive.request.needs_store, "they have no label. Check the path{FIRST_USE}");
         Ok(Some(label))
     }
 
@@ -143,12 +134,12 @@ impl StoreLocation<'_> {
         let is_device = file.metadata()?.file_type().is_block_device();
         // A device exists before its first use, so zeroes stand for a missing store there. A pair's
         // file may be prepared in the same way.
-        let may_be_blank = is_device || self.request.wanted.is_promotable;
+        let may_be_blank = is_device || self.drive.request.wanted.is_promotable;
         if may_be_blank && contents == [0; ReservationStore::BYTES] {
             return self.check_blank_allowed().map(|()| true);
         }
         // A path that the operator gave may be a mistake, and lead to somebody's data.
-        let (is_own, uuid) = (!self.request.wanted.is_shared(), self.drive.identity.uuid);
+        let (is_own, uuid) = (!self.drive.request.wanted.is_shared(), self.drive.identity.uuid);
         match ReservationStore::open(from_file(file.try_clone()?)?, contents, uuid) {
             Ok(_) => Ok(false),
             Err(DamagedStore::Unreadable) if self.may_reset() && is_own => Ok(true),

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use farblock_backend::drive::{self, DriveInfo};
+use anyhow::{Result, bail, ensure};
+use farblock_backend::drive;
 use farblock_fabric::Size;
 use tracing::warn;
 
@@ -28,14 +28,9 @@ pub fn accept_command(request: LoadRequest<'_>, has_root: bool) -> String {
     }
 }
 
-/// What has happened to a recorded drive since it was last served, if anything has.
-pub fn change(
-    request: LoadRequest<'_>,
-    info: &DriveInfo,
-    found: &DriveMatch,
-    last: Option<Session>,
-    has_root: bool,
-) -> Option<ContentsChanged> {
+/// Fails with [`ContentsChanged`] if a recorded drive is not as it was when it was last served.
+pub fn check(found: &DriveMatch<'_>, last: Option<Session>, has_root: bool) -> Result<()> {
+    let (request, info) = (found.request, &found.info);
     // Another target may have written to a shared drive or resized it, and its size is configured.
     let is_shared = request.wanted.is_shared();
     let recorded = found.recorded_bytes.filter(|_| !is_shared);
@@ -52,9 +47,9 @@ pub fn change(
         {
             "it was rewritten after the daemon stopped with hosts connected".to_owned()
         }
-        _ => return None,
+        _ => return Ok(()),
     };
-    Some(ContentsChanged(format!(
+    bail!(ContentsChanged(format!(
         "{what}, so hosts may remember other contents. If the change is meant, unmount it on \
          them, and then {}",
         accept_command(request, has_root)
@@ -70,13 +65,8 @@ fn least_bytes(recorded: Option<u64>, last: Option<Session>) -> u64 {
 impl Loader<'_> {
     /// Refuses a file that is smaller than when it was served. A loader that locks also records
     /// that in the reservation `store`, since enlarging the file brings no data back.
-    pub(super) fn check_not_truncated(
-        &self,
-        request: LoadRequest<'_>,
-        info: &DriveInfo,
-        found: &DriveMatch,
-        store: &Path,
-    ) -> Result<()> {
+    pub(super) fn check_not_truncated(&self, found: &DriveMatch<'_>, store: &Path) -> Result<()> {
+        let (request, info) = (found.request, &found.info);
         let last = File::open(store).ok().and_then(Session::read);
         let size_bytes = least_bytes(found.recorded_bytes, last);
         let is_meant = request.may_shrink || request.keeps_identifiers();
@@ -91,23 +81,17 @@ impl Loader<'_> {
                 warn!("cannot record that {} was truncated: {error}", request.wanted.label());
             }
         }
-        let changed = change(request, info, found, last, self.config.user.is_none());
-        changed.map_or(Ok(()), |changed| Err(changed.into()))
+        check(found, last, self.config.user.is_none())
     }
 
     /// Refuses an existing file where `size` asks for a new one, since it may be an earlier
     /// tenant's.
-    pub(super) fn check_not_leftover(
-        &self,
-        request: LoadRequest<'_>,
-        info: &DriveInfo,
-        found: &DriveMatch,
-    ) -> Result<()> {
-        let wanted = request.wanted;
+    pub(super) fn check_not_leftover(&self, found: &DriveMatch<'_>) -> Result<()> {
+        let (request, wanted) = (found.request, found.request.wanted);
         let Some(path) = wanted.path().filter(|_| wanted.bytes().is_some()) else { return Ok(()) };
         // `serve FILE --size` is repeated at each start, and a shared drive must have a `size`.
         let asks_for_new = wanted.origin.is_some() && !wanted.is_shared();
-        if info.is_device || !asks_for_new || request.adoption.is_some() {
+        if found.info.is_device || !asks_for_new || request.adoption.is_some() {
             return Ok(());
         }
         let is_own = match self.trigger {

@@ -76,7 +76,7 @@ impl IntentLog {
     pub fn add(&mut self, mut entries: Vec<Entry>) -> Result<()> {
         // A reservation store outside the state folder is never undone, since another target may
         // use it.
-        let folder = self.folder.path();
+        let folder = &self.folder.path;
         entries.retain(|it| !matches!(it, Entry::Wrote { path, .. } if !path.starts_with(folder)));
         if entries.is_empty() {
             return Ok(());
@@ -104,7 +104,7 @@ impl Drop for IntentLog {
 }
 
 fn remove(folder: &Folder) {
-    let path = folder.path().join(INTENT_LOG);
+    let path = folder.path.join(INTENT_LOG);
     durable::remove(&path).unwrap_or_else(|it| warn!("cannot delete {}: {it}", path.display()));
 }
 
@@ -125,7 +125,7 @@ impl Contents {
 
 /// Finishes or undoes the change in which the last daemon died, if it died in one.
 pub fn recover(config: &Config, folder: &Folder) -> Result<()> {
-    let Some(contents) = Contents::read(folder.path())? else { return Ok(()) };
+    let Some(contents) = Contents::read(&folder.path)? else { return Ok(()) };
     let holds = contents.holds(config);
     info!("{} the change that was interrupted", if holds { "finishing" } else { "undoing" });
     for entry in contents.entries.iter().rev() {

@@ -68,7 +68,6 @@ pub struct Loader<'a> {
     pub save_failure: Option<String>,
     /// Some namespace must not be served unless the state is saved.
     pub has_new_identifiers: bool,
-    /// What may surprise the operator.
     pub warnings: Vec<String>,
     pub undo: Undo,
 }
@@ -79,7 +78,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn locking(config: &'a Config, folder: &'a Folder, timeout: Duration) -> Result<Self> {
-        let loader = Self::with_state(config, State::read(folder.path())?);
+        let loader = Self::with_state(config, State::read(&folder.path)?);
         Ok(Self { folder: Some(folder), lock_deadline: Instant::now() + timeout, ..loader })
     }
 

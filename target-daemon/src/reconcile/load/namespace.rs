@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use farblock_backend::MemoryDisk;
 use farblock_backend::drive::{self, DriveInfo, Refusal, User, Users};
 use farblock_fabric::Size;
@@ -94,16 +94,16 @@ impl Loader<'_> {
                 info.bytes
             );
         }
-        let found = self.state.identify(request, &info)?;
-        let identity = found.identity;
+        let found = self.state.identify(request, info)?;
+        let (identity, info) = (found.identity, &found.info);
         let own = self.state.own_store(identity.uuid);
         if is_own {
-            self.check_not_truncated(request, &info, &found, &own)?;
+            self.check_not_truncated(&found, &own)?;
         }
         let geometry = info.geometry(identity.block_bytes)?;
         let needs_space = is_own && (found.is_new || has_new_serial);
         if matches!(action, LoadAction::Open { .. }) {
-            self.check_not_leftover(request, &info, &found)?;
+            self.check_not_leftover(&found)?;
             if needs_space {
                 self.check_space()?;
             }
@@ -116,7 +116,8 @@ impl Loader<'_> {
             let (own, path) = (own.display(), path.display());
             bail!("its reservations are still in {own}. Move that to {path}");
         }
-        let store = StoreLocation { path, drive: &found, request };
+        let store = StoreLocation { path, drive: &found };
+        let unusable = || format!("cannot use its reservations in {}", path.display());
         let mut export = export(wanted, identity, info.bytes);
         export.geometry = geometry;
         if let Some(backend) = backend {
@@ -128,17 +129,18 @@ impl Loader<'_> {
             if !path.exists() {
                 self.undo.preserve(vec![path.clone()])?;
             }
-            storage.reservations = Some(store.open(timeout, &mut self.warnings)?);
+            let opened = store.open(timeout, &mut self.warnings);
+            storage.reservations = Some(opened.with_context(unusable)?);
         } else {
-            store.check()?;
+            store.check().with_context(unusable)?;
         }
         let mut last = File::open(path).ok().and_then(Session::read);
         let keeps_root = self.config.user.is_none();
-        if let Some(changed) = contents::change(request, &info, &found, last, keeps_root) {
+        if let Err(changed) = contents::check(&found, last, keeps_root) {
             let is_accepted =
                 request.keeps_identifiers() || wanted.is_promotable && !request.needs_store;
             if !is_accepted {
-                return Err(changed.into());
+                return Err(changed);
             }
             last = None;
         }
@@ -149,8 +151,8 @@ impl Loader<'_> {
         if needs_space {
             self.count_space();
         }
-        self.note_surprises(wanted, &info, geometry.bytes());
-        self.warnings.extend(self.state.record_drive(request, found));
+        self.note_surprises(wanted, info, geometry.bytes());
+        self.warnings.extend(self.state.record_drive(found));
         Ok(export)
     }
 
@@ -214,8 +216,7 @@ impl Loader<'_> {
 fn allocate(bytes: u64) -> Result<Storage> {
     let capacity = usize::try_from(bytes.saturating_mul(16).max(16 << 30))?;
     let memory = MemoryDisk::with_capacity(bytes as usize, capacity)
-        .or_else(|_| MemoryDisk::new(bytes as usize));
-    let memory =
-        memory.map_err(|error| anyhow!("cannot map {}: {error}. Ask for less", Size(bytes)))?;
+        .or_else(|_| MemoryDisk::new(bytes as usize))
+        .map_err(|error| anyhow!("cannot map {}: {error}. Ask for less", Size(bytes)))?;
     Ok(Storage::new(Arc::new(memory)))
 }

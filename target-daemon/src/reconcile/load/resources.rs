@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use farblock_backend::drive::generic;
 use farblock_target_core::export::ReservationStore;
 use rustix::process::{Resource, geteuid, getrlimit};
 
@@ -78,8 +77,7 @@ impl Loader<'_> {
 /// The descriptors for a namespace's drive and reservation store. A standby counts them too, since
 /// it must be able to take over.
 fn descriptors(wanted: &Namespace) -> u64 {
-    let is_passthrough = |path| matches!(generic::block_device_of(path), Ok(Some(_)));
-    wanted.path().map_or(0, |path| 2 + u64::from(is_passthrough(path)))
+    wanted.path().map_or(0, |_| 2 + u64::from(wanted.is_passthrough()))
 }
 
 /// How many descriptors namespaces may have. The target holds back an eighth of the limit from
@@ -100,8 +98,6 @@ fn free_space(folder: &Path) -> Option<(u64, u64)> {
     let blocks = if geteuid().is_root() { space.f_bfree } else { space.f_bavail };
     // A file system with no limit has a total of zero.
     let unless_unlimited = |total, free| if total == 0 { u64::MAX } else { free };
-    Some((
-        unless_unlimited(space.f_files, space.f_favail),
-        unless_unlimited(space.f_blocks, blocks.saturating_mul(space.f_frsize)),
-    ))
+    let files = unless_unlimited(space.f_files, space.f_favail);
+    Some((files, unless_unlimited(space.f_blocks, blocks.saturating_mul(space.f_frsize))))
 }

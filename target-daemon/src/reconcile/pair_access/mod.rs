@@ -5,7 +5,7 @@
 //! its file and that record allow, and keeps the difference as [`Withheld`]. It then saves what it
 //! does admit, so a host stays out however often the role moves.
 //!
-//! [`Served`] always follows the file. What is withheld is taken out on the way to the target.
+//! `Served` always follows the file. What is withheld is taken out on the way to the target.
 
 mod record;
 mod withheld;
@@ -21,7 +21,6 @@ use tracing::{info, warn};
 pub use self::record::AdmissionRecord;
 pub use self::withheld::Withheld;
 use super::Reconciler;
-use super::served::Served;
 
 #[derive(Default)]
 pub struct Promoted {
@@ -45,13 +44,8 @@ impl Reconciler {
     }
 
     /// Applies `withheld` to a subsystem from now on. With `None`, its file alone counts.
-    pub(super) fn withhold(
-        &self,
-        served: &Served,
-        nqn: &Nqn,
-        withheld: Option<Withheld>,
-    ) -> Result<()> {
-        let before = self.withheld_from(nqn);
+    pub(super) fn withhold(&self, nqn: &Nqn, withheld: Option<Withheld>) -> Result<()> {
+        let (served, before) = (self.served(), self.withheld_from(nqn));
         let mut all = self.pair_access.lock().unwrap();
         match withheld.clone() {
             Some(withheld) => all.entry(nqn.clone()).or_default().withheld = withheld,
@@ -71,12 +65,8 @@ impl Reconciler {
 
     /// Saves the admission record of a promoted subsystem in the stores of its active namespaces
     /// and of those that are `arriving`, unless they have it already.
-    pub(super) fn save_admission_record(
-        &self,
-        served: &Served,
-        nqn: &Nqn,
-        arriving: impl IntoIterator<Item = u32>,
-    ) -> Result<()> {
+    pub(super) fn save_admission_record(&self, nqn: &Nqn, arriving: Vec<u32>) -> Result<()> {
+        let served = self.served();
         let (position, subsystem) = served.named(nqn)?;
         let record =
             self.withheld_from(nqn).record(&served.exports[position], &subsystem.namespaces);
@@ -115,11 +105,11 @@ impl Reconciler {
             Action::Put(Item::Namespace(nqn, _), keys) | Action::Append(nqn, keys) => (nqn, keys),
             _ => return Ok(()),
         };
-        let (served, before) = (self.served(), self.withheld_from(nqn));
+        let before = self.withheld_from(nqn);
         let mut withheld = before.clone();
         let item = match (action, namespace) {
             (_, Some(&(_, id))) => {
-                withheld.allow_namespace(id);
+                withheld.namespaces.remove(&id);
                 Item::Namespace(nqn.clone(), id.into())
             }
             (Action::Put(item @ Item::Host(_, host), _), _) => {
@@ -138,11 +128,11 @@ impl Reconciler {
         let change = format!("go by this target's file for {item}");
         if !flags.dry_run {
             let allowed = || {
-                self.withhold(&served, nqn, Some(withheld))?;
+                self.withhold(nqn, Some(withheld))?;
                 namespace.map(|_| self.promote(nqn, flags)).transpose()
             };
             let promoted = allowed().inspect_err(|_: &anyhow::Error| {
-                _ = self.withhold(&served, nqn, Some(before)).inspect_err(|it| warn!("{it:#}"));
+                _ = self.withhold(nqn, Some(before)).inspect_err(|it| warn!("{it:#}"));
             })?;
             outcome.warnings.extend(promoted.into_iter().flat_map(|it| it.warnings));
             info!("changed: {change}");
@@ -163,7 +153,7 @@ impl Reconciler {
         for nqn in &served.promoted {
             let record = || self.saved(nqn).map(|(record, _)| record);
             let before = record();
-            if let Err(error) = self.save_admission_record(&served, nqn, []) {
+            if let Err(error) = self.save_admission_record(nqn, Vec::new()) {
                 warn!("{error}");
                 match record() == before {
                     true => warnings.push(error.to_string()),

@@ -20,7 +20,7 @@ pub struct Withheld {
     any_host: bool,
     /// The most that each host may do, or `None` if it may not connect.
     hosts: BTreeMap<Nqn, Option<Rights>>,
-    namespaces: BTreeSet<u32>,
+    pub(super) namespaces: BTreeSet<u32>,
 }
 
 impl Withheld {
@@ -65,10 +65,6 @@ impl Withheld {
 
     pub fn has_namespace(&self, id: u32) -> bool {
         self.namespaces.contains(&id)
-    }
-
-    pub fn allow_namespace(&mut self, id: u32) {
-        self.namespaces.remove(&id);
     }
 
     pub fn allow_any_host(&mut self) {

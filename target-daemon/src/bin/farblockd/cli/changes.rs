@@ -1,11 +1,11 @@
 //! The subcommands that change a running daemon. Each is one call of the control API.
 
+use anyhow::Result;
 use clap::{Args, Subcommand};
-use farblock_fabric::Address;
 use farblock_nvme::Nqn;
 use farblock_target::config;
 use farblock_target::sys::absolute_text;
-use farblock_target_api::{Action, Adoption, AnaChange, Flags, Item, Keys};
+use farblock_target_api::{Action, Adoption, AnaChange, Flags, Item};
 use farblock_target_core::AnaState;
 use farblock_target_core::export::NamespaceExport;
 use serde_json::Value;
@@ -14,7 +14,7 @@ use super::common::DaemonArgs;
 use super::host::Host;
 use super::namespace::{Namespace, Which};
 use super::role;
-use super::values::{given, set, up_to};
+use super::values::{address, given, set, up_to};
 
 #[derive(Subcommand)]
 pub enum Changing {
@@ -86,8 +86,8 @@ pub enum Changing {
         #[arg(long, default_value_t = 1, value_parser = up_to(NamespaceExport::MAX_ANA_GROUP))]
         group: u32,
         /// Only at this listener [default: at all]
-        #[arg(long, value_name = "ADDRESS")]
-        listener: Option<Address>,
+        #[arg(long, value_name = "ADDRESS", value_parser = address)]
+        listener: Option<String>,
     },
 }
 
@@ -137,16 +137,13 @@ pub enum Referral {
 #[derive(Args)]
 pub struct Where {
     /// Such as rdma://192.0.2.1 or tcp://192.0.2.1:4420
-    address: Address,
+    #[arg(value_parser = address)]
+    address: String,
 }
 
 impl Changing {
     /// The action, with `flags` set as it asks.
-    pub async fn into_action(
-        self,
-        flags: &mut Flags,
-        daemon: &DaemonArgs,
-    ) -> anyhow::Result<Action> {
+    pub async fn into_action(self, flags: &mut Flags, daemon: &DaemonArgs) -> Result<Action> {
         Ok(match self {
             Self::Reload { allow_shrink, init, force } => {
                 (flags.allow_shrink, flags.init, flags.force) = (allow_shrink, init, force);
@@ -163,18 +160,10 @@ impl Changing {
                 Action::Remove(Item::Subsystem(nqn))
             }
             Self::Host(host) => host.into_action(flags),
-            Self::Listener(Listener::Add(it)) => {
-                Action::Put(Item::Listener(it.address.to_string()), Keys::new())
-            }
-            Self::Listener(Listener::Remove(it)) => {
-                Action::Remove(Item::Listener(it.address.to_string()))
-            }
-            Self::Referral(Referral::Add(it)) => {
-                Action::Put(Item::Referral(it.address.to_string()), Keys::new())
-            }
-            Self::Referral(Referral::Remove(it)) => {
-                Action::Remove(Item::Referral(it.address.to_string()))
-            }
+            Self::Listener(Listener::Add(it)) => Action::Put(Item::Listener(it.address), vec![]),
+            Self::Listener(Listener::Remove(it)) => Action::Remove(Item::Listener(it.address)),
+            Self::Referral(Referral::Add(it)) => Action::Put(Item::Referral(it.address), vec![]),
+            Self::Referral(Referral::Remove(it)) => Action::Remove(Item::Referral(it.address)),
             Self::Promote { nqn, init } => {
                 flags.init = init;
                 Action::Promote(role::subsystem_or_only(nqn, daemon).await?)
@@ -193,8 +182,7 @@ impl Changing {
                 Action::Adopt(which.nqn, which.id, path, adoption)
             }
             Self::Ana { state, group, listener } => {
-                let (state, listener) = (state.to_string(), listener.map(|it| it.to_string()));
-                Action::Ana(AnaChange { group, state, listener })
+                Action::Ana(AnaChange { group, state: state.to_string(), listener })
             }
         })
     }

@@ -5,7 +5,7 @@ use std::path::{self, PathBuf};
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, value_parser};
-use farblock_fabric::Size;
+use farblock_fabric::{Address, Size};
 use farblock_target_api::Keys;
 use serde_json::{Value, json};
 
@@ -46,6 +46,10 @@ pub fn up_to(max: u32) -> impl TypedValueParser<Value = u32> {
 
 pub fn absolute() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(path::absolute)
+}
+
+pub fn address(text: &str) -> anyhow::Result<String> {
+    Ok(text.parse::<Address>()?.to_string())
 }
 
 pub fn bytes(text: &str) -> Result<u64, String> {

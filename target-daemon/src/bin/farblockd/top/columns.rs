@@ -10,13 +10,18 @@ use super::rates::{Rates, Report, Row};
 /// How wide every column but the name is.
 pub const WIDTH: usize = 9;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, strum::Display)]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Column {
     Name,
     Iops,
+    #[strum(to_string = "READS/s")]
     Reads,
+    #[strum(to_string = "WRITES/s")]
     Writes,
+    #[strum(to_string = "READ/s")]
     ReadBytes,
+    #[strum(to_string = "WRITE/s")]
     WriteBytes,
     Mean,
     P99,
@@ -27,20 +32,6 @@ impl Column {
     /// Those with numbers, from left to right.
     pub fn figures() -> &'static [Self] {
         &Self::value_variants()[1..]
-    }
-
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::Name => "NAME",
-            Self::Iops => "IOPS",
-            Self::Reads => "READS/s",
-            Self::Writes => "WRITES/s",
-            Self::ReadBytes => "READ/s",
-            Self::WriteBytes => "WRITE/s",
-            Self::Mean => "MEAN",
-            Self::P99 => "P99",
-            Self::Errors => "ERRORS",
-        }
     }
 
     fn value(self, rates: &Rates, media_errors: u64) -> Option<f64> {
@@ -118,7 +109,7 @@ pub fn plain(report: &Report) -> String {
     };
     let mut text = summary(report) + "\n";
     for (title, rows) in [("NAMESPACE", &report.namespaces), ("HOST", &report.hosts)] {
-        text += &format!("{}  {title}\n", cells(&|column| column.title().to_owned()));
+        text += &format!("{}  {title}\n", cells(&|column| column.to_string()));
         for row in rows {
             let figures = cells(&|column| column.text(&row.rates, row.media_errors));
             let state = row.state.as_ref().map_or(String::new(), |state| format!(" ({state})"));

@@ -85,10 +85,8 @@ impl Screen {
             Ok(report) => report,
             Err(notice) => {
                 let notice = Vec::from_iter(printable(notice).chars());
-                return notice
-                    .chunks(width.max(1))
-                    .map(|it| String::from_iter(it).into())
-                    .collect();
+                let lines = notice.chunks(width.max(1));
+                return lines.map(|it| String::from_iter(it).into()).collect();
             }
         };
         let mut head = Line::from(columns::summary(report).bold());
@@ -141,7 +139,7 @@ impl Screen {
         };
         let mut header = fit(&format!("{title}{}", mark(Column::Name)), name_width);
         for &column in &figures {
-            header += &format!("{:>WIDTH$}", format!("{}{}", mark(column), column.title()));
+            header += &format!("{:>WIDTH$}", format!("{}{column}", mark(column)));
         }
         let style = if index == self.focus { Style::new().reversed() } else { Style::new() };
         let header = Line::from(header).style(style.bold().underlined());
