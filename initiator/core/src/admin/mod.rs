@@ -272,7 +272,7 @@ impl<I: Io + 'static> Admin<I> {
         }
         let has_changed = snapshot.paths != previous.paths || snapshot.infos().ne(previous.infos());
         let digests = snapshot.infos().map(|info| NamespaceDigest::of(&session.params.nqn, info));
-        session.fencing.add_namespaces(digests, self.runtime.now());
+        session.fencing.add_namespaces(digests.collect(), self.runtime.now());
         session.publish(snapshot);
         if has_changed {
             let listeners = session.change_listeners.lock().unwrap().clone();

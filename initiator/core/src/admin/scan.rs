@@ -170,9 +170,8 @@ fn info<I: Io>(
         own @ 1.. if namespace.features.atomic_sizes() => own,
         _ => id_ctrl.compare_and_write_less_one.get(),
     };
-    let max_compared = bytes(u32::from(fused_less_one) + 1)
-        .min(MAX_COMPARED_BYTES)
-        .min(max_transfer_bytes.into()) as u32;
+    let most_at_once = MAX_COMPARED_BYTES.min(max_transfer_bytes.into());
+    let max_compared = bytes(u32::from(fused_less_one) + 1).min(most_at_once) as u32;
     let can_fuse = controller.can_fuse() && max_compared >= block_size;
     let limit = |blocks| bytes(if blocks == 0 { BlockRange::MAX_BLOCKS } else { blocks });
     let can_reserve = id_ctrl.commands.reservations() && namespace.reservations != 0;

@@ -58,9 +58,8 @@ pub(super) async fn read<I: Io>(
     for _ in 0..MAX_ATTEMPTS {
         let before = header().await?;
         if before.format != 0 || before.entries > max_entries {
-            return Err(ControllerError::protocol(
-                "its discovery log has an unknown format, or no end",
-            ));
+            let what = "its discovery log has an unknown format, or no end";
+            return Err(ControllerError::protocol(what));
         }
         let read = read_entries(controller, before.entries.get() as usize).await;
         let after = header().await?;

@@ -52,18 +52,16 @@ pub fn plan(
             let subsystem = &mut all[index];
             subsystem.locations.push(location.clone());
             let is_given = location.nqn().is_some() || own.is_some();
-            let own = own.unwrap_or_default();
+            let own = Vec::from_iter(own.into_iter().flatten().cloned());
             if is_given && !subsystem.given.contains(root) {
                 subsystem.given.push(root.clone());
                 match log {
-                    Some(log) if own.contains(&&log.reached) => aliases.push((index, &log.reached)),
-                    Some(_) => subsystem
-                        .proxies
-                        .push((root.clone(), own.iter().copied().cloned().collect())),
+                    Some(log) if own.contains(&log.reached) => aliases.push((index, &log.reached)),
+                    Some(_) => subsystem.proxies.push((root.clone(), own.clone())),
                     None => {}
                 }
             }
-            subsystem.listed.extend(own.into_iter().chain(others).cloned());
+            subsystem.listed.extend(own.into_iter().chain(others.into_iter().cloned()));
         }
     }
     for (index, alias) in aliases {

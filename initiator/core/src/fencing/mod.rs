@@ -40,16 +40,12 @@ impl Fencing {
     }
 
     /// Call this before the namespaces are published, so that no write to them starts too soon.
-    pub fn add_namespaces(
-        &self,
-        namespaces: impl Iterator<Item = NamespaceDigest>,
-        now: Timestamp,
-    ) {
+    pub fn add_namespaces(&self, namespaces: HashSet<NamespaceDigest>, now: Timestamp) {
         let mut registry = self.registry.lock().unwrap();
         registry.sessions.retain(|(barrier, _)| barrier.strong_count() > 0);
         match registry.namespaces_of(&self.barrier) {
             Some(known) => known.extend(namespaces),
-            None => registry.sessions.push((Arc::downgrade(&self.barrier), namespaces.collect())),
+            None => registry.sessions.push((Arc::downgrade(&self.barrier), namespaces)),
         }
         registry.raise_barriers(now);
     }

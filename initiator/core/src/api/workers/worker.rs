@@ -229,10 +229,8 @@ impl Worker {
             let (job, state) = &mut self.jobs[key];
             let next = job.can_start_part().then(|| job.next_part(&mut self.queue));
             if let Some(None) = next {
-                let has_timed_out = self.parts.is_empty()
-                    && self.starved_since.get_or_insert_with(Instant::now).elapsed()
-                        > BUFFER_TIMEOUT;
-                if !has_timed_out {
+                let mut waited = || self.starved_since.get_or_insert_with(Instant::now).elapsed();
+                if !self.parts.is_empty() || waited() <= BUFFER_TIMEOUT {
                     // It keeps its turn, or small jobs would take every buffer as it comes free.
                     return;
                 }

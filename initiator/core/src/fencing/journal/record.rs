@@ -117,8 +117,7 @@ impl Record {
     ) -> io::Result<Self> {
         let (mut copies, mut failure) = (Vec::new(), None);
         for folder in folders {
-            let path = folder.join(name.to_string());
-            match OwnFile::create(path, credentials, body) {
+            match OwnFile::create(folder.join(name.to_string()), credentials, body) {
                 Ok(copy) => copies.push(copy),
                 Err(error) => _ = failure.get_or_insert(error),
             }

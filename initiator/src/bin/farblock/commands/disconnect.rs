@@ -167,9 +167,8 @@ fn ensure_unused(number: u32) -> Result<()> {
         is_busy.then(|| "is in use, perhaps in a container".into())
     };
     while let Some(user) = Disk::new(number).user().or_else(opened_exclusively) {
-        if Instant::now() >= deadline {
-            bail!("{path} {user}. Release it first, or add --force to fail its I/O");
-        }
+        let may_wait = Instant::now() < deadline;
+        ensure!(may_wait, "{path} {user}. Release it first, or add --force to fail its I/O");
         thread::sleep(POLL_INTERVAL);
     }
     Ok(())

@@ -79,13 +79,11 @@ fn ublk(system: &System) -> Finding {
 }
 
 fn front_end(check: &'static str, command: &str, problem: Option<Problem>) -> Finding {
-    match problem {
-        None => Finding::new(Level::Ok, check, format!("ready for `farblock {command}`")),
-        Some((cause, remedy)) => {
-            let message = format!("`farblock {command}` will fail: {cause}");
-            Finding::new(Level::Warn, check, message).remedy(remedy)
-        }
-    }
+    let Some((cause, remedy)) = problem else {
+        return Finding::new(Level::Ok, check, format!("ready for `farblock {command}`"));
+    };
+    Finding::new(Level::Warn, check, format!("`farblock {command}` will fail: {cause}"))
+        .remedy(remedy)
 }
 
 fn numa(system: &System) -> Vec<Finding> {
