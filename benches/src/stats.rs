@@ -8,7 +8,6 @@ use crate::system::Usage;
 const PRECISION_BITS: u32 = 6;
 const BUCKETS: usize = (65 - PRECISION_BITS as usize) << PRECISION_BITS;
 
-/// The range, mean and deviation of some numbers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Summary {
     pub count: u64,
@@ -111,7 +110,6 @@ impl Histogram {
     }
 }
 
-/// The statistics of one direction: reads, writes or trims.
 #[derive(Clone, Debug, Default)]
 pub struct DirectionStats {
     pub bytes: u64,

@@ -9,7 +9,6 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::{TimeVal, TimeValLike};
 use time::OffsetDateTime;
 
-/// A thread's resource usage.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub user: Duration,
@@ -43,7 +42,6 @@ impl Usage {
     }
 }
 
-/// Pins the calling thread to `cpus`.
 pub fn pin(cpus: &[usize]) -> Result<()> {
     let remedy = "cpus_allowed names a CPU that this process cannot use. See `lscpu`";
     cores::pin(cpus.iter().copied()).ok().context(remedy)?;

@@ -24,9 +24,7 @@ use crate::verify::SECTOR_BYTES;
 /// One thread's work: one of the `numjobs` copies of a job.
 pub struct Task<'a> {
     pub job: &'a Job,
-    /// The index of this copy.
     pub copy: usize,
-    /// Its reporting group.
     pub group: usize,
     /// Either all are namespaces, or all are local.
     pub disks: Vec<Arc<Disk>>,
@@ -35,13 +33,11 @@ pub struct Task<'a> {
 }
 
 impl Task<'_> {
-    /// The names of its disks, for messages.
     pub fn names(&self) -> String {
         Vec::from_iter(self.disks.iter().map(|disk| &*disk.name)).join(", ")
     }
 }
 
-/// One task's region of one disk.
 struct TaskRegion<'a> {
     job: &'a Job,
     region: Range<u64>,

@@ -17,7 +17,6 @@ impl Direction {
     }
 }
 
-/// The `rw` option.
 #[derive(Clone, Debug)]
 pub struct Pattern {
     pub name: String,
@@ -89,7 +88,6 @@ impl Default for Service {
     }
 }
 
-/// The `random_distribution` option.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Distribution {
     #[default]

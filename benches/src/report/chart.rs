@@ -34,7 +34,6 @@ pub struct Point {
     pub label: String,
 }
 
-/// A user's text, escaped for HTML elements and attributes.
 pub fn escaped(text: &str) -> String {
     let escape = |c: char| match c {
         '<' | '>' | '&' | '"' | '\'' => format!("&#{};", u32::from(c)),
@@ -55,7 +54,6 @@ pub fn ticks(most: f64, name: impl Fn(f64) -> String) -> Vec<(f64, String)> {
     (0..=count).map(|index| f64::from(index) * step).map(|at| (at, name(at))).collect()
 }
 
-/// Formats a duration to three significant digits.
 pub fn duration(nanoseconds: f64) -> String {
     let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
     let (scale, unit) = units.into_iter().find(|it| nanoseconds >= it.0).unwrap_or((1., "ns"));

@@ -66,7 +66,6 @@ pub struct ProgressLine<'a> {
     tasks: &'a [Task<'a>],
     gauges: &'a [Gauge],
     start: Instant,
-    /// Each gauge's bytes at the last drawing.
     seen: Vec<u64>,
     width: usize,
 }

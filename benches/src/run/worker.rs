@@ -76,9 +76,7 @@ pub struct Worker<'a, E: Engine> {
     now: Timestamp,
     expect: Expect,
     rate_limit: Option<RateLimit>,
-    /// The number of writes to each file.
     writes: Vec<u64>,
-    /// The files that are to be flushed next.
     flushes_due: VecDeque<usize>,
     stats: Stats,
     failure: Option<Box<Failure>>,

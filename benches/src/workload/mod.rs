@@ -83,7 +83,6 @@ impl Workload {
         workload
     }
 
-    /// Starts another pass.
     pub fn rewind(&mut self) {
         if !self.wraps {
             self.restart(&Direction::ALL);

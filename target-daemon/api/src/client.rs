@@ -19,7 +19,6 @@ use crate::status::Status;
 
 /// How long either end waits for a call that changes nothing.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long either end waits for a change.
 pub const CHANGE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Calls the daemon at one control socket, on a new connection each time. It needs a Tokio runtime.
@@ -45,7 +44,6 @@ pub enum ClientError {
     /// The socket's backlog is full.
     #[error("too many clients are waiting at {0}. Try again")]
     Busy(PathBuf),
-    /// The socket belongs to another user.
     #[error("permission denied for {0}. Run this as the daemon's user")]
     PermissionDenied(PathBuf),
     #[error("cannot connect to {0}")]
@@ -70,7 +68,6 @@ impl Client {
         Self { socket: socket.into() }
     }
 
-    /// What the daemon serves, and to whom.
     pub async fn status(&self) -> Result<Status, ClientError> {
         Ok(serde_json::from_slice(&self.status_json().await?)?)
     }

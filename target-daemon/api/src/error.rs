@@ -26,11 +26,9 @@ pub enum ErrorCode {
     InvalidRequest,
     /// The configuration that the call would lead to is not valid.
     InvalidConfig,
-    /// The API has no such path.
     NoSuchRoute,
     /// The daemon has no such listener, referral, subsystem, host or namespace.
     NotFound,
-    /// The path does not take this method.
     MethodNotAllowed,
     /// The daemon has no configuration file in which to save the change.
     NoConfigFile,

@@ -16,7 +16,6 @@ use crate::error::ErrorCode::{InvalidRequest, NoSuchRoute};
 
 pub(crate) const STATUS_PATH: &str = "/v1/status";
 
-/// A decoded request.
 #[derive(Debug, PartialEq)]
 pub enum Call {
     Status,
@@ -41,7 +40,6 @@ struct AdoptBody {
     reset_reservations: bool,
 }
 
-/// Works out which call a request is.
 pub fn decode(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Error> {
     let unknown = || NoSuchRoute.with(format!("there is no such call. Try GET {STATUS_PATH}"));
     let segments = Vec::from_iter(uri.path().strip_prefix("/v1/").ok_or_else(unknown)?.split('/'));

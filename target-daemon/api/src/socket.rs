@@ -31,7 +31,6 @@ impl ShortPath {
         }
     }
 
-    /// The path to bind or connect to.
     pub fn as_path(&self) -> &Path {
         &self.path
     }

@@ -10,7 +10,6 @@ use uuid::Uuid;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
-    /// The configuration file, if there is one.
     pub config: Option<String>,
     /// Why the last reload was refused, if it was.
     pub reload_error: Option<String>,
@@ -78,7 +77,6 @@ pub struct Subsystem {
     /// `None` unless it is promotable.
     pub role: Option<Role>,
     pub allow_any_host: bool,
-    /// The hosts that are allowed.
     pub hosts: Vec<String>,
     pub each_host_limits: Caps,
     /// For the hosts that have limits of their own.

@@ -270,7 +270,6 @@ impl<I: Io> Controller<I> {
     }
 }
 
-/// What the CQE of an admin queue's Connect means.
 fn connect_result(cqe: Completion) -> Result<Connected> {
     let (status, result) = (cqe.status(), cqe.result.get() as u32);
     let refused = |advice| {

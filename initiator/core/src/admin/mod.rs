@@ -82,7 +82,6 @@ pub fn run_admin<'a, I: Io + 'static>(
 /// A controller that has been scanned and not lost.
 type LiveController<I> = (Rc<Controller<I>>, Arc<Association>);
 
-/// What the admin thread's tasks share.
 struct Admin<I: Io> {
     runtime: Rc<AdminRuntime<I>>,
     session: Arc<Session>,

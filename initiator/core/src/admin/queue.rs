@@ -26,7 +26,6 @@ pub(crate) struct AdminQueue<I: Io> {
     pub params: ConnectParams,
     slot: usize,
     next_token: Cell<u64>,
-    /// How often it has authenticated.
     authentications: Cell<u64>,
     /// Held during a handshake, since a queue can have only one.
     handshake_lock: Mutex<()>,

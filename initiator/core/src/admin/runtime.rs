@@ -142,7 +142,6 @@ impl<I: Io, T> Drop for Executor<'_, I, T> {
     }
 }
 
-/// The reactor, and every admin queue on it.
 pub(super) struct Connections<I> {
     pub io: I,
     /// A queue's slot here is its connection's ID too.

@@ -22,7 +22,6 @@ use self::lease::WriteBarrier;
 pub use self::runtime_folder::runtime_folder;
 use crate::types::{NamespaceDigest, SHUTDOWN_TIMEOUT};
 
-/// One session's part in fencing.
 pub(crate) struct Fencing {
     pub barrier: Arc<WriteBarrier>,
     /// `None` for a caller without files, such as the simulator.

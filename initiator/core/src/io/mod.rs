@@ -47,7 +47,6 @@ use crate::fencing::JournalWriter;
 use crate::session::{Claims, Session, Snapshot};
 use crate::types::{COMMAND_TIMEOUT, Error, Result, WriteCache};
 
-/// How many requests one engine holds at once.
 pub(crate) const MAX_REQUESTS: usize = 4096;
 
 /// How often deadlines are checked while anything is under way.
@@ -63,7 +62,6 @@ pub struct Engine<I: Io> {
     version: u64,
     snapshot: Arc<Snapshot>,
     claims: Claims,
-    /// Some queue has a claim to check.
     has_claim_checks: bool,
     /// Which writes wait for a Flush before they complete. With `None`, none does.
     confirms: Option<WriteCache>,

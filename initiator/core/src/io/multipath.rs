@@ -65,7 +65,6 @@ pub(super) enum Choice {
 pub(super) struct IoQueues {
     /// A queue's slot here is its connection's [`ConnId`] too.
     pub all: Slab<IoQueue>,
-    /// The path that was used last.
     last_path: usize,
     /// Until when each path is degraded.
     degraded: BTreeMap<usize, Timestamp>,

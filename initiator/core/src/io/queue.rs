@@ -25,7 +25,6 @@ pub(super) enum Token {
     Child(usize),
     /// One command of the child with this index, which is a fused pair.
     Fused(usize, Half),
-    /// The Flush of the batch with this index.
     BatchFlush(usize),
     ClaimCheck(Nsid),
     Connect,

@@ -134,7 +134,6 @@ impl Session {
         self.mailbox.wake();
     }
 
-    /// Posts a message to the admin thread.
     pub(crate) fn send(&self, message: ControlMessage) {
         self.mailbox.send(message);
     }

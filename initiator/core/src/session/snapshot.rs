@@ -86,7 +86,6 @@ pub(crate) struct Loss {
     pub since: Timestamp,
 }
 
-/// The most that one command may cover.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub mdts_bytes: u64,

@@ -81,7 +81,6 @@ impl FlushGoal {
 /// for a cache that no other process can reach.
 pub(crate) type SaveEpochs = Box<dyn Fn(Vec<u64>) + Send + Sync>;
 
-/// The writes of one session.
 #[derive(Default)]
 pub(crate) struct Unflushed {
     all: Mutex<Vec<Arc<CacheWrites>>>,

@@ -15,7 +15,6 @@ use slab::Slab;
 use crate::types::thread::lock;
 use crate::types::{NamespaceDigest, NamespaceInfo, Nqn};
 
-/// The permits on one namespace.
 #[derive(Default)]
 pub(crate) struct WriteOrder(Mutex<Permits>);
 

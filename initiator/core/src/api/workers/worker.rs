@@ -38,7 +38,6 @@ pub(super) enum Message {
     Drain,
 }
 
-/// How other threads reach a worker.
 pub(super) struct Mailbox {
     messages: Mutex<Vec<Message>>,
     waker: Waker,

@@ -22,13 +22,11 @@ pub struct Entry {
     is_fuse: bool,
 }
 
-/// Every mount of any file system, oldest first.
 pub fn all() -> Result<Vec<Entry>> {
     let table = fs::read("/proc/self/mountinfo").context("cannot list mounts. Mount /proc")?;
     Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 
-/// The Farblock mount on `folder`, if there is one.
 pub fn find(folder: &Path) -> Result<Option<Entry>> {
     let entries = Vec::from_iter(all()?.into_iter().filter(Entry::is_farblock));
     let at = |folder: PathBuf| entries.iter().rfind(|entry| entry.folder == folder).cloned();

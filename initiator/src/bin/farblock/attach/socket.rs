@@ -147,7 +147,6 @@ impl Peer {
         Ok(Self::all()?.into_iter().find(|peer| peer.report.path == path))
     }
 
-    /// Asks to be told how the process exits.
     pub fn watch(&self) -> Result<Watch> {
         self.request("watch")
     }

@@ -142,7 +142,6 @@ impl Interface {
         self.addresses.iter().any(|&(own, _)| own == ip)
     }
 
-    /// Whether `ip` is in one of its subnets.
     pub fn has_in_subnet(&self, ip: IpAddr) -> bool {
         self.addresses.iter().any(|&(own, prefix)| {
             let same_bits = match (own, ip) {

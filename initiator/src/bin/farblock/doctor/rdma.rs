@@ -57,7 +57,6 @@ pub fn check(system: &System, is_needed: bool) -> Vec<Finding> {
     findings
 }
 
-/// Whether any port is expected to work.
 pub fn is_ready(system: &System) -> bool {
     let works = |port: &Port| problem(system, port).is_none();
     system.hardware.ports.iter().any(works) && !is_short_of_memlock(system)

@@ -11,11 +11,9 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, s
 
 #[derive(Debug, Default)]
 pub struct Route {
-    /// The index of the outgoing interface.
     pub interface: u32,
     pub source: Option<IpAddr>,
     pub gateway: Option<IpAddr>,
-    /// The address is this machine's own.
     pub is_local: bool,
 }
 

@@ -20,10 +20,8 @@ pub struct System {
     /// The modules that the kernel has or can load. `None` if its module lists cannot be read.
     pub modules: Option<BTreeSet<String>>,
     pub is_root: bool,
-    /// Whether the process has CAP_SYS_ADMIN.
     pub is_admin: bool,
     pub has_seccomp_filter: bool,
-    /// The cores that the process may run on.
     pub cores: BTreeSet<usize>,
     pub memlock_bytes: Option<u64>,
     /// The error from creating an io_uring, if that fails.

@@ -44,7 +44,6 @@ pub struct Top {
     daemon: DaemonArgs,
 }
 
-/// Reads one daemon's counters, again and again.
 struct Sampler {
     client: Client,
     last: Option<(Instant, Sample)>,
