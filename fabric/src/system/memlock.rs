@@ -1,9 +1,18 @@
 //! How much memory this process may pin, which registering it with a NIC or a ring does.
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::Size;
+
+/// Raises the limits on pinned memory and on open files as far as the process may. Whatever later
+/// runs into one of them names it.
+pub fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+}
 
 /// The limit in bytes. `None` if there is none.
 pub fn limit() -> Option<u64> {

@@ -11,7 +11,7 @@ use farblock_backend::drive;
 use farblock_fabric::{Endpoint, Transport};
 use farblock_target_api::status::Subsystem;
 use farblock_target_api::{Action, ErrorCode, Status};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
@@ -94,11 +94,7 @@ async fn reload(queue: &CallQueue<Reconciler>) {
 
 /// Each drive and connection takes a descriptor, and registered buffers are locked memory.
 fn raise_limits() {
-    for resource in [Resource::Nofile, Resource::Memlock] {
-        let maximum = getrlimit(resource).maximum;
-        // Whatever later runs into the lower limit names it.
-        _ = setrlimit(resource, Rlimit { current: maximum, maximum });
-    }
+    farblock_fabric::memlock::raise_limits();
     if let Some(files @ ..1024) = getrlimit(Resource::Nofile).current {
         warn!(
             "the limit of {files} open files leaves room for few hosts. Raise it with `ulimit -n` \

@@ -14,7 +14,6 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use farblock_fabric::key_file;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::commands::Command;
 use crate::flags::UsageError;
@@ -28,19 +27,11 @@ fn main() -> ExitCode {
     }
     let command = Command::parse();
     output::start_log(matches!(command, Command::Mount(_) | Command::Connect(_)));
-    raise_limits();
+    farblock_fabric::memlock::raise_limits();
     let Err(error) = command.run() else { return ExitCode::SUCCESS };
     // A broken pipe, as from `head`, needs no message.
     if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
         _ = writeln!(io::stderr(), "error: {error:#}");
     }
     if error.is::<UsageError>() { ExitCode::from(2) } else { ExitCode::FAILURE }
-}
-
-/// Each queue takes descriptors on every path, and RDMA's buffers are locked memory.
-fn raise_limits() {
-    for resource in [Resource::Nofile, Resource::Memlock] {
-        let maximum = getrlimit(resource).maximum;
-        _ = setrlimit(resource, Rlimit { current: maximum, maximum });
-    }
 }
