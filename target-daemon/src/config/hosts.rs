@@ -43,8 +43,8 @@ pub fn with_hosts(nqn: Nqn, table: &Table<'_>) -> Result<Subsystem> {
     let allows_any = table.flag("allow_any_host")?;
     if allows_any && !hosts.is_empty() {
         return Err(table.require("allow_any_host")?.error(
-            "this lets in hosts that are not listed. Set it to false, or remove the \
-             [[subsystem.host]] tables",
+            "this lets in hosts that are not listed, so the subsystem can have no list. Set it to \
+             false, or list no host",
         ));
     }
     let access = if allows_any { Access::AnyHost } else { Access::Hosts(hosts) };

@@ -28,7 +28,7 @@ use writer::ConfigWriter;
 
 #[derive(Args, Default)]
 pub struct Import {
-    /// What `nvmetcli save` wrote, usually /etc/nvmet/config.json
+    /// What `nvmetcli save` wrote
     #[arg(value_name = "FILE.json")]
     file: PathBuf,
     /// Take only the port with this ID, and its subsystems. May be repeated

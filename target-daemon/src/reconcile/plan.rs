@@ -177,8 +177,8 @@ impl Planner<'_, '_> {
             let (old, new) = (old.label(), wanted.label());
             ensure!(
                 !is_moved,
-                "it is {old}, and {new} is not the same drive. Remove it and add it again, or use \
-                 `farblockd adopt`"
+                "it is {old}, and {new} is missing or not the same drive. Check the path. To change \
+                 the drive, remove the namespace and add it again, or use `farblockd adopt`"
             );
             self.loader.warnings.push(format!(
                 "{old} no longer leads to the drive that namespace {id} of {nqn} is served from, so \

@@ -61,6 +61,17 @@ pub(super) fn plan_start(
         let advice = "Add a [[subsystem]], or run `farblockd subsystem add`";
         loader.warnings.push(format!("there is nothing to serve yet. {advice}"));
     }
+    let mut unpinned = loader.config.namespaces().filter(|it| it.uuid.is_none());
+    if loader.state.is_fresh()
+        && loader.config.file.is_some()
+        && unpinned.any(|it| it.path().is_some_and(|path| path.exists()))
+    {
+        loader.warnings.push(format!(
+            "the state folder {} is new, so hosts will see new disks. If these drives have been \
+             served before, correct state_dir",
+            loader.state.dir.display()
+        ));
+    }
     let options = Recheck::Start { is_strict, keep_identifiers }.into();
     plan(&Served::nothing(loader.config), None, &options, loader)
 }

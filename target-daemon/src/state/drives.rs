@@ -131,8 +131,9 @@ impl State {
         let Some((file, record)) = expected else { return self.check_records(request, false) };
         ensure!(
             record.path != path && record.former_path.as_ref() != Some(&path),
-            "it was served before and is now missing. Mount its file system or put it back. To \
-             start again with an empty file and new identifiers, {}",
+            "it was served before and is now missing. Mount its file system or put it back. If a \
+             daemon still serves it, see `farblockd status` before you stop that. To start again \
+             with an empty file and new identifiers, {}",
             request.remedy(file)
         );
         // A refused change leaves the old path in force, and `farblockd adopt` would act on that.

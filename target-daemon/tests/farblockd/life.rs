@@ -74,6 +74,21 @@ fn a_port_in_use_leaves_no_file_behind() {
 }
 
 #[test]
+fn a_mistyped_state_folder_is_pointed_out() {
+    let dir = tempdir().unwrap();
+    let example = include_str!("../../../configs/scratch.toml").replace(":4420", ":0");
+    fs::write(dir.path().join("f.toml"), &example).unwrap();
+    fs::write(dir.path().join("typo.toml"), example.replace("\"state\"", "\"stat\"")).unwrap();
+    let warns = |file: &str| {
+        let output = command(dir.path(), &format!("check --config {file}")).output().unwrap();
+        String::from_utf8(output.stderr).unwrap().contains("correct state_dir")
+    };
+    assert!(!warns("f.toml"));
+    drop(Daemon::run(dir.path(), "serve --config f.toml").ready());
+    assert!(!warns("f.toml") && warns("typo.toml"));
+}
+
+#[test]
 fn check_changes_nothing_and_works_beside_the_daemon() {
     let dir = tempdir().unwrap();
     let example = include_str!("../../../configs/scratch.toml").replace(":4420", ":0");

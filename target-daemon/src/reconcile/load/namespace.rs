@@ -162,7 +162,8 @@ impl Loader<'_> {
         if let Some(bytes) = wanted.bytes().filter(|&bytes| bytes != info.bytes) {
             let (actual, given) = (Size(info.bytes), Size(bytes));
             warn(format!(
-                "{path} exists and keeps its {actual}: the size {given} only creates a missing file"
+                "{path} exists and keeps its {actual}: the size {given} only creates a missing \
+                 file. To resize it, run `farblockd namespace resize NQN ID SIZE`"
             ));
         }
         if let tail @ 1.. = info.bytes - served_bytes {

@@ -19,6 +19,9 @@ use super::system::System;
 /// Enough for many packets of any MTU.
 const READ_BYTES: u64 = 128 << 10;
 
+const EXPORT_ADVICE: &str = "Export one on the target. If `farblockd status` has it there, see \
+                             whether it is offline, or hidden by this host's `namespaces`.";
+
 /// Longer than the default deadline, whose error names a cause. It bounds `--deadline never`.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -62,7 +65,7 @@ impl StorageCheck<'_> {
         }
         if !any_read && !report.has_failed() {
             let finding = Finding::fail("identify", "no subsystem has a namespace that matches");
-            report.add(finding.advice("Export one on the target."));
+            report.add(finding.advice(EXPORT_ADVICE));
         }
     }
 
@@ -239,7 +242,7 @@ fn missing(nsid: Option<u32>, namespaces: &[NamespaceInfo]) -> Finding {
             Finding::fail("identify", format!("it has no namespace {id}"))
                 .advice(format!("Name one that it has: {}.", ids.join(", ")))
         }
-        _ => Finding::fail("identify", "it has no namespace").advice("Export one on the target."),
+        _ => Finding::fail("identify", "it has no namespace").advice(EXPORT_ADVICE),
     }
 }
 
