@@ -25,18 +25,19 @@ pub fn measure(setup: &Setup) -> Result<()> {
         ask(setup, &memory, &["namespace", "limit", NQN, "1", "--max-iops=20000"])?;
         shares(setup, &memory, "A cap", ("randread", 4), [4, 128], &["default"])?;
         ask(setup, &memory, &["namespace", "limit", NQN, "1", "--max-iops=none"])?;
-        shares(setup, &memory, "A core", ("randread", 4), [16, 128], &["64", "default", "24"])?;
-        shares(setup, &memory, "A core", ("randwrite", 4), [32, 256], &["64", "default", "24"])
+        shares(setup, &memory, "A core", ("randread", 4), [32, 128], &["default", "56"])?;
+        shares(setup, &memory, "A core", ("randwrite", 4), [32, 256], &["default", "56"])
     })?;
     drop(memory);
 
     targets::write_file(setup)?;
     let file = Served::start(setup, Server::Farblock, Backend::File)?;
-    let max_depths = ["96", "64", "48", "default", "32"];
+    let max_depths = ["default", "56", "40"];
     file.while_running(|| {
         shares(setup, &file, "A drive", ("randread", 128), [8, 64], &max_depths)?;
         shares(setup, &file, "A drive", ("randread", 4), [16, 128], &max_depths)?;
-        shares(setup, &file, "A drive", ("randwrite", 4), [16, 128], &max_depths)
+        shares(setup, &file, "A drive", ("randread", 4), [32, 128], &max_depths)?;
+        shares(setup, &file, "A drive", ("randwrite", 4), [32, 128], &max_depths)
     })
 }
 

@@ -142,9 +142,9 @@ impl NamespaceExport {
 
     pub const MAX_ANA_GROUP: u32 = 128;
 
-    /// Enough to saturate a drive that needs 32 commands at once, and few enough that a host with
-    /// 16 gets more than half of what a deeper one gets.
-    pub const DEFAULT_MAX_DEPTH: NonZeroU16 = NonZeroU16::new(40).unwrap();
+    /// Enough to keep the drive that was measured within 10% of its speed, and few enough that a
+    /// host with 32 commands queued gets half of what a deeper one gets.
+    pub const DEFAULT_MAX_DEPTH: NonZeroU16 = NonZeroU16::new(76).unwrap();
 
     /// A writable, write-through namespace in ANA group 1, whose NGUID is its UUID.
     pub fn new(id: u32, uuid: Uuid, storage: Option<Storage>, geometry: Geometry) -> Self {

@@ -186,7 +186,6 @@ fn assert_near(actual: f64, expected: f64) {
     assert!((actual / expected - 1.0).abs() <= 0.03, "{actual} is not within 3% of {expected}");
 }
 
-/// With `--nocapture`, this prints the figures from which the default was chosen.
 #[test]
 fn a_smaller_max_depth_evens_out_shares_until_it_leaves_the_drive_idle() {
     let measure =
@@ -199,18 +198,20 @@ fn a_smaller_max_depth_evens_out_shares_until_it_leaves_the_drive_idle() {
 }
 
 #[test]
-fn by_default_a_shallow_host_gets_half_of_a_deep_ones_share_and_the_total_holds() {
+fn a_shallow_host_gets_half_of_a_deep_ones_share_and_the_total_holds() {
     let writes = |load| Load { writes: true, ..load };
     let long = |load| Load { bytes: 128 * KIB, ..load };
     for transport in ["rdma", "tcp"] {
-        for (drive_depth, loads) in [
-            (DRIVE_DEPTH, [reads(0, 16), reads(1, 128)]),
-            (DRIVE_DEPTH, [reads(0, 16), Load { worker: 0, ..reads(1, 128) }]),
-            (DRIVE_DEPTH, [reads(0, 32), reads(1, 255)].map(writes)),
-            (8, [reads(0, 8), reads(1, 64)].map(long)),
-        ] {
-            let (share, total) = share_and_total(transport, DEFAULT, drive_depth, &loads);
-            assert!(share >= 0.5 && total >= 0.9, "share {share}, total {total}");
+        for (max_depth, drive_depth, shallow) in [(DEFAULT, 64, 32), (40, DRIVE_DEPTH, 16)] {
+            for (drive_depth, loads) in [
+                (drive_depth, [reads(0, shallow), reads(1, 128)]),
+                (drive_depth, [reads(0, shallow), Load { worker: 0, ..reads(1, 128) }]),
+                (drive_depth, [reads(0, 32), reads(1, 255)].map(writes)),
+                (8, [reads(0, 8), reads(1, 64)].map(long)),
+            ] {
+                let (share, total) = share_and_total(transport, max_depth, drive_depth, &loads);
+                assert!(share >= 0.5 && total >= 0.9, "share {share}, total {total}");
+            }
         }
     }
 }
