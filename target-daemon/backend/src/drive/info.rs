@@ -59,7 +59,8 @@ pub struct Modified(pub i64, pub u64);
 
 impl Modified {
     pub fn of(file: impl AsFd) -> Option<Self> {
-        rustix::fs::fstat(file).ok().map(|it| Self(it.st_mtime, it.st_mtime_nsec))
+        // The nanoseconds are signed on some architectures.
+        rustix::fs::fstat(file).ok().map(|it| Self(it.st_mtime, it.st_mtime_nsec as _))
     }
 }
 

@@ -25,6 +25,7 @@ use crate::types::{Error, Location, PathInfo, Uuid};
 /// How often to look and act, when another host or a lost connection gets in between.
 const MAX_STEPS: usize = 64;
 
+/// What kind of claim is wanted.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ClaimOptions {
     /// Other hosts may not read either.
