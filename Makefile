@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-limits bench-rdma build build-tests crates deb demo demo-rdma fuzz lint release simulate
+.PHONY: bench bench-costs bench-guest bench-limits bench-rdma build build-tests crates deb demo demo-rdma fuzz lint release simulate
 .PHONY: test test-asan test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
 
 build:
@@ -106,7 +106,12 @@ RELEASE = $(dir $(BIN))release
 COMPARE = "$(RELEASE)/farblock-compare" "$(RELEASE)" $(if $(SPDK_BIN),--spdk "$(SPDK_BIN)") $(FLAGS)
 
 release:
-	$(CARGO) build --locked --release --workspace --bins
+	$(CARGO) build --locked --release --workspace --bins --lib
+	mkdir -p "$(RELEASE)/card"
+	for name in librdmacm libibverbs; do ln -sf ../libfarblock_card.so "$(RELEASE)/card/$$name.so.1"; done
+
+ON_STAND_IN = LD_LIBRARY_PATH="$(RELEASE)/card" FARBLOCK_CARD_CHECKS=off FARBLOCK_CARD_PAYLOAD=off \
+	FARBLOCK_CARD_NETWORK=bench$$$$ $(COMPARE) --stand-in --folder "$(RELEASE)"
 
 bench: release
 	$(COMPARE) --folder "$(RELEASE)"
@@ -115,15 +120,19 @@ bench: release
 bench-limits: release
 	$(COMPARE) --folder "$(RELEASE)" --limits
 
-# On this machine's card if RDMA_IP is its address, as root. Otherwise in the guest.
+# On this machine's card if RDMA_IP is its address, as root. Otherwise on the stand-in card.
 bench-rdma: release
 ifdef RDMA_IP
 	$(COMPARE) --rdma $(RDMA_IP)
 else
-	tests/lab/guest --memory 4096 --timeout 1800 $(COMPARE) --rdma 192.0.2.1 --folder /run
+	$(ON_STAND_IN)
 endif
+
+# On Soft-RoCE in the guest, beside Linux's target.
+bench-guest: release
+	tests/lab/guest --memory 4096 --timeout 1800 $(COMPARE) --rdma 192.0.2.1 --folder /run
 
 # What one I/O costs over RDMA, in things that emulation does not distort. It needs valgrind.
 bench-costs: release
-	"$(RELEASE)/rdma-cost"
+	$(ON_STAND_IN) --costs
 	tests/lab/guest scripts/rdma-calls "$(RELEASE)"

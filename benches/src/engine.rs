@@ -8,7 +8,7 @@ use std::{mem, thread};
 use anyhow::{Context, Result, bail};
 use farblock::polled::{self, Queue, Subsystem};
 use farblock_backend::{Backend, ChannelId, Channels, DiskCompletion, DiskOperation, DiskRequest};
-use farblock_fabric::io::{Event, Io};
+use farblock_fabric::io::Io;
 use farblock_fabric::{Buf, CHUNK_BYTES, PoolSize, Purpose, Reactor, Role, Timestamp};
 
 use crate::job::Job;
@@ -122,6 +122,7 @@ impl Engine for Fabric {
         self.namespaces[pool].queue.buffer(bytes)
     }
 
+    #[inline(always)]
     fn submit(&mut self, file: usize, operation: Operation<Self::Buffer>, token: usize) {
         use polled::Operation::*;
         let operation = match operation {
@@ -151,13 +152,16 @@ impl Engine for Fabric {
         }
     }
 
+    #[inline(always)]
     fn completion(&mut self) -> Option<Done<Self::Buffer>> {
-        let done = self.namespaces.iter_mut().find_map(|namespace| {
-            namespace.queue.completion().inspect(|_| namespace.in_flight -= 1)
-        })?;
-        self.has_completed = true;
-        let result = done.result.map(drop).map_err(|error| Failure::new(libc::EIO, error));
-        Some(Done { token: done.token as usize, result, buffer: done.buffer })
+        for namespace in &mut self.namespaces {
+            if let Some(done) = namespace.queue.completion() {
+                (namespace.in_flight, self.has_completed) = (namespace.in_flight - 1, true);
+                let result = done.result.map(drop).map_err(|error| Failure::new(libc::EIO, error));
+                return Some(Done { token: done.token as usize, result, buffer: done.buffer });
+            }
+        }
+        None
     }
 }
 
@@ -191,6 +195,7 @@ impl Engine for Ring {
         self.reactor.allocate(Purpose::Transfer, bytes)
     }
 
+    #[inline(always)]
     fn submit(&mut self, file: usize, operation: Operation<Buf>, token: usize) {
         use DiskOperation::*;
         let operation = match operation {
@@ -210,13 +215,10 @@ impl Engine for Ring {
     fn wait(&mut self, limit: Timestamp) {
         self.unsubmitted = 0;
         self.channels.poll(&mut self.reactor, limit);
-        while let Some(event) = self.reactor.event() {
-            if let Event::Foreign(cqe) = event {
-                self.channels.ring_completed(cqe);
-            }
-        }
+        while self.reactor.event().is_some() {}
     }
 
+    #[inline(always)]
     fn completion(&mut self) -> Option<Done<Buf>> {
         let DiskCompletion { token, result, buffer } = self.channels.completion()?;
         let result = result.map_err(|error| Failure::new(error.raw_os_error(), error));

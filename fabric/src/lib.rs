@@ -27,9 +27,9 @@ mod transport;
 
 pub use connection::listener::Listener;
 pub use connection::{host, target};
-pub use memory::buffer::{Account, Buf, CHUNK_BYTES, SplitBuffer};
+pub use memory::buffer::{Account, Buf, CHUNK_BYTES, Purpose, SplitBuffer};
 pub use memory::mapping::Mapping;
-pub use memory::pool::{Pool, PoolSize, Purpose};
+pub use memory::pool::{Pool, PoolSize};
 pub use rdma::verbs::survey;
 pub use reactor::Reactor;
 pub use system::blocking::{BlockingJob, BlockingPool};

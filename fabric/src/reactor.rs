@@ -14,12 +14,24 @@ use crate::system::spin::Spin;
 use crate::system::waker::EventFdWaker;
 use crate::tcp::sockets::{self, SocketTable};
 use crate::transport::io::{
-    ConnId, Event, Io, QpId, RemoteBuffer, SocketId, Sockets, Verbs, WorkRequest,
+    ConnId, ConnectionEvent, Event, Io, QpEvent, QpId, RemoteBuffer, SocketId, Sockets, Verbs,
+    WorkRequest,
 };
 use crate::{Buf, CHUNK_BYTES, Pool, PoolSize, Purpose, Role, Timestamp, memlock};
 
 /// How long the pool must go unused before its empty chunks go back to the kernel.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
+
+/// How much of each part of the pool stays registered while there are RDMA connections, so that
+/// I/O after an idle spell need not wait for a registration.
+const RDMA_FLOOR_BYTES: usize = 4 << 20;
+
+/// The most RDMA messages that are handed out between two polls. What answers them leaves before
+/// the next are served, so that the two ends of a deep queue work at the same time.
+const MESSAGE_BATCH: usize = 32;
+
+/// How often a spinning thread looks for work between two readings of the clock.
+const STEPS_PER_READING: usize = 8;
 
 /// One thread's ring, buffers, sockets and queue pairs.
 pub struct Reactor {
@@ -28,7 +40,11 @@ pub struct Reactor {
     ring: Ring,
     waker: Arc<EventFdWaker>,
     events: VecDeque<Event>,
+    /// How many more messages may be handed out before the next poll.
+    batch_left: usize,
+    foreign: VecDeque<ForeignCqe>,
     spin: Spin,
+    waited_until: Timestamp,
     sockets: SocketTable,
     /// The limits that apply once RDMA pins the pool.
     pinned: PoolSize,
@@ -55,7 +71,10 @@ impl Reactor {
             ring,
             waker,
             events: VecDeque::new(),
+            batch_left: MESSAGE_BATCH,
+            foreign: VecDeque::new(),
             spin: Spin::default(),
+            waited_until: Timestamp::default(),
             sockets: SocketTable::default(),
             pinned,
             growth_failed: false,
@@ -79,6 +98,7 @@ impl Reactor {
     }
 
     /// Whether `buffer` came from this reactor. No other's can be used with its disks or NICs.
+    #[inline]
     pub fn owns(&self, buffer: &Buf) -> bool {
         self.pool.owns(buffer)
     }
@@ -108,7 +128,7 @@ impl Reactor {
                 Source::CompletionChannel => self.rdma.channel_ready(cqe, &mut self.ring),
                 Source::Foreign => {
                     let (token, result) = (cqe.user_data.1 as u64, cqe.result);
-                    self.events.push_back(Event::Foreign(ForeignCqe { token, result }));
+                    self.foreign.push_back(ForeignCqe { token, result });
                 }
                 Source::Waker if !cqe.more => {
                     self.ring.watch(self.waker.fd(), libc::POLLIN, cqe.user_data);
@@ -118,7 +138,7 @@ impl Reactor {
         }
         self.rdma.poll(&mut self.events);
 
-        let freed = self.rdma.had_completions() && self.events.is_empty();
+        let freed = self.rdma.had_completions() && !self.has_events();
         if self.waker.take_wake() {
             self.events.push_back(Event::Woken);
         } else if freed {
@@ -127,9 +147,41 @@ impl Reactor {
         has_work
     }
 
+    fn has_events(&self) -> bool {
+        !self.events.is_empty() || !self.foreign.is_empty()
+    }
+
     /// Posts the receives that have been used, growing the pool for them as far as it can.
     fn refill_receives(&mut self) {
         while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule) {}
+    }
+
+    /// Spins and then sleeps, until there is an event or `deadline` has passed.
+    fn wait(&mut self, deadline: Timestamp) {
+        let (idle_since, mut slept) = (Timestamp::now(), false);
+        let mut now = idle_since;
+        while now < deadline {
+            let spins = now.since(idle_since) < self.spin.span && self.spin.is_allowed(now);
+            if spins {
+                self.spin.pause(now, now.since(idle_since));
+            } else {
+                self.sleep(now, deadline);
+                slept = true;
+            }
+            let has_event = (0..if spins { STEPS_PER_READING } else { 1 }).any(|_| {
+                self.step(|_| false);
+                self.has_events()
+            });
+            if has_event {
+                break;
+            }
+            now = Timestamp::now();
+        }
+        if slept {
+            now = Timestamp::now();
+            self.spin.woke_after(now.since(idle_since));
+        }
+        self.waited_until = now;
     }
 
     fn sleep(&mut self, now: Timestamp, deadline: Timestamp) {
@@ -162,6 +214,17 @@ impl Reactor {
         true
     }
 
+    /// Grows the pool until it has room for a buffer, if it can.
+    #[cold]
+    fn grow_for(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
+        while bytes <= self.pool.limit_bytes(purpose) && self.grow(purpose) {
+            if let Some(buffer) = self.pool.take(purpose, bytes) {
+                return Some(buffer);
+            }
+        }
+        None
+    }
+
     fn shrink(&mut self, purpose: Purpose) -> bool {
         let Some(chunk) = self.pool.shrink(purpose) else { return false };
         self.rdma.deregister(chunk);
@@ -181,7 +244,10 @@ impl Reactor {
         if mem::take(&mut self.used_since_check) {
             self.trim_at = now + TRIM_AFTER;
         } else {
-            while self.shrink(Purpose::Transfer) || self.shrink(Purpose::Capsule) {}
+            let floor = if self.rdma.is_active() { RDMA_FLOOR_BYTES } else { 0 };
+            for purpose in [Purpose::Transfer, Purpose::Capsule] {
+                while self.pool.active_bytes(purpose) > floor && self.shrink(purpose) {}
+            }
             self.growth_failed = false;
             let idle = self.pool.active_chunks().next().is_none();
             self.trim_at = if idle { Timestamp::NEVER } else { now + TRIM_AFTER };
@@ -190,22 +256,23 @@ impl Reactor {
 }
 
 impl Io for Reactor {
+    #[inline]
     fn now(&self) -> Timestamp {
         Timestamp::now()
     }
 
-    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
-        loop {
-            if let Some(buffer) = self.pool.take(purpose, bytes) {
-                self.used_since_check = true;
-                return Some(buffer);
-            }
-            if bytes > self.pool.limit_bytes(purpose) || !self.grow(purpose) {
-                return None;
-            }
-        }
+    fn waited_until(&self) -> Timestamp {
+        self.waited_until
     }
 
+    #[inline(always)]
+    fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
+        let buffer = self.pool.take(purpose, bytes).or_else(|| self.grow_for(purpose, bytes))?;
+        self.used_since_check = true;
+        Some(buffer)
+    }
+
+    #[inline]
     fn capacity(&self, purpose: Purpose) -> usize {
         self.pool.limit_bytes(purpose)
     }
@@ -215,31 +282,29 @@ impl Io for Reactor {
     }
 
     fn poll_with(&mut self, deadline: Timestamp, submit: impl FnOnce(&mut Ring) -> bool) {
+        self.batch_left = MESSAGE_BATCH;
         let has_work = self.step(submit);
-        let is_idle = !has_work && self.events.is_empty() && deadline > Timestamp::default();
+        let is_idle = !has_work && !self.has_events() && deadline > Timestamp::default();
         self.sockets.busy_poll(is_idle, &mut self.spin, &mut self.ring, &mut self.events);
-        if !is_idle || !self.events.is_empty() {
-            return;
-        }
-        let (idle_since, mut slept) = (Timestamp::now(), false);
-        let mut now = idle_since;
-        while self.events.is_empty() && now < deadline {
-            if now.since(idle_since) < self.spin.span && self.spin.is_allowed(now) {
-                self.spin.pause(now, now.since(idle_since));
-            } else {
-                self.sleep(now, deadline);
-                slept = true;
-            }
-            self.step(|_| false);
-            now = Timestamp::now();
-        }
-        if slept {
-            self.spin.woke_after(now.since(idle_since));
+        if is_idle && !self.has_events() {
+            self.wait(deadline);
         }
     }
 
+    /// Inlined, this would have the compiler take a capsule apart, byte by byte.
+    #[inline(never)]
     fn event(&mut self) -> Option<Event> {
+        if let Event::Connection(_, ConnectionEvent::QueuePair(QpEvent::Received(..))) =
+            self.events.front()?
+        {
+            self.batch_left = self.batch_left.checked_sub(1)?;
+        }
         self.events.pop_front()
+    }
+
+    #[inline]
+    fn foreign_completion(&mut self) -> Option<ForeignCqe> {
+        self.foreign.pop_front()
     }
 
     fn waker(&self) -> Waker {
@@ -303,10 +368,12 @@ impl Verbs for Reactor {
         self.rdma.connect(to, depth, private_data, conn, &mut self.ring)
     }
 
+    #[inline(always)]
     fn post(&mut self, pair: QpId, work: WorkRequest) {
         self.rdma.post(pair, work);
     }
 
+    #[inline]
     fn backlog(&self, pair: QpId) -> usize {
         self.rdma.backlog(pair)
     }
@@ -315,6 +382,7 @@ impl Verbs for Reactor {
         self.rdma.progress(pair)
     }
 
+    #[inline]
     fn remote_buffer(&self, pair: QpId, buffer: &Buf) -> RemoteBuffer {
         self.rdma.remote_buffer(pair, buffer)
     }

@@ -82,16 +82,19 @@ impl Command {
     }
 
     /// Dwords 10 to 15, read in the given layout.
+    #[inline]
     pub fn arguments<A: Arguments>(&self) -> A {
         A::read_from_bytes(self.dwords.as_bytes()).expect("arguments are 24 bytes")
     }
 
     /// The type of this command, if it is a Fabrics command.
+    #[inline]
     pub fn fabrics_type(&self) -> Option<FabricsType> {
         (self.opcode == fabrics::OPCODE).then(|| FabricsType(self.nsid.to_bytes()[0]))
     }
 
     /// Which way the data travels, as the opcode encodes it.
+    #[inline]
     pub fn direction(&self) -> Direction {
         match self.fabrics_type().map_or(self.opcode, |kind| kind.0) % 4 {
             0 => Direction::None,
@@ -120,15 +123,20 @@ wire! {
 impl Completion {
     /// The answer to command `id`.
     pub fn new(id: u16, status: Status, result: u64) -> Self {
-        Self {
-            result: result.into(),
-            id: id.into(),
-            status_and_phase: (status.into_bits() << 1).into(),
-            ..Self::default()
-        }
+        Self::on_queue(id, status, result, 0, 0)
+    }
+
+    /// The same, with SQID and SQHD.
+    #[inline]
+    pub fn on_queue(id: u16, status: Status, result: u64, queue_id: u16, queue_head: u16) -> Self {
+        // A processor stalls when it reads as one word what it has just written in pieces.
+        let fields = [status.into_bits() << 1, id, queue_id, queue_head];
+        let rest = fields.into_iter().fold(0, |rest, field| rest << 16 | u64::from(field));
+        zerocopy::transmute!([U64::new(result), U64::new(rest)])
     }
 
     /// How the command ended.
+    #[inline]
     pub fn status(&self) -> Status {
         Status::from_bits(self.status_and_phase.get() >> 1)
     }

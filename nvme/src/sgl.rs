@@ -1,6 +1,7 @@
 //! The descriptor that tells where a command's data is.
 
-use zerocopy::little_endian::U64;
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::{U32, U64};
 
 codes! {
     /// The type and subtype of a descriptor.
@@ -21,9 +22,9 @@ wire! {
     pub struct Sgl: 16 {
         /// The host's address, or the offset in the capsule.
         pub address: U64,
-        length: [u8; 3],
-        /// Without a key, the first byte of this is the fourth of the length.
-        key: [u8; 4],
+        /// With a key, the last byte of this is the first of the key.
+        length: U32,
+        key: [u8; 3],
         /// How to read the other fields.
         pub kind: SglKind,
     }
@@ -31,6 +32,7 @@ wire! {
 
 impl Sgl {
     /// `length` bytes that follow the command.
+    #[inline]
     pub fn in_capsule(length: u32) -> Self {
         Self::plain(SglKind::IN_CAPSULE, length)
     }
@@ -44,27 +46,34 @@ impl Sgl {
     ///
     /// # Panics
     /// Unless `length` fits in 24 bits.
+    #[inline]
     pub fn keyed(address: u64, length: u32, key: u32) -> Self {
-        let [length @ .., high] = length.to_le_bytes();
-        assert_eq!(high, 0);
-        Self { address: address.into(), length, key: key.to_le_bytes(), kind: SglKind::KEYED }
+        assert_eq!(length >> 24, 0);
+        let [low, key @ ..] = key.to_le_bytes();
+        let length = (length | u32::from(low) << 24).into();
+        Self { address: address.into(), length, key, kind: SglKind::KEYED }
     }
 
+    #[inline]
     fn plain(kind: SglKind, length: u32) -> Self {
-        let [length @ .., high] = length.to_le_bytes();
-        Self { address: 0.into(), length, key: [high, 0, 0, 0], kind }
+        Self { address: 0.into(), length: length.into(), key: [0; 3], kind }
+    }
+
+    #[inline]
+    fn is_keyed(&self) -> bool {
+        matches!(self.kind, SglKind::KEYED | SglKind::KEYED_INVALIDATE)
     }
 
     /// How many bytes the descriptor names.
+    #[inline]
     pub fn length(&self) -> u32 {
-        let [first, second, third] = self.length;
-        let high = if self.key().is_some() { 0 } else { self.key[0] };
-        u32::from_le_bytes([first, second, third, high])
+        if self.is_keyed() { self.length.get() & 0xff_ffff } else { self.length.get() }
     }
 
     /// The remote key, if this is a keyed descriptor.
+    #[inline]
     pub fn key(&self) -> Option<u32> {
-        let is_keyed = matches!(self.kind, SglKind::KEYED | SglKind::KEYED_INVALIDATE);
-        is_keyed.then_some(u32::from_le_bytes(self.key))
+        let key = self.as_bytes()[11..].first_chunk().expect("a descriptor has 16 bytes");
+        self.is_keyed().then_some(u32::from_le_bytes(*key))
     }
 }

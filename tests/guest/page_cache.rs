@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use farblock_backend::{ChannelId, Channels, DiskOperation, DiskRequest};
-use farblock_fabric::io::{Event, Io};
+use farblock_fabric::io::Io;
 use farblock_fabric::{CHUNK_BYTES, PoolSize, Purpose, Reactor, Role, Timestamp};
 use farblock_tests::{device, lab, wait_for};
 
@@ -22,9 +22,6 @@ impl Worker {
     fn succeeded(&mut self) -> bool {
         wait_for("a disk operation to end", || {
             self.channels.poll(&mut self.io, Timestamp::default());
-            while let Some(Event::Foreign(cqe)) = self.io.event() {
-                self.channels.ring_completed(cqe);
-            }
             Some(self.channels.completion()?.result.is_ok())
         })
     }

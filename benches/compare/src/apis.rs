@@ -1,16 +1,15 @@
 //! The same random I/O through the polled API and through the async one, on the initiator's core.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use farblock::polled::{Operation, Subsystem};
 use farblock::{Bytes, Host, Location, Namespace, Options, WriteCache};
 use tokio::task::JoinSet;
 
-use crate::Setup;
 use crate::targets::HOST;
 use crate::work::{Sample, Work};
+use crate::{Setup, on_core};
 
 struct Run {
     paths: [Location; 1],
@@ -24,19 +23,17 @@ fn random_offset(work: &Work, blocks: u64) -> u64 {
     fastrand::u64(..blocks) * work.bytes as u64
 }
 
-/// Runs `count`, which returns how many I/Os it did. Every thread that it starts shares its core.
+/// Runs `count`, which returns how many I/Os it did.
 fn measure(setup: &Setup, work: &Work, port: u16, count: fn(Run) -> Result<u64>) -> Result<Sample> {
     let run = Run {
         paths: [setup.namespace(port).parse()?],
         options: Options::new().host(Host::new(HOST.parse()?, [1; 16])).queues(1),
         work: *work,
-        blocks: setup.namespace_bytes() / work.bytes as u64,
+        blocks: setup.namespace_bytes(work.backend) / work.bytes as u64,
         span: Duration::from_secs(setup.arguments.seconds.into()),
     };
-    let (core, seconds) = (setup.initiator_core, run.span.as_secs_f64());
-    let thread =
-        thread::spawn(move || crate::pin(core).map_err(Into::into).and_then(|()| count(run)));
-    let done = thread.join().map_err(|_| anyhow!("a thread has panicked"))??;
+    let seconds = run.span.as_secs_f64();
+    let done = on_core(setup.initiator_core, || count(run))?;
     Ok(Sample { iops: done as f64 / seconds, p99_micros: None })
 }
 

@@ -36,7 +36,7 @@ pub fn mount(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
 pub fn empty(setup: &Setup, work: &Work) -> Result<Sample> {
     let (folder, mut config) = (folder(setup)?, Config::default());
     config.n_threads = Some(thread::available_parallelism()?.get().min(4));
-    let empty = Empty { bytes: setup.namespace_bytes(), data: vec![0; 1 << 20] };
+    let empty = Empty { bytes: setup.namespace_bytes(work.backend), data: vec![0; 1 << 20] };
     let session = fuser::spawn_mount(empty, &folder, &config).context("cannot mount with FUSE")?;
     let sample = loads::fio_on_fuse(setup, work, &folder.join("file"));
     session.umount_and_join()?;

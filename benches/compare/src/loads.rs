@@ -6,9 +6,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::Setup;
 use crate::targets::{HOST, NQN};
 use crate::work::{Sample, Work};
+use crate::{End, Setup};
 
 pub fn output(command: &mut Command) -> Result<String> {
     let name = command.get_program().display().to_string();
@@ -18,15 +18,17 @@ pub fn output(command: &mut Command) -> Result<String> {
 }
 
 /// fio, or something that takes its options.
-fn job(program: &Path, filename: &str) -> Command {
-    let mut command = Command::new(program);
+fn job(mut command: Command, filename: &str) -> Command {
     command.args(["--output-format=json", "--name=compare", "--ioengine=io_uring", "--direct=1"]);
     command.arg(format!("--filename={filename}"));
     command
 }
 
 fn local_job(program: &Path, file: &Path) -> Command {
-    job(program, &file.display().to_string().replace(':', "\\:"))
+    let mut command = Command::new(program);
+    // fio is linked with the RDMA libraries, and needs more of them than the stand-in has.
+    command.env_remove("LD_LIBRARY_PATH");
+    job(command, &file.display().to_string().replace(':', "\\:"))
 }
 
 fn pinned(mut job: Command, setup: &Setup) -> Command {
@@ -36,7 +38,10 @@ fn pinned(mut job: Command, setup: &Setup) -> Command {
 
 fn bench_job(setup: &Setup, port: u16, host: &str) -> Command {
     let mut command = pinned(
-        job(&setup.arguments.binaries.join("farblock-bench"), &setup.namespace(port)),
+        job(
+            setup.command(End::Initiator, &setup.arguments.binaries.join("farblock-bench")),
+            &setup.namespace(port),
+        ),
         setup,
     );
     command.args([&format!("--host-nqn={host}"), "--destroy-data"]);
@@ -93,11 +98,14 @@ pub fn fio_on_fuse(setup: &Setup, work: &Work, file: &Path) -> Result<Sample> {
 
 pub fn perf(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
     let transport_id = format!(
-        "trtype:TCP adrfam:IPv4 traddr:{} trsvcid:{port} subnqn:{NQN} hostnqn:{HOST}",
+        "trtype:{} adrfam:IPv4 traddr:{} trsvcid:{port} subnqn:{NQN} hostnqn:{HOST}",
+        setup.transport(),
         setup.ip()
     );
-    let mut command = Command::new(setup.spdk("spdk_nvme_perf")?);
-    command.args(["--no-huge", "-s", "512", "-L", "-r", &transport_id, "-w", work.pattern]);
+    let mut command = setup.command(End::Initiator, &setup.spdk("spdk_nvme_perf")?);
+    command.args(["--no-huge", "-s", "512", "-r", &transport_id, "-w", work.pattern]);
+    // At the stand-in's rates, a histogram of latencies would slow SPDK down.
+    command.args((!setup.arguments.stand_in).then_some("-L"));
     command.args([
         "-c",
         &format!("[{}]", setup.initiator_core),

@@ -6,18 +6,23 @@
 
 mod apis;
 mod bare;
+mod costs;
 mod crowd;
 mod fuse;
+mod hosts;
 mod loads;
 mod pacing;
+mod queues;
 mod table;
 mod targets;
 mod work;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
 use farblock::WriteCache;
 use farblock_fabric::cores;
@@ -36,6 +41,12 @@ struct Arguments {
     /// Use RDMA, at this address of this machine. Needs root, for the kernel's target.
     #[arg(long, value_name = "IP")]
     rdma: Option<IpAddr>,
+    /// Use RDMA on the stand-in card, which must be in LD_LIBRARY_PATH.
+    #[arg(long, conflicts_with = "rdma")]
+    stand_in: bool,
+    /// Count each end's instructions instead, on the stand-in. Needs valgrind 3.24 or later.
+    #[arg(long, requires = "stand_in")]
+    costs: bool,
     /// How often each contender runs each work.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -59,19 +70,43 @@ struct Setup {
     scratch: tempfile::TempDir,
     target_core: usize,
     initiator_core: usize,
+    /// The end that runs under callgrind, and the folder for its dumps.
+    counted: Option<(End, PathBuf)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    Target,
+    Initiator,
 }
 
 impl Setup {
     fn transport(&self) -> &'static str {
-        if self.arguments.rdma.is_some() { "rdma" } else { "tcp" }
+        if self.arguments.rdma.is_some() || self.arguments.stand_in { "rdma" } else { "tcp" }
     }
 
     fn ip(&self) -> IpAddr {
         self.arguments.rdma.unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
-    fn namespace_bytes(&self) -> u64 {
-        if self.arguments.rdma.is_some() { 256 << 20 } else { 1 << 30 }
+    /// On the stand-in, memory is small enough for the cache, so that its copy hides little.
+    fn namespace_bytes(&self, backend: Backend) -> u64 {
+        match backend {
+            Backend::Memory if self.arguments.stand_in => 4 << 20,
+            _ if self.arguments.rdma.is_some() => 256 << 20,
+            _ => 1 << 30,
+        }
+    }
+
+    fn block_bytes(&self) -> u32 {
+        if self.arguments.stand_in { 512 } else { 4096 }
+    }
+
+    fn command(&self, end: End, program: &Path) -> Command {
+        match &self.counted {
+            Some((counted, folder)) if *counted == end => costs::under_callgrind(folder, program),
+            _ => Command::new(program),
+        }
     }
 
     fn address(&self, port: u16) -> String {
@@ -103,6 +138,7 @@ impl Setup {
             Contest::Crowd => {
                 return [Server::Farblock, Server::Crowded].map(Contender::Bench).into();
             }
+            Contest::Queues => return vec![Contender::OneQueue, Contender::ManyQueues],
             Contest::Local => return vec![Contender::Fio, Contender::LocalBench],
         }
         if self.arguments.rdma.is_some() {
@@ -111,7 +147,10 @@ impl Setup {
             return all;
         }
         all.extend(has_spdk.then_some(Contender::Perf(Server::Spdk)));
-        all.push(if work.backend == Backend::File { Contender::Fio } else { Contender::Sockets });
+        match work.backend {
+            Backend::File => all.push(Contender::Fio),
+            Backend::Memory => all.extend((!self.arguments.stand_in).then_some(Contender::Sockets)),
+        }
         all.push(Contender::Bench(Server::Farblock));
         all.extend(has_spdk.then_some(Contender::Perf(Server::Farblock)));
         all
@@ -125,6 +164,8 @@ enum Contender {
     Sockets,
     Fio,
     LocalBench,
+    OneQueue,
+    ManyQueues,
     Polled,
     Async,
     OnSpdk(WriteCache),
@@ -140,6 +181,8 @@ impl Contender {
             Self::Sockets => "bare sockets".into(),
             Self::Fio => "local fio".into(),
             Self::LocalBench => "local farblock-bench".into(),
+            Self::OneQueue => "farblockd + 1 queue".into(),
+            Self::ManyQueues => "farblockd + 64 queues of 16 hosts".into(),
             Self::Polled => "farblockd + polled API".into(),
             Self::Async => "farblockd + tokio".into(),
             Self::OnSpdk(WriteCache::Back) => "nvmf_tgt + tokio, write-back".into(),
@@ -158,6 +201,8 @@ impl Contender {
             Self::EmptyFuse => return fuse::empty(setup, work),
             Self::Bench(server) => (server, loads::bench),
             Self::Perf(server) => (server, loads::perf),
+            Self::OneQueue => (Server::Farblock, queues::one),
+            Self::ManyQueues => (Server::Farblock, queues::many),
             Self::Polled => (Server::Farblock, apis::polled),
             Self::Async => (Server::Farblock, apis::on_tokio),
             Self::OnSpdk(WriteCache::Back) => (Server::Spdk, apis::on_tokio_with_write_back),
@@ -177,18 +222,37 @@ fn pin(core: usize) -> std::io::Result<()> {
     cores::pin([core])
 }
 
+/// Runs `work` on one core. Every thread that it starts shares that core.
+fn on_core<T: Send>(core: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let pinned = || pin(core).map_err(Into::into).and_then(|()| work());
+    thread::scope(|scope| scope.spawn(pinned).join())
+        .map_err(|_| anyhow!("a thread has panicked"))?
+}
+
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let cores = Vec::from_iter(cores::allowed()?);
     ensure!(cores.len() >= 2, "this needs two cores, one for each end");
     let scratch =
         tempfile::tempdir_in(&arguments.folder).context("cannot make a scratch folder")?;
-    let setup = Setup { arguments, scratch, target_core: cores[0], initiator_core: cores[1] };
+    let setup = Setup {
+        arguments,
+        scratch,
+        target_core: cores[0],
+        initiator_core: cores[1],
+        counted: None,
+    };
     if setup.arguments.limits {
         return pacing::measure(&setup);
+    } else if setup.arguments.costs {
+        return costs::measure(setup);
     }
-    let Arguments { rounds, seconds, only, rdma, spdk, .. } = &setup.arguments;
-    let mut works = if rdma.is_some() { work::over_rdma() } else { work::over_tcp() };
+    let Arguments { rounds, seconds, only, rdma, spdk, stand_in, .. } = &setup.arguments;
+    let mut works = match (stand_in, rdma) {
+        (true, _) => work::on_the_stand_in(),
+        (false, Some(_)) => work::over_rdma(),
+        (false, None) => work::over_tcp(),
+    };
     works.retain(|work| work.to_string().contains(only));
     works.retain(|work| work.contest != Contest::Flushes || spdk.is_some());
     ensure!(!works.is_empty(), "no work has {only:?} in its name");

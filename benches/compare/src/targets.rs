@@ -14,11 +14,18 @@ use serde_json::json;
 
 use crate::crowd::Crowd;
 use crate::work::Backend;
-use crate::{Setup, loads};
+use crate::{End, Setup, loads};
 
 pub const NQN: &str = "nqn.2026-12.org.example:compare";
 pub const HOST: &str = "nqn.2026-12.org.example:compare-host";
 pub const OTHER_HOST: &str = "nqn.2026-12.org.example:compare-other-host";
+
+/// How many hosts there are besides those two.
+pub const FLEET: u8 = 16;
+
+pub fn fleet_host(number: u8) -> String {
+    format!("{HOST}-{number}")
+}
 
 const START_LIMIT: Duration = Duration::from_secs(300);
 
@@ -55,7 +62,7 @@ pub struct Served {
 /// Makes the file that the targets and fio share, with every block allocated and written.
 pub fn write_file(setup: &Setup) -> Result<()> {
     let (mut file, chunk) = (File::create(setup.file())?, vec![0x5a; 1 << 20]);
-    (0..setup.namespace_bytes() >> 20).try_for_each(|_| file.write_all(&chunk))?;
+    (0..setup.namespace_bytes(Backend::File) >> 20).try_for_each(|_| file.write_all(&chunk))?;
     file.sync_all()?;
     Ok(rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?)
 }
@@ -98,34 +105,37 @@ impl Served {
 
     fn farblock(&mut self, setup: &Setup, backend: Backend) -> Result<()> {
         let medium = match backend {
-            Backend::Memory => format!("memory = '{}'", setup.namespace_bytes()),
+            Backend::Memory => format!("memory = '{}'", setup.namespace_bytes(backend)),
             Backend::File => "path = 'disk.img'".into(),
         };
-        let address = setup.address(self.port);
+        let (address, block_size) = (setup.address(self.port), setup.block_bytes());
+        let hosts = (1..=FLEET).map(fleet_host).chain([HOST, OTHER_HOST].map(String::from));
+        let hosts = Vec::from_iter(hosts.map(|nqn| format!("{{ nqn = '{nqn}' }}"))).join(", ");
         let config = format!(
             "state_dir = 'state-{}'\ncores = [{}]\n\
              [[listener]]\naddress = '{address}'\n\
-             [[subsystem]]\nnqn = '{NQN}'\nhost = [{{ nqn = '{HOST}' }}, {{ nqn = '{OTHER_HOST}' }}]\n\
-             [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = 4096\nwrite_cache = 'back'\n",
+             [[subsystem]]\nnqn = '{NQN}'\nhost = [{hosts}]\n\
+             [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = {block_size}\nwrite_cache = 'back'\n",
             self.port, setup.target_core
         );
-        let mut command = Command::new(setup.arguments.binaries.join("farblockd"));
+        let mut command = setup.command(End::Target, &setup.arguments.binaries.join("farblockd"));
         self.launch(setup, command.args(["serve", "--config"]), &config, "listening on")
     }
 
     fn spdk(&mut self, setup: &Setup, backend: Backend) -> Result<()> {
         let call = |method: &str, params| json!({ "method": method, "params": params });
+        let block_size = setup.block_bytes();
         let disk = match backend {
             Backend::Memory => {
-                let blocks = setup.namespace_bytes() / 4096;
+                let blocks = setup.namespace_bytes(backend) / u64::from(block_size);
                 call(
                     "bdev_malloc_create",
-                    json!({ "name": "disk", "block_size": 4096, "num_blocks": blocks }),
+                    json!({ "name": "disk", "block_size": block_size, "num_blocks": blocks }),
                 )
             }
             Backend::File => call(
                 "bdev_aio_create",
-                json!({ "name": "disk", "block_size": 4096, "filename": setup.file() }),
+                json!({ "name": "disk", "block_size": block_size, "filename": setup.file() }),
             ),
         };
         let family = if setup.ip().is_ipv4() { "IPv4" } else { "IPv6" };
@@ -148,8 +158,8 @@ impl Served {
         ] });
         // SPDK registers all of its memory, and on Soft-RoCE that fails with 1280 MiB.
         let spare = if setup.arguments.rdma.is_some() { 704 } else { 1024 };
-        let megabytes = ((setup.namespace_bytes() >> 20) + spare).to_string();
-        let mut command = Command::new(setup.spdk("nvmf_tgt")?);
+        let megabytes = ((setup.namespace_bytes(backend) >> 20) + spare).to_string();
+        let mut command = setup.command(End::Target, &setup.spdk("nvmf_tgt")?);
         command.args(["--no-huge", "--no-pci", "--no-rpc-server", "--disable-cpumask-locks"]);
         command.args(["--num-trace-entries", "0", "-s", &megabytes]);
         command.args(["-m", &format!("[{}]", setup.target_core), "-c"]);
@@ -190,7 +200,7 @@ impl Served {
         for module in [&["nvmet-rdma"][..], &["null_blk", "nr_devices=0"]] {
             ensure!(Command::new("modprobe").args(module).status()?.success(), "modprobe failed");
         }
-        let megabytes = (setup.namespace_bytes() >> 20).to_string();
+        let megabytes = (setup.namespace_bytes(Backend::Memory) >> 20).to_string();
         let disk =
             [("size", &*megabytes), ("blocksize", "4096"), ("memory_backed", "1"), ("power", "1")];
         self.make("nullb/compare", &disk)?;

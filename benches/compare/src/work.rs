@@ -22,6 +22,8 @@ pub enum Contest {
     Fuse,
     /// A target with many idle connections beside one with none.
     Crowd,
+    /// Many hosts' queues under a reservation, beside one queue.
+    Queues,
     /// `farblock-bench` beside fio, with no fabric.
     Local,
 }
@@ -57,7 +59,9 @@ impl Work {
 impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let backend = if self.backend == Backend::File { "file" } else { "memory" };
-        write!(f, "{}K {}, depth {}, {backend}", self.bytes >> 10, self.pattern, self.depth)?;
+        let (size, unit) =
+            if self.bytes < 1024 { (self.bytes, "B") } else { (self.bytes >> 10, "K") };
+        write!(f, "{size}{unit} {}, depth {}, {backend}", self.pattern, self.depth)?;
         f.write_str(match self.contest {
             Contest::Peers if self.digests => ", digests",
             Contest::Peers => "",
@@ -65,6 +69,7 @@ impl fmt::Display for Work {
             Contest::Flushes => ", flushes",
             Contest::Fuse => ", FUSE",
             Contest::Crowd => ", crowd",
+            Contest::Queues => ", queues",
             Contest::Local => ", local",
         })
     }
@@ -99,6 +104,21 @@ pub fn over_tcp() -> Vec<Work> {
 pub fn over_rdma() -> Vec<Work> {
     let reads = Work::new("randread", 4, 32);
     vec![reads, Work::new("randwrite", 4, 32), Work { contest: Contest::Crowd, ..reads }]
+}
+
+pub fn on_the_stand_in() -> Vec<Work> {
+    let small = [Work::new("randread", 4, 128), Work::new("randwrite", 4, 128)];
+    let as_contest = |contest| small.map(|work| Work { contest, ..work });
+    [
+        &small.map(|work| Work { bytes: 512, ..work })[..],
+        &small,
+        &[Work::new("randread", 4, 1)],
+        &as_contest(Contest::Queues),
+        &as_contest(Contest::Apis),
+        &as_contest(Contest::Fuse),
+        &small.map(|work| Work { backend: Backend::File, ..work }),
+    ]
+    .concat()
 }
 
 /// The outcome of one run.

@@ -277,6 +277,7 @@ impl<'a, E: Engine> Worker<'a, E> {
     }
 
     /// Submits `access`, or a flush if that is `None`.
+    #[inline(always)]
     fn issue(&mut self, token: usize, file: usize, access: Option<Access>) {
         let (job, pool) = (self.setup.job, self.engine.pool(file));
         let operation = match access {
@@ -313,6 +314,7 @@ impl<'a, E: Engine> Worker<'a, E> {
         self.engine.submit(file, operation, token);
     }
 
+    #[inline(always)]
     fn prepare_write(&mut self, data: &mut [u8], access: Access, is_prepared: bool) {
         let (job, writes) = (self.setup.job, &mut self.writes[access.file]);
         *writes += 1;
@@ -368,6 +370,7 @@ impl<'a, E: Engine> Worker<'a, E> {
         self.free.push(token);
     }
 
+    #[inline(never)]
     fn check(&mut self, token: usize, access: Access) {
         let cached = &self.slots[token].cached[self.engine.pool(access.file)];
         let data = cached.buffer.as_ref().expect("a read returns its buffer");

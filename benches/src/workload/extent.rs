@@ -85,6 +85,7 @@ impl Extent {
     }
 
     /// The next position, and as much of `size` as fits there. `None` once the region is used up.
+    #[inline(always)]
     pub fn next_offset(
         &mut self,
         direction: Direction,

@@ -95,6 +95,7 @@ impl Workload {
         self.extents.iter_mut().for_each(|extent| extent.run_left = 0);
     }
 
+    #[cold]
     fn restart(&mut self, directions: &[Direction]) {
         self.extents.iter_mut().for_each(|extent| extent.restart(directions, &mut self.rng));
         self.turn_to(0);
@@ -109,6 +110,7 @@ impl Workload {
     }
 
     /// The next I/O of this pass. A mixed job picks the direction at random, unless it is `forced`.
+    #[inline(always)]
     pub fn next(&mut self, forced: Option<Direction>) -> Option<Access> {
         if self.bytes_left < self.unit || self.count_left == 0 {
             return None;
@@ -120,13 +122,14 @@ impl Workload {
             None => Direction::Write,
         };
         let size = block_size(&self.sizes[direction as usize], &mut self.rng);
-        let (position, length) = match self.next_offset(direction, size) {
-            None if self.wraps => {
-                self.restart(&[direction]);
-                self.next_offset(direction, size)?
-            }
-            found => found?,
-        };
+        if self.turn_left == 0 {
+            self.next_turn();
+        }
+        let (position, length) =
+            match self.extents[self.file].next_offset(direction, size, &mut self.rng) {
+                Some(found) => found,
+                None => self.offset_elsewhere(direction, size)?,
+            };
         self.bytes_left = self.bytes_left.saturating_sub(length);
         self.count_left -= 1;
         let used = if self.service == Service::Sequential { length } else { 1 };
@@ -135,18 +138,33 @@ impl Workload {
         Some(Access { direction, file: self.file, offset, length })
     }
 
-    /// A position and a length in the file whose turn it is, or else in the next that has room.
-    fn next_offset(&mut self, direction: Direction, size: u64) -> Option<(u64, u64)> {
-        let count = self.extents.len();
-        let following = |file: usize| if file + 1 == count { 0 } else { file + 1 };
-        if self.turn_left == 0 {
-            let file = match self.service {
-                Service::Random(_) => self.rng.usize(..count),
-                _ => following(self.file),
-            };
-            self.turn_to(file);
+    fn following_file(&self) -> usize {
+        if self.file + 1 == self.extents.len() { 0 } else { self.file + 1 }
+    }
+
+    #[inline]
+    fn next_turn(&mut self) {
+        let file = match self.service {
+            Service::Random(_) => self.rng.usize(..self.extents.len()),
+            _ => self.following_file(),
+        };
+        self.turn_to(file);
+    }
+
+    /// A position and a length, once the file whose turn it is has been used up.
+    #[cold]
+    fn offset_elsewhere(&mut self, direction: Direction, size: u64) -> Option<(u64, u64)> {
+        let found = self.first_with_room(direction, size);
+        if found.is_some() || !self.wraps {
+            return found;
         }
-        for _ in 0..count {
+        self.restart(&[direction]);
+        self.first_with_room(direction, size)
+    }
+
+    /// A position and a length in the file whose turn it is, or else in the next that has room.
+    fn first_with_room(&mut self, direction: Direction, size: u64) -> Option<(u64, u64)> {
+        for _ in 0..self.extents.len() {
             let extent = &mut self.extents[self.file];
             let mut found = extent.next_offset(direction, size, &mut self.rng);
             if found.is_none() && self.wraps_each_file {
@@ -156,7 +174,7 @@ impl Workload {
             if found.is_some() {
                 return found;
             }
-            self.turn_to(following(self.file));
+            self.turn_to(self.following_file());
         }
         None
     }

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use crate::job::values::Amount;
 use crate::job::{BlockSizes, Distribution};
 
+#[inline]
 pub fn block_size(sizes: &BlockSizes, rng: &mut Rng) -> u64 {
     match *sizes {
         BlockSizes::Range(least, most) if least == most => least,
@@ -177,7 +178,16 @@ impl BlockSampler {
         Self { curve, scatter: Permutation::new(blocks, rng) }
     }
 
+    #[inline]
     pub fn draw(&self, rng: &mut Rng) -> u64 {
+        match self.curve {
+            Curve::Uniform => rng.u64(..self.scatter.count),
+            _ => self.draw_from_curve(rng),
+        }
+    }
+
+    #[inline(never)]
+    fn draw_from_curve(&self, rng: &mut Rng) -> u64 {
         let blocks = self.scatter.count;
         let rank = match self.curve {
             Curve::Uniform => return rng.u64(..blocks),

@@ -9,7 +9,7 @@ use farblock_nvme::Command;
 
 use crate::rdma::host as rdma;
 use crate::tcp::host as tcp;
-pub use crate::transport::host::{HostEvent, MAX_DEPTH, QueueSpec};
+pub use crate::transport::host::{Answer, HostEvent, MAX_DEPTH, QueueSpec};
 use crate::transport::io::{ConnId, ConnectionEvent, Io, QpEvent};
 use crate::transport::slots::Slots;
 use crate::{Buf, ConnectionError, Endpoint, ReadBuffer, Timestamp, Transport};
@@ -43,16 +43,19 @@ impl Connection {
         Ok(Self { inner, slots: Slots::new(spec.depth - 1), ready: false })
     }
 
+    #[inline]
     pub fn has_room(&self) -> bool {
         self.has_room_for(1)
     }
 
     /// Whether so many commands can be submitted. They reach the target in the order of their
     /// submission.
+    #[inline]
     pub fn has_room_for(&self, commands: usize) -> bool {
         self.ready && self.slots.free() >= commands
     }
 
+    #[inline]
     pub fn in_flight(&self) -> usize {
         self.slots.in_use()
     }
@@ -63,6 +66,7 @@ impl Connection {
 
     /// Queues a command, giving it a CID and an SGL. There must be room. The buffer lies
     /// within one chunk, and is sent or filled as the opcode says.
+    #[inline(always)]
     pub fn submit(
         &mut self,
         io: &mut impl Io,
@@ -86,35 +90,50 @@ impl Connection {
         event: ConnectionEvent,
         events: &mut VecDeque<HostEvent>,
     ) {
-        let event = match (&mut self.inner, event) {
-            (Inner::Tcp(connection), ConnectionEvent::Socket { hangup }) => {
-                return connection.notify(hangup);
-            }
-            (Inner::Tcp(_), _) | (_, ConnectionEvent::Socket { .. }) => return,
-            (_, ConnectionEvent::QueuePair(event)) => event,
-        };
-        let open = matches!(self.inner, Inner::Rdma(_));
+        let answer = self.answer(io, event, events);
+        events.extend(answer.map(HostEvent::from));
+    }
+
+    /// As [`Self::handle`], but an answer that the event brings is returned and not queued.
+    #[inline(always)]
+    pub fn answer(
+        &mut self,
+        io: &mut impl Io,
+        event: ConnectionEvent,
+        events: &mut VecDeque<HostEvent>,
+    ) -> Option<Answer> {
+        use ConnectionEvent::{QueuePair, Socket};
+        let is_open = matches!(self.inner, Inner::Rdma(_));
         match event {
-            QpEvent::Established if open => {
+            Socket { hangup } => {
+                if let Inner::Tcp(connection) = &mut self.inner {
+                    connection.notify(hangup);
+                }
+            }
+            QueuePair(QpEvent::Received(ref capsule, _)) if is_open => {
+                match rdma::received(capsule, &mut self.slots) {
+                    Ok(answer) => return answer,
+                    Err(error) => self.fail(io, error, events),
+                }
+            }
+            QueuePair(QpEvent::Done(index, buffer) | QpEvent::Cancelled(index, buffer)) => {
+                self.slots[index].buffer = Some(buffer);
+                return self.slots.sent(index);
+            }
+            QueuePair(QpEvent::Established) if is_open => {
                 self.ready = true;
                 events.push_back(HostEvent::Ready);
             }
-            QpEvent::Received(capsule, _) if open => {
-                let received = rdma::received(&capsule, &mut self.slots, events);
-                self.check(io, received, events);
-            }
-            QpEvent::Done(index, buffer) | QpEvent::Cancelled(index, buffer) => {
-                self.slots[index].buffer = Some(buffer);
-                self.slots.sent(index, events);
-            }
-            QpEvent::Failed(error) if open => self.check(io, Err(error), events),
-            QpEvent::Closed => self.slots.abandon_all(events),
-            _ => {}
+            QueuePair(QpEvent::Failed(error)) if is_open => self.fail(io, error, events),
+            QueuePair(QpEvent::Closed) => self.slots.abandon_all(events),
+            QueuePair(_) => {}
         }
+        None
     }
 
     /// Sends what has been queued and reads some of what has come. True if there is more to do at
     /// once.
+    #[inline]
     pub fn poll(
         &mut self,
         io: &mut impl Io,
@@ -124,21 +143,16 @@ impl Connection {
         let Inner::Tcp(connection) = &mut self.inner else { return false };
         let polled = connection.poll(io, read_buffer, &mut self.slots, events);
         self.ready = connection.is_initialized();
-        let more = matches!(polled, Ok(true));
-        self.check(io, polled.map(drop), events);
-        more
+        polled.unwrap_or_else(|error| {
+            self.fail(io, error, events);
+            false
+        })
     }
 
-    fn check(
-        &mut self,
-        io: &mut impl Io,
-        outcome: Result<(), ConnectionError>,
-        events: &mut VecDeque<HostEvent>,
-    ) {
-        if let Err(error) = outcome {
-            events.push_back(HostEvent::Failed(error));
-            self.close(io, events);
-        }
+    #[cold]
+    fn fail(&mut self, io: &mut impl Io, error: ConnectionError, events: &mut VecDeque<HostEvent>) {
+        events.push_back(HostEvent::Failed(error));
+        self.close(io, events);
     }
 
     /// Ends the connection, and drops what has not been sent. [`HostEvent::Closed`] follows.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 
-use farblock_nvme::{Command, Completion};
+use farblock_nvme::{Command, Completion, Status};
 
 use crate::rdma::target as rdma;
 use crate::tcp::target as tcp;
@@ -49,18 +49,30 @@ impl Connection {
         }
     }
 
-    pub fn handle(&mut self, event: ConnectionEvent, events: &mut VecDeque<TargetEvent>) {
-        match (&mut self.0, event) {
-            (Inner::Tcp(connection), ConnectionEvent::Socket { hangup }) => {
-                connection.notify(hangup)
+    /// If the event is an RDMA message with a command, gives that where it lies, and takes its data.
+    /// [`Self::handle`] would give a copy.
+    #[inline(always)]
+    pub fn command(event: &mut ConnectionEvent) -> Option<(&Command, Result<Option<Buf>, Status>)> {
+        match event {
+            ConnectionEvent::QueuePair(QpEvent::Received(capsule, data)) => {
+                rdma::command(capsule, data)
             }
-            (Inner::Rdma(_), ConnectionEvent::QueuePair(event)) => {
-                events.extend(rdma::translate(event))
+            _ => None,
+        }
+    }
+
+    /// What an event of the connection means, if anything. TCP's bytes are read in [`Self::poll`].
+    pub fn handle(&mut self, event: ConnectionEvent) -> Option<TargetEvent> {
+        match (&mut self.0, event) {
+            (Inner::Rdma(_), ConnectionEvent::QueuePair(event)) => rdma::translate(event),
+            (Inner::Tcp(connection), ConnectionEvent::Socket { hangup }) => {
+                connection.notify(hangup);
+                None
             }
             (Inner::Closing, ConnectionEvent::QueuePair(QpEvent::Closed)) => {
-                events.push_back(TargetEvent::Closed);
+                Some(TargetEvent::Closed)
             }
-            _ => {}
+            _ => None,
         }
     }
 
@@ -74,6 +86,7 @@ impl Connection {
     }
 
     /// Reads some of what the host has sent.
+    #[inline]
     pub fn poll(
         &mut self,
         io: &mut impl Io,
@@ -87,6 +100,7 @@ impl Connection {
     }
 
     /// Fills `into` with the data of `command`. `tag` is below [`MAX_DEPTH`], and not in use.
+    #[inline]
     pub fn fetch(&mut self, io: &mut impl Io, tag: u16, command: &Command, into: Buf) {
         match &mut self.0 {
             Inner::Tcp(connection) => connection.fetch(tag, command, into),
@@ -97,6 +111,7 @@ impl Connection {
 
     /// Answers `command`, with its data first. With `success_flag`, TCP may set SUCCESS in the
     /// C2HData PDU in place of a response capsule.
+    #[inline(always)]
     pub fn respond(
         &mut self,
         io: &mut impl Io,
@@ -114,6 +129,7 @@ impl Connection {
 
     /// Sends what has been queued. Fails if more responses are waiting than a host that keeps to
     /// its queue depth can cause.
+    #[inline]
     pub fn flush(&mut self, io: &mut impl Io) -> Result<(), ConnectionError> {
         let overrun = match &mut self.0 {
             Inner::Tcp(connection) => connection.flush(io).map(|()| connection.is_overrun())?,

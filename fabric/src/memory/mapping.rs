@@ -9,7 +9,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
 
 /// The largest huge page that is used. Large mappings are aligned to it.
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 static HUGE_PAGES_SUIT: LazyLock<bool> = LazyLock::new(|| {
     let size = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
@@ -66,6 +66,7 @@ impl Mapping {
     }
 
     /// The start of `range`, which must lie inside the mapping.
+    #[inline]
     pub fn pointer(&self, range: Range<usize>) -> NonNull<u8> {
         assert!(range.start <= range.end && range.end <= self.bytes);
         // SAFETY: just checked to be inside the mapping.

@@ -1,9 +1,9 @@
 //! One thread's memory for data in transit.
 //!
 //! The address space is reserved at once and taken into use a chunk at a time, so that the owner
-//! can register each chunk with the ring and the NICs. Buffers are runs of pages, taken first-fit
-//! from a bitmap: that reuses the memory that is hottest, and leaves the last chunks empty so that
-//! they can be given back.
+//! can register each chunk with the ring and the NICs. Buffers are runs of pages. One that no free
+//! list has is taken first-fit from a bitmap, which leaves the last chunks empty so that they can
+//! be given back.
 //!
 //! A page here is NVMe's, of 4 KiB. The machine's may be larger, so the kernel is only ever told of
 //! whole words of the bitmap, which stand for 256 KiB.
@@ -15,18 +15,13 @@ use std::rc::Rc;
 
 use farblock_nvme::PAGE_BYTES;
 
-use super::buffer::{Arena, Buf, CHUNK_BYTES, WORD_BYTES, WORD_PAGES, Word, is_free, mask};
+use super::buffer::{
+    Arena, Buf, CHUNK_BYTES, Purpose, WORD_BYTES, WORD_PAGES, Word, is_free, mask,
+};
+use super::mapping::HUGE_PAGE_BYTES;
 
 const CHUNK_WORDS: usize = CHUNK_BYTES / WORD_BYTES;
-
-/// What a buffer is for. Each purpose has its own part of the pool, so neither starves the other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    /// Data that is transferred only once a buffer has been allocated for it.
-    Transfer,
-    /// Small data that must always find room, such as what arrives with a command.
-    Capsule,
-}
+const HUGE_PAGE_WORDS: usize = HUGE_PAGE_BYTES / WORD_BYTES;
 
 /// How far each part of a pool may grow.
 #[derive(Clone, Copy, Debug)]
@@ -47,10 +42,11 @@ impl PoolSize {
 #[derive(Debug)]
 struct Part {
     active: Range<usize>,
+    /// How far `active` may grow, and where the part's address space ends.
     limit: usize,
+    end: usize,
 }
 
-#[derive(Debug)]
 pub struct Pool {
     arena: Rc<Arena>,
     parts: [Part; 2],
@@ -66,8 +62,8 @@ impl Pool {
         Ok(Self {
             arena,
             parts: [
-                Part { active: 0..0, limit: boundary },
-                Part { active: boundary..boundary, limit: words },
+                Part { active: 0..0, limit: boundary, end: boundary },
+                Part { active: boundary..boundary, limit: words, end: words },
             ],
         })
     }
@@ -78,7 +74,20 @@ impl Pool {
     }
 
     /// A buffer from the active chunks, holding whatever its last user left.
+    #[inline]
     pub fn take(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
+        self.arena.reuse(purpose, bytes).or_else(|| self.take_unlisted(purpose, bytes))
+    }
+
+    #[inline(never)]
+    fn take_unlisted(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
+        self.search(purpose, bytes).or_else(|| {
+            self.arena.empty_free_lists(purpose);
+            self.search(purpose, bytes)
+        })
+    }
+
+    fn search(&self, purpose: Purpose, bytes: usize) -> Option<Buf> {
         let active = self.parts[purpose as usize].active.clone();
         let words = &self.arena.used()[active.clone()];
         let mut pages = bytes.div_ceil(PAGE_BYTES).max(1);
@@ -90,25 +99,36 @@ impl Pool {
             pages = pages.next_multiple_of(WORD_PAGES);
             find_whole_words(words, pages / WORD_PAGES)
         };
-        Some(self.arena.allocate(active.start * WORD_PAGES + found?, pages, bytes))
+        Some(self.arena.allocate(purpose, active.start * WORD_PAGES + found?, pages, bytes))
     }
 
     /// Activates one more chunk, and returns its number. `None` at the limit.
     pub fn grow(&mut self, purpose: Purpose) -> Option<usize> {
-        let Part { active, limit } = &mut self.parts[purpose as usize];
+        let Part { active, limit, .. } = &mut self.parts[purpose as usize];
         let chunk = (active.end < *limit).then_some(active.end / CHUNK_WORDS)?;
         active.end = (active.end + CHUNK_WORDS).min(*limit);
         Some(chunk)
     }
 
-    /// Deactivates the last active chunk if it is empty, and returns its number. Its memory goes
-    /// back to the kernel, so the owner must drop its registrations.
+    /// Deactivates the last active chunk if it is empty, and returns its number. The owner must
+    /// drop its registrations.
+    ///
+    /// Its memory goes back to the kernel once all of its huge page is inactive. Giving back half
+    /// of one would split it, and the range would get small pages from then on.
     pub fn shrink(&mut self, purpose: Purpose) -> Option<usize> {
-        let active = &mut self.parts[purpose as usize].active;
+        self.arena.empty_free_lists(purpose);
+        let Part { active, end, .. } = &mut self.parts[purpose as usize];
         let chunk = active.clone().last()? / CHUNK_WORDS;
-        let words = chunk * CHUNK_WORDS..active.end;
-        self.arena.release(words.clone()).then(|| active.end = words.start)?;
+        let start = chunk * CHUNK_WORDS;
+        is_free(&self.arena.used()[start..active.end]).then(|| active.end = start)?;
+        if start.is_multiple_of(HUGE_PAGE_WORDS) || start == active.start {
+            self.arena.release(start..(start + 1).next_multiple_of(HUGE_PAGE_WORDS).min(*end));
+        }
         Some(chunk)
+    }
+
+    pub(crate) fn active_bytes(&self, purpose: Purpose) -> usize {
+        self.parts[purpose as usize].active.len() * WORD_BYTES
     }
 
     /// Lowers the limits to `size`. Active chunks stay active.
@@ -123,16 +143,21 @@ impl Pool {
         part.active.end > part.limit
     }
 
+    #[inline]
     pub fn owns(&self, buffer: &Buf) -> bool {
         buffer.is_from(&self.arena)
     }
 
+    #[inline]
     pub fn limit_bytes(&self, purpose: Purpose) -> usize {
         let part = &self.parts[purpose as usize];
         (part.limit - part.active.start) * WORD_BYTES
     }
 
+    /// The memory that buffers hold. Finding that out empties the free lists.
     pub fn used_bytes(&self) -> usize {
+        self.arena.empty_free_lists(Purpose::Transfer);
+        self.arena.empty_free_lists(Purpose::Capsule);
         self.arena.used().iter().map(|word| word.get().count_ones() as usize * PAGE_BYTES).sum()
     }
 
@@ -148,6 +173,12 @@ impl Pool {
     pub(crate) fn chunk(&self, chunk: usize) -> NonNull<[u8]> {
         self.arena
             .pointer(chunk * CHUNK_WORDS..((chunk + 1) * CHUNK_WORDS).min(self.arena.used().len()))
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.arena.close();
     }
 }
 

@@ -1,7 +1,6 @@
 //! NVMe/RDMA at the host. Small writes go in their capsules; for all other data the target is
 //! given the buffer's address and key, and moves it itself.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 
@@ -10,7 +9,7 @@ use farblock_nvme::{Command, Completion, Direction, Sgl};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::ConnectionError;
-use crate::transport::host::{HostEvent, QueueSpec};
+use crate::transport::host::{Answer, QueueSpec};
 use crate::transport::io::{Capsule, ConnId, Io, QpId, RemoteBuffer, WorkRequest};
 use crate::transport::slots::Slots;
 
@@ -33,6 +32,7 @@ impl Connection {
         Ok(Self { pair, in_capsule_bytes })
     }
 
+    #[inline(always)]
     pub(crate) fn submit(
         &self,
         io: &mut impl Io,
@@ -57,13 +57,13 @@ impl Connection {
     }
 }
 
+#[inline(always)]
 pub(crate) fn received(
     capsule: &Capsule,
     slots: &mut Slots,
-    events: &mut VecDeque<HostEvent>,
-) -> Result<(), ConnectionError> {
-    let completion = Completion::read_from_bytes(capsule.bytes())
-        .map_err(|_| ConnectionError::Protocol("it sent a response of the wrong size"))?;
-    slots.answer(slots.find(completion.id.get())?, completion, events);
-    Ok(())
+) -> Result<Option<Answer>, ConnectionError> {
+    let Ok(completion) = Completion::ref_from_bytes(capsule.bytes()) else {
+        return Err(ConnectionError::Protocol("it sent a response of the wrong size"));
+    };
+    Ok(slots.answer(slots.find(completion.id.get())?, *completion))
 }

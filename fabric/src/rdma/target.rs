@@ -4,7 +4,7 @@
 use std::io;
 
 use farblock_nvme::rdma::{Accept, Reject, Request};
-use farblock_nvme::{Command, Completion, SglKind};
+use farblock_nvme::{Command, Completion, SglKind, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::transport::io::{Capsule, ConnId, Io, QpEvent, QpId, RemoteBuffer, WorkRequest};
@@ -45,6 +45,7 @@ impl Connection {
         io.post(self.pair, WorkRequest::Read { tag, into, from: remote(command) });
     }
 
+    #[inline(always)]
     pub(crate) fn respond(
         &self,
         io: &mut impl Io,
@@ -66,18 +67,27 @@ impl Connection {
     }
 }
 
+#[inline]
 fn remote(command: &Command) -> RemoteBuffer {
     RemoteBuffer { address: command.sgl.address.get(), key: command.sgl.key().unwrap_or_default() }
 }
 
+/// The command in a message, with its data. `None` if it is cut short.
+#[inline(always)]
+pub(crate) fn command<'a>(
+    capsule: &'a Capsule,
+    data: &mut Option<Buf>,
+) -> Option<(&'a Command, Result<Option<Buf>, Status>)> {
+    let command = Command::ref_from_bytes(capsule.bytes()).ok()?;
+    let remote_kinds = [SglKind::KEYED, SglKind::KEYED_INVALIDATE];
+    Some((command, in_capsule_data(&command.sgl, data.take(), &remote_kinds)))
+}
+
 pub(crate) fn translate(event: QpEvent) -> Option<TargetEvent> {
     Some(match event {
-        QpEvent::Received(capsule, data) => match Command::read_from_bytes(capsule.bytes()) {
-            Ok(command) => {
-                let remote_kinds = [SglKind::KEYED, SglKind::KEYED_INVALIDATE];
-                TargetEvent::Command(command, in_capsule_data(&command.sgl, data, &remote_kinds))
-            }
-            Err(_) => TargetEvent::Failed(ConnectionError::Protocol(
+        QpEvent::Received(capsule, mut data) => match command(&capsule, &mut data) {
+            Some((command, data)) => TargetEvent::Command(*command, data),
+            None => TargetEvent::Failed(ConnectionError::Protocol(
                 "it sent a command that is cut short",
             )),
         },

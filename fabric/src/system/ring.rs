@@ -38,10 +38,12 @@ pub(crate) enum Source {
 pub(crate) struct UserData(pub Source, pub usize);
 
 impl UserData {
+    #[inline]
     fn encode(self) -> u64 {
         (self.1 as u64) << 8 | self.0 as u64
     }
 
+    #[inline]
     fn decode(user_data: u64) -> Self {
         use Source::*;
         let all = [Ignored, Waker, Socket, ConnectionManager, CompletionChannel, Foreign];
@@ -65,11 +67,13 @@ pub struct ForeignCqe {
 }
 
 impl ForeignCqe {
+    #[inline]
     pub fn token(&self) -> u64 {
         self.token
     }
 
     /// Its result, or an error number negated.
+    #[inline]
     pub fn result(&self) -> i32 {
         self.result
     }
@@ -125,29 +129,46 @@ impl Ring {
     ///
     /// # Safety
     /// The memory that it names must stay valid until its CQE has been taken.
+    #[inline(always)]
     pub(crate) unsafe fn push(&mut self, entry: impl Into<squeue::Entry128>, user_data: UserData) {
         let entry = entry.into().user_data(user_data.encode());
-        if self.is_full() {
-            self.submit();
-        }
         // SAFETY: the caller vouches for the memory.
         if !self.overflow.is_empty() || unsafe { self.ring.submission().push(&entry) }.is_err() {
-            self.overflow.push_back(entry);
+            self.push_when_full(entry);
+        }
+    }
+
+    #[cold]
+    fn push_when_full(&mut self, entry: squeue::Entry128) {
+        if self.is_full() {
+            self.enter();
+        }
+        self.overflow.push_back(entry);
+        self.drain_overflow();
+    }
+
+    fn drain_overflow(&mut self) {
+        let mut queue = self.ring.submission();
+        // SAFETY: whoever pushed the entry vouched for its memory.
+        while self.overflow.front().is_some_and(|entry| unsafe { queue.push(entry) }.is_ok()) {
+            self.overflow.pop_front();
         }
     }
 
     /// Queues an entry of the caller's own. It ends in
-    /// [`Event::Foreign`](crate::io::Event::Foreign) with `token`, which must fit in 56 bits.
+    /// a [foreign completion](crate::io::Io::foreign_completion) with `token`, which must fit in 56 bits.
     ///
     /// # Safety
     /// The memory that it names must stay valid, and otherwise unused, until then, even if the
     /// ring is dropped.
+    #[inline(always)]
     pub unsafe fn push_foreign(&mut self, entry: impl Into<squeue::Entry128>, token: u64) {
         // SAFETY: the caller vouches for the memory.
         unsafe { self.push(entry, UserData(Source::Foreign, token as usize)) }
     }
 
     /// Whether the next entry would first make it submit the others.
+    #[inline]
     pub fn is_full(&mut self) -> bool {
         self.ring.submission().is_full()
     }
@@ -167,17 +188,20 @@ impl Ring {
     }
 
     /// Enters the kernel if there is anything to submit or to collect.
+    #[inline]
     pub fn submit(&mut self) {
-        let mut queue = self.ring.submission();
-        // SAFETY: whoever pushed the entry vouched for its memory.
-        while self.overflow.front().is_some_and(|entry| unsafe { queue.push(entry) }.is_ok()) {
-            self.overflow.pop_front();
-        }
+        let queue = self.ring.submission();
         let wanted = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
         drop(queue);
-        if wanted {
-            ignore_transient(self.ring.submit());
+        if wanted || !self.overflow.is_empty() {
+            self.enter();
         }
+    }
+
+    #[inline(never)]
+    fn enter(&mut self) {
+        self.drain_overflow();
+        ignore_transient(self.ring.submit());
     }
 
     /// Submits, and sleeps until there is a completion or `limit` has passed.
@@ -189,6 +213,7 @@ impl Ring {
         }
     }
 
+    #[inline]
     pub(crate) fn next_cqe(&mut self) -> Option<Cqe> {
         self.ring.completion().next().map(|entry| Cqe {
             user_data: UserData::decode(entry.user_data()),

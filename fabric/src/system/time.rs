@@ -13,12 +13,14 @@ pub struct Timestamp(pub u64);
 impl Timestamp {
     pub const NEVER: Self = Self(u64::MAX);
 
+    #[inline]
     pub fn now() -> Self {
         let time = clock_gettime(ClockId::Boottime);
         Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
 
     /// How long after `earlier` this is. Zero if it is before.
+    #[inline]
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
@@ -27,6 +29,7 @@ impl Timestamp {
 impl Add<Duration> for Timestamp {
     type Output = Self;
 
+    #[inline]
     fn add(self, span: Duration) -> Self {
         Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
     }

@@ -35,6 +35,7 @@ impl EventFdWaker {
     }
 
     /// Says that the reactor is awake, and whether it has been woken since it last asked.
+    #[inline]
     pub(crate) fn take_wake(&self) -> bool {
         self.state.load(Relaxed) != AWAKE && self.state.swap(AWAKE, AcqRel) == WOKEN
     }

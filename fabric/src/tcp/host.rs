@@ -70,6 +70,7 @@ impl Connection {
         self.state.writer.notify();
     }
 
+    #[inline(never)]
     pub(crate) fn submit(&mut self, command: Command, index: u16, slots: &mut Slots) {
         let state = &mut self.state;
         let is_admin = state.spec.queue_id == 0 || command.fabrics_type().is_some();
@@ -88,6 +89,7 @@ impl Connection {
     }
 
     /// True if there is more to read.
+    #[inline(never)]
     pub(crate) fn poll(
         &mut self,
         io: &mut impl Io,
@@ -113,7 +115,7 @@ impl Connection {
         let State { writer, sending, .. } = &mut self.state;
         writer.flush(io, self.socket, slots)?;
         while let Some((_, index)) = sending.pop_front_if(|(end, _)| *end <= writer.sent()) {
-            slots.sent(index, events);
+            events.extend(slots.sent(index).map(HostEvent::from));
         }
         Ok(())
     }
@@ -190,7 +192,7 @@ impl Receiver<'_> {
                     Completion::new(completion.id.get(), Status::TRANSIENT_TRANSPORT_ERROR, 0);
             }
         }
-        self.slots.answer(index, completion, self.events);
+        self.events.extend(self.slots.answer(index, completion).map(HostEvent::from));
         Ok(())
     }
 }

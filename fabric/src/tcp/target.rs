@@ -78,6 +78,7 @@ impl Connection {
             && self.state.fetches.iter().all(Option::is_none);
     }
 
+    #[inline(never)]
     pub(crate) fn poll(
         &mut self,
         io: &mut impl Io,
@@ -124,6 +125,7 @@ impl Connection {
         fetches[usize::from(tag)] = Some(Fetch { command_id, buffer, received: 0, intact: true });
     }
 
+    #[inline(never)]
     pub(crate) fn respond(
         &mut self,
         completion: Completion,

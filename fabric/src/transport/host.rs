@@ -21,6 +21,29 @@ pub struct QueueSpec {
     pub digests: Digests,
 }
 
+/// A command that the target has answered, and whose buffer nothing uses any more.
+#[derive(Debug)]
+pub struct Answer {
+    pub token: u64,
+    /// The CQE as words, which stay in registers.
+    pub(crate) cqe: [u64; 2],
+    pub buffer: Option<Buf>,
+}
+
+impl Answer {
+    #[inline]
+    pub fn completion(&self) -> Completion {
+        zerocopy::transmute!(self.cqe)
+    }
+}
+
+impl From<Answer> for HostEvent {
+    #[inline]
+    fn from(answer: Answer) -> Self {
+        Self::Completed(answer.token, answer.completion(), answer.buffer)
+    }
+}
+
 #[derive(Debug)]
 pub enum HostEvent {
     /// The transport is up, and the Connect command can be sent.

@@ -17,6 +17,11 @@ pub trait Io: Sockets + Verbs {
     /// The time, read afresh.
     fn now(&self) -> Timestamp;
 
+    /// A recent reading of the time, from when a poll last stopped waiting.
+    fn waited_until(&self) -> Timestamp {
+        self.now()
+    }
+
     /// A buffer that every disk and NIC of this thread can use. `None` while there is no room.
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf>;
 
@@ -34,7 +39,14 @@ pub trait Io: Sockets + Verbs {
         self.poll(deadline);
     }
 
+    /// The next event. After `None` there may be more, for which the next poll does not wait.
     fn event(&mut self) -> Option<Event>;
+
+    /// The next entry from [`Ring::push_foreign`] that has completed. Like an event, one ends a
+    /// poll's wait.
+    fn foreign_completion(&mut self) -> Option<ForeignCqe> {
+        None
+    }
 
     /// Lets any thread cause [`Event::Woken`].
     fn waker(&self) -> Waker;
@@ -46,8 +58,6 @@ pub enum Event {
     /// Buffers may have been dropped, by work that has no event of its own.
     Freed,
     Connection(ConnId, ConnectionEvent),
-    /// An entry from [`Ring::push_foreign`] has completed.
-    Foreign(ForeignCqe),
 }
 
 /// The caller's number for a connection.
@@ -159,6 +169,7 @@ pub struct RemoteBuffer {
 
 /// The SQE or CQE at the start of an RDMA message.
 #[derive(Clone, Copy, Debug)]
+#[repr(C, align(8))]
 pub struct Capsule {
     bytes: [u8; Self::MAX_BYTES],
     length: u8,
@@ -168,12 +179,20 @@ impl Capsule {
     /// The size of a command.
     pub const MAX_BYTES: usize = 64;
 
+    #[inline]
     pub fn new(from: &[u8]) -> Self {
         let mut bytes = [0; Self::MAX_BYTES];
         bytes[..from.len()].copy_from_slice(from);
         Self { bytes, length: from.len() as u8 }
     }
 
+    /// The first `length` bytes of a receive's slot. Copying all of it is quicker than a part.
+    #[inline]
+    pub(crate) fn from_slot(slot: &[u8; Self::MAX_BYTES], length: usize) -> Self {
+        Self { bytes: *slot, length: length.min(Self::MAX_BYTES) as u8 }
+    }
+
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.length.into()]
     }
@@ -200,6 +219,7 @@ pub enum WorkRequest {
 }
 
 #[derive(Debug)]
+#[repr(u64)]
 pub enum QpEvent {
     /// The connection that was asked for is up.
     Established,

@@ -8,7 +8,7 @@ use farblock_nvme::{Command, Completion, Direction};
 use slab::Slab;
 
 use super::error::ConnectionError;
-use super::host::{HostEvent, MAX_DEPTH};
+use super::host::{Answer, HostEvent, MAX_DEPTH};
 use crate::{Buf, Timestamp};
 
 /// The high bits of a CID count its slot's uses, so that a CQE that comes twice is not taken for
@@ -23,7 +23,7 @@ pub(crate) struct Slot {
     pub buffer: Option<Buf>,
     /// The transport is still reading the buffer.
     pub sending: bool,
-    answer: Option<Completion>,
+    answer: Option<[u64; 2]>,
     /// TCP: how much data has come, or has been asked for.
     pub moved: usize,
     /// TCP: some data came with the wrong digest.
@@ -34,6 +34,7 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
+    #[inline]
     pub(crate) fn length(&self) -> usize {
         self.buffer.as_ref().map_or(0, |buffer| buffer.len())
     }
@@ -49,10 +50,12 @@ impl Slots {
         Self { slots: Slab::with_capacity(count.into()), generations: vec![0; count.into()].into() }
     }
 
+    #[inline]
     pub(crate) fn free(&self) -> usize {
         self.generations.len() - self.slots.len()
     }
 
+    #[inline]
     pub(crate) fn in_use(&self) -> usize {
         self.slots.len()
     }
@@ -62,6 +65,7 @@ impl Slots {
     }
 
     /// Gives `command` a slot and an ID.
+    #[inline(always)]
     pub(crate) fn open(
         &mut self,
         token: u64,
@@ -71,7 +75,7 @@ impl Slots {
     ) -> u16 {
         let index = self.slots.vacant_key() as u16;
         let generation = &mut self.generations[usize::from(index)];
-        *generation = (*generation + 1) % GENERATIONS as u8;
+        *generation = if u16::from(*generation) + 1 < GENERATIONS { *generation + 1 } else { 0 };
         let id = u16::from(*generation) * MAX_DEPTH + index;
         command.id = id.into();
         self.slots.insert(Slot {
@@ -90,6 +94,7 @@ impl Slots {
     }
 
     /// The slot of the unanswered command that the target names.
+    #[inline]
     pub(crate) fn find(&self, id: u16) -> Result<u16, ConnectionError> {
         let index = id % MAX_DEPTH;
         match self.slots.get(index.into()) {
@@ -98,27 +103,29 @@ impl Slots {
         }
     }
 
-    pub(crate) fn answer(
-        &mut self,
-        index: u16,
-        completion: Completion,
-        events: &mut VecDeque<HostEvent>,
-    ) {
-        self[index].answer = Some(completion);
-        self.complete(index, events);
-    }
-
-    /// The transport has finished with the buffer.
-    pub(crate) fn sent(&mut self, index: u16, events: &mut VecDeque<HostEvent>) {
-        self[index].sending = false;
-        self.complete(index, events);
-    }
-
-    fn complete(&mut self, index: u16, events: &mut VecDeque<HostEvent>) {
-        if let Slot { sending: false, answer: Some(completion), .. } = self[index] {
-            let Slot { token, buffer, .. } = self.slots.remove(index.into());
-            events.push_back(HostEvent::Completed(token, completion, buffer));
+    /// Takes a command's CQE. Gives the answer, unless the transport is still reading its buffer.
+    #[inline(always)]
+    pub(crate) fn answer(&mut self, index: u16, completion: Completion) -> Option<Answer> {
+        let (slot, cqe) = (&mut self[index], zerocopy::transmute!(completion));
+        if slot.sending {
+            slot.answer = Some(cqe);
+            return None;
         }
+        Some(self.close(index, cqe))
+    }
+
+    /// The transport has finished with the buffer. Gives the answer, if that has come.
+    #[inline(always)]
+    pub(crate) fn sent(&mut self, index: u16) -> Option<Answer> {
+        let slot = &mut self[index];
+        slot.sending = false;
+        slot.answer.map(|cqe| self.close(index, cqe))
+    }
+
+    #[inline(always)]
+    fn close(&mut self, index: u16, cqe: [u64; 2]) -> Answer {
+        let Slot { token, buffer, .. } = self.slots.remove(index.into());
+        Answer { token, cqe, buffer }
     }
 
     /// The connection is gone.
@@ -131,12 +138,14 @@ impl Slots {
 impl Index<u16> for Slots {
     type Output = Slot;
 
+    #[inline]
     fn index(&self, index: u16) -> &Slot {
         &self.slots[index.into()]
     }
 }
 
 impl IndexMut<u16> for Slots {
+    #[inline]
     fn index_mut(&mut self, index: u16) -> &mut Slot {
         &mut self.slots[index.into()]
     }

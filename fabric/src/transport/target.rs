@@ -36,6 +36,7 @@ pub enum PollState {
 
 /// Checks an SGL against the data in its capsule. `remote_kinds` are the SGL types with which this
 /// transport names data that is not in the capsule.
+#[inline]
 pub(crate) fn in_capsule_data(
     sgl: &Sgl,
     data: Option<Buf>,

@@ -34,7 +34,7 @@ struct Server {
 impl Server {
     fn turn(&mut self, io: &mut Pipes, scratch: &mut ReadBuffer) {
         let mut arrivals = VecDeque::new();
-        self.link.handle(ConnectionEvent::Socket { hangup: false }, &mut arrivals);
+        arrivals.extend(self.link.handle(ConnectionEvent::Socket { hangup: false }));
         self.link.poll(io, scratch, &mut arrivals);
         while let Some(arrival) = arrivals.pop_front() {
             match arrival {

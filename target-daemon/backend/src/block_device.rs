@@ -75,6 +75,7 @@ impl Backend for BlockDevice {
 impl Driver for BlockDevice {
     const DISCARD: Step = Step::DiscardCommand;
 
+    #[inline(always)]
     fn action(&mut self, operation: &mut InFlight, ring: &mut Ring) -> Action {
         if operation.step != Step::DiscardIoctl {
             return Action::Entry(operation.entry(&self.file, ring));
@@ -83,6 +84,7 @@ impl Driver for BlockDevice {
         Action::Blocking(Box::new(move || ioctls::discard(file.as_fd(), offset, length)))
     }
 
+    #[inline]
     fn completed(&mut self, operation: &mut InFlight, result: i32) -> Option<Result<(), Errno>> {
         let result = operation.advance(result)?;
         // Linux gives ENOSPC for a write past a device's end, and a removed drive ends at 0.

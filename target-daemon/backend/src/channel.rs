@@ -96,6 +96,7 @@ pub struct CompletionPort {
 
 impl CompletionPort {
     /// The token for a ring entry of the operation with this tag.
+    #[inline]
     pub fn ring_token(&self, tag: u32) -> u64 {
         u64::from(self.channel) << 32 | u64::from(tag)
     }
@@ -111,6 +112,7 @@ impl CompletionPort {
     }
 }
 
+#[inline]
 pub(crate) fn split_token(token: u64) -> (usize, u32) {
     ((token >> 32) as usize, token as u32)
 }

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::task::Waker;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{BlockingPool, ForeignCqe, Ring, Timestamp};
+use farblock_fabric::{BlockingPool, Ring, Timestamp};
 use slab::Slab;
 
 use crate::backend::Backend;
@@ -16,8 +16,7 @@ use crate::channel::{
 #[derive(Clone, Copy, Debug)]
 pub struct ChannelId(usize);
 
-/// One worker's channels. The worker polls through [`Channels::poll`], passes on each
-/// [`Event::Foreign`](farblock_fabric::io::Event::Foreign), and takes the completions.
+/// One worker's channels. The worker polls through [`Channels::poll`], and takes the completions.
 pub struct Channels {
     slots: Slab<Slot>,
     /// The channels that have been used since the last poll.
@@ -64,7 +63,7 @@ impl Channels {
     }
 
     /// Submits an operation, which starts in the next poll at the latest.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, ChannelId(index): ChannelId, request: DiskRequest) {
         let (channel, completions) = self.touch(index);
         channel.submit(request, completions);
@@ -74,6 +73,12 @@ impl Channels {
     pub fn poll(&mut self, io: &mut impl Io, deadline: Timestamp) {
         let deadline = if self.completions.is_empty() { deadline } else { Timestamp::default() };
         io.poll_with(deadline, |ring| self.start(ring));
+        while let Some(cqe) = io.foreign_completion() {
+            let (index, _) = split_token(cqe.token());
+            let (channel, completions) = self.touch(index);
+            channel.ring_completed(cqe, completions);
+            self.drop_if_done(index);
+        }
         while let Ok((token, result)) = self.posted.try_recv() {
             let (index, tag) = split_token(token);
             let (channel, completions) = self.touch(index);
@@ -83,11 +88,8 @@ impl Channels {
     }
 
     #[inline]
-    pub fn ring_completed(&mut self, cqe: ForeignCqe) {
-        let (index, _) = split_token(cqe.token());
-        let (channel, completions) = self.touch(index);
-        channel.ring_completed(cqe, completions);
-        self.drop_if_done(index);
+    pub fn has_completions(&self) -> bool {
+        !self.completions.is_empty()
     }
 
     #[inline]
@@ -95,7 +97,7 @@ impl Channels {
         self.completions.pop_front()
     }
 
-    #[inline]
+    #[inline(always)]
     fn touch(&mut self, index: usize) -> (&mut dyn Channel, &mut Completions) {
         let slot = &mut self.slots[index];
         if !mem::replace(&mut slot.is_touched, true) {

@@ -53,6 +53,7 @@ impl Backend for RegularFile {
 impl Driver for RegularFile {
     const DISCARD: Step = Step::PunchHole { must_zero: false };
 
+    #[inline(always)]
     fn action(&mut self, operation: &mut InFlight, ring: &mut Ring) -> Action {
         Action::Entry(operation.entry(&self.0, ring))
     }

@@ -79,6 +79,7 @@ pub(crate) struct Transfer {
 }
 
 impl InFlight {
+    #[inline(always)]
     pub(crate) fn new(
         DiskRequest { operation, token, deadline }: DiskRequest,
         discard: Step,
@@ -102,20 +103,25 @@ impl InFlight {
     }
 
     /// Takes the result of a step, as a CQE gives it. `None` if the operation needs another.
+    #[inline(always)]
     pub(crate) fn advance(&mut self, result: i32) -> Option<Result<(), Errno>> {
         let moves_data = matches!(self.step, Step::Read | Step::Write { .. } | Step::WriteZeroes);
         match result {
             // The file has been truncated.
-            0 if moves_data => return Some(Err(Errno::IO)),
-            0 => return Some(Ok(())),
+            0 if moves_data => Some(Err(Errno::IO)),
+            0 => Some(Ok(())),
             1.. => {
                 self.offset += result as u64;
                 self.length -= result as u64;
-                return (self.length == 0).then_some(Ok(()));
+                (self.length == 0).then_some(Ok(()))
             }
-            _ => {}
+            _ => self.fall_back(Errno::from_raw_os_error(-result)),
         }
-        let error = Errno::from_raw_os_error(-result);
+    }
+
+    /// Chooses the step that follows a failed one. Gives the result if there is none.
+    #[cold]
+    fn fall_back(&mut self, error: Errno) -> Option<Result<(), Errno>> {
         let is_unsupported = matches!(error, Errno::OPNOTSUPP | Errno::NOTTY | Errno::INVAL);
         self.step = match self.step {
             step if error == Errno::INTR && step != Step::Sync => step,
@@ -130,6 +136,7 @@ impl InFlight {
     }
 
     /// `None` unless the step is a read or a write.
+    #[inline(always)]
     pub(crate) fn transfer(&self, ring: &Ring) -> Option<Transfer> {
         let buffer = self.buffer.as_ref().filter(|_| !self.step.is_slow())?;
         Some(Transfer {
@@ -140,46 +147,52 @@ impl InFlight {
     }
 
     /// The ring entry that does the step on `file`.
+    #[inline(always)]
     pub(crate) fn entry(&self, file: &File, ring: &Ring) -> squeue::Entry128 {
-        let (fd, offset, length) = (types::Fd(file.as_raw_fd()), self.offset, self.length);
+        let (fd, offset) = (types::Fd(file.as_raw_fd()), self.offset);
+        let Some(Transfer { memory, bytes, fixed_buffer }) = self.transfer(ring) else {
+            return self.slow_entry(fd).into();
+        };
+        let flags = if self.step == (Step::Write { durable: true }) { libc::RWF_DSYNC } else { 0 };
+        let entry = match (self.step, fixed_buffer) {
+            (Step::Read, Some(index)) => {
+                opcode::ReadFixed::new(fd, memory, bytes, index).offset(offset).build()
+            }
+            (Step::Read, None) => opcode::Read::new(fd, memory, bytes).offset(offset).build(),
+            (_, Some(index)) => opcode::WriteFixed::new(fd, memory, bytes, index)
+                .offset(offset)
+                .rw_flags(flags)
+                .build(),
+            (_, None) => {
+                opcode::Write::new(fd, memory, bytes).offset(offset).rw_flags(flags).build()
+            }
+        };
+        entry.into()
+    }
+
+    /// The entry of a step that moves no buffer.
+    #[inline(never)]
+    fn slow_entry(&self, fd: types::Fd) -> squeue::Entry {
+        let (offset, length) = (self.offset, self.length);
         let fallocate = |mode| {
             let mode = mode | libc::FALLOC_FL_KEEP_SIZE;
             opcode::Fallocate::new(fd, length).offset(offset).mode(mode).build()
         };
-        let entry = match (self.step, self.transfer(ring)) {
-            (Step::Read, Some(Transfer { memory, bytes, fixed_buffer })) => match fixed_buffer {
-                Some(index) => {
-                    opcode::ReadFixed::new(fd, memory, bytes, index).offset(offset).build()
-                }
-                None => opcode::Read::new(fd, memory, bytes).offset(offset).build(),
-            },
-            (Step::Write { durable }, Some(Transfer { memory, bytes, fixed_buffer })) => {
-                let flags = if durable { libc::RWF_DSYNC } else { 0 };
-                match fixed_buffer {
-                    Some(index) => opcode::WriteFixed::new(fd, memory, bytes, index)
-                        .offset(offset)
-                        .rw_flags(flags)
-                        .build(),
-                    None => {
-                        opcode::Write::new(fd, memory, bytes).offset(offset).rw_flags(flags).build()
-                    }
-                }
-            }
-            (Step::Sync, _) => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
-            (Step::DiscardCommand, _) => opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD)
+        match self.step {
+            Step::Sync => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
+            Step::DiscardCommand => opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD)
                 .addr(Some(offset))
                 .cmd(zerocopy::transmute!([length, 0]))
                 .build()
                 .flags(squeue::Flags::ASYNC),
-            (Step::PunchHole { .. }, _) => fallocate(libc::FALLOC_FL_PUNCH_HOLE),
-            (Step::ZeroRange, _) => fallocate(libc::FALLOC_FL_ZERO_RANGE),
-            (Step::WriteZeroes, _) => {
+            Step::PunchHole { .. } => fallocate(libc::FALLOC_FL_PUNCH_HOLE),
+            Step::ZeroRange => fallocate(libc::FALLOC_FL_ZERO_RANGE),
+            Step::WriteZeroes => {
                 let bytes = length.min(ZEROES_BYTES as u64) as u32;
                 let zeroes = ZEROES.pointer(0..ZEROES_BYTES).as_ptr();
                 opcode::Write::new(fd, zeroes, bytes).offset(offset).build()
             }
-            (step, _) => unreachable!("{step:?} has no ring entry"),
-        };
-        entry.into()
+            step => unreachable!("{step:?} has no ring entry"),
+        }
     }
 }

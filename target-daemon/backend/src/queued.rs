@@ -32,6 +32,7 @@ pub(crate) trait Driver {
     fn action(&mut self, operation: &mut InFlight, ring: &mut Ring) -> Action;
 
     /// Takes the result of an action, as a CQE gives it. `None` if the operation needs another.
+    #[inline]
     fn completed(&mut self, operation: &mut InFlight, result: i32) -> Option<DiskResult> {
         operation.advance(result)
     }
@@ -61,6 +62,7 @@ impl<D: Driver> QueuedChannel<D> {
         Self { driver, port, operations: Slab::new(), limits, ready: VecDeque::new() }
     }
 
+    #[inline(always)]
     fn acquire(&mut self, tag: usize, is_slow: bool) {
         let limit = &mut self.limits[usize::from(is_slow)];
         if limit.free == 0 {
@@ -71,6 +73,7 @@ impl<D: Driver> QueuedChannel<D> {
         }
     }
 
+    #[inline(always)]
     fn release(&mut self, is_slow: bool) {
         let limit = &mut self.limits[usize::from(is_slow)];
         match limit.waiting.pop_front() {
@@ -79,6 +82,7 @@ impl<D: Driver> QueuedChannel<D> {
         }
     }
 
+    #[cold]
     fn spawn(&mut self, tag: usize, work: Box<dyn FnOnce() -> DiskResult + Send>) -> DiskResult {
         let (port, deadline) = (self.port.clone(), self.operations[tag].deadline);
         let run = move || {
@@ -92,6 +96,7 @@ impl<D: Driver> QueuedChannel<D> {
         Ok(())
     }
 
+    #[inline(always)]
     fn step_completed(&mut self, tag: usize, result: i32, completions: &mut Completions) {
         let operation = &mut self.operations[tag];
         let was_slow = operation.step.is_slow();
@@ -105,6 +110,7 @@ impl<D: Driver> QueuedChannel<D> {
         }
     }
 
+    #[inline(always)]
     fn finish(
         &mut self,
         tag: usize,

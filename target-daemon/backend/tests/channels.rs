@@ -9,7 +9,7 @@ use farblock_backend::{
     Backend, ChannelId, Channels, DiskCompletion, DiskOperation, DiskRequest, Errno, MemoryDisk,
     TOO_LATE,
 };
-use farblock_fabric::io::{Event, Io};
+use farblock_fabric::io::Io;
 use farblock_fabric::{Account, Buf, CHUNK_BYTES, PoolSize, Purpose, Reactor, Role, Timestamp};
 use proptest::prelude::*;
 
@@ -37,11 +37,7 @@ impl Worker {
 
     fn poll(&mut self, deadline: Timestamp) {
         self.channels.poll(&mut self.reactor, deadline);
-        while let Some(event) = self.reactor.event() {
-            if let Event::Foreign(cqe) = event {
-                self.channels.ring_completed(cqe);
-            }
-        }
+        while self.reactor.event().is_some() {}
     }
 
     fn next(&mut self) -> (u64, Result<Option<Buf>, Errno>) {

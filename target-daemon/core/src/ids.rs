@@ -21,10 +21,12 @@ pub(crate) struct RequestId {
 }
 
 impl RequestId {
+    #[inline]
     pub(crate) fn token(self) -> u64 {
         u64::from(self.conn_id) << 16 | u64::from(self.tag)
     }
 
+    #[inline]
     pub(crate) fn from_token(token: u64) -> Self {
         Self { conn_id: (token >> 16) as ConnId, tag: token as u16 }
     }

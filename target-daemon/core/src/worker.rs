@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use farblock_backend::DiskCompletion;
 use farblock_fabric::io::{ConnId, Event, Io};
-use farblock_fabric::target::{PollState, in_capsule_bytes};
+use farblock_fabric::target::{Connection, PollState, in_capsule_bytes};
 use farblock_fabric::{Purpose, ReadBuffer, Timestamp, Transport};
 use slab::Slab;
 
@@ -107,11 +107,19 @@ impl<I: Io> Worker<I> {
                 let RequestId { conn_id, tag } = RequestId::from_token(token);
                 self.visit(conn_id, |queue, cx| queue.disk_done(cx, tag, result, buffer));
             }
-            match self.cx.io.event() {
+            let mut event = self.cx.io.event();
+            if let Some(Event::Connection(conn_id, event)) = &mut event
+                && let Some((command, data)) = Connection::command(event)
+            {
+                self.visit(*conn_id, |queue, cx| queue.handle_command(cx, command, data));
+                continue;
+            }
+            match event {
                 Some(Event::Connection(conn_id, event)) => {
-                    self.visit(conn_id, |queue, cx| queue.connection.handle(event, &mut cx.events))
+                    self.visit(conn_id, |queue, cx| {
+                        cx.events.extend(queue.connection.handle(event))
+                    });
                 }
-                Some(Event::Foreign(cqe)) => self.cx.disks.ring_completed(cqe),
                 Some(Event::Woken) => self.read_messages(),
                 Some(Event::Freed) => {}
                 None => return,
@@ -121,6 +129,7 @@ impl<I: Io> Worker<I> {
 
     /// Runs `action` on a queue, has the queue handle the resulting events, and lists it for a
     /// flush.
+    #[inline(always)]
     fn visit(&mut self, conn_id: ConnId, action: impl FnOnce(&mut Queue, &mut WorkerContext<I>)) {
         let Some(queue) = self.queues.get_mut(conn_id as usize) else { return };
         action(queue, &mut self.cx);
@@ -136,9 +145,14 @@ impl<I: Io> Worker<I> {
         queue.connection.pause_reading(self.cx.admission.should_pause(&queue.accounts));
         let poll_state =
             queue.connection.poll(&mut self.cx.io, &mut self.read_buffer, &mut self.cx.events);
-        queue.handle_events(&mut self.cx);
-        self.cx.now = self.cx.io.now();
-        self.take_events();
+        if !self.cx.events.is_empty() {
+            self.cx.now = self.cx.io.now();
+            queue.handle_events(&mut self.cx);
+        }
+        if self.cx.disks.has_completions() {
+            self.cx.now = self.cx.io.now();
+            self.take_events();
+        }
         let queue = &mut self.queues[conn_id as usize];
         if let Err(error) = queue.connection.flush(&mut self.cx.io) {
             queue.fail(&mut self.cx, &error.into());
@@ -194,6 +208,7 @@ impl<I: Io> Worker<I> {
         }
     }
 
+    #[inline(never)]
     fn read_messages(&mut self) {
         for message in self.cx.shared.mailboxes.take(self.cx.worker) {
             match message {
@@ -220,7 +235,7 @@ impl<I: Io> Worker<I> {
             self.accept(incoming);
         }
         for RequestId { conn_id, tag } in mem::take(&mut self.cx.gated) {
-            self.visit(conn_id, |queue, cx| queue.submit(cx, tag));
+            self.visit(conn_id, |queue, cx| queue.retry_gate(cx, tag));
         }
     }
 
@@ -264,6 +279,7 @@ impl<I: Io> Worker<I> {
         }
     }
 
+    #[inline(never)]
     fn tick(&mut self) {
         let now = self.cx.now;
         let out_of_time = self.stop_by.is_some_and(|stop_by| now >= stop_by);

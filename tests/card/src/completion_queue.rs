@@ -63,8 +63,9 @@ impl CompletionQueue {
     /// Fills the start of `into`, and says how much of it.
     pub fn poll(&self, into: &mut [MaybeUninit<sys::ibv_wc>]) -> usize {
         let Locked { completions, pairs } = &mut *self.locked.lock().unwrap();
-        for (_, pair) in pairs.iter_mut() {
-            pair.progress(completions);
+        // A real card's poll costs no more for many queue pairs than for one.
+        if SETTINGS.checks || completions.entries.len() < into.len() {
+            pairs.iter_mut().for_each(|(_, pair)| pair.progress(completions));
         }
         let count = into.len().min(completions.entries.len());
         for wc in &mut into[..count] {

@@ -63,6 +63,19 @@ const fn packet_bytes(payload: usize) -> usize {
     (size_of::<Header>() + payload).next_multiple_of(64)
 }
 
+/// How far ahead a writer takes the ring's lines from the reader's core. Waiting for them at each
+/// doorbell would cost either end a sixth of its time, which no real card does.
+const PREFETCH_BYTES: usize = 4096;
+
+#[inline]
+fn prefetch_for_writing(_line: *mut Header) {
+    // SAFETY: a prefetch changes no memory, and cannot fault.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// A value that shares no cache line, nor a prefetched pair of them.
 #[repr(C, align(128))]
 struct Apart<T>(T);
@@ -148,6 +161,7 @@ impl Writer {
         }
         let packet = self.ring.at(self.written);
         self.written += packet_bytes(payload);
+        prefetch_for_writing(self.ring.at(self.written + PREFETCH_BYTES));
         // SAFETY: the reader is done with these bytes, and sees them again only once published.
         unsafe {
             packet.write(header);

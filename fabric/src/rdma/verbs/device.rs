@@ -5,10 +5,12 @@
 //! READ, and a key is good for every pair of its domain. There each pair has a domain of its own,
 //! in which a buffer is registered only while that pair's request has it.
 
-use std::collections::BTreeMap;
+use std::cell::Cell;
 use std::io;
 use std::ptr::NonNull;
 use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
 
 use super::objects::{
     Access, CompletionChannel, CompletionQueue, Context, MemoryRegion, ProtectionDomain,
@@ -22,33 +24,48 @@ use crate::{Buf, Pool, Purpose, Role};
 /// pairs can send, so that no sender has to try again.
 const SHARED_RECEIVES: usize = 4096;
 
-/// The memory region of each of the pool's chunks, on one device.
-pub(super) struct ChunkRegions(Vec<Option<MemoryRegion>>);
-
-impl ChunkRegions {
-    fn region(&self, buffer: &Buf) -> &MemoryRegion {
-        self.0[buffer.chunk()].as_ref().expect("every active chunk is registered")
-    }
-
-    /// The SGE of `buffer`, with the lkey of its own region if it has one, or else of its chunk's.
-    pub(super) fn segment(&self, buffer: &Buf, own: Option<&MemoryRegion>) -> sys::ibv_sge {
-        let lkey = own.unwrap_or_else(|| self.region(buffer)).lkey;
-        sys::ibv_sge { addr: buffer.pointer().as_ptr() as u64, length: buffer.len() as u32, lkey }
-    }
-
-    pub(super) fn remote(&self, buffer: &Buf) -> RemoteBuffer {
-        RemoteBuffer { address: buffer.pointer().as_ptr() as u64, key: self.region(buffer).rkey }
-    }
+#[derive(Clone, Copy)]
+struct Keys {
+    local: u32,
+    remote: u32,
 }
 
 #[derive(Clone)]
 pub(super) struct QpDomain {
     pub domain: Rc<ProtectionDomain>,
-    /// Only this queue pair uses the domain, and the pool's chunks are not registered in it.
-    is_private: bool,
+    /// The keys of each of the pool's chunks that is registered. A private domain has no entries:
+    /// only one queue pair uses it, and the pool is not registered in it.
+    chunk_keys: Rc<[Cell<Option<Keys>>]>,
 }
 
 impl QpDomain {
+    fn new(context: Context, chunks: usize) -> io::Result<Self> {
+        let chunk_keys = vec![Cell::new(None); chunks].into();
+        Ok(Self { domain: ProtectionDomain::new(context)?, chunk_keys })
+    }
+
+    #[inline]
+    pub(super) fn is_private(&self) -> bool {
+        self.chunk_keys.is_empty()
+    }
+
+    #[inline(always)]
+    fn keys(&self, buffer: &Buf) -> Keys {
+        self.chunk_keys[buffer.chunk()].get().expect("every active chunk is registered")
+    }
+
+    /// The SGE of `buffer`, with the lkey of its own region if it has one, or else of its chunk's.
+    #[inline(always)]
+    pub(super) fn segment(&self, buffer: &Buf, own: Option<&MemoryRegion>) -> sys::ibv_sge {
+        let lkey = if let Some(region) = own { region.lkey } else { self.keys(buffer).local };
+        sys::ibv_sge { addr: buffer.pointer().as_ptr() as u64, length: buffer.len() as u32, lkey }
+    }
+
+    #[inline]
+    pub(super) fn remote(&self, buffer: &Buf) -> RemoteBuffer {
+        RemoteBuffer { address: buffer.pointer().as_ptr() as u64, key: self.keys(buffer).remote }
+    }
+
     /// Registers `buffer` for one work request, if the domain is private. The region must be
     /// dropped before the buffer is used again.
     #[inline]
@@ -57,7 +74,7 @@ impl QpDomain {
         buffer: &mut Buf,
         access: Access,
     ) -> io::Result<Option<Box<MemoryRegion>>> {
-        if !self.is_private {
+        if !self.is_private() {
             return Ok(None);
         }
         // On iWARP the peer says where each segment goes, and a device needn't notice a gap.
@@ -76,7 +93,7 @@ pub(super) struct Device {
     /// Tells this device's watch on the ring from those of earlier ones.
     pub serial: usize,
     /// The reactor's index of each queue pair, by its QP number.
-    pub pairs: BTreeMap<u32, usize>,
+    pub pairs: FxHashMap<u32, usize>,
     /// The sum of their depths.
     pub depth: usize,
     /// The shared receive queue: on a target, if the device has SRQs and RNR retries.
@@ -85,7 +102,8 @@ pub(super) struct Device {
     /// device can resize.
     pub queues: Vec<CompletionQueue>,
     pub channel: Rc<CompletionChannel>,
-    pub regions: ChunkRegions,
+    /// The memory region of each of the pool's chunks.
+    regions: Vec<Option<MemoryRegion>>,
     /// The protection domain that its queue pairs share. `None` for a target on iWARP.
     common: Option<QpDomain>,
     role: Role,
@@ -106,18 +124,18 @@ impl Device {
         }
         let common = match (role, context.is_iwarp()) {
             (Role::Target, true) => None,
-            _ => Some(QpDomain { domain: ProtectionDomain::new(context)?, is_private: false }),
+            _ => Some(QpDomain::new(context, pool.chunk_count())?),
         };
         let mut device = Self {
             context,
             limits,
             serial,
-            pairs: BTreeMap::new(),
+            pairs: FxHashMap::default(),
             depth: 0,
             srq: None,
             queues: Vec::new(),
             channel: CompletionChannel::new(context)?,
-            regions: ChunkRegions((0..pool.chunk_count()).map(|_| None).collect()),
+            regions: (0..pool.chunk_count()).map(|_| None).collect(),
             common,
             role,
         };
@@ -141,12 +159,14 @@ impl Device {
     }
 
     pub(super) fn register(&mut self, pool: &Pool, chunk: usize) -> io::Result<()> {
-        if let Some(QpDomain { domain, .. }) = &self.common {
+        if let Some(QpDomain { domain, chunk_keys }) = &self.common {
             let access = match self.role {
                 Role::Host => Access::RemoteReadWrite,
                 Role::Target => Access::LocalWrite,
             };
-            self.regions.0[chunk] = Some(MemoryRegion::new(domain, pool.chunk(chunk), access)?);
+            let region = MemoryRegion::new(domain, pool.chunk(chunk), access)?;
+            chunk_keys[chunk].set(Some(Keys { local: region.lkey, remote: region.rkey }));
+            self.regions[chunk] = Some(region);
         }
         Ok(())
     }
@@ -154,12 +174,13 @@ impl Device {
     pub(super) fn qp_domain(&self) -> io::Result<QpDomain> {
         match &self.common {
             Some(common) => Ok(common.clone()),
-            None => Ok(QpDomain { domain: ProtectionDomain::new(self.context)?, is_private: true }),
+            None => QpDomain::new(self.context, 0),
         }
     }
 
     pub(super) fn deregister(&mut self, chunk: usize) {
-        self.regions.0[chunk] = None;
+        self.common.iter().for_each(|common| common.chunk_keys[chunk].set(None));
+        self.regions[chunk] = None;
     }
 
     /// Whether SEND_WITH_INV works. Soft-iWARP advertises it, but refuses the request. Without it,

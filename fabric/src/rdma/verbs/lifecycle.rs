@@ -214,6 +214,7 @@ impl Rdma {
     }
 
     /// Destroys the disconnected pairs that have lingered long enough.
+    #[inline]
     pub(crate) fn destroy_closed(&mut self, ring: &mut Ring, events: &mut VecDeque<Event>) {
         while let Some(due) = self.closing.iter().position(|&(due, _)| due <= Timestamp::now()) {
             let (_, qp_index) = self.closing.swap_remove(due);
@@ -246,7 +247,7 @@ impl Rdma {
 
     /// Empties a completion queue. That ends, because nothing is posted meanwhile.
     fn drain(&mut self, device: usize, queue: usize, events: &mut VecDeque<Event>) {
-        while self.poll_queue(device, queue, events) == POLL_BATCH {}
+        while self.poll_queue(device, queue, POLL_BATCH, events) == POLL_BATCH {}
     }
 
     /// `last` goes after the devices, since the library may close one when its last ID goes.

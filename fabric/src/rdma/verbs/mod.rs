@@ -23,8 +23,8 @@ pub mod survey;
 mod sys;
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
+use std::{io, mem};
 
 use slab::Slab;
 
@@ -32,13 +32,12 @@ use self::device::Device;
 pub use self::listener::ConnectRequest;
 pub(crate) use self::listener::Listener;
 use self::queue_pair::{QueuePair, State};
-use self::recv_queue::ReceiveChain;
-use self::send_queue::SendChain;
 use crate::system::ring::{Cqe, Ring};
-use crate::transport::io::{ConnectionEvent, Event, QpEvent, QpId, RemoteBuffer, WorkRequest};
+use crate::transport::io::{Event, QpId, RemoteBuffer, WorkRequest};
 use crate::{Buf, ConnectionError, Pool, Role, Timestamp};
 
-const POLL_BATCH: usize = 128;
+/// The most completions that one poll takes from a queue.
+const POLL_BATCH: usize = 160;
 
 /// A work request's `wr_id`. A failed completion has no other field that identifies it.
 #[derive(Clone, Copy)]
@@ -49,6 +48,7 @@ enum WrId {
 }
 
 impl WrId {
+    #[inline]
     fn encode(self) -> u64 {
         let (kind, pair, number) = match self {
             Self::Send { pair, is_read: false, sequence } => (0, pair, sequence.into()),
@@ -59,6 +59,7 @@ impl WrId {
         (pair as u64) << 34 | kind << 32 | u64::from(number)
     }
 
+    #[inline]
     fn decode(id: u64) -> Self {
         let (pair, number) = ((id >> 34) as usize, id as u32);
         match (id >> 32) % 4 {
@@ -82,8 +83,6 @@ pub(crate) struct Rdma {
     /// Something has completed since the last doorbells, so there may be more to post.
     had_completions: bool,
     completions: Vec<sys::ibv_wc>,
-    receive_chain: ReceiveChain,
-    send_chain: SendChain,
 }
 
 impl Rdma {
@@ -98,15 +97,15 @@ impl Rdma {
             closing: Vec::new(),
             had_completions: false,
             completions: vec![sys::ibv_wc::default(); POLL_BATCH],
-            receive_chain: ReceiveChain::default(),
-            send_chain: SendChain::default(),
         }
     }
 
+    #[inline]
     pub(crate) fn is_active(&self) -> bool {
         !self.pairs.is_empty()
     }
 
+    #[inline]
     pub(crate) fn had_completions(&self) -> bool {
         self.had_completions
     }
@@ -119,11 +118,16 @@ impl Rdma {
         self.devices.iter_mut().for_each(|(_, device)| device.deregister(chunk));
     }
 
+    #[inline(always)]
     pub(crate) fn post(&mut self, QpId(qp_index): QpId, work: WorkRequest) {
-        self.pairs[qp_index].queues.as_mut().expect("an established pair").sends.push(work);
-        self.mark_pending(qp_index);
+        let pair = &mut self.pairs[qp_index];
+        pair.queues.as_mut().expect("an established pair").sends.push(work);
+        if !mem::replace(&mut pair.pending, true) {
+            self.pending.push(qp_index);
+        }
     }
 
+    #[inline]
     pub(crate) fn backlog(&self, QpId(qp_index): QpId) -> usize {
         self.pairs[qp_index].queues.as_ref().map_or(0, |queues| queues.sends.backlog())
     }
@@ -132,13 +136,13 @@ impl Rdma {
         self.pairs[qp_index].queues.as_ref()?.sends.progress().map(u64::from)
     }
 
+    #[inline]
     pub(crate) fn remote_buffer(&self, QpId(qp_index): QpId, buffer: &Buf) -> RemoteBuffer {
-        let queues = self.pairs[qp_index].queues.as_ref().expect("an established pair");
-        self.devices[queues.device].regions.remote(buffer)
+        self.pairs[qp_index].qp_domain.as_ref().expect("an established pair").remote(buffer)
     }
 
     fn mark_pending(&mut self, qp_index: usize) {
-        if !std::mem::replace(&mut self.pairs[qp_index].pending, true) {
+        if !mem::replace(&mut self.pairs[qp_index].pending, true) {
             self.pending.push(qp_index);
         }
     }
@@ -148,7 +152,7 @@ impl Rdma {
         let mut all_full = true;
         for (_, device) in &mut self.devices {
             let Some(srq) = device.srq.as_mut().filter(|srq| !srq.is_full()) else { continue };
-            let posted = srq.refill(pool, &device.regions, &mut self.receive_chain);
+            let posted = srq.refill(pool);
             all_full &= srq.is_full();
             if let Err(error) = posted {
                 fail_all(device, &mut self.pairs, &error, events);
@@ -157,11 +161,10 @@ impl Rdma {
         for &qp_index in &self.pending {
             let pair = &mut self.pairs[qp_index];
             if pair.state != State::Broken
-                && let Some(queue_pair::Queues { recv_queue: Some(recv_queue), device, .. }) =
+                && let Some(queue_pair::Queues { recv_queue: Some(recv_queue), .. }) =
                     &mut pair.queues
             {
-                let regions = &self.devices[*device].regions;
-                let posted = recv_queue.refill(pool, regions, &mut self.receive_chain);
+                let posted = recv_queue.refill(pool);
                 all_full &= recv_queue.is_full();
                 posted.unwrap_or_else(|error| pair.fail(error, events));
             }
@@ -179,90 +182,69 @@ impl Rdma {
                 if queues.recv_queue.as_ref().is_some_and(|recv_queue| !recv_queue.is_full()) {
                     return true;
                 }
-                let rung = queues.sends.post(&self.devices[queues.device], &mut self.send_chain);
-                rung.unwrap_or_else(|error| pair.fail(error, events));
+                queues.sends.post().unwrap_or_else(|error| pair.fail(error, events));
             }
             pair.pending = false;
             false
         });
     }
 
-    /// Takes one batch from every completion queue.
+    /// Takes one batch from every completion queue, less the events that still wait. So a peer
+    /// that sends faster than it is served runs out of receives.
+    #[inline]
     pub(crate) fn poll(&mut self, events: &mut VecDeque<Event>) {
+        let most = POLL_BATCH.saturating_sub(events.len()).max(1);
         for device in 0..self.devices.capacity() {
             for queue in 0..self.devices.get(device).map_or(0, |device| device.queues.len()) {
-                self.poll_queue(device, queue, events);
+                self.poll_queue(device, queue, most, events);
             }
         }
     }
 
-    fn poll_queue(&mut self, device: usize, queue: usize, events: &mut VecDeque<Event>) -> usize {
-        let polled = self.devices[device].queues[queue].poll(&mut self.completions);
+    fn poll_queue(
+        &mut self,
+        device: usize,
+        queue: usize,
+        most: usize,
+        events: &mut VecDeque<Event>,
+    ) -> usize {
+        let polled = self.devices[device].queues[queue].poll(&mut self.completions[..most]);
         let count = polled.unwrap_or_else(|error| {
             fail_all(&self.devices[device], &mut self.pairs, &error, events);
             0
         });
         self.had_completions |= count > 0;
-        for index in 0..count {
-            let completion @ sys::ibv_wc { wr_id, qp_num, .. } = &self.completions[index];
-            let (id, number, bytes) = (WrId::decode(*wr_id), *qp_num, received_bytes(completion));
-            self.completed(device, id, number, bytes, events);
+        let device = &mut self.devices[device];
+        for completion in &self.completions[..count] {
+            let id = WrId::decode(completion.wr_id);
+            let qp_index = match id {
+                WrId::Send { pair, .. } | WrId::Receive { pair, .. } => Some(pair),
+                WrId::SharedReceive { .. } => device.pairs.get(&completion.qp_num).copied(),
+            };
+            let pair = qp_index.and_then(|index| Some((index, self.pairs.get_mut(index)?)));
+            match (pair, received_bytes(completion)) {
+                (Some((qp_index, pair)), Ok(bytes)) if pair.state != State::Broken => {
+                    let has_more = pair.completed(id, bytes, device.srq.as_mut(), events);
+                    if has_more && !mem::replace(&mut pair.pending, true) {
+                        self.pending.push(qp_index);
+                    }
+                }
+                (pair, outcome) => {
+                    if let (WrId::SharedReceive { slot }, Some(srq)) = (id, &mut device.srq) {
+                        srq.take(slot, 0);
+                    }
+                    if let (Some((_, pair)), Err(status)) = (pair, outcome) {
+                        pair.fail(describe(status), events);
+                    }
+                }
+            }
         }
         count
     }
 
-    fn completed(
-        &mut self,
-        device: usize,
-        id: WrId,
-        qp_number: u32,
-        bytes: Result<usize, sys::ibv_wc_status>,
-        events: &mut VecDeque<Event>,
-    ) {
-        let device = &mut self.devices[device];
-        let (qp_index, mut message) = match id {
-            WrId::Send { pair, .. } | WrId::Receive { pair, .. } => (Some(pair), None),
-            WrId::SharedReceive { slot } => (
-                device.pairs.get(&qp_number).copied(),
-                device.srq.as_mut().map(|recv_queue| recv_queue.take(slot, bytes.unwrap_or(0))),
-            ),
-        };
-        let Some(qp_index) = qp_index else { return };
-        let Some(pair) = self.pairs.get_mut(qp_index) else { return };
-        let bytes = match bytes {
-            Ok(_) if pair.state == State::Broken => return,
-            Ok(bytes) => bytes,
-            Err(status) => return pair.fail(describe(status), events),
-        };
-        let (conn, Some(queues)) = (pair.conn, &mut pair.queues) else { return };
-        let mut emit =
-            |event| events.push_back(Event::Connection(conn, ConnectionEvent::QueuePair(event)));
-        match (id, &mut queues.recv_queue) {
-            (WrId::Send { is_read, sequence, .. }, _) => {
-                let done = |tag, buffer| emit(QpEvent::Done(tag, buffer));
-                queues.sends.retire(is_read, sequence, done);
-            }
-            (WrId::Receive { slot, .. }, Some(recv_queue)) => {
-                message = Some(recv_queue.take(slot, bytes))
-            }
-            _ => {}
-        }
-        let more_to_post = queues.recv_queue.is_some() || queues.sends.backlog() > 0;
-        if let Some((capsule, data)) = message {
-            if pair.state == State::Connecting && self.role == Role::Target {
-                pair.id.notify_established();
-                pair.state = State::Established;
-            }
-            emit(QpEvent::Received(capsule, data));
-        }
-        if more_to_post {
-            self.mark_pending(qp_index);
-        }
-    }
-
     /// Asks the devices to wake this thread. True if it must take another step before it sleeps.
     pub(crate) fn arm(&mut self) -> bool {
-        let mut again = std::mem::take(&mut self.had_completions);
+        let mut again = mem::take(&mut self.had_completions);
         let queues = self.devices.iter_mut().flat_map(|(_, device)| &mut device.queues);
         for queue in queues.filter(|queue| !queue.armed) {
             queue.arm();
@@ -284,6 +266,7 @@ impl Rdma {
 }
 
 /// How many bytes a receive holds, or why a request has failed.
+#[inline]
 fn received_bytes(completion: &sys::ibv_wc) -> Result<usize, sys::ibv_wc_status> {
     match (completion.status, completion.opcode) {
         (sys::IBV_WC_SUCCESS, sys::IBV_WC_RECV) => Ok(completion.byte_len as usize),

@@ -44,6 +44,7 @@ impl Context {
     }
 
     /// The provider's data-path functions, which the library's header calls inline.
+    #[inline]
     pub(super) fn operations(&self) -> &sys::ibv_context_ops {
         // SAFETY: the device is open, and this table never changes.
         unsafe { &(*self.0.as_ptr()).ops }
@@ -108,6 +109,9 @@ impl MemoryRegion {
             Access::RemoteWrite => remote_write,
             Access::RemoteReadWrite => remote_write | sys::IBV_ACCESS_REMOTE_READ,
         };
+        // Only completions order the data here, and some platforms move it faster if PCIe need not.
+        // The library drops this flag where the kernel lacks it.
+        let access = access | sys::IBV_ACCESS_RELAXED_ORDERING;
         let (start, bytes) = (memory.as_ptr().cast(), memory.len());
         // SAFETY: the domain is alive, and a new region is readable.
         unsafe {
@@ -141,10 +145,12 @@ impl CapsuleSlots {
         Ok(Self { region: MemoryRegion::new(domain, whole, Access::LocalWrite)?, memory })
     }
 
+    #[inline]
     pub(super) fn slot(&self, index: usize) -> NonNull<[u8; Self::BYTES]> {
         self.memory.pointer(index * Self::BYTES..(index + 1) * Self::BYTES).cast()
     }
 
+    #[inline]
     pub(super) fn segment(&self, index: usize, bytes: usize) -> sys::ibv_sge {
         let addr = self.slot(index).as_ptr() as u64;
         sys::ibv_sge { addr, length: bytes as u32, lkey: self.region.lkey }
@@ -220,6 +226,7 @@ impl CompletionQueue {
     }
 
     /// Fills the start of `into`, and says how much of it.
+    #[inline]
     pub(super) fn poll(&self, into: &mut [sys::ibv_wc]) -> io::Result<usize> {
         let poll = self.context.operations().poll_cq.expect("every provider polls");
         // SAFETY: the queue is alive, and at most that many entries are written.

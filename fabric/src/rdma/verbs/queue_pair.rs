@@ -8,7 +8,7 @@ use super::device::{Device, QpDomain};
 use super::objects::explain;
 use super::recv_queue::RecvQueue;
 use super::send_queue::SendQueue;
-use super::sys;
+use super::{WrId, sys};
 use crate::transport::io::{Capsule, ConnId, ConnectionEvent, Event, QpEvent};
 use crate::{ConnectionError, Role};
 
@@ -28,8 +28,8 @@ pub(super) struct QueuePair {
     // The ID comes first: dropping it stops the device from using the memory below.
     pub id: CmId,
     pub queues: Option<Queues>,
-    /// Keeps the domain alive if creating `queues` fails after the queue pair has been made.
-    qp_domain: Option<QpDomain>,
+    /// Set before the queue pair is made, so that the domain outlives it even if `queues` fails.
+    pub qp_domain: Option<QpDomain>,
     pub conn: ConnId,
     pub state: State,
     pub depth: u16,
@@ -42,6 +42,7 @@ pub(super) struct QueuePair {
 }
 
 pub(super) struct Queues {
+    role: Role,
     pub device: usize,
     pub number: u32,
     /// Its completion queue, and how many entries of that it has reserved.
@@ -71,10 +72,42 @@ impl QueuePair {
         Event::Connection(self.conn, ConnectionEvent::QueuePair(event))
     }
 
+    #[cold]
     pub(super) fn fail(&mut self, error: impl Into<ConnectionError>, events: &mut VecDeque<Event>) {
         if self.state != State::Broken {
             self.state = State::Broken;
             events.push_back(self.event(QpEvent::Failed(error.into())));
+        }
+    }
+
+    /// Handles a work request that has succeeded. True if the pair now has more to post.
+    #[inline(always)]
+    pub(super) fn completed(
+        &mut self,
+        id: WrId,
+        bytes: usize,
+        srq: Option<&mut RecvQueue>,
+        events: &mut VecDeque<Event>,
+    ) -> bool {
+        let (conn, Some(queues)) = (self.conn, &mut self.queues) else { return false };
+        let mut emit =
+            |event| events.push_back(Event::Connection(conn, ConnectionEvent::QueuePair(event)));
+        match id {
+            WrId::Send { is_read, sequence, .. } => {
+                let done = |tag, buffer| emit(QpEvent::Done(tag, buffer));
+                queues.sends.retire(is_read, sequence, done);
+                queues.sends.backlog() > 0
+            }
+            WrId::Receive { slot, .. } | WrId::SharedReceive { slot } => {
+                if self.state == State::Connecting && queues.role == Role::Target {
+                    self.id.notify_established();
+                    self.state = State::Established;
+                }
+                let recv_queue = queues.recv_queue.as_mut().or(srq).expect("a pair has receives");
+                let (capsule, data) = recv_queue.take(slot, bytes);
+                emit(QpEvent::Received(capsule, data));
+                queues.recv_queue.is_some()
+            }
         }
     }
 
@@ -133,11 +166,13 @@ impl QueuePair {
         let (number, recv_queue, sends) = unsafe {
             let own = || RecvQueue::of_qp(&qp_domain, qp, receives, takes_data);
             let recv_queue = (receives > 0).then(own).transpose()?;
-            let sends = SendQueue::new(qp_domain, qp, entries, inline_bytes, self.reads)?;
+            let sends =
+                SendQueue::new((qp_domain, device), qp, entries as u16, inline_bytes, self.reads)?;
             (raw.as_ref().qp_num, recv_queue, sends)
         };
         let reservation = (queue, entries + receives);
-        self.queues = Some(Queues { device: device_index, number, reservation, recv_queue, sends });
+        self.queues =
+            Some(Queues { role, device: device_index, number, reservation, recv_queue, sends });
         device.queues[queue].room -= entries + receives;
         device.pairs.insert(number, qp_index);
         device.depth += depth;

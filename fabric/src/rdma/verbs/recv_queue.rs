@@ -7,7 +7,7 @@
 use std::io;
 use std::ptr::{self, NonNull};
 
-use super::device::{ChunkRegions, QpDomain};
+use super::device::QpDomain;
 use super::library::checked;
 use super::objects::{Access, CapsuleSlots, MemoryRegion, SharedRecvQueue};
 use super::{WrId, sys};
@@ -19,11 +19,14 @@ enum Destination {
     QueuePair(NonNull<sys::ibv_qp>, usize),
 }
 
-/// Room to build a chain of receives in, kept so that posting allocates nothing.
-#[derive(Default)]
-pub(super) struct ReceiveChain {
-    requests: Vec<sys::ibv_recv_wr>,
-    segments: Vec<[sys::ibv_sge; 2]>,
+/// One receive. Its work request is built once, and changes only when its buffer is replaced.
+struct Receive {
+    request: sys::ibv_recv_wr,
+    /// The capsule's slot, and the buffer.
+    segments: [sys::ibv_sge; 2],
+    /// The buffer's private region, if it has one. It must be dropped before the buffer.
+    region: Option<Box<MemoryRegion>>,
+    buffer: Option<Buf>,
 }
 
 pub(super) struct RecvQueue {
@@ -32,10 +35,10 @@ pub(super) struct RecvQueue {
     qp_domain: QpDomain,
     capsules: CapsuleSlots,
     takes_data: bool,
-    data: Vec<Option<(Option<Box<MemoryRegion>>, Buf)>>,
+    entries: usize,
+    /// The receives that are in use, posted or not, by slot.
+    receives: Vec<Receive>,
     unposted: Vec<u32>,
-    /// How many receives are in use, posted or not.
-    active: usize,
 }
 
 impl RecvQueue {
@@ -72,9 +75,9 @@ impl RecvQueue {
             destination,
             capsules: CapsuleSlots::new(&qp_domain.domain, entries)?,
             takes_data,
-            data: (0..entries).map(|_| None).collect(),
+            entries,
+            receives: Vec::new(),
             unposted: Vec::with_capacity(entries),
-            active: 0,
         })
     }
 
@@ -87,53 +90,51 @@ impl RecvQueue {
     }
 
     pub(super) fn entries(&self) -> usize {
-        self.data.len()
+        self.entries
     }
 
     /// Raises the number of receives in use to `count`, as far as it has them.
     pub(super) fn activate(&mut self, count: usize) {
-        let count = count.clamp(self.active, self.entries());
-        self.unposted.extend(self.active as u32..count as u32);
-        self.active = count;
-    }
-
-    pub(super) fn is_full(&self) -> bool {
-        self.unposted.is_empty()
-    }
-
-    /// Posts every unposted receive for which there is a buffer.
-    pub(super) fn refill(
-        &mut self,
-        pool: &mut Pool,
-        regions: &ChunkRegions,
-        ReceiveChain { requests, segments }: &mut ReceiveChain,
-    ) -> io::Result<()> {
-        requests.clear();
-        segments.clear();
-        while let Some(&slot) = self.unposted.last() {
-            let data = &mut self.data[slot as usize];
-            if self.takes_data && data.is_none() {
-                let Some(mut buffer) = pool.take(Purpose::Capsule, RDMA_IN_CAPSULE_BYTES) else {
-                    break;
-                };
-                let region = self.qp_domain.register_privately(&mut buffer, Access::LocalWrite)?;
-                *data = Some((region, buffer));
-            }
-            self.unposted.pop();
-            let capsule = self.capsules.segment(slot as usize, CapsuleSlots::BYTES);
-            let data = data.as_ref().map(|(region, data)| regions.segment(data, region.as_deref()));
-            segments.push([capsule, data.unwrap_or(capsule)]);
+        for slot in self.receives.len() as u32..count.min(self.entries) as u32 {
             let id = match self.destination {
                 Destination::Shared(_) => WrId::SharedReceive { slot },
                 Destination::QueuePair(_, pair) => WrId::Receive { pair, slot },
             };
             let num_sge = 1 + i32::from(self.takes_data);
-            requests.push(sys::ibv_recv_wr { wr_id: id.encode(), num_sge, ..Default::default() });
+            self.receives.push(Receive {
+                request: sys::ibv_recv_wr { wr_id: id.encode(), num_sge, ..Default::default() },
+                segments: [self.capsules.segment(slot as usize, CapsuleSlots::BYTES); 2],
+                region: None,
+                buffer: None,
+            });
+            self.unposted.push(slot);
         }
-        let mut first = ptr::null_mut();
-        for (request, segments) in requests.iter_mut().zip(segments) {
-            (request.sg_list, request.next) = (segments.as_mut_ptr(), first);
-            first = request;
+    }
+
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.unposted.is_empty()
+    }
+
+    /// Posts every unposted receive for which there is a buffer.
+    pub(super) fn refill(&mut self, pool: &mut Pool) -> io::Result<()> {
+        let (receives, mut first) = (self.receives.as_mut_ptr(), ptr::null_mut());
+        while let Some(&slot) = self.unposted.last() {
+            // SAFETY: `unposted` holds indices into `receives`, each of them once. Indexing the
+            // vector would end the pointers that the chain already has into it.
+            let receive = unsafe { &mut *receives.add(slot as usize) };
+            if self.takes_data && receive.buffer.is_none() {
+                let Some(mut buffer) = pool.take(Purpose::Capsule, RDMA_IN_CAPSULE_BYTES) else {
+                    break;
+                };
+                let region = self.qp_domain.register_privately(&mut buffer, Access::LocalWrite)?;
+                receive.segments[1] = self.qp_domain.segment(&buffer, region.as_deref());
+                (receive.region, receive.buffer) = (region, Some(buffer));
+            }
+            self.unposted.pop();
+            (receive.request.sg_list, receive.request.next) =
+                (receive.segments.as_mut_ptr(), first);
+            first = &raw mut receive.request;
         }
         if first.is_null() {
             return Ok(());
@@ -157,15 +158,17 @@ impl RecvQueue {
     }
 
     /// The message of `bytes` bytes whose receive has just completed.
+    #[inline(always)]
     pub(super) fn take(&mut self, slot: u32, bytes: usize) -> (Capsule, Option<Buf>) {
+        let receive = &mut self.receives[slot as usize];
         self.unposted.push(slot);
+        let mut data = receive.buffer.take_if(|_| bytes > CapsuleSlots::BYTES);
+        if let Some(data) = &mut data {
+            receive.region = None;
+            data.truncate(bytes - CapsuleSlots::BYTES);
+        }
         // SAFETY: the receive has completed, so the device is done with its slot.
         let capsule = unsafe { self.capsules.slot(slot as usize).as_ref() };
-        let data = self.data[slot as usize].take_if(|_| bytes > CapsuleSlots::BYTES);
-        let data = data.map(|(_, mut data)| {
-            data.truncate(bytes - CapsuleSlots::BYTES);
-            data
-        });
-        (Capsule::new(&capsule[..bytes.min(CapsuleSlots::BYTES)]), data)
+        (Capsule::from_slot(capsule, bytes), data)
     }
 }

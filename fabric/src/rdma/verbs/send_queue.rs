@@ -1,13 +1,17 @@
 //! The send queue of one pair.
 //!
-//! Work waits here until the next poll, and then goes to the device as one chain with one
-//! doorbell. Only the chain's last request is signalled, and its last RDMA READ, whose data a disk
-//! is waiting for. A completion retires everything of its own kind before it, but never across the
-//! two kinds: Soft-iWARP completes a SEND while an earlier READ still waits for its data.
+//! Work is written straight into a chain of work requests, which goes to the device with one
+//! doorbell at the next poll. Work for which the device or the peer has no room waits in a list.
+//!
+//! A completion retires everything of its own kind before it, but never across the two kinds,
+//! RDMA READs and others: Soft-iWARP completes a SEND while an earlier READ still waits for its
+//! data. So the chain's last request of each kind is signalled. So is one in every
+//! [`SIGNAL_BYTES`], and in every quarter of what may be posted, which makes room for more work
+//! while the rest is still on the wire.
 
 use std::collections::VecDeque;
-use std::io;
 use std::ptr::{self, NonNull};
+use std::{io, mem};
 
 use super::device::{Device, QpDomain};
 use super::library::checked;
@@ -16,35 +20,30 @@ use super::{WrId, sys};
 use crate::Buf;
 use crate::transport::io::{RemoteBuffer, WorkRequest};
 
-/// Room to build a chain of work requests in, kept so that posting allocates nothing.
+const SIGNAL_BYTES: usize = 128 << 10;
+
+/// One link of the chain. It is built once, and each use sets only the fields that differ.
 #[derive(Default)]
-pub(super) struct SendChain {
-    requests: Vec<sys::ibv_send_wr>,
-    segments: Vec<[sys::ibv_sge; 2]>,
+struct Link {
+    request: sys::ibv_send_wr,
+    segments: [sys::ibv_sge; 2],
 }
 
-/// What the device holds of one request.
-struct Posted {
+/// A buffer that the device has.
+struct Held {
+    sequence: u16,
+    tag: Option<u16>,
     /// The buffer's private region, if it has one. It must be dropped before the buffer.
     region: Option<Box<MemoryRegion>>,
-    tag: Option<u16>,
-    buffer: Option<Buf>,
+    buffer: Buf,
 }
 
-impl Posted {
-    fn new(work: WorkRequest, region: Option<Box<MemoryRegion>>) -> Self {
-        let (tag, buffer) = match work {
-            WorkRequest::Send { data, .. } => data.unzip(),
-            WorkRequest::Read { tag, into, .. } => (Some(tag), Some(into)),
-            WorkRequest::Write { from, .. } => (None, Some(from)),
-        };
-        Self { region, tag, buffer }
-    }
-
+impl Held {
     /// Deregisters the buffer, and gives it back if it has a tag.
+    #[inline]
     fn end(self) -> Option<(u16, Buf)> {
         drop(self.region);
-        self.tag.zip(self.buffer)
+        Some((self.tag?, self.buffer))
     }
 }
 
@@ -52,9 +51,29 @@ impl Posted {
 #[derive(Default)]
 struct WorkList {
     waiting: VecDeque<WorkRequest>,
-    posted: VecDeque<Posted>,
-    /// The sequence number of the oldest posted request.
+    held: VecDeque<Held>,
+    /// The sequence numbers of the oldest request that has not been retired, and of the next.
     oldest: u16,
+    next: u16,
+    /// How many may be posted at once.
+    limit: u16,
+    /// What the shortest request counts towards [`SIGNAL_BYTES`].
+    min_bytes: usize,
+    unsignalled_bytes: usize,
+    /// Its last link in the chain.
+    last: Option<usize>,
+}
+
+impl WorkList {
+    fn new(limit: u16) -> Self {
+        let min_bytes = SIGNAL_BYTES.div_ceil(limit.div_ceil(4).max(1).into());
+        Self { limit, min_bytes, ..Self::default() }
+    }
+
+    #[inline]
+    fn posted(&self) -> u16 {
+        self.next.wrapping_sub(self.oldest)
+    }
 }
 
 pub(super) struct SendQueue {
@@ -62,13 +81,17 @@ pub(super) struct SendQueue {
     pair: usize,
     qp_domain: QpDomain,
     /// A power of two, so that a sequence number picks the same slot when it wraps.
-    entries: usize,
+    entries: u16,
     inline_bytes: usize,
+    can_invalidate: bool,
     capsules: CapsuleSlots,
-    /// READs have their own list, so that responses pass those that wait for the READ limit.
-    reads: WorkList,
-    others: WorkList,
-    reads_at_once: usize,
+    chain: Vec<Link>,
+    /// How many links of `chain` wait for the doorbell.
+    chained: usize,
+    /// How many more requests may be posted.
+    room: u16,
+    /// The others, and the READs. Responses thus pass the READs that wait for the READ limit.
+    lists: [WorkList; 2],
 }
 
 impl SendQueue {
@@ -76,9 +99,9 @@ impl SendQueue {
     /// The queue pair must be alive whenever this posts, and be destroyed before this is dropped
     /// or cancelled.
     pub(super) unsafe fn new(
-        qp_domain: QpDomain,
+        (qp_domain, device): (QpDomain, &Device),
         (raw, pair): (NonNull<sys::ibv_qp>, usize),
-        entries: usize,
+        entries: u16,
         inline_bytes: usize,
         reads: u8,
     ) -> io::Result<Self> {
@@ -87,152 +110,187 @@ impl SendQueue {
             pair,
             entries,
             inline_bytes,
-            capsules: CapsuleSlots::new(&qp_domain.domain, entries)?,
+            can_invalidate: device.can_invalidate(),
+            capsules: CapsuleSlots::new(&qp_domain.domain, entries.into())?,
             qp_domain,
-            reads: WorkList::default(),
-            others: WorkList::default(),
-            reads_at_once: reads.into(),
+            chain: Vec::new(),
+            chained: 0,
+            room: entries - 1,
+            lists: [entries, entries.min(reads.into())].map(WorkList::new),
         })
     }
 
-    fn list(&mut self, is_read: bool) -> &mut WorkList {
-        if is_read { &mut self.reads } else { &mut self.others }
-    }
-
+    #[inline(always)]
     pub(super) fn push(&mut self, work: WorkRequest) {
-        self.list(matches!(work, WorkRequest::Read { .. })).waiting.push_back(work);
+        let is_read = matches!(work, WorkRequest::Read { .. });
+        let is_first = self.lists[usize::from(is_read)].waiting.is_empty();
+        // Registering a buffer can fail, which only `post` can report.
+        if is_first && self.has_room(is_read) && !self.qp_domain.is_private() {
+            self.append(work, None);
+        } else {
+            self.lists[usize::from(is_read)].waiting.push_back(work);
+        }
     }
 
+    #[inline]
+    fn has_room(&self, is_read: bool) -> bool {
+        let [_, reads] = &self.lists;
+        self.room > 0 && (!is_read || reads.posted() < reads.limit)
+    }
+
+    #[inline]
     pub(super) fn backlog(&self) -> usize {
-        self.reads.waiting.len() + self.others.waiting.len()
-    }
-
-    fn posted(&self) -> usize {
-        self.reads.posted.len() + self.others.posted.len()
+        self.lists.iter().map(|list| list.waiting.len()).sum()
     }
 
     /// A wrapping count of the retired requests. `None` if there is no work.
     pub(super) fn progress(&self) -> Option<u16> {
-        (self.posted() + self.backlog() > 0)
-            .then(|| self.reads.oldest.wrapping_add(self.others.oldest))
+        let [others, reads] = &self.lists;
+        let has_work = self.room + 1 < self.entries || self.backlog() > 0;
+        has_work.then(|| others.oldest.wrapping_add(reads.oldest))
     }
 
-    /// Posts as much as the device and the peer have room for.
-    pub(super) fn post(&mut self, device: &Device, chain: &mut SendChain) -> io::Result<()> {
-        chain.requests.clear();
-        chain.segments.clear();
-        while self.posted() + 1 < self.entries
-            && self.reads.posted.len() < self.reads_at_once
-            && let Some(read) = self.reads.waiting.pop_front()
-        {
-            self.append(read, device, chain)?;
+    /// Rings the doorbell for as much as the device and the peer have room for.
+    pub(super) fn post(&mut self) -> io::Result<()> {
+        if self.backlog() > 0 {
+            self.append_waiting()?;
         }
-        signal_last(chain);
-        while self.posted() + 1 < self.entries
-            && let Some(work) = self.others.waiting.pop_front()
-        {
-            self.append(work, device, chain)?;
+        for list in &mut self.lists {
+            if let Some(last) = list.last.take() {
+                self.chain[last].request.send_flags |= sys::IBV_SEND_SIGNALED;
+                list.unsignalled_bytes = 0;
+            }
         }
-        signal_last(chain);
-
         let mut first = ptr::null_mut();
-        for (request, segments) in chain.requests.iter_mut().zip(&mut chain.segments).rev() {
+        for Link { request, segments } in
+            self.chain[..mem::take(&mut self.chained)].iter_mut().rev()
+        {
             (request.sg_list, request.next) = (segments.as_mut_ptr(), first);
             first = request;
         }
         if first.is_null() {
             return Ok(());
         }
-        let post = device.context.operations().post_send.expect("every provider sends");
+        let operations = self.qp_domain.domain.context.operations();
+        let post = operations.post_send.expect("every provider sends");
         // SAFETY: the chain is valid during the call. The slots and buffers that it names stay
         // here, untouched, until they are retired or the queue pair is destroyed.
         checked(unsafe { post(self.raw.as_ptr(), first, &mut ptr::null_mut()) })
     }
 
-    fn append(
-        &mut self,
-        mut work: WorkRequest,
-        device: &Device,
-        chain: &mut SendChain,
-    ) -> io::Result<()> {
-        let region = match &mut work {
-            WorkRequest::Read { into, .. } => {
-                self.qp_domain.register_privately(into, Access::RemoteWrite)
+    #[inline(never)]
+    fn append_waiting(&mut self) -> io::Result<()> {
+        for is_read in [true, false] {
+            while self.has_room(is_read) {
+                let waiting = &mut self.lists[usize::from(is_read)].waiting;
+                // If this fails so does the pair, and the work is cancelled with the rest.
+                let region = match waiting.front_mut() {
+                    Some(WorkRequest::Read { into, .. }) => {
+                        self.qp_domain.register_privately(into, Access::RemoteWrite)?
+                    }
+                    Some(
+                        WorkRequest::Write { from, .. }
+                        | WorkRequest::Send { data: Some((_, from)), .. },
+                    ) => self.qp_domain.register_privately(from, Access::LocalRead)?,
+                    Some(WorkRequest::Send { data: None, .. }) => None,
+                    None => break,
+                };
+                let work = waiting.pop_front().expect("it has just been seen");
+                self.append(work, region);
             }
-            WorkRequest::Write { from, .. } | WorkRequest::Send { data: Some((_, from)), .. } => {
-                self.qp_domain.register_privately(from, Access::LocalRead)
-            }
-            WorkRequest::Send { data: None, .. } => Ok(None),
-        };
-        let region = match region {
-            Ok(region) => region,
-            Err(error) => {
-                // The pair fails, and this is cancelled with the rest.
-                self.push(work);
-                return Err(error);
-            }
-        };
-        let is_read = matches!(work, WorkRequest::Read { .. });
-        let list = self.list(is_read);
-        let sequence = list.oldest.wrapping_add(list.posted.len() as u16);
-        let wr_id = WrId::Send { pair: self.pair, is_read, sequence }.encode();
-        let mut request = sys::ibv_send_wr { wr_id, num_sge: 1, ..Default::default() };
-        let mut remote = |opcode, buffer, RemoteBuffer { address, key }| {
-            request.opcode = opcode;
-            request.wr.rdma =
-                sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: address, rkey: key };
-            [device.regions.segment(buffer, region.as_deref()); 2]
-        };
-        let segments = match &work {
-            WorkRequest::Read { into, from, .. } => remote(sys::IBV_WR_RDMA_READ, into, *from),
-            WorkRequest::Write { from, to } => remote(sys::IBV_WR_RDMA_WRITE, from, *to),
-            WorkRequest::Send { capsule, data, invalidate } => {
-                let (slot, capsule) = (usize::from(sequence) & (self.entries - 1), capsule.bytes());
-                // SAFETY: the request that last used this slot has been retired.
-                let room = unsafe { self.capsules.slot(slot).as_mut() };
-                room[..capsule.len()].copy_from_slice(capsule);
-                let mut segments = [self.capsules.segment(slot, capsule.len()); 2];
-                request.opcode = sys::IBV_WR_SEND;
-                if let Some(key) = invalidate.filter(|_| device.can_invalidate()) {
-                    request.opcode = sys::IBV_WR_SEND_WITH_INV;
-                    request.__bindgen_anon_1.invalidate_rkey = key;
-                }
-                if let Some((_, data)) = data {
-                    (segments[1], request.num_sge) =
-                        (device.regions.segment(data, region.as_deref()), 2);
-                } else if capsule.len() <= self.inline_bytes {
-                    request.send_flags = sys::IBV_SEND_INLINE;
-                }
-                segments
-            }
-        };
-        chain.requests.push(request);
-        chain.segments.push(segments);
-        self.list(is_read).posted.push_back(Posted::new(work, region));
+        }
         Ok(())
     }
 
+    /// Adds work to the chain. There must be room for it.
+    #[inline(always)]
+    fn append(&mut self, work: WorkRequest, region: Option<Box<MemoryRegion>>) {
+        if self.chained == self.chain.len() {
+            self.add_link();
+        }
+        let is_read = matches!(work, WorkRequest::Read { .. });
+        let list = &mut self.lists[usize::from(is_read)];
+        let (Link { request, segments }, sequence) = (&mut self.chain[self.chained], list.next);
+        (list.last, list.next) = (Some(self.chained), sequence.wrapping_add(1));
+        self.chained += 1;
+        self.room -= 1;
+        request.wr_id = WrId::Send { pair: self.pair, is_read, sequence }.encode();
+        (request.num_sge, request.send_flags) = (1, 0);
+        let mut bytes = 0;
+        let data = match work {
+            WorkRequest::Read { tag, into, from } => {
+                (request.opcode, request.wr.rdma) = (sys::IBV_WR_RDMA_READ, from.into());
+                Some((0, Some(tag), into))
+            }
+            WorkRequest::Write { from, to } => {
+                (request.opcode, request.wr.rdma) = (sys::IBV_WR_RDMA_WRITE, to.into());
+                Some((0, None, from))
+            }
+            WorkRequest::Send { capsule, data, invalidate } => {
+                let (slot, capsule) = (usize::from(sequence & (self.entries - 1)), capsule.bytes());
+                // SAFETY: the request that last used this slot has been retired.
+                let room = unsafe { self.capsules.slot(slot).as_mut() };
+                room[..capsule.len()].copy_from_slice(capsule);
+                segments[0] = self.capsules.segment(slot, capsule.len());
+                request.opcode = sys::IBV_WR_SEND;
+                if let Some(key) = invalidate.filter(|_| self.can_invalidate) {
+                    request.opcode = sys::IBV_WR_SEND_WITH_INV;
+                    request.__bindgen_anon_1.invalidate_rkey = key;
+                }
+                if data.is_none() && capsule.len() <= self.inline_bytes {
+                    request.send_flags = sys::IBV_SEND_INLINE;
+                }
+                data.map(|(tag, data)| (1, Some(tag), data))
+            }
+        };
+        if let Some((position, tag, buffer)) = data {
+            segments[position] = self.qp_domain.segment(&buffer, region.as_deref());
+            (request.num_sge, bytes) = (position as i32 + 1, buffer.len());
+            list.held.push_back(Held { sequence, tag, region, buffer });
+        }
+        list.unsignalled_bytes += bytes.max(list.min_bytes);
+        if list.unsignalled_bytes >= SIGNAL_BYTES {
+            request.send_flags |= sys::IBV_SEND_SIGNALED;
+            list.unsignalled_bytes = 0;
+        }
+    }
+
+    #[cold]
+    fn add_link(&mut self) {
+        self.chain.push(Link::default());
+    }
+
     /// Request `sequence` has succeeded, and so has every one of its kind before it.
+    #[inline]
     pub(super) fn retire(&mut self, is_read: bool, sequence: u16, mut done: impl FnMut(u16, Buf)) {
-        let list = self.list(is_read);
-        let count = usize::from(sequence.wrapping_sub(list.oldest)) + 1;
-        list.oldest = sequence.wrapping_add(1);
-        for (tag, buffer) in list.posted.drain(..count).filter_map(Posted::end) {
-            done(tag, buffer);
+        let list = &mut self.lists[usize::from(is_read)];
+        let oldest = mem::replace(&mut list.oldest, sequence.wrapping_add(1));
+        self.room += list.oldest.wrapping_sub(oldest);
+        let is_retired =
+            |it: &Held| it.sequence.wrapping_sub(oldest) <= sequence.wrapping_sub(oldest);
+        while let Some(held) = list.held.pop_front_if(|held| is_retired(held)) {
+            if let Some((tag, buffer)) = held.end() {
+                done(tag, buffer);
+            }
         }
     }
 
     /// The tagged work that was never done.
     pub(super) fn cancel(self) -> impl Iterator<Item = (u16, Buf)> {
-        let all = [self.reads, self.others].into_iter().flat_map(|list| {
-            list.posted.into_iter().chain(list.waiting.into_iter().map(|it| Posted::new(it, None)))
-        });
-        all.filter_map(Posted::end)
+        let tagged = |work| match work {
+            WorkRequest::Send { data, .. } => data,
+            WorkRequest::Read { tag, into, .. } => Some((tag, into)),
+            WorkRequest::Write { .. } => None,
+        };
+        self.lists.into_iter().flat_map(move |WorkList { held, waiting, .. }| {
+            held.into_iter().filter_map(Held::end).chain(waiting.into_iter().filter_map(tagged))
+        })
     }
 }
 
-fn signal_last(chain: &mut SendChain) {
-    if let Some(last) = chain.requests.last_mut() {
-        last.send_flags |= sys::IBV_SEND_SIGNALED;
+impl From<RemoteBuffer> for sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
+    #[inline]
+    fn from(RemoteBuffer { address, key }: RemoteBuffer) -> Self {
+        Self { remote_addr: address, rkey: key }
     }
 }

@@ -246,7 +246,7 @@ impl Namespace {
     /// opcode says. Unless it is filled, the command is ordered as a write to every block.
     pub async fn io_command(&self, mut command: Command, data: Vec<u8>) -> Result<Response> {
         command.nsid = self.id.into();
-        self.run(Request::new(IoKind::Raw(command), 0, 0).with_data(data)).await
+        self.run(Request::new(IoKind::Raw(command.into()), 0, 0).with_data(data)).await
     }
 
     /// Sends any admin command. `data` is sent or filled as the opcode says.

@@ -40,7 +40,7 @@ use crate::admin::run_admin;
 pub use crate::discovery::discover_cluster;
 use crate::discovery::read_discovery_log;
 use crate::fencing::{Journal, Lease, OrphanRegistry};
-use crate::io::{BlockIo, Engine, MAX_REQUESTS};
+use crate::io::{BlockIo, Engine, IoKind, MAX_OPERATIONS};
 pub use crate::io::{Buffer, Completed, Operation};
 use crate::session::{AdminCallback, ControlMessage, Session};
 use crate::types::reservation::Notice;
@@ -253,7 +253,7 @@ pub struct Queue {
 
 impl Queue {
     /// How many operations may be under way at once.
-    pub const CAPACITY: usize = MAX_REQUESTS;
+    pub const CAPACITY: usize = MAX_OPERATIONS;
 
     /// A page-aligned buffer of `bytes` bytes, with unspecified contents. `None` while the pool
     /// has no room: see [`Options::buffer_memory`]. Under a low
@@ -263,12 +263,35 @@ impl Queue {
     }
 
     /// Queues an operation. It ends in one [`Completed`] with this `token`, even if it is invalid.
+    #[inline(always)]
     pub fn submit(&mut self, nsid: u32, operation: Operation, token: u64) {
-        let operation = BlockIo::from(operation);
+        // Reads and writes each get a copy of the code, without the branches of other operations.
+        match operation {
+            Operation::Read { offset, buffer } => {
+                self.start(nsid, BlockIo::transfer(IoKind::Read, offset, buffer), token);
+            }
+            Operation::Write { offset, buffer, durable } => {
+                self.start(
+                    nsid,
+                    BlockIo::transfer(IoKind::Write { durable }, offset, buffer),
+                    token,
+                );
+            }
+            other => self.start_other(nsid, other, token),
+        }
+    }
+
+    #[inline(never)]
+    fn start_other(&mut self, nsid: u32, operation: Operation, token: u64) {
+        self.start(nsid, operation.into(), token);
+    }
+
+    #[inline(always)]
+    fn start(&mut self, nsid: u32, operation: BlockIo, token: u64) {
         if operation.buffer.as_ref().is_some_and(|buffer| !self.engine.io.owns(&buffer.0)) {
             let text = "the buffer is another queue's. Use this queue's own";
             return self.engine.complete_unsent(
-                operation,
+                operation.buffer,
                 token,
                 Err(Error::Unsupported(text.into())),
             );
@@ -289,6 +312,7 @@ impl Queue {
     }
 
     /// The next operation that is over.
+    #[inline(always)]
     pub fn completion(&mut self) -> Option<Completed> {
         self.engine.completion()
     }

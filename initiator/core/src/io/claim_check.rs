@@ -77,6 +77,7 @@ impl<I: Io> Engine<I> {
     }
 
     /// One command of a check has completed.
+    #[inline(never)]
     pub(super) fn claim_checked(
         &mut self,
         slot: usize,
@@ -118,10 +119,10 @@ impl<I: Io> Engine<I> {
         self.claims.get(&request.nsid)?.loss()
     }
 
-    /// The error for a child that the target has failed with `status`. A reservation never refuses
+    /// The error for a request that the target has failed with `status`. A reservation never refuses
     /// its holder's I/O, so a conflict means that the claim is lost.
     pub(super) fn error_for(&self, index: usize, status: Status) -> Error {
-        let request = &self.requests[self.children[index].request];
+        let request = &self.requests[index];
         let error = Error::from_io_status(status);
         if is_fenced_off(&error)
             && !matches!(request.kind, IoKind::Reserve { .. } | IoKind::Raw(_))

@@ -15,46 +15,50 @@ use zerocopy::little_endian::U32;
 
 use super::Engine;
 use super::operation::IoKind;
-use super::queue::{FlushBatch, Token};
-use super::request::{ChildIo, did_nothing};
+use super::queue::Token;
+use super::request::did_nothing;
 use crate::session::{Cache, FlushGoal};
 use crate::types::{Error, WriteCache, is_fenced_off};
 
 impl<I: Io> Engine<I> {
-    /// The target has carried a child out, and its CQE has `result`.
-    #[inline]
-    pub(super) fn child_succeeded(&mut self, index: usize, slot: usize, result: u64) {
-        let request = &self.requests[self.children[index].request];
-        let (queue, nsid) = (&mut self.queues.all[slot], request.nsid);
-        let association = &queue.route.association;
-        let cache = match request.kind.durability() {
-            None if matches!(request.kind, IoKind::Flush) => {
+    /// The target has carried a request out, and its CQE has `result`.
+    #[inline(always)]
+    pub(super) fn request_succeeded(&mut self, index: usize, slot: usize, result: u64) {
+        let result = match self.requests[index].kind.durability() {
+            Some(durable) if self.awaits_flush(index, slot, durable, result) => return,
+            Some(_) => 0,
+            None if matches!(self.requests[index].kind, IoKind::Flush) => {
                 return self.flush_succeeded(index, slot, result);
             }
-            None => return self.complete(index, Ok(result)),
-            Some(_) if association.has_extensions && result != 0 => Cache::Epoch(result),
-            Some(_) if association.has_extensions || !association.has_volatile_cache => {
-                return self.complete(index, Ok(0));
-            }
-            Some(durable)
-                if self.confirms.is_some_and(|mode| durable || mode == WriteCache::Through) =>
-            {
-                match queue.batches.iter_mut().find(|batch| batch.nsid == nsid) {
-                    Some(batch) => batch.waiting.push(index),
-                    None => {
-                        let batch = FlushBatch { nsid, covered: vec![], waiting: vec![index] };
-                        queue.batches.push(batch);
-                    }
-                }
-                return;
-            }
-            Some(_) => Cache::Controller(queue.route.path, association.clone()),
+            None => result,
         };
-        if queue.unflushed.get(&nsid).is_none_or(|writes| writes.cache != cache) {
-            queue.unflushed.insert(nsid, self.session.unflushed.writes(nsid, cache));
+        self.succeed(index, result);
+    }
+
+    /// Notes where a write that has succeeded is. True if it is complete only after a Flush.
+    #[inline(always)]
+    fn awaits_flush(&mut self, index: usize, slot: usize, durable: bool, result: u64) -> bool {
+        let (queue, nsid) = (&mut self.queues.all[slot], self.requests[index].nsid);
+        let association = &queue.route.association;
+        let cache = if association.has_extensions && result != 0 {
+            Cache::Epoch(result)
+        } else if association.has_extensions || !association.has_volatile_cache {
+            return false;
+        } else if self.confirms.is_some_and(|mode| durable || mode == WriteCache::Through) {
+            queue.await_flush(nsid, index);
+            return true;
+        } else {
+            Cache::Controller(queue.route.path, association.clone())
+        };
+        match queue.unflushed.get(&nsid).filter(|writes| writes.cache == cache) {
+            Some(writes) => self.session.unflushed.add(writes),
+            None => {
+                let writes = self.session.unflushed.writes(nsid, cache);
+                self.session.unflushed.add(&writes);
+                queue.unflushed.insert(nsid, writes);
+            }
         }
-        self.session.unflushed.add(&queue.unflushed[&nsid]);
-        self.complete(index, Ok(0));
+        false
     }
 
     /// Sends a Flush for each batch that waits for one.
@@ -85,10 +89,10 @@ impl<I: Io> Engine<I> {
         for index in writes.drain(..) {
             if status.is_success() {
                 self.complete(index, Ok(0));
-            } else if self.requests[self.children[index].request].kind.must_not_repeat() {
+            } else if self.requests[index].kind.must_not_repeat() {
                 self.complete(index, Err(Error::OutcomeUnknown));
             } else {
-                self.child_failed(index, slot, status, did_nothing(status));
+                self.request_failed(index, slot, status, did_nothing(status));
             }
         }
         let queue = &mut self.queues.all[slot];
@@ -106,23 +110,22 @@ impl<I: Io> Engine<I> {
     pub(super) fn abandon_batches(&mut self, slot: usize) {
         for batch in mem::take(&mut self.queues.all[slot].batches) {
             for index in batch.covered.into_iter().chain(batch.waiting) {
-                self.child_abandoned(index, slot);
+                self.request_abandoned(index, slot);
             }
         }
     }
 
-    /// Gives a flush one child for each cache that it must reach, or else one for any path.
-    pub(super) fn start_flush(&mut self, mut first: ChildIo) {
-        let request = &mut self.requests[first.request];
-        let mut goals = self.session.unflushed.start_flush(request.nsid).into_iter();
-        first.flush = goals.next();
+    /// Gives a flush one request for each cache that it must reach, or else leaves it any path.
+    #[inline(never)]
+    pub(super) fn start_flush(&mut self, first: usize) {
+        let nsid = self.requests[first].nsid;
+        let mut goals = self.session.unflushed.start_flush(nsid).into_iter().map(Box::new);
+        self.requests[first].flush = goals.next();
         for goal in goals {
-            let mut child = ChildIo::of(first.request);
-            child.flush = Some(goal);
-            self.pending.push_back(self.children.insert(child));
-            request.children += 1;
+            let mut request = self.requests[first].split_off(0, &mut self.parents);
+            request.flush = Some(goal);
+            self.pending.push_back(self.requests.insert(request));
         }
-        self.pending.push_back(self.children.insert(first));
     }
 
     /// The one path that a flush may take, if it is for a controller that still serves `nsid`.
@@ -132,8 +135,9 @@ impl<I: Io> Engine<I> {
         (route.serves.contains_key(&nsid) && !own.is_lost()).then_some(route.path)
     }
 
+    #[inline(never)]
     fn flush_succeeded(&mut self, index: usize, slot: usize, result: u64) {
-        let Some(goal) = &self.children[index].flush else { return self.complete(index, Ok(0)) };
+        let Some(goal) = &self.requests[index].flush else { return self.complete(index, Ok(0)) };
         let route = &self.queues.all[slot].route;
         let has_reached_cache = match goal.cache() {
             Cache::Epoch(epoch) => route.association.has_extensions && *epoch == result,
@@ -147,9 +151,9 @@ impl<I: Io> Engine<I> {
         self.complete(index, outcome);
     }
 
-    /// If the child that has failed is a flush, its success the next time proves nothing.
+    /// If the request that has failed is a flush, its success the next time proves nothing.
     pub(super) fn note_failed_flush(&self, index: usize, status: Status) {
-        if let Some(goal) = &self.children[index].flush
+        if let Some(goal) = &self.requests[index].flush
             && may_have_lost_writes(status)
         {
             goal.writes.mark_lost();

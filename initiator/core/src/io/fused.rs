@@ -1,4 +1,4 @@
-//! Compare-and-write: one child that travels as a fused Compare and Write, and what their two
+//! Compare-and-write: one request that travels as a fused Compare and Write, and what their two
 //! statuses mean.
 
 use farblock_fabric::io::Io;
@@ -53,24 +53,25 @@ fn outcome(statuses: [Option<Status>; 2]) -> Outcome {
 
 impl<I: Io> Engine<I> {
     /// Sends both commands, with nothing between them. The queue has room for two.
+    #[inline(never)]
     pub(super) fn send_fused(&mut self, index: usize, slot: usize) {
-        let (queue, child) = (&mut self.queues.all[slot], &mut self.children[index]);
-        let request = &mut self.requests[child.request];
-        let mut compare = request.block_sqe(IoOpcode::COMPARE, child, Control::new());
-        let mut write = request.sqe(child);
+        let (queue, request) = (&mut self.queues.all[slot], &mut self.requests[index]);
+        let mut compare = request.block_sqe(IoOpcode::COMPARE, Control::new());
+        let mut write = request.sqe();
         compare.flags.set_fuse(CommandFlags::FIRST);
         write.flags.set_fuse(CommandFlags::SECOND);
         let pair = request.fused.as_mut().expect("it is a compare-and-write");
         pair.statuses = [None; 2];
         pair.in_flight = 2;
-        child.sent_at = self.now;
+        request.sent_at = self.now;
         let deadline = self.now + self.command_timeout;
         let token = |half| Token::Fused(index, half);
-        queue.submit(&mut self.io, token(Half::Compare), compare, child.buffer.take(), deadline);
+        queue.submit(&mut self.io, token(Half::Compare), compare, request.buffer.take(), deadline);
         queue.submit(&mut self.io, token(Half::Write), write, pair.write_data.take(), deadline);
     }
 
     /// One of the two commands is back, with its CQE unless the queue has closed.
+    #[inline(never)]
     pub(super) fn half_returned(
         &mut self,
         index: usize,
@@ -79,13 +80,12 @@ impl<I: Io> Engine<I> {
         cqe: Option<Completion>,
         buffer: Option<Buf>,
     ) {
-        let child = &mut self.children[index];
-        let request = &mut self.requests[child.request];
+        let request = &mut self.requests[index];
         let nsid = request.nsid;
         let pair = request.fused.as_mut().expect("it is a compare-and-write");
         let status = cqe.map(|cqe| cqe.status());
         match half {
-            Half::Compare => child.buffer = buffer,
+            Half::Compare => request.buffer = buffer,
             Half::Write => {
                 pair.write_data = buffer;
                 pair.result = cqe.map_or(0, |cqe| cqe.result.get());
@@ -102,10 +102,10 @@ impl<I: Io> Engine<I> {
         }
         let result = pair.result;
         match outcome(pair.statuses) {
-            Outcome::Written => self.child_succeeded(index, slot, result),
+            Outcome::Written => self.request_succeeded(index, slot, result),
             Outcome::Miscompared => self.complete(index, Err(Error::Miscompare)),
-            Outcome::Retryable(status) => self.child_failed(index, slot, status, true),
-            Outcome::Failed(status) => self.child_failed(index, slot, status, false),
+            Outcome::Retryable(status) => self.request_failed(index, slot, status, true),
+            Outcome::Failed(status) => self.request_failed(index, slot, status, false),
             Outcome::Contradictory(status) => {
                 let what = format!(
                     "on {}, it carried out a fused Write to namespace {nsid} although its Compare \
@@ -114,7 +114,7 @@ impl<I: Io> Engine<I> {
                 );
                 self.complete(index, Err(Error::Protocol(what)));
             }
-            Outcome::Unknown => self.child_abandoned(index, slot),
+            Outcome::Unknown => self.request_abandoned(index, slot),
         }
     }
 

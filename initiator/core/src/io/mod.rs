@@ -1,9 +1,9 @@
 //! The data path. Each thread that does I/O owns one [`Engine`], which takes no lock and allocates
 //! nothing for a read or write that goes well.
 //!
-//! An operation becomes a `Request` with one `ChildIo`. The child is `pending` until an I/O queue
-//! has room for it, and is split then if it exceeds that path's limits. After a failure it is
-//! `held` until it can be sent again, or its deadline passes.
+//! An operation becomes a `Request`, which stays in one table and is known by its index there. It
+//! is `pending` until an I/O queue has room for it, and is split then if it exceeds that path's
+//! limits. After a failure it is `held` until it can be sent again, or its deadline passes.
 //!
 //! | File | Has |
 //! |---|---|
@@ -32,7 +32,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farblock_fabric::host::HostEvent;
+use farblock_fabric::host::{Answer, HostEvent};
 use farblock_fabric::io::{Event, Io};
 use farblock_fabric::{Buf, Purpose, ReadBuffer, Timestamp};
 use farblock_nvme::{Completion, Nsid};
@@ -42,15 +42,22 @@ use self::multipath::{Choice, IoQueues, Requirements};
 pub(crate) use self::operation::{BlockIo, IoKind};
 pub use self::operation::{Buffer, Completed, Operation};
 use self::queue::Token;
-use self::request::{ChildIo, Request};
+use self::request::{Parent, Request};
 use crate::fencing::JournalWriter;
 use crate::session::{Claims, Session, Snapshot};
 use crate::types::{COMMAND_TIMEOUT, Error, Result, WriteCache};
 
-pub(crate) const MAX_REQUESTS: usize = 4096;
+pub(crate) const MAX_OPERATIONS: usize = 4096;
 
 /// How often deadlines are checked while anything is under way.
 const TICK: Duration = Duration::from_millis(50);
+
+/// A [`Completed`] that waits to be taken. An error is boxed, since it is large and rare.
+struct Outcome {
+    token: u64,
+    result: std::result::Result<u64, Box<Error>>,
+    buffer: Option<Buf>,
+}
 
 /// One thread's I/O to a subsystem, with an I/O queue on each path.
 pub struct Engine<I: Io> {
@@ -68,12 +75,14 @@ pub struct Engine<I: Io> {
     queues: IoQueues,
     journal: JournalWriter,
     requests: Slab<Request>,
-    children: Slab<ChildIo>,
-    /// The children that wait for room on a queue, in order.
+    parents: Slab<Parent>,
+    /// How many operations are under way.
+    operations: usize,
+    /// The requests that wait for room on a queue, in order.
     pending: VecDeque<usize>,
-    /// The children that wait for a path, a fence or a retry.
+    /// The requests that wait for a path, a fence or a retry.
     held: Vec<usize>,
-    completed: VecDeque<Completed>,
+    completed: VecDeque<Outcome>,
     /// The tokens and results of a front end's own entries on the ring.
     pub(crate) foreign: VecDeque<(u32, i32)>,
     /// The waker has been used since the last wait.
@@ -105,7 +114,8 @@ impl<I: Io> Engine<I> {
             queues: IoQueues::default(),
             journal: JournalWriter::default(),
             requests: Slab::new(),
-            children: Slab::new(),
+            parents: Slab::new(),
+            operations: 0,
             pending: VecDeque::new(),
             held: Vec::new(),
             completed: VecDeque::new(),
@@ -137,48 +147,62 @@ impl<I: Io> Engine<I> {
     }
 
     /// Checks an operation, and makes a request of it.
+    #[inline(always)]
     pub(crate) fn start(&mut self, nsid: Nsid, mut operation: BlockIo, token: u64) {
         self.refresh();
         let checked = match self.snapshot.namespaces.get(&nsid) {
             _ if self.session.is_closed() => Err(Error::Closed),
-            _ if self.requests.len() >= MAX_REQUESTS => Err(Error::QueueFull),
+            _ if self.operations >= MAX_OPERATIONS => Err(Error::QueueFull),
             Some(namespace) => operation.check(&namespace.info).map(|()| namespace.info.block_size),
             None => Err(self.session.no_such_namespace(nsid)),
         };
-        match checked {
-            Ok(block_size) if !operation.is_empty() => {
-                let is_flush = matches!(operation.kind, IoKind::Flush);
-                let key = self.requests.vacant_key();
-                let (request, child) = Request::new(key, token, nsid, block_size, operation);
-                self.requests.insert(request);
-                if is_flush {
-                    self.start_flush(child);
-                } else {
-                    self.pending.push_back(self.children.insert(child));
-                }
-                self.next_tick = self.next_tick.min(self.now + TICK);
-            }
-            checked => self.complete_unsent(operation, token, checked.map(|_| 0)),
+        let block_size = match checked {
+            Ok(block_size) if !operation.is_empty() => block_size,
+            checked => return self.complete_unsent(operation.buffer, token, checked.map(|_| 0)),
+        };
+        let index = self.requests.insert(Request::new(token, nsid, block_size, operation));
+        let request = &mut self.requests[index];
+        match request.kind {
+            IoKind::Flush => self.start_flush(index),
+            IoKind::CompareAndWrite { .. } => request.prepare_fused(&mut self.parents),
+            _ => {}
         }
+        self.pending.push_back(index);
+        self.operations += 1;
+        self.next_tick = self.next_tick.min(self.now + TICK);
     }
 
     /// Completes an operation that is invalid or empty.
-    pub(crate) fn complete_unsent(&mut self, io: BlockIo, token: u64, result: Result<u64>) {
-        self.completed.push_back(Completed { token, result, buffer: io.buffer });
+    #[cold]
+    pub(crate) fn complete_unsent(
+        &mut self,
+        buffer: Option<Buffer>,
+        token: u64,
+        result: Result<u64>,
+    ) {
+        let (result, buffer) = (result.map_err(Box::new), buffer.map(|buffer| buffer.0));
+        self.completed.push_back(Outcome { token, result, buffer });
     }
 
-    /// Sends no more of the request with this token. It ends in `error` once none of its commands
+    /// Sends no more of the operation with this token. It ends in `error` once none of its commands
     /// is in flight.
     pub(crate) fn cancel(&mut self, token: u64, error: &Error) {
         for (_, request) in self.requests.iter_mut().filter(|(_, it)| it.token == token) {
-            request.outcome = request.outcome.clone().and(Err(error.clone()));
+            let parent = request.parent(&mut self.parents);
+            parent.outcome = parent.outcome.clone().and(Err(error.clone()));
         }
         self.next_tick = self.now;
     }
 
     /// The next operation that has completed.
+    #[inline(always)]
     pub fn completion(&mut self) -> Option<Completed> {
-        self.completed.pop_front()
+        let Outcome { token, result, buffer } = self.completed.pop_front()?;
+        Some(Completed {
+            token,
+            result: result.map_err(|error| *error),
+            buffer: buffer.map(Buffer),
+        })
     }
 
     /// Polls once. True if there is a completion, the waker was used, or `deadline` has passed.
@@ -206,20 +230,25 @@ impl<I: Io> Engine<I> {
         let deadline = if is_busy { Timestamp::default() } else { deadline.min(self.next_tick) };
         self.io.poll(deadline);
         if deadline > Timestamp::default() {
-            self.now = self.io.now();
+            self.now = self.now.max(self.io.waited_until());
         }
         while let Some(event) = self.io.event() {
             match event {
                 Event::Connection(id, event) => {
                     if let Some(queue) = self.queues.all.get_mut(id as usize) {
-                        queue.connection.handle(&mut self.io, event, &mut self.events);
+                        let answer = queue.connection.answer(&mut self.io, event, &mut self.events);
+                        if let Some(answer) = answer {
+                            self.answered(id as usize, answer);
+                        }
                         self.handle_events(id as usize);
                     }
                 }
                 Event::Woken => self.is_woken = true,
-                Event::Foreign(cqe) => self.foreign.push_back((cqe.token() as u32, cqe.result())),
-                _ => {}
+                Event::Freed => {}
             }
+        }
+        while let Some(cqe) = self.io.foreign_completion() {
+            self.foreign.push_back((cqe.token() as u32, cqe.result()));
         }
         self.poll_queues();
         if self.now >= self.next_tick {
@@ -229,15 +258,20 @@ impl<I: Io> Engine<I> {
     }
 
     /// Takes up what the admin thread has published since the last call.
+    #[inline]
     fn refresh(&mut self) {
-        let version = self.session.version();
-        if version != self.version {
-            self.version = version;
-            self.snapshot = self.session.snapshot();
-            self.claims = self.session.claims();
-            self.now = self.io.now();
-            self.tick();
+        if self.session.version() != self.version {
+            self.take_snapshot();
         }
+    }
+
+    #[cold]
+    fn take_snapshot(&mut self) {
+        self.version = self.session.version();
+        self.snapshot = self.session.snapshot();
+        self.claims = self.session.claims();
+        self.now = self.io.now();
+        self.tick();
     }
 
     /// True if any queue has made progress, or would at once.
@@ -257,29 +291,29 @@ impl<I: Io> Engine<I> {
         is_busy
     }
 
-    /// Sends pending children, in order, for as long as there is room.
+    /// Sends pending requests, in order, for as long as there is room.
     fn dispatch(&mut self) {
+        let deadline = self.now + self.command_timeout;
         while let Some(&next) = self.pending.front() {
-            let child = &self.children[next];
-            let request = &self.requests[child.request];
+            let request = &self.requests[next];
             let (needs_fence, is_fused) = (request.kind.needs_fence(), request.fused.is_some());
             let is_barred = needs_fence && self.session.fencing.barrier.is_up();
             let choice = if is_barred || self.lost_claim(request).is_some() {
                 Choice::NoPath
             } else {
                 let policy = self.session.params.options.policy;
-                self.queues.choose(self.requirements(child), policy, child.lost_on, self.now)
+                self.queues.choose(self.requirements(request), policy, request.lost_on(), self.now)
             };
             match choice {
-                // The rest of a request that has failed is not worth sending.
-                _ if request.outcome.is_err() => self.complete(next, Ok(0)),
+                // The rest of an operation that has failed is not worth sending.
+                _ if self.failure_of(request).is_some() => self.complete(next, Ok(0)),
                 Choice::NoPath => self.hold(next),
                 Choice::Full => return,
                 Choice::Queue(slot) if needs_fence && !self.record_write(next, slot) => {
                     self.hold(next);
                 }
                 Choice::Queue(slot) if is_fused => self.send_fused(next, slot),
-                Choice::Queue(slot) => match self.send(next, slot) {
+                Choice::Queue(slot) => match self.send(next, slot, deadline) {
                     Some(sent) if sent == next => {}
                     Some(_) => continue,
                     None => return,
@@ -289,50 +323,63 @@ impl<I: Io> Engine<I> {
         }
     }
 
+    /// Why a request's operation has failed already, if it has.
     #[inline]
-    fn requirements(&self, child: &ChildIo) -> Requirements {
-        let request = &self.requests[child.request];
+    fn failure_of(&self, request: &Request) -> Option<&Error> {
+        self.parents[request.parent? as usize].outcome.as_ref().err()
+    }
+
+    #[inline]
+    fn requirements(&self, request: &Request) -> Requirements {
         Requirements {
             nsid: request.nsid,
             commands: if request.fused.is_some() { 2 } else { 1 },
             depth: self.session.params.options.depth,
-            path: child.flush.as_ref().and_then(|flush| self.flush_path(flush, request.nsid)),
+            path: request.flush.as_ref().and_then(|flush| self.flush_path(flush, request.nsid)),
         }
     }
 
     /// Notes in the journal that the queue's controller is about to write. False if it may not yet.
     fn record_write(&mut self, index: usize, slot: usize) -> bool {
-        let nsid = self.requests[self.children[index].request].nsid;
+        let nsid = self.requests[index].nsid;
         let lease = &self.queues.all[slot].route.association.lease;
         let session = &self.session;
         self.journal.may_send(&session.fencing, lease, nsid, || session.namespace(nsid).ok())
     }
 
-    /// Sends a child, or as much of its front as one command takes, and gives the index of what was
-    /// sent. `None` if there is no memory for the command's data yet.
-    fn send(&mut self, whole: usize, slot: usize) -> Option<usize> {
-        let (queue, child) = (&mut self.queues.all[slot], &mut self.children[whole]);
-        let request = &mut self.requests[child.request];
+    /// Sends a request, or as much of its front as one command takes, and gives the index of what
+    /// was sent. `None` if there is no memory for the command's data yet.
+    #[inline(always)]
+    fn send(&mut self, mut index: usize, slot: usize, deadline: Timestamp) -> Option<usize> {
+        let (queue, mut request) = (&mut self.queues.all[slot], &mut self.requests[index]);
         let mut list = None;
         if request.kind.has_list() {
-            let bytes = request.with_list(child, <[u8]>::len);
-            list = Some(self.io.allocate(Purpose::Capsule, bytes)?);
+            list = Some(self.io.allocate(Purpose::Capsule, request.with_list(<[u8]>::len))?);
         }
-        let front = request.split(child, &queue.route.association.limits);
-        let index = front.map_or(whole, |front| self.children.insert(front));
-        let child = &mut self.children[index];
+        if let Some(length) = request.split_point(&queue.route.association.limits) {
+            let front = request.split_off(length, &mut self.parents);
+            index = self.requests.insert(front);
+            request = &mut self.requests[index];
+        }
         if let Some(list) = &mut list {
-            request.with_list(child, |bytes| list.copy_from_slice(bytes));
+            request.with_list(|bytes| list.copy_from_slice(bytes));
         }
-        child.sent_at = self.now;
-        let sqe = request.sqe(child);
-        let buffer = list.or_else(|| child.buffer.take());
-        let deadline = self.now + self.command_timeout;
-        queue.submit(&mut self.io, Token::Child(index), sqe, buffer, deadline);
+        request.sent_at = self.now;
+        let sqe = request.sqe();
+        let buffer = list.or_else(|| request.buffer.take());
+        queue.connection.submit(&mut self.io, Token::Request(index).into(), sqe, buffer, deadline);
         Some(index)
     }
 
+    /// Handles what a queue's connection has left in `events`.
+    #[inline]
     fn handle_events(&mut self, slot: usize) {
+        if !self.events.is_empty() {
+            self.handle_each_event(slot);
+        }
+    }
+
+    fn handle_each_event(&mut self, slot: usize) {
         while let Some(event) = self.events.pop_front() {
             match event {
                 HostEvent::Ready => {}
@@ -340,9 +387,9 @@ impl<I: Io> Engine<I> {
                     self.command_completed(slot, token.into(), cqe, buffer);
                 }
                 HostEvent::Abandoned(token, buffer) => match token.into() {
-                    Token::Child(index) => {
+                    Token::Request(index) => {
                         self.return_buffer(index, buffer);
-                        self.child_abandoned(index, slot);
+                        self.request_abandoned(index, slot);
                     }
                     Token::Fused(index, half) => {
                         self.half_returned(index, half, slot, None, buffer)
@@ -359,7 +406,18 @@ impl<I: Io> Engine<I> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn answered(&mut self, slot: usize, answer: Answer) {
+        let (status, result) = (answer.completion().status(), answer.completion().result.get());
+        match Token::from(answer.token) {
+            Token::Request(index) if status.is_success() => {
+                self.return_buffer(index, answer.buffer);
+                self.request_succeeded(index, slot, result);
+            }
+            _ => self.events.push_back(answer.into()),
+        }
+    }
+
     fn command_completed(
         &mut self,
         slot: usize,
@@ -369,13 +427,13 @@ impl<I: Io> Engine<I> {
     ) {
         let status = cqe.status();
         match token {
-            Token::Child(index) => {
+            Token::Request(index) => {
                 self.return_buffer(index, buffer);
                 if status.is_success() {
-                    self.child_succeeded(index, slot, cqe.result.get());
+                    self.request_succeeded(index, slot, cqe.result.get());
                 } else {
                     self.note_failed_flush(index, status);
-                    self.child_failed(index, slot, status, request::did_nothing(status));
+                    self.request_failed(index, slot, status, request::did_nothing(status));
                 }
             }
             Token::Fused(index, half) => self.half_returned(index, half, slot, Some(cqe), buffer),
@@ -391,23 +449,46 @@ impl<I: Io> Engine<I> {
         }
     }
 
-    /// Gives a child its buffer back from the connection. A list that the engine made is dropped.
+    /// Gives a request its buffer back from the connection. A list that the engine made is dropped.
+    #[inline(always)]
     fn return_buffer(&mut self, index: usize, buffer: Option<Buf>) {
-        let child = &mut self.children[index];
-        if !self.requests[child.request].kind.has_list() {
-            child.buffer = buffer;
+        let request = &mut self.requests[index];
+        if !request.kind.has_list() {
+            request.buffer = buffer;
         }
     }
 
-    /// Completes a child, and with the last child its request.
+    /// Completes a request, and with the last request its operation.
     fn complete(&mut self, index: usize, outcome: Result<u64>) {
-        let ChildIo { request, buffer, in_doubt, .. } = self.children.remove(index);
-        if let Some(lease) = in_doubt {
-            self.session.fencing.orphan(&lease, self.now);
+        let mut request = self.requests.remove(index);
+        if let Some(lease) = request.recovery.as_ref().and_then(|it| it.in_doubt.as_ref()) {
+            self.session.fencing.orphan(lease, self.now);
         }
-        if let Some(buffer) = self.requests[request].child_completed(buffer, outcome) {
-            self.completed.push_back(self.requests.remove(request).finish(buffer));
+        let (result, buffer) = match request.parent.map(|key| key as usize) {
+            None => (outcome, request.buffer),
+            Some(key) if self.parents[key].child_completed(&mut request, outcome) => {
+                self.parents.remove(key).finish(request.buffer)
+            }
+            Some(_) => return,
+        };
+        self.operations -= 1;
+        self.completed.push_back(Outcome {
+            token: request.token,
+            result: result.map_err(Box::new),
+            buffer,
+        });
+    }
+
+    /// Completes a request that has succeeded.
+    #[inline(never)]
+    fn succeed(&mut self, index: usize, result: u64) {
+        let request = &self.requests[index];
+        if request.parent.is_some() || request.recovery.is_some() {
+            return self.complete(index, Ok(result));
         }
+        let Request { token, buffer, .. } = self.requests.remove(index);
+        self.operations -= 1;
+        self.completed.push_back(Outcome { token, result: Ok(result), buffer });
     }
 }
 
@@ -416,7 +497,9 @@ impl<I: Io> Drop for Engine<I> {
         self.session.io_wakers.lock().unwrap().remove(self.waker_key);
         let now = self.io.now();
         let is_writing = self.requests.iter().any(|(_, request)| request.kind.needs_fence());
-        for lease in self.children.iter().flat_map(|(_, child)| &child.in_doubt) {
+        for lease in
+            self.requests.iter().filter_map(|(_, it)| it.recovery.as_ref()?.in_doubt.as_ref())
+        {
             self.session.fencing.orphan(lease, now);
         }
         for (_, queue) in &mut self.queues.all {

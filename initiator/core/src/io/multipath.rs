@@ -24,7 +24,7 @@ const AUTH_RETRY_DELAY: Duration = Duration::from_secs(2);
 /// again at once, and still not work.
 const DEGRADED_TIME: Duration = Duration::from_secs(300);
 
-/// What a child I/O needs of a queue.
+/// What a request needs of a queue.
 #[derive(Clone, Copy)]
 pub(super) struct Requirements {
     pub nsid: Nsid,
@@ -39,12 +39,14 @@ pub(super) struct Requirements {
 impl Requirements {
     /// Whether the queue would do if it were empty. One on a path that came after a fused pair was
     /// accepted may be too shallow for it.
+    #[inline]
     fn suits(self, queue: &IoQueue) -> bool {
         queue.state == QueueState::Live
             && usize::from(queue.spec.depth) > self.commands
             && self.path.is_none_or(|path| path == queue.route.path)
     }
 
+    #[inline]
     fn has_room(self, queue: &IoQueue) -> bool {
         queue.handshake.is_none()
             && queue.connection.has_room_for(self.commands)
@@ -153,6 +155,7 @@ impl IoQueues {
 
     /// The policy's choice among the queues that serve the namespace best. The path to `avoid` is
     /// the last resort.
+    #[inline(always)]
     pub fn choose(
         &mut self,
         needs: Requirements,
@@ -166,6 +169,17 @@ impl IoQueues {
         {
             return if needs.has_room(only) { Choice::Queue(slot) } else { Choice::Full };
         }
+        self.rank(needs, policy, avoid, now)
+    }
+
+    #[inline(never)]
+    fn rank(
+        &mut self,
+        needs: Requirements,
+        policy: Policy,
+        avoid: Option<usize>,
+        now: Timestamp,
+    ) -> Choice {
         let suitable = self.all.iter().filter(|(_, queue)| needs.suits(queue));
         let ranked = suitable.filter_map(|(slot, queue)| {
             let (path, is_full) = (queue.route.path, !needs.has_room(queue));

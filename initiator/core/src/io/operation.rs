@@ -1,6 +1,7 @@
 //! What can be asked of the engine, what comes back, and whether a namespace can take it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use derive_more::{Deref, DerefMut};
 use farblock_fabric::Buf;
@@ -126,22 +127,23 @@ pub(crate) enum IoKind {
     Discard,
     WriteZeroes { deallocate: bool },
     CompareAndWrite { durable: bool },
-    Copy { sources: Box<CopySources>, durable: bool },
+    Copy { sources: Arc<CopySources>, durable: bool },
     Verify,
     Reserve { action: Action, persist: bool },
     ReportReservations,
-    Raw(Command),
+    Raw(Box<Command>),
 }
 
 impl IoKind {
     /// A copy of `sources` to `offset`, and its length.
     pub fn copy(sources: Vec<Range<u64>>, offset: u64, durable: bool) -> (Self, u64) {
-        let sources = Box::new(CopySources::new(sources, offset));
+        let sources = Arc::new(CopySources::new(sources, offset));
         let length = sources.bytes();
         (Self::Copy { sources, durable }, length)
     }
 
     /// Whether it could undo a newer write if it ran late, or change who may write.
+    #[inline]
     pub fn needs_fence(&self) -> bool {
         match self {
             Self::Read | Self::Flush | Self::Verify | Self::ReportReservations => false,
@@ -163,6 +165,7 @@ impl IoKind {
     }
 
     /// Whether it concerns a range of blocks, and so does nothing if that is empty.
+    #[inline]
     pub fn has_range(&self) -> bool {
         !matches!(
             self,
@@ -176,12 +179,13 @@ impl IoKind {
     }
 
     /// Whether its commands carry a list that the engine makes, in place of the caller's data.
+    #[inline]
     pub(super) fn has_list(&self) -> bool {
         matches!(self, Self::Discard | Self::Copy { .. } | Self::Reserve { .. })
     }
 
     /// Refuses a write to a read-only namespace, and a range that passes the end.
-    #[inline]
+    #[inline(always)]
     pub fn check_access(&self, offset: u64, length: u64, namespace: &NamespaceInfo) -> Result<()> {
         let size = namespace.size_bytes;
         if namespace.read_only && self.durability().is_some() {
@@ -203,7 +207,7 @@ pub(crate) struct BlockIo {
 }
 
 impl From<Operation> for BlockIo {
-    #[inline]
+    #[inline(always)]
     fn from(operation: Operation) -> Self {
         use Operation as Op;
         let without_data = |kind, offset, length| Self { kind, offset, length, buffer: None };
@@ -231,26 +235,35 @@ impl From<Operation> for BlockIo {
             Op::ReportReservations { buffer } => {
                 without_range(IoKind::ReportReservations, Some(buffer))
             }
-            Op::Raw { command, buffer } => without_range(IoKind::Raw(command), buffer),
+            Op::Raw { command, buffer } => without_range(IoKind::Raw(command.into()), buffer),
         }
     }
 }
 
 impl BlockIo {
     /// A read or write of all of `buffer`.
-    #[inline]
+    #[inline(always)]
     pub fn transfer(kind: IoKind, offset: u64, buffer: Buffer) -> Self {
         Self { kind, offset, length: buffer.len() as u64, buffer: Some(buffer) }
     }
 
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.length == 0 && self.kind.has_range()
     }
 
     /// Refuses what the namespace cannot do, and fits the rest to what it can.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&mut self, namespace: &NamespaceInfo) -> Result<()> {
         check_blocks(&self.kind, self.offset, self.length, namespace)?;
+        match self.kind {
+            IoKind::Read | IoKind::Write { .. } => Ok(()),
+            _ => self.check_abilities(namespace),
+        }
+    }
+
+    #[inline(never)]
+    fn check_abilities(&mut self, namespace: &NamespaceInfo) -> Result<()> {
         let cannot = |what: &str| Err(Error::Unsupported(format!("the target cannot {what}")));
         let data_bytes = self.buffer.as_ref().map_or(0, |buffer| buffer.len());
         let mdts = namespace.max_transfer_bytes as usize;
@@ -266,7 +279,7 @@ impl BlockIo {
                 Ok(())
             }
             IoKind::Copy { .. } if !namespace.can_copy => cannot("copy. Read and write instead"),
-            IoKind::Copy { sources, .. } => sources
+            IoKind::Copy { sources, .. } => Arc::make_mut(sources)
                 .check(namespace.copy_limits, |offset, length| {
                     check_blocks(&IoKind::Read, offset, length, namespace)
                 }),
@@ -298,7 +311,7 @@ impl BlockIo {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check_blocks(kind: &IoKind, offset: u64, length: u64, namespace: &NamespaceInfo) -> Result<()> {
     let block_size = namespace.block_size;
     if (offset | length) & u64::from(block_size - 1) != 0 {

@@ -21,9 +21,9 @@ const AVOID_TIME: Duration = Duration::from_millis(500);
 /// What a command in flight is for. The connection keeps it as a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Token {
-    /// The child I/O with this index.
-    Child(usize),
-    /// One command of the child with this index, which is a fused pair.
+    /// The request with this index.
+    Request(usize),
+    /// One command of the request with this index, which is a fused pair.
     Fused(usize, Half),
     BatchFlush(usize),
     ClaimCheck(Nsid),
@@ -43,7 +43,7 @@ impl From<Token> for u64 {
     #[inline]
     fn from(token: Token) -> Self {
         let (tag, value): (u64, usize) = match token {
-            Token::Child(index) => (0, index),
+            Token::Request(index) => (0, index),
             Token::Fused(index, Half::Compare) => (1, index),
             Token::Fused(index, Half::Write) => (2, index),
             Token::BatchFlush(index) => (3, index),
@@ -61,7 +61,7 @@ impl From<u64> for Token {
     fn from(number: u64) -> Self {
         let value = number as u32;
         match number >> 32 {
-            0 => Self::Child(value as usize),
+            0 => Self::Request(value as usize),
             1 => Self::Fused(value as usize, Half::Compare),
             2 => Self::Fused(value as usize, Half::Write),
             3 => Self::BatchFlush(value as usize),
@@ -111,9 +111,9 @@ pub(super) struct IoQueue {
 /// The writes to one namespace that have succeeded on one queue, and wait for a Flush.
 pub(super) struct FlushBatch {
     pub nsid: Nsid,
-    /// The children that the Flush in flight covers.
+    /// The requests that the Flush in flight covers.
     pub covered: Vec<usize>,
-    /// The children that wait for the next Flush.
+    /// The requests that wait for the next Flush.
     pub waiting: Vec<usize>,
 }
 
@@ -169,7 +169,7 @@ impl IoQueue {
         Qid(self.spec.queue_id)
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn submit(
         &mut self,
         io: &mut impl Io,
@@ -179,6 +179,15 @@ impl IoQueue {
         deadline: Timestamp,
     ) {
         self.connection.submit(io, token.into(), sqe, buffer, deadline);
+    }
+
+    /// Has the write with this index wait for the namespace's next Flush.
+    #[inline(never)]
+    pub fn await_flush(&mut self, nsid: Nsid, index: usize) {
+        match self.batches.iter_mut().find(|batch| batch.nsid == nsid) {
+            Some(batch) => batch.waiting.push(index),
+            None => self.batches.push(FlushBatch { nsid, covered: vec![], waiting: vec![index] }),
+        }
     }
 
     /// Sends the Connect command, once the transport is up and there is memory for its data.
@@ -194,6 +203,7 @@ impl IoQueue {
     }
 
     /// Whether nothing but a lack of memory can keep the queue from sending its Connect.
+    #[inline]
     pub fn is_ready_for_connect(&self) -> bool {
         self.state == QueueState::Opening && self.connection.has_room()
     }
@@ -267,7 +277,7 @@ mod tests {
         fn every_token_reads_back(value: u32) {
             let index = value as usize;
             for token in [
-                Token::Child(index),
+                Token::Request(index),
                 Token::Fused(index, Half::Compare),
                 Token::Fused(index, Half::Write),
                 Token::BatchFlush(index),

@@ -44,15 +44,17 @@ fn is_transient(status: Status) -> bool {
 }
 
 impl<I: Io> Engine<I> {
-    /// Sets a child aside until a tick finds that it can be sent.
+    /// Sets a request aside until a tick finds that it can be sent.
+    #[cold]
     pub(super) fn hold(&mut self, index: usize) {
-        self.children[index].stuck_since.get_or_insert(self.now);
+        self.requests[index].recovery().stuck_since.get_or_insert(self.now);
         self.held.push(index);
         self.next_tick = self.next_tick.min(self.now);
     }
 
-    /// The target has failed a child, with a status that may prove that it `did_nothing`.
-    pub(super) fn child_failed(
+    /// The target has failed a request, with a status that may prove that it `did_nothing`.
+    #[cold]
+    pub(super) fn request_failed(
         &mut self,
         index: usize,
         slot: usize,
@@ -62,8 +64,7 @@ impl<I: Io> Engine<I> {
         if did_nothing && status.kind() == Status::AUTHENTICATION_REQUIRED {
             return self.retry_after_authentication(index, slot, status);
         }
-        let child = &mut self.children[index];
-        let request = &self.requests[child.request];
+        let request = &mut self.requests[index];
         let may_repeat = !matches!(request.kind, IoKind::Raw(_))
             && (did_nothing || !request.kind.must_not_repeat());
         // The namespace may be gone from this path alone. If not, the next snapshot says so.
@@ -75,12 +76,12 @@ impl<I: Io> Engine<I> {
             self.queues.all[slot].avoid_for_namespace(request.nsid, self.now);
             self.has_claim_checks |= !self.claims.is_empty();
         }
-        let may_pass = is_missing || is_transient(status);
+        let (may_pass, recovery) = (is_missing || is_transient(status), request.recovery());
         if may_repeat && status.is_path_error() && !status.do_not_retry() {
             self.hold(index);
-        } else if may_repeat && may_pass && child.retries + 1 < MAX_TRIES {
-            child.retry_at = self.now + FIRST_RETRY_DELAY * 4u32.pow(child.retries.into());
-            child.retries += 1;
+        } else if may_repeat && may_pass && recovery.retries + 1 < MAX_TRIES {
+            recovery.retry_at = self.now + FIRST_RETRY_DELAY * 4u32.pow(recovery.retries.into());
+            recovery.retries += 1;
             self.hold(index);
         } else {
             self.complete(index, Err(self.error_for(index, status)));
@@ -88,18 +89,19 @@ impl<I: Io> Engine<I> {
     }
 
     fn retry_after_authentication(&mut self, index: usize, slot: usize, status: Status) {
-        let child = &mut self.children[index];
-        child.retries += 1;
-        if child.retries >= MAX_TRIES {
+        let request = &mut self.requests[index];
+        request.recovery().retries += 1;
+        if request.recovery().retries >= MAX_TRIES {
             return self.complete(index, Err(Error::Status(status)));
         }
-        // A child that was sent before the last handshake ended is no reason for another.
-        if self.queues.all[slot].authenticated_at.is_none_or(|at| child.sent_at >= at) {
+        // A request that was sent before the last handshake ended is no reason for another.
+        if self.queues.all[slot].authenticated_at.is_none_or(|at| request.sent_at >= at) {
             self.authenticate(slot);
         }
         self.pending.push_back(index);
     }
 
+    #[cold]
     pub(super) fn connection_failed(&mut self, slot: usize, error: &ConnectionError) {
         let queue = &mut self.queues.all[slot];
         if let Some(error) = queue.handshake.as_ref().and_then(|it| it.0.explain(error)) {
@@ -132,13 +134,14 @@ impl<I: Io> Engine<I> {
         }
     }
 
-    /// A queue has closed before the target completed a child.
-    pub(super) fn child_abandoned(&mut self, index: usize, slot: usize) {
-        let (queue, child) = (&self.queues.all[slot], &mut self.children[index]);
-        let (association, request) = (&queue.route.association, &self.requests[child.request]);
-        let nsid = request.nsid;
-        child.may_have_run = request.kind.must_not_repeat();
-        child.in_doubt = request.kind.needs_fence().then(|| association.lease.clone());
+    /// A queue has closed before the target completed a request.
+    #[cold]
+    pub(super) fn request_abandoned(&mut self, index: usize, slot: usize) {
+        let (queue, request) = (&self.queues.all[slot], &mut self.requests[index]);
+        let (association, nsid) = (&queue.route.association, request.nsid);
+        let recovery = request.recovery.get_or_insert_default();
+        recovery.may_have_run = request.kind.must_not_repeat();
+        recovery.in_doubt = request.kind.needs_fence().then(|| association.lease.clone());
         // If another path works, the deadline counts neither the time spent on this one, nor an
         // earlier wait for a queue to come up.
         let has_other_path = self.snapshot.routes.iter().any(|it| {
@@ -146,15 +149,15 @@ impl<I: Io> Engine<I> {
                 && !it.association.is_lost()
                 && it.serves.contains_key(&nsid)
         });
-        child.stuck_since.take_if(|_| has_other_path && child.lost_on.is_none());
-        child.stuck_since.get_or_insert(if has_other_path { self.now } else { child.sent_at });
-        child.lost_on = Some(queue.route.path);
-        child.retries += u8::from(queue.protocol_error.is_some());
+        recovery.stuck_since.take_if(|_| has_other_path && recovery.lost_on.is_none());
+        recovery.stuck_since.get_or_insert(if has_other_path { self.now } else { request.sent_at });
+        recovery.lost_on = Some(queue.route.path);
+        recovery.retries += u8::from(queue.protocol_error.is_some());
         let error = match &queue.protocol_error {
             _ if self.session.is_closed() => Error::Closed,
-            _ if child.may_have_run => return self.hold(index),
-            Some(what) if child.retries >= MAX_TRIES => {
-                let opcode = IoOpcode(request.sqe(child).opcode);
+            _ if recovery.may_have_run => return self.hold(index),
+            Some(what) if recovery.retries >= MAX_TRIES => {
+                let opcode = IoOpcode(request.sqe().opcode);
                 Error::Protocol(format!("{what}, during {opcode:?} of namespace {nsid} on {queue}"))
             }
             _ if matches!(request.kind, IoKind::Raw(_)) => {
@@ -168,7 +171,8 @@ impl<I: Io> Engine<I> {
         self.complete(index, Err(error));
     }
 
-    /// Brings the queues and the held children up to date with the snapshot and the time.
+    /// Brings the queues and the held requests up to date with the snapshot and the time.
+    #[inline(never)]
     pub(super) fn tick(&mut self) {
         let is_closed = self.session.is_closed();
         for slot in 0..self.queues.all.capacity() {
@@ -216,37 +220,41 @@ impl<I: Io> Engine<I> {
         self.handle_events(slot);
     }
 
-    /// Whether a held child can be sent now, or else why it has failed for good.
+    /// Whether a held request can be sent now, or else why it has failed for good.
     fn can_resend(&mut self, index: usize) -> Result<bool> {
         if self.session.is_closed() {
             return Err(Error::Closed);
         }
-        let request = &self.requests[self.children[index].request];
-        request.outcome.clone()?;
-        if let Some(loss) = self.lost_claim(request) {
+        let request = &self.requests[index];
+        if let Some(error) = self.failure_of(request) {
+            return Err(error.clone());
+        } else if let Some(loss) = self.lost_claim(request) {
             return Err(Error::ClaimLost(loss.into()));
         }
-        self.children[index].in_doubt.take_if(|lease| lease.is_fenced());
-        let (child, nsid) = (&self.children[index], request.nsid);
+        self.requests[index].recovery().in_doubt.take_if(|lease| lease.is_fenced());
+        let request = &self.requests[index];
+        let (nsid, recovery) =
+            (request.nsid, request.recovery.as_ref().expect("it has just got one"));
         let deadline = self.session.params.options.deadline;
-        if child.may_have_run {
-            let waited = deadline.zip(child.stuck_since);
+        if recovery.may_have_run {
+            let waited = deadline.zip(recovery.stuck_since);
             let is_late = waited.is_some_and(|(after, since)| self.now >= since + after);
-            let is_over = is_late || child.in_doubt.is_none();
+            let is_over = is_late || recovery.in_doubt.is_none();
             return if is_over { Err(Error::OutcomeUnknown) } else { Ok(false) };
         }
         let Some(namespace) = self.snapshot.namespaces.get(&nsid) else {
             return Err(self.session.no_such_namespace(nsid));
         };
         let since =
-            child.stuck_since.into_iter().chain(namespace.down_since).min().unwrap_or(self.now);
-        let awaits_fence = child.in_doubt.is_some()
+            recovery.stuck_since.into_iter().chain(namespace.down_since).min().unwrap_or(self.now);
+        let awaits_fence = recovery.in_doubt.is_some()
             || request.kind.needs_fence() && self.session.fencing.barrier.is_up();
-        let choice = self.queues.choose(self.requirements(child), Policy::Failover, None, self.now);
+        let choice =
+            self.queues.choose(self.requirements(request), Policy::Failover, None, self.now);
         let has_path = !matches!(choice, Choice::NoPath);
-        let is_ready = has_path && !awaits_fence && self.now >= child.retry_at;
-        let was_sent = child.sent_at > Timestamp::default();
-        // However short the deadline, a child gets one try on a path that works.
+        let is_ready = has_path && !awaits_fence && self.now >= recovery.retry_at;
+        let was_sent = request.sent_at > Timestamp::default();
+        // However short the deadline, a request gets one try on a path that works.
         let gets_first_try = !was_sent
             && (is_ready || !awaits_fence && self.queues.expects_queue_for(nsid, self.now));
         match deadline {

@@ -1,7 +1,9 @@
-//! A request, and the child I/Os that carry it out.
+//! A request, which is what one command carries out, and its SQE.
 //!
-//! A request starts with one child. Whatever exceeds the limits of the path that a child is about
-//! to take is split off only then, so each path gets commands within its own limits.
+//! An operation starts as one request. Whatever exceeds the limits of the path that a request is
+//! about to take is split off only then, so each path gets commands within its own limits. Only an
+//! operation of several requests has a [`Parent`], and only a request that has met trouble has a
+//! [`Recovery`].
 
 use std::sync::Arc;
 
@@ -10,10 +12,11 @@ use farblock_nvme::nvm::{
     BlockRange, Control, CopyRange, CopyTo, DatasetManagement, DatasetRange, IoOpcode,
 };
 use farblock_nvme::{Command, Lba, Nsid, Status, reservation};
+use slab::Slab;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
-use super::operation::{BlockIo, Buffer, Completed, IoKind};
+use super::operation::{BlockIo, IoKind};
 use crate::fencing::Lease;
 use crate::session::{FlushGoal, Limits};
 use crate::types::{Result, raw};
@@ -22,24 +25,40 @@ use crate::types::{Result, raw};
 const MAX_DISCARD_BYTES: u64 = 1 << 30;
 
 pub(super) struct Request {
+    /// The token of its operation.
     pub token: u64,
     pub nsid: Nsid,
     pub kind: IoKind,
     block_shift: u8,
-    /// How many of its children have not completed.
+    offset: u64,
+    length: u64,
+    /// While the request is in flight, the connection has its buffer.
+    pub buffer: Option<Buf>,
+    /// When it was last sent. Zero if it never was.
+    pub sent_at: Timestamp,
+    /// The key of its parent.
+    pub parent: Option<u32>,
+    pub recovery: Option<Box<Recovery>>,
+    /// The state of a compare-and-write.
+    pub fused: Option<Box<FusedPair>>,
+    /// The writes that it must make durable, if it is a flush.
+    pub flush: Option<Box<FlushGoal>>,
+}
+
+/// An operation that has been split or cancelled.
+pub(super) struct Parent {
+    /// How many of its requests have not completed.
     pub children: u32,
-    /// The last child's result, or the first error.
+    /// The last request's result, or the first error.
     pub outcome: Result<u64>,
     /// The caller's buffer, once it has been split.
     split_buffer: Option<SplitBuffer>,
-    /// The state of a compare-and-write.
-    pub fused: Option<Box<FusedPair>>,
 }
 
-/// The Compare and the Write of a compare-and-write. They share one [`ChildIo`].
+/// The Compare and the Write of a compare-and-write. They share one [`Request`].
 #[derive(Default)]
 pub(super) struct FusedPair {
-    /// What is written. The child has what is compared.
+    /// What is written. The request has what is compared.
     pub write_data: Option<Buf>,
     /// The status of the Compare and of the Write, where they have come.
     pub statuses: [Option<Status>; 2],
@@ -49,17 +68,9 @@ pub(super) struct FusedPair {
     pub result: u64,
 }
 
-/// The part of a request that has yet to be split, or that one command carries out.
+/// What has gone wrong with a request so far.
 #[derive(Default)]
-pub(super) struct ChildIo {
-    /// The key of its request.
-    pub request: usize,
-    offset: u64,
-    length: u64,
-    /// While the child is in flight, the connection has its buffer.
-    pub buffer: Option<Buf>,
-    /// When it was last sent. Zero if it never was.
-    pub sent_at: Timestamp,
+pub(super) struct Recovery {
     /// Since when it has been failing or waiting for a path. Its deadline counts from then.
     pub stuck_since: Option<Timestamp>,
     /// How often the target has failed it, or broken the protocol while it was in flight.
@@ -72,15 +83,6 @@ pub(super) struct ChildIo {
     pub in_doubt: Option<Arc<Lease>>,
     /// It may have run and must not run twice, so it only waits for that controller's fence.
     pub may_have_run: bool,
-    /// The writes that it must make durable, if it is a flush.
-    pub flush: Option<FlushGoal>,
-}
-
-impl ChildIo {
-    /// A child without a range or data.
-    pub fn of(request: usize) -> Self {
-        Self { request, ..Self::default() }
-    }
 }
 
 /// Whether a command that failed with this status was refused before it had any effect.
@@ -90,81 +92,99 @@ pub(super) fn did_nothing(status: Status) -> bool {
 }
 
 impl Request {
-    /// Makes the request with this `key`, and its first child, of an operation that was checked.
-    #[inline]
-    pub fn new(
-        key: usize,
-        token: u64,
-        nsid: Nsid,
-        block_size: u32,
-        operation: BlockIo,
-    ) -> (Self, ChildIo) {
+    /// The request for all of an operation that was checked.
+    #[inline(always)]
+    pub fn new(token: u64, nsid: Nsid, block_size: u32, operation: BlockIo) -> Self {
         let BlockIo { kind, offset, length, buffer } = operation;
-        let mut buffer = buffer.map(|buffer| buffer.0);
-        let (mut split_buffer, mut fused) = (None, None);
-        if matches!(kind, IoKind::CompareAndWrite { .. })
-            && let Some(mut rest) = buffer.take()
-        {
-            let whole = split_buffer.insert(SplitBuffer::new(&mut rest));
-            buffer = Some(whole.cut(&mut rest, length as usize));
-            fused = Some(Box::new(FusedPair { write_data: Some(rest), ..FusedPair::default() }));
-        }
-        let block_shift = block_size.trailing_zeros() as u8;
-        let request = Self {
+        Self {
             token,
             nsid,
             kind,
-            block_shift,
-            children: 1,
-            outcome: Ok(0),
-            split_buffer,
-            fused,
-        };
-        (request, ChildIo { offset, length, buffer, ..ChildIo::of(key) })
+            block_shift: block_size.trailing_zeros() as u8,
+            offset,
+            length,
+            buffer: buffer.map(|buffer| buffer.0),
+            sent_at: Timestamp::default(),
+            parent: None,
+            recovery: None,
+            fused: None,
+            flush: None,
+        }
     }
 
-    /// If `child` is too much for one command, splits as much as fits off its front.
-    pub fn split(&mut self, child: &mut ChildIo, limits: &Limits) -> Option<ChildIo> {
-        let blocks = |count: u32| u64::from(count) << self.block_shift;
-        let within_nlb = |bytes: u64| bytes.clamp(blocks(1), blocks(BlockRange::MAX_BLOCKS));
-        let max_bytes = match (&self.kind, &child.buffer) {
+    pub fn recovery(&mut self) -> &mut Recovery {
+        self.recovery.get_or_insert_default()
+    }
+
+    /// The path that last left it unanswered.
+    #[inline]
+    pub fn lost_on(&self) -> Option<usize> {
+        self.recovery.as_ref()?.lost_on
+    }
+
+    /// Its parent, which is made if it has none.
+    pub fn parent<'a>(&mut self, parents: &'a mut Slab<Parent>) -> &'a mut Parent {
+        let new = || parents.insert(Parent { children: 1, outcome: Ok(0), split_buffer: None });
+        let key = self.parent.map(|key| key as usize).unwrap_or_else(new);
+        self.parent = Some(key as u32);
+        &mut parents[key]
+    }
+
+    /// Another request of the same operation, for the first `length` bytes of this one.
+    pub fn split_off(&mut self, length: u64, parents: &mut Slab<Parent>) -> Self {
+        let parent = self.parent(parents);
+        parent.children += 1;
+        let buffer = self.buffer.as_mut().map(|rest| parent.cut(rest, length));
+        let recovery = self.recovery.as_mut().map(|it| {
+            let (stuck_since, retries, lost_on) = (it.stuck_since.take(), it.retries, it.lost_on);
+            Box::new(Recovery { stuck_since, retries, lost_on, ..Recovery::default() })
+        });
+        let (kind, sent_at) = (self.kind.clone(), Timestamp::default());
+        let front =
+            Self { kind, length, buffer, sent_at, recovery, fused: None, flush: None, ..*self };
+        self.offset += length;
+        self.length -= length;
+        front
+    }
+
+    /// Divides the buffer of a compare-and-write between its two commands.
+    pub fn prepare_fused(&mut self, parents: &mut Slab<Parent>) {
+        let mut write_data = self.buffer.take();
+        let parent = self.parent(parents);
+        self.buffer = write_data.as_mut().map(|rest| parent.cut(rest, self.length));
+        self.fused = Some(Box::new(FusedPair { write_data, ..FusedPair::default() }));
+    }
+
+    /// How much of the request one command takes, if that is not all of it.
+    #[inline(always)]
+    pub fn split_point(&self, limits: &Limits) -> Option<u64> {
+        let max_bytes = match (&self.kind, &self.buffer) {
             (IoKind::Read | IoKind::Write { .. }, Some(buffer)) => {
                 limits.mdts_bytes.min(buffer.contiguous_bytes() as u64)
             }
-            (IoKind::WriteZeroes { .. }, _) => within_nlb(limits.write_zeroes_bytes),
-            (IoKind::Verify, _) => within_nlb(limits.verify_bytes),
-            (IoKind::Copy { .. }, _) => {
-                blocks(self.copy_sources(child).iter().map(CopyRange::blocks).sum())
-            }
-            (IoKind::Discard, _) => blocks(limits.discard_blocks).min(MAX_DISCARD_BYTES),
-            _ => return None,
+            _ => self.max_unbuffered_bytes(limits),
         };
-        if child.length <= max_bytes {
-            return None;
-        }
-        let buffer = child.buffer.as_mut().map(|rest| {
-            let whole = self.split_buffer.get_or_insert_with(|| SplitBuffer::new(rest));
-            whole.cut(rest, max_bytes as usize)
-        });
-        let front = ChildIo {
-            offset: child.offset,
-            length: max_bytes,
-            buffer,
-            stuck_since: child.stuck_since.take(),
-            retries: child.retries,
-            lost_on: child.lost_on,
-            ..ChildIo::of(child.request)
-        };
-        child.offset += max_bytes;
-        child.length -= max_bytes;
-        self.children += 1;
-        Some(front)
+        (self.length > max_bytes).then_some(max_bytes)
     }
 
-    /// The SQE of a child that fits one command. For a fused pair, that of the Write.
-    pub fn sqe(&self, child: &ChildIo) -> Command {
+    #[inline(never)]
+    fn max_unbuffered_bytes(&self, limits: &Limits) -> u64 {
+        let blocks = |count: u32| u64::from(count) << self.block_shift;
+        let within_nlb = |bytes: u64| bytes.clamp(blocks(1), blocks(BlockRange::MAX_BLOCKS));
+        match self.kind {
+            IoKind::WriteZeroes { .. } => within_nlb(limits.write_zeroes_bytes),
+            IoKind::Verify => within_nlb(limits.verify_bytes),
+            IoKind::Copy { .. } => blocks(self.copy_sources().iter().map(CopyRange::blocks).sum()),
+            IoKind::Discard => blocks(limits.discard_blocks).min(MAX_DISCARD_BYTES),
+            _ => u64::MAX,
+        }
+    }
+
+    /// The SQE of a request that fits one command. For a fused pair, that of the Write.
+    #[inline(always)]
+    pub fn sqe(&self) -> Command {
         let nsid = self.nsid.0;
-        let over_blocks = |opcode, control| self.block_sqe(opcode, child, control);
+        let over_blocks = |opcode, control| self.block_sqe(opcode, control);
         let fua = |durable| Control::new().with_force_unit_access(durable);
         match self.kind {
             IoKind::Read => over_blocks(IoOpcode::READ, Control::new()),
@@ -180,70 +200,74 @@ impl Request {
                 Command::new(IoOpcode::DATASET_MANAGEMENT.0, nsid, DatasetManagement::deallocate(1))
             }
             IoKind::Copy { durable, .. } => {
-                let ranges = self.copy_sources(child).len();
-                let to = CopyTo::new(self.blocks(child).0.into(), ranges, fua(durable));
+                let ranges = self.copy_sources().len();
+                let to = CopyTo::new(self.blocks().0.into(), ranges, fua(durable));
                 Command::new(IoOpcode::COPY.0, nsid, to)
             }
             IoKind::Reserve { action, persist } => action.encode(self.nsid, persist).0,
             IoKind::ReportReservations => {
-                report_sqe(self.nsid, child.buffer.as_ref().map_or(0, |buffer| buffer.len()))
+                report_sqe(self.nsid, self.buffer.as_ref().map_or(0, |buffer| buffer.len()))
             }
-            IoKind::Raw(command) => raw::sanitize(&command, self.nsid),
+            IoKind::Raw(ref command) => raw::sanitize(command, self.nsid),
         }
     }
 
-    pub fn block_sqe(&self, opcode: IoOpcode, child: &ChildIo, control: Control) -> Command {
-        let (start, blocks) = self.blocks(child);
+    #[inline]
+    pub fn block_sqe(&self, opcode: IoOpcode, control: Control) -> Command {
+        let (start, blocks) = self.blocks();
         Command::new(opcode.0, self.nsid.0, BlockRange::new(start.into(), blocks, control))
     }
 
-    /// Shows `take` the data of a child's first command, if the kind [has a
+    /// Shows `take` the data of the request's first command, if the kind [has a
     /// list](IoKind::has_list).
-    pub fn with_list<T>(&self, child: &ChildIo, take: impl FnOnce(&[u8]) -> T) -> T {
+    pub fn with_list<T>(&self, take: impl FnOnce(&[u8]) -> T) -> T {
         match self.kind {
-            IoKind::Copy { .. } => take(self.copy_sources(child).as_bytes()),
+            IoKind::Copy { .. } => take(self.copy_sources().as_bytes()),
             IoKind::Reserve { action, persist } => take(&action.encode(self.nsid, persist).1),
             _ => {
-                let (start, blocks) = self.blocks(child);
+                let (start, blocks) = self.blocks();
                 let (start, blocks) = (start.into(), blocks.into());
                 take(DatasetRange { context: U32::ZERO, blocks, start }.as_bytes())
             }
         }
     }
 
-    /// The source list of a child's first command, if the request is a copy.
-    fn copy_sources(&self, child: &ChildIo) -> Vec<CopyRange> {
+    /// The source list of the request's first command, if it is a copy.
+    fn copy_sources(&self) -> Vec<CopyRange> {
         let IoKind::Copy { sources, .. } = &self.kind else { return Vec::new() };
-        sources.list(child.offset, child.length, self.block_shift)
+        sources.list(self.offset, self.length, self.block_shift)
     }
 
-    /// A child's first block, and how many it has.
-    fn blocks(&self, child: &ChildIo) -> (Lba, u32) {
-        (Lba(child.offset >> self.block_shift), (child.length >> self.block_shift) as u32)
+    /// The request's first block, and how many it has.
+    #[inline]
+    fn blocks(&self) -> (Lba, u32) {
+        (Lba(self.offset >> self.block_shift), (self.length >> self.block_shift) as u32)
+    }
+}
+
+impl Parent {
+    fn cut(&mut self, rest: &mut Buf, bytes: u64) -> Buf {
+        self.split_buffer.get_or_insert_with(|| SplitBuffer::new(rest)).cut(rest, bytes as usize)
     }
 
-    /// Takes in a child's outcome. For the last child, gives its buffer for [`Request::finish`].
-    pub fn child_completed(
-        &mut self,
-        mut buffer: Option<Buf>,
-        outcome: Result<u64>,
-    ) -> Option<Option<Buf>> {
+    /// Takes in a request's outcome, and its parts of a split buffer. True for the last request.
+    pub fn child_completed(&mut self, child: &mut Request, outcome: Result<u64>) -> bool {
         if self.outcome.is_ok() {
             self.outcome = outcome;
         }
         if let Some(whole) = &mut self.split_buffer {
-            let write_data = self.fused.as_mut().and_then(|pair| pair.write_data.take());
-            for part in buffer.take().into_iter().chain(write_data) {
+            let write_data = child.fused.as_mut().and_then(|pair| pair.write_data.take());
+            for part in child.buffer.take().into_iter().chain(write_data) {
                 whole.take_back(part);
             }
         }
         self.children -= 1;
-        (self.children == 0).then_some(buffer)
+        self.children == 0
     }
 
-    pub fn finish(self, buffer: Option<Buf>) -> Completed {
-        let buffer = self.split_buffer.map(SplitBuffer::finish).or(buffer).map(Buffer);
-        Completed { token: self.token, result: self.outcome, buffer }
+    /// The operation's outcome and buffer, given the `buffer` of its last request.
+    pub fn finish(self, buffer: Option<Buf>) -> (Result<u64>, Option<Buf>) {
+        (self.outcome, self.split_buffer.map(SplitBuffer::finish).or(buffer))
     }
 }
 

@@ -95,6 +95,7 @@ impl Session {
         Error::NoSuchNamespace { nqn: self.params.nqn.clone(), id: nsid.0 }
     }
 
+    #[inline]
     pub(crate) fn version(&self) -> u64 {
         self.version.load(Acquire)
     }
@@ -151,6 +152,7 @@ impl Session {
         self.notify();
     }
 
+    #[inline]
     pub(crate) fn is_closed(&self) -> bool {
         self.is_closed.load(Acquire)
     }

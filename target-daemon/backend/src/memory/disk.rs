@@ -67,6 +67,7 @@ impl MemoryDisk {
     }
 
     /// Copies out from `offset`. Panics past the end.
+    #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let (copy, _) = opaque_functions();
         for unit in cut(offset..offset + into.len(), UNIT_BYTES) {
@@ -80,6 +81,7 @@ impl MemoryDisk {
     }
 
     /// Copies in at `offset`. Panics past the end.
+    #[inline]
     pub fn write(&self, offset: usize, from: &[u8]) {
         let (copy, _) = opaque_functions();
         for unit in cut(offset..offset + from.len(), UNIT_BYTES) {
@@ -108,7 +110,7 @@ impl MemoryDisk {
         let end = (range.end - range.end % page_size()).max(start);
         self.zero(range.start..start);
         self.zero(end..range.end);
-        for run in cut(start..end, RUN_BYTES).filter(|run| !run.is_empty()) {
+        for run in cut(start..end, RUN_BYTES) {
             let units = cut(run.clone(), UNIT_BYTES);
             let _writing = Vec::from_iter(units.map(|unit| self.stripe(unit.start).write()));
             // SAFETY: no reference into this memory is ever made.
@@ -116,6 +118,7 @@ impl MemoryDisk {
         }
     }
 
+    #[inline]
     fn stripe(&self, offset: usize) -> &'static Stripe {
         Stripe::of(self.mapping.pointer(0..0).addr().get(), offset)
     }

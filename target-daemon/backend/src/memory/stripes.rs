@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Mutex, MutexGuard};
+use std::{iter, mem};
 
 /// The largest block, and the largest page.
 pub(super) const UNIT_BYTES: usize = 64 << 10;
@@ -68,7 +69,9 @@ impl Drop for Writing {
 
 /// `range`, cut at each multiple of `bytes`.
 #[inline]
-pub(super) fn cut(range: Range<usize>, bytes: usize) -> impl Iterator<Item = Range<usize>> {
-    let parts = range.start / bytes..range.end.div_ceil(bytes);
-    parts.map(move |part| range.start.max(part * bytes)..range.end.min((part + 1) * bytes))
+pub(super) fn cut(mut range: Range<usize>, bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    iter::from_fn(move || {
+        let end = range.end.min(range.start - range.start % bytes + bytes);
+        (range.start < end).then(|| mem::replace(&mut range.start, end)..end)
+    })
 }

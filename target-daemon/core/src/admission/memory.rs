@@ -63,7 +63,13 @@ impl Budget {
         total + self.reserve() <= self.bytes
     }
 
+    /// Whether so little is held in `total` that [`Self::allows`] has nothing to refuse.
     #[inline]
+    pub(super) fn is_ample_for(self, total: usize) -> bool {
+        total <= self.bytes / 4
+    }
+
+    #[inline(never)]
     pub(super) fn allows(self, used: Usage, bytes: usize, drive_is_idle: bool) -> bool {
         let total = used.total + bytes;
         if used.flow > 0 {
@@ -179,6 +185,7 @@ mod tests {
 
         fn take(&mut self, flow: Flow, bytes: usize, drive_is_idle: bool) -> bool {
             let is_allowed = self.budget.allows(self.usage(flow), bytes, drive_is_idle);
+            assert!(is_allowed || !self.budget.is_ample_for(self.usage(flow).total + bytes));
             self.held.extend(is_allowed.then_some((flow, bytes)));
             is_allowed
         }

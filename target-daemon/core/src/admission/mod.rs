@@ -52,12 +52,27 @@ impl Flow {
         })
     }
 
+    /// A buffer of `bytes`, or none for 0. `None` if the pool has no room.
+    #[inline(always)]
+    fn allocate(&self, io: &mut impl Io, bytes: usize) -> Option<Option<Buf>> {
+        match bytes {
+            0 => Some(None),
+            _ => Some(Some(io.allocate(self.purpose, bytes)?.charged_to(&self.account))),
+        }
+    }
+
+    #[cold]
     fn host_holds_little(&self, io: &impl Io) -> bool {
         let budget = Budget::new(self.purpose, io.capacity(self.purpose));
         match self.purpose {
             Purpose::Transfer => self.host.bytes() <= budget.reserve(),
             Purpose::Capsule => self.host.bytes() == 0,
         }
+    }
+
+    #[inline]
+    pub(crate) fn has_waiting(&self) -> bool {
+        !self.waiting.borrow().is_empty()
     }
 
     pub(crate) fn first(&self) -> Option<RequestId> {
@@ -69,8 +84,9 @@ impl Flow {
 struct HostAccounts {
     transfers: Rc<Account>,
     spill: Rc<Account>,
-    /// The flows that use transfer memory, by namespace index. `None` is for large admin data.
-    flows: RefCell<BTreeMap<Option<usize>, Rc<Flow>>>,
+    /// The flows that use transfer memory: first the one for large admin data, and then one for
+    /// each namespace index.
+    flows: RefCell<Vec<Option<Rc<Flow>>>>,
     /// The flow for small admin data, which uses capsule memory so that it never waits behind I/O.
     small_admin: Rc<Flow>,
 }
@@ -101,7 +117,8 @@ pub(crate) struct Admission {
     /// All that requests hold of the memory for transfers, and of that for capsules.
     transfers: Rc<Account>,
     capsules: Rc<Account>,
-    namespaces: BTreeMap<Option<usize>, Rc<Account>>,
+    /// By their position in a host's flows.
+    namespaces: BTreeMap<usize, Rc<Account>>,
     hosts: BTreeMap<Peer, Weak<HostAccounts>>,
     host_spill_bytes: usize,
     /// While a host has spilled less, its queues are read, so their other namespaces go on.
@@ -144,6 +161,7 @@ impl Admission {
     }
 
     /// The flow of a queue's request to the namespace with this index.
+    #[inline(always)]
     pub(crate) fn flow(
         &mut self,
         QueueAccounts { host, .. }: &QueueAccounts,
@@ -153,15 +171,25 @@ impl Admission {
         if purpose == Purpose::Capsule {
             return host.small_admin.clone();
         }
-        let new_flow = || {
-            let new_account = || Account::new(&[&self.transfers]);
-            let namespace = self.namespaces.entry(namespace).or_insert_with(new_account);
-            Flow::new(purpose, &host.transfers, namespace)
-        };
-        host.flows.borrow_mut().entry(namespace).or_insert_with(new_flow).clone()
+        let position = namespace.map_or(0, |index| index + 1);
+        let known = host.flows.borrow().get(position).cloned().flatten();
+        known.unwrap_or_else(|| self.add_flow(host, position))
+    }
+
+    #[cold]
+    fn add_flow(&mut self, host: &HostAccounts, position: usize) -> Rc<Flow> {
+        let new_account = || Account::new(&[&self.transfers]);
+        let namespace = self.namespaces.entry(position).or_insert_with(new_account);
+        let flow = Flow::new(Purpose::Transfer, &host.transfers, namespace);
+        let mut flows = host.flows.borrow_mut();
+        if flows.len() <= position {
+            flows.resize(position + 1, None);
+        }
+        flows[position].insert(flow).clone()
     }
 
     /// Lets a request keep the buffer that its in-capsule data came in, or else returns a copy.
+    #[inline]
     pub(crate) fn keep(&self, io: &impl Io, data: Buf) -> Result<Buf, Box<Spilled>> {
         let budget = Budget::new(Purpose::Capsule, io.capacity(Purpose::Capsule));
         if budget.fits_outside_reserve(self.capsules.bytes() + data.len()) {
@@ -172,59 +200,57 @@ impl Admission {
     }
 
     /// Gives a flow's first request all that it needs, or nothing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(
         &mut self,
         io: &mut impl Io,
         flow: &Flow,
-        needs: &Needs<'_>,
+        needs: Needs<'_>,
         now: Timestamp,
     ) -> Option<Admitted> {
-        let paced = needs.paced.as_ref();
-        let is_due = paced.is_none_or(|command| self.pacer.permits(&flow.pace, command, now));
-        let buffers = if is_due { self.allocate(io, flow, needs) } else { None };
-        flow.is_starved.set(is_due && buffers.is_none() && flow.host_holds_little(&*io));
-        let buffers = buffers?;
-        let paced = paced.filter(|_| !needs.has_lost_data);
-        let slots = paced.and_then(|command| self.pacer.start(&flow.pace, command, now));
+        let Needs { sizes: [input, output, second], drive_is_idle, has_lost_data, paced } = needs;
+        if let Some(command) = &paced
+            && !self.pacer.permits(&flow.pace, command, now)
+        {
+            flow.is_starved.set(false);
+            return None;
+        }
+        let bytes = input + output + second;
+        let buffers = if (bytes == 0 || self.allows(io, flow, bytes, drive_is_idle))
+            && let Some(input) = flow.allocate(io, input)
+            && let Some(output) = flow.allocate(io, output)
+            && let Some(second) = flow.allocate(io, second)
+        {
+            [input, output, second]
+        } else {
+            flow.is_starved.set(flow.host_holds_little(io));
+            return None;
+        };
+        flow.is_starved.set(false);
+        let slots = match &paced {
+            Some(command) if !has_lost_data => self.pacer.start(&flow.pace, command, now),
+            _ => None,
+        };
         Some(Admitted { buffers, slots })
     }
 
-    #[inline]
-    fn allocate(
-        &self,
-        io: &mut impl Io,
-        flow: &Flow,
-        needs: &Needs<'_>,
-    ) -> Option<[Option<Buf>; 3]> {
-        let mut buffers = [None, None, None];
-        let bytes = needs.sizes.iter().sum();
-        if bytes == 0 {
-            return Some(buffers);
-        }
+    /// Whether the budget has room for a flow's next `bytes`.
+    #[inline(always)]
+    fn allows(&self, io: &impl Io, flow: &Flow, bytes: usize, drive_is_idle: bool) -> bool {
         let total = match flow.purpose {
             Purpose::Transfer => &self.transfers,
             Purpose::Capsule => &self.capsules,
         };
-        let used = Usage {
-            flow: flow.account.bytes(),
-            host: flow.host.bytes(),
-            namespace: flow.namespace.bytes(),
-            total: total.bytes(),
-        };
-        let budget = Budget::new(flow.purpose, io.capacity(flow.purpose));
-        if !budget.allows(used, bytes, needs.drive_is_idle) {
-            return None;
+        let (total, budget) = (total.bytes(), Budget::new(flow.purpose, io.capacity(flow.purpose)));
+        budget.is_ample_for(total + bytes) || {
+            let (host, namespace) = (flow.host.bytes(), flow.namespace.bytes());
+            let used = Usage { flow: flow.account.bytes(), host, namespace, total };
+            budget.allows(used, bytes, drive_is_idle)
         }
-        for (buffer, size) in buffers.iter_mut().zip(needs.sizes) {
-            if size > 0 {
-                *buffer = Some(io.allocate(flow.purpose, size)?.charged_to(&flow.account));
-            }
-        }
-        Some(buffers)
     }
 
     /// Makes a request wait behind the others of its flow, and charges the data that it has spilled.
+    #[inline(never)]
     pub(crate) fn enqueue<'a>(
         &mut self,
         accounts: &QueueAccounts,
@@ -262,7 +288,7 @@ impl Admission {
         if was_admitted {
             flow.waiting.borrow_mut().pop_front();
         }
-        if flow.first().is_some() {
+        if flow.has_waiting() {
             self.waiting.push_back(flow);
         }
     }
@@ -270,7 +296,7 @@ impl Admission {
     pub(crate) fn forget(&mut self, is_gone: impl Fn(&RequestId) -> bool) {
         self.waiting.retain(|flow| {
             flow.waiting.borrow_mut().retain(|request| !is_gone(request));
-            flow.first().is_some()
+            flow.has_waiting()
         });
     }
 

@@ -11,7 +11,9 @@ use std::time::Duration;
 use farblock_fabric::Timestamp;
 
 use crate::export::Limits;
-use crate::throttle::{DepthTable, FlowId, REPORT_PERIOD, RateLimiter, UNLIMITED};
+use crate::namespace::NamespaceState;
+use crate::subsystem::Tenant;
+use crate::throttle::{DepthTable, FlowId, REPORT_PERIOD, UNLIMITED};
 
 /// A command counts towards `max_depth` once for each this many bytes of its data.
 const BYTES_PER_SLOT: u64 = 32 << 10;
@@ -24,12 +26,13 @@ const MAX_SLOTS: u64 = 8;
 const MIN_SLEEP: Duration = Duration::from_micros(500);
 
 /// A command to a namespace's blocks, and the limits that apply to it.
+#[derive(Clone, Copy)]
 pub(crate) struct PacedCommand<'a> {
     pub bytes: u64,
-    pub host: u64,
+    pub tenant: &'a Tenant,
+    pub namespace: &'a NamespaceState,
     /// The host's caps, then the namespace's.
-    pub caps: [(&'a RateLimiter, &'a Limits); 2],
-    pub depth_table: &'a Arc<DepthTable>,
+    pub limits: [&'a Limits; 2],
     /// `None` if the command does not count towards it.
     pub max_depth: Option<NonZeroU16>,
 }
@@ -103,7 +106,7 @@ impl Pacer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn permits(
         &mut self,
         pace: &Pace,
@@ -115,29 +118,38 @@ impl Pacer {
             pace.demand.set(UNLIMITED);
             return false;
         }
-        command.caps.iter().all(|(_, limits)| **limits == Limits::NONE)
-            || self.has_turn(pace, command, now)
+        let PacedCommand { bytes, tenant, namespace, limits, .. } = *command;
+        (*limits[0] == Limits::NONE && *limits[1] == Limits::NONE)
+            || self.has_turn(pace, (tenant, namespace), limits.map(|it| *it), bytes, now)
     }
 
     /// Books a turn at each cap, the second once the first has come. True when both have.
-    fn has_turn(&mut self, pace: &Pace, command: &PacedCommand<'_>, now: Timestamp) -> bool {
-        let limits = command.caps.map(|(_, limits)| *limits);
+    #[inline(never)]
+    fn has_turn(
+        &mut self,
+        pace: &Pace,
+        (tenant, namespace): (&Tenant, &NamespaceState),
+        limits: [Limits; 2],
+        bytes: u64,
+        now: Timestamp,
+    ) -> bool {
+        let caps = [(&tenant.rate_limiter, &limits[0]), (&namespace.rate_limiter, &limits[1])];
         if pace.booked_under.replace(limits) != limits {
             pace.bookings.set(0);
             pace.turn_at.set(now);
         }
         while pace.turn_at.get() <= now {
-            let Some(&(limiter, limits)) = command.caps.get(pace.bookings.get()) else {
+            let Some(&(limiter, limits)) = caps.get(pace.bookings.get()) else {
                 return true;
             };
-            pace.turn_at.set(limiter.book(limits, command.host, command.bytes, now));
+            pace.turn_at.set(limiter.book(limits, tenant.key, bytes, now));
             pace.bookings.update(|bookings| bookings + 1);
         }
         self.wake_at = self.wake_at.min(pace.turn_at.get().max(now + MIN_SLEEP));
         false
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(
         &mut self,
         pace: &Rc<Pace>,
@@ -146,17 +158,29 @@ impl Pacer {
     ) -> Option<DepthSlots> {
         pace.bookings.set(0);
         let max_depth = command.max_depth?;
-        let count = command.bytes.div_ceil(BYTES_PER_SLOT).clamp(1, MAX_SLOTS) as u32;
+        let count = (command.bytes.saturating_sub(1) / BYTES_PER_SLOT + 1).min(MAX_SLOTS) as u32;
         pace.depth.update(|depth| depth + count);
         pace.demand.update(|demand| demand.max(pace.depth.get()));
         if pace.window.get().is_none() {
-            let id = FlowId { host: command.host, worker: self.worker };
-            let table = command.depth_table.clone();
-            let flow = BusyFlow { id, pace: pace.clone(), table, max_depth };
-            flow.report(now);
-            self.busy.push(flow);
+            self.add_busy(pace, command.tenant, command.namespace, max_depth, now);
         }
         Some(DepthSlots { pace: pace.clone(), count })
+    }
+
+    #[cold]
+    fn add_busy(
+        &mut self,
+        pace: &Rc<Pace>,
+        tenant: &Tenant,
+        namespace: &NamespaceState,
+        max_depth: NonZeroU16,
+        now: Timestamp,
+    ) {
+        let id = FlowId { host: tenant.key, worker: self.worker };
+        let flow =
+            BusyFlow { id, pace: pace.clone(), table: namespace.depth_table.clone(), max_depth };
+        flow.report(now);
+        self.busy.push(flow);
     }
 
     /// Renews the windows if that is due, and sets `wake_at` afresh. Each round begins with this.

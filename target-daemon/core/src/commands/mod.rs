@@ -20,17 +20,20 @@ pub(crate) struct Response {
 }
 
 impl Response {
+    #[inline]
     pub(crate) fn success(result: u64, data: Option<Buf>) -> Self {
         Self { status: Status::SUCCESS, result, data }
     }
 
     /// A failure with DNR set, because the same command would fail again.
+    #[inline]
     pub(crate) fn refusal(status: Status) -> Self {
         status.permanent().into()
     }
 }
 
 impl From<Status> for Response {
+    #[inline]
     fn from(status: Status) -> Self {
         Self { status, result: 0, data: None }
     }

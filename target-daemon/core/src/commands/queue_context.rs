@@ -1,19 +1,19 @@
 //! What a queue that has been let in knows of its controller, its subsystem and its rights.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use farblock_fabric::Timestamp;
-use farblock_nvme::{Nsid, Qid};
+use farblock_nvme::{Nsid, Qid, Status};
 
 use crate::export::Limits;
+use crate::namespace::AccessType;
 use crate::namespace::holds::Holds;
-use crate::namespace::{AccessCheck, AccessType};
 use crate::subsystem::ana::{AnaState, AnaStates};
 use crate::subsystem::config::ConfigSnapshot;
 use crate::subsystem::controller::Controller;
+use crate::subsystem::view::{AccessCheck, NamespaceRef, NamespaceView};
 use crate::subsystem::{Subsystem, SubsystemRef, Tenant};
 
 /// A queue reports its reads of a namespace at most this often.
@@ -57,15 +57,11 @@ pub(crate) struct QueueContext {
     /// When a command should next restart the keep-alive timer.
     pub keep_alive_reset_at: Timestamp,
     pub holds: Holds,
-    /// What the queue has reported of its use of each namespace, by [`Namespace::index`].
-    pub reported: BTreeMap<usize, ReportedUse>,
-}
-
-/// What a queue has told a namespace's record of users.
-#[derive(Default)]
-pub(crate) struct ReportedUse {
-    has_written: bool,
-    next_read_at: Timestamp,
+    /// The queue's view of each namespace that it has used, by its position in `subsystem`.
+    pub views: Vec<Option<NamespaceRef>>,
+    /// Rises whenever what those views have found out may no longer hold: when the namespaces,
+    /// their access state, the ANA states or the queue's holds change. It is never 0.
+    pub epoch: u64,
 }
 
 impl QueueContext {
@@ -74,29 +70,58 @@ impl QueueContext {
         self.params.queue_id == Qid::ADMIN
     }
 
-    /// Counts the host among the users of a namespace on which an operation has succeeded.
-    #[inline]
-    pub(crate) fn report_use(&mut self, check: AccessCheck<'_>, has_written: bool, now: Timestamp) {
-        let (state, controller) = (&check.namespace.state, &self.controller);
-        let connected = || self.subsystem.controllers.connected_hosts(now);
-        let reported = self.reported.entry(check.namespace.index).or_default();
-        if has_written && !reported.has_written {
-            // A write does not count if its host has been locked out since it started.
-            reported.has_written = state.usage.note_write(&controller.host, connected, || {
-                let (access, host) = (state.access(), &controller.host.id);
-                access.reservations.allows(host, true)
-                    && self.holds.check(check, host, &access).is_ok()
-                    && !controller.is_shut_down.load(SeqCst)
-            });
-        } else if check.access_type == AccessType::Read && now >= reported.next_read_at {
-            reported.next_read_at = now + READ_REPORT_INTERVAL;
-            state.usage.note_read(&controller.host, connected, now);
+    /// The queue's view of the namespace with this NSID.
+    #[inline(always)]
+    pub(crate) fn namespace(&mut self, nsid: Nsid) -> Result<NamespaceRef, Status> {
+        // NSIDs usually count up from 1.
+        match self.views.get(nsid.0.wrapping_sub(1) as usize) {
+            Some(Some(view)) if view.nsid() == nsid => Ok(view.clone()),
+            _ => self.search_namespace(nsid),
         }
     }
 
-    /// Must be called whenever the namespaces or their access state change.
-    pub(crate) fn forget_reported_use(&mut self) {
-        self.reported.values_mut().for_each(|it| *it = ReportedUse::default());
+    #[inline(never)]
+    fn search_namespace(&mut self, nsid: Nsid) -> Result<NamespaceRef, Status> {
+        let position = self.subsystem.position(nsid)?;
+        self.views.resize(self.views.len().max(position + 1), None);
+        let new = || NamespaceView::new(&self.subsystem, position);
+        Ok(self.views[position].get_or_insert_with(new).clone())
+    }
+
+    /// Counts the host among the users of a namespace on which an operation has succeeded.
+    #[inline(always)]
+    pub(crate) fn report_use(&self, check: AccessCheck<'_>, has_written: bool, now: Timestamp) {
+        let AccessCheck { namespace, access_type, .. } = check;
+        if has_written {
+            if namespace.write_reported_in.get() != self.epoch {
+                self.report_write(namespace, now);
+            }
+        } else if access_type == AccessType::Read && now >= namespace.report_read_at.get() {
+            self.report_read(namespace, now);
+        }
+    }
+
+    #[cold]
+    fn report_write(&self, namespace: &NamespaceView, now: Timestamp) {
+        let (state, controller) = (&namespace.state, &self.controller);
+        let connected = || self.subsystem.controllers.connected_hosts(now);
+        // A write does not count if its host has been locked out since it started.
+        let counts = state.usage.note_write(&controller.host, connected, || {
+            let (access, host) = (state.access(), &controller.host.id);
+            access.reservations.allows(host, true)
+                && self.holds.check(namespace, AccessType::Write, host, &access).is_ok()
+                && !controller.is_shut_down.load(SeqCst)
+        });
+        if counts {
+            namespace.write_reported_in.set(self.epoch);
+        }
+    }
+
+    #[cold]
+    fn report_read(&self, namespace: &NamespaceView, now: Timestamp) {
+        let connected = || self.subsystem.controllers.connected_hosts(now);
+        namespace.state.usage.note_read(&self.controller.host, connected, now);
+        namespace.report_read_at.set(now + READ_REPORT_INTERVAL);
     }
 
     /// Whether the host has finished a scan of its namespaces since `subsystem` was taken.
@@ -137,6 +162,7 @@ impl QueueContext {
     /// Takes up the ANA states. A controller whose listener has been removed is about to end, and
     /// can reach nothing meanwhile.
     pub(crate) fn follow_ana(&mut self, config: &ConfigSnapshot) {
+        self.epoch += 1;
         let states = config.ana_states(&self.controller.port).copied();
         self.ana_states = states.unwrap_or(AnaStates::all(AnaState::Inaccessible));
         self.ana_changes = config.ana_changes;
@@ -144,7 +170,8 @@ impl QueueContext {
 
     /// Takes up what the host may see and do in the current version of the subsystem.
     pub(crate) fn follow(&mut self, whole: &Arc<Subsystem>) {
-        self.forget_reported_use();
+        self.epoch += 1;
+        self.views.clear();
         self.whole = Arc::downgrade(whole);
         let host = &self.controller.host.nqn;
         let grant = whole.export.grants.get(host);

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use farblock_nvme::{Nsid, Status};
 use uuid::Uuid;
 
-use super::{AccessCheck, AccessState, AccessType, Namespace, NamespaceState};
+use super::{AccessState, AccessType, Namespace, NamespaceState};
 use crate::ids::HostId;
 use crate::reservations::Reservations;
 
@@ -69,7 +69,8 @@ impl Holds {
     #[inline]
     pub(crate) fn check(
         &self,
-        AccessCheck { namespace, access_type, .. }: AccessCheck<'_>,
+        namespace: &Namespace,
+        access_type: AccessType,
         host: &HostId,
         access: &AccessState,
     ) -> Result<(), Status> {

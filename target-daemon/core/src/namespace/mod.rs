@@ -57,6 +57,7 @@ impl Namespace {
     }
 
     /// The bytes of a range of blocks, if it lies inside the namespace.
+    #[inline]
     pub(crate) fn locate(&self, Lba(start): Lba, blocks: u32) -> Result<Range<u64>, Status> {
         let geometry = &self.export.geometry;
         let end = start.checked_add(blocks.into()).filter(|&end| end <= geometry.blocks);
@@ -72,6 +73,7 @@ impl Namespace {
         }
     }
 
+    #[inline]
     pub(crate) fn caches_writes(&self) -> bool {
         self.export.write_cache == WriteCache::Back && !self.export.read_only
     }
@@ -117,15 +119,6 @@ impl NamespaceState {
     pub(crate) fn has_lost_writes(&self) -> bool {
         self.lost_writes.load(Acquire)
     }
-}
-
-/// What a request needs of a namespace for its current step.
-#[derive(Clone, Copy)]
-pub(crate) struct AccessCheck<'a> {
-    pub namespace: &'a Namespace,
-    pub access_type: AccessType,
-    /// The offset at which the step's bytes end.
-    pub end: u64,
 }
 
 /// The ANA group of a namespace while it is offline. Two that share a group are both inaccessible.

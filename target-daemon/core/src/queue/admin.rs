@@ -5,7 +5,7 @@ use farblock_nvme::{Cid, Status};
 
 use super::Queue;
 use super::connect::QueueState;
-use super::request::{Stage, Task};
+use super::request::{Next, Request, Stage, Task};
 use super::reservation::ReservationChange;
 use super::worker_context::WorkerContext;
 use crate::commands::Response;
@@ -14,12 +14,12 @@ use crate::commands::nvm::NvmCommand;
 use crate::reservations::Action;
 
 impl Queue {
-    /// Runs an admin command. `None` if it completes later.
+    /// Runs an admin command.
     pub(super) fn execute_admin(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
-        tag: u16,
-    ) -> Result<Option<Response>, Status> {
+        request: &mut Request,
+    ) -> Result<Next, Status> {
         let QueueState::Admin(context, admin) = &mut self.state else {
             return Err(Status::SEQUENCE_ERROR);
         };
@@ -30,57 +30,55 @@ impl Queue {
             local: self.ends.local,
             now: cx.now,
         };
-        let request = &mut self.requests[tag.into()];
         let result = match admin.execute(&request.command, admin_cx)? {
             Outcome::Data(data) => {
                 let buffer =
                     request.buffers.output.take().filter(|buffer| buffer.len() == data.len());
                 let mut buffer = buffer.ok_or(Status::SGL_LENGTH_INVALID)?;
                 buffer.copy_from_slice(&data);
-                return Ok(Some(Response::success(0, Some(buffer))));
+                return Ok(Next::Respond(Response::success(0, Some(buffer))));
             }
             Outcome::Done(_) if request.buffers.output.is_some() => {
                 return Err(Status::SGL_LENGTH_INVALID);
             }
             Outcome::Done(result) => result,
-            Outcome::Flush => {
-                request.task = Task::Nvm(NvmCommand::flush_all(&context.subsystem));
-                self.execute(cx, tag);
-                return Ok(None);
-            }
+            Outcome::Flush => match NvmCommand::flush_all(&context.subsystem) {
+                Some(flush) => {
+                    request.task = Task::Nvm(flush);
+                    return Ok(Next::Submit);
+                }
+                None => 0,
+            },
             Outcome::Persist(namespace, persist) => {
                 let action = Some((Action::Nothing, Some(persist)));
                 request.task = Task::Reservation(ReservationChange::new(namespace, action));
-                self.submit(cx, tag);
-                return Ok(None);
+                return Ok(Next::Submit);
             }
             Outcome::AwaitEvent => {
                 if self.event_requests().count() == MAX_ASYNC_EVENT_REQUESTS {
                     return Err(Status::EVENT_LIMIT_EXCEEDED);
                 }
-                self.requests[tag.into()].stage = Stage::AwaitingEvent;
-                return Ok(None);
+                return Ok(Next::Wait(Stage::AwaitingEvent));
             }
             Outcome::AbortEventRequest(id) => {
                 let waiting = self.event_requests().find(|waiting| waiting.1 == id);
                 if let Some((aborted, _)) = waiting {
-                    self.complete(cx, aborted, Status::ABORTED.into());
+                    self.complete_parked(cx, aborted, Status::ABORTED.into());
                 }
                 waiting.is_none().into()
             }
             Outcome::Reset => {
-                self.requests.retain(|_, request| request.stage != Stage::AwaitingEvent);
+                self.requests.retain(|request| request.stage != Stage::AwaitingEvent);
                 0
             }
         };
-        Ok(Some(Response::success(result, None)))
+        Ok(Next::Respond(Response::success(result, None)))
     }
 
     /// The tag and CID of each outstanding Asynchronous Event Request.
     fn event_requests(&self) -> impl Iterator<Item = (u16, Cid)> {
-        let waiting =
-            self.requests.iter().filter(|(_, request)| request.stage == Stage::AwaitingEvent);
-        waiting.map(|(tag, request)| (tag as u16, request.command.id.into()))
+        let waiting = self.requests.iter().filter(|request| request.stage == Stage::AwaitingEvent);
+        waiting.map(|request| (request.tag, request.command.id.into()))
     }
 
     /// Completes one Asynchronous Event Request for each event that is due.
@@ -89,7 +87,7 @@ impl Queue {
             let Some((tag, _)) = self.event_requests().next() else { return };
             let QueueState::Admin(context, admin) = &mut self.state else { return };
             let Some(event) = admin.take_event(context, &cx.config) else { return };
-            self.complete(cx, tag, Response::success(event.value().into(), None));
+            self.complete_parked(cx, tag, Response::success(event.value().into(), None));
         }
     }
 }

@@ -3,18 +3,21 @@
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use farblock_backend::{ChannelId, Channels, DiskOperation};
+use farblock_backend::{ChannelId, Channels};
 use farblock_nvme::Status;
 
-use crate::commands::{QueueContext, Response};
+use crate::commands::QueueContext;
 use crate::export::{Absence, Limits};
-use crate::namespace::{AccessCheck, AccessState, AccessType, Namespace, NamespaceState};
+use crate::namespace::{AccessState, AccessType, Namespace, NamespaceState};
 use crate::subsystem::ana::AnaState;
+use crate::subsystem::view::AccessCheck;
 
 #[derive(Default)]
 pub(crate) struct NamespaceChannel {
     /// `None` once the namespace has been removed.
     state: Option<Arc<NamespaceState>>,
+    /// Rises whenever the channel changes, which ends what queues remember of the gate's checks.
+    epoch: u64,
     bytes: u64,
     pub limits: Limits,
     pub max_depth: Option<NonZeroU16>,
@@ -52,16 +55,35 @@ impl NamespaceChannel {
         }
         self.cache_epoch = access.storage.as_ref().map_or(0, |storage| storage.cache_epoch);
         self.access = access;
+        self.epoch += 1;
     }
 
     /// Whether the storage, the ANA state, the reservations and the queue's holds allow a command.
-    #[inline]
+    /// The queue remembers a yes for as long as none of them changes.
+    #[inline(always)]
     pub(crate) fn check_access(
         &self,
         context: &QueueContext,
         check: AccessCheck<'_>,
     ) -> Result<(), Status> {
-        let AccessCheck { namespace, access_type, end } = check;
+        // Both epochs only rise, so their sum changes whenever either does.
+        let epoch = self.epoch + context.epoch;
+        let allowed_in = &check.namespace.allowed_in[check.access_type as usize];
+        if allowed_in.get() != epoch || check.end > self.bytes {
+            self.check_afresh(context, check.namespace, check.access_type, check.end)?;
+            allowed_in.set(epoch);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn check_afresh(
+        &self,
+        context: &QueueContext,
+        namespace: &Namespace,
+        access_type: AccessType,
+        end: u64,
+    ) -> Result<(), Status> {
         let (host, group) = (&context.controller.host.id, namespace.export.ana_group);
         let is_inaccessible = || context.ana_states.get(group) == AnaState::Inaccessible;
         let allows = |writes| self.access.reservations.allows(host, writes);
@@ -79,17 +101,25 @@ impl NamespaceChannel {
             AccessType::Read | AccessType::Write if !allows(access_type == AccessType::Write) => {
                 Err(Status::RESERVATION_CONFLICT.permanent())
             }
-            _ => context.holds.check(check, host, &self.access),
+            _ => context.holds.check(namespace, access_type, host, &self.access),
         }
     }
 }
 
 /// What the gate, the last check before a disk operation, decides for a request.
 pub(super) enum GateResult {
-    Start(ChannelId, DiskOperation),
+    /// Its operation has gone to the disk.
+    Started,
     /// The request must wait. The worker is woken when it is worth checking again.
     Wait,
     /// The step needed no disk operation, so check the next one.
     Again,
-    Respond(Response),
+    /// The command is over, with this status and this result.
+    Respond(Status, u64),
+}
+
+impl GateResult {
+    pub(super) fn end(status: Status) -> Self {
+        Self::Respond(status, 0)
+    }
 }

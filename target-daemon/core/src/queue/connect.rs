@@ -13,7 +13,7 @@ use farblock_nvme::{Nqn, Status};
 use zerocopy::FromBytes;
 
 use super::Queue;
-use super::request::{Request, Stage};
+use super::request::Request;
 use super::worker_context::WorkerContext;
 use crate::commands::admin::AdminState;
 use crate::commands::fabrics::auth::{AUTH_TIMEOUT, AuthSession, AuthStage, explain};
@@ -26,6 +26,7 @@ use crate::subsystem::config::ConfigSnapshot;
 use crate::subsystem::controller::Controller;
 
 #[derive(Default)]
+#[repr(u8)]
 pub(super) enum QueueState {
     /// The queue takes only Connect.
     #[default]
@@ -140,11 +141,15 @@ impl QueueState {
 }
 
 impl Queue {
-    pub(super) fn connect(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) -> Response {
+    pub(super) fn connect(
+        &mut self,
+        cx: &mut WorkerContext<impl Io>,
+        request: &Request,
+    ) -> Response {
         if !matches!(self.state, QueueState::New) {
             return Response::refusal(Status::SEQUENCE_ERROR);
         }
-        let Request { command, buffers, .. } = &self.requests[tag.into()];
+        let Request { command, buffers, .. } = request;
         let Ok(data) = ConnectData::ref_from_bytes(buffers.input.as_deref().unwrap_or_default())
         else {
             return Response::refusal(Status::SGL_LENGTH_INVALID);
@@ -199,7 +204,7 @@ impl Queue {
     pub(super) fn auth_send(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
-        tag: u16,
+        request: &mut Request,
     ) -> Result<(), Status> {
         let mut auth = match self.auth.take() {
             Some(auth) => auth,
@@ -208,10 +213,8 @@ impl Queue {
         let (exchange, params) = (auth.take_exchange(), Arc::downgrade(&auth.params));
         self.auth = Some(auth);
         let exchange = exchange.ok_or(Status::SEQUENCE_ERROR)?;
-        let request = &mut self.requests[tag.into()];
         let message = request.buffers.input.take().expect("it has been fetched").to_vec();
-        request.stage = Stage::AtAuthWorker;
-        let job = AuthJob { handle: self.handle, tag, params, exchange, message };
+        let job = AuthJob { handle: self.handle, tag: request.tag, params, exchange, message };
         let has_priority = self.has_authenticated_admin_queue();
         cx.shared.auth_workers.submit(job, self.ends.peer.socket.ip(), has_priority);
         Ok(())
@@ -236,8 +239,12 @@ impl Queue {
         Some(Box::new(AuthSession { params, stage, response: None, deadline: now + AUTH_TIMEOUT }))
     }
 
-    pub(super) fn auth_receive(&mut self, tag: u16, now: Timestamp) -> Result<Response, Status> {
-        let mut into = self.requests[tag.into()].buffers.output.take().expect("it has a length");
+    pub(super) fn auth_receive(
+        &mut self,
+        request: &mut Request,
+        now: Timestamp,
+    ) -> Result<Response, Status> {
+        let mut into = request.buffers.output.take().expect("it has a length");
         let due = &mut self.auth.as_mut().ok_or(Status::SEQUENCE_ERROR)?.response;
         if due.as_ref().ok_or(Status::SEQUENCE_ERROR)?.len() > into.len() {
             return Err(Status::SGL_LENGTH_INVALID);
@@ -281,7 +288,7 @@ impl Queue {
             }
         }
         self.auth = Some(auth).filter(|it| !it.is_over());
-        self.complete(cx, tag, response);
+        self.complete_parked(cx, tag, response);
     }
 
     /// Whether authentication has failed, and the host has had time to hear of it. Also forgets an

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use farblock_backend::{DiskRequest, Errno, TOO_LATE};
+use farblock_backend::{Errno, TOO_LATE};
 use farblock_fabric::Buf;
 use farblock_fabric::io::Io;
 use farblock_nvme::Status;
@@ -16,11 +16,11 @@ use super::Queue;
 use super::channel::GateResult;
 use super::request::{Coordination, Request, Stage, Task};
 use super::worker_context::WorkerContext;
-use crate::commands::nvm::{NvmCommand, NvmStep};
+use crate::commands::nvm::{Buffers, NvmCommand, NvmStep};
 use crate::commands::{QueueContext, Response};
+use crate::ids::RequestId;
 use crate::mailbox::{Cause, Drain, Draining};
 use crate::namespace::range_lock::{RangeLock, overlap};
-use crate::namespace::{AccessCheck, AccessType};
 
 /// How long after its arrival a large discard may still start, and a large Write Zeroes.
 const DISCARD_START: Duration = Duration::from_secs(10);
@@ -32,124 +32,39 @@ const DISCARD_END: Duration = Duration::from_secs(20);
 const BOUND: &str = "only a bound queue's command to a namespace gets to the gate";
 
 impl Queue {
-    /// Whether the host's grant, the ANA state, the reservations and the queue's holds allow a
-    /// request, and it has not been aborted.
-    pub(super) fn check_access(&self, cx: &WorkerContext<impl Io>, tag: u16) -> Result<(), Status> {
-        let (request, Some(context)) = (&self.requests[tag.into()], self.state.context()) else {
-            return Ok(());
-        };
-        request.task.check_grant(context)?;
-        match request.task.access_check() {
-            None | Some(AccessCheck { access_type: AccessType::Storage, .. }) => return Ok(()),
-            Some(check) => cx.channels[check.namespace.index].check_access(context, check)?,
-        }
-        request.coordination.as_ref().and_then(|it| it.aborted).map_or(Ok(()), Err)
-    }
-
     /// Starts a request's next disk operation, if the gate allows it.
-    pub(crate) fn submit(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) {
-        let result = self.check_gate(cx, tag);
-        let (id, request) = (self.id(tag), &mut self.requests[tag.into()]);
-        match result {
-            GateResult::Start(disk, operation) => {
-                let QueueContext { controller, .. } = self.state.context().expect(BOUND);
-                cx.channels[request.task.access_check().expect(BOUND).namespace.index].running += 1;
-                (request.stage, request.since) = (Stage::OnDisk, cx.now);
-                // The process may be paused before the kernel has the operation, and the controller
-                // may expire meanwhile.
-                let (token, deadline) = (id.token(), controller.expiry());
-                cx.disks.submit(disk, DiskRequest { operation, token, deadline });
+    #[inline(always)]
+    pub(super) fn submit(&mut self, cx: &mut WorkerContext<impl Io>, mut request: Box<Request>) {
+        let (id, context) = (self.id(request.tag), self.state.context().expect(BOUND));
+        match check_gate(cx, context, id, &mut request) {
+            GateResult::Started => {
+                request.since = cx.now;
+                self.requests.park(request, Stage::OnDisk);
             }
             GateResult::Wait => {
-                request.stage = Stage::AtGate;
                 cx.gated.push(id);
+                self.requests.park(request, Stage::AtGate);
             }
-            GateResult::Again => self.submit(cx, tag),
-            GateResult::Respond(response) => self.complete(cx, tag, response),
+            GateResult::Again => self.submit_any(cx, request),
+            GateResult::Respond(status, result) => {
+                self.complete(cx, request, Response { status, result, data: None });
+            }
         }
     }
 
-    fn check_gate(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) -> GateResult {
-        let permitted = self.check_access(cx, tag);
-        let Request { task, command, buffers, coordination, arrived, .. } =
-            &mut self.requests[tag.into()];
-        let context = self.state.context().expect(BOUND);
-        let nvm = match task {
-            Task::Nvm(nvm) => nvm,
-            Task::Reservation(change) => return change.check_gate(cx, context, command, permitted),
-            _ => unreachable!("{BOUND}"),
-        };
-        if let Some(index) = nvm.access_check().map(|check| check.namespace.index) {
-            nvm.note_cache_epoch(cx.channels[index].cache_epoch);
-        }
-        if nvm.step == NvmStep::Done {
-            return GateResult::Respond(permitted.map_or_else(Response::from, |()| nvm.success()));
-        }
-        if matches!(nvm.step, NvmStep::Discard { .. } | NvmStep::Zero { .. })
-            && permitted.is_ok()
-            && let Some(result) = check_bulk(nvm, coordination, cx.now.since(*arrived), &cx.waker)
-        {
-            return result;
-        }
-        let namespace = &*nvm.namespace;
-        let (state, channel) = (&namespace.state, &cx.channels[namespace.index]);
-        let mut has_lock = |lock: &Arc<RangeLock>, bytes| {
-            let guard = &mut coordination.get_or_insert_default().guard;
-            guard.get_or_insert_with(|| lock.enqueue(bytes)).is_granted(&cx.waker)
-        };
-        if let NvmStep::Confirm { .. } = nvm.step {
-            if !has_lock(&state.flush_lock, RangeLock::EVERYTHING) {
-                return GateResult::Wait;
-            }
-            *coordination = None;
-            let response = nvm.advance(cx.worker, Ok(()), buffers);
-            return response.map_or(GateResult::Again, GateResult::Respond);
-        }
-        let disk = match (permitted, channel.disk) {
-            (Err(status), _) => return GateResult::Respond(status.into()),
-            (Ok(()), Some(disk)) => disk,
-            (Ok(()), None) => {
-                nvm.skip();
-                return GateResult::Again;
-            }
-        };
-        // This thread may have been paused since `cx.now` was read.
-        let now = if nvm.changes_blocks() { cx.io.now() } else { cx.now };
-        if !context.subsystem.controllers.is_open(now) || channel.stalled > 0 {
-            return GateResult::Wait;
-        }
-        match nvm.step {
-            NvmStep::Compare { then_write: true } => {
-                if !has_lock(&state.write_lock, nvm.bytes.clone()) {
-                    return GateResult::Wait;
-                }
-                let drain = || cx.drain(namespace.index, Cause::Bytes(nvm.bytes.clone()));
-                let draining =
-                    coordination.get_or_insert_default().draining.get_or_insert_with(drain);
-                if !draining.is_over() {
-                    return GateResult::Wait;
-                }
-            }
-            NvmStep::Flush { .. } => {
-                let it = coordination.get_or_insert_default();
-                (it.guard, it.bulk_guard) =
-                    (Some(state.flush_lock.enqueue(RangeLock::EVERYTHING)), None);
-            }
-            _ => {
-                // A read waits for an orphan too. The host never heard how that write ended, and
-                // must not see the blocks change after it has read them.
-                let must_lock = match nvm.changes_blocks() {
-                    true => state.write_lock.overlaps(&nvm.bytes),
-                    false => state.write_lock.overlaps_orphan(&nvm.bytes),
-                };
-                if must_lock && !has_lock(&state.write_lock, nvm.bytes.clone()) {
-                    return GateResult::Wait;
-                }
-            }
-        }
-        GateResult::Start(disk, nvm.operation(buffers))
+    /// [`Self::submit`], for the callers that need no copy of their own.
+    #[inline(never)]
+    pub(super) fn submit_any(&mut self, cx: &mut WorkerContext<impl Io>, request: Box<Request>) {
+        self.submit(cx, request);
     }
 
+    /// Takes a request that waits at the gate to the gate again.
+    pub(crate) fn retry_gate(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) {
+        let request = self.requests.take(tag);
+        self.submit_any(cx, request);
+    }
+
+    #[inline(always)]
     pub(crate) fn disk_done(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
@@ -157,61 +72,66 @@ impl Queue {
         result: Result<(), Errno>,
         buffer: Option<Buf>,
     ) {
-        let is_open = self.is_open();
-        let Request { task, buffers, coordination, since, arrived, .. } =
-            &mut self.requests[tag.into()];
-        let context = self.state.context_mut().expect(BOUND);
-        let index = task.access_check().expect(BOUND).namespace.index;
-        cx.channels[index].running -= 1;
-        let response = match task {
+        let (is_open, mut request) = (self.is_open(), self.requests.take(tag));
+        let Request { task, buffers, coordination, since, arrived, .. } = &mut *request;
+        let context = self.state.context().expect(BOUND);
+        let (index, status) = match task {
             Task::Nvm(nvm) => {
                 *nvm.buffer(buffers) = buffer;
                 if is_open && result.is_ok() {
-                    let check = nvm.access_check().expect(BOUND);
-                    context.report_use(check, nvm.changes_blocks(), cx.now);
+                    context.report_use(nvm.access_check(), nvm.changes_blocks(), cx.now);
                 }
-                let has_compared =
-                    result.is_ok() && nvm.step == NvmStep::Compare { then_write: true };
-                let response = (result != Err(TOO_LATE)).then(|| {
+                let index = nvm.namespace.index;
+                let was_compare = matches!(nvm.step, NvmStep::Compare { then_write: true });
+                let mut status = None;
+                if result != Err(TOO_LATE) {
+                    let stats = [&context.tenant.stats, &nvm.namespace.stats];
                     let nanos = cx.now.0.saturating_sub(arrived.0);
-                    nvm.count(context.tenant.stats.of(cx.worker), result, nanos);
-                    nvm.count(nvm.namespace.stats.of(cx.worker), result, nanos);
-                    nvm.advance(cx.worker, result, buffers)
-                });
+                    nvm.count(stats.map(|stats| stats.of(cx.worker)), result, nanos);
+                    status = nvm.advance(cx.worker, result, buffers);
+                }
                 match coordination.as_deref_mut() {
-                    Some(Coordination { second: Some(write), .. }) if has_compared => {
+                    Some(Coordination { second: Some(write), .. })
+                        if was_compare && result.is_ok() =>
+                    {
                         buffers.input = write.data.take()
                     }
                     Some(Coordination { second: None, guard, .. }) => *guard = None,
                     _ => {}
                 }
-                response.flatten()
+                (index, status)
             }
-            Task::Reservation(change) => change.written(cx, context, result),
+            Task::Reservation(change) => {
+                (change.namespace.index, change.written(cx, context, result))
+            }
             _ => unreachable!("{BOUND}"),
         };
-        let (is_overdue, is_stalled) = coordination.as_mut().map_or((false, false), |it| {
-            (it.drains, it.barrier) = Default::default();
-            (it.is_overdue, it.is_stalled)
-        });
+        cx.channels[index].running -= 1;
         *since = cx.now;
-        self.overdue -= usize::from(is_overdue);
-        if is_stalled {
-            cx.channels[index].stalled -= 1;
-            cx.waker.wake_by_ref();
+        let mut is_abandoned = !is_open;
+        if let Some(coordination) = coordination {
+            (coordination.drains, coordination.barrier) = Default::default();
+            is_abandoned |= coordination.is_overdue;
+            self.overdue -= usize::from(coordination.is_overdue);
+            if coordination.is_stalled {
+                cx.channels[index].stalled -= 1;
+                cx.waker.wake_by_ref();
+            }
         }
-        match response {
-            _ if !is_open || is_overdue => _ = self.requests.remove(tag.into()),
-            Some(response) => self.complete(cx, tag, response),
-            None => self.submit(cx, tag),
-        }
+        let response = match (status, task) {
+            _ if is_abandoned => return self.requests.release(request),
+            (None, _) => return self.submit_any(cx, request),
+            (Some(Status::SUCCESS), Task::Nvm(nvm)) => nvm.success(buffers),
+            (Some(status), _) => status.into(),
+        };
+        self.complete(cx, request, response);
     }
 
     /// Puts the writes that a closing queue leaves running at the front of their write locks.
     /// What this gives tells when they have all completed.
     pub(super) fn orphan_writes(&mut self) -> Draining {
         let (drain, draining) = Drain::local();
-        for (_, request) in &mut self.requests {
+        for request in self.requests.iter_mut() {
             // If it hangs, it must not count against the host's depth after a reconnection.
             request.slots = None;
             if let Task::Nvm(nvm) = &request.task
@@ -230,9 +150,9 @@ impl Queue {
     pub(crate) fn join_drain(&mut self, cx: &WorkerContext<impl Io>, drain: &Arc<Drain>) {
         let Some(context) = self.state.context_mut() else { return };
         if let Cause::Access { .. } = drain.cause {
-            context.forget_reported_use();
+            context.epoch += 1;
         }
-        for (_, request) in &mut self.requests {
+        for request in self.requests.iter_mut() {
             let check = request.task.access_check();
             let Some(check) = check.filter(|it| drain.namespaces.contains(&it.namespace.index))
             else {
@@ -277,11 +197,109 @@ impl Queue {
     }
 }
 
+/// The gate. Every disk operation of every request passes here.
+#[inline(always)]
+fn check_gate(
+    cx: &mut WorkerContext<impl Io>,
+    context: &QueueContext,
+    id: RequestId,
+    request: &mut Request,
+) -> GateResult {
+    let permitted = request.check_access(context, &cx.channels);
+    let Request { task, command, buffers, coordination, arrived, .. } = request;
+    let nvm = match task {
+        Task::Nvm(nvm) => nvm,
+        Task::Reservation(change) => return change.check_gate(cx, context, id, command, permitted),
+        _ => unreachable!("{BOUND}"),
+    };
+    nvm.note_cache_epoch(cx.channels[nvm.namespace.index].cache_epoch);
+    match nvm.step {
+        NvmStep::Done => {
+            return permitted.map_or_else(GateResult::end, |()| {
+                GateResult::Respond(Status::SUCCESS, nvm.result())
+            });
+        }
+        NvmStep::Confirm { .. } => return confirm_flush(cx, nvm, coordination, buffers),
+        NvmStep::Discard { .. } | NvmStep::Zero { .. } if permitted.is_ok() => {
+            if let Some(result) = check_bulk(nvm, coordination, cx.now.since(*arrived), &cx.waker) {
+                return result;
+            }
+        }
+        _ => {}
+    }
+    let namespace = nvm.namespace.index;
+    let channel = &cx.channels[namespace];
+    let disk = match (permitted, channel.disk) {
+        (Err(status), _) => return GateResult::end(status),
+        (Ok(()), Some(disk)) => disk,
+        (Ok(()), None) => {
+            nvm.skip();
+            return GateResult::Again;
+        }
+    };
+    // `cx.now` was read after the command arrived. So a controller that its host took for expired
+    // when it sent the command has expired by then, however long this thread was paused.
+    if !context.subsystem.controllers.is_open(cx.now) || channel.stalled > 0 {
+        return GateResult::Wait;
+    }
+    let write_lock = &nvm.namespace.state.write_lock;
+    let must_lock = match nvm.step {
+        NvmStep::Compare { then_write: true } | NvmStep::Flush { .. } => true,
+        _ if nvm.changes_blocks() => write_lock.overlaps(&nvm.bytes),
+        // A read waits for an orphan too. The host never heard how that write ended, and must not
+        // see the blocks change after it has read them.
+        _ => write_lock.overlaps_orphan(&nvm.bytes),
+    };
+    if must_lock && !lock(cx, nvm, coordination.get_or_insert_default()) {
+        return GateResult::Wait;
+    }
+    cx.start(id, &context.controller, (namespace, disk), nvm.operation(buffers));
+    GateResult::Started
+}
+
+/// Enters a step in the lock that orders it. True once the step may start.
+#[inline(never)]
+fn lock(cx: &WorkerContext<impl Io>, nvm: &NvmCommand, coordination: &mut Coordination) -> bool {
+    let Coordination { guard, bulk_guard, draining, .. } = coordination;
+    let state = &nvm.namespace.state;
+    if let NvmStep::Flush { .. } = nvm.step {
+        (*guard, *bulk_guard) = (Some(state.flush_lock.enqueue(RangeLock::EVERYTHING)), None);
+        return true;
+    }
+    let guard = guard.get_or_insert_with(|| state.write_lock.enqueue(nvm.bytes.clone()));
+    let drain = || cx.drain(nvm.namespace.index, Cause::Bytes(nvm.bytes.clone()));
+    guard.is_granted(&cx.waker)
+        && (nvm.step != NvmStep::Compare { then_write: true }
+            || draining.get_or_insert_with(drain).is_over())
+}
+
+/// Moves a flush on, once the flushes that ran beside it have ended.
+#[inline(never)]
+fn confirm_flush(
+    cx: &WorkerContext<impl Io>,
+    nvm: &mut NvmCommand,
+    coordination: &mut Option<Box<Coordination>>,
+    buffers: &mut Buffers,
+) -> GateResult {
+    let enqueue = || nvm.namespace.state.flush_lock.enqueue(RangeLock::EVERYTHING);
+    if !coordination.get_or_insert_default().guard.get_or_insert_with(enqueue).is_granted(&cx.waker)
+    {
+        return GateResult::Wait;
+    }
+    *coordination = None;
+    match nvm.advance(cx.worker, Ok(()), buffers) {
+        None => GateResult::Again,
+        Some(Status::SUCCESS) => GateResult::Respond(Status::SUCCESS, nvm.result()),
+        Some(status) => GateResult::end(status),
+    }
+}
+
 /// Decides on a discard or Write Zeroes that arrived `age` ago. `None` if its next step may go on.
 ///
 /// A large one can keep a healthy drive busy for longer than a host waits. So a namespace runs one
 /// at a time, and each one that starts also finishes. A command that gets the lock too late for
 /// that fails with a path error, and its host sends it again.
+#[inline(never)]
 fn check_bulk(
     nvm: &mut NvmCommand,
     coordination: &mut Option<Box<Coordination>>,
@@ -307,7 +325,7 @@ fn check_bulk(
     if !guard.is_granted(waker) {
         Some(GateResult::Wait)
     } else if age > if is_discard { DISCARD_START } else { ZERO_START } {
-        Some(GateResult::Respond(Status::INTERNAL_PATH_ERROR.into()))
+        Some(GateResult::end(Status::INTERNAL_PATH_ERROR))
     } else {
         None
     }

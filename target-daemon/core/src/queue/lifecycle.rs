@@ -1,238 +1,220 @@
 //! One command, from its SQE to its CQE.
 //!
 //! In order: `receive` parses it, `admit` gives it its turn and its memory, the connection
-//! fetches its data, `execute` runs it, `submit` takes each disk operation through the gate, and
-//! `complete` ends it. Every CQE, also that of an early refusal, leaves through `respond`.
-
-use std::rc::Rc;
+//! fetches its data, `proceed` runs it, `submit` takes each disk operation through the gate, and
+//! `complete` ends it. Every CQE leaves through `respond`.
+//!
+//! The steps of a Read or a Write are inlined into one another, so that the compiler drops the
+//! branches that only other commands take. The code that they run is the same as those commands'.
 
 use farblock_fabric::io::Io;
 use farblock_fabric::target::MAX_TRANSFER_BYTES;
-use farblock_fabric::{Buf, ConnectionError, Size};
+use farblock_fabric::{Buf, ConnectionError, Size, Timestamp};
 use farblock_nvme::fabrics::{ADMIN_QUEUE_DEPTH, ConnectData, FabricsType};
 use farblock_nvme::log::ErrorEntry;
 use farblock_nvme::nvm::{BlockRange, IoOpcode};
-use farblock_nvme::{Command, CommandFlags, Completion, Direction, Nsid, Qid, SglKind, Status};
+use farblock_nvme::{Command, CommandFlags, Completion, Direction, Nsid, Qid, Status};
 
 use super::connect::QueueState;
-use super::request::{
-    Checked, Coordination, FirstFused, ReceivedCommand, Request, Stage, Task, describe,
-};
+use super::request::{FusedWrite, Next, Request, Stage, Task, describe};
 use super::reservation::ReservationChange;
 use super::worker_context::WorkerContext;
 use super::{Queue, QueueError};
 use crate::admission::{Admitted, Flow, Needs, PacedCommand};
 use crate::commands::fabrics::auth;
-use crate::commands::nvm::{Buffers, NvmCommand, NvmStep, reservation};
+use crate::commands::nvm::parse::Blocks;
+use crate::commands::nvm::{NvmCommand, NvmStep, reservation};
 use crate::commands::{QueueParams, Response};
 use crate::ids::RequestId;
-use crate::subsystem::NamespaceRef;
+use crate::namespace::AccessType;
 use crate::subsystem::controller::{Controller, KEEP_ALIVE_STEP};
 
 /// The most requests of one queue that have timed out and are still at a stalled drive.
 const MAX_OVERDUE: usize = 1 << 14;
 
 impl Queue {
+    #[inline]
     pub(super) fn id(&self, tag: u16) -> RequestId {
         RequestId { conn_id: self.handle.conn_id, tag }
     }
 
+    /// Makes a request of a command, parses it, and sends it on its way.
+    #[inline(never)]
     pub(super) fn receive(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
-        command: Command,
+        command: &Command,
         data: Result<Option<Buf>, Status>,
-    ) -> Result<(), QueueError> {
-        let depth = self.state.context().map_or(ADMIN_QUEUE_DEPTH, |it| it.params.depth);
+    ) {
+        let context = self.state.context();
+        let depth = context.map_or(ADMIN_QUEUE_DEPTH, |it| it.params.depth);
         if self.requests.len() - self.overdue >= depth.into() {
-            return Err(QueueError::Overflow(depth, describe(&command)));
+            return self.fail(cx, &QueueError::Overflow(depth, describe(command)));
         } else if self.overdue > MAX_OVERDUE {
-            return Err(QueueError::TooManyOverdue(describe(&command)));
-        }
-        if let Some(context) = self.state.context_mut()
-            && cx.now >= context.keep_alive_reset_at
+            return self.fail(cx, &QueueError::TooManyOverdue(describe(command)));
+        } else if context.is_some_and(|it| cx.now >= it.keep_alive_reset_at)
+            && !self.reset_keep_alive(cx.now)
         {
-            if !context.controller.reset_keep_alive(cx.now) {
-                context.subsystem.controllers.expire_controllers(cx.now);
-                return Err(ConnectionError::Closed.into());
-            }
-            context.keep_alive_reset_at = cx.now + KEEP_ALIVE_STEP;
+            return self.fail(cx, &ConnectionError::Closed.into());
         }
-        let checked =
-            data.and_then(|data| Ok((self.parse(&command).map_err(Status::permanent)?, data)));
-        if command.sgl.length() as usize > MAX_TRANSFER_BYTES
-            && let Err(status) = checked
-        {
-            let (bytes, mdts) = (command.sgl.length(), Size(MAX_TRANSFER_BYTES as u64));
-            let reason = format!("has sent a command for {bytes} bytes, and the limit is {mdts}");
-            self.log_failed_command(&command, status, &reason);
-        }
-        let checked = checked.map(|(task, data)| {
-            let (data, spilled) = match data.map(|data| cx.admission.keep(&cx.io, data)) {
-                Some(Err(copy)) => (None, Some(copy)),
-                kept => (kept.and_then(Result::ok), None),
-            };
-            (task, ReceivedCommand { command, is_filled: data.is_some(), data, spilled })
-        });
-        // The commands of a fused pair must come in consecutive capsules.
-        let fuse = command.flags.fuse();
-        if let Some(first) = self.first_fused.take() {
-            if fuse == CommandFlags::SECOND {
-                self.enter_fused(cx, *first, command, checked);
-                return Ok(());
-            }
-            self.respond(cx, &first.command, Response::refusal(Status::FUSED_PARTNER_MISSING));
-        }
-        let is_io = || matches!(self.state, QueueState::Io(_));
-        match fuse {
-            0 => match checked {
-                Ok((task, received)) => self.enter(cx, task, received, None),
-                Err(status) => self.respond(cx, &command, status.into()),
-            },
-            CommandFlags::FIRST if is_io() => {
-                self.first_fused = Some(FirstFused { command, checked, since: cx.now }.into())
-            }
-            CommandFlags::SECOND if is_io() => {
-                self.respond(cx, &command, Response::refusal(Status::FUSED_PARTNER_MISSING))
-            }
-            _ => self.respond(cx, &command, Response::refusal(Status::INVALID_FIELD)),
-        }
-        Ok(())
-    }
-
-    fn parse(&self, command: &Command) -> Result<Task, Status> {
-        let length = command.sgl.length() as usize;
-        if command.flags.pointer_kind() != CommandFlags::SGL {
-            return Err(Status::INVALID_FIELD);
-        }
-        if command.sgl.kind == SglKind::IN_CAPSULE
-            && length > 0
-            && command.direction() != Direction::ToTarget
-        {
-            return Err(Status::SGL_TYPE_INVALID);
-        }
-        let context = match (self.state.context(), command.fabrics_type()) {
-            (_, Some(FabricsType::AUTH_SEND | FabricsType::AUTH_RECEIVE)) => {
-                return auth::check(command).map(|()| Task::Authenticate);
-            }
-            (None, _) if self.state.params().is_some() => {
-                return Err(Status::AUTHENTICATION_REQUIRED);
-            }
-            (None, Some(FabricsType::CONNECT)) if length == size_of::<ConnectData>() => {
-                return Ok(Task::Connect);
-            }
-            (None, Some(FabricsType::CONNECT)) => return Err(Status::SGL_LENGTH_INVALID),
-            (None, _) | (_, Some(FabricsType::CONNECT)) => return Err(Status::SEQUENCE_ERROR),
-            (Some(context), _) => context,
-        };
-        let namespace = || NamespaceRef::find(&context.subsystem, Nsid::from(command.nsid));
+        let request = self.requests.open(command, cx.now);
+        let is_fused = self.first_fused.is_some() || command.flags.fuse() != 0;
         match IoOpcode(command.opcode) {
-            _ if context.is_admin() && length > MAX_TRANSFER_BYTES => Err(Status::INVALID_FIELD),
-            _ if context.is_admin() => Ok(Task::Admin),
-            IoOpcode::RESERVATION_REPORT => {
-                reservation::check_report(command)?;
-                namespace().map(Task::Report)
+            IoOpcode::READ if !is_fused => {
+                self.receive_transfer(
+                    cx,
+                    request,
+                    command,
+                    data,
+                    (NvmStep::Read, AccessType::Read),
+                );
             }
-            IoOpcode::HOLD if length != 0 => Err(Status::SGL_LENGTH_INVALID),
-            IoOpcode::HOLD => namespace().map(Task::Hold),
-            opcode if reservation::CHANGES.contains(&opcode) => {
-                reservation::parse(command, &[], context)?;
-                Ok(Task::Reservation(ReservationChange::new(namespace()?, None)))
+            IoOpcode::WRITE if !is_fused => {
+                self.receive_transfer(
+                    cx,
+                    request,
+                    command,
+                    data,
+                    (NvmStep::Write, AccessType::Write),
+                );
             }
-            _ => NvmCommand::parse(command, &context.subsystem, &context.controller).map(Task::Nvm),
+            _ => self.receive_other(cx, request, data),
         }
     }
 
-    /// Makes one request of a fused Compare and its Write, before any data moves.
-    fn enter_fused(
+    #[inline(always)]
+    fn receive_transfer(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
-        first: FirstFused,
-        command: Command,
-        checked: Checked,
+        mut request: Box<Request>,
+        command: &Command,
+        data: Result<Option<Buf>, Status>,
+        (step, access_type): (NvmStep, AccessType),
     ) {
-        let statuses = match (first.checked, checked) {
-            (Ok((Task::Nvm(compare), first)), Ok((Task::Nvm(write), second))) => {
-                match compare.fuse(write) {
-                    Ok(nvm) => return self.enter(cx, Task::Nvm(nvm), first, Some(second)),
-                    Err(status) => [status.permanent(); 2],
-                }
-            }
-            (Ok(_), Ok(_)) => [Status::INVALID_FIELD.permanent(); 2],
-            (Err(status), _) => [status, aborted_by(status)],
-            (_, Err(status)) => [aborted_by(status), status],
+        let QueueState::Io(context) = &mut self.state else {
+            return self.receive_other(cx, request, data);
         };
-        self.respond(cx, &first.command, statuses[0].into());
-        self.respond(cx, &command, statuses[1].into());
+        let parsed = check_data(command, data).and_then(|data| {
+            Ok((Blocks::of_transfer(command, context).map_err(Status::permanent)?, data))
+        });
+        match parsed {
+            Ok((blocks, data)) => {
+                request.keep(cx, data);
+                request.set_task(Task::Nvm(blocks.command(step, access_type)));
+                self.enter(cx, request);
+            }
+            Err(status) => {
+                self.log_if_too_long(command, status);
+                self.complete(cx, request, status.into());
+            }
+        }
     }
 
-    /// Makes a request of a parsed command, and admits it or makes it wait.
-    fn enter(
+    /// Takes any command but an I/O queue's Read or Write that stands alone.
+    #[inline(never)]
+    fn receive_other(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
-        task: Task,
-        received: ReceivedCommand,
-        second: Option<ReceivedCommand>,
+        mut request: Box<Request>,
+        data: Result<Option<Buf>, Status>,
     ) {
-        let with_second = |it| Box::new(Coordination { second: Some(it), ..Default::default() });
-        let tag = self.requests.insert(Request {
-            command: received.command,
-            task,
-            stage: Stage::AwaitingAdmission,
-            buffers: Buffers { input: received.data, output: None },
-            spilled: received.spilled,
-            arrived: cx.now,
-            since: cx.now,
-            slots: None,
-            coordination: second.map(with_second),
-        }) as u16;
-        let request = &mut self.requests[tag.into()];
+        let command = request.command;
+        let parsed = check_data(&command, data).and_then(|data| {
+            request.set_task(parse(&mut self.state, &command).map_err(Status::permanent)?);
+            request.keep(cx, data);
+            Ok(())
+        });
+        if let Err(status) = parsed {
+            self.log_if_too_long(&command, status);
+        }
+        self.pair_or_enter(cx, request, parsed);
+    }
+
+    /// Restarts the controller's keep-alive timer. False if KATO has already run out.
+    #[cold]
+    fn reset_keep_alive(&mut self, now: Timestamp) -> bool {
+        let context = self.state.context_mut().expect("only a bound queue has a timer");
+        context.keep_alive_reset_at = now + KEEP_ALIVE_STEP;
+        let is_alive = context.controller.reset_keep_alive(now);
+        if !is_alive {
+            context.subsystem.controllers.expire_controllers(now);
+        }
+        is_alive
+    }
+
+    #[cold]
+    fn log_if_too_long(&self, command: &Command, status: Status) {
+        let (bytes, mdts) = (command.sgl.length(), Size(MAX_TRANSFER_BYTES as u64));
+        if u64::from(bytes) > mdts.0 {
+            let reason = format!("has sent a command for {bytes} bytes, and the limit is {mdts}");
+            self.log_failed_command(command, status, &reason);
+        }
+    }
+
+    /// Admits a request that has been parsed, or makes it wait.
+    #[inline(always)]
+    fn enter(&mut self, cx: &mut WorkerContext<impl Io>, mut request: Box<Request>) {
         let sizes = request.missing_buffers();
         let needs_input = sizes[0] > 0;
-        request.spilled.take_if(|_| !needs_input);
         // The gate checks access later. Checking now spares fetching data in vain, and covers the
         // commands that never reach the gate.
-        let meets_gate = matches!(
-            request.task,
-            Task::Nvm(NvmCommand { step: NvmStep::Read | NvmStep::Write, .. })
-        );
+        let meets_gate = matches!(&request.task, Task::Nvm(nvm) if nvm.is_transfer());
         if (needs_input || !meets_gate)
-            && let Err(status) = self.check_access(cx, tag)
+            && let Some(context) = self.state.context()
+            && let Err(status) = request.check_access(context, &cx.channels)
         {
-            return self.complete(cx, tag, status.into());
+            return self.complete(cx, request, status.into());
         }
-        if sizes == [0; 3] && self.requests[tag.into()].task.nvm_namespace().is_none() {
-            return self.proceed(cx, tag);
+        let namespace = request.task.nvm_namespace().map(|namespace| namespace.index);
+        if namespace.is_none() && sizes == [0; 3] {
+            return self.proceed(cx, request);
         }
-        let flow = self.flow(cx, tag);
-        if flow.first().is_some() || !self.try_admit(cx, tag, sizes, &flow) {
-            let (id, request) = (self.id(tag), &mut self.requests[tag.into()]);
-            cx.admission.enqueue(&self.accounts, &flow, id, request.all_spilled());
+        let flow = cx.admission.flow(&self.accounts, request.purpose(), namespace);
+        if !flow.has_waiting() && self.try_admit(cx, &mut request, sizes, &flow) {
+            self.start_admitted(cx, request, needs_input);
+        } else {
+            cx.admission.enqueue(
+                &self.accounts,
+                &flow,
+                self.id(request.tag),
+                request.all_spilled(),
+            );
+            self.requests.park(request, Stage::AwaitingAdmission);
         }
+    }
+
+    /// [`Self::enter`], for the callers that need no copy of their own.
+    #[inline(never)]
+    pub(super) fn enter_any(&mut self, cx: &mut WorkerContext<impl Io>, mut request: Box<Request>) {
+        let needs_input = request.missing_buffers()[0] > 0;
+        request.spilled.take_if(|_| !needs_input);
+        self.enter(cx, request);
     }
 
     /// Starts a request whose turn has come. False if it must go on waiting.
     pub(crate) fn admit(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) -> bool {
-        let flow = self.flow(cx, tag);
-        let sizes = self.requests[tag.into()].missing_buffers();
-        self.try_admit(cx, tag, sizes, &flow)
+        let mut request = self.requests.take(tag);
+        let namespace = request.task.nvm_namespace().map(|namespace| namespace.index);
+        let flow = cx.admission.flow(&self.accounts, request.purpose(), namespace);
+        let sizes = request.missing_buffers();
+        let is_admitted = self.try_admit(cx, &mut request, sizes, &flow);
+        match is_admitted {
+            true => self.start_admitted(cx, request, sizes[0] > 0),
+            false => self.requests.park(request, Stage::AwaitingAdmission),
+        }
+        is_admitted
     }
 
-    fn flow(&self, cx: &mut WorkerContext<impl Io>, tag: u16) -> Rc<Flow> {
-        let request = &self.requests[tag.into()];
-        let index = request.task.nvm_namespace().map(|namespace| namespace.index);
-        cx.admission.flow(&self.accounts, request.purpose(), index)
-    }
-
+    /// Gives a request its turn and the buffers of these `sizes`, or else nothing.
+    #[inline(always)]
     fn try_admit(
-        &mut self,
+        &self,
         cx: &mut WorkerContext<impl Io>,
-        tag: u16,
+        request: &mut Request,
         sizes: [usize; 3],
         flow: &Flow,
     ) -> bool {
-        let has_lost_data = self.requests[tag.into()].all_spilled().any(|it| it.data().is_none());
-        let request = &self.requests[tag.into()];
+        let has_lost_data = request.has_lost_data();
         let mut needs = Needs { sizes, drive_is_idle: true, has_lost_data, paced: None };
         if let Some(namespace) = request.task.nvm_namespace()
             && let Some(context) = self.state.context()
@@ -241,50 +223,56 @@ impl Queue {
             needs.drive_is_idle = channel.running == 0;
             needs.paced = Some(PacedCommand {
                 bytes: request.length() as u64,
-                host: context.tenant.key,
-                caps: [
-                    (&context.tenant.rate_limiter, &context.limits),
-                    (&namespace.state.rate_limiter, &channel.limits),
-                ],
-                depth_table: &namespace.state.depth_table,
-                max_depth: channel.max_depth.filter(|_| !self.has_stalled(cx.now)),
+                tenant: &context.tenant,
+                namespace: &namespace.state,
+                limits: [&context.limits, &channel.limits],
+                max_depth: channel.max_depth.filter(|_| !self.is_stalled),
             });
         }
-        let Some(admitted) = cx.admission.admit(&mut cx.io, flow, &needs, cx.now) else {
+        let Some(Admitted { buffers: [input, output, second], slots }) =
+            cx.admission.admit(&mut cx.io, flow, needs, cx.now)
+        else {
             return false;
         };
-        if has_lost_data {
-            let reason = "must send a command again, because there was no room for its data while \
-                          it waited. Raise buffer_memory, or lower the host's queue size";
-            self.log_failed_command(&request.command, Status::INTERNAL_PATH_ERROR, reason);
-            self.complete(cx, tag, Status::INTERNAL_PATH_ERROR.into());
-        } else {
-            self.start_admitted(cx, tag, admitted);
+        (request.buffers.output, request.slots) = (output, slots);
+        if input.is_some() {
+            request.buffers.input = input;
+        }
+        if let Some(buffer) = second.filter(|_| !has_lost_data) {
+            request.second().expect("only a fused pair lacks a third buffer").give(buffer);
         }
         true
     }
 
-    /// Gives a request its buffers, and gets its data from the spill or from the host.
-    #[inline]
-    fn start_admitted(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16, admitted: Admitted) {
-        let request = &mut self.requests[tag.into()];
-        let [input, output, second] = admitted.buffers;
-        request.buffers.output = output;
-        request.slots = admitted.slots;
-        if let Some(buffer) = second {
-            request.second().expect("only a fused pair lacks a third buffer").give(buffer);
+    /// Gets an admitted request's data, if it `needs_input`: from the spill, or from the host.
+    #[inline(always)]
+    fn start_admitted(
+        &mut self,
+        cx: &mut WorkerContext<impl Io>,
+        mut request: Box<Request>,
+        needs_input: bool,
+    ) {
+        if request.has_lost_data() {
+            return self.refuse_for_lost_data(cx, request);
         }
-        match (input, request.spilled.take()) {
-            (Some(mut into), Some(copy)) => {
-                into.copy_from_slice(copy.data().expect("it has not been dropped"));
-                self.fetched(cx, tag, Ok(into));
-            }
-            (Some(into), None) => {
-                (request.stage, request.since) = (Stage::Fetching, cx.now);
-                self.connection.fetch(&mut cx.io, tag, &request.command, into);
-            }
-            (None, _) => self.proceed(cx, tag),
+        if let Some(mut into) = request.buffers.input.take_if(|_| needs_input) {
+            let Some(copy) = request.spilled.take() else {
+                request.since = cx.now;
+                self.connection.fetch(&mut cx.io, request.tag, &request.command, into);
+                return self.requests.park(request, Stage::Fetching);
+            };
+            into.copy_from_slice(copy.data().expect("it has not been dropped"));
+            request.buffers.input = Some(into);
         }
+        self.proceed(cx, request);
+    }
+
+    #[cold]
+    fn refuse_for_lost_data(&mut self, cx: &mut WorkerContext<impl Io>, request: Box<Request>) {
+        let reason = "must send a command again, because there was no room for its data while \
+                      it waited. Raise buffer_memory, or lower the host's queue size";
+        self.log_failed_command(&request.command, Status::INTERNAL_PATH_ERROR, reason);
+        self.complete(cx, request, Status::INTERNAL_PATH_ERROR.into());
     }
 
     pub(super) fn fetched(
@@ -293,132 +281,204 @@ impl Queue {
         tag: u16,
         data: Result<Buf, Status>,
     ) {
-        let request = &mut self.requests[tag.into()];
+        let mut request = self.requests.take(tag);
         match (data, request.buffers.input.is_some(), request.second()) {
-            (Err(status), ..) => return self.complete(cx, tag, status.into()),
+            (Err(status), ..) => return self.complete(cx, request, status.into()),
             (Ok(data), true, Some(second)) => (second.data, second.is_filled) = (Some(data), true),
             (Ok(data), ..) => request.buffers.input = Some(data),
         }
-        self.proceed(cx, tag);
+        self.proceed(cx, request);
     }
 
     /// Fetches the data of a fused Write if that is still missing, and otherwise runs the request.
-    fn proceed(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) {
-        let request = &mut self.requests[tag.into()];
+    #[inline(always)]
+    fn proceed(&mut self, cx: &mut WorkerContext<impl Io>, mut request: Box<Request>) {
+        let tag = request.tag;
         request.since = cx.now;
-        if let Some(ReceivedCommand { command, data, is_filled: false, .. }) = request.second()
+        if let Some(FusedWrite { command, data, is_filled: false, .. }) = request.second()
             && let Some(into) = data.take()
         {
             self.connection.fetch(&mut cx.io, tag, command, into);
-            request.stage = Stage::Fetching;
-        } else {
-            self.execute(cx, tag);
+            return self.requests.park(request, Stage::Fetching);
         }
+        let Request { task: Task::Nvm(nvm), buffers, slots, .. } = &mut *request else {
+            return self.execute_other(cx, request);
+        };
+        if let Err(status) = nvm.begin(buffers) {
+            return self.complete(cx, request, Response::refusal(status));
+        } else if nvm.is_bulk {
+            // A large discard can take many seconds, and must not block its host's reads.
+            *slots = None;
+        }
+        self.submit(cx, request);
     }
 
-    pub(super) fn execute(&mut self, cx: &mut WorkerContext<impl Io>, tag: u16) {
-        let Request { task, buffers, command, slots, .. } = &mut self.requests[tag.into()];
-        let outcome = match (task, self.state.context_mut()) {
-            (Task::Nvm(nvm), Some(_)) => match nvm.begin(buffers) {
-                Ok(()) => {
-                    // A large discard can take many seconds, and must not block its host's reads.
-                    slots.take_if(|_| nvm.is_bulk);
-                    return self.submit(cx, tag);
-                }
-                Err(status) => Err(status),
-            },
+    /// Runs a command that works on no blocks.
+    #[inline(never)]
+    fn execute_other(&mut self, cx: &mut WorkerContext<impl Io>, mut request: Box<Request>) {
+        let Request { task, buffers, command, .. } = &mut *request;
+        let next = match (task, self.state.context_mut()) {
+            (Task::None, Some(_)) => Ok(Next::Respond(Status::SUCCESS.into())),
             (Task::Reservation(change), Some(context)) => {
                 let keys = buffers.input.take().expect("it has been fetched");
-                match reservation::parse(command, &keys, context) {
-                    Ok(action) => {
-                        change.action = Some(action);
-                        return self.submit(cx, tag);
-                    }
-                    Err(status) => Err(status),
-                }
+                reservation::parse(command, &keys, context).map(|action| {
+                    change.action = Some(action);
+                    Next::Submit
+                })
             }
             (Task::Report(namespace), Some(_)) => {
                 let mut into = buffers.output.take().expect("a report has at least a dword");
                 reservation::report(&namespace.state.access().reservations, &mut into);
-                Ok(Some(Response::success(0, Some(into))))
+                Ok(Next::Respond(Response::success(0, Some(into))))
             }
             (Task::Hold(namespace), Some(context)) => {
                 let access = &cx.channels[namespace.index].access;
                 context.holds.add(namespace, access, &context.controller.holds);
-                Ok(Some(Status::SUCCESS.into()))
+                context.epoch += 1;
+                Ok(Next::Respond(Status::SUCCESS.into()))
             }
-            (Task::Admin, Some(_)) => self.execute_admin(cx, tag),
-            (Task::Connect, None) => Ok(Some(self.connect(cx, tag))),
+            (Task::Admin, Some(_)) => self.execute_admin(cx, &mut request),
+            (Task::Connect, None) => Ok(Next::Respond(self.connect(cx, &request))),
             (Task::Authenticate, _) => match command.direction() {
-                Direction::ToTarget => self.auth_send(cx, tag).map(|()| None),
-                _ => self.auth_receive(tag, cx.now).map(Some),
+                Direction::ToTarget => {
+                    self.auth_send(cx, &mut request).map(|()| Next::Wait(Stage::AtAuthWorker))
+                }
+                _ => self.auth_receive(&mut request, cx.now).map(Next::Respond),
             },
             _ => Err(Status::SEQUENCE_ERROR),
         };
-        if let Some(response) = outcome.unwrap_or_else(|status| Some(Response::refusal(status))) {
-            self.complete(cx, tag, response);
+        match next.unwrap_or_else(|status| Next::Respond(Response::refusal(status))) {
+            Next::Respond(response) => self.complete(cx, request, response),
+            Next::Submit => self.submit_any(cx, request),
+            Next::Wait(stage) => self.requests.park(request, stage),
         }
     }
 
+    /// Answers a request, and releases it.
+    #[inline(always)]
     pub(super) fn complete(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
-        tag: u16,
+        request: Box<Request>,
         response: Response,
     ) {
-        self.send_response(cx, tag, response);
-        self.requests.remove(tag.into());
+        self.finish(cx, request, response.status, response.result, response.data);
     }
 
-    /// Sends the CQE of a request, or both CQEs of a fused pair.
-    pub(super) fn send_response(
+    /// Takes the response in pieces, which go in registers.
+    #[inline(never)]
+    fn finish(
+        &mut self,
+        cx: &mut WorkerContext<impl Io>,
+        request: Box<Request>,
+        status: Status,
+        result: u64,
+        data: Option<Buf>,
+    ) {
+        self.send_response(cx, &request, Response { status, result, data });
+        self.requests.release(request);
+    }
+
+    pub(super) fn complete_parked(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
         tag: u16,
         response: Response,
     ) {
-        let request = &mut self.requests[tag.into()];
-        let command = request.command;
-        let Some(write) = request.second().map(|second| second.command) else {
-            return self.respond(cx, &command, response);
-        };
-        // The status goes to the command that the request had reached.
-        let Response { status, result, .. } = response;
-        let [first, second] = match &request.task {
-            Task::Nvm(nvm) if !matches!(nvm.step, NvmStep::Compare { .. }) => {
-                [Status::SUCCESS, status]
-            }
-            _ => [status, aborted_by(status)],
-        };
-        self.respond(cx, &command, first.into());
-        self.respond(cx, &write, Response { status: second, result, data: None });
+        let request = self.requests.take(tag);
+        self.complete(cx, request, response);
     }
 
+    /// Sends the CQE of a request, or both CQEs of a fused pair.
+    #[inline(always)]
+    pub(super) fn send_response(
+        &mut self,
+        cx: &mut WorkerContext<impl Io>,
+        request: &Request,
+        response: Response,
+    ) {
+        match request.coordination.as_ref().and_then(|it| it.second.as_ref()) {
+            None => self.respond(cx, &request.command, response),
+            Some(write) => self.respond_to_pair(
+                cx,
+                [&request.command, &write.command],
+                &request.task,
+                response,
+            ),
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn respond(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
         command: &Command,
         Response { status, result, data }: Response,
     ) {
-        let mut cqe = Completion::new(command.id.get(), status, result);
-        let mut may_omit_cqe = false;
+        let (mut queue, mut head, mut may_omit_cqe) = (Qid::ADMIN, 0, false);
         if let Some(QueueParams { queue_id, depth, flow_control }) = self.state.params() {
             self.sq_head = if self.sq_head + 1 == depth { 0 } else { self.sq_head + 1 };
-            may_omit_cqe = !flow_control;
-            cqe.queue_id = queue_id.into();
-            cqe.queue_head = if may_omit_cqe { u16::MAX } else { self.sq_head }.into();
+            (queue, may_omit_cqe) = (queue_id, !flow_control);
+            head = if may_omit_cqe { u16::MAX } else { self.sq_head };
             if !status.is_success()
                 && let Some(context) = self.state.context()
             {
                 note_error(&context.controller, command, status, queue_id);
             }
         }
+        let cqe = Completion::on_queue(command.id.get(), status, result, queue.0, head);
         self.connection.respond(&mut cx.io, command, cqe, data, may_omit_cqe);
     }
 }
 
-fn aborted_by(status: Status) -> Status {
-    Status::FUSED_PARTNER_FAILED.with_do_not_retry(status.do_not_retry())
+/// The checks on a command's data pointer that do not depend on its opcode.
+#[inline(always)]
+fn check_data(command: &Command, data: Result<Option<Buf>, Status>) -> Result<Option<Buf>, Status> {
+    match data? {
+        _ if command.flags.pointer_kind() != CommandFlags::SGL => {
+            Err(Status::INVALID_FIELD.permanent())
+        }
+        Some(_) if command.direction() != Direction::ToTarget => {
+            Err(Status::SGL_TYPE_INVALID.permanent())
+        }
+        data => Ok(data),
+    }
+}
+
+fn parse(state: &mut QueueState, command: &Command) -> Result<Task, Status> {
+    let length = command.sgl.length() as usize;
+    let has_connected = state.params().is_some();
+    let context = match (state.context_mut(), command.fabrics_type()) {
+        (_, Some(FabricsType::AUTH_SEND | FabricsType::AUTH_RECEIVE)) => {
+            return auth::check(command).map(|()| Task::Authenticate);
+        }
+        (None, _) if has_connected => return Err(Status::AUTHENTICATION_REQUIRED),
+        (None, Some(FabricsType::CONNECT)) if length == size_of::<ConnectData>() => {
+            return Ok(Task::Connect);
+        }
+        (None, Some(FabricsType::CONNECT)) => return Err(Status::SGL_LENGTH_INVALID),
+        (None, _) | (_, Some(FabricsType::CONNECT)) => return Err(Status::SEQUENCE_ERROR),
+        (Some(context), _) => context,
+    };
+    let nsid = Nsid::from(command.nsid);
+    match IoOpcode(command.opcode) {
+        _ if context.is_admin() && length > MAX_TRANSFER_BYTES => Err(Status::INVALID_FIELD),
+        _ if context.is_admin() => Ok(Task::Admin),
+        IoOpcode::RESERVATION_REPORT => {
+            reservation::check_report(command)?;
+            context.namespace(nsid).map(Task::Report)
+        }
+        IoOpcode::HOLD if length != 0 => Err(Status::SGL_LENGTH_INVALID),
+        IoOpcode::HOLD => context.namespace(nsid).map(Task::Hold),
+        opcode if reservation::CHANGES.contains(&opcode) => {
+            reservation::parse(command, &[], context)?;
+            Ok(Task::Reservation(ReservationChange::new(context.namespace(nsid)?, None)))
+        }
+        IoOpcode::FLUSH if nsid == Nsid::ALL && length == 0 => {
+            Ok(NvmCommand::flush_all(&context.subsystem).map_or(Task::None, Task::Nvm))
+        }
+        _ => NvmCommand::parse(command, context).map(Task::Nvm),
+    }
 }
 
 /// Enters a failed command in its controller's Error Information log page, and in the debug log.

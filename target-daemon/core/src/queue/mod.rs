@@ -7,9 +7,11 @@ mod admin;
 mod channel;
 mod connect;
 mod disk;
+mod fused;
 mod lifecycle;
 mod request;
 mod reservation;
+mod table;
 mod timeouts;
 pub(crate) mod worker_context;
 
@@ -20,12 +22,13 @@ use std::time::Duration;
 
 use farblock_fabric::io::{Incoming, Io};
 use farblock_fabric::target::{Connection, TargetEvent};
-use farblock_fabric::{ConnectionError, Endpoint, Timestamp};
+use farblock_fabric::{Buf, ConnectionError, Endpoint, Timestamp};
 use farblock_nvme::{Command, Qid, Status};
-use slab::Slab;
 
 use self::connect::QueueState;
-use self::request::{FirstFused, Request, Stage, describe};
+use self::fused::FirstFused;
+use self::request::{Stage, describe};
+use self::table::RequestTable;
 use self::worker_context::WorkerContext;
 use crate::admission::QueueAccounts;
 use crate::commands::QueueContext;
@@ -47,15 +50,17 @@ pub(crate) struct Queue {
     permit: ConnectionPermit,
     pub accounts: QueueAccounts,
     /// The commands in progress, by tag.
-    requests: Slab<Request>,
+    requests: RequestTable,
     /// How many of `requests` have timed out and been completed, but are still at a drive.
     overdue: usize,
-    first_fused: Option<Box<FirstFused>>,
+    first_fused: Option<FirstFused>,
     /// The head of the submission queue (SQHD).
     sq_head: u16,
     /// The connection's progress through its transfers at the last tick, and when that last
     /// changed.
     stall: Option<(u64, Timestamp)>,
+    /// That was so long before the last tick that its commands do not count towards `max_depth`.
+    is_stalled: bool,
     phase: Phase,
     /// The queue is on its worker's list of queues to poll and flush.
     pub listed: bool,
@@ -101,41 +106,67 @@ impl Queue {
             permit,
             overdue: 0,
             first_fused: None,
-            requests: Slab::new(),
+            requests: RequestTable::default(),
             sq_head: 0,
             stall: None,
+            is_stalled: false,
             phase: Phase::Open,
             listed: false,
         })
     }
 
+    #[inline]
     fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open | Phase::Draining)
     }
 
     /// Whether the connection has closed and no disk operation is left.
+    #[inline]
     pub(crate) fn is_gone(&self) -> bool {
         self.phase == Phase::Closed && self.requests.is_empty()
     }
 
     pub(crate) fn has_request(&self, tag: u16) -> bool {
-        self.requests.contains(tag.into())
+        self.requests.get(tag).is_some()
     }
 
+    /// Handles what the connection has left in `cx.events`.
+    #[inline]
     pub(crate) fn handle_events(&mut self, cx: &mut WorkerContext<impl Io>) {
+        if !cx.events.is_empty() {
+            self.handle_each_event(cx);
+        }
+    }
+
+    #[inline(never)]
+    fn handle_each_event(&mut self, cx: &mut WorkerContext<impl Io>) {
         while let Some(event) = cx.events.pop_front() {
-            self.refresh(cx);
-            match event {
-                TargetEvent::Closed => self.phase = Phase::Closed,
-                TargetEvent::Command(command, data) if self.phase == Phase::Open => {
-                    if let Err(error) = self.receive(cx, command, data) {
-                        self.fail(cx, &error);
-                    }
-                }
-                TargetEvent::Data(tag, data) if self.is_open() => self.fetched(cx, tag, data),
-                TargetEvent::Failed(error) => self.fail(cx, &error.into()),
-                TargetEvent::Command(..) | TargetEvent::Data(..) => {}
-            }
+            self.handle_event(cx, event);
+        }
+    }
+
+    /// Takes a command that has arrived, unless the queue is closing or draining.
+    #[inline(always)]
+    pub(crate) fn handle_command(
+        &mut self,
+        cx: &mut WorkerContext<impl Io>,
+        command: &Command,
+        data: Result<Option<Buf>, Status>,
+    ) {
+        self.refresh(cx);
+        if self.phase == Phase::Open {
+            self.receive(cx, command, data);
+        }
+    }
+
+    fn handle_event(&mut self, cx: &mut WorkerContext<impl Io>, event: TargetEvent) {
+        self.refresh(cx);
+        match event {
+            TargetEvent::Command(ref command, data) => self.handle_command(cx, command, data),
+            TargetEvent::Data(tag, data) if self.is_open() => self.fetched(cx, tag, data),
+            TargetEvent::Closed => self.phase = Phase::Closed,
+            TargetEvent::Failed(error) => self.fail(cx, &error.into()),
+            TargetEvent::Data(..) => {}
         }
     }
 
@@ -170,6 +201,7 @@ impl Queue {
         self.close(cx);
     }
 
+    #[cold]
     pub(crate) fn fail(&mut self, cx: &mut WorkerContext<impl Io>, error: &QueueError) {
         let has_left = matches!(error, QueueError::Connection(ConnectionError::Closed));
         if self.is_open() && !self.log_unfinished_auth(has_left) && !has_left {
@@ -214,7 +246,7 @@ impl Queue {
             return;
         }
         self.phase = Phase::Closing;
-        self.requests.retain(|_, request| request.stage == Stage::OnDisk);
+        self.requests.retain(|request| request.stage == Stage::OnDisk);
         (self.first_fused, self.auth) = (None, None);
         self.state.take_pending().inspect(|it| it.withdraw(cx.now));
         cx.forget(|id| id.conn_id == self.handle.conn_id);

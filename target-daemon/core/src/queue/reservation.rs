@@ -10,12 +10,13 @@ use farblock_nvme::{Command, Status};
 
 use super::channel::GateResult;
 use super::worker_context::WorkerContext;
-use crate::commands::{QueueContext, Response};
+use crate::commands::QueueContext;
+use crate::ids::RequestId;
 use crate::mailbox::{Cause, Draining};
 use crate::namespace::range_lock::{RangeLock, RangeLockGuard};
 use crate::reservations::store::ReservationStore;
 use crate::reservations::{Action, Effects, MAX_REGISTRANTS, NO_ROOM, Reservations};
-use crate::subsystem::NamespaceRef;
+use crate::subsystem::view::NamespaceRef;
 
 pub(super) struct ReservationChange {
     pub namespace: NamespaceRef,
@@ -105,13 +106,14 @@ impl ReservationChange {
         Ok(())
     }
 
-    /// Handles a completed write to the store. Gives the response if that ends the command.
+    /// Handles a completed write to the store. Gives the status if that ends the command.
+    #[inline(never)]
     pub(super) fn written(
         &mut self,
         cx: &WorkerContext<impl Io>,
         context: &QueueContext,
         result: Result<(), Errno>,
-    ) -> Option<Response> {
+    ) -> Option<Status> {
         let (store, _, writes) = self.saving.as_mut().expect("it was being saved");
         match result {
             Ok(()) => {
@@ -131,7 +133,7 @@ impl ReservationChange {
                      them"
                 );
                 self.saving = None;
-                self.draining.is_none().then(|| Response::refusal(Status::INTERNAL_ERROR))
+                self.draining.is_none().then(|| Status::INTERNAL_ERROR.permanent())
             }
         }
     }
@@ -159,10 +161,12 @@ impl ReservationChange {
 
     /// Takes the change as far as it can go. `permitted` says whether its queue may use the
     /// namespace.
+    #[inline(never)]
     pub(super) fn check_gate(
         &mut self,
         cx: &mut WorkerContext<impl Io>,
         context: &QueueContext,
+        id: RequestId,
         command: &Command,
         permitted: Result<(), Status>,
     ) -> GateResult {
@@ -171,7 +175,7 @@ impl ReservationChange {
             let lock = &namespace.state.reservation_lock;
             let guard = self.guard.get_or_insert_with(|| lock.enqueue(RangeLock::EVERYTHING));
             if let Err(status) = permitted {
-                return GateResult::Respond(status.into());
+                return GateResult::end(status);
             } else if !guard.is_granted(&cx.waker)
                 || !context.subsystem.controllers.is_open(cx.io.now())
             {
@@ -179,13 +183,13 @@ impl ReservationChange {
             }
             if IoOpcode(command.opcode) == IoOpcode::CLAIM {
                 match self.check_claim(cx, context) {
-                    Err(status) => return GateResult::Respond(status.into()),
+                    Err(status) => return GateResult::end(status),
                     Ok(false) => return GateResult::Wait,
                     Ok(true) => {}
                 }
             }
             if let Err(status) = self.prepare(context) {
-                return GateResult::Respond(status.into());
+                return GateResult::end(status);
             }
         }
         let is_alive = context.controller.expiry() > cx.io.now();
@@ -197,14 +201,16 @@ impl ReservationChange {
             let channel = &mut cx.channels[namespace.index];
             let disk = *channel.store.get_or_insert_with(|| cx.disks.open(&*store.backend));
             let offset = store.spare_offset();
-            return GateResult::Start(disk, DiskOperation::Write { offset, buffer, durable: true });
+            let operation = DiskOperation::Write { offset, buffer, durable: true };
+            cx.start(id, &context.controller, (namespace.index, disk), operation);
+            return GateResult::Started;
         }
         if self.saving.take().is_some() && self.draining.is_none() {
-            return GateResult::Respond(Status::INTERRUPTED.into());
+            return GateResult::end(Status::INTERRUPTED);
         }
         self.commit(cx, context);
         match self.draining.as_ref().is_some_and(Draining::is_over) {
-            true => GateResult::Respond(Status::SUCCESS.into()),
+            true => GateResult::end(Status::SUCCESS),
             false => GateResult::Wait,
         }
     }

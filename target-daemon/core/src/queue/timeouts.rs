@@ -7,7 +7,8 @@ use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
 use farblock_nvme::Status;
 
-use super::request::{FirstFused, Stage, Task, describe};
+use super::fused::FirstFused;
+use super::request::{Request, Stage, Task, describe};
 use super::worker_context::WorkerContext;
 use super::{Phase, Queue, QueueError};
 use crate::commands::Response;
@@ -29,17 +30,20 @@ impl Queue {
         } else if self.has_failed_auth(cx.now) {
             return self.close(cx);
         }
-        let is_late = |first: &mut Box<FirstFused>| cx.now > first.since + cx.shared.timeouts.drive;
+        let is_late = |it: &Request| cx.now > it.since + cx.shared.timeouts.drive;
+        let is_late = |first: &mut FirstFused| self.requests.get(first.tag).is_some_and(is_late);
         if let Some(first) = self.first_fused.take_if(is_late) {
-            self.respond(cx, &first.command, Response::refusal(Status::FUSED_PARTNER_MISSING));
+            self.complete_parked(cx, first.tag, Response::refusal(Status::FUSED_PARTNER_MISSING));
         }
         if !self.requests.is_empty() {
             self.time_out_requests(cx);
-            if self.has_stalled(cx.now) {
-                self.requests.iter_mut().for_each(|(_, request)| request.slots = None);
-            }
         }
-        let busy = self.requests.iter().any(|(_, request)| request.stage != Stage::AwaitingEvent);
+        self.is_stalled = self.stalled_since().is_some_and(|it| cx.now > it + STALL_RELEASES_DEPTH);
+        if self.is_stalled {
+            self.requests.iter_mut().for_each(|request| request.slots = None);
+        }
+        let is_idle = |stage| matches!(stage, Stage::AwaitingEvent | Stage::AwaitingPartner);
+        let busy = self.requests.iter().any(|request| !is_idle(request.stage));
         if self.phase == Phase::Draining && !busy && self.stall.is_none() {
             // Closing the admin queue would close the controller's I/O queues too.
             let holds_others = self.state.context().is_some_and(|context| {
@@ -59,12 +63,9 @@ impl Queue {
     }
 
     /// Since when the host has made no progress with a transfer that is under way.
+    #[inline]
     pub(crate) fn stalled_since(&self) -> Option<Timestamp> {
         self.stall.filter(|_| self.is_open()).map(|(_, since)| since)
-    }
-
-    pub(super) fn has_stalled(&self, now: Timestamp) -> bool {
-        self.stalled_since().is_some_and(|since| now > since + STALL_RELEASES_DEPTH)
     }
 
     fn check_host(&mut self, cx: &WorkerContext<impl Io>) -> Result<(), QueueError> {
@@ -73,10 +74,10 @@ impl Queue {
         let progress = self.connection.progress(&cx.io);
         self.stall =
             progress.map(|at| self.stall.filter(|stall| stall.0 == at).unwrap_or((at, cx.now)));
-        let mut fetching = self.requests.iter().filter(|(_, it)| it.stage == Stage::Fetching);
+        let mut fetching = self.requests.iter().filter(|it| it.stage == Stage::Fetching);
         if self.state.context().is_none() && is_late(self.ends.opened) {
             Err(QueueError::ConnectTimeout(timeout))
-        } else if let Some((_, request)) = fetching.find(|(_, it)| is_late(it.since)) {
+        } else if let Some(request) = fetching.find(|it| is_late(it.since)) {
             Err(QueueError::DataTimeout(timeout, describe(&request.command)))
         } else if self.stall.is_some_and(|(_, since)| is_late(since)) {
             Err(QueueError::Stalled(timeout))
@@ -93,8 +94,8 @@ impl Queue {
     /// used again.
     fn time_out_requests(&mut self, cx: &mut WorkerContext<impl Io>) {
         let timeout = cx.shared.timeouts.drive;
-        for tag in 0..self.requests.capacity() as u16 {
-            let Some(request) = self.requests.get_mut(tag.into()) else { continue };
+        for tag in self.requests.tags() {
+            let Some(request) = self.requests.get_mut(tag) else { continue };
             let namespace = request.task.access_check().map(|check| check.namespace);
             let is_late = cx.now > request.arrived + timeout;
             let is_stalled = namespace.is_some_and(|it| cx.channels[it.index].stalled > 0);
@@ -114,7 +115,7 @@ impl Queue {
             let must_fail = is_late || is_stalled && matches!(request.task, Task::Nvm(_));
             match (request.stage, namespace) {
                 (Stage::AwaitingAdmission | Stage::AtGate, _) if must_fail => {
-                    self.complete(cx, tag, status.into());
+                    self.complete_parked(cx, tag, status.into());
                 }
                 (Stage::OnDisk, Some(namespace)) if is_late => {
                     // A command can be late without any one of its operations being slow.
@@ -134,7 +135,9 @@ impl Queue {
                     coordination.is_stalled |= stalls;
                     if !mem::replace(&mut coordination.is_overdue, true) {
                         self.overdue += 1;
-                        self.send_response(cx, tag, status.into());
+                        let request = self.requests.take(tag);
+                        self.send_response(cx, &request, status.into());
+                        self.requests.park(request, Stage::OnDisk);
                     }
                 }
                 _ => {}

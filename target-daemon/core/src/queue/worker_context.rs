@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
-use farblock_backend::Channels;
+use farblock_backend::{ChannelId, Channels, DiskOperation, DiskRequest};
 use farblock_fabric::io::Io;
 use farblock_fabric::target::TargetEvent;
 use farblock_fabric::{Purpose, Timestamp};
@@ -15,6 +15,7 @@ use crate::admission::Admission;
 use crate::ids::RequestId;
 use crate::mailbox::{Cause, Draining};
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
+use crate::subsystem::controller::Controller;
 
 /// How many reads and writes each worker gives the kernel at once, for each drive.
 const TRANSFERS_AT_ONCE: usize = 256;
@@ -30,7 +31,7 @@ pub(crate) struct WorkerContext<I> {
     /// One channel for each namespace, by its index.
     pub channels: Vec<NamespaceChannel>,
     pub waker: Waker,
-    /// The time of the worker's last clock reading.
+    /// The time, read once for each batch of events: after they arrived, and before any is handled.
     pub now: Timestamp,
     pub admission: Admission,
     /// The requests that wait at the gate. They are checked again whenever the worker is woken.
@@ -79,6 +80,22 @@ impl<I: Io> WorkerContext<I> {
         }
         // A `max_depth` or a namespace's index may have changed.
         self.admission.pacer.reset();
+    }
+
+    /// Starts an operation that the gate has let through, for a queue of `controller`.
+    #[inline(always)]
+    pub(super) fn start(
+        &mut self,
+        id: RequestId,
+        controller: &Controller,
+        (namespace, disk): (usize, ChannelId),
+        operation: DiskOperation,
+    ) {
+        self.channels[namespace].running += 1;
+        // The process may be paused before the kernel has the operation, and the controller may
+        // expire meanwhile.
+        let (token, deadline) = (id.token(), controller.expiry());
+        self.disks.submit(disk, DiskRequest { operation, token, deadline });
     }
 
     /// Sends every worker a drain of one namespace. This worker is woken when it is over.

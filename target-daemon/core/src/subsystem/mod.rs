@@ -5,10 +5,10 @@ pub(crate) mod config;
 pub(crate) mod controller;
 pub(crate) mod controller_table;
 pub(crate) mod id_history;
+pub(crate) mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::ops::Deref;
 use std::rc::Rc;
 use std::slice;
 use std::sync::atomic::Ordering::SeqCst;
@@ -43,8 +43,8 @@ pub(crate) struct Subsystem {
     pub id_generation: u64,
 }
 
-/// A queue's reference to its subsystem. A request clones the `Rc`, which touches no memory that
-/// other cores use.
+/// A queue's reference to its subsystem. Cloning the `Rc` touches no memory that other
+/// cores use.
 pub(crate) type SubsystemRef = Rc<Arc<Subsystem>>;
 
 impl Subsystem {
@@ -173,29 +173,6 @@ impl Subsystem {
 
     pub(crate) fn has_write_cache(&self) -> bool {
         self.namespaces.iter().any(Namespace::caches_writes)
-    }
-}
-
-/// A namespace as it was when a command arrived. The gate checks what has changed since.
-#[derive(Clone)]
-pub(crate) struct NamespaceRef {
-    pub subsystem: SubsystemRef,
-    pub position: usize,
-}
-
-impl NamespaceRef {
-    #[inline]
-    pub(crate) fn find(subsystem: &SubsystemRef, nsid: Nsid) -> Result<Self, Status> {
-        Ok(Self { position: subsystem.position(nsid)?, subsystem: subsystem.clone() })
-    }
-}
-
-impl Deref for NamespaceRef {
-    type Target = Namespace;
-
-    #[inline]
-    fn deref(&self) -> &Namespace {
-        &self.subsystem.namespaces[self.position]
     }
 }
 

@@ -7,8 +7,10 @@ use crate::wire::{Header, Opcode};
 
 const COMMAND_BYTES: u32 = 64;
 
-/// Data of this size is always moved, since an I/O queue's Connect command has that much.
+/// An I/O queue also carries the data of its Connect command, which has this size, and keys and
+/// lists that are shorter than a block. Those are always moved.
 const CONNECT_DATA_BYTES: u32 = 1024;
+const BLOCK_BYTES: u32 = 512;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Payload {
@@ -28,7 +30,8 @@ impl Payload {
     pub(super) fn moved_bytes(self, header: &Header) -> u32 {
         let is_send = matches!(header.opcode, Opcode::Send | Opcode::SendWithInvalidate);
         let capsule = if is_send { header.length.min(COMMAND_BYTES) } else { 0 };
-        let is_moved = self == Self::Moved || header.length - capsule == CONNECT_DATA_BYTES;
+        let data = header.length - capsule;
+        let is_moved = self == Self::Moved || data == CONNECT_DATA_BYTES || data < BLOCK_BYTES;
         if is_moved { header.length } else { capsule }
     }
 

@@ -65,7 +65,8 @@ impl Responder {
         Ok(())
     }
 
-    #[inline]
+    /// `make bench-costs` counts the calls of this, one for each I/O.
+    #[inline(never)]
     fn receive(
         &self,
         header: Header,

@@ -7,8 +7,8 @@ use farblock_nvme::{Command, Nsid, Status};
 
 use super::{AdminContext, AdminState, Outcome};
 use crate::commands::QueueContext;
-use crate::subsystem::NamespaceRef;
 use crate::subsystem::controller_table::MAX_IO_QUEUES;
+use crate::subsystem::view::NamespaceView;
 
 /// The fixed value of a mandatory feature that has no effect on this target.
 fn fixed(feature: FeatureId) -> Option<u32> {
@@ -104,7 +104,7 @@ pub(super) fn set(
             controller.notices.lock().unwrap().masks.extend(masks);
         }
         FeatureId::RESERVATION_PERSISTENCE => {
-            return Ok(Outcome::Persist(NamespaceRef::find(subsystem, nsid)?, value % 2 == 1));
+            return Ok(Outcome::Persist(NamespaceView::find(subsystem, nsid)?, value % 2 == 1));
         }
         FeatureId::HOST_ID => return Err(Status::SEQUENCE_ERROR),
         other if fixed(other).ok_or(Status::INVALID_FIELD)? == value => {}

@@ -16,8 +16,8 @@ use farblock_nvme::{Cid, Command, Nsid, Qid, Status};
 
 use super::QueueContext;
 use crate::namespace::health;
-use crate::subsystem::NamespaceRef;
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
+use crate::subsystem::view::NamespaceRef;
 
 /// How many Asynchronous Event Requests may be outstanding: AERL + 1.
 pub(crate) const MAX_ASYNC_EVENT_REQUESTS: usize = 4;

@@ -2,7 +2,6 @@
 //! one. The queue is bound to that controller at once, or after authentication if its host has a
 //! key.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -204,7 +203,8 @@ impl PendingConnect {
             is_revoked: false,
             keep_alive_reset_at: Timestamp::default(),
             holds: Holds::default(),
-            reported: BTreeMap::new(),
+            views: Vec::new(),
+            epoch: 1,
             read_only: false,
             is_limited: false,
             has_write_cache,

@@ -15,9 +15,10 @@ use zerocopy::FromBytes;
 use self::parse::MAX_UNBUFFERED_BYTES;
 use super::Response;
 use crate::namespace::range_lock::overlap;
-use crate::namespace::{AccessCheck, AccessType, Namespace};
+use crate::namespace::{AccessType, Namespace};
 use crate::stats::IoStats;
-use crate::subsystem::{NamespaceRef, SubsystemRef};
+use crate::subsystem::SubsystemRef;
+use crate::subsystem::view::{AccessCheck, NamespaceRef, NamespaceView};
 
 /// How much Verify and Copy read at a time.
 const PORTION_BYTES: u64 = 256 << 10;
@@ -99,25 +100,24 @@ pub(crate) struct Buffers {
 }
 
 impl NvmCommand {
+    #[inline(always)]
     fn new(namespace: NamespaceRef, step: NvmStep, access_type: AccessType, durable: bool) -> Self {
         let (bytes, cache_epoch, is_bulk, has_begun) = Default::default();
         Self { namespace, step, access_type, bytes, durable, cache_epoch, is_bulk, has_begun }
     }
 
     /// A flush of every namespace. It changes no data, so neither reservations nor ANA states
-    /// forbid it.
-    pub(crate) fn flush_all(subsystem: &SubsystemRef) -> Self {
-        Self::flush(subsystem, 0..subsystem.namespaces.len(), AccessType::Storage)
+    /// forbid it. `None` if no namespace has a cache.
+    pub(crate) fn flush_all(subsystem: &SubsystemRef) -> Option<Self> {
+        let end = subsystem.namespaces.len();
+        let first = first_with_cache(subsystem, 0..end)?;
+        Some(Self::new(first, NvmStep::Flush { end }, AccessType::Storage, true))
     }
 
-    fn flush(subsystem: &SubsystemRef, positions: Range<usize>, access_type: AccessType) -> Self {
-        let Range { start, end } = positions;
-        let first = (start..end).find(|&position| subsystem.namespaces[position].caches_writes());
-        let (position, step) =
-            first.map_or((start, NvmStep::Done), |first| (first, NvmStep::Flush { end }));
-        let namespace = NamespaceRef { subsystem: subsystem.clone(), position };
-        let cache_epoch = (access_type == AccessType::Write).then_some(0);
-        Self { cache_epoch, ..Self::new(namespace, step, access_type, true) }
+    fn flush(namespace: NamespaceRef) -> Self {
+        let end = namespace.position + 1;
+        let step = if namespace.caches_writes() { NvmStep::Flush { end } } else { NvmStep::Done };
+        Self { cache_epoch: Some(0), ..Self::new(namespace, step, AccessType::Write, true) }
     }
 
     /// Records the cache epoch of the storage that the first step works on. Later calls do nothing.
@@ -128,8 +128,17 @@ impl NvmCommand {
         }
     }
 
-    pub(crate) fn success(&self) -> Response {
-        Response::success(self.cache_epoch.unwrap_or(0), None)
+    /// The response once the command has succeeded. Only a Read's has data.
+    #[inline(always)]
+    pub(crate) fn success(&self, buffers: &mut Buffers) -> Response {
+        let data = buffers.output.take_if(|_| matches!(self.step, NvmStep::Read));
+        Response::success(self.result(), data)
+    }
+
+    /// Dwords 0 and 1 of the CQE of a command that has succeeded.
+    #[inline]
+    pub(crate) fn result(&self) -> u64 {
+        self.cache_epoch.unwrap_or(0)
     }
 
     /// Moves a flush of several namespaces on to the next one.
@@ -137,16 +146,19 @@ impl NvmCommand {
         let (NvmStep::Flush { end } | NvmStep::Confirm { end }) = self.step else {
             unreachable!("only a flush covers several namespaces")
         };
-        let NamespaceRef { subsystem, position } = &self.namespace;
-        let next = Self::flush(subsystem, position + 1..end, self.access_type);
-        *self = Self { cache_epoch: self.cache_epoch, ..next };
+        match first_with_cache(&self.namespace.subsystem, self.namespace.position + 1..end) {
+            Some(next) => (self.namespace, self.step) = (next, NvmStep::Flush { end }),
+            None => self.step = NvmStep::Done,
+        }
     }
 
+    #[inline]
     fn length(&self) -> u64 {
         self.bytes.end - self.bytes.start
     }
 
     /// The size of the buffer that the command reads blocks into.
+    #[inline]
     pub(crate) fn output_bytes(&self) -> usize {
         match self.step {
             NvmStep::Read | NvmStep::Compare { .. } => self.length() as usize,
@@ -156,11 +168,13 @@ impl NvmCommand {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn is_write(&self) -> bool {
         self.access_type == AccessType::Write
             && !matches!(self.step, NvmStep::Flush { .. } | NvmStep::Confirm { .. } | NvmStep::Done)
     }
 
+    #[inline]
     pub(crate) fn changes_blocks(&self) -> bool {
         matches!(
             self.step,
@@ -168,20 +182,30 @@ impl NvmCommand {
         )
     }
 
-    /// What the current step needs. `None` for a flush of all namespaces that has nothing left to
-    /// do.
-    #[inline]
-    pub(crate) fn access_check(&self) -> Option<AccessCheck<'_>> {
-        let check = || AccessCheck {
+    /// What the current step needs.
+    #[inline(always)]
+    pub(crate) fn access_check(&self) -> AccessCheck<'_> {
+        AccessCheck {
             namespace: &self.namespace,
             access_type: self.access_type,
             end: self.bytes.end,
-        };
-        (self.access_type != AccessType::Storage || self.step != NvmStep::Done).then(check)
+        }
     }
 
     /// Checks the ranges in the host's data, now that it has arrived, and finds the first step.
+    #[inline]
     pub(crate) fn begin(&mut self, buffers: &Buffers) -> Result<(), Status> {
+        if self.is_transfer() { Ok(()) } else { self.find_first_step(buffers) }
+    }
+
+    /// Whether the current step is the one operation of a Read or a Write.
+    #[inline]
+    pub(crate) fn is_transfer(&self) -> bool {
+        matches!(self.step, NvmStep::Read | NvmStep::Write)
+    }
+
+    #[inline(never)]
+    fn find_first_step(&mut self, buffers: &Buffers) -> Result<(), Status> {
         match self.step {
             NvmStep::Discard { count, .. } => {
                 let mut length = 0u64;
@@ -256,26 +280,34 @@ impl NvmCommand {
     }
 
     /// Where the buffer of the current step is kept.
+    #[inline]
     pub(crate) fn buffer<'a>(&self, buffers: &'a mut Buffers) -> &'a mut Option<Buf> {
-        if self.step == NvmStep::Write { &mut buffers.input } else { &mut buffers.output }
+        if matches!(self.step, NvmStep::Write) { &mut buffers.input } else { &mut buffers.output }
     }
 
+    #[inline(always)]
+    fn take_buffer(&self, buffers: &mut Buffers) -> Buf {
+        let mut buffer =
+            self.buffer(buffers).take().expect("a request is admitted with all of its buffers");
+        buffer.resize(self.length() as usize);
+        buffer
+    }
+
+    #[inline(always)]
     pub(crate) fn operation(&self, buffers: &mut Buffers) -> DiskOperation {
         let (offset, length) = (self.bytes.start, self.length());
-        let mut buffer = || {
-            let mut buffer =
-                self.buffer(buffers).take().expect("a request is admitted with all of its buffers");
-            buffer.resize(length as usize);
-            buffer
-        };
         match self.step {
             NvmStep::Read
             | NvmStep::Compare { .. }
             | NvmStep::Verify { .. }
-            | NvmStep::CopyIn(_) => DiskOperation::Read { offset, buffer: buffer() },
-            NvmStep::Write | NvmStep::CopyOut(_) => {
-                DiskOperation::Write { offset, buffer: buffer(), durable: self.durable }
+            | NvmStep::CopyIn(_) => {
+                DiskOperation::Read { offset, buffer: self.take_buffer(buffers) }
             }
+            NvmStep::Write | NvmStep::CopyOut(_) => DiskOperation::Write {
+                offset,
+                buffer: self.take_buffer(buffers),
+                durable: self.durable,
+            },
             NvmStep::Zero { deallocate } => DiskOperation::Zero { offset, length, deallocate },
             NvmStep::Discard { .. } => DiskOperation::Discard { offset, length },
             NvmStep::Flush { .. } => DiskOperation::Flush,
@@ -285,35 +317,49 @@ impl NvmCommand {
 
     /// Counts the step that has just completed. `nanos` is the time since the command arrived.
     #[inline]
-    pub(crate) fn count(&self, stats: &IoStats, result: Result<(), Errno>, nanos: u64) {
+    pub(crate) fn count(&self, stats: [&IoStats; 2], result: Result<(), Errno>, nanos: u64) {
+        let length = self.length();
         match (result, self.step) {
-            (Err(_), _) => stats.media_errors.add(1),
-            (_, NvmStep::Read | NvmStep::Compare { .. }) => stats.reads.add(self.length(), nanos),
-            (_, NvmStep::Write) => stats.writes.add(self.length(), nanos),
+            (Err(_), _) => stats.iter().for_each(|it| it.media_errors.add(1)),
+            (_, NvmStep::Read | NvmStep::Compare { .. }) => {
+                stats.iter().for_each(|it| it.reads.add(length, nanos));
+            }
+            (_, NvmStep::Write) => stats.iter().for_each(|it| it.writes.add(length, nanos)),
             _ => {}
         }
     }
 
-    /// Moves on from a step that has completed and returned its buffer. Gives the response if the
+    /// Moves on from a step that has completed and returned its buffer. Gives the status if the
     /// command is finished.
+    #[inline(always)]
     pub(crate) fn advance(
         &mut self,
         worker: usize,
         result: Result<(), Errno>,
-        buffers: &mut Buffers,
-    ) -> Option<Response> {
+        buffers: &Buffers,
+    ) -> Option<Status> {
         if let Err(error) = result {
             return Some(self.fail(error, self.namespace.stats.of(worker).media_errors.get()));
+        } else if self.is_transfer() {
+            return Some(Status::SUCCESS);
         }
+        match self.next_step(buffers) {
+            Ok(()) => (self.step == NvmStep::Done).then_some(Status::SUCCESS),
+            Err(status) => Some(status.permanent()),
+        }
+    }
+
+    /// Moves a command that can have several steps on to the next.
+    #[inline(never)]
+    fn next_step(&mut self, buffers: &Buffers) -> Result<(), Status> {
         let length = self.length();
         self.has_begun = true;
         match self.step {
-            NvmStep::Read => return Some(Response::success(0, buffers.output.take())),
             NvmStep::Compare { .. } if buffers.output.as_deref() != buffers.input.as_deref() => {
-                return Some(Response::refusal(Status::COMPARE_FAILURE));
+                return Err(Status::COMPARE_FAILURE);
             }
             NvmStep::Compare { then_write: true } => self.step = NvmStep::Write,
-            NvmStep::Compare { .. } | NvmStep::Write => self.step = NvmStep::Done,
+            NvmStep::Compare { .. } => self.step = NvmStep::Done,
             NvmStep::Verify { end } => self.next_verify(self.bytes.end, end),
             NvmStep::CopyIn(copying) => {
                 (self.step, self.bytes) =
@@ -327,16 +373,17 @@ impl NvmCommand {
             NvmStep::Discard { .. } => self.next_discard(buffers, self.settling_step()),
             NvmStep::Flush { end } => self.step = NvmStep::Confirm { end },
             NvmStep::Confirm { .. } if self.namespace.state.has_lost_writes() => {
-                return Some(Response::refusal(Status::WRITE_FAULT));
+                return Err(Status::WRITE_FAULT);
             }
             NvmStep::Confirm { .. } => self.skip(),
-            NvmStep::Done => {}
+            NvmStep::Read | NvmStep::Write | NvmStep::Done => {}
         }
-        (self.step == NvmStep::Done).then(|| self.success())
+        Ok(())
     }
 
     /// Turns an errno into an NVMe status. No other place does.
-    fn fail(&self, error: Errno, count: u64) -> Response {
+    #[cold]
+    fn fail(&self, error: Errno, count: u64) -> Status {
         let namespace = &*self.namespace;
         let action = match self.step {
             NvmStep::Flush { .. } => "flush",
@@ -360,15 +407,19 @@ impl NvmCommand {
             );
         }
         match error {
-            Errno::NOMEM | Errno::AGAIN | Errno::CANCELED => Status::INTERNAL_ERROR.into(),
-            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => {
-                Response::refusal(Status::CAPACITY_EXCEEDED)
-            }
-            _ if self.output_bytes() > 0 => Response::refusal(Status::UNRECOVERED_READ_ERROR),
-            Errno::ROFS | Errno::PERM => Response::refusal(Status::WRITE_PROTECTED),
-            _ => Response::refusal(Status::WRITE_FAULT),
+            Errno::NOMEM | Errno::AGAIN | Errno::CANCELED => Status::INTERNAL_ERROR,
+            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => Status::CAPACITY_EXCEEDED.permanent(),
+            _ if self.output_bytes() > 0 => Status::UNRECOVERED_READ_ERROR.permanent(),
+            Errno::ROFS | Errno::PERM => Status::WRITE_PROTECTED.permanent(),
+            _ => Status::WRITE_FAULT.permanent(),
         }
     }
+}
+
+/// A view of the first namespace at `positions` that has a volatile cache.
+fn first_with_cache(subsystem: &SubsystemRef, mut positions: Range<usize>) -> Option<NamespaceRef> {
+    let first = positions.find(|&position| subsystem.namespaces[position].caches_writes())?;
+    Some(NamespaceView::new(subsystem, first))
 }
 
 /// How many bytes to discard at a time on a drive that frees space in units of `unit`.
