@@ -49,14 +49,20 @@ impl Sgl {
     #[inline]
     pub fn keyed(address: u64, length: u32, key: u32) -> Self {
         assert_eq!(length >> 24, 0);
-        let [low, key @ ..] = key.to_le_bytes();
-        let length = (length | u32::from(low) << 24).into();
-        Self { address: address.into(), length, key, kind: SglKind::KEYED }
+        Self::new(SglKind::KEYED, address, u64::from(length) | u64::from(key) << 24)
     }
 
     #[inline]
     fn plain(kind: SglKind, length: u32) -> Self {
-        Self { address: 0.into(), length: length.into(), key: [0; 3], kind }
+        Self::new(kind, 0, length.into())
+    }
+
+    #[inline]
+    fn new(kind: SglKind, address: u64, length_and_key: u64) -> Self {
+        zerocopy::transmute!([
+            U64::new(address),
+            U64::new(length_and_key | u64::from(kind.0) << 56)
+        ])
     }
 
     #[inline]

@@ -165,15 +165,28 @@ pub fn wait_for_held_read() {
     wait_until("an RDMA READ to be held", || has_held());
 }
 
-/// The remote key of this process's region of `length` bytes. There must be at most one.
-pub fn remote_key_of_region(length: usize) -> Option<u32> {
+/// How many regions of `length` bytes this process has, and the remote key of one.
+pub fn regions_of(length: usize) -> (usize, u32) {
     // SAFETY: that is its type.
     let find =
         unsafe { hook::<extern "C" fn(usize, &mut u32) -> usize>("farblock_card_find_regions") };
     let mut key = 0;
-    let count = find(length, &mut key);
+    (find(length, &mut key), key)
+}
+
+/// The remote key of this process's region of `length` bytes. There must be at most one.
+pub fn remote_key_of_region(length: usize) -> Option<u32> {
+    let (count, key) = regions_of(length);
     assert!(count <= 1, "{count} regions have {length} bytes");
     (count == 1).then_some(key)
+}
+
+/// How many of this process's regions lack relaxed ordering.
+pub fn strictly_ordered_regions() -> usize {
+    // SAFETY: that is its type.
+    let count =
+        unsafe { hook::<extern "C" fn() -> usize>("farblock_card_strictly_ordered_regions") };
+    count()
 }
 
 impl Process {

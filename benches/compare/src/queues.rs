@@ -88,7 +88,7 @@ fn run(
     let until = Timestamp::now() + Duration::from_secs(seconds.into());
     let (mut events, mut done) = (VecDeque::new(), 0u64);
     while outstanding > 0 {
-        hosts.poll(Timestamp::NEVER, &mut events);
+        hosts.poll(Timestamp::default(), &mut events);
         let goes_on = Timestamp::now() < until;
         while let Some(event) = events.pop_front() {
             match event {

@@ -101,6 +101,7 @@ impl Workload {
         self.turn_to(0);
     }
 
+    #[inline(always)]
     fn turn_to(&mut self, file: usize) {
         self.file = file;
         self.turn_left = match self.service {
@@ -138,11 +139,12 @@ impl Workload {
         Some(Access { direction, file: self.file, offset, length })
     }
 
+    #[inline(always)]
     fn following_file(&self) -> usize {
         if self.file + 1 == self.extents.len() { 0 } else { self.file + 1 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_turn(&mut self) {
         let file = match self.service {
             Service::Random(_) => self.rng.usize(..self.extents.len()),

@@ -4,6 +4,7 @@
 //! has been sent, or when the connection has been destroyed.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use farblock_nvme::Command;
 
@@ -87,33 +88,35 @@ impl Connection {
     pub fn handle(
         &mut self,
         io: &mut impl Io,
-        event: ConnectionEvent,
+        mut event: ConnectionEvent,
         events: &mut VecDeque<HostEvent>,
     ) {
-        let answer = self.answer(io, event, events);
+        let answer = self.answer(io, &mut event, events);
         events.extend(answer.map(HostEvent::from));
     }
 
-    /// As [`Self::handle`], but an answer that the event brings is returned and not queued.
+    /// As [`Self::handle`], but an answer that the event brings is returned and not queued. What is
+    /// left in `event` means nothing.
     #[inline(always)]
     pub fn answer(
         &mut self,
         io: &mut impl Io,
-        event: ConnectionEvent,
+        event: &mut ConnectionEvent,
         events: &mut VecDeque<HostEvent>,
     ) -> Option<Answer> {
         use ConnectionEvent::{QueuePair, Socket};
         let is_open = matches!(self.inner, Inner::Rdma(_));
-        match event {
+        if is_open && let QueuePair(QpEvent::Received(capsule, _)) = event {
+            match rdma::received(capsule, &mut self.slots) {
+                Ok(answer) => return answer,
+                Err(error) => self.fail(io, error, events),
+            }
+            return None;
+        }
+        match mem::replace(event, Socket { hangup: false }) {
             Socket { hangup } => {
                 if let Inner::Tcp(connection) = &mut self.inner {
                     connection.notify(hangup);
-                }
-            }
-            QueuePair(QpEvent::Received(ref capsule, _)) if is_open => {
-                match rdma::received(capsule, &mut self.slots) {
-                    Ok(answer) => return answer,
-                    Err(error) => self.fail(io, error, events),
                 }
             }
             QueuePair(QpEvent::Done(index, buffer) | QpEvent::Cancelled(index, buffer)) => {
@@ -129,6 +132,12 @@ impl Connection {
             QueuePair(_) => {}
         }
         None
+    }
+
+    /// Whether [`Self::poll`] can have anything to do. An RDMA connection needs only its events.
+    #[inline]
+    pub fn needs_polling(&self) -> bool {
+        matches!(self.inner, Inner::Tcp(_))
     }
 
     /// Sends what has been queued and reads some of what has come. True if there is more to do at
@@ -158,7 +167,7 @@ impl Connection {
     /// Ends the connection, and drops what has not been sent. [`HostEvent::Closed`] follows.
     pub fn close(&mut self, io: &mut impl Io, events: &mut VecDeque<HostEvent>) {
         self.ready = false;
-        match std::mem::replace(&mut self.inner, Inner::Closing) {
+        match mem::replace(&mut self.inner, Inner::Closing) {
             Inner::Tcp(connection) => {
                 io.close_socket(connection.socket, self.slots.in_use() > 0);
                 self.slots.abandon_all(events);

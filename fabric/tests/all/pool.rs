@@ -22,6 +22,9 @@ proptest! {
         let (mut pool, account, mut live) = (pool(), Account::new(&[]), Vec::<Buf>::new());
         for (bytes, small, victim) in steps {
             let purpose = if small { Purpose::Capsule } else { Purpose::Transfer };
+            if bytes % 3 == 0 && !live.is_empty() {
+                live.swap_remove(victim.index(live.len()));
+            }
             let Some(new) = pool.take(purpose, bytes) else {
                 if !live.is_empty() {
                     live.swap_remove(victim.index(live.len()));
@@ -37,7 +40,10 @@ proptest! {
             let mut others = live.iter().map(|other| other.as_ptr_range());
             prop_assert!(others.all(|other| other.end <= range.start || range.end <= other.start));
             live.push(new.charged_to(&account));
-            prop_assert_eq!(account.bytes(), pool.used_bytes());
+            // Counting empties the free lists, and most steps must find them in use.
+            if bytes % 8 == 0 {
+                prop_assert_eq!(account.bytes(), pool.used_bytes());
+            }
         }
         live.clear();
         prop_assert_eq!((pool.used_bytes(), account.bytes()), (0, 0));
@@ -61,6 +67,29 @@ proptest! {
         prop_assert_eq!(&*lender.finish(), expected);
         prop_assert_eq!(pool.used_bytes(), 0);
     }
+}
+
+#[test]
+fn the_pages_of_short_buffers_serve_any_size_once_those_are_dropped() {
+    let mut pool = pool();
+    let all = Vec::from_iter(std::iter::from_fn(|| pool.take(Purpose::Transfer, 4096)));
+    assert_eq!(all.len(), 6 * CHUNK_BYTES / 4096);
+    drop(all);
+    assert!(pool.take(Purpose::Transfer, 6 * CHUNK_BYTES).is_some());
+}
+
+/// Under the sanitiser, a dropped buffer is zeroed anyway.
+#[test]
+#[cfg(not(asan))]
+fn memory_goes_back_to_the_kernel_only_in_whole_huge_pages() {
+    let mut pool = pool();
+    pool.take(Purpose::Transfer, 6 * CHUNK_BYTES).unwrap().fill(7);
+    for chunk in [5, 4, 3] {
+        assert_eq!(pool.shrink(Purpose::Transfer), Some(chunk));
+    }
+    while pool.grow(Purpose::Transfer).is_some() {}
+    let whole = pool.take(Purpose::Transfer, 6 * CHUNK_BYTES).unwrap();
+    assert_eq!(Vec::from_iter(whole.iter().copied().step_by(CHUNK_BYTES)), [7, 7, 7, 7, 0, 0]);
 }
 
 #[test]

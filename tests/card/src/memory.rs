@@ -72,6 +72,11 @@ pub fn invalidate(domain: &Domain, key: u32) -> Result<(), &'static str> {
     Ok(())
 }
 
+/// How many regions have none of the rights or flags in `access`.
+pub fn count_without(access: ibv_access_flags) -> usize {
+    REGIONS.read().unwrap().by_number.values().filter(|it| it.access & access == 0).count()
+}
+
 /// The remote key of each region of `length` bytes.
 pub fn remote_keys(length: u64) -> Vec<u32> {
     let regions = REGIONS.read().unwrap();

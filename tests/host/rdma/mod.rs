@@ -6,6 +6,7 @@ mod io;
 mod memory;
 mod misbehaving;
 mod recovery;
+mod registration;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -74,6 +74,17 @@ impl WorkList {
     fn posted(&self) -> u16 {
         self.next.wrapping_sub(self.oldest)
     }
+
+    /// Counts a request that moves `bytes`, and says whether it must be signalled.
+    #[inline(always)]
+    fn must_signal(&mut self, bytes: usize) -> bool {
+        self.unsignalled_bytes += bytes.max(self.min_bytes);
+        let is_due = self.unsignalled_bytes >= SIGNAL_BYTES;
+        if is_due {
+            self.unsignalled_bytes = 0;
+        }
+        is_due
+    }
 }
 
 pub(super) struct SendQueue {
@@ -248,10 +259,8 @@ impl SendQueue {
             (request.num_sge, bytes) = (position as i32 + 1, buffer.len());
             list.held.push_back(Held { sequence, tag, region, buffer });
         }
-        list.unsignalled_bytes += bytes.max(list.min_bytes);
-        if list.unsignalled_bytes >= SIGNAL_BYTES {
+        if list.must_signal(bytes) {
             request.send_flags |= sys::IBV_SEND_SIGNALED;
-            list.unsignalled_bytes = 0;
         }
     }
 
@@ -293,4 +302,28 @@ impl From<RemoteBuffer> for sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
     fn from(RemoteBuffer { address, key }: RemoteBuffer) -> Self {
         Self { remote_addr: address, rkey: key }
     }
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #[test]
+    fn a_signal_comes_within_a_quarter_of_the_limit_and_within_128_kib(
+        limit in 1..=128u16,
+        sizes in proptest::collection::vec((0..=20u32, 0..2usize), 200),
+    ) {
+        let (mut list, mut count, mut moved) = (WorkList::new(limit), 0, 0);
+        for bytes in sizes.into_iter().map(|(shift, factor)| factor << shift) {
+            (count, moved) = (count + 1, moved + bytes);
+            if list.must_signal(bytes) {
+                (count, moved) = (0, 0);
+            }
+            assert!(count < limit.div_ceil(4) && moved < 128 << 10, "{count} move {moved} bytes");
+        }
+    }
+}
+
+#[test]
+fn short_requests_share_a_signal() {
+    let mut list = WorkList::new(128);
+    assert_eq!((0..320).filter(|_| list.must_signal(4096)).count(), 10);
 }

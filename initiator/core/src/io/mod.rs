@@ -8,7 +8,7 @@
 //! | File | Has |
 //! |---|---|
 //! | `operation`, `copy` | What can be asked, and whether a namespace can take it |
-//! | `request` | Splitting, and building SQEs |
+//! | `request`, `table` | Keeping and splitting requests, and building SQEs |
 //! | `queue`, `multipath` | One I/O queue, and the choice among them |
 //! | `connect` | A queue's Connect and authentication |
 //! | `flush` | When a write that has succeeded is complete |
@@ -26,6 +26,7 @@ mod operation;
 mod queue;
 mod recovery;
 mod request;
+mod table;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -43,6 +44,7 @@ pub(crate) use self::operation::{BlockIo, IoKind};
 pub use self::operation::{Buffer, Completed, Operation};
 use self::queue::Token;
 use self::request::{Parent, Request};
+use self::table::RequestTable;
 use crate::fencing::JournalWriter;
 use crate::session::{Claims, Session, Snapshot};
 use crate::types::{COMMAND_TIMEOUT, Error, Result, WriteCache};
@@ -74,7 +76,7 @@ pub struct Engine<I: Io> {
     confirms: Option<WriteCache>,
     queues: IoQueues,
     journal: JournalWriter,
-    requests: Slab<Request>,
+    requests: RequestTable,
     parents: Slab<Parent>,
     /// How many operations are under way.
     operations: usize,
@@ -113,7 +115,7 @@ impl<I: Io> Engine<I> {
             confirms: None,
             queues: IoQueues::default(),
             journal: JournalWriter::default(),
-            requests: Slab::new(),
+            requests: RequestTable::default(),
             parents: Slab::new(),
             operations: 0,
             pending: VecDeque::new(),
@@ -160,8 +162,8 @@ impl<I: Io> Engine<I> {
             Ok(block_size) if !operation.is_empty() => block_size,
             checked => return self.complete_unsent(operation.buffer, token, checked.map(|_| 0)),
         };
-        let index = self.requests.insert(Request::new(token, nsid, block_size, operation));
-        let request = &mut self.requests[index];
+        let (index, request) = self.requests.open();
+        request.fill(token, nsid, block_size, operation);
         match request.kind {
             IoKind::Flush => self.start_flush(index),
             IoKind::CompareAndWrite { .. } => request.prepare_fused(&mut self.parents),
@@ -187,7 +189,7 @@ impl<I: Io> Engine<I> {
     /// Sends no more of the operation with this token. It ends in `error` once none of its commands
     /// is in flight.
     pub(crate) fn cancel(&mut self, token: u64, error: &Error) {
-        for (_, request) in self.requests.iter_mut().filter(|(_, it)| it.token == token) {
+        for request in self.requests.iter_mut().filter(|it| it.token == token) {
             let parent = request.parent(&mut self.parents);
             parent.outcome = parent.outcome.clone().and(Err(error.clone()));
         }
@@ -232,9 +234,9 @@ impl<I: Io> Engine<I> {
         if deadline > Timestamp::default() {
             self.now = self.now.max(self.io.waited_until());
         }
-        while let Some(event) = self.io.event() {
+        while let Some(event) = &mut self.io.event() {
             match event {
-                Event::Connection(id, event) => {
+                &mut Event::Connection(id, ref mut event) => {
                     if let Some(queue) = self.queues.all.get_mut(id as usize) {
                         let answer = queue.connection.answer(&mut self.io, event, &mut self.events);
                         if let Some(answer) = answer {
@@ -275,7 +277,12 @@ impl<I: Io> Engine<I> {
     }
 
     /// True if any queue has made progress, or would at once.
+    #[inline]
     fn poll_queues(&mut self) -> bool {
+        self.queues.all.iter().any(|(_, queue)| queue.needs_polling()) && self.poll_each_queue()
+    }
+
+    fn poll_each_queue(&mut self) -> bool {
         let mut is_busy = false;
         for slot in 0..self.queues.all.capacity() {
             if let Some(queue) = self.queues.all.get(slot) {
@@ -350,7 +357,27 @@ impl<I: Io> Engine<I> {
     /// Sends a request, or as much of its front as one command takes, and gives the index of what
     /// was sent. `None` if there is no memory for the command's data yet.
     #[inline(always)]
-    fn send(&mut self, mut index: usize, slot: usize, deadline: Timestamp) -> Option<usize> {
+    fn send(&mut self, index: usize, slot: usize, deadline: Timestamp) -> Option<usize> {
+        let (queue, request) = (&mut self.queues.all[slot], &mut self.requests[index]);
+        if let Some(sqe) = request.transfer_sqe()
+            && request.split_point(&queue.route.association.limits).is_none()
+        {
+            request.sent_at = self.now;
+            let (token, buffer) = (Token::Request(index).into(), request.buffer.take());
+            queue.connection.submit(&mut self.io, token, sqe, buffer, deadline);
+            return Some(index);
+        }
+        self.split_and_send(index, slot, deadline)
+    }
+
+    /// The same for a request that may need a list, or may not fit one command.
+    #[inline(never)]
+    fn split_and_send(
+        &mut self,
+        mut index: usize,
+        slot: usize,
+        deadline: Timestamp,
+    ) -> Option<usize> {
         let (queue, mut request) = (&mut self.queues.all[slot], &mut self.requests[index]);
         let mut list = None;
         if request.kind.has_list() {
@@ -367,7 +394,7 @@ impl<I: Io> Engine<I> {
         request.sent_at = self.now;
         let sqe = request.sqe();
         let buffer = list.or_else(|| request.buffer.take());
-        queue.connection.submit(&mut self.io, Token::Request(index).into(), sqe, buffer, deadline);
+        queue.submit(&mut self.io, Token::Request(index), sqe, buffer, deadline);
         Some(index)
     }
 
@@ -482,11 +509,12 @@ impl<I: Io> Engine<I> {
     /// Completes a request that has succeeded.
     #[inline(never)]
     fn succeed(&mut self, index: usize, result: u64) {
-        let request = &self.requests[index];
-        if request.parent.is_some() || request.recovery.is_some() {
+        let request = &mut self.requests[index];
+        if !request.is_plain() {
             return self.complete(index, Ok(result));
         }
-        let Request { token, buffer, .. } = self.requests.remove(index);
+        let (token, buffer) = (request.token, request.buffer.take());
+        self.requests.close(index);
         self.operations -= 1;
         self.completed.push_back(Outcome { token, result: Ok(result), buffer });
     }
@@ -496,10 +524,8 @@ impl<I: Io> Drop for Engine<I> {
     fn drop(&mut self) {
         self.session.io_wakers.lock().unwrap().remove(self.waker_key);
         let now = self.io.now();
-        let is_writing = self.requests.iter().any(|(_, request)| request.kind.needs_fence());
-        for lease in
-            self.requests.iter().filter_map(|(_, it)| it.recovery.as_ref()?.in_doubt.as_ref())
-        {
+        let is_writing = self.requests.iter().any(|request| request.kind.needs_fence());
+        for lease in self.requests.iter().filter_map(|it| it.recovery.as_ref()?.in_doubt.as_ref()) {
             self.session.fencing.orphan(lease, now);
         }
         for (_, queue) in &mut self.queues.all {

@@ -119,17 +119,30 @@ pub struct Completed {
 
 /// What an operation does. Every layer of the crate uses this, and adds an offset, a length and
 /// data. The data of a compare-and-write is what is compared, followed by what is written.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) enum IoKind {
+    #[default]
     Read,
-    Write { durable: bool },
+    Write {
+        durable: bool,
+    },
     Flush,
     Discard,
-    WriteZeroes { deallocate: bool },
-    CompareAndWrite { durable: bool },
-    Copy { sources: Arc<CopySources>, durable: bool },
+    WriteZeroes {
+        deallocate: bool,
+    },
+    CompareAndWrite {
+        durable: bool,
+    },
+    Copy {
+        sources: Arc<CopySources>,
+        durable: bool,
+    },
     Verify,
-    Reserve { action: Action, persist: bool },
+    Reserve {
+        action: Action,
+        persist: bool,
+    },
     ReportReservations,
     Raw(Box<Command>),
 }

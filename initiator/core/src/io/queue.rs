@@ -208,6 +208,14 @@ impl IoQueue {
         self.state == QueueState::Opening && self.connection.has_room()
     }
 
+    /// False for a live RDMA queue, which needs only its events.
+    #[inline]
+    pub fn needs_polling(&self) -> bool {
+        self.connection.needs_polling()
+            || self.state != QueueState::Live
+            || self.handshake.is_some()
+    }
+
     pub fn is_connecting(&self) -> bool {
         matches!(self.state, QueueState::Opening | QueueState::Connecting)
     }

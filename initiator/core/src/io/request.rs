@@ -5,6 +5,7 @@
 //! operation of several requests has a [`Parent`], and only a request that has met trouble has a
 //! [`Recovery`].
 
+use std::mem;
 use std::sync::Arc;
 
 use farblock_fabric::{Buf, SplitBuffer, Timestamp};
@@ -24,7 +25,10 @@ use crate::types::{Result, raw};
 /// The most that one discard covers, so that it ends well within the command timeout.
 const MAX_DISCARD_BYTES: u64 = 1 << 30;
 
+#[derive(Default)]
 pub(super) struct Request {
+    /// False for a free slot of the table.
+    pub is_in_use: bool,
     /// The token of its operation.
     pub token: u64,
     pub nsid: Nsid,
@@ -92,24 +96,24 @@ pub(super) fn did_nothing(status: Status) -> bool {
 }
 
 impl Request {
-    /// The request for all of an operation that was checked.
+    /// Makes a slot that has just been opened the request for all of a checked operation.
     #[inline(always)]
-    pub fn new(token: u64, nsid: Nsid, block_size: u32, operation: BlockIo) -> Self {
+    pub fn fill(&mut self, token: u64, nsid: Nsid, block_size: u32, operation: BlockIo) {
         let BlockIo { kind, offset, length, buffer } = operation;
-        Self {
-            token,
-            nsid,
-            kind,
-            block_shift: block_size.trailing_zeros() as u8,
-            offset,
-            length,
-            buffer: buffer.map(|buffer| buffer.0),
-            sent_at: Timestamp::default(),
-            parent: None,
-            recovery: None,
-            fused: None,
-            flush: None,
-        }
+        (self.token, self.nsid, self.offset, self.length) = (token, nsid, offset, length);
+        self.block_shift = block_size.trailing_zeros() as u8;
+        self.sent_at = Timestamp::default();
+        self.buffer = buffer.map(|buffer| buffer.0);
+        // Only a read or a write leaves its kind in a free slot, and that owns nothing.
+        mem::forget(mem::replace(&mut self.kind, kind));
+    }
+
+    /// Whether it is all of a read or a write, and has met no trouble.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        matches!(self.kind, IoKind::Read | IoKind::Write { .. })
+            && self.parent.is_none()
+            && self.recovery.is_none()
     }
 
     pub fn recovery(&mut self) -> &mut Recovery {
@@ -180,18 +184,26 @@ impl Request {
         }
     }
 
-    /// The SQE of a request that fits one command. For a fused pair, that of the Write.
+    /// The SQE of a read or a write that fits one command. `None` for any other request.
     #[inline(always)]
+    pub fn transfer_sqe(&self) -> Option<Command> {
+        let (opcode, durable) = match self.kind {
+            IoKind::Read => (IoOpcode::READ, false),
+            IoKind::Write { durable } => (IoOpcode::WRITE, durable),
+            _ => return None,
+        };
+        Some(self.block_sqe(opcode, Control::new().with_force_unit_access(durable)))
+    }
+
+    /// The SQE of a request that fits one command. For a fused pair, that of the Write.
     pub fn sqe(&self) -> Command {
         let nsid = self.nsid.0;
         let over_blocks = |opcode, control| self.block_sqe(opcode, control);
         let fua = |durable| Control::new().with_force_unit_access(durable);
         match self.kind {
-            IoKind::Read => over_blocks(IoOpcode::READ, Control::new()),
+            IoKind::Read | IoKind::Write { .. } => self.transfer_sqe().expect("it is a transfer"),
             IoKind::Verify => over_blocks(IoOpcode::VERIFY, Control::new()),
-            IoKind::Write { durable } | IoKind::CompareAndWrite { durable } => {
-                over_blocks(IoOpcode::WRITE, fua(durable))
-            }
+            IoKind::CompareAndWrite { durable } => over_blocks(IoOpcode::WRITE, fua(durable)),
             IoKind::WriteZeroes { deallocate } => {
                 over_blocks(IoOpcode::WRITE_ZEROES, Control::new().with_deallocate(deallocate))
             }
@@ -212,7 +224,7 @@ impl Request {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn block_sqe(&self, opcode: IoOpcode, control: Control) -> Command {
         let (start, blocks) = self.blocks();
         Command::new(opcode.0, self.nsid.0, BlockRange::new(start.into(), blocks, control))

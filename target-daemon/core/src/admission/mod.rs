@@ -189,7 +189,7 @@ impl Admission {
     }
 
     /// Lets a request keep the buffer that its in-capsule data came in, or else returns a copy.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep(&self, io: &impl Io, data: Buf) -> Result<Buf, Box<Spilled>> {
         let budget = Budget::new(Purpose::Capsule, io.capacity(Purpose::Capsule));
         if budget.fits_outside_reserve(self.capsules.bytes() + data.len()) {

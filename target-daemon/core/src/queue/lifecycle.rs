@@ -94,9 +94,12 @@ impl Queue {
         let QueueState::Io(context) = &mut self.state else {
             return self.receive_other(cx, request, data);
         };
-        let parsed = check_data(command, data).and_then(|data| {
-            Ok((Blocks::of_transfer(command, context).map_err(Status::permanent)?, data))
-        });
+        let parsed = match check_data(command, data) {
+            Ok(data) => Blocks::of_transfer(command, context)
+                .map(|blocks| (blocks, data))
+                .map_err(Status::permanent),
+            Err(status) => Err(status),
+        };
         match parsed {
             Ok((blocks, data)) => {
                 request.keep(cx, data);

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::memory;
 use crate::queue_pair::{HAS_HELD_READ, HOLDS_READS};
+use crate::{memory, sys};
 
 /// Makes peers' RDMA READs of this process wait, with all that follows them, or lets them go on.
 #[unsafe(no_mangle)]
@@ -23,4 +23,10 @@ pub extern "C" fn farblock_card_find_regions(length: usize, remote_key: &mut u32
     let keys = memory::remote_keys(length as u64);
     *remote_key = keys.first().copied().unwrap_or_default();
     keys.len()
+}
+
+/// Counts the regions that were registered without relaxed ordering.
+#[unsafe(no_mangle)]
+pub extern "C" fn farblock_card_strictly_ordered_regions() -> usize {
+    memory::count_without(sys::IBV_ACCESS_RELAXED_ORDERING)
 }

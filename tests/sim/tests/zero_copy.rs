@@ -1,11 +1,7 @@
-//! What one I/O costs each end over simulated verbs: instructions, allocations and payload copies.
-//!
-//! With no arguments it runs itself under callgrind for each work, and prints a table.
+//! Over RDMA, neither end allocates memory for an I/O or copies its data.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
-use std::process::Command;
-use std::{env, hint};
 
 use farblock::polled::{Buffer, Operation};
 use farblock::{Address, Host, Options};
@@ -14,7 +10,7 @@ use farblock_sim::target::Target;
 use farblock_sim::world::{BLOCK, Drive, Machine, Shared, World};
 use farblock_sim::{Counting, NQN, namespace, pool, subsystem};
 
-const IOS: usize = 3200;
+const IOS: usize = 640;
 const BLOCKS: usize = 8192;
 
 #[global_allocator]
@@ -28,19 +24,6 @@ struct Rig {
     /// The buffers that are not in flight, and how many I/Os are still to start.
     idle: Vec<Buffer>,
     unsent: usize,
-}
-
-/// Callgrind counts within this function, or within the next.
-#[inline(never)]
-fn counted_target(rig: &mut Rig) {
-    hint::black_box("target");
-    rig.target.turn(0);
-}
-
-#[inline(never)]
-fn counted_initiator(rig: &mut Rig) {
-    hint::black_box("initiator");
-    drive_queue(rig);
 }
 
 fn drive_queue(Rig { queue, writes, idle, unsent, .. }: &mut Rig) {
@@ -74,8 +57,9 @@ fn move_everything(world: &Shared, target: &Target<Machine>) {
     world.accepted.drain(..).for_each(|incoming| target.deal(0, incoming));
 }
 
-/// Does the I/Os, and says how often the turns allocated.
-fn run(rig: &mut Rig, turns: [fn(&mut Rig); 2]) -> usize {
+/// Does the I/Os, and says how often the two ends allocated.
+fn run(rig: &mut Rig) -> usize {
+    let turns: [fn(&mut Rig); 2] = [drive_queue, |rig| rig.target.turn(0)];
     let (depth, mut allocations) = (rig.idle.len(), 0);
     rig.unsent = IOS;
     while rig.unsent > 0 || rig.idle.len() < depth {
@@ -89,8 +73,8 @@ fn run(rig: &mut Rig, turns: [fn(&mut Rig); 2]) -> usize {
     allocations
 }
 
-/// Prints the allocations and the payload copies.
-fn measure(writes: bool, bytes: usize, depth: usize) -> Result<(), Box<dyn Error>> {
+/// Counts the allocations and the payload copies.
+fn measure(writes: bool, bytes: usize, depth: usize) -> Result<(usize, isize), Box<dyn Error>> {
     let world = World::new(0, vec![Drive::new(BLOCKS)]);
     let machine = || Machine::new(&world, pool(16));
     let exports = vec![subsystem(vec![namespace(1, 0, BLOCKS)])];
@@ -107,9 +91,9 @@ fn measure(writes: bool, bytes: usize, depth: usize) -> Result<(), Box<dyn Error
     let idle = Vec::from_iter((0..depth).map_while(|_| queue.buffer(bytes)));
     let owned = BTreeSet::from_iter(idle.iter().map(|buffer| buffer.as_ptr().addr()));
     let mut rig = Rig { world: world.clone(), target, queue, writes, idle, unsent: 0 };
-    run(&mut rig, [drive_queue, |rig| rig.target.turn(0)]);
+    run(&mut rig);
     world.borrow_mut().touched = Some(Vec::new());
-    let allocations = run(&mut rig, [counted_initiator, counted_target]);
+    let allocations = run(&mut rig);
 
     // Data is copied if a NIC uses other memory than the application's, or than the disk's.
     let touched = world.borrow_mut().touched.take().unwrap_or_default();
@@ -121,41 +105,15 @@ fn measure(writes: bool, bytes: usize, depth: usize) -> Result<(), Box<dyn Error
     }
     let copies = by("host NIC").filter(|address| !owned.contains(address)).count() as isize
         + surplus.values().filter(|&&count| count > 0).sum::<isize>();
-    println!("{} | {}", allocations as f64 / IOS as f64, copies as f64 / IOS as f64);
-    Ok(())
+    Ok((allocations, copies))
 }
 
-/// The instructions of one end for each I/O, and what `measure` printed.
-fn count(end: &str, work: &[String]) -> Result<(usize, String), Box<dyn Error>> {
-    let output = Command::new("valgrind")
-        .args(["--tool=callgrind", "--callgrind-out-file=/dev/null"])
-        .arg(format!("--toggle-collect=*counted_{end}*"))
-        .arg(env::current_exe()?)
-        .args(work)
-        .output()
-        .map_err(|error| format!("cannot run valgrind: {error}"))?;
-    let log = String::from_utf8(output.stderr)?;
-    let total = log.split("Collected :").nth(1).filter(|_| output.status.success());
-    let total: usize = total.and_then(|it| it.split_whitespace().next()).ok_or(&*log)?.parse()?;
-    Ok((total / IOS, String::from_utf8(output.stdout)?))
-}
-
-fn main() -> Result<(), Box<dyn Error>> {
-    if let [verb, kibibytes, depth] = &Vec::from_iter(env::args().skip(1))[..] {
-        return measure(verb == "write", kibibytes.parse::<usize>()? << 10, depth.parse()?);
-    }
-    println!("| Work | Target's instructions | Initiator's | Allocations | Payload copies |");
-    println!("|---|--:|--:|--:|--:|");
-    for (kibibytes, depth) in [(4, 32), (128, 32), (4, 1)] {
-        for verb in ["read", "write"] {
-            let work = [verb.to_owned(), kibibytes.to_string(), depth.to_string()];
-            let ((target, rest), (initiator, _)) =
-                (count("target", &work)?, count("initiator", &work)?);
-            println!(
-                "| {kibibytes}K {verb}, depth {depth} | {target} | {initiator} | {} |",
-                rest.trim()
-            );
+#[test]
+fn steady_io_allocates_nothing_and_copies_nothing() {
+    for (bytes, depth) in [(4 << 10, 32), (128 << 10, 32), (4 << 10, 1)] {
+        for writes in [false, true] {
+            let counts = measure(writes, bytes, depth).unwrap();
+            assert_eq!(counts, (0, 0), "{bytes} bytes at depth {depth}, writes: {writes}");
         }
     }
-    Ok(())
 }
