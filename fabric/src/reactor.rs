@@ -14,21 +14,16 @@ use crate::system::spin::Spin;
 use crate::system::waker::EventFdWaker;
 use crate::tcp::sockets::{self, SocketTable};
 use crate::transport::io::{
-    ConnId, ConnectionEvent, Event, Io, QpEvent, QpId, RemoteBuffer, SocketId, Sockets, Verbs,
-    WorkRequest,
+    ConnId, ConnectionEvent, Event, Io, QpId, RemoteBuffer, SocketId, Sockets, Verbs, WorkRequest,
 };
 use crate::{Buf, CHUNK_BYTES, Pool, PoolSize, Purpose, Role, Timestamp, memlock};
 
-/// How long the pool must go unused before its empty chunks go back to the kernel.
+/// How long the pool must go unused before it gives empty chunks back to the kernel.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
 
 /// How much of each part of the pool stays registered while there are RDMA connections, so that
 /// I/O after an idle spell need not wait for a registration.
-const RDMA_FLOOR_BYTES: usize = 4 << 20;
-
-/// The most RDMA messages that are handed out between two polls. What answers them leaves before
-/// the next are served, so that the two ends of a deep queue work at the same time.
-const MESSAGE_BATCH: usize = 32;
+const RDMA_FLOOR_BYTES: usize = 2 << 20;
 
 /// How often a spinning thread looks for work between two readings of the clock.
 const STEPS_PER_READING: usize = 8;
@@ -40,8 +35,6 @@ pub struct Reactor {
     ring: Ring,
     waker: Arc<EventFdWaker>,
     events: VecDeque<Event>,
-    /// How many more messages may be handed out before the next poll.
-    batch_left: usize,
     foreign: VecDeque<ForeignCqe>,
     spin: Spin,
     waited_until: Timestamp,
@@ -71,7 +64,6 @@ impl Reactor {
             ring,
             waker,
             events: VecDeque::new(),
-            batch_left: MESSAGE_BATCH,
             foreign: VecDeque::new(),
             spin: Spin::default(),
             waited_until: Timestamp::default(),
@@ -115,7 +107,7 @@ impl Reactor {
             self.refill_receives();
             self.rdma.ring_doorbells(&mut self.events);
         }
-        let has_work = submit(&mut self.ring);
+        let (has_work, left_over) = (submit(&mut self.ring), self.events.len());
         self.ring.submit();
         self.ring.release_files();
         while let Some(cqe) = self.ring.next_cqe() {
@@ -136,7 +128,7 @@ impl Reactor {
                 Source::Waker | Source::Ignored => {}
             }
         }
-        self.rdma.poll(&mut self.events);
+        self.rdma.poll(left_over, &mut self.events);
 
         let freed = self.rdma.had_completions() && !self.has_events();
         if self.waker.take_wake() {
@@ -163,7 +155,7 @@ impl Reactor {
         while now < deadline {
             let spins = now.since(idle_since) < self.spin.span && self.spin.is_allowed(now);
             if spins {
-                self.spin.pause(now, now.since(idle_since));
+                now = self.spin.pause(now, now.since(idle_since));
             } else {
                 self.sleep(now, deadline);
                 slept = true;
@@ -282,7 +274,6 @@ impl Io for Reactor {
     }
 
     fn poll_with(&mut self, deadline: Timestamp, submit: impl FnOnce(&mut Ring) -> bool) {
-        self.batch_left = MESSAGE_BATCH;
         let has_work = self.step(submit);
         let is_idle = !has_work && !self.has_events() && deadline > Timestamp::default();
         self.sockets.busy_poll(is_idle, &mut self.spin, &mut self.ring, &mut self.events);
@@ -294,11 +285,6 @@ impl Io for Reactor {
     /// Inlined, this would have the compiler take a capsule apart, byte by byte.
     #[inline(never)]
     fn event(&mut self) -> Option<Event> {
-        if let Event::Connection(_, ConnectionEvent::QueuePair(QpEvent::Received(..))) =
-            self.events.front()?
-        {
-            self.batch_left = self.batch_left.checked_sub(1)?;
-        }
         self.events.pop_front()
     }
 
@@ -332,7 +318,11 @@ impl Sockets for Reactor {
     }
 
     fn close_socket(&mut self, socket: SocketId, abort: bool) {
-        self.sockets.close(socket, abort, &mut self.ring);
+        let closed = self.sockets.close(socket, abort, &mut self.ring);
+        // The caller may give that number to another connection before it has taken every event.
+        self.events.retain(|event| {
+            !matches!(event, Event::Connection(conn, ConnectionEvent::Socket { .. }) if Some(*conn) == closed)
+        });
     }
 }
 

@@ -1,7 +1,8 @@
 //! The instructions and allocations of one I/O at each end, counted by callgrind on the stand-in.
 //!
-//! The end that is counted runs far slower than the other, so it never waits. Callgrind writes a
-//! dump at regular intervals, and the figures are those of the median dump that has I/O.
+//! Callgrind writes a dump at regular intervals. An end that polls while it waits has more
+//! instructions in some dumps than its I/O needs, so the figures are those of the lower quartile.
+//! The target is counted on a file, so that it uses its ring, and the initiator on memory.
 
 use std::path::Path;
 use std::process::Command;
@@ -83,11 +84,11 @@ fn count(setup: &mut Setup, end: End, contender: Contender, work: &Work) -> Resu
     }
     fs::remove_dir_all(folder)?;
     dumps.sort_by_key(|it| it.instructions / it.ios);
-    let median = dumps.get(dumps.len() / 2).context("callgrind has counted no I/O")?;
+    let dump = dumps.get(dumps.len() / 4).context("callgrind has counted no I/O")?;
     Ok(format!(
         "{} | {:.2}",
-        median.instructions / median.ios,
-        median.allocations as f64 / median.ios as f64
+        dump.instructions / dump.ios,
+        dump.allocations as f64 / dump.ios as f64
     ))
 }
 

@@ -24,10 +24,12 @@ fn job(mut command: Command, filename: &str) -> Command {
     command
 }
 
-fn local_job(program: &Path, file: &Path) -> Command {
+fn local_job(setup: &Setup, program: &Path, file: &Path) -> Command {
     let mut command = Command::new(program);
     // fio is linked with the RDMA libraries, and needs more of them than the stand-in has.
-    command.env_remove("LD_LIBRARY_PATH");
+    if setup.arguments.stand_in {
+        command.env_remove("LD_LIBRARY_PATH");
+    }
     job(command, &file.display().to_string().replace(':', "\\:"))
 }
 
@@ -79,11 +81,11 @@ pub fn bench_as(setup: &Setup, work: &Work, port: u16, host: &str) -> Result<Sam
 }
 
 pub fn fio(setup: &Setup, work: &Work) -> Result<Sample> {
-    timed(pinned(local_job(Path::new("fio"), &setup.file()), setup), setup, work)
+    timed(pinned(local_job(setup, Path::new("fio"), &setup.file()), setup), setup, work)
 }
 
 pub fn local_bench(setup: &Setup, work: &Work) -> Result<Sample> {
-    let mut job = local_job(&setup.arguments.binaries.join("farblock-bench"), &setup.file());
+    let mut job = local_job(setup, &setup.arguments.binaries.join("farblock-bench"), &setup.file());
     job.arg("--destroy-data");
     timed(pinned(job, setup), setup, work)
 }
@@ -91,7 +93,7 @@ pub fn local_bench(setup: &Setup, work: &Work) -> Result<Sample> {
 /// fio is not pinned, since the file system is not. It uses libaio, since io_uring would hand each
 /// FUSE I/O to a thread.
 pub fn fio_on_fuse(setup: &Setup, work: &Work, file: &Path) -> Result<Sample> {
-    let mut job = local_job(Path::new("fio"), file);
+    let mut job = local_job(setup, Path::new("fio"), file);
     job.arg("--ioengine=libaio");
     timed(job, setup, work)
 }

@@ -138,7 +138,9 @@ impl Setup {
             Contest::Crowd => {
                 return [Server::Farblock, Server::Crowded].map(Contender::Bench).into();
             }
-            Contest::Queues => return vec![Contender::OneQueue, Contender::ManyQueues],
+            Contest::Queues => {
+                return vec![Contender::OneQueue, Contender::ShallowQueues, Contender::DeepQueues];
+            }
             Contest::Local => return vec![Contender::Fio, Contender::LocalBench],
         }
         if self.arguments.rdma.is_some() {
@@ -165,7 +167,8 @@ enum Contender {
     Fio,
     LocalBench,
     OneQueue,
-    ManyQueues,
+    ShallowQueues,
+    DeepQueues,
     Polled,
     Async,
     OnSpdk(WriteCache),
@@ -182,7 +185,8 @@ impl Contender {
             Self::Fio => "local fio".into(),
             Self::LocalBench => "local farblock-bench".into(),
             Self::OneQueue => "farblockd + 1 queue".into(),
-            Self::ManyQueues => "farblockd + 64 queues of 16 hosts".into(),
+            Self::ShallowQueues => "farblockd + 64 queues, 2 deep".into(),
+            Self::DeepQueues => "farblockd + 64 queues, 16 deep".into(),
             Self::Polled => "farblockd + polled API".into(),
             Self::Async => "farblockd + tokio".into(),
             Self::OnSpdk(WriteCache::Back) => "nvmf_tgt + tokio, write-back".into(),
@@ -202,7 +206,8 @@ impl Contender {
             Self::Bench(server) => (server, loads::bench),
             Self::Perf(server) => (server, loads::perf),
             Self::OneQueue => (Server::Farblock, queues::one),
-            Self::ManyQueues => (Server::Farblock, queues::many),
+            Self::ShallowQueues => (Server::Farblock, queues::many::<2>),
+            Self::DeepQueues => (Server::Farblock, queues::many::<16>),
             Self::Polled => (Server::Farblock, apis::polled),
             Self::Async => (Server::Farblock, apis::on_tokio),
             Self::OnSpdk(WriteCache::Back) => (Server::Spdk, apis::on_tokio_with_write_back),
@@ -257,11 +262,8 @@ fn main() -> Result<()> {
     works.retain(|work| work.contest != Contest::Flushes || spdk.is_some());
     ensure!(!works.is_empty(), "no work has {only:?} in its name");
 
-    println!(
-        "{} at {}, write-back, {rounds} rounds of {seconds} s.\n",
-        setup.transport(),
-        setup.ip()
-    );
+    let place = if *stand_in { "the stand-in card".into() } else { setup.ip().to_string() };
+    println!("{} at {place}, write-back, {rounds} rounds of {seconds} s.\n", setup.transport());
     table::print_head();
     let mut notes = Vec::new();
     for group in works.chunk_by(|a, b| (a.backend, a.contest) == (b.backend, b.contest)) {

@@ -18,9 +18,6 @@ use crate::{Setup, on_core};
 
 const QUEUES_OF_A_HOST: u16 = 4;
 
-/// How many commands each of the 64 queues has in flight.
-const FLEET_DEPTH: usize = 16;
-
 pub fn one(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
     on_core(setup.initiator_core, || {
         let mut hosts = Hosts::new(setup, port)?;
@@ -29,7 +26,12 @@ pub fn one(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
     })
 }
 
-pub fn many(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
+/// Each queue has `DEPTH_OF_A_QUEUE` commands in flight.
+pub fn many<const DEPTH_OF_A_QUEUE: usize>(
+    setup: &Setup,
+    work: &Work,
+    port: u16,
+) -> Result<Sample> {
     on_core(setup.initiator_core, || {
         let (mut hosts, mut queues) = (Hosts::new(setup, port)?, Vec::new());
         let reserve =
@@ -46,7 +48,7 @@ pub fn many(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
             queues.extend(own);
         }
         reserve(&mut hosts, queues[0], IoOpcode::RESERVATION_ACQUIRE, Reserve::ACQUIRE, [1, 0])?;
-        let sample = run(&mut hosts, &queues, FLEET_DEPTH, setup, work)?;
+        let sample = run(&mut hosts, &queues, DEPTH_OF_A_QUEUE, setup, work)?;
         let clear = Reserve::new(Reserve::CLEAR, ReservationType(0));
         let keys = Keys { current: 1.into(), other: 0.into() };
         let clear = Command::new(IoOpcode::RESERVATION_RELEASE.0, 1, clear);

@@ -83,6 +83,8 @@ pub(crate) struct Arena {
     used: Box<[Word]>,
     /// By purpose, and by the number of pages that each descriptor keeps.
     free_lists: [[FreeList; LISTED_PAGES + 1]; 2],
+    /// By purpose, the offset from which pages go straight back to the bitmap.
+    listed_below: [Cell<usize>; 2],
     /// The pool is gone. The lists now stay empty, because a descriptor keeps its arena alive.
     is_closed: Cell<bool>,
 }
@@ -94,8 +96,15 @@ impl Arena {
             mapping: Mapping::new(bytes)?,
             used: vec![Word::default(); words].into(),
             free_lists: Default::default(),
+            listed_below: Default::default(),
             is_closed: Cell::new(false),
         }))
+    }
+
+    /// Keeps the buffers from this word of the bitmap on off the free lists.
+    pub(crate) fn list_only_below(&self, purpose: Purpose, word: usize) {
+        self.listed_below[purpose as usize].set(word * WORD_BYTES);
+        self.empty_free_lists(purpose);
     }
 
     pub(crate) fn close(&self) {
@@ -366,7 +375,8 @@ impl Drop for Buf {
         unsafe {
             descriptor.arena.mapping.poison(descriptor.owned_range());
         }
-        if descriptor.pages > LISTED_PAGES {
+        let listed_below = descriptor.arena.listed_below[descriptor.purpose as usize].get();
+        if descriptor.pages > LISTED_PAGES || descriptor.offset >= listed_below {
             descriptor.free_pages();
         }
         if !descriptor.arena.is_closed.get() {

@@ -59,13 +59,15 @@ impl Pool {
         let words = boundary + capsule_words;
         let arena = Arena::new(words)?;
         arena.use_huge_pages(true);
-        Ok(Self {
+        let mut pool = Self {
             arena,
             parts: [
                 Part { active: 0..0, limit: boundary, end: boundary },
                 Part { active: boundary..boundary, limit: words, end: words },
             ],
-        })
+        };
+        pool.lower_limits(size);
+        Ok(pool)
     }
 
     /// A pool asks for huge pages unless it is told otherwise.
@@ -133,8 +135,12 @@ impl Pool {
 
     /// Lowers the limits to `size`. Active chunks stay active.
     pub(crate) fn lower_limits(&mut self, size: PoolSize) {
-        for (part, words) in self.parts.iter_mut().zip(size.words()) {
-            part.limit = part.limit.min(part.active.start + words);
+        for (purpose, words) in [Purpose::Transfer, Purpose::Capsule].into_iter().zip(size.words())
+        {
+            let Part { active, limit, .. } = &mut self.parts[purpose as usize];
+            *limit = (active.start + words).min(*limit);
+            // Short buffers must not settle all over a part, or the longest would find no room.
+            self.arena.list_only_below(purpose, active.start.midpoint(*limit));
         }
     }
 

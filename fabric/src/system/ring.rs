@@ -155,8 +155,9 @@ impl Ring {
         }
     }
 
-    /// Queues an entry of the caller's own. It ends in
-    /// a [foreign completion](crate::io::Io::foreign_completion) with `token`, which must fit in 56 bits.
+    /// Queues an entry of the caller's own. It ends in a
+    /// [foreign completion](crate::io::Io::foreign_completion) with `token`, which must fit in 56
+    /// bits.
     ///
     /// # Safety
     /// The memory that it names must stay valid, and otherwise unused, until then, even if the

@@ -36,10 +36,11 @@ impl Spin {
         now >= self.suspended_until
     }
 
-    /// One iteration of a spin that has lasted `idle`.
-    pub(crate) fn pause(&mut self, now: Timestamp, idle: Duration) {
+    /// One iteration of a spin that has lasted `idle`. Gives the time, afresh if it has yielded.
+    pub(crate) fn pause(&mut self, now: Timestamp, idle: Duration) -> Timestamp {
         if idle < SHORTEST_SPIN || now.since(self.yielded_at) <= idle {
-            return hint::spin_loop();
+            hint::spin_loop();
+            return now;
         }
         thread::yield_now();
         let after = Timestamp::now();
@@ -48,6 +49,7 @@ impl Spin {
         if lost > SHORTEST_SPIN {
             self.suspended_until = after + (lost * BACKOFF_FACTOR).min(Duration::from_secs(1));
         }
+        after
     }
 
     /// The thread has slept, and work came after it had been idle for `idle`.

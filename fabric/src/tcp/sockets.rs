@@ -158,9 +158,15 @@ impl SocketTable {
         })
     }
 
-    pub(crate) fn close(&mut self, SocketId(index): SocketId, abort: bool, ring: &mut Ring) {
+    /// Gives the connection that the socket belonged to.
+    pub(crate) fn close(
+        &mut self,
+        SocketId(index): SocketId,
+        abort: bool,
+        ring: &mut Ring,
+    ) -> Option<ConnId> {
         let socket = &mut self.sockets[index];
-        socket.conn = None;
+        let conn = socket.conn.take();
         if abort {
             // Connecting to AF_UNSPEC resets the connection and empties its queues at once.
             _ = net::connect_unspec(&socket.stream);
@@ -174,6 +180,7 @@ impl SocketTable {
         } else {
             self.sockets.remove(index);
         }
+        conn
     }
 }
 

@@ -12,12 +12,16 @@ use super::address::Endpoint;
 use super::error::ConnectionError;
 use crate::{Buf, ForeignCqe, Purpose, Ring, Timestamp};
 
+/// How many RDMA messages a caller should serve between two polls. What answers them then leaves
+/// before the next are served, so that the two ends of a deep queue work at the same time.
+pub const MESSAGE_BATCH: usize = 32;
+
 /// One thread's view of the machine.
 pub trait Io: Sockets + Verbs {
     /// The time, read afresh.
     fn now(&self) -> Timestamp;
 
-    /// A recent reading of the time, from when a poll last stopped waiting.
+    /// When a poll last stopped waiting. A poll that does not wait leaves it as it was.
     fn waited_until(&self) -> Timestamp {
         self.now()
     }
@@ -39,7 +43,7 @@ pub trait Io: Sockets + Verbs {
         self.poll(deadline);
     }
 
-    /// The next event. After `None` there may be more, for which the next poll does not wait.
+    /// The next event. Those that the caller leaves stay in order, and a poll then does not wait.
     fn event(&mut self) -> Option<Event>;
 
     /// The next entry from [`Ring::push_foreign`] that has completed. Like an event, one ends a

@@ -78,6 +78,18 @@ fn the_pages_of_short_buffers_serve_any_size_once_those_are_dropped() {
     assert!(pool.take(Purpose::Transfer, 6 * CHUNK_BYTES).is_some());
 }
 
+#[test]
+fn a_burst_of_short_buffers_leaves_later_ones_out_of_the_way_of_the_longest() {
+    let size = PoolSize { transfer_bytes: 2 * CHUNK_BYTES, capsule_bytes: 0 };
+    let mut pool = Pool::new(size).unwrap();
+    while pool.grow(Purpose::Transfer).is_some() {}
+    let mut burst = Vec::from_iter(std::iter::from_fn(|| pool.take(Purpose::Transfer, 4096)));
+    burst.swap(0, 510);
+    drop(burst);
+    let _stalled = [(); 2].map(|()| pool.take(Purpose::Transfer, 4096).unwrap());
+    assert!(pool.take(Purpose::Transfer, CHUNK_BYTES).is_some());
+}
+
 /// Under the sanitiser, a dropped buffer is zeroed anyway.
 #[test]
 #[cfg(not(asan))]

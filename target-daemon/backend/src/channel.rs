@@ -43,7 +43,8 @@ pub struct DiskRequest {
     pub operation: DiskOperation,
     pub token: u64,
     /// No change of blocks goes to the storage after this. The operation then ends in
-    /// [`TOO_LATE`], and part of it may have been done.
+    /// [`TOO_LATE`], and part of it may have been done. A channel that does all of an operation
+    /// within [`Channel::submit`] leaves that check to the caller.
     pub deadline: Timestamp,
 }
 

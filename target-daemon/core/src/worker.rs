@@ -8,7 +8,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use farblock_backend::DiskCompletion;
-use farblock_fabric::io::{ConnId, Event, Io};
+use farblock_fabric::io::{ConnId, Event, Io, MESSAGE_BATCH};
 use farblock_fabric::target::{Connection, PollState, in_capsule_bytes};
 use farblock_fabric::{Purpose, ReadBuffer, Timestamp, Transport};
 use slab::Slab;
@@ -26,6 +26,10 @@ const STOPPING_TICK: Duration = Duration::from_millis(10);
 
 /// How long a transfer may stand still while other hosts wait for memory.
 const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(3);
+
+/// Commands that wait for the next round keep their data in buffers that no budget counts. From this
+/// size on, the pool's part for capsules has room to spare for them.
+const BATCHING_CAPSULE_BYTES: usize = 16 << 20;
 
 /// How long hosts have to finish their commands when the target stops.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -101,17 +105,26 @@ impl<I: Io> Worker<I> {
         self.admit_waiting();
     }
 
+    /// Handles events, up to a batch of commands. A tick must not take what has arrived for late, so
+    /// all of them come before one.
     fn take_events(&mut self) {
+        let takes_all = self.cx.now >= self.tick_at
+            || self.cx.io.capacity(Purpose::Capsule) < BATCHING_CAPSULE_BYTES;
+        let mut commands_left = if takes_all { usize::MAX } else { MESSAGE_BATCH };
         loop {
             while let Some(DiskCompletion { token, result, buffer }) = self.cx.disks.completion() {
                 let RequestId { conn_id, tag } = RequestId::from_token(token);
                 self.visit(conn_id, |queue, cx| queue.disk_done(cx, tag, result, buffer));
+            }
+            if commands_left == 0 {
+                return;
             }
             let mut event = self.cx.io.event();
             if let Some(Event::Connection(conn_id, event)) = &mut event
                 && let Some((command, data)) = Connection::command(event)
             {
                 self.visit(*conn_id, |queue, cx| queue.handle_command(cx, command, data));
+                commands_left -= 1;
                 continue;
             }
             match event {

@@ -1,12 +1,15 @@
 //! Either end goes away while data is moving.
 
 use std::fs::{self, File};
+use std::thread;
+use std::time::Duration;
 
+use farblock::polled::{Operation, Subsystem};
 use farblock_tests::Transport::Rdma;
 use farblock_tests::data::{Direct, assert_same};
 use farblock_tests::fixtures::teardown;
 use farblock_tests::{Load, NQN, OTHER_HOST, Scratch, Serve, Signal};
-use farblock_tests::{farblock, farblock_as, on_each_card, wait_until};
+use farblock_tests::{card, farblock, farblock_as, on_each_card, wait_for, wait_until};
 
 use super::{connect, patient};
 
@@ -71,4 +74,35 @@ on_each_card! {
         let taken = Serve::namespace("memory = '1M'").listen(&[target.address(Rdma)]);
         taken.refused().says(&[target.address(Rdma), "in use"]);
     }
+}
+
+#[test]
+fn answers_that_have_come_are_not_late_however_long_the_program_did_not_poll() {
+    card::run(card::Profile::Roce, || {
+        let (target, timeout) = (Serve::namespace("memory = '8M'").start(), Duration::from_secs(5));
+        let paths = [target.namespace(Rdma).parse().unwrap()];
+        let options = patient().keep_alive(timeout).deadline(Some(timeout));
+        let (subsystem, nsid) = Subsystem::locate(&paths, &options).unwrap();
+        let mut queue = subsystem.queue().unwrap();
+        let mut read = |count, pause| {
+            for token in 0..count {
+                let buffer = queue.buffer(4096).unwrap();
+                queue.submit(nsid, Operation::Read { offset: 0, buffer }, token);
+            }
+            queue.poll();
+            thread::sleep(pause);
+            for _ in 0..count {
+                let completed = wait_for("a read", || {
+                    queue.completion().or_else(|| {
+                        queue.wait(Some(Duration::from_millis(100)));
+                        queue.completion()
+                    })
+                });
+                completed.result.unwrap();
+            }
+        };
+        read(1, Duration::ZERO);
+        read(100, timeout + Duration::from_secs(1));
+        assert_eq!(target.process.log().matches("connected").count(), 1, "a path was lost");
+    });
 }

@@ -10,13 +10,13 @@ use farblock_tests::{MIB, Serve, wait_for, wait_until};
 use super::patient;
 
 #[test]
-fn an_idle_queue_keeps_four_mebibytes_registered_with_relaxed_ordering() {
+fn an_idle_queue_keeps_two_mebibytes_registered_with_relaxed_ordering() {
     card::run(Profile::Roce, || {
         let target = Serve::namespace("memory = '8M'").start();
         let paths = [target.namespace(Rdma).parse().unwrap()];
         let (subsystem, nsid) = Subsystem::locate(&paths, &patient().queues(1)).unwrap();
         let mut queue = subsystem.queue().unwrap();
-        let mut buffers = Vec::from_iter((0..5).map(|_| queue.buffer(MIB).unwrap()));
+        let mut buffers = Vec::from_iter((0..3).map(|_| queue.buffer(MIB).unwrap()));
         queue.submit(nsid, Operation::Read { offset: 0, buffer: buffers.remove(0) }, 0);
         let read = wait_for("the read", || {
             queue.wait(Some(Duration::from_millis(100)));

@@ -189,11 +189,11 @@ impl Rdma {
         });
     }
 
-    /// Takes one batch from every completion queue, less the events that still wait. So a peer
-    /// that sends faster than it is served runs out of receives.
+    /// Takes one batch from every completion queue, less the events that are `left_over` from the
+    /// last poll. So a peer that sends faster than it is served runs out of receives.
     #[inline]
-    pub(crate) fn poll(&mut self, events: &mut VecDeque<Event>) {
-        let most = POLL_BATCH.saturating_sub(events.len()).max(1);
+    pub(crate) fn poll(&mut self, left_over: usize, events: &mut VecDeque<Event>) {
+        let most = POLL_BATCH.saturating_sub(left_over).max(1);
         for device in 0..self.devices.capacity() {
             for queue in 0..self.devices.get(device).map_or(0, |device| device.queues.len()) {
                 self.poll_queue(device, queue, most, events);

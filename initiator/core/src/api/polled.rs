@@ -299,7 +299,7 @@ impl Queue {
         self.engine.start(Nsid(nsid), operation, token);
     }
 
-    /// Sends and receives what it can without waiting.
+    /// Sends what it can, and receives a batch of what has come, without waiting.
     pub fn poll(&mut self) {
         self.engine.poll(Timestamp::default());
     }

@@ -34,7 +34,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farblock_fabric::host::{Answer, HostEvent};
-use farblock_fabric::io::{Event, Io};
+use farblock_fabric::io::{Event, Io, MESSAGE_BATCH};
 use farblock_fabric::{Buf, Purpose, ReadBuffer, Timestamp};
 use farblock_nvme::{Completion, Nsid};
 use slab::Slab;
@@ -234,13 +234,18 @@ impl<I: Io> Engine<I> {
         if deadline > Timestamp::default() {
             self.now = self.now.max(self.io.waited_until());
         }
-        while let Some(event) = &mut self.io.event() {
+        // A tick must not take an answer that has arrived for late, so all of them come before one.
+        let mut answers_left = if self.now >= self.next_tick { usize::MAX } else { MESSAGE_BATCH };
+        while answers_left > 0
+            && let Some(event) = &mut self.io.event()
+        {
             match event {
                 &mut Event::Connection(id, ref mut event) => {
                     if let Some(queue) = self.queues.all.get_mut(id as usize) {
                         let answer = queue.connection.answer(&mut self.io, event, &mut self.events);
                         if let Some(answer) = answer {
                             self.answered(id as usize, answer);
+                            answers_left -= 1;
                         }
                         self.handle_events(id as usize);
                     }
@@ -253,7 +258,7 @@ impl<I: Io> Engine<I> {
             self.foreign.push_back((cqe.token() as u32, cqe.result()));
         }
         self.poll_queues();
-        if self.now >= self.next_tick {
+        if self.now >= self.next_tick && answers_left > 0 {
             self.tick();
         }
         self.journal.end_poll(self.requests.is_empty());

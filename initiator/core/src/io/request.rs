@@ -2,8 +2,8 @@
 //!
 //! An operation starts as one request. Whatever exceeds the limits of the path that a request is
 //! about to take is split off only then, so each path gets commands within its own limits. Only an
-//! operation of several requests has a [`Parent`], and only a request that has met trouble has a
-//! [`Recovery`].
+//! operation that is split, fused or cancelled has a [`Parent`], and only a request that has met
+//! trouble has a [`Recovery`].
 
 use std::mem;
 use std::sync::Arc;
@@ -49,7 +49,7 @@ pub(super) struct Request {
     pub flush: Option<Box<FlushGoal>>,
 }
 
-/// An operation that has been split or cancelled.
+/// An operation that has been split or cancelled, or whose buffer a fused pair shares.
 pub(super) struct Parent {
     /// How many of its requests have not completed.
     pub children: u32,
