@@ -132,7 +132,9 @@ endif
 bench-guest: release
 	tests/lab/guest --memory 4096 --timeout 1800 $(COMPARE) --rdma 192.0.2.1 --folder /run
 
-# What one I/O costs over RDMA, in things that emulation does not distort. It needs valgrind.
+# What one I/O costs over RDMA, in things that emulation does not distort. It needs valgrind,
+# and one that lets other threads run during io_uring_enter: 3.19 does not, and 3.27 does.
 bench-costs: release
 	$(ON_STAND_IN) --costs
+	$(ON_STAND_IN) --sharing
 	tests/lab/guest scripts/rdma-calls "$(RELEASE)"

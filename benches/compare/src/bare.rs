@@ -56,7 +56,7 @@ pub fn exchange(setup: &Setup, work: &Work) -> Result<Sample> {
     let stream = TcpStream::connect(listener.local_addr()?)?;
     let client = End { stream, core: setup.initiator_core, sends: request, receives: response };
     let stream = listener.accept()?.0;
-    let server = End { stream, core: setup.target_core, sends: response, receives: request };
+    let server = End { stream, core: setup.target_cores[0], sends: response, receives: request };
     let (seconds, depth) = (setup.arguments.seconds, work.depth);
     let until = Instant::now() + Duration::from_secs(seconds.into());
     let ends = [

@@ -4,8 +4,6 @@
 //! instructions in some dumps than its I/O needs, so the figures are those of the lower quartile.
 //! The target is counted on a file, so that it uses its ring, and the initiator on memory.
 
-use std::path::Path;
-use std::process::Command;
 use std::{fs, iter};
 
 use anyhow::{Context, Result};
@@ -20,14 +18,6 @@ const RECEIVE: &str = "Responder::receive";
 
 /// A dump with fewer I/Os than this is of a start or an end.
 const MIN_IOS: u64 = 200;
-
-pub fn under_callgrind(folder: &Path, program: &Path) -> Command {
-    let mut command = Command::new("valgrind");
-    command.args(["--tool=callgrind", "--fair-sched=yes", "--dump-every-bb=2000000"]);
-    command.args(["--compress-strings=no", "--compress-pos=no"]);
-    command.arg(format!("--callgrind-out-file={}/callgrind", folder.display())).arg(program);
-    command
-}
 
 #[derive(Debug, Default, PartialEq)]
 struct Dump {
@@ -74,7 +64,14 @@ impl Dump {
 fn count(setup: &mut Setup, end: End, contender: Contender, work: &Work) -> Result<String> {
     let folder = setup.scratch.path().join("dumps");
     fs::create_dir(&folder)?;
-    setup.counted = Some((end, folder.clone()));
+    let options = [
+        "--tool=callgrind",
+        "--dump-every-bb=2000000",
+        "--compress-strings=no",
+        "--compress-pos=no",
+    ];
+    let output = format!("--callgrind-out-file={}/callgrind", folder.display());
+    setup.valgrind = Some((end, options.map(String::from).into_iter().chain([output]).collect()));
     contender.run(setup, work, &mut Vec::new())?;
     let mut dumps = Vec::new();
     for file in fs::read_dir(&folder)? {

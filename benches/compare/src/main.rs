@@ -13,6 +13,7 @@ mod hosts;
 mod loads;
 mod pacing;
 mod queues;
+mod sharing;
 mod table;
 mod targets;
 mod work;
@@ -44,18 +45,21 @@ struct Arguments {
     /// Use RDMA on the stand-in card, which must be in LD_LIBRARY_PATH.
     #[arg(long, conflicts_with = "rdma")]
     stand_in: bool,
-    /// Count each end's instructions instead, on the stand-in. Needs valgrind 3.24 or later.
+    /// Count each end's instructions instead, on the stand-in. Needs a recent valgrind.
     #[arg(long, requires = "stand_in")]
     costs: bool,
+    /// List what two workers both write instead, on the stand-in. Needs valgrind and addr2line.
+    #[arg(long, requires = "stand_in")]
+    sharing: bool,
     /// How often each contender runs each work.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// How long each of those runs is.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
-    /// Only the works whose names have this in them.
+    /// Only the works whose names have this in them. It can be repeated.
     #[arg(long, default_value = "")]
-    only: String,
+    only: Vec<String>,
     /// Measure caps and `max_depth` instead.
     #[arg(long)]
     limits: bool,
@@ -68,10 +72,11 @@ struct Arguments {
 struct Setup {
     arguments: Arguments,
     scratch: tempfile::TempDir,
-    target_core: usize,
+    /// One, unless what workers share is measured.
+    target_cores: Vec<usize>,
     initiator_core: usize,
-    /// The end that runs under callgrind, and the folder for its dumps.
-    counted: Option<(End, PathBuf)>,
+    /// The end that runs under valgrind, and its options.
+    valgrind: Option<(End, Vec<String>)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -103,10 +108,12 @@ impl Setup {
     }
 
     fn command(&self, end: End, program: &Path) -> Command {
-        match &self.counted {
-            Some((counted, folder)) if *counted == end => costs::under_callgrind(folder, program),
-            _ => Command::new(program),
-        }
+        let Some((_, options)) = self.valgrind.as_ref().filter(|(which, _)| *which == end) else {
+            return Command::new(program);
+        };
+        let mut command = Command::new("valgrind");
+        command.arg("--fair-sched=yes").args(options).arg(program);
+        command
     }
 
     fn address(&self, port: u16) -> String {
@@ -243,14 +250,16 @@ fn main() -> Result<()> {
     let setup = Setup {
         arguments,
         scratch,
-        target_core: cores[0],
+        target_cores: vec![cores[0]],
         initiator_core: cores[1],
-        counted: None,
+        valgrind: None,
     };
     if setup.arguments.limits {
         return pacing::measure(&setup);
     } else if setup.arguments.costs {
         return costs::measure(setup);
+    } else if setup.arguments.sharing {
+        return sharing::measure(setup);
     }
     let Arguments { rounds, seconds, only, rdma, spdk, stand_in, .. } = &setup.arguments;
     let mut works = match (stand_in, rdma) {
@@ -258,9 +267,9 @@ fn main() -> Result<()> {
         (false, Some(_)) => work::over_rdma(),
         (false, None) => work::over_tcp(),
     };
-    works.retain(|work| work.to_string().contains(only));
+    works.retain(|work| only.iter().any(|it| work.to_string().contains(it)));
     works.retain(|work| work.contest != Contest::Flushes || spdk.is_some());
-    ensure!(!works.is_empty(), "no work has {only:?} in its name");
+    ensure!(!works.is_empty(), "no work has any of {only:?} in its name");
 
     let place = if *stand_in { "the stand-in card".into() } else { setup.ip().to_string() };
     println!("{} at {place}, write-back, {rounds} rounds of {seconds} s.\n", setup.transport());

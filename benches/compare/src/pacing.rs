@@ -15,7 +15,7 @@ const UNLIMITED: &str = "65535";
 
 pub fn measure(setup: &Setup) -> Result<()> {
     let memory = Served::start(setup, Server::Farblock, Backend::Memory)?;
-    if setup.arguments.only.is_empty() {
+    if setup.arguments.only.iter().all(String::is_empty) {
         memory.while_running(|| caps(setup, &memory))?;
     }
 
@@ -95,7 +95,7 @@ fn shares(
     depths: [usize; 2],
     max_depths: &[&str],
 ) -> Result<()> {
-    if !saturated.contains(&setup.arguments.only) {
+    if !setup.arguments.only.iter().any(|text| saturated.contains(text)) {
         return Ok(());
     }
     let [shallow, deep] = depths.map(|depth| Work::new(pattern, kib, depth));

@@ -58,7 +58,7 @@ pub fn many<const DEPTH_OF_A_QUEUE: usize>(
 }
 
 /// Keeps `depth` commands in flight on each of `queues`.
-fn run(
+pub fn run(
     hosts: &mut Hosts,
     queues: &[usize],
     depth: usize,

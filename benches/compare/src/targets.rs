@@ -92,6 +92,10 @@ impl Served {
         Ok(served)
     }
 
+    pub fn process_id(&self) -> Option<u32> {
+        self.process.as_ref().map(Child::id)
+    }
+
     /// SPDK spins, so every target is stopped except during its own turn.
     pub fn while_running<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
         let signal = |signal| {
@@ -112,11 +116,11 @@ impl Served {
         let hosts = (1..=FLEET).map(fleet_host).chain([HOST, OTHER_HOST].map(String::from));
         let hosts = Vec::from_iter(hosts.map(|nqn| format!("{{ nqn = '{nqn}' }}"))).join(", ");
         let config = format!(
-            "state_dir = 'state-{}'\ncores = [{}]\n\
+            "state_dir = 'state-{}'\ncores = {:?}\n\
              [[listener]]\naddress = '{address}'\n\
              [[subsystem]]\nnqn = '{NQN}'\nhost = [{hosts}]\n\
              [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = {block_size}\nwrite_cache = 'back'\n",
-            self.port, setup.target_core
+            self.port, setup.target_cores
         );
         let mut command = setup.command(End::Target, &setup.arguments.binaries.join("farblockd"));
         self.launch(setup, command.args(["serve", "--config"]), &config, "listening on")
@@ -162,7 +166,7 @@ impl Served {
         let mut command = setup.command(End::Target, &setup.spdk("nvmf_tgt")?);
         command.args(["--no-huge", "--no-pci", "--no-rpc-server", "--disable-cpumask-locks"]);
         command.args(["--num-trace-entries", "0", "-s", &megabytes]);
-        command.args(["-m", &format!("[{}]", setup.target_core), "-c"]);
+        command.args(["-m", &format!("[{}]", setup.target_cores[0]), "-c"]);
         self.launch(setup, &mut command, &config.to_string(), "Listening on")
     }
 
