@@ -18,6 +18,7 @@ mod table;
 mod targets;
 mod work;
 
+use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -205,6 +206,10 @@ impl Contender {
 
     fn run(self, setup: &Setup, work: &Work, served: &mut Vec<Served>) -> Result<Sample> {
         type Load = fn(&Setup, &Work, u16) -> Result<Sample>;
+        if work.backend == Backend::File {
+            // Or this run would pay for what earlier ones have left in the drive's cache.
+            File::open(setup.file())?.sync_all()?;
+        }
         let (server, load): (_, Load) = match self {
             Self::Sockets => return bare::exchange(setup, work),
             Self::Fio => return loads::fio(setup, work),

@@ -82,7 +82,7 @@ fn function_at(maps: &MemoryMaps, address: u64) -> Result<String> {
     command.args(["-Cfip", "-e"]).arg(file).arg(format!("{:#x}", address - base));
     let frames = loads::output(&mut command)?;
     let own = frames.lines().find(|it| !it.contains("/rustc/") && !it.contains("/registry/"));
-    let own = own.map(|it| it.trim_start_matches(" (inlined by) ").split(':').next().unwrap_or(it));
+    let own = own.map(|it| it.trim_start_matches(" (inlined by) "));
     Ok(own.map_or_else(|| file.display().to_string(), Into::into))
 }
 
