@@ -4,7 +4,7 @@
 //! instructions in some dumps than its I/O needs, so the figures are those of the lower quartile.
 //! The target is counted on a file, so that it uses its ring, and the initiator on memory.
 
-use std::{fs, iter};
+use std::fs;
 
 use anyhow::{Context, Result};
 
@@ -61,7 +61,7 @@ impl Dump {
 }
 
 /// Runs `work`, and gives the instructions and the allocations for each I/O at one end.
-fn count(setup: &mut Setup, end: End, contender: Contender, work: &Work) -> Result<String> {
+fn count(setup: &mut Setup, end: End, work: &Work) -> Result<String> {
     let folder = setup.scratch.path().join("dumps");
     fs::create_dir(&folder)?;
     let options = [
@@ -72,7 +72,7 @@ fn count(setup: &mut Setup, end: End, contender: Contender, work: &Work) -> Resu
     ];
     let output = format!("--callgrind-out-file={}/callgrind", folder.display());
     setup.valgrind = Some((end, options.map(String::from).into_iter().chain([output]).collect()));
-    contender.run(setup, work, &mut Vec::new())?;
+    Contender::Bench(Server::Farblock).run(setup, work, &mut Vec::new())?;
     let mut dumps = Vec::new();
     for file in fs::read_dir(&folder)? {
         dumps.extend(
@@ -92,18 +92,15 @@ fn count(setup: &mut Setup, end: End, contender: Contender, work: &Work) -> Resu
 pub fn measure(mut setup: Setup) -> Result<()> {
     targets::write_file(&setup)?;
     println!(
-        "| Work | Contender | Target's instructions | Its allocations | Initiator's instructions | Its allocations |"
+        "| Work | Target's instructions | Its allocations | Initiator's instructions | Its allocations |"
     );
-    println!("|---|---|--:|--:|--:|--:|");
+    println!("|---|--:|--:|--:|--:|");
     for pattern in ["randread", "randwrite"] {
         let on_memory = Work::new(pattern, 4, 128);
         let on_file = Work { backend: Backend::File, ..on_memory };
-        let spdk = setup.arguments.spdk.is_some().then_some(Contender::Perf(Server::Spdk));
-        for contender in iter::once(Contender::Bench(Server::Farblock)).chain(spdk) {
-            let target = count(&mut setup, End::Target, contender, &on_file)?;
-            let initiator = count(&mut setup, End::Initiator, contender, &on_memory)?;
-            println!("| 4K {pattern} | {} | {target} | {initiator} |", contender.name());
-        }
+        let target = count(&mut setup, End::Target, &on_file)?;
+        let initiator = count(&mut setup, End::Initiator, &on_memory)?;
+        println!("| 4K {pattern} | {target} | {initiator} |");
     }
     Ok(())
 }
