@@ -142,8 +142,8 @@ impl NamespaceExport {
 
     pub const MAX_ANA_GROUP: u32 = 128;
 
-    /// Enough to keep the drive that was measured within 10% of its speed, and few enough that a
-    /// host with 32 commands queued gets half of what a deeper one gets.
+    /// About the most at which a host with 32 commands queued gets half of what a deeper one gets.
+    /// Any less costs more throughput.
     pub const DEFAULT_MAX_DEPTH: NonZeroU16 = NonZeroU16::new(76).unwrap();
 
     /// A writable, write-through namespace in ANA group 1, whose NGUID is its UUID.
