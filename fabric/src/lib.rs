@@ -36,6 +36,7 @@ pub use system::blocking::{BlockingJob, BlockingPool};
 pub use system::printable::printable;
 pub use system::ring::{ForeignCqe, KeptFile, Ring};
 pub use system::size::{Size, SizeError};
+pub use system::spin::Spin;
 pub use system::time::Timestamp;
 pub use system::{cores, key_file, memlock, numa};
 pub use tcp::ReadBuffer;

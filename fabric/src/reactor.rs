@@ -38,6 +38,8 @@ pub struct Reactor {
     foreign: VecDeque<ForeignCqe>,
     spin: Spin,
     waited_until: Timestamp,
+    /// While the caller sleeps in the reactor's place: until when it may.
+    deferred_sleep: Option<Timestamp>,
     sockets: SocketTable,
     /// The limits that apply once RDMA pins the pool.
     pinned: PoolSize,
@@ -67,6 +69,7 @@ impl Reactor {
             foreign: VecDeque::new(),
             spin: Spin::default(),
             waited_until: Timestamp::default(),
+            deferred_sleep: None,
             sockets: SocketTable::default(),
             pinned,
             growth_failed: false,
@@ -98,6 +101,17 @@ impl Reactor {
     /// The ring, for entries of the caller's own.
     pub fn ring(&mut self) -> &mut Ring {
         &mut self.ring
+    }
+
+    /// Makes the next poll only get ready to sleep. [`Self::take_deferred_sleep`] must follow it.
+    pub fn defer_sleep(&mut self) {
+        self.deferred_sleep = Some(Timestamp::default());
+    }
+
+    /// Until when the caller may wait for the ring's [notifier](Ring::notifier) before it polls
+    /// again. That is in the past if the poll would not have slept.
+    pub fn take_deferred_sleep(&mut self) -> Timestamp {
+        self.deferred_sleep.take().unwrap_or_default()
     }
 
     /// Posts and submits what is queued, and collects every completion. Gives what `submit` gives.
@@ -152,12 +166,19 @@ impl Reactor {
     fn wait(&mut self, deadline: Timestamp) {
         let (idle_since, mut slept) = (Timestamp::now(), false);
         let mut now = idle_since;
+        if self.deferred_sleep.is_some() {
+            let until = self.prepare_to_sleep(now, deadline);
+            self.deferred_sleep = Some(until.filter(|_| self.ring.clear_notifier()).unwrap_or(now));
+            return;
+        }
         while now < deadline {
-            let spins = now.since(idle_since) < self.spin.span && self.spin.is_allowed(now);
+            let spins = self.spin.goes_on(now, idle_since);
             if spins {
                 now = self.spin.pause(now, now.since(idle_since));
             } else {
-                self.sleep(now, deadline);
+                if let Some(until) = self.prepare_to_sleep(now, deadline) {
+                    self.ring.sleep(until.since(now));
+                }
                 slept = true;
             }
             let has_event = (0..if spins { STEPS_PER_READING } else { 1 }).any(|_| {
@@ -176,17 +197,15 @@ impl Reactor {
         self.waited_until = now;
     }
 
-    fn sleep(&mut self, now: Timestamp, deadline: Timestamp) {
+    /// Asks for a wake-up at the next event, and says until when to sleep. `None` if the thread
+    /// must look for work once more.
+    fn prepare_to_sleep(&mut self, now: Timestamp, deadline: Timestamp) -> Option<Timestamp> {
         if now >= self.trim_at {
             self.trim(now);
         }
-        // A completion that came before the queues were armed raises no event, so look once more.
-        if self.rdma.arm() {
-            return;
-        }
-        if self.waker.prepare_to_sleep() {
-            self.ring.sleep(deadline.min(self.trim_at).min(self.rdma.deadline()).since(now));
-        }
+        // A completion that came before the queues were armed raises no event.
+        let may_sleep = !self.rdma.arm() && self.waker.prepare_to_sleep();
+        may_sleep.then(|| deadline.min(self.trim_at).min(self.rdma.deadline()))
     }
 
     /// Activates and registers one more chunk, if that is possible.

@@ -104,7 +104,7 @@ pub fn perf(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
         setup.transport(),
         setup.ip()
     );
-    let mut command = setup.command(End::Initiator, &setup.spdk("spdk_nvme_perf")?);
+    let mut command = Command::new(setup.spdk("spdk_nvme_perf")?);
     command.args(["--no-huge", "-s", "512", "-r", &transport_id, "-w", work.pattern]);
     // At the stand-in's rates, a histogram of latencies would slow SPDK down.
     command.args((!setup.arguments.stand_in).then_some("-L"));

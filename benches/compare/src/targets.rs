@@ -163,7 +163,7 @@ impl Served {
         // SPDK registers all of its memory, and on Soft-RoCE that fails with 1280 MiB.
         let spare = if setup.arguments.rdma.is_some() { 704 } else { 1024 };
         let megabytes = ((setup.namespace_bytes(backend) >> 20) + spare).to_string();
-        let mut command = setup.command(End::Target, &setup.spdk("nvmf_tgt")?);
+        let mut command = Command::new(setup.spdk("nvmf_tgt")?);
         command.args(["--no-huge", "--no-pci", "--no-rpc-server", "--disable-cpumask-locks"]);
         command.args(["--num-trace-entries", "0", "-s", &megabytes]);
         command.args(["-m", &format!("[{}]", setup.target_cores[0]), "-c"]);

@@ -123,13 +123,13 @@ fn free_from(taken: &[u64], block: u64) -> Option<u64> {
 /// Draws blocks from a distribution. As in fio, the popular ones are scattered, except in zones.
 #[derive(Clone)]
 pub struct BlockSampler {
-    curve: Curve,
+    /// `None` if every block is as likely as any other.
+    curve: Option<Curve>,
     scatter: Permutation,
 }
 
 #[derive(Clone)]
 enum Curve {
-    Uniform,
     /// The method of Gray et al., "Quickly generating billion-record synthetic databases".
     Zipf {
         zeta: f64,
@@ -157,14 +157,16 @@ fn zeta(count: u64, theta: f64) -> f64 {
 impl BlockSampler {
     pub fn new(distribution: &Distribution, blocks: u64, block_bytes: u64, rng: &mut Rng) -> Self {
         let curve = match *distribution {
-            Distribution::Uniform => Curve::Uniform,
+            Distribution::Uniform => None,
             Distribution::Zipf(theta) => {
                 let (zeta_of_two, zeta) = (zeta(2, theta), zeta(blocks, theta));
                 let eta = (1. - (2. / blocks as f64).powf(1. - theta)) / (1. - zeta_of_two / zeta);
-                Curve::Zipf { zeta, zeta_of_two, eta, alpha: 1. / (1. - theta) }
+                Some(Curve::Zipf { zeta, zeta_of_two, eta, alpha: 1. / (1. - theta) })
             }
-            Distribution::Pareto(h) => Curve::Pareto { power: h.ln() / (1. - h).ln() },
-            Distribution::Normal(percent) => Curve::Normal { spread: percent.min(50.) / 100. },
+            Distribution::Pareto(h) => Some(Curve::Pareto { power: h.ln() / (1. - h).ln() }),
+            Distribution::Normal(percent) => {
+                Some(Curve::Normal { spread: percent.min(50.) / 100. })
+            }
             Distribution::Zoned(ref zones) => {
                 let mut end_bytes = 0u64;
                 let zone = |&(size, share): &(Amount, f64)| {
@@ -172,7 +174,7 @@ impl BlockSampler {
                     end_bytes = end_bytes.saturating_add(size.of(blocks * block_bytes));
                     (start..(end_bytes / block_bytes).clamp(start + 1, blocks), share)
                 };
-                Curve::Zoned(zones.iter().map(zone).collect())
+                Some(Curve::Zoned(zones.iter().map(zone).collect()))
             }
         };
         Self { curve, scatter: Permutation::new(blocks, rng) }
@@ -180,17 +182,16 @@ impl BlockSampler {
 
     #[inline]
     pub fn draw(&self, rng: &mut Rng) -> u64 {
-        match self.curve {
-            Curve::Uniform => rng.u64(..self.scatter.count),
-            _ => self.draw_from_curve(rng),
+        match &self.curve {
+            None => rng.u64(..self.scatter.count),
+            Some(curve) => self.draw_from_curve(curve, rng),
         }
     }
 
     #[inline(never)]
-    fn draw_from_curve(&self, rng: &mut Rng) -> u64 {
+    fn draw_from_curve(&self, curve: &Curve, rng: &mut Rng) -> u64 {
         let blocks = self.scatter.count;
-        let rank = match self.curve {
-            Curve::Uniform => return rng.u64(..blocks),
+        let rank = match *curve {
             Curve::Zoned(ref zones) => {
                 let zone = weighted(zones, rng).clone();
                 return rng.u64(zone);

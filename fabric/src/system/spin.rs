@@ -21,8 +21,8 @@ const SHORTEST_SPIN: Duration = Duration::from_micros(25);
 const BACKOFF_FACTOR: u32 = 32;
 
 #[derive(Default)]
-pub(crate) struct Spin {
-    pub span: Duration,
+pub struct Spin {
+    span: Duration,
     yielded_at: Timestamp,
     suspended_until: Timestamp,
 }
@@ -36,8 +36,13 @@ impl Spin {
         now >= self.suspended_until
     }
 
+    /// Whether a thread that has had no work since `idle_since` should spin on.
+    pub fn goes_on(&self, now: Timestamp, idle_since: Timestamp) -> bool {
+        now.since(idle_since) < self.span && self.is_allowed(now)
+    }
+
     /// One iteration of a spin that has lasted `idle`. Gives the time, afresh if it has yielded.
-    pub(crate) fn pause(&mut self, now: Timestamp, idle: Duration) -> Timestamp {
+    pub fn pause(&mut self, now: Timestamp, idle: Duration) -> Timestamp {
         if idle < SHORTEST_SPIN || now.since(self.yielded_at) <= idle {
             hint::spin_loop();
             return now;
@@ -53,7 +58,7 @@ impl Spin {
     }
 
     /// The thread has slept, and work came after it had been idle for `idle`.
-    pub(crate) fn woke_after(&mut self, idle: Duration) {
+    pub fn woke_after(&mut self, idle: Duration) {
         self.span = if idle <= LONGEST_SPIN {
             (self.span * 2).clamp(SHORTEST_SPIN, LONGEST_SPIN)
         } else {

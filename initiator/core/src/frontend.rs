@@ -12,8 +12,10 @@ use crate::api::Namespace;
 pub use crate::api::claim::{Claim, ClaimOptions, default_key, is_claim_key};
 use crate::api::polled::{Buffer, Queue, Subsystem};
 pub use crate::api::resolve::{connect_in_cluster, nothing_found};
-use crate::api::workers::Recipient;
-pub use crate::api::workers::{MAX_CHILD_IO_BYTES, Reply, Request, Workers};
+pub use crate::api::workers::{
+    Activity, MAX_CHILD_IO_BYTES, NewWorker, Reply, Request, Worker, Workers,
+};
+use crate::api::workers::{Placement, Recipient};
 pub use crate::discovery::{
     DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan, plan,
 };
@@ -78,15 +80,15 @@ pub fn subsystem_of(namespace: &Namespace) -> &Subsystem {
     namespace.workers.subsystem()
 }
 
-/// Starts `request` as soon as there is room for it. `done` is called once, on any thread, and
-/// must not wait for another request. A request with an `id` can be [cancelled](cancel).
-pub async fn submit(
+/// Starts `request` on the worker with this index. `done` is called once, on any thread, and must
+/// not wait for another request. A request with an `id` can be [cancelled](cancel).
+pub fn submit(
     namespace: &Namespace,
-    request: Request,
+    (request, worker): (Request, usize),
     id: Option<u64>,
     done: impl FnOnce(Result<Reply<'_>>) + Send + Sync + 'static,
 ) {
-    namespace.submit(request, Recipient::Callback(id, Box::new(done))).await;
+    namespace.submit(request, Placement::Worker(worker), Recipient::Callback(id, Box::new(done)));
 }
 
 /// Sends no more of the request with this `id`. It fails once none of its commands is in flight.

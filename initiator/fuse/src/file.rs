@@ -11,7 +11,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use farblock_core::frontend::{self, Reply, Request, lock};
 use farblock_core::{Error, Namespace, Status};
-use fuser::{Errno, INodeNo, LockOwner, Notifier};
+use fuser::{INodeNo, Notifier};
+use rustix::io::Errno;
+
+use crate::inodes::Inode;
 
 /// How often a file's repeated error is logged, so that an outage does not flood the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -20,11 +23,11 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 pub struct File {
     pub name: String,
     pub namespace: Namespace,
-    inode: INodeNo,
+    inode: Inode,
     /// When its data may last have changed.
     modified: Mutex<SystemTime>,
-    /// Who has written since the file was last seen clean. `None` is an unknown writer.
-    writers: Mutex<BTreeSet<Option<LockOwner>>>,
+    /// The lock owners that have written since the file was last seen clean. `None` is an unknown writer.
+    writers: Mutex<BTreeSet<Option<u64>>>,
     /// Started by the first read through the page cache.
     invalidator: Mutex<Option<Sender<Range<u64>>>>,
     in_flight: AtomicUsize,
@@ -33,16 +36,16 @@ pub struct File {
 }
 
 impl File {
-    pub fn new(name: String, namespace: Namespace, inode: INodeNo) -> Self {
+    pub fn new(name: String, namespace: Namespace, inode: Inode) -> Self {
         let (writers, invalidator, in_flight, logged) = Default::default();
         let modified = SystemTime::now().into();
         Self { name, namespace, inode, modified, writers, invalidator, in_flight, logged }
     }
 
-    /// Starts `request`, blocking while the workers are full. With an `id`, it can be cancelled.
+    /// Starts `request` on the worker with this index. With an `id`, it can be cancelled.
     pub fn submit(
         self: Arc<Self>,
-        request: Request,
+        (request, worker): (Request, usize),
         id: Option<u64>,
         done: impl FnOnce(Result<Reply<'_>, Errno>) + Send + Sync + 'static,
     ) {
@@ -61,12 +64,12 @@ impl File {
             });
             file.in_flight.fetch_sub(1, SeqCst);
         };
-        futures_lite::future::block_on(frontend::submit(&self.namespace, request, id, done));
+        frontend::submit(&self.namespace, (request, worker), id, done);
     }
 
     /// Flushes in the background. A failure is logged, and the file stays dirty.
     pub fn start_flush(self: Arc<Self>) {
-        self.submit(Request::flush(), None, |_| ());
+        self.submit((Request::flush(), 0), None, |_| ());
     }
 
     pub fn modified(&self) -> SystemTime {
@@ -91,7 +94,7 @@ impl File {
             return Ok(sender.clone());
         }
         let (sender, ranges) = mpsc::channel::<Range<u64>>();
-        let (notifier, inode) = (notifier.clone(), self.inode);
+        let (notifier, inode) = (notifier.clone(), INodeNo(self.inode.0));
         let invalidate = move || {
             for Range { start, end } in ranges {
                 // It fails only if the kernel has forgotten the file, and its pages with it.
@@ -116,7 +119,7 @@ impl File {
     }
 
     /// Records who has written. Call this before the write is acknowledged.
-    pub fn add_writer(&self, owner: Option<LockOwner>) {
+    pub fn add_writer(&self, owner: Option<u64>) {
         let mut writers = lock(&self.writers);
         if self.is_dirty() {
             writers.insert(owner);
@@ -124,7 +127,7 @@ impl File {
     }
 
     /// Whether any unflushed write may be this owner's.
-    pub fn is_dirty_for(&self, owner: LockOwner) -> bool {
+    pub fn is_dirty_for(&self, owner: u64) -> bool {
         let mut writers = lock(&self.writers);
         if !self.is_dirty() {
             writers.clear();
@@ -141,13 +144,13 @@ impl File {
             tracing::warn!("{}: {error}", self.name);
         }
         match error {
-            Error::ReadOnly => Errno::EROFS,
-            Error::Unsupported(_) => Errno::EINVAL,
-            Error::OutOfRange { .. } => Errno::ENOSPC,
-            Error::Status(status) if status.kind() == Status::CAPACITY_EXCEEDED => Errno::ENOSPC,
-            Error::Status(status) if status.kind() == Status::WRITE_PROTECTED => Errno::EROFS,
-            _ if frontend::is_fenced_off(error) => Errno::from_i32(libc::EBADE),
-            _ => Errno::EIO,
+            Error::ReadOnly => Errno::ROFS,
+            Error::Unsupported(_) => Errno::INVAL,
+            Error::OutOfRange { .. } => Errno::NOSPC,
+            Error::Status(status) if status.kind() == Status::CAPACITY_EXCEEDED => Errno::NOSPC,
+            Error::Status(status) if status.kind() == Status::WRITE_PROTECTED => Errno::ROFS,
+            _ if frontend::is_fenced_off(error) => Errno::BADE,
+            _ => Errno::IO,
         }
     }
 }

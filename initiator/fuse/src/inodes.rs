@@ -10,16 +10,18 @@ use std::sync::{Arc, Mutex};
 
 use farblock_core::NamespaceInfo;
 use farblock_core::frontend::{lock, spawn};
-use fuser::INodeNo;
 
 use crate::file::File;
 use crate::subsystem::{MountedSubsystem, SubsystemStatus};
 
-fn inode(index: u32, nsid: u32) -> INodeNo {
-    INodeNo(u64::from(index) << 32 | u64::from(nsid))
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Inode(pub u64);
+
+fn inode(index: u32, nsid: u32) -> Inode {
+    Inode(u64::from(index) << 32 | u64::from(nsid))
 }
 
-fn index_of(INodeNo(inode): INodeNo) -> u32 {
+fn index_of(Inode(inode): Inode) -> u32 {
     (inode >> 32) as u32
 }
 
@@ -28,7 +30,7 @@ pub struct InodeTable {
     /// By index.
     subsystems: Mutex<BTreeMap<u32, Arc<MountedSubsystem>>>,
     /// Lock this before `subsystems`.
-    files: Mutex<HashMap<INodeNo, Arc<File>>>,
+    files: Mutex<HashMap<Inode, Arc<File>>>,
     /// The subsystems that discovery lists, but that could not be attached.
     pub unattached: Mutex<Vec<SubsystemStatus>>,
 }
@@ -75,12 +77,12 @@ impl InodeTable {
     }
 
     /// Keeps the inode's subsystem attached until [`Self::release`]. False if it is detached.
-    pub fn open(&self, inode: INodeNo) -> bool {
+    pub fn open(&self, inode: Inode) -> bool {
         let subsystems = lock(&self.subsystems);
         subsystems.get(&index_of(inode)).map(|it| it.open_count.fetch_add(1, SeqCst)).is_some()
     }
 
-    pub fn release(&self, inode: INodeNo) {
+    pub fn release(&self, inode: Inode) {
         lock(&self.subsystems).get(&index_of(inode)).map(|it| it.open_count.fetch_sub(1, SeqCst));
     }
 
@@ -93,7 +95,7 @@ impl InodeTable {
     }
 
     /// The folder's entries, in the order of their inode numbers.
-    pub fn list(&self) -> impl Iterator<Item = (INodeNo, String)> {
+    pub fn list(&self) -> impl Iterator<Item = (Inode, String)> {
         self.subsystems().into_iter().filter(|mounted| mounted.is_visible()).flat_map(|mounted| {
             let nsids = mounted.nsids().into_iter();
             nsids.map(move |nsid| (inode(mounted.index, nsid), mounted.file_name(nsid)))
@@ -101,18 +103,18 @@ impl InodeTable {
     }
 
     /// The inode that `name` has, if its namespace exists.
-    pub fn lookup(&self, name: &str) -> Option<INodeNo> {
+    pub fn lookup(&self, name: &str) -> Option<Inode> {
         let (prefix, nsid) = name.rsplit_once("-n")?;
         let (nsid, subsystems) = (nsid.parse().ok()?, lock(&self.subsystems));
         let mounted = subsystems.values().find(|it| it.prefix == prefix && it.is_visible())?;
         (mounted.file_name(nsid) == name).then(|| inode(mounted.index, nsid))
     }
 
-    pub fn info(&self, inode: INodeNo) -> Option<NamespaceInfo> {
+    pub fn info(&self, inode: Inode) -> Option<NamespaceInfo> {
         self.resolve(inode)?.subsystem().namespace(inode.0 as u32).ok()
     }
 
-    pub fn file(&self, inode: INodeNo) -> Option<Arc<File>> {
+    pub fn file(&self, inode: Inode) -> Option<Arc<File>> {
         let mut files = lock(&self.files);
         if let Some(file) = files.get(&inode) {
             return Some(file.clone());
@@ -123,7 +125,7 @@ impl InodeTable {
     }
 
     /// The inode's subsystem, if the mount includes its namespace.
-    fn resolve(&self, inode: INodeNo) -> Option<Arc<MountedSubsystem>> {
+    fn resolve(&self, inode: Inode) -> Option<Arc<MountedSubsystem>> {
         let mounted = lock(&self.subsystems).get(&index_of(inode))?.clone();
         mounted.includes(inode.0 as u32).then_some(mounted)
     }

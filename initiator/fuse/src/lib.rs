@@ -1,17 +1,22 @@
 //! Namespaces as files, for `farblock mount`. It is not a stable API.
 //!
-//! FUSE's threads turn each request into a job for the initiator's workers (`filesystem`), and go
-//! back for the next. The worker that ends the job sends the reply, so the number of requests in
-//! flight does not depend on the number of threads. One more thread, `follow`, attaches and
-//! detaches subsystems as the cluster's discovery logs change.
+//! A few `threads` read the kernel's requests from the `device`, and `filesystem` answers them. A
+//! read, write or flush becomes a job in `transfers`, which the same thread runs and replies to
+//! later. So the number of requests in flight does not depend on the number of threads. One more
+//! thread, `follow`, attaches and detaches subsystems as the cluster's discovery logs change.
 
+mod abi;
+mod device;
 mod file;
 mod filesystem;
 mod follow;
 mod inodes;
 mod names;
 mod pending;
+mod settings;
 mod subsystem;
+mod threads;
+mod transfers;
 
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -21,17 +26,18 @@ use std::{io, mem, thread};
 
 use farblock_core::frontend::{Claim, has_usable_path, lock, spawn};
 use farblock_core::{Error, Location, Options};
-use fuser::{Config, MountOption, Session, SessionACL};
 use futures_lite::future::block_on;
 
+use self::device::Device;
 use self::file::File;
 use self::filesystem::Filesystem;
-pub use self::filesystem::Settings;
 pub use self::follow::Scope;
 use self::follow::{Event, Follower};
 use self::inodes::InodeTable;
 use self::pending::PendingRequests;
+pub use self::settings::Settings;
 pub use self::subsystem::SubsystemStatus;
+use self::threads::Threads;
 
 pub const SOURCE: &str = "farblock";
 
@@ -50,6 +56,7 @@ pub struct ShutdownFailures {
 /// The connections behind a mount. Unmounting is up to the caller.
 #[derive(Clone)]
 pub struct Mount {
+    threads: Arc<Threads>,
     inodes: Arc<InodeTable>,
     pending: Arc<PendingRequests>,
     claims: Arc<Mutex<Vec<Arc<Claim>>>>,
@@ -62,11 +69,11 @@ impl Mount {
     /// Connects to every namespace that `locations` match. A subsystem that no location names may
     /// fail, and is tried again once the folder is mounted.
     pub fn connect(locations: &[Location], options: &Options, scope: Scope) -> Result<Self, Error> {
-        let inodes = Arc::<InodeTable>::default();
-        let follower = Follower::start(locations, options, scope, inodes.clone())?;
+        let (inodes, threads) = (Arc::<InodeTable>::default(), Threads::start(options)?);
+        let follower = Follower::start(locations, options, scope, inodes.clone(), threads.clone())?;
         let (events, follower) = (follower.sender.clone(), Arc::new(Some(follower).into()));
         let pending = PendingRequests::start()?;
-        Ok(Self { inodes, pending, claims: Arc::default(), follower, events })
+        Ok(Self { threads, inodes, pending, claims: Arc::default(), follower, events })
     }
 
     /// Keeps other hosts out of every namespace until [`Mount::shut_down`], which must be called
@@ -91,25 +98,14 @@ impl Mount {
         settings: Settings,
         ended: impl FnOnce(io::Result<()>) + Send + 'static,
     ) -> io::Result<()> {
-        let mut config = Config::default();
-        config.n_threads = Some(thread::available_parallelism().map_or(1, usize::from).clamp(2, 4));
-        config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
-        config.mount_options = vec![
-            MountOption::FSName(SOURCE.into()),
-            MountOption::DefaultPermissions,
-            MountOption::NoAtime,
-            if settings.read_only { MountOption::RO } else { MountOption::RW },
-        ];
         if let Some(follower) = lock(&self.follower).take() {
             spawn("farblock-follow", move || follower.run())?;
         }
         let (inodes, pending) = (self.inodes.clone(), self.pending.clone());
-        let (notifier, mounted_at) = (Arc::default(), SystemTime::now());
-        let files = Filesystem { inodes, pending, notifier, settings, mounted_at };
-        let notifier = files.notifier.clone();
-        let session = Session::new(files, folder, &config)?;
-        notifier.get_or_init(|| session.notifier());
-        Ok(spawn("farblock-fuse", move || ended(session.run()))?)
+        let (device, mounted_at) =
+            (Device::mount(folder, &settings, Box::new(ended))?, SystemTime::now());
+        self.threads.serve(&Arc::new(Filesystem { device, inodes, pending, settings, mounted_at }));
+        Ok(())
     }
 
     pub fn names(&self) -> Vec<String> {

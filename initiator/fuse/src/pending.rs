@@ -15,33 +15,35 @@ use std::{fs, mem, thread};
 
 use farblock_core::Error;
 use farblock_core::frontend::{self, Reply, lock};
-use fuser::{Errno, ReplyData, ReplyEmpty, ReplyWrite};
 use procfs::FromRead;
 use procfs::process::{Stat, Status};
+use rustix::io::Errno;
 use slab::Slab;
+use zerocopy::IntoBytes;
 
+use crate::abi::WriteOut;
+use crate::device::Device;
 use crate::file::File;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The handle on which a request that needs the target is answered.
-pub enum Responder {
-    Data(ReplyData),
-    /// With the number of bytes to report.
-    Written(ReplyWrite, u32),
-    Empty(ReplyEmpty),
+pub struct Responder {
+    pub device: Arc<Device>,
+    pub unique: u64,
+    /// For a write, the number of bytes to report.
+    pub written: Option<u32>,
 }
 
 impl Responder {
     pub fn send(self, outcome: Result<Reply<'_>, Errno>) {
-        match (self, outcome) {
-            (Self::Data(handle), Ok(reply)) => handle.data(&reply.data),
-            (Self::Written(handle, bytes), Ok(_)) => handle.written(bytes),
-            (Self::Empty(handle), Ok(_)) => handle.ok(),
-            (Self::Data(handle), Err(errno)) => handle.error(errno),
-            (Self::Written(handle, _), Err(errno)) => handle.error(errno),
-            (Self::Empty(handle), Err(errno)) => handle.error(errno),
-        }
+        let written = self.written.map(|size| WriteOut { size, padding: 0 });
+        let body = match (&outcome, &written) {
+            (Err(errno), _) => Err(*errno),
+            (Ok(_), Some(written)) => Ok(written.as_bytes()),
+            (Ok(reply), None) => Ok(&*reply.data),
+        };
+        self.device.reply(self.unique, body);
     }
 }
 
@@ -78,24 +80,22 @@ impl PendingRequests {
         Ok(pending)
     }
 
-    /// Adds a request, and returns its key and its job's ID. After [`Self::close`], fails it.
+    /// Adds a request, and returns its key and its job's ID. It fails after [`Self::close`].
     pub fn insert(
         &self,
         thread: Option<u32>,
         responder: Responder,
         written: Option<Arc<File>>,
-    ) -> Option<(usize, u64)> {
+    ) -> Result<(usize, u64), Errno> {
         let mut state = lock(&self.0);
         if state.is_closed {
-            drop(state);
-            responder.send(Err(Errno::ENOTCONN));
-            return None;
+            return Err(Errno::NOTCONN);
         }
         state.last_id += 1;
         let (id, responder) = (state.last_id, Some(responder));
         let write = written.map(|file| (file, id));
         let request = PendingRequest { thread, is_overdue: false, responder, write };
-        Some((state.requests.insert(request), id))
+        Ok((state.requests.insert(request), id))
     }
 
     pub fn complete(&self, key: usize, outcome: Result<Reply<'_>, Errno>) {
@@ -128,7 +128,7 @@ impl PendingRequests {
                 None => aborted.extend(request.responder.take()),
             }
         }
-        aborted.into_iter().for_each(|responder| responder.send(Err(Errno::EINTR)));
+        aborted.into_iter().for_each(|responder| responder.send(Err(Errno::INTR)));
     }
 }
 

@@ -2,6 +2,9 @@
 //! that this was built for. `scripts/cross` gives them to that architecture's C compiler.
 
 // These are the product's own files, which their crates keep private.
+#[path = "../../../initiator/fuse/src/abi.rs"]
+#[expect(dead_code, reason = "only its layouts and numbers are used")]
+mod fuse;
 #[path = "../../../target-daemon/backend/src/kernel.rs"]
 mod kernel;
 #[path = "../../../initiator/ublk/src/abi.rs"]
@@ -19,6 +22,7 @@ const PREAMBLE: &str = "\
 #include <sys/ioctl.h>
 #include <rdma/rdma_cma.h>
 #include <linux/blkdev.h>
+#include <linux/fuse.h>
 #include <linux/nvme_ioctl.h>
 #include <linux/ublk_cmd.h>
 
@@ -27,6 +31,11 @@ const PREAMBLE: &str = "\
 /* From Linux 6.16. With older headers only the encoding is checked. */
 #ifndef UBLK_U_CMD_UPDATE_SIZE
 #define UBLK_U_CMD_UPDATE_SIZE _IOWR('u', 0x15, struct ublksrv_ctrl_cmd)
+#endif
+
+/* From Linux 6.2. */
+#ifndef FOPEN_PARALLEL_DIRECT_WRITES
+#define FOPEN_PARALLEL_DIRECT_WRITES (1 << 6)
 #endif
 ";
 
@@ -73,6 +82,8 @@ fn main() {
     println!("{PREAMBLE}");
     include!(concat!(env!("OUT_DIR"), "/verbs.rs"));
     drives();
+    fuse_numbers();
+    fuse_messages();
     ublk_numbers();
     ublk_commands();
     ublk_structures();
@@ -195,5 +206,51 @@ fn ublk_structures() {
     fields! {
         ublk::QueueCommand, "struct ublksrv_io_cmd",
         queue: "q_id", tag: "tag", result: "result", address: "addr"
+    }
+}
+
+fn fuse_numbers() {
+    macro_rules! same {
+        ($($name:ident)*) => { $(equal(stringify!($name), fuse::$name);)* };
+    }
+    same! {
+        FUSE_LOOKUP FUSE_FORGET FUSE_GETATTR FUSE_SETATTR FUSE_SYMLINK FUSE_MKNOD FUSE_MKDIR
+        FUSE_UNLINK FUSE_RENAME FUSE_LINK FUSE_OPEN FUSE_READ FUSE_WRITE FUSE_STATFS FUSE_RELEASE
+        FUSE_FSYNC FUSE_FLUSH FUSE_OPENDIR FUSE_READDIR FUSE_RELEASEDIR FUSE_DESTROY
+        FUSE_BATCH_FORGET FUSE_FALLOCATE FUSE_RENAME2 FUSE_ROOT_ID FATTR_MODE FATTR_UID FATTR_GID
+        FATTR_SIZE FOPEN_DIRECT_IO FOPEN_NOFLUSH FOPEN_PARALLEL_DIRECT_WRITES FUSE_WRITE_CACHE
+        FUSE_WRITE_LOCKOWNER
+    }
+    equal("FUSE_READ_LOCKOWNER", fuse::FUSE_WRITE_LOCKOWNER);
+}
+
+fn fuse_messages() {
+    macro_rules! same {
+        ($($rust:ident $c:literal: $($name:ident)*;)*) => {$(
+            whole!(fuse::$rust, $c);
+            $(equal(
+                concat!("offsetof(", $c, ", ", stringify!($name), ")"),
+                offset_of!(fuse::$rust, $name),
+            );)*
+        )*};
+    }
+    same! {
+        InHeader "struct fuse_in_header": opcode unique nodeid pid;
+        OutHeader "struct fuse_out_header": len error unique;
+        Attr "struct fuse_attr": ino size blocks atime mtime ctime atimensec mtimensec ctimensec
+            mode nlink uid gid blksize;
+        EntryOut "struct fuse_entry_out": nodeid attr;
+        AttrOut "struct fuse_attr_out": attr;
+        SetattrIn "struct fuse_setattr_in": valid size mode uid gid;
+        OpenIn "struct fuse_open_in": flags;
+        OpenOut "struct fuse_open_out": fh open_flags;
+        ReleaseIn "struct fuse_release_in": fh;
+        FlushIn "struct fuse_flush_in": fh lock_owner;
+        TransferIn "struct fuse_read_in": fh offset size lock_owner flags;
+        TransferIn "struct fuse_write_in": fh offset size lock_owner flags;
+        WriteOut "struct fuse_write_out": size;
+        FallocateIn "struct fuse_fallocate_in": offset length mode;
+        Kstatfs "struct fuse_kstatfs": blocks files bsize namelen frsize;
+        Dirent "struct fuse_dirent": ino off namelen;
     }
 }

@@ -8,7 +8,7 @@ use farblock_nvme::Nsid;
 use futures_channel::oneshot;
 
 use super::polled::{self, Subsystem};
-use super::workers::{Recipient, Request, Responder, Workers, WriteOrder};
+use super::workers::{Placement, Recipient, Request, Responder, Workers, WriteOrder};
 use crate::discovery::Cluster;
 use crate::io::IoKind;
 use crate::types::reservation::{Action, Notice, Report};
@@ -274,14 +274,13 @@ impl Namespace {
         self.workers.close();
     }
 
-    /// Starts `request` as soon as there is room for it.
-    pub(crate) async fn submit(&self, request: Request, recipient: Recipient) {
-        self.workers.submit(Nsid(self.id), &self.order, request, recipient).await;
+    pub(crate) fn submit(&self, request: Request, placement: Placement, recipient: Recipient) {
+        self.workers.submit((Nsid(self.id), &self.order), request, placement, recipient);
     }
 
     async fn run(&self, request: Request) -> Result<Response> {
-        let (sender, receiver) = Responder::new();
-        self.submit(request, Recipient::Future(sender)).await;
+        let (placement, (sender, receiver)) = (self.workers.admit().await, Responder::new());
+        self.submit(request, placement, Recipient::Future(sender));
         receiver.await
     }
 }

@@ -248,7 +248,7 @@ impl fmt::Debug for Subsystem {
 /// Nothing is sent or received except in [`Queue::poll`] and [`Queue::wait`].
 pub struct Queue {
     pub(crate) engine: Engine<Reactor>,
-    subsystem: Subsystem,
+    pub(crate) subsystem: Subsystem,
 }
 
 impl Queue {
@@ -307,8 +307,16 @@ impl Queue {
     /// Sends and receives until a completion is ready, the [waker](Queue::waker) is used, or
     /// `limit` has passed. It may also return early. It spins briefly before it sleeps.
     pub fn wait(&mut self, limit: Option<Duration>) {
-        let deadline = limit.map_or(Timestamp::NEVER, |limit| Timestamp::now() + limit);
+        let deadline = deadline_after(limit);
         while !self.engine.wait_once(deadline) {}
+    }
+
+    /// Polls once. Where [`Queue::wait`] would sleep, it says until when the caller may wait for the
+    /// ring's notifier instead.
+    pub(crate) fn prepare_to_sleep(&mut self, limit: Option<Duration>) -> Timestamp {
+        self.engine.io.defer_sleep();
+        self.engine.wait_once(deadline_after(limit));
+        self.engine.io.take_deferred_sleep()
     }
 
     /// The next operation that is over.
@@ -321,6 +329,10 @@ impl Queue {
     pub fn waker(&self) -> Waker {
         self.engine.io.waker()
     }
+}
+
+fn deadline_after(limit: Option<Duration>) -> Timestamp {
+    limit.map_or(Timestamp::NEVER, |limit| Timestamp::now() + limit)
 }
 
 impl fmt::Debug for Queue {

@@ -12,13 +12,14 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use farblock_core::frontend::{
-    self, DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan, Workers,
+    self, DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan,
 };
 use farblock_core::{Address, Error, Location, Nqn, Options, PathState};
 
 use crate::inodes::InodeTable;
 use crate::names::Prefixes;
 use crate::subsystem::{MountedSubsystem, SubsystemStatus};
+use crate::threads::Threads;
 
 /// Each subsystem takes threads and connections, and a discovery log may list any number.
 const MAX_SUBSYSTEMS: usize = 1024;
@@ -70,6 +71,7 @@ pub struct Follower {
     options: Options,
     scope: Scope,
     inodes: Arc<InodeTable>,
+    threads: Arc<Threads>,
     pub sender: Sender<Event>,
     receiver: Receiver<Event>,
     _watcher: Option<DiscoveryWatcher>,
@@ -97,6 +99,7 @@ impl Follower {
         options: &Options,
         scope: Scope,
         inodes: Arc<InodeTable>,
+        threads: Arc<Threads>,
     ) -> Result<Self, Error> {
         let discovered = locations.iter().filter(|location| !paths::is_exact(location, options));
         let roots = Vec::from_iter(discovered.map(|location| location.address().clone()));
@@ -110,6 +113,7 @@ impl Follower {
             options: options.clone(),
             scope,
             inodes,
+            threads,
             sender,
             receiver,
             _watcher: watcher.transpose()?,
@@ -310,11 +314,12 @@ impl Follower {
             let (prefix, sender) = (self.prefixes.of(&plan.nqn).to_owned(), self.sender.clone());
             let (nqn, plan, options) = (&plan.nqn, plan.clone(), self.options.clone());
             let (index, mut probes) = (state.index, state.probes.clone());
+            let threads = self.threads.clone();
             let spawned = frontend::spawn("farblock-attach", move || {
                 plan.probe(&mut probes, &options);
                 let outcome = index.map(|index| {
                     let workers =
-                        Workers::start(paths::connect(&plan, &probes, &options)?, &options)?;
+                        threads.adopt(paths::connect(&plan, &probes, &options)?, &options)?;
                     let nsids = plan.locations.iter().map(Location::nsid).collect();
                     Ok(MountedSubsystem::new(workers, index, prefix, nsids))
                 });

@@ -160,13 +160,16 @@ impl Queue {
     }
 
     fn handle_event(&mut self, cx: &mut WorkerContext<impl Io>, event: TargetEvent) {
-        self.refresh(cx);
         match event {
             TargetEvent::Command(ref command, data) => self.handle_command(cx, command, data),
-            TargetEvent::Data(tag, data) if self.is_open() => self.fetched(cx, tag, data),
+            TargetEvent::Data(tag, data) => {
+                self.refresh(cx);
+                if self.is_open() {
+                    self.fetched(cx, tag, data);
+                }
+            }
             TargetEvent::Closed => self.phase = Phase::Closed,
             TargetEvent::Failed(error) => self.fail(cx, &error.into()),
-            TargetEvent::Data(..) => {}
         }
     }
 

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use async_lock::SemaphoreGuardArc;
 use farblock_nvme::Nsid;
 
+use super::Placement;
 use super::order::WritePermit;
 use super::read_modify_write::ReadModifyWrite;
 use super::responder::{Responder, Wakeups};
@@ -149,7 +149,7 @@ pub(super) struct Job {
     /// What the parts have yielded so far, or the first error.
     outcome: Result<Reply<'static>>,
     recipient: Recipient,
-    _slot: SemaphoreGuardArc,
+    pub placement: Placement,
 }
 
 /// The part of a job that one operation serves.
@@ -176,7 +176,7 @@ impl Job {
     pub fn new(
         request: Request,
         namespace: &NamespaceInfo,
-        slot: SemaphoreGuardArc,
+        placement: Placement,
         recipient: Recipient,
     ) -> Self {
         let (block_size, mut bytes) = (u64::from(namespace.block_size), request.bytes());
@@ -196,7 +196,7 @@ impl Job {
             in_flight: 0,
             outcome: Ok(Reply::default()),
             recipient,
-            _slot: slot,
+            placement,
         }
     }
 

@@ -1,4 +1,4 @@
-//! The threads behind the async API, the blocking API and the FUSE mount.
+//! The workers behind the async API, the blocking API and the FUSE mount.
 //!
 //! A caller checks its [`Request`], takes its place in the namespace's [`WriteOrder`], and posts a
 //! job to a worker. The worker owns a polled queue: it cuts the job into parts of whole blocks,
@@ -12,8 +12,9 @@ mod worker;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use async_lock::Semaphore;
+use async_lock::{Semaphore, SemaphoreGuardArc};
 use farblock_fabric::{cores, numa};
 use farblock_nvme::Nsid;
 
@@ -22,7 +23,8 @@ pub(crate) use self::job::Recipient;
 pub use self::job::{MAX_CHILD_IO_BYTES, Reply, Request};
 pub(crate) use self::order::WriteOrder;
 pub(crate) use self::responder::Responder;
-use self::worker::{Mailbox, Message, Worker};
+pub use self::worker::{Activity, Worker};
+use self::worker::{Mailbox, Message};
 use super::polled::Subsystem;
 use crate::io::IoKind;
 use crate::types::thread::{spawn, thread_panicked};
@@ -44,31 +46,61 @@ pub struct Workers {
 
 struct Mailboxes(Vec<Arc<Mailbox>>);
 
+/// Which worker runs a job.
+pub(crate) enum Placement {
+    /// The least busy one. The job holds one of a bounded number of slots.
+    AnyWorker(#[expect(dead_code, reason = "it is only held")] SemaphoreGuardArc),
+    /// The one with this index. The caller bounds its own jobs.
+    Worker(usize),
+}
+
+/// A worker on its way to the thread that will poll it.
+pub struct NewWorker {
+    subsystem: Subsystem,
+    near: Option<BTreeSet<usize>>,
+    deadline: Option<Duration>,
+    started: mpsc::Sender<Result<Arc<Mailbox>>>,
+}
+
+impl NewWorker {
+    /// Makes its queue on the calling thread, which moves near the NICs, and lets `prepare` see it.
+    /// A failure goes to the caller of [`Workers::start_with`].
+    pub fn build(self, prepare: impl FnOnce(&mut Worker) -> Result<()>) -> Option<Worker> {
+        if let Some(near) = self.near {
+            // A worker that cannot be pinned is only slower.
+            _ = cores::pin(near);
+        }
+        let built = self.subsystem.queue().and_then(|mut queue| {
+            queue.engine.confirm_writes();
+            let mut worker = Worker::new(queue, self.deadline);
+            prepare(&mut worker).map(|()| worker)
+        });
+        _ = self.started.send(built.as_ref().map(|it| it.mailbox.clone()).map_err(Error::clone));
+        built.ok()
+    }
+}
+
 impl Workers {
-    /// Starts [`Options::queues`] threads.
+    /// Starts [`Options::queues`] workers, each on a thread of its own.
     pub fn start(subsystem: Subsystem, options: &Options) -> Result<Arc<Self>> {
+        Self::start_with(subsystem, options, |index, new| {
+            spawn(&format!("farblock-io-{index}"), || _ = new.build(|_| Ok(())).map(Worker::run))
+        })
+    }
+
+    /// Starts [`Options::queues`] workers. `place` gives each, by its index, to a thread.
+    pub fn start_with(
+        subsystem: Subsystem,
+        options: &Options,
+        place: impl Fn(usize, NewWorker) -> Result<()>,
+    ) -> Result<Arc<Self>> {
         let slots = Arc::new(Semaphore::new(JOBS_PER_WORKER.saturating_mul(options.queues)));
         let mut workers = Self { subsystem, mailboxes: Mailboxes(Vec::new()), slots };
         let near = cores_near_the_paths(&workers.subsystem, options.queues);
         for index in 0..options.queues {
-            let (started, mailbox) = mpsc::channel();
-            let subsystem = workers.subsystem.clone();
+            let ((started, mailbox), subsystem) = (mpsc::channel(), workers.subsystem.clone());
             let (near, deadline) = (near.clone(), options.deadline);
-            spawn(&format!("farblock-io-{index}"), move || {
-                if let Some(near) = near {
-                    // A worker that cannot be pinned is only slower.
-                    _ = cores::pin(near);
-                }
-                match subsystem.queue() {
-                    Ok(mut queue) => {
-                        queue.engine.confirm_writes();
-                        let worker = Worker::new(queue, deadline);
-                        _ = started.send(Ok(worker.mailbox.clone()));
-                        worker.run();
-                    }
-                    Err(error) => _ = started.send(Err(error)),
-                }
-            })?;
+            place(index, NewWorker { subsystem, near, deadline, started })?;
             workers.mailboxes.0.push(mailbox.recv().map_err(|_| thread_panicked())??);
         }
         Ok(Arc::new(workers))
@@ -79,16 +111,19 @@ impl Workers {
         &self.subsystem
     }
 
-    /// Starts `request` on the namespace `nsid`, whose writes are kept in `order`, as soon as there
-    /// is a slot for it.
-    pub(crate) async fn submit(
+    /// Waits until another job may be outstanding.
+    pub(crate) async fn admit(&self) -> Placement {
+        Placement::AnyWorker(self.slots.acquire_arc().await)
+    }
+
+    /// Starts `request` on the namespace `nsid`, whose writes are kept in `order`.
+    pub(crate) fn submit(
         &self,
-        nsid: Nsid,
-        order: &Arc<WriteOrder>,
+        (nsid, order): (Nsid, &Arc<WriteOrder>),
         request: Request,
+        placement: Placement,
         recipient: Recipient,
     ) {
-        let slot = self.slots.acquire_arc().await;
         let info = match self.check(nsid, &request) {
             Ok(info) => info,
             Err(error) => return recipient.tell(Err(error), None),
@@ -96,7 +131,7 @@ impl Workers {
         let is_partial = request.has_partial_block(info.block_size);
         let needs_lock = info.max_compare_and_write_bytes == 0
             && !matches!(request.kind, IoKind::Reserve { .. });
-        let mut job = Job::new(request, &info, slot, recipient);
+        let mut job = Job::new(request, &info, placement, recipient);
         if needs_lock
             && let Some(blocks) = job.blocks_changed()
             && let Some(journal) = &self.subsystem.session().fencing.journal
@@ -129,8 +164,12 @@ impl Workers {
 
     fn post(&self, mut job: Job, order: &Arc<WriteOrder>) {
         job.permit = job.blocks_changed().map(|bytes| order.enqueue(bytes));
-        let mailbox = self.mailboxes.0.iter().min_by_key(|it| it.load().max(BUSY_LOAD - 1));
-        mailbox.expect("there is at least one worker").post(Message::Start(job));
+        let all = &self.mailboxes.0;
+        let mailbox = match job.placement {
+            Placement::AnyWorker(_) => all.iter().min_by_key(|it| it.load().max(BUSY_LOAD - 1)),
+            Placement::Worker(index) => all.get(index),
+        };
+        mailbox.expect("there is such a worker").post(Message::Start(job));
     }
 
     /// Sends no more of the job with this ID, which fails once none of its commands is in flight.
@@ -182,10 +221,9 @@ mod tests {
         target.drive().memory.write(0, &expected);
 
         let request = Request::write_zeroes(100, 3 << 20, true);
-        let slot = futures_lite::future::block_on(workers.slots.acquire_arc());
         let (done, ended) = mpsc::channel();
         let done = Recipient::Callback(None, Box::new(move |reply| _ = done.send(reply.map(drop))));
-        workers.post(Job::new(request, &info, slot, done), &Arc::default());
+        workers.post(Job::new(request, &info, Placement::Worker(0), done), &Arc::default());
         ended.recv().unwrap().unwrap();
         expected[100..][..3 << 20].fill(0);
         assert!(target.drive().contents() == expected);

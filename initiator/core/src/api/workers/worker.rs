@@ -1,19 +1,20 @@
-//! One thread, one queue, and the jobs that it was given.
+//! One queue, and the jobs that it was given. It has a thread to itself, or shares a front end's.
 
 use std::collections::VecDeque;
-use std::mem;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
-use farblock_fabric::memlock;
+use farblock_fabric::{Timestamp, memlock};
 use slab::Slab;
 
 use super::job::{Job, Part, PartProgress};
 use super::responder::Wakeups;
-use crate::api::polled::Queue;
+use crate::api::polled::{Queue, Subsystem};
 use crate::fencing::RangeLock;
 use crate::io::{BlockIo, Buffer, Completed};
 use crate::types::Error;
@@ -77,9 +78,25 @@ enum JobState {
     Running,
 }
 
-pub(super) struct Worker {
+/// What has come of a [`Worker::poll`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// Jobs have come or moved on.
+    Busy,
+    /// Nothing has happened, and it must be polled again.
+    Idle,
+    /// It needs no poll until this time, or until its notifier is readable.
+    Asleep(Timestamp),
+    /// Its last job is over, and no other will come.
+    Ended,
+}
+
+/// Runs the jobs that are posted to it, on one polled queue.
+pub struct Worker {
     queue: Queue,
-    pub mailbox: Arc<Mailbox>,
+    pub(super) mailbox: Arc<Mailbox>,
+    /// Empty between two turns. It takes turns with the mailbox's list, so neither is made afresh.
+    messages: Vec<Message>,
     jobs: Slab<(Job, JobState)>,
     /// Jobs that wait for another process, and since when.
     locking: Vec<(usize, Instant)>,
@@ -104,11 +121,12 @@ impl Drop for Worker {
 }
 
 impl Worker {
-    pub fn new(queue: Queue, deadline: Option<Duration>) -> Self {
+    pub(super) fn new(queue: Queue, deadline: Option<Duration>) -> Self {
         let mailbox = Mailbox { messages: Mutex::default(), waker: queue.waker(), load: 0.into() };
         Self {
             queue,
             mailbox: Arc::new(mailbox),
+            messages: Vec::new(),
             jobs: Slab::new(),
             locking: Vec::new(),
             deadline,
@@ -121,25 +139,57 @@ impl Worker {
         }
     }
 
-    pub fn run(mut self) {
-        let mut messages = Vec::new();
-        loop {
-            mem::swap(&mut messages, &mut lock(&self.mailbox.messages));
-            messages.drain(..).for_each(|message| self.receive(message));
-            self.retry_locks();
-            self.start_parts();
-            self.wakeups.wake_all();
-            if self.is_draining && self.jobs.is_empty() {
-                return;
-            }
-            // With nothing in flight, no completion would say that buffers are free again.
-            let starved = self.parts.is_empty() && !self.ready.is_empty();
-            self.queue.wait((starved || !self.locking.is_empty()).then_some(POLL_INTERVAL));
-            while let Some(completed) = self.queue.completion() {
-                self.complete(completed);
-            }
-            self.wakeups.wake_all();
+    /// Serves on a thread of its own, until it has ended.
+    pub(super) fn run(mut self) {
+        while self.turn(Queue::wait) != Activity::Ended {}
+    }
+
+    /// Does what there is to do, and never waits. If it `may_sleep`, it gets ready for that.
+    pub fn poll(&mut self, may_sleep: bool) -> Activity {
+        let mut until = Timestamp::default();
+        let activity = self.turn(|queue, limit| match may_sleep {
+            true => until = queue.prepare_to_sleep(limit),
+            false => queue.poll(),
+        });
+        match activity {
+            Activity::Idle if may_sleep && until > Timestamp::now() => Activity::Asleep(until),
+            activity => activity,
         }
+    }
+
+    /// The descriptor on which to wait while it is asleep.
+    pub fn notifier(&mut self) -> io::Result<BorrowedFd<'_>> {
+        self.queue.engine.io.ring().notifier()
+    }
+
+    /// Drops its queue. Dropping the result may then wait for the target.
+    pub fn into_subsystem(self) -> Subsystem {
+        self.queue.subsystem.clone()
+    }
+
+    /// Starts what has been posted, calls `poll` with the longest that it may wait, and takes the
+    /// completions.
+    fn turn(&mut self, poll: impl FnOnce(&mut Queue, Option<Duration>)) -> Activity {
+        let mut messages = mem::take(&mut self.messages);
+        mem::swap(&mut messages, &mut lock(&self.mailbox.messages));
+        let mut activity = if messages.is_empty() { Activity::Idle } else { Activity::Busy };
+        messages.drain(..).for_each(|message| self.receive(message));
+        self.messages = messages;
+        self.retry_locks();
+        self.start_parts();
+        self.wakeups.wake_all();
+        if self.is_draining && self.jobs.is_empty() {
+            return Activity::Ended;
+        }
+        // With nothing in flight, no completion would say that buffers are free again.
+        let starved = self.parts.is_empty() && !self.ready.is_empty();
+        poll(&mut self.queue, (starved || !self.locking.is_empty()).then_some(POLL_INTERVAL));
+        while let Some(completed) = self.queue.completion() {
+            self.complete(completed);
+            activity = Activity::Busy;
+        }
+        self.wakeups.wake_all();
+        activity
     }
 
     fn receive(&mut self, message: Message) {
