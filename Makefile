@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-guest bench-limits bench-rdma build build-tests crates deb demo demo-rdma fuzz lint release simulate
+.PHONY: bench bench-costs bench-guest bench-limits bench-rdma build build-tests crates deb demo demo-rdma fuzz lint qualify release simulate
 .PHONY: test test-asan test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
 
 build:
@@ -127,6 +127,12 @@ ifdef RDMA_IP
 else
 	$(ON_STAND_IN)
 endif
+
+# Verified loads and the comparison on this machine's card at RDMA_IP, with a report to send us.
+# SOURCE_IP is the address of a second port, from which the loads then come.
+REPORT ?= $(dir $(BIN))qualify.md
+qualify: release
+	scripts/qualify "$(RELEASE)" "$(REPORT)" "$(RDMA_IP)" $(SOURCE_IP) -- $(if $(SPDK_BIN),--spdk "$(SPDK_BIN)") $(FLAGS)
 
 # On Soft-RoCE in the guest, beside Linux's target.
 bench-guest: release

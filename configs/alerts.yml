@@ -17,6 +17,14 @@ groups:
           summary: "Namespace {{ $labels.nsid }} of {{ $labels.subsystem }} is offline"
           description: "`farblockd status` says why. Fix the cause, and run `farblockd reload`."
 
+      - alert: FarblockListenerOffline
+        expr: farblock_listener_offline == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Hosts cannot reach {{ $labels.listener }}"
+          description: "Its address, link or RDMA device is missing. `farblockd status` says which."
+
       - alert: FarblockNoActiveTarget
         expr: max by (subsystem, nsid) (farblock_namespace_active) == 0
         for: 2m

@@ -5,9 +5,9 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, anyhow, bail};
 use farblock::{DhchapKey, Host, Nqn, Options, Uuid};
-use farblock_fabric::key_file;
+use farblock_fabric::{NetworkOptions, key_file, parse_tos};
 
 use crate::job::{self, Section, Setting, Sources};
 use crate::sweep::{self, Axis};
@@ -38,6 +38,7 @@ pub struct Arguments {
     keys: [Option<(PathBuf, DhchapKey)>; 2],
     /// How long I/O waits for a lost target before its job fails.
     deadline: Duration,
+    network: NetworkOptions,
     header_digest: bool,
     data_digest: bool,
 }
@@ -116,6 +117,8 @@ impl Arguments {
             "dhchap-key-file" => self.keys[0] = key()?,
             "dhchap-controller-key-file" => self.keys[1] = key()?,
             "deadline" => self.deadline = job::values::time(given()?)?,
+            "tos" => self.network.tos = Some(parse_tos(given()?).map_err(Error::msg)?),
+            "ack-timeout" => self.network.ack_timeout = Some(given()?.parse().map_err(Error::msg)?),
             "output-format" => {
                 (self.text, self.json) = match given()? {
                     "normal" => (true, false),
@@ -150,6 +153,12 @@ impl Arguments {
             .deadline(Some(self.deadline))
             .header_digest(self.header_digest)
             .data_digest(self.data_digest);
+        if let Some(tos) = self.network.tos {
+            options = options.tos(tos);
+        }
+        if let Some(timeout) = self.network.ack_timeout {
+            options = options.ack_timeout(timeout.time());
+        }
         if let Some((_, key)) = &self.keys[0] {
             options = options.dhchap_key(key.clone());
         }

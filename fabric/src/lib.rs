@@ -37,10 +37,13 @@ pub use system::printable::printable;
 pub use system::ring::{ForeignCqe, KeptFile, Ring};
 pub use system::size::{Size, SizeError};
 pub use system::spin::Spin;
-pub use system::time::Timestamp;
+pub use system::time::{Timestamp, parse_time};
 pub use system::{cores, key_file, memlock, numa};
 pub use tcp::ReadBuffer;
 pub use transport::address::{Address, AddressError, Endpoint, Transport};
 pub use transport::error::ConnectionError;
 pub use transport::lookup::Lookup;
+pub use transport::network::{
+    AckTimeout, ConnectOptions, NetworkOptions, Source, address_fault, interface_with, parse_tos,
+};
 pub use transport::{Role, io};

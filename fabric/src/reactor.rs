@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem;
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use crate::tcp::sockets::{self, SocketTable};
 use crate::transport::io::{
     ConnId, ConnectionEvent, Event, Io, QpId, RemoteBuffer, SocketId, Sockets, Verbs, WorkRequest,
 };
-use crate::{Buf, CHUNK_BYTES, Pool, PoolSize, Purpose, Role, Timestamp, memlock};
+use crate::{Buf, CHUNK_BYTES, ConnectOptions, Pool, PoolSize, Purpose, Role, Timestamp, memlock};
 
 /// How long the pool must go unused before it gives empty chunks back to the kernel.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
@@ -43,6 +44,8 @@ pub struct Reactor {
     sockets: SocketTable,
     /// The limits that apply once RDMA pins the pool.
     pinned: PoolSize,
+    /// The part of the pool whose next chunks the control thread is registering.
+    growing: Option<Purpose>,
     /// A NIC has refused a chunk, so no other is tried before the next trim.
     growth_failed: bool,
     used_since_check: bool,
@@ -72,6 +75,7 @@ impl Reactor {
             deferred_sleep: None,
             sockets: SocketTable::default(),
             pinned,
+            growing: None,
             growth_failed: false,
             used_since_check: false,
             trim_at: Timestamp::NEVER,
@@ -103,12 +107,28 @@ impl Reactor {
         &mut self.ring
     }
 
+    /// A descriptor that becomes readable when a [deferred sleep](Self::defer_sleep) should end.
+    pub fn notifier(&self) -> io::Result<BorrowedFd<'_>> {
+        self.waker.notifier(|notifier| self.ring.register_notifier(notifier))
+    }
+
+    /// As [`Io::allocate`], but waits while memory is being registered. It is not for an I/O loop.
+    pub fn allocate_waiting(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
+        loop {
+            let buffer = self.allocate(purpose, bytes);
+            if buffer.is_some() || self.growing.is_none() || !self.rdma.wait_for_outcome() {
+                return buffer;
+            }
+            self.take_outcomes();
+        }
+    }
+
     /// Makes the next poll only get ready to sleep. [`Self::take_deferred_sleep`] must follow it.
     pub fn defer_sleep(&mut self) {
         self.deferred_sleep = Some(Timestamp::default());
     }
 
-    /// Until when the caller may wait for the ring's [notifier](Ring::notifier) before it polls
+    /// Until when the caller may wait for the [notifier](Self::notifier) before it polls
     /// again. That is in the past if the poll would not have slept.
     pub fn take_deferred_sleep(&mut self) -> Timestamp {
         self.deferred_sleep.take().unwrap_or_default()
@@ -117,9 +137,15 @@ impl Reactor {
     /// Posts and submits what is queued, and collects every completion. Gives what `submit` gives.
     fn step(&mut self, submit: impl FnOnce(&mut Ring) -> bool) -> bool {
         if self.rdma.is_active() {
-            self.rdma.destroy_closed(&mut self.ring, &mut self.events);
-            self.refill_receives();
+            self.rdma.advance_teardowns(&mut self.events);
+            let is_short = !self.rdma.refill(&mut self.pool, &mut self.events);
             self.rdma.ring_doorbells(&mut self.events);
+            if is_short {
+                self.grow(Purpose::Capsule);
+            }
+            if !is_short || self.growing.is_none() {
+                self.rdma.start_new_pairs();
+            }
         }
         let (has_work, left_over) = (submit(&mut self.ring), self.events.len());
         self.ring.submit();
@@ -127,10 +153,7 @@ impl Reactor {
         while let Some(cqe) = self.ring.next_cqe() {
             match cqe.user_data.0 {
                 Source::Socket => self.sockets.completed(cqe, &mut self.ring, &mut self.events),
-                Source::ConnectionManager => {
-                    let Self { rdma, ring, pool, events, .. } = self;
-                    rdma.cm_channel_ready(cqe, ring, pool, events);
-                }
+                Source::ConnectionManager => self.rdma.cm_channel_ready(cqe, &mut self.ring),
                 Source::CompletionChannel => self.rdma.channel_ready(cqe, &mut self.ring),
                 Source::Foreign => {
                     let (token, result) = (cqe.user_data.1 as u64, cqe.result);
@@ -146,6 +169,7 @@ impl Reactor {
 
         let freed = self.rdma.had_completions() && !self.has_events();
         if self.waker.take_wake() {
+            self.take_outcomes();
             self.events.push_back(Event::Woken);
         } else if freed {
             self.events.push_back(Event::Freed);
@@ -157,9 +181,16 @@ impl Reactor {
         !self.events.is_empty() || !self.foreign.is_empty()
     }
 
-    /// Posts the receives that have been used, growing the pool for them as far as it can.
-    fn refill_receives(&mut self) {
-        while !self.rdma.refill(&mut self.pool, &mut self.events) && self.grow(Purpose::Capsule) {}
+    /// Acts on what the control thread has done.
+    fn take_outcomes(&mut self) {
+        let registered = self.rdma.take_outcomes(&mut self.ring, &mut self.events);
+        let Some((count, outcome)) = registered else { return };
+        let purpose = self.growing.take().expect("only `grow` registers");
+        (0..count).for_each(|_| self.activate(purpose));
+        if let Err(error) = outcome {
+            tracing::warn!("cannot add buffer memory: {error}");
+            self.growth_failed = true;
+        }
     }
 
     /// Spins and then sleeps, until there is an event or `deadline` has passed.
@@ -167,8 +198,9 @@ impl Reactor {
         let (idle_since, mut slept) = (Timestamp::now(), false);
         let mut now = idle_since;
         if self.deferred_sleep.is_some() {
-            let until = self.prepare_to_sleep(now, deadline);
-            self.deferred_sleep = Some(until.filter(|_| self.ring.clear_notifier()).unwrap_or(now));
+            self.waker.clear_notifier();
+            let until = self.prepare_to_sleep(now, deadline).filter(|_| self.ring.is_quiet());
+            self.deferred_sleep = Some(until.unwrap_or(now));
             return;
         }
         while now < deadline {
@@ -204,25 +236,36 @@ impl Reactor {
             self.trim(now);
         }
         // A completion that came before the queues were armed raises no event.
-        let may_sleep = !self.rdma.arm() && self.waker.prepare_to_sleep();
+        let may_sleep =
+            !self.rdma.arm() && self.waker.prepare_to_sleep(self.deferred_sleep.is_some());
         may_sleep.then(|| deadline.min(self.trim_at).min(self.rdma.deadline()))
     }
 
-    /// Activates and registers one more chunk, if that is possible.
+    /// Adds to a part of the pool, if that is possible. True if the memory is there already, and not
+    /// on its way from the control thread.
+    #[cold]
     fn grow(&mut self, purpose: Purpose) -> bool {
-        if self.growth_failed {
+        // A quarter at a time, so that a burst does not wait for one registration after another.
+        let count = (self.pool.active_bytes(purpose) / 4).div_ceil(CHUNK_BYTES).max(1);
+        let chunks = self.pool.inactive_chunks(purpose).take(count);
+        let chunks =
+            Vec::from_iter(chunks.filter(|_| !self.growth_failed && self.growing.is_none()));
+        if chunks.is_empty() {
             return false;
         }
-        let Some(chunk) = self.pool.grow(purpose) else { return false };
         self.trim_at = self.trim_at.min(Timestamp::now() + TRIM_AFTER);
-        if let Err(error) = self.rdma.register(&self.pool, chunk) {
-            tracing::warn!("cannot add buffer memory: {error}");
-            self.growth_failed = true;
-            self.shrink(purpose);
+        if self.rdma.is_started() {
+            self.growing = Some(purpose);
+            self.rdma.register(chunks);
             return false;
         }
-        self.ring.register(chunk, Some(self.pool.chunk(chunk)));
+        self.activate(purpose);
         true
+    }
+
+    fn activate(&mut self, purpose: Purpose) {
+        let chunk = self.pool.grow(purpose).expect("the pool has room for it");
+        self.ring.register(chunk, Some(self.pool.chunk(chunk)));
     }
 
     /// Grows the pool until it has room for a buffer, if it can.
@@ -243,16 +286,20 @@ impl Reactor {
         true
     }
 
-    /// Keeps the pool to what may be pinned.
-    fn limit_to_memlock(&mut self) {
+    /// At the first use of RDMA, keeps the pool to what may be pinned.
+    fn start_rdma(&mut self) {
+        if self.rdma.is_started() {
+            return;
+        }
         self.pool.lower_limits(self.pinned);
         for purpose in [Purpose::Transfer, Purpose::Capsule] {
             while self.pool.exceeds_limit(purpose) && self.shrink(purpose) {}
         }
+        self.rdma.start(&self.pool, self.waker());
     }
 
     fn trim(&mut self, now: Timestamp) {
-        if mem::take(&mut self.used_since_check) {
+        if mem::take(&mut self.used_since_check) || self.growing.is_some() {
             self.trim_at = now + TRIM_AFTER;
         } else {
             let floor = if self.rdma.is_active() { RDMA_FLOOR_BYTES } else { 0 };
@@ -281,6 +328,10 @@ impl Io for Reactor {
         let buffer = self.pool.take(purpose, bytes).or_else(|| self.grow_for(purpose, bytes))?;
         self.used_since_check = true;
         Some(buffer)
+    }
+
+    fn is_growing(&self) -> bool {
+        self.growing.is_some()
     }
 
     #[inline]
@@ -324,8 +375,17 @@ impl Sockets for Reactor {
         self.sockets.add(stream, conn, &mut self.ring)
     }
 
-    fn connect_socket(&mut self, to: SocketAddr, conn: ConnId) -> io::Result<SocketId> {
-        self.add_socket(sockets::connect(to)?, conn)
+    fn connect_socket(
+        &mut self,
+        to: SocketAddr,
+        options: ConnectOptions,
+        conn: ConnId,
+    ) -> io::Result<SocketId> {
+        self.add_socket(sockets::connect(to, options)?, conn)
+    }
+
+    fn socket_source(&self, socket: SocketId) -> Option<SocketAddr> {
+        self.sockets.source(socket)
     }
 
     fn receive(&mut self, socket: SocketId, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
@@ -354,27 +414,34 @@ impl Verbs for Reactor {
         depth: u16,
         private_data: &[u8],
         conn: ConnId,
-    ) -> io::Result<QpId> {
-        self.limit_to_memlock();
-        let pair = self.rdma.adopt(request, depth, conn, &mut self.ring, &self.pool)?;
-        self.refill_receives();
-        self.rdma.accept(pair, private_data, &mut self.events);
-        Ok(pair)
+    ) -> QpId {
+        self.start_rdma();
+        self.rdma.accept(request, (depth, private_data), conn, &mut self.events)
     }
 
     fn reject(&mut self, request: ConnectRequest, private_data: &[u8]) {
-        request.id.reject(private_data);
+        self.start_rdma();
+        self.rdma.reject(request, private_data);
     }
 
     fn connect(
         &mut self,
         to: SocketAddr,
+        options: ConnectOptions,
         depth: u16,
         private_data: &[u8],
         conn: ConnId,
-    ) -> io::Result<QpId> {
-        self.limit_to_memlock();
-        self.rdma.connect(to, depth, private_data, conn, &mut self.ring)
+    ) -> QpId {
+        self.start_rdma();
+        self.rdma.connect((to, options), depth, private_data, conn)
+    }
+
+    fn pair_source(&self, pair: QpId) -> Option<SocketAddr> {
+        self.rdma.source(pair)
+    }
+
+    fn in_capsule_bytes(&self, pair: QpId) -> usize {
+        self.rdma.in_capsule_bytes(pair)
     }
 
     #[inline(always)]

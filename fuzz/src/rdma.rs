@@ -92,7 +92,7 @@ impl Host {
     /// Whether the target accepts.
     fn open(&mut self, private_data: &[u8]) -> bool {
         let (to, owner) = (listener(Transport::Rdma).socket, self.pairs.len() as u32 + 1);
-        self.pairs.push(self.machine.connect(to, 256, private_data, owner).unwrap());
+        self.pairs.push(self.machine.connect(to, Default::default(), 256, private_data, owner));
         match &self.events()[..] {
             [QpEvent::Established] => true,
             [QpEvent::Failed(_)] => false,

@@ -141,7 +141,10 @@ impl Stage {
 
     /// A new line, which has sent nothing yet.
     pub fn dial(&mut self) -> usize {
-        let socket = self.machine.connect_socket(listener(Transport::Tcp).socket, 0).unwrap();
+        let socket = self
+            .machine
+            .connect_socket(listener(Transport::Tcp).socket, Default::default(), 0)
+            .unwrap();
         self.lines.push(Line::new(socket));
         self.lines.len() - 1
     }

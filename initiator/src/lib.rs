@@ -27,7 +27,7 @@
 
 pub use farblock_core::{
     Address, AddressError, Bytes, Cluster, Command, DhchapKey, DiscoveryEntry, EntryKind, Error,
-    Host, Location, LocationError, Namespace, NamespaceInfo, Nqn, NqnError, Options, PathInfo,
-    PathState, Policy, Response, Status, Stream, SubsystemInfo, Transport, Uuid, WriteCache,
-    blocking, discover, discover_cluster, polled, reservation,
+    Host, Location, LocationError, Namespace, NamespaceInfo, Nqn, NqnError, Options, PathCounters,
+    PathInfo, PathState, Policy, Response, Status, Stream, SubsystemInfo, Transport, Uuid,
+    WriteCache, blocking, discover, discover_cluster, polled, reservation,
 };

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use farblock_fabric::{Size, printable};
 use farblock_target_api::status::{
-    Caps, Controller, Counters, Drive, Grant, Health, Namespace, Referral, Reservations, Status,
-    Subsystem,
+    Caps, Controller, Counters, Drive, Grant, Health, Incidents, Listener, Namespace, Referral,
+    Reservations, Status, Subsystem,
 };
 use farblock_target_core::AnaState;
 use farblock_target_core::export::NamespaceExport;
@@ -30,16 +30,20 @@ pub fn status(status: &Status) -> String {
     if let offline @ 1.. = namespaces.clone().filter(|it| it.offline.is_some()).count() {
         lines.push(format!("namespaces OFFLINE: {offline} of {}", namespaces.count()));
     }
-    for listener in &status.listeners {
-        let groups = listener.ana.iter().filter(|it| *it.1 != AnaState::Optimized.to_string());
-        let groups = groups.map(|(group, state)| format!(", group {group} {state}"));
-        lines.push(format!("listening on {}{}", listener.address, String::from_iter(groups)));
-    }
+    lines.extend(status.listeners.iter().map(listener));
     for Referral { configured, addresses } in &status.referrals {
         let fault = if addresses.is_empty() { ", whose name is NOT FOUND" } else { "" };
         lines.push(format!("referring to {configured}{fault}"));
     }
     lines.extend(status.metrics_address.map(|it| format!("metrics are at http://{it}/metrics")));
+    if status.incidents != Incidents::default() {
+        let Incidents { refusals, failed_authentications, expired_keep_alives, empty_discoveries } =
+            status.incidents;
+        lines.push(format!(
+            "refusals {refusals}, failed authentications {failed_authentications}, expired \
+             keep-alives {expired_keep_alives}, discoveries with nothing to offer {empty_discoveries}"
+        ));
+    }
     for Drive { name, model, serial, error, health } in &status.drives {
         lines.push(format!("drive {name}: {model} (serial {serial})"));
         lines.extend(error.iter().map(|error| format!("  its health cannot be read: {error}")));
@@ -50,6 +54,20 @@ pub fn status(status: &Status) -> String {
         subsystem(it, &mut lines);
     }
     lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+fn listener(listener: &Listener) -> String {
+    let address = &listener.address;
+    if let Some(reason) = &listener.offline {
+        return format!("listener {address} is OFFLINE: {reason}");
+    }
+    let mut parts = vec![format!("listening on {address}")];
+    parts.extend(listener.discovery_only.then(|| "for discovery only".to_owned()));
+    parts.extend(listener.tos.map(|tos| format!("tos {tos}")));
+    parts.extend(listener.ack_timeout.iter().map(|time| format!("ack_timeout {time}")));
+    let groups = listener.ana.iter().filter(|it| *it.1 != AnaState::Optimized.to_string());
+    parts.extend(groups.map(|(group, state)| format!("group {group} {state}")));
+    parts.join(", ")
 }
 
 fn health(health: &Health) -> String {
@@ -68,6 +86,7 @@ fn health(health: &Health) -> String {
 fn subsystem(subsystem: &Subsystem, lines: &mut Vec<String>) {
     let role = subsystem.role.map(|role| format!(": {role}")).unwrap_or_default();
     lines.push(format!("{} (serial {}){role}", subsystem.nqn, subsystem.serial));
+    lines.extend(subsystem.listeners.iter().map(|all| format!("  only at {}", all.join(", "))));
     if subsystem.allow_any_host {
         lines.push(format!("  allows any host{}", at_most(subsystem.each_host_limits)));
     } else if subsystem.hosts.is_empty() {
@@ -126,7 +145,7 @@ pub(crate) fn namespace(namespace: &Namespace) -> String {
     if let Some(reason) = &namespace.offline {
         return format!("namespace {id}: {path}, OFFLINE: {reason}");
     }
-    let size = Size(namespace.size_bytes);
+    let size = Size(namespace.size_bytes).exact();
     let mode =
         if namespace.read_only { "read-only".into() } else { format!("write-{write_cache}") };
     let mut text = format!("namespace {id}: {path}, {size} in {block_size}-byte blocks, {mode}");

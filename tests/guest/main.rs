@@ -37,6 +37,7 @@ mod misbehaving_rdma;
 mod monitoring;
 mod mount;
 mod multipath;
+mod networks;
 mod numa;
 mod offline;
 mod page_cache;

@@ -46,7 +46,8 @@ fn an_address_without_an_rdma_device_or_target_is_named_and_tcp_never_stands_in(
             ip address add 198.51.100.1/24 dev eth1");
         let _tcp = memory().listen(&["tcp://0.0.0.0:4420"]).start();
         for bare in ["rdma://198.51.100.1:4420", "rdma://127.0.0.1:4420"] {
-            memory().listen(&[bare]).refused().says(&[bare, "no RDMA device", "tcp://"]);
+            let only = Serve::path(lab::DRIVE).listen(&[bare]);
+            only.refused().says(&[bare, "no RDMA device", "tcp://"]);
             farblock(format!("discover {bare}")).fails().says(&[bare, "RDMA device"]);
         }
         farblock(format!("discover {rdma}")).fails().says(&[&rdma]);

@@ -5,7 +5,9 @@
 // It calls the card's hooks.
 #![expect(unsafe_code)]
 
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::symlink;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::LazyLock;
 use std::{env, fs, thread};
 
@@ -13,18 +15,35 @@ use libloading::{Library, Symbol};
 
 use crate::{DEADLINE, Process, Run, Scratch, binaries, lab, wait_until};
 
-/// Any free port at an address of the card.
+/// Any free port at an address of the first of the two devices. The second has 127.1.0.0/16.
 pub const ADDRESS: &str = "rdma://127.0.0.1:0";
 
 const LOG_VARIABLE: &str = "FARBLOCK_CARD_LOG";
 
+const JOURNAL_VARIABLE: &str = "FARBLOCK_CARD_JOURNAL";
+
+/// The threads that poll, on which the card lets no call block.
+const POLLERS: &str = "worker- farblock-io farblock-admin farblock-ublk";
+
 /// A kind of card. `tests/card/src/profile.rs` says what each does.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+#[expect(missing_docs, reason = "the others are named after their makes")]
 pub enum Profile {
     /// It shares receives, and a sender waits for one.
     Roce,
     /// It shares no receives, and the peer can write to the destination of an RDMA READ.
     Iwarp,
+    ConnectxIb,
+    ConnectxRoce,
+    Broadcom,
+    /// A Broadcom under another vendor's ID.
+    Rebranded,
+    E810Roce,
+    E810Iwarp,
+    Chelsio,
+    MarvellRoce,
+    MarvellIwarp,
 }
 
 /// A network of cards that no other test can reach. Dropping it expects nothing to be reported.
@@ -44,6 +63,7 @@ impl Card {
             symlink(&library, folder.path(name)).unwrap();
         }
         folder.file("log", "");
+        folder.file("journal", "");
         Self { profile, folder }
     }
 
@@ -53,7 +73,10 @@ impl Card {
         let network = folder.trim_end_matches('/').rsplit('/').next().unwrap();
         program
             .env("LD_LIBRARY_PATH", &folder)
-            .env("FARBLOCK_CARD_PROFILE", format!("{:?}", self.profile).to_lowercase())
+            .env("FARBLOCK_CARD_PROFILE", self.profile.to_string())
+            .env("FARBLOCK_CARD_DEVICES", "2")
+            .env("FARBLOCK_CARD_POLLERS", POLLERS)
+            .env(JOURNAL_VARIABLE, self.folder.path("journal"))
             .env("FARBLOCK_CARD_NETWORK", network)
             .env("FARBLOCK_CARD_CHECKS", "on")
             .env("FARBLOCK_CARD_PAYLOAD", "on")
@@ -93,26 +116,26 @@ pub fn run(profile: Profile, case: impl FnOnce()) {
     assert!(output.contains("ok. 1 passed"), "no test ran on the card:\n{output}");
 }
 
-/// Declares the tests `NAME::roce` and `NAME::iwarp`, each of which runs on that kind of card.
+/// Declares a test `NAME::CARD` for each make of card.
 #[macro_export]
 macro_rules! on_each_card {
     ($(fn $name:ident() $body:block)*) => {$(
         fn $name() $body
 
-        mod $name {
-            use $crate::card::{Profile, run};
-
-            #[test]
-            fn roce() {
-                run(Profile::Roce, super::$name);
-            }
-
-            #[test]
-            fn iwarp() {
-                run(Profile::Iwarp, super::$name);
-            }
-        }
+        $crate::on_each_card!(
+            $name: connectx_ib ConnectxIb, connectx_roce ConnectxRoce, broadcom Broadcom,
+            e810_roce E810Roce, e810_iwarp E810Iwarp, chelsio Chelsio, marvell_roce MarvellRoce,
+            marvell_iwarp MarvellIwarp
+        );
     )*};
+    ($name:ident: $($test:ident $profile:ident),*) => {
+        mod $name {$(
+            #[test]
+            fn $test() {
+                $crate::card::run($crate::card::Profile::$profile, super::$name);
+            }
+        )*}
+    };
 }
 
 /// Expects the cards of this test to have refused one request for each of `reasons`, in that
@@ -189,7 +212,35 @@ pub fn strictly_ordered_regions() -> usize {
     count()
 }
 
+/// What the card of a process has noted.
+pub fn journal_of(process: u32) -> Vec<String> {
+    let all = fs::read_to_string(env::var(JOURNAL_VARIABLE).unwrap()).unwrap();
+    let start = format!("{process} ");
+    all.lines().filter_map(|line| Some(line.strip_prefix(&start)?.to_owned())).collect()
+}
+
+/// Sends a line to the card of a process, and waits until it has obeyed.
+#[track_caller]
+pub fn tell(process: u32, line: &str) {
+    let name = format!("farblock-card/{}/{process}", env::var("FARBLOCK_CARD_NETWORK").unwrap());
+    let obeyed = || journal_of(process).iter().filter(|it| it.starts_with("obeyed")).count();
+    let (to, before) = (SocketAddr::from_abstract_name(name).unwrap(), obeyed());
+    UnixDatagram::unbound().unwrap().send_to_addr(line.as_bytes(), &to).unwrap();
+    wait_until("the card to obey", || obeyed() > before);
+}
+
 impl Process {
+    /// What its card has noted, as `tests/card/src/report.rs` describes.
+    pub fn card_journal(&self) -> Vec<String> {
+        journal_of(self.id())
+    }
+
+    /// Does something to its card, such as `down 1`. `tests/card/src/commands.rs` has the lines.
+    #[track_caller]
+    pub fn tell_card(&self, line: &str) {
+        tell(self.id(), line);
+    }
+
     /// How many connections its card has. Each has one mapping of shared memory.
     pub fn rdma_connections(&self) -> usize {
         let maps = fs::read_to_string(format!("/proc/{}/maps", self.id())).unwrap();

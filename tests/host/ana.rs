@@ -72,3 +72,14 @@ fn a_standby_does_not_take_over_without_the_reservations() {
     second.ana("optimized").succeeds();
     assert_eq!(Sharer::connect(second.tcp(), "other").report().keys, [(7, true)]);
 }
+
+#[test]
+fn the_log_can_be_read_as_far_as_identify_says_that_it_can_reach() {
+    let target = Serve::namespace("memory = '1M'").start();
+    let mut host = farblock_tests::raw::Host::new(target.tcp()).connect();
+    let it = host.identify();
+    // As nvme-cli reckons: a header, each group's descriptor, and each namespace's ID.
+    let end = 16 + 32 * it.ana_groups.get() as usize + 4 * it.max_namespace_id.get() as usize;
+    assert_eq!(host.log(LogId::ANA, end - 4096, 4096).into_data(), [0; 4096]);
+    assert!(!host.log(LogId::ANA, end + 4, 4).status().is_success());
+}

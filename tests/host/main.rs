@@ -19,6 +19,8 @@ mod identity;
 mod initiator;
 mod interrupted_changes;
 mod limits;
+mod listeners;
+mod live_attachments;
 mod live_changes;
 mod live_hosts;
 mod logs;

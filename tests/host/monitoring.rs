@@ -102,3 +102,26 @@ fn top_reports_rates_and_gives_the_terminal_back() {
     terminal.wait().exited(0);
     assert!(shown().contains("\x1b[?1049l"), "it stayed on the alternate screen");
 }
+
+#[test]
+fn waiting_for_a_cap_is_told_from_the_drives_time_for_each_host_and_namespace() {
+    let target = serve(&["memory = '8M'\nmax_iops = 10", "memory = '8M'"]).start();
+    let controller = raw::Host::new(target.tcp()).connect();
+    let mut queue = controller.queue(1, 16);
+    (0..15).for_each(|_| _ = queue.read(0, 4 * KIB).result());
+    let read = raw::command(2, 2, &[0, 0, 0]);
+    queue.execute(read, raw::Data::Expect(4 * KIB)).result();
+
+    let of = |name: &str, nsid| metric(&target, &format!("farblock_{name}_total"), &[nsid]);
+    let [capped, free] = [r#"nsid="1""#, r#"nsid="2""#];
+    let commands =
+        |nsid| metric(&target, "farblock_host_namespace_commands_total", &[HOST, nsid, "read"]);
+    assert_eq!([commands(capped), commands(free)], [15.0, 1.0]);
+    let waited = of("namespace_wait_seconds", capped);
+    assert!(waited > 0.0 && of("host_namespace_wait_seconds", capped) == waited);
+    assert_eq!(of("namespace_wait_seconds", free), 0.0);
+    let all = metric(&target, "farblock_namespace_latency_seconds_sum", &[capped, "read"]);
+    assert!(waited + of("namespace_drive_seconds", capped) <= all + 1e-5);
+    let top = target.ask("top --by-namespace --interval 100ms").succeeds().text();
+    assert!(top.contains("WAIT    DRIVE") && top.contains(&format!("{HOST} on {NQN}/2")), "{top}");
+}

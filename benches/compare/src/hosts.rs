@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock_fabric::host::{Connection, HostEvent, QueueSpec};
-use farblock_fabric::io::{ConnId, Event, Io};
-use farblock_fabric::target::in_capsule_bytes;
+use farblock_fabric::io::{ConnId, Event, Io, RDMA_IN_CAPSULE_BYTES};
+use farblock_fabric::target::MAX_IN_CAPSULE_BYTES;
 use farblock_fabric::{
-    Address, Buf, Endpoint, PoolSize, Purpose, Reactor, ReadBuffer, Role, Timestamp,
+    Address, Buf, Endpoint, PoolSize, Purpose, Reactor, ReadBuffer, Role, Timestamp, Transport,
 };
 use farblock_nvme::Command;
 use farblock_nvme::fabrics::{
@@ -59,9 +59,18 @@ impl Hosts {
     /// Adds a connection, and returns the result of its Connect.
     fn connect(&mut self, queue_id: u16, controller_id: u16, data: &ConnectData) -> Result<u64> {
         let depth = if queue_id == 0 { ADMIN_QUEUE_DEPTH } else { DEPTH };
-        let (digests, in_capsule_bytes) =
-            (Default::default(), in_capsule_bytes(self.target.transport));
-        let spec = QueueSpec { queue_id, controller_id, depth, in_capsule_bytes, digests };
+        let in_capsule_bytes = match self.target.transport {
+            Transport::Rdma => RDMA_IN_CAPSULE_BYTES,
+            Transport::Tcp => MAX_IN_CAPSULE_BYTES,
+        };
+        let spec = QueueSpec {
+            queue_id,
+            controller_id,
+            depth,
+            in_capsule_bytes,
+            digests: Default::default(),
+            options: Default::default(),
+        };
         let index = self.connections.len();
         self.connections.push(Connection::connect(
             &mut self.io,
@@ -75,7 +84,7 @@ impl Hosts {
     }
 
     pub fn buffer(&mut self, bytes: usize) -> Result<Buf> {
-        self.io.allocate(Purpose::Transfer, bytes).context("the pool is too small")
+        self.io.allocate_waiting(Purpose::Transfer, bytes).context("the pool is too small")
     }
 
     /// Sends `count` copies of a command at once on one connection, and returns the last result.

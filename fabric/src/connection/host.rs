@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::net::SocketAddr;
 
 use farblock_nvme::Command;
 
@@ -37,11 +38,21 @@ impl Connection {
     ) -> Result<Self, ConnectionError> {
         let inner = match to.transport {
             Transport::Tcp => {
-                Inner::Tcp(tcp::Connection::new(io.connect_socket(to.socket, conn)?, spec).into())
+                let socket = io.connect_socket(to.socket, spec.options, conn)?;
+                Inner::Tcp(tcp::Connection::new(socket, spec).into())
             }
-            Transport::Rdma => Inner::Rdma(rdma::Connection::connect(io, to.socket, spec, conn)?),
+            Transport::Rdma => Inner::Rdma(rdma::Connection::connect(io, to.socket, spec, conn)),
         };
         Ok(Self { inner, slots: Slots::new(spec.depth - 1), ready: false })
+    }
+
+    /// The address of this end, while it is connected.
+    pub fn source(&self, io: &impl Io) -> Option<SocketAddr> {
+        match &self.inner {
+            Inner::Tcp(connection) => io.socket_source(connection.socket),
+            Inner::Rdma(connection) => io.pair_source(connection.pair),
+            Inner::Closing => None,
+        }
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use crate::rdma::verbs;
 use crate::transport::io::{Accepted, Incoming};
-use crate::{Endpoint, Reactor, Transport, tcp};
+use crate::{Endpoint, NetworkOptions, Reactor, Transport, tcp};
 
 const BACKLOG: i32 = 4096;
 
@@ -27,11 +27,16 @@ enum Inner {
 }
 
 impl Listener {
-    /// Starts to listen. Port 0 picks a free one. An error names its remedy.
-    pub fn bind(mut endpoint: Endpoint) -> io::Result<Self> {
+    /// Starts to listen. Port 0 picks a free one. An error names its remedy, and is of the kind
+    /// [`io::ErrorKind::AddrNotAvailable`] if the address or its RDMA device is missing.
+    pub fn bind(mut endpoint: Endpoint, options: NetworkOptions) -> io::Result<Self> {
         let inner = match endpoint.transport {
-            Transport::Tcp => tcp::sockets::listen(endpoint.socket, BACKLOG).map(Inner::Tcp),
-            Transport::Rdma => verbs::Listener::bind(endpoint.socket, BACKLOG).map(Inner::Rdma),
+            Transport::Tcp => {
+                tcp::sockets::listen(endpoint.socket, options, BACKLOG).map(Inner::Tcp)
+            }
+            Transport::Rdma => {
+                verbs::Listener::bind(endpoint.socket, options, BACKLOG).map(Inner::Rdma)
+            }
         };
         let inner = inner.map_err(explain)?;
         endpoint.socket.set_port(match &inner {

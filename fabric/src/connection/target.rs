@@ -7,18 +7,12 @@ use farblock_nvme::{Command, Completion, Status};
 
 use crate::rdma::target as rdma;
 use crate::tcp::target as tcp;
-use crate::transport::io::{
-    Accepted, ConnId, ConnectionEvent, Incoming, Io, QpEvent, RDMA_IN_CAPSULE_BYTES,
-};
+use crate::transport::io::{Accepted, ConnId, ConnectionEvent, Incoming, Io, QpEvent};
 pub use crate::transport::target::{MAX_DEPTH, MAX_TRANSFER_BYTES, PollState, TargetEvent};
-use crate::{Buf, ConnectionError, ReadBuffer, Transport};
+use crate::{Buf, ConnectionError, ReadBuffer};
 
-pub fn in_capsule_bytes(transport: Transport) -> usize {
-    match transport {
-        Transport::Rdma => RDMA_IN_CAPSULE_BYTES,
-        Transport::Tcp => tcp::IN_CAPSULE_BYTES,
-    }
-}
+/// The most data that a command's capsule can have, on any connection. TCP takes that much.
+pub const MAX_IN_CAPSULE_BYTES: usize = tcp::IN_CAPSULE_BYTES;
 
 /// One connection, on either transport.
 pub struct Connection(Inner);
@@ -39,6 +33,14 @@ impl Connection {
                 Inner::Rdma(rdma::Connection::accept(io, request, &data, conn)?)
             }
         }))
+    }
+
+    /// How much data the host may put in a command's capsule.
+    pub fn in_capsule_bytes(&self, io: &impl Io) -> usize {
+        match &self.0 {
+            Inner::Rdma(connection) => io.in_capsule_bytes(connection.pair),
+            _ => tcp::IN_CAPSULE_BYTES,
+        }
     }
 
     /// Whether the connection was set up for a queue of this ID and at least this depth.

@@ -12,6 +12,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::{array, fmt, io, iter, mem};
 
 use farblock_nvme::PAGE_BYTES;
@@ -79,7 +80,8 @@ impl FreeList {
 
 /// A pool's memory and its bitmap, which live as long as the pool or any of its buffers.
 pub(crate) struct Arena {
-    mapping: Mapping,
+    /// A device that has some of it registered keeps it too.
+    pub mapping: Arc<Mapping>,
     used: Box<[Word]>,
     /// By purpose, and by the number of pages that each descriptor keeps.
     free_lists: [[FreeList; LISTED_PAGES + 1]; 2],
@@ -93,7 +95,7 @@ impl Arena {
     pub(crate) fn new(words: usize) -> io::Result<Rc<Self>> {
         let bytes = words.checked_mul(WORD_BYTES).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Rc::new(Self {
-            mapping: Mapping::new(bytes)?,
+            mapping: Mapping::new(bytes)?.into(),
             used: vec![Word::default(); words].into(),
             free_lists: Default::default(),
             listed_below: Default::default(),

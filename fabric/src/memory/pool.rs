@@ -12,13 +12,14 @@ use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use farblock_nvme::PAGE_BYTES;
 
 use super::buffer::{
     Arena, Buf, CHUNK_BYTES, Purpose, WORD_BYTES, WORD_PAGES, Word, is_free, mask,
 };
-use super::mapping::HUGE_PAGE_BYTES;
+use super::mapping::{HUGE_PAGE_BYTES, Mapping};
 
 const CHUNK_WORDS: usize = CHUNK_BYTES / WORD_BYTES;
 const HUGE_PAGE_WORDS: usize = HUGE_PAGE_BYTES / WORD_BYTES;
@@ -104,6 +105,12 @@ impl Pool {
         Some(self.arena.allocate(purpose, active.start * WORD_PAGES + found?, pages, bytes))
     }
 
+    /// The chunks that [`Pool::grow`] would activate, in order.
+    pub(crate) fn inactive_chunks(&self, purpose: Purpose) -> impl Iterator<Item = usize> {
+        let Part { active, limit, .. } = &self.parts[purpose as usize];
+        (active.end..*limit).step_by(CHUNK_WORDS).map(|word| word / CHUNK_WORDS)
+    }
+
     /// Activates one more chunk, and returns its number. `None` at the limit.
     pub fn grow(&mut self, purpose: Purpose) -> Option<usize> {
         let Part { active, limit, .. } = &mut self.parts[purpose as usize];
@@ -165,6 +172,10 @@ impl Pool {
         self.arena.empty_free_lists(Purpose::Transfer);
         self.arena.empty_free_lists(Purpose::Capsule);
         self.arena.used().iter().map(|word| word.get().count_ones() as usize * PAGE_BYTES).sum()
+    }
+
+    pub(crate) fn mapping(&self) -> &Arc<Mapping> {
+        &self.arena.mapping
     }
 
     pub(crate) fn chunk_count(&self) -> usize {

@@ -1,7 +1,6 @@
 //! NVMe/RDMA at the host. Small writes go in their capsules; for all other data the target is
 //! given the buffer's address and key, and moves it itself.
 
-use std::io;
 use std::net::SocketAddr;
 
 use farblock_nvme::rdma::Request;
@@ -19,17 +18,12 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn connect(
-        io: &mut impl Io,
-        to: SocketAddr,
-        spec: QueueSpec,
-        conn: ConnId,
-    ) -> io::Result<Self> {
+    pub(crate) fn connect(io: &mut impl Io, to: SocketAddr, spec: QueueSpec, conn: ConnId) -> Self {
         let request = Request::new(spec.queue_id, spec.depth, spec.controller_id);
-        let pair = io.connect(to, spec.depth, request.as_bytes(), conn)?;
+        let pair = io.connect(to, spec.options, spec.depth, request.as_bytes(), conn);
         // The admin queue of Linux's target has no room for data.
         let in_capsule_bytes = if spec.queue_id == 0 { 0 } else { spec.in_capsule_bytes };
-        Ok(Self { pair, in_capsule_bytes })
+        Self { pair, in_capsule_bytes }
     }
 
     #[inline(always)]

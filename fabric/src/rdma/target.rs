@@ -33,7 +33,7 @@ impl Connection {
         };
         let (depth, mut accept) = (wanted.depth(), Accept::default());
         accept.receive_depth = depth.into();
-        let pair = io.accept(request, depth, accept.as_bytes(), conn)?;
+        let pair = io.accept(request, depth, accept.as_bytes(), conn);
         Ok(Self { pair, queue_id: wanted.queue_id.get(), depth })
     }
 

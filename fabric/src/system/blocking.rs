@@ -4,8 +4,6 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-/// How many jobs can block before later ones wait for them.
-const MAX_THREADS: usize = 16;
 const MAX_WAITING: usize = 1 << 16;
 const STACK_BYTES: usize = 256 << 10;
 
@@ -15,6 +13,7 @@ pub type BlockingJob = Box<dyn FnOnce() + Send>;
 #[derive(Clone)]
 pub struct BlockingPool {
     name: &'static str,
+    max_threads: usize,
     state: Arc<Mutex<State>>,
 }
 
@@ -25,15 +24,16 @@ struct State {
 }
 
 impl BlockingPool {
-    pub fn new(name: &'static str) -> Self {
-        Self { name, state: Arc::default() }
+    /// `max_threads` jobs can block before later ones wait for them. With 1, jobs run in order.
+    pub fn new(name: &'static str, max_threads: usize) -> Self {
+        Self { name, max_threads, state: Arc::default() }
     }
 
     /// Runs `job` soon. Gives it back if the process is out of threads, or the pool is far behind.
     pub fn run(&self, job: BlockingJob) -> Result<(), BlockingJob> {
         let (mut state, pool) = (self.state.lock().unwrap(), self.clone());
         let builder = thread::Builder::new().name(self.name.into()).stack_size(STACK_BYTES);
-        if state.threads < MAX_THREADS && builder.spawn(move || pool.work()).is_ok() {
+        if state.threads < self.max_threads && builder.spawn(move || pool.work()).is_ok() {
             state.threads += 1;
         }
         if state.threads == 0 || state.waiting.len() >= MAX_WAITING {
@@ -63,7 +63,7 @@ fn a_job_that_is_stuck_holds_up_neither_its_caller_nor_the_jobs_after_it() {
     use std::sync::mpsc;
     let ((report, ended), (hold, held)) = (mpsc::channel(), mpsc::channel::<()>());
     thread::spawn(move || {
-        let (pool, mut held) = (BlockingPool::new("test"), Some(held));
+        let (pool, mut held) = (BlockingPool::new("test", 16), Some(held));
         for number in 0..100 {
             let (held, report) = (held.take(), report.clone());
             let job = move || {
@@ -71,7 +71,7 @@ fn a_job_that_is_stuck_holds_up_neither_its_caller_nor_the_jobs_after_it() {
                 report.send(number).unwrap();
             };
             assert!(pool.run(Box::new(job)).is_ok());
-            assert!(pool.state.lock().unwrap().threads <= MAX_THREADS);
+            assert!(pool.state.lock().unwrap().threads <= 16);
         }
     });
     let next = || ended.recv_timeout(std::time::Duration::from_secs(60)).unwrap();

@@ -5,6 +5,9 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::Size;
 
+/// Half of less than this would not even do for one device.
+const LEAST_SHARED: u64 = 8 << 20;
+
 /// Raises the limits on pinned memory and on open files as far as the process may. Whatever later
 /// runs into one of them names it.
 pub fn raise_limits() {
@@ -19,6 +22,13 @@ pub fn limit() -> Option<u64> {
     let exempt =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     getrlimit(Resource::Memlock).current.filter(|_| !exempt)
+}
+
+/// How much a process may register with each RDMA device. Memory counts once for each device that
+/// it is registered with, and a failover needs room for a second.
+pub fn limit_per_device() -> Option<u64> {
+    let devices = std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count);
+    limit().map(|bytes| if devices > 1 { (bytes / 2).max(bytes.min(LEAST_SHARED)) } else { bytes })
 }
 
 /// How much more a thread with `pairs` queue pairs pins with pages of `page_bytes` than with pages

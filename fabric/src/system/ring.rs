@@ -3,13 +3,12 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::Duration;
 
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
-use rustix::event::{EventfdFlags, eventfd};
 use slab::Slab;
 
 use crate::memory::buffer::Buf;
@@ -102,8 +101,6 @@ pub struct Ring {
     dropped_files: Rc<RefCell<Vec<usize>>>,
     /// Which of the pool's chunks are registered buffers. Empty if none may be.
     registered: Vec<bool>,
-    /// The event descriptor that the kernel signals, once someone has asked for it.
-    notifier: Option<OwnedFd>,
 }
 
 impl Ring {
@@ -125,7 +122,6 @@ impl Ring {
             kept_files: Slab::new(),
             dropped_files: Rc::default(),
             registered: Vec::new(),
-            notifier: None,
         })
     }
 
@@ -218,20 +214,14 @@ impl Ring {
         }
     }
 
-    /// A descriptor that becomes readable when there is a completion to collect. The ring's own
-    /// does not, since the kernel defers its work.
-    pub fn notifier(&mut self) -> io::Result<BorrowedFd<'_>> {
-        if self.notifier.is_none() {
-            let notifier = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            self.ring.submitter().register_eventfd(notifier.as_raw_fd())?;
-            self.notifier = Some(notifier);
-        }
-        Ok(self.notifier.as_ref().expect("it has just been made").as_fd())
+    /// Has the kernel signal an event descriptor when there is a completion to collect. The ring's
+    /// own descriptor does not become readable, since the kernel defers its work.
+    pub(crate) fn register_notifier(&self, notifier: RawFd) -> io::Result<()> {
+        self.ring.submitter().register_eventfd(notifier)
     }
 
-    /// Submits, and clears the notifier. False if a completion is waiting already.
-    pub(crate) fn clear_notifier(&mut self) -> bool {
-        self.notifier.iter().for_each(|notifier| _ = rustix::io::read(notifier, &mut [0; 8]));
+    /// Submits, and says whether no completion is waiting.
+    pub(crate) fn is_quiet(&mut self) -> bool {
         self.submit();
         self.overflow.is_empty() && self.ring.completion().is_empty()
     }

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 const UNITS: [&str; 6] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 
-/// A number of bytes. `K`, `M`, `G`, `T` and `P` are powers of 1024, however they are spelt.
+/// A number of bytes. `K`, `M`, `G`, `T` and `P` are powers of 1024, however they are spelt. A
+/// fraction of a byte is dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Size(pub u64);
 
@@ -14,6 +15,16 @@ pub struct Size(pub u64);
 pub struct SizeError {
     text: String,
     reason: &'static str,
+}
+
+impl Size {
+    /// As it is displayed, and with the bytes too if that is rounded.
+    pub fn exact(self) -> String {
+        match self.to_string() {
+            text if text.parse() == Ok(self) => text,
+            text => format!("{text} ({} bytes)", self.0),
+        }
+    }
 }
 
 impl FromStr for Size {
@@ -40,9 +51,6 @@ impl FromStr for Size {
         let scaled = format!("{whole}{fraction}").parse::<u64>().map_err(|_| too_large())?;
         let scale = 10u128.checked_pow(fraction.len() as u32).ok_or_else(too_large)?;
         let bytes = u128::from(scaled) << (10 * power);
-        if !bytes.is_multiple_of(scale) {
-            return Err(bad("it is not a whole number of bytes. Use a smaller unit"));
-        }
         u64::try_from(bytes / scale).map(Self).map_err(|_| too_large())
     }
 }

@@ -34,3 +34,14 @@ impl Add<Duration> for Timestamp {
         Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
     }
 }
+
+/// Reads a time as people write it: a number of seconds, or one with a unit, as in `500ms` or `5m`.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
+    // In upper case, an M would be a month.
+    let lower = text.trim().to_lowercase();
+    let time = match lower.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&lower).ok(),
+    };
+    time.ok_or_else(|| format!("{text:?} is not a time. Give seconds, or a unit as in 500ms or 5m"))
+}

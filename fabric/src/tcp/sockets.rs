@@ -16,10 +16,10 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use slab::Slab;
 
-use crate::Timestamp;
 use crate::system::ring::{Cqe, Ring, Source, UserData};
 use crate::system::spin::{LONGEST_SPIN, Spin};
 use crate::transport::io::{ConnId, ConnectionEvent, Event, SocketId};
+use crate::{ConnectOptions, NetworkOptions, Timestamp};
 
 const EVENTS: i16 = libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP;
 const HANGUP: i16 = libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR;
@@ -65,12 +65,17 @@ impl SocketTable {
         ring: &mut Ring,
     ) -> io::Result<SocketId> {
         stream.set_nodelay(true)?;
-        limit_unsent(&stream);
+        // If the kernel refuses this, sending is only slower.
+        _ = set_option(&stream, (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT), UNSENT_BYTES);
         let (conn, received_at) = (Some(conn), Timestamp::default());
         let index =
             self.sockets.insert(Socket { stream, conn, is_watched: false, received_at, streak: 0 });
         self.sockets[index].watch(ring, index);
         Ok(SocketId(index))
+    }
+
+    pub(crate) fn source(&self, SocketId(index): SocketId) -> Option<SocketAddr> {
+        self.sockets[index].stream.local_addr().ok()
     }
 
     /// The ring reports that a socket has changed.
@@ -185,8 +190,16 @@ impl SocketTable {
 }
 
 /// Starts to connect, without waiting.
-pub(crate) fn connect(to: SocketAddr) -> io::Result<TcpStream> {
-    let socket = socket_for(to)?;
+pub(crate) fn connect(to: SocketAddr, options: ConnectOptions) -> io::Result<TcpStream> {
+    let socket = socket_for(to, options.network)?;
+    if let Some(source) = options.source {
+        if let Some(index) = source.interface {
+            set_option(&socket, (libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX), index as c_int)?;
+        }
+        // The port is then chosen at the connect, and need be free only for this target.
+        set_option(&socket, (libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT), 1)?;
+        net::bind(&socket, &source.address)?;
+    }
     // However this process ends, what it has not sent must not trickle out afterwards.
     sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
     match net::connect(&socket, &to) {
@@ -195,8 +208,13 @@ pub(crate) fn connect(to: SocketAddr) -> io::Result<TcpStream> {
     }
 }
 
-pub(crate) fn listen(address: SocketAddr, backlog: i32) -> io::Result<TcpListener> {
-    let socket = socket_for(address)?;
+/// The connections that it accepts have its traffic class.
+pub(crate) fn listen(
+    address: SocketAddr,
+    options: NetworkOptions,
+    backlog: i32,
+) -> io::Result<TcpListener> {
+    let socket = socket_for(address, options)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, true)?;
@@ -206,16 +224,28 @@ pub(crate) fn listen(address: SocketAddr, backlog: i32) -> io::Result<TcpListene
     Ok(socket.into())
 }
 
-fn socket_for(address: SocketAddr) -> io::Result<OwnedFd> {
+fn socket_for(address: SocketAddr, options: NetworkOptions) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-    Ok(net::socket_with(family, SocketType::STREAM, flags, None)?)
+    let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
+    match options.tos {
+        Some(tos) if address.is_ipv4() => sockopt::set_ip_tos(&socket, tos)?,
+        Some(tos) => sockopt::set_ipv6_tclass(&socket, tos.into())?,
+        None => {}
+    }
+    Ok(socket)
 }
 
-/// If the kernel refuses this, sending is only slower.
-fn limit_unsent(stream: &TcpStream) {
-    let (level, option) = (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT);
-    let (value, length) = (std::ptr::from_ref(&UNSENT_BYTES).cast(), size_of::<c_int>() as _);
+/// Sets an option that is one integer.
+fn set_option(
+    socket: &impl AsRawFd,
+    (level, name): (c_int, c_int),
+    value: c_int,
+) -> io::Result<()> {
+    let (value, length) = (std::ptr::from_ref(&value).cast(), size_of::<c_int>() as _);
     // SAFETY: the value has that length.
-    unsafe { libc::setsockopt(stream.as_raw_fd(), level, option, value, length) };
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, length) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }

@@ -1,4 +1,5 @@
-//! Where a target listens: `rdma://HOST[:PORT]` or `tcp://HOST[:PORT]`.
+//! Where a target listens: `rdma://HOST[:PORT]` or `tcp://HOST[:PORT]`. A host may put `SOURCE@`
+//! before that, to say which of its own addresses or interfaces it leaves by.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -18,6 +19,7 @@ pub enum Transport {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     transport: Transport,
+    source: Option<String>,
     host: String,
     port: u16,
 }
@@ -57,6 +59,23 @@ impl Address {
     pub fn port(&self) -> u16 {
         self.port
     }
+
+    /// The local IP address or interface from which a host connects, if one is named.
+    pub fn source(&self) -> Option<&str> {
+        self.source.as_deref()
+    }
+
+    /// The same address, reached from this local IP address or interface.
+    pub fn with_source(self, source: Option<&str>) -> Self {
+        Self { source: source.map(str::to_owned), ..self }
+    }
+
+    /// Reads an address for a target's configuration, which has no source.
+    pub fn of_target(text: &str) -> Result<Self, AddressError> {
+        let reason = "only a host names a source. Leave out the @ and what is before it";
+        let address = Some(text.parse::<Self>()?).filter(|it| it.source.is_none());
+        address.ok_or_else(|| AddressError { text: text.to_owned(), reason })
+    }
 }
 
 impl FromStr for Address {
@@ -71,6 +90,12 @@ impl FromStr for Address {
             _ => return Err(bad("start it with rdma:// or tcp://")),
         };
         let rest = rest.strip_suffix('/').unwrap_or(rest);
+        let allowed = |c: char| c.is_alphanumeric() || "-._:%".contains(c);
+        let (source, rest) = rest.split_once('@').map_or((None, rest), |it| (Some(it.0), it.1));
+        let source = source.map(|it| it.trim_start_matches('[').trim_end_matches(']'));
+        if source.is_some_and(|it| it.is_empty() || !it.chars().all(allowed)) {
+            return Err(bad("give a local IP address or an interface before the @"));
+        }
         let (host, port) = if let Some(rest) = rest.strip_prefix('[') {
             let (host, port) = rest.split_once(']').ok_or(bad("close the [ with a ]"))?;
             let ip = host.split_once('%').map_or(host, |(ip, _zone)| ip);
@@ -85,7 +110,6 @@ impl FromStr for Address {
         } else {
             rest.split_at(rest.find(':').unwrap_or(rest.len()))
         };
-        let allowed = |c: char| c.is_alphanumeric() || "-._:%".contains(c);
         if host.is_empty() || !host.chars().all(allowed) {
             return Err(bad("give a host name or IP address after the ://"));
         }
@@ -94,15 +118,16 @@ impl FromStr for Address {
             port => port.strip_prefix(':').and_then(|digits| digits.parse().ok()),
         };
         let port = port.ok_or(bad("the port must be a number up to 65535"))?;
-        Ok(Self { transport, host: host.to_owned(), port })
+        Ok(Self { transport, source: source.map(str::to_owned), host: host.to_owned(), port })
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { transport, host, port } = self;
-        let (open, close) = if host.contains(':') { ("[", "]") } else { ("", "") };
-        f.pad(&format!("{transport}://{open}{host}{close}:{port}"))
+        let Self { transport, source, host, port } = self;
+        let enclosed = |it: &str| if it.contains(':') { format!("[{it}]") } else { it.to_owned() };
+        let source = source.as_deref().map_or(String::new(), |it| enclosed(it) + "@");
+        f.pad(&format!("{transport}://{source}{}:{port}", enclosed(host)))
     }
 }
 
@@ -112,7 +137,7 @@ impl From<Endpoint> for Address {
             SocketAddr::V6(v6) if v6.scope_id() != 0 => format!("{}%{}", v6.ip(), v6.scope_id()),
             _ => socket.ip().to_string(),
         };
-        Self { transport, host, port: socket.port() }
+        Self { transport, source: None, host, port: socket.port() }
     }
 }
 

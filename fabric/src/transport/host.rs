@@ -4,7 +4,7 @@ use farblock_nvme::Completion;
 use farblock_nvme::tcp::Digests;
 
 use super::error::ConnectionError;
-use crate::Buf;
+use crate::{Buf, ConnectOptions};
 
 pub const MAX_DEPTH: u16 = 1024;
 
@@ -19,6 +19,7 @@ pub struct QueueSpec {
     /// How much data the target takes in an I/O command's capsule.
     pub in_capsule_bytes: usize,
     pub digests: Digests,
+    pub options: ConnectOptions,
 }
 
 /// A command that the target has answered, and whose buffer nothing uses any more.

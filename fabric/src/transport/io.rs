@@ -10,7 +10,7 @@ use std::task::Waker;
 
 use super::address::Endpoint;
 use super::error::ConnectionError;
-use crate::{Buf, ForeignCqe, Purpose, Ring, Timestamp};
+use crate::{Buf, ConnectOptions, ForeignCqe, Purpose, Ring, Timestamp};
 
 /// How many RDMA messages a caller should serve between two polls. What answers them then leaves
 /// before the next are served, so that the two ends of a deep queue work at the same time.
@@ -28,6 +28,11 @@ pub trait Io: Sockets + Verbs {
 
     /// A buffer that every disk and NIC of this thread can use. `None` while there is no room.
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf>;
+
+    /// Whether memory is being added. [`Event::Woken`] follows, and then `allocate` may succeed.
+    fn is_growing(&self) -> bool {
+        false
+    }
 
     /// The most memory that there can be for one purpose.
     fn capacity(&self, purpose: Purpose) -> usize;
@@ -104,7 +109,17 @@ pub trait Sockets {
     fn add_socket(&mut self, stream: Self::Stream, conn: ConnId) -> io::Result<SocketId>;
 
     /// Starts to connect. Sending would block until that is done, and fails if it failed.
-    fn connect_socket(&mut self, to: SocketAddr, conn: ConnId) -> io::Result<SocketId>;
+    fn connect_socket(
+        &mut self,
+        to: SocketAddr,
+        options: ConnectOptions,
+        conn: ConnId,
+    ) -> io::Result<SocketId>;
+
+    /// The address of this end, if the implementation has such a thing.
+    fn socket_source(&self, _socket: SocketId) -> Option<SocketAddr> {
+        None
+    }
 
     /// Reads what has arrived. Zero bytes is the end of the stream.
     fn receive(&mut self, socket: SocketId, into: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
@@ -125,14 +140,14 @@ pub trait Verbs {
     /// A request to connect that belongs to no thread yet.
     type Request;
 
-    /// Accepts, ready for `depth` commands at once.
+    /// Starts to accept, ready for `depth` commands at once.
     fn accept(
         &mut self,
         request: Self::Request,
         depth: u16,
         private_data: &[u8],
         conn: ConnId,
-    ) -> io::Result<QpId>;
+    ) -> QpId;
 
     fn reject(&mut self, request: Self::Request, private_data: &[u8]);
 
@@ -140,10 +155,21 @@ pub trait Verbs {
     fn connect(
         &mut self,
         to: SocketAddr,
+        options: ConnectOptions,
         depth: u16,
         private_data: &[u8],
         conn: ConnId,
-    ) -> io::Result<QpId>;
+    ) -> QpId;
+
+    /// The address of this end, if the implementation has such a thing.
+    fn pair_source(&self, _pair: QpId) -> Option<SocketAddr> {
+        None
+    }
+
+    /// How much data fits behind a command in the receives of a target's pair.
+    fn in_capsule_bytes(&self, _pair: QpId) -> usize {
+        RDMA_IN_CAPSULE_BYTES
+    }
 
     /// Queues work. Writes and sends keep their order, and so do reads.
     fn post(&mut self, pair: QpId, work: WorkRequest);
@@ -161,7 +187,7 @@ pub trait Verbs {
     fn disconnect(&mut self, pair: QpId);
 }
 
-/// The data that fits behind a command in an RDMA target's receive.
+/// The data that fits behind a command in an RDMA target's shared receive.
 pub const RDMA_IN_CAPSULE_BYTES: usize = 4096;
 
 /// Memory at the other end.

@@ -5,6 +5,7 @@ pub(crate) mod error;
 pub(crate) mod host;
 pub mod io;
 pub(crate) mod lookup;
+pub(crate) mod network;
 pub(crate) mod slots;
 pub(crate) mod target;
 

@@ -76,8 +76,15 @@ impl Server {
 /// Runs the transfers until nothing moves any more. Returns how many succeeded.
 fn exchange(io: &mut Pipes, transfers: &[Transfer], digests: Digests, brief: bool) -> usize {
     let endpoint = Endpoint { transport: Transport::Tcp, socket: ([127, 0, 0, 1], 1).into() };
-    let in_capsule_bytes = target::in_capsule_bytes(Transport::Tcp);
-    let spec = QueueSpec { queue_id: 1, controller_id: 1, depth: 8, in_capsule_bytes, digests };
+    let in_capsule_bytes = target::MAX_IN_CAPSULE_BYTES;
+    let spec = QueueSpec {
+        queue_id: 1,
+        controller_id: 1,
+        depth: 8,
+        in_capsule_bytes,
+        digests,
+        options: Default::default(),
+    };
     let mut link = host::Connection::connect(io, endpoint, spec, 0).unwrap();
     let incoming = Incoming { local: endpoint, peer: endpoint, origin: Accepted::Tcp(()) };
     let accepted = target::Connection::accept(io, incoming, 1).unwrap();

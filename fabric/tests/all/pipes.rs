@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::vec;
 
 use farblock_fabric::io::*;
-use farblock_fabric::{Buf, CHUNK_BYTES, Pool, PoolSize, Purpose, Timestamp};
+use farblock_fabric::{Buf, CHUNK_BYTES, ConnectOptions, Pool, PoolSize, Purpose, Timestamp};
 
 const HOST: SocketId = SocketId(0);
 const TARGET: SocketId = SocketId(1);
@@ -52,7 +52,12 @@ impl Sockets for Pipes {
         Ok(TARGET)
     }
 
-    fn connect_socket(&mut self, _: SocketAddr, _: ConnId) -> io::Result<SocketId> {
+    fn connect_socket(
+        &mut self,
+        _: SocketAddr,
+        _: ConnectOptions,
+        _: ConnId,
+    ) -> io::Result<SocketId> {
         Ok(HOST)
     }
 
@@ -116,9 +121,9 @@ impl Io for Pipes {
 #[rustfmt::skip]
 impl Verbs for Pipes {
     type Request = ();
-    fn accept(&mut self, (): (), _: u16, _: &[u8], _: ConnId) -> io::Result<QpId> { unreachable!() }
+    fn accept(&mut self, (): (), _: u16, _: &[u8], _: ConnId) -> QpId { unreachable!() }
     fn reject(&mut self, (): (), _: &[u8]) { unreachable!() }
-    fn connect(&mut self, _: SocketAddr, _: u16, _: &[u8], _: ConnId) -> io::Result<QpId> { unreachable!() }
+    fn connect(&mut self, _: SocketAddr, _: ConnectOptions, _: u16, _: &[u8], _: ConnId) -> QpId { unreachable!() }
     fn post(&mut self, _: QpId, _: WorkRequest) { unreachable!() }
     fn backlog(&self, _: QpId) -> usize { unreachable!() }
     fn progress(&self, _: QpId) -> Option<u64> { unreachable!() }

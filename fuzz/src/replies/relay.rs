@@ -93,8 +93,11 @@ impl Relay {
         for incoming in stage.strays.drain(..) {
             let Accepted::Tcp(stream) = incoming.origin else { unreachable!("every path is TCP") };
             let host = Pipe::new(machine.add_socket(stream, 0).unwrap());
-            let target =
-                Pipe::new(machine.connect_socket(listener(Transport::Tcp).socket, 0).unwrap());
+            let target = Pipe::new(
+                machine
+                    .connect_socket(listener(Transport::Tcp).socket, Default::default(), 0)
+                    .unwrap(),
+            );
             connections.push(Connection { host, target, is_io: false, commands: BTreeMap::new() });
         }
         connections.retain_mut(|connection| {

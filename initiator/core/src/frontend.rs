@@ -10,6 +10,7 @@ use farblock_nvme::Nsid;
 
 use crate::api::Namespace;
 pub use crate::api::claim::{Claim, ClaimOptions, default_key, is_claim_key};
+pub use crate::api::paths::{has_usable_path, replace_paths, set_paths};
 use crate::api::polled::{Buffer, Queue, Subsystem};
 pub use crate::api::resolve::{connect_in_cluster, nothing_found};
 pub use crate::api::workers::{
@@ -20,12 +21,14 @@ pub use crate::discovery::{
     DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan, plan,
 };
 pub use crate::fencing::{Lease, runtime_folder};
+use crate::session::Cache;
 pub use crate::session::describe_holder;
-use crate::session::{Cache, ControlMessage};
 pub use crate::types::is_fenced_off;
 use crate::types::reservation::{Kind, Report};
 pub use crate::types::thread::{lock, spawn};
-use crate::types::{Address, Error, Nqn, Options, PathInfo, PathState, Result, WriteCache};
+use crate::types::{
+    Address, Error, Host, Keys, Nqn, Options, PathInfo, PathState, Result, WriteCache,
+};
 
 /// What [`Options::queues`] has set.
 pub fn queues(options: &Options) -> usize {
@@ -53,21 +56,28 @@ pub fn connect_after(
     Subsystem::connect_after(addresses, nqn, options, inherited)
 }
 
-/// Replaces the subsystem's paths, in the background. A caller that will ever do so must call this
-/// once before any I/O, since fencing must allow for paths that come later.
-pub fn set_paths(subsystem: &Subsystem, addresses: Vec<Address>) {
-    subsystem.session().send(ControlMessage::SetPaths(addresses));
+/// Who these options connect as.
+pub fn host(options: &Options) -> Result<Host> {
+    options.resolved_host()
+}
+
+/// Gives the keys that `new` has to every connection that was made with `options`, for its next
+/// authentication. They get their old keys back if `check` then fails.
+pub fn with_keys<E>(
+    options: &Options,
+    new: &Options,
+    check: impl FnOnce() -> std::result::Result<(), E>,
+) -> std::result::Result<(), E> {
+    let (old, new) = (options.keys(), new.keys());
+    let controller = new.controller.or(old.controller.clone());
+    options.share_keys(Keys { host: new.host.or(old.host.clone()), controller });
+    check().inspect_err(|_| options.share_keys(old))
 }
 
 /// Describes a path to a subsystem that could not be connected.
 pub fn failed_path(address: Address, error: &Error) -> PathInfo {
     let error = Some(error.to_string());
-    PathInfo { address, state: PathState::Connecting, controller_id: None, error }
-}
-
-/// Whether any of these paths can carry I/O.
-pub fn has_usable_path(paths: &[PathInfo]) -> bool {
-    paths.iter().any(|path| matches!(path.state, PathState::Live | PathState::Standby))
+    PathInfo { address, source: None, state: PathState::Connecting, controller_id: None, error }
 }
 
 /// Whether the target is a `farblockd`, whose serial number outlasts a restart.
@@ -111,6 +121,11 @@ pub fn reactor(queue: &mut Queue) -> &mut Reactor {
 /// The token and result of the next of those entries to complete.
 pub fn foreign_completion(queue: &mut Queue) -> Option<(u32, i32)> {
     queue.engine.foreign.pop_front()
+}
+
+/// As [`Queue::buffer`], but never waits. The queue is woken when its pool has grown.
+pub fn buffer(queue: &mut Queue, bytes: usize) -> Option<Buffer> {
+    queue.engine.buffer(bytes)
 }
 
 /// Shortens a buffer to its first `bytes`.

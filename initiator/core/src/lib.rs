@@ -48,6 +48,6 @@ pub use crate::api::{Namespace, Stream, blocking, discover, discover_cluster, po
 pub use crate::discovery::Cluster;
 pub use crate::types::{
     Address, AddressError, Bytes, Command, DhchapKey, DiscoveryEntry, EntryKind, Error, Host,
-    Location, LocationError, NamespaceInfo, Nqn, NqnError, Options, PathInfo, PathState, Policy,
-    Response, Status, SubsystemInfo, Transport, Uuid, WriteCache, reservation,
+    Location, LocationError, NamespaceInfo, Nqn, NqnError, Options, PathCounters, PathInfo,
+    PathState, Policy, Response, Status, SubsystemInfo, Transport, Uuid, WriteCache, reservation,
 };

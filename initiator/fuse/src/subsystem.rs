@@ -7,13 +7,14 @@ use std::sync::{Arc, OnceLock};
 
 use farblock_core::frontend::Workers;
 use farblock_core::polled::Subsystem;
-use farblock_core::{Error, Namespace, Nqn, PathInfo};
+use farblock_core::{Address, Error, Namespace, Nqn, PathCounters, PathInfo};
 
 #[derive(Clone, Debug)]
 pub struct SubsystemStatus {
     pub nqn: Nqn,
     pub namespaces: Vec<u32>,
     pub paths: Vec<PathInfo>,
+    pub counters: Vec<(Address, PathCounters)>,
 }
 
 pub struct MountedSubsystem {
@@ -57,7 +58,12 @@ impl MountedSubsystem {
 
     pub fn status(&self) -> SubsystemStatus {
         let (nqn, paths) = (self.subsystem().info().nqn, self.subsystem().paths());
-        SubsystemStatus { nqn, namespaces: self.nsids(), paths }
+        SubsystemStatus {
+            nqn,
+            namespaces: self.nsids(),
+            paths,
+            counters: self.subsystem().path_counters(),
+        }
     }
 
     /// Limits the files to the present namespaces, and opens those.

@@ -76,6 +76,7 @@ impl Device {
         let inherited = device_lock.record().leases(record::now());
         let options = spec.options.clone().buffer_memory(POOL_BYTES);
         let subsystem = frontend::connect_after(&spec.addresses, &spec.nqn, &options, &inherited)?;
+        frontend::set_paths(&subsystem, spec.addresses.clone());
         let namespace = subsystem.namespace(nsid)?;
         ensure!(
             Identity::of(&subsystem, &namespace).is_same(&device_lock.record().identity),

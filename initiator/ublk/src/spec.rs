@@ -68,6 +68,19 @@ impl DeviceSpec {
         Ok(Self { addresses, nqn, namespace, identity, options, settings })
     }
 
+    /// The namespace's paths.
+    pub fn addresses(&self) -> &[Address] {
+        &self.addresses
+    }
+
+    /// The number of the disk that the namespace has already, if it has one.
+    pub fn existing(&self, registry: &Registry, control: &Control) -> Result<Option<u32>> {
+        let (_registry_lock, records) = (registry.lock()?, registry.records()?);
+        self.check_name(&records, registry, control)?;
+        let record = records.iter().find(|it| it.identity.is_same(&self.identity));
+        Ok(record.map(|it| it.disk(control)).transpose()?.flatten())
+    }
+
     /// Tries to lock the namespace's record, which is created if there is none.
     pub fn try_lock(&self, registry: &Registry, control: &Control) -> Result<LockAttempt> {
         let _registry_lock = registry.lock()?;

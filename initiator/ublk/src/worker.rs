@@ -172,7 +172,10 @@ impl<'a> Worker<'a> {
     fn assign_buffers(&mut self) {
         while let Some(&tag) = self.awaiting_buffer.front() {
             let request = self.requests[usize::from(tag)];
-            match (self.driver.queue.buffer(request.bytes() as usize), request.kind()) {
+            match (
+                frontend::buffer(&mut self.driver.queue, request.bytes() as usize),
+                request.kind(),
+            ) {
                 (Some(buffer), READ) => {
                     let offset = request.first_sector * SECTOR_BYTES;
                     let read = Operation::Read { offset, buffer };

@@ -21,6 +21,17 @@ pub struct Status {
     pub referrals: Vec<Referral>,
     pub drives: Vec<Drive>,
     pub subsystems: Vec<Subsystem>,
+    #[serde(default)]
+    pub incidents: Incidents,
+}
+
+/// How often hosts have not got in, or not stayed, since the daemon started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Incidents {
+    pub refusals: u64,
+    pub failed_authentications: u64,
+    pub expired_keep_alives: u64,
+    pub empty_discoveries: u64,
 }
 
 /// An NVMe drive that namespaces lie on.
@@ -45,13 +56,19 @@ pub struct Health {
     pub media_errors: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Listener {
     /// Where it is bound.
     pub address: String,
     pub configured: String,
     /// The state of each group that has namespaces.
     pub ana: BTreeMap<u32, String>,
+    /// Why no host can connect there now, if none can.
+    pub offline: Option<String>,
+    #[serde(default)]
+    pub discovery_only: bool,
+    pub tos: Option<u8>,
+    pub ack_timeout: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -78,6 +95,8 @@ pub struct Subsystem {
     pub role: Option<Role>,
     pub allow_any_host: bool,
     pub hosts: Vec<String>,
+    /// The only listeners that serve it. `None` for all.
+    pub listeners: Option<Vec<String>>,
     pub each_host_limits: Caps,
     /// For the hosts that have limits of their own.
     pub host_limits: BTreeMap<String, Caps>,
@@ -139,6 +158,16 @@ pub struct Host {
     pub caps: Caps,
     #[serde(flatten)]
     pub counters: Counters,
+    /// The same for each namespace that it has read or written.
+    #[serde(default)]
+    pub namespaces: Vec<HostNamespace>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct HostNamespace {
+    pub id: u32,
+    #[serde(flatten)]
+    pub counters: Counters,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -157,6 +186,12 @@ pub struct Counters {
     pub media_errors: u64,
     pub read_latency: Latency,
     pub write_latency: Latency,
+    /// How long reads and writes have waited for a cap, for `max_depth` or for memory.
+    #[serde(default)]
+    pub wait_us: u64,
+    /// How long they have been at the drive.
+    #[serde(default)]
+    pub drive_us: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

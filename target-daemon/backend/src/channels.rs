@@ -38,7 +38,7 @@ impl Channels {
     /// writes at once, so that a stalled drive cannot hold a kernel thread for every request.
     pub fn new(waker: Waker, max_transfers: usize) -> Self {
         let (sender, posted) = mpsc::channel();
-        let threads = BlockingPool::new("discard");
+        let threads = BlockingPool::new("discard", 16);
         let port = CompletionPort { channel: 0, max_transfers, threads, sender, waker };
         Self {
             slots: Slab::new(),

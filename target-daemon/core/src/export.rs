@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use farblock_backend::Backend;
 use farblock_backend::drive::health::DriveHealth;
+use farblock_fabric::{Address, NetworkOptions};
 use farblock_nvme::Nqn;
 use farblock_nvme::fabrics::MAX_CONTROLLER_ID;
 use uuid::Uuid;
@@ -16,6 +17,25 @@ pub use farblock_backend::Geometry;
 pub use farblock_nvme::auth::{Group, Hash, Key, KeyError, Keys, Terms};
 
 pub use crate::reservations::store::{DamagedStore, ReservationStore};
+use crate::subsystem::ana::AnaState;
+
+/// An address at which hosts connect.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ListenerExport {
+    pub address: Address,
+    /// The ANA groups that do not start there as optimized.
+    pub ana: BTreeMap<u32, AnaState>,
+    pub network: NetworkOptions,
+    /// It serves no subsystem, and the discovery log does not list it.
+    pub is_discovery_only: bool,
+}
+
+impl From<Address> for ListenerExport {
+    fn from(address: Address) -> Self {
+        let (ana, network, is_discovery_only) = Default::default();
+        Self { address, ana, network, is_discovery_only }
+    }
+}
 
 /// A set of namespaces, and the hosts that may use them.
 #[derive(Clone, Debug)]
@@ -27,6 +47,8 @@ pub struct SubsystemExport {
     pub model: Option<String>,
     /// Who may connect.
     pub access: Access,
+    /// The only listeners that serve it, by their configured addresses. `None` for all.
+    pub listeners: Option<Vec<Address>>,
     pub namespaces: Vec<NamespaceExport>,
     /// The range of CNTLIDs. Targets that serve the same subsystem need ranges that do not overlap.
     pub controller_ids: RangeInclusive<u16>,
@@ -43,8 +65,19 @@ impl SubsystemExport {
 
     pub fn new(nqn: Nqn, serial: String, access: Access, namespaces: Vec<NamespaceExport>) -> Self {
         let (controller_ids, host_limits) = (Self::CONTROLLER_IDS, HostLimits::default());
-        let (model, grants, terms) = Default::default();
-        Self { nqn, serial, model, access, namespaces, controller_ids, host_limits, grants, terms }
+        let (model, listeners, grants, terms) = Default::default();
+        Self {
+            nqn,
+            serial,
+            model,
+            access,
+            listeners,
+            namespaces,
+            controller_ids,
+            host_limits,
+            grants,
+            terms,
+        }
     }
 }
 

@@ -57,7 +57,7 @@ pub use farblock_fabric::{Address, Endpoint, Transport};
 pub use farblock_nvme::Nqn;
 pub use reservations::Reservations;
 pub use settings::Settings;
-pub use stats::{Counters, Latency};
+pub use stats::{Counters, HostCounters, Incident, Latency};
 pub use subsystem::ana::AnaState;
 pub use target::inspect::{ControllerInfo, QueueInfo};
 pub use target::listeners::NewListeners;

@@ -1,9 +1,12 @@
 //! I/O statistics. Each worker adds to its own, and any thread sums them.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
+
+use farblock_nvme::Nsid;
 
 const BUCKETS: usize = 22;
 const FIRST_BOUND_NANOS: u64 = 16_000;
@@ -18,6 +21,61 @@ pub(crate) struct IoStats {
     pub reads: Transfers,
     pub writes: Transfers,
     pub media_errors: Count,
+    pub wait_nanos: Count,
+    pub drive_nanos: Count,
+}
+
+/// One host's counts in one subsystem, for each namespace and worker that it has used.
+#[derive(Default)]
+pub(crate) struct HostStats(Mutex<BTreeMap<(Nsid, usize), Arc<IoStats>>>);
+
+impl HostStats {
+    #[cold]
+    pub(crate) fn of(&self, nsid: Nsid, worker: usize) -> Arc<IoStats> {
+        self.0.lock().unwrap().entry((nsid, worker)).or_default().clone()
+    }
+
+    pub(crate) fn counters(&self) -> HostCounters {
+        let (all, mut counters) = (self.0.lock().unwrap().clone(), HostCounters::default());
+        for ((nsid, _), stats) in all {
+            counters.total.add(&stats);
+            counters.namespaces.entry(nsid.0).or_default().add(&stats);
+        }
+        counters
+    }
+}
+
+/// What a host has done since it connected.
+#[derive(Clone, Debug, Default)]
+pub struct HostCounters {
+    pub total: Counters,
+    /// For each NSID that it has read or written.
+    pub namespaces: BTreeMap<u32, Counters>,
+}
+
+/// A way in which a host does not get in, or does not stay.
+#[derive(Clone, Copy, Debug)]
+pub enum Incident {
+    /// A connection or a Connect is refused.
+    Refusal,
+    FailedAuthentication,
+    ExpiredKeepAlive,
+    /// A host's discovery log lists nothing.
+    EmptyDiscovery,
+}
+
+/// How often each [`Incident`] has happened.
+#[derive(Default)]
+pub(crate) struct Incidents([AtomicU64; 4]);
+
+impl Incidents {
+    pub(crate) fn count(&self, incident: Incident) {
+        self.0[incident as usize].fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn get(&self, incident: Incident) -> u64 {
+        self.0[incident as usize].load(Relaxed)
+    }
 }
 
 #[derive(Default)]
@@ -83,17 +141,25 @@ pub struct Counters {
     pub media_errors: u64,
     pub read_latency: Latency,
     pub write_latency: Latency,
+    /// How long reads and writes have waited for a cap, for `max_depth` or for memory.
+    pub wait_time: Duration,
+    /// How long they have been at the drive.
+    pub drive_time: Duration,
 }
 
 impl Counters {
     pub(crate) fn sum<'a>(all: impl IntoIterator<Item = &'a WorkerStats>) -> Self {
         let mut it = Self::default();
-        for stats in all.into_iter().flat_map(|stats| stats.0.iter()) {
-            stats.reads.add_to(&mut it.reads, &mut it.bytes_read, &mut it.read_latency);
-            stats.writes.add_to(&mut it.writes, &mut it.bytes_written, &mut it.write_latency);
-            it.media_errors += stats.media_errors.get();
-        }
+        all.into_iter().flat_map(|stats| stats.0.iter()).for_each(|stats| it.add(stats));
         it
+    }
+
+    fn add(&mut self, stats: &IoStats) {
+        stats.reads.add_to(&mut self.reads, &mut self.bytes_read, &mut self.read_latency);
+        stats.writes.add_to(&mut self.writes, &mut self.bytes_written, &mut self.write_latency);
+        self.media_errors += stats.media_errors.get();
+        self.wait_time += Duration::from_nanos(stats.wait_nanos.get());
+        self.drive_time += Duration::from_nanos(stats.drive_nanos.get());
     }
 }
 

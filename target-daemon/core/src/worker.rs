@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use farblock_backend::DiskCompletion;
 use farblock_fabric::io::{ConnId, Event, Io, MESSAGE_BATCH};
-use farblock_fabric::target::{Connection, PollState, in_capsule_bytes};
-use farblock_fabric::{Purpose, ReadBuffer, Timestamp, Transport};
+use farblock_fabric::target::{Connection, MAX_IN_CAPSULE_BYTES, PollState};
+use farblock_fabric::{Purpose, ReadBuffer, Timestamp};
 use slab::Slab;
 
 use crate::ids::{QueueHandle, RequestId};
@@ -183,7 +183,7 @@ impl<I: Io> Worker<I> {
 
     /// Serves the waiting flows in turn, until none of them can start another request.
     fn admit_waiting(&mut self) {
-        let largest = in_capsule_bytes(Transport::Tcp);
+        let largest = MAX_IN_CAPSULE_BYTES;
         if !self.starved.is_empty() && self.cx.io.allocate(Purpose::Capsule, largest).is_some() {
             while let Some(conn_id) = self.starved.pop_front() {
                 self.visit(conn_id, |_, _| ());

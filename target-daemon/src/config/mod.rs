@@ -26,6 +26,8 @@ use farblock_target_core::export::{
 };
 use uuid::Uuid;
 
+pub use farblock_target_core::export::ListenerExport as Listener;
+
 pub use self::edit::{Edit, Table, string};
 pub use self::file::File;
 
@@ -57,9 +59,6 @@ pub struct Config {
     pub subsystems: Vec<Subsystem>,
 }
 
-/// An address, and the ANA groups that don't start there as optimized.
-pub type Listener = (Address, BTreeMap<u32, AnaState>);
-
 /// The keys of a listener that list the groups in each state other than optimized.
 pub const ANA_KEYS: [(&str, AnaState); 2] =
     [("non_optimized", AnaState::NonOptimized), ("inaccessible", AnaState::Inaccessible)];
@@ -71,6 +70,8 @@ pub struct Subsystem {
     pub serial: Option<String>,
     pub model: Option<String>,
     pub access: Access,
+    /// The only listeners that serve it. `None` for all.
+    pub listeners: Option<Vec<Address>>,
     pub controller_ids: Option<RangeInclusive<u16>>,
     /// It starts on standby, and only `farblockd promote` makes it active.
     pub is_promotable: bool,
@@ -143,7 +144,8 @@ impl Config {
 
     /// Whether an ANA group is inaccessible at every listener.
     pub fn closes(&self, group: u32) -> bool {
-        self.listeners.iter().all(|(_, states)| states.get(&group) == Some(&AnaState::Inaccessible))
+        let is_closed = |it: &Listener| it.ana.get(&group) == Some(&AnaState::Inaccessible);
+        self.listeners.iter().all(|it| it.is_discovery_only || is_closed(it))
     }
 
     /// Why the listeners would keep hosts from part of a subsystem, if they would.
@@ -193,6 +195,7 @@ impl Subsystem {
             serial: None,
             model: None,
             access,
+            listeners: None,
             controller_ids: None,
             is_promotable: false,
             host_limits: HostLimits::default(),
@@ -298,7 +301,7 @@ fn is_root() -> bool {
 pub fn or_loopback(mut listeners: Vec<Listener>) -> Vec<Listener> {
     if listeners.is_empty() {
         let socket = (Ipv4Addr::LOCALHOST, Address::DEFAULT_PORT).into();
-        listeners.push((Endpoint { transport: Transport::Tcp, socket }.into(), BTreeMap::new()));
+        listeners.push(Address::from(Endpoint { transport: Transport::Tcp, socket }).into());
     }
     listeners
 }
@@ -330,7 +333,7 @@ pub fn host_nqn(text: &str) -> Result<Nqn, String> {
 }
 
 pub fn referral(text: &str) -> Result<Address, String> {
-    let address = text.parse::<Address>().map_err(|error| error.to_string())?;
+    let address = Address::of_target(text).map_err(|error| error.to_string())?;
     let is_wildcard = address.host().parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified());
     if is_wildcard || address.port() == 0 {
         let advice = "Give the other target's own address and port";
@@ -340,10 +343,18 @@ pub fn referral(text: &str) -> Result<Address, String> {
 }
 
 pub fn write_cache(text: &str) -> Result<WriteCache, String> {
-    match text {
+    match text.strip_prefix("write-").unwrap_or(text) {
         "through" => Ok(WriteCache::Through),
         "back" => Ok(WriteCache::Back),
         _ => Err(format!("{text:?} is not a mode. Give \"through\" or \"back\"")),
+    }
+}
+
+/// Rounds a size down to whole blocks.
+pub fn whole_blocks(bytes: u64, block_bytes: u32) -> Result<u64, String> {
+    match bytes - bytes % u64::from(block_bytes) {
+        0 => Err(format!("give at least one block, which is {block_bytes} bytes")),
+        bytes => Ok(bytes),
     }
 }
 

@@ -5,10 +5,9 @@ use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use farblock_backend::drive::{BLOCK_BYTES, is_block_size};
-use farblock_fabric::Address;
+use farblock_fabric::{Address, NetworkOptions};
 use farblock_nvme::Nqn;
 use farblock_target_core::export::{Key, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
@@ -37,8 +36,10 @@ const TOP: Section = Section {
         "subsystem",
     ],
 };
-const LISTENER: Section =
-    Section { name: "[[listener]]", keys: &["address", "non_optimized", "inaccessible"] };
+const LISTENER: Section = Section {
+    name: "[[listener]]",
+    keys: &["address", "discovery_only", "tos", "ack_timeout", "non_optimized", "inaccessible"],
+};
 const REFERRAL: Section = Section { name: "[[referral]]", keys: &["address"] };
 const SUBSYSTEM: Section = Section {
     name: "[[subsystem]]",
@@ -47,6 +48,7 @@ const SUBSYSTEM: Section = Section {
         "serial",
         "model",
         "allow_any_host",
+        "listeners",
         "controller_ids",
         "promotable",
         "host_max_iops",
@@ -82,7 +84,6 @@ pub const SECTIONS: &[&Section] = &[&TOP, &LISTENER, &REFERRAL, &SUBSYSTEM, &HOS
 #[derive(Default)]
 struct Seen {
     nqns: Unique<Nqn>,
-    serials: Unique<String>,
     paths: Unique<PathBuf>,
     uuids: Unique<Uuid>,
     nguids: Unique<Uuid>,
@@ -110,6 +111,7 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
     })?;
     let top = document.table(&TOP, root.get_ref(), 0)?;
     let (mut seen, listeners) = (Seen::default(), listeners(&top)?);
+    let (listens_by_default, listeners) = (listeners.is_empty(), super::or_loopback(listeners));
     Ok(Config {
         file: Some(file.to_owned()),
         locations: locations(&top)?,
@@ -118,17 +120,18 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         max_connections: top.optional("max_connections", connections)?,
         max_host_connections: top.optional("max_host_connections", connections)?,
         metrics_address: top.optional("metrics_address", socket_address)?,
-        offline_timeout: top.optional("offline_timeout", seconds(0..=u32::MAX.into()))?,
-        host_timeout: top.optional("host_timeout", seconds(1..=86_400))?,
-        drive_timeout: top.optional("drive_timeout", seconds(1..=86_400))?,
+        offline_timeout: top
+            .optional("offline_timeout", |field| field.time(0..=u32::MAX.into()))?,
+        host_timeout: top.optional("host_timeout", |field| field.time(1..=86_400))?,
+        drive_timeout: top.optional("drive_timeout", |field| field.time(1..=86_400))?,
         user: top.optional("user", |field| field.text().map(str::to_owned))?,
-        listens_by_default: listeners.is_empty(),
-        listeners: super::or_loopback(listeners),
         referrals: referrals(&top)?,
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
-            .map(|table| subsystem(table, &mut seen))
+            .map(|table| subsystem(table, &listeners, &mut seen))
             .collect::<Result<_>>()
             .map(with_faults)?,
+        listens_by_default,
+        listeners,
     })
 }
 
@@ -150,10 +153,6 @@ fn connections(field: Field<'_>) -> Result<usize> {
     field.number(2..=1 << 24)
 }
 
-fn seconds(range: RangeInclusive<u64>) -> impl FnOnce(Field<'_>) -> Result<Duration> {
-    |field| field.number(range).map(Duration::from_secs)
-}
-
 fn socket_address(field: Field<'_>) -> Result<SocketAddr> {
     let hint = "give an IP address and a port, as in \"127.0.0.1:9442\" or \"[::]:9442\"";
     field.text()?.parse().map_err(|_| field.error(hint))
@@ -173,7 +172,7 @@ fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
     let mut seen = Unique::new();
     let listener = |table: &Table<'_>| {
         let field = table.require("address")?;
-        let address: Address = field.parse(str::parse)?;
+        let address = field.parse(Address::of_target)?;
         // Port 0 asks for a free port, so each such listener gets its own.
         let address =
             if address.port() == 0 { address } else { field.unique(&mut seen, address)? };
@@ -183,7 +182,16 @@ fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
                 states.insert(group.unique(&mut groups, ana_group(group)?)?, state);
             }
         }
-        Ok((address, states))
+        let network = NetworkOptions {
+            tos: table.optional("tos", |field| field.number(0..=u8::MAX))?,
+            ack_timeout: table.optional("ack_timeout", |field| field.parse(str::parse))?,
+        };
+        Ok(Listener {
+            address,
+            ana: states,
+            network,
+            is_discovery_only: table.flag("discovery_only")?,
+        })
     };
     top.tables("listener", &LISTENER)?.iter().map(listener).collect()
 }
@@ -209,12 +217,31 @@ fn controller_ids(field: Field<'_>) -> Result<RangeInclusive<u16>> {
     }
 }
 
-fn subsystem(table: &Table<'_>, seen: &mut Seen) -> Result<Subsystem> {
+/// The listeners that a subsystem is limited to.
+fn serving(field: Field<'_>, listeners: &[Listener]) -> Result<Vec<Address>> {
+    let one = |field: Field<'_>| {
+        let address = field.parse(Address::of_target)?;
+        match listeners.iter().any(|it| it.address == address && !it.is_discovery_only) {
+            true => Ok(address),
+            false => Err(field.error(format!(
+                "no [[listener]] serves subsystems at {address}. Give an address as its listener \
+                 has it"
+            ))),
+        }
+    };
+    Some(field.list()?.map(one).collect::<Result<Vec<_>>>()?)
+        .filter(|all| !all.is_empty())
+        .ok_or_else(|| field.error("name at least one listener, or remove the key to use them all"))
+}
+
+fn subsystem(table: &Table<'_>, listeners: &[Listener], seen: &mut Seen) -> Result<Subsystem> {
     let field = table.require("nqn")?;
     let nqn = field.unique(&mut seen.nqns, field.parse(super::subsystem_nqn)?)?;
     let mut subsystem = with_hosts(nqn, table)?;
-    if let Some(field) = table.get("serial") {
-        subsystem.serial = Some(field.unique(&mut seen.serials, field.parse(super::serial)?)?);
+    subsystem.serial = table.optional("serial", |field| field.parse(super::serial))?;
+    subsystem.listeners = table.optional("listeners", |field| serving(field, listeners))?;
+    if listeners.iter().all(|it| it.is_discovery_only) {
+        return Err(table.error("has no listener, since all are for discovery only. Add another"));
     }
     subsystem.model = table.optional("model", |field| field.parse(super::model))?;
     subsystem.controller_ids = table.optional("controller_ids", controller_ids)?;
@@ -279,9 +306,8 @@ fn check_shared(field: Field<'_>, namespace: &Table<'_>, subsystem: &Table<'_>) 
 }
 
 fn source(table: &Table<'_>, block_bytes: u32, seen: &mut Seen) -> Result<Source> {
-    let whole_blocks = |field: Field<'_>| match field.bytes()? {
-        bytes if bytes.is_multiple_of(block_bytes.into()) => Ok(bytes),
-        _ => Err(field.error(format!("give a multiple of the block size, {block_bytes} bytes"))),
+    let whole_blocks = |field: Field<'_>| {
+        super::whole_blocks(field.bytes()?, block_bytes).map_err(|error| field.error(error))
     };
     match (table.get("path"), table.get("memory"), table.get("size")) {
         (Some(path), None, size) => Ok(Source::Path {

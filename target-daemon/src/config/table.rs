@@ -5,8 +5,9 @@ use std::fmt::Display;
 use std::hash::Hash;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use farblock_fabric::Size;
+use farblock_fabric::{Size, parse_time};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -176,6 +177,19 @@ impl<'a> Field<'a> {
             },
             _ => Err(self.expected("a size such as \"512M\"")),
         }
+    }
+
+    /// A number of seconds, or a time with a unit.
+    pub fn time(self, seconds: RangeInclusive<u64>) -> Result<Duration> {
+        if self.value.get_ref().is_integer() {
+            return self.number(seconds).map(Duration::from_secs);
+        }
+        let (least, most) = seconds.into_inner();
+        let time = self.parse(parse_time)?;
+        let is_in_range = (Duration::from_secs(least)..=Duration::from_secs(most)).contains(&time);
+        is_in_range
+            .then_some(time)
+            .ok_or_else(|| self.error(format!("give {least} to {most} seconds")))
     }
 
     /// A path, taken from the folder of the file if it is relative.

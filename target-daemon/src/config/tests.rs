@@ -87,7 +87,7 @@ fn every_key_is_read() {
         buffer_memory: Some(64 << 20),
         max_connections: None,
         max_host_connections: None,
-        listeners: vec![("rdma://192.0.2.1:4420".parse().unwrap(), BTreeMap::new())],
+        listeners: vec![Address::of_target("rdma://192.0.2.1:4420").unwrap().into()],
         subsystems: vec![Subsystem {
             nqn: "nqn.2026-12.org.example:db".parse().ok(),
             serial: Some("DB 1".into()),
@@ -96,6 +96,7 @@ fn every_key_is_read() {
             grants: Default::default(),
             terms: Default::default(),
             host_limits: Default::default(),
+            listeners: None,
             controller_ids: None,
             is_promotable: false,
             namespaces: vec![file, memory],
@@ -113,7 +114,7 @@ fn a_standby_is_told_all_that_it_cannot_read_from_the_drive() {
     let config = parse(&text).unwrap();
     let Subsystem { controller_ids, namespaces, .. } = &config.subsystems[0];
     let states = [AnaState::NonOptimized, AnaState::Inaccessible, AnaState::Inaccessible];
-    assert_eq!(config.listeners[0].1, (1..).zip(states).collect());
+    assert_eq!(config.listeners[0].ana, (1..).zip(states).collect());
     assert_eq!(*controller_ids, Some(100..=199));
     assert_eq!(namespaces[0].shared_reservations, Some("/etc/held".into()));
     assert!(config.starts_on_standby(&namespaces[0]) && !config.starts_on_standby(&namespaces[1]));
@@ -187,7 +188,7 @@ fn the_locations_are_found_despite_a_mistake_elsewhere() {
 fn the_defaults_let_nobody_in() {
     let config = parse("[[subsystem]]\nnqn = 'a'").unwrap();
     assert_eq!(config.subsystems[0].access, Access::Hosts(Vec::new()));
-    assert_eq!(config.listeners, [("tcp://127.0.0.1:4420".parse().unwrap(), BTreeMap::new())]);
+    assert_eq!(config.listeners, [Address::of_target("tcp://127.0.0.1:4420").unwrap().into()]);
 }
 
 #[test]
@@ -228,7 +229,7 @@ fn each_mistake_gives_its_line_and_remedy() {
         ("host = false", "host = false\ndhchap_groups = []", 13, "at least one"),
         ("id = 7", "id = 0", 18, "from 1 to 65536"),
         ("id = 7", "id = 65537", 18, "from 1 to 65536"),
-        ("\"1G\"", "512", 20, "multiple of the block size, 4096"),
+        ("\"1G\"", "512", 20, "at least one block, which is 4096"),
         ("4096", "520", 21, "power of two"),
         ("4096", "256", 21, "power of two"),
         ("0001\"", "0000\"", 22, "zero"),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use farblock_backend::drive;
 use farblock_fabric::{Endpoint, Transport};
-use farblock_target_api::status::Subsystem;
+use farblock_target_api::status::{Listener, Subsystem};
 use farblock_target_api::{Action, ErrorCode, Status};
 use rustix::process::{Resource, getrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -105,12 +105,18 @@ fn raise_limits() {
 
 /// The `listening on` lines come last, so whoever waits for them has seen the rest.
 fn announce(status: &Status, endpoints: &[Endpoint]) {
+    let online = status.listeners.iter().zip(endpoints).filter(|it| it.0.offline.is_none());
     for subsystem in &status.subsystems {
         info!("serving {}", subsystem.nqn);
         for namespace in subsystem.namespaces.iter().filter(|it| it.offline.is_none()) {
             info!("  {}", display::namespace(namespace));
         }
-        if let Some(&endpoint) = endpoints.first()
+        let offers = |it: &Listener| {
+            let is_listed =
+                subsystem.listeners.as_ref().is_none_or(|all| all.contains(&it.configured));
+            is_listed && !it.discovery_only
+        };
+        if let Some((_, &endpoint)) = online.clone().find(|it| offers(it.0))
             && (subsystem.allow_any_host || !subsystem.hosts.is_empty())
         {
             info!("  to connect: {}", connect_command(subsystem, endpoint));
@@ -119,7 +125,7 @@ fn announce(status: &Status, endpoints: &[Endpoint]) {
     if let Some(address) = status.metrics_address {
         info!("metrics are at http://{address}/metrics");
     }
-    for endpoint in endpoints {
+    for (_, endpoint) in online {
         info!("listening on {endpoint}");
     }
 }

@@ -34,7 +34,7 @@ pub struct Import {
     /// Take only the port with this ID, and its subsystems. May be repeated
     #[arg(long = "port", value_name = "ID")]
     ports: Vec<u32>,
-    /// Accept that every subsystem is served at every port, where the kernel kept them apart
+    /// Serve every subsystem at every port, where the kernel kept them apart
     #[arg(long)]
     merge_ports: bool,
     /// Whether a write is durable when it completes (through), or at the next flush (back)
@@ -105,7 +105,11 @@ impl Import {
         let mut subsystems =
             SubsystemWriter { saved: &saved, flags: self, running, writer: &mut writer };
         for subsystem in served {
-            subsystems.subsystem(subsystem).with_context(|| subsystem.nqn.clone())?;
+            let own = Vec::from_iter(ports.iter().filter(|it| it.serves(&subsystem.nqn)));
+            let is_limited = own.len() < ports.len() && !self.merge_ports;
+            subsystems
+                .subsystem(subsystem, is_limited.then_some(&own))
+                .with_context(|| subsystem.nqn.clone())?;
         }
         Ok(writer)
     }

@@ -13,7 +13,7 @@ use crate::config;
 
 pub struct Port<'a> {
     pub id: u32,
-    address: Address,
+    pub address: Address,
     saved: &'a saved::Port,
 }
 
@@ -60,17 +60,9 @@ pub fn choose<'a>(
         bail!("no rdma or tcp port serves a subsystem. Add one, and save the file again");
     }
     let served = BTreeSet::from_iter(ports.iter().flat_map(|port| &port.saved.subsystems));
-    for port in &ports {
+    for port in ports.iter().filter(|_| import.merge_ports) {
         for nqn in served.iter().filter(|nqn| !port.serves(nqn)) {
-            let Port { id, address, .. } = port;
-            if !import.merge_ports {
-                bail!(
-                    "port {id} does not serve {nqn}, but every listener of a farblockd serves \
-                     every subsystem. Import ports that are alike with --port, for a daemon of \
-                     their own, or accept the wider access with --merge-ports"
-                );
-            }
-            writer.note(format!("{nqn} can now be reached at {address} too"));
+            writer.note(format!("{nqn} can now be reached at {} too", port.address));
         }
     }
     Ok(ports)

@@ -11,6 +11,7 @@ use farblock_target_core::export::{NamespaceExport, SubsystemExport, WriteCache}
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use uuid::Uuid;
 
+use super::ports::Port;
 use super::saved::{Namespace, Saved, Subsystem};
 use super::writer::ConfigWriter;
 use super::{Configfs, Import};
@@ -45,7 +46,8 @@ pub struct SubsystemWriter<'a> {
 }
 
 impl SubsystemWriter<'_> {
-    pub fn subsystem(&mut self, subsystem: &Subsystem) -> Result<()> {
+    /// `ports` are those that serve it, unless all do.
+    pub fn subsystem(&mut self, subsystem: &Subsystem, ports: Option<&[&Port<'_>]>) -> Result<()> {
         let (nqn, attr) = (&subsystem.nqn, &subsystem.attr);
         for passthru in &subsystem.passthru {
             // nvmetcli doesn't save whether it is enabled.
@@ -63,7 +65,7 @@ impl SubsystemWriter<'_> {
             Some(serial) => {
                 let serial = config::serial(serial).map_err(|it| anyhow!("serial: {it}"))?;
                 self.check_current(&["subsystems", nqn, "attr_serial"], &serial, nqn)?;
-                self.writer.unique("serial", serial, nqn)?;
+                self.writer.string("serial", serial);
             }
             None => self.writer.note(format!(
                 "{nqn} has no serial number in the file, so it gets a new one. To keep the one \
@@ -73,6 +75,10 @@ impl SubsystemWriter<'_> {
         let model = config::model(attr.text("model").unwrap_or("Linux"));
         self.writer.string("model", model.map_err(|it| anyhow!("model: {it}"))?);
         self.controller_ids(subsystem)?;
+        if let Some(ports) = ports {
+            let names = ports.iter().map(|it| config::string(&it.address.to_string()).to_string());
+            self.writer.key("listeners", format!("[{}]", Vec::from_iter(names).join(", ")));
+        }
 
         if attr.flag("pi_enable")? {
             self.writer.note(format!("{nqn} no longer offers protection information"));

@@ -64,7 +64,8 @@ impl Case {
 #[test]
 fn what_hosts_know_is_kept() {
     let config = Case::new().config("namespace 3 of nqn.2026-12.org.example:db is disabled");
-    let listeners = config.listeners.iter().map(|it| (it.0.to_string(), Vec::from_iter(&it.1)));
+    let listeners =
+        config.listeners.iter().map(|it| (it.address.to_string(), Vec::from_iter(&it.ana)));
     let wanted = [
         ("rdma://192.0.2.1:4420".to_owned(), vec![(&2, &AnaState::Inaccessible)]),
         ("tcp://192.0.2.1:4420".to_owned(), vec![(&2, &AnaState::NonOptimized)]),
@@ -85,10 +86,12 @@ fn what_hosts_know_is_kept() {
 #[test]
 fn access_is_widened_only_on_request() {
     let mut case = Case::new()
-        .with("/subsystems/-", json!({ "nqn": "private", "attr": { "allow_any_host": 1 } }))
+        .with("/subsystems/-", json!({ "nqn": "private", "attr": { "allow_any_host": 1, "serial": "212018a0e400683201c1" } }))
         .with("/subsystems/-", json!({ "nqn": "unused" }))
         .with("/ports/0/subsystems/-", json!("private"));
-    assert!(case.refusal().contains("port 1 does not serve private"));
+    let [public, private] = &case.config("unused is left out").subsystems[..] else { panic!() };
+    assert_eq!((&public.listeners, &public.serial), (&None, &private.serial));
+    assert_eq!(private.listeners, Some(vec!["tcp://192.0.2.1:4420".parse().unwrap()]));
     case.import.ports = vec![1];
     let config = case.config("private is left out");
     assert_eq!((config.listeners.len(), config.subsystems.len()), (1, 1));
@@ -192,7 +195,7 @@ fn the_enabled_referrals_of_all_ports_are_kept_once() {
 #[test]
 fn a_group_that_a_port_does_not_name_is_inaccessible_there() {
     let config = Case::new().with("/ports/0/ana_groups", json!([])).config("");
-    assert_eq!(Vec::from_iter(&config.listeners[1].1), [(&2, &AnaState::Inaccessible)]);
+    assert_eq!(Vec::from_iter(&config.listeners[1].ana), [(&2, &AnaState::Inaccessible)]);
 }
 
 #[test]

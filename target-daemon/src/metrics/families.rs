@@ -10,7 +10,7 @@ use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-use Value::{Counter, Gauge, Histogram};
+use Value::{Counter, Gauge, Histogram, Microseconds};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -18,6 +18,8 @@ type Labels = Vec<(&'static str, String)>;
 enum Value {
     Gauge(f64),
     Counter(u64),
+    /// A counter of time, which is given in seconds.
+    Microseconds(u64),
     Histogram(Latency),
 }
 
@@ -45,8 +47,27 @@ impl Scrape {
         self.add("build_info", "The version of farblockd", &version, Gauge(1.0));
         let refused = flag(status.reload_error.is_some());
         self.add("reload_failed", "1 if the last reload was refused", &Vec::new(), refused);
+        let it = status.incidents;
+        for (name, help, count) in [
+            ("refusals", "Connections that were refused", it.refusals),
+            (
+                "failed_authentications",
+                "Queues that did not prove their key",
+                it.failed_authentications,
+            ),
+            (
+                "expired_keep_alives",
+                "Controllers dropped for their silence",
+                it.expired_keep_alives,
+            ),
+            ("empty_discoveries", "Discoveries that offered a host nothing", it.empty_discoveries),
+        ] {
+            self.add(name, help, &Vec::new(), Counter(count));
+        }
         for listener in &status.listeners {
             let address = vec![("listener", listener.address.clone())];
+            let help = "1 if its address, link or RDMA device is missing";
+            self.add("listener_offline", help, &address, flag(listener.offline.is_some()));
             for (group, state) in &listener.ana {
                 let own = with(&with(&address, "group", group), "state", state);
                 self.add("ana_info", "The state of an ANA group at a listener", &own, Gauge(1.0));
@@ -68,6 +89,9 @@ impl Scrape {
             let own = subsystem.controllers.iter().filter(|it| it.host_nqn == host.nqn);
             self.add("host_controllers", "Its controllers", &labels, Gauge(own.count() as f64));
             self.traffic("host", &labels, &host.counters, host.caps);
+            for own in &host.namespaces {
+                self.totals("host_namespace", &with(&labels, "nsid", own.id), &own.counters);
+            }
         }
         for (host, grant) in subsystem.grants.iter().filter(|it| it.1.key_file.is_some()) {
             let (labels, value) = (with(&labels, "host", host), flag(grant.key_error.is_some()));
@@ -111,14 +135,28 @@ impl Scrape {
             add("max_bandwidth_bytes", "Its cap on data in a second", labels, bytes);
         }
         add("media_errors", "Operations that the medium failed", labels, Counter(it.media_errors));
-        for (op, commands, bytes, latency) in [
-            ("read", it.reads, it.bytes_read, &it.read_latency),
-            ("write", it.writes, it.bytes_written, &it.write_latency),
-        ] {
+        for (op, latency) in [("read", &it.read_latency), ("write", &it.write_latency)] {
             let (labels, latency) = (with(labels, "op", op), Histogram(latency.clone()));
+            add("latency_seconds", "From arrival until the medium has finished", &labels, latency);
+        }
+        self.totals(kind, labels, it);
+    }
+
+    /// The part of that which is few enough series to give for each host in each namespace too.
+    fn totals(&mut self, kind: &str, labels: &Labels, it: &Counters) {
+        let mut add = |name, help, labels: &Labels, value| {
+            self.add(&format!("{kind}_{name}"), help, labels, value);
+        };
+        let help = "Time that reads and writes have waited for a cap, max_depth or memory";
+        add("wait_seconds", help, labels, Microseconds(it.wait_us));
+        let help = "Time that reads and writes have been at the drive";
+        add("drive_seconds", help, labels, Microseconds(it.drive_us));
+        for (op, commands, bytes) in
+            [("read", it.reads, it.bytes_read), ("write", it.writes, it.bytes_written)]
+        {
+            let labels = with(labels, "op", op);
             add("commands", "Reads and writes", &labels, Counter(commands));
             add("bytes", "The data of reads and writes", &labels, Counter(bytes));
-            add("latency_seconds", "From arrival until the medium has finished", &labels, latency);
         }
     }
 
@@ -154,7 +192,7 @@ impl Collector for Scrape {
         for ((name, help), samples) in &self.families {
             let kind = match samples[0].1 {
                 Gauge(_) => MetricType::Gauge,
-                Counter(_) => MetricType::Counter,
+                Counter(_) | Microseconds(_) => MetricType::Counter,
                 Histogram(_) => MetricType::Histogram,
             };
             let mut family = encoder.encode_descriptor(name, help, None, kind)?;
@@ -163,6 +201,9 @@ impl Collector for Scrape {
                 match value {
                     Gauge(value) => sample.encode_gauge(value)?,
                     Counter(value) => sample.encode_counter::<NoLabelSet, _, u64>(value, None)?,
+                    Microseconds(time) => {
+                        sample.encode_counter::<NoLabelSet, _, u64>(&(*time as f64 / 1e6), None)?
+                    }
                     Histogram(Latency { counts, total_us }) => {
                         let padded = counts.iter().copied().chain(iter::repeat(0));
                         let buckets = Vec::from_iter(self.bounds.iter().copied().zip(padded));

@@ -29,11 +29,7 @@ fn status(path: &str) -> Status {
     let health = Some(Health { celsius: Some(-3), ..Health::default() });
     Status {
         latency_bounds_us: vec![16, 32, 64],
-        listeners: vec![Listener {
-            configured: String::new(),
-            address: String::new(),
-            ana: [(1, String::new())].into(),
-        }],
+        listeners: vec![Listener { ana: [(1, String::new())].into(), ..Listener::default() }],
         subsystems: vec![subsystem],
         drives: vec![Drive { health, ..Drive::default() }],
         ..Status::default()

@@ -27,7 +27,7 @@ use super::plan::{Plan, plan};
 use super::resize::Resize;
 use super::served::Served;
 use super::start::check_machine;
-use crate::config::{Config, File};
+use crate::config::{Config, File, Listener};
 use crate::metrics;
 use crate::state::State;
 use crate::sys::durable;
@@ -85,6 +85,7 @@ impl Reconciler {
         let incoming = config.listeners.iter().zip(&kept).filter(|(_, kept)| kept.is_none());
         let incoming = Vec::from_iter(incoming.map(|(listener, _)| listener.clone()));
         let listeners = self.target.bind(&incoming, &outgoing)?;
+        outcome.warnings.extend(listeners.offline().map(|it| it + ". It opens as soon as it can"));
         let unbound = new.endpoints.iter_mut().filter(|it| it.is_empty());
         unbound.zip(listeners.endpoints()).for_each(|(own, bound)| own.clone_from(bound));
         if has_folder && !plan.resizes.is_empty() && loader.undo.intent_log.is_none() {
@@ -192,9 +193,9 @@ impl Reconciler {
         }
         record_fault(listeners.open().map_err(Into::into));
         target.refer(&new.referral_endpoints());
-        for ((_, states), endpoints) in new.config.listeners.iter().zip(&new.endpoints) {
+        for (listener, endpoints) in new.config.listeners.iter().zip(&new.endpoints) {
             for group in 1..=NamespaceExport::MAX_ANA_GROUP {
-                let state = states.get(&group).copied().unwrap_or_default();
+                let state = listener.ana.get(&group).copied().unwrap_or_default();
                 // Repeating `farblockd ana` waits again for a drain that has failed.
                 if matches!(options.recheck, Recheck::Group(it) if it == group)
                     || endpoints.iter().any(|&it| target.ana_state(it, group) != Some(state))
@@ -308,9 +309,11 @@ fn changed_namespaces(old: &Served, config: &Config, resizes: &[Resize]) -> Vec<
 /// For each new listener, the index of the same old one. Also the endpoints of the old listeners
 /// that are to close.
 fn match_listeners(old: &Served, new: &Config) -> (Vec<Option<usize>>, Vec<Endpoint>) {
+    let socket = |it: &Listener| (it.address.clone(), it.network, it.is_discovery_only);
     let mut left = Vec::from_iter(0..old.endpoints.len());
     let kept = new.listeners.iter().map(|listener| {
-        let found = left.iter().position(|&it| old.config.listeners[it].0 == listener.0);
+        let found =
+            left.iter().position(|&it| socket(&old.config.listeners[it]) == socket(listener));
         found.map(|position| left.remove(position))
     });
     (kept.collect(), left.iter().flat_map(|&it| old.endpoints[it].clone()).collect())

@@ -8,7 +8,7 @@ use farblock_target_core::export::{Access, Grant, Limits, NamespaceExport, Subsy
 
 use super::plan::Plan;
 use super::served::Served;
-use crate::config::Subsystem;
+use crate::config::{Listener, Subsystem};
 use crate::display;
 
 /// `kept` has, for each new listener, the index of the same old one.
@@ -58,13 +58,15 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
 fn listeners(old: &Served, new: &Served, kept: &[Option<usize>], lines: &mut Vec<String>) {
     let name = |served: &Served, index: usize| match &served.endpoints[index][..] {
         [endpoint] => endpoint.to_string(),
-        _ => served.config.listeners[index].0.to_string(),
+        _ => served.config.listeners[index].address.to_string(),
     };
     let gone = (0..old.endpoints.len()).filter(|&it| !kept.contains(&Some(it)));
     lines.extend(gone.map(|index| format!("remove listener {}", name(old, index))));
-    for (index, (kept, (_, states))) in kept.iter().zip(&new.config.listeners).enumerate() {
+    for (index, (kept, Listener { ana: states, .. })) in
+        kept.iter().zip(&new.config.listeners).enumerate()
+    {
         let name = name(new, index);
-        let before = kept.map(|it| old.config.listeners[it].1.clone()).unwrap_or_default();
+        let before = kept.map(|it| old.config.listeners[it].ana.clone()).unwrap_or_default();
         lines.extend(kept.is_none().then(|| format!("add listener {name}")));
         for group in BTreeSet::from_iter(before.keys().chain(states.keys())) {
             if before.get(group) != states.get(group) {
@@ -87,6 +89,12 @@ fn hosts(old: Option<&SubsystemExport>, new: &SubsystemExport, lines: &mut Vec<S
     let removed = before.difference(&after);
     lines.extend(removed.map(|it| format!("stop allowing {} to use {nqn}", name(it))));
     lines.extend(after.difference(&before).map(|it| format!("allow {} to use {nqn}", name(it))));
+    if old.and_then(|it| it.listeners.as_ref()) != new.listeners.as_ref() {
+        let named =
+            new.listeners.as_ref().map(|all| Vec::from_iter(all.iter().map(ToString::to_string)));
+        let place = named.map_or("every listener".into(), |all| all.join(" and ") + " only");
+        lines.push(format!("serve {nqn} at {place}"));
+    }
     if old.is_some_and(|it| it.terms != new.terms) {
         lines.push(format!("change the hashes and groups of {nqn}"));
     }
@@ -123,16 +131,22 @@ fn namespaces(old: &Served, wanted: &Subsystem, new: &SubsystemExport, lines: &m
     for it in &wanted.namespaces {
         let (id, before) = (it.id, old.namespace(&new.nqn, it.id));
         let (name, label) = (format!("namespace {id} of {}", new.nqn), it.label());
-        let size = new.namespaces.iter().find(|it| it.id == id).map(|it| Size(it.geometry.bytes()));
-        match (before, size) {
+        let size = new
+            .namespaces
+            .iter()
+            .find(|it| it.id == id)
+            .map(|it| Size(it.geometry.bytes()).exact());
+        match (before, size.as_ref()) {
             (None, Some(size)) => lines.push(format!("add {name}: {label}, {size}")),
             (Some((_, None)), Some(size)) => {
                 lines.push(format!("bring {name} online: {label}, {size}"))
             }
-            (Some((before, export)), _) => {
+            (Some((before, export)), size) => {
                 lines.extend((before.label() != label).then(|| format!("find {name} at {label}")));
-                let sizes =
-                    export.map(|it| Size(it.geometry.bytes())).zip(size).filter(|it| it.0 != it.1);
+                let sizes = export
+                    .map(|it| Size(it.geometry.bytes()).exact())
+                    .zip(size)
+                    .filter(|it| it.0 != *it.1);
                 lines.extend(sizes.map(|(from, to)| format!("resize {name} from {from} to {to}")));
             }
             (None, None) => {}

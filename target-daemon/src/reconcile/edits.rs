@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::options::Recheck;
 use super::served::Served;
-use crate::config::{self, ANA_KEYS, Config, Edit, Table};
+use crate::config::{self, ANA_KEYS, Config, Edit, Listener, Table};
 use crate::server::parse_address;
 
 /// A subsystem and an NSID.
@@ -188,7 +188,7 @@ fn locate(served: &Served, item: &Item) -> Result<(Table, bool)> {
 
 /// The index of the listener that is configured with this address, or is bound to it.
 fn listener(served: &Served, address: &Address) -> Option<usize> {
-    served.config.listeners.iter().position(|it| it.0 == *address).or_else(|| {
+    served.config.listeners.iter().position(|it| it.address == *address).or_else(|| {
         let meant = address.resolve().ok()?;
         served.endpoints.iter().position(|own| own.iter().any(|it| meant.contains(it)))
     })
@@ -229,8 +229,10 @@ pub fn with_ana(served: &Served, change: &AnaChange) -> Result<Config> {
             .ok_or_else(|| Error::not_found(&Item::Listener(address.to_string())))
     });
     let (only, mut config) = (only.transpose()?, served.config.clone());
-    for (index, (_, states)) in config.listeners.iter_mut().enumerate() {
-        if only.is_none_or(|only| only == index) {
+    for (index, Listener { ana: states, is_discovery_only, .. }) in
+        config.listeners.iter_mut().enumerate()
+    {
+        if only.is_none_or(|only| only == index) && !*is_discovery_only {
             states.insert(*group, state);
             states.retain(|_, state| *state != AnaState::Optimized);
         }
@@ -240,7 +242,9 @@ pub fn with_ana(served: &Served, change: &AnaChange) -> Result<Config> {
 
 fn ana_edits(served: &Served, new: &Config) -> Vec<Edit> {
     let mut edits = Vec::new();
-    for (index, listener @ (address, states)) in new.listeners.iter().enumerate() {
+    for (index, listener @ Listener { address, ana: states, .. }) in
+        new.listeners.iter().enumerate()
+    {
         if *listener == served.config.listeners[index] {
             continue;
         }

@@ -15,7 +15,7 @@ use tracing::warn;
 use super::load::Undo;
 use super::load::intent_log::Entry;
 use super::options::{ChangeOptions, Recheck};
-use crate::config::Namespace;
+use crate::config::{Namespace, whole_blocks};
 
 pub struct Resize {
     backend: Arc<dyn Backend>,
@@ -47,11 +47,9 @@ pub fn plan_size(
     let (served, block) = (export.geometry.bytes(), u64::from(export.geometry.block_bytes));
     let label = export.label.clone();
     let actual = backend.map_or(Ok(served), |backend| backend.bytes())?;
+    let asked = asked.map(|bytes| whole_blocks(bytes, export.geometry.block_bytes));
+    let asked = asked.transpose().map_err(anyhow::Error::msg)?;
     let bytes = asked.unwrap_or(actual / block * block);
-    ensure!(
-        bytes.is_multiple_of(block),
-        "give a size that is a multiple of its block, {block} bytes"
-    );
     let is_asked_to_change = asked.is_some_and(|asked| asked != actual);
     let abilities = backend.map(|backend| backend.abilities());
     match abilities {

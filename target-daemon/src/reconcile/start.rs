@@ -45,7 +45,7 @@ pub fn check_machine(config: &Config) -> Result<()> {
         bail!("cores: this process may not run on core {core}. Remove it");
     }
     privileges::find_user(config)?;
-    config.listeners.iter().try_for_each(|(listener, _)| Ok(listener.resolve().map(drop)?))
+    config.listeners.iter().try_for_each(|listener| Ok(listener.address.resolve().map(drop)?))
 }
 
 pub(super) fn plan_start(
@@ -137,6 +137,12 @@ impl<'a> Loaded<'a> {
         let target = Target::start(served.with_offline(plan.exports), settings)?;
         target.refer(&served.referral_endpoints());
         let listeners = target.bind(&config.listeners, &[])?;
+        // On a command line, that is far more often a mistake than a card that is late.
+        let offline = Vec::from_iter(listeners.offline());
+        ensure!(
+            config.file.is_some() || offline.len() < listeners.endpoints().concat().len(),
+            offline.join("; ")
+        );
         loader.finish();
         served.endpoints = listeners.endpoints().into();
         listeners.open()?;

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use farblock_backend::drive::health::{self, DriveReport};
 use farblock_nvme::Nqn;
 use farblock_target_api::status::{
-    Caps, Controller, Counters, Drive, Grant, Health, Host, Latency, Listener, Namespace, Queue,
-    Referral, Registrant, Reservations, Role, Status, Subsystem,
+    Caps, Controller, Counters, Drive, Grant, Health, Host, HostNamespace, Incidents, Latency,
+    Listener, Namespace, Queue, Referral, Registrant, Reservations, Role, Status, Subsystem,
 };
 use farblock_target_core::export::{Access, Limits, NamespaceExport, SubsystemExport, WriteCache};
-use farblock_target_core::{Address, ControllerInfo, Endpoint};
+use farblock_target_core::{Address, ControllerInfo, Endpoint, HostCounters, Incident};
 use uuid::Uuid;
 
 use super::Reconciler;
@@ -28,14 +28,23 @@ impl Reconciler {
         };
         let groups = BTreeSet::from_iter(served.config.namespaces().map(|it| it.ana_group));
         let bound = served.config.listeners.iter().zip(&served.endpoints);
-        let bound = bound.flat_map(|((address, _), own)| own.iter().map(move |it| (address, it)));
-        let listener = |(configured, endpoint): (&Address, &Endpoint)| {
+        let bound = bound.flat_map(|(wanted, own)| own.iter().map(move |it| (wanted, it)));
+        let offline = self.target.offline_listeners();
+        let listener = |(wanted, endpoint): (&config::Listener, &Endpoint)| {
             let state =
                 |&group: &u32| Some((group, self.target.ana_state(*endpoint, group)?.to_string()));
             Listener {
                 address: endpoint.to_string(),
-                configured: configured.to_string(),
-                ana: groups.iter().filter_map(state).collect(),
+                configured: wanted.address.to_string(),
+                ana: groups
+                    .iter()
+                    .filter(|_| !wanted.is_discovery_only)
+                    .filter_map(state)
+                    .collect(),
+                offline: offline.iter().find(|it| it.0 == *endpoint).map(|it| it.1.clone()),
+                discovery_only: wanted.is_discovery_only,
+                tos: wanted.network.tos,
+                ack_timeout: wanted.network.ack_timeout.map(|it| it.to_string()),
             }
         };
         let bounds = farblock_target_core::Latency::bounds();
@@ -49,6 +58,12 @@ impl Reconciler {
             listeners: bound.map(listener).collect(),
             referrals: served.referrals.iter().map(referral).collect(),
             subsystems: served.subsystems().map(subsystem).collect(),
+            incidents: Incidents {
+                refusals: self.target.incidents(Incident::Refusal),
+                failed_authentications: self.target.incidents(Incident::FailedAuthentication),
+                expired_keep_alives: self.target.incidents(Incident::ExpiredKeepAlive),
+                empty_discoveries: self.target.incidents(Incident::EmptyDiscovery),
+            },
         }
     }
 
@@ -71,10 +86,15 @@ impl Reconciler {
         for registrant in reservations.flat_map(|it| &mut it.registrants) {
             registrant.host_nqn = names.get(&registrant.host_id).map(ToString::to_string);
         }
-        let host = |(host, own): (Nqn, _)| Host {
+        let host = |(host, own): (Nqn, HostCounters)| Host {
             nqn: host.to_string(),
             caps: caps(limits.of(&host)),
-            counters: counters(own),
+            counters: counters(own.total),
+            namespaces: own
+                .namespaces
+                .into_iter()
+                .map(|(id, it)| HostNamespace { id, counters: counters(it) })
+                .collect(),
         };
         let grant = |(host, it): (&Nqn, &config::Grant)| {
             let files = it.key_files.as_ref();
@@ -99,6 +119,10 @@ impl Reconciler {
                 Access::AnyHost => Vec::new(),
                 Access::Hosts(hosts) => hosts.iter().map(ToString::to_string).collect(),
             },
+            listeners: export
+                .listeners
+                .as_ref()
+                .map(|all| all.iter().map(ToString::to_string).collect()),
             each_host_limits: caps(limits.each),
             host_limits: limits.own.keys().map(own_caps).collect(),
             grants: wanted.grants.iter().map(grant).collect(),
@@ -183,6 +207,8 @@ fn counters(counters: farblock_target_core::Counters) -> Counters {
         media_errors: counters.media_errors,
         read_latency: latency(counters.read_latency),
         write_latency: latency(counters.write_latency),
+        wait_us: counters.wait_time.as_micros() as u64,
+        drive_us: counters.drive_time.as_micros() as u64,
     }
 }
 

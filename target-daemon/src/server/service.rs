@@ -48,5 +48,5 @@ impl<S: Service> CallQueue<S> {
 
 /// Reads the address by which a call names a listener or a referral.
 pub fn parse_address(text: &str) -> Result<Address, Error> {
-    text.parse().map_err(|error| ErrorCode::InvalidRequest.with(error))
+    Address::of_target(text).map_err(|error| ErrorCode::InvalidRequest.with(error))
 }

@@ -39,7 +39,7 @@ pub struct State {
     damage: folder::Damage,
     /// The drive records that some namespace is using.
     taken: BTreeSet<PathBuf>,
-    /// The serial numbers, UUIDs and NGUIDs that have been handed out.
+    /// The UUIDs and NGUIDs that have been handed out.
     issued: BTreeSet<(&'static str, String)>,
     /// The subsystems whose serial number is new, and would be lost without a save.
     pub new_serials: BTreeSet<Nqn>,
@@ -135,8 +135,6 @@ impl State {
         let serial = wanted.serial.as_deref().or(known.map(|known| &*known.serial)).or(served);
         let new = || Uuid::new_v4().simple().to_string().split_off(12);
         let serial = serial.map_or_else(new, str::to_owned);
-        self.check_unused("serial", serial.clone())?;
-        self.issued.insert(("serial", serial.clone()));
         if known.is_none() && wanted.serial.is_none() {
             self.new_serials.insert(nqn.clone());
         }

@@ -27,13 +27,12 @@ fn names_and_serials_are_kept_whatever_the_name_holds() {
 }
 
 #[test]
-fn a_configured_serial_may_not_be_a_generated_one() {
+fn subsystems_may_share_a_serial_since_hosts_tell_them_apart_by_nqn() {
     let dir = tempfile::tempdir().unwrap();
     let (_, serial) = start(dir.path(), &subsystem(Some("a"), None));
     let mut state = State::read(dir.path()).unwrap();
     state.subsystem(&subsystem(Some("b"), Some(&serial)), None).unwrap();
-    let error = state.subsystem(&subsystem(Some("a"), None), None).unwrap_err();
-    assert!(error.to_string().contains("served twice"), "{error}");
+    assert_eq!(state.subsystem(&subsystem(Some("a"), None), None).unwrap().1, serial);
 }
 
 #[test]

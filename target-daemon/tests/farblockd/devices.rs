@@ -78,8 +78,8 @@ fn a_4_kib_device_and_a_file_on_it_get_4_kib_blocks() {
     Daemon::run(dir, "check --config f.toml").exits(1, "Set block_size to 4096");
 
     shell(dir, &format!("mkfs.ext4 -q {node}; mount {node} mnt"));
-    Daemon::serve(dir, "mnt/a --size 5K").exits(1, "multiple of 4096");
-    let daemon = Daemon::serve(dir, "mnt/a --size 1M").ready();
+    let daemon = Daemon::serve(dir, "mnt/a --size 1025K").ready();
+    assert_eq!(fs::metadata(dir.join("mnt/a")).unwrap().len(), 1 << 20);
     assert_eq!(subsystem(dir)["namespaces"][0]["block_size"], 4096);
     drop(daemon);
     shell(dir, "umount -l mnt");

@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex};
 use slab::Slab;
 
 use crate::completions::{CompletionChannel, Completions, Frees, PairId};
-use crate::device::ASYNC_EVENTS;
+use crate::device::{self, Device};
 use crate::memory::Protection;
 use crate::object::Object;
+use crate::profile::Leftovers;
 use crate::queue_pair::{QueuePair, ReceiveQueue};
 use crate::report::breach;
 use crate::settings::SETTINGS;
@@ -29,13 +30,15 @@ pub struct Shared {
 struct Locked {
     completions: Completions,
     pairs: Slab<QueuePair>,
+    /// It has, or is going to get, a completion that points to a pair which is gone.
+    is_dangling: bool,
 }
 
 impl CompletionQueue {
     pub fn create(raw: sys::ibv_cq, channel: Option<Arc<CompletionChannel>>) -> Arc<Self> {
         let completions =
             Completions { entries: VecDeque::new(), capacity: raw.cqe as usize, armed: None };
-        let locked = Mutex::new(Locked { completions, pairs: Slab::new() });
+        let locked = Mutex::new(Locked { completions, pairs: Slab::new(), is_dangling: false });
         let queue = Self::new(raw, Shared { channel, locked });
         QUEUES.lock().unwrap().push(queue.clone());
         queue
@@ -62,7 +65,10 @@ impl CompletionQueue {
 
     /// Fills the start of `into`, and says how much of it.
     pub fn poll(&self, into: &mut [MaybeUninit<sys::ibv_wc>]) -> usize {
-        let Locked { completions, pairs } = &mut *self.locked.lock().unwrap();
+        let Locked { completions, pairs, is_dangling } = &mut *self.locked.lock().unwrap();
+        if *is_dangling {
+            breach!("a poll has met a completion of a queue pair that was destroyed too early");
+        }
         // A real card's poll costs no more for many queue pairs than for one.
         if SETTINGS.checks || completions.entries.len() < into.len() {
             pairs.iter_mut().for_each(|(_, pair)| pair.progress(completions));
@@ -83,7 +89,7 @@ impl CompletionQueue {
         let Some(channel) = self.channel.clone() else {
             breach!("a completion queue that has no channel was armed")
         };
-        let Locked { completions, pairs } = &mut *self.locked.lock().unwrap();
+        let Locked { completions, pairs, .. } = &mut *self.locked.lock().unwrap();
         // What has arrived by now raises no event: the program must poll once more to find it.
         for (_, pair) in pairs.iter_mut() {
             pair.ask_for_doorbell();
@@ -97,7 +103,7 @@ impl CompletionQueue {
 pub fn progress_all() -> bool {
     let mut again = false;
     for queue in QUEUES.lock().unwrap().iter() {
-        let Locked { completions, pairs } = &mut *queue.locked.lock().unwrap();
+        let Locked { completions, pairs, .. } = &mut *queue.locked.lock().unwrap();
         for (_, pair) in pairs.iter_mut() {
             // Without checks, a program that is not waiting for an event is left to poll.
             if SETTINGS.checks || completions.armed.is_some() {
@@ -116,6 +122,7 @@ pub type PairHandle = Object<sys::ibv_qp, PairLocation>;
 pub struct PairLocation {
     queue: Arc<CompletionQueue>,
     index: usize,
+    device: &'static Device,
     /// `None` if it shares a receive queue.
     pub own_receives: Option<Arc<ReceiveQueue>>,
 }
@@ -132,16 +139,23 @@ impl PairHandle {
         let pairs = &mut queue.locked.lock().unwrap().pairs;
         let (number, index) = (NEXT_NUMBER.fetch_add(1, Relaxed), pairs.vacant_key());
         let own_receives = wanted.srq.is_null().then(|| receives.clone());
-        let location = PairLocation { queue: queue.clone(), index, own_receives };
+        let device = device::of(raw.context);
+        let location = PairLocation { queue: queue.clone(), index, device, own_receives };
         let handle = Self::new(sys::ibv_qp { qp_num: number, ..raw }, location);
         let id = PairId { number, index: index as u32 };
-        pairs.insert(QueuePair::new(id, handle.raw() as usize, protection, receives, wanted));
+        pairs.insert(QueuePair::new(
+            id,
+            (device, handle.raw() as usize),
+            protection,
+            receives,
+            wanted,
+        ));
         handle
     }
 
     #[inline]
     pub fn with<T>(&self, act: impl FnOnce(&mut QueuePair, &mut Completions) -> T) -> T {
-        let Locked { completions, pairs } = &mut *self.queue.locked.lock().unwrap();
+        let Locked { completions, pairs, .. } = &mut *self.queue.locked.lock().unwrap();
         act(&mut pairs[self.index], completions)
     }
 
@@ -150,15 +164,19 @@ impl PairHandle {
         let mut locked = self.queue.locked.lock().unwrap();
         let mut pair = locked.pairs.remove(self.index);
         pair.fail();
+        let leftovers = SETTINGS.profile.leftovers;
+        let has_leftovers =
+            pair.abandon() || locked.completions.entries.iter().any(|it| it.pair == pair.id);
+        locked.is_dangling |= has_leftovers && leftovers == Leftovers::Dangling;
         locked.completions.entries.retain_mut(|completion| {
             let is_own = completion.pair == pair.id;
             if is_own {
                 pair.free(mem::replace(&mut completion.frees, Frees::Nothing));
             }
-            !(is_own && SETTINGS.profile.discards_completions)
+            !(is_own && leftovers == Leftovers::Discarded)
         });
         drop(locked);
-        ASYNC_EVENTS.withdraw(self.raw() as usize);
-        ASYNC_EVENTS.wait_for_acknowledgements(self.raw() as usize, "rdma_destroy_qp");
+        self.device.events.withdraw(self.raw() as usize);
+        self.device.events.wait_for_acknowledgements(self.raw() as usize, "rdma_destroy_qp");
     }
 }

@@ -14,6 +14,9 @@ pub type CompletionChannel = Object<sys::ibv_comp_channel, Events<Subject>>;
 /// The value of each field that `ibv_poll_cq(3)` leaves undefined.
 const POISON: u32 = 0xdbdb_dbdb;
 
+/// What the card adds to the status of each request that fails.
+const VENDOR_ERROR: u32 = 0x81;
+
 /// What polling a completion gives back to its queue pair.
 #[derive(Clone, Copy)]
 pub enum Frees {
@@ -53,7 +56,7 @@ impl Completion {
             wr_id: self.wr_id,
             status: self.status,
             qp_num: self.pair.number,
-            vendor_err: 0,
+            vendor_err: if succeeded { 0 } else { VENDOR_ERROR },
             opcode: defined_if(succeeded, self.opcode),
             wc_flags: defined_if(succeeded, flags),
             byte_len: defined_if(succeeded && has_length, self.length),

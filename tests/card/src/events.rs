@@ -5,9 +5,10 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{self, Errno};
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::thread::{Pid, gettid};
 
 use crate::report::breach;
@@ -19,8 +20,10 @@ const ACK_TIMEOUT: Duration = Duration::from_secs(60);
 pub type Subject = usize;
 
 pub struct Events<T> {
-    /// Readable exactly while an event is waiting.
+    /// Readable exactly while an event is waiting. It is a pipe, since the kernel is slow to pass
+    /// an eventfd's signal on to another, which it is not for a real channel's.
     fd: OwnedFd,
+    writer: OwnedFd,
     queue: Mutex<Queue<T>>,
     acknowledged: Condvar,
 }
@@ -34,7 +37,8 @@ struct Queue<T> {
 impl<T> Events<T> {
     pub fn new() -> io::Result<Self> {
         let queue = Mutex::new(Queue { waiting: VecDeque::new(), taken: Vec::new() });
-        Ok(Self { fd: eventfd(0, EventfdFlags::CLOEXEC)?, queue, acknowledged: Condvar::new() })
+        let (fd, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        Ok(Self { fd, writer, queue, acknowledged: Condvar::new() })
     }
 
     pub fn fd(&self) -> RawFd {
@@ -44,7 +48,9 @@ impl<T> Events<T> {
     pub fn push(&self, subject: Subject, event: T) {
         let mut queue = self.queue.lock().unwrap();
         queue.waiting.push_back((subject, event));
-        io::write(&self.fd, &1_u64.to_ne_bytes()).expect("the program has closed an event channel");
+        if queue.waiting.len() == 1 {
+            io::write(&self.writer, &[0]).expect("the program has closed an event channel");
+        }
     }
 
     /// Waits for an event, unless the program has made the descriptor non-blocking.
@@ -100,7 +106,7 @@ impl<T> Events<T> {
     /// The descriptor must be readable.
     fn clear_if_empty(&self, queue: &Queue<T>) {
         if queue.waiting.is_empty() {
-            io::read(&self.fd, &mut [0; 8]).expect("the program has closed an event channel");
+            io::read(&self.fd, &mut [0]).expect("the program has closed an event channel");
         }
     }
 }

@@ -5,7 +5,10 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `FARBLOCK_CARD_PROFILE` | The kind of card: `roce` (the default) or `iwarp`. |
+//! | `FARBLOCK_CARD_PROFILE` | The kind of card: `roce` (the default), or another in `profile`. |
+//! | `FARBLOCK_CARD_DEVICES` | How many devices it has. Device N has the addresses 127.N.0.0/16. |
+//! | `FARBLOCK_CARD_POLLERS` | How the names of the threads start that must make no call that can block. |
+//! | `FARBLOCK_CARD_JOURNAL` | A file to which registrations and connections are appended. |
 //! | `FARBLOCK_CARD_NETWORK` | A short name. Only programs with the same name can connect. |
 //! | `FARBLOCK_CARD_LOG` | A file to which breaches and faults are appended. |
 //! | `FARBLOCK_CARD_CHECKS` | `off` checks no keys or buffers, and delays nothing. For timing. |
@@ -32,6 +35,7 @@
 
 pub mod api;
 mod cm;
+mod commands;
 mod completion_queue;
 mod completions;
 mod device;

@@ -9,6 +9,9 @@ use crate::report::breach;
 pub struct Settings {
     pub profile: &'static Profile,
     pub network: String,
+    pub devices: usize,
+    /// How the names of the threads start that must make no call that can block.
+    pub pollers: Vec<String>,
     pub checks: bool,
     pub payload: bool,
 }
@@ -16,6 +19,13 @@ pub struct Settings {
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     profile: env::var("FARBLOCK_CARD_PROFILE").map_or(PROFILES[0], |name| profile(&name)),
     network: env::var("FARBLOCK_CARD_NETWORK").unwrap_or_default(),
+    devices: env::var("FARBLOCK_CARD_DEVICES").map_or(1, |text| match text.parse() {
+        Ok(count @ 1..=8) => count,
+        _ => breach!("FARBLOCK_CARD_DEVICES is {text:?}. Set it to a number from 1 to 8"),
+    }),
+    pollers: (env::var("FARBLOCK_CARD_POLLERS").unwrap_or_default().split_whitespace())
+        .map(String::from)
+        .collect(),
     checks: is_on("FARBLOCK_CARD_CHECKS"),
     payload: is_on("FARBLOCK_CARD_PAYLOAD"),
 });

@@ -5,7 +5,7 @@ use std::sync::Once;
 use std::time::Duration;
 use std::{ptr, thread};
 
-use crate::{cm, completion_queue, waker};
+use crate::{cm, commands, completion_queue, waker};
 
 /// How often it looks at queue pairs that are waiting for a time, or for a receive.
 const TICK: Duration = Duration::from_millis(1);
@@ -15,6 +15,7 @@ pub fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
         waker::open();
+        commands::open();
         let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
         // The thread inherits a full mask, so that it takes none of the program's signals.
         // SAFETY: each set is written before it is read.
@@ -33,6 +34,8 @@ pub fn start() {
 extern "C" fn run() {
     loop {
         let again = completion_queue::progress_all();
-        waker::sleep(again.then_some(TICK)).into_iter().for_each(cm::socket_ready);
+        for token in waker::sleep(again.then_some(TICK)) {
+            if token == commands::TOKEN { commands::obey() } else { cm::socket_ready(token) }
+        }
     }
 }

@@ -46,7 +46,7 @@ impl RdmaHost {
         let to = self.host.address.parse::<Address>().unwrap().resolve().unwrap()[0].socket;
         let (request, owner) = (Request::new(queue_id, depth, 0), self.opened);
         self.opened += 1;
-        let id = self.io.connect(to, depth, request.as_bytes(), owner).unwrap();
+        let id = self.io.connect(to, Default::default(), depth, request.as_bytes(), owner);
         let pair = Pair { id, owner };
         match self.next_event(&pair) {
             QpEvent::Established => Ok(pair),

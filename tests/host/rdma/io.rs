@@ -87,15 +87,21 @@ fn key_survives_invalidation() -> bool {
     host.next_reply(&queue).is_some()
 }
 
+/// Linux's host asks for an invalidation with every command, so it must not cost the connection.
+fn where_the_card_cannot_invalidate_the_target_leaves_that_to_the_host() {
+    assert!(key_survives_invalidation());
+}
+
+on_each_card!(
+    where_the_card_cannot_invalidate_the_target_leaves_that_to_the_host:
+    broadcom Broadcom, rebranded Rebranded, e810_iwarp E810Iwarp, chelsio Chelsio,
+    marvell_iwarp MarvellIwarp
+);
+
 #[test]
 fn on_roce_the_target_invalidates_a_key_when_asked() {
     card::run(Profile::Roce, || {
         assert!(!key_survives_invalidation());
         card::expect_faults(&["lacks the right"]);
     });
-}
-
-#[test]
-fn on_iwarp_the_target_leaves_invalidation_to_the_host() {
-    card::run(Profile::Iwarp, || assert!(key_survives_invalidation()));
 }

@@ -33,48 +33,35 @@ on_each_card! {
     }
 }
 
-/// A size that no other region has.
 const SINK_BYTES: usize = 3 * 4096 - 512;
 
+/// What each iWARP connection of a target registers for its data.
+const STAGING_BYTES: usize = 192 << 10;
+
 #[test]
-fn on_iwarp_a_sink_is_open_to_its_own_host_alone_and_starts_clean() {
+fn on_iwarp_a_host_can_write_only_to_its_own_connections_staging() {
     card::run(Profile::Iwarp, || {
         let (mut target, mut host, mut other) =
             (End::new(Role::Target), End::new(Role::Host), End::new(Role::Host));
         let (hosts_pair, pair) = host.join(2, &mut target);
+        let key = card::remote_key_of_region(STAGING_BYTES).expect("the pair has its own region");
         let (others_pair, _) = other.join(2, &mut target);
-        let (into, neighbour) = (target.buffer(SINK_BYTES, SECRET), target.buffer(512, SECRET));
-        let (source, address) = (host.buffer(SINK_BYTES, 2), into.as_ptr() as u64);
+        let buffer = target.buffer(SINK_BYTES, SECRET);
+        let in_pool = target.io.remote_buffer(pair, &buffer);
 
-        card::hold_reads(true);
-        target.io.post(
-            pair,
-            WorkRequest::Read { tag: 7, into, from: host.io.remote_buffer(hosts_pair, &source) },
-        );
-        target.step();
-        let key = card::remote_key_of_region(SINK_BYTES).expect("the sink has a region of its own");
-
-        other.write(others_pair, RemoteBuffer { address: address + 512, key });
+        other.write(others_pair, RemoteBuffer { key, ..in_pool });
         assert!(matches!(other.next_event(), QpEvent::Failed(_)));
         card::expect_faults(&["another protection domain"]);
-        assert!(matches!(target.next_event(), QpEvent::Failed(_)));
-        host.write(hosts_pair, RemoteBuffer { address, key });
-        assert!(matches!(target.next_event(), QpEvent::Received(..)));
-        host.write(hosts_pair, RemoteBuffer { address: neighbour.as_ptr() as u64, key });
-        assert!(matches!(target.next_event(), QpEvent::Failed(_)));
+        host.write(hosts_pair, RemoteBuffer { key, ..in_pool });
+        assert!(matches!(host.next_event(), QpEvent::Failed(_)));
         card::expect_faults(&["outside"]);
-
-        target.io.disconnect(pair);
-        let QpEvent::Cancelled(7, sink) = target.next_event() else {
-            panic!("the sink did not come back")
-        };
-        assert!(holds(&sink[..512], 1) && holds(&sink[512..], 0) && holds(&neighbour, SECRET));
-        assert_eq!(card::remote_key_of_region(SINK_BYTES), None);
+        assert!(holds(&buffer, SECRET));
+        assert_eq!(card::regions_of(MIB).0, 2, "only the hosts' pools are registered");
     });
 }
 
 #[test]
-fn on_iwarp_data_moves_both_ways_and_no_sink_stays_open() {
+fn on_iwarp_data_moves_both_ways() {
     card::run(Profile::Iwarp, || {
         let (mut target, mut host) = (End::new(Role::Target), End::new(Role::Host));
         let (hosts_pair, pair) = host.join(8, &mut target);
@@ -83,7 +70,6 @@ fn on_iwarp_data_moves_both_ways_and_no_sink_stays_open() {
         target.io.post(pair, WorkRequest::Read { tag: 7, into, from: remote });
         let QpEvent::Done(7, data) = target.next_event() else { panic!("the RDMA READ failed") };
         assert!(holds(&data, 2));
-        assert_eq!(card::remote_key_of_region(SINK_BYTES), None);
 
         target.write(pair, remote);
         assert!(matches!(host.next_event(), QpEvent::Received(..)));
@@ -91,16 +77,17 @@ fn on_iwarp_data_moves_both_ways_and_no_sink_stays_open() {
 
         // More than there are receives, so each must have been posted again.
         for mark in 0..40 {
-            let data = Some((0, host.buffer(1024, mark)));
             host.io.post(
                 hosts_pair,
-                WorkRequest::Send { capsule: Capsule::new(&[0; 64]), data, invalidate: None },
+                WorkRequest::Send {
+                    capsule: Capsule::new(&[mark; 64]),
+                    data: None,
+                    invalidate: None,
+                },
             );
-            assert!(matches!(host.next_event(), QpEvent::Done(..)));
-            let QpEvent::Received(_, Some(data)) = target.next_event() else {
-                panic!("no data came")
-            };
-            assert!(*data == [mark; 1024]);
+            host.step();
+            let QpEvent::Received(capsule, None) = target.next_event() else { panic!("none came") };
+            assert!(capsule.bytes() == [mark; 64]);
         }
     });
 }

@@ -151,16 +151,3 @@ fn on_iwarp_a_host_that_overruns_its_queue_loses_that_connection() {
         scene.close(pairs);
     });
 }
-
-#[test]
-fn on_iwarp_a_connection_for_whose_receives_there_is_no_memory_is_rejected() {
-    card::run(Profile::Iwarp, || {
-        let mut scene = Scene::new();
-        let silent = scene.open_until_rejected(32);
-        scene.target.process.logs(&["no buffers are left for its receives"]);
-        scene.assert_bystander_unharmed();
-        let count = silent.len();
-        scene.close(silent);
-        assert!(count > 0 && scene.open_until_rejected(32).len() == count);
-    });
-}

@@ -1,10 +1,12 @@
 //! Our target and initiator over RDMA, on the stand-in card.
 
 mod access;
+mod cards;
 mod harness;
 mod io;
 mod memory;
 mod misbehaving;
+mod ports;
 mod recovery;
 mod registration;
 

@@ -49,8 +49,7 @@ on_each_card! {
         let scratch = Scratch::new();
         let file = large_file(&scratch);
         let target = Serve::path(&file).start();
-        // Few receives, since under the usual memlock limit iWARP has room for only one deep host.
-        let load = Load::on(&connect(&target, &patient().queues(1).depth(16)));
+        let load = Load::on(&connect(&target, &patient().queues(1)));
         let (disk, namespace) = (Direct::open(&file), target.namespace(Rdma));
         for _ in 0..3 {
             // Only the lost connection can end its controller within the test's deadline.

@@ -1,6 +1,5 @@
 //! The real target without its threads: the simulator decides which worker runs, and when.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::task::Waker;
@@ -45,8 +44,12 @@ impl<I: Io> Target<I> {
         let settings = Settings { identity, ..Settings::default() };
         let shared = SharedConfig::new(exports, &settings, instance, machines.len());
         let shared = Arc::new(shared.expect("without a history file it starts no thread"));
-        shared
-            .change_ports(&[], &Vec::from_iter(listeners.iter().map(|&it| (it, BTreeMap::new()))));
+        shared.change_ports(
+            &[],
+            &Vec::from_iter(
+                listeners.iter().map(|&it| (it, farblock_fabric::Address::from(it).into())),
+            ),
+        );
         let workers = machines.into_iter().enumerate().map(|(index, io)| {
             let (sender, incoming) = mpsc::channel();
             let waker = io.waker();

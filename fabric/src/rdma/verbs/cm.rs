@@ -1,6 +1,6 @@
 //! The connection manager: event channels, and the IDs that stand for connections.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
@@ -9,10 +9,11 @@ use std::{io, slice};
 
 use rustix::net::SocketAddrAny;
 
+use super::context::Context;
 use super::library::{self, checked, created, library};
-use super::objects::{Context, ProtectionDomain};
+use super::objects::ProtectionDomain;
 use super::sys;
-use crate::BlockingPool;
+use crate::{BlockingPool, NetworkOptions};
 
 const RESOLVE_MS: c_int = 3000;
 
@@ -24,7 +25,7 @@ const MIN_RNR_TIMER: u8 = 10;
 
 pub(super) fn no_device(what: &str) -> io::Error {
     io::Error::new(
-        io::ErrorKind::NotFound,
+        io::ErrorKind::AddrNotAvailable,
         format!(
             "no RDMA device {what}. Check `rdma link` and the addresses of its interfaces, or use \
              a tcp:// address"
@@ -107,7 +108,7 @@ impl Drop for EventChannel {
     }
 }
 
-/// A listener or one end of a connection, and its queue pair once it has one.
+/// A listener, or one end of a connection.
 pub(crate) struct CmId {
     raw: NonNull<sys::rdma_cm_id>,
     channel: Arc<EventChannel>,
@@ -115,7 +116,7 @@ pub(crate) struct CmId {
     is_listener: bool,
 }
 
-/// An ID whose queue pair is gone, on its way to the reaper.
+/// An ID on its way to the reaper.
 struct DetachedId {
     raw: NonNull<sys::rdma_cm_id>,
     _channel: Arc<EventChannel>,
@@ -124,16 +125,21 @@ struct DetachedId {
 // SAFETY: librdmacm's calls are thread-safe, and nothing else uses the ID.
 unsafe impl Send for DetachedId {}
 
-/// Destroys IDs. The kernel does not do that until an ID's last message to the peer is settled. When
-/// both ends disconnect at once that can take over a minute, and no other host may wait for it.
-static REAPER: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool::new("rdma-reaper"));
+/// Destroys queue pairs and IDs. The kernel does not do that until a connection's last message is
+/// settled. With a silent peer that can take minutes, and no other connection may wait for it.
+static REAPER: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool::new("rdma-reaper", 128));
+
+/// Runs `job` on the reaper, or here if that has no room.
+pub(super) fn reap(job: impl FnOnce() + Send + 'static) {
+    REAPER.run(Box::new(job)).unwrap_or_else(|job| job());
+}
 
 // SAFETY: librdmacm's calls are thread-safe, and an ID has one owner.
 unsafe impl Send for CmId {}
 
 impl CmId {
     /// The context of an ID that no worker has: a listener has just made it, or it has been
-    /// dropped.
+    /// detached.
     pub(super) const NO_CONTEXT: usize = usize::MAX;
 
     /// An ID whose events carry `context_id`.
@@ -168,7 +174,34 @@ impl CmId {
 
     pub(super) fn context(&self) -> Option<Context> {
         // SAFETY: the ID is alive, and holds its device open.
-        unsafe { Context::new((*self.raw()).verbs) }
+        unsafe { Context::of_id((*self.raw()).verbs) }
+    }
+
+    /// The number of the device's port that it is bound to.
+    pub(super) fn device_port(&self) -> u8 {
+        // SAFETY: the ID is alive.
+        unsafe { (*self.raw()).port_num }
+    }
+
+    /// # Safety
+    /// The option must be of type `T`.
+    unsafe fn set_option<T>(&self, name: u32, mut value: T) -> io::Result<()> {
+        let (level, value) = (sys::RDMA_OPTION_ID as _, ptr::from_mut(&mut value).cast());
+        // SAFETY: the ID is alive, and the value is copied during the call.
+        checked(unsafe {
+            library().rdma_set_option(self.raw(), level, name as _, value, size_of::<T>())
+        })
+    }
+
+    /// This must come before the route is resolved, or before it listens or accepts.
+    pub(super) fn configure(&self, options: NetworkOptions) -> io::Result<()> {
+        let exponent = options.ack_timeout.map(|timeout| timeout.exponent());
+        let all =
+            [(sys::RDMA_OPTION_ID_TOS, options.tos), (sys::RDMA_OPTION_ID_ACK_TIMEOUT, exponent)];
+        // SAFETY: each of these is one byte.
+        all.into_iter().try_for_each(|(name, value)| unsafe {
+            value.map_or(Ok(()), |value: u8| self.set_option(name, value))
+        })
     }
 
     pub(crate) fn addresses(&self) -> (SocketAddr, SocketAddr) {
@@ -189,12 +222,8 @@ impl CmId {
 
     pub(super) fn bind(&self, address: SocketAddr) -> io::Result<()> {
         if address.is_ipv6() {
-            let (level, option) = (sys::RDMA_OPTION_ID as _, sys::RDMA_OPTION_ID_AFONLY as _);
-            let on = (&mut 1 as *mut c_int).cast::<c_void>();
             // SAFETY: this option is one integer.
-            checked(unsafe {
-                library().rdma_set_option(self.raw(), level, option, on, size_of::<c_int>())
-            })?;
+            unsafe { self.set_option::<c_int>(sys::RDMA_OPTION_ID_AFONLY, 1) }?;
         }
         let mut address = SocketAddrAny::from(address);
         // SAFETY: the ID is alive, and the address is copied during the call.
@@ -212,10 +241,15 @@ impl CmId {
         u16::from_be(unsafe { library().rdma_get_src_port(self.raw()) })
     }
 
-    pub(super) fn resolve_address(&self, to: SocketAddr) -> io::Result<()> {
-        let mut to = SocketAddrAny::from(to);
-        let (from, to) = (ptr::null_mut(), to.as_mut_ptr().cast());
-        // SAFETY: the ID is alive, and the address is copied during the call.
+    pub(super) fn resolve_address(
+        &self,
+        from: Option<SocketAddr>,
+        to: SocketAddr,
+    ) -> io::Result<()> {
+        let (mut from, mut to) = (from.map(SocketAddrAny::from), SocketAddrAny::from(to));
+        let from = from.as_mut().map_or(ptr::null_mut(), |from| from.as_mut_ptr().cast());
+        let to = to.as_mut_ptr().cast();
+        // SAFETY: the ID is alive, and the addresses are copied during the call.
         checked(unsafe { library().rdma_resolve_addr(self.raw(), from, to, RESOLVE_MS) })
     }
 
@@ -227,7 +261,8 @@ impl CmId {
     /// Gives it a queue pair, and updates `attributes` to what the device granted.
     ///
     /// # Safety
-    /// `domain` and the queues in `attributes` must outlive the queue pair.
+    /// `domain` and the queues in `attributes` must outlive the queue pair, which the caller
+    /// destroys after [`Self::detach`].
     pub(super) unsafe fn create_qp(
         &self,
         domain: &ProtectionDomain,
@@ -256,7 +291,7 @@ impl CmId {
         checked(unsafe { library().rdma_accept(self.raw(), &mut answer) })?;
         // InfiniBand's default is 655 ms. iWARP has no such pause, and refuses this.
         let mut pause = sys::ibv_qp_attr { min_rnr_timer: MIN_RNR_TIMER, ..Default::default() };
-        self.modify_qp(&mut pause, sys::IBV_QP_MIN_RNR_TIMER);
+        _ = self.modify_qp(&mut pause, sys::IBV_QP_MIN_RNR_TIMER);
         Ok(())
     }
 
@@ -273,34 +308,39 @@ impl CmId {
         unsafe { library().rdma_notify(self.raw(), sys::IBV_EVENT_COMM_EST) };
     }
 
-    /// Tells the peer, if there is one yet, and stops the queue pair.
-    pub(super) fn disconnect(&self) {
-        // SAFETY: the ID is alive.
-        unsafe {
-            if !(*self.raw()).qp.is_null() {
-                library().rdma_disconnect(self.raw());
-            }
+    /// Puts its queue pair in the error state, in which the device flushes its requests and touches
+    /// no more memory for it.
+    ///
+    /// On iWARP that also resets the connection. `rdma_disconnect` would close it gracefully there:
+    /// a card then waits for the peer, and may refuse the error state meanwhile.
+    pub(super) fn stop(&self, is_iwarp: bool) -> io::Result<()> {
+        if !is_iwarp {
+            // SAFETY: the ID is alive. It fails harmlessly if there is no peer yet.
+            unsafe { library().rdma_disconnect(self.raw()) };
         }
         let mut stop = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
-        self.modify_qp(&mut stop, sys::IBV_QP_STATE);
+        self.modify_qp(&mut stop, sys::IBV_QP_STATE)
     }
 
-    /// After this, the device touches no memory for the connection.
-    pub(super) fn destroy_qp(&self) {
-        // SAFETY: the ID is alive, and the library clears its pointer to the pair.
+    /// Makes the library forget its queue pair and its context. Events may still come, and taking
+    /// one would touch a pair that another thread is destroying.
+    pub(super) fn detach(&mut self) {
+        // SAFETY: the ID is alive, and the thread that has it is the one that takes its events.
         unsafe {
-            if !(*self.raw()).qp.is_null() {
-                library().rdma_destroy_qp(self.raw());
-            }
+            (*self.raw()).qp = ptr::null_mut();
+            (*self.raw()).context = ptr::without_provenance_mut(Self::NO_CONTEXT);
         }
     }
 
-    fn modify_qp(&self, attributes: &mut sys::ibv_qp_attr, mask: sys::ibv_qp_attr_mask) {
+    fn modify_qp(
+        &self,
+        attributes: &mut sys::ibv_qp_attr,
+        mask: sys::ibv_qp_attr_mask,
+    ) -> io::Result<()> {
         // SAFETY: the ID is alive, and so is its queue pair if it has one.
         unsafe {
-            if let Some(pair) = NonNull::new((*self.raw()).qp) {
-                library().ibv_modify_qp(pair.as_ptr(), attributes, mask as c_int);
-            }
+            let Some(pair) = NonNull::new((*self.raw()).qp) else { return Ok(()) };
+            checked(library().ibv_modify_qp(pair.as_ptr(), attributes, mask as c_int))
         }
     }
 }
@@ -318,19 +358,9 @@ fn conn_param(private_data: &[u8]) -> sys::rdma_conn_param {
 
 impl Drop for CmId {
     fn drop(&mut self) {
-        self.destroy_qp();
-        // Events may still come, and by then its context may be another queue pair's index.
-        // SAFETY: the ID is alive. If it has a context, this thread is the one that takes its
-        // events.
-        unsafe {
-            if (*self.raw()).context.addr() != Self::NO_CONTEXT {
-                (*self.raw()).context = ptr::without_provenance_mut(Self::NO_CONTEXT);
-            }
-        }
         let detached = DetachedId { raw: self.raw, _channel: self.channel.clone() };
         if !self.is_listener {
-            // A job that the pool gives back is dropped here, and the ID with it.
-            _ = REAPER.run(Box::new(move || drop(detached)));
+            reap(move || drop(detached));
         }
     }
 }

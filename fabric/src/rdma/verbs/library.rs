@@ -1,5 +1,6 @@
 //! Opening rdma-core at run time, so that a binary starts on machines that lack it.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
@@ -30,12 +31,13 @@ pub(super) fn library() -> &'static sys::Library {
     LIBRARY.get().expect("an RDMA object exists only once the library is open")
 }
 
-/// The outcome of a call that returns 0, or else an error number or -1 with `errno` set.
+/// The outcome of a call that returns 0, or else an error number, or -1 with `errno` set. Some
+/// providers negate the number.
 pub(super) fn checked(code: c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),
-        1.. => Err(io::Error::from_raw_os_error(code)),
-        _ => Err(io::Error::last_os_error()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
     }
 }
 
@@ -48,6 +50,18 @@ pub(super) fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
 pub(super) fn never_block(fd: c_int) -> io::Result<()> {
     // SAFETY: this sets a flag, and touches no memory.
     checked(unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) })
+}
+
+/// The library's words for the status of a completion.
+pub(super) fn status_name(status: sys::ibv_wc_status) -> Cow<'static, str> {
+    // SAFETY: it gives a static string for any number.
+    unsafe { CStr::from_ptr(library().ibv_wc_status_str(status)) }.to_string_lossy()
+}
+
+/// The library's words for an asynchronous event.
+pub(super) fn event_name(event: sys::ibv_event_type) -> Cow<'static, str> {
+    // SAFETY: it gives a static string for any number.
+    unsafe { CStr::from_ptr(library().ibv_event_type_str(event)) }.to_string_lossy()
 }
 
 /// Each device that has a provider, by name, and whether it opens.

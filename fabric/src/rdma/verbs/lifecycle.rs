@@ -1,292 +1,359 @@
-//! Making and destroying connections.
+//! The reactor's side of making and destroying connections. The control thread makes the calls.
 //!
-//! Teardown goes: disconnect, which stops the queue pair; destroy it, after which the device uses
-//! none of its memory; empty its completion queue; and only then let its buffers go. That waits for
-//! no event that some device might never raise.
+//! Teardown has four steps:
+//!
+//! 1. The queue pair is stopped, so that the device flushes its requests.
+//! 2. Once all are flushed, its buffers go back to their owners, and it is reported closed.
+//! 3. Once the device has also given back the shared receives that the pair took, it is destroyed.
+//! 4. Its completion queue is emptied, and only then may another pair have its index.
+//!
+//! Some devices never flush, or never say that they are done with shared receives. So step 3 has a
+//! deadline, and step 2 then follows it.
 
 use std::collections::VecDeque;
-use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
 use std::time::Duration;
+use std::{io, mem};
 
 use farblock_nvme::rdma::{Reject, Rejection};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::cm::{CmEvent, CmId, EventChannel, no_device};
-use super::device::Device;
+use super::adapter::{AdapterEvent, Scope};
+use super::control::{Control, Outcome};
+use super::device::PoolMap;
+use super::manager::{Manager, Terms};
 use super::queue_pair::{QueuePair, State};
-use super::{ConnectRequest, POLL_BATCH, Rdma, sys};
+use super::resources::Resources;
+use super::staging::Staging;
+use super::{ConnectRequest, POLL_BATCH, PolledDevice, Rdma, mark_pending};
 use crate::system::ring::{Cqe, Ring, Source, UserData};
-use crate::transport::io::{ConnId, ConnectionEvent, Event, QpEvent, QpId};
-use crate::{ConnectionError, Pool, Role, Timestamp, memlock};
+use crate::transport::io::{ConnId, Event, QpId, RDMA_IN_CAPSULE_BYTES};
+use crate::{ConnectOptions, Pool, Purpose, Timestamp, memlock};
 
-/// How long a stopped pair has to report the shared receives that it took. Destroying it sooner
-/// can discard those completions, and the receives would never be posted again.
-const LINGER: Duration = Duration::from_millis(20);
+/// How long a stopped pair has to flush, and to give its shared receives back.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How long it has to flush where a completion that comes later would crash the provider.
+const LONG_FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The longest that a caller waits for the control thread.
+const CONTROL_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Rdma {
-    fn cm_channel(&mut self, ring: &mut Ring) -> io::Result<Arc<EventChannel>> {
-        if let Some(channel) = &self.cm_channel {
-            return Ok(channel.clone());
-        }
-        let channel = EventChannel::new()?;
-        ring.watch(channel.fd(), libc::POLLIN, UserData(Source::ConnectionManager, 0));
-        Ok(self.cm_channel.insert(channel).clone())
+    /// Whether it has ever had a connection. From then on the pool changes only through it.
+    #[inline]
+    pub(crate) fn is_started(&self) -> bool {
+        self.control.is_some()
+    }
+
+    /// `waker` is woken whenever [`Self::take_outcomes`] has something to do.
+    pub(crate) fn start(&mut self, pool: &Pool, waker: Waker) {
+        // Of the memory for capsules, requests may hold a quarter and TCP's partial capsules a
+        // thirty-second. With these five eighths, some is always left to receive a keep-alive.
+        let receive_budget = pool.limit_bytes(Purpose::Capsule) / RDMA_IN_CAPSULE_BYTES * 5 / 8;
+        let (mapping, chunks) = (pool.mapping().clone(), pool.active_chunks().collect());
+        let pool = PoolMap { mapping, chunks, receive_budget };
+        self.control = Some(Control::new(self.role, pool, waker));
+    }
+
+    pub(super) fn run(&self, job: impl FnOnce(&mut Manager) + Send + 'static) {
+        self.control.as_ref().expect("it has been started").run(job);
+    }
+
+    /// Starts to register chunks. [`Self::take_outcomes`] tells how that went.
+    pub(crate) fn register(&self, chunks: Vec<usize>) {
+        self.run(move |manager| manager.register(&chunks));
+    }
+
+    pub(crate) fn deregister(&self, chunk: usize) {
+        self.control.iter().for_each(|it| it.run(move |manager| manager.deregister(chunk)));
     }
 
     pub(crate) fn connect(
         &mut self,
-        to: SocketAddr,
+        (to, options): (SocketAddr, ConnectOptions),
         depth: u16,
         private_data: &[u8],
         conn: ConnId,
-        ring: &mut Ring,
-    ) -> io::Result<QpId> {
-        let id = CmId::new(&self.cm_channel(ring)?, self.pairs.vacant_key())?;
-        id.resolve_address(to).map_err(unroutable)?;
-        let pair = QueuePair::new(id, conn, depth, private_data, 0);
-        Ok(QpId(self.pairs.insert(pair)))
-    }
-
-    /// Moves a connect request to this reactor and gives it queues, or rejects it. Its receives
-    /// must be posted before it is accepted.
-    pub(crate) fn adopt(
-        &mut self,
-        ConnectRequest { id, reads }: ConnectRequest,
-        depth: u16,
-        conn: ConnId,
-        ring: &mut Ring,
-        pool: &Pool,
-    ) -> io::Result<QpId> {
-        if reads == 0 {
-            id.reject(Reject::from(Rejection::READ_DEPTH).as_bytes());
-            return Err(io::Error::other(Rejection::READ_DEPTH.to_string()));
-        }
-        let qp_index = self.pairs.insert(QueuePair::new(id, conn, depth, &[], reads));
-        let adopted = self.cm_channel(ring).and_then(|cm_channel| {
-            self.pairs[qp_index].id.migrate(&cm_channel, qp_index)?;
-            self.create_queues(qp_index, ring, pool)
-        });
-        if adopted.is_err() {
-            let (id, _) = self.pairs.remove(qp_index).stop();
-            id.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
-            self.close_unused_devices(id, ring);
-        }
-        adopted.map(|()| QpId(qp_index))
+    ) -> QpId {
+        let index = self.pairs.insert(QueuePair::new(conn, depth));
+        let terms = Terms { depth, private_data: private_data.into(), staging: None };
+        self.run(move |manager| manager.connect(index, to, options, terms));
+        QpId(index)
     }
 
     pub(crate) fn accept(
         &mut self,
-        QpId(qp_index): QpId,
-        private_data: &[u8],
+        request: ConnectRequest,
+        (depth, private_data): (u16, &[u8]),
+        conn: ConnId,
         events: &mut VecDeque<Event>,
-    ) {
-        let pair = &mut self.pairs[qp_index];
-        let recv_queue = pair.queues.as_ref().and_then(|queues| queues.recv_queue.as_ref());
-        if recv_queue.is_some_and(|recv_queue| !recv_queue.is_full()) {
-            pair.id.reject(Reject::from(Rejection::NO_RESOURCES).as_bytes());
-            let remedy =
-                if memlock::limit().is_some() { "the memlock limit" } else { "buffer_memory" };
-            let text = format!("no buffers are left for its receives. Raise {remedy}");
-            pair.fail(io::Error::other(text), events);
-        } else if let Err(error) = pair.id.accept(private_data, pair.reads) {
-            pair.fail(error, events);
+    ) -> QpId {
+        let index = self.pairs.insert(QueuePair::new(conn, depth));
+        match request.is_iwarp().then(Staging::new).transpose() {
+            Ok(staging) => {
+                let memory = staging.as_ref().map(Staging::memory);
+                let terms = Terms { depth, private_data: private_data.into(), staging: memory };
+                self.pairs[index].staging = staging.map(Box::new);
+                self.requests.push_back((index, request, terms));
+                self.adopt_next();
+            }
+            Err(error) => {
+                self.reject(request, Reject::from(Rejection::NO_RESOURCES).as_bytes());
+                self.pairs[index].fail(error, events);
+            }
+        }
+        QpId(index)
+    }
+
+    pub(crate) fn reject(&self, request: ConnectRequest, private_data: &[u8]) {
+        let private_data = private_data.to_vec();
+        self.run(move |_| request.id.reject(&private_data));
+    }
+
+    /// The control thread has one request at a time, so that its other work never waits behind a
+    /// storm of them.
+    fn adopt_next(&mut self) {
+        if self.adopting.is_none()
+            && let Some((index, request, terms)) = self.requests.pop_front()
+        {
+            self.adopting = Some(index);
+            self.run(move |manager| manager.adopt(index, request, terms));
         }
     }
 
-    /// Gives a pair queues on the device that its ID is bound to, opening that if need be.
-    fn create_queues(&mut self, qp_index: usize, ring: &mut Ring, pool: &Pool) -> io::Result<()> {
-        let pair = &mut self.pairs[qp_index];
-        let context = pair.id.context().ok_or_else(|| no_device("carries this connection"))?;
-        let device = match self.devices.iter().find(|(_, device)| device.context == context) {
-            Some((device, _)) => device,
-            None => {
-                // A later device gets fewer shared receives, since the first keeps those that it
-                // has.
-                let sharers = if self.devices.is_empty() { 1 } else { 8 * self.devices.len() };
-                self.devices_opened += 1;
-                let device = Device::open(context, self.role, self.devices_opened, pool, sharers)?;
-                let user_data = UserData(Source::CompletionChannel, device.serial);
-                ring.watch(device.channel.fd(), libc::POLLIN, user_data);
-                // The kernel must have the descriptor before it can be closed and reused.
-                ring.submit();
-                self.devices.insert(device)
-            }
-        };
-        pair.reads = pair.reads.min(at_most_255(self.devices[device].limits.max_qp_init_rd_atom));
-        pair.create_queues(qp_index, (device, &mut self.devices[device]), self.role)?;
-        self.mark_pending(qp_index);
-        Ok(())
-    }
-
-    pub(crate) fn cm_channel_ready(
-        &mut self,
-        cqe: Cqe,
-        ring: &mut Ring,
-        pool: &mut Pool,
-        events: &mut VecDeque<Event>,
-    ) {
-        let Some(cm_channel) = self.cm_channel.clone() else { return };
-        loop {
-            match cm_channel.next() {
-                Ok(event) => {
-                    let qp_index = event.context_id;
-                    if self.pairs.get(qp_index).is_some_and(|pair| pair.state != State::Broken)
-                        && let Err(error) = self.advance(&event, ring, pool, events)
-                    {
-                        self.pairs[qp_index].fail(error, events);
-                    }
-                }
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(_) => break,
-            }
-        }
-        if !cqe.more {
-            ring.watch(cm_channel.fd(), libc::POLLIN, cqe.user_data);
-        }
-    }
-
-    fn advance(
-        &mut self,
-        event: &CmEvent,
-        ring: &mut Ring,
-        pool: &mut Pool,
-        events: &mut VecDeque<Event>,
-    ) -> Result<(), ConnectionError> {
-        let qp_index = event.context_id;
-        let cause = || io::Error::from_raw_os_error(event.status.saturating_abs());
-        match event.kind {
-            sys::RDMA_CM_EVENT_ADDR_RESOLVED => {
-                self.pairs[qp_index].id.resolve_route().map_err(unroutable)?;
-            }
-            sys::RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                self.create_queues(qp_index, ring, pool)?;
-                self.refill(pool, events);
-                let pair = &self.pairs[qp_index];
-                let device = pair.queues.as_ref().map(|queues| &self.devices[queues.device]);
-                let reads = device.map_or(0, |device| at_most_255(device.limits.max_qp_rd_atom));
-                pair.id.connect(&pair.private_data, reads)?;
-            }
-            sys::RDMA_CM_EVENT_ESTABLISHED => {
-                let pair = &mut self.pairs[qp_index];
-                pair.state = State::Established;
-                if self.role == Role::Host {
-                    events.push_back(pair.event(QpEvent::Established));
-                }
-            }
-            sys::RDMA_CM_EVENT_REJECTED => {
-                return Err(match Reject::read_from_prefix(&event.private_data) {
-                    Ok((reject, _)) if reject.reason.0 != 0 => {
-                        ConnectionError::Rejected(reject.reason)
-                    }
-                    _ if self.role == Role::Host => ConnectionError::Refused,
-                    _ => ConnectionError::Closed,
-                });
-            }
-            sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR => {
-                return Err(unroutable(cause()).into());
-            }
-            sys::RDMA_CM_EVENT_UNREACHABLE | sys::RDMA_CM_EVENT_CONNECT_ERROR => {
-                let text = format!("the RDMA connection could not be set up: {}", cause());
-                return Err(io::Error::other(text).into());
-            }
-            sys::RDMA_CM_EVENT_DEVICE_REMOVAL | sys::RDMA_CM_EVENT_ADDR_CHANGE => {
-                return Err(io::Error::other("the RDMA device or its address has gone").into());
-            }
-            _ => return Err(ConnectionError::Closed),
-        }
-        Ok(())
-    }
-
-    pub(crate) fn disconnect(&mut self, QpId(qp_index): QpId) {
-        let pair = &mut self.pairs[qp_index];
-        pair.state = State::Broken;
-        pair.id.disconnect();
-        let shares = pair.queues.as_ref().is_some_and(|queues| queues.recv_queue.is_none());
-        let due = if shares { Timestamp::now() + LINGER } else { Timestamp::default() };
-        self.closing.push((due, qp_index));
-    }
-
-    /// When [`Rdma::destroy_closed`] next has something to do.
-    pub(crate) fn deadline(&self) -> Timestamp {
-        self.closing.iter().map(|&(due, _)| due).min().unwrap_or(Timestamp::NEVER)
-    }
-
-    /// Destroys the disconnected pairs that have lingered long enough.
+    /// Connects or accepts the pairs that have just been made. Their receives must have been posted.
     #[inline]
-    pub(crate) fn destroy_closed(&mut self, ring: &mut Ring, events: &mut VecDeque<Event>) {
-        while let Some(due) = self.closing.iter().position(|&(due, _)| due <= Timestamp::now()) {
-            let (_, qp_index) = self.closing.swap_remove(due);
-            let id = self.destroy(qp_index, events);
-            self.close_unused_devices(id, ring);
+    pub(crate) fn start_new_pairs(&mut self) {
+        while let Some(index) = self.unstarted.pop() {
+            if self.pairs[index].state == State::Connecting {
+                self.run(move |manager| manager.start(index));
+            }
         }
     }
 
-    fn destroy(&mut self, qp_index: usize, events: &mut VecDeque<Event>) -> CmId {
-        if let Some(queues) = &self.pairs[qp_index].queues {
-            self.drain(queues.device, queues.reservation.0, events);
+    pub(crate) fn cm_channel_ready(&self, cqe: Cqe, ring: &mut Ring) {
+        self.run(Manager::read_events);
+        if let Some(channel) = self.cm_channel.as_ref().filter(|_| !cqe.more) {
+            ring.watch(channel.fd(), libc::POLLIN, cqe.user_data);
         }
-        let QueuePair { conn, depth, .. } = self.pairs[qp_index];
-        let (id, queues) = self.pairs.remove(qp_index).stop();
-        self.pending.retain(|&pending| pending != qp_index);
-        let emit = |event| Event::Connection(conn, ConnectionEvent::QueuePair(event));
-        if let Some(queues) = queues {
-            let (device, (queue, entries)) = (&mut self.devices[queues.device], queues.reservation);
-            device.pairs.remove(&queues.number);
-            device.depth -= usize::from(depth);
-            device.queues[queue].room += entries;
-            // No completion of this pair may be left for the next that gets its index or number.
-            self.drain(queues.device, queue, events);
-            let cancelled = queues.sends.cancel();
-            events.extend(cancelled.map(|(tag, buffer)| emit(QpEvent::Cancelled(tag, buffer))));
+    }
+
+    /// Waits until the control thread has an outcome. False if it does not answer.
+    pub(crate) fn wait_for_outcome(&self) -> bool {
+        self.control.as_ref().is_some_and(|control| control.wait(CONTROL_TIMEOUT))
+    }
+
+    /// Acts on what the control thread has done. Gives the outcome of a registration, if one has
+    /// ended: how many chunks it added, and why not all.
+    #[cold]
+    pub(crate) fn take_outcomes(
+        &mut self,
+        ring: &mut Ring,
+        events: &mut VecDeque<Event>,
+    ) -> Option<(usize, io::Result<()>)> {
+        let mut registered = None;
+        while let Some(outcome) = self.control.as_ref()?.next_outcome() {
+            if let Outcome::Created(index, _) | Outcome::Failed(index, _) = outcome {
+                self.adopting.take_if(|adopting| *adopting == index);
+            }
+            match outcome {
+                Outcome::Channel(channel) => {
+                    ring.watch(channel.fd(), libc::POLLIN, UserData(Source::ConnectionManager, 0));
+                    self.cm_channel = Some(channel);
+                }
+                Outcome::Created(index, resources) => self.created(index, resources, ring),
+                Outcome::Established(index) => self.pairs[index].establish(self.role, events),
+                Outcome::Failed(index, error) => self.pairs[index].fail(error, events),
+                Outcome::Stopped(index, has_stopped) => self.stopped(index, has_stopped),
+                Outcome::Destroyed(index, connection) => {
+                    self.destroyed(index, events);
+                    self.run(|manager| connection.into_iter().for_each(|it| manager.finish(*it)));
+                }
+                Outcome::Unused(open) => {
+                    self.forget_device(open.device.serial, ring);
+                    self.run(|_| drop(open));
+                }
+                Outcome::Registered(count, outcome) => registered = Some((count, outcome)),
+                Outcome::Adapter(serial, event) => self.adapter_event(serial, event, events),
+            }
         }
-        events.push_back(emit(QpEvent::Closed));
-        id
+        self.adopt_next();
+        registered
+    }
+
+    fn device_key(&self, serial: usize) -> Option<usize> {
+        self.devices.iter().find(|(_, it)| it.shared.serial == serial).map(|(key, _)| key)
+    }
+
+    fn created(&mut self, index: usize, resources: Arc<Resources>, ring: &mut Ring) {
+        let shared = &resources.device;
+        let key = self.device_key(shared.serial).unwrap_or_else(|| {
+            let user_data = UserData(Source::CompletionChannel, shared.serial);
+            ring.watch(shared.channel.fd(), libc::POLLIN, user_data);
+            // The kernel must have the descriptor before it can be closed and reused.
+            ring.submit();
+            self.devices.insert(PolledDevice::new(shared.clone()))
+        });
+        let pair = &mut self.pairs[index];
+        self.devices[key].add(index, pair.depth, &resources);
+        pair.equip(index, key, resources);
+        mark_pending(&mut self.pending, index, pair);
+        self.unstarted.push(index);
+    }
+
+    fn forget_device(&mut self, serial: usize, ring: &mut Ring) {
+        if let Some(key) = self.device_key(serial) {
+            ring.unwatch(UserData(Source::CompletionChannel, serial));
+            self.devices.remove(key);
+        }
+    }
+
+    fn adapter_event(&mut self, serial: usize, event: AdapterEvent, events: &mut VecDeque<Event>) {
+        if let AdapterEvent::Failed(Scope::Device, _) = event {
+            self.run(move |manager| manager.retire(serial));
+        }
+        let Some(key) = self.device_key(serial) else { return };
+        let pairs = &self.devices[key].pairs;
+        match event {
+            AdapterEvent::LastReceive(number) => {
+                let Some(&index) = pairs.get(&number) else { return };
+                self.pairs[index].has_last_receive = true;
+                self.changed.push(index);
+            }
+            AdapterEvent::Failed(scope, reason) => {
+                let indices = match scope {
+                    Scope::QueuePair(number) => Vec::from_iter(pairs.get(&number).copied()),
+                    Scope::Port(_) | Scope::Device => pairs.values().copied().collect(),
+                };
+                // A completion may say more about the cause.
+                (0..self.devices[key].queues.len())
+                    .for_each(|queue| self.drain(key, queue, events));
+                for index in indices {
+                    let pair = &mut self.pairs[index];
+                    let port = pair.queues.as_ref().map(|queues| queues.resources.port);
+                    if !matches!(scope, Scope::Port(down) if Some(down) != port) {
+                        pair.fail(io::Error::other(reason.clone()), events);
+                    }
+                }
+            }
+        }
+    }
+
+    pub(crate) fn disconnect(&mut self, QpId(index): QpId) {
+        self.pairs[index].state = State::Stopping;
+        if let Some(position) = self.requests.iter().position(|request| request.0 == index) {
+            let (_, request, _) = self.requests.remove(position).expect("it has just been found");
+            self.reject(request, Reject::from(Rejection::NO_RESOURCES).as_bytes());
+        }
+        self.run(move |manager| manager.stop(index));
+    }
+
+    fn stopped(&mut self, index: usize, has_stopped: bool) {
+        let pair = &mut self.pairs[index];
+        let deadline = Timestamp::now() + FLUSH_TIMEOUT;
+        pair.state = State::Flushing { has_stopped, is_overdue: false };
+        pair.deadline = deadline;
+        self.deadlines.insert((deadline, index));
+        self.changed.push(index);
+    }
+
+    /// When [`Rdma::advance_teardowns`] next has something to do.
+    pub(crate) fn deadline(&self) -> Timestamp {
+        let timed = self.deadlines.first().map_or(Timestamp::NEVER, |&(deadline, _)| deadline);
+        if self.changed.is_empty() { timed } else { Timestamp::default() }
+    }
+
+    #[inline]
+    pub(crate) fn advance_teardowns(&mut self, events: &mut VecDeque<Event>) {
+        while let Some(&(_, index)) = self.deadlines.first().filter(|it| it.0 <= Timestamp::now()) {
+            self.flush_timed_out(index, events);
+        }
+        while let Some(index) = self.changed.pop() {
+            self.advance_teardown(index, events);
+        }
+    }
+
+    #[cold]
+    fn advance_teardown(&mut self, index: usize, events: &mut VecDeque<Event>) {
+        let Some(pair) = self.pairs.get_mut(index) else { return };
+        if let State::Flushing { has_stopped, is_overdue } = pair.state
+            && pair.is_flushed()
+        {
+            if has_stopped {
+                pair.close(events);
+            }
+            if is_overdue || !pair.may_hold_shared_receives() {
+                self.destroy(index, events);
+            }
+        }
+    }
+
+    #[cold]
+    fn flush_timed_out(&mut self, index: usize, events: &mut VecDeque<Event>) {
+        let pair = &mut self.pairs[index];
+        let must_flush = !pair.is_flushed() && pair.keeps_stale_completions();
+        match &mut pair.state {
+            State::Flushing { is_overdue: is_overdue @ false, .. } if must_flush => {
+                *is_overdue = true;
+                self.deadlines.remove(&(pair.deadline, index));
+                pair.deadline = pair.deadline + LONG_FLUSH_TIMEOUT;
+                self.deadlines.insert((pair.deadline, index));
+            }
+            _ => self.destroy(index, events),
+        }
+    }
+
+    fn destroy(&mut self, index: usize, events: &mut VecDeque<Event>) {
+        self.drain_pair(index, events);
+        let pair = &mut self.pairs[index];
+        pair.state = State::Destroying;
+        self.deadlines.remove(&(pair.deadline, index));
+        if let Some(queues) = &pair.queues {
+            self.devices[queues.device].remove(queues.resources.number, pair.depth);
+        }
+        self.run(move |manager| manager.destroy(index));
+    }
+
+    fn destroyed(&mut self, index: usize, events: &mut VecDeque<Event>) {
+        self.drain_pair(index, events);
+        self.pairs.remove(index).close(events);
+        self.pending.retain(|&other| other != index);
+        self.unstarted.retain(|&other| other != index);
+    }
+
+    fn drain_pair(&mut self, index: usize, events: &mut VecDeque<Event>) {
+        if let Some(queues) = &self.pairs[index].queues {
+            let (device, own) = (queues.device, &queues.resources.reservation.queue);
+            let all = &self.devices[device].queues;
+            let queue = all.iter().position(|it| Arc::ptr_eq(&it.queue, own));
+            self.drain(device, queue.expect("a device polls its pairs' queues"), events);
+        }
     }
 
     /// Empties a completion queue. That ends, because nothing is posted meanwhile.
     fn drain(&mut self, device: usize, queue: usize, events: &mut VecDeque<Event>) {
         while self.poll_queue(device, queue, POLL_BATCH, events) == POLL_BATCH {}
     }
-
-    /// `last` goes after the devices, since the library may close one when its last ID goes.
-    fn close_unused_devices(&mut self, last: CmId, ring: &mut Ring) {
-        let pairs = &self.pairs;
-        self.devices.retain(|_, device| {
-            let used = !device.pairs.is_empty()
-                || pairs.iter().any(|(_, pair)| pair.id.context() == Some(device.context));
-            if !used {
-                ring.unwatch(UserData(Source::CompletionChannel, device.serial));
-            }
-            used
-        });
-        drop(last);
-    }
 }
 
 impl Drop for Rdma {
     fn drop(&mut self) {
-        // As in `close_unused_devices`, the IDs must outlive the devices.
-        let mut ids = Vec::new();
-        for pair in self.pairs.drain() {
-            pair.id.disconnect();
-            ids.push(pair.stop().0);
+        let Some(control) = self.control.take() else { return };
+        let ((done, stopped), requests) = (mpsc::channel::<()>(), mem::take(&mut self.requests));
+        control.run(move |manager| {
+            manager.stop_all();
+            drop((done, requests));
+        });
+        // The buffers below may still be posted, and the next reactor may need the pinned memory.
+        if self.pairs.iter().any(|(_, pair)| !pair.is_closed) || memlock::limit().is_some() {
+            _ = stopped.recv_timeout(CONTROL_TIMEOUT);
         }
+        self.pairs.clear();
         self.devices.clear();
-    }
-}
-
-fn at_most_255(limit: i32) -> u8 {
-    limit.clamp(1, 255) as u8
-}
-
-fn unroutable(error: io::Error) -> io::Error {
-    match error.raw_os_error() {
-        Some(libc::ENODEV | libc::EADDRNOTAVAIL) => no_device("has a route to that address"),
-        _ => io::Error::other(format!(
-            "the address cannot be reached over RDMA: {error}. Check that `ping` reaches it through \
-             an interface that `rdma link` lists"
-        )),
+        self.cm_channel = None;
+        control.close();
     }
 }

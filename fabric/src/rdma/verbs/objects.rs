@@ -1,10 +1,16 @@
 //! The verbs objects, each destroyed when it is dropped. A child keeps its parent alive.
+//!
+//! Making or destroying one can block, so a polling thread never has the last handle to any.
 
 use std::ffi::c_int;
 use std::io;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
+use super::adapter::Adapter;
+use super::context::Context;
 use super::library::{self, checked, created, library};
 use super::sys;
 use crate::memlock;
@@ -20,47 +26,49 @@ pub(super) fn explain(error: io::Error) -> io::Error {
     }
 }
 
-/// An open device. The connection manager keeps it open while any ID is bound to it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Context(NonNull<sys::ibv_context>);
+/// A pointer to one of the library's objects.
+pub(super) struct Handle<T>(NonNull<T>);
 
-impl Context {
-    /// # Safety
-    /// `raw` must be null, or stay open while the result and what is made from it are in use.
-    pub(super) unsafe fn new(raw: *mut sys::ibv_context) -> Option<Self> {
-        NonNull::new(raw).map(Self)
+// SAFETY: libibverbs's calls are thread-safe.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+impl<T> Handle<T> {
+    fn new(object: *mut T) -> io::Result<Self> {
+        created(object).map(Self).map_err(explain)
     }
 
-    pub(super) fn limits(self) -> io::Result<sys::ibv_device_attr> {
-        let mut limits = sys::ibv_device_attr::default();
-        // SAFETY: the device is open.
-        checked(unsafe { library().ibv_query_device(self.0.as_ptr(), &mut limits) })?;
-        Ok(limits)
-    }
-
-    pub(super) fn is_iwarp(self) -> bool {
-        // SAFETY: the device is open.
-        unsafe { (*(*self.0.as_ptr()).device).transport_type == sys::IBV_TRANSPORT_IWARP }
-    }
-
-    /// The provider's data-path functions, which the library's header calls inline.
     #[inline]
-    pub(super) fn operations(&self) -> &sys::ibv_context_ops {
-        // SAFETY: the device is open, and this table never changes.
-        unsafe { &(*self.0.as_ptr()).ops }
+    pub(super) fn as_ptr(self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+impl<T> From<NonNull<T>> for Handle<T> {
+    fn from(object: NonNull<T>) -> Self {
+        Self(object)
     }
 }
 
 pub(super) struct ProtectionDomain {
-    raw: NonNull<sys::ibv_pd>,
-    pub context: Context,
+    raw: Handle<sys::ibv_pd>,
+    pub adapter: Arc<Adapter>,
 }
 
 impl ProtectionDomain {
-    pub(super) fn new(context: Context) -> io::Result<Rc<Self>> {
+    pub(super) fn new(adapter: &Arc<Adapter>) -> io::Result<Arc<Self>> {
         // SAFETY: the device is open.
-        let raw = created(unsafe { library().ibv_alloc_pd(context.0.as_ptr()) })?;
-        Ok(Rc::new(Self { raw, context }))
+        let raw = Handle::new(unsafe { library().ibv_alloc_pd(adapter.context.raw()) })?;
+        Ok(Arc::new(Self { raw, adapter: adapter.clone() }))
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_pd {
@@ -78,7 +86,6 @@ impl Drop for ProtectionDomain {
 /// What a device may do to a region besides read it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
-    LocalRead,
     /// Write it, for a receive or for our own RDMA READ.
     LocalWrite,
     /// Also write it for a peer. iWARP delivers the answer to an RDMA READ that way.
@@ -89,22 +96,21 @@ pub(super) enum Access {
 
 /// Registered memory. Only the peers of the queue pairs in its domain can use its remote key.
 pub(super) struct MemoryRegion {
-    raw: NonNull<sys::ibv_mr>,
+    raw: Handle<sys::ibv_mr>,
     pub lkey: u32,
     pub rkey: u32,
-    _domain: Rc<ProtectionDomain>,
+    _domain: Arc<ProtectionDomain>,
+    _memory: Arc<Mapping>,
 }
 
 impl MemoryRegion {
-    /// Registering pins the pages, so it is harmless if they are unmapped first.
     pub(super) fn new(
-        domain: &Rc<ProtectionDomain>,
-        memory: NonNull<[u8]>,
+        domain: &Arc<ProtectionDomain>,
+        (memory, range): (&Arc<Mapping>, Range<usize>),
         access: Access,
     ) -> io::Result<Self> {
         let remote_write = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
         let access = match access {
-            Access::LocalRead => 0,
             Access::LocalWrite => sys::IBV_ACCESS_LOCAL_WRITE,
             Access::RemoteWrite => remote_write,
             Access::RemoteReadWrite => remote_write | sys::IBV_ACCESS_REMOTE_READ,
@@ -112,13 +118,13 @@ impl MemoryRegion {
         // Only completions order the data here, and some platforms move it faster if PCIe need not.
         // The library drops this flag where the kernel lacks it.
         let access = access | sys::IBV_ACCESS_RELAXED_ORDERING;
-        let (start, bytes) = (memory.as_ptr().cast(), memory.len());
+        let (start, bytes) = (memory.pointer(range.clone()).as_ptr().cast(), range.len());
         // SAFETY: the domain is alive, and a new region is readable.
         unsafe {
             let raw = library().ibv_reg_mr(domain.raw(), start, bytes, access as c_int);
-            let raw = created(raw).map_err(explain)?;
+            let raw = Handle::new(raw)?;
             let sys::ibv_mr { lkey, rkey, .. } = *raw.as_ptr();
-            Ok(Self { raw, lkey, rkey, _domain: domain.clone() })
+            Ok(Self { raw, lkey, rkey, _domain: domain.clone(), _memory: memory.clone() })
         }
     }
 }
@@ -131,47 +137,60 @@ impl Drop for MemoryRegion {
 }
 
 /// Registered slots for capsules, which no peer can reach.
+#[derive(Clone)]
 pub(super) struct CapsuleSlots {
-    region: MemoryRegion,
-    memory: Mapping,
+    first: Handle<[u8; Self::BYTES]>,
+    count: usize,
+    lkey: u32,
+    _region: Arc<MemoryRegion>,
 }
 
 impl CapsuleSlots {
     pub(super) const BYTES: usize = crate::transport::io::Capsule::MAX_BYTES;
 
-    pub(super) fn new(domain: &Rc<ProtectionDomain>, count: usize) -> io::Result<Self> {
-        let memory = Mapping::new(count * Self::BYTES)?;
-        let whole = NonNull::slice_from_raw_parts(memory.pointer(0..0), memory.bytes());
-        Ok(Self { region: MemoryRegion::new(domain, whole, Access::LocalWrite)?, memory })
+    pub(super) fn new(domain: &Arc<ProtectionDomain>, count: usize) -> io::Result<Self> {
+        let memory = Arc::new(Mapping::new(count * Self::BYTES)?);
+        let region = MemoryRegion::new(domain, (&memory, 0..memory.bytes()), Access::LocalWrite)?;
+        let first = memory.pointer(0..0).cast().into();
+        Ok(Self { first, count, lkey: region.lkey, _region: region.into() })
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count
     }
 
     #[inline]
     pub(super) fn slot(&self, index: usize) -> NonNull<[u8; Self::BYTES]> {
-        self.memory.pointer(index * Self::BYTES..(index + 1) * Self::BYTES).cast()
+        assert!(index < self.count);
+        // SAFETY: just checked to be inside the mapping.
+        unsafe { self.first.0.add(index) }
     }
 
     #[inline]
     pub(super) fn segment(&self, index: usize, bytes: usize) -> sys::ibv_sge {
         let addr = self.slot(index).as_ptr() as u64;
-        sys::ibv_sge { addr, length: bytes as u32, lkey: self.region.lkey }
+        sys::ibv_sge { addr, length: bytes as u32, lkey: self.lkey }
     }
 }
 
 /// The descriptor through which armed completion queues wake their thread.
-pub(super) struct CompletionChannel(NonNull<sys::ibv_comp_channel>);
+pub(super) struct CompletionChannel {
+    raw: Handle<sys::ibv_comp_channel>,
+    adapter: Arc<Adapter>,
+}
 
 impl CompletionChannel {
-    pub(super) fn new(context: Context) -> io::Result<Rc<Self>> {
+    pub(super) fn new(adapter: &Arc<Adapter>) -> io::Result<Arc<Self>> {
         // SAFETY: the device is open.
-        let raw = created(unsafe { library().ibv_create_comp_channel(context.0.as_ptr()) })?;
-        let channel = Self(raw);
+        let raw = Handle::new(unsafe { library().ibv_create_comp_channel(adapter.context.raw()) })?;
+        let channel = Self { raw, adapter: adapter.clone() };
         library::never_block(channel.fd())?;
-        Ok(Rc::new(channel))
+        Ok(Arc::new(channel))
     }
 
     pub(super) fn fd(&self) -> c_int {
         // SAFETY: the channel is alive.
-        unsafe { self.0.as_ref().fd }
+        unsafe { (*self.raw.as_ptr()).fd }
     }
 
     /// The number of the next queue that has fired, and so is no longer armed.
@@ -179,7 +198,7 @@ impl CompletionChannel {
         let (mut queue, mut number) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive, and a queue lives until its events are acknowledged.
         unsafe {
-            checked(library().ibv_get_cq_event(self.0.as_ptr(), &mut queue, &mut number)).ok()?;
+            checked(library().ibv_get_cq_event(self.raw.as_ptr(), &mut queue, &mut number)).ok()?;
             library().ibv_ack_cq_events(queue, 1);
         }
         Some(number.addr())
@@ -189,36 +208,36 @@ impl CompletionChannel {
 impl Drop for CompletionChannel {
     fn drop(&mut self) {
         // SAFETY: this is its last use.
-        unsafe { library().ibv_destroy_comp_channel(self.0.as_ptr()) };
+        unsafe { library().ibv_destroy_comp_channel(self.raw.as_ptr()) };
     }
 }
 
 pub(super) struct CompletionQueue {
-    raw: NonNull<sys::ibv_cq>,
+    raw: Handle<sys::ibv_cq>,
     context: Context,
+    /// What [`CompletionChannel::fired`] gives for it.
+    pub number: usize,
     /// Entries that no queue pair has reserved.
-    pub room: usize,
-    pub armed: bool,
-    _channel: Rc<CompletionChannel>,
+    pub room: AtomicUsize,
+    _channel: Arc<CompletionChannel>,
 }
 
 impl CompletionQueue {
     pub(super) fn new(
-        context: Context,
-        channel: &Rc<CompletionChannel>,
+        channel: &Arc<CompletionChannel>,
         number: usize,
         entries: usize,
     ) -> io::Result<Self> {
+        let context = channel.adapter.context;
         // SAFETY: the device and the channel are alive, and the library only stores the number.
-        let raw = created(unsafe {
-            let device = context.0.as_ptr();
+        let raw = Handle::new(unsafe {
+            let device = context.raw();
             let core = rustix::thread::sched_getcpu() as c_int;
             let vector = core % (*device).num_comp_vectors.max(1);
             let number = ptr::without_provenance_mut(number);
-            library().ibv_create_cq(device, entries as c_int, number, channel.0.as_ptr(), vector)
-        });
-        let raw = raw.map_err(explain)?;
-        Ok(Self { raw, context, room: entries, armed: false, _channel: channel.clone() })
+            library().ibv_create_cq(device, entries as c_int, number, channel.raw.as_ptr(), vector)
+        })?;
+        Ok(Self { raw, context, number, room: entries.into(), _channel: channel.clone() })
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
@@ -235,12 +254,11 @@ impl CompletionQueue {
     }
 
     /// Asks for one event, at the next completion.
-    pub(super) fn arm(&mut self) {
+    pub(super) fn arm(&self) {
         let notify = self.context.operations().req_notify_cq.expect("every provider notifies");
-        // SAFETY: the queue is alive. It fails only when the device has gone, which the
-        // connection manager reports.
+        // SAFETY: the queue is alive. It fails only when the device has gone, which an
+        // event reports.
         unsafe { notify(self.raw(), 0) };
-        self.armed = true;
     }
 }
 
@@ -252,17 +270,17 @@ impl Drop for CompletionQueue {
 }
 
 pub(super) struct SharedRecvQueue {
-    pub raw: NonNull<sys::ibv_srq>,
-    _domain: Rc<ProtectionDomain>,
+    pub raw: Handle<sys::ibv_srq>,
+    _domain: Arc<ProtectionDomain>,
 }
 
 impl SharedRecvQueue {
-    pub(super) fn new(domain: &Rc<ProtectionDomain>, entries: usize) -> io::Result<Self> {
+    pub(super) fn new(domain: &Arc<ProtectionDomain>, entries: usize) -> io::Result<Self> {
         let attr = sys::ibv_srq_attr { max_wr: entries as u32, max_sge: 2, srq_limit: 0 };
         let mut attributes = sys::ibv_srq_init_attr { attr, ..Default::default() };
         // SAFETY: the domain is alive.
-        let raw = created(unsafe { library().ibv_create_srq(domain.raw(), &mut attributes) });
-        Ok(Self { raw: raw.map_err(explain)?, _domain: domain.clone() })
+        let raw = Handle::new(unsafe { library().ibv_create_srq(domain.raw(), &mut attributes) })?;
+        Ok(Self { raw, _domain: domain.clone() })
     }
 }
 

@@ -1,82 +1,150 @@
-//! One connection, and the queues that it is given once its device is known.
+//! One connection, as its reactor has it.
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 
-use super::cm::CmId;
-use super::device::{Device, QpDomain};
-use super::objects::explain;
 use super::recv_queue::RecvQueue;
+use super::resources::Resources;
 use super::send_queue::SendQueue;
+use super::staging::Staging;
 use super::{WrId, sys};
-use crate::transport::io::{Capsule, ConnId, ConnectionEvent, Event, QpEvent};
-use crate::{ConnectionError, Role};
-
-/// The most entries in a send queue, which is most of a connection's memory. Requests beyond them
-/// wait their turn. One is left unused, since a device that needs a spare would double the queue.
-const SEND_ENTRIES: usize = 128;
+use crate::transport::io::{ConnId, ConnectionEvent, Event, QpEvent, WorkRequest};
+use crate::{ConnectionError, Role, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Connecting,
     Established,
-    /// It has failed or been disconnected, and raises no more events until it is destroyed.
+    /// It has failed, and raises no more events until it is closed.
     Broken,
+    /// It has been disconnected, and the control thread has yet to stop it.
+    Stopping,
+    Flushing {
+        /// The device has agreed to stop.
+        has_stopped: bool,
+        is_overdue: bool,
+    },
+    Destroying,
 }
 
 pub(super) struct QueuePair {
-    // The ID comes first: dropping it stops the device from using the memory below.
-    pub id: CmId,
+    /// `None` until the control thread has made the pair.
     pub queues: Option<Queues>,
-    /// Set before the queue pair is made, so that the domain outlives it even if `queues` fails.
-    pub qp_domain: Option<QpDomain>,
+    /// Where its data waits, if the pool is not registered in its domain.
+    pub staging: Option<Box<Staging>>,
     pub conn: ConnId,
     pub state: State,
     pub depth: u16,
-    /// The private data of a host's connect request.
-    pub private_data: Vec<u8>,
-    /// How many RDMA READs at once a target will issue.
-    pub reads: u8,
     /// It is on the list of pairs that have something to post.
     pub pending: bool,
+    /// When it is destroyed even if it has not flushed.
+    pub deadline: Timestamp,
+    /// The device has said that it takes no more shared receives (LAST_WQE_REACHED).
+    pub has_last_receive: bool,
+    /// Its owner has had its last event.
+    pub is_closed: bool,
 }
 
 pub(super) struct Queues {
-    role: Role,
+    /// The key of its device in the reactor.
     pub device: usize,
-    pub number: u32,
-    /// Its completion queue, and how many entries of that it has reserved.
-    pub reservation: (usize, usize),
     pub sends: SendQueue,
     /// `None` if it uses the device's SRQ.
     pub recv_queue: Option<RecvQueue>,
+    pub resources: Arc<Resources>,
 }
 
 impl QueuePair {
-    pub(super) fn new(id: CmId, conn: ConnId, depth: u16, private_data: &[u8], reads: u8) -> Self {
-        let (state, private_data) = (State::Connecting, private_data.into());
+    pub(super) fn new(conn: ConnId, depth: u16) -> Self {
         Self {
-            id,
             queues: None,
-            qp_domain: None,
+            staging: None,
             conn,
-            state,
+            state: State::Connecting,
             depth,
-            private_data,
-            reads,
             pending: false,
+            deadline: Timestamp::NEVER,
+            has_last_receive: false,
+            is_closed: false,
         }
+    }
+
+    /// Gives it its queues. `index` and `device` are where the reactor keeps it and its device.
+    pub(super) fn equip(&mut self, index: usize, device: usize, resources: Arc<Resources>) {
+        // SAFETY: only a pair that is usable posts, and it is destroyed only once it is not. `close`
+        // cancels its work only once the device is done with that.
+        let (sends, recv_queue) = unsafe {
+            (
+                SendQueue::new(&resources, index, self.staging.is_some()),
+                RecvQueue::of_qp(&resources, index),
+            )
+        };
+        self.queues = Some(Queues { device, sends, recv_queue, resources });
+    }
+
+    #[inline]
+    pub(super) fn is_usable(&self) -> bool {
+        matches!(self.state, State::Connecting | State::Established)
     }
 
     pub(super) fn event(&self, event: QpEvent) -> Event {
         Event::Connection(self.conn, ConnectionEvent::QueuePair(event))
     }
 
+    pub(super) fn establish(&mut self, role: Role, events: &mut VecDeque<Event>) {
+        if self.state == State::Connecting {
+            self.state = State::Established;
+            events.extend((role == Role::Host).then(|| self.event(QpEvent::Established)));
+        }
+    }
+
     #[cold]
     pub(super) fn fail(&mut self, error: impl Into<ConnectionError>, events: &mut VecDeque<Event>) {
-        if self.state != State::Broken {
+        if self.is_usable() {
             self.state = State::Broken;
             events.push_back(self.event(QpEvent::Failed(error.into())));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, work: WorkRequest) {
+        match &mut self.staging {
+            None => self.queues.as_mut().expect("an established pair").sends.push(work),
+            Some(staging) => staging.push(work),
+        }
+    }
+
+    /// How much work waits for room in the send queue.
+    #[inline]
+    pub(super) fn backlog(&self) -> usize {
+        match &self.staging {
+            None => self.queues.as_ref().map_or(0, |queues| queues.sends.backlog()),
+            Some(staging) => staging.backlog(),
+        }
+    }
+
+    /// Posts the receives that have been used, and then the work that there is room for. A response
+    /// lets the peer send again, so its receive must be back in place first.
+    #[inline]
+    pub(super) fn post(&mut self) -> io::Result<()> {
+        let is_usable = self.is_usable();
+        let Some(queues) = self.queues.as_mut().filter(|_| is_usable) else { return Ok(()) };
+        if let Some(recv_queue) = &mut queues.recv_queue {
+            recv_queue.refill(None)?;
+        }
+        if let Some(staging) = &mut self.staging {
+            staging.feed(&mut queues.sends);
+        }
+        let posted = queues.sends.post();
+        posted.inspect_err(|_| self.suspect_invalidation())
+    }
+
+    /// The device has refused a request, which may have been a SEND_WITH_INV.
+    #[cold]
+    fn suspect_invalidation(&self) {
+        if let Some(queues) = self.queues.as_ref().filter(|it| it.sends.has_invalidated) {
+            queues.resources.device.adapter.stop_invalidating();
         }
     }
 
@@ -94,15 +162,13 @@ impl QueuePair {
             |event| events.push_back(Event::Connection(conn, ConnectionEvent::QueuePair(event)));
         match id {
             WrId::Send { is_read, sequence, .. } => {
-                let done = |tag, buffer| emit(QpEvent::Done(tag, buffer));
-                queues.sends.retire(is_read, sequence, done);
-                queues.sends.backlog() > 0
+                queues.sends.retire(is_read, sequence, |tag, buffer| match &mut self.staging {
+                    None => emit(QpEvent::Done(tag, buffer)),
+                    Some(staging) => staging.arrived(&buffer).into_iter().for_each(&mut emit),
+                });
+                self.backlog() > 0
             }
             WrId::Receive { slot, .. } | WrId::SharedReceive { slot } => {
-                if self.state == State::Connecting && queues.role == Role::Target {
-                    self.id.notify_established();
-                    self.state = State::Established;
-                }
                 let recv_queue = queues.recv_queue.as_mut().or(srq).expect("a pair has receives");
                 let (capsule, data) = recv_queue.take(slot, bytes);
                 emit(QpEvent::Received(capsule, data));
@@ -111,74 +177,47 @@ impl QueuePair {
         }
     }
 
-    /// Destroys its queue pair. Only then may its queues, and the buffers in them, go.
-    pub(super) fn stop(self) -> (CmId, Option<Queues>) {
-        self.id.destroy_qp();
-        (self.id, self.queues)
+    /// Counts a request that has failed, or has ended after the pair did.
+    #[cold]
+    pub(super) fn flushed(&mut self, id: WrId, status: sys::ibv_wc_status) {
+        if status == sys::IBV_WC_LOC_QP_OP_ERR {
+            self.suspect_invalidation();
+        }
+        match (id, &mut self.queues) {
+            (WrId::Send { is_read, sequence, .. }, Some(queues)) => {
+                queues.sends.flushed(is_read, sequence);
+            }
+            (WrId::Receive { slot, .. }, Some(Queues { recv_queue: Some(own), .. })) => {
+                own.flushed(slot);
+            }
+            _ => {}
+        }
     }
 
-    /// Gives it queues on `device`, which then stays open until this pair is destroyed. `qp_index`
-    /// is where the reactor keeps it.
-    pub(super) fn create_queues(
-        &mut self,
-        qp_index: usize,
-        (device_index, device): (usize, &mut Device),
-        role: Role,
-    ) -> io::Result<()> {
-        let (depth, max_wr) = (usize::from(self.depth), device.limits.max_qp_wr as usize);
-        let receives = if device.srq.is_some() { 0 } else { depth };
-        if receives > max_wr {
-            let text = format!("the RDMA device allows a depth of only {max_wr}");
-            return Err(io::Error::other(text));
+    /// Whether every request that the device was given has ended.
+    pub(super) fn is_flushed(&self) -> bool {
+        self.queues.as_ref().is_none_or(|Queues { sends, recv_queue, .. }| {
+            sends.is_flushed() && recv_queue.as_ref().is_none_or(RecvQueue::is_flushed)
+        })
+    }
+
+    pub(super) fn may_hold_shared_receives(&self) -> bool {
+        !self.has_last_receive && self.queues.as_ref().is_some_and(|it| it.recv_queue.is_none())
+    }
+
+    pub(super) fn keeps_stale_completions(&self) -> bool {
+        self.queues.as_ref().is_some_and(|it| it.resources.device.adapter.keeps_stale_completions())
+    }
+
+    /// Gives its owner the buffers back, and its last event. The device must be done with them.
+    pub(super) fn close(&mut self, events: &mut VecDeque<Event>) {
+        if std::mem::replace(&mut self.is_closed, true) {
+            return;
         }
-        let entries = 1 << (2 * depth).next_power_of_two().min(SEND_ENTRIES).min(max_wr).ilog2();
-        let queue = device.queue_with_room(entries + receives)?;
-        let qp_domain = self.qp_domain.insert(device.qp_domain()?).clone();
-        let completions = device.queues[queue].raw();
-        let create = |max_inline_data| {
-            let mut attributes = sys::ibv_qp_init_attr {
-                send_cq: completions,
-                recv_cq: completions,
-                qp_type: sys::IBV_QPT_RC,
-                cap: sys::ibv_qp_cap {
-                    max_send_wr: entries as u32 - 1,
-                    max_recv_wr: receives as u32,
-                    max_send_sge: 2,
-                    max_recv_sge: if receives > 0 { 2 } else { 0 },
-                    max_inline_data,
-                },
-                ..Default::default()
-            };
-            if let Some(srq) = &device.srq {
-                attributes.srq = srq.queue();
-            }
-            // SAFETY: this pair keeps the domain, and a device is closed only when no pair is bound
-            // to it.
-            let raw = unsafe { self.id.create_qp(&qp_domain.domain, &mut attributes) }?;
-            io::Result::Ok((raw, attributes.cap.max_inline_data as usize))
-        };
-        // No device says how much it can send inline, and some can't at all.
-        let (raw, inline_bytes) =
-            create(Capsule::MAX_BYTES as u32).or_else(|_| create(0)).map_err(explain)?;
-        let (qp, takes_data) = ((raw, qp_index), role == Role::Target);
-        // SAFETY: the queue pair has just been made. Both dropping this pair and `stop` destroy it
-        // before its queues go, and after `stop` those are only cancelled.
-        let (number, recv_queue, sends) = unsafe {
-            let own = || RecvQueue::of_qp(&qp_domain, qp, receives, takes_data);
-            let recv_queue = (receives > 0).then(own).transpose()?;
-            let sends =
-                SendQueue::new((qp_domain, device), qp, entries as u16, inline_bytes, self.reads)?;
-            (raw.as_ref().qp_num, recv_queue, sends)
-        };
-        let reservation = (queue, entries + receives);
-        self.queues =
-            Some(Queues { role, device: device_index, number, reservation, recv_queue, sends });
-        device.queues[queue].room -= entries + receives;
-        device.pairs.insert(number, qp_index);
-        device.depth += depth;
-        if let Some(recv_queue) = &mut device.srq {
-            recv_queue.activate(device.depth);
-        }
-        Ok(())
+        let own = Vec::from_iter(self.queues.iter_mut().flat_map(|it| it.sends.cancel()));
+        let cancelled = self.staging.take().map_or(own, |staging| staging.cancel());
+        events
+            .extend(cancelled.into_iter().map(|(tag, it)| self.event(QpEvent::Cancelled(tag, it))));
+        events.push_back(self.event(QpEvent::Closed));
     }
 }

@@ -10,12 +10,13 @@
 //! while the rest is still on the wire.
 
 use std::collections::VecDeque;
-use std::ptr::{self, NonNull};
-use std::{io, mem};
+use std::{io, mem, ptr};
 
-use super::device::{Device, QpDomain};
+use super::device::QpDomain;
 use super::library::checked;
-use super::objects::{Access, CapsuleSlots, MemoryRegion};
+use super::objects::{CapsuleSlots, Handle};
+use super::resources::Resources;
+use super::staging::PIECE_BYTES;
 use super::{WrId, sys};
 use crate::Buf;
 use crate::transport::io::{RemoteBuffer, WorkRequest};
@@ -33,18 +34,7 @@ struct Link {
 struct Held {
     sequence: u16,
     tag: Option<u16>,
-    /// The buffer's private region, if it has one. It must be dropped before the buffer.
-    region: Option<Box<MemoryRegion>>,
     buffer: Buf,
-}
-
-impl Held {
-    /// Deregisters the buffer, and gives it back if it has a tag.
-    #[inline]
-    fn end(self) -> Option<(u16, Buf)> {
-        drop(self.region);
-        Some((self.tag?, self.buffer))
-    }
 }
 
 /// The work of one kind, which completes in order.
@@ -55,9 +45,12 @@ struct WorkList {
     /// The sequence numbers of the oldest request that has not been retired, and of the next.
     oldest: u16,
     next: u16,
+    /// The number of the first request that the device has not been given.
+    given: u16,
     /// How many may be posted at once.
     limit: u16,
-    /// What the shortest request counts towards [`SIGNAL_BYTES`].
+    /// How much may be posted without a signal, and what the shortest request counts towards that.
+    signal_bytes: usize,
     min_bytes: usize,
     unsignalled_bytes: usize,
     /// Its last link in the chain.
@@ -65,9 +58,9 @@ struct WorkList {
 }
 
 impl WorkList {
-    fn new(limit: u16) -> Self {
-        let min_bytes = SIGNAL_BYTES.div_ceil(limit.div_ceil(4).max(1).into());
-        Self { limit, min_bytes, ..Self::default() }
+    fn new(limit: u16, signal_bytes: usize) -> Self {
+        let min_bytes = signal_bytes.div_ceil(limit.div_ceil(4).max(1).into());
+        Self { limit, signal_bytes, min_bytes, ..Self::default() }
     }
 
     #[inline]
@@ -79,7 +72,7 @@ impl WorkList {
     #[inline(always)]
     fn must_signal(&mut self, bytes: usize) -> bool {
         self.unsignalled_bytes += bytes.max(self.min_bytes);
-        let is_due = self.unsignalled_bytes >= SIGNAL_BYTES;
+        let is_due = self.unsignalled_bytes >= self.signal_bytes;
         if is_due {
             self.unsignalled_bytes = 0;
         }
@@ -88,13 +81,14 @@ impl WorkList {
 }
 
 pub(super) struct SendQueue {
-    raw: NonNull<sys::ibv_qp>,
+    raw: Handle<sys::ibv_qp>,
     pair: usize,
     qp_domain: QpDomain,
     /// A power of two, so that a sequence number picks the same slot when it wraps.
     entries: u16,
     inline_bytes: usize,
     can_invalidate: bool,
+    pub has_invalidated: bool,
     capsules: CapsuleSlots,
     chain: Vec<Link>,
     /// How many links of `chain` wait for the doorbell.
@@ -106,45 +100,45 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
+    /// The queue of the pair that the reactor keeps at `pair`. One that `is_staged` has little memory
+    /// to post, and so signals each piece.
+    ///
     /// # Safety
-    /// The queue pair must be alive whenever this posts, and be destroyed before this is dropped
-    /// or cancelled.
-    pub(super) unsafe fn new(
-        (qp_domain, device): (QpDomain, &Device),
-        (raw, pair): (NonNull<sys::ibv_qp>, usize),
-        entries: u16,
-        inline_bytes: usize,
-        reads: u8,
-    ) -> io::Result<Self> {
-        Ok(Self {
-            raw,
+    /// The queue pair must be alive whenever this posts. It must have been flushed or destroyed when
+    /// this is cancelled, and stopped when this is dropped.
+    pub(super) unsafe fn new(resources: &Resources, pair: usize, is_staged: bool) -> Self {
+        let entries = resources.send_slots.count() as u16;
+        let signal_bytes = if is_staged { PIECE_BYTES } else { SIGNAL_BYTES };
+        let limits = [entries, entries.min(resources.reads.into())];
+        Self {
+            raw: resources.qp,
             pair,
             entries,
-            inline_bytes,
-            can_invalidate: device.can_invalidate(),
-            capsules: CapsuleSlots::new(&qp_domain.domain, entries.into())?,
-            qp_domain,
+            inline_bytes: resources.inline_bytes,
+            can_invalidate: resources.device.adapter.can_invalidate(),
+            has_invalidated: false,
+            capsules: resources.send_slots.clone(),
+            qp_domain: resources.qp_domain.clone(),
             chain: Vec::new(),
             chained: 0,
             room: entries - 1,
-            lists: [entries, entries.min(reads.into())].map(WorkList::new),
-        })
+            lists: limits.map(|limit| WorkList::new(limit, signal_bytes)),
+        }
     }
 
     #[inline(always)]
     pub(super) fn push(&mut self, work: WorkRequest) {
         let is_read = matches!(work, WorkRequest::Read { .. });
         let is_first = self.lists[usize::from(is_read)].waiting.is_empty();
-        // Registering a buffer can fail, which only `post` can report.
-        if is_first && self.has_room(is_read) && !self.qp_domain.is_private() {
-            self.append(work, None);
+        if is_first && self.has_room(is_read) {
+            self.append(work);
         } else {
             self.lists[usize::from(is_read)].waiting.push_back(work);
         }
     }
 
     #[inline]
-    fn has_room(&self, is_read: bool) -> bool {
+    pub(super) fn has_room(&self, is_read: bool) -> bool {
         let [_, reads] = &self.lists;
         self.room > 0 && (!is_read || reads.posted() < reads.limit)
     }
@@ -164,7 +158,7 @@ impl SendQueue {
     /// Rings the doorbell for as much as the device and the peer have room for.
     pub(super) fn post(&mut self) -> io::Result<()> {
         if self.backlog() > 0 {
-            self.append_waiting()?;
+            self.append_waiting();
         }
         for list in &mut self.lists {
             if let Some(last) = list.last.take() {
@@ -182,40 +176,33 @@ impl SendQueue {
         if first.is_null() {
             return Ok(());
         }
-        let operations = self.qp_domain.domain.context.operations();
-        let post = operations.post_send.expect("every provider sends");
+        let operations = self.qp_domain.domain.adapter.context.operations();
+        let (post, mut refused) =
+            (operations.post_send.expect("every provider sends"), ptr::null_mut());
         // SAFETY: the chain is valid during the call. The slots and buffers that it names stay
         // here, untouched, until they are retired or the queue pair is destroyed.
-        checked(unsafe { post(self.raw.as_ptr(), first, &mut ptr::null_mut()) })
+        let posted = checked(unsafe { post(self.raw.as_ptr(), first, &mut refused) });
+        // A chain that was refused only in part is counted as given, so the flush may time out.
+        if posted.is_ok() || refused != first {
+            self.lists.iter_mut().for_each(|list| list.given = list.next);
+        }
+        posted
     }
 
     #[inline(never)]
-    fn append_waiting(&mut self) -> io::Result<()> {
+    fn append_waiting(&mut self) {
         for is_read in [true, false] {
-            while self.has_room(is_read) {
-                let waiting = &mut self.lists[usize::from(is_read)].waiting;
-                // If this fails so does the pair, and the work is cancelled with the rest.
-                let region = match waiting.front_mut() {
-                    Some(WorkRequest::Read { into, .. }) => {
-                        self.qp_domain.register_privately(into, Access::RemoteWrite)?
-                    }
-                    Some(
-                        WorkRequest::Write { from, .. }
-                        | WorkRequest::Send { data: Some((_, from)), .. },
-                    ) => self.qp_domain.register_privately(from, Access::LocalRead)?,
-                    Some(WorkRequest::Send { data: None, .. }) => None,
-                    None => break,
-                };
-                let work = waiting.pop_front().expect("it has just been seen");
-                self.append(work, region);
+            while self.has_room(is_read)
+                && let Some(work) = self.lists[usize::from(is_read)].waiting.pop_front()
+            {
+                self.append(work);
             }
         }
-        Ok(())
     }
 
     /// Adds work to the chain. There must be room for it.
     #[inline(always)]
-    fn append(&mut self, work: WorkRequest, region: Option<Box<MemoryRegion>>) {
+    fn append(&mut self, work: WorkRequest) {
         if self.chained == self.chain.len() {
             self.add_link();
         }
@@ -247,6 +234,7 @@ impl SendQueue {
                 if let Some(key) = invalidate.filter(|_| self.can_invalidate) {
                     request.opcode = sys::IBV_WR_SEND_WITH_INV;
                     request.__bindgen_anon_1.invalidate_rkey = key;
+                    self.has_invalidated = true;
                 }
                 if data.is_none() && capsule.len() <= self.inline_bytes {
                     request.send_flags = sys::IBV_SEND_INLINE;
@@ -255,9 +243,9 @@ impl SendQueue {
             }
         };
         if let Some((position, tag, buffer)) = data {
-            segments[position] = self.qp_domain.segment(&buffer, region.as_deref());
+            segments[position] = self.qp_domain.segment(&buffer);
             (request.num_sge, bytes) = (position as i32 + 1, buffer.len());
-            list.held.push_back(Held { sequence, tag, region, buffer });
+            list.held.push_back(Held { sequence, tag, buffer });
         }
         if list.must_signal(bytes) {
             request.send_flags |= sys::IBV_SEND_SIGNALED;
@@ -278,21 +266,32 @@ impl SendQueue {
         let is_retired =
             |it: &Held| it.sequence.wrapping_sub(oldest) <= sequence.wrapping_sub(oldest);
         while let Some(held) = list.held.pop_front_if(|held| is_retired(held)) {
-            if let Some((tag, buffer)) = held.end() {
-                done(tag, buffer);
+            if let Some(tag) = held.tag {
+                done(tag, held.buffer);
             }
         }
     }
 
-    /// The tagged work that was never done.
-    pub(super) fn cancel(self) -> impl Iterator<Item = (u16, Buf)> {
+    /// Request `sequence` has failed or been flushed. Its buffer stays until [`Self::cancel`].
+    pub(super) fn flushed(&mut self, is_read: bool, sequence: u16) {
+        self.lists[usize::from(is_read)].oldest = sequence.wrapping_add(1);
+    }
+
+    /// Whether every request that the device was given has ended.
+    pub(super) fn is_flushed(&self) -> bool {
+        self.lists.iter().all(|list| list.oldest == list.given)
+    }
+
+    /// Takes the tagged work that was never done, and drops the rest.
+    pub(super) fn cancel(&mut self) -> impl Iterator<Item = (u16, Buf)> {
         let tagged = |work| match work {
             WorkRequest::Send { data, .. } => data,
             WorkRequest::Read { tag, into, .. } => Some((tag, into)),
             WorkRequest::Write { .. } => None,
         };
-        self.lists.into_iter().flat_map(move |WorkList { held, waiting, .. }| {
-            held.into_iter().filter_map(Held::end).chain(waiting.into_iter().filter_map(tagged))
+        self.lists.iter_mut().flat_map(move |WorkList { held, waiting, .. }| {
+            let held = held.drain(..).filter_map(|held| Some((held.tag?, held.buffer)));
+            held.chain(waiting.drain(..).filter_map(tagged))
         })
     }
 }
@@ -311,7 +310,7 @@ proptest::proptest! {
         limit in 1..=128u16,
         sizes in proptest::collection::vec((0..=20u32, 0..2usize), 200),
     ) {
-        let (mut list, mut count, mut moved) = (WorkList::new(limit), 0, 0);
+        let (mut list, mut count, mut moved) = (WorkList::new(limit, SIGNAL_BYTES), 0, 0);
         for bytes in sizes.into_iter().map(|(shift, factor)| factor << shift) {
             (count, moved) = (count + 1, moved + bytes);
             if list.must_signal(bytes) {
@@ -324,6 +323,6 @@ proptest::proptest! {
 
 #[test]
 fn short_requests_share_a_signal() {
-    let mut list = WorkList::new(128);
+    let mut list = WorkList::new(128, SIGNAL_BYTES);
     assert_eq!((0..320).filter(|_| list.must_signal(4096)).count(), 10);
 }

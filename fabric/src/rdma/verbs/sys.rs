@@ -155,6 +155,39 @@ pub const IBV_EVENT_CLIENT_REREGISTER: ibv_event_type = 17;
 pub const IBV_EVENT_GID_CHANGE: ibv_event_type = 18;
 pub const IBV_EVENT_WQ_FATAL: ibv_event_type = 19;
 pub type ibv_event_type = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_async_event {
+    pub element: ibv_async_event__bindgen_ty_1,
+    pub event_type: ibv_event_type,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ibv_async_event__bindgen_ty_1 {
+    pub cq: *mut ibv_cq,
+    pub qp: *mut ibv_qp,
+    pub srq: *mut ibv_srq,
+    pub wq: *mut ibv_wq,
+    pub port_num: ::std::os::raw::c_int,
+}
+impl Default for ibv_async_event__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for ibv_async_event {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const IBV_WC_SUCCESS: ibv_wc_status = 0;
 pub const IBV_WC_LOC_LEN_ERR: ibv_wc_status = 1;
 pub const IBV_WC_LOC_QP_OP_ERR: ibv_wc_status = 2;
@@ -384,6 +417,13 @@ impl Default for ibv_srq_init_attr {
         }
     }
 }
+pub const IBV_WQT_RQ: ibv_wq_type = 0;
+pub type ibv_wq_type = ::std::os::raw::c_uint;
+pub const IBV_WQS_RESET: ibv_wq_state = 0;
+pub const IBV_WQS_RDY: ibv_wq_state = 1;
+pub const IBV_WQS_ERR: ibv_wq_state = 2;
+pub const IBV_WQS_UNKNOWN: ibv_wq_state = 3;
+pub type ibv_wq_state = ::std::os::raw::c_uint;
 pub const IBV_QPT_RC: ibv_qp_type = 2;
 pub const IBV_QPT_UC: ibv_qp_type = 3;
 pub const IBV_QPT_UD: ibv_qp_type = 4;
@@ -717,6 +757,37 @@ pub struct ibv_srq {
     pub events_completed: u32,
 }
 impl Default for ibv_srq {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+pub struct ibv_wq {
+    pub context: *mut ibv_context,
+    pub wq_context: *mut ::std::os::raw::c_void,
+    pub pd: *mut ibv_pd,
+    pub cq: *mut ibv_cq,
+    pub wq_num: u32,
+    pub handle: u32,
+    pub state: ibv_wq_state,
+    pub wq_type: ibv_wq_type,
+    pub post_recv: ::std::option::Option<
+        unsafe extern "C" fn(
+            current: *mut ibv_wq,
+            recv_wr: *mut ibv_recv_wr,
+            bad_recv_wr: *mut *mut ibv_recv_wr,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub mutex: pthread_mutex_t,
+    pub cond: pthread_cond_t,
+    pub events_completed: u32,
+    pub comp_mask: u32,
+}
+impl Default for ibv_wq {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1226,6 +1297,13 @@ pub const RDMA_OPTION_ID_ACK_TIMEOUT: _bindgen_ty_26 = 3;
 pub type _bindgen_ty_26 = ::std::os::raw::c_uint;
 pub struct Library {
     __library: ::libloading::Library,
+    pub ibv_wc_status_str:
+        unsafe extern "C" fn(status: ibv_wc_status) -> *const ::std::os::raw::c_char,
+    pub ibv_get_async_event: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        event: *mut ibv_async_event,
+    ) -> ::std::os::raw::c_int,
+    pub ibv_ack_async_event: unsafe extern "C" fn(event: *mut ibv_async_event),
     pub ibv_query_device: unsafe extern "C" fn(
         context: *mut ibv_context,
         device_attr: *mut ibv_device_attr,
@@ -1267,6 +1345,9 @@ pub struct Library {
         attr: *mut ibv_qp_attr,
         attr_mask: ::std::os::raw::c_int,
     ) -> ::std::os::raw::c_int,
+    pub ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> ::std::os::raw::c_int,
+    pub ibv_event_type_str:
+        unsafe extern "C" fn(event: ibv_event_type) -> *const ::std::os::raw::c_char,
     pub rdma_create_event_channel: unsafe extern "C" fn() -> *mut rdma_event_channel,
     pub rdma_destroy_event_channel: unsafe extern "C" fn(channel: *mut rdma_event_channel),
     pub rdma_create_id: unsafe extern "C" fn(
@@ -1293,7 +1374,6 @@ pub struct Library {
         pd: *mut ibv_pd,
         qp_init_attr: *mut ibv_qp_init_attr,
     ) -> ::std::os::raw::c_int,
-    pub rdma_destroy_qp: unsafe extern "C" fn(id: *mut rdma_cm_id),
     pub rdma_connect: unsafe extern "C" fn(
         id: *mut rdma_cm_id,
         conn_param: *mut rdma_conn_param,
@@ -1320,6 +1400,8 @@ pub struct Library {
     ) -> ::std::os::raw::c_int,
     pub rdma_ack_cm_event: unsafe extern "C" fn(event: *mut rdma_cm_event) -> ::std::os::raw::c_int,
     pub rdma_get_src_port: unsafe extern "C" fn(id: *mut rdma_cm_id) -> __be16,
+    pub rdma_get_devices:
+        unsafe extern "C" fn(num_devices: *mut ::std::os::raw::c_int) -> *mut *mut ibv_context,
     pub rdma_set_option: unsafe extern "C" fn(
         id: *mut rdma_cm_id,
         level: ::std::os::raw::c_int,
@@ -1346,6 +1428,11 @@ impl Library {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
+        let ibv_wc_status_str = unsafe { __library.get(b"ibv_wc_status_str\0") }.map(|sym| *sym)?;
+        let ibv_get_async_event =
+            unsafe { __library.get(b"ibv_get_async_event\0") }.map(|sym| *sym)?;
+        let ibv_ack_async_event =
+            unsafe { __library.get(b"ibv_ack_async_event\0") }.map(|sym| *sym)?;
         let ibv_query_device = unsafe { __library.get(b"ibv_query_device\0") }.map(|sym| *sym)?;
         let ibv_alloc_pd = unsafe { __library.get(b"ibv_alloc_pd\0") }.map(|sym| *sym)?;
         let ibv_dealloc_pd = unsafe { __library.get(b"ibv_dealloc_pd\0") }.map(|sym| *sym)?;
@@ -1362,6 +1449,9 @@ impl Library {
         let ibv_create_srq = unsafe { __library.get(b"ibv_create_srq\0") }.map(|sym| *sym)?;
         let ibv_destroy_srq = unsafe { __library.get(b"ibv_destroy_srq\0") }.map(|sym| *sym)?;
         let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }.map(|sym| *sym)?;
+        let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }.map(|sym| *sym)?;
+        let ibv_event_type_str =
+            unsafe { __library.get(b"ibv_event_type_str\0") }.map(|sym| *sym)?;
         let rdma_create_event_channel =
             unsafe { __library.get(b"rdma_create_event_channel\0") }.map(|sym| *sym)?;
         let rdma_destroy_event_channel =
@@ -1373,7 +1463,6 @@ impl Library {
         let rdma_resolve_route =
             unsafe { __library.get(b"rdma_resolve_route\0") }.map(|sym| *sym)?;
         let rdma_create_qp = unsafe { __library.get(b"rdma_create_qp\0") }.map(|sym| *sym)?;
-        let rdma_destroy_qp = unsafe { __library.get(b"rdma_destroy_qp\0") }.map(|sym| *sym)?;
         let rdma_connect = unsafe { __library.get(b"rdma_connect\0") }.map(|sym| *sym)?;
         let rdma_listen = unsafe { __library.get(b"rdma_listen\0") }.map(|sym| *sym)?;
         let rdma_accept = unsafe { __library.get(b"rdma_accept\0") }.map(|sym| *sym)?;
@@ -1383,10 +1472,14 @@ impl Library {
         let rdma_get_cm_event = unsafe { __library.get(b"rdma_get_cm_event\0") }.map(|sym| *sym)?;
         let rdma_ack_cm_event = unsafe { __library.get(b"rdma_ack_cm_event\0") }.map(|sym| *sym)?;
         let rdma_get_src_port = unsafe { __library.get(b"rdma_get_src_port\0") }.map(|sym| *sym)?;
+        let rdma_get_devices = unsafe { __library.get(b"rdma_get_devices\0") }.map(|sym| *sym)?;
         let rdma_set_option = unsafe { __library.get(b"rdma_set_option\0") }.map(|sym| *sym)?;
         let rdma_migrate_id = unsafe { __library.get(b"rdma_migrate_id\0") }.map(|sym| *sym)?;
         Ok(Library {
             __library,
+            ibv_wc_status_str,
+            ibv_get_async_event,
+            ibv_ack_async_event,
             ibv_query_device,
             ibv_alloc_pd,
             ibv_dealloc_pd,
@@ -1401,6 +1494,8 @@ impl Library {
             ibv_create_srq,
             ibv_destroy_srq,
             ibv_modify_qp,
+            ibv_destroy_qp,
+            ibv_event_type_str,
             rdma_create_event_channel,
             rdma_destroy_event_channel,
             rdma_create_id,
@@ -1409,7 +1504,6 @@ impl Library {
             rdma_resolve_addr,
             rdma_resolve_route,
             rdma_create_qp,
-            rdma_destroy_qp,
             rdma_connect,
             rdma_listen,
             rdma_accept,
@@ -1419,9 +1513,23 @@ impl Library {
             rdma_get_cm_event,
             rdma_ack_cm_event,
             rdma_get_src_port,
+            rdma_get_devices,
             rdma_set_option,
             rdma_migrate_id,
         })
+    }
+    pub unsafe fn ibv_wc_status_str(&self, status: ibv_wc_status) -> *const ::std::os::raw::c_char {
+        unsafe { (self.ibv_wc_status_str)(status) }
+    }
+    pub unsafe fn ibv_get_async_event(
+        &self,
+        context: *mut ibv_context,
+        event: *mut ibv_async_event,
+    ) -> ::std::os::raw::c_int {
+        unsafe { (self.ibv_get_async_event)(context, event) }
+    }
+    pub unsafe fn ibv_ack_async_event(&self, event: *mut ibv_async_event) {
+        unsafe { (self.ibv_ack_async_event)(event) }
     }
     pub unsafe fn ibv_query_device(
         &self,
@@ -1502,6 +1610,15 @@ impl Library {
     ) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_modify_qp)(qp, attr, attr_mask) }
     }
+    pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ::std::os::raw::c_int {
+        unsafe { (self.ibv_destroy_qp)(qp) }
+    }
+    pub unsafe fn ibv_event_type_str(
+        &self,
+        event: ibv_event_type,
+    ) -> *const ::std::os::raw::c_char {
+        unsafe { (self.ibv_event_type_str)(event) }
+    }
     pub unsafe fn rdma_create_event_channel(&self) -> *mut rdma_event_channel {
         unsafe { (self.rdma_create_event_channel)() }
     }
@@ -1550,9 +1667,6 @@ impl Library {
         qp_init_attr: *mut ibv_qp_init_attr,
     ) -> ::std::os::raw::c_int {
         unsafe { (self.rdma_create_qp)(id, pd, qp_init_attr) }
-    }
-    pub unsafe fn rdma_destroy_qp(&self, id: *mut rdma_cm_id) {
-        unsafe { (self.rdma_destroy_qp)(id) }
     }
     pub unsafe fn rdma_connect(
         &self,
@@ -1605,6 +1719,12 @@ impl Library {
     }
     pub unsafe fn rdma_get_src_port(&self, id: *mut rdma_cm_id) -> __be16 {
         unsafe { (self.rdma_get_src_port)(id) }
+    }
+    pub unsafe fn rdma_get_devices(
+        &self,
+        num_devices: *mut ::std::os::raw::c_int,
+    ) -> *mut *mut ibv_context {
+        unsafe { (self.rdma_get_devices)(num_devices) }
     }
     pub unsafe fn rdma_set_option(
         &self,

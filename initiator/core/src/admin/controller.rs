@@ -1,12 +1,15 @@
 //! Bringing one controller up, and the admin commands that everything else uses.
 
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use farblock_fabric::host::{MAX_DEPTH, QueueSpec};
 use farblock_fabric::io::Io;
-use farblock_fabric::{CHUNK_BYTES, Endpoint, Lookup, Transport};
+use farblock_fabric::{
+    CHUNK_BYTES, ConnectOptions, ConnectionError, Endpoint, Lookup, Source, Transport,
+};
 use farblock_nvme::admin::{
     AdminOpcode, EventMask, FeatureId, Features, GetLogPage, Identify, QueueCounts, Subject,
 };
@@ -38,6 +41,10 @@ const NO_ARGUMENTS: [U32; 6] = [U32::ZERO; 6];
 pub(crate) struct Controller<I: Io> {
     pub queue: AdminQueue<I>,
     pub endpoint: Endpoint,
+    /// The source and the class that its queues ask for.
+    options: ConnectOptions,
+    /// The address of this end.
+    pub source: Option<IpAddr>,
     cntlid: CntlId,
     capabilities: Capabilities,
     /// The Identify Controller data.
@@ -53,7 +60,7 @@ impl<I: Io> Controller<I> {
     ) -> Result<Self> {
         let mut outcome = Err(ControllerError::Other("the name has no address".into()));
         for endpoint in runtime.timeout(CONNECT_TIMEOUT, resolve(runtime, address)).await? {
-            outcome = Self::connect_to(runtime, endpoint, params).await;
+            outcome = Self::connect_to(runtime, endpoint, address.source(), params).await;
             let Err(ControllerError::Connection(_) | ControllerError::Timeout(_)) = outcome else {
                 break;
             };
@@ -63,15 +70,21 @@ impl<I: Io> Controller<I> {
 
     async fn connect_to(
         runtime: &Rc<AdminRuntime<I>>,
-        endpoint: Endpoint,
+        mut endpoint: Endpoint,
+        source: Option<&str>,
         params: &ConnectParams,
     ) -> Result<Self> {
+        let source = source.map(|name| Source::find(name, endpoint.socket.ip())).transpose();
+        let source = source.map_err(ConnectionError::from)?;
+        endpoint.socket = source.map_or(endpoint.socket, |it| it.complete(endpoint.socket));
+        let options = ConnectOptions { source, network: params.options.network };
         let spec = QueueSpec {
             queue_id: Qid::ADMIN.0,
             controller_id: 0,
             depth: ADMIN_QUEUE_DEPTH,
             in_capsule_bytes: 0,
             digests: params.digests(),
+            options,
         };
         let queue = AdminQueue::open(runtime, endpoint, spec, params)?;
         let (sqe, mut data) = params.connect(&spec, CntlId(ANY_CONTROLLER));
@@ -81,8 +94,10 @@ impl<I: Io> Controller<I> {
             queue.authenticate(None).await?;
         }
         let mut controller = Self {
+            source: queue.source(),
             queue,
             endpoint,
+            options,
             cntlid: CntlId(connected.controller_id()),
             capabilities: Capabilities::new(),
             id_ctrl: Box::default(),
@@ -229,8 +244,10 @@ impl<I: Io> Controller<I> {
             depth: in_flight.clamp(1, MAX_DEPTH - 1) + 1,
             in_capsule_bytes: if has_in_capsule_data { id_ctrl.in_capsule_bytes() } else { 0 },
             digests: params.digests(),
+            options: self.options,
         };
         Ok(Association {
+            source: self.source,
             endpoint: self.endpoint,
             lease,
             spec,

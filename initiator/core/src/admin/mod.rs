@@ -196,13 +196,13 @@ impl<I: Io + 'static> Admin<I> {
         for path in &mut table.paths {
             let is_withdrawn = !addresses.contains(&path.address);
             if is_withdrawn && !path.is_withdrawn {
-                tracing::info!("{nqn} is no longer offered at {}", path.address);
+                tracing::info!("{} is no longer a path to {nqn}", path.address);
             }
             path.is_withdrawn = is_withdrawn;
         }
         for address in addresses {
             if table.paths.iter().all(|path| path.address != *address) {
-                tracing::info!("{nqn} is offered at {address} too");
+                tracing::info!("{address} is a new path to {nqn}");
                 self.runtime.spawn(self.clone().maintain(table.paths.len()));
                 table.paths.push(Path::new(address.clone()));
             }

@@ -7,7 +7,7 @@
 //! well.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use farblock_fabric::Timestamp;
 use farblock_nvme::{Nsid, vendor};
@@ -15,7 +15,7 @@ use farblock_nvme::{Nsid, vendor};
 use super::copy_check::{CopyCheck, CopyStatus, Instance, Observation};
 use super::scan::NamespaceScan;
 use crate::session::{Association, NamespaceState, Preference, Route, Snapshot};
-use crate::types::{Address, Error, NamespaceInfo, PathInfo, PathState};
+use crate::types::{Address, Error, NamespaceInfo, PathCounters, PathInfo, PathState};
 
 /// What one live controller last showed.
 pub(super) struct ControllerScan {
@@ -47,6 +47,7 @@ pub(super) struct Path {
     pub outage: Option<(Error, Timestamp)>,
     /// It is no longer wanted. It keeps its number, by which the I/O queues know it.
     pub is_withdrawn: bool,
+    counters: Arc<Mutex<PathCounters>>,
 }
 
 pub(super) struct PathTable {
@@ -83,6 +84,8 @@ impl PathTable {
         match known {
             Some(position) => path.live[position] = scan,
             None => {
+                let is_back = path.live.is_empty() && path.target.is_some();
+                path.counters.lock().unwrap().reconnections += u64::from(is_back);
                 path.live.push(scan);
                 path.target = Some(target);
             }
@@ -156,6 +159,7 @@ impl PathTable {
             if !path.is_withdrawn {
                 let mismatched = mismatched.first().map(|it| (Nsid(it.info.id), status(it)));
                 snapshot.paths.push(path.info(&serves, matching.len(), mismatched));
+                snapshot.counters.push(path.counters.clone());
             }
             for NamespaceScan { info, .. } in matching {
                 // A path that serves it now knows better than one that is down or standing by.
@@ -172,6 +176,7 @@ impl PathTable {
             snapshot.routes.extend(path.live.iter().map(|scan| Route {
                 path: index,
                 association: scan.association.clone(),
+                counters: path.counters.clone(),
                 serves: self.serves(index, scan.instance, &scan.namespaces).into(),
             }));
         }
@@ -253,6 +258,7 @@ impl Path {
             is_admitted: false,
             outage: None,
             is_withdrawn: false,
+            counters: Arc::default(),
         }
     }
 
@@ -296,6 +302,7 @@ impl Path {
             }),
         };
         let controller_id = self.live.first().map(|scan| scan.association.lease.cntlid.0);
-        PathInfo { address: self.address.clone(), state, controller_id, error }
+        let source = self.live.first().and_then(|scan| scan.association.source);
+        PathInfo { address: self.address.clone(), source, state, controller_id, error }
     }
 }

@@ -1,6 +1,7 @@
 //! An admin queue, whose commands are futures. It authenticates whenever the target asks.
 
 use std::cell::Cell;
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use async_lock::Mutex;
@@ -48,6 +49,11 @@ impl<I: Io> AdminQueue<I> {
             authentications: Cell::new(0),
             handshake_lock: Mutex::new(()),
         })
+    }
+
+    /// The address of this end, once the queue is connected.
+    pub(super) fn source(&self) -> Option<IpAddr> {
+        self.with_state(|io, queue| queue.connection.source(io)).map(|it| it.ip().to_canonical())
     }
 
     /// Sends a command and waits for its CQE, for as long as that takes. `data` is sent or filled,

@@ -22,8 +22,8 @@ pub use super::polled::{discover, discover_cluster};
 use super::stream::Cursor;
 use crate::types::reservation::{Action, Notice, Report};
 use crate::types::{
-    Bytes, Command, Host, Location, NamespaceInfo, Options, PathInfo, Response, Result,
-    SubsystemInfo,
+    Address, Bytes, Command, Host, Location, NamespaceInfo, Options, PathCounters, PathInfo,
+    Response, Result, SubsystemInfo,
 };
 
 /// A connection to a namespace, whose calls block. Each does what the call of the same name on the
@@ -67,6 +67,11 @@ impl Namespace {
     /// The state of each path.
     pub fn paths(&self) -> Vec<PathInfo> {
         self.0.paths()
+    }
+
+    /// What each path has carried.
+    pub fn path_counters(&self) -> Vec<(Address, PathCounters)> {
+        self.0.path_counters()
     }
 
     /// Has every queue authenticate again: see

@@ -4,6 +4,7 @@
 pub mod blocking;
 pub(crate) mod claim;
 mod namespace;
+pub(crate) mod paths;
 pub mod polled;
 pub(crate) mod resolve;
 mod stream;

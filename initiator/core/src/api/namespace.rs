@@ -15,7 +15,7 @@ use crate::types::reservation::{Action, Notice, Report};
 use crate::types::thread::{spawn, thread_panicked};
 use crate::types::{
     Address, Bytes, Command, DiscoveryEntry, Error, Host, Location, NamespaceInfo, Options,
-    PathInfo, Response, Result, SubsystemInfo,
+    PathCounters, PathInfo, Response, Result, SubsystemInfo,
 };
 
 /// Asks the discovery service at `address` what this host may connect to. It follows no referral.
@@ -111,6 +111,11 @@ impl Namespace {
     /// The state of each path.
     pub fn paths(&self) -> Vec<PathInfo> {
         self.workers.subsystem().paths()
+    }
+
+    /// What each path has carried.
+    pub fn path_counters(&self) -> Vec<(Address, PathCounters)> {
+        self.workers.subsystem().path_counters()
     }
 
     /// Has every queue authenticate again: see [`Subsystem::reauthenticate`].

@@ -33,7 +33,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use farblock_fabric::io::Io;
-use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, Timestamp, memlock};
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Purpose, Reactor, Role, Timestamp, memlock};
 use farblock_nvme::Nsid;
 
 use crate::admin::run_admin;
@@ -46,7 +46,7 @@ use crate::session::{AdminCallback, ControlMessage, Session};
 use crate::types::reservation::Notice;
 use crate::types::{
     Address, Command, ConnectParams, DiscoveryEntry, Error, Host, NamespaceInfo, Nqn, Options,
-    PathInfo, Result, SHUTDOWN_TIMEOUT, SubsystemInfo, raw,
+    PathCounters, PathInfo, Result, SHUTDOWN_TIMEOUT, SubsystemInfo, raw,
 };
 
 /// For Connect data, lists of ranges and answers to Identify.
@@ -163,7 +163,7 @@ impl Subsystem {
         let options = &self.session().params.options;
         let paths = self.session().addresses.len();
         // RDMA pins its buffers, so the queues that are expected share what may be pinned.
-        let share = memlock::limit().map_or(usize::MAX, |limit| {
+        let share = memlock::limit_per_device().map_or(usize::MAX, |limit| {
             pinned_share(limit as usize, options.queues, paths, rustix::param::page_size())
         });
         let reactor = reactor(options.buffer_memory, share)?;
@@ -193,6 +193,13 @@ impl Subsystem {
     /// The state of each path, in the order in which they were given.
     pub fn paths(&self) -> Vec<PathInfo> {
         self.0.session.snapshot().paths.clone()
+    }
+
+    /// What each path has carried, in the order of [`paths`](Self::paths).
+    pub fn path_counters(&self) -> Vec<(Address, PathCounters)> {
+        let snapshot = self.0.session.snapshot();
+        let counters = snapshot.counters.iter().map(|it| *it.lock().unwrap());
+        snapshot.paths.iter().map(|it| it.address.clone()).zip(counters).collect()
     }
 
     /// Has every queue that has authenticated do so again, with the keys as they are now. It
@@ -258,8 +265,10 @@ impl Queue {
     /// A page-aligned buffer of `bytes` bytes, with unspecified contents. `None` while the pool
     /// has no room: see [`Options::buffer_memory`]. Under a low
     /// memlock limit, RDMA may leave it as little as 1 MiB.
+    ///
+    /// When the pool has to grow, this waits until the RDMA device has registered the new memory.
     pub fn buffer(&mut self, bytes: usize) -> Option<Buffer> {
-        self.engine.buffer(bytes)
+        self.engine.io.allocate_waiting(Purpose::Transfer, bytes).map(Buffer)
     }
 
     /// Queues an operation. It ends in one [`Completed`] with this `token`, even if it is invalid.
@@ -312,7 +321,7 @@ impl Queue {
     }
 
     /// Polls once. Where [`Queue::wait`] would sleep, it says until when the caller may wait for the
-    /// ring's notifier instead.
+    /// reactor's notifier instead.
     pub(crate) fn prepare_to_sleep(&mut self, limit: Option<Duration>) -> Timestamp {
         self.engine.io.defer_sleep();
         self.engine.wait_once(deadline_after(limit));

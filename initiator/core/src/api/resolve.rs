@@ -7,6 +7,8 @@ use super::polled::{self, Subsystem};
 use crate::discovery::{ProbeResults, SubsystemPlan, discover_graph, plan};
 use crate::types::{Address, EntryKind, Error, Location, LocationError, Nqn, Options, Result};
 
+const PROBES_AT_ONCE: usize = 256;
+
 /// Connects at the `given` addresses. The cluster is asked only if the options want all paths, or
 /// if the subsystem is not there.
 pub fn connect_in_cluster(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Subsystem> {
@@ -23,12 +25,19 @@ pub fn connect_in_cluster(given: &[Address], nqn: &Nqn, options: &Options) -> Re
 }
 
 impl SubsystemPlan {
-    /// Connects to each possible proxy. Only a refusal shows that one is none. This blocks.
+    /// Connects to each possible proxy. Only a refusal shows that one is none. Of very many listed
+    /// addresses, it finds some that work. This blocks.
     pub fn probe(&self, probes: &mut ProbeResults, options: &Options) {
-        for proxy in self.unprobed(probes) {
+        for proxy in self.unprobed_proxies(probes) {
             let outcome = Subsystem::connect(slice::from_ref(&proxy), &self.nqn, options);
             probes.insert(proxy, !outcome.is_err_and(|error| is_refusal(&error)));
         }
+        let surplus = self.unprobed_surplus(probes);
+        let connect = |some| Subsystem::connect(some, &self.nqn, options).ok();
+        let paths = surplus.chunks(PROBES_AT_ONCE).find_map(connect).map(|it| it.paths());
+        probes.extend(surplus.into_iter().map(|address| (address, false)));
+        let working = paths.into_iter().flatten().filter(|it| it.controller_id.is_some());
+        probes.extend(working.map(|path| (path.address, true)));
     }
 }
 
@@ -123,7 +132,10 @@ impl Subsystem {
         } else {
             match Self::connect(&given, &nqn, options) {
                 // The given addresses may serve discovery alone.
-                Err(error) if is_refusal(&error) => Self::connect(&listed, &nqn, options)?,
+                Err(error) if is_refusal(&error) => {
+                    let direct = options.clone().follow_referrals(false);
+                    Self::connect(&cluster_paths(&given, &nqn, &direct)?, &nqn, options)?
+                }
                 connected => connected?,
             }
         };

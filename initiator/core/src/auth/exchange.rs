@@ -112,8 +112,8 @@ impl Exchange {
     pub fn authenticate(&self, params: &ConnectParams) -> Result<(), AuthError> {
         let ConnectParams { host, nqn, options, .. } = params;
         let keys = Keys {
-            host: options.dhchap_key.as_ref().ok_or(AuthError::NoKey)?.current(),
-            controller: options.dhchap_controller_key.as_ref().map(DhchapKey::current),
+            host: options.keys().host.ok_or(AuthError::NoKey)?.current(),
+            controller: options.keys().controller.as_ref().map(DhchapKey::current),
         };
         let is_mutual = keys.controller.is_some();
         let names = Names { host: host.nqn().clone(), subsystem: nqn.clone() };

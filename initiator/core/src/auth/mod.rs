@@ -31,7 +31,7 @@ pub(crate) fn is_required(
     qid: Qid,
     connected: Connected,
 ) -> Result<bool, AuthError> {
-    let must_ask = params.options.dhchap_controller_key.is_some()
+    let must_ask = params.options.keys().controller.is_some()
         && qid == Qid::ADMIN
         && !params.nqn.is_discovery();
     match connected.authenticate() {

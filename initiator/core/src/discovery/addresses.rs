@@ -4,7 +4,7 @@
 //! loopback addresses would lead to this machine, which may have a target with the same names.
 
 use std::collections::HashSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use farblock_fabric::Endpoint;
 
@@ -38,6 +38,28 @@ fn scope(address: &Address) -> Scope {
 
 fn is_number(label: &str) -> bool {
     label.starts_with("0x") || label.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Makes a listed address leave this machine as the discovery connection did.
+///
+/// A link-local address gets that connection's `zone`, since any zone in the log is the other
+/// machine's. A `source` that the user gave holds for every address of its family.
+pub(super) fn by_the_same_way(
+    address: Address,
+    zone: Option<u32>,
+    source: Option<&str>,
+) -> Address {
+    let ip = address.host().split('%').next().and_then(|it| it.parse::<IpAddr>().ok());
+    let own = source.and_then(|it| it.parse::<IpAddr>().ok());
+    let source = source.filter(|_| ip.zip(own).is_none_or(|(a, b)| a.is_ipv4() == b.is_ipv4()));
+    match ip {
+        Some(IpAddr::V6(ip)) if ip.is_unicast_link_local() => {
+            let socket =
+                SocketAddr::V6(SocketAddrV6::new(ip, address.port(), 0, zone.unwrap_or(0)));
+            Address::from(Endpoint { transport: address.transport(), socket }).with_source(source)
+        }
+        _ => address.with_source(source),
+    }
 }
 
 /// The entries of a log that was read at `reached`, with addresses that this host can use.
@@ -103,6 +125,22 @@ mod tests {
                 let expected = [format!("rdma://{ip}:1 s"), format!("tcp://{ip}:2")];
                 assert_eq!(seen(&format!("{ip}:8009"), &lines), expected);
             }
+        }
+    }
+
+    #[test]
+    fn a_listed_address_takes_this_machines_zone_and_the_given_source() {
+        for (listed, source, expected) in [
+            ("tcp://[fe80::7]:1", None, "tcp://[fe80::7%3]:1"),
+            ("tcp://[fe80::7%ens9]:1", Some("ib0"), "tcp://ib0@[fe80::7%3]:1"),
+            ("rdma://192.0.2.7:1", Some("192.0.2.1"), "rdma://192.0.2.1@192.0.2.7:1"),
+            ("tcp://[2001:db8::7]:1", Some("192.0.2.1"), "tcp://[2001:db8::7]:1"),
+            ("tcp://theirs@node2:1", None, "tcp://node2:1"),
+        ] {
+            assert_eq!(
+                by_the_same_way(listed.parse().unwrap(), Some(3), source).to_string(),
+                expected
+            );
         }
     }
 

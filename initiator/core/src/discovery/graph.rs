@@ -82,6 +82,11 @@ impl DiscoveryGraph {
         }
     }
 
+    /// The addresses from which it starts.
+    pub fn roots(&self) -> &[Address] {
+        &self.roots
+    }
+
     pub(crate) fn is_root(&self, address: &Address) -> bool {
         self.roots.contains(address)
     }

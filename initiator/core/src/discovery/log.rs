@@ -1,8 +1,9 @@
 //! Reading a discovery service's log.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use farblock_fabric::interface_with;
 use farblock_fabric::io::Io;
 use farblock_nvme::discovery::{self, Entry, Header, TransportType};
 use farblock_nvme::log::LogId;
@@ -40,15 +41,17 @@ pub fn read_discovery_log<'a, I: Io + 'a>(
                 runtime.sleep(DISCOVERY_TIMEOUT).await;
                 Err(ControllerError::SlowDiscoveryLog(DISCOVERY_TIMEOUT.as_secs()))
             };
-            read(&controller, MAX_ENTRIES).or(too_slow).await
+            read(&controller, &address, MAX_ENTRIES).or(too_slow).await
         };
         entries.await.map_err(|error| error.into_error(&address, &params))
     })
 }
 
-/// The log as it was at one moment, unless it has more than `max_entries` entries.
+/// The log of the service at `address` as it was at one moment, unless it has more than
+/// `max_entries` entries.
 pub(super) async fn read<I: Io>(
     controller: &Controller<I>,
+    address: &Address,
     max_entries: u64,
 ) -> Result<Vec<DiscoveryEntry>, ControllerError> {
     let header = async || {
@@ -64,7 +67,15 @@ pub(super) async fn read<I: Io>(
         let read = read_entries(controller, before.entries.get() as usize).await;
         let after = header().await?;
         if (before.generation, before.entries) == (after.generation, after.entries) {
-            return Ok(addresses::as_seen_from_here(read?, controller.endpoint));
+            let zone = match controller.endpoint.socket {
+                SocketAddr::V6(reached) if reached.scope_id() != 0 => Some(reached.scope_id()),
+                _ => controller.source.and_then(interface_with),
+            };
+            let entries = addresses::as_seen_from_here(read?, controller.endpoint).into_iter();
+            return Ok(Vec::from_iter(entries.map(|it| DiscoveryEntry {
+                address: addresses::by_the_same_way(it.address, zone, address.source()),
+                ..it
+            })));
         }
     }
     Err(ControllerError::Other("its discovery log keeps changing. Try again".into()))

@@ -24,7 +24,7 @@ pub struct SubsystemPlan {
     proxies: Vec<(Address, Vec<Address>)>,
 }
 
-/// For each possible proxy that has been probed, whether it leads to the subsystem.
+/// For each address that has been probed, whether it leads to the subsystem.
 pub type ProbeResults = HashMap<Address, bool>;
 
 /// What `locations` match, in their order. One for which `is_exact` holds is a path and no more.
@@ -109,14 +109,25 @@ fn offers<'a>(graph: &'a DiscoveryGraph, root: &'a Address) -> Vec<Offer<'a>> {
 }
 
 impl SubsystemPlan {
-    /// The possible proxies that must be probed before the paths are known.
-    pub fn unprobed(&self, probes: &ProbeResults) -> Vec<Address> {
+    /// Whether addresses must be probed before the paths are known.
+    pub fn needs_probes(&self, probes: &ProbeResults) -> bool {
+        !self.unprobed_proxies(probes).is_empty() || !self.unprobed_surplus(probes).is_empty()
+    }
+
+    /// The listed addresses that have not been tried, if there are too many to use them all.
+    pub(crate) fn unprobed_surplus(&self, probes: &ProbeResults) -> Vec<Address> {
+        let is_surplus = self.given.len() + self.listed.len() > MAX_PATHS;
+        self.listed.iter().filter(|it| is_surplus && !probes.contains_key(it)).cloned().collect()
+    }
+
+    pub(crate) fn unprobed_proxies(&self, probes: &ProbeResults) -> Vec<Address> {
         let proxies =
             self.proxies.iter().map(|(proxy, _)| proxy).filter(|_| !self.listed.is_empty());
         proxies.filter(|proxy| !probes.contains_key(proxy)).cloned().collect()
     }
 
-    /// The given addresses, and then those listed. None goes round a proxy that works.
+    /// The given addresses, and then those listed, of which the unreachable come last. None goes
+    /// round a proxy that works.
     pub fn paths(&self, probes: &ProbeResults) -> Vec<Address> {
         let (mut given, mut listed) = (self.given.clone(), self.listed.clone());
         for (proxy, behind) in self.proxies.iter().filter(|_| !self.listed.is_empty()) {
@@ -125,6 +136,7 @@ impl SubsystemPlan {
                 _ => listed.retain(|address| !behind.contains(address)),
             }
         }
+        listed.sort_by_key(|address| probes.get(address) == Some(&false));
         listed.truncate(MAX_PATHS.saturating_sub(given.len()));
         [given, listed].concat()
     }

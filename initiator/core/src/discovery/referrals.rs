@@ -120,8 +120,9 @@ impl<I: Io> Follower<I> {
             false => (self.node_timeout, MAX_REFERRED_ENTRIES),
         };
         let read = async |controller: &Controller<I>| {
-            let entries = log::read(controller, max_entries).await?;
-            self.record(node, Ok(Log { reached: controller.endpoint.into(), entries }));
+            let entries = log::read(controller, node, max_entries).await?;
+            let reached = Address::from(controller.endpoint).with_source(node.source());
+            self.record(node, Ok(Log { reached, entries }));
             Ok::<_, ControllerError>(())
         };
 

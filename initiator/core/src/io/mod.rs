@@ -444,6 +444,7 @@ impl<I: Io> Engine<I> {
         match Token::from(answer.token) {
             Token::Request(index) if status.is_success() => {
                 self.return_buffer(index, answer.buffer);
+                self.requests[index].count(&mut self.queues.all[slot].counters, self.now);
                 self.request_succeeded(index, slot, result);
             }
             _ => self.events.push_back(answer.into()),
@@ -461,9 +462,12 @@ impl<I: Io> Engine<I> {
         match token {
             Token::Request(index) => {
                 self.return_buffer(index, buffer);
+                let counters = &mut self.queues.all[slot].counters;
                 if status.is_success() {
+                    self.requests[index].count(counters, self.now);
                     self.request_succeeded(index, slot, cqe.result.get());
                 } else {
+                    counters.errors += 1;
                     self.note_failed_flush(index, status);
                     self.request_failed(index, slot, status, request::did_nothing(status));
                 }

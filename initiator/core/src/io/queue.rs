@@ -1,6 +1,7 @@
 //! One I/O queue: its connection, and what the engine knows about it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use zerocopy::IntoBytes;
 
 use crate::auth::Handshake;
 use crate::session::{CacheWrites, ClaimState, Preference, Route};
-use crate::types::{CONNECT_TIMEOUT, ConnectParams};
+use crate::types::{CONNECT_TIMEOUT, ConnectParams, PathCounters};
 
 /// How long a queue is avoided for a namespace after a path error.
 const AVOID_TIME: Duration = Duration::from_millis(500);
@@ -99,6 +100,8 @@ pub(super) struct IoQueue {
     pub authenticated_at: Option<Timestamp>,
     /// Its association's count of reauthentications, when it last authenticated.
     pub reauthentications: u64,
+    /// What it has carried since it last reported to its path.
+    pub counters: PathCounters,
     pub batches: Vec<FlushBatch>,
     /// For each namespace, the cache that its last volatile write went to.
     pub unflushed: BTreeMap<Nsid, Arc<CacheWrites>>,
@@ -157,6 +160,7 @@ impl IoQueue {
             handshake: None,
             authenticated_at: None,
             reauthentications: route.association.reauthentications.load(Acquire),
+            counters: PathCounters::default(),
             batches: Vec::new(),
             unflushed: BTreeMap::new(),
             claim_checks: BTreeMap::new(),
@@ -261,6 +265,12 @@ impl IoQueue {
         }
     }
 
+    pub fn report_counters(&mut self) {
+        if self.counters != PathCounters::default() {
+            self.route.counters.lock().unwrap().add(mem::take(&mut self.counters));
+        }
+    }
+
     pub fn close(&mut self, io: &mut impl Io, events: &mut VecDeque<HostEvent>) {
         self.state = QueueState::Closing;
         self.handshake = None;
@@ -270,6 +280,7 @@ impl IoQueue {
 
 impl Drop for IoQueue {
     fn drop(&mut self) {
+        self.report_counters();
         self.route.association.free_qids.lock().unwrap().push_back(self.qid());
     }
 }

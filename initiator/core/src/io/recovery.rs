@@ -178,6 +178,7 @@ impl<I: Io> Engine<I> {
         for slot in 0..self.queues.all.capacity() {
             self.check_queue(slot, is_closed);
         }
+        self.queues.all.iter_mut().for_each(|(_, queue)| queue.report_counters());
         let mut is_idle = true;
         if is_closed {
             self.held.extend(self.pending.drain(..));

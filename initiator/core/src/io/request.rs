@@ -20,7 +20,7 @@ use zerocopy::little_endian::U32;
 use super::operation::{BlockIo, IoKind};
 use crate::fencing::Lease;
 use crate::session::{FlushGoal, Limits};
-use crate::types::{Result, raw};
+use crate::types::{PathCounters, Result, raw};
 
 /// The most that one discard covers, so that it ends well within the command timeout.
 const MAX_DISCARD_BYTES: u64 = 1 << 30;
@@ -96,6 +96,18 @@ pub(super) fn did_nothing(status: Status) -> bool {
 }
 
 impl Request {
+    /// Counts a request whose command has succeeded.
+    #[inline(always)]
+    pub fn count(&self, counters: &mut PathCounters, now: Timestamp) {
+        let (commands, bytes) = match self.kind {
+            IoKind::Read => (&mut counters.reads, &mut counters.bytes_read),
+            IoKind::Write { .. } => (&mut counters.writes, &mut counters.bytes_written),
+            _ => return,
+        };
+        (*commands, *bytes) = (*commands + 1, *bytes + self.length);
+        counters.nanos += now.0.saturating_sub(self.sent_at.0);
+    }
+
     /// Makes a slot that has just been opened the request for all of a checked operation.
     #[inline(always)]
     pub fn fill(&mut self, token: u64, nsid: Nsid, block_size: u32, operation: BlockIo) {

@@ -1,6 +1,7 @@
 //! What the admin thread publishes: the namespaces, and the controllers that lead to them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -9,7 +10,7 @@ use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::{Nsid, Qid};
 
 use crate::fencing::Lease;
-use crate::types::{NamespaceInfo, PathInfo};
+use crate::types::{NamespaceInfo, PathCounters, PathInfo};
 
 #[derive(Default)]
 pub(crate) struct Snapshot {
@@ -17,6 +18,8 @@ pub(crate) struct Snapshot {
     /// In the order of their paths.
     pub routes: Vec<Route>,
     pub paths: Vec<PathInfo>,
+    /// One for each of `paths`.
+    pub counters: Vec<Arc<Mutex<PathCounters>>>,
 }
 
 impl Snapshot {
@@ -46,6 +49,7 @@ pub(crate) struct Route {
     /// The number of its path.
     pub path: usize,
     pub association: Arc<Association>,
+    pub counters: Arc<Mutex<PathCounters>>,
     pub serves: Arc<BTreeMap<Nsid, Preference>>,
 }
 
@@ -59,6 +63,7 @@ pub(crate) enum Preference {
 /// One controller at the target, from its Connect until its loss.
 pub(crate) struct Association {
     pub endpoint: Endpoint,
+    pub source: Option<IpAddr>,
     pub lease: Arc<Lease>,
     /// The parameters of its I/O queues, except for their QIDs.
     pub spec: QueueSpec,

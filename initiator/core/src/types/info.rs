@@ -1,5 +1,8 @@
 //! What a target says about itself.
 
+use std::net::IpAddr;
+use std::time::Duration;
+
 use super::{Address, Nqn, Uuid};
 
 /// A subsystem: a named group of namespaces.
@@ -92,12 +95,50 @@ pub(crate) struct CopyLimits {
 pub struct PathInfo {
     /// Where it leads.
     pub address: Address,
+    /// The address of this machine from which it is connected, while it is.
+    pub source: Option<IpAddr>,
     /// Whether it carries I/O.
     pub state: PathState,
     /// The target's number for the connection, while there is one.
     pub controller_id: Option<u16>,
     /// Why it does not work, if it doesn't.
     pub error: Option<String>,
+}
+
+/// What a path has carried since it was added. A busy queue reports 20 times a second.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PathCounters {
+    /// Read commands that have succeeded.
+    pub reads: u64,
+    /// Write commands that have succeeded.
+    pub writes: u64,
+    /// The data of those reads.
+    pub bytes_read: u64,
+    /// The data of those writes.
+    pub bytes_written: u64,
+    /// Commands that the target has answered with an error.
+    pub errors: u64,
+    /// How often it has come back after a loss.
+    pub reconnections: u64,
+    /// The time from sending to answer, of all reads and writes together.
+    pub(crate) nanos: u64,
+}
+
+impl PathCounters {
+    /// The mean time of a read or write, from when it was sent. `None` before the first.
+    pub fn mean_latency(&self) -> Option<Duration> {
+        self.nanos.checked_div(self.reads + self.writes).map(Duration::from_nanos)
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.reads += other.reads;
+        self.writes += other.writes;
+        self.bytes_read += other.bytes_read;
+        self.bytes_written += other.bytes_written;
+        self.errors += other.errors;
+        self.nanos = self.nanos.wrapping_add(other.nanos);
+    }
 }
 
 /// Whether a path carries I/O.

@@ -20,10 +20,10 @@ pub use self::error::{Error, is_fenced_off};
 pub use self::host::Host;
 pub(crate) use self::info::{CopyLimits, NamespaceDigest};
 pub use self::info::{
-    DiscoveryEntry, EntryKind, NamespaceInfo, PathInfo, PathState, SubsystemInfo,
+    DiscoveryEntry, EntryKind, NamespaceInfo, PathCounters, PathInfo, PathState, SubsystemInfo,
 };
 pub use self::key::DhchapKey;
 pub use self::location::{Location, LocationError};
-pub(crate) use self::options::{COMMAND_TIMEOUT, CONNECT_TIMEOUT, SHUTDOWN_TIMEOUT};
+pub(crate) use self::options::{COMMAND_TIMEOUT, CONNECT_TIMEOUT, Keys, SHUTDOWN_TIMEOUT};
 pub use self::options::{ConnectParams, Options, Policy, WriteCache};
 pub use self::raw::Response;

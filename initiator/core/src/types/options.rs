@@ -1,10 +1,12 @@
 //! How to connect.
 
 use std::num::NonZero;
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use farblock_fabric::host::QueueSpec;
+use farblock_fabric::{AckTimeout, NetworkOptions};
 use farblock_nvme::fabrics::{Connect, ConnectAttributes, ConnectData, FabricsType};
 use farblock_nvme::tcp::Digests;
 use farblock_nvme::{CntlId, Command, Nqn, Qid};
@@ -58,8 +60,9 @@ pub enum WriteCache {
 #[must_use]
 pub struct Options {
     pub(crate) host: Option<Host>,
-    pub(crate) dhchap_key: Option<DhchapKey>,
-    pub(crate) dhchap_controller_key: Option<DhchapKey>,
+    /// Clones share these until one is given a key, so that an attachment can take new ones live.
+    keys: Arc<Mutex<Keys>>,
+    pub(crate) network: NetworkOptions,
     pub(crate) queues: usize,
     pub(crate) depth: u16,
     pub(crate) keep_alive: Duration,
@@ -74,12 +77,18 @@ pub struct Options {
     pub(crate) write_cache: WriteCache,
 }
 
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Keys {
+    pub host: Option<DhchapKey>,
+    pub controller: Option<DhchapKey>,
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
             host: None,
-            dhchap_key: None,
-            dhchap_controller_key: None,
+            keys: Arc::default(),
+            network: NetworkOptions::default(),
             queues: thread::available_parallelism().map_or(1, NonZero::get).min(4),
             depth: 128,
             keep_alive: Duration::from_secs(5),
@@ -109,13 +118,13 @@ impl Options {
 
     /// The key with which this host proves who it is, on each queue where the target asks it to.
     pub fn dhchap_key(self, key: DhchapKey) -> Self {
-        Self { dhchap_key: Some(key), ..self }
+        Self { keys: Arc::new(Keys { host: Some(key), ..self.keys() }.into()), ..self }
     }
 
     /// The key that the target must prove to have. A subsystem that does not is refused, and so is
     /// one that never asks for authentication. It needs [`dhchap_key`](Self::dhchap_key) too.
     pub fn dhchap_controller_key(self, key: DhchapKey) -> Self {
-        Self { dhchap_controller_key: Some(key), ..self }
+        Self { keys: Arc::new(Keys { controller: Some(key), ..self.keys() }.into()), ..self }
     }
 
     /// How many threads serve the async and blocking APIs, each with one queue on every path. The
@@ -135,6 +144,19 @@ impl Options {
     pub fn keep_alive(self, timeout: Duration) -> Self {
         let max = Duration::from_millis(u32::MAX.into());
         Self { keep_alive: timeout.clamp(Duration::from_millis(100), max), ..self }
+    }
+
+    /// The traffic class of every connection, as the IP header's ToS byte: four times the DSCP. On
+    /// RoCE and InfiniBand it holds for both directions. By default the system chooses.
+    pub fn tos(self, tos: u8) -> Self {
+        Self { network: NetworkOptions { tos: Some(tos), ..self.network }, ..self }
+    }
+
+    /// How long a RoCE or InfiniBand card waits for an acknowledgement before it sends again. It is
+    /// rounded to what a card can count, from 1 ms to 69 s. By default the system chooses.
+    pub fn ack_timeout(self, timeout: Duration) -> Self {
+        let ack_timeout = Some(AckTimeout::near(timeout));
+        Self { network: NetworkOptions { ack_timeout, ..self.network }, ..self }
     }
 
     /// Whether TCP checks headers with CRC32C. Off by default.
@@ -190,6 +212,15 @@ impl Options {
         Self { write_cache, ..self }
     }
 
+    pub(crate) fn keys(&self) -> Keys {
+        self.keys.lock().unwrap().clone()
+    }
+
+    /// Changes the keys of these options, and of every connection that was made with them.
+    pub(crate) fn share_keys(&self, keys: Keys) {
+        *self.keys.lock().unwrap() = keys;
+    }
+
     pub(crate) fn resolved_host(&self) -> Result<Host, Error> {
         self.host.clone().map_or_else(Host::of_this_machine, Ok)
     }
@@ -208,7 +239,7 @@ pub struct ConnectParams {
 impl ConnectParams {
     /// To connect to `nqn` with these options.
     pub fn new(nqn: &Nqn, options: &Options) -> Result<Self, Error> {
-        if options.dhchap_controller_key.is_some() && options.dhchap_key.is_none() {
+        if let Keys { host: None, controller: Some(_) } = options.keys() {
             return Err(Error::Key("a controller key needs a key for the host. Give both".into()));
         }
         Ok(Self {

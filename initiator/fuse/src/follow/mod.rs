@@ -3,7 +3,7 @@
 //! One thread makes the decisions. Whatever may block runs on a thread of its own and reports back
 //! with an [`Event`], so one slow subsystem holds up no other.
 
-mod paths;
+pub mod paths;
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -41,6 +41,8 @@ pub enum Scope {
 pub enum Event {
     Discovery(DiscoveryGraph),
     Attempted(Attempt),
+    /// The same namespaces are to be reached by other addresses.
+    Moved(Vec<Location>),
     Stop,
 }
 
@@ -101,23 +103,17 @@ impl Follower {
         inodes: Arc<InodeTable>,
         threads: Arc<Threads>,
     ) -> Result<Self, Error> {
-        let discovered = locations.iter().filter(|location| !paths::is_exact(location, options));
-        let roots = Vec::from_iter(discovered.map(|location| location.address().clone()));
         let (sender, receiver) = mpsc::channel();
-        let graphs = sender.clone();
-        let on_change = move |graph| _ = graphs.send(Event::Discovery(graph));
-        let watcher =
-            (!roots.is_empty()).then(|| DiscoveryWatcher::start(&roots, options, on_change));
         let mut follower = Self {
-            locations: locations.into(),
+            locations: Vec::new(),
             options: options.clone(),
             scope,
             inodes,
             threads,
             sender,
             receiver,
-            _watcher: watcher.transpose()?,
-            graph: DiscoveryGraph::new(&roots, false),
+            _watcher: None,
+            graph: DiscoveryGraph::new(&[], false),
             unanswered: HashSet::new(),
             plans: Vec::new(),
             states: Default::default(),
@@ -127,6 +123,7 @@ impl Follower {
             is_over_limit: false,
             is_frozen: false,
         };
+        follower.watch(locations.into())?;
         let deadline = Instant::now() + DISCOVERY_TIMEOUT;
         while !follower.graph.is_settled() && Instant::now() < deadline {
             if let Ok(Event::Discovery(graph)) = follower.receiver.recv_timeout(POLL_INTERVAL) {
@@ -150,6 +147,18 @@ impl Follower {
         follower.failures().for_each(|(plan, error)| log_failure(&plan.nqn, error));
         follower.publish_failures();
         Ok(follower)
+    }
+
+    /// Starts discovery afresh from the addresses of `locations`.
+    fn watch(&mut self, locations: Vec<Location>) -> Result<(), Error> {
+        let discovered = locations.iter().filter(|it| !paths::is_exact(it, &self.options));
+        let roots = Vec::from_iter(discovered.map(|location| location.address().clone()));
+        let graphs = self.sender.clone();
+        let on_change = move |graph| _ = graphs.send(Event::Discovery(graph));
+        let start = || DiscoveryWatcher::start(&roots, &self.options, on_change);
+        self._watcher = (!roots.is_empty()).then(start).transpose()?;
+        (self.graph, self.locations) = (DiscoveryGraph::new(&roots, false), locations);
+        Ok(())
     }
 
     /// Fails if there are locations without an NQN, and discovery answers at none of them.
@@ -208,7 +217,12 @@ impl Follower {
         let statuses = self.failures().map(|(plan, error)| {
             let addresses = plan.paths(&self.states[&plan.nqn].probes).into_iter();
             let paths = addresses.map(|address| frontend::failed_path(address, error)).collect();
-            SubsystemStatus { nqn: plan.nqn.clone(), namespaces: Vec::new(), paths }
+            SubsystemStatus {
+                nqn: plan.nqn.clone(),
+                namespaces: Vec::new(),
+                paths,
+                counters: Vec::new(),
+            }
         });
         *frontend::lock(&self.inodes.unattached) = statuses.collect();
     }
@@ -219,6 +233,12 @@ impl Follower {
         let mut has_new_graph = false;
         for event in Vec::from_iter(first.into_iter().chain(self.receiver.try_iter())) {
             match event {
+                // The watcher of the earlier locations may have had a last word.
+                Event::Discovery(graph) if graph.roots() != self.graph.roots() => {}
+                Event::Moved(locations) => {
+                    self.watch(locations).unwrap_or_else(|error| tracing::error!("{error}"));
+                    has_new_graph = true;
+                }
                 Event::Discovery(graph) => (self.graph, has_new_graph) = (graph, true),
                 Event::Attempted(attempt) => self.finish_attempt(attempt, is_mounted),
                 Event::Stop => return false,
@@ -294,7 +314,7 @@ impl Follower {
                     mounted.set_visible(false);
                     self.replaced.push(mounted);
                     *state = SubsystemState::default();
-                } else if plan.unprobed(&state.probes).is_empty() {
+                } else if !plan.needs_probes(&state.probes) {
                     if !paths::are_static(plan, &self.options) {
                         let (listed, is_settled) =
                             (plan.paths(&state.probes), self.graph.is_settled());

@@ -22,13 +22,33 @@ pub fn connect(
     probes: &ProbeResults,
     options: &Options,
 ) -> Result<Subsystem, Error> {
-    if are_static(plan, options) {
-        return frontend::connect_in_cluster(&plan.given, &plan.nqn, options);
-    }
-    let paths = plan.paths(probes);
-    let subsystem = Subsystem::connect(&paths, &plan.nqn, options)?;
-    frontend::set_paths(&subsystem, paths);
+    let subsystem = match are_static(plan, options) {
+        true => frontend::connect_in_cluster(&plan.given, &plan.nqn, options)?,
+        false => Subsystem::connect(&plan.paths(probes), &plan.nqn, options)?,
+    };
+    frontend::set_paths(&subsystem, addresses_of(&subsystem));
     Ok(subsystem)
+}
+
+fn addresses_of(subsystem: &Subsystem) -> Vec<Address> {
+    subsystem.paths().into_iter().map(|path| path.address).collect()
+}
+
+/// Moves a subsystem to the paths that `locations` name, unless discovery decides its paths. This
+/// blocks.
+pub fn replace(
+    subsystem: &Subsystem,
+    locations: &[Location],
+    options: &Options,
+) -> Result<(), Error> {
+    let nqn = subsystem.info().nqn;
+    let own = Vec::from_iter(locations.iter().filter(|it| it.nqn().is_none_or(|it| *it == nqn)));
+    if own.is_empty() || !own.iter().all(|location| is_exact(location, options)) {
+        return Ok(());
+    }
+    let given = Vec::from_iter(own.iter().map(|it| it.address().clone()));
+    let found = addresses_of(&frontend::connect_in_cluster(&given, &nqn, options)?);
+    frontend::replace_paths(subsystem, &found)
 }
 
 /// Gives a subsystem the `listed` paths, and returns whether to call again soon. An unlisted path

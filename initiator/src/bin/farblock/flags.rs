@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum, value_parser};
 use farblock::{
     DhchapKey, Error, Host, Location, Namespace, Nqn, Options, Policy, Uuid, WriteCache, blocking,
 };
+use farblock_fabric::{AckTimeout, NetworkOptions, parse_time, parse_tos};
 
 /// How long a one-shot command holds I/O for a lost target.
 const ONE_SHOT_DEADLINE: Duration = Duration::from_secs(30);
@@ -33,6 +34,12 @@ pub struct Connection {
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     #[arg(default_value = "128")]
     depth: u16,
+    /// The traffic class, as the IP header's ToS byte: four times the DSCP
+    #[arg(long, value_name = "N", value_parser = parse_tos)]
+    tos: Option<u8>,
+    /// How long a RoCE or InfiniBand card waits before it sends again, such as 67ms
+    #[arg(long, value_name = "TIME")]
+    ack_timeout: Option<AckTimeout>,
     /// Check TCP headers with CRC32C
     #[arg(long)]
     header_digest: bool,
@@ -40,10 +47,10 @@ pub struct Connection {
     #[arg(long)]
     data_digest: bool,
     /// How long a path may be silent before it is given up
-    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = keep_alive)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = keep_alive)]
     keep_alive: Duration,
-    /// How long to hold I/O while no path works [default: 600 for mount and connect, else 30]
-    #[arg(long, value_name = "SECONDS|never", value_parser = deadline)]
+    /// How long to hold I/O while no path works [default: 10m for mount and connect, else 30s]
+    #[arg(long, value_name = "TIME|never", value_parser = deadline)]
     deadline: Option<Deadline>,
     /// When a write ends, on a target other than farblockd that has a volatile cache
     #[arg(long, value_enum, default_value_t, value_name = "MODE")]
@@ -74,8 +81,10 @@ enum PolicyName {
 enum WriteCacheName {
     /// Once a flush has made it durable
     #[default]
+    #[value(alias = "write-through")]
     Through,
     /// Once the target has it
+    #[value(alias = "write-back")]
     Back,
 }
 
@@ -95,6 +104,11 @@ impl Connection {
         Ok(Connected(namespace.into()))
     }
 
+    pub fn network(&self) -> NetworkOptions {
+        NetworkOptions { tos: self.tos, ack_timeout: self.ack_timeout }
+    }
+
+    /// The file of the host's key, and then that of the controller's.
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.dhchap_key_file.iter().chain(&self.dhchap_controller_key_file)
     }
@@ -117,6 +131,12 @@ impl Connection {
         }
         if let Some(host) = self.host() {
             options = options.host(host);
+        }
+        if let Some(tos) = self.tos {
+            options = options.tos(tos);
+        }
+        if let Some(timeout) = self.ack_timeout {
+            options = options.ack_timeout(timeout.time());
         }
         if let Some(queues) = self.queues {
             options = options.queues(queues.into());
@@ -149,8 +169,7 @@ impl Drop for Connected {
 }
 
 fn seconds(text: &str) -> Option<Duration> {
-    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok()?;
-    Duration::try_from_secs_f64(seconds).ok().filter(|time| time.as_secs() <= u32::MAX.into())
+    parse_time(text).ok().filter(|time| time.as_secs() <= u32::MAX.into())
 }
 
 fn keep_alive(text: &str) -> Result<Duration, &'static str> {
@@ -161,7 +180,9 @@ fn keep_alive(text: &str) -> Result<Duration, &'static str> {
 fn deadline(text: &str) -> Result<Deadline, &'static str> {
     match text {
         "never" => Ok(Deadline(None)),
-        _ => Ok(Deadline(Some(seconds(text).ok_or("give a number of seconds, or `never`")?))),
+        _ => {
+            Ok(Deadline(Some(seconds(text).ok_or("give seconds, a time such as 5m, or `never`")?)))
+        }
     }
 }
 

@@ -6,6 +6,8 @@ mod attach;
 mod commands;
 mod doctor;
 mod flags;
+mod log;
+mod nvme_cli;
 mod output;
 mod sysfs;
 
@@ -25,8 +27,8 @@ fn main() -> ExitCode {
         _ = writeln!(io::stderr(), "error: {error}");
         return ExitCode::from(2);
     }
-    let command = Command::parse();
-    output::start_log(matches!(command, Command::Mount(_) | Command::Connect(_)));
+    let command = Command::try_parse().unwrap_or_else(|error| nvme_cli::explain(error).exit());
+    log::start(matches!(command, Command::Mount(_) | Command::Connect(_)));
     farblock_fabric::memlock::raise_limits();
     let Err(error) = command.run() else { return ExitCode::SUCCESS };
     // A broken pipe, as from `head`, needs no message.

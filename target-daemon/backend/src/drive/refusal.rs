@@ -40,8 +40,6 @@ pub enum Refusal {
          resized: enlarge it with truncate(1), or remove it and give a size"
     )]
     TooSmall { bytes: u64, block_bytes: u32 },
-    #[error("{bytes} bytes are not whole blocks. Give a size that is a multiple of {block_bytes}")]
-    PartialBlock { bytes: u64, block_bytes: u32 },
     #[error(
         "it cannot do I/O in blocks of {wanted} bytes, as its own have {least}. Set block_size \
          to {least} or more"

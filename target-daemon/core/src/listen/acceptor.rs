@@ -11,14 +11,15 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use farblock_fabric::io::{Accepted, Incoming};
-use farblock_fabric::{Endpoint, Listener, Reactor, numa};
+use farblock_fabric::{Endpoint, Listener, NetworkOptions, Reactor, address_fault, numa};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::limits::{ConnectionLimits, ConnectionPermit, Descriptors, LimitReached};
-use crate::mailbox::Mailboxes;
 use crate::settings::Plan;
+use crate::stats::Incident;
+use crate::subsystem::config::SharedConfig;
 
 /// How long to leave a listener alone after it has failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,7 +36,7 @@ pub(crate) struct Dispatcher {
     workers: Vec<SyncSender<NewConnection<Reactor>>>,
     limits: Arc<ConnectionLimits>,
     plan: Arc<Plan>,
-    mailboxes: Arc<Mailboxes>,
+    shared: Arc<SharedConfig>,
     /// The workers of each local address. The one that was used last is at the front.
     rotation: HashMap<Endpoint, VecDeque<usize>>,
 }
@@ -45,9 +46,9 @@ impl Dispatcher {
         workers: Vec<SyncSender<NewConnection<Reactor>>>,
         limits: Arc<ConnectionLimits>,
         plan: Arc<Plan>,
-        mailboxes: Arc<Mailboxes>,
+        shared: Arc<SharedConfig>,
     ) -> Self {
-        Self { workers, limits, plan, mailboxes, rotation: HashMap::new() }
+        Self { workers, limits, plan, shared, rotation: HashMap::new() }
     }
 
     fn assign(&mut self, incoming: Incoming<Reactor>) {
@@ -58,7 +59,7 @@ impl Dispatcher {
         let descriptors = Descriptors { limit: max_descriptors(), own };
         let permit = match self.limits.admit(incoming.peer.socket.ip(), descriptors) {
             Ok(permit) => permit,
-            Err(full) => return refuse(incoming, &full),
+            Err(full) => return self.refuse(incoming, &full),
         };
         if self.rotation.len() == MAX_ADDRESSES {
             self.rotation.clear();
@@ -79,13 +80,23 @@ impl Dispatcher {
         for _ in 0..rotation.len() {
             rotation.rotate_left(1);
             match self.workers[rotation[0]].try_send(connection) {
-                Ok(()) => return self.mailboxes.wake(rotation[0]),
+                Ok(()) => return self.shared.mailboxes.wake(rotation[0]),
                 Err(TrySendError::Full(back) | TrySendError::Disconnected(back)) => {
                     connection = back
                 }
             }
         }
-        refuse(connection.0, &"new connections are coming faster than the workers can take them");
+        self.refuse(
+            connection.0,
+            &"new connections are coming faster than the workers can take them",
+        );
+    }
+
+    fn refuse(&self, incoming: Incoming<Reactor>, reason: &dyn Display) {
+        let peer = incoming.peer;
+        self.shared.incidents.count(Incident::Refusal);
+        tracing::warn!(%peer, %reason, "refused a connection from {peer}: {reason}");
+        incoming.refuse();
     }
 }
 
@@ -94,31 +105,52 @@ fn max_descriptors() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
-fn refuse(incoming: Incoming<Reactor>, reason: &dyn Display) {
-    let peer = incoming.peer;
-    tracing::warn!(%peer, %reason, "refused a connection from {peer}: {reason}");
-    incoming.refuse();
+/// Tells any thread why no host can connect at a listener.
+#[derive(Clone)]
+pub(crate) struct Fault {
+    pub endpoint: Endpoint,
+    /// Why it is not bound, if it is not.
+    unbound: Arc<Mutex<Option<String>>>,
+}
+
+impl Fault {
+    /// A TCP socket stays bound when its address or its link goes, so this looks at those too.
+    pub(crate) fn get(&self) -> Option<String> {
+        let unbound = self.unbound.lock().unwrap().clone();
+        unbound.or_else(|| address_fault(self.endpoint.socket.ip()))
+    }
 }
 
 /// The thread of one listener. Dropping this stops the thread and closes the listener.
 pub(crate) struct Acceptor {
     pub endpoint: Endpoint,
+    pub options: NetworkOptions,
+    pub fault: Fault,
     stop: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Acceptor {
+    /// If `listener` could not be bound, the thread goes on trying.
     pub(crate) fn start(
-        endpoint: Endpoint,
-        listener: Option<Listener>,
+        (endpoint, options): (Endpoint, NetworkOptions),
+        listener: io::Result<Listener>,
         dispatcher: Arc<Mutex<Dispatcher>>,
     ) -> io::Result<Self> {
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
-        let (is_backing_off, stopped) = (listener.is_none(), stop.clone());
-        let state = ListenerState { endpoint, listener, is_backing_off, spare: spare() };
+        let (fault, stopped) = (Fault { endpoint, unbound: Arc::default() }, stop.clone());
+        let mut state = ListenerState {
+            endpoint,
+            options,
+            listener: None,
+            fault: fault.clone(),
+            is_backing_off: false,
+            spare: spare(),
+        };
+        state.set_listener(listener);
         let work = move || run(state, &dispatcher, &stopped);
         let thread = thread::Builder::new().name("acceptor".into()).spawn(work)?;
-        Ok(Self { endpoint, stop, thread: Some(thread) })
+        Ok(Self { endpoint, options, fault, stop, thread: Some(thread) })
     }
 }
 
@@ -132,8 +164,10 @@ impl Drop for Acceptor {
 
 struct ListenerState {
     endpoint: Endpoint,
+    options: NetworkOptions,
     /// `None` while the device or the address is missing.
     listener: Option<Listener>,
+    fault: Fault,
     is_backing_off: bool,
     /// A descriptor to close when the process has run out, so that a connection can be accepted and
     /// refused.
@@ -145,10 +179,19 @@ fn spare() -> Option<OwnedFd> {
 }
 
 impl ListenerState {
+    fn set_listener(&mut self, listener: io::Result<Listener>) {
+        let (endpoint, fault) = (self.endpoint, listener.as_ref().err().map(ToString::to_string));
+        match (std::mem::replace(&mut *self.fault.unbound.lock().unwrap(), fault.clone()), fault) {
+            (None, Some(fault)) => tracing::warn!("the listener {endpoint} is offline: {fault}"),
+            (Some(_), None) => tracing::info!("the listener {endpoint} is online"),
+            _ => {}
+        }
+        (self.is_backing_off, self.listener) = (listener.is_err(), listener.ok());
+    }
+
     fn accept(&mut self, dispatcher: &Mutex<Dispatcher>) {
         if self.listener.is_none() {
-            self.listener = Listener::bind(self.endpoint).ok();
-            self.listener.iter().for_each(|_| tracing::info!("{} is back", self.endpoint));
+            self.set_listener(Listener::bind(self.endpoint, self.options));
         }
         let Some(listener) = &self.listener else { return };
         let was_backing_off = std::mem::take(&mut self.is_backing_off);
@@ -157,7 +200,7 @@ impl ListenerState {
         if errno == Some(Errno::MFILE) && self.spare.take().is_some() {
             let full = LimitReached::Descriptors(max_descriptors());
             accepted = listener.accept().map(|incoming| {
-                incoming.into_iter().for_each(|it| refuse(it, &full));
+                incoming.into_iter().for_each(|it| dispatcher.lock().unwrap().refuse(it, &full));
                 None
             });
         }
@@ -166,12 +209,12 @@ impl ListenerState {
             Ok(Some(incoming)) => dispatcher.lock().unwrap().assign(incoming),
             Ok(None) => {}
             Err(error) if matches!(error.kind(), ConnectionAborted | Interrupted) => {}
+            Err(error) if error.kind() == NetworkDown => self.set_listener(Err(error)),
             Err(error) => {
                 if !was_backing_off {
                     tracing::warn!("cannot accept hosts at {} for now: {error}", self.endpoint);
                 }
                 self.is_backing_off = true;
-                self.listener.take_if(|_| error.kind() == NetworkDown);
             }
         }
     }

@@ -28,6 +28,7 @@ impl Queue {
             shared: &cx.shared,
             config: &cx.config,
             local: self.ends.local,
+            in_capsule_bytes: self.connection.in_capsule_bytes(&cx.io),
             now: cx.now,
         };
         let result = match admin.execute(&request.command, admin_cx)? {

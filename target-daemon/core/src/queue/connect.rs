@@ -22,6 +22,8 @@ use crate::commands::{QueueContext, QueueParams, Response};
 use crate::listen::auth_workers::{AuthJob, AuthParams};
 use crate::listen::limits::ConnectionPermit;
 use crate::mailbox::AuthResult;
+use crate::stats::{Incident, Incidents};
+use crate::subsystem::ana::Port;
 use crate::subsystem::config::ConfigSnapshot;
 use crate::subsystem::controller::Controller;
 
@@ -91,6 +93,7 @@ impl QueueState {
     pub(super) fn reconfigure(
         &mut self,
         config: &ConfigSnapshot,
+        port: &Port,
         permit: &ConnectionPermit,
         auth: Option<&AuthSession>,
     ) -> Result<(), &'static str> {
@@ -113,6 +116,8 @@ impl QueueState {
         let keys = new.keys_of(host);
         if !new.export.access.allows(host) {
             return Err("it is no longer allowed to use the subsystem");
+        } else if !port.offers(&new.export) {
+            return Err("its listener no longer serves the subsystem");
         } else if self.context().is_some() && keys.is_some() && !permit.is_authenticated() {
             return Err("it has been given a key, which it must reconnect to prove");
         } else if auth.is_some_and(|it| Some(&it.params.keys) != keys)
@@ -165,6 +170,7 @@ impl Queue {
             Ok(pending) => pending,
             Err(refusal) => {
                 let queue_id = command.arguments::<Connect>().queue_id.into();
+                cx.shared.incidents.count(Incident::Refusal);
                 return refusal.log(&data.host, &data.subsystem, self.ends.peer, queue_id);
             }
         };
@@ -189,6 +195,7 @@ impl Queue {
         let bound = pending.bind(&cx.config, proof, &mut self.permit, self.ends.local, cx.now);
         let context = bound.map_err(|refusal| {
             pending.withdraw(cx.now);
+            cx.shared.incidents.count(Incident::Refusal);
             let PendingConnect { controller, subsystem, params, .. } = &pending;
             refusal.log(&controller.host.nqn, subsystem, self.ends.peer, params.queue_id)
         })?;
@@ -283,7 +290,10 @@ impl Queue {
                 }
             }
             Err(failure) => {
-                self.log_refusal(&format!("authentication has failed: {}", explain(failure)));
+                self.log_refusal(
+                    &cx.shared.incidents,
+                    &format!("authentication has failed: {}", explain(failure)),
+                );
                 auth.fail(exchange.failure(failure), cx.now);
             }
         }
@@ -306,21 +316,23 @@ impl Queue {
 
     /// Logs why a closing queue was never let in, if that is because of authentication. Says
     /// whether it is.
-    pub(super) fn log_unfinished_auth(&self, has_left: bool) -> bool {
+    pub(super) fn log_unfinished_auth(&self, incidents: &Incidents, has_left: bool) -> bool {
         match self.auth.as_ref().map(|it| &it.stage) {
             Some(AuthStage::Failed) => {}
             _ if self.state.pending().is_none() => return false,
             // A host that has authenticated may well open a queue and then find that it needs none.
             _ if has_left && self.has_authenticated_admin_queue() => {}
-            None => self.log_refusal("it must authenticate, and has not tried. Give it its key"),
-            Some(_) => self.log_refusal("it has not finished authenticating"),
+            None => self
+                .log_refusal(incidents, "it must authenticate, and has not tried. Give it its key"),
+            Some(_) => self.log_refusal(incidents, "it has not finished authenticating"),
         }
         true
     }
 
-    fn log_refusal(&self, reason: &str) {
+    fn log_refusal(&self, incidents: &Incidents, reason: &str) {
         let Some((subsystem, controller)) = self.state.association() else { return };
         let (host, peer) = (&controller.host.nqn, self.ends.peer);
+        incidents.count(Incident::FailedAuthentication);
         tracing::warn!(%host, %peer, %subsystem, reason, "refused {host} at {peer}: {reason}");
     }
 }

@@ -85,9 +85,8 @@ impl Queue {
                 let was_compare = matches!(nvm.step, NvmStep::Compare { then_write: true });
                 let mut status = None;
                 if result != Err(TOO_LATE) {
-                    let stats = [&context.tenant.stats, &nvm.namespace.stats];
-                    let nanos = cx.now.0.saturating_sub(arrived.0);
-                    nvm.count(stats.map(|stats| stats.of(cx.worker)), result, nanos);
+                    let nanos = [*arrived, *since].map(|it| cx.now.0.saturating_sub(it.0));
+                    nvm.count(&context.tenant, cx.worker, result, nanos);
                     status = nvm.advance(cx.worker, result, buffers);
                 }
                 match coordination.as_deref_mut() {

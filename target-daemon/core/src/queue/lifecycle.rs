@@ -200,12 +200,19 @@ impl Queue {
         let namespace = request.task.nvm_namespace().map(|namespace| namespace.index);
         let flow = cx.admission.flow(&self.accounts, request.purpose(), namespace);
         let sizes = request.missing_buffers();
-        let is_admitted = self.try_admit(cx, &mut request, sizes, &flow);
-        match is_admitted {
-            true => self.start_admitted(cx, request, sizes[0] > 0),
-            false => self.requests.park(request, Stage::AwaitingAdmission),
+        if !self.try_admit(cx, &mut request, sizes, &flow) {
+            self.requests.park(request, Stage::AwaitingAdmission);
+            return false;
         }
-        is_admitted
+        if let (Task::Nvm(nvm), Some(context)) = (&request.task, self.state.context())
+            && nvm.is_transfer()
+        {
+            let nanos = cx.now.0.saturating_sub(request.arrived.0);
+            let stats = nvm.namespace.stats_for(&context.tenant, cx.worker);
+            stats.iter().for_each(|it| it.wait_nanos.add(nanos));
+        }
+        self.start_admitted(cx, request, sizes[0] > 0);
+        true
     }
 
     /// Gives a request its turn and the buffers of these `sizes`, or else nothing.

@@ -191,7 +191,12 @@ impl Queue {
         cx.refresh();
         self.epoch = cx.config.epoch;
         let outcome = match cx.config.ana_states(&self.ends.port).is_some() {
-            true => self.state.reconfigure(&cx.config, &self.permit, self.auth.as_deref()),
+            true => self.state.reconfigure(
+                &cx.config,
+                &self.ends.port,
+                &self.permit,
+                self.auth.as_deref(),
+            ),
             false => Err("its listener has been removed"),
         };
         let Err(reason) = outcome else { return };
@@ -207,7 +212,8 @@ impl Queue {
     #[cold]
     pub(crate) fn fail(&mut self, cx: &mut WorkerContext<impl Io>, error: &QueueError) {
         let has_left = matches!(error, QueueError::Connection(ConnectionError::Closed));
-        if self.is_open() && !self.log_unfinished_auth(has_left) && !has_left {
+        if self.is_open() && !self.log_unfinished_auth(&cx.shared.incidents, has_left) && !has_left
+        {
             self.log_close(error);
         }
         self.close(cx);

@@ -195,8 +195,10 @@ impl ReservationChange {
         let is_alive = context.controller.expiry() > cx.io.now();
         if let Some((store, record, _)) =
             self.saving.as_ref().filter(|_| permitted.is_ok() && is_alive)
-            && let Some(mut buffer) = cx.io.allocate(Purpose::Capsule, record.len())
+            && let buffer = cx.io.allocate(Purpose::Capsule, record.len())
+            && (buffer.is_some() || cx.io.is_growing())
         {
+            let Some(mut buffer) = buffer else { return GateResult::Wait };
             buffer.copy_from_slice(record);
             let channel = &mut cx.channels[namespace.index];
             let disk = *channel.store.get_or_insert_with(|| cx.disks.open(&*store.backend));

@@ -3,10 +3,10 @@
 
 use std::str::FromStr;
 
-use farblock_fabric::Endpoint;
+use farblock_fabric::{Address, Endpoint};
 use farblock_nvme::log;
 
-use crate::export::NamespaceExport;
+use crate::export::{NamespaceExport, SubsystemExport};
 
 /// The state of an ANA group at one listener.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
@@ -67,9 +67,17 @@ pub(crate) struct Port {
     pub endpoint: Endpoint,
     /// The PORTID in the Discovery log page.
     pub id: u16,
+    /// The address as it was configured. `None` if it is for discovery only.
+    pub name: Option<Address>,
 }
 
 impl Port {
+    /// Whether hosts may use `subsystem` through this listener.
+    pub(crate) fn offers(&self, subsystem: &SubsystemExport) -> bool {
+        let is_listed = |name| subsystem.listeners.as_ref().is_none_or(|all| all.contains(name));
+        subsystem.nqn.is_discovery() || self.name.as_ref().is_some_and(is_listed)
+    }
+
     /// Whether a connection that has reached `local` came through this listener.
     pub(crate) fn serves(&self, local: Endpoint) -> bool {
         let (own, other) = (self.endpoint.socket, local.socket);

@@ -21,18 +21,18 @@ use farblock_fabric::Endpoint;
 use farblock_nvme::{Nqn, Nsid};
 use uuid::Uuid;
 
+use super::Subsystem;
 use super::ana::{AnaState, AnaStates, Port};
 use super::controller_table::ControllerTable;
 use super::id_history::IdHistories;
 use super::id_history::file::HistoryFile;
-use super::{Subsystem, Tenants};
-use crate::export::{Access, NamespaceExport, Storage, SubsystemExport};
+use crate::export::{Access, ListenerExport, NamespaceExport, Storage, SubsystemExport};
 use crate::listen::auth_workers::AuthWorkers;
 use crate::mailbox::{Cause, Draining, Mailboxes};
 use crate::namespace::range_lock::RangeLock;
 use crate::namespace::{AccessState, Namespace, NamespaceState};
 use crate::settings::{Settings, Timeouts};
-use crate::stats::WorkerStats;
+use crate::stats::{Incidents, WorkerStats};
 
 /// What the workers of one target share: the newest configuration, and the way to reach each other.
 pub struct SharedConfig {
@@ -49,6 +49,7 @@ pub struct SharedConfig {
     pub(crate) history_file: Option<Arc<HistoryFile>>,
     pub(crate) mailboxes: Arc<Mailboxes>,
     pub(crate) auth_workers: AuthWorkers,
+    pub(crate) incidents: Arc<Incidents>,
 }
 
 /// Everything that is served at one moment.
@@ -101,6 +102,7 @@ impl SharedConfig {
             history_file,
             mailboxes: Arc::new(Mailboxes::new(workers)),
             auth_workers: AuthWorkers::default(),
+            incidents: Arc::default(),
         };
         shared.set_exports(exports);
         Ok(shared)
@@ -131,20 +133,16 @@ impl SharedConfig {
         *snapshot = Arc::new(new);
     }
 
-    /// Removes the listeners at `outgoing`, and adds those in `added`. Each of these comes with the
-    /// states of its ANA groups that are not optimized.
-    pub fn change_ports(
-        &self,
-        outgoing: &[Endpoint],
-        added: &[(Endpoint, BTreeMap<u32, AnaState>)],
-    ) {
+    /// Removes the listeners at `outgoing`, and adds those in `added`.
+    pub fn change_ports(&self, outgoing: &[Endpoint], added: &[(Endpoint, ListenerExport)]) {
         self.publish(|ConfigSnapshot { ports, generation, .. }| {
             ports.retain(|(port, _)| !outgoing.contains(&port.endpoint));
-            for (endpoint, groups) in added {
+            for (endpoint, listener) in added {
                 let id = (1..).find(|&id| ports.iter().all(|(port, _)| port.id != id));
                 let mut states = AnaStates::all(AnaState::Optimized);
-                groups.iter().for_each(|(&group, &state)| states.set(group, state));
-                let port = Port { endpoint: *endpoint, id: id.unwrap_or_default() };
+                listener.ana.iter().for_each(|(&group, &state)| states.set(group, state));
+                let name = (!listener.is_discovery_only).then(|| listener.address.clone());
+                let port = Port { endpoint: *endpoint, id: id.unwrap_or_default(), name };
                 ports.push((Arc::new(port), states));
             }
             *generation += 1;
@@ -186,8 +184,10 @@ impl SharedConfig {
                 Access::AnyHost => after.export.access == Access::AnyHost,
                 Access::Hosts(hosts) => hosts.iter().all(|host| after.export.access.allows(host)),
             });
-            let keeps_grants =
-                after.is_some_and(|after| after.export.grants == before.export.grants);
+            let keeps_grants = after.is_some_and(|after| {
+                after.export.grants == before.export.grants
+                    && after.export.listeners == before.export.listeners
+            });
             for namespace in &before.namespaces {
                 let blocks = |it: &Namespace| it.export.geometry.blocks;
                 let kept = after.and_then(|after| after.same_as(&namespace.export));
@@ -261,9 +261,12 @@ impl SharedConfig {
         let (controllers, tenants) = match before {
             Some(before) => (before.controllers.clone(), before.tenants.clone()),
             None => {
-                let table =
-                    ControllerTable::new(self.mailboxes.clone(), export.controller_ids.clone());
-                (Arc::new(table), Arc::new(Tenants::new(self.mailboxes.len())))
+                let table = ControllerTable::new(
+                    self.mailboxes.clone(),
+                    self.incidents.clone(),
+                    export.controller_ids.clone(),
+                );
+                (Arc::new(table), Arc::default())
             }
         };
         let mut whole = Subsystem {
@@ -304,7 +307,8 @@ impl ConfigSnapshot {
 
 /// Whether any host's Discovery log page may differ. It lists the subsystems that the host may use.
 fn changes_discovery(old: &Subsystems, new: &Subsystems) -> bool {
-    let [old, new] = [old, new].map(|all| all.iter().map(|(nqn, it)| (nqn, &it.export.access)));
+    let [old, new] = [old, new]
+        .map(|all| all.iter().map(|(nqn, it)| (nqn, &it.export.access, &it.export.listeners)));
     !old.eq(new)
 }
 

@@ -25,7 +25,7 @@ use self::id_history::IdHistory;
 use crate::export::{Absence, NamespaceExport, SubsystemExport};
 use crate::ids::HostKey;
 use crate::namespace::Namespace;
-use crate::stats::WorkerStats;
+use crate::stats::HostStats;
 use crate::throttle::RateLimiter;
 
 pub(crate) struct Subsystem {
@@ -180,29 +180,25 @@ impl Subsystem {
 pub(crate) struct Tenant {
     /// A hash of the host's NQN, by which `throttle` tells hosts apart.
     pub key: u64,
-    pub stats: WorkerStats,
+    pub stats: HostStats,
     /// Enforces the host's caps.
     pub rate_limiter: RateLimiter,
 }
 
 /// The hosts that are connected to one subsystem.
+#[derive(Default)]
 pub(crate) struct Tenants {
     all: Mutex<BTreeMap<Nqn, Weak<Tenant>>>,
-    workers: usize,
 }
 
 impl Tenants {
-    pub(crate) fn new(workers: usize) -> Self {
-        Self { all: Mutex::default(), workers }
-    }
-
     /// The tenant for `host`, which lasts as long as any of the host's queues.
     pub(crate) fn of(&self, host: &Nqn) -> Arc<Tenant> {
         let mut all = self.all.lock().unwrap();
         all.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
             let mut hasher = DefaultHasher::new();
             host.hash(&mut hasher);
-            let (key, stats) = (hasher.finish(), WorkerStats::new(self.workers));
+            let (key, stats) = (hasher.finish(), HostStats::default());
             let tenant = Arc::new(Tenant { key, stats, rate_limiter: RateLimiter::default() });
             all.retain(|_, tenant| tenant.strong_count() > 0);
             all.insert(host.clone(), Arc::downgrade(&tenant));

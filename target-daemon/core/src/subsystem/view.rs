@@ -1,14 +1,16 @@
 //! A queue's view of one namespace, which all of its requests to that namespace share.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ops::Deref;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use farblock_fabric::Timestamp;
 use farblock_nvme::{Nsid, Status};
 
-use super::SubsystemRef;
+use super::{SubsystemRef, Tenant};
 use crate::namespace::{AccessType, Namespace};
+use crate::stats::IoStats;
 
 /// A namespace as it was when a command arrived. The gate checks what has changed since.
 pub(crate) type NamespaceRef = Rc<NamespaceView>;
@@ -25,6 +27,7 @@ pub(crate) struct NamespaceView {
     pub write_reported_in: Cell<u64>,
     /// When it should next tell that record of a read.
     pub report_read_at: Cell<Timestamp>,
+    host_stats: OnceCell<Arc<IoStats>>,
 }
 
 impl NamespaceView {
@@ -36,7 +39,14 @@ impl NamespaceView {
             allowed_in: Default::default(),
             write_reported_in: Cell::default(),
             report_read_at: Cell::default(),
+            host_stats: OnceCell::new(),
         })
+    }
+
+    /// Where this worker counts for the namespace, and for what the queue's host does there.
+    #[inline(always)]
+    pub(crate) fn stats_for(&self, host: &Tenant, worker: usize) -> [&IoStats; 2] {
+        [self.stats.of(worker), self.host_stats.get_or_init(|| host.stats.of(self.nsid(), worker))]
     }
 
     pub(crate) fn find(subsystem: &SubsystemRef, nsid: Nsid) -> Result<NamespaceRef, Status> {

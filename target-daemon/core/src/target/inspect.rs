@@ -12,7 +12,7 @@ use super::Target;
 use crate::ids::HostKey;
 use crate::namespace::usage::Usage;
 use crate::reservations::Reservations;
-use crate::stats::Counters;
+use crate::stats::{Counters, HostCounters, Incident};
 
 /// A host's association with a subsystem.
 #[derive(Clone, Debug)]
@@ -100,9 +100,14 @@ impl Target {
     }
 
     /// What each host that is connected to a subsystem has done there.
-    pub fn host_counters(&self, subsystem: &Nqn) -> Vec<(Nqn, Counters)> {
+    pub fn host_counters(&self, subsystem: &Nqn) -> Vec<(Nqn, HostCounters)> {
         let tenants = self.shared.snapshot().subsystems.get(subsystem).map(|it| it.tenants.list());
-        tenants.into_iter().flatten().map(|(host, it)| (host, Counters::sum([&it.stats]))).collect()
+        tenants.into_iter().flatten().map(|(host, it)| (host, it.stats.counters())).collect()
+    }
+
+    /// How often something has happened since the target started.
+    pub fn incidents(&self, incident: Incident) -> u64 {
+        self.shared.incidents.get(incident)
     }
 
     /// The reservations of a namespace. `None` unless this target has its storage.

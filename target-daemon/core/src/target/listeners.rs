@@ -1,16 +1,15 @@
 //! Where a target listens, and changing that.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::MutexGuard;
 
-use farblock_fabric::{Address, Endpoint, Listener, Size, Transport, memlock};
+use farblock_fabric::{Address, Endpoint, Listener, NetworkOptions, Size, Transport, memlock};
 
 use super::changes::{STILL_RUNNING, await_drain};
 use super::checks::check_group;
 use super::{ChangeError, Target};
+use crate::export::ListenerExport;
 use crate::listen::acceptor::Acceptor;
-use crate::subsystem::ana::AnaState;
 
 /// Addresses that are bound, and serve nobody yet. Dropping this leaves the target as it was.
 #[must_use]
@@ -18,39 +17,47 @@ pub struct NewListeners<'a> {
     target: &'a Target,
     acceptors: MutexGuard<'a, Vec<Acceptor>>,
     endpoints: Vec<Vec<Endpoint>>,
-    bound: Vec<(Listener, BTreeMap<u32, AnaState>)>,
+    /// An error stands for a listener that starts offline.
+    bound: Vec<(Endpoint, ListenerExport, io::Result<Listener>)>,
     outgoing: Vec<Endpoint>,
     /// The outgoing listeners that have already been closed, to free their ports.
-    closed: Vec<Endpoint>,
+    closed: Vec<(Endpoint, NetworkOptions)>,
 }
 
 impl Target {
     /// Listens at all of `addresses` or at none, and says where. Port 0 picks a free port.
     pub fn listen(&self, addresses: &[Address]) -> Result<Vec<Endpoint>, ChangeError> {
-        let optimized = addresses.iter().map(|address| (address.clone(), BTreeMap::new()));
-        let listeners = self.bind(&Vec::from_iter(optimized), &[])?;
+        let listeners =
+            self.bind(&Vec::from_iter(addresses.iter().cloned().map(Into::into)), &[])?;
+        if let Some(fault) = listeners.offline().next() {
+            return Err(ChangeError(fault));
+        }
         let endpoints = listeners.endpoints().concat();
         listeners.open().map(|()| endpoints)
     }
 
-    /// Gets ready to listen at `addresses` in place of the listeners at `outgoing`. Each address
-    /// comes with the states of its ANA groups that are not optimized.
+    /// Gets ready to listen at `addresses` in place of the listeners at `outgoing`. One whose
+    /// address or RDMA device is missing starts offline, and opens when that comes.
     pub fn bind(
         &self,
-        addresses: &[(Address, BTreeMap<u32, AnaState>)],
+        addresses: &[ListenerExport],
         outgoing: &[Endpoint],
     ) -> Result<NewListeners<'_>, ChangeError> {
         let (endpoints, bound, closed) = Default::default();
         let (acceptors, outgoing) = (self.acceptors.lock().unwrap(), outgoing.into());
         let mut new = NewListeners { target: self, acceptors, endpoints, bound, outgoing, closed };
-        for (address, states) in addresses {
-            states.keys().try_for_each(|&group| check_group(group)).map_err(ChangeError::new)?;
+        for export @ ListenerExport { address, ana, network, .. } in addresses {
+            ana.keys().try_for_each(|&group| check_group(group)).map_err(ChangeError::new)?;
             let failed = |error| ChangeError::new(format!("cannot listen on {address}: {error}"));
             let mut own = Vec::new();
             for endpoint in address.resolve().map_err(failed)? {
-                let listener = new.bind(endpoint).map_err(failed)?;
-                own.push(listener.endpoint());
-                new.bound.push((listener, states.clone()));
+                let listener = match new.bind(endpoint, *network) {
+                    Err(error) if !may_come(endpoint, &error) => return Err(failed(error)),
+                    listener => listener,
+                };
+                let endpoint = listener.as_ref().map_or(endpoint, Listener::endpoint);
+                own.push(endpoint);
+                new.bound.push((endpoint, export.clone(), listener));
             }
             new.endpoints.push(own);
             if address.transport() == Transport::Rdma && self.plan.rdma_workers == 0 {
@@ -58,7 +65,7 @@ impl Target {
             }
         }
         if self.plan.is_limited_by_memlock()
-            && addresses.iter().any(|it| it.0.transport() == Transport::Rdma)
+            && addresses.iter().any(|it| it.address.transport() == Transport::Rdma)
         {
             let (workers, bytes) = (self.plan.rdma_workers, Size(self.plan.rdma_bytes));
             tracing::warn!(
@@ -68,11 +75,22 @@ impl Target {
         }
         Ok(new)
     }
+
+    /// The listeners at which no host can connect now, each with the reason.
+    pub fn offline_listeners(&self) -> Vec<(Endpoint, String)> {
+        let faults = self.listener_faults.lock().unwrap().clone();
+        faults.into_iter().filter_map(|it| Some((it.endpoint, it.get()?))).collect()
+    }
+}
+
+/// Whether a listener that cannot be bound is worth waiting for. Port 0 has no number until then.
+fn may_come(endpoint: Endpoint, error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::AddrNotAvailable && endpoint.socket.port() != 0
 }
 
 impl NewListeners<'_> {
-    fn bind(&mut self, endpoint: Endpoint) -> io::Result<Listener> {
-        Listener::bind(endpoint).or_else(|error| {
+    fn bind(&mut self, endpoint: Endpoint, options: NetworkOptions) -> io::Result<Listener> {
+        Listener::bind(endpoint, options).or_else(|error| {
             if error.kind() != io::ErrorKind::AddrInUse {
                 return Err(error);
             }
@@ -80,13 +98,20 @@ impl NewListeners<'_> {
             let in_the_way = self.acceptors.extract_if(.., |it| {
                 self.outgoing.contains(&it.endpoint) && port(it.endpoint) == port(endpoint)
             });
-            self.closed.extend(in_the_way.map(|it| it.endpoint));
-            Listener::bind(endpoint)
+            self.closed.extend(in_the_way.map(|it| (it.endpoint, it.options)));
+            Listener::bind(endpoint, options)
         })
     }
 
     pub fn endpoints(&self) -> &[Vec<Endpoint>] {
         &self.endpoints
+    }
+
+    /// A sentence for each listener that starts offline.
+    pub fn offline(&self) -> impl Iterator<Item = String> {
+        self.bound.iter().filter_map(|(endpoint, _, listener)| {
+            Some(format!("cannot listen on {endpoint}: {}", listener.as_ref().err()?))
+        })
     }
 
     /// Starts to serve, and disconnects the hosts at the outgoing listeners. Blocks until none of
@@ -99,12 +124,11 @@ impl NewListeners<'_> {
         let (_changing, old) = (changing.lock(), shared.snapshot());
         self.closed.clear();
         self.acceptors.retain(|it| !self.outgoing.contains(&it.endpoint));
-        let added =
-            self.bound.iter().map(|(listener, states)| (listener.endpoint(), states.clone()));
+        let added = self.bound.iter().map(|(endpoint, export, _)| (*endpoint, export.clone()));
         shared.change_ports(&self.outgoing, &Vec::from_iter(added));
-        for (listener, _) in self.bound.drain(..) {
-            let endpoint = listener.endpoint();
-            let acceptor = Acceptor::start(endpoint, Some(listener), dispatcher.clone());
+        for (endpoint, export, listener) in self.bound.drain(..) {
+            let acceptor =
+                Acceptor::start((endpoint, export.network), listener, dispatcher.clone());
             let failed = |error| ChangeError(format!("cannot accept hosts at {endpoint}: {error}"));
             self.acceptors.push(acceptor.map_err(failed)?);
         }
@@ -118,13 +142,15 @@ impl NewListeners<'_> {
 impl Drop for NewListeners<'_> {
     fn drop(&mut self) {
         self.bound.clear();
-        for &endpoint in &self.closed {
+        for &(endpoint, options) in &self.closed {
             let (listener, dispatcher) =
-                (Listener::bind(endpoint).ok(), self.target.dispatcher.clone());
-            match Acceptor::start(endpoint, listener, dispatcher) {
+                (Listener::bind(endpoint, options), self.target.dispatcher.clone());
+            match Acceptor::start((endpoint, options), listener, dispatcher) {
                 Ok(acceptor) => self.acceptors.push(acceptor),
                 Err(error) => tracing::error!("cannot accept hosts at {endpoint} again: {error}"),
             }
         }
+        *self.target.listener_faults.lock().unwrap() =
+            self.acceptors.iter().map(|it| it.fault.clone()).collect();
     }
 }

@@ -21,7 +21,7 @@ use self::checks::check_exports;
 use self::flush::{STOP_TIMEOUT, flush};
 use crate::admission::HOST_SPILL_BYTES;
 use crate::export::SubsystemExport;
-use crate::listen::acceptor::{Acceptor, Dispatcher, NewConnection};
+use crate::listen::acceptor::{Acceptor, Dispatcher, Fault, NewConnection};
 use crate::listen::auth_workers::WORKERS_PER_AUTH_THREAD;
 use crate::listen::limits::ConnectionLimits;
 use crate::mailbox::Message;
@@ -51,6 +51,8 @@ pub struct Target {
     plan: Arc<Plan>,
     dispatcher: Arc<Mutex<Dispatcher>>,
     acceptors: Mutex<Vec<Acceptor>>,
+    /// Kept apart from `acceptors`, which a change holds while it waits for the drives.
+    listener_faults: Mutex<Vec<Fault>>,
     /// Disconnects when every thread has exited and dropped its sender. `None` after a stop.
     running: Option<Mutex<Receiver<()>>>,
 }
@@ -62,7 +64,8 @@ impl Target {
         mut settings: Settings,
     ) -> Result<Self, ChangeError> {
         check_exports(&exports, &ConfigSnapshot::default()).map_err(ChangeError)?;
-        let plan = Arc::new(Plan::new(&settings, memlock::limit()).map_err(ChangeError)?);
+        let plan =
+            Arc::new(Plan::new(&settings, memlock::limit_per_device()).map_err(ChangeError)?);
         if settings.identity == [0; 16] {
             settings.identity = Uuid::new_v4().into_bytes();
         }
@@ -72,7 +75,7 @@ impl Target {
         let (workers, receivers): (_, Vec<_>) =
             plan.cores.iter().map(|_| mpsc::sync_channel(MAX_PENDING_CONNECTIONS)).unzip();
         let limits = ConnectionLimits::new(settings.max_connections, settings.max_host_connections);
-        let dispatcher = Dispatcher::new(workers, limits, plan.clone(), shared.mailboxes.clone());
+        let dispatcher = Dispatcher::new(workers, limits, plan.clone(), shared.clone());
         let (alive, running) = mpsc::channel();
         let target = Self {
             shared,
@@ -80,6 +83,7 @@ impl Target {
             plan,
             dispatcher: Arc::new(dispatcher.into()),
             acceptors: Mutex::default(),
+            listener_faults: Mutex::default(),
             running: Some(Mutex::new(running)),
         };
         target.spawn_threads(receivers, alive).map_err(ChangeError::new)?;

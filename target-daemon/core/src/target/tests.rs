@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::task::Waker;
 
 use farblock_fabric::{Endpoint, Transport};
@@ -75,7 +75,7 @@ fn a_snapshot_keeps_its_ana_states_and_the_next_has_the_change_with_its_count() 
     let shared = SharedConfig::new(vec![standby()], &Settings::default(), [1; 16], 1).unwrap();
     let [first, second] = [1, 2]
         .map(|port| Endpoint { transport: Transport::Tcp, socket: ([127, 0, 0, 1], port).into() });
-    shared.change_ports(&[], &[first, second].map(|it| (it, BTreeMap::new())));
+    shared.change_ports(&[], &[first, second].map(|it| (it, crate::Address::from(it).into())));
     let old = shared.snapshot();
     shared.set_ana_state(&[second], 1, AnaState::Inaccessible, Waker::noop().clone());
     let new = shared.snapshot();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use farblock_backend::Backend;
-use farblock_backend::drive::{BLOCK_BYTES, DriveInfo, Extent, Refusal, generic};
+use farblock_backend::drive::{DriveInfo, Extent, Refusal, generic};
 use rustix::fs::{AtFlags, CWD};
 
 use crate::config::{Namespace, Source};
@@ -51,7 +51,6 @@ impl<'a> LoadAction<'a> {
             (Err(Refusal::Missing), _) if path.is_symlink() => Err(Refusal::DanglingLink),
             (Err(Refusal::Missing), Some(bytes)) => {
                 check_creatable(path)?;
-                check_whole(bytes, wanted.block_bytes.unwrap_or(*BLOCK_BYTES.start()))?;
                 Ok(Self::Create { path, bytes })
             }
             (info, _) => {
@@ -88,11 +87,6 @@ pub fn check_creatable(path: &Path) -> Result<(), Refusal> {
         return Err(Refusal::NoDevice);
     }
     Ok(rustix::fs::accessat(CWD, folder, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)?)
-}
-
-pub fn check_whole(bytes: u64, block_bytes: u32) -> Result<(), Refusal> {
-    let whole = bytes.is_multiple_of(block_bytes.into());
-    if whole { Ok(()) } else { Err(Refusal::PartialBlock { bytes, block_bytes }) }
 }
 
 /// Whether the path of `wanted` is a name for `backend`.

@@ -113,7 +113,7 @@ impl<'a> Loader<'a> {
         let mut export = SubsystemExport::new(nqn, serial, wanted.access.clone(), Vec::new());
         export.controller_ids = wanted.controller_ids.clone().unwrap_or(export.controller_ids);
         (export.model, export.host_limits) = (wanted.model.clone(), wanted.host_limits.clone());
-        export.terms = wanted.terms.clone();
+        (export.terms, export.listeners) = (wanted.terms.clone(), wanted.listeners.clone());
         Ok(export)
     }
 

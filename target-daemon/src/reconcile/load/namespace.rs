@@ -11,7 +11,7 @@ use farblock_fabric::Size;
 use farblock_target_core::export::{NamespaceExport, Storage, WriteCache};
 use tracing::info;
 
-use super::action::{Footprint, LoadAction, check_whole};
+use super::action::{Footprint, LoadAction};
 use super::{Loader, OpenDrive, SHORT_FLUSH_TIMEOUT, Trigger, contents, export, own_files};
 use crate::config::Namespace;
 use crate::state::reservations::StoreLocation;
@@ -80,9 +80,14 @@ impl Loader<'_> {
                     return Ok(export(wanted, self.state.unrecorded(wanted)?, bytes));
                 }
                 let file = self.undo.create(path, bytes)?;
-                let info = DriveInfo::of(&file, wanted.read_only)?;
-                check_whole(bytes, wanted.block_bytes.unwrap_or(info.min_block_bytes))?;
-                info!("created {} with {}", path.display(), Size(bytes));
+                let mut info = DriveInfo::of(&file, wanted.read_only)?;
+                // Only the file itself tells how large its file system's blocks are.
+                info.bytes =
+                    info.geometry(wanted.block_bytes.unwrap_or(info.min_block_bytes))?.bytes();
+                if info.bytes < bytes {
+                    file.set_len(info.bytes).and_then(|()| file.sync_all())?;
+                }
+                info!("created {} with {}", path.display(), Size(info.bytes).exact());
                 (info, Some(farblock_backend::from_file(file)?))
             }
         };
@@ -159,7 +164,10 @@ impl Loader<'_> {
     /// Warns of a drive that works, but perhaps not as the operator expects.
     fn note_surprises(&mut self, wanted: &Namespace, info: &DriveInfo, served_bytes: u64) {
         let (path, mut warn) = (wanted.label(), |warning| self.warnings.push(warning));
-        if let Some(bytes) = wanted.bytes().filter(|&bytes| bytes != info.bytes) {
+        let differs = |&bytes: &u64| {
+            !(info.bytes..info.bytes + u64::from(info.min_block_bytes)).contains(&bytes)
+        };
+        if let Some(bytes) = wanted.bytes().filter(differs) {
             let (actual, given) = (Size(info.bytes), Size(bytes));
             warn(format!(
                 "{path} exists and keeps its {actual}: the size {given} only creates a missing \

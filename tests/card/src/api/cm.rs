@@ -7,17 +7,16 @@ use std::{ptr, slice};
 use rustix::io::{self, Errno};
 use rustix::net::SocketAddrAny;
 
-use super::device::context;
 use super::{created, status};
 use crate::cm::{self, Event, EventChannel, Id, Parameters};
 use crate::events::{Events, Subject};
-use crate::report::breach;
+use crate::report::{breach, may_block};
 use crate::sys::{self, rdma_cm_id};
+use crate::thread;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_create_event_channel() -> *mut sys::rdma_event_channel {
-    // This starts the card's thread.
-    context();
+    thread::start();
     created(Events::new().map(|events| {
         EventChannel::new(sys::rdma_event_channel { fd: events.fd() }, events).into_raw()
     }))
@@ -42,6 +41,7 @@ pub unsafe extern "C" fn rdma_get_cm_event(
     channel: *mut sys::rdma_event_channel,
     out: *mut *mut sys::rdma_cm_event,
 ) -> c_int {
+    may_block("rdma_get_cm_event");
     // SAFETY: the caller's channel is alive.
     status(unsafe { EventChannel::borrow(channel) }.take().map(|event| {
         let taken = Box::leak(Box::new(TakenEvent { raw: Default::default(), event, channel }));
@@ -58,16 +58,8 @@ pub unsafe extern "C" fn rdma_get_cm_event(
         };
         (taken.raw.event, taken.raw.status, taken.raw.param.conn) = (*kind, *status, conn);
         (taken.raw.id, taken.raw.listen_id) = (*id as _, listener.unwrap_or(0) as _);
-        // SAFETY: the ID lives until the event is acknowledged, and the caller's pointer is valid.
-        unsafe {
-            if matches!(
-                *kind,
-                sys::RDMA_CM_EVENT_ADDR_RESOLVED | sys::RDMA_CM_EVENT_CONNECT_REQUEST
-            ) {
-                bind_to_device(taken.raw.id);
-            }
-            *out = ptr::from_mut(taken).cast();
-        }
+        // SAFETY: the caller's pointer is valid.
+        unsafe { *out = ptr::from_mut(taken).cast() };
     }))
 }
 
@@ -81,13 +73,6 @@ pub unsafe extern "C" fn rdma_ack_cm_event(event: *mut sys::rdma_cm_event) -> c_
     0
 }
 
-/// # Safety
-/// The ID must be alive.
-unsafe fn bind_to_device(id: *mut rdma_cm_id) {
-    // SAFETY: the caller vouches for it.
-    unsafe { ((*id).verbs, (*id).port_num) = (context(), 1) };
-}
-
 fn call(id: *mut rdma_cm_id, act: impl FnOnce(&mut Id) -> io::Result<()>) -> c_int {
     status(cm::with(id as Subject, act))
 }
@@ -99,6 +84,7 @@ pub unsafe extern "C" fn rdma_create_id(
     context: *mut c_void,
     ps: sys::rdma_port_space,
 ) -> c_int {
+    may_block("rdma_create_id");
     if channel.is_null() || ps != sys::RDMA_PS_TCP {
         breach!("the stand-in's IDs have a channel, and are in the port space RDMA_PS_TCP");
     }
@@ -114,6 +100,7 @@ pub unsafe extern "C" fn rdma_create_id(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
+    may_block("rdma_destroy_id");
     cm::destroy(id as Subject);
     0
 }
@@ -123,6 +110,7 @@ pub unsafe extern "C" fn rdma_migrate_id(
     id: *mut rdma_cm_id,
     channel: *mut sys::rdma_event_channel,
 ) -> c_int {
+    may_block("rdma_migrate_id");
     // SAFETY: the caller's channel and ID are alive.
     unsafe {
         cm::migrate(id as Subject, EventChannel::share(channel));
@@ -131,16 +119,22 @@ pub unsafe extern "C" fn rdma_migrate_id(
     0
 }
 
-/// No option has any effect.
+/// No option has any effect, but the journal shows the traffic class and the ACK timeout.
 #[unsafe(no_mangle)]
-pub extern "C" fn rdma_set_option(
+pub unsafe extern "C" fn rdma_set_option(
     id: *mut rdma_cm_id,
     _level: c_int,
-    _name: c_int,
-    _value: *mut c_void,
-    _bytes: usize,
+    name: c_int,
+    value: *mut c_void,
+    bytes: usize,
 ) -> c_int {
-    call(id, |_| Ok(()))
+    // SAFETY: the caller's value has that many bytes.
+    let byte = || (bytes == 1).then(|| unsafe { *value.cast::<u8>() }).ok_or(Errno::INVAL);
+    call(id, |id| match name as u32 {
+        sys::RDMA_OPTION_ID_TOS => id.set_tos(byte()?),
+        sys::RDMA_OPTION_ID_ACK_TIMEOUT => byte().map(|it| id.ack_timeout = Some(it)),
+        _ => Ok(()),
+    })
 }
 
 /// # Safety
@@ -162,12 +156,13 @@ pub unsafe extern "C" fn rdma_bind_addr(
     id: *mut rdma_cm_id,
     address: *mut libc::sockaddr,
 ) -> c_int {
+    may_block("rdma_bind_addr");
     // SAFETY: the caller's address is valid, and its ID is in the table.
     call(id, |id| unsafe {
         let address = read_address(address)?;
         id.bind(address)?;
         if !address.ip().is_unspecified() {
-            bind_to_device(id.raw());
+            id.bind_to_device();
         }
         Ok(())
     })
@@ -185,6 +180,7 @@ pub unsafe extern "C" fn rdma_resolve_addr(
     to: *mut libc::sockaddr,
     _timeout_ms: c_int,
 ) -> c_int {
+    may_block("rdma_resolve_addr");
     // SAFETY: the caller's addresses are null or valid.
     let (from, to) = unsafe { (read_address(from).ok(), read_address(to)) };
     call(id, |id| id.resolve_address(from.map(|from| from.ip()), to?))
@@ -192,6 +188,7 @@ pub unsafe extern "C" fn rdma_resolve_addr(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
+    may_block("rdma_resolve_route");
     call(id, Id::resolve_route)
 }
 
@@ -221,6 +218,7 @@ pub unsafe extern "C" fn rdma_connect(
     id: *mut rdma_cm_id,
     with: *mut sys::rdma_conn_param,
 ) -> c_int {
+    may_block("rdma_connect");
     // SAFETY: the caller's parameters are valid.
     call(id, |id| id.connect(unsafe { read_parameters(with) }?))
 }
@@ -230,6 +228,7 @@ pub unsafe extern "C" fn rdma_accept(
     id: *mut rdma_cm_id,
     with: *mut sys::rdma_conn_param,
 ) -> c_int {
+    may_block("rdma_accept");
     // SAFETY: the caller's parameters are valid.
     call(id, |id| id.accept(unsafe { read_parameters(with) }?))
 }
@@ -240,6 +239,7 @@ pub unsafe extern "C" fn rdma_reject(
     private_data: *const c_void,
     private_data_len: u8,
 ) -> c_int {
+    may_block("rdma_reject");
     let with = sys::rdma_conn_param { private_data, private_data_len, ..Default::default() };
     // SAFETY: the caller's private data is valid.
     call(id, |id| id.reject(unsafe { read_parameters(&with) }?))
@@ -248,11 +248,14 @@ pub unsafe extern "C" fn rdma_reject(
 /// The card loses no message, so it has no need to be told that one has come.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_notify(id: *mut rdma_cm_id, _event: sys::ibv_event_type) -> c_int {
+    may_block("rdma_notify");
     call(id, |_| Ok(()))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
+    may_block("rdma_disconnect");
+    cm::wait_until_settled(id as Subject, Id::is_connecting_gracefully);
     call(id, Id::disconnect)
 }
 

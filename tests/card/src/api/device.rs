@@ -2,48 +2,36 @@
 
 use std::ffi::{c_char, c_int};
 use std::ptr;
-use std::sync::{Arc, LazyLock};
 
-use super::{operations, status};
-use crate::device::{self, ASYNC_EVENTS};
-use crate::object::Object;
+use rustix::io::Errno;
+
+use super::status;
+use crate::device::{self, DEVICES, Device, PORT};
+use crate::report::may_block;
 use crate::{sys, thread};
 
-/// The device's one context, which is open from its first use on.
-pub(super) fn context() -> *mut sys::ibv_context {
-    static CONTEXT: LazyLock<Arc<Object<sys::ibv_context, ()>>> = LazyLock::new(|| {
-        thread::start();
-        let raw = sys::ibv_context {
-            device: Box::leak(device::describe().into()),
-            ops: operations::table(),
-            cmd_fd: -1,
-            async_fd: ASYNC_EVENTS.fd(),
-            num_comp_vectors: 1,
-            ..Default::default()
-        };
-        Object::new(raw, ())
-    });
-    CONTEXT.raw()
-}
-
-/// A list of one item that ends in null.
-unsafe fn list_of<T>(item: *mut T, count: *mut c_int) -> *mut *mut T {
+/// A list that ends in null, with an item for each device that has not been removed.
+unsafe fn list_of<T>(item: impl Fn(&Device) -> *mut T, count: *mut c_int) -> *mut *mut T {
+    may_block("listing the devices");
+    thread::start();
+    let mut list = Vec::from_iter(DEVICES.iter().filter(|it| !it.is_removed()).map(|it| item(it)));
     // SAFETY: the caller's pointer is null or valid.
     if let Some(count) = unsafe { count.as_mut() } {
-        *count = 1;
+        *count = list.len() as c_int;
     }
-    Box::into_raw(Box::new([item, ptr::null_mut()])).cast()
+    list.resize(DEVICES.len() + 1, ptr::null_mut());
+    Box::into_raw(list.into_boxed_slice()).cast()
 }
 
 unsafe fn free_list<T>(list: *mut *mut T) {
     // SAFETY: it came from `list_of`.
-    drop(unsafe { Box::from_raw(list.cast::<[*mut T; 2]>()) });
+    drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(list, DEVICES.len() + 1)) });
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut sys::ibv_context {
     // SAFETY: the caller's pointer is null or valid.
-    unsafe { list_of(context(), count) }
+    unsafe { list_of(Device::raw, count) }
 }
 
 #[unsafe(no_mangle)]
@@ -55,7 +43,7 @@ pub unsafe extern "C" fn rdma_free_devices(list: *mut *mut sys::ibv_context) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut sys::ibv_device {
     // SAFETY: the context lives for ever, and the caller's pointer is null or valid.
-    unsafe { list_of((*context()).device, count) }
+    unsafe { list_of(|it| (*it.raw()).device, count) }
 }
 
 #[unsafe(no_mangle)]
@@ -71,8 +59,10 @@ pub unsafe extern "C" fn ibv_get_device_name(device: *mut sys::ibv_device) -> *c
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_open_device(_: *mut sys::ibv_device) -> *mut sys::ibv_context {
-    context()
+pub extern "C" fn ibv_open_device(device: *mut sys::ibv_device) -> *mut sys::ibv_context {
+    thread::start();
+    // SAFETY: the contexts live for ever.
+    DEVICES.iter().find(|it| unsafe { (*it.raw()).device } == device).unwrap_or(&DEVICES[0]).raw()
 }
 
 #[unsafe(no_mangle)]
@@ -90,33 +80,49 @@ pub unsafe extern "C" fn ibv_query_device(
     0
 }
 
-/// `struct ibv_async_event`, whose first field is a union of pointers.
-#[repr(C)]
-pub struct AsyncEvent {
-    pub qp: *mut sys::ibv_qp,
-    pub event_type: sys::ibv_event_type,
-}
-
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_async_event(
-    _: *mut sys::ibv_context,
-    event: *mut AsyncEvent,
+    context: *mut sys::ibv_context,
+    out: *mut sys::ibv_async_event,
 ) -> c_int {
-    status(ASYNC_EVENTS.take().map(|(qp, event_type)| {
+    let device = device::of(context);
+    let taken =
+        device.events.take().map_err(|error| if device.is_removed() { Errno::IO } else { error });
+    status(taken.map(|(subject, event_type)| {
+        let mut event = sys::ibv_async_event { event_type, ..Default::default() };
+        if is_about_queue_pair(event_type) {
+            event.element.qp = subject as _;
+        } else {
+            device.events.acknowledge(subject);
+            event.element.port_num = PORT.into();
+        }
         // SAFETY: the caller's pointer is valid.
-        unsafe { event.write(AsyncEvent { qp: qp as _, event_type }) }
+        unsafe { out.write(event) }
     }))
 }
 
+fn is_about_queue_pair(event: sys::ibv_event_type) -> bool {
+    !matches!(
+        event,
+        sys::IBV_EVENT_DEVICE_FATAL | sys::IBV_EVENT_PORT_ACTIVE | sys::IBV_EVENT_PORT_ERR
+    )
+}
+
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_ack_async_event(event: *mut AsyncEvent) {
-    // SAFETY: the caller's pointer is valid.
-    ASYNC_EVENTS.acknowledge(unsafe { (*event).qp } as usize);
+pub unsafe extern "C" fn ibv_ack_async_event(event: *mut sys::ibv_async_event) {
+    // SAFETY: the caller's pointer is valid, and a pair lives until its events are acknowledged.
+    unsafe {
+        if is_about_queue_pair((*event).event_type) {
+            let qp = (*event).element.qp;
+            device::of((*qp).context).events.acknowledge(qp as usize);
+        }
+    }
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_event_type_str(event: sys::ibv_event_type) -> *const c_char {
     let name = match event {
+        sys::IBV_EVENT_DEVICE_FATAL => c"DEVICE_FATAL",
         sys::IBV_EVENT_QP_FATAL => c"QP_FATAL",
         sys::IBV_EVENT_QP_ACCESS_ERR => c"QP_ACCESS_ERR",
         sys::IBV_EVENT_QP_LAST_WQE_REACHED => c"QP_LAST_WQE_REACHED",
@@ -130,6 +136,7 @@ pub extern "C" fn ibv_wc_status_str(status: sys::ibv_wc_status) -> *const c_char
     let name = match status {
         sys::IBV_WC_SUCCESS => c"SUCCESS",
         sys::IBV_WC_LOC_LEN_ERR => c"LOC_LEN_ERR",
+        sys::IBV_WC_LOC_QP_OP_ERR => c"LOC_QP_OP_ERR",
         sys::IBV_WC_WR_FLUSH_ERR => c"WR_FLUSH_ERR",
         sys::IBV_WC_REM_INV_REQ_ERR => c"REM_INV_REQ_ERR",
         sys::IBV_WC_REM_ACCESS_ERR => c"REM_ACCESS_ERR",

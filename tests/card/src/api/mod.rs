@@ -10,7 +10,7 @@ mod cm;
 mod device;
 mod hooks;
 mod objects;
-mod operations;
+pub(crate) mod operations;
 
 use std::ffi::c_int;
 use std::ptr;

@@ -10,9 +10,9 @@ use crate::completions::CompletionChannel;
 use crate::events::Events;
 use crate::memory::{self, Domain, Protection};
 use crate::queue_pair::{ReceiveQueue, Receives};
-use crate::report::breach;
+use crate::report::{breach, journal, may_block};
 use crate::settings::SETTINGS;
-use crate::{cm, sys};
+use crate::{cm, commands, device, sys};
 
 fn require(is_valid: bool) -> io::Result<()> {
     if is_valid { Ok(()) } else { Err(Errno::INVAL) }
@@ -27,11 +27,13 @@ unsafe fn protection(pd: *mut sys::ibv_pd) -> Protection {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_alloc_pd(context: *mut sys::ibv_context) -> *mut sys::ibv_pd {
+    may_block("ibv_alloc_pd");
     Domain::new(sys::ibv_pd { context, handle: 0 }, ()).into_raw()
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_dealloc_pd(pd: *mut sys::ibv_pd) -> c_int {
+    may_block("ibv_dealloc_pd");
     // SAFETY: the caller gives the domain up.
     unsafe { Domain::destroy(pd, "protection domain") };
     0
@@ -44,6 +46,8 @@ pub unsafe extern "C" fn ibv_reg_mr(
     length: usize,
     access: c_int,
 ) -> *mut sys::ibv_mr {
+    may_block("ibv_reg_mr");
+    journal(format_args!("registered {length}"));
     // SAFETY: the caller's domain is alive.
     let (domain, context) = unsafe { (Domain::share(pd), (*pd).context) };
     created(memory::register(domain, addr as usize, length, access as _).map(|(lkey, rkey)| {
@@ -68,6 +72,7 @@ pub unsafe extern "C" fn ibv_reg_mr_iova2(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_dereg_mr(mr: *mut sys::ibv_mr) -> c_int {
+    may_block("ibv_dereg_mr");
     // SAFETY: the caller gives the region up.
     memory::deregister(unsafe { Box::from_raw(mr) }.lkey);
     0
@@ -126,6 +131,7 @@ pub unsafe extern "C" fn ibv_create_cq(
     channel: *mut sys::ibv_comp_channel,
     vector: c_int,
 ) -> *mut sys::ibv_cq {
+    may_block("ibv_create_cq");
     created(require(is_valid_cq_size(cqe) && vector == 0).map(|()| {
         let raw = sys::ibv_cq { context, channel, cq_context, cqe, ..Default::default() };
         // SAFETY: the caller's channel is alive.
@@ -148,6 +154,7 @@ pub unsafe extern "C" fn ibv_resize_cq(cq: *mut sys::ibv_cq, cqe: c_int) -> c_in
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut sys::ibv_cq) -> c_int {
+    may_block("ibv_destroy_cq");
     // SAFETY: the caller gives the queue up.
     unsafe {
         CompletionQueue::borrow(cq).retire();
@@ -161,11 +168,13 @@ pub unsafe extern "C" fn ibv_create_srq(
     pd: *mut sys::ibv_pd,
     wanted: *mut sys::ibv_srq_init_attr,
 ) -> *mut sys::ibv_srq {
+    may_block("ibv_create_srq");
     // SAFETY: the caller's pointers are valid.
     let (wanted, context, protection) = unsafe { (&*wanted, (*pd).context, protection(pd)) };
     let (sys::ibv_srq_attr { max_wr, max_sge, .. }, profile) = (wanted.attr, SETTINGS.profile);
     let is_valid = (1..=profile.max_srq_wr).contains(&max_wr) && max_sge <= profile.max_sge;
     created(require(is_valid).map(|()| {
+        journal(format_args!("shares {max_wr} receives on {}", device::of(context).number));
         let raw =
             sys::ibv_srq { context, pd, srq_context: wanted.srq_context, ..Default::default() };
         ReceiveQueue::new(raw, Receives::new(protection, max_wr, max_sge)).into_raw()
@@ -174,6 +183,7 @@ pub unsafe extern "C" fn ibv_create_srq(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_srq(srq: *mut sys::ibv_srq) -> c_int {
+    may_block("ibv_destroy_srq");
     // SAFETY: the caller gives the queue up.
     unsafe { ReceiveQueue::destroy(srq, "shared receive queue") };
     0
@@ -192,6 +202,8 @@ pub unsafe extern "C" fn rdma_create_qp(
     pd: *mut sys::ibv_pd,
     wanted: *mut sys::ibv_qp_init_attr,
 ) -> c_int {
+    may_block("rdma_create_qp");
+    commands::wait_while_held();
     // SAFETY: the caller's pointer is valid.
     let wanted = unsafe { &*wanted };
     let sys::ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, qp_type, cap, .. } = *wanted;
@@ -204,6 +216,9 @@ pub unsafe extern "C" fn rdma_create_qp(
     status(cm::with(id as usize, |owner| unsafe {
         let context = (*id).verbs;
         require(!context.is_null() && owner.pair.is_none() && is_within_limits(&cap))?;
+        if (*pd).context != context || (*send_cq).context != context {
+            breach!("a queue pair was given a domain or a queue of another device");
+        }
         let receives = if srq.is_null() {
             let receives = Receives::new(protection(pd), cap.max_recv_wr, cap.max_recv_sge);
             ReceiveQueue::new(Default::default(), receives)
@@ -223,12 +238,20 @@ pub unsafe extern "C" fn rdma_create_qp(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_destroy_qp(id: *mut sys::rdma_cm_id) {
-    let Some(pair) = cm::with(id as usize, |owner| owner.pair.take()) else {
-        breach!("rdma_destroy_qp was given an ID that has no queue pair")
-    };
-    pair.retire();
     // SAFETY: the caller's ID is alive.
-    unsafe { (*id).qp = std::ptr::null_mut() };
+    unsafe {
+        ibv_destroy_qp((*id).qp);
+        (*id).qp = std::ptr::null_mut();
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_destroy_qp(qp: *mut sys::ibv_qp) -> c_int {
+    may_block("ibv_destroy_qp");
+    let Some(id) = cm::owner_of(qp) else { breach!("a queue pair was destroyed twice") };
+    cm::wait_until_settled(id, |id| id.is_connecting_gracefully() || id.is_closing());
+    cm::with(id, |owner| owner.pair.take()).expect("the ID has just had it").retire();
+    0
 }
 
 /// The connection manager makes every transition but the one to the error state.
@@ -238,11 +261,14 @@ pub unsafe extern "C" fn ibv_modify_qp(
     wanted: *mut sys::ibv_qp_attr,
     mask: c_int,
 ) -> c_int {
+    may_block("ibv_modify_qp");
     // SAFETY: the caller's pointers are valid.
     unsafe {
         match mask as sys::ibv_qp_attr_mask {
             sys::IBV_QP_STATE if (*wanted).qp_state == sys::IBV_QPS_ERR => {
-                PairHandle::borrow(qp).with(|pair, _| pair.fail());
+                if !PairHandle::borrow(qp).with(|pair, _| pair.stop()) {
+                    return libc::EINVAL;
+                }
                 (*qp).state = sys::IBV_QPS_ERR;
                 0
             }

@@ -1,11 +1,12 @@
 //! The data path: the functions that `verbs.h` calls through the context's table.
 //!
-//! None of them fails. Whatever a real provider would refuse is a breach.
+//! They fail only where the profile says so. Whatever else a provider would refuse is a breach.
 
 use std::ffi::c_int;
 use std::{iter, slice};
 
 use crate::completion_queue::{CompletionQueue, PairHandle};
+use crate::profile::Invalidation;
 use crate::queue_pair::ReceiveQueue;
 use crate::report::breach;
 use crate::settings::SETTINGS;
@@ -29,16 +30,37 @@ unsafe fn segments<'a>(list: *const sys::ibv_sge, count: c_int) -> &'a [sys::ibv
     if count > 0 { unsafe { slice::from_raw_parts(list, count as usize) } } else { &[] }
 }
 
+/// # Safety
+/// The queue pair must be alive.
+#[inline]
+unsafe fn refuses_posts(qp: *mut sys::ibv_qp) -> bool {
+    // SAFETY: the caller vouches for it.
+    SETTINGS.profile.is_strict_about_states
+        && unsafe { PairHandle::borrow(qp) }.with(|it, _| it.has_failed())
+}
+
 unsafe extern "C" fn post_send(
     qp: *mut sys::ibv_qp,
     first: *mut sys::ibv_send_wr,
-    _refused: *mut *mut sys::ibv_send_wr,
+    refused: *mut *mut sys::ibv_send_wr,
 ) -> c_int {
     // SAFETY: the caller's queue pair is alive, and its chain is valid during the call.
     unsafe {
         let chain = iter::successors(first.as_ref(), |wr| wr.next.as_ref());
+        let invalidates = || chain.clone().any(|wr| wr.opcode == sys::IBV_WR_SEND_WITH_INV);
+        let invalidation = SETTINGS.profile.invalidation;
+        if invalidation == Invalidation::Refused && invalidates() || refuses_posts(qp) {
+            *refused = first;
+            return -libc::EINVAL;
+        }
+        let is_fatal = invalidation == Invalidation::Fatal && invalidates();
         let requests = chain.map(|wr| (wr, segments(wr.sg_list, wr.num_sge)));
-        PairHandle::borrow(qp).with(|pair, completions| pair.post_send(requests, completions));
+        PairHandle::borrow(qp).with(|pair, completions| {
+            pair.post_send(requests, completions);
+            if is_fatal {
+                pair.fail_with(sys::IBV_WC_LOC_QP_OP_ERR, completions);
+            }
+        });
     }
     0
 }
@@ -58,14 +80,20 @@ unsafe fn post_receives(queue: &ReceiveQueue, first: *mut sys::ibv_recv_wr) {
 unsafe extern "C" fn post_recv(
     qp: *mut sys::ibv_qp,
     first: *mut sys::ibv_recv_wr,
-    _refused: *mut *mut sys::ibv_recv_wr,
+    refused: *mut *mut sys::ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the caller's queue pair is alive.
     let Some(queue) = &unsafe { PairHandle::borrow(qp) }.own_receives else {
         breach!("a receive was posted to a queue pair that has a shared receive queue")
     };
     // SAFETY: the caller's chain is valid during the call.
-    unsafe { post_receives(queue, first) };
+    unsafe {
+        if refuses_posts(qp) {
+            *refused = first;
+            return -libc::EINVAL;
+        }
+        post_receives(queue, first);
+    }
     // The queue pair may have failed. Without checks, the next poll flushes the receives.
     if SETTINGS.checks {
         waker::wake();

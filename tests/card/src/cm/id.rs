@@ -4,17 +4,18 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
-use std::{mem, process};
+use std::{mem, process, ptr};
 
 use rustix::io::{self, Errno};
 use rustix::net::{self, Shutdown, SocketAddrAny};
 
 use super::socket::{self, EPHEMERAL_PORTS, Kind, Message, Parameters};
 use crate::completion_queue::PairHandle;
+use crate::device::{self, Device, PORT};
 use crate::events::{Events, Subject};
 use crate::object::Object;
 use crate::queue_pair::{Payload, Terms};
-use crate::report::breach;
+use crate::report::{breach, journal};
 use crate::settings::SETTINGS;
 use crate::wire::{Mapping, Side, Wire};
 use crate::{sys, waker};
@@ -58,14 +59,18 @@ pub struct Id {
     socket: Option<Arc<OwnedFd>>,
     own: SocketAddr,
     peer: SocketAddr,
+    device: Option<&'static Device>,
+    tos: Option<u8>,
+    pub ack_timeout: Option<u8>,
 }
 
 impl Id {
     pub fn new(channel: Arc<EventChannel>, raw: sys::rdma_cm_id) -> Self {
         let raw = Object::new(sys::rdma_cm_id { channel: channel.raw(), ..raw }, ());
         let nowhere = (Ipv4Addr::UNSPECIFIED, 0).into();
-        let state = State::Idle;
-        Self { raw, channel, pair: None, state, socket: None, own: nowhere, peer: nowhere }
+        let (state, own, peer) = (State::Idle, nowhere, nowhere);
+        let (pair, socket, device, tos, ack_timeout) = Default::default();
+        Self { raw, channel, pair, state, socket, own, peer, device, tos, ack_timeout }
     }
 
     pub fn raw(&self) -> *mut sys::rdma_cm_id {
@@ -92,6 +97,46 @@ impl Id {
     /// Its listener, for as long as the program has not heard of it.
     pub(super) fn pending_at(&self) -> Option<Subject> {
         if let State::Incoming(listener) = self.state { Some(listener) } else { None }
+    }
+
+    /// Whether closing it must wait for its connect to end.
+    pub fn is_connecting_gracefully(&self) -> bool {
+        SETTINGS.profile.closes_gracefully && matches!(self.state, State::Connecting(..))
+    }
+
+    /// Whether it has asked its peer to close, and has had no answer.
+    pub fn is_closing(&self) -> bool {
+        self.pair.as_ref().is_some_and(|pair| pair.with(|pair, _| pair.is_closing))
+    }
+
+    /// Binds it to the device that has its address.
+    pub fn bind_to_device(&mut self) {
+        let device = *self.device.insert(device::with_address(self.own.ip()));
+        // SAFETY: the program reads these only after the call or the event that sets them.
+        unsafe { ((*self.raw()).verbs, (*self.raw()).port_num) = (device.raw(), PORT) };
+    }
+
+    pub(super) fn device_removed(&self, device: &Device) {
+        if self.device.is_some_and(|own| ptr::eq(own, device)) {
+            self.raise(sys::RDMA_CM_EVENT_DEVICE_REMOVAL, 0, Parameters::NONE);
+        }
+    }
+
+    /// The kernel reads it when it resolves the route, or starts to listen.
+    pub fn set_tos(&mut self, tos: u8) -> io::Result<()> {
+        if !matches!(self.state, State::Idle | State::Bound | State::AddressResolved) {
+            breach!("a traffic class was set too late to have any effect");
+        }
+        self.tos = Some(tos);
+        Ok(())
+    }
+
+    fn journal(&self, what: &str) {
+        let Self { own, tos, ack_timeout, .. } = self;
+        journal(format_args!(
+            "{what} at {} with class {tos:?} and timeout {ack_timeout:?}",
+            own.ip()
+        ));
     }
 
     /// Shows the program its addresses.
@@ -132,6 +177,8 @@ impl Id {
         let State::Idle = self.state else { return Err(Errno::INVAL) };
         if !address.ip().is_loopback() && !address.ip().is_unspecified() {
             return Err(Errno::ADDRNOTAVAIL);
+        } else if address.ip().is_loopback() && device::with_address(address.ip()).is_removed() {
+            return Err(Errno::NODEV);
         }
         let (socket, address) = socket::bind(address)?;
         self.set_addresses(address, self.peer);
@@ -147,6 +194,7 @@ impl Id {
         net::listen(socket, libc::SOMAXCONN)?;
         waker::watch(socket, self.subject())?;
         self.state = State::Listening;
+        self.journal("listens");
         Ok(())
     }
 
@@ -164,13 +212,13 @@ impl Id {
     pub fn resolve_address(&mut self, from: Option<IpAddr>, to: SocketAddr) -> io::Result<()> {
         static CONNECTIONS: AtomicU16 = AtomicU16::new(0);
         let State::Idle = self.state else { return Err(Errno::INVAL) };
-        let loopback =
-            if to.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+        let routed = Ipv4Addr::new(127, device::with_address(to.ip()).number as u8, 0, 1);
+        let loopback = if to.is_ipv4() { routed.into() } else { Ipv6Addr::LOCALHOST.into() };
         let from = from.filter(|from| !from.is_unspecified()).unwrap_or(loopback);
         if !from.is_loopback() {
             return Err(Errno::ADDRNOTAVAIL);
         }
-        if !to.ip().is_loopback() {
+        if !to.ip().is_loopback() || !device::with_address(from).is_up() {
             self.raise(sys::RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV, Parameters::NONE);
             return Ok(());
         }
@@ -178,7 +226,7 @@ impl Id {
         let serial = process::id() as usize * 64 + usize::from(CONNECTIONS.fetch_add(1, Relaxed));
         let port = EPHEMERAL_PORTS.start + (serial % EPHEMERAL_PORTS.len()) as u16;
         self.set_addresses((from, port).into(), to);
-
+        self.bind_to_device();
         self.state = State::AddressResolved;
         self.raise(sys::RDMA_CM_EVENT_ADDR_RESOLVED, 0, Parameters::NONE);
         Ok(())
@@ -197,6 +245,7 @@ impl Id {
         };
         let size = SETTINGS.profile.private_data.map(|sizes| sizes.request);
         let parameters = within_limits(parameters)?.padded(size)?;
+        self.journal("connects");
         match socket::connect(self.peer) {
             Ok(socket) => {
                 let (mapping, file) = Mapping::create()?;
@@ -236,6 +285,7 @@ impl Id {
         }
         self.send(Kind::Reply, parameters, &[]);
         self.state = State::Accepted;
+        self.journal("accepts");
         Ok(())
     }
 
@@ -260,12 +310,14 @@ impl Id {
 
     /// Both ends hear of it through their sockets.
     pub fn disconnect(&mut self) -> io::Result<()> {
+        let is_graceful = SETTINGS.profile.closes_gracefully
+            && matches!(self.state, State::Accepted | State::Connected);
         if let Some(pair) = &self.pair {
-            pair.with(|pair, _| pair.fail());
+            pair.with(|pair, _| if is_graceful { pair.is_closing = true } else { pair.fail() });
         }
         match (&self.state, self.socket()) {
             (State::Accepted | State::Connected, Some(socket)) => {
-                net::shutdown(socket, Shutdown::Both)
+                net::shutdown(socket, if is_graceful { Shutdown::Write } else { Shutdown::Both })
             }
             (State::Disconnected, _) => Ok(()),
             _ => Err(Errno::INVAL),
@@ -279,7 +331,12 @@ impl Id {
                 let mapping = file.ok_or(Errno::MFILE).and_then(Mapping::of);
                 let mapping = mapping.expect("the card cannot map a connection's memory");
                 self.set_addresses(message.to.into(), message.from.into());
-
+                if !device::with_address(self.own.ip()).is_up() {
+                    self.state = State::Incoming(listener);
+                    _ = net::shutdown(self.socket().expect("it has a peer"), Shutdown::Both);
+                    return;
+                }
+                self.bind_to_device();
                 self.state = State::Requested(mapping, parameters);
                 let (kind, id) = (sys::RDMA_CM_EVENT_CONNECT_REQUEST, self.subject());
                 let event = Event { kind, status: 0, id, listener: Some(listener), parameters };

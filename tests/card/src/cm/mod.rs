@@ -5,17 +5,45 @@ mod socket;
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use rustix::io::Errno;
 
 pub use self::id::{Event, EventChannel, Id};
 pub use self::socket::Parameters;
 use self::socket::Received;
+use crate::device::Device;
 use crate::events::Subject;
-use crate::report::breach;
+use crate::report::{breach, journal};
+use crate::sys;
 
 static IDS: Mutex<BTreeMap<Subject, Id>> = Mutex::new(BTreeMap::new());
+
+/// A peer has said something.
+static HEARD: Condvar = Condvar::new();
+
+/// How long a card waits for a peer that is silent.
+const PEER_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Blocks while `is_waiting` says that the ID waits for its peer.
+pub fn wait_until_settled(id: Subject, is_waiting: impl Fn(&Id) -> bool) {
+    let (ids, waits) =
+        (IDS.lock().unwrap(), |ids: &BTreeMap<_, _>| ids.get(&id).is_some_and(&is_waiting));
+    if waits(&ids) {
+        journal(format_args!("waits for its peer"));
+    }
+    drop(HEARD.wait_timeout_while(ids, PEER_TIMEOUT, |ids| waits(ids)));
+}
+
+pub fn owner_of(qp: *mut sys::ibv_qp) -> Option<Subject> {
+    let ids = IDS.lock().unwrap();
+    ids.values().find(|id| id.pair.as_ref().is_some_and(|pair| pair.raw() == qp)).map(Id::subject)
+}
+
+pub fn device_removed(device: &Device) {
+    IDS.lock().unwrap().values().for_each(|id| id.device_removed(device));
+}
 
 pub fn insert(id: Id) {
     IDS.lock().unwrap().insert(id.subject(), id);
@@ -74,4 +102,5 @@ pub fn socket_ready(subject: Subject) {
         Received::Closed if id.pending_at().is_some() => _ = ids.remove(&subject),
         Received::Closed => id.socket_closed(),
     }
+    HEARD.notify_all();
 }

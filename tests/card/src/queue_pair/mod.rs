@@ -14,13 +14,14 @@ pub use self::receives::{ReceiveQueue, Receives};
 use self::requester::Requester;
 pub use self::responder::{HAS_HELD_READ, HOLDS_READS};
 use self::responder::{Responder, Stop};
-use crate::completions::{Completions, Frees, PairId};
+use crate::completions::{Completion, Completions, Frees, PairId};
+use crate::device::Device;
 use crate::events::Subject;
 use crate::memory::Protection;
 use crate::report::breach;
 use crate::settings::SETTINGS;
 use crate::wire::{Header, Opcode, Wire};
-use crate::{device, sys, waker};
+use crate::{sys, waker};
 
 /// What the connection manager has settled for one end of a connection.
 pub struct Terms {
@@ -42,6 +43,7 @@ enum State {
 
 pub struct QueuePair {
     pub id: PairId,
+    device: &'static Device,
     subject: Subject,
     state: State,
     requester: Requester,
@@ -52,18 +54,23 @@ pub struct QueuePair {
     is_not_ready: bool,
     /// Since when requests have been waiting for a peer that has stopped.
     retrying_since: Option<Instant>,
+    /// Its connection is being closed gracefully.
+    pub is_closing: bool,
+    /// The shared receive that it had taken when it failed.
+    held_receive: Option<Completion>,
 }
 
 impl QueuePair {
     pub fn new(
         id: PairId,
-        subject: Subject,
+        (device, subject): (&'static Device, Subject),
         protection: Protection,
         receives: Arc<ReceiveQueue>,
         wanted: &sys::ibv_qp_init_attr,
     ) -> Self {
         Self {
             id,
+            device,
             subject,
             state: State::Unconnected,
             checks: protection.checks,
@@ -72,6 +79,8 @@ impl QueuePair {
             shares_receives: !wanted.srq.is_null(),
             is_not_ready: false,
             retrying_since: None,
+            is_closing: false,
+            held_receive: None,
         }
     }
 
@@ -145,8 +154,35 @@ impl QueuePair {
             sys::IBV_WC_REM_ACCESS_ERR => sys::IBV_EVENT_QP_ACCESS_ERR,
             _ => sys::IBV_EVENT_QP_FATAL,
         };
-        device::raise(self.subject, event);
+        self.device.raise(self.subject, event);
         self.fail();
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.state, State::Failed(_) | State::Flushed)
+    }
+
+    /// The program asks for the error state. False if the card refuses.
+    pub fn stop(&mut self) -> bool {
+        let is_refused = self.is_closing && SETTINGS.profile.is_strict_about_states;
+        if !is_refused {
+            self.fail();
+        }
+        !is_refused
+    }
+
+    /// Ends its oldest request with `status`, and fails.
+    pub fn fail_with(&mut self, status: sys::ibv_wc_status, completions: &mut Completions) {
+        self.requester.fail_oldest(status, completions);
+        self.fail();
+    }
+
+    /// It is being destroyed. True if it has requests that were never flushed.
+    pub fn abandon(&mut self) -> bool {
+        let held = self.held_receive.take().map(|receive| self.free(receive.frees));
+        let has_receives =
+            !self.shares_receives && !self.responder.receives.lock().unwrap().is_empty();
+        held.is_some() || has_receives || !self.requester.is_idle()
     }
 
     /// Enters the error state, in which it touches no more of the program's memory.
@@ -157,6 +193,11 @@ impl QueuePair {
             State::Connected(wire) => wire.stop(),
             State::Unconnected => {}
             State::Failed(_) | State::Flushed => return,
+        }
+        if SETTINGS.profile.holds_shared_receive && self.shares_receives {
+            let mut receives = self.responder.receives.lock().unwrap();
+            self.held_receive = (!receives.is_empty())
+                .then(|| receives.complete(self.id, sys::IBV_WC_WR_FLUSH_ERR));
         }
         let delay = if self.checks { SETTINGS.profile.flush_delay } else { Duration::ZERO };
         self.state = State::Failed(Instant::now() + delay);
@@ -170,8 +211,9 @@ impl QueuePair {
                 return;
             }
             self.state = State::Flushed;
-            if self.shares_receives {
-                device::raise(self.subject, sys::IBV_EVENT_QP_LAST_WQE_REACHED);
+            self.held_receive.take().into_iter().for_each(|receive| completions.push(receive));
+            if self.shares_receives && SETTINGS.profile.reports_last_wqe {
+                self.device.raise(self.subject, sys::IBV_EVENT_QP_LAST_WQE_REACHED);
             }
         }
         while !self.requester.is_idle() {
@@ -185,6 +227,7 @@ impl QueuePair {
 
     /// The connection manager has lost the connection.
     pub fn disconnected(&mut self, completions: &mut Completions) {
+        self.is_closing = false;
         // The peer's last packets came before that.
         self.progress(completions);
         match &self.state {
@@ -206,8 +249,7 @@ impl QueuePair {
             State::Connected(wire) if wire.peer_has_stopped() && !self.requester.is_idle() => {
                 let since = self.retrying_since.get_or_insert_with(Instant::now);
                 if since.elapsed() > SETTINGS.profile.retry_timeout {
-                    self.requester.fail_oldest(sys::IBV_WC_RETRY_EXC_ERR, completions);
-                    self.fail();
+                    self.fail_with(sys::IBV_WC_RETRY_EXC_ERR, completions);
                 }
                 true
             }

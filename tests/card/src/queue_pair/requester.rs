@@ -4,7 +4,7 @@ use super::payload::Payload;
 use super::work_queue::WorkQueue;
 use crate::completions::{Completion, Completions, Frees, PairId};
 use crate::memory::{self, Protection};
-use crate::profile::Profile;
+use crate::profile::{Invalidation, Profile};
 use crate::report::breach;
 use crate::settings::SETTINGS;
 use crate::sys::{self, ibv_sge};
@@ -146,7 +146,7 @@ impl Requester {
                 breach!("a SEND has {length} bytes, but the stand-in takes {MAX_PAYLOAD}")
             }
             sys::IBV_WR_SEND => (Opcode::Send, 0),
-            sys::IBV_WR_SEND_WITH_INV if self.profile.sends_with_invalidate => {
+            sys::IBV_WR_SEND_WITH_INV if self.profile.invalidation != Invalidation::Missing => {
                 (Opcode::SendWithInvalidate, invalidate)
             }
             sys::IBV_WR_RDMA_WRITE => (Opcode::Write, remote.rkey),

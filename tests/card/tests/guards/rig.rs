@@ -292,12 +292,12 @@ impl End {
 
     /// Expects this asynchronous event, and does not acknowledge it.
     #[track_caller]
-    pub fn expect_async(&self, kind: ibv_event_type) -> AsyncEvent {
-        let mut event = AsyncEvent { qp: null_mut(), event_type: 0 };
+    pub fn expect_async(&self, kind: ibv_event_type) -> ibv_async_event {
+        let mut event = ibv_async_event::default();
         wait_for(|| {
             (unsafe { ibv_get_async_event((*self.cq).context, &mut event) } == 0).then_some(())
         });
-        assert_eq!((event.qp, event.event_type), (self.qp, kind));
+        assert_eq!((unsafe { event.element.qp }, event.event_type), (self.qp, kind));
         event
     }
 

@@ -50,6 +50,6 @@ fn without_payload_an_io_queue_moves_only_capsules_and_connect_data() {
 
 #[test]
 fn a_setting_that_means_nothing_is_a_breach() {
-    breaches(&[("PROFILE", "rocky")], r#"Set it to one of ["roce", "iwarp"]"#, || _ = connect());
+    breaches(&[("PROFILE", "rocky")], r#"Set it to one of ["roce", "iwarp", "#, || _ = connect());
     breaches(&[("CHECKS", "0")], "Set it to on or off", || _ = rdma_create_event_channel());
 }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::net::SocketAddr;
 
 use farblock_fabric::io::{Accepted, ConnId, ConnectionEvent, Incoming, SocketId, Sockets};
-use farblock_fabric::{Endpoint, Timestamp, Transport};
+use farblock_fabric::{ConnectOptions, Endpoint, Timestamp, Transport};
 
 use super::{Machine, ThreadId, Wire, World, peer_of};
 
@@ -108,7 +108,12 @@ impl Sockets for Machine {
         Ok(SocketId(2 * index + 1))
     }
 
-    fn connect_socket(&mut self, socket: SocketAddr, owner: ConnId) -> io::Result<SocketId> {
+    fn connect_socket(
+        &mut self,
+        socket: SocketAddr,
+        _: ConnectOptions,
+        owner: ConnId,
+    ) -> io::Result<SocketId> {
         let world = &mut *self.world.borrow_mut();
         let (index, to) = (world.streams.len(), Endpoint { transport: Transport::Tcp, socket });
         let window = 1 << if world.splits { world.rng.u8(11..19) } else { 22 };

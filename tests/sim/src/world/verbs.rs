@@ -3,13 +3,15 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::{io, mem, ptr, slice};
+use std::{mem, ptr, slice};
 
 use farblock_fabric::io::{
     Accepted, ConnId, ConnectionEvent, Event, Incoming, QpEvent, QpId, RemoteBuffer, Verbs,
     WorkRequest,
 };
-use farblock_fabric::{Buf, ConnectionError, Endpoint, Purpose, Timestamp, Transport};
+use farblock_fabric::{
+    Buf, ConnectOptions, ConnectionError, Endpoint, Purpose, Timestamp, Transport,
+};
 
 use super::{Machine, Shared, ThreadId, Wire, World, peer_of};
 
@@ -213,18 +215,12 @@ impl Machine {
 impl Verbs for Machine {
     type Request = Unanswered;
 
-    fn accept(
-        &mut self,
-        mut request: Unanswered,
-        _: u16,
-        _: &[u8],
-        owner: ConnId,
-    ) -> io::Result<QpId> {
+    fn accept(&mut self, mut request: Unanswered, _: u16, _: &[u8], owner: ConnId) -> QpId {
         let index = request.1.take().unwrap();
         let pair = QpId(2 * index + 1);
         self.end(pair, |end| (end.owner, end.state) = (Some((self.id, owner)), State::Greeting));
         self.world.borrow_mut().revive(index);
-        Ok(pair)
+        pair
     }
 
     fn reject(&mut self, _: Unanswered, _: &[u8]) {}
@@ -232,10 +228,11 @@ impl Verbs for Machine {
     fn connect(
         &mut self,
         socket: SocketAddr,
+        _: ConnectOptions,
         _: u16,
         data: &[u8],
         owner: ConnId,
-    ) -> io::Result<QpId> {
+    ) -> QpId {
         let world = &mut *self.world.borrow_mut();
         let (index, to) = (world.pairs.len(), Endpoint { transport: Transport::Rdma, socket });
         let host = End { owner: Some((self.id, owner)), state: State::Greeting, ..End::default() };
@@ -247,7 +244,7 @@ impl Verbs for Machine {
             ends: [host, End::default()],
         });
         world.wires.push((Wire::Pairs(index), Timestamp::default()));
-        Ok(QpId(2 * index))
+        QpId(2 * index)
     }
 
     fn post(&mut self, pair: QpId, work: WorkRequest) {

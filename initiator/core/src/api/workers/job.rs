@@ -253,7 +253,8 @@ impl Job {
         let (offset, touched_bytes) = (blocks.start, blocks.end - blocks.start);
         let whole_bytes = rest.end - rest.end % self.block_size - offset;
         let without_data = |length| BlockIo { kind: kind.clone(), offset, length, buffer: None };
-        let mut buffer = |bytes: u64| queue.buffer(bytes.min(MAX_CHILD_IO_BYTES as u64) as usize);
+        let mut buffer =
+            |bytes: u64| queue.engine.buffer(bytes.min(MAX_CHILD_IO_BYTES as u64) as usize);
         let operation = match kind {
             _ if !self.request.takes_any_bytes() => {
                 let mut operation =

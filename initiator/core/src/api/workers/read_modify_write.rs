@@ -37,8 +37,8 @@ impl ReadModifyWrite {
         is_atomic: bool,
         queue: &mut Queue,
     ) -> Option<(Self, BlockIo)> {
-        let halves = if is_atomic { Some(queue.buffer(2 * block_size)?) } else { None };
-        let read = Operation::Read { offset, buffer: queue.buffer(block_size)? };
+        let halves = if is_atomic { Some(queue.engine.buffer(2 * block_size)?) } else { None };
+        let read = Operation::Read { offset, buffer: queue.engine.buffer(block_size)? };
         Some((Self { offset, stage: Stage::Reading(halves), restarts: None }, read.into()))
     }
 

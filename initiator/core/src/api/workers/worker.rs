@@ -159,7 +159,7 @@ impl Worker {
 
     /// The descriptor on which to wait while it is asleep.
     pub fn notifier(&mut self) -> io::Result<BorrowedFd<'_>> {
-        self.queue.engine.io.ring().notifier()
+        self.queue.engine.io.notifier()
     }
 
     /// Drops its queue. Dropping the result may then wait for the target.

@@ -33,12 +33,12 @@ use self::record::{Credentials, Kind, Record};
 use self::watcher::PeerWatcher;
 use super::Fencing;
 use super::lease::{Lease, WriteBarrier};
-use crate::types::{ConnectParams, DhchapKey, NamespaceDigest, NamespaceInfo, Nqn};
+use crate::types::{ConnectParams, DhchapKey, NamespaceDigest, NamespaceInfo, Nqn, Options};
 
 /// One session's records.
 pub(crate) struct Journal {
     nqn: Nqn,
-    key: Option<DhchapKey>,
+    options: Options,
     /// Started at the first write.
     watcher: OnceLock<Arc<PeerWatcher>>,
     state: Mutex<State>,
@@ -54,8 +54,8 @@ struct State {
 
 impl Journal {
     pub fn new(params: &ConnectParams) -> Self {
-        let (nqn, key) = (params.nqn.clone(), params.options.dhchap_key.clone());
-        Self { nqn, key, watcher: OnceLock::new(), state: Mutex::default() }
+        let (nqn, options) = (params.nqn.clone(), params.options.clone());
+        Self { nqn, options, watcher: OnceLock::new(), state: Mutex::default() }
     }
 
     fn watcher(&self) -> &Arc<PeerWatcher> {
@@ -64,7 +64,7 @@ impl Journal {
 
     /// Starts to follow the namespace's records, and gives what it takes to add one.
     fn follow(&self, state: &mut State, namespace: &NamespaceInfo) -> Credentials {
-        let key = self.key.as_ref().map(DhchapKey::digest);
+        let key = self.options.keys().host.as_ref().map(DhchapKey::digest);
         let credentials = Credentials { namespace: NamespaceDigest::of(&self.nqn, namespace), key };
         self.watcher().follow(credentials.topic());
         state.written.insert(Nsid(namespace.id), credentials.clone());

@@ -6,3 +6,4 @@ pub mod disk;
 pub mod mount_table;
 pub mod report;
 pub mod socket;
+pub mod update;

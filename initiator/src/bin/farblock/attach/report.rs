@@ -1,10 +1,13 @@
 //! The status of attachments, as serving processes send it and `farblock list` prints it.
 
 use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
 
-use farblock::PathInfo;
 use farblock::PathState::{Inaccessible, Live, Standby};
+use farblock::{Address, PathCounters, PathInfo};
 use farblock_core::frontend::has_usable_path;
+use farblock_fabric::Size;
 use farblock_ublk::disk_path;
 use serde::{Deserialize, Serialize};
 
@@ -21,18 +24,37 @@ pub struct Report {
     /// The serving process, which fills this in if it answers.
     pub pid: Option<u32>,
     pub state: String,
+    /// A mount has files open, in any mount namespace.
+    #[serde(default)]
+    pub has_open_files: bool,
     pub subsystems: Vec<SubsystemReport>,
 }
 
 impl Report {
     pub fn of_device(number: u32, state: &str, subsystems: Vec<SubsystemReport>) -> Self {
         let (path, device) = (disk_path(number), Disk::new(number).devices.remove(0));
-        Self { kind: "device".into(), path, device, pid: None, state: state.into(), subsystems }
+        Self {
+            kind: "device".into(),
+            path,
+            device,
+            pid: None,
+            state: state.into(),
+            has_open_files: false,
+            subsystems,
+        }
     }
 
     pub fn of_mount(entry: Entry, state: &str, subsystems: Vec<SubsystemReport>) -> Self {
         let (path, device) = (entry.folder.to_string_lossy().into(), entry.device);
-        Self { kind: "mount".into(), path, device, pid: None, state: state.into(), subsystems }
+        Self {
+            kind: "mount".into(),
+            path,
+            device,
+            pid: None,
+            state: state.into(),
+            has_open_files: false,
+            subsystems,
+        }
     }
 }
 
@@ -44,8 +66,17 @@ pub struct SubsystemReport {
 }
 
 impl SubsystemReport {
-    pub fn new(nqn: impl ToString, namespaces: Vec<u32>, paths: Vec<PathInfo>) -> Self {
-        let paths = paths.into_iter().map(Into::into).collect();
+    pub fn new(
+        nqn: impl ToString,
+        namespaces: Vec<u32>,
+        paths: Vec<PathInfo>,
+        counters: &[(Address, PathCounters)],
+    ) -> Self {
+        let report = |path: PathInfo| {
+            let own = counters.iter().find(|it| it.0 == path.address);
+            PathReport { counters: own.map(|it| it.1.into()), ..path.into() }
+        };
+        let paths = paths.into_iter().map(report).collect();
         Self { nqn: nqn.to_string(), namespaces, paths }
     }
 }
@@ -55,17 +86,60 @@ pub struct PathReport {
     pub address: String,
     pub state: String,
     pub error: Option<String>,
+    pub source: Option<IpAddr>,
+    #[serde(flatten)]
+    pub counters: Option<Counters>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Counters {
+    reads: u64,
+    writes: u64,
+    bytes_read: u64,
+    bytes_written: u64,
+    errors: u64,
+    mean_latency_us: Option<u64>,
+    reconnections: u64,
+}
+
+impl From<PathCounters> for Counters {
+    fn from(it: PathCounters) -> Self {
+        let PathCounters {
+            reads, writes, bytes_read, bytes_written, errors, reconnections, ..
+        } = it;
+        let mean_latency_us = it.mean_latency().map(|mean| mean.as_micros() as u64);
+        Self { reads, writes, bytes_read, bytes_written, errors, mean_latency_us, reconnections }
+    }
+}
+
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { reads, writes, errors, reconnections, .. } = self;
+        let (read, written) = (Size(self.bytes_read), Size(self.bytes_written));
+        write!(f, "reads {reads} ({read}), writes {writes} ({written}), ")?;
+        if let Some(mean) = self.mean_latency_us.map(Duration::from_micros) {
+            write!(f, "mean latency {mean:?}, ")?;
+        }
+        write!(f, "errors {errors}, reconnections {reconnections}")
+    }
 }
 
 impl From<PathInfo> for PathReport {
-    fn from(PathInfo { address, state, error, .. }: PathInfo) -> Self {
-        Self { address: address.to_string(), state: state.to_string(), error }
+    fn from(PathInfo { address, source, state, error, .. }: PathInfo) -> Self {
+        Self {
+            address: address.to_string(),
+            state: state.to_string(),
+            error,
+            source,
+            counters: None,
+        }
     }
 }
 
 impl fmt::Display for PathReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.address, self.state)?;
+        self.source.iter().try_for_each(|source| write!(f, ", from {source}"))?;
         self.error.iter().try_for_each(|error| write!(f, " ({error})"))
     }
 }

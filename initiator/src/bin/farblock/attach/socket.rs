@@ -1,8 +1,8 @@
-//! The Unix sockets through which `list` and `disconnect` reach serving processes.
+//! The Unix sockets through which other commands reach serving processes.
 //!
 //! Each serving process listens on its own socket in the user's runtime folder. It first sends a
-//! client its [`Report`], as one line of JSON. The client may then send `"stop"` or `"watch"`.
-//! Either is acknowledged, and a last line gives the outcome when the process exits.
+//! client its [`Report`], as one line of JSON. The client may then send a [`Request`]. That is
+//! acknowledged, and a last line gives the outcome: of an update, or else when the process exits.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -15,13 +15,25 @@ use std::{process, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use farblock::Uuid;
-use farblock_core::frontend::{lock, runtime_folder};
-use serde::Serialize;
+use farblock_core::frontend::{lock, runtime_folder, spawn};
+use serde::{Deserialize, Serialize};
 
 use super::report::Report;
+use super::update::Update;
 
 /// How long either end waits for a line that the other sends at once.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How long a process may take to find and try its new paths.
+const UPDATE_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Request {
+    Watch,
+    Stop,
+    Update(Update),
+}
 
 /// Refuses a folder in which another user could plant or replace a socket.
 fn check(folder: &Path) -> Result<()> {
@@ -73,17 +85,26 @@ impl Server {
         &self,
         report: impl Fn() -> Report + Send + 'static,
         stop: impl Fn() + Send + 'static,
+        update: impl Fn(Update) -> Result<()> + Send + 'static,
     ) -> io::Result<()> {
+        let update = Arc::new(Mutex::new(update));
         let (listener, watchers) = (self.listener.try_clone()?, self.watchers.clone());
         let answer = move |mut client: UnixStream| -> Result<()> {
             client.set_read_timeout(Some(REPLY_TIMEOUT))?;
             client.set_write_timeout(Some(REPLY_TIMEOUT))?;
             send(&mut client, &Report { pid: Some(process::id()), ..report() })?;
-            let request: String = receive(&mut BufReader::new(&client))?;
+            let request = receive(&mut BufReader::new(&client))?;
             let mut watchers = lock(&watchers);
             send(&mut client, &"ok")?;
+            if let Request::Update(wanted) = request {
+                let update = update.clone();
+                return Ok(spawn("farblock-update", move || {
+                    let failure = lock(&update)(wanted).err().map(|error| format!("{error:#}"));
+                    _ = send(&mut client, &failure);
+                })?);
+            }
             watchers.push(client);
-            if request == "stop" {
+            if let Request::Stop = request {
                 stop();
             }
             Ok(())
@@ -148,17 +169,34 @@ impl Peer {
     }
 
     pub fn watch(&self) -> Result<Watch> {
-        self.request("watch")
+        self.request(&Request::Watch)
     }
 
     /// Tells the process to exit, even if its mount or device is in use.
     pub fn stop(&self) -> Result<Watch> {
-        self.request("stop")
+        self.request(&Request::Stop)
     }
 
-    fn request(&self, request: &str) -> Result<Watch> {
+    /// Gives the process new paths and keys, and waits until it has them.
+    pub fn update(&self, update: Update) -> Result<()> {
+        let path = &self.report.path;
+        let outcome =
+            self.request(&Request::Update(update)).ok().and_then(|it| it.outcome(UPDATE_TIMEOUT));
+        let silent =
+            || format!("the process of {path} does not answer, or is too old to be updated");
+        outcome.with_context(silent)?.with_context(|| format!("{path} is not updated"))?;
+        tracing::info!("{path} has these paths and keys now, and keeps its other options");
+        Ok(())
+    }
+
+    /// What the process says now. `None` once it has ended.
+    pub fn fresh_report(&self) -> Option<Report> {
+        Some(connect(&self.socket).ok()?.1)
+    }
+
+    fn request(&self, request: &Request) -> Result<Watch> {
         let (mut stream, _) = connect(&self.socket)?;
-        send(stream.get_mut(), &request)?;
+        send(stream.get_mut(), request)?;
         receive::<String>(&mut stream)?;
         Ok(Watch(stream))
     }

@@ -6,8 +6,9 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
-use farblock::Location;
+use anyhow::{Context, Result, bail, ensure};
+use farblock::{Location, Options};
+use farblock_core::frontend;
 use farblock_ublk::{self as ublk, Control, Device, DeviceSpec, Event, LockAttempt, Registry};
 use sd_notify::NotifyState::{Ready, Status};
 
@@ -15,6 +16,7 @@ use crate::attach::background;
 use crate::attach::disk::{Disk, WRITE_BACK_TIMEOUT};
 use crate::attach::report::{CLAIM_LOST, Report, SubsystemReport, state_of};
 use crate::attach::socket::{self, Peer, Server};
+use crate::attach::update::Update;
 use crate::flags::Connection;
 
 /// How long to wait for another process that holds the device's lock to either answer or exit.
@@ -28,22 +30,33 @@ pub struct Arguments {
     /// Serve the device from this process, instead of returning
     #[arg(long)]
     foreground: bool,
+    /// Give the namespace's device these paths and keys, while it stays in use
+    #[arg(long, conflicts_with = "foreground")]
+    update: bool,
     #[command(flatten)]
     settings: ublk::Settings,
     #[command(flatten)]
     connection: Connection,
 }
 
-pub fn run(Arguments { paths, foreground, settings, connection }: Arguments) -> Result<()> {
-    if !foreground && !background::is_child() {
+pub fn run(Arguments { paths, foreground, update, settings, connection }: Arguments) -> Result<()> {
+    if !foreground && !update && !background::is_child() {
         return Control::open().and_then(|_| background::start());
     }
     // This must come before any thread starts, and even a query to the driver starts one.
     ublk::prevent_writeback_deadlock();
     let control = Control::open()?;
-    let spec = DeviceSpec::locate(&paths, connection.options()?, settings)?;
+    let options = connection.options()?;
+    let spec = DeviceSpec::locate(&paths, options.clone(), settings)?;
     let folder = socket::private_runtime_folder()?;
     let registry = Registry::within(&folder);
+    if update {
+        let path = spec.existing(&registry, &control)?.map(ublk::disk_path);
+        let path = path.context("the namespace has no device. Connect it without --update")?;
+        let dead = || format!("the process of {path} is dead or stopped. Connect without --update");
+        let peer = Peer::serving(&path)?.with_context(dead)?;
+        return peer.update(Update::new(spec.addresses(), &connection)?);
+    }
     let deadline = Instant::now() + LOCK_TIMEOUT;
     let device_lock = loop {
         let path = match spec.try_lock(&registry, &control)? {
@@ -58,7 +71,10 @@ pub fn run(Arguments { paths, foreground, settings, connection }: Arguments) -> 
                 "the namespace is {path}, which has lost its claim and fails all I/O. \
                  Disconnect it, and connect again"
             );
-            tracing::info!("{path} is connected already, and keeps its paths and options");
+            tracing::info!(
+                "{path} is connected already, and keeps its paths and options. To change its paths \
+                 and keys, add --update"
+            );
             return Ok(writeln!(io::stdout(), "{path}")?);
         }
         ensure!(
@@ -70,13 +86,13 @@ pub fn run(Arguments { paths, foreground, settings, connection }: Arguments) -> 
     };
     let server = Server::bind()?;
     let device = Arc::new(Device::prepare(control, device_lock, &spec, &folder)?);
-    let outcome = serve(&device, &server, foreground);
+    let outcome = serve(&device, &server, options, foreground);
     server.finish(&outcome);
     outcome
 }
 
 /// Serves until told to stop, and removes the device. An earlier error leaves it for recovery.
-fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> Result<()> {
+fn serve(device: &Arc<Device>, server: &Server, options: Options, foreground: bool) -> Result<()> {
     let (events, received) = mpsc::channel();
     let stop = || {
         let events = events.clone();
@@ -84,8 +100,14 @@ fn serve(device: &Arc<Device>, server: &Server, foreground: bool) -> Result<()> 
     };
     background::on_signals(stop())?;
     device.start(&events)?;
-    let reported = device.clone();
-    server.serve(move || report(&reported), stop())?;
+    let (reported, updated) = (device.clone(), device.clone());
+    let update = move |update: Update| {
+        update.apply(&options, |paths| {
+            let addresses = Vec::from_iter(paths.iter().map(|it| it.address().clone()));
+            Ok(frontend::replace_paths(updated.namespace().0, &addresses)?)
+        })
+    };
+    server.serve(move || report(&reported), stop(), update)?;
 
     let path = device.path();
     let announce = || match foreground {
@@ -140,6 +162,7 @@ fn report(device: &Device) -> Report {
         Ok(_) => state_of([&paths[..]].into_iter()),
         Err(_) => "missing",
     };
-    let subsystem = SubsystemReport::new(subsystem.info().nqn, vec![nsid], paths);
+    let subsystem =
+        SubsystemReport::new(subsystem.info().nqn, vec![nsid], paths, &subsystem.path_counters());
     Report::of_device(device.number(), state, vec![subsystem])
 }

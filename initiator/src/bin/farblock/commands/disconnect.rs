@@ -14,7 +14,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Signal, kill_process};
 
 use crate::attach::disk::{self, Disk, WRITE_BACK_TIMEOUT};
-use crate::attach::mount_table;
+use crate::attach::mount_table::{self, Entry};
 use crate::attach::socket::{self, Peer};
 
 /// How long to wait for the device's last user to go away. udev opens a device whenever a writer
@@ -40,20 +40,31 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { path, force, unmount }: Arguments) -> Result<()> {
-    let Some(entry) = mount_table::find(&path)? else {
+    let entry = mount_table::find(&path)?;
+    let folder = entry.is_none().then(|| path.canonicalize().ok()).flatten();
+    // A mount that is gone from here may live on in another mount namespace.
+    let peer = Peer::all()?.into_iter().find(|peer| match &entry {
+        Some(entry) => peer.report.device == entry.device,
+        None => {
+            peer.report.kind == "mount" && folder.as_deref() == Some(Path::new(&peer.report.path))
+        }
+    });
+    if entry.is_none() && peer.is_none() {
         let number =
             number_of(&path).with_context(|| unknown(path.display(), "mount or device"))?;
         return disconnect_device(number, force, unmount);
-    };
-    let peer = Peer::all()?.into_iter().find(|peer| peer.report.device == entry.device);
-    let watch = peer.and_then(|peer| if force { peer.stop().ok() } else { peer.watch().ok() });
-    if !force {
-        entry.unmount()?;
     }
+    let watch = peer.as_ref().and_then(|peer| peer.watch().ok());
+    if !force {
+        entry.iter().try_for_each(Entry::unmount)?;
+        peer.iter().try_for_each(ensure_no_open_files)?;
+    }
+    // An unmount ends the process only if no other mount namespace has a copy of the mount.
+    peer.iter().for_each(|peer| _ = peer.stop());
     let outcome = watch.map(|watch| watch.outcome(SHUTDOWN_TIMEOUT + SHUTDOWN_TIMEOUT / 2));
     if force {
         // A server that answered has already detached the mount.
-        entry.abort()?;
+        entry.iter().try_for_each(Entry::abort)?;
     }
     match outcome {
         // The server is dead, stopped or another user's. The mount is gone all the same.
@@ -65,6 +76,21 @@ pub fn run(Arguments { path, force, unmount }: Arguments) -> Result<()> {
             path.display()
         ),
     }
+}
+
+/// The kernel tells a mount's process of a close only afterwards, so this allows for a delay.
+fn ensure_no_open_files(peer: &Peer) -> Result<()> {
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
+    while peer.fresh_report().is_some_and(|report| report.has_open_files) {
+        ensure!(
+            Instant::now() < deadline,
+            "{} is unmounted here, but its files are open by way of another mount, perhaps in a \
+             container. Close them and disconnect again, or add --force to fail their I/O",
+            peer.report.path
+        );
+        thread::sleep(POLL_INTERVAL);
+    }
+    Ok(())
 }
 
 fn unknown(path: impl Display, kind: &str) -> String {

@@ -41,7 +41,7 @@ fn unanswered_devices(answered: &[Report]) -> anyhow::Result<Vec<Report>> {
         if !answered.iter().any(|report| report.path == ublk::disk_path(number)) {
             let state = if registry.try_lock(&record)?.is_some() { "dead" } else { "no-answer" };
             let (nqn, nsid) = (&record.identity.nqn, record.identity.nsid);
-            let subsystem = SubsystemReport::new(nqn, vec![nsid], Vec::new());
+            let subsystem = SubsystemReport::new(nqn, vec![nsid], Vec::new(), &[]);
             reports.push(Report::of_device(number, state, vec![subsystem]));
         }
     }
@@ -57,7 +57,10 @@ fn lines(Report { kind, path, pid, state, subsystems, .. }: &Report) -> Vec<Stri
     let mut lines = vec![format!("{path}: {kind}, {state} ({process})")];
     for subsystem in subsystems {
         lines.push(format!("  {}, namespaces {:?}", subsystem.nqn, subsystem.namespaces));
-        lines.extend(subsystem.paths.iter().map(|path| format!("    {path}")));
+        for path in &subsystem.paths {
+            lines.push(format!("    {path}"));
+            lines.extend(path.counters.iter().map(|counters| format!("      {counters}")));
+        }
     }
     lines
 }

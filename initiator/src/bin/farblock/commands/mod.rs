@@ -36,7 +36,7 @@ pub enum Command {
     Connect(connect::Arguments),
     /// Remove a block device or a mount, and end the process that serves it
     Disconnect(disconnect::Arguments),
-    /// List the block devices and mounts, and the state of each path
+    /// List the block devices and mounts, and the state and counters of each path
     List {
         /// Print JSON
         #[arg(long)]
@@ -58,6 +58,7 @@ pub enum Command {
 
 const AFTER_HELP: &str = "\
 An ADDRESS is rdma://HOST[:PORT] or tcp://HOST[:PORT], with port 4420 by default.
+SOURCE@HOST leaves this machine by that IP address or interface.
 A NAMESPACE is ADDRESS/NQN/NSID. Leave out what the target has only one of.";
 
 impl Command {

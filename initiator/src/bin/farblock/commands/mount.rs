@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, bail, ensure};
-use farblock::Location;
+use farblock::{Location, Options};
 use farblock_fuse::{Mount, Scope, Settings, ShutdownFailures};
 
 use crate::attach::background;
 use crate::attach::mount_table::{self, Entry};
 use crate::attach::report::{CLAIM_LOST, Report, SubsystemReport, state_of};
-use crate::attach::socket::{self, Server};
+use crate::attach::socket::{self, Peer, Server};
+use crate::attach::update::Update;
 use crate::flags::{Connection, UsageError};
 
 #[derive(clap::Args)]
@@ -27,6 +28,9 @@ pub struct Arguments {
     /// Return once it is mounted, and leave a process to serve it
     #[arg(long)]
     background: bool,
+    /// Give the mount at DIR these paths and keys, while it stays in use
+    #[arg(long)]
+    update: bool,
     /// Keep all other hosts out while it is mounted, or fail if one has a namespace reserved.
     /// Subsystems of other targets than those given are left out
     #[arg(long)]
@@ -42,6 +46,14 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let (locations, folder) = split(&arguments.operands)?;
+    if arguments.update {
+        let shown = folder.display();
+        let missing =
+            || format!("{shown} is not a mount whose process answers. See `farblock list`");
+        let device = mount_table::find(folder)?.with_context(missing)?.device;
+        let peer = Peer::all()?.into_iter().find(|peer| peer.report.device == device);
+        return peer.with_context(missing)?.update(Update::new(&locations, &arguments.connection)?);
+    }
     if arguments.background && !background::is_child() {
         return background::start();
     }
@@ -55,7 +67,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mount = Mount::connect(&locations, &options, scope)?;
     let server = Server::bind()?;
 
-    let served = serve(&arguments, &folder, &mount, &server);
+    let served = serve(&arguments, &folder, (&mount, options), &server);
     let ShutdownFailures { unflushed, unreleased } = mount.shut_down();
     if served.is_err() || !unflushed.is_empty() {
         unreleased.iter().for_each(|advice| tracing::warn!("{advice}"));
@@ -77,7 +89,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 /// Mounts, serves until told to stop, and unmounts.
-fn serve(arguments: &Arguments, folder: &Path, mount: &Mount, server: &Server) -> Result<()> {
+fn serve(
+    arguments: &Arguments,
+    folder: &Path,
+    (mount, options): (&Mount, Options),
+    server: &Server,
+) -> Result<()> {
     // Why serving has ended: `Ok` for a stop request or an unmount, or else FUSE's error.
     let (end, ended) = mpsc::channel::<io::Result<()>>();
     if arguments.claim {
@@ -93,7 +110,9 @@ fn serve(arguments: &Arguments, folder: &Path, mount: &Mount, server: &Server) -
 
     let wait_for_stop = || {
         let (described, mounted) = (mount.clone(), entry.clone());
-        server.serve(move || report(&described, &mounted), move || _ = end.send(Ok(())))?;
+        let moved = mount.clone();
+        let update = move |it: Update| it.apply(&options, |paths| moved.set_locations(paths));
+        server.serve(move || report(&described, &mounted), move || _ = end.send(Ok(())), update)?;
         match &mount.names()[..] {
             [] => {
                 tracing::warn!("mounted {}, but the target has no namespace yet", folder.display())
@@ -126,7 +145,8 @@ fn mount_point(folder: &Path) -> Result<PathBuf> {
     let shown = folder.display();
     if mount_table::find(folder)?.is_some() {
         bail!(
-            "{shown} holds a mount already. Use another folder, or `farblock disconnect {shown}`"
+            "{shown} holds a mount already. Use another folder, add --update to change its paths, \
+             or run `farblock disconnect {shown}`"
         );
     }
     match folder.canonicalize() {
@@ -160,7 +180,9 @@ fn report(mount: &Mount, entry: &Entry) -> Report {
         true => CLAIM_LOST,
         false => state_of(subsystems.iter().map(|served| &served.paths[..])),
     };
-    let subsystems =
-        subsystems.into_iter().map(|it| SubsystemReport::new(it.nqn, it.namespaces, it.paths));
-    Report::of_mount(entry.clone(), state, subsystems.collect())
+    let subsystems = subsystems
+        .into_iter()
+        .map(|it| SubsystemReport::new(it.nqn, it.namespaces, it.paths, &it.counters));
+    let report = Report::of_mount(entry.clone(), state, subsystems.collect());
+    Report { has_open_files: mount.has_open_files(), ..report }
 }

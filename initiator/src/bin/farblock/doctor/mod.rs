@@ -9,6 +9,7 @@
 mod hardware;
 mod machine;
 mod network;
+mod paths;
 mod rdma;
 mod remedy;
 mod report;
@@ -18,7 +19,7 @@ mod system;
 #[cfg(test)]
 mod tests;
 
-use farblock::{Host, Location, Transport};
+use farblock::{Address, Host, Location, Transport};
 use farblock_fabric::key_file::{self, KeyFile};
 
 use self::report::{Finding, Level, Report};
@@ -28,9 +29,9 @@ use crate::flags::Connection;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A target or a namespace, whose path to try. Nothing is written to it
+    /// A target or a namespace, whose path to try. Several are paths to it. Nothing is written
     #[arg(value_name = "ADDRESS|NAMESPACE")]
-    location: Option<Location>,
+    locations: Vec<Location>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -38,8 +39,10 @@ pub struct Arguments {
     connection: Connection,
 }
 
-pub fn run(Arguments { location, json, connection }: Arguments) -> anyhow::Result<()> {
-    let transport = location.as_ref().map(|location| location.address().transport());
+pub fn run(Arguments { locations, json, connection }: Arguments) -> anyhow::Result<()> {
+    let addresses = Vec::from_iter(locations.iter().map(|it| it.address().clone()));
+    // RDMA comes first, and needs more of the machine.
+    let transport = addresses.iter().map(Address::transport).min();
     let system = System::gather(transport != Some(Transport::Tcp));
     let mut report = Report::new(json);
     machine::check(&system, transport).into_iter().for_each(|finding| report.add(finding));
@@ -56,15 +59,27 @@ pub fn run(Arguments { location, json, connection }: Arguments) -> anyhow::Resul
             Err(error) => Finding::fail("key", error),
         });
     }
-    if let (Some(location), Ok(host), false) = (&location, host, report.has_failed()) {
-        report.paragraph();
-        let ethernet = network::check(location.address(), &system, &mut report);
-        if !report.has_failed() {
-            let options = connection.one_shot_options()?.host(host.clone());
-            StorageCheck { location, host, options, ethernet, system: &system }.run(&mut report);
+    if let (Ok(host), false) = (host, report.has_failed()) {
+        for location in &locations {
+            report.paragraph();
+            let failures = report.failures();
+            let ethernet =
+                network::check(location.address(), connection.network(), &system, &mut report);
+            if report.failures() == failures {
+                let (host, options) =
+                    (host.clone(), connection.one_shot_options()?.host(host.clone()));
+                StorageCheck { location, host, options, ethernet, system: &system }
+                    .run(&mut report);
+            }
         }
     }
-    report.finish(&match location {
+    let shared = match locations.is_empty() {
+        true => paths::of_attachments(&system),
+        false => Vec::from_iter(paths::shared_source(&addresses, &system)),
+    };
+    shared.into_iter().for_each(|finding| report.add(finding));
+    report.finish(&match locations.first() {
+        Some(_) if locations.len() > 1 => "This host can read by every path.".into(),
         Some(location) => format!("This host can read from {location}."),
         None if rdma::is_ready(&system) => "This machine is ready for RDMA and TCP.".into(),
         None => "This machine is ready for TCP, but not for RDMA.".into(),

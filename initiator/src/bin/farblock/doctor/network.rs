@@ -8,16 +8,19 @@ use std::time::Duration;
 use farblock::{Address, Transport};
 use farblock_fabric::host::{self, Connection, QueueSpec};
 use farblock_fabric::io::{Event, Io};
-use farblock_fabric::{ConnectionError, Endpoint, ReadBuffer, Timestamp};
+use farblock_fabric::{
+    ConnectOptions, ConnectionError, Endpoint, NetworkOptions, ReadBuffer, Source, Timestamp,
+    interface_with,
+};
 use farblock_nvme::fabrics::ADMIN_QUEUE_DEPTH;
 use farblock_nvme::tcp::Digests;
 
 use super::hardware::{Interface, LinkLayer, Port};
-use super::rdma;
 use super::remedy::{Problem, Remedy, quoted};
 use super::report::{Finding, Level, Report};
 use super::route::{self, Route};
 use super::system::{self, System};
+use super::{paths, rdma};
 
 /// The connect timeout of every other command.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,6 +29,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// works. Returns the interface whose MTU the switches must match, if the path has one.
 pub fn check<'a>(
     address: &Address,
+    network: NetworkOptions,
     system: &'a System,
     report: &mut Report,
 ) -> Option<&'a Interface> {
@@ -38,24 +42,51 @@ pub fn check<'a>(
     }
     endpoints.iter().enumerate().find_map(|(index, &endpoint)| {
         let level = if index + 1 == endpoints.len() { Level::Fail } else { Level::Note };
-        attempt(endpoint, system, report).map_err(|it| report.add(Finding { level, ..*it })).ok()
+        attempt(endpoint, (address.source(), network), system, report)
+            .map_err(|it| report.add(Finding { level, ..*it }))
+            .ok()
     })?
+}
+
+/// The way by which a connection leaves this machine.
+pub struct Exit<'a> {
+    pub to: Endpoint,
+    pub source: Option<Source>,
+    pub route: io::Result<Route>,
+    pub interface: Option<&'a Interface>,
+}
+
+impl<'a> Exit<'a> {
+    pub fn towards(mut to: Endpoint, source: Option<&str>, system: &'a System) -> io::Result<Self> {
+        let ip = to.socket.ip().to_canonical();
+        let source = source.map(|name| Source::find(name, ip)).transpose()?;
+        to.socket = source.map_or(to.socket, |it| it.complete(to.socket));
+        // RDMA takes the device that has the source address. TCP goes where the routes say.
+        let own = source
+            .filter(|_| to.transport == Transport::Rdma)
+            .and_then(|it| interface_with(it.address.ip()));
+        let route =
+            route::to(to.socket, source.map(|it| Source { interface: it.interface.or(own), ..it }));
+        let interface = route.as_ref().ok().and_then(|route| {
+            // The route to an address of this machine names loopback, whichever interface has it.
+            let all = || system.hardware.interfaces.iter();
+            let holder = all().find(|it| route.is_local && it.has(ip));
+            holder.or_else(|| all().find(|it| it.index == route.interface))
+        });
+        Ok(Self { to, source, route, interface })
+    }
 }
 
 fn attempt<'a>(
     to: Endpoint,
+    (source, network): (Option<&str>, NetworkOptions),
     system: &'a System,
     report: &mut Report,
 ) -> Result<Option<&'a Interface>, Box<Finding>> {
-    let ip = to.socket.ip().to_canonical();
+    let Exit { to, source, route, interface } =
+        Exit::towards(to, source, system).map_err(|error| Finding::fail("source", error))?;
+    let (ip, options) = (to.socket.ip().to_canonical(), ConnectOptions { source, network });
     let failed = |check, (cause, remedy): Problem| Finding::fail(check, cause).remedy(remedy);
-    let route = route::to(to.socket);
-    let interface = route.as_ref().ok().and_then(|route| {
-        // The route to an address of this machine names loopback, whichever interface has it.
-        let all = || system.hardware.interfaces.iter();
-        let holder = all().find(|it| route.is_local && it.has(ip));
-        holder.or_else(|| all().find(|it| it.index == route.interface))
-    });
     let port = interface.and_then(|it| system.hardware.port_of(it));
     let rdma_port = port.filter(|_| to.transport == Transport::Rdma);
     let (passed, predicted) = match &route {
@@ -74,16 +105,17 @@ fn attempt<'a>(
         Some(problem) if is_port_down => return Err(failed("route", problem).into()),
         // Any other predicted problem is reported only if the connection fails.
         Some(problem) => {
-            connect(to).map_err(|_| failed("route", problem))?;
+            connect(to, options).map_err(|_| failed("route", problem))?;
             report.add(passed);
         }
         None => {
             report.add(passed);
-            connect(to)
+            connect(to, options)
                 .map_err(|error| failed("connect", explain(to, &error, rdma_port, system)))?;
         }
     }
     report.add(Finding::new(Level::Ok, "connect", format!("{to} accepts NVMe connections")));
+    report.add(paths::class(network, rdma_port));
     let is_infiniband = port.is_some_and(|it| it.layer == LinkLayer::InfiniBand);
     let leaves = route.is_ok_and(|route| !route.is_local);
     Ok(interface.filter(|_| leaves && !is_infiniband))
@@ -216,7 +248,7 @@ fn recreate_soft_roce(port: &Port, system: &System) -> Option<Remedy> {
 }
 
 /// Sets up the transport of an admin queue, and closes it without sending a command.
-fn connect(to: Endpoint) -> Result<(), ConnectionError> {
+fn connect(to: Endpoint, options: ConnectOptions) -> Result<(), ConnectionError> {
     let mut io = system::reactor()?;
     let spec = QueueSpec {
         queue_id: 0,
@@ -224,6 +256,7 @@ fn connect(to: Endpoint) -> Result<(), ConnectionError> {
         depth: ADMIN_QUEUE_DEPTH,
         in_capsule_bytes: 0,
         digests: Digests::new(),
+        options,
     };
     let mut connection = Connection::connect(&mut io, to, spec, 0)?;
     let (mut read_buffer, mut events) = (ReadBuffer::default(), VecDeque::new());

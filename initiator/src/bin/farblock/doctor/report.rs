@@ -99,7 +99,11 @@ impl Report {
     }
 
     pub fn has_failed(&self) -> bool {
-        self.findings.iter().any(|finding| finding.level == Level::Fail)
+        self.failures() > 0
+    }
+
+    pub fn failures(&self) -> usize {
+        self.findings.iter().filter(|it| it.level == Level::Fail).count()
     }
 
     /// Ends with `verdict`, or with an error if a check has failed.

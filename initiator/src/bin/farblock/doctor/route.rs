@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use farblock_fabric::Source;
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::AddressFamily::{Inet, Inet6};
 use netlink_packet_route::RouteNetlinkMessage::{GetRoute, NewRoute};
@@ -17,8 +18,8 @@ pub struct Route {
     pub is_local: bool,
 }
 
-pub fn to(peer: SocketAddr) -> io::Result<Route> {
-    let reply = query(peer)?;
+pub fn to(peer: SocketAddr, from: Option<Source>) -> io::Result<Route> {
+    let reply = query(peer, from)?;
     let mut route = Route { is_local: reply.header.kind == RouteType::Local, ..Route::default() };
     let ip = |address| match address {
         RouteAddress::Inet(ip) => Some(ip.into()),
@@ -33,18 +34,21 @@ pub fn to(peer: SocketAddr) -> io::Result<Route> {
             _ => {}
         }
     }
-    Ok(route)
+    Ok(Route { source: from.map(|it| it.address.ip()).or(route.source), ..route })
 }
 
 /// Sends RTM_GETROUTE, and returns the kernel's reply.
-fn query(peer: SocketAddr) -> io::Result<RouteMessage> {
+fn query(peer: SocketAddr, from: Option<Source>) -> io::Result<RouteMessage> {
     let (ip, mut message) = (peer.ip().to_canonical(), RouteMessage::default());
     (message.header.address_family, message.header.destination_prefix_length) =
         if ip.is_ipv4() { (Inet, 32) } else { (Inet6, 128) };
     message.attributes.push(RouteAttribute::Destination(ip.into()));
-    if let SocketAddr::V6(peer) = peer {
-        message.attributes.push(RouteAttribute::Oif(peer.scope_id()));
+    if let Some(source) = from {
+        message.header.source_prefix_length = message.header.destination_prefix_length;
+        message.attributes.push(RouteAttribute::Source(source.address.ip().into()));
     }
+    let zone = if let SocketAddr::V6(peer) = peer { Some(peer.scope_id()) } else { None };
+    message.attributes.extend(from.and_then(|it| it.interface).or(zone).map(RouteAttribute::Oif));
     let mut request = NetlinkMessage::from(GetRoute(message));
     request.header.flags = NLM_F_REQUEST;
     request.finalize();

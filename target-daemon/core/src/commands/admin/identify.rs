@@ -1,7 +1,7 @@
 //! The Identify command, for each CNS value that the target supports.
 
 use farblock_fabric::Transport;
-use farblock_fabric::target::{MAX_DEPTH, MAX_TRANSFER_BYTES, in_capsule_bytes};
+use farblock_fabric::target::{MAX_DEPTH, MAX_TRANSFER_BYTES};
 use farblock_nvme::admin::{EventMask, Identify, Subject};
 use farblock_nvme::identify::{
     self, Controller, ControllerAttributes, ControllerKind, FirmwareSlots, Identifiers,
@@ -127,7 +127,7 @@ fn controller(cx: AdminContext<'_>) -> Controller {
     it.copy_formats = 1.into();
     it.write_cache = WriteCache::new().with_present(cx.context.has_write_cache).with_flush_all(3);
     // IOCCSZ and IORCSZ.
-    it.set_in_capsule_bytes(in_capsule_bytes(transport));
+    it.set_in_capsule_bytes(cx.in_capsule_bytes);
     it.response_capsule_units = 1.into();
     it.association = Association::new(cx.shared.identity, controller.token);
     it.instance = cx.shared.instance;

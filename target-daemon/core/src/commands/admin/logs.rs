@@ -21,7 +21,9 @@ use super::identify::FIRMWARE;
 use super::{AdminContext, AdminState};
 use crate::commands::QueueContext;
 use crate::commands::nvm::reservation;
-use crate::stats::Counters;
+use crate::export::NamespaceExport;
+use crate::namespace::MAX_REPORTED_GROUP;
+use crate::stats::{Counters, Incident};
 use crate::subsystem::controller::ERROR_ENTRIES;
 
 /// Reads a log page from any dword-aligned offset (LPO), with zeroes past its end.
@@ -36,8 +38,15 @@ pub(super) fn read(
     }
     let log: Vec<u8> = match (arguments.log, context.subsystem.nqn.is_discovery()) {
         (LogId::DISCOVERY, true) => {
-            admin.discovery_seen = Some(cx.config.generation);
-            discovery(cx)
+            let is_new = admin.discovery_seen.replace(cx.config.generation).is_none();
+            let entries = discovery(cx);
+            if is_new && entries.is_empty() {
+                log_empty_discovery(cx);
+            }
+            let mut header = Header::default();
+            header.generation = cx.config.generation.into();
+            header.entries = (entries.len() as u64).into();
+            [header.as_bytes(), entries.as_bytes()].concat()
         }
         (LogId::ERRORS, false) => {
             let mut entries = context.controller.errors();
@@ -72,8 +81,10 @@ pub(super) fn read(
         _ => return Err(Status::INVALID_LOG_PAGE),
     };
     let offset = usize::try_from(arguments.offset.get()).ok().filter(|offset| offset % 4 == 0);
-    let mut part =
-        offset.and_then(|offset| log.get(offset..)).ok_or(Status::INVALID_FIELD)?.to_vec();
+    // The ANA log page is as long as it could be by Identify, and nvme-cli reads all of that.
+    let end = if arguments.log == LogId::ANA { MAX_ANA_BYTES } else { log.len() };
+    let offset = offset.filter(|&offset| offset <= end).ok_or(Status::INVALID_FIELD)?;
+    let mut part = log.get(offset..).unwrap_or_default().to_vec();
     part.resize(command.sgl.length() as usize, 0);
     admin.masked.retain(|&log| log != arguments.log || arguments.flags.retain_event());
     Ok(part)
@@ -95,6 +106,11 @@ fn changed_namespaces(ids: &BTreeSet<Nsid>) -> Vec<u8> {
     log.resize(BYTES, 0);
     log
 }
+
+/// nvme-cli takes the most namespaces from NN, and Linux from MNAN, which is never more.
+const MAX_ANA_BYTES: usize = size_of::<AnaHeader>()
+    + MAX_REPORTED_GROUP as usize * size_of::<AnaGroup>()
+    + NamespaceExport::MAX_ID as usize * size_of::<u32>();
 
 fn ana(context: &QueueContext, groups_only: bool) -> Vec<u8> {
     let groups = context.subsystem.ana_groups(&context.ana_states);
@@ -149,27 +165,33 @@ fn effects() -> Effects {
     effects
 }
 
-/// The Discovery log page, which depends on the host that reads it and on the address that it used.
-fn discovery(cx: AdminContext<'_>) -> Vec<u8> {
+fn log_empty_discovery(cx: AdminContext<'_>) {
+    let (host, peer) = (&cx.context.controller.host.nqn, cx.context.controller.host.peer);
+    let reason = "it is allowed to use no subsystem at a listener that it can reach. To let it in, \
+                  use `farblockd host add`";
+    cx.shared.incidents.count(Incident::EmptyDiscovery);
+    tracing::warn!(%host, %peer, reason, "discovery offers nothing to {host} at {peer}: {reason}");
+}
+
+/// The Discovery log's entries, which depend on the host that reads it and on the address it used.
+fn discovery(cx: AdminContext<'_>) -> Vec<Entry> {
     let (host, local) = (&cx.context.controller.host, cx.local.socket.ip());
     let ports = cx.config.ports.iter().map(|(port, _)| port);
-    let listeners = ports.filter_map(|port| Some((port.id, reachable(port.endpoint, local)?)));
+    let listeners = ports.filter_map(|port| Some((port, reachable(port.endpoint, local)?)));
     let listeners = Vec::from_iter(listeners);
     let mut entries = Vec::new();
     for subsystem in cx.config.subsystems.values() {
         if !subsystem.nqn.is_discovery() && subsystem.export.access.allows(&host.nqn) {
-            let entry = |&it| discovery_entry(EntryKind::STORAGE, &subsystem.nqn, it);
-            entries.extend(listeners.iter().map(entry));
+            for (port, at) in listeners.iter().filter(|it| it.0.offers(&subsystem.export)) {
+                entries.push(discovery_entry(EntryKind::STORAGE, &subsystem.nqn, (port.id, *at)));
+            }
         }
     }
     let others = cx.config.referrals.iter().filter_map(|&it| reachable(it, local));
     let others = others.filter(|other| listeners.iter().all(|(_, own)| own != other));
     entries
         .extend(others.map(|it| discovery_entry(EntryKind::REFERRAL, &Nqn::discovery(), (0, it))));
-    let mut header = Header::default();
-    header.generation = cx.config.generation.into();
-    header.entries = (entries.len() as u64).into();
-    [header.as_bytes(), entries.as_bytes()].concat()
+    entries
 }
 
 /// The address by which a host that is connected to `local` can reach `endpoint`, if there is one.

@@ -51,6 +51,8 @@ pub(crate) struct AdminContext<'a> {
     pub config: &'a ConfigSnapshot,
     /// The target's address on this connection.
     pub local: Endpoint,
+    /// How much data this connection takes in a capsule.
+    pub in_capsule_bytes: usize,
     pub now: Timestamp,
 }
 

@@ -112,6 +112,11 @@ pub(crate) fn connect(
         );
         return Err(Refusal(reason, Response::refusal(Status::CONNECT_INVALID_HOST)));
     }
+    if !port.offers(&subsystem.export) {
+        let (nqn, listener) = (&subsystem.nqn, port.endpoint);
+        let reason = format!("{nqn} is not served at {listener}. Discovery says where it is");
+        return Err(invalid(BadParameter::SUBSYSTEM, reason));
+    }
     if let Some(reason) = subsystem.export.grants.get(&nqn).and_then(|it| it.suspended.clone()) {
         return Err(busy(reason));
     }

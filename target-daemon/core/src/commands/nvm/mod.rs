@@ -16,8 +16,8 @@ use self::parse::MAX_UNBUFFERED_BYTES;
 use super::Response;
 use crate::namespace::range_lock::overlap;
 use crate::namespace::{AccessType, Namespace};
-use crate::stats::IoStats;
 use crate::subsystem::SubsystemRef;
+use crate::subsystem::Tenant;
 use crate::subsystem::view::{AccessCheck, NamespaceRef, NamespaceView};
 
 /// How much Verify and Copy read at a time.
@@ -315,17 +315,26 @@ impl NvmCommand {
         }
     }
 
-    /// Counts the step that has just completed. `nanos` is the time since the command arrived.
+    /// Counts the step that has just completed, with the time since the command arrived and since
+    /// the step began.
     #[inline]
-    pub(crate) fn count(&self, stats: [&IoStats; 2], result: Result<(), Errno>, nanos: u64) {
-        let length = self.length();
-        match (result, self.step) {
-            (Err(_), _) => stats.iter().for_each(|it| it.media_errors.add(1)),
-            (_, NvmStep::Read | NvmStep::Compare { .. }) => {
-                stats.iter().for_each(|it| it.reads.add(length, nanos));
-            }
-            (_, NvmStep::Write) => stats.iter().for_each(|it| it.writes.add(length, nanos)),
-            _ => {}
+    pub(crate) fn count(
+        &self,
+        host: &Tenant,
+        worker: usize,
+        result: Result<(), Errno>,
+        [nanos, drive_nanos]: [u64; 2],
+    ) {
+        let (length, stats) = (self.length(), || self.namespace.stats_for(host, worker));
+        let is_write = match (result, self.step) {
+            (Err(_), _) => return stats().iter().for_each(|it| it.media_errors.add(1)),
+            (_, NvmStep::Read | NvmStep::Compare { .. }) => false,
+            (_, NvmStep::Write) => true,
+            _ => return,
+        };
+        for it in stats() {
+            if is_write { &it.writes } else { &it.reads }.add(length, nanos);
+            it.drive_nanos.add(drive_nanos);
         }
     }
 

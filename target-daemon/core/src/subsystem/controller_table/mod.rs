@@ -27,6 +27,7 @@ use super::ana::Port;
 use super::controller::Controller;
 use crate::ids::{Host, HostKey, QueueHandle};
 use crate::mailbox::{Draining, Mailboxes, Message};
+use crate::stats::{Incident, Incidents};
 
 pub(crate) const MAX_IO_QUEUES: u16 = 256;
 
@@ -66,12 +67,17 @@ pub(crate) struct ControllerTable {
     open_until: AtomicU64,
     table: Mutex<TableState>,
     mailboxes: Arc<Mailboxes>,
+    incidents: Arc<Incidents>,
     ids: RangeInclusive<u16>,
 }
 
 impl ControllerTable {
-    pub(crate) fn new(mailboxes: Arc<Mailboxes>, ids: RangeInclusive<u16>) -> Self {
-        Self { open_until: AtomicU64::new(0), table: Mutex::default(), mailboxes, ids }
+    pub(crate) fn new(
+        mailboxes: Arc<Mailboxes>,
+        incidents: Arc<Incidents>,
+        ids: RangeInclusive<u16>,
+    ) -> Self {
+        Self { open_until: AtomicU64::new(0), table: Mutex::default(), mailboxes, incidents, ids }
     }
 
     /// Ends the controllers that have expired, makes a change, and sets the gate to match.
@@ -91,6 +97,7 @@ impl ControllerTable {
         for (id, entry) in expired.collect::<Vec<_>>() {
             let Host { nqn, peer, .. } = &*entry.controller.host;
             let ms = entry.controller.kato_ms();
+            self.incidents.count(Incident::ExpiredKeepAlive);
             tracing::warn!(
                 host = %nqn, %peer, controller = id.0, reason = "no keep-alive",
                 "dropping controller {id} of {nqn} at {peer}: no keep-alive for {ms} ms"

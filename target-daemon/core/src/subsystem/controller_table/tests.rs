@@ -57,7 +57,11 @@ fn connect(controllers: &ControllerTable, serial: u64, now: Timestamp) -> Queue 
         QueueHandle { worker: 0, conn_id: 1, serial },
     );
     let controller = controllers
-        .create((host("a"), Port { endpoint: host("a").peer, id: 1 }.into()), admin, now)
+        .create(
+            (host("a"), Port { endpoint: host("a").peer, id: 1, name: None }.into()),
+            admin,
+            now,
+        )
         .unwrap();
     controllers.set_kato_ms(&controller, 1000, now);
     controller.is_authenticated.set(false).unwrap();
@@ -75,7 +79,7 @@ fn connect(controllers: &ControllerTable, serial: u64, now: Timestamp) -> Queue 
 }
 
 fn controllers() -> ControllerTable {
-    ControllerTable::new(Arc::new(Mailboxes::new(1)), 1..=200)
+    ControllerTable::new(Arc::new(Mailboxes::new(1)), Arc::default(), 1..=200)
 }
 
 proptest! {
@@ -148,13 +152,15 @@ fn a_host_can_neither_fence_nor_join_another_hosts_controller() {
 
 #[test]
 fn controller_ids_stay_within_their_range_until_it_is_used_up() {
-    let (controllers, now) =
-        (ControllerTable::new(Arc::new(Mailboxes::new(1)), 500..=502), Timestamp(77_777));
+    let (controllers, now) = (
+        ControllerTable::new(Arc::new(Mailboxes::new(1)), Arc::default(), 500..=502),
+        Timestamp(77_777),
+    );
     let mut ids = [1, 2, 3].map(|serial| connect(&controllers, serial, now).controller.id.0);
     ids.sort();
     assert_eq!(ids, [500, 501, 502]);
     let (origin, handle) = (
-        (host("a"), Port { endpoint: host("a").peer, id: 1 }.into()),
+        (host("a"), Port { endpoint: host("a").peer, id: 1, name: None }.into()),
         QueueHandle { worker: 0, conn_id: 0, serial: 4 },
     );
     assert!(controllers.create(origin, handle, now).is_none());

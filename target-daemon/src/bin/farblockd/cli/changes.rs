@@ -14,7 +14,7 @@ use super::common::DaemonArgs;
 use super::host::Host;
 use super::namespace::{Namespace, Which};
 use super::role;
-use super::values::{address, given, set, up_to};
+use super::values::{Network, address, given, set, up_to};
 
 #[derive(Subcommand)]
 pub enum Changing {
@@ -104,6 +104,9 @@ pub enum Subsystem {
         /// [default: generated once, and saved]
         #[arg(long, value_parser = config::serial)]
         serial: Option<String>,
+        /// Serve it only at this listener. May be repeated [default: at all]
+        #[arg(long, value_name = "ADDRESS", value_parser = address)]
+        listener: Vec<String>,
     },
     /// Remove a subsystem with its namespaces, and disconnect its hosts
     Remove {
@@ -121,7 +124,15 @@ pub enum Subsystem {
 #[derive(Subcommand)]
 pub enum Listener {
     /// Listen at an address too. The first takes the place of the default one on loopback
-    Add(Where),
+    Add {
+        #[command(flatten)]
+        at: Where,
+        /// Serve discovery and no subsystem, as hosts expect at TCP port 8009
+        #[arg(long)]
+        discovery_only: bool,
+        #[command(flatten)]
+        network: Network,
+    },
     /// Stop listening at an address, and disconnect the hosts there
     Remove(Where),
 }
@@ -150,9 +161,13 @@ impl Changing {
                 Action::Reload
             }
             Self::Namespace(namespace) => namespace.into_action(flags),
-            Self::Subsystem(Subsystem::Add { nqn, allow_any_host, serial }) => {
-                let keys =
-                    [("allow_any_host", set(allow_any_host)), ("serial", serial.map(Value::from))];
+            Self::Subsystem(Subsystem::Add { nqn, allow_any_host, serial, listener }) => {
+                let listeners = (!listener.is_empty()).then(|| listener.into());
+                let keys = [
+                    ("allow_any_host", set(allow_any_host)),
+                    ("serial", serial.map(Value::from)),
+                    ("listeners", listeners),
+                ];
                 Action::Put(Item::Subsystem(nqn), given(keys))
             }
             Self::Subsystem(Subsystem::Remove { nqn, forget, force }) => {
@@ -160,7 +175,10 @@ impl Changing {
                 Action::Remove(Item::Subsystem(nqn))
             }
             Self::Host(host) => host.into_action(flags),
-            Self::Listener(Listener::Add(it)) => Action::Put(Item::Listener(it.address), vec![]),
+            Self::Listener(Listener::Add { at, discovery_only, network }) => {
+                let keys = [given([("discovery_only", set(discovery_only))]), network.keys()];
+                Action::Put(Item::Listener(at.address), keys.concat())
+            }
             Self::Listener(Listener::Remove(it)) => Action::Remove(Item::Listener(it.address)),
             Self::Referral(Referral::Add(it)) => Action::Put(Item::Referral(it.address), vec![]),
             Self::Referral(Referral::Remove(it)) => Action::Remove(Item::Referral(it.address)),

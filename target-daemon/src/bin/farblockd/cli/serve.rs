@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{ArgGroup, Args};
 use farblock_fabric::Address;
 use farblock_nvme::Nqn;
-use farblock_target::config::{self, Config, Locations, Namespace, Source, Subsystem};
+use farblock_target::config::{self, Config, Listener, Locations, Namespace, Source, Subsystem};
 use farblock_target_core::export::{Access, WriteCache};
 
-use super::values::{absolute, bytes};
+use super::values::{Network, absolute, bytes};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("access").args(["allow_host", "allow_any_host", "config"]).required(true)))]
@@ -19,7 +19,8 @@ pub struct Serve {
     paths: Vec<PathBuf>,
     /// Take every setting from this file
     #[arg(long, value_name = "FILE", conflicts_with_all = [
-        "paths", "size", "nqn", "listen", "write_cache", "user", "state_dir", "control",
+        "paths", "size", "nqn", "listen", "discovery", "tos", "ack_timeout", "write_cache", "user",
+        "state_dir", "control",
     ])]
     config: Option<PathBuf>,
     /// Let hosts take a drive that has shrunk, or was rewritten or replaced, for the same disk
@@ -34,7 +35,13 @@ pub struct Serve {
     /// rdma://HOST[:PORT] or tcp://HOST[:PORT]. May be repeated [default: tcp://127.0.0.1:4420]
     #[arg(long, value_name = "ADDRESS", verbatim_doc_comment)]
     #[allow(rustdoc::broken_intra_doc_links)]
+    #[arg(value_parser = Address::of_target)]
     listen: Vec<Address>,
+    /// Serve discovery alone at this address too. nvme-cli looks for it at TCP port 8009
+    #[arg(long, value_name = "ADDRESS", value_parser = Address::of_target)]
+    discovery: Vec<Address>,
+    #[command(flatten)]
+    network: Network,
     /// Let in the host with this name. May be repeated
     #[arg(long, value_name = "NQN", value_parser = config::host_nqn)]
     allow_host: Vec<Nqn>,
@@ -61,19 +68,25 @@ impl Serve {
         if let Some(file) = &self.config {
             return Config::read(file);
         }
+        let size = self.size.map(|bytes| config::whole_blocks(bytes, 512)).transpose();
+        let create_bytes = size.map_err(|error| anyhow!("--size: {error}"))?;
         let namespace = |(path, id)| Namespace {
             write_cache: self.write_cache,
-            ..Namespace::new(id, Source::Path { path, create_bytes: self.size })
+            ..Namespace::new(id, Source::Path { path, create_bytes })
         };
         let namespaces = self.paths.into_iter().zip(1..).map(namespace).collect();
         let access =
             if self.allow_any_host { Access::AnyHost } else { Access::Hosts(self.allow_host) };
-        let listeners = Vec::from_iter(self.listen.into_iter().map(|it| (it, Default::default())));
+        let listens_by_default = self.listen.is_empty();
+        let mut listeners = config::or_loopback(self.listen.into_iter().map(Into::into).collect());
+        let for_discovery = |it: Address| Listener { is_discovery_only: true, ..it.into() };
+        listeners.extend(self.discovery.into_iter().map(for_discovery));
+        listeners.iter_mut().for_each(|it| it.network = self.network.options());
         Ok(Config {
             locations: Locations { state_dir: self.state_dir, control_socket: self.control },
             user: self.user,
-            listens_by_default: listeners.is_empty(),
-            listeners: config::or_loopback(listeners),
+            listens_by_default,
+            listeners,
             subsystems: vec![Subsystem { namespaces, ..Subsystem::new(self.nqn, access) }],
             ..Config::default()
         })

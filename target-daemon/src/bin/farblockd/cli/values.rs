@@ -5,7 +5,7 @@ use std::path::{self, PathBuf};
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, value_parser};
-use farblock_fabric::{Address, Size};
+use farblock_fabric::{AckTimeout, Address, NetworkOptions, Size, parse_tos};
 use farblock_target_api::Keys;
 use serde_json::{Value, json};
 
@@ -25,6 +25,27 @@ impl Caps {
             (&format!("{prefix}max_iops"), self.max_iops),
             (&format!("{prefix}max_bandwidth"), self.max_bandwidth),
         ])
+    }
+}
+
+#[derive(Args)]
+pub struct Network {
+    /// The traffic class of what the target sends over TCP and iWARP: four times the DSCP
+    #[arg(long, value_name = "N", value_parser = parse_tos)]
+    tos: Option<u8>,
+    /// How long an InfiniBand or RoCE card waits before it sends again, such as 67ms
+    #[arg(long, value_name = "TIME")]
+    ack_timeout: Option<AckTimeout>,
+}
+
+impl Network {
+    pub fn options(&self) -> NetworkOptions {
+        NetworkOptions { tos: self.tos, ack_timeout: self.ack_timeout }
+    }
+
+    pub fn keys(&self) -> Keys {
+        let ack_timeout = self.ack_timeout.map(|it| it.to_string().into());
+        given([("tos", self.tos.map(Value::from)), ("ack_timeout", ack_timeout)])
     }
 }
 
@@ -49,7 +70,7 @@ pub fn absolute() -> impl TypedValueParser<Value = PathBuf> {
 }
 
 pub fn address(text: &str) -> anyhow::Result<String> {
-    Ok(text.parse::<Address>()?.to_string())
+    Ok(Address::of_target(text)?.to_string())
 }
 
 pub fn bytes(text: &str) -> Result<u64, String> {

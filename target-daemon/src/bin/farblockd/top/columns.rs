@@ -26,6 +26,8 @@ pub enum Column {
     Mean,
     P99,
     Errors,
+    Wait,
+    Drive,
 }
 
 impl Column {
@@ -43,6 +45,8 @@ impl Column {
             Self::ReadBytes => Some(rates.bytes_read_per_second),
             Self::WriteBytes => Some(rates.bytes_written_per_second),
             Self::Mean => rates.mean_seconds,
+            Self::Wait => rates.wait_seconds,
+            Self::Drive => rates.drive_seconds,
             Self::P99 => rates.p99_seconds,
             Self::Errors => Some(media_errors as f64),
         }
@@ -54,7 +58,9 @@ impl Column {
             Self::ReadBytes | Self::WriteBytes => {
                 scaled(value, 1024.0, &["B", "KiB", "MiB", "GiB", "TiB"])
             }
-            Self::Mean | Self::P99 => scaled(value * 1e6, 1000.0, &["us", "ms", "s"]),
+            Self::Mean | Self::P99 | Self::Wait | Self::Drive => {
+                scaled(value * 1e6, 1000.0, &["us", "ms", "s"])
+            }
             _ => scaled(value, 1000.0, &["", "k", "M", "G"]),
         }
     }
@@ -68,6 +74,7 @@ impl Column {
         };
         report.namespaces.sort_by(order);
         report.hosts.sort_by(order);
+        report.hosts_by_namespace.sort_by(order);
     }
 }
 
@@ -103,12 +110,12 @@ pub fn summary(report: &Report) -> String {
 }
 
 /// The whole report, for what is not a terminal. Names come last, so that none is cut.
-pub fn plain(report: &Report) -> String {
+pub fn plain(report: &Report, is_by_namespace: bool) -> String {
     let cells = |text: &dyn Fn(Column) -> String| -> String {
         Column::figures().iter().map(|&column| format!("{:>WIDTH$}", text(column))).collect()
     };
     let mut text = summary(report) + "\n";
-    for (title, rows) in [("NAMESPACE", &report.namespaces), ("HOST", &report.hosts)] {
+    for (title, rows) in ["NAMESPACE", "HOST"].iter().zip(report.tables(is_by_namespace)) {
         text += &format!("{}  {title}\n", cells(&|column| column.to_string()));
         for row in rows {
             let figures = cells(&|column| column.text(&row.rates, row.media_errors));

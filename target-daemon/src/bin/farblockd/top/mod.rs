@@ -29,7 +29,7 @@ const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 #[derive(Args)]
 pub struct Top {
     /// The time between reports
-    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
+    #[arg(long, value_name = "TIME", default_value = "1", value_parser = interval)]
     interval: Duration,
     /// Print this many reports as plain text [default: 1, where there is no terminal]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
@@ -40,6 +40,9 @@ pub struct Top {
     /// The column to sort by
     #[arg(long, value_name = "COLUMN", default_value = "iops")]
     sort: Column,
+    /// Give each host a row for each namespace that it uses
+    #[arg(long)]
+    by_namespace: bool,
     #[command(flatten)]
     daemon: DaemonArgs,
 }
@@ -88,7 +91,7 @@ impl Top {
             self.sort.sort(false, &mut report);
             let text = match self.json {
                 true => serde_json::to_string(&report)? + "\n",
-                false => columns::plain(&report),
+                false => columns::plain(&report, self.by_namespace),
             };
             match io::stdout().write_all(text.as_bytes()) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
@@ -117,6 +120,7 @@ impl Top {
             }
         });
         let mut screen = Screen::new(self.sort);
+        screen.is_by_namespace = self.by_namespace;
         loop {
             terminal.draw(|frame| screen.draw(frame)).context("cannot write to the terminal")?;
             tokio::select! {
@@ -150,6 +154,6 @@ impl Sampler {
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give 0.1 to 3600 seconds")
+    let time = farblock_fabric::parse_time(text).ok();
+    time.filter(|it| (0.1..=3600.0).contains(&it.as_secs_f64())).ok_or("give 0.1 to 3600 seconds")
 }

@@ -17,6 +17,7 @@ pub struct Sample {
     pub bounds: Vec<f64>,
     pub namespaces: BTreeMap<String, Reading>,
     pub hosts: BTreeMap<String, Reading>,
+    pub hosts_by_namespace: BTreeMap<String, Reading>,
 }
 
 #[derive(Default, Serialize)]
@@ -25,6 +26,14 @@ pub struct Report {
     pub total: Rates,
     pub namespaces: Vec<Row>,
     pub hosts: Vec<Row>,
+    pub hosts_by_namespace: Vec<Row>,
+}
+
+impl Report {
+    /// The rows of the two tables.
+    pub fn tables(&self, is_by_namespace: bool) -> [&[Row]; 2] {
+        [&self.namespaces, if is_by_namespace { &self.hosts_by_namespace } else { &self.hosts }]
+    }
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -49,6 +58,10 @@ pub struct Rates {
     pub bytes_read_per_second: f64,
     pub bytes_written_per_second: f64,
     pub mean_seconds: Option<f64>,
+    /// The part of the mean that was spent waiting for a cap, for `max_depth` or for memory.
+    pub wait_seconds: Option<f64>,
+    /// The part that was spent at the drive.
+    pub drive_seconds: Option<f64>,
     /// The bound of the bucket that has the 99th percentile, or the last bound if it is beyond.
     pub p99_seconds: Option<f64>,
 }
@@ -61,12 +74,15 @@ impl Rates {
             below += count;
             below > 0 && below >= commands - commands / 100
         });
+        let mean = |micros: u64| (commands > 0).then(|| micros as f64 / 1e6 / commands as f64);
         Self {
             reads_per_second: done.reads as f64 / seconds,
             writes_per_second: done.writes as f64 / seconds,
             bytes_read_per_second: done.bytes_read as f64 / seconds,
             bytes_written_per_second: done.bytes_written as f64 / seconds,
-            mean_seconds: (commands > 0).then(|| latency.total_us as f64 / 1e6 / commands as f64),
+            mean_seconds: mean(latency.total_us),
+            wait_seconds: mean(done.wait_us),
+            drive_seconds: mean(done.drive_us),
             p99_seconds: bucket.and_then(|bucket| bounds.get(bucket).or(bounds.last()).copied()),
         }
     }
@@ -94,6 +110,11 @@ impl Sample {
             for it in &subsystem.connected_hosts {
                 let reading = (Row { name: it.nqn.clone(), ..Row::default() }, it.counters.clone());
                 sample.hosts.insert(format!("{}\n{}", subsystem.nqn, it.nqn), reading);
+                for own in &it.namespaces {
+                    let name = format!("{} on {}/{}", it.nqn, subsystem.nqn, own.id);
+                    let row = Row { name: name.clone(), ..Row::default() };
+                    sample.hosts_by_namespace.insert(name, (row, own.counters.clone()));
+                }
             }
         }
         sample
@@ -117,7 +138,9 @@ impl Sample {
             (rows.collect(), rates(&total))
         };
         let (namespaces, total) = rows(&self.namespaces, &before.namespaces);
-        Report { seconds, total, namespaces, hosts: rows(&self.hosts, &before.hosts).0 }
+        let hosts = rows(&self.hosts, &before.hosts).0;
+        let hosts_by_namespace = rows(&self.hosts_by_namespace, &before.hosts_by_namespace).0;
+        Report { seconds, total, namespaces, hosts, hosts_by_namespace }
     }
 }
 
@@ -137,6 +160,8 @@ fn combine(a: &Counters, b: &Counters, operation: fn(u64, u64) -> u64) -> Counte
         media_errors: operation(a.media_errors, b.media_errors),
         read_latency: combine_latency(&a.read_latency, &b.read_latency, operation),
         write_latency: combine_latency(&a.write_latency, &b.write_latency, operation),
+        wait_us: operation(a.wait_us, b.wait_us),
+        drive_us: operation(a.drive_us, b.drive_us),
     }
 }
 

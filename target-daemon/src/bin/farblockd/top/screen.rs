@@ -11,12 +11,12 @@ use ratatui::text::{Line, Span};
 use super::columns::{self, Column, WIDTH};
 use super::rates::{Report, Row};
 
-const KEYS: &str = "q quit  tab other table  ↑↓ PgUp PgDn scroll  ←→ sort  r reverse";
+const KEYS: &str = "q quit  tab other table  ↑↓ scroll  ←→ sort  r reverse  n by namespace";
 
 /// The columns in the order in which they get room.
-const IMPORTANCE: [Column; 8] = {
+const IMPORTANCE: [Column; 10] = {
     use Column::*;
-    [Iops, Mean, ReadBytes, WriteBytes, P99, Errors, Reads, Writes]
+    [Iops, Mean, ReadBytes, WriteBytes, P99, Errors, Wait, Drive, Reads, Writes]
 };
 const MIN_NAME_WIDTH: usize = 24;
 /// With fewer lines, one table is shown at a time.
@@ -27,6 +27,8 @@ pub struct Screen {
     pub report: Result<Report, String>,
     sort: Column,
     is_reversed: bool,
+    /// Each host has a row for each namespace that it uses.
+    pub is_by_namespace: bool,
     /// The namespaces, and the hosts.
     panes: [Pane; 2],
     focus: usize,
@@ -41,7 +43,14 @@ struct Pane {
 impl Screen {
     pub fn new(sort: Column) -> Self {
         let report = Err("measuring".to_owned());
-        Self { report, sort, is_reversed: false, panes: Default::default(), focus: 0 }
+        Self {
+            report,
+            sort,
+            is_reversed: false,
+            is_by_namespace: false,
+            panes: Default::default(),
+            focus: 0,
+        }
     }
 
     pub fn press(&mut self, key: KeyCode) {
@@ -61,6 +70,7 @@ impl Screen {
             KeyCode::Left | KeyCode::Char('<') => self.sort = beside(all.len() - 1),
             KeyCode::Right | KeyCode::Char('>') => self.sort = beside(1),
             KeyCode::Char('r') => self.is_reversed = !self.is_reversed,
+            KeyCode::Char('n') => self.is_by_namespace = !self.is_by_namespace,
             _ => {}
         }
     }
@@ -93,18 +103,18 @@ impl Screen {
         if let offline @ 1.. = report.namespaces.iter().filter(|row| row.is_offline).count() {
             head.spans.insert(0, format!("{offline} OFFLINE  ").red().bold());
         }
-        let mut room = [0; 2];
+        let (tables, mut room) = (report.tables(self.is_by_namespace), [0; 2]);
         if height < LINES_FOR_BOTH {
             room[self.focus] = usize::from(height).saturating_sub(1);
         } else {
             // Hosts get a third, and what the namespaces don't need.
             let all = usize::from(height) - 2;
             let spare = all.saturating_sub(report.namespaces.len() + 2);
-            room[1] = (report.hosts.len() + 1).min(spare.max(all / 3));
+            room[1] = (tables[1].len() + 1).min(spare.max(all / 3));
             room[0] = all - room[1];
         }
         let mut lines = vec![head];
-        for (index, rows) in [&report.namespaces, &report.hosts].into_iter().enumerate() {
+        for (index, rows) in tables.into_iter().enumerate() {
             let rows_shown = room[index].saturating_sub(1);
             let first_row = self.panes[index].first_row.min(rows.len().saturating_sub(rows_shown));
             self.panes[index] = Pane { first_row, rows_shown };

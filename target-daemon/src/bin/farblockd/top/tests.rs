@@ -18,7 +18,12 @@ fn reading(name: &str, count: u64, slow: u64) -> Reading {
 
 fn sample(namespaces: Vec<Reading>, hosts: Vec<Reading>) -> Sample {
     let keyed = |all: Vec<Reading>| (0..).map(|key| format!("{key}")).zip(all).collect();
-    Sample { bounds: vec![128e-6, 4e-3], namespaces: keyed(namespaces), hosts: keyed(hosts) }
+    Sample {
+        bounds: vec![128e-6, 4e-3],
+        namespaces: keyed(namespaces),
+        hosts: keyed(hosts),
+        ..Sample::default()
+    }
 }
 
 fn figures(rates: &Rates) -> [String; 4] {

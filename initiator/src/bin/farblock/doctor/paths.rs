@@ -1,0 +1,65 @@
+//! The checks of how paths use the network: their traffic class, and whether they share a cable.
+
+use farblock::Address;
+use farblock_fabric::NetworkOptions;
+
+use super::hardware::{LinkLayer, Port};
+use super::network::Exit;
+use super::report::{Finding, Level};
+use super::system::System;
+use crate::attach::socket::Peer;
+use crate::sysfs::text;
+
+/// The class in which a connection travels. One over RDMA leaves by `port`.
+pub fn class(network: NetworkOptions, port: Option<&Port>) -> Finding {
+    let roce = port.filter(|it| it.layer == LinkLayer::Roce);
+    let default = roce.and_then(|Port { device, number, .. }| {
+        text(format!("/sys/kernel/config/rdma_cm/{device}/ports/{number}/default_roce_tos"))
+            .parse()
+            .ok()
+    });
+    let (tos, origin) = match (network.tos, default) {
+        (Some(tos), _) => (tos, "from --tos"),
+        (None, Some(tos)) => (tos, "from the port's default_roce_tos"),
+        (None, None) => (0, "by default"),
+    };
+    let mut message = format!("ToS {tos}, which is DSCP {}, {origin}", tos >> 2);
+    message.extend(port.and(network.ack_timeout).map(|it| format!(", and an ACK timeout of {it}")));
+    match roce {
+        Some(_) if tos == 0 => Finding::new(Level::Note, "class", message)
+            .advice("If the switches keep a lossless class for RoCE, give it with --tos."),
+        _ => Finding::new(Level::Ok, "class", message),
+    }
+}
+
+/// A warning if there are several paths, and all leave by one interface.
+pub fn shared_source(paths: &[Address], system: &System) -> Option<Finding> {
+    let leaves_by = |address: &Address| {
+        let exit = Exit::towards(address.resolve().ok()?[0], address.source(), system).ok()?;
+        let route = exit.route.ok()?;
+        match route.is_local {
+            true => route.source.map(|ip| ip.to_string()),
+            false => Some(exit.interface?.name.clone()),
+        }
+    };
+    let names = paths.iter().map(leaves_by).collect::<Option<Vec<_>>>()?;
+    let name = names.get(1).filter(|&name| names.iter().all(|other| other == name))?;
+    let message =
+        format!("all {} paths share the source {name}, so one cable cuts them all", paths.len());
+    let advice = "Give each path an interface of its own, as in rdma://INTERFACE@HOST.";
+    Some(Finding::new(Level::Warn, "source", message).advice(advice))
+}
+
+/// The same for each mount and device that is attached.
+pub fn of_attachments(system: &System) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for report in Peer::all().into_iter().flatten().map(|peer| peer.report) {
+        let mut all = report.subsystems.iter().map(|subsystem| {
+            Vec::from_iter(subsystem.paths.iter().filter_map(|path| path.address.parse().ok()))
+        });
+        findings.extend(
+            all.find_map(|paths| shared_source(&paths, system)).map(|it| it.about(&report.path)),
+        );
+    }
+    findings
+}
