@@ -57,7 +57,17 @@ impl Reactor {
     /// A reactor for the calling thread. Its pool may grow to `size`, but from its first use of
     /// RDMA, which pins all of it, only to `pinned`.
     pub fn new(role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {
-        let (mut ring, waker, pool) = (Ring::new()?, EventFdWaker::new()?, Pool::new(size)?);
+        Self::on(Ring::new(false)?, role, size, pinned)
+    }
+
+    /// The same for a thread that waits for other things too, and so [defers](Self::defer_sleep) its
+    /// sleeps.
+    pub fn sharing_its_thread(role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {
+        Self::on(Ring::new(true)?, role, size, pinned)
+    }
+
+    fn on(mut ring: Ring, role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {
+        let (waker, pool) = (EventFdWaker::new()?, Pool::new(size)?);
         ring.watch(waker.fd(), libc::POLLIN, UserData(Source::Waker, 0));
         // The ring's registrations count against the limit that RDMA can't do without.
         let ample = |limit| limit / 64 >= (pool.chunk_count() * CHUNK_BYTES) as u64;
@@ -108,8 +118,8 @@ impl Reactor {
     }
 
     /// A descriptor that becomes readable when a [deferred sleep](Self::defer_sleep) should end.
-    pub fn notifier(&self) -> io::Result<BorrowedFd<'_>> {
-        self.waker.notifier(|notifier| self.ring.register_notifier(notifier))
+    pub fn notifier(&self) -> BorrowedFd<'_> {
+        self.ring.descriptor()
     }
 
     /// As [`Io::allocate`], but waits while memory is being registered. It is not for an I/O loop.
@@ -198,7 +208,6 @@ impl Reactor {
         let (idle_since, mut slept) = (Timestamp::now(), false);
         let mut now = idle_since;
         if self.deferred_sleep.is_some() {
-            self.waker.clear_notifier();
             let until = self.prepare_to_sleep(now, deadline).filter(|_| self.ring.is_quiet());
             self.deferred_sleep = Some(until.unwrap_or(now));
             return;
@@ -236,8 +245,7 @@ impl Reactor {
             self.trim(now);
         }
         // A completion that came before the queues were armed raises no event.
-        let may_sleep =
-            !self.rdma.arm() && self.waker.prepare_to_sleep(self.deferred_sleep.is_some());
+        let may_sleep = !self.rdma.arm() && self.waker.prepare_to_sleep();
         may_sleep.then(|| deadline.min(self.trim_at).min(self.rdma.deadline()))
     }
 

@@ -125,12 +125,10 @@ fn a_listener_can_give_its_port_to_another_and_gets_it_back_if_that_fails() {
 
     // The address as it is bound takes the place of the one that asked for any port.
     let replaced = text.replace(&format!("{ip}:0"), &format!("{ip}:{port}"));
-    fs::write(
-        target.config_file(),
-        format!("{replaced}\n[[listener]]\naddress = 'tcp://192.0.2.77'"),
-    )
-    .unwrap();
-    target.ask("reload").fails().says(&["no such address"]);
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let in_use = format!("\n[[listener]]\naddress = 'tcp://{}'", taken.local_addr().unwrap());
+    fs::write(target.config_file(), replaced.clone() + &in_use).unwrap();
+    target.ask("reload").fails().says(&["in use"]);
     host.queue.read(0, 512).result();
     Sharer::connect(&old, "host").queue.read(0, 512).result();
 

@@ -109,7 +109,7 @@ fn waiting_for_a_cap_is_told_from_the_drives_time_for_each_host_and_namespace() 
     let controller = raw::Host::new(target.tcp()).connect();
     let mut queue = controller.queue(1, 16);
     (0..15).for_each(|_| _ = queue.read(0, 4 * KIB).result());
-    let read = raw::command(2, 2, &[0, 0, 0]);
+    let read = raw::command(2, 2, &[0, 0, 7]);
     queue.execute(read, raw::Data::Expect(4 * KIB)).result();
 
     let of = |name: &str, nsid| metric(&target, &format!("farblock_{name}_total"), &[nsid]);

@@ -48,6 +48,7 @@ fn the_package_serves_and_attaches_a_drive_under_systemd() {
         the_sandbox_allows_srv_and_says_what_it_refuses(&system);
         the_attach_unit_gives_a_file_system_a_name(&system);
         wait_until("a sign of life for the watchdog", || watchdog() != fed_at);
+        a_reload_changes_the_paths_under_the_mount(&system);
         an_upgrade_restarts_nothing(&system);
         killed_services_come_back_under_the_mount(&system);
         shutdown_unmounts_then_detaches_then_stops_the_rest(system);
@@ -137,6 +138,22 @@ fn the_attach_unit_gives_a_file_system_a_name(system: &Systemd) {
     let connect = |rest| system.run(format!("farblock connect --host-nqn {NODE} {address}/{rest}"));
     connect(format!("{NQN} --name db")).fails().says(&["db is the name of /dev/ublkb0", "another"]);
     connect(format!("{DB} --name other")).fails().says(&["not named other", "disconnect it"]);
+}
+
+fn a_reload_changes_the_paths_under_the_mount(system: &Systemd) {
+    let (pid, file) = (system.show(ATTACH, "MainPID"), "/etc/farblock/attach/db.conf");
+    let paths = || {
+        let list = system.sh("farblock list --json").json();
+        list["attachments"][0]["subsystems"][0]["paths"].as_array().unwrap().clone()
+    };
+    let (text, before) = (fs::read_to_string(file).unwrap(), paths().len());
+    let address = format!("rdma://eth0@{}:4420", lab::IP);
+    fs::write(file, format!("{text}\nNAMESPACE=\"{address}/{DB}/1\"\n")).unwrap();
+    system.sh(format!("systemctl reload {ATTACH}"));
+    assert!(matches!(&paths()[..], [it] if it["address"] == *address && it["state"] == "live"));
+    fs::write(file, text).unwrap();
+    system.sh(format!("systemctl reload {ATTACH}"));
+    assert_eq!((paths().len(), system.show(ATTACH, "MainPID")), (before, pid));
 }
 
 fn an_upgrade_restarts_nothing(system: &Systemd) {

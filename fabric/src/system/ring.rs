@@ -106,15 +106,21 @@ pub struct Ring {
 impl Ring {
     /// A ring that only the calling thread may use. The kernel does its deferred work only when
     /// asked, and raises a flag when there is some, so an idle poll makes no system call.
-    pub(crate) fn new() -> io::Result<Self> {
-        let ring = IoUring::builder()
-            .setup_cqsize(COMPLETION_ENTRIES)
-            .setup_submit_all()
-            .setup_single_issuer()
-            .setup_defer_taskrun()
-            .setup_taskrun_flag()
-            .build(SUBMISSION_ENTRIES)
-            .map_err(explain)?;
+    ///
+    /// A thread that waits elsewhere would never ask, so there the kernel interrupts its wait.
+    pub(crate) fn new(waits_elsewhere: bool) -> io::Result<Self> {
+        let mut builder = IoUring::builder();
+        let ring = if waits_elsewhere {
+            builder.setup_coop_taskrun()
+        } else {
+            builder.setup_defer_taskrun()
+        }
+        .setup_cqsize(COMPLETION_ENTRIES)
+        .setup_submit_all()
+        .setup_single_issuer()
+        .setup_taskrun_flag()
+        .build(SUBMISSION_ENTRIES)
+        .map_err(explain)?;
         ring.submitter().register_iowq_max_workers(&mut [HELPER_THREADS, 0])?;
         Ok(Self {
             ring,
@@ -214,10 +220,10 @@ impl Ring {
         }
     }
 
-    /// Has the kernel signal an event descriptor when there is a completion to collect. The ring's
-    /// own descriptor does not become readable, since the kernel defers its work.
-    pub(crate) fn register_notifier(&self, notifier: RawFd) -> io::Result<()> {
-        self.ring.submitter().register_eventfd(notifier)
+    /// It is readable while a completion is waiting.
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the ring keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
     }
 
     /// Submits, and says whether no completion is waiting.

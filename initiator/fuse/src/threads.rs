@@ -179,9 +179,9 @@ impl Thread {
 
     fn adopt(&mut self, new: NewWorker) {
         let key = self.workers.vacant_key();
-        let prepare = |worker: &mut Worker| {
-            let add = |notifier| watch(&self.epoll, notifier, key as u64, EventFlags::ET);
-            worker.notifier().and_then(add).map_err(cannot_wait)
+        let prepare = |worker: &Worker| {
+            watch(&self.epoll, worker.notifier(), key as u64, EventFlags::empty())
+                .map_err(cannot_wait)
         };
         if let Some(worker) = new.build(prepare) {
             self.awake.push(self.workers.insert((worker, None)));

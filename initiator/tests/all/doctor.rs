@@ -54,7 +54,10 @@ fn a_good_path_passes_each_step() {
     let target = Target::new();
     for location in [target.address(), target.url(1)] {
         let (status, steps, last) = steps(&location);
-        assert_eq!(steps, "ok route, ok connect, ok discovery, ok access, ok identify, ok read");
+        assert_eq!(
+            steps,
+            "ok route, ok connect, ok class, ok discovery, ok access, ok identify, ok read"
+        );
         assert!(status == 0 && last.contains("read 128 KiB of its 8 MiB"), "{last}");
     }
     let (status, steps, _) = steps(&format!("tcp://localhost:{}", target.port));
@@ -77,7 +80,7 @@ fn the_only_io_is_one_read_and_its_failure_is_shown() {
     assert!(status == 0 && steps.contains("note discovery"), "{steps}: {last}");
     let io = fake.seen(|asked| asked.queue != 0 && !asked.connects_io_queue());
     assert!(matches!(io[..], [only] if only.is_io(IoOpcode::READ)), "{io:?}");
-    stops(&fake.address(), "ok connect, fail discovery", "Name a subsystem");
+    stops(&fake.address(), "ok connect, ok class, fail discovery", "Name a subsystem");
 
     fake.script(|asked, answer| {
         if asked.is_io(IoOpcode::READ) {

@@ -279,7 +279,11 @@ fn a_background_mount_is_listed_and_disconnect_spares_it_while_in_use() {
     succeeded(site.run_on_folder(&["mount", "--background", &target.url(1)]));
     failed(site.run_on_folder(&["mount", &target.url(1)]), 1, "holds a mount already");
     let listed = site.listed();
-    let path = json!({"address": target.address(), "state": "live", "error": null});
+    let path = json!({
+        "address": target.address(), "source": "127.0.0.1", "state": "live", "error": null,
+        "reads": 0, "writes": 0, "bytes_read": 0, "bytes_written": 0, "errors": 0,
+        "mean_latency_us": null, "reconnections": 0,
+    });
     assert_eq!((&listed["kind"], &listed["state"]), (&json!("mount"), &json!("live")));
     assert_eq!(listed["subsystems"], json!([{"nqn": NQN, "namespaces": [1], "paths": [path]}]));
 

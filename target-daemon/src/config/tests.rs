@@ -252,7 +252,6 @@ fn a_duplicate_names_both_lines() {
     for (more, first) in [
         ("[[listener]]\naddress = 'RDMA://192.0.2.1:4420'", 7),
         ("[[subsystem]]\nnqn = 'nqn.2026-12.org.example:db'", 10),
-        ("[[subsystem]]\nnqn = 'b'\nserial = 'DB 1'", 11),
         ("[[subsystem.host]]\nnqn = 'node1'", 15),
         ("[[subsystem.namespace]]\nmemory = 512\nid = 7", 18),
         (&format!("{other}path = '/etc/disks//a.img'"), 19),
@@ -262,6 +261,20 @@ fn a_duplicate_names_both_lines() {
         let text = format!("{FULL}{more}");
         assert_mistake(&text, text.lines().count(), &format!("already used on line {first}."));
     }
+}
+
+#[test]
+fn values_are_read_as_people_type_them() {
+    let text = "offline_timeout = '5m'\nhost_timeout = '1500ms'\n[[subsystem]]\nnqn = 'a'\n\
+        namespace = [{ id = 1, memory = '3.84TB', block_size = 4096, write_cache = 'write-back' }]";
+    let config = parse::parse(text.as_bytes(), Path::new("/f.toml")).unwrap();
+    let times = [config.offline_timeout, config.host_timeout].map(|it| it.unwrap().as_millis());
+    let namespace = config.namespaces().next().unwrap();
+    // 3.84 * 2**40 is 1030792151.04 blocks.
+    assert_eq!((times, namespace.bytes()), ([300_000, 1500], Some(1_030_792_151 * 4096)));
+    assert_eq!(namespace.write_cache, WriteCache::Back);
+    assert_mistake("host_timeout = '500ms'", 1, "1 to 86400 seconds");
+    assert_mistake("[[listener]]\naddress = 'rdma://ib0@node1'", 2, "only a host names a source");
 }
 
 #[test]

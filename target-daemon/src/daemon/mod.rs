@@ -125,6 +125,9 @@ fn announce(status: &Status, endpoints: &[Endpoint]) {
     if let Some(address) = status.metrics_address {
         info!("metrics are at http://{address}/metrics");
     }
+    for Listener { address, offline, .. } in &status.listeners {
+        offline.iter().for_each(|reason| warn!("the listener {address} is offline: {reason}"));
+    }
     for (_, endpoint) in online {
         info!("listening on {endpoint}");
     }

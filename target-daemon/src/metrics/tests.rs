@@ -21,7 +21,11 @@ fn status(path: &str) -> Status {
     let subsystem = Subsystem {
         nqn: "db".to_owned(),
         namespaces: vec![namespace],
-        connected_hosts: vec![Host { caps, ..Host::default() }],
+        connected_hosts: vec![Host {
+            caps,
+            namespaces: vec![Default::default()],
+            ..Host::default()
+        }],
         grants: [(String::new(), Grant { key_file: Some(String::new()), ..Grant::default() })]
             .into(),
         ..Subsystem::default()

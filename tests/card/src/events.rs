@@ -20,8 +20,7 @@ const ACK_TIMEOUT: Duration = Duration::from_secs(60);
 pub type Subject = usize;
 
 pub struct Events<T> {
-    /// Readable exactly while an event is waiting. It is a pipe, since the kernel is slow to pass
-    /// an eventfd's signal on to another, which it is not for a real channel's.
+    /// Readable exactly while an event is waiting.
     fd: OwnedFd,
     writer: OwnedFd,
     queue: Mutex<Queue<T>>,

@@ -9,7 +9,7 @@ use farblock_tests::card::{self, Profile};
 use farblock_tests::data::{assert_same, pattern};
 use farblock_tests::fixtures::initiator::{SPAN, round_trip};
 use farblock_tests::raw::{Host, RdmaHost, block_command};
-use farblock_tests::{HOST, KIB, Load, MIB, NQN, Run, Scratch, Serve};
+use farblock_tests::{HOST, KIB, Load, MIB, NQN, Run, Scratch, Serve, Target};
 use farblock_tests::{binaries, farblock, on_each_card, wait_until};
 
 use super::{connect, patient};
@@ -73,35 +73,46 @@ on_each_card! {
 }
 
 /// Reads twice with one key, which the first read asks the target to invalidate, as Linux's host
-/// does. Says whether the second succeeded.
-fn key_survives_invalidation() -> bool {
-    let target = Serve::namespace("memory = '1M'\nblock_size = 512").start();
+/// does. Says whether the second succeeded, unless the first did not.
+fn key_survives_invalidation(target: &Target) -> Option<bool> {
     let mut host = RdmaHost::new(Host::new(target.address(Rdma)));
     let [_admin, queue] = host.connect(8);
     let (read, sgl) = (block_command(IoOpcode::READ, 0, 1), host.sgl(&queue, 512));
     let mut invalidating = sgl;
     invalidating.kind = SglKind::KEYED_INVALIDATE;
     host.submit(&queue, read, invalidating);
-    assert!(host.next_reply(&queue).unwrap().status().is_success());
+    assert!(host.next_reply(&queue)?.status().is_success());
     host.submit(&queue, read, sgl);
-    host.next_reply(&queue).is_some()
+    Some(host.next_reply(&queue).is_some())
+}
+
+fn small_target() -> Target {
+    Serve::namespace("memory = '1M'\nblock_size = 512").start()
+}
+
+#[test]
+fn a_card_that_refuses_an_invalidation_is_not_asked_again() {
+    card::run(Profile::Rebranded, || {
+        let target = small_target();
+        assert_eq!([(); 2].map(|()| key_survives_invalidation(&target)), [None, Some(true)]);
+    });
 }
 
 /// Linux's host asks for an invalidation with every command, so it must not cost the connection.
 fn where_the_card_cannot_invalidate_the_target_leaves_that_to_the_host() {
-    assert!(key_survives_invalidation());
+    assert_eq!(key_survives_invalidation(&small_target()), Some(true));
 }
 
 on_each_card!(
     where_the_card_cannot_invalidate_the_target_leaves_that_to_the_host:
-    broadcom Broadcom, rebranded Rebranded, e810_iwarp E810Iwarp, chelsio Chelsio,
+    broadcom Broadcom, e810_iwarp E810Iwarp, chelsio Chelsio,
     marvell_iwarp MarvellIwarp
 );
 
 #[test]
 fn on_roce_the_target_invalidates_a_key_when_asked() {
     card::run(Profile::Roce, || {
-        assert!(!key_survives_invalidation());
+        assert_eq!(key_survives_invalidation(&small_target()), Some(false));
         card::expect_faults(&["lacks the right"]);
     });
 }

@@ -64,9 +64,12 @@ fn pinned_share(limit: usize, queues: usize, paths: usize, page_bytes: usize) ->
     (for_queues / queues).saturating_sub(overhead).max(CHUNK_BYTES)
 }
 
-fn reactor(transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor> {
+/// One of the constructors of a reactor.
+pub(crate) type NewReactor = fn(Role, PoolSize, PoolSize) -> std::io::Result<Reactor>;
+
+fn reactor(new: NewReactor, transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor> {
     let size = |transfer_bytes| PoolSize { transfer_bytes, capsule_bytes: CAPSULE_BYTES };
-    Reactor::new(Role::Host, size(transfer_bytes), size(pinned_bytes))
+    new(Role::Host, size(transfer_bytes), size(pinned_bytes))
         .map_err(|error| Error::System(error.to_string()))
 }
 
@@ -82,7 +85,7 @@ fn admin_thread(reactor: Reactor, session: &Arc<Session>, connected: impl FnOnce
 /// Lists what the discovery service at `address` offers this host, and follows no referral.
 /// Blocks, for a bounded time.
 pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>> {
-    let reactor = reactor(CHUNK_BYTES, CHUNK_BYTES)?;
+    let reactor = reactor(Reactor::new, CHUNK_BYTES, CHUNK_BYTES)?;
     read_discovery_log(reactor, address.clone(), ConnectParams::new(&Nqn::discovery(), options)?)
         .run()
 }
@@ -143,7 +146,7 @@ impl Subsystem {
         }
         let (shared, (report, running)) = (session.clone(), mpsc::channel());
         let spawned = thread::Builder::new().name("farblock-admin".into()).spawn(move || {
-            match reactor(CHUNK_BYTES, CHUNK_BYTES) {
+            match reactor(Reactor::new, CHUNK_BYTES, CHUNK_BYTES) {
                 Ok(reactor) => admin_thread(reactor, &shared, |outcome| _ = report.send(outcome)),
                 Err(error) => _ = report.send(Err(error)),
             }
@@ -160,13 +163,17 @@ impl Subsystem {
 
     /// A queue for the calling thread. It connects to each path as it is polled.
     pub fn queue(&self) -> Result<Queue> {
+        self.queue_on(Reactor::new)
+    }
+
+    pub(crate) fn queue_on(&self, new: NewReactor) -> Result<Queue> {
         let options = &self.session().params.options;
         let paths = self.session().addresses.len();
         // RDMA pins its buffers, so the queues that are expected share what may be pinned.
         let share = memlock::limit_per_device().map_or(usize::MAX, |limit| {
             pinned_share(limit as usize, options.queues, paths, rustix::param::page_size())
         });
-        let reactor = reactor(options.buffer_memory, share)?;
+        let reactor = reactor(new, options.buffer_memory, share)?;
         Ok(Queue { engine: Engine::new(reactor, self.session().clone()), subsystem: self.clone() })
     }
 

@@ -138,16 +138,17 @@ impl Acceptor {
         dispatcher: Arc<Mutex<Dispatcher>>,
     ) -> io::Result<Self> {
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
-        let (fault, stopped) = (Fault { endpoint, unbound: Arc::default() }, stop.clone());
-        let mut state = ListenerState {
+        let unbound = listener.as_ref().err().map(ToString::to_string);
+        let (fault, stopped) =
+            (Fault { endpoint, unbound: Arc::new(unbound.into()) }, stop.clone());
+        let state = ListenerState {
             endpoint,
             options,
-            listener: None,
             fault: fault.clone(),
-            is_backing_off: false,
+            is_backing_off: listener.is_err(),
             spare: spare(),
+            listener: listener.ok(),
         };
-        state.set_listener(listener);
         let work = move || run(state, &dispatcher, &stopped);
         let thread = thread::Builder::new().name("acceptor".into()).spawn(work)?;
         Ok(Self { endpoint, options, fault, stop, thread: Some(thread) })

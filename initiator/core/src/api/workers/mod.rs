@@ -15,7 +15,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
-use farblock_fabric::{cores, numa};
+use farblock_fabric::{Reactor, cores, numa};
 use farblock_nvme::Nsid;
 
 use self::job::Job;
@@ -25,7 +25,7 @@ pub(crate) use self::order::WriteOrder;
 pub(crate) use self::responder::Responder;
 pub use self::worker::{Activity, Worker};
 use self::worker::{Mailbox, Message};
-use super::polled::Subsystem;
+use super::polled::{NewReactor, Subsystem};
 use crate::io::IoKind;
 use crate::types::thread::{spawn, thread_panicked};
 use crate::types::{Error, NamespaceInfo, Options, Result};
@@ -65,15 +65,23 @@ pub struct NewWorker {
 impl NewWorker {
     /// Makes its queue on the calling thread, which moves near the NICs, and lets `prepare` see it.
     /// A failure goes to the caller of [`Workers::start_with`].
-    pub fn build(self, prepare: impl FnOnce(&mut Worker) -> Result<()>) -> Option<Worker> {
+    pub fn build(self, prepare: impl FnOnce(&Worker) -> Result<()>) -> Option<Worker> {
+        self.build_on(Reactor::sharing_its_thread, prepare)
+    }
+
+    fn build_on(
+        self,
+        new: NewReactor,
+        prepare: impl FnOnce(&Worker) -> Result<()>,
+    ) -> Option<Worker> {
         if let Some(near) = self.near {
             // A worker that cannot be pinned is only slower.
             _ = cores::pin(near);
         }
-        let built = self.subsystem.queue().and_then(|mut queue| {
+        let built = self.subsystem.queue_on(new).and_then(|mut queue| {
             queue.engine.confirm_writes();
-            let mut worker = Worker::new(queue, self.deadline);
-            prepare(&mut worker).map(|()| worker)
+            let worker = Worker::new(queue, self.deadline);
+            prepare(&worker).map(|()| worker)
         });
         _ = self.started.send(built.as_ref().map(|it| it.mailbox.clone()).map_err(Error::clone));
         built.ok()
@@ -84,7 +92,9 @@ impl Workers {
     /// Starts [`Options::queues`] workers, each on a thread of its own.
     pub fn start(subsystem: Subsystem, options: &Options) -> Result<Arc<Self>> {
         Self::start_with(subsystem, options, |index, new| {
-            spawn(&format!("farblock-io-{index}"), || _ = new.build(|_| Ok(())).map(Worker::run))
+            spawn(&format!("farblock-io-{index}"), || {
+                _ = new.build_on(Reactor::new, |_| Ok(())).map(Worker::run)
+            })
         })
     }
 

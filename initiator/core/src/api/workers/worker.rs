@@ -1,13 +1,13 @@
 //! One queue, and the jobs that it was given. It has a thread to itself, or shares a front end's.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use farblock_fabric::{Timestamp, memlock};
 use slab::Slab;
@@ -158,7 +158,7 @@ impl Worker {
     }
 
     /// The descriptor on which to wait while it is asleep.
-    pub fn notifier(&mut self) -> io::Result<BorrowedFd<'_>> {
+    pub fn notifier(&self) -> BorrowedFd<'_> {
         self.queue.engine.io.notifier()
     }
 
