@@ -32,6 +32,53 @@ struct Permits {
     entries: Slab<Entry>,
     /// The bytes of each entry, by key. They are kept apart so that the search is a dense scan.
     ranges: Vec<Range<u64>>,
+    filter: Filter,
+}
+
+/// Counts `ranges` by a hash of their pages, so that most small writes need no search.
+struct Filter {
+    counts: Box<[u32; Self::SLOTS]>,
+    /// How many ranges are too long to be counted by page.
+    long: usize,
+}
+
+impl Default for Filter {
+    fn default() -> Self {
+        Self { counts: Box::new([0; _]), long: 0 }
+    }
+}
+
+impl Filter {
+    const SLOTS: usize = 2039;
+    const PAGE_BYTES: u64 = 4096;
+    const MAX_PAGES: u64 = 16;
+
+    /// `None` for a long range. There is a prime number of slots, so that strides spread out.
+    fn slots(bytes: &Range<u64>) -> Option<impl Iterator<Item = usize> + use<>> {
+        let pages = bytes.start / Self::PAGE_BYTES..bytes.end.div_ceil(Self::PAGE_BYTES);
+        let is_short = pages.end - pages.start <= Self::MAX_PAGES;
+        is_short.then(|| pages.map(|page| (page % Self::SLOTS as u64) as usize))
+    }
+
+    /// Counts a range, and says whether it may overlap one that is counted already.
+    fn add(&mut self, bytes: &Range<u64>) -> bool {
+        let Some(slots) = Self::slots(bytes) else {
+            self.long += 1;
+            return true;
+        };
+        slots.fold(self.long > 0, |is_shared, slot| {
+            self.counts[slot] += 1;
+            is_shared || self.counts[slot] > 1
+        })
+    }
+
+    /// Stops counting a range, and empties it.
+    fn remove(&mut self, bytes: &mut Range<u64>) {
+        match Self::slots(&mem::take(bytes)) {
+            Some(slots) => slots.for_each(|slot| self.counts[slot] -= 1),
+            None => self.long -= 1,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -63,16 +110,17 @@ impl WriteOrder {
 
     /// Takes the next place for `bytes`.
     pub(super) fn enqueue(self: &Arc<Self>, bytes: Range<u64>) -> WritePermit {
-        let Permits { entries, ranges } = &mut *lock(&self.0);
+        let Permits { entries, ranges, filter } = &mut *lock(&self.0);
         let key = entries.vacant_key();
         let mut blockers = 0;
-        for (earlier, range) in ranges.iter_mut().enumerate() {
+        let searched = if filter.add(&bytes) { &mut ranges[..] } else { &mut [] };
+        for (earlier, range) in searched.iter_mut().enumerate() {
             if range.start.max(bytes.start) < range.end.min(bytes.end) {
                 blockers += 1;
                 entries[earlier].followers.push(key);
                 if bytes.start <= range.start && range.end <= bytes.end {
                     // Whoever would wait for that permit will wait for this one.
-                    *range = 0..0;
+                    filter.remove(range);
                 }
             }
         }
@@ -111,7 +159,7 @@ impl Permits {
         (entry.abandoned, entry.on_granted) = (true, None);
         let mut next = (entry.blockers == 0).then_some(key);
         while let Some(key) = next {
-            self.ranges[key] = 0..0;
+            self.filter.remove(&mut self.ranges[key]);
             for key in self.entries.remove(key).followers {
                 let follower = &mut self.entries[key];
                 follower.blockers -= 1;
@@ -157,6 +205,7 @@ mod tests {
         #[test]
         fn permits_are_granted_exactly_when_the_earlier_overlapping_ones_are_gone(
             steps in prop::collection::vec((0..16u64, 0..6u64, any::<Option<Index>>()), 1..80),
+            unit in prop::sample::select(vec![1, 1000, 4096, 20_000, 4096 * 2039]),
         ) {
             let order = Arc::<WriteOrder>::default();
             let mut model = Vec::<Modelled>::new();
@@ -165,7 +214,7 @@ mod tests {
                     dropped.get_mut(&mut model).permit = None;
                 } else {
                     let (bytes, granted) = (start..start + length, Arc::<AtomicBool>::default());
-                    let (permit, flag) = (order.enqueue(bytes.clone()), granted.clone());
+                    let (permit, flag) = (order.enqueue(bytes.start * unit..bytes.end * unit), granted.clone());
                     granted.store(permit.granted_or(|| move || flag.store(true, SeqCst)), SeqCst);
                     model.push(Modelled { bytes, permit: Some(permit), granted });
                 }
@@ -179,7 +228,8 @@ mod tests {
                 }
             }
             drop(model);
-            prop_assert!(lock(&order.0).entries.is_empty());
+            let Permits { entries, filter, .. } = &*lock(&order.0);
+            prop_assert!(entries.is_empty() && filter.long == 0 && *filter.counts == [0; _]);
         }
     }
 }
