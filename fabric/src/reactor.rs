@@ -61,9 +61,11 @@ impl Reactor {
     }
 
     /// The same for a thread that waits for other things too, and so [defers](Self::defer_sleep) its
-    /// sleeps.
+    /// sleeps. Dropping it waits for no device, so its buffers must all be dropped with it.
     pub fn sharing_its_thread(role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {
-        Self::on(Ring::new(true)?, role, size, pinned)
+        let mut reactor = Self::on(Ring::new(true)?, role, size, pinned)?;
+        reactor.rdma.shares_thread = true;
+        Ok(reactor)
     }
 
     fn on(mut ring: Ring, role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {

@@ -28,6 +28,8 @@ fn to_farblockd_before_and_after_a_change_of_keys() {
     info(format!("--dhchap-key-file {host}")).succeeds();
     info(String::new()).fails().says(&["demands a key"]);
     info(format!("--dhchap-key-file {controller}")).fails().says(&["refused this host's key"]);
+    let failures = || target.status()["incidents"]["failed_authentications"].clone();
+    farblock_tests::wait_until("both to be counted", || failures().as_u64() >= Some(2));
 
     let options = mutual(&host, &controller);
     let disk = Namespace::connect_with(&[namespace.parse().unwrap()], &options).unwrap();

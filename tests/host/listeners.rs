@@ -39,6 +39,13 @@ fn a_listener_without_its_address_is_offline_and_the_others_serve() {
     let offline = |address| metric(&target, "farblock_listener_offline", &[address]);
     assert_eq!([offline(MISSING), offline(target.tcp())], [1.0, 0.0]);
 
+    let text = fs::read_to_string(target.config_file()).unwrap();
+    fs::write(
+        target.config_file(),
+        text.replace(FREE_PORT, "metrics_address = '[2001:db8:fa2b::1]:9442'"),
+    )
+    .unwrap();
+    target.ask("reload").succeeds();
     target.ask(format!("listener remove {MISSING}")).succeeds();
     target.ask(format!("listener add {MISSING}")).succeeds().says(&["no such address"]);
     let only = Serve::arguments("missing --size 1M --allow-any-host").listen(&[MISSING]);

@@ -1,6 +1,7 @@
 //! A mount changes its paths and its keys, and ends, while it is in use.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
 use farblock_nvme::auth::Key;
 use farblock_tests::data::assert_same;
@@ -54,6 +55,31 @@ fn a_mount_under_load_gains_and_loses_paths_and_takes_a_key() {
     let model = load.finish();
     assert_same(&fs::read(disk).unwrap(), &model);
     mount.stop();
+}
+
+#[test]
+fn a_mount_of_a_whole_target_moves_only_to_where_all_of_its_namespaces_are_served() {
+    let target = Serve::namespace(
+        "memory = '1M'\n[[subsystem.namespace]]\nid = 2\nmemory = '1M'\nana_group = 2",
+    );
+    let (target, empty) = (target.start(), Serve::config("").start());
+    let mount = Mount::start(&format!("{} --keep-alive 1m --tos 8", target.tcp()));
+    let file = File::open(mount.file(NQN, 2)).unwrap();
+    assert_eq!(mount.listing()["tos"], 8);
+    update(&mount, empty.tcp().into()).fails().says(&[NQN, "not offered"]);
+
+    let named = Mount::start(&format!("{}/{NQN}", target.tcp()));
+    target.ask("listener add tcp://127.0.0.1:0").succeeds();
+    let second = target.status()["listeners"][1]["address"].as_str().unwrap().to_owned();
+    target.ana(format!("inaccessible --group 2 --listener {second}")).succeeds();
+    update(&named, format!("{second}/{NQN}")).fails().says(&["does not serve namespace 2"]);
+    assert!(matches!(&paths(&named)[..], [it] if it["address"] == target.tcp()));
+
+    target.ana("optimized --group 2").succeeds();
+    let moved = second.replace("//", "//127.0.0.7@");
+    update(&mount, moved).succeeds();
+    assert!(paths(&mount).iter().all(|it| it["address"].as_str().unwrap().contains("127.0.0.7@")));
+    file.read_exact_at(&mut [0; 512], 0).unwrap();
 }
 
 #[test]

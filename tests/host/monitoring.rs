@@ -105,11 +105,13 @@ fn top_reports_rates_and_gives_the_terminal_back() {
 
 #[test]
 fn waiting_for_a_cap_is_told_from_the_drives_time_for_each_host_and_namespace() {
-    let target = serve(&["memory = '8M'\nmax_iops = 10", "memory = '8M'"]).start();
+    let target =
+        serve(&["memory = '8M'\nmax_iops = 10", "path = 'disk'\nsize = '8M'\nblock_size = 4096"])
+            .start();
     let controller = raw::Host::new(target.tcp()).connect();
     let mut queue = controller.queue(1, 16);
     (0..15).for_each(|_| _ = queue.read(0, 4 * KIB).result());
-    let read = raw::command(2, 2, &[0, 0, 7]);
+    let read = raw::command(2, 2, &[0, 0, 0]);
     queue.execute(read, raw::Data::Expect(4 * KIB)).result();
 
     let of = |name: &str, nsid| metric(&target, &format!("farblock_{name}_total"), &[nsid]);
@@ -122,6 +124,7 @@ fn waiting_for_a_cap_is_told_from_the_drives_time_for_each_host_and_namespace() 
     assert_eq!(of("namespace_wait_seconds", free), 0.0);
     let all = metric(&target, "farblock_namespace_latency_seconds_sum", &[capped, "read"]);
     assert!(waited + of("namespace_drive_seconds", capped) <= all + 1e-5);
+    assert!(of("namespace_drive_seconds", free) > 0.0);
     let top = target.ask("top --by-namespace --interval 100ms").succeeds().text();
     assert!(top.contains("WAIT    DRIVE") && top.contains(&format!("{HOST} on {NQN}/2")), "{top}");
 }

@@ -33,7 +33,11 @@ impl BlockingPool {
     pub fn run(&self, job: BlockingJob) -> Result<(), BlockingJob> {
         let (mut state, pool) = (self.state.lock().unwrap(), self.clone());
         let builder = thread::Builder::new().name(self.name.into()).stack_size(STACK_BYTES);
-        if state.threads < self.max_threads && builder.spawn(move || pool.work()).is_ok() {
+        if state.threads < self.max_threads
+            && let Ok(thread) = builder.spawn(move || pool.work())
+        {
+            // The lock keeps it from ending meanwhile.
+            super::cores::release_from_real_time(&thread);
             state.threads += 1;
         }
         if state.threads == 0 || state.waiting.len() >= MAX_WAITING {

@@ -6,6 +6,8 @@
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_ulong};
 use std::io;
+use std::os::unix::thread::JoinHandleExt;
+use std::thread::JoinHandle;
 
 /// Every core's number is below this, the most that Linux can be built for.
 pub const LIMIT: usize = 8192;
@@ -31,6 +33,20 @@ pub fn pin(cores: impl IntoIterator<Item = usize>) -> io::Result<()> {
     }
     // SAFETY: no more than that many bytes are read.
     checked(unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) })
+}
+
+/// Makes a thread that a real-time thread has just started an ordinary one, free to run on any core.
+/// On its parent's core it would never get a turn while that polls.
+pub(crate) fn release_from_real_time(thread: &JoinHandle<()>) {
+    let (all, ordinary): (Mask, _) = ([!0; _], libc::sched_param { sched_priority: 0 });
+    // SAFETY: the thread is neither joined nor detached, and no more than that many bytes are read.
+    unsafe {
+        if [libc::SCHED_FIFO, libc::SCHED_RR].contains(&libc::sched_getscheduler(0)) {
+            let id = thread.as_pthread_t();
+            libc::pthread_setschedparam(id, libc::SCHED_OTHER, &ordinary);
+            libc::pthread_setaffinity_np(id, size_of::<Mask>(), all.as_ptr().cast());
+        }
+    }
 }
 
 fn checked(code: c_int) -> io::Result<()> {

@@ -10,7 +10,7 @@ use farblock_nvme::Nsid;
 
 use crate::api::Namespace;
 pub use crate::api::claim::{Claim, ClaimOptions, default_key, is_claim_key};
-pub use crate::api::paths::{has_usable_path, replace_paths, set_paths};
+pub use crate::api::paths::{PathChange, addresses_of, has_usable_path, replace_paths, set_paths};
 use crate::api::polled::{Buffer, Queue, Subsystem};
 pub use crate::api::resolve::{connect_in_cluster, nothing_found};
 pub use crate::api::workers::{
@@ -18,7 +18,8 @@ pub use crate::api::workers::{
 };
 use crate::api::workers::{Placement, Recipient};
 pub use crate::discovery::{
-    DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan, plan,
+    DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan,
+    discover_graph, plan,
 };
 pub use crate::fencing::{Lease, runtime_folder};
 use crate::session::Cache;
@@ -38,6 +39,11 @@ pub fn queues(options: &Options) -> usize {
 /// What [`Options::depth`] has set.
 pub fn depth(options: &Options) -> u16 {
     options.depth
+}
+
+/// What [`Options::tos`] has set.
+pub fn tos(options: &Options) -> Option<u8> {
+    options.network.tos
 }
 
 /// What [`Options::all_paths`] has set.

@@ -18,7 +18,6 @@ mod subsystem;
 mod threads;
 mod transfers;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -26,15 +25,16 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, mem, thread};
 
+use anyhow::Context;
 use farblock_core::frontend::{Claim, has_usable_path, lock, spawn};
-use farblock_core::{Error, Location, Nqn, Options, polled};
+use farblock_core::{Error, Location, Options};
 use futures_lite::future::block_on;
 
 use self::device::Device;
 use self::file::File;
 use self::filesystem::Filesystem;
 pub use self::follow::Scope;
-use self::follow::{Event, Follower, paths};
+use self::follow::{Event, Follower};
 use self::inodes::InodeTable;
 use self::pending::PendingRequests;
 pub use self::settings::Settings;
@@ -55,13 +55,6 @@ pub struct ShutdownFailures {
     pub unreleased: Vec<String>,
 }
 
-/// What some locations ask for, whatever their addresses.
-type Wanted = BTreeSet<(Option<Nqn>, Option<u32>)>;
-
-fn wanted(locations: &[Location]) -> Wanted {
-    locations.iter().map(|it| (it.nqn().cloned(), it.nsid())).collect()
-}
-
 /// The connections behind a mount. Unmounting is up to the caller.
 #[derive(Clone)]
 pub struct Mount {
@@ -72,8 +65,6 @@ pub struct Mount {
     /// The follower, until the folder is mounted and it moves to its own thread.
     follower: Arc<Mutex<Option<Follower>>>,
     events: Sender<Event>,
-    options: Options,
-    wanted: Wanted,
 }
 
 impl Mount {
@@ -84,32 +75,14 @@ impl Mount {
         let follower = Follower::start(locations, options, scope, inodes.clone(), threads.clone())?;
         let (events, follower) = (follower.sender.clone(), Arc::new(Some(follower).into()));
         let pending = PendingRequests::start()?;
-        let (options, wanted) = (options.clone(), wanted(locations));
-        Ok(Self {
-            threads,
-            inodes,
-            pending,
-            claims: Arc::default(),
-            follower,
-            events,
-            options,
-            wanted,
-        })
+        Ok(Self { threads, inodes, pending, claims: Arc::default(), follower, events })
     }
 
     /// Reaches the same namespaces by the addresses of `locations` from now on. This blocks.
     pub fn set_locations(&self, locations: &[Location]) -> anyhow::Result<()> {
-        anyhow::ensure!(
-            wanted(locations) == self.wanted,
-            "only the addresses can change. Give the same NQNs and IDs as it was mounted with"
-        );
-        let checked = locations.iter().filter(|it| !paths::is_exact(it, &self.options));
-        let ask = |it: &Location| polled::discover(it.address(), &self.options).map(drop);
-        checked.map(ask).reduce(Result::or).transpose()?;
-        for mounted in self.inodes.subsystems() {
-            paths::replace(mounted.subsystem(), locations, &self.options)?;
-        }
-        Ok(self.events.send(Event::Moved(locations.into()))?)
+        let (done, outcome) = mpsc::channel();
+        _ = self.events.send(Event::Relocate(locations.into(), done));
+        outcome.recv().context("it is being unmounted")?
     }
 
     pub fn has_open_files(&self) -> bool {

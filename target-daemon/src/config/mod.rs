@@ -138,20 +138,26 @@ pub struct Locations {
 
 impl Config {
     /// Whether a start leaves this namespace's drive to another target.
-    pub fn starts_on_standby(&self, namespace: &Namespace) -> bool {
-        namespace.is_promotable || namespace.is_shared() && self.closes(namespace.ana_group)
+    pub fn starts_on_standby(&self, nqn: &Nqn, namespace: &Namespace) -> bool {
+        let is_closed =
+            || self.subsystem(nqn).is_some_and(|it| self.closes(it, namespace.ana_group));
+        namespace.is_promotable || namespace.is_shared() && is_closed()
     }
 
-    /// Whether an ANA group is inaccessible at every listener.
-    pub fn closes(&self, group: u32) -> bool {
+    /// Whether an ANA group is inaccessible at every listener that serves `subsystem`.
+    pub fn closes(&self, subsystem: &Subsystem, group: u32) -> bool {
         let is_closed = |it: &Listener| it.ana.get(&group) == Some(&AnaState::Inaccessible);
-        self.listeners.iter().all(|it| it.is_discovery_only || is_closed(it))
+        let named = subsystem.listeners.as_ref();
+        let serves = |it: &&Listener| {
+            !it.is_discovery_only && named.is_none_or(|all| all.contains(&it.address))
+        };
+        self.listeners.iter().filter(serves).all(is_closed)
     }
 
     /// Why the listeners would keep hosts from part of a subsystem, if they would.
     pub fn closed_group(&self, subsystem: &Subsystem) -> Option<String> {
         let mut groups = subsystem.namespaces.iter().map(|it| it.ana_group);
-        let group = groups.find(|&group| self.closes(group))?;
+        let group = groups.find(|&group| self.closes(subsystem, group))?;
         Some(format!(
             "group {group} is inaccessible at every listener. Run `farblockd ana optimized --group \
              {group}`"

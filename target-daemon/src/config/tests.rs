@@ -117,7 +117,9 @@ fn a_standby_is_told_all_that_it_cannot_read_from_the_drive() {
     assert_eq!(config.listeners[0].ana, (1..).zip(states).collect());
     assert_eq!(*controller_ids, Some(100..=199));
     assert_eq!(namespaces[0].shared_reservations, Some("/etc/held".into()));
-    assert!(config.starts_on_standby(&namespaces[0]) && !config.starts_on_standby(&namespaces[1]));
+    assert!(
+        starts_on_standby(&config, &namespaces[0]) && !starts_on_standby(&config, &namespaces[1])
+    );
 
     for (right, wrong, line, words) in [
         ("inaccessible = [2, 3]", "inaccessible = [1]", 9, "already used on line 8"),
@@ -138,7 +140,7 @@ fn a_promotable_subsystem_stands_by_and_names_the_reservations_of_each_namespace
         .replace("\"back\"", "\"back\"\nreservations = 'held'");
     assert_mistake(&text, 30, "Add `reservations`");
     let config = parse(text.rsplit_once("[[subsystem.namespace]]").unwrap().0).unwrap();
-    assert!(config.starts_on_standby(&config.subsystems[0].namespaces[0]));
+    assert!(starts_on_standby(&config, &config.subsystems[0].namespaces[0]));
 }
 
 #[test]
@@ -261,6 +263,26 @@ fn a_duplicate_names_both_lines() {
         let text = format!("{FULL}{more}");
         assert_mistake(&text, text.lines().count(), &format!("already used on line {first}."));
     }
+}
+
+fn starts_on_standby(config: &Config, namespace: &Namespace) -> bool {
+    config.starts_on_standby(config.subsystems[0].nqn.as_ref().unwrap(), namespace)
+}
+
+#[test]
+fn only_the_listeners_that_serve_a_subsystem_keep_its_group_open() {
+    let closes = |keys: &str| {
+        let text = format!(
+            "listener = [{{ address = 'tcp://a', inaccessible = [1] }}, {{ address = 'tcp://b' }}]\n\
+             [[subsystem]]\nnqn = 'a'\n{keys}"
+        );
+        let config = parse::parse(text.as_bytes(), Path::new("/f.toml")).unwrap();
+        config.closes(&config.subsystems[0], 1)
+    };
+    assert_eq!(
+        ["", "listeners = ['tcp://a']", "listeners = ['tcp://b']"].map(closes),
+        [false, true, false]
+    );
 }
 
 #[test]

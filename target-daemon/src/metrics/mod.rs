@@ -6,6 +6,7 @@ mod tests;
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::io;
 use std::net::{self, SocketAddr};
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use hyper::header::{ALLOW, HeaderValue};
 use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode};
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
@@ -32,10 +34,24 @@ pub type Socket = watch::Sender<Option<net::TcpListener>>;
 
 pub fn bind(address: Option<SocketAddr>) -> Result<Option<net::TcpListener>> {
     let Some(address) = address else { return Ok(None) };
-    let bound = net::TcpListener::bind(address);
+    let bound = net::TcpListener::bind(address).or_else(|error| match error.kind() {
+        io::ErrorKind::AddrNotAvailable => bind_ahead(address),
+        _ => Err(error),
+    });
     bound.and_then(|socket| socket.set_nonblocking(true).map(|()| Some(socket))).map_err(|error| {
         anyhow!("cannot serve metrics at {address}: {error}. Give another metrics_address")
     })
+}
+
+/// Binds to an address that this machine does not have yet, so that hosts are served meanwhile.
+fn bind_ahead(address: SocketAddr) -> io::Result<net::TcpListener> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    sockopt::set_ip_freebind(&socket, true)?;
+    rustix::net::bind(&socket, &address)?;
+    rustix::net::listen(&socket, 128)?;
+    tracing::warn!("metrics cannot be reached until this machine has the address {}", address.ip());
+    Ok(socket.into())
 }
 
 pub fn address(socket: &Socket) -> Option<SocketAddr> {

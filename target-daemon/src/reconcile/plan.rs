@@ -228,7 +228,7 @@ impl Planner<'_, '_> {
             Recheck::Retry(names) => names.contains(&(nqn.clone(), id)),
             _ => is_rechecked || is_edited,
         };
-        let starts_on_standby = self.loader.config.starts_on_standby(wanted);
+        let starts_on_standby = self.loader.config.starts_on_standby(nqn, wanted);
         if (must_load || is_retried) && !has_new_source && outage.last_copy().is_some() {
             ensure!(!must_load || starts_on_standby, "it is offline: {outage}");
             let warning = format!("namespace {id} of {nqn} is still offline: {outage}");

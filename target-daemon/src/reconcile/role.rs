@@ -38,7 +38,7 @@ impl Reconciler {
         let closed = served.config.closed_group(subsystem);
         // A cluster manager would count this node as serving, though no host could use it.
         if let Some(reason) = &closed
-            && subsystem.namespaces.iter().all(|it| served.config.closes(it.ana_group))
+            && subsystem.namespaces.iter().all(|it| served.config.closes(subsystem, it.ana_group))
         {
             bail!("cannot promote {nqn}: {reason}");
         }

@@ -100,7 +100,7 @@ impl Served {
     /// covers both kinds of standby: a promotable subsystem that is not promoted, and shared
     /// reservations in an ANA group that is inaccessible at every listener.
     pub fn is_standby(&self, config: &Config, nqn: &Nqn, namespace: &Namespace) -> bool {
-        config.starts_on_standby(namespace) && !self.promoted.contains(nqn)
+        config.starts_on_standby(nqn, namespace) && !self.promoted.contains(nqn)
     }
 
     /// Refuses to do `task`, such as "add a namespace", if the daemon has dropped root.

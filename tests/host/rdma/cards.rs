@@ -82,6 +82,12 @@ fn without_shared_receives_a_worker_carries_300_deep_queues_in_little_memory() {
     let mut host = RdmaHost::new(Host::new(target.address(Rdma)));
     let queues = Vec::from_iter((0..150).map(|_| host.connect(128)));
     assert_eq!(target.process.rdma_connections(), 300);
+    let journal = target.process.card_journal();
+    let sizes =
+        journal.iter().filter_map(|it| it.strip_prefix("registered ")?.parse::<usize>().ok());
+    // Besides the pool, each connection has its capsules, and on iWARP one region for its data.
+    let (staging, rest): (Vec<_>, Vec<_>) = sizes.partition(|&bytes| bytes == 192 * KIB);
+    assert!(staging.len() <= 300 && rest.iter().sum::<usize>() <= 4 * MIB + 300 * 24 * KIB);
     for (mark, [_admin, queue]) in (1..).zip(&queues) {
         host.buffer[..512].fill(mark);
         host.execute(queue, block_command(IoOpcode::WRITE, mark.into(), 1), 512);
@@ -101,6 +107,8 @@ fn queue_pairs_that_come_and_go_take_no_shared_receives_with_them() {
         // The worker has fewer shared receives than there are visits.
         let target = serve("buffer_memory = '3M'");
         let mut host = RdmaHost::new(Host::new(target.address(Rdma)));
+        // The receives would start afresh if the last connection closed.
+        let _lasting = host.connect(2);
         for _ in 0..20 {
             let pairs = Vec::from_iter((0..8).flat_map(|_| host.connect(2)));
             pairs.into_iter().for_each(|pair| host.close(pair));

@@ -164,7 +164,7 @@ impl Rdma {
                     ring.watch(channel.fd(), libc::POLLIN, UserData(Source::ConnectionManager, 0));
                     self.cm_channel = Some(channel);
                 }
-                Outcome::Created(index, resources) => self.created(index, resources, ring),
+                Outcome::Created(index, resources) => self.created(index, resources, ring, events),
                 Outcome::Established(index) => self.pairs[index].establish(self.role, events),
                 Outcome::Failed(index, error) => self.pairs[index].fail(error, events),
                 Outcome::Stopped(index, has_stopped) => self.stopped(index, has_stopped),
@@ -188,7 +188,13 @@ impl Rdma {
         self.devices.iter().find(|(_, it)| it.shared.serial == serial).map(|(key, _)| key)
     }
 
-    fn created(&mut self, index: usize, resources: Arc<Resources>, ring: &mut Ring) {
+    fn created(
+        &mut self,
+        index: usize,
+        resources: Arc<Resources>,
+        ring: &mut Ring,
+        events: &mut VecDeque<Event>,
+    ) {
         let shared = &resources.device;
         let key = self.device_key(shared.serial).unwrap_or_else(|| {
             let user_data = UserData(Source::CompletionChannel, shared.serial);
@@ -200,6 +206,9 @@ impl Rdma {
         let pair = &mut self.pairs[index];
         self.devices[key].add(index, pair.depth, &resources);
         pair.equip(index, key, resources);
+        if self.devices[key].has_failed {
+            pair.fail(io::Error::other("the RDMA device has failed"), events);
+        }
         mark_pending(&mut self.pending, index, pair);
         self.unstarted.push(index);
     }
@@ -216,6 +225,7 @@ impl Rdma {
             self.run(move |manager| manager.retire(serial));
         }
         let Some(key) = self.device_key(serial) else { return };
+        self.devices[key].has_failed |= matches!(event, AdapterEvent::Failed(Scope::Device, _));
         let pairs = &self.devices[key].pairs;
         match event {
             AdapterEvent::LastReceive(number) => {
@@ -294,7 +304,8 @@ impl Rdma {
     #[cold]
     fn flush_timed_out(&mut self, index: usize, events: &mut VecDeque<Event>) {
         let pair = &mut self.pairs[index];
-        let must_flush = !pair.is_flushed() && pair.keeps_stale_completions();
+        let can_flush = pair.queues.as_ref().is_some_and(|it| !self.devices[it.device].has_failed);
+        let must_flush = can_flush && !pair.is_flushed() && pair.keeps_stale_completions();
         match &mut pair.state {
             State::Flushing { is_overdue: is_overdue @ false, .. } if must_flush => {
                 *is_overdue = true;
@@ -322,6 +333,7 @@ impl Rdma {
         self.pairs.remove(index).close(events);
         self.pending.retain(|&other| other != index);
         self.unstarted.retain(|&other| other != index);
+        self.changed.retain(|&other| other != index);
     }
 
     fn drain_pair(&mut self, index: usize, events: &mut VecDeque<Event>) {
@@ -348,7 +360,8 @@ impl Drop for Rdma {
             drop((done, requests));
         });
         // The buffers below may still be posted, and the next reactor may need the pinned memory.
-        if self.pairs.iter().any(|(_, pair)| !pair.is_closed) || memlock::limit().is_some() {
+        let is_posted = self.pairs.iter().any(|(_, pair)| !pair.is_closed);
+        if !self.shares_thread && (is_posted || memlock::limit().is_some()) {
             _ = stopped.recv_timeout(CONTROL_TIMEOUT);
         }
         self.pairs.clear();

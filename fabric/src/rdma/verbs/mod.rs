@@ -101,6 +101,8 @@ struct PolledDevice {
     depth: usize,
     srq: Option<RecvQueue>,
     queues: Vec<PolledQueue>,
+    /// It flushes nothing any more.
+    has_failed: bool,
 }
 
 struct PolledQueue {
@@ -111,7 +113,7 @@ struct PolledQueue {
 impl PolledDevice {
     fn new(shared: Arc<Device>) -> Self {
         let (srq, pairs) = (RecvQueue::shared(&shared), FxHashMap::default());
-        Self { shared, pairs, depth: 0, srq, queues: Vec::new() }
+        Self { shared, pairs, depth: 0, srq, queues: Vec::new(), has_failed: false }
     }
 
     fn add(&mut self, index: usize, depth: u16, resources: &Resources) {
@@ -147,6 +149,8 @@ pub(crate) struct Rdma {
     pairs: Slab<QueuePair>,
     devices: Slab<PolledDevice>,
     role: Role,
+    /// Dropping it must not hold the thread up, and none of its buffers outlives it.
+    pub shares_thread: bool,
     /// The queue pairs that have something to post.
     pending: Vec<usize>,
     /// Something has completed since the last doorbells, so there may be more to post.
@@ -171,6 +175,7 @@ impl Rdma {
             pairs: Slab::new(),
             devices: Slab::new(),
             role,
+            shares_thread: false,
             pending: Vec::new(),
             had_completions: false,
             completions: vec![sys::ibv_wc::default(); POLL_BATCH],

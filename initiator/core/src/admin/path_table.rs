@@ -66,14 +66,15 @@ impl PathTable {
 
     /// Takes in a scan of a controller on the path `index`. True if that controller is new.
     pub(super) fn record(&mut self, index: usize, serial: String, scan: ControllerScan) -> bool {
-        let is_alone = self.paths.iter().filter(|it| it.is_admitted).count() == 1;
+        let is_alone =
+            self.paths.iter().filter(|it| it.is_admitted && !it.is_withdrawn).count() == 1;
         let (path, target) = (&mut self.paths[index], scan.association.lease.name);
         // A target may make up a new serial number at each start. That passes, unless another path
         // still goes by the old one, or the address has moved from one `farblockd` to another.
         let has_moved = path.scanned_target.replace(target).is_some_and(|before| {
             before.is_farblock() && target.is_farblock() && !before.can_fence(&target)
         });
-        if path.is_admitted && is_alone && !has_moved {
+        if path.is_admitted && !path.is_withdrawn && is_alone && !has_moved {
             self.serial = Some(serial.clone());
         }
         path.serial = Some(serial);
@@ -175,6 +176,7 @@ impl PathTable {
             }
             snapshot.routes.extend(path.live.iter().map(|scan| Route {
                 path: index,
+                address: path.address.clone(),
                 association: scan.association.clone(),
                 counters: path.counters.clone(),
                 serves: self.serves(index, scan.instance, &scan.namespaces).into(),

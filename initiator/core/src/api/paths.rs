@@ -1,7 +1,10 @@
 //! Changing the paths of a subsystem that is in use.
 
+use std::collections::HashSet;
 use std::thread;
 use std::time::{Duration, Instant};
+
+use farblock_nvme::Nsid;
 
 use super::polled::Subsystem;
 use crate::session::ControlMessage;
@@ -20,37 +23,68 @@ pub fn has_usable_path(paths: &[PathInfo]) -> bool {
     paths.iter().any(|path| matches!(path.state, PathState::Live | PathState::Standby))
 }
 
-/// As [`set_paths`], but no path goes before one of those that stay can carry I/O. If none can in
-/// time, the paths stay as they were. This blocks.
-pub fn replace_paths(subsystem: &Subsystem, wanted: &[Address]) -> Result<()> {
-    let old = Vec::from_iter(subsystem.paths().into_iter().map(|path| path.address));
-    let added = wanted.iter().filter(|it| !old.contains(it));
-    let staying =
-        || Vec::from_iter(subsystem.paths().into_iter().filter(|it| wanted.contains(&it.address)));
-    set_paths(subsystem, old.iter().chain(added).cloned().collect());
-    let is_ready = wait_until(|| has_usable_path(&staying()));
-    let first = staying().into_iter().next();
-    let addresses = if is_ready { wanted } else { &old };
-    set_paths(subsystem, addresses.into());
-    wait_until(|| {
-        let now = subsystem.paths();
-        now.iter().all(|path| addresses.contains(&path.address))
-            && addresses.iter().all(|it| now.iter().any(|path| path.address == *it))
-    });
-    match first {
-        _ if is_ready => Ok(()),
-        Some(PathInfo { address, state, error, .. }) => {
-            let reason = error.unwrap_or_else(|| format!("it is {state}"));
-            Err(Error::Unreachable { address, reason })
-        }
-        None => Err(Error::Closed),
+/// The paths that a subsystem is to have, and the namespaces that must stay usable.
+pub struct PathChange<'a> {
+    /// The connection to change.
+    pub subsystem: &'a Subsystem,
+    /// Its new paths.
+    pub addresses: Vec<Address>,
+    /// The IDs of the namespaces that are attached.
+    pub nsids: Vec<u32>,
+}
+
+impl PathChange<'_> {
+    /// Fails unless the new paths lead to the subsystem, and serve whatever the old ones do.
+    fn check(&self) -> Result<()> {
+        let snapshot = self.subsystem.session().snapshot();
+        let stays = |address| self.addresses.contains(address);
+        let is_lost = |nsid: &&u32| {
+            let mut serving =
+                snapshot.routes.iter().filter(|it| it.serves.contains_key(&Nsid(**nsid)));
+            serving.clone().next().is_some() && !serving.any(|it| stays(&it.address))
+        };
+        let staying =
+            Vec::from_iter(snapshot.paths.iter().filter(|it| stays(&it.address)).cloned());
+        let reason = match (self.nsids.iter().find(is_lost), has_usable_path(&staying)) {
+            (None, true) => return Ok(()),
+            (Some(nsid), true) => format!("it does not serve namespace {nsid} now"),
+            (_, false) => staying.first().map_or("it has not been tried".into(), |it| {
+                it.error.clone().unwrap_or_else(|| format!("it is {}", it.state))
+            }),
+        };
+        Err(Error::Unreachable { address: self.addresses[0].clone(), reason })
     }
 }
 
-fn wait_until(holds: impl Fn() -> bool) -> bool {
+/// As [`set_paths`] for each subsystem, but no path goes before those that stay can carry the I/O.
+/// If that does not come about for all in time, all keep their old paths. This blocks.
+pub fn replace_paths(changes: &[PathChange<'_>]) -> Result<()> {
+    let old = Vec::from_iter(changes.iter().map(|it| addresses_of(it.subsystem)));
+    for (change, old) in changes.iter().zip(&old) {
+        let added = change.addresses.iter().filter(|it| !old.contains(it));
+        set_paths(change.subsystem, old.iter().chain(added).cloned().collect());
+    }
+    let check = || changes.iter().try_for_each(PathChange::check);
+    wait_until(|| check().is_ok());
+    let outcome = check();
+    for (PathChange { subsystem, addresses, .. }, old) in changes.iter().zip(&old) {
+        let addresses = if outcome.is_ok() { addresses } else { old };
+        set_paths(subsystem, addresses.clone());
+        wait_until(|| {
+            HashSet::<_>::from_iter(&addresses_of(subsystem)) == HashSet::from_iter(addresses)
+        });
+    }
+    outcome
+}
+
+/// The addresses of a subsystem's paths.
+pub fn addresses_of(subsystem: &Subsystem) -> Vec<Address> {
+    subsystem.paths().into_iter().map(|path| path.address).collect()
+}
+
+fn wait_until(holds: impl Fn() -> bool) {
     let deadline = Instant::now() + CONNECT_TIMEOUT;
     while !holds() && Instant::now() < deadline {
         thread::sleep(POLL_INTERVAL);
     }
-    holds()
 }

@@ -36,7 +36,7 @@ pub fn discover_cluster(address: &Address, options: &Options) -> Result<Cluster>
 }
 
 /// Asks each node that `roots` lead to, once.
-pub(crate) fn discover_graph(roots: &[Address], options: &Options) -> Result<DiscoveryGraph> {
+pub fn discover_graph(roots: &[Address], options: &Options) -> Result<DiscoveryGraph> {
     let params = ConnectParams::new(&Nqn::discovery(), options)?;
     let is_done = |graph: Option<&DiscoveryGraph>| graph.is_some_and(DiscoveryGraph::is_settled);
     Ok(follow_referrals(reactor()?, roots, params, DISCOVERY_TIMEOUT, is_done))

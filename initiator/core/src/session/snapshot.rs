@@ -10,7 +10,7 @@ use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::{Nsid, Qid};
 
 use crate::fencing::Lease;
-use crate::types::{NamespaceInfo, PathCounters, PathInfo};
+use crate::types::{Address, NamespaceInfo, PathCounters, PathInfo};
 
 #[derive(Default)]
 pub(crate) struct Snapshot {
@@ -48,6 +48,7 @@ pub(crate) struct NamespaceState {
 pub(crate) struct Route {
     /// The number of its path.
     pub path: usize,
+    pub address: Address,
     pub association: Arc<Association>,
     pub counters: Arc<Mutex<PathCounters>>,
     pub serves: Arc<BTreeMap<Nsid, Preference>>,

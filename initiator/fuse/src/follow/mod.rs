@@ -3,7 +3,8 @@
 //! One thread makes the decisions. Whatever may block runs on a thread of its own and reports back
 //! with an [`Event`], so one slow subsystem holds up no other.
 
-pub mod paths;
+mod paths;
+mod relocate;
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -41,8 +42,8 @@ pub enum Scope {
 pub enum Event {
     Discovery(DiscoveryGraph),
     Attempted(Attempt),
-    /// The same namespaces are to be reached by other addresses.
-    Moved(Vec<Location>),
+    /// The same namespaces are to be reached by other addresses. The sender awaits the outcome.
+    Relocate(Vec<Location>, Sender<anyhow::Result<()>>),
     Stop,
 }
 
@@ -151,8 +152,7 @@ impl Follower {
 
     /// Starts discovery afresh from the addresses of `locations`.
     fn watch(&mut self, locations: Vec<Location>) -> Result<(), Error> {
-        let discovered = locations.iter().filter(|it| !paths::is_exact(it, &self.options));
-        let roots = Vec::from_iter(discovered.map(|location| location.address().clone()));
+        let roots = paths::roots(&locations, &self.options);
         let graphs = self.sender.clone();
         let on_change = move |graph| _ = graphs.send(Event::Discovery(graph));
         let start = || DiscoveryWatcher::start(&roots, &self.options, on_change);
@@ -235,10 +235,7 @@ impl Follower {
             match event {
                 // The watcher of the earlier locations may have had a last word.
                 Event::Discovery(graph) if graph.roots() != self.graph.roots() => {}
-                Event::Moved(locations) => {
-                    self.watch(locations).unwrap_or_else(|error| tracing::error!("{error}"));
-                    has_new_graph = true;
-                }
+                Event::Relocate(locations, done) => _ = done.send(self.relocate(locations)),
                 Event::Discovery(graph) => (self.graph, has_new_graph) = (graph, true),
                 Event::Attempted(attempt) => self.finish_attempt(attempt, is_mounted),
                 Event::Stop => return false,

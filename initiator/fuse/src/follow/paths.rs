@@ -12,6 +12,11 @@ pub fn is_exact(location: &Location, options: &Options) -> bool {
     location.nqn().is_some() && !frontend::all_paths(options)
 }
 
+/// The addresses at which discovery starts.
+pub fn roots(locations: &[Location], options: &Options) -> Vec<Address> {
+    locations.iter().filter(|it| !is_exact(it, options)).map(|it| it.address().clone()).collect()
+}
+
 /// Whether the user has given all of the subsystem's paths.
 pub fn are_static(plan: &SubsystemPlan, options: &Options) -> bool {
     plan.locations.iter().all(|location| is_exact(location, options))
@@ -26,29 +31,15 @@ pub fn connect(
         true => frontend::connect_in_cluster(&plan.given, &plan.nqn, options)?,
         false => Subsystem::connect(&plan.paths(probes), &plan.nqn, options)?,
     };
-    frontend::set_paths(&subsystem, addresses_of(&subsystem));
+    frontend::set_paths(&subsystem, frontend::addresses_of(&subsystem));
     Ok(subsystem)
 }
 
-fn addresses_of(subsystem: &Subsystem) -> Vec<Address> {
-    subsystem.paths().into_iter().map(|path| path.address).collect()
-}
-
-/// Moves a subsystem to the paths that `locations` name, unless discovery decides its paths. This
-/// blocks.
-pub fn replace(
-    subsystem: &Subsystem,
-    locations: &[Location],
-    options: &Options,
-) -> Result<(), Error> {
-    let nqn = subsystem.info().nqn;
-    let own = Vec::from_iter(locations.iter().filter(|it| it.nqn().is_none_or(|it| *it == nqn)));
-    if own.is_empty() || !own.iter().all(|location| is_exact(location, options)) {
-        return Ok(());
-    }
-    let given = Vec::from_iter(own.iter().map(|it| it.address().clone()));
-    let found = addresses_of(&frontend::connect_in_cluster(&given, &nqn, options)?);
-    frontend::replace_paths(subsystem, &found)
+/// The paths that [`connect`] would give it. This blocks.
+pub fn find(plan: &SubsystemPlan, options: &Options) -> Result<Vec<Address>, Error> {
+    let mut probes = ProbeResults::new();
+    plan.probe(&mut probes, options);
+    connect(plan, &probes, options).map(|it| frontend::addresses_of(&it))
 }
 
 /// Gives a subsystem the `listed` paths, and returns whether to call again soon. An unlisted path

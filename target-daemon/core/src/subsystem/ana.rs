@@ -1,6 +1,7 @@
 //! Asymmetric Namespace Access (ANA): whether each group of namespaces can be used at each
 //! listener.
 
+use std::net::SocketAddr;
 use std::str::FromStr;
 
 use farblock_fabric::{Address, Endpoint};
@@ -82,7 +83,21 @@ impl Port {
     pub(crate) fn serves(&self, local: Endpoint) -> bool {
         let (own, other) = (self.endpoint.socket, local.socket);
         let is_wildcard = own.ip().is_unspecified() && own.is_ipv4() == other.is_ipv4();
+        // The VLANs of one card share one link-local address.
+        let zone = |it| if let SocketAddr::V6(it) = it { it.scope_id() } else { 0 };
+        let is_same_link = zone(own) == zone(other) || zone(own) == 0 || zone(other) == 0;
         (self.endpoint.transport, own.port()) == (local.transport, other.port())
-            && (is_wildcard || own.ip() == other.ip())
+            && (is_wildcard || own.ip() == other.ip() && is_same_link)
     }
+}
+
+#[test]
+fn a_link_local_listener_serves_only_its_own_link() {
+    let at =
+        |text: &str| Endpoint { transport: crate::Transport::Tcp, socket: text.parse().unwrap() };
+    let port = Port { endpoint: at("[fe80::1%3]:4420"), id: 1, name: None };
+    assert_eq!(
+        ["[fe80::1%3]:4420", "[fe80::1%4]:4420"].map(|it| port.serves(at(it))),
+        [true, false]
+    );
 }

@@ -24,9 +24,10 @@ pub struct Report {
     /// The serving process, which fills this in if it answers.
     pub pid: Option<u32>,
     pub state: String,
-    /// A mount has files open, in any mount namespace.
-    #[serde(default)]
-    pub has_open_files: bool,
+    /// What `--tos` has set.
+    pub tos: Option<u8>,
+    /// Whether a mount has files open, in any mount namespace. `None` if its process does not say.
+    pub has_open_files: Option<bool>,
     pub subsystems: Vec<SubsystemReport>,
 }
 
@@ -39,7 +40,8 @@ impl Report {
             device,
             pid: None,
             state: state.into(),
-            has_open_files: false,
+            tos: None,
+            has_open_files: None,
             subsystems,
         }
     }
@@ -52,7 +54,8 @@ impl Report {
             device,
             pid: None,
             state: state.into(),
-            has_open_files: false,
+            tos: None,
+            has_open_files: None,
             subsystems,
         }
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock::{Location, Options};
-use farblock_core::frontend;
+use farblock_core::frontend::{self, PathChange};
 use farblock_ublk::{self as ublk, Control, Device, DeviceSpec, Event, LockAttempt, Registry};
 use sd_notify::NotifyState::{Ready, Status};
 
@@ -100,14 +100,15 @@ fn serve(device: &Arc<Device>, server: &Server, options: Options, foreground: bo
     };
     background::on_signals(stop())?;
     device.start(&events)?;
-    let (reported, updated) = (device.clone(), device.clone());
+    let (reported, updated, tos) = (device.clone(), device.clone(), frontend::tos(&options));
     let update = move |update: Update| {
         update.apply(&options, |paths| {
             let addresses = Vec::from_iter(paths.iter().map(|it| it.address().clone()));
-            Ok(frontend::replace_paths(updated.namespace().0, &addresses)?)
+            let (subsystem, nsid) = updated.namespace();
+            Ok(frontend::replace_paths(&[PathChange { subsystem, addresses, nsids: vec![nsid] }])?)
         })
     };
-    server.serve(move || report(&reported), stop(), update)?;
+    server.serve(move || Report { tos, ..report(&reported) }, stop(), update)?;
 
     let path = device.path();
     let announce = || match foreground {

@@ -57,10 +57,13 @@ pub fn run(Arguments { path, force, unmount }: Arguments) -> Result<()> {
     let watch = peer.as_ref().and_then(|peer| peer.watch().ok());
     if !force {
         entry.iter().try_for_each(Entry::unmount)?;
-        peer.iter().try_for_each(ensure_no_open_files)?;
     }
     // An unmount ends the process only if no other mount namespace has a copy of the mount.
-    peer.iter().for_each(|peer| _ = peer.stop());
+    if let Some(peer) = &peer
+        && (force || is_unused(peer)?)
+    {
+        _ = peer.stop();
+    }
     let outcome = watch.map(|watch| watch.outcome(SHUTDOWN_TIMEOUT + SHUTDOWN_TIMEOUT / 2));
     if force {
         // A server that answered has already detached the mount.
@@ -78,10 +81,14 @@ pub fn run(Arguments { path, force, unmount }: Arguments) -> Result<()> {
     }
 }
 
-/// The kernel tells a mount's process of a close only afterwards, so this allows for a delay.
-fn ensure_no_open_files(peer: &Peer) -> Result<()> {
+/// Whether a mount's process says that it has no open files. It fails if the process has some. The
+/// kernel tells it of a close only afterwards, so this allows for a delay.
+fn is_unused(peer: &Peer) -> Result<bool> {
     let deadline = Instant::now() + RELEASE_TIMEOUT;
-    while peer.fresh_report().is_some_and(|report| report.has_open_files) {
+    while let Some(has_open_files) = peer.fresh_report().and_then(|it| it.has_open_files) {
+        if !has_open_files {
+            return Ok(true);
+        }
         ensure!(
             Instant::now() < deadline,
             "{} is unmounted here, but its files are open by way of another mount, perhaps in a \
@@ -90,7 +97,7 @@ fn ensure_no_open_files(peer: &Peer) -> Result<()> {
         );
         thread::sleep(POLL_INTERVAL);
     }
-    Ok(())
+    Ok(false)
 }
 
 fn unknown(path: impl Display, kind: &str) -> String {

@@ -48,13 +48,14 @@ fn unanswered_devices(answered: &[Report]) -> anyhow::Result<Vec<Report>> {
     Ok(reports)
 }
 
-fn lines(Report { kind, path, pid, state, subsystems, .. }: &Report) -> Vec<String> {
+fn lines(Report { kind, path, pid, state, tos, subsystems, .. }: &Report) -> Vec<String> {
     let process = match pid {
         Some(pid) => format!("process {pid}"),
         None if state == "dead" => "its I/O waits: run `farblock connect` again".into(),
         None => "its process is dead, stopped or another user's".into(),
     };
-    let mut lines = vec![format!("{path}: {kind}, {state} ({process})")];
+    let class = tos.map(|tos| format!(", tos {tos}")).unwrap_or_default();
+    let mut lines = vec![format!("{path}: {kind}, {state}{class} ({process})")];
     for subsystem in subsystems {
         lines.push(format!("  {}, namespaces {:?}", subsystem.nqn, subsystem.namespaces));
         for path in &subsystem.paths {

@@ -110,9 +110,13 @@ fn serve(
 
     let wait_for_stop = || {
         let (described, mounted) = (mount.clone(), entry.clone());
-        let moved = mount.clone();
+        let (moved, tos) = (mount.clone(), farblock_core::frontend::tos(&options));
         let update = move |it: Update| it.apply(&options, |paths| moved.set_locations(paths));
-        server.serve(move || report(&described, &mounted), move || _ = end.send(Ok(())), update)?;
+        server.serve(
+            move || Report { tos, ..report(&described, &mounted) },
+            move || _ = end.send(Ok(())),
+            update,
+        )?;
         match &mount.names()[..] {
             [] => {
                 tracing::warn!("mounted {}, but the target has no namespace yet", folder.display())
@@ -184,5 +188,5 @@ fn report(mount: &Mount, entry: &Entry) -> Report {
         .into_iter()
         .map(|it| SubsystemReport::new(it.nqn, it.namespaces, it.paths, &it.counters));
     let report = Report::of_mount(entry.clone(), state, subsystems.collect());
-    Report { has_open_files: mount.has_open_files(), ..report }
+    Report { has_open_files: Some(mount.has_open_files()), ..report }
 }

@@ -1,6 +1,6 @@
 //! The checks of how paths use the network: their traffic class, and whether they share a cable.
 
-use farblock::Address;
+use farblock::{Address, Transport};
 use farblock_fabric::NetworkOptions;
 
 use super::hardware::{LinkLayer, Port};
@@ -35,7 +35,7 @@ pub fn class(network: NetworkOptions, port: Option<&Port>) -> Finding {
 /// A warning if there are several paths, and all leave by one interface.
 pub fn shared_source(paths: &[Address], system: &System) -> Option<Finding> {
     let leaves_by = |address: &Address| {
-        let exit = Exit::towards(address.resolve().ok()?[0], address.source(), system).ok()?;
+        let exit = exit(address, system)?;
         let route = exit.route.ok()?;
         match route.is_local {
             true => route.source.map(|ip| ip.to_string()),
@@ -50,16 +50,24 @@ pub fn shared_source(paths: &[Address], system: &System) -> Option<Finding> {
     Some(Finding::new(Level::Warn, "source", message).advice(advice))
 }
 
-/// The same for each mount and device that is attached.
+/// The class of each mount and device that is attached, and whether its paths share a source.
 pub fn of_attachments(system: &System) -> Vec<Finding> {
     let mut findings = Vec::new();
     for report in Peer::all().into_iter().flatten().map(|peer| peer.report) {
-        let mut all = report.subsystems.iter().map(|subsystem| {
-            Vec::from_iter(subsystem.paths.iter().filter_map(|path| path.address.parse().ok()))
-        });
-        findings.extend(
-            all.find_map(|paths| shared_source(&paths, system)).map(|it| it.about(&report.path)),
-        );
+        let all = Vec::from_iter(report.subsystems.iter().map(|subsystem| {
+            Vec::<Address>::from_iter(
+                subsystem.paths.iter().filter_map(|path| path.address.parse().ok()),
+            )
+        }));
+        let rdma = all.iter().flatten().find(|it| it.transport() == Transport::Rdma);
+        let port = rdma.and_then(|it| system.hardware.port_of(exit(it, system)?.interface?));
+        let class = class(NetworkOptions { tos: report.tos, ack_timeout: None }, port);
+        let shared = all.iter().find_map(|paths| shared_source(paths, system));
+        findings.extend([class].into_iter().chain(shared).map(|it| it.about(&report.path)));
     }
     findings
+}
+
+fn exit<'a>(address: &Address, system: &'a System) -> Option<Exit<'a>> {
+    Exit::towards(address.resolve().ok()?[0], address.source(), system).ok()
 }

@@ -40,8 +40,8 @@ pub(super) fn read(
         (LogId::DISCOVERY, true) => {
             let is_new = admin.discovery_seen.replace(cx.config.generation).is_none();
             let entries = discovery(cx);
-            if is_new && entries.is_empty() {
-                log_empty_discovery(cx);
+            if is_new && entries.iter().all(|it| it.kind != EntryKind::STORAGE) {
+                log_empty_discovery(cx, !entries.is_empty());
             }
             let mut header = Header::default();
             header.generation = cx.config.generation.into();
@@ -165,10 +165,15 @@ fn effects() -> Effects {
     effects
 }
 
-fn log_empty_discovery(cx: AdminContext<'_>) {
+fn log_empty_discovery(cx: AdminContext<'_>, has_referrals: bool) {
     let (host, peer) = (&cx.context.controller.host.nqn, cx.context.controller.host.peer);
     let reason = "it is allowed to use no subsystem at a listener that it can reach. To let it in, \
                   use `farblockd host add`";
+    if has_referrals {
+        // In a fleet that is usual, since the host's storage is on some other node.
+        tracing::info!(%host, %peer, "discovery offers only referrals to {host} at {peer}");
+        return;
+    }
     cx.shared.incidents.count(Incident::EmptyDiscovery);
     tracing::warn!(%host, %peer, reason, "discovery offers nothing to {host} at {peer}: {reason}");
 }

@@ -1,0 +1,44 @@
+//! Reaching a mount's namespaces by other addresses, while it is in use.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use farblock_core::Location;
+use farblock_core::frontend::{self, PathChange};
+
+use super::{Follower, paths};
+
+impl Follower {
+    /// Gives every subsystem the paths that `locations` lead to, or fails and changes nothing.
+    pub(super) fn relocate(&mut self, locations: Vec<Location>) -> Result<()> {
+        let names = |all: &[Location]| {
+            BTreeSet::from_iter(all.iter().map(|it| (it.nqn().cloned(), it.nsid())))
+        };
+        ensure!(
+            names(&locations) == names(&self.locations),
+            "only the addresses can change. Give the same NQNs and IDs as it was mounted with"
+        );
+        let (options, mounted) = (&self.options, self.inodes.subsystems());
+        let roots = paths::roots(&locations, options);
+        let graph = frontend::discover_graph(&roots, options)?;
+        let plans = frontend::plan(&graph, &locations, |it| paths::is_exact(it, options));
+        let mut changes = Vec::new();
+        for it in mounted.iter().filter(|it| it.is_visible()) {
+            let (subsystem, nqn) = (it.subsystem(), it.subsystem().info().nqn);
+            let Some(plan) = plans.iter().find(|plan| plan.nqn == nqn) else {
+                roots.iter().find_map(|root| graph.failure(root).cloned()).map_or(Ok(()), Err)?;
+                anyhow::bail!("{nqn} is not offered to this host there. See `farblock discover`");
+            };
+            changes.push(PathChange {
+                subsystem,
+                addresses: paths::find(plan, options)?,
+                nsids: it.nsids(),
+            });
+        }
+        frontend::replace_paths(&changes)?;
+        self.watch(locations)?;
+        self.graph = graph;
+        self.replan();
+        Ok(())
+    }
+}
