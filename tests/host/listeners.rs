@@ -107,3 +107,12 @@ fn a_host_that_discovery_offers_nothing_is_logged_and_counted() {
     target.process.logs(&["discovery offers nothing", OTHER_HOST, "host add"]);
     assert_eq!(target.status()["incidents"]["empty_discoveries"], 1);
 }
+
+#[test]
+fn a_namespace_is_added_as_people_type_it() {
+    let target = Serve::config(&subsystem(NQN, "allow_any_host = true")).start();
+    let line = format!("namespace add {NQN} --memory 3.84MB --write-cache write-back");
+    // 3.84 * 2**20 is 7864.32 blocks of 512 bytes.
+    assert!(target.ask(line).succeeds().text().contains("3.84 MiB (4026368 bytes)"));
+    assert_eq!(target.status()["subsystems"][0]["namespaces"][1]["write_cache"], "back");
+}

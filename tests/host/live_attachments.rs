@@ -30,7 +30,8 @@ fn a_mount_under_load_gains_and_loses_paths_and_takes_a_key() {
     let mount = Mount::start(&format!("{first} --keep-alive 1m"));
     let load = Load::start(&mount.file(NQN, 1));
 
-    update(&mount, format!("{first} {second}")).succeeds();
+    let program = Run::new(binaries().join("farblock"));
+    program.args(["mount", "--update", &first, &second, mount.folder()]).succeeds();
     mount.wait_for_paths(&["live", "live"]);
     assert_eq!(paths(&mount)[1]["source"], "127.0.0.7");
     wait_until("the counters", || paths(&mount)[0]["writes"].as_u64() > Some(0));
@@ -38,6 +39,7 @@ fn a_mount_under_load_gains_and_loses_paths_and_takes_a_key() {
 
     update(&mount, format!("tcp://127.0.0.1:1/{NQN}/1")).fails().says(&["not updated", "refused"]);
     update(&mount, format!("{}/{NQN}/2", target.tcp())).fails().says(&["only the addresses"]);
+    update(&mount, format!("{first} --keep-alive 1m --read-only")).fails().says(&["--read-only"]);
     assert_eq!(paths(&mount).len(), 2);
 
     let key = scratch.private_file("key", Key::generate(None).reveal());

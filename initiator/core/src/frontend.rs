@@ -27,9 +27,7 @@ pub use crate::session::describe_holder;
 pub use crate::types::is_fenced_off;
 use crate::types::reservation::{Kind, Report};
 pub use crate::types::thread::{lock, spawn};
-use crate::types::{
-    Address, Error, Host, Keys, Nqn, Options, PathInfo, PathState, Result, WriteCache,
-};
+use crate::types::{Address, Error, Keys, Nqn, Options, PathInfo, PathState, Result, WriteCache};
 
 /// What [`Options::queues`] has set.
 pub fn queues(options: &Options) -> usize {
@@ -60,11 +58,6 @@ pub fn connect_after(
     inherited: &[Arc<Lease>],
 ) -> Result<Subsystem> {
     Subsystem::connect_after(addresses, nqn, options, inherited)
-}
-
-/// Who these options connect as.
-pub fn host(options: &Options) -> Result<Host> {
-    options.resolved_host()
 }
 
 /// Gives the keys that `new` has to every connection that was made with `options`, for its next

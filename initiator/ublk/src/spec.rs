@@ -26,6 +26,24 @@ pub struct Settings {
     pub(crate) sharing: Sharing,
 }
 
+impl Settings {
+    /// The disks that have this name, if one is given, and whatever `paths` say of their namespace.
+    pub fn matching_disks(
+        &self,
+        paths: &[Location],
+        registry: &Registry,
+        control: &Control,
+    ) -> Result<Vec<u32>> {
+        let matches = |Record { identity, device_name, .. }: &Record| {
+            (self.name.is_none() || self.name == *device_name)
+                && paths.iter().filter_map(Location::nqn).all(|it| it.as_str() == identity.nqn)
+                && paths.iter().filter_map(Location::nsid).all(|it| it == identity.nsid)
+        };
+        let records = registry.records()?.into_iter().filter(matches);
+        records.filter_map(|record| record.disk(control).transpose()).collect()
+    }
+}
+
 /// Parses a name that needs no escaping in udev, fstab or systemd, and is not a partition's.
 fn name(text: &str) -> Result<String, String> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
@@ -66,19 +84,6 @@ impl DeviceSpec {
         let addresses = subsystem.paths().into_iter().map(|path| path.address).collect();
         let identity = Identity::of(&subsystem, &namespace);
         Ok(Self { addresses, nqn, namespace, identity, options, settings })
-    }
-
-    /// The namespace's paths.
-    pub fn addresses(&self) -> &[Address] {
-        &self.addresses
-    }
-
-    /// The number of the disk that the namespace has already, if it has one.
-    pub fn existing(&self, registry: &Registry, control: &Control) -> Result<Option<u32>> {
-        let (_registry_lock, records) = (registry.lock()?, registry.records()?);
-        self.check_name(&records, registry, control)?;
-        let record = records.iter().find(|it| it.identity.is_same(&self.identity));
-        Ok(record.map(|it| it.disk(control)).transpose()?.flatten())
     }
 
     /// Tries to lock the namespace's record, which is created if there is none.

@@ -356,6 +356,10 @@ pub fn write_cache(text: &str) -> Result<WriteCache, String> {
     }
 }
 
+pub fn write_cache_name(mode: WriteCache) -> &'static str {
+    if mode == WriteCache::Back { "back" } else { "through" }
+}
+
 /// Rounds a size down to whole blocks.
 pub fn whole_blocks(bytes: u64, block_bytes: u32) -> Result<u64, String> {
     match bytes - bytes % u64::from(block_bytes) {

@@ -62,12 +62,12 @@ fn listeners(old: &Served, new: &Served, kept: &[Option<usize>], lines: &mut Vec
     };
     let gone = (0..old.endpoints.len()).filter(|&it| !kept.contains(&Some(it)));
     lines.extend(gone.map(|index| format!("remove listener {}", name(old, index))));
-    for (index, (kept, Listener { ana: states, .. })) in
+    for (index, (kept, listener @ Listener { ana: states, .. })) in
         kept.iter().zip(&new.config.listeners).enumerate()
     {
         let name = name(new, index);
         let before = kept.map(|it| old.config.listeners[it].ana.clone()).unwrap_or_default();
-        lines.extend(kept.is_none().then(|| format!("add listener {name}")));
+        lines.extend(kept.is_none().then(|| format!("add listener {name}{}", settings(listener))));
         for group in BTreeSet::from_iter(before.keys().chain(states.keys())) {
             if before.get(group) != states.get(group) {
                 let state = states.get(group).copied().unwrap_or_default();
@@ -75,6 +75,14 @@ fn listeners(old: &Served, new: &Served, kept: &[Option<usize>], lines: &mut Vec
             }
         }
     }
+}
+
+/// The settings of a listener that only a new socket can change.
+fn settings(Listener { network, is_discovery_only, .. }: &Listener) -> String {
+    let mut text = String::from(if *is_discovery_only { ", for discovery only" } else { "" });
+    text.extend(network.tos.map(|tos| format!(", tos {tos}")));
+    text.extend(network.ack_timeout.map(|time| format!(", ack_timeout {time}")));
+    text
 }
 
 fn hosts(old: Option<&SubsystemExport>, new: &SubsystemExport, lines: &mut Vec<String>) {

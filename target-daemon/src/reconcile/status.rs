@@ -8,7 +8,7 @@ use farblock_target_api::status::{
     Caps, Controller, Counters, Drive, Grant, Health, Host, HostNamespace, Incidents, Latency,
     Listener, Namespace, Queue, Referral, Registrant, Reservations, Role, Status, Subsystem,
 };
-use farblock_target_core::export::{Access, Limits, NamespaceExport, SubsystemExport, WriteCache};
+use farblock_target_core::export::{Access, Limits, NamespaceExport, SubsystemExport};
 use farblock_target_core::{Address, ControllerInfo, Endpoint, HostCounters, Incident};
 use uuid::Uuid;
 
@@ -150,8 +150,7 @@ impl Reconciler {
             size_bytes: export.map_or(0, |it| it.geometry.bytes()),
             block_size: export.map_or(0, |it| it.geometry.block_bytes),
             read_only: wanted.read_only,
-            write_cache: if wanted.write_cache == WriteCache::Back { "back" } else { "through" }
-                .to_owned(),
+            write_cache: config::write_cache_name(wanted.write_cache).to_owned(),
             ana_group: wanted.ana_group,
             drives: self.target.drives(nqn, id),
             active: self.target.is_active(nqn, id),

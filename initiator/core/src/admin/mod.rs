@@ -197,6 +197,9 @@ impl<I: Io + 'static> Admin<I> {
             let is_withdrawn = !addresses.contains(&path.address);
             if is_withdrawn && !path.is_withdrawn {
                 tracing::info!("{} is no longer a path to {nqn}", path.address);
+            } else if !is_withdrawn && path.is_withdrawn {
+                tracing::info!("{} is a path to {nqn} again", path.address);
+                path.outage = None;
             }
             path.is_withdrawn = is_withdrawn;
         }

@@ -16,7 +16,8 @@ impl Follower {
         };
         ensure!(
             names(&locations) == names(&self.locations),
-            "only the addresses can change. Give the same NQNs and IDs as it was mounted with"
+            "only the addresses can change. Give the same NQNs and IDs as in {}",
+            Vec::from_iter(self.locations.iter().map(ToString::to_string)).join(" ")
         );
         let (options, mounted) = (&self.options, self.inodes.subsystems());
         let roots = paths::roots(&locations, options);

@@ -6,18 +6,21 @@ const IN_THE_ADDRESS: &str =
     "give the target in one word: rdma://HOST:PORT/NQN, or tcp://HOST:PORT/NQN";
 
 /// The flags of `nvme connect` and `nvme discover`, and what does their job here.
-const ADVICE: [(&[&str], &str); 13] = [
+const ADVICE: [(&[&str], &str); 16] = [
     (&["-t", "--transport", "-a", "--traddr", "-s", "--trsvcid", "-n", "--nqn"], IN_THE_ADDRESS),
-    (
-        &["-w", "--host-traddr", "-f", "--host-iface"],
-        "put the source before the host: rdma://SOURCE@HOST",
-    ),
+    (&["-w", "--host-traddr", "-f", "--host-iface"], "write SOURCE@HOST in the address"),
     (&["-q", "--hostnqn"], "use --host-nqn"),
     (&["-I", "--hostid"], "use --host-id"),
     (&["-i", "--nr-io-queues"], "use --queues"),
     (&["-Q", "--queue-size"], "use --depth"),
     (&["-k", "--keep-alive-tmo"], "use --keep-alive"),
     (&["-l", "--ctrl-loss-tmo", "--fast_io_fail_tmo"], "use --deadline"),
+    (&["-c", "--reconnect-delay"], "a lost path is retried at once, and then at least every 2 s"),
+    (
+        &["-D", "--duplicate-connect"],
+        "give each path its own source, as SOURCE@HOST in the address",
+    ),
+    (&["--tls"], "there is no TLS"),
     (&["-T"], "use --tos"),
     (&["-g", "--hdr-digest"], "use --header-digest"),
     (&["-G"], "use --data-digest"),

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::Once;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -193,11 +194,15 @@ impl Loader<'_> {
         // Slow write-through is no fault, so it is no warning.
         let is_slow = info.volatile_cache && wanted.write_cache == WriteCache::Through;
         if is_slow && !wanted.read_only && (self.folder.is_some() || self.is_successor) {
-            info!(
-                "{path} has a volatile write cache, so each write waits for stable media. \
-                 write_cache = \"back\" (--write-cache back) is faster, but if this machine loses \
-                 power, hosts lose the writes that they have not flushed, and Linux's are never told"
-            );
+            static NOTICE: Once = Once::new();
+            NOTICE.call_once(|| {
+                info!(
+                    "{path} has a volatile write cache, so each write waits for stable media, as \
+                     on any other such drive. write_cache = \"back\" (--write-cache back) is \
+                     faster, but if this machine loses power, hosts lose the writes that they have \
+                     not flushed, and Linux's are never told"
+                );
+            });
         }
     }
 

@@ -1,31 +1,39 @@
 //! New paths and keys for a mount or device that is in use.
 
+use std::collections::BTreeSet;
 use std::path::{self, PathBuf};
 
-use anyhow::{Result, ensure};
-use farblock::{DhchapKey, Host, Location, Options};
+use anyhow::{Result, bail};
+use clap::CommandFactory;
+use clap::parser::ValueSource;
+use farblock::{DhchapKey, Location, Options};
 use farblock_core::frontend;
 use serde::{Deserialize, Serialize};
 
+use crate::commands::Command;
 use crate::flags::Connection;
+
+/// The flags that an update may have although the attachment was made without them.
+const FREE_FLAGS: [&str; 5] =
+    ["update", "background", "name", "dhchap-key-file", "dhchap-controller-key-file"];
 
 /// What `--update` sends to a serving process.
 #[derive(Serialize, Deserialize)]
 pub struct Update {
     locations: Vec<String>,
-    host_nqn: String,
     key_file: Option<PathBuf>,
     controller_key_file: Option<PathBuf>,
+    other_flags: BTreeSet<String>,
 }
 
 impl Update {
-    pub fn new(locations: &[impl ToString], connection: &Connection) -> Result<Self> {
+    pub fn new(locations: &[Location], connection: &Connection) -> Result<Self> {
         let mut files = connection.key_files().map(path::absolute);
         Ok(Self {
             locations: locations.iter().map(ToString::to_string).collect(),
-            host_nqn: connection.host().map_or_else(Host::of_this_machine, Ok)?.nqn().to_string(),
             key_file: files.next().transpose()?,
             controller_key_file: files.next().transpose()?,
+            other_flags: fixed_flags(),
         })
     }
 
@@ -36,12 +44,9 @@ impl Update {
         options: &Options,
         relocate: impl FnOnce(&[Location]) -> Result<()>,
     ) -> Result<()> {
-        let host = frontend::host(options)?;
-        ensure!(
-            host.nqn().as_str() == self.host_nqn,
-            "it is connected as {}, which cannot change. Give that with --host-nqn",
-            host.nqn()
-        );
+        if let Some(flag) = self.other_flags.difference(&fixed_flags()).next() {
+            bail!("it was not attached with {flag}, and only its paths and keys can change");
+        }
         let locations =
             self.locations.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?;
         let mut keys = Options::new();
@@ -53,4 +58,25 @@ impl Update {
         }
         frontend::with_keys(options, &keys, || relocate(&locations))
     }
+}
+
+/// The other flags on this process's command line, each with its value.
+fn fixed_flags() -> BTreeSet<String> {
+    let (program, matches) = (Command::command(), Command::command().get_matches());
+    let (name, given) = matches.subcommand().expect("it has been parsed before");
+    let describe = |flag: &clap::Arg| {
+        let (id, long) =
+            (flag.get_id().as_str(), flag.get_long().filter(|it| !FREE_FLAGS.contains(it))?);
+        let values = given
+            .get_raw(id)
+            .filter(|_| given.value_source(id) == Some(ValueSource::CommandLine))?;
+        let values = values.filter(|_| flag.get_action().takes_values());
+        Some(values.fold(format!("--{long}"), |text, value| format!("{text} {}", value.display())))
+    };
+    program
+        .find_subcommand(name)
+        .into_iter()
+        .flat_map(|it| it.get_arguments())
+        .filter_map(describe)
+        .collect()
 }

@@ -40,7 +40,10 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { paths, foreground, update, settings, connection }: Arguments) -> Result<()> {
-    if !foreground && !update && !background::is_child() {
+    if update {
+        return serving(&paths, &settings)?.update(Update::new(&paths, &connection)?);
+    }
+    if !foreground && !background::is_child() {
         return Control::open().and_then(|_| background::start());
     }
     // This must come before any thread starts, and even a query to the driver starts one.
@@ -50,13 +53,6 @@ pub fn run(Arguments { paths, foreground, update, settings, connection }: Argume
     let spec = DeviceSpec::locate(&paths, options.clone(), settings)?;
     let folder = socket::private_runtime_folder()?;
     let registry = Registry::within(&folder);
-    if update {
-        let path = spec.existing(&registry, &control)?.map(ublk::disk_path);
-        let path = path.context("the namespace has no device. Connect it without --update")?;
-        let dead = || format!("the process of {path} is dead or stopped. Connect without --update");
-        let peer = Peer::serving(&path)?.with_context(dead)?;
-        return peer.update(Update::new(spec.addresses(), &connection)?);
-    }
     let deadline = Instant::now() + LOCK_TIMEOUT;
     let device_lock = loop {
         let path = match spec.try_lock(&registry, &control)? {
@@ -91,6 +87,19 @@ pub fn run(Arguments { paths, foreground, update, settings, connection }: Argume
     outcome
 }
 
+/// The process of the one device that the arguments of an update stand for.
+fn serving(paths: &[Location], settings: &ublk::Settings) -> Result<Peer> {
+    let (control, registry) =
+        (Control::open()?, Registry::within(&socket::private_runtime_folder()?));
+    let path = match settings.matching_disks(paths, &registry, &control)?[..] {
+        [number] => ublk::disk_path(number),
+        [] => bail!("no device has that namespace and name. `farblock list` shows them all"),
+        _ => bail!("several devices could be meant. Give the NQN and the ID, or --name"),
+    };
+    let dead = || format!("the process of {path} is dead or stopped. Connect without --update");
+    Peer::serving(&path)?.with_context(dead)
+}
+
 /// Serves until told to stop, and removes the device. An earlier error leaves it for recovery.
 fn serve(device: &Arc<Device>, server: &Server, options: Options, foreground: bool) -> Result<()> {
     let (events, received) = mpsc::channel();
@@ -103,8 +112,11 @@ fn serve(device: &Arc<Device>, server: &Server, options: Options, foreground: bo
     let (reported, updated, tos) = (device.clone(), device.clone(), frontend::tos(&options));
     let update = move |update: Update| {
         update.apply(&options, |paths| {
-            let addresses = Vec::from_iter(paths.iter().map(|it| it.address().clone()));
             let (subsystem, nsid) = updated.namespace();
+            let given = Vec::from_iter(paths.iter().map(|it| it.address().clone()));
+            let found = frontend::connect_in_cluster(&given, &subsystem.info().nqn, &options)?;
+            let addresses = frontend::addresses_of(&found);
+            drop(found);
             Ok(frontend::replace_paths(&[PathChange { subsystem, addresses, nsids: vec![nsid] }])?)
         })
     };

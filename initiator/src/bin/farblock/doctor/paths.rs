@@ -26,6 +26,8 @@ pub fn class(network: NetworkOptions, port: Option<&Port>) -> Finding {
     let mut message = format!("ToS {tos}, which is DSCP {}, {origin}", tos >> 2);
     message.extend(port.and(network.ack_timeout).map(|it| format!(", and an ACK timeout of {it}")));
     match roce {
+        _ if tos % 4 != 0 && network.tos.is_some() => Finding::new(Level::Note, "class", message)
+            .advice(format!("Its last two bits are ECN's. For DSCP {tos}, give four times that.")),
         Some(_) if tos == 0 => Finding::new(Level::Note, "class", message)
             .advice("If the switches keep a lossless class for RoCE, give it with --tos."),
         _ => Finding::new(Level::Ok, "class", message),
@@ -46,7 +48,7 @@ pub fn shared_source(paths: &[Address], system: &System) -> Option<Finding> {
     let name = names.get(1).filter(|&name| names.iter().all(|other| other == name))?;
     let message =
         format!("all {} paths share the source {name}, so one cable cuts them all", paths.len());
-    let advice = "Give each path an interface of its own, as in rdma://INTERFACE@HOST.";
+    let advice = "Give each path an interface of its own, as INTERFACE@HOST in its address.";
     Some(Finding::new(Level::Warn, "source", message).advice(advice))
 }
 

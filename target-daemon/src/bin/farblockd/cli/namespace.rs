@@ -5,9 +5,10 @@ use std::num::NonZeroU16;
 use clap::builder::TypedValueParser;
 use clap::{Args, Subcommand};
 use farblock_nvme::{Nqn, Nsid};
+use farblock_target::config;
 use farblock_target::sys::absolute_text;
 use farblock_target_api::{Action, Flags, Item};
-use farblock_target_core::export::NamespaceExport;
+use farblock_target_core::export::{NamespaceExport, WriteCache};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -78,8 +79,8 @@ pub struct NewNamespace {
     #[arg(long)]
     read_only: bool,
     /// Whether a write is durable when it completes, or at the next flush [default: through]
-    #[arg(long, value_name = "MODE", value_parser = ["through", "back"])]
-    write_cache: Option<String>,
+    #[arg(long, value_name = "MODE", value_parser = config::write_cache)]
+    write_cache: Option<WriteCache>,
     /// Its ANA group [default: 1]
     #[arg(long, value_name = "GROUP", value_parser = up_to(NamespaceExport::MAX_ANA_GROUP))]
     ana_group: Option<u32>,
@@ -121,7 +122,7 @@ impl Namespace {
                     ("block_size", it.block_size),
                     ("uuid", it.uuid.map(|it| json!(it))),
                     ("read_only", set(it.read_only)),
-                    ("write_cache", it.write_cache.map(Value::from)),
+                    ("write_cache", it.write_cache.map(|it| config::write_cache_name(it).into())),
                     ("ana_group", it.ana_group.map(Value::from)),
                     ("reservations", it.reservations.map(Value::from)),
                     ("max_depth", it.max_depth),
