@@ -41,6 +41,7 @@ on_each_card! {
         wait_until("its queue pairs to go", || target.process.rdma_connections() == 2);
         load.wait_for_progress();
         load.finish();
+        assert_eq!(count(target.process.card_journal(), "waits for its peer"), 0);
         assert_ne!(target.status()["incidents"]["expired_keep_alives"], 0);
     }
 

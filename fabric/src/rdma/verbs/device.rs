@@ -128,7 +128,7 @@ impl OpenDevice {
             is_retired: false,
             regions: BTreeMap::new(),
             queues: Vec::new(),
-            access: if role == Role::Host { Access::RemoteReadWrite } else { Access::LocalWrite },
+            access: if role == Role::Host { Access::RemoteReadWrite } else { Access::Local },
         };
         pool.chunks.iter().try_for_each(|&chunk| open.register(&pool.mapping, chunk))?;
         Ok(open)

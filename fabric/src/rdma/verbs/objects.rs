@@ -87,7 +87,7 @@ impl Drop for ProtectionDomain {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
     /// Write it, for a receive or for our own RDMA READ.
-    LocalWrite,
+    Local,
     /// Also write it for a peer. iWARP delivers the answer to an RDMA READ that way.
     RemoteWrite,
     /// Also read it for a peer.
@@ -111,7 +111,7 @@ impl MemoryRegion {
     ) -> io::Result<Self> {
         let remote_write = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
         let access = match access {
-            Access::LocalWrite => sys::IBV_ACCESS_LOCAL_WRITE,
+            Access::Local => sys::IBV_ACCESS_LOCAL_WRITE,
             Access::RemoteWrite => remote_write,
             Access::RemoteReadWrite => remote_write | sys::IBV_ACCESS_REMOTE_READ,
         };
@@ -150,7 +150,7 @@ impl CapsuleSlots {
 
     pub(super) fn new(domain: &Arc<ProtectionDomain>, count: usize) -> io::Result<Self> {
         let memory = Arc::new(Mapping::new(count * Self::BYTES)?);
-        let region = MemoryRegion::new(domain, (&memory, 0..memory.bytes()), Access::LocalWrite)?;
+        let region = MemoryRegion::new(domain, (&memory, 0..memory.bytes()), Access::Local)?;
         let first = memory.pointer(0..0).cast().into();
         Ok(Self { first, count, lkey: region.lkey, _region: region.into() })
     }
