@@ -55,10 +55,10 @@ fn two_rdma_devices_serve_at_once() {
         for (round, listeners) in [&addresses[..], &["rdma://0.0.0.0:4420"]].iter().enumerate() {
             let mut target = Serve::path(lab::DRIVE).listen(listeners).start();
             let hosts = addresses.map(Host::connect);
-            // The host's queue pairs are the kernel's, so only the target's have a process.
+            // The host's queue pairs are the kernel's, so only the target's have a user's domain.
             let queue_pairs = sh("rdma resource show qp").text();
             for device in ["rxe0", "rxe1"] {
-                let ours = |line: &str| line.contains(device) && line.contains(" pid ");
+                let ours = |line: &str| line.contains(device) && line.contains(" pdn ");
                 assert!(queue_pairs.lines().any(ours), "{queue_pairs}");
             }
 

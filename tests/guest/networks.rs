@@ -54,7 +54,8 @@ fn nvme_cli_finds_discovery_without_a_port_gets_one_path_and_reads_the_ana_log()
         let discovery =
             format!("[[listener]]\naddress = 'tcp://{}:8009'\ndiscovery_only = true", lab::IP);
         let serve = Serve::namespace(&format!("memory = '8M'\n{discovery}"));
-        let mut process = serve.listen(&[&lab::address(Tcp)]).command().spawn();
+        let serve = serve.listen(&[&lab::address(Tcp)]);
+        let mut process = serve.command().spawn();
         process.logs(&["listening on", ":4420"]);
         let nvme = |verb| run(format!("nvme {verb} -t tcp -a {} -q {HOST}", lab::IP)).succeeds();
         assert_eq!(nvme("discover").text().matches(NQN).count(), 1);
@@ -76,8 +77,8 @@ fn link_local_addresses_work_by_discovery_and_a_good_port_is_found_behind_many_d
             "memory = '8M'\n{}[[listener]]\naddress = 'tcp://[fe80::77%eth0]:8009'\ndiscovery_only = true",
             String::from_iter(dead)
         );
-        let mut process =
-            Serve::namespace(&keys).listen(&["tcp://[fe80::77%eth0]:4420"]).command().spawn();
+        let serve = Serve::namespace(&keys).listen(&["tcp://[fe80::77%eth0]:4420"]);
+        let mut process = serve.command().spawn();
         process.logs(&["listening on", ":4420"]);
         let data = pattern(1, 64 * KIB);
         farblock("write tcp://[fe80::77%eth0]:8009").input(&data).succeeds();

@@ -306,7 +306,10 @@ impl Rdma {
                     }
                     let Some((index, pair)) = pair else { continue };
                     pair.flushed(id, completion.status);
+                    let is_flush = completion.status == sys::IBV_WC_WR_FLUSH_ERR;
                     match pair.is_usable() {
+                        // A rejection flushes the pair before the connection manager says why.
+                        true if is_flush && pair.state == State::Connecting => {}
                         true => pair.fail(describe(completion), events),
                         false => self.changed.push(index),
                     }

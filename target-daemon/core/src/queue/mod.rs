@@ -17,6 +17,7 @@ pub(crate) mod worker_context;
 
 use std::fmt::Display;
 use std::io;
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,6 +36,7 @@ use crate::commands::QueueContext;
 use crate::commands::fabrics::auth::AuthSession;
 use crate::ids::QueueHandle;
 use crate::listen::limits::ConnectionPermit;
+use crate::stats::Incident;
 use crate::subsystem::ana::Port;
 
 pub(crate) struct Queue {
@@ -212,8 +214,16 @@ impl Queue {
     #[cold]
     pub(crate) fn fail(&mut self, cx: &mut WorkerContext<impl Io>, error: &QueueError) {
         let has_left = matches!(error, QueueError::Connection(ConnectionError::Closed));
-        if self.is_open() && !self.log_unfinished_auth(&cx.shared.incidents, has_left) && !has_left
-        {
+        let lacks_memory = matches!(
+            error,
+            QueueError::Connection(ConnectionError::Io(it)) if it.kind() == ErrorKind::OutOfMemory
+        );
+        if !self.is_open() || self.log_unfinished_auth(&cx.shared.incidents, has_left) {
+        } else if lacks_memory && self.state.params().is_none() {
+            let peer = self.ends.peer;
+            cx.shared.incidents.count(Incident::Refusal);
+            tracing::warn!(%peer, reason = %error, "refused a connection from {peer}: {error}");
+        } else if !has_left {
             self.log_close(error);
         }
         self.close(cx);
