@@ -49,6 +49,20 @@ fn listeners_open_when_their_card_comes_and_a_card_in_use_can_be_removed() {
 
 #[test]
 #[ignore = "make test-guest"]
+fn a_listener_opens_when_the_interface_of_its_zone_comes() {
+    lab::in_guest(|| {
+        let late = "tcp://[fe80::78%eth1]:4420";
+        let keys = format!("memory = '8M'\n[[listener]]\naddress = '{late}'");
+        let target = Serve::namespace(&keys).start();
+        assert_eq!(offline(&target), [true, false, false]);
+        sh(format!("{ADD_CARD}; ip address add fe80::78/64 dev eth1 nodad"));
+        wait_until("the listener to open", || offline(&target) == [false; 3]);
+        farblock(format!("info {late}/{NQN}/1")).succeeds();
+    });
+}
+
+#[test]
+#[ignore = "make test-guest"]
 fn nvme_cli_finds_discovery_without_a_port_gets_one_path_and_reads_the_ana_log() {
     lab::in_guest(|| {
         let discovery =

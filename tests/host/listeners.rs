@@ -54,6 +54,26 @@ fn a_listener_without_its_address_is_offline_and_the_others_serve() {
 }
 
 #[test]
+fn a_listener_that_does_not_resolve_is_offline_at_a_start_and_refused_in_a_change() {
+    // The resolver fails a zone without asking any name server.
+    let [late, mistyped] = [1, 2].map(|it| format!("tcp://[fe80::1%nowhere{it}]:4420"));
+    let open = subsystem(NQN, "allow_any_host = true");
+    let mut target =
+        Serve::config(&format!("{FREE_PORT}\n[[listener]]\naddress = '{late}'\n{open}")).start();
+    target.process.logs(&[&late, "offline", "cannot find"]);
+    assert_eq!(metric(&target, "farblock_listener_offline", &[&late]), 1.0);
+    for flags in ["", "--dry-run"] {
+        target.ask(format!("listener add {mistyped} {flags}")).fails().says(&["cannot find"]);
+        target.ask(format!("listener add tcp://127.0.0.1:0 {flags}")).succeeds();
+    }
+    assert!(target.ask("status").succeeds().text().contains(&format!("{late} is OFFLINE")));
+    farblock(format!("info {}/{NQN}/1", listener(&target, 2))).succeeds();
+    target.ask(format!("listener remove {late}")).succeeds();
+    assert_eq!(listener(&target, 0), target.tcp());
+    Serve::arguments("disk --size 1M --allow-any-host").listen(&[&late]).refused();
+}
+
+#[test]
 fn a_listener_for_discovery_leads_to_the_others_and_is_no_path_itself() {
     let target = Serve::namespace("memory = '1M'").start();
     target.ask("listener add tcp://127.0.0.1:0 --discovery-only --tos 0x68").succeeds();

@@ -105,7 +105,10 @@ fn raise_limits() {
 
 /// The `listening on` lines come last, so whoever waits for them has seen the rest.
 fn announce(status: &Status, endpoints: &[Endpoint]) {
-    let online = status.listeners.iter().zip(endpoints).filter(|it| it.0.offline.is_none());
+    let endpoint =
+        |listener: &Listener| endpoints.iter().find(|it| it.to_string() == listener.address);
+    let online = status.listeners.iter().filter(|it| it.offline.is_none());
+    let online = online.filter_map(|listener| Some((listener, endpoint(listener)?)));
     for subsystem in &status.subsystems {
         info!("serving {}", subsystem.nqn);
         for namespace in subsystem.namespaces.iter().filter(|it| it.offline.is_none()) {

@@ -74,7 +74,10 @@ impl Reconciler {
             |kept: &Option<usize>| kept.map_or(Vec::new(), |it| old.endpoints[it].clone());
         new.endpoints = kept.iter().map(endpoints).collect();
         let mut outcome = Outcome { warnings: take(&mut loader.warnings), ..Outcome::default() };
+        let incoming = config.listeners.iter().zip(&kept).filter(|(_, kept)| kept.is_none());
+        let incoming = Vec::from_iter(incoming.map(|(listener, _)| listener.clone()));
         if dry_run {
+            incoming.iter().try_for_each(|listener| listener.address.resolve().map(drop))?;
             outcome.changes = describe(old, &new, &kept, &plan);
             self.retire(&new, &mut loader.state, options, &mut outcome)?;
             return Ok(outcome);
@@ -82,12 +85,10 @@ impl Reconciler {
 
         let moves_metrics = config.metrics_address != old.config.metrics_address;
         let metrics = moves_metrics.then(|| metrics::bind(config.metrics_address)).transpose()?;
-        let incoming = config.listeners.iter().zip(&kept).filter(|(_, kept)| kept.is_none());
-        let incoming = Vec::from_iter(incoming.map(|(listener, _)| listener.clone()));
         let listeners = self.target.bind(&incoming, &outgoing)?;
         outcome.warnings.extend(listeners.offline().map(|it| it + ". It opens as soon as it can"));
-        let unbound = new.endpoints.iter_mut().filter(|it| it.is_empty());
-        unbound.zip(listeners.endpoints()).for_each(|(own, bound)| own.clone_from(bound));
+        let added = new.endpoints.iter_mut().zip(&kept).filter(|(_, kept)| kept.is_none());
+        added.zip(listeners.endpoints()).for_each(|((own, _), bound)| own.clone_from(bound));
         if has_folder && !plan.resizes.is_empty() && loader.undo.intent_log.is_none() {
             let expected = changed_namespaces(old, &config, &plan.resizes);
             loader.undo.intent_log = Some(IntentLog::new(self.folder.clone(), expected));

@@ -30,6 +30,7 @@ mod start;
 mod status;
 #[cfg(test)]
 mod tests;
+mod unresolved;
 mod watch;
 
 use std::collections::BTreeMap;

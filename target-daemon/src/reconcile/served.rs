@@ -10,6 +10,7 @@ use farblock_target_api::{Error, ErrorCode, Item};
 use farblock_target_core::export::{Absence, NamespaceExport, SubsystemExport};
 
 use super::load::{Loader, Offline, Outage};
+use super::unresolved::Unresolved;
 use crate::config::{Config, Namespace, Subsystem};
 use crate::state::UsedIds;
 
@@ -23,8 +24,9 @@ type Referrals = Vec<(Address, Vec<Endpoint>)>;
 #[derive(Clone, Default)]
 pub struct Served {
     pub config: Config,
-    /// Where each listener of `config` is bound.
+    /// Where each listener of `config` is bound. That is nowhere while it is `unresolved`.
     pub endpoints: Vec<Vec<Endpoint>>,
+    pub unresolved: Unresolved,
     /// The export of each subsystem of `config`, without storage, which only the target holds.
     pub exports: Vec<SubsystemExport>,
     pub offline: Offline,
@@ -63,6 +65,7 @@ impl Served {
             referrals: self.resolve(&config.referrals, is_reload, &mut loader.warnings),
             has_dropped_root: self.has_dropped_root,
             endpoints: Vec::new(),
+            unresolved: self.unresolved.clone(),
         }
     }
 

@@ -12,8 +12,9 @@ use super::load::{ContentsChanged, Loader, intent_log};
 use super::options::Recheck;
 use super::plan::{Plan, plan};
 use super::served::Served;
+use super::unresolved::Unresolved;
 use super::{Reconciler, watch};
-use crate::config::Config;
+use crate::config::{Config, Listener};
 use crate::state::{Folder, State};
 use crate::{metrics, privileges};
 
@@ -22,6 +23,7 @@ use crate::{metrics, privileges};
 pub fn check(config: &Config) -> Result<()> {
     check_machine(config)?;
     let mut loader = Loader::inspecting(config)?;
+    loader.warnings.extend(Unresolved::among(config)?.warnings());
     loader.is_successor = true;
     intent_log::simulate_recovery(config, &mut loader.state)?;
     let planned = plan_start(&mut loader, true, false);
@@ -31,6 +33,7 @@ pub fn check(config: &Config) -> Result<()> {
 
 /// Refuses what a start without a configuration file would, before anything is locked or created.
 pub fn inspect(config: &Config, keep_identifiers: bool) -> Result<()> {
+    Unresolved::among(config)?;
     match plan_start(&mut Loader::inspecting(config)?, true, keep_identifiers) {
         // The start refuses this too, and must get far enough to record a truncation.
         Err(error) if error.is::<ContentsChanged>() => Ok(()),
@@ -38,14 +41,13 @@ pub fn inspect(config: &Config, keep_identifiers: bool) -> Result<()> {
     }
 }
 
-/// Refuses cores, a user or listener names that this machine lacks.
+/// Refuses cores or a user that this machine lacks.
 pub fn check_machine(config: &Config) -> Result<()> {
     let allowed = farblock_fabric::cores::allowed()?;
     if let Some(core) = config.cores.iter().find(|core| !allowed.contains(core)) {
         bail!("cores: this process may not run on core {core}. Remove it");
     }
-    privileges::find_user(config)?;
-    config.listeners.iter().try_for_each(|listener| Ok(listener.address.resolve().map(drop)?))
+    privileges::find_user(config).map(drop)
 }
 
 pub(super) fn plan_start(
@@ -136,7 +138,10 @@ impl<'a> Loaded<'a> {
         loader.log_warnings();
         let target = Target::start(served.with_offline(plan.exports), settings)?;
         target.refer(&served.referral_endpoints());
-        let listeners = target.bind(&config.listeners, &[])?;
+        served.unresolved = Unresolved::among(config)?;
+        let is_found = |listener: &Listener| served.unresolved.reason(&listener.address).is_none();
+        let found = Vec::from_iter(config.listeners.iter().filter(|it| is_found(it)).cloned());
+        let listeners = target.bind(&found, &[])?;
         // On a command line, that is far more often a mistake than a card that is late.
         let offline = Vec::from_iter(listeners.offline());
         ensure!(
@@ -144,7 +149,10 @@ impl<'a> Loaded<'a> {
             offline.join("; ")
         );
         loader.finish();
-        served.endpoints = listeners.endpoints().into();
+        let mut bound = listeners.endpoints().iter().cloned();
+        let endpoints = |listener| if is_found(listener) { bound.next() } else { None };
+        served.endpoints =
+            config.listeners.iter().map(endpoints).map(Option::unwrap_or_default).collect();
         listeners.open()?;
 
         let reconciler = Arc::new(Reconciler {

@@ -28,20 +28,26 @@ impl Reconciler {
         };
         let groups = BTreeSet::from_iter(served.config.namespaces().map(|it| it.ana_group));
         let bound = served.config.listeners.iter().zip(&served.endpoints);
-        let bound = bound.flat_map(|(wanted, own)| own.iter().map(move |it| (wanted, it)));
+        let bound = bound.flat_map(|(wanted, own)| {
+            (0..own.len().max(1)).map(move |position| (wanted, own.get(position).copied()))
+        });
         let offline = self.target.offline_listeners();
-        let listener = |(wanted, endpoint): (&config::Listener, &Endpoint)| {
+        let listener = |(wanted, endpoint): (&config::Listener, Option<Endpoint>)| {
             let state =
-                |&group: &u32| Some((group, self.target.ana_state(*endpoint, group)?.to_string()));
+                |&group: &u32| Some((group, self.target.ana_state(endpoint?, group)?.to_string()));
+            let fault = match endpoint {
+                Some(endpoint) => offline.iter().find(|it| it.0 == endpoint).map(|it| &it.1),
+                None => served.unresolved.reason(&wanted.address),
+            };
             Listener {
-                address: endpoint.to_string(),
+                address: endpoint.map_or(wanted.address.clone(), Into::into).to_string(),
                 configured: wanted.address.to_string(),
                 ana: groups
                     .iter()
                     .filter(|_| !wanted.is_discovery_only)
                     .filter_map(state)
                     .collect(),
-                offline: offline.iter().find(|it| it.0 == *endpoint).map(|it| it.1.clone()),
+                offline: fault.cloned(),
                 discovery_only: wanted.is_discovery_only,
                 tos: wanted.network.tos,
                 ack_timeout: wanted.network.ack_timeout.map(|it| it.to_string()),

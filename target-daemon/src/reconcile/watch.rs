@@ -1,5 +1,5 @@
 //! Background tasks: taking a file offline that was deleted, replaced or truncated, bringing
-//! offline namespaces back, and failing the I/O of those that stay away too long.
+//! offline namespaces and listeners back, and failing the I/O of those that stay away too long.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
@@ -20,6 +20,7 @@ use super::load::{
 use super::options::Recheck;
 use super::plan::plan;
 use super::served::Served;
+use super::unresolved::resolvable;
 use crate::config::Namespace;
 use crate::state::LoadRequest;
 
@@ -41,10 +42,11 @@ type Work = fn(&Reconciler);
 
 /// Starts a thread for each task. They end with the daemon.
 pub fn start(reconciler: &Arc<Reconciler>) -> io::Result<()> {
-    let tasks: [(_, HasWork, Work); 3] = [
+    let tasks: [(_, HasWork, Work); 4] = [
         ("watch-files", |served| faults(served).next().is_some(), Reconciler::drop_faulty_files),
         ("retry-offline", |served| !worth_retrying(served).is_empty(), Reconciler::retry_offline),
         ("time-outages", |served| !overdue(served).is_empty(), Reconciler::fail_overdue),
+        ("find-listeners", |served| resolvable(served).next().is_some(), Reconciler::open_resolved),
     ];
     for (name, has_work, work) in tasks {
         let reconciler = Arc::downgrade(reconciler);
