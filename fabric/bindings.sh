@@ -3,7 +3,7 @@
 set -eu
 cd "$(dirname "$0")"
 
-functions='ibv_(alloc_pd|dealloc_pd|reg_mr|dereg_mr|query_device|modify_qp|destroy_qp'
+functions='ibv_(alloc_pd|dealloc_pd|reg_mr|reg_dmabuf_mr|dereg_mr|query_device|modify_qp|destroy_qp'
 functions="$functions|create_comp_channel|destroy_comp_channel|get_cq_event|ack_cq_events"
 functions="$functions|create_cq|destroy_cq|create_srq|destroy_srq"
 functions="$functions|get_async_event|ack_async_event|event_type_str|wc_status_str)"

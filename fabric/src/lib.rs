@@ -8,7 +8,7 @@
 //!
 //! | Folder | Holds |
 //! |---|---|
-//! | `memory` | A thread's buffer pool |
+//! | `memory` | A thread's buffer pool, and slices of an application's own memory |
 //! | `system` | The ring, the clock, cores, limits, and files that both programs read |
 //! | `transport` | What the transports share: addresses, errors, events and `Io` |
 //! | `tcp`, `rdma` | One transport each, for the host and the target |
@@ -30,6 +30,8 @@ pub use connection::{host, target};
 pub use memory::buffer::{Account, Buf, CHUNK_BYTES, Purpose, SplitBuffer};
 pub use memory::mapping::Mapping;
 pub use memory::pool::{Pool, PoolSize};
+pub use memory::user::UserSlice;
+pub use rdma::verbs::regions::{MAX_REGIONS, Region, RegionCache, Regions, Registration};
 pub use rdma::verbs::survey;
 pub use reactor::Reactor;
 pub use system::blocking::{BlockingJob, BlockingPool};
@@ -38,7 +40,7 @@ pub use system::ring::{ForeignCqe, KeptFile, Ring};
 pub use system::size::{Size, SizeError};
 pub use system::spin::Spin;
 pub use system::time::{Timestamp, parse_time};
-pub use system::{cores, key_file, memlock, numa};
+pub use system::{cores, fork, key_file, memlock, numa};
 pub use tcp::ReadBuffer;
 pub use transport::address::{Address, AddressError, Endpoint, Transport};
 pub use transport::error::ConnectionError;

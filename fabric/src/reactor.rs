@@ -10,6 +10,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use crate::rdma::verbs::{ConnectRequest, Rdma};
+use crate::system::fork::Uninherited;
 use crate::system::ring::{ForeignCqe, Ring, Source, UserData};
 use crate::system::spin::Spin;
 use crate::system::waker::EventFdWaker;
@@ -17,7 +18,10 @@ use crate::tcp::sockets::{self, SocketTable};
 use crate::transport::io::{
     ConnId, ConnectionEvent, Event, Io, QpId, RemoteBuffer, SocketId, Sockets, Verbs, WorkRequest,
 };
-use crate::{Buf, CHUNK_BYTES, ConnectOptions, Pool, PoolSize, Purpose, Role, Timestamp, memlock};
+use crate::{
+    Buf, CHUNK_BYTES, ConnectOptions, Pool, PoolSize, Purpose, Regions, Role, Timestamp, UserSlice,
+    memlock,
+};
 
 /// How long the pool must go unused before it gives empty chunks back to the kernel.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
@@ -99,6 +103,12 @@ impl Reactor {
     pub fn with_plain_memory(mut self) -> Self {
         self.pool.use_huge_pages(false);
         self.ring.disable_registration();
+        self
+    }
+
+    /// Lets its RDMA peers reach `regions`. This must come before its first connection.
+    pub fn with_regions(mut self, regions: Arc<Regions>) -> Self {
+        self.rdma.regions = Some(regions);
         self
     }
 
@@ -340,6 +350,11 @@ impl Io for Reactor {
         Some(buffer)
     }
 
+    #[inline]
+    fn lend(&mut self, memory: UserSlice, region: Option<u16>) -> Buf {
+        self.pool.lend(memory, region)
+    }
+
     fn is_growing(&self) -> bool {
         self.growing.is_some()
     }
@@ -382,7 +397,7 @@ impl Sockets for Reactor {
     type Stream = TcpStream;
 
     fn add_socket(&mut self, stream: TcpStream, conn: ConnId) -> io::Result<SocketId> {
-        self.sockets.add(stream, conn, &mut self.ring)
+        self.sockets.add(Uninherited::open(|| Ok(stream))?, conn, &mut self.ring)
     }
 
     fn connect_socket(
@@ -391,7 +406,7 @@ impl Sockets for Reactor {
         options: ConnectOptions,
         conn: ConnId,
     ) -> io::Result<SocketId> {
-        self.add_socket(sockets::connect(to, options)?, conn)
+        self.sockets.add(Uninherited::open(|| sockets::connect(to, options))?, conn, &mut self.ring)
     }
 
     fn socket_source(&self, socket: SocketId) -> Option<SocketAddr> {

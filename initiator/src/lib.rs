@@ -16,9 +16,11 @@
 //! |---|---|---|
 //! | [`Namespace`] | async code | any byte range |
 //! | [`blocking::Namespace`] | threads | any byte range |
-//! | [`polled::Queue`] | a loop on each core, with no copy on RDMA | whole blocks |
+//! | [`polled::Queue`] | a loop on each core, or `epoll` | whole blocks |
 //!
-//! All three reconnect, hold I/O meanwhile, and use several paths, as [`Options`] says.
+//! All three reconnect, hold I/O meanwhile, and use several paths, as [`Options`] says. All three
+//! read and write the application's own memory. Over RDMA that takes no copy once it is
+//! [registered](Namespace::register).
 //!
 //! The default feature `cli` builds the `farblock` command. A program that uses the library turns
 //! it off with `default-features = false`.
@@ -27,7 +29,7 @@
 
 pub use farblock_core::{
     Address, AddressError, Bytes, Cluster, Command, DhchapKey, DiscoveryEntry, EntryKind, Error,
-    Host, Location, LocationError, Namespace, NamespaceInfo, Nqn, NqnError, Options, PathCounters,
-    PathInfo, PathState, Policy, Response, Status, Stream, SubsystemInfo, Transport, Uuid,
-    WriteCache, blocking, discover, discover_cluster, polled, reservation,
+    Host, IoBuffer, Location, LocationError, Memory, Namespace, NamespaceInfo, Nqn, NqnError,
+    Options, PathCounters, PathInfo, PathState, Policy, Response, Status, Stream, SubsystemInfo,
+    Transport, Uuid, WriteCache, blocking, discover, discover_cluster, polled, reservation,
 };

@@ -76,6 +76,11 @@ impl Connection {
         self.slots.deadline()
     }
 
+    /// The tokens of the commands in flight.
+    pub fn tokens(&self) -> impl Iterator<Item = u64> {
+        self.slots.tokens()
+    }
+
     /// Queues a command, giving it a CID and an SGL. There must be room. The buffer lies
     /// within one chunk, and is sent or filled as the opcode says.
     #[inline(always)]

@@ -18,6 +18,7 @@ use std::{array, fmt, io, iter, mem};
 use farblock_nvme::PAGE_BYTES;
 
 use super::mapping::Mapping;
+use super::user::UserSlice;
 
 /// The unit of growth and registration. A buffer of at most this size lies within one chunk, and a
 /// larger one starts at the start of a chunk.
@@ -176,8 +177,8 @@ impl Arena {
         bytes: usize,
     ) -> Buf {
         let start = self.mapping.pointer(offset..offset + bytes.max(pages * PAGE_BYTES));
-        let (arena, account, next) = (self.clone(), None, None);
-        let new = Descriptor { start, bytes, offset, pages, purpose, account, arena, next };
+        let (arena, account, origin, next) = (self.clone(), None, Origin::Pool, None);
+        let new = Descriptor { start, bytes, offset, pages, purpose, origin, account, arena, next };
         Buf::new(match self.free_lists[purpose as usize][0].pop() {
             Some(mut spare) => {
                 **spare = new;
@@ -185,6 +186,20 @@ impl Arena {
             }
             None => ManuallyDrop::new(Box::new(new)),
         })
+    }
+
+    /// A buffer that stands for `memory`, of at most a chunk, in the region with this index.
+    #[inline]
+    pub(crate) fn lend(self: &Rc<Self>, memory: UserSlice, region: Option<u16>) -> Buf {
+        assert!(memory.len() <= CHUNK_BYTES);
+        let mut buffer = self.describe(Purpose::Transfer, 0, 0, 0);
+        (buffer.0.start, buffer.0.bytes) = (memory.pointer().cast(), memory.len());
+        buffer.0.origin = match (region, memory.is_dma_buf()) {
+            (None, false) => Origin::User,
+            (Some(index), false) => Origin::Region(index),
+            (index, true) => Origin::DmaBuf(index.expect("a dma-buf is always registered")),
+        };
+        buffer
     }
 
     fn bits(&self, first_page: usize, pages: usize) -> impl Iterator<Item = (&Cell<u64>, u64)> {
@@ -242,15 +257,26 @@ impl Account {
     }
 }
 
+/// Whose memory a buffer is. A number is the index of a [`Region`](crate::Region).
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Pool,
+    /// An application's, which no device knows.
+    User,
+    Region(u16),
+    DmaBuf(u16),
+}
+
 /// Where a buffer lies, and what happens to it when it is dropped.
 struct Descriptor {
     start: NonNull<u8>,
     bytes: usize,
     /// Where `start` lies in the arena.
     offset: usize,
-    /// How many pages it owns. Zero for a part of a [`SplitBuffer`].
+    /// How many pages it owns. Zero for a part of a [`SplitBuffer`], and for an application's memory.
     pages: usize,
     purpose: Purpose,
+    origin: Origin,
     account: Option<Rc<Account>>,
     arena: Rc<Arena>,
     /// The next one on its free list.
@@ -295,6 +321,38 @@ impl Buf {
             descriptor.arena.mapping.unpoison(descriptor.owned_range());
         }
         Self(descriptor)
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.bytes
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.bytes == 0
+    }
+
+    /// Whether it stands for an application's memory.
+    #[inline]
+    pub fn is_lent(&self) -> bool {
+        self.0.origin != Origin::Pool
+    }
+
+    /// Whether only a device can touch it.
+    #[inline]
+    pub(crate) fn is_dma_buf(&self) -> bool {
+        matches!(self.0.origin, Origin::DmaBuf(_))
+    }
+
+    /// The index of the region in which it lies, unless that is a chunk.
+    #[inline]
+    pub(crate) fn region(&self) -> Option<usize> {
+        match self.0.origin {
+            Origin::Pool => None,
+            Origin::Region(index) | Origin::DmaBuf(index) => Some(index.into()),
+            Origin::User => unreachable!("a device is given only registered memory"),
+        }
     }
 
     /// Counts this buffer against `account` until it is dropped.
@@ -354,6 +412,7 @@ impl Deref for Buf {
 
     #[inline]
     fn deref(&self) -> &[u8] {
+        assert!(!self.is_dma_buf());
         // SAFETY: the range is mapped, and this buffer is its only owner.
         unsafe { NonNull::slice_from_raw_parts(self.0.start, self.0.bytes).as_ref() }
     }
@@ -362,6 +421,7 @@ impl Deref for Buf {
 impl DerefMut for Buf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
+        assert!(!self.is_dma_buf());
         // SAFETY: the range is mapped, and this buffer is its only owner.
         unsafe { NonNull::slice_from_raw_parts(self.0.start, self.0.bytes).as_mut() }
     }
@@ -409,6 +469,7 @@ pub struct SplitBuffer {
 impl SplitBuffer {
     /// Takes over the pages of `buffer`, which becomes the first part.
     pub fn new(buffer: &mut Buf) -> Self {
+        assert!(!buffer.is_lent());
         buffer.0.refund();
         Self {
             pages: mem::take(&mut buffer.0.pages),

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::LazyLock;
 use std::{fs, io};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -11,10 +10,10 @@ use rustix::param::page_size;
 /// The largest huge page that is used. Large mappings are aligned to it.
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-static HUGE_PAGES_SUIT: LazyLock<bool> = LazyLock::new(|| {
-    let size = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
-    huge_pages_suit(size.ok().and_then(|text| text.trim().parse().ok()), page_size())
-});
+fn huge_page_bytes() -> Option<usize> {
+    let text = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+    text.ok()?.trim().parse().ok()
+}
 
 /// Whether huge pages are small enough to use. The first touch of one allocates
 /// all of it, which is 512 MiB on Arm with 64 KiB pages.
@@ -39,10 +38,18 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(bytes: usize) -> io::Result<Self> {
+        Self::with_access(bytes, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// Addresses alone, which no memory will have while this lives.
+    pub(crate) fn inaccessible(bytes: usize) -> io::Result<Self> {
+        Self::with_access(bytes, ProtFlags::empty())
+    }
+
+    fn with_access(bytes: usize, access: ProtFlags) -> io::Result<Self> {
         let slack = if bytes >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
         let reserved_bytes = bytes.checked_add(slack).ok_or(io::ErrorKind::OutOfMemory)?;
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let reserved =
             unsafe { mm::mmap_anonymous(std::ptr::null_mut(), reserved_bytes, access, flags)? };
@@ -55,7 +62,7 @@ impl Mapping {
     /// Asks for huge pages, or for none. The first touch of one clears all of it, which suits only
     /// memory that is soon used whole.
     pub fn use_huge_pages(&self, wanted: bool) {
-        let wanted = wanted && *HUGE_PAGES_SUIT;
+        let wanted = wanted && huge_pages_suit(huge_page_bytes(), page_size());
         let advice = if wanted { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
         _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, advice) };

@@ -5,3 +5,5 @@ pub(crate) mod buffer;
 #[expect(unsafe_code)]
 pub(crate) mod mapping;
 pub(crate) mod pool;
+#[expect(unsafe_code)]
+pub(crate) mod user;

@@ -20,6 +20,7 @@ use super::buffer::{
     Arena, Buf, CHUNK_BYTES, Purpose, WORD_BYTES, WORD_PAGES, Word, is_free, mask,
 };
 use super::mapping::{HUGE_PAGE_BYTES, Mapping};
+use super::user::UserSlice;
 
 const CHUNK_WORDS: usize = CHUNK_BYTES / WORD_BYTES;
 const HUGE_PAGE_WORDS: usize = HUGE_PAGE_BYTES / WORD_BYTES;
@@ -80,6 +81,12 @@ impl Pool {
     #[inline]
     pub fn take(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
         self.arena.reuse(purpose, bytes).or_else(|| self.take_unlisted(purpose, bytes))
+    }
+
+    /// See [`Io::lend`](crate::io::Io::lend).
+    #[inline]
+    pub fn lend(&self, memory: UserSlice, region: Option<u16>) -> Buf {
+        self.arena.lend(memory, region)
     }
 
     #[inline(never)]

@@ -7,10 +7,10 @@ use farblock_nvme::rdma::Request;
 use farblock_nvme::{Command, Completion, Direction, Sgl};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::ConnectionError;
 use crate::transport::host::{Answer, QueueSpec};
 use crate::transport::io::{Capsule, ConnId, Io, QpId, RemoteBuffer, WorkRequest};
 use crate::transport::slots::Slots;
+use crate::{Buf, ConnectionError};
 
 pub(crate) struct Connection {
     pub pair: QpId,
@@ -36,7 +36,10 @@ impl Connection {
     ) {
         let slot = &mut slots[index];
         let length = slot.length();
-        slot.sending = slot.direction == Direction::ToTarget && length <= self.in_capsule_bytes;
+        // A provider may copy a capsule's data with the processor.
+        slot.sending = slot.direction == Direction::ToTarget
+            && length <= self.in_capsule_bytes
+            && !slot.buffer.as_ref().is_some_and(Buf::is_dma_buf);
         command.sgl = match &slot.buffer {
             None => Sgl::keyed(0, 0, 0),
             Some(_) if slot.sending => Sgl::in_capsule(length as u32),

@@ -3,6 +3,8 @@
 pub(crate) mod blocking;
 #[expect(unsafe_code)]
 pub mod cores;
+#[expect(unsafe_code)]
+pub mod fork;
 pub mod key_file;
 pub mod memlock;
 pub mod numa;

@@ -3,14 +3,17 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::Duration;
 
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
+use rustix::event::{EventfdFlags, eventfd};
 use slab::Slab;
 
+use super::fork::Uninherited;
+use crate::Timestamp;
 use crate::memory::buffer::Buf;
 
 const SUBMISSION_ENTRIES: u32 = 256;
@@ -95,12 +98,22 @@ impl Drop for KeptFile {
 /// One thread's io_uring. Others than the reactor can put their own entries on it.
 pub struct Ring {
     /// NVMe passthrough needs the large entries.
-    ring: IoUring<squeue::Entry128, cqueue::Entry32>,
+    ring: Uninherited<IoUring<squeue::Entry128, cqueue::Entry32>>,
     overflow: VecDeque<squeue::Entry128>,
     kept_files: Slab<()>,
     dropped_files: Rc<RefCell<Vec<usize>>>,
     /// Which of the pool's chunks are registered buffers. Empty if none may be.
     registered: Vec<bool>,
+    alarm: Option<Box<Alarm>>,
+}
+
+/// What wakes a thread that waits outside the ring.
+struct Alarm {
+    /// The kernel signals it whenever the ring has work.
+    event: OwnedFd,
+    /// When the latest timeout ends, and the memory that its entry names.
+    timeout_at: Timestamp,
+    timeout: types::Timespec,
 }
 
 impl Ring {
@@ -110,17 +123,13 @@ impl Ring {
     /// A thread that waits elsewhere would never ask, so there the kernel interrupts its wait.
     pub(crate) fn new(waits_elsewhere: bool) -> io::Result<Self> {
         let mut builder = IoUring::builder();
-        let ring = if waits_elsewhere {
-            builder.setup_coop_taskrun()
-        } else {
-            builder.setup_defer_taskrun()
-        }
-        .setup_cqsize(COMPLETION_ENTRIES)
-        .setup_submit_all()
-        .setup_single_issuer()
-        .setup_taskrun_flag()
-        .build(SUBMISSION_ENTRIES)
-        .map_err(explain)?;
+        if waits_elsewhere { builder.setup_coop_taskrun() } else { builder.setup_defer_taskrun() }
+            .setup_cqsize(COMPLETION_ENTRIES)
+            .setup_submit_all()
+            .setup_single_issuer()
+            .setup_taskrun_flag()
+            .dontfork();
+        let ring = Uninherited::open(|| builder.build(SUBMISSION_ENTRIES)).map_err(explain)?;
         ring.submitter().register_iowq_max_workers(&mut [HELPER_THREADS, 0])?;
         Ok(Self {
             ring,
@@ -128,6 +137,7 @@ impl Ring {
             kept_files: Slab::new(),
             dropped_files: Rc::default(),
             registered: Vec::new(),
+            alarm: None,
         })
     }
 
@@ -229,7 +239,43 @@ impl Ring {
     /// Submits, and says whether no completion is waiting.
     pub(crate) fn is_quiet(&mut self) -> bool {
         self.submit();
-        self.overflow.is_empty() && self.ring.completion().is_empty()
+        let has_deferred_work = self.ring.submission().taskrun();
+        !has_deferred_work && self.overflow.is_empty() && self.ring.completion().is_empty()
+    }
+
+    /// A descriptor that becomes readable when the ring has work, deferred work too. It stays so
+    /// until [`Self::clear_alarm`].
+    pub fn alarm(&mut self) -> io::Result<&OwnedFd> {
+        let alarm = match self.alarm.take() {
+            Some(alarm) => alarm,
+            None => {
+                let event = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+                self.ring.submitter().register_eventfd(event.as_raw_fd())?;
+                let (timeout_at, timeout) = Default::default();
+                Box::new(Alarm { event, timeout_at, timeout })
+            }
+        };
+        Ok(&self.alarm.insert(alarm).event)
+    }
+
+    pub fn clear_alarm(&mut self) {
+        // It fails only if it is clear already.
+        self.alarm.iter().for_each(|alarm| _ = rustix::io::read(&alarm.event, &mut [0; 8]));
+    }
+
+    /// Makes the alarm readable by `time`, which may be in the past.
+    pub fn set_alarm(&mut self, time: Timestamp) {
+        let (Some(alarm), now) = (&mut self.alarm, Timestamp::now()) else { return };
+        let is_set = now < alarm.timeout_at && alarm.timeout_at <= time;
+        if time <= now {
+            _ = rustix::io::write(&alarm.event, &1u64.to_ne_bytes());
+        } else if time != Timestamp::NEVER && !is_set {
+            (alarm.timeout_at, alarm.timeout) = (time, time.since(now).into());
+            let entry = opcode::Timeout::new(&alarm.timeout).build();
+            // SAFETY: the kernel reads the time when it takes the entry, and the ring keeps the box.
+            unsafe { self.push(entry, UserData(Source::Ignored, 0)) };
+            self.submit();
+        }
     }
 
     #[inline]

@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use slab::Slab;
 
+use crate::system::fork::Uninherited;
 use crate::system::ring::{Cqe, Ring, Source, UserData};
 use crate::system::spin::{LONGEST_SPIN, Spin};
 use crate::transport::io::{ConnId, ConnectionEvent, Event, SocketId};
@@ -40,7 +41,7 @@ pub(crate) struct SocketTable {
 
 /// A closed socket keeps its index and its descriptor until the ring's poll of it has ended.
 struct Socket {
-    stream: TcpStream,
+    stream: Uninherited<TcpStream>,
     /// `None` once it has been closed.
     conn: Option<ConnId>,
     is_watched: bool,
@@ -60,13 +61,13 @@ impl Socket {
 impl SocketTable {
     pub(crate) fn add(
         &mut self,
-        stream: TcpStream,
+        stream: Uninherited<TcpStream>,
         conn: ConnId,
         ring: &mut Ring,
     ) -> io::Result<SocketId> {
         stream.set_nodelay(true)?;
         // If the kernel refuses this, sending is only slower.
-        _ = set_option(&stream, (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT), UNSENT_BYTES);
+        _ = set_option(&*stream, (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT), UNSENT_BYTES);
         let (conn, received_at) = (Some(conn), Timestamp::default());
         let index =
             self.sockets.insert(Socket { stream, conn, is_watched: false, received_at, streak: 0 });
@@ -131,7 +132,7 @@ impl SocketTable {
         ring: &mut Ring,
     ) -> io::Result<usize> {
         let socket = &mut self.sockets[index];
-        let (stream, flags) = (&socket.stream, RecvFlags::DONTWAIT);
+        let (stream, flags) = (&*socket.stream, RecvFlags::DONTWAIT);
         let bytes = match into {
             [only] => net::recv(stream, &mut **only, flags)?.0,
             _ => net::recvmsg(stream, into, &mut Default::default(), flags)?.bytes,
@@ -155,7 +156,7 @@ impl SocketTable {
         SocketId(index): SocketId,
         from: &[IoSlice<'_>],
     ) -> io::Result<usize> {
-        let stream = &self.sockets[index].stream;
+        let stream = &*self.sockets[index].stream;
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         Ok(match from {
             [only] => net::send(stream, only, flags)?,
@@ -174,10 +175,10 @@ impl SocketTable {
         let conn = socket.conn.take();
         if abort {
             // Connecting to AF_UNSPEC resets the connection and empties its queues at once.
-            _ = net::connect_unspec(&socket.stream);
+            _ = net::connect_unspec(&*socket.stream);
         } else {
-            _ = sockopt::set_socket_linger(&socket.stream, None);
-            _ = net::shutdown(&socket.stream, net::Shutdown::Write);
+            _ = sockopt::set_socket_linger(&*socket.stream, None);
+            _ = net::shutdown(&*socket.stream, net::Shutdown::Write);
         }
         self.busy_polled.retain(|&other| other != index);
         if socket.is_watched {

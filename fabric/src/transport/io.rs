@@ -10,7 +10,7 @@ use std::task::Waker;
 
 use super::address::Endpoint;
 use super::error::ConnectionError;
-use crate::{Buf, ConnectOptions, ForeignCqe, Purpose, Ring, Timestamp};
+use crate::{Buf, ConnectOptions, ForeignCqe, Purpose, Ring, Timestamp, UserSlice};
 
 /// How many RDMA messages a caller should serve between two polls. What answers them then leaves
 /// before the next are served, so that the two ends of a deep queue work at the same time.
@@ -28,6 +28,10 @@ pub trait Io: Sockets + Verbs {
 
     /// A buffer that every disk and NIC of this thread can use. `None` while there is no room.
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf>;
+
+    /// A buffer that stands for at most a chunk of an application's memory. A socket can use it, and
+    /// so can a NIC if it lies in the [`Region`](crate::Region) with this index.
+    fn lend(&mut self, memory: UserSlice, region: Option<u16>) -> Buf;
 
     /// Whether memory is being added. [`Event::Woken`] follows, and then `allocate` may succeed.
     fn is_growing(&self) -> bool {

@@ -14,6 +14,6 @@ pub(crate) mod target;
 pub enum Role {
     /// Peers cannot reach its pool, and disks use it.
     Target,
-    /// Its RDMA peers can read and write all of its pool, and nothing else.
+    /// Its RDMA peers can read and write all of its pool and of its [`Regions`](crate::Regions).
     Host,
 }

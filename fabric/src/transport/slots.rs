@@ -64,6 +64,10 @@ impl Slots {
         self.slots.iter().map(|(_, slot)| slot.deadline).min().unwrap_or(Timestamp::NEVER)
     }
 
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = u64> {
+        self.slots.iter().map(|(_, slot)| slot.token)
+    }
+
     /// Gives `command` a slot and an ID.
     #[inline(always)]
     pub(crate) fn open(

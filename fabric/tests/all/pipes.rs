@@ -99,6 +99,10 @@ impl Io for Pipes {
         }
     }
 
+    fn lend(&mut self, memory: farblock_fabric::UserSlice, region: Option<u16>) -> Buf {
+        self.pool.lend(memory, region)
+    }
+
     fn capacity(&self, purpose: Purpose) -> usize {
         self.pool.limit_bytes(purpose)
     }

@@ -27,7 +27,18 @@ pub use crate::session::describe_holder;
 pub use crate::types::is_fenced_off;
 use crate::types::reservation::{Kind, Report};
 pub use crate::types::thread::{lock, spawn};
-use crate::types::{Address, Error, Keys, Nqn, Options, PathInfo, PathState, Result, WriteCache};
+use crate::types::{
+    Address, Error, Host, Keys, Nqn, Options, PathInfo, PathState, Result, Uuid, WriteCache,
+};
+
+/// The identity that a name, an ID or both stand for.
+pub fn host_of(nqn: Option<Nqn>, id: Option<Uuid>) -> Option<Host> {
+    match (nqn, id.map(Uuid::into_bytes)) {
+        (Some(nqn), Some(id)) => Some(Host::new(nqn, id)),
+        (Some(nqn), None) => Some(Host::from_nqn(nqn)),
+        (None, id) => id.map(Host::from_id),
+    }
+}
 
 /// What [`Options::queues`] has set.
 pub fn queues(options: &Options) -> usize {
@@ -97,12 +108,12 @@ pub fn submit(
     id: Option<u64>,
     done: impl FnOnce(Result<Reply<'_>>) + Send + Sync + 'static,
 ) {
-    namespace.submit(request, Placement::Worker(worker), Recipient::Callback(id, Box::new(done)));
+    namespace.submit((request, id), Placement::Worker(worker), Recipient::Callback(Box::new(done)));
 }
 
 /// Sends no more of the request with this `id`. It fails once none of its commands is in flight.
 pub fn cancel(namespace: &Namespace, id: u64) {
-    namespace.workers.cancel(id);
+    namespace.workers.cancel(id, None);
 }
 
 /// A polled queue whose writes complete as [`Options::write_cache`] says.

@@ -1,5 +1,5 @@
 //! The core of Farblock's initiator. Programs use it through the `farblock` crate, which re-exports
-//! everything here except [`frontend`] and [`protocol`].
+//! everything here except [`bindings`], [`frontend`] and [`protocol`].
 //!
 //! # Folders
 //!
@@ -7,7 +7,7 @@
 //!
 //! | Folder | Belongs to | Holds |
 //! |---|---|---|
-//! | `types/` | Any thread | Names, options, errors and reservations, as plain values |
+//! | `types/` | Any thread | Names, options, errors, reservations, and the application's memory |
 //! | `auth/` | A thread for each handshake | DH-HMAC-CHAP, for admin and I/O queues alike |
 //! | `fencing/` | All threads and processes | What keeps a lost write from landing on a later one |
 //! | `session/` | All threads of a subsystem | What the admin thread publishes, and its mailbox |
@@ -22,7 +22,7 @@
 //! |---|---|
 //! | [`Namespace::write_at`] makes a request of any size and alignment | `api/namespace.rs` |
 //! | It takes its place behind overlapping writes, and is posted to a worker | `api/workers/mod.rs` |
-//! | The worker copies it into buffers of whole blocks | `api/workers/job.rs` |
+//! | The worker cuts it into parts of whole blocks | `api/workers/job.rs` |
 //! | The engine checks each of those. A [`polled::Queue`] starts here | `io/mod.rs`, `io/operation.rs` |
 //! | It chooses a path | `io/multipath.rs` |
 //! | It splits at that path's MDTS, and builds the SQE | `io/request.rs` |
@@ -36,6 +36,7 @@
 mod admin;
 mod api;
 mod auth;
+pub mod bindings;
 mod discovery;
 mod fencing;
 pub mod frontend;
@@ -48,6 +49,7 @@ pub use crate::api::{Namespace, Stream, blocking, discover, discover_cluster, po
 pub use crate::discovery::Cluster;
 pub use crate::types::{
     Address, AddressError, Bytes, Command, DhchapKey, DiscoveryEntry, EntryKind, Error, Host,
-    Location, LocationError, NamespaceInfo, Nqn, NqnError, Options, PathCounters, PathInfo,
-    PathState, Policy, Response, Status, SubsystemInfo, Transport, Uuid, WriteCache, reservation,
+    IoBuffer, Location, LocationError, Memory, NamespaceInfo, Nqn, NqnError, Options, PathCounters,
+    PathInfo, PathState, Policy, Response, Status, SubsystemInfo, Transport, Uuid, WriteCache,
+    reservation,
 };

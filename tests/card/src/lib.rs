@@ -39,6 +39,7 @@ mod commands;
 mod completion_queue;
 mod completions;
 mod device;
+mod dma_buf;
 mod events;
 mod memory;
 mod object;

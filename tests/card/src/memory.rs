@@ -8,6 +8,7 @@ use std::sync::{Arc, RwLock, RwLockReadGuard};
 use rustix::io::{self, Errno};
 use rustix::mm::{Advice, madvise};
 
+use crate::dma_buf;
 use crate::object::Object;
 use crate::report::breach;
 use crate::sys::{self, ibv_access_flags, ibv_sge};
@@ -50,18 +51,29 @@ pub fn register(
     if let Err(Errno::NOMEM) = unsafe { madvise((start - lead) as _, lead + length, advice) } {
         return Err(Errno::FAULT);
     }
+    Ok(add_region(domain, start, length, access))
+}
+
+/// The same for addresses that need not be mapped.
+pub fn add_region(
+    domain: Arc<Domain>,
+    start: usize,
+    length: usize,
+    access: ibv_access_flags,
+) -> (u32, u32) {
     let mut regions = REGIONS.write().unwrap();
     let mut numbers = (regions.last_number + 1..).map(|number| number % (1 << 24));
     let number = numbers.find(|number| !regions.by_number.contains_key(number)).unwrap();
     let addresses = start as u64..(start + length) as u64;
     regions.by_number.insert(number, Region { domain, addresses, access });
     regions.last_number = number;
-    Ok((number << 8 | LOCAL_TAG, number << 8 | REMOTE_TAG))
+    (number << 8 | LOCAL_TAG, number << 8 | REMOTE_TAG)
 }
 
 /// Once this returns, the card is not using the region.
 pub fn deregister(key: u32) {
     REGIONS.write().unwrap().by_number.remove(&(key >> 8));
+    dma_buf::remove(key);
 }
 
 /// Takes a region's remote rights away, for a peer's SEND_WITH_INV.
@@ -149,6 +161,9 @@ impl Protection {
         for &segment @ ibv_sge { addr, length, lkey } in segments {
             if let Err(reason) = regions.check(&self.domain, segment, LOCAL_TAG, access) {
                 breach!("{what} names {length} bytes at {addr:#x} with key {lkey:#x}: {reason}");
+            } else if dma_buf::contains(addr as _) {
+                // A card would take this, but a provider that sends inline would crash.
+                breach!("{what} names a dma-buf, which only a peer may do here");
             }
         }
         regions
@@ -209,8 +224,11 @@ fn for_each_run(
 #[inline]
 pub unsafe fn gather(segments: &[ibv_sge], offset: usize, to: &mut [u8]) {
     for_each_run(segments, offset, to.len(), |run, place| {
-        // SAFETY: the caller vouches for the run.
-        unsafe { run.copy_to_nonoverlapping(to[place.clone()].as_mut_ptr(), place.len()) }
+        let to = &mut to[place];
+        if !dma_buf::read(run, to) {
+            // SAFETY: the caller vouches for the run.
+            unsafe { run.copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) }
+        }
     });
 }
 
@@ -221,8 +239,11 @@ pub unsafe fn gather(segments: &[ibv_sge], offset: usize, to: &mut [u8]) {
 #[inline]
 pub unsafe fn scatter(segments: &[ibv_sge], offset: usize, from: &[u8]) {
     for_each_run(segments, offset, from.len(), |run, place| {
-        // SAFETY: the caller vouches for the run.
-        unsafe { run.copy_from_nonoverlapping(from[place.clone()].as_ptr(), place.len()) }
+        let from = &from[place];
+        if !dma_buf::write(run, from) {
+            // SAFETY: the caller vouches for the run.
+            unsafe { run.copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+        }
     });
 }
 

@@ -14,7 +14,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::context::{Context, Subject};
 use super::control::{Outbox, Outcome};
 use super::library::event_name;
+use super::regions::Regions;
 use super::sys;
+use crate::fork::ProcessLocal;
 
 const BROADCOM: u32 = 0x14e4;
 const MARVELL: u32 = 0x1077;
@@ -60,8 +62,11 @@ pub(super) struct Adapter {
     has_sysfs_path: bool,
     /// The reactors that have it open, by their serial number for it.
     users: Mutex<BTreeMap<usize, Weak<Outbox>>>,
+    /// Those that keep a protection domain on it. `None` once it has been removed.
+    region_tables: Mutex<Option<Vec<Weak<Regions>>>>,
 }
 
+#[derive(Default)]
 struct Adapters {
     present: Vec<Arc<Adapter>>,
     /// The library may go on listing a device while its removal waits for this process.
@@ -69,8 +74,7 @@ struct Adapters {
     is_watched: bool,
 }
 
-static ADAPTERS: Mutex<Adapters> =
-    Mutex::new(Adapters { present: Vec::new(), removed: Vec::new(), is_watched: false });
+static ADAPTERS: ProcessLocal<Mutex<Adapters>> = ProcessLocal::new(Mutex::default);
 
 impl Adapters {
     fn find(&self, context: Context) -> Option<Arc<Adapter>> {
@@ -97,8 +101,6 @@ impl Adapter {
             thread::Builder::new().name("rdma-events".into()).spawn(watch)?;
             all.is_watched = true;
         }
-        let removed =
-            || io::Error::new(io::ErrorKind::AddrNotAvailable, "its RDMA device has gone");
         all.find(context).ok_or_else(removed)
     }
 
@@ -117,6 +119,7 @@ impl Adapter {
             shared_receives: OnceLock::new(),
             has_sysfs_path: context.sysfs_path().exists(),
             users: Mutex::default(),
+            region_tables: Some(Vec::new()).into(),
         })
     }
 
@@ -166,6 +169,15 @@ impl Adapter {
 
     pub(super) fn unsubscribe(&self, serial: usize) {
         self.users.lock().unwrap().remove(&serial);
+    }
+
+    /// Has `regions` give its protection domain up when the device is removed.
+    pub(super) fn add_region_table(&self, regions: &Arc<Regions>) -> io::Result<()> {
+        let mut tables = self.region_tables.lock().unwrap();
+        let tables = tables.as_mut().ok_or_else(removed)?;
+        tables.retain(|table| table.strong_count() > 0);
+        tables.push(Arc::downgrade(regions));
+        Ok(())
     }
 
     /// Tells the user with this serial number, or else every user.
@@ -234,6 +246,10 @@ impl Drop for Adapter {
     }
 }
 
+fn removed() -> io::Error {
+    io::Error::new(io::ErrorKind::AddrNotAvailable, "its RDMA device has gone")
+}
+
 /// Runs for as long as there is a device.
 fn watch() {
     loop {
@@ -255,6 +271,8 @@ fn watch() {
             drop(all);
             adapter
                 .fail(Scope::Device, format!("the RDMA device {} has been removed", adapter.name));
+            let tables = adapter.region_tables.lock().unwrap().take().unwrap_or_default();
+            tables.iter().filter_map(Weak::upgrade).for_each(|table| table.forget(adapter));
         }
     }
 }

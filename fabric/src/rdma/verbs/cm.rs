@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::{io, slice};
 
 use rustix::net::SocketAddrAny;
@@ -13,6 +13,7 @@ use super::context::Context;
 use super::library::{self, checked, created, library};
 use super::objects::ProtectionDomain;
 use super::sys;
+use crate::fork::{ProcessLocal, Uninherited};
 use crate::{BlockingPool, NetworkOptions};
 
 const RESOLVE_MS: c_int = 3000;
@@ -33,7 +34,8 @@ pub(super) fn no_device(what: &str) -> io::Error {
     )
 }
 
-pub(super) struct EventChannel(NonNull<sys::rdma_event_channel>);
+/// The kernel ends a process's connections when the last copy of its descriptor is closed.
+pub(super) struct EventChannel(NonNull<sys::rdma_event_channel>, Option<Uninherited<RawFd>>);
 
 // SAFETY: librdmacm's calls are thread-safe.
 unsafe impl Send for EventChannel {}
@@ -55,10 +57,12 @@ impl EventChannel {
     pub(super) fn new() -> io::Result<Arc<Self>> {
         // SAFETY: it has no arguments.
         let channel = created(unsafe { library::open()?.rdma_create_event_channel() });
-        let channel = Self(channel.map_err(|error| match error.raw_os_error() {
+        let raw = channel.map_err(|error| match error.raw_os_error() {
             Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => no_device("is on this machine"),
             _ => error,
-        })?);
+        })?;
+        let mut channel = Self(raw, None);
+        channel.1 = Some(Uninherited::open(|| Ok(channel.fd()))?);
         library::never_block(channel.fd())?;
         Ok(Arc::new(channel))
     }
@@ -103,6 +107,7 @@ impl AsFd for EventChannel {
 
 impl Drop for EventChannel {
     fn drop(&mut self) {
+        self.1 = None;
         // SAFETY: every ID holds its channel, so none is left.
         unsafe { library().rdma_destroy_event_channel(self.0.as_ptr()) }
     }
@@ -127,7 +132,8 @@ unsafe impl Send for DetachedId {}
 
 /// Destroys queue pairs and IDs. The kernel does not do that until a connection's last message is
 /// settled. With a silent peer that can take minutes, and no other connection may wait for it.
-static REAPER: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool::new("rdma-reaper", 128));
+static REAPER: ProcessLocal<BlockingPool> =
+    ProcessLocal::new(|| BlockingPool::new("rdma-reaper", 128));
 
 /// Runs `job` on the reaper, or here if that has no room.
 pub(super) fn reap(job: impl FnOnce() + Send + 'static) {

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 use std::task::Waker;
 use std::time::Duration;
@@ -34,6 +35,8 @@ pub(super) enum Outcome {
     Registered(usize, io::Result<()>),
     /// With the serial number of the reactor's device.
     Adapter(usize, AdapterEvent),
+    /// Where panics unwind, the reactor's owner must hear of one. Teardown is still served.
+    Panicked,
 }
 
 /// The outcomes that a reactor has yet to take.
@@ -70,8 +73,13 @@ impl Control {
 
     /// Runs `job` after the earlier ones. In a process that is out of threads, it runs it here.
     pub(super) fn run(&self, job: impl FnOnce(&mut Manager) + Send + 'static) {
-        let manager = self.manager.clone();
-        let job = move || job(&mut manager.lock().unwrap());
+        let (manager, outbox) = (self.manager.clone(), self.outbox.clone());
+        let job = move || {
+            let manager = &mut manager.lock().unwrap();
+            if catch_unwind(AssertUnwindSafe(|| job(manager))).is_err() {
+                outbox.push(Outcome::Panicked);
+            }
+        };
         self.thread.run(Box::new(job)).unwrap_or_else(|job| job());
     }
 

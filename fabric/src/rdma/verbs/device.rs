@@ -1,7 +1,9 @@
 //! What one reactor has on one RDMA device.
 //!
 //! As a rule its queue pairs share one protection domain, in which the pool is registered chunk by
-//! chunk. A target on iWARP can't have that: it must let a host write to the destination of an RDMA
+//! chunk. A host's reactors for one subsystem share that domain too: see `regions`.
+//!
+//! A target on iWARP can't have that: it must let a host write to the destination of an RDMA
 //! READ, and a key is good for every pair of its domain. There each pair has a domain of its own,
 //! and its data passes through `staging`.
 
@@ -19,20 +21,31 @@ use super::objects::{
 };
 use super::sys;
 use crate::transport::io::RemoteBuffer;
-use crate::{Buf, CHUNK_BYTES, Mapping, Role};
+use crate::{Buf, CHUNK_BYTES, Mapping, Regions, Role};
 
-/// A protection domain, and the keys that a pool has in it.
+/// A protection domain, and the keys that a pool and an application's regions have in it.
 #[derive(Clone)]
 pub(super) struct QpDomain {
     pub domain: Arc<ProtectionDomain>,
     /// The rkey and the lkey of each chunk. They are set before the pool takes the chunk into use.
     chunk_keys: Arc<[AtomicU64]>,
+    /// The same for each region.
+    region_keys: Arc<[AtomicU64]>,
 }
 
 impl QpDomain {
-    pub(super) fn new(adapter: &Arc<Adapter>, pool: &Mapping) -> io::Result<Self> {
+    /// A new domain, or else the one in which `regions` are registered on this device.
+    pub(super) fn new(
+        adapter: &Arc<Adapter>,
+        pool: &Mapping,
+        regions: Option<&Arc<Regions>>,
+    ) -> io::Result<Self> {
         let chunk_keys = (0..pool.bytes().div_ceil(CHUNK_BYTES)).map(|_| 0.into()).collect();
-        Ok(Self { domain: ProtectionDomain::new(adapter)?, chunk_keys })
+        let (domain, region_keys) = match regions {
+            Some(regions) => regions.domain(adapter)?,
+            None => (ProtectionDomain::new(adapter)?, Arc::default()),
+        };
+        Ok(Self { domain, chunk_keys, region_keys })
     }
 
     /// Registers the first `bytes` of a chunk.
@@ -44,20 +57,27 @@ impl QpDomain {
     ) -> io::Result<MemoryRegion> {
         let range = chunk * CHUNK_BYTES..(chunk * CHUNK_BYTES + bytes).min(pool.bytes());
         let region = MemoryRegion::new(&self.domain, (pool, range), access)?;
-        self.chunk_keys[chunk]
-            .store(u64::from(region.rkey) << 32 | u64::from(region.lkey), Relaxed);
+        self.chunk_keys[chunk].store(region.keys(), Relaxed);
         Ok(region)
     }
 
     #[inline(always)]
+    fn keys(&self, buffer: &Buf) -> u64 {
+        match buffer.region() {
+            None => self.chunk_keys[buffer.chunk()].load(Relaxed),
+            Some(index) => self.region_keys[index].load(Relaxed),
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn segment(&self, buffer: &Buf) -> sys::ibv_sge {
-        let lkey = self.chunk_keys[buffer.chunk()].load(Relaxed) as u32;
+        let lkey = self.keys(buffer) as u32;
         sys::ibv_sge { addr: buffer.pointer().as_ptr() as u64, length: buffer.len() as u32, lkey }
     }
 
     #[inline]
     pub(super) fn remote(&self, buffer: &Buf) -> RemoteBuffer {
-        let key = (self.chunk_keys[buffer.chunk()].load(Relaxed) >> 32) as u32;
+        let key = (self.keys(buffer) >> 32) as u32;
         RemoteBuffer { address: buffer.pointer().as_ptr() as u64, key }
     }
 }
@@ -69,6 +89,7 @@ pub(super) struct PoolMap {
     pub chunks: BTreeSet<usize>,
     /// How many shared receives the pool has buffers for, on all devices together.
     pub receive_budget: usize,
+    pub regions: Option<Arc<Regions>>,
 }
 
 /// The objects that a reactor's queue pairs on one device have in common.
@@ -110,7 +131,7 @@ impl OpenDevice {
         }
         let common = match (role, adapter.context.is_iwarp()) {
             (Role::Target, true) => None,
-            _ => Some(QpDomain::new(&adapter, &pool.mapping)?),
+            _ => Some(QpDomain::new(&adapter, &pool.mapping, pool.regions.as_ref())?),
         };
         let mut srq = None;
         if let Some(QpDomain { domain, .. }) = common.as_ref().filter(|_| role == Role::Target) {

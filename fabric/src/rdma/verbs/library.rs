@@ -2,28 +2,72 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::fs::File;
 use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::IntoRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
+
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::sys;
+use crate::fork::ProcessLocal;
 
-static LIBRARY: OnceLock<sys::Library> = OnceLock::new();
+static LIBRARY: ProcessLocal<OnceLock<sys::Library>> = ProcessLocal::new(OnceLock::new);
+
+/// An address within the library as it was first loaded, by this process or by an ancestor.
+static FIRST: OnceLock<usize> = OnceLock::new();
 
 pub(super) fn open() -> io::Result<&'static sys::Library> {
+    static OPENING: ProcessLocal<Mutex<()>> = ProcessLocal::new(Mutex::default);
+    let _alone = OPENING.lock();
     if let Some(library) = LIBRARY.get() {
         return Ok(library);
     }
-    // SAFETY: the bindings were generated for this soname, and its initialisers are harmless.
-    let library = unsafe { sys::Library::new("librdmacm.so.1") }.map_err(|_| {
-        io::Error::new(
-            io::ErrorKind::Unsupported,
-            "the RDMA library (librdmacm and libibverbs) cannot be loaded. Install rdma-core (on \
-             Debian: librdmacm1 and ibverbs-providers), or use a tcp:// address",
-        )
-    })?;
+    let library = match FIRST.get() {
+        Some(&address) => load_copy(address).map_err(|error| {
+            io::Error::other(format!(
+                "cannot load the RDMA library afresh after a fork: {error}. Start the child \
+                 with an exec, or connect only after the fork"
+            ))
+        })?,
+        None => load("librdmacm.so.1").map_err(|_| {
+            io::Error::new(
+                io::ErrorKind::Unsupported,
+                "the RDMA library (librdmacm and libibverbs) cannot be loaded. Install rdma-core 34 \
+                 or later (on Debian: librdmacm1 and ibverbs-providers), or use a tcp:// address",
+            )
+        })?,
+    };
+    _ = FIRST.set(library.rdma_create_id as usize);
     Ok(LIBRARY.get_or_init(|| library))
+}
+
+fn load(name: &str) -> io::Result<sys::Library> {
+    // SAFETY: the bindings were generated for this soname, and its initialisers are harmless.
+    unsafe { sys::Library::new(name) }.map_err(io::Error::other)
+}
+
+/// Loads a second instance of the library that has `address`.
+///
+/// librdmacm opens each device once and for all, and a device that the parent opened is of no use to
+/// a forked child. Only a file of another name gives the child an instance that has opened none.
+fn load_copy(address: usize) -> io::Result<sys::Library> {
+    let mut found = MaybeUninit::uninit();
+    // SAFETY: the library is never unloaded, and the call fills `found` if it succeeds.
+    let path = unsafe {
+        if libc::dladdr(address as *const c_void, found.as_mut_ptr()) == 0 {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        CStr::from_ptr(found.assume_init().dli_fname)
+    };
+    let mut copy = File::from(memfd_create("librdmacm", MemfdFlags::CLOEXEC)?);
+    io::copy(&mut File::open(OsStr::from_bytes(path.to_bytes()))?, &mut copy)?;
+    // It stays open, so that the copy of a grandchild gets another name.
+    load(&format!("/proc/self/fd/{}", copy.into_raw_fd()))
 }
 
 /// The library, for code that holds one of its objects.

@@ -54,7 +54,7 @@ impl Rdma {
         // thirty-second. With these five eighths, some is always left to receive a keep-alive.
         let receive_budget = pool.limit_bytes(Purpose::Capsule) / RDMA_IN_CAPSULE_BYTES * 5 / 8;
         let (mapping, chunks) = (pool.mapping().clone(), pool.active_chunks().collect());
-        let pool = PoolMap { mapping, chunks, receive_budget };
+        let pool = PoolMap { mapping, chunks, receive_budget, regions: self.regions.clone() };
         self.control = Some(Control::new(self.role, pool, waker));
     }
 
@@ -178,6 +178,7 @@ impl Rdma {
                 }
                 Outcome::Registered(count, outcome) => registered = Some((count, outcome)),
                 Outcome::Adapter(serial, event) => self.adapter_event(serial, event, events),
+                Outcome::Panicked => panic!("the RDMA control thread has panicked"),
             }
         }
         self.adopt_next();

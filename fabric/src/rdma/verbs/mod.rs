@@ -7,6 +7,7 @@
 //! | The reactor's | This one, `queue_pair`, `send_queue`, `recv_queue`, `staging` | Refill receives, ring doorbells, poll |
 //! | | `lifecycle` | Ask for everything else, and act on the outcome |
 //! | Its control thread | `control`, `manager`, `device`, `resources` | Every call that can block |
+//! | The application's | `regions` | Register its own memory |
 //! | The reaper | `cm` | The calls that can wait for a peer |
 //! | One for the process | `adapter` | Asynchronous events, and the removal of devices |
 
@@ -28,6 +29,7 @@ mod objects;
 mod queue_pair;
 #[expect(unsafe_code)]
 mod recv_queue;
+pub(crate) mod regions;
 #[expect(unsafe_code)]
 mod resources;
 #[expect(unsafe_code)]
@@ -56,7 +58,7 @@ use self::recv_queue::RecvQueue;
 use self::resources::Resources;
 use crate::system::ring::{Cqe, Ring};
 use crate::transport::io::{Event, QpId, RDMA_IN_CAPSULE_BYTES, RemoteBuffer, WorkRequest};
-use crate::{Buf, ConnectionError, Pool, Role, Timestamp};
+use crate::{Buf, ConnectionError, Pool, Regions, Role, Timestamp};
 
 /// The most completions that one poll takes from a queue.
 const POLL_BATCH: usize = 160;
@@ -151,6 +153,7 @@ pub(crate) struct Rdma {
     role: Role,
     /// Dropping it must not hold the thread up, and none of its buffers outlives it.
     pub shares_thread: bool,
+    pub regions: Option<Arc<Regions>>,
     /// The queue pairs that have something to post.
     pending: Vec<usize>,
     /// Something has completed since the last doorbells, so there may be more to post.
@@ -176,6 +179,7 @@ impl Rdma {
             devices: Slab::new(),
             role,
             shares_thread: false,
+            regions: None,
             pending: Vec::new(),
             had_completions: false,
             completions: vec![sys::ibv_wc::default(); POLL_BATCH],

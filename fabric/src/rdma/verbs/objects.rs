@@ -5,6 +5,7 @@
 use std::ffi::c_int;
 use std::io;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -13,8 +14,7 @@ use super::adapter::Adapter;
 use super::context::Context;
 use super::library::{self, checked, created, library};
 use super::sys;
-use crate::memlock;
-use crate::memory::mapping::Mapping;
+use crate::{Mapping, UserSlice, memlock};
 
 /// Explains ENOMEM and EPERM, whose usual cause is the memlock limit.
 pub(super) fn explain(error: io::Error) -> io::Error {
@@ -92,15 +92,32 @@ pub(super) enum Access {
     RemoteWrite,
     /// Also read it for a peer.
     RemoteReadWrite,
+    /// Read it for a peer, and never write it.
+    RemoteRead,
+}
+
+impl Access {
+    fn flags(self) -> c_int {
+        let remote_write = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
+        let rights = match self {
+            Self::Local => sys::IBV_ACCESS_LOCAL_WRITE,
+            Self::RemoteWrite => remote_write,
+            Self::RemoteReadWrite => remote_write | sys::IBV_ACCESS_REMOTE_READ,
+            Self::RemoteRead => sys::IBV_ACCESS_REMOTE_READ,
+        };
+        // Only completions order the data here, and some platforms move it faster if PCIe need not.
+        // The library drops this flag where the kernel lacks it.
+        (rights | sys::IBV_ACCESS_RELAXED_ORDERING) as c_int
+    }
 }
 
 /// Registered memory. Only the peers of the queue pairs in its domain can use its remote key.
 pub(super) struct MemoryRegion {
     raw: Handle<sys::ibv_mr>,
-    pub lkey: u32,
-    pub rkey: u32,
+    lkey: u32,
+    rkey: u32,
     _domain: Arc<ProtectionDomain>,
-    _memory: Arc<Mapping>,
+    _memory: Option<Arc<Mapping>>,
 }
 
 impl MemoryRegion {
@@ -109,23 +126,53 @@ impl MemoryRegion {
         (memory, range): (&Arc<Mapping>, Range<usize>),
         access: Access,
     ) -> io::Result<Self> {
-        let remote_write = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
-        let access = match access {
-            Access::Local => sys::IBV_ACCESS_LOCAL_WRITE,
-            Access::RemoteWrite => remote_write,
-            Access::RemoteReadWrite => remote_write | sys::IBV_ACCESS_REMOTE_READ,
-        };
-        // Only completions order the data here, and some platforms move it faster if PCIe need not.
-        // The library drops this flag where the kernel lacks it.
-        let access = access | sys::IBV_ACCESS_RELAXED_ORDERING;
         let (start, bytes) = (memory.pointer(range.clone()).as_ptr().cast(), range.len());
-        // SAFETY: the domain is alive, and a new region is readable.
+        // SAFETY: the domain is alive, and the region keeps the memory.
         unsafe {
-            let raw = library().ibv_reg_mr(domain.raw(), start, bytes, access as c_int);
-            let raw = Handle::new(raw)?;
-            let sys::ibv_mr { lkey, rkey, .. } = *raw.as_ptr();
-            Ok(Self { raw, lkey, rkey, _domain: domain.clone(), _memory: memory.clone() })
+            let raw = library().ibv_reg_mr(domain.raw(), start, bytes, access.flags());
+            Self::from_raw(raw, domain, Some(memory.clone()))
         }
+    }
+
+    /// Registers an application's memory, or the part of a dma-buf from an offset that it stands for.
+    pub(super) fn of_user(
+        domain: &Arc<ProtectionDomain>,
+        memory: UserSlice,
+        dma_buf: Option<(BorrowedFd<'_>, u64)>,
+    ) -> io::Result<Self> {
+        let access =
+            if memory.is_writable() { Access::RemoteReadWrite } else { Access::RemoteRead };
+        let (start, bytes, access) =
+            (memory.pointer().as_ptr().cast(), memory.len(), access.flags());
+        // SAFETY: the domain is alive, and the memory is on loan for as long as it is registered.
+        unsafe {
+            let raw = match dma_buf {
+                None => library().ibv_reg_mr(domain.raw(), start, bytes, access),
+                Some((file, offset)) => {
+                    let (iova, fd) = (start as u64, file.as_raw_fd());
+                    library().ibv_reg_dmabuf_mr(domain.raw(), offset, bytes, iova, fd, access)
+                }
+            };
+            Self::from_raw(raw, domain, None)
+        }
+    }
+
+    /// # Safety
+    /// `raw` must be what a call to register memory in `domain` has just returned.
+    unsafe fn from_raw(
+        raw: *mut sys::ibv_mr,
+        domain: &Arc<ProtectionDomain>,
+        memory: Option<Arc<Mapping>>,
+    ) -> io::Result<Self> {
+        let raw = Handle::new(raw)?;
+        // SAFETY: a new region is readable.
+        let sys::ibv_mr { lkey, rkey, .. } = unsafe { *raw.as_ptr() };
+        Ok(Self { raw, lkey, rkey, _domain: domain.clone(), _memory: memory })
+    }
+
+    /// The rkey and the lkey, as one word.
+    pub(super) fn keys(&self) -> u64 {
+        u64::from(self.rkey) << 32 | u64::from(self.lkey)
     }
 }
 

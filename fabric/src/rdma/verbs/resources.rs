@@ -61,7 +61,7 @@ impl OwnedQp {
         let reservation = open.reserve(entries + receives)?;
         let (qp_domain, staging) = match staging {
             Some(memory) => {
-                let own = QpDomain::new(&device.adapter, memory)?;
+                let own = QpDomain::new(&device.adapter, memory, None)?;
                 let region = own.register(memory, (0, STAGING_BYTES), Access::RemoteWrite)?;
                 (own, Some(region))
             }

@@ -1316,6 +1316,14 @@ pub struct Library {
         length: usize,
         access: ::std::os::raw::c_int,
     ) -> *mut ibv_mr,
+    pub ibv_reg_dmabuf_mr: unsafe extern "C" fn(
+        pd: *mut ibv_pd,
+        offset: u64,
+        length: usize,
+        iova: u64,
+        fd: ::std::os::raw::c_int,
+        access: ::std::os::raw::c_int,
+    ) -> *mut ibv_mr,
     pub ibv_dereg_mr: unsafe extern "C" fn(mr: *mut ibv_mr) -> ::std::os::raw::c_int,
     pub ibv_create_comp_channel:
         unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_comp_channel,
@@ -1437,6 +1445,7 @@ impl Library {
         let ibv_alloc_pd = unsafe { __library.get(b"ibv_alloc_pd\0") }.map(|sym| *sym)?;
         let ibv_dealloc_pd = unsafe { __library.get(b"ibv_dealloc_pd\0") }.map(|sym| *sym)?;
         let ibv_reg_mr = unsafe { __library.get(b"ibv_reg_mr\0") }.map(|sym| *sym)?;
+        let ibv_reg_dmabuf_mr = unsafe { __library.get(b"ibv_reg_dmabuf_mr\0") }.map(|sym| *sym)?;
         let ibv_dereg_mr = unsafe { __library.get(b"ibv_dereg_mr\0") }.map(|sym| *sym)?;
         let ibv_create_comp_channel =
             unsafe { __library.get(b"ibv_create_comp_channel\0") }.map(|sym| *sym)?;
@@ -1484,6 +1493,7 @@ impl Library {
             ibv_alloc_pd,
             ibv_dealloc_pd,
             ibv_reg_mr,
+            ibv_reg_dmabuf_mr,
             ibv_dereg_mr,
             ibv_create_comp_channel,
             ibv_destroy_comp_channel,
@@ -1552,6 +1562,17 @@ impl Library {
         access: ::std::os::raw::c_int,
     ) -> *mut ibv_mr {
         unsafe { (self.ibv_reg_mr)(pd, addr, length, access) }
+    }
+    pub unsafe fn ibv_reg_dmabuf_mr(
+        &self,
+        pd: *mut ibv_pd,
+        offset: u64,
+        length: usize,
+        iova: u64,
+        fd: ::std::os::raw::c_int,
+        access: ::std::os::raw::c_int,
+    ) -> *mut ibv_mr {
+        unsafe { (self.ibv_reg_dmabuf_mr)(pd, offset, length, iova, fd, access) }
     }
     pub unsafe fn ibv_dereg_mr(&self, mr: *mut ibv_mr) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_dereg_mr)(mr) }

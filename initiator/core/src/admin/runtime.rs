@@ -138,7 +138,10 @@ impl<'a, I: Io, T> Executor<'a, I, T> {
 impl<I: Io, T> Drop for Executor<'_, I, T> {
     fn drop(&mut self) {
         drop((self.main.take(), mem::take(&mut self.tasks), self.runtime.spawned.take()));
-        self.runtime.connections.borrow_mut().poll(Timestamp::default());
+        // A second panic would end the process.
+        if !std::thread::panicking() {
+            self.runtime.connections.borrow_mut().poll(Timestamp::default());
+        }
     }
 }
 

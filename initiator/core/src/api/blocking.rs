@@ -12,22 +12,26 @@
 //! # Ok(()) }
 //! ```
 
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 
+use farblock_fabric::UserSlice;
 use futures_lite::future::block_on;
 
-use super::namespace;
 pub use super::polled::{discover, discover_cluster};
 use super::stream::Cursor;
+use super::workers::Request;
+use super::{Transfer, namespace};
 use crate::types::reservation::{Action, Notice, Report};
 use crate::types::{
-    Address, Bytes, Command, Host, Location, NamespaceInfo, Options, PathCounters, PathInfo,
-    Response, Result, SubsystemInfo,
+    Address, Command, Host, IoBuffer, Loan, Location, Memory, NamespaceInfo, Options, PathCounters,
+    PathInfo, Response, Result, SubsystemInfo,
 };
 
 /// A connection to a namespace, whose calls block. Each does what the call of the same name on the
-/// async [`Namespace`](crate::Namespace) does, and [`From`] turns either into the other.
+/// async [`Namespace`](crate::Namespace) does, with the same errors, and [`From`] turns either into
+/// the other. When a call returns, nothing touches its memory any more.
 ///
 /// Clones share the connection, and any number of threads may call at once.
 #[derive(Clone, Debug, derive_more::From, derive_more::Into)]
@@ -80,20 +84,81 @@ impl Namespace {
         self.0.reauthenticate();
     }
 
+    /// Lets RDMA move the data of `memory`, and of any slice of it, with no copy. **This opens it to
+    /// the target**: see [`Namespace::register`](crate::Namespace::register).
+    pub fn register(&self, memory: &Memory) -> Result<()> {
+        self.0.register(memory)
+    }
+
+    /// Registers part of a dma-buf, for [`read_into`](Self::read_into) and
+    /// [`write_from`](Self::write_from).
+    pub fn register_dma_buf(
+        &self,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        bytes: usize,
+    ) -> Result<Memory> {
+        self.0.register_dma_buf(file, offset, bytes)
+    }
+
     /// Fills all of `into`.
     pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        into.copy_from_slice(&block_on(self.0.read_at(offset, into.len()))?);
-        Ok(())
+        self.read_vectored_at(offset, &mut [IoSliceMut::new(into)])
+    }
+
+    /// Fills all of `into`, one slice after the other.
+    pub fn read_vectored_at(&self, offset: u64, into: &mut [IoSliceMut<'_>]) -> Result<()> {
+        // SAFETY: the slices stay borrowed until the transfer has been dropped.
+        let slices = into.iter_mut().map(|it| unsafe { UserSlice::writable((&mut **it).into()) });
+        self.transfer(Request::read_into(offset, slices.collect()))
+    }
+
+    /// Fills `into` with `ranges`, one after the other. They are read in parallel.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`](crate::Error::Unsupported) unless they are as long as `into` together.
+    pub fn read_ranges(&self, ranges: &[Range<u64>], into: &mut [u8]) -> Result<()> {
+        let ranges = ranges.iter().map(|it| (it.start, it.end.saturating_sub(it.start)));
+        // SAFETY: it stays borrowed until the transfer has been dropped.
+        let into = unsafe { UserSlice::writable(into.into()) };
+        self.transfer(Request::read_ranges(ranges.collect(), Loan::from_iter([into]))?)
+    }
+
+    /// Fills all of `buffer`, which may stand for a dma-buf.
+    pub fn read_into(&self, offset: u64, buffer: &mut impl IoBuffer) -> Result<()> {
+        // SAFETY: it stays borrowed until the transfer has been dropped.
+        self.transfer(Request::read_into(offset, unsafe { Loan::borrowing(buffer) }))
     }
 
     /// Writes all of `data`.
     pub fn write_at(&self, offset: u64, data: &[u8]) -> Result<()> {
-        block_on(self.0.write_at(offset, Bytes::copy_from_slice(data)))
+        self.write(offset, &[IoSlice::new(data)], false)
+    }
+
+    /// Writes all of `data`, one slice after the other.
+    pub fn write_vectored_at(&self, offset: u64, data: &[IoSlice<'_>]) -> Result<()> {
+        self.write(offset, data, false)
     }
 
     /// Writes all of `data`, and returns once it is on stable media.
     pub fn write_durable_at(&self, offset: u64, data: &[u8]) -> Result<()> {
-        block_on(self.0.write_durable_at(offset, Bytes::copy_from_slice(data)))
+        self.write(offset, &[IoSlice::new(data)], true)
+    }
+
+    /// Writes all of `buffer`, which may stand for a dma-buf, and leaves it as it is.
+    pub fn write_from(&self, offset: u64, buffer: &mut impl IoBuffer) -> Result<()> {
+        // SAFETY: it stays borrowed until the transfer has been dropped.
+        self.transfer(Request::write(offset, unsafe { Loan::borrowing(buffer) }, false))
+    }
+
+    fn write(&self, offset: u64, data: &[IoSlice<'_>], durable: bool) -> Result<()> {
+        // SAFETY: the slices stay borrowed until the transfer has been dropped.
+        let slices = data.iter().map(|it| unsafe { UserSlice::read_only((**it).as_ref().into()) });
+        self.transfer(Request::write(offset, Loan::from_iter(slices), durable))
+    }
+
+    fn transfer(&self, request: Request) -> Result<()> {
+        block_on(Transfer::new(&self.0, vec![request]))
     }
 
     /// Puts every write that has completed on stable media.
@@ -169,12 +234,17 @@ impl Namespace {
 #[derive(Debug)]
 pub struct Stream(Cursor);
 
+impl Stream {
+    fn namespace(&self) -> Namespace {
+        Namespace(self.0.namespace.clone())
+    }
+}
+
 impl Read for Stream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let length = self.0.readable(into.len())?;
         if length > 0 {
-            let data = block_on(self.0.namespace.read_at(self.0.position, length))?;
-            into[..length].copy_from_slice(&data);
+            self.namespace().read_at(self.0.position, &mut into[..length])?;
             self.0.position += length as u64;
         }
         Ok(length)
@@ -185,9 +255,8 @@ impl Write for Stream {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         let length = self.0.writable(data.len())?;
         if length > 0 {
-            let data = Bytes::copy_from_slice(&data[..length]);
             self.0.has_written = true;
-            block_on(self.0.namespace.write_at(self.0.position, data))?;
+            self.namespace().write_at(self.0.position, &data[..length])?;
             self.0.position += length as u64;
         }
         Ok(length)

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use farblock_nvme::Nsid;
@@ -14,8 +15,8 @@ use crate::io::IoKind;
 use crate::types::reservation::{Action, Notice, Report};
 use crate::types::thread::{spawn, thread_panicked};
 use crate::types::{
-    Address, Bytes, Command, DiscoveryEntry, Error, Host, Location, NamespaceInfo, Options,
-    PathCounters, PathInfo, Response, Result, SubsystemInfo,
+    Address, Bytes, Command, DiscoveryEntry, Error, Host, IoBuffer, Loan, Location, Memory,
+    NamespaceInfo, Options, PathCounters, PathInfo, Response, Result, SubsystemInfo,
 };
 
 /// Asks the discovery service at `address` what this host may connect to. It follows no referral.
@@ -42,8 +43,22 @@ pub async fn discover_cluster(address: &Address, options: &Options) -> Result<Cl
 /// **Dropping a future is safe**: its request either never starts or runs to its end, and in both
 /// cases it cannot land on top of a later write.
 ///
-/// The connection ends when the last clone is dropped and the last request is over.
+/// The connection ends when the last clone is dropped and the last request is over. It stays with
+/// the process that made it: in a forked child, connect again.
 ///
+/// # Errors
+/// Each call names its own errors. Any call that needs the target can also end in these:
+///
+/// | Error | When |
+/// |---|---|
+/// | [`Deadline`](Error::Deadline) | No path has worked for as long as [`Options::deadline`] allows. |
+/// | [`Status`](Error::Status), [`Protocol`](Error::Protocol) | The target has failed the command, or has misbehaved. |
+/// | [`ReservationConflict`](Error::ReservationConflict) | Another host's reservation forbids it. |
+/// | [`NoSuchNamespace`](Error::NoSuchNamespace) | The namespace has been removed. |
+/// | [`Closed`](Error::Closed), [`Forked`](Error::Forked) | The handle has been closed, or is a parent process's. |
+/// | [`System`](Error::System) | This machine is out of memory, or of memory that may be pinned. |
+///
+/// # Example
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), farblock::Error> {
 /// # mod t { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/all/target.rs")); }
@@ -64,7 +79,8 @@ pub struct Namespace {
 impl Workers {
     /// A handle to one of the subsystem's namespaces.
     pub fn namespace(self: &Arc<Self>, id: u32) -> Result<Namespace> {
-        let order = WriteOrder::of(self.subsystem().info().nqn, &self.subsystem().namespace(id)?);
+        let namespace = self.subsystem().namespace(id)?;
+        let order = WriteOrder::of(self.subsystem().info().nqn, &namespace);
         Ok(Namespace { workers: self.clone(), order, id })
     }
 }
@@ -72,12 +88,24 @@ impl Workers {
 impl Namespace {
     /// Connects to a [`Location`] such as `tcp://node1/nqn.2026-12.org.example:db/1`, with the
     /// default options. The NQN and the ID may be left out where there is only one.
+    ///
+    /// # Errors
+    /// [`Error::Location`] for text that is no location, and those of
+    /// [`connect_with`](Self::connect_with).
     pub async fn connect(location: &str) -> Result<Self> {
         Self::connect_with(&[location.parse()?], &Options::default()).await
     }
 
     /// Connects to one namespace by one or more paths. It succeeds if any of them works, and keeps
     /// trying the others.
+    ///
+    /// # Errors
+    /// - [`Error::Unreachable`] if no path answers.
+    /// - [`Error::UnknownSubsystem`], [`Error::NoSuchNamespace`], [`Error::NothingFound`] or
+    ///   [`Error::Ambiguous`] unless the locations lead to exactly one namespace.
+    /// - [`Error::HostNotAllowed`], [`Error::Authentication`] or [`Error::Key`] if this host is
+    ///   not let in.
+    /// - [`Error::System`] if this machine has no io_uring, or no thread to spare.
     pub async fn connect_with(paths: &[Location], options: &Options) -> Result<Self> {
         let (paths, options) = (paths.to_vec(), options.clone());
         on_a_thread(move || Self::connect_blocking(&paths, &options)).await
@@ -89,11 +117,17 @@ impl Namespace {
     }
 
     /// Another namespace of the same subsystem, on the same connection.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchNamespace`].
     pub fn sibling(&self, id: u32) -> Result<Self> {
         self.workers.namespace(id)
     }
 
-    /// The namespace as it is now. It fails if the namespace has been removed.
+    /// The namespace as it is now.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchNamespace`] if it has been removed.
     pub fn info(&self) -> Result<NamespaceInfo> {
         self.workers.subsystem().namespace(self.id)
     }
@@ -123,13 +157,84 @@ impl Namespace {
         self.workers.subsystem().reauthenticate();
     }
 
+    /// Lets RDMA move the data of `memory` with no copy, in any call on this connection. That covers
+    /// all pieces of the same allocation, and every slice of them.
+    ///
+    /// **This opens the memory to the target**, which can read and write all of it at any time, until
+    /// it is [unregistered](Memory::unregister) or dropped. It is pinned meanwhile, and counts
+    /// against `ulimit -l` once for each RDMA device. The call blocks while it pins. With only TCP
+    /// paths it changes nothing, since TCP uses any memory where it is.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if the memory is empty or is registered already, or if the connection
+    /// has 4096 regions. [`Error::System`] if it cannot be pinned.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), farblock::Error> {
+    /// # mod t { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/all/target.rs")); }
+    /// # let target = t::Target::new();
+    /// # let disk = farblock::Namespace::connect(&target.url(1)).await?;
+    /// let mut arena = farblock::Memory::new(vec![7; 1 << 20]);
+    /// disk.register(&arena)?;
+    /// let (read, page) = disk.read_into(0, arena.split_to(4096)).await;
+    /// read?;
+    /// assert_eq!(page[..], [0; 4096]);
+    /// # Ok(()) }
+    /// ```
+    pub fn register(&self, memory: &Memory) -> Result<()> {
+        self.workers.subsystem().register(memory)
+    }
+
+    /// Registers `bytes` of a dma-buf, such as a GPU's memory, from `offset` on. That opens them to
+    /// the target as [`register`](Self::register) does. The descriptor may be closed afterwards.
+    ///
+    /// The processor never touches this memory, so its transfers must be whole blocks.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if any path is TCP, if the card takes no dma-buf, or if the descriptor
+    /// is not one of that size.
+    pub fn register_dma_buf(
+        &self,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        bytes: usize,
+    ) -> Result<Memory> {
+        self.workers.subsystem().register_dma_buf(file, offset, bytes)
+    }
+
+    /// Fills all of `buffer`, and gives it back, after an error too. By then nothing touches it. If
+    /// the future is dropped, the buffer is freed once the read is over.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`], and [`Error::Unaligned`] for a dma-buf. After any other error, any part
+    /// of the buffer may have been filled.
+    pub async fn read_into<B: IoBuffer>(&self, offset: u64, buffer: B) -> (Result<()>, B) {
+        self.run_on(buffer, |memory| Request::read_into(offset, memory)).await
+    }
+
+    /// Writes all of `buffer` as [`write_at`](Self::write_at) does, and gives it back as
+    /// [`read_into`](Self::read_into) does.
+    ///
+    /// # Errors
+    /// Those of `write_at`, and [`Error::Unaligned`] for a dma-buf.
+    pub async fn write_from<B: IoBuffer>(&self, offset: u64, buffer: B) -> (Result<()>, B) {
+        self.run_on(buffer, |memory| Request::write(offset, memory, false)).await
+    }
+
     /// Reads exactly `length` bytes.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`].
     pub async fn read_at(&self, offset: u64, length: usize) -> Result<Bytes> {
         Ok(self.run(Request::read(offset, length)).await?.data.into())
     }
 
-    /// Writes all of `data`. If the range passes the end, nothing is written. After any other
-    /// error, any part of the range may hold the old bytes or the new.
+    /// Writes all of `data`.
+    ///
+    /// # Errors
+    /// Nothing is written after [`Error::OutOfRange`] or [`Error::ReadOnly`], or after
+    /// [`Error::Unsupported`] for part of a block that could undo another host's write. After any
+    /// other error, any part of the range may hold the old bytes or the new.
     pub async fn write_at(&self, offset: u64, data: impl Into<Bytes>) -> Result<()> {
         self.run(Request::write(offset, data.into(), false)).await.map(drop)
     }
@@ -140,18 +245,27 @@ impl Namespace {
     }
 
     /// Puts every write that has completed on stable media.
+    ///
+    /// # Errors
+    /// [`Error::WritesLost`] if the target may have lost one.
     pub async fn flush(&self) -> Result<()> {
         self.run(Request::flush()).await.map(drop)
     }
 
     /// Tells the target that the whole blocks within the range are unused. What they then read as
     /// is up to the target.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`], [`Error::ReadOnly`], and [`Error::Unsupported`] if the target cannot.
     pub async fn discard(&self, offset: u64, length: u64) -> Result<()> {
         self.run(Request::new(IoKind::Discard, offset, length)).await.map(drop)
     }
 
     /// Sets the range to zeroes, and lets the target free its space. A target without Write Zeroes
     /// is sent the zeroes.
+    ///
+    /// # Errors
+    /// Those of [`write_at`](Self::write_at).
     pub async fn write_zeroes(&self, offset: u64, length: u64) -> Result<()> {
         self.run(Request::write_zeroes(offset, length, true)).await.map(drop)
     }
@@ -160,7 +274,12 @@ impl Namespace {
     ///
     /// Both are the same number of whole blocks, up to
     /// [`max_compare_and_write_bytes`](NamespaceInfo::max_compare_and_write_bytes). It never takes
-    /// effect twice, and may end in [`Error::Miscompare`] or [`Error::OutcomeUnknown`].
+    /// effect twice.
+    ///
+    /// # Errors
+    /// [`Error::Miscompare`] if the blocks differ, and [`Error::OutcomeUnknown`] if the path is lost.
+    /// [`Error::Unaligned`], [`Error::OutOfRange`], [`Error::ReadOnly`], and [`Error::Unsupported`]
+    /// for a length that the target does not take.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), farblock::Error> {
@@ -186,6 +305,10 @@ impl Namespace {
 
     /// Has the target copy `sources`, one after the other, to `offset`. All are whole blocks of
     /// this namespace, and no source may overlap the destination. It is not atomic.
+    ///
+    /// # Errors
+    /// [`Error::Unaligned`], [`Error::OutOfRange`], [`Error::ReadOnly`], and [`Error::Unsupported`]
+    /// for an overlap or a target that cannot copy.
     pub async fn copy(
         &self,
         sources: impl IntoIterator<Item = Range<u64>>,
@@ -196,11 +319,19 @@ impl Namespace {
     }
 
     /// Has the target check that the blocks of a range can be read, without sending them.
+    ///
+    /// # Errors
+    /// [`Error::Status`] for a block that cannot. [`Error::OutOfRange`], and [`Error::Unsupported`]
+    /// if the target cannot check.
     pub async fn verify(&self, offset: u64, length: u64) -> Result<()> {
         self.run(Request::new(IoKind::Verify, offset, length)).await.map(drop)
     }
 
     /// Changes the namespace's reservations. It is ordered as a write to every block.
+    ///
+    /// # Errors
+    /// [`Error::ReservationConflict`] if the change is refused, [`Error::OutcomeUnknown`] if the path
+    /// is lost, and [`Error::Unsupported`] if the namespace has no reservations.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), farblock::Error> {
@@ -220,6 +351,9 @@ impl Namespace {
     }
 
     /// Asks who has registered, and who holds the reservation.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if the namespace has no reservations.
     pub async fn reservations(&self) -> Result<Report> {
         let mdts = self.info()?.max_transfer_bytes as usize;
         for length in [mdts.min(4096), mdts] {
@@ -249,12 +383,19 @@ impl Namespace {
 
     /// Sends any I/O command to this namespace. `data`, at most 1 MiB, is sent or filled as the
     /// opcode says. Unless it is filled, the command is ordered as a write to every block.
+    ///
+    /// # Errors
+    /// [`Error::Unreachable`] if the path is lost, since the command is never sent twice.
+    /// [`Error::Unsupported`] for more data than one command carries.
     pub async fn io_command(&self, mut command: Command, data: Vec<u8>) -> Result<Response> {
         command.nsid = self.id.into();
         self.run(Request::new(IoKind::Raw(command.into()), 0, 0).with_data(data)).await
     }
 
     /// Sends any admin command. `data` is sent or filled as the opcode says.
+    ///
+    /// # Errors
+    /// Those of [`io_command`](Self::io_command).
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), farblock::Error> {
@@ -279,14 +420,34 @@ impl Namespace {
         self.workers.close();
     }
 
-    pub(crate) fn submit(&self, request: Request, placement: Placement, recipient: Recipient) {
+    pub(super) fn check(&self, request: &Request) -> Result<()> {
+        self.workers.check(Nsid(self.id), request).map(drop)
+    }
+
+    /// Starts a request, which can be cancelled if it has an ID.
+    pub(crate) fn submit(
+        &self,
+        request: (Request, Option<u64>),
+        placement: Placement,
+        recipient: Recipient,
+    ) {
         self.workers.submit((Nsid(self.id), &self.order), request, placement, recipient);
     }
 
     async fn run(&self, request: Request) -> Result<Response> {
-        let (placement, (sender, receiver)) = (self.workers.admit().await, Responder::new());
-        self.submit(request, placement, Recipient::Future(sender));
+        let (placement, (sender, receiver)) = (self.workers.admit().await?, Responder::new());
+        self.submit((request, None), placement, Recipient::Future(sender));
         receiver.await
+    }
+
+    async fn run_on<B: IoBuffer>(
+        &self,
+        buffer: B,
+        request: impl FnOnce(Loan) -> Request,
+    ) -> (Result<()>, B) {
+        let (loan, lent) = Loan::of(buffer);
+        let outcome = self.run(request(loan)).await.map(drop);
+        (outcome, lent.reclaim())
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::task::Waker;
 
 use async_lock::Semaphore;
+use farblock_fabric::fork::ProcessLocal;
 use farblock_nvme::auth::{self, Failure, HostExchange, Keys, MESSAGE_BYTES, Names, Reason};
 use farblock_nvme::fabrics::{Authentication, FabricsType};
 use farblock_nvme::{Command, Qid, Status};
@@ -15,7 +16,7 @@ use crate::types::{ConnectParams, DhchapKey};
 /// All I/O queues of a path connect at once. If they all computed at once too, they would crowd out
 /// the threads that carry I/O, and could all miss their deadlines together. An admin queue does not
 /// wait here, since its keep-alives wait for it.
-static ARITHMETIC: Semaphore = Semaphore::new(2);
+static ARITHMETIC: ProcessLocal<Semaphore> = ProcessLocal::new(|| Semaphore::new(2));
 
 static NEXT_TRANSACTION_ID: AtomicU16 = AtomicU16::new(1);
 

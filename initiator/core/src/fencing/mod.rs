@@ -12,9 +12,10 @@ mod runtime_folder;
 
 use std::collections::HashSet;
 use std::ptr;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use farblock_fabric::Timestamp;
+use farblock_fabric::fork::ProcessLocal;
 
 pub(crate) use self::journal::{Journal, JournalWriter, RangeLock};
 pub use self::lease::Lease;
@@ -85,7 +86,7 @@ struct Orphan {
 
 impl OrphanRegistry {
     pub(crate) fn of_this_process() -> Arc<Mutex<Self>> {
-        static REGISTRY: LazyLock<Arc<Mutex<OrphanRegistry>>> = LazyLock::new(Arc::default);
+        static REGISTRY: ProcessLocal<Arc<Mutex<OrphanRegistry>>> = ProcessLocal::new(Arc::default);
         REGISTRY.clone()
     }
 

@@ -10,11 +10,12 @@
 //! | `operation`, `copy` | What can be asked, and whether a namespace can take it |
 //! | `request`, `table` | Keeping and splitting requests, and building SQEs |
 //! | `queue`, `multipath` | One I/O queue, and the choice among them |
+//! | `user_memory` | Reading and writing the application's own memory |
 //! | `connect` | A queue's Connect and authentication |
 //! | `flush` | When a write that has succeeded is complete |
 //! | `fused` | Compare and Write |
 //! | `claim_check` | Whether a queue may carry the I/O of a claimed namespace |
-//! | `recovery` | Retries, failover and deadlines |
+//! | `recovery` | Retries, failover, deadlines and cancellation |
 
 mod claim_check;
 mod connect;
@@ -27,15 +28,17 @@ mod queue;
 mod recovery;
 mod request;
 mod table;
+mod user_memory;
 
 use std::collections::VecDeque;
-use std::mem;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{mem, thread};
 
 use farblock_fabric::host::{Answer, HostEvent};
 use farblock_fabric::io::{Event, Io, MESSAGE_BATCH};
-use farblock_fabric::{Buf, Purpose, ReadBuffer, Timestamp};
+use farblock_fabric::{Account, Buf, Purpose, ReadBuffer, RegionCache, Timestamp};
 use farblock_nvme::{Completion, Nsid};
 use slab::Slab;
 
@@ -45,9 +48,11 @@ pub use self::operation::{Buffer, Completed, Operation};
 use self::queue::Token;
 use self::request::{Parent, Request};
 use self::table::RequestTable;
+pub(crate) use self::user_memory::{MAX_PIECES, unreachable_dma_buf};
 use crate::fencing::JournalWriter;
 use crate::session::{Claims, Session, Snapshot};
-use crate::types::{COMMAND_TIMEOUT, Error, Result, WriteCache};
+use crate::types::thread::lock;
+use crate::types::{COMMAND_TIMEOUT, Error, Memory, Result, WriteCache};
 
 pub(crate) const MAX_OPERATIONS: usize = 4096;
 
@@ -59,6 +64,8 @@ struct Outcome {
     token: u64,
     result: std::result::Result<u64, Box<Error>>,
     buffer: Option<Buf>,
+    /// The next of `returned_memory` is its own.
+    has_memory: bool,
 }
 
 /// One thread's I/O to a subsystem, with an I/O queue on each path.
@@ -85,6 +92,12 @@ pub struct Engine<I: Io> {
     /// The requests that wait for a path, a fence or a retry.
     held: Vec<usize>,
     completed: VecDeque<Outcome>,
+    returned_memory: VecDeque<Vec<Memory>>,
+    pub(crate) regions: RegionCache,
+    /// The buffers through which unregistered memory is passing.
+    bounced: Rc<Account>,
+    /// Some operation may have an `abort_at`.
+    has_aborts: bool,
     /// The tokens and results of a front end's own entries on the ring.
     pub(crate) foreign: VecDeque<(u32, i32)>,
     /// The waker has been used since the last wait.
@@ -121,6 +134,10 @@ impl<I: Io> Engine<I> {
             pending: VecDeque::new(),
             held: Vec::new(),
             completed: VecDeque::new(),
+            returned_memory: VecDeque::new(),
+            regions: RegionCache::new(session.regions.clone()),
+            bounced: Account::new(&[]),
+            has_aborts: false,
             foreign: VecDeque::new(),
             is_woken: false,
             next_tick: Timestamp::default(),
@@ -145,23 +162,40 @@ impl<I: Io> Engine<I> {
 
     /// Queues an operation. It ends in one completion with this `token`, even if it is invalid.
     pub fn submit(&mut self, nsid: u32, operation: Operation, token: u64) {
-        self.start(Nsid(nsid), operation.into(), token);
+        self.start_with_memory(Nsid(nsid), operation.into_parts(), token);
     }
 
     /// Checks an operation, and makes a request of it.
     #[inline(always)]
     pub(crate) fn start(&mut self, nsid: Nsid, mut operation: BlockIo, token: u64) {
+        match self.check(nsid, &mut operation) {
+            Ok(block_size) if !operation.is_empty() => {
+                self.enqueue((nsid, block_size), operation, token);
+            }
+            checked => self.complete_unsent(operation.buffer, token, checked.map(|_| 0)),
+        }
+    }
+
+    /// Gives the size of the namespace's blocks, unless the operation cannot start.
+    #[inline(always)]
+    fn check(&mut self, nsid: Nsid, operation: &mut BlockIo) -> Result<u32> {
         self.refresh();
-        let checked = match self.snapshot.namespaces.get(&nsid) {
-            _ if self.session.is_closed() => Err(Error::Closed),
+        match self.snapshot.namespaces.get(&nsid) {
+            _ if self.session.is_closed() => Err(self.session.closed_error()),
             _ if self.operations >= MAX_OPERATIONS => Err(Error::QueueFull),
             Some(namespace) => operation.check(&namespace.info).map(|()| namespace.info.block_size),
             None => Err(self.session.no_such_namespace(nsid)),
-        };
-        let block_size = match checked {
-            Ok(block_size) if !operation.is_empty() => block_size,
-            checked => return self.complete_unsent(operation.buffer, token, checked.map(|_| 0)),
-        };
+        }
+    }
+
+    /// Makes the request for an operation that has been checked, and gives its index.
+    #[inline(always)]
+    fn enqueue(
+        &mut self,
+        (nsid, block_size): (Nsid, u32),
+        operation: BlockIo,
+        token: u64,
+    ) -> usize {
         let (index, request) = self.requests.open();
         request.fill(token, nsid, block_size, operation);
         match request.kind {
@@ -172,6 +206,7 @@ impl<I: Io> Engine<I> {
         self.pending.push_back(index);
         self.operations += 1;
         self.next_tick = self.next_tick.min(self.now + TICK);
+        index
     }
 
     /// Completes an operation that is invalid or empty.
@@ -182,28 +217,45 @@ impl<I: Io> Engine<I> {
         token: u64,
         result: Result<u64>,
     ) {
-        let (result, buffer) = (result.map_err(Box::new), buffer.map(|buffer| buffer.0));
-        self.completed.push_back(Outcome { token, result, buffer });
+        self.report(token, (result, buffer.map(|buffer| buffer.0), Vec::new()));
     }
 
-    /// Sends no more of the operation with this token. It ends in `error` once none of its commands
-    /// is in flight.
-    pub(crate) fn cancel(&mut self, token: u64, error: &Error) {
-        for request in self.requests.iter_mut().filter(|it| it.token == token) {
-            let parent = request.parent(&mut self.parents);
-            parent.outcome = parent.outcome.clone().and(Err(error.clone()));
+    /// Queues an operation's completion.
+    pub(crate) fn report(
+        &mut self,
+        token: u64,
+        (result, buffer, memory): (Result<u64>, Option<Buf>, Vec<Memory>),
+    ) {
+        let (result, has_memory) = (result.map_err(Box::new), !memory.is_empty());
+        self.returned_memory.extend(has_memory.then_some(memory));
+        self.completed.push_back(Outcome { token, result, buffer, has_memory });
+    }
+
+    /// Completes every operation with [`Error::Forked`], and touches nothing that a forked child
+    /// shares with its parent.
+    #[cold]
+    pub(crate) fn fail_inherited(&mut self) {
+        let (requests, mut parents) = (mem::take(&mut self.requests), mem::take(&mut self.parents));
+        for request in requests.iter() {
+            let memory = match request.parent.map(|key| parents.try_remove(key as usize)) {
+                None => Vec::new(),
+                Some(Some(parent)) => parent.memory,
+                Some(None) => continue,
+            };
+            self.report(request.token, (Err(Error::Forked), None, memory));
         }
-        self.next_tick = self.now;
     }
 
     /// The next operation that has completed.
     #[inline(always)]
     pub fn completion(&mut self) -> Option<Completed> {
-        let Outcome { token, result, buffer } = self.completed.pop_front()?;
+        let Outcome { token, result, buffer, has_memory } = self.completed.pop_front()?;
+        let memory = if has_memory { self.returned_memory.pop_front() } else { None };
         Some(Completed {
             token,
             result: result.map_err(|error| *error),
             buffer: buffer.map(Buffer),
+            memory: memory.unwrap_or_default(),
         })
     }
 
@@ -364,7 +416,9 @@ impl<I: Io> Engine<I> {
     #[inline(always)]
     fn send(&mut self, index: usize, slot: usize, deadline: Timestamp) -> Option<usize> {
         let (queue, request) = (&mut self.queues.all[slot], &mut self.requests[index]);
-        if let Some(sqe) = request.transfer_sqe()
+        if request.user.is_some() {
+            return self.send_user_memory(index, slot, deadline);
+        } else if let Some(sqe) = request.transfer_sqe()
             && request.split_point(&queue.route.association.limits).is_none()
         {
             request.sent_at = self.now;
@@ -420,7 +474,7 @@ impl<I: Io> Engine<I> {
                 }
                 HostEvent::Abandoned(token, buffer) => match token.into() {
                     Token::Request(index) => {
-                        self.return_buffer(index, buffer);
+                        self.return_buffer(index, buffer, false);
                         self.request_abandoned(index, slot);
                     }
                     Token::Fused(index, half) => {
@@ -443,7 +497,7 @@ impl<I: Io> Engine<I> {
         let (status, result) = (answer.completion().status(), answer.completion().result.get());
         match Token::from(answer.token) {
             Token::Request(index) if status.is_success() => {
-                self.return_buffer(index, answer.buffer);
+                self.return_buffer(index, answer.buffer, true);
                 self.requests[index].count(&mut self.queues.all[slot].counters, self.now);
                 self.request_succeeded(index, slot, result);
             }
@@ -461,7 +515,7 @@ impl<I: Io> Engine<I> {
         let status = cqe.status();
         match token {
             Token::Request(index) => {
-                self.return_buffer(index, buffer);
+                self.return_buffer(index, buffer, status.is_success());
                 let counters = &mut self.queues.all[slot].counters;
                 if status.is_success() {
                     self.requests[index].count(counters, self.now);
@@ -487,9 +541,11 @@ impl<I: Io> Engine<I> {
 
     /// Gives a request its buffer back from the connection. A list that the engine made is dropped.
     #[inline(always)]
-    fn return_buffer(&mut self, index: usize, buffer: Option<Buf>) {
+    fn return_buffer(&mut self, index: usize, buffer: Option<Buf>, has_succeeded: bool) {
         let request = &mut self.requests[index];
-        if !request.kind.has_list() {
+        if request.user.is_some() {
+            user_memory::take_data(request, buffer.filter(|_| has_succeeded));
+        } else if !request.kind.has_list() {
             request.buffer = buffer;
         }
     }
@@ -500,19 +556,15 @@ impl<I: Io> Engine<I> {
         if let Some(lease) = request.recovery.as_ref().and_then(|it| it.in_doubt.as_ref()) {
             self.session.fencing.orphan(lease, self.now);
         }
-        let (result, buffer) = match request.parent.map(|key| key as usize) {
-            None => (outcome, request.buffer),
+        let ending = match request.parent.map(|key| key as usize) {
+            None => (outcome, request.buffer, Vec::new()),
             Some(key) if self.parents[key].child_completed(&mut request, outcome) => {
                 self.parents.remove(key).finish(request.buffer)
             }
             Some(_) => return,
         };
         self.operations -= 1;
-        self.completed.push_back(Outcome {
-            token: request.token,
-            result: result.map_err(Box::new),
-            buffer,
-        });
+        self.report(request.token, ending);
     }
 
     /// Completes a request that has succeeded.
@@ -525,13 +577,13 @@ impl<I: Io> Engine<I> {
         let (token, buffer) = (request.token, request.buffer.take());
         self.requests.close(index);
         self.operations -= 1;
-        self.completed.push_back(Outcome { token, result: Ok(result), buffer });
+        self.completed.push_back(Outcome { token, result: Ok(result), buffer, has_memory: false });
     }
 }
 
 impl<I: Io> Drop for Engine<I> {
     fn drop(&mut self) {
-        self.session.io_wakers.lock().unwrap().remove(self.waker_key);
+        lock(&self.session.io_wakers).remove(self.waker_key);
         let now = self.io.now();
         let is_writing = self.requests.iter().any(|request| request.kind.needs_fence());
         for lease in self.requests.iter().filter_map(|it| it.recovery.as_ref()?.in_doubt.as_ref()) {
@@ -546,6 +598,10 @@ impl<I: Io> Drop for Engine<I> {
             }
             queue.close(&mut self.io, &mut self.events);
         }
-        self.io.poll(Timestamp::default());
+        // A second panic would end the process. Dropping a reactor stops its queue pairs too.
+        if !thread::panicking() {
+            self.io.poll(Timestamp::default());
+            self.wait_for_user_memory();
+        }
     }
 }

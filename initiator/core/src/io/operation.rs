@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use derive_more::{Deref, DerefMut};
-use farblock_fabric::Buf;
+use farblock_fabric::{Buf, UserSlice};
 use farblock_nvme::Direction;
 
 use super::copy::CopySources;
 use crate::types::reservation::Action;
-use crate::types::{Command, Error, NamespaceInfo, Result, raw};
+use crate::types::{Command, Error, Memory, NamespaceInfo, Result, raw};
 
 /// Memory from a [`Queue`](crate::polled::Queue), for use with that queue alone. Dropping it gives
 /// it back.
@@ -37,6 +37,23 @@ pub enum Operation {
         offset: u64,
         /// The source.
         buffer: Buffer,
+        /// Complete only once the data is on stable media.
+        durable: bool,
+    },
+    /// Fill the application's own memory, one piece after the other. Each is whole blocks. Over
+    /// RDMA, what is not [registered](crate::polled::Subsystem::register) is copied.
+    ReadInto {
+        /// Where from.
+        offset: u64,
+        /// The destination: at most [`MAX_PIECES`](crate::polled::Queue::MAX_PIECES).
+        memory: Vec<Memory>,
+    },
+    /// Write the application's own memory, in the same way.
+    WriteFrom {
+        /// Where to.
+        offset: u64,
+        /// The source.
+        memory: Vec<Memory>,
         /// Complete only once the data is on stable media.
         durable: bool,
     },
@@ -115,6 +132,8 @@ pub struct Completed {
     pub result: Result<u64>,
     /// Its buffer, if it had one.
     pub buffer: Option<Buffer>,
+    /// Its pieces of the application's memory, if it had any.
+    pub memory: Vec<Memory>,
 }
 
 /// What an operation does. Every layer of the crate uses this, and adds an offset, a length and
@@ -217,22 +236,30 @@ pub(crate) struct BlockIo {
     pub offset: u64,
     pub length: u64,
     pub buffer: Option<Buffer>,
+    /// The application's own memory, in place of a buffer.
+    pub user: Option<UserSlice>,
 }
 
-impl From<Operation> for BlockIo {
-    #[inline(always)]
-    fn from(operation: Operation) -> Self {
+impl Operation {
+    /// What the engine takes, and the memory that the operation keeps until it has ended.
+    pub(crate) fn into_parts(self) -> (BlockIo, Vec<Memory>) {
         use Operation as Op;
-        let without_data = |kind, offset, length| Self { kind, offset, length, buffer: None };
-        let without_range = |kind, buffer| Self { kind, offset: 0, length: 0, buffer };
-        match operation {
-            Op::Read { offset, buffer } => Self::transfer(IoKind::Read, offset, buffer),
+        let without_data = BlockIo::without_data;
+        let without_range = |kind, buffer| BlockIo { buffer, ..without_data(kind, 0, 0) };
+        let operation = match self {
+            Op::ReadInto { offset, memory } => {
+                return (without_data(IoKind::Read, offset, 0), memory);
+            }
+            Op::WriteFrom { offset, memory, durable } => {
+                return (without_data(IoKind::Write { durable }, offset, 0), memory);
+            }
+            Op::Read { offset, buffer } => BlockIo::transfer(IoKind::Read, offset, buffer),
             Op::Write { offset, buffer, durable } => {
-                Self::transfer(IoKind::Write { durable }, offset, buffer)
+                BlockIo::transfer(IoKind::Write { durable }, offset, buffer)
             }
             Op::CompareAndWrite { offset, buffer, durable } => {
                 let (kind, length) = (IoKind::CompareAndWrite { durable }, buffer.len() as u64 / 2);
-                Self { kind, offset, length, buffer: Some(buffer) }
+                BlockIo { length, ..BlockIo::transfer(kind, offset, buffer) }
             }
             Op::Discard { offset, length } => without_data(IoKind::Discard, offset, length),
             Op::Verify { offset, length } => without_data(IoKind::Verify, offset, length),
@@ -249,15 +276,27 @@ impl From<Operation> for BlockIo {
                 without_range(IoKind::ReportReservations, Some(buffer))
             }
             Op::Raw { command, buffer } => without_range(IoKind::Raw(command.into()), buffer),
-        }
+        };
+        (operation, Vec::new())
     }
 }
 
 impl BlockIo {
+    #[inline(always)]
+    pub fn without_data(kind: IoKind, offset: u64, length: u64) -> Self {
+        Self { kind, offset, length, buffer: None, user: None }
+    }
+
+    /// A read or write of all of `memory`.
+    #[inline(always)]
+    pub fn of_user(kind: IoKind, offset: u64, memory: UserSlice) -> Self {
+        Self { kind, offset, length: memory.len() as u64, buffer: None, user: Some(memory) }
+    }
+
     /// A read or write of all of `buffer`.
     #[inline(always)]
     pub fn transfer(kind: IoKind, offset: u64, buffer: Buffer) -> Self {
-        Self { kind, offset, length: buffer.len() as u64, buffer: Some(buffer) }
+        Self { kind, offset, length: buffer.0.len() as u64, buffer: Some(buffer), user: None }
     }
 
     #[inline]

@@ -265,6 +265,15 @@ impl IoQueue {
         }
     }
 
+    /// The indices of the requests that wait for the target to answer on this queue.
+    pub fn requests(&self) -> impl Iterator<Item = usize> {
+        let sent = self.connection.tokens().filter_map(|token| match token.into() {
+            Token::Request(index) | Token::Fused(index, _) => Some(index),
+            _ => None,
+        });
+        sent.chain(self.batches.iter().flat_map(|it| it.covered.iter().chain(&it.waiting)).copied())
+    }
+
     pub fn report_counters(&mut self) {
         if self.counters != PathCounters::default() {
             self.route.counters.lock().unwrap().add(mem::take(&mut self.counters));

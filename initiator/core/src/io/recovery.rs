@@ -52,6 +52,22 @@ impl<I: Io> Engine<I> {
         self.next_tick = self.next_tick.min(self.now);
     }
 
+    /// Sends no more of the operations whose tokens are `chosen`. Each ends in [`Error::Cancelled`]
+    /// once none of its commands is in flight. A queue that has one after `grace` is closed.
+    pub(crate) fn cancel(&mut self, chosen: impl Fn(u64) -> bool, grace: Option<Duration>) {
+        let abort_at = grace.map_or(Timestamp::NEVER, |grace| self.io.now() + grace);
+        for request in self.requests.iter_mut().filter(|it| chosen(it.token)) {
+            let parent = request.parent(&mut self.parents);
+            parent.outcome = parent.outcome.clone().and(Err(Error::Cancelled));
+            parent.abort_at = parent.abort_at.min(abort_at);
+        }
+        // They must not wait behind a request for which no queue has room.
+        let is_chosen = |&index: &usize| chosen(self.requests[index].token);
+        self.held.extend(self.pending.iter().copied().filter(is_chosen));
+        self.pending.retain(|index| !is_chosen(index));
+        (self.has_aborts, self.next_tick) = (self.has_aborts || grace.is_some(), self.now);
+    }
+
     /// The target has failed a request, with a status that may prove that it `did_nothing`.
     #[cold]
     pub(super) fn request_failed(
@@ -154,7 +170,7 @@ impl<I: Io> Engine<I> {
         recovery.lost_on = Some(queue.route.path);
         recovery.retries += u8::from(queue.protocol_error.is_some());
         let error = match &queue.protocol_error {
-            _ if self.session.is_closed() => Error::Closed,
+            _ if self.session.is_closed() => self.session.closed_error(),
             _ if recovery.may_have_run => return self.hold(index),
             Some(what) if recovery.retries >= MAX_TRIES => {
                 let opcode = IoOpcode(request.sqe().opcode);
@@ -197,6 +213,7 @@ impl<I: Io> Engine<I> {
             }
         }
         self.held.reverse();
+        self.has_aborts &= !self.parents.is_empty();
         is_idle &= self.requests.is_empty()
             && !self.queues.all.iter().any(|(_, it)| it.is_connecting() || it.handshake.is_some());
         self.next_tick = if is_idle { Timestamp::NEVER } else { self.now + TICK };
@@ -206,8 +223,14 @@ impl<I: Io> Engine<I> {
     fn check_queue(&mut self, slot: usize, is_closed: bool) {
         let queue = self.queues.all.get_mut(slot).filter(|it| it.state != QueueState::Closing);
         let Some(queue) = queue else { return };
+        let is_overdue = |index: usize| {
+            let parent = self.requests[index].parent;
+            parent.is_some_and(|key| self.parents[key as usize].abort_at <= self.now)
+        };
         if is_closed || queue.route.association.is_lost() {
             queue.close(&mut self.io, &mut self.events);
+        } else if self.has_aborts && queue.requests().any(is_overdue) {
+            self.fail_queue(slot, "the target did not answer a command that was cancelled".into());
         } else if !queue.has_timed_out(self.now) {
             self.reauthenticate_if_asked(slot);
         } else if queue.is_ready_for_connect() {
@@ -224,7 +247,7 @@ impl<I: Io> Engine<I> {
     /// Whether a held request can be sent now, or else why it has failed for good.
     fn can_resend(&mut self, index: usize) -> Result<bool> {
         if self.session.is_closed() {
-            return Err(Error::Closed);
+            return Err(self.session.closed_error());
         }
         let request = &self.requests[index];
         if let Some(error) = self.failure_of(request) {

@@ -8,7 +8,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use farblock_fabric::{Buf, SplitBuffer, Timestamp};
+use farblock_fabric::{Buf, SplitBuffer, Timestamp, UserSlice};
 use farblock_nvme::nvm::{
     BlockRange, Control, CopyRange, CopyTo, DatasetManagement, DatasetRange, IoOpcode,
 };
@@ -20,7 +20,7 @@ use zerocopy::little_endian::U32;
 use super::operation::{BlockIo, IoKind};
 use crate::fencing::Lease;
 use crate::session::{FlushGoal, Limits};
-use crate::types::{PathCounters, Result, raw};
+use crate::types::{Memory, PathCounters, Result, raw};
 
 /// The most that one discard covers, so that it ends well within the command timeout.
 const MAX_DISCARD_BYTES: u64 = 1 << 30;
@@ -38,6 +38,8 @@ pub(super) struct Request {
     length: u64,
     /// While the request is in flight, the connection has its buffer.
     pub buffer: Option<Buf>,
+    /// The application's memory that it reads or writes. It then has a buffer only in flight.
+    pub user: Option<UserSlice>,
     /// When it was last sent. Zero if it never was.
     pub sent_at: Timestamp,
     /// The key of its parent.
@@ -57,6 +59,10 @@ pub(super) struct Parent {
     pub outcome: Result<u64>,
     /// The caller's buffer, once it has been split.
     split_buffer: Option<SplitBuffer>,
+    /// What its requests' memory belongs to, if the engine has to keep that.
+    pub memory: Vec<Memory>,
+    /// It has been cancelled, and a queue that still has a command of it then is closed.
+    pub abort_at: Timestamp,
 }
 
 /// The Compare and the Write of a compare-and-write. They share one [`Request`].
@@ -111,11 +117,11 @@ impl Request {
     /// Makes a slot that has just been opened the request for all of a checked operation.
     #[inline(always)]
     pub fn fill(&mut self, token: u64, nsid: Nsid, block_size: u32, operation: BlockIo) {
-        let BlockIo { kind, offset, length, buffer } = operation;
+        let BlockIo { kind, offset, length, buffer, user } = operation;
         (self.token, self.nsid, self.offset, self.length) = (token, nsid, offset, length);
         self.block_shift = block_size.trailing_zeros() as u8;
         self.sent_at = Timestamp::default();
-        self.buffer = buffer.map(|buffer| buffer.0);
+        (self.buffer, self.user) = (buffer.map(|buffer| buffer.0), user);
         // Only a read or a write leaves its kind in a free slot, and that owns nothing.
         mem::forget(mem::replace(&mut self.kind, kind));
     }
@@ -140,7 +146,7 @@ impl Request {
 
     /// Its parent, which is made if it has none.
     pub fn parent<'a>(&mut self, parents: &'a mut Slab<Parent>) -> &'a mut Parent {
-        let new = || parents.insert(Parent { children: 1, outcome: Ok(0), split_buffer: None });
+        let new = || parents.insert(Parent::new());
         let key = self.parent.map(|key| key as usize).unwrap_or_else(new);
         self.parent = Some(key as u32);
         &mut parents[key]
@@ -156,8 +162,10 @@ impl Request {
             Box::new(Recovery { stuck_since, retries, lost_on, ..Recovery::default() })
         });
         let (kind, sent_at) = (self.kind.clone(), Timestamp::default());
-        let front =
-            Self { kind, length, buffer, sent_at, recovery, fused: None, flush: None, ..*self };
+        let user;
+        (user, self.user) = self.user.map(|all| all.split_at(length as usize)).unzip();
+        let (fused, flush) = (None, None);
+        let front = Self { kind, length, buffer, user, sent_at, recovery, fused, flush, ..*self };
         self.offset += length;
         self.length -= length;
         front
@@ -270,6 +278,11 @@ impl Request {
 }
 
 impl Parent {
+    fn new() -> Self {
+        let (split_buffer, memory, abort_at) = (None, Vec::new(), Timestamp::NEVER);
+        Self { children: 1, outcome: Ok(0), split_buffer, memory, abort_at }
+    }
+
     fn cut(&mut self, rest: &mut Buf, bytes: u64) -> Buf {
         self.split_buffer.get_or_insert_with(|| SplitBuffer::new(rest)).cut(rest, bytes as usize)
     }
@@ -289,9 +302,9 @@ impl Parent {
         self.children == 0
     }
 
-    /// The operation's outcome and buffer, given the `buffer` of its last request.
-    pub fn finish(self, buffer: Option<Buf>) -> (Result<u64>, Option<Buf>) {
-        (self.outcome, self.split_buffer.map(SplitBuffer::finish).or(buffer))
+    /// The operation's outcome, buffer and memory, given the `buffer` of its last request.
+    pub fn finish(self, buffer: Option<Buf>) -> (Result<u64>, Option<Buf>, Vec<Memory>) {
+        (self.outcome, self.split_buffer.map(SplitBuffer::finish).or(buffer), self.memory)
     }
 }
 

@@ -10,12 +10,13 @@ mod snapshot;
 mod unflushed;
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
-use farblock_fabric::Timestamp;
+use farblock_fabric::{Regions, Timestamp};
 use farblock_nvme::Nsid;
 use slab::Slab;
 
@@ -29,6 +30,7 @@ use self::unflushed::Unflushed;
 pub(crate) use self::unflushed::{Cache, CacheWrites, FlushGoal};
 use crate::fencing::{Fencing, OrphanRegistry};
 use crate::types::reservation::Notice;
+use crate::types::thread::{lock, thread_panicked};
 use crate::types::{Address, ConnectParams, Error, NamespaceInfo, Result, SubsystemInfo};
 
 type ChangeListener = Arc<dyn Fn() + Send + Sync>;
@@ -44,6 +46,7 @@ pub struct Session {
     pub(crate) info: OnceLock<SubsystemInfo>,
     pub(crate) fencing: Fencing,
     pub(crate) unflushed: Unflushed,
+    pub(crate) regions: Arc<Regions>,
     pub(crate) change_listeners: Mutex<Vec<ChangeListener>>,
     pub(crate) notice_listeners: Mutex<Vec<NoticeListener>>,
     pub(crate) mailbox: Arc<Mailbox>,
@@ -53,6 +56,7 @@ pub struct Session {
     /// Rises whenever the I/O threads have something new to look at.
     version: AtomicU64,
     is_closed: AtomicBool,
+    has_panicked: AtomicBool,
 }
 
 impl Session {
@@ -70,6 +74,7 @@ impl Session {
             info: OnceLock::new(),
             fencing: Fencing::new(orphans, move |lease| admin.send(ControlMessage::Fence(lease))),
             unflushed: Unflushed::default(),
+            regions: Arc::default(),
             change_listeners: Mutex::default(),
             notice_listeners: Mutex::default(),
             mailbox,
@@ -78,6 +83,7 @@ impl Session {
             snapshot: Mutex::default(),
             version: AtomicU64::new(1),
             is_closed: AtomicBool::new(false),
+            has_panicked: AtomicBool::new(false),
         }
     }
 
@@ -131,7 +137,7 @@ impl Session {
     /// Makes every thread look at the session again.
     pub(crate) fn notify(&self) {
         self.version.fetch_add(1, AcqRel);
-        self.io_wakers.lock().unwrap().iter().for_each(|(_, waker)| waker.wake_by_ref());
+        lock(&self.io_wakers).iter().for_each(|(_, waker)| waker.wake_by_ref());
         self.mailbox.wake();
     }
 
@@ -155,5 +161,25 @@ impl Session {
     #[inline]
     pub(crate) fn is_closed(&self) -> bool {
         self.is_closed.load(Acquire)
+    }
+
+    /// Runs some of the session's work. A panic there closes the session, and goes no further.
+    #[inline]
+    pub(crate) fn contain<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(work)).map_err(|_| {
+            self.has_panicked.store(true, Release);
+            self.close();
+            thread_panicked()
+        })
+    }
+
+    #[inline]
+    pub(crate) fn has_panicked(&self) -> bool {
+        self.has_panicked.load(Acquire)
+    }
+
+    /// What a request fails with once the session is closed.
+    pub(crate) fn closed_error(&self) -> Error {
+        if self.has_panicked() { thread_panicked() } else { Error::Closed }
     }
 }

@@ -186,6 +186,12 @@ pub enum Error {
     /// The connection was closed from this side.
     #[error("the connection was closed by this program. Connect again")]
     Closed,
+    /// The request was given up before it had ended. A write may have landed in part.
+    #[error("the request was cancelled. If it was a write, any part of it may have landed")]
+    Cancelled,
+    /// The handle was made before a `fork`, and this is the child.
+    #[error("the connection belongs to the process that forked this one. Connect again here")]
+    Forked,
     /// Something failed on this machine.
     #[error("{0}")]
     System(String),
@@ -233,8 +239,8 @@ impl From<Error> for io::Error {
             Error::ReadOnly => ErrorKind::ReadOnlyFilesystem,
             Error::Unsupported(_) => ErrorKind::Unsupported,
             Error::QueueFull => ErrorKind::WouldBlock,
-            Error::Closed => ErrorKind::NotConnected,
-            Error::System(_) => ErrorKind::Other,
+            Error::Closed | Error::Forked => ErrorKind::NotConnected,
+            Error::Cancelled | Error::System(_) => ErrorKind::Other,
         };
         Self::new(kind, error)
     }

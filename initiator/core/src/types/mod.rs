@@ -5,6 +5,8 @@ mod host;
 mod info;
 mod key;
 mod location;
+#[expect(unsafe_code)]
+mod memory;
 mod options;
 pub(crate) mod raw;
 pub mod reservation;
@@ -24,6 +26,7 @@ pub use self::info::{
 };
 pub use self::key::DhchapKey;
 pub use self::location::{Location, LocationError};
+pub use self::memory::{IoBuffer, Loan, Memory};
 pub(crate) use self::options::{COMMAND_TIMEOUT, CONNECT_TIMEOUT, Keys, SHUTDOWN_TIMEOUT};
 pub use self::options::{ConnectParams, Options, Policy, WriteCache};
 pub use self::raw::Response;

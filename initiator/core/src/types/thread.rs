@@ -15,8 +15,10 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Err
 }
 
 /// The error for an answer that will never come, since its thread has ended.
-pub(crate) fn thread_panicked() -> Error {
-    Error::System("one of Farblock's threads panicked. Please report this as a bug".into())
+pub fn thread_panicked() -> Error {
+    Error::System(
+        "Farblock has panicked, and closed the connection. Please report this as a bug".into(),
+    )
 }
 
 /// Locks a mutex whose holders leave it consistent even if they panic.

@@ -7,7 +7,9 @@ use clap::{Args, ValueEnum, value_parser};
 use farblock::{
     DhchapKey, Error, Host, Location, Namespace, Nqn, Options, Policy, Uuid, WriteCache, blocking,
 };
-use farblock_fabric::{AckTimeout, NetworkOptions, parse_time, parse_tos};
+use farblock_core::bindings::{parse_deadline, parse_keep_alive};
+use farblock_core::frontend;
+use farblock_fabric::{AckTimeout, NetworkOptions, parse_tos};
 
 /// How long a one-shot command holds I/O for a lost target.
 const ONE_SHOT_DEADLINE: Duration = Duration::from_secs(30);
@@ -47,10 +49,10 @@ pub struct Connection {
     #[arg(long)]
     data_digest: bool,
     /// How long a path may be silent before it is given up
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = keep_alive)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_keep_alive)]
     keep_alive: Duration,
     /// How long to hold I/O while no path works [default: 10m for mount and connect, else 30s]
-    #[arg(long, value_name = "TIME|never", value_parser = deadline)]
+    #[arg(long, value_name = "TIME|never", value_parser = |text: &str| parse_deadline(text).map(Deadline))]
     deadline: Option<Deadline>,
     /// When a write ends, on a target other than farblockd that has a volatile cache
     #[arg(long, value_enum, default_value_t, value_name = "MODE")]
@@ -115,11 +117,7 @@ impl Connection {
 
     /// The identity that the flags give, if they give one.
     pub fn host(&self) -> Option<Host> {
-        match (self.host_nqn.clone(), self.host_id.map(Uuid::into_bytes)) {
-            (Some(nqn), Some(id)) => Some(Host::new(nqn, id)),
-            (Some(nqn), None) => Some(Host::from_nqn(nqn)),
-            (None, id) => id.map(Host::from_id),
-        }
+        frontend::host_of(self.host_nqn.clone(), self.host_id)
     }
 
     fn applied_to(&self, mut options: Options) -> Result<Options, Error> {
@@ -165,24 +163,6 @@ pub struct Connected(pub Namespace);
 impl Drop for Connected {
     fn drop(&mut self) {
         self.0.close();
-    }
-}
-
-fn seconds(text: &str) -> Option<Duration> {
-    parse_time(text).ok().filter(|time| time.as_secs() <= u32::MAX.into())
-}
-
-fn keep_alive(text: &str) -> Result<Duration, &'static str> {
-    let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
-    seconds(text).filter(|time| allowed.contains(time)).ok_or("give from 0.1 to 3600 seconds")
-}
-
-fn deadline(text: &str) -> Result<Deadline, &'static str> {
-    match text {
-        "never" => Ok(Deadline(None)),
-        _ => {
-            Ok(Deadline(Some(seconds(text).ok_or("give seconds, a time such as 5m, or `never`")?)))
-        }
     }
 }
 

@@ -1,12 +1,14 @@
 //! Making and destroying protection domains, regions and queues.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::BorrowedFd;
 
 use rustix::io::{self, Errno};
 
 use super::{created, status};
 use crate::completion_queue::{CompletionQueue, PairHandle};
 use crate::completions::CompletionChannel;
+use crate::dma_buf::DmaBuf;
 use crate::events::Events;
 use crate::memory::{self, Domain, Protection};
 use crate::queue_pair::{ReceiveQueue, Receives};
@@ -68,6 +70,29 @@ pub unsafe extern "C" fn ibv_reg_mr_iova2(
     }
     // SAFETY: the caller's domain is alive.
     unsafe { ibv_reg_mr(pd, addr, length, access as c_int) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_reg_dmabuf_mr(
+    pd: *mut sys::ibv_pd,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    fd: c_int,
+    access: c_int,
+) -> *mut sys::ibv_mr {
+    may_block("ibv_reg_dmabuf_mr");
+    // SAFETY: the caller's domain and descriptor are alive.
+    let (domain, context, file) =
+        unsafe { (Domain::share(pd), (*pd).context, BorrowedFd::borrow_raw(fd)) };
+    created(io::fcntl_dupfd_cloexec(file, 0).and_then(|file| {
+        let buffer = DmaBuf { file: file.into(), offset, iova: iova as usize, length };
+        buffer.check()?;
+        let (lkey, rkey) = memory::add_region(domain, buffer.iova, length, access as _);
+        buffer.add(lkey);
+        let addr = offset as *mut c_void;
+        Ok(Box::into_raw(sys::ibv_mr { context, pd, addr, length, handle: 0, lkey, rkey }.into()))
+    }))
 }
 
 #[unsafe(no_mangle)]

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use farblock_fabric::io::{Event, Io};
-use farblock_fabric::{Buf, PoolSize, Purpose, Timestamp};
+use farblock_fabric::{Buf, PoolSize, Purpose, Timestamp, UserSlice};
 
 use super::backend::RUNNING;
 use super::{Shared, ThreadId};
@@ -31,6 +31,10 @@ impl Io for Machine {
 
     fn allocate(&mut self, purpose: Purpose, bytes: usize) -> Option<Buf> {
         self.world.borrow_mut().threads[self.id.0].allocate(purpose, bytes)
+    }
+
+    fn lend(&mut self, memory: UserSlice, region: Option<u16>) -> Buf {
+        self.world.borrow().threads[self.id.0].pool.lend(memory, region)
     }
 
     fn capacity(&self, purpose: Purpose) -> usize {

@@ -4,104 +4,25 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+use farblock_fabric::UserSlice;
 use farblock_nvme::Nsid;
 
 use super::Placement;
 use super::order::WritePermit;
 use super::read_modify_write::ReadModifyWrite;
+use super::request::Request;
 use super::responder::{Responder, Wakeups};
 use crate::api::polled::Queue;
 use crate::fencing::RangeLock;
 use crate::io::{BlockIo, Buffer, IoKind};
-use crate::types::{Bytes, Error, NamespaceInfo, Response, Result};
+use crate::types::{Error, Loan, NamespaceInfo, Response, Result};
 
 /// The most data in one operation of a worker. A queue always finds a buffer of this size in the
 /// end.
 pub const MAX_CHILD_IO_BYTES: usize = 1 << 20;
 
-/// An operation whose data is on the heap. Reads and writes may have any size and alignment.
-pub struct Request {
-    pub(super) kind: IoKind,
-    offset: u64,
-    length: u64,
-    /// What is sent. For a report or a raw command, also the room for what comes back.
-    data: Bytes,
-}
-
-impl Request {
-    /// Reads any bytes.
-    pub fn read(offset: u64, length: usize) -> Self {
-        Self::new(IoKind::Read, offset, length as u64)
-    }
-
-    /// Writes any bytes. A `durable` write completes only once it is on stable media.
-    pub fn write(offset: u64, data: Bytes, durable: bool) -> Self {
-        Self::new(IoKind::Write { durable }, offset, data.len() as u64).with_data(data)
-    }
-
-    /// Zeroes any bytes. With `deallocate` the target may free their space.
-    pub fn write_zeroes(offset: u64, length: u64, deallocate: bool) -> Self {
-        Self::new(IoKind::WriteZeroes { deallocate }, offset, length)
-    }
-
-    /// Puts every completed write on stable media.
-    pub fn flush() -> Self {
-        Self::new(IoKind::Flush, 0, 0)
-    }
-
-    pub(crate) fn new(kind: IoKind, offset: u64, length: u64) -> Self {
-        Self { kind, offset, length, data: Bytes::new() }
-    }
-
-    pub(crate) fn with_data(self, data: impl Into<Bytes>) -> Self {
-        Self { data: data.into(), ..self }
-    }
-
-    fn is_read(&self) -> bool {
-        matches!(self.kind, IoKind::Read)
-    }
-
-    /// Whether it writes data or zeroes.
-    pub fn is_write(&self) -> bool {
-        matches!(self.kind, IoKind::Write { .. } | IoKind::WriteZeroes { .. })
-    }
-
-    /// Whether it is a flush.
-    pub fn is_flush(&self) -> bool {
-        matches!(self.kind, IoKind::Flush)
-    }
-
-    /// The bytes that it reads or writes.
-    pub fn bytes(&self) -> Range<u64> {
-        self.offset..self.offset.saturating_add(self.length)
-    }
-
-    /// Whether the worker fits it to whole blocks. Any other request goes to the engine as it is.
-    fn takes_any_bytes(&self) -> bool {
-        self.is_read() || self.is_write() || matches!(self.kind, IoKind::Discard | IoKind::Verify)
-    }
-
-    /// Whether it changes only part of some block, which is then read and written back.
-    pub(super) fn has_partial_block(&self, block_size: u32) -> bool {
-        self.is_write()
-            && self.length > 0
-            && !(self.offset | self.length).is_multiple_of(block_size.into())
-    }
-
-    /// Refuses what the engine cannot judge, since it sees a large request only in parts.
-    pub(super) fn check(&self, namespace: &NamespaceInfo) -> Result<()> {
-        if !self.takes_any_bytes() && self.data.len() > MAX_CHILD_IO_BYTES {
-            return Err(Error::Unsupported(match self.kind {
-                IoKind::CompareAndWrite { .. } => format!(
-                    "the target cannot compare and write more than {} bytes at once",
-                    namespace.max_compare_and_write_bytes
-                ),
-                _ => "one command carries at most 1 MiB of data. Send it in parts".into(),
-            }));
-        }
-        self.kind.check_access(self.offset, self.length, namespace)
-    }
-}
+/// The most that one operation copies where the caller's memory is not in whole blocks.
+const MAX_UNALIGNED_BYTES: u64 = 64 << 10;
 
 /// What a request yields. The data of a read of one part is lent straight from the queue's buffer.
 #[derive(Default)]
@@ -117,8 +38,7 @@ type Callback = Box<dyn FnOnce(Result<Reply<'_>>) + Send + Sync>;
 
 /// Who is told, once and on any thread, when a request has ended.
 pub(crate) enum Recipient {
-    /// With the ID by which the request can be cancelled, if it has one.
-    Callback(Option<u64>, Callback),
+    Callback(Callback),
     Future(Responder),
 }
 
@@ -126,7 +46,7 @@ impl Recipient {
     pub(super) fn tell(self, outcome: Result<Reply<'_>>, wakeups: Option<&Arc<Wakeups>>) {
         let own = |Reply { result, data }: Reply<'_>| Response { result, data: data.into_owned() };
         match self {
-            Self::Callback(_, callback) => callback(outcome),
+            Self::Callback(callback) => callback(outcome),
             Self::Future(mut responder) => responder.send(outcome.map(own), wakeups),
         }
     }
@@ -135,17 +55,24 @@ impl Recipient {
 /// A checked request on its way through a worker.
 pub(super) struct Job {
     pub nsid: Nsid,
+    /// What it can be cancelled by.
+    pub id: Option<u64>,
     /// Its place among this process's writes.
     pub permit: Option<WritePermit>,
     /// Its place among the host's processes, on a target without compare-and-write.
     pub lock: Option<RangeLock>,
+    /// It is dropped before the recipient, which then takes its memory back.
     request: Request,
     block_size: u64,
     can_write_zeroes: bool,
     can_compare_and_write: bool,
-    /// The bytes that no part has taken yet. `None` once the last part has started.
+    /// The bytes of the current range that no part has taken yet. `None` once the last part has
+    /// started.
     rest: Option<Range<u64>>,
+    /// How many bytes the parts have taken, of all ranges.
+    taken: u64,
     in_flight: usize,
+    bytes_in_flight: u64,
     /// What the parts have yielded so far, or the first error.
     outcome: Result<Reply<'static>>,
     recipient: Recipient,
@@ -156,8 +83,17 @@ pub(super) struct Job {
 pub(super) struct Part {
     /// The bytes of the request, which may be less than the blocks transferred.
     bytes: Range<u64>,
+    /// Where those lie in the request's data.
+    at: usize,
     /// How far it has got, if it writes part of a block.
     rmw: Option<Box<ReadModifyWrite>>,
+}
+
+impl Part {
+    /// What it counts towards its job's limit.
+    fn load(&self) -> u64 {
+        (self.bytes.end - self.bytes.start).min(MAX_CHILD_IO_BYTES as u64)
+    }
 }
 
 /// What is left of a part after its operation has completed.
@@ -169,8 +105,9 @@ pub(super) enum PartProgress {
 }
 
 impl Job {
-    /// How many parts of one job run at once, so that a large job leaves room for others.
-    const MAX_PARTS_IN_FLIGHT: usize = 16;
+    /// How much of one job runs at once, so that a large job leaves room for others.
+    const MAX_PARTS_IN_FLIGHT: usize = 256;
+    const MAX_BYTES_IN_FLIGHT: u64 = 16 << 20;
 
     /// The request has passed [`Request::check`].
     pub fn new(
@@ -186,6 +123,7 @@ impl Job {
         let has_work = !bytes.is_empty() || !request.takes_any_bytes();
         Self {
             nsid: Nsid(namespace.id),
+            id: None,
             permit: None,
             lock: None,
             request,
@@ -193,7 +131,9 @@ impl Job {
             can_write_zeroes: namespace.can_write_zeroes,
             can_compare_and_write: namespace.max_compare_and_write_bytes > 0,
             rest: has_work.then_some(bytes),
+            taken: 0,
             in_flight: 0,
+            bytes_in_flight: 0,
             outcome: Ok(Reply::default()),
             recipient,
             placement,
@@ -211,21 +151,22 @@ impl Job {
         }
     }
 
-    pub fn has_id(&self, id: u64) -> bool {
-        matches!(self.recipient, Recipient::Callback(own, _) if own == Some(id))
-    }
-
     /// Roughly how much of a worker the job takes, counted in small requests.
     pub fn weight(&self) -> usize {
-        match self.request.kind {
-            IoKind::Read | IoKind::Write { .. } => 1 + (self.request.length / (32 << 10)) as usize,
+        let Request { kind, length, memory, .. } = &self.request;
+        match kind {
+            IoKind::Read | IoKind::Write { .. } => {
+                1 + memory.len().max(*length as usize) / (32 << 10)
+            }
             _ => 1,
         }
     }
 
     /// Whether [`Job::next_part`] may be called.
     pub fn can_start_part(&self) -> bool {
-        self.rest.is_some() && self.in_flight < Self::MAX_PARTS_IN_FLIGHT
+        self.rest.is_some()
+            && self.in_flight < Self::MAX_PARTS_IN_FLIGHT
+            && self.bytes_in_flight < Self::MAX_BYTES_IN_FLIGHT
     }
 
     pub fn is_finished(&self) -> bool {
@@ -237,9 +178,13 @@ impl Job {
         let rest = self.rest.clone()?;
         let (operation, rmw) = self.first_operation(&rest, queue)?;
         let end = rest.end.min(operation.offset + operation.length);
-        self.rest = Some(end..rest.end).filter(|rest| !rest.is_empty());
+        let next_range = || self.request.more.pop().map(|(offset, length)| offset..offset + length);
+        self.rest = Some(end..rest.end).filter(|rest| !rest.is_empty()).or_else(next_range);
+        let part = Part { bytes: rest.start..end, at: self.taken as usize, rmw };
+        self.taken += end - rest.start;
         self.in_flight += 1;
-        Some((Part { bytes: rest.start..end, rmw }, operation))
+        self.bytes_in_flight += part.load();
+        Some((part, operation))
     }
 
     /// The operation for the front of `rest`.
@@ -248,19 +193,25 @@ impl Job {
         rest: &Range<u64>,
         queue: &mut Queue,
     ) -> Option<(BlockIo, Option<Box<ReadModifyWrite>>)> {
-        let Request { kind, data, .. } = &self.request;
+        let Request { kind, memory, .. } = &self.request;
+        if let Some(slice) = self.slice_in_place(rest) {
+            return Some((BlockIo::of_user(kind.clone(), rest.start, slice), None));
+        }
         let blocks = self.blocks_around(rest);
         let (offset, touched_bytes) = (blocks.start, blocks.end - blocks.start);
         let whole_bytes = rest.end - rest.end % self.block_size - offset;
-        let without_data = |length| BlockIo { kind: kind.clone(), offset, length, buffer: None };
-        let mut buffer =
-            |bytes: u64| queue.engine.buffer(bytes.min(MAX_CHILD_IO_BYTES as u64) as usize);
+        let without_data = |length| BlockIo::without_data(kind.clone(), offset, length);
+        let most = match memory.is_empty() {
+            true => MAX_CHILD_IO_BYTES as u64,
+            false => MAX_UNALIGNED_BYTES.max(self.block_size),
+        };
+        let mut buffer = |bytes: u64| queue.engine.buffer(bytes.min(most) as usize);
         let operation = match kind {
             _ if !self.request.takes_any_bytes() => {
                 let mut operation =
                     BlockIo { offset: rest.start, ..without_data(rest.end - rest.start) };
-                if !data.is_empty() {
-                    operation.buffer.insert(buffer(data.len() as u64)?).copy_from_slice(data);
+                if !memory.is_empty() {
+                    memory.copy_to(0, operation.buffer.insert(queue.engine.buffer(memory.len())?));
                 }
                 operation
             }
@@ -275,25 +226,40 @@ impl Job {
             IoKind::WriteZeroes { .. } if self.can_write_zeroes => without_data(whole_bytes),
             _ => {
                 let mut buffer = buffer(whole_bytes)?;
-                self.fill(&(offset..offset + buffer.len() as u64), &mut buffer);
+                self.fill(self.taken as usize, &mut buffer);
                 BlockIo::transfer(IoKind::Write { durable: self.is_durable() }, offset, buffer)
             }
         };
         Some((operation, None))
     }
 
+    /// The caller's memory for whole blocks at the front of `rest`, if the engine should have that
+    /// as it is.
+    #[inline]
+    fn slice_in_place(&self, rest: &Range<u64>) -> Option<UserSlice> {
+        let (Request { kind, memory, .. }, partial) = (&self.request, self.block_size - 1);
+        let length = rest.end - rest.start;
+        let is_worth_it = match kind {
+            // One command and a short copy cost less than two commands.
+            IoKind::Read => length & partial == 0 || length > MAX_UNALIGNED_BYTES,
+            kind => matches!(kind, IoKind::Write { .. }),
+        };
+        if !is_worth_it || memory.is_empty() || rest.start & partial != 0 {
+            return None;
+        }
+        let slice = memory.slice_from(self.taken as usize);
+        let bytes = length.min(slice.len().min(MAX_CHILD_IO_BYTES) as u64) & !partial;
+        (bytes > 0).then(|| slice.split_at(bytes as usize).0)
+    }
+
     fn is_durable(&self) -> bool {
         self.request.kind.durability() == Some(true)
     }
 
-    /// Puts the new `bytes` in `blocks`, which are the blocks around them.
-    fn fill(&self, bytes: &Range<u64>, blocks: &mut [u8]) {
-        let Request { kind, offset, data, .. } = &self.request;
-        let into = &mut blocks[self.within_blocks(bytes)];
-        match kind {
-            IoKind::Write { .. } => {
-                into.copy_from_slice(&data[(bytes.start - offset) as usize..][..into.len()]);
-            }
+    /// Fills `into` with what is to be written, from byte `at` of that.
+    fn fill(&self, at: usize, into: &mut [u8]) {
+        match self.request.kind {
+            IoKind::Write { .. } => self.request.memory.copy_to(at, into),
             _ => into.fill(0),
         }
     }
@@ -309,7 +275,9 @@ impl Job {
         match (result, &mut part.rmw, buffer) {
             _ if self.outcome.is_err() => {}
             (result, Some(rmw), buffer) => {
-                let modify = |block: &mut [u8]| self.fill(&part.bytes, block);
+                let modify = |block: &mut [u8]| {
+                    self.fill(part.at, &mut block[self.within_blocks(&part.bytes)])
+                };
                 match rmw.next(result, buffer, self.is_durable(), modify) {
                     Ok(Some(operation)) => return PartProgress::Continues(part, operation),
                     Ok(None) => {}
@@ -318,10 +286,13 @@ impl Job {
             }
             (Err(error), None, _) => self.fail(error),
             (Ok(_), None, Some(buffer)) if self.request.is_read() => {
-                if part.bytes == self.request.bytes() {
+                let data = &buffer[self.within_blocks(&part.bytes)];
+                if !self.request.memory.is_empty() {
+                    self.request.memory.copy_from(part.at, data);
+                } else if part.bytes == self.request.bytes() {
                     lent = Some(buffer);
                 } else {
-                    self.gather(&part.bytes, &buffer);
+                    self.gather(part.at, data);
                 }
             }
             (Ok(result), None, buffer) if !self.request.kind.has_range() => {
@@ -331,13 +302,13 @@ impl Job {
             _ => {}
         }
         self.in_flight -= 1;
+        self.bytes_in_flight -= part.load();
         PartProgress::Finished(lent)
     }
 
-    /// Copies some `bytes` of a read from the blocks around them to their place in the reply.
-    fn gather(&mut self, bytes: &Range<u64>, blocks: &[u8]) {
-        let part = &blocks[self.within_blocks(bytes)];
-        let (at, length) = ((bytes.start - self.request.offset) as usize, self.request.length);
+    /// Copies part of a read to its place in the reply.
+    fn gather(&mut self, at: usize, part: &[u8]) {
+        let length = self.request.length;
         let Ok(reply) = &mut self.outcome else { return };
         let data = reply.data.to_mut();
         if data.try_reserve_exact(length as usize - data.len()).is_err() {
@@ -358,7 +329,7 @@ impl Job {
 
     /// Gives the outcome to the recipient. `lent` is from the last [`PartProgress::Finished`].
     pub fn finish(mut self, lent: Option<Buffer>, wakeups: &Arc<Wakeups>) {
-        (self.lock, self.permit) = (None, None);
+        (self.lock, self.permit, self.request.memory) = (None, None, Loan::default());
         let outcome = match &lent {
             Some(buffer) => {
                 let data = &buffer[self.within_blocks(&self.request.bytes())];

@@ -2,11 +2,13 @@
 //!
 //! A caller checks its [`Request`], takes its place in the namespace's [`WriteOrder`], and posts a
 //! job to a worker. The worker owns a polled queue: it cuts the job into parts of whole blocks,
-//! runs them in parallel, and calls back. The job owns all of its data, so the caller may go away.
+//! runs them in parallel, and calls back. The job keeps its memory alive, so the caller may go away.
+//! Only a [`Transfer`](super::Transfer) borrows memory, and it waits for its jobs when it is dropped.
 
 mod job;
 mod order;
 mod read_modify_write;
+mod request;
 mod responder;
 mod worker;
 
@@ -15,14 +17,16 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
+use farblock_fabric::fork::ProcessBound;
 use farblock_fabric::{Reactor, cores, numa};
 use farblock_nvme::Nsid;
 
 use self::job::Job;
 pub(crate) use self::job::Recipient;
-pub use self::job::{MAX_CHILD_IO_BYTES, Reply, Request};
+pub use self::job::{MAX_CHILD_IO_BYTES, Reply};
 pub(crate) use self::order::WriteOrder;
-pub(crate) use self::responder::Responder;
+pub use self::request::Request;
+pub(crate) use self::responder::{Receiver, Responder};
 pub use self::worker::{Activity, Worker};
 use self::worker::{Mailbox, Message};
 use super::polled::{NewReactor, Subsystem};
@@ -40,11 +44,13 @@ const BUSY_LOAD: usize = 16;
 pub struct Workers {
     /// Dropped first, so that it is never the last clone, whose drop waits for the target.
     subsystem: Subsystem,
-    mailboxes: Mailboxes,
+    mailboxes: ProcessBound<Mailboxes>,
     slots: Arc<Semaphore>,
 }
 
-struct Mailboxes(Vec<Arc<Mailbox>>);
+struct Mailboxes {
+    all: Vec<Arc<Mailbox>>,
+}
 
 /// Which worker runs a job.
 pub(crate) enum Placement {
@@ -105,13 +111,14 @@ impl Workers {
         place: impl Fn(usize, NewWorker) -> Result<()>,
     ) -> Result<Arc<Self>> {
         let slots = Arc::new(Semaphore::new(JOBS_PER_WORKER.saturating_mul(options.queues)));
-        let mut workers = Self { subsystem, mailboxes: Mailboxes(Vec::new()), slots };
+        let mut workers =
+            Self { subsystem, mailboxes: ProcessBound::new(Mailboxes { all: Vec::new() }), slots };
         let near = cores_near_the_paths(&workers.subsystem, options.queues);
         for index in 0..options.queues {
             let ((started, mailbox), subsystem) = (mpsc::channel(), workers.subsystem.clone());
             let (near, deadline) = (near.clone(), options.deadline);
             place(index, NewWorker { subsystem, near, deadline, started })?;
-            workers.mailboxes.0.push(mailbox.recv().map_err(|_| thread_panicked())??);
+            workers.mailboxes.all.push(mailbox.recv().map_err(|_| thread_panicked())??);
         }
         Ok(Arc::new(workers))
     }
@@ -122,26 +129,31 @@ impl Workers {
     }
 
     /// Waits until another job may be outstanding.
-    pub(crate) async fn admit(&self) -> Placement {
-        Placement::AnyWorker(self.slots.acquire_arc().await)
+    pub(crate) async fn admit(&self) -> Result<Placement> {
+        self.subsystem.own_session()?;
+        Ok(Placement::AnyWorker(self.slots.acquire_arc().await))
     }
 
     /// Starts `request` on the namespace `nsid`, whose writes are kept in `order`.
     pub(crate) fn submit(
         &self,
         (nsid, order): (Nsid, &Arc<WriteOrder>),
-        request: Request,
+        (request, id): (Request, Option<u64>),
         placement: Placement,
         recipient: Recipient,
     ) {
         let info = match self.check(nsid, &request) {
             Ok(info) => info,
-            Err(error) => return recipient.tell(Err(error), None),
+            Err(error) => {
+                drop(request);
+                return recipient.tell(Err(error), None);
+            }
         };
         let is_partial = request.has_partial_block(info.block_size);
         let needs_lock = info.max_compare_and_write_bytes == 0
             && !matches!(request.kind, IoKind::Reserve { .. });
         let mut job = Job::new(request, &info, placement, recipient);
+        job.id = id;
         if needs_lock
             && let Some(blocks) = job.blocks_changed()
             && let Some(journal) = &self.subsystem.session().fencing.journal
@@ -153,8 +165,11 @@ impl Workers {
     }
 
     /// Gives the namespace, unless the request is invalid or could undo another host's write.
-    fn check(&self, nsid: Nsid, request: &Request) -> Result<NamespaceInfo> {
-        let session = self.subsystem.session();
+    pub(crate) fn check(&self, nsid: Nsid, request: &Request) -> Result<NamespaceInfo> {
+        let session = self.subsystem.own_session()?;
+        if session.has_panicked() {
+            return Err(thread_panicked());
+        }
         let namespace = session.namespace(nsid)?;
         request.check(&namespace)?;
         if namespace.max_compare_and_write_bytes == 0
@@ -174,7 +189,7 @@ impl Workers {
 
     fn post(&self, mut job: Job, order: &Arc<WriteOrder>) {
         job.permit = job.blocks_changed().map(|bytes| order.enqueue(bytes));
-        let all = &self.mailboxes.0;
+        let all = &self.mailboxes.all;
         let mailbox = match job.placement {
             Placement::AnyWorker(_) => all.iter().min_by_key(|it| it.load().max(BUSY_LOAD - 1)),
             Placement::Worker(index) => all.get(index),
@@ -182,21 +197,28 @@ impl Workers {
         mailbox.expect("there is such a worker").post(Message::Start(job));
     }
 
-    /// Sends no more of the job with this ID, which fails once none of its commands is in flight.
-    pub(crate) fn cancel(&self, id: u64) {
-        self.mailboxes.0.iter().for_each(|mailbox| mailbox.post(Message::Cancel(id)));
+    /// Sends no more of the jobs with this ID. Each fails once none of its commands is in flight.
+    /// A queue that has not answered them after `grace` is closed.
+    pub(crate) fn cancel(&self, id: u64, grace: Option<Duration>) {
+        self.post_to_all(|| Message::Cancel(id, grace));
+    }
+
+    fn post_to_all(&self, message: impl Fn() -> Message) {
+        if !self.mailboxes.is_inherited() {
+            self.mailboxes.all.iter().for_each(|mailbox| mailbox.post(message()));
+        }
     }
 
     /// Disconnects, and fails every job, now and later, with [`Error::Closed`].
     pub fn close(&self) {
-        self.mailboxes.0.iter().for_each(|mailbox| mailbox.post(Message::Close));
+        self.post_to_all(|| Message::Close);
         self.subsystem.close();
     }
 }
 
 impl Drop for Mailboxes {
     fn drop(&mut self) {
-        self.0.iter().for_each(|mailbox| mailbox.post(Message::Drain));
+        self.all.iter().for_each(|mailbox| mailbox.post(Message::Drain));
     }
 }
 
@@ -232,7 +254,7 @@ mod tests {
 
         let request = Request::write_zeroes(100, 3 << 20, true);
         let (done, ended) = mpsc::channel();
-        let done = Recipient::Callback(None, Box::new(move |reply| _ = done.send(reply.map(drop))));
+        let done = Recipient::Callback(Box::new(move |reply| _ = done.send(reply.map(drop))));
         workers.post(Job::new(request, &info, Placement::Worker(0), done), &Arc::default());
         ended.recv().unwrap().unwrap();
         expected[100..][..3 << 20].fill(0);

@@ -10,6 +10,7 @@ use std::mem;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
+use farblock_fabric::fork::ProcessLocal;
 use slab::Slab;
 
 use crate::types::thread::lock;
@@ -95,8 +96,8 @@ struct Entry {
 impl WriteOrder {
     /// The order that every connection of this process to the namespace shares.
     pub fn of(nqn: Nqn, namespace: &NamespaceInfo) -> Arc<Self> {
-        static ALL: Mutex<BTreeMap<NamespaceDigest, Weak<WriteOrder>>> =
-            Mutex::new(BTreeMap::new());
+        static ALL: ProcessLocal<Mutex<BTreeMap<NamespaceDigest, Weak<WriteOrder>>>> =
+            ProcessLocal::new(Mutex::default);
 
         let digest = NamespaceDigest::of(&nqn, namespace);
         let mut all = lock(&ALL);

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use crate::api::polled::Queue;
-use crate::io::{BlockIo, Buffer, Operation};
+use crate::io::{BlockIo, Buffer, IoKind};
 use crate::types::{Error, Result};
 
 /// It gives up only once it has had both so many tries and so much time.
@@ -38,8 +38,8 @@ impl ReadModifyWrite {
         queue: &mut Queue,
     ) -> Option<(Self, BlockIo)> {
         let halves = if is_atomic { Some(queue.engine.buffer(2 * block_size)?) } else { None };
-        let read = Operation::Read { offset, buffer: queue.engine.buffer(block_size)? };
-        Some((Self { offset, stage: Stage::Reading(halves), restarts: None }, read.into()))
+        let read = BlockIo::transfer(IoKind::Read, offset, queue.engine.buffer(block_size)?);
+        Some((Self { offset, stage: Stage::Reading(halves), restarts: None }, read))
     }
 
     /// Takes in how the last operation ended, and gives the next if there is one. `modify` puts
@@ -59,12 +59,17 @@ impl ReadModifyWrite {
                     expected.copy_from_slice(&buffer);
                     new.copy_from_slice(&buffer);
                     modify(new);
-                    let write = Operation::CompareAndWrite { offset, buffer: halves, durable };
+                    let both =
+                        BlockIo::transfer(IoKind::CompareAndWrite { durable }, offset, halves);
+                    let write = BlockIo { length: buffer.len() as u64, ..both };
                     (Stage::Writing(Some(buffer)), write)
                 }
                 None => {
                     modify(&mut buffer);
-                    (Stage::Writing(None), Operation::Write { offset, buffer, durable })
+                    (
+                        Stage::Writing(None),
+                        BlockIo::transfer(IoKind::Write { durable }, offset, buffer),
+                    )
                 }
             },
             (Stage::Writing(_), Ok(_)) => return Ok(None),
@@ -73,11 +78,11 @@ impl ReadModifyWrite {
                 *tries += 1;
                 let goes_on = *tries < MIN_TRIES || since.elapsed() < RETRY_TIMEOUT;
                 let block = block.take().filter(|_| goes_on).ok_or(error)?;
-                (Stage::Reading(Some(buffer)), Operation::Read { offset, buffer: block })
+                (Stage::Reading(Some(buffer)), BlockIo::transfer(IoKind::Read, offset, block))
             }
             (_, Err(error)) => return Err(error),
         };
         self.stage = stage;
-        Ok(Some(next.into()))
+        Ok(Some(next))
     }
 }

@@ -5,12 +5,14 @@
 //! rest, which on its own thread costs little. The worker goes on too, so none waits on another.
 
 use std::collections::VecDeque;
-use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
+
+use farblock_fabric::fork::ProcessBound;
 
 use crate::types::thread::{lock, thread_panicked};
-use crate::types::{Response, Result};
+use crate::types::{Error, Response, Result};
 
 /// The tasks that one worker has answered and not yet woken.
 #[derive(Default)]
@@ -36,22 +38,32 @@ struct Slot {
 /// The sending end of a future. Dropping it unused fails that future.
 pub(crate) struct Responder(Option<Arc<Mutex<Slot>>>);
 
+/// The future itself.
+pub(crate) struct Receiver(ProcessBound<Arc<Mutex<Slot>>>);
+
+impl Future for Receiver {
+    type Output = Result<Response>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.0.is_inherited() {
+            return Poll::Ready(Err(Error::Forked));
+        }
+        let mut slot = lock(&self.0);
+        let Some(outcome) = slot.outcome.take() else {
+            slot.waker = Some(context.waker().clone());
+            return Poll::Pending;
+        };
+        let batch = slot.batch.take();
+        drop(slot);
+        batch.iter().for_each(|batch| batch.wake_all());
+        Poll::Ready(outcome)
+    }
+}
+
 impl Responder {
-    pub fn new() -> (Self, impl Future<Output = Result<Response>>) {
+    pub fn new() -> (Self, Receiver) {
         let slot = Arc::<Mutex<Slot>>::default();
-        let responder = Self(Some(slot.clone()));
-        let future = poll_fn(move |context| {
-            let mut slot = lock(&slot);
-            let Some(outcome) = slot.outcome.take() else {
-                slot.waker = Some(context.waker().clone());
-                return Poll::Pending;
-            };
-            let batch = slot.batch.take();
-            drop(slot);
-            batch.iter().for_each(|batch| batch.wake_all());
-            Poll::Ready(outcome)
-        });
-        (responder, future)
+        (Self(Some(slot.clone())), Receiver(ProcessBound::new(slot)))
     }
 
     /// With `wakeups`, the caller must wake them all before it next waits.

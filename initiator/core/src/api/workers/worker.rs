@@ -31,8 +31,9 @@ pub(super) enum Message {
     Start(Job),
     /// The earlier writes that this job waited for are over.
     Granted(usize),
-    /// Nobody wants the job with this ID any more.
-    Cancel(u64),
+    /// Nobody wants the jobs with this ID any more. A queue that has not answered their commands
+    /// within the time, if one is given, is closed.
+    Cancel(u64, Option<Duration>),
     /// Fail what waits, since the subsystem is closed.
     Close,
     /// No more jobs will come: end after the last.
@@ -40,7 +41,8 @@ pub(super) enum Message {
 }
 
 pub(super) struct Mailbox {
-    messages: Mutex<Vec<Message>>,
+    /// `None` once its worker has ended.
+    messages: Mutex<Option<Vec<Message>>>,
     waker: Waker,
     /// The weight of the jobs that were posted and have not ended.
     load: AtomicUsize,
@@ -51,10 +53,12 @@ impl Mailbox {
         if let Message::Start(job) = &message {
             self.load.fetch_add(job.weight(), Relaxed);
         }
-        let mut messages = lock(&self.messages);
+        let mut guard = lock(&self.messages);
+        // Dropping a job answers its caller, and may post to this mailbox.
+        let Some(messages) = &mut *guard else { return drop((guard, message)) };
         messages.push(message);
         let is_first = messages.len() == 1;
-        drop(messages);
+        drop(guard);
         // The worker takes all messages at once, so one wake serves a whole batch.
         if is_first {
             self.waker.wake_by_ref();
@@ -93,6 +97,7 @@ pub enum Activity {
 
 /// Runs the jobs that are posted to it, on one polled queue.
 pub struct Worker {
+    /// It is dropped before the jobs, whose memory a target can reach until then.
     queue: Queue,
     pub(super) mailbox: Arc<Mailbox>,
     /// Empty between two turns. It takes turns with the mailbox's list, so neither is made afresh.
@@ -114,15 +119,18 @@ pub struct Worker {
 }
 
 impl Drop for Worker {
-    /// After a panic, tasks may have their outcomes and not have been woken.
+    /// After a panic, jobs may be in the mailbox, and tasks may not have been woken.
     fn drop(&mut self) {
+        let unread = lock(&self.mailbox.messages).take();
+        drop(unread);
         self.wakeups.wake_all();
     }
 }
 
 impl Worker {
     pub(super) fn new(queue: Queue, deadline: Option<Duration>) -> Self {
-        let mailbox = Mailbox { messages: Mutex::default(), waker: queue.waker(), load: 0.into() };
+        let mailbox =
+            Mailbox { messages: Some(Vec::new()).into(), waker: queue.waker(), load: 0.into() };
         Self {
             queue,
             mailbox: Arc::new(mailbox),
@@ -141,7 +149,8 @@ impl Worker {
 
     /// Serves on a thread of its own, until it has ended.
     pub(super) fn run(mut self) {
-        while self.turn(Queue::wait) != Activity::Ended {}
+        let session = self.queue.subsystem.session().clone();
+        _ = session.contain(|| while self.turn(Queue::wait) != Activity::Ended {});
     }
 
     /// Does what there is to do, and never waits. If it `may_sleep`, it gets ready for that.
@@ -171,7 +180,7 @@ impl Worker {
     /// completions.
     fn turn(&mut self, poll: impl FnOnce(&mut Queue, Option<Duration>)) -> Activity {
         let mut messages = mem::take(&mut self.messages);
-        mem::swap(&mut messages, &mut lock(&self.mailbox.messages));
+        lock(&self.mailbox.messages).iter_mut().for_each(|posted| mem::swap(&mut messages, posted));
         let mut activity = if messages.is_empty() { Activity::Idle } else { Activity::Busy };
         messages.drain(..).for_each(|message| self.receive(message));
         self.messages = messages;
@@ -204,16 +213,15 @@ impl Worker {
                     self.admit(key);
                 }
             }
-            Message::Cancel(id) => {
-                let Some((key, _)) = self.jobs.iter().find(|(_, (job, _))| job.has_id(id)) else {
-                    return;
-                };
-                let error =
-                    Error::System("a write was stopped, since its caller was killed".into());
-                for (token, _) in self.parts.iter().filter(|(_, (job, _))| *job == key) {
-                    self.queue.engine.cancel(token as u64, &error);
+            Message::Cancel(id, grace) => {
+                let (jobs, parts) = (&self.jobs, &self.parts);
+                let is_chosen = |key: usize| jobs[key].0.id == Some(id);
+                let chosen =
+                    Vec::from_iter(jobs.iter().map(|it| it.0).filter(|&key| is_chosen(key)));
+                if !chosen.is_empty() {
+                    self.queue.engine.cancel(|token| is_chosen(parts[token as usize].0), grace);
                 }
-                self.fail(key, error);
+                chosen.into_iter().for_each(|key| self.fail(key, Error::Cancelled));
             }
             Message::Close => {
                 self.is_closed = true;

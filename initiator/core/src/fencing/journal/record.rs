@@ -6,12 +6,14 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::mem;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use memmap2::MmapRaw;
+use farblock_fabric::fork::Uninherited;
+use memmap2::{Advice, MmapRaw};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -96,7 +98,8 @@ impl Credentials {
 /// A record of this process, with a copy in each folder that takes one. It is removed on drop.
 pub(super) struct Record {
     pub name: Name,
-    copies: Vec<OwnFile>,
+    /// A forked child must not keep their locks, or this process's death would go unnoticed.
+    copies: Vec<Uninherited<OwnFile>>,
     /// How many users keep it from being retired.
     users: AtomicU64,
 }
@@ -117,7 +120,8 @@ impl Record {
     ) -> io::Result<Self> {
         let (mut copies, mut failure) = (Vec::new(), None);
         for folder in folders {
-            match OwnFile::create(folder.join(name.to_string()), credentials, body) {
+            let path = folder.join(name.to_string());
+            match Uninherited::open(|| OwnFile::create(path, credentials, body)) {
                 Ok(copy) => copies.push(copy),
                 Err(error) => _ = failure.get_or_insert(error),
             }
@@ -176,6 +180,12 @@ impl Drop for Record {
     }
 }
 
+impl AsRawFd for OwnFile {
+    fn as_raw_fd(&self) -> RawFd {
+        self.file.as_raw_fd()
+    }
+}
+
 impl OwnFile {
     /// It gets its name, and other users get to read it, only once it is whole and locked.
     fn create(path: PathBuf, credentials: &Credentials, body: &[u8]) -> io::Result<Self> {
@@ -193,6 +203,7 @@ impl OwnFile {
             fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK)))?;
             file.set_permissions(Permissions::from_mode(0o644))?;
             let mapping = MmapRaw::map_raw(&file)?;
+            mapping.advise(Advice::DontFork)?;
             fs::rename(&draft, &path).map(|()| mapping)
         };
         let mapping = fill().inspect_err(|_| _ = fs::remove_file(&draft))?;

@@ -5,16 +5,17 @@
 
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
+use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::{io, process};
+use std::sync::{Arc, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use farblock_fabric::Timestamp;
+use farblock_fabric::fork::ProcessLocal;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{Access, access};
 
@@ -53,19 +54,16 @@ impl PeerWatcher {
     /// Watches the shared folder and the runtime folder: a container has a shared folder of its
     /// own, but may have been given the host's runtime folder.
     pub fn of_this_process() -> Arc<Self> {
-        static WATCH: Mutex<Option<(u32, Arc<PeerWatcher>)>> = Mutex::new(None);
+        static WATCHER: ProcessLocal<OnceLock<Arc<PeerWatcher>>> = ProcessLocal::new(OnceLock::new);
 
-        let mut watcher = WATCH.lock().unwrap();
-        // A forked child must not take its parent's events.
-        watcher.take_if(|(pid, _)| *pid != process::id());
         let start = || {
             let folders = [SHARED_FOLDER.into(), runtime_folder()];
             if access(SHARED_FOLDER, Access::WRITE_OK).is_err() {
                 _ = DirBuilder::new().recursive(true).mode(0o700).create(&folders[1]);
             }
-            (process::id(), Self::of(folders.into()))
+            Self::of(folders.into())
         };
-        watcher.get_or_insert_with(start).1.clone()
+        WATCHER.get_or_init(start).clone()
     }
 
     pub fn of(mut folders: Vec<PathBuf>) -> Arc<Self> {

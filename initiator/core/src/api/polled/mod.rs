@@ -1,4 +1,5 @@
-//! The polled API: one [`Queue`] for each thread, on buffers that the NIC knows.
+//! The polled API: one [`Queue`] for each thread, on its own buffers or on the application's
+//! [`Memory`].
 //!
 //! It makes no copy on RDMA and allocates nothing for an I/O. Everything else in this crate is
 //! built on it.
@@ -25,28 +26,31 @@
 //! # Ok(()) }
 //! ```
 
-use std::fmt;
+mod queue;
+
+use std::os::fd::BorrowedFd;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
-use std::task::Waker;
 use std::thread::{self, ThreadId};
-use std::time::Duration;
+use std::{fmt, io};
 
-use farblock_fabric::io::Io;
-use farblock_fabric::{CHUNK_BYTES, PoolSize, Purpose, Reactor, Role, Timestamp, memlock};
+use farblock_fabric::fork::ProcessBound;
+use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Registration, Role, UserSlice, memlock};
 use farblock_nvme::Nsid;
 
+pub use self::queue::Queue;
 use crate::admin::run_admin;
 pub use crate::discovery::discover_cluster;
 use crate::discovery::read_discovery_log;
 use crate::fencing::{Journal, Lease, OrphanRegistry};
-use crate::io::{BlockIo, Engine, IoKind, MAX_OPERATIONS};
 pub use crate::io::{Buffer, Completed, Operation};
-use crate::session::{AdminCallback, ControlMessage, Session};
+use crate::io::{Engine, unreachable_dma_buf};
+use crate::session::{AdminCallback, ControlMessage, Session, Snapshot};
 use crate::types::reservation::Notice;
+use crate::types::thread::thread_panicked;
 use crate::types::{
-    Address, Command, ConnectParams, DiscoveryEntry, Error, Host, NamespaceInfo, Nqn, Options,
-    PathCounters, PathInfo, Result, SHUTDOWN_TIMEOUT, SubsystemInfo, raw,
+    Address, Command, ConnectParams, DiscoveryEntry, Error, Host, Memory, NamespaceInfo, Nqn,
+    Options, PathCounters, PathInfo, Result, SHUTDOWN_TIMEOUT, SubsystemInfo, Transport, raw,
 };
 
 /// For Connect data, lists of ranges and answers to Identify.
@@ -65,7 +69,7 @@ fn pinned_share(limit: usize, queues: usize, paths: usize, page_bytes: usize) ->
 }
 
 /// One of the constructors of a reactor.
-pub(crate) type NewReactor = fn(Role, PoolSize, PoolSize) -> std::io::Result<Reactor>;
+pub(crate) type NewReactor = fn(Role, PoolSize, PoolSize) -> io::Result<Reactor>;
 
 fn reactor(new: NewReactor, transfer_bytes: usize, pinned_bytes: usize) -> Result<Reactor> {
     let size = |transfer_bytes| PoolSize { transfer_bytes, capsule_bytes: CAPSULE_BYTES };
@@ -75,11 +79,17 @@ fn reactor(new: NewReactor, transfer_bytes: usize, pinned_bytes: usize) -> Resul
 
 /// The life of a session's admin thread.
 fn admin_thread(reactor: Reactor, session: &Arc<Session>, connected: impl FnOnce(Result<()>)) {
-    let mut executor = run_admin(reactor, session.clone(), connected);
-    while executor.poll().is_none() {
-        session.fencing.journal.iter().for_each(Journal::renew);
+    let mut executor =
+        run_admin(reactor.with_regions(session.regions.clone()), session.clone(), connected);
+    let ended = session.contain(|| {
+        while executor.poll().is_none() {
+            session.fencing.journal.iter().for_each(Journal::renew);
+        }
+        session.fencing.journal.iter().for_each(Journal::retire);
+    });
+    if ended.is_err() {
+        session.mailbox.close();
     }
-    session.fencing.journal.iter().for_each(Journal::retire);
 }
 
 /// Lists what the discovery service at `address` offers this host, and follows no referral.
@@ -94,8 +104,11 @@ pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEnt
 ///
 /// A thread of its own keeps the paths alive and brings lost ones back. Clones share it, and it
 /// disconnects when the last clone and the last [`Queue`] are dropped.
+///
+/// It stays with the process that made it. In a forked child it has no paths and no namespaces, its
+/// calls fail with [`Error::Forked`], and closing or dropping it does nothing.
 #[derive(Clone)]
-pub struct Subsystem(Arc<Handle>);
+pub struct Subsystem(Arc<ProcessBound<Handle>>);
 
 struct Handle {
     session: Arc<Session>,
@@ -153,28 +166,75 @@ impl Subsystem {
         });
         let failed = |error| Error::System(format!("cannot start a thread: {error}"));
         let thread = spawned.map_err(failed)?.thread().id();
-        running.recv().unwrap_or(Err(Error::Closed))?;
-        Ok(Self(Arc::new(Handle { session, thread, running: running.into() })))
+        running.recv().map_err(|_| thread_panicked())??;
+        Ok(Self(Arc::new(ProcessBound::new(Handle { session, thread, running: running.into() }))))
     }
 
     pub(crate) fn session(&self) -> &Arc<Session> {
         &self.0.session
     }
 
+    /// The session, unless this is a forked child, where its locks may be held for ever.
+    #[inline]
+    pub(crate) fn own_session(&self) -> Result<&Arc<Session>> {
+        if self.0.is_inherited() { Err(Error::Forked) } else { Ok(&self.0.session) }
+    }
+
+    fn snapshot(&self) -> Arc<Snapshot> {
+        self.own_session().map(|session| session.snapshot()).unwrap_or_default()
+    }
+
+    /// Registers memory for every queue: see [`Namespace::register`](crate::Namespace::register).
+    pub fn register(&self, memory: &Memory) -> Result<()> {
+        self.own_session()?;
+        memory.register(|whole| self.register_slice(whole))
+    }
+
+    /// Registers part of a dma-buf for every queue: see
+    /// [`Namespace::register_dma_buf`](crate::Namespace::register_dma_buf).
+    pub fn register_dma_buf(
+        &self,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        bytes: usize,
+    ) -> Result<Memory> {
+        self.register_file(file, offset, bytes).map(Memory::of_dma_buf)
+    }
+
+    pub(crate) fn register_slice(&self, memory: UserSlice) -> Result<Registration> {
+        self.own_session()?.regions.register(memory).map_err(unregistered)
+    }
+
+    pub(crate) fn register_file(
+        &self,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        bytes: usize,
+    ) -> Result<Registration> {
+        if self.paths().iter().any(|path| path.address.transport() == Transport::Tcp) {
+            return Err(unreachable_dma_buf(false));
+        }
+        self.own_session()?.regions.register_dma_buf(file, offset, bytes).map_err(unregistered)
+    }
+
     /// A queue for the calling thread. It connects to each path as it is polled.
+    ///
+    /// # Errors
+    /// [`Error::System`] if it cannot have an io_uring or its memory.
     pub fn queue(&self) -> Result<Queue> {
         self.queue_on(Reactor::new)
     }
 
     pub(crate) fn queue_on(&self, new: NewReactor) -> Result<Queue> {
-        let options = &self.session().params.options;
+        let options = &self.own_session()?.params.options;
         let paths = self.session().addresses.len();
         // RDMA pins its buffers, so the queues that are expected share what may be pinned.
         let share = memlock::limit_per_device().map_or(usize::MAX, |limit| {
             pinned_share(limit as usize, options.queues, paths, rustix::param::page_size())
         });
-        let reactor = reactor(new, options.buffer_memory, share)?;
-        Ok(Queue { engine: Engine::new(reactor, self.session().clone()), subsystem: self.clone() })
+        let (reactor, session) = (reactor(new, options.buffer_memory, share)?, self.session());
+        let engine = Engine::new(reactor.with_regions(session.regions.clone()), session.clone());
+        Ok(Queue { engine: ProcessBound::new(engine), subsystem: self.clone() })
     }
 
     /// What the subsystem says of itself.
@@ -189,22 +249,22 @@ impl Subsystem {
 
     /// Its namespaces as they are now, in the order of their IDs.
     pub fn namespaces(&self) -> Vec<NamespaceInfo> {
-        self.0.session.namespaces()
+        self.snapshot().infos().cloned().collect()
     }
 
     /// One namespace as it is now. An ID that has come to stand for other data counts as missing.
     pub fn namespace(&self, id: u32) -> Result<NamespaceInfo> {
-        self.0.session.namespace(Nsid(id))
+        self.own_session()?.namespace(Nsid(id))
     }
 
     /// The state of each path, in the order in which they were given.
     pub fn paths(&self) -> Vec<PathInfo> {
-        self.0.session.snapshot().paths.clone()
+        self.snapshot().paths.clone()
     }
 
     /// What each path has carried, in the order of [`paths`](Self::paths).
     pub fn path_counters(&self) -> Vec<(Address, PathCounters)> {
-        let snapshot = self.0.session.snapshot();
+        let snapshot = self.snapshot();
         let counters = snapshot.counters.iter().map(|it| *it.lock().unwrap());
         snapshot.paths.iter().map(|it| it.address.clone()).zip(counters).collect()
     }
@@ -213,13 +273,14 @@ impl Subsystem {
     /// returns at once. A queue holds its I/O meanwhile, and a path that is refused is lost, with
     /// the reason in [`paths`](Self::paths).
     pub fn reauthenticate(&self) {
-        self.0.session.send(ControlMessage::Reauthenticate);
+        _ = self.own_session().map(|session| session.send(ControlMessage::Reauthenticate));
     }
 
     /// Calls `watcher` whenever the namespaces or the paths have changed. It runs on the thread
     /// that keeps the paths alive, so it must not block.
     pub fn on_change(&self, watcher: impl Fn() + Send + Sync + 'static) {
-        self.0.session.change_listeners.lock().unwrap().push(Arc::new(watcher));
+        let Ok(session) = self.own_session() else { return };
+        session.change_listeners.lock().unwrap().push(Arc::new(watcher));
     }
 
     /// Calls `listener` with a namespace's ID when another host has changed this one's registration
@@ -227,7 +288,8 @@ impl Subsystem {
     ///
     /// A notice may come once for each path, and not at all if no path worked at the time.
     pub fn on_reservation_notice(&self, listener: impl Fn(u32, Notice) + Send + Sync + 'static) {
-        let mut listeners = self.0.session.notice_listeners.lock().unwrap();
+        let Ok(session) = self.own_session() else { return };
+        let mut listeners = session.notice_listeners.lock().unwrap();
         listeners.push(Arc::new(move |nsid, notice| listener(nsid.0, notice)));
     }
 
@@ -240,13 +302,29 @@ impl Subsystem {
         done: impl FnOnce(Result<(u64, Vec<u8>)>) + Send + 'static,
     ) {
         let sqe = raw::sanitize(&command, command.nsid.into());
-        self.0.session.send(ControlMessage::RawCommand(sqe, data, AdminCallback::new(done)));
+        match self.own_session() {
+            Ok(session) => {
+                session.send(ControlMessage::RawCommand(sqe, data, AdminCallback::new(done)))
+            }
+            Err(error) => done(Err(error)),
+        }
     }
 
     /// Disconnects. Every request that is under way, and every later one, fails with
     /// [`Error::Closed`]. This takes at most a second, even if the target is dead.
     pub fn close(&self) {
-        self.0.close();
+        if !self.0.is_inherited() {
+            self.0.close();
+        }
+    }
+}
+
+fn unregistered(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported => {
+            Error::Unsupported(error.to_string())
+        }
+        _ => Error::System(error.to_string()),
     }
 }
 
@@ -254,106 +332,6 @@ impl fmt::Debug for Subsystem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Session { params, addresses, .. } = &*self.0.session;
         f.debug_struct("Subsystem").field("nqn", &params.nqn).field("paths", addresses).finish()
-    }
-}
-
-/// One thread's way to a [`Subsystem`], with an I/O queue on each path.
-///
-/// Nothing is sent or received except in [`Queue::poll`] and [`Queue::wait`].
-pub struct Queue {
-    pub(crate) engine: Engine<Reactor>,
-    pub(crate) subsystem: Subsystem,
-}
-
-impl Queue {
-    /// How many operations may be under way at once.
-    pub const CAPACITY: usize = MAX_OPERATIONS;
-
-    /// A page-aligned buffer of `bytes` bytes, with unspecified contents. `None` while the pool
-    /// has no room: see [`Options::buffer_memory`]. Under a low
-    /// memlock limit, RDMA may leave it as little as 1 MiB.
-    ///
-    /// When the pool has to grow, this waits until the RDMA device has registered the new memory.
-    pub fn buffer(&mut self, bytes: usize) -> Option<Buffer> {
-        self.engine.io.allocate_waiting(Purpose::Transfer, bytes).map(Buffer)
-    }
-
-    /// Queues an operation. It ends in one [`Completed`] with this `token`, even if it is invalid.
-    #[inline(always)]
-    pub fn submit(&mut self, nsid: u32, operation: Operation, token: u64) {
-        // Reads and writes each get a copy of the code, without the branches of other operations.
-        match operation {
-            Operation::Read { offset, buffer } => {
-                self.start(nsid, BlockIo::transfer(IoKind::Read, offset, buffer), token);
-            }
-            Operation::Write { offset, buffer, durable } => {
-                self.start(
-                    nsid,
-                    BlockIo::transfer(IoKind::Write { durable }, offset, buffer),
-                    token,
-                );
-            }
-            other => self.start_other(nsid, other, token),
-        }
-    }
-
-    #[inline(never)]
-    fn start_other(&mut self, nsid: u32, operation: Operation, token: u64) {
-        self.start(nsid, operation.into(), token);
-    }
-
-    #[inline(always)]
-    fn start(&mut self, nsid: u32, operation: BlockIo, token: u64) {
-        if operation.buffer.as_ref().is_some_and(|buffer| !self.engine.io.owns(&buffer.0)) {
-            let text = "the buffer is another queue's. Use this queue's own";
-            return self.engine.complete_unsent(
-                operation.buffer,
-                token,
-                Err(Error::Unsupported(text.into())),
-            );
-        }
-        self.engine.start(Nsid(nsid), operation, token);
-    }
-
-    /// Sends what it can, and receives a batch of what has come, without waiting.
-    pub fn poll(&mut self) {
-        self.engine.poll(Timestamp::default());
-    }
-
-    /// Sends and receives until a completion is ready, the [waker](Queue::waker) is used, or
-    /// `limit` has passed. It may also return early. It spins briefly before it sleeps.
-    pub fn wait(&mut self, limit: Option<Duration>) {
-        let deadline = deadline_after(limit);
-        while !self.engine.wait_once(deadline) {}
-    }
-
-    /// Polls once. Where [`Queue::wait`] would sleep, it says until when the caller may wait for the
-    /// reactor's notifier instead.
-    pub(crate) fn prepare_to_sleep(&mut self, limit: Option<Duration>) -> Timestamp {
-        self.engine.io.defer_sleep();
-        self.engine.wait_once(deadline_after(limit));
-        self.engine.io.take_deferred_sleep()
-    }
-
-    /// The next operation that is over.
-    #[inline(always)]
-    pub fn completion(&mut self) -> Option<Completed> {
-        self.engine.completion()
-    }
-
-    /// Lets any thread end the current [`Queue::wait`], or else the next.
-    pub fn waker(&self) -> Waker {
-        self.engine.io.waker()
-    }
-}
-
-fn deadline_after(limit: Option<Duration>) -> Timestamp {
-    limit.map_or(Timestamp::NEVER, |limit| Timestamp::now() + limit)
-}
-
-impl fmt::Debug for Queue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Queue").field(&self.subsystem).finish()
     }
 }
 
