@@ -4,7 +4,8 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-guest bench-limits bench-rdma build build-tests crates deb demo demo-rdma fuzz lint qualify release simulate
+.PHONY: bench bench-costs bench-guest bench-limits bench-rdma bindings build build-tests crates deb demo demo-rdma fuzz header
+.PHONY: install-c lint qualify release simulate
 .PHONY: test test-asan test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
 
 build:
@@ -20,7 +21,7 @@ demo-rdma: build
 
 # Always the whole workspace with its tests, so that features unify one way and nothing is built twice.
 build-tests:
-	$(CARGO) build --locked --workspace --bins --tests
+	$(CARGO) build --locked --workspace --bins --lib --tests
 
 TEST = $(CARGO) test --locked --workspace --no-fail-fast
 
@@ -81,6 +82,9 @@ lint:
 	$(CARGO) clippy --locked --workspace --all-targets --features farblock-fuzz/targets -- --deny warnings
 	$(CARGO) clippy --locked -p farblock --no-default-features -- --deny warnings
 	scripts/shellcheck
+	scripts/python -m ruff format --check
+	scripts/python -m ruff check
+	scripts/python -m mypy --strict --cache-dir "$(dir $(BIN))mypy" initiator/python/src initiator/python/examples benches/compare/bindings
 	$(CARGO) package --locked --quiet --no-verify --allow-dirty $(CRATES)
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --no-deps
 
@@ -95,10 +99,25 @@ crates:
 	$(CARGO) package --locked --target-dir "$$fresh" $(CRATES) $(FLAGS) && \
 	cp "$$fresh"/package/*.crate "$(dir $(BIN))package"
 
+# The libraries for C and Python, in target/bindings.
+BINDINGS = $(dir $(BIN))bindings
+bindings:
+	$(CARGO) build --locked --profile bindings -p farblock-c -p farblock-python
+
+# The C library with its header and its pkg-config file. DESTDIR and LIBDIR work as usual.
+PREFIX ?= /usr/local
+install-c:
+	$(CARGO) build --locked --profile bindings -p farblock-c
+	initiator/c/install "$(BINDINGS)/libfarblock_c.so" "$(PREFIX)" $(LIBDIR)
+
+header:
+	FARBLOCK_WRITE_HEADER=1 $(TEST) --test header
+
 # The Debian package, in target/debian.
 deb:
+	$(CARGO) build --locked --profile bindings -p farblock-c
 	$(CARGO) build --locked --release -p farblock-target -p farblock -p farblock-bench --bins
-	CARGO="$(CARGO)" packaging/deb "$(RELEASE)" "$(dir $(BIN))debian"
+	CARGO="$(CARGO)" packaging/deb "$(RELEASE)" "$(BINDINGS)" "$(dir $(BIN))debian"
 
 # Farblock beside its peers. SPDK_BIN names a folder with nvmf_tgt and spdk_nvme_perf, and FLAGS
 # passes options such as `--rounds 3 --only digests`.
@@ -106,14 +125,14 @@ RELEASE = $(dir $(BIN))release
 COMPARE = "$(RELEASE)/farblock-compare" "$(RELEASE)" $(if $(SPDK_BIN),--spdk "$(SPDK_BIN)") $(FLAGS)
 
 release:
-	$(CARGO) build --locked --release --workspace --bins --lib
+	$(CARGO) build --locked --release --workspace --exclude farblock-c --exclude farblock-python --bins --lib
 	mkdir -p "$(RELEASE)/card"
 	for name in librdmacm libibverbs; do ln -sf ../libfarblock_card.so "$(RELEASE)/card/$$name.so.1"; done
 
 ON_STAND_IN = LD_LIBRARY_PATH="$(RELEASE)/card" FARBLOCK_CARD_CHECKS=off FARBLOCK_CARD_PAYLOAD=off \
 	FARBLOCK_CARD_NETWORK=bench$$$$ $(COMPARE) --stand-in --folder "$(RELEASE)"
 
-bench: release
+bench: release bindings
 	$(COMPARE) --folder "$(RELEASE)"
 
 # How closely caps are met, and how evenly hosts share a saturated target.
@@ -121,7 +140,7 @@ bench-limits: release
 	$(COMPARE) --folder "$(RELEASE)" --limits
 
 # On this machine's card if RDMA_IP is its address, as root. Otherwise on the stand-in card.
-bench-rdma: release
+bench-rdma: release bindings
 ifdef RDMA_IP
 	$(COMPARE) --rdma $(RDMA_IP)
 else

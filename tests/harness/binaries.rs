@@ -29,6 +29,7 @@ fn build() -> PathBuf {
             "build",
             "--workspace",
             "--bins",
+            "--lib",
             "--tests",
             "--message-format=json-render-diagnostics",
         ])

@@ -107,8 +107,13 @@ fn command_for_this_test() -> String {
 /// The words that run a Debian package's program of the same name, outside the guest. The package
 /// is unpacked into the lab's cache.
 pub fn unpacked(program: &str) -> [String; 3] {
-    let folder = CACHE.as_ref().unwrap().with_file_name(program);
-    Run::new(repository().join("scripts/unpack")).arg(&folder).arg(program).succeeds();
+    unpacked_from(program, program)
+}
+
+/// The same for a program that is not named after its package.
+pub fn unpacked_from(package: &str, program: &str) -> [String; 3] {
+    let folder = CACHE.as_ref().unwrap().with_file_name(package);
+    Run::new(repository().join("scripts/unpack")).arg(&folder).arg(package).succeeds();
     let usr = folder.join("usr").display().to_string();
     [
         "env".into(),

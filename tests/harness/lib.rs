@@ -6,6 +6,7 @@
 #![warn(missing_docs)]
 
 mod binaries;
+mod bindings;
 mod block_device;
 mod cable;
 pub mod card;
@@ -27,6 +28,7 @@ mod wait;
 mod write_log;
 
 pub use binaries::{binaries, repository};
+pub use bindings::{CProgram, python};
 pub use block_device::BlockDevice;
 pub use cable::Cable;
 pub use farblock_fabric::Transport;

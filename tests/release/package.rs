@@ -32,7 +32,7 @@ fn the_package_serves_and_attaches_a_drive_under_systemd() {
             return lab::cannot_run("there is no dpkg-deb");
         }
         _ = fs::remove_dir_all(OUTPUT);
-        let build = Run::new(repository().join("packaging/deb")).arg(binaries()).arg(OUTPUT);
+        let build = Run::new(repository().join("packaging/deb")).args([binaries(); 2]).arg(OUTPUT);
         build.env("DPKG_DEB_COMPRESSOR_TYPE", "none").succeeds();
         sh(format!("dpkg-query --status libc6 libgcc-s1 >{OUTPUT}/status"));
     }
@@ -70,6 +70,12 @@ fn installing_starts_and_exports_nothing(system: &Systemd) {
     // It passes over an unknown key with a warning.
     let verdict = system.sh(format!("systemd-analyze verify --man=no {BOTH}"));
     assert!(!verdict.stderr.contains("farblock"), "{verdict}");
+    let example = repository().join("initiator/c/examples/copy.c");
+    system.sh(format!(
+        "cc {} $(pkg-config --cflags --libs farblock) -o /run/copy",
+        example.display()
+    ));
+    system.run("/run/copy").output().exited(2).says(&["usage"]);
     let agent = system.sh("test -f /usr/share/doc/farblock/configs/cluster/pacemaker.xml
          crm_resource --show-metadata ocf:farblock:Target");
     assert!(agent.text().contains(r#"<action name="promote""#), "{agent}");

@@ -6,6 +6,7 @@
 
 mod apis;
 mod bare;
+mod bindings;
 mod costs;
 mod crowd;
 mod fuse;
@@ -139,6 +140,11 @@ impl Setup {
         match work.contest {
             Contest::Peers => {}
             Contest::Apis => return vec![Contender::Polled, Contender::Async],
+            Contest::Bindings => {
+                let python = [true, false].map(|is_registered| Contender::Python { is_registered });
+                let readers = python.into_iter().filter(|_| !work.writes());
+                return [Contender::Polled, Contender::C].into_iter().chain(readers).collect();
+            }
             Contest::Flushes => {
                 return [WriteCache::Back, WriteCache::Through].map(Contender::OnSpdk).into();
             }
@@ -179,6 +185,8 @@ enum Contender {
     DeepQueues,
     Polled,
     Async,
+    C,
+    Python { is_registered: bool },
     OnSpdk(WriteCache),
     EmptyFuse,
     Mount,
@@ -197,6 +205,9 @@ impl Contender {
             Self::DeepQueues => "farblockd + 64 queues, 16 deep".into(),
             Self::Polled => "farblockd + polled API".into(),
             Self::Async => "farblockd + tokio".into(),
+            Self::C => "farblockd + C".into(),
+            Self::Python { is_registered: true } => "farblockd + Python".into(),
+            Self::Python { .. } => "farblockd + Python, unregistered".into(),
             Self::OnSpdk(WriteCache::Back) => "nvmf_tgt + tokio, write-back".into(),
             Self::OnSpdk(_) => "nvmf_tgt + tokio".into(),
             Self::EmptyFuse => "empty FUSE + fio".into(),
@@ -222,6 +233,11 @@ impl Contender {
             Self::DeepQueues => (Server::Farblock, queues::many::<16>),
             Self::Polled => (Server::Farblock, apis::polled),
             Self::Async => (Server::Farblock, apis::on_tokio),
+            Self::C => (Server::Farblock, bindings::c),
+            Self::Python { is_registered: true } => {
+                (Server::Farblock, bindings::python_reads::<true>)
+            }
+            Self::Python { .. } => (Server::Farblock, bindings::python_reads::<false>),
             Self::OnSpdk(WriteCache::Back) => (Server::Spdk, apis::on_tokio_with_write_back),
             Self::OnSpdk(_) => (Server::Spdk, apis::on_tokio),
             Self::Mount => (Server::Farblock, fuse::mount),
@@ -300,6 +316,9 @@ fn main() -> Result<()> {
             let named: Vec<_> =
                 results.into_iter().map(|(it, samples)| (it.name(), samples)).collect();
             table::print_rows(work, &named);
+        }
+        if let (Contest::Bindings, [target]) = (group[0].contest, &served[..]) {
+            notes.push(target.while_running(|| bindings::growth(&setup, target.port))?);
         }
         notes.extend(served.iter().filter_map(|it| Some(it.crowd.as_ref()?.to_string())));
     }

@@ -16,6 +16,8 @@ pub enum Contest {
     Peers,
     /// The async API beside the polled one.
     Apis,
+    /// C and Python beside the polled API.
+    Bindings,
     /// Writes to SPDK that wait for a flush, beside those that don't.
     Flushes,
     /// The mount beside a FUSE file system that does nothing.
@@ -66,6 +68,7 @@ impl fmt::Display for Work {
             Contest::Peers if self.digests => ", digests",
             Contest::Peers => "",
             Contest::Apis => ", APIs",
+            Contest::Bindings => ", bindings",
             Contest::Flushes => ", flushes",
             Contest::Fuse => ", FUSE",
             Contest::Crowd => ", crowd",
@@ -98,7 +101,27 @@ pub fn over_tcp() -> Vec<Work> {
         })
     };
     let flushes = [flushes(Backend::Memory), flushes(Backend::File)].concat();
-    [&small[..], &digested, &others, &apis, &fuse, &crowd[..1], &on_file, &local, &flushes].concat()
+    [
+        &small[..],
+        &digested,
+        &others,
+        &apis,
+        &bindings(),
+        &fuse,
+        &crowd[..1],
+        &on_file,
+        &local,
+        &flushes,
+    ]
+    .concat()
+}
+
+fn bindings() -> [Work; 4] {
+    [("randread", 4, 128), ("randwrite", 4, 128), ("randread", 1024, 1), ("randread", 1024, 16)]
+        .map(|(pattern, kib, depth)| Work {
+            contest: Contest::Bindings,
+            ..Work::new(pattern, kib, depth)
+        })
 }
 
 pub fn over_rdma() -> Vec<Work> {
@@ -115,6 +138,7 @@ pub fn on_the_stand_in() -> Vec<Work> {
         &[Work::new("randread", 4, 1)],
         &as_contest(Contest::Queues),
         &as_contest(Contest::Apis),
+        &bindings(),
         &as_contest(Contest::Fuse),
         &small.map(|work| Work { backend: Backend::File, ..work }),
     ]

@@ -6,6 +6,8 @@
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use farblock_core::frontend::{MAX_CHILD_IO_BYTES, lock};
@@ -28,17 +30,25 @@ type OnEnded = Box<dyn FnOnce(io::Result<()>) + Send>;
 pub struct Device {
     file: OwnedFd,
     pub notifier: Notifier,
+    /// A file that is open for direct I/O can have a shared mapping.
+    pub has_shared_mappings: bool,
     /// `None` once the connection has ended.
     session: Mutex<Option<(Session<Terms>, OnEnded)>>,
 }
 
-struct Terms;
+struct Terms {
+    /// First whether they are wanted, and then whether the kernel has agreed.
+    shared_mappings: Arc<AtomicBool>,
+}
 
 impl fuser::Filesystem for Terms {
     fn init(&mut self, _: &fuser::Request, config: &mut KernelConfig) -> io::Result<()> {
         // ATOMIC_O_TRUNC is left out, so that an open with O_TRUNC comes as SETATTR and fails.
-        let flags = InitFlags::FUSE_ASYNC_DIO | InitFlags::FUSE_PARALLEL_DIROPS;
-        let accepted = config.add_capabilities(flags & config.capabilities()).is_ok()
+        let mut flags = InitFlags::FUSE_ASYNC_DIO | InitFlags::FUSE_PARALLEL_DIROPS;
+        flags.set(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP, self.shared_mappings.load(Relaxed));
+        flags &= config.capabilities();
+        self.shared_mappings.store(flags.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP), Relaxed);
+        let accepted = config.add_capabilities(flags).is_ok()
             && config.set_max_write(MAX_CHILD_IO_BYTES as u32).is_ok()
             && config.set_max_background(MAX_BACKGROUND).is_ok();
         accepted.then_some(()).ok_or_else(|| io::Error::other("FUSE refused the mount's limits"))
@@ -56,7 +66,12 @@ pub enum Received<'a> {
 
 impl Device {
     /// Mounts on `folder`. The thread that first finds the connection ended calls `ended`.
-    pub fn mount(folder: &Path, settings: &Settings, ended: OnEnded) -> io::Result<Arc<Self>> {
+    pub fn mount(
+        folder: &Path,
+        settings: &Settings,
+        allows_shared_mappings: bool,
+        ended: OnEnded,
+    ) -> io::Result<Arc<Self>> {
         let mut config = Config::default();
         config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
         config.mount_options = vec![
@@ -65,10 +80,18 @@ impl Device {
             MountOption::NoAtime,
             if settings.read_only { MountOption::RO } else { MountOption::RW },
         ];
-        let session = Session::new(Terms, folder, &config)?;
+        let shared_mappings = Arc::new(AtomicBool::new(allows_shared_mappings));
+        let session =
+            Session::new(Terms { shared_mappings: shared_mappings.clone() }, folder, &config)?;
+        let has_shared_mappings = shared_mappings.load(Relaxed);
         let (file, notifier) = (session.as_fd().try_clone_to_owned()?, session.notifier());
         rustix::io::ioctl_fionbio(&file, true)?;
-        Ok(Arc::new(Self { file, notifier, session: Some((session, ended)).into() }))
+        Ok(Arc::new(Self {
+            file,
+            notifier,
+            has_shared_mappings,
+            session: Some((session, ended)).into(),
+        }))
     }
 
     /// Takes the next request, without waiting. `buffer` has [`REQUEST_BYTES`].

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::mem::{self, Discriminant};
-use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use farblock_core::frontend::{self, Reply, Request, lock};
 use farblock_core::{Error, Namespace, Status};
-use fuser::{INodeNo, Notifier};
+use futures_lite::future::block_on;
 use rustix::io::Errno;
 
 use crate::inodes::Inode;
+use crate::page_cache::PageCache;
+use crate::writeback::write_changes;
 
 /// How often a file's repeated error is logged, so that an outage does not flood the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -28,8 +28,7 @@ pub struct File {
     modified: Mutex<SystemTime>,
     /// The lock owners that have written since the file was last seen clean. `None` is an unknown writer.
     writers: Mutex<BTreeSet<Option<u64>>>,
-    /// Started by the first read through the page cache.
-    invalidator: Mutex<Option<Sender<Range<u64>>>>,
+    pub page_cache: PageCache,
     in_flight: AtomicUsize,
     /// The kind of error that was last logged, and when.
     logged: Mutex<Option<(Discriminant<Error>, Instant)>>,
@@ -37,9 +36,9 @@ pub struct File {
 
 impl File {
     pub fn new(name: String, namespace: Namespace, inode: Inode) -> Self {
-        let (writers, invalidator, in_flight, logged) = Default::default();
-        let modified = SystemTime::now().into();
-        Self { name, namespace, inode, modified, writers, invalidator, in_flight, logged }
+        let (writers, in_flight, logged) = Default::default();
+        let (modified, page_cache) = (SystemTime::now().into(), PageCache::new(inode));
+        Self { name, namespace, inode, modified, writers, page_cache, in_flight, logged }
     }
 
     /// Starts `request` on the worker with this index. With an `id`, it can be cancelled.
@@ -80,29 +79,24 @@ impl File {
         *lock(&self.modified) = SystemTime::now();
     }
 
-    /// The thread that drops byte ranges of the file from the kernel's page cache. It blocks on any
-    /// other read of the same pages, so it cannot be a worker, or serve a file of another target.
-    ///
-    /// Even with FOPEN_DIRECT_IO, `readahead` and private mappings read through that cache. So do
-    /// `sendfile`, `splice` and `copy_file_range`, on kernels whose `fuse_splice_read` ignores that
-    /// flag. Cached pages would hide later writes, so they are invalidated as soon as they have
-    /// been filled. It cannot be done before the reader goes on: invalidation needs the lock of
-    /// each page, which the reply releases, and the reader makes no further request to hold back.
-    pub fn invalidator(&self, notifier: &Notifier) -> Result<Sender<Range<u64>>, Errno> {
-        let mut invalidator = lock(&self.invalidator);
-        if let Some(sender) = &*invalidator {
-            return Ok(sender.clone());
-        }
-        let (sender, ranges) = mpsc::channel::<Range<u64>>();
-        let (notifier, inode) = (notifier.clone(), INodeNo(self.inode.0));
-        let invalidate = move || {
-            for Range { start, end } in ranges {
-                // It fails only if the kernel has forgotten the file, and its pages with it.
-                _ = notifier.inval_inode(inode, start as i64, (end - start) as i64);
-            }
+    /// Writes back pages of a shared mapping. That takes several steps, and so a thread.
+    pub fn write_back(
+        self: Arc<Self>,
+        (offset, after): (u64, Vec<u8>),
+        done: impl Fn(Result<Reply<'_>, Errno>) + Clone + Send + 'static,
+    ) {
+        let (before, namespace) =
+            (self.page_cache.exchange(offset, &after), self.namespace.clone());
+        self.in_flight.fetch_add(1, SeqCst);
+        let finish = move |outcome: Result<(), Error>| {
+            self.touch();
+            self.add_writer(None);
+            done(outcome.map(|()| Reply::default()).map_err(|error| self.report(&error)));
+            self.in_flight.fetch_sub(1, SeqCst);
         };
-        frontend::spawn("farblock-inval", invalidate).map_err(|error| self.report(&error))?;
-        Ok(invalidator.insert(sender).clone())
+        let fail = finish.clone();
+        let write = move || finish(block_on(write_changes(&namespace, offset, &before, &after)));
+        frontend::spawn("farblock-pages", write).unwrap_or_else(|error| fail(Err(error)));
     }
 
     pub fn is_busy(&self) -> bool {

@@ -194,6 +194,9 @@ impl Filesystem {
         } else if !self.inodes.open(inode) {
             return Err(Errno::NOENT);
         }
+        if is_writable {
+            self.inodes.file(inode).inspect(|file| file.page_cache.open_writable());
+        }
         let mut open_flags = 0;
         if !self.settings.cache {
             open_flags = abi::FOPEN_DIRECT_IO | abi::FOPEN_PARALLEL_DIRECT_WRITES;
@@ -211,8 +214,12 @@ impl Filesystem {
 
     fn release(&self, inode: Inode, ReleaseIn { fh, .. }: ReleaseIn) -> Vec<u8> {
         // A mapping may have written after the close, or the target gained a cache after the open.
-        let file = self.inodes.file(inode).filter(|file| fh == WRITABLE && file.is_dirty());
-        file.into_iter().for_each(File::start_flush);
+        if let Some(file) = self.inodes.file(inode).filter(|_| fh == WRITABLE) {
+            file.page_cache.release_writable();
+            if file.is_dirty() {
+                file.start_flush();
+            }
+        }
         self.inodes.release(inode);
         Vec::new()
     }

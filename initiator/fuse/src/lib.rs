@@ -12,11 +12,13 @@ mod filesystem;
 mod follow;
 mod inodes;
 mod names;
+mod page_cache;
 mod pending;
 mod settings;
 mod subsystem;
 mod threads;
 mod transfers;
+mod writeback;
 
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
@@ -38,6 +40,7 @@ use self::follow::{Event, Follower};
 use self::inodes::InodeTable;
 use self::pending::PendingRequests;
 pub use self::settings::Settings;
+use self::subsystem::MountedSubsystem;
 pub use self::subsystem::SubsystemStatus;
 use self::threads::Threads;
 
@@ -115,8 +118,23 @@ impl Mount {
             spawn("farblock-follow", move || follower.run())?;
         }
         let (inodes, pending) = (self.inodes.clone(), self.pending.clone());
-        let (device, mounted_at) =
-            (Device::mount(folder, &settings, Box::new(ended))?, SystemTime::now());
+        // The kernel lets all files have shared mappings, or none.
+        let can_map = |mounted: &Arc<MountedSubsystem>| mounted.can_write_any_bytes();
+        let is_safe = settings.read_only || inodes.subsystems().iter().all(can_map);
+        let device = Device::mount(folder, &settings, is_safe && !settings.cache, Box::new(ended))?;
+        if !device.has_shared_mappings && !settings.cache {
+            let remedy = match is_safe {
+                true => "Use Linux 6.6 or later, or add --cache",
+                false => {
+                    "The target has no compare-and-write, so add --read-only, --claim or --only-writer"
+                }
+            };
+            tracing::info!(
+                "a shared mmap of these files, such as numpy.memmap's, will fail with \"No such \
+                 device\". {remedy}. A private one works, such as mode=\"c\""
+            );
+        }
+        let mounted_at = SystemTime::now();
         self.threads.serve(&Arc::new(Filesystem { device, inodes, pending, settings, mounted_at }));
         Ok(())
     }

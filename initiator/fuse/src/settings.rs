@@ -20,7 +20,7 @@ pub struct Settings {
     /// Let other users in, as far as the permissions allow
     #[arg(long)]
     pub(crate) allow_other: bool,
-    /// Let the kernel cache reads and map the files. Other hosts' writes may then go unseen
+    /// Let the kernel cache reads. Other hosts' writes may then go unseen
     #[arg(long)]
     pub(crate) cache: bool,
 }

@@ -47,6 +47,12 @@ impl MountedSubsystem {
         self.workers.subsystem()
     }
 
+    /// Whether each of its files is read-only, or can be written at any byte.
+    pub fn can_write_any_bytes(&self) -> bool {
+        let mut infos = self.nsids().into_iter().flat_map(|nsid| self.subsystem().namespace(nsid));
+        infos.all(|info| info.read_only || self.workers.can_write_partial_blocks(&info))
+    }
+
     pub fn is_visible(&self) -> bool {
         self.is_visible.load(SeqCst)
     }

@@ -18,7 +18,7 @@ enum Origin {
     Thread(Option<u64>),
     /// A thread whose read fills the page cache.
     PageCache,
-    /// The kernel, writing back a mapped page.
+    /// The kernel, writing back a mapped page under `--cache`.
     Writeback,
 }
 
@@ -47,6 +47,9 @@ impl Transfer<'_> {
     pub fn write(self, body: &[u8]) -> Result<(), Errno> {
         let (write @ TransferIn { offset, flags, .. }, data) = arguments(body)?;
         let is_cached = write.transfer_flags & abi::FUSE_WRITE_CACHE != 0;
+        if is_cached && !self.filesystem.settings.cache {
+            return self.write_back(offset, data);
+        }
         let origin = if is_cached { Origin::Writeback } else { Origin::Thread(write.owner()) };
         self.submit(origin, offset, |left| {
             if left == 0 {
@@ -56,6 +59,13 @@ impl Transfer<'_> {
             // O_SYNC includes this bit. The kernel sends no fsync after a direct write.
             Ok(Some(Request::write(offset, data, flags as i32 & libc::O_DSYNC != 0)))
         })
+    }
+
+    fn write_back(self, offset: u64, data: &[u8]) -> Result<(), Errno> {
+        let (file, pending) = (self.file().ok_or(Errno::IO)?, self.filesystem.pending.clone());
+        let (key, _) = pending.insert(None, self.responder(Some(data.len() as u32)), None)?;
+        file.write_back((offset, data.into()), move |outcome| pending.complete(key, outcome));
+        Ok(())
     }
 
     pub fn flush(self) -> Result<(), Errno> {
@@ -117,7 +127,10 @@ impl Transfer<'_> {
         let (bytes, caller) = (request.bytes(), Some(self.header.pid));
         let (thread, owner, invalidator) = match origin {
             Origin::Thread(owner) => (caller, owner, None),
-            Origin::PageCache => (caller, None, Some(file.invalidator(&device.notifier)?)),
+            Origin::PageCache => {
+                let invalidator = file.page_cache.invalidator(device);
+                (caller, None, Some((file.clone(), invalidator.map_err(|it| file.report(&it))?)))
+            }
             Origin::Writeback => (None, None, None),
         };
         let is_write = self.header.opcode == abi::FUSE_WRITE;
@@ -129,9 +142,9 @@ impl Transfer<'_> {
             if let Some(file) = written {
                 file.add_writer(owner);
             }
-            if let Some(invalidator) = invalidator {
+            if let (Some((file, invalidator)), Ok(reply)) = (invalidator, &outcome) {
                 // The pages are locked until the reply, which wakes that thread with the reader.
-                _ = invalidator.send(bytes);
+                _ = invalidator.send(file.page_cache.fill(bytes, &reply.data));
             }
             pending.complete(key, outcome);
         });

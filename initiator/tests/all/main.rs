@@ -13,8 +13,10 @@ mod fake;
 mod fencing;
 #[cfg(feature = "cli")]
 mod following;
+mod forks;
 #[cfg(feature = "cli")]
 mod keys;
+mod memory;
 mod misbehaviour;
 mod model;
 #[cfg(feature = "cli")]
@@ -27,6 +29,8 @@ mod referrals;
 mod relay;
 mod reservations;
 mod sharing;
+#[cfg(feature = "cli")]
+mod sparse;
 mod streams;
 mod target;
 

@@ -1,5 +1,6 @@
 //! The FUSE mount, as programs see it.
 
+mod mappings;
 mod writers;
 
 use std::fs::{self, File};

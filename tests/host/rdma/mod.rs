@@ -6,6 +6,7 @@ mod harness;
 mod io;
 mod memory;
 mod misbehaving;
+mod own_memory;
 mod ports;
 mod recovery;
 mod registration;

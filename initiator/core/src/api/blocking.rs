@@ -158,7 +158,7 @@ impl Namespace {
     }
 
     fn transfer(&self, request: Request) -> Result<()> {
-        block_on(Transfer::new(&self.0, vec![request]))
+        Transfer::new(&self.0, vec![request]).wait()
     }
 
     /// Puts every write that has completed on stable media.

@@ -258,7 +258,7 @@ impl Namespace {
     /// # Errors
     /// [`Error::OutOfRange`], [`Error::ReadOnly`], and [`Error::Unsupported`] if the target cannot.
     pub async fn discard(&self, offset: u64, length: u64) -> Result<()> {
-        self.run(Request::new(IoKind::Discard, offset, length)).await.map(drop)
+        self.run(Request::discard(offset, length)).await.map(drop)
     }
 
     /// Sets the range to zeroes, and lets the target free its space. A target without Write Zeroes
@@ -420,7 +420,7 @@ impl Namespace {
         self.workers.close();
     }
 
-    pub(super) fn check(&self, request: &Request) -> Result<()> {
+    pub(crate) fn check(&self, request: &Request) -> Result<()> {
         self.workers.check(Nsid(self.id), request).map(drop)
     }
 

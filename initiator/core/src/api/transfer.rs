@@ -59,6 +59,11 @@ impl Transfer {
         self.fail(Error::Cancelled);
     }
 
+    /// Blocks until it has ended.
+    pub fn wait(self) -> Result<()> {
+        block_on(self)
+    }
+
     /// Starts no more requests, and keeps the first error.
     fn fail(&mut self, error: Error) {
         (self.waiting, self.admission) = (VecDeque::new(), None);

@@ -4,10 +4,8 @@ use rustix::io::Errno;
 
 use crate::types::{Error, Status, is_fenced_off};
 
-/// The numbers are those of the C interface, so none may change.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, strum::EnumIter, strum::FromRepr, strum::IntoStaticStr,
-)]
+/// Why a call has failed. The numbers never change, and later versions may add more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr, strum::IntoStaticStr)]
 #[repr(i32)]
 pub enum Code {
     /// An argument or an option is wrong.

@@ -11,6 +11,7 @@ use farblock_nvme::Nsid;
 
 pub use self::code::Code;
 pub use self::options::{parse_deadline, parse_keep_alive, parse_options};
+use crate::api::Namespace;
 pub use crate::api::Transfer;
 use crate::api::polled::{Queue, Subsystem};
 pub use crate::api::workers::{Request, Workers};
@@ -37,6 +38,11 @@ pub fn contain<T>(subsystem: &Subsystem, work: impl FnOnce() -> Result<T>) -> Re
 #[inline]
 pub fn has_panicked(subsystem: &Subsystem) -> bool {
     subsystem.session().has_panicked()
+}
+
+/// Refuses a request as starting it would.
+pub fn check(namespace: &Namespace, request: &Request) -> Result<()> {
+    namespace.check(request)
 }
 
 /// A name for a namespace's data, which is the same in every process.

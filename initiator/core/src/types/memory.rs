@@ -1,6 +1,6 @@
 //! The application's own memory, as requests take it.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem};
@@ -208,7 +208,7 @@ impl<T: Slices> Slices for Vec<T> {
 pub struct Loan {
     /// Each with its place in the run. None is empty.
     slices: SmallVec<[(usize, UserSlice); 1]>,
-    _owner: Lender,
+    lender: Lender,
 }
 
 #[derive(Default)]
@@ -233,7 +233,7 @@ impl From<Bytes> for Loan {
     fn from(data: Bytes) -> Self {
         // SAFETY: the loan keeps the data, which does not move with its handle.
         let slice = unsafe { UserSlice::read_only(data[..].into()) };
-        Self { _owner: Lender::Bytes(data), ..Self::from_iter([slice]) }
+        Self { lender: Lender::Bytes(data), ..Self::from_iter([slice]) }
     }
 }
 
@@ -253,7 +253,7 @@ impl Loan {
         let (mut loan, buffer) = (Self::default(), Arc::new(Mutex::new(Some(buffer))));
         // SAFETY: the loan keeps the buffer, and `Lent` shows it to nobody meanwhile.
         unsafe { lock(&buffer).as_mut().expect("it is new").lend(&mut loan) };
-        (Self { _owner: Lender::Buffer(buffer.clone()), ..loan }, Lent(buffer))
+        (Self { lender: Lender::Buffer(buffer.clone()), ..loan }, Lent(buffer))
     }
 
     /// # Safety
@@ -281,6 +281,19 @@ impl Loan {
 
     pub(crate) fn slices(&self) -> impl Iterator<Item = UserSlice> {
         self.slices.iter().map(|&(_, slice)| slice)
+    }
+
+    /// Some of the bytes that a caller has lent.
+    pub fn part(&self, mut bytes: Range<usize>) -> Self {
+        assert!(matches!(self.lender, Lender::Caller));
+        let mut part = Self::default();
+        while !bytes.is_empty() {
+            let slice = self.slice_from(bytes.start);
+            let (front, _) = slice.split_at(slice.len().min(bytes.len()));
+            part.push(front);
+            bytes.start += front.len();
+        }
+        part
     }
 
     /// The rest of the slice that has byte `at` of the run.

@@ -172,10 +172,8 @@ impl Workers {
         }
         let namespace = session.namespace(nsid)?;
         request.check(&namespace)?;
-        if namespace.max_compare_and_write_bytes == 0
-            && request.has_partial_block(namespace.block_size)
-            && !session.params.options.only_writer
-            && !session.claims().contains_key(&nsid)
+        if request.has_partial_block(namespace.block_size)
+            && !self.can_write_partial_blocks(&namespace)
         {
             return Err(Error::Unsupported(format!(
                 "the target has no compare-and-write, so a write to part of a block could undo \
@@ -185,6 +183,14 @@ impl Workers {
             )));
         }
         Ok(namespace)
+    }
+
+    /// Whether a write to part of a block is sure to undo no other host's write.
+    pub fn can_write_partial_blocks(&self, namespace: &NamespaceInfo) -> bool {
+        let session = self.subsystem.session();
+        namespace.max_compare_and_write_bytes > 0
+            || session.params.options.only_writer
+            || session.claims().contains_key(&Nsid(namespace.id))
     }
 
     fn post(&self, mut job: Job, order: &Arc<WriteOrder>) {

@@ -58,6 +58,11 @@ impl Request {
         Self::new(IoKind::WriteZeroes { deallocate }, offset, length)
     }
 
+    /// Discards the whole blocks within any bytes.
+    pub fn discard(offset: u64, length: u64) -> Self {
+        Self::new(IoKind::Discard, offset, length)
+    }
+
     /// Puts every completed write on stable media.
     pub fn flush() -> Self {
         Self::new(IoKind::Flush, 0, 0)

@@ -33,31 +33,22 @@ pub struct Report {
 
 impl Report {
     pub fn of_device(number: u32, state: &str, subsystems: Vec<SubsystemReport>) -> Self {
-        let (path, device) = (disk_path(number), Disk::new(number).devices.remove(0));
-        Self {
-            kind: "device".into(),
-            path,
-            device,
-            pid: None,
-            state: state.into(),
-            tos: None,
-            has_open_files: None,
-            subsystems,
-        }
+        let place = (disk_path(number), Disk::new(number).devices.remove(0));
+        Self::new("device", place, state, subsystems)
     }
 
     pub fn of_mount(entry: Entry, state: &str, subsystems: Vec<SubsystemReport>) -> Self {
-        let (path, device) = (entry.folder.to_string_lossy().into(), entry.device);
-        Self {
-            kind: "mount".into(),
-            path,
-            device,
-            pid: None,
-            state: state.into(),
-            tos: None,
-            has_open_files: None,
-            subsystems,
-        }
+        Self::new("mount", (entry.folder.to_string_lossy().into(), entry.device), state, subsystems)
+    }
+
+    fn new(
+        kind: &str,
+        (path, device): (String, String),
+        state: &str,
+        subsystems: Vec<SubsystemReport>,
+    ) -> Self {
+        let (kind, state) = (kind.into(), state.into());
+        Self { kind, path, device, pid: None, state, tos: None, has_open_files: None, subsystems }
     }
 }
 

@@ -62,7 +62,8 @@ impl Update {
 
 /// The other flags on this process's command line, each with its value.
 fn fixed_flags() -> BTreeSet<String> {
-    let (program, matches) = (Command::command(), Command::command().get_matches());
+    let mut program = Command::command();
+    let matches = program.get_matches_mut();
     let (name, given) = matches.subcommand().expect("it has been parsed before");
     let describe = |flag: &clap::Arg| {
         let (id, long) =

@@ -9,6 +9,7 @@ mod list;
 mod mount;
 mod read;
 mod reservation;
+mod sparse;
 mod transfer;
 mod udev;
 mod write;

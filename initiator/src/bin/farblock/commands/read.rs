@@ -9,6 +9,7 @@ use farblock::{Bytes, Error, Location};
 use farblock_fabric::Size;
 use indicatif::ProgressBar;
 
+use super::sparse;
 use super::transfer::{self, Pipeline};
 use crate::flags::{Connection, UsageError};
 
@@ -47,10 +48,14 @@ pub fn run(Arguments { paths, offset, length, connection }: Arguments) -> Result
     })?;
 
     let bar = if to_terminal { ProgressBar::hidden() } else { transfer::progress(Some(length)) };
+    // In any other file, a hole would leave old data in the place of zeroes.
+    let is_sparse = output.metadata().is_ok_and(|it| it.is_file() && it.len() == 0);
     let mut deliver = |(offset, data): (u64, Result<Bytes, Error>)| {
         let data = data.with_context(|| format!("the read stopped at offset {offset}"))?;
         bar.inc(data.len() as u64);
-        output.write_all(&data).context("cannot write to standard output")
+        let written =
+            if is_sparse { sparse::append(&output, &data) } else { output.write_all(&data) };
+        written.context("cannot write to standard output")
     };
     let mut reads = Pipeline::new();
     while offset < end {

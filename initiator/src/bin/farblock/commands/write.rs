@@ -11,10 +11,14 @@ use farblock::{Error, Location, Namespace, blocking};
 use farblock_fabric::Size;
 use futures_lite::future::block_on;
 
+use super::sparse::{self, Extent};
 use super::transfer::{self, Pipeline};
 use crate::flags::{Connected, Connection, UsageError};
 
 const INPUT: &str = "cannot read standard input";
+
+/// The most of a hole that one request zeroes, so that the progress bar moves.
+const HOLE_STEP_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -75,8 +79,25 @@ pub fn run(arguments: Arguments) -> Result<()> {
     };
     let (mut writes, mut offset) = (Pipeline::new(), start);
     let mut is_cut = false;
+    let has_holes = length.is_some() && input.metadata().is_ok_and(|it| it.is_file());
+    // Where on the disk the input's next hole may begin.
+    let mut data_end = if has_holes { start } else { u64::MAX };
     let overflows = loop {
-        let (chunk, room) = (transfer::chunk_at(offset), size - offset);
+        let room = size - offset;
+        let longest = HOLE_STEP_BYTES.min(room);
+        match (offset == data_end).then(|| sparse::next_extent(&input, offset, block, longest)) {
+            Some(Ok(Extent::Hole(length))) => {
+                let zero =
+                    async move { (offset, length, namespace.write_zeroes(offset, length).await) };
+                writes.push(zero).map_or(Ok(()), finish_write)?;
+                (offset, data_end) = (offset + length, offset + length);
+                continue;
+            }
+            Some(Ok(Extent::Data(length))) => data_end = offset + length,
+            Some(Err(error)) => break Err(error),
+            None => {}
+        }
+        let chunk = transfer::chunk_at(offset).min(data_end - offset);
         // For the last chunk, one extra byte shows whether the input is too long.
         let limit = if room <= chunk { room + 1 } else { chunk };
         let mut data = Vec::with_capacity(limit as usize);
