@@ -115,9 +115,8 @@ header:
 
 # The Debian package, in target/debian.
 deb:
-	$(CARGO) build --locked --profile bindings -p farblock-c
 	$(CARGO) build --locked --release -p farblock-target -p farblock -p farblock-bench --bins
-	CARGO="$(CARGO)" packaging/deb "$(RELEASE)" "$(BINDINGS)" "$(dir $(BIN))debian"
+	CARGO="$(CARGO)" packaging/deb "$(RELEASE)" "$(dir $(BIN))debian"
 
 # Farblock beside its peers. SPDK_BIN names a folder with nvmf_tgt and spdk_nvme_perf, and FLAGS
 # passes options such as `--rounds 3 --only digests`.

@@ -9,6 +9,7 @@ mod ana;
 mod authenticating;
 mod authentication;
 mod backing_files;
+mod bindings;
 mod block_device;
 mod claims;
 mod commands;

@@ -15,10 +15,12 @@ fn serve(file: &str) -> Target {
 
 /// Runs the cases that any transport has, and one more.
 fn run_cases(transport: Transport, last: &str) {
-    let (scratch, program) = (Scratch::new(), CProgram::build("tests/interface.c", SANITIZERS));
+    let scratch = Scratch::new();
+    let program = CProgram::build("tests/interface.c", scratch.path(""), SANITIZERS);
     let file = scratch.file("disk", vec![0; 8 * MIB]);
     let target = serve(&file);
-    let run = |case: &str| program.run().args([case, &target.namespace(transport), &file]).succeeds();
+    let run =
+        |case: &str| program.run().args([case, &target.namespace(transport), &file]).succeeds();
     for case in ["transfers", "mistakes", "descriptor", "forks", last] {
         assert_eq!(run(case).stderr, "", "{case}");
     }
@@ -43,7 +45,7 @@ fn the_example_copies_a_namespace() {
         let (scratch, data) = (Scratch::new(), pattern(1, 5 * MIB + 4096));
         let files = [scratch.file("from", &data), scratch.file("to", vec![0; data.len()])];
         let targets = files.each_ref().map(|file| serve(file));
-        let program = CProgram::build("examples/copy.c", SANITIZERS);
+        let program = CProgram::build("examples/copy.c", scratch.path(""), SANITIZERS);
         let copy = program.run().args(targets.iter().map(|it| it.namespace(Rdma)));
         copy.env("XDG_STATE_HOME", scratch.path("")).succeeds();
         assert_same(&fs::read(&files[1]).unwrap(), &data);

@@ -1,8 +1,12 @@
 //! Discards of files and memory.
 
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use farblock_tests::data::assert_same;
 use farblock_tests::fixtures::discards::ranges;
 use farblock_tests::raw::{Data, Sharer, command};
-use farblock_tests::{Scratch, Serve};
+use farblock_tests::{MIB, Scratch, Serve, Transport, farblock};
 
 #[test]
 fn a_discard_of_several_portions_zeroes_its_ranges_and_nothing_else_as_identify_says() {
@@ -32,4 +36,19 @@ fn a_discard_of_several_portions_zeroes_its_ranges_and_nothing_else_as_identify_
             );
         }
     }
+}
+
+#[test]
+fn the_holes_of_an_image_free_the_targets_space() {
+    let scratch = Scratch::new();
+    let served = scratch.file("disk", vec![0xff; 8 * MIB]);
+    let image = File::create_new(scratch.path("image")).unwrap();
+    image
+        .write_all_at(b"data", 5 * MIB as u64)
+        .and_then(|()| image.set_len(8 * MIB as u64))
+        .unwrap();
+    let target = Serve::path(&served).start();
+    farblock(format!("write {}", target.namespace(Transport::Tcp))).input_from(image).succeeds();
+    assert_same(&fs::read(&served).unwrap(), &fs::read(scratch.path("image")).unwrap());
+    assert!(fs::metadata(&served).unwrap().blocks() * 512 < MIB as u64);
 }

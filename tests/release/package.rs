@@ -32,7 +32,8 @@ fn the_package_serves_and_attaches_a_drive_under_systemd() {
             return lab::cannot_run("there is no dpkg-deb");
         }
         _ = fs::remove_dir_all(OUTPUT);
-        let build = Run::new(repository().join("packaging/deb")).args([binaries(); 2]).arg(OUTPUT);
+        let build = Run::new(repository().join("packaging/deb")).arg(binaries()).arg(OUTPUT);
+        let build = build.arg(binaries().join("libfarblock_c.so"));
         build.env("DPKG_DEB_COMPRESSOR_TYPE", "none").succeeds();
         sh(format!("dpkg-query --status libc6 libgcc-s1 >{OUTPUT}/status"));
     }
@@ -72,7 +73,7 @@ fn installing_starts_and_exports_nothing(system: &Systemd) {
     assert!(!verdict.stderr.contains("farblock"), "{verdict}");
     let example = repository().join("initiator/c/examples/copy.c");
     system.sh(format!(
-        "cc {} $(pkg-config --cflags --libs farblock) -o /run/copy",
+        "ls /usr/lib/*/pkgconfig/farblock.pc; cc {} -lfarblock -o /run/copy",
         example.display()
     ));
     system.run("/run/copy").output().exited(2).says(&["usage"]);

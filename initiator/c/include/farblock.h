@@ -129,49 +129,6 @@ typedef struct farblock_completion {
 extern "C" {
 #endif // __cplusplus
 
-// Fills all of `buffer`. Once a blocking call has returned, nothing touches its memory.
-int farblock_read(const struct farblock_disk *disk, uint64_t offset, void *buffer, size_t bytes);
-
-// Fills up to 1024 buffers of any sizes, one after the other.
-int farblock_readv(const struct farblock_disk *disk,
-                   uint64_t offset,
-                   const struct iovec *iov,
-                   int count);
-
-// Writes all of `buffer`. `flags` is 0 or FARBLOCK_DURABLE.
-int farblock_write(const struct farblock_disk *disk,
-                   uint64_t offset,
-                   const void *buffer,
-                   size_t bytes,
-                   uint32_t flags);
-
-// Writes up to 1024 buffers of any sizes, one after the other.
-int farblock_writev(const struct farblock_disk *disk,
-                    uint64_t offset,
-                    const struct iovec *iov,
-                    int count,
-                    uint32_t flags);
-
-// Puts every write that has ended on stable media, those of the disk's queues too.
-int farblock_flush(const struct farblock_disk *disk);
-
-// Tells the target that the whole blocks within a range are unused. They may then hold anything.
-int farblock_discard(const struct farblock_disk *disk, uint64_t offset, uint64_t bytes);
-
-// Makes a range read as zeroes. `flags` is 0 or FARBLOCK_NO_DEALLOCATE.
-int farblock_write_zeroes(const struct farblock_disk *disk,
-                          uint64_t offset,
-                          uint64_t bytes,
-                          uint32_t flags);
-
-// Writes `data` only if the blocks hold `expected`, with no other host's write in between. Both are
-// whole blocks of ordinary memory.
-int farblock_compare_and_write(const struct farblock_disk *disk,
-                               uint64_t offset,
-                               const void *expected,
-                               const void *data,
-                               size_t bytes);
-
 // Connects to a namespace, such as "rdma://node1/nqn.2026-12.org.example:db/1".
 //
 // `options` is NULL, or a list of "name=value" that ends in NULL. Each "path=LOCATION" adds a path
@@ -220,6 +177,49 @@ const char *farblock_strerror(int code);
 
 // The errno that comes closest to an error code, or 0 for a success.
 int farblock_errno(int code);
+
+// Fills all of `buffer`. Once a blocking call has returned, nothing touches its memory.
+int farblock_read(const struct farblock_disk *disk, uint64_t offset, void *buffer, size_t bytes);
+
+// Fills up to 1024 buffers of any sizes, one after the other.
+int farblock_readv(const struct farblock_disk *disk,
+                   uint64_t offset,
+                   const struct iovec *iov,
+                   int count);
+
+// Writes all of `buffer`. `flags` is 0 or FARBLOCK_DURABLE.
+int farblock_write(const struct farblock_disk *disk,
+                   uint64_t offset,
+                   const void *buffer,
+                   size_t bytes,
+                   uint32_t flags);
+
+// Writes up to 1024 buffers of any sizes, one after the other.
+int farblock_writev(const struct farblock_disk *disk,
+                    uint64_t offset,
+                    const struct iovec *iov,
+                    int count,
+                    uint32_t flags);
+
+// Puts every write that has ended on stable media, those of the disk's queues too.
+int farblock_flush(const struct farblock_disk *disk);
+
+// Tells the target that the whole blocks within a range are unused. They may then hold anything.
+int farblock_discard(const struct farblock_disk *disk, uint64_t offset, uint64_t bytes);
+
+// Makes a range read as zeroes. `flags` is 0 or FARBLOCK_NO_DEALLOCATE.
+int farblock_write_zeroes(const struct farblock_disk *disk,
+                          uint64_t offset,
+                          uint64_t bytes,
+                          uint32_t flags);
+
+// Writes `data` only if the blocks hold `expected`, with no other host's write in between. Both are
+// whole blocks of ordinary memory.
+int farblock_compare_and_write(const struct farblock_disk *disk,
+                               uint64_t offset,
+                               const void *expected,
+                               const void *data,
+                               size_t bytes);
 
 // Opens a queue for the calling thread. It holds 4096 requests. On failure, `*queue` is NULL.
 int farblock_queue_open(const struct farblock_disk *disk, struct farblock_queue **queue);

@@ -8,9 +8,11 @@
 #![expect(clippy::missing_safety_doc, reason = "the header says once what pointers must be")]
 
 mod arguments;
-pub mod blocking;
 pub mod disk;
 pub mod error;
+
+// The header has the modules in this order.
+pub mod blocking;
 pub mod queue;
 
 /// For a write: end only once the data is on stable media (FUA).

@@ -1,5 +1,6 @@
 """Each test gets a farblockd of its own, which serves a file."""
 
+import json
 import os
 import random
 import re
@@ -63,6 +64,16 @@ class Target:
     def contents(self, offset, length):
         with self.file.open("rb") as file:
             return os.pread(file.fileno(), length, offset)
+
+    def controllers(self):
+        command = [
+            program("farblockd"),
+            "status",
+            "--json",
+            "--control",
+            self.log.with_name("control"),
+        ]
+        return json.loads(subprocess.check_output(command))["subsystems"][0]["controllers"]
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)

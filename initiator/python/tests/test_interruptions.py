@@ -103,4 +103,4 @@ def test_both_disks_have_the_same_calls():
 
 def test_a_disk_that_is_forgotten_disconnects(target):
     target.connect().flush()
-    wait_until("it disconnects", lambda: "disconnected" in target.log.read_text())
+    wait_until("it disconnects", lambda: not target.controllers())

@@ -22,7 +22,7 @@ def write_block(disk, number):
 def test_a_disk_connects_again_in_each_worker(target, disk, method):
     disk.register(bytearray(4096))
     write_block(disk, 0)
-    context = multiprocessing.get_context(method)
+    context, controller = multiprocessing.get_context(method), target.controllers()[0]["id"]
     workers = [context.Process(target=write_block, args=(disk, number)) for number in (1, 2)]
     for worker in workers:
         worker.start()
@@ -30,7 +30,7 @@ def test_a_disk_connects_again_in_each_worker(target, disk, method):
         worker.join()
     assert [worker.exitcode for worker in workers] == [0, 0]
     assert disk.read_at(0, 3 * 4096) == b"".join(noise(number, 4096) for number in range(3))
-    assert "lost" not in target.log.read_text()
+    assert controller in [it["id"] for it in target.controllers()]
 
 
 def test_a_copy_refuses_other_data_at_the_same_address(start):
@@ -75,7 +75,7 @@ def test_a_child_does_not_hide_the_death_of_its_parent(start):
         records, _ = ours.recv(), ours.recv()
         assert records and all(is_locked(record) for record in records)
         ours.send("die")
-        wait_until("the target notices", lambda: "disconnected" in target.log.read_text())
+        wait_until("the target notices", lambda: not target.controllers())
         wait_until("the locks go", lambda: not any(it.exists() and is_locked(it) for it in records))
     finally:
         os.write(release, b".")

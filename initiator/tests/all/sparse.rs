@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use farblock_nvme::nvm::{BlockRange, IoOpcode};
 use fastrand::Rng;
 
 use crate::command::{farblock, succeeded};
@@ -43,20 +42,12 @@ fn holes_replace_old_data_from_any_position_to_any_offset() {
 }
 
 #[test]
-fn a_hole_is_sent_as_deallocating_write_zeroes() {
-    let fake = Fake::serving(&Drive::new(1, 4 * MIB, 4096));
-    let file = tempfile::tempfile().unwrap();
-    file.write_all_at(&[1; 4096], 2 * MIB as u64)
-        .and_then(|()| file.set_len(4 * MIB as u64))
-        .unwrap();
+fn a_target_without_write_zeroes_is_sent_the_holes() {
+    let drive = Drive::new(1, 4 * MIB, 4096);
+    drive.memory.write(0, &vec![0xff; 4 * MIB]);
+    let ((file, contents), fake) = (image(&mut Rng::with_seed(2), 4 * MIB), Fake::serving(&drive));
     succeeded(farblock(&["write", &fake.url()]).stdin(file).output().unwrap());
-    let ranges = |opcode| {
-        let seen = fake.seen(|asked| asked.is_io(opcode));
-        Vec::from_iter(seen.iter().map(|asked| asked.command.arguments::<BlockRange>()))
-    };
-    let blocks = |opcode| ranges(opcode).iter().map(BlockRange::blocks).sum::<u32>();
-    assert_eq!([IoOpcode::WRITE, IoOpcode::WRITE_ZEROES].map(blocks), [1, 1023]);
-    assert!(ranges(IoOpcode::WRITE_ZEROES).iter().all(|range| range.control.deallocate()));
+    assert_same(&drive.contents(), &contents);
 }
 
 #[test]

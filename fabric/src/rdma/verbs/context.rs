@@ -6,10 +6,12 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
+use std::sync::Mutex;
 use std::{io, slice};
 
 use super::library::{self, checked, library};
 use super::sys;
+use crate::fork::ProcessLocal;
 
 /// An open device. It stays valid for the life of the process, even once the device is removed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,12 +38,15 @@ pub(super) enum Subject {
 impl Context {
     /// Opens every device. The list is never freed, so the library never closes any of them.
     pub(super) fn all() -> Vec<Self> {
+        /// They stay in sight, or an application's leak checker would report them.
+        static LISTS: ProcessLocal<Mutex<Vec<usize>>> = ProcessLocal::new(Mutex::default);
         let mut count = 0;
         // SAFETY: unless it is null, the list has that many contexts.
         unsafe {
             let Some(list) = NonNull::new(library().rdma_get_devices(&mut count)) else {
                 return Vec::new();
             };
+            LISTS.lock().unwrap().push(list.addr().get());
             let contexts = slice::from_raw_parts(list.as_ptr(), count as usize);
             contexts.iter().filter_map(|&raw| NonNull::new(raw).map(Self)).collect()
         }
