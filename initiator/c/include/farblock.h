@@ -79,12 +79,14 @@ typedef int32_t farblock_error;
 // A connection to one namespace. Any number of threads may use it at once.
 typedef struct farblock_disk farblock_disk;
 
-// One thread's way to a disk. Only the thread that opened it may use it.
+// One thread's way to a disk. Only the thread that opened it may use it, and must close it
+// before it ends.
 //
 // Requests are whole blocks, and take effect in any order. A call that queues one returns 0, and
-// then exactly one completion follows, even if the request is invalid. Until then its memory is
-// the library's. After FARBLOCK_ERROR_PANICKED from any call on the queue, no completion follows
-// and nothing touches any request's memory.
+// then exactly one completion follows, even if the range is invalid or the queue is full. A call
+// that fails queues nothing. Until the completion, the request's memory is the library's. After
+// FARBLOCK_ERROR_PANICKED from any call on the queue, no completion follows and nothing touches
+// any request's memory.
 typedef struct farblock_queue farblock_queue;
 
 // What a namespace is like.
@@ -221,7 +223,8 @@ int farblock_compare_and_write(const struct farblock_disk *disk,
                                const void *data,
                                size_t bytes);
 
-// Opens a queue for the calling thread. It holds 4096 requests. On failure, `*queue` is NULL.
+// Opens a queue for the calling thread. It holds 4096 requests, and any more complete with
+// FARBLOCK_ERROR_QUEUE_FULL. On failure, `*queue` is NULL.
 int farblock_queue_open(const struct farblock_disk *disk, struct farblock_queue **queue);
 
 // Frees a queue, once nothing can touch the memory of its requests. NULL is ignored.

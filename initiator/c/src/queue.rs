@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use farblock_core::bindings::{self, Code, RegionCache, UserSlice, contain};
@@ -18,17 +19,19 @@ use crate::disk::{Disk, Shared};
 use crate::error::{Failure, Result, call, call_counting};
 use crate::{FARBLOCK_DURABLE, FARBLOCK_NO_DEALLOCATE};
 
-/// One thread's way to a disk. Only the thread that opened it may use it.
+/// One thread's way to a disk. Only the thread that opened it may use it, and must close it
+/// before it ends.
 ///
 /// Requests are whole blocks, and take effect in any order. A call that queues one returns 0, and
-/// then exactly one completion follows, even if the request is invalid. Until then its memory is
-/// the library's. After FARBLOCK_ERROR_PANICKED from any call on the queue, no completion follows
-/// and nothing touches any request's memory.
+/// then exactly one completion follows, even if the range is invalid or the queue is full. A call
+/// that fails queues nothing. Until the completion, the request's memory is the library's. After
+/// FARBLOCK_ERROR_PANICKED from any call on the queue, no completion follows and nothing touches
+/// any request's memory.
 pub struct Queue {
     /// `None` after a panic.
     open: Option<Open>,
     shared: Arc<Shared>,
-    thread: libc::pthread_t,
+    thread: ThreadId,
 }
 
 struct Open {
@@ -54,11 +57,15 @@ pub struct Completion {
     pub result: c_int,
 }
 
+thread_local! {
+    /// Unlike a `pthread_t`, it is never used again.
+    static THREAD: ThreadId = thread::current().id();
+}
+
 impl Queue {
     #[inline]
     fn check_thread(&self) -> Result<()> {
-        // SAFETY: it has no arguments.
-        if self.thread == unsafe { libc::pthread_self() } {
+        if self.thread == THREAD.with(|it| *it) {
             return Ok(());
         }
         Err(Failure::invalid("another thread opened this queue. Open one for each thread"))
@@ -154,7 +161,8 @@ impl Open {
     }
 }
 
-/// Opens a queue for the calling thread. It holds 4096 requests. On failure, `*queue` is NULL.
+/// Opens a queue for the calling thread. It holds 4096 requests, and any more complete with
+/// FARBLOCK_ERROR_QUEUE_FULL. On failure, `*queue` is NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn farblock_queue_open(disk: Option<&Disk>, queue: *mut *mut Queue) -> c_int {
     call(|| {
@@ -167,10 +175,9 @@ pub unsafe extern "C" fn farblock_queue_open(disk: Option<&Disk>, queue: *mut *m
         let (descriptor, outstanding, slices, messages) = Default::default();
         let regions = bindings::regions(subsystem);
         let open = Some(Open { queue, regions, descriptor, outstanding, slices, messages });
+        let thread = thread::current().id();
         // SAFETY: as above.
-        unsafe {
-            into.write(Box::into_raw(Queue { open, shared, thread: libc::pthread_self() }.into()))
-        };
+        unsafe { into.write(Box::into_raw(Queue { open, shared, thread }.into())) };
         Ok(())
     })
 }

@@ -100,6 +100,11 @@ pub fn subsystem_of(namespace: &Namespace) -> &Subsystem {
     namespace.workers.subsystem()
 }
 
+/// Whether part of a block can be written without undoing another host's write.
+pub fn can_write_any_bytes(namespace: &Namespace) -> Result<bool> {
+    Ok(namespace.workers.can_write_partial_blocks(&namespace.info()?))
+}
+
 /// Starts `request` on the worker with this index. `done` is called once, on any thread, and must
 /// not wait for another request. A request with an `id` can be [cancelled](cancel).
 pub fn submit(

@@ -85,17 +85,22 @@ impl File {
         (offset, after): (u64, Vec<u8>),
         done: impl Fn(Result<Reply<'_>, Errno>) + Clone + Send + 'static,
     ) {
-        let (before, namespace) =
-            (self.page_cache.exchange(offset, &after), self.namespace.clone());
         self.in_flight.fetch_add(1, SeqCst);
+        let changes = (self.page_cache.exchange(offset, &after), after);
+        let (namespace, changes) = (self.namespace.clone(), Arc::new(changes));
+        let attempted = changes.clone();
         let finish = move |outcome: Result<(), Error>| {
+            if outcome.is_err() {
+                self.page_cache.fail_writeback(offset, &attempted.0, &attempted.1);
+            }
             self.touch();
             self.add_writer(None);
             done(outcome.map(|()| Reply::default()).map_err(|error| self.report(&error)));
             self.in_flight.fetch_sub(1, SeqCst);
         };
         let fail = finish.clone();
-        let write = move || finish(block_on(write_changes(&namespace, offset, &before, &after)));
+        let write =
+            move || finish(block_on(write_changes(&namespace, offset, &changes.0, &changes.1)));
         frontend::spawn("farblock-pages", write).unwrap_or_else(|error| fail(Err(error)));
     }
 

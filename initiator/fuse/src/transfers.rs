@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use farblock_core::Bytes;
-use farblock_core::frontend::{Reply, Request};
+use farblock_core::frontend::{self, Reply, Request};
 use rustix::io::Errno;
 
 use crate::abi::{self, FallocateIn, FlushIn, InHeader, TransferIn};
@@ -11,6 +11,7 @@ use crate::file::File;
 use crate::filesystem::{Filesystem, WRITABLE, arguments};
 use crate::inodes::Inode;
 use crate::pending::Responder;
+use crate::writeback::check_writable;
 
 /// Who has made a request.
 enum Origin {
@@ -32,15 +33,21 @@ pub struct Transfer<'a> {
 
 impl Transfer<'_> {
     pub fn read(self, body: &[u8]) -> Result<(), Errno> {
-        let (read @ TransferIn { offset, size, .. }, _) = arguments(body)?;
-        let origin = match read.owner() {
-            None if !self.filesystem.settings.cache => Origin::PageCache,
-            _ => Origin::Thread(None),
-        };
-        self.submit(origin, offset, |left| {
+        let (read @ TransferIn { offset, size, flags, .. }, _) = arguments(body)?;
+        let build = |left: u64| {
             let length = left.min(size.into()) as usize;
             Ok((length > 0).then_some(Request::read(offset, length)))
-        })
+        };
+        if read.owner().is_some() || self.filesystem.settings.cache {
+            return self.submit(Origin::Thread(None), offset, build);
+        }
+        // A program that never calls msync would not learn of a writeback that fails.
+        let is_writable = flags as i32 & libc::O_ACCMODE != libc::O_RDONLY;
+        if is_writable && self.filesystem.device.has_shared_mappings {
+            let file = self.file().ok_or(Errno::IO)?;
+            check_writable(&file.namespace).map_err(|error| file.report(&error))?;
+        }
+        self.submit(Origin::PageCache, offset, build)
     }
 
     /// As on a block device, a write is cut short at the end, and fails beyond it.
@@ -137,8 +144,9 @@ impl Transfer<'_> {
         let responder = self.responder(is_write.then_some((bytes.end - bytes.start) as u32));
         let written = request.is_write().then(|| file.clone());
         let (key, id) = pending.insert(thread, responder, written.clone())?;
-        let pending = pending.clone();
-        file.submit((request, self.worker), Some(id), move |outcome| {
+        let must_wait = invalidator.is_some() && file.page_cache.is_behind();
+        let (request, requests) = ((request, self.worker), pending.clone());
+        let done = move |outcome: Result<Reply<'_>, Errno>| {
             if let Some(file) = written {
                 file.add_writer(owner);
             }
@@ -146,8 +154,17 @@ impl Transfer<'_> {
                 // The pages are locked until the reply, which wakes that thread with the reader.
                 _ = invalidator.send(file.page_cache.fill(bytes, &reply.data));
             }
-            pending.complete(key, outcome);
-        });
+            requests.complete(key, outcome);
+        };
+        if must_wait {
+            let started = frontend::spawn("farblock-pages", move || {
+                file.page_cache.wait_for_invalidation();
+                file.submit(request, Some(id), done);
+            });
+            started.unwrap_or_else(|_| pending.complete(key, Err(Errno::NOMEM)));
+        } else {
+            file.submit(request, Some(id), done);
+        }
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ The namespace has two slots, which take turns. Each starts with an index, which 
 """
 
 import argparse
+import ast
 import json
 import zlib
 from typing import Any
@@ -45,7 +46,7 @@ def save(disk: farblock.Disk, model: Model) -> None:
     entries: list[dict[str, Any]] = []
     end = start + INDEX_BYTES
     for name, array in zip(model, arrays, strict=True):
-        dtype = array.dtype.str
+        dtype = repr(np.lib.format.dtype_to_descr(array.dtype))
         entries.append({"name": name, "dtype": dtype, "shape": array.shape, "offset": end})
         end += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
     index = {"generation": last[1]["generation"] + 1 if last else 0, "arrays": entries}
@@ -64,7 +65,10 @@ def load(disk: farblock.Disk) -> Model:
     if last is None:
         raise ValueError("the namespace holds no checkpoint")
     entries = last[1]["arrays"]
-    model = {it["name"]: np.empty(it["shape"], np.dtype(it["dtype"])) for it in entries}
+    model = {}
+    for entry in entries:
+        dtype = np.lib.format.descr_to_dtype(ast.literal_eval(entry["dtype"]))
+        model[entry["name"]] = np.empty(entry["shape"], dtype)
     disk.read_batch([entry["offset"] for entry in entries], list(model.values()))
     return model
 

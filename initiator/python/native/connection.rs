@@ -95,14 +95,6 @@ impl Connection {
     fn transfer(&self, requests: Vec<Request>, memory: Vec<Held>) -> Pending {
         Pending::transfer(self.subsystem(), (Transfer::new(&self.0, requests), memory), None)
     }
-
-    fn call<T, F>(&self, call: impl FnOnce(Namespace) -> F) -> Pending
-    where
-        T: for<'py> IntoPyObject<'py> + Send + 'static,
-        F: Future<Output = Result<T, Error>> + Send + 'static,
-    {
-        Pending::future(Some(self.subsystem()), call(self.0.clone()))
-    }
 }
 
 #[pymethods]
@@ -239,9 +231,8 @@ impl Connection {
         data: Vec<u8>,
     ) -> PyResult<Pending> {
         let offset = unsigned(offset)?;
-        Ok(self.call(async move |disk| {
-            disk.compare_and_write(offset, &expected, &data).await.map(nothing)
-        }))
+        let request = self.run(|| Request::compare_and_write(offset, &expected, &data))?;
+        Ok(self.transfer(vec![request], Vec::new()))
     }
 
     /// `other` is the new key or the victim's, and `kind` is NVMe's number for it.
@@ -260,12 +251,13 @@ impl Connection {
             }
             _ => return Err(invalid("give a farblock.ReservationKind")),
         };
-        Ok(self.call(async move |disk| disk.reserve(action).await.map(nothing)))
+        Ok(self.transfer(vec![Request::reserve(action)], Vec::new()))
     }
 
     /// Gives the generation, the kind, whether it persists, and each host's ID, key and holding.
     fn reservations(&self) -> Pending {
-        self.call(async |disk| {
+        let disk = self.0.clone();
+        Pending::future(Some(self.subsystem()), async move {
             let report = disk.reservations().await?;
             let hosts = report.registrants.iter();
             let hosts =
@@ -274,9 +266,4 @@ impl Connection {
             Ok((report.generation, kind, report.persistent, Vec::from_iter(hosts)))
         })
     }
-}
-
-/// PyO3 would make an empty tuple of `()`.
-fn nothing((): ()) -> Option<()> {
-    None
 }

@@ -27,7 +27,7 @@ type Answer = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 enum State {
     /// Dropping it waits until nothing touches the call's memory.
     Transfer(Transfer, Option<Py<PyAny>>),
-    /// Dropping it leaves the call to end by itself.
+    /// A call that changes nothing. Dropping it leaves it to end by itself.
     Future(Boxed<Result<Answer, Error>>),
     Ended(Result<Answer, Error>),
 }

@@ -33,6 +33,46 @@ def test_a_file_agrees_with_one_in_memory_and_keeps_to_its_range(target, disk, b
     assert target.contents(0, 12_000) == bytes(1000) + model.getvalue() + bytes(1000)
 
 
+@pytest.mark.parametrize("mode", ["wb", "r+b"])
+def test_a_write_that_does_not_fit_leaves_those_before_it(target, disk, mode):
+    with disk.open(0, 150, mode) as file:
+        file.write(b"a" * 100)
+        with pytest.raises(farblock.NoSpaceError):
+            file.write(b"b" * 100)
+    assert target.contents(0, 200) == b"a" * 100 + bytes(100)
+
+
+def test_closing_the_disk_or_ending_the_program_writes_what_is_buffered(target):
+    with target.connect() as disk:
+        file = disk.open(mode="wb")
+        file.write(b"closed")
+    assert target.contents(0, 6) == b"closed"
+    program = f"import farblock; f = farblock.connect({target.url!r}).open(mode='r+b')"
+    subprocess.run([sys.executable, "-c", f"{program}; f.write(b'exited')"], check=True)
+    assert target.contents(0, 6) == b"exited"
+
+
+def test_a_child_does_not_write_its_copy_of_a_buffer(target):
+    program = f"""if True:
+        import farblock, os, sys
+        file = farblock.connect({target.url!r}).open(mode="wb")
+        file.write(b"old")
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            os.read(reader, 1)
+            sys.exit()
+        file.seek(0), file.write(b"new"), file.close(), os.write(writer, b".")
+        os.waitpid(child, 0)
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert target.contents(0, 3) == b"new"
+
+
+def test_a_batch_takes_one_offset_for_each_row(disk):
+    with pytest.raises(farblock.InvalidArgumentError, match="2 offsets for 4 rows"):
+        disk.read_batch(iter([0, 4096]), np.zeros((4, 512), "i8"))
+
+
 def test_a_file_refuses_what_does_not_fit_or_was_not_asked_for(target, disk):
     with pytest.raises(farblock.NoSpaceError), disk.open(0, 4, "wb") as file:
         file.write(b"too long")
@@ -64,7 +104,8 @@ def test_numpy_tarfile_and_pyarrow_share_a_namespace(disk):
 def model(seed):
     rng = np.random.default_rng(seed)
     weights = rng.random((1000, 700), np.float32)
-    return {"weights": weights.T, "bias": rng.random(7).astype(np.float16), "step": np.array(seed)}
+    bias, pairs = rng.random(7).astype(np.float16), np.ones(3, [("a", "i4"), ("b", "f4")])
+    return {"weights": weights.T, "bias": bias, "step": np.array(seed), "pairs": pairs}
 
 
 def test_a_checkpoint_that_is_cut_short_leaves_the_one_before(disk, monkeypatch):

@@ -53,6 +53,38 @@ def test_an_interrupted_write_takes_no_later_bytes_and_undoes_nothing(target, di
     assert set(target.contents(0, MIB)) == {3} and 2 not in target.contents(0, 4 * MIB)
 
 
+def test_an_interrupted_change_that_was_not_sent_never_is(target, disk):
+    disk.flush()
+    target.freeze()
+    # This closes the connection, so that there is none to send on.
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_soon()
+        disk.read_at(0, 512)
+    block = disk.info.block_size
+    for change in (
+        lambda: disk.register_key(99),
+        lambda: disk.compare_and_write(0, bytes(block), b"x" * block),
+    ):
+        with pytest.raises(KeyboardInterrupt):
+            interrupt_soon()
+            change()
+    target.thaw()
+    disk.register_key(7)
+    assert [it.key for it in disk.reservations().registrants] == [7]
+    assert disk.read_at(0, block) == bytes(block)
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+def test_one_ctrl_c_leaves_a_file_and_its_disk(target, flushes):
+    with pytest.raises(KeyboardInterrupt), target.connect() as disk, disk.open(mode="wb") as file:
+        target.freeze()
+        interrupt_soon()
+        file.write(b"x")
+        if flushes:
+            file.flush()
+    assert file.closed and disk.closed
+
+
 def test_ctrl_c_ends_a_connect(target):
     target.freeze()
     with pytest.raises(KeyboardInterrupt):

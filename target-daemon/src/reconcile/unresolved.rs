@@ -67,8 +67,8 @@ impl Reconciler {
         for position in positions {
             let listener @ Listener { address, .. } = &before.config.listeners[position];
             let opened = self.target.bind(slice::from_ref(listener), &[]).and_then(|bound| {
-                served.endpoints[position] = bound.endpoints().concat();
-                bound.open()
+                let endpoints = bound.endpoints().concat();
+                bound.open().map(|()| served.endpoints[position] = endpoints)
             });
             match opened.map_err(|error| error.to_string()) {
                 Ok(()) => info!("the listener {address} has been found"),

@@ -165,5 +165,10 @@ fn a_dma_buf_is_read_and_written_unmapped_and_only_over_rdma() {
         says(tcp.register_dma_buf(device.as_fd(), 0, 4096).unwrap_err(), "TCP cannot");
         says(tcp.read_into(0, &mut block).unwrap_err(), "TCP cannot");
         says(other.write_from(0, &mut block).unwrap_err(), "not registered with this connection");
+
+        // The addresses that stand for it must not come to stand for another.
+        block.unregister();
+        let _next = disk.register_dma_buf(device.as_fd(), 512, BYTES).unwrap();
+        says(disk.read_into(0, &mut block).unwrap_err(), "not registered with this connection");
     });
 }

@@ -55,7 +55,7 @@ struct Entry {
 struct DmaBuf {
     file: OwnedFd,
     offset: u64,
-    _addresses: Mapping,
+    addresses: Arc<Mapping>,
 }
 
 /// The regions on one device.
@@ -113,7 +113,8 @@ impl Regions {
         let addresses = Mapping::inaccessible(lead.saturating_add(bytes).saturating_add(1))?;
         let start = addresses.pointer(lead..lead + bytes);
         let memory = UserSlice::dma_buf(NonNull::slice_from_raw_parts(start, bytes));
-        let dma_buf = DmaBuf { file: file.try_clone_to_owned()?, offset, _addresses: addresses };
+        let dma_buf =
+            DmaBuf { file: file.try_clone_to_owned()?, offset, addresses: addresses.into() };
         self.add(Entry { memory, dma_buf: Some(dma_buf) })
     }
 
@@ -133,9 +134,11 @@ impl Regions {
         }
         let registered = domains.iter_mut().try_for_each(|domain| domain.register(index, &entry));
         registered.inspect_err(|_| deregister(domains, index))?;
+        let addresses = entry.dma_buf.as_ref().map(|it| it.addresses.clone());
         entries.insert(entry);
         self.publish(entries);
-        Ok(Registration(ProcessBound::new(Registered { regions: self.clone(), index, memory })))
+        let regions = self.clone();
+        Ok(Registration(ProcessBound::new(Registered { regions, index, memory, addresses })))
     }
 
     fn publish(&self, entries: &Slab<Entry>) {
@@ -193,11 +196,18 @@ struct Registered {
     regions: Arc<Regions>,
     index: usize,
     memory: UserSlice,
+    addresses: Option<Arc<Mapping>>,
 }
 
 impl Registration {
     pub fn memory(&self) -> UserSlice {
         self.0.memory
+    }
+
+    /// What keeps a dma-buf's addresses from being given to other memory. Whoever can use its slice
+    /// after this has been dropped must keep that.
+    pub fn addresses(&self) -> Option<Arc<Mapping>> {
+        self.0.addresses.clone()
     }
 }
 

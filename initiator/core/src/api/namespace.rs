@@ -293,14 +293,7 @@ impl Namespace {
     /// # Ok(()) }
     /// ```
     pub async fn compare_and_write(&self, offset: u64, expected: &[u8], data: &[u8]) -> Result<()> {
-        if expected.len() != data.len() || data.is_empty() {
-            let text = "what is compared and what is written differ in length, or are empty. Give \
-                        the same number of blocks for both";
-            return Err(Error::Unsupported(text.into()));
-        }
-        let request =
-            Request::new(IoKind::CompareAndWrite { durable: false }, offset, data.len() as u64);
-        self.run(request.with_data([expected, data].concat())).await.map(drop)
+        self.run(Request::compare_and_write(offset, expected, data)?).await.map(drop)
     }
 
     /// Has the target copy `sources`, one after the other, to `offset`. All are whole blocks of
@@ -347,7 +340,7 @@ impl Namespace {
     /// # Ok(()) }
     /// ```
     pub async fn reserve(&self, action: Action) -> Result<()> {
-        self.run(Request::new(IoKind::Reserve { action, persist: false }, 0, 0)).await.map(drop)
+        self.run(Request::reserve(action)).await.map(drop)
     }
 
     /// Asks who has registered, and who holds the reservation.

@@ -35,7 +35,7 @@ pub struct Memory {
 struct Allocation {
     slice: UserSlice,
     registrations: Mutex<Vec<Registration>>,
-    /// `None` for a dma-buf.
+    /// `None` only while it is dropped.
     owner: Option<Owner>,
 }
 
@@ -75,8 +75,9 @@ impl Memory {
     }
 
     pub(crate) fn of_dma_buf(registration: Registration) -> Self {
+        let owner = Some(Owner(NonNull::from(Box::leak(Box::new(registration.addresses())))));
         let (slice, registrations) = (registration.memory(), vec![registration].into());
-        Self { slice, whole: Arc::new(Allocation { slice, registrations, owner: None }) }
+        Self { slice, whole: Arc::new(Allocation { slice, registrations, owner }) }
     }
 
     /// Has `register` register all of the memory that this is a piece of.

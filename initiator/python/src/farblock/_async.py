@@ -55,7 +55,7 @@ class AsyncDisk(Handle):
     async def read_batch(
         self, offsets: Numbers, out: Buffers, lengths: Numbers | None = None
     ) -> None:
-        await self._run(lambda disk: disk.read_batch(offsets, *batch(out, lengths)))
+        await self._run(lambda disk: disk.read_batch(*batch(offsets, out, lengths)))
 
     async def write_batch(
         self,
@@ -65,7 +65,7 @@ class AsyncDisk(Handle):
         *,
         durable: bool = False,
     ) -> None:
-        await self._run(lambda disk: disk.write_batch(offsets, *batch(data, lengths), durable))
+        await self._run(lambda disk: disk.write_batch(*batch(offsets, data, lengths), durable))
 
     async def flush(self) -> None:
         await self._run(lambda disk: disk.flush())

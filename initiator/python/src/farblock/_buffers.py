@@ -2,8 +2,8 @@
 
 import errno
 import re
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias
+from collections.abc import Iterable, Sequence, Sized
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias, cast
 
 from farblock._native import DmaBuf
 from farblock.errors import InvalidArgumentError
@@ -28,11 +28,15 @@ _FIELD_NAMES = re.compile(":[^:]*:")
 
 def flat(buffer: Any) -> memoryview:
     """The bytes of anything with the buffer protocol."""
-    view = memoryview(buffer)
+    try:
+        view = memoryview(buffer)
+    except ValueError as error:
+        raise invalid(f"{error}. Pass a plain view of it, such as array.view('i8')") from None
     if "O" in view.format and "O" in _FIELD_NAMES.sub("", view.format):
         raise invalid("the array holds Python objects, and not data. Give it a plain dtype")
     if not view.c_contiguous:
-        raise invalid("the buffer is not one run of bytes in C order. Use numpy.ascontiguousarray")
+        remedy = "Write from numpy.ascontiguousarray of it, or read into numpy.empty"
+        raise invalid(f"the buffer is not one run of bytes in C order. {remedy}")
     return view.cast("B") if view.nbytes else memoryview(bytearray())
 
 
@@ -42,12 +46,19 @@ def views(buffers: Buffers) -> list[View]:
     return [buffer if isinstance(buffer, DmaBuf) else flat(buffer) for buffer in several]
 
 
-def batch(buffers: Buffers, lengths: Numbers | None) -> tuple[list[View], Numbers | None]:
-    """The views of a batch, and the lengths of its ranges unless those are all equal."""
+def batch(
+    offsets: Numbers, buffers: Buffers, lengths: Numbers | None
+) -> tuple[Numbers, list[View], Numbers | None]:
+    """The offsets and views of a batch, and the lengths of its ranges unless all are equal."""
     viewed = views(buffers)
     if lengths is None and isinstance(buffers, list | tuple):
-        return viewed, [len(view) for view in viewed]
-    return viewed, lengths
+        return offsets, viewed, [len(view) for view in viewed]
+    shape: Sequence[int] = getattr(buffers, "shape", ())
+    if lengths is None and len(shape) > 1:
+        offsets = offsets if isinstance(offsets, Sized) else list(offsets)
+        if (count := len(cast(Sized, offsets))) != shape[0]:
+            raise invalid(f"there are {count} offsets for {shape[0]} rows. Give one for each")
+    return offsets, viewed, lengths
 
 
 def invalid(message: str) -> InvalidArgumentError:

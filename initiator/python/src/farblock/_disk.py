@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import BinaryIO, Self, Unpack
 
 from farblock._buffers import Buffer, Buffers, Numbers, batch, flat, views
-from farblock._file import open_range
+from farblock._file import close_files, open_range
 from farblock._handle import Handle, Recipe
 from farblock._values import Options, ReservationKind, Reservations
 
@@ -44,7 +44,7 @@ class Disk(Handle):
         `out` is a list with a buffer for each, or one buffer that takes them one after the other.
         Without `lengths`, that one is divided evenly, as the rows of an array are.
         """
-        self._connected().read_batch(offsets, *batch(out, lengths)).wait()
+        self._connected().read_batch(*batch(offsets, out, lengths)).wait()
 
     def write_batch(
         self,
@@ -55,7 +55,7 @@ class Disk(Handle):
         durable: bool = False,
     ) -> None:
         """Writes ranges as `read_batch` reads them. Where they overlap, the last one stays."""
-        self._connected().write_batch(offsets, *batch(data, lengths), durable).wait()
+        self._connected().write_batch(*batch(offsets, data, lengths), durable).wait()
 
     def flush(self) -> None:
         """Puts every write that has ended on stable media."""
@@ -119,11 +119,19 @@ class Disk(Handle):
         return open_range(self, (offset, length), mode, buffering)
 
     def close(self) -> None:
-        """Disconnects within a second, and unregisters all buffers. Calls under way fail."""
-        self._close()
+        """Closes its files, disconnects within a second, and unregisters all buffers.
+
+        Calls under way fail.
+        """
+        try:
+            close_files(self)
+        finally:
+            self._close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            close_files(self, abandon=True)
         self.close()

@@ -4,6 +4,8 @@ import errno
 import io
 import operator
 import os
+import weakref
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, BinaryIO, SupportsIndex, cast
 
 from farblock._buffers import flat, invalid
@@ -34,12 +36,77 @@ def open_range(disk: "Disk", extent: tuple[int, int | None], mode: str, bufferin
         raise ReadOnlyError(errno.EROFS, "the namespace is read-only. Open it with 'rb'")
     raw = Range(disk, offset, length, reads=reads, writes=writes)
     raw.mode = mode
-    if buffering == 0:
-        return cast(BinaryIO, raw)
-    size = buffering if buffering > 1 else _BUFFER_BYTES
-    if reads and writes:
-        return io.BufferedRandom(raw, size)
-    return io.BufferedReader(raw, size) if reads else io.BufferedWriter(raw, size)
+    file: Any = raw
+    if buffering != 0:
+        kind = _Updater if reads and writes else _Writer if writes else io.BufferedReader
+        file = kind(raw, buffering if buffering > 1 else _BUFFER_BYTES)
+    if writes:
+        _writers[file] = disk
+        # At the program's end, this runs before the disk's own finalizer, which is older.
+        weakref.finalize(file, _close_if_alive, weakref.ref(file))
+    return cast(BinaryIO, file)
+
+
+if TYPE_CHECKING:
+    _Base = io.BufferedWriter
+else:
+    _Base = object
+
+
+class _Buffered(_Base):
+    """What a buffer in front of a range needs, so that it neither loses nor repeats a write."""
+
+    def write(self, data: Any, /) -> int:
+        # Refused only later, it would take the writes before it along.
+        return super().write(cast(Range, self.raw).fit(self.tell(), data))
+
+    def abandon(self) -> None:
+        cast(Range, self.raw).abandon()
+
+    def close(self) -> None:
+        """It tries once, so that one Ctrl-C or one deadline ends it."""
+        try:
+            if not self.closed:
+                self.flush()
+        except BaseException:
+            self.abandon()
+            raise
+        super().close()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self.abandon()
+        self.close()
+
+
+_Writer = type("BufferedWriter", (_Buffered, io.BufferedWriter), {})
+_Updater = type("BufferedRandom", (_Buffered, io.BufferedRandom), {})
+
+# The files that are open for writing.
+_writers: "weakref.WeakKeyDictionary[Any, Disk]" = weakref.WeakKeyDictionary()
+
+
+def close_files(disk: "Disk", *, abandon: bool = False) -> None:
+    """Closes those of a disk."""
+    with ExitStack() as stack:
+        for file, owner in list(_writers.items()):
+            if owner is disk:
+                stack.callback(file.abandon if abandon else file.close)
+
+
+def _close_if_alive(reference: "weakref.ref[Any]") -> None:
+    if (file := reference()) is not None:
+        file.close()
+
+
+def _disown_buffers() -> None:
+    """A child's copy of a buffer would be written on top of what the parent writes later."""
+    for file in list(_writers):
+        if isinstance(file, _Buffered):
+            file.abandon()
+
+
+os.register_at_fork(after_in_child=_disown_buffers)
 
 
 class Range(io.RawIOBase):
@@ -90,17 +157,31 @@ class Range(io.RawIOBase):
         self._position += left
         return data
 
-    def write(self, data: Any, /) -> int:
+    def fit(self, position: int, data: Any) -> memoryview:
+        """The bytes of `data`, if all have room. Callers often ignore a short write."""
         view = flat(data)
-        # Callers of an unbuffered file often ignore a short write.
-        if len(view) > self._left(is_allowed=self._writes):
+        if len(view) > max(self._length - position, 0):
             message = f"the range has only {self._length} bytes. Open a longer one"
             raise NoSpaceError(errno.ENOSPC, message)
-        if view:
+        return view
+
+    def write(self, data: Any, /) -> int:
+        self._left(is_allowed=self._writes)
+        if view := self.fit(self._position, data):
             self._is_dirty = True
             self._disk.write_at(self._offset + self._position, view)
         self._position += len(view)
         return len(view)
+
+    def abandon(self) -> None:
+        """Closes it with no word to the target."""
+        self._is_dirty = False
+        self.close()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self.abandon()
+        self.close()
 
     def flush(self) -> None:
         super().flush()

@@ -58,7 +58,13 @@ fn two_hosts_that_map_the_same_pages_keep_each_others_bytes() {
     if !has_fuse() {
         return;
     }
-    let drive = Drive::new(1, MIB / 4, 4096);
+    for block_bytes in [4096, 16384] {
+        keep_each_others_bytes(block_bytes);
+    }
+}
+
+fn keep_each_others_bytes(block_bytes: u32) {
+    let drive = Drive::new(1, MIB / 4, block_bytes);
     let target = Target::serving(&[(NQN, &[&drive])]);
     let sites = [(); 2].map(|()| Site::mounted(&[&target.url(1)]));
     if has_shared_mappings(&sites[0]) {
@@ -78,6 +84,22 @@ fn two_hosts_that_map_the_same_pages_keep_each_others_bytes() {
             });
             assert_same(&drive.contents(), &[2 * round, 2 * round + 1].repeat(MIB / 8));
         }
+    }
+}
+
+#[test]
+fn a_program_cannot_run_far_ahead_of_its_writeback() {
+    if !has_fuse() {
+        return;
+    }
+    let drive = Drive::new(1, 24 * MIB, 4096);
+    let target = Target::serving(&[(NQN, &[&drive])]);
+    let site = Site::mounted(&[&target.url(1)]);
+    if has_shared_mappings(&site) {
+        let mut mapping = map(&site.open()).unwrap();
+        mapping.chunks_mut(4096).for_each(|page| page[0] = 1);
+        let written = drive.contents().chunks(4096).filter(|page| page[0] == 1).count() * 4096;
+        assert!(written >= 8 * MIB, "{written}");
     }
 }
 

@@ -125,12 +125,18 @@ impl NewListeners<'_> {
         self.closed.clear();
         self.acceptors.retain(|it| !self.outgoing.contains(&it.endpoint));
         let added = self.bound.iter().map(|(endpoint, export, _)| (*endpoint, export.clone()));
-        shared.change_ports(&self.outgoing, &Vec::from_iter(added));
+        let added = Vec::from_iter(added);
+        shared.change_ports(&self.outgoing, &added);
         for (endpoint, export, listener) in self.bound.drain(..) {
             let acceptor =
                 Acceptor::start((endpoint, export.network), listener, dispatcher.clone());
-            let failed = |error| ChangeError(format!("cannot accept hosts at {endpoint}: {error}"));
-            self.acceptors.push(acceptor.map_err(failed)?);
+            let acceptor = acceptor.map_err(|error| {
+                let added = Vec::from_iter(added.iter().map(|it| it.0));
+                self.acceptors.retain(|it| !added.contains(&it.endpoint));
+                shared.change_ports(&added, &[]);
+                ChangeError(format!("cannot accept hosts at {endpoint}: {error}"))
+            })?;
+            self.acceptors.push(acceptor);
         }
         let affected = old.namespaces().filter(|_| !self.outgoing.is_empty()).map(|it| it.index);
         let drained =

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::job::MAX_CHILD_IO_BYTES;
 use crate::io::IoKind;
+use crate::reservation::Action;
 use crate::types::{Bytes, Error, Loan, NamespaceInfo, Result};
 
 /// An operation on the caller's memory. Reads and writes may have any size and alignment.
@@ -66,6 +67,22 @@ impl Request {
     /// Puts every completed write on stable media.
     pub fn flush() -> Self {
         Self::new(IoKind::Flush, 0, 0)
+    }
+
+    /// Writes `data` if the same blocks hold `expected`.
+    pub fn compare_and_write(offset: u64, expected: &[u8], data: &[u8]) -> Result<Self> {
+        if expected.len() != data.len() || data.is_empty() {
+            let text = "what is compared and what is written differ in length, or are empty. Give \
+                        the same number of blocks for both";
+            return Err(Error::Unsupported(text.into()));
+        }
+        let kind = IoKind::CompareAndWrite { durable: false };
+        Ok(Self::new(kind, offset, data.len() as u64).with_data([expected, data].concat()))
+    }
+
+    /// Changes a registration or the reservation.
+    pub fn reserve(action: Action) -> Self {
+        Self::new(IoKind::Reserve { action, persist: false }, 0, 0)
     }
 
     pub(crate) fn new(kind: IoKind, offset: u64, length: u64) -> Self {
