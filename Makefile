@@ -5,7 +5,7 @@ CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
 .PHONY: bench bench-costs bench-guest bench-limits bench-rdma bindings build build-tests crates deb demo demo-rdma fuzz header
-.PHONY: install-c lint qualify release simulate
+.PHONY: fio-engine install-c lint qualify release simulate
 .PHONY: test test-asan test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
 
 build:
@@ -112,6 +112,11 @@ install-c:
 
 header:
 	FARBLOCK_WRITE_HEADER=1 $(TEST) --test header
+
+# The engine for fio, in target/fio. FIO_SOURCE is the source of your fio, unless that is Debian's.
+fio-engine:
+	$(CARGO) build --locked --profile bindings -p farblock-c
+	initiator/fio/build "$(BINDINGS)/libfarblock_c.so" "$(dir $(BIN))fio" $(FIO_SOURCE)
 
 # The Debian package, in target/debian.
 deb:

@@ -6,13 +6,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use farblock::{DhchapKey, Host, Nqn, Options, Uuid};
-use farblock_fabric::{NetworkOptions, key_file, parse_tos};
+use farblock::{DhchapKey, Options};
+use farblock_core::bindings::parse_options;
+use farblock_fabric::key_file;
 
 use crate::job::{self, Section, Setting, Sources};
+use crate::report::Formats;
 use crate::sweep::{self, Axis};
 
-pub const VERSION: &str = concat!("farblock-bench-", env!("CARGO_PKG_VERSION"));
+/// Tools that wrap fio look for its name and number, and these are of the fio whose output this has.
+pub const VERSION: &str = concat!("fio-3.33-farblock-bench-", env!("CARGO_PKG_VERSION"));
 pub const USAGE: &str = include_str!("usage.txt");
 
 pub enum Request {
@@ -24,24 +27,32 @@ pub enum Request {
 pub struct Arguments {
     pub jobs: Sources,
     pub output: Option<PathBuf>,
-    pub text: bool,
-    pub json: bool,
+    pub formats: Formats,
+    pub status_interval: Option<Duration>,
     pub progress: bool,
     pub parse_only: bool,
     pub read_only: bool,
     pub destroy_data: bool,
     pub sweep: Vec<Axis>,
     pub report: Option<PathBuf>,
-    host_nqn: Option<Nqn>,
-    host_id: Option<Uuid>,
+    pub compare: Vec<PathBuf>,
     /// The host's key and the controller's key, each with the path of its file.
     keys: [Option<(PathBuf, DhchapKey)>; 2],
-    /// How long I/O waits for a lost target before its job fails.
-    deadline: Duration,
-    network: NetworkOptions,
-    header_digest: bool,
-    data_digest: bool,
+    /// The initiator's other options, by name.
+    connection: Vec<(String, String)>,
 }
+
+const SWITCHES: [&str; 9] = [
+    "parse-only",
+    "readonly",
+    "destroy-data",
+    "minimal",
+    "append-terse",
+    "header-digest",
+    "data-digest",
+    "all-paths",
+    "no-referrals",
+];
 
 pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
     let words = Vec::from_iter(words);
@@ -50,8 +61,7 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
     let mut words = words.into_iter().peekable();
     let mut arguments = Arguments {
         jobs: Sources { sections: vec![Section::new("global")], ..Sources::default() },
-        text: true,
-        deadline: Duration::from_secs(30),
+        connection: vec![("deadline".into(), "30".into())],
         progress: io::stderr().is_terminal(),
         ..Arguments::default()
     };
@@ -70,14 +80,11 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
             "v" | "V" | "version" => return Ok(Request::Print(format!("{VERSION}\n"))),
             _ => {}
         }
-        if let Some(switch) = arguments.switch(name) {
-            *switch = job::values::boolean(value).with_context(|| word.clone())?;
-            continue;
-        }
+        let is_switch = SWITCHES.contains(&name) || job::is_switch(name);
+        let is_value =
+            |it: &OsString| if is_switch { it == "0" || it == "1" } else { !is_flag(it) };
         let value = match value {
-            None if !job::is_switch(name) => {
-                words.next_if(|it| !is_flag(it)).map(text).transpose()?
-            }
+            None => words.next_if(is_value).map(text).transpose()?,
             value => value.map(str::to_owned),
         };
         arguments.take(name, value).with_context(|| word.clone())?;
@@ -85,26 +92,16 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
     if let [None, Some(_)] = arguments.keys {
         bail!("--dhchap-controller-key-file needs --dhchap-key-file too");
     }
-    if !arguments.sweep.is_empty() {
+    if !arguments.sweep.is_empty() || !arguments.compare.is_empty() {
         arguments.report.get_or_insert_with(|| "farblock-bench.html".into());
     }
     Ok(Request::Run(Box::new(arguments)))
 }
 
 impl Arguments {
-    fn switch(&mut self, name: &str) -> Option<&mut bool> {
-        Some(match name {
-            "parse-only" => &mut self.parse_only,
-            "readonly" => &mut self.read_only,
-            "destroy-data" => &mut self.destroy_data,
-            "header-digest" => &mut self.header_digest,
-            "data-digest" => &mut self.data_digest,
-            _ => return None,
-        })
-    }
-
     fn take(&mut self, name: &str, value: Option<String>) -> Result<()> {
         let given = || value.as_deref().filter(|it| !it.is_empty()).context("give it a value");
+        let switch = || job::values::boolean(value.as_deref());
         let key = || anyhow::Ok(Some((given()?.into(), DhchapKey::from_file(given()?)?)));
         match name {
             "name" => self.jobs.sections.push(Section::new(given()?)),
@@ -112,20 +109,40 @@ impl Arguments {
             "output" => self.output = Some(given()?.into()),
             "report" => self.report = Some(given()?.into()),
             "sweep" => self.sweep.push(sweep::axis(given()?)?),
-            "host-nqn" => self.host_nqn = Some(Nqn::from_input(given()?)?),
-            "host-id" => self.host_id = Some(given()?.parse().ok().context("give a UUID")?),
+            "compare" => self.compare.push(given()?.into()),
+            "parse-only" => self.parse_only = switch()?,
+            "readonly" => self.read_only = switch()?,
+            "destroy-data" => self.destroy_data = switch()?,
+
             "dhchap-key-file" => self.keys[0] = key()?,
             "dhchap-controller-key-file" => self.keys[1] = key()?,
-            "deadline" => self.deadline = job::values::time(given()?)?,
-            "tos" => self.network.tos = Some(parse_tos(given()?).map_err(Error::msg)?),
-            "ack-timeout" => self.network.ack_timeout = Some(given()?.parse().map_err(Error::msg)?),
-            "output-format" => {
-                (self.text, self.json) = match given()? {
-                    "normal" => (true, false),
-                    "json" => (false, true),
-                    "normal,json" | "json,normal" => (true, true),
-                    _ => bail!("the formats are normal and json"),
-                }
+            "host-nqn" | "host-id" | "tos" | "ack-timeout" | "keep-alive" | "policy"
+            | "write-cache" => self.connect_with(name, given()?)?,
+            "deadline" => {
+                let time = job::values::time(given()?, "s").map(|it| it.as_secs_f64().to_string());
+                self.connect_with(name, time.as_deref().unwrap_or(given()?))?
+            }
+            "header-digest" | "data-digest" | "all-paths" => self.connect_with(name, switch()?)?,
+            "no-referrals" => self.connect_with("follow-referrals", !switch()?)?,
+
+            "output-format" => self.formats.choose(given()?)?,
+            "minimal" if switch()? => self.formats.choose("terse")?,
+            "minimal" => {}
+            "append-terse" => self.formats.terse |= switch()?,
+            "terse-version" => {
+                let version = given()?.parse().ok().filter(|it| (2..=5).contains(it));
+                self.formats.terse_version = version.context("give 2, 3, 4 or 5")?;
+            }
+            "idle-prof" => {
+                self.formats.idleness_of_each_cpu = Some(match given()? {
+                    "system" => false,
+                    "percpu" => true,
+                    _ => bail!("give system or percpu"),
+                })
+            }
+            "status-interval" => {
+                let interval = job::values::time(given()?, "s")?;
+                self.status_interval = Some(interval).filter(|it| !it.is_zero());
             }
             "eta" => {
                 self.progress = match given()? {
@@ -143,33 +160,25 @@ impl Arguments {
         Ok(())
     }
 
+    fn connect_with(&mut self, name: &str, value: impl ToString) -> Result<()> {
+        self.connection.push((name.into(), value.to_string()));
+        self.connection().map(drop)
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &(PathBuf, DhchapKey)> {
         self.keys.iter().flatten()
     }
 
     /// How to connect to targets.
-    pub fn connection(&self) -> Options {
-        let mut options = Options::new()
-            .deadline(Some(self.deadline))
-            .header_digest(self.header_digest)
-            .data_digest(self.data_digest);
-        if let Some(tos) = self.network.tos {
-            options = options.tos(tos);
-        }
-        if let Some(timeout) = self.network.ack_timeout {
-            options = options.ack_timeout(timeout.time());
-        }
+    pub fn connection(&self) -> Result<Options> {
+        let pairs = self.connection.iter().map(|(name, value)| (&**name, &**value));
+        let mut options = parse_options(pairs).map_err(Error::msg)?;
         if let Some((_, key)) = &self.keys[0] {
             options = options.dhchap_key(key.clone());
         }
         if let Some((_, key)) = &self.keys[1] {
             options = options.dhchap_controller_key(key.clone());
         }
-        match (self.host_nqn.clone(), self.host_id.map(Uuid::into_bytes)) {
-            (Some(nqn), Some(id)) => options.host(Host::new(nqn, id)),
-            (Some(nqn), None) => options.host(Host::from_nqn(nqn)),
-            (None, Some(id)) => options.host(Host::from_id(id)),
-            (None, None) => options,
-        }
+        Ok(options)
     }
 }

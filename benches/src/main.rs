@@ -4,9 +4,8 @@
 //! they name, [`workload`] chooses each I/O, [`run`] sends it through an [`engine`], and [`report`]
 //! writes the results.
 
-#![forbid(unsafe_code)]
-
 mod cli;
+mod contents;
 mod disk;
 mod engine;
 mod job;
@@ -31,7 +30,8 @@ use anyhow::{Context, Result};
 use farblock_fabric::printable;
 
 use crate::cli::Request;
-use crate::report::{Report, html, json, text};
+use crate::report::{Earlier, Report, html, text};
+use crate::run::Monitor;
 
 fn main() -> ExitCode {
     farblock_manual::write_if_asked(manual::command);
@@ -62,6 +62,8 @@ fn benchmark() -> Result<bool> {
     let notes = BTreeSet::from_iter(jobs.iter().flat_map(job::Job::notes));
     notes.iter().for_each(|note| log("note", note));
     arguments.keys().filter_map(|(_, key)| key.warning()).for_each(|it| log("warning", &it));
+    let earlier = arguments.compare.iter().map(|path| Earlier::read(path));
+    let earlier = earlier.collect::<Result<Vec<_>>>()?;
     if arguments.parse_only {
         return Ok(true);
     }
@@ -73,25 +75,27 @@ fn benchmark() -> Result<bool> {
         None => Box::new(io::stdout()),
     };
     let page = arguments.report.as_deref().map(create).transpose()?.map(BufWriter::new);
+    disk::log_files(&tasks).iter().try_for_each(|path| create(path).map(drop))?;
     disk::lay_out(&tasks)?;
-    if arguments.text {
-        text::preamble(&mut output, &tasks).context("cannot write the results")?;
+    let (formats, failed) = (&arguments.formats, "cannot write the results");
+    if formats.text {
+        text::preamble(&mut output, &tasks).context(failed)?;
     }
 
-    let (outcomes, interrupted) = run::all(&tasks, arguments.progress)?;
-    let report = Report::new(&tasks, outcomes);
-    if arguments.json {
-        writeln!(output, "{}", json::of(&report)).context("cannot write the results")?;
-    }
-    if arguments.text {
-        text::results(&mut output, &report).context("cannot write the results")?;
-    }
+    let cpu_times = system::cpu_times();
+    let report = |outcomes| Report::new(&tasks, outcomes, &cpu_times);
+    // If the output is broken, the final results say so.
+    let print = |outcomes| _ = formats.write(&mut output, &report(outcomes));
+    let monitor = Monitor::new(&tasks, arguments.progress, arguments.status_interval, print);
+    let (outcomes, is_whole) = run::all(&tasks, monitor)?;
+    let report = report(outcomes);
+    formats.write(&mut output, &report).context(failed)?;
     if let (Some(mut page), Some(path)) = (page, &arguments.report) {
-        let written = html::page(&mut page, &report).and_then(|()| page.flush());
+        let written = html::page(&mut page, &report, &earlier).and_then(|()| page.flush());
         written.context("cannot write the report")?;
         log("note", &format!("the report is in {}", path.display()));
     }
-    Ok(!interrupted && report.entries.iter().all(|entry| entry.failure.is_none()))
+    Ok(is_whole && report.entries.iter().all(|entry| entry.failure.is_none()))
 }
 
 fn create(path: &Path) -> Result<File> {

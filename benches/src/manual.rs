@@ -71,7 +71,9 @@ mod tests {
         for option in options {
             let said = refusal(&format!("--{}", option.get_id())).unwrap_or_default();
             assert!(!said.contains("not supported"), "{said}");
-            let wants_value = said.contains("give it a value");
+            // A log's name is the job's unless it is given.
+            let wants_value =
+                said.contains("give it a value") || option.get_id().as_str().ends_with("_log");
             assert_eq!(wants_value, option.get_action().takes_values(), "{}", option.get_id());
         }
     }

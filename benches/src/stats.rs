@@ -1,5 +1,6 @@
 //! What a job counts while it runs.
 
+use std::array;
 use std::time::Duration;
 
 use crate::system::Usage;
@@ -110,6 +111,67 @@ impl Histogram {
     }
 }
 
+/// What some I/Os of one direction come to.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Totals {
+    pub count: u64,
+    pub bytes: u64,
+    pub nanoseconds: f64,
+}
+
+impl Totals {
+    pub fn plus(self, other: Self) -> Self {
+        let (count, bytes) = (self.count + other.count, self.bytes + other.bytes);
+        Self { count, bytes, nanoseconds: self.nanoseconds + other.nanoseconds }
+    }
+
+    pub fn since(self, earlier: Self) -> Self {
+        let (count, bytes) = (self.count - earlier.count, self.bytes - earlier.bytes);
+        Self { count, bytes, nanoseconds: self.nanoseconds - earlier.nanoseconds }
+    }
+
+    pub fn mean_latency(self) -> f64 {
+        self.nanoseconds / self.count.max(1) as f64
+    }
+}
+
+/// The I/O in each of some equal steps of time. The steps double whenever there are too many.
+#[derive(Clone, Debug, Default)]
+pub struct Timeline {
+    doublings: u32,
+    pub steps: Vec<[Totals; 3]>,
+}
+
+impl Timeline {
+    const MAX_STEPS: u128 = 400;
+
+    pub fn step(&self) -> Duration {
+        Duration::from_millis(100 << self.doublings)
+    }
+
+    pub fn add(&mut self, at: Duration, totals: [Totals; 3]) {
+        while at.as_millis() / self.step().as_millis() >= Self::MAX_STEPS {
+            self.double();
+        }
+        let index = (at.as_millis() / self.step().as_millis()) as usize;
+        self.steps.resize(self.steps.len().max(index + 1), Default::default());
+        self.steps[index] = array::from_fn(|it| self.steps[index][it].plus(totals[it]));
+    }
+
+    fn double(&mut self) {
+        let before = self.clone();
+        (self.doublings, self.steps) = (self.doublings + 1, Vec::new());
+        self.merge(&before);
+    }
+
+    fn merge(&mut self, other: &Self) {
+        while self.doublings < other.doublings {
+            self.double();
+        }
+        (0..).zip(&other.steps).for_each(|(index, it)| self.add(other.step() * index, *it));
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct DirectionStats {
     pub bytes: u64,
@@ -122,6 +184,10 @@ pub struct DirectionStats {
 impl DirectionStats {
     pub fn count(&self) -> u64 {
         self.latencies.summary.count
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals { count: self.count(), bytes: self.bytes, nanoseconds: self.latencies.summary.sum }
     }
 
     pub fn iops(&self) -> f64 {
@@ -153,6 +219,9 @@ pub struct Stats {
     /// The sum of the threads' times.
     pub runtime: Duration,
     pub usage: Usage,
+    pub timeline: Timeline,
+    /// The depth that `latency_target` has found.
+    pub found_depth: Option<usize>,
 }
 
 /// fio's class for a batch of `count` I/Os: 0, up to 4, up to 8, 16, 32 and 64, or more.
@@ -174,6 +243,7 @@ impl Stats {
         add(&mut self.depths, &other.depths);
         add(&mut self.submitted, &other.submitted);
         add(&mut self.completed, &other.completed);
+        self.timeline.merge(&other.timeline);
         self.runtime += other.runtime;
         self.usage.add(Usage::default(), other.usage);
     }
@@ -203,6 +273,18 @@ mod tests {
             }
             assert_eq!((merged.summary.min, merged.summary.max), (all[0], all[999]));
         }
+    }
+
+    #[test]
+    fn timelines_of_any_length_add_up_and_keep_their_gaps() {
+        let one = [Totals { count: 1, ..Totals::default() }; 3];
+        let (mut short, mut long) = (Timeline::default(), Timeline::default());
+        (0..100).for_each(|at| short.add(Duration::from_millis(100 * at), one));
+        (0..100).chain(900..1000).for_each(|at| long.add(Duration::from_millis(100 * at), one));
+        short.merge(&long);
+        let counts = Vec::from_iter(short.steps.iter().map(|step| step[0].count));
+        assert_eq!(short.step().as_millis(), 400);
+        assert_eq!(counts, [&[8; 25][..], &[0; 200], &[4; 25]].concat());
     }
 
     #[test]

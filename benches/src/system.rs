@@ -1,7 +1,7 @@
-//! Questions to the operating system: the date, the terminal, CPU affinity and resource usage.
+//! Questions to the operating system: the date, the terminal, the machine, placement and resource usage.
 
-use std::io;
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use farblock_fabric::cores;
@@ -43,10 +43,67 @@ impl Usage {
 }
 
 pub fn pin(cpus: &[usize]) -> Result<()> {
-    let remedy = "cpus_allowed names a CPU that this process cannot use. See `lscpu`";
+    let remedy = "cpus_allowed or its kin names a CPU that this process cannot use. See `lscpu`";
     cores::pin(cpus.iter().copied()).ok().context(remedy)?;
     ensure!(cores::allowed()? == cpus.iter().copied().collect(), remedy);
     Ok(())
+}
+
+/// The CPUs of some NUMA nodes.
+pub fn cpus_of_nodes(nodes: &[usize]) -> Result<Vec<usize>> {
+    let mut cpus = Vec::new();
+    for node in nodes {
+        let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist"));
+        let list = list.with_context(|| format!("there is no NUMA node {node}. See `lscpu`"))?;
+        cpus.extend(cores::listed(list.trim()).into_iter().flatten());
+    }
+    Ok(cpus)
+}
+
+#[derive(Clone, Debug)]
+pub struct MemoryPolicy {
+    /// An `MPOL_` constant.
+    pub mode: i32,
+    pub nodes: Vec<usize>,
+}
+
+impl MemoryPolicy {
+    /// Has the calling thread's new pages placed so.
+    #[expect(unsafe_code)]
+    pub fn apply(&self) -> Result<()> {
+        let mut mask = vec![0u64; self.nodes.iter().max().map_or(1, |last| last / 64 + 1)];
+        self.nodes.iter().for_each(|node| mask[node / 64] |= 1 << (node % 64));
+        // SAFETY: the kernel reads one bit fewer than it is told, which is all of the mask.
+        let status = unsafe {
+            libc::syscall(libc::SYS_set_mempolicy, self.mode, mask.as_ptr(), mask.len() * 64 + 1)
+        };
+        let error = io::Error::last_os_error();
+        ensure!(status == 0, "cannot set numa_mem_policy: {error}. See `lscpu` for the nodes");
+        Ok(())
+    }
+}
+
+/// The idle time and the whole time so far, of all CPUs together and then of each.
+pub fn cpu_times() -> Vec<(u64, u64)> {
+    let text = fs::read_to_string("/proc/stat").unwrap_or_default();
+    let times = |line: &str| {
+        let ticks = line.split_whitespace().skip(1).take(8).map(|it| it.parse().unwrap_or(0));
+        let ticks: Vec<u64> = ticks.collect();
+        (ticks.iter().skip(3).take(2).sum(), ticks.iter().sum())
+    };
+    text.lines().filter(|line| line.starts_with("cpu")).map(times).collect()
+}
+
+/// Its name, processors, memory and kernel.
+pub fn machine() -> String {
+    let (text, names) = (fs::read_to_string("/proc/cpuinfo"), rustix::system::uname());
+    let mut fields = text.iter().flat_map(|it| it.lines()).filter_map(|it| it.split_once(':'));
+    let model = fields.find(|(key, _)| matches!(key.trim(), "model name" | "cpu"));
+    let [name, kind, kernel] =
+        [names.nodename(), names.machine(), names.release()].map(|it| it.to_string_lossy());
+    let (model, cpus) = (model.map_or(&*kind, |it| it.1.trim()), cpu_times().len().max(2) - 1);
+    let gib = memory_bytes() as f64 / f64::from(1 << 30);
+    format!("{name} · {cpus} CPUs, {model} · {gib:.1} GiB · Linux {kernel}")
 }
 
 /// The width of standard error, if it is a terminal that reports one.

@@ -4,7 +4,7 @@
 //! leaves it as random as it was, and is gone once another program changes a byte of the sector.
 //! The data of `verify` needs no watermark, since it can be recognised by itself.
 
-use crate::verify::{self, SECTOR_BYTES};
+use crate::verify::{Layout, SECTOR_BYTES};
 
 const SUM: u64 = u64::from_le_bytes(*b"FarBench");
 
@@ -20,9 +20,13 @@ fn add(word: &mut [u8], amount: u64) {
 
 /// Watermarks each whole sector, by changing its first word.
 pub fn apply(data: &mut [u8]) {
-    for sector in data.chunks_exact_mut(SECTOR_BYTES) {
-        add(sector, SUM.wrapping_sub(sum(sector)));
-    }
+    data.chunks_exact_mut(SECTOR_BYTES).for_each(|sector| apply_at(sector, 0));
+}
+
+/// Watermarks one sector, by changing the word at this byte.
+pub fn apply_at(sector: &mut [u8], at: usize) {
+    let missing = SUM.wrapping_sub(sum(sector));
+    add(&mut sector[at..], missing);
 }
 
 /// Changes the first two words of `data` by `noise`, in a way that keeps the watermark.
@@ -32,13 +36,22 @@ pub fn scramble(data: &mut [u8], noise: u64) {
 }
 
 /// The offset of the first sector that is neither blank nor written by the benchmark. `data` was
-/// read at `offset`.
-pub fn find_foreign(data: &[u8], offset: u64) -> Option<u64> {
+/// read at `offset`. A sector that only repeats one of `patterns` counts as blank.
+pub fn find_foreign(data: &[u8], offset: u64, patterns: &[&[u8]]) -> Option<u64> {
+    let repeats = |sector: &[u8], pattern: &[u8]| {
+        let (first, twice) = (&sector[..pattern.len()], pattern.repeat(2));
+        sector.starts_with(&sector[pattern.len()..])
+            && twice.windows(first.len()).any(|it| it == first)
+    };
     let is_foreign = |&(sector, at): &(&[u8], u64)| {
         // Erased flash may read as ones.
         let is_blank =
             [[0; SECTOR_BYTES], [0xff; SECTOR_BYTES]].iter().any(|it| it.starts_with(sector));
-        let is_own = || sum(sector) == SUM || verify::check(sector, at, None).is_ok();
+        let is_own = || {
+            sum(sector) == SUM
+                || patterns.iter().any(|pattern| repeats(sector, pattern))
+                || Layout::Generated.check(sector, at, None).is_ok()
+        };
         !(is_blank || sector.len() == SECTOR_BYTES && is_own())
     };
     let mut sectors = data.chunks(SECTOR_BYTES).zip((offset..).step_by(SECTOR_BYTES));
@@ -61,22 +74,22 @@ mod tests {
         ) {
             let (mut rng, mut data) = (fastrand::Rng::with_seed(seed), vec![0; 2048]);
             rng.fill(&mut data);
-            prop_assert_eq!(find_foreign(&data, 4096), Some(4096));
+            prop_assert_eq!(find_foreign(&data, 4096, &[]), Some(4096));
             if with_verify {
-                verify::fill(&mut data, 4096, seed);
+                Layout::Generated.fill(&mut data, 4096, seed);
             } else {
                 apply(&mut data);
                 scramble(&mut data, rng.u64(..));
             }
-            prop_assert_eq!(find_foreign(&data, 4096), None);
+            prop_assert_eq!(find_foreign(&data, 4096, &[]), None);
             data[at] ^= change;
-            prop_assert_eq!(find_foreign(&data, 4096), Some(4096 + at as u64 / 512 * 512));
+            prop_assert_eq!(find_foreign(&data, 4096, &[]), Some(4096 + at as u64 / 512 * 512));
         }
     }
 
     #[test]
     fn part_of_a_sector_must_be_blank() {
-        assert_eq!(find_foreign(&[[0xff; 512], [0; 512]].concat()[..700], 0), None);
-        assert_eq!(find_foreign(b"short", 512), Some(512));
+        assert_eq!(find_foreign(&[[0xff; 512], [0; 512]].concat()[..700], 0, &[]), None);
+        assert_eq!(find_foreign(b"short", 512, &[]), Some(512));
     }
 }

@@ -56,7 +56,7 @@ fn check(job: &job::Job) {
     let (smallest, largest) = (job.smallest_block(), job.largest_block());
     assert!(smallest > 0 && job.iodepth > 0 && job.numjobs > 0 && job.read_percent <= 100);
     assert!(job.percentiles.iter().all(|it| 0. < *it && *it <= 100.));
-    assert!(job.cpus_allowed.is_sorted_by(|a, b| a < b));
+    assert!(job.placement.cpus_allowed.is_sorted_by(|a, b| a < b));
     let bytes = job.size.map_or(largest * 5, |size| size.of(largest * 5)).max(largest);
     // A map of more blocks would only slow the fuzzer down.
     if bytes / smallest > 1 << 20 && job.pattern.random && largest > smallest {

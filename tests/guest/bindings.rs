@@ -1,7 +1,9 @@
-//! C and Python on the real rdma-core, with registered memory and across forks.
+//! C, Python and fio on the real rdma-core, with registered memory and across forks.
 
 use farblock_tests::Transport::Rdma;
-use farblock_tests::{CProgram, MIB, Scratch, Serve, kernel, lab, python, sh};
+use farblock_tests::{
+    CProgram, MIB, Scratch, Serve, fio_engine, fixtures, kernel, lab, python, sh,
+};
 
 #[test]
 #[ignore = "make test-guest"]
@@ -41,4 +43,14 @@ fn python_forks_and_is_interrupted_on_soft_roce() {
         let report = pytest.arg(chosen).succeeds().text();
         assert!(report.contains("2 passed"), "{report}");
     });
+}
+
+#[test]
+#[ignore = "make test-guest"]
+fn fio_verifies_its_data_through_the_engine_on_soft_roce() {
+    if !lab::is_guest() && !lab::is_available() {
+        return;
+    }
+    let engine = fio_engine(concat!(env!("CARGO_TARGET_TMPDIR"), "/guest"));
+    lab::in_guest(|| fixtures::fio_engine::verify(&engine, Rdma));
 }

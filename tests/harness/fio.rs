@@ -1,8 +1,34 @@
-//! fio, as an independent check of data. It is installed only in the guest.
+//! fio, as an independent check of data. It is installed only in the guest, and unpacked outside.
 
+use std::path::Path;
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
-use crate::{Run, run};
+use crate::{Run, binaries, lab, repository, run};
+
+/// Debian's fio, in the guest or outside.
+pub fn fio() -> Run {
+    static COMMAND: LazyLock<[String; 3]> = LazyLock::new(|| lab::unpacked_from("fio", "fio"));
+    if lab::is_guest() {
+        return Run::new("fio");
+    }
+    let [env, libraries, program] = &*COMMAND;
+    let ceph = libraries.split_once('=').unwrap().1.to_owned() + "/ceph";
+    Run::new(env).arg(format!("{libraries}:{ceph}")).arg(program)
+}
+
+/// Farblock's engine for that fio. In the guest, it is the one that was built before.
+pub fn fio_engine(temporary: &str) -> String {
+    let folder = Path::new(temporary).join("fio-engine");
+    static BUILT: OnceLock<()> = OnceLock::new();
+    if !lab::is_guest() {
+        BUILT.get_or_init(|| {
+            let build = Run::new(repository().join("initiator/fio/build")).env("CFLAGS", "-Werror");
+            build.arg(binaries().join("libfarblock_c.so")).arg(&folder).succeeds();
+        });
+    }
+    format!("--ioengine={}/farblock.so", folder.display())
+}
 
 /// A job that writes at random with checksums, and then reads everything back.
 pub struct Fio {

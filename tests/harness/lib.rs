@@ -32,7 +32,7 @@ pub use bindings::{CProgram, python};
 pub use block_device::BlockDevice;
 pub use cable::Cable;
 pub use farblock_fabric::Transport;
-pub use fio::Fio;
+pub use fio::{Fio, fio, fio_engine};
 pub use guest::{Guest, Outcome};
 pub use initiator::{Mount, farblock, farblock_as};
 pub use load::Load;

@@ -15,6 +15,7 @@ mod copy;
 mod discards;
 mod discovery;
 mod fencing;
+mod fio;
 mod grants;
 mod identity;
 mod initiator;

@@ -56,6 +56,17 @@ pub fn c(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
     )
 }
 
+/// Builds it, once.
+pub fn fio_engine(setup: &Setup) -> Result<PathBuf> {
+    let folder = setup.scratch.path().canonicalize()?.join("fio");
+    if !folder.exists() {
+        let mut build = Command::new(source("../../initiator/fio/build"));
+        build.arg(libraries(setup).join("libfarblock_c.so")).arg(&folder);
+        output(build.args(&setup.arguments.fio_source).env_remove("LD_LIBRARY_PATH"))?;
+    }
+    Ok(folder.join("farblock.so"))
+}
+
 fn python(setup: &Setup, port: u16) -> Command {
     let mut command = Command::new(source("../../scripts/python"));
     command.env("FARBLOCK_LIBRARIES", libraries(setup)).arg(source("bindings/reads.py"));

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::targets::{HOST, NQN};
 use crate::work::{Sample, Work};
-use crate::{End, Setup};
+use crate::{End, Setup, bindings};
 
 pub fn output(command: &mut Command) -> Result<String> {
     let name = command.get_program().display().to_string();
@@ -82,6 +82,21 @@ pub fn bench_as(setup: &Setup, work: &Work, port: u16, host: &str) -> Result<Sam
 
 pub fn fio(setup: &Setup, work: &Work) -> Result<Sample> {
     timed(pinned(local_job(setup, Path::new("fio"), &setup.file()), setup), setup, work)
+}
+
+pub fn fio_null(setup: &Setup, work: &Work) -> Result<Sample> {
+    let mut job = pinned(local_job(setup, &setup.fio(), Path::new("null")), setup);
+    job.args(["--ioengine=null", "--size=1g"]);
+    timed(job, setup, work)
+}
+
+pub fn fio_engine(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
+    let engine = bindings::fio_engine(setup)?;
+    let name = setup.namespace(port).replace(':', "\\:");
+    let mut job = pinned(job(Command::new(setup.fio()), &name), setup);
+    job.arg(format!("--ioengine={}", engine.display()))
+        .arg(format!("--connection=host_nqn={HOST}"));
+    timed(job, setup, work)
 }
 
 pub fn local_bench(setup: &Setup, work: &Work) -> Result<Sample> {

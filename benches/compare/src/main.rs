@@ -41,6 +41,10 @@ struct Arguments {
     /// A folder with SPDK's nvmf_tgt and spdk_nvme_perf.
     #[arg(long)]
     spdk: Option<PathBuf>,
+    /// The source folder of a fio that is built there, to try Farblock's engine with. The stand-in
+    /// needs one that was configured with --disable-rdma --disable-rados --disable-rbd.
+    #[arg(long)]
+    fio_source: Option<PathBuf>,
     /// Use RDMA, at this address of this machine. Needs root, for the kernel's target.
     #[arg(long, value_name = "IP")]
     rdma: Option<IpAddr>,
@@ -130,6 +134,10 @@ impl Setup {
         self.scratch.path().join("disk.img")
     }
 
+    fn fio(&self) -> PathBuf {
+        self.arguments.fio_source.clone().unwrap_or_default().join("fio")
+    }
+
     fn spdk(&self, program: &str) -> Result<PathBuf> {
         Ok(self.arguments.spdk.as_ref().context("no folder with SPDK was given")?.join(program))
     }
@@ -144,6 +152,12 @@ impl Setup {
                 let python = [true, false].map(|is_registered| Contender::Python { is_registered });
                 let readers = python.into_iter().filter(|_| !work.writes());
                 return [Contender::Polled, Contender::C].into_iter().chain(readers).collect();
+            }
+            Contest::Engine => {
+                let can_load = !self.arguments.stand_in || self.arguments.fio_source.is_some();
+                let engine = can_load.then_some(Contender::FioEngine);
+                let baselines = [Contender::Bench(Server::Farblock), Contender::FioNull];
+                return baselines.into_iter().chain(engine).collect();
             }
             Contest::Flushes => {
                 return [WriteCache::Back, WriteCache::Through].map(Contender::OnSpdk).into();
@@ -179,6 +193,8 @@ enum Contender {
     Perf(Server),
     Sockets,
     Fio,
+    FioNull,
+    FioEngine,
     LocalBench,
     OneQueue,
     ShallowQueues,
@@ -199,6 +215,8 @@ impl Contender {
             Self::Perf(server) => format!("{server} + spdk_nvme_perf"),
             Self::Sockets => "bare sockets".into(),
             Self::Fio => "local fio".into(),
+            Self::FioNull => "fio's null engine".into(),
+            Self::FioEngine => "farblockd + fio's engine".into(),
             Self::LocalBench => "local farblock-bench".into(),
             Self::OneQueue => "farblockd + 1 queue".into(),
             Self::ShallowQueues => "farblockd + 64 queues, 2 deep".into(),
@@ -224,6 +242,8 @@ impl Contender {
         let (server, load): (_, Load) = match self {
             Self::Sockets => return bare::exchange(setup, work),
             Self::Fio => return loads::fio(setup, work),
+            Self::FioNull => return loads::fio_null(setup, work),
+            Self::FioEngine => (Server::Farblock, loads::fio_engine),
             Self::LocalBench => return loads::local_bench(setup, work),
             Self::EmptyFuse => return fuse::empty(setup, work),
             Self::Bench(server) => (server, loads::bench),

@@ -18,6 +18,8 @@ pub enum Contest {
     Apis,
     /// C and Python beside the polled API.
     Bindings,
+    /// fio with Farblock's engine, beside `farblock-bench` and fio's engine that does nothing.
+    Engine,
     /// Writes to SPDK that wait for a flush, beside those that don't.
     Flushes,
     /// The mount beside a FUSE file system that does nothing.
@@ -69,6 +71,7 @@ impl fmt::Display for Work {
             Contest::Peers => "",
             Contest::Apis => ", APIs",
             Contest::Bindings => ", bindings",
+            Contest::Engine => ", engine",
             Contest::Flushes => ", flushes",
             Contest::Fuse => ", FUSE",
             Contest::Crowd => ", crowd",
@@ -107,6 +110,7 @@ pub fn over_tcp() -> Vec<Work> {
         &others,
         &apis,
         &bindings(),
+        &as_contest(Contest::Engine),
         &fuse,
         &crowd[..1],
         &on_file,
@@ -139,6 +143,7 @@ pub fn on_the_stand_in() -> Vec<Work> {
         &as_contest(Contest::Queues),
         &as_contest(Contest::Apis),
         &bindings(),
+        &as_contest(Contest::Engine),
         &as_contest(Contest::Fuse),
         &small.map(|work| Work { backend: Backend::File, ..work }),
     ]

@@ -1,14 +1,12 @@
 //! Protects data: without `--destroy-data`, a run overwrites only what is blank or watermarked.
 
-use std::fs;
+use std::collections::BTreeSet;
 use std::ops::Range;
-use std::os::unix::fs::FileTypeExt;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::local::{self, Local};
 use super::signatures::{self, WINDOW_BYTES};
-use super::{Disk, Kind, Task, TaskRegion};
+use super::{Disk, Kind, TaskRegion};
 use crate::cli::Arguments;
 use crate::engine::{Engine, Fabric};
 use crate::watermark;
@@ -43,7 +41,9 @@ pub fn check_overwrite(disk: &Disk, uses: &[TaskRegion], arguments: &Arguments) 
         // Lengthening a file can damage its format, so all of it is checked.
         written.push(0..bytes);
     }
-    if let Some(found) = inspect(disk, written).with_context(|| format!("cannot read {name}"))? {
+    let patterns = BTreeSet::from_iter(uses.iter().flat_map(|it| it.job.data.patterns()));
+    let found = inspect(disk, written, &Vec::from_iter(patterns));
+    if let Some(found) = found.with_context(|| format!("cannot read {name}"))? {
         bail!("{name} holds {found}, and a job would write to it. To lose it, add --destroy-data");
     }
     Ok(())
@@ -51,11 +51,11 @@ pub fn check_overwrite(disk: &Disk, uses: &[TaskRegion], arguments: &Arguments) 
 
 /// Describes any other program's data in `regions`, or at either end of the disk. The ends are
 /// checked because zeroes inside a file system or a database are not free space.
-fn inspect(disk: &Disk, regions: Vec<Range<u64>>) -> Result<Option<String>> {
+fn inspect(disk: &Disk, regions: Vec<Range<u64>>, patterns: &[&[u8]]) -> Result<Option<String>> {
     let (bytes, unit) = disk.geometry();
     let mut read = reader(disk)?;
     let tail = bytes.saturating_sub(WINDOW_BYTES) / unit * unit..bytes;
-    let mut found = find_foreign(disk, &mut read, &[0..bytes.min(WINDOW_BYTES), tail])?;
+    let mut found = find_foreign(disk, &mut read, &[0..bytes.min(WINDOW_BYTES), tail], patterns)?;
     if found.is_none() {
         let whole = |it: Range<u64>| it.start.min(bytes)..it.end.next_multiple_of(unit).min(bytes);
         let regions = merged(regions.into_iter().map(whole).collect());
@@ -65,7 +65,7 @@ fn inspect(disk: &Disk, regions: Vec<Range<u64>>) -> Result<Option<String>> {
             let note = format!("checking {gib} GiB of {name} for data. --destroy-data skips this");
             crate::log("note", &note);
         }
-        found = find_foreign(disk, &mut read, &regions)?;
+        found = find_foreign(disk, &mut read, &regions, patterns)?;
     }
     let Some(offset) = found else { return Ok(None) };
     let known = signatures::recognise(bytes, read)?;
@@ -99,57 +99,22 @@ fn reader(disk: &Disk) -> Result<Reader<'_>> {
     })
 }
 
-fn find_foreign(disk: &Disk, read: &mut Reader, regions: &[Range<u64>]) -> Result<Option<u64>> {
+fn find_foreign(
+    disk: &Disk,
+    read: &mut Reader,
+    regions: &[Range<u64>],
+    patterns: &[&[u8]],
+) -> Result<Option<u64>> {
     let skip_hole = |offset| disk.local().map_or(offset, |local| local.skip_hole(offset));
     for region in regions {
         let mut offset = skip_hole(region.start);
         while offset < region.end {
             let data = read(offset, WINDOW_BYTES.min(region.end - offset) as usize)?;
-            if let Some(found) = watermark::find_foreign(&data, offset) {
+            if let Some(found) = watermark::find_foreign(&data, offset, patterns) {
                 return Ok(Some(found));
             }
             offset = skip_hole(offset + data.len() as u64);
         }
     }
     Ok(None)
-}
-
-/// Fails if `--output` or `--report` would overwrite anything but earlier results.
-pub fn check_result_files(tasks: &[Task], arguments: &Arguments) -> Result<()> {
-    let mut others: Vec<_> = arguments.jobs.files.iter().collect();
-    for path in arguments.output.iter().chain(&arguments.report) {
-        let (shown, remedy) = (path.display(), "Put the results in another file");
-        let kind = fs::metadata(path).map(|it| it.file_type()).ok();
-        if kind.is_some_and(|kind| !kind.is_file() && !kind.is_block_device()) {
-            continue;
-        }
-        let mut measured = tasks.iter().flat_map(|task| &task.disks).filter_map(|it| it.local());
-        let is_measured = measured.any(|disk| local::is_same(&disk.path, path));
-        ensure!(!is_measured, "{shown} is what a job measures. {remedy}");
-        let is_key = arguments.keys().any(|(file, _)| local::is_same(file, path));
-        ensure!(!is_key, "{shown} holds a key. {remedy}");
-        let is_taken = others.iter().any(|other| local::is_same(other, path));
-        ensure!(!is_taken, "{shown} is a job file, or takes the other results. {remedy}");
-        others.push(path);
-        let about = || format!("cannot put the results in {shown}");
-        let local = Local::open(path, true).with_context(about)?;
-        ensure!(!local.is_device, "{shown} is a block device. {remedy}");
-        let known = signatures::recognise(local.bytes, |offset, bytes| local.read(offset, bytes));
-        if let Some(found) = known.with_context(about)? {
-            bail!("{shown} holds {found}. {remedy}");
-        }
-        let head = local.read(0, local.bytes.min(1 << 20) as usize).with_context(about)?;
-        ensure!(
-            arguments.destroy_data || head.is_empty() || are_results(&head),
-            "{shown} holds something other than the benchmark's results. {remedy}, or delete it"
-        );
-    }
-    Ok(())
-}
-
-/// Results are text, and in every format they give the program's name and version.
-fn are_results(head: &[u8]) -> bool {
-    let text = String::from_utf8_lossy(head);
-    let mut after_name = text.split("farblock-bench-").skip(1);
-    !head.contains(&0) && after_name.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
 }

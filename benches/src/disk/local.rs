@@ -112,13 +112,9 @@ impl Local {
     }
 }
 
-/// Whether two paths lead to one file, which need not exist yet.
-pub fn is_same(one: &Path, other: &Path) -> bool {
-    let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
-    match identity(one) {
-        None => path::absolute(one).ok() == path::absolute(other).ok(),
-        own => own == identity(other),
-    }
+/// The same for any two paths that lead to one file, which need not exist yet.
+pub fn identity(path: &Path) -> Result<(u64, u64), Option<PathBuf>> {
+    fs::metadata(path).map(|it| (it.dev(), it.ino())).map_err(|_| path::absolute(path).ok())
 }
 
 fn lock_against_exports(file: &File) -> Result<()> {

@@ -3,18 +3,19 @@
 
 mod guard;
 mod local;
+mod results;
 mod signatures;
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use farblock::polled::Subsystem;
 use farblock::{Location, NamespaceInfo};
 
-pub use self::guard::check_result_files;
 use self::local::Local;
+pub use self::results::{check_result_files, log_files};
 use crate::cli::Arguments;
 use crate::engine;
 use crate::job::values::Amount;
@@ -33,6 +34,11 @@ pub struct Task<'a> {
 }
 
 impl Task<'_> {
+    /// Whether some of its I/O is not whole blocks of its disks.
+    pub fn has_partial_blocks(&self) -> bool {
+        self.disks.iter().any(|disk| check_alignment(self.job, disk.geometry().1).is_err())
+    }
+
     pub fn names(&self) -> String {
         Vec::from_iter(self.disks.iter().map(|disk| &*disk.name)).join(", ")
     }
@@ -56,14 +62,15 @@ pub enum Kind {
 impl Disk {
     fn open(name: &str, jobs: &[&Job], arguments: &Arguments) -> Result<Self> {
         let kind = if names::is_namespace(name) {
-            let location: Location = name.parse()?;
+            let paths = names::paths(name).into_iter().map(str::parse);
+            let paths: Vec<Location> = paths.collect::<Result<_, _>>()?;
             let most = |of: fn(&Job) -> usize| jobs.iter().map(|job| of(job)).max().unwrap_or(1);
             let options = arguments
-                .connection()
+                .connection()?
                 .queues(most(|job| job.numjobs))
                 .depth(most(|job| job.iodepth).max(128) as u16)
                 .buffer_memory(most(engine::memory_for));
-            let (subsystem, nsid) = Subsystem::locate(&[location], &options)?;
+            let (subsystem, nsid) = Subsystem::locate(&paths, &options)?;
             let info = subsystem.namespace(nsid)?;
             Kind::Namespace(subsystem, info)
         } else {
@@ -73,7 +80,7 @@ impl Disk {
     }
 
     /// Its size and its block size, in bytes.
-    fn geometry(&self) -> (u64, u64) {
+    pub fn geometry(&self) -> (u64, u64) {
         match &self.kind {
             Kind::Namespace(_, info) => (info.size_bytes, info.block_size.into()),
             Kind::Local(local) => (local.bytes, local.block_bytes),
@@ -85,10 +92,10 @@ impl Disk {
     }
 }
 
-/// Without a `filename`, each copy of a job has a file of its own.
+/// Without a `filename`, each copy of a job has files of its own.
 fn names_of(job: &Job, copy: usize) -> Vec<String> {
-    let default = [format!("{}.{copy}.0", job.name)];
-    let names = if job.filenames.is_empty() { &default[..] } else { &job.filenames };
+    let default = || (0..job.files()).map(|file| format!("{}.{copy}.{file}", job.name)).collect();
+    let names = if job.filenames.is_empty() { default() } else { job.filenames.clone() };
     Vec::from_iter(names.iter().map(|name| match &job.directory {
         Some(directory) if !names::is_namespace(name) => format!("{directory}/{name}"),
         _ => name.clone(),
@@ -118,7 +125,7 @@ pub fn plan<'a>(jobs: &'a [Job], arguments: &Arguments) -> Result<Vec<Task<'a>>>
                 }
                 let (disk, bytes) = opened.get_mut(&name).expect("it has been opened");
                 let region = region(job, copy, file, disk, *bytes).with_context(about)?;
-                *bytes = region.end.max(*bytes);
+                *bytes = whole_blocks(job, disk, &region).end.max(*bytes);
                 task.disks.push(disk.clone());
                 task.regions.push(region);
             }
@@ -139,15 +146,36 @@ fn by_disk<'a>(tasks: &'a [Task]) -> Vec<(&'a Disk, Vec<TaskRegion<'a>>)> {
                 all.push((disk, vec![]));
                 all.len() - 1
             });
-            all[index].1.push(TaskRegion { job: task.job, region: region.clone() });
+            all[index]
+                .1
+                .push(TaskRegion { job: task.job, region: whole_blocks(task.job, disk, region) });
         }
     }
     all
 }
 
+/// What a job can touch, if this is its region.
+fn whole_blocks(job: &Job, disk: &Disk, region: &Range<u64>) -> Range<u64> {
+    let block = disk.geometry().1;
+    let unit = if check_alignment(job, block).is_ok() { 1 } else { block };
+    region.start..region.end.next_multiple_of(unit)
+}
+
+fn check_alignment(job: &Job, unit: u64) -> Result<()> {
+    let sizes = job.sizes_in_use().map(|size| ("the block size", size));
+    let sizes = sizes.chain(job.blockalign.map(|alignment| ("blockalign", alignment)));
+    let zones = job.zones().unwrap_or_default();
+    let gap = job.pattern.gap.unsigned_abs();
+    let steps = [("rw's gap", gap), ("zonerange", zones.range), ("zoneskip", zones.skip)];
+    for (what, value) in sizes.chain(steps) {
+        ensure!(value % unit == 0, "{what} is {value}. Make it a multiple of {unit}");
+    }
+    Ok(())
+}
+
 /// One file's share of `size`. The first files get the blocks that are left over.
 fn share(job: &Job, file: usize, size: u64) -> u64 {
-    let (files, block) = (job.filenames.len() as u64, job.smallest_block());
+    let (files, block) = (job.files() as u64, job.smallest_block());
     if files <= 1 {
         return size;
     }
@@ -174,6 +202,12 @@ fn region(job: &Job, copy: usize, file: usize, disk: &Disk, bytes: u64) -> Resul
         (None, None) => bytes,
     };
     let can_grow = disk.local().is_some_and(|local| !local.is_device);
+    ensure!(
+        !job.fill_device || !can_grow,
+        "fill_device would fill its file system. Give a size instead, or name a device or a namespace"
+    );
+    // As in fio, zones go on to the end of the disk, and the size limits only the I/O.
+    let end = if job.zones().is_some() { end.max(bytes) } else { end };
     let end = if can_grow { end } else { end.min(bytes) };
     let has_size =
         bytes > 0 || job.filesize.is_some() || matches!(job.size, Some(Amount::Bytes(_)));
@@ -181,18 +215,23 @@ fn region(job: &Job, copy: usize, file: usize, disk: &Disk, bytes: u64) -> Resul
     let last = job.filesize.map_or(bytes, |_| end);
     let is_inside = start < end || start == end && start < last;
     ensure!(is_inside && end <= i64::MAX as u64, "offset {start} is past its end, at {last}");
-    ensure!(end - start >= largest, "size is {}, less than a block of {largest}", end - start);
 
-    let unit = disk.geometry().1.max(if job.verify { SECTOR_BYTES as u64 } else { 1 });
-    let sizes = job.sizes_in_use().map(|size| ("the block size", size));
-    let sizes = sizes.chain(job.blockalign.map(|alignment| ("blockalign", alignment)));
-    let offsets = [("offset", start), ("rw's gap", job.pattern.gap.unsigned_abs())];
-    for (what, value) in sizes.chain(offsets) {
-        ensure!(value % unit == 0, "{what} is {value}. Make it a multiple of {unit}");
-    }
+    let unit = disk.geometry().1.max(if job.data.verifies() { SECTOR_BYTES as u64 } else { 1 });
+    ensure!(start % unit == 0, "offset is {start}. Make it a multiple of {unit}");
+    let trims = job.pattern.directions.contains(&Direction::Trim);
+    let is_plain = !trims && !job.data.verifies() && !job.data.is_reducible();
+    let end = match check_alignment(job, unit) {
+        Ok(()) => end,
+        Err(error) if job.direct == Some(true) || !is_plain || job.iodepth > 1 => {
+            bail!("{error}, or use plain reads and writes with iodepth=1 and without direct=1")
+        }
+        // The last block of a file is not written if that would lengthen it.
+        Err(_) if end <= bytes => end.min(bytes - bytes % unit),
+        Err(_) => end,
+    };
+    ensure!(end - start >= largest, "size is {}, less than a block of {largest}", end - start);
     if let Kind::Namespace(_, info) = &disk.kind {
         ensure!(!info.read_only || !job.changes_data(), "it is read-only. Use a read job");
-        let trims = job.pattern.directions.contains(&Direction::Trim);
         ensure!(info.can_discard || !trims, "its target cannot trim. Use another rw");
     }
     Ok(start..end)

@@ -1,5 +1,7 @@
 //! The values of `filename` and `directory`.
 
+use std::collections::BTreeSet;
+use std::mem;
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, bail, ensure};
@@ -34,11 +36,19 @@ pub fn is_namespace(name: &str) -> bool {
     name.contains("://")
 }
 
+/// The locations in a namespace's name. A `+` comes between its paths.
+pub fn paths(name: &str) -> Vec<&str> {
+    let joins = name.match_indices("://").skip(1).filter_map(|(at, _)| name[..at].rfind('+'));
+    let (mut start, ends) = (0, BTreeSet::from_iter(joins.chain([name.len()])));
+    ends.into_iter().map(|end| &name[mem::replace(&mut start, end + 1)..end]).collect()
+}
+
 /// Splits at unescaped colons, as fio does. Colons within a namespace's address do not split it.
 fn split(text: &str) -> Vec<String> {
     let (mut names, parts) = (Vec::<String>::new(), Vec::from_iter(text.split(':')));
     for (index, part) in parts.iter().enumerate() {
-        let is_scheme = parts.get(index + 1).is_some_and(|next| next.starts_with("//"));
+        let is_scheme =
+            parts.get(index + 1).is_some_and(|next| next.starts_with("//")) && !part.contains('+');
         let continues = |name: &str| part.starts_with("//") || is_namespace(name) && !is_scheme;
         match names.last_mut() {
             Some(name) if name.ends_with('\\') || continues(name) => {

@@ -3,14 +3,15 @@
 use anyhow::{Context, Result, bail, ensure};
 use farblock::polled::Queue;
 
-use super::values::{self, Amount, Units, boolean, each_direction, time};
+use super::given::{Given, Unsupported};
+use super::values::{self, Amount, Units, each_direction};
 use super::{BlockSizes, Direction, Distribution, Job, Pattern, Service, names};
 
 const MAX_BLOCK_BYTES: u64 = 1 << 30;
 const MAX_FILES: usize = 1024;
 
 /// Options without a value that only tune fio's internals. They are accepted and ignored.
-const IGNORED_SWITCHES: &str = "thread invalidate hipri registerfiles sqthread_poll \
+const IGNORED_SWITCHES: &str = "thread threads invalidate hipri registerfiles sqthread_poll \
     userspace_reap gtod_reduce disable_lat disable_clat disable_slat disable_bw \
     disable_bw_measurement clat_percentiles slat_percentiles disk_util create_serialize \
     verify_fatal verify_state_save softrandommap";
@@ -19,58 +20,69 @@ const IGNORED_SWITCHES: &str = "thread invalidate hipri registerfiles sqthread_p
 const IGNORED_OPTIONS: &str = "iodepth_batch_complete \
     iodepth_batch_complete_min iodepth_batch_complete_max sqthread_poll_cpu nonvectored \
     force_async fadvise_hint mem iomem iomem_align mem_align clocksource random_generator \
-    eta-newline eta-interval";
+    gtod_cpu verify_async verify_async_cpus log_compression log_entries eta-newline eta-interval \
+    max-jobs alloc-size";
 
 const SYNCHRONOUS_ENGINES: &str = "sync psync vsync pvsync pvsync2 mmap splice";
 const QUEUED_ENGINES: &str = "libaio aio io_uring io_uring_cmd posixaio windowsaio solarisaio";
 
-/// The accepted `verify` methods. All compare every byte, which is at least as strict.
-const CHECKSUMS: &str = "1 md5 crc64 crc32c crc32c-intel crc32 crc16 crc7 xxhash sha512 sha256 \
-    sha1 sha3-224 sha3-256 sha3-384 sha3-512 meta";
+/// Other names of options, each with the name that fio's results give it.
+const ALIASES: [(&str, &str); 17] = [
+    ("nr_files", "nrfiles"),
+    ("fill_fs", "fill_device"),
+    ("io_limit", "io_size"),
+    ("fileoffset", "offset"),
+    ("readwrite", "rw"),
+    ("blocksize", "bs"),
+    ("blocksize_range", "bsrange"),
+    ("blockalign", "ba"),
+    ("iodepth_batch_submit", "iodepth_batch"),
+    ("timeout", "runtime"),
+    ("wait_for_previous", "stonewall"),
+    ("ratemin", "rate_min"),
+    ("ratecycle", "rate_cycle"),
+    ("ss", "steadystate"),
+    ("ss_dur", "steadystate_duration"),
+    ("ss_ramp", "steadystate_ramp_time"),
+    ("ss_interval", "steadystate_check_interval"),
+];
 
-fn listed(list: &str, word: &str) -> bool {
+pub fn main_name(name: &str) -> &str {
+    ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1)
+}
+
+pub(super) fn listed(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|it| it == word)
 }
 
-/// Whether the option takes no value, so that the next word of a command line is not consumed.
+/// Whether the option is on or off, so that it takes no other word of a command line than 0 or 1.
 pub fn is_switch(name: &str) -> bool {
-    name == "direct" || listed(IGNORED_SWITCHES, name) || Job::default().switch(name).is_some()
+    let takes = |value| Job::default().apply(name, value).is_ok();
+    listed(IGNORED_SWITCHES, name) || takes(None) && !takes(Some("2"))
 }
 
 impl Job {
-    fn switch(&mut self, name: &str) -> Option<&mut bool> {
-        Some(match name {
-            "time_based" => &mut self.time_based,
-            "norandommap" => &mut self.norandommap,
-            "randrepeat" | "allrandrepeat" => &mut self.randrepeat,
-            "end_fsync" => &mut self.end_fsync,
-            "do_verify" => &mut self.do_verify,
-            "verify_only" => &mut self.verify_only,
-            "fixedbufs" => &mut self.fixedbufs,
-            "zero_buffers" => &mut self.zero_buffers,
-            "refill_buffers" => &mut self.refill_buffers,
-            "scramble_buffers" => &mut self.scramble_buffers,
-            "stonewall" | "wait_for_previous" => &mut self.stonewall,
-            "new_group" => &mut self.new_group,
-            "group_reporting" => &mut self.group_reporting,
-            "lat_percentiles" => &mut self.lat_percentiles,
-            "buffered" => &mut self.buffered,
-            _ => return None,
-        })
+    pub(super) fn apply(&mut self, name: &str, value: Option<&str>) -> Result<()> {
+        let (name, given) = (main_name(name), Given { value, units: self.units });
+        let groups: [fn(&mut Self, &str, Given) -> Result<()>; 6] = [
+            Self::apply_own,
+            |job, name, given| job.data.apply(name, given),
+            |job, name, given| job.pacing.apply(name, given),
+            |job, name, given| job.placement.apply(name, given),
+            |job, name, given| job.logs.apply(name, given),
+            |job, name, given| job.ending.apply(name, given),
+        ];
+        let mut outcomes = groups.into_iter().map(|apply| apply(self, name, given));
+        let known = outcomes.find(|it| !it.as_ref().is_err_and(|error| error.is::<Unsupported>()));
+        known.unwrap_or_else(|| bail!(Unsupported))
     }
 
-    pub(super) fn apply(&mut self, name: &str, value: Option<&str>) -> Result<()> {
-        if let Some(switch) = self.switch(name) {
-            *switch = boolean(value)?;
-            return Ok(());
-        }
-        let units = self.units;
-        let text = || value.filter(|it| !it.is_empty()).context("give it a value");
-        let number = || units.number(text()?);
-        let within = |range| units.within(text()?, range);
+    fn apply_own(&mut self, name: &str, given @ Given { value, units }: Given) -> Result<()> {
+        let text = || given.text();
         let amount = || units.amount(text()?);
         let limit = || anyhow::Ok(Some(amount()?).filter(|it| *it != Amount::Bytes(0)));
         let block = |text: &str| units.within(text, 1..=MAX_BLOCK_BYTES);
+        let bytes = || given.within(0..=1 << 60);
         match name {
             "name" => self.name = text()?.into(),
             "description" => self.description = text().ok().map(Into::into),
@@ -90,23 +102,24 @@ impl Job {
                     ensure!(self.filenames.len() <= MAX_FILES, "a job may have {MAX_FILES} files");
                 }
             }
-            "nrfiles" | "nr_files" => self.nrfiles = Some(number()?),
+            "nrfiles" => self.nrfiles = Some(given.within(1..=MAX_FILES as u64)?),
             "file_service_type" => self.service = service(text()?, units)?,
             "directory" => self.directory = Some(names::directory(text()?)?),
             "filesize" => {
                 ensure!(!text()?.contains(['-', ':']), "a range is not supported. Give one size");
-                self.filesize = Some(within(1..=i64::MAX as u64)?);
+                self.filesize = Some(given.within(1..=i64::MAX as u64)?);
             }
             "size" => self.size = limit()?,
-            "io_size" | "io_limit" => self.io_size = limit()?,
-            "offset" | "fileoffset" => self.offset = amount()?,
+            "fill_device" => self.fill_device = given.switch()?,
+            "io_size" => self.io_size = limit()?,
+            "offset" => self.offset = amount()?,
             "offset_increment" => self.offset_increment = amount()?,
 
-            "rw" | "readwrite" => self.pattern = pattern(text()?, units)?,
-            "rwmixread" => self.read_percent = within(0..=100)?,
-            "rwmixwrite" => self.read_percent = 100 - within(0..=100)?,
-            "bs" | "blocksize" => each_direction(text()?, &mut self.bs, block)?,
-            "bsrange" | "blocksize_range" => each_direction(text()?, &mut self.bsrange, |text| {
+            "rw" => self.pattern = pattern(text()?, units)?,
+            "rwmixread" => self.read_percent = given.within(0..=100)?,
+            "rwmixwrite" => self.read_percent = 100 - given.within(0..=100)?,
+            "bs" => each_direction(text()?, &mut self.bs, block)?,
+            "bsrange" => each_direction(text()?, &mut self.bsrange, |text| {
                 let (a, b) = text.split_once(['-', ':']).context("give a range, as in 4k-64k")?;
                 let (a, b) = (block(a)?, block(b)?);
                 Ok(Some(BlockSizes::Range(a.min(b), a.max(b) - a.max(b) % a.min(b))))
@@ -114,11 +127,22 @@ impl Job {
             "bssplit" => each_direction(text()?, &mut self.bssplit, |text| {
                 Ok(Some(BlockSizes::Split(values::shares(text, block)?)))
             })?,
-            "blockalign" | "ba" => self.blockalign = Some(block(text()?)?),
+            "ba" => self.blockalign = Some(block(text()?)?),
+            "zonemode" => {
+                ensure!(listed("none strided", text()?), "only none and strided are supported");
+                self.is_strided = text()? == "strided";
+            }
+            "zonesize" => self.zones.size = bytes()?,
+            "zonerange" => self.zones.range = bytes()?,
+            "zoneskip" => self.zones.skip = bytes()?,
             "random_distribution" => self.distribution = distribution(text()?, units)?,
-            "randseed" => self.randseed = Some(number()?),
-            "fsync" => self.fsync = number()?,
-            "fdatasync" => self.fdatasync = number()?,
+            "norandommap" => self.norandommap = given.switch()?,
+            "randseed" => self.randseed = Some(given.number()?),
+            "randrepeat" | "allrandrepeat" => self.randrepeat = given.switch()?,
+            "fsync" => self.fsync = given.number()?,
+            "fdatasync" => self.fdatasync = given.number()?,
+            "end_fsync" => self.end_fsync = given.switch()?,
+            "fsync_on_close" => self.fsync_on_close = given.switch()?,
             "sync" => {
                 self.sync = match text()? {
                     "0" | "none" => false,
@@ -126,33 +150,27 @@ impl Job {
                     _ => bail!("give none, sync or dsync"),
                 }
             }
-            "verify" => {
-                self.verify = text()? != "0";
-                let known = !self.verify || listed(CHECKSUMS, text()?);
-                ensure!(known, "that method is not supported. Use crc32c or another checksum");
-            }
 
-            "iodepth_batch" | "iodepth_batch_submit" => {
-                self.iodepth_batch = within(0..=u32::MAX.into())? as usize
-            }
-            "iodepth" => self.iodepth = within(1..=Queue::CAPACITY as u64)? as usize,
-            "numjobs" => self.numjobs = within(1..=4096)? as usize,
-            "rate" => each_direction(text()?, &mut self.rate, |it| units.number(it))?,
-            "rate_iops" => each_direction(text()?, &mut self.rate_iops, |it| units.number(it))?,
-            "cpus_allowed" => self.cpus_allowed = values::cpus(text()?)?,
-            "cpus_allowed_policy" => {
-                ensure!(listed("shared split", text()?), "give shared or split");
-                self.split_cpus = text()? == "split";
-            }
+            "iodepth_batch" => self.iodepth_batch = given.within(0..=u32::MAX.into())? as usize,
+            "iodepth" => self.iodepth = given.within(1..=Queue::CAPACITY as u64)? as usize,
+            "fixedbufs" => self.fixedbufs = given.switch()?,
+            "numjobs" => self.numjobs = given.within(1..=4096)? as usize,
 
-            "runtime" | "timeout" => self.runtime = time(text()?)?,
-            "ramp_time" => self.ramp_time = time(text()?)?,
-            "startdelay" => self.startdelay = time(text()?)?,
-            "loops" => self.loops = number()?.max(1),
-            "number_ios" => self.number_ios = number()?,
+            "runtime" => self.runtime = given.seconds()?,
+            "time_based" => self.time_based = given.switch()?,
+            "ramp_time" => self.ramp_time = given.seconds()?,
+            "startdelay" => self.startdelay = given.seconds()?,
+            "loops" => self.loops = given.number()?.max(1),
+            "number_ios" => self.number_ios = given.number()?,
+            "stonewall" => self.stonewall = given.switch()?,
+
+            "new_group" => self.new_group = given.switch()?,
+            "group_reporting" => self.group_reporting = given.switch()?,
             "percentile_list" => self.percentiles = values::percentiles(text()?)?,
+            "lat_percentiles" => self.lat_percentiles = given.switch()?,
 
-            "direct" => self.buffered = !boolean(value)?,
+            "direct" => self.direct = Some(given.switch()?),
+            "buffered" => self.direct = Some(!given.switch()?),
             "ioengine" => {
                 ensure!(
                     !text()?.contains("spdk"),
@@ -168,11 +186,10 @@ impl Job {
             _ if listed(IGNORED_SWITCHES, name) || listed(IGNORED_OPTIONS, name) => {}
             // These values ask for what happens anyway.
             "cmd_type" if value == Some("nvme") => {}
-            "continue_on_error" if matches!(value, Some("none" | "0")) => {}
-            _ => bail!(
-                "that option is not supported, and without it the job may write more, or \
-                 elsewhere. Say what it does with the options that --help lists, or use fio"
-            ),
+            "continue_on_error" | "unified_rw_reporting" if matches!(value, Some("none" | "0")) => {
+            }
+            "allow_file_create" if value == Some("1") => {}
+            _ => bail!(Unsupported),
         }
         Ok(())
     }

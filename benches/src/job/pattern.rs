@@ -98,3 +98,11 @@ pub enum Distribution {
     /// The size of each zone, and its share of the I/Os.
     Zoned(Vec<(Amount, f64)>),
 }
+
+/// `zonemode=strided`: `size` bytes of I/O go to the first `range` bytes, and then `skip` are skipped.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Zones {
+    pub size: u64,
+    pub range: u64,
+    pub skip: u64,
+}

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Job, Section, Setting, file};
+use super::{Job, Refusals, Section, Setting, file};
 
 /// A job's section, with the global settings that came before it.
 #[derive(Clone, Debug)]
@@ -52,7 +52,9 @@ impl Sources {
             ensure!(exists, "--section: no job is named {name}");
         }
         if all.is_empty() {
-            Job::default().apply_all(&defaults)?;
+            let mut refusals = Refusals::default();
+            Job::default().apply_all(&defaults, &mut refusals);
+            refusals.finish()?;
             bail!("there is no job. Start one with --name=JOB, or [JOB] in a job file");
         }
         Ok(all)

@@ -109,13 +109,15 @@ fn an_address_in_another_form_never_becomes_a_local_file() {
 #[test]
 fn a_refusal_gives_the_line_the_option_and_the_reason() {
     for (line, reason) in [
-        ("thinktime=5", "not supported"),
-        ("zonesize=4m", "may write more"),
+        ("thinktime_iotime=5", "not supported"),
+        ("zonecapacity=4m", "may write more"),
         ("filesize=1m-4m", "one size"),
         ("file_service_type=zipf", "roundrobin"),
         ("ioengine=/opt/spdk_nvme", "tcp://HOST"),
         ("ioengine=null", "not supported"),
-        ("verify=pattern", "not supported"),
+        ("verify=null", "not supported"),
+        ("verify_pattern=%o", "not supported"),
+        ("steadystate=iops", "a limit"),
         ("directory=a:b", "one folder"),
         ("filename=:", "give it a value"),
         ("filename=-", "not supported"),
@@ -136,11 +138,36 @@ fn a_refusal_gives_the_line_the_option_and_the_reason() {
 }
 
 #[test]
+fn a_refusal_lists_every_option_once() {
+    let text = b"[global]\nfdp=1\n[a]\nbs=0\n[b]\nprio=1\n[c]";
+    let sections = file::parse(text, Path::new("x")).unwrap();
+    let message =
+        crate::sweep::jobs(&define(sections, &mut Vec::new()), &[]).unwrap_err().to_string();
+    let starts = ["x, line 2: fdp=1", "x, line 4: bs=0", "x, line 6: prio=1", "Without"];
+    assert_eq!(message.lines().count(), starts.len(), "{message}");
+    assert!(message.lines().zip(starts).all(|(line, start)| line.starts_with(start)), "{message}");
+}
+
+#[test]
+fn a_plus_joins_the_paths_of_one_namespace() {
+    let paths = ["rdma://ib0@[::1]:4420/nqn.x:a+b/1", "tcp://node2/nqn.x:a+b/1"];
+    let names = job(&format!("filename={}:tcp://node3", paths.join("+"))).filenames;
+    assert_eq!(
+        Vec::from_iter(names.iter().map(|it| names::paths(it))),
+        [&paths[..], &["tcp://node3"]]
+    );
+}
+
+#[test]
 fn options_that_would_cancel_each_other_are_refused() {
     for (lines, reason) in [
         ("rw=write\nverify=md5\nverify_only\ndo_verify=0", "checks nothing"),
         ("rate=1m\nrate_iops=50", "only one"),
-        ("nrfiles=2", "which is 1"),
+        ("verify=pattern", "needs a verify_pattern"),
+        ("verify=md5\ndedupe_percentage=5", "Take out one"),
+        ("ss=iops:1\nss_dur=5\nss_interval=2", "a multiple"),
+        ("zonemode=strided\nzonesize=1m\nrw=randread", "only for sequential"),
+        ("zonesize=1m", "needs zonemode"),
         ("filename=a:b\nnrfiles=1", "which is 2"),
         ("filename=a:tcp://node1", "its own job"),
         ("rw=trimwrite\nbs=4k,4k,64k", "the same bs"),
@@ -216,7 +243,7 @@ fn variables_inherited_options_and_sections_cannot_outgrow_the_limits() {
 
 #[test]
 fn a_cpu_that_is_listed_twice_is_kept_once() {
-    assert_eq!(job("cpus_allowed=7,2-4,3,0-2,4-5").cpus_allowed, [0, 1, 2, 3, 4, 5, 7]);
+    assert_eq!(job("cpus_allowed=7,2-4,3,0-2,4-5").placement.cpus_allowed, [0, 1, 2, 3, 4, 5, 7]);
     let cpus = values::cpus(&["0-999"; 1000].join(",")).unwrap();
     assert_eq!((cpus.len(), cpus.capacity() < 4000), (1000, true));
 }

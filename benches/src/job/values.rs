@@ -110,15 +110,16 @@ pub fn boolean(text: Option<&str>) -> Result<bool> {
     }
 }
 
-/// Seconds, unless it has a unit.
-pub fn time(text: &str) -> Result<Duration> {
-    let form = "give a whole number of seconds, or of us, ms, s, m, h or d, as in 1500ms";
+/// A time, which is in `default_unit` if it has none.
+pub fn time(text: &str, default_unit: &str) -> Result<Duration> {
+    let form = "give a whole number that may end in us, ms, s for seconds, m, h or d, as in 1500ms";
     let (digits, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = if unit.is_empty() { default_unit } else { unit };
     let microseconds: u64 = match &*unit.trim().to_ascii_lowercase() {
         "us" | "usec" => 1,
         "ms" | "msec" => 1_000,
-        "" | "s" | "sec" => 1_000_000,
+        "s" | "sec" => 1_000_000,
         "m" | "min" => 60_000_000,
         "h" => 3_600_000_000,
         "d" => 86_400_000_000,

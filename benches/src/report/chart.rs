@@ -1,4 +1,4 @@
-//! Line charts in SVG. The vertical axis is latency, on a logarithmic scale.
+//! Line charts in SVG.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -19,7 +19,18 @@ pub struct Chart {
     pub x_title: &'static str,
     /// Positions on the horizontal axis, from zero to its end, and their labels.
     pub x_ticks: Vec<(f64, String)>,
+    pub y_axis: Axis,
+    /// Each point has a dot, which shows its value when it is pointed at.
+    pub has_dots: bool,
     pub lines: Vec<Line>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Axis {
+    /// Nanoseconds, on a logarithmic scale.
+    Latency,
+    /// From zero, on a linear one.
+    Amount,
 }
 
 pub struct Line {
@@ -29,7 +40,7 @@ pub struct Line {
 
 pub struct Point {
     pub x: f64,
-    pub nanoseconds: f64,
+    pub y: f64,
     /// The text beside the point.
     pub label: String,
 }
@@ -54,6 +65,12 @@ pub fn ticks(most: f64, name: impl Fn(f64) -> String) -> Vec<(f64, String)> {
     (0..=count).map(|index| f64::from(index) * step).map(|at| (at, name(at))).collect()
 }
 
+pub fn amount(value: f64) -> String {
+    let prefixes = [(1e9, "G"), (1e6, "M"), (1e3, "k")];
+    let (scale, prefix) = prefixes.into_iter().find(|it| value >= it.0).unwrap_or((1., ""));
+    format!("{}{prefix}", value / scale)
+}
+
 pub fn duration(nanoseconds: f64) -> String {
     let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
     let (scale, unit) = units.into_iter().find(|it| nanoseconds >= it.0).unwrap_or((1., "ns"));
@@ -66,22 +83,38 @@ pub fn duration(nanoseconds: f64) -> String {
     format!("{} {unit}", (value * precision).round() / precision)
 }
 
+impl Chart {
+    /// `None` if it has no points.
+    fn y_ticks(&self) -> Option<Vec<(f64, String)>> {
+        let all = || self.lines.iter().flat_map(|line| &line.points).map(|it| it.y);
+        let (least, most) = (all().reduce(f64::min)?, all().fold(1., f64::max));
+        if self.y_axis == Axis::Amount {
+            return Some(ticks(most, amount));
+        }
+        let low = round_numbers().take_while(|&it| it <= least).last().unwrap_or(1.);
+        let high = round_numbers().find(|&it| it > most)?;
+        let shown = round_numbers().filter(|tick| (low..=high).contains(tick));
+        Some(shown.map(|tick| (tick, duration(tick))).collect())
+    }
+}
+
 impl Display for Chart {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let all = || self.lines.iter().flat_map(|line| &line.points).map(|it| it.nanoseconds);
-        let (least, most) = (all().fold(f64::MAX, f64::min), all().fold(1., f64::max));
-        let low = round_numbers().take_while(|&it| it <= least).last().unwrap_or(1.);
-        let high = round_numbers().find(|&it| it > most).unwrap_or(most);
+        let Some(y_ticks) = self.y_ticks() else { return Ok(()) };
+        let (low, high) = (y_ticks[0].0, y_ticks[y_ticks.len() - 1].0);
         let x_end = self.x_ticks.last().map_or(1., |tick| tick.0);
         let x = |value: f64| LEFT + (RIGHT - LEFT) * value / x_end;
-        let y =
-            |value: f64| BOTTOM - (BOTTOM - TOP) * (value.max(low) / low).ln() / (high / low).ln();
+        let height = |value: f64| match self.y_axis {
+            Axis::Latency => (value.max(low) / low).ln() / (high / low).ln(),
+            Axis::Amount => value / high,
+        };
+        let y = |value: f64| BOTTOM - (BOTTOM - TOP) * height(value);
 
         let title = escaped(&self.title);
         writeln!(f, "<figure><figcaption>{title}</figcaption>")?;
         writeln!(f, r#"<svg viewBox="0 0 560 340" role="img" aria-label="{title}">"#)?;
-        for tick in round_numbers().filter(|tick| (low..=high).contains(tick)) {
-            let (y, name, x) = (y(tick), duration(tick), LEFT - 8.);
+        for (tick, name) in &y_ticks {
+            let (y, x) = (y(*tick), LEFT - 8.);
             writeln!(f, r#"<path class="grid" d="M{LEFT} {y:.1}H{RIGHT}"/>"#)?;
             writeln!(f, r#"<text x="{x}" y="{y:.1}" dy="4" text-anchor="end">{name}</text>"#)?;
         }
@@ -101,13 +134,11 @@ impl Display for Chart {
         };
         for (index, line) in self.lines.iter().enumerate() {
             write!(f, r#"<g {}><polyline points=""#, stroke(index))?;
-            line.points
-                .iter()
-                .try_for_each(|it| write!(f, "{:.1},{:.1} ", x(it.x), y(it.nanoseconds)))?;
+            line.points.iter().try_for_each(|it| write!(f, "{:.1},{:.1} ", x(it.x), y(it.y)))?;
             writeln!(f, r#""/>"#)?;
-            for point in &line.points {
-                let (x, y, label) = (x(point.x), y(point.nanoseconds), escaped(&point.label));
-                let (name, value) = (escaped(&line.name), duration(point.nanoseconds));
+            for point in line.points.iter().filter(|_| self.has_dots) {
+                let (x, y, label) = (x(point.x), y(point.y), escaped(&point.label));
+                let (name, value) = (escaped(&line.name), duration(point.y));
                 write!(f, r#"<circle cx="{x:.1}" cy="{y:.1}" r="3">"#)?;
                 write!(f, "<title>{name}: {value}</title></circle>")?;
                 writeln!(f, r#"<text x="{x:.1}" y="{y:.1}" dx="6" dy="12">{label}</text>"#)?;

@@ -7,8 +7,9 @@ use farblock_fabric::printable;
 
 use super::{BATCH_CLASSES, DEPTH_CLASSES, Entry, Report, percentages};
 use crate::disk::{Kind, Task};
-use crate::job::Direction;
+use crate::job::{Direction, Metric};
 use crate::numbers::{binary, decimal};
+use crate::run::steady_state::Window;
 use crate::stats::{DirectionStats, Histogram, Samples, Summary};
 use crate::{cli, system};
 
@@ -30,13 +31,21 @@ pub fn preamble(f: &mut dyn Write, tasks: &[Task]) -> io::Result<()> {
     writeln!(f, "{}\nStarting {} thread{plural}", cli::VERSION, tasks.len())
 }
 
-pub fn results(f: &mut dyn Write, report: &Report) -> io::Result<()> {
+/// `idleness` is that of all CPUs, if any, and then of each.
+pub fn results(f: &mut dyn Write, report: &Report, idleness: &[f64]) -> io::Result<()> {
     writeln!(f)?;
     report.entries.iter().try_for_each(|entry| job(f, report, entry))?;
     for members in report.entries.chunk_by(|a, b| a.task.group == b.task.group) {
         let group = members[0].task.group;
         writeln!(f, "\nRun status group {group} (all jobs):")?;
         Direction::ALL.into_iter().try_for_each(|it| status(f, it, report.group(group, it)))?;
+    }
+    if let [all, each @ ..] = idleness {
+        writeln!(f, "\nCPU idleness:\n  system: {all:.2}%")?;
+        let each = Vec::from_iter(each.iter().map(|it| format!("{it:.2}%")));
+        if !each.is_empty() {
+            writeln!(f, "  percpu: {}", each.join(", "))?;
+        }
     }
     Ok(())
 }
@@ -96,7 +105,27 @@ fn job(f: &mut dyn Write, report: &Report, entry: &Entry) -> io::Result<()> {
     writeln!(
         f,
         "     issued rwts: total={reads},{writes},{trims},{syncs} short=0,0,0,0 dropped=0,0,0,0"
-    )
+    )?;
+    if let (target @ 1.., window, percent, depth) = entry.latency_goal() {
+        let goal = format!("target={target}, window={window}, percentile={percent:.2}%");
+        writeln!(f, "     latency   : {goal}, depth={depth}")?;
+    }
+    entry.steady_state.iter().try_for_each(|window| steady_state(f, window))
+}
+
+fn steady_state(f: &mut dyn Write, window: &Window) -> io::Result<()> {
+    let (criterion, rate) = (window.options.criterion, window.mean(Metric::Bandwidth));
+    let attained = if window.is_attained { "yes" } else { "no" };
+    let iops = decimal(window.mean(Metric::Iops));
+    write!(
+        f,
+        "  steadystate  : attained={attained}, bw={}B/s ({}B/s), ",
+        binary(rate),
+        decimal(rate)
+    )?;
+    let kind = if criterion.is_slope { "slope" } else { "mean dev" };
+    let (metric, unit) = (criterion.metric.name(), criterion.unit());
+    writeln!(f, "iops={iops}, {metric} {kind}={:.3}{unit}", window.criterion)
 }
 
 /// The largest unit in which the minimum is over 2 and the maximum over 99.

@@ -1,138 +1,162 @@
 //! Runs each task on its own thread. The tasks between two stonewalls run at the same time.
 
+mod control;
+mod depth_search;
+mod flow;
+mod log;
+mod monitor;
+mod pacer;
+mod phases;
 mod progress;
 mod rate_limit;
+mod recorder;
+pub mod steady_state;
+mod task;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, RwLock};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use self::progress::{Gauge, ProgressLine};
-pub use self::worker::Outcome;
-use self::worker::{Setup, Worker};
-use crate::disk::{Kind, Task};
-use crate::engine::{Engine, Fabric, Failure, Ring};
-use crate::system;
+use self::control::Control;
+use self::flow::Flow;
+use self::log::Log;
+use self::monitor::Message;
+pub use self::monitor::Monitor;
+use self::steady_state::Window;
+use self::worker::Setup;
+use crate::contents::WorkingSet;
+use crate::disk::Task;
+use crate::engine::Failure;
+use crate::stats::Stats;
 
 /// The seed of a job that gives none, which makes runs repeatable.
 const DEFAULT_SEED: u64 = 0x89;
 
-/// Returns an outcome for each task that was started, and whether a signal cut the run short.
-pub fn all(tasks: &[Task], show_progress: bool) -> Result<(Vec<Outcome>, bool)> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        // The first signal ends the jobs, and the second the process.
-        signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, stop.clone())?;
-        signal_hook::flag::register(signal, stop.clone())?;
-    }
-    let mut outcomes = Vec::new();
-    for concurrent in tasks.chunk_by(|_, next| !next.job.stonewall || next.copy > 0) {
-        if !stop.load(Ordering::Relaxed) {
-            outcomes.extend(run_concurrently(concurrent, outcomes.len(), &stop, show_progress)?);
-        }
-    }
-    Ok((outcomes, stop.load(Ordering::Relaxed)))
+/// How many messages may wait for the main thread. A log that cannot keep up then slows its job.
+const BACKLOG: usize = 64;
+
+#[derive(Clone, Default)]
+pub struct Outcome {
+    pub stats: Stats,
+    pub failure: Option<Box<Failure>>,
+    pub steady_state: Option<Window>,
 }
 
-fn run_concurrently(
-    tasks: &[Task],
-    tasks_before: usize,
-    stop: &AtomicBool,
-    show_progress: bool,
-) -> Result<Vec<Outcome>> {
-    let gauges: Vec<_> = tasks.iter().map(|_| Gauge::default()).collect();
-    let (stamp, gate) = (fastrand::u64(..), RwLock::new(()));
-    thread::scope(|scope| {
-        // Each channel disconnects once every thread has dropped its sender. Only errors are sent.
-        let ((preparing, prepared), (running, ended)) = (mpsc::channel::<()>(), mpsc::channel());
-        let closed = gate.write();
-        let mut threads = Vec::new();
-        for (index, (task, gauge)) in tasks.iter().zip(&gauges).enumerate() {
-            let (preparing, running, gate) = (preparing.clone(), running.clone(), &gate);
-            let seed = seed(task, tasks_before + index);
-            let setup = Setup { job: task.job, regions: &task.regions, seed, stamp, stop, gauge };
-            let spawned =
-                thread::Builder::new().name("farblock-job".into()).spawn_scoped(scope, move || {
-                    let outcome = run_task(task, setup, || {
+struct Run<'a> {
+    tasks: &'a [Task<'a>],
+    controls: Vec<Control>,
+    /// A signal has ended the run.
+    stop: Arc<AtomicBool>,
+    /// It makes the data of each run its own.
+    nonce: u64,
+}
+
+/// Returns an outcome for each task that was started, and whether the run was whole: no signal cut
+/// it short, and its logs were written.
+pub fn all(tasks: &[Task], mut monitor: Monitor) -> Result<(Vec<Outcome>, bool)> {
+    let controls = tasks.iter().map(|_| Control::default()).collect();
+    let run = Run { tasks, controls, stop: Arc::default(), nonce: fastrand::u64(..) };
+    for signal in [SIGINT, SIGTERM] {
+        // The first signal ends the jobs, and the second the process.
+        signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, run.stop.clone())?;
+        signal_hook::flag::register(signal, run.stop.clone())?;
+    }
+    let mut stage = 0..0;
+    for concurrent in tasks.chunk_by(|_, next| !next.job.stonewall || next.copy > 0) {
+        if !run.stop.load(Relaxed) {
+            stage = stage.end..stage.end + concurrent.len();
+            run.stage(stage.clone(), &mut monitor)?;
+        }
+    }
+    let is_whole = !run.stop.load(Relaxed) && !monitor.has_failed;
+    Ok((monitor.outcomes(&run.controls[..stage.end]), is_whole))
+}
+
+impl Run<'_> {
+    /// Runs the tasks with these indices side by side.
+    fn stage(&self, stage: Range<usize>, monitor: &mut Monitor) -> Result<()> {
+        let ids = self.tasks[stage.clone()].iter().map(|task| task.job.pacing.flow_id);
+        let flows = &HashMap::<_, _>::from_iter(ids.map(|id| (id, Flow::default())));
+        let (stamp, gate, is_watched) =
+            (fastrand::u64(..), &RwLock::new(()), monitor.is_watching());
+        let exitall = self.tasks.iter().any(|task| task.job.ending.exitall);
+        thread::scope(|scope| {
+            // Each channel disconnects once every thread has dropped its sender.
+            let (preparing, prepared) = mpsc::channel::<()>();
+            let ((sender, messages), closed) = (mpsc::sync_channel(BACKLOG), gate.write());
+            for index in stage.clone() {
+                let (task, preparing, sender) =
+                    (&self.tasks[index], preparing.clone(), sender.clone());
+                let work = move || {
+                    let setup = Setup { stamp, is_watched, ..self.setup(index, flows, &sender) };
+                    let outcome = task::run(task, setup, || {
                         drop(preparing);
                         drop(gate.read());
                     });
-                    gauge.finish();
-                    if let Some(failure) = &outcome.failure {
-                        let (job, file) = (&task.job.name, failure.file);
-                        let disk =
-                            file.map_or_else(|| task.names(), |it| task.disks[it].name.clone());
-                        _ = running.send(format!("job {job}: {disk}: {}", failure.text));
-                    }
-                    outcome
-                });
-            let spawned = spawned.inspect_err(|_| stop.store(true, Ordering::Relaxed));
-            threads.push(spawned.context("cannot start a thread. Lower numjobs")?);
-        }
-        drop((preparing, running));
-        _ = prepared.recv();
-        drop(closed);
-
-        let mut line = show_progress.then(|| ProgressLine::new(tasks, &gauges));
-        loop {
-            match ended.recv_timeout(Duration::from_secs(1)) {
-                Ok(error) => {
-                    line.iter_mut().for_each(ProgressLine::erase);
-                    crate::log("error", &error);
-                }
-                Err(RecvTimeoutError::Timeout) => line.iter_mut().for_each(ProgressLine::draw),
-                Err(RecvTimeoutError::Disconnected) => break,
+                    let error = outcome.failure.as_ref().map(|it| task::describe(task, it));
+                    control::end(index, outcome, (self.tasks, &self.controls), exitall);
+                    error.into_iter().for_each(|error| _ = sender.send(Message::Error(error)));
+                };
+                let spawned =
+                    thread::Builder::new().name("farblock-job".into()).spawn_scoped(scope, work);
+                let spawned = spawned.inspect_err(|_| self.stop.store(true, Relaxed));
+                spawned.context("cannot start a thread. Lower numjobs")?;
             }
-        }
-        line.iter_mut().for_each(ProgressLine::erase);
-        Ok(threads.into_iter().map(|thread| thread.join().expect("a job has panicked")).collect())
-    })
-}
+            drop((preparing, sender));
+            _ = prepared.recv();
+            drop(closed);
+            monitor.watch(self.tasks, &self.controls, stage, &messages);
+            Ok(())
+        })
+    }
 
-/// A different seed for each thread.
-fn seed(task: &Task, number: usize) -> u64 {
-    let fallback = || if task.job.randrepeat { DEFAULT_SEED } else { fastrand::u64(..) };
-    fastrand::Rng::with_seed(task.job.randseed.unwrap_or_else(fallback)).u64(..) ^ number as u64
-}
+    fn setup<'a>(
+        &'a self,
+        index: usize,
+        flows: &'a HashMap<u64, Flow>,
+        sender: &'a SyncSender<Message>,
+    ) -> Setup<'a> {
+        let Task { job, ref regions, .. } = self.tasks[index];
+        let earlier = self.tasks.iter().zip(&self.controls).take(index);
+        let awaited = earlier.filter(|it| job.ending.wait_for.as_ref() == Some(&it.0.job.name));
+        let shares_data = |other: &usize| {
+            let both_do = job.data.dedupe_global && self.tasks[*other].job.data.dedupe_global;
+            both_do && *other != index
+        };
+        let data_of = [index].into_iter().chain((0..self.tasks.len()).filter(shares_data));
+        let send = move |batch| _ = sender.send(Message::Log(index, batch));
+        let fallback = || if job.randrepeat { DEFAULT_SEED } else { fastrand::u64(..) };
+        Setup {
+            job,
+            regions,
+            // Each thread has a different one.
+            seed: fastrand::Rng::with_seed(job.randseed.unwrap_or_else(fallback)).u64(..)
+                ^ index as u64,
+            stamp: 0,
+            working_sets: data_of.map(|index| self.working_set(index)).collect(),
+            stop: &self.stop,
+            control: &self.controls[index],
+            awaited: awaited.map(|it| it.1).collect(),
+            share: (job.pacing.flow > 0).then(|| flows[&job.pacing.flow_id].join(job.pacing.flow)),
+            log: (!job.logs.files(&job.name, index).is_empty()).then(|| Log::new(&job.logs, send)),
+            is_watched: false,
+        }
+    }
 
-/// Runs one task. `start` blocks until every concurrent task is ready.
-fn run_task(task: &Task, setup: Setup, start: impl FnOnce()) -> Outcome {
-    let attempt = || -> Result<Outcome> {
-        match &task.job.cpus_allowed[..] {
-            [] => {}
-            cpus if task.job.split_cpus => system::pin(&[cpus[task.copy % cpus.len()]])?,
-            cpus => system::pin(cpus)?,
-        }
-        let (mut namespaces, mut backends) = (Vec::new(), Vec::new());
-        for disk in &task.disks {
-            match &disk.kind {
-                Kind::Namespace(subsystem, info) => namespaces.push((subsystem, info)),
-                Kind::Local(local) => backends.push(local.backend()?),
-            }
-        }
-        if namespaces.is_empty() {
-            return Ok(Worker::new(Ring::new(&backends, task.job)?, setup)?.run(start));
-        }
-        let mut engine =
-            Fabric::new(namespaces.iter().map(|(subsystem, info)| (*subsystem, info.id)))?;
-        // A queue connects on its first use, which must not count as latency.
-        for (file, (_, info)) in namespaces.iter().enumerate() {
-            let offset = task.regions[file].start;
-            let first = engine.read_now(file, offset, info.block_size as usize);
-            first.with_context(|| format!("read failed at offset {offset}"))?;
-        }
-        Ok(Worker::new(engine, setup)?.run(start))
-    };
-    attempt().unwrap_or_else(|error| Outcome {
-        failure: Some(Failure::new(libc::EIO, format!("{error:#}"))),
-        ..Outcome::default()
-    })
+    fn working_set(&self, index: usize) -> WorkingSet {
+        let Task { job, regions, .. } = &self.tasks[index];
+        let blocks = regions.iter().map(|it| (it.end - it.start) / job.smallest_block());
+        let blocks = blocks.fold(0, u64::saturating_add);
+        let writes = blocks.saturating_mul(job.data.dedupe_working_set_percentage) / 100;
+        WorkingSet { seed: fastrand::Rng::with_seed(self.nonce ^ index as u64).u64(..), writes }
+    }
 }

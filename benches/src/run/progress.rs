@@ -64,20 +64,20 @@ impl Sampler {
 
 pub struct ProgressLine<'a> {
     tasks: &'a [Task<'a>],
-    gauges: &'a [Gauge],
+    gauges: Vec<&'a Gauge>,
     start: Instant,
     seen: Vec<u64>,
     width: usize,
 }
 
 impl<'a> ProgressLine<'a> {
-    pub fn new(tasks: &'a [Task<'a>], gauges: &'a [Gauge]) -> Self {
-        Self { tasks, gauges, start: Instant::now(), seen: vec![0; gauges.len()], width: 0 }
+    pub fn new(tasks: &'a [Task<'a>], gauges: Vec<&'a Gauge>) -> Self {
+        Self { tasks, seen: vec![0; gauges.len()], gauges, start: Instant::now(), width: 0 }
     }
 
     pub fn draw(&mut self) {
         let elapsed = self.start.elapsed().as_secs_f64();
-        let parts = self.tasks.iter().zip(self.gauges).map(|(task, it)| done(task, it, elapsed));
+        let parts = self.tasks.iter().zip(&self.gauges).map(|(task, it)| done(task, it, elapsed));
         let done = parts.fold(1., f64::min);
         // The last column would wrap on some terminals.
         let room = system::terminal_columns().map_or(usize::MAX, |columns| columns - 1);
@@ -85,7 +85,7 @@ impl<'a> ProgressLine<'a> {
             format!("Jobs: {}: [{:.1}%]", self.tasks.len(), 100. * done),
             if done > 0. { eta((elapsed / done - elapsed).round() as u64) } else { String::new() },
         ];
-        let text = fit(parts, rates(self.gauges, &mut self.seen), room);
+        let text = fit(parts, rates(&self.gauges, &mut self.seen), room);
         self.width = self.width.max(text.len()).min(room);
         _ = write!(io::stderr(), "{text:0$}\r", self.width);
     }
@@ -99,9 +99,9 @@ impl<'a> ProgressLine<'a> {
 
 /// Formats the bandwidth and the IOPS. A stalled thread does not update its gauge, so gauges that
 /// have not moved are left out.
-fn rates(gauges: &[Gauge], seen: &mut [u64]) -> [String; 2] {
-    let mut moving = Vec::new();
-    for (gauge, seen) in gauges.iter().zip(seen) {
+fn rates(gauges: &[&Gauge], seen: &mut [u64]) -> [String; 2] {
+    let mut moving = Vec::<&Gauge>::new();
+    for (&gauge, seen) in gauges.iter().zip(seen) {
         let bytes = gauge.bytes.load(Relaxed);
         moving.extend((mem::replace(seen, bytes) != bytes).then_some(gauge));
     }
@@ -144,7 +144,7 @@ fn done(Task { job, regions, .. }: &Task, gauge: &Gauge, elapsed: f64) -> f64 {
         [job.startdelay, job.ramp_time, job.runtime].map(|it| it.as_secs_f64()).iter().sum::<f64>();
     let by_time = if job.runtime.is_zero() { 0. } else { elapsed / time };
     let size = regions.iter().map(|it| it.end - it.start).fold(0, u64::saturating_add);
-    let twice = job.pattern.writes_after_trim() || (job.verify && job.changes_data());
+    let twice = job.pattern.writes_after_trim() || (job.data.verifies() && job.changes_data());
     let passes = job.loops as f64 * if twice { 2. } else { 1. };
     let counted = job.number_ios.saturating_mul(job.largest_block());
     let pass = job.pass_bytes(size);
@@ -158,7 +158,7 @@ mod tests {
 
     #[test]
     fn a_thread_that_has_stalled_shows_no_rate() {
-        let (gauges, mut seen) = ([Gauge::default()], [0]);
+        let (gauges, mut seen) = ([&Gauge::default()], [0]);
         gauges[0].bytes_per_second[1].store(8192, Relaxed);
         gauges[0].iops[1].store(2, Relaxed);
         gauges[0].bytes.store(4096, Relaxed);

@@ -15,20 +15,27 @@ pub struct RateLimit {
     due: [Timestamp; 3],
     /// Whether a mixed job may issue the other direction while one is held back.
     may_switch: bool,
+    /// With `rate_process=poisson`, the mean time between I/Os, in seconds.
+    mean_gaps: Option<[f64; 3]>,
 }
 
 impl RateLimit {
     /// `None` if the job has no limit.
     pub fn new(job: &Job, start: Timestamp) -> Option<Self> {
         let bytes_per_second = Direction::ALL.map(|direction| {
-            let (rate, iops) = (job.rate[direction as usize], job.rate_iops[direction as usize]);
+            let [rate, iops] =
+                [job.pacing.rate, job.pacing.rate_iops].map(|it| it[direction as usize]);
             if rate > 0 { rate } else { iops.saturating_mul(job.block_sizes(direction).least()) }
         });
         // `verify` replays the workload, so its directions must not depend on timing.
         let may_switch =
-            job.pattern.is_mixed() && !job.verify && (1..100).contains(&job.read_percent);
+            job.pattern.is_mixed() && !job.data.verifies() && (1..100).contains(&job.read_percent);
+        let gap = |it: Direction| {
+            job.block_sizes(it).least() as f64 / bytes_per_second[it as usize] as f64
+        };
+        let mean_gaps = job.pacing.is_poisson.then(|| Direction::ALL.map(gap));
         let rate_limit =
-            Self { start, bytes_per_second, sent: [0; 3], due: [start; 3], may_switch };
+            Self { start, bytes_per_second, sent: [0; 3], due: [start; 3], may_switch, mean_gaps };
         (bytes_per_second != [0; 3]).then_some(rate_limit)
     }
 
@@ -47,7 +54,13 @@ impl RateLimit {
 
     pub fn count(&mut self, access: Access) {
         let index = access.direction as usize;
-        if self.bytes_per_second[index] > 0 {
+        if self.bytes_per_second[index] == 0 {
+            return;
+        }
+        if let Some(gaps) = self.mean_gaps {
+            let seconds = -gaps[index] * (1. - fastrand::f64()).ln();
+            self.due[index] = self.due[index] + Duration::from_secs_f64(seconds.abs());
+        } else {
             self.sent[index] += access.length;
             let seconds = self.sent[index] as f64 / self.bytes_per_second[index] as f64;
             self.due[index] = self.start + Duration::from_secs_f64(seconds);

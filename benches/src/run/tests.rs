@@ -1,10 +1,13 @@
 //! Tests of the worker, on a fake disk that completes one I/O at a time, in random order.
 
+use std::time::Duration;
+
 use farblock_fabric::Timestamp;
 
 use super::rate_limit::RateLimit;
+use super::worker::Worker;
 use super::*;
-use crate::engine::{Done, Operation};
+use crate::engine::{Done, Engine, Operation};
 use crate::job::Direction;
 use crate::job::tests::job;
 use crate::workload::Access;
@@ -72,10 +75,25 @@ impl Engine for &mut FakeDisk {
 fn run(options: &str, disk: &mut FakeDisk) -> Outcome {
     fastrand::seed(1);
     disk.data.resize(BYTES, 0);
-    let (job, stop, gauge) = (&job(options), &AtomicBool::new(false), &Gauge::default());
-    let each = (BYTES / job.filenames.len().max(1)) as u64;
+    let (job, stop, control) = (&job(options), &AtomicBool::new(false), &Control::default());
+    let each = (BYTES / job.files()) as u64;
     let regions = &Vec::from_iter((0..BYTES as u64).step_by(each as usize).map(|it| it..it + each));
-    let setup = Setup { job, regions, seed: 1, stamp: 1, stop, gauge };
+    let working_sets = vec![WorkingSet { seed: 1, writes: 4 }];
+    let (awaited, share, log, is_watched) = Default::default();
+    let (seed, stamp) = (1, 1);
+    let setup = Setup {
+        job,
+        regions,
+        seed,
+        stamp,
+        working_sets,
+        stop,
+        control,
+        awaited,
+        share,
+        log,
+        is_watched,
+    };
     let outcome = Worker::new(&mut *disk, setup).unwrap().run(|| {});
     assert!(disk.in_flight.is_empty());
     outcome
@@ -91,10 +109,16 @@ fn a_job_does_just_the_io_that_it_names() {
         ("rw=randtrimwrite verify=md5", [64, 64, 64, 0]),
         ("rw=randwrite norandommap verify=crc32c loops=2", [128, 128, 0, 0]),
         ("rw=write verify=crc32c do_verify=0", [0, 64, 0, 0]),
+        ("rw=randwrite verify=md5 verify_backlog=10 end_fsync=1", [64, 64, 0, 1]),
+        (
+            "rw=randwrite verify=md5 verify_backlog=16 verify_backlog_batch=5 loops=2",
+            [128, 128, 0, 0],
+        ),
+        ("rw=write iodepth_low=2 fsync_on_close=1", [0, 64, 0, 1]),
         ("rw=write ramp_time=2ms", [0, 64, 0, 0]),
     ] {
         let mut disk = FakeDisk::default();
-        let Outcome { stats, failure } = run(&format!("iodepth=8 {options}"), &mut disk);
+        let Outcome { stats, failure, .. } = run(&format!("iodepth=8 {options}"), &mut disk);
         assert!(failure.is_none(), "{options}: {failure:?}");
         let [reads, writes, trims] = stats.flows.map(|flow| flow.count());
         assert_eq!([reads, writes, trims, stats.syncs.summary.count], expected, "{options}");
@@ -115,7 +139,20 @@ fn each_file_gets_the_flushes_that_are_asked_for_and_no_others() {
 
 #[test]
 fn whatever_a_job_writes_is_known_for_the_benchmarks_own() {
-    let buffers = ["", "zero_buffers", "refill_buffers", "scramble_buffers=0", "verify=crc32c"];
+    let buffers = [
+        "",
+        "zero_buffers",
+        "refill_buffers",
+        "scramble_buffers=0",
+        "verify=crc32c",
+        "buffer_pattern=0x616263",
+        "verify_pattern=0x616263",
+        "verify=md5 verify_pattern=7",
+        "buffer_compress_percentage=60 buffer_compress_chunk=700",
+        "buffer_compress_percentage=99",
+        "buffer_compress_percentage=50 buffer_compress_chunk=0 buffer_pattern=0x616263",
+        "dedupe_percentage=50",
+    ];
     for rw in ["write", "randrw", "randrw bsrange=512-16k", "randtrimwrite bs=1k"] {
         for buffers in buffers {
             // The disk starts without watermarks, so that reads put foreign data into the buffers.
@@ -126,7 +163,11 @@ fn whatever_a_job_writes_is_known_for_the_benchmarks_own() {
             let written = Vec::from_iter(sectors.filter(|((now, before), _)| now != before));
             assert!(written.len() > 100, "{rw} {buffers}");
             for ((sector, _), offset) in written {
-                assert_eq!(crate::watermark::find_foreign(sector, offset), None, "{rw} {buffers}");
+                assert_eq!(
+                    crate::watermark::find_foreign(sector, offset, &[b"abc"]),
+                    None,
+                    "{rw} {buffers}"
+                );
             }
         }
     }
@@ -135,7 +176,7 @@ fn whatever_a_job_writes_is_known_for_the_benchmarks_own() {
 #[test]
 fn a_job_that_runs_out_of_time_still_verifies_all_that_it_wrote() {
     let options = "rw=randwrite bsrange=4k-16k iodepth=4 verify=crc32c time_based runtime=20ms";
-    let Outcome { stats, failure } = run(options, &mut FakeDisk::default());
+    let Outcome { stats, failure, .. } = run(options, &mut FakeDisk::default());
     assert!(failure.is_none() && stats.runtime >= Duration::from_millis(20));
     assert_eq!(stats.flows[0].bytes, stats.flows[1].bytes);
 }
@@ -145,6 +186,63 @@ fn verify_notices_a_lost_write_though_an_earlier_pass_left_good_data() {
     let mut disk = FakeDisk { lost_write: 64 + 3, ..FakeDisk::default() };
     let failure = run("rw=write verify=crc32c loops=2", &mut disk).failure.unwrap();
     assert!(failure.text.starts_with("verify failed at offset 8192:"), "{failure:?}");
+}
+
+#[test]
+fn a_backlog_finds_a_lost_write_before_the_pass_is_over() {
+    let mut disk = FakeDisk { lost_write: 11, ..FakeDisk::default() };
+    let failure = run("rw=write verify=crc32c verify_backlog=8", &mut disk).failure.unwrap();
+    assert!(failure.text.starts_with("verify failed at offset 40960:"), "{failure:?}");
+    assert_eq!(disk.writes, 16);
+}
+
+#[test]
+fn a_pause_starts_once_the_queue_is_empty() {
+    let job = job("thinktime=5 thinktime_spin=2 thinktime_blocks=2 thinktime_blocks_type=issue");
+    let (mut pacer, at) = (pacer::Pacer::new(&job, None).unwrap(), |us: u64| Timestamp(1000 * us));
+    for in_flight in 0..2 {
+        assert_eq!(pacer.permit(at(0), in_flight), Ok(None));
+        pacer.issue(Access { direction: Direction::Read, file: 0, offset: 0, length: 1 }, 1);
+    }
+    assert_eq!(pacer.permit(at(0), 2), Err(Timestamp::NEVER));
+    assert_eq!(pacer.permit(at(10), 0), Err(at(10)));
+    assert_eq!(pacer.permit(at(12), 0), Err(at(15)));
+    assert_eq!(pacer.permit(at(15), 0), Ok(None));
+}
+
+#[test]
+fn a_job_that_is_too_slow_fails_once_it_has_settled() {
+    let access = Access { direction: Direction::Read, file: 0, offset: 0, length: 4096 };
+    for (options, fails_at) in [
+        ("rate_iops_min=9", None),
+        ("rate_iops_min=11", Some(31)),
+        ("rate_min=41k", Some(31)),
+        ("max_latency=4", Some(0)),
+    ] {
+        let job = job(options);
+        let mut pacer = pacer::Pacer::new(&job, None).unwrap();
+        pacer.restart(Timestamp(0));
+        let fails =
+            |tenth: &u64| pacer.complete(Timestamp(tenth * 100_000_000), access, 5000).is_err();
+        assert_eq!((0..100).find(fails), fails_at, "{options}");
+    }
+}
+
+#[test]
+fn poisson_arrivals_keep_the_rate_and_vary_as_much_as_their_mean() {
+    fastrand::seed(1);
+    let mut limit =
+        RateLimit::new(&job("rate_iops=1000 rate_process=poisson"), Timestamp(0)).unwrap();
+    let (mut gaps, mut last) = (crate::stats::Summary::default(), 0);
+    for _ in 0..10_000 {
+        limit.count(Access { direction: Direction::Read, file: 0, offset: 0, length: 4096 });
+        let due = limit.permit(Timestamp(0)).unwrap_err().0;
+        gaps.record(due - std::mem::replace(&mut last, due));
+    }
+    assert!(
+        [gaps.mean(), gaps.deviation()].iter().all(|it| (0.95e6..1.05e6).contains(it)),
+        "{gaps:?}"
+    );
 }
 
 #[test]
@@ -163,7 +261,7 @@ fn verify_only_checks_every_pass_that_the_job_wrote() {
 #[test]
 fn an_error_ends_the_job_and_gives_its_offset() {
     let mut disk = FakeDisk { unreadable: Some(12288), ..FakeDisk::default() };
-    let Outcome { stats, failure } = run("rw=read", &mut disk);
+    let Outcome { stats, failure, .. } = run("rw=read", &mut disk);
     assert_eq!(failure.unwrap().text, "read failed at offset 12288, length 4096: bad block");
     assert_eq!(stats.flows[0].count(), 3);
 }

@@ -2,7 +2,7 @@
 //!
 //! The clock is read once for each iteration. That reading ends the latency of the I/Os that have
 //! just completed and starts that of their replacements, so no time goes uncounted. An I/O
-//! allocates nothing, and touches no shared memory.
+//! allocates nothing, and touches no shared memory. `phases` says what the loop runs, and when.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,19 +11,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farblock_fabric::Timestamp;
-use fastrand::Rng;
 
-use super::progress::{Gauge, Sampler};
-use super::rate_limit::RateLimit;
+use super::control::Control;
+use super::flow::Share;
+use super::log::Log;
+use super::pacer::Pacer;
+use super::recorder::Recorder;
+use crate::contents::{Contents, WorkingSet};
 use crate::engine::{Done, Engine, Failure, NO_MEMORY, Operation};
 use crate::job::{Direction, Job};
-use crate::stats::{Stats, batch_class};
-use crate::system::Usage;
-use crate::workload::{Access, Workload};
-use crate::{verify, watermark};
+use crate::stats::batch_class;
+use crate::workload::Access;
 
-/// The longest that an idle thread sleeps before it checks for a signal.
-const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// The longest that an idle thread sleeps before it checks whether it must end.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Setup<'a> {
     pub job: &'a Job,
@@ -32,14 +33,16 @@ pub struct Setup<'a> {
     pub seed: u64,
     /// The `verify` stamp of the first pass.
     pub stamp: u64,
+    pub working_sets: Vec<WorkingSet>,
+    /// A signal has ended the run.
     pub stop: &'a AtomicBool,
-    pub gauge: &'a Gauge,
-}
-
-#[derive(Default)]
-pub struct Outcome {
-    pub stats: Stats,
-    pub failure: Option<Box<Failure>>,
+    pub control: &'a Control,
+    /// The tasks that must end before this one starts.
+    pub awaited: Vec<&'a Control>,
+    pub share: Option<Share<'a>>,
+    pub log: Option<Log<'a>>,
+    /// It must answer [`Control::wants_outcome`] even while its I/O is stalled.
+    pub is_watched: bool,
 }
 
 /// Room for one I/O in flight. Its index is the I/O's token.
@@ -61,164 +64,93 @@ struct CachedBuffer<B> {
 
 /// What the reads of a phase must find.
 #[derive(Clone, Copy, PartialEq)]
-enum Expect {
+pub(super) enum Expect {
     Anything,
     AnyRun,
     ThisPass,
 }
 
 pub struct Worker<'a, E: Engine> {
-    engine: E,
-    setup: Setup<'a>,
-    rng: Rng,
+    pub(super) engine: E,
+    pub(super) setup: Setup<'a>,
+    contents: Contents<'a>,
     slots: Vec<Slot<E::Buffer>>,
     free: Vec<usize>,
-    now: Timestamp,
-    expect: Expect,
-    rate_limit: Option<RateLimit>,
-    writes: Vec<u64>,
+    /// How many of the slots are in use.
+    depth: usize,
+    pub(super) now: Timestamp,
+    pub(super) expect: Expect,
+    pub(super) pacer: Option<Box<Pacer<'a>>>,
+    pub(super) writes: Vec<u64>,
     flushes_due: VecDeque<usize>,
-    stats: Stats,
-    failure: Option<Box<Failure>>,
+    pub(super) recorder: Recorder<'a>,
+    pub(super) failure: Option<Box<Failure>>,
 }
 
 impl<'a, E: Engine> Worker<'a, E> {
-    pub fn new(mut engine: E, setup: Setup<'a>) -> Result<Self> {
-        let (job, mut rng, now) = (setup.job, Rng::new(), Timestamp::now());
-        let bytes = job.largest_block() as usize;
+    pub fn new(mut engine: E, mut setup: Setup<'a>) -> Result<Self> {
+        let (job, now) = (setup.job, Timestamp::now());
+        let mut contents = Contents::new(&job.data, setup.working_sets.clone());
+        let bytes = Some(job.largest_buffer() as usize).filter(|bytes| *bytes > 0);
         let (mut slots, files) = (Vec::new(), setup.regions.len());
         for _ in 0..job.iodepth {
             let mut cached = Vec::new();
             for pool in 0..=engine.pool(files - 1) {
-                let mut buffer = engine.buffer(pool, bytes).context(NO_MEMORY)?;
-                if job.zero_buffers {
-                    buffer.fill(0);
-                } else {
-                    rng.fill(&mut buffer);
-                    watermark::apply(&mut buffer);
-                }
-                cached.push(CachedBuffer { buffer: Some(buffer), is_prepared: true });
+                let mut buffer =
+                    bytes.map(|it| engine.buffer(pool, it).context(NO_MEMORY)).transpose()?;
+                buffer.iter_mut().for_each(|buffer| contents.prepare(buffer));
+                cached.push(CachedBuffer { buffer, is_prepared: true });
             }
             slots.push(Slot { file: 0, access: None, since: now, cached });
         }
         Ok(Self {
             engine,
-            setup,
-            rng,
+            contents,
             slots,
             free: (0..job.iodepth).rev().collect(),
+            depth: job.iodepth,
             now,
             expect: Expect::Anything,
-            rate_limit: None,
+            pacer: Pacer::new(job, setup.share.take()),
             writes: vec![0; files],
             flushes_due: VecDeque::new(),
-            stats: Stats::default(),
+            recorder: Recorder::new(setup.control, setup.log.take()),
             failure: None,
+            setup,
         })
     }
 
-    /// Runs the whole job, once `start` has returned.
-    pub fn run(mut self, start: impl FnOnce()) -> Outcome {
-        let job = self.setup.job;
-        let mut workload = Workload::new(job, self.setup.regions, self.setup.seed);
-        start();
-        let begin = Timestamp::now() + job.startdelay;
-        while Timestamp::now() < begin && !self.is_stopped() {
-            self.engine.wait(begin.min(Timestamp::now() + SIGNAL_CHECK_INTERVAL));
-        }
-        if !job.ramp_time.is_zero() && !job.verify_only {
-            let mut ramp = workload.clone();
-            self.run_passes(&mut ramp, u64::MAX, Timestamp::now() + job.ramp_time);
-            // Carry on from the ramp, whose offsets may be cached by now. With `verify`, start
-            // afresh instead, so that a later `verify_only` run replays the same offsets.
-            if !job.verify {
-                ramp.rewind();
-                workload = ramp;
-            }
-            self.stats = Stats::default();
-            self.writes.fill(0);
-            self.setup.stamp = self.setup.stamp.wrapping_add(1);
-        }
-
-        let (usage, begin) = (Usage::of_this_thread(), Timestamp::now());
-        let deadline = if job.runtime.is_zero() { Timestamp::NEVER } else { begin + job.runtime };
-        let passes = if job.time_based { u64::MAX } else { job.loops };
-        if job.verify && job.do_verify && job.pattern.directions.contains(&Direction::Write) {
-            for _ in 0..passes {
-                self.verified_pass(&mut workload, deadline);
-                if self.now >= deadline || self.is_stopped() {
-                    break;
-                }
-            }
-        } else {
-            self.run_passes(&mut workload, passes, deadline);
-        }
-        self.stats.runtime = Timestamp::now().since(begin);
-        self.stats.usage.add(usage, Usage::of_this_thread());
-        Outcome { stats: self.stats, failure: self.failure }
+    pub(super) fn is_stopped(&self) -> bool {
+        let Setup { stop, control, .. } = self.setup;
+        self.failure.is_some() || stop.load(Relaxed) || control.must_end.load(Relaxed)
     }
 
-    fn is_stopped(&self) -> bool {
-        self.failure.is_some() || self.setup.stop.load(Relaxed)
+    /// Does no I/O until `end`, or until `is_over`.
+    pub(super) fn idle(&mut self, end: Timestamp, is_over: impl Fn() -> bool) {
+        while Timestamp::now() < end && !is_over() && !self.is_stopped() {
+            self.engine.wait(end.min(Timestamp::now() + CHECK_INTERVAL));
+        }
     }
 
-    /// Runs up to `passes` passes without draining the queue, and returns the number of I/Os.
-    fn run_passes(&mut self, workload: &mut Workload, mut passes: u64, deadline: Timestamp) -> u64 {
-        let job = self.setup.job;
-        let only_reads = job.pattern.directions == [Direction::Read];
-        if job.verify_only && !only_reads {
-            return u64::MAX;
-        }
-        let checks = job.verify && job.do_verify && only_reads;
-        self.expect = if checks { Expect::AnyRun } else { Expect::Anything };
-        self.rate_limit = RateLimit::new(job, Timestamp::now());
-        let mut count = 0;
-        self.run_phase(deadline, job.end_fsync && job.changes_data(), |forced| {
-            let access = workload.next(forced).or_else(|| {
-                passes -= 1;
-                workload.rewind();
-                if passes > 0 { workload.next(forced) } else { None }
-            });
-            count += u64::from(access.is_some());
-            access
-        });
-        count
+    /// No I/O may be in flight.
+    pub(super) fn set_depth(&mut self, depth: usize) {
+        (self.free, self.depth) = ((0..depth).rev().collect(), depth);
     }
 
-    /// Writes a pass, or as much as there is time for, and reads back all that was written.
-    fn verified_pass(&mut self, workload: &mut Workload, deadline: Timestamp) {
-        let mut replay = workload.clone();
-        let mut count = self.run_passes(workload, 1, deadline);
-        self.expect = if self.setup.job.verify_only { Expect::AnyRun } else { Expect::ThisPass };
-        self.rate_limit = None;
-        self.run_phase(Timestamp::NEVER, false, |_| {
-            loop {
-                count = count.checked_sub(1)?;
-                let access = replay.next(None)?;
-                if access.direction != Direction::Read {
-                    return Some(Access { direction: Direction::Read, ..access });
-                }
-            }
-        });
-        if self.setup.job.verify_only {
-            // `workload` issued no writes, so it must be advanced to the next pass here.
-            replay.rewind();
-            *workload = replay;
-        }
-        self.setup.stamp = self.setup.stamp.wrapping_add(1);
+    fn in_flight(&self) -> usize {
+        self.depth - self.free.len()
     }
 
     /// Keeps the queue full until `source` is exhausted or time is up, and then drains it.
-    fn run_phase(
+    pub(super) fn run_phase(
         &mut self,
         deadline: Timestamp,
         ends_with_flush: bool,
         mut source: impl FnMut(Option<Direction>) -> Option<Access>,
     ) {
-        let (begin, counts) = (Timestamp::now(), self.stats.flows.each_ref().map(|it| it.count()));
+        let counts = self.recorder.stats.flows.each_ref().map(|it| it.count());
+        let (begin, mut open, mut last_flush) = (Timestamp::now(), true, ends_with_flush);
         self.now = begin;
-        let mut sampler = Sampler::new(begin, &self.stats);
-        let (mut open, mut last_flush) = (true, ends_with_flush);
         loop {
             open &= self.now < deadline && !self.is_stopped();
             let (mut limit, room) = (Timestamp::NEVER, self.free.len());
@@ -226,8 +158,9 @@ impl<'a, E: Engine> Worker<'a, E> {
                 let (file, access) = if let Some(file) = self.flushes_due.pop_front() {
                     (file, None)
                 } else if open {
+                    let (now, in_flight) = (self.now, self.in_flight());
                     let permit =
-                        self.rate_limit.as_ref().map_or(Ok(None), |it| it.permit(self.now));
+                        self.pacer.as_mut().map_or(Ok(None), |it| it.permit(now, in_flight));
                     match permit.map(&mut source) {
                         Ok(Some(access)) => (access.file, Some(access)),
                         Ok(None) => {
@@ -235,11 +168,11 @@ impl<'a, E: Engine> Worker<'a, E> {
                             continue;
                         }
                         Err(due) => {
-                            limit = due.min(deadline).min(self.now + SIGNAL_CHECK_INTERVAL);
+                            limit = due.min(deadline).min(self.now + CHECK_INTERVAL);
                             break;
                         }
                     }
-                } else if last_flush && self.free.len() == self.slots.len() {
+                } else if last_flush && self.in_flight() == 0 {
                     last_flush = false;
                     self.flushes_due.extend(0..self.writes.len());
                     continue;
@@ -249,13 +182,15 @@ impl<'a, E: Engine> Worker<'a, E> {
                 self.free.pop();
                 self.issue(token, file, access);
             }
-            if !open && self.free.len() == self.slots.len() {
+            if !open && self.in_flight() == 0 {
                 break;
             }
+            if self.setup.is_watched {
+                limit = limit.min(self.now + CHECK_INTERVAL);
+            }
             self.poll(limit, room - self.free.len());
-            sampler.poll(self.now, &mut self.stats, self.setup.gauge);
         }
-        for (flow, before) in self.stats.flows.iter_mut().zip(counts) {
+        for (flow, before) in self.recorder.stats.flows.iter_mut().zip(counts) {
             if flow.count() > before {
                 flow.runtime += self.now.since(begin);
             }
@@ -263,17 +198,19 @@ impl<'a, E: Engine> Worker<'a, E> {
     }
 
     fn poll(&mut self, limit: Timestamp, submitted: usize) {
-        let depth = self.slots.len() - self.free.len();
-        self.stats.depths[depth.max(1).ilog2().min(6) as usize] += submitted as u64;
+        let class = self.in_flight().max(1).ilog2().min(6) as usize;
         self.engine.wait(limit);
         self.now = Timestamp::now();
+        self.recorder.advance(self.now);
         let mut completed = 0;
         while let Some(done) = self.engine.completion() {
             self.complete(done);
             completed += 1;
         }
-        self.stats.submitted[batch_class(submitted)] += u64::from(submitted > 0);
-        self.stats.completed[batch_class(completed)] += u64::from(completed > 0);
+        let stats = &mut self.recorder.stats;
+        stats.depths[class] += submitted as u64;
+        stats.submitted[batch_class(submitted)] += u64::from(submitted > 0);
+        stats.completed[batch_class(completed)] += u64::from(completed > 0);
     }
 
     /// Submits `access`, or a flush if that is `None`.
@@ -283,7 +220,8 @@ impl<'a, E: Engine> Worker<'a, E> {
         let operation = match access {
             None => Operation::Flush,
             Some(access @ Access { direction, offset, length, .. }) => {
-                self.rate_limit.iter_mut().for_each(|rate_limit| rate_limit.count(access));
+                let in_flight = self.in_flight();
+                self.pacer.iter_mut().for_each(|pacer| pacer.issue(access, in_flight));
                 if direction == Direction::Trim {
                     Operation::Trim { offset, length }
                 } else {
@@ -307,8 +245,7 @@ impl<'a, E: Engine> Worker<'a, E> {
                 }
             }
         };
-        // Generating and checking data is slow, and must not count as latency.
-        let since = if job.verify || job.refill_buffers { Timestamp::now() } else { self.now };
+        let since = if self.contents.is_slow { Timestamp::now() } else { self.now };
         let slot = &mut self.slots[token];
         (slot.file, slot.access, slot.since) = (file, access, since);
         self.engine.submit(file, operation, token);
@@ -322,24 +259,7 @@ impl<'a, E: Engine> Worker<'a, E> {
         if is_due(job.fsync) || is_due(job.fdatasync) {
             self.flushes_due.push_back(access.file);
         }
-        if job.verify {
-            verify::fill(data, access.offset, self.setup.stamp);
-        } else if job.zero_buffers {
-            if !is_prepared {
-                data.fill(0);
-            }
-        } else if job.refill_buffers {
-            self.rng.fill(data);
-            watermark::apply(data);
-        } else {
-            if !is_prepared {
-                watermark::apply(data);
-            }
-            if job.scramble_buffers {
-                // Every page differs, so that a deduplicating disk gains nothing.
-                data.chunks_mut(4096).for_each(|page| watermark::scramble(page, self.rng.u64(..)));
-            }
-        }
+        self.contents.fill(data, (access.offset, self.setup.stamp), is_prepared);
     }
 
     fn complete(&mut self, Done { token, result, buffer }: Done<E::Buffer>) {
@@ -351,11 +271,14 @@ impl<'a, E: Engine> Worker<'a, E> {
         }
         match (result, access) {
             (Err(cause), _) => self.fail(*cause, file, access),
-            (Ok(()), None) => self.stats.syncs.record(latency),
+            (Ok(()), None) => self.recorder.stats.syncs.record(latency),
             (Ok(()), Some(access)) => {
-                let flow = &mut self.stats.flows[access.direction as usize];
-                flow.bytes += access.length;
-                flow.latencies.record(latency);
+                self.recorder.record(self.now, access, latency);
+                if let Some(pacer) = &mut self.pacer
+                    && let Err(too_slow) = pacer.complete(self.now, access, latency)
+                {
+                    self.failure.get_or_insert(too_slow);
+                }
                 match access.direction {
                     Direction::Read if self.expect != Expect::Anything => self.check(token, access),
                     // Sent any sooner, the write could overtake the trim.
@@ -375,8 +298,13 @@ impl<'a, E: Engine> Worker<'a, E> {
         let cached = &self.slots[token].cached[self.engine.pool(access.file)];
         let data = cached.buffer.as_ref().expect("a read returns its buffer");
         let stamp = (self.expect == Expect::ThisPass).then_some(self.setup.stamp);
-        if let Err(mismatch) = verify::check(data, access.offset, stamp) {
-            self.failure.get_or_insert(Failure::of_file(access.file, libc::EILSEQ, mismatch));
+        let (layout, offset) = (self.contents.layout.expect("the job verifies"), access.offset);
+        if let Err(mismatch) = layout.check(data, offset, stamp) {
+            let mut failure = Failure::of_file(access.file, libc::EILSEQ, mismatch);
+            let expected = || layout.expected(data, offset, stamp).flatten().collect();
+            failure.dump =
+                self.setup.job.data.verify_dump.then(|| (offset, [data.to_vec(), expected()]));
+            self.failure.get_or_insert(failure);
         }
     }
 

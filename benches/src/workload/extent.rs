@@ -5,11 +5,17 @@ use std::ops::Range;
 use fastrand::Rng;
 
 use super::random::{BlockSampler, RandomMap};
-use crate::job::{Direction, Distribution, Job};
+use crate::job::{Direction, Distribution, Job, Zones};
 
 #[derive(Clone)]
 enum Order {
     Sequential,
+    /// Sequential within a zone, which starts at `start` and has had `done` bytes of I/O.
+    Strided {
+        zones: Zones,
+        start: u64,
+        done: u64,
+    },
     /// At random, but each block once.
     RandomMap(RandomMap),
     /// At random, whatever came before.
@@ -45,7 +51,9 @@ impl Extent {
         let grids = least.map(|least| job.blockalign.unwrap_or(least));
         let has_one_grid = job.pattern.directions.iter().all(|&it| grids[it as usize] == unit);
         let is_uniform = job.distribution == Distribution::Uniform && job.pattern.run == 1;
-        let order = if !job.pattern.random {
+        let order = if let Some(zones) = job.zones() {
+            Order::Strided { zones, start: 0, done: 0 }
+        } else if !job.pattern.random {
             Order::Sequential
         } else if is_uniform && !job.norandommap && has_one_grid {
             Order::RandomMap(RandomMap::new(bytes / unit, job.largest_block() > unit))
@@ -73,8 +81,10 @@ impl Extent {
         for &direction in directions {
             self.positions[direction as usize] = self.first_position(direction);
         }
-        if let Order::RandomMap(map) = &mut self.order {
-            map.restart(rng);
+        match &mut self.order {
+            Order::RandomMap(map) => map.restart(rng),
+            Order::Strided { start, done, .. } => (*start, *done) = (0, 0),
+            _ => {}
         }
     }
 
@@ -104,6 +114,20 @@ impl Extent {
                 let room = self.bytes.checked_sub(position)?;
                 let fits = || room - room % self.least[direction as usize];
                 (position, Some(if size <= room { size } else { fits() }).filter(|it| *it > 0)?)
+            }
+            Order::Strided { zones, start, done } => {
+                let mut position = *next as u64;
+                if *done >= zones.size {
+                    (*start, *done) = (*start + zones.range + zones.skip, 0);
+                    position = *start;
+                } else if position >= *start + zones.range {
+                    position = *start;
+                }
+                if position + size > self.bytes {
+                    (position, *start, *done) = (0, 0, 0);
+                }
+                *done += size;
+                (position, size)
             }
             Order::Sample(_) if self.run_left > 0 && *next as u64 + size <= self.bytes => {
                 self.run_left -= 1;

@@ -240,3 +240,16 @@ fn a_filename_flag_never_lets_a_job_file_use_a_disk_of_its_own() {
     bench.jobs("--filename=given --section=b job.fio");
     assert!(bench.path("given").exists());
 }
+
+#[test]
+fn logs_replace_only_earlier_logs() {
+    let (bench, job) = (Bench::new(), "--name=a --size=16k --write_bw_log");
+    for _ in 0..2 {
+        bench.jobs(job);
+        assert_eq!(fs::read_to_string(bench.path("a_bw.1.log")).unwrap().lines().count(), 4);
+    }
+    fs::write(bench.path("a_bw.1.log"), "my notes").unwrap();
+    assert_has(&bench.failure(job), "other than the benchmark's results");
+    assert_has(&bench.failure(&format!("{job} --filename=a_bw.1.log")), "a_bw.1.log");
+    assert_eq!(fs::read(bench.path("a_bw.1.log")).unwrap(), b"my notes");
+}

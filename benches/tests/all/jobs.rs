@@ -97,11 +97,13 @@ fn a_job_file_waits_for_the_one_before_it_whichever_sections_are_chosen() {
 fn a_job_that_does_not_fit_its_namespace_is_told_why() {
     let (bench, target) = (Bench::new(), Target::new());
     for (option, reason) in [
-        ("--bs=512", "multiple of 4096"),
+        ("--bs=512 --direct=1", "multiple of 4096"),
         ("--offset=1g", "past its end"),
         ("--size=4k --bs=8k", "less than a block"),
         ("--bs=1g --iodepth=4096 --numjobs=4096", "machine's memory"),
         ("--cpus_allowed=1023", "cpus_allowed"),
+        ("--numa_cpu_nodes=999", "no NUMA node 999"),
+        ("--numa_mem_policy=bind:999", "numa_mem_policy"),
     ] {
         assert_has(
             &bench.failure(&format!("--name=a --filename={} {option}", target.url(1))),
@@ -237,4 +239,35 @@ fn an_error_names_the_one_of_several_files_that_has_it() {
     bench.jobs(&format!("{job} --rw=write"));
     fs::write(bench.path("b"), [0; 8192]).unwrap();
     assert_has(&bench.failure(job), "job j: b: verify failed at offset ");
+}
+
+#[test]
+fn records_that_are_not_whole_blocks_stay_in_their_region_and_can_be_written_again() {
+    let (bench, target) = (Bench::new(), Target::new());
+    for syncs in ["--fdatasync=1", "--fdatasync=7", ""] {
+        let job = format!(
+            "--name=a --filename={} --rw=write --bs=2300 --offset=8k --size=23000",
+            target.url(1)
+        );
+        assert_eq!(bench.jobs(&format!("{job} {syncs}"))[0]["write"]["io_bytes"], 23_000);
+        assert_eq!(written_blocks(&target.drive().contents()), [2, 3, 4, 5, 6, 7]);
+        target.drive().memory.write(7 * 4096, &[0; 4096]);
+        bench.jobs(&format!("--name=a --rw=write --bs=2300 --size=23000 {syncs}"));
+    }
+}
+
+#[test]
+fn trims_need_no_buffers() {
+    let job = "--name=a --rw=trim --bs=1g --iodepth=4096 --numjobs=4096 --parse-only";
+    assert!(Bench::new().run(job).succeeded);
+}
+
+#[test]
+fn a_job_runs_on_the_paths_that_work() {
+    let (bench, target) = (Bench::new(), Target::new());
+    let dead = Target::new().url(1);
+    let job =
+        format!("--name=a --filename={dead}+{} --size=64k --policy round-robin", target.url(1));
+    assert_eq!(bench.jobs(&job)[0]["read"]["io_kbytes"], 64);
+    assert_has(&bench.failure("--name=a --policy=fastest"), "least-queue-depth");
 }

@@ -82,10 +82,39 @@ fn a_sweep_runs_every_point_and_names_stay_text() {
     let page = fs::read_to_string(bench.path("farblock-bench.html")).unwrap();
     assert_has(&page, "<h2>&#60;img src=x onerror=&#34;a(&#39;&#38;&#39;)&#34;&#62;");
     assert_has(&page, "<td>read, iodepth=4, bs=16k</td>");
-    assert_eq!(page.matches("<figure>").count(), 4);
+    // So few I/Os support no percentile.
+    assert_has(&page, "<figcaption>Mean latency against throughput, by iodepth");
+    assert!(!page.contains("percentile"));
     for absent in ["<img", "<script", "http", "NaN", "\u{1b}"] {
         assert!(!page.contains(absent), "{absent}");
     }
     let text = named(&mut bench.command("")).output;
     assert!(text.contains("<img") && !text.contains('\u{1b}'));
+}
+
+#[test]
+fn a_report_sets_runs_side_by_side() {
+    let bench = Bench::new();
+    let job = "--size=8m --rate_iops=4000 --sweep=rw=read,randwrite --output-format=json";
+    assert!(bench.run(&format!("{job} --name=old --output=before.json")).succeeded);
+    assert!(bench.run(&format!("{job} --name=new --compare=before.json")).succeeded);
+    let page = fs::read_to_string(bench.path("farblock-bench.html")).unwrap();
+    for part in [
+        "<td>write, rw=randwrite (before.json)</td>",
+        "<td>this run over before.json</td>",
+        "<td>1.00×</td>",
+        "<figcaption>IOPS over time: read",
+        "<figcaption>99th percentile against throughput",
+        "<td>–</td>",
+        "<th>CPU an I/O</th>",
+        " CPUs, ",
+    ] {
+        assert_has(&page, part);
+    }
+    assert_has(&bench.failure("--name=a --compare=farblock-bench.html"), "holds no results");
+
+    let jobs = bench
+        .jobs("--name=a --filename=unused --size=8k --sweep=filename=x,y --sweep=rate_iops=900");
+    assert_eq!([0, 1].map(|it| jobs[it]["job options"]["filename"].clone()), ["x", "y"]);
+    assert!(!bench.path("unused").exists());
 }
