@@ -49,7 +49,10 @@ fn split(text: &str) -> Vec<String> {
     for (index, part) in parts.iter().enumerate() {
         let is_scheme =
             parts.get(index + 1).is_some_and(|next| next.starts_with("//")) && !part.contains('+');
-        let continues = |name: &str| part.starts_with("//") || is_namespace(name) && !is_scheme;
+        let is_empty_end = part.is_empty() && index + 1 == parts.len();
+        let continues = |name: &str| {
+            part.starts_with("//") || is_namespace(name) && !is_scheme && !is_empty_end
+        };
         match names.last_mut() {
             Some(name) if name.ends_with('\\') || continues(name) => {
                 *name = format!("{}:{part}", name.strip_suffix('\\').unwrap_or(name));

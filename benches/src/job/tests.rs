@@ -77,7 +77,7 @@ fn every_filename_adds_to_the_jobs_files() {
         ("[global]\nfilename=a\n[other]\nfilename=c\n[a]\nfilename=b:a", &["a", "b"]),
         ("[a]\nfilename=:a\\:b::/dev/c\\:0:", &["a:b", "/dev/c:0"]),
         ("[a]\nfilename=./tcp:./1:mnt/nqn.x_y-n1", &["./tcp", "./1", "mnt/nqn.x_y-n1"]),
-        (&format!("[a]\nfilename={one}:{two}"), &[one, two]),
+        (&format!("[a]\nfilename={one}:{two}:"), &[one, two]),
         (
             &format!("[a]\nfilename={one}:{two}").replace(':', "\\:").replace("\\:rdma", ":rdma"),
             &[one, two],

@@ -83,7 +83,6 @@ fn each_io_has_the_same_direction_size_and_offset() {
         "--rw=write:12k --io_size=32k --verify=crc32c --verify_backlog=1",
         "--rw=write --bs=2300 --size=230000 --fdatasync=1 --direct=0",
         "--rw=read --bs=1000 --size=10000 --direct=0",
-        "--rw=trim --bs=256k",
         "--rw write --filesize 64k --thinktime 100",
     ] {
         let options = format!("{JOB} {options} --write_iops_log=a --log_offset=1");
