@@ -99,7 +99,8 @@ impl<'a> Contents<'a> {
         for (index, sector) in data.chunks_exact_mut(SECTOR_BYTES).enumerate() {
             let within = index * SECTOR_BYTES % chunk;
             if random > 0 && (within < random || within + SECTOR_BYTES > chunk) {
-                watermark::apply(sector);
+                // The first word may have the only random bytes.
+                watermark::apply_at(sector, 8);
             }
         }
     }

@@ -75,7 +75,10 @@ fn benchmark() -> Result<bool> {
         None => Box::new(io::stdout()),
     };
     let page = arguments.report.as_deref().map(create).transpose()?.map(BufWriter::new);
-    disk::log_files(&tasks).iter().try_for_each(|path| create(path).map(drop))?;
+    for (path, is_shared) in disk::log_files(&tasks) {
+        let opened = File::options().write(true).create(true).truncate(!is_shared).open(&path);
+        opened.with_context(|| format!("cannot create {}", path.display()))?;
+    }
     disk::lay_out(&tasks)?;
     let (formats, failed) = (&arguments.formats, "cannot write the results");
     if formats.text {
@@ -89,6 +92,7 @@ fn benchmark() -> Result<bool> {
     let monitor = Monitor::new(&tasks, arguments.progress, arguments.status_interval, print);
     let (outcomes, is_whole) = run::all(&tasks, monitor)?;
     let report = report(outcomes);
+    disk::describe_paths(&tasks);
     formats.write(&mut output, &report).context(failed)?;
     if let (Some(mut page), Some(path)) = (page, &arguments.report) {
         let written = html::page(&mut page, &report, &earlier).and_then(|()| page.flush());

@@ -11,7 +11,7 @@
 #include "fio.h"
 #include "optgroup.h"
 
-enum { MAX_OPTIONS = 64 };
+enum { MAX_OPTIONS = 64, QUEUE_CAPACITY = 4096 };
 
 struct options {
     // fio takes an offset of 0 for none.
@@ -36,6 +36,8 @@ struct file {
     farblock_disk *disk;
     farblock_queue *queue;
     unsigned in_flight;
+    // What its first read has read into.
+    void *block;
 };
 
 struct job {
@@ -52,6 +54,12 @@ static int fail(struct thread_data *td, const struct fio_file *file, int code) {
 }
 
 static int connect_to(struct thread_data *td, const struct fio_file *file, farblock_disk **disk) {
+    if (!strstr(file->file_name, "://")) {
+        log_err("farblock: %s is no location. Write its colons as in 'tcp\\://node1'\n",
+                file->file_name);
+        td_verror(td, EINVAL, "farblock");
+        return 1;
+    }
     const struct options *given = td->eo;
     char depth[32], *words = strdup(given->connection ? given->connection : ""), *rest;
     snprintf(depth, sizeof depth, "depth=%u", td->o.iodepth < 128 ? 128 : td->o.iodepth);
@@ -115,12 +123,15 @@ static int post_init(struct thread_data *td) {
         if (code == 0) {
             code = farblock_queue_open(own->disk, &own->queue);
         }
-        // A queue connects on its first use, which must not count as latency.
-        void *block = code == 0 ? malloc(info.block_size) : NULL;
-        if (block && (code = farblock_queue_read(own->queue, 0, block, info.block_size, NULL)) == 0) {
+        // A queue connects on its first use, which must not count as latency. If that read fails,
+        // so will the job's own.
+        if (code == 0) {
+            own->block = malloc(info.block_size);
+            code = farblock_queue_read(own->queue, 0, own->block, info.block_size, NULL);
+        }
+        if (code == 0) {
             code = farblock_queue_wait(own->queue, job->completions, 1, 1, -1);
         }
-        free(block);
         if (code < 0) {
             return fail(td, td->files[index], code);
         }
@@ -133,10 +144,20 @@ static enum fio_q_status queue(struct thread_data *td, struct io_u *io) {
     uint32_t flags = td->o.sync_io ? FARBLOCK_DURABLE : 0;
     int code;
     fio_ro_check(td, io);
+    if (file->in_flight == QUEUE_CAPACITY) {
+        return FIO_Q_BUSY;
+    }
+    // fio queues the write to the same blocks at once, and a queue keeps no order.
+    if (io->ddir == DDIR_TRIM && td_trimwrite(td)) {
+        code = farblock_discard(file->disk, io->offset, io->xfer_buflen);
+        io->error = code < 0 && fail(td, io->file, code) ? farblock_errno(code) : 0;
+        return FIO_Q_COMPLETED;
+    }
     if (io->ddir == DDIR_READ) {
         code = farblock_queue_read(file->queue, io->offset, io->xfer_buf, io->xfer_buflen, io);
     } else if (io->ddir == DDIR_WRITE) {
-        code = farblock_queue_write(file->queue, io->offset, io->xfer_buf, io->xfer_buflen, flags, io);
+        code = farblock_queue_write(file->queue, io->offset, io->xfer_buf, io->xfer_buflen, flags,
+                                    io);
     } else if (io->ddir == DDIR_TRIM) {
         code = farblock_queue_discard(file->queue, io->offset, io->xfer_buflen, io);
     } else if (ddir_sync(io->ddir)) {
@@ -155,7 +176,8 @@ static enum fio_q_status queue(struct thread_data *td, struct io_u *io) {
 }
 
 // A thread can sleep on only one queue, so it polls while several have I/O in flight.
-static int getevents(struct thread_data *td, unsigned min, unsigned max, const struct timespec *limit) {
+static int getevents(struct thread_data *td, unsigned min, unsigned max,
+                     const struct timespec *limit) {
     struct job *job = td->io_ops_data;
     int64_t timeout_ns = limit ? limit->tv_sec * 1000000000LL + limit->tv_nsec : -1;
     unsigned taken = 0, busy;
@@ -204,6 +226,7 @@ static void disconnect(struct thread_data *td, struct io_u *io) {
     for (unsigned index = 0; job && index < job->count; index++) {
         farblock_queue_close(job->files[index].queue);
         farblock_close(job->files[index].disk);
+        free(job->files[index].block);
     }
     if (job) {
         free(job->completions);
@@ -221,7 +244,8 @@ static int leave_file(struct thread_data *td, struct fio_file *file) {
 struct ioengine_ops ioengine = {
     .name = "farblock",
     .version = FIO_IOOPS_VERSION,
-    .flags = FIO_DISKLESSIO | FIO_NOEXTEND | FIO_NODISKUTIL | FIO_MEMALIGN | FIO_NO_OFFLOAD,
+    .flags = FIO_DISKLESSIO | FIO_NOEXTEND | FIO_NODISKUTIL | FIO_MEMALIGN | FIO_NO_OFFLOAD |
+             FIO_ASYNCIO_SYNC_TRIM,
     .get_file_size = get_file_size,
     .post_init = post_init,
     .queue = queue,

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock::polled::Subsystem;
-use farblock::{Location, NamespaceInfo};
+use farblock::{Location, NamespaceInfo, PathCounters, PathInfo};
 
 use self::local::Local;
 pub use self::results::{check_result_files, log_files};
@@ -213,7 +213,7 @@ fn region(job: &Job, copy: usize, file: usize, disk: &Disk, bytes: u64) -> Resul
         bytes > 0 || job.filesize.is_some() || matches!(job.size, Some(Amount::Bytes(_)));
     ensure!(has_size, "it is missing or empty. To create it, give a size, as in size=1g");
     let last = job.filesize.map_or(bytes, |_| end);
-    let is_inside = start < end || start == end && start < last;
+    let is_inside = start < end || start == end && (start == 0 || start < last);
     ensure!(is_inside && end <= i64::MAX as u64, "offset {start} is past its end, at {last}");
 
     let unit = disk.geometry().1.max(if job.data.verifies() { SECTOR_BYTES as u64 } else { 1 });
@@ -246,4 +246,22 @@ pub fn lay_out(tasks: &[Task]) -> Result<()> {
         local.lay_out(end, is_read).with_context(|| format!("cannot lay out {}", disk.name))?;
     }
     Ok(())
+}
+
+/// Says what each path has carried, unless there was only one and it has always worked. Without that,
+/// one path's figures could pass for those of two.
+pub fn describe_paths(tasks: &[Task]) {
+    for (disk, _) in by_disk(tasks) {
+        let Kind::Namespace(subsystem, _) = &disk.kind else { continue };
+        let (paths, counters) = (subsystem.paths(), subsystem.path_counters());
+        for PathInfo { address, state, .. } in &paths {
+            let own = counters.iter().find(|it| it.0 == *address).map(|it| it.1);
+            let PathCounters { reads, writes, reconnections, .. } = own.unwrap_or_default();
+            if paths.len() > 1 || reconnections > 0 {
+                let counts =
+                    format!("{reads} reads, {writes} writes and {reconnections} reconnections");
+                crate::log("note", &format!("the path {address} is {state}, and has had {counts}"));
+            }
+        }
+    }
 }

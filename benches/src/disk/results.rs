@@ -1,6 +1,6 @@
 //! Protects other files from a run's results and logs.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
@@ -11,9 +11,12 @@ use super::local::{Local, identity};
 use super::{Task, signatures};
 use crate::cli::Arguments;
 
-pub fn log_files(tasks: &[Task]) -> BTreeSet<PathBuf> {
-    let files = |(index, task): (usize, &Task)| task.job.logs.files(&task.job.name, index);
-    tasks.iter().enumerate().flat_map(files).map(|(_, path)| path).collect()
+/// Each with whether it is added to, and not replaced.
+pub fn log_files(tasks: &[Task]) -> BTreeMap<PathBuf, bool> {
+    let files = tasks.iter().enumerate().flat_map(|(index, Task { job, .. })| {
+        job.logs.files(&job.name, index).into_iter().map(|(_, path)| (path, job.logs.is_shared))
+    });
+    files.collect()
 }
 
 /// Fails if `--output`, `--report` or a log would overwrite anything but earlier results.
@@ -23,7 +26,7 @@ pub fn check_result_files(tasks: &[Task], arguments: &Arguments) -> Result<()> {
     let inputs = arguments.jobs.files.iter().chain(&arguments.compare);
     let (mut taken, logs) =
         (HashSet::<_>::from_iter(inputs.map(|it| identity(it))), log_files(tasks));
-    for path in arguments.output.iter().chain(&arguments.report).chain(&logs) {
+    for path in arguments.output.iter().chain(&arguments.report).chain(logs.keys()) {
         let (shown, remedy) = (path.display(), "Put the results in another file");
         let kind = fs::metadata(path).map(|it| it.file_type()).ok();
         if kind.is_some_and(|kind| !kind.is_file() && !kind.is_block_device()) {
@@ -41,7 +44,7 @@ pub fn check_result_files(tasks: &[Task], arguments: &Arguments) -> Result<()> {
             bail!("{shown} holds {found}. {remedy}");
         }
         let head = local.read(0, local.bytes.min(1 << 20) as usize).with_context(about)?;
-        let is_earlier = if logs.contains(path) { is_log(&head) } else { are_results(&head) };
+        let is_earlier = if logs.contains_key(path) { is_log(&head) } else { are_results(&head) };
         ensure!(
             arguments.destroy_data || head.is_empty() || is_earlier,
             "{shown} holds something other than the benchmark's results. {remedy}, or delete it"

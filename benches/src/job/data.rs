@@ -107,12 +107,12 @@ impl Data {
         Ok(())
     }
 
-    /// As in fio, a `verify_pattern` is verified unless `verify` says otherwise.
+    /// As in fio, a `verify_pattern` is verified with a checksum unless `verify` says otherwise.
     pub fn verify(&self) -> Verify {
         self.verify.unwrap_or(if self.verify_pattern.is_empty() {
             Verify::Off
         } else {
-            Verify::Pattern
+            Verify::Checksum
         })
     }
 
@@ -144,6 +144,10 @@ impl Data {
                 "make verify_interval a multiple of the pattern's length, which is {bytes}"
             );
         }
+        ensure!(
+            self.dedupe_percentage == 0 || self.buffer_pattern.is_empty(),
+            "dedupe_percentage is not supported with a buffer_pattern. Take out one"
+        );
         ensure!(
             !self.verifies() || !self.is_reducible(),
             "verify writes data of its own, which cannot be made to compress or repeat. Take out one"

@@ -24,7 +24,8 @@ pub struct Logs {
     pub average: Duration,
     pub has_offsets: bool,
     pub has_unix_times: bool,
-    is_shared: bool,
+    /// All threads, and all runs, add to one file.
+    pub is_shared: bool,
 }
 
 impl Logs {

@@ -16,6 +16,7 @@ mod sources;
 pub mod tests;
 pub mod values;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -71,7 +72,7 @@ pub struct Job {
     pub fsync: u64,
     pub fdatasync: u64,
     end_fsync: bool,
-    fsync_on_close: bool,
+    pub fsync_on_close: bool,
     pub sync: bool,
     pub data: Data,
 
@@ -175,9 +176,19 @@ impl Job {
             buffers < crate::system::memory_bytes(),
             "numjobs times iodepth times bs is more than this machine's memory. Lower them"
         );
+        if self.data.verify() == Verify::Pattern {
+            // The pattern starts afresh in each block, so writes that overlap must agree on it.
+            let gap = Some(self.pattern.gap.unsigned_abs()).filter(|gap| *gap > 0);
+            let steps = BTreeSet::from_iter(self.sizes_in_use().chain(self.blockalign).chain(gap));
+            let bytes = self.data.verify_pattern.len() as u64;
+            ensure!(
+                steps.len() == 1 || steps.iter().all(|step| step % bytes == 0),
+                "with blocks that can overlap, the length of verify_pattern must divide their sizes"
+            );
+        }
         ensure!(
-            !self.fsync_on_close || self.loops == 1 || self.data.verifies(),
-            "fsync_on_close is not supported with loops. Use end_fsync, or a job for each loop"
+            self.pacing.flow == 0 || self.ending.wait_for.is_none(),
+            "flow would have the other jobs wait for this one, which has wait_for. Take out one"
         );
         ensure!(
             self.pacing.latency_target.is_zero() || !self.data.verifies(),

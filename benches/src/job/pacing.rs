@@ -77,6 +77,12 @@ impl Pacing {
             "rate and rate_iops limit the same I/O. Give only one"
         );
         ensure!(
+            [rates, counts]
+                .iter()
+                .all(|[most, least]| (0..3).all(|at| most[at] == 0 || least[at] <= most[at])),
+            "the least rate is above the greatest. Lower rate_min or rate_iops_min"
+        );
+        ensure!(
             self.latency_target.is_zero() || !self.latency_window.is_zero(),
             "latency_target needs a latency_window"
         );

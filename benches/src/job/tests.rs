@@ -167,6 +167,8 @@ fn options_that_would_cancel_each_other_are_refused() {
         ("verify=md5\ndedupe_percentage=5", "Take out one"),
         ("ss=iops:1\nss_dur=5\nss_interval=2", "a multiple"),
         ("zonemode=strided\nzonesize=1m\nrw=randread", "only for sequential"),
+        ("flow=1\nwait_for=b", "Take out one"),
+        ("verify=pattern\nverify_pattern=0x010203\nbsrange=4k-8k", "must divide"),
         ("zonesize=1m", "needs zonemode"),
         ("filename=a:b\nnrfiles=1", "which is 2"),
         ("filename=a:tcp://node1", "its own job"),

@@ -2,7 +2,7 @@
 //! the same as this run's.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -83,12 +83,15 @@ impl Earlier {
     pub fn read(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let file = File::open(path).with_context(|| format!("cannot read {name}"))?;
+        let mut text = Vec::new();
+        file.take(MAX_BYTES + 1).read_to_end(&mut text)?;
         ensure!(
-            file.metadata()?.len() <= MAX_BYTES,
+            text.len() as u64 <= MAX_BYTES,
             "{name} is too large for results, which may have 256 MiB"
         );
-        // With `--status-interval`, the last of several is the whole run.
-        let all = serde_json::Deserializer::from_reader(BufReader::new(file.take(MAX_BYTES)));
+        // Other formats may come first. With `--status-interval`, the last set is the whole run.
+        let start = text.windows(2).position(|it| it == b"\n{").filter(|_| !text.starts_with(b"{"));
+        let all = serde_json::Deserializer::from_slice(&text[start.unwrap_or(0)..]);
         let last = all.into_iter::<Value>().map_while(Result::ok).last();
         let Some(Value::Array(jobs)) = last.and_then(|mut it| it.get_mut("jobs").map(Value::take))
         else {

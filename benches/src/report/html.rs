@@ -78,9 +78,11 @@ fn rows<'a>(report: &Report, entries: &[&'a Entry], earlier: &'a [Earlier]) -> V
         let (job, text) = (entry.task.job, json::job(report, entry, true).to_string());
         let own = serde_json::from_str(&text).expect("it is JSON");
         let copy = entries[..index].iter().filter(|it| it.task.job.point == job.point).count();
-        let others = earlier
-            .iter()
-            .filter_map(|run| Some((Some(&*run.name), run.jobs(&job.name, &job.point).nth(copy)?)));
+        let copies = entries.iter().filter(|it| it.task.job.point == job.point).count();
+        let others = earlier.iter().filter_map(|run| {
+            let like = Vec::from_iter(run.jobs(&job.name, &job.point));
+            (like.len() == copies).then(|| (Some(&*run.name), like[copy]))
+        });
         for (earlier, results) in [(None, &own)].into_iter().chain(others) {
             let timeline = earlier.is_none().then_some(&entry.stats.timeline);
             rows.extend(entry.active_flows().filter_map(|(direction, _)| {

@@ -114,7 +114,7 @@ impl Run<'_> {
             drop((preparing, sender));
             _ = prepared.recv();
             drop(closed);
-            monitor.watch(self.tasks, &self.controls, stage, &messages);
+            monitor.watch(self.tasks, &self.controls, stage, (&messages, &self.stop));
             Ok(())
         })
     }

@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -74,13 +74,14 @@ impl<'a> Monitor<'a> {
         tasks: &[Task],
         controls: &[Control],
         stage: Range<usize>,
-        messages: &Receiver<Message>,
+        (messages, stop): (&Receiver<Message>, &AtomicBool),
     ) {
         let gauges = controls[stage.clone()].iter().map(|it| &it.gauge).collect();
         let mut line =
             self.shows_progress.then(|| ProgressLine::new(&tasks[stage.clone()], gauges));
         let (mut redraw, tick) =
             (Instant::now() + SECOND, if self.is_watching() { TICK } else { SECOND });
+        let mut stopped_seconds = 0;
         loop {
             let error = match messages.recv_timeout(tick) {
                 Ok(Message::Error(error)) => Some(error),
@@ -101,6 +102,14 @@ impl<'a> Monitor<'a> {
                 (self.status.as_mut().expect("it is ready").print)(outcomes);
             }
             if now >= redraw {
+                stopped_seconds += u64::from(stop.load(Relaxed));
+                if stopped_seconds == 2 {
+                    line.take().iter_mut().for_each(ProgressLine::erase);
+                    crate::log(
+                        "note",
+                        "I/O is still in flight. Another Ctrl-C quits without results",
+                    );
+                }
                 line.iter_mut().for_each(ProgressLine::draw);
                 redraw = now + SECOND;
             }

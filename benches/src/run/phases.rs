@@ -84,7 +84,7 @@ impl<E: Engine> Worker<'_, E> {
             ramp.workload.rewind();
             *workload = ramp.workload;
         }
-        self.writes.fill(0);
+        self.writes.fill((0, 0));
         self.setup.stamp = self.setup.stamp.wrapping_add(1);
     }
 

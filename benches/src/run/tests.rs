@@ -115,6 +115,7 @@ fn a_job_does_just_the_io_that_it_names() {
             [128, 128, 0, 0],
         ),
         ("rw=write iodepth_low=2 fsync_on_close=1", [0, 64, 0, 1]),
+        ("rw=write io_size=1m fsync_on_close=1", [0, 256, 0, 4]),
         ("rw=write ramp_time=2ms", [0, 64, 0, 0]),
     ] {
         let mut disk = FakeDisk::default();
@@ -146,7 +147,7 @@ fn whatever_a_job_writes_is_known_for_the_benchmarks_own() {
         "scramble_buffers=0",
         "verify=crc32c",
         "buffer_pattern=0x616263",
-        "verify_pattern=0x616263",
+        "verify=pattern verify_pattern=0x61626364",
         "verify=md5 verify_pattern=7",
         "buffer_compress_percentage=60 buffer_compress_chunk=700",
         "buffer_compress_percentage=99",
@@ -164,7 +165,7 @@ fn whatever_a_job_writes_is_known_for_the_benchmarks_own() {
             assert!(written.len() > 100, "{rw} {buffers}");
             for ((sector, _), offset) in written {
                 assert_eq!(
-                    crate::watermark::find_foreign(sector, offset, &[b"abc"]),
+                    crate::watermark::find_foreign(sector, offset, &[b"abc", b"abcd"]),
                     None,
                     "{rw} {buffers}"
                 );

@@ -81,7 +81,8 @@ pub struct Worker<'a, E: Engine> {
     pub(super) now: Timestamp,
     pub(super) expect: Expect,
     pub(super) pacer: Option<Box<Pacer<'a>>>,
-    pub(super) writes: Vec<u64>,
+    /// How many writes each file has had, and how many bytes since fio would have closed it.
+    pub(super) writes: Vec<(u64, u64)>,
     flushes_due: VecDeque<usize>,
     pub(super) recorder: Recorder<'a>,
     pub(super) failure: Option<Box<Failure>>,
@@ -112,7 +113,7 @@ impl<'a, E: Engine> Worker<'a, E> {
             now,
             expect: Expect::Anything,
             pacer: Pacer::new(job, setup.share.take()),
-            writes: vec![0; files],
+            writes: vec![(0, 0); files],
             flushes_due: VecDeque::new(),
             recorder: Recorder::new(setup.control, setup.log.take()),
             failure: None,
@@ -253,10 +254,13 @@ impl<'a, E: Engine> Worker<'a, E> {
 
     #[inline(always)]
     fn prepare_write(&mut self, data: &mut [u8], access: Access, is_prepared: bool) {
-        let (job, writes) = (self.setup.job, &mut self.writes[access.file]);
-        *writes += 1;
+        let (job, (writes, bytes)) = (self.setup.job, &mut self.writes[access.file]);
+        // fio closes a file each time that it comes to its end.
+        let region = &self.setup.regions[access.file];
+        let has_closed = job.fsync_on_close && *bytes >= region.end - region.start;
+        (*writes, *bytes) = (*writes + 1, if has_closed { 0 } else { *bytes } + access.length);
         let is_due = |every: u64| every > 0 && writes.is_multiple_of(every);
-        if is_due(job.fsync) || is_due(job.fdatasync) {
+        if has_closed || is_due(job.fsync) || is_due(job.fdatasync) {
             self.flushes_due.push_back(access.file);
         }
         self.contents.fill(data, (access.offset, self.setup.stamp), is_prepared);

@@ -268,6 +268,9 @@ fn a_job_runs_on_the_paths_that_work() {
     let dead = Target::new().url(1);
     let job =
         format!("--name=a --filename={dead}+{} --size=64k --policy round-robin", target.url(1));
-    assert_eq!(bench.jobs(&job)[0]["read"]["io_kbytes"], 64);
+    let ended = bench.run(&format!("{job} --output-format=json"));
+    assert_eq!(ended.json()["jobs"][0]["read"]["io_kbytes"], 64);
+    assert_has(&ended.errors, "has had 0 reads");
+    assert_has(&ended.errors, &format!("the path {} is live, and has had 1", target.address()));
     assert_has(&bench.failure("--name=a --policy=fastest"), "least-queue-depth");
 }

@@ -26,6 +26,17 @@ fn a_job_covers_its_namespace_and_a_trim_reaches_it() {
 }
 
 #[test]
+fn no_trim_overtakes_its_write_and_any_depth_works() {
+    let scratch = Scratch::new();
+    let (target, _) = serve(&scratch, "disk");
+    for options in
+        ["--rw=trimwrite --bs=16k --iodepth=32 --verify=crc32c", "--io_size=32m --iodepth=5000"]
+    {
+        job(&engine(), &[target.namespace(Tcp)], options).succeeds();
+    }
+}
+
+#[test]
 fn mistakes_and_damage_fail_the_job_and_say_why() {
     let scratch = Scratch::new();
     let (target, file) = serve(&scratch, "disk");

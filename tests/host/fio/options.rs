@@ -118,6 +118,7 @@ fn data_compresses_and_repeats_as_much() {
     for options in [
         "--buffer_compress_percentage=25",
         "--buffer_compress_percentage=80 --buffer_compress_chunk=4k",
+        "--buffer_compress_percentage=99",
         "--dedupe_percentage=70",
         "--dedupe_percentage=50 --dedupe_mode=working_set --buffer_compress_percentage=50",
     ] {
@@ -147,6 +148,13 @@ fn the_same_files_are_made() {
         ["received", "expected"].map(|it| ours.read(&format!("disk.0.{it}"))),
         [[0; 4096], [7; 4096]]
     );
+}
+
+#[test]
+fn a_pattern_alone_is_verified_with_a_header() {
+    let jobs = "--name=w --rw=write --buffer_pattern=7 --name=r --stonewall --verify_pattern=7";
+    let failures = |ran: &Ran| Vec::from_iter(ran.jobs().iter().map(|job| job["error"] != 0));
+    assert_eq!(same(&format!("--filename=disk --direct=1 {jobs}"), failures), [false, true]);
 }
 
 #[test]
