@@ -64,7 +64,8 @@ pub fn is_switch(name: &str) -> bool {
 impl Job {
     pub(super) fn apply(&mut self, name: &str, value: Option<&str>) -> Result<()> {
         let (name, given) = (main_name(name), Given { value, units: self.units });
-        let groups: [fn(&mut Self, &str, Given) -> Result<()>; 6] = [
+        type Apply = fn(&mut Job, &str, Given) -> Result<()>;
+        let groups: [Apply; 6] = [
             Self::apply_own,
             |job, name, given| job.data.apply(name, given),
             |job, name, given| job.pacing.apply(name, given),
