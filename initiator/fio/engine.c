@@ -41,7 +41,10 @@ struct file {
 };
 
 struct job {
+    // Of these, `taken` have come from the queues. fio has been given those before `given`, and
+    // asks for the last that it was given from `first` on.
     farblock_completion *completions;
+    unsigned first, given, taken;
     unsigned count;
     struct file files[];
 };
@@ -175,26 +178,25 @@ static enum fio_q_status queue(struct thread_data *td, struct io_u *io) {
     return FIO_Q_QUEUED;
 }
 
-// A thread can sleep on only one queue, so it polls while several have I/O in flight.
-static int getevents(struct thread_data *td, unsigned min, unsigned max,
-                     const struct timespec *limit) {
+// Sends what has been queued, and takes all completions until `taken` is at least `min`. A thread
+// can sleep on only one queue, so it polls while several have I/O in flight.
+static int take_completions(struct thread_data *td, unsigned min, int64_t timeout_ns) {
     struct job *job = td->io_ops_data;
-    int64_t timeout_ns = limit ? limit->tv_sec * 1000000000LL + limit->tv_nsec : -1;
-    unsigned taken = 0, busy;
-    max = max < td->o.iodepth ? max : td->o.iodepth;
+    unsigned busy;
     do {
         busy = 0;
         for (unsigned index = 0; index < job->count; index++) {
             busy += job->files[index].in_flight > 0;
         }
-        for (unsigned index = 0; index < job->count && taken < max; index++) {
+        for (unsigned index = 0; index < job->count; index++) {
             struct file *file = &job->files[index];
             if (file->in_flight == 0) {
                 continue;
             }
-            int awaited = busy == 1 && taken < min ? min - taken : 0;
-            farblock_completion *into = job->completions + taken;
-            int count = farblock_queue_wait(file->queue, into, awaited, max - taken, timeout_ns);
+            int awaited = busy == 1 && job->taken < min ? min - job->taken : 0;
+            int room = td->o.iodepth - job->taken;
+            farblock_completion *into = job->completions + job->taken;
+            int count = farblock_queue_wait(file->queue, into, awaited, room, timeout_ns);
             if (count < 0) {
                 fail(td, td->files[index], count);
                 return -farblock_errno(count);
@@ -206,14 +208,36 @@ static int getevents(struct thread_data *td, unsigned min, unsigned max,
                 }
             }
             file->in_flight -= count;
-            taken += count;
+            job->taken += count;
         }
-    } while (taken < min && busy > 0 && !limit);
-    return taken;
+    } while (job->taken < min && busy > 0 && timeout_ns < 0);
+    return 0;
+}
+
+// By default fio asks for one completion at a time, and queues one request in between. Going to the
+// queues only when none is left lets those requests go out together.
+static int getevents(struct thread_data *td, unsigned min, unsigned max,
+                     const struct timespec *limit) {
+    struct job *job = td->io_ops_data;
+    unsigned left = job->taken - job->given;
+    if (left == 0 || left < min) {
+        memmove(job->completions, job->completions + job->given, left * sizeof *job->completions);
+        job->given = 0;
+        job->taken = left;
+        int64_t timeout_ns = limit ? limit->tv_sec * 1000000000LL + limit->tv_nsec : -1;
+        int code = take_completions(td, min, timeout_ns);
+        if (code < 0) {
+            return code;
+        }
+    }
+    job->first = job->given;
+    job->given = job->taken - job->first < max ? job->taken : job->first + max;
+    return job->given - job->first;
 }
 
 static struct io_u *event(struct thread_data *td, int index) {
-    farblock_completion *done = &((struct job *)td->io_ops_data)->completions[index];
+    struct job *job = td->io_ops_data;
+    farblock_completion *done = &job->completions[job->first + index];
     struct io_u *io = done->user_data;
     io->error = done->result < 0 ? farblock_errno(done->result) : 0;
     return io;
