@@ -20,8 +20,10 @@ def count_reads(disk: farblock.Disk, size: int, batch: int, seconds: float, kind
     if kind == "registered":
         disk.register(out)
     rng, done, until = np.random.default_rng(1), 0, time.monotonic() + seconds
-    for offsets in itertools.cycle(list(rng.integers(0, disk.size // size, (256, batch)) * size)):
-        disk.read_batch(offsets, out)
+    batches = rng.integers(0, disk.size // size, (256, batch)) * size
+    read = disk.read_into if batch == 1 else disk.read_batch
+    for offsets in itertools.cycle(batches[:, 0].tolist() if batch == 1 else list(batches)):
+        read(offsets, out)
         done += batch
         if time.monotonic() >= until:
             break
