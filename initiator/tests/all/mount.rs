@@ -75,8 +75,12 @@ impl Site {
         fs::read_to_string(self.root.path().join("log")).unwrap()
     }
 
+    pub fn file(&self) -> PathBuf {
+        self.folder.join(FILE)
+    }
+
     pub fn open(&self) -> File {
-        File::options().read(true).write(true).open(self.folder.join(FILE)).unwrap()
+        File::options().read(true).write(true).open(self.file()).unwrap()
     }
 
     pub fn files(&self) -> Vec<(String, u64)> {
