@@ -348,7 +348,8 @@ fn a_write_that_waits_for_a_dead_target_keeps_nobody_from_closing_the_file() {
     }
     let target = Target::new();
     let relay = Relay::to(&target);
-    let site = Site::mounted(&[&relay.url(1), "--deadline=never", "--keep-alive=600"]);
+    let site =
+        Site::mounted(&[&relay.url(1), "--deadline=never", "--keep-alive=600", "--queues=1"]);
     let (file, other, data) = (site.open(), site.open(), noise(1, 4096));
     file.write_all_at(&[0; 4096], 0).unwrap();
     relay.hold();

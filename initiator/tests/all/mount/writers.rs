@@ -41,7 +41,9 @@ fn what_a_killed_caller_had_started_lands_on_no_later_write() {
     for (program, arguments) in [("fallocate", &["-p", "-l", "8M", FILE][..]), ("dd", &dd)] {
         let (target, data) = (Target::new(), noise(1, 4096));
         let relay = Relay::to(&target);
-        let site = Site::mounted(&[&relay.url(1), "--deadline=never", "--keep-alive=600"]);
+        // A second queue would connect at its first use, and be held before any command.
+        let site =
+            Site::mounted(&[&relay.url(1), "--deadline=never", "--keep-alive=600", "--queues=1"]);
         site.open().write_all_at(&[1; 4096], 0).unwrap();
         relay.hold();
         let mut caller = stuck(&site, program, arguments);
