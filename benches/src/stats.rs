@@ -230,6 +230,11 @@ pub fn batch_class(count: usize) -> usize {
 }
 
 impl Stats {
+    /// Has each direction that is in use count as having run for the thread's whole time.
+    pub fn give_each_direction_the_runtime(&mut self) {
+        self.flows.iter_mut().filter(|it| it.count() > 0).for_each(|it| it.runtime = self.runtime);
+    }
+
     /// Adds the statistics of a job that ran at the same time.
     pub fn merge(&mut self, other: &Self) {
         for (flow, other) in self.flows.iter_mut().zip(&other.flows) {

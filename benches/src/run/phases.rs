@@ -52,11 +52,7 @@ impl<E: Engine> Worker<'_, E> {
         let mut stats = self.recorder.finish();
         if reads_back && job.data.verify_backlog > 0 {
             // Writes and reads have taken turns all along, so each has had the whole time.
-            stats
-                .flows
-                .iter_mut()
-                .filter(|it| it.count() > 0)
-                .for_each(|it| it.runtime = stats.runtime);
+            stats.give_each_direction_the_runtime();
         }
         Outcome { stats, failure, steady_state: None }
     }
@@ -124,19 +120,19 @@ impl<E: Engine> Worker<'_, E> {
     /// Writes a pass, or as much as there is time for, and reads back all that was written.
     fn verified_pass(&mut self, passes: &mut Passes, deadline: Timestamp) {
         let (job, mut replay) = (self.setup.job, passes.workload.clone());
-        let mut pass = Passes { workload: replay.clone(), left: 1 };
+        let later = mem::replace(&mut passes.left, 1) - 1;
         if job.data.verify_only {
-            self.read_back(&mut pass.workload, u64::MAX);
-            pass.workload.rewind();
+            self.read_back(&mut passes.workload, u64::MAX);
+            passes.workload.rewind();
         } else if job.data.verify_backlog == 0 {
             self.restart_rates();
-            let writes = self.transfer(&mut pass, (deadline, u64::MAX), job.ends_with_flush());
+            let writes = self.transfer(passes, (deadline, u64::MAX), job.ends_with_flush());
             self.read_back(&mut replay, writes);
         } else {
             let (backlog, batch) = (job.data.verify_backlog, job.data.verify_backlog_batch);
             let mut unread = 0;
-            while self.can_go_on(&pass, deadline) {
-                unread += self.transfer(&mut pass, (deadline, backlog - unread), false);
+            while self.can_go_on(passes, deadline) {
+                unread += self.transfer(passes, (deadline, backlog - unread), false);
                 let count = if batch == 0 { unread } else { batch.min(unread) };
                 self.read_back(&mut replay, count);
                 unread -= count;
@@ -144,7 +140,7 @@ impl<E: Engine> Worker<'_, E> {
             self.flush_if_asked();
             self.read_back(&mut replay, unread);
         }
-        *passes = Passes { workload: pass.workload, left: passes.left - 1 };
+        passes.left = later;
         self.setup.stamp = self.setup.stamp.wrapping_add(1);
     }
 

@@ -97,11 +97,7 @@ impl<'a> Recorder<'a> {
         }
         if self.control.wants_outcome.load(Relaxed) {
             let mut stats = self.so_far(now);
-            stats
-                .flows
-                .iter_mut()
-                .filter(|it| it.count() > 0)
-                .for_each(|it| it.runtime = stats.runtime);
+            stats.give_each_direction_the_runtime();
             *lock(&self.control.outcome) = Some(Outcome { stats, ..Outcome::default() });
             self.control.wants_outcome.store(false, Relaxed);
         }
