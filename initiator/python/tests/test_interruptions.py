@@ -17,6 +17,8 @@ from conftest import HOST, MIB, noise, wait_until
 
 def interrupt_soon():
     """Its thread can run only if the call under way has released the GIL."""
+    # A shell's background job starts with the signal ignored, and Python would leave it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
 
 
