@@ -17,6 +17,40 @@ groups:
           summary: "Namespace {{ $labels.nsid }} of {{ $labels.subsystem }} is offline"
           description: "`farblockd status` says why. Fix the cause, and run `farblockd reload`."
 
+      - alert: FarblockPoolOffline
+        expr: farblock_pool_offline == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Hosts are waiting for the volumes of pool {{ $labels.pool }}"
+          description: "`farblockd pool list` says why it is offline."
+
+      - alert: FarblockPoolNearlyFull
+        expr: farblock_pool_used_bytes / farblock_pool_size_bytes > 0.8 or farblock_pool_metadata_used_ratio > 0.8
+        labels: { severity: warning }
+        annotations:
+          summary: "Pool {{ $labels.pool }} is running out of space, or of room for metadata"
+          description: "Writes fail once it is full. Grow it, or delete snapshots or volumes."
+
+      - alert: FarblockPoolFillingUp
+        expr: >-
+          predict_linear(farblock_pool_used_bytes[30m], 4 * 3600) > farblock_pool_size_bytes
+          and farblock_pool_used_bytes / farblock_pool_size_bytes > 0.5
+          or predict_linear(farblock_pool_metadata_used_ratio[30m], 4 * 3600) > 1
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "Pool {{ $labels.pool }} will be full within four hours"
+          description: "Writes fail once it is full. Grow it, or delete snapshots or volumes."
+
+      - alert: FarblockPoolNeedsAttention
+        expr: farblock_pool_warnings > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Pool {{ $labels.pool }} is nearly full, or has damaged metadata or records"
+          description: "`farblockd pool list` says which."
+
       - alert: FarblockListenerOffline
         expr: farblock_listener_offline == 1
         for: 1m

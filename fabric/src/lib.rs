@@ -35,7 +35,7 @@ pub use rdma::verbs::regions::{MAX_REGIONS, Region, RegionCache, Regions, Regist
 pub use rdma::verbs::survey;
 pub use reactor::Reactor;
 pub use system::blocking::{BlockingJob, BlockingPool};
-pub use system::printable::printable;
+pub use system::printable::{columns, printable};
 pub use system::ring::{ForeignCqe, KeptFile, Ring};
 pub use system::size::{Size, SizeError};
 pub use system::spin::Spin;

@@ -345,7 +345,8 @@ impl Namespace {
 bits! {
     /// NSFEAT.
     pub struct NamespaceFeatures: u8 {
-        __: bool,
+        /// THINP: NUSE says how many blocks are allocated.
+        pub thin: bool,
         /// NSABP: the namespace's own atomic sizes are filled in.
         pub atomic_sizes: bool,
         #[bits(2)]

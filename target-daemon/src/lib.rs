@@ -9,6 +9,7 @@
 //! | [`config`] | What the operator asks for. |
 //! | [`state`] | What hosts know each drive as, kept in the state folder. |
 //! | [`reconcile`] | Makes the target serve a configuration, at the start and at each change. |
+//! | [`volumes`], [`pool`] | Volumes and snapshots, and the storage that they are carved from. |
 //! | `server`, `metrics` | The control API and Prometheus metrics. |
 //! | [`display`], [`log`] | Text for people. |
 //! | [`import`] | Converts the configuration of the kernel's target. |
@@ -21,8 +22,10 @@ pub mod display;
 pub mod import;
 pub mod log;
 mod metrics;
+pub mod pool;
 mod privileges;
 pub mod reconcile;
 mod server;
 pub mod state;
 pub mod sys;
+pub mod volumes;

@@ -101,6 +101,11 @@ impl Machine {
         });
     }
 
+    /// The folder that it has as `$LAB_OUT`.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// The file that is its drive.
     pub fn drive(&self) -> PathBuf {
         self.folder.join("drive")

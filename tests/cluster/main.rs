@@ -6,4 +6,5 @@ mod network;
 mod ocfs2;
 mod pair;
 mod recovery;
+mod volumes;
 mod workload;

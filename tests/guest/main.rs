@@ -51,3 +51,4 @@ mod refusals;
 mod reused_ids;
 mod sharing;
 mod user;
+mod volumes;

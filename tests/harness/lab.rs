@@ -112,14 +112,20 @@ pub fn unpacked(program: &str) -> [String; 3] {
 
 /// The same for a program that is not named after its package.
 pub fn unpacked_from(package: &str, program: &str) -> [String; 3] {
-    let folder = CACHE.as_ref().unwrap().with_file_name(package);
-    Run::new(repository().join("scripts/unpack")).arg(&folder).arg(package).succeeds();
-    let usr = folder.join("usr").display().to_string();
+    let usr = unpack(&[package]).join("usr").display().to_string();
     [
         "env".into(),
         format!("LD_LIBRARY_PATH={usr}/lib/x86_64-linux-gnu"),
         format!("{usr}/bin/{program}"),
     ]
+}
+
+/// Unpacks Debian's packages into the lab's cache, and gives their root.
+pub fn unpack(packages: &[&str]) -> PathBuf {
+    let folder = CACHE.as_ref().unwrap().with_file_name(packages[0]);
+    let unpack = Run::new(repository().join("scripts/unpack")).arg(&folder).args(packages);
+    unpack.deadline(Duration::from_secs(900)).succeeds();
+    folder
 }
 
 /// Says that the calling test cannot run on this machine. With `CI` set, that fails it.

@@ -1,12 +1,14 @@
 //! `farblockd`.
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::process;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use serde_json::Value;
 
-use crate::{NQN, Output, Process, Run, Scratch, Signal, Transport, binaries, card, lab};
+use crate::{DEADLINE, NQN, Output, Process, Run, Scratch, Signal, Transport, binaries, card, lab};
 
 /// `farblockd` with the words of `line` as its arguments.
 pub fn farblockd(line: impl AsRef<str>) -> Run {
@@ -193,6 +195,21 @@ impl Target {
     /// `farblockd` for it, with the words of `line`.
     pub fn ask(&self, line: impl AsRef<str>) -> Run {
         farblockd(line).arg("--control").arg(self.control_socket())
+    }
+
+    /// Makes one call of its control API, and gives the answer's body.
+    #[track_caller]
+    pub fn http(&self, method: &str, path: &str, body: &str) -> Value {
+        let (mut stream, mut answer) =
+            (UnixStream::connect(self.control_socket()).unwrap(), String::new());
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        let request =
+            format!("{method} {path} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        stream
+            .write_all(request.as_bytes())
+            .and_then(|()| stream.read_to_string(&mut answer))
+            .unwrap();
+        serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap()
     }
 
     /// `farblockd ana` for it, with the words of `line`.

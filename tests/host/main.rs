@@ -49,3 +49,4 @@ mod teardown;
 mod tiers;
 mod timeouts;
 mod vendor;
+mod volumes;

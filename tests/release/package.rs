@@ -47,6 +47,7 @@ fn the_package_serves_and_attaches_a_drive_under_systemd() {
         let fed_at = watchdog();
         the_drive_is_exported_live(&system);
         the_sandbox_allows_srv_and_says_what_it_refuses(&system);
+        both_kinds_of_pool_work_in_the_sandbox(&system);
         the_attach_unit_gives_a_file_system_a_name(&system);
         wait_until("a sign of life for the watchdog", || watchdog() != fed_at);
         a_reload_changes_the_paths_under_the_mount(&system);
@@ -121,6 +122,28 @@ fn the_sandbox_allows_srv_and_says_what_it_refuses(system: &Systemd) {
         "truncate -s 8M /srv/held; flock /srv/held farblockd namespace add {NQN} /srv/held"
     );
     system.run(held).fails().says(&["in use by process"]);
+}
+
+fn both_kinds_of_pool_work_in_the_sandbox(system: &Systemd) {
+    system.sh("modprobe -a loop dm-thin-pool; truncate -s 128M /run/pv; mkdir /srv/volumes
+         echo 'activation { monitoring = 0 }' >/etc/lvm/lvmlocal.conf
+         vgcreate vg $(losetup --find --show /run/pv)
+         lvcreate --type thin-pool -n thin -L 64m vg
+         farblockd pool add files --directory /srv/volumes
+         farblockd pool add fast --lvm vg/thin");
+    system.sh(format!(
+        "farblockd volume create small --size 1M --pool files
+         farblockd volume create web --size 16M --pool fast --allow-host {NODE}
+         mkfs.ext4 -q -L tenant /run/tenant 8M
+         farblock write {}/web --host-nqn {NODE} </run/tenant
+         farblockd snapshot create web monday",
+        lab::address(Transport::Rdma)
+    ));
+    system.sh("farblockd volume export web@monday | farblockd volume import copy --pool fast
+         cmp -n 8M /run/tenant $(farblockd volume show copy | sed -n 's/^path *//p')
+         udevadm trigger --settle --subsystem-match block
+         test ! -e /dev/disk/by-label/tenant");
+    system.sh("farblockd pool remove fast --force; farblockd pool remove files; vgchange -an vg; losetup -D");
 }
 
 fn the_attach_unit_gives_a_file_system_a_name(system: &Systemd) {

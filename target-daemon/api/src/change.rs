@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::status;
+use crate::volume::{Volume, VolumeAction};
 
 /// Keys of the configuration file to set, in order. A null removes its key.
 pub type Keys = Vec<(String, Value)>;
@@ -29,6 +30,8 @@ pub struct Flags {
     pub init: bool,
     /// Take namespaces away even from hosts that have reserved them or are using them.
     pub force: bool,
+    /// Delete a volume's snapshots with it.
+    pub with_snapshots: bool,
 }
 
 /// What a change does. The first [`Nqn`] names the subsystem.
@@ -54,6 +57,7 @@ pub enum Action {
     Promote(Nqn),
     /// Makes this the standby target of a pair.
     Demote(Nqn),
+    Volume(VolumeAction),
 }
 
 /// Something that has a table in the configuration file. The first [`Nqn`] names the subsystem.
@@ -64,6 +68,8 @@ pub enum Item {
     Listener(String),
     #[strum(to_string = "referral {0}")]
     Referral(String),
+    #[strum(to_string = "pool {0}")]
+    Pool(String),
     #[strum(to_string = "subsystem {0}")]
     Subsystem(Nqn),
     #[strum(to_string = "host {1} in {0}")]
@@ -102,6 +108,9 @@ pub struct Outcome {
     /// The status of the namespace that the call set, if it set one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace: Option<status::Namespace>,
+    /// The status of the volumes or snapshots that the call set.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Volume>,
 }
 
 impl From<Action> for Change {

@@ -1,21 +1,27 @@
 //! Calling a daemon.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Full};
-use hyper::body::Bytes;
+use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::HOST;
-use hyper::{Method, Request};
+use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::timeout;
 
 use crate::change::{Change, Outcome};
 use crate::error::{Error, ErrorCode};
-use crate::routes;
+use crate::pipe::{STREAM_TIMEOUT, pipe};
+use crate::routes::{self, VolumeQuery};
 use crate::socket::{ShortPath, is_bound};
 use crate::status::Status;
+use crate::volume::{Import, Name};
 
 /// How long either end waits for a call that changes nothing.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -57,9 +63,28 @@ pub enum ClientError {
          log"
     )]
     TimedOut(PathBuf),
+    #[error("cannot read the stream to import")]
+    Source(#[source] io::Error),
     /// The answer is not the JSON that this call gives.
     #[error("the daemon's answer cannot be read")]
     Malformed(#[from] serde_json::Error),
+}
+
+/// The stream of a snapshot, as the daemon sends it.
+pub struct Export {
+    /// About how long it is.
+    pub estimated_bytes: Option<u64>,
+    body: Incoming,
+    client: Client,
+}
+
+impl Export {
+    /// Its next bytes. `None` only once all of it has arrived.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, ClientError> {
+        let frame = self.client.within(STREAM_TIMEOUT, self.body.frame()).await?.transpose();
+        let frame = frame.map_err(|error| self.client.interrupted(error))?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
 }
 
 impl Client {
@@ -88,27 +113,103 @@ impl Client {
         self.call(method, &uri, body.to_string()).await
     }
 
+    /// Pools, volumes or snapshots, as the daemon sent them.
+    pub async fn volumes_json(&self, query: &VolumeQuery) -> Result<Vec<u8>, ClientError> {
+        self.call(Method::GET, &query.path(), String::new()).await
+    }
+
+    /// Starts to export a snapshot, or its changes since another snapshot of the same volume.
+    pub async fn export(
+        &self,
+        snapshot: &Name,
+        since: Option<&str>,
+    ) -> Result<Export, ClientError> {
+        let path = routes::export_path(snapshot, since);
+        let response = self.send(Method::GET, &path, Full::<Bytes>::default());
+        let (head, body) = self.within(STREAM_TIMEOUT, response).await??.into_parts();
+        let estimate = head.headers.get(routes::ESTIMATE_HEADER);
+        let estimated_bytes = estimate.and_then(|it| it.to_str().ok()?.parse().ok());
+        Ok(Export { estimated_bytes, body, client: self.clone() })
+    }
+
+    /// Applies a stream to a volume, and gives the outcome as the daemon sent it. A thread of its
+    /// own reads `stream`.
+    pub async fn import_json(
+        &self,
+        volume: &Name,
+        options: &Import,
+        stream: impl Read + Send + 'static,
+    ) -> Result<Vec<u8>, ClientError> {
+        let ((mut writer, body), (fail, failure)) = (pipe(), oneshot::channel());
+        let feed =
+            move || match io::copy(&mut io::BufReader::with_capacity(1 << 20, stream), &mut writer)
+            {
+                Ok(_) => writer.finish(),
+                // The daemon has refused the stream, and its answer says why.
+                Err(_) if writer.is_closed() => {}
+                Err(error) => _ = fail.send(error),
+            };
+        thread::Builder::new().spawn(feed).map_err(ClientError::Source)?;
+        let moved = Arc::new(Notify::new());
+        let notify = moved.clone();
+        let body = body.inspect_frame(move |_| notify.notify_one());
+        let path = routes::import_path(volume, options);
+        tokio::select! {
+            biased;
+            Ok(error) = failure => Err(ClientError::Source(error)),
+            answer = async { self.read(self.send(Method::POST, &path, body).await?).await } => answer,
+            () = async { while timeout(STREAM_TIMEOUT, moved.notified()).await.is_ok() {} } => {
+                Err(ClientError::TimedOut(self.socket.clone()))
+            }
+        }
+    }
+
     async fn call(&self, method: Method, uri: &str, body: String) -> Result<Vec<u8>, ClientError> {
-        let timeout = if method == Method::GET { REQUEST_TIMEOUT } else { CHANGE_TIMEOUT };
+        let limit = if method == Method::GET { REQUEST_TIMEOUT } else { CHANGE_TIMEOUT };
+        let exchange =
+            async { self.read(self.send(method, uri, Full::<Bytes>::from(body)).await?).await };
+        self.within(limit, exchange).await?
+    }
+
+    /// Sends a request. An answer that is no success is an error.
+    async fn send(
+        &self,
+        method: Method,
+        uri: &str,
+        body: impl Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
+    ) -> Result<Response<Incoming>, ClientError> {
         let request = Request::builder().method(method).uri(uri).header(HOST, "localhost");
-        let request = request.body(Full::<Bytes>::from(body)).expect("names are percent-encoded");
+        let request = request.body(body).expect("names are percent-encoded");
         let stream = TokioIo::new(self.connect().await?);
         let exchange = async {
             let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
             tokio::spawn(connection);
-            let response = sender.send_request(request).await?;
-            hyper::Result::Ok((response.status(), response.into_body().collect().await?.to_bytes()))
+            sender.send_request(request).await
         };
-        let Ok(answer) = tokio::time::timeout(timeout, exchange).await else {
-            return Err(ClientError::TimedOut(self.socket.clone()));
-        };
-        let interrupted = |error| ClientError::Interrupted(self.socket.clone(), error);
-        let (status, body) = answer.map_err(io::Error::other).map_err(interrupted)?;
+        let response = exchange.await.map_err(|error| self.interrupted(error))?;
+        let status = response.status();
         if status.is_success() {
-            return Ok(body.into());
+            return Ok(response);
         }
-        let error = serde_json::from_slice(&body);
+        let error = serde_json::from_slice(&self.read(response).await?);
         Err(ClientError::Daemon(error.unwrap_or_else(|_| ErrorCode::Unknown.with(status.as_str()))))
+    }
+
+    async fn read(&self, response: Response<Incoming>) -> Result<Vec<u8>, ClientError> {
+        let body = response.into_body().collect().await;
+        Ok(body.map_err(|error| self.interrupted(error))?.to_bytes().into())
+    }
+
+    async fn within<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = T>,
+    ) -> Result<T, ClientError> {
+        timeout(limit, work).await.map_err(|_| ClientError::TimedOut(self.socket.clone()))
+    }
+
+    fn interrupted(&self, error: hyper::Error) -> ClientError {
+        ClientError::Interrupted(self.socket.clone(), io::Error::other(error))
     }
 
     async fn connect(&self) -> Result<UnixStream, ClientError> {

@@ -27,7 +27,8 @@ pub enum ErrorCode {
     /// The configuration that the call would lead to is not valid.
     InvalidConfig,
     NoSuchRoute,
-    /// The daemon has no such listener, referral, subsystem, host or namespace.
+    /// The daemon has no such listener, referral, subsystem, host, namespace, pool, volume or
+    /// snapshot.
     NotFound,
     MethodNotAllowed,
     /// The daemon has no configuration file in which to save the change.
@@ -44,6 +45,18 @@ pub enum ErrorCode {
     StaleGrant,
     /// A resize would lose data. `allow_shrink` overrides this.
     WouldShrink,
+    /// A different volume or snapshot has that name.
+    AlreadyExists,
+    /// The volume has snapshots. `with_snapshots` overrides this.
+    HasSnapshots,
+    /// The pool's folder has no reflinks.
+    SnapshotsUnsupported,
+    PoolOffline,
+    PoolFull,
+    /// An import's stream is cut short, altered, or of another format.
+    DamagedStream,
+    /// The volume does not hold what an import's stream starts from.
+    WrongBase,
     /// The change cannot be made now, for any other reason.
     Conflict,
     /// The change has been made, but a later step has failed, such as a drain or a flush.
@@ -62,7 +75,7 @@ impl ErrorCode {
 
     pub fn http_status(self) -> u16 {
         match self {
-            Self::InvalidRequest | Self::InvalidConfig => 400,
+            Self::InvalidRequest | Self::InvalidConfig | Self::DamagedStream => 400,
             Self::NoSuchRoute | Self::NotFound => 404,
             Self::MethodNotAllowed => 405,
             Self::NoConfigFile
@@ -72,6 +85,12 @@ impl ErrorCode {
             | Self::NamespaceInUse
             | Self::StaleGrant
             | Self::WouldShrink
+            | Self::AlreadyExists
+            | Self::HasSnapshots
+            | Self::SnapshotsUnsupported
+            | Self::PoolOffline
+            | Self::PoolFull
+            | Self::WrongBase
             | Self::Conflict => 409,
             Self::Unfinished | Self::Unknown => 500,
         }
@@ -113,6 +132,13 @@ mod tests {
             (NamespaceInUse, "namespace_in_use", 409),
             (StaleGrant, "stale_grant", 409),
             (WouldShrink, "would_shrink", 409),
+            (AlreadyExists, "already_exists", 409),
+            (HasSnapshots, "has_snapshots", 409),
+            (SnapshotsUnsupported, "snapshots_unsupported", 409),
+            (PoolOffline, "pool_offline", 409),
+            (PoolFull, "pool_full", 409),
+            (DamagedStream, "damaged_stream", 400),
+            (WrongBase, "wrong_base", 409),
             (Conflict, "conflict", 409),
             (Unfinished, "unfinished", 500),
         ] {

@@ -7,13 +7,15 @@
 mod change;
 mod client;
 mod error;
+pub mod pipe;
 pub mod routes;
 pub mod socket;
 pub mod status;
+pub mod volume;
 
 pub use farblock_nvme::{Nqn, Nsid};
 
 pub use change::{Action, Adoption, AnaChange, Change, Flags, Item, Keys, Outcome};
-pub use client::{CHANGE_TIMEOUT, Client, ClientError, REQUEST_TIMEOUT};
+pub use client::{CHANGE_TIMEOUT, Client, ClientError, Export, REQUEST_TIMEOUT};
 pub use error::{Error, ErrorCode};
 pub use status::Status;

@@ -7,6 +7,8 @@ use std::num::NonZeroU64;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::volume::{Name, Pool};
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
@@ -20,6 +22,9 @@ pub struct Status {
     #[serde(default)]
     pub referrals: Vec<Referral>,
     pub drives: Vec<Drive>,
+    #[serde(default)]
+    pub pools: Vec<Pool>,
+    /// Those of the configuration, and then those of volumes and exported snapshots.
     pub subsystems: Vec<Subsystem>,
     #[serde(default)]
     pub incidents: Incidents,
@@ -91,6 +96,8 @@ pub enum Role {
 pub struct Subsystem {
     pub nqn: String,
     pub serial: String,
+    /// The volume or snapshot that it serves, if it is one's.
+    pub volume: Option<Name>,
     /// `None` unless it is promotable.
     pub role: Option<Role>,
     pub allow_any_host: bool,
@@ -131,6 +138,8 @@ pub struct Namespace {
     pub uuid: Option<Uuid>,
     pub nguid: Option<String>,
     pub size_bytes: u64,
+    /// What is allocated, if it is a volume.
+    pub used_bytes: Option<u64>,
     pub block_size: u32,
     pub read_only: bool,
     pub write_cache: String,

@@ -9,6 +9,7 @@
 //! | A regular file | `file` | io_uring, with O_DIRECT |
 //! | Either, without O_DIRECT | `buffered` | io_uring, and a sync after each durable write |
 //! | An NVMe character device | `passthrough` | NVMe commands on io_uring |
+//! | A volume's reservation store | `on_demand` | A write and a sync, on a thread |
 //! | Memory | `memory` | A copy |
 //!
 //! All of them share `queued`, which orders and bounds one channel's operations. [`drive`] probes
@@ -27,6 +28,7 @@ mod in_flight;
 mod ioctls;
 mod kernel;
 mod memory;
+mod on_demand;
 mod open;
 mod passthrough;
 #[expect(unsafe_code)]
@@ -40,6 +42,7 @@ pub use channel::{
 pub use channels::{ChannelId, Channels};
 pub use geometry::Geometry;
 pub use memory::MemoryDisk;
+pub use on_demand::OnDemandFile;
 pub use open::{from_file, open};
 pub use passthrough::Passthrough;
 pub use rustix::io::Errno;

@@ -5,6 +5,7 @@ use std::fmt::Debug;
 use std::num::{NonZeroU16, NonZeroU64};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use farblock_backend::Backend;
 use farblock_backend::drive::health::DriveHealth;
@@ -227,6 +228,8 @@ pub struct Storage {
     /// The IDs of the hosts that were writers when a target last had this storage. A claim fails
     /// rather than lock one of them out.
     pub writers: Vec<Uuid>,
+    /// How many bytes are allocated, if the storage is thin. Its owner keeps this up to date.
+    pub used_bytes: Option<Arc<AtomicU64>>,
     /// Is told of lost writes, of the writers, and of a clean close.
     pub observer: Option<Arc<dyn StorageObserver>>,
 }
@@ -235,8 +238,8 @@ impl Storage {
     /// Storage with a new cache epoch, and no store for its reservations.
     pub fn new(backend: Arc<dyn Backend>) -> Self {
         let cache_epoch = Uuid::new_v4().as_u64_pair().1;
-        let (reservations, drives, writers, observer) = Default::default();
-        Self { backend, reservations, drives, cache_epoch, writers, observer }
+        let (reservations, drives, writers, used_bytes, observer) = Default::default();
+        Self { backend, reservations, drives, cache_epoch, writers, used_bytes, observer }
     }
 
     pub(crate) fn tell(&self, event: impl FnOnce(&dyn StorageObserver)) {

@@ -16,6 +16,7 @@ const BYTE_ORDER_MARK: &str = "\u{feff}";
 pub enum Table {
     Listener(usize),
     Referral(usize),
+    Pool(usize),
     Subsystem(usize),
     Host { subsystem: usize, index: usize },
     Namespace { subsystem: usize, index: usize },
@@ -51,6 +52,7 @@ fn array_of(document: &mut DocumentMut, table: Table) -> Result<(&mut Item, usiz
     let (subsystem, key, index) = match table {
         Table::Listener(index) => (None, "listener", index),
         Table::Referral(index) => (None, "referral", index),
+        Table::Pool(index) => (None, "pool", index),
         Table::Subsystem(index) => (None, "subsystem", index),
         Table::Host { subsystem, index } => (Some(subsystem), "host", index),
         Table::Namespace { subsystem, index } => (Some(subsystem), "namespace", index),
@@ -81,7 +83,7 @@ fn element(array: &mut Item, index: usize) -> Result<&mut dyn TableLike> {
 
 fn set(document: &mut DocumentMut, table: Table, keys: &Keys) -> Result<()> {
     // Comments at the end of a file with no tables must stay above the first new one.
-    let is_top = matches!(table, Table::Listener(_) | Table::Referral(_) | Table::Subsystem(_));
+    let is_top = !matches!(table, Table::Host { .. } | Table::Namespace { .. });
     let is_last = is_top && tables_after(document, 0).is_empty();
     let ending = document.trailing().as_str().unwrap_or_default().to_owned();
     let (array, index) = array_of(document, table)?;

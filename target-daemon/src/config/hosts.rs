@@ -13,6 +13,11 @@ use super::table::{Field, Result, Section, Table, Unique};
 use super::{Grant, KeyFiles, Subsystem};
 use crate::sys::quoted;
 
+pub const MAX_IOPS: u64 = 1_000_000_000;
+
+/// Below this, one large command would keep the next waiting for longer than any host does.
+pub const MIN_BANDWIDTH: u64 = 65_536;
+
 pub const HOST: Section = Section {
     name: "[[subsystem.host]]",
     keys: &[
@@ -127,10 +132,11 @@ fn names<T: FromStr<Err: Display>>(field: Field<'_>) -> Result<Vec<T>> {
 }
 
 pub fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
-    let iops = table.optional(iops, |field| field.number(1..=1_000_000_000))?;
+    let iops = table.optional(iops, |field| field.number(1..=MAX_IOPS))?;
     let bytes = table.optional(bandwidth, |field| match field.bytes()? {
-        // Below this, one large command would keep the next waiting for longer than any host does.
-        ..65_536 => Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\"")),
+        ..MIN_BANDWIDTH => {
+            Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\""))
+        }
         bytes => Ok(bytes),
     })?;
     let cap = |value: Option<u64>| value.and_then(NonZeroU64::new);

@@ -3,7 +3,9 @@
 mod edit;
 mod file;
 mod hosts;
+mod indexed;
 mod parse;
+mod pools;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -30,6 +32,9 @@ pub use farblock_target_core::export::ListenerExport as Listener;
 
 pub use self::edit::{Edit, Table, string};
 pub use self::file::File;
+pub use self::hosts::{MAX_IOPS, MIN_BANDWIDTH};
+use self::indexed::{Indexed, Keyed};
+pub use self::pools::{Pool, PoolSource, Pools, VOLUME_PREFIX, thin_pool};
 
 /// Everything that one daemon serves. Its paths are absolute.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -56,7 +61,8 @@ pub struct Config {
     pub listens_by_default: bool,
     /// The other targets that discovery leads to.
     pub referrals: Vec<Address>,
-    pub subsystems: Vec<Subsystem>,
+    pub pools: Pools,
+    pub subsystems: Indexed<Subsystem>,
 }
 
 /// The keys of a listener that list the groups in each state other than optimized.
@@ -79,7 +85,7 @@ pub struct Subsystem {
     /// An entry for each host that has keys, or may use only part of the subsystem.
     pub grants: BTreeMap<Nqn, Grant>,
     pub terms: Terms,
-    pub namespaces: Vec<Namespace>,
+    pub namespaces: Indexed<Namespace>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -172,14 +178,19 @@ impl Config {
     /// Whether both ask for the same, ignoring line numbers.
     pub fn is_equivalent(&self, other: &Self) -> bool {
         let mut both = [self.clone(), other.clone()];
-        for subsystem in both.iter_mut().flat_map(|config| &mut config.subsystems) {
+        for subsystem in both.iter_mut().flat_map(|config| config.subsystems.iter_mut()) {
             subsystem.namespaces.iter_mut().for_each(|namespace| namespace.origin = None);
         }
         both[0] == both[1]
     }
 
     pub fn subsystem(&self, nqn: &Nqn) -> Option<&Subsystem> {
-        self.subsystems.iter().find(|it| it.nqn.as_ref() == Some(nqn))
+        self.subsystems.get(&Some(nqn.clone()))
+    }
+
+    /// The ANA groups that are in use. Volumes are in the first.
+    pub fn ana_groups(&self) -> BTreeSet<u32> {
+        self.namespaces().map(|it| it.ana_group).chain(self.pools.first().map(|_| 1)).collect()
     }
 
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
@@ -190,6 +201,22 @@ impl Config {
 
     pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
         self.subsystems.iter().flat_map(|it| &it.namespaces)
+    }
+}
+
+impl Keyed for Subsystem {
+    type Key = Option<Nqn>;
+
+    fn key(&self) -> Option<Nqn> {
+        self.nqn.clone()
+    }
+}
+
+impl Keyed for Namespace {
+    type Key = u32;
+
+    fn key(&self) -> u32 {
+        self.id
     }
 }
 
@@ -207,7 +234,7 @@ impl Subsystem {
             host_limits: HostLimits::default(),
             grants: BTreeMap::new(),
             terms: Default::default(),
-            namespaces: Vec::new(),
+            namespaces: Indexed::default(),
         }
     }
 
@@ -218,7 +245,7 @@ impl Subsystem {
     }
 
     pub fn namespace(&self, id: u32) -> Option<&Namespace> {
-        self.namespaces.iter().find(|it| it.id == id)
+        self.namespaces.get(&id)
     }
 }
 
@@ -317,8 +344,16 @@ pub fn subsystem_nqn(text: &str) -> Result<Nqn, String> {
         Ok(nqn) if nqn.is_discovery() => {
             Err("that NQN belongs to the discovery service. Choose another".to_owned())
         }
+        Ok(nqn) if is_volume(&nqn) => {
+            Err("NQNs of that form belong to volumes. See `farblockd volume --help`".to_owned())
+        }
         parsed => parsed.map_err(|error| error.to_string()),
     }
+}
+
+/// Whether a subsystem serves a volume or a snapshot, and so is in no configuration.
+pub fn is_volume(nqn: &Nqn) -> bool {
+    nqn.as_str().starts_with(VOLUME_PREFIX)
 }
 
 pub fn new_subsystem_nqn(text: &str) -> Result<Nqn, String> {

@@ -14,6 +14,7 @@ use toml::de::DeTable;
 use uuid::Uuid;
 
 use super::hosts::{HOST, limits, nsid, with_faults, with_hosts};
+use super::pools::{POOL, pools};
 use super::table::{Document, Field, Result, Section, Table, Unique};
 use super::{Config, Listener, Locations, Namespace, Source, Subsystem};
 
@@ -33,6 +34,7 @@ const TOP: Section = Section {
         "user",
         "listener",
         "referral",
+        "pool",
         "subsystem",
     ],
 };
@@ -78,7 +80,8 @@ const NAMESPACE: Section = Section {
         "reservations",
     ],
 };
-pub const SECTIONS: &[&Section] = &[&TOP, &LISTENER, &REFERRAL, &SUBSYSTEM, &HOST, &NAMESPACE];
+pub const SECTIONS: &[&Section] =
+    &[&TOP, &LISTENER, &REFERRAL, &POOL, &SUBSYSTEM, &HOST, &NAMESPACE];
 
 /// What no two subsystems or namespaces of a file may share.
 #[derive(Default)]
@@ -126,10 +129,13 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         drive_timeout: top.optional("drive_timeout", |field| field.time(1..=86_400))?,
         user: top.optional("user", |field| field.text().map(str::to_owned))?,
         referrals: referrals(&top)?,
+        pools: pools(&top)?,
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
             .map(|table| subsystem(table, &listeners, &mut seen))
             .collect::<Result<_>>()
-            .map(with_faults)?,
+            .map(with_faults)?
+            .into_iter()
+            .collect(),
         listens_by_default,
         listeners,
     })
@@ -247,9 +253,9 @@ fn subsystem(table: &Table<'_>, listeners: &[Listener], seen: &mut Seen) -> Resu
     subsystem.controller_ids = table.optional("controller_ids", controller_ids)?;
     subsystem.is_promotable = table.flag("promotable")?;
     seen.ids.clear();
-    for own in table.tables("namespace", &NAMESPACE)? {
-        subsystem.namespaces.push(namespace(&own, table, seen)?);
-    }
+    let tables = table.tables("namespace", &NAMESPACE)?;
+    subsystem.namespaces =
+        tables.iter().map(|own| namespace(own, table, seen)).collect::<Result<_>>()?;
     Ok(subsystem)
 }
 

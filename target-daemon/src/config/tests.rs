@@ -88,7 +88,8 @@ fn every_key_is_read() {
         max_connections: None,
         max_host_connections: None,
         listeners: vec![Address::of_target("rdma://192.0.2.1:4420").unwrap().into()],
-        subsystems: vec![Subsystem {
+        pools: Default::default(),
+        subsystems: Indexed::from_iter([Subsystem {
             nqn: "nqn.2026-12.org.example:db".parse().ok(),
             serial: Some("DB 1".into()),
             model: None,
@@ -99,8 +100,8 @@ fn every_key_is_read() {
             listeners: None,
             controller_ids: None,
             is_promotable: false,
-            namespaces: vec![file, memory],
-        }],
+            namespaces: Indexed::from_iter([file, memory]),
+        }]),
     };
     assert_eq!(parse(FULL), Ok(expected));
 }

@@ -43,7 +43,7 @@ pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let mut reconciler = loaded.start(metrics)?;
+    let reconciler = loaded.start(metrics)?;
     announce(&reconciler.status(), &reconciler.served().endpoints.concat());
 
     let (queue, mut clients) = (CallQueue::new(reconciler.clone()), JoinSet::new());
@@ -63,17 +63,11 @@ pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
     systemd::stopping();
     clients.shutdown().await;
     drop(queue);
-    // A change that is under way ends within its own deadlines.
-    let reconciler = loop {
-        match Arc::try_unwrap(reconciler) {
-            Ok(reconciler) => break reconciler,
-            Err(shared) => reconciler = shared,
-        }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    };
-    let losses = reconciler.prepare_stop();
+    let reconciler = unshared(reconciler).await;
+    let losses = [reconciler.prepare_stop(), reconciler.volumes.kept_files()].concat();
     losses.iter().for_each(|loss| warn!("{loss}"));
-    reconciler.target.stop()?;
+    drop(reconciler.volumes);
+    unshared(reconciler.target).await.stop()?;
     anyhow::ensure!(
         losses.is_empty(),
         "stopped, and the data of a deleted file is lost unless it was copied out: {}",
@@ -81,6 +75,17 @@ pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
     );
     info!("stopped, with every write flushed");
     Ok(())
+}
+
+/// Waits for the threads that are making a change. Each ends within its own deadlines.
+async fn unshared<T>(mut shared: Arc<T>) -> T {
+    loop {
+        match Arc::try_unwrap(shared) {
+            Ok(value) => return value,
+            Err(still) => shared = still,
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
 }
 
 async fn reload(queue: &CallQueue<Reconciler>) {
@@ -109,7 +114,7 @@ fn announce(status: &Status, endpoints: &[Endpoint]) {
         |listener: &Listener| endpoints.iter().find(|it| it.to_string() == listener.address);
     let online = status.listeners.iter().filter(|it| it.offline.is_none());
     let online = online.filter_map(|listener| Some((listener, endpoint(listener)?)));
-    for subsystem in &status.subsystems {
+    for subsystem in status.subsystems.iter().filter(|it| it.volume.is_none()) {
         info!("serving {}", subsystem.nqn);
         for namespace in subsystem.namespaces.iter().filter(|it| it.offline.is_none()) {
             info!("  {}", display::namespace(namespace));

@@ -1,10 +1,12 @@
 //! Which metrics there are. `docs/reference/monitoring.md` lists them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::{fmt, iter};
 
 use farblock_backend::drive::health::WARNINGS;
 use farblock_target_api::status::{Caps, Counters, Drive, Latency, Namespace, Status, Subsystem};
+use farblock_target_api::volume::Pool;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -12,7 +14,8 @@ use prometheus_client::registry::Registry;
 
 use Value::{Counter, Gauge, Histogram, Microseconds};
 
-type Labels = Vec<(&'static str, String)>;
+/// Most samples of a namespace have the same labels, and share them.
+type Labels = Arc<Vec<(&'static str, String)>>;
 
 #[derive(Debug)]
 enum Value {
@@ -43,10 +46,11 @@ pub fn text(status: Status) -> String {
 
 impl Scrape {
     fn daemon(&mut self, status: &Status) {
-        let version = vec![("version", status.version.clone())];
+        let none = Labels::default();
+        let version = with(&none, "version", &status.version);
         self.add("build_info", "The version of farblockd", &version, Gauge(1.0));
         let refused = flag(status.reload_error.is_some());
-        self.add("reload_failed", "1 if the last reload was refused", &Vec::new(), refused);
+        self.add("reload_failed", "1 if the last reload was refused", &none, refused);
         let it = status.incidents;
         for (name, help, count) in [
             ("refusals", "Connections that were refused", it.refusals),
@@ -62,10 +66,10 @@ impl Scrape {
             ),
             ("empty_discoveries", "Discoveries that offered a host nothing", it.empty_discoveries),
         ] {
-            self.add(name, help, &Vec::new(), Counter(count));
+            self.add(name, help, &none, Counter(count));
         }
         for listener in &status.listeners {
-            let address = vec![("listener", listener.address.clone())];
+            let address = with(&none, "listener", &listener.address);
             let help = "1 if its address, link or RDMA device is missing";
             self.add("listener_offline", help, &address, flag(listener.offline.is_some()));
             for (group, state) in &listener.ana {
@@ -73,14 +77,41 @@ impl Scrape {
                 self.add("ana_info", "The state of an ANA group at a listener", &own, Gauge(1.0));
             }
         }
+        status.pools.iter().for_each(|pool| self.pool(pool));
         status.subsystems.iter().for_each(|subsystem| self.subsystem(subsystem));
         status.drives.iter().for_each(|drive| self.drive(drive));
     }
 
+    fn pool(&mut self, it: &Pool) {
+        let labels = with(&Labels::default(), "pool", &it.name);
+        let mut add = |name, help, value| self.add(name, help, &labels, value);
+        add("pool_offline", "1 if it cannot be opened", flag(it.offline.is_some()));
+        if it.offline.is_none() {
+            add("pool_size_bytes", "Its size", Gauge(it.size_bytes as f64));
+            add("pool_used_bytes", "What is allocated in it", Gauge(it.used_bytes as f64));
+            add(
+                "pool_provisioned_bytes",
+                "The sum of its volumes' sizes",
+                Gauge(it.provisioned_bytes as f64),
+            );
+            let help = "The part of its metadata or inodes that is used";
+            add("pool_metadata_used_ratio", help, Gauge(it.metadata_used_ratio));
+            add(
+                "pool_warnings",
+                "The things in it that need the operator",
+                Gauge(it.warnings.len() as f64),
+            );
+        }
+    }
+
     fn subsystem(&mut self, subsystem: &Subsystem) {
-        let labels = vec![("subsystem", subsystem.nqn.clone())];
+        let labels = with(&Labels::default(), "subsystem", &subsystem.nqn);
         let controllers = Gauge(subsystem.controllers.len() as f64);
         self.add("subsystem_controllers", "Connected controllers", &labels, controllers);
+        if let Some(volume) = &subsystem.volume {
+            let help = "The volume or snapshot that a subsystem serves";
+            self.add("volume_info", help, &with(&labels, "volume", volume), Gauge(1.0));
+        }
         for namespace in &subsystem.namespaces {
             self.namespace(namespace, &with(&labels, "nsid", namespace.id));
         }
@@ -112,6 +143,9 @@ impl Scrape {
         add("namespace_offline", help, flag(it.offline.is_some()));
         add("namespace_active", "0 if offline or on standby", flag(it.active));
         add("namespace_size_bytes", "Its size", Gauge(it.size_bytes as f64));
+        if let Some(bytes) = it.used_bytes {
+            add("namespace_used_bytes", "What a volume has allocated", Gauge(bytes as f64));
+        }
         let help = "The most commands under way while several hosts compete";
         add("namespace_max_depth", help, Gauge(it.max_depth.into()));
         if let Some(held) = &it.reservations {
@@ -161,7 +195,8 @@ impl Scrape {
     }
 
     fn drive(&mut self, drive: &Drive) {
-        let labels = vec![("drive", drive.name.clone()), ("serial", drive.serial.clone())];
+        let labels =
+            Arc::new(vec![("drive", drive.name.clone()), ("serial", drive.serial.clone())]);
         let unreadable = flag(drive.error.is_some());
         self.add("drive_unreadable", "1 if its health cannot be read", &labels, unreadable);
         let Some(health) = &drive.health else { return };
@@ -197,7 +232,7 @@ impl Collector for Scrape {
             };
             let mut family = encoder.encode_descriptor(name, help, None, kind)?;
             for (labels, value) in samples {
-                let mut sample = family.encode_family(labels)?;
+                let mut sample = family.encode_family(&**labels)?;
                 match value {
                     Gauge(value) => sample.encode_gauge(value)?,
                     Counter(value) => sample.encode_counter::<NoLabelSet, _, u64>(value, None)?,
@@ -218,7 +253,7 @@ impl Collector for Scrape {
 }
 
 fn with(labels: &Labels, name: &'static str, value: impl ToString) -> Labels {
-    labels.iter().cloned().chain([(name, value.to_string())]).collect()
+    Arc::new(labels.iter().cloned().chain([(name, value.to_string())]).collect())
 }
 
 fn flag(is_set: bool) -> Value {

@@ -8,11 +8,12 @@ use std::convert::Infallible;
 use std::future::pending;
 use std::io;
 use std::net::{self, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use farblock_target_api::REQUEST_TIMEOUT;
-use hyper::body::Incoming;
+use hyper::body::{Bytes, Incoming};
 use hyper::header::{ALLOW, HeaderValue};
 use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode};
@@ -62,7 +63,7 @@ pub fn address(socket: &Socket) -> Option<SocketAddr> {
 pub async fn serve(socket: &Socket, service: Arc<impl Service>) -> Infallible {
     let (mut current, mut clients) = (socket.subscribe(), JoinSet::new());
     // One scrape runs at a time, so that scrapers can take no more than one core.
-    let scrapes = CallQueue::new(service);
+    let (scrapes, latest) = (CallQueue::new(service), Arc::<Latest>::default());
     loop {
         let listener = current.borrow_and_update().as_ref().map(net::TcpListener::try_clone);
         let accepting = async {
@@ -71,7 +72,7 @@ pub async fn serve(socket: &Socket, service: Arc<impl Service>) -> Infallible {
                 Ok(listener) => listener,
                 Err(error) => return error,
             };
-            let serve = |(stream, _)| serve_client(stream, scrapes.clone());
+            let serve = |(stream, _)| serve_client(stream, scrapes.clone(), latest.clone());
             http::accept_all(|| listener.accept(), &mut clients, MAX_CLIENTS, serve).await
         };
         let error = tokio::select! {
@@ -83,15 +84,51 @@ pub async fn serve(socket: &Socket, service: Arc<impl Service>) -> Infallible {
     }
 }
 
+/// The newest text, for as long as some client is still reading it, and when it was made.
+#[derive(Default)]
+struct Latest(Mutex<Option<(Weak<String>, Instant)>>);
+
+/// Lets a response own a text that others share.
+struct Shared(Arc<String>);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl Latest {
+    /// Clients that read at the same time share one text, which with thousands of volumes is tens
+    /// of megabytes. Each has `REQUEST_TIMEOUT` to read it, so at most two texts exist at once.
+    fn text(&self, make: impl FnOnce() -> String) -> Bytes {
+        let mut latest = self.0.lock().unwrap();
+        let recent = latest.as_ref().filter(|(_, made)| made.elapsed() < REQUEST_TIMEOUT);
+        let text = recent.and_then(|(text, _)| text.upgrade()).unwrap_or_else(|| {
+            let text = Arc::new(make());
+            *latest = Some((Arc::downgrade(&text), Instant::now()));
+            text
+        });
+        Bytes::from_owner(Shared(text))
+    }
+}
+
 /// A client that stalls or sends nonsense loses only its own connection.
-async fn serve_client(stream: TcpStream, scrapes: Arc<CallQueue<impl Service>>) {
+async fn serve_client(
+    stream: TcpStream,
+    scrapes: Arc<CallQueue<impl Service>>,
+    latest: Arc<Latest>,
+) {
     let service = service_fn(async |request: Request<Incoming>| {
         let (status, text) = if request.uri().path() != PATH {
-            (StatusCode::NOT_FOUND, format!("The metrics are at {PATH}\n"))
+            (StatusCode::NOT_FOUND, format!("The metrics are at {PATH}\n").into())
         } else if matches!(*request.method(), Method::GET | Method::HEAD) {
-            (StatusCode::OK, scrapes.run(|service| families::text(service.status())).await?)
+            let latest = latest.clone();
+            (
+                StatusCode::OK,
+                scrapes.run(move |it| latest.text(|| families::text(it.status()))).await?,
+            )
         } else {
-            (StatusCode::METHOD_NOT_ALLOWED, "Use GET\n".to_owned())
+            (StatusCode::METHOD_NOT_ALLOWED, "Use GET\n".into())
         };
         let mut response = http::response(status, CONTENT_TYPE, text);
         response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));

@@ -16,10 +16,20 @@ fn status(path: &str) -> Status {
     let reservations =
         Some(Reservations { kind: None, generation: 0, persistent: false, registrants: vec![] });
     let (path, drives) = (path.to_owned(), vec!["nvme0".to_owned()]);
-    let namespace =
-        Namespace { id: 1, path, drives, caps, reservations, counters, ..Namespace::default() };
+    let used_bytes = Some(1);
+    let namespace = Namespace {
+        id: 1,
+        path,
+        drives,
+        caps,
+        reservations,
+        counters,
+        used_bytes,
+        ..Namespace::default()
+    };
     let subsystem = Subsystem {
         nqn: "db".to_owned(),
+        volume: "db".parse().ok(),
         namespaces: vec![namespace],
         connected_hosts: vec![Host {
             caps,
@@ -34,6 +44,7 @@ fn status(path: &str) -> Status {
     Status {
         latency_bounds_us: vec![16, 32, 64],
         listeners: vec![Listener { ana: [(1, String::new())].into(), ..Listener::default() }],
+        pools: vec![Default::default()],
         subsystems: vec![subsystem],
         drives: vec![Drive { health, ..Drive::default() }],
         ..Status::default()
@@ -75,4 +86,13 @@ fn the_alerts_and_the_manual_name_what_is_served() {
     for family in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
         assert!(names(MANUAL).contains(family), "the manual lacks {family}");
     }
+}
+
+#[test]
+fn slow_readers_share_one_text_and_the_next_reader_gets_a_new_one() {
+    let latest = super::Latest::default();
+    let readers = ["first", "second"].map(|text| latest.text(|| text.to_owned()));
+    assert_eq!(readers.each_ref().map(|it| it.as_ptr()), [readers[0].as_ptr(); 2]);
+    drop(readers);
+    assert_eq!(latest.text(|| "third".to_owned()), "third");
 }

@@ -30,7 +30,7 @@ use super::start::check_machine;
 use crate::config::{Config, File, Listener};
 use crate::metrics;
 use crate::state::State;
-use crate::sys::durable;
+use crate::sys::{copy_command, durable};
 
 impl Reconciler {
     /// Changes from `old` to `config`. `files` are the old and the new configuration file, if the
@@ -73,12 +73,16 @@ impl Reconciler {
         let endpoints =
             |kept: &Option<usize>| kept.map_or(Vec::new(), |it| old.endpoints[it].clone());
         new.endpoints = kept.iter().map(endpoints).collect();
-        let mut outcome = Outcome { warnings: take(&mut loader.warnings), ..Outcome::default() };
+        let mut pools =
+            self.volumes.prepare_pools(&old.config.pools, &config.pools, options.flags)?;
+        let warnings = [take(&mut loader.warnings), take(&mut pools.warnings)].concat();
+        let mut outcome =
+            Outcome { changes: take(&mut pools.changes), warnings, ..Outcome::default() };
         let incoming = config.listeners.iter().zip(&kept).filter(|(_, kept)| kept.is_none());
         let incoming = Vec::from_iter(incoming.map(|(listener, _)| listener.clone()));
         if dry_run {
             incoming.iter().try_for_each(|listener| listener.address.resolve().map(drop))?;
-            outcome.changes = describe(old, &new, &kept, &plan);
+            outcome.changes.extend(describe(old, &new, &kept, &plan));
             self.retire(&new, &mut loader.state, options, &mut outcome)?;
             return Ok(outcome);
         }
@@ -105,7 +109,7 @@ impl Reconciler {
 
         let intent_log = loader.undo.intent_log.take();
         let (mut state, mut faults) = (loader.finish(), Vec::new());
-        outcome.changes = describe(old, &new, &kept, &plan);
+        outcome.changes.extend(describe(old, &new, &kept, &plan));
         if let Some(Err(error)) = folder.map(|folder| folder.sync_all()) {
             faults.push(format!("the configuration may not outlast a power loss: {error}"));
         }
@@ -117,6 +121,8 @@ impl Reconciler {
         }
         self.commit((old, &new), plan, listeners, options, &mut record_fault);
         drop(intent_log);
+        record_fault(self.volumes.configure(new.volume_settings()));
+        record_fault(self.volumes.commit_pools(pools));
         record_fault(self.retire(&new, &mut state, options, &mut outcome));
         self.served.store(Arc::new(new));
         outcome.changes.iter().for_each(|change| info!("changed: {change}"));
@@ -140,6 +146,7 @@ impl Reconciler {
             None if options.flags.dry_run => Loader::inspecting(config)?,
             None => Loader::locking(config, &self.folder, timeout)?,
         };
+        loader.count_volumes(self.volumes.descriptors());
         loader.retry_deadline = is_retry.then(|| Instant::now() + load::SHORT_FLUSH_TIMEOUT);
         // The records lag behind what is served if an earlier change could not save them.
         for (subsystem, export) in old.subsystems() {
@@ -285,7 +292,7 @@ fn check_last_copy(
     bail!(
         "the daemon has the last copy of the deleted file of namespace {id} of {nqn}, and this \
          would lose it. Save it with {}. Then {remedy}",
-        load::copy_command(file)
+        copy_command(file)
     )
 }
 

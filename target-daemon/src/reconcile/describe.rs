@@ -9,7 +9,7 @@ use farblock_target_core::export::{Access, Grant, Limits, NamespaceExport, Subsy
 use super::plan::Plan;
 use super::served::Served;
 use crate::config::{Listener, Subsystem};
-use crate::display;
+use crate::display::{self, limit};
 
 /// `kept` has, for each new listener, the index of the same old one.
 pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan) -> Vec<String> {
@@ -23,7 +23,7 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
         }
     }
     for (subsystem, export) in new.subsystems() {
-        let before = old.export(&export.nqn);
+        let (before, first) = (old.export(&export.nqn), lines.len());
         lines.extend(before.is_none().then(|| format!("add subsystem {}", export.nqn)));
         hosts(before, export, &mut lines);
         let earlier = old.config.subsystem(&export.nqn);
@@ -31,9 +31,9 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
             let line = keyless(&format!("host {host} of {}", export.nqn));
             let was_so =
                 earlier.and_then(|it| it.grants.get(host)).is_some_and(|it| it.allow_no_key);
-            lines.extend((!was_so && !lines.contains(&line)).then_some(line));
+            lines.extend((!was_so && !lines[first..].contains(&line)).then_some(line));
         }
-        namespaces(old, subsystem, export, &mut lines);
+        namespaces((old, new), &export.nqn, subsystem, &mut lines);
     }
     for (nqn, id, _) in &plan.taken_over {
         lines.push(format!("take over namespace {id} of {nqn}"));
@@ -135,15 +135,17 @@ fn keyless(name: &str) -> String {
     format!("let {name} in without a key")
 }
 
-fn namespaces(old: &Served, wanted: &Subsystem, new: &SubsystemExport, lines: &mut Vec<String>) {
+fn namespaces(
+    (old, new): (&Served, &Served),
+    nqn: &Nqn,
+    wanted: &Subsystem,
+    lines: &mut Vec<String>,
+) {
     for it in &wanted.namespaces {
-        let (id, before) = (it.id, old.namespace(&new.nqn, it.id));
-        let (name, label) = (format!("namespace {id} of {}", new.nqn), it.label());
-        let size = new
-            .namespaces
-            .iter()
-            .find(|it| it.id == id)
-            .map(|it| Size(it.geometry.bytes()).exact());
+        let (id, before) = (it.id, old.namespace(nqn, it.id));
+        let (name, label) = (format!("namespace {id} of {nqn}"), it.label());
+        let size =
+            new.namespace(nqn, id).and_then(|it| it.1).map(|it| Size(it.geometry.bytes()).exact());
         match (before, size.as_ref()) {
             (None, Some(size)) => lines.push(format!("add {name}: {label}, {size}")),
             (Some((_, None)), Some(size)) => {
@@ -165,12 +167,5 @@ fn namespaces(old: &Served, wanted: &Subsystem, new: &SubsystemExport, lines: &m
         if before.map_or(NamespaceExport::DEFAULT_MAX_DEPTH, |it| it.0.max_depth) != it.max_depth {
             lines.push(format!("set the max_depth of {name} to {}", it.max_depth));
         }
-    }
-}
-
-fn limit(name: &str, limits: Limits) -> String {
-    match display::caps(super::status::caps(limits)) {
-        None => format!("lift the limits of {name}"),
-        Some(caps) => format!("limit {name} to {caps}"),
     }
 }

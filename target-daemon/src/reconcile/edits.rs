@@ -27,7 +27,11 @@ pub fn edits(
     recheck: &mut Recheck,
 ) -> Result<(Vec<Edit>, Option<Named>)> {
     let (item, mut keys, must_exist) = match action {
-        Action::Reload | Action::Disconnect(..) | Action::Promote(_) | Action::Demote(_) => {
+        Action::Reload
+        | Action::Disconnect(..)
+        | Action::Promote(_)
+        | Action::Demote(_)
+        | Action::Volume(_) => {
             return Ok((Vec::new(), None));
         }
         Action::Remove(item) => {
@@ -43,7 +47,7 @@ pub fn edits(
                     "{nqn} lets any host in. Set allow_any_host = false, and list those that may \
                      stay"
                 ),
-                Item::Subsystem(_) | Item::Namespace(..) => {}
+                Item::Pool(_) | Item::Subsystem(_) | Item::Namespace(..) => {}
             }
             let found = locate(served, item).ok().filter(|it| it.1);
             // Removing a wildcard or a list must fail, or the operator would think those hosts shut
@@ -104,6 +108,7 @@ fn naming_key(item: &Item) -> Result<(&'static str, Value)> {
             ("address", json!(parse_address(address)?.to_string()))
         }
         Item::Subsystem(nqn) | Item::Host(_, nqn) => ("nqn", json!(nqn.as_str())),
+        Item::Pool(name) => ("name", json!(name)),
         Item::Namespace(_, id) => ("id", json!(id.0)),
     })
 }
@@ -171,6 +176,9 @@ fn locate(served: &Served, item: &Item) -> Result<(Table, bool)> {
             let (all, address) = (&served.config.referrals, parse_address(address)?);
             at(all.iter().position(|it| *it == address), all.len(), &Table::Referral)
         }
+        Item::Pool(name) => {
+            at(served.config.pools.position(name), served.config.pools.len(), &Table::Pool)
+        }
         Item::Subsystem(nqn) => at(served.position(nqn), served.exports.len(), &Table::Subsystem),
         Item::Host(nqn, host) => {
             let (subsystem, own) = served.named(nqn)?;
@@ -180,8 +188,10 @@ fn locate(served: &Served, item: &Item) -> Result<(Table, bool)> {
         }
         Item::Namespace(nqn, id) => {
             let (subsystem, own) = served.named(nqn)?;
-            let found = own.namespaces.iter().position(|it| it.id == id.0);
-            at(found, own.namespaces.len(), &|index| Table::Namespace { subsystem, index })
+            at(own.namespaces.position(&id.0), own.namespaces.len(), &|index| Table::Namespace {
+                subsystem,
+                index,
+            })
         }
     })
 }
@@ -220,7 +230,7 @@ fn id_for(served: &Served, nqn: &Nqn, keys: &Keys) -> Result<u32> {
 pub fn with_ana(served: &Served, change: &AnaChange) -> Result<Config> {
     let AnaChange { group, state, listener: address } = change;
     let state: AnaState = state.parse().map_err(|error| InvalidRequest.with(error))?;
-    if served.config.namespaces().all(|it| it.ana_group != *group) {
+    if !served.config.ana_groups().contains(group) {
         bail!("no namespace has ana_group {group}. See `farblockd status`");
     }
     let only = address.as_ref().map(|text| {

@@ -9,8 +9,8 @@ use farblock_target_api::ErrorCode;
 use farblock_target_core::ControllerInfo;
 use uuid::Uuid;
 
-use super::Reconciler;
 use super::served::Served;
+use super::{Reconciler, by_subsystem};
 use crate::config::{Config, Grant, Namespace, Subsystem};
 
 /// How many losses a refusal names.
@@ -43,13 +43,14 @@ impl Reconciler {
         force: bool,
     ) -> Result<Vec<String>> {
         let (controllers, mut losses) = (self.target.controllers(), Vec::new());
+        let controllers = by_subsystem(&controllers);
         for (before, export) in old.subsystems() {
             let (nqn, after) = (&export.nqn, new.subsystem(&export.nqn));
-            let own = Vec::from_iter(controllers.iter().filter(|it| it.subsystem == *nqn));
+            let own = controllers.get(nqn).map_or(&[][..], Vec::as_slice);
             let keeps_grants = after.is_some_and(|it| it.grants == before.grants);
             for namespace in &before.namespaces {
                 if !keeps_grants || after.is_none_or(|it| it.namespace(namespace.id).is_none()) {
-                    losses.extend(self.losses((nqn, namespace), (before, after), &own));
+                    losses.extend(self.losses((nqn, namespace), (before, after), own));
                 }
             }
         }

@@ -39,8 +39,8 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwap;
 use farblock_backend::drive::Refusal;
 use farblock_nvme::Nqn;
-use farblock_target_api::{Change, Error, ErrorCode, Outcome, Status};
-use farblock_target_core::Target;
+use farblock_target_api::{Action, Change, Error, ErrorCode, Outcome, Status};
+use farblock_target_core::{ControllerInfo, Target};
 
 use self::served::Served;
 pub use self::start::check;
@@ -48,10 +48,12 @@ pub(crate) use self::start::{Loaded, check_machine, inspect};
 use crate::metrics;
 use crate::server::Service;
 use crate::state::{Folder, State};
+use crate::volumes::Volumes;
 
 /// A running target, with the configuration that it serves.
 pub(crate) struct Reconciler {
-    pub target: Target,
+    pub target: Arc<Target>,
+    pub volumes: Arc<Volumes>,
     pub metrics: metrics::Socket,
     folder: Arc<Folder>,
     /// What the state folder held when the daemon dropped root, after which it cannot be read.
@@ -76,9 +78,22 @@ impl Service for Reconciler {
     }
 
     fn change(&self, change: &Change) -> Result<Outcome, Error> {
+        if let Action::Volume(action) = &change.action {
+            return self.volumes.change(action, change.flags);
+        }
         let _guard = self.change_lock.lock();
         self.execute(change).map_err(|error| error_code(&error).with(format!("{error:#}")))
     }
+
+    fn volumes(&self) -> Result<&Arc<Volumes>, Error> {
+        Ok(&self.volumes)
+    }
+}
+
+fn by_subsystem(controllers: &[ControllerInfo]) -> BTreeMap<&Nqn, Vec<&ControllerInfo>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    controllers.iter().for_each(|it| groups.entry(&it.subsystem).or_default().push(it));
+    groups
 }
 
 /// The code of the [`Error`] that caused `error`, if one did.

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use farblock_nvme::Nqn;
 use farblock_target_api::ErrorCode::{
-    ConfigEdited, InvalidConfig, InvalidRequest, NoConfigFile, NotFound,
+    AlreadyExists, ConfigEdited, InvalidConfig, InvalidRequest, NoConfigFile, NotFound,
 };
 use farblock_target_api::{Action, Change, Error, Flags, Item, Outcome};
 use farblock_target_core::export::{Access, SubsystemExport};
@@ -15,7 +15,7 @@ use super::edits::{edits, typo_warning, with_ana};
 use super::load::{Outage, leads_to};
 use super::options::{ChangeOptions, Recheck};
 use super::served::Served;
-use super::{Reconciler, has_changed_nothing};
+use super::{Reconciler, by_subsystem, has_changed_nothing};
 use crate::config::{Config, File};
 use crate::state::State;
 
@@ -75,6 +75,15 @@ impl Reconciler {
         let (edits, namespace) = edits(&served, &change.action, &mut options.recheck)?;
         let new = file.edited(&edits).map_err(|error| InvalidConfig.with(error))?;
         let config = new.parse().map_err(|error| InvalidConfig.with(error.message))?;
+        if let Action::Put(Item::Pool(name), _) = &change.action
+            && let Some(old) =
+                served.config.pools.get(name).filter(|&old| config.pools.get(name) != Some(old))
+        {
+            bail!(
+                AlreadyExists
+                    .with(format!("pool {name} is {} already. Choose another name", old.source))
+            );
+        }
         let losses = self.check_change(&served, &config, change.flags)?;
         let mut outcome = match &options.recheck {
             Recheck::Drive(nqn, id, _) => {
@@ -185,7 +194,9 @@ impl Reconciler {
     /// Closes a host's connections. This changes no configuration, and so needs no file.
     fn disconnect(&self, only: Option<&Nqn>, host: &Nqn, dry_run: bool) -> Result<Outcome> {
         let served = self.served();
-        let allowing = served.exports.iter().filter(|it| it.access.allows(host)).map(|it| &it.nqn);
+        let volumes = self.volumes.served();
+        let mut exports = served.exports.iter().chain(volumes.iter().map(|it| &it.export));
+        let allowing = exports.clone().filter(|it| it.access.allows(host)).map(|it| &it.nqn);
         let meant = Vec::from_iter(allowing.filter(|&nqn| only.is_none_or(|only| only == nqn)));
         let controllers = self.target.controllers();
         // A subsystem that allows any host does not count, or a mistyped name would pass.
@@ -193,8 +204,7 @@ impl Reconciler {
             matches!(&it.access, Access::Hosts(hosts) if hosts.contains(host))
                 || it.grants.contains_key(host)
         };
-        let is_known =
-            served.exports.iter().any(is_listed) || controllers.iter().any(|it| it.host == *host);
+        let is_known = exports.any(is_listed) || controllers.iter().any(|it| it.host == *host);
         if meant.is_empty() || only.is_none() && !is_known {
             bail!(match only {
                 Some(nqn) => Error::not_found(&Item::Host(nqn.clone(), host.clone())),
@@ -203,9 +213,9 @@ impl Reconciler {
                 )),
             });
         }
-        let (mut changes, mut fault) = (Vec::new(), None);
+        let (mut changes, mut fault, controllers) = (Vec::new(), None, by_subsystem(&controllers));
         for nqn in meant {
-            let own = controllers.iter().filter(|it| (&it.subsystem, &it.host) == (nqn, host));
+            let own = controllers.get(nqn).into_iter().flatten().filter(|it| it.host == *host);
             // After a failure, the host is still disconnected from the other subsystems.
             match if dry_run { Ok(own.count()) } else { self.target.disconnect(nqn, host) } {
                 Ok(0) => {}
@@ -220,7 +230,7 @@ impl Reconciler {
     fn reload(&self, served: &Served, path: &Path, options: ChangeOptions) -> Result<Outcome> {
         let outcome = File::read(path).and_then(|file| {
             // A file is empty for a moment while some editors save it.
-            if file.is_blank() && !served.exports.is_empty() {
+            if file.is_blank() && !(served.exports.is_empty() && served.config.pools.is_empty()) {
                 bail!("{} is empty. To remove everything, leave a comment in it", path.display());
             }
             let config = file.parse().map_err(|error| InvalidConfig.with(error))?;

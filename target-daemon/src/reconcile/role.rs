@@ -81,7 +81,7 @@ impl Reconciler {
         let admitted = locked.into_iter().filter(|it| !withheld.has_namespace(it.id));
         let locked = Vec::from_iter(admitted.filter_map(|it| Some((it.id, it.storage?))));
         let mut outcome =
-            Outcome { changes: vec![format!("promote {nqn}")], warnings, namespace: None };
+            Outcome { changes: vec![format!("promote {nqn}")], warnings, ..Outcome::default() };
         if dry_run {
             return Ok(outcome);
         }

@@ -9,13 +9,17 @@ use farblock_nvme::Nqn;
 use farblock_target_api::{Error, ErrorCode, Item};
 use farblock_target_core::export::{Absence, NamespaceExport, SubsystemExport};
 
-use super::load::{Loader, Offline, Outage};
+use super::load::{Loader, Offline, Outage, spare_descriptors};
 use super::unresolved::Unresolved;
-use crate::config::{Config, Namespace, Subsystem};
+use crate::config::{Config, Namespace, Subsystem, is_volume};
 use crate::state::UsedIds;
+use crate::volumes;
 
 /// How long all lookups together may take. A promotion or demotion may be waiting behind them.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Linux's default `ctrl_loss_tmo`.
+const DEFAULT_OFFLINE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The other targets that discovery leads to, each with what its name last resolved to.
 type Referrals = Vec<(Address, Vec<Endpoint>)>;
@@ -28,6 +32,7 @@ pub struct Served {
     pub endpoints: Vec<Vec<Endpoint>>,
     pub unresolved: Unresolved,
     /// The export of each subsystem of `config`, without storage, which only the target holds.
+    /// Its namespaces are sorted by NSID.
     pub exports: Vec<SubsystemExport>,
     pub offline: Offline,
     pub referrals: Referrals,
@@ -41,7 +46,10 @@ pub struct Served {
 impl Served {
     /// What a daemon with the top-level settings of `config` serves before it has started.
     pub fn nothing(config: &Config) -> Self {
-        Self { config: Config { subsystems: Vec::new(), ..config.clone() }, ..Self::default() }
+        Self {
+            config: Config { subsystems: Default::default(), ..config.clone() },
+            ..Self::default()
+        }
     }
 
     /// What is served after the change that `loader` has prepared, apart from the endpoints.
@@ -55,6 +63,7 @@ impl Served {
         let (config, state) = (loader.config, &loader.state);
         let mut exports = exports.to_vec();
         exports.iter_mut().flat_map(|it| &mut it.namespaces).for_each(|it| it.storage = None);
+        exports.iter_mut().for_each(|it| it.namespaces.sort_by_key(|it| it.id));
         let promoted = self.promoted.iter().filter(|nqn| config.subsystem(nqn).is_some());
         Self {
             config: config.clone(),
@@ -88,6 +97,31 @@ impl Served {
             }
         }
         referrals
+    }
+
+    pub fn offline_timeout(&self) -> Duration {
+        self.config.offline_timeout.unwrap_or(DEFAULT_OFFLINE_TIMEOUT)
+    }
+
+    /// A host that has a key in any subsystem must prove the first such key to a volume too, or
+    /// whoever gives its name would get in there.
+    pub fn volume_settings(&self) -> volumes::Settings {
+        let mut keys = BTreeMap::new();
+        for (subsystem, export) in self.subsystems() {
+            for (host, files) in subsystem
+                .grants
+                .iter()
+                .filter_map(|(host, it)| Some((host, it.key_files.as_ref()?)))
+            {
+                keys.entry(host.clone())
+                    .or_insert_with(|| (files.clone(), export.grants[host].clone()));
+            }
+        }
+        volumes::Settings {
+            keys,
+            offline_timeout: self.offline_timeout(),
+            max_open: spare_descriptors(&self.config),
+        }
     }
 
     pub fn referral_endpoints(&self) -> Vec<Endpoint> {
@@ -157,6 +191,7 @@ impl Served {
                 new.exports[position].namespaces.push(export);
             }
         }
+        new.exports[position].namespaces.sort_by_key(|it| it.id);
         new
     }
 
@@ -188,11 +223,16 @@ impl Served {
     }
 
     pub fn position(&self, nqn: &Nqn) -> Option<usize> {
-        self.exports.iter().position(|it| it.nqn == *nqn)
+        // A command line's only subsystem may have a generated name.
+        let all = &self.config.subsystems;
+        let position = all.position(&Some(nqn.clone())).or_else(|| all.position(&None))?;
+        self.exports.get(position).filter(|it| it.nqn == *nqn).map(|_| position)
     }
 
     /// The position and configuration of a subsystem that a call names.
     pub fn named(&self, nqn: &Nqn) -> Result<(usize, &Subsystem)> {
+        let advice = format!("{nqn} is a volume's subsystem. Change it with `farblockd volume`");
+        ensure!(!is_volume(nqn), ErrorCode::InvalidRequest.with(advice));
         let missing = || Error::not_found(&Item::Subsystem(nqn.clone()));
         let position = self.position(nqn).ok_or_else(missing)?;
         Ok((position, &self.config.subsystems[position]))
@@ -205,7 +245,8 @@ impl Served {
     /// A namespace as it is configured, and as it is served unless it is offline.
     pub fn namespace(&self, nqn: &Nqn, id: u32) -> Option<(&Namespace, Option<&NamespaceExport>)> {
         let position = self.position(nqn)?;
-        let export = self.exports[position].namespaces.iter().find(|it| it.id == id);
+        let online = &self.exports[position].namespaces;
+        let export = online.binary_search_by_key(&id, |it| it.id).ok().map(|index| &online[index]);
         Some((self.config.subsystems[position].namespace(id)?, export))
     }
 }

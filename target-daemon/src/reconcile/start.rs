@@ -16,6 +16,7 @@ use super::unresolved::Unresolved;
 use super::{Reconciler, watch};
 use crate::config::{Config, Listener};
 use crate::state::{Folder, State};
+use crate::volumes::{Volumes, inspect_pools};
 use crate::{metrics, privileges};
 
 /// Makes the checks of a start, and changes nothing. Drives that are held by the daemon on the
@@ -23,6 +24,7 @@ use crate::{metrics, privileges};
 pub fn check(config: &Config) -> Result<()> {
     check_machine(config)?;
     let mut loader = Loader::inspecting(config)?;
+    inspect_pools(&config.pools, &loader.state.dir)?;
     loader.warnings.extend(Unresolved::among(config)?.warnings());
     loader.is_successor = true;
     intent_log::simulate_recovery(config, &mut loader.state)?;
@@ -59,8 +61,8 @@ pub(super) fn plan_start(
         ensure!(!is_strict, damage);
         warn!("{damage}");
     }
-    if loader.config.subsystems.is_empty() {
-        let advice = "Add a [[subsystem]], or run `farblockd subsystem add`";
+    if loader.config.subsystems.is_empty() && loader.config.pools.is_empty() {
+        let advice = "Add a [[pool]] or a [[subsystem]], or run `farblockd pool add`";
         loader.warnings.push(format!("there is nothing to serve yet. {advice}"));
     }
     let mut unpinned = loader.config.namespaces().filter(|it| it.uuid.is_none());
@@ -136,7 +138,7 @@ impl<'a> Loaded<'a> {
         let nothing = Served { has_dropped_root, ..Served::nothing(config) };
         let mut served = nothing.after(&mut loader, &plan.exports, plan.offline, false);
         loader.log_warnings();
-        let target = Target::start(served.with_offline(plan.exports), settings)?;
+        let target = Arc::new(Target::start(served.with_offline(plan.exports), settings)?);
         target.refer(&served.referral_endpoints());
         served.unresolved = Unresolved::among(config)?;
         let is_found = |listener: &Listener| served.unresolved.reason(&listener.address).is_none();
@@ -153,10 +155,13 @@ impl<'a> Loaded<'a> {
         let endpoints = |listener| if is_found(listener) { bound.next() } else { None };
         served.endpoints =
             config.listeners.iter().map(endpoints).map(Option::unwrap_or_default).collect();
+        let volumes = Volumes::new(target.clone(), folder.path.clone(), served.volume_settings());
+        volumes.start(&config.pools)?;
         listeners.open()?;
 
         let reconciler = Arc::new(Reconciler {
             target,
+            volumes,
             metrics,
             folder: folder.clone(),
             cached_state: state.filter(|_| has_dropped_root),

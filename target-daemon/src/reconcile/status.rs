@@ -1,6 +1,6 @@
 //! Gathering the status.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use farblock_backend::drive::health::{self, DriveReport};
 use farblock_nvme::Nqn;
@@ -12,21 +12,27 @@ use farblock_target_core::export::{Access, Limits, NamespaceExport, SubsystemExp
 use farblock_target_core::{Address, ControllerInfo, Endpoint, HostCounters, Incident};
 use uuid::Uuid;
 
-use super::Reconciler;
 use super::served::Served;
+use super::{Reconciler, by_subsystem};
+use crate::volumes::ServedVolume;
 use crate::{config, metrics};
 
 impl Reconciler {
     pub(super) fn report(&self) -> Status {
         let (served, mut controllers) = (self.served(), self.target.controllers());
         controllers.sort_by_key(|controller| controller.id);
-        let mut by_subsystem = BTreeMap::<_, Vec<_>>::new();
-        controllers.iter().for_each(|it| by_subsystem.entry(&it.subsystem).or_default().push(it));
-        let subsystem = |(wanted, export): (_, &SubsystemExport)| {
+        let (by_subsystem, volumes) = (by_subsystem(&controllers), self.volumes.served());
+        let subsystem = |(wanted, export): (&config::Subsystem, &SubsystemExport)| {
             let own = by_subsystem.get(&export.nqn).map_or(&[][..], Vec::as_slice);
             self.report_subsystem(&served, (wanted, export), own)
         };
-        let groups = BTreeSet::from_iter(served.config.namespaces().map(|it| it.ana_group));
+        let volume = |it: &ServedVolume| {
+            let mut report = subsystem((&it.described, &it.export));
+            let namespace = &mut report.namespaces[0];
+            (namespace.offline, namespace.used_bytes) = (it.offline.clone(), it.used_bytes);
+            Subsystem { volume: Some(it.name.clone()), ..report }
+        };
+        let groups = served.config.ana_groups();
         let bound = served.config.listeners.iter().zip(&served.endpoints);
         let bound = bound.flat_map(|(wanted, own)| {
             (0..own.len().max(1)).map(move |position| (wanted, own.get(position).copied()))
@@ -63,7 +69,12 @@ impl Reconciler {
             latency_bounds_us: bounds.map(|it| it.as_micros() as u64).collect(),
             listeners: bound.map(listener).collect(),
             referrals: served.referrals.iter().map(referral).collect(),
-            subsystems: served.subsystems().map(subsystem).collect(),
+            pools: self.volumes.pools(),
+            subsystems: served
+                .subsystems()
+                .map(subsystem)
+                .chain(volumes.iter().map(volume))
+                .collect(),
             incidents: Incidents {
                 refusals: self.target.incidents(Incident::Refusal),
                 failed_authentications: self.target.incidents(Incident::FailedAuthentication),
@@ -119,6 +130,7 @@ impl Reconciler {
         Subsystem {
             nqn: nqn.to_string(),
             serial: export.serial.clone(),
+            volume: None,
             role: wanted.is_promotable.then_some(role),
             allow_any_host: export.access == Access::AnyHost,
             hosts: match &export.access {
@@ -154,6 +166,7 @@ impl Reconciler {
             uuid: export.map(|it| it.uuid),
             nguid: nguid.map(|it| it.simple().to_string()),
             size_bytes: export.map_or(0, |it| it.geometry.bytes()),
+            used_bytes: None,
             block_size: export.map_or(0, |it| it.geometry.block_bytes),
             read_only: wanted.read_only,
             write_cache: config::write_cache_name(wanted.write_cache).to_owned(),
@@ -199,7 +212,7 @@ fn reservations(it: &farblock_target_core::Reservations) -> Reservations {
     Reservations { kind, generation: it.generation, persistent: it.persistent, registrants }
 }
 
-pub fn caps(limits: Limits) -> Caps {
+fn caps(limits: Limits) -> Caps {
     Caps { max_iops: limits.iops, max_bandwidth: limits.bytes_per_second }
 }
 

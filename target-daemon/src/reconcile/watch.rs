@@ -12,26 +12,24 @@ use farblock_nvme::Nqn;
 use farblock_target_core::export::{NamespaceExport, Storage};
 use tracing::{debug, error, warn};
 
-use super::Reconciler;
 use super::load::{
     CHANGE_DRIVE_TIMEOUT, Fault, Loader, Offline, OpenDrive, Outage, SHORT_FLUSH_TIMEOUT, Trigger,
-    accept_command, copy_command, lost_copy, lost_file,
+    accept_command, lost_copy, lost_file,
 };
 use super::options::Recheck;
 use super::plan::plan;
 use super::served::Served;
 use super::unresolved::resolvable;
+use super::{Reconciler, by_subsystem};
 use crate::config::Namespace;
 use crate::state::LoadRequest;
+use crate::sys::copy_command;
 
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// A task pauses for this many times as long as its last run took, up to `MAX_PAUSE`.
 const IDLE_FACTOR: u32 = 10;
 const MAX_PAUSE: Duration = Duration::from_secs(5);
-
-/// Linux's default `ctrl_loss_tmo`.
-const DEFAULT_OFFLINE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Says whether a task has work to do. It holds neither a lock nor the daemon, because a dead file
 /// system can block it for ever.
@@ -95,7 +93,7 @@ fn worth_retrying(served: &Served) -> BTreeSet<(Nqn, u32)> {
 }
 
 fn overdue(served: &Served) -> Vec<(Nqn, u32)> {
-    let timeout = served.config.offline_timeout.unwrap_or(DEFAULT_OFFLINE_TIMEOUT);
+    let timeout = served.offline_timeout();
     let is_overdue = |((nqn, id), outage): &(&(Nqn, u32), &Outage)| {
         // Another target may serve a shared namespace, and hosts must not prefer a path that fails.
         let is_own = |(wanted, _): (&Namespace, _)| !wanted.is_shared();
@@ -212,15 +210,17 @@ impl Reconciler {
     /// Prepares for the target to stop. Gives a sentence for each deleted file that is then lost.
     pub fn prepare_stop(&self) -> Vec<String> {
         let (served, controllers) = (self.served(), self.target.controllers());
-        let connected = BTreeSet::from_iter(controllers.iter().map(|it| (&it.subsystem, &it.host)));
+        let controllers = by_subsystem(&controllers);
         for subsystem in &served.exports {
-            let hosts = Vec::from_iter(connected.iter().filter(|it| *it.0 == subsystem.nqn));
+            let hosts = BTreeSet::from_iter(
+                controllers.get(&subsystem.nqn).into_iter().flatten().map(|it| &it.host),
+            );
             for export in &subsystem.namespaces {
                 let sees = |host| {
                     let ids = subsystem.grants.get(host).and_then(|it| it.namespaces.as_ref());
                     ids.is_none_or(|ids| ids.contains(&export.id))
                 };
-                if hosts.iter().any(|it| sees(it.1)) {
+                if hosts.iter().copied().any(sees) {
                     OpenDrive::of(export).inspect(|drive| drive.mark_hosts_connected());
                 }
             }

@@ -1,10 +1,7 @@
 //! Answering the calls of the control API.
 
 use std::convert::Infallible;
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use farblock_fabric::Size;
@@ -20,14 +17,16 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tracing::warn;
 
-use super::http::{self, Response};
+use super::http::{self, Deadline, Response};
 use super::service::{CallQueue, Service, parse_address};
+use super::streams;
 
 pub(super) const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_CLIENTS: usize = 1024;
+const JSON: &str = "application/json";
 
 /// Answers clients until the future is dropped. `clients` then holds the open connections.
 pub async fn serve(
@@ -45,23 +44,27 @@ pub async fn serve(
 
 /// A client that stalls or sends nonsense loses only its own connection.
 async fn serve_client(stream: UnixStream, queue: Arc<CallQueue<impl Service>>) {
-    let is_changing = AtomicBool::new(false);
+    let deadline = Deadline::after(REQUEST_TIMEOUT);
     let service = service_fn(|request| {
-        let answer = answer(request, &queue, &is_changing);
+        let answer = answer(request, &queue, deadline.clone());
         async { Ok::<_, Infallible>(answer.await.unwrap_or_else(|error| error_response(&error))) }
     });
-    let mut connection = pin!(http::connection(stream, service));
-    if timeout(REQUEST_TIMEOUT, &mut connection).await.is_err() && is_changing.load(Relaxed) {
-        _ = timeout(CHANGE_TIMEOUT, connection).await;
+    tokio::select! {
+        _ = http::connection(stream, service) => {}
+        () = deadline.passed() => {}
     }
 }
 
 async fn answer(
     request: Request<Incoming>,
     queue: &CallQueue<impl Service>,
-    is_changing: &AtomicBool,
+    deadline: Deadline,
 ) -> Result<Response, Error> {
-    let (head, body) = request.into_parts();
+    let ((head, body), volumes) = (request.into_parts(), || queue.service.volumes().cloned());
+    if let Some((volume, options)) = routes::decode_import(&head.method, &head.uri)? {
+        let outcome = streams::import(volumes()?, volume, options, body, deadline).await?;
+        return Ok(json_response(StatusCode::OK, &outcome));
+    }
     let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|error| {
         ErrorCode::InvalidRequest.with(match error.is::<LengthLimitError>() {
             true => format!(
@@ -77,8 +80,14 @@ async fn answer(
             json_response(StatusCode::OK, &status_of(&item, &queue.service.status())?)
         }
         Call::Change(change) => {
-            is_changing.store(true, Relaxed);
+            deadline.reset(REQUEST_TIMEOUT + CHANGE_TIMEOUT);
             json_response(StatusCode::OK, &queue.change(change).await?)
+        }
+        Call::Volumes(query) => {
+            http::response(StatusCode::OK, JSON, volumes()?.query(&query)? + "\n")
+        }
+        Call::Export { snapshot, since } => {
+            streams::export(volumes()?, snapshot, since, deadline).await?
         }
         Call::WrongMethod(methods) => {
             let error = ErrorCode::MethodNotAllowed.with(format!("this path takes {methods}"));
@@ -102,6 +111,7 @@ fn status_of(item: &Item, status: &Status) -> Result<Value, Error> {
             let address = parse_address(address)?.to_string();
             json!(status.referrals.iter().find(|it| it.configured == address))
         }
+        Item::Pool(name) => json!(status.pools.iter().find(|it| it.name == *name)),
         Item::Subsystem(nqn) => json!(subsystem(nqn)),
         Item::Namespace(nqn, nsid) => {
             json!(subsystem(nqn).and_then(|it| it.namespaces.iter().find(|it| it.id == nsid.0)))
@@ -123,5 +133,5 @@ fn error_response(error: &Error) -> Response {
 
 fn json_response(status: StatusCode, body: &impl Serialize) -> Response {
     let json = serde_json::to_string_pretty(body).expect("every key is text");
-    http::response(status, "application/json", json + "\n")
+    http::response(status, JSON, json + "\n")
 }

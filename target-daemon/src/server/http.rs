@@ -3,8 +3,10 @@
 
 use std::error::Error;
 use std::io;
+use std::time::Duration;
 
-use http_body_util::Full;
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::StatusCode;
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -12,11 +14,13 @@ use hyper::server::conn::http1;
 use hyper::service::HttpService;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
-pub type Response = hyper::Response<Full<Bytes>>;
+pub type Response = hyper::Response<BoxBody<Bytes, io::Error>>;
 
 /// Runs `serve` for each new connection, as a task in `clients`, until accepting fails.
 /// Beyond `max_clients`, connections wait in the socket's backlog.
@@ -41,7 +45,11 @@ pub async fn accept_all<S, F: Future<Output = ()> + Send + 'static>(
 pub fn connection<T, S>(stream: T, service: S) -> http1::Connection<TokioIo<T>, S>
 where
     T: AsyncRead + AsyncWrite + Unpin,
-    S: HttpService<Incoming, ResBody = Full<Bytes>, Error: Into<Box<dyn Error + Send + Sync>>>,
+    S: HttpService<
+            Incoming,
+            ResBody = BoxBody<Bytes, io::Error>,
+            Error: Into<Box<dyn Error + Send + Sync>>,
+        >,
 {
     http1::Builder::new()
         .keep_alive(false)
@@ -50,9 +58,38 @@ where
         .serve_connection(TokioIo::new(stream), service)
 }
 
-pub fn response(status: StatusCode, content_type: &'static str, body: String) -> Response {
-    let mut response = Response::new(body.into());
+pub fn response(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Into<Bytes>,
+) -> Response {
+    let mut response =
+        Response::new(Full::new(body.into()).map_err(|never| match never {}).boxed());
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
+}
+
+/// When a connection is cut. Its call moves that as it goes on.
+#[derive(Clone)]
+pub struct Deadline(watch::Sender<Instant>);
+
+impl Deadline {
+    pub fn after(time: Duration) -> Self {
+        Self(watch::Sender::new(Instant::now() + time))
+    }
+
+    pub fn reset(&self, time: Duration) {
+        self.0.send_replace(Instant::now() + time);
+    }
+
+    pub async fn passed(&self) {
+        let mut deadline = self.0.subscribe();
+        loop {
+            let current = *deadline.borrow_and_update();
+            if timeout_at(current, deadline.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
 }

@@ -5,6 +5,7 @@ pub mod control;
 pub mod http;
 mod service;
 mod socket;
+mod streams;
 #[cfg(test)]
 mod tests;
 

@@ -3,27 +3,33 @@
 use std::sync::Arc;
 
 use farblock_fabric::Address;
-use farblock_target_api::{Change, Error, ErrorCode, Outcome, Status};
+use farblock_target_api::{Action, Change, Error, ErrorCode, Outcome, Status};
 use tokio::sync::Mutex;
 use tokio::task::{JoinError, spawn_blocking};
+
+use crate::volumes::Volumes;
 
 pub trait Service: Send + Sync + 'static {
     /// This never waits for a change or a drive.
     fn status(&self) -> Status;
 
-    /// This may block. [`CallQueue`] makes one such call at a time.
+    /// This may block. [`CallQueue`] orders such calls.
     fn change(&self, change: &Change) -> Result<Outcome, Error>;
+
+    fn volumes(&self) -> Result<&Arc<Volumes>, Error>;
 }
 
 /// Makes slow calls to a service one at a time, in the order in which they came.
 pub struct CallQueue<S> {
     pub service: Arc<S>,
     lock: Arc<Mutex<()>>,
+    /// Changes of volumes wait only for each other, so that a slow pool holds up no failover.
+    volume_lock: Arc<Mutex<()>>,
 }
 
 impl<S: Service> CallQueue<S> {
     pub fn new(service: Arc<S>) -> Arc<Self> {
-        Arc::new(Self { service, lock: Arc::default() })
+        Arc::new(Self { service, lock: Arc::default(), volume_lock: Arc::default() })
     }
 
     /// If the future is dropped, a call that has begun is finished, and any other is not made.
@@ -31,7 +37,15 @@ impl<S: Service> CallQueue<S> {
         &self,
         call: impl FnOnce(&S) -> T + Send + 'static,
     ) -> Result<T, JoinError> {
-        let guard = self.lock.clone().lock_owned().await;
+        self.run_under(&self.lock, call).await
+    }
+
+    async fn run_under<T: Send + 'static>(
+        &self,
+        lock: &Arc<Mutex<()>>,
+        call: impl FnOnce(&S) -> T + Send + 'static,
+    ) -> Result<T, JoinError> {
+        let guard = lock.clone().lock_owned().await;
         let service = self.service.clone();
         let task = spawn_blocking(move || {
             let answer = call(&service);
@@ -42,7 +56,11 @@ impl<S: Service> CallQueue<S> {
     }
 
     pub async fn change(&self, change: Change) -> Result<Outcome, Error> {
-        self.run(move |service| service.change(&change)).await.map_err(Error::unfinished)?
+        let lock =
+            if let Action::Volume(_) = change.action { &self.volume_lock } else { &self.lock };
+        self.run_under(lock, move |service| service.change(&change))
+            .await
+            .map_err(Error::unfinished)?
     }
 }
 

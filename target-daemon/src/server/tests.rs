@@ -23,6 +23,10 @@ impl Service for Empty {
     fn change(&self, _: &Change) -> Result<Outcome, Error> {
         Err(ErrorCode::Conflict.with("there is no group"))
     }
+
+    fn volumes(&self) -> Result<&Arc<crate::volumes::Volumes>, Error> {
+        Err(ErrorCode::NotFound.with("there is no pool"))
+    }
 }
 
 /// Answers on `socket` while `calls` runs.
@@ -102,6 +106,12 @@ async fn a_wrong_call_gets_its_http_status_and_its_code() {
         ("POST /v1/status", "", 405, "method_not_allowed"),
         ("POST /v1/subsystems/a", "", 405, "method_not_allowed"),
         ("GET /v1/subsystems/a/promote", "", 405, "method_not_allowed"),
+        ("GET /v1/volumes/a/other", "", 404, "no_such_route"),
+        ("PUT /v1/volumes", "", 405, "method_not_allowed"),
+        ("GET /v1/volumes/a/import", "", 405, "method_not_allowed"),
+        ("PUT /v1/volumes/12", "", 400, "invalid_request"),
+        ("PUT /v1/volumes/a", r#"{"sise": 1}"#, 400, "invalid_request"),
+        ("DELETE /v1/snapshots/a", "", 400, "invalid_request"),
         ("PUT /v1/ana", "{}", 400, "invalid_request"),
         ("PUT /v1/ana", &too_long, 400, "invalid_request"),
         ("GET /v1/listeners/nowhere", "", 400, "invalid_request"),

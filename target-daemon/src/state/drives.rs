@@ -10,12 +10,10 @@ use farblock_target_api::Adoption;
 use farblock_target_core::export::NamespaceExport;
 use uuid::Uuid;
 
+use super::drive_records::{Key, Stored};
 use super::{DriveRecord, State};
 use crate::config::Namespace;
 use crate::sys::quoted;
-
-/// A drive's record, and the file that holds it.
-type Stored<'a> = (&'a PathBuf, &'a DriveRecord);
 
 /// How hosts see a namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,10 +91,12 @@ impl State {
     /// Accounts for a namespace that is served already.
     pub fn keep(&mut self, export: &NamespaceExport) {
         self.issue(export.uuid, Uuid::from_bytes(export.nguid));
-        if let Some((file, record)) = self.drives.iter_mut().find(|it| it.1.uuid == export.uuid) {
-            self.taken.insert(file.clone());
+        if let Some((file, record)) = self.with_uuid(export.uuid) {
+            let (file, mut record) = (file.clone(), record.clone());
             (record.path, record.size_bytes) = (export.label.clone(), export.geometry.bytes());
             (record.retired, record.left) = (false, None);
+            self.taken.insert(file.clone());
+            self.drives.insert(file, record);
         }
     }
 
@@ -281,10 +281,10 @@ impl State {
             ));
         }
         if request.adoption.is_some() {
-            for old in self.drives.values_mut() {
+            self.drives.update(&Key::Path(path.clone()), |_, old| {
                 old.retired |= old.path == *path;
                 old.former_path.take_if(|former| former == path);
-            }
+            });
         }
         // From now on the subsystem's record may replace a damaged one.
         self.damage.remove(&self.subsystem_file(nqn));
@@ -316,21 +316,17 @@ impl State {
     }
 
     fn with_uuid(&self, uuid: Uuid) -> Option<Stored<'_>> {
-        self.drives.iter().find(|(_, record)| record.uuid == uuid)
+        self.drives.find(&Key::Uuid(uuid)).next()
     }
 
     /// A record other than `own_file` of a drive that is expected at `path`.
     fn other_at(&self, path: &str, own_file: Option<&PathBuf>) -> Option<Stored<'_>> {
-        let is_there = |it: &DriveRecord| {
-            it.path == path && !it.retired || it.former_path.as_deref() == Some(path)
-        };
-        self.drives.iter().find(|(file, it)| is_there(it) && Some(*file) != own_file)
+        self.drives.find(&Key::Path(path.to_owned())).find(|(file, _)| Some(*file) != own_file)
     }
 
     fn recognise(&self, path: &str, info: &DriveInfo) -> Option<Stored<'_>> {
-        let mut alike = self.drives.iter().filter(|(file, record)| {
-            record.fingerprint == info.fingerprint.text && !self.taken.contains(*file)
-        });
+        let alike = self.drives.find(&Key::Fingerprint(info.fingerprint.text.clone()));
+        let mut alike = alike.filter(|(file, _)| !self.taken.contains(*file));
         // Snapshots and cheap enclosures repeat fingerprints. If a drive with the same fingerprint
         // is still at the recorded path, that one keeps the record.
         let moved_here = |record: &DriveRecord| match DriveInfo::inspect(record.path.as_ref(), true)
@@ -349,9 +345,9 @@ impl State {
         own_file: Option<&PathBuf>,
     ) -> Result<()> {
         let Identity { uuid, nguid, .. } = identity;
-        let mut others = self.drives.iter().filter(|(file, _)| Some(*file) != own_file);
-        let is_alike = |it: &DriveRecord| it.uuid == uuid || it.nguid == nguid && !nguid.is_nil();
-        if let Some((file, other)) = others.find(|(_, it)| is_alike(it)) {
+        let mut alike =
+            self.drives.find(&Key::Uuid(uuid)).chain(self.drives.find(&Key::Nguid(nguid)));
+        if let Some((file, other)) = alike.find(|(file, _)| Some(*file) != own_file) {
             let adopt = "use `farblockd adopt --keep-identifiers`, or ";
             let adopt = if wanted.is_promotable { "" } else { adopt };
             bail!(
@@ -361,12 +357,12 @@ impl State {
                 file.display()
             );
         }
-        self.check_unused("uuid", uuid.to_string())?;
-        if nguid.is_nil() { Ok(()) } else { self.check_unused("nguid", nguid.to_string()) }
+        self.check_unused("uuid", uuid)?;
+        if nguid.is_nil() { Ok(()) } else { self.check_unused("nguid", nguid) }
     }
 
     fn issue(&mut self, uuid: Uuid, nguid: Uuid) {
-        self.issued.extend([("uuid", uuid.to_string()), ("nguid", nguid.to_string())]);
+        self.issued.extend([("uuid", uuid), ("nguid", nguid)]);
     }
 }
 
@@ -398,6 +394,6 @@ fn identity(wanted: &Namespace, info: &DriveInfo, own: Option<Stored<'_>>) -> Re
 }
 
 /// The NGUID is derived, so that configuring a UUID is enough to fix both identifiers.
-fn nguid_of(uuid: Uuid) -> Uuid {
+pub fn nguid_of(uuid: Uuid) -> Uuid {
     Uuid::new_v5(&uuid, b"nguid")
 }

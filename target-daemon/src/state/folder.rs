@@ -23,6 +23,8 @@ const LOCK: &str = "lock";
 const ID_HISTORY: &str = "id-history";
 pub const INTENT_LOG: &str = "change.json";
 pub const TARGET: &str = "target.json";
+/// The folder with all that is kept of pools and their volumes.
+pub const POOLS: &str = "pools";
 /// The daemon's own files in a state folder, and its own folders there.
 pub const FILES: [&str; 4] = [LOCK, ID_HISTORY, INTENT_LOG, TARGET];
 pub const SUBFOLDERS: [&str; 3] = ["drives", "reservations", "subsystems"];

@@ -11,6 +11,7 @@ use farblock_target_api::ErrorCode;
 use farblock_target_core::export::SubsystemExport;
 use uuid::Uuid;
 
+use super::drive_records::Key;
 use super::record::GrantRecord;
 use super::{LoadRequest, State};
 use crate::config::{Config, Subsystem};
@@ -38,7 +39,8 @@ impl State {
     /// The volume that an NSID last stood for, if the records show just one.
     fn last_volume(&self, nqn: &Nqn, id: u32) -> Uuid {
         let left = Some((nqn.to_string(), id));
-        let former = Vec::from_iter(self.drives.values().filter(|it| it.left == left));
+        let former = self.drives.find(&Key::Left(nqn.to_string())).map(|(_, it)| it);
+        let former = Vec::from_iter(former.filter(|it| it.left == left));
         self.last_uuid(nqn, id).unwrap_or(if let [only] = former[..] { only.uuid } else { GONE })
     }
 

@@ -4,6 +4,7 @@
 //! renumbered keeps its own, and a drive that is new never gets another's. Records outlive their
 //! place in the configuration, so a drive that comes back is recognised.
 
+mod drive_records;
 mod drives;
 mod folder;
 mod grants;
@@ -14,15 +15,16 @@ pub mod session;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use farblock_nvme::Nqn;
 use uuid::Uuid;
 
-pub use drives::{DriveMatch, Identity, LoadRequest};
-pub use folder::{FILES, Folder, INTENT_LOG, SUBFOLDERS, read};
+use drive_records::{DriveRecords, Key};
+pub use drives::{DriveMatch, Identity, LoadRequest, nguid_of};
+pub use folder::{FILES, Folder, INTENT_LOG, POOLS, SUBFOLDERS, read};
 pub use record::UsedIds;
 use record::{DriveRecord, SubsystemRecord, TargetRecord};
 
@@ -34,13 +36,12 @@ pub struct State {
     pub dir: PathBuf,
     default_nqn: Option<Nqn>,
     subsystems: BTreeMap<Nqn, SubsystemRecord>,
-    /// The drive records, by the file that holds each.
-    drives: BTreeMap<PathBuf, DriveRecord>,
+    drives: DriveRecords,
     damage: folder::Damage,
     /// The drive records that some namespace is using.
-    taken: BTreeSet<PathBuf>,
+    taken: HashSet<PathBuf>,
     /// The UUIDs and NGUIDs that have been handed out.
-    issued: BTreeSet<(&'static str, String)>,
+    issued: HashSet<(&'static str, Uuid)>,
     /// The subsystems whose serial number is new, and would be lost without a save.
     pub new_serials: BTreeSet<Nqn>,
     has_new_default: bool,
@@ -58,9 +59,9 @@ impl State {
         state.default_nqn = target.map(|target| target.default_nqn);
         let subsystems = folder::read_all::<SubsystemRecord>(&dir.join("subsystems"), damage)?;
         state.subsystems = subsystems.into_values().map(|it| (it.nqn.clone(), it)).collect();
-        state.drives = folder::read_all(&dir.join("drives"), damage)?;
+        state.saved_drives = folder::read_all(&dir.join("drives"), damage)?;
+        state.drives.extend(state.saved_drives.clone());
         state.saved_subsystems = state.subsystems.clone();
-        state.saved_drives = state.drives.clone();
         Ok(state)
     }
 
@@ -112,7 +113,7 @@ impl State {
     /// them.
     pub fn save(&mut self, folder: &Folder) -> Result<()> {
         folder.write(self.unsaved_drives())?;
-        self.saved_drives = self.drives.clone();
+        self.saved_drives = BTreeMap::clone(&self.drives);
         if let Some(default_nqn) = self.default_nqn.clone().filter(|_| self.has_new_default) {
             folder.write([(self.dir.join(folder::TARGET), TargetRecord { default_nqn })])?;
         }
@@ -158,11 +159,15 @@ impl State {
             awaited
                 .extend(namespaces.iter().filter_map(|it| self.expected_uuid(nqn.as_ref()?, it)));
         }
-        for (file, record) in &mut self.drives {
+        let retire = |(file, record): (&PathBuf, &DriveRecord)| {
             let is_wanted = paths.contains(&record.path) || awaited.contains(&record.uuid);
-            record.retired |= !is_wanted && !self.taken.contains(file);
-            record.former_path.take_if(|path| !paths.contains(path));
-        }
+            let retired = record.retired || !is_wanted && !self.taken.contains(file);
+            let former_path = record.former_path.clone().filter(|path| paths.contains(path));
+            (retired != record.retired || former_path != record.former_path)
+                .then(|| (file.clone(), DriveRecord { retired, former_path, ..record.clone() }))
+        };
+        let changed = Vec::from_iter(self.drives.iter().filter_map(retire));
+        self.drives.extend(changed);
         for (nqn, record) in &mut self.subsystems {
             if config.subsystem(nqn).is_none() {
                 record.grants.clear();
@@ -172,11 +177,11 @@ impl State {
             for (id, uuid) in record.namespaces.extract_if(.., |id, _| !ids.contains(id)) {
                 record.used_ids.add(id.parse());
                 // A drive whose path an offline namespace names is not retired, but has still left.
-                for (file, drive) in &mut self.drives {
-                    if drive.uuid == uuid && (drive.retired || !self.taken.contains(file)) {
+                self.drives.update(&Key::Uuid(uuid), |file, drive| {
+                    if drive.retired || !self.taken.contains(file) {
                         drive.left = id.parse().ok().map(|id| (nqn.to_string(), id));
                     }
-                }
+                });
             }
         }
     }
@@ -192,8 +197,8 @@ impl State {
         let record = self.subsystems.get(nqn);
         let mut used = record.map(|it| it.used_ids.clone()).unwrap_or_default();
         used.add(record.iter().flat_map(|it| it.namespaces.keys()).flat_map(|id| id.parse()));
-        let left = self.drives.values().flat_map(|it| &it.left);
-        used.add(left.filter(|left| left.0 == nqn.as_str()).map(|left| left.1));
+        let left = self.drives.find(&Key::Left(nqn.to_string())).flat_map(|(_, it)| &it.left);
+        used.add(left.map(|left| left.1));
         used
     }
 
@@ -229,8 +234,8 @@ impl State {
         self.dir.join(format!("subsystems/{name}.json"))
     }
 
-    fn check_unused(&self, key: &'static str, value: String) -> Result<()> {
-        if self.issued.contains(&(key, value.clone())) {
+    fn check_unused(&self, key: &'static str, value: Uuid) -> Result<()> {
+        if self.issued.contains(&(key, value)) {
             bail!("the {key} {value} would be served twice. Configure a different `{key}`");
         }
         Ok(())

@@ -81,7 +81,7 @@ impl<I: Io> Target<I> {
 
     /// Serves `exports` from now on.
     pub fn reconfigure(&self, exports: Vec<SubsystemExport>) {
-        self.shared.reconfigure(exports, Waker::noop().clone());
+        self.shared.reconfigure(exports, |_| true, Waker::noop().clone());
     }
 
     /// Runs one round of a worker's loop, and then any authentication that it has asked for.

@@ -1,5 +1,6 @@
 //! Which bytes a path leads to, so that two paths to the same bytes can be recognised.
 
+use std::collections::HashMap;
 use std::fs;
 use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -15,7 +16,7 @@ pub struct Extent {
     bytes: Range<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Base {
     Disk { name: String },
     File { device: u64, inode: u64 },
@@ -53,5 +54,26 @@ impl Extent {
         self.base == other.base
             && self.bytes.start < other.bytes.end
             && other.bytes.start < self.bytes.end
+    }
+}
+
+/// Values that each belong to an extent. A lookup sees only those on the same disk or file.
+pub struct ExtentMap<T>(HashMap<Base, Vec<(Extent, T)>>);
+
+impl<T> Default for ExtentMap<T> {
+    fn default() -> Self {
+        Self(HashMap::new())
+    }
+}
+
+impl<T> ExtentMap<T> {
+    pub fn insert(&mut self, extent: Extent, value: T) {
+        self.0.entry(extent.base.clone()).or_default().push((extent, value));
+    }
+
+    /// The values whose extents overlap `extent`, in the order of their insertion.
+    pub fn overlapping(&self, extent: &Extent) -> impl Iterator<Item = &T> {
+        let same_base = self.0.get(&extent.base).into_iter().flatten();
+        same_base.filter(|(own, _)| own.overlaps(extent)).map(|(_, value)| value)
     }
 }

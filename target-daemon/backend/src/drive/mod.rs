@@ -16,8 +16,9 @@ mod timeout;
 #[expect(unsafe_code)]
 mod truncation;
 mod users;
+mod zero;
 
-pub use extent::Extent;
+pub use extent::{Extent, ExtentMap};
 pub use info::{
     BLOCK_BYTES, DriveInfo, Fingerprint, Modified, check_kind, is_block_size, is_hole_from,
 };
@@ -26,3 +27,4 @@ pub use refusal::Refusal;
 pub use timeout::with_timeout;
 pub use truncation::TruncationWatch;
 pub use users::{User, Users, is_dying};
+pub use zero::{is_zero, zero};

@@ -9,7 +9,7 @@ use std::{fmt, fs};
 
 use procfs::process::{MountInfo, Process, StatFlags};
 
-use super::extent::Extent;
+use super::extent::{Extent, ExtentMap};
 use super::sysfs::SysfsDevice;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,12 +39,12 @@ pub enum User {
 }
 
 /// The users of every drive on the machine, at one moment.
-pub struct Users(Vec<(Extent, User)>);
+pub struct Users(ExtentMap<User>);
 
 impl Users {
     /// Looks at the mounts, the kernel's users and every process.
     pub fn scan() -> Self {
-        let mut users = Self(Vec::new());
+        let mut users = Self(ExtentMap::default());
         users.add_mounts(Path::new("/proc/self"), None);
         users.add_kernel_users();
         let mut namespaces: HashSet<_> = fs::read_link("/proc/self/ns/mnt").into_iter().collect();
@@ -65,11 +65,13 @@ impl Users {
 
     /// The holders of `extent`, and whoever merely has it open.
     pub fn all(&self, extent: &Extent) -> impl Iterator<Item = &User> {
-        self.0.iter().filter(|(used, _)| used.overlaps(extent)).map(|(_, user)| user)
+        self.0.overlapping(extent)
     }
 
     fn add(&mut self, extent: Option<Extent>, user: User) {
-        self.0.extend(extent.map(|extent| (extent, user)));
+        if let Some(extent) = extent {
+            self.0.insert(extent, user);
+        }
     }
 
     fn add_mounts(&mut self, process: &Path, foreign_pid: Option<u32>) {

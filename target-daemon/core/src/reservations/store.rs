@@ -103,6 +103,13 @@ impl ReservationStore {
         Ok(Self { backend, namespace, loaded, progress: Arc::new(progress.into()) })
     }
 
+    /// A store with no reservations, on storage that holds [`ReservationStore::blank`] by the time
+    /// of its first write.
+    pub fn empty(backend: Arc<dyn Backend>, namespace: Uuid) -> Self {
+        let loaded = Reservations { persistent: true, ..Default::default() };
+        Self { backend, namespace, loaded, progress: Arc::default() }
+    }
+
     /// The storage that the store is on.
     pub fn backend(&self) -> &Arc<dyn Backend> {
         &self.backend

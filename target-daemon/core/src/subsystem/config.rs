@@ -9,7 +9,7 @@
 //! commands, so it is renewed by a drain of that one namespace. A new epoch would interrupt every
 //! queue.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
@@ -45,7 +45,7 @@ pub struct SharedConfig {
     /// Names this process. Unlike `identity`, it is never inherited from an earlier one.
     pub(crate) instance: [u8; 16],
     pub(crate) timeouts: Timeouts,
-    id_histories: Arc<IdHistories>,
+    pub(crate) id_histories: Arc<IdHistories>,
     pub(crate) history_file: Option<Arc<HistoryFile>>,
     pub(crate) mailboxes: Arc<Mailboxes>,
     pub(crate) auth_workers: AuthWorkers,
@@ -66,6 +66,8 @@ pub(crate) struct ConfigSnapshot {
     /// The Discovery log's generation counter (GENCTR). It starts higher than in any earlier
     /// process.
     pub generation: u64,
+    /// Subsystems whose NQNs start so may yet come, so hosts that ask for one are told to wait.
+    pub awaited_prefix: Option<&'static str>,
     /// The state of each namespace, by [`Namespace::index`]. An index is free again once nothing
     /// refers to its state.
     pub slots: Arc<Vec<Slot>>,
@@ -104,7 +106,7 @@ impl SharedConfig {
             auth_workers: AuthWorkers::default(),
             incidents: Arc::default(),
         };
-        shared.set_exports(exports);
+        shared.set_exports(exports, &[]);
         Ok(shared)
     }
 
@@ -168,21 +170,31 @@ impl SharedConfig {
         self.drain(members.map(|it| it.index).collect(), waker)
     }
 
-    /// Serves `exports`, which must be valid, from now on. Only one thread at a time may call this.
-    /// `waker` is woken when the drain is over.
+    /// Serves `exports`, which must be valid, from now on, and removes each other subsystem that
+    /// `is_removed` picks. Only one thread at a time may call this. `waker` is woken when the drain
+    /// is over.
     pub fn reconfigure(
         &self,
         exports: Vec<SubsystemExport>,
+        is_removed: impl Fn(&Nqn) -> bool,
         waker: Waker,
     ) -> (Draining, RemovedStorage) {
         let old = self.snapshot();
-        self.set_exports(exports);
+        let named = BTreeSet::from_iter(exports.iter().map(|it| it.nqn.clone()));
+        let is_gone = |nqn: &&Nqn| is_removed(nqn) && !nqn.is_discovery() && !named.contains(nqn);
+        let gone = Vec::from_iter(old.subsystems.keys().filter(is_gone).cloned());
+        self.set_exports(exports, &gone);
         let (new, mut affected, mut removed) = (self.snapshot(), Vec::new(), Vec::new());
-        for before in old.subsystems.values() {
+        for before in named.iter().chain(&gone).filter_map(|nqn| old.subsystems.get(nqn)) {
             let after = new.subsystems.get(&before.nqn);
             let keeps_hosts = after.is_some_and(|after| match &before.export.access {
                 Access::AnyHost => after.export.access == Access::AnyHost,
-                Access::Hosts(hosts) => hosts.iter().all(|host| after.export.access.allows(host)),
+                Access::Hosts(hosts) => match &after.export.access {
+                    Access::AnyHost => true,
+                    Access::Hosts(kept) => {
+                        BTreeSet::from_iter(kept).is_superset(&hosts.iter().collect())
+                    }
+                },
             });
             let keeps_grants = after.is_some_and(|after| {
                 after.export.grants == before.export.grants
@@ -209,25 +221,34 @@ impl SharedConfig {
         self.mailboxes.drain(namespaces, Cause::Access { aborted: Vec::new() }, waker)
     }
 
-    fn set_exports(&self, exports: Vec<SubsystemExport>) {
-        let serial = self.identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
-        let discovery = SubsystemExport::new(Nqn::discovery(), serial, Access::AnyHost, Vec::new());
-        self.id_histories.serve(&exports);
+    /// Builds only the subsystems that change, so that one among thousands costs little.
+    fn set_exports(&self, mut exports: Vec<SubsystemExport>, gone: &[Nqn]) {
+        self.id_histories.serve(&exports, gone);
         self.publish(|config| {
-            let old = mem::take(&mut config.subsystems);
-            // A namespace that is removed and added again must wait for the writes that it had
-            // running.
-            let lock_of = |(uuid, state): &Slot| Some((*uuid, state.upgrade()?.write_lock.clone()));
-            let write_locks = BTreeMap::from_iter(config.slots.iter().filter_map(lock_of));
-            for export in exports.into_iter().chain([discovery]) {
-                let before = old.get(&export.nqn).map(Arc::as_ref);
-                let new =
-                    self.subsystem(export, before, Arc::make_mut(&mut config.slots), &write_locks);
-                Arc::make_mut(&mut config.subsystems).insert(new.nqn.clone(), Arc::new(new));
+            if config.subsystems.is_empty() {
+                let serial = self.identity[..10].iter().map(|byte| format!("{byte:02x}")).collect();
+                exports.push(SubsystemExport::new(
+                    Nqn::discovery(),
+                    serial,
+                    Access::AnyHost,
+                    vec![],
+                ));
             }
-            config.ana_changes +=
-                u64::from(config.epoch > 0 && changes_ana(&old, &config.subsystems));
-            config.generation += u64::from(changes_discovery(&old, &config.subsystems));
+            let (all, slots) =
+                (Arc::make_mut(&mut config.subsystems), Arc::make_mut(&mut config.slots));
+            let mut slots = FreeSlots::new(slots, &exports);
+            let (mut has_new_ana, mut has_new_discovery) = (!gone.is_empty(), !gone.is_empty());
+            gone.iter().for_each(|nqn| _ = all.remove(nqn));
+            for export in exports {
+                let before = all.get(&export.nqn).map(Arc::as_ref);
+                let new = self.subsystem(export, before, &mut slots);
+                has_new_ana |=
+                    before.map_or(!new.namespaces.is_empty(), |it| changes_ana(it, &new));
+                has_new_discovery |= before.is_none_or(|it| changes_discovery(it, &new));
+                all.insert(new.nqn.clone(), Arc::new(new));
+            }
+            config.ana_changes += u64::from(config.epoch > 0 && has_new_ana);
+            config.generation += u64::from(has_new_discovery);
         });
     }
 
@@ -235,8 +256,7 @@ impl SharedConfig {
         &self,
         mut export: SubsystemExport,
         before: Option<&Subsystem>,
-        slots: &mut Vec<Slot>,
-        write_locks: &BTreeMap<Uuid, Arc<RangeLock>>,
+        slots: &mut FreeSlots<'_>,
     ) -> Subsystem {
         let (nqn, mut namespaces) = (export.nqn.clone(), mem::take(&mut export.namespaces));
         namespaces.sort_by_key(|namespace| namespace.id);
@@ -246,13 +266,8 @@ impl SharedConfig {
             if let Some(before) = before.and_then(|it| it.same_as(&export)) {
                 return Namespace { export, ..before.clone() };
             }
-            let write_lock = write_locks.get(&export.uuid).cloned().unwrap_or_default();
-            let access = AccessState::at_start(storage, export.absence);
-            let state = Arc::new(NamespaceState::new(access, write_lock));
-            let free = slots.iter().position(|(_, state)| state.strong_count() == 0);
-            let index = free.unwrap_or(slots.len());
-            slots.resize_with(slots.len().max(index + 1), Slot::default);
-            slots[index] = (export.uuid, Arc::downgrade(&state));
+            let (index, state) =
+                slots.fill(export.uuid, AccessState::at_start(storage, export.absence));
             let stats = WorkerStats::new(self.mailboxes.len());
             let reused_since = id_history.reused_since(Nsid(export.id));
             Namespace { export, state, index, stats, reused_since }
@@ -305,19 +320,43 @@ impl ConfigSnapshot {
     }
 }
 
+/// Gives out the indices of new namespaces.
+struct FreeSlots<'a> {
+    slots: &'a mut Vec<Slot>,
+    /// No slot before this one is free.
+    next: usize,
+    /// A namespace that is removed and added again must wait for the writes that it had running.
+    write_locks: BTreeMap<Uuid, Arc<RangeLock>>,
+}
+
+impl<'a> FreeSlots<'a> {
+    fn new(slots: &'a mut Vec<Slot>, exports: &[SubsystemExport]) -> Self {
+        let uuids =
+            BTreeSet::from_iter(exports.iter().flat_map(|it| &it.namespaces).map(|it| it.uuid));
+        let lock_of = |(uuid, state): &Slot| Some((*uuid, state.upgrade()?.write_lock.clone()));
+        let write_locks =
+            slots.iter().filter(|it| uuids.contains(&it.0)).filter_map(lock_of).collect();
+        Self { slots, next: 0, write_locks }
+    }
+
+    fn fill(&mut self, uuid: Uuid, access: AccessState) -> (usize, Arc<NamespaceState>) {
+        let write_lock = self.write_locks.get(&uuid).cloned().unwrap_or_default();
+        let state = Arc::new(NamespaceState::new(access, write_lock));
+        self.next +=
+            self.slots[self.next..].iter().take_while(|it| it.1.strong_count() > 0).count();
+        self.slots.resize_with(self.slots.len().max(self.next + 1), Slot::default);
+        self.slots[self.next] = (uuid, Arc::downgrade(&state));
+        (self.next, state)
+    }
+}
+
 /// Whether any host's Discovery log page may differ. It lists the subsystems that the host may use.
-fn changes_discovery(old: &Subsystems, new: &Subsystems) -> bool {
-    let [old, new] = [old, new]
-        .map(|all| all.iter().map(|(nqn, it)| (nqn, &it.export.access, &it.export.listeners)));
-    !old.eq(new)
+fn changes_discovery(old: &Subsystem, new: &Subsystem) -> bool {
+    (&old.export.access, &old.export.listeners) != (&new.export.access, &new.export.listeners)
 }
 
 /// Whether any host's ANA log page differs. It lists only the namespaces that the host may see.
-fn changes_ana(old: &Subsystems, new: &Subsystems) -> bool {
-    let [old_indices, new_indices] =
-        [old, new].map(|all| all.values().flat_map(|it| &it.namespaces).map(|it| it.index));
-    let changes_grants = |before: &Arc<Subsystem>| {
-        new.get(&before.nqn).is_some_and(|after| !after.limited_hosts().eq(before.limited_hosts()))
-    };
-    !old_indices.eq(new_indices) || old.values().any(changes_grants)
+fn changes_ana(old: &Subsystem, new: &Subsystem) -> bool {
+    let [old_indices, new_indices] = [old, new].map(|it| it.namespaces.iter().map(|it| it.index));
+    !old_indices.eq(new_indices) || !old.limited_hosts().eq(new.limited_hosts())
 }

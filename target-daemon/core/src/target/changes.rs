@@ -32,14 +32,23 @@ impl Wake for Unpark {
     }
 }
 
-/// Starts a drain, and says whether it ended within `timeout`.
-pub(super) fn await_drain(timeout: Duration, start: impl FnOnce(Waker) -> Draining) -> bool {
-    let draining = start(Arc::new(Unpark(thread::current())).into());
-    let deadline = Instant::now() + timeout;
-    while !draining.is_over() && Instant::now() < deadline {
+/// A waker that ends this thread's wait in [`park_until`].
+pub(super) fn unparker() -> Waker {
+    Arc::new(Unpark(thread::current())).into()
+}
+
+/// Waits until `is_done`, and says whether that came before `deadline`.
+pub(super) fn park_until(deadline: Instant, is_done: impl Fn() -> bool) -> bool {
+    while !is_done() && Instant::now() < deadline {
         thread::park_timeout(deadline.saturating_duration_since(Instant::now()));
     }
-    draining.is_over()
+    is_done()
+}
+
+/// Starts a drain, and says whether it ended within `timeout`.
+pub(super) fn await_drain(timeout: Duration, start: impl FnOnce(Waker) -> Draining) -> bool {
+    let draining = start(unparker());
+    park_until(Instant::now() + timeout, || draining.is_over())
 }
 
 impl Target {
@@ -48,8 +57,8 @@ impl Target {
         check_exports(exports, &self.shared.snapshot()).map_err(ChangeError)
     }
 
-    /// Serves `exports` from now on, and tells the hosts. Hosts that are no longer allowed are
-    /// disconnected, and no other I/O pauses.
+    /// Serves `exports` from now on, removes each other subsystem that `is_removed` picks, and
+    /// tells the hosts. Hosts that are no longer allowed are disconnected, and no other I/O pauses.
     ///
     /// A namespace with the NSID and UUID of one that is being served is the same namespace. It
     /// keeps its storage, and only its label, size and limits can change.
@@ -57,17 +66,36 @@ impl Target {
     /// This blocks until nothing that the change forbids is running, and the namespaces that it
     /// removes are flushed. An error that [`Target::check`] would not have given means that the
     /// change holds, but a drive has failed to finish or to flush.
-    pub fn reconfigure(&self, exports: Vec<SubsystemExport>) -> Result<(), ChangeError> {
+    pub fn reconfigure(
+        &self,
+        exports: Vec<SubsystemExport>,
+        is_removed: impl Fn(&Nqn) -> bool,
+    ) -> Result<(), ChangeError> {
         let (_changing, mut removed) = (self.changing.lock(), Vec::new());
         self.check(&exports)?;
         let drained = await_drain(self.shared.timeouts.drive, |waker| {
             let draining;
-            (draining, RemovedStorage(removed)) = self.shared.reconfigure(exports, waker);
+            (draining, RemovedStorage(removed)) =
+                self.shared.reconfigure(exports, is_removed, waker);
             draining
         });
         let flushed = flush(removed, drained)
             .map_err(|faults| format!("{faults}. Recent writes may be lost"));
         flushed.and(drained.then_some(()).ok_or(STILL_RUNNING.to_owned())).map_err(ChangeError)
+    }
+
+    /// Drops what is kept of a removed subsystem whose NQN will never be used again.
+    pub fn forget(&self, subsystem: &Nqn) {
+        self.shared.id_histories.forget(subsystem);
+    }
+
+    /// Tells hosts to try again, instead of refusing them, if they ask for an unknown subsystem
+    /// whose NQN starts with `prefix`.
+    pub fn await_subsystems(&self, prefix: Option<&'static str>) {
+        let _changing = self.changing.lock();
+        if prefix != self.shared.snapshot().awaited_prefix {
+            self.shared.publish(|config| config.awaited_prefix = prefix);
+        }
     }
 
     /// Makes the discovery log lead to these other targets, and tells the hosts that watch it. This

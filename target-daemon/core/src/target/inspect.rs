@@ -69,6 +69,11 @@ impl Target {
         self.hosts(subsystem, nsid, |it, host| it.has_written(host) || it.has_just_read(host, now))
     }
 
+    /// The hosts that are connected to a subsystem.
+    pub fn connected_hosts(&self, subsystem: &Nqn, nsid: u32) -> Vec<Nqn> {
+        self.hosts(subsystem, nsid, |_, _| true)
+    }
+
     /// The connected hosts that have written to a namespace.
     pub fn writers(&self, subsystem: &Nqn, nsid: u32) -> Vec<Nqn> {
         self.hosts(subsystem, nsid, Usage::has_written)

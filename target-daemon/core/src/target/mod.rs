@@ -6,6 +6,7 @@ mod checks;
 mod flush;
 pub(crate) mod inspect;
 pub(crate) mod listeners;
+mod pause;
 #[cfg(test)]
 mod tests;
 

@@ -52,7 +52,11 @@ fn a_grant_changes_the_ana_log_only_by_the_namespaces_that_it_shows() {
     {
         let grant = Grant { read_only, namespaces: ids.map(BTreeSet::from), ..Grant::default() };
         let grants = [("host".parse().unwrap(), grant)].into();
-        shared.reconfigure(vec![SubsystemExport { grants, ..standby() }], Waker::noop().clone());
+        shared.reconfigure(
+            vec![SubsystemExport { grants, ..standby() }],
+            |_| true,
+            Waker::noop().clone(),
+        );
         assert_eq!(shared.snapshot().ana_changes, changes);
     }
 }
@@ -62,10 +66,10 @@ fn a_namespace_that_is_added_again_waits_for_the_write_that_it_left_running() {
     let target = activated();
     let removed = target.namespace(&nqn(), 1).unwrap();
     let _orphan = removed.state.write_lock.insert_orphan(0..512);
-    target.reconfigure(Vec::new()).unwrap();
+    target.reconfigure(Vec::new(), |_| true).unwrap();
     let mut export = standby();
     (export.namespaces[0].id, export.namespaces[1].id) = (2, 1);
-    target.reconfigure(vec![export]).unwrap();
+    target.reconfigure(vec![export], |_| true).unwrap();
     let waits = |id| target.namespace(&nqn(), id).unwrap().state.write_lock.overlaps(&(0..512));
     assert_eq!([waits(1), waits(2)], [false, true], "the lock follows the UUID, not the NSID");
 }

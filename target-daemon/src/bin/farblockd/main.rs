@@ -4,21 +4,23 @@
 #![forbid(unsafe_code)]
 
 mod cli;
+mod output;
 mod top;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use farblock_fabric::{key_file, printable};
+use farblock_fabric::key_file;
 use farblock_target::config::Config;
 use farblock_target::{daemon, display, log, reconcile};
-use farblock_target_api::{Change, Flags, Nqn, Outcome};
+use farblock_target_api::{Flags, Nqn};
 
 use crate::cli::changes::Changing;
 use crate::cli::common::{Call, Common};
+use crate::output::print;
 
 /// Exports drives and files with NVMe over Fabrics, on RDMA and TCP.
 #[derive(Parser)]
@@ -38,7 +40,22 @@ enum Command {
     /// Print a configuration like one that nvmetcli saved for the kernel's target
     Import(farblock_target::import::Import),
     /// Show what a running daemon serves, and to whom
-    Status(Call),
+    Status {
+        /// Describe every subsystem and volume in full
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        call: Call,
+    },
+    /// Add, list or remove the pools that volumes are carved from
+    #[command(subcommand)]
+    Pool(cli::pool::Pool),
+    /// Create, change, back up or delete a volume
+    #[command(subcommand)]
+    Volume(cli::volume::Volume),
+    /// Take, list or delete snapshots of volumes
+    #[command(subcommand)]
+    Snapshot(cli::snapshot::Snapshot),
     /// Print whether a promotable subsystem is active, on standby, or absent
     Role {
         /// The subsystem [default: the only one that is promotable]
@@ -89,7 +106,10 @@ fn run(matches: &ArgMatches) -> Result<()> {
         Command::Check { config } => check(&config),
         Command::Import(import) => import.run(),
         Command::Top(top) => runtime.block_on(top.run()),
-        Command::Status(call) => runtime.block_on(status(&call)),
+        Command::Status { all, call } => runtime.block_on(status(&call, all)),
+        Command::Pool(pool) => runtime.block_on(pool.run()),
+        Command::Volume(volume) => runtime.block_on(volume.run()),
+        Command::Snapshot(snapshot) => runtime.block_on(snapshot.run()),
         Command::Role { nqn, call } => print(runtime.block_on(cli::role::ask(nqn, &call))?),
         Command::Change(arguments) => runtime.block_on(change(arguments, Common::read(matches)?)),
     }
@@ -100,42 +120,28 @@ fn check(file: &Path) -> Result<()> {
     reconcile::check(&config)?;
     let namespaces = config.namespaces().count();
     let (listeners, subsystems) = (config.listeners.len(), config.subsystems.len());
+    let pools = if config.pools.is_empty() {
+        String::new()
+    } else {
+        format!(", pools {}", config.pools.len())
+    };
     tracing::info!(
-        "{} is valid: listeners {listeners}, subsystems {subsystems}, namespaces {namespaces}",
+        "{} is valid: listeners {listeners}, subsystems {subsystems}, namespaces {namespaces}{pools}",
         file.display()
     );
     Ok(())
 }
 
-async fn status(call: &Call) -> Result<()> {
+async fn status(call: &Call, in_full: bool) -> Result<()> {
     let client = call.daemon.lenient_client()?;
     if call.json {
         return print(client.status_json().await?);
     }
-    print(display::status(&client.status().await?))
+    print(display::status(&client.status().await?, in_full))
 }
 
-async fn change(arguments: Changing, Common { dry_run, call }: Common) -> Result<()> {
-    let mut flags = Flags { dry_run, ..Flags::default() };
-    let action = arguments.into_action(&mut flags, &call.daemon).await?;
-    let json = call.daemon.client()?.change_json(&Change { action, flags }).await?;
-    if call.json {
-        return print(json);
-    }
-    let outcome: Outcome = serde_json::from_slice(&json).context("the answer is not an outcome")?;
-    print(String::from_iter(outcome.changes.iter().map(|it| printable(it) + "\n")))?;
-    outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    if outcome.changes.is_empty() {
-        tracing::info!("there is nothing to change");
-    } else if dry_run {
-        tracing::info!("this was a dry run, so nothing has changed");
-    }
-    Ok(())
-}
-
-fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
-    match io::stdout().write_all(bytes.as_ref()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
-    }
+async fn change(arguments: Changing, common: Common) -> Result<()> {
+    let mut flags = Flags::default();
+    let action = arguments.into_action(&mut flags, &common.call.daemon).await?;
+    common.change(action, flags).await
 }

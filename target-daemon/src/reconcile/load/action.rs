@@ -1,12 +1,13 @@
 //! What loading one namespace would take, as far as inspecting its path shows.
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use farblock_backend::Backend;
-use farblock_backend::drive::{DriveInfo, Extent, Refusal, generic};
+use farblock_backend::drive::{DriveInfo, Extent, ExtentMap, Refusal, generic};
 use rustix::fs::{AtFlags, CWD};
 
 use crate::config::{Namespace, Source};
@@ -29,12 +30,27 @@ pub enum Footprint {
     Planned(PathBuf),
 }
 
-impl Footprint {
-    pub fn overlaps(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Existing(own), Self::Existing(other)) => own.overlaps(other),
-            (Self::Planned(own), Self::Planned(other)) => own == other,
-            _ => false,
+/// The storage that namespaces have, with their paths.
+#[derive(Default)]
+pub struct Footprints {
+    existing: ExtentMap<String>,
+    planned: HashMap<PathBuf, String>,
+}
+
+impl Footprints {
+    pub fn add(&mut self, footprint: Option<Footprint>, label: String) {
+        match footprint {
+            Some(Footprint::Existing(extent)) => self.existing.insert(extent, label),
+            Some(Footprint::Planned(path)) => _ = self.planned.insert(path, label),
+            None => {}
+        }
+    }
+
+    /// The path of a namespace that has part of `footprint`.
+    pub fn user_of(&self, footprint: &Footprint) -> Option<&String> {
+        match footprint {
+            Footprint::Existing(extent) => self.existing.overlapping(extent).next(),
+            Footprint::Planned(path) => self.planned.get(path),
         }
     }
 }

@@ -25,11 +25,13 @@ use tracing::warn;
 #[cfg(test)]
 pub use self::action::check_creatable;
 pub use self::action::leads_to;
-use self::action::{Footprint, LoadAction};
+use self::action::{Footprint, Footprints, LoadAction};
 pub use self::contents::{ContentsChanged, accept_command};
 pub use self::offline::{Offline, Outage, lost_copy, lost_file};
-pub use self::open_drive::{Fault, OpenDrive, copy_command};
+pub use self::open_drive::{Fault, OpenDrive};
+use self::own_files::OwnFiles;
 use self::resources::ResourceUse;
+pub use self::resources::spare_descriptors;
 pub use self::undo::Undo;
 use crate::config::{Config, Namespace, Subsystem};
 use crate::state::{Folder, Identity, LoadRequest, State};
@@ -61,8 +63,8 @@ pub struct Loader<'a> {
     /// When a background retry must stop trying more drives, to let other changes in.
     pub retry_deadline: Option<Instant>,
     users: OnceCell<Users>,
-    /// The drives that namespaces have, with their paths.
-    footprints: Vec<(Footprint, String)>,
+    own_files: OnceCell<OwnFiles>,
+    footprints: Footprints,
     resources: ResourceUse,
     /// Why the state folder can take no new record, if an earlier save has shown that.
     pub save_failure: Option<String>,
@@ -93,7 +95,8 @@ impl<'a> Loader<'a> {
             lock_deadline: Instant::now(),
             retry_deadline: None,
             users: OnceCell::new(),
-            footprints: Vec::new(),
+            own_files: OnceCell::new(),
+            footprints: Footprints::default(),
             resources: ResourceUse::default(),
             save_failure: None,
             has_new_identifiers: false,
@@ -122,8 +125,7 @@ impl<'a> Loader<'a> {
         for SubsystemExport { nqn, namespaces, .. } in exports {
             for export in namespaces {
                 let extent = target.backend(nqn, export.id).and_then(|it| it.extent());
-                let footprint = extent.map(|it| (Footprint::Existing(it), export.label.clone()));
-                self.footprints.extend(footprint);
+                self.footprints.add(extent.map(Footprint::Existing), export.label.clone());
             }
         }
     }

@@ -13,7 +13,7 @@ use farblock_target_core::export::{NamespaceExport, Storage, WriteCache};
 use tracing::info;
 
 use super::action::{Footprint, LoadAction};
-use super::{Loader, OpenDrive, SHORT_FLUSH_TIMEOUT, Trigger, contents, export, own_files};
+use super::{Loader, OpenDrive, OwnFiles, SHORT_FLUSH_TIMEOUT, Trigger, contents, export};
 use crate::config::Namespace;
 use crate::state::reservations::StoreLocation;
 use crate::state::session::Session;
@@ -28,7 +28,9 @@ impl Loader<'_> {
     ) -> Result<NamespaceExport> {
         let wanted = request.wanted;
         if let Some(path) = wanted.path() {
-            own_files::check(path, self.config, &self.state.dir)?;
+            self.own_files
+                .get_or_init(|| OwnFiles::new(self.config, &self.state.dir))
+                .check(path)?;
         }
         self.check_descriptors(wanted)?;
         self.check_free(action, wanted)?;
@@ -36,7 +38,7 @@ impl Loader<'_> {
         let loaded = self.try_load(request, action);
         let export = loaded.inspect_err(|_| self.undo.roll_back_to(mark))?;
         self.count_descriptors(wanted);
-        self.footprints.extend(action.footprint().map(|it| (it, wanted.label())));
+        self.footprints.add(action.footprint(), wanted.label());
         Ok(export)
     }
 
@@ -208,7 +210,7 @@ impl Loader<'_> {
 
     fn check_free(&self, action: &LoadAction<'_>, wanted: &Namespace) -> Result<(), Refusal> {
         let Some(own) = action.footprint() else { return Ok(()) };
-        if let Some((_, path)) = self.footprints.iter().find(|other| own.overlaps(&other.0)) {
+        if let Some(path) = self.footprints.user_of(&own) {
             return Err(Refusal::Twice(path.clone()));
         }
         let Footprint::Existing(extent) = &own else { return Ok(()) };

@@ -3,14 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
-use std::{array, io, mem, process, thread};
+use std::{array, io, mem, thread};
 
 use anyhow::{Context, Result};
 use farblock_backend::drive::{Modified, TruncationWatch, with_timeout};
@@ -22,6 +21,7 @@ use uuid::Uuid;
 
 use super::{SHORT_FLUSH_TIMEOUT, Undo};
 use crate::state::session::{Phase, Session, Writers};
+use crate::sys::descriptor_path;
 
 /// The open drives, by the UUID of their namespace. Each is owned by that namespace's storage.
 static OPEN: Mutex<BTreeMap<Uuid, Weak<OpenDrive>>> = Mutex::new(BTreeMap::new());
@@ -29,6 +29,7 @@ static OPEN: Mutex<BTreeMap<Uuid, Weak<OpenDrive>>> = Mutex::new(BTreeMap::new()
 #[derive(Debug)]
 pub struct OpenDrive {
     itself: Weak<Self>,
+    uuid: Uuid,
     label: String,
     /// `None` for a device.
     file: Option<Arc<File>>,
@@ -100,6 +101,7 @@ impl OpenDrive {
         }
         let drive = Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
+            uuid: export.uuid,
             label,
             file: storage.backend.regular_file().cloned(),
             store,
@@ -109,9 +111,7 @@ impl OpenDrive {
             has_hosts: false.into(),
         });
         drive.watch(size_bytes);
-        let mut open = OPEN.lock().unwrap();
-        open.retain(|_, it| it.strong_count() > 0);
-        open.insert(export.uuid, Arc::downgrade(&drive));
+        OPEN.lock().unwrap().insert(export.uuid, Arc::downgrade(&drive));
         storage.cache_epoch = session.cache_epoch;
         storage.observer = Some(drive);
         storage.writers = writers.into_iter().flatten().collect();
@@ -214,6 +214,16 @@ impl OpenDrive {
     }
 }
 
+impl Drop for OpenDrive {
+    fn drop(&mut self) {
+        let mut open = OPEN.lock().unwrap();
+        // The namespace may have another drive by now.
+        if open.get(&self.uuid).is_some_and(|it| it.ptr_eq(&self.itself)) {
+            open.remove(&self.uuid);
+        }
+    }
+}
+
 impl StorageObserver for OpenDrive {
     /// This need not be durable, since no other boot or machine continues an open session.
     fn lost_writes(&self) {
@@ -263,14 +273,4 @@ pub(super) fn is_deleted(file: &File) -> bool {
         number.len() >= 16 && number.bytes().all(|it| it.is_ascii_hexdigit())
     });
     links == 0 || is_hidden
-}
-
-/// How the operator saves a file that this process has open.
-pub fn copy_command(file: &File) -> String {
-    format!("`cp --sparse=always {} NEW_FILE`", descriptor_path(file).display())
-}
-
-/// Where another process can open a file that this one has open, even if it was deleted.
-fn descriptor_path(file: &File) -> PathBuf {
-    format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd()).into()
 }

@@ -1,6 +1,9 @@
 //! Refusing to export the files that the daemon itself depends on. A host could read keys through
 //! such a namespace, or rewrite who gets in and what each drive is known as.
 
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -8,24 +11,108 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use uuid::Uuid;
 
-use crate::config::Config;
-use crate::state::{FILES, SUBFOLDERS};
+use crate::config::{Config, PoolSource};
+use crate::pool;
+use crate::state::{FILES, POOLS, SUBFOLDERS};
 use crate::sys::durable::draft_of;
 
-/// Refuses `path`, which need not exist, if it is one of the daemon's own files under any name.
-/// Other files in the state folder pass, since an operator may keep volumes there.
-pub fn check(path: &Path, config: &Config, state_dir: &Path) -> Result<()> {
-    let Some(place) = Place::of(path) else { return Ok(()) };
-    let what = if config.file.as_ref().is_some_and(|file| place.is(file)) {
-        "the daemon's configuration file".to_owned()
-    } else if let Some(file) = config.key_files().find(|file| place.is(file)) {
-        format!("the key file {}", file.display())
-    } else if place.is_state_file(state_dir) {
-        format!("among the daemon's own files in the state folder {}", state_dir.display())
-    } else {
-        return Ok(());
-    };
-    bail!("it is {what}, which hosts must not reach. Give another path")
+/// A device and an inode number.
+type Inode = (u64, u64);
+
+/// How a file is known through links and bind mounts.
+#[derive(PartialEq, Eq, Hash)]
+enum Place {
+    Existing(Inode),
+    /// By its folder and its name, since it need not exist.
+    Named(Inode, OsString),
+}
+
+pub struct OwnFiles {
+    state_dir: PathBuf,
+    /// What each single file is, in words.
+    files: HashMap<Place, String>,
+    /// The name of each pool, by its folder.
+    pools: HashMap<Inode, String>,
+    /// The inodes of the state's records, which are listed only for a file that has hard links.
+    records: OnceCell<HashSet<Inode>>,
+}
+
+impl OwnFiles {
+    pub fn new(config: &Config, state_dir: &Path) -> Self {
+        let mut files = HashMap::new();
+        let mut add =
+            |path: &Path, what: String| files.extend(places(path).map(|it| (it, what.clone())));
+        for path in FILES.into_iter().chain(SUBFOLDERS).chain([POOLS]).map(|it| state_dir.join(it))
+        {
+            add(&path, in_state(state_dir));
+            add(&draft_of(&path), in_state(state_dir));
+        }
+        config.key_files().for_each(|file| add(file, format!("the key file {}", file.display())));
+        config.file.iter().for_each(|file| add(file, "the daemon's configuration file".to_owned()));
+        let pools = config.pools.iter().filter_map(|pool| match &pool.source {
+            PoolSource::Directory(folder) => Some((inode(folder)?, pool.name.clone())),
+            PoolSource::Lvm { .. } => None,
+        });
+        Self {
+            state_dir: state_dir.to_owned(),
+            files,
+            pools: pools.collect(),
+            records: OnceCell::new(),
+        }
+    }
+
+    /// Refuses `path`, which need not exist, if it is one of the daemon's own files under any name.
+    /// Other files in the state folder or a pool's pass, since an operator may keep data there.
+    pub fn check(&self, path: &Path) -> Result<()> {
+        let metadata = fs::metadata(path).ok();
+        if metadata.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+            return Ok(());
+        }
+        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let [folder, outer] = [1, 2].map(|levels| path.ancestors().nth(levels).and_then(inode));
+        let is_subfolder = |name, folder: Option<Inode>| {
+            folder.is_some() && inode(&self.state_dir.join(name)) == folder
+        };
+        let is_in_state = || {
+            is_record(&path)
+                && (SUBFOLDERS.into_iter().any(|it| is_subfolder(it, folder))
+                    || is_subfolder(POOLS, outer))
+                || metadata.is_some_and(|it| {
+                    it.nlink() > 1 && self.records().contains(&(it.dev(), it.ino()))
+                })
+        };
+        let what = if let Some(what) = places(&path).find_map(|place| self.files.get(&place)) {
+            what.clone()
+        } else if let Some(pool) =
+            folder.and_then(|it| self.pools.get(&it)).filter(|_| pool::is_own_file(&path))
+        {
+            format!("one of the files of pool {pool}")
+        } else if is_in_state() {
+            in_state(&self.state_dir)
+        } else {
+            return Ok(());
+        };
+        bail!("it is {what}, which hosts must not reach. Give another path")
+    }
+
+    fn records(&self) -> &HashSet<Inode> {
+        self.records.get_or_init(|| {
+            let entries = SUBFOLDERS
+                .iter()
+                .flat_map(|it| fs::read_dir(self.state_dir.join(it)))
+                .flatten()
+                .flatten();
+            entries
+                .map(|entry| entry.path())
+                .filter(|it| is_record(it))
+                .filter_map(|it| inode(&it))
+                .collect()
+        })
+    }
+}
+
+fn in_state(state_dir: &Path) -> String {
+    format!("among the daemon's own files in the state folder {}", state_dir.display())
 }
 
 /// Whether a file in one of the state's subfolders is named as a record, a reservation store or the
@@ -36,52 +123,12 @@ fn is_record(path: &Path) -> bool {
     name.ends_with(".json") || Uuid::try_parse(name).is_ok()
 }
 
-/// A device and an inode number.
-type Inode = (u64, u64);
-
 fn inode(path: &Path) -> Option<Inode> {
     fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
-/// Where a regular file is or would be created, seen through links and bind mounts.
-struct Place {
-    real_path: PathBuf,
-    folder: Inode,
-    inode: Option<Inode>,
-    has_hard_links: bool,
-}
-
-impl Place {
-    fn of(path: &Path) -> Option<Self> {
-        let metadata = fs::metadata(path).ok();
-        if metadata.as_ref().is_some_and(|metadata| !metadata.is_file()) {
-            return None;
-        }
-        let real_path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        Some(Self {
-            folder: inode(real_path.parent()?)?,
-            inode: inode(path),
-            has_hard_links: metadata.is_some_and(|metadata| metadata.nlink() > 1),
-            real_path,
-        })
-    }
-
-    fn is(&self, file: &Path) -> bool {
-        self.inode.is_some() && self.inode == inode(file)
-            || self.real_path.file_name() == file.file_name()
-                && file.parent().and_then(inode) == Some(self.folder)
-    }
-
-    fn is_state_file(&self, state_dir: &Path) -> bool {
-        let is_in = |folder: &Path| {
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            let mut records = entries.map(|entry| entry.path()).filter(|path| is_record(path));
-            inode(folder) == Some(self.folder) && is_record(&self.real_path)
-                || self.is(folder)
-                || self.has_hard_links && records.any(|record| self.is(&record))
-        };
-        let files = FILES.map(|name| state_dir.join(name));
-        files.iter().any(|file| self.is(file) || self.is(&draft_of(file)))
-            || SUBFOLDERS.iter().any(|name| is_in(&state_dir.join(name)))
-    }
+fn places(path: &Path) -> impl Iterator<Item = Place> {
+    let named = path.parent().and_then(inode).zip(path.file_name());
+    let named = named.map(|(folder, name)| Place::Named(folder, name.to_owned()));
+    inode(path).map(Place::Existing).into_iter().chain(named)
 }

@@ -34,10 +34,13 @@ impl Loader<'_> {
         self.resources.descriptors += descriptors(wanted);
     }
 
+    pub fn count_volumes(&mut self, descriptors: usize) {
+        self.resources.descriptors += descriptors as u64;
+    }
+
     /// Refuses a namespace that would leave no descriptors for hosts and the control socket.
     pub(super) fn check_descriptors(&self, wanted: &Namespace) -> Result<()> {
-        let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-        let needed = descriptors(wanted);
+        let (limit, needed) = (descriptor_limit(), descriptors(wanted));
         ensure!(
             needed == 0
                 || self.resources.descriptors + needed <= for_namespaces(self.config, limit),
@@ -72,6 +75,16 @@ impl Loader<'_> {
         self.resources.planned_bytes += RECORD_BYTES + stores * ReservationStore::BYTES as u64;
         self.has_new_identifiers = true;
     }
+}
+
+/// How many descriptors the namespaces of `config` leave for volumes.
+pub fn spare_descriptors(config: &Config) -> usize {
+    let used = config.namespaces().map(descriptors).sum();
+    for_namespaces(config, descriptor_limit()).saturating_sub(used) as usize
+}
+
+fn descriptor_limit() -> u64 {
+    getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
 }
 
 /// The descriptors for a namespace's drive and reservation store. A standby counts them too, since

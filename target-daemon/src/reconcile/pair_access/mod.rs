@@ -21,6 +21,7 @@ use tracing::{info, warn};
 pub use self::record::AdmissionRecord;
 pub use self::withheld::Withheld;
 use super::Reconciler;
+use crate::config::is_volume;
 
 #[derive(Default)]
 pub struct Promoted {
@@ -35,7 +36,7 @@ impl Reconciler {
         for export in &mut exports {
             self.withheld_from(&export.nqn).narrow(export);
         }
-        self.target.reconfigure(exports)
+        self.target.reconfigure(exports, |nqn| !is_volume(nqn))
     }
 
     pub(super) fn withheld_from(&self, nqn: &Nqn) -> Withheld {

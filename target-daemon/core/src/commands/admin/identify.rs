@@ -1,5 +1,7 @@
 //! The Identify command, for each CNS value that the target supports.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use farblock_fabric::Transport;
 use farblock_fabric::target::{MAX_DEPTH, MAX_TRANSFER_BYTES};
 use farblock_nvme::admin::{EventMask, Identify, Subject};
@@ -141,8 +143,11 @@ fn namespace(found: &crate::namespace::Namespace) -> Namespace {
         u16::try_from((bytes / geometry.block_bytes).saturating_sub(1)).unwrap_or(0).into()
     };
     let mut it = Namespace::default();
+    let used = access.storage.as_ref().and_then(|it| Some(it.used_bytes.as_ref()?.load(Relaxed)));
+    it.features.set_thin(used.is_some());
+    let used = used.unwrap_or(u64::MAX).div_ceil(geometry.block_bytes.into()).min(geometry.blocks);
     (it.blocks, it.capacity, it.used) =
-        (geometry.blocks.into(), geometry.blocks.into(), geometry.blocks.into());
+        (geometry.blocks.into(), geometry.blocks.into(), used.into());
     it.bytes = u128::from(geometry.bytes()).into();
     it.formats[0].block_shift = geometry.block_bytes.ilog2() as u8;
     it.shared = 1;

@@ -36,6 +36,10 @@ pub(super) fn read(
     if arguments.bytes() != u64::from(command.sgl.length()) {
         return Err(Status::SGL_LENGTH_INVALID);
     }
+    let offset = usize::try_from(arguments.offset.get()).ok().filter(|offset| offset % 4 == 0);
+    let length = command.sgl.length() as usize;
+    // Where in the log page the bytes of `log` start.
+    let (offset, mut start) = (offset.unwrap_or(usize::MAX), 0);
     let log: Vec<u8> = match (arguments.log, context.subsystem.nqn.is_discovery()) {
         (LogId::DISCOVERY, true) => {
             let is_new = admin.discovery_seen.replace(cx.config.generation).is_none();
@@ -46,7 +50,14 @@ pub(super) fn read(
             let mut header = Header::default();
             header.generation = cx.config.generation.into();
             header.entries = (entries.len() as u64).into();
-            [header.as_bytes(), entries.as_bytes()].concat()
+            // A host reads a long log in many parts, so only the entries in this part are encoded.
+            // The header is as long as an entry.
+            let first = (offset / size_of::<Entry>()).min(entries.len());
+            let (count, header) = (length / size_of::<Entry>() + 2, header.as_bytes());
+            let entries = entries[first.saturating_sub(1)..].iter().take(count);
+            let entries = Vec::from_iter(entries.map(discovery_entry));
+            start = first * size_of::<Entry>();
+            [if first == 0 { header } else { &[] }, entries.as_bytes()].concat()
         }
         (LogId::ERRORS, false) => {
             let mut entries = context.controller.errors();
@@ -80,12 +91,11 @@ pub(super) fn read(
         }
         _ => return Err(Status::INVALID_LOG_PAGE),
     };
-    let offset = usize::try_from(arguments.offset.get()).ok().filter(|offset| offset % 4 == 0);
     // The ANA log page is as long as it could be by Identify, and nvme-cli reads all of that.
     let end = if arguments.log == LogId::ANA { MAX_ANA_BYTES } else { log.len() };
-    let offset = offset.filter(|&offset| offset <= end).ok_or(Status::INVALID_FIELD)?;
+    let offset = Some(offset - start).filter(|&it| it <= end).ok_or(Status::INVALID_FIELD)?;
     let mut part = log.get(offset..).unwrap_or_default().to_vec();
-    part.resize(command.sgl.length() as usize, 0);
+    part.resize(length, 0);
     admin.masked.retain(|&log| log != arguments.log || arguments.flags.retain_event());
     Ok(part)
 }
@@ -178,8 +188,16 @@ fn log_empty_discovery(cx: AdminContext<'_>, has_referrals: bool) {
     tracing::warn!(%host, %peer, reason, "discovery offers nothing to {host} at {peer}: {reason}");
 }
 
+/// What an entry of the Discovery log says.
+struct Offer {
+    kind: EntryKind,
+    subsystem: Nqn,
+    port_id: u16,
+    listener: Endpoint,
+}
+
 /// The Discovery log's entries, which depend on the host that reads it and on the address it used.
-fn discovery(cx: AdminContext<'_>) -> Vec<Entry> {
+fn discovery(cx: AdminContext<'_>) -> Vec<Offer> {
     let (host, local) = (&cx.context.controller.host, cx.local.socket.ip());
     let ports = cx.config.ports.iter().map(|(port, _)| port);
     let listeners = ports.filter_map(|port| Some((port, reachable(port.endpoint, local)?)));
@@ -187,15 +205,21 @@ fn discovery(cx: AdminContext<'_>) -> Vec<Entry> {
     let mut entries = Vec::new();
     for subsystem in cx.config.subsystems.values() {
         if !subsystem.nqn.is_discovery() && subsystem.export.access.allows(&host.nqn) {
-            for (port, at) in listeners.iter().filter(|it| it.0.offers(&subsystem.export)) {
-                entries.push(discovery_entry(EntryKind::STORAGE, &subsystem.nqn, (port.id, *at)));
+            for &(port, listener) in listeners.iter().filter(|it| it.0.offers(&subsystem.export)) {
+                let (kind, subsystem) = (EntryKind::STORAGE, subsystem.nqn.clone());
+                entries.push(Offer { kind, subsystem, port_id: port.id, listener });
             }
         }
     }
     let others = cx.config.referrals.iter().filter_map(|&it| reachable(it, local));
     let others = others.filter(|other| listeners.iter().all(|(_, own)| own != other));
-    entries
-        .extend(others.map(|it| discovery_entry(EntryKind::REFERRAL, &Nqn::discovery(), (0, it))));
+    let (kind, port_id) = (EntryKind::REFERRAL, 0);
+    entries.extend(others.map(|listener| Offer {
+        kind,
+        subsystem: Nqn::discovery(),
+        port_id,
+        listener,
+    }));
     entries
 }
 
@@ -211,11 +235,7 @@ fn reachable(mut endpoint: Endpoint, local: IpAddr) -> Option<Endpoint> {
     }
 }
 
-fn discovery_entry(
-    kind: EntryKind,
-    subsystem: &Nqn,
-    (port_id, listener): (u16, Endpoint),
-) -> Entry {
+fn discovery_entry(&Offer { kind, ref subsystem, port_id, listener }: &Offer) -> Entry {
     let ip = listener.socket.ip();
     let mut entry = Entry::default();
     (entry.transport, entry.details) = match listener.transport {

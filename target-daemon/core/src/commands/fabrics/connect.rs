@@ -100,14 +100,19 @@ pub(crate) fn connect(
     };
     let nqn = named.map_err(|error| invalid(BadParameter::HOST, error))?;
     let wanted = Nqn::from_wire(&data.subsystem).ok();
-    let Some(subsystem) = wanted.and_then(|wanted| config.subsystems.get(&wanted)) else {
+    let Some(subsystem) = wanted.as_ref().and_then(|wanted| config.subsystems.get(wanted)) else {
+        if let Some((wanted, prefix)) = wanted.zip(config.awaited_prefix)
+            && wanted.as_str().starts_with(prefix)
+        {
+            return Err(busy(format!("{wanted} may be in a pool that is offline")));
+        }
         let reason = format!("there is no subsystem {}", data.subsystem);
         return Err(invalid(BadParameter::SUBSYSTEM, reason));
     };
     if !subsystem.export.access.allows(&nqn) {
         let reason = format!(
             "it is not allowed to use {}. To let it in, add it with `farblockd host add`, \
-             --allow-host or [[subsystem.host]]",
+             --allow-host or [[subsystem.host]], or to a volume with `farblockd volume allow`",
             subsystem.nqn
         );
         return Err(Refusal(reason, Response::refusal(Status::CONNECT_INVALID_HOST)));

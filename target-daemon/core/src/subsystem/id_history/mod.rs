@@ -14,7 +14,7 @@ pub(crate) mod scan;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex};
 
@@ -145,31 +145,41 @@ impl IdHistories {
         self.all.lock().unwrap().entry(subsystem.clone()).or_insert_with(new).clone()
     }
 
-    /// Records that these subsystems are served from now on, and no others.
-    pub(crate) fn serve(&self, exports: &[SubsystemExport]) {
-        let ids = |export: &SubsystemExport| {
-            BTreeMap::from_iter(export.namespaces.iter().map(|it| (it.id, it.uuid)))
-        };
-        let served = BTreeMap::from_iter(exports.iter().map(|it| (&it.nqn, ids(it))));
-        served.keys().for_each(|subsystem| drop(self.of(subsystem)));
+    /// Records that `exports` are served from now on, and that the subsystems in `gone` are not.
+    pub(crate) fn serve(&self, exports: &[SubsystemExport], gone: &[Nqn]) {
+        for export in exports {
+            let ids = export.namespaces.iter().map(|it| (it.id, it.uuid)).collect();
+            self.of(&export.nqn).change(|record| record.serve(&ids) && !record.paths.is_empty());
+        }
+        for subsystem in gone {
+            self.of(subsystem)
+                .change(|record| record.serve(&BTreeMap::new()) && !record.paths.is_empty());
+        }
+        // A history that is served, or that a controller has, has other references.
+        let served = BTreeSet::from_iter(exports.iter().map(|it| &it.nqn));
         self.all.lock().unwrap().retain(|subsystem, history| {
-            let ids = served.get(subsystem);
-            history.change(|record| record.serve(ids.unwrap_or(&BTreeMap::new())));
-            let is_in_use = ids.is_some() || Arc::strong_count(history) > 1;
-            is_in_use || !history.record.lock().unwrap().paths.is_empty()
+            Arc::strong_count(history) > 1
+                || served.contains(subsystem)
+                || !history.record.lock().unwrap().paths.is_empty()
         });
     }
 
-    /// A copy of every record. Its paths have new `Arc`s, so that the copy is not taken for a
-    /// controller.
+    /// Drops the history of a subsystem that will never be served again.
+    pub(crate) fn forget(&self, subsystem: &Nqn) {
+        let history = self.all.lock().unwrap().remove(subsystem);
+        history.iter().for_each(|it| it.change(|record| !record.paths.is_empty()));
+    }
+
+    /// A copy of each record that has paths, since the others hide nothing after a restart. Its
+    /// paths have new `Arc`s, so that the copy is not taken for a controller.
     fn records(&self) -> BTreeMap<Nqn, Record> {
-        let all = self.all.lock().unwrap();
-        let copy = |Record { generation, ids, paths }: &Record| Record {
-            generation: *generation,
-            ids: ids.clone(),
-            paths: paths.iter().map(|(path, &it)| (Arc::new(HostPath::clone(path)), it)).collect(),
+        let copy = |(nqn, history): (&Nqn, &Arc<IdHistory>)| {
+            let Record { generation, ids, paths } = &*history.record.lock().unwrap();
+            let copies = paths.iter().map(|(path, &it)| (Arc::new(HostPath::clone(path)), it));
+            let record =
+                || Record { generation: *generation, ids: ids.clone(), paths: copies.collect() };
+            (!paths.is_empty() && !ids.is_empty()).then(|| (nqn.clone(), record()))
         };
-        let records = all.iter().map(|(nqn, it)| (nqn.clone(), copy(&it.record.lock().unwrap())));
-        records.filter(|(_, record)| !record.ids.is_empty()).collect()
+        self.all.lock().unwrap().iter().filter_map(copy).collect()
     }
 }

@@ -7,9 +7,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use farblock_target::config::{Config, File, Locations};
-use farblock_target_api::Client;
+use farblock_target_api::routes::VolumeQuery;
+use farblock_target_api::{Action, Change, Client, Flags};
+use serde::de::DeserializeOwned;
 
 use super::values::absolute;
+use crate::output::{print, print_lines, print_outcome};
 
 #[derive(Args)]
 pub struct Common {
@@ -43,6 +46,13 @@ pub struct DaemonArgs {
 }
 
 impl Common {
+    /// Makes a change, and prints its outcome.
+    pub async fn change(&self, action: Action, flags: Flags) -> Result<()> {
+        let change = Change { action, flags: Flags { dry_run: self.dry_run, ..flags } };
+        let json = self.call.daemon.client()?.change_json(&change).await?;
+        print_outcome(&json, self.call.json, self.dry_run)
+    }
+
     /// Gives these flags to each innermost subcommand of `command`.
     pub fn add_to(command: Command) -> Command {
         if command.has_subcommands() {
@@ -57,6 +67,18 @@ impl Common {
             Some((_, inner)) => Self::read(inner),
             None => Self::from_arg_matches(matches),
         }
+    }
+}
+
+impl Call {
+    /// Asks for pools, volumes or snapshots, and prints the answer as it is or as `text` has it.
+    pub async fn show<T: DeserializeOwned>(
+        &self,
+        query: VolumeQuery,
+        text: fn(&T) -> Vec<String>,
+    ) -> Result<()> {
+        let json = self.daemon.lenient_client()?.volumes_json(&query).await?;
+        if self.json { print(json) } else { print_lines(&text(&serde_json::from_slice(&json)?)) }
     }
 }
 

@@ -87,7 +87,9 @@ impl Serve {
             user: self.user,
             listens_by_default,
             listeners,
-            subsystems: vec![Subsystem { namespaces, ..Subsystem::new(self.nqn, access) }],
+            subsystems: [Subsystem { namespaces, ..Subsystem::new(self.nqn, access) }]
+                .into_iter()
+                .collect(),
             ..Config::default()
         })
     }

@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 pub struct Caps {
     /// The most commands in a second, or none
     #[arg(long, value_name = "N", value_parser = iops)]
-    max_iops: Option<Value>,
+    pub max_iops: Option<Value>,
     /// The most data in a second, such as 200M, or none
     #[arg(long, value_name = "SIZE", value_parser = bandwidth)]
-    max_bandwidth: Option<Value>,
+    pub max_bandwidth: Option<Value>,
 }
 
 impl Caps {

@@ -1,5 +1,7 @@
 //! The status as text, for `farblockd status` and the log.
 
+pub mod volumes;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use farblock_fabric::{Size, printable};
@@ -8,7 +10,7 @@ use farblock_target_api::status::{
     Reservations, Status, Subsystem,
 };
 use farblock_target_core::AnaState;
-use farblock_target_core::export::NamespaceExport;
+use farblock_target_core::export::{Limits, NamespaceExport};
 
 /// The names of the RTYPE values, from 1.
 const RESERVATION_TYPES: [&str; 6] = [
@@ -20,7 +22,11 @@ const RESERVATION_TYPES: [&str; 6] = [
     "exclusive access, all registrants",
 ];
 
-pub fn status(status: &Status) -> String {
+/// With more subsystems than this, each gets one line. With more volumes, only those in trouble do.
+const MAX_IN_FULL: usize = 20;
+
+/// `in_full` describes every subsystem and volume at length, however many there are.
+pub fn status(status: &Status, in_full: bool) -> String {
     let config = status.config.as_ref().map(|file| format!(", configured by {file}"));
     let mut lines = vec![format!("farblockd {}{}", status.version, config.unwrap_or_default())];
     if let Some(error) = &status.reload_error {
@@ -49,11 +55,71 @@ pub fn status(status: &Status) -> String {
         lines.extend(error.iter().map(|error| format!("  its health cannot be read: {error}")));
         lines.extend(health.iter().map(|it| format!("  {}", self::health(it))));
     }
-    for it in &status.subsystems {
+    status.pools.iter().for_each(|pool| volumes::pool(pool, &mut lines));
+    let (volumes, own): (Vec<_>, Vec<_>) =
+        status.subsystems.iter().partition(|it| it.volume.is_some());
+    let is_long = |it: &&Subsystem| {
+        in_full || is_troubled(it) || it.volume.is_none() && own.len() <= MAX_IN_FULL
+    };
+    let (long, mut short): (Vec<_>, Vec<_>) = status.subsystems.iter().partition(is_long);
+    for it in long {
         lines.push(String::new());
         subsystem(it, &mut lines);
     }
+    let is_abridged = !short.is_empty();
+    short.retain(|it| it.volume.is_none() || volumes.len() <= MAX_IN_FULL);
+    if !short.is_empty() {
+        lines.push(String::new());
+        lines.extend(table(
+            ["NAME", "NAMESPACES", "SIZE", "USED", "CONNECTED"],
+            short.into_iter().map(summary),
+        ));
+    }
+    if is_abridged {
+        lines.extend([
+            String::new(),
+            "For more, run `farblockd status --all` or `farblockd volume list`.".to_owned(),
+        ]);
+    }
     lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+fn is_troubled(it: &Subsystem) -> bool {
+    it.namespaces.iter().any(|it| it.offline.is_some())
+        || it.grants.values().any(|it| it.key_error.is_some())
+        || !it.withheld.is_empty()
+}
+
+fn summary(it: &Subsystem) -> [String; 5] {
+    let name = it.volume.as_ref().map_or(it.nqn.clone(), ToString::to_string);
+    let size = it.namespaces.iter().fold(0, |sum: u64, it| sum.saturating_add(it.size_bytes));
+    let hosts = Vec::from_iter(it.connected_hosts.iter().map(|it| &it.nqn));
+    [
+        name + &it.role.map(|role| format!(" ({role})")).unwrap_or_default(),
+        it.namespaces.len().to_string(),
+        Size(size).to_string(),
+        optional_size(it.namespaces.first().and_then(|it| it.used_bytes)),
+        few_hosts(&hosts),
+    ]
+}
+
+fn optional_size(bytes: Option<u64>) -> String {
+    bytes.map_or("-".to_owned(), |bytes| Size(bytes).to_string())
+}
+
+fn few_hosts(hosts: &[&String]) -> String {
+    match hosts {
+        [] => "-".to_owned(),
+        [only] => only.to_string(),
+        _ => format!("{} hosts", hosts.len()),
+    }
+}
+
+fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Vec<String> {
+    farblock_fabric::columns([header.map(str::to_owned)].into_iter().chain(rows))
 }
 
 fn listener(listener: &Listener) -> String {
@@ -149,6 +215,7 @@ pub(crate) fn namespace(namespace: &Namespace) -> String {
     let mode =
         if namespace.read_only { "read-only".into() } else { format!("write-{write_cache}") };
     let mut text = format!("namespace {id}: {path}, {size} in {block_size}-byte blocks, {mode}");
+    text.extend(namespace.used_bytes.map(|bytes| format!(", {} used", Size(bytes))));
     if namespace.ana_group != 1 {
         text += &format!(", group {}", namespace.ana_group);
     }
@@ -196,6 +263,14 @@ pub(crate) fn caps(caps: Caps) -> Option<String> {
     let iops = caps.max_iops.map(|iops| format!("{iops} IOPS"));
     let bandwidth = caps.max_bandwidth.map(|bytes| format!("{}/s", Size(bytes.get())));
     iops.into_iter().chain(bandwidth).reduce(|iops, bandwidth| format!("{iops} and {bandwidth}"))
+}
+
+/// The sentence for a change of something's caps.
+pub(crate) fn limit(name: &str, limits: Limits) -> String {
+    match caps(Caps { max_iops: limits.iops, max_bandwidth: limits.bytes_per_second }) {
+        None => format!("lift the limits of {name}"),
+        Some(caps) => format!("limit {name} to {caps}"),
+    }
 }
 
 fn at_most(limits: Caps) -> String {

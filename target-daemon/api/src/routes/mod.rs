@@ -1,5 +1,7 @@
 //! How each call is written in HTTP. The client encodes calls, and the daemon decodes them.
 
+mod volumes;
+
 use std::fmt::Display;
 use std::str::FromStr;
 
@@ -10,9 +12,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::change::{Action, Adoption, Change, Flags, Item, Keys};
+pub use self::volumes::{ESTIMATE_HEADER, VolumeQuery};
+pub(crate) use self::volumes::{export_path, import_path};
+use crate::change::{Action, Adoption, Change, Item, Keys};
 use crate::error::Error;
 use crate::error::ErrorCode::{InvalidRequest, NoSuchRoute};
+use crate::volume::{Import, Name};
 
 pub(crate) const STATUS_PATH: &str = "/v1/status";
 
@@ -22,6 +27,12 @@ pub enum Call {
     /// Asks for one item's part of the status.
     Show(Item),
     Change(Change),
+    Volumes(VolumeQuery),
+    /// Asks for a snapshot as a stream, or for its changes since another.
+    Export {
+        snapshot: Name,
+        since: Option<Name>,
+    },
     /// The path takes only these methods, as an `Allow` header lists them.
     WrongMethod(&'static str),
 }
@@ -40,9 +51,20 @@ struct AdoptBody {
     reset_reservations: bool,
 }
 
+/// The volume and the options of a request that is an import, whose body is a stream of any length.
+/// Every other request is for [`decode`].
+pub fn decode_import(method: &Method, uri: &Uri) -> Result<Option<(Name, Import)>, Error> {
+    let volume = uri.path().strip_prefix("/v1/volumes/").and_then(|it| it.strip_suffix("/import"));
+    let volume = volume.filter(|volume| method == Method::POST && !volume.contains('/'));
+    volume.map(|volume| Ok((name(volume)?, query(uri)?))).transpose()
+}
+
 pub fn decode(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Error> {
     let unknown = || NoSuchRoute.with(format!("there is no such call. Try GET {STATUS_PATH}"));
     let segments = Vec::from_iter(uri.path().strip_prefix("/v1/").ok_or_else(unknown)?.split('/'));
+    if let ["volumes" | "snapshots", ..] | ["pools"] = segments[..] {
+        return volumes::decode(method.as_str(), &segments, uri, body)?.ok_or_else(unknown);
+    }
     let action = match (decode_item(&segments)?, method.as_str()) {
         (Some(item), "GET") => return Ok(Call::Show(item)),
         (Some(item), "PUT") => Action::Put(item, keys(body)?),
@@ -57,13 +79,14 @@ pub fn decode(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Error> {
         (None, _) if decode_post(&segments, &[]) == Ok(None) => return Err(unknown()),
         (None, _) => return Ok(Call::WrongMethod("POST")),
     };
-    Ok(Call::Change(Change { action, flags: flags(uri.query().unwrap_or_default())? }))
+    Ok(Call::Change(Change { action, flags: query(uri)? }))
 }
 
 fn decode_item(segments: &[&str]) -> Result<Option<Item>, Error> {
     Ok(Some(match *segments {
         ["listeners", address] => Item::Listener(name(address)?),
         ["referrals", address] => Item::Referral(name(address)?),
+        ["pools", pool] => Item::Pool(name(pool)?),
         ["subsystems", nqn] => Item::Subsystem(name(nqn)?),
         ["subsystems", nqn, "hosts", host] => Item::Host(name(nqn)?, name(host)?),
         ["subsystems", nqn, "namespaces", nsid] => Item::Namespace(name(nqn)?, Nsid(name(nsid)?)),
@@ -104,6 +127,7 @@ pub(crate) fn encode(Change { action, flags }: &Change) -> (Method, String, Valu
         Action::Put(item, keys) => (Method::PUT, item_path(item), object(keys)),
         Action::Patch(item, keys) => (Method::PATCH, item_path(item), object(keys)),
         Action::Remove(item) => (Method::DELETE, item_path(item), json!({})),
+        Action::Volume(action) => volumes::encode(action),
         Action::Ana(change) => (Method::PUT, "ana".to_owned(), json!(change)),
         Action::Reload => (Method::POST, "reload".to_owned(), json!({})),
         Action::Disconnect(None, host) => (Method::POST, disconnect(host), json!({})),
@@ -120,11 +144,19 @@ pub(crate) fn encode(Change { action, flags }: &Change) -> (Method, String, Valu
             post(nqn, &format!("namespaces/{nsid}/adopt"), json!(body))
         }
     };
-    // Flags that are not set are left out, because an older daemon refuses those that it lacks.
-    let flags = json!(flags);
-    let set = flags.as_object().into_iter().flatten().filter(|(_, is_set)| **is_set == true);
-    let query = Vec::from_iter(set.map(|(name, _)| format!("{name}=true"))).join("&");
-    (method, format!("/v1/{path}?{query}"), body)
+    (method, with_query(&path, flags), body)
+}
+
+/// Options that are not set are left out, because an older daemon refuses those that it lacks.
+fn with_query(path: &str, options: &impl Serialize) -> String {
+    let pair = |(key, value): (&String, &Value)| match value {
+        Value::Bool(true) => Some(format!("{key}=true")),
+        Value::String(text) => Some(format!("{key}={}", segment(text))),
+        _ => None,
+    };
+    let options = json!(options);
+    let pairs = Vec::from_iter(options.as_object().into_iter().flatten().filter_map(pair));
+    format!("/v1/{path}?{}", pairs.join("&"))
 }
 
 fn segment(name: &dyn Display) -> String {
@@ -135,6 +167,7 @@ fn item_path(item: &Item) -> String {
     match item {
         Item::Listener(address) => format!("listeners/{}", segment(address)),
         Item::Referral(address) => format!("referrals/{}", segment(address)),
+        Item::Pool(pool) => format!("pools/{}", segment(pool)),
         Item::Subsystem(nqn) => format!("subsystems/{}", segment(nqn)),
         Item::Host(nqn, host) => format!("subsystems/{}/hosts/{}", segment(nqn), segment(host)),
         Item::Namespace(nqn, nsid) => format!("subsystems/{}/namespaces/{nsid}", segment(nqn)),
@@ -163,25 +196,27 @@ fn keys(body: &[u8]) -> Result<Keys, Error> {
 }
 
 /// Refuses a body, because ignoring a `dry_run` in it would turn a dry run into a real one.
-fn no_body(body: &[u8], action: Action) -> Result<Action, Error> {
+fn no_body<T>(body: &[u8], action: T) -> Result<T, Error> {
     let refusal = || InvalidRequest.with("this call takes no body. Its flags go in the query");
     if keys(body)?.is_empty() { Ok(action) } else { Err(refusal()) }
 }
 
-fn flags(query: &str) -> Result<Flags, Error> {
-    let mut flags = json!(Flags::default());
-    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        let invalid = || {
-            InvalidRequest.with(format!(
-                "{pair:?} in the query: give dry_run, allow_shrink, force, forget or init, as true \
-                 or false"
-            ))
-        };
+/// Reads the query into a struct of flags and optional texts.
+fn query<T: Default + Serialize + DeserializeOwned>(uri: &Uri) -> Result<T, Error> {
+    let Value::Object(mut options) = json!(T::default()) else { unreachable!("it is a struct") };
+    let known = Vec::from_iter(options.keys().cloned()).join(", ");
+    for pair in uri.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty()) {
+        let invalid =
+            |advice: &str| InvalidRequest.with(format!("{pair:?} in the query: {advice}"));
         let (key, value) = pair.split_once('=').unwrap_or((pair, "true"));
-        let is_set: bool = value.parse().map_err(|_| invalid())?;
-        *flags.get_mut(key).ok_or_else(invalid)? = is_set.into();
+        match options.get_mut(key).ok_or_else(|| invalid(&format!("this call takes {known}")))? {
+            Value::Bool(flag) => {
+                *flag = value.parse().map_err(|_| invalid("give true or false"))?
+            }
+            text => *text = name::<String>(value)?.into(),
+        }
     }
-    Ok(serde_json::from_value(flags).expect("each flag is still a boolean"))
+    Ok(serde_json::from_value(options.into()).expect("each option still has its type"))
 }
 
 #[cfg(test)]
@@ -189,15 +224,20 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::change::Flags;
+    use crate::volume::VolumeAction::*;
+    use crate::volume::{self, NewVolume, Permission};
 
     proptest! {
         #[test]
         fn the_daemon_decodes_the_call_that_its_client_encoded_whatever_the_names(
-            nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", nsid in 1..=65_536u32, kind in 0..13, flags: [bool; 5],
+            nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", nsid in 1..=65_536u32, kind in 0..21, flags: [bool; 6],
         ) {
             let (nqn, nsid) = (nqn.parse::<Nqn>().unwrap(), Nsid(nsid));
             let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
             let adoption = Adoption { keep_identifiers: true, reset_reservations: false };
+            let [volume, snapshot] = ["db", "db@a.b"].map(|name| name.parse::<Name>().unwrap());
+            let labels = [(nqn.to_string(), None)].into();
             let action = match kind {
                 0 => Action::Put(Item::Host(nqn.clone(), nqn), keys),
                 1 => Action::Patch(Item::Namespace(nqn, nsid), keys),
@@ -211,10 +251,18 @@ mod tests {
                 9 => Action::Disconnect(None, nqn),
                 10 => Action::Adopt(nqn, nsid, Some("/a".into()), adoption),
                 11 => Action::Reload,
+                12 => Action::Put(Item::Pool("fast".into()), keys),
+                13 => Action::Volume(Create(volume, NewVolume { from: Some(snapshot), ..NewVolume::default() }.into())),
+                14 => Action::Volume(Update(volume, volume::Update { max_iops: Some(Value::Null), labels, ..Default::default() })),
+                15 => Action::Volume(Allow(snapshot, nqn, Permission { read_only: true })),
+                16 => Action::Volume(Revoke(volume, nqn)),
+                17 => Action::Volume(Snapshot(vec![snapshot])),
+                18 => Action::Volume(Rollback(volume, volume::Rollback { snapshot: "a".into(), uuid: None })),
+                19 => Action::Volume(Delete(if flags[0] { volume } else { snapshot })),
                 _ => Action::Remove(Item::Listener("rdma://[fe80::1]:1".into())),
             };
-            let [dry_run, allow_shrink, forget, init, force] = flags;
-            let change = Change { action, flags: Flags { dry_run, allow_shrink, forget, init, force } };
+            let [dry_run, allow_shrink, forget, init, force, with_snapshots] = flags;
+            let change = Change { action, flags: Flags { dry_run, allow_shrink, forget, init, force, with_snapshots } };
             let (method, uri, body) = encode(&change);
             prop_assert_eq!(uri.contains("init="), init, "an older daemon would refuse it");
             let decoded = decode(&method, &uri.parse()?, body.to_string().as_bytes());

@@ -1,0 +1,132 @@
+//! Pools, volumes and snapshots as text.
+
+use farblock_fabric::Size;
+use farblock_target_api::volume::{Pool, Volume};
+
+use super::{caps, few_hosts, optional_size, table};
+
+pub fn pools(pools: &[Pool]) -> Vec<String> {
+    let row = |it: &Pool| {
+        let [used, metadata] = percentages(it);
+        let sizes =
+            [it.size_bytes, it.used_bytes, it.provisioned_bytes].map(|it| Size(it).to_string());
+        let [size, used_bytes, provisioned] = sizes;
+        let counts = [it.volumes, it.snapshots].map(|it| it.to_string());
+        let [volumes, snapshots] = counts;
+        let snapshots = if it.takes_snapshots { snapshots } else { "unsupported".to_owned() };
+        let mut row = [
+            it.name.clone(),
+            place(it),
+            size,
+            format!("{used_bytes} ({used})"),
+            metadata,
+            provisioned,
+            volumes,
+            snapshots,
+        ];
+        if it.offline.is_some() {
+            row[2..].fill("-".to_owned());
+        }
+        row
+    };
+    let header =
+        ["NAME", "PLACE", "SIZE", "USED", "METADATA", "PROVISIONED", "VOLUMES", "SNAPSHOTS"];
+    let mut lines = table(header, pools.iter().map(row));
+    lines.extend(pools.iter().flat_map(troubles));
+    lines
+}
+
+/// A pool's lines in the status.
+pub(super) fn pool(it: &Pool, lines: &mut Vec<String>) {
+    if it.offline.is_none() {
+        let (Pool { name, volumes, snapshots, .. }, [used, metadata]) = (it, percentages(it));
+        lines.push(format!(
+            "pool {name}: {}, {} of {} used ({used}), metadata {metadata}, volumes {volumes}, snapshots {snapshots}",
+            place(it),
+            Size(it.used_bytes),
+            Size(it.size_bytes)
+        ));
+    }
+    lines.extend(troubles(it));
+}
+
+fn troubles(Pool { name, offline, warnings, .. }: &Pool) -> impl Iterator<Item = String> {
+    let offline = offline.iter().map(move |reason| format!("pool {name} is OFFLINE: {reason}"));
+    offline.chain(warnings.iter().map(move |warning| format!("WARNING for pool {name}: {warning}")))
+}
+
+fn place(pool: &Pool) -> String {
+    pool.lvm.clone().or(pool.directory.clone()).unwrap_or_default()
+}
+
+fn percentages(pool: &Pool) -> [String; 2] {
+    let data = pool.used_bytes as f64 / pool.size_bytes.max(1) as f64;
+    [data, pool.metadata_used_ratio].map(|ratio| format!("{:.0}%", ratio * 100.0))
+}
+
+pub fn volumes(volumes: &[Volume]) -> Vec<String> {
+    let row = |it: &Volume| {
+        let state = match (&it.offline, it.connected_hosts.is_empty()) {
+            (Some(_), _) => "OFFLINE",
+            (None, true) => "idle",
+            (None, false) => "in use",
+        };
+        let (size, hosts) =
+            (Size(it.size_bytes).to_string(), few_hosts(&Vec::from_iter(it.hosts.keys())));
+        [
+            it.name.to_string(),
+            it.pool.clone(),
+            size,
+            optional_size(it.used_bytes),
+            state.to_owned(),
+            hosts,
+            labels(it),
+        ]
+    };
+    table(["NAME", "POOL", "SIZE", "USED", "STATE", "HOSTS", "LABELS"], volumes.iter().map(row))
+}
+
+pub fn snapshots(snapshots: &[Volume]) -> Vec<String> {
+    let row = |it: &Volume| {
+        let hosts = few_hosts(&Vec::from_iter(it.hosts.keys()));
+        [
+            it.name.to_string(),
+            it.pool.clone(),
+            Size(it.size_bytes).to_string(),
+            it.created.clone(),
+            hosts,
+            labels(it),
+        ]
+    };
+    table(["NAME", "POOL", "SIZE", "TAKEN", "HOSTS", "LABELS"], snapshots.iter().map(row))
+}
+
+fn labels(volume: &Volume) -> String {
+    Vec::from_iter(volume.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
+}
+
+pub fn volume(it: &Volume) -> Vec<String> {
+    let mut rows = vec![("name", it.name.to_string())];
+    rows.extend(it.offline.clone().map(|reason| ("OFFLINE", reason)));
+    rows.extend([
+        ("pool", it.pool.clone()),
+        ("size", format!("{} in {}-byte blocks", Size(it.size_bytes).exact(), it.block_size)),
+        ("used", optional_size(it.used_bytes)),
+        ("nqn", it.nqn.clone()),
+        ("namespace", format!("{}, uuid {}", it.nsid, it.uuid)),
+        ("path", it.path.clone()),
+        ("created", it.created.clone()),
+    ]);
+    rows.extend(it.origin.as_ref().map(|origin| ("origin", origin.to_string())));
+    rows.extend(it.shared.then(|| ("shared", "several hosts may write".to_owned())));
+    for (host, permission) in &it.hosts {
+        let state = if it.connected_hosts.contains(host) { ", connected" } else { "" };
+        rows.push((
+            if permission.read_only { "reader" } else { "writer" },
+            format!("{host}{state}"),
+        ));
+    }
+    rows.extend(caps(it.caps).map(|caps| ("at most", caps)));
+    rows.extend(it.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
+    farblock_fabric::columns(rows.into_iter().map(|(key, value)| [key.to_owned(), value]))
+}

@@ -1,0 +1,125 @@
+//! Volumes and snapshots: what the pools hold, and the subsystem that serves each.
+//!
+//! A volume is in no configuration file. Its pool has its record, and a change touches only that
+//! record and that one subsystem, however many there are. One change is made at a time, beside any
+//! change of the configuration, and the status never waits for one.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `catalog` | What there is, in memory |
+//! | `pools`, `watch` | Opening pools, and keeping an eye on them |
+//! | `device`, `serve` | Opening an image, and giving the target its subsystem |
+//! | `draft` | Making new images exist, all of them or none |
+//! | `create`, `update`, `hosts`, `snapshot`, `rollback`, `delete` | One kind of call each |
+//! | `export`, `import`, `diff` | Backups, and their format |
+//! | `status` | Reports |
+
+mod catalog;
+mod create;
+mod delete;
+mod device;
+pub mod diff;
+mod draft;
+mod export;
+mod hosts;
+mod import;
+mod pools;
+mod rollback;
+mod serve;
+mod snapshot;
+mod status;
+mod update;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::time::Duration;
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use farblock_nvme::Nqn;
+use farblock_target_api::volume::VolumeAction;
+use farblock_target_api::{Error, ErrorCode, Flags, Outcome};
+use farblock_target_core::Target;
+use farblock_target_core::export::Grant;
+use tracing::{info, warn};
+use uuid::Uuid;
+
+use self::catalog::Catalog;
+pub use self::pools::{NewPools, inspect_pools};
+pub use self::status::ServedVolume;
+use crate::config::KeyFiles;
+
+pub struct Volumes {
+    target: Arc<Target>,
+    state_dir: PathBuf,
+    settings: ArcSwap<Settings>,
+    /// This is never held over I/O.
+    catalog: RwLock<Catalog>,
+    /// Held during each change, including those that `watch` makes.
+    change_lock: Mutex<()>,
+    /// The UUIDs of the snapshots that exports and imports are reading.
+    pins: Mutex<Vec<Weak<Uuid>>>,
+}
+
+/// What the configuration decides for all volumes.
+#[derive(Default, PartialEq)]
+pub struct Settings {
+    /// The hosts that must prove a key.
+    pub keys: BTreeMap<Nqn, (KeyFiles, Grant)>,
+    pub offline_timeout: Duration,
+    /// How many images fit under the limit on open files.
+    pub max_open: usize,
+}
+
+impl Volumes {
+    /// Volumes with no pools yet.
+    pub fn new(target: Arc<Target>, state_dir: PathBuf, settings: Settings) -> Arc<Self> {
+        let (catalog, change_lock, pins) = Default::default();
+        let settings = ArcSwap::from_pointee(settings);
+        Arc::new(Self { target, state_dir, settings, catalog, change_lock, pins })
+    }
+
+    pub fn change(&self, action: &VolumeAction, flags: Flags) -> Result<Outcome, Error> {
+        let _guard = self.change_lock.lock();
+        let outcome = match action {
+            VolumeAction::Create(name, volume) => self.create(name, volume, flags),
+            VolumeAction::Update(name, update) => self.update(name, update, flags),
+            VolumeAction::Allow(name, host, permission) => {
+                self.allow(name, host, *permission, flags)
+            }
+            VolumeAction::Revoke(name, host) => self.revoke(name, host, flags),
+            VolumeAction::Snapshot(names) => self.snapshot(names, flags),
+            VolumeAction::Rollback(name, rollback) => self.rollback(name, rollback, flags),
+            VolumeAction::Delete(name) => self.delete(name, flags),
+        };
+        answer(outcome, flags)
+    }
+}
+
+/// Logs what a call has done, or gives its error a code.
+fn answer(outcome: Result<Outcome>, flags: Flags) -> Result<Outcome, Error> {
+    let outcome = outcome.map_err(with_code)?;
+    if !flags.dry_run {
+        outcome.changes.iter().for_each(|change| info!("changed: {change}"));
+        outcome.warnings.iter().for_each(|warning| warn!("{warning}"));
+    }
+    Ok(outcome)
+}
+
+fn with_code(error: anyhow::Error) -> Error {
+    let is_full =
+        |it: &io::Error| matches!(it.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+    let code = match (error.downcast_ref::<Error>(), error.downcast_ref()) {
+        (Some(error), _) => error.code,
+        (_, Some(error)) if is_full(error) => ErrorCode::PoolFull,
+        _ => ErrorCode::Conflict,
+    };
+    code.with(format!("{error:#}"))
+}
+
+fn invalid(message: impl ToString) -> Error {
+    ErrorCode::InvalidRequest.with(message)
+}

@@ -1,0 +1,252 @@
+//! Opening the configured pools, and letting go of those that leave the configuration.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use farblock_target_api::Flags;
+use tracing::{info, warn};
+use uuid::Uuid;
+
+use super::Volumes;
+use super::catalog::{Image, OpenPool, PoolEntry};
+use crate::config::{PoolSource, Pools, VOLUME_PREFIX};
+use crate::pool::{self, Opened, Record};
+use crate::state::POOLS;
+use crate::sys::durable;
+
+/// How long a start waits for its pools. Those that take longer come online afterwards.
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A pool that has been opened, and the images that count in it.
+pub type Contents = (Arc<OpenPool>, Vec<Record>);
+
+/// The pools that a change of the configuration adds and removes.
+#[derive(Default)]
+pub struct NewPools {
+    added: Vec<(PoolSource, Contents)>,
+    removed: Vec<String>,
+    pub changes: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// Refuses pools that a start could not open, and changes nothing.
+pub fn inspect_pools(pools: &Pools, state_dir: &Path) -> Result<()> {
+    pools.iter().try_for_each(|it| {
+        pool::inspect(&it.source, marker(state_dir, &it.source))
+            .with_context(|| cannot_use(&it.name, &it.source))
+    })
+}
+
+fn marker(state_dir: &Path, source: &PoolSource) -> PathBuf {
+    let name = Uuid::new_v5(&Uuid::NAMESPACE_OID, source.to_string().as_bytes());
+    state_dir.join(POOLS).join(format!("{name}.used"))
+}
+
+fn cannot_use(name: &str, source: &PoolSource) -> String {
+    format!("cannot use {source} as pool {name}")
+}
+
+/// Opens a pool, and deletes what an interrupted change has left in it.
+pub fn open(name: &str, source: &PoolSource, state_dir: &Path) -> Result<Contents> {
+    let Opened { pool, records, mut damage } = pool::open(source, marker(state_dir, source))?;
+    let (records, garbage) = sort_out(records, &mut damage);
+    let space = Mutex::new(pool.space()?);
+    let pool =
+        OpenPool { name: name.to_owned(), storage: pool, damage, space, garbage: Mutex::default() };
+    for record in garbage {
+        info!("deleting {}, which an interrupted change has left", pool.path(&record).display());
+        pool.discard(&record);
+    }
+    Ok((pool.into(), records))
+}
+
+/// The records that count, and those that were replaced or whose change was never committed.
+fn sort_out(records: Vec<Record>, damage: &mut Vec<String>) -> (Vec<Record>, Vec<Record>) {
+    let uuids = HashSet::<_>::from_iter(records.iter().map(|it| it.uuid));
+    let is_uncommitted = |it: &Record| it.awaits.is_some_and(|uuid| !uuids.contains(&uuid));
+    let (mut garbage, mut records): (Vec<_>, Vec<_>) =
+        records.into_iter().partition(is_uncommitted);
+    records.sort_by_key(|it| (it.created, it.generation));
+    let mut newest = BTreeMap::new();
+    for record in records.into_iter().rev() {
+        match newest.entry(record.name.clone()) {
+            Entry::Vacant(entry) => _ = entry.insert(record),
+            Entry::Occupied(it)
+                if it.get().id == record.id && it.get().generation > record.generation =>
+            {
+                garbage.push(record)
+            }
+            Entry::Occupied(it) => damage.push(format!(
+                "the image {} is an older one named {}",
+                record.uuid.simple(),
+                it.key()
+            )),
+        }
+    }
+    (newest.into_values().collect(), garbage)
+}
+
+impl Volumes {
+    /// Opens `pools`, each on its own thread. One that cannot be opened is offline until it can.
+    pub fn start(self: &Arc<Self>, pools: &Pools) -> Result<()> {
+        let ((tried, all_tried), deadline) = (mpsc::channel(), Instant::now() + START_TIMEOUT);
+        let guard = self.change_lock.lock();
+        for it in pools.iter() {
+            self.add_pool(&it.name, it.source.clone(), Some(tried.clone()))?;
+        }
+        drop((guard, tried));
+        _ = all_tried.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        Ok(())
+    }
+
+    /// Enters a pool as offline, and starts its watcher, which drops `tried` after its first try.
+    fn add_pool(
+        self: &Arc<Self>,
+        name: &str,
+        source: PoolSource,
+        tried: Option<mpsc::Sender<()>>,
+    ) -> Result<()> {
+        let entry =
+            PoolEntry { source: source.into(), state: Err("it is being opened".to_owned()) };
+        let source = Arc::downgrade(&entry.source);
+        self.catalog.write().unwrap().pools.insert(name.to_owned(), entry);
+        self.update_awaited();
+        self.watch(name, source, tried).context("cannot start a thread")
+    }
+
+    /// Does all that can be refused of the change from `old` to `new`, and nothing that a host
+    /// could notice.
+    pub fn prepare_pools(&self, old: &Pools, new: &Pools, flags: Flags) -> Result<NewPools> {
+        let mut pools = NewPools::default();
+        for it in old.iter().filter(|it| new.get(&it.name) != Some(it)) {
+            let records =
+                Vec::from_iter(self.catalog().images_in(&it.name).map(|it| it.record.clone()));
+            for record in &records {
+                pools.warnings.extend(self.check_unused(record, flags)?);
+            }
+            let kept = format!(
+                "the volumes of pool {} are no longer served, and stay in {}",
+                it.name, it.source
+            );
+            pools.warnings.extend((!records.is_empty()).then_some(kept));
+            pools.changes.push(format!("remove pool {}", it.name));
+            pools.removed.push(it.name.clone());
+        }
+        for it in new.iter().filter(|it| old.get(&it.name) != Some(it)) {
+            let failed = || cannot_use(&it.name, &it.source);
+            pools.changes.push(format!("add pool {}: {}", it.name, it.source));
+            if let Some(old) = old.iter().find(|old| old.source == it.source) {
+                bail!("{} is pool {}. To rename that, remove it first", it.source, old.name);
+            } else if flags.dry_run {
+                pool::inspect(&it.source, marker(&self.state_dir, &it.source))
+                    .with_context(failed)?;
+                continue;
+            }
+            let contents = open(&it.name, &it.source, &self.state_dir).with_context(failed)?;
+            self.check_names(&contents.1, &pools.removed).with_context(failed)?;
+            pools.warnings.extend(contents.0.require_snapshots().err().map(|it| it.to_string()));
+            pools.added.push((it.source.clone(), contents));
+        }
+        Ok(pools)
+    }
+
+    pub fn commit_pools(self: &Arc<Self>, NewPools { added, removed, .. }: NewPools) -> Result<()> {
+        if added.is_empty() && removed.is_empty() {
+            return Ok(());
+        }
+        let (_guard, mut outcome) = (self.change_lock.lock(), Ok(()));
+        for name in removed {
+            let records =
+                Vec::from_iter(self.catalog().images_in(&name).map(|it| it.record.clone()));
+            outcome = outcome.and(self.stop_serving(&records));
+            let entry = self.catalog.write().unwrap().pools.remove(&name);
+            entry.iter().for_each(|it| _ = durable::remove(&marker(&self.state_dir, &it.source)));
+        }
+        self.update_awaited();
+        for (source, contents) in added {
+            outcome = outcome
+                .and(self.add_pool(&contents.0.name, source, None))
+                .and(self.bring_online(contents));
+        }
+        outcome
+    }
+
+    /// Refuses images whose names are taken, other than in the pools that are `leaving`.
+    pub(super) fn check_names(&self, records: &[Record], leaving: &[String]) -> Result<()> {
+        let catalog = self.catalog();
+        let mut others = records
+            .iter()
+            .flat_map(|it| [it.name.clone(), it.name.volume()])
+            .filter_map(|it| catalog.images.get(&it));
+        let Some(other) = others.find(|it| !leaving.contains(&it.pool.name)) else { return Ok(()) };
+        bail!(
+            "it has a volume named {}, and so has pool {}",
+            other.record.name.volume(),
+            other.pool.name
+        )
+    }
+
+    /// Serves the images of a pool that has been opened. Hold the change lock.
+    pub(super) fn bring_online(&self, (pool, records): Contents) -> Result<()> {
+        self.check_names(&records, &[])?;
+        pool.damage.iter().for_each(|damage| warn!("pool {}: {damage}", pool.name));
+        if pool.damage.is_empty() {
+            self.delete_other_stores(&pool, &records);
+        }
+        let count = records.iter().filter(|it| !it.is_snapshot()).count();
+        let served = self.serve(records.into_iter().map(|it| Image::closed(it, &pool)).collect());
+        info!("pool {} is online, with volumes: {count}", pool.name);
+        let mut catalog = self.catalog.write().unwrap();
+        catalog.pools.entry(pool.name.clone()).and_modify(|entry| entry.state = Ok(pool));
+        drop(catalog);
+        self.update_awaited();
+        served
+    }
+
+    fn delete_other_stores(&self, pool: &OpenPool, records: &[Record]) {
+        let names = HashSet::<_>::from_iter(records.iter().map(|it| it.uuid.to_string()));
+        for entry in fs::read_dir(self.stores(pool)).into_iter().flatten().flatten() {
+            if !names.contains(&*entry.file_name().to_string_lossy()) {
+                _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+
+    /// While some volumes are unknown, a host that asks for an unknown one must wait. A refusal
+    /// would make Linux give up its device.
+    fn update_awaited(&self) {
+        let is_whole = |it: &PoolEntry| it.state.as_ref().is_ok_and(|pool| pool.damage.is_empty());
+        let are_all_known = self.catalog().pools.values().all(is_whole);
+        self.target.await_subsystems((!are_all_known).then_some(VOLUME_PREFIX));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_replaced_and_uncommitted_images_are_garbage() {
+        let new = |name: &str| Record::new(name.parse().unwrap(), 512, 512);
+        let awaiting = |name, uuid| {
+            let mut record = new(name);
+            record.awaits = Some(uuid);
+            record
+        };
+        let (first, namesake) = (new("a"), new("b"));
+        let (second, newer) = (first.replaced_by(new("a")), new("b"));
+        let (committed, uncommitted) = (awaiting("a@x", second.uuid), awaiting("a@y", Uuid::max()));
+        let all = [&second, &first, &namesake, &newer, &committed, &uncommitted].map(Record::clone);
+        let mut damage = Vec::new();
+        let sorted = sort_out(all.into(), &mut damage);
+        assert_eq!(
+            (sorted, damage.len()),
+            ((vec![second, committed, newer], vec![uncommitted, first]), 1)
+        );
+    }
+}

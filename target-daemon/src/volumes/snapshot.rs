@@ -1,0 +1,86 @@
+//! Taking snapshots of one or several volumes at one instant.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use farblock_target_api::ErrorCode::AlreadyExists;
+use farblock_target_api::volume::Name;
+use farblock_target_api::{Flags, Outcome};
+use uuid::Uuid;
+
+use super::catalog::Image;
+use super::draft::{Draft, commit};
+use super::{Volumes, invalid};
+use crate::pool::Record;
+
+const MAX_AT_ONCE: usize = 256;
+
+impl Volumes {
+    pub(super) fn snapshot(&self, names: &[Name], flags: Flags) -> Result<Outcome> {
+        let names = BTreeSet::from_iter(names);
+        ensure!(
+            (1..=MAX_AT_ONCE).contains(&names.len()),
+            invalid(format!("name 1 to {MAX_AT_ONCE} snapshots"))
+        );
+        let (mut volumes, mut existing) = (Vec::new(), Vec::new());
+        for &name in &names {
+            ensure!(
+                name.snapshot().is_some(),
+                invalid(format!("name a snapshot, as in {name}@monday"))
+            );
+            volumes.push(self.get(&name.volume())?);
+            existing.extend(self.find(name)?);
+        }
+        if let [first, ..] = &existing[..] {
+            let Record { name, created, .. } = &*first.record;
+            let taken = format!(
+                "{name} exists already, from {}",
+                humantime::format_rfc3339_seconds(*created)
+            );
+            if existing.len() < names.len()
+                || existing.iter().any(|it| it.record.created != *created)
+            {
+                bail!(AlreadyExists.with(format!("{taken}. Delete it, or choose another name")));
+            }
+            return Ok(Outcome { warnings: vec![taken], ..self.outcome(Vec::new(), names) });
+        }
+        volumes
+            .iter()
+            .try_for_each(|it| it.pool.require_snapshots().and_then(|()| it.require_online()))?;
+        if !flags.dry_run {
+            let drafts =
+                self.copy_at_one_instant(&volumes, &names).context("no snapshot was taken")?;
+            self.serve(commit(drafts)?)?;
+        }
+        Ok(self.outcome(names.iter().map(|name| format!("take snapshot {name}")).collect(), names))
+    }
+
+    fn copy_at_one_instant(
+        &self,
+        volumes: &[Image],
+        names: &BTreeSet<&Name>,
+    ) -> Result<Vec<Draft>> {
+        let mut drafts = Vec::new();
+        for (Image { record, pool, .. }, &name) in volumes.iter().zip(names) {
+            let snapshot = snapshot_of(record, name.clone(), Uuid::new_v4());
+            drafts.push(Draft::begin_copy(record, snapshot, pool)?);
+        }
+        let namespaces =
+            Vec::from_iter(volumes.iter().map(|it| (it.record.nqn(), it.record.nsid())));
+        let created = self.target.with_writes_paused(&namespaces, || {
+            let mut pairs = drafts.iter().zip(volumes);
+            let now = SystemTime::now();
+            pairs.try_for_each(|(draft, volume)| draft.finish_copy(&volume.record)).map(|()| now)
+        })??;
+        drafts.iter_mut().for_each(|draft| draft.record.created = created);
+        Ok(drafts)
+    }
+}
+
+/// The record of a new snapshot. Backups know its contents by `contents`.
+pub fn snapshot_of(volume: &Record, name: Name, contents: Uuid) -> Record {
+    let mut record = Record::new(name, volume.size_bytes, volume.block_size);
+    (record.contents, record.labels) = (Some(contents), volume.labels.clone());
+    record
+}
