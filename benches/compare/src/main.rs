@@ -15,6 +15,7 @@ mod loads;
 mod pacing;
 mod queues;
 mod sharing;
+mod subsystems;
 mod table;
 mod targets;
 mod work;
@@ -69,6 +70,9 @@ struct Arguments {
     /// Measure caps and `max_depth` instead.
     #[arg(long)]
     limits: bool,
+    /// Measure the threads, descriptors and memory of a mount of N subsystems instead.
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "1000")]
+    subsystems: Option<usize>,
     /// Where to put the file that is served.
     #[arg(long, default_value = ".")]
     folder: PathBuf,
@@ -297,6 +301,8 @@ fn main() -> Result<()> {
     };
     if setup.arguments.limits {
         return pacing::measure(&setup);
+    } else if let Some(count) = setup.arguments.subsystems {
+        return subsystems::measure(&setup, count);
     } else if setup.arguments.costs {
         return costs::measure(setup);
     } else if setup.arguments.sharing {

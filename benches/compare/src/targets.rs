@@ -68,14 +68,18 @@ pub fn write_file(setup: &Setup) -> Result<()> {
 }
 
 impl Served {
+    fn new(server: Server) -> Self {
+        Self { server, port: 14420 + server as u16, crowd: None, process: None, made: Vec::new() }
+    }
+
+    /// `farblockd` with these `[[subsystem]]` tables. It is not stopped between turns.
+    pub fn with_subsystems(setup: &Setup, subsystems: &str) -> Result<Self> {
+        let mut served = Self::new(Server::Farblock);
+        served.launch_farblock(setup, subsystems).map(|()| served)
+    }
+
     pub fn start(setup: &Setup, server: Server, backend: Backend) -> Result<Self> {
-        let mut served = Self {
-            server,
-            port: 14420 + server as u16,
-            crowd: None,
-            process: None,
-            made: Vec::new(),
-        };
+        let mut served = Self::new(server);
         match server {
             Server::Farblock | Server::Crowded => served.farblock(setup, backend),
             Server::Spdk => served.spdk(setup, backend),
@@ -112,15 +116,21 @@ impl Served {
             Backend::Memory => format!("memory = '{}'", setup.namespace_bytes(backend)),
             Backend::File => "path = 'disk.img'".into(),
         };
-        let (address, block_size) = (setup.address(self.port), setup.block_bytes());
+        let block_size = setup.block_bytes();
         let hosts = (1..=FLEET).map(fleet_host).chain([HOST, OTHER_HOST].map(String::from));
         let hosts = Vec::from_iter(hosts.map(|nqn| format!("{{ nqn = '{nqn}' }}"))).join(", ");
+        let subsystem = format!(
+            "[[subsystem]]\nnqn = '{NQN}'\nhost = [{hosts}]\n\
+             [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = {block_size}\nwrite_cache = 'back'\n"
+        );
+        self.launch_farblock(setup, &subsystem)
+    }
+
+    fn launch_farblock(&mut self, setup: &Setup, subsystems: &str) -> Result<()> {
+        let (port, cores, address) = (self.port, &setup.target_cores, setup.address(self.port));
         let config = format!(
-            "state_dir = 'state-{}'\ncores = {:?}\n\
-             [[listener]]\naddress = '{address}'\n\
-             [[subsystem]]\nnqn = '{NQN}'\nhost = [{hosts}]\n\
-             [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = {block_size}\nwrite_cache = 'back'\n",
-            self.port, setup.target_cores
+            "state_dir = 'state-{port}'\ncores = {cores:?}\n\
+             [[listener]]\naddress = '{address}'\n{subsystems}"
         );
         let mut command = setup.command(End::Target, &setup.arguments.binaries.join("farblockd"));
         self.launch(setup, command.args(["serve", "--config"]), &config, "listening on")
