@@ -66,9 +66,12 @@ impl Reactor {
 
     /// The same for a thread that waits for other things too, and so [defers](Self::defer_sleep) its
     /// sleeps. Dropping it waits for no device, so its buffers must all be dropped with it.
+    ///
+    /// A thread may have thousands of these, so one takes little memory until it is busy.
     pub fn sharing_its_thread(role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {
         let mut reactor = Self::on(Ring::new(true)?, role, size, pinned)?;
         reactor.rdma.shares_thread = true;
+        reactor.pool.mapping().start_with_small_pages();
         Ok(reactor)
     }
 

@@ -68,6 +68,13 @@ impl Mapping {
         _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, advice) };
     }
 
+    /// Refuses the first huge page, so that a little use costs little memory.
+    pub(crate) fn start_with_small_pages(&self) {
+        let (start, bytes) = (self.start.as_ptr().cast(), self.bytes.min(HUGE_PAGE_BYTES));
+        // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
+        _ = unsafe { mm::madvise(start, bytes, Advice::LinuxNoHugepage) };
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

@@ -16,8 +16,12 @@ use super::fork::Uninherited;
 use crate::Timestamp;
 use crate::memory::buffer::Buf;
 
-const SUBMISSION_ENTRIES: u32 = 256;
-const COMPLETION_ENTRIES: u32 = 2048;
+/// The submission and completion entries of a ring that has a thread to itself.
+const ENTRIES: (u32, u32) = (256, 2048);
+
+/// The same for a ring that only watches a few descriptors, and may be one of thousands. Each
+/// queue then takes one page.
+const FEW_ENTRIES: (u32, u32) = (32, 64);
 
 const KEPT_FILES: u32 = 512;
 
@@ -122,14 +126,15 @@ impl Ring {
     ///
     /// A thread that waits elsewhere would never ask, so there the kernel interrupts its wait.
     pub(crate) fn new(waits_elsewhere: bool) -> io::Result<Self> {
+        let (submissions, completions) = if waits_elsewhere { FEW_ENTRIES } else { ENTRIES };
         let mut builder = IoUring::builder();
         if waits_elsewhere { builder.setup_coop_taskrun() } else { builder.setup_defer_taskrun() }
-            .setup_cqsize(COMPLETION_ENTRIES)
+            .setup_cqsize(completions)
             .setup_submit_all()
             .setup_single_issuer()
             .setup_taskrun_flag()
             .dontfork();
-        let ring = Uninherited::open(|| builder.build(SUBMISSION_ENTRIES)).map_err(explain)?;
+        let ring = Uninherited::open(|| builder.build(submissions)).map_err(explain)?;
         ring.submitter().register_iowq_max_workers(&mut [HELPER_THREADS, 0])?;
         Ok(Self {
             ring,

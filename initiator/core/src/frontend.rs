@@ -11,11 +11,11 @@ use farblock_nvme::Nsid;
 use crate::api::Namespace;
 pub use crate::api::claim::{Claim, ClaimOptions, default_key, is_claim_key};
 pub use crate::api::paths::{PathChange, addresses_of, has_usable_path, replace_paths, set_paths};
+pub use crate::api::polled::admin_thread::AdminThread;
 use crate::api::polled::{Buffer, Queue, Subsystem};
 pub use crate::api::resolve::{connect_in_cluster, nothing_found};
-pub use crate::api::workers::{
-    Activity, MAX_CHILD_IO_BYTES, NewWorker, Reply, Request, Worker, Workers,
-};
+pub use crate::api::shared_thread::{Activity, PollSet, SharedThread};
+pub use crate::api::workers::{MAX_CHILD_IO_BYTES, NewWorker, Reply, Request, Worker, Workers};
 use crate::api::workers::{Placement, Recipient};
 pub use crate::discovery::{
     DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan,
@@ -68,7 +68,7 @@ pub fn connect_after(
     options: &Options,
     inherited: &[Arc<Lease>],
 ) -> Result<Subsystem> {
-    Subsystem::connect_after(addresses, nqn, options, inherited)
+    Subsystem::start(addresses, nqn, options, inherited, None)
 }
 
 /// Gives the keys that `new` has to every connection that was made with `options`, for its next

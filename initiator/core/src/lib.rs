@@ -12,7 +12,7 @@
 //! | `fencing/` | All threads and processes | What keeps a lost write from landing on a later one |
 //! | `session/` | All threads of a subsystem | What the admin thread publishes, and its mailbox |
 //! | `io/` | Each I/O thread | I/O queues, splitting, multipath, retries and flushes |
-//! | `admin/` | A subsystem's admin thread | Admin queues, keep-alive, scans, reconnection, fences |
+//! | `admin/` | An admin thread | Admin queues, keep-alive, scans, reconnection, fences |
 //! | `discovery/` | The caller, or a watcher | Discovery logs, referrals, and the paths that they give |
 //! | `api/` | The caller, and the workers | The polled, async and blocking APIs, and claims |
 //!

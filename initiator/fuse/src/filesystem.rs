@@ -159,7 +159,8 @@ impl Filesystem {
     fn readdir(&self, TransferIn { offset: after, size, .. }: TransferIn) -> Vec<u8> {
         let dots = [(1, "."), (2, "..")];
         let dots = dots.map(|(off, name)| (FUSE_ROOT_ID, off, libc::DT_DIR, name.to_owned()));
-        let files = self.inodes.list().map(|(Inode(ino), name)| (ino, ino, libc::DT_REG, name));
+        let files =
+            self.inodes.list(after).map(|(Inode(ino), name)| (ino, ino, libc::DT_REG, name));
         let mut listing = Vec::new();
         for (ino, off, kind, name) in dots.into_iter().chain(files).filter(|it| it.1 > after) {
             let end = listing.len() + size_of::<Dirent>() + name.len().next_multiple_of(8);
@@ -174,7 +175,7 @@ impl Filesystem {
     }
 
     fn statfs(&self) -> Kstatfs {
-        let infos = self.inodes.list().filter_map(|(inode, _)| self.inodes.info(inode));
+        let infos = self.inodes.list(0).filter_map(|(inode, _)| self.inodes.info(inode));
         let sizes = Vec::from_iter(infos.map(|info| info.size_bytes / u64::from(STATFS_BYTES)));
         Kstatfs {
             blocks: sizes.iter().copied().fold(0, u64::saturating_add),

@@ -4,17 +4,19 @@
 //! time, so namespaces come and go without any notice to the mount. No index is used twice, so an
 //! inode never comes to stand for other data.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter;
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use farblock_core::NamespaceInfo;
-use farblock_core::frontend::{lock, spawn};
+use farblock_core::frontend::lock;
 
 use crate::file::File;
 use crate::subsystem::{MountedSubsystem, SubsystemStatus};
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Inode(pub u64);
 
 fn inode(index: u32, nsid: u32) -> Inode {
@@ -25,12 +27,18 @@ fn index_of(Inode(inode): Inode) -> u32 {
     (inode >> 32) as u32
 }
 
+fn inodes_of(mounted: &MountedSubsystem) -> RangeInclusive<Inode> {
+    inode(mounted.index, 0)..=inode(mounted.index, u32::MAX)
+}
+
 #[derive(Default)]
 pub struct InodeTable {
     /// By index.
     subsystems: Mutex<BTreeMap<u32, Arc<MountedSubsystem>>>,
     /// Lock this before `subsystems`.
-    files: Mutex<HashMap<Inode, Arc<File>>>,
+    files: Mutex<BTreeMap<Inode, Arc<File>>>,
+    /// Each subsystem's prefix and index. Lock this after `subsystems`.
+    prefixes: Mutex<BTreeSet<(String, u32)>>,
     /// The subsystems that discovery lists, but that could not be attached.
     pub unattached: Mutex<Vec<SubsystemStatus>>,
 }
@@ -38,7 +46,9 @@ pub struct InodeTable {
 impl InodeTable {
     pub fn attach(&self, mounted: MountedSubsystem) -> Arc<MountedSubsystem> {
         let mounted = Arc::new(mounted);
-        lock(&self.subsystems).insert(mounted.index, mounted.clone());
+        let mut subsystems = lock(&self.subsystems);
+        subsystems.insert(mounted.index, mounted.clone());
+        lock(&self.prefixes).insert((mounted.prefix.clone(), mounted.index));
         mounted
     }
 
@@ -47,7 +57,7 @@ impl InodeTable {
     pub fn try_detach(&self, mounted: &Arc<MountedSubsystem>) -> bool {
         let mut files = lock(&self.files);
         let mut subsystems = lock(&self.subsystems);
-        let own = || files.iter().filter(|it| index_of(*it.0) == mounted.index).map(|it| it.1);
+        let own = || files.range(inodes_of(mounted)).map(|it| it.1);
         if mounted.open_count.load(SeqCst) > 0 || own().any(|file| file.is_busy()) {
             return false;
         }
@@ -59,20 +69,17 @@ impl InodeTable {
             return false;
         }
         subsystems.remove(&mounted.index);
-        files.retain(|&inode, _| index_of(inode) != mounted.index);
+        lock(&self.prefixes).remove(&(mounted.prefix.clone(), mounted.index));
+        files.extract_if(inodes_of(mounted), |_, _| true).for_each(drop);
         drop((subsystems, files));
-        // On a thread, since disconnecting from a silent target waits for a timeout.
-        let workers = mounted.workers.clone();
-        if spawn("farblock-detach", move || workers.close()).is_err() {
-            mounted.workers.close();
-        }
+        mounted.workers.start_closing();
         true
     }
 
     /// Whether any file of the subsystem is open, or has writes that are not yet durable.
     pub fn is_in_use(&self, mounted: &MountedSubsystem) -> bool {
         let files = lock(&self.files);
-        let mut own = files.iter().filter(|it| index_of(*it.0) == mounted.index).map(|it| it.1);
+        let mut own = files.range(inodes_of(mounted)).map(|it| it.1);
         mounted.open_count.load(SeqCst) > 0 || own.any(|file| file.is_busy() || file.is_dirty())
     }
 
@@ -94,9 +101,12 @@ impl InodeTable {
         lock(&self.files).values().cloned().collect()
     }
 
-    /// The folder's entries, in the order of their inode numbers.
-    pub fn list(&self) -> impl Iterator<Item = (Inode, String)> {
-        self.subsystems().into_iter().filter(|mounted| mounted.is_visible()).flat_map(|mounted| {
+    /// The folder's entries in the order of their inode numbers, from the subsystem of this number.
+    pub fn list(&self, from: u64) -> impl Iterator<Item = (Inode, String)> {
+        let first_from = |index| Some(lock(&self.subsystems).range(index..).next()?.1.clone());
+        let first = first_from(index_of(Inode(from)));
+        let subsystems = iter::successors(first, move |it| first_from(it.index.checked_add(1)?));
+        subsystems.filter(|mounted| mounted.is_visible()).flat_map(|mounted| {
             let nsids = mounted.nsids().into_iter();
             nsids.map(move |nsid| (inode(mounted.index, nsid), mounted.file_name(nsid)))
         })
@@ -106,7 +116,9 @@ impl InodeTable {
     pub fn lookup(&self, name: &str) -> Option<Inode> {
         let (prefix, nsid) = name.rsplit_once("-n")?;
         let (nsid, subsystems) = (nsid.parse().ok()?, lock(&self.subsystems));
-        let mounted = subsystems.values().find(|it| it.prefix == prefix && it.is_visible())?;
+        let prefixes = lock(&self.prefixes);
+        let named = prefixes.range((prefix.to_owned(), 0)..=(prefix.to_owned(), u32::MAX));
+        let mounted = named.map(|(_, index)| &subsystems[index]).find(|it| it.is_visible())?;
         (mounted.file_name(nsid) == name).then(|| inode(mounted.index, nsid))
     }
 

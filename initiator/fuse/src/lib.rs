@@ -140,7 +140,7 @@ impl Mount {
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.inodes.list().map(|(_inode, name)| name).collect()
+        self.inodes.list(0).map(|(_inode, name)| name).collect()
     }
 
     pub fn subsystems(&self) -> Vec<SubsystemStatus> {
@@ -166,15 +166,10 @@ impl Mount {
         let claims = mem::take(&mut *lock(&self.claims));
         let is_reachable = |claim: &Claim| has_usable_path(&claim.paths());
         let unreleased = run_on_each(claims, Claim::release, is_reachable, deadline);
-        // In parallel, since disconnecting from a silent target waits for a timeout.
-        thread::scope(|scope| {
-            for mounted in self.inodes.subsystems() {
-                let workers = mounted.workers.clone();
-                if thread::Builder::new().spawn_scoped(scope, move || workers.close()).is_err() {
-                    mounted.workers.close();
-                }
-            }
-        });
+        // All at once, since disconnecting from a silent target waits for a timeout.
+        let subsystems = self.inodes.subsystems();
+        subsystems.iter().for_each(|mounted| mounted.workers.start_closing());
+        subsystems.iter().for_each(|mounted| mounted.workers.close());
         ShutdownFailures {
             unflushed: unflushed.iter().map(|file| file.name.clone()).collect(),
             unreleased: unreleased.iter().map(|claim| claim.advice()).collect(),

@@ -55,6 +55,7 @@ impl Rdma {
         let receive_budget = pool.limit_bytes(Purpose::Capsule) / RDMA_IN_CAPSULE_BYTES * 5 / 8;
         let (mapping, chunks) = (pool.mapping().clone(), pool.active_chunks().collect());
         let pool = PoolMap { mapping, chunks, receive_budget, regions: self.regions.clone() };
+        self.completions.resize(super::POLL_BATCH, Default::default());
         self.control = Some(Control::new(self.role, pool, waker));
     }
 

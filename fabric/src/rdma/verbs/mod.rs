@@ -158,6 +158,7 @@ pub(crate) struct Rdma {
     pending: Vec<usize>,
     /// Something has completed since the last doorbells, so there may be more to post.
     had_completions: bool,
+    /// Empty until the first use of RDMA.
     completions: Vec<sys::ibv_wc>,
     control: Option<Control>,
     cm_channel: Option<Arc<cm::EventChannel>>,
@@ -182,7 +183,7 @@ impl Rdma {
             regions: None,
             pending: Vec::new(),
             had_completions: false,
-            completions: vec![sys::ibv_wc::default(); POLL_BATCH],
+            completions: Vec::new(),
             control: None,
             cm_channel: None,
             requests: VecDeque::new(),

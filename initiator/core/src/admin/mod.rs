@@ -1,5 +1,6 @@
-//! The admin thread of one subsystem. It owns every admin queue, so keep-alive, events,
-//! reconnection and fencing go on whatever the application's threads are doing.
+//! The admin thread's work for one subsystem. It owns every admin queue, so keep-alive, events,
+//! reconnection and fencing go on whatever the application's threads are doing. It never waits for
+//! a target, so many subsystems can share one thread.
 //!
 //! | File | Has |
 //! |---|---|
@@ -46,7 +47,7 @@ use crate::types::{
 /// Once one path works, how long the first connection waits for the others.
 const OTHER_PATHS_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The admin thread's whole task. It connects, tells `connected` how that went, and then looks
+/// A subsystem's whole admin task. It connects, tells `connected` how that went, and then looks
 /// after the session until that is closed.
 pub fn run_admin<'a, I: Io + 'static>(
     io: I,

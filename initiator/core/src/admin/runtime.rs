@@ -1,4 +1,4 @@
-//! The admin thread's executor, and the connections that it polls.
+//! One subsystem's executor, and the connections that it polls.
 //!
 //! There are few tasks, so every one is polled after every poll of the reactor, and none needs a
 //! waker. A future that waits for a time asks for a wake-up each time it is polled.
@@ -20,6 +20,7 @@ use futures_lite::FutureExt;
 use slab::Slab;
 
 use super::error::{ControllerError, Result};
+use crate::types::thread::read_buffer;
 
 type Task = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -36,7 +37,7 @@ impl<I: Io> AdminRuntime<I> {
         let connections = Connections {
             io,
             queues: Slab::new(),
-            read_buffer: ReadBuffer::default(),
+            read_buffer: read_buffer(),
             events: VecDeque::new(),
         };
         Rc::new(Self {
@@ -126,6 +127,15 @@ impl<'a, I: Io, T> Executor<'a, I, T> {
         None
     }
 
+    /// Takes what has come on the connections, and polls no task.
+    pub(crate) fn receive(&mut self) {
+        self.runtime.connections.borrow_mut().poll(Timestamp::default());
+    }
+
+    pub(crate) fn with_io<R>(&self, work: impl FnOnce(&mut I) -> R) -> R {
+        work(&mut self.runtime.connections.borrow_mut().io)
+    }
+
     pub(crate) fn run(mut self) -> T {
         loop {
             if let Some(outcome) = self.poll() {
@@ -149,7 +159,7 @@ pub(super) struct Connections<I> {
     pub io: I,
     /// A queue's slot here is its connection's ID too.
     pub queues: Slab<QueueState>,
-    read_buffer: ReadBuffer,
+    read_buffer: Rc<RefCell<ReadBuffer>>,
     pub events: VecDeque<HostEvent>,
 }
 
@@ -173,7 +183,11 @@ impl<I: Io> Connections<I> {
     fn poll_queues(&mut self) -> bool {
         let mut is_busy = false;
         for (_, queue) in &mut self.queues {
-            is_busy |= queue.connection.poll(&mut self.io, &mut self.read_buffer, &mut self.events);
+            is_busy |= queue.connection.poll(
+                &mut self.io,
+                &mut self.read_buffer.borrow_mut(),
+                &mut self.events,
+            );
             is_busy |= !self.events.is_empty();
             queue.take_events(&mut self.events);
         }

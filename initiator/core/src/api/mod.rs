@@ -8,6 +8,7 @@ mod namespace;
 pub(crate) mod paths;
 pub mod polled;
 pub(crate) mod resolve;
+pub(crate) mod shared_thread;
 mod stream;
 mod transfer;
 pub(crate) mod workers;

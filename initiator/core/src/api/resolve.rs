@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::slice;
 
+use super::polled::admin_thread::AdminThread;
 use super::polled::{self, Subsystem};
 use crate::discovery::{ProbeResults, SubsystemPlan, discover_graph, plan};
 use crate::types::{Address, EntryKind, Error, Location, LocationError, Nqn, Options, Result};
@@ -12,12 +13,33 @@ const PROBES_AT_ONCE: usize = 256;
 /// Connects at the `given` addresses. The cluster is asked only if the options want all paths, or
 /// if the subsystem is not there.
 pub fn connect_in_cluster(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Subsystem> {
-    if options.all_paths {
-        return Subsystem::connect(&cluster_paths(given, nqn, options)?, nqn, options);
+    in_cluster(given, nqn, options, |paths| Subsystem::connect(paths, nqn, options))
+}
+
+impl AdminThread {
+    /// As [`connect_in_cluster`], on this thread.
+    pub fn connect_in_cluster(
+        &self,
+        given: &[Address],
+        nqn: &Nqn,
+        options: &Options,
+    ) -> Result<Subsystem> {
+        in_cluster(given, nqn, options, |paths| self.connect(paths, nqn, options))
     }
-    match Subsystem::connect(given, nqn, options) {
+}
+
+fn in_cluster(
+    given: &[Address],
+    nqn: &Nqn,
+    options: &Options,
+    connect: impl Fn(&[Address]) -> Result<Subsystem>,
+) -> Result<Subsystem> {
+    if options.all_paths {
+        return connect(&cluster_paths(given, nqn, options)?);
+    }
+    match connect(given) {
         Err(error @ Error::UnknownSubsystem { .. }) => match cluster_paths(given, nqn, options) {
-            Ok(paths) if paths != given => Subsystem::connect(&paths, nqn, options),
+            Ok(paths) if paths != given => connect(&paths),
             _ => Err(error),
         },
         connected => connected,

@@ -11,16 +11,17 @@ mod lease;
 mod runtime_folder;
 
 use std::collections::HashSet;
-use std::ptr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use farblock_fabric::Timestamp;
 use farblock_fabric::fork::ProcessLocal;
+use slab::Slab;
 
 pub(crate) use self::journal::{Journal, JournalWriter, RangeLock};
 pub use self::lease::Lease;
 use self::lease::WriteBarrier;
 pub use self::runtime_folder::runtime_folder;
+use crate::types::thread::lock;
 use crate::types::{NamespaceDigest, SHUTDOWN_TIMEOUT};
 
 pub(crate) struct Fencing {
@@ -28,6 +29,15 @@ pub(crate) struct Fencing {
     /// `None` for a caller without files, such as the simulator.
     pub journal: Option<Journal>,
     registry: Arc<Mutex<OrphanRegistry>>,
+    /// Its session's key there.
+    key: usize,
+}
+
+impl Drop for Fencing {
+    fn drop(&mut self) {
+        let entry = lock(&self.registry).sessions.remove(self.key);
+        drop(entry);
+    }
 }
 
 impl Fencing {
@@ -36,18 +46,20 @@ impl Fencing {
         registry: Arc<Mutex<OrphanRegistry>>,
         request_fence: impl Fn(Arc<Lease>) + Send + Sync + 'static,
     ) -> Self {
-        Self { barrier: Arc::new(WriteBarrier::new(request_fence)), journal: None, registry }
+        let barrier = Arc::new(WriteBarrier::new(request_fence));
+        let key = lock(&registry).sessions.insert((barrier.clone(), HashSet::new()));
+        Self { barrier, journal: None, registry, key }
     }
 
     /// Call this before the namespaces are published, so that no write to them starts too soon.
     pub fn add_namespaces(&self, namespaces: HashSet<NamespaceDigest>, now: Timestamp) {
         let mut registry = self.registry.lock().unwrap();
-        registry.sessions.retain(|(barrier, _)| barrier.strong_count() > 0);
-        match registry.namespaces_of(&self.barrier) {
-            Some(known) => known.extend(namespaces),
-            None => registry.sessions.push((Arc::downgrade(&self.barrier), namespaces)),
+        registry.orphans.retain(|orphan| now < orphan.expiry && !orphan.lease.is_fenced());
+        registry.sessions[self.key].1.extend(namespaces);
+        let known = &registry.sessions[self.key].1;
+        for orphan in registry.orphans.iter().filter(|it| !it.namespaces.is_disjoint(known)) {
+            self.barrier.adopt(&orphan.lease);
         }
-        registry.raise_barriers(now);
     }
 
     /// Call this before the application is told that a write on `lease` has failed.
@@ -57,11 +69,14 @@ impl Fencing {
             if let Some(journal) = &self.journal {
                 journal.abandon(lease, now);
             }
-            if let Some(namespaces) = registry.namespaces_of(&self.barrier).cloned() {
-                let expiry = now + SHUTDOWN_TIMEOUT + lease.timeout;
-                registry.orphans.push(Orphan { lease: lease.clone(), namespaces, expiry });
-                registry.raise_barriers(now);
+            let namespaces = registry.sessions[self.key].1.clone();
+            for (_, (barrier, own)) in &registry.sessions {
+                if !own.is_disjoint(&namespaces) {
+                    barrier.adopt(lease);
+                }
             }
+            let expiry = now + SHUTDOWN_TIMEOUT + lease.timeout;
+            registry.orphans.push(Orphan { lease: lease.clone(), namespaces, expiry });
         }
     }
 }
@@ -73,7 +88,7 @@ impl Fencing {
 #[derive(Default)]
 pub struct OrphanRegistry {
     /// Each session's barrier, with all the namespaces that the session has ever had.
-    sessions: Vec<(Weak<WriteBarrier>, HashSet<NamespaceDigest>)>,
+    sessions: Slab<(Arc<WriteBarrier>, HashSet<NamespaceDigest>)>,
     orphans: Vec<Orphan>,
 }
 
@@ -88,21 +103,5 @@ impl OrphanRegistry {
     pub(crate) fn of_this_process() -> Arc<Mutex<Self>> {
         static REGISTRY: ProcessLocal<Arc<Mutex<OrphanRegistry>>> = ProcessLocal::new(Arc::default);
         REGISTRY.clone()
-    }
-
-    fn namespaces_of(&mut self, barrier: &WriteBarrier) -> Option<&mut HashSet<NamespaceDigest>> {
-        let session = self.sessions.iter_mut().find(|(known, _)| ptr::eq(known.as_ptr(), barrier));
-        session.map(|(_, namespaces)| namespaces)
-    }
-
-    /// Makes each session wait for the orphans that share a namespace with it.
-    fn raise_barriers(&mut self, now: Timestamp) {
-        self.orphans.retain(|orphan| now < orphan.expiry && !orphan.lease.is_fenced());
-        for Orphan { lease, namespaces, .. } in &self.orphans {
-            let concerned = self.sessions.iter().filter(|(_, own)| !own.is_disjoint(namespaces));
-            for barrier in concerned.filter_map(|(barrier, _)| barrier.upgrade()) {
-                barrier.adopt(lease);
-            }
-        }
     }
 }

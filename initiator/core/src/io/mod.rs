@@ -30,6 +30,7 @@ mod request;
 mod table;
 mod user_memory;
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -51,7 +52,7 @@ use self::table::RequestTable;
 pub(crate) use self::user_memory::{MAX_PIECES, unreachable_dma_buf};
 use crate::fencing::JournalWriter;
 use crate::session::{Claims, Session, Snapshot};
-use crate::types::thread::lock;
+use crate::types::thread::{lock, read_buffer};
 use crate::types::{COMMAND_TIMEOUT, Error, Memory, Result, WriteCache};
 
 pub(crate) const MAX_OPERATIONS: usize = 4096;
@@ -105,7 +106,7 @@ pub struct Engine<I: Io> {
     now: Timestamp,
     next_tick: Timestamp,
     command_timeout: Duration,
-    read_buffer: ReadBuffer,
+    read_buffer: Rc<RefCell<ReadBuffer>>,
     events: VecDeque<HostEvent>,
 }
 
@@ -142,7 +143,7 @@ impl<I: Io> Engine<I> {
             is_woken: false,
             next_tick: Timestamp::default(),
             command_timeout,
-            read_buffer: ReadBuffer::default(),
+            read_buffer: read_buffer(),
             events: VecDeque::new(),
             session,
         };
@@ -346,8 +347,11 @@ impl<I: Io> Engine<I> {
                 is_busy |= queue.handshake.is_some() && self.poll_handshake(slot);
                 let queue = &mut self.queues.all[slot];
                 queue.send_connect(&mut self.io, &self.session.params);
-                is_busy |=
-                    queue.connection.poll(&mut self.io, &mut self.read_buffer, &mut self.events);
+                is_busy |= queue.connection.poll(
+                    &mut self.io,
+                    &mut self.read_buffer.borrow_mut(),
+                    &mut self.events,
+                );
                 is_busy |= !self.events.is_empty();
                 self.handle_events(slot);
             }

@@ -1,7 +1,11 @@
-//! Starting threads, and outliving their panics.
+//! Starting threads, outliving their panics, and what one thread's connections share.
 
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
+
+use farblock_fabric::ReadBuffer;
 
 use super::error::Error;
 
@@ -24,4 +28,14 @@ pub fn thread_panicked() -> Error {
 /// Locks a mutex whose holders leave it consistent even if they panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The calling thread's buffer for reading sockets. It holds nothing between two polls.
+pub(crate) fn read_buffer() -> Rc<RefCell<ReadBuffer>> {
+    thread_local!(static BUFFER: Cell<Weak<RefCell<ReadBuffer>>> = Cell::default());
+
+    // A thread that is ending has lost its buffer, and gets a new one each time.
+    let buffer = BUFFER.try_with(|it| it.take().upgrade()).ok().flatten().unwrap_or_default();
+    _ = BUFFER.try_with(|it| it.set(Rc::downgrade(&buffer)));
+    buffer
 }

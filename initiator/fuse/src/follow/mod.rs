@@ -6,7 +6,7 @@
 mod paths;
 mod relocate;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -22,7 +22,7 @@ use crate::names::Prefixes;
 use crate::subsystem::{MountedSubsystem, SubsystemStatus};
 use crate::threads::Threads;
 
-/// Each subsystem takes threads and connections, and a discovery log may list any number.
+/// Each subsystem takes memory and connections, and a discovery log may list any number.
 const MAX_SUBSYSTEMS: usize = 1024;
 const MAX_CONCURRENT_ATTEMPTS: usize = 64;
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
@@ -84,6 +84,11 @@ pub struct Follower {
     /// The subsystems that the mount should have. Each has an entry in `states`.
     plans: Vec<SubsystemPlan>,
     states: HashMap<Nqn, SubsystemState>,
+    /// The indexes in `plans` of the subsystems whose attempts wait for room.
+    due: VecDeque<usize>,
+    /// How many attempts are under way.
+    attempts: usize,
+    reviewed_at: Instant,
     /// Subsystems that are still in use, though their NQN now stands for other data.
     replaced: Vec<Arc<MountedSubsystem>>,
     prefixes: Prefixes,
@@ -118,6 +123,9 @@ impl Follower {
             unanswered: HashSet::new(),
             plans: Vec::new(),
             states: Default::default(),
+            due: VecDeque::new(),
+            attempts: 0,
+            reviewed_at: Instant::now(),
             replaced: Vec::new(),
             prefixes: Default::default(),
             last_index: 0,
@@ -133,13 +141,12 @@ impl Follower {
         }
         follower.check_discovery()?;
         follower.replan();
-        let first = HashSet::<_>::from_iter(follower.plans.iter().map(|plan| plan.nqn.clone()));
+        let mut untried = Vec::from_iter(follower.plans.iter().map(|plan| plan.nqn.clone()));
         loop {
             // Nothing is retried until everything has been tried once.
-            follower.attach(false);
-            let is_untried = |it: &SubsystemState| it.mounted.is_none() && it.failure.is_none();
-            let due = follower.plans.iter().filter(|plan| first.contains(&plan.nqn));
-            if !due.map(|plan| &follower.states[&plan.nqn]).any(is_untried) {
+            follower.review(false);
+            while untried.pop_if(|nqn| !follower.is_untried(nqn)).is_some() {}
+            if untried.is_empty() {
                 break;
             }
             follower.handle_events(Some(POLL_INTERVAL), false);
@@ -201,12 +208,39 @@ impl Follower {
     /// Follows the cluster until [`Event::Stop`].
     pub fn run(mut self) {
         loop {
-            let must_poll = self.attach(true) | self.detach();
-            self.publish_failures();
+            let must_poll = self.review(true);
             if !self.handle_events(must_poll.then_some(POLL_INTERVAL), true) {
                 return;
             }
         }
+    }
+
+    /// Brings the subsystems in line with the plans, and returns whether to call again soon. While
+    /// attempts wait for room, the end of one only starts the next, and costs no look at the rest.
+    fn review(&mut self, is_mounted: bool) -> bool {
+        let mut must_poll = true;
+        if self.due.is_empty() || self.reviewed_at.elapsed() >= POLL_INTERVAL {
+            must_poll = self.review_plans(is_mounted);
+            if is_mounted {
+                must_poll |= self.detach();
+                self.publish_failures();
+            }
+            self.reviewed_at = Instant::now();
+        }
+        while self.attempts < MAX_CONCURRENT_ATTEMPTS
+            && let Some(index) = self.due.pop_front()
+        {
+            self.start_attempt(index);
+        }
+        must_poll || !self.due.is_empty()
+    }
+
+    /// Whether a subsystem's first attempt is under way, or may be yet to come.
+    fn is_untried(&self, nqn: &Nqn) -> bool {
+        let state = &self.states[nqn];
+        state.mounted.is_none()
+            && state.failure.is_none()
+            && (state.has_attempt_running || !self.due.is_empty())
     }
 
     fn failures(&self) -> impl Iterator<Item = (&SubsystemPlan, &Error)> {
@@ -264,6 +298,7 @@ impl Follower {
     /// Works out from the discovery graph which subsystems the mount should have.
     fn replan(&mut self) {
         self.log_unanswered();
+        self.due.clear();
         let is_exact = |location: &Location| paths::is_exact(location, &self.options);
         self.plans = frontend::plan(&self.graph, &self.locations, is_exact);
         let mut room = MAX_SUBSYSTEMS.saturating_sub(self.states.len());
@@ -291,12 +326,12 @@ impl Follower {
         }
     }
 
-    /// Starts attempts on the planned subsystems that need one, and updates the paths of the rest.
-    /// Returns whether to call again soon.
-    fn attach(&mut self, may_retry: bool) -> bool {
-        let running = self.states.values().filter(|state| state.has_attempt_running).count();
-        let (mut room, mut must_poll) = (MAX_CONCURRENT_ATTEMPTS - running, false);
-        for plan in &self.plans {
+    /// Finds the planned subsystems that need an attempt, and updates the paths of the rest. Returns
+    /// whether to call again soon.
+    fn review_plans(&mut self, may_retry: bool) -> bool {
+        let mut must_poll = false;
+        self.due.clear();
+        for (index, plan) in self.plans.iter().enumerate() {
             let state = self.states.get_mut(&plan.nqn).expect("every plan has a state");
             if state.has_attempt_running {
                 continue;
@@ -320,38 +355,45 @@ impl Follower {
                     continue;
                 }
             }
-            if room == 0 || state.retry_at.is_some_and(|at| !may_retry || Instant::now() < at) {
+            if state.retry_at.is_some_and(|at| !may_retry || Instant::now() < at) {
                 must_poll = true;
-                continue;
-            }
-            if state.mounted.is_none() && state.index.is_none() {
-                self.last_index += 1;
-                state.index = Some(self.last_index);
-            }
-            let (prefix, sender) = (self.prefixes.of(&plan.nqn).to_owned(), self.sender.clone());
-            let (nqn, plan, options) = (&plan.nqn, plan.clone(), self.options.clone());
-            let (index, mut probes) = (state.index, state.probes.clone());
-            let threads = self.threads.clone();
-            let spawned = frontend::spawn("farblock-attach", move || {
-                plan.probe(&mut probes, &options);
-                let outcome = index.map(|index| {
-                    let workers =
-                        threads.adopt(paths::connect(&plan, &probes, &options)?, &options)?;
-                    let nsids = plan.locations.iter().map(Location::nsid).collect();
-                    Ok(MountedSubsystem::new(workers, index, prefix, nsids))
-                });
-                _ = sender.send(Event::Attempted(Attempt { nqn: plan.nqn, probes, outcome }));
-            });
-            (state.has_attempt_running, room) = (true, room - 1);
-            if let Err(error) = spawned {
-                let (nqn, probes, outcome) = (nqn.clone(), state.probes.clone(), Some(Err(error)));
-                _ = self.sender.send(Event::Attempted(Attempt { nqn, probes, outcome }));
+            } else {
+                self.due.push_back(index);
             }
         }
         must_poll
     }
 
+    /// Probes the subsystem with this index in `plans`, and attaches it if it is not attached.
+    fn start_attempt(&mut self, index: usize) {
+        let plan = &self.plans[index];
+        let state = self.states.get_mut(&plan.nqn).expect("every plan has a state");
+        if state.mounted.is_none() && state.index.is_none() {
+            self.last_index += 1;
+            state.index = Some(self.last_index);
+        }
+        let (prefix, sender) = (self.prefixes.of(&plan.nqn).to_owned(), self.sender.clone());
+        let (nqn, plan, options) = (&plan.nqn, plan.clone(), self.options.clone());
+        let (index, mut probes) = (state.index, state.probes.clone());
+        let threads = self.threads.clone();
+        let spawned = frontend::spawn("farblock-attach", move || {
+            plan.probe(&mut probes, &options);
+            let outcome = index.map(|index| {
+                let subsystem = paths::connect(&plan, &probes, &options, &threads.admin)?;
+                let nsids = plan.locations.iter().map(Location::nsid).collect();
+                Ok(MountedSubsystem::new(threads.adopt(subsystem, &options)?, index, prefix, nsids))
+            });
+            _ = sender.send(Event::Attempted(Attempt { nqn: plan.nqn, probes, outcome }));
+        });
+        (state.has_attempt_running, self.attempts) = (true, self.attempts + 1);
+        if let Err(error) = spawned {
+            let (nqn, probes, outcome) = (nqn.clone(), state.probes.clone(), Some(Err(error)));
+            _ = self.sender.send(Event::Attempted(Attempt { nqn, probes, outcome }));
+        }
+    }
+
     fn finish_attempt(&mut self, Attempt { nqn, probes, outcome }: Attempt, is_mounted: bool) {
+        self.attempts -= 1;
         let Some(state) = self.states.get_mut(&nqn) else { return };
         (state.probes, state.has_attempt_running, state.retry_at) = (probes, false, None);
         match outcome {

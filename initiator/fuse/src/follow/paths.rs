@@ -1,6 +1,6 @@
 //! Connects a subsystem by its plan, and keeps its paths in line with discovery.
 
-use farblock_core::frontend::{self, ProbeResults, SubsystemPlan};
+use farblock_core::frontend::{self, AdminThread, ProbeResults, SubsystemPlan};
 use farblock_core::polled::Subsystem;
 use farblock_core::{Address, Error, Location, Options, PathState};
 
@@ -26,20 +26,25 @@ pub fn connect(
     plan: &SubsystemPlan,
     probes: &ProbeResults,
     options: &Options,
+    admin: &AdminThread,
 ) -> Result<Subsystem, Error> {
     let subsystem = match are_static(plan, options) {
-        true => frontend::connect_in_cluster(&plan.given, &plan.nqn, options)?,
-        false => Subsystem::connect(&plan.paths(probes), &plan.nqn, options)?,
+        true => admin.connect_in_cluster(&plan.given, &plan.nqn, options)?,
+        false => admin.connect(&plan.paths(probes), &plan.nqn, options)?,
     };
     frontend::set_paths(&subsystem, frontend::addresses_of(&subsystem));
     Ok(subsystem)
 }
 
 /// The paths that [`connect`] would give it. This blocks.
-pub fn find(plan: &SubsystemPlan, options: &Options) -> Result<Vec<Address>, Error> {
+pub fn find(
+    plan: &SubsystemPlan,
+    options: &Options,
+    admin: &AdminThread,
+) -> Result<Vec<Address>, Error> {
     let mut probes = ProbeResults::new();
     plan.probe(&mut probes, options);
-    connect(plan, &probes, options).map(|it| frontend::addresses_of(&it))
+    connect(plan, &probes, options, admin).map(|it| frontend::addresses_of(&it))
 }
 
 /// Gives a subsystem the `listed` paths, and returns whether to call again soon. An unlisted path

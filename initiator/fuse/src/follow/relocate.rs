@@ -1,6 +1,6 @@
 //! Reaching a mount's namespaces by other addresses, while it is in use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, ensure};
 use farblock_core::Location;
@@ -23,16 +23,17 @@ impl Follower {
         let roots = paths::roots(&locations, options);
         let graph = frontend::discover_graph(&roots, options)?;
         let plans = frontend::plan(&graph, &locations, |it| paths::is_exact(it, options));
+        let plans = HashMap::<_, _>::from_iter(plans.iter().map(|plan| (&plan.nqn, plan)));
         let mut changes = Vec::new();
         for it in mounted.iter().filter(|it| it.is_visible()) {
             let (subsystem, nqn) = (it.subsystem(), it.subsystem().info().nqn);
-            let Some(plan) = plans.iter().find(|plan| plan.nqn == nqn) else {
+            let Some(plan) = plans.get(&nqn) else {
                 roots.iter().find_map(|root| graph.failure(root).cloned()).map_or(Ok(()), Err)?;
                 anyhow::bail!("{nqn} is not offered to this host there. See `farblock discover`");
             };
             changes.push(PathChange {
                 subsystem,
-                addresses: paths::find(plan, options)?,
+                addresses: paths::find(plan, options, &self.threads.admin)?,
                 nsids: it.nsids(),
             });
         }

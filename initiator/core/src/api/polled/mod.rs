@@ -26,6 +26,7 @@
 //! # Ok(()) }
 //! ```
 
+pub(crate) mod admin_thread;
 mod queue;
 
 use std::os::fd::BorrowedFd;
@@ -38,8 +39,8 @@ use farblock_fabric::fork::ProcessBound;
 use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Registration, Role, UserSlice, memlock};
 use farblock_nvme::Nsid;
 
+use self::admin_thread::{AdminThread, NewTask};
 pub use self::queue::Queue;
-use crate::admin::run_admin;
 pub use crate::discovery::discover_cluster;
 use crate::discovery::read_discovery_log;
 use crate::fencing::{Journal, Lease, OrphanRegistry};
@@ -77,21 +78,6 @@ fn reactor(new: NewReactor, transfer_bytes: usize, pinned_bytes: usize) -> Resul
         .map_err(|error| Error::System(error.to_string()))
 }
 
-/// The life of a session's admin thread.
-fn admin_thread(reactor: Reactor, session: &Arc<Session>, connected: impl FnOnce(Result<()>)) {
-    let mut executor =
-        run_admin(reactor.with_regions(session.regions.clone()), session.clone(), connected);
-    let ended = session.contain(|| {
-        while executor.poll().is_none() {
-            session.fencing.journal.iter().for_each(Journal::renew);
-        }
-        session.fencing.journal.iter().for_each(Journal::retire);
-    });
-    if ended.is_err() {
-        session.mailbox.close();
-    }
-}
-
 /// Lists what the discovery service at `address` offers this host, and follows no referral.
 /// Blocks, for a bounded time.
 pub fn discover(address: &Address, options: &Options) -> Result<Vec<DiscoveryEntry>> {
@@ -113,8 +99,9 @@ pub struct Subsystem(Arc<ProcessBound<Handle>>);
 struct Handle {
     session: Arc<Session>,
     thread: ThreadId,
-    /// The admin thread has the sender, so this is disconnected when that thread ends.
-    running: Mutex<Receiver<Result<()>>>,
+    shares_thread: bool,
+    /// The admin task has the sender, so this is disconnected when that task ends.
+    running: Mutex<Receiver<Result<ThreadId>>>,
 }
 
 impl Handle {
@@ -127,8 +114,9 @@ impl Handle {
 }
 
 impl Drop for Handle {
+    /// Where threads are shared, the last owner may serve other subsystems, and must not wait.
     fn drop(&mut self) {
-        self.close();
+        if self.shares_thread { self.session.close() } else { self.close() }
     }
 }
 
@@ -136,15 +124,16 @@ impl Subsystem {
     /// Connects to `nqn` through each of `addresses`. Blocks, for a bounded time, and succeeds if
     /// one of them works. The others are tried again in the background.
     pub fn connect(addresses: &[Address], nqn: &Nqn, options: &Options) -> Result<Self> {
-        Self::connect_after(addresses, nqn, options, &[])
+        Self::start(addresses, nqn, options, &[], None)
     }
 
     /// Connects, and holds every write until the controllers of `inherited` are fenced too.
-    pub(crate) fn connect_after(
+    pub(crate) fn start(
         addresses: &[Address],
         nqn: &Nqn,
         options: &Options,
         inherited: &[Arc<Lease>],
+        shared: Option<&AdminThread>,
     ) -> Result<Self> {
         if nqn.is_discovery() {
             let text = "the discovery service has no namespaces. Name a subsystem that it lists";
@@ -157,17 +146,15 @@ impl Subsystem {
         for lease in inherited {
             session.fencing.barrier.adopt(lease);
         }
-        let (shared, (report, running)) = (session.clone(), mpsc::channel());
-        let spawned = thread::Builder::new().name("farblock-admin".into()).spawn(move || {
-            match reactor(Reactor::new, CHUNK_BYTES, CHUNK_BYTES) {
-                Ok(reactor) => admin_thread(reactor, &shared, |outcome| _ = report.send(outcome)),
-                Err(error) => _ = report.send(Err(error)),
-            }
-        });
-        let failed = |error| Error::System(format!("cannot start a thread: {error}"));
-        let thread = spawned.map_err(failed)?.thread().id();
-        running.recv().map_err(|_| thread_panicked())??;
-        Ok(Self(Arc::new(ProcessBound::new(Handle { session, thread, running: running.into() }))))
+        let (report, running) = mpsc::channel();
+        let task = NewTask { session: session.clone(), report };
+        match shared {
+            Some(shared) => shared.0.send(task),
+            None => task.run_on_own_thread()?,
+        }
+        let thread = running.recv().map_err(|_| thread_panicked())??;
+        let (running, shares_thread) = (running.into(), shared.is_some());
+        Ok(Self(Arc::new(ProcessBound::new(Handle { session, thread, shares_thread, running }))))
     }
 
     pub(crate) fn session(&self) -> &Arc<Session> {

@@ -27,7 +27,7 @@ pub use self::job::{MAX_CHILD_IO_BYTES, Reply};
 pub(crate) use self::order::WriteOrder;
 pub use self::request::Request;
 pub(crate) use self::responder::{Receiver, Responder};
-pub use self::worker::{Activity, Worker};
+pub use self::worker::Worker;
 use self::worker::{Mailbox, Message};
 use super::polled::{NewReactor, Subsystem};
 use crate::io::IoKind;
@@ -217,8 +217,14 @@ impl Workers {
 
     /// Disconnects, and fails every job, now and later, with [`Error::Closed`].
     pub fn close(&self) {
-        self.post_to_all(|| Message::Close);
+        self.start_closing();
         self.subsystem.close();
+    }
+
+    /// The same, but does not wait for the target.
+    pub fn start_closing(&self) {
+        self.post_to_all(|| Message::Close);
+        _ = self.subsystem.own_session().map(|session| session.close());
     }
 }
 

@@ -5,7 +5,7 @@
 //! every write gets a permit for its blocks, which is granted once the earlier permits for them are
 //! gone. A permit waits only for earlier ones, so there is no deadlock and no starvation.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::mem;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
@@ -96,14 +96,19 @@ struct Entry {
 impl WriteOrder {
     /// The order that every connection of this process to the namespace shares.
     pub fn of(nqn: Nqn, namespace: &NamespaceInfo) -> Arc<Self> {
-        static ALL: ProcessLocal<Mutex<BTreeMap<NamespaceDigest, Weak<WriteOrder>>>> =
+        static ALL: ProcessLocal<Mutex<HashMap<NamespaceDigest, Weak<WriteOrder>>>> =
             ProcessLocal::new(Mutex::default);
 
         let digest = NamespaceDigest::of(&nqn, namespace);
         let mut all = lock(&ALL);
         all.get(&digest).and_then(Weak::upgrade).unwrap_or_else(|| {
             let order = Arc::default();
-            all.retain(|_, order| order.strong_count() > 0);
+            // Only when the table is full, so that each namespace bears a constant cost.
+            if all.len() == all.capacity() {
+                all.retain(|_, order| order.strong_count() > 0);
+                let live = all.len();
+                all.reserve(live);
+            }
             all.insert(digest, Arc::downgrade(&order));
             order
         })

@@ -14,7 +14,8 @@ use slab::Slab;
 
 use super::job::{Job, Part, PartProgress};
 use super::responder::Wakeups;
-use crate::api::polled::{Queue, Subsystem};
+use crate::api::polled::Queue;
+use crate::api::shared_thread::Activity;
 use crate::fencing::RangeLock;
 use crate::io::{BlockIo, Buffer, Completed};
 use crate::types::Error;
@@ -80,19 +81,6 @@ enum JobState {
     Ready,
     /// It waits for its own parts.
     Running,
-}
-
-/// What has come of a [`Worker::poll`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
-    /// Jobs have come or moved on.
-    Busy,
-    /// Nothing has happened, and it must be polled again.
-    Idle,
-    /// It needs no poll until this time, or until its notifier is readable.
-    Asleep(Timestamp),
-    /// Its last job is over, and no other will come.
-    Ended,
 }
 
 /// Runs the jobs that are posted to it, on one polled queue.
@@ -169,11 +157,6 @@ impl Worker {
     /// The descriptor on which to wait while it is asleep.
     pub fn notifier(&self) -> BorrowedFd<'_> {
         self.queue.engine.io.notifier()
-    }
-
-    /// Drops its queue. Dropping the result may then wait for the target.
-    pub fn into_subsystem(self) -> Subsystem {
-        self.queue.subsystem.clone()
     }
 
     /// Starts what has been posted, calls `poll` with the longest that it may wait, and takes the
