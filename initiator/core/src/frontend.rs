@@ -10,6 +10,7 @@ use farblock_nvme::Nsid;
 
 use crate::api::Namespace;
 pub use crate::api::claim::{Claim, ClaimOptions, default_key, is_claim_key};
+pub use crate::api::names::{may_be_short, named, resolve_names};
 pub use crate::api::paths::{PathChange, addresses_of, has_usable_path, replace_paths, set_paths};
 pub use crate::api::polled::admin_thread::AdminThread;
 use crate::api::polled::{Buffer, Queue, Subsystem};
@@ -60,8 +61,8 @@ pub fn all_paths(options: &Options) -> bool {
     options.all_paths
 }
 
-/// Connects as [`Subsystem::connect`] does, but holds every write until the controllers of a dead
-/// process, `inherited`, are fenced.
+/// Connects to the subsystem with exactly this NQN, and holds every write until the controllers of
+/// a dead process, `inherited`, are fenced.
 pub fn connect_after(
     addresses: &[Address],
     nqn: &Nqn,

@@ -107,6 +107,10 @@ impl Connection {
         self.run(|| bindings::identity(self.subsystem(), self.0.info()?.id))
     }
 
+    fn with_full_nqn(&self, locations: Vec<String>) -> PyResult<Vec<String>> {
+        self.run(|| bindings::with_full_nqn(self.subsystem(), &locations))
+    }
+
     /// The arguments of `farblock.Info`.
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (info, fields) = (self.run(|| self.0.info())?, PyDict::new(py));

@@ -36,14 +36,14 @@ def program(name):
 
 
 class Target:
-    def __init__(self, folder, address, access):
+    def __init__(self, folder, address, access, nqn):
         self.file, self.log, config = folder / "disk", folder / "log", folder / "config.toml"
         config.write_text(f"""
             state_dir = "state"
             control_socket = "control"
             listener = [{{ address = "{address}" }}]
             [[subsystem]]
-            nqn = "{NQN}"
+            nqn = "{nqn}"
             namespace = [{{ id = 1, path = "disk", size = {SIZE} }}]
             {access}
         """)
@@ -56,7 +56,7 @@ class Target:
             return re.search(r"listening on (\S+)\n", self.log.read_text())
 
         self.address = wait_until("the target listens", listening)[1]
-        self.url = f"{self.address}/{NQN}/1"
+        self.url = f"{self.address}/{nqn}/1"
 
     def connect(self, **options):
         return farblock.connect(self.url, **{"host_nqn": HOST, "keep_alive": 300, **options})
@@ -91,9 +91,9 @@ class Target:
 def start(request, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
-    def start_target(address=None, access="allow_any_host = true"):
+    def start_target(address=None, access="allow_any_host = true", nqn=NQN):
         address = address or request.config.getoption("--listen")
-        target = Target(tmp_path_factory.mktemp("target"), address, access)
+        target = Target(tmp_path_factory.mktemp("target"), address, access, nqn)
         request.addfinalizer(target.end)
         return target
 

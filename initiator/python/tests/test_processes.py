@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import farblock
-from conftest import noise, wait_until
+from conftest import HOST, NQN, noise, wait_until
 
 
 def write_block(disk, number):
@@ -42,6 +42,20 @@ def test_a_copy_refuses_other_data_at_the_same_address(start):
     with pytest.raises(farblock.NotFoundError, match="other data"):
         write_block(pickle.loads(saved), 0)
     assert second.contents(0, 4096) == bytes(4096)
+
+
+def test_a_copy_keeps_the_subsystem_that_a_short_name_stood_for(start):
+    first = start()
+    with farblock.connect(f"{first.address}/test", host_nqn=HOST) as disk:
+        assert disk.info.nqn == NQN
+        saved = pickle.dumps(disk)
+    with pickle.loads(saved) as copy:
+        write_block(copy, 0)
+    assert first.contents(0, 4096) == noise(0, 4096)
+    first.end()
+    start(first.address, nqn="nqn.2026-12.org.example:again:test")
+    with pytest.raises(farblock.NotFoundError, match=f"has no subsystem {NQN}"):
+        write_block(pickle.loads(saved), 0)
 
 
 def is_locked(path):

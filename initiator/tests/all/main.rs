@@ -28,7 +28,11 @@ mod reconnection;
 mod referrals;
 mod relay;
 mod reservations;
+#[cfg(feature = "cli")]
+mod scale;
 mod sharing;
+#[cfg(feature = "cli")]
+mod short_names;
 #[cfg(feature = "cli")]
 mod sparse;
 mod streams;

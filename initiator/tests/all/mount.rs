@@ -101,6 +101,10 @@ impl Site {
         all.find(|it| it["path"] == self.folder.to_str().unwrap()).cloned().unwrap_or_default()
     }
 
+    pub fn pid(&self) -> u32 {
+        self.server.as_ref().unwrap().id()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(self.server.as_ref().unwrap()), signal).unwrap();
     }

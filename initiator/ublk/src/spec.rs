@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use farblock_core::frontend;
 use farblock_core::polled::Subsystem;
 use farblock_core::{Address, Location, NamespaceInfo, Nqn, Options};
 
@@ -28,20 +29,31 @@ pub struct Settings {
 
 impl Settings {
     /// The disks that have this name, if one is given, and whatever `paths` say of their namespace.
+    /// Each comes with its NQN and its NSID.
     pub fn matching_disks(
         &self,
         paths: &[Location],
         registry: &Registry,
         control: &Control,
-    ) -> Result<Vec<u32>> {
-        let matches = |Record { identity, device_name, .. }: &Record| {
-            (self.name.is_none() || self.name == *device_name)
-                && paths.iter().filter_map(Location::nqn).all(|it| it.as_str() == identity.nqn)
-                && paths.iter().filter_map(Location::nsid).all(|it| it == identity.nsid)
-        };
-        let records = registry.records()?.into_iter().filter(matches);
-        records.filter_map(|record| record.disk(control).transpose()).collect()
+    ) -> Result<Vec<(u32, String, u32)>> {
+        let mut disks = Vec::new();
+        for record in registry.records()? {
+            if (self.name.is_none() || self.name == record.device_name)
+                && let Some(number) = record.disk(control)?
+            {
+                disks.push((number, record.identity.nqn, record.identity.nsid));
+            }
+        }
+        for name in paths.iter().filter_map(Location::nqn) {
+            disks = frontend::named(name, disks, |(_, nqn, _)| nqn);
+        }
+        disks.retain(|(.., nsid)| paths.iter().filter_map(Location::nsid).all(|it| it == *nsid));
+        Ok(disks)
     }
+}
+
+fn has_same_short_name(one: &str, other: &str) -> bool {
+    one.rsplit(':').next() == other.rsplit(':').next()
 }
 
 /// Parses a name that needs no escaping in udev, fstab or systemd, and is not a partition's.
@@ -78,8 +90,28 @@ pub enum LockAttempt {
 
 impl DeviceSpec {
     /// Identifies the namespace that `paths` lead to, over a connection that is then closed.
-    pub fn locate(paths: &[Location], options: Options, settings: Settings) -> Result<Self> {
-        let (subsystem, nsid) = Subsystem::locate(paths, &options)?;
+    ///
+    /// If the device with the given `--name` exists, a short name keeps the meaning that it had.
+    pub fn locate(
+        paths: &[Location],
+        (options, settings): (Options, Settings),
+        registry: &Registry,
+        control: &Control,
+    ) -> Result<Self> {
+        let is_short_for =
+            |nqn: &str| paths.iter().filter_map(Location::nqn).any(|name| name.as_str() != nqn);
+        let named =
+            settings.name.as_ref().map(|_| settings.matching_disks(paths, registry, control));
+        let (subsystem, nsid) = match named.transpose()?.as_deref() {
+            Some([(number, nqn, _)]) if is_short_for(nqn) => {
+                let (path, nqn) = (disk_path(*number), nqn.parse::<Nqn>()?);
+                let paths = Vec::from_iter(paths.iter().map(|it| it.with_nqn(nqn.clone())));
+                Subsystem::locate(&paths, &options).with_context(|| {
+                    format!("that name stands for {nqn} until {path} is disconnected")
+                })?
+            }
+            _ => Subsystem::locate(paths, &options)?,
+        };
         let (nqn, namespace) = (subsystem.info().nqn, subsystem.namespace(nsid)?);
         let addresses = subsystem.paths().into_iter().map(|path| path.address).collect();
         let identity = Identity::of(&subsystem, &namespace);
@@ -110,6 +142,14 @@ impl DeviceSpec {
                     check_compatible(number, record, &self.namespace)?;
                     let change = "has other identifiers now, so it is other data";
                     return Err(cannot_recover(number, change));
+                }
+                Some(number) if has_same_short_name(&record.identity.nqn, self.nqn.as_str()) => {
+                    let Identity { nqn, nsid, .. } = &record.identity;
+                    tracing::warn!(
+                        "{} has no process, and is not recovered, since it holds other data \
+                         (namespace {nsid} of {nqn})",
+                        disk_path(number)
+                    );
                 }
                 Some(_) => {}
             }

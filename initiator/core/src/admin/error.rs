@@ -53,7 +53,10 @@ impl ControllerError {
     pub fn into_error(self, address: &Address, params: &ConnectParams) -> Error {
         let (address, nqn, host) = (address.clone(), params.nqn.clone(), params.host.nqn().clone());
         match self {
-            Self::UnknownSubsystem => Error::UnknownSubsystem { address, nqn },
+            Self::UnknownSubsystem => {
+                let advice = format!("`farblock discover {address}` lists those it has");
+                Error::UnknownSubsystem { address, nqn, advice }
+            }
             Self::HostNotAllowed => Error::HostNotAllowed { address, nqn, host },
             Self::Authentication(error) => {
                 Error::Authentication { address, nqn, host, reason: error.to_string() }

@@ -4,6 +4,7 @@
 #[expect(unsafe_code)]
 pub mod blocking;
 pub(crate) mod claim;
+pub(crate) mod names;
 mod namespace;
 pub(crate) mod paths;
 pub mod polled;

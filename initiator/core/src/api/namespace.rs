@@ -87,7 +87,8 @@ impl Workers {
 
 impl Namespace {
     /// Connects to a [`Location`] such as `tcp://node1/nqn.2026-12.org.example:db/1`, with the
-    /// default options. The NQN and the ID may be left out where there is only one.
+    /// default options. The NQN may be a short name, as in `tcp://node1/db`. It and the ID may be
+    /// left out where there is only one.
     ///
     /// # Errors
     /// [`Error::Location`] for text that is no location, and those of

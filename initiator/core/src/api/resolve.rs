@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::slice;
 
+use super::names::{Offers, may_be_short, resolve_names};
 use super::polled::admin_thread::AdminThread;
 use super::polled::{self, Subsystem};
 use crate::discovery::{ProbeResults, SubsystemPlan, discover_graph, plan};
@@ -11,9 +12,9 @@ use crate::types::{Address, EntryKind, Error, Location, LocationError, Nqn, Opti
 const PROBES_AT_ONCE: usize = 256;
 
 /// Connects at the `given` addresses. The cluster is asked only if the options want all paths, or
-/// if the subsystem is not there.
+/// if the subsystem is not there. The NQN is never taken for a short name.
 pub fn connect_in_cluster(given: &[Address], nqn: &Nqn, options: &Options) -> Result<Subsystem> {
-    in_cluster(given, nqn, options, |paths| Subsystem::connect(paths, nqn, options))
+    in_cluster(given, nqn, options, |paths| Subsystem::connect_exactly(paths, nqn, options))
 }
 
 impl AdminThread {
@@ -46,16 +47,28 @@ fn in_cluster(
     }
 }
 
+/// As [`connect_in_cluster`], for a name that may be short.
+fn connect_by_name(given: &[Address], name: &Nqn, options: &Options) -> Result<Subsystem> {
+    let nqn = match Subsystem::connect_exactly(given, name, options) {
+        Err(unknown @ Error::UnknownSubsystem { .. }) => {
+            Offers::at(given, options)?.resolve(name, unknown)?
+        }
+        _ if options.all_paths => name.clone(),
+        connected => return connected,
+    };
+    connect_in_cluster(given, &nqn, options)
+}
+
 impl SubsystemPlan {
     /// Connects to each possible proxy. Only a refusal shows that one is none. Of very many listed
     /// addresses, it finds some that work. This blocks.
     pub fn probe(&self, probes: &mut ProbeResults, options: &Options) {
         for proxy in self.unprobed_proxies(probes) {
-            let outcome = Subsystem::connect(slice::from_ref(&proxy), &self.nqn, options);
+            let outcome = Subsystem::connect_exactly(slice::from_ref(&proxy), &self.nqn, options);
             probes.insert(proxy, !outcome.is_err_and(|error| is_refusal(&error)));
         }
         let surplus = self.unprobed_surplus(probes);
-        let connect = |some| Subsystem::connect(some, &self.nqn, options).ok();
+        let connect = |some| Subsystem::connect_exactly(some, &self.nqn, options).ok();
         let paths = surplus.chunks(PROBES_AT_ONCE).find_map(connect).map(|it| it.paths());
         probes.extend(surplus.into_iter().map(|address| (address, false)));
         let working = paths.into_iter().flatten().filter(|it| it.controller_id.is_some());
@@ -145,22 +158,29 @@ impl Subsystem {
     /// A part that every location leaves out is looked up, and there must be only one choice.
     /// This blocks, for a bounded time.
     pub fn locate(paths: &[Location], options: &Options) -> Result<(Self, u32)> {
+        let names = BTreeSet::from_iter(paths.iter().filter_map(Location::nqn));
+        let is_short = names.len() == 1 && names.iter().all(|name| may_be_short(name));
+        // Different names may be one subsystem's.
+        let paths = &if names.len() > 1 { resolve_names(paths, options)? } else { paths.into() };
         let (nqn, listed) = only_subsystem(paths, options)?;
         // A path that is down now is still a path.
         let mut given = Vec::new();
         paths.iter().for_each(|path| add_once(&mut given, path.address()));
-        let subsystem = if options.all_paths || listed.iter().all(|it| given.contains(it)) {
+        let subsystem = if is_short {
+            connect_by_name(&given, &nqn, options)?
+        } else if options.all_paths || listed.iter().all(|it| given.contains(it)) {
             connect_in_cluster(&given, &nqn, options)?
         } else {
-            match Self::connect(&given, &nqn, options) {
+            match Self::connect_exactly(&given, &nqn, options) {
                 // The given addresses may serve discovery alone.
                 Err(error) if is_refusal(&error) => {
                     let direct = options.clone().follow_referrals(false);
-                    Self::connect(&cluster_paths(&given, &nqn, &direct)?, &nqn, options)?
+                    Self::connect_exactly(&cluster_paths(&given, &nqn, &direct)?, &nqn, options)?
                 }
                 connected => connected?,
             }
         };
+        let nqn = subsystem.info().nqn;
         let location = |nsid| Location::new(given[0].clone(), Some(nqn.clone()), nsid);
         let mut ids: BTreeSet<_> = paths.iter().filter_map(Location::nsid).collect();
         if ids.is_empty() {

@@ -18,7 +18,7 @@ pub use crate::api::workers::{Request, Workers};
 use crate::io::IoKind;
 pub use crate::types::Loan;
 pub use crate::types::thread::thread_panicked;
-use crate::types::{Error, NamespaceDigest, Result};
+use crate::types::{Error, Location, NamespaceDigest, Result};
 
 /// Refuses a build in which a panic would end the caller's process.
 pub fn require_unwinding() -> Result<()> {
@@ -48,6 +48,19 @@ pub fn check(namespace: &Namespace, request: &Request) -> Result<()> {
 /// A name for a namespace's data, which is the same in every process.
 pub fn identity(subsystem: &Subsystem, nsid: u32) -> Result<u128> {
     Ok(NamespaceDigest::of(&subsystem.info().nqn, &subsystem.namespace(nsid)?).0.as_u128())
+}
+
+/// `locations` with the subsystem's full NQN in place of the names that led to it.
+pub fn with_full_nqn(subsystem: &Subsystem, locations: &[String]) -> Result<Vec<String>> {
+    let nqn = subsystem.info().nqn;
+    let rewrite = |text: &String| {
+        let location: Location = text.parse()?;
+        Ok(match location.nqn().filter(|name| **name != nqn) {
+            Some(_) => location.with_nqn(nqn.clone()).to_string(),
+            None => text.clone(),
+        })
+    };
+    locations.iter().map(rewrite).collect()
 }
 
 /// Registers memory, which must stay on loan until the result has been dropped.

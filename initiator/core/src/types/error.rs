@@ -47,14 +47,16 @@ pub enum Error {
         /// The cause and the remedy.
         reason: String,
     },
-    /// The target has no subsystem of that name.
-    #[error("{address} has no subsystem {nqn}. `farblock discover {address}` lists those it has")]
+    /// The target has no subsystem of that name, and none that the name is short for.
+    #[error("{address} has no subsystem {nqn}. {advice}")]
     #[non_exhaustive]
     UnknownSubsystem {
         /// The target.
         address: Address,
         /// The name that was asked for.
         nqn: Nqn,
+        /// The remedy, and for a short name what discovery lists.
+        advice: String,
     },
     /// The subsystem does not let this host in.
     #[error(

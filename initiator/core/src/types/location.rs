@@ -9,6 +9,9 @@ use super::{Address, Nqn};
 
 /// Where a namespace is: `ADDRESS/NQN/NSID`, of which the NQN and the NSID may be left out.
 ///
+/// The NQN may be a short name, such as `db`: if no subsystem has that NQN, it stands for the one
+/// whose NQN ends in `:db`. It is resolved once, when the connection is made.
+///
 /// A last segment of digits is the NSID. In the NQN, `/` is written `%2F` and `%` is written `%25`.
 ///
 /// ```
@@ -35,12 +38,17 @@ impl Location {
         Self { address, nqn, nsid }
     }
 
+    /// The same address and ID, in another subsystem.
+    pub fn with_nqn(&self, nqn: Nqn) -> Self {
+        Self { nqn: Some(nqn), ..self.clone() }
+    }
+
     /// The target.
     pub fn address(&self) -> &Address {
         &self.address
     }
 
-    /// The subsystem, unless it was left out.
+    /// The subsystem's NQN or short name, unless it was left out.
     pub fn nqn(&self) -> Option<&Nqn> {
         self.nqn.as_ref()
     }

@@ -132,7 +132,7 @@ impl Follower {
             is_over_limit: false,
             is_frozen: false,
         };
-        follower.watch(locations.into())?;
+        follower.watch(frontend::resolve_names(locations, options)?)?;
         let deadline = Instant::now() + DISCOVERY_TIMEOUT;
         while !follower.graph.is_settled() && Instant::now() < deadline {
             if let Ok(Event::Discovery(graph)) = follower.receiver.recv_timeout(POLL_INTERVAL) {

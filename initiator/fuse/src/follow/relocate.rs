@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use farblock_core::Location;
 use farblock_core::frontend::{self, PathChange};
 
@@ -11,6 +11,7 @@ use super::{Follower, paths};
 impl Follower {
     /// Gives every subsystem the paths that `locations` lead to, or fails and changes nothing.
     pub(super) fn relocate(&mut self, locations: Vec<Location>) -> Result<()> {
+        let locations = self.with_own_nqns(locations)?;
         let names = |all: &[Location]| {
             BTreeSet::from_iter(all.iter().map(|it| (it.nqn().cloned(), it.nsid())))
         };
@@ -29,7 +30,7 @@ impl Follower {
             let (subsystem, nqn) = (it.subsystem(), it.subsystem().info().nqn);
             let Some(plan) = plans.get(&nqn) else {
                 roots.iter().find_map(|root| graph.failure(root).cloned()).map_or(Ok(()), Err)?;
-                anyhow::bail!("{nqn} is not offered to this host there. See `farblock discover`");
+                bail!("{nqn} is not offered to this host there. See `farblock discover`");
             };
             changes.push(PathChange {
                 subsystem,
@@ -42,5 +43,22 @@ impl Follower {
         self.graph = graph;
         self.replan();
         Ok(())
+    }
+
+    /// Takes each short name for the NQN that the mount has, whatever the targets list now.
+    fn with_own_nqns(&self, mut locations: Vec<Location>) -> Result<Vec<Location>> {
+        let own = BTreeSet::from_iter(self.locations.iter().filter_map(Location::nqn));
+        for location in &mut locations {
+            let Some(name) = location.nqn().filter(|name| !own.contains(name)) else { continue };
+            match frontend::named(name, Vec::from_iter(&own), |it| it.as_str())[..] {
+                [] => {}
+                [&nqn] => *location = location.with_nqn(nqn.clone()),
+                ref several => bail!(
+                    "{name} is short for more than one of the mount's NQNs. Give one of these:{}",
+                    String::from_iter(several.iter().map(|nqn| format!("\n  {nqn}")))
+                ),
+            }
+        }
+        Ok(locations)
     }
 }

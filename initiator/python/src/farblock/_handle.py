@@ -67,6 +67,7 @@ class Handle:
     """A copy in a forked child, or one that was pickled, connects again at its first use."""
 
     def __init__(self, recipe: Recipe, connection: _native.Connection) -> None:
+        recipe = Recipe(connection.with_full_nqn(recipe.paths), recipe.options)
         self.__setstate__((recipe, connection.identity(), False))
         self._adopt(connection)
 

@@ -169,7 +169,7 @@ impl Drop for Connected {
 /// The arguments of a command that makes one query or one change to a namespace.
 #[derive(Args)]
 pub struct Query {
-    /// ADDRESS/NQN/NSID. Several are paths to one namespace
+    /// ADDRESS/NQN/NSID or ADDRESS/NAME. Several are paths to one namespace
     #[arg(required = true, value_name = "NAMESPACE")]
     pub paths: Vec<Location>,
     /// Print JSON

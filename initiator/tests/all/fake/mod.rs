@@ -18,7 +18,7 @@ use farblock_nvme::admin::{QueueCounts, Subject};
 use farblock_nvme::auth::Names;
 use farblock_nvme::discovery::{Entry, EntryKind, Header, TransportType};
 use farblock_nvme::fabrics::{
-    Capabilities, Connect, ConnectData, Connected, FabricsType, Property,
+    BadParameter, Capabilities, Connect, ConnectData, Connected, FabricsType, Property,
 };
 use farblock_nvme::identify::{self, Identifiers};
 use farblock_nvme::log::{AnaGroup, AnaHeader, AnaState, LogId};
@@ -93,7 +93,7 @@ struct State {
     /// The keep-alive timeout of each controller, and when it runs out.
     controllers: BTreeMap<u16, (Duration, Instant)>,
     last_controller: u16,
-    is_front: bool,
+    refusal: Option<(Status, u32)>,
     /// Each command, and a cell that is set once its answer has been written.
     journal: Vec<(Asked, Arc<OnceLock<()>>)>,
     guard: Option<Guard>,
@@ -114,7 +114,7 @@ impl Fake {
             script: Box::new(|_, _| ()),
             controllers: BTreeMap::new(),
             last_controller: 0,
-            is_front: false,
+            refusal: None,
             journal: Vec::new(),
             guard: None,
             listing: Default::default(),
@@ -158,7 +158,14 @@ impl Fake {
 
     /// From now on it serves discovery alone, and lists `nqn` at another address.
     pub fn front(&self, referrals: &[String], nqn: &str, address: String) {
-        self.state.lock().unwrap().is_front = true;
+        self.state.lock().unwrap().refusal = Some((Status::CONNECT_INVALID_HOST, 0));
+        self.list_at(referrals, Some((nqn, address)));
+    }
+
+    /// The same, but it answers a Connect as a target does that has no such subsystem.
+    pub fn front_without_subsystems(&self, referrals: &[String], nqn: &str, address: String) {
+        let refusal = (Status::CONNECT_INVALID_PARAMETERS, BadParameter::SUBSYSTEM.value());
+        self.state.lock().unwrap().refusal = Some(refusal);
         self.list_at(referrals, Some((nqn, address)));
     }
 
@@ -263,8 +270,10 @@ impl Connection {
         }
         if command.fabrics_type() == Some(FabricsType::CONNECT) {
             let subsystem = &ConnectData::ref_from_bytes(&data).unwrap().subsystem;
-            if state.is_front && !Nqn::from_wire(subsystem).unwrap().is_discovery() {
-                return Some((command, vec![Pdu::response(id, Status::CONNECT_INVALID_HOST, 0)]));
+            if let Some((status, result)) = state.refusal
+                && !Nqn::from_wire(subsystem).unwrap().is_discovery()
+            {
+                return Some((command, vec![Pdu::response(id, status, result.into())]));
             }
             self.connect(command.arguments(), &data, state)?;
         }

@@ -41,6 +41,7 @@ use farblock_nvme::Nsid;
 
 use self::admin_thread::{AdminThread, NewTask};
 pub use self::queue::Queue;
+use super::names::{Offers, may_be_short};
 pub use crate::discovery::discover_cluster;
 use crate::discovery::read_discovery_log;
 use crate::fencing::{Journal, Lease, OrphanRegistry};
@@ -123,7 +124,24 @@ impl Drop for Handle {
 impl Subsystem {
     /// Connects to `nqn` through each of `addresses`. Blocks, for a bounded time, and succeeds if
     /// one of them works. The others are tried again in the background.
+    ///
+    /// `nqn` may be [short](crate::Location) for an NQN that those addresses list.
     pub fn connect(addresses: &[Address], nqn: &Nqn, options: &Options) -> Result<Self> {
+        match Self::connect_exactly(addresses, nqn, options) {
+            Err(unknown @ Error::UnknownSubsystem { .. }) if may_be_short(nqn) => {
+                let offers = Offers::at(addresses, &options.clone().follow_referrals(false))?;
+                Self::connect_exactly(addresses, &offers.resolve(nqn, unknown)?, options)
+            }
+            connected => connected,
+        }
+    }
+
+    /// The same for a full NQN.
+    pub(crate) fn connect_exactly(
+        addresses: &[Address],
+        nqn: &Nqn,
+        options: &Options,
+    ) -> Result<Self> {
         Self::start(addresses, nqn, options, &[], None)
     }
 

@@ -24,7 +24,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The namespace as ADDRESS/NQN/NSID. Several are paths to it
+    /// The namespace as ADDRESS/NQN/NSID or ADDRESS/NAME. Several are paths to it
     #[arg(required = true, value_name = "NAMESPACE")]
     paths: Vec<Location>,
     /// Serve the device from this process, instead of returning
@@ -50,9 +50,9 @@ pub fn run(Arguments { paths, foreground, update, settings, connection }: Argume
     ublk::prevent_writeback_deadlock();
     let control = Control::open()?;
     let options = connection.options()?;
-    let spec = DeviceSpec::locate(&paths, options.clone(), settings)?;
     let folder = socket::private_runtime_folder()?;
     let registry = Registry::within(&folder);
+    let spec = DeviceSpec::locate(&paths, (options.clone(), settings), &registry, &control)?;
     let deadline = Instant::now() + LOCK_TIMEOUT;
     let device_lock = loop {
         let path = match spec.try_lock(&registry, &control)? {
@@ -92,9 +92,15 @@ fn serving(paths: &[Location], settings: &ublk::Settings) -> Result<Peer> {
     let (control, registry) =
         (Control::open()?, Registry::within(&socket::private_runtime_folder()?));
     let path = match settings.matching_disks(paths, &registry, &control)?[..] {
-        [number] => ublk::disk_path(number),
+        [(number, ..)] => ublk::disk_path(number),
         [] => bail!("no device has that namespace and name. `farblock list` shows them all"),
-        _ => bail!("several devices could be meant. Give the NQN and the ID, or --name"),
+        ref several => {
+            let line = |(number, nqn, nsid): &(u32, String, u32)| {
+                format!("\n  {} is {nqn}/{nsid}", ublk::disk_path(*number))
+            };
+            let choices = String::from_iter(several.iter().map(line));
+            bail!("several devices could be meant. Give the NQN and the ID, or --name:{choices}")
+        }
     };
     let dead = || format!("the process of {path} is dead or stopped. Connect without --update");
     Peer::serving(&path)?.with_context(dead)

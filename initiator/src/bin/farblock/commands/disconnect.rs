@@ -8,6 +8,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use farblock::Location;
+use farblock_core::frontend;
 use farblock_fuse::SHUTDOWN_TIMEOUT;
 use farblock_ublk::{self as ublk, Control, Record, Registry, STOP_TIMEOUT};
 use rustix::mount::{UnmountFlags, unmount};
@@ -28,8 +30,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The block device, or the mounted folder
-    #[arg(value_name = "DEVICE|DIR")]
+    /// The block device, the mounted folder, or the namespace that either has
+    #[arg(value_name = "DEVICE|DIR|NAMESPACE")]
     path: PathBuf,
     /// Go ahead even if it is in use. Its I/O then fails
     #[arg(long)]
@@ -40,6 +42,10 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { path, force, unmount }: Arguments) -> Result<()> {
+    let path = match path.to_str().map(str::parse) {
+        Some(Ok(location)) => attachment_of(&location)?,
+        _ => path,
+    };
     let entry = mount_table::find(&path)?;
     let folder = entry.is_none().then(|| path.canonicalize().ok()).flatten();
     // A mount that is gone from here may live on in another mount namespace.
@@ -79,6 +85,36 @@ pub fn run(Arguments { path, force, unmount }: Arguments) -> Result<()> {
             path.display()
         ),
     }
+}
+
+/// The one device or mount that has this namespace by this address. No target is asked.
+fn attachment_of(location: &Location) -> Result<PathBuf> {
+    let (peers, address) = (Peer::all()?, location.address().to_string());
+    let reports = peers.iter().map(|peer| &peer.report);
+    let subsystems =
+        reports.flat_map(|report| report.subsystems.iter().map(move |it| (report, it)));
+    let mut found = Vec::from_iter(subsystems);
+    found.retain(|(_, subsystem)| subsystem.paths.iter().any(|path| path.address == address));
+    if let Some(name) = location.nqn() {
+        found = frontend::named(name, found, |(_, subsystem)| &subsystem.nqn);
+    }
+    found.retain(|(_, it)| location.nsid().is_none_or(|nsid| it.namespaces.contains(&nsid)));
+    let [(report, subsystem)] = found[..] else {
+        let choices =
+            found.iter().map(|(report, it)| format!("\n  {} has {}", report.path, it.nqn));
+        ensure!(
+            !found.is_empty(),
+            "no device or mount whose process answers has {location}. `farblock list` shows them all"
+        );
+        bail!("more than one matches. Name a device or a folder:{}", String::from_iter(choices));
+    };
+    ensure!(
+        report.subsystems.len() == 1
+            && (location.nsid().is_none() || subsystem.namespaces.len() == 1),
+        "{} has other namespaces too. To disconnect them all, name that folder",
+        report.path
+    );
+    Ok(report.path.clone().into())
 }
 
 /// Whether a mount's process says that it has no open files. It fails if the process has some. The

@@ -60,7 +60,8 @@ pub enum Command {
 const AFTER_HELP: &str = "\
 An ADDRESS is rdma://HOST[:PORT] or tcp://HOST[:PORT], with port 4420 by default.
 SOURCE@HOST leaves this machine by that IP address or interface.
-A NAMESPACE is ADDRESS/NQN/NSID. Leave out what the target has only one of.";
+A NAMESPACE is ADDRESS/NQN/NSID. Leave out what the target has only one of.
+In place of an NQN that ends in :NAME, NAME will do.";
 
 impl Command {
     pub fn run(self) -> anyhow::Result<()> {

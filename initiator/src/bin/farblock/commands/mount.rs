@@ -19,8 +19,8 @@ use crate::flags::{Connection, UsageError};
 #[derive(clap::Args)]
 #[command(override_usage = "farblock mount [OPTIONS] <NAMESPACE>... <DIR>")]
 pub struct Arguments {
-    /// Namespaces as ADDRESS/NQN/NSID, and last the folder. Leave parts out to mount every match
-    /// in the cluster, now and later.
+    /// Namespaces as ADDRESS/NQN/NSID or ADDRESS/NAME, and last the folder. Leave parts out to mount
+    /// every match in the cluster, now and later.
     /// Those that lead to the same subsystem are paths to it
     // One list, since clap would allow no flag between a list and a last argument.
     #[arg(required = true, value_name = "NAMESPACE|DIR")]

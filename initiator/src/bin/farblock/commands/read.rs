@@ -15,7 +15,7 @@ use crate::flags::{Connection, UsageError};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// ADDRESS/NQN/NSID. Several are paths to one namespace
+    /// ADDRESS/NQN/NSID or ADDRESS/NAME. Several are paths to one namespace
     #[arg(required = true, value_name = "NAMESPACE")]
     paths: Vec<Location>,
     /// The first byte, as in 4096 or 1M

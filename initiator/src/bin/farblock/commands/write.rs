@@ -22,7 +22,7 @@ const HOLE_STEP_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// ADDRESS/NQN/NSID. Several are paths to one namespace
+    /// ADDRESS/NQN/NSID or ADDRESS/NAME. Several are paths to one namespace
     #[arg(required = true, value_name = "NAMESPACE")]
     paths: Vec<Location>,
     /// Where the first byte goes, as in 4096 or 1M

@@ -2,6 +2,7 @@
 //! and one read.
 
 use std::collections::BTreeMap;
+use std::slice;
 use std::time::{Duration, Instant};
 
 use farblock::polled::{self, Operation, Subsystem};
@@ -9,6 +10,7 @@ use farblock::{
     Address, DiscoveryEntry, EntryKind, Error, Host, Location, NamespaceInfo, Nqn, Options,
     PathState,
 };
+use farblock_core::frontend;
 use farblock_fabric::Size;
 
 use super::hardware::Interface;
@@ -45,8 +47,13 @@ type Candidates = BTreeMap<Nqn, Vec<Address>>;
 impl StorageCheck<'_> {
     pub fn run(&self, report: &mut Report) {
         let entries = polled::discover(self.location.address(), &self.options);
-        let (finding, candidates) = self.check_discovery(entries.as_deref());
+        let resolved = frontend::resolve_names(slice::from_ref(self.location), &self.options);
+        let named = resolved.as_ref().map_or(self.location.nqn(), |locations| locations[0].nqn());
+        let (finding, candidates) = self.check_discovery(named, entries.as_deref());
         report.add(finding);
+        if let (Err(error), Some(name)) = (&resolved, named) {
+            return report.add(self.failure("access", error).about(name));
+        }
         let entries = entries.unwrap_or_default();
         let mut any_read = false;
         for (nqn, others) in &candidates {
@@ -69,9 +76,12 @@ impl StorageCheck<'_> {
         }
     }
 
-    fn check_discovery(&self, entries: Result<&[DiscoveryEntry], &Error>) -> (Finding, Candidates) {
+    fn check_discovery(
+        &self,
+        named: Option<&Nqn>,
+        entries: Result<&[DiscoveryEntry], &Error>,
+    ) -> (Finding, Candidates) {
         let address = self.location.address();
-        let named = self.location.nqn();
         let mut candidates = Candidates::from_iter(named.map(|nqn| (nqn.clone(), Vec::new())));
         let entries = match entries {
             Ok(entries) => entries,
@@ -122,8 +132,8 @@ impl StorageCheck<'_> {
         steps: &mut Vec<Finding>,
     ) -> Finding {
         let given = self.location.address();
-        let connect = |addresses| Subsystem::connect(addresses, nqn, &self.options);
-        let connected = match connect(std::slice::from_ref(given)) {
+        let connect = |addresses| frontend::connect_after(addresses, nqn, &self.options, &[]);
+        let connected = match connect(slice::from_ref(given)) {
             // The address may serve discovery alone.
             Err(Error::UnknownSubsystem { .. } | Error::HostNotAllowed { .. })
                 if !others.is_empty() =>
@@ -190,6 +200,9 @@ impl StorageCheck<'_> {
         let reason = match error {
             Error::HostNotAllowed { .. } => {
                 return failed("it does not let this host in").advice(self.allow_host());
+            }
+            Error::UnknownSubsystem { nqn, advice, .. } if frontend::may_be_short(nqn) => {
+                return failed("the target has no such subsystem").advice(advice.clone());
             }
             Error::UnknownSubsystem { address, .. } => {
                 let advice = format!("`farblock discover {}` lists those it has.", quoted(address));
