@@ -42,6 +42,7 @@ mod removal;
 mod reservations;
 mod reused_ids;
 mod sharing;
+mod short_names;
 mod stalling;
 mod stated_limits;
 mod tcp;

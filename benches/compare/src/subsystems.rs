@@ -16,6 +16,8 @@ use crate::{Setup, loads};
 
 const READ_BYTES: usize = 128 << 10;
 
+const MOUNT_TIMEOUT: Duration = Duration::from_secs(300);
+
 /// Long enough for every unused buffer to go back to the kernel.
 const IDLE_TIME: Duration = Duration::from_secs(12);
 
@@ -36,7 +38,7 @@ pub fn measure(setup: &Setup, count: usize) -> Result<()> {
     let (start, address) = (Instant::now(), setup.address(target.port));
     let mount = ["mount", "--background", "--host-nqn", HOST, &address];
     loads::output(farblock(setup).args(mount).arg(&folder))?;
-    let used = use_mount(setup, &folder, count, start.elapsed());
+    let used = use_mount(setup, &folder, count, start);
     let start = Instant::now();
     loads::output(farblock(setup).arg("disconnect").arg(&folder))?;
     println!("| Unmounting | {:.2} | | | | |", start.elapsed().as_secs_f64());
@@ -49,7 +51,13 @@ fn farblock(setup: &Setup) -> Command {
     command
 }
 
-fn use_mount(setup: &Setup, folder: &Path, count: usize, mounting: Duration) -> Result<()> {
+fn use_mount(setup: &Setup, folder: &Path, count: usize, start: Instant) -> Result<()> {
+    // A subsystem whose first attempt has failed comes later.
+    while fs::read_dir(folder)?.count() < count {
+        ensure!(start.elapsed() < MOUNT_TIMEOUT, "some subsystems were never attached");
+        thread::sleep(Duration::from_millis(50));
+    }
+    let mounting = start.elapsed();
     let list: Value =
         serde_json::from_str(&loads::output(farblock(setup).args(["list", "--json"]))?)?;
     let mut attachments = list["attachments"].as_array().into_iter().flatten();
@@ -69,10 +77,8 @@ fn use_mount(setup: &Setup, folder: &Path, count: usize, mounting: Duration) -> 
     print_row("Mounting", mounting)?;
 
     let (start, mut data) = (Instant::now(), vec![0; READ_BYTES]);
-    let files = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
-    ensure!(files.len() == count, "the mount has only {} files", files.len());
-    for file in files {
-        File::open(file.path())?.read_exact_at(&mut data, 0)?;
+    for file in fs::read_dir(folder)? {
+        File::open(file?.path())?.read_exact_at(&mut data, 0)?;
     }
     print_row(&format!("Reading {} KiB of each file", READ_BYTES >> 10), start.elapsed())?;
     thread::sleep(IDLE_TIME);

@@ -41,13 +41,14 @@ impl Slot {
 }
 
 pub(crate) struct Slots {
+    /// It grows to the most that were in flight at once.
     slots: Slab<Slot>,
     generations: Box<[u8]>,
 }
 
 impl Slots {
     pub(crate) fn new(count: u16) -> Self {
-        Self { slots: Slab::with_capacity(count.into()), generations: vec![0; count.into()].into() }
+        Self { slots: Slab::new(), generations: vec![0; count.into()].into() }
     }
 
     #[inline]

@@ -86,18 +86,18 @@ impl Thread {
     }
 
     fn read_inbox(&mut self) {
-        while let Some(message) = self.workers.message() {
-            match message {
-                Message::Adopt(new) => {
-                    if let Some(worker) = new.build(|it| self.workers.watch_next(it.notifier())) {
-                        self.workers.insert(worker);
-                    }
+        match self.workers.message() {
+            Some(Message::Adopt(new)) => {
+                if let Some(worker) = new.build(|it| self.workers.watch_next(it.notifier())) {
+                    self.workers.insert(worker);
                 }
-                Message::Serve(filesystem) => match self.workers.watch_device(&filesystem.device) {
-                    Ok(()) => self.filesystem = Some(filesystem),
-                    Err(error) => tracing::error!("{error}"),
-                },
             }
+            Some(Message::Serve(filesystem)) => match self.workers.watch_device(&filesystem.device)
+            {
+                Ok(()) => self.filesystem = Some(filesystem),
+                Err(error) => tracing::error!("{error}"),
+            },
+            None => {}
         }
     }
 

@@ -63,12 +63,13 @@ impl<I: Io + 'static> Admin<I> {
         let (runtime, session) = (&self.runtime, &self.session);
         let reauthentications = self.reauthentications.get();
         let address = self.table.borrow().paths[path].address.clone();
+        // This and a scan are boxed, so that their Identify data takes room only while they run.
         let connect = async {
             let controller = Controller::connect(runtime, &address, &session.params).await?;
             let association = controller.associate().or(controller.keep_alive()).await?;
             Ok((Rc::new(controller), Arc::new(association)))
         };
-        let (controller, association) = match connect.await {
+        let (controller, association) = match Box::pin(connect).await {
             Ok(connected) => connected,
             Err(error) => return self.path_failed(path, error, runtime.now()),
         };
@@ -109,7 +110,7 @@ impl<I: Io + 'static> Admin<I> {
         let instance = Some(controller.id_ctrl.instance).filter(|instance| *instance != [0; 16]);
         loop {
             let round = self.scan_round.get();
-            let namespaces = scan(controller).await?;
+            let namespaces = Box::pin(scan(controller)).await?;
             let has_inaccessible = namespaces.values().any(|scan| scan.preference.is_none());
             let scan =
                 ControllerScan { association: association.clone(), instance, namespaces, round };
@@ -146,7 +147,7 @@ impl<I: Io + 'static> Admin<I> {
         while let Some(event) = controller.next_event().await?.map(Event::from_value) {
             // Reading the log unmasks the event. A scan reads the ANA log itself.
             if event == Event::NAMESPACE_CHANGED {
-                let list = &mut [0; 4096];
+                let list = &mut vec![0; 4096];
                 optional(controller.read_log(LogId::CHANGED_NAMESPACES, 0, 0, list).await)?;
             }
             if event == Event::RESERVATION {

@@ -99,7 +99,7 @@ impl<T, M> PollSet<T, M> {
 
     /// Whether the next [`Self::wait`] may sleep.
     pub fn is_asleep(&self) -> bool {
-        self.awake.is_empty()
+        self.awake.is_empty() && !self.has_messages
     }
 
     /// Watches the notifier of the member that will be [inserted](Self::insert) next.
@@ -123,10 +123,10 @@ impl<T, M> PollSet<T, M> {
         _ = epoll::delete(&self.epoll, device);
     }
 
-    /// Wakes the members whose notifiers are readable, and sleeps for one unless a member is
-    /// awake. True if the device is readable.
+    /// Wakes the members whose notifiers are readable, and sleeps for one unless there is work
+    /// to do. True if the device is readable.
     pub fn wait(&mut self) -> bool {
-        let limit = match (self.awake.is_empty(), self.asleep.first()) {
+        let limit = match (self.is_asleep(), self.asleep.first()) {
             (false, _) => Duration::ZERO,
             (true, first) => first.map_or(Timestamp::NEVER, |it| it.0).since(Timestamp::now()),
         };
@@ -144,7 +144,7 @@ impl<T, M> PollSet<T, M> {
         is_readable
     }
 
-    /// The next message. Take all of them after each wait.
+    /// The next message. Take one after each wait, so that a flood of them starves no member.
     pub fn message(&mut self) -> Option<M> {
         let received = self.inbox.as_ref().filter(|_| self.has_messages)?.0.try_recv();
         self.has_messages = received.is_ok();

@@ -127,7 +127,7 @@ impl<I: Io> Engine<I> {
             claims: Claims::default(),
             has_claim_checks: false,
             confirms: None,
-            queues: IoQueues::default(),
+            queues: IoQueues::for_paths(session.addresses.len()),
             journal: JournalWriter::default(),
             requests: RequestTable::default(),
             parents: Slab::new(),

@@ -76,6 +76,10 @@ pub(super) struct IoQueues {
 }
 
 impl IoQueues {
+    pub fn for_paths(count: usize) -> Self {
+        Self { all: Slab::with_capacity(count), ..Self::default() }
+    }
+
     /// Takes up the snapshot's routes, and opens a queue on every live path that has none. True if
     /// no queue was missing.
     pub fn open_missing(

@@ -4,7 +4,7 @@
 //! buffers, and a silent target keeps the buffers of its commands.
 
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::SyncSender;
 use std::thread::{self, ThreadId};
 
 use farblock_fabric::{CHUNK_BYTES, Reactor, Timestamp};
@@ -23,7 +23,7 @@ const NAME: &str = "farblock-admin";
 pub(super) struct NewTask {
     pub session: Arc<Session>,
     /// Takes the outcome of the first connection, and is dropped when the task has ended.
-    pub report: Sender<Result<ThreadId>>,
+    pub report: SyncSender<Result<ThreadId>>,
 }
 
 impl NewTask {
@@ -50,7 +50,7 @@ struct Task {
     executor: Executor<'static, Reactor, ()>,
     session: Arc<Session>,
     /// It comes last, since whoever waits for the end expects the connections to be closed.
-    _report: Sender<Result<ThreadId>>,
+    _report: SyncSender<Result<ThreadId>>,
 }
 
 impl Task {
@@ -110,7 +110,7 @@ impl AdminThread {
 fn run(mut tasks: PollSet<Task, NewTask>) {
     while !tasks.is_finished() {
         tasks.wait();
-        while let Some(new) = tasks.message() {
+        if let Some(new) = tasks.message() {
             let watched = reactor(Reactor::sharing_its_thread, CHUNK_BYTES, CHUNK_BYTES)
                 .and_then(|it| tasks.watch_next(it.notifier()).map(|()| it.without_spinning()));
             if let Some(task) = new.build(watched) {

@@ -164,7 +164,7 @@ impl Subsystem {
         for lease in inherited {
             session.fencing.barrier.adopt(lease);
         }
-        let (report, running) = mpsc::channel();
+        let (report, running) = mpsc::sync_channel(1);
         let task = NewTask { session: session.clone(), report };
         match shared {
             Some(shared) => shared.0.send(task),
