@@ -5,6 +5,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::BorrowedFd;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -30,6 +31,15 @@ const TRIM_AFTER: Duration = Duration::from_secs(5);
 /// I/O after an idle spell need not wait for a registration.
 const RDMA_FLOOR_BYTES: usize = 2 << 20;
 
+/// How many of the reactors that share a thread may start their pools with a huge page at one time.
+/// It speeds large transfers up, but a single small one takes all of it.
+const MAX_HUGE_PAGE_PERMITS: usize = 4;
+
+thread_local! {
+    /// Each clone is a permit.
+    static HUGE_PAGE_PERMITS: Rc<()> = Rc::default();
+}
+
 /// How often a spinning thread looks for work between two readings of the clock.
 const STEPS_PER_READING: usize = 8;
 
@@ -52,6 +62,7 @@ pub struct Reactor {
     growing: Option<Purpose>,
     /// A NIC has refused a chunk, so no other is tried before the next trim.
     growth_failed: bool,
+    huge_page_permit: Option<Rc<()>>,
     used_since_check: bool,
     trim_at: Timestamp,
     pool: Pool,
@@ -71,7 +82,7 @@ impl Reactor {
     pub fn sharing_its_thread(role: Role, size: PoolSize, pinned: PoolSize) -> io::Result<Self> {
         let mut reactor = Self::on(Ring::new(true)?, role, size, pinned)?;
         reactor.rdma.shares_thread = true;
-        reactor.pool.mapping().start_with_small_pages();
+        reactor.pool.mapping().start_with_huge_page(false);
         Ok(reactor)
     }
 
@@ -96,6 +107,7 @@ impl Reactor {
             pinned,
             growing: None,
             growth_failed: false,
+            huge_page_permit: None,
             used_since_check: false,
             trim_at: Timestamp::NEVER,
             pool,
@@ -277,6 +289,10 @@ impl Reactor {
             return false;
         }
         self.trim_at = self.trim_at.min(Timestamp::now() + TRIM_AFTER);
+        let is_first = purpose == Purpose::Transfer && self.pool.active_bytes(purpose) == 0;
+        if is_first && self.rdma.shares_thread {
+            self.ask_for_huge_page();
+        }
         if self.rdma.is_started() {
             self.growing = Some(purpose);
             self.rdma.register(chunks);
@@ -284,6 +300,14 @@ impl Reactor {
         }
         self.activate(purpose);
         true
+    }
+
+    fn ask_for_huge_page(&mut self) {
+        let take =
+            |all: &Rc<()>| (Rc::strong_count(all) <= MAX_HUGE_PAGE_PERMITS).then(|| all.clone());
+        self.huge_page_permit =
+            self.huge_page_permit.take().or_else(|| HUGE_PAGE_PERMITS.with(take));
+        self.pool.mapping().start_with_huge_page(self.huge_page_permit.is_some());
     }
 
     fn activate(&mut self, purpose: Purpose) {
@@ -330,6 +354,7 @@ impl Reactor {
                 while self.pool.active_bytes(purpose) > floor && self.shrink(purpose) {}
             }
             self.growth_failed = false;
+            self.huge_page_permit.take_if(|_| self.pool.active_bytes(Purpose::Transfer) == 0);
             let idle = self.pool.active_chunks().next().is_none();
             self.trim_at = if idle { Timestamp::NEVER } else { now + TRIM_AFTER };
         }

@@ -62,17 +62,19 @@ impl Mapping {
     /// Asks for huge pages, or for none. The first touch of one clears all of it, which suits only
     /// memory that is soon used whole.
     pub fn use_huge_pages(&self, wanted: bool) {
+        self.advise_huge_pages(self.bytes, wanted);
+    }
+
+    /// The same for the first huge page alone.
+    pub(crate) fn start_with_huge_page(&self, wanted: bool) {
+        self.advise_huge_pages(self.bytes.min(HUGE_PAGE_BYTES), wanted);
+    }
+
+    fn advise_huge_pages(&self, bytes: usize, wanted: bool) {
         let wanted = wanted && huge_pages_suit(huge_page_bytes(), page_size());
         let advice = if wanted { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
-        _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, advice) };
-    }
-
-    /// Refuses the first huge page, so that a little use costs little memory.
-    pub(crate) fn start_with_small_pages(&self) {
-        let (start, bytes) = (self.start.as_ptr().cast(), self.bytes.min(HUGE_PAGE_BYTES));
-        // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
-        _ = unsafe { mm::madvise(start, bytes, Advice::LinuxNoHugepage) };
+        _ = unsafe { mm::madvise(self.start.as_ptr().cast(), bytes, advice) };
     }
 
     pub fn bytes(&self) -> usize {
