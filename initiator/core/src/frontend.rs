@@ -10,12 +10,13 @@ use farblock_nvme::Nsid;
 
 use crate::api::Namespace;
 pub use crate::api::claim::{Claim, ClaimOptions, default_key, is_claim_key};
+pub use crate::api::names::{may_be_short, named, resolve_names};
 pub use crate::api::paths::{PathChange, addresses_of, has_usable_path, replace_paths, set_paths};
+pub use crate::api::polled::admin_thread::AdminThread;
 use crate::api::polled::{Buffer, Queue, Subsystem};
 pub use crate::api::resolve::{connect_in_cluster, nothing_found};
-pub use crate::api::workers::{
-    Activity, MAX_CHILD_IO_BYTES, NewWorker, Reply, Request, Worker, Workers,
-};
+pub use crate::api::shared_thread::{Activity, PollSet, SharedThread};
+pub use crate::api::workers::{MAX_CHILD_IO_BYTES, NewWorker, Reply, Request, Worker, Workers};
 use crate::api::workers::{Placement, Recipient};
 pub use crate::discovery::{
     DISCOVERY_TIMEOUT, DiscoveryGraph, DiscoveryWatcher, ProbeResults, SubsystemPlan,
@@ -60,15 +61,15 @@ pub fn all_paths(options: &Options) -> bool {
     options.all_paths
 }
 
-/// Connects as [`Subsystem::connect`] does, but holds every write until the controllers of a dead
-/// process, `inherited`, are fenced.
+/// Connects to the subsystem with exactly this NQN, and holds every write until the controllers of
+/// a dead process, `inherited`, are fenced.
 pub fn connect_after(
     addresses: &[Address],
     nqn: &Nqn,
     options: &Options,
     inherited: &[Arc<Lease>],
 ) -> Result<Subsystem> {
-    Subsystem::connect_after(addresses, nqn, options, inherited)
+    Subsystem::start(addresses, nqn, options, inherited, None)
 }
 
 /// Gives the keys that `new` has to every connection that was made with `options`, for its next

@@ -4,10 +4,12 @@
 #[expect(unsafe_code)]
 pub mod blocking;
 pub(crate) mod claim;
+pub(crate) mod names;
 mod namespace;
 pub(crate) mod paths;
 pub mod polled;
 pub(crate) mod resolve;
+pub(crate) mod shared_thread;
 mod stream;
 mod transfer;
 pub(crate) mod workers;
