@@ -4,7 +4,7 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-guest bench-limits bench-rdma bindings build build-tests crates deb demo demo-rdma fuzz header
+.PHONY: bench bench-costs bench-guest bench-limits bench-rdma bench-scale bindings build build-tests crates deb demo demo-rdma fuzz header
 .PHONY: fio-engine install-c lint qualify release simulate
 .PHONY: test test-asan test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
 
@@ -49,7 +49,8 @@ KERNELS ?= 6.1 newest
 test-kernels: build-tests
 	for kernel in $(KERNELS); do LAB_KERNEL=$$kernel $(TEST) --test guest -- $(ONLY) || exit; done
 
-# A replicated pair's failover and recovery, and OCFS2, on three guests each. ONLY picks one.
+# A replicated pair's failover and recovery, OCFS2, and PostgreSQL on volumes, each on several
+# guests. ONLY picks one.
 test-cluster: build-tests
 	tests/lab/kernel 6.12 >/dev/null
 	tests/lab/kernel 6.1 >/dev/null
@@ -142,6 +143,11 @@ bench: release bindings
 # How closely caps are met, and how evenly hosts share a saturated target.
 bench-limits: release
 	$(COMPARE) --folder "$(RELEASE)" --limits
+
+# A volume's I/O, a target with 10,000 volumes or subsystems, and a mount of 1,000.
+bench-scale: release
+	$(COMPARE) --folder "$(RELEASE)" --volumes
+	$(COMPARE) --folder "$(RELEASE)" --subsystems
 
 # On this machine's card if RDMA_IP is its address, as root. Otherwise on the stand-in card.
 bench-rdma: release bindings

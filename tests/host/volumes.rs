@@ -48,7 +48,9 @@ fn a_volume_is_served_by_its_name_and_outlives_the_state_folder() {
     assert!(volume["nqn"].as_str().unwrap().ends_with(":db"));
     let data = pattern(1, MIB);
     farblock(format!("write {}/db --offset 1M", target.tcp())).input(&data).succeeds();
-    wait_until("the space to show", || show(&target, "db")["used_bytes"] == MIB);
+    // In memory, the page by which the daemon would notice a truncation counts too.
+    let used = || show(&target, "db")["used_bytes"].as_u64().unwrap() as usize;
+    wait_until("the space to show", || (MIB..=MIB + 64 * KIB).contains(&used()));
     assert_eq!(connect_status(&target, &volume, OTHER_HOST), Status::CONNECT_INVALID_HOST);
     assert_same(&fs::read(volume["path"].as_str().unwrap()).unwrap()[MIB..2 * MIB], &data);
 
@@ -159,7 +161,8 @@ fn moving_a_volume_fences_its_writer_and_ends_its_claim_while_a_reader_stays() {
 
     let ((_writer, mut writes), (_reader, mut reads)) =
         (connect(&target, &volume, HOST), connect(&target, &volume, READER));
-    writes.write(0, &data).result();
+    farblock(format!("write {at}")).input(&data).succeeds();
+    assert_same(&writes.read(0, 4 * KIB).into_data(), &data);
     assert_ne!(reads.write(0, &data).status(), Status::SUCCESS);
     let moved = target.ask(format!("volume allow db {OTHER_HOST}")).succeeds().text();
     assert!(moved.contains(&format!("stop allowing host {HOST}")), "{moved}");
@@ -184,6 +187,11 @@ fn a_host_that_has_a_key_anywhere_must_prove_it_to_a_volume() {
     target.ask(format!("host add {NQN} {HOST} --dhchap-key-file {key}")).succeeds();
     farblock(format!("read {at} --length 4K")).fails().says(&["key"]);
     farblock(format!("read {at} --length 4K --dhchap-key-file {key}")).succeeds();
+    for line in [format!("subsystem remove {NQN}"), format!("host remove {NQN} {HOST}")] {
+        target.ask(line).fails().says(&["last key", "volume revoke db"]);
+    }
+    target.ask(format!("host add {NQN} {HOST} --dhchap-key-file none")).succeeds();
+    farblock(format!("read {at} --length 4K")).succeeds();
 }
 
 #[test]
@@ -234,7 +242,48 @@ fn a_file_that_is_moved_or_truncated_takes_only_its_own_volume_offline() {
     target.restart();
     assert!(pool(&target)["warnings"].to_string().contains("damaged."));
     assert!(fs::exists(&damaged).unwrap(), "an image with a damaged record must be left alone");
+    target.ask("volume create damaged --size 1M").fails().says(&["record of damaged"]);
     write(&target, "whole", 0, &[1; 512]);
+
+    fs::remove_file(&moved).unwrap();
+    wait_until("the fault to show", || offline(&target, "moved").is_some());
+    wait_until_idle(&target, "whole");
+    target.ask("pool remove fast").fails().says(&["last copy", "--force"]);
+}
+
+#[test]
+fn a_revoke_holds_even_if_a_failed_call_has_left_the_host_in_the_pool() {
+    let Node { mut target, _memory, .. } = start("");
+    let volume = create(&target, "db --size 1M");
+    let path = volume["path"].as_str().unwrap().replace(".img", ".json");
+    let with_host = fs::read(&path).unwrap();
+    target.ask(format!("volume revoke db {HOST}")).succeeds();
+    fs::write(&path, with_host).unwrap();
+    assert!(!changes(&target, &format!("volume revoke db {HOST}")));
+    target.kill();
+    target.restart();
+    assert_eq!(connect_status(&target, &volume, HOST), Status::CONNECT_INVALID_HOST);
+}
+
+#[test]
+fn a_name_is_unique_among_pools_and_one_of_several_must_be_chosen() {
+    let (Node { target, _memory, .. }, scratch) = (start(""), Scratch::new());
+    let slow = scratch.folder("slow");
+    target.ask(format!("pool add slow --directory {slow}")).succeeds();
+    target.ask("volume create db --size 1M").fails().says(&["--pool", "fast, slow"]);
+    assert!(
+        create(&target, "db --size 1M --pool slow")["path"].as_str().unwrap().starts_with(&slow)
+    );
+    target
+        .ask(format!("volume create db --size 1M --pool fast --allow-host {HOST}"))
+        .fails()
+        .says(&["its pool"]);
+    target.ask("pool remove slow").succeeds();
+    create(&target, "db --size 1M");
+    target
+        .ask(format!("pool add slow --directory {slow}"))
+        .fails()
+        .says(&["named db", "pool fast"]);
 }
 
 #[test]

@@ -38,11 +38,11 @@ fn pinned(mut job: Command, setup: &Setup) -> Command {
     job
 }
 
-fn bench_job(setup: &Setup, port: u16, host: &str) -> Command {
+fn bench_job(setup: &Setup, location: &str, host: &str) -> Command {
     let mut command = pinned(
         job(
             setup.command(End::Initiator, &setup.arguments.binaries.join("farblock-bench")),
-            &setup.namespace(port),
+            location,
         ),
         setup,
     );
@@ -65,15 +65,24 @@ fn timed(mut job: Command, setup: &Setup, work: &Work) -> Result<Sample> {
 
 /// Writes a whole namespace once.
 pub fn fill(setup: &Setup, port: u16) -> Result<()> {
-    output(bench_job(setup, port, HOST).args(["--rw=write", "--bs=128k", "--iodepth=8"])).map(drop)
+    fill_at(setup, &setup.namespace(port))
+}
+
+pub fn fill_at(setup: &Setup, location: &str) -> Result<()> {
+    output(bench_job(setup, location, HOST).args(["--rw=write", "--bs=128k", "--iodepth=8"]))
+        .map(drop)
 }
 
 pub fn bench(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
     bench_as(setup, work, port, HOST)
 }
 
+pub fn bench_at(setup: &Setup, work: &Work, location: &str) -> Result<Sample> {
+    timed(bench_job(setup, location, HOST), setup, work)
+}
+
 pub fn bench_as(setup: &Setup, work: &Work, port: u16, host: &str) -> Result<Sample> {
-    let mut job = bench_job(setup, port, host);
+    let mut job = bench_job(setup, &setup.namespace(port), host);
     if work.digests {
         job.args(["--header-digest", "--data-digest"]);
     }

@@ -18,6 +18,7 @@ mod sharing;
 mod subsystems;
 mod table;
 mod targets;
+mod volumes;
 mod work;
 
 use std::fs::File;
@@ -73,6 +74,12 @@ struct Arguments {
     /// Measure the threads, descriptors and memory of a mount of N subsystems instead.
     #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "1000")]
     subsystems: Option<usize>,
+    /// Measure a volume's I/O, and what N volumes and N subsystems cost the daemon, instead.
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "10000", value_parser = clap::value_parser!(u32).range(50..))]
+    volumes: Option<u32>,
+    /// Make those volumes in this thin pool, and not in a folder.
+    #[arg(long, value_name = "GROUP/POOL", requires = "volumes")]
+    lvm: Option<String>,
     /// Where to put the file that is served.
     #[arg(long, default_value = ".")]
     folder: PathBuf,
@@ -303,6 +310,8 @@ fn main() -> Result<()> {
         return pacing::measure(&setup);
     } else if let Some(count) = setup.arguments.subsystems {
         return subsystems::measure(&setup, count);
+    } else if let Some(count) = setup.arguments.volumes {
+        return volumes::measure(&setup, count as usize, setup.arguments.lvm.as_deref());
     } else if setup.arguments.costs {
         return costs::measure(setup);
     } else if setup.arguments.sharing {

@@ -109,22 +109,17 @@ fn several_paths_share_a_name_even_if_one_is_down_or_has_the_full_nqn() {
 }
 
 #[test]
-fn referrals_are_followed_but_the_given_target_comes_first() {
+fn a_name_never_stands_for_a_subsystem_of_another_target() {
     let (front, near, far) = (service(), node(&[DB]), node(&[OTHER_DB]));
     let (url, exact, down) = (at(front.address(), "db"), node(&["db"]), dead());
     let refer = |to: &[String]| front.front_without_subsystems(to, "nqn.a:log", front.address());
     refer(&[far.address()]);
-    for all_paths in [false, true] {
-        let reached = found(std::slice::from_ref(&url), &options().all_paths(all_paths)).unwrap();
-        assert_eq!((&*reached.0, reached.1.last().unwrap()), (OTHER_DB, &far.address()));
-    }
     let urls = [url.clone()];
+    refused(&urls, &["other targets", &at(far.address(), OTHER_DB)]);
     let alone = found(&urls, &options().follow_referrals(false));
     assert!(matches!(alone, Err(Error::UnknownSubsystem { .. })), "{alone:?}");
     refer(&[near.address(), far.address()]);
     refused(&urls, &[&at(near.address(), DB), &at(far.address(), OTHER_DB)]);
-    refer(&[far.address(), down.address()]);
-    refused(&urls, &[&down.address(), &at(far.address(), OTHER_DB)]);
 
     front.front_without_subsystems(&[far.address(), down.address()], DB, near.address());
     assert_eq!(nqn_of(url.clone()), DB);

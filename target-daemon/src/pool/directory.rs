@@ -21,7 +21,7 @@ use rustix::fs::{Access, FallocateFlags, copy_file_range, fallocate, fstatvfs, i
 use tracing::{info, warn};
 use uuid::Uuid;
 
-use super::{Changes, Opened, Pool, Record, Space, extents};
+use super::{Changes, Damage, Opened, Pool, Record, Space, extents};
 use crate::sys::{bounded, durable};
 
 const ID_FILE: &str = "farblock-pool";
@@ -96,14 +96,26 @@ impl Directory {
         self.path.join(format!("{}.{}.{extension}", image.name, image.uuid.simple()))
     }
 
+    /// Opens an image to be copied or mapped, where a missing end would pass for zeroes.
+    fn open_whole(&self, image: &Record) -> Result<File> {
+        let (path, name) = (self.path(image), &image.name);
+        let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        ensure!(
+            file.metadata()?.len() >= image.size_bytes,
+            "the file of {name} has been truncated"
+        );
+        Ok(file)
+    }
+
     /// Reads the records, and deletes the drafts.
-    fn read(&self) -> Result<(Vec<Record>, Vec<String>)> {
+    fn read(&self) -> Result<(Vec<Record>, Vec<Damage>)> {
         let entries = fs::read_dir(&self.path)?.map(|entry| Ok(entry?.path()));
-        let mut paths = entries.collect::<io::Result<Vec<_>>>()?;
-        paths.retain(|path| is_image_file(path));
-        paths.sort_by_key(|path| path.extension().is_none_or(|it| it != "draft"));
+        let paths = entries.collect::<io::Result<Vec<_>>>()?.into_iter();
+        let mut paths = Vec::from_iter(paths.filter_map(|path| Some((image_of(&path)?, path))));
+        paths.sort_by_key(|(_, path)| path.extension().is_none_or(|it| it != "draft"));
         let (mut records, mut damage) = (Vec::new(), Vec::new());
-        for path in paths {
+        for ((name, uuid), path) in paths {
+            let damaged = |fault| Damage { name: name.parse().ok(), uuid, fault };
             let (has_record, shown) = (|| path.with_extension("json").try_exists(), path.display());
             match path.extension().and_then(|it| it.to_str()) {
                 Some("draft") if has_record()? => fs::remove_file(&path)?,
@@ -113,10 +125,10 @@ impl Directory {
                 }
                 Some("json") => match self.read_record(&path) {
                     Ok(record) => records.push(record),
-                    Err(error) => damage.push(format!("cannot read {shown}: {error:#}")),
+                    Err(error) => damage.push(damaged(format!("cannot read {shown}: {error:#}"))),
                 },
                 _ if !has_record()? && path.exists() => {
-                    damage.push(format!("{shown} has no record"))
+                    damage.push(damaged(format!("{shown} has no record")))
                 }
                 _ => {}
             }
@@ -178,7 +190,7 @@ impl Pool for Directory {
 
     /// Hosts go on writing between the pieces, and `copy` then takes only what they have changed.
     fn prepare_copy(&self, from: &Record, draft: &Record) -> Result<()> {
-        let (source, copy) = (File::open(self.path(from))?, self.create_draft(draft)?);
+        let (source, copy) = (self.open_whole(from)?, self.create_draft(draft)?);
         let mut end = 0;
         while let Some(start) = extents::next_data(&source, end)?.filter(|&it| it < from.size_bytes)
         {
@@ -189,7 +201,7 @@ impl Pool for Directory {
     }
 
     fn copy(&self, from: &Record, draft: &Record) -> Result<()> {
-        let (source, copy) = (File::open(self.path(from))?, create(&self.path(draft))?);
+        let (source, copy) = (self.open_whole(from)?, create(&self.path(draft))?);
         let Changes { data, holes } =
             extents::changes(Some(&copy), &source)?.within(from.size_bytes);
         holes.into_iter().try_for_each(|range| drive::zero(&copy, range))?;
@@ -227,9 +239,8 @@ impl Pool for Directory {
     }
 
     fn changes(&self, base: Option<&Record>, image: &Record) -> Result<Changes> {
-        let base = base.map(|base| File::open(self.path(base))).transpose()?;
-        Ok(extents::changes(base.as_ref(), &File::open(self.path(image))?)?
-            .within(image.size_bytes))
+        let base = base.map(|base| self.open_whole(base)).transpose()?;
+        Ok(extents::changes(base.as_ref(), &self.open_whole(image)?)?.within(image.size_bytes))
     }
 
     fn space(&self) -> Result<Space> {
@@ -252,13 +263,18 @@ impl Pool for Directory {
 
 /// Whether a file in a pool's folder is the pool's.
 pub fn is_own_file(path: &Path) -> bool {
-    is_image_file(path) || path.ends_with(ID_FILE) || path.ends_with(RESERVE_FILE)
+    image_of(path).is_some() || path.ends_with(ID_FILE) || path.ends_with(RESERVE_FILE)
 }
 
-fn is_image_file(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let parts = Vec::from_iter(name.rsplitn(3, '.'));
-    matches!(parts[..], ["img" | "json" | "draft", uuid, _] if uuid.len() == 32 && Uuid::try_parse(uuid).is_ok())
+/// The name and the UUID of the image that a file belongs to.
+fn image_of(path: &Path) -> Option<(String, Uuid)> {
+    let file = path.file_name()?.to_string_lossy();
+    match Vec::from_iter(file.rsplitn(3, '.'))[..] {
+        ["img" | "json" | "draft", uuid, name] if uuid.len() == 32 => {
+            Some((name.to_owned(), Uuid::try_parse(uuid).ok()?))
+        }
+        _ => None,
+    }
 }
 
 /// On a file system with reflinks, `copy_file_range` shares the blocks.

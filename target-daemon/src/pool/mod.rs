@@ -16,6 +16,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use farblock_target_api::volume::Name;
 use uuid::Uuid;
 
 pub use self::directory::is_own_file;
@@ -104,8 +105,14 @@ pub struct Space {
 pub struct Opened {
     pub pool: Box<dyn Pool>,
     pub records: Vec<Record>,
-    /// A sentence for each image whose record cannot be read. Such an image is left alone.
-    pub damage: Vec<String>,
+    pub damage: Vec<Damage>,
+}
+
+/// An image that is not served because of its record. It is left alone, and keeps its name.
+pub struct Damage {
+    pub name: Option<Name>,
+    pub uuid: Uuid,
+    pub fault: String,
 }
 
 /// Locks a pool and reads it. `marker` is a file in the state folder that exists once a folder has

@@ -73,6 +73,8 @@ impl Reconciler {
         let endpoints =
             |kept: &Option<usize>| kept.map_or(Vec::new(), |it| old.endpoints[it].clone());
         new.endpoints = kept.iter().map(endpoints).collect();
+        let volume_settings = new.volume_settings();
+        self.volumes.check_keys(&volume_settings, &config)?;
         let mut pools =
             self.volumes.prepare_pools(&old.config.pools, &config.pools, options.flags)?;
         let warnings = [take(&mut loader.warnings), take(&mut pools.warnings)].concat();
@@ -121,7 +123,7 @@ impl Reconciler {
         }
         self.commit((old, &new), plan, listeners, options, &mut record_fault);
         drop(intent_log);
-        record_fault(self.volumes.configure(new.volume_settings()));
+        record_fault(self.volumes.configure(volume_settings));
         record_fault(self.volumes.commit_pools(pools));
         record_fault(self.retire(&new, &mut state, options, &mut outcome));
         self.served.store(Arc::new(new));

@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::device::{Device, Outage};
 use super::{Volumes, invalid};
 use crate::config::PoolSource;
-use crate::pool::{Pool, Record, Space};
+use crate::pool::{Damage, Pool, Record, Space};
 
 #[derive(Default)]
 pub struct Catalog {
@@ -32,8 +32,7 @@ pub struct OpenPool {
     pub name: String,
     #[deref(forward)]
     pub storage: Box<dyn Pool>,
-    /// A sentence for each image that is not served because of its record.
-    pub damage: Vec<String>,
+    pub damage: Vec<Damage>,
     pub space: Mutex<Space>,
     /// The drafts and replaced images that could not be deleted yet.
     pub garbage: Mutex<Vec<Record>>,
@@ -58,6 +57,11 @@ pub enum State {
 impl Image {
     pub fn closed(record: Record, pool: &Arc<OpenPool>) -> Self {
         Self { record: record.into(), pool: pool.clone(), state: State::Closed }
+    }
+
+    /// Whether its file has been deleted, and lives on only while the daemon keeps it open.
+    pub fn has_last_copy(&self) -> bool {
+        matches!(&self.state, State::Offline(outage) if outage.has_last_copy())
     }
 
     pub fn require_online(&self) -> Result<()> {
@@ -101,16 +105,25 @@ impl Volumes {
     /// Gives `None` only if there is surely no such image.
     pub(super) fn find(&self, name: &Name) -> Result<Option<Image>> {
         let catalog = self.catalog();
+        if let Some(image) = catalog.images.get(name) {
+            return Ok(Some(image.clone()));
+        }
+        let mut damage = catalog.pools.values().flat_map(|it| &it.state).flat_map(|it| &it.damage);
+        if let Some(Damage { fault, .. }) = damage.find(|it| it.name.as_ref() == Some(name)) {
+            bail!(
+                "the record of {name} is damaged: {fault}. Mend it or move the image out of the pool, and restart farblockd"
+            );
+        }
         // A snapshot is in the pool of its volume.
         let is_placed = catalog.images.contains_key(&name.volume());
         let offline =
             catalog.pools.iter().find_map(|(pool, it)| Some((pool, it.state.as_ref().err()?)));
-        match (catalog.images.get(name), offline.filter(|_| !is_placed)) {
-            (None, Some((pool, reason))) => bail!(PoolOffline.with(format!(
+        match offline.filter(|_| !is_placed) {
+            Some((pool, reason)) => bail!(PoolOffline.with(format!(
                 "cannot tell whether {name} exists, since pool {pool} is offline: {reason}. If that \
                  pool is gone for good, run `farblockd pool remove {pool}`"
             ))),
-            (image, _) => Ok(image.cloned()),
+            None => Ok(None),
         }
     }
 

@@ -42,7 +42,7 @@ impl Volumes {
         }
         for (index, image) in images.into_iter().enumerate().filter(|_| !flags.dry_run) {
             let failed = format!("cannot delete {}", image.record.name);
-            match self.delete_image(image).context(failed) {
+            match self.delete_image(image, flags).context(failed) {
                 Err(error) if index > 0 => {
                     return Err(Error::unfinished(format!("only in part: {error:#}")).into());
                 }
@@ -52,9 +52,11 @@ impl Volumes {
         Ok(outcome)
     }
 
-    fn delete_image(&self, Image { record, pool, state }: Image) -> Result<()> {
+    fn delete_image(&self, Image { record, pool, state }: Image, flags: Flags) -> Result<()> {
         drop(state);
         self.tidy(&pool)?;
+        // A host may have come while its snapshots were deleted.
+        self.check_unused(&record, flags)?;
         let stopped = self.stop_serving(slice::from_ref(&record));
         if let Err(error) = stopped.and_then(|()| pool.delete(&record)) {
             let record = Record { awaits: None, ..Record::clone(&record) };

@@ -29,8 +29,6 @@ pub struct Device {
 pub struct Outage {
     pub reason: String,
     pub since: Instant,
-    /// Hosts have waited for it long enough, and its I/O fails.
-    pub has_timed_out: bool,
     pub remedy: Remedy,
 }
 
@@ -46,7 +44,7 @@ pub enum Remedy {
 
 impl Outage {
     pub fn new(reason: String, remedy: Remedy) -> Self {
-        Self { reason, since: Instant::now(), has_timed_out: false, remedy }
+        Self { reason, since: Instant::now(), remedy }
     }
 
     pub fn has_last_copy(&self) -> bool {

@@ -1,8 +1,9 @@
 //! Who may use a volume, and moving one from its writer to the next.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use farblock_nvme::Nqn;
 use farblock_target_api::volume::{Name, Permission};
 use farblock_target_api::{Error, Flags, Outcome};
@@ -10,7 +11,7 @@ use farblock_target_api::{Error, Flags, Outcome};
 use super::catalog::{Image, State};
 use super::device::open_store;
 use super::{Settings, Volumes, invalid};
-use crate::config;
+use crate::config::{self, Config};
 use crate::pool::Record;
 use crate::sys::durable;
 
@@ -27,6 +28,7 @@ impl Volumes {
         let (image, host) = (self.get(name)?, host.as_str().to_owned());
         let permission = Permission { read_only: asked.read_only || image.record.is_snapshot() };
         if image.record.hosts.get(&host) == Some(&permission) {
+            self.confirm(image, flags)?;
             return Ok(self.outcome(Vec::new(), [name]));
         }
         let is_move = !permission.read_only && !image.record.shared;
@@ -51,9 +53,8 @@ impl Volumes {
         // The old writer's writes have ended, and its reservation is gone, before the new one can
         // connect. A crash in between leaves the volume with no writer.
         let has_writer = fenced != *image.record;
-        if has_writer {
-            self.save(image, fenced).with_context(|| format!("{host} is not let in yet"))?;
-        }
+        let fencing = if has_writer { self.save(image, fenced) } else { self.await_writes(&image) };
+        fencing.with_context(|| format!("{host} is not let in yet"))?;
         let image = self.get(name)?;
         match self.clear_reservations(&image).and_then(|()| self.save(image, new)) {
             Err(error) if has_writer => {
@@ -69,12 +70,28 @@ impl Volumes {
         if record.hosts.remove(host.as_str()).is_none() {
             // A wildcard or a list must fail, or the operator would think those hosts shut out.
             check_host(host.as_str())?;
+            self.confirm(image.clone(), flags)?;
+            self.await_writes(&image)?;
             let warnings = vec![format!("host {host} was not allowed to use {name}")];
             return Ok(Outcome { warnings, ..self.outcome(Vec::new(), [name]) });
         } else if !flags.dry_run {
             self.save(image, record)?;
         }
         Ok(self.outcome(vec![describe_removal(name, host.as_str())], [name]))
+    }
+
+    /// Saves an image's record as it is. A call that has failed may have left another in the pool.
+    fn confirm(&self, image: Image, flags: Flags) -> Result<()> {
+        let record = Record::clone(&image.record);
+        if flags.dry_run { Ok(()) } else { self.save(image, record) }
+    }
+
+    /// A call that has failed may have shut a host out while its writes were still running.
+    fn await_writes(&self, Image { record, state, .. }: &Image) -> Result<()> {
+        if !matches!(state, State::Closed) {
+            self.target.with_writes_paused(&[(record.nqn(), record.nsid())], || ())?;
+        }
+        Ok(())
     }
 
     /// No host that could change the reservations may be let in.
@@ -88,6 +105,27 @@ impl Volumes {
         if let Some(mut storage) = self.target.take_offline(&nqn, nsid)? {
             storage.reservations = Some(blank);
             self.target.activate(&nqn, nsid, storage)?;
+        }
+        Ok(())
+    }
+
+    /// Refuses to let a volume's host in without its key, unless `config` says so of that host.
+    pub fn check_keys(&self, new: &Settings, config: &Config) -> Result<()> {
+        let grants = config.subsystems.iter().flat_map(|it| &it.grants);
+        let keyless = BTreeSet::from_iter(grants.filter(|it| it.1.allow_no_key).map(|it| it.0));
+        let old = self.settings.load();
+        let lost =
+            old.keys.keys().filter(|&host| !new.keys.contains_key(host) && !keyless.contains(host));
+        let lost = BTreeSet::from_iter(lost.map(Nqn::as_str));
+        for Image { record, .. } in self.catalog().images.values() {
+            if let Some(host) = record.hosts.keys().find(|it| lost.contains(it.as_str())) {
+                let name = &record.name;
+                bail!(
+                    "this drops the last key of host {host}, so anyone who gives that name could use \
+                     {name}. Run `farblockd volume revoke {name} {host}` first. Or give the host \
+                     allow_no_key = true, as `farblockd host add` does with --dhchap-key-file none"
+                );
+            }
         }
         Ok(())
     }

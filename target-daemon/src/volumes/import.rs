@@ -111,7 +111,10 @@ impl Volumes {
         match volume {
             Some(volume) => {
                 warnings.extend(self.check_unused(&volume.record, flags)?);
-                self.replace(volume, drafts, |volume| check_base(volume, base, options))?;
+                self.replace(volume, drafts, |volume| {
+                    check_base(volume, base, options)?;
+                    self.check_unused(&volume.record, flags).map(drop)
+                })?;
                 changes.push(format!("give {name} the contents of the stream, as a new namespace"));
             }
             None => {
@@ -166,11 +169,11 @@ impl Volumes {
             base = Some(self.find(&from)?.ok_or_else(|| WrongBase.with(missing))?);
         }
         let (_pin, base) = base.map(|it| (self.pin(&it), it.record)).unzip();
+        drop(guard);
         if let Some(volume) = volume.as_ref().filter(|_| earlier.is_none()) {
             self.check_unused(&volume.record, Flags { force: options.force, ..Flags::default() })?;
             check_base(volume, base.as_deref(), options)?;
         }
-        drop(guard);
         let [volume, earlier] = [volume, earlier].map(|it| it.map(|it| it.record));
         Ok(Destination { pool, volume, base, end, earlier, _pin })
     }
@@ -197,8 +200,17 @@ impl Volumes {
                 Flags { force: options.force, ..Flags::default() },
             );
         }
-        let warning =
-            format!("{own} has this backup already. To return {name} to it, give --overwrite");
+        let warning = format!("{own} has this backup already");
+        let remedy = format!("To return {name} to it, give --overwrite");
+        ensure!(
+            own == name || holds(&self.get(name)?, Some(earlier))?,
+            AlreadyExists.with(format!("{warning}, and {name} differs from it. {remedy}"))
+        );
+        let warning = if own == name {
+            format!("{name} was given this backup already. {remedy}")
+        } else {
+            warning
+        };
         Ok(Outcome { warnings: vec![warning], ..self.outcome(Vec::new(), [name]) })
     }
 }

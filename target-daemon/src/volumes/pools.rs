@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use farblock_target_api::Flags;
 use tracing::{info, warn};
 use uuid::Uuid;
 
 use super::Volumes;
 use super::catalog::{Image, OpenPool, PoolEntry};
+use super::status::space_warnings;
 use crate::config::{PoolSource, Pools, VOLUME_PREFIX};
-use crate::pool::{self, Opened, Record};
+use crate::pool::{self, Damage, Opened, Record};
 use crate::state::POOLS;
 use crate::sys::durable;
 
@@ -66,8 +67,9 @@ pub fn open(name: &str, source: &PoolSource, state_dir: &Path) -> Result<Content
 }
 
 /// The records that count, and those that were replaced or whose change was never committed.
-fn sort_out(records: Vec<Record>, damage: &mut Vec<String>) -> (Vec<Record>, Vec<Record>) {
-    let uuids = HashSet::<_>::from_iter(records.iter().map(|it| it.uuid));
+fn sort_out(records: Vec<Record>, damage: &mut Vec<Damage>) -> (Vec<Record>, Vec<Record>) {
+    let uuids = records.iter().map(|it| it.uuid).chain(damage.iter().map(|it| it.uuid));
+    let uuids = HashSet::<_>::from_iter(uuids);
     let is_uncommitted = |it: &Record| it.awaits.is_some_and(|uuid| !uuids.contains(&uuid));
     let (mut garbage, mut records): (Vec<_>, Vec<_>) =
         records.into_iter().partition(is_uncommitted);
@@ -81,11 +83,11 @@ fn sort_out(records: Vec<Record>, damage: &mut Vec<String>) -> (Vec<Record>, Vec
             {
                 garbage.push(record)
             }
-            Entry::Occupied(it) => damage.push(format!(
-                "the image {} is an older one named {}",
-                record.uuid.simple(),
-                it.key()
-            )),
+            Entry::Occupied(it) => {
+                let (name, uuid) = (it.key(), record.uuid);
+                let fault = format!("the image {} is an older one named {name}", uuid.simple());
+                damage.push(Damage { name: Some(name.clone()), uuid, fault });
+            }
         }
     }
     (newest.into_values().collect(), garbage)
@@ -124,16 +126,23 @@ impl Volumes {
     pub fn prepare_pools(&self, old: &Pools, new: &Pools, flags: Flags) -> Result<NewPools> {
         let mut pools = NewPools::default();
         for it in old.iter().filter(|it| new.get(&it.name) != Some(it)) {
-            let records =
-                Vec::from_iter(self.catalog().images_in(&it.name).map(|it| it.record.clone()));
-            for record in &records {
-                pools.warnings.extend(self.check_unused(record, flags)?);
+            let images = Vec::from_iter(self.catalog().images_in(&it.name).cloned());
+            for image in &images {
+                let name = &image.record.name;
+                ensure!(
+                    flags.force || !image.has_last_copy(),
+                    "the daemon has the last copy of the deleted file of {name}, and this would lose \
+                     it. Save it as `farblockd volume show {name}` says. Then run `farblockd pool \
+                     remove {} --force`",
+                    it.name
+                );
+                pools.warnings.extend(self.check_unused(&image.record, flags)?);
             }
             let kept = format!(
                 "the volumes of pool {} are no longer served, and stay in {}",
                 it.name, it.source
             );
-            pools.warnings.extend((!records.is_empty()).then_some(kept));
+            pools.warnings.extend((!images.is_empty()).then_some(kept));
             pools.changes.push(format!("remove pool {}", it.name));
             pools.removed.push(it.name.clone());
         }
@@ -194,7 +203,10 @@ impl Volumes {
     /// Serves the images of a pool that has been opened. Hold the change lock.
     pub(super) fn bring_online(&self, (pool, records): Contents) -> Result<()> {
         self.check_names(&records, &[])?;
-        pool.damage.iter().for_each(|damage| warn!("pool {}: {damage}", pool.name));
+        pool.damage.iter().for_each(|damage| warn!("pool {}: {}", pool.name, damage.fault));
+        space_warnings(&pool.space.lock().unwrap())
+            .iter()
+            .for_each(|it| warn!("pool {}: {it}", pool.name));
         if pool.damage.is_empty() {
             self.delete_other_stores(&pool, &records);
         }
@@ -241,12 +253,14 @@ mod tests {
         let (first, namesake) = (new("a"), new("b"));
         let (second, newer) = (first.replaced_by(new("a")), new("b"));
         let (committed, uncommitted) = (awaiting("a@x", second.uuid), awaiting("a@y", Uuid::max()));
-        let all = [&second, &first, &namesake, &newer, &committed, &uncommitted].map(Record::clone);
-        let mut damage = Vec::new();
+        let mut damage = vec![Damage { name: None, uuid: Uuid::new_v4(), fault: String::new() }];
+        let unsure = awaiting("c@x", damage[0].uuid);
+        let all = [&second, &first, &namesake, &newer, &committed, &uncommitted, &unsure]
+            .map(Record::clone);
         let sorted = sort_out(all.into(), &mut damage);
         assert_eq!(
             (sorted, damage.len()),
-            ((vec![second, committed, newer], vec![uncommitted, first]), 1)
+            ((vec![second, committed, newer, unsure], vec![uncommitted, first]), 2)
         );
     }
 }

@@ -44,7 +44,7 @@ impl Volumes {
             self.replace(
                 volume,
                 vec![draft.with_context(|| format!("cannot roll {name} back"))?],
-                |_| Ok(()),
+                |volume| self.check_unused(&volume.record, flags).map(drop),
             )?;
         }
         let change = format!("roll {name} back to {}, as a new namespace", snapshot.name);

@@ -23,7 +23,7 @@ use crate::sys::durable;
 /// How long opening images waits for the writes of a daemon that has died. The watcher tries again.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-const NO_DESCRIPTORS: &str = "the limit on open files has no room for another volume. Raise it with \
+pub const NO_DESCRIPTORS: &str = "the limit on open files has no room for another volume. Raise it with \
     `ulimit -n` or LimitNOFILE, and restart";
 
 impl Volumes {
@@ -82,12 +82,7 @@ impl Volumes {
             .map_err(Error::unfinished)?)
     }
 
-    pub(super) fn open(
-        &self,
-        image: &Image,
-        timeout: Duration,
-        room: &mut usize,
-    ) -> Result<Device> {
+    fn open(&self, image: &Image, timeout: Duration, room: &mut usize) -> Result<Device> {
         ensure!(*room > 0, NO_DESCRIPTORS);
         let Image { record, pool, .. } = image;
         Device::open(pool, record, &self.store(pool, record), timeout).inspect(|_| *room -= 1)

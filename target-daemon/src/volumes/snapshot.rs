@@ -1,7 +1,7 @@
 //! Taking snapshots of one or several volumes at one instant.
 
 use std::collections::BTreeSet;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock_target_api::ErrorCode::AlreadyExists;
@@ -15,6 +15,9 @@ use super::{Volumes, invalid};
 use crate::pool::Record;
 
 const MAX_AT_ONCE: usize = 256;
+
+/// A later call with the same names is no repeat, and must not pass old data off as new.
+const REPEAT_TIME: Duration = Duration::from_secs(600);
 
 impl Volumes {
     pub(super) fn snapshot(&self, names: &[Name], flags: Flags) -> Result<Outcome> {
@@ -39,6 +42,7 @@ impl Volumes {
                 humantime::format_rfc3339_seconds(*created)
             );
             if existing.len() < names.len()
+                || !created.elapsed().is_ok_and(|age| age < REPEAT_TIME)
                 || existing.iter().any(|it| it.record.created != *created)
             {
                 bail!(AlreadyExists.with(format!("{taken}. Delete it, or choose another name")));

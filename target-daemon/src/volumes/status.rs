@@ -70,7 +70,8 @@ impl Volumes {
             (it.size_bytes, it.used_bytes) = (space.size_bytes, space.used_bytes);
             (it.metadata_used_ratio, it.takes_snapshots) =
                 (space.metadata_used_ratio, pool.takes_snapshots());
-            it.warnings = [space_warnings(&space), pool.damage.clone()].concat();
+            it.warnings = space_warnings(&space);
+            it.warnings.extend(pool.damage.iter().map(|damage| damage.fault.clone()));
             for Image { record, .. } in catalog.images_in(name) {
                 if record.is_snapshot() {
                     it.snapshots += 1;
@@ -114,12 +115,9 @@ impl Volumes {
 
     /// A sentence for each deleted file of which the daemon has the last copy.
     pub fn kept_files(&self) -> Vec<String> {
-        let is_last_copy = |image: &&Image| match &image.state {
-            State::Offline(outage) => outage.has_last_copy(),
-            _ => false,
-        };
         let catalog = self.catalog();
-        let names = catalog.images.values().filter(is_last_copy).map(|it| &it.record.name);
+        let names =
+            catalog.images.values().filter(|it| it.has_last_copy()).map(|it| &it.record.name);
         names.map(|name| format!("the deleted file of {name} is no longer kept")).collect()
     }
 

@@ -10,14 +10,16 @@ use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
 use anyhow::Result;
+use farblock_target_core::export::Absence;
 use tracing::{debug, error, info, warn};
 
 use super::catalog::{Image, OpenPool, State};
-use super::device::Outage;
+use super::device::{Device, Outage};
+use super::serve::NO_DESCRIPTORS;
 use super::status::space_warnings;
 use super::{Volumes, pools};
 use crate::config::PoolSource;
-use crate::pool::Space;
+use crate::pool::{Record, Space};
 
 /// The thread pauses for this many times as long as its last round took, within these bounds.
 const IDLE_FACTOR: u32 = 100;
@@ -30,6 +32,13 @@ struct Watcher {
     /// This is gone once the pool has left the configuration.
     source: Weak<PoolSource>,
     state_dir: PathBuf,
+}
+
+enum Finding {
+    /// An open image must no longer be served.
+    Fault(Outage),
+    Opened(Arc<Device>),
+    StillOffline(String),
 }
 
 impl Volumes {
@@ -55,38 +64,29 @@ impl Volumes {
         thread::Builder::new().name("watch-pool".into()).spawn::<_, Option<()>>(run).map(drop)
     }
 
-    /// Takes an image offline if its file has a fault, or tries to bring it back.
-    fn mend(&self, image: Image) -> Result<()> {
-        let (record, path) = (&image.record, image.pool.path(&image.record));
+    /// Acts on what the watcher has found, unless the image has changed since.
+    fn mend(&self, record: &Arc<Record>, finding: Finding) -> Result<()> {
         let (nqn, nsid, name) = (record.nqn(), record.nsid(), record.name.clone());
-        let outage = match &image.state {
-            State::Closed => return Ok(()),
-            State::Open(device) => {
-                return device
-                    .fault(&path)
-                    .map_or(Ok(()), |it| self.take_offline(image.clone(), it));
-            }
-            State::Offline(outage) => outage,
-        };
-        let retry = || self.open(&image, Duration::ZERO, &mut self.room());
-        let reason = match outage.is_worth_retrying(&path).then(retry) {
-            Some(Ok(device)) => {
+        let image = self.get(&name)?;
+        let (outage, reason) = match (&image.state, finding) {
+            _ if !Arc::ptr_eq(&image.record, record) => return Ok(()),
+            (State::Open(_), Finding::Fault(outage)) => return self.take_offline(image, outage),
+            (State::Offline(_), Finding::Opened(device)) => {
                 let storage = device.storage.clone();
-                self.serve(vec![Image { state: State::Open(device.into()), ..image }])?;
+                let served = self.serve(vec![Image { state: State::Open(device), ..image }]);
                 self.target.activate(&nqn, nsid, storage)?;
                 info!("{name} is online again");
-                return Ok(());
+                return served;
             }
-            Some(Err(error)) => format!("{error:#}"),
-            None => outage.reason.clone(),
+            (State::Offline(outage), Finding::StillOffline(reason)) => (outage, reason),
+            _ => return Ok(()),
         };
         let has_timed_out = outage.since.elapsed() >= self.settings.load().offline_timeout;
-        if has_timed_out && !outage.has_timed_out {
+        if has_timed_out && self.target.absence(&nqn, nsid) != Some(Absence::Failed) {
             self.target.fail_offline(&nqn, nsid)?;
             error!(subsystem = %nqn, "{name} has been offline for too long, so its I/O now fails");
         }
-        let outage =
-            Outage { reason, has_timed_out, since: outage.since, remedy: outage.remedy.clone() };
+        let outage = Outage { reason, since: outage.since, remedy: outage.remedy.clone() };
         self.catalog
             .write()
             .unwrap()
@@ -141,28 +141,50 @@ impl Watcher {
         *space = new;
         drop(space);
 
-        let images =
-            Vec::from_iter(self.volumes.upgrade()?.catalog().images_in(&self.name).cloned());
-        let mut has_leftovers = !pool.garbage.lock().unwrap().is_empty();
-        let mut troubled = Vec::new();
-        for Image { record, state, .. } in images {
-            has_leftovers |= record.awaits.is_some();
-            let is_troubled = match state {
-                State::Closed => false,
-                State::Offline(_) => true,
-                State::Open(device) => {
-                    device.measure(pool, &record);
-                    device.fault(&pool.path(&record)).is_some()
-                }
-            };
-            troubled.extend(is_troubled.then(|| record.name.clone()));
-        }
         let note = |done: Result<()>| done.unwrap_or_else(|error| debug!("{error:#}"));
-        if has_leftovers {
+        let volumes = self.volumes.upgrade()?;
+        let catalog = volumes.catalog();
+        let names = Vec::from_iter(catalog.images_in(&self.name).map(|it| it.record.name.clone()));
+        let is_awaiting = catalog.images_in(&self.name).any(|it| it.record.awaits.is_some());
+        drop(catalog);
+        let mut room = volumes.room();
+        drop(volumes);
+        if is_awaiting || !pool.garbage.lock().unwrap().is_empty() {
             self.under_lock(|volumes| note(volumes.tidy(pool)))?;
         }
-        troubled.iter().try_for_each(|name| {
-            self.under_lock(|volumes| note(volumes.get(name).and_then(|image| volumes.mend(image))))
+        // One image at a time, since none can be deleted or opened anew while it is held here.
+        for name in names {
+            let Some(image) = self.volumes.upgrade()?.catalog().images.get(&name).cloned() else {
+                continue;
+            };
+            let record = image.record.clone();
+            if let Some(finding) = self.examine(image, &mut room) {
+                self.under_lock(|volumes| note(volumes.mend(&record, finding)))?;
+            }
+        }
+        Some(())
+    }
+
+    /// Also gives `None` if all is well. `room` is how many more images may be opened.
+    fn examine(&self, Image { record, pool, state }: Image, room: &mut usize) -> Option<Finding> {
+        let path = pool.path(&record);
+        Some(match state {
+            State::Closed => return None,
+            State::Open(device) => {
+                device.measure(&pool, &record);
+                Finding::Fault(device.fault(&path)?)
+            }
+            State::Offline(outage) if !outage.is_worth_retrying(&path) => {
+                Finding::StillOffline(outage.reason.clone())
+            }
+            State::Offline(_) if *room == 0 => Finding::StillOffline(NO_DESCRIPTORS.into()),
+            State::Offline(_) => {
+                let store = self.volumes.upgrade()?.store(&pool, &record);
+                match Device::open(&pool, &record, &store, Duration::ZERO).inspect(|_| *room -= 1) {
+                    Ok(device) => Finding::Opened(device.into()),
+                    Err(error) => Finding::StillOffline(format!("{error:#}")),
+                }
+            }
         })
     }
 }

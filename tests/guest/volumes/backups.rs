@@ -61,6 +61,7 @@ pub fn a_chain_of_backups_restores_the_same_bytes(kind: Kind) {
     );
     write(&target, "copy", 0, &[9; 4 * KIB]);
     wait_until_idle(&target, "copy");
+    import("copy /run/two").fails().says(&["differs", "--overwrite"]);
     import("copy /run/three").fails().says(&["changed since copy@two"]);
     import("copy /run/three --overwrite").succeeds();
     assert_same(&read(&target, "copy"), &model);
@@ -81,4 +82,22 @@ pub fn a_chain_of_backups_restores_the_same_bytes(kind: Kind) {
         &read(&target, "copy"),
         &[vec![0; MIB], pattern(1, 2 * MIB), vec![0; 10 * MIB]].concat(),
     );
+}
+
+/// Ceph's streams have ranges of any size, and a thin pool discards only whole chunks.
+pub fn zeroes_of_any_size_replace_the_base(kind: Kind) {
+    let (target, mut model) = (kind.make(128).start(), pattern(1, 2 * MIB));
+    create(&target, "db --size 2M");
+    write(&target, "db", 0, &model);
+    target.ask("snapshot create db a").succeeds();
+    let number = |it: usize| (it as u64).to_le_bytes();
+    let mut stream = [b"rbd diff v1\nf\x01\0\0\0as", &number(2 * MIB)[..]].concat();
+    for (offset, length) in [(0, 512), (1024, 512), (2048, 130 * KIB), (133 * KIB, 70 * KIB)] {
+        stream.extend([&b"z"[..], &number(offset), &number(length)].concat());
+        model[offset..][..length].fill(0);
+    }
+    stream.push(b'e');
+    wait_until_idle(&target, "db");
+    target.ask("volume import db --no-checksum").input(&stream).succeeds();
+    assert_same(&read(&target, "db"), &model);
 }

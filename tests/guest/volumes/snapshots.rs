@@ -7,7 +7,8 @@ use std::thread;
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::fixtures::volumes::*;
 use farblock_tests::kernel::disk_attribute;
-use farblock_tests::{HOST, KIB, MIB, Target, wait_until};
+use farblock_tests::{BlockDevice, HOST, KIB, MIB, Run, Signal, Target, Transport};
+use farblock_tests::{binaries, farblock, lab, sh, wait_until};
 
 use super::attach;
 use super::pools::Kind;
@@ -120,4 +121,42 @@ pub fn a_kill_at_any_step_leaves_no_part_of_a_change(kind: Kind) {
         );
     }
     assert_same(&read(&target, "a"), &data);
+}
+
+pub fn a_snapshot_that_is_truncated_or_old_never_passes_for_a_good_one(kind: Kind) {
+    let (target, data) = (kind.make(128).start(), pattern(1, MIB));
+    create(&target, "db --size 1M");
+    write(&target, "db", 0, &data);
+    target.ask("snapshot create db monday").succeeds();
+    sh(format!("truncate -s 512K {}", show(&target, "db@monday")["path"].as_str().unwrap()));
+    for line in [
+        "export db@monday /run/backup",
+        "create test --from db@monday",
+        "rollback db monday --force",
+    ] {
+        target.ask(format!("volume {line}")).fails().says(&["db@monday has been truncated"]);
+    }
+    assert_same(&read(&target, "db"), &data);
+    sh("date -s '+11 minutes'");
+    let late = target.ask("snapshot create db monday").output();
+    sh("date -s '-11 minutes'");
+    late.exited(1).says(&["exists already"]);
+}
+
+pub fn a_block_device_is_made_recovered_and_removed_by_a_volumes_name(kind: Kind) {
+    let (mut target, data) = (kind.make(128).start(), pattern(1, 64 * KIB));
+    let (volume, name) =
+        (create(&target, "db --size 1M"), format!("{}/db", lab::address(Transport::Rdma)));
+    let mut device = BlockDevice::connect(&format!("{name} --keep-alive 60"));
+    assert!(device.listed().to_string().contains(volume["nqn"].as_str().unwrap()));
+    Direct::open(&device.path).write(512, &data);
+    target.ask("snapshot create db monday").succeeds();
+    target.kill();
+    target.restart();
+    device.signal(Signal::KILL);
+    device.connect_again();
+    farblock(format!("connect {name} --update")).succeeds();
+    Direct::open(&device.path).assert_holds(512, &data);
+    Run::new(binaries().join("farblock")).args(["disconnect", &name]).succeeds();
+    device.assert_gone();
 }

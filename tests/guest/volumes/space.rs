@@ -77,7 +77,7 @@ pub fn the_nodes_lvm_never_activates_a_tenants_group(kind: Kind) {
     sh("echo 'devices { scan_lvs = 1 }' >>/etc/lvm/lvmlocal.conf");
     target.restart();
     assert!(pool(&target)["offline"].to_string().contains("scan_lvs"));
-    sh("sed -i /scan_lvs/d /etc/lvm/lvmlocal.conf; lvchange --zero n my-vg/my-thin");
+    sh("lvchange --zero n my-vg/my-thin; sed -i /scan_lvs/d /etc/lvm/lvmlocal.conf");
     wait_until("the next refusal", || pool(&target)["offline"].to_string().contains("--zero y"));
     sh("lvchange --zero y my-vg/my-thin");
     wait_until("the pool", || pool(&target)["offline"].is_null());

@@ -102,36 +102,33 @@ impl Offers {
         })
     }
 
-    /// The NQN for a name that a target has refused with `unknown`. The given targets' own
-    /// subsystems come before those of the targets that they refer to.
+    /// The NQN for a name that a target has refused with `unknown`. Another target's subsystem
+    /// is never taken: it may be a copy of one that the given targets cannot list just now.
     pub fn resolve(&self, name: &Nqn, unknown: Error) -> Result<Nqn> {
         if self.subsystems.iter().any(|it| it.nqn == *name) {
             return Ok(name.clone());
         }
         let matches = self.subsystems.iter().filter(|it| ends_in(it.nqn.as_str(), name));
         let (own, referred): (Vec<_>, Vec<_>) = matches.partition(|it| !it.given.is_empty());
-        let unanswered = self.unanswered.as_ref().filter(|_| own.is_empty());
-        let matches = if own.is_empty() { referred } else { own };
+        let is_elsewhere = own.is_empty();
+        let matches = if is_elsewhere { referred } else { own };
         let choices = Vec::from_iter(matches.iter().filter_map(|it| {
             let address = it.given.iter().chain(&it.listed).next()?;
             Some(Location::new(address.clone(), Some(it.nqn.clone()), None))
         }));
-        match (&matches[..], unanswered) {
-            ([], _) => Err(self.explain(unknown)),
+        match &matches[..] {
+            [] => Err(self.explain(unknown)),
             _ if is_number(name) => Err(Error::Location(LocationError(format!(
                 "{name} is all digits, like an NSID, so it cannot be short for an NQN. Name one of \
                  these:{}",
                 lines(&choices)
             )))),
-            ([only], None) => Ok(only.nqn.clone()),
-            ([_], Some((address, error))) => Err(Error::Unreachable {
-                address: address.clone(),
-                reason: format!(
-                    "it may have a subsystem called {name} too, and has given no discovery log \
-                     ({error}). Bring it back, or name this one:{}",
-                    lines(&choices)
-                ),
-            }),
+            _ if is_elsewhere => Err(Error::Location(LocationError(format!(
+                "the given address offers this host no subsystem called {name}, but other targets do. \
+                 If you mean one of these, name it:{}",
+                lines(&choices)
+            )))),
+            [only] => Ok(only.nqn.clone()),
             _ => Err(Error::Ambiguous { choices }),
         }
     }

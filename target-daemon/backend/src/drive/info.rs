@@ -226,11 +226,21 @@ fn set_direct(file: &File, direct: bool) -> rustix::io::Result<()> {
 /// The unit of direct I/O on `file`, or `None` if it has none that a block could be.
 fn direct_alignment(file: &File) -> Option<u32> {
     set_direct(file, true).ok()?;
-    if let Ok(statx) = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
+    let for_reads = StatxFlags::from_bits_retain(libc::STATX_DIO_READ_ALIGN);
+    if let Ok(statx) =
+        rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN | for_reads)
         && statx.stx_mask & StatxFlags::DIOALIGN.bits() != 0
     {
-        return Some(statx.stx_dio_offset_align)
-            .filter(|unit| unit.is_power_of_two() && unit <= BLOCK_BYTES.end());
+        // Once a file has shared blocks, XFS on newer kernels asks for larger writes, and tells the
+        // unit for reads apart. It still takes writes of that unit, through the page cache.
+        let has_both =
+            statx.stx_mask & for_reads.bits() != 0 && statx.stx_dio_read_offset_align != 0;
+        return Some(if has_both {
+            statx.stx_dio_read_offset_align
+        } else {
+            statx.stx_dio_offset_align
+        })
+        .filter(|unit| unit.is_power_of_two() && unit <= BLOCK_BYTES.end());
     }
     // This file system doesn't say, so find the smallest read that it accepts.
     let largest = *BLOCK_BYTES.end() as usize;

@@ -6,11 +6,14 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 
 use crate::ioctls;
 
 const PIECE_BYTES: u64 = 1 << 20;
+
+/// A thin pool frees nothing smaller.
+const MIN_DISCARD_BYTES: u64 = 64 << 10;
 
 /// `file` must be open for reading and writing, without O_DIRECT.
 pub fn zero(file: &File, range: Range<u64>) -> io::Result<()> {
@@ -21,9 +24,12 @@ pub fn zero(file: &File, range: Range<u64>) -> io::Result<()> {
         if fallocate(file, mode, range.start, range.end - range.start).is_ok() {
             return Ok(());
         }
-    } else {
-        // A discard promises nothing of the contents, so they are read back.
+    } else if range.end - range.start >= MIN_DISCARD_BYTES {
+        // A discard promises nothing of the contents, so they are read back. It may zero cached
+        // pages where the device keeps its bytes, so the cache must go first.
         _ = ioctls::discard(file.as_fd(), range.start, range.end - range.start);
+        file.sync_data()?;
+        fadvise(file, 0, None, Advice::DontNeed)?;
     }
     let mut buffer = vec![0; PIECE_BYTES.min(range.end - range.start) as usize];
     for offset in range.clone().step_by(PIECE_BYTES as usize) {

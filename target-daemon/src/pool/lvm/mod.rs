@@ -17,9 +17,9 @@ use rustix::fs::{major, minor};
 use tracing::info;
 use uuid::Uuid;
 
-use self::command::{Row, report, run};
+use self::command::{Lvm, Row, run};
 use self::tags::{DRAFT, Tags};
-use super::{Changes, Opened, Pool, Record, Space};
+use super::{Changes, Damage, Opened, Pool, Record, Space};
 use crate::sys::durable;
 
 /// LVM's own folder for locks.
@@ -27,6 +27,7 @@ const LOCK_FOLDER: &str = "/run/lock/lvm";
 const PREFIX: &str = "farblock-";
 
 struct ThinPool {
+    lvm: Lvm,
     group: String,
     name: String,
     id: Uuid,
@@ -41,14 +42,14 @@ struct ThinPool {
 }
 
 pub fn inspect(group: &str, pool: &str) -> Result<()> {
-    describe(group, pool).map(drop)
+    describe(&Lvm::new()?, group, pool).map(drop)
 }
 
 /// LVM's report on a pool that keeps its tenants apart.
-fn describe(group: &str, pool: &str) -> Result<Row> {
+fn describe(lvm: &Lvm, group: &str, pool: &str) -> Result<Row> {
     let path = format!("{group}/{pool}");
     let fields = "segtype,zero,discards,lv_when_full,chunk_size,lv_uuid";
-    let row = report(fields, &path)?.pop().context("LVM does not list it")?;
+    let row = lvm.report(fields, &path)?.pop().context("LVM does not list it")?;
     ensure!(
         row["segtype"] == "thin-pool",
         "it is no thin pool. Make one with `lvcreate --type thin-pool`"
@@ -63,21 +64,17 @@ fn describe(group: &str, pool: &str) -> Result<Row> {
         "it ignores discards, so space would never come back. Deactivate it, and run `lvchange \
          --discards passdown {path}`"
     );
-    let settings = run("lvm", &["lvmconfig", "--typeconfig=full", "devices/scan_lvs"], None)?;
-    ensure!(
-        settings.trim() == "scan_lvs=0",
-        "this machine's LVM looks inside logical volumes, where it would find and activate its \
-         tenants' groups. Set scan_lvs = 0 in /etc/lvm/lvm.conf"
-    );
     Ok(row)
 }
 
 pub fn open(group: &str, name: &str) -> Result<Opened> {
-    let row = describe(group, name)?;
+    let lvm = Lvm::new()?;
+    let row = describe(&lvm, group, name)?;
     let id = Uuid::new_v5(&Uuid::NAMESPACE_OID, row["lv_uuid"].as_bytes());
     let lock = Path::new(LOCK_FOLDER).join(format!("{PREFIX}{id}"));
     let created = durable::create_folder(LOCK_FOLDER.as_ref()).and_then(|()| File::create(&lock));
     let pool = ThinPool {
+        lvm,
         group: group.to_owned(),
         name: name.to_owned(),
         id,
@@ -88,10 +85,10 @@ pub fn open(group: &str, name: &str) -> Result<Opened> {
         metadata_snapshot: Mutex::default(),
     };
     let path = format!("{group}/{name}");
-    pool.lvm(&["lvchange", "--activate=y", "--ignoreactivationskip", &path])?;
+    pool.change(&["lvchange", "--activate=y", "--ignoreactivationskip", &path])?;
     // By default a full pool holds writes for a minute, which hosts take for a dead drive.
     if row["lv_when_full"] != "error" {
-        pool.lvm(&["lvchange", "--errorwhenfull=y", &path])?;
+        pool.change(&["lvchange", "--errorwhenfull=y", &path])?;
         info!("{path} now fails a write at once if it has no room for it");
     }
     // A daemon that was killed during an export has left one, which pins blocks.
@@ -101,11 +98,9 @@ pub fn open(group: &str, name: &str) -> Result<Opened> {
 }
 
 impl ThinPool {
-    /// Runs a command that changes something. Each would otherwise archive all of the group's
-    /// metadata, which cannot restore a thin volume anyway.
-    fn lvm(&self, arguments: &[&str]) -> Result<()> {
-        run("lvm", &[arguments, &["--yes", "--config=backup/archive=0"]].concat(), Some(&self.lock))
-            .map(drop)
+    /// Runs a command that changes something.
+    fn change(&self, arguments: &[&str]) -> Result<()> {
+        self.lvm.run(&[arguments, &["--yes"]].concat(), Some(&self.lock)).map(drop)
     }
 
     fn message(&self, message: &str) -> Result<()> {
@@ -125,27 +120,32 @@ impl ThinPool {
 
     /// The rows of the pool's images, by UUID.
     fn list(&self) -> Result<HashMap<Uuid, Row>> {
-        let rows = report("lv_name,pool_lv,lv_tags,thin_id", &self.group)?;
+        let rows = self.lvm.report("lv_name,pool_lv,lv_tags,thin_id", &self.group)?;
         let uuid = |row: &Row| Uuid::try_parse(row["lv_name"].strip_prefix(PREFIX)?).ok();
         let own = rows.into_iter().filter(|row| row["pool_lv"] == self.name);
         Ok(own.filter_map(|row| Some((uuid(&row)?, row))).collect())
     }
 
     /// Reads the records, and deletes the drafts.
-    fn read(&self) -> Result<(Vec<Record>, Vec<String>)> {
+    fn read(&self) -> Result<(Vec<Record>, Vec<Damage>)> {
         let (mut records, mut damage) = (Vec::new(), Vec::new());
         for (uuid, row) in self.list()? {
             let (tags, path) =
                 (tags::parse(&row["lv_tags"]), format!("{}/{}", self.group, row["lv_name"]));
             if tags.iter().eq([DRAFT]) {
                 info!("deleting {path}, which an interrupted change has left");
-                self.lvm(&["lvremove", &path])?;
+                self.change(&["lvremove", &path])?;
                 continue;
             }
+            let damaged = |fault| Damage { name: tags::name(&tags), uuid, fault };
             match tags::decode(&tags) {
                 Ok(record) if record.uuid == uuid => records.push(record),
-                Ok(_) => damage.push(format!("the tags of {path} describe another volume")),
-                Err(error) => damage.push(format!("cannot read the tags of {path}: {error:#}")),
+                Ok(_) => {
+                    damage.push(damaged(format!("the tags of {path} describe another volume")))
+                }
+                Err(error) => {
+                    damage.push(damaged(format!("cannot read the tags of {path}: {error:#}")))
+                }
             }
             self.tags.lock().unwrap().insert(uuid, tags);
         }
@@ -156,7 +156,7 @@ impl ThinPool {
     fn create_draft(&self, draft: &Record, arguments: &[&str]) -> Result<()> {
         let name = volume_name(draft.uuid);
         let own = ["lvcreate", "--name", &name, "--addtag", DRAFT, "--setactivationskip=y"];
-        self.lvm(&[&own, arguments].concat())?;
+        self.change(&[&own, arguments].concat())?;
         self.tags.lock().unwrap().insert(draft.uuid, [DRAFT.to_owned()].into());
         Ok(())
     }
@@ -190,7 +190,7 @@ impl Pool for ThinPool {
         if is_live(&self.path(image)) {
             return Ok(());
         }
-        self.lvm(&["lvchange", "--activate=y", "--ignoreactivationskip", &self.volume(image)])
+        self.change(&["lvchange", "--activate=y", "--ignoreactivationskip", &self.volume(image)])
     }
 
     fn create(&self, draft: &Record) -> Result<()> {
@@ -215,7 +215,7 @@ impl Pool for ThinPool {
         if File::open(self.path(image))?.seek(SeekFrom::End(0))? >= bytes {
             return Ok(());
         }
-        self.lvm(&["lvextend", "--size", &format!("{bytes}b"), &self.volume(image)])
+        self.change(&["lvextend", "--size", &format!("{bytes}b"), &self.volume(image)])
     }
 
     fn save(&self, image: &Record) -> Result<()> {
@@ -231,7 +231,7 @@ impl Pool for ThinPool {
             let mut arguments = vec!["lvchange", &volume];
             arguments.extend(old.difference(&new).flat_map(|tag| ["--deltag", tag]));
             arguments.extend(new.difference(&old).flat_map(|tag| ["--addtag", tag]));
-            self.lvm(&arguments)?;
+            self.change(&arguments)?;
         }
         self.tags.lock().unwrap().insert(image.uuid, new);
         Ok(())
@@ -239,7 +239,7 @@ impl Pool for ThinPool {
 
     fn delete(&self, image: &Record) -> Result<()> {
         self.tags.lock().unwrap().remove(&image.uuid);
-        self.lvm(&["lvremove", &self.volume(image)]).or_else(|error| {
+        self.change(&["lvremove", &self.volume(image)]).or_else(|error| {
             if self.list()?.contains_key(&image.uuid) { Err(error) } else { Ok(()) }
         })
     }
@@ -254,7 +254,11 @@ impl Pool for ThinPool {
         let (left, right) = (id(base.unwrap_or(image))?, id(image)?);
         let metadata = format!("/dev/mapper/{}", self.device(&format!("{}_tmeta", self.name)));
         let _only_user = self.metadata_snapshot.lock().unwrap();
-        self.message("reserve_metadata_snap")?;
+        // An earlier release may have failed.
+        let reserve = || self.message("reserve_metadata_snap");
+        reserve().or_else(|error| {
+            self.message("release_metadata_snap").map_or(Err(error), |()| reserve())
+        })?;
         let xml = run(
             "thin_delta",
             &["--metadata-snap", "--snap1", left, "--snap2", right, &metadata],

@@ -5,11 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use farblock_target_api::volume::Name;
 
 use crate::pool::Record;
 
 /// Marks a logical volume that has no record yet.
 pub const DRAFT: &str = "farblock.draft";
+
+const NAME: &str = "farblock.name=";
 
 /// In base64 and with its prefix, a part stays within LVM's 1,024 characters for a tag.
 const PART_BYTES: usize = 720;
@@ -21,11 +24,15 @@ pub fn parse(list: &str) -> Tags {
     list.split(',').filter(|tag| tag.starts_with("farblock.")).map(str::to_owned).collect()
 }
 
-/// The name is only for people who read `lvs`. A tag cannot hold an `@`.
+/// The name is for people who read `lvs`, and in case the rest is damaged. A tag cannot hold an `@`.
 pub fn encode(record: &Record) -> Tags {
-    let name = format!("farblock.name={}", record.name.to_string().replace('@', "/"));
+    let name = format!("{NAME}{}", record.name.to_string().replace('@', "/"));
     let part = |(index, part)| format!("farblock.{index}={}", STANDARD.encode(part));
     record.encode().chunks(PART_BYTES).enumerate().map(part).chain([name]).collect()
+}
+
+pub fn name(tags: &Tags) -> Option<Name> {
+    tags.iter().find_map(|tag| tag.strip_prefix(NAME))?.replace('/', "@").parse().ok()
 }
 
 pub fn decode(tags: &Tags) -> Result<Record> {
@@ -57,6 +64,7 @@ mod tests {
             let tags = encode(&record);
             let is_allowed = |it: char| it.is_ascii_alphanumeric() || "_+.-/=!:&#".contains(it);
             prop_assert!(tags.iter().all(|tag| tag.len() <= 1024 && tag.chars().all(is_allowed)));
+            prop_assert_eq!(name(&tags), Some(record.name.clone()));
             let listed = Vec::from_iter(tags).join(",") + ",another";
             prop_assert_eq!(decode(&parse(&listed)).unwrap(), record);
         }

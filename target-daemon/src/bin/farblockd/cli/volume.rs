@@ -10,6 +10,7 @@ use farblock_target_api::volume::{
 };
 use farblock_target_api::{Action, Flags};
 use serde_json::Value;
+use uuid::Uuid;
 
 use super::backup::{Export, Import};
 use super::common::{Call, Common};
@@ -99,6 +100,9 @@ pub enum Volume {
     Rollback {
         #[command(flatten)]
         which: Which,
+        /// Only if the volume has this UUID. A repeated command then never rolls it back again
+        #[arg(long)]
+        uuid: Option<Uuid>,
         /// Roll it back even if a host is using it
         #[arg(long)]
         force: bool,
@@ -186,11 +190,11 @@ impl Volume {
                 let labels = remove.into_iter().map(|key| (key, None)).chain(set).collect();
                 (VolumeAction::Update(name, Update { labels, ..Update::default() }), common)
             }
-            Self::Rollback { which, force, common } => {
+            Self::Rollback { which, uuid, force, common } => {
                 let name = which.name();
                 let snapshot = name.snapshot().unwrap_or_default().to_owned();
                 flags.force = force;
-                (VolumeAction::Rollback(name.volume(), Rollback { snapshot, uuid: None }), common)
+                (VolumeAction::Rollback(name.volume(), Rollback { snapshot, uuid }), common)
             }
             Self::Delete { name, with_snapshots, force, common } => {
                 (flags.with_snapshots, flags.force) = (with_snapshots, force);
