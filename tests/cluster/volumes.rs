@@ -64,11 +64,10 @@ END
         ),
     );
     let start = "pg pg_ctl start -l /dev/shm/log -o '-k /dev/shm -h \"\" -c jit=off' >/dev/null";
-    hosts[0].sh(
-        "nvme connect-all -t rdma -a 192.0.2.1 -s 4420
-         until test -b /dev/nvme1n1; do sleep 0.1; done
-         mkfs.ext4 -q /dev/nvme1n1; mount /dev/nvme1n1 /data; install -d -o nobody -m 700 /data/pg",
-    );
+    hosts[0].sh("nvme connect-all -t rdma -a 192.0.2.1 -s 4420
+         until test -b /dev/nvme[1-9]n1; do sleep 0.1; done
+         mkfs.ext4 -q /dev/nvme[1-9]n1; mount /dev/nvme[1-9]n1 /data
+         install -d -o nobody -m 700 /data/pg");
     hosts[0].sh("pg initdb --no-sync --data-checksums --wal-segsize=1 --locale=C; sync");
     hosts[0].sh(format!("{start}; pg pgbench --initialize --quiet"));
     node.sh(

@@ -52,6 +52,8 @@ fn a_volume_is_served_by_its_name_and_outlives_the_state_folder() {
     let used = || show(&target, "db")["used_bytes"].as_u64().unwrap() as usize;
     wait_until("the space to show", || (MIB..=MIB + 64 * KIB).contains(&used()));
     assert_eq!(connect_status(&target, &volume, OTHER_HOST), Status::CONNECT_INVALID_HOST);
+    target.process.logs(&["not allowed"]);
+    assert!(!target.process.log().contains("no subsystem"), "a short name is no incident");
     assert_same(&fs::read(volume["path"].as_str().unwrap()).unwrap()[MIB..2 * MIB], &data);
 
     wait_until_idle(&target, "db");
@@ -85,7 +87,12 @@ fn each_call_can_be_repeated_and_a_dry_run_changes_nothing() {
         format!("volume revoke db {HOST}"),
         "volume delete db".to_owned(),
     ] {
-        let look = || (files(&folder), target.ask("volume list --json").succeeds().json());
+        let look = || {
+            let mut volume = target.ask("volume list --json").succeeds().json()[0].clone();
+            // This follows by itself, a moment later.
+            volume.as_object_mut().map(|it| it.remove("used_bytes"));
+            (files(&folder), volume)
+        };
         let before = look();
         assert!(changes(&target, &format!("{line} --dry-run")) && look() == before, "{line}");
         assert!(changes(&target, &line) && look() != before, "{line}");
@@ -131,6 +138,7 @@ fn each_refusal_has_its_code_and_changes_nothing() {
         ("DELETE pools/fast", "", "namespace_in_use"),
         ("PUT pools/fast", r#"{"directory": "/"}"#, "already_exists"),
         ("POST snapshots", r#"{"names": ["db@monday"]}"#, "snapshots_unsupported"),
+        ("GET volumes?label=a", "", "invalid_request"),
         ("POST volumes/new/import", "a letter", "damaged_stream"),
     ] {
         let (method, path) = call.split_once(' ').unwrap();
@@ -198,8 +206,11 @@ fn a_host_that_has_a_key_anywhere_must_prove_it_to_a_volume() {
 fn hosts_wait_for_a_pool_that_is_not_mounted_and_it_comes_back_unaided() {
     let Node { mut target, folder, _memory, .. } = start("");
     let volume = create(&target, "db --size 1M");
-    target.stop();
     sh(format!("mv {folder} {folder}.away; mkdir {folder}"));
+    for line in ["volume create new --size 1M", "volume delete db", "volume label db a=b"] {
+        target.ask(line).fails().says(&["no longer the folder"]);
+    }
+    target.stop();
     farblockd("check --config").arg(target.config_file()).fails().says(&["Mount its file system"]);
     target.restart();
     assert!(target.ask("status").succeeds().text().contains("pool fast is OFFLINE"));
@@ -209,7 +220,12 @@ fn hosts_wait_for_a_pool_that_is_not_mounted_and_it_comes_back_unaided() {
     {
         target.ask(line).fails().says(&["pool fast is offline"]);
     }
+    target.ask("snapshot list").succeeds().says(&["not listed"]);
     assert_eq!(files(&folder), "");
+    // Nor is another pool in its place taken for it.
+    fs::write(format!("{folder}/farblock-pool"), volume["uuid"].as_str().unwrap()).unwrap();
+    farblockd("check --config").arg(target.config_file()).fails().says(&["held before"]);
+    fs::remove_file(format!("{folder}/farblock-pool")).unwrap();
     sh(format!("mv -T {folder}.away {folder}"));
     wait_until("the pool", || pool(&target)["offline"].is_null());
     assert_eq!(read(&target, "db").len(), MIB);
@@ -301,7 +317,7 @@ fn an_import_is_applied_whole_or_not_at_all() {
     import("--no-checksum").input(&stream).fails().says(&["holds data", "--overwrite"]);
     assert_eq!(files(&folder), before);
 
-    import("--no-checksum --overwrite").input(&stream).succeeds();
+    import("--no-checksum --overwrite").input(&stream).succeeds().says(&["from 2 MiB", "to 1 MiB"]);
     let new = show(&target, "db");
     assert!(new["nqn"] == old["nqn"] && new["uuid"] != old["uuid"] && new["nsid"] == 2, "{new}");
     assert_same(&read(&target, "db"), &[data, vec![0; MIB - 600 * KIB]].concat());

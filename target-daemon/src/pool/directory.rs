@@ -42,13 +42,16 @@ struct Directory {
 }
 
 pub fn inspect(path: &Path, marker: &Path) -> Result<()> {
+    ensure!(!path.is_file(), "it is a file, and a pool needs a folder");
     ensure!(path.is_dir(), "there is no such folder. Create it, or mount its file system");
-    ensure!(
-        path.join(ID_FILE).exists() || !marker.exists(),
-        "it has been a pool before, and its files are missing. Mount its file system. To start \
-         again with an empty pool, delete {}",
-        marker.display()
-    );
+    if let Ok(expected) = fs::read(marker) {
+        ensure!(
+            fs::read(path.join(ID_FILE)).is_ok_and(|id| id == expected),
+            "it does not hold the pool that it held before. Mount its file system. To go on with \
+             what it holds now, delete {}",
+            marker.display()
+        );
+    }
     rustix::fs::access(path, Access::WRITE_OK).context(
         "cannot write to it. Under systemd, a folder outside /srv must be in the unit's \
          ReadWritePaths",
@@ -61,11 +64,11 @@ pub fn open(path: &Path, marker: &Path) -> Result<Opened> {
     if !id_file.exists() {
         durable::write(&id_file, format!("{}\n", Uuid::new_v4()).as_bytes())?;
     }
-    let id = fs::read_to_string(&id_file)?.trim().parse();
-    let id = id.with_context(|| format!("{} is damaged", id_file.display()))?;
+    let text = fs::read_to_string(&id_file)?;
+    let id = text.trim().parse().with_context(|| format!("{} is damaged", id_file.display()))?;
     if !marker.exists() {
         let remember = durable::create_folder(marker.parent().unwrap_or(marker));
-        let remember = remember.and_then(|()| durable::write(marker, &[]));
+        let remember = remember.and_then(|()| durable::write(marker, text.as_bytes()));
         remember.with_context(|| format!("cannot create {}", marker.display()))?;
     }
     // A daemon that was killed may have left writes in a cache, where hosts would read them.
@@ -94,6 +97,17 @@ fn create(path: &Path) -> io::Result<File> {
 impl Directory {
     fn file(&self, image: &Record, extension: &str) -> PathBuf {
         self.path.join(format!("{}.{}.{extension}", image.name, image.uuid.simple()))
+    }
+
+    /// After a mount or an unmount, the pool's path leads to another file system's files.
+    fn check_place(&self) -> Result<()> {
+        let (own, shown) = (self.folder.metadata()?, self.path.display());
+        ensure!(
+            fs::metadata(&self.path).is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino())),
+            "{shown} is no longer the folder that the pool was opened in. Mount or move that back, \
+             or restart farblockd"
+        );
+        Ok(())
     }
 
     /// Opens an image to be copied or mapped, where a missing end would pass for zeroes.
@@ -142,7 +156,8 @@ impl Directory {
         Ok(record)
     }
 
-    fn create_draft(&self, draft: &Record) -> io::Result<File> {
+    fn create_draft(&self, draft: &Record) -> Result<File> {
+        self.check_place()?;
         create(&self.file(draft, "draft"))?;
         self.folder.sync_all()?;
         let file = create(&self.path(draft))?;
@@ -215,6 +230,7 @@ impl Pool for Directory {
     }
 
     fn save(&self, image: &Record) -> Result<()> {
+        self.check_place()?;
         let draft = self.file(image, "draft");
         self.with_reserve(|| {
             let mut file = create(&draft)?;
@@ -227,6 +243,7 @@ impl Pool for Directory {
     }
 
     fn delete(&self, image: &Record) -> Result<()> {
+        self.check_place()?;
         let draft = self.file(image, "draft");
         match self.with_reserve(|| fs::rename(self.file(image, "json"), &draft)) {
             Err(error) if error.kind() != ErrorKind::NotFound => bail!(error),
@@ -244,6 +261,7 @@ impl Pool for Directory {
     }
 
     fn space(&self) -> Result<Space> {
+        self.check_place()?;
         let it = fstatvfs(&self.folder)?;
         let (size_bytes, free_bytes) = (it.f_blocks * it.f_frsize, it.f_bavail * it.f_frsize);
         let reserve = self.reserve.lock().unwrap();

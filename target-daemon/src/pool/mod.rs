@@ -115,8 +115,8 @@ pub struct Damage {
     pub fault: String,
 }
 
-/// Locks a pool and reads it. `marker` is a file in the state folder that exists once a folder has
-/// been a pool, so that an empty mount point is not taken for it.
+/// Locks a pool and reads it. `marker` is a file in the state folder that gets the ID of a folder's
+/// pool, so that its bare mount point is not taken for it.
 pub fn open(source: &PoolSource, marker: PathBuf) -> Result<Opened> {
     match source {
         PoolSource::Lvm { group, pool } => lvm::open(group, pool),

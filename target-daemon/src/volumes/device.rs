@@ -127,8 +127,9 @@ impl Device {
         // Opened anew, it has no lock.
         let kept = File::open(descriptor_path(file)).map_or(file.clone(), Arc::new);
         let reason = format!(
-            "{shown} was deleted, moved or replaced while it was served. Move it back. If it was \
-             deleted, save it with {} before the daemon stops, put it in its place, and restart",
+            "{shown} was deleted, moved or replaced while it was served. Move it back, or mount \
+             its file system. If it was deleted, save it with {} \
+             before the daemon stops, put it in its place, and restart",
             copy_command(&kept)
         );
         Some(Outage::new(reason, Remedy::PutBack(kept)))

@@ -134,8 +134,10 @@ impl<R: Read> Reader<R> {
     pub fn new(input: R) -> Result<(Header, Self), StreamError> {
         let input = crc32c::Crc32cReader::new(input);
         let mut reader = Self { input, size_bytes: 0, tag: None, unread: 0..0, buffer: Vec::new() };
-        if reader.rest(BANNER.len())? != BANNER {
-            return Err(StreamError::Foreign);
+        match &*reader.rest(BANNER.len())? {
+            [] => return Err(Damaged("it is empty")),
+            banner if banner != BANNER => return Err(StreamError::Foreign),
+            _ => {}
         }
         let mut header = Header::default();
         loop {

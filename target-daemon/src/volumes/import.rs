@@ -19,7 +19,7 @@ use uuid::Uuid;
 use super::catalog::{Image, OpenPool, require_volume_name};
 use super::diff::{Header, Piece, Reader, StreamError, Trailer};
 use super::draft::{Draft, commit};
-use super::rollback::holds;
+use super::rollback::{describe_new_shape, holds};
 use super::snapshot::snapshot_of;
 use super::update::MAX_BYTES;
 use super::{Volumes, answer, invalid};
@@ -111,6 +111,9 @@ impl Volumes {
         match volume {
             Some(volume) => {
                 warnings.extend(self.check_unused(&volume.record, flags)?);
+                warnings.extend(
+                    drafts.last().and_then(|it| describe_new_shape(&volume.record, &it.record)),
+                );
                 self.replace(volume, drafts, |volume| {
                     check_base(volume, base, options)?;
                     self.check_unused(&volume.record, flags).map(drop)
@@ -162,7 +165,7 @@ impl Volumes {
         };
         let mut base = None;
         if let Some(from) = from.filter(|_| earlier.is_none()) {
-            pool.require_snapshots()?;
+            pool.require_snapshots().context("only a full stream can be imported here")?;
             let missing = format!(
                 "the stream starts from {from}, and there is no such snapshot. Import the backups in order"
             );
@@ -189,7 +192,10 @@ impl Volumes {
         let own = &earlier.name;
         ensure!(
             trailer.is_some_and(|it| Some(it.to) == earlier.contents),
-            AlreadyExists.with(format!("{own} exists already, and is not what the stream ends in. Import it under another name"))
+            AlreadyExists.with(format!(
+                "{own} exists already, and is not what the stream ends in. If you no longer need it, \
+                 delete it and repeat the import"
+            ))
         );
         if let Some(snapshot) = own.snapshot().filter(|_| options.overwrite) {
             let _guard = self.change_lock.lock();

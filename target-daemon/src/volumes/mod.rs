@@ -112,12 +112,14 @@ fn answer(outcome: Result<Outcome>, flags: Flags) -> Result<Outcome, Error> {
 fn with_code(error: anyhow::Error) -> Error {
     let is_full =
         |it: &io::Error| matches!(it.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
-    let code = match (error.downcast_ref::<Error>(), error.downcast_ref()) {
-        (Some(error), _) => error.code,
-        (_, Some(error)) if is_full(error) => ErrorCode::PoolFull,
-        _ => ErrorCode::Conflict,
+    let (code, remedy) = match (error.downcast_ref::<Error>(), error.downcast_ref()) {
+        (Some(error), _) => (error.code, ""),
+        (_, Some(error)) if is_full(error) => {
+            (ErrorCode::PoolFull, ". Grow the pool, or delete snapshots or volumes")
+        }
+        _ => (ErrorCode::Conflict, ""),
     };
-    code.with(format!("{error:#}"))
+    code.with(format!("{error:#}{remedy}"))
 }
 
 fn invalid(message: impl ToString) -> Error {

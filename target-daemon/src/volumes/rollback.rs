@@ -7,6 +7,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
+use farblock_fabric::Size;
 use farblock_target_api::volume::{Name, Rollback};
 use farblock_target_api::{Flags, Outcome};
 
@@ -37,7 +38,8 @@ impl Volumes {
             "{name} has the UUID {} by now",
             own.uuid
         );
-        let warnings = Vec::from_iter(self.check_unused(own, flags)?);
+        let warnings = [self.check_unused(own, flags)?, describe_new_shape(own, &snapshot)];
+        let warnings = warnings.into_iter().flatten().collect();
         if !flags.dry_run {
             let record = own.replaced_by(Record::copy_of(&snapshot, name.clone()));
             let draft = Draft::copy(&snapshot, record, &volume.pool);
@@ -85,6 +87,13 @@ impl Volumes {
         self.delete_store(&pool, &record);
         served
     }
+}
+
+/// A warning if new contents give a volume another size or block size.
+pub fn describe_new_shape(old: &Record, new: &Record) -> Option<String> {
+    let [before, after] = [old, new]
+        .map(|it| format!("{} in {}-byte blocks", Size(it.size_bytes).exact(), it.block_size));
+    (before != after).then(|| format!("{} goes from {before} to {after}", old.name))
 }
 
 /// Whether a volume holds just what `base` does, or without a base only zeroes.

@@ -57,7 +57,14 @@ impl Volumes {
                 self.copy_at_one_instant(&volumes, &names).context("no snapshot was taken")?;
             self.serve(commit(drafts)?)?;
         }
-        Ok(self.outcome(names.iter().map(|name| format!("take snapshot {name}")).collect(), names))
+        let changes = names.iter().map(|name| format!("take snapshot {name}")).collect();
+        // As after `snapshot create db logs`, which lacks the snapshot's name.
+        let short = names.first().and_then(|it| it.snapshot()?.parse::<Name>().ok());
+        let namesake = short.filter(|it| self.catalog().images.contains_key(it));
+        let warning = namesake.map(|it| {
+            format!("{it} is this snapshot's name, and a volume's too. The name goes last")
+        });
+        Ok(Outcome { warnings: Vec::from_iter(warning), ..self.outcome(changes, names) })
     }
 
     fn copy_at_one_instant(

@@ -4,13 +4,13 @@ use std::fs;
 
 use farblock_tests::data::{Direct, assert_same, pattern};
 use farblock_tests::fixtures::volumes::*;
-use farblock_tests::{HOST, KIB, MIB, run, wait_until};
+use farblock_tests::{HOST, KIB, MIB, Signal, run, sh, wait_until};
 
 use super::attach;
 use super::pools::Kind;
 
 pub fn a_chain_of_backups_restores_the_same_bytes(kind: Kind) {
-    let target = kind.make(128).start();
+    let mut target = kind.make(128).start();
     let (host, path) = attach(&create(&target, "db --size 8M --block-size 4K"));
     let (disk, mut model) = (Direct::open(&path), vec![0; 8 * MIB]);
     let write_both = |model: &mut [u8], offset: usize, bytes: &[u8]| {
@@ -44,6 +44,16 @@ pub fn a_chain_of_backups_restores_the_same_bytes(kind: Kind) {
     back_up("three", "--since db@two");
     disk.assert_holds(0, &model);
     drop((disk, host));
+
+    // An export that is interrupted leaves no file.
+    target.process.signal(Signal::STOP);
+    let (mut export, parts) =
+        (target.ask("volume export db@one /run/cut").spawn(), || sh("ls /run").text());
+    wait_until("the export to begin", || parts().contains("cut.partial"));
+    export.signal(Signal::INT);
+    export.wait().exited(1).says(&["no backup"]);
+    assert!(!parts().contains("cut"));
+    target.process.signal(Signal::CONT);
 
     let import = |line: &str| target.ask(format!("volume import {line}"));
     import("copy /run/two").fails().says(&["full backup first"]);

@@ -54,7 +54,11 @@ pub(super) fn decode(
     uri: &Uri,
     body: &[u8],
 ) -> Result<Option<Call>, Error> {
-    let read = |query| Ok(Some(Call::Volumes(query)));
+    // A script that meant to filter a list must not be given all of it.
+    let read = |query| match uri.query() {
+        None | Some("") => Ok(Some(Call::Volumes(query))),
+        Some(_) => Err(InvalidRequest.with("this call takes no query")),
+    };
     let wrong = |methods| Ok(Some(Call::WrongMethod(methods)));
     let action = match (segments, method) {
         (["pools"], "GET") => return read(VolumeQuery::Pools),

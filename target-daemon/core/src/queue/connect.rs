@@ -17,7 +17,7 @@ use super::request::Request;
 use super::worker_context::WorkerContext;
 use crate::commands::admin::AdminState;
 use crate::commands::fabrics::auth::{AUTH_TIMEOUT, AuthSession, AuthStage, explain};
-use crate::commands::fabrics::connect::{ConnectOrigin, PendingConnect, connect};
+use crate::commands::fabrics::connect::{ConnectOrigin, PendingConnect, connect, has_short_name};
 use crate::commands::{QueueContext, QueueParams, Response};
 use crate::listen::auth_workers::{AuthJob, AuthParams};
 use crate::listen::limits::ConnectionPermit;
@@ -168,6 +168,7 @@ impl Queue {
         };
         let pending = match connect(command.arguments(), data, origin, &cx.config, cx.now) {
             Ok(pending) => pending,
+            Err(refusal) if has_short_name(data, &cx.config) => return refusal.1,
             Err(refusal) => {
                 let queue_id = command.arguments::<Connect>().queue_id.into();
                 cx.shared.incidents.count(Incident::Refusal);

@@ -53,7 +53,7 @@ pub(crate) struct ConnectOrigin<'a> {
 }
 
 /// Why a Connect is refused: for the log, and for the host.
-pub(crate) struct Refusal(String, Response);
+pub(crate) struct Refusal(String, pub Response);
 
 impl Refusal {
     pub(crate) fn log(
@@ -71,6 +71,18 @@ impl Refusal {
         );
         response
     }
+}
+
+/// Whether a Connect has only the end of the NQN of a subsystem that its host may use. `farblock`
+/// tries such a name before it asks discovery, so its refusal is no incident.
+pub(crate) fn has_short_name(data: &ConnectData, config: &ConfigSnapshot) -> bool {
+    let (Ok(name), Ok(host)) = (Nqn::from_wire(&data.subsystem), Nqn::from_wire(&data.host)) else {
+        return false;
+    };
+    let end = format!(":{name}");
+    let mut exports = config.subsystems.values().map(|subsystem| &subsystem.export);
+    !config.subsystems.contains_key(&name)
+        && exports.any(|it| it.nqn.as_str().ends_with(&end) && it.access.allows(&host))
 }
 
 pub(crate) fn connect(

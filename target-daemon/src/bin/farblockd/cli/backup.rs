@@ -6,11 +6,13 @@ use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use farblock_target::sys::durable;
 use farblock_target_api::volume::{self, Name};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tempfile::NamedTempFile;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::common::{Call, DaemonArgs};
 use super::snapshot::wrong_call;
@@ -75,11 +77,15 @@ impl Export {
             path.display()
         );
         let folder = path.parent().filter(|&it| it != "").unwrap_or(Path::new("."));
-        let draft = tempfile::Builder::new()
-            .prefix(".farblock-")
-            .tempfile_in(folder)
-            .with_context(failed)?;
-        self.write(draft.as_file()).await?;
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let prefix = format!("{}.partial-", path.file_name().unwrap_or_default().display());
+        let draft = NamedTempFile::with_prefix_in(prefix, folder).with_context(failed)?;
+        tokio::select! {
+            written = self.write(draft.as_file()) => written.with_context(|| format!("there is no backup in {}", path.display()))?,
+            _ = interrupt.recv() => bail!("interrupted, so there is no backup in {}", path.display()),
+            _ = terminate.recv() => bail!("stopped, so there is no backup in {}", path.display()),
+        }
         draft.persist_noclobber(path).map_err(|it| it.error).with_context(failed)?;
         durable::sync_folder(folder).with_context(failed)
     }
@@ -91,6 +97,9 @@ impl Export {
             .since
             .as_deref()
             .map(|it| it.strip_prefix(&own).unwrap_or(it).trim_start_matches('@'));
+        if since.is_some_and(|it| it.contains('@')) {
+            bail!("--since takes a snapshot of {}", self.snapshot.volume());
+        }
         let mut export = self.daemon.client()?.export(&self.snapshot, since).await?;
         let bar = progress(export.estimated_bytes);
         while let Some(bytes) =

@@ -4,10 +4,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use farblock_target::config::{Config, File, Locations};
 use farblock_target_api::routes::VolumeQuery;
+use farblock_target_api::volume::Pool;
 use farblock_target_api::{Action, Change, Client, Flags};
 use serde::de::DeserializeOwned;
 
@@ -71,6 +72,20 @@ impl Common {
 }
 
 impl Call {
+    /// Warns if a list of what this pool holds, or with `None` all pools, cannot be complete.
+    pub async fn check_pools(&self, name: Option<&String>) -> Result<()> {
+        let json = self.daemon.lenient_client()?.volumes_json(&VolumeQuery::Pools).await?;
+        let mut pools: Vec<Pool> = serde_json::from_slice(&json)?;
+        if let Some(name) = name {
+            pools.retain(|it| it.name == *name);
+            ensure!(!pools.is_empty(), "there is no pool {name:?}. See `farblockd pool list`");
+        }
+        for offline in pools.iter().filter(|it| it.offline.is_some()) {
+            tracing::warn!("pool {} is offline, so what it holds is not listed", offline.name);
+        }
+        Ok(())
+    }
+
     /// Asks for pools, volumes or snapshots, and prints the answer as it is or as `text` has it.
     pub async fn show<T: DeserializeOwned>(
         &self,

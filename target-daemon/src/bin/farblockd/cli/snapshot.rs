@@ -69,6 +69,7 @@ impl Snapshot {
                     .await
             }
             Self::List { volume, call } => {
+                call.check_pools(None).await?;
                 call.show(VolumeQuery::Snapshots(volume), |it: &Vec<_>| {
                     display::volumes::snapshots(it)
                 })

@@ -111,7 +111,7 @@ pub enum Volume {
     },
     /// Delete a volume and its data
     Delete {
-        /// The volume
+        /// The volume, or a snapshot as VOLUME@SNAPSHOT
         name: Name,
         /// Delete its snapshots too
         #[arg(long)]
@@ -229,16 +229,9 @@ impl Create {
 }
 
 async fn list(pool: Option<String>, labels: &[(String, String)], call: &Call) -> Result<()> {
+    call.check_pools(pool.as_ref()).await?;
     let client = call.daemon.lenient_client()?;
-    let pools: Vec<volume::Pool> =
-        serde_json::from_slice(&client.volumes_json(&VolumeQuery::Pools).await?)?;
     let is_meant = |name: &String| pool.as_ref().is_none_or(|it| it == name);
-    if let Some(pool) = pool.as_ref().filter(|_| !pools.iter().any(|it| is_meant(&it.name))) {
-        anyhow::bail!("there is no pool {pool:?}. See `farblockd pool list`");
-    }
-    for offline in pools.iter().filter(|it| it.offline.is_some() && is_meant(&it.name)) {
-        tracing::warn!("pool {} is offline, so its volumes are not listed", offline.name);
-    }
     let mut volumes: Vec<volume::Volume> =
         serde_json::from_slice(&client.volumes_json(&VolumeQuery::Volumes).await?)?;
     volumes.retain(|it| {
