@@ -46,8 +46,7 @@ impl Ceph {
             osd pool default size = 1
             osd pool default pg num = 8
             osd pool default pgp num = 8
-            osd crush chooseleaf type = 0
-            "
+            osd crush chooseleaf type = 0\n"
         );
         scratch.file("ceph.conf", settings);
         let mut ceph = Self { root, _daemons: Vec::new(), scratch };

@@ -20,7 +20,8 @@ const PORT: u16 = 14430;
 const METRICS: &str = "127.0.0.1:14431";
 const START_LIMIT: Duration = Duration::from_secs(600);
 
-/// CPU time comes in ticks of 10 ms, so each figure is the mean of this many changes.
+/// CPU time comes in ticks of 10 ms, so each figure is the mean of this many changes, or of a
+/// fifth as many where they are slow.
 const CHANGES: usize = 50;
 const SLOW_READERS: usize = 16;
 
@@ -104,12 +105,12 @@ fn among_subsystems(setup: &Setup, count: usize) -> Result<()> {
     drop(Daemon::start(setup, &name, &tables)?);
     let daemon = Daemon::start(setup, &name, &tables)?;
     daemon.print_start(&among)?;
-    daemon.time(&among, "`host add`", (0..CHANGES).map(allow))?;
-    daemon.time(&among, "`check`", (0..CHANGES / 10).map(|_| "check".into()))?;
+    daemon.time(&among, "`host add`", (0..CHANGES / 5).map(allow))?;
+    daemon.time(&among, "`check`", (0..CHANGES / 5).map(|_| "check".into()))?;
     daemon.read_metrics_slowly(&among)?;
     drop(daemon);
     let daemon = Daemon::start(setup, &name, &table(0))?;
-    daemon.time(&format!("{count} deleted subsystems"), "`host add`", (0..CHANGES).map(allow))
+    daemon.time(&format!("{count} deleted subsystems"), "`host add`", (0..CHANGES / 5).map(allow))
 }
 
 /// Dropping it stops it.

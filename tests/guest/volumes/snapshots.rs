@@ -110,9 +110,7 @@ pub fn a_kill_at_any_step_leaves_no_part_of_a_change(kind: Kind) {
         "volume rollback a first --force".to_owned()
     };
     let import = |_: &Target, step| format!("volume import c{step} /run/backup");
-    for change in
-        [(&snapshots as &dyn Fn(&Target, usize) -> String, 2), (&rollback, 0), (&import, 2)]
-    {
+    for change in [(&snapshots as StepCommand<'_>, 2), (&rollback, 0), (&import, 2)] {
         survives_each_kill(
             &mut target,
             |target, step| kind.kill_at(target, step),
