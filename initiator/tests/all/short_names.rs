@@ -203,7 +203,9 @@ fn a_mount_joins_the_names_of_one_subsystem_and_refuses_an_ambiguous_one() {
     let (relay, url) = (Relay::to(&target), |name| at(target.address(), name));
     failed(Site::new().run_on_folder(&["mount", &url("x")]), 1, &url("nqn.b:x"));
     front.front_without_subsystems(&[target.address()], "nqn.a:other", front.address());
-    let site = Site::mounted(&[&url("db"), &at(relay.address(), DB), &at(front.address(), "log")]);
+    let referred = Site::new().run_on_folder(&["mount", &at(front.address(), "log")]);
+    failed(referred, 1, &url("nqn.a:log"));
+    let site = Site::mounted(&[&url("db"), &at(relay.address(), DB), &url("log")]);
     let listed = site.listed();
     let subsystems = listed["subsystems"].as_array().unwrap().iter();
     let paths = subsystems.map(|it| (it["nqn"].as_str().unwrap(), it["paths"].as_array().unwrap()));

@@ -138,7 +138,7 @@ impl Reservation {
             self.attempt(Action::PreemptAndAbort { key, victim: holder.key, kind })?;
         } else if options.takes_over || !self.target_has_claim_command() {
             self.attempt(Action::Acquire { key, kind })?;
-        } else if self.send_claim(key, kind)? == Outcome::Refused {
+        } else if self.send_claim(key, kind)? == Outcome::Refused && !self.is_holder()? {
             bail!(
                 "{} is connected, and has written to it. Disconnect it there. If both hosts are to \
                  write, as under a cluster file system, connect with --shared",
@@ -146,6 +146,11 @@ impl Reservation {
             );
         }
         Ok(())
+    }
+
+    /// A Claim is refused too if another process of this host has got there first.
+    fn is_holder(&self) -> Result<bool, Error> {
+        Ok(self.report()?.registrant(self.namespace.host().id()).is_some_and(|it| it.holds))
     }
 
     /// A claim from another boot is this machine's own, unless its holder is still at work.
