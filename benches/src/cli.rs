@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use farblock::{DhchapKey, Options};
+use farblock::{DhchapKey, Options, TlsKey};
 use farblock_core::bindings::parse_options;
 use farblock_fabric::key_file;
 
@@ -38,11 +38,12 @@ pub struct Arguments {
     pub compare: Vec<PathBuf>,
     /// The host's key and the controller's key, each with the path of its file.
     keys: [Option<(PathBuf, DhchapKey)>; 2],
+    tls_key: Option<(PathBuf, TlsKey)>,
     /// The initiator's other options, by name.
     connection: Vec<(String, String)>,
 }
 
-const SWITCHES: [&str; 9] = [
+const SWITCHES: [&str; 11] = [
     "parse-only",
     "readonly",
     "destroy-data",
@@ -52,6 +53,8 @@ const SWITCHES: [&str; 9] = [
     "data-digest",
     "all-paths",
     "no-referrals",
+    "concat",
+    "allow-plain-text",
 ];
 
 pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request> {
@@ -116,6 +119,8 @@ impl Arguments {
 
             "dhchap-key-file" => self.keys[0] = key()?,
             "dhchap-controller-key-file" => self.keys[1] = key()?,
+            "tls-key-file" => self.tls_key = Some((given()?.into(), TlsKey::from_file(given()?)?)),
+            "concat" | "allow-plain-text" => self.connect_with(name, switch()?)?,
             "host-nqn" | "host-id" | "tos" | "ack-timeout" | "keep-alive" | "policy"
             | "write-cache" => self.connect_with(name, given()?)?,
             "deadline" => {
@@ -165,8 +170,10 @@ impl Arguments {
         self.connection().map(drop)
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &(PathBuf, DhchapKey)> {
-        self.keys.iter().flatten()
+    /// Each key's file, and what is wrong with it.
+    pub fn key_files(&self) -> impl Iterator<Item = (&PathBuf, Option<String>)> {
+        let tls = self.tls_key.iter().map(|(file, key)| (file, key.warning()));
+        self.keys.iter().flatten().map(|(file, key)| (file, key.warning())).chain(tls)
     }
 
     /// How to connect to targets.
@@ -178,6 +185,9 @@ impl Arguments {
         }
         if let Some((_, key)) = &self.keys[1] {
             options = options.dhchap_controller_key(key.clone());
+        }
+        if let Some((_, key)) = &self.tls_key {
+            options = options.tls_key(key.clone());
         }
         Ok(options)
     }

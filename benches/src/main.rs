@@ -61,7 +61,7 @@ fn benchmark() -> Result<bool> {
     let jobs = sweep::jobs(&definitions, &arguments.sweep)?;
     let notes = BTreeSet::from_iter(jobs.iter().flat_map(job::Job::notes));
     notes.iter().for_each(|note| log("note", note));
-    arguments.keys().filter_map(|(_, key)| key.warning()).for_each(|it| log("warning", &it));
+    arguments.key_files().filter_map(|(_, warning)| warning).for_each(|it| log("warning", &it));
     let earlier = arguments.compare.iter().map(|path| Earlier::read(path));
     let earlier = earlier.collect::<Result<Vec<_>>>()?;
     if arguments.parse_only {

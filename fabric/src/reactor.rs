@@ -3,19 +3,21 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use farblock_nvme::tls::Psk;
+
 use crate::rdma::verbs::{ConnectRequest, Rdma};
 use crate::system::fork::Uninherited;
 use crate::system::ring::{ForeignCqe, Ring, Source, UserData};
 use crate::system::spin::Spin;
 use crate::system::waker::EventFdWaker;
-use crate::tcp::sockets::{self, SocketTable};
+use crate::tcp::sockets::{self, SocketTable, Stream};
 use crate::transport::io::{
     ConnId, ConnectionEvent, Event, Io, QpId, RemoteBuffer, SocketId, Sockets, Verbs, WorkRequest,
 };
@@ -422,10 +424,10 @@ impl Io for Reactor {
 }
 
 impl Sockets for Reactor {
-    type Stream = TcpStream;
+    type Stream = Stream;
 
-    fn add_socket(&mut self, stream: TcpStream, conn: ConnId) -> io::Result<SocketId> {
-        self.sockets.add(Uninherited::open(|| Ok(stream))?, conn, &mut self.ring)
+    fn add_socket(&mut self, Stream { socket, tls }: Stream, conn: ConnId) -> io::Result<SocketId> {
+        self.sockets.add((Uninherited::open(|| Ok(socket))?, tls), conn, &mut self.ring)
     }
 
     fn connect_socket(
@@ -434,7 +436,12 @@ impl Sockets for Reactor {
         options: ConnectOptions,
         conn: ConnId,
     ) -> io::Result<SocketId> {
-        self.sockets.add(Uninherited::open(|| sockets::connect(to, options))?, conn, &mut self.ring)
+        let socket = Uninherited::open(|| sockets::connect(to, options))?;
+        self.sockets.add((socket, None), conn, &mut self.ring)
+    }
+
+    fn start_tls(&mut self, socket: SocketId, psk: &Psk) -> io::Result<()> {
+        self.sockets.start_tls(socket, psk)
     }
 
     fn socket_source(&self, socket: SocketId) -> Option<SocketAddr> {

@@ -31,5 +31,5 @@ pub use farblock_core::{
     Address, AddressError, Bytes, Cluster, Command, DhchapKey, DiscoveryEntry, EntryKind, Error,
     Host, IoBuffer, Location, LocationError, Memory, Namespace, NamespaceInfo, Nqn, NqnError,
     Options, PathCounters, PathInfo, PathState, Policy, Response, Status, Stream, SubsystemInfo,
-    Transport, Uuid, WriteCache, blocking, discover, discover_cluster, polled, reservation,
+    TlsKey, Transport, Uuid, WriteCache, blocking, discover, discover_cluster, polled, reservation,
 };

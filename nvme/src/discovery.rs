@@ -62,6 +62,11 @@ bits! {
     }
 }
 
+impl Requirements {
+    /// The value of `secure_channel` at a port that takes no connection without one.
+    pub const REQUIRED: u8 = 1;
+}
+
 wire! {
     /// One subsystem at one address.
     pub struct Entry: 1024 {
@@ -87,7 +92,7 @@ wire! {
         pub subsystem: Text<256>,
         /// TRADDR: the IP address.
         pub address: Text<256>,
-        /// The start of TSAS: [`Entry::RDMA_DETAILS`], or zeroes for TCP without TLS.
+        /// The start of TSAS: [`Entry::RDMA_DETAILS`], [`Entry::TLS_DETAILS`], or zeroes for plain TCP.
         pub details: [u8; 3],
         reserved_771: [u8; 253],
     }
@@ -96,4 +101,7 @@ wire! {
 impl Entry {
     /// Reliable connected queue pairs, on any kind of card, connected through RDMA CM.
     pub const RDMA_DETAILS: [u8; 3] = [1, 1, 1];
+
+    /// SECTYPE: TLS 1.3.
+    pub const TLS_DETAILS: [u8; 3] = [2, 0, 0];
 }

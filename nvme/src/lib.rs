@@ -3,8 +3,8 @@
 //! Every structure has the exact bytes of the wire, so [`zerocopy`] reads and writes it in place.
 //! Codes are open: a value that this crate has no name for is still a legal value.
 //!
-//! Not covered: PCIe, Fibre Channel, metadata and protection information, zoned and key-value
-//! command sets, and TLS.
+//! Not covered: PCIe, Fibre Channel, metadata and protection information, and the zoned and
+//! key-value command sets.
 
 #![warn(missing_docs)]
 #![forbid(unsafe_code)]
@@ -19,6 +19,7 @@ pub mod discovery;
 pub mod fabrics;
 pub mod identify;
 mod ids;
+mod key_set;
 pub mod log;
 mod nqn;
 pub mod nvm;
@@ -28,10 +29,12 @@ mod sgl;
 mod status;
 pub mod tcp;
 mod text;
+pub mod tls;
 pub mod vendor;
 
 pub use command::{Arguments, Command, CommandFlags, Completion, Direction};
 pub use ids::{Cid, CntlId, Lba, Nsid, Qid};
+pub use key_set::{KeyAge, KeyKind, KeySet};
 pub use nqn::{Nqn, NqnError};
 pub use sgl::{Sgl, SglKind};
 pub use status::Status;

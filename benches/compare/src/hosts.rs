@@ -76,6 +76,7 @@ impl Hosts {
             &mut self.io,
             self.target,
             spec,
+            None,
             index as ConnId,
         )?);
         let mut connect = Connect::default();

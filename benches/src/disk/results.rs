@@ -34,7 +34,10 @@ pub fn check_result_files(tasks: &[Task], arguments: &Arguments) -> Result<()> {
         }
         let own = identity(path);
         ensure!(!measured.contains(&own), "{shown} is what a job measures. {remedy}");
-        ensure!(arguments.keys().all(|it| identity(&it.0) != own), "{shown} holds a key. {remedy}");
+        ensure!(
+            arguments.key_files().all(|it| identity(it.0) != own),
+            "{shown} holds a key. {remedy}"
+        );
         ensure!(taken.insert(own), "{shown} is a job file, or has other results. {remedy}");
         let about = || format!("cannot put the results in {shown}");
         let local = Local::open(path, true).with_context(about)?;

@@ -8,9 +8,11 @@ use std::mem;
 use std::net::SocketAddr;
 
 use farblock_nvme::Command;
+use farblock_nvme::tls::Psk;
 
 use crate::rdma::host as rdma;
 use crate::tcp::host as tcp;
+use crate::tcp::tls::TlsError;
 pub use crate::transport::host::{Answer, HostEvent, MAX_DEPTH, QueueSpec};
 use crate::transport::io::{ConnId, ConnectionEvent, Io, QpEvent};
 use crate::transport::slots::Slots;
@@ -30,17 +32,22 @@ enum Inner {
 }
 
 impl Connection {
+    /// With `psk`, nothing is sent before a TLS handshake with that key.
     pub fn connect(
         io: &mut impl Io,
         to: Endpoint,
         spec: QueueSpec,
+        psk: Option<&Psk>,
         conn: ConnId,
     ) -> Result<Self, ConnectionError> {
         let inner = match to.transport {
             Transport::Tcp => {
                 let socket = io.connect_socket(to.socket, spec.options, conn)?;
+                let started = psk.map_or(Ok(()), |psk| io.start_tls(socket, psk));
+                started.inspect_err(|_| io.close_socket(socket, true))?;
                 Inner::Tcp(tcp::Connection::new(socket, spec).into())
             }
+            Transport::Rdma if psk.is_some() => return Err(TlsError::NotTls.into()),
             Transport::Rdma => Inner::Rdma(rdma::Connection::connect(io, to.socket, spec, conn)),
         };
         Ok(Self { inner, slots: Slots::new(spec.depth - 1), ready: false })

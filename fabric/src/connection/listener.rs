@@ -54,9 +54,9 @@ impl Listener {
     /// address has gone, and that only a new listener will work.
     pub fn accept(&self) -> io::Result<Option<Incoming<Reactor>>> {
         let accepted = match &self.inner {
-            Inner::Tcp(listener) => listener
-                .accept()
-                .and_then(|(stream, peer)| Ok((stream.local_addr()?, peer, Accepted::Tcp(stream)))),
+            Inner::Tcp(listener) => listener.accept().and_then(|(stream, peer)| {
+                Ok((stream.local_addr()?, peer, Accepted::Tcp(stream.into())))
+            }),
             Inner::Rdma(listener) => listener.accept().map(|(request, private_data)| {
                 let (local, peer) = request.id.addresses();
                 (local, peer, Accepted::Rdma(request, private_data))

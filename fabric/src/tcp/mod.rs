@@ -1,5 +1,5 @@
 //! NVMe/TCP. `reader` and `writer` frame PDUs for `host` and `target`, which are the protocol.
-//! `sockets` is the reactor's part.
+//! `sockets` is the reactor's part, and has `tls` below it.
 
 pub(crate) mod host;
 mod pdu;
@@ -7,6 +7,7 @@ mod reader;
 #[expect(unsafe_code)]
 pub(crate) mod sockets;
 pub(crate) mod target;
+pub mod tls;
 mod writer;
 
 pub use self::reader::ReadBuffer;

@@ -12,10 +12,12 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use farblock_nvme::tls::Psk;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use slab::Slab;
 
+use super::tls::{Records, SpareBuffers};
 use crate::system::fork::Uninherited;
 use crate::system::ring::{Cqe, Ring, Source, UserData};
 use crate::system::spin::{LONGEST_SPIN, Spin};
@@ -32,16 +34,36 @@ const MAX_BUSY_POLLED: usize = 2;
 /// A socket is busy-polled after so many receives in quick succession.
 const BUSY_POLL_STREAK: u32 = 64;
 
+/// A connection on its way from a listener to a worker.
+pub struct Stream {
+    pub(crate) socket: TcpStream,
+    pub(crate) tls: Option<Box<Records>>,
+}
+
+impl From<TcpStream> for Stream {
+    fn from(socket: TcpStream) -> Self {
+        Self { socket, tls: None }
+    }
+}
+
+impl AsRawFd for Stream {
+    fn as_raw_fd(&self) -> c_int {
+        self.socket.as_raw_fd()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct SocketTable {
     sockets: Slab<Socket>,
     /// The sockets that are read in every poll, and that the ring does not watch.
     busy_polled: Vec<usize>,
+    spare: SpareBuffers,
 }
 
 /// A closed socket keeps its index and its descriptor until the ring's poll of it has ended.
 struct Socket {
     stream: Uninherited<TcpStream>,
+    tls: Option<Box<Records>>,
     /// `None` once it has been closed.
     conn: Option<ConnId>,
     is_watched: bool,
@@ -61,7 +83,7 @@ impl Socket {
 impl SocketTable {
     pub(crate) fn add(
         &mut self,
-        stream: Uninherited<TcpStream>,
+        (stream, tls): (Uninherited<TcpStream>, Option<Box<Records>>),
         conn: ConnId,
         ring: &mut Ring,
     ) -> io::Result<SocketId> {
@@ -69,10 +91,21 @@ impl SocketTable {
         // If the kernel refuses this, sending is only slower.
         _ = set_option(&*stream, (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT), UNSENT_BYTES);
         let (conn, received_at) = (Some(conn), Timestamp::default());
-        let index =
-            self.sockets.insert(Socket { stream, conn, is_watched: false, received_at, streak: 0 });
+        let index = self.sockets.insert(Socket {
+            stream,
+            tls,
+            conn,
+            is_watched: false,
+            received_at,
+            streak: 0,
+        });
         self.sockets[index].watch(ring, index);
         Ok(SocketId(index))
+    }
+
+    pub(crate) fn start_tls(&mut self, SocketId(index): SocketId, psk: &Psk) -> io::Result<()> {
+        self.sockets[index].tls = Some(Records::connecting(psk)?.into());
+        Ok(())
     }
 
     pub(crate) fn source(&self, SocketId(index): SocketId) -> Option<SocketAddr> {
@@ -133,9 +166,10 @@ impl SocketTable {
     ) -> io::Result<usize> {
         let socket = &mut self.sockets[index];
         let (stream, flags) = (&*socket.stream, RecvFlags::DONTWAIT);
-        let bytes = match into {
-            [only] => net::recv(stream, &mut **only, flags)?.0,
-            _ => net::recvmsg(stream, into, &mut Default::default(), flags)?.bytes,
+        let bytes = match (&mut socket.tls, into) {
+            (Some(tls), into) => tls.receive(stream, into, &mut self.spare)?,
+            (None, [only]) => net::recv(stream, &mut **only, flags)?.0,
+            (None, into) => net::recvmsg(stream, into, &mut Default::default(), flags)?.bytes,
         };
         let now = Timestamp::now();
         let gap = now.since(mem::replace(&mut socket.received_at, now));
@@ -152,15 +186,16 @@ impl SocketTable {
     }
 
     pub(crate) fn send(
-        &self,
+        &mut self,
         SocketId(index): SocketId,
         from: &[IoSlice<'_>],
     ) -> io::Result<usize> {
-        let stream = &*self.sockets[index].stream;
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        Ok(match from {
-            [only] => net::send(stream, only, flags)?,
-            _ => net::sendmsg(stream, from, &mut Default::default(), flags)?,
+        let socket = &mut self.sockets[index];
+        let (stream, flags) = (&*socket.stream, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        Ok(match (&mut socket.tls, from) {
+            (Some(tls), _) => tls.send(stream, from, &mut self.spare)?,
+            (None, [only]) => net::send(stream, only, flags)?,
+            (None, _) => net::sendmsg(stream, from, &mut Default::default(), flags)?,
         })
     }
 
@@ -173,6 +208,7 @@ impl SocketTable {
     ) -> Option<ConnId> {
         let socket = &mut self.sockets[index];
         let conn = socket.conn.take();
+        socket.tls = None;
         if abort {
             // Connecting to AF_UNSPEC resets the connection and empties its queues at once.
             _ = net::connect_unspec(&*socket.stream);

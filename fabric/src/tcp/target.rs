@@ -11,6 +11,7 @@ use farblock_nvme::{Command, Completion, SglKind, Status};
 
 use super::pdu::{Framing, Header, initialize};
 use super::reader::{ReadBuffer, Reader, Sink};
+use super::tls::{HANDSHAKE_RECORD, TlsError};
 use super::writer::Writer;
 use crate::transport::io::{Io, SocketId};
 use crate::transport::target::{
@@ -101,10 +102,13 @@ impl Connection {
         let mut sink = Receiver { state: &mut self.state, events };
         let pumped = self.reader.read(io, self.socket, read_buffer, &mut sink);
         self.state.spill(io, read_buffer);
-        if let Err(error) = pumped {
+        if let Err(mut error) = pumped {
             if let ConnectionError::Violation(violation) = error {
                 let offender = self.reader.last_header();
                 self.state.writer.push_terminate(PduKind::TARGET_TERMINATE, violation, offender);
+                if !self.state.initialized && offender.starts_with(&[HANDSHAKE_RECORD, 3]) {
+                    error = TlsError::Unexpected.into();
+                }
             }
             events.push_back(TargetEvent::Failed(error));
             PollState::Idle

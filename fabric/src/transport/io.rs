@@ -8,6 +8,8 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::task::Waker;
 
+use farblock_nvme::tls::Psk;
+
 use super::address::Endpoint;
 use super::error::ConnectionError;
 use crate::{Buf, ConnectOptions, ForeignCqe, Purpose, Ring, Timestamp, UserSlice};
@@ -120,6 +122,11 @@ pub trait Sockets {
         conn: ConnId,
     ) -> io::Result<SocketId>;
 
+    /// Encrypts a socket that is connecting. Sending would block until the handshake is over too.
+    fn start_tls(&mut self, _socket: SocketId, _psk: &Psk) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// The address of this end, if the implementation has such a thing.
     fn socket_source(&self, _socket: SocketId) -> Option<SocketAddr> {
         None
@@ -128,7 +135,7 @@ pub trait Sockets {
     /// Reads what has arrived. Zero bytes is the end of the stream.
     fn receive(&mut self, socket: SocketId, into: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
 
-    /// Writes what fits.
+    /// Writes what fits. The rest must be at the start of the next call's bytes.
     fn send(&mut self, socket: SocketId, from: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// Closes it. With `abort`, what has not left this machine never will.

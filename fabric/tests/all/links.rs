@@ -85,7 +85,7 @@ fn exchange(io: &mut Pipes, transfers: &[Transfer], digests: Digests, brief: boo
         digests,
         options: Default::default(),
     };
-    let mut link = host::Connection::connect(io, endpoint, spec, 0).unwrap();
+    let mut link = host::Connection::connect(io, endpoint, spec, None, 0).unwrap();
     let incoming = Incoming { local: endpoint, peer: endpoint, origin: Accepted::Tcp(()) };
     let accepted = target::Connection::accept(io, incoming, 1).unwrap();
     let mut server = Server { link: accepted, fetching: BTreeMap::new(), brief };

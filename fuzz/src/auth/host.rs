@@ -83,7 +83,7 @@ impl Applicant {
 
 pub fn run(setting: u8, steps: &[Step], terms: Terms) -> Vec<String> {
     let (mut export, mut grant) = (subsystem(vec![namespace(1, 0, 8)]), Grant::default());
-    grant.keys = Some(keys(0, Some(1)));
+    grant.keys.dhchap = Some(keys(0, Some(1)));
     export.grants.insert(names().host, grant);
     export.terms.groups = vec![Group::Null, Group::Ffdhe2048];
     let stage = &mut Stage::new(setting, vec![Drive::new(8)], vec![export]);

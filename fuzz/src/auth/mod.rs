@@ -61,7 +61,7 @@ fn names() -> Names {
 /// Those of [`KEYS`] with these indices.
 fn keys(host: usize, controller: Option<usize>) -> Keys {
     let key = |index: usize| KEYS[index].parse().unwrap();
-    Keys { host: key(host), controller: controller.map(key) }
+    Keys::new(key(host), controller.map(key))
 }
 
 /// The message of a step. `own` is what the impostor's side of the exchange would send.
@@ -129,9 +129,9 @@ fn key_text(bytes: &[u8]) -> Vec<String> {
     }
     let file = tempfile::Builder::new().suffix(".key").tempfile().unwrap();
     fs::write(&file, bytes).unwrap();
-    vec![match key_file::read(file.path()) {
+    vec![match key_file::read::<Key>(file.path()) {
         Ok(read) => {
-            assert!(parsed.is_err() || parsed.as_ref() == Ok(&read.key));
+            assert!(parsed.is_err() || parsed.as_ref() == Ok(&read.keys.current));
             "accepted".into()
         }
         Err(error) => {

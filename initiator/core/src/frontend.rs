@@ -80,15 +80,23 @@ pub fn with_keys<E>(
     check: impl FnOnce() -> std::result::Result<(), E>,
 ) -> std::result::Result<(), E> {
     let (old, new) = (options.keys(), new.keys());
-    let controller = new.controller.or(old.controller.clone());
-    options.share_keys(Keys { host: new.host.or(old.host.clone()), controller });
+    let Keys { host, controller, tls } = old.clone();
+    let (host, controller) = (new.host.or(host), new.controller.or(controller));
+    options.share_keys(Keys { host, controller, tls: new.tls.or(tls) });
     check().inspect_err(|_| options.share_keys(old))
 }
 
 /// Describes a path to a subsystem that could not be connected.
 pub fn failed_path(address: Address, error: &Error) -> PathInfo {
     let error = Some(error.to_string());
-    PathInfo { address, source: None, state: PathState::Connecting, controller_id: None, error }
+    PathInfo {
+        address,
+        source: None,
+        is_encrypted: false,
+        state: PathState::Connecting,
+        controller_id: None,
+        error,
+    }
 }
 
 /// Whether the target is a `farblockd`, whose serial number outlasts a restart.

@@ -8,7 +8,7 @@
 //! | Folder | Belongs to | Holds |
 //! |---|---|---|
 //! | `types/` | Any thread | Names, options, errors, reservations, and the application's memory |
-//! | `auth/` | A thread for each handshake | DH-HMAC-CHAP, for admin and I/O queues alike |
+//! | `auth/` | A thread for each handshake | DH-HMAC-CHAP, and the keys that a controller uses |
 //! | `fencing/` | All threads and processes | What keeps a lost write from landing on a later one |
 //! | `session/` | All threads of a subsystem | What the admin thread publishes, and its mailbox |
 //! | `io/` | Each I/O thread | I/O queues, splitting, multipath, retries and flushes |
@@ -50,6 +50,6 @@ pub use crate::discovery::Cluster;
 pub use crate::types::{
     Address, AddressError, Bytes, Command, DhchapKey, DiscoveryEntry, EntryKind, Error, Host,
     IoBuffer, Location, LocationError, Memory, NamespaceInfo, Nqn, NqnError, Options, PathCounters,
-    PathInfo, PathState, Policy, Response, Status, SubsystemInfo, Transport, Uuid, WriteCache,
-    reservation,
+    PathInfo, PathState, Policy, Response, Status, SubsystemInfo, TlsKey, Transport, Uuid,
+    WriteCache, reservation,
 };

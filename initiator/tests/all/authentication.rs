@@ -17,7 +17,7 @@ use crate::target::Drive;
 use crate::{MIB, SECOND, assert_same, connect, finish, noise, options, wait_until};
 
 pub fn new_keys() -> Keys {
-    Keys { host: Key::generate(None), controller: Some(Key::generate(Some(Hash::Sha384))) }
+    Keys::new(Key::generate(None), Some(Key::generate(Some(Hash::Sha384))))
 }
 
 pub fn guarded(drive: &Drive, keys: &Keys) -> Fake {
@@ -27,9 +27,9 @@ pub fn guarded(drive: &Drive, keys: &Keys) -> Fake {
 }
 
 fn with(keys: &Keys) -> Options {
-    let options = options().dhchap_key(keys.host.reveal().parse().unwrap());
+    let options = options().dhchap_key(keys.host.current.reveal().parse().unwrap());
     match &keys.controller {
-        Some(key) => options.dhchap_controller_key(key.reveal().parse().unwrap()),
+        Some(key) => options.dhchap_controller_key(key.current.reveal().parse().unwrap()),
         None => options,
     }
 }
@@ -76,7 +76,7 @@ fn forge(fake: &Fake, id: u8, change: fn(&mut Vec<u8>)) {
 fn a_refusal_names_its_cause() {
     let (drive, keys) = (Drive::new(1, MIB, 512), new_keys());
     let fake = guarded(&drive, &keys);
-    let stranger = Keys { host: Key::generate(None), controller: None };
+    let stranger = Keys::new(Key::generate(None), None);
     is_refused(&fake, &options(), "none was given");
     is_refused(&fake, &with(&stranger), "refused this host's key");
 
@@ -107,10 +107,10 @@ fn a_refusal_names_its_cause() {
     });
     is_refused(&fake, &with(&keys), "demands TLS");
 
-    let alone = options().dhchap_controller_key(keys.host.reveal().parse().unwrap());
+    let alone = options().dhchap_controller_key(keys.host.current.reveal().parse().unwrap());
     let outcome = blocking::Namespace::connect_with(&[fake.url().parse().unwrap()], &alone);
     assert!(matches!(outcome, Err(Error::Key(_))), "{outcome:?}");
-    assert!(!format!("{alone:?}").contains(&keys.host.reveal()[10..30]));
+    assert!(!format!("{alone:?}").contains(&keys.host.current.reveal()[10..30]));
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn a_target_that_does_not_prove_itself_is_sent_nothing() {
     let fake = Fake::serving(&drive);
     is_refused(&fake, &with(&keys), "did not ask for authentication");
 
-    fake.guard(Guard::new(Keys { controller: Some(Key::generate(None)), ..keys.clone() }));
+    fake.guard(Guard::new(Keys { controller: Some(Key::generate(None).into()), ..keys.clone() }));
     is_refused(&fake, &with(&keys), "failed to prove the controller key");
 
     fake.guard(Guard::new(keys.clone()));
@@ -236,7 +236,7 @@ fn key_files_change_under_a_connection() {
     let (drive, keys) = (Drive::new(1, MIB, 512), Keys { controller: None, ..new_keys() });
     let (fake, folder) = (guarded(&drive, &keys), tempfile::tempdir().unwrap());
     let file = folder.path().join("key");
-    farblock_fabric::key_file::create(&file, &keys.host).unwrap();
+    farblock_fabric::key_file::create(&file, &keys.host.current).unwrap();
     let key = DhchapKey::from_file(&file).unwrap();
     let disk = connect(&fake.url(), &options().queues(2).dhchap_key(key.clone()));
     wait_until("every queue to authenticate", || exchanges(&fake) == 3);
@@ -250,7 +250,7 @@ fn key_files_change_under_a_connection() {
     assert_eq!(controllers(&fake), 1);
 
     // The target is the first to have the new key.
-    let keys = Keys { host: Key::generate(None), controller: None };
+    let keys = Keys::new(Key::generate(None), None);
     fake.guard(Guard::new(keys.clone()));
     let held = start(disk.write_at(0, "new"));
     wait_until("the path to name the cause", || {
@@ -259,7 +259,7 @@ fn key_files_change_under_a_connection() {
         path.state == PathState::Connecting && error.contains("refused this host's key")
     });
     wait_until("it to try again", || controllers(&fake) > 2);
-    fs::write(&file, keys.host.reveal()).unwrap();
+    fs::write(&file, keys.host.current.reveal()).unwrap();
     finish(held).unwrap();
     assert_eq!(&drive.contents()[..3], b"new");
 }

@@ -31,7 +31,7 @@ fn a_generated_key_is_private_replaces_nothing_and_lets_the_host_in() {
     assert_eq!(fs::read_to_string(path("host")).unwrap(), host);
     assert!(!path("elsewhere").exists());
 
-    let keys = Keys { host: host.parse().unwrap(), controller: controller.parse().ok() };
+    let keys = Keys::new(host.parse().unwrap(), controller.parse().ok());
     let fake = guarded(&Drive::new(1, MIB, 512), &keys);
     let with = |command: &str, host: &str| {
         let flags = format!("--dhchap-key-file {host} --dhchap-controller-key-file controller");

@@ -5,7 +5,8 @@ use zerocopy::IntoBytes;
 use super::group::Exponent;
 use super::messages::{self, Challenge, Header, Negotiate, Offer, Reader, Reply, Success};
 use super::proof::{Agreement, Prover, Question};
-use super::{Failure, Group, Hash, Keys, Names, Terms};
+use super::{Failure, Group, Hash, Key, Keys, Names, SecureChannel, Terms};
+use crate::tls::Psk;
 
 /// The controller's side of one exchange.
 #[derive(Default)]
@@ -13,6 +14,21 @@ pub struct ControllerExchange {
     transaction: u16,
     step: Step,
     chosen: Option<(Hash, Group)>,
+    concatenation: Concatenation,
+    secure_channel: SecureChannel,
+    proved: Option<(Key, Option<Psk>)>,
+}
+
+/// Whether a controller lets an exchange generate a key for TLS.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Concatenation {
+    /// The queue cannot go on to TLS.
+    #[default]
+    Refused,
+    /// The queue is in plain text, and the host must go on to TLS.
+    Required,
+    /// The queue has TLS, whose key the host may replace.
+    Renewable,
 }
 
 /// What has last been sent. Any failure goes back to the start.
@@ -25,6 +41,11 @@ enum Step {
 }
 
 impl ControllerExchange {
+    /// An exchange that has not begun.
+    pub fn new(concatenation: Concatenation) -> Self {
+        Self { concatenation, ..Self::default() }
+    }
+
     /// Takes the host's next message, whichever is due.
     pub fn advance(
         &mut self,
@@ -50,6 +71,11 @@ impl ControllerExchange {
         self.chosen
     }
 
+    /// The key that the host has proved, and the key for TLS if one has been generated.
+    pub fn proved(&self) -> Option<&(Key, Option<Psk>)> {
+        self.proved.as_ref()
+    }
+
     /// The message that ends the exchange. `None` if the host has ended it.
     pub fn failure(&self, failure: Failure) -> Option<Vec<u8>> {
         failure.message(messages::FAILURE_1, self.transaction)
@@ -59,9 +85,15 @@ impl ControllerExchange {
         self.transaction = Reader(negotiate).read::<Header>()?.transaction.get();
         let mut reader = Reader::open(negotiate, messages::NEGOTIATE, self.transaction)?;
         let fields: Negotiate = reader.read()?;
-        if fields.secure_channel != 0 {
-            return Err(Failure::SecureChannel);
-        }
+        let terms = match (self.concatenation, fields.secure_channel) {
+            (Concatenation::Refused | Concatenation::Renewable, SecureChannel::NONE) => {
+                terms.clone()
+            }
+            (Concatenation::Required, SecureChannel::NEW_PSK)
+            | (Concatenation::Renewable, SecureChannel::REPLACE_PSK) => terms.clone().for_tls(),
+            _ => return Err(Failure::SecureChannel),
+        };
+        self.secure_channel = fields.secure_channel;
         let offers: Vec<Offer> =
             (0..fields.offers).map(|_| reader.read()).collect::<Result<_, _>>()?;
         let offer =
@@ -90,25 +122,35 @@ impl ControllerExchange {
         names: &Names,
         keys: &Keys,
     ) -> Result<Progress, Failure> {
-        let transaction = self.transaction;
+        let Self { transaction, secure_channel, .. } = *self;
         let mut reader = Reader::open(reply, messages::REPLY, transaction)?;
         let fields: Reply = reader.read()?;
         let (proof, challenge) = (reader.bytes(hash.bytes())?, reader.bytes(hash.bytes())?);
-        let is_mutual = fields.has_challenge != 0;
-        if usize::from(fields.hash_bytes) != hash.bytes() || is_mutual && challenge == own.challenge
+        let (has_challenge, is_concatenated) =
+            (fields.has_challenge != 0, secure_channel != SecureChannel::NONE);
+        // The key for TLS needs the host's challenge. With sequence 0, it asks for no proof.
+        let is_mutual = has_challenge && !(is_concatenated && fields.sequence == 0);
+        if usize::from(fields.hash_bytes) != hash.bytes()
+            || has_challenge && challenge == own.challenge
+            || is_concatenated && !has_challenge
         {
             return Err(Failure::Malformed);
         }
         let secret =
             exponent.raise(reader.bytes(fields.public_bytes.into())?).ok_or(Failure::Malformed)?;
-        let agreement = Agreement { names: names.clone(), transaction, hash, secret };
-        agreement.check(Prover::Host, &keys.host, own, proof)?;
+        let agreement =
+            Agreement { names: names.clone(), transaction, hash, secure_channel, secret };
+        let host_key = agreement.check(Prover::Host, &keys.host, own, proof)?;
         let mut proof = Vec::new();
         if is_mutual {
-            let key = keys.controller.as_ref().ok_or(Failure::NoControllerKey)?;
+            let own = keys.controller.as_ref().ok_or(Failure::NoControllerKey)?;
+            // Only one key can be proved, and only a host's new key shows that it has the new ones.
+            let has_new_keys = keys.host.old.is_some() && *host_key == keys.host.current;
+            let key = own.old.as_ref().filter(|_| !has_new_keys).unwrap_or(&own.current);
             let theirs = Question { challenge: challenge.into(), sequence: fields.sequence.get() };
             (proof, self.step) = (agreement.prove(Prover::Controller, key, &theirs), Step::Proof);
         }
+        self.proved = Some((host_key.clone(), agreement.psk([&own.challenge, challenge])));
         let mut success = Success::default();
         (success.hash_bytes, success.has_proof) = (fields.hash_bytes, is_mutual.into());
         let answer =

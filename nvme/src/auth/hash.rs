@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use hkdf::Hkdf;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256, Sha384, Sha512};
 use zeroize::Zeroizing;
@@ -38,7 +39,7 @@ impl Hash {
         })
     }
 
-    pub(super) fn hmac(self, key: &[u8], parts: &[&[u8]]) -> Zeroizing<Vec<u8>> {
+    pub(crate) fn hmac(self, key: &[u8], parts: &[&[u8]]) -> Zeroizing<Vec<u8>> {
         fn with<M: Mac + KeyInit>(key: &[u8], parts: &[&[u8]]) -> Vec<u8> {
             let mut mac = M::new_from_slice(key).expect("HMAC takes keys of any length");
             parts.iter().for_each(|part| mac.update(part));
@@ -49,6 +50,18 @@ impl Hash {
             Self::Sha384 => with::<Hmac<Sha384>>(key, parts),
             Self::Sha512 => with::<Hmac<Sha512>>(key, parts),
         })
+    }
+
+    /// HKDF with no salt. It gives as many bytes as `key` has.
+    pub(crate) fn hkdf(self, key: &[u8], info: &[u8]) -> Zeroizing<Vec<u8>> {
+        let mut derived = Zeroizing::new(vec![0; key.len()]);
+        let expanded = match self {
+            Self::Sha256 => Hkdf::<Sha256>::new(None, key).expand(info, &mut derived),
+            Self::Sha384 => Hkdf::<Sha384>::new(None, key).expand(info, &mut derived),
+            Self::Sha512 => Hkdf::<Sha512>::new(None, key).expand(info, &mut derived),
+        };
+        expanded.expect("a key is far shorter than HKDF's limit");
+        derived
     }
 }
 

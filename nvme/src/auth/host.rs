@@ -5,14 +5,18 @@ use zerocopy::IntoBytes;
 use super::group::Exponent;
 use super::messages::{self, Challenge, Negotiate, Offer, Reader, Reply, Success};
 use super::proof::{Agreement, Prover, Question};
-use super::{Failure, Keys, Names, Terms};
+use super::{Failure, Keys, Names, SecureChannel, Terms};
+use crate::tls::Psk;
 
-/// The host's side of one exchange. It is mutual if there is a controller key.
+/// The host's side of one exchange. It proves the current host key, and is mutual if there is a
+/// controller key.
 pub struct HostExchange {
     names: Names,
     keys: Keys,
     terms: Terms,
     transaction: u16,
+    secure_channel: SecureChannel,
+    psk: Option<Psk>,
     /// Once it has replied.
     asked: Option<(Agreement, Question)>,
 }
@@ -20,7 +24,18 @@ pub struct HostExchange {
 impl HostExchange {
     /// `transaction` should differ from that of the queue's last exchange.
     pub fn new(names: Names, keys: Keys, terms: Terms, transaction: u16) -> Self {
-        Self { names, keys, terms, transaction, asked: None }
+        let secure_channel = SecureChannel::NONE;
+        Self { names, keys, terms, transaction, secure_channel, psk: None, asked: None }
+    }
+
+    /// Makes it generate a key for TLS, which is secure concatenation.
+    pub fn concatenating(self) -> Self {
+        Self { secure_channel: SecureChannel::NEW_PSK, terms: self.terms.for_tls(), ..self }
+    }
+
+    /// The key that it has generated for TLS. Use it only after [`HostExchange::confirm`].
+    pub fn psk(&self) -> Option<&Psk> {
+        self.psk.as_ref()
     }
 
     /// The first message.
@@ -31,7 +46,7 @@ impl HostExchange {
         offer.hash_count = hashes.map(|(id, hash)| *id = *hash as u8).count() as u8;
         let groups = offer.groups.iter_mut().zip(&self.terms.groups);
         offer.group_count = groups.map(|(id, group)| *id = *group as u8).count() as u8;
-        let fields = Negotiate { secure_channel: 0, offers: 1 };
+        let fields = Negotiate { secure_channel: self.secure_channel, offers: 1 };
         let parts = [fields.as_bytes(), offer.as_bytes()];
         messages::write(messages::NEGOTIATE, self.transaction, &parts)
     }
@@ -53,18 +68,22 @@ impl HostExchange {
         };
         let secret =
             exponent.raise(reader.bytes(fields.public_bytes.into())?).ok_or(Failure::Malformed)?;
-        let agreement = Agreement { names: self.names.clone(), transaction, hash, secret };
-        let proof = agreement.prove(Prover::Host, &self.keys.host, &theirs);
+        let (names, secure_channel) = (self.names.clone(), self.secure_channel);
+        let agreement = Agreement { names, transaction, hash, secure_channel, secret };
+        let proof = agreement.prove(Prover::Host, &self.keys.host.current, &theirs);
+        let is_concatenated = secure_channel != SecureChannel::NONE;
         let own = match self.keys.controller {
             Some(_) => Question::random(hash),
+            None if is_concatenated => Question { sequence: 0, ..Question::random(hash) },
             None => Question { challenge: vec![0; hash.bytes()], sequence: 0 },
         };
         let mut reply = Reply::default();
         (reply.hash_bytes, reply.public_bytes) = (fields.hash_bytes, fields.public_bytes);
         (reply.has_challenge, reply.sequence) =
-            (self.keys.controller.is_some().into(), own.sequence.into());
+            ((is_concatenated || self.keys.controller.is_some()).into(), own.sequence.into());
         let parts = [reply.as_bytes(), &proof, &own.challenge, &exponent.public()];
         let message = messages::write(messages::REPLY, transaction, &parts);
+        self.psk = agreement.psk([&theirs.challenge, &own.challenge]);
         self.asked = Some((agreement, own));
         Ok(message)
     }
@@ -74,12 +93,12 @@ impl HostExchange {
         let mut reader = Reader::open(success, messages::SUCCESS_1, self.transaction)?;
         let (agreement, question) = self.asked.take().ok_or(Failure::OutOfTurn)?;
         let fields: Success = reader.read()?;
-        let Some(key) = &self.keys.controller else { return Ok(None) };
+        let Some(keys) = &self.keys.controller else { return Ok(None) };
         if fields.has_proof == 0 {
             return Err(Failure::NoControllerKey);
         }
         let proof = reader.bytes(fields.hash_bytes.into())?;
-        agreement.check(Prover::Controller, key, &question, proof)?;
+        agreement.check(Prover::Controller, keys, &question, proof)?;
         Ok(Some(messages::write(messages::SUCCESS_2, self.transaction, &[&[0; 10]])))
     }
 

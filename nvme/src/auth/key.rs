@@ -1,27 +1,23 @@
-//! Keys, and the text in which nvme-cli writes them.
+//! DH-HMAC-CHAP's keys.
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
-use super::{Hash, random};
-use crate::Nqn;
+use super::{Hash, Secret};
+use crate::{KeyKind, Nqn, tls};
 
-const PREFIX: &str = "DHHC-1:";
+pub(crate) const PREFIX: &str = "DHHC-1:";
 
 /// A DH-HMAC-CHAP key. It is compared in constant time, and only [`Key::reveal`] shows it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Key {
-    secret: Arc<Zeroizing<Vec<u8>>>,
+    secret: Secret,
     transformation: Option<Hash>,
 }
 
-/// Why some text is not a [`Key`]. It never repeats the text.
+/// Why some text is not a key of the kind that is needed. It never repeats the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum KeyError {
@@ -30,9 +26,21 @@ pub enum KeyError {
         "a key is one line that starts with DHHC-1:00: to DHHC-1:03:. Make one with `farblock key generate`"
     )]
     NotAKey,
+    /// It is something else, where a TLS key is needed.
+    #[error(
+        "a TLS key is one line that starts with NVMeTLSkey-1:00: to NVMeTLSkey-1:02:. Make one \
+         with `farblock key generate --tls`"
+    )]
+    NotATlsKey,
     /// It is for TLS.
     #[error("this is a TLS key. Make one for DH-HMAC-CHAP with `farblock key generate`")]
     Tls,
+    /// It is for DH-HMAC-CHAP.
+    #[error("this is a DH-HMAC-CHAP key. Make one for TLS with `farblock key generate --tls`")]
+    Dhchap,
+    /// It has three keys or more.
+    #[error("it has more than two keys. Keep the new key on the first line, and the old one below")]
+    TooMany,
     /// Its encoding, length or checksum is wrong.
     #[error("the key is damaged or incomplete. Copy it again")]
     Damaged,
@@ -42,28 +50,28 @@ impl Key {
     /// A new random key. With a transformation, it is hashed with its owner's NQN before use, and
     /// is as long as that hash. Without, it has 32 bytes.
     pub fn generate(transformation: Option<Hash>) -> Self {
-        Self { secret: Arc::new(random(transformation.map_or(32, Hash::bytes))), transformation }
+        Self { secret: Secret::random(transformation.map_or(32, Hash::bytes)), transformation }
     }
 
-    /// Whether `text` may have a key in it, whole or damaged, and so must not be shown.
+    /// Whether `text` may have a key of either kind in it, whole or damaged, and so must not be shown.
     pub fn is_in(text: &str) -> bool {
-        text.to_ascii_uppercase().contains(PREFIX)
+        let text = text.to_ascii_uppercase();
+        text.contains(PREFIX) || text.contains(&tls::PREFIX.to_ascii_uppercase())
     }
 
     /// The key as nvme-cli writes it.
     pub fn reveal(&self) -> String {
-        let checksum = crc32fast::hash(&self.secret).to_le_bytes();
-        let encoded = STANDARD.encode(Zeroizing::new([&self.secret[..], &checksum].concat()));
-        format!("{PREFIX}{:02}:{encoded}:", self.transformation.map_or(0, |hash| hash as u8))
+        let id = self.transformation.map_or(0, |hash| hash as u8);
+        format!("{PREFIX}{id:02}:{}", self.secret.encode())
     }
 
     /// What goes into the proofs of `owner`.
     pub(super) fn transformed(&self, owner: &Nqn) -> Zeroizing<Vec<u8>> {
         match self.transformation {
             Some(hash) => {
-                hash.hmac(&self.secret, &[owner.as_str().as_bytes(), b"NVMe-over-Fabrics"])
+                hash.hmac(self.secret.bytes(), &[owner.as_str().as_bytes(), b"NVMe-over-Fabrics"])
             }
-            None => (*self.secret).clone(),
+            None => self.secret.bytes().to_vec().into(),
         }
     }
 }
@@ -86,24 +94,19 @@ impl FromStr for Key {
             "03" => Some(Hash::Sha512),
             _ => return Err(KeyError::NotAKey),
         };
-        let decoded = STANDARD.decode(encoded.strip_suffix(':').unwrap_or(encoded));
-        let decoded = Zeroizing::new(decoded.map_err(|_| KeyError::Damaged)?);
-        let (secret, checksum) = decoded.split_last_chunk().ok_or(KeyError::Damaged)?;
-        let is_whole = [32, 48, 64].contains(&secret.len());
-        if !is_whole || crc32fast::hash(secret).to_le_bytes() != *checksum {
-            return Err(KeyError::Damaged);
-        }
-        Ok(Self { secret: Arc::new(secret.to_vec().into()), transformation })
+        Ok(Self { secret: Secret::decode(encoded, &[32, 48, 64])?, transformation })
     }
 }
 
-impl PartialEq for Key {
-    fn eq(&self, other: &Self) -> bool {
-        bool::from(self.secret.ct_eq(&other.secret)) && self.transformation == other.transformation
+impl KeyKind for Key {
+    fn text(&self) -> String {
+        self.reveal()
+    }
+
+    fn successor(&self) -> Self {
+        Self { secret: Secret::random(self.secret.bytes().len()), ..*self }
     }
 }
-
-impl Eq for Key {}
 
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

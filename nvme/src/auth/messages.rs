@@ -23,11 +23,22 @@ wire! {
     }
 }
 
+codes! {
+    /// SC_C: whether an exchange is to generate a key for TLS.
+    pub struct SecureChannel {
+        /// It only authenticates.
+        NONE = 0,
+        /// It runs in plain text, and TLS is to follow.
+        NEW_PSK = 2,
+        /// It runs over TLS, and makes the key for the connections that come later.
+        REPLACE_PSK = 3,
+    }
+}
+
 wire! {
     /// The offers follow.
     pub struct Negotiate: 2 {
-        /// Not 0 if TLS is to follow.
-        pub secure_channel: u8,
+        pub secure_channel: SecureChannel,
         pub offers: u8,
     }
 }
@@ -117,8 +128,8 @@ pub enum Failure {
     /// No protocol is common to both.
     #[error("it does not offer DH-HMAC-CHAP")]
     Protocol,
-    /// The host wants to go on to TLS.
-    #[error("it asks for TLS, which Farblock lacks")]
+    /// One side wants to go on to TLS, and the other does not.
+    #[error("the two sides differ on whether TLS is to follow")]
     SecureChannel,
     /// No hash is common to both.
     #[error("no hash is allowed on both sides")]

@@ -5,6 +5,9 @@
 //! the host ends with Success2. [`HostExchange`] and [`ControllerExchange`] make and check them.
 //! After a [`Failure`], that side's `failure` gives the message to send instead.
 //!
+//! With secure concatenation, the exchange also gives both sides a [`Psk`](crate::tls::Psk), with
+//! which the host then connects again over TLS.
+//!
 //! With a [`Group`] other than the null one, making a Challenge or a Reply, and checking a Reply,
 //! take from a millisecond to some tens. Random numbers come from the operating system.
 
@@ -12,17 +15,19 @@ mod controller;
 mod group;
 mod hash;
 mod host;
-mod key;
+pub(crate) mod key;
 mod messages;
 mod proof;
+mod secret;
 
-pub use self::controller::{ControllerExchange, Progress};
+pub use self::controller::{Concatenation, ControllerExchange, Progress};
 pub use self::group::Group;
 pub use self::hash::Hash;
 pub use self::host::HostExchange;
 pub use self::key::{Key, KeyError};
-pub use self::messages::{Failure, Reason};
-use crate::Nqn;
+pub use self::messages::{Failure, Reason, SecureChannel};
+pub(crate) use self::secret::Secret;
+use crate::{KeySet, Nqn};
 
 /// Room for any message.
 pub const MESSAGE_BYTES: usize = 4096;
@@ -31,13 +36,20 @@ pub const MESSAGE_BYTES: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Keys {
     /// What the host proves that it has.
-    pub host: Key,
+    pub host: KeySet<Key>,
     /// What the controller proves that it has, if the host asks.
-    pub controller: Option<Key>,
+    pub controller: Option<KeySet<Key>>,
+}
+
+impl Keys {
+    /// Keys that are not being rotated.
+    pub fn new(host: Key, controller: Option<Key>) -> Self {
+        Self { host: host.into(), controller: controller.map(KeySet::from) }
+    }
 }
 
 /// Between whom an exchange is.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
     /// The host, as it named itself in Connect.
     pub host: Nqn,
@@ -58,6 +70,15 @@ impl Default for Terms {
     /// All of them.
     fn default() -> Self {
         Self { hashes: Hash::ALL.into(), groups: Group::ALL.into() }
+    }
+}
+
+impl Terms {
+    /// Those of them with which an exchange can generate a key for TLS.
+    fn for_tls(mut self) -> Self {
+        self.hashes.retain(|&hash| hash != Hash::Sha512);
+        self.groups.retain(|&group| group != Group::Null);
+        self
     }
 }
 

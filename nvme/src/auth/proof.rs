@@ -3,7 +3,9 @@
 use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
-use super::{Failure, Hash, Key, Names, random};
+use super::{Failure, Hash, Key, Names, SecureChannel, random};
+use crate::KeySet;
+use crate::tls::Psk;
 
 /// What one side asks the other to sign.
 pub(super) struct Question {
@@ -30,13 +32,14 @@ pub(super) struct Agreement {
     pub names: Names,
     pub transaction: u16,
     pub hash: Hash,
+    pub secure_channel: SecureChannel,
     /// From Diffie-Hellman. Empty in the null group.
     pub secret: Zeroizing<Vec<u8>>,
 }
 
 impl Agreement {
     pub(super) fn prove(&self, prover: Prover, key: &Key, question: &Question) -> Vec<u8> {
-        let Self { names, transaction, hash, secret } = self;
+        let Self { names, transaction, hash, secure_channel, secret } = self;
         let (role, own, other) = match prover {
             Prover::Host => ("HostHost", &names.host, &names.subsystem),
             Prover::Controller => ("Controller", &names.subsystem, &names.host),
@@ -46,19 +49,29 @@ impl Agreement {
             false => hash.hmac(&hash.digest(secret), &[&question.challenge]),
         };
         let (sequence, transaction) = (question.sequence.to_le_bytes(), transaction.to_le_bytes());
-        let tail = format!("\0{role}{own}\0{other}");
-        hash.hmac(&key.transformed(own), &[&challenge, &sequence, &transaction, tail.as_bytes()])
-            .to_vec()
+        let tail = format!("{role}{own}\0{other}");
+        let parts = [&challenge[..], &sequence, &transaction, &[secure_channel.0], tail.as_bytes()];
+        hash.hmac(&key.transformed(own), &parts).to_vec()
     }
 
-    pub(super) fn check(
+    /// The one of `keys` with which `proof` was made.
+    pub(super) fn check<'a>(
         &self,
         prover: Prover,
-        key: &Key,
+        keys: &'a KeySet<Key>,
         question: &Question,
         proof: &[u8],
-    ) -> Result<(), Failure> {
-        let is_right: bool = self.prove(prover, key, question).ct_eq(proof).into();
-        if is_right { Ok(()) } else { Err(Failure::WrongKey) }
+    ) -> Result<&'a Key, Failure> {
+        let is_right = |key: &&Key| self.prove(prover, key, question).ct_eq(proof).into();
+        keys.iter().find(is_right).ok_or(Failure::WrongKey)
+    }
+
+    /// The key for TLS, if the exchange is to generate one, from the controller's challenge and the
+    /// host's.
+    pub(super) fn psk(&self, challenges: [&[u8]; 2]) -> Option<Psk> {
+        (self.secure_channel != SecureChannel::NONE).then(|| {
+            let generated = self.hash.hmac(&self.hash.digest(&self.secret), &challenges);
+            Psk::generated(&generated, self.hash, &self.names)
+        })
     }
 }

@@ -14,7 +14,7 @@ fn names() -> Names {
 }
 
 fn keys(is_mutual: bool) -> Keys {
-    Keys { host: KEY.parse().unwrap(), controller: is_mutual.then(|| Key::generate(None)) }
+    Keys::new(KEY.parse().unwrap(), is_mutual.then(|| Key::generate(None)))
 }
 
 fn only(hash: Hash, group: Group) -> Terms {
@@ -78,7 +78,10 @@ fn every_hash_and_group_works_one_way_and_mutually() {
 fn each_side_finds_a_key_that_is_wrong_or_missing() {
     let (right, other) = (keys(true), Key::generate(None));
     let with = |controller: Keys| exchange((&right, &controller), &Terms::default(), |_, _| ());
-    assert_eq!(with(Keys { host: other, ..right.clone() }), Err(("controller", Failure::WrongKey)));
+    assert_eq!(
+        with(Keys { host: other.into(), ..right.clone() }),
+        Err(("controller", Failure::WrongKey))
+    );
     assert_eq!(with(keys(true)), Err(("host", Failure::WrongKey)));
     assert_eq!(with(keys(false)), Err(("controller", Failure::NoControllerKey)));
     let unproved = exchange((&right, &right), &Terms::default(), |number, it| {
@@ -168,7 +171,7 @@ proptest! {
     fn no_damage_to_a_message_lets_a_wrong_key_pass(altered in 0..4usize, at in 0..96usize, byte: u8, cut: bool, is_host: bool) {
         let (host, mut controller) = (keys(true), keys(true));
         if is_host {
-            controller = Keys { host: Key::generate(None), ..host.clone() };
+            controller = Keys { host: Key::generate(None).into(), ..host.clone() };
         }
         let outcome = exchange((&host, &controller), &only(Hash::Sha256, Group::Null), |number, it| {
             match it.get_mut(at).filter(|_| number == altered) {

@@ -16,6 +16,8 @@ use uuid::Uuid;
 
 pub use farblock_backend::Geometry;
 pub use farblock_nvme::auth::{Group, Hash, Key, KeyError, Keys, Terms};
+pub use farblock_nvme::tls::TlsKey;
+pub use farblock_nvme::{KeyAge, KeySet};
 
 pub use crate::reservations::store::{DamagedStore, ReservationStore};
 use crate::subsystem::ana::AnaState;
@@ -29,12 +31,14 @@ pub struct ListenerExport {
     pub network: NetworkOptions,
     /// It serves no subsystem, and the discovery log does not list it.
     pub is_discovery_only: bool,
+    /// Hosts must use TLS there, with a TLS key or by secure concatenation.
+    pub tls: bool,
 }
 
 impl From<Address> for ListenerExport {
     fn from(address: Address) -> Self {
-        let (ana, network, is_discovery_only) = Default::default();
-        Self { address, ana, network, is_discovery_only }
+        let (ana, network, is_discovery_only, tls) = Default::default();
+        Self { address, ana, network, is_discovery_only, tls }
     }
 }
 
@@ -99,12 +103,45 @@ impl Access {
     }
 }
 
-/// What one host must prove, and what it may then use. By default it needs no key and may use
-/// everything.
+/// The hosts that are defined for the whole target.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hosts {
+    pub by_nqn: BTreeMap<Nqn, HostExport>,
+    /// No subsystem lets in a host that has no key there.
+    pub require_keys: bool,
+}
+
+/// A host's definition. It grants nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostExport {
+    /// What the log calls it.
+    pub name: Option<String>,
+    /// Its keys in every subsystem, of each kind that its [`Grant`] there lacks.
+    pub keys: HostKeys,
+    /// As [`Grant::suspended`], in every subsystem.
+    pub suspended: Option<String>,
+}
+
+/// What a host proves on each of its queues. Over TLS, either kind is enough.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostKeys {
+    pub dhchap: Option<Keys>,
+    pub tls: Option<KeySet<TlsKey>>,
+}
+
+impl HostKeys {
+    pub fn is_empty(&self) -> bool {
+        self.dhchap.is_none() && self.tls.is_none()
+    }
+}
+
+/// What one host must prove, and what it may then use. By default it needs the keys of its
+/// [`HostExport`], if it has any, and may use everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
-    /// The keys with which each of the host's queues must authenticate.
-    pub keys: Option<Keys>,
+    pub keys: HostKeys,
+    /// The keys of its [`HostExport`] do not count here.
+    pub allow_no_key: bool,
     /// The NSIDs of the only namespaces that the host sees.
     pub namespaces: Option<BTreeSet<u32>>,
     /// The host can change neither blocks nor reservations.

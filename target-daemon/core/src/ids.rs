@@ -40,6 +40,8 @@ pub(crate) type HostId = [u8; 16];
 #[derive(Clone, Debug)]
 pub(crate) struct Host {
     pub nqn: Nqn,
+    /// What the log calls it: its short name when it connected, or else its NQN.
+    pub name: String,
     pub id: HostId,
     pub peer: Endpoint,
 }

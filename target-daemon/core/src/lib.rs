@@ -31,7 +31,7 @@
 //! | `subsystem/` | Shared among cores | The configuration snapshot, subsystems and controllers |
 //! | `namespace/` | Shared among cores | A namespace's storage, locks and users |
 //! | `throttle/` | Shared among cores | Caps, and each host's part of a namespace's `max_depth` |
-//! | `listen/` | Its own threads | Acceptors, connection limits, and authentication's arithmetic |
+//! | `listen/` | Its own threads | Acceptors, connection limits, and the arithmetic of TLS and DH-HMAC-CHAP |
 //! | `mailbox.rs` | Shared among cores | Messages to workers, and drains |
 //! | `export.rs`, `reservations/` | Any thread | Plain data: what is served, and who reserved it |
 

@@ -14,20 +14,19 @@ use farblock_nvme::admin::{
     AdminOpcode, EventMask, FeatureId, Features, GetLogPage, Identify, QueueCounts, Subject,
 };
 use farblock_nvme::fabrics::{
-    ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, BadParameter, Capabilities, Configuration, Connected,
-    ControllerStatus, FabricsType, Property,
+    ADMIN_QUEUE_DEPTH, Capabilities, Configuration, ControllerStatus, FabricsType, Property,
 };
 use farblock_nvme::identify::{self, NvmLimits, limit_bytes};
 use farblock_nvme::log::LogId;
-use farblock_nvme::{Arguments, CntlId, Command, Completion, Nsid, Qid, Status};
+use farblock_nvme::{Arguments, CntlId, Command, Nsid, Qid};
 use futures_lite::FutureExt;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::connect::Dialer;
 use super::error::{ControllerError, Result, optional};
 use super::queue::AdminQueue;
 use super::runtime::{AdminRuntime, until};
-use crate::auth;
 use crate::fencing::Lease;
 use crate::session::{Association, Limits};
 use crate::types::{Address, COMMAND_TIMEOUT, CONNECT_TIMEOUT, ConnectParams};
@@ -86,13 +85,7 @@ impl<I: Io> Controller<I> {
             digests: params.digests(),
             options,
         };
-        let queue = AdminQueue::open(runtime, endpoint, spec, params)?;
-        let (sqe, mut data) = params.connect(&spec, CntlId(ANY_CONTROLLER));
-        let connect = queue.execute_once(sqe, data.as_mut_bytes());
-        let connected = connect_result(runtime.timeout(CONNECT_TIMEOUT, connect).await?)?;
-        if auth::is_required(params, Qid::ADMIN, connected)? {
-            queue.authenticate(None).await?;
-        }
+        let (queue, connected) = Dialer { runtime, endpoint, spec, params }.connect().await?;
         let mut controller = Self {
             source: queue.source(),
             queue,
@@ -249,6 +242,7 @@ impl<I: Io> Controller<I> {
         Ok(Association {
             source: self.source,
             endpoint: self.endpoint,
+            credentials: self.queue.credentials.clone(),
             lease,
             spec,
             limits: self.limits().await?,
@@ -284,22 +278,6 @@ impl<I: Io> Controller<I> {
             verify_bytes: limit_bytes(nvm.verify_shift).unwrap_or(mdts_bytes),
             discard_blocks: discard_blocks.unwrap_or(u32::MAX),
         })
-    }
-}
-
-fn connect_result(cqe: Completion) -> Result<Connected> {
-    let (status, result) = (cqe.status(), cqe.result.get() as u32);
-    let refused = |advice| {
-        Err(ControllerError::Other(format!("the target refused the connection: {status}{advice}")))
-    };
-    match status.kind() {
-        Status::SUCCESS => Ok(Connected::from_value(result)),
-        Status::CONNECT_INVALID_HOST => Err(ControllerError::HostNotAllowed),
-        Status::CONNECT_INVALID_PARAMETERS if result == BadParameter::SUBSYSTEM.value() => {
-            Err(ControllerError::UnknownSubsystem)
-        }
-        Status::CONNECT_BUSY => refused(". It may be at a limit, so see its log"),
-        _ => refused(""),
     }
 }
 

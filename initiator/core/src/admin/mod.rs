@@ -5,11 +5,13 @@
 //! | File | Has |
 //! |---|---|
 //! | `runtime`, `queue`, `controller` | The executor, and admin commands as futures on it |
+//! | `connect` | Connect, TLS, and trying each key |
 //! | `path` | The tasks of one path and its controller |
 //! | `scan` | A controller's namespaces and their ANA states |
 //! | `path_table`, `copy_check` | Which paths lead to the same data, and the snapshot that follows |
 //! | `fence` | Ending a lost controller |
 
+mod connect;
 mod controller;
 mod copy_check;
 mod error;
@@ -169,9 +171,20 @@ impl<I: Io + 'static> Admin<I> {
                 self.reauthentications.update(|count| count + 1);
                 self.runtime.poll_again();
             }
+            ControlMessage::UseNewKeys => self.use_new_keys(),
             ControlMessage::Fence(lease) => self.runtime.spawn(fence::fence(admin, lease)),
             ControlMessage::RawCommand(sqe, data, mut callback) => {
                 self.runtime.spawn(async move { callback.call(admin.run_raw(sqe, data).await) });
+            }
+        }
+    }
+
+    /// Ends the controllers that have an old key. Their paths try the new one as they reconnect.
+    fn use_new_keys(&self) {
+        for (_, association) in self.controllers.borrow().iter() {
+            if association.credentials.are_outdated(&self.session.params.options) {
+                let reason = "it connects again with its new key".into();
+                self.session.mark_lost(association, reason, self.runtime.now());
             }
         }
     }

@@ -305,6 +305,15 @@ impl Path {
         };
         let controller_id = self.live.first().map(|scan| scan.association.lease.cntlid.0);
         let source = self.live.first().and_then(|scan| scan.association.source);
-        PathInfo { address: self.address.clone(), source, state, controller_id, error }
+        let is_encrypted =
+            self.live.first().is_some_and(|it| it.association.credentials.psk.is_some());
+        PathInfo {
+            address: self.address.clone(),
+            source,
+            is_encrypted,
+            state,
+            controller_id,
+            error,
+        }
     }
 }

@@ -8,11 +8,12 @@ use async_lock::Mutex;
 use farblock_fabric::host::{Connection, QueueSpec};
 use farblock_fabric::io::{ConnId, Io};
 use farblock_fabric::{ConnectionError, Endpoint, Purpose, Timestamp};
+use farblock_nvme::tls::Psk;
 use farblock_nvme::{Command, Completion, Direction, Qid, Status};
 
 use super::error::{ControllerError, Result};
 use super::runtime::{AdminRuntime, Connections, QueueState, until};
-use crate::auth::Handshake;
+use crate::auth::{Credentials, Handshake};
 use crate::types::{COMMAND_TIMEOUT, ConnectParams};
 
 /// Up to this size, a command's data uses the capsule part of the pool.
@@ -25,6 +26,7 @@ const MAX_AUTHENTICATIONS: usize = 3;
 pub(crate) struct AdminQueue<I: Io> {
     pub runtime: Rc<AdminRuntime<I>>,
     pub params: ConnectParams,
+    pub credentials: Credentials,
     slot: usize,
     next_token: Cell<u64>,
     authentications: Cell<u64>,
@@ -38,12 +40,16 @@ impl<I: Io> AdminQueue<I> {
         endpoint: Endpoint,
         spec: QueueSpec,
         params: &ConnectParams,
+        credentials: Credentials,
     ) -> Result<Self> {
         let Connections { io, queues, .. } = &mut *runtime.connections.borrow_mut();
-        let connection = Connection::connect(io, endpoint, spec, queues.vacant_key() as ConnId)?;
+        let psk = credentials.psk.as_ref();
+        let connection =
+            Connection::connect(io, endpoint, spec, psk, queues.vacant_key() as ConnId)?;
         Ok(Self {
             runtime: runtime.clone(),
             params: params.clone(),
+            credentials,
             slot: queues.insert(QueueState::new(connection)),
             next_token: Cell::new(0),
             authentications: Cell::new(0),
@@ -95,9 +101,19 @@ impl<I: Io> AdminQueue<I> {
         Ok(cqe)
     }
 
-    /// Authenticates again, if the target has ever asked for it.
+    /// Authenticates again with the current key, if the target has ever asked for it.
     pub(super) async fn reauthenticate(&self) -> Result<()> {
-        if self.authentications.get() == 0 { Ok(()) } else { self.authenticate(None).await }
+        if self.authentications.get() == 0 {
+            return Ok(());
+        }
+        self.credentials.dhchap.reset();
+        self.authenticate(None).await
+    }
+
+    /// Authenticates a new queue, and gives the key for TLS that this generates.
+    pub(super) async fn concatenate(&self) -> Result<Psk> {
+        let psk = self.runtime.timeout(COMMAND_TIMEOUT, self.handshake(true)).await?;
+        Ok(psk.expect("it has concatenated"))
     }
 
     /// Authenticates, unless another task has done so since the count was `seen`. A failure closes
@@ -105,7 +121,7 @@ impl<I: Io> AdminQueue<I> {
     pub(super) async fn authenticate(&self, seen: Option<u64>) -> Result<()> {
         let _guard = until(|| self.handshake_lock.try_lock()).await;
         if seen.is_none_or(|seen| seen == self.authentications.get()) {
-            let outcome = self.runtime.timeout(COMMAND_TIMEOUT, self.handshake()).await;
+            let outcome = self.runtime.timeout(COMMAND_TIMEOUT, self.handshake(false)).await;
             outcome.inspect_err(|error| self.fail(error.clone()))?;
             self.authentications.update(|count| count + 1);
         }
@@ -113,8 +129,10 @@ impl<I: Io> AdminQueue<I> {
         Ok(())
     }
 
-    async fn handshake(&self) -> Result<()> {
-        let mut handshake = Handshake::start(&self.params, Qid::ADMIN, self.runtime.waker());
+    async fn handshake(&self, concatenates: bool) -> Result<Option<Psk>> {
+        let queue = (Qid::ADMIN, &self.credentials);
+        let mut handshake =
+            Handshake::start(&self.params, queue, concatenates, self.runtime.waker());
         let token = self.new_token();
         until(|| {
             self.with_state(|io, queue| {

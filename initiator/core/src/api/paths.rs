@@ -38,6 +38,7 @@ impl PathChange<'_> {
     fn check(&self) -> Result<()> {
         let snapshot = self.subsystem.session().snapshot();
         let stays = |address| self.addresses.contains(address);
+        let requires_tls = self.subsystem.session().params.options.requires_tls();
         let is_lost = |nsid: &&u32| {
             let mut serving =
                 snapshot.routes.iter().filter(|it| it.serves.contains_key(&Nsid(**nsid)));
@@ -45,6 +46,11 @@ impl PathChange<'_> {
         };
         let staying =
             Vec::from_iter(snapshot.paths.iter().filter(|it| stays(&it.address)).cloned());
+        let is_plain = |path: &PathInfo| path.controller_id.is_some() && !path.is_encrypted;
+        if requires_tls && !staying.is_empty() && staying.iter().all(is_plain) {
+            let reason = "it is connected in plain text. Name a listener that has TLS".into();
+            return Err(Error::Unreachable { address: self.addresses[0].clone(), reason });
+        }
         let reason = match (self.nsids.iter().find(is_lost), has_usable_path(&staying)) {
             (None, true) => return Ok(()),
             (Some(nsid), true) => format!("it does not serve namespace {nsid} now"),
@@ -57,7 +63,8 @@ impl PathChange<'_> {
 }
 
 /// As [`set_paths`] for each subsystem, but no path goes before those that stay can carry the I/O.
-/// If that does not come about for all in time, all keep their old paths. This blocks.
+/// If that does not come about for all in time, all keep their old paths. Otherwise, paths that
+/// use the old key of a rotation connect again. This blocks.
 pub fn replace_paths(changes: &[PathChange<'_>]) -> Result<()> {
     let old = Vec::from_iter(changes.iter().map(|it| addresses_of(it.subsystem)));
     for (change, old) in changes.iter().zip(&old) {
@@ -73,6 +80,9 @@ pub fn replace_paths(changes: &[PathChange<'_>]) -> Result<()> {
         wait_until(|| {
             HashSet::<_>::from_iter(&addresses_of(subsystem)) == HashSet::from_iter(addresses)
         });
+        if outcome.is_ok() {
+            subsystem.session().send(ControlMessage::UseNewKeys);
+        }
     }
     outcome
 }

@@ -7,11 +7,13 @@ use std::task::Waker;
 
 use async_lock::Semaphore;
 use farblock_fabric::fork::ProcessLocal;
-use farblock_nvme::auth::{self, Failure, HostExchange, Keys, MESSAGE_BYTES, Names, Reason};
+use farblock_nvme::auth::{self, Failure, HostExchange, Keys, MESSAGE_BYTES};
 use farblock_nvme::fabrics::{Authentication, FabricsType};
+use farblock_nvme::tls::Psk;
 use farblock_nvme::{Command, Qid, Status};
 
-use crate::types::{ConnectParams, DhchapKey};
+use super::{AuthError, DhchapChoice};
+use crate::types::ConnectParams;
 
 /// All I/O queues of a path connect at once. If they all computed at once too, they would crowd out
 /// the threads that carry I/O, and could all miss their deadlines together. An admin queue does not
@@ -20,79 +22,14 @@ static ARITHMETIC: ProcessLocal<Semaphore> = ProcessLocal::new(|| Semaphore::new
 
 static NEXT_TRANSACTION_ID: AtomicU16 = AtomicU16::new(1);
 
-/// Why an exchange has failed. Each message gives the cause and the remedy.
-#[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum AuthError {
-    #[error(
-        "the target demands a key, and none was given. Give this host's with --dhchap-key-file"
-    )]
-    NoKey,
-    #[error("the target refused this host's key. Give the key that the target has for this host")]
-    WrongKey,
-    /// Targets give the same reason for both.
-    #[error(
-        "the target refused this host's key, or has no controller key to prove itself with. Give \
-         both ends the same two keys"
-    )]
-    WrongKeyOrNoProof,
-    #[error(
-        "the target hung up instead of accepting this host's key. Give both ends the same keys, \
-         and see the target's log"
-    )]
-    HungUp,
-    #[error(
-        "the target failed to prove the controller key, so it has another or is an impostor. \
-         Check the address, and give both ends the same controller key"
-    )]
-    Impostor,
-    #[error(
-        "a controller key was given, but the target did not ask for authentication, so it has \
-         proved nothing. Check the address, and give the target both keys for this host"
-    )]
-    NeverAsked,
-    #[error(
-        "the target has no hash in common with this host. Allow SHA-256, SHA-384 or SHA-512 there"
-    )]
-    Hash,
-    #[error(
-        "the target has no Diffie-Hellman group in common with this host. Allow one of ffdhe2048 \
-         to ffdhe8192 there, or the null group"
-    )]
-    Group,
-    #[error("the target demands TLS, which Farblock lacks. Allow this host without it")]
-    Tls,
-    #[error("the target does not take DH-HMAC-CHAP. Turn that on there")]
-    Protocol,
-    #[error("the target failed the authentication command {0:?}: {1}. See its log")]
-    Status(FabricsType, Status),
-    #[error("the exchange with the target broke down: {0}. See its log")]
-    Broken(Failure),
-    #[error("{0}")]
-    System(String),
-}
-
-impl AuthError {
-    fn of(failure: Failure, is_mutual: bool) -> Self {
-        match failure {
-            Failure::Refused(Reason::FAILED) if is_mutual => Self::WrongKeyOrNoProof,
-            Failure::Refused(Reason::FAILED) => Self::WrongKey,
-            Failure::WrongKey | Failure::NoControllerKey => Self::Impostor,
-            Failure::Hash | Failure::Refused(Reason::HASH) => Self::Hash,
-            Failure::Group | Failure::Refused(Reason::GROUP) => Self::Group,
-            Failure::Refused(Reason::SECURE_CHANNEL) => Self::Tls,
-            Failure::Refused(Reason::PROTOCOL) => Self::Protocol,
-            other => Self::Broken(other),
-        }
-    }
-}
-
 /// What an exchange tells the queue's thread.
 pub(super) enum Progress {
     /// Submit this command, with this data or this room for data.
     Submit(Command, Vec<u8>),
     /// What it means if the target closes the connection from now on.
     ErrorOnClose(AuthError),
-    Finished(Result<(), AuthError>),
+    /// With the key for TLS, if it was to generate one.
+    Finished(Result<Option<Psk>, AuthError>),
 }
 
 /// The other end of a [`Handshake`](super::Handshake).
@@ -101,6 +38,8 @@ pub(super) struct Exchange {
     pub completions: Receiver<(Status, Vec<u8>)>,
     pub waker: Waker,
     pub qid: Qid,
+    pub choice: DhchapChoice,
+    pub concatenates: bool,
 }
 
 impl Exchange {
@@ -110,16 +49,18 @@ impl Exchange {
         }
     }
 
-    pub fn authenticate(&self, params: &ConnectParams) -> Result<(), AuthError> {
-        let ConnectParams { host, nqn, options, .. } = params;
-        let keys = Keys {
-            host: options.keys().host.ok_or(AuthError::NoKey)?.current(),
-            controller: options.keys().controller.as_ref().map(DhchapKey::current),
-        };
+    pub fn authenticate(&self, params: &ConnectParams) -> Result<Option<Psk>, AuthError> {
+        let given = params.options.keys();
+        let missing = if self.concatenates { AuthError::KeyRequired } else { AuthError::NoKey };
+        let host = self.choice.choose(&given.host.ok_or(missing)?.0.read()).into();
+        let keys = Keys { host, controller: given.controller.map(|key| key.0.read()) };
         let is_mutual = keys.controller.is_some();
-        let names = Names { host: host.nqn().clone(), subsystem: nqn.clone() };
         let transaction = NEXT_TRANSACTION_ID.fetch_add(1, Relaxed);
-        let mut exchange = HostExchange::new(names, keys, auth::Terms::default(), transaction);
+        let mut exchange =
+            HostExchange::new(params.names(), keys, auth::Terms::default(), transaction);
+        if self.concatenates {
+            exchange = exchange.concatenating();
+        }
         let give_up = |exchange: &HostExchange, failure: Failure| {
             let error = AuthError::of(failure, is_mutual);
             if let Some(message) = exchange.failure(failure) {
@@ -138,7 +79,8 @@ impl Exchange {
         self.report(Progress::ErrorOnClose(AuthError::HungUp));
         self.send(reply)?;
         let last = exchange.confirm(&self.receive()?);
-        last.map_err(|failure| give_up(&exchange, failure))?.map_or(Ok(()), |it| self.send(it))
+        last.map_err(|failure| give_up(&exchange, failure))?.map_or(Ok(()), |it| self.send(it))?;
+        Ok(exchange.psk().cloned())
     }
 
     fn send(&self, message: Vec<u8>) -> Result<(), AuthError> {

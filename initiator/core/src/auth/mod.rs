@@ -4,6 +4,8 @@
 //! thread of its own, in `exchange`. The queue's thread polls a [`Handshake`], which submits that
 //! exchange's commands.
 
+mod credentials;
+mod error;
 mod exchange;
 
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
@@ -14,28 +16,31 @@ use farblock_fabric::host::Connection;
 use farblock_fabric::io::Io;
 use farblock_fabric::{Buf, ConnectionError, Purpose, Timestamp};
 use farblock_nvme::fabrics::Connected;
+use farblock_nvme::tls::Psk;
 use farblock_nvme::{Command, Qid, Status};
 use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-pub(crate) use self::exchange::AuthError;
+pub(crate) use self::credentials::{Credentials, DhchapChoice};
+pub(crate) use self::error::AuthError;
 use self::exchange::{Exchange, Progress};
 use crate::types::ConnectParams;
 
 /// Whether a queue must authenticate, given the result of its Connect.
 ///
-/// A target that is to prove itself cannot avoid that by not asking. There are two exceptions:
-/// Linux never asks on a discovery controller, and its newer versions ask on the admin queue alone.
+/// A target that is to prove itself cannot avoid that by not asking. There are three exceptions:
+/// Linux never asks on a discovery controller, its newer versions ask on the admin queue alone, and
+/// with TLS the target has proved a key already.
 pub(crate) fn is_required(
     params: &ConnectParams,
-    qid: Qid,
+    (qid, credentials): (Qid, &Credentials),
     connected: Connected,
 ) -> Result<bool, AuthError> {
     let must_ask = params.options.keys().controller.is_some()
         && qid == Qid::ADMIN
-        && !params.nqn.is_discovery();
-    match connected.authenticate() {
-        _ if connected.secure() => Err(AuthError::Tls),
+        && !params.nqn.is_discovery()
+        && credentials.psk.is_none();
+    match connected.authenticate() || connected.secure() {
         false if must_ask => Err(AuthError::NeverAsked),
         asked => Ok(asked),
     }
@@ -52,12 +57,24 @@ pub(crate) struct Handshake {
 }
 
 impl Handshake {
-    /// `waker` is used whenever [`Handshake::poll`] has something to do.
-    pub fn start(params: &ConnectParams, qid: Qid, waker: Waker) -> Self {
+    /// `waker` is used whenever [`Handshake::poll`] has something to do. If it `concatenates`, it
+    /// generates a key for TLS.
+    pub fn start(
+        params: &ConnectParams,
+        (qid, credentials): (Qid, &Credentials),
+        concatenates: bool,
+        waker: Waker,
+    ) -> Self {
         let (sender, progress) = mpsc::channel();
         let (completions, receiver) = mpsc::channel();
-        let exchange =
-            Exchange { progress: sender.clone(), completions: receiver, waker: waker.clone(), qid };
+        let exchange = Exchange {
+            progress: sender.clone(),
+            completions: receiver,
+            waker: waker.clone(),
+            qid,
+            choice: credentials.dhchap.clone(),
+            concatenates,
+        };
         let params = params.clone();
         let spawned = thread::Builder::new().name("farblock-auth".into()).spawn(move || {
             // The queue's thread may be pinned, and this one must not inherit its core.
@@ -78,7 +95,7 @@ impl Handshake {
         io: &mut impl Io,
         connection: &mut Connection,
         token: u64,
-    ) -> Option<Result<(), AuthError>> {
+    ) -> Option<Result<Option<Psk>, AuthError>> {
         loop {
             match self.progress.try_recv() {
                 Ok(Progress::Submit(sqe, data)) => {

@@ -8,12 +8,12 @@ use std::time::Duration;
 use farblock_fabric::{AckTimeout, Size, parse_time, parse_tos};
 
 use crate::frontend::host_of;
-use crate::types::{DhchapKey, Nqn, Options, Policy, Uuid, WriteCache};
+use crate::types::{DhchapKey, Nqn, Options, Policy, TlsKey, Uuid, WriteCache};
 
 const NAMES: &str = "host_nqn, host_id, dhchap_key, dhchap_key_file, dhchap_controller_key, \
-    dhchap_controller_key_file, queues, depth, tos, ack_timeout, header_digest, data_digest, \
-    keep_alive, deadline, write_cache, policy, all_paths, follow_referrals, only_writer and \
-    buffer_memory";
+    dhchap_controller_key_file, tls_key, tls_key_file, concat, allow_plain_text, queues, depth, \
+    tos, ack_timeout, header_digest, data_digest, keep_alive, deadline, write_cache, policy, \
+    all_paths, follow_referrals, only_writer and buffer_memory";
 
 /// Reads pairs of a name and a value. An error names the option, and never shows its value, which
 /// may be a key.
@@ -57,6 +57,10 @@ impl Parsed {
             "dhchap_controller_key" | "dhchap_controller_key_file" => {
                 options.dhchap_controller_key(key()?)
             }
+            "tls_key" => options.tls_key(value.parse().map_err(text)?),
+            "tls_key_file" => options.tls_key(TlsKey::from_file(value).map_err(text)?),
+            "concat" => options.secure_concatenation(switch(value)?),
+            "allow_plain_text" => options.allow_plain_text(switch(value)?),
             "queues" => options.queues(number(value, 1..=1024)?),
             "depth" => options.depth(number(value, 1..=u16::MAX)?),
             "tos" => options.tos(parse_tos(value).map_err(text)?),

@@ -107,7 +107,7 @@ mod tests {
                 Some((address, nqn)) => (address, nqn.parse().unwrap(), EntryKind::Storage),
                 None => (*line, Nqn::discovery(), EntryKind::Referral),
             };
-            DiscoveryEntry { address: address.parse().unwrap(), nqn, kind }
+            DiscoveryEntry { address: address.parse().unwrap(), nqn, kind, requires_tls: false }
         }));
         let reached = Endpoint { transport: Transport::Tcp, socket: reached.parse().unwrap() };
         let line = |entry: DiscoveryEntry| match entry.kind {

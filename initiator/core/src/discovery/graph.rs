@@ -57,6 +57,8 @@ pub struct DiscoveryGraph {
     roots: Vec<Address>,
     follows_referrals: bool,
     pub(crate) has_rdma: bool,
+    /// Whether this host can use only listeners with TLS, or only those without. `None` for both.
+    pub(super) uses_tls: Option<bool>,
     nodes: HashMap<Address, Node>,
 }
 
@@ -78,6 +80,7 @@ impl DiscoveryGraph {
             roots: roots.into(),
             follows_referrals,
             has_rdma: roots.iter().any(|root| root.transport() == Transport::Rdma),
+            uses_tls: None,
             nodes: roots.iter().map(|root| (root.clone(), Node::default())).collect(),
         }
     }
@@ -226,7 +229,7 @@ pub(super) mod tests {
     pub fn entry(address: Address, nqn: Option<&str>) -> DiscoveryEntry {
         let kind = if nqn.is_some() { EntryKind::Storage } else { EntryKind::Referral };
         let nqn = nqn.map_or_else(Nqn::discovery, |nqn| nqn.parse().unwrap());
-        DiscoveryEntry { address, nqn, kind }
+        DiscoveryEntry { address, nqn, kind, requires_tls: false }
     }
 
     /// Nodes 2n and 2n + 1 are aliases, which list the same subsystem at the same address.

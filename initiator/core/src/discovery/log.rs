@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use farblock_fabric::interface_with;
 use farblock_fabric::io::Io;
-use farblock_nvme::discovery::{self, Entry, Header, TransportType};
+use farblock_nvme::discovery::{self, Entry, Header, Requirements, TransportType};
 use farblock_nvme::log::LogId;
 use futures_lite::FutureExt;
 use zerocopy::IntoBytes;
@@ -113,5 +113,12 @@ fn parse_entry(entry: &Entry) -> Option<DiscoveryEntry> {
     let host = host.parse::<IpAddr>().map_or(host, |ip| ip.to_string());
     let host = if host.contains(':') { format!("[{host}]") } else { host };
     let address = format!("{scheme}://{host}:{port}").parse().ok()?;
-    Some(DiscoveryEntry { address, nqn: Nqn::from_wire(&entry.subsystem).ok()?, kind })
+    let requires_tls = entry.transport == TransportType::TCP
+        && entry.requirements.secure_channel() == Requirements::REQUIRED;
+    Some(DiscoveryEntry {
+        address,
+        nqn: Nqn::from_wire(&entry.subsystem).ok()?,
+        kind,
+        requires_tls,
+    })
 }

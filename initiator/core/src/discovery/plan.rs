@@ -96,6 +96,11 @@ fn offers<'a>(graph: &'a DiscoveryGraph, root: &'a Address) -> Vec<Offer<'a>> {
             is_chosen(entry)
                 || node != root && !chosen.contains(&entry.nqn) && graph.can_use(&entry.address)
         });
+        // A subsystem that has no suitable listener keeps the others, whose refusal says why.
+        let suits = |it: &DiscoveryEntry| graph.uses_tls.is_none_or(|tls| tls == it.requires_tls);
+        let suited =
+            HashSet::<_>::from_iter(usable.clone().filter(|it| suits(it)).map(|it| &it.nqn));
+        let usable = usable.filter(|entry| suits(entry) || !suited.contains(&entry.nqn));
         for DiscoveryEntry { nqn, address, .. } in usable {
             let index = *indexes.entry(nqn).or_insert_with(|| {
                 offers.push(Offer { nqn, own: None, others: vec![] });

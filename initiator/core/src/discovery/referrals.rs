@@ -45,9 +45,13 @@ pub(super) fn follow_referrals<I: Io>(
     let node_timeout = params.options.keep_alive.max(MIN_NODE_TIMEOUT);
     // A thousand hosts may stay connected to one node, so their KATO is three times a path's.
     params.options = params.options.keep_alive(3 * node_timeout);
+    let mut graph = DiscoveryGraph::new(roots, params.options.follow_referrals);
+    let (keys, requires_tls) = (params.options.keys(), params.options.requires_tls());
+    let has_no_key = keys.host.is_none() && keys.tls.is_none();
+    graph.uses_tls = (requires_tls || has_no_key).then_some(requires_tls);
     let follower = Follower {
         runtime: runtime.clone(),
-        graph: DiscoveryGraph::new(roots, params.options.follow_referrals).into(),
+        graph: graph.into(),
         params,
         node_timeout,
         has_changed: true.into(),

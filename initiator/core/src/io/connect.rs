@@ -6,6 +6,7 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use farblock_fabric::io::Io;
+use farblock_fabric::tls::TlsError;
 use farblock_nvme::Completion;
 use farblock_nvme::fabrics::Connected;
 
@@ -18,7 +19,8 @@ impl<I: Io> Engine<I> {
     pub(super) fn connect_completed(&mut self, slot: usize, cqe: Completion) {
         let (queue, status) = (&self.queues.all[slot], cqe.status());
         let connected = Connected::from_value(cqe.result.get() as u32);
-        match auth::is_required(&self.session.params, queue.qid(), connected) {
+        let credentials = &queue.route.association.credentials;
+        match auth::is_required(&self.session.params, (queue.qid(), credentials), connected) {
             _ if !status.is_success() => {
                 self.fail_queue(slot, format!("the target refused its Connect: {status}"));
             }
@@ -42,7 +44,8 @@ impl<I: Io> Engine<I> {
             // On a live queue, requests wait for the handshake as they would for a command.
             let timeout =
                 if queue.is_connecting() { COMMAND_TIMEOUT } else { self.command_timeout };
-            let handshake = Handshake::start(&self.session.params, queue.qid(), self.io.waker());
+            let own = (queue.qid(), &queue.route.association.credentials);
+            let handshake = Handshake::start(&self.session.params, own, false, self.io.waker());
             queue.handshake = Some((handshake.into(), self.now + timeout));
             queue.reauthentications = queue.route.association.reauthentications.load(Acquire);
             self.next_tick = self.next_tick.min(self.now + TICK);
@@ -64,7 +67,7 @@ impl<I: Io> Engine<I> {
         let Some((handshake, _)) = &mut queue.handshake else { return false };
         match handshake.poll(&mut self.io, &mut queue.connection, Token::Authentication.into()) {
             None => return false,
-            Some(Ok(())) => {
+            Some(Ok(_)) => {
                 self.now = self.io.now();
                 queue.handshake = None;
                 queue.authenticated_at = Some(self.now);
@@ -77,9 +80,25 @@ impl<I: Io> Engine<I> {
 
     pub(super) fn authentication_failed(&mut self, slot: usize, error: &AuthError) {
         let was_connecting = self.queues.all[slot].is_connecting();
+        if error.is_dhchap_mismatch() {
+            self.queues.all[slot].route.association.credentials.dhchap.switch();
+        }
         self.fail_queue(slot, format!("cannot authenticate: {error}"));
         if was_connecting {
             self.queues.back_off_after_auth_failure(self.now);
+        }
+    }
+
+    /// A target that no longer takes a controller's key for TLS takes no more of its queues, so the
+    /// path needs a new controller. A target at its limits hangs up too, which is no such refusal.
+    pub(super) fn tls_failed(&mut self, slot: usize, error: &TlsError) {
+        let association = self.queues.all[slot].route.association.clone();
+        let reason = AuthError::from(error.clone()).to_string();
+        self.fail_queue(slot, reason.clone());
+        if *error != TlsError::HungUp
+            || association.credentials.are_outdated(&self.session.params.options)
+        {
+            self.session.mark_lost(&association, reason, self.now);
         }
     }
 }

@@ -122,7 +122,8 @@ impl IoQueues {
         let association = &route.association;
         let spec = QueueSpec { queue_id: qid.0, ..association.spec };
         let slot = self.all.vacant_entry();
-        match Connection::connect(io, association.endpoint, spec, slot.key() as ConnId) {
+        let psk = association.credentials.psk.as_ref();
+        match Connection::connect(io, association.endpoint, spec, psk, slot.key() as ConnId) {
             Ok(connection) => _ = slot.insert(IoQueue::new(connection, route.clone(), spec, now)),
             Err(error) => {
                 association.free_qids.lock().unwrap().push_back(qid);

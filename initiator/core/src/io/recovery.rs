@@ -129,6 +129,7 @@ impl<I: Io> Engine<I> {
                 format!("it named CID {cid}, which is not in flight")
             }
             ConnectionError::Violation(violation) => violation.to_string(),
+            ConnectionError::Tls(error) => return self.tls_failed(slot, error),
             other => return self.fail_queue(slot, other.to_string()),
         };
         if queue.state != QueueState::Closing {

@@ -14,6 +14,8 @@ pub(crate) enum ControlMessage {
     Rescan,
     /// The application wants every queue to authenticate again.
     Reauthenticate,
+    /// The key files have been read again, and may have newer keys than some controllers use.
+    UseNewKeys,
     /// These are the paths from now on. New ones go last.
     SetPaths(Vec<Address>),
     /// Another session or process has lost this controller.

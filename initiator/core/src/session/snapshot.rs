@@ -9,6 +9,7 @@ use farblock_fabric::host::QueueSpec;
 use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::{Nsid, Qid};
 
+use crate::auth::Credentials;
 use crate::fencing::Lease;
 use crate::types::{Address, NamespaceInfo, PathCounters, PathInfo};
 
@@ -65,6 +66,7 @@ pub(crate) enum Preference {
 pub(crate) struct Association {
     pub endpoint: Endpoint,
     pub source: Option<IpAddr>,
+    pub credentials: Credentials,
     pub lease: Arc<Lease>,
     /// The parameters of its I/O queues, except for their QIDs.
     pub spec: QueueSpec,

@@ -97,6 +97,8 @@ pub struct PathInfo {
     pub address: Address,
     /// The address of this machine from which it is connected, while it is.
     pub source: Option<IpAddr>,
+    /// Whether it is connected with TLS.
+    pub is_encrypted: bool,
     /// Whether it carries I/O.
     pub state: PathState,
     /// The target's number for the connection, while there is one.
@@ -168,6 +170,8 @@ pub struct DiscoveryEntry {
     pub nqn: Nqn,
     /// What is there.
     pub kind: EntryKind,
+    /// Whether a host must use TLS there.
+    pub requires_tls: bool,
 }
 
 /// What a [`DiscoveryEntry`] points to.

@@ -24,7 +24,7 @@ pub(crate) use self::info::{CopyLimits, NamespaceDigest};
 pub use self::info::{
     DiscoveryEntry, EntryKind, NamespaceInfo, PathCounters, PathInfo, PathState, SubsystemInfo,
 };
-pub use self::key::DhchapKey;
+pub use self::key::{DhchapKey, TlsKey};
 pub use self::location::{Location, LocationError};
 pub use self::memory::{IoBuffer, Loan, Memory};
 pub(crate) use self::options::{COMMAND_TIMEOUT, CONNECT_TIMEOUT, Keys, SHUTDOWN_TIMEOUT};

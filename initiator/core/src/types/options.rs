@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use farblock_fabric::host::QueueSpec;
 use farblock_fabric::{AckTimeout, NetworkOptions};
+use farblock_nvme::auth::Names;
 use farblock_nvme::fabrics::{Connect, ConnectAttributes, ConnectData, FabricsType};
 use farblock_nvme::tcp::Digests;
 use farblock_nvme::{CntlId, Command, Nqn, Qid};
 
+use super::Uuid;
 use super::error::Error;
 use super::host::Host;
-use super::key::DhchapKey;
+use super::key::{DhchapKey, TlsKey};
 
 /// How long one queue may take to come up.
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -62,6 +64,8 @@ pub struct Options {
     pub(crate) host: Option<Host>,
     /// Clones share these until one is given a key, so that an attachment can take new ones live.
     keys: Arc<Mutex<Keys>>,
+    pub(crate) allow_plain_text: bool,
+    pub(crate) secure_concatenation: bool,
     pub(crate) network: NetworkOptions,
     pub(crate) queues: usize,
     pub(crate) depth: u16,
@@ -81,6 +85,15 @@ pub struct Options {
 pub(crate) struct Keys {
     pub host: Option<DhchapKey>,
     pub controller: Option<DhchapKey>,
+    pub tls: Option<TlsKey>,
+}
+
+impl Keys {
+    /// A hash of the key by which this host is known.
+    pub fn digest(&self) -> Option<Uuid> {
+        let tls = || self.tls.as_ref().map(|key| key.source.digest());
+        self.host.as_ref().map(|key| key.0.digest()).or_else(tls)
+    }
 }
 
 impl Default for Options {
@@ -88,6 +101,8 @@ impl Default for Options {
         Self {
             host: None,
             keys: Arc::default(),
+            allow_plain_text: false,
+            secure_concatenation: false,
             network: NetworkOptions::default(),
             queues: thread::available_parallelism().map_or(1, NonZero::get).min(4),
             depth: 128,
@@ -125,6 +140,25 @@ impl Options {
     /// one that never asks for authentication. It needs [`dhchap_key`](Self::dhchap_key) too.
     pub fn dhchap_controller_key(self, key: DhchapKey) -> Self {
         Self { keys: Arc::new(Keys { controller: Some(key), ..self.keys() }.into()), ..self }
+    }
+
+    /// Encrypts every connection with TLS, discovery too, and has both ends prove this key. A path
+    /// that has no TLS is refused, and so is RDMA. It needs OpenSSL 3 at run time.
+    pub fn tls_key(self, key: TlsKey) -> Self {
+        Self { keys: Arc::new(Keys { tls: Some(key), ..self.keys() }.into()), ..self }
+    }
+
+    /// Whether to insist on TLS as [`tls_key`](Self::tls_key) does, but with a key that is generated
+    /// from [`dhchap_key`](Self::dhchap_key) for each path. When this is off, as it is by default,
+    /// that happens only where a target demands it.
+    pub fn secure_concatenation(self, on: bool) -> Self {
+        Self { secure_concatenation: on, ..self }
+    }
+
+    /// Whether a host that has TLS uses RDMA too, and plain TCP where a target has no TLS. Whoever
+    /// can alter packets can then turn TLS off. Off by default.
+    pub fn allow_plain_text(self, on: bool) -> Self {
+        Self { allow_plain_text: on, ..self }
     }
 
     /// How many threads serve the async and blocking APIs, each with one queue on every path. The
@@ -216,6 +250,11 @@ impl Options {
         self.keys.lock().unwrap().clone()
     }
 
+    /// Whether only a path with TLS will do.
+    pub(crate) fn requires_tls(&self) -> bool {
+        (self.secure_concatenation || self.keys().tls.is_some()) && !self.allow_plain_text
+    }
+
     /// Changes the keys of these options, and of every connection that was made with them.
     pub(crate) fn share_keys(&self, keys: Keys) {
         *self.keys.lock().unwrap() = keys;
@@ -239,8 +278,14 @@ pub struct ConnectParams {
 impl ConnectParams {
     /// To connect to `nqn` with these options.
     pub fn new(nqn: &Nqn, options: &Options) -> Result<Self, Error> {
-        if let Keys { host: None, controller: Some(_) } = options.keys() {
-            return Err(Error::Key("a controller key needs a key for the host. Give both".into()));
+        let Keys { host, controller, tls } = options.keys();
+        let refuse = |reason: &str| Err(Error::Key(reason.into()));
+        if host.is_none() && controller.is_some() {
+            return refuse("a controller key needs a key for the host. Give both");
+        } else if options.secure_concatenation && tls.is_some() {
+            return refuse("secure concatenation takes the place of a TLS key. Give only one");
+        } else if options.secure_concatenation && host.is_none() {
+            return refuse("secure concatenation needs a DH-HMAC-CHAP key for the host. Give one");
         }
         Ok(Self {
             host: options.resolved_host()?,
@@ -248,6 +293,10 @@ impl ConnectParams {
             options: options.clone(),
             is_persistent: !nqn.is_discovery(),
         })
+    }
+
+    pub(crate) fn names(&self) -> Names {
+        Names { host: self.host.nqn().clone(), subsystem: self.nqn.clone() }
     }
 
     pub(crate) fn digests(&self) -> Digests {

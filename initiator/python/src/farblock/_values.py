@@ -15,6 +15,10 @@ class Options(TypedDict, total=False):
     dhchap_key_file: str | os.PathLike[str]
     dhchap_controller_key: str
     dhchap_controller_key_file: str | os.PathLike[str]
+    tls_key: str
+    tls_key_file: str | os.PathLike[str]
+    concat: bool
+    allow_plain_text: bool
     queues: int
     depth: int
     tos: int

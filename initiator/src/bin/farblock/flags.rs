@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
 use farblock::{
-    DhchapKey, Error, Host, Location, Namespace, Nqn, Options, Policy, Uuid, WriteCache, blocking,
+    DhchapKey, Error, Host, Location, Namespace, Nqn, Options, Policy, TlsKey, Uuid, WriteCache,
+    blocking,
 };
 use farblock_core::bindings::{parse_deadline, parse_keep_alive};
 use farblock_core::frontend;
@@ -25,10 +26,19 @@ pub struct Connection {
     host_id: Option<Uuid>,
     /// A file with this host's DH-HMAC-CHAP key. It is read again at each authentication
     #[arg(long, value_name = "FILE")]
-    dhchap_key_file: Option<PathBuf>,
+    pub dhchap_key_file: Option<PathBuf>,
     /// A file with the key that the target must prove to have
     #[arg(long, value_name = "FILE", requires = "dhchap_key_file")]
-    dhchap_controller_key_file: Option<PathBuf>,
+    pub dhchap_controller_key_file: Option<PathBuf>,
+    /// A file with this host's TLS key. Every path is then encrypted, or refused
+    #[arg(long, value_name = "FILE")]
+    pub tls_key_file: Option<PathBuf>,
+    /// Insist on TLS, with a key that is generated from the DH-HMAC-CHAP key
+    #[arg(long, requires = "dhchap_key_file", conflicts_with = "tls_key_file")]
+    concat: bool,
+    /// With TLS, still use RDMA, and plain TCP where the target has no TLS
+    #[arg(long)]
+    allow_plain_text: bool,
     /// How many I/O queues on each path, each with a thread [default: one a core, up to 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     queues: Option<u16>,
@@ -110,9 +120,9 @@ impl Connection {
         NetworkOptions { tos: self.tos, ack_timeout: self.ack_timeout }
     }
 
-    /// The file of the host's key, and then that of the controller's.
-    pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.dhchap_key_file.iter().chain(&self.dhchap_controller_key_file)
+    /// Whether the flags ask for TLS.
+    pub fn has_tls(&self) -> bool {
+        self.tls_key_file.is_some() || self.concat
     }
 
     /// The identity that the flags give, if they give one.
@@ -127,6 +137,10 @@ impl Connection {
         if let Some(file) = &self.dhchap_controller_key_file {
             options = options.dhchap_controller_key(DhchapKey::from_file(file)?);
         }
+        if let Some(file) = &self.tls_key_file {
+            options = options.tls_key(TlsKey::from_file(file)?);
+        }
+        options = options.secure_concatenation(self.concat).allow_plain_text(self.allow_plain_text);
         if let Some(host) = self.host() {
             options = options.host(host);
         }

@@ -20,7 +20,7 @@ const ADVICE: [(&[&str], &str); 16] = [
         &["-D", "--duplicate-connect"],
         "give each path its own source, as SOURCE@HOST in the address",
     ),
-    (&["--tls"], "there is no TLS"),
+    (&["--tls", "--tls-key", "--tls_key"], "put the key in a file, and use --tls-key-file"),
     (&["-T"], "use --tos"),
     (&["-g", "--hdr-digest"], "use --header-digest"),
     (&["-G"], "use --data-digest"),

@@ -141,9 +141,9 @@ impl QueueContext {
                 all.filter(|it| it.host.is(&controller.host)).for_each(|it| it.scan.request());
             }
             Err(listed) if would_show(listed) => {
-                let (host, id) = (&controller.host.nqn, controller.id);
+                let (host, id) = (&controller.host.name, controller.id);
                 tracing::info!(
-                    %host, subsystem = %subsystem.nqn, controller = id.0,
+                    host = %controller.host.nqn, subsystem = %subsystem.nqn, controller = id.0,
                     "ending controller {id} of {host}, which must reconnect to use a reused \
                      namespace ID"
                 );

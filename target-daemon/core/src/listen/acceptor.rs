@@ -16,6 +16,8 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
+use super::budget::Budget;
+use super::handshakes::Handshakes;
 use super::limits::{ConnectionLimits, ConnectionPermit, Descriptors, LimitReached};
 use crate::settings::Plan;
 use crate::stats::Incident;
@@ -51,16 +53,21 @@ impl Dispatcher {
         Self { workers, limits, plan, shared, rotation: HashMap::new() }
     }
 
-    fn assign(&mut self, incoming: Incoming<Reactor>) {
+    /// Refuses a connection that is past the limits.
+    fn admit(&self, incoming: Incoming<Reactor>) -> Option<NewConnection<Reactor>> {
         let own = match &incoming.origin {
             Accepted::Tcp(stream) => Some(stream.as_raw_fd() as usize),
             Accepted::Rdma(..) => None,
         };
         let descriptors = Descriptors { limit: max_descriptors(), own };
-        let permit = match self.limits.admit(incoming.peer.socket.ip(), descriptors) {
-            Ok(permit) => permit,
-            Err(full) => return self.refuse(incoming, &full),
-        };
+        match self.limits.admit(incoming.peer.socket.ip(), descriptors) {
+            Ok(permit) => return Some((incoming, permit)),
+            Err(full) => self.refuse(incoming, &full),
+        }
+        None
+    }
+
+    fn assign(&mut self, (incoming, permit): NewConnection<Reactor>) {
         if self.rotation.len() == MAX_ADDRESSES {
             self.rotation.clear();
         }
@@ -148,6 +155,8 @@ impl Acceptor {
             is_backing_off: listener.is_err(),
             spare: spare(),
             listener: listener.ok(),
+            handshakes: Handshakes::new()?,
+            shared: dispatcher.lock().unwrap().shared.clone(),
         };
         let work = move || run(state, &dispatcher, &stopped);
         let thread = thread::Builder::new().name("acceptor".into()).spawn(work)?;
@@ -173,6 +182,8 @@ struct ListenerState {
     /// A descriptor to close when the process has run out, so that a connection can be accepted and
     /// refused.
     spare: Option<OwnedFd>,
+    handshakes: Handshakes,
+    shared: Arc<SharedConfig>,
 }
 
 fn spare() -> Option<OwnedFd> {
@@ -207,7 +218,14 @@ impl ListenerState {
         }
         self.spare = self.spare.take().or_else(spare);
         match accepted {
-            Ok(Some(incoming)) => dispatcher.lock().unwrap().assign(incoming),
+            Ok(Some(incoming)) => {
+                let mut dispatcher = dispatcher.lock().unwrap();
+                let admitted = dispatcher.admit(incoming);
+                if let Some(plain) = admitted.and_then(|it| self.handshakes.start(it, &self.shared))
+                {
+                    dispatcher.assign(plain);
+                }
+            }
             Ok(None) => {}
             Err(error) if matches!(error.kind(), ConnectionAborted | Interrupted) => {}
             Err(error) if error.kind() == NetworkDown => self.set_listener(Err(error)),
@@ -222,16 +240,27 @@ impl ListenerState {
 }
 
 fn run(mut state: ListenerState, dispatcher: &Mutex<Dispatcher>, stop: &OwnedFd) {
+    let (mut budget, mut pause) = (Budget::new(), Duration::ZERO);
     loop {
         let listener = state.listener.as_ref().filter(|_| !state.is_backing_off);
         let mut watched = vec![PollFd::new(stop, PollFlags::IN)];
-        watched.extend(listener.map(|listener| PollFd::new(listener, PollFlags::IN)));
-        let limit = Timespec::try_from(RETRY_INTERVAL).ok().filter(|_| state.is_backing_off);
         // An interrupted wait only makes the loop go round early.
-        _ = poll(&mut watched, limit.as_ref());
+        if !pause.is_zero() {
+            _ = poll(&mut watched, Timespec::try_from(pause).ok().as_ref());
+        }
+        watched.push(PollFd::new(&state.handshakes, PollFlags::IN));
+        watched.extend(listener.map(|listener| PollFd::new(listener, PollFlags::IN)));
+        let retry = state.is_backing_off.then_some(RETRY_INTERVAL);
+        let limit = retry.into_iter().chain(state.handshakes.timeout()).min();
+        _ = poll(&mut watched, limit.and_then(|it| Timespec::try_from(it).ok()).as_ref());
         if !watched[0].revents().is_empty() {
             return;
         }
         state.accept(dispatcher);
+        pause = budget.charge(|| {
+            for connection in state.handshakes.advance(&state.shared) {
+                dispatcher.lock().unwrap().assign(connection);
+            }
+        });
     }
 }

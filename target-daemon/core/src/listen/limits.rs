@@ -11,6 +11,8 @@ use std::sync::{Arc, Mutex};
 
 use farblock_nvme::Nqn;
 
+use crate::subsystem::keys::TlsPeer;
+
 const DEFAULT_CONNECTIONS: usize = 1 << 18;
 
 /// The default limit for one host. It is lower where this would take over half of the descriptors.
@@ -109,6 +111,8 @@ impl Counts {
 pub struct ConnectionPermit {
     limits: Arc<ConnectionLimits>,
     pub(crate) peer: Peer,
+    /// What its TLS handshake has shown, until its queue takes that.
+    pub(crate) tls: Option<Arc<TlsPeer>>,
     descriptors: Descriptors,
 }
 
@@ -153,7 +157,7 @@ impl ConnectionLimits {
     ) -> ConnectionPermit {
         *counts.of_its_kind(&peer) += 1;
         *counts.by_peer.entry(peer.clone()).or_default() += 1;
-        ConnectionPermit { limits: self.clone(), peer, descriptors }
+        ConnectionPermit { limits: self.clone(), peer, tls: None, descriptors }
     }
 }
 

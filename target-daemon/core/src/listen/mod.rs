@@ -1,6 +1,9 @@
-//! Letting connections in. Each listener has an acceptor thread, and authentication has a few
-//! threads of its own.
+//! Letting connections in. Each listener has an acceptor thread, which also does its TLS handshakes,
+//! and DH-HMAC-CHAP has a few threads of its own.
 
 pub(crate) mod acceptor;
 pub(crate) mod auth_workers;
+mod budget;
+mod handshakes;
 pub(crate) mod limits;
+mod tls_keys;

@@ -7,25 +7,27 @@ use std::sync::Arc;
 
 use farblock_fabric::Timestamp;
 use farblock_fabric::io::Io;
-use farblock_nvme::auth::{Names, Progress};
+use farblock_nvme::auth::{Concatenation, ControllerExchange, Names, Progress};
 use farblock_nvme::fabrics::{Connect, ConnectData, Connected};
-use farblock_nvme::{Nqn, Status};
+use farblock_nvme::{Nqn, Qid, Status};
 use zerocopy::FromBytes;
 
-use super::Queue;
 use super::request::Request;
 use super::worker_context::WorkerContext;
+use super::{Endpoints, Queue};
 use crate::commands::admin::AdminState;
 use crate::commands::fabrics::auth::{AUTH_TIMEOUT, AuthSession, AuthStage, explain};
-use crate::commands::fabrics::connect::{ConnectOrigin, PendingConnect, connect, has_short_name};
+use crate::commands::fabrics::connect::{
+    ConnectOrigin, PendingConnect, Proof, connect, has_short_name,
+};
 use crate::commands::{QueueContext, QueueParams, Response};
 use crate::listen::auth_workers::{AuthJob, AuthParams};
 use crate::listen::limits::ConnectionPermit;
 use crate::mailbox::AuthResult;
 use crate::stats::{Incident, Incidents};
-use crate::subsystem::ana::Port;
 use crate::subsystem::config::ConfigSnapshot;
 use crate::subsystem::controller::Controller;
+use crate::subsystem::keys::{Demand, ProvedKey};
 
 #[derive(Default)]
 #[repr(u8)]
@@ -93,15 +95,12 @@ impl QueueState {
     pub(super) fn reconfigure(
         &mut self,
         config: &ConfigSnapshot,
-        port: &Port,
+        ends: &Endpoints,
         permit: &ConnectionPermit,
         auth: Option<&AuthSession>,
     ) -> Result<(), &'static str> {
         if let Some(context) = self.context_mut() {
             context.follow_ana(config);
-            if context.is_current(config) {
-                return Ok(());
-            }
         }
         let (subsystem, controllers, controller) = match &*self {
             Self::New | Self::Refused(_) => return Ok(()),
@@ -113,19 +112,27 @@ impl QueueState {
         let new =
             config.subsystems.get(subsystem).filter(|it| Arc::ptr_eq(&it.controllers, controllers));
         let (new, host) = (new.ok_or("its subsystem has been removed")?, &controller.host.nqn);
-        let keys = new.keys_of(host);
+        let port = &ends.port;
         if !new.export.access.allows(host) {
             return Err("it is no longer allowed to use the subsystem");
         } else if !port.offers(&new.export) {
             return Err("its listener no longer serves the subsystem");
-        } else if self.context().is_some() && keys.is_some() && !permit.is_authenticated() {
+        }
+        // A connection that has TLS stays open, whatever becomes of its key.
+        let demand =
+            if ends.tls.is_some() { Demand::Nothing } else { config.demand(new, host, port)? };
+        if self.context().is_some()
+            && demand == Demand::Authentication
+            && !permit.is_authenticated()
+        {
             return Err("it has been given a key, which it must reconnect to prove");
-        } else if auth.is_some_and(|it| Some(&it.params.keys) != keys)
-            || self.pending().is_some() && keys.is_none()
+        } else if auth.is_some_and(|it| Some(&it.params.keys) != config.keys_of(new, host).dhchap)
+            || self.pending().is_some_and(|it| it.demand != demand)
         {
             return Err("its key has changed while it was authenticating");
         }
         match self {
+            Self::Io(context) | Self::Admin(context, _) if context.is_current(config) => {}
             Self::Io(context) => context.follow(new),
             Self::Admin(context, admin) => {
                 let (old, was_read_only) = (context.subsystem.clone(), context.read_only);
@@ -165,6 +172,7 @@ impl Queue {
             peer: self.ends.peer,
             handle: self.handle,
             permit: &self.permit,
+            tls: self.ends.tls.as_deref(),
         };
         let pending = match connect(command.arguments(), data, origin, &cx.config, cx.now) {
             Ok(pending) => pending,
@@ -172,16 +180,23 @@ impl Queue {
             Err(refusal) => {
                 let queue_id = command.arguments::<Connect>().queue_id.into();
                 cx.shared.incidents.count(Incident::Refusal);
-                return refusal.log(&data.host, &data.subsystem, self.ends.peer, queue_id);
+                let name = Nqn::from_wire(&data.host).map(|nqn| cx.config.name_of(&nqn));
+                let name = name.unwrap_or_else(|_| data.host.to_string());
+                return refusal.log((&data.host, &name), &data.subsystem, self.ends.peer, queue_id);
             }
         };
-        let controller = &pending.controller;
-        let keys = cx.config.subsystems[&pending.subsystem].keys_of(&controller.host.nqn);
-        let connected =
-            Connected::new().with_controller_id(controller.id.0).with_authenticate(keys.is_some());
+        let connected = Connected::new()
+            .with_controller_id(pending.controller.id.0)
+            .with_authenticate(pending.demand != Demand::Nothing)
+            .with_secure(pending.demand == Demand::Concatenation);
+        let proof = self.ends.tls.as_ref().map(|it| Proof {
+            key: it.key.clone(),
+            is_encrypted: true,
+            description: "over TLS".into(),
+        });
         if connected.authenticate() {
             self.state = QueueState::Authenticating(Box::new(pending));
-        } else if let Err(refusal) = self.bind(cx, pending, None) {
+        } else if let Err(refusal) = self.bind(cx, pending, proof) {
             return refusal;
         }
         Response::success(connected.value().into(), None)
@@ -191,14 +206,19 @@ impl Queue {
         &mut self,
         cx: &mut WorkerContext<impl Io>,
         pending: PendingConnect,
-        proof: Option<&str>,
+        proof: Option<Proof>,
     ) -> Result<(), Response> {
         let bound = pending.bind(&cx.config, proof, &mut self.permit, self.ends.local, cx.now);
         let context = bound.map_err(|refusal| {
             pending.withdraw(cx.now);
             cx.shared.incidents.count(Incident::Refusal);
             let PendingConnect { controller, subsystem, params, .. } = &pending;
-            refusal.log(&controller.host.nqn, subsystem, self.ends.peer, params.queue_id)
+            refusal.log(
+                (&controller.host.nqn, &controller.host.name),
+                subsystem,
+                self.ends.peer,
+                params.queue_id,
+            )
         })?;
         self.accounts = cx.admission.open_accounts(&self.permit.peer);
         self.state = match context.is_admin() {
@@ -240,10 +260,18 @@ impl Queue {
     fn start_auth(&self, config: &ConfigSnapshot, now: Timestamp) -> Option<Box<AuthSession>> {
         let (subsystem, controller) = self.state.association()?;
         let (whole, host) = (config.subsystems.get(subsystem)?, &controller.host.nqn);
-        let (keys, terms) = (whole.keys_of(host)?.clone(), whole.export.terms.clone());
+        let is_admin = self.state.params()?.queue_id == Qid::ADMIN;
+        let concatenation = match &self.ends.tls {
+            Some(_) if is_admin => Concatenation::Renewable,
+            None if self.ends.port.tls => Concatenation::Required,
+            None if subsystem.is_discovery() => return None,
+            _ => Concatenation::Refused,
+        };
+        let (keys, terms) =
+            (config.keys_of(whole, host).dhchap?.clone(), whole.export.terms.clone());
         let names = Names { host: host.clone(), subsystem: subsystem.clone() };
         let params = Arc::new(AuthParams { names, keys, terms });
-        let stage = AuthStage::Awaiting(Default::default());
+        let stage = AuthStage::Awaiting(ControllerExchange::new(concatenation));
         Some(Box::new(AuthSession { params, stage, response: None, deadline: now + AUTH_TIMEOUT }))
     }
 
@@ -282,12 +310,23 @@ impl Queue {
                 let (hash, group) = exchange.chosen().expect("it has been challenged");
                 let how = if last.is_none() { "mutually authenticated" } else { "authenticated" };
                 (auth.stage, auth.response) = (AuthStage::Passed, last);
+                let (key, psk) = exchange.proved().expect("it is complete").clone();
+                let mut description = format!("{how} with {hash} and {group}");
+                if let Some(psk) = psk {
+                    let generated = cx.shared.generated_keys.add(psk, key.clone(), cx.now);
+                    // An admin queue that has TLS keeps the new key for the I/O queues to come.
+                    self.ends.tls = self.ends.tls.take().and(Some(generated));
+                    description += " to make a key for TLS";
+                }
+                let key = ProvedKey::Dhchap(key);
                 if let Some(pending) = self.state.take_pending() {
-                    let proof = format!("{how} with {hash} and {group}");
-                    if let Err(refusal) = self.bind(cx, *pending, Some(&proof)) {
+                    let proof = Proof { key, is_encrypted: false, description };
+                    if let Err(refusal) = self.bind(cx, *pending, Some(proof)) {
                         response = refusal;
                         auth.fail(None, cx.now);
                     }
+                } else if let QueueState::Admin(context, _) = &self.state {
+                    *context.controller.key.lock().unwrap() = Some(key);
                 }
             }
             Err(failure) => {
@@ -323,6 +362,11 @@ impl Queue {
             _ if self.state.pending().is_none() => return false,
             // A host that has authenticated may well open a queue and then find that it needs none.
             _ if has_left && self.has_authenticated_admin_queue() => {}
+            None if self.ends.port.tls => self.log_refusal(
+                incidents,
+                "its listener requires TLS, and it has begun in plain text. Give it a TLS key, or \
+                 its DH-HMAC-CHAP key and --concat",
+            ),
             None => self
                 .log_refusal(incidents, "it must authenticate, and has not tried. Give it its key"),
             Some(_) => self.log_refusal(incidents, "it has not finished authenticating"),
@@ -332,8 +376,8 @@ impl Queue {
 
     fn log_refusal(&self, incidents: &Incidents, reason: &str) {
         let Some((subsystem, controller)) = self.state.association() else { return };
-        let (host, peer) = (&controller.host.nqn, self.ends.peer);
+        let (host, name, peer) = (&controller.host.nqn, &controller.host.name, self.ends.peer);
         incidents.count(Incident::FailedAuthentication);
-        tracing::warn!(%host, %peer, %subsystem, reason, "refused {host} at {peer}: {reason}");
+        tracing::warn!(%host, %peer, %subsystem, reason, "refused {name} at {peer}: {reason}");
     }
 }

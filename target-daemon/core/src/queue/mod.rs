@@ -34,10 +34,11 @@ use self::worker_context::WorkerContext;
 use crate::admission::QueueAccounts;
 use crate::commands::QueueContext;
 use crate::commands::fabrics::auth::AuthSession;
-use crate::ids::QueueHandle;
+use crate::ids::{Host, QueueHandle};
 use crate::listen::limits::ConnectionPermit;
 use crate::stats::Incident;
 use crate::subsystem::ana::Port;
+use crate::subsystem::keys::TlsPeer;
 
 pub(crate) struct Queue {
     pub connection: Connection,
@@ -72,6 +73,8 @@ struct Endpoints {
     local: Endpoint,
     port: Arc<Port>,
     peer: Endpoint,
+    /// `None` in plain text.
+    tls: Option<Arc<TlsPeer>>,
     opened: Timestamp,
 }
 
@@ -89,7 +92,7 @@ impl Queue {
     pub(crate) fn accept<I: Io>(
         cx: &mut WorkerContext<I>,
         incoming: Incoming<I>,
-        permit: ConnectionPermit,
+        mut permit: ConnectionPermit,
         handle: QueueHandle,
     ) -> io::Result<Self> {
         Ok(Self {
@@ -97,6 +100,7 @@ impl Queue {
                 local: incoming.local,
                 port: cx.config.port(incoming.local).ok_or(io::ErrorKind::AddrNotAvailable)?,
                 peer: incoming.peer,
+                tls: permit.tls.take(),
                 opened: cx.now,
             },
             connection: Connection::accept(&mut cx.io, incoming, handle.conn_id)?,
@@ -193,12 +197,9 @@ impl Queue {
         cx.refresh();
         self.epoch = cx.config.epoch;
         let outcome = match cx.config.ana_states(&self.ends.port).is_some() {
-            true => self.state.reconfigure(
-                &cx.config,
-                &self.ends.port,
-                &self.permit,
-                self.auth.as_deref(),
-            ),
+            true => {
+                self.state.reconfigure(&cx.config, &self.ends, &self.permit, self.auth.as_deref())
+            }
             false => Err("its listener has been removed"),
         };
         let Err(reason) = outcome else { return };
@@ -234,11 +235,11 @@ impl Queue {
         let Some(QueueContext { subsystem, controller, params, .. }) = self.state.context() else {
             return tracing::warn!(%peer, %reason, "closing a connection from {peer}: {reason}");
         };
-        let (host, subsystem) = (&controller.host.nqn, &subsystem.nqn);
+        let (host, name, subsystem) = (&controller.host.nqn, &controller.host.name, &subsystem.nqn);
         let (controller, queue) = (controller.id.0, params.queue_id.0);
         tracing::warn!(
             %host, %peer, %subsystem, controller, queue, %reason,
-            "closing a connection from {peer} ({host}, queue {queue} of controller {controller}): \
+            "closing a connection from {peer} ({name}, queue {queue} of controller {controller}): \
              {reason}"
         );
     }
@@ -252,10 +253,10 @@ impl Queue {
             return;
         };
         let (host, peer, queue) = (&controller.host.nqn, self.ends.peer, params.queue_id.0);
-        let command = describe(command);
+        let (name, command) = (&controller.host.name, describe(command));
         tracing::warn!(
             %host, %peer, %subsystem, controller = controller.id.0, queue, %command, %status,
-            "{host} at {peer} {reason}. On queue {queue}, {command} fails: {status}"
+            "{name} at {peer} {reason}. On queue {queue}, {command} fails: {status}"
         );
     }
 
@@ -276,11 +277,11 @@ impl Queue {
             let queue = (params.queue_id, self.handle);
             subsystem.controllers.leave(controller, queue, Some(orphans), cx.now);
             if params.queue_id == Qid::ADMIN && !subsystem.nqn.is_discovery() {
-                let (host, subsystem, controller) =
-                    (&controller.host.nqn, &subsystem.nqn, controller.id.0);
+                let Host { nqn: host, name, .. } = &*controller.host;
+                let (subsystem, controller) = (&subsystem.nqn, controller.id.0);
                 tracing::info!(
                     %host, %subsystem, controller,
-                    "controller {controller} of {host} has left {subsystem}"
+                    "controller {controller} of {name} has left {subsystem}"
                 );
             }
         }

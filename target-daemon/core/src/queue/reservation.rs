@@ -89,9 +89,9 @@ impl ReservationChange {
         let (old, mut new) = (&*access.reservations, Reservations::clone(&access.reservations));
         let applied = new.apply(controller.host.id, action);
         if applied == Err(NO_ROOM) {
-            let (host, namespace) = (&controller.host.nqn, &self.namespace.export.label);
+            let (host, namespace) = (&controller.host.name, &self.namespace.export.label);
             tracing::warn!(
-                %host, %namespace,
+                host = %controller.host.nqn, %namespace,
                 "{host} cannot register with {namespace}, which has its limit of {MAX_REGISTRANTS} \
                  registrants. Preempt those that have gone"
             );
@@ -144,7 +144,7 @@ impl ReservationChange {
         let namespace = &self.namespace;
         if let Some((action @ (Action::Preempt { .. } | Action::Clear { .. }), _)) = self.action {
             let verb = if let Action::Clear { .. } = action { "cleared" } else { "preempted" };
-            let (host, label) = (&controller.host.nqn, &namespace.export.label);
+            let (host, label) = (&controller.host.name, &namespace.export.label);
             tracing::info!("{host} has {verb} reservations of {label}");
         }
         namespace.state.access.lock().unwrap().set_reservations(new.clone());

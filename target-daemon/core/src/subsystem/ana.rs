@@ -70,6 +70,8 @@ pub(crate) struct Port {
     pub id: u16,
     /// The address as it was configured. `None` if it is for discovery only.
     pub name: Option<Address>,
+    /// It requires TLS.
+    pub tls: bool,
 }
 
 impl Port {
@@ -95,7 +97,7 @@ impl Port {
 fn a_link_local_listener_serves_only_its_own_link() {
     let at =
         |text: &str| Endpoint { transport: crate::Transport::Tcp, socket: text.parse().unwrap() };
-    let port = Port { endpoint: at("[fe80::1%3]:4420"), id: 1, name: None };
+    let port = Port { endpoint: at("[fe80::1%3]:4420"), id: 1, name: None, tls: false };
     assert_eq!(
         ["[fe80::1%3]:4420", "[fe80::1%4]:4420"].map(|it| port.serves(at(it))),
         [true, false]

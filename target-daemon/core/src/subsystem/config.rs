@@ -24,9 +24,10 @@ use uuid::Uuid;
 use super::Subsystem;
 use super::ana::{AnaState, AnaStates, Port};
 use super::controller_table::ControllerTable;
+use super::generated_keys::GeneratedKeys;
 use super::id_history::IdHistories;
 use super::id_history::file::HistoryFile;
-use crate::export::{Access, ListenerExport, NamespaceExport, Storage, SubsystemExport};
+use crate::export::{Access, Hosts, ListenerExport, NamespaceExport, Storage, SubsystemExport};
 use crate::listen::auth_workers::AuthWorkers;
 use crate::mailbox::{Cause, Draining, Mailboxes};
 use crate::namespace::range_lock::RangeLock;
@@ -49,6 +50,7 @@ pub struct SharedConfig {
     pub(crate) history_file: Option<Arc<HistoryFile>>,
     pub(crate) mailboxes: Arc<Mailboxes>,
     pub(crate) auth_workers: AuthWorkers,
+    pub(crate) generated_keys: GeneratedKeys,
     pub(crate) incidents: Arc<Incidents>,
 }
 
@@ -58,6 +60,7 @@ pub(crate) struct ConfigSnapshot {
     pub epoch: u64,
     /// Includes the discovery subsystem, which has no namespaces.
     pub subsystems: Arc<Subsystems>,
+    pub hosts: Arc<Hosts>,
     pub ports: Vec<(Arc<Port>, AnaStates)>,
     /// The change count of the ANA log page. It rises whenever any host's page may have changed.
     pub ana_changes: u64,
@@ -104,6 +107,7 @@ impl SharedConfig {
             history_file,
             mailboxes: Arc::new(Mailboxes::new(workers)),
             auth_workers: AuthWorkers::default(),
+            generated_keys: GeneratedKeys::default(),
             incidents: Arc::default(),
         };
         shared.set_exports(exports, &[]);
@@ -144,7 +148,8 @@ impl SharedConfig {
                 let mut states = AnaStates::all(AnaState::Optimized);
                 listener.ana.iter().for_each(|(&group, &state)| states.set(group, state));
                 let name = (!listener.is_discovery_only).then(|| listener.address.clone());
-                let port = Port { endpoint: *endpoint, id: id.unwrap_or_default(), name };
+                let (endpoint, id, tls) = (*endpoint, id.unwrap_or_default(), listener.tls);
+                let port = Port { endpoint, id, name, tls };
                 ports.push((Arc::new(port), states));
             }
             *generation += 1;
@@ -350,9 +355,12 @@ impl<'a> FreeSlots<'a> {
     }
 }
 
-/// Whether any host's Discovery log page may differ. It lists the subsystems that the host may use.
+/// Whether any host's Discovery log page may differ. It lists the subsystems that the host may use, at
+/// the listeners that its keys allow.
 fn changes_discovery(old: &Subsystem, new: &Subsystem) -> bool {
-    (&old.export.access, &old.export.listeners) != (&new.export.access, &new.export.listeners)
+    let [old, new] =
+        [old, new].map(|it| (&it.export.access, &it.export.listeners, &it.export.grants));
+    old != new
 }
 
 /// Whether any host's ANA log page differs. It lists only the namespaces that the host may see.

@@ -13,6 +13,7 @@ use farblock_nvme::{CntlId, Nsid};
 
 use super::ana::Port;
 use super::id_history::scan::Scan;
+use super::keys::ProvedKey;
 use crate::ids::Host;
 use crate::namespace::holds::Holds;
 
@@ -35,6 +36,10 @@ pub(crate) struct Controller {
     pub port: Arc<Port>,
     /// Unset until the admin queue has been let in. Then whether that queue has authenticated.
     pub is_authenticated: OnceLock<bool>,
+    /// The key that the admin queue has last proved.
+    pub key: Mutex<Option<ProvedKey>>,
+    /// The admin queue has TLS.
+    pub is_encrypted: AtomicBool,
     pub notices: Mutex<Notices>,
     pub holds: Mutex<Holds>,
     pub scan: Scan,
@@ -56,6 +61,8 @@ impl Controller {
             host: Arc::new(host),
             port,
             is_authenticated: OnceLock::new(),
+            key: Mutex::default(),
+            is_encrypted: AtomicBool::new(false),
             notices: Mutex::default(),
             holds: Mutex::default(),
             scan: Scan::default(),
@@ -72,6 +79,12 @@ impl Controller {
         self.is_authenticated.get().is_some()
             && !self.is_shut_down.load(SeqCst)
             && now < self.expiry()
+    }
+
+    /// Whether it has only served for secure concatenation, at a listener that requires TLS. Some
+    /// hosts enable and identify such a controller before they connect again.
+    pub(crate) fn lacks_tls(&self) -> bool {
+        self.port.tls && !self.is_encrypted.load(Relaxed)
     }
 
     /// KATO, or 0 if the controller never expires.

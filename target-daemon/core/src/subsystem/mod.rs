@@ -4,7 +4,9 @@ pub(crate) mod ana;
 pub(crate) mod config;
 pub(crate) mod controller;
 pub(crate) mod controller_table;
+pub(crate) mod generated_keys;
 pub(crate) mod id_history;
+pub(crate) mod keys;
 pub(crate) mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,7 +17,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 
 use farblock_fabric::Timestamp;
-use farblock_nvme::auth::Keys;
 use farblock_nvme::{Nqn, Nsid, Status};
 
 use self::ana::{AnaState, AnaStates};
@@ -85,10 +86,6 @@ impl Subsystem {
     /// The hosts that see only some namespaces, each with the NSIDs that it sees.
     pub(crate) fn limited_hosts(&self) -> impl Iterator<Item = (&Nqn, &BTreeSet<u32>)> {
         self.export.grants.iter().filter_map(|(host, it)| Some((host, it.namespaces.as_ref()?)))
-    }
-
-    pub(crate) fn keys_of(&self, host: &Nqn) -> Option<&Keys> {
-        self.export.grants.get(host)?.keys.as_ref()
     }
 
     /// The position of a namespace in [`Subsystem::namespaces`].

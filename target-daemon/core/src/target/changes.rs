@@ -14,7 +14,7 @@ use farblock_nvme::{Nqn, Nsid};
 use super::checks::{check_exports, check_group, check_namespace};
 use super::flush::flush;
 use super::{ChangeError, Target};
-use crate::export::{Absence, Storage, SubsystemExport};
+use crate::export::{Absence, Hosts, Storage, SubsystemExport};
 use crate::mailbox::{Cause, Draining};
 use crate::namespace::Namespace;
 use crate::subsystem::Subsystem;
@@ -82,6 +82,21 @@ impl Target {
         let flushed = flush(removed, drained)
             .map_err(|faults| format!("{faults}. Recent writes may be lost"));
         flushed.and(drained.then_some(()).ok_or(STILL_RUNNING.to_owned())).map_err(ChangeError)
+    }
+
+    /// Replaces the hosts' definitions. A host that has proved a key stays connected, even if that
+    /// key is gone. One that now needs a key and has proved none is disconnected, and this blocks
+    /// until none of its operations is running. The change holds even if that fails.
+    pub fn set_hosts(&self, hosts: Hosts) -> Result<(), ChangeError> {
+        let (_changing, old) = (self.changing.lock(), self.shared.snapshot());
+        if *old.hosts == hosts {
+            return Ok(());
+        }
+        self.shared.publish(|it| (it.hosts, it.generation) = (hosts.into(), it.generation + 1));
+        let in_use = old.subsystems.values().filter(|it| !it.controllers.list().is_empty());
+        let affected = in_use.flat_map(|it| &it.namespaces).map(|it| it.index).collect();
+        let drained = await_drain(self.shared.timeouts.drive, |it| self.shared.drain(affected, it));
+        drained.then_some(()).ok_or(ChangeError(STILL_RUNNING.into()))
     }
 
     /// Drops what is kept of a removed subsystem whose NQN will never be used again.

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use farblock_backend::Backend;
 use farblock_fabric::{Endpoint, Timestamp};
-use farblock_nvme::{Nqn, Nsid, Qid};
+use farblock_nvme::{KeyAge, Nqn, Nsid, Qid};
 use uuid::Uuid;
 
 use super::Target;
@@ -24,6 +25,10 @@ pub struct ControllerInfo {
     /// The ID by which reservations know the host.
     pub host_id: Uuid,
     pub is_authenticated: bool,
+    /// The admin queue has TLS.
+    pub is_encrypted: bool,
+    /// How the key that the admin queue has last proved stands among the host's keys now.
+    pub key: Option<KeyAge>,
     /// The address that the admin queue comes from.
     pub peer: Endpoint,
     /// The listener of the admin queue.
@@ -46,6 +51,7 @@ impl Target {
         for subsystem in config.subsystems.values().filter(|it| !it.nqn.is_discovery()) {
             for (controller, queues) in subsystem.controllers.list() {
                 let Some(&is_authenticated) = controller.is_authenticated.get() else { continue };
+                let keys = config.keys_of(subsystem, &controller.host.nqn);
                 let cores = queues.iter().map(|(id, queue)| (id.0, self.plan.cores[queue.worker]));
                 all.push(ControllerInfo {
                     subsystem: subsystem.nqn.clone(),
@@ -53,6 +59,8 @@ impl Target {
                     host: controller.host.nqn.clone(),
                     host_id: Uuid::from_bytes(controller.host.id),
                     is_authenticated,
+                    is_encrypted: controller.is_encrypted.load(Relaxed),
+                    key: controller.key.lock().unwrap().as_ref().map(|key| keys.age_of(key)),
                     peer: controller.host.peer,
                     listener: controller.port.endpoint,
                     io_queues: queues.range(Qid(1)..).count(),

@@ -46,9 +46,14 @@ impl Target {
         let (endpoints, bound, closed) = Default::default();
         let (acceptors, outgoing) = (self.acceptors.lock().unwrap(), outgoing.into());
         let mut new = NewListeners { target: self, acceptors, endpoints, bound, outgoing, closed };
-        for export @ ListenerExport { address, ana, network, .. } in addresses {
+        for export @ ListenerExport { address, ana, network, tls, .. } in addresses {
             ana.keys().try_for_each(|&group| check_group(group)).map_err(ChangeError::new)?;
             let failed = |error| ChangeError::new(format!("cannot listen on {address}: {error}"));
+            if *tls && address.transport() == Transport::Rdma {
+                return Err(failed(io::Error::other("RDMA has no TLS. Use a tcp:// address")));
+            } else if *tls {
+                farblock_fabric::tls::available().map_err(failed)?;
+            }
             let mut own = Vec::new();
             for endpoint in address.resolve().map_err(failed)? {
                 let listener = match new.bind(endpoint, *network) {

@@ -33,7 +33,7 @@ use self::record::{Credentials, Kind, Record};
 use self::watcher::PeerWatcher;
 use super::Fencing;
 use super::lease::{Lease, WriteBarrier};
-use crate::types::{ConnectParams, DhchapKey, NamespaceDigest, NamespaceInfo, Nqn, Options};
+use crate::types::{ConnectParams, NamespaceDigest, NamespaceInfo, Nqn, Options};
 
 /// One session's records.
 pub(crate) struct Journal {
@@ -64,7 +64,7 @@ impl Journal {
 
     /// Starts to follow the namespace's records, and gives what it takes to add one.
     fn follow(&self, state: &mut State, namespace: &NamespaceInfo) -> Credentials {
-        let key = self.options.keys().host.as_ref().map(DhchapKey::digest);
+        let key = self.options.keys().digest();
         let credentials = Credentials { namespace: NamespaceDigest::of(&self.nqn, namespace), key };
         self.watcher().follow(credentials.topic());
         state.written.insert(Nsid(namespace.id), credentials.clone());

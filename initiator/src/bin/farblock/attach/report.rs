@@ -81,6 +81,8 @@ pub struct PathReport {
     pub state: String,
     pub error: Option<String>,
     pub source: Option<IpAddr>,
+    #[serde(default)]
+    pub encrypted: bool,
     #[serde(flatten)]
     pub counters: Option<Counters>,
 }
@@ -119,12 +121,13 @@ impl fmt::Display for Counters {
 }
 
 impl From<PathInfo> for PathReport {
-    fn from(PathInfo { address, source, state, error, .. }: PathInfo) -> Self {
+    fn from(PathInfo { address, source, is_encrypted, state, error, .. }: PathInfo) -> Self {
         Self {
             address: address.to_string(),
             state: state.to_string(),
             error,
             source,
+            encrypted: is_encrypted,
             counters: None,
         }
     }
@@ -134,6 +137,7 @@ impl fmt::Display for PathReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.address, self.state)?;
         self.source.iter().try_for_each(|source| write!(f, ", from {source}"))?;
+        f.write_str(if self.encrypted { ", with TLS" } else { "" })?;
         self.error.iter().try_for_each(|error| write!(f, " ({error})"))
     }
 }

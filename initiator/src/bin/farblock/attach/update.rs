@@ -6,7 +6,7 @@ use std::path::{self, PathBuf};
 use anyhow::{Result, bail};
 use clap::CommandFactory;
 use clap::parser::ValueSource;
-use farblock::{DhchapKey, Location, Options};
+use farblock::{DhchapKey, Location, Options, TlsKey};
 use farblock_core::frontend;
 use serde::{Deserialize, Serialize};
 
@@ -14,8 +14,14 @@ use crate::commands::Command;
 use crate::flags::Connection;
 
 /// The flags that an update may have although the attachment was made without them.
-const FREE_FLAGS: [&str; 5] =
-    ["update", "background", "name", "dhchap-key-file", "dhchap-controller-key-file"];
+const FREE_FLAGS: [&str; 6] = [
+    "update",
+    "background",
+    "name",
+    "dhchap-key-file",
+    "dhchap-controller-key-file",
+    "tls-key-file",
+];
 
 /// What `--update` sends to a serving process.
 #[derive(Serialize, Deserialize)]
@@ -23,16 +29,18 @@ pub struct Update {
     locations: Vec<String>,
     key_file: Option<PathBuf>,
     controller_key_file: Option<PathBuf>,
+    tls_key_file: Option<PathBuf>,
     other_flags: BTreeSet<String>,
 }
 
 impl Update {
     pub fn new(locations: &[Location], connection: &Connection) -> Result<Self> {
-        let mut files = connection.key_files().map(path::absolute);
+        let absolute = |file: &Option<PathBuf>| file.as_ref().map(path::absolute).transpose();
         Ok(Self {
             locations: locations.iter().map(ToString::to_string).collect(),
-            key_file: files.next().transpose()?,
-            controller_key_file: files.next().transpose()?,
+            key_file: absolute(&connection.dhchap_key_file)?,
+            controller_key_file: absolute(&connection.dhchap_controller_key_file)?,
+            tls_key_file: absolute(&connection.tls_key_file)?,
             other_flags: fixed_flags(),
         })
     }
@@ -55,6 +63,9 @@ impl Update {
         }
         if let Some(file) = &self.controller_key_file {
             keys = keys.dhchap_controller_key(DhchapKey::from_file(file)?);
+        }
+        if let Some(file) = &self.tls_key_file {
+            keys = keys.tls_key(TlsKey::from_file(file)?);
         }
         frontend::with_keys(options, &keys, || relocate(&locations))
     }

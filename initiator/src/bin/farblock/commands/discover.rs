@@ -1,6 +1,6 @@
 //! `farblock discover`.
 
-use farblock::{Address, Cluster, EntryKind, Host, blocking};
+use farblock::{Address, Cluster, DiscoveryEntry, EntryKind, Host, blocking};
 use serde_json::json;
 
 use crate::flags::Connection;
@@ -37,20 +37,25 @@ pub fn run(Arguments { address, json, connection }: Arguments) -> anyhow::Result
             host.nqn()
         );
     }
-    let rows =
-        entries.iter().map(|e| [e.address.to_string(), e.nqn.to_string(), e.kind.to_string()]);
     if json {
-        let entry =
-            |[address, nqn, kind]: [_; 3]| json!({"address": address, "nqn": nqn, "kind": kind});
+        let entry = |it: &DiscoveryEntry| {
+            let (address, nqn, kind) =
+                (it.address.to_string(), it.nqn.as_str(), it.kind.to_string());
+            json!({"address": address, "nqn": nqn, "kind": kind, "requires_tls": it.requires_tls})
+        };
         let unanswered = unanswered
             .iter()
             .map(|(node, error)| json!({"address": node.to_string(), "error": error.to_string()}));
         output::json(&json!({
-            "entries": Vec::from_iter(rows.map(entry)),
+            "entries": Vec::from_iter(entries.iter().map(entry)),
             "unanswered": Vec::from_iter(unanswered),
             "skipped": Vec::from_iter(skipped.iter().map(Address::to_string)),
         }))
     } else {
+        let rows = entries.iter().map(|it| {
+            let tls = if it.requires_tls { ", requires TLS" } else { "" };
+            [it.address.to_string(), it.nqn.to_string(), format!("{}{tls}", it.kind)]
+        });
         output::table([["ADDRESS", "NQN", "KIND"].map(String::from)].into_iter().chain(rows))
     }
 }

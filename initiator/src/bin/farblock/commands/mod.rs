@@ -46,7 +46,7 @@ pub enum Command {
     /// Show or change which hosts may use a namespace
     #[command(subcommand)]
     Reservation(reservation::Command),
-    /// Make keys for authentication
+    /// Make and rotate keys for authentication and TLS
     #[command(subcommand)]
     Key(key::Command),
     /// Check this machine, and the path to a target, and say how to fix what is wrong

@@ -19,8 +19,14 @@ mod system;
 #[cfg(test)]
 mod tests;
 
+use std::path::Path;
+
 use farblock::{Address, Host, Location, Transport};
 use farblock_fabric::key_file::{self, KeyFile};
+use farblock_fabric::tls;
+use farblock_nvme::KeyKind;
+use farblock_nvme::auth::Key;
+use farblock_nvme::tls::TlsKey;
 
 use self::report::{Finding, Level, Report};
 use self::storage::StorageCheck;
@@ -52,19 +58,21 @@ pub fn run(Arguments { locations, json, connection }: Arguments) -> anyhow::Resu
         Ok(host) => Finding::new(Level::Ok, "host", host.nqn()),
         Err(error) => Finding::fail("host", error),
     });
-    for file in connection.key_files() {
-        report.add(match key_file::read(file) {
-            Ok(KeyFile { warning: None, .. }) => Finding::new(Level::Ok, "key", file.display()),
-            Ok(KeyFile { warning: Some(warning), .. }) => Finding::new(Level::Warn, "key", warning),
-            Err(error) => Finding::fail("key", error),
+    for file in connection.dhchap_key_file.iter().chain(&connection.dhchap_controller_key_file) {
+        report.add(check_key::<Key>(file));
+    }
+    connection.tls_key_file.iter().for_each(|file| report.add(check_key::<TlsKey>(file)));
+    if connection.has_tls() {
+        report.add(match tls::available() {
+            Ok(()) => Finding::new(Level::Ok, "tls", "OpenSSL 3 is installed"),
+            Err(error) => Finding::fail("tls", error),
         });
     }
     if let (Ok(host), false) = (host, report.has_failed()) {
         for location in &locations {
             report.paragraph();
             let failures = report.failures();
-            let ethernet =
-                network::check(location.address(), connection.network(), &system, &mut report);
+            let ethernet = network::check(location.address(), &connection, &system, &mut report);
             if report.failures() == failures {
                 let (host, options) =
                     (host.clone(), connection.one_shot_options()?.host(host.clone()));
@@ -84,4 +92,12 @@ pub fn run(Arguments { locations, json, connection }: Arguments) -> anyhow::Resu
         None if rdma::is_ready(&system) => "This machine is ready for RDMA and TCP.".into(),
         None => "This machine is ready for TCP, but not for RDMA.".into(),
     })
+}
+
+fn check_key<K: KeyKind>(file: &Path) -> Finding {
+    match key_file::read::<K>(file) {
+        Ok(KeyFile { warning: None, .. }) => Finding::new(Level::Ok, "key", file.display()),
+        Ok(KeyFile { warning: Some(warning), .. }) => Finding::new(Level::Warn, "key", warning),
+        Err(error) => Finding::fail("key", error),
+    }
 }

@@ -9,8 +9,7 @@ use farblock::{Address, Transport};
 use farblock_fabric::host::{self, Connection, QueueSpec};
 use farblock_fabric::io::{Event, Io};
 use farblock_fabric::{
-    ConnectOptions, ConnectionError, Endpoint, NetworkOptions, ReadBuffer, Source, Timestamp,
-    interface_with,
+    ConnectOptions, ConnectionError, Endpoint, ReadBuffer, Source, Timestamp, interface_with,
 };
 use farblock_nvme::fabrics::ADMIN_QUEUE_DEPTH;
 use farblock_nvme::tcp::Digests;
@@ -21,6 +20,7 @@ use super::report::{Finding, Level, Report};
 use super::route::{self, Route};
 use super::system::{self, System};
 use super::{paths, rdma};
+use crate::flags;
 
 /// The connect timeout of every other command.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,7 +29,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// works. Returns the interface whose MTU the switches must match, if the path has one.
 pub fn check<'a>(
     address: &Address,
-    network: NetworkOptions,
+    flags: &flags::Connection,
     system: &'a System,
     report: &mut Report,
 ) -> Option<&'a Interface> {
@@ -42,7 +42,7 @@ pub fn check<'a>(
     }
     endpoints.iter().enumerate().find_map(|(index, &endpoint)| {
         let level = if index + 1 == endpoints.len() { Level::Fail } else { Level::Note };
-        attempt(endpoint, (address.source(), network), system, report)
+        attempt(endpoint, (address.source(), flags), system, report)
             .map_err(|it| report.add(Finding { level, ..*it }))
             .ok()
     })?
@@ -79,13 +79,18 @@ impl<'a> Exit<'a> {
 
 fn attempt<'a>(
     to: Endpoint,
-    (source, network): (Option<&str>, NetworkOptions),
+    (source, flags): (Option<&str>, &flags::Connection),
     system: &'a System,
     report: &mut Report,
 ) -> Result<Option<&'a Interface>, Box<Finding>> {
     let Exit { to, source, route, interface } =
         Exit::towards(to, source, system).map_err(|error| Finding::fail("source", error))?;
-    let (ip, options) = (to.socket.ip().to_canonical(), ConnectOptions { source, network });
+    let (ip, network) = (to.socket.ip().to_canonical(), flags.network());
+    // A listener that requires TLS may hang up on plain text. The next check has the key.
+    let connect = || match connect(to, ConnectOptions { source, network }) {
+        Err(ConnectionError::Closed | ConnectionError::Violation(_)) if flags.has_tls() => Ok(()),
+        outcome => outcome,
+    };
     let failed = |check, (cause, remedy): Problem| Finding::fail(check, cause).remedy(remedy);
     let port = interface.and_then(|it| system.hardware.port_of(it));
     let rdma_port = port.filter(|_| to.transport == Transport::Rdma);
@@ -105,13 +110,12 @@ fn attempt<'a>(
         Some(problem) if is_port_down => return Err(failed("route", problem).into()),
         // Any other predicted problem is reported only if the connection fails.
         Some(problem) => {
-            connect(to, options).map_err(|_| failed("route", problem))?;
+            connect().map_err(|_| failed("route", problem))?;
             report.add(passed);
         }
         None => {
             report.add(passed);
-            connect(to, options)
-                .map_err(|error| failed("connect", explain(to, &error, rdma_port, system)))?;
+            connect().map_err(|error| failed("connect", explain(to, &error, rdma_port, system)))?;
         }
     }
     report.add(Finding::new(Level::Ok, "connect", format!("{to} accepts NVMe connections")));
@@ -258,7 +262,7 @@ fn connect(to: Endpoint, options: ConnectOptions) -> Result<(), ConnectionError>
         digests: Digests::new(),
         options,
     };
-    let mut connection = Connection::connect(&mut io, to, spec, 0)?;
+    let mut connection = Connection::connect(&mut io, to, spec, None, 0)?;
     let (mut read_buffer, mut events) = (ReadBuffer::default(), VecDeque::new());
     let deadline = Timestamp::now() + CONNECT_TIMEOUT;
     let outcome = loop {

@@ -22,8 +22,10 @@ use super::{AdminContext, AdminState};
 use crate::commands::QueueContext;
 use crate::commands::nvm::reservation;
 use crate::export::NamespaceExport;
+use crate::ids::Host;
 use crate::namespace::MAX_REPORTED_GROUP;
 use crate::stats::{Counters, Incident};
+use crate::subsystem::ana::Port;
 use crate::subsystem::controller::ERROR_ENTRIES;
 
 /// Reads a log page from any dword-aligned offset (LPO), with zeroes past its end.
@@ -41,6 +43,9 @@ pub(super) fn read(
     // Where in the log page the bytes of `log` start.
     let (offset, mut start) = (offset.unwrap_or(usize::MAX), 0);
     let log: Vec<u8> = match (arguments.log, context.subsystem.nqn.is_discovery()) {
+        (LogId::DISCOVERY, true) if context.controller.lacks_tls() => {
+            return Err(Status::AUTHENTICATION_REQUIRED);
+        }
         (LogId::DISCOVERY, true) => {
             let is_new = admin.discovery_seen.replace(cx.config.generation).is_none();
             let entries = discovery(cx);
@@ -176,16 +181,16 @@ fn effects() -> Effects {
 }
 
 fn log_empty_discovery(cx: AdminContext<'_>, has_referrals: bool) {
-    let (host, peer) = (&cx.context.controller.host.nqn, cx.context.controller.host.peer);
+    let Host { nqn: host, name, peer, .. } = &*cx.context.controller.host;
     let reason = "it is allowed to use no subsystem at a listener that it can reach. To let it in, \
                   use `farblockd host add`";
     if has_referrals {
         // In a fleet that is usual, since the host's storage is on some other node.
-        tracing::info!(%host, %peer, "discovery offers only referrals to {host} at {peer}");
+        tracing::info!(%host, %peer, "discovery offers only referrals to {name} at {peer}");
         return;
     }
     cx.shared.incidents.count(Incident::EmptyDiscovery);
-    tracing::warn!(%host, %peer, reason, "discovery offers nothing to {host} at {peer}: {reason}");
+    tracing::warn!(%host, %peer, reason, "discovery offers nothing to {name} at {peer}: {reason}");
 }
 
 /// What an entry of the Discovery log says.
@@ -194,6 +199,7 @@ struct Offer {
     subsystem: Nqn,
     port_id: u16,
     listener: Endpoint,
+    tls: bool,
 }
 
 /// The Discovery log's entries, which depend on the host that reads it and on the address it used.
@@ -205,9 +211,14 @@ fn discovery(cx: AdminContext<'_>) -> Vec<Offer> {
     let mut entries = Vec::new();
     for subsystem in cx.config.subsystems.values() {
         if !subsystem.nqn.is_discovery() && subsystem.export.access.allows(&host.nqn) {
-            for &(port, listener) in listeners.iter().filter(|it| it.0.offers(&subsystem.export)) {
+            // A listener with TLS is always listed, which tells a host without a key what it lacks.
+            let is_usable = |port: &Port| {
+                port.offers(&subsystem.export)
+                    && (port.tls || cx.config.demand(subsystem, &host.nqn, port).is_ok())
+            };
+            for &(port, listener) in listeners.iter().filter(|it| is_usable(it.0)) {
                 let (kind, subsystem) = (EntryKind::STORAGE, subsystem.nqn.clone());
-                entries.push(Offer { kind, subsystem, port_id: port.id, listener });
+                entries.push(Offer { kind, subsystem, port_id: port.id, listener, tls: port.tls });
             }
         }
     }
@@ -219,6 +230,7 @@ fn discovery(cx: AdminContext<'_>) -> Vec<Offer> {
         subsystem: Nqn::discovery(),
         port_id,
         listener,
+        tls: false,
     }));
     entries
 }
@@ -235,18 +247,21 @@ fn reachable(mut endpoint: Endpoint, local: IpAddr) -> Option<Endpoint> {
     }
 }
 
-fn discovery_entry(&Offer { kind, ref subsystem, port_id, listener }: &Offer) -> Entry {
+fn discovery_entry(&Offer { kind, ref subsystem, port_id, listener, tls }: &Offer) -> Entry {
     let ip = listener.socket.ip();
     let mut entry = Entry::default();
     (entry.transport, entry.details) = match listener.transport {
         Transport::Rdma => (TransportType::RDMA, Entry::RDMA_DETAILS),
+        Transport::Tcp if tls => (TransportType::TCP, Entry::TLS_DETAILS),
         Transport::Tcp => (TransportType::TCP, [0; 3]),
     };
     entry.family = if ip.is_ipv4() { AddressFamily::IPV4 } else { AddressFamily::IPV6 };
     (entry.kind, entry.subsystem, entry.port_id) = (kind, subsystem.to_wire(), port_id.into());
-    // TREQ's secure channel stays "not specified". Given "not required", nvme-cli takes TLS to be
-    // on offer and asks for it.
-    entry.requirements = Requirements::new().with_optional_flow_control(true);
+    // Without TLS, TREQ's secure channel stays "not specified". Given "not required", nvme-cli takes
+    // TLS to be on offer and asks for it.
+    let secure_channel = if tls { Requirements::REQUIRED } else { 0 };
+    entry.requirements =
+        Requirements::new().with_secure_channel(secure_channel).with_optional_flow_control(true);
     entry.controller_id = ANY_CONTROLLER.into();
     entry.admin_depth = ADMIN_QUEUE_DEPTH.into();
     entry.service = Text::spaced(&listener.socket.port().to_string());

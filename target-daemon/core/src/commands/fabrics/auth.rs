@@ -69,7 +69,12 @@ pub(crate) fn explain(failure: Failure) -> String {
         Failure::WrongKey => "Give it the key in its dhchap_key_file",
         Failure::NoControllerKey => "Add a dhchap_controller_key_file for it",
         Failure::Hash | Failure::Group => {
-            "Compare its settings with dhchap_hashes and dhchap_groups"
+            "Compare its settings with dhchap_hashes and dhchap_groups. Secure concatenation takes \
+             neither sha512 nor the null group"
+        }
+        Failure::SecureChannel => {
+            "A host needs --concat or a TLS key at a listener that has `tls = true`, and neither at \
+             any other"
         }
         Failure::Refused(_) => {
             return "it does not accept this target's answer. Give it the key in its \

@@ -8,11 +8,12 @@ use std::sync::{Arc, Weak};
 
 use farblock_fabric::target::{Connection, MAX_DEPTH};
 use farblock_fabric::{Endpoint, Timestamp};
+use farblock_nvme::auth::Names;
 use farblock_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData};
 use farblock_nvme::{CntlId, Nqn, NqnError, Qid, Status};
 
 use crate::commands::{QueueContext, QueueParams, Response};
-use crate::export::{Limits, NamespaceExport};
+use crate::export::{KeyAge, Limits, NamespaceExport};
 use crate::ids::{Host, QueueHandle};
 use crate::listen::limits::ConnectionPermit;
 use crate::namespace::holds::Holds;
@@ -21,6 +22,7 @@ use crate::subsystem::ana::{AnaState, AnaStates, Port};
 use crate::subsystem::config::ConfigSnapshot;
 use crate::subsystem::controller::Controller;
 use crate::subsystem::controller_table::{ControllerTable, JoinError, MAX_IO_QUEUES};
+use crate::subsystem::keys::{Demand, ProvedKey, TlsPeer};
 
 /// The KATO of a discovery controller whose host asks for none.
 const DISCOVERY_KATO_MS: u32 = 120_000;
@@ -39,6 +41,7 @@ pub(crate) struct PendingConnect {
     pub controllers: Arc<ControllerTable>,
     pub controller: Arc<Controller>,
     pub params: QueueParams,
+    pub demand: Demand,
     kato_ms: u32,
     peer: Endpoint,
     handle: QueueHandle,
@@ -50,6 +53,7 @@ pub(crate) struct ConnectOrigin<'a> {
     pub peer: Endpoint,
     pub handle: QueueHandle,
     pub permit: &'a ConnectionPermit,
+    pub tls: Option<&'a TlsPeer>,
 }
 
 /// Why a Connect is refused: for the log, and for the host.
@@ -58,7 +62,7 @@ pub(crate) struct Refusal(String, pub Response);
 impl Refusal {
     pub(crate) fn log(
         self,
-        host: &dyn Display,
+        (host, name): (&dyn Display, &dyn Display),
         subsystem: &dyn Display,
         peer: Endpoint,
         queue: Qid,
@@ -67,7 +71,7 @@ impl Refusal {
         tracing::warn!(
             %host, %peer, %subsystem, command = "Connect", queue = queue.0,
             status = %response.status, reason,
-            "refused {host} at {peer}: {reason}"
+            "refused {name} at {peer}: {reason}"
         );
         response
     }
@@ -88,7 +92,7 @@ pub(crate) fn has_short_name(data: &ConnectData, config: &ConfigSnapshot) -> boo
 pub(crate) fn connect(
     arguments: Connect,
     data: &ConnectData,
-    ConnectOrigin { connection, port, peer, handle, permit }: ConnectOrigin<'_>,
+    ConnectOrigin { connection, port, peer, handle, permit, tls }: ConnectOrigin<'_>,
     config: &ConfigSnapshot,
     now: Timestamp,
 ) -> Result<PendingConnect, Refusal> {
@@ -112,6 +116,12 @@ pub(crate) fn connect(
     };
     let nqn = named.map_err(|error| invalid(BadParameter::HOST, error))?;
     let wanted = Nqn::from_wire(&data.subsystem).ok();
+    if let Some(Names { host, subsystem }) = tls.map(|it| &it.names)
+        && (host, Some(subsystem)) != (&nqn, wanted.as_ref())
+    {
+        let reason = format!("the identity of its TLS key is that of {host} for {subsystem}");
+        return Err(Refusal(reason, Response::refusal(Status::CONNECT_INVALID_HOST)));
+    }
     let Some(subsystem) = wanted.as_ref().and_then(|wanted| config.subsystems.get(wanted)) else {
         if let Some((wanted, prefix)) = wanted.zip(config.awaited_prefix)
             && wanted.as_str().starts_with(prefix)
@@ -134,14 +144,17 @@ pub(crate) fn connect(
         let reason = format!("{nqn} is not served at {listener}. Discovery says where it is");
         return Err(invalid(BadParameter::SUBSYSTEM, reason));
     }
-    if let Some(reason) = subsystem.export.grants.get(&nqn).and_then(|it| it.suspended.clone()) {
+    if let Some(reason) = config.suspension(subsystem, &nqn) {
         return Err(busy(reason));
     }
+    let demand = demand(config, (subsystem, &nqn), (&port, tls), queue_id).map_err(|reason| {
+        Refusal(reason.into(), Response::refusal(Status::AUTHENTICATION_REQUIRED))
+    })?;
     // The permit that counts is taken in `bind`. Checking the limits now spares the host a vain
     // authentication, and keeps it from taking the CNTLID of another host that is authenticating.
-    permit_for(subsystem, &nqn, subsystem.keys_of(&nqn).is_some(), permit)?;
-    let (host, id) = (Host { nqn, id: data.host_id, peer }, CntlId::from(data.controller_id));
-    let controllers = subsystem.controllers.clone();
+    permit_for(subsystem, &nqn, tls.is_some() || demand != Demand::Nothing, permit)?;
+    let host = Host { name: config.name_of(&nqn), nqn, id: data.host_id, peer };
+    let (controllers, id) = (subsystem.controllers.clone(), CntlId::from(data.controller_id));
     let controller = if queue_id != Qid::ADMIN {
         let found = controllers.find(id, &host);
         found.ok_or_else(|| not_joined(JoinError::NoSuchController, id, queue_id))?
@@ -158,7 +171,38 @@ pub(crate) fn connect(
     let params =
         QueueParams { queue_id, depth, flow_control: !arguments.attributes.no_flow_control() };
     let subsystem = subsystem.nqn.clone();
-    Ok(PendingConnect { subsystem, controllers, controller, params, kato_ms, peer, handle })
+    Ok(PendingConnect { subsystem, controllers, controller, params, demand, kato_ms, peer, handle })
+}
+
+fn demand(
+    config: &ConfigSnapshot,
+    (subsystem, host): (&Subsystem, &Nqn),
+    (port, tls): (&Port, Option<&TlsPeer>),
+    queue_id: Qid,
+) -> Result<Demand, &'static str> {
+    let Some(TlsPeer { key, .. }) = tls else {
+        return match config.demand(subsystem, host, port)? {
+            Demand::Concatenation if queue_id != Qid::ADMIN => {
+                Err("its listener requires TLS, and its I/O queue has begun in plain text")
+            }
+            demand => Ok(demand),
+        };
+    };
+    // The handshake has looked at the configuration too, but that may have changed since.
+    match subsystem.nqn.is_discovery()
+        || config.keys_of(subsystem, host).age_of(key) != KeyAge::Removed
+    {
+        true => Ok(Demand::Nothing),
+        false => Err("the key of its TLS connection is not one that it has in this subsystem"),
+    }
+}
+
+/// How a queue has authenticated.
+pub(crate) struct Proof {
+    pub key: ProvedKey,
+    pub is_encrypted: bool,
+    /// For the log.
+    pub description: String,
 }
 
 impl PendingConnect {
@@ -169,11 +213,11 @@ impl PendingConnect {
         }
     }
 
-    /// Binds the queue to its controller. `proof` describes how it authenticated, if it had to.
+    /// Binds the queue to its controller.
     pub(crate) fn bind(
         &self,
         config: &ConfigSnapshot,
-        proof: Option<&str>,
+        proof: Option<Proof>,
         permit: &mut ConnectionPermit,
         local: Endpoint,
         now: Timestamp,
@@ -195,6 +239,10 @@ impl PendingConnect {
         if queue_id == Qid::ADMIN {
             controller.scan.begin(whole.id_generation);
             controllers.set_kato_ms(&controller, self.kato_ms, now);
+            if let Some(Proof { key, is_encrypted, .. }) = &proof {
+                *controller.key.lock().unwrap() = Some(key.clone());
+                controller.is_encrypted.store(*is_encrypted, Relaxed);
+            }
             controller.is_authenticated.get_or_init(|| proof.is_some());
             // A host that sees no volatile write cache (VWC) never sends Flush. So its writes must
             // stay durable if a namespace with a cache is added later.
@@ -202,13 +250,13 @@ impl PendingConnect {
         } else {
             controller.scan.note_io_queue(&whole.id_history, host, local);
         }
-        let host = &host.nqn;
+        let (host, name) = (&host.nqn, &host.name);
         if queue_id == Qid::ADMIN && !whole.nqn.is_discovery() {
             let (subsystem, proof) =
-                (&whole.nqn, proof.map(|it| format!(", {it}")).unwrap_or_default());
+                (&whole.nqn, proof.map(|it| format!(", {}", it.description)).unwrap_or_default());
             tracing::info!(
                 %host, %peer, %subsystem, controller = id.0,
-                "{host} at {peer} connected to {subsystem} as controller {id}{proof}"
+                "{name} at {peer} connected to {subsystem} as controller {id}{proof}"
             );
         }
         let mut context = QueueContext {

@@ -8,19 +8,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::sync::{Condvar, Mutex, Weak};
-use std::time::{Duration, Instant};
 
 use farblock_nvme::auth::{ControllerExchange, Keys, Names, Terms};
-use rustix::time::{ClockId, clock_gettime};
 
+use super::budget::Budget;
 use crate::ids::QueueHandle;
 use crate::mailbox::{AuthResult, Mailboxes, Message};
 
 /// There is one authentication thread for this many workers.
 pub(crate) const WORKERS_PER_AUTH_THREAD: usize = 4;
-
-/// How long a thread that has been idle may use a whole core.
-const BURST: Duration = Duration::from_secs(1);
 
 /// How many priority jobs may run in a row: the messages of a controller with 128 I/O queues.
 const MAX_PRIORITY_RUN: u32 = 256;
@@ -75,12 +71,9 @@ impl AuthWorkers {
     }
 
     pub(crate) fn run(&self, mailboxes: &Mailboxes) {
-        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        let (start, mut budget) = (Instant::now(), Budget::default());
+        let mut budget = Budget::new();
         loop {
-            let before = used();
-            self.run_one(mailboxes);
-            let pause = budget.spend(used() - before, start.elapsed());
+            let pause = budget.charge(|| _ = self.run_one(mailboxes));
             let waiting = self.waiting.lock().unwrap();
             let waiting =
                 self.changed.wait_timeout_while(waiting, pause, |it| !it.is_stopped).unwrap().0;
@@ -141,18 +134,6 @@ impl FairQueue {
             self.rotation.push_back(from);
         }
         job
-    }
-}
-
-/// The time at which the processor time used so far is paid off, at two seconds for each one used.
-#[derive(Default)]
-struct Budget(Duration);
-
-impl Budget {
-    /// How long to pause after using `work` of processor time.
-    fn spend(&mut self, work: Duration, now: Duration) -> Duration {
-        self.0 = self.0.max(now.saturating_sub(work)) + 2 * work;
-        self.0.saturating_sub(now + BURST)
     }
 }
 

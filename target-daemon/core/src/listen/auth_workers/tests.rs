@@ -7,7 +7,7 @@ use super::*;
 
 fn params() -> Arc<AuthParams> {
     let names = Names { host: Nqn::discovery(), subsystem: Nqn::discovery() };
-    let keys = Keys { host: Key::generate(None), controller: None };
+    let keys = Keys::new(Key::generate(None), None);
     Arc::new(AuthParams { names, keys, terms: Terms::default() })
 }
 
@@ -50,17 +50,4 @@ fn the_messages_of_closed_queues_do_not_pile_up() {
     let auth_workers = AuthWorkers::default();
     (0..100).for_each(|_| submit(&auth_workers, &params(), 1, false));
     assert_eq!(order(auth_workers), [1]);
-}
-
-#[test]
-fn endless_work_gets_one_burst_and_then_half_of_the_time() {
-    let (work, idle) = (Duration::from_millis(10), Duration::from_secs(3600));
-    let (mut budget, mut now, mut pauses) = (Budget::default(), idle, Vec::new());
-    for _ in 0..1100 {
-        now += work;
-        pauses.push(budget.spend(work, now));
-        now += pauses[pauses.len() - 1];
-    }
-    assert_eq!(pauses.iter().position(|it| !it.is_zero()), Some(100));
-    assert_eq!(now - idle, Duration::from_secs(21));
 }

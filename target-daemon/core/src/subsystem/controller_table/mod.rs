@@ -95,12 +95,12 @@ impl ControllerTable {
     fn expire(&self, table: &mut TableState, now: Timestamp) {
         let expired = table.entries.extract_if(.., |_, entry| entry.controller.expiry() <= now);
         for (id, entry) in expired.collect::<Vec<_>>() {
-            let Host { nqn, peer, .. } = &*entry.controller.host;
+            let Host { nqn, name, peer, .. } = &*entry.controller.host;
             let ms = entry.controller.kato_ms();
             self.incidents.count(Incident::ExpiredKeepAlive);
             tracing::warn!(
                 host = %nqn, %peer, controller = id.0, reason = "no keep-alive",
-                "dropping controller {id} of {nqn} at {peer}: no keep-alive for {ms} ms"
+                "dropping controller {id} of {name} at {peer}: no keep-alive for {ms} ms"
             );
             self.evict(table, entry.controller.token, entry.queues);
         }

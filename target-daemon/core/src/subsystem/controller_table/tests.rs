@@ -48,7 +48,7 @@ struct Queue {
 
 fn host(name: &str) -> Host {
     let peer = Endpoint { transport: Transport::Tcp, socket: ([127, 0, 0, 1], 1).into() };
-    Host { nqn: name.parse().unwrap(), id: [1; 16], peer }
+    Host { nqn: name.parse().unwrap(), name: name.into(), id: [1; 16], peer }
 }
 
 fn connect(controllers: &ControllerTable, serial: u64, now: Timestamp) -> Queue {
@@ -58,7 +58,7 @@ fn connect(controllers: &ControllerTable, serial: u64, now: Timestamp) -> Queue 
     );
     let controller = controllers
         .create(
-            (host("a"), Port { endpoint: host("a").peer, id: 1, name: None }.into()),
+            (host("a"), Port { endpoint: host("a").peer, id: 1, name: None, tls: false }.into()),
             admin,
             now,
         )
@@ -160,7 +160,7 @@ fn controller_ids_stay_within_their_range_until_it_is_used_up() {
     ids.sort();
     assert_eq!(ids, [500, 501, 502]);
     let (origin, handle) = (
-        (host("a"), Port { endpoint: host("a").peer, id: 1, name: None }.into()),
+        (host("a"), Port { endpoint: host("a").peer, id: 1, name: None, tls: false }.into()),
         QueueHandle { worker: 0, conn_id: 0, serial: 4 },
     );
     assert!(controllers.create(origin, handle, now).is_none());
