@@ -50,5 +50,6 @@ mod referrals;
 mod refusals;
 mod reused_ids;
 mod sharing;
+mod tls;
 mod user;
 mod volumes;

@@ -225,6 +225,15 @@ impl Target {
         fs::write(format!("{}/ports/{port}/ana_groups/1/ana_state", Self::ROOT), state).unwrap();
     }
 
+    /// Makes a port require TLS, or with `treq` as `not required` only offer it.
+    pub fn set_tls(&self, port: usize, treq: &str) {
+        self.close_port(port);
+        for (name, value) in [("addr_tsas", "tls1.3"), ("addr_treq", treq)] {
+            fs::write(format!("{}/ports/{port}/{name}", Self::ROOT), value).unwrap();
+        }
+        self.open_port(port);
+    }
+
     /// Stops listening at a port, and ends its connections.
     pub fn close_port(&self, port: usize) {
         fs::remove_file(format!("{}/ports/{port}/subsystems/{NQN}", Self::ROOT)).unwrap();

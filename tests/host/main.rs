@@ -49,5 +49,6 @@ mod tcp;
 mod teardown;
 mod tiers;
 mod timeouts;
+mod tls;
 mod vendor;
 mod volumes;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::targets::{HOST, NQN};
-use crate::work::{Sample, Work};
+use crate::work::{Contest, Sample, Work};
 use crate::{End, Setup, bindings};
 
 pub fn output(command: &mut Command) -> Result<String> {
@@ -73,6 +73,12 @@ pub fn fill_at(setup: &Setup, location: &str) -> Result<()> {
         .map(drop)
 }
 
+pub fn fill_with_tls(setup: &Setup, port: u16) -> Result<()> {
+    let mut job = bench_job(setup, &setup.namespace(port), HOST);
+    job.arg("--tls-key-file").arg(setup.tls_key_file());
+    output(job.args(["--rw=write", "--bs=128k", "--iodepth=8"])).map(drop)
+}
+
 pub fn bench(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
     bench_as(setup, work, port, HOST)
 }
@@ -85,6 +91,8 @@ pub fn bench_as(setup: &Setup, work: &Work, port: u16, host: &str) -> Result<Sam
     let mut job = bench_job(setup, &setup.namespace(port), host);
     if work.digests {
         job.args(["--header-digest", "--data-digest"]);
+    } else if work.contest == Contest::Tls {
+        job.arg("--tls-key-file").arg(setup.tls_key_file());
     }
     timed(job, setup, work)
 }
@@ -141,6 +149,8 @@ pub fn perf(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
     command.args(["-q", &work.depth.to_string(), "-o", &work.bytes.to_string()]);
     if work.digests {
         command.args(["-H", "-I"]);
+    } else if work.contest == Contest::Tls {
+        command.args(["-S", "ssl", "--psk-path"]).arg(fs::canonicalize(setup.tls_key_file())?);
     }
     let report = output(&mut command)?;
     let iops = figure(&report, "Total").with_context(|| format!("no total in:\n{report}"))?;

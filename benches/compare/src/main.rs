@@ -145,6 +145,10 @@ impl Setup {
         self.scratch.path().join("disk.img")
     }
 
+    fn tls_key_file(&self) -> PathBuf {
+        self.scratch.path().join("host.tls")
+    }
+
     fn fio(&self) -> PathBuf {
         self.arguments.fio_source.clone().unwrap_or_default().join("fio")
     }
@@ -157,7 +161,7 @@ impl Setup {
     fn contenders(&self, work: &Work) -> Vec<Contender> {
         let (has_spdk, mut all) = (self.arguments.spdk.is_some(), Vec::new());
         match work.contest {
-            Contest::Peers => {}
+            Contest::Peers | Contest::Tls => {}
             Contest::Apis => return vec![Contender::Polled, Contender::Async],
             Contest::Bindings => {
                 let python = [true, false].map(|is_registered| Contender::Python { is_registered });
@@ -190,6 +194,7 @@ impl Setup {
         all.extend(has_spdk.then_some(Contender::Perf(Server::Spdk)));
         match work.backend {
             Backend::File => all.push(Contender::Fio),
+            Backend::Memory if work.contest == Contest::Tls => {}
             Backend::Memory => all.extend((!self.arguments.stand_in).then_some(Contender::Sockets)),
         }
         all.push(Contender::Bench(Server::Farblock));
@@ -274,7 +279,10 @@ impl Contender {
             Self::Mount => (Server::Farblock, fuse::mount),
         };
         if !served.iter().any(|it| it.server == server) {
-            served.push(Served::start(setup, server, work.backend)?);
+            served.push(match work.contest {
+                Contest::Tls => Served::with_tls(setup, server)?,
+                _ => Served::start(setup, server, work.backend)?,
+            });
         }
         let target = served.iter().find(|it| it.server == server).expect("it has been started");
         target.while_running(|| load(setup, work, target.port))

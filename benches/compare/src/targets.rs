@@ -2,13 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use farblock_nvme::auth::Hash;
+use farblock_nvme::tls::TlsKey;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -54,6 +56,7 @@ pub struct Served {
     pub server: Server,
     pub port: u16,
     pub crowd: Option<Crowd>,
+    tls: bool,
     process: Option<Child>,
     /// The directories and links made in configfs, in the order of their creation.
     made: Vec<PathBuf>,
@@ -69,7 +72,14 @@ pub fn write_file(setup: &Setup) -> Result<()> {
 
 impl Served {
     fn new(server: Server) -> Self {
-        Self { server, port: 14420 + server as u16, crowd: None, process: None, made: Vec::new() }
+        Self {
+            server,
+            port: 14420 + server as u16,
+            crowd: None,
+            tls: false,
+            process: None,
+            made: Vec::new(),
+        }
     }
 
     /// `farblockd` with these `[[subsystem]]` tables. It is not stopped between turns.
@@ -96,6 +106,28 @@ impl Served {
         Ok(served)
     }
 
+    /// A target with a namespace in memory, at a listener that requires TLS.
+    pub fn with_tls(setup: &Setup, server: Server) -> Result<Self> {
+        if !setup.tls_key_file().exists() {
+            // SPDK takes a line break for a part of the key.
+            let mut file = File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(setup.tls_key_file())?;
+            file.write_all(TlsKey::generate(Hash::Sha256).reveal().as_bytes())?;
+        }
+        let mut served = Self::new(server);
+        served.tls = true;
+        match server {
+            Server::Spdk => served.spdk(setup, Backend::Memory),
+            _ => served.farblock(setup, Backend::Memory),
+        }
+        .with_context(|| format!("cannot start {server}"))?;
+        served.while_running(|| loads::fill_with_tls(setup, served.port))?;
+        Ok(served)
+    }
+
     pub fn process_id(&self) -> Option<u32> {
         self.process.as_ref().map(Child::id)
     }
@@ -118,7 +150,8 @@ impl Served {
         };
         let block_size = setup.block_bytes();
         let hosts = (1..=FLEET).map(fleet_host).chain([HOST, OTHER_HOST].map(String::from));
-        let hosts = Vec::from_iter(hosts.map(|nqn| format!("{{ nqn = '{nqn}' }}"))).join(", ");
+        let key = if self.tls { ", tls_key_file = 'host.tls'" } else { "" };
+        let hosts = Vec::from_iter(hosts.map(|nqn| format!("{{ nqn = '{nqn}'{key} }}"))).join(", ");
         let subsystem = format!(
             "[[subsystem]]\nnqn = '{NQN}'\nhost = [{hosts}]\n\
              [[subsystem.namespace]]\nid = 1\n{medium}\nblock_size = {block_size}\nwrite_cache = 'back'\n"
@@ -128,9 +161,10 @@ impl Served {
 
     fn launch_farblock(&mut self, setup: &Setup, subsystems: &str) -> Result<()> {
         let (port, cores, address) = (self.port, &setup.target_cores, setup.address(self.port));
+        let tls = if self.tls { "tls = true\n" } else { "" };
         let config = format!(
             "state_dir = 'state-{port}'\ncores = {cores:?}\n\
-             [[listener]]\naddress = '{address}'\n{subsystems}"
+             [[listener]]\naddress = '{address}'\n{tls}{subsystems}"
         );
         let mut command = setup.command(End::Target, &setup.arguments.binaries.join("farblockd"));
         self.launch(setup, command.args(["serve", "--config"]), &config, "listening on")
@@ -156,17 +190,27 @@ impl Served {
         let (trtype, trsvcid) = (setup.transport(), self.port.to_string());
         let address =
             json!({ "trtype": trtype, "adrfam": family, "traddr": setup.ip(), "trsvcid": trsvcid });
+        let (mut host, mut keys) = (json!({ "nqn": NQN, "host": HOST }), Vec::new());
+        if self.tls {
+            host["psk"] = "key".into();
+            let path = fs::canonicalize(setup.tls_key_file())?;
+            keys.push(call("keyring_file_add_key", json!({ "name": "key", "path": path })));
+        }
         let fabric = [
             call("nvmf_create_transport", json!({ "trtype": trtype, "max_queue_depth": 256 })),
             call("nvmf_create_subsystem", json!({ "nqn": NQN })),
-            call("nvmf_subsystem_add_host", json!({ "nqn": NQN, "host": HOST })),
+            call("nvmf_subsystem_add_host", host),
             call(
                 "nvmf_subsystem_add_ns",
                 json!({ "nqn": NQN, "namespace": { "nsid": 1, "bdev_name": "disk" } }),
             ),
-            call("nvmf_subsystem_add_listener", json!({ "nqn": NQN, "listen_address": address })),
+            call(
+                "nvmf_subsystem_add_listener",
+                json!({ "nqn": NQN, "listen_address": address, "secure_channel": self.tls }),
+            ),
         ];
         let config = json!({ "subsystems": [
+            { "subsystem": "keyring", "config": keys },
             { "subsystem": "bdev", "config": [disk] },
             { "subsystem": "nvmf", "config": fabric },
         ] });

@@ -14,6 +14,8 @@ pub enum Backend {
 pub enum Contest {
     /// Farblock beside other targets and initiators.
     Peers,
+    /// Farblock beside SPDK, with TLS at both ends.
+    Tls,
     /// The async API beside the polled one.
     Apis,
     /// C and Python beside the polled API.
@@ -69,6 +71,7 @@ impl fmt::Display for Work {
         f.write_str(match self.contest {
             Contest::Peers if self.digests => ", digests",
             Contest::Peers => "",
+            Contest::Tls => ", TLS",
             Contest::Apis => ", APIs",
             Contest::Bindings => ", bindings",
             Contest::Engine => ", engine",
@@ -108,6 +111,8 @@ pub fn over_tcp() -> Vec<Work> {
         &small[..],
         &digested,
         &others,
+        &[small[0], small[1], others[1], others[2]]
+            .map(|work| Work { contest: Contest::Tls, ..work }),
         &apis,
         &bindings(),
         &as_contest(Contest::Engine),

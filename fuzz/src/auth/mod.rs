@@ -1,4 +1,4 @@
-//! Authentication messages and key text. Nothing that was made without the key may be accepted.
+//! Authentication messages, key text and TLS identities. Nothing that was made without the key may be accepted.
 //!
 //! An impostor has what a real one could have: another key, a recording of an honest exchange, and
 //! whatever it has just been sent. It plays a host before the real target, or a controller before
@@ -9,7 +9,9 @@ mod host;
 use std::fs;
 
 use farblock_fabric::key_file;
+use farblock_nvme::KeySet;
 use farblock_nvme::auth::{ControllerExchange, Group, Hash, HostExchange, Key, Keys, Names, Terms};
+use farblock_nvme::tls::{Form, Identity, TlsKey};
 use farblock_sim::NQN;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -122,6 +124,17 @@ fn false_controller(steps: &[Step], terms: &Terms) -> Vec<String> {
 fn key_text(bytes: &[u8]) -> Vec<String> {
     let text = String::from_utf8_lossy(bytes);
     _ = (text.parse::<Hash>(), text.parse::<Group>());
+    if let Some(identity) = Identity::parse(bytes.split(|&byte| byte == 0).next().unwrap_or(bytes))
+    {
+        assert!(bytes.starts_with(identity.to_string().as_bytes()));
+        let key = TlsKey::generate(identity.hash);
+        let derived = Form::ALL.map(|form| key.psk(&identity.names, form));
+        assert!(derived[0].is_some(), "an identity of version 1 has room for any names");
+    }
+    let tls = text.trim_end_matches('\0').parse::<KeySet<TlsKey>>();
+    for key in tls.iter().flat_map(KeySet::iter) {
+        assert!(text.contains(key.reveal().trim_end_matches(':')) && Key::is_in(&text));
+    }
     let parsed = text.parse::<Key>();
     if let Ok(key) = &parsed {
         assert_eq!(key.reveal().trim_end_matches(':'), text.trim().trim_end_matches(':'));
@@ -155,6 +168,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let wide = format!("\u{feff}{}\r\n", KEYS[0]).encode_utf16().collect::<Vec<_>>();
     let mut seeds = KEYS.map(|key| text(key.as_bytes())).to_vec();
     seeds.extend([wide.as_bytes(), b"NVMeTLSkey-1:01:", b"hmac(sha256)", b"ffdhe2048"].map(text));
+    let tls = "NVMeTLSkey-1:01:q6urq6urq6urq6urq6urq6urq6urq6urq6urq6urq6sIy4rZ:";
+    let identities = [format!("NVMe0R01 {HOST} {NQN}"), format!("NVMe1G02 {HOST} {NQN} AAAA")];
+    let rotations = [KEYS[..2].join("\n"), KEYS.join("\n"), format!("{tls}\r\n{tls}")];
+    seeds.extend(identities.iter().chain(&rotations).map(|it| text(it.as_bytes())));
     for (setting, first, second) in [
         (0, (0, OWN), (0, OWN)),
         (0, (0, OWN), (2, OWN)),

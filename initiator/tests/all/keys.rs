@@ -69,7 +69,8 @@ fn a_generated_key_is_private_replaces_nothing_and_lets_the_host_in() {
 
 #[test]
 fn a_key_among_the_arguments_is_refused_and_not_repeated() {
-    let (fake, key) = (guarded(&Drive::new(1, MIB, 512), &new_keys()), new_keys().host.reveal());
+    let (fake, key) =
+        (guarded(&Drive::new(1, MIB, 512), &new_keys()), new_keys().host.current.reveal());
     let (url, joined) = (fake.url(), format!("--dhchap-key-file={key}"));
     let calls: [&[&str]; 5] = [
         &["info", &url, "--dhchap-key-file", &key],

@@ -1,9 +1,11 @@
 //! DH-HMAC-CHAP's keys and messages. The guest's tests hold both sides against Linux.
 
+use farblock_nvme::KeySet;
 use farblock_nvme::auth::{
-    ControllerExchange, Failure, Group, Hash, HostExchange, Key, KeyError, Keys, Names, Reason,
-    Terms,
+    Concatenation, ControllerExchange, Failure, Group, Hash, HostExchange, Key, KeyError, Keys,
+    Names, Reason, Terms,
 };
+use farblock_nvme::tls::Psk;
 use proptest::prelude::*;
 
 /// The bytes 0 to 31, encoded by Python's base64 and zlib.
@@ -182,4 +184,52 @@ proptest! {
         });
         prop_assert!(outcome.is_err());
     }
+}
+
+/// The keys that a host and a controller end up with, after secure concatenation.
+fn concatenate(keys: &Keys, terms: &Terms, takes: Concatenation) -> Result<[Psk; 2], Failure> {
+    let mut host = HostExchange::new(names(), keys.clone(), Terms::default(), 9).concatenating();
+    let mut controller = ControllerExchange::new(takes);
+    let mut send = |message: &[u8]| controller.advance(message, &names(), keys, terms);
+    let challenge = send(&host.negotiate())?.answer.unwrap();
+    let success = send(&host.reply(&challenge)?)?;
+    let last = host.confirm(&success.answer.unwrap())?;
+    assert_eq!((last.is_some(), success.is_complete), (keys.controller.is_some(), last.is_none()));
+    Ok([host.psk(), controller.proved().unwrap().1.as_ref()].map(|psk| psk.unwrap().clone()))
+}
+
+#[test]
+fn secure_concatenation_gives_both_sides_one_new_key_and_needs_a_group() {
+    let required = |keys, terms| concatenate(keys, terms, Concatenation::Required);
+    let (one_way, mutual, terms) = (&keys(false), &keys(true), &Terms::default());
+    let ([a, b], [c, d]) = (required(one_way, terms).unwrap(), required(mutual, terms).unwrap());
+    assert!(a == b && c == d && a.secret() != c.secret());
+    assert!(a.identity.to_string().starts_with("NVMe1G01 host subsystem "));
+    let unfit = [only(Hash::Sha256, Group::Null), only(Hash::Sha512, Group::Ffdhe2048)];
+    assert_eq!(
+        unfit.each_ref().map(|it| required(one_way, it)),
+        [Failure::Group, Failure::Hash].map(Err)
+    );
+    assert_eq!(concatenate(one_way, terms, Concatenation::Refused), Err(Failure::SecureChannel));
+
+    let plain = HostExchange::new(names(), keys(false), Terms::default(), 9).negotiate();
+    let outcome =
+        ControllerExchange::new(Concatenation::Required).advance(&plain, &names(), one_way, terms);
+    assert_eq!(outcome, Err(Failure::SecureChannel));
+}
+
+#[test]
+fn a_controller_in_a_rotation_suits_hosts_with_the_old_keys_and_with_the_new() {
+    let [old, new] = [(); 2].map(|()| Keys::new(Key::generate(None), Some(Key::generate(None))));
+    let join = |new: &KeySet<Key>, old: &KeySet<Key>| KeySet {
+        old: Some(old.current.clone()),
+        ..new.clone()
+    };
+    let controller = new.controller.as_ref().zip(old.controller.as_ref()).map(|(a, b)| join(a, b));
+    let both = Keys { host: join(&new.host, &old.host), controller };
+    let terms = only(Hash::Sha256, Group::Null);
+    for host in [&old, &new, &both] {
+        assert_eq!(exchange((host, &both), &terms, |_, _| ()), Ok(()));
+    }
+    assert_eq!(exchange((&old, &new), &terms, |_, _| ()), Err(("controller", Failure::WrongKey)));
 }

@@ -5,3 +5,4 @@ mod names;
 mod offsets;
 mod parsers;
 mod tcp;
+mod tls;

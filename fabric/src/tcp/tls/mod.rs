@@ -15,6 +15,8 @@ mod library;
 mod records;
 #[expect(unsafe_code)]
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 
