@@ -25,7 +25,7 @@ impl KeyedTarget {
     fn start() -> Self {
         let (scratch, keys) = (Scratch::new(), new_keys());
         let files = [("host", &keys.host), ("controller", keys.controller.as_ref().unwrap())]
-            .map(|(name, key)| scratch.private_file(name, key.reveal()));
+            .map(|(name, key)| scratch.private_file(name, key.current.reveal()));
         let target = Serve::config(&format!(
             "[[subsystem]]\nnqn = '{NQN}'\ncontroller_ids = [1, 4]\n\
              [[subsystem.host]]\nnqn = '{OTHER_HOST}'\n\
@@ -60,7 +60,10 @@ impl KeyedTarget {
 }
 
 fn new_keys() -> Keys {
-    Keys { host: Key::generate(Some(Hash::Sha384)), controller: Some(Key::generate(None)) }
+    Keys {
+        host: Key::generate(Some(Hash::Sha384)).into(),
+        controller: Some(Key::generate(None).into()),
+    }
 }
 
 fn exchange(keys: &Keys) -> HostExchange {
@@ -82,7 +85,7 @@ fn ask(queue: &mut Queue, message: &[u8]) -> Vec<u8> {
     receive(queue).into_data()
 }
 
-fn prove(queue: &mut Queue, keys: &Keys) -> Result<(), Failure> {
+pub fn prove(queue: &mut Queue, keys: &Keys) -> Result<(), Failure> {
     let mut exchange = exchange(keys);
     let reply = exchange.reply(&ask(queue, &exchange.negotiate()))?;
     if let Some(last) = exchange.confirm(&ask(queue, &reply))? {
@@ -91,7 +94,7 @@ fn prove(queue: &mut Queue, keys: &Keys) -> Result<(), Failure> {
     Ok(())
 }
 
-fn enable(admin: &mut Queue) -> u16 {
+pub fn enable(admin: &mut Queue) -> u16 {
     let value = Configuration::STANDARD.with_enable(true).value();
     let property = Property::new(Property::CONFIGURATION, value.into());
     admin.execute(FabricsType::PROPERTY_SET.command(property), Data::None).code()
@@ -165,8 +168,8 @@ fn a_new_key_holds_for_every_later_proof_and_disconnects_nobody() {
     let ((mut halfway, _), old) = (keyed.connect(id, 2), keyed.keys.clone());
     ask(&mut halfway, &exchange(&old).negotiate());
 
-    keyed.keys.host = Key::generate(None);
-    keyed.scratch.private_file("host", keyed.keys.host.reveal());
+    keyed.keys.host = Key::generate(None).into();
+    keyed.scratch.private_file("host", keyed.keys.host.current.reveal());
     let unrelated = keyed.target.ask(format!("host limit {NQN} --max-iops 9999")).succeeds();
     assert!(!unrelated.text().contains("key"));
     assert!(keyed.target.ask("reload").succeeds().text().contains("change the keys of host"));
@@ -212,7 +215,7 @@ fn a_host_that_is_disconnected_keeps_its_limits_and_must_prove_its_key_again() {
 #[test]
 fn a_key_file_that_is_of_no_use_shuts_out_only_its_host_and_no_key_is_ever_shown() {
     let mut keyed = KeyedTarget::start();
-    let text = keyed.keys.host.reveal();
+    let text = keyed.keys.host.current.reveal();
     keyed.scratch.private_file("host", &text[..text.len() - 9]);
     let mut shown = vec![
         keyed.target.ask("reload").fails().says(&[HOST, "damaged"]),

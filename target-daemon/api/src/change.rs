@@ -72,6 +72,10 @@ pub enum Item {
     Pool(String),
     #[strum(to_string = "subsystem {0}")]
     Subsystem(Nqn),
+    /// A host's definition, by its NQN or its short name. Removing it removes the host everywhere.
+    #[strum(to_string = "host {0}")]
+    DefinedHost(Nqn),
+    /// A subsystem's host, by its NQN or its short name, or a group of hosts as `@GROUP`.
     #[strum(to_string = "host {1} in {0}")]
     Host(Nqn, Nqn),
     #[strum(to_string = "namespace {1} of {0}")]

@@ -24,10 +24,41 @@ pub struct Status {
     pub drives: Vec<Drive>,
     #[serde(default)]
     pub pools: Vec<Pool>,
+    /// Whether every host that has no key is refused.
+    #[serde(default)]
+    pub require_keys: bool,
+    #[serde(default)]
+    pub hosts: Vec<DefinedHost>,
     /// Those of the configuration, and then those of volumes and exported snapshots.
     pub subsystems: Vec<Subsystem>,
     #[serde(default)]
     pub incidents: Incidents,
+}
+
+impl Status {
+    /// The short names of the hosts that have one, by NQN.
+    pub fn host_names(&self) -> BTreeMap<&str, &str> {
+        self.hosts.iter().filter_map(|it| Some((&*it.nqn, it.name.as_deref()?))).collect()
+    }
+}
+
+/// A host that has a `[[host]]` table, or that is locked out because it has lost that.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DefinedHost {
+    pub nqn: String,
+    pub name: Option<String>,
+    pub groups: Vec<String>,
+    pub key_file: Option<String>,
+    pub controller_key_file: Option<String>,
+    pub tls_key_file: Option<String>,
+    /// Why the host is locked out, if it is.
+    pub key_error: Option<String>,
+    /// Whether one of its key files holds an old key too.
+    pub rotating: bool,
+    /// How many controllers it has, in all subsystems.
+    pub controllers: usize,
+    /// How many of those have proved a key that is old or removed.
+    pub old_key_controllers: usize,
 }
 
 /// How often hosts have not got in, or not stayed, since the daemon started.
@@ -72,6 +103,9 @@ pub struct Listener {
     pub offline: Option<String>,
     #[serde(default)]
     pub discovery_only: bool,
+    /// Whether hosts must use TLS there.
+    #[serde(default)]
+    pub tls: bool,
     pub tos: Option<u8>,
     pub ack_timeout: Option<String>,
 }
@@ -101,7 +135,10 @@ pub struct Subsystem {
     /// `None` unless it is promotable.
     pub role: Option<Role>,
     pub allow_any_host: bool,
+    /// This has the hosts of `groups` too.
     pub hosts: Vec<String>,
+    #[serde(default)]
+    pub groups: Vec<String>,
     /// The only listeners that serve it. `None` for all.
     pub listeners: Option<Vec<String>>,
     pub each_host_limits: Caps,
@@ -121,6 +158,10 @@ pub struct Subsystem {
 pub struct Grant {
     pub key_file: Option<String>,
     pub controller_key_file: Option<String>,
+    pub tls_key_file: Option<String>,
+    /// The keys of the host's definition do not count here.
+    #[serde(default)]
+    pub allow_no_key: bool,
     /// Why the host is locked out, if it is.
     pub key_error: Option<String>,
     /// `None` for all.
@@ -237,11 +278,34 @@ pub struct Controller {
     pub host_id: Uuid,
     /// Whether it has proved a key.
     pub authenticated: bool,
+    /// Whether it has TLS.
+    #[serde(default)]
+    pub encrypted: bool,
+    /// `None` unless it has proved a key.
+    pub key: Option<KeyAge>,
     pub transport: String,
     pub peer: String,
     pub listener: String,
     pub io_queues: usize,
     pub queues: Vec<Queue>,
+}
+
+impl Controller {
+    /// Whether the key that it has proved has been replaced since.
+    pub fn has_old_key(&self) -> bool {
+        matches!(self.key, Some(KeyAge::Old | KeyAge::Removed))
+    }
+}
+
+/// Where the key that a controller has proved stands in a rotation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KeyAge {
+    Current,
+    /// It is still accepted.
+    Old,
+    /// It is no longer accepted.
+    Removed,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,144 +1,129 @@
-//! The keys that say who may use a subsystem, and how.
+//! The `[[host]]` tables, and what the name of a host or a group stands for.
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::num::NonZeroU64;
-use std::path::PathBuf;
-use std::str::FromStr;
+use std::collections::HashMap;
 
 use farblock_nvme::Nqn;
-use farblock_target_core::export::{Access, HostLimits, Key, Limits, NamespaceExport, Terms};
+use farblock_target_api::volume::check_word;
 
+use super::indexed::{Indexed, Keyed};
+use super::key_files::{KeyFiles, key_files};
 use super::table::{Field, Result, Section, Table, Unique};
-use super::{Grant, KeyFiles, Subsystem};
-use crate::sys::quoted;
 
-pub const MAX_IOPS: u64 = 1_000_000_000;
-
-/// Below this, one large command would keep the next waiting for longer than any host does.
-pub const MIN_BANDWIDTH: u64 = 65_536;
+/// What comes before the name of a group, wherever a call takes a host.
+pub const GROUP_PREFIX: char = '@';
 
 pub const HOST: Section = Section {
-    name: "[[subsystem.host]]",
+    name: "[[host]]",
     keys: &[
         "nqn",
+        "name",
+        "groups",
         "dhchap_key_file",
         "dhchap_controller_key_file",
-        "allow_no_key",
-        "namespaces",
-        "read_only",
-        "max_iops",
-        "max_bandwidth",
+        "tls_key_file",
     ],
 };
 
-/// The subsystem `nqn`, with only the keys of `table` that are about its hosts.
-pub fn with_hosts(nqn: Nqn, table: &Table<'_>) -> Result<Subsystem> {
-    let (mut hosts, mut seen, mut grants) = (Vec::new(), Unique::new(), BTreeMap::new());
-    let each = limits(table, ["host_max_iops", "host_max_bandwidth"])?;
-    let mut host_limits = HostLimits { each, own: BTreeMap::new() };
-    for host in table.tables("host", &HOST)? {
-        let field = host.require("nqn")?;
-        let name: Nqn = field.unique(&mut seen, field.parse(str::parse)?)?;
-        let (limits, grant) = (limits(&host, ["max_iops", "max_bandwidth"])?, grant(&host)?);
-        host_limits.own.extend((limits != Limits::NONE).then(|| (name.clone(), limits)));
-        grants.extend((grant != Grant::default()).then(|| (name.clone(), grant)));
-        hosts.push(name);
+/// A host's definition. It grants nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub nqn: Nqn,
+    pub name: Option<String>,
+    /// Where several of them are granted something, the first counts.
+    pub groups: Vec<String>,
+    pub key_files: KeyFiles,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, derive_more::Deref)]
+pub struct Hosts {
+    #[deref]
+    all: Indexed<Host>,
+    by_name: HashMap<String, Nqn>,
+}
+
+impl Keyed for Host {
+    type Key = Nqn;
+
+    fn key(&self) -> Nqn {
+        self.nqn.clone()
     }
-    let allows_any = table.flag("allow_any_host")?;
-    if allows_any && !hosts.is_empty() {
-        return Err(table.require("allow_any_host")?.error(
-            "this lets in hosts that are not listed, so the subsystem can have no list. Set it to \
-             false, or list no host",
-        ));
+}
+
+impl Hosts {
+    pub fn named(&self, name: &str) -> Option<&Nqn> {
+        self.by_name.get(name)
     }
-    let access = if allows_any { Access::AnyHost } else { Access::Hosts(hosts) };
-    let all = Terms::default();
-    let terms = Terms {
-        hashes: table.optional("dhchap_hashes", names)?.unwrap_or(all.hashes),
-        groups: table.optional("dhchap_groups", names)?.unwrap_or(all.groups),
+
+    /// The NQN of a host that a call gives by its NQN or its short name.
+    pub fn resolve<'a>(&'a self, host: &'a Nqn) -> &'a Nqn {
+        self.named(host.as_str()).unwrap_or(host)
+    }
+
+    /// What messages call a host.
+    pub fn name_of<'a>(&'a self, host: &'a Nqn) -> &'a str {
+        self.get(host).and_then(|it| it.name.as_deref()).unwrap_or(host.as_str())
+    }
+
+    pub fn has_keys(&self, host: &Nqn) -> bool {
+        self.get(host).is_some_and(|it| !it.key_files.is_empty())
+    }
+
+    pub fn groups_of(&self, host: &Nqn) -> &[String] {
+        self.get(host).map_or(&[], |it| &it.groups)
+    }
+
+    /// Refuses to grant anything to a mistyped short name, which would pass for the NQN of a host
+    /// that has no key.
+    pub fn check_known(&self, host: &Nqn) -> std::result::Result<(), String> {
+        if self.by_name.is_empty() || self.get(host).is_some() || host.as_str().starts_with("nqn.")
+        {
+            return Ok(());
+        }
+        Err(format!(
+            "no host has the name {host}. See `farblockd host list`. If that is its NQN, define it \
+             first with `farblockd host define`"
+        ))
+    }
+
+    /// A warning if `group` has no hosts.
+    pub fn empty_group(&self, group: &str) -> Option<String> {
+        let advice = "Put one in it with `farblockd host define HOST --groups`";
+        let is_empty = self.iter().flat_map(|it| &it.groups).all(|it| it != group);
+        is_empty.then(|| format!("no host is in group {group}. {advice}"))
+    }
+}
+
+pub(super) fn hosts(top: &Table<'_>) -> Result<Hosts> {
+    // NQNs and short names share one list, since a call takes either.
+    let mut seen = Unique::new();
+    let host = |table: &Table<'_>| {
+        let field = table.require("nqn")?;
+        let nqn = field.parse(super::host_nqn)?;
+        if nqn.as_str().starts_with(GROUP_PREFIX) {
+            return Err(field.error("a host's NQN cannot start with @, which marks a group"));
+        }
+        field.unique(&mut seen, nqn.to_string())?;
+        let name =
+            table.optional("name", |field| field.unique(&mut seen, field.parse(host_name)?))?;
+        let groups = table.optional("groups", groups)?.unwrap_or_default();
+        Ok(Host { nqn, name, groups, key_files: key_files(table)? })
     };
-    Ok(Subsystem { host_limits, grants, terms, ..Subsystem::new(Some(nqn), access) })
+    let all: Indexed<Host> = top.tables("host", &HOST)?.iter().map(host).collect::<Result<_>>()?;
+    let by_name = all.iter().filter_map(|it| Some((it.name.clone()?, it.nqn.clone()))).collect();
+    Ok(Hosts { all, by_name })
 }
 
-fn grant(host: &Table<'_>) -> Result<Grant> {
-    let own = host.optional("dhchap_key_file", key_file)?;
-    let controller = host.optional("dhchap_controller_key_file", |field| {
-        let alone = "a target proves itself only to a host that has. Add `dhchap_key_file`";
-        if own.is_some() { key_file(field) } else { Err(field.error(alone)) }
-    })?;
-    let allow_no_key = host.flag("allow_no_key")?;
-    if allow_no_key && own.is_some() {
-        let field = host.require("allow_no_key")?;
-        return Err(field.error("this host has a `dhchap_key_file`. Remove one of the two"));
+fn groups(field: Field<'_>) -> Result<Vec<String>> {
+    let mut seen = Unique::new();
+    field.list()?.map(|group| group.unique(&mut seen, group.parse(check_word)?)).collect()
+}
+
+/// Reads a host's short name.
+pub fn host_name(text: &str) -> std::result::Result<String, String> {
+    let name = check_word(text).map_err(|error| error.to_string())?;
+    let is_reserved = ["all", "any", "none"].iter().any(|it| name.eq_ignore_ascii_case(it));
+    if is_reserved || name.starts_with("nqn.") {
+        return Err("a short name cannot be all, any or none, or start as an NQN does".to_owned());
     }
-    Ok(Grant {
-        key_files: own.map(|host| KeyFiles { host, controller }),
-        allow_no_key,
-        namespaces: host.optional("namespaces", |field| field.list()?.map(nsid).collect())?,
-        read_only: host.flag("read_only")?,
-        fault: None,
-    })
-}
-
-/// Sets `fault` for each host whose NQN is a wildcard or a list, and for each that has a key in one
-/// subsystem and lacks one in another.
-pub fn with_faults(mut subsystems: Vec<Subsystem>) -> Vec<Subsystem> {
-    let mut keyed = BTreeMap::new();
-    for subsystem in &subsystems {
-        for (host, _) in subsystem.grants.iter().filter(|it| it.1.key_files.is_some()) {
-            keyed.extend(subsystem.nqn.clone().map(|nqn| (host.clone(), nqn)));
-        }
-    }
-    for Subsystem { nqn, access, grants, .. } in &mut subsystems {
-        let (Some(nqn), Access::Hosts(hosts)) = (nqn, access) else { continue };
-        for host in hosts {
-            let is_explicit = |it: &Grant| it.key_files.is_some() || it.allow_no_key;
-            let other = keyed.get(host).filter(|_| !grants.get(host).is_some_and(is_explicit));
-            let fault = match (super::host_nqn(host.as_str()), other) {
-                (Err(fault), _) => fault,
-                (_, Some(other)) => format!(
-                    "it has a key in {other}, but whoever gives its name would get into {nqn} with \
-                     none. Give it a `dhchap_key_file` there too. If it is to need none there, set \
-                     allow_no_key = true, or run `farblockd host add {} {} --dhchap-key-file none`",
-                    quoted(nqn.as_str()),
-                    quoted(host.as_str())
-                ),
-                (Ok(_), None) => continue,
-            };
-            grants.entry(host.clone()).or_default().fault = Some(fault);
-        }
-    }
-    subsystems
-}
-
-fn key_file(field: Field<'_>) -> Result<PathBuf> {
-    if Key::is_in(field.text()?) {
-        return Err(field.error("give the name of a file that has the key, not the key itself"));
-    }
-    field.path()
-}
-
-pub fn nsid(field: Field<'_>) -> Result<u32> {
-    field.number(1..=NamespaceExport::MAX_ID)
-}
-
-fn names<T: FromStr<Err: Display>>(field: Field<'_>) -> Result<Vec<T>> {
-    let all = field.list()?.map(|name| name.parse(str::parse)).collect::<Result<Vec<_>>>()?;
-    if all.is_empty() {
-        return Err(field.error("name at least one, or remove the key to allow them all"));
-    }
-    Ok(all)
-}
-
-pub fn limits(table: &Table<'_>, [iops, bandwidth]: [&'static str; 2]) -> Result<Limits> {
-    let iops = table.optional(iops, |field| field.number(1..=MAX_IOPS))?;
-    let bytes = table.optional(bandwidth, |field| match field.bytes()? {
-        ..MIN_BANDWIDTH => {
-            Err(field.error("give 64K or more. This is bytes in a second, as in \"200M\""))
-        }
-        bytes => Ok(bytes),
-    })?;
-    let cap = |value: Option<u64>| value.and_then(NonZeroU64::new);
-    Ok(Limits { iops: cap(iops), bytes_per_second: cap(bytes) })
+    Ok(name)
 }

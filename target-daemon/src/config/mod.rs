@@ -2,8 +2,10 @@
 
 mod edit;
 mod file;
+mod grants;
 mod hosts;
 mod indexed;
+mod key_files;
 mod parse;
 mod pools;
 mod table;
@@ -32,8 +34,10 @@ pub use farblock_target_core::export::ListenerExport as Listener;
 
 pub use self::edit::{Edit, Table, string};
 pub use self::file::File;
-pub use self::hosts::{MAX_IOPS, MIN_BANDWIDTH};
+pub use self::grants::{MAX_IOPS, MIN_BANDWIDTH};
+pub use self::hosts::{GROUP_PREFIX, Host, Hosts, host_name};
 use self::indexed::{Indexed, Keyed};
+pub use self::key_files::KeyFiles;
 pub use self::pools::{Pool, PoolSource, Pools, VOLUME_PREFIX, thin_pool};
 
 /// Everything that one daemon serves. Its paths are absolute.
@@ -56,12 +60,15 @@ pub struct Config {
     pub drive_timeout: Option<Duration>,
     /// The user to become once the drives are open.
     pub user: Option<String>,
+    /// A host that has no key is refused everywhere.
+    pub require_keys: bool,
     pub listeners: Vec<Listener>,
     /// No listener was configured, so `listeners` has the default one.
     pub listens_by_default: bool,
     /// The other targets that discovery leads to.
     pub referrals: Vec<Address>,
     pub pools: Pools,
+    pub hosts: Hosts,
     pub subsystems: Indexed<Subsystem>,
 }
 
@@ -75,6 +82,9 @@ pub struct Subsystem {
     pub nqn: Option<Nqn>,
     pub serial: Option<String>,
     pub model: Option<String>,
+    /// Whom each of its `[[subsystem.host]]` tables names, in the order of the file.
+    pub grantees: Vec<Grantee>,
+    /// This has the hosts of its groups too.
     pub access: Access,
     /// The only listeners that serve it. `None` for all.
     pub listeners: Option<Vec<Address>>,
@@ -88,22 +98,25 @@ pub struct Subsystem {
     pub namespaces: Indexed<Namespace>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Grantee {
+    Nqn(Nqn),
+    /// The table gives the short name of the host with this NQN.
+    Name(Nqn),
+    Group(String),
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Grant {
-    pub key_files: Option<KeyFiles>,
-    /// The host needs no key here, even if it has one in another subsystem.
+    /// Each takes the place of the same kind of key in the host's definition.
+    pub key_files: KeyFiles,
+    /// The host needs no key here, even if it has one in its definition or in another subsystem.
     pub allow_no_key: bool,
     pub namespaces: Option<BTreeSet<u32>>,
     pub read_only: bool,
     /// Why the host must not be let in as configured. This is not an error of the whole file, so
     /// that a start locks out only this host.
     pub fault: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct KeyFiles {
-    pub host: PathBuf,
-    pub controller: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -195,8 +208,8 @@ impl Config {
 
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
         let grants = self.subsystems.iter().flat_map(|subsystem| subsystem.grants.values());
-        let files = grants.flat_map(|grant| &grant.key_files);
-        files.flat_map(|files| files.controller.iter().chain([&files.host]))
+        let files = grants.map(|it| &it.key_files).chain(self.hosts.iter().map(|it| &it.key_files));
+        files.flat_map(KeyFiles::iter).map(|(_, file)| file)
     }
 
     pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
@@ -227,6 +240,7 @@ impl Subsystem {
             nqn,
             serial: None,
             model: None,
+            grantees: Vec::new(),
             access,
             listeners: None,
             controller_ids: None,
@@ -246,6 +260,29 @@ impl Subsystem {
 
     pub fn namespace(&self, id: u32) -> Option<&Namespace> {
         self.namespaces.get(&id)
+    }
+
+    /// The index of the table that names `host` itself, or the group that it names as `@GROUP`.
+    pub fn table_of(&self, host: &Nqn) -> Option<usize> {
+        self.grantees.iter().position(|grantee| match grantee {
+            Grantee::Nqn(own) | Grantee::Name(own) => own == host,
+            Grantee::Group(own) => host.as_str().strip_prefix(GROUP_PREFIX) == Some(own),
+        })
+    }
+
+    /// The groups that it lets in.
+    pub fn groups(&self) -> impl Iterator<Item = &String> {
+        self.grantees.iter().filter_map(|grantee| match grantee {
+            Grantee::Group(group) => Some(group),
+            Grantee::Nqn(_) | Grantee::Name(_) => None,
+        })
+    }
+}
+
+impl Grant {
+    /// Whether it has a key of its own, or says that none is needed.
+    pub fn decides_keys(&self) -> bool {
+        !self.key_files.is_empty() || self.allow_no_key
     }
 }
 

@@ -7,16 +7,17 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use farblock_backend::drive::{BLOCK_BYTES, is_block_size};
-use farblock_fabric::{Address, NetworkOptions};
+use farblock_fabric::{Address, NetworkOptions, Transport};
 use farblock_nvme::Nqn;
 use farblock_target_core::export::{Key, NamespaceExport, SubsystemExport};
 use toml::de::DeTable;
 use uuid::Uuid;
 
-use super::hosts::{HOST, limits, nsid, with_faults, with_hosts};
+use super::grants::{GRANT, limits, nsid, with_faults, with_hosts};
+use super::hosts::{HOST, hosts};
 use super::pools::{POOL, pools};
 use super::table::{Document, Field, Result, Section, Table, Unique};
-use super::{Config, Listener, Locations, Namespace, Source, Subsystem};
+use super::{Config, Hosts, Listener, Locations, Namespace, Source, Subsystem};
 
 const TOP: Section = Section {
     name: "the top of the file",
@@ -32,15 +33,25 @@ const TOP: Section = Section {
         "host_timeout",
         "drive_timeout",
         "user",
+        "require_keys",
         "listener",
         "referral",
         "pool",
+        "host",
         "subsystem",
     ],
 };
 const LISTENER: Section = Section {
     name: "[[listener]]",
-    keys: &["address", "discovery_only", "tos", "ack_timeout", "non_optimized", "inaccessible"],
+    keys: &[
+        "address",
+        "discovery_only",
+        "tls",
+        "tos",
+        "ack_timeout",
+        "non_optimized",
+        "inaccessible",
+    ],
 };
 const REFERRAL: Section = Section { name: "[[referral]]", keys: &["address"] };
 const SUBSYSTEM: Section = Section {
@@ -81,7 +92,7 @@ const NAMESPACE: Section = Section {
     ],
 };
 pub const SECTIONS: &[&Section] =
-    &[&TOP, &LISTENER, &REFERRAL, &POOL, &SUBSYSTEM, &HOST, &NAMESPACE];
+    &[&TOP, &LISTENER, &REFERRAL, &POOL, &SUBSYSTEM, &GRANT, &HOST, &NAMESPACE];
 
 /// What no two subsystems or namespaces of a file may share.
 #[derive(Default)]
@@ -115,6 +126,7 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
     let top = document.table(&TOP, root.get_ref(), 0)?;
     let (mut seen, listeners) = (Seen::default(), listeners(&top)?);
     let (listens_by_default, listeners) = (listeners.is_empty(), super::or_loopback(listeners));
+    let hosts = hosts(&top)?;
     Ok(Config {
         file: Some(file.to_owned()),
         locations: locations(&top)?,
@@ -128,14 +140,16 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         host_timeout: top.optional("host_timeout", |field| field.time(1..=86_400))?,
         drive_timeout: top.optional("drive_timeout", |field| field.time(1..=86_400))?,
         user: top.optional("user", |field| field.text().map(str::to_owned))?,
+        require_keys: top.flag("require_keys")?,
         referrals: referrals(&top)?,
         pools: pools(&top)?,
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
-            .map(|table| subsystem(table, &listeners, &mut seen))
+            .map(|table| subsystem(table, &listeners, &hosts, &mut seen))
             .collect::<Result<_>>()
-            .map(with_faults)?
+            .map(|subsystems| with_faults(subsystems, &hosts))?
             .into_iter()
             .collect(),
+        hosts,
         listens_by_default,
         listeners,
     })
@@ -192,7 +206,12 @@ fn listeners(top: &Table<'_>) -> Result<Vec<Listener>> {
             tos: table.optional("tos", |field| field.number(0..=u8::MAX))?,
             ack_timeout: table.optional("ack_timeout", |field| field.parse(str::parse))?,
         };
+        let tls = table.flag("tls")?;
+        if tls && address.transport() == Transport::Rdma {
+            return Err(table.require("tls")?.error("RDMA has no TLS. Use a tcp:// address"));
+        }
         Ok(Listener {
+            tls,
             address,
             ana: states,
             network,
@@ -240,10 +259,15 @@ fn serving(field: Field<'_>, listeners: &[Listener]) -> Result<Vec<Address>> {
         .ok_or_else(|| field.error("name at least one listener, or remove the key to use them all"))
 }
 
-fn subsystem(table: &Table<'_>, listeners: &[Listener], seen: &mut Seen) -> Result<Subsystem> {
+fn subsystem(
+    table: &Table<'_>,
+    listeners: &[Listener],
+    hosts: &Hosts,
+    seen: &mut Seen,
+) -> Result<Subsystem> {
     let field = table.require("nqn")?;
     let nqn = field.unique(&mut seen.nqns, field.parse(super::subsystem_nqn)?)?;
-    let mut subsystem = with_hosts(nqn, table)?;
+    let mut subsystem = with_hosts(nqn, table, hosts)?;
     subsystem.serial = table.optional("serial", |field| field.parse(super::serial))?;
     subsystem.listeners = table.optional("listeners", |field| serving(field, listeners))?;
     if listeners.iter().all(|it| it.is_discovery_only) {

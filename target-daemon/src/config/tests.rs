@@ -89,10 +89,13 @@ fn every_key_is_read() {
         max_host_connections: None,
         listeners: vec![Address::of_target("rdma://192.0.2.1:4420").unwrap().into()],
         pools: Default::default(),
+        hosts: Default::default(),
+        require_keys: false,
         subsystems: Indexed::from_iter([Subsystem {
             nqn: "nqn.2026-12.org.example:db".parse().ok(),
             serial: Some("DB 1".into()),
             model: None,
+            grantees: vec![Grantee::Nqn("node1".parse().unwrap())],
             access: Access::Hosts(vec!["node1".parse().unwrap()]),
             grants: Default::default(),
             terms: Default::default(),
@@ -246,6 +249,47 @@ fn each_mistake_gives_its_line_and_remedy() {
         ("memory = 1024", "memory = 1024\nsize = 1024", 30, "Remove"),
     ] {
         assert_mistake(FULL.replace(right, wrong), line, words);
+    }
+}
+
+#[test]
+fn each_mistake_about_a_defined_host_gives_its_line_and_remedy() {
+    let defined = "[[host]]\nnqn = 'nqn.a'\nname = 'a'\n[[subsystem]]\nnqn = 's'\n";
+    for (more, line, words) in [
+        ("[[host]]\nnqn = 'nqn.a'", 7, "already used on line 2"),
+        ("[[host]]\nnqn = 'a'", 7, "already used on line 3"),
+        ("[[host]]\nnqn = '*'", 7, "matches no others"),
+        ("[[host]]\nnqn = '@web'", 7, "marks a group"),
+        ("[[host]]\nnqn = 'b'\nname = 'nqn.b'", 8, "start as an NQN does"),
+        ("[[host]]\nnqn = 'b'\ngroups = ['a b']", 8, "is not a name"),
+        ("[[host]]\nnqn = 'b'\ntls_key_file = 'NVMeTLSkey-1:01:AAAA:'", 8, "not the key itself"),
+        ("host = [{ name = 'b' }]", 6, "no [[host]] has this name"),
+        ("host = [{ nqn = 'a' }]", 6, "Give it as `name`"),
+        ("host = [{ nqn = 'nqn.a' }, { name = 'a' }]", 6, "already used"),
+        ("host = [{ name = 'a', group = 'web' }]", 6, "Keep one"),
+        ("host = [{ group = 'web', tls_key_file = 'k' }]", 6, "a group has no keys"),
+        ("host = [{ name = 'a', tls_key_file = 'k', allow_no_key = true }]", 6, "`tls_key_file`"),
+        ("host = [{ group = 'web' }]\nallow_any_host = true", 7, "not listed"),
+        ("[[listener]]\naddress = 'rdma://192.0.2.1'\ntls = true", 8, "RDMA has no TLS"),
+    ] {
+        assert_mistake(format!("{defined}{more}"), line, words);
+    }
+}
+
+#[test]
+fn a_key_of_either_kind_in_one_subsystem_needs_one_in_the_others_or_in_the_definition() {
+    for (own, definition, has_fault) in [
+        ("tls_key_file", "", true),
+        ("dhchap_key_file", "", true),
+        ("dhchap_key_file", "tls_key_file = 'd'", false),
+    ] {
+        let config = parse(format!(
+            "[[host]]\nnqn = 'h'\ngroups = ['web']\n{definition}\n\
+             [[subsystem]]\nnqn = 'a'\nhost = [{{ nqn = 'h', {own} = 'k' }}]\n\
+             [[subsystem]]\nnqn = 'b'\nhost = [{{ group = 'web' }}]"
+        ));
+        let grants = config.unwrap().subsystems[1].grants.clone();
+        assert_eq!(grants.values().any(|it| it.fault.is_some()), has_fault);
     }
 }
 

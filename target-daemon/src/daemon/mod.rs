@@ -124,10 +124,10 @@ fn announce(status: &Status, endpoints: &[Endpoint]) {
                 subsystem.listeners.as_ref().is_none_or(|all| all.contains(&it.configured));
             is_listed && !it.discovery_only
         };
-        if let Some((_, &endpoint)) = online.clone().find(|it| offers(it.0))
+        if let Some((listener, &endpoint)) = online.clone().find(|it| offers(it.0))
             && (subsystem.allow_any_host || !subsystem.hosts.is_empty())
         {
-            info!("  to connect: {}", connect_command(subsystem, endpoint));
+            info!("  to connect: {}", connect_command(status, subsystem, endpoint, listener.tls));
         }
     }
     if let Some(address) = status.metrics_address {
@@ -141,7 +141,12 @@ fn announce(status: &Status, endpoints: &[Endpoint]) {
     }
 }
 
-fn connect_command(subsystem: &Subsystem, Endpoint { transport, socket }: Endpoint) -> String {
+fn connect_command(
+    status: &Status,
+    subsystem: &Subsystem,
+    Endpoint { transport, socket }: Endpoint,
+    tls: bool,
+) -> String {
     let address = match socket.ip() {
         ip if !ip.is_unspecified() => ip.to_string(),
         _ if transport == Transport::Rdma => "THIS_MACHINE".to_owned(),
@@ -150,9 +155,19 @@ fn connect_command(subsystem: &Subsystem, Endpoint { transport, socket }: Endpoi
     };
     let (port, nqn) = (socket.port(), quoted(&subsystem.nqn));
     let host = subsystem.hosts.first().map(|host| {
-        let needs_key = subsystem.grants.get(host).is_some_and(|it| it.key_file.is_some());
-        format!(" -q {}{}", quoted(host), if needs_key { " --dhchap-secret ITS_KEY" } else { "" })
+        let own = subsystem.grants.get(host).cloned().unwrap_or_default();
+        let defined = status.hosts.iter().find(|it| it.nqn == *host && !own.allow_no_key);
+        let has_key = own.key_file.is_some() || defined.is_some_and(|it| it.key_file.is_some());
+        let has_tls_key =
+            own.tls_key_file.is_some() || defined.is_some_and(|it| it.tls_key_file.is_some());
+        let flags = match (tls, has_tls_key, has_key) {
+            (true, false, true) => " --dhchap-secret ITS_KEY --concat",
+            (true, ..) => " --tls",
+            (false, _, true) => " --dhchap-secret ITS_KEY",
+            (false, _, false) => "",
+        };
+        format!(" -q {}{flags}", quoted(host))
     });
-    let host = host.unwrap_or_default();
+    let host = host.unwrap_or_else(|| if tls { " --tls" } else { "" }.to_owned());
     format!("nvme connect -t {transport} -a {address} -s {port} -n {nqn}{host}")
 }

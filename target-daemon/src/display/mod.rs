@@ -1,16 +1,19 @@
 //! The status as text, for `farblockd status` and the log.
 
+pub mod hosts;
 pub mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use farblock_fabric::{Size, printable};
 use farblock_target_api::status::{
-    Caps, Controller, Counters, Drive, Grant, Health, Incidents, Listener, Namespace, Referral,
+    Caps, Controller, Counters, Drive, Health, Incidents, KeyAge, Listener, Namespace, Referral,
     Reservations, Status, Subsystem,
 };
 use farblock_target_core::AnaState;
 use farblock_target_core::export::{Limits, NamespaceExport};
+
+use self::hosts::Definitions;
 
 /// The names of the RTYPE values, from 1.
 const RESERVATION_TYPES: [&str; 6] = [
@@ -36,6 +39,8 @@ pub fn status(status: &Status, in_full: bool) -> String {
     if let offline @ 1.. = namespaces.clone().filter(|it| it.offline.is_some()).count() {
         lines.push(format!("namespaces OFFLINE: {offline} of {}", namespaces.count()));
     }
+    let definitions = Definitions::of(status);
+    hosts::summary(status, &definitions, &mut lines);
     lines.extend(status.listeners.iter().map(listener));
     for Referral { configured, addresses } in &status.referrals {
         let fault = if addresses.is_empty() { ", whose name is NOT FOUND" } else { "" };
@@ -64,7 +69,7 @@ pub fn status(status: &Status, in_full: bool) -> String {
     let (long, mut short): (Vec<_>, Vec<_>) = status.subsystems.iter().partition(is_long);
     for it in long {
         lines.push(String::new());
-        subsystem(it, &mut lines);
+        subsystem(it, &definitions, &mut lines);
     }
     let is_abridged = !short.is_empty();
     short.retain(|it| it.volume.is_none() || volumes.len() <= MAX_IN_FULL);
@@ -72,7 +77,7 @@ pub fn status(status: &Status, in_full: bool) -> String {
         lines.push(String::new());
         lines.extend(table(
             ["NAME", "NAMESPACES", "SIZE", "USED", "CONNECTED"],
-            short.into_iter().map(summary),
+            short.into_iter().map(|it| summary(it, &definitions)),
         ));
     }
     if is_abridged {
@@ -90,10 +95,10 @@ fn is_troubled(it: &Subsystem) -> bool {
         || !it.withheld.is_empty()
 }
 
-fn summary(it: &Subsystem) -> [String; 5] {
+fn summary(it: &Subsystem, definitions: &Definitions<'_>) -> [String; 5] {
     let name = it.volume.as_ref().map_or(it.nqn.clone(), ToString::to_string);
     let size = it.namespaces.iter().fold(0, |sum: u64, it| sum.saturating_add(it.size_bytes));
-    let hosts = Vec::from_iter(it.connected_hosts.iter().map(|it| &it.nqn));
+    let hosts = Vec::from_iter(it.connected_hosts.iter().map(|it| definitions.name(&it.nqn)));
     [
         name + &it.role.map(|role| format!(" ({role})")).unwrap_or_default(),
         it.namespaces.len().to_string(),
@@ -107,7 +112,7 @@ fn optional_size(bytes: Option<u64>) -> String {
     bytes.map_or("-".to_owned(), |bytes| Size(bytes).to_string())
 }
 
-fn few_hosts(hosts: &[&String]) -> String {
+fn few_hosts(hosts: &[&str]) -> String {
     match hosts {
         [] => "-".to_owned(),
         [only] => only.to_string(),
@@ -129,6 +134,7 @@ fn listener(listener: &Listener) -> String {
     }
     let mut parts = vec![format!("listening on {address}")];
     parts.extend(listener.discovery_only.then(|| "for discovery only".to_owned()));
+    parts.extend(listener.tls.then(|| "with TLS".to_owned()));
     parts.extend(listener.tos.map(|tos| format!("tos {tos}")));
     parts.extend(listener.ack_timeout.iter().map(|time| format!("ack_timeout {time}")));
     let groups = listener.ana.iter().filter(|it| *it.1 != AnaState::Optimized.to_string());
@@ -149,7 +155,7 @@ fn health(health: &Health) -> String {
     )
 }
 
-fn subsystem(subsystem: &Subsystem, lines: &mut Vec<String>) {
+fn subsystem(subsystem: &Subsystem, definitions: &Definitions<'_>, lines: &mut Vec<String>) {
     let role = subsystem.role.map(|role| format!(": {role}")).unwrap_or_default();
     lines.push(format!("{} (serial {}){role}", subsystem.nqn, subsystem.serial));
     lines.extend(subsystem.listeners.iter().map(|all| format!("  only at {}", all.join(", "))));
@@ -158,10 +164,12 @@ fn subsystem(subsystem: &Subsystem, lines: &mut Vec<String>) {
     } else if subsystem.hosts.is_empty() {
         lines.push("  allows no host".to_owned());
     }
+    lines.extend(subsystem.groups.iter().map(|group| format!("  allows group {group}")));
     for host in &subsystem.hosts {
         let caps = subsystem.host_limits.get(host).unwrap_or(&subsystem.each_host_limits);
         let own = subsystem.grants.get(host).cloned().unwrap_or_default();
-        lines.push(format!("  allows {host}{}{}", grant(&own), at_most(*caps)));
+        let (name, grant) = (definitions.name(host), definitions.grant(host, &own));
+        lines.push(format!("  allows {name}{grant}{}", at_most(*caps)));
         lines.extend(own.key_error.map(|error| format!("    LOCKED OUT: {error}")));
     }
     lines.extend(subsystem.withheld.iter().map(|reason| format!("  WITHHELD: {reason}")));
@@ -173,26 +181,14 @@ fn subsystem(subsystem: &Subsystem, lines: &mut Vec<String>) {
         if !it.drives.is_empty() {
             lines.push(format!("    on {}", it.drives.join(", ")));
         }
-        lines.extend(it.reservations.iter().flat_map(registrants));
+        lines.extend(it.reservations.iter().flat_map(|it| registrants(it, definitions)));
     }
     if subsystem.controllers.is_empty() {
         lines.push("  no host is connected".to_owned());
     }
-    lines.extend(subsystem.controllers.iter().map(|it| format!("  {}", controller(it))));
-}
-
-/// The words that follow a host's name.
-fn grant(grant: &Grant) -> String {
-    let keys = match (&grant.key_file, &grant.controller_key_file) {
-        (None, _) => "",
-        (_, None) => ", with a key",
-        _ => ", with a key and a controller key",
-    };
-    if grant.read_only || grant.namespaces.is_some() {
-        format!(" to {}{keys}", rights(grant.namespaces.as_ref(), grant.read_only))
-    } else {
-        keys.to_owned()
-    }
+    lines.extend(
+        subsystem.controllers.iter().map(|it| format!("  {}", controller(it, definitions))),
+    );
 }
 
 /// What a host may do, such as `only read namespaces 1, 2`.
@@ -232,11 +228,15 @@ fn counters(counters: &Counters) -> String {
     format!("reads {reads} ({read}), writes {writes} ({written}), media errors {media_errors}")
 }
 
-fn registrants(reservations: &Reservations) -> impl Iterator<Item = String> {
+fn registrants(
+    reservations: &Reservations,
+    definitions: &Definitions<'_>,
+) -> impl Iterator<Item = String> {
     let rtype = reservations.kind.and_then(|rtype| usize::from(rtype).checked_sub(1));
     let rtype = rtype.and_then(|index| RESERVATION_TYPES.get(index));
     reservations.registrants.iter().map(move |it| {
-        let host = it.host_nqn.clone().unwrap_or_else(|| format!("host ID {}", it.host_id));
+        let name = it.host_nqn.as_deref().map(|nqn| definitions.name(nqn).to_owned());
+        let host = name.unwrap_or_else(|| format!("host ID {}", it.host_id));
         match rtype.filter(|_| it.holder) {
             Some(rtype) => format!("    reserved by {host} with key {}: {rtype}", it.key),
             None => format!("    registered: {host} with key {}", it.key),
@@ -244,11 +244,18 @@ fn registrants(reservations: &Reservations) -> impl Iterator<Item = String> {
     })
 }
 
-fn controller(controller: &Controller) -> String {
+fn controller(controller: &Controller, definitions: &Definitions<'_>) -> String {
     let Controller { id, host_nqn, transport, peer, io_queues, .. } = controller;
-    let proof = if controller.authenticated { ", authenticated" } else { "" };
+    let name = definitions.name(host_nqn);
+    let mut proof = String::from(if controller.encrypted { ", encrypted" } else { "" });
+    proof.extend(controller.authenticated.then_some(", authenticated"));
+    proof += match controller.key {
+        Some(KeyAge::Old) => ", with its OLD key",
+        Some(KeyAge::Removed) => ", with a REMOVED key",
+        Some(KeyAge::Current) | None => "",
+    };
     let text = format!(
-        "controller {id}: {host_nqn} at {peer} over {transport}{proof}, I/O queues {io_queues}"
+        "controller {id}: {name} at {peer} over {transport}{proof}, I/O queues {io_queues}"
     );
     let mut cores = BTreeMap::<usize, usize>::new();
     for queue in controller.queues.iter().filter(|queue| queue.id != 0) {

@@ -71,8 +71,7 @@ pub fn volumes(volumes: &[Volume]) -> Vec<String> {
             (None, true) => "idle",
             (None, false) => "in use",
         };
-        let (size, hosts) =
-            (Size(it.size_bytes).to_string(), few_hosts(&Vec::from_iter(it.hosts.keys())));
+        let (size, hosts) = (Size(it.size_bytes).to_string(), hosts(it));
         [
             it.name.to_string(),
             it.pool.clone(),
@@ -88,7 +87,7 @@ pub fn volumes(volumes: &[Volume]) -> Vec<String> {
 
 pub fn snapshots(snapshots: &[Volume]) -> Vec<String> {
     let row = |it: &Volume| {
-        let hosts = few_hosts(&Vec::from_iter(it.hosts.keys()));
+        let hosts = hosts(it);
         [
             it.name.to_string(),
             it.pool.clone(),
@@ -99,6 +98,11 @@ pub fn snapshots(snapshots: &[Volume]) -> Vec<String> {
         ]
     };
     table(["NAME", "POOL", "SIZE", "TAKEN", "HOSTS", "LABELS"], snapshots.iter().map(row))
+}
+
+fn hosts(volume: &Volume) -> String {
+    let names = volume.hosts.keys().map(|host| volume.host_names.get(host).unwrap_or(host));
+    few_hosts(&Vec::from_iter(names.map(String::as_str)))
 }
 
 fn labels(volume: &Volume) -> String {
@@ -121,6 +125,7 @@ pub fn volume(it: &Volume) -> Vec<String> {
     rows.extend(it.shared.then(|| ("shared", "several hosts may write".to_owned())));
     for (host, permission) in &it.hosts {
         let state = if it.connected_hosts.contains(host) { ", connected" } else { "" };
+        let host = it.host_names.get(host).unwrap_or(host);
         rows.push((
             if permission.read_only { "reader" } else { "writer" },
             format!("{host}{state}"),

@@ -107,6 +107,12 @@ impl Import {
         for subsystem in served {
             let own = Vec::from_iter(ports.iter().filter(|it| it.serves(&subsystem.nqn)));
             let is_limited = own.len() < ports.len() && !self.merge_ports;
+            ensure!(
+                is_limited || own.iter().any(|it| !it.tls) || ports.iter().all(|it| it.tls),
+                "{} is served only with TLS, and --merge-ports would serve it in the clear too. \
+                 Leave that flag out",
+                subsystem.nqn
+            );
             subsystems
                 .subsystem(subsystem, is_limited.then_some(&own))
                 .with_context(|| subsystem.nqn.clone())?;
@@ -118,9 +124,9 @@ impl Import {
 /// Saves a key. An existing file is never replaced, and must hold the same key.
 fn save(path: &Path, key: &Key) -> Result<()> {
     if path.exists() {
-        let found = key_file::read(path).context("a file is there already")?;
+        let found = key_file::read::<Key>(path).context("a file is there already")?;
         ensure!(
-            found.key == *key,
+            found.keys.current == *key,
             "that file holds another key. Move it away, or give another --key-dir"
         );
         return Ok(());

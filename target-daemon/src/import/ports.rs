@@ -14,6 +14,7 @@ use crate::config;
 pub struct Port<'a> {
     pub id: u32,
     pub address: Address,
+    pub tls: bool,
     saved: &'a saved::Port,
 }
 
@@ -48,7 +49,8 @@ pub fn choose<'a>(
                 if let Some(twin) = ports.iter().find(|other| other.address == address) {
                     bail!("ports {} and {id} are both {address}. Choose one with --port", twin.id);
                 }
-                ports.push(Port { id, address, saved: port });
+                let tls = has_tls(transport, &port.addr).with_context(|| format!("port {id}"))?;
+                ports.push(Port { id, address, tls, saved: port });
             }
             other => writer.note(format!(
                 "port {id} is left out, because its transport is {}, and not rdma or tcp",
@@ -90,18 +92,28 @@ pub fn write_referrals(ports: &[Port<'_>], writer: &mut ConfigWriter) {
 fn referred(saved::Referral { enable, addr }: &saved::Referral) -> Result<Address> {
     ensure!(enable.as_ref().map_or(Ok(true), |it| it.flag("enable"))?, "it is disabled");
     let transport = addr.text("trtype").filter(|it| ["rdma", "tcp"].contains(it));
+    ensure!(!asks_for_tls(addr), "it asks for TLS, and a referral here cannot say so");
     let address = address(transport.context("its transport is not rdma or tcp")?, addr)?;
     config::referral(&address.to_string()).map_err(anyhow::Error::msg)
 }
 
+fn asks_for_tls(addr: &saved::Group) -> bool {
+    addr.text("tsas").is_some_and(|it| it.starts_with("tls"))
+        || addr.text("treq") == Some("required")
+}
+
+/// Whether a port becomes a listener with TLS. One that asks for any other secure channel is refused.
+fn has_tls(transport: &str, addr: &saved::Group) -> Result<bool> {
+    let is_supported = transport == "tcp" && addr.text("tsas").is_none_or(|it| it == "tls1.3");
+    ensure!(
+        is_supported || !asks_for_tls(addr),
+        "it asks for a secure channel other than TLS 1.3 over TCP. Choose other ports with --port, \
+         or remove its tsas and treq to serve in the clear"
+    );
+    Ok(asks_for_tls(addr))
+}
+
 fn address(transport: &str, addr: &saved::Group) -> Result<Address> {
-    let wants_tls = addr.text("tsas").is_some_and(|it| it.starts_with("tls"));
-    if wants_tls || addr.text("treq") == Some("required") {
-        bail!(
-            "it asks for a secure channel, and this version cannot encrypt. Choose other ports \
-             with --port, or remove its tsas and treq to serve in the clear"
-        );
-    }
     let host = addr.text("traddr").context("it has no traddr. Add its IP address")?;
     let service = addr.text("trsvcid").context("it has no trsvcid. Add one, usually 4420")?;
     let host = match addr.text("adrfam") {
@@ -118,9 +130,24 @@ impl Port<'_> {
     }
 
     pub fn write(&self, served: &[&Subsystem], writer: &mut ConfigWriter) -> Result<()> {
-        let Self { id, address, saved } = self;
+        let Self { id, address, tls, saved } = self;
         writer.table("listener");
         writer.string("address", address);
+        if *tls {
+            writer.key("tls", true);
+            writer.note(format!(
+                "{address} has TLS, and the kernel's keyring does not give up the hosts' TLS keys. \
+                 Save each host's key in a file, and name that as tls_key_file in a [[host]]. \
+                 Until then, only hosts with a DH-HMAC-CHAP key can connect there, by secure \
+                 concatenation"
+            ));
+        }
+        if *tls && saved.addr.text("treq") == Some("not required") {
+            writer.note(format!(
+                "{address} now requires TLS, which the kernel only offered. For hosts that use \
+                 none, add a listener at another port"
+            ));
+        }
 
         // A group that a port doesn't name is inaccessible there, except for the first.
         let mut states = BTreeMap::from([(1, "optimized")]);

@@ -104,6 +104,22 @@ fn access_is_widened_only_on_request() {
 }
 
 #[test]
+fn a_port_with_tls_is_never_served_in_the_clear() {
+    let tls = || Case::new().with("/ports/0/addr/tsas", json!("tls1.3"));
+    for (treq, note) in [("required", "tls_key_file"), ("not required", "now requires TLS")] {
+        let config = tls().with("/ports/0/addr/treq", json!(treq)).config(note);
+        assert_eq!(Vec::from_iter(config.listeners.iter().map(|it| it.tls)), [false, true]);
+    }
+    let mut case = tls()
+        .with("/subsystems/-", json!({ "nqn": "secret" }))
+        .with("/ports/0/subsystems/-", json!("secret"));
+    let listeners = case.config("keyring").subsystems[1].listeners.clone();
+    assert_eq!(listeners, Some(vec!["tcp://192.0.2.1:4420".parse().unwrap()]));
+    case.import.merge_ports = true;
+    assert!(case.refusal().contains("secret is served only with TLS"));
+}
+
+#[test]
 fn reservations_are_dropped_only_on_request() {
     let saved = Case::new().with("/subsystems/0/namespaces/2/resv/enable", json!("1"));
     let running = Case::new().running(&format!("subsystems/{NQN}/namespaces/1/resv_enable"), "1");
@@ -136,7 +152,8 @@ fn what_cannot_be_kept_safely_is_refused() {
         ("/hosts/0/dhchap/key", json!(Key::generate(None).reveal()), "--key-dir"),
         ("/hosts/0/dhchap/key", json!("DHHC-1:00:secret:"), "damaged"),
         ("/hosts/0/dhchap/ctrl_key", json!("DHHC-1:00:secret:"), "damaged"),
-        ("/ports/0/addr/tsas", json!("tls1.3"), "port 2: it asks for a secure channel"),
+        ("/ports/1/addr/tsas", json!("tls1.3"), "port 1: it asks for a secure channel"),
+        ("/ports/0/addr/tsas", json!("tls1.2"), "port 2: it asks for a secure channel"),
         ("/ports/1/addr/treq", json!("required"), "port 1: it asks for a secure channel"),
         ("/ports/1/addr/adrfam", json!("ib"), "ipv4 or ipv6"),
         ("/ports/1/addr/trtype", json!("tcp"), "ports 1 and 2 are both"),
@@ -226,11 +243,12 @@ fn keys_go_into_private_files_and_replace_none() {
         .chain(&writer.keys)
         .for_each(|(path, key)| save(path.as_ref(), key).unwrap());
     let config = case.config("durable");
-    let files = config.subsystems[0].grants[&HOST.parse().unwrap()].key_files.clone().unwrap();
-    assert!(save(&files.host, &controller).unwrap_err().to_string().contains("--key-dir"));
-    for (path, key) in [(files.host, own), (files.controller.unwrap(), controller)] {
-        let file = key_file::read(&path).unwrap();
-        assert_eq!((file.key, file.warning), (key, None));
+    let files = config.subsystems[0].grants[&HOST.parse().unwrap()].key_files.clone();
+    let host = files.dhchap.unwrap();
+    assert!(save(&host, &controller).unwrap_err().to_string().contains("--key-dir"));
+    for (path, key) in [(host, own), (files.controller.unwrap(), controller)] {
+        let file = key_file::read::<Key>(&path).unwrap();
+        assert_eq!((file.keys, file.warning), (key.into(), None));
     }
 }
 

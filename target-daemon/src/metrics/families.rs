@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::{fmt, iter};
 
 use farblock_backend::drive::health::WARNINGS;
-use farblock_target_api::status::{Caps, Counters, Drive, Latency, Namespace, Status, Subsystem};
+use farblock_target_api::status::{
+    Caps, Counters, DefinedHost, Drive, Grant, Latency, Namespace, Status, Subsystem,
+};
 use farblock_target_api::volume::Pool;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
@@ -13,6 +15,8 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use Value::{Counter, Gauge, Histogram, Microseconds};
+
+const LOCKED_OUT: &str = "1 if its key files are of no use";
 
 /// Most samples of a namespace have the same labels, and share them.
 type Labels = Arc<Vec<(&'static str, String)>>;
@@ -77,9 +81,20 @@ impl Scrape {
                 self.add("ana_info", "The state of an ANA group at a listener", &own, Gauge(1.0));
             }
         }
+        status.hosts.iter().for_each(|host| self.host(host));
         status.pools.iter().for_each(|pool| self.pool(pool));
         status.subsystems.iter().for_each(|subsystem| self.subsystem(subsystem));
         status.drives.iter().for_each(|drive| self.drive(drive));
+    }
+
+    fn host(&mut self, host: &DefinedHost) {
+        let labels = with(&Labels::default(), "host", &host.nqn);
+        if let Some(name) = &host.name {
+            self.add("host_info", "Its short name", &with(&labels, "name", name), Gauge(1.0));
+        }
+        if host.key_file.is_some() || host.tls_key_file.is_some() || host.key_error.is_some() {
+            self.add("host_locked_out", LOCKED_OUT, &labels, flag(host.key_error.is_some()));
+        }
     }
 
     fn pool(&mut self, it: &Pool) {
@@ -118,15 +133,24 @@ impl Scrape {
         for host in &subsystem.connected_hosts {
             let labels = with(&labels, "host", &host.nqn);
             let own = subsystem.controllers.iter().filter(|it| it.host_nqn == host.nqn);
-            self.add("host_controllers", "Its controllers", &labels, Gauge(own.count() as f64));
+            let encrypted = own.clone().filter(|it| it.encrypted).count();
+            let old = own.clone().filter(|it| it.has_old_key()).count();
+            for (name, help, count) in [
+                ("host_controllers", "Its controllers", own.count()),
+                ("host_encrypted_controllers", "Its controllers that have TLS", encrypted),
+                ("host_old_key_controllers", "Its controllers whose key has been replaced", old),
+            ] {
+                self.add(name, help, &labels, Gauge(count as f64));
+            }
             self.traffic("host", &labels, &host.counters, host.caps);
             for own in &host.namespaces {
                 self.totals("host_namespace", &with(&labels, "nsid", own.id), &own.counters);
             }
         }
-        for (host, grant) in subsystem.grants.iter().filter(|it| it.1.key_file.is_some()) {
+        let has_key = |it: &Grant| it.key_file.is_some() || it.tls_key_file.is_some();
+        for (host, grant) in subsystem.grants.iter().filter(|it| has_key(it.1)) {
             let (labels, value) = (with(&labels, "host", host), flag(grant.key_error.is_some()));
-            self.add("host_locked_out", "1 if its key files are of no use", &labels, value);
+            self.add("host_locked_out", LOCKED_OUT, &labels, value);
         }
     }
 

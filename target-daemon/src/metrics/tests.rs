@@ -44,6 +44,7 @@ fn status(path: &str) -> Status {
     Status {
         latency_bounds_us: vec![16, 32, 64],
         listeners: vec![Listener { ana: [(1, String::new())].into(), ..Listener::default() }],
+        hosts: vec![DefinedHost { name: Some(String::new()), ..DefinedHost::default() }],
         pools: vec![Default::default()],
         subsystems: vec![subsystem],
         drives: vec![Drive { health, ..Drive::default() }],

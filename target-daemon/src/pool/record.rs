@@ -13,7 +13,7 @@ use farblock_target_core::export::{Limits, NamespaceExport};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::config::VOLUME_PREFIX;
+use crate::config::{GROUP_PREFIX, VOLUME_PREFIX};
 
 const VERSION: u64 = 1;
 
@@ -42,6 +42,7 @@ pub struct Record {
     pub size_bytes: u64,
     pub block_size: u32,
     pub shared: bool,
+    /// By NQN or `@GROUP`.
     pub hosts: BTreeMap<String, Permission>,
     pub max_iops: Option<NonZeroU64>,
     pub max_bandwidth: Option<NonZeroU64>,
@@ -133,6 +134,10 @@ impl Record {
 
     pub fn limits(&self) -> Limits {
         Limits { iops: self.max_iops, bytes_per_second: self.max_bandwidth }
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.hosts.keys().any(|host| host.starts_with(GROUP_PREFIX))
     }
 
     pub fn writers(&self) -> impl Iterator<Item = &String> {

@@ -15,10 +15,9 @@ use farblock_fabric::Endpoint;
 use farblock_nvme::Nqn;
 use farblock_target_api::{Error, Outcome};
 use farblock_target_core::NewListeners;
-use farblock_target_core::export::{NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{Hosts, NamespaceExport, SubsystemExport};
 use tracing::{info, warn};
 
-use super::Reconciler;
 use super::describe::describe;
 use super::load::intent_log::{ExpectedNamespace, IntentLog};
 use super::load::{self, CHANGE_DRIVE_TIMEOUT, Loader, OpenDrive, Outage, Trigger};
@@ -27,6 +26,7 @@ use super::plan::{Plan, plan};
 use super::resize::Resize;
 use super::served::Served;
 use super::start::check_machine;
+use super::{Reconciler, hosts};
 use crate::config::{Config, File, Listener};
 use crate::metrics;
 use crate::state::State;
@@ -57,7 +57,7 @@ impl Reconciler {
         if has_folder && must_save && is_call {
             loader.undo.intent_log = Some(IntentLog::new(self.folder.clone(), edited));
         }
-        let mut plan = plan(old, Some(&self.target), options, &mut loader)?;
+        let mut plan = plan(old, Some((&self.target, &self.volumes)), options, &mut loader)?;
         if matches!(options.recheck, Recheck::Retry(_)) && plan.offline.len() == old.offline.len() {
             self.update_outages(plan.offline);
             return Ok(Outcome::default());
@@ -69,12 +69,13 @@ impl Reconciler {
 
         let (kept, outgoing) = match_listeners(old, &config);
         let is_reload = matches!(options.recheck, Recheck::Everything);
-        let mut new = old.after(&mut loader, &plan.exports, take(&mut plan.offline), is_reload);
+        let mut new = old.after(&mut loader, &mut plan, is_reload);
         let endpoints =
             |kept: &Option<usize>| kept.map_or(Vec::new(), |it| old.endpoints[it].clone());
         new.endpoints = kept.iter().map(endpoints).collect();
         let volume_settings = new.volume_settings();
-        self.volumes.check_keys(&volume_settings, &config)?;
+        let deleted = options.recheck.deleted_host();
+        self.volumes.check_keys(&volume_settings, &config, deleted)?;
         let mut pools =
             self.volumes.prepare_pools(&old.config.pools, &config.pools, options.flags)?;
         let warnings = [take(&mut loader.warnings), take(&mut pools.warnings)].concat();
@@ -85,6 +86,9 @@ impl Reconciler {
         if dry_run {
             incoming.iter().try_for_each(|listener| listener.address.resolve().map(drop))?;
             outcome.changes.extend(describe(old, &new, &kept, &plan));
+            if let Some(host) = deleted {
+                self.volumes.revoke_all(host, true, &mut outcome.changes)?;
+            }
             self.retire(&new, &mut loader.state, options, &mut outcome)?;
             return Ok(outcome);
         }
@@ -106,6 +110,14 @@ impl Reconciler {
             saved => saved?,
         }
         plan.resizes.iter().try_for_each(|it| it.log_shrink(&mut loader.undo))?;
+        // After a crash, the host must stay out of the volumes that still have a grant for it.
+        if has_folder && deleted.is_some() {
+            let keyed = &old.keyed_hosts() | &new.keyed_hosts();
+            _ = loader
+                .state
+                .save_keyed_hosts(&self.folder, keyed)
+                .inspect_err(|it| warn!("{it:#}"));
+        }
         // This is the commit point.
         let folder = files.map(|(old, new)| new.replace(old)).transpose()?.flatten();
 
@@ -123,8 +135,14 @@ impl Reconciler {
         }
         self.commit((old, &new), plan, listeners, options, &mut record_fault);
         drop(intent_log);
+        if let Some(host) = deleted {
+            record_fault(self.volumes.revoke_all(host, false, &mut outcome.changes));
+        }
         record_fault(self.volumes.configure(volume_settings));
         record_fault(self.volumes.commit_pools(pools));
+        let locked_out = new.forget_deleted_hosts(&self.volumes);
+        outcome.warnings.extend(locked_out.into_iter().filter(|_| is_reload || deleted.is_some()));
+        record_fault(self.target.set_hosts(Hosts::clone(&new.hosts)).map_err(Into::into));
         record_fault(self.retire(&new, &mut state, options, &mut outcome));
         self.served.store(Arc::new(new));
         outcome.changes.iter().for_each(|change| info!("changed: {change}"));
@@ -171,6 +189,8 @@ impl Reconciler {
         record_fault: &mut impl FnMut(Result<()>),
     ) {
         let target = &self.target;
+        let hosts = hosts::during_change(&old.hosts, &new.hosts);
+        record_fault(target.set_hosts(hosts).map_err(Into::into));
         // The target has the offline namespaces that come back unchanged, and only activates them.
         let mut arrivals = plan.taken_over;
         for SubsystemExport { nqn, namespaces, .. } in &plan.exports {
@@ -181,7 +201,7 @@ impl Reconciler {
             }
         }
         record_fault(self.remove_changed_placeholders(old, new));
-        let drained = self.reconfigure(new.with_offline(plan.exports));
+        let drained = self.reconfigure(new.with_offline(plan.exports), &new.hosts);
         let sizes = BTreeMap::from_iter(old.online().map(|(_, it)| (it.uuid, it.geometry.bytes())));
         for (_, export) in new.online() {
             let bytes = export.geometry.bytes();
@@ -236,7 +256,7 @@ impl Reconciler {
             without.offline.remove(&(nqn.clone(), export.id));
         }
         if without.offline.len() < old.offline.len() {
-            self.reconfigure(without.visible_exports())?;
+            self.reconfigure(without.visible_exports(), &old.hosts)?;
         }
         Ok(())
     }
@@ -254,7 +274,8 @@ impl Reconciler {
         }
         state.retire_all_but(&new.config);
         if !options.flags.dry_run
-            && let Err(error) = state.save(&self.folder)
+            && let Err(error) = (state.save(&self.folder))
+                .and_then(|()| state.save_keyed_hosts(&self.folder, new.keyed_hosts()))
         {
             outcome.warnings.push(format!("{error:#}. The next change or start tries again"));
         }
@@ -319,7 +340,7 @@ fn changed_namespaces(old: &Served, config: &Config, resizes: &[Resize]) -> Vec<
 /// For each new listener, the index of the same old one. Also the endpoints of the old listeners
 /// that are to close.
 fn match_listeners(old: &Served, new: &Config) -> (Vec<Option<usize>>, Vec<Endpoint>) {
-    let socket = |it: &Listener| (it.address.clone(), it.network, it.is_discovery_only);
+    let socket = |it: &Listener| (it.address.clone(), it.network, it.is_discovery_only, it.tls);
     let mut left = Vec::from_iter(0..old.endpoints.len());
     let kept = new.listeners.iter().map(|listener| {
         let found =

@@ -4,16 +4,23 @@ use std::collections::BTreeSet;
 
 use farblock_fabric::Size;
 use farblock_nvme::Nqn;
-use farblock_target_core::export::{Access, Grant, Limits, NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{
+    Access, Grant, HostKeys, Limits, NamespaceExport, SubsystemExport,
+};
 
 use super::plan::Plan;
 use super::served::Served;
-use crate::config::{Listener, Subsystem};
+use crate::config::{Host, Listener, Subsystem};
 use crate::display::{self, limit};
 
 /// `kept` has, for each new listener, the index of the same old one.
 pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan) -> Vec<String> {
     let mut lines = Vec::new();
+    definitions(old, new, &mut lines);
+    let title = |host: &Nqn| {
+        let defined = if new.config.hosts.get(host).is_some() { new } else { old };
+        format!("host {}", defined.config.hosts.name_of(host))
+    };
     for export in old.exports.iter().filter(|it| new.export(&it.nqn).is_none()) {
         lines.push(format!("remove subsystem {}", export.nqn));
     }
@@ -25,10 +32,11 @@ pub fn describe(old: &Served, new: &Served, kept: &[Option<usize>], plan: &Plan)
     for (subsystem, export) in new.subsystems() {
         let (before, first) = (old.export(&export.nqn), lines.len());
         lines.extend(before.is_none().then(|| format!("add subsystem {}", export.nqn)));
-        hosts(before, export, &mut lines);
         let earlier = old.config.subsystem(&export.nqn);
+        groups(earlier, subsystem, &export.nqn, &mut lines);
+        hosts((before, export), new, &title, &mut lines);
         for (host, _) in subsystem.grants.iter().filter(|it| it.1.allow_no_key) {
-            let line = keyless(&format!("host {host} of {}", export.nqn));
+            let line = keyless(&format!("{} of {}", title(host), export.nqn));
             let was_so =
                 earlier.and_then(|it| it.grants.get(host)).is_some_and(|it| it.allow_no_key);
             lines.extend((!was_so && !lines[first..].contains(&line)).then_some(line));
@@ -78,20 +86,67 @@ fn listeners(old: &Served, new: &Served, kept: &[Option<usize>], lines: &mut Vec
 }
 
 /// The settings of a listener that only a new socket can change.
-fn settings(Listener { network, is_discovery_only, .. }: &Listener) -> String {
+fn settings(Listener { network, is_discovery_only, tls, .. }: &Listener) -> String {
     let mut text = String::from(if *is_discovery_only { ", for discovery only" } else { "" });
+    text.extend(tls.then_some(", with TLS"));
     text.extend(network.tos.map(|tos| format!(", tos {tos}")));
     text.extend(network.ack_timeout.map(|time| format!(", ack_timeout {time}")));
     text
 }
 
-fn hosts(old: Option<&SubsystemExport>, new: &SubsystemExport, lines: &mut Vec<String>) {
+fn definitions(old: &Served, new: &Served, lines: &mut Vec<String>) {
+    let (before, after) = (&old.config.hosts, &new.config.hosts);
+    match (old.config.require_keys, new.config.require_keys) {
+        (false, true) => lines.push("refuse every host that has no key".to_owned()),
+        (true, false) => lines.push("stop refusing hosts that have no key".to_owned()),
+        _ => {}
+    }
+    for Host { nqn, .. } in before.iter().filter(|it| after.get(&it.nqn).is_none()) {
+        lines.push(format!("remove host {}", before.name_of(nqn)));
+    }
+    for host @ Host { nqn, .. } in after.iter() {
+        let (name, earlier) = (format!("host {}", after.name_of(nqn)), before.get(nqn));
+        match earlier {
+            None if host.name.is_none() => lines.push(format!("define {name}")),
+            None => lines.push(format!("define {name}: {nqn}")),
+            Some(earlier) if earlier.name != host.name => {
+                lines.push(format!("rename host {} to {}", before.name_of(nqn), after.name_of(nqn)))
+            }
+            Some(_) => {}
+        }
+        if before.groups_of(nqn) != host.groups {
+            let groups = match &host.groups[..] {
+                [] => "no group".to_owned(),
+                [only] => format!("group {only}"),
+                all => format!("groups {}", all.join(", ")),
+            };
+            lines.push(format!("put {name} in {groups}"));
+        }
+        let [was, is] = [old, new].map(|it| it.hosts.by_nqn.get(nqn).cloned().unwrap_or_default());
+        lines.extend(keys(&name, (&was.keys, &was.suspended), (&is.keys, &is.suspended)));
+    }
+}
+
+fn groups(old: Option<&Subsystem>, new: &Subsystem, nqn: &Nqn, lines: &mut Vec<String>) {
+    let before = BTreeSet::from_iter(old.into_iter().flat_map(Subsystem::groups));
+    let after = BTreeSet::from_iter(new.groups());
+    let removed = before.difference(&after);
+    lines.extend(removed.map(|group| format!("stop allowing group {group} to use {nqn}")));
+    lines.extend(after.difference(&before).map(|it| format!("allow group {it} to use {nqn}")));
+}
+
+/// `served` has `new`, and `title` gives words such as `host node1`.
+fn hosts(
+    (old, new): (Option<&SubsystemExport>, &SubsystemExport),
+    served: &Served,
+    title: &dyn Fn(&Nqn) -> String,
+    lines: &mut Vec<String>,
+) {
     let allowed = |access: &Access| match access {
         Access::AnyHost => BTreeSet::from([None]),
         Access::Hosts(hosts) => hosts.iter().cloned().map(Some).collect(),
     };
-    let name =
-        |host: &Option<Nqn>| host.as_ref().map_or("any host".into(), |it| format!("host {it}"));
+    let name = |host: &Option<Nqn>| host.as_ref().map_or("any host".into(), title);
     let (nqn, before, after) =
         (&new.nqn, old.map(|it| allowed(&it.access)).unwrap_or_default(), allowed(&new.access));
     let removed = before.difference(&after);
@@ -108,26 +163,40 @@ fn hosts(old: Option<&SubsystemExport>, new: &SubsystemExport, lines: &mut Vec<S
     }
     for host in after.iter().flatten() {
         let of = |it: &SubsystemExport| it.grants.get(host).cloned().unwrap_or_default();
-        grant(&format!("host {host} of {nqn}"), old.map(of).unwrap_or_default(), of(new), lines);
+        let (name, is_defined) =
+            (format!("{} of {nqn}", title(host)), served.config.hosts.has_keys(host));
+        grant(&name, (old.map(of).unwrap_or_default(), of(new)), is_defined, lines);
     }
     let (old, new) = (old.map(|it| it.host_limits.clone()).unwrap_or_default(), &new.host_limits);
     lines.extend((old.each != new.each).then(|| limit(&format!("each host of {nqn}"), new.each)));
     for host in after.iter().flatten().filter(|&it| old.own.get(it) != new.own.get(it)) {
-        lines.push(limit(&format!("host {host} of {nqn}"), new.of(host)));
+        lines.push(limit(&format!("{} of {nqn}", title(host)), new.of(host)));
     }
 }
 
-fn grant(name: &str, old: Grant, new: Grant, lines: &mut Vec<String>) {
-    let was_checked = old.keys.is_some() || old.suspended.is_some();
-    match (old.keys, &new.keys) {
-        (None, Some(_)) => lines.push(format!("make {name} prove its key")),
-        (Some(old), Some(new)) if old != *new => lines.push(format!("change the keys of {name}")),
-        (_, None) if was_checked && new.suspended.is_none() => lines.push(keyless(name)),
-        _ => {}
+/// With `is_defined`, the host has keys in its definition.
+fn grant(name: &str, (old, new): (Grant, Grant), is_defined: bool, lines: &mut Vec<String>) {
+    let inherits = |it: &Grant| it.keys.is_empty() && it.suspended.is_none() && !it.allow_no_key;
+    if is_defined && inherits(&new) {
+        lines.extend((!inherits(&old)).then(|| format!("make {name} prove its defined keys")));
+    } else {
+        lines.extend(keys(name, (&old.keys, &old.suspended), (&new.keys, &new.suspended)));
     }
     if (&old.namespaces, old.read_only) != (&new.namespaces, new.read_only) {
         let rights = display::rights(new.namespaces.as_ref(), new.read_only);
         lines.push(format!("let {name} {rights}"));
+    }
+}
+
+/// A host's keys, and why it is locked out if it is.
+type KeyState<'a> = (&'a HostKeys, &'a Option<String>);
+
+fn keys(name: &str, (old, old_fault): KeyState<'_>, (new, fault): KeyState<'_>) -> Option<String> {
+    match (old.is_empty(), new.is_empty()) {
+        (true, false) => Some(format!("make {name} prove its key")),
+        (false, false) => (old != new).then(|| format!("change the keys of {name}")),
+        (true, true) if old_fault.is_none() => None,
+        (_, true) => fault.is_none().then(|| keyless(name)),
     }
 }
 

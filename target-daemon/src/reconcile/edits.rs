@@ -11,9 +11,10 @@ use farblock_target_core::AnaState;
 use farblock_target_core::export::Access;
 use serde_json::{Value, json};
 
+use super::host_edits::{self, check_host};
 use super::options::Recheck;
 use super::served::Served;
-use crate::config::{self, ANA_KEYS, Config, Edit, Listener, Table};
+use crate::config::{ANA_KEYS, Config, Edit, GROUP_PREFIX, KeyFiles, Listener, Table};
 use crate::server::parse_address;
 
 /// A subsystem and an NSID.
@@ -35,6 +36,7 @@ pub fn edits(
             return Ok((Vec::new(), None));
         }
         Action::Remove(item) => {
+            let item = &resolve(served, item);
             match item {
                 Item::Listener(address) => {
                     let is_last = listener(served, &parse_address(address)?).is_some()
@@ -42,11 +44,18 @@ pub fn edits(
                     ensure!(!is_last, "{address} is the only listener. Add another first");
                 }
                 Item::Referral(address) => _ = parse_address(address)?,
-                Item::Host(nqn, _) => ensure!(
-                    served.export(nqn).is_none_or(|it| it.access != Access::AnyHost),
-                    "{nqn} lets any host in. Set allow_any_host = false, and list those that may \
+                Item::DefinedHost(host) => {
+                    *recheck = Recheck::Deleted(host.clone());
+                    return Ok((host_edits::deletion(&served.config, host)?, None));
+                }
+                Item::Host(nqn, host) => {
+                    ensure!(
+                        served.export(nqn).is_none_or(|it| it.access != Access::AnyHost),
+                        "{nqn} lets any host in. Set allow_any_host = false, and list those that may \
                      stay"
-                ),
+                    );
+                    host_edits::check_removal(served, nqn, host)?;
+                }
                 Item::Pool(_) | Item::Subsystem(_) | Item::Namespace(..) => {}
             }
             let found = locate(served, item).ok().filter(|it| it.1);
@@ -61,8 +70,8 @@ pub fn edits(
             *recheck = Recheck::Group(ana.group);
             return Ok((ana_edits(served, &with_ana(served, ana)?), None));
         }
-        Action::Put(item, keys) => (item.clone(), keys.clone(), false),
-        Action::Patch(item, keys) => (item.clone(), keys.clone(), true),
+        Action::Put(item, keys) => (resolve(served, item), keys.clone(), false),
+        Action::Patch(item, keys) => (resolve(served, item), keys.clone(), true),
         Action::Append(nqn, keys) => {
             (Item::Namespace(nqn.clone(), id_for(served, nqn, keys)?.into()), keys.clone(), false)
         }
@@ -80,25 +89,49 @@ pub fn edits(
         }
     };
     let (table, exists) = locate(served, &item)?;
-    if let Item::Host(nqn, host) = &item {
-        if keys.iter().any(|it| it.0.starts_with("dhchap_")) {
-            *recheck = Recheck::Keys(nqn.clone(), host.clone());
+    let sets_keys = keys.iter().any(|it| KeyFiles::SETTINGS.contains(&&*it.0));
+    let (mut fixed, mut others) = (vec!["host", "namespace"], Vec::new());
+    match &item {
+        Item::Host(nqn, host) => {
+            if sets_keys {
+                *recheck = Recheck::Keys(Some(nqn.clone()), host.clone());
+            }
+            if !exists && !must_exist && !host.as_str().starts_with(GROUP_PREFIX) {
+                check_host(host)?;
+                served.config.hosts.check_known(host).map_err(|it| InvalidRequest.with(it))?;
+            }
+            host_edits::add_implied(&served.config, (nqn, host), &mut keys, must_exist);
+            fixed.extend(["nqn", "name", "group"]);
         }
-        if !exists {
-            check_host(host)?;
+        Item::DefinedHost(host) => {
+            if sets_keys {
+                *recheck = Recheck::Keys(None, host.clone());
+            }
+            others = host_edits::renaming(&served.config, host, &keys);
         }
-        keys.extend(implied_keys(served, (nqn, host), &keys, must_exist));
+        _ => {}
     }
     let (name, value) = naming_key(&item)?;
     ensure!(exists || !must_exist, Error::not_found(&item));
-    if let Some((key, _)) = keys.iter().find(|it| [name, "host", "namespace"].contains(&&*it.0)) {
+    if let Some((key, _)) = keys.iter().find(|it| it.0 == name || fixed.contains(&&*it.0)) {
         let message = format!("{key}: this is set by the call's path, not by its body");
         bail!(InvalidRequest.with(message));
     }
     // An existing table keeps its name, since a call may name a listener by its bound address.
     let name = (!exists).then(|| (name.to_owned(), value));
     let namespace = if let Item::Namespace(nqn, id) = item { Some((nqn, id.0)) } else { None };
-    Ok((vec![Edit::Set(table, name.into_iter().chain(keys).collect())], namespace))
+    others.push(Edit::Set(table, name.into_iter().chain(keys).collect()));
+    Ok((others, namespace))
+}
+
+/// `item`, with a host's NQN in place of its short name.
+fn resolve(served: &Served, item: &Item) -> Item {
+    let nqn_of = |host| served.config.hosts.resolve(host).clone();
+    match item {
+        Item::DefinedHost(host) => Item::DefinedHost(nqn_of(host)),
+        Item::Host(nqn, host) => Item::Host(nqn.clone(), nqn_of(host)),
+        other => other.clone(),
+    }
 }
 
 /// The key that names `item` in its table, with its value.
@@ -107,56 +140,43 @@ fn naming_key(item: &Item) -> Result<(&'static str, Value)> {
         Item::Listener(address) | Item::Referral(address) => {
             ("address", json!(parse_address(address)?.to_string()))
         }
-        Item::Subsystem(nqn) | Item::Host(_, nqn) => ("nqn", json!(nqn.as_str())),
+        Item::Subsystem(nqn) | Item::DefinedHost(nqn) => ("nqn", json!(nqn.as_str())),
+        Item::Host(_, host) => match host.as_str().strip_prefix(GROUP_PREFIX) {
+            Some(group) => ("group", json!(group)),
+            None => ("nqn", json!(host.as_str())),
+        },
         Item::Pool(name) => ("name", json!(name)),
         Item::Namespace(_, id) => ("id", json!(id.0)),
     })
 }
 
-fn check_host(host: &Nqn) -> Result<(), Error> {
-    let checked = config::host_nqn(host.as_str());
-    checked.map(drop).map_err(|fault| InvalidRequest.with(format!("host {host}: {fault}")))
-}
-
-/// Further keys for a host's table that `keys` imply. A host that is added without saying whether
-/// it has a key gets the key files that it has in other subsystems, if those agree.
-fn implied_keys(served: &Served, (nqn, host): (&Nqn, &Nqn), keys: &Keys, is_patch: bool) -> Keys {
-    const CONTROLLER: &str = "dhchap_controller_key_file";
-    let given = |name: &str| keys.iter().find(|it| it.0 == name).map(|it| &it.1);
-    match (given("dhchap_key_file"), given("allow_no_key")) {
-        (Some(Value::String(_)), None) => return vec![("allow_no_key".into(), Value::Null)],
-        (None, None) if !is_patch => {}
-        _ => return Keys::new(),
-    }
-    let own = served.config.subsystem(nqn).and_then(|it| it.grants.get(host));
-    let mut others =
-        served.config.subsystems.iter().filter_map(|it| it.grants.get(host)?.key_files.as_ref());
-    let Some(files) = others.next().filter(|&first| others.all(|it| it == first)) else {
-        return Keys::new();
-    };
-    if own.is_some_and(|it| it.key_files.is_some() || it.allow_no_key) {
-        return Keys::new();
-    }
-    let controller = files.controller.as_ref().filter(|_| given(CONTROLLER).is_none());
-    let key = |name: &str, path: &Path| (name.to_owned(), path.to_string_lossy().into());
-    let mut implied = vec![key("dhchap_key_file", &files.host)];
-    implied.extend(controller.map(|path| key(CONTROLLER, path)));
-    implied
-}
-
 /// A warning for a call that has succeeded, but was probably mistyped.
 pub fn typo_warning(served: &Served, action: &Action) -> Option<String> {
+    let is_odd = |nqn: &Nqn| !nqn.as_str().starts_with("nqn.");
+    let is_odd_host = |host: &Nqn| {
+        let defined = &served.config.hosts;
+        let is_group = host.as_str().starts_with(GROUP_PREFIX);
+        is_odd(host) && !is_group && defined.get(defined.resolve(host)).is_none()
+    };
+    let unusual = |nqn| {
+        Some(format!(
+            "{nqn} is not in the usual form, such as nqn.2026-12.org.example:name, which some \
+             peers demand"
+        ))
+    };
     match action {
-        Action::Remove(item) if !locate(served, item).is_ok_and(|it| it.1) => {
+        // A host that has no definition may still have had tables in subsystems.
+        Action::Remove(Item::DefinedHost(host))
+            if served.config.subsystems.iter().any(|it| it.table_of(host).is_some()) =>
+        {
+            None
+        }
+        Action::Remove(item) if !locate(served, &resolve(served, item)).is_ok_and(|it| it.1) => {
             Some(format!("there was no {item}"))
         }
-        Action::Put(Item::Subsystem(nqn) | Item::Host(_, nqn), _)
-            if !nqn.as_str().starts_with("nqn.") =>
-        {
-            Some(format!(
-                "{nqn} is not in the usual form, such as nqn.2026-12.org.example:name, which some \
-                 peers demand"
-            ))
+        Action::Put(Item::Subsystem(nqn), _) if is_odd(nqn) => unusual(nqn),
+        Action::Put(Item::DefinedHost(host) | Item::Host(_, host), _) if is_odd_host(host) => {
+            unusual(host)
         }
         _ => None,
     }
@@ -179,12 +199,13 @@ fn locate(served: &Served, item: &Item) -> Result<(Table, bool)> {
         Item::Pool(name) => {
             at(served.config.pools.position(name), served.config.pools.len(), &Table::Pool)
         }
+        Item::DefinedHost(host) => {
+            at(served.config.hosts.position(host), served.config.hosts.len(), &Table::DefinedHost)
+        }
         Item::Subsystem(nqn) => at(served.position(nqn), served.exports.len(), &Table::Subsystem),
         Item::Host(nqn, host) => {
             let (subsystem, own) = served.named(nqn)?;
-            let hosts = if let Access::Hosts(hosts) = &own.access { &hosts[..] } else { &[] };
-            let found = hosts.iter().position(|it| it == host);
-            at(found, hosts.len(), &|index| Table::Host { subsystem, index })
+            at(own.table_of(host), own.grantees.len(), &|index| Table::Host { subsystem, index })
         }
         Item::Namespace(nqn, id) => {
             let (subsystem, own) = served.named(nqn)?;

@@ -103,12 +103,15 @@ impl Reconciler {
 
     fn dependents(&self, nqn: &Nqn, id: u32, controllers: &[&ControllerInfo]) -> Vec<Dependent> {
         let reservations = self.target.reservations(nqn, id).unwrap_or_default();
+        let served = self.served();
         let holders = reservations.keys.keys().filter(|host| reservations.is_holder(host));
         let mut all = Vec::new();
         for holder in holders.copied().map(Uuid::from_bytes) {
             let host = controllers.iter().find(|it| it.host_id == holder).map(|it| it.host.clone());
             let description = match &host {
-                Some(host) => format!("host {host}, which has reserved it"),
+                Some(host) => {
+                    format!("host {}, which has reserved it", served.config.hosts.name_of(host))
+                }
                 None => format!("the absent host with ID {holder}, which has reserved it"),
             };
             all.push(Dependent { host, description, needs: Permission::Write });
@@ -120,7 +123,8 @@ impl Reconciler {
                 false => (Permission::Read, "is reading it"),
             };
             if all.iter().all(|it| it.host.as_ref() != Some(&host)) {
-                let description = format!("host {host}, which {usage}");
+                let description =
+                    format!("host {}, which {usage}", served.config.hosts.name_of(&host));
                 all.push(Dependent { host: Some(host), description, needs });
             }
         }

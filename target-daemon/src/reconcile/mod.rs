@@ -4,8 +4,8 @@
 //!
 //! | Step | Module |
 //! |---|---|
-//! | A call becomes a new configuration | `request`, `edits` |
-//! | It is compared with what is served, and checked | `plan`, `immutable`, `in_use`, `keys` |
+//! | A call becomes a new configuration | `request`, `edits`, `host_edits` |
+//! | It is compared with what is served, and checked | `plan`, `immutable`, `in_use`, `hosts`, `keys` |
 //! | Drives are locked and identified, in a way that can be undone | `load` |
 //! | The state and the configuration file are saved, and the target is told | `commit`, `start` |
 //!
@@ -15,6 +15,8 @@
 mod commit;
 mod describe;
 mod edits;
+mod host_edits;
+mod hosts;
 mod immutable;
 mod in_use;
 mod keys;

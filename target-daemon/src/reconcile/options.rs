@@ -29,8 +29,10 @@ pub enum Recheck {
     Offline,
     /// These offline namespaces, which the daemon is retrying by itself.
     Retry(BTreeSet<(Nqn, u32)>),
-    /// The key files of a subsystem's host.
-    Keys(Nqn, Nqn),
+    /// The key files of a host in a subsystem, or with `None` in its definition.
+    Keys(Option<Nqn>, Nqn),
+    /// The volumes of a host that is removed everywhere.
+    Deleted(Nqn),
     /// The retired drives of a subsystem, or of one NSID, whose state files are to be deleted.
     Forget(Nqn, Option<u32>),
     /// Whether this target should have the drives of an ANA group.
@@ -39,6 +41,25 @@ pub enum Recheck {
     Size { nqn: Nqn, id: u32, is_given: bool },
     /// The drive that a namespace is to adopt.
     Drive(Nqn, u32, Adoption),
+}
+
+impl Recheck {
+    /// Whether to read the key files of a host in a subsystem, or with `None` in its definition.
+    pub fn rereads_keys(&self, subsystem: Option<&Nqn>, host: &Nqn) -> bool {
+        match self {
+            Self::Keys(nqn, named) => (nqn.as_ref(), named) == (subsystem, host),
+            other => matches!(other, Self::Everything),
+        }
+    }
+
+    /// A start locks out only the host that has a fault. A live change that adds one is refused.
+    pub fn may_lock_out(&self) -> bool {
+        matches!(self, Self::Start { is_strict: false, .. })
+    }
+
+    pub fn deleted_host(&self) -> Option<&Nqn> {
+        if let Self::Deleted(host) = self { Some(host) } else { None }
+    }
 }
 
 impl From<Recheck> for ChangeOptions {

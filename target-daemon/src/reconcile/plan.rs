@@ -2,26 +2,29 @@
 //! could notice.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use farblock_nvme::Nqn;
 use farblock_target_api::{Adoption, Error, ErrorCode};
 use farblock_target_core::Target;
-use farblock_target_core::export::{Access, NamespaceExport, Storage, SubsystemExport};
+use farblock_target_core::export::{Access, Hosts, NamespaceExport, Storage, SubsystemExport};
 
 use super::load::{ContentsChanged, Loader, Offline, leads_to};
 use super::options::{ChangeOptions, Recheck};
 use super::resize::{Resize, plan_size};
 use super::served::Served;
-use super::{immutable, keys};
+use super::{hosts, immutable, keys};
 use crate::config::{Namespace, Subsystem};
 use crate::state::LoadRequest;
+use crate::volumes::Volumes;
 
 /// What is to be served, with the drives that it needs already open.
 #[derive(Default)]
 pub struct Plan {
     pub exports: Vec<SubsystemExport>,
+    pub hosts: Arc<Hosts>,
     pub offline: Offline,
     /// The namespaces that leave standby, with their storage.
     pub taken_over: Vec<(Nqn, u32, Option<Storage>)>,
@@ -53,10 +56,10 @@ struct Planner<'a, 'b> {
 }
 
 /// Plans the change from `served` to the configuration of `loader`, which also collects the
-/// warnings. At a start there is no `target` yet.
+/// warnings. At a start nothing is `running` yet.
 pub fn plan(
     served: &Served,
-    target: Option<&Target>,
+    running: Option<(&Target, &Volumes)>,
     options: &ChangeOptions,
     loader: &mut Loader<'_>,
 ) -> Result<Plan> {
@@ -65,7 +68,10 @@ pub fn plan(
     if matches!(options.recheck, Recheck::Forget(..)) {
         served.require_root("forget anything")?;
     }
-    let mut planner = Planner { served, target, options, loader, plan: Plan::default() };
+    let (target, volumes) = running.unzip();
+    let hosts = hosts::plan(served, volumes, &options.recheck, loader)?.into();
+    let plan = Plan { hosts, ..Plan::default() };
+    let mut planner = Planner { served, target, options, loader, plan };
     // What stays comes first, so that nothing new can take its identifiers or its drive.
     let (mut kept, mut loads) = (Vec::new(), Vec::new());
     for (position, subsystem) in config.subsystems.iter().enumerate() {
@@ -123,22 +129,30 @@ impl Planner<'_, '_> {
         }
         let mut export = self.loader.subsystem(wanted, old_export)?;
         let nqn = &export.nqn;
-        if matches!(recheck, Recheck::Start { .. }) && export.access == Access::Hosts(Vec::new()) {
+        if matches!(recheck, Recheck::Start { .. })
+            && export.access == Access::Hosts(Vec::new())
+            && wanted.grantees.is_empty()
+        {
             self.loader.warnings.push(format!(
                 "no host may use {nqn}. Add a [[subsystem.host]], or set allow_any_host = true"
             ));
         }
 
-        let warnings = &mut self.loader.warnings;
+        let (defined, warnings) = (&self.loader.config.hosts, &mut self.loader.warnings);
+        let before = served.config.subsystem(nqn);
+        let is_new = |group: &&String| before.is_none_or(|it| it.groups().all(|it| it != *group));
+        warnings.extend(wanted.groups().filter(is_new).filter_map(|it| defined.empty_group(it)));
         for (host, wanted) in &wanted.grants {
-            let grant = keys::grant(served, (nqn, host), wanted, recheck, warnings)?;
+            let name = defined.name_of(host);
+            let grant = keys::grant(served, (nqn, host, name), wanted, recheck, warnings)?;
             export.grants.insert(host.clone(), grant);
         }
-        if served.config.subsystem(nqn).is_none_or(|old| {
+        if before.is_none_or(|old| {
             !old.granted_ids().eq(wanted.granted_ids())
                 || old.namespaces.len() > wanted.namespaces.len()
         }) {
             for (host, id) in wanted.granted_ids().filter(|it| wanted.namespace(it.1).is_none()) {
+                let host = defined.name_of(host);
                 warnings.push(format!(
                     "{host} may use namespace {id}, and there is none. It will get whichever is \
                      given that ID"

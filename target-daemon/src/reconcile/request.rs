@@ -95,6 +95,12 @@ impl Reconciler {
             outcome.warnings.extend(typo_warning(&served, &change.action));
         }
         report_losses(losses, change.flags, &mut outcome);
+        if let Some(host) = options.recheck.deleted_host().filter(|_| !dry_run) {
+            // A subsystem that allows any host has no reason of its own to close its connections.
+            for it in self.target.controllers().iter().filter(|it| it.host == *host) {
+                self.target.disconnect(&it.subsystem, host).map_err(Error::unfinished)?;
+            }
+        }
         self.stop_withholding((&change.action, change.flags), namespace.as_ref(), &mut outcome)?;
         if let Some((nqn, id)) = namespace.filter(|_| !change.flags.dry_run) {
             let now = self.served();
@@ -194,7 +200,9 @@ impl Reconciler {
     /// Closes a host's connections. This changes no configuration, and so needs no file.
     fn disconnect(&self, only: Option<&Nqn>, host: &Nqn, dry_run: bool) -> Result<Outcome> {
         let served = self.served();
-        let volumes = self.volumes.served();
+        let (defined, volumes) = (&served.config.hosts, self.volumes.served());
+        let host = defined.resolve(host);
+        let name = defined.name_of(host);
         let mut exports = served.exports.iter().chain(volumes.iter().map(|it| &it.export));
         let allowing = exports.clone().filter(|it| it.access.allows(host)).map(|it| &it.nqn);
         let meant = Vec::from_iter(allowing.filter(|&nqn| only.is_none_or(|only| only == nqn)));
@@ -204,12 +212,14 @@ impl Reconciler {
             matches!(&it.access, Access::Hosts(hosts) if hosts.contains(host))
                 || it.grants.contains_key(host)
         };
-        let is_known = exports.any(is_listed) || controllers.iter().any(|it| it.host == *host);
+        let is_known = exports.any(is_listed)
+            || defined.get(host).is_some()
+            || controllers.iter().any(|it| it.host == *host);
         if meant.is_empty() || only.is_none() && !is_known {
             bail!(match only {
                 Some(nqn) => Error::not_found(&Item::Host(nqn.clone(), host.clone())),
                 None => NotFound.with(format!(
-                    "there is no host {host} in any subsystem. See `farblockd status`"
+                    "there is no host {name} in any subsystem. See `farblockd status`"
                 )),
             });
         }
@@ -219,7 +229,7 @@ impl Reconciler {
             // After a failure, the host is still disconnected from the other subsystems.
             match if dry_run { Ok(own.count()) } else { self.target.disconnect(nqn, host) } {
                 Ok(0) => {}
-                Ok(_) => changes.push(format!("disconnect host {host} from {nqn}")),
+                Ok(_) => changes.push(format!("disconnect host {name} from {nqn}")),
                 Err(error) => fault = Some(Error::unfinished(error)),
             }
         }

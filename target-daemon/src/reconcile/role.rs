@@ -59,10 +59,10 @@ impl Reconciler {
         let mut warnings = std::mem::take(&mut loader.warnings);
         warnings.extend(closed);
         warnings.extend(returned.iter().copied().filter_map(lost_copy));
-        match record.as_ref().zip(served.export(nqn)) {
+        match record.as_ref().zip(served.effective_export(nqn)) {
             Some((record, export)) => {
-                withheld = Withheld::new(export, record, init);
-                warnings.extend(withheld.reasons(export));
+                withheld = Withheld::new(&export, record, init);
+                warnings.extend(withheld.reasons(&export, &served.config.hosts));
                 let missing =
                     record.namespaces.keys().filter(|&&it| subsystem.namespace(it).is_none());
                 warnings.extend(missing.map(|id| {
@@ -88,7 +88,7 @@ impl Reconciler {
         if !returned.is_empty() {
             // The target gets the namespaces that were offline, still without their storage.
             self.remove_changed_placeholders(&old, &served)?;
-            self.reconfigure(served.visible_exports())?;
+            self.reconfigure(served.visible_exports(), &served.hosts)?;
             self.served.store(Arc::new(served.clone()));
         }
         if !was_promoted {

@@ -1,15 +1,18 @@
 //! A configuration, and what the daemon has made of it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use farblock_fabric::{Address, Endpoint, Lookup};
 use farblock_nvme::Nqn;
 use farblock_target_api::{Error, ErrorCode, Item};
-use farblock_target_core::export::{Absence, NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{Absence, Grant, Hosts, NamespaceExport, SubsystemExport};
 
 use super::load::{Loader, Offline, Outage, spare_descriptors};
+use super::plan::Plan;
 use super::unresolved::Unresolved;
 use crate::config::{Config, Namespace, Subsystem, is_volume};
 use crate::state::UsedIds;
@@ -34,6 +37,8 @@ pub struct Served {
     /// The export of each subsystem of `config`, without storage, which only the target holds.
     /// Its namespaces are sorted by NSID.
     pub exports: Vec<SubsystemExport>,
+    /// The definitions of `config` with their keys, and those that lock out deleted hosts.
+    pub hosts: Arc<Hosts>,
     pub offline: Offline,
     pub referrals: Referrals,
     /// The promotable subsystems that are active. This is never saved.
@@ -53,15 +58,9 @@ impl Served {
     }
 
     /// What is served after the change that `loader` has prepared, apart from the endpoints.
-    pub fn after(
-        &self,
-        loader: &mut Loader<'_>,
-        exports: &[SubsystemExport],
-        offline: Offline,
-        is_reload: bool,
-    ) -> Self {
+    pub fn after(&self, loader: &mut Loader<'_>, plan: &mut Plan, is_reload: bool) -> Self {
         let (config, state) = (loader.config, &loader.state);
-        let mut exports = exports.to_vec();
+        let mut exports = plan.exports.clone();
         exports.iter_mut().flat_map(|it| &mut it.namespaces).for_each(|it| it.storage = None);
         exports.iter_mut().for_each(|it| it.namespaces.sort_by_key(|it| it.id));
         let promoted = self.promoted.iter().filter(|nqn| config.subsystem(nqn).is_some());
@@ -70,7 +69,8 @@ impl Served {
             promoted: promoted.cloned().collect(),
             used_ids: exports.iter().map(|it| (it.nqn.clone(), state.used_ids(&it.nqn))).collect(),
             exports,
-            offline,
+            hosts: plan.hosts.clone(),
+            offline: take(&mut plan.offline),
             referrals: self.resolve(&config.referrals, is_reload, &mut loader.warnings),
             has_dropped_root: self.has_dropped_root,
             endpoints: Vec::new(),
@@ -103,21 +103,22 @@ impl Served {
         self.config.offline_timeout.unwrap_or(DEFAULT_OFFLINE_TIMEOUT)
     }
 
-    /// A host that has a key in any subsystem must prove the first such key to a volume too, or
+    /// A host that has keys only in subsystems must prove the first of those to a volume too, or
     /// whoever gives its name would get in there.
     pub fn volume_settings(&self) -> volumes::Settings {
         let mut keys = BTreeMap::new();
         for (subsystem, export) in self.subsystems() {
-            for (host, files) in subsystem
-                .grants
-                .iter()
-                .filter_map(|(host, it)| Some((host, it.key_files.as_ref()?)))
-            {
-                keys.entry(host.clone())
-                    .or_insert_with(|| (files.clone(), export.grants[host].clone()));
+            for (host, wanted) in &subsystem.grants {
+                if !wanted.key_files.is_empty() && !self.config.hosts.has_keys(host) {
+                    keys.entry(host.clone()).or_insert_with(|| {
+                        let Grant { keys, suspended, .. } = export.grants[host].clone();
+                        (wanted.key_files.clone(), Grant { keys, suspended, ..Grant::default() })
+                    });
+                }
             }
         }
         volumes::Settings {
+            hosts: self.config.hosts.clone(),
             keys,
             offline_timeout: self.offline_timeout(),
             max_open: spare_descriptors(&self.config),

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
 use farblock_backend::drive;
+use farblock_target_core::export::Hosts;
 use farblock_target_core::{Settings, Target};
 use tracing::warn;
 
@@ -13,7 +14,7 @@ use super::options::Recheck;
 use super::plan::{Plan, plan};
 use super::served::Served;
 use super::unresolved::Unresolved;
-use super::{Reconciler, watch};
+use super::{Reconciler, hosts, watch};
 use crate::config::{Config, Listener};
 use crate::state::{Folder, State};
 use crate::volumes::{Volumes, inspect_pools};
@@ -43,8 +44,11 @@ pub fn inspect(config: &Config, keep_identifiers: bool) -> Result<()> {
     }
 }
 
-/// Refuses cores or a user that this machine lacks.
+/// Refuses cores, a user or OpenSSL, if this machine lacks them.
 pub fn check_machine(config: &Config) -> Result<()> {
+    if let Some(Listener { address, .. }) = config.listeners.iter().find(|it| it.tls) {
+        farblock_fabric::tls::available().with_context(|| format!("cannot listen on {address}"))?;
+    }
     let allowed = farblock_fabric::cores::allowed()?;
     if let Some(core) = config.cores.iter().find(|core| !allowed.contains(core)) {
         bail!("cores: this process may not run on core {core}. Remove it");
@@ -106,6 +110,10 @@ impl<'a> Loaded<'a> {
                 loader.state.retire_all_but(config);
             }
             loader.log_warnings();
+            let keyed = hosts::keyed(config, &plan.hosts);
+            if let Err(error) = loader.state.save_keyed_hosts(folder, keyed) {
+                warn!("{error:#}");
+            }
             if let Err(error) = loader.save() {
                 warn!("{error:#}");
                 // The second pass refuses new identifiers, so there is no third.
@@ -120,7 +128,7 @@ impl<'a> Loaded<'a> {
 
     /// Drops root if the configuration says so, starts the target, and lets hosts connect.
     pub fn start(self, metrics: metrics::Socket) -> Result<Arc<Reconciler>> {
-        let Self { mut loader, folder, plan } = self;
+        let Self { mut loader, folder, mut plan } = self;
         let config = loader.config;
         let settings = Settings {
             cores: config.cores.clone(),
@@ -136,9 +144,10 @@ impl<'a> Loaded<'a> {
         let has_dropped_root = privileges::drop_root(config)?;
 
         let nothing = Served { has_dropped_root, ..Served::nothing(config) };
-        let mut served = nothing.after(&mut loader, &plan.exports, plan.offline, false);
+        let mut served = nothing.after(&mut loader, &mut plan, false);
         loader.log_warnings();
         let target = Arc::new(Target::start(served.with_offline(plan.exports), settings)?);
+        target.set_hosts(Hosts::clone(&served.hosts))?;
         target.refer(&served.referral_endpoints());
         served.unresolved = Unresolved::among(config)?;
         let is_found = |listener: &Listener| served.unresolved.reason(&listener.address).is_none();
@@ -150,13 +159,20 @@ impl<'a> Loaded<'a> {
             config.file.is_some() || offline.len() < listeners.endpoints().concat().len(),
             offline.join("; ")
         );
-        loader.finish();
+        let mut saved = loader.finish();
         let mut bound = listeners.endpoints().iter().cloned();
         let endpoints = |listener| if is_found(listener) { bound.next() } else { None };
         served.endpoints =
             config.listeners.iter().map(endpoints).map(Option::unwrap_or_default).collect();
         let volumes = Volumes::new(target.clone(), folder.path.clone(), served.volume_settings());
         volumes.start(&config.pools)?;
+        served.forget_deleted_hosts(&volumes).iter().for_each(|warning| warn!("{warning}"));
+        target.set_hosts(Hosts::clone(&served.hosts))?;
+        if !has_dropped_root
+            && let Err(error) = saved.save_keyed_hosts(folder, served.keyed_hosts())
+        {
+            warn!("{error:#}");
+        }
         listeners.open()?;
 
         let reconciler = Arc::new(Reconciler {

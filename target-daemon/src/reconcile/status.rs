@@ -1,14 +1,16 @@
 //! Gathering the status.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use farblock_backend::drive::health::{self, DriveReport};
 use farblock_nvme::Nqn;
 use farblock_target_api::status::{
-    Caps, Controller, Counters, Drive, Grant, Health, Host, HostNamespace, Incidents, Latency,
-    Listener, Namespace, Queue, Referral, Registrant, Reservations, Role, Status, Subsystem,
+    Caps, Controller, Counters, DefinedHost, Drive, Grant, Health, Host, HostNamespace, Incidents,
+    KeyAge, Latency, Listener, Namespace, Queue, Referral, Registrant, Reservations, Role, Status,
+    Subsystem,
 };
-use farblock_target_core::export::{Access, Limits, NamespaceExport, SubsystemExport};
+use farblock_target_core::export::{self, Access, Limits, NamespaceExport, SubsystemExport};
 use farblock_target_core::{Address, ControllerInfo, Endpoint, HostCounters, Incident};
 use uuid::Uuid;
 
@@ -55,6 +57,7 @@ impl Reconciler {
                     .collect(),
                 offline: fault.cloned(),
                 discovery_only: wanted.is_discovery_only,
+                tls: wanted.tls,
                 tos: wanted.network.tos,
                 ack_timeout: wanted.network.ack_timeout.map(|it| it.to_string()),
             }
@@ -70,6 +73,8 @@ impl Reconciler {
             listeners: bound.map(listener).collect(),
             referrals: served.referrals.iter().map(referral).collect(),
             pools: self.volumes.pools(),
+            require_keys: served.config.require_keys,
+            hosts: defined_hosts(&served, &controllers),
             subsystems: served
                 .subsystems()
                 .map(subsystem)
@@ -114,11 +119,11 @@ impl Reconciler {
                 .collect(),
         };
         let grant = |(host, it): (&Nqn, &config::Grant)| {
-            let files = it.key_files.as_ref();
             let grant = Grant {
-                key_file: files.map(|it| it.host.display().to_string()),
-                controller_key_file: files
-                    .and_then(|it| Some(it.controller.as_ref()?.display().to_string())),
+                key_file: shown(&it.key_files.dhchap),
+                controller_key_file: shown(&it.key_files.controller),
+                tls_key_file: shown(&it.key_files.tls),
+                allow_no_key: it.allow_no_key,
                 key_error: export.grants[host].suspended.clone(),
                 namespaces: it.namespaces.clone(),
                 read_only: it.read_only,
@@ -137,6 +142,7 @@ impl Reconciler {
                 Access::AnyHost => Vec::new(),
                 Access::Hosts(hosts) => hosts.iter().map(ToString::to_string).collect(),
             },
+            groups: wanted.groups().cloned().collect(),
             listeners: export
                 .listeners
                 .as_ref()
@@ -147,7 +153,7 @@ impl Reconciler {
             namespaces,
             connected_hosts: self.target.host_counters(nqn).into_iter().map(host).collect(),
             controllers: controllers.iter().copied().map(controller).collect(),
-            withheld: self.withheld_from(nqn).reasons(export),
+            withheld: self.withheld_reasons(served, nqn),
         }
     }
 
@@ -181,6 +187,39 @@ impl Reconciler {
     }
 }
 
+/// The hosts of the file in its order, and then the deleted hosts.
+fn defined_hosts(served: &Served, controllers: &[ControllerInfo]) -> Vec<DefinedHost> {
+    let mut by_host = BTreeMap::<_, Vec<_>>::new();
+    controllers.iter().for_each(|it| by_host.entry(&it.host).or_default().push(it.key));
+    let report = |nqn: &Nqn| {
+        let (wanted, loaded) = (served.config.hosts.get(nqn), &served.hosts.by_nqn[nqn]);
+        let files = wanted.map(|it| it.key_files.clone()).unwrap_or_default();
+        let dhchap =
+            loaded.keys.dhchap.iter().flat_map(|it| it.controller.iter().chain([&it.host]));
+        let mut has_old = dhchap.map(|it| it.old.is_some());
+        let ages = by_host.get(nqn).map_or(&[][..], Vec::as_slice);
+        let old = ages.iter().flatten().filter(|&&age| age != export::KeyAge::Current);
+        DefinedHost {
+            nqn: nqn.to_string(),
+            name: loaded.name.clone(),
+            groups: served.config.hosts.groups_of(nqn).to_vec(),
+            key_file: shown(&files.dhchap),
+            controller_key_file: shown(&files.controller),
+            tls_key_file: shown(&files.tls),
+            key_error: loaded.suspended.clone(),
+            rotating: has_old.any(|it| it) || loaded.keys.tls.iter().any(|it| it.old.is_some()),
+            controllers: ages.len(),
+            old_key_controllers: old.count(),
+        }
+    };
+    let defined = served.config.hosts.iter().map(|it| &it.nqn);
+    defined.chain(served.deleted_hosts().map(|it| it.0)).map(report).collect()
+}
+
+fn shown(file: &Option<PathBuf>) -> Option<String> {
+    file.as_ref().map(|file| file.display().to_string())
+}
+
 fn referral((configured, endpoints): &(Address, Vec<Endpoint>)) -> Referral {
     let addresses = endpoints.iter().map(ToString::to_string).collect();
     Referral { configured: configured.to_string(), addresses }
@@ -192,6 +231,12 @@ fn controller(it: &ControllerInfo) -> Controller {
         host_nqn: it.host.to_string(),
         host_id: it.host_id,
         authenticated: it.is_authenticated,
+        encrypted: it.is_encrypted,
+        key: it.key.map(|age| match age {
+            export::KeyAge::Current => KeyAge::Current,
+            export::KeyAge::Old => KeyAge::Old,
+            export::KeyAge::Removed => KeyAge::Removed,
+        }),
         transport: it.peer.transport.to_string(),
         peer: it.peer.socket.to_string(),
         listener: it.listener.to_string(),

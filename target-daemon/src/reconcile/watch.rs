@@ -168,7 +168,12 @@ impl Reconciler {
         let (config, mut names) = (&served.config, worth_retrying(&served));
         let mut loader = Loader::inspecting(config)?;
         loader.trigger = Trigger::Reload;
-        let plan = plan(&served, Some(&self.target), &options(names.clone()), &mut loader)?;
+        let plan = plan(
+            &served,
+            Some((&self.target, &self.volumes)),
+            &options(names.clone()),
+            &mut loader,
+        )?;
         names.retain(|name| !plan.offline.contains_key(name));
         let _guard = self.change_lock.lock();
         if !Arc::ptr_eq(&served, &self.served()) {

@@ -23,6 +23,7 @@ use tracing::warn;
 use super::http::{self, Deadline, Response};
 use super::service::{CallQueue, Service, parse_address};
 use super::streams;
+use crate::config::GROUP_PREFIX;
 
 pub(super) const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_CLIENTS: usize = 1024;
@@ -76,6 +77,7 @@ async fn answer(
     })?;
     Ok(match routes::decode(&head.method, &head.uri, &body.to_bytes())? {
         Call::Status => json_response(StatusCode::OK, &queue.service.status()),
+        Call::Hosts => json_response(StatusCode::OK, &queue.service.status().hosts),
         Call::Show(item) => {
             json_response(StatusCode::OK, &status_of(&item, &queue.service.status())?)
         }
@@ -101,7 +103,12 @@ async fn answer(
 /// The part of the status that describes one item.
 fn status_of(item: &Item, status: &Status) -> Result<Value, Error> {
     let subsystem = |nqn: &Nqn| status.subsystems.iter().find(|it| it.nqn == nqn.as_str());
+    let defined = |host: &Nqn| {
+        let host = host.as_str();
+        status.hosts.iter().find(|it| it.nqn == host || it.name.as_deref() == Some(host))
+    };
     let found = match item {
+        Item::DefinedHost(host) => json!(defined(host)),
         Item::Listener(address) => {
             let address = parse_address(address)?.to_string();
             let mut listeners = status.listeners.iter();
@@ -117,7 +124,12 @@ fn status_of(item: &Item, status: &Status) -> Result<Value, Error> {
             json!(subsystem(nqn).and_then(|it| it.namespaces.iter().find(|it| it.id == nsid.0)))
         }
         Item::Host(nqn, host) => json!(subsystem(nqn).and_then(|subsystem| {
-            let nqn = subsystem.hosts.iter().find(|it| *it == host.as_str())?.clone();
+            let host = defined(host).map_or(host.as_str(), |it| &it.nqn);
+            let is_group = |it: &String| host.strip_prefix(GROUP_PREFIX) == Some(it);
+            if subsystem.groups.iter().any(is_group) {
+                return Some(Host { nqn: host.to_owned(), ..Host::default() });
+            }
+            let nqn = subsystem.hosts.iter().find(|it| *it == host)?.clone();
             let caps = *subsystem.host_limits.get(&nqn).unwrap_or(&subsystem.each_host_limits);
             let connected = subsystem.connected_hosts.iter().find(|it| it.nqn == nqn).cloned();
             Some(connected.unwrap_or(Host { nqn, caps, ..Host::default() }))

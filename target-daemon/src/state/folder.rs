@@ -22,11 +22,12 @@ const FORMAT_VERSION: u64 = 1;
 const LOCK: &str = "lock";
 const ID_HISTORY: &str = "id-history";
 pub const INTENT_LOG: &str = "change.json";
+pub const HOSTS: &str = "hosts.json";
 pub const TARGET: &str = "target.json";
 /// The folder with all that is kept of pools and their volumes.
 pub const POOLS: &str = "pools";
 /// The daemon's own files in a state folder, and its own folders there.
-pub const FILES: [&str; 4] = [LOCK, ID_HISTORY, INTENT_LOG, TARGET];
+pub const FILES: [&str; 5] = [LOCK, ID_HISTORY, INTENT_LOG, HOSTS, TARGET];
 pub const SUBFOLDERS: [&str; 3] = ["drives", "reservations", "subsystems"];
 
 /// A state folder that this process alone may change.

@@ -8,6 +8,7 @@ mod drive_records;
 mod drives;
 mod folder;
 mod grants;
+mod keyed_hosts;
 mod label;
 mod record;
 pub mod reservations;
@@ -37,6 +38,8 @@ pub struct State {
     default_nqn: Option<Nqn>,
     subsystems: BTreeMap<Nqn, SubsystemRecord>,
     drives: DriveRecords,
+    /// The hosts that had a key in their definition, as last read or saved.
+    pub keyed_hosts: BTreeSet<Nqn>,
     damage: folder::Damage,
     /// The drive records that some namespace is using.
     taken: HashSet<PathBuf>,
@@ -57,6 +60,7 @@ impl State {
         let damage = &mut state.damage;
         let target = folder::read::<TargetRecord>(&dir.join(folder::TARGET), damage)?;
         state.default_nqn = target.map(|target| target.default_nqn);
+        state.keyed_hosts = keyed_hosts::read(dir, damage)?;
         let subsystems = folder::read_all::<SubsystemRecord>(&dir.join("subsystems"), damage)?;
         state.subsystems = subsystems.into_values().map(|it| (it.nqn.clone(), it)).collect();
         state.saved_drives = folder::read_all(&dir.join("drives"), damage)?;

@@ -92,6 +92,11 @@ impl Catalog {
         self.images.values().filter(move |image| image.pool.name == pool)
     }
 
+    /// Whether every image of every pool is known.
+    pub fn is_whole(&self) -> bool {
+        self.pools.values().all(|it| it.state.as_ref().is_ok_and(|pool| pool.damage.is_empty()))
+    }
+
     pub fn open_images(&self) -> usize {
         self.images.values().filter(|image| matches!(image.state, State::Open(_))).count()
     }
@@ -168,7 +173,9 @@ impl Volumes {
         let (name, nqn, nsid) = (&record.name, record.nqn(), record.nsid());
         let is_reserved = self.target.reservations(&nqn, nsid).is_some_and(|it| it.held.is_some());
         let user = match self.target.connected_hosts(&nqn, nsid).first() {
-            Some(host) => format!("host {host}, which is connected"),
+            Some(host) => {
+                format!("{}, which is connected", self.settings.load().title(host.as_str()))
+            }
             None if is_reserved => "a host that has reserved it".to_owned(),
             None => return Ok(None),
         };

@@ -23,7 +23,14 @@ impl Volumes {
         let block_size = asked.block_size.as_ref().map(block_size).transpose()?;
         let mut record = Record::new(name.clone(), 0, block_size.unwrap_or(*BLOCK_BYTES.start()));
         (record.origin, record.shared) = (asked.from.clone(), asked.shared);
-        (record.hosts, record.labels) = (asked.hosts.clone(), asked.labels.clone());
+        record.labels = asked.labels.clone();
+        for (host, permission) in &asked.hosts {
+            let other = record.hosts.insert(self.grantee(host)?, *permission);
+            ensure!(
+                other.is_none_or(|it| it == *permission),
+                invalid(format!("host {host} is given both as a writer and as a reader"))
+            );
+        }
         record.max_iops = asked.max_iops.as_ref().map(iops).transpose()?.flatten();
         record.max_bandwidth = asked.max_bandwidth.as_ref().map(bandwidth).transpose()?.flatten();
         check_hosts(&record)?;
@@ -67,8 +74,12 @@ impl Volumes {
         let size = Size(record.size_bytes).exact();
         let mut changes =
             vec![format!("create volume {name} in pool {}: {size}{origin}", pool.name)];
-        changes.extend(record.hosts.iter().map(|(host, it)| describe_grant(name, host, *it)));
+        let settings = self.settings.load();
+        for (host, permission) in &record.hosts {
+            changes.push(describe_grant(name, &settings.title(host), *permission));
+        }
         let mut outcome = self.outcome(changes, [name]);
+        outcome.warnings.extend(record.hosts.keys().filter_map(|host| self.empty_group(host)));
         let advice =
             format!("no host may use {name} yet. Run `farblockd volume allow {name} HOST`");
         outcome.warnings.extend(record.hosts.is_empty().then_some(advice));

@@ -1,17 +1,14 @@
 //! Who may use a volume, and moving one from its writer to the next.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-
 use anyhow::{Context, Result, bail, ensure};
 use farblock_nvme::Nqn;
-use farblock_target_api::volume::{Name, Permission};
+use farblock_target_api::volume::{Name, Permission, check_word};
 use farblock_target_api::{Error, Flags, Outcome};
 
 use super::catalog::{Image, State};
 use super::device::open_store;
-use super::{Settings, Volumes, invalid};
-use crate::config::{self, Config};
+use super::{Volumes, invalid};
+use crate::config::{self, GROUP_PREFIX};
 use crate::pool::Record;
 use crate::sys::durable;
 
@@ -25,9 +22,16 @@ impl Volumes {
         asked: Permission,
         flags: Flags,
     ) -> Result<Outcome> {
-        let (image, host) = (self.get(name)?, host.as_str().to_owned());
+        let host = self.grantee(host.as_str())?;
+        let mut outcome = self.grant(name, &host, asked, flags)?;
+        outcome.warnings.extend(self.empty_group(&host));
+        Ok(outcome)
+    }
+
+    fn grant(&self, name: &Name, host: &str, asked: Permission, flags: Flags) -> Result<Outcome> {
+        let (image, settings) = (self.get(name)?, self.settings.load_full());
         let permission = Permission { read_only: asked.read_only || image.record.is_snapshot() };
-        if image.record.hosts.get(&host) == Some(&permission) {
+        if image.record.hosts.get(host) == Some(&permission) {
             self.confirm(image, flags)?;
             return Ok(self.outcome(Vec::new(), [name]));
         }
@@ -35,15 +39,16 @@ impl Volumes {
         let (mut fenced, mut changes) = (Record::clone(&image.record), Vec::new());
         for writer in image.record.writers().filter(|_| is_move) {
             fenced.hosts.remove(writer);
-            changes.push(describe_removal(name, writer));
+            changes.push(describe_removal(name, &settings.title(writer)));
         }
         let mut new = fenced.clone();
-        new.hosts.insert(host.clone(), permission);
+        new.hosts.insert(host.to_owned(), permission);
         check_hosts(&new)?;
         if let State::Closed = image.state {
             self.check_room()?;
         }
-        changes.push(describe_grant(name, &host, permission));
+        let title = settings.title(host);
+        changes.push(describe_grant(name, &title, permission));
         if flags.dry_run {
             return Ok(self.outcome(changes, [name]));
         } else if !is_move {
@@ -54,7 +59,7 @@ impl Volumes {
         // connect. A crash in between leaves the volume with no writer.
         let has_writer = fenced != *image.record;
         let fencing = if has_writer { self.save(image, fenced) } else { self.await_writes(&image) };
-        fencing.with_context(|| format!("{host} is not let in yet"))?;
+        fencing.with_context(|| format!("{title} is not let in yet"))?;
         let image = self.get(name)?;
         match self.clear_reservations(&image).and_then(|()| self.save(image, new)) {
             Err(error) if has_writer => {
@@ -66,18 +71,28 @@ impl Volumes {
 
     pub(super) fn revoke(&self, name: &Name, host: &Nqn, flags: Flags) -> Result<Outcome> {
         let image = self.get(name)?;
-        let mut record = Record::clone(&image.record);
+        let (mut record, settings) = (Record::clone(&image.record), self.settings.load_full());
+        // A host may have been let in by an NQN that has since become another's short name.
+        let is_literal = record.hosts.contains_key(host.as_str());
+        let host = if is_literal { host } else { settings.hosts.resolve(host) };
+        let title = settings.title(host.as_str());
+        if let Some((group, _)) = settings.group_grant(&record, host) {
+            bail!(
+                "{title} could still use {name} through group {group}. First take it out of that \
+                 with `farblockd host define`, or run `farblockd volume revoke {name} @{group}`"
+            );
+        }
         if record.hosts.remove(host.as_str()).is_none() {
             // A wildcard or a list must fail, or the operator would think those hosts shut out.
             check_host(host.as_str())?;
             self.confirm(image.clone(), flags)?;
             self.await_writes(&image)?;
-            let warnings = vec![format!("host {host} was not allowed to use {name}")];
+            let warnings = vec![format!("{title} was not allowed to use {name}")];
             return Ok(Outcome { warnings, ..self.outcome(Vec::new(), [name]) });
         } else if !flags.dry_run {
             self.save(image, record)?;
         }
-        Ok(self.outcome(vec![describe_removal(name, host.as_str())], [name]))
+        Ok(self.outcome(vec![describe_removal(name, &title)], [name]))
     }
 
     /// Saves an image's record as it is. A call that has failed may have left another in the pool.
@@ -109,39 +124,20 @@ impl Volumes {
         Ok(())
     }
 
-    /// Refuses to let a volume's host in without its key, unless `config` says so of that host.
-    pub fn check_keys(&self, new: &Settings, config: &Config) -> Result<()> {
-        let grants = config.subsystems.iter().flat_map(|it| &it.grants);
-        let keyless = BTreeSet::from_iter(grants.filter(|it| it.1.allow_no_key).map(|it| it.0));
-        let old = self.settings.load();
-        let lost =
-            old.keys.keys().filter(|&host| !new.keys.contains_key(host) && !keyless.contains(host));
-        let lost = BTreeSet::from_iter(lost.map(Nqn::as_str));
-        for Image { record, .. } in self.catalog().images.values() {
-            if let Some(host) = record.hosts.keys().find(|it| lost.contains(it.as_str())) {
-                let name = &record.name;
-                bail!(
-                    "this drops the last key of host {host}, so anyone who gives that name could use \
-                     {name}. Run `farblockd volume revoke {name} {host}` first. Or give the host \
-                     allow_no_key = true, as `farblockd host add` does with --dhchap-key-file none"
-                );
-            }
+    /// What a record is to have for the host or group that a call lets in.
+    pub(super) fn grantee(&self, host: &str) -> Result<String> {
+        let settings = self.settings.load();
+        let host = settings.resolve(host);
+        check_host(&host)?;
+        if !host.starts_with(GROUP_PREFIX) {
+            settings.hosts.check_known(&host.parse()?).map_err(invalid)?;
         }
-        Ok(())
+        Ok(host)
     }
 
-    /// Takes up a new configuration, and gives the volumes' hosts their new keys.
-    pub fn configure(&self, settings: Settings) -> Result<()> {
-        // This must not wait for a slow change of volumes unless it has to.
-        if self.settings.load().keys == settings.keys {
-            self.settings.store(Arc::new(settings));
-            return Ok(());
-        }
-        let _guard = self.change_lock.lock();
-        self.settings.store(Arc::new(settings));
-        let with_hosts = |image: &&Image| !image.record.hosts.is_empty();
-        let images = self.catalog().images.values().filter(with_hosts).cloned().collect();
-        self.serve(images)
+    /// A warning if `host` names a group that has no hosts.
+    pub(super) fn empty_group(&self, host: &str) -> Option<String> {
+        self.settings.load().hosts.empty_group(host.strip_prefix(GROUP_PREFIX)?)
     }
 }
 
@@ -151,6 +147,13 @@ pub fn check_hosts(record: &Record) -> Result<()> {
         invalid(format!("a volume takes at most {MAX_HOSTS} hosts"))
     );
     record.hosts.keys().try_for_each(|host| check_host(host))?;
+    ensure!(
+        record.shared || !record.writers().any(|host| host.starts_with(GROUP_PREFIX)),
+        invalid(
+            "only one host may write to a volume that is not shared, so a group can only read it. \
+             Give --read-only or --allow-reader, or name one host"
+        )
+    );
     ensure!(
         record.shared || record.writers().count() <= 1,
         invalid(
@@ -162,16 +165,20 @@ pub fn check_hosts(record: &Record) -> Result<()> {
 }
 
 fn check_host(host: &str) -> Result<()> {
+    if let Some(group) = host.strip_prefix(GROUP_PREFIX) {
+        return Ok(check_word(group).map(drop).map_err(invalid)?);
+    }
     let checked =
         config::host_nqn(host).map_err(|fault| invalid(format!("host {host}: {fault}")))?;
     ensure!(checked.as_str() == host, invalid(format!("host {host:?} has an invisible character")));
     Ok(())
 }
 
-pub fn describe_grant(name: &Name, host: &str, permission: Permission) -> String {
-    format!("allow host {host} to {} {name}", if permission.read_only { "read" } else { "use" })
+/// `title` is such as `host node1` or `group web`.
+pub fn describe_grant(name: &Name, title: &str, permission: Permission) -> String {
+    format!("allow {title} to {} {name}", if permission.read_only { "read" } else { "use" })
 }
 
-fn describe_removal(name: &Name, host: &str) -> String {
-    format!("stop allowing host {host} to use {name}")
+pub fn describe_removal(name: &Name, title: &str) -> String {
+    format!("stop allowing {title} to use {name}")
 }

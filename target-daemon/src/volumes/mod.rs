@@ -9,6 +9,7 @@
 //! | `catalog` | What there is, in memory |
 //! | `pools`, `watch` | Opening pools, and keeping an eye on them |
 //! | `device`, `serve` | Opening an image, and giving the target its subsystem |
+//! | `definitions` | The names, groups and keys that the configuration gives to hosts |
 //! | `draft` | Making new images exist, all of them or none |
 //! | `create`, `update`, `hosts`, `snapshot`, `rollback`, `delete` | One kind of call each |
 //! | `export`, `import`, `diff` | Backups, and their format |
@@ -16,6 +17,7 @@
 
 mod catalog;
 mod create;
+mod definitions;
 mod delete;
 mod device;
 pub mod diff;
@@ -50,7 +52,7 @@ use uuid::Uuid;
 use self::catalog::Catalog;
 pub use self::pools::{NewPools, inspect_pools};
 pub use self::status::ServedVolume;
-use crate::config::KeyFiles;
+use crate::config::{Hosts, KeyFiles};
 
 pub struct Volumes {
     target: Arc<Target>,
@@ -67,7 +69,8 @@ pub struct Volumes {
 /// What the configuration decides for all volumes.
 #[derive(Default, PartialEq)]
 pub struct Settings {
-    /// The hosts that must prove a key.
+    pub hosts: Hosts,
+    /// The keys of each host that has some in a subsystem, and none in its definition.
     pub keys: BTreeMap<Nqn, (KeyFiles, Grant)>,
     pub offline_timeout: Duration,
     /// How many images fit under the limit on open files.

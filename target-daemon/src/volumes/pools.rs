@@ -232,8 +232,7 @@ impl Volumes {
     /// While some volumes are unknown, a host that asks for an unknown one must wait. A refusal
     /// would make Linux give up its device.
     fn update_awaited(&self) {
-        let is_whole = |it: &PoolEntry| it.state.as_ref().is_ok_and(|pool| pool.damage.is_empty());
-        let are_all_known = self.catalog().pools.values().all(is_whole);
+        let are_all_known = self.catalog().is_whole();
         self.target.await_subsystems((!are_all_known).then_some(VOLUME_PREFIX));
     }
 }

@@ -129,15 +129,13 @@ pub fn export(
         absence: Absence::Offline,
         ..NamespaceExport::new(record.nsid(), record.uuid, storage, geometry)
     };
-    let hosts = Vec::from_iter(
-        record.hosts.iter().filter_map(|(host, it)| Some((host.parse::<Nqn>().ok()?, it))),
-    );
-    let access = Access::Hosts(hosts.iter().map(|(host, _)| host.clone()).collect());
+    let hosts = settings.admitted(record);
+    let access = Access::Hosts(hosts.keys().cloned().collect());
     let serial = record.id.simple().to_string().split_off(12);
     let mut export = SubsystemExport::new(record.nqn(), serial, access, vec![namespace]);
     for (host, permission) in hosts {
         let keyed = settings.keys.get(&host).map(|(_, grant)| grant.clone()).unwrap_or_default();
-        let grant = Grant { read_only: permission.read_only, namespaces: None, ..keyed };
+        let grant = Grant { read_only: permission.read_only, ..keyed };
         export.grants.extend((grant != Grant::default()).then_some((host, grant)));
     }
     Some(export)

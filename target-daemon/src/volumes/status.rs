@@ -100,8 +100,10 @@ impl Volumes {
             let mut described =
                 config::Subsystem::new(Some(export.nqn.clone()), export.access.clone());
             described.namespaces = [namespace].into_iter().collect();
+            let groups = record.hosts.keys().filter_map(|it| it.strip_prefix(config::GROUP_PREFIX));
+            described.grantees = groups.map(|it| config::Grantee::Group(it.to_owned())).collect();
             for (host, grant) in &export.grants {
-                let key_files = settings.keys.get(host).map(|(files, _)| files.clone());
+                let key_files = settings.keys.get(host).map(|it| it.0.clone()).unwrap_or_default();
                 described.grants.insert(
                     host.clone(),
                     config::Grant { key_files, read_only: grant.read_only, ..Default::default() },
@@ -149,7 +151,12 @@ impl Volumes {
     fn report(&self, image: &Image) -> Volume {
         let (Image { record, pool, .. }, (offline, used_bytes)) = (image, condition(image));
         let connected = self.target.connected_hosts(&record.nqn(), record.nsid());
+        let settings = self.settings.load();
+        let named = |host: &String| {
+            Some((host.clone(), settings.hosts.get(&host.parse().ok()?)?.name.clone()?))
+        };
         Volume {
+            host_names: record.hosts.keys().filter_map(named).collect(),
             name: record.name.clone(),
             pool: pool.name.clone(),
             nqn: record.nqn().to_string(),

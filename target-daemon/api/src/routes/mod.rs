@@ -24,6 +24,8 @@ pub(crate) const STATUS_PATH: &str = "/v1/status";
 #[derive(Debug, PartialEq)]
 pub enum Call {
     Status,
+    /// Asks for the hosts that are defined.
+    Hosts,
     /// Asks for one item's part of the status.
     Show(Item),
     Change(Change),
@@ -72,7 +74,10 @@ pub fn decode(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Error> {
         (Some(item), "DELETE") => no_body(body, Action::Remove(item))?,
         (Some(_), _) => return Ok(Call::WrongMethod("GET, PUT, PATCH, DELETE")),
         (None, "GET") if segments == ["status"] => return Ok(Call::Status),
-        (None, _) if segments == ["status"] => return Ok(Call::WrongMethod("GET")),
+        (None, "GET") if segments == ["hosts"] => return Ok(Call::Hosts),
+        (None, _) if segments == ["status"] || segments == ["hosts"] => {
+            return Ok(Call::WrongMethod("GET"));
+        }
         (None, "PUT") if segments == ["ana"] => Action::Ana(json(body)?),
         (None, _) if segments == ["ana"] => return Ok(Call::WrongMethod("PUT")),
         (None, "POST") => decode_post(&segments, body)?.ok_or_else(unknown)?,
@@ -87,6 +92,7 @@ fn decode_item(segments: &[&str]) -> Result<Option<Item>, Error> {
         ["listeners", address] => Item::Listener(name(address)?),
         ["referrals", address] => Item::Referral(name(address)?),
         ["pools", pool] => Item::Pool(name(pool)?),
+        ["hosts", host] => Item::DefinedHost(name(host)?),
         ["subsystems", nqn] => Item::Subsystem(name(nqn)?),
         ["subsystems", nqn, "hosts", host] => Item::Host(name(nqn)?, name(host)?),
         ["subsystems", nqn, "namespaces", nsid] => Item::Namespace(name(nqn)?, Nsid(name(nsid)?)),
@@ -168,6 +174,7 @@ fn item_path(item: &Item) -> String {
         Item::Listener(address) => format!("listeners/{}", segment(address)),
         Item::Referral(address) => format!("referrals/{}", segment(address)),
         Item::Pool(pool) => format!("pools/{}", segment(pool)),
+        Item::DefinedHost(host) => format!("hosts/{}", segment(host)),
         Item::Subsystem(nqn) => format!("subsystems/{}", segment(nqn)),
         Item::Host(nqn, host) => format!("subsystems/{}/hosts/{}", segment(nqn), segment(host)),
         Item::Namespace(nqn, nsid) => format!("subsystems/{}/namespaces/{nsid}", segment(nqn)),
@@ -231,7 +238,7 @@ mod tests {
     proptest! {
         #[test]
         fn the_daemon_decodes_the_call_that_its_client_encoded_whatever_the_names(
-            nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", nsid in 1..=65_536u32, kind in 0..21, flags: [bool; 6],
+            nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", nsid in 1..=65_536u32, kind in 0..22, flags: [bool; 6],
         ) {
             let (nqn, nsid) = (nqn.parse::<Nqn>().unwrap(), Nsid(nsid));
             let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
@@ -259,6 +266,7 @@ mod tests {
                 17 => Action::Volume(Snapshot(vec![snapshot])),
                 18 => Action::Volume(Rollback(volume, volume::Rollback { snapshot: "a".into(), uuid: None })),
                 19 => Action::Volume(Delete(if flags[0] { volume } else { snapshot })),
+                20 => Action::Put(Item::DefinedHost(nqn), keys),
                 _ => Action::Remove(Item::Listener("rdma://[fe80::1]:1".into())),
             };
             let [dry_run, allow_shrink, forget, init, force, with_snapshots] = flags;

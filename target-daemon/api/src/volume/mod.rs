@@ -18,7 +18,7 @@ pub enum VolumeAction {
     /// Creates a volume, unless it exists just so.
     Create(Name, Box<NewVolume>),
     Update(Name, Update),
-    /// Lets a host use a volume, or read a snapshot.
+    /// Lets a host use a volume, or read a snapshot. Give its NQN, its short name or `@GROUP`.
     Allow(Name, Nqn, Permission),
     Revoke(Name, Nqn),
     /// Takes these snapshots at one instant.
@@ -47,7 +47,7 @@ pub struct NewVolume {
     pub block_size: Option<Value>,
     /// Several hosts may write to it.
     pub shared: bool,
-    /// By their NQNs.
+    /// By NQN, short name or `@GROUP`.
     pub hosts: BTreeMap<String, Permission>,
     pub max_iops: Option<Value>,
     pub max_bandwidth: Option<Value>,
@@ -111,8 +111,12 @@ pub struct Volume {
     pub used_bytes: Option<u64>,
     pub block_size: u32,
     pub shared: bool,
+    /// By NQN or `@GROUP`.
     pub hosts: BTreeMap<String, Permission>,
     pub connected_hosts: Vec<String>,
+    /// The short names of those of `hosts` that have one.
+    #[serde(default)]
+    pub host_names: BTreeMap<String, String>,
     #[serde(flatten)]
     pub caps: Caps,
     pub labels: BTreeMap<String, String>,

@@ -56,6 +56,9 @@ enum Command {
     /// Take, list or delete snapshots of volumes
     #[command(subcommand)]
     Snapshot(cli::snapshot::Snapshot),
+    /// Define hosts and their keys, let them use subsystems, or shut them out
+    #[command(subcommand)]
+    Host(cli::host::Host),
     /// Print whether a promotable subsystem is active, on standby, or absent
     Role {
         /// The subsystem [default: the only one that is promotable]
@@ -110,6 +113,7 @@ fn run(matches: &ArgMatches) -> Result<()> {
         Command::Pool(pool) => runtime.block_on(pool.run()),
         Command::Volume(volume) => runtime.block_on(volume.run()),
         Command::Snapshot(snapshot) => runtime.block_on(snapshot.run()),
+        Command::Host(host) => runtime.block_on(host.run()),
         Command::Role { nqn, call } => print(runtime.block_on(cli::role::ask(nqn, &call))?),
         Command::Change(arguments) => runtime.block_on(change(arguments, Common::read(matches)?)),
     }

@@ -14,14 +14,16 @@ use anyhow::{Result, anyhow};
 use farblock_nvme::Nqn;
 use farblock_target_api::{Action, Error, Flags, Item, Outcome};
 use farblock_target_core::ChangeError;
-use farblock_target_core::export::SubsystemExport;
+use farblock_target_core::export::{Hosts, KeyAge, SubsystemExport};
 use serde_json::Value;
 use tracing::{info, warn};
 
 pub use self::record::AdmissionRecord;
 pub use self::withheld::Withheld;
+use self::withheld::apply_definitions;
 use super::Reconciler;
-use crate::config::is_volume;
+use super::served::Served;
+use crate::config::{GROUP_PREFIX, is_volume};
 
 #[derive(Default)]
 pub struct Promoted {
@@ -30,11 +32,28 @@ pub struct Promoted {
     saved: Option<(AdmissionRecord, Vec<u32>)>,
 }
 
+impl Served {
+    /// A subsystem's export, with its hosts' definitions folded in.
+    pub(super) fn effective_export(&self, nqn: &Nqn) -> Option<SubsystemExport> {
+        let mut export = self.export(nqn)?.clone();
+        apply_definitions(&mut export, &self.hosts);
+        Some(export)
+    }
+}
+
 impl Reconciler {
     /// Gives the target `exports`, less what is withheld.
-    pub(super) fn reconfigure(&self, mut exports: Vec<SubsystemExport>) -> Result<(), ChangeError> {
+    pub(super) fn reconfigure(
+        &self,
+        mut exports: Vec<SubsystemExport>,
+        hosts: &Hosts,
+    ) -> Result<(), ChangeError> {
         for export in &mut exports {
-            self.withheld_from(&export.nqn).narrow(export);
+            let withheld = self.withheld_from(&export.nqn);
+            if withheld != Withheld::default() {
+                apply_definitions(export, hosts);
+                withheld.narrow(export);
+            }
         }
         self.target.reconfigure(exports, |nqn| !is_volume(nqn))
     }
@@ -42,6 +61,12 @@ impl Reconciler {
     pub(super) fn withheld_from(&self, nqn: &Nqn) -> Withheld {
         let all = self.pair_access.lock().unwrap();
         all.get(nqn).map(|it| it.withheld.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn withheld_reasons(&self, served: &Served, nqn: &Nqn) -> Vec<String> {
+        let withheld = self.withheld_from(nqn);
+        let export = (withheld != Withheld::default()).then(|| served.effective_export(nqn));
+        export.flatten().map_or(Vec::new(), |it| withheld.reasons(&it, &served.config.hosts))
     }
 
     /// Applies `withheld` to a subsystem from now on. With `None`, its file alone counts.
@@ -55,10 +80,15 @@ impl Reconciler {
         drop(all);
         let withheld = withheld.unwrap_or_default();
         if withheld != before {
-            self.reconfigure(served.visible_exports())?;
+            self.reconfigure(served.visible_exports(), &served.hosts)?;
             // These hosts may have connected while this target was on standby.
-            for host in served.export(nqn).iter().flat_map(|it| withheld.with_other_keys(it)) {
-                self.target.disconnect(nqn, &host)?;
+            let export = served.effective_export(nqn);
+            let hosts = export.map(|it| withheld.with_other_keys(&it)).unwrap_or_default();
+            for it in self.target.controllers().iter().filter(|it| it.subsystem == *nqn) {
+                let is_accepted = matches!(it.key, Some(KeyAge::Current | KeyAge::Old));
+                if hosts.contains(&it.host) && !is_accepted {
+                    self.target.disconnect(nqn, &it.host)?;
+                }
             }
         }
         Ok(())
@@ -68,9 +98,9 @@ impl Reconciler {
     /// and of those that are `arriving`, unless they have it already.
     pub(super) fn save_admission_record(&self, nqn: &Nqn, arriving: Vec<u32>) -> Result<()> {
         let served = self.served();
-        let (position, subsystem) = served.named(nqn)?;
-        let record =
-            self.withheld_from(nqn).record(&served.exports[position], &subsystem.namespaces);
+        let (_, subsystem) = served.named(nqn)?;
+        let export = served.effective_export(nqn).expect("it is served");
+        let record = self.withheld_from(nqn).record(&export, &subsystem.namespaces);
         let all = subsystem.namespaces.iter().map(|it| it.id);
         let ids = Vec::from_iter(all.filter(|&id| self.target.is_active(nqn, id)).chain(arriving));
         if self.saved(nqn).is_some_and(|saved| saved.0 == record && saved.1 == ids) {
@@ -114,7 +144,13 @@ impl Reconciler {
                 Item::Namespace(nqn.clone(), id.into())
             }
             (Action::Put(item @ Item::Host(_, host), _), _) => {
-                withheld.allow_host(host, keys);
+                let defined = &self.served().config.hosts;
+                let group = host.as_str().strip_prefix(GROUP_PREFIX);
+                let members =
+                    defined.iter().filter(|it| it.groups.iter().any(|it| Some(&**it) == group));
+                for host in members.map(|it| &it.nqn).chain([defined.resolve(host)]) {
+                    withheld.allow_host(host, keys);
+                }
                 item.clone()
             }
             _ if keys.contains(&("allow_any_host".to_owned(), Value::Bool(true))) => {
@@ -148,7 +184,7 @@ impl Reconciler {
     pub(super) fn update_admission_records(&self) -> Result<Vec<String>> {
         let (served, mut warnings, mut fault) = (self.served(), Vec::new(), None);
         self.pair_access.lock().unwrap().retain(|nqn, it| {
-            served.export(nqn).inspect(|export| it.withheld.forget_agreed(export));
+            served.effective_export(nqn).inspect(|export| it.withheld.forget_agreed(export));
             served.promoted.contains(nqn)
         });
         for nqn in &served.promoted {

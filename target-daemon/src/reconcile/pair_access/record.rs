@@ -11,8 +11,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use farblock_nvme::Nqn;
-use farblock_target_core::export::{Grant, Key, ReservationStore};
+use farblock_nvme::{KeyKind, KeySet, Nqn};
+use farblock_target_core::export::{Grant, HostKeys, Keys, ReservationStore};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -42,7 +42,11 @@ pub struct AdmissionRecord {
 /// What one host must prove, and may then use. By default it proves nothing and may use everything.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rights {
+    /// The first of the keys that it may prove. Version 0.1.0 reads only this one.
     pub key_digest: Option<String>,
+    /// The others: the old key during a rotation, and its TLS keys if it has both kinds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_key_digests: Vec<String>,
     /// `None` for all namespaces.
     pub namespaces: Option<BTreeSet<u32>>,
     pub read_only: bool,
@@ -65,31 +69,59 @@ struct Slot {
 }
 
 impl Rights {
-    pub fn of(host: &Nqn, grant: Option<&Grant>) -> Self {
-        grant.map_or_else(Self::default, |grant| Self {
-            key_digest: grant.keys.as_ref().map(|keys| digest(host, &keys.host)),
+    pub fn of(host: &Nqn, grant: &Grant) -> Self {
+        let dhchap = grant.keys.dhchap.iter().flat_map(|keys| keys.host.iter());
+        let tls = grant.keys.tls.iter().flat_map(|keys| keys.iter());
+        let mut digests = dhchap.map(|it| digest(host, it)).chain(tls.map(|it| digest(host, it)));
+        Self {
+            key_digest: digests.next(),
+            more_key_digests: digests.collect(),
             namespaces: grant.namespaces.clone(),
             read_only: grant.read_only,
-        })
+        }
     }
 
-    /// What both allow. If both demand a key, that of `limit` counts.
-    pub fn within(&self, limit: &Self) -> Self {
-        Self {
-            key_digest: limit.key_digest.clone().or_else(|| self.key_digest.clone()),
-            namespaces: match (&self.namespaces, &limit.namespaces) {
-                (Some(own), Some(limit)) => Some(own & limit),
-                (own, limit) => own.clone().or_else(|| limit.clone()),
-            },
-            read_only: self.read_only || limit.read_only,
+    /// What both this and `grant` allow. If this demands a key, only the keys that it vouches for
+    /// are left, and that may be none.
+    pub fn narrow(&self, host: &Nqn, grant: &Grant) -> Grant {
+        let mut both = grant.clone();
+        if self.key_digest.is_some() {
+            let dhchap = grant.keys.dhchap.as_ref().and_then(|keys| {
+                Some(Keys { host: self.vouched(host, &keys.host)?, ..keys.clone() })
+            });
+            let tls = grant.keys.tls.as_ref().and_then(|keys| self.vouched(host, keys));
+            both.keys = HostKeys { dhchap, tls };
         }
+        both.namespaces = match (&grant.namespaces, &self.namespaces) {
+            (Some(own), Some(limit)) => Some(own & limit),
+            (own, limit) => own.clone().or_else(|| limit.clone()),
+        };
+        both.read_only |= self.read_only;
+        both
+    }
+
+    /// A key that replaces a recorded one counts, since this target may be the first of the two to
+    /// rotate. An old key that is not recorded does not, since the other target has retired it.
+    fn vouched<K: KeyKind>(&self, host: &Nqn, keys: &KeySet<K>) -> Option<KeySet<K>> {
+        let is_recorded = |key: &K| {
+            let digest = digest(host, key);
+            self.key_digest.iter().chain(&self.more_key_digests).any(|it| *it == digest)
+        };
+        if keys.old.as_ref().is_some_and(is_recorded) {
+            return Some(keys.clone());
+        }
+        is_recorded(&keys.current).then(|| keys.current.clone().into())
+    }
+
+    pub fn forget_keys(&mut self) {
+        (self.key_digest, self.more_key_digests) = Default::default();
     }
 }
 
 /// The host's NQN is hashed too, so that the record does not show which hosts share a key.
-fn digest(host: &Nqn, key: &Key) -> String {
+fn digest(host: &Nqn, key: &impl KeyKind) -> String {
     let hash = Sha256::new().chain_update(MAGIC).chain_update(host.as_str()).chain_update([0]);
-    hash.chain_update(key.reveal()).finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    hash.chain_update(key.text()).finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl AdmissionRecord {
@@ -251,7 +283,7 @@ mod tests {
         file.as_file().set_len(76 << 10).unwrap();
         let slot = [&b"FBADMIT1"[..], &checksum, &rest].concat();
         file.as_file().write_all_at(&slot, 72 << 10).unwrap();
-        let rights = Rights { key_digest: None, namespaces: Some([2].into()), read_only: true };
+        let rights = Rights { namespaces: Some([2].into()), read_only: true, ..Rights::default() };
         assert_eq!(newest(&[file.path()]).unwrap().hosts, Some([("a".into(), rights)].into()));
     }
 

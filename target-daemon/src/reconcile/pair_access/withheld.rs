@@ -2,15 +2,17 @@
 //!
 //! Only the differences are kept. So any other change on the active target holds at once, and a
 //! difference ends when the file comes to agree, or when the operator repeats an `add`.
+//!
+//! Each export here has its hosts' definitions folded in, by [`apply_definitions`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use farblock_nvme::Nqn;
 use farblock_target_api::Keys;
-use farblock_target_core::export::{Access, SubsystemExport};
+use farblock_target_core::export::{Access, Grant, Hosts, SubsystemExport};
 
 use super::record::{AdmissionRecord, Rights};
-use crate::config::Namespace;
+use crate::config::{self, Namespace};
 use crate::display;
 use crate::sys::quoted;
 
@@ -21,6 +23,27 @@ pub struct Withheld {
     /// The most that each host may do, or `None` if it may not connect.
     hosts: BTreeMap<Nqn, Option<Rights>>,
     pub(super) namespaces: BTreeSet<u32>,
+}
+
+/// Makes `export` say by itself who gets in, and with which keys.
+pub fn apply_definitions(export: &mut SubsystemExport, hosts: &Hosts) {
+    for (host, defined) in hosts.by_nqn.iter().filter(|it| export.access.allows(it.0)) {
+        let grant = export.grants.entry(host.clone()).or_default();
+        if !grant.allow_no_key {
+            grant.keys.dhchap = grant.keys.dhchap.take().or_else(|| defined.keys.dhchap.clone());
+            grant.keys.tls = grant.keys.tls.take().or_else(|| defined.keys.tls.clone());
+        }
+        grant.suspended = grant.suspended.take().or_else(|| defined.suspended.clone());
+    }
+    if hosts.require_keys {
+        let keyed =
+            export.grants.iter().filter(|it| !it.1.keys.is_empty() || it.1.suspended.is_some());
+        export.access = Access::Hosts(keyed.map(|it| it.0.clone()).collect());
+    }
+}
+
+fn grant_of(export: &SubsystemExport, host: &Nqn) -> Grant {
+    export.grants.get(host).cloned().unwrap_or_default()
 }
 
 impl Withheld {
@@ -56,10 +79,13 @@ impl Withheld {
         self.hosts.retain(|host, limit| {
             let is_listed = export.access.allows(host);
             let Some(limit) = limit else { return is_listed };
-            let own = Rights::of(host, export.grants.get(host));
-            // Once the keys agree, the host's key may change like any other.
-            limit.key_digest.take_if(|digest| own.key_digest.as_ref() == Some(digest));
-            is_listed && own.within(limit) != own
+            let own = grant_of(export, host);
+            let both = limit.narrow(host, &own);
+            // Once the keys agree, the host's keys may change like any other's.
+            if !own.keys.is_empty() && both.keys == own.keys {
+                limit.forget_keys();
+            }
+            is_listed && (limit.key_digest.is_some() || both != own)
         });
     }
 
@@ -68,9 +94,8 @@ impl Withheld {
     }
 
     pub fn allow_any_host(&mut self) {
-        if std::mem::take(&mut self.any_host) {
-            self.hosts.clear();
-        }
+        self.any_host = false;
+        self.hosts.clear();
     }
 
     /// Stops withholding those of a host's `keys` that a call has set, or everything if it set
@@ -81,34 +106,40 @@ impl Withheld {
             self.hosts.remove(host);
             return;
         };
-        limit.key_digest.take_if(|_| is_set("dhchap_key_file"));
+        if is_set("dhchap_key_file") || is_set("tls_key_file") {
+            limit.forget_keys();
+        }
         limit.namespaces.take_if(|_| is_set("namespaces"));
         limit.read_only &= !is_set("read_only");
     }
 
-    /// The hosts that would connect with another key than the recorded one, or with none.
+    /// The hosts that could connect with a key that the record does not vouch for, or with none.
     pub fn with_other_keys(&self, export: &SubsystemExport) -> Vec<Nqn> {
         let differs = |(host, limit): &(&Nqn, &Option<Rights>)| {
-            let own = Rights::of(host, export.grants.get(*host));
-            limit.as_ref().is_some_and(|limit| own.within(limit).key_digest != own.key_digest)
+            let Some(limit) = limit.as_ref().filter(|it| it.key_digest.is_some()) else {
+                return false;
+            };
+            let own = grant_of(export, host);
+            own.keys.is_empty() || limit.narrow(host, &own).keys != own.keys
         };
         self.hosts.iter().filter(differs).map(|(host, _)| host.clone()).collect()
     }
 
     /// Takes out of `export` what is withheld.
     pub fn narrow(&self, export: &mut SubsystemExport) {
-        let other_keys = self.with_other_keys(export);
         export.namespaces.retain(|it| !self.has_namespace(it.id));
         export.access = self.access(export);
         for (host, limit) in self.hosts.iter().filter(|it| export.access.allows(it.0)) {
             let Some(limit) = limit else { continue };
-            let rights = Rights::of(host, export.grants.get(host)).within(limit);
             let grant = export.grants.entry(host.clone()).or_default();
-            (grant.namespaces, grant.read_only) = (rights.namespaces, rights.read_only);
-            // The host is suspended and not removed, so that it waits and keeps its disks.
-            if other_keys.contains(host) {
-                grant.keys = None;
-                grant.suspended.get_or_insert_with(|| OTHER_KEY.to_owned());
+            *grant = limit.narrow(host, grant);
+            if limit.key_digest.is_some() {
+                // Otherwise the target would take a withheld kind of key from the definition.
+                grant.allow_no_key = true;
+                // The host is suspended and not removed, so that it waits and keeps its disks.
+                if grant.keys.is_empty() {
+                    grant.suspended.get_or_insert_with(|| OTHER_KEY.to_owned());
+                }
             }
         }
     }
@@ -117,9 +148,13 @@ impl Withheld {
     /// ones, since the other target may be able to serve those.
     pub fn record(&self, export: &SubsystemExport, namespaces: &[Namespace]) -> AdmissionRecord {
         let rights = |host: &Nqn| {
-            let own = Rights::of(host, export.grants.get(host));
             let limit = self.hosts.get(host).cloned().flatten().unwrap_or_default();
-            (host.as_str().to_owned(), own.within(&limit))
+            let mut rights = Rights::of(host, &limit.narrow(host, &grant_of(export, host)));
+            if rights.key_digest.is_none() {
+                (rights.key_digest, rights.more_key_digests) =
+                    (limit.key_digest, limit.more_key_digests);
+            }
+            (host.as_str().to_owned(), rights)
         };
         let served = namespaces.iter().filter(|it| !self.has_namespace(it.id));
         AdmissionRecord {
@@ -143,31 +178,36 @@ impl Withheld {
     }
 
     /// A sentence for each thing, with the command that allows it.
-    pub fn reasons(&self, export: &SubsystemExport) -> Vec<String> {
+    pub fn reasons(&self, export: &SubsystemExport, defined: &config::Hosts) -> Vec<String> {
         const LAST: &str = "the last active target";
         let (nqn, mut reasons) = (quoted(export.nqn.as_str()), Vec::new());
         if self.any_host {
             reasons.push(format!(
-                "{nqn} lets in only the hosts that {LAST} listed, and none that needs a key. List \
-                 them here too. To let in any host, run `farblockd subsystem add {nqn} \
+                "{nqn} lets in only the hosts that {LAST} listed, and none that needs a key \
+                 that this one lacks. List them here too. To let in any host, run `farblockd subsystem add {nqn} \
                  --allow-any-host`"
             ));
         }
         let other_keys = self.with_other_keys(export);
         for (host, limit) in self.hosts.iter().filter(|_| !self.any_host) {
-            let state = match limit {
+            let state = match limit.as_ref().map(|it| it.narrow(host, &grant_of(export, host))) {
                 None => format!("is shut out, since {LAST} did not let it in"),
-                Some(_) if other_keys.contains(host) => format!("is locked out: {OTHER_KEY}"),
-                Some(limit) => {
-                    let both = Rights::of(host, export.grants.get(host)).within(limit);
+                Some(both) if other_keys.contains(host) && both.keys.is_empty() => {
+                    format!("is locked out: {OTHER_KEY}")
+                }
+                Some(both) => {
                     let rights = display::rights(both.namespaces.as_ref(), both.read_only);
-                    format!("may {rights} and no more, as on {LAST}")
+                    match other_keys.contains(host) {
+                        true => format!("may {rights}, with only the keys that {LAST} accepted"),
+                        false => format!("may {rights} and no more, as on {LAST}"),
+                    }
                 }
             };
+            let name = defined.name_of(host);
             reasons.push(format!(
-                "host {host} {state}. If this target's file is right, run `farblockd host add \
+                "host {name} {state}. If this target's file is right, run `farblockd host add \
                  {nqn} {}`",
-                quoted(host.as_str())
+                quoted(name)
             ));
         }
         for it in export.namespaces.iter().filter(|it| self.has_namespace(it.id)) {
@@ -189,7 +229,7 @@ const OTHER_KEY: &str = "the last active target demanded a key of it that this o
 mod tests {
     use std::sync::LazyLock;
 
-    use farblock_target_core::export::{self, Grant, Key};
+    use farblock_target_core::export::{self, HostExport, HostKeys, Key, KeySet, TlsKey};
     use proptest::option::of;
     use proptest::prelude::*;
 
@@ -198,10 +238,14 @@ mod tests {
     static KEYS: LazyLock<[Key; 2]> = LazyLock::new(|| [(); 2].map(|()| Key::generate(None)));
     const HOSTS: [&str; 3] = ["a", "b", "never-listed"];
 
+    fn dhchap(host: KeySet<Key>) -> HostKeys {
+        HostKeys { dhchap: Some(export::Keys { host, controller: None }), tls: None }
+    }
+
     fn export() -> impl Strategy<Value = SubsystemExport> {
         let ids = proptest::collection::btree_set(1..=2_u32, 0..=2);
         let grant = (of(0..2_usize), of(ids), any::<bool>()).prop_map(|(key, ids, read_only)| {
-            let keys = key.map(|it| export::Keys { host: KEYS[it].clone(), controller: None });
+            let keys = key.map(|it| dhchap(KEYS[it].clone().into())).unwrap_or_default();
             Grant { keys, namespaces: ids, read_only, ..Grant::default() }
         });
         proptest::option::weighted(0.8, [of(grant.clone()), of(grant)]).prop_map(|listed| {
@@ -229,9 +273,71 @@ mod tests {
         let grant = export.grants.get(&host).cloned().unwrap_or_default();
         export.access.allows(&host)
             && grant.suspended.is_none()
-            && grant.keys.is_none_or(|keys| Some(&keys.host) == key)
+            && grant.keys.dhchap.is_none_or(|keys| Some(&keys.host.current) == key)
             && grant.namespaces.is_none_or(|ids| ids.contains(&id))
             && !(writes && grant.read_only)
+    }
+
+    /// A subsystem that lists one host, which has these keys in its definition.
+    fn defined(keys: HostKeys, require_keys: bool) -> SubsystemExport {
+        let (nqn, host): (Nqn, Nqn) = ("pair".parse().unwrap(), "a".parse().unwrap());
+        let access = Access::Hosts(vec![host.clone()]);
+        let mut export = SubsystemExport::new(nqn, "serial".to_owned(), access, Vec::new());
+        let by_nqn = [(host, HostExport { keys, ..HostExport::default() })].into();
+        apply_definitions(&mut export, &Hosts { by_nqn, require_keys });
+        export
+    }
+
+    /// What a target with the keys `own` accepts after one with `last`. `None` if it locks out.
+    fn after_failover(last: HostKeys, own: HostKeys) -> Option<HostKeys> {
+        let (record, mut own) =
+            (Withheld::default().record(&defined(last, false), &[]), defined(own, false));
+        Withheld::new(&own, &record, false).narrow(&mut own);
+        let grant = own.grants.into_values().next().unwrap();
+        grant.suspended.is_none().then_some(grant.keys)
+    }
+
+    #[test]
+    fn a_rotation_locks_nobody_out_in_either_order_and_a_retired_key_stays_retired() {
+        let [old, new] = KEYS.clone();
+        let both = dhchap(KeySet { current: new.clone(), old: Some(old.clone()) });
+        let [old, new] = [old, new].map(|key| dhchap(key.into()));
+        for (last, own, accepted) in [
+            (&old, &both, Some(&both)),
+            (&both, &old, Some(&old)),
+            (&both, &both, Some(&both)),
+            (&both, &new, Some(&new)),
+            (&new, &both, Some(&new)),
+            (&new, &old, None),
+        ] {
+            assert_eq!(after_failover(last.clone(), own.clone()).as_ref(), accepted);
+        }
+    }
+
+    #[test]
+    fn a_tls_key_counts_only_if_the_last_active_target_accepted_it() {
+        let tls =
+            || HostKeys { dhchap: None, tls: Some(TlsKey::generate(export::Hash::Sha256).into()) };
+        let (first, second, plain) = (tls(), tls(), dhchap(KEYS[0].clone().into()));
+        let both = HostKeys { tls: first.tls.clone(), ..plain.clone() };
+        for (last, own, accepted) in [
+            (&first, &first, Some(&first)),
+            (&first, &second, None),
+            (&first, &HostKeys::default(), None),
+            (&both, &first, Some(&first)),
+            (&first, &both, Some(&first)),
+            (&plain, &both, Some(&plain)),
+        ] {
+            assert_eq!(after_failover(last.clone(), own.clone()).as_ref(), accepted);
+        }
+    }
+
+    #[test]
+    fn a_host_that_require_keys_refused_stays_out() {
+        let record = Withheld::default().record(&defined(HostKeys::default(), true), &[]);
+        let mut own = defined(HostKeys::default(), false);
+        Withheld::new(&own, &record, false).narrow(&mut own);
+        assert_eq!(own.access, Access::Hosts(Vec::new()));
     }
 
     proptest! {
@@ -243,13 +349,13 @@ mod tests {
         ) {
             let permits = |export| permits(export, host, key.map(|it| &KEYS[it]), id, writes);
             let key_of = |export: &SubsystemExport| {
-                export.grants.get(&host.parse().unwrap()).and_then(|it| it.keys.clone())
+                export.grants.get(&host.parse().unwrap()).and_then(|it| it.keys.dhchap.clone())
             };
             let (mut record, mut served) = (Withheld::default().record(&files[0], &[]), files.clone());
             for (file, served) in files.iter().zip(&mut served) {
                 let withheld = Withheld::new(file, &record, false);
                 withheld.narrow(served);
-                prop_assert_eq!(withheld.reasons(file).is_empty(), withheld == Withheld::default());
+                prop_assert_eq!(withheld.reasons(file, &Default::default()).is_empty(), withheld == Withheld::default());
                 record = withheld.record(file, &[]);
             }
             let [first, second, third] = files.each_ref().map(permits);

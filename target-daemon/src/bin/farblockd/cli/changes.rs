@@ -11,7 +11,6 @@ use farblock_target_core::export::NamespaceExport;
 use serde_json::Value;
 
 use super::common::DaemonArgs;
-use super::host::Host;
 use super::namespace::{Namespace, Which};
 use super::role;
 use super::values::{Network, address, given, set, up_to};
@@ -36,9 +35,6 @@ pub enum Changing {
     /// Add or remove a subsystem
     #[command(subcommand)]
     Subsystem(Subsystem),
-    /// Let a host use a subsystem, shut it out, or limit it
-    #[command(subcommand)]
-    Host(Host),
     /// Add or remove a listener
     #[command(subcommand)]
     Listener(Listener),
@@ -130,6 +126,12 @@ pub enum Listener {
         /// Serve discovery and no subsystem, as hosts expect at TCP port 8009
         #[arg(long)]
         discovery_only: bool,
+        /// Require TLS there
+        #[arg(long)]
+        tls: bool,
+        /// Undo --tls
+        #[arg(long, conflicts_with = "tls")]
+        no_tls: bool,
         #[command(flatten)]
         network: Network,
     },
@@ -174,9 +176,12 @@ impl Changing {
                 (flags.forget, flags.force) = (forget, force);
                 Action::Remove(Item::Subsystem(nqn))
             }
-            Self::Host(host) => host.into_action(flags),
-            Self::Listener(Listener::Add { at, discovery_only, network }) => {
-                let keys = [given([("discovery_only", set(discovery_only))]), network.keys()];
+            Self::Listener(Listener::Add { at, discovery_only, tls, no_tls, network }) => {
+                let tls = set(tls).or(no_tls.then_some(Value::Null));
+                let keys = [
+                    given([("discovery_only", set(discovery_only)), ("tls", tls)]),
+                    network.keys(),
+                ];
                 Action::Put(Item::Listener(at.address), keys.concat())
             }
             Self::Listener(Listener::Remove(it)) => Action::Remove(Item::Listener(it.address)),

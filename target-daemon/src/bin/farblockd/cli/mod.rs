@@ -3,7 +3,7 @@
 mod backup;
 pub mod changes;
 pub mod common;
-mod host;
+pub mod host;
 mod namespace;
 pub mod pool;
 pub mod role;

@@ -54,7 +54,7 @@ pub enum Volume {
     Allow {
         /// VOLUME or VOLUME@SNAPSHOT
         name: Name,
-        /// The host's NQN
+        /// The host's NQN or short name, or @GROUP
         #[arg(value_parser = config::host_nqn)]
         host: Nqn,
         /// Let it only read, beside the writer
@@ -67,7 +67,7 @@ pub enum Volume {
     Revoke {
         /// VOLUME or VOLUME@SNAPSHOT
         name: Name,
-        /// The host's NQN
+        /// The host's NQN or short name, or @GROUP
         host: Nqn,
         #[command(flatten)]
         common: Common,
@@ -141,11 +141,11 @@ pub struct Create {
     /// Make it a clone of this snapshot
     #[arg(long, value_name = "VOLUME@SNAPSHOT")]
     from: Option<Name>,
-    /// Let this host read and write. With --shared, it may be repeated
-    #[arg(long, value_name = "NQN", value_parser = config::host_nqn)]
+    /// Let this host read and write. With --shared, it may be repeated, or be @GROUP
+    #[arg(long, value_name = "HOST", value_parser = config::host_nqn)]
     allow_host: Vec<Nqn>,
-    /// Let this host only read. May be repeated
-    #[arg(long, value_name = "NQN", value_parser = config::host_nqn)]
+    /// Let this host or @GROUP only read. May be repeated
+    #[arg(long, value_name = "HOST", value_parser = config::host_nqn)]
     allow_reader: Vec<Nqn>,
     /// Let several hosts write, as for a cluster file system
     #[arg(long)]

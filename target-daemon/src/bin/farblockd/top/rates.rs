@@ -92,6 +92,7 @@ impl Sample {
     pub fn of(status: &Status) -> Self {
         let bounds = status.latency_bounds_us.iter().map(|&bound| bound as f64 / 1e6).collect();
         let mut sample = Self { bounds, ..Self::default() };
+        let names = status.host_names();
         for subsystem in &status.subsystems {
             for it in &subsystem.namespaces {
                 let (name, path) = (format!("{}/{}", subsystem.nqn, it.id), Some(it.path.clone()));
@@ -108,10 +109,12 @@ impl Sample {
                 sample.namespaces.insert(key, (row, it.counters.clone()));
             }
             for it in &subsystem.connected_hosts {
-                let reading = (Row { name: it.nqn.clone(), ..Row::default() }, it.counters.clone());
+                let host = names.get(&*it.nqn).copied().unwrap_or(&it.nqn);
+                let reading =
+                    (Row { name: host.to_owned(), ..Row::default() }, it.counters.clone());
                 sample.hosts.insert(format!("{}\n{}", subsystem.nqn, it.nqn), reading);
                 for own in &it.namespaces {
-                    let name = format!("{} on {}/{}", it.nqn, subsystem.nqn, own.id);
+                    let name = format!("{host} on {}/{}", subsystem.nqn, own.id);
                     let row = Row { name: name.clone(), ..Row::default() };
                     sample.hosts_by_namespace.insert(name, (row, own.counters.clone()));
                 }
