@@ -25,7 +25,7 @@ impl KeyedTarget {
     fn start() -> Self {
         let (scratch, keys) = (Scratch::new(), new_keys());
         let files = [("host", &keys.host), ("controller", keys.controller.as_ref().unwrap())]
-            .map(|(name, key)| scratch.private_file(name, key.reveal()));
+            .map(|(name, key)| scratch.private_file(name, key.current.reveal()));
         let target = Serve::config(&format!(
             "[[subsystem]]\nnqn = '{NQN}'\ncontroller_ids = [1, 4]\n\
              [[subsystem.host]]\nnqn = '{OTHER_HOST}'\n\
@@ -169,7 +169,7 @@ fn a_new_key_holds_for_every_later_proof_and_disconnects_nobody() {
     ask(&mut halfway, &exchange(&old).negotiate());
 
     keyed.keys.host = Key::generate(None).into();
-    keyed.scratch.private_file("host", keyed.keys.host.reveal());
+    keyed.scratch.private_file("host", keyed.keys.host.current.reveal());
     let unrelated = keyed.target.ask(format!("host limit {NQN} --max-iops 9999")).succeeds();
     assert!(!unrelated.text().contains("key"));
     assert!(keyed.target.ask("reload").succeeds().text().contains("change the keys of host"));
