@@ -150,7 +150,7 @@ pub fn perf(setup: &Setup, work: &Work, port: u16) -> Result<Sample> {
     if work.digests {
         command.args(["-H", "-I"]);
     } else if work.contest == Contest::Tls {
-        command.args(["-S", "ssl", "--psk-path"]).arg(fs::canonicalize(setup.tls_key_file())?);
+        command.args(["-S", "ssl", "--psk-path"]).arg(setup.tls_key_file().canonicalize()?);
     }
     let report = output(&mut command)?;
     let iops = figure(&report, "Total").with_context(|| format!("no total in:\n{report}"))?;

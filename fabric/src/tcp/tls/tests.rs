@@ -87,7 +87,7 @@ proptest! {
     ) {
         let (mut host, mut target) = pair(hash);
         let data = Vec::from_iter((0..150_000u32).flat_map(u32::to_le_bytes));
-        let (mut sent, mut received, mut place) = (0, Vec::new(), vec![0; room]);
+        let (mut sent, mut received, mut place) = (0, Vec::<u8>::new(), vec![0; room]);
         until(|| {
             let pieces = |sent: usize| Vec::from_iter(data[sent..].chunks(piece).take(128).map(IoSlice::new));
             while sent < data.len() && let Some(count) = host.send(&pieces(sent)) {
