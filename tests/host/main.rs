@@ -17,6 +17,7 @@ mod discovery;
 mod fencing;
 mod fio;
 mod grants;
+mod hosts;
 mod identity;
 mod initiator;
 mod interrupted_changes;
