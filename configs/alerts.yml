@@ -71,8 +71,16 @@ groups:
         expr: farblock_host_locked_out == 1
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.host }} cannot connect to {{ $labels.subsystem }}"
-          description: "Its key file is missing or damaged. Restore it, and run `farblockd reload`."
+          summary: "{{ $labels.host }} is locked out of {{ $labels.instance }}"
+          description: "Its key file or its definition is missing or damaged. `farblockd status` says which."
+
+      - alert: FarblockHostOnOldKey
+        expr: sum by (instance, host) (farblock_host_old_key_controllers) > 0
+        for: 1d
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.host }} still uses an old key at {{ $labels.instance }}"
+          description: "Give the host its new key and let it reconnect, before you retire the old one."
 
       - alert: FarblockMediaErrors
         expr: increase(farblock_namespace_media_errors_total[10m]) > 0
