@@ -102,7 +102,7 @@ fn asks_for_tls(addr: &saved::Group) -> bool {
         || addr.text("treq") == Some("required")
 }
 
-/// Whether a port becomes a listener with TLS. One that asks for any other secure channel is refused.
+/// Whether a port becomes a listener with TLS. Any other secure channel is refused.
 fn has_tls(transport: &str, addr: &saved::Group) -> Result<bool> {
     let is_supported = transport == "tcp" && addr.text("tsas").is_none_or(|it| it == "tls1.3");
     ensure!(

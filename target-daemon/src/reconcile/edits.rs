@@ -51,8 +51,8 @@ pub fn edits(
                 Item::Host(nqn, host) => {
                     ensure!(
                         served.export(nqn).is_none_or(|it| it.access != Access::AnyHost),
-                        "{nqn} lets any host in. Set allow_any_host = false, and list those that may \
-                     stay"
+                        "{nqn} lets any host in. Set allow_any_host = false, and list those that \
+                         may stay"
                     );
                     host_edits::check_removal(served, nqn, host)?;
                 }

@@ -1,8 +1,8 @@
 //! The hosts' definitions, as the target gets them.
 //!
 //! A grant names only an NQN, and outlasts the `[[host]]` table that has the host's keys. So the
-//! state folder lists the hosts whose table has a key. One that loses its table is a *deleted host*,
-//! and stays locked out for as long as a subsystem or a volume may grant it anything.
+//! state folder lists the hosts whose table has a key. One that loses its table is a *deleted
+//! host*, and stays locked out for as long as a subsystem or a volume may grant it anything.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -49,8 +49,8 @@ pub fn plan(
         let user = subsystem.or_else(|| Some(volumes?.granting(&host)?.to_string()));
         if let Some(user) = user.filter(|_| !is_accepted) {
             bail!(
-                "host {name} has lost the [[host]] table that had its keys, so anyone who gives its \
-                 NQN could use {user}. {advice}"
+                "host {name} has lost the [[host]] table that had its keys, so anyone who gives \
+                 its NQN could use {user}. {advice}"
             );
         }
         let reason = format!("it has lost the [[host]] table that had its keys. {advice}");
@@ -68,8 +68,8 @@ pub fn keyed(config: &Config, hosts: &Hosts) -> BTreeSet<Nqn> {
 fn advice(host: &Nqn) -> String {
     let host = quoted(host.as_str());
     format!(
-        "Put that back. Or remove the host everywhere with `farblockd host delete {host}`. If it is \
-         to need no key, give it a table without one"
+        "Put that back. Or remove the host everywhere with `farblockd host delete {host}`. If it \
+         is to need no key, give it a table without one"
     )
 }
 

@@ -85,8 +85,8 @@ impl Volumes {
         outcome
     }
 
-    /// Refuses to let a volume's host in without the key that it has in a subsystem, unless `config`
-    /// says so of that host, or the host is being `deleted`.
+    /// Refuses to let a volume's host in without the key that it has in a subsystem, unless
+    /// `config` says so of that host, or the host is being `deleted`.
     pub fn check_keys(&self, new: &Settings, config: &Config, deleted: Option<&Nqn>) -> Result<()> {
         let grants = config.subsystems.iter().flat_map(|it| &it.grants);
         let keyless = grants.filter(|it| it.1.allow_no_key).map(|it| it.0);
@@ -100,9 +100,9 @@ impl Volumes {
             if let Some(host) = lost.iter().find(|it| admitted.contains_key(it)) {
                 let (name, host) = (&record.name, new.hosts.name_of(host));
                 bail!(
-                    "this drops the last key of host {host}, so anyone who gives that name could use \
-                     {name}. Run `farblockd volume revoke {name} {host}` first, or give it a key \
-                     with `farblockd host define`. Or give the host allow_no_key = true, as \
+                    "this drops the last key of host {host}, so anyone who gives that name could \
+                     use {name}. Run `farblockd volume revoke {name} {host}` first, or give it a \
+                     key with `farblockd host define`. Or give the host allow_no_key = true, as \
                      `farblockd host add` does with --dhchap-key-file none"
                 );
             }

@@ -184,8 +184,8 @@ impl Withheld {
         if self.any_host {
             reasons.push(format!(
                 "{nqn} lets in only the hosts that {LAST} listed, and none that needs a key \
-                 that this one lacks. List them here too. To let in any host, run `farblockd subsystem add {nqn} \
-                 --allow-any-host`"
+                 that this one lacks. List them here too. To let in any host, run `farblockd \
+                 subsystem add {nqn} --allow-any-host`"
             ));
         }
         let other_keys = self.with_other_keys(export);
@@ -355,7 +355,8 @@ mod tests {
             for (file, served) in files.iter().zip(&mut served) {
                 let withheld = Withheld::new(file, &record, false);
                 withheld.narrow(served);
-                prop_assert_eq!(withheld.reasons(file, &Default::default()).is_empty(), withheld == Withheld::default());
+                let reasons = withheld.reasons(file, &Default::default());
+                prop_assert_eq!(reasons.is_empty(), withheld == Withheld::default());
                 record = withheld.record(file, &[]);
             }
             let [first, second, third] = files.each_ref().map(permits);
