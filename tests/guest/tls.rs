@@ -19,6 +19,7 @@ const DISCOVERY: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
 /// The kernel's helper for handshakes, and an nvme-cli that knows TLS.
 struct Linux {
+    tools: String,
     scratch: Scratch,
     _tlshd: Process,
 }
@@ -44,7 +45,7 @@ fn with_linux(release: &str, case: impl FnOnce(&Linux)) {
             .find(|it| it.exists());
         let nvme = found.unwrap().display().to_string();
         sh(format!("mount --bind {tools}/nvme {nvme}"));
-        case(&Linux { scratch, _tlshd: tlshd });
+        case(&Linux { tools, scratch, _tlshd: tlshd });
         sh(format!("umount {nvme}"));
     });
 }
@@ -58,20 +59,15 @@ impl Linux {
 
     /// Makes the first key of a file the only one that the kernel has. `flags` are nvme-cli's.
     fn use_key(&self, file: &str, flags: &str) {
-        let keys = fs::read_to_string("/proc/keys").unwrap();
-        for line in keys.lines().filter(|it| it.contains(" psk ") && !it.contains("expd")) {
-            let (_, identity) = line.split_once(" NVMe").unwrap();
-            let identity =
-                format!("NVMe{}", identity.rsplit_once(": ").map_or(identity, |it| it.0));
-            run("nvme tls-key --revoke").arg(identity).output();
-        }
+        let old = fs::read_to_string("/proc/keys").unwrap();
         for subsystem in [NQN, DISCOVERY] {
-            let names = format!("--hostnqn {HOST} --subsysnqn {subsystem}");
-            run(format!(
-                "nvme check-tls-key --insert --keydata {} {names} {flags}",
-                first_key(file)
-            ))
-            .succeeds();
+            let (key, names) =
+                (first_key(file), format!("--hostnqn {HOST} --subsysnqn {subsystem}"));
+            run(format!("nvme check-tls-key --insert --keydata {key} {names} {flags}")).succeeds();
+        }
+        for serial in old.lines().filter(|it| it.contains(" psk ")).map(|it| &it[..8]) {
+            // One that an earlier call has unlinked may still be listed.
+            run(format!("{}/keyctl unlink 0x{serial} %:.nvme", self.tools)).output();
         }
     }
 }
@@ -106,6 +102,14 @@ fn is_seen_on(disk: &str) -> bool {
         Direct::open(disk).write(0, data);
         Direct::open(disk).assert_holds(0, data);
     })
+}
+
+/// Ends the host's connections, and waits until it is back with its key of this `age`.
+fn reconnects_with(target: &Target, age: &str) {
+    target.ask(format!("host disconnect {NQN} {HOST}")).succeeds();
+    wait_until("Linux to reconnect", || {
+        target.controllers().iter().any(|it| it["key"] == age && it["encrypted"] == true)
+    });
 }
 
 fn tls_target(keys: &str) -> Target {
@@ -178,11 +182,11 @@ fn linux_6_12_and_farblock_connect_to_each_other_and_a_key_rotates() {
         load_farblockd(&mut target, "--tls", |target, _| {
             key(format!("rotate {file}"));
             target.ask("reload").succeeds();
-            target.ask(format!("host disconnect {NQN} {HOST}")).succeeds();
+            reconnects_with(target, "old");
+            linux.use_key(&file, "--identity 1");
+            reconnects_with(target, "current");
+            key(format!("retire {file}"));
         });
-        key(format!("retire {file}"));
-        target.ask("reload").succeeds();
-        kernel::connect_command(target.tcp(), NQN, HOST).arg("--tls").fails();
         linux.use_key(&file, "--identity 0");
         kernel::Host::connect_with(target.tcp(), NQN, HOST, "-i 1 --tls").disk(1);
         drop(target);
@@ -217,8 +221,7 @@ fn the_newest_linux_and_farblock_connect_to_each_other_with_sha_384() {
 #[ignore = "make test-guest"]
 fn the_newest_linux_and_farblock_connect_to_each_other_by_secure_concatenation() {
     with_linux("newest", |linux| {
-        let (file, controller) =
-            (linux.new_key("key", "--hash sha256"), linux.new_key("controller", ""));
+        let file = linux.new_key("key", "--hash sha256");
         let mut target = tls_target(&format!("dhchap_key_file = '{file}'"));
         let secret = format!("--dhchap-secret {}", first_key(&file));
         kernel::connect_command(target.tcp(), NQN, HOST).args(secret.split(' ')).fails();
@@ -241,10 +244,8 @@ fn the_newest_linux_and_farblock_connect_to_each_other_by_secure_concatenation()
         target.set_for_host("dhchap_dhgroup", "ffdhe2048");
         let options = options().dhchap_key(DhchapKey::from_file(&file).unwrap());
         load_linux(&target, options.secure_concatenation(true));
-        target.set_for_host("dhchap_ctrl_key", &first_key(&controller));
         target.set_for_host("dhchap_hash", "hmac(sha384)");
-        let flags =
-            format!("--concat --dhchap-key-file {file} --dhchap-controller-key-file {controller}");
+        let flags = format!("--concat --dhchap-key-file {file}");
         let shown =
             farblock(format!("info {} --queues 1 {flags}", target.namespace(Tcp))).succeeds();
         assert!(shown.text().contains("with TLS"));

@@ -107,7 +107,14 @@ impl<I: Io> Dialer<'_, I> {
             self.unblock(tls::available).await?;
             credentials.psk = Some(queue.concatenate().await?);
             drop(queue);
-            (queue, connected) = self.open(&credentials).await?;
+            (queue, connected) = self.open(&credentials).await.map_err(|error| match &error {
+                ControllerError::Connection(cause)
+                    if matches!(**cause, ConnectionError::Tls(_)) =>
+                {
+                    AuthError::GeneratedKey.into()
+                }
+                _ => error,
+            })?;
         }
         if auth::is_required(self.params, (Qid::ADMIN, &credentials), connected)? {
             queue.authenticate(None).await?;

@@ -54,6 +54,11 @@ pub(crate) enum AuthError {
          with TLS, where the target has this host's DH-HMAC-CHAP key"
     )]
     Concatenation,
+    #[error(
+        "the target has not taken the TLS key that secure concatenation generated. See its log. \
+         Linux's target fails so whenever the host has a controller key"
+    )]
+    GeneratedKey,
     #[error("RDMA has no TLS. Use a tcp:// address, or add --allow-plain-text")]
     RdmaIsPlain,
     #[error(
