@@ -66,7 +66,7 @@ fn new_keys() -> Keys {
     }
 }
 
-fn exchange(keys: &Keys) -> HostExchange {
+pub fn exchange(keys: &Keys) -> HostExchange {
     let names = Names { host: HOST.parse().unwrap(), subsystem: NQN.parse().unwrap() };
     HostExchange::new(names, keys.clone(), Terms::default(), 7)
 }
@@ -86,7 +86,10 @@ fn ask(queue: &mut Queue, message: &[u8]) -> Vec<u8> {
 }
 
 pub fn prove(queue: &mut Queue, keys: &Keys) -> Result<(), Failure> {
-    let mut exchange = exchange(keys);
+    prove_by(queue, exchange(keys))
+}
+
+pub fn prove_by(queue: &mut Queue, mut exchange: HostExchange) -> Result<(), Failure> {
     let reply = exchange.reply(&ask(queue, &exchange.negotiate()))?;
     if let Some(last) = exchange.confirm(&ask(queue, &reply))? {
         assert_eq!(send(queue, &last), 0);

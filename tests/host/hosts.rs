@@ -397,3 +397,30 @@ fn a_pair_rotates_a_defined_key_in_either_order() {
     set(0, &[&old]);
     assert_eq!(fail_over(0), ([false, false], true));
 }
+
+#[test]
+fn a_tls_key_in_a_definition_neither_hides_a_subsystems_key_nor_is_lost_with_it() {
+    let scratch = Scratch::new();
+    let file = key_file(&scratch, "key", &[&Key::generate(None)]);
+    let tls = scratch.private_file("tls", TlsKey::generate(Hash::Sha256).reveal());
+    let access = format!("host = [{{ nqn = '{HOST}', dhchap_key_file = '{file}' }}]");
+    let target = Serve::config(&(subsystem(&access) + &pool(&scratch))).start();
+    target.ask(format!("volume create db --size 1M --allow-host {HOST}")).succeeds();
+    target.ask(format!("host add {NQN} {HOST} --defined-keys")).fails().says(&["left with none"]);
+    target.ask(format!("host define {HOST} --tls-key-file {tls}")).succeeds();
+    assert_eq!(at_volume(&target, "db", HOST), Answer::AskedForKey);
+    target.ask(format!("host add {NQN} {HOST} --dhchap-key-file none")).succeeds();
+    let answers = [at_subsystem(&target, HOST), at_volume(&target, "db", HOST)];
+    assert_eq!(answers, [Answer::Refused, Answer::Refused]);
+}
+
+#[test]
+fn a_reload_is_refused_if_only_the_controller_key_is_in_a_rotation() {
+    let (scratch, keys) = (Scratch::new(), [(); 3].map(|()| Key::generate(None)));
+    let [own, controller] = [("own", 0), ("controller", 1)]
+        .map(|(name, index)| key_file(&scratch, name, &[&keys[index]]));
+    let host = definition(&own) + &format!("dhchap_controller_key_file = '{controller}'\n");
+    let target = Serve::config(&(host + &subsystem("host = [{ name = 'node1' }]"))).start();
+    key_file(&scratch, "controller", &[&keys[2], &keys[1]]);
+    target.ask("reload").fails().says(&["Rotate the two files together"]);
+}

@@ -17,7 +17,7 @@ fn with_fixed_port(mut node: Target) -> Target {
     node
 }
 
-fn has_fuse() -> bool {
+pub fn has_fuse() -> bool {
     let device = File::options().read(true).write(true).open("/dev/fuse");
     device.inspect_err(|error| lab::cannot_run(&format!("/dev/fuse: {error}"))).is_ok()
 }

@@ -7,20 +7,24 @@ use std::net::TcpStream;
 use std::sync::Arc;
 
 use farblock::blocking::Namespace;
+use farblock::polled::Subsystem;
 use farblock::{DhchapKey, TlsKey};
 use farblock_fabric::host::{Connection, HostEvent, QueueSpec};
 use farblock_fabric::io::{Event, Io};
 use farblock_fabric::{Address, PoolSize, Purpose, Reactor, ReadBuffer, Role, Timestamp, key_file};
 use farblock_nvme::Status;
-use farblock_nvme::auth::Names;
-use farblock_nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData, FabricsType};
+use farblock_nvme::auth::{Keys, Names};
+use farblock_nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData, Connected, FabricsType};
 use farblock_nvme::tls::{self, Form, Psk};
 use farblock_tests::Transport::Tcp;
 use farblock_tests::data::assert_same;
 use farblock_tests::fixtures::tls::{key, options, serve};
-use farblock_tests::{DEADLINE, HOST, Load, MIB, NQN, OTHER_HOST, Scratch, Serve, Target};
-use farblock_tests::{farblock, farblock_as, wait_for, wait_until};
+use farblock_tests::{DEADLINE, HOST, Load, MIB, Mount, NQN, OTHER_HOST, Scratch, Serve, Target};
+use farblock_tests::{farblock, farblock_as, raw, wait_for, wait_until};
 use zerocopy::IntoBytes;
+
+use crate::authentication::{enable, exchange, prove_by};
+use crate::referrals::has_fuse;
 
 /// A scratch folder with a drive, and a key of each kind.
 fn site() -> (Scratch, [String; 3]) {
@@ -279,4 +283,71 @@ fn without_openssl_plain_text_works_and_tls_says_what_to_install() {
     };
     info(String::new()).succeeds();
     info(format!("--tls-key-file {tls}")).fails().says(&["libssl3"]);
+}
+
+#[test]
+fn a_queue_that_is_opened_after_its_controllers_key_has_gone_gets_a_new_controller() {
+    let (_scratch, [drive, tls, dhchap]) = site();
+    let target =
+        with_tls(serve(&drive, &format!("tls_key_file = '{tls}'\ndhchap_key_file = '{dhchap}'")));
+    for (file, options) in [
+        (&tls, options().tls_key(TlsKey::from_file(&tls).unwrap())),
+        (&dhchap, options().dhchap_key(DhchapKey::from_file(&dhchap).unwrap())),
+    ] {
+        let (subsystem, _) =
+            Subsystem::locate(&[target.namespace(Tcp).parse().unwrap()], &options).unwrap();
+        ["rotate", "retire"].into_iter().for_each(|step| _ = key(format!("{step} {file}")));
+        target.ask("reload").succeeds();
+        assert!(target.controllers().iter().any(|it| it["key"] == "removed"));
+        let mut queue = subsystem.queue().unwrap();
+        wait_until("a controller with the new key", || {
+            queue.poll();
+            target.controllers().iter().any(|it| it["key"] == "current" && it["io_queues"] == 1)
+        });
+    }
+}
+
+#[test]
+fn an_update_moves_a_mount_to_the_new_key_and_require_keys_ends_it_when_it_has_none() {
+    if !has_fuse() {
+        return;
+    }
+    let (_scratch, [drive, tls, _]) = site();
+    let mut target = with_tls(Serve::config(&format!(
+        "require_keys = true\n[[host]]\nnqn = '{HOST}'\ntls_key_file = '{tls}'\n[[subsystem]]\n\
+         nqn = '{NQN}'\nallow_any_host = true\nnamespace = [{{ id = 1, path = '{drive}' }}]"
+    )));
+    let line = format!("{} --tls-key-file {tls}", target.namespace(Tcp));
+    let mount = Mount::start(&line);
+    key(format!("rotate {tls}"));
+    target.ask("reload").succeeds();
+    let has =
+        |age| target.controllers().iter().any(|it| it["key"] == age && it["encrypted"] == true);
+    assert!(has("old"));
+    farblock(format!("mount --update {line} {}", mount.folder())).succeeds();
+    wait_until("the mount to use the new key", || has("current") && !has("old"));
+    target.ask(format!("host define {HOST} --tls-key-file none")).succeeds();
+    logs(&mut target, "it no longer has a key, and require_keys is set");
+    wait_until("it to be gone", || target.controllers().is_empty());
+}
+
+#[test]
+fn the_plain_queue_of_a_secure_concatenation_serves_for_nothing_else() {
+    let (_scratch, [drive, _, dhchap]) = site();
+    let target = with_tls(Serve::config(&format!(
+        "host_timeout = '5s'\n[[subsystem]]\nnqn = '{NQN}'\nnamespace = [{{ id = 1, path = '{drive}' }}]\n\
+         host = [{{ nqn = '{HOST}', dhchap_key_file = '{dhchap}' }}]"
+    )));
+    let plain = plain_listener(&target);
+    let (mut admin, reply) = raw::Host::new(target.tcp()).try_connect(ANY_CONTROLLER, 0, 32);
+    let connected = Connected::from_value(reply.result() as u32);
+    assert!(connected.authenticate() && connected.secure());
+    let keys = Keys { host: key_file::read(dhchap.as_ref()).unwrap().keys, controller: None };
+    prove_by(&mut admin, exchange(&keys).concatenating()).unwrap();
+    assert_eq!(enable(&mut admin), 0);
+    for address in [target.tcp(), &plain] {
+        let reply = raw::Host::new(address).try_connect(connected.controller_id(), 1, 32).1;
+        assert_eq!(reply.status().kind(), Status::AUTHENTICATION_REQUIRED);
+    }
+    wait_until("it to be closed", || target.controllers().is_empty());
 }

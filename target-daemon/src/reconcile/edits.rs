@@ -100,7 +100,7 @@ pub fn edits(
                 check_host(host)?;
                 served.config.hosts.check_known(host).map_err(|it| InvalidRequest.with(it))?;
             }
-            host_edits::add_implied(&served.config, (nqn, host), &mut keys, must_exist);
+            host_edits::add_implied(&served.config, (nqn, host), &mut keys, must_exist)?;
             fixed.extend(["nqn", "name", "group"]);
         }
         Item::DefinedHost(host) => {

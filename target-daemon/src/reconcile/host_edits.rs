@@ -57,13 +57,26 @@ pub fn renaming(config: &Config, host: &Nqn, keys: &Keys) -> Vec<Edit> {
 }
 
 /// Adds to `keys`, which are for a subsystem's host, those that they imply.
-pub fn add_implied(config: &Config, (nqn, host): (&Nqn, &Nqn), keys: &mut Keys, is_patch: bool) {
-    let Some(subsystem) = config.subsystem(nqn) else { return };
+pub fn add_implied(
+    config: &Config,
+    (nqn, host): (&Nqn, &Nqn),
+    keys: &mut Keys,
+    is_patch: bool,
+) -> Result<()> {
+    let Some(subsystem) = config.subsystem(nqn) else { return Ok(()) };
     let own = subsystem.grants.get(host).cloned().unwrap_or_default();
     let (dhchap, tls) = (given(keys, "dhchap_key_file"), given(keys, "tls_key_file"));
     let (gets_key, drops_dhchap) =
         ([dhchap, tls].iter().flatten().any(|it| it.is_string()), dhchap == Some(&Value::Null));
-    let keeps_tls = tls.is_none() && own.key_files.tls.is_some();
+    let has_defined_tls = config.hosts.get(host).is_some_and(|it| it.key_files.tls.is_some());
+    let keeps_tls = tls.is_none() && (own.key_files.tls.is_some() || has_defined_tls);
+    let takes_defined = [dhchap, tls, given(keys, "allow_no_key")] == [Some(&Value::Null); 3];
+    ensure!(
+        !takes_defined || own.key_files.is_empty() || config.hosts.has_keys(host),
+        "host {} has no key in a [[host]] table, so it would be left with none. Give it its key \
+         with `farblockd host define` first",
+        config.hosts.name_of(host)
+    );
     let is_silent = dhchap.or(tls).or(given(keys, "allow_no_key")).is_none();
     let mut implied = Keys::new();
     if gets_key {
@@ -71,6 +84,7 @@ pub fn add_implied(config: &Config, (nqn, host): (&Nqn, &Nqn), keys: &mut Keys, 
     } else if drops_dhchap && keeps_tls {
         // `--dhchap-key-file none` asks for this too, which is meant only if no key is left.
         keys.retain(|it| it.0 != "allow_no_key");
+        implied.push(("allow_no_key".into(), Value::Null));
     } else if is_silent && !is_patch && !own.decides_keys() && !config.hosts.has_keys(host) {
         implied.extend(key_files_elsewhere(config, host));
     }
@@ -88,6 +102,7 @@ pub fn add_implied(config: &Config, (nqn, host): (&Nqn, &Nqn), keys: &mut Keys, 
     }
     implied.retain(|it| given(keys, &it.0).is_none());
     keys.extend(implied);
+    Ok(())
 }
 
 /// The key files that a host has in other subsystems, if those agree.

@@ -71,7 +71,19 @@ fn load(
     warnings: &mut Vec<String>,
 ) -> Result<(HostKeys, Option<String>)> {
     match read_all(files, warnings) {
-        Ok(keys) => Ok((keys, None)),
+        Ok(keys) => {
+            // The host's key is how the target tells which controller key a host has.
+            let is_half_rotated = keys.dhchap.as_ref().is_some_and(|Keys { host, controller }| {
+                host.old.is_none() && controller.as_ref().is_some_and(|it| it.old.is_some())
+            });
+            let fault = format!(
+                "host {name} has two controller keys and only one key of its own. Rotate the two \
+                 files together, and retire their old keys together"
+            );
+            ensure!(may_lock_out || !is_half_rotated, fault);
+            warnings.extend(is_half_rotated.then_some(fault));
+            Ok((keys, None))
+        }
         Err(error) if may_lock_out => {
             warnings.push(format!("{name} cannot connect until a reload finds its keys: {error}"));
             Ok((HostKeys::default(), Some(error.to_string())))

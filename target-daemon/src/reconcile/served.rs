@@ -14,7 +14,7 @@ use farblock_target_core::export::{Absence, Grant, Hosts, NamespaceExport, Subsy
 use super::load::{Loader, Offline, Outage, spare_descriptors};
 use super::plan::Plan;
 use super::unresolved::Unresolved;
-use crate::config::{Config, Namespace, Subsystem, is_volume};
+use crate::config::{Config, KeyFiles, Namespace, Subsystem, is_volume};
 use crate::state::UsedIds;
 use crate::volumes;
 
@@ -103,18 +103,30 @@ impl Served {
         self.config.offline_timeout.unwrap_or(DEFAULT_OFFLINE_TIMEOUT)
     }
 
-    /// A host that has keys only in subsystems must prove the first of those to a volume too, or
+    /// Of each kind of key that a host has only in subsystems, volumes demand the first. Otherwise
     /// whoever gives its name would get in there.
     pub fn volume_settings(&self) -> volumes::Settings {
-        let mut keys = BTreeMap::new();
+        let mut keys = BTreeMap::<_, (KeyFiles, Grant)>::new();
         for (subsystem, export) in self.subsystems() {
             for (host, wanted) in &subsystem.grants {
-                if !wanted.key_files.is_empty() && !self.config.hosts.has_keys(host) {
-                    keys.entry(host.clone()).or_insert_with(|| {
-                        let Grant { keys, suspended, .. } = export.grants[host].clone();
-                        (wanted.key_files.clone(), Grant { keys, suspended, ..Grant::default() })
-                    });
+                let own = &wanted.key_files;
+                let defined = self.config.hosts.get(host).map(|it| &it.key_files);
+                let known = || defined.into_iter().chain(keys.get(host).map(|it| &it.0));
+                let takes_dhchap = own.dhchap.is_some() && known().all(|it| it.dhchap.is_none());
+                let takes_tls = own.tls.is_some() && known().all(|it| it.tls.is_none());
+                if !takes_dhchap && !takes_tls {
+                    continue;
                 }
+                let ((files, grant), from) =
+                    (keys.entry(host.clone()).or_default(), &export.grants[host]);
+                if takes_dhchap {
+                    (files.dhchap, files.controller) = (own.dhchap.clone(), own.controller.clone());
+                    grant.keys.dhchap.clone_from(&from.keys.dhchap);
+                }
+                if takes_tls {
+                    (files.tls, grant.keys.tls) = (own.tls.clone(), from.keys.tls.clone());
+                }
+                grant.suspended = grant.suspended.take().or_else(|| from.suspended.clone());
             }
         }
         volumes::Settings {

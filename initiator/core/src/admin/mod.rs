@@ -171,7 +171,7 @@ impl<I: Io + 'static> Admin<I> {
                 self.reauthentications.update(|count| count + 1);
                 self.runtime.poll_again();
             }
-            ControlMessage::UseNewKeys => self.use_new_keys(),
+            ControlMessage::UseNewKeys => self.runtime.spawn(admin.use_new_keys()),
             ControlMessage::Fence(lease) => self.runtime.spawn(fence::fence(admin, lease)),
             ControlMessage::RawCommand(sqe, data, mut callback) => {
                 self.runtime.spawn(async move { callback.call(admin.run_raw(sqe, data).await) });
@@ -179,13 +179,20 @@ impl<I: Io + 'static> Admin<I> {
         }
     }
 
-    /// Ends the controllers that have an old key. Their paths try the new one as they reconnect.
-    fn use_new_keys(&self) {
-        for (_, association) in self.controllers.borrow().iter() {
-            if association.credentials.are_outdated(&self.session.params.options) {
-                let reason = "it connects again with its new key".into();
-                self.session.mark_lost(association, reason, self.runtime.now());
-            }
+    /// Ends the controllers that have an old key, whose paths try the new one as they reconnect. Each
+    /// waits for the one before, so that other paths carry the I/O meanwhile.
+    async fn use_new_keys(self: Rc<Self>) {
+        let all = Vec::from_iter(self.controllers.borrow().iter().map(|(_, it)| it.clone()));
+        let options = &self.session.params.options;
+        for association in all.iter().filter(|it| it.credentials.are_outdated(options)) {
+            let reason = "it connects again with its new key".into();
+            self.session.mark_lost(association, reason, self.runtime.now());
+            let is_back = until(|| {
+                let controllers = self.controllers.borrow();
+                let mut live = controllers.iter().filter(|(_, it)| !it.is_lost());
+                live.any(|(_, it)| it.endpoint == association.endpoint).then_some(())
+            });
+            is_back.or(self.runtime.sleep(CONNECT_TIMEOUT)).await;
         }
     }
 

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Acquire;
 
 use farblock_fabric::io::Io;
 use farblock_fabric::tls::TlsError;
-use farblock_nvme::Completion;
 use farblock_nvme::fabrics::Connected;
+use farblock_nvme::{Completion, Status};
 
 use super::queue::{QueueState, Token};
 use super::{Engine, TICK};
@@ -22,7 +22,12 @@ impl<I: Io> Engine<I> {
         let credentials = &queue.route.association.credentials;
         match auth::is_required(&self.session.params, (queue.qid(), credentials), connected) {
             _ if !status.is_success() => {
-                self.fail_queue(slot, format!("the target refused its Connect: {status}"));
+                let reason = format!("the target refused its Connect: {status}");
+                // The controller's key for TLS came from one that the target has dropped since.
+                if status.kind() == Status::AUTHENTICATION_REQUIRED && credentials.psk.is_some() {
+                    self.session.mark_lost(&queue.route.association, reason.clone(), self.now);
+                }
+                self.fail_queue(slot, reason);
             }
             _ if queue.state != QueueState::Connecting => {}
             Ok(true) => self.authenticate(slot),

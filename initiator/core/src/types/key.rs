@@ -119,9 +119,10 @@ impl<K: KeyKind> KeySource<K> {
         self.last.lock().unwrap().keys.clone()
     }
 
-    /// A hash of the current key as it was last read, which does not give the key away.
-    pub fn digest(&self) -> Uuid {
-        Uuid::new_v5(&Uuid::NAMESPACE_OID, self.last().current.text().as_bytes())
+    /// A hash of each key as it was last read, which does not give the key away.
+    pub fn digests(&self) -> Vec<Uuid> {
+        let digest = |key: &K| Uuid::new_v5(&Uuid::NAMESPACE_OID, key.text().as_bytes());
+        self.last().iter().map(digest).collect()
     }
 
     /// The keys as they are now. This reads their file, so it can block.

@@ -89,10 +89,10 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    /// A hash of the key by which this host is known.
-    pub fn digest(&self) -> Option<Uuid> {
-        let tls = || self.tls.as_ref().map(|key| key.source.digest());
-        self.host.as_ref().map(|key| key.0.digest()).or_else(tls)
+    /// A hash of each key by which this host is known, the current one first.
+    pub fn digests(&self) -> Vec<Uuid> {
+        let tls = || self.tls.as_ref().map(|key| key.source.digests());
+        self.host.as_ref().map(|key| key.0.digests()).or_else(tls).unwrap_or_default()
     }
 }
 

@@ -118,7 +118,10 @@ impl QueueState {
         } else if !port.offers(&new.export) {
             return Err("its listener no longer serves the subsystem");
         }
-        // A connection that has TLS stays open, whatever becomes of its key.
+        // A connection that has TLS stays open when its key is replaced.
+        if ends.tls.is_some() && config.lacks_required_key(new, host) {
+            return Err("it no longer has a key, and require_keys is set");
+        }
         let demand =
             if ends.tls.is_some() { Demand::Nothing } else { config.demand(new, host, port)? };
         if self.context().is_some()

@@ -75,7 +75,8 @@ impl Queue {
         self.stall =
             progress.map(|at| self.stall.filter(|stall| stall.0 == at).unwrap_or((at, cx.now)));
         let mut fetching = self.requests.iter().filter(|it| it.stage == Stage::Fetching);
-        if self.state.context().is_none() && is_late(self.ends.opened) {
+        let is_let_in = self.state.context().is_some_and(|it| !it.controller.lacks_tls());
+        if !is_let_in && is_late(self.ends.opened) {
             Err(QueueError::ConnectTimeout(timeout))
         } else if let Some(request) = fetching.find(|it| is_late(it.since)) {
             Err(QueueError::DataTimeout(timeout, describe(&request.command)))

@@ -116,6 +116,13 @@ impl ConfigSnapshot {
         }
     }
 
+    /// Whether `require_keys` shuts a host out. One whose key files cannot be read just now has keys.
+    pub(crate) fn lacks_required_key(&self, subsystem: &Subsystem, host: &Nqn) -> bool {
+        self.hosts.require_keys
+            && matches!(self.keys_of(subsystem, host), KeysInUse { dhchap: None, tls: None })
+            && self.suspension(subsystem, host).is_none()
+    }
+
     /// What the log calls a host.
     pub(crate) fn name_of(&self, host: &Nqn) -> String {
         let name = self.hosts.by_nqn.get(host).and_then(|it| it.name.clone());

@@ -64,8 +64,9 @@ impl Journal {
 
     /// Starts to follow the namespace's records, and gives what it takes to add one.
     fn follow(&self, state: &mut State, namespace: &NamespaceInfo) -> Credentials {
-        let key = self.options.keys().digest();
-        let credentials = Credentials { namespace: NamespaceDigest::of(&self.nqn, namespace), key };
+        let keys = self.options.keys().digests();
+        let credentials =
+            Credentials { namespace: NamespaceDigest::of(&self.nqn, namespace), keys };
         self.watcher().follow(credentials.topic());
         state.written.insert(Nsid(namespace.id), credentials.clone());
         credentials

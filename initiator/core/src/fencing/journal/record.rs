@@ -78,8 +78,8 @@ impl Name {
 #[derive(Clone)]
 pub(super) struct Credentials {
     pub namespace: NamespaceDigest,
-    /// A digest of the host's key, if it uses one.
-    pub key: Option<Uuid>,
+    /// A digest of the host's key, if it uses one, and during a rotation of its old key.
+    pub keys: Vec<Uuid>,
 }
 
 impl Credentials {
@@ -197,7 +197,7 @@ impl OwnFile {
             let header = Header {
                 magic: MAGIC,
                 proof: credentials.proof(inode, None),
-                proof_with_key: credentials.proof(inode, credentials.key),
+                proof_with_key: credentials.proof(inode, credentials.keys.first().copied()),
             };
             file.write_all(&[header.as_bytes(), body].concat())?;
             fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK)))?;
@@ -238,8 +238,12 @@ impl PeerRecord {
 
     pub fn proves(&self, credentials: &Credentials) -> bool {
         let Header { proof, proof_with_key, .. } = self.header;
-        let shown = if credentials.key.is_some() { proof_with_key } else { proof };
-        shown == credentials.proof(self.inode, credentials.key)
+        match &credentials.keys[..] {
+            [] => proof == credentials.proof(self.inode, None),
+            keys => {
+                keys.iter().any(|&key| proof_with_key == credentials.proof(self.inode, Some(key)))
+            }
+        }
     }
 
     pub fn is_abandoned(&self) -> bool {

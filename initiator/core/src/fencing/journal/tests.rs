@@ -20,7 +20,8 @@ use crate::fencing::lease::Lease;
 use crate::types::{NamespaceDigest, SHUTDOWN_TIMEOUT, Uuid};
 
 const TIMEOUT: Duration = Duration::from_secs(1000);
-const CREDENTIALS: Credentials = Credentials { namespace: NamespaceDigest(Uuid::max()), key: None };
+const CREDENTIALS: Credentials =
+    Credentials { namespace: NamespaceDigest(Uuid::max()), keys: Vec::new() };
 
 fn process(folder: &Path) -> Arc<PeerWatcher> {
     let watcher = PeerWatcher::of(vec![folder.into()]);
@@ -66,14 +67,18 @@ fn an_orphan_expires_by_the_time_of_its_owners_death_however_late_it_is_found() 
 #[test]
 fn a_proof_takes_the_identifier_and_the_key_and_is_lost_in_a_copy() {
     let folder = tempfile::tempdir().unwrap();
-    let keyed = Credentials { key: Some(Uuid::from_u128(1)), ..CREDENTIALS };
+    let keyed = Credentials { keys: vec![Uuid::from_u128(1)], ..CREDENTIALS };
     let record = process(folder.path()).create(Kind::Ranges, &keyed, &[0; 8]).unwrap();
     let (path, copy) = (record.paths().next().unwrap(), folder.path().join("copy"));
     fs::copy(&path, &copy).unwrap();
     let [record, copy] = [path, copy].map(|path| PeerRecord::open(&path).unwrap());
     assert!(record.proves(&keyed) && record.proves(&CREDENTIALS));
-    assert!(!record.proves(&Credentials { key: Some(Uuid::from_u128(2)), ..CREDENTIALS }));
-    assert!(!record.proves(&Credentials { namespace: NamespaceDigest(Uuid::nil()), key: None }));
+    assert!(!record.proves(&Credentials { keys: vec![Uuid::from_u128(2)], ..CREDENTIALS }));
+    assert!(
+        !record.proves(&Credentials { namespace: NamespaceDigest(Uuid::nil()), keys: Vec::new() })
+    );
+    let keys = [vec![Uuid::from_u128(2)], keyed.keys.clone()].concat();
+    assert!(record.proves(&Credentials { keys, ..CREDENTIALS }));
     assert!(!copy.proves(&keyed) && !copy.proves(&CREDENTIALS));
 }
 

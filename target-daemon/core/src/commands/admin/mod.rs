@@ -102,6 +102,9 @@ impl AdminState {
                 }
                 _ => Outcome::Done(1),
             }),
+            (None, AdminOpcode::FENCE) if controller.lacks_tls() => {
+                Err(Status::AUTHENTICATION_REQUIRED)
+            }
             (None, AdminOpcode::FENCE) if !subsystem.nqn.is_discovery() => {
                 let fence: Fence = command.arguments();
                 let (id, token) = (fence.controller_id.into(), fence.token.get());

@@ -157,7 +157,12 @@ pub(crate) fn connect(
     let (controllers, id) = (subsystem.controllers.clone(), CntlId::from(data.controller_id));
     let controller = if queue_id != Qid::ADMIN {
         let found = controllers.find(id, &host);
-        found.ok_or_else(|| not_joined(JoinError::NoSuchController, id, queue_id))?
+        let found = found.ok_or_else(|| not_joined(JoinError::NoSuchController, id, queue_id))?;
+        if found.lacks_tls() || found.is_encrypted.load(Relaxed) != tls.is_some() {
+            let reason = "the queues of one controller must all have TLS, or none";
+            return Err(Refusal(reason.into(), Response::refusal(Status::AUTHENTICATION_REQUIRED)));
+        }
+        found
     } else if id.0 == ANY_CONTROLLER {
         let created = controllers.create((host, port), handle, now);
         created.ok_or_else(|| busy("every controller ID is in use"))?
