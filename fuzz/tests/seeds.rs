@@ -30,8 +30,8 @@ fn the_seeds_connect_both_kinds_of_rdma_queue() {
 fn the_seeds_get_as_far_as_the_proofs() {
     let verdicts = Vec::from_iter(auth::seeds().iter().flat_map(|seed| auth::run(seed)));
     let count = |text: &str| verdicts.iter().filter(|verdict| verdict.contains(text)).count();
-    // Four keys, and four queues that have the key.
-    assert_eq!(count("accepted"), 8, "{verdicts:?}");
+    // Five key files, and four queues that have the key.
+    assert_eq!(count("accepted"), 9, "{verdicts:?}");
     // The target's verdict on a wrong proof, and the host's.
     assert!(count("reason 1") >= 8 && count("different key") >= 3, "{verdicts:?}");
 }

@@ -424,3 +424,24 @@ fn a_reload_is_refused_if_only_the_controller_key_is_in_a_rotation() {
     key_file(&scratch, "controller", &[&keys[2], &keys[1]]);
     target.ask("reload").fails().says(&["Rotate the two files together"]);
 }
+
+#[test]
+fn a_mistyped_name_defines_no_host_and_a_key_that_does_not_count_gets_a_warning() {
+    let scratch = Scratch::new();
+    let [first, second] =
+        ["first", "second"].map(|name| key_file(&scratch, name, &[&Key::generate(None)]));
+    let target =
+        Serve::config(&(definition(&first) + &subsystem("host = [{ name = 'node1' }]"))).start();
+    target.ask("host define node11 --groups web").fails().says(&["no host has the name node11"]);
+    target.ask(format!("host add {NQN} node1 --dhchap-key-file {first}")).succeeds();
+    let define =
+        |file| target.ask(format!("host define node1 --dhchap-key-file {file}")).succeeds();
+    define(&second).says(&["has another key in", "--defined-keys"]);
+    assert!(!define(&first).stderr.contains("warning"));
+    target
+        .ask(format!("host add {NQN} node1 --dhchap-key-file none"))
+        .succeeds()
+        .says(&["needs no key in"]);
+    edit(&target, "state_dir", "require_keys = true\nstate_dir");
+    target.ask("reload").succeeds().says(&["require_keys refuses it"]);
+}

@@ -351,3 +351,19 @@ fn the_plain_queue_of_a_secure_concatenation_serves_for_nothing_else() {
     }
     wait_until("it to be closed", || target.controllers().is_empty());
 }
+
+#[test]
+fn a_path_that_has_had_tls_by_secure_concatenation_does_not_go_back_to_plain_text() {
+    let (_scratch, [drive, _, dhchap]) = site();
+    let target = with_tls(serve(&drive, &format!("dhchap_key_file = '{dhchap}'")));
+    let address = plain_listener(&target);
+    target.ask(format!("listener add {address} --tls")).succeeds();
+    let options = options().dhchap_key(DhchapKey::from_file(&dhchap).unwrap());
+    let disk = Namespace::connect_with(&[format!("{address}/{NQN}/1").parse().unwrap()], &options)
+        .unwrap();
+    assert!(disk.paths()[0].is_encrypted);
+    target.ask(format!("listener add {address} --no-tls")).succeeds();
+    wait_until("the path to be refused", || {
+        disk.paths()[0].error.as_ref().is_some_and(|it| it.contains("would have no TLS"))
+    });
+}

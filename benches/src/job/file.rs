@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::{env, fmt, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use farblock_nvme::auth::Key;
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_SECTIONS: usize = 4096;
@@ -136,6 +137,11 @@ impl Parser {
             return Ok(());
         }
         let line = self.substitute(line, origin)?;
+        ensure!(
+            !Key::is_in(&line),
+            "it has a key. Keep that in a file of its own, and name the file with --dhchap-key-file \
+             or --tls-key-file"
+        );
         if line.trim().is_empty() {
             return Ok(());
         }

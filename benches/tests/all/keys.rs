@@ -21,6 +21,7 @@ fn key_files_reach_the_connection_and_are_neither_shown_nor_overwritten() {
             "did not ask for authentication",
         ),
         ("--dhchap-controller-key-file=key", "needs --dhchap-key-file"),
+        ("key", "it has a key"),
         ("--dhchap-key-file=missing", "cannot read the key file"),
         ("--dhchap-key-file=key --output=key", "holds a key"),
         (&format!("--dhchap-key-file={key}"), "an argument holds a key"),

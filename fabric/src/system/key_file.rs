@@ -81,7 +81,7 @@ pub fn check_arguments(all: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<(),
         return Ok(());
     }
     let fault = "an argument holds a key, and every user can see arguments. Make a new key with \
-                 `farblock key generate FILE`, and name that file with --dhchap-key-file or \
+                 `farblock key generate [--tls] FILE`, and name that file with --dhchap-key-file or \
                  --tls-key-file";
     Err(KeyFileError::new(fault.into()))
 }

@@ -80,9 +80,10 @@ pub fn with_keys<E>(
     check: impl FnOnce() -> std::result::Result<(), E>,
 ) -> std::result::Result<(), E> {
     let (old, new) = (options.keys(), new.keys());
-    let Keys { host, controller, tls } = old.clone();
+    let Keys { host, controller, tls, concatenates } = old.clone();
     let (host, controller) = (new.host.or(host), new.controller.or(controller));
-    options.share_keys(Keys { host, controller, tls: new.tls.or(tls) });
+    let (tls, concatenates) = (new.tls.or(tls), new.concatenates || concatenates);
+    options.share_keys(Keys { host, controller, tls, concatenates });
     check().inspect_err(|_| options.share_keys(old))
 }
 

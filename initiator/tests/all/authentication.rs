@@ -105,7 +105,8 @@ fn a_refusal_names_its_cause() {
             *answer = vec![Pdu::response(asked.id(), Status::SUCCESS, result)];
         }
     });
-    is_refused(&fake, &with(&keys), "demands TLS");
+    is_refused(&fake, &with(&keys), "does not take secure concatenation");
+    is_refused(&fake, &options(), "demands TLS");
 
     let alone = options().dhchap_controller_key(keys.host.current.reveal().parse().unwrap());
     let outcome = blocking::Namespace::connect_with(&[fake.url().parse().unwrap()], &alone);

@@ -110,13 +110,16 @@ fn reports_come_as_text_and_as_json() {
     let report = |arguments| serde_json::from_slice::<Value>(&succeeded(run(arguments))).unwrap();
 
     let (discover, info) = (["discover", &address, "--json"], ["info", &url, "--json"]);
-    let entry = json!({"address": address, "nqn": NQN, "kind": "storage"});
+    let entry = json!({"address": address, "nqn": NQN, "kind": "storage", "requires_tls": false});
     assert!(report(&discover)["entries"].as_array().unwrap().contains(&entry));
     let info = report(&info);
     let expected = json!({
         "nqn": NQN, "nsid": 1, "size_bytes": 8 * MIB, "block_size": 4096, "read_only": false,
         "uuid": target.drive().uuid.to_string(), "nguid": target.drive().uuid.simple().to_string(),
-        "paths": [{"address": address, "source": "127.0.0.1", "state": "live", "error": null}],
+        "paths": [{
+            "address": address, "source": "127.0.0.1", "encrypted": false, "state": "live",
+            "error": null,
+        }],
     });
     expected.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&info[key], value));
 

@@ -291,7 +291,7 @@ fn a_background_mount_is_listed_and_disconnect_spares_it_while_in_use() {
     let path = json!({
         "address": target.address(), "source": "127.0.0.1", "state": "live", "error": null,
         "reads": 0, "writes": 0, "bytes_read": 0, "bytes_written": 0, "errors": 0,
-        "mean_latency_us": null, "reconnections": 0,
+        "mean_latency_us": null, "reconnections": 0, "encrypted": false,
     });
     assert_eq!((&listed["kind"], &listed["state"]), (&json!("mount"), &json!("live")));
     assert_eq!(listed["subsystems"], json!([{"nqn": NQN, "namespaces": [1], "paths": [path]}]));

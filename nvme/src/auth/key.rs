@@ -33,10 +33,16 @@ pub enum KeyError {
     )]
     NotATlsKey,
     /// It is for TLS.
-    #[error("this is a TLS key. Make one for DH-HMAC-CHAP with `farblock key generate`")]
+    #[error(
+        "this is a TLS key. Give it as one, or make a key for DH-HMAC-CHAP with `farblock key \
+         generate`"
+    )]
     Tls,
     /// It is for DH-HMAC-CHAP.
-    #[error("this is a DH-HMAC-CHAP key. Make one for TLS with `farblock key generate --tls`")]
+    #[error(
+        "this is a DH-HMAC-CHAP key. Give it as one, or make a key for TLS with `farblock key \
+         generate --tls`"
+    )]
     Dhchap,
     /// It has three keys or more.
     #[error("it has more than two keys. Keep the new key on the first line, and the old one below")]

@@ -79,9 +79,12 @@ impl Hosts {
         {
             return Ok(());
         }
+        if self.empty_group(host.as_str()).is_none() {
+            return Err(format!("no host has the name {host}. For that group, write @{host}"));
+        }
         Err(format!(
             "no host has the name {host}. See `farblockd host list`. If that is its NQN, define it \
-             first with `farblockd host define`"
+             first with `farblockd host define NQN --name NAME`"
         ))
     }
 

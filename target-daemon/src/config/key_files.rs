@@ -32,7 +32,8 @@ impl KeyFiles {
 pub(super) fn key_files(table: &Table<'_>) -> Result<KeyFiles> {
     let dhchap = table.optional("dhchap_key_file", key_file)?;
     let controller = table.optional("dhchap_controller_key_file", |field| {
-        let alone = "a target proves itself only to a host that has. Add `dhchap_key_file`";
+        let alone =
+            "a controller key needs a key for the host. Add `dhchap_key_file`, or remove both";
         if dhchap.is_some() { key_file(field) } else { Err(field.error(alone)) }
     })?;
     Ok(KeyFiles { dhchap, controller, tls: table.optional("tls_key_file", key_file)? })

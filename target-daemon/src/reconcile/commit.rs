@@ -26,7 +26,7 @@ use super::plan::{Plan, plan};
 use super::resize::Resize;
 use super::served::Served;
 use super::start::check_machine;
-use super::{Reconciler, hosts};
+use super::{Reconciler, host_warnings, hosts};
 use crate::config::{Config, File, Listener};
 use crate::metrics;
 use crate::state::State;
@@ -78,7 +78,8 @@ impl Reconciler {
         self.volumes.check_keys(&volume_settings, &config, deleted)?;
         let mut pools =
             self.volumes.prepare_pools(&old.config.pools, &config.pools, options.flags)?;
-        let warnings = [take(&mut loader.warnings), take(&mut pools.warnings)].concat();
+        let of_hosts = host_warnings::of_change(&old.config, &config);
+        let warnings = [take(&mut loader.warnings), take(&mut pools.warnings), of_hosts].concat();
         let mut outcome =
             Outcome { changes: take(&mut pools.changes), warnings, ..Outcome::default() };
         let incoming = config.listeners.iter().zip(&kept).filter(|(_, kept)| kept.is_none());

@@ -121,9 +121,13 @@ fn definitions(old: &Served, new: &Served, lines: &mut Vec<String>) {
                 all => format!("groups {}", all.join(", ")),
             };
             lines.push(format!("put {name} in {groups}"));
+            let left = before.groups_of(nqn).iter().filter(|it| !host.groups.contains(it));
+            lines.extend(left.map(|group| format!("take {name} out of group {group}")));
         }
         let [was, is] = [old, new].map(|it| it.hosts.by_nqn.get(nqn).cloned().unwrap_or_default());
-        lines.extend(keys(&name, (&was.keys, &was.suspended), (&is.keys, &is.suspended)));
+        let has_moved = earlier.is_some_and(|it| it.key_files != host.key_files);
+        let moved = has_moved.then(|| format!("read the keys of {name} from other files"));
+        lines.extend(keys(&name, (&was.keys, &was.suspended), (&is.keys, &is.suspended)).or(moved));
     }
 }
 

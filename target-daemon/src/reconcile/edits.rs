@@ -107,6 +107,10 @@ pub fn edits(
             if sets_keys {
                 *recheck = Recheck::Keys(None, host.clone());
             }
+            // Without a name of its own, this is more likely a mistyped one than an odd NQN.
+            if !must_exist && !keys.iter().any(|it| it.0 == "name") {
+                served.config.hosts.check_known(host).map_err(|it| InvalidRequest.with(it))?;
+            }
             others = host_edits::renaming(&served.config, host, &keys);
         }
         _ => {}

@@ -53,6 +53,12 @@ pub fn plan(
                  its NQN could use {user}. {advice}"
             );
         }
+        if volumes.is_none() && !is_accepted && !config.pools.is_empty() {
+            loader.warnings.push(format!(
+                "host {name} has lost the [[host]] table that had its keys. If a volume allows it, \
+                 a reload is refused and a start locks it out. {advice}"
+            ));
+        }
         let reason = format!("it has lost the [[host]] table that had its keys. {advice}");
         hosts.by_nqn.insert(host, HostExport { suspended: Some(reason), ..HostExport::default() });
     }

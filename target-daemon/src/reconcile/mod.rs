@@ -16,6 +16,7 @@ mod commit;
 mod describe;
 mod edits;
 mod host_edits;
+mod host_warnings;
 mod hosts;
 mod immutable;
 mod in_use;

@@ -38,7 +38,7 @@ impl<I: Io> Dialer<'_, I> {
         let encrypted = match (self.endpoint.transport, options.keys().tls) {
             (Transport::Rdma, _) if options.requires_tls() => Err(AuthError::RdmaIsPlain.into()),
             (Transport::Tcp, Some(key)) => self.with_tls_key(key).await,
-            (Transport::Tcp, None) if options.secure_concatenation => {
+            (Transport::Tcp, None) if options.keys().concatenates || self.has_concatenated() => {
                 self.with_either_dhchap_key(Credentials::default(), true).await
             }
             _ => return self.with_either_dhchap_key(Credentials::default(), false).await,
@@ -51,6 +51,11 @@ impl<I: Io> Dialer<'_, I> {
             }
             outcome => outcome,
         }
+    }
+
+    /// A path that has had TLS never goes back to plain text by itself.
+    fn has_concatenated(&self) -> bool {
+        self.params.concatenated_at.lock().unwrap().contains(&self.endpoint)
     }
 
     async fn with_tls_key(&self, key: TlsKey) -> Admitted<I> {
@@ -115,6 +120,7 @@ impl<I: Io> Dialer<'_, I> {
                 }
                 _ => error,
             })?;
+            self.params.concatenated_at.lock().unwrap().insert(self.endpoint);
         }
         if auth::is_required(self.params, (Qid::ADMIN, &credentials), connected)? {
             queue.authenticate(None).await?;
@@ -162,7 +168,9 @@ fn connect_result(cqe: Completion) -> Result<Connected> {
             Err(ControllerError::UnknownSubsystem)
         }
         Status::AUTHENTICATION_REQUIRED => Err(AuthError::KeyRequired.into()),
-        Status::CONNECT_BUSY => refused(". It may be at a limit, so see its log"),
+        Status::CONNECT_BUSY => {
+            refused(". It may be at a limit, or have locked this host out. See its log")
+        }
         _ => refused(""),
     }
 }

@@ -50,8 +50,8 @@ pub(crate) enum AuthError {
     )]
     KeyRequired,
     #[error(
-        "the target and this host differ on secure concatenation. Use --concat only at a listener \
-         with TLS, where the target has this host's DH-HMAC-CHAP key"
+        "the target does not take secure concatenation there, so the path would have no TLS. Use a \
+         listener with TLS, where the target has this host's DH-HMAC-CHAP key"
     )]
     Concatenation,
     #[error(
@@ -72,8 +72,8 @@ pub(crate) enum AuthError {
     )]
     HungUpInTls,
     #[error(
-        "the target has no TLS key for this host's identity. Check both NQNs, and give the target \
-         this host's key"
+        "the target has no TLS key for this host's identity. Check both NQNs, and see the \
+         target's log"
     )]
     UnknownIdentity,
     #[error("the target has a different TLS key for this host. Give both ends the same key")]

@@ -1,12 +1,13 @@
 //! How to connect.
 
+use std::collections::HashSet;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use farblock_fabric::host::QueueSpec;
-use farblock_fabric::{AckTimeout, NetworkOptions};
+use farblock_fabric::{AckTimeout, Endpoint, NetworkOptions};
 use farblock_nvme::auth::Names;
 use farblock_nvme::fabrics::{Connect, ConnectAttributes, ConnectData, FabricsType};
 use farblock_nvme::tcp::Digests;
@@ -65,7 +66,6 @@ pub struct Options {
     /// Clones share these until one is given a key, so that an attachment can take new ones live.
     keys: Arc<Mutex<Keys>>,
     pub(crate) allow_plain_text: bool,
-    pub(crate) secure_concatenation: bool,
     pub(crate) network: NetworkOptions,
     pub(crate) queues: usize,
     pub(crate) depth: u16,
@@ -86,6 +86,8 @@ pub(crate) struct Keys {
     pub host: Option<DhchapKey>,
     pub controller: Option<DhchapKey>,
     pub tls: Option<TlsKey>,
+    /// Every path must get a key for TLS from `host`.
+    pub concatenates: bool,
 }
 
 impl Keys {
@@ -102,7 +104,6 @@ impl Default for Options {
             host: None,
             keys: Arc::default(),
             allow_plain_text: false,
-            secure_concatenation: false,
             network: NetworkOptions::default(),
             queues: thread::available_parallelism().map_or(1, NonZero::get).min(4),
             depth: 128,
@@ -150,9 +151,9 @@ impl Options {
 
     /// Whether to insist on TLS as [`tls_key`](Self::tls_key) does, but with a key that is generated
     /// from [`dhchap_key`](Self::dhchap_key) for each path. When this is off, as it is by default,
-    /// that happens only where a target demands it.
+    /// that happens only where a target demands it, and from then on at that address.
     pub fn secure_concatenation(self, on: bool) -> Self {
-        Self { secure_concatenation: on, ..self }
+        Self { keys: Arc::new(Keys { concatenates: on, ..self.keys() }.into()), ..self }
     }
 
     /// Whether a host that has TLS uses RDMA too, and plain TCP where a target has no TLS. Whoever
@@ -252,7 +253,8 @@ impl Options {
 
     /// Whether only a path with TLS will do.
     pub(crate) fn requires_tls(&self) -> bool {
-        (self.secure_concatenation || self.keys().tls.is_some()) && !self.allow_plain_text
+        let Keys { tls, concatenates, .. } = self.keys();
+        (concatenates || tls.is_some()) && !self.allow_plain_text
     }
 
     /// Changes the keys of these options, and of every connection that was made with them.
@@ -273,18 +275,20 @@ pub struct ConnectParams {
     pub(crate) options: Options,
     /// The controller gets a KATO, and is kept alive. A discovery controller need not be.
     pub(crate) is_persistent: bool,
+    /// Where secure concatenation has given TLS so far.
+    pub(crate) concatenated_at: Arc<Mutex<HashSet<Endpoint>>>,
 }
 
 impl ConnectParams {
     /// To connect to `nqn` with these options.
     pub fn new(nqn: &Nqn, options: &Options) -> Result<Self, Error> {
-        let Keys { host, controller, tls } = options.keys();
+        let Keys { host, controller, tls, concatenates } = options.keys();
         let refuse = |reason: &str| Err(Error::Key(reason.into()));
         if host.is_none() && controller.is_some() {
             return refuse("a controller key needs a key for the host. Give both");
-        } else if options.secure_concatenation && tls.is_some() {
+        } else if concatenates && tls.is_some() {
             return refuse("secure concatenation takes the place of a TLS key. Give only one");
-        } else if options.secure_concatenation && host.is_none() {
+        } else if concatenates && host.is_none() {
             return refuse("secure concatenation needs a DH-HMAC-CHAP key for the host. Give one");
         }
         Ok(Self {
@@ -292,6 +296,7 @@ impl ConnectParams {
             nqn: nqn.clone(),
             options: options.clone(),
             is_persistent: !nqn.is_discovery(),
+            concatenated_at: Arc::default(),
         })
     }
 

@@ -35,7 +35,7 @@ pub struct Connection {
     pub tls_key_file: Option<PathBuf>,
     /// Insist on TLS, with a key that is generated from the DH-HMAC-CHAP key
     #[arg(long, requires = "dhchap_key_file", conflicts_with = "tls_key_file")]
-    concat: bool,
+    pub concat: bool,
     /// With TLS, still use RDMA, and plain TCP where the target has no TLS
     #[arg(long)]
     allow_plain_text: bool,

@@ -14,13 +14,14 @@ use crate::commands::Command;
 use crate::flags::Connection;
 
 /// The flags that an update may have although the attachment was made without them.
-const FREE_FLAGS: [&str; 6] = [
+const FREE_FLAGS: [&str; 7] = [
     "update",
     "background",
     "name",
     "dhchap-key-file",
     "dhchap-controller-key-file",
     "tls-key-file",
+    "concat",
 ];
 
 /// What `--update` sends to a serving process.
@@ -30,6 +31,8 @@ pub struct Update {
     key_file: Option<PathBuf>,
     controller_key_file: Option<PathBuf>,
     tls_key_file: Option<PathBuf>,
+    #[serde(default)]
+    concat: bool,
     other_flags: BTreeSet<String>,
 }
 
@@ -41,6 +44,7 @@ impl Update {
             key_file: absolute(&connection.dhchap_key_file)?,
             controller_key_file: absolute(&connection.dhchap_controller_key_file)?,
             tls_key_file: absolute(&connection.tls_key_file)?,
+            concat: connection.concat,
             other_flags: fixed_flags(),
         })
     }
@@ -57,7 +61,7 @@ impl Update {
         }
         let locations =
             self.locations.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?;
-        let mut keys = Options::new();
+        let mut keys = Options::new().secure_concatenation(self.concat);
         if let Some(file) = &self.key_file {
             keys = keys.dhchap_key(DhchapKey::from_file(file)?);
         }
