@@ -51,6 +51,7 @@ fn the_package_serves_and_attaches_a_drive_under_systemd() {
         the_attach_unit_gives_a_file_system_a_name(&system);
         wait_until("a sign of life for the watchdog", || watchdog() != fed_at);
         a_reload_changes_the_paths_under_the_mount(&system);
+        the_units_use_tls_and_rotate_its_key(&system);
         an_upgrade_restarts_nothing(&system);
         killed_services_come_back_under_the_mount(&system);
         shutdown_unmounts_then_detaches_then_stops_the_rest(system);
@@ -184,6 +185,33 @@ fn a_reload_changes_the_paths_under_the_mount(system: &Systemd) {
     fs::write(file, text).unwrap();
     system.sh(format!("systemctl reload {ATTACH}"));
     assert_eq!((paths().len(), system.show(ATTACH, "MainPID")), (before, pid));
+}
+
+fn the_units_use_tls_and_rotate_its_key(system: &Systemd) {
+    let (address, unit) = (format!("tcp://{}:4421", lab::IP), "farblock-attach@tls.service");
+    let (host, key) = ("nqn.2026-12.org.example:host2", "/etc/farblock/host.tls");
+    let uses = |age: &str| {
+        let status = system.sh("farblockd status --json").json();
+        let mut all = status["subsystems"][1]["controllers"].as_array().unwrap().iter();
+        all.any(|it| it["encrypted"] == true && it["key"] == age)
+    };
+    system.sh(format!(
+        "farblock key generate --tls {key}
+         farblockd listener add {address} --tls
+         farblockd host define {host} --tls-key-file {key}
+         printf '%s\\n' NAMESPACE={address}/{NQN}/1 \\
+             'OPTIONS=\"--host-nqn {host} --tls-key-file {key}\"' >/etc/farblock/attach/tls.conf
+         systemctl start {unit}
+         farblock key rotate {key}
+         systemctl reload farblockd"
+    ));
+    assert!(uses("old"));
+    system.sh(format!("systemctl reload {unit}"));
+    wait_until("the unit to use the new key", || uses("current"));
+    system.sh(format!(
+        "systemctl stop {unit}; rm /etc/farblock/attach/tls.conf
+         farblockd host delete {host}; farblockd listener remove {address}; rm {key}"
+    ));
 }
 
 fn an_upgrade_restarts_nothing(system: &Systemd) {
