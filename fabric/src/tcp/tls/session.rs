@@ -42,16 +42,19 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-static CONTEXT: ProcessLocal<OnceLock<Context>> = ProcessLocal::new(OnceLock::new);
+/// `None` if there was no memory for it.
+static CONTEXT: ProcessLocal<OnceLock<Option<Context>>> = ProcessLocal::new(OnceLock::new);
 
 impl Context {
     fn open() -> io::Result<&'static Self> {
-        if let Some(context) = CONTEXT.get() {
-            return Ok(context);
-        }
         let library = library::open()?;
+        let context = CONTEXT.get_or_init(|| Self::new(library).ok());
+        context.as_ref().ok_or(io::ErrorKind::OutOfMemory.into())
+    }
+
+    fn new(library: &'static Library) -> io::Result<Self> {
         // SAFETY: each object is checked before its use, and the callbacks keep to their contracts.
-        let context = unsafe {
+        unsafe {
             let ssl_ctx = created((library.SSL_CTX_new)((library.TLS_method)()))?;
             let set = |name, value| (library.SSL_CTX_ctrl)(ssl_ctx, name, value, ptr::null_mut());
             set(SSL_CTRL_SET_MIN_PROTO_VERSION, TLS1_3_VERSION.into());
@@ -65,9 +68,8 @@ impl Context {
             (library.BIO_meth_set_read_ex)(bio_method, take_ciphertext);
             (library.BIO_meth_set_write_ex)(bio_method, add_ciphertext);
             (library.BIO_meth_set_ctrl)(bio_method, control);
-            Self { library, ssl_ctx, bio_method }
-        };
-        Ok(CONTEXT.get_or_init(|| context))
+            Ok(Self { library, ssl_ctx, bio_method })
+        }
     }
 }
 
@@ -225,7 +227,7 @@ fn cipher_suite(psk: &Psk) -> (&'static CStr, [u8; 2]) {
 }
 
 fn library() -> &'static Library {
-    CONTEXT.get().expect("only a session has callbacks").library
+    CONTEXT.get().and_then(Option::as_ref).expect("only a session has callbacks").library
 }
 
 /// # Safety
