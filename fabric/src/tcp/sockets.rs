@@ -27,6 +27,9 @@ use crate::{ConnectOptions, NetworkOptions, Timestamp};
 const EVENTS: i16 = libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP;
 const HANGUP: i16 = libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR;
 
+/// A send never blocks, and a closed peer raises no signal.
+pub(super) const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+
 /// TCP_NOTSENT_LOWAT. More data would only wait in the kernel, and fall out of the cache there.
 const UNSENT_BYTES: c_int = 512 << 10;
 /// The most sockets that are busy-polled. With more, the ring's one system call is cheaper.
@@ -191,7 +194,7 @@ impl SocketTable {
         from: &[IoSlice<'_>],
     ) -> io::Result<usize> {
         let socket = &mut self.sockets[index];
-        let (stream, flags) = (&*socket.stream, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let (stream, flags) = (&*socket.stream, SEND_FLAGS);
         Ok(match (&mut socket.tls, from) {
             (Some(tls), _) => tls.send(stream, from, &mut self.spare)?,
             (None, [only]) => net::send(stream, only, flags)?,

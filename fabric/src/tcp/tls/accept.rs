@@ -10,11 +10,11 @@ use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use farblock_nvme::tls::Psk;
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, RecvFlags};
 
 use super::session::Session;
 use super::{Alert, HANDSHAKE_RECORD, Records, TlsError};
-use crate::tcp::sockets::Stream;
+use crate::tcp::sockets::{SEND_FLAGS, Stream};
 
 /// The most bytes that a host may send before its handshake is over. It needs under 3 KiB.
 const MAX_HANDSHAKE_BYTES: usize = 16 << 10;
@@ -84,9 +84,7 @@ impl Handshake {
         let is_over = feed(session, &bytes[..count])?;
         // A socket that is still empty has room for all of a handshake.
         let flight = mem::take(&mut session.buffers().outbox);
-        if net::send(&self.socket, &flight, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?
-            < flight.len()
-        {
+        if net::send(&self.socket, &flight, SEND_FLAGS)? < flight.len() {
             return Err(ErrorKind::WriteZero.into());
         }
         Ok(if is_over { HandshakeStep::Done } else { HandshakeStep::Waiting })
@@ -100,11 +98,7 @@ impl Handshake {
             _ if !offered.is_empty() => Ok(HandshakeStep::Hello(offered)),
             Ok(_) => Ok(HandshakeStep::Waiting),
             Err(error) => {
-                _ = net::send(
-                    &self.socket,
-                    &session.buffers().outbox,
-                    SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-                );
+                _ = net::send(&self.socket, &session.buffers().outbox, SEND_FLAGS);
                 let fault = format!("it offers no pre-shared key for TLS 1.3 ({error})");
                 Err(io::Error::other(fault))
             }
@@ -128,7 +122,7 @@ impl Handshake {
     /// Tells the host why none of the target's keys matches. Nothing is encrypted so early.
     pub fn refuse(&self, Alert(description): Alert) {
         let fatal_alert = [0x15, 3, 3, 0, 2, 2, description];
-        _ = net::send(&self.socket, &fatal_alert, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        _ = net::send(&self.socket, &fatal_alert, SEND_FLAGS);
     }
 
     /// The connection for a worker, after [`HandshakeStep::Plain`] or [`HandshakeStep::Done`].

@@ -10,10 +10,11 @@ use std::mem;
 use std::net::TcpStream;
 
 use farblock_nvme::tls::Psk;
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, RecvFlags};
 
 use super::session::{Buffers, Session};
 use super::{HANDSHAKE_RECORD, TlsError};
+use crate::tcp::sockets::SEND_FLAGS;
 
 /// The most plain text in one record.
 const RECORD_BYTES: usize = 16 << 10;
@@ -211,7 +212,7 @@ impl Records {
 
     fn send_outbox(&mut self, socket: &TcpStream) -> io::Result<()> {
         let waiting = &self.session.buffers().outbox[self.sent..];
-        self.sent += net::send(socket, waiting, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+        self.sent += net::send(socket, waiting, SEND_FLAGS)?;
         Ok(())
     }
 
