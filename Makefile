@@ -4,9 +4,9 @@
 CARGO ?= cargo
 BIN = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug
 
-.PHONY: bench bench-costs bench-guest bench-limits bench-rdma bench-scale bindings build build-tests crates deb demo demo-rdma fuzz header
+.PHONY: bench bench-ceph bench-costs bench-guest bench-limits bench-rdma bench-scale bindings build build-tests crates deb demo demo-rdma fuzz header
 .PHONY: fio-engine install-c lint qualify release simulate
-.PHONY: test test-asan test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
+.PHONY: test test-asan test-ceph test-cluster test-cross test-guest test-install test-iwarp test-kernels test-release
 
 build:
 	$(CARGO) build --locked --workspace --bins
@@ -38,7 +38,7 @@ test-guest: build-tests
 
 # The third tier. Its parts run one at a time, since the cluster needs an idle machine.
 test-release:
-	$(MAKE) -j1 --keep-going test-install test-kernels crates simulate test-asan test-cross test-cluster
+	$(MAKE) -j1 --keep-going test-install test-kernels crates simulate test-asan test-cross test-ceph test-cluster
 
 # Installing from Git, and the Debian package under systemd.
 test-install: build-tests
@@ -55,6 +55,10 @@ test-cluster: build-tests
 	tests/lab/kernel 6.12 >/dev/null
 	tests/lab/kernel 6.1 >/dev/null
 	$(TEST) --test cluster -- --ignored --nocapture --test-threads 1 $(ONLY)
+
+# Gateways that fail, on a Ceph cluster in a network namespace. ONLY picks some cases.
+test-ceph: build-tests
+	$(TEST) --test ceph -- --include-ignored --test-threads 1 $(ONLY)
 
 # The tests of buffers and teardown under AddressSanitizer. ONLY picks others.
 test-asan:
@@ -148,6 +152,10 @@ bench-limits: release
 bench-scale: release
 	$(COMPARE) --folder "$(RELEASE)" --volumes
 	$(COMPARE) --folder "$(RELEASE)" --subsystems
+
+# The pauses of a failover, I/O beside fio's rbd engine, and an idle gateway, on a Ceph cluster.
+bench-ceph: release
+	FARBLOCK_BINARIES="$(RELEASE)" "$(RELEASE)/bench-ceph" $(ONLY)
 
 # On this machine's card if RDMA_IP is its address, as root. Otherwise on the stand-in card.
 bench-rdma: release bindings

@@ -120,7 +120,9 @@ wire! {
         /// Tells one running Farblock target from every other. Zeroes unless the target has
         /// Claim, Hold and the cache epoch: see [`crate::vendor`].
         pub instance: [u8; 16],
-        reserved_3120: [u8; 976],
+        /// 1 if the target is one of several gateways, which the Paths log page lists.
+        pub is_gateway: u8,
+        reserved_3121: [u8; 975],
     }
 }
 

@@ -26,6 +26,8 @@ codes! {
         RESERVATIONS = 0x80,
         /// Farblock's own: [`crate::vendor::OtherWriter`].
         OTHER_WRITER = 0xc0,
+        /// Farblock's own: see [`crate::vendor`].
+        PATHS = 0xc1,
     }
 }
 

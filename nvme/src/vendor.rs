@@ -10,6 +10,15 @@
 //! same target. Its result is [`Fence::DRAINED`] if they are all over, which is good for any
 //! target.
 //!
+//! All gateways of one pool count as one target. One that has yet to hear from the gateway of the
+//! lost controller answers Command Interrupted, and the host asks again.
+//!
+//! # Paths
+//!
+//! A log page of a gateway's I/O controllers, in the form of the Discovery log page. It lists where
+//! the subsystem is served now, or may be after a failover. Its generation counter can be compared
+//! among gateways, and a change comes with an ANA change event.
+//!
 //! # Claim
 //!
 //! An I/O command with the arguments and data of Reservation Acquire. It does the same, unless
@@ -100,5 +109,8 @@ wire! {
         pub host: Text<256>,
     }
 }
+
+/// The most entries in the Paths log page.
+pub const MAX_PATHS: usize = 15;
 
 arguments!(Fence);

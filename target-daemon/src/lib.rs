@@ -10,6 +10,7 @@
 //! | [`state`] | What hosts know each drive as, kept in the state folder. |
 //! | [`reconcile`] | Makes the target serve a configuration, at the start and at each change. |
 //! | [`volumes`], [`pool`] | Volumes and snapshots, and the storage that they are carved from. |
+//! | `gateway` | Serving a pool in Ceph together with other daemons. |
 //! | `server`, `metrics` | The control API and Prometheus metrics. |
 //! | [`display`], [`log`] | Text for people. |
 //! | [`import`] | Converts the configuration of the kernel's target. |
@@ -19,6 +20,7 @@
 pub mod config;
 pub mod daemon;
 pub mod display;
+mod gateway;
 pub mod import;
 pub mod log;
 mod metrics;

@@ -11,6 +11,7 @@ mod authentication;
 mod backing_files;
 mod bindings;
 mod block_device;
+mod ceph;
 mod claims;
 mod commands;
 mod compare_and_write;

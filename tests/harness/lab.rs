@@ -98,6 +98,7 @@ pub fn in_guest_with_linux(release: &str, case: impl FnOnce()) {
 /// The shell command that runs the calling test alone, with the same programs.
 fn command_for_this_test() -> String {
     let mut words = vec![format!("{}={}", binaries::VARIABLE, binaries().display())];
+    words.push(format!("{CACHE_VARIABLE}={}", cache().display()));
     words.extend(env::var("ASAN_OPTIONS").map(|options| format!("ASAN_OPTIONS={options}")));
     words.extend([env::current_exe().unwrap().display().to_string(), test_name()]);
     let quoted = words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''")));
@@ -120,9 +121,13 @@ pub fn unpacked_from(package: &str, program: &str) -> [String; 3] {
     ]
 }
 
-/// Unpacks Debian's packages into the lab's cache, and gives their root.
+/// Unpacks Debian's packages into the lab's cache, and gives their root. The guest cannot do
+/// that, and finds what was unpacked before it started.
 pub fn unpack(packages: &[&str]) -> PathBuf {
-    let folder = CACHE.as_ref().unwrap().with_file_name(packages[0]);
+    let folder = cache().with_file_name(packages[0]);
+    if is_guest() {
+        return folder;
+    }
     let unpack = Run::new(repository().join("scripts/unpack")).arg(&folder).args(packages);
     unpack.deadline(Duration::from_secs(900)).succeeds();
     folder
@@ -140,9 +145,18 @@ pub(crate) fn test_name() -> String {
     thread::current().name().expect("called on the test's own thread").to_owned()
 }
 
+/// Tells a test that is run again, in the guest or with no network, where the filled cache is.
+pub(crate) const CACHE_VARIABLE: &str = "FARBLOCK_LAB_CACHE";
+
+pub(crate) fn cache() -> PathBuf {
+    CACHE.clone().unwrap()
+}
+
 /// The lab's cache, once it is filled, or why it can't be.
 pub(crate) static CACHE: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
-    if !cfg!(target_arch = "x86_64") {
+    if let Some(cache) = env::var_os(CACHE_VARIABLE) {
+        return Ok(cache.into());
+    } else if !cfg!(target_arch = "x86_64") {
         return Err("the guest needs an x86-64 machine".into());
     }
     let prepare = Run::new(repository().join("tests/lab/prepare"));

@@ -124,13 +124,17 @@ impl Serve {
         process.wait().exited(1)
     }
 
-    /// The command that starts the target.
-    pub fn command(&self) -> Run {
+    fn program(&self) -> Run {
         let program = binaries().join("farblockd");
-        let command = match self.wrapper.split_first() {
+        match self.wrapper.split_first() {
             Some((wrapper, rest)) => Run::new(wrapper).args(rest).arg(program),
             None => Run::new(program),
-        };
+        }
+    }
+
+    /// The command that starts the target.
+    pub fn command(&self) -> Run {
+        let command = self.program();
         let (state, control) = (self.state_dir(), self.scratch.path("control"));
         match &self.exports {
             Exports::Arguments(line) => command
@@ -268,6 +272,10 @@ impl Target {
     /// The same from its configuration file as that is now. It must have as many listeners as before.
     #[track_caller]
     pub fn restart_as_changed(&mut self) {
-        *self = self.serve.start_with(farblockd("serve --config").arg(self.config_file()));
+        *self = self.serve.start_with(self.serve.program().args([
+            "serve",
+            "--config",
+            &self.config_file(),
+        ]));
     }
 }

@@ -11,7 +11,9 @@ use farblock_nvme::Nsid;
 use crate::api::Namespace;
 pub use crate::api::claim::{Claim, ClaimOptions, default_key, is_claim_key};
 pub use crate::api::names::{may_be_short, named, resolve_names};
-pub use crate::api::paths::{PathChange, addresses_of, has_usable_path, replace_paths, set_paths};
+pub use crate::api::paths::{
+    PathChange, addresses_of, has_gateways, has_usable_path, replace_paths, set_paths,
+};
 pub use crate::api::polled::admin_thread::AdminThread;
 use crate::api::polled::{Buffer, Queue, Subsystem};
 pub use crate::api::resolve::{connect_in_cluster, nothing_found};

@@ -6,6 +6,7 @@
 
 mod change;
 mod client;
+pub mod cluster;
 mod error;
 pub mod pipe;
 pub mod routes;

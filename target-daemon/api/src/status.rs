@@ -51,6 +51,8 @@ pub struct DefinedHost {
     pub key_file: Option<String>,
     pub controller_key_file: Option<String>,
     pub tls_key_file: Option<String>,
+    /// The pool in Ceph whose own definition this is. Its keys are not in files, and show as `Ceph`.
+    pub pool: Option<String>,
     /// Why the host is locked out, if it is.
     pub key_error: Option<String>,
     /// Whether one of its key files holds an old key too.
@@ -185,6 +187,8 @@ pub struct Namespace {
     pub read_only: bool,
     pub write_cache: String,
     pub ana_group: u32,
+    /// For a volume in Ceph, the gateway that serves it.
+    pub gateway: Option<u16>,
     /// False while it is offline, or its drive is left to another target.
     pub active: bool,
     /// The names of the NVMe drives that it lies on.

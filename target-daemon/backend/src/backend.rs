@@ -26,9 +26,14 @@ pub struct Abilities {
 /// Open storage, which every worker shares. Other processes cannot lock the storage until the
 /// backend and all of its channels are gone.
 ///
-/// A worker may call `abilities` and `open_channel`. The other methods can block.
+/// A worker may call `abilities`, `is_leased` and `open_channel`. The other methods can block.
 pub trait Backend: Debug + Send + Sync {
     fn abilities(&self) -> Abilities;
+
+    /// False while another target may have taken the storage over.
+    fn is_leased(&self) -> bool {
+        true
+    }
 
     /// A channel for the calling worker, which ends its operations through `port`.
     fn open_channel(&self, port: CompletionPort) -> Box<dyn Channel>;

@@ -9,6 +9,10 @@ use rustix::io::Errno;
 
 /// The result of an operation that missed its deadline. No storage gives this error.
 pub const TOO_LATE: Errno = Errno::KEYEXPIRED;
+/// The result of an operation that did not start, since another target may have the storage.
+pub const LEASE_LAPSED: Errno = Errno::KEYREJECTED;
+/// The same for an operation that had started, and may have been carried out.
+pub const LEASE_LOST: Errno = Errno::KEYREVOKED;
 
 /// What to do to the storage. Offsets and lengths are in bytes, and whole blocks.
 #[derive(Debug)]

@@ -11,8 +11,9 @@
 //! | An NVMe character device | `passthrough` | NVMe commands on io_uring |
 //! | A volume's reservation store | `on_demand` | A write and a sync, on a thread |
 //! | Memory | `memory` | A copy |
+//! | An image in Ceph | [`rbd`] | librbd's own threads |
 //!
-//! All of them share `queued`, which orders and bounds one channel's operations. [`drive`] probes
+//! All but the last share `queued`, which orders and bounds one channel's operations. [`drive`] probes
 //! and locks local drives and files.
 
 mod backend;
@@ -33,16 +34,18 @@ mod open;
 mod passthrough;
 #[expect(unsafe_code)]
 mod queued;
+#[expect(unsafe_code)]
+pub mod rbd;
 
 pub use backend::{Abilities, Backend};
 pub use channel::{
     Channel, CompletionPort, Completions, DiskCompletion, DiskOperation, DiskRequest, DiskResult,
-    TOO_LATE,
+    LEASE_LAPSED, LEASE_LOST, TOO_LATE,
 };
 pub use channels::{ChannelId, Channels};
 pub use geometry::Geometry;
 pub use memory::MemoryDisk;
-pub use on_demand::OnDemandFile;
+pub use on_demand::OnDemandStore;
 pub use open::{from_file, open};
 pub use passthrough::Passthrough;
 pub use rustix::io::Errno;

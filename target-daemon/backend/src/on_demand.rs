@@ -1,12 +1,10 @@
-//! A small file that is written seldom, and is open only during each write.
+//! A small store that is written seldom, with blocking calls.
 //!
 //! Thousands of volumes each have a reservation store, and most never use it. So it takes no
 //! descriptor, and need not exist before its first write. Each write runs on a thread of this
-//! process, and so cannot outlive the lock on the folder that holds the file.
+//! process, and so cannot outlive the lock on the folder that holds a store's file.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use farblock_fabric::Ring;
@@ -19,20 +17,25 @@ use crate::queued::{Action, Driver, QueuedChannel};
 
 /// Storage that takes only writes, each of which is durable.
 #[derive(Clone, derive_more::Debug)]
-pub struct OnDemandFile {
+pub struct OnDemandStore {
     #[debug(skip)]
-    open: Arc<dyn Fn() -> io::Result<File> + Send + Sync>,
+    write: Arc<DurableWrite>,
     bytes: u64,
 }
 
-impl OnDemandFile {
-    /// `open` gives the file for writing, with a size of `bytes`. It may block.
-    pub fn new(bytes: u64, open: impl Fn() -> io::Result<File> + Send + Sync + 'static) -> Self {
-        Self { open: Arc::new(open), bytes }
+type DurableWrite = dyn Fn(&[u8], u64) -> io::Result<()> + Send + Sync;
+
+impl OnDemandStore {
+    /// `write` puts bytes at an offset below `bytes`, durably. It may block.
+    pub fn new(
+        bytes: u64,
+        write: impl Fn(&[u8], u64) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { write: Arc::new(write), bytes }
     }
 }
 
-impl Backend for OnDemandFile {
+impl Backend for OnDemandStore {
     fn abilities(&self) -> Abilities {
         Abilities { discards_to_zeroes: false, is_persistent: true, max_bytes: None }
     }
@@ -50,20 +53,16 @@ impl Backend for OnDemandFile {
     }
 }
 
-impl Driver for OnDemandFile {
+impl Driver for OnDemandStore {
     const DISCARD: Step = Step::DiscardIoctl;
 
     fn action(&mut self, operation: &mut InFlight, _: &mut Ring) -> Action {
         let (Step::Write { .. }, Some(buffer)) = (operation.step, &operation.buffer) else {
             return Action::Blocking(Box::new(|| Err(Errno::OPNOTSUPP)));
         };
-        let (open, offset, bytes) = (self.open.clone(), operation.offset, buffer.to_vec());
-        let write = move || {
-            let file = open()?;
-            file.write_all_at(&bytes, offset).and_then(|()| file.sync_data())
-        };
+        let (write, offset, bytes) = (self.write.clone(), operation.offset, buffer.to_vec());
         let errno = |error| Errno::from_io_error(&error).unwrap_or(Errno::IO);
-        Action::Blocking(Box::new(move || write().map_err(errno)))
+        Action::Blocking(Box::new(move || write(&bytes, offset).map_err(errno)))
     }
 
     fn completed(&mut self, _: &mut InFlight, result: i32) -> Option<DiskResult> {

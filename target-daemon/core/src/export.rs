@@ -9,9 +9,10 @@ use std::sync::atomic::AtomicU64;
 
 use farblock_backend::Backend;
 use farblock_backend::drive::health::DriveHealth;
-use farblock_fabric::{Address, NetworkOptions};
+use farblock_fabric::{Address, Endpoint, NetworkOptions};
 use farblock_nvme::Nqn;
 use farblock_nvme::fabrics::MAX_CONTROLLER_ID;
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use farblock_backend::Geometry;
@@ -62,6 +63,50 @@ pub struct SubsystemExport {
     pub grants: BTreeMap<Nqn, Grant>,
     /// The hashes and Diffie-Hellman groups that authentication may use.
     pub terms: Terms,
+    /// The targets that take turns to serve it, if this is one of several.
+    pub gateways: Option<Arc<dyn Gateways>>,
+}
+
+/// The gateways of one subsystem. Workers call these methods, so none may block.
+pub trait Gateways: Debug + Send + Sync {
+    /// What they all give in place of [`Settings::identity`](crate::Settings::identity).
+    fn identity(&self) -> [u8; 16];
+
+    /// Where hosts should connect, and a number that rises when that changes. Call
+    /// [`Target::announce`](crate::Target::announce) after a change.
+    fn paths(&self) -> (u64, Vec<GatewayPath>);
+
+    /// Has another gateway end one of its controllers. It is asked until it gives an answer.
+    fn fence(&self, request: FenceRequest) -> Option<Fenced>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GatewayPath {
+    pub endpoint: Endpoint,
+    /// The PORTID, which differs among all listeners of all gateways.
+    pub port_id: u16,
+    pub tls: bool,
+}
+
+/// A host's Fence command.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FenceRequest {
+    pub subsystem: String,
+    pub controller_id: u16,
+    pub token: u64,
+    pub host: String,
+    pub host_id: Uuid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fenced {
+    /// The controller has ended, and so have its writes.
+    Drained,
+    /// It has ended, and its writes stay ahead of later ones.
+    Draining,
+    /// It is another host's.
+    Denied,
 }
 
 impl SubsystemExport {
@@ -70,7 +115,7 @@ impl SubsystemExport {
 
     pub fn new(nqn: Nqn, serial: String, access: Access, namespaces: Vec<NamespaceExport>) -> Self {
         let (controller_ids, host_limits) = (Self::CONTROLLER_IDS, HostLimits::default());
-        let (model, listeners, grants, terms) = Default::default();
+        let (model, listeners, grants, terms, gateways) = Default::default();
         Self {
             nqn,
             serial,
@@ -82,6 +127,7 @@ impl SubsystemExport {
             host_limits,
             grants,
             terms,
+            gateways,
         }
     }
 }
@@ -132,6 +178,12 @@ pub struct HostKeys {
 impl HostKeys {
     pub fn is_empty(&self) -> bool {
         self.dhchap.is_none() && self.tls.is_none()
+    }
+
+    /// Whether it has an old key of any kind.
+    pub fn is_rotating(&self) -> bool {
+        let mut dhchap = self.dhchap.iter().flat_map(|it| it.controller.iter().chain([&it.host]));
+        dhchap.any(|it| it.old.is_some()) || self.tls.iter().any(|it| it.old.is_some())
     }
 }
 

@@ -33,11 +33,13 @@
 //! | `throttle/` | Shared among cores | Caps, and each host's part of a namespace's `max_depth` |
 //! | `listen/` | Its own threads | Acceptors, connection limits, and the arithmetic of TLS and DH-HMAC-CHAP |
 //! | `mailbox.rs` | Shared among cores | Messages to workers, and drains |
+//! | `cluster/` | Any thread | Which gateway serves what, as a state machine with no I/O |
 //! | `export.rs`, `reservations/` | Any thread | Plain data: what is served, and who reserved it |
 
 #![forbid(unsafe_code)]
 
 mod admission;
+pub mod cluster;
 mod commands;
 pub mod export;
 mod ids;

@@ -111,9 +111,16 @@ pub(super) fn hosts(top: &Table<'_>) -> Result<Hosts> {
         let groups = table.optional("groups", groups)?.unwrap_or_default();
         Ok(Host { nqn, name, groups, key_files: key_files(table)? })
     };
-    let all: Indexed<Host> = top.tables("host", &HOST)?.iter().map(host).collect::<Result<_>>()?;
-    let by_name = all.iter().filter_map(|it| Some((it.name.clone()?, it.nqn.clone()))).collect();
-    Ok(Hosts { all, by_name })
+    top.tables("host", &HOST)?.iter().map(host).collect()
+}
+
+impl FromIterator<Host> for Hosts {
+    fn from_iter<T: IntoIterator<Item = Host>>(hosts: T) -> Self {
+        let all = Indexed::from_iter(hosts);
+        let by_name =
+            all.iter().filter_map(|it| Some((it.name.clone()?, it.nqn.clone()))).collect();
+        Self { all, by_name }
+    }
 }
 
 fn groups(field: Field<'_>) -> Result<Vec<String>> {

@@ -38,7 +38,7 @@ pub use self::grants::{MAX_IOPS, MIN_BANDWIDTH};
 pub use self::hosts::{GROUP_PREFIX, Host, Hosts, host_name};
 use self::indexed::{Indexed, Keyed};
 pub use self::key_files::KeyFiles;
-pub use self::pools::{Pool, PoolSource, Pools, VOLUME_PREFIX, thin_pool};
+pub use self::pools::{Pool, PoolSource, Pools, VOLUME_PREFIX, ceph_name, thin_pool};
 
 /// Everything that one daemon serves. Its paths are absolute.
 #[derive(Clone, Debug, Default, PartialEq)]

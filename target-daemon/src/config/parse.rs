@@ -142,7 +142,7 @@ pub fn parse(bytes: &[u8], file: &Path) -> Result<Config> {
         user: top.optional("user", |field| field.text().map(str::to_owned))?,
         require_keys: top.flag("require_keys")?,
         referrals: referrals(&top)?,
-        pools: pools(&top)?,
+        pools: pools(&top, &listeners)?,
         subsystems: (top.tables("subsystem", &SUBSYSTEM)?.iter())
             .map(|table| subsystem(table, &listeners, &hosts, &mut seen))
             .collect::<Result<_>>()

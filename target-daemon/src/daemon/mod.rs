@@ -66,6 +66,7 @@ pub async fn serve(config: Config, keep_identifiers: bool) -> Result<()> {
     let reconciler = unshared(reconciler).await;
     let losses = [reconciler.prepare_stop(), reconciler.volumes.kept_files()].concat();
     losses.iter().for_each(|loss| warn!("{loss}"));
+    reconciler.volumes.leave_pools();
     drop(reconciler.volumes);
     unshared(reconciler.target).await.stop()?;
     anyhow::ensure!(

@@ -14,7 +14,7 @@ pub(super) struct Definitions<'a> {
 
 impl<'a> Definitions<'a> {
     pub fn of(status: &'a Status) -> Self {
-        let by_nqn = status.hosts.iter().map(|it| (&*it.nqn, it)).collect();
+        let by_nqn = status.hosts.iter().rev().map(|it| (&*it.nqn, it)).collect();
         Self { by_nqn, require_keys: status.require_keys }
     }
 
@@ -69,7 +69,16 @@ pub fn list(hosts: &[DefinedHost]) -> Vec<String> {
         ]
     };
     let header = ["NAME", "NQN", "GROUPS", "KEYS", "CONTROLLERS", "ON AN OLD KEY"];
-    let mut lines = table(header, hosts.iter().map(row));
+    let mut lines = Vec::new();
+    for some in hosts.chunk_by(|a, b| a.pool == b.pool) {
+        lines.extend(
+            some[0].pool.iter().map(|pool| format!("in pool {pool}, at all of its gateways:")),
+        );
+        lines.extend(table(header, some.iter().map(row)));
+    }
+    if hosts.is_empty() {
+        lines = table(header, hosts.iter().map(row));
+    }
     lines.extend(hosts.iter().filter_map(locked_out));
     lines
 }

@@ -219,7 +219,11 @@ pub(crate) fn namespace(namespace: &Namespace) -> String {
     if ![0, NamespaceExport::DEFAULT_MAX_DEPTH.get()].contains(&namespace.max_depth) {
         text += &format!(", max_depth {}", namespace.max_depth);
     }
-    if namespace.active { text } else { text + ", on standby" }
+    match namespace.gateway {
+        _ if namespace.active => text,
+        Some(number) => format!("{text}, at gateway {number}"),
+        None => text + ", on standby",
+    }
 }
 
 fn counters(counters: &Counters) -> String {

@@ -1,6 +1,7 @@
 //! Pools, volumes and snapshots as text.
 
 use farblock_fabric::Size;
+use farblock_target_api::cluster::{Cluster, GatewayState};
 use farblock_target_api::volume::{Pool, Volume};
 
 use super::{caps, few_hosts, optional_size, table};
@@ -47,7 +48,35 @@ pub(super) fn pool(it: &Pool, lines: &mut Vec<String>) {
             Size(it.size_bytes)
         ));
     }
+    lines.extend(it.cluster.iter().flat_map(gateways).map(|line| format!("  {line}")));
     lines.extend(troubles(it));
+}
+
+/// A line for each gateway, and one for the groups that none serves.
+pub fn gateways(cluster: &Cluster) -> Vec<String> {
+    let mut lines = Vec::from_iter(cluster.gateways.iter().map(|it| {
+        let own = cluster.groups.iter().filter(|group| group.gateway == Some(it.number));
+        let state = match it.state {
+            GatewayState::Down | GatewayState::NoListener => it.state.to_string().to_uppercase(),
+            state => state.to_string(),
+        };
+        format!(
+            "gateway {} on {}{}: {state}, groups {}, volumes {}, at {}",
+            it.number,
+            it.name,
+            if it.is_this { " (this one)" } else { "" },
+            it.groups.len(),
+            own.map(|group| group.volumes).sum::<usize>(),
+            it.listeners.join(" "),
+        )
+    }));
+    let unserved = Vec::from_iter(
+        cluster.groups.iter().filter(|it| it.gateway.is_none()).map(|it| it.id.to_string()),
+    );
+    lines.extend(
+        (!unserved.is_empty()).then(|| format!("groups with NO GATEWAY: {}", unserved.join(", "))),
+    );
+    lines
 }
 
 fn troubles(Pool { name, offline, warnings, .. }: &Pool) -> impl Iterator<Item = String> {
@@ -56,7 +85,8 @@ fn troubles(Pool { name, offline, warnings, .. }: &Pool) -> impl Iterator<Item =
 }
 
 fn place(pool: &Pool) -> String {
-    pool.lvm.clone().or(pool.directory.clone()).unwrap_or_default()
+    let rbd = pool.rbd.as_ref().map(|it| format!("rbd {it}"));
+    pool.lvm.clone().or(pool.directory.clone()).or(rbd).unwrap_or_default()
 }
 
 fn percentages(pool: &Pool) -> [String; 2] {
@@ -121,6 +151,8 @@ pub fn volume(it: &Volume) -> Vec<String> {
         ("path", it.path.clone()),
         ("created", it.created.clone()),
     ]);
+    let gateway = it.gateway.map_or("no gateway".to_owned(), |number| format!("gateway {number}"));
+    rows.extend(it.group.map(|group| ("group", format!("{group}, at {gateway}"))));
     rows.extend(it.origin.as_ref().map(|origin| ("origin", origin.to_string())));
     rows.extend(it.shared.then(|| ("shared", "several hosts may write".to_owned())));
     for (host, permission) in &it.hosts {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::{fmt, iter};
 
 use farblock_backend::drive::health::WARNINGS;
+use farblock_target_api::cluster::Cluster;
 use farblock_target_api::status::{
     Caps, Counters, DefinedHost, Drive, Grant, Latency, Namespace, Status, Subsystem,
 };
@@ -81,7 +82,8 @@ impl Scrape {
                 self.add("ana_info", "The state of an ANA group at a listener", &own, Gauge(1.0));
             }
         }
-        status.hosts.iter().for_each(|host| self.host(host));
+        let hosts = BTreeMap::from_iter(status.hosts.iter().rev().map(|it| (&it.nqn, it)));
+        hosts.into_values().for_each(|host| self.host(host));
         status.pools.iter().for_each(|pool| self.pool(pool));
         status.subsystems.iter().for_each(|subsystem| self.subsystem(subsystem));
         status.drives.iter().for_each(|drive| self.drive(drive));
@@ -115,6 +117,39 @@ impl Scrape {
                 "pool_warnings",
                 "The things in it that need the operator",
                 Gauge(it.warnings.len() as f64),
+            );
+        }
+        it.cluster.iter().for_each(|cluster| self.cluster(cluster, &labels));
+    }
+
+    fn cluster(&mut self, it: &Cluster, pool: &Labels) {
+        let unserved = it.groups.iter().filter(|group| group.gateway.is_none()).count();
+        let mut add = |name, help, value| self.add(name, help, pool, value);
+        add(
+            "pool_lease_lapsed",
+            "1 if this gateway is out of touch with Ceph",
+            flag(!it.has_lease),
+        );
+        add(
+            "pool_takeovers",
+            "Clients that this gateway has had blocklisted",
+            Counter(it.takeovers),
+        );
+        add("pool_expulsions", "Times that this gateway was expelled", Counter(it.expulsions));
+        add("pool_unserved_groups", "Groups that no gateway serves", Gauge(unserved as f64));
+        for gateway in &it.gateways {
+            let labels = with(&with(pool, "gateway", gateway.number), "name", &gateway.name);
+            self.add(
+                "gateway_groups",
+                "The groups that it serves",
+                &labels,
+                Gauge(gateway.groups.len() as f64),
+            );
+            self.add(
+                "gateway_info",
+                "Its state",
+                &with(&labels, "state", gateway.state),
+                Gauge(1.0),
             );
         }
     }

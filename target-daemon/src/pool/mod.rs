@@ -1,12 +1,14 @@
-//! Pools: the storage that volumes are carved from. LVM or a file system does the allocating.
+//! Pools: the storage that volumes are carved from. LVM, a file system or Ceph does the allocating.
 //!
-//! A pool holds *images*. Each is a volume or a snapshot: a logical volume or a file of raw bytes,
+//! A pool holds *images*. Each is a volume or a snapshot: a logical volume, a file or an RBD image,
 //! with a [`Record`] beside it. An image starts as a *draft*, and saving its record is the one step
 //! that makes it exist. Opening a pool deletes the drafts that a crash has left, and nothing else.
 
 mod directory;
 mod extents;
+mod image_file;
 mod lvm;
+mod rbd;
 mod record;
 
 use std::fs::{File, TryLockError};
@@ -16,20 +18,29 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use farblock_backend::drive::DriveInfo;
 use farblock_target_api::volume::Name;
 use uuid::Uuid;
 
 pub use self::directory::is_own_file;
+pub use self::image_file::ImageFile;
+pub use self::rbd::{Given, RbdPool, Tables};
 pub use self::record::Record;
 use crate::config::PoolSource;
 
 /// How long a pool may stay locked by a daemon that has died, or by its last LVM command.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A pool that this process has to itself. Every method may block.
+/// A pool, which this process has to itself unless it is [shared](Pool::shared). Every method that
+/// can fail may block.
 pub trait Pool: Send + Sync {
     /// An ID that stays the same if the pool is renamed or moved.
     fn id(&self) -> Uuid;
+
+    /// The pool, if other gateways serve it too. Only its follower then tells the target of it.
+    fn shared(&self) -> Option<&RbdPool> {
+        None
+    }
 
     /// Whether [`Pool::copy`] works.
     fn takes_snapshots(&self) -> bool;
@@ -39,6 +50,17 @@ pub trait Pool: Send + Sync {
 
     fn activate(&self, _image: &Record) -> Result<()> {
         Ok(())
+    }
+
+    /// Opens an image that is activated, for a backup or a comparison.
+    fn open_image(&self, image: &Record, writable: bool) -> Result<Box<dyn ImageFile>> {
+        Ok(Box::new(image_file::open(&self.path(image), writable)?))
+    }
+
+    /// The block size that an image gets: that which is `asked`, or else the smallest that works.
+    fn block_size(&self, image: &Record, asked: Option<u32>) -> Result<u32> {
+        let info = DriveInfo::inspect(&self.path(image), false)?;
+        Ok(info.geometry(asked.unwrap_or(info.min_block_bytes))?.block_bytes)
     }
 
     /// Makes a draft that reads as zeroes.
@@ -60,6 +82,11 @@ pub trait Pool: Send + Sync {
 
     /// Deletes an image or a draft, if it is there. After an error the image is still whole.
     fn delete(&self, image: &Record) -> Result<()>;
+
+    /// Deletes a draft, or an image that has been replaced.
+    fn delete_unused(&self, image: &Record) -> Result<()> {
+        self.delete(image)
+    }
 
     /// Where `image` may differ from `base`, or without a base from zeroes.
     fn changes(&self, base: Option<&Record>, image: &Record) -> Result<Changes>;
@@ -116,11 +143,12 @@ pub struct Damage {
 }
 
 /// Locks a pool and reads it. `marker` is a file in the state folder that gets the ID of a folder's
-/// pool, so that its bare mount point is not taken for it.
-pub fn open(source: &PoolSource, marker: PathBuf) -> Result<Opened> {
+/// pool, so that its bare mount point is not taken for it. For Ceph it gets this gateway's ID.
+pub fn open(name: &str, source: &PoolSource, marker: PathBuf) -> Result<Opened> {
     match source {
         PoolSource::Lvm { group, pool } => lvm::open(group, pool),
         PoolSource::Directory(folder) => directory::open(folder, &marker),
+        PoolSource::Rbd { login, lease } => rbd::open(name, login, *lease, &marker),
     }
 }
 
@@ -129,6 +157,7 @@ pub fn inspect(source: &PoolSource, marker: PathBuf) -> Result<()> {
     match source {
         PoolSource::Lvm { group, pool } => lvm::inspect(group, pool),
         PoolSource::Directory(folder) => directory::inspect(folder, &marker),
+        PoolSource::Rbd { login, .. } => rbd::inspect(login),
     }
 }
 

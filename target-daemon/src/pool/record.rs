@@ -108,15 +108,20 @@ impl Record {
         let Versioned { version } = serde_json::from_slice(bytes)?;
         ensure!(version == VERSION, "it has format version {version}. Upgrade farblockd");
         let record: Self = serde_json::from_slice(bytes)?;
-        let Self { size_bytes, block_size, .. } = record;
+        record.check().map(|()| record)
+    }
+
+    /// Refuses a stored record that could not be served.
+    pub fn check(&self) -> Result<()> {
+        let Self { size_bytes, block_size, .. } = *self;
         let has_size =
             is_block_size(block_size) && (block_size.into()..1 << 63).contains(&size_bytes);
-        let seconds = record.created.duration_since(SystemTime::UNIX_EPOCH)?.as_secs();
+        let seconds = self.created.duration_since(SystemTime::UNIX_EPOCH)?.as_secs();
         ensure!(
-            has_size && seconds <= MAX_SECONDS && record.generation < u32::MAX,
+            has_size && seconds <= MAX_SECONDS && self.generation < u32::MAX,
             "a number is out of range"
         );
-        Ok(record)
+        Ok(())
     }
 
     pub fn nqn(&self) -> Nqn {

@@ -139,7 +139,7 @@ impl Reconciler {
         if let Some(host) = deleted {
             record_fault(self.volumes.revoke_all(host, false, &mut outcome.changes));
         }
-        record_fault(self.volumes.configure(volume_settings));
+        record_fault(self.volumes.configure(volume_settings, &mut outcome.changes));
         record_fault(self.volumes.commit_pools(pools));
         let locked_out = new.forget_deleted_hosts(&self.volumes);
         outcome.warnings.extend(locked_out.into_iter().filter(|_| is_reload || deleted.is_some()));

@@ -7,7 +7,7 @@ use farblock_nvme::Nqn;
 use farblock_target_api::ErrorCode::{
     AlreadyExists, ConfigEdited, InvalidConfig, InvalidRequest, NoConfigFile, NotFound,
 };
-use farblock_target_api::{Action, Change, Error, Flags, Item, Outcome};
+use farblock_target_api::{Action, Change, Error, Flags, Item, Keys, Outcome};
 use farblock_target_core::export::{Access, SubsystemExport};
 use tracing::{info, warn};
 
@@ -24,7 +24,14 @@ const NO_FILE: &str = "this daemon was started without --config, so a change wou
 
 impl Reconciler {
     pub(super) fn execute(&self, change: &Change) -> Result<Outcome> {
-        let mut outcome = self.dispatch(change);
+        let mut outcome = match &change.action {
+            Action::Put(Item::DefinedHost(host), keys)
+            | Action::Patch(Item::DefinedHost(host), keys) => {
+                self.change_host(change, host, Some(keys))
+            }
+            Action::Remove(Item::DefinedHost(host)) => self.change_host(change, host, None),
+            _ => self.dispatch(change),
+        };
         let is_made = !outcome.as_ref().is_err_and(has_changed_nothing);
         // A change of role must not wait for the volumes of another subsystem.
         let can_admit = !matches!(change.action, Action::Promote(_) | Action::Demote(_));
@@ -33,6 +40,28 @@ impl Reconciler {
             outcome.iter_mut().for_each(|it| it.warnings.extend_from_slice(&warnings));
         }
         outcome
+    }
+
+    /// Sets some `keys` of a host's definition, or with `None` deletes the host. Pools in Ceph may
+    /// know a host that the file lacks.
+    fn change_host(&self, change: &Change, host: &Nqn, keys: Option<&Keys>) -> Result<Outcome> {
+        let (shared, flags) = (self.volumes.shared_host(host), change.flags);
+        let nqn =
+            shared.clone().unwrap_or_else(|| self.served().config.hosts.resolve(host).clone());
+        self.volumes.check_definition(&nqn, keys.unwrap_or(&Keys::new()))?;
+        let action = shared.map(Item::DefinedHost).map(|item| match keys {
+            Some(keys) => Action::Put(item, keys.clone()),
+            None => Action::Remove(item),
+        });
+        let renamed = action.map(|action| Change { action, flags });
+        let mut outcome = self.dispatch(renamed.as_ref().unwrap_or(change))?;
+        if let Some(keys) = keys.filter(|_| !flags.dry_run) {
+            let mut shared = self.volumes.share_definition(&nqn, keys)?;
+            shared.retain(|line| !outcome.changes.contains(line));
+            shared.iter().for_each(|change| info!("changed: {change}"));
+            outcome.changes.extend(shared);
+        }
+        Ok(outcome)
     }
 
     fn dispatch(&self, change: &Change) -> Result<Outcome> {

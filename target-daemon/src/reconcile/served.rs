@@ -131,6 +131,7 @@ impl Served {
         }
         volumes::Settings {
             hosts: self.config.hosts.clone(),
+            definitions: self.hosts.clone(),
             keys,
             offline_timeout: self.offline_timeout(),
             max_open: spare_descriptors(&self.config),

@@ -32,6 +32,7 @@ impl Reconciler {
             let mut report = subsystem((&it.described, &it.export));
             let namespace = &mut report.namespaces[0];
             (namespace.offline, namespace.used_bytes) = (it.offline.clone(), it.used_bytes);
+            namespace.gateway = it.gateway;
             Subsystem { volume: Some(it.name.clone()), ..report }
         };
         let groups = served.config.ana_groups();
@@ -74,7 +75,7 @@ impl Reconciler {
             referrals: served.referrals.iter().map(referral).collect(),
             pools: self.volumes.pools(),
             require_keys: served.config.require_keys,
-            hosts: defined_hosts(&served, &controllers),
+            hosts: defined_hosts(&served, self.volumes.shared_hosts(), &controllers),
             subsystems: served
                 .subsystems()
                 .map(subsystem)
@@ -177,6 +178,7 @@ impl Reconciler {
             read_only: wanted.read_only,
             write_cache: config::write_cache_name(wanted.write_cache).to_owned(),
             ana_group: wanted.ana_group,
+            gateway: None,
             drives: self.target.drives(nqn, id),
             active: self.target.is_active(nqn, id),
             caps: caps(wanted.limits),
@@ -187,18 +189,17 @@ impl Reconciler {
     }
 }
 
-/// The hosts of the file in its order, and then the deleted hosts.
-fn defined_hosts(served: &Served, controllers: &[ControllerInfo]) -> Vec<DefinedHost> {
+/// The hosts of the file in its order, the deleted hosts, and then those of pools in Ceph.
+fn defined_hosts(
+    served: &Served,
+    shared: Vec<DefinedHost>,
+    controllers: &[ControllerInfo],
+) -> Vec<DefinedHost> {
     let mut by_host = BTreeMap::<_, Vec<_>>::new();
-    controllers.iter().for_each(|it| by_host.entry(&it.host).or_default().push(it.key));
+    controllers.iter().for_each(|it| by_host.entry(it.host.as_str()).or_default().push(it.key));
     let report = |nqn: &Nqn| {
         let (wanted, loaded) = (served.config.hosts.get(nqn), &served.hosts.by_nqn[nqn]);
         let files = wanted.map(|it| it.key_files.clone()).unwrap_or_default();
-        let dhchap =
-            loaded.keys.dhchap.iter().flat_map(|it| it.controller.iter().chain([&it.host]));
-        let mut has_old = dhchap.map(|it| it.old.is_some());
-        let ages = by_host.get(nqn).map_or(&[][..], Vec::as_slice);
-        let old = ages.iter().flatten().filter(|&&age| age != export::KeyAge::Current);
         DefinedHost {
             nqn: nqn.to_string(),
             name: loaded.name.clone(),
@@ -206,14 +207,21 @@ fn defined_hosts(served: &Served, controllers: &[ControllerInfo]) -> Vec<Defined
             key_file: shown(&files.dhchap),
             controller_key_file: shown(&files.controller),
             tls_key_file: shown(&files.tls),
+            pool: None,
             key_error: loaded.suspended.clone(),
-            rotating: has_old.any(|it| it) || loaded.keys.tls.iter().any(|it| it.old.is_some()),
-            controllers: ages.len(),
-            old_key_controllers: old.count(),
+            rotating: loaded.keys.is_rotating(),
+            controllers: 0,
+            old_key_controllers: 0,
         }
     };
+    let with_counts = |host: DefinedHost| {
+        let ages = by_host.get(&*host.nqn).map_or(&[][..], Vec::as_slice);
+        let old = ages.iter().flatten().filter(|&&age| age != export::KeyAge::Current);
+        DefinedHost { controllers: ages.len(), old_key_controllers: old.count(), ..host }
+    };
     let defined = served.config.hosts.iter().map(|it| &it.nqn);
-    defined.chain(served.deleted_hosts().map(|it| it.0)).map(report).collect()
+    let own = defined.chain(served.deleted_hosts().map(|it| it.0)).map(report);
+    own.chain(shared).map(with_counts).collect()
 }
 
 fn shown(file: &Option<PathBuf>) -> Option<String> {

@@ -1,16 +1,19 @@
 //! The pools and their images, in memory, and finding one that a call names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, RwLockReadGuard};
 
 use anyhow::{Result, bail, ensure};
+use arc_swap::ArcSwapOption;
+use farblock_nvme::Nqn;
 use farblock_target_api::ErrorCode::{self, NotFound, PoolOffline};
 use farblock_target_api::volume::Name;
 use farblock_target_api::{Error, Flags};
 use uuid::Uuid;
 
 use super::device::{Device, Outage};
-use super::{Volumes, invalid};
+use super::follow::Placement;
+use super::{Settings, Volumes, invalid};
 use crate::config::PoolSource;
 use crate::pool::{Damage, Pool, Record, Space};
 
@@ -36,6 +39,10 @@ pub struct OpenPool {
     pub space: Mutex<Space>,
     /// The drafts and replaced images that could not be deleted yet.
     pub garbage: Mutex<Vec<Record>>,
+    /// For a pool in Ceph, its own hosts.
+    pub hosts: ArcSwapOption<Settings>,
+    /// For a pool in Ceph, its subsystems. Its follower holds this while it changes them.
+    pub subsystems: Mutex<HashSet<Nqn>>,
 }
 
 /// A volume or a snapshot.
@@ -52,6 +59,8 @@ pub enum State {
     Closed,
     Open(Arc<Device>),
     Offline(Arc<Outage>),
+    /// Its pool is in Ceph, and the thread of its group opens it at one gateway.
+    Shared(Placement),
 }
 
 impl Image {
@@ -64,9 +73,20 @@ impl Image {
         matches!(&self.state, State::Offline(outage) if outage.has_last_copy())
     }
 
+    /// The gateway that serves it, and why hosts cannot use it if they cannot.
+    pub fn condition(&self) -> (Option<u16>, Option<String>) {
+        match (&self.state, self.pool.shared()) {
+            (State::Offline(outage), _) => (None, Some(outage.reason.clone())),
+            (State::Shared(it), Some(pool)) => {
+                pool.gateway.condition(self.record.uuid, it.paths.group)
+            }
+            _ => (None, None),
+        }
+    }
+
     pub fn require_online(&self) -> Result<()> {
-        let State::Offline(outage) = &self.state else { return Ok(()) };
-        bail!("{} is offline: {}", self.record.name, outage.reason)
+        let Some(reason) = self.condition().1 else { return Ok(()) };
+        bail!("{} is offline: {reason}", self.record.name)
     }
 }
 
@@ -169,15 +189,34 @@ impl Volumes {
     }
 
     /// Refuses to take an image away from hosts, unless `force` is set. That gives a warning.
-    pub(super) fn check_unused(&self, record: &Record, flags: Flags) -> Result<Option<String>> {
-        let (name, nqn, nsid) = (&record.name, record.nqn(), record.nsid());
+    pub(super) fn check_unused(&self, image: &Image, flags: Flags) -> Result<Option<String>> {
+        let usage = match (&image.state, image.pool.shared()) {
+            (State::Shared(_), Some(pool)) => pool.gateway.usage(image.record.uuid)?,
+            _ => self.usage_here(&image.record),
+        };
+        self.check_usage(image, usage, flags)
+    }
+
+    /// A host that is connected to an image at this daemon, and whether the image is reserved here.
+    pub(super) fn usage_here(&self, record: &Record) -> (Option<String>, bool) {
+        let (nqn, nsid) = (record.nqn(), record.nsid());
         let is_reserved = self.target.reservations(&nqn, nsid).is_some_and(|it| it.held.is_some());
-        let user = match self.target.connected_hosts(&nqn, nsid).first() {
-            Some(host) => {
-                format!("{}, which is connected", self.settings.load().title(host.as_str()))
+        (self.target.connected_hosts(&nqn, nsid).first().map(Nqn::to_string), is_reserved)
+    }
+
+    pub(super) fn check_usage(
+        &self,
+        image: &Image,
+        usage: (Option<String>, bool),
+        flags: Flags,
+    ) -> Result<Option<String>> {
+        let name = &image.record.name;
+        let user = match usage {
+            (Some(host), _) => {
+                format!("{}, which is connected", self.settings_of(&image.pool).title(&host))
             }
-            None if is_reserved => "a host that has reserved it".to_owned(),
-            None => return Ok(None),
+            (None, true) => "a host that has reserved it".to_owned(),
+            (None, false) => return Ok(None),
         };
         let advice = "Detach it there first, or give --force (force=true in the API)";
         let refusal =

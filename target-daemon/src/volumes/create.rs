@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use farblock_backend::drive::{BLOCK_BYTES, DriveInfo, is_block_size};
+use farblock_backend::drive::{BLOCK_BYTES, is_block_size};
 use farblock_fabric::Size;
 use farblock_target_api::ErrorCode::AlreadyExists;
 use farblock_target_api::volume::{Name, NewVolume};
@@ -14,7 +14,8 @@ use super::draft::{Draft, commit};
 use super::hosts::{check_hosts, describe_grant};
 use super::update::{bandwidth, check_labels, iops, size, whole_blocks};
 use super::{Volumes, invalid};
-use crate::pool::Record;
+use crate::config::ceph_name;
+use crate::pool::{RbdPool, Record};
 
 impl Volumes {
     pub(super) fn create(&self, name: &Name, asked: &NewVolume, flags: Flags) -> Result<Outcome> {
@@ -24,8 +25,11 @@ impl Volumes {
         let mut record = Record::new(name.clone(), 0, block_size.unwrap_or(*BLOCK_BYTES.start()));
         (record.origin, record.shared) = (asked.from.clone(), asked.shared);
         record.labels = asked.labels.clone();
+        let known = asked.from.iter().chain([name]).find_map(|it| self.find(it).ok()?);
+        let home = known.map(|it| it.pool).or_else(|| self.pool(asked.pool.as_deref()).ok());
+        let settings = home.as_ref().map_or(self.settings.load_full(), |it| self.settings_of(it));
         for (host, permission) in &asked.hosts {
-            let other = record.hosts.insert(self.grantee(host)?, *permission);
+            let other = record.hosts.insert(self.grantee(&settings, host)?, *permission);
             ensure!(
                 other.is_none_or(|it| it == *permission),
                 invalid(format!("host {host} is given both as a writer and as a reader"))
@@ -36,10 +40,19 @@ impl Volumes {
         check_hosts(&record)?;
         check_labels(&record)?;
         ensure!(
-            bytes.is_some() || asked.from.is_some(),
+            bytes.is_some() || asked.from.is_some() || asked.adopt.is_some(),
             invalid("give a size, or a snapshot to clone")
         );
+        ensure!(
+            asked.adopt.is_none() || bytes.is_none() && asked.from.is_none(),
+            invalid("an adopted image keeps its size and its contents")
+        );
         if let Some(existing) = self.find(name)? {
+            let is_that_image =
+                |image: &String| existing.pool.path(&existing.record).ends_with(image);
+            let other =
+                AlreadyExists.with(format!("volume {name} exists already, and is another image"));
+            ensure!(asked.adopt.as_ref().is_none_or(is_that_image), other);
             check_same(&existing, &record, (bytes, block_size), asked.pool.as_deref())?;
             return Ok(self.outcome(Vec::new(), [name]));
         }
@@ -56,11 +69,20 @@ impl Volumes {
             }
             None => self.pool(asked.pool.as_deref())?,
         };
+        let adoption = asked.adopt.as_ref().map(|image| adoption(&pool, image)).transpose()?;
         let bytes = bytes
+            .or(adoption.map(|it| it.2))
             .or(source.as_ref().map(|it| it.record.size_bytes))
-            .expect("one of the two is given");
+            .expect("one of the three is given");
         record.size_bytes = whole_blocks(bytes, record.block_size)?;
-        if !flags.dry_run {
+        ensure!(
+            adoption.is_none() || record.size_bytes == bytes,
+            invalid(format!("the image has {bytes} bytes, which is no whole number of blocks"))
+        );
+        if let Some((shared, image, _)) = adoption.filter(|_| !flags.dry_run) {
+            shared.adopt(&record, image)?;
+            shared.gateway.settle()?;
+        } else if !flags.dry_run {
             let draft = match &source {
                 Some(source) => clone(&source.record, record, &pool),
                 None => allocate(record, block_size, &pool),
@@ -70,16 +92,18 @@ impl Volumes {
             record = draft.record.clone();
             self.serve(commit(vec![draft])?)?;
         }
-        let origin = asked.from.as_ref().map(|from| format!(", from {from}")).unwrap_or_default();
+        let origin = asked.from.as_ref().map(|from| format!(", from {from}"));
+        let origin = origin
+            .or(adoption.map(|it| format!(", which is the image {}", it.1)))
+            .unwrap_or_default();
         let size = Size(record.size_bytes).exact();
         let mut changes =
             vec![format!("create volume {name} in pool {}: {size}{origin}", pool.name)];
-        let settings = self.settings.load();
         for (host, permission) in &record.hosts {
             changes.push(describe_grant(name, &settings.title(host), *permission));
         }
         let mut outcome = self.outcome(changes, [name]);
-        outcome.warnings.extend(record.hosts.keys().filter_map(|host| self.empty_group(host)));
+        outcome.warnings.extend(record.hosts.keys().filter_map(|host| settings.empty_group(host)));
         let advice =
             format!("no host may use {name} yet. Run `farblockd volume allow {name} HOST`");
         outcome.warnings.extend(record.hosts.is_empty().then_some(advice));
@@ -95,6 +119,17 @@ impl Volumes {
             "an earlier volume has left {left}. Delete that, or choose another name"
         )))
     }
+}
+
+/// The pool, the name and the size of an image that can be adopted.
+fn adoption<'a>(pool: &'a OpenPool, image: &'a str) -> Result<(&'a RbdPool, &'a str, u64)> {
+    let refusal =
+        || invalid(format!("only a pool in Ceph adopts images, and {} is none", pool.name));
+    let shared = pool.shared().ok_or_else(refusal)?;
+    let image =
+        image.strip_prefix(&format!("{}/", shared.gateway.store.login.pool)).unwrap_or(image);
+    ceph_name(image).map_err(|fault| invalid(format!("adopt: {fault}")))?;
+    Ok((shared, image, shared.examine(image)?))
 }
 
 fn block_size(value: &serde_json::Value) -> Result<u32> {
@@ -163,9 +198,7 @@ impl Draft {
     /// Sets the block size, by default to the smallest that the storage can do, and rounds the size
     /// down to it.
     pub(super) fn fit_blocks(&mut self, block_size: Option<u32>) -> Result<()> {
-        let info = DriveInfo::inspect(&self.pool.path(&self.record), false)?;
-        self.record.block_size =
-            info.geometry(block_size.unwrap_or(info.min_block_bytes))?.block_bytes;
+        self.record.block_size = self.pool.block_size(&self.record, block_size)?;
         self.record.size_bytes = whole_blocks(self.record.size_bytes, self.record.block_size)?;
         Ok(())
     }

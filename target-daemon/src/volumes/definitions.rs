@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use farblock_nvme::Nqn;
 use farblock_target_api::volume::{Name, Permission};
 
 use super::catalog::Image;
 use super::hosts::describe_removal;
 use super::{Settings, Volumes};
-use crate::config::{Config, GROUP_PREFIX};
+use crate::config::{Config, GROUP_PREFIX, PoolSource};
 use crate::pool::Record;
 
 impl Settings {
@@ -49,6 +49,11 @@ impl Settings {
         all
     }
 
+    /// A warning if `host` names a group that has no hosts.
+    pub(super) fn empty_group(&self, host: &str) -> Option<String> {
+        self.hosts.empty_group(host.strip_prefix(GROUP_PREFIX)?)
+    }
+
     fn memberships(&self) -> impl Iterator<Item = (&Nqn, &Vec<String>)> {
         self.hosts.iter().filter(|it| !it.groups.is_empty()).map(|it| (&it.nqn, &it.groups))
     }
@@ -71,11 +76,23 @@ impl Volumes {
     /// Takes a host's own grants out of every volume and snapshot, and adds a line to `changes` for
     /// each. After a failure it still does the others.
     pub fn revoke_all(&self, host: &Nqn, dry_run: bool, changes: &mut Vec<String>) -> Result<()> {
-        let _guard = self.change_lock.lock();
+        let pools = self.all_shared_pools()?;
+        let _guard = self.lock(pools.clone())?;
         let (title, mut outcome) = (self.settings.load().title(host.as_str()), Ok(()));
         let is_granting = |image: &&Image| image.record.hosts.contains_key(host.as_str());
         let images = Vec::from_iter(self.catalog().images.values().filter(is_granting).cloned());
-        for image in images {
+        for pool in pools {
+            let title = self.settings_of(&pool).title(host.as_str());
+            let granting = images.iter().filter(|it| Arc::ptr_eq(&it.pool, &pool));
+            let mut lines =
+                Vec::from_iter(granting.map(|it| describe_removal(&it.record.name, &title)));
+            let is_defined = self.settings_of(&pool).hosts.get(host).is_some();
+            lines.extend(is_defined.then(|| format!("delete {title} from pool {}", pool.name)));
+            let deleted =
+                pool.shared().filter(|_| !dry_run).map_or(Ok(()), |it| it.delete_host(host));
+            outcome = outcome.and(deleted.map(|()| changes.extend(lines)));
+        }
+        for image in images.into_iter().filter(|it| it.pool.shared().is_none()) {
             let mut record = Record::clone(&image.record);
             record.hosts.remove(host.as_str());
             let change = describe_removal(&record.name, &title);
@@ -111,7 +128,19 @@ impl Volumes {
     }
 
     /// Takes up a new configuration, and serves anew the images whose hosts it changes.
-    pub fn configure(&self, settings: Settings) -> Result<()> {
+    pub fn configure(&self, settings: Settings, changes: &mut Vec<String>) -> Result<()> {
+        let has_ceph =
+            self.catalog().pools.values().any(|it| matches!(*it.source, PoolSource::Rbd { .. }));
+        let has_new_tables = has_ceph && self.settings.load().tables() != settings.tables();
+        let configured = self.configure_here(settings);
+        let mut shared = || {
+            changes.extend(self.share_hosts(None)?);
+            if has_new_tables { self.all_shared_pools().map(drop) } else { Ok(()) }
+        };
+        configured.and(shared().context("the other gateways do not have the hosts' changes yet"))
+    }
+
+    fn configure_here(&self, settings: Settings) -> Result<()> {
         let old = self.settings.load_full();
         let has_new_keys = old.keys != settings.keys;
         // This must not wait for a slow change of volumes unless it has to.
@@ -121,8 +150,9 @@ impl Volumes {
         }
         let _guard = self.change_lock.lock();
         self.settings.store(Arc::new(settings));
-        let is_affected = |Image { record, .. }: &&Image| {
-            record.has_groups() || has_new_keys && !record.hosts.is_empty()
+        let is_affected = |Image { record, pool, .. }: &&Image| {
+            pool.shared().is_none()
+                && (record.has_groups() || has_new_keys && !record.hosts.is_empty())
         };
         let images = self.catalog().images.values().filter(is_affected).cloned().collect();
         self.serve(images)

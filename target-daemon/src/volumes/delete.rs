@@ -31,13 +31,13 @@ impl Volumes {
         );
         // The volume goes last, so that a crash leaves no snapshot without it.
         images.push(image);
-        for Image { record, .. } in &images {
+        for image @ Image { record, .. } in &images {
             let busy = format!(
                 "an export or an import is reading {}. Wait for it, or stop it",
                 record.name
             );
             ensure!(!self.is_pinned(record), ErrorCode::DriveInUse.with(busy));
-            outcome.warnings.extend(self.check_unused(record, flags)?);
+            outcome.warnings.extend(self.check_unused(image, flags)?);
             outcome.changes.push(format!("delete {}", titled(&record.name)));
         }
         for (index, image) in images.into_iter().enumerate().filter(|_| !flags.dry_run) {
@@ -52,11 +52,16 @@ impl Volumes {
         Ok(outcome)
     }
 
-    fn delete_image(&self, Image { record, pool, state }: Image, flags: Flags) -> Result<()> {
-        drop(state);
-        self.tidy(&pool)?;
+    fn delete_image(&self, image: Image, flags: Flags) -> Result<()> {
+        self.tidy(&image.pool)?;
         // A host may have come while its snapshots were deleted.
-        self.check_unused(&record, flags)?;
+        self.check_unused(&image, flags)?;
+        let Image { record, pool, state } = image;
+        drop(state);
+        if let Some(shared) = pool.shared() {
+            pool.delete(&record)?;
+            return shared.gateway.settle().map(drop);
+        }
         let stopped = self.stop_serving(slice::from_ref(&record));
         if let Err(error) = stopped.and_then(|()| pool.delete(&record)) {
             let record = Record { awaits: None, ..Record::clone(&record) };

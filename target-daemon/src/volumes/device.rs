@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use farblock_backend::drive::{DriveInfo, TruncationWatch};
-use farblock_backend::{Geometry, OnDemandFile};
+use farblock_backend::{Geometry, OnDemandStore};
 use farblock_fabric::Size;
 use farblock_target_core::export::{ReservationStore, Storage};
 use uuid::Uuid;
@@ -148,13 +148,15 @@ fn leads_to(path: &Path, file: &File) -> bool {
 /// A store that does not exist holds no reservations, and is created by its first write.
 pub fn open_store(path: &Path, uuid: Uuid) -> Result<ReservationStore> {
     let own = PathBuf::from(path);
-    let backend = Arc::new(OnDemandFile::new(ReservationStore::BYTES as u64, move || {
-        if !own.try_exists()? {
-            durable::create_folder(own.parent().unwrap_or(&own))?;
-            durable::write(&own, &ReservationStore::blank(uuid))?;
-        }
-        File::options().write(true).open(&own)
-    }));
+    let backend =
+        Arc::new(OnDemandStore::new(ReservationStore::BYTES as u64, move |bytes, offset| {
+            if !own.try_exists()? {
+                durable::create_folder(own.parent().unwrap_or(&own))?;
+                durable::write(&own, &ReservationStore::blank(uuid))?;
+            }
+            let file = File::options().write(true).open(&own)?;
+            file.write_all_at(bytes, offset).and_then(|()| file.sync_data())
+        }));
     let opened = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             Ok(ReservationStore::empty(backend, uuid))

@@ -57,9 +57,20 @@ impl Drop for Draft {
     }
 }
 
-/// Makes the drafts exist. The last one in each pool is that pool's commit point.
+/// Makes the drafts exist. The last one in each pool is that pool's commit point, but Ceph takes
+/// all of its own at once.
 pub fn commit(mut drafts: Vec<Draft>) -> Result<Vec<Image>> {
     for index in 0..drafts.len() {
+        let pool = &drafts[index].pool;
+        if let Some(shared) = pool.shared() {
+            let is_in_pool = |it: &&Draft| Arc::ptr_eq(&it.pool, pool);
+            if !drafts[..index].iter().any(|it| is_in_pool(&it)) {
+                shared.commit(&Vec::from_iter(
+                    drafts.iter().filter(is_in_pool).map(|it| &it.record),
+                ))?;
+            }
+            continue;
+        }
         let [draft, later @ ..] = &mut drafts[index..] else { unreachable!("it is in range") };
         let last = later.iter().rfind(|it| Arc::ptr_eq(&it.pool, &draft.pool));
         draft.record.awaits = last.map(|it| it.record.uuid);
@@ -81,7 +92,7 @@ pub fn commit(mut drafts: Vec<Draft>) -> Result<Vec<Image>> {
 impl OpenPool {
     /// Deletes an image that no longer counts, now or else later.
     pub fn discard(&self, record: &Record) {
-        if let Err(error) = self.delete(record) {
+        if let Err(error) = self.delete_unused(record) {
             warn!("cannot delete {} yet: {error:#}", self.path(record).display());
             self.garbage.lock().unwrap().push(record.clone());
         }
@@ -94,7 +105,7 @@ impl Volumes {
     pub(super) fn tidy(&self, pool: &OpenPool) -> Result<()> {
         let garbage = mem::take(&mut *pool.garbage.lock().unwrap());
         for (index, record) in garbage.iter().enumerate() {
-            pool.delete(record)
+            pool.delete_unused(record)
                 .inspect_err(|_| pool.garbage.lock().unwrap().extend_from_slice(&garbage[index..]))
                 .with_context(|| {
                     format!("cannot delete the leftover {}", pool.path(record).display())

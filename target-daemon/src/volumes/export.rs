@@ -1,21 +1,17 @@
 //! Writing a snapshot, or its changes since another, as a stream.
 
-use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::num::NonZeroU64;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use farblock_backend::drive::is_zero;
 use farblock_target_api::Error;
 use farblock_target_api::volume::Name;
-use rustix::fs::{Advice, fadvise};
 use uuid::Uuid;
 
 use super::diff::{Header, PIECE_BYTES, Piece, Trailer, Writer};
 use super::{Volumes, with_code};
-use crate::pool::Changes;
+use crate::pool::{Changes, ImageFile};
 
 /// Blocks of this size that hold only zeroes are not written as data.
 const ZERO_BYTES: usize = 4096;
@@ -25,7 +21,7 @@ pub struct Export {
     header: Header,
     trailer: Trailer,
     changes: Changes,
-    file: File,
+    file: Box<dyn ImageFile>,
     _pins: Vec<Arc<Uuid>>,
 }
 
@@ -57,7 +53,7 @@ impl Volumes {
                 block_size: record.block_size,
             },
             changes,
-            file: File::open(pool.path(record))?,
+            file: pool.open_image(record, false)?,
             _pins,
         })
     }
@@ -77,13 +73,7 @@ impl Export {
         for range in self.changes.data {
             for mut offset in range.clone().step_by(PIECE_BYTES) {
                 let piece = &mut buffer[..(range.end - offset).min(PIECE_BYTES as u64) as usize];
-                self.file.read_exact_at(piece, offset).context("cannot read the snapshot")?;
-                _ = fadvise(
-                    &self.file,
-                    offset,
-                    NonZeroU64::new(piece.len() as u64),
-                    Advice::DontNeed,
-                );
+                self.file.read(piece, offset).context("cannot read the snapshot")?;
                 let (blocks, mut rest) =
                     (Vec::from_iter(piece.chunks(ZERO_BYTES).map(is_zero)), &*piece);
                 for run in blocks.chunk_by(PartialEq::eq) {
@@ -100,6 +90,7 @@ impl Export {
                 }
             }
         }
+        self.file.sync()?;
         writer.finish(self.trailer)?;
         Ok(())
     }

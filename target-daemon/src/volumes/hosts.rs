@@ -7,7 +7,7 @@ use farblock_target_api::{Error, Flags, Outcome};
 
 use super::catalog::{Image, State};
 use super::device::open_store;
-use super::{Volumes, invalid};
+use super::{Settings, Volumes, invalid};
 use crate::config::{self, GROUP_PREFIX};
 use crate::pool::Record;
 use crate::sys::durable;
@@ -22,14 +22,16 @@ impl Volumes {
         asked: Permission,
         flags: Flags,
     ) -> Result<Outcome> {
-        let host = self.grantee(host.as_str())?;
+        let settings = self.settings_of(&self.get(name)?.pool);
+        let host = self.grantee(&settings, host.as_str())?;
         let mut outcome = self.grant(name, &host, asked, flags)?;
-        outcome.warnings.extend(self.empty_group(&host));
+        outcome.warnings.extend(settings.empty_group(&host));
         Ok(outcome)
     }
 
     fn grant(&self, name: &Name, host: &str, asked: Permission, flags: Flags) -> Result<Outcome> {
-        let (image, settings) = (self.get(name)?, self.settings.load_full());
+        let image = self.get(name)?;
+        let settings = self.settings_of(&image.pool);
         let permission = Permission { read_only: asked.read_only || image.record.is_snapshot() };
         if image.record.hosts.get(host) == Some(&permission) {
             self.confirm(image, flags)?;
@@ -71,7 +73,7 @@ impl Volumes {
 
     pub(super) fn revoke(&self, name: &Name, host: &Nqn, flags: Flags) -> Result<Outcome> {
         let image = self.get(name)?;
-        let (mut record, settings) = (Record::clone(&image.record), self.settings.load_full());
+        let (mut record, settings) = (Record::clone(&image.record), self.settings_of(&image.pool));
         // A host may have been let in by an NQN that has since become another's short name.
         let is_literal = record.hosts.contains_key(host.as_str());
         let host = if is_literal { host } else { settings.hosts.resolve(host) };
@@ -102,8 +104,10 @@ impl Volumes {
     }
 
     /// A call that has failed may have shut a host out while its writes were still running.
-    fn await_writes(&self, Image { record, state, .. }: &Image) -> Result<()> {
-        if !matches!(state, State::Closed) {
+    fn await_writes(&self, Image { record, state, pool }: &Image) -> Result<()> {
+        if let Some(shared) = pool.shared() {
+            shared.gateway.settle()?;
+        } else if !matches!(state, State::Closed) {
             self.target.with_writes_paused(&[(record.nqn(), record.nsid())], || ())?;
         }
         Ok(())
@@ -111,6 +115,9 @@ impl Volumes {
 
     /// No host that could change the reservations may be let in.
     fn clear_reservations(&self, Image { record, pool, .. }: &Image) -> Result<()> {
+        if let Some(shared) = pool.shared() {
+            return shared.clear_reservations(record);
+        }
         let (store, nqn, nsid) = (self.store(pool, record), record.nqn(), record.nsid());
         if !store.try_exists()? {
             return Ok(());
@@ -125,19 +132,21 @@ impl Volumes {
     }
 
     /// What a record is to have for the host or group that a call lets in.
-    pub(super) fn grantee(&self, host: &str) -> Result<String> {
-        let settings = self.settings.load();
-        let host = settings.resolve(host);
+    pub(super) fn grantee(&self, settings: &Settings, host: &str) -> Result<String> {
+        let (own, name, host) = (self.settings.load(), host, settings.resolve(host));
         check_host(&host)?;
         if !host.starts_with(GROUP_PREFIX) {
+            // The other gateways would let it in without the keys of this one's table.
+            let is_unshared =
+                |it: &Nqn| own.hosts.get(it).is_some() && settings.hosts.get(it).is_none();
+            ensure!(
+                !is_unshared(&own.resolve(&host).parse()?),
+                "host {name} was deleted at another gateway, or its keys cannot be read. Define it \
+                 again with `farblockd host define`"
+            );
             settings.hosts.check_known(&host.parse()?).map_err(invalid)?;
         }
         Ok(host)
-    }
-
-    /// A warning if `host` names a group that has no hosts.
-    pub(super) fn empty_group(&self, host: &str) -> Option<String> {
-        self.settings.load().hosts.empty_group(host.strip_prefix(GROUP_PREFIX)?)
     }
 }
 

@@ -3,13 +3,11 @@
 //! The stream is written to a draft, while other changes go on. Only once all of it has been
 //! checked does the draft become the volume, together with the snapshot that the stream ends in.
 
-use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use farblock_backend::drive::{self, BLOCK_BYTES, is_block_size};
+use farblock_backend::drive::{BLOCK_BYTES, is_block_size};
 use farblock_fabric::Size;
 use farblock_target_api::ErrorCode::{AlreadyExists, DamagedStream, WrongBase};
 use farblock_target_api::volume::{Import, Name, Rollback};
@@ -23,7 +21,7 @@ use super::rollback::{describe_new_shape, holds};
 use super::snapshot::snapshot_of;
 use super::update::MAX_BYTES;
 use super::{Volumes, answer, invalid};
-use crate::pool::Record;
+use crate::pool::{ImageFile, Record};
 
 /// The draft is flushed this often, so that an import does not fill the page cache.
 const FLUSH_BYTES: usize = 64 << 20;
@@ -59,13 +57,13 @@ impl Volumes {
         }
         let failed = || format!("cannot write to pool {}", to.pool.name);
         let mut draft = to.draft(name, header.size_bytes).with_context(failed)?;
-        let file = File::options().read(true).write(true).open(to.pool.path(&draft.record))?;
+        let file = to.pool.open_image(&draft.record, true)?;
         let mut unflushed = 0;
         while let Some(piece) = reader.piece().map_err(refusal)? {
-            write(&file, piece, &mut unflushed).with_context(failed)?;
+            write(&*file, piece, &mut unflushed).with_context(failed)?;
         }
         let trailer = finish(reader, options)?;
-        flush(&file).with_context(failed)?;
+        file.sync().with_context(failed)?;
         drop(file);
 
         let base = to.base.as_deref();
@@ -89,7 +87,7 @@ impl Volumes {
         let contents = trailer.map_or_else(Uuid::new_v4, |it| it.to);
         (draft.record.origin, draft.record.contents) = (to.end.clone(), Some(contents));
 
-        let _guard = self.change_lock.lock();
+        let _guard = self.lock(vec![to.pool.clone()])?;
         let volume = self.find(name)?;
         let end = to.end.as_ref().filter(|_| to.pool.takes_snapshots());
         ensure!(
@@ -110,13 +108,13 @@ impl Volumes {
         let (mut changes, mut warnings) = (Vec::new(), Vec::new());
         match volume {
             Some(volume) => {
-                warnings.extend(self.check_unused(&volume.record, flags)?);
+                warnings.extend(self.check_unused(&volume, flags)?);
                 warnings.extend(
                     drafts.last().and_then(|it| describe_new_shape(&volume.record, &it.record)),
                 );
                 self.replace(volume, drafts, |volume| {
                     check_base(volume, base, options)?;
-                    self.check_unused(&volume.record, flags).map(drop)
+                    self.check_unused(volume, flags).map(drop)
                 })?;
                 changes.push(format!("give {name} the contents of the stream, as a new namespace"));
             }
@@ -140,7 +138,7 @@ impl Volumes {
             name.at(short).map_err(|error| DamagedStream.with(format!("in the stream, {error}")))
         };
         let [from, end] = [&header.from, &header.to].map(|it| it.as_ref().map(named).transpose());
-        let (from, end, guard) = (from?, end?, self.change_lock.lock());
+        let (from, end, guard) = (from?, end?, self.lock_for(&[name], options.pool.as_deref())?);
         let volume = self.find(name)?;
         let pool = match &volume {
             Some(volume) => volume.pool.clone(),
@@ -172,11 +170,11 @@ impl Volumes {
             base = Some(self.find(&from)?.ok_or_else(|| WrongBase.with(missing))?);
         }
         let (_pin, base) = base.map(|it| (self.pin(&it), it.record)).unzip();
+        let replaced = volume.as_ref().filter(|_| earlier.is_none());
+        let flags = Flags { force: options.force, ..Flags::default() };
+        replaced.map(|it| self.check_unused(it, flags)).transpose()?;
         drop(guard);
-        if let Some(volume) = volume.as_ref().filter(|_| earlier.is_none()) {
-            self.check_unused(&volume.record, Flags { force: options.force, ..Flags::default() })?;
-            check_base(volume, base.as_deref(), options)?;
-        }
+        replaced.map(|it| check_base(it, base.as_deref(), options)).transpose()?;
         let [volume, earlier] = [volume, earlier].map(|it| it.map(|it| it.record));
         Ok(Destination { pool, volume, base, end, earlier, _pin })
     }
@@ -198,7 +196,7 @@ impl Volumes {
             ))
         );
         if let Some(snapshot) = own.snapshot().filter(|_| options.overwrite) {
-            let _guard = self.change_lock.lock();
+            let _guard = self.lock_for(&[name], None)?;
             let rollback = Rollback { snapshot: snapshot.to_owned(), uuid: None };
             return self.rollback(
                 name,
@@ -232,8 +230,7 @@ impl Destination {
         };
         let mut draft = Draft::copy(base, Record::copy_of(base, name.clone()), &self.pool)?;
         // A logical volume keeps its size, and what lies beyond the new end must not come back.
-        let file = File::options().read(true).write(true).open(self.pool.path(&draft.record))?;
-        drive::zero(&file, bytes..base.size_bytes)?;
+        self.pool.open_image(&draft.record, true)?.zero(bytes..base.size_bytes)?;
         self.pool.resize(&draft.record, bytes)?;
         draft.record.size_bytes = bytes;
         Ok(draft)
@@ -254,24 +251,19 @@ fn check_base(volume: &Image, base: Option<&Record>, options: &Import) -> Result
     )))
 }
 
-fn write(file: &File, piece: Piece<'_>, unflushed: &mut usize) -> Result<()> {
+fn write(file: &dyn ImageFile, piece: Piece<'_>, unflushed: &mut usize) -> Result<()> {
     match piece {
-        Piece::Zeroes(range) => drive::zero(file, range)?,
+        Piece::Zeroes(range) => file.zero(range)?,
         Piece::Data { offset, bytes } => {
-            file.write_all_at(bytes, offset)?;
+            file.write(bytes, offset)?;
             *unflushed += bytes.len();
         }
     }
     if *unflushed >= FLUSH_BYTES {
         *unflushed = 0;
-        flush(file)?;
+        file.sync()?;
     }
     Ok(())
-}
-
-fn flush(file: &File) -> Result<()> {
-    file.sync_data()?;
-    Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
 }
 
 fn finish(reader: Reader<impl Read>, options: &Import) -> Result<Option<Trailer>> {

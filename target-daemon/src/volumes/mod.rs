@@ -9,6 +9,7 @@
 //! | `catalog` | What there is, in memory |
 //! | `pools`, `watch` | Opening pools, and keeping an eye on them |
 //! | `device`, `serve` | Opening an image, and giving the target its subsystem |
+//! | `follow`, `shared` | Pools in Ceph: serving what any gateway changes, and locking for a change |
 //! | `definitions` | The names, groups and keys that the configuration gives to hosts |
 //! | `draft` | Making new images exist, all of them or none |
 //! | `create`, `update`, `hosts`, `snapshot`, `rollback`, `delete` | One kind of call each |
@@ -23,11 +24,13 @@ mod device;
 pub mod diff;
 mod draft;
 mod export;
+mod follow;
 mod hosts;
 mod import;
 mod pools;
 mod rollback;
 mod serve;
+mod shared;
 mod snapshot;
 mod status;
 mod update;
@@ -45,7 +48,7 @@ use farblock_nvme::Nqn;
 use farblock_target_api::volume::VolumeAction;
 use farblock_target_api::{Error, ErrorCode, Flags, Outcome};
 use farblock_target_core::Target;
-use farblock_target_core::export::Grant;
+use farblock_target_core::export::{self as target, Grant};
 use tracing::{info, warn};
 use uuid::Uuid;
 
@@ -70,6 +73,8 @@ pub struct Volumes {
 #[derive(Default, PartialEq)]
 pub struct Settings {
     pub hosts: Hosts,
+    /// The same hosts, with their keys.
+    pub definitions: Arc<target::Hosts>,
     /// The keys of each host that has some in a subsystem, and none in its definition.
     pub keys: BTreeMap<Nqn, (KeyFiles, Grant)>,
     pub offline_timeout: Duration,
@@ -86,19 +91,35 @@ impl Volumes {
     }
 
     pub fn change(&self, action: &VolumeAction, flags: Flags) -> Result<Outcome, Error> {
-        let _guard = self.change_lock.lock();
-        let outcome = match action {
-            VolumeAction::Create(name, volume) => self.create(name, volume, flags),
-            VolumeAction::Update(name, update) => self.update(name, update, flags),
-            VolumeAction::Allow(name, host, permission) => {
-                self.allow(name, host, *permission, flags)
-            }
-            VolumeAction::Revoke(name, host) => self.revoke(name, host, flags),
-            VolumeAction::Snapshot(names) => self.snapshot(names, flags),
-            VolumeAction::Rollback(name, rollback) => self.rollback(name, rollback, flags),
-            VolumeAction::Delete(name) => self.delete(name, flags),
+        answer(self.dispatch(action, flags), flags)
+    }
+
+    fn dispatch(&self, action: &VolumeAction, flags: Flags) -> Result<Outcome> {
+        use VolumeAction::*;
+        let _guard = match action {
+            Create(name, it) => Some(
+                self.lock_for(&Vec::from_iter(it.from.iter().chain([name])), it.pool.as_deref())?,
+            ),
+            Update(name, _)
+            | Allow(name, ..)
+            | Revoke(name, _)
+            | Rollback(name, _)
+            | Delete(name) => Some(self.lock_for(&[name], None)?),
+            Snapshot(names) => Some(self.lock_for(&Vec::from_iter(names), None)?),
+            Drain | Undrain | ForgetGateway(..) => None,
         };
-        answer(outcome, flags)
+        match action {
+            Create(name, volume) => self.create(name, volume, flags),
+            Update(name, update) => self.update(name, update, flags),
+            Allow(name, host, permission) => self.allow(name, host, *permission, flags),
+            Revoke(name, host) => self.revoke(name, host, flags),
+            Snapshot(names) => self.snapshot(names, flags),
+            Rollback(name, rollback) => self.rollback(name, rollback, flags),
+            Delete(name) => self.delete(name, flags),
+            Drain => self.drain(flags),
+            Undrain => Ok(self.undrain(flags)),
+            ForgetGateway(pool, number) => self.forget_gateway(pool, *number, flags),
+        }
     }
 }
 

@@ -48,17 +48,22 @@ fn marker(state_dir: &Path, source: &PoolSource) -> PathBuf {
     state_dir.join(POOLS).join(format!("{name}.used"))
 }
 
+fn is_same_ceph_pool(a: &PoolSource, b: &PoolSource) -> bool {
+    matches!((a, b), (PoolSource::Rbd { .. }, PoolSource::Rbd { .. }))
+        && a.to_string() == b.to_string()
+}
+
 fn cannot_use(name: &str, source: &PoolSource) -> String {
     format!("cannot use {source} as pool {name}")
 }
 
 /// Opens a pool, and deletes what an interrupted change has left in it.
 pub fn open(name: &str, source: &PoolSource, state_dir: &Path) -> Result<Contents> {
-    let Opened { pool, records, mut damage } = pool::open(source, marker(state_dir, source))?;
+    let Opened { pool, records, mut damage } = pool::open(name, source, marker(state_dir, source))?;
     let (records, garbage) = sort_out(records, &mut damage);
     let space = Mutex::new(pool.space()?);
-    let pool =
-        OpenPool { name: name.to_owned(), storage: pool, damage, space, garbage: Mutex::default() };
+    let (name, (kept, hosts, subsystems)) = (name.to_owned(), Default::default());
+    let pool = OpenPool { name, storage: pool, damage, space, garbage: kept, hosts, subsystems };
     for record in garbage {
         info!("deleting {}, which an interrupted change has left", pool.path(&record).display());
         pool.discard(&record);
@@ -136,7 +141,11 @@ impl Volumes {
                      remove {} --force`",
                     it.name
                 );
-                pools.warnings.extend(self.check_unused(&image.record, flags)?);
+                pools.warnings.extend(self.check_usage(
+                    image,
+                    self.usage_here(&image.record),
+                    flags,
+                )?);
             }
             let kept = format!(
                 "the volumes of pool {} are no longer served, and stay in {}",
@@ -151,6 +160,14 @@ impl Volumes {
             pools.changes.push(format!("add pool {}: {}", it.name, it.source));
             if let Some(old) = old.iter().find(|old| old.source == it.source) {
                 bail!("{} is pool {}. To rename that, remove it first", it.source, old.name);
+            } else if let Some(old) =
+                old.iter().find(|old| is_same_ceph_pool(&old.source, &it.source))
+            {
+                bail!(
+                    "{} is pool {}. To change how it is reached, restart farblockd",
+                    it.source,
+                    old.name
+                );
             } else if flags.dry_run {
                 pool::inspect(&it.source, marker(&self.state_dir, &it.source))
                     .with_context(failed)?;
@@ -170,6 +187,8 @@ impl Volumes {
         }
         let (_guard, mut outcome) = (self.change_lock.lock(), Ok(()));
         for name in removed {
+            let shared = self.shared_pools().into_iter().find(|it| it.name == name);
+            outcome = outcome.and(shared.map_or(Ok(()), |pool| self.remove_shared(&pool)));
             let records =
                 Vec::from_iter(self.catalog().images_in(&name).map(|it| it.record.clone()));
             outcome = outcome.and(self.stop_serving(&records));
@@ -201,8 +220,22 @@ impl Volumes {
     }
 
     /// Serves the images of a pool that has been opened. Hold the change lock.
-    pub(super) fn bring_online(&self, (pool, records): Contents) -> Result<()> {
+    pub(super) fn bring_online(self: &Arc<Self>, (pool, records): Contents) -> Result<()> {
         self.check_names(&records, &[])?;
+        if let Some(shared) = pool.shared() {
+            let twin = self.shared_pools().into_iter().find(|it| it.id() == pool.id());
+            ensure!(
+                twin.is_none(),
+                "it is pool {} too",
+                twin.map(|it| it.name.clone()).unwrap_or_default()
+            );
+            self.follow(&pool, &shared.gateway).context("cannot start a thread")?;
+            if !shared.gateway.await_cue() {
+                self.remove_shared(&pool)?;
+                self.catalog.write().unwrap().images.retain(|_, it| !Arc::ptr_eq(&it.pool, &pool));
+                bail!("its volumes cannot be read in time. See the log");
+            }
+        }
         pool.damage.iter().for_each(|damage| warn!("pool {}: {}", pool.name, damage.fault));
         space_warnings(&pool.space.lock().unwrap())
             .iter()
@@ -210,8 +243,9 @@ impl Volumes {
         if pool.damage.is_empty() {
             self.delete_other_stores(&pool, &records);
         }
-        let count = records.iter().filter(|it| !it.is_snapshot()).count();
         let served = self.serve(records.into_iter().map(|it| Image::closed(it, &pool)).collect());
+        let count =
+            self.catalog().images_in(&pool.name).filter(|it| !it.record.is_snapshot()).count();
         info!("pool {} is online, with volumes: {count}", pool.name);
         let mut catalog = self.catalog.write().unwrap();
         catalog.pools.entry(pool.name.clone()).and_modify(|entry| entry.state = Ok(pool));

@@ -3,15 +3,12 @@
 //! The new contents are a new image, with the volume's NQN, the next NSID and a new UUID. So no
 //! host goes on with its old view, and the old image stays whole until the new one exists.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
 use anyhow::{Context, Result, ensure};
 use farblock_fabric::Size;
 use farblock_target_api::volume::{Name, Rollback};
 use farblock_target_api::{Flags, Outcome};
 
-use super::catalog::{Image, State};
+use super::catalog::Image;
 use super::device::{Outage, Remedy};
 use super::draft::{Draft, commit};
 use super::{Volumes, invalid};
@@ -28,7 +25,7 @@ impl Volumes {
             && own.contents == snapshot.contents
             && match asked.uuid {
                 Some(uuid) => own.replaced == Some(uuid),
-                None => matches!(volume.state, State::Open(_)) && holds(&volume, Some(&snapshot))?,
+                None => volume.require_online().is_ok() && holds(&volume, Some(&snapshot))?,
             };
         if is_repeat {
             return Ok(self.outcome(Vec::new(), [name]));
@@ -38,7 +35,7 @@ impl Volumes {
             "{name} has the UUID {} by now",
             own.uuid
         );
-        let warnings = [self.check_unused(own, flags)?, describe_new_shape(own, &snapshot)];
+        let warnings = [self.check_unused(&volume, flags)?, describe_new_shape(own, &snapshot)];
         let warnings = warnings.into_iter().flatten().collect();
         if !flags.dry_run {
             let record = own.replaced_by(Record::copy_of(&snapshot, name.clone()));
@@ -46,7 +43,7 @@ impl Volumes {
             self.replace(
                 volume,
                 vec![draft.with_context(|| format!("cannot roll {name} back"))?],
-                |volume| self.check_unused(&volume.record, flags).map(drop),
+                |volume| self.check_unused(volume, flags).map(drop),
             )?;
         }
         let change = format!("roll {name} back to {}, as a new namespace", snapshot.name);
@@ -63,6 +60,10 @@ impl Volumes {
     ) -> Result<()> {
         let (record, pool) = (old.record.clone(), old.pool.clone());
         self.tidy(&pool)?;
+        if let Some(shared) = pool.shared() {
+            shared.gateway.close_images(&[record.uuid])?;
+            return self.serve(check(&old).and_then(|()| commit(drafts))?);
+        }
         let storage = self.target.take_offline(&record.nqn(), record.nsid())?;
         let images = match check(&old).and_then(|()| commit(drafts)) {
             Ok(images) => images,
@@ -102,17 +103,15 @@ pub fn holds(Image { record, pool, .. }: &Image, base: Option<&Record>) -> Resul
         return Ok(false);
     }
     let Changes { data, holes } = pool.changes(base, record)?;
-    let file = File::open(pool.path(record))?;
-    let base = base.map(|base| File::open(pool.path(base))).transpose()?;
-    // A device's cache knows nothing of the hosts' direct writes.
-    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
+    let file = pool.open_image(record, false)?;
+    let base = base.map(|base| pool.open_image(base, false)).transpose()?;
     let mut buffers = [(); 2].map(|()| vec![0; COMPARE_BYTES as usize]);
     for range in data.into_iter().chain(holes) {
         for offset in range.clone().step_by(COMPARE_BYTES as usize) {
             let length = COMPARE_BYTES.min(range.end - offset) as usize;
             let [own, other] = buffers.each_mut().map(|buffer| &mut buffer[..length]);
-            file.read_exact_at(own, offset)?;
-            base.iter().try_for_each(|base| base.read_exact_at(other, offset))?;
+            file.read(own, offset)?;
+            base.iter().try_for_each(|base| base.read(other, offset))?;
             if own != other {
                 return Ok(false);
             }

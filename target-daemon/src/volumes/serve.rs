@@ -1,6 +1,6 @@
 //! Giving the target the subsystem of each image, and taking it away.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use farblock_nvme::Nqn;
 use farblock_target_api::Error;
+use farblock_target_core::cluster::controller_ids;
 use farblock_target_core::export::{
     Absence, Access, Geometry, Grant, NamespaceExport, SubsystemExport,
 };
@@ -56,6 +57,14 @@ impl Volumes {
     /// Makes the catalog and the target follow these images. Each that is closed and needs a
     /// subsystem is opened, or else is offline. This returns once no host can do what they forbid.
     pub(super) fn serve(&self, mut images: Vec<Image>) -> Result<()> {
+        let shared = images.extract_if(.., |it| it.pool.shared().is_some()).map(|it| it.pool);
+        let shared = BTreeMap::from_iter(shared.map(|pool| (pool.id(), pool)));
+        let served = self.serve_here(images);
+        let mut gateways = shared.values().filter_map(|pool| pool.shared());
+        served.and(gateways.try_for_each(|it| it.gateway.settle().map(drop)))
+    }
+
+    fn serve_here(&self, mut images: Vec<Image>) -> Result<()> {
         let (deadline, mut room) = (Instant::now() + LOCK_TIMEOUT, self.room());
         let mut closed = HashSet::new();
         for image in &mut images {
@@ -111,6 +120,14 @@ fn offline(record: &Record, outage: Outage) -> State {
     State::Offline(outage.into())
 }
 
+/// BlueStore allocates 4 KiB at a time, and librbd skips a discard of less than 64 KiB.
+fn rbd_geometry(record: &Record) -> Geometry {
+    let mut geometry = Geometry::plain(record.block_size, record.size_bytes);
+    (geometry.physical_block_bytes, geometry.discard_bytes) =
+        (record.block_size.max(4 << 10), 64 << 10);
+    geometry
+}
+
 /// The subsystem of an image, unless it is closed.
 pub fn export(
     Image { record, pool, state }: &Image,
@@ -120,6 +137,7 @@ pub fn export(
         State::Closed => return None,
         State::Open(device) => (Some(device.storage.clone()), device.geometry),
         State::Offline(_) => (None, Geometry::plain(record.block_size, record.size_bytes)),
+        State::Shared(_) => (None, rbd_geometry(record)),
     };
     let namespace = NamespaceExport {
         label: pool.path(record).display().to_string(),
@@ -133,6 +151,12 @@ pub fn export(
     let access = Access::Hosts(hosts.keys().cloned().collect());
     let serial = record.id.simple().to_string().split_off(12);
     let mut export = SubsystemExport::new(record.nqn(), serial, access, vec![namespace]);
+    if let State::Shared(placement) = state {
+        let namespace = &mut export.namespaces[0];
+        (namespace.absence, namespace.ana_group) = (Absence::Standby, placement.ana_group());
+        export.controller_ids = controller_ids(placement.slot);
+        export.gateways = Some(placement.paths.clone());
+    }
     for (host, permission) in hosts {
         let keyed = settings.keys.get(&host).map(|(_, grant)| grant.clone()).unwrap_or_default();
         let grant = Grant { read_only: permission.read_only, ..keyed };

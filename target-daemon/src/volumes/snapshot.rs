@@ -1,6 +1,7 @@
 //! Taking snapshots of one or several volumes at one instant.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -77,13 +78,29 @@ impl Volumes {
             let snapshot = snapshot_of(record, name.clone(), Uuid::new_v4());
             drafts.push(Draft::begin_copy(record, snapshot, pool)?);
         }
-        let namespaces =
-            Vec::from_iter(volumes.iter().map(|it| (it.record.nqn(), it.record.nsid())));
-        let created = self.target.with_writes_paused(&namespaces, || {
-            let mut pairs = drafts.iter().zip(volumes);
-            let now = SystemTime::now();
+        let own = volumes.iter().filter(|it| it.pool.shared().is_none());
+        let namespaces = Vec::from_iter(own.map(|it| (it.record.nqn(), it.record.nsid())));
+        // librbd pauses one image by itself. Several may be at different gateways.
+        let close = |should: bool| {
+            for pool in self.shared_pools().iter().filter(|_| volumes.len() > 1) {
+                let own = volumes.iter().filter(|it| Arc::ptr_eq(&it.pool, pool));
+                let uuids = Vec::from_iter(own.map(|it| it.record.uuid));
+                if let Some(shared) = pool.shared().filter(|_| !uuids.is_empty()) {
+                    shared.gateway.close_images(if should { &uuids } else { &[] })?;
+                }
+            }
+            anyhow::Ok(())
+        };
+        let copy = || {
+            let (mut pairs, now) = (drafts.iter().zip(volumes), SystemTime::now());
             pairs.try_for_each(|(draft, volume)| draft.finish_copy(&volume.record)).map(|()| now)
-        })??;
+        };
+        close(true)?;
+        let created = match namespaces.is_empty() {
+            true => copy()?,
+            false => self.target.with_writes_paused(&namespaces, copy)??,
+        };
+        close(false)?;
         drafts.iter_mut().for_each(|draft| draft.record.created = created);
         Ok(drafts)
     }

@@ -1,8 +1,10 @@
 //! Reports on pools, volumes and snapshots. None waits for a change or a drive.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use farblock_target_api::routes::VolumeQuery;
-use farblock_target_api::status::Caps;
+use farblock_target_api::status::{Caps, DefinedHost};
 use farblock_target_api::volume::{Name, Pool, Volume};
 use farblock_target_api::{Error, Outcome};
 use farblock_target_core::export::SubsystemExport;
@@ -23,6 +25,7 @@ pub struct ServedVolume {
     pub export: SubsystemExport,
     pub offline: Option<String>,
     pub used_bytes: Option<u64>,
+    pub gateway: Option<u16>,
 }
 
 impl Volumes {
@@ -64,6 +67,7 @@ impl Volumes {
             match **source {
                 PoolSource::Lvm { .. } => it.lvm = Some(source.to_string()),
                 PoolSource::Directory(_) => it.directory = Some(source.to_string()),
+                PoolSource::Rbd { .. } => it.rbd = Some(source.to_string()),
             }
             let Ok(pool) = state else { return it };
             let space = pool.space.lock().unwrap().clone();
@@ -72,6 +76,10 @@ impl Volumes {
                 (space.metadata_used_ratio, pool.takes_snapshots());
             it.warnings = space_warnings(&space);
             it.warnings.extend(pool.damage.iter().map(|damage| damage.fault.clone()));
+            if let Some((cluster, warnings)) = pool.shared().map(|it| it.gateway.status()) {
+                it.cluster = Some(cluster);
+                it.warnings.extend(warnings);
+            }
             for Image { record, .. } in catalog.images_in(name) {
                 if record.is_snapshot() {
                     it.snapshots += 1;
@@ -86,8 +94,8 @@ impl Volumes {
     }
 
     pub fn served(&self) -> Vec<ServedVolume> {
-        let settings = self.settings.load();
         let served = |image: &Image| {
+            let settings = self.settings_of(&image.pool);
             let (mut export, record) = (export(image, &settings)?, &image.record);
             export.namespaces[0].storage = None;
             let source = config::Source::Path { path: image.pool.path(record), create_bytes: None };
@@ -95,6 +103,7 @@ impl Volumes {
             let namespace = config::Namespace {
                 read_only,
                 limits,
+                ana_group: export.namespaces[0].ana_group,
                 ..config::Namespace::new(record.nsid(), source)
             };
             let mut described =
@@ -110,9 +119,37 @@ impl Volumes {
                 );
             }
             let (offline, used_bytes) = condition(image);
-            Some(ServedVolume { name: record.name.clone(), described, export, offline, used_bytes })
+            let (name, gateway) = (record.name.clone(), image.condition().0);
+            Some(ServedVolume { name, described, export, offline, used_bytes, gateway })
         };
         self.catalog().images.values().filter_map(served).collect()
+    }
+
+    /// The definitions of each pool in Ceph.
+    pub fn shared_hosts(&self) -> Vec<DefinedHost> {
+        let mut all = Vec::new();
+        for pool in self.shared_pools() {
+            let settings = self.settings_of(&pool);
+            all.extend(settings.hosts.iter().map(|host| {
+                let (files, grant) = &settings.keys[&host.nqn];
+                let shown =
+                    |file: &Option<PathBuf>| file.as_ref().map(|it| it.display().to_string());
+                DefinedHost {
+                    nqn: host.nqn.to_string(),
+                    name: host.name.clone(),
+                    groups: host.groups.clone(),
+                    key_file: shown(&files.dhchap),
+                    controller_key_file: shown(&files.controller),
+                    tls_key_file: shown(&files.tls),
+                    pool: Some(pool.name.clone()),
+                    key_error: grant.suspended.clone(),
+                    rotating: grant.keys.is_rotating(),
+                    controllers: 0,
+                    old_key_controllers: 0,
+                }
+            }));
+        }
+        all
     }
 
     /// A sentence for each deleted file of which the daemon has the last copy.
@@ -151,7 +188,7 @@ impl Volumes {
     fn report(&self, image: &Image) -> Volume {
         let (Image { record, pool, .. }, (offline, used_bytes)) = (image, condition(image));
         let connected = self.target.connected_hosts(&record.nqn(), record.nsid());
-        let settings = self.settings.load();
+        let settings = self.settings_of(pool);
         let named = |host: &String| {
             Some((host.clone(), settings.hosts.get(&host.parse().ok()?)?.name.clone()?))
         };
@@ -173,6 +210,8 @@ impl Volumes {
             labels: record.labels.clone(),
             origin: record.origin.clone(),
             created: humantime::format_rfc3339_seconds(record.created).to_string(),
+            group: if let State::Shared(it) = &image.state { Some(it.paths.group) } else { None },
+            gateway: image.condition().0,
             offline,
         }
     }
@@ -180,11 +219,9 @@ impl Volumes {
 
 /// Why an image is offline, or else what it has allocated.
 fn condition(image: &Image) -> (Option<String>, Option<u64>) {
-    match &image.state {
-        State::Closed => (None, None),
-        State::Open(device) => (None, device.used_bytes()),
-        State::Offline(outage) => (Some(outage.reason.clone()), None),
-    }
+    let used_bytes =
+        if let State::Open(device) = &image.state { device.used_bytes() } else { None };
+    (image.condition().1, used_bytes)
 }
 
 /// These hold no figures, so that each is logged once.

@@ -49,16 +49,18 @@ impl Volumes {
             image.require_online()?;
         }
         if !changes.is_empty() && !flags.dry_run {
-            if let State::Open(device) = &image.state
-                && new.size_bytes > old.size_bytes
-            {
-                let fault = device.fault(&image.pool.path(&old));
+            if new.size_bytes > old.size_bytes {
+                let device =
+                    if let State::Open(device) = &image.state { Some(device) } else { None };
+                let fault = device.and_then(|it| it.fault(&image.pool.path(&old)));
                 ensure!(fault.is_none(), fault.map(|it| it.reason).unwrap_or_default());
                 image
                     .pool
                     .resize(&old, new.size_bytes)
                     .with_context(|| format!("cannot grow {name}"))?;
-                image.state = State::Open(device.resized(new.size_bytes).into());
+                if let Some(device) = device {
+                    image.state = State::Open(device.resized(new.size_bytes).into());
+                }
             }
             self.save(image, new)?;
         }

@@ -19,7 +19,7 @@ use super::serve::NO_DESCRIPTORS;
 use super::status::space_warnings;
 use super::{Volumes, pools};
 use crate::config::PoolSource;
-use crate::pool::{Record, Space};
+use crate::pool::{RbdPool, Record, Space};
 
 /// The thread pauses for this many times as long as its last round took, within these bounds.
 const IDLE_FACTOR: u32 = 100;
@@ -98,7 +98,7 @@ impl Volumes {
 
 /// Each method gives `None` once the daemon or the pool is gone.
 impl Watcher {
-    fn under_lock(&self, work: impl FnOnce(&Volumes)) -> Option<()> {
+    fn under_lock(&self, work: impl FnOnce(&Arc<Volumes>)) -> Option<()> {
         let volumes = self.volumes.upgrade()?;
         let _guard = volumes.change_lock.lock();
         (self.source.strong_count() > 0).then(|| work(&volumes))
@@ -129,7 +129,7 @@ impl Watcher {
         })
     }
 
-    fn look_at(&self, pool: &OpenPool) -> Option<()> {
+    fn look_at(&self, pool: &Arc<OpenPool>) -> Option<()> {
         let (measured, mut space) = (pool.space(), pool.space.lock().unwrap());
         let new = measured
             .unwrap_or_else(|error| Space { fault: Some(format!("{error:#}")), ..space.clone() });
@@ -143,6 +143,12 @@ impl Watcher {
 
         let note = |done: Result<()>| done.unwrap_or_else(|error| debug!("{error:#}"));
         let volumes = self.volumes.upgrade()?;
+        // Taking the lock catches up with the hosts' tables, and giving it up removes the garbage.
+        let is_behind =
+            |it: &RbdPool| it.has_garbage() || it.lags_behind(&volumes.settings.load().tables());
+        if pool.shared().is_some_and(is_behind) {
+            note(volumes.lock(vec![pool.clone()]).map(drop));
+        }
         let catalog = volumes.catalog();
         let names = Vec::from_iter(catalog.images_in(&self.name).map(|it| it.record.name.clone()));
         let is_awaiting = catalog.images_in(&self.name).any(|it| it.record.awaits.is_some());
@@ -169,7 +175,7 @@ impl Watcher {
     fn examine(&self, Image { record, pool, state }: Image, room: &mut usize) -> Option<Finding> {
         let path = pool.path(&record);
         Some(match state {
-            State::Closed => return None,
+            State::Closed | State::Shared(_) => return None,
             State::Open(device) => {
                 device.measure(&pool, &record);
                 Finding::Fault(device.fault(&path)?)

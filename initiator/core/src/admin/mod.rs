@@ -9,6 +9,7 @@
 //! | `path` | The tasks of one path and its controller |
 //! | `scan` | A controller's namespaces and their ANA states |
 //! | `path_table`, `copy_check` | Which paths lead to the same data, and the snapshot that follows |
+//! | `gateways` | The paths that a pool's gateways name |
 //! | `fence` | Ending a lost controller |
 
 mod connect;
@@ -16,6 +17,7 @@ mod controller;
 mod copy_check;
 mod error;
 mod fence;
+mod gateways;
 mod path;
 mod path_table;
 mod queue;
@@ -35,6 +37,7 @@ use futures_lite::FutureExt;
 
 pub(crate) use self::controller::Controller;
 pub(crate) use self::error::ControllerError;
+use self::gateways::WantedPaths;
 pub(crate) use self::path::MIN_SCAN_INTERVAL;
 use self::path_table::{Path, PathTable};
 pub(crate) use self::queue::MAX_SMALL_DATA_BYTES;
@@ -42,8 +45,8 @@ pub use self::runtime::Executor;
 pub(crate) use self::runtime::{AdminRuntime, until};
 use crate::session::{Association, ControlMessage, Session};
 use crate::types::{
-    Address, CONNECT_TIMEOUT, Command, Error, NamespaceDigest, PathInfo, SHUTDOWN_TIMEOUT,
-    SubsystemInfo, raw,
+    CONNECT_TIMEOUT, Command, Error, NamespaceDigest, PathInfo, SHUTDOWN_TIMEOUT, SubsystemInfo,
+    raw,
 };
 
 /// Once one path works, how long the first connection waits for the others.
@@ -60,6 +63,7 @@ pub fn run_admin<'a, I: Io + 'static>(
     session.mailbox.waker.get_or_init(|| runtime.waker());
     let admin = Rc::new(Admin {
         table: PathTable::new(&session.addresses).into(),
+        wanted: WantedPaths::new(session.addresses.clone()).into(),
         runtime,
         session,
         controllers: RefCell::default(),
@@ -89,6 +93,7 @@ struct Admin<I: Io> {
     runtime: Rc<AdminRuntime<I>>,
     session: Arc<Session>,
     table: RefCell<PathTable>,
+    wanted: RefCell<WantedPaths>,
     controllers: RefCell<Vec<LiveController<I>>>,
     /// The paths on which one more controller is being connected.
     growing: RefCell<BTreeSet<usize>>,
@@ -165,7 +170,11 @@ impl<I: Io + 'static> Admin<I> {
         let admin = self.clone();
         match message {
             ControlMessage::Rescan => self.rescan(),
-            ControlMessage::SetPaths(addresses) => self.set_paths(&addresses),
+            ControlMessage::SetPaths(addresses) => {
+                self.may_gain_paths.set(true);
+                self.wanted.borrow_mut().given = addresses;
+                self.follow_wanted_paths();
+            }
             ControlMessage::MoreQueues(path) => self.add_controller(path),
             ControlMessage::Reauthenticate => {
                 self.reauthentications.update(|count| count + 1);
@@ -211,8 +220,8 @@ impl<I: Io + 'static> Admin<I> {
         }
     }
 
-    fn set_paths(self: &Rc<Self>, addresses: &[Address]) {
-        self.may_gain_paths.set(true);
+    fn follow_wanted_paths(self: &Rc<Self>) {
+        let addresses = &self.wanted_paths();
         let (mut table, nqn) = (self.table.borrow_mut(), &self.session.params.nqn);
         for path in &mut table.paths {
             let is_withdrawn = !addresses.contains(&path.address);
@@ -289,7 +298,9 @@ impl<I: Io + 'static> Admin<I> {
             self.rescan();
         }
         let previous = session.snapshot();
-        let snapshot = self.table.borrow_mut().snapshot(&previous, self.runtime.now());
+        let mut snapshot = self.table.borrow_mut().snapshot(&previous, self.runtime.now());
+        snapshot.has_gateways = self.table.borrow().paths.iter().any(|it| it.endpoint.is_some());
+        snapshot.learned_paths = self.wanted_paths().split_off(self.wanted.borrow().given.len());
         for path in &snapshot.paths {
             log_change(previous.paths.iter().find(|before| before.address == path.address), path);
         }

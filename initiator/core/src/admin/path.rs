@@ -100,7 +100,7 @@ impl<I: Io + 'static> Admin<I> {
 
     /// Scans the controller's namespaces at the start, and again whenever they may have changed.
     async fn keep_scanning(
-        &self,
+        self: &Rc<Self>,
         path: usize,
         controller: &Rc<Controller<I>>,
         association: &Arc<Association>,
@@ -110,6 +110,7 @@ impl<I: Io + 'static> Admin<I> {
         let instance = Some(controller.id_ctrl.instance).filter(|instance| *instance != [0; 16]);
         loop {
             let round = self.scan_round.get();
+            Box::pin(self.learn_paths(path, controller)).await?;
             let namespaces = Box::pin(scan(controller)).await?;
             let has_inaccessible = namespaces.values().any(|scan| scan.preference.is_none());
             let scan =

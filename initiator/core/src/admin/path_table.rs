@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use farblock_fabric::Timestamp;
+use farblock_fabric::{Endpoint, Timestamp};
 use farblock_nvme::{Nsid, vendor};
 
 use super::copy_check::{CopyCheck, CopyStatus, Instance, Observation};
@@ -28,6 +28,8 @@ pub(super) struct ControllerScan {
 
 pub(super) struct Path {
     pub address: Address,
+    /// Where that last led, if it was to a gateway.
+    pub endpoint: Option<Endpoint>,
     /// Its live controllers, and what each shows. There is more than one only if the first ran
     /// out of queues.
     pub live: Vec<ControllerScan>,
@@ -251,6 +253,7 @@ impl Path {
     pub(super) fn new(address: Address) -> Self {
         Self {
             address,
+            endpoint: None,
             live: Vec::new(),
             namespaces: BTreeMap::new(),
             instance: None,

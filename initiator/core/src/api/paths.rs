@@ -18,6 +18,11 @@ pub fn set_paths(subsystem: &Subsystem, addresses: Vec<Address>) {
     subsystem.session().send(ControlMessage::SetPaths(addresses));
 }
 
+/// Whether the subsystem is served by gateways that take turns.
+pub fn has_gateways(subsystem: &Subsystem) -> bool {
+    subsystem.session().snapshot().has_gateways
+}
+
 /// Whether any of these paths can carry I/O.
 pub fn has_usable_path(paths: &[PathInfo]) -> bool {
     paths.iter().any(|path| matches!(path.state, PathState::Live | PathState::Standby))
@@ -37,7 +42,8 @@ impl PathChange<'_> {
     /// Fails unless the new paths lead to the subsystem, and serve whatever the old ones do.
     fn check(&self) -> Result<()> {
         let snapshot = self.subsystem.session().snapshot();
-        let stays = |address| self.addresses.contains(address);
+        let stays =
+            |address| self.addresses.contains(address) || snapshot.learned_paths.contains(address);
         let requires_tls = self.subsystem.session().params.options.requires_tls();
         let is_lost = |nsid: &&u32| {
             let mut serving =
@@ -87,9 +93,11 @@ pub fn replace_paths(changes: &[PathChange<'_>]) -> Result<()> {
     outcome
 }
 
-/// The addresses of a subsystem's paths.
+/// The addresses of a subsystem's paths, but for those that its gateways name by themselves.
 pub fn addresses_of(subsystem: &Subsystem) -> Vec<Address> {
-    subsystem.paths().into_iter().map(|path| path.address).collect()
+    let snapshot = subsystem.session().snapshot();
+    let all = snapshot.paths.iter().map(|path| &path.address);
+    all.filter(|it| !snapshot.learned_paths.contains(it)).cloned().collect()
 }
 
 fn wait_until(holds: impl Fn() -> bool) {

@@ -7,6 +7,7 @@ use farblock_fabric::interface_with;
 use farblock_fabric::io::Io;
 use farblock_nvme::discovery::{self, Entry, Header, Requirements, TransportType};
 use farblock_nvme::log::LogId;
+use farblock_nvme::vendor::MAX_PATHS;
 use futures_lite::FutureExt;
 use zerocopy::IntoBytes;
 
@@ -67,18 +68,40 @@ pub(super) async fn read<I: Io>(
         let read = read_entries(controller, before.entries.get() as usize).await;
         let after = header().await?;
         if (before.generation, before.entries) == (after.generation, after.entries) {
-            let zone = match controller.endpoint.socket {
-                SocketAddr::V6(reached) if reached.scope_id() != 0 => Some(reached.scope_id()),
-                _ => controller.source.and_then(interface_with),
-            };
-            let entries = addresses::as_seen_from_here(read?, controller.endpoint).into_iter();
-            return Ok(Vec::from_iter(entries.map(|it| DiscoveryEntry {
-                address: addresses::by_the_same_way(it.address, zone, address.source()),
-                ..it
-            })));
+            return Ok(as_reached(read?, controller, address));
         }
     }
     Err(ControllerError::Other("its discovery log keeps changing. Try again".into()))
+}
+
+/// A gateway's Paths log page, with its generation counter.
+pub(crate) async fn read_paths<I: Io>(
+    controller: &Controller<I>,
+    address: &Address,
+) -> Result<(u64, Vec<DiscoveryEntry>), ControllerError> {
+    let mut header = Header::default();
+    let mut page = vec![Entry::default(); 1 + MAX_PATHS];
+    controller.read_log(LogId::PATHS, 0, 0, page.as_mut_bytes()).await?;
+    header.as_mut_bytes().copy_from_slice(page[0].as_bytes());
+    let entries = page[1..].iter().take(header.entries.get() as usize).filter_map(parse_entry);
+    Ok((header.generation.get(), as_reached(entries.collect(), controller, address)))
+}
+
+/// The entries of a log that was read at `address`, with the addresses that this host must use.
+fn as_reached<I: Io>(
+    entries: Vec<DiscoveryEntry>,
+    controller: &Controller<I>,
+    address: &Address,
+) -> Vec<DiscoveryEntry> {
+    let zone = match controller.endpoint.socket {
+        SocketAddr::V6(reached) if reached.scope_id() != 0 => Some(reached.scope_id()),
+        _ => controller.source.and_then(interface_with),
+    };
+    let entries = addresses::as_seen_from_here(entries, controller.endpoint).into_iter();
+    Vec::from_iter(entries.map(|it| DiscoveryEntry {
+        address: addresses::by_the_same_way(it.address, zone, address.source()),
+        ..it
+    }))
 }
 
 async fn read_entries<I: Io>(

@@ -19,6 +19,7 @@ use farblock_fabric::{CHUNK_BYTES, PoolSize, Reactor, Role, memlock};
 
 pub use self::graph::{Cluster, DiscoveryGraph};
 use self::log::READ_BYTES;
+pub(crate) use self::log::read_paths;
 pub use self::log::{DISCOVERY_TIMEOUT, read_discovery_log};
 pub use self::plan::{ProbeResults, SubsystemPlan, plan};
 use self::referrals::{MAX_CONNECTING, follow_referrals};

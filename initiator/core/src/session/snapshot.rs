@@ -19,6 +19,9 @@ pub(crate) struct Snapshot {
     /// In the order of their paths.
     pub routes: Vec<Route>,
     pub paths: Vec<PathInfo>,
+    /// The paths that nobody gave, but gateways have named.
+    pub learned_paths: Vec<Address>,
+    pub has_gateways: bool,
     /// One for each of `paths`.
     pub counters: Vec<Arc<Mutex<PathCounters>>>,
 }

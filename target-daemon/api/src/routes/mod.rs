@@ -64,7 +64,9 @@ pub fn decode_import(method: &Method, uri: &Uri) -> Result<Option<(Name, Import)
 pub fn decode(method: &Method, uri: &Uri, body: &[u8]) -> Result<Call, Error> {
     let unknown = || NoSuchRoute.with(format!("there is no such call. Try GET {STATUS_PATH}"));
     let segments = Vec::from_iter(uri.path().strip_prefix("/v1/").ok_or_else(unknown)?.split('/'));
-    if let ["volumes" | "snapshots", ..] | ["pools"] = segments[..] {
+    if let ["volumes" | "snapshots", ..] | ["pools" | "drain"] | ["pools", _, "gateways", _] =
+        segments[..]
+    {
         return volumes::decode(method.as_str(), &segments, uri, body)?.ok_or_else(unknown);
     }
     let action = match (decode_item(&segments)?, method.as_str()) {
@@ -238,7 +240,7 @@ mod tests {
     proptest! {
         #[test]
         fn the_daemon_decodes_the_call_that_its_client_encoded_whatever_the_names(
-            nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", nsid in 1..=65_536u32, kind in 0..22, flags: [bool; 6],
+            nqn in "[a./%?#&é]([ -~]{0,20}[a.])?", nsid in 1..=65_536u32, kind in 0..25, flags: [bool; 6],
         ) {
             let (nqn, nsid) = (nqn.parse::<Nqn>().unwrap(), Nsid(nsid));
             let keys = vec![("path".to_owned(), json!(nqn.as_str())), ("max_iops".to_owned(), Value::Null)];
@@ -266,6 +268,9 @@ mod tests {
                 17 => Action::Volume(Snapshot(vec![snapshot])),
                 18 => Action::Volume(Rollback(volume, volume::Rollback { snapshot: "a".into(), uuid: None })),
                 19 => Action::Volume(Delete(if flags[0] { volume } else { snapshot })),
+                21 => Action::Volume(Drain),
+                22 => Action::Volume(Undrain),
+                23 => Action::Volume(ForgetGateway("a".into(), 7)),
                 20 => Action::Put(Item::DefinedHost(nqn), keys),
                 _ => Action::Remove(Item::Listener("rdma://[fe80::1]:1".into())),
             };

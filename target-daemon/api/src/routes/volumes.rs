@@ -62,6 +62,13 @@ pub(super) fn decode(
     let wrong = |methods| Ok(Some(Call::WrongMethod(methods)));
     let action = match (segments, method) {
         (["pools"], "GET") => return read(VolumeQuery::Pools),
+        (["drain"], "PUT") => no_body(body, VolumeAction::Drain)?,
+        (["drain"], "DELETE") => no_body(body, VolumeAction::Undrain)?,
+        (["drain"], _) => return wrong("PUT, DELETE"),
+        (["pools", pool, "gateways", number], "DELETE") => {
+            no_body(body, VolumeAction::ForgetGateway(name(pool)?, name(number)?))?
+        }
+        (["pools", _, "gateways", _], _) => return wrong("DELETE"),
         (["volumes"], "GET") => return read(VolumeQuery::Volumes),
         (["snapshots"], "GET") => return read(VolumeQuery::Snapshots(None)),
         (["snapshots"], "POST") => VolumeAction::Snapshot(json::<SnapshotBody>(body)?.names),
@@ -103,6 +110,11 @@ pub(super) fn encode(action: &VolumeAction) -> (Method, String, Value) {
         VolumeAction::Allow(name, host, body) => (Method::PUT, host_path(name, host), json!(body)),
         VolumeAction::Revoke(name, host) => (Method::DELETE, host_path(name, host), json!({})),
         VolumeAction::Rollback(name, body) => (Method::POST, path(name) + "/rollback", json!(body)),
+        VolumeAction::Drain => (Method::PUT, "drain".to_owned(), json!({})),
+        VolumeAction::Undrain => (Method::DELETE, "drain".to_owned(), json!({})),
+        VolumeAction::ForgetGateway(pool, number) => {
+            (Method::DELETE, format!("pools/{}/gateways/{number}", segment(pool)), json!({}))
+        }
         VolumeAction::Snapshot(names) => {
             (Method::POST, "snapshots".to_owned(), json!(SnapshotBody { names: names.clone() }))
         }

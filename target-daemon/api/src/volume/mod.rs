@@ -10,6 +10,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 pub use self::name::{Name, NameError, check_word};
+use crate::cluster::Cluster;
 use crate::status::Caps;
 
 /// A change of volumes or snapshots.
@@ -26,6 +27,11 @@ pub enum VolumeAction {
     Rollback(Name, Rollback),
     /// Deletes a volume or a snapshot.
     Delete(Name),
+    /// Moves this gateway's groups to other gateways, in every pool in Ceph.
+    Drain,
+    Undrain,
+    /// Takes a gateway that is down out of a pool.
+    ForgetGateway(String, u16),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,12 +44,15 @@ pub struct Permission {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewVolume {
-    /// Needed unless it is a clone.
+    /// Needed unless it is a clone or is adopted.
     pub size: Option<Value>,
     /// Needed if there are several.
     pub pool: Option<String>,
     /// The snapshot that it is a clone of.
     pub from: Option<Name>,
+    /// The RBD image that becomes the volume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adopt: Option<String>,
     pub block_size: Option<Value>,
     /// Several hosts may write to it.
     pub shared: bool,
@@ -103,7 +112,7 @@ pub struct Volume {
     pub nqn: String,
     pub nsid: u32,
     pub uuid: Uuid,
-    /// The logical volume or file that holds its bytes.
+    /// The logical volume, file or RBD image that holds its bytes.
     pub path: String,
     pub size_bytes: u64,
     /// What is allocated, including what it shares with snapshots and clones. `None` while it is
@@ -124,6 +133,9 @@ pub struct Volume {
     pub origin: Option<Name>,
     /// In the form of RFC 3339.
     pub created: String,
+    /// In a pool in Ceph, its group and the gateway that serves that.
+    pub group: Option<u32>,
+    pub gateway: Option<u16>,
     /// Why hosts cannot use it, if they cannot.
     pub offline: Option<String>,
 }
@@ -134,6 +146,7 @@ pub struct Pool {
     pub name: String,
     pub lvm: Option<String>,
     pub directory: Option<String>,
+    pub rbd: Option<String>,
     pub offline: Option<String>,
     pub takes_snapshots: bool,
     pub size_bytes: u64,
@@ -144,6 +157,8 @@ pub struct Pool {
     pub snapshots: usize,
     /// The sum of its volumes' sizes.
     pub provisioned_bytes: u64,
+    /// Its gateways, if it is in Ceph.
+    pub cluster: Option<Cluster>,
     /// A sentence for each thing that needs the operator.
     pub warnings: Vec<String>,
 }

@@ -147,7 +147,7 @@ impl QueueContext {
                     "ending controller {id} of {host}, which must reconnect to use a reused \
                      namespace ID"
                 );
-                subsystem.controllers.fence(id, controller.token, &controller.host, now);
+                subsystem.controllers.fence(id, controller.token, &controller.host.key(), now);
             }
             _ => {}
         }

@@ -168,6 +168,11 @@ impl AccessState {
         self.reservations = reservations.into();
     }
 
+    /// Whether another gateway may have taken over the storage that this one still has open.
+    pub(crate) fn has_lapsed(&self) -> bool {
+        self.storage.as_ref().is_some_and(|storage| !storage.backend.is_leased())
+    }
+
     /// Whether reservations can last as long as the blocks do.
     pub(crate) fn can_persist(&self) -> bool {
         self.storage.as_ref().is_none_or(|storage| {

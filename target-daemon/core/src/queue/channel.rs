@@ -95,6 +95,7 @@ impl NamespaceChannel {
                 Some(_) => Status::ANA_INACCESSIBLE,
                 None => Status::INVALID_NAMESPACE.permanent(),
             }),
+            _ if self.access.has_lapsed() => Err(Status::ANA_INACCESSIBLE),
             _ if end > self.bytes => Err(Status::LBA_OUT_OF_RANGE.permanent()),
             AccessType::Storage => Ok(()),
             _ if is_inaccessible() => Err(Status::ANA_INACCESSIBLE),

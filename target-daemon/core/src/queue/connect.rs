@@ -122,8 +122,11 @@ impl QueueState {
         if ends.tls.is_some() && config.lacks_required_key(new, host) {
             return Err("it no longer has a key, and require_keys is set");
         }
-        let demand =
-            if ends.tls.is_some() { Demand::Nothing } else { config.demand(new, host, port)? };
+        let demand = if ends.tls.is_some() {
+            Demand::Nothing
+        } else {
+            config.demand(new, host, port.tls)?
+        };
         if self.context().is_some()
             && demand == Demand::Authentication
             && !permit.is_authenticated()

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use farblock_backend::{Errno, TOO_LATE};
+use farblock_backend::{Errno, LEASE_LAPSED, LEASE_LOST, TOO_LATE};
 use farblock_fabric::Buf;
 use farblock_fabric::io::Io;
 use farblock_nvme::Status;
@@ -84,7 +84,14 @@ impl Queue {
                 let index = nvm.namespace.index;
                 let was_compare = matches!(nvm.step, NvmStep::Compare { then_write: true });
                 let mut status = None;
-                if result != Err(TOO_LATE) {
+                if let Err(error @ (LEASE_LAPSED | LEASE_LOST)) = result {
+                    // A fused Write must not be sent again if it may have been carried out.
+                    let is_fused = coordination.as_ref().is_some_and(|it| it.second.is_some());
+                    status = Some(match is_fused && !was_compare && error == LEASE_LOST {
+                        true => Status::INTERRUPTED.permanent(),
+                        false => Status::ANA_INACCESSIBLE,
+                    });
+                } else if result != Err(TOO_LATE) {
                     let nanos = [*arrived, *since].map(|it| cx.now.0.saturating_sub(it.0));
                     nvm.count(&context.tenant, cx.worker, result, nanos);
                     status = nvm.advance(cx.worker, result, buffers);

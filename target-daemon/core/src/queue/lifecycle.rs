@@ -336,6 +336,9 @@ impl Queue {
                     Next::Submit
                 })
             }
+            (Task::Report(namespace), _) if namespace.state.access().has_lapsed() => {
+                Ok(Next::Respond(Status::ANA_INACCESSIBLE.into()))
+            }
             (Task::Report(namespace), Some(_)) => {
                 let mut into = buffers.output.take().expect("a report has at least a dword");
                 reservation::report(&namespace.state.access().reservations, &mut into);

@@ -82,7 +82,8 @@ impl ReservationChange {
     fn prepare(&mut self, QueueContext { controller, .. }: &QueueContext) -> Result<(), Status> {
         let (action, persist) = self.action.expect("its data has come");
         let access = self.namespace.state.access();
-        let Some(storage) = &access.storage else { return Err(Status::ANA_INACCESSIBLE) };
+        let storage = access.storage.as_ref().filter(|_| !access.has_lapsed());
+        let storage = storage.ok_or(Status::ANA_INACCESSIBLE)?;
         if persist == Some(true) && !access.can_persist() {
             return Err(Status::INVALID_FIELD.permanent());
         }

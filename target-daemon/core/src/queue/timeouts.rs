@@ -113,6 +113,9 @@ impl Queue {
                 true => Status::INTERRUPTED.permanent(),
                 false => Status::INTERNAL_PATH_ERROR,
             };
+            // A gateway that is cut off from its storage sends the host to its successor at once.
+            let has_lapsed = namespace.is_some_and(|it| cx.channels[it.index].access.has_lapsed());
+            let is_late = is_late || has_lapsed && !may_have_run;
             let must_fail = is_late || is_stalled && matches!(request.task, Task::Nvm(_));
             match (request.stage, namespace) {
                 (Stage::AwaitingAdmission | Stage::AtGate, _) if must_fail => {

@@ -4,7 +4,6 @@ use farblock_nvme::Nqn;
 use farblock_nvme::auth::Names;
 
 use super::Subsystem;
-use super::ana::Port;
 use super::config::ConfigSnapshot;
 use crate::export::{HostKeys, Key, KeyAge, KeySet, Keys, TlsKey};
 
@@ -89,13 +88,13 @@ impl ConfigSnapshot {
         &self,
         subsystem: &Subsystem,
         host: &Nqn,
-        port: &Port,
+        port_has_tls: bool,
     ) -> Result<Demand, &'static str> {
-        if subsystem.nqn.is_discovery() && !port.tls {
+        if subsystem.nqn.is_discovery() && !port_has_tls {
             return Ok(Demand::Nothing);
         }
         let KeysInUse { dhchap, tls } = self.keys_of(subsystem, host);
-        match (dhchap, tls, port.tls) {
+        match (dhchap, tls, port_has_tls) {
             (Some(_), _, true) => Ok(Demand::Concatenation),
             (Some(_), _, false) => Ok(Demand::Authentication),
             (None, Some(_), true) => Err(

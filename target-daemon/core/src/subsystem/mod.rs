@@ -129,7 +129,8 @@ impl Subsystem {
             let (state, ids) =
                 groups.entry(namespace.reported_group(&access)).or_insert((usual, Vec::new()));
             ids.push(namespace.nsid());
-            if access.storage.is_none() && access.absence != Absence::Failed {
+            if access.storage.is_none() && access.absence != Absence::Failed || access.has_lapsed()
+            {
                 *state = AnaState::Inaccessible;
             }
         }

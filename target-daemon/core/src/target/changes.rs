@@ -128,7 +128,7 @@ impl Target {
     /// may come back, with the key that it has now. None of its writes starts after this has
     /// returned.
     pub fn disconnect(&self, subsystem: &Nqn, host: &Nqn) -> Result<usize, ChangeError> {
-        let count = self.subsystem(subsystem)?.controllers.disconnect_host(host, Timestamp::now());
+        let count = self.subsystem(subsystem)?.controllers.disconnect(Some(host), Timestamp::now());
         match self.is_responsive(self.shared.timeouts.drive) {
             true => Ok(count),
             false => Err(ChangeError("a worker has not yet closed its connections".into())),

@@ -4,6 +4,7 @@
 mod changes;
 mod checks;
 mod flush;
+mod gateway;
 pub(crate) mod inspect;
 pub(crate) mod listeners;
 mod pause;

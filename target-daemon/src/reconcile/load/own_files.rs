@@ -51,7 +51,7 @@ impl OwnFiles {
         config.file.iter().for_each(|file| add(file, "the daemon's configuration file".to_owned()));
         let pools = config.pools.iter().filter_map(|pool| match &pool.source {
             PoolSource::Directory(folder) => Some((inode(folder)?, pool.name.clone())),
-            PoolSource::Lvm { .. } => None,
+            PoolSource::Lvm { .. } | PoolSource::Rbd { .. } => None,
         });
         Self {
             state_dir: state_dir.to_owned(),

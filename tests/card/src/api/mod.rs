@@ -11,6 +11,7 @@ mod device;
 mod hooks;
 mod objects;
 pub(crate) mod operations;
+mod unused;
 
 use std::ffi::c_int;
 use std::ptr;

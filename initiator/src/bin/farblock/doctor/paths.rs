@@ -1,6 +1,7 @@
 //! The checks of how paths use the network: their traffic class, and whether they share a cable.
 
-use farblock::{Address, Transport};
+use farblock::{Address, PathInfo, PathState, Transport};
+use farblock_core::frontend;
 use farblock_fabric::NetworkOptions;
 
 use super::hardware::{LinkLayer, Port};
@@ -50,6 +51,34 @@ pub fn shared_source(paths: &[Address], system: &System) -> Option<Finding> {
         format!("all {} paths share the source {name}, so one cable cuts them all", paths.len());
     let advice = "Give each path an interface of its own, as INTERFACE@HOST in its address.";
     Some(Finding::new(Level::Warn, "source", message).advice(advice))
+}
+
+/// Whether a volume in Ceph is served now, and would be after a failover.
+pub fn of_gateways(paths: &[PathInfo]) -> Finding {
+    let listed = |state| {
+        let meant = paths.iter().filter(|path| path.state == state);
+        Vec::from_iter(meant.map(|path| path.address.to_string())).join(", ")
+    };
+    let [active, spare, down] =
+        [PathState::Live, PathState::Inaccessible, PathState::Connecting].map(listed);
+    let see = "See `farblockd status` on a gateway.";
+    if !frontend::has_usable_path(paths) {
+        Finding::fail("gateways", "none that this host reaches serves it now").advice(see)
+    } else if !down.is_empty() {
+        let advice =
+            format!("A failover to it would stop this host's I/O. Check the network. {see}");
+        Finding::new(Level::Warn, "gateways", format!("this host cannot reach {down}"))
+            .advice(advice)
+    } else if spare.is_empty() {
+        let message = format!("this host knows only {active}, so nothing can take over");
+        Finding::new(Level::Warn, "gateways", message).advice("Add a gateway to the pool.")
+    } else {
+        Finding::new(
+            Level::Ok,
+            "gateways",
+            format!("served at {active}, and {spare} can take over"),
+        )
+    }
 }
 
 /// The class of each mount and device that is attached, and whether its paths share a source.

@@ -61,7 +61,11 @@ impl StorageCheck<'_> {
             let mut last = self.try_subsystem(nqn, others, &entries, &mut steps);
             let is_quiet = candidates.len() > MAX_DETAILED_SUBSYSTEMS;
             for step in steps {
-                if is_quiet { report.add_to_json(step) } else { report.add(step) }
+                if is_quiet && step.level == Level::Ok {
+                    report.add_to_json(step)
+                } else {
+                    report.add(step)
+                }
             }
             any_read |= last.level == Level::Ok;
             // Among several subsystems, one that lacks the namespace is no failure.
@@ -159,7 +163,13 @@ impl StorageCheck<'_> {
         let message = format!("lets this host in{}", at.unwrap_or_default());
         steps.push(Finding::new(Level::Ok, "access", message).about(nqn));
 
-        if path.is_some_and(|path| path.state == PathState::Inaccessible) {
+        if frontend::has_gateways(&subsystem) {
+            let finding = super::paths::of_gateways(&paths).about(nqn);
+            if finding.level == Level::Fail {
+                return finding;
+            }
+            steps.push(finding);
+        } else if path.is_some_and(|path| path.state == PathState::Inaccessible) {
             let message = "the target serves no I/O at this address (ANA inaccessible)";
             let advice = "Use another, or on the target: farblockd ana optimized --group N";
             return Finding::fail("read", message).about(nqn).advice(advice);

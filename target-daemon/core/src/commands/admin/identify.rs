@@ -131,8 +131,10 @@ fn controller(cx: AdminContext<'_>) -> Controller {
     // IOCCSZ and IORCSZ.
     it.set_in_capsule_bytes(cx.in_capsule_bytes);
     it.response_capsule_units = 1.into();
-    it.association = Association::new(cx.shared.identity, controller.token);
-    it.instance = cx.shared.instance;
+    // A host takes two instances that serve one namespace for copies. Gateways never are.
+    let shared = subsystem.export.gateways.as_ref().map(|it| it.identity());
+    it.association = Association::new(shared.unwrap_or(cx.shared.identity), controller.token);
+    (it.instance, it.is_gateway) = (shared.unwrap_or(cx.shared.instance), shared.is_some().into());
     it
 }
 

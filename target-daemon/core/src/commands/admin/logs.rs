@@ -1,31 +1,23 @@
 //! Get Log Page.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
-use farblock_fabric::{Endpoint, Transport};
 use farblock_nvme::admin::{AdminOpcode, GetLogPage};
-use farblock_nvme::discovery::{
-    AddressFamily, Entry, EntryKind, Header, Requirements, TransportType,
-};
-use farblock_nvme::fabrics::{ADMIN_QUEUE_DEPTH, ANY_CONTROLLER};
 use farblock_nvme::log::{
     AnaGroup, AnaHeader, Effect, Effects, ErrorEntry, Firmware, Health, LogId,
 };
 use farblock_nvme::nvm::IoOpcode;
 use farblock_nvme::vendor::OtherWriter;
-use farblock_nvme::{ALL_NAMESPACES, Command, Nqn, Nsid, Status, Text};
+use farblock_nvme::{ALL_NAMESPACES, Command, Nsid, Status, Text};
 use zerocopy::IntoBytes;
 
 use super::identify::FIRMWARE;
-use super::{AdminContext, AdminState};
+use super::{AdminContext, AdminState, discovery};
 use crate::commands::QueueContext;
 use crate::commands::nvm::reservation;
 use crate::export::NamespaceExport;
-use crate::ids::Host;
 use crate::namespace::MAX_REPORTED_GROUP;
-use crate::stats::{Counters, Incident};
-use crate::subsystem::ana::Port;
+use crate::stats::Counters;
 use crate::subsystem::controller::ERROR_ENTRIES;
 
 /// Reads a log page from any dword-aligned offset (LPO), with zeroes past its end.
@@ -48,21 +40,13 @@ pub(super) fn read(
         }
         (LogId::DISCOVERY, true) => {
             let is_new = admin.discovery_seen.replace(cx.config.generation).is_none();
-            let entries = discovery(cx);
-            if is_new && entries.iter().all(|it| it.kind != EntryKind::STORAGE) {
-                log_empty_discovery(cx, !entries.is_empty());
+            let offers = discovery::offers(cx);
+            if is_new {
+                discovery::log_if_empty(cx, &offers);
             }
-            let mut header = Header::default();
-            header.generation = cx.config.generation.into();
-            header.entries = (entries.len() as u64).into();
-            // A host reads a long log in many parts, so only the entries in this part are encoded.
-            // The header is as long as an entry.
-            let first = (offset / size_of::<Entry>()).min(entries.len());
-            let (count, header) = (length / size_of::<Entry>() + 2, header.as_bytes());
-            let entries = entries[first.saturating_sub(1)..].iter().take(count);
-            let entries = Vec::from_iter(entries.map(discovery_entry));
-            start = first * size_of::<Entry>();
-            [if first == 0 { header } else { &[] }, entries.as_bytes()].concat()
+            let part;
+            (start, part) = discovery::encode(cx.config.generation, &offers, offset, length);
+            part
         }
         (LogId::ERRORS, false) => {
             let mut entries = context.controller.errors();
@@ -94,6 +78,7 @@ pub(super) fn read(
         (LogId::OTHER_WRITER, false) => {
             other_writer(Nsid::from(command.nsid), cx)?.as_bytes().into()
         }
+        (LogId::PATHS, false) => discovery::paths(cx).ok_or(Status::INVALID_LOG_PAGE)?,
         _ => return Err(Status::INVALID_LOG_PAGE),
     };
     // The ANA log page is as long as it could be by Identify, and nvme-cli reads all of that.
@@ -178,93 +163,4 @@ fn effects() -> Effects {
         effects.io[usize::from(opcode.0)] = supported.with_changes_blocks(true);
     }
     effects
-}
-
-fn log_empty_discovery(cx: AdminContext<'_>, has_referrals: bool) {
-    let Host { nqn: host, name, peer, .. } = &*cx.context.controller.host;
-    let reason = "it is allowed to use no subsystem at a listener that it can reach. To let it in, \
-                  use `farblockd host add`";
-    if has_referrals {
-        // In a fleet that is usual, since the host's storage is on some other node.
-        tracing::info!(%host, %peer, "discovery offers only referrals to {name} at {peer}");
-        return;
-    }
-    cx.shared.incidents.count(Incident::EmptyDiscovery);
-    tracing::warn!(%host, %peer, reason, "discovery offers nothing to {name} at {peer}: {reason}");
-}
-
-/// What an entry of the Discovery log says.
-struct Offer {
-    kind: EntryKind,
-    subsystem: Nqn,
-    port_id: u16,
-    listener: Endpoint,
-    tls: bool,
-}
-
-/// The Discovery log's entries, which depend on the host that reads it and on the address it used.
-fn discovery(cx: AdminContext<'_>) -> Vec<Offer> {
-    let (host, local) = (&cx.context.controller.host, cx.local.socket.ip());
-    let ports = cx.config.ports.iter().map(|(port, _)| port);
-    let listeners = ports.filter_map(|port| Some((port, reachable(port.endpoint, local)?)));
-    let listeners = Vec::from_iter(listeners);
-    let mut entries = Vec::new();
-    for subsystem in cx.config.subsystems.values() {
-        if !subsystem.nqn.is_discovery() && subsystem.export.access.allows(&host.nqn) {
-            // A listener with TLS is always listed, which tells a host without a key what it lacks.
-            let is_usable = |port: &Port| {
-                port.offers(&subsystem.export)
-                    && (port.tls || cx.config.demand(subsystem, &host.nqn, port).is_ok())
-            };
-            for &(port, listener) in listeners.iter().filter(|it| is_usable(it.0)) {
-                let (kind, subsystem) = (EntryKind::STORAGE, subsystem.nqn.clone());
-                entries.push(Offer { kind, subsystem, port_id: port.id, listener, tls: port.tls });
-            }
-        }
-    }
-    let others = cx.config.referrals.iter().filter_map(|&it| reachable(it, local));
-    let others = others.filter(|other| listeners.iter().all(|(_, own)| own != other));
-    let (kind, port_id) = (EntryKind::REFERRAL, 0);
-    entries.extend(others.map(|listener| Offer {
-        kind,
-        subsystem: Nqn::discovery(),
-        port_id,
-        listener,
-        tls: false,
-    }));
-    entries
-}
-
-/// The address by which a host that is connected to `local` can reach `endpoint`, if there is one.
-fn reachable(mut endpoint: Endpoint, local: IpAddr) -> Option<Endpoint> {
-    let ip = endpoint.socket.ip();
-    if ip.is_unspecified() {
-        endpoint.socket.set_ip(local);
-        (ip.is_ipv4() == local.is_ipv4()).then_some(endpoint)
-    } else {
-        // To a host elsewhere, a loopback address would mean its own machine.
-        (!ip.is_loopback() || local.is_loopback()).then_some(endpoint)
-    }
-}
-
-fn discovery_entry(&Offer { kind, ref subsystem, port_id, listener, tls }: &Offer) -> Entry {
-    let ip = listener.socket.ip();
-    let mut entry = Entry::default();
-    (entry.transport, entry.details) = match listener.transport {
-        Transport::Rdma => (TransportType::RDMA, Entry::RDMA_DETAILS),
-        Transport::Tcp if tls => (TransportType::TCP, Entry::TLS_DETAILS),
-        Transport::Tcp => (TransportType::TCP, [0; 3]),
-    };
-    entry.family = if ip.is_ipv4() { AddressFamily::IPV4 } else { AddressFamily::IPV6 };
-    (entry.kind, entry.subsystem, entry.port_id) = (kind, subsystem.to_wire(), port_id.into());
-    // Without TLS, TREQ's secure channel stays "not specified". Given "not required", nvme-cli takes
-    // TLS to be on offer and asks for it.
-    let secure_channel = if tls { Requirements::REQUIRED } else { 0 };
-    entry.requirements =
-        Requirements::new().with_secure_channel(secure_channel).with_optional_flow_control(true);
-    entry.controller_id = ANY_CONTROLLER.into();
-    entry.admin_depth = ADMIN_QUEUE_DEPTH.into();
-    entry.service = Text::spaced(&listener.socket.port().to_string());
-    entry.address = Text::spaced(&ip.to_string());
-    entry
 }

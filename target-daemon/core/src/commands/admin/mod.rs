@@ -1,5 +1,6 @@
 //! The admin queue's commands, Property Get and Set among them, and the asynchronous events.
 
+mod discovery;
 mod features;
 mod identify;
 mod logs;
@@ -13,8 +14,10 @@ use farblock_nvme::fabrics::{Configuration, ControllerStatus, FabricsType};
 use farblock_nvme::log::{LogId, Warnings};
 use farblock_nvme::vendor::Fence;
 use farblock_nvme::{Cid, Command, Nsid, Qid, Status};
+use uuid::Uuid;
 
 use super::QueueContext;
+use crate::export::{FenceRequest, Fenced};
 use crate::namespace::health;
 use crate::subsystem::config::{ConfigSnapshot, SharedConfig};
 use crate::subsystem::view::NamespaceRef;
@@ -105,13 +108,7 @@ impl AdminState {
             (None, AdminOpcode::FENCE) if controller.lacks_tls() => {
                 Err(Status::AUTHENTICATION_REQUIRED)
             }
-            (None, AdminOpcode::FENCE) if !subsystem.nqn.is_discovery() => {
-                let fence: Fence = command.arguments();
-                let (id, token) = (fence.controller_id.into(), fence.token.get());
-                let drained = subsystem.controllers.fence(id, token, &controller.host, cx.now);
-                let drained = drained.ok_or(Status::ACCESS_DENIED)?;
-                Ok(Outcome::Done(if drained { Fence::DRAINED } else { Fence::DRAINING }))
-            }
+            (None, AdminOpcode::FENCE) if !subsystem.nqn.is_discovery() => fence(command, cx),
             _ => Err(Status::INVALID_OPCODE),
         }
     }
@@ -167,5 +164,30 @@ impl AdminState {
             new if new.temperature() => Event::TEMPERATURE,
             _ => Event::RELIABILITY_DEGRADED,
         })
+    }
+}
+
+/// The CNTLID tells which gateway has the controller.
+fn fence(command: &Command, cx: AdminContext<'_>) -> Result<Outcome, Status> {
+    let (QueueContext { subsystem, controller, .. }, fence) =
+        (cx.context, command.arguments::<Fence>());
+    let (id, token, host) = (fence.controller_id.get(), fence.token.get(), &controller.host);
+    let fenced = match &subsystem.export.gateways {
+        Some(gateways) if !subsystem.export.controller_ids.contains(&id) => {
+            let request = FenceRequest {
+                subsystem: subsystem.nqn.to_string(),
+                controller_id: id,
+                token,
+                host: host.nqn.to_string(),
+                host_id: Uuid::from_bytes(host.id),
+            };
+            gateways.fence(request).ok_or(Status::INTERRUPTED)?
+        }
+        _ => subsystem.controllers.fence(fence.controller_id.into(), token, &host.key(), cx.now),
+    };
+    match fenced {
+        Fenced::Drained => Ok(Outcome::Done(Fence::DRAINED)),
+        Fenced::Draining => Ok(Outcome::Done(Fence::DRAINING)),
+        Fenced::Denied => Err(Status::ACCESS_DENIED),
     }
 }

@@ -186,7 +186,7 @@ fn demand(
     queue_id: Qid,
 ) -> Result<Demand, &'static str> {
     let Some(TlsPeer { key, .. }) = tls else {
-        return match config.demand(subsystem, host, port)? {
+        return match config.demand(subsystem, host, port.tls)? {
             Demand::Concatenation if queue_id != Qid::ADMIN => {
                 Err("its listener requires TLS, and its I/O queue has begun in plain text")
             }

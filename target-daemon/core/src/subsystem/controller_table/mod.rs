@@ -25,6 +25,7 @@ use farblock_nvme::{CntlId, Nqn, Qid};
 
 use super::ana::Port;
 use super::controller::Controller;
+use crate::export::Fenced;
 use crate::ids::{Host, HostKey, QueueHandle};
 use crate::mailbox::{Draining, Mailboxes, Message};
 use crate::stats::{Incident, Incidents};
@@ -230,32 +231,28 @@ impl ControllerTable {
         });
     }
 
-    /// Ends the controller with this CNTLID and token on behalf of `host`, if it still exists. Says
-    /// whether all of its writes have completed, or `None` if it is another host's.
-    pub(crate) fn fence(
-        &self,
-        id: CntlId,
-        token: u64,
-        host: &Host,
-        now: Timestamp,
-    ) -> Option<bool> {
+    /// Ends the controller with this CNTLID and token on behalf of `host`, if it still exists.
+    pub(crate) fn fence(&self, id: CntlId, token: u64, host: &HostKey, now: Timestamp) -> Fenced {
         self.change(now, |table| {
             match table.entries.get(&id).filter(|entry| entry.controller.token == token) {
-                Some(entry) if entry.controller.host.is(host) => self.end(table, id),
-                Some(_) => return None,
+                Some(entry) if entry.controller.host.key() == *host => self.end(table, id),
+                Some(_) => return Fenced::Denied,
                 None => {}
             }
             let is_closed = table.evicted.iter().all(|(other, _)| *other != token);
             let mut own = table.closed.iter().filter(|(other, _)| *other == token);
-            Some(is_closed && own.all(|(_, orphans)| orphans.is_over()))
+            let is_drained = is_closed && own.all(|(_, orphans)| orphans.is_over());
+            if is_drained { Fenced::Drained } else { Fenced::Draining }
         })
     }
 
-    /// Ends every controller of `host`, and says how many there were.
-    pub(crate) fn disconnect_host(&self, host: &Nqn, now: Timestamp) -> usize {
+    /// Ends every controller of `host`, or with `None` of all hosts, and says how many there were.
+    pub(crate) fn disconnect(&self, host: Option<&Nqn>, now: Timestamp) -> usize {
         self.change(now, |table| {
-            let own = table.entries.iter().filter(|(_, it)| it.controller.host.nqn == *host);
-            let ids = Vec::from_iter(own.map(|(&id, _)| id));
+            let is_meant =
+                |it: &ControllerEntry| host.is_none_or(|host| it.controller.host.nqn == *host);
+            let ids =
+                Vec::from_iter(table.entries.iter().filter(|it| is_meant(it.1)).map(|it| *it.0));
             ids.iter().for_each(|&id| self.end(table, id));
             ids.len()
         })

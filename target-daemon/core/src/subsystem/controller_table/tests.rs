@@ -118,8 +118,8 @@ proptest! {
                     }
                 }
                 Step::Fence => {
-                    let drained = controllers.fence(queue.controller.id, queue.controller.token, &host("a"), now);
-                    prop_assert_eq!(drained, Some(queue.closed && queue.running.is_empty()));
+                    let drained = controllers.fence(queue.controller.id, queue.controller.token, &host("a").key(), now);
+                    prop_assert_eq!(drained, if queue.closed && queue.running.is_empty() { Fenced::Drained } else { Fenced::Draining });
                     queue.alive_until = Timestamp(0);
                 }
                 Step::Reset => {
@@ -144,7 +144,10 @@ proptest! {
 fn a_host_can_neither_fence_nor_join_another_hosts_controller() {
     let (controllers, now) = (controllers(), Timestamp(1));
     let Queue { controller, handle, .. } = connect(&controllers, 1, now);
-    assert_eq!(controllers.fence(controller.id, controller.token, &host("b"), now), None);
+    assert_eq!(
+        controllers.fence(controller.id, controller.token, &host("b").key(), now),
+        Fenced::Denied
+    );
     let joined = controllers.join((controller.id, Qid(1)), &host("b"), handle, now);
     assert_eq!(joined.err(), Some(JoinError::NoSuchController));
     assert_eq!(controllers.io_queues(&controller), 1);
@@ -170,14 +173,14 @@ fn controller_ids_stay_within_their_range_until_it_is_used_up() {
 fn a_hung_write_of_a_closed_queue_keeps_no_io_of_its_subsystem_at_the_lock() {
     let (controllers, now) = (controllers(), Timestamp(1));
     let Queue { controller, handle, .. } = connect(&controllers, 1, now);
-    let fence = || controllers.fence(controller.id, controller.token, &host("a"), now);
-    assert_eq!((fence(), controllers.is_open(now)), (Some(false), false));
+    let fence = || controllers.fence(controller.id, controller.token, &host("a").key(), now);
+    assert_eq!((fence(), controllers.is_open(now)), (Fenced::Draining, false));
 
     let (hung_write, draining) = Drain::local();
     controllers.leave(&controller, (Qid(1), handle), Some(draining), now);
     assert!(now.0 < controllers.open_until.load(SeqCst));
-    assert_eq!(fence(), Some(false));
+    assert_eq!(fence(), Fenced::Draining);
 
     drop(hung_write);
-    assert_eq!(fence(), Some(true));
+    assert_eq!(fence(), Fenced::Drained);
 }

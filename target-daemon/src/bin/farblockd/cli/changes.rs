@@ -5,6 +5,7 @@ use clap::{Args, Subcommand};
 use farblock_nvme::Nqn;
 use farblock_target::config;
 use farblock_target::sys::absolute_text;
+use farblock_target_api::volume::VolumeAction;
 use farblock_target_api::{Action, Adoption, AnaChange, Flags, Item};
 use farblock_target_core::AnaState;
 use farblock_target_core::export::NamespaceExport;
@@ -53,6 +54,15 @@ pub enum Changing {
     Demote {
         /// The subsystem [default: the only one that is promotable]
         nqn: Option<Nqn>,
+    },
+    /// Move this gateway's volumes to the other gateways, as before an upgrade
+    Drain {
+        /// Move them even if their hosts are connected to no other gateway
+        #[arg(long)]
+        force: bool,
+        /// Take volumes again, as a restart also does
+        #[arg(long, conflicts_with = "force")]
+        undo: bool,
     },
     /// Accept the drive that a namespace has now, after its own was replaced or changed, or its state damaged
     Adopt {
@@ -190,6 +200,10 @@ impl Changing {
             Self::Promote { nqn, init } => {
                 flags.init = init;
                 Action::Promote(role::subsystem_or_only(nqn, daemon).await?)
+            }
+            Self::Drain { force, undo } => {
+                flags.force = force;
+                Action::Volume(if undo { VolumeAction::Undrain } else { VolumeAction::Drain })
             }
             Self::Demote { nqn } => Action::Demote(role::subsystem_or_only(nqn, daemon).await?),
             Self::Adopt {

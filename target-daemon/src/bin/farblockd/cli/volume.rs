@@ -20,7 +20,7 @@ use crate::output::{print, print_lines};
 
 #[derive(Subcommand)]
 pub enum Volume {
-    /// Create a volume, empty or as a clone of a snapshot
+    /// Create a volume, empty, as a clone of a snapshot, or from an RBD image
     Create(Box<Create>),
     /// List volumes
     List {
@@ -133,7 +133,7 @@ pub struct Create {
     /// Its name
     name: Name,
     /// Such as 1T. Space is taken only as it is written [default for a clone: the snapshot's]
-    #[arg(long, value_parser = size, required_unless_present = "from")]
+    #[arg(long, value_parser = size, required_unless_present_any = ["from", "adopt"])]
     size: Option<Value>,
     /// [default: the only one]
     #[arg(long)]
@@ -141,6 +141,9 @@ pub struct Create {
     /// Make it a clone of this snapshot
     #[arg(long, value_name = "VOLUME@SNAPSHOT")]
     from: Option<Name>,
+    /// Make this RBD image the volume, with its name, its size and its contents
+    #[arg(long, value_name = "IMAGE", conflicts_with_all = ["from", "size"])]
+    adopt: Option<String>,
     /// Let this host read and write. With --shared, it may be repeated, or be @GROUP
     #[arg(long, value_name = "HOST", value_parser = config::host_nqn)]
     allow_host: Vec<Nqn>,
@@ -217,6 +220,7 @@ impl Create {
             size: self.size,
             pool: self.pool,
             from: self.from,
+            adopt: self.adopt,
             block_size: self.block_size,
             shared: self.shared,
             hosts: grants(self.allow_host, false).chain(grants(self.allow_reader, true)).collect(),

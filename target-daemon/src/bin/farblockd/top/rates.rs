@@ -93,6 +93,7 @@ impl Sample {
         let bounds = status.latency_bounds_us.iter().map(|&bound| bound as f64 / 1e6).collect();
         let mut sample = Self { bounds, ..Self::default() };
         let names = status.host_names();
+        let has_lapsed = status.pools.iter().flat_map(|it| &it.cluster).any(|it| !it.has_lease);
         for subsystem in &status.subsystems {
             for it in &subsystem.namespaces {
                 let (name, path) = (format!("{}/{}", subsystem.nqn, it.id), Some(it.path.clone()));
@@ -102,8 +103,12 @@ impl Sample {
                     let cause = reason.split_once(&format!("{}: ", it.path));
                     row.state = Some(format!("OFFLINE: {}", cause.map_or(&**reason, |it| it.1)));
                     row.is_offline = true;
+                } else if it.active && it.gateway.is_some() && has_lapsed {
+                    (row.state, row.is_offline) =
+                        (Some("OFFLINE: Ceph does not answer".to_owned()), true);
                 } else if !it.active {
-                    row.state = Some("on standby".to_owned());
+                    let elsewhere = it.gateway.map(|number| format!("at gateway {number}"));
+                    row.state = Some(elsewhere.unwrap_or("on standby".to_owned()));
                 }
                 let key = format!("{} {:?}", row.name, it.uuid);
                 sample.namespaces.insert(key, (row, it.counters.clone()));
