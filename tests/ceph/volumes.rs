@@ -199,7 +199,12 @@ fn an_image_is_adopted_as_it_is_and_never_taken_from_another_client() {
     rbd(&gateways, "lock add vm mine");
     gateways[0].restart();
     offline(&gateways, "locked by");
+    gateways[0].stop();
+    let locks = gateways.ceph.run("rbd lock ls vm --format json").succeeds().json();
+    let locker = locks[0]["locker"].as_str().unwrap();
+    rbd(&gateways, &format!("lock rm vm mine {locker} --rbd-blocklist-on-break-lock=false"));
     rbd(&gateways, "rename vm old");
+    gateways[0].restart();
     offline(&gateways, "renamed");
     rbd(&gateways, "create vm --size 1M");
     offline(&gateways, "another image");

@@ -1,8 +1,8 @@
 //! A Ceph cluster from Debian's packages, on loopback, with cephx.
 
+use std::env;
 use std::net::TcpListener;
 use std::path::PathBuf;
-use std::{env, fs};
 
 use crate::{Process, Run, Scratch, Signal, lab, wait_until};
 
@@ -123,12 +123,6 @@ impl Ceph {
     /// Its configuration file.
     pub fn conf(&self) -> String {
         self.scratch.path("ceph.conf")
-    }
-
-    /// A configuration file whose clients connect from this address.
-    pub fn conf_from(&self, ip: &str) -> String {
-        let own = format!("[client]\npublic addr = {ip}\nms bind before connect = true\n");
-        self.scratch.file(&format!("{ip}.conf"), fs::read_to_string(self.conf()).unwrap() + &own)
     }
 
     /// What a program needs as `LD_LIBRARY_PATH` to find librbd, after any card that it has.

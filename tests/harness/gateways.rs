@@ -8,7 +8,9 @@ use serde_json::Value;
 
 use crate::card::{self, Card, Profile};
 use crate::fixtures::volumes::{pool, show};
-use crate::{Ceph, Run, Serve, Target, binaries, lab, sh, wait_for, wait_until};
+use crate::{
+    Ceph, Run, Scratch, Serve, Target, binaries, lab, repository, run, sh, wait_for, wait_until,
+};
 
 const ISOLATED_VARIABLE: &str = "FARBLOCK_ISOLATED";
 
@@ -17,6 +19,7 @@ pub struct Gateways {
     all: Vec<Target>,
     /// Their cluster.
     pub ceph: Ceph,
+    scratch: Scratch,
 }
 
 impl Gateways {
@@ -52,7 +55,7 @@ impl Gateways {
     /// Starts gateways that have these leases, in seconds.
     #[track_caller]
     pub fn start(ceph: Ceph, leases: &[u32]) -> Self {
-        let mut gateways = Self { all: Vec::new(), ceph };
+        let mut gateways = Self { all: Vec::new(), ceph, scratch: Scratch::new() };
         leases.iter().for_each(|&lease| gateways.add(lease, &[]));
         gateways
     }
@@ -60,11 +63,20 @@ impl Gateways {
     /// Starts one more, at `listeners` if there are any, and waits until it serves.
     #[track_caller]
     pub fn add(&mut self, lease: u32, listeners: &[&str]) {
-        let index = self.all.len();
-        let mut conf = self.ceph.conf();
+        let (index, conf) = (self.all.len(), self.ceph.conf());
+        let mut wrapper =
+            vec!["env".into(), format!("LD_LIBRARY_PATH={}", self.ceph.library_path())];
         if env::var_os(ISOLATED_VARIABLE).is_some() {
+            let (source_file, library) =
+                ("tests/harness/source_address.c", self.scratch.path(&format!("{index}.so")));
+            run(format!("cc -Wall -Werror -shared -fPIC -o {library}"))
+                .arg(repository().join(source_file))
+                .succeeds();
+            wrapper.extend([
+                format!("LD_PRELOAD={library}"),
+                format!("SOURCE_ADDRESS={}", source(index)),
+            ]);
             self.reconnect(index);
-            conf = self.ceph.conf_from(&source(index));
         }
         let own = match lab::is_guest() {
             true => lab::TRANSPORTS.map(|it| format!("{it}://{}:{}", lab::IP, 4420 + index)).into(),
@@ -78,8 +90,7 @@ impl Gateways {
         if let Some(listeners) = [listeners, &own].into_iter().find(|it| !it.is_empty()) {
             serve = serve.listen(listeners);
         }
-        let libraries = format!("LD_LIBRARY_PATH={}", self.ceph.library_path());
-        self.all.push(serve.through(&["env", &libraries]).start());
+        self.all.push(serve.through(&Vec::from_iter(wrapper.iter().map(String::as_str))).start());
         self.wait_until_serving(index);
     }
 

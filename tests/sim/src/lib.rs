@@ -1,7 +1,8 @@
 //! Farblock's real target and initiator on one thread, in a simulated world.
 //!
 //! [`simulate`] plays one seed: `scenario` has the plot, `cluster` runs the threads, `workload` and
-//! `faults` say what happens, and `checks` judges it from outside.
+//! `faults` say what happens, and `checks` judges it from outside. [`takeover`] is a
+//! world of its own, for gateways of Ceph.
 
 mod checks;
 mod cluster;
@@ -12,6 +13,7 @@ pub mod initiator;
 mod reuse;
 mod scenario;
 mod succession;
+pub mod takeover;
 pub mod target;
 mod workload;
 pub mod world;

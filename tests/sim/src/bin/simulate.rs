@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, panic};
 
-use farblock_sim::{Summary, simulate};
+use farblock_sim::{Summary, simulate, takeover};
 
 static SEED: AtomicU64 = AtomicU64::new(0);
 
@@ -28,6 +28,7 @@ fn main() -> ExitCode {
     let mut total = Summary::default();
     for seed in seeds.clone() {
         SEED.store(seed, Relaxed);
+        takeover::play(seed, None).unwrap_or_else(|breach| panic!("{breach}"));
         let Summary { steps, faults, successes, failures } = simulate(seed);
         (total.steps, total.faults) = (total.steps + steps, total.faults + faults);
         (total.successes, total.failures) =
