@@ -168,6 +168,7 @@ fn a_gateway_is_frozen_past_its_takeover_and_woken() {
         old.submit(block_command(IoOpcode::READ, block, 1), Data::Expect(512));
         old.submit(block_command(IoOpcode::WRITE, block, 1), Data::InCapsule(&[2; 512]));
         scene.gateways[victim].process.signal(Signal::CONT);
+        // It may rejoin first, and then ends the controller. `fencing` makes sure of an answer.
         while let Some(reply) = old.next_reply() {
             assert_eq!(reply.code(), INACCESSIBLE);
         }

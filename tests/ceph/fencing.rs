@@ -2,6 +2,8 @@
 //!
 //! The product has no switch for either, so a case leaves one out by changing what Ceph has.
 
+use std::fs;
+
 use farblock_nvme::nvm::IoOpcode;
 use farblock_tests::fixtures::volumes::*;
 use farblock_tests::raw::{Data, block_command};
@@ -71,7 +73,7 @@ fn read_at_a_woken_gateway(is_waited_out: bool) -> (u16, Option<u8>) {
             (Scratch::new(), |line: String| gateways.ceph.run(format!("rados -p rbd {line}")));
         rados(format!("getomapval farblock board.map {}", scratch.path("map"))).succeeds();
         let mut map: Value =
-            serde_json::from_slice(&std::fs::read(scratch.path("map")).unwrap()).unwrap();
+            serde_json::from_slice(&fs::read(scratch.path("map")).unwrap()).unwrap();
         map["value"]["gateways"]["1"]["lease_ms"] = 0.into();
         rados("setomapval farblock board.map".into()).input(map.to_string().as_bytes()).succeeds();
     }
@@ -158,4 +160,49 @@ fn what_a_killed_gateway_was_importing_is_removed_by_another() {
     gateways[0].kill();
     wait_until("the draft to go", || images(&gateways) == 1);
     assert_eq!(inventory(&gateways[1]).len(), 1);
+}
+
+#[test]
+#[ignore = "make test-ceph"]
+fn a_group_goes_past_a_gateway_that_cannot_take_it() {
+    let mut gateways = pair(LEASE);
+    let (conf, scratch) = (gateways.ceph.conf(), Scratch::new());
+    let own = scratch.file("ceph.conf", fs::read(&conf).unwrap());
+    gateways[1].ask("pool remove cluster").succeeds();
+    gateways[1].ask(format!("pool add cluster --rbd rbd --lease 10s --ceph-conf {own}")).succeeds();
+    gateways.add(LEASE, &[]);
+    fs::remove_file(own).unwrap();
+
+    // The host is at the broken one, which is therefore the first choice.
+    let _host = connect(&gateways[1], &show(&gateways[1], "db"), HOST);
+    gateways[0].kill();
+    gateways[1].process.logs(&["group 1", "configuration"]);
+    connect_served(&gateways[2], "db", HOST);
+}
+
+#[test]
+#[ignore = "make test-ceph"]
+fn an_image_whose_write_hangs_can_be_deleted_and_its_group_goes_on() {
+    let mut gateways = Gateways::start(Ceph::start(), &[LEASE]);
+    // The data of this image is in a pool that will not answer.
+    for line in ["ceph osd pool create dead 1", "rbd create hung --size 1M --data-pool dead"] {
+        gateways.ceph.run(line).succeeds();
+    }
+    gateways
+        .ceph
+        .run("ceph auth caps client.farblock mon")
+        .args(["profile rbd", "osd", "profile rbd"])
+        .succeeds();
+    gateways[0].stop();
+    gateways[0].restart();
+    create(&gateways[0], "db --adopt hung");
+    let (_controller, mut queue) = connect_served(&gateways[0], "db", HOST);
+    gateways.ceph.run("ceph osd pool set dead size 2").succeeds();
+    gateways.ceph.run("ceph osd pool set dead min_size 2").succeeds();
+    assert_eq!(queue.write(0, &[1; 512]).code(), 0x300, "it times out");
+
+    gateways[0].ask("volume delete db --force").succeeds();
+    assert_eq!(gateways.cluster(0)["takeovers"], 1);
+    assert_eq!(create(&gateways[0], "new --size 1M")["group"], 1);
+    write(&gateways[0], "new", 0, &[1; 512]);
 }

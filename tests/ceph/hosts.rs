@@ -22,10 +22,8 @@ fn a_definition_holds_at_every_gateway_and_no_old_table_undoes_a_change() {
     let volume = show(&gateways[0], "db");
     let keys_that_work = |gateways: &Gateways| {
         let works = |gateway: &Target, flag: &str| {
-            farblock(format!("read {} {flag}", location(gateway, &volume)))
-                .output()
-                .status
-                .success()
+            let line = format!("info --no-referrals {} {flag}", location(gateway, &volume));
+            farblock(line).output().status.success()
         };
         let flags =
             [String::new(), format!("--dhchap-key-file {old}"), format!("--dhchap-key-file {new}")];
@@ -73,7 +71,10 @@ fn a_new_writer_fences_the_old_one_and_clears_its_reservation_at_another_gateway
 
     other.ask(format!("volume allow db {OTHER_HOST}")).succeeds();
     assert!(holder.queue.next_reply().is_none());
-    assert_eq!(connect_served(server, "db", OTHER_HOST).1.write(0, &pattern(1, 512)).code(), 0);
+    let (_controller, mut queue) = connect_served(server, "db", OTHER_HOST);
+    assert_eq!(queue.write(0, &pattern(1, 512)).code(), 0);
+    other.ask(format!("host disconnect --all-subsystems {OTHER_HOST}")).succeeds();
+    assert!(queue.next_reply().is_none());
 }
 
 #[test]

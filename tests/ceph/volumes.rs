@@ -139,7 +139,8 @@ fn snapshots_clones_and_backups_hold_at_every_gateway_and_leave_nothing_behind()
     }
     assert_same(&read(a, "clone"), &second);
     b.ask("volume delete clone --force").succeeds();
-    assert_eq!((inventory(a), images(&gateways)), (Vec::new(), 0));
+    assert!(inventory(a).is_empty());
+    wait_until("the images to go", || images(&gateways) == 0);
     assert_eq!(gateways.ceph.blocklist(), [""; 0]);
 }
 
@@ -155,7 +156,8 @@ fn a_long_chain_of_rollbacks_does_not_make_a_long_chain_of_images() {
         gateway.ask(format!("volume rollback db last --force --uuid {uuid}")).succeeds();
         gateway.ask("snapshot delete db last").succeeds();
     }
-    assert_eq!((read(gateway, "db"), images(&gateways)), (vec![1; 4 * KIB], 1));
+    assert_eq!(read(gateway, "db"), [1; 4 * KIB]);
+    wait_until("the old images to go", || images(&gateways) == 1);
 }
 
 #[test]
@@ -209,6 +211,8 @@ fn an_image_is_adopted_as_it_is_and_never_taken_from_another_client() {
     rbd(&gateways, "create vm --size 1M");
     offline(&gateways, "another image");
     gateways[0].ask("volume delete a").succeeds();
+    let keys = || gateways.ceph.run("rados -p rbd listomapkeys farblock").succeeds().text();
+    wait_until("its entry to go", || !keys().contains("catalog.image"));
     assert_eq!(rbd(&gateways, "ls"), "busy\nold\nplain\nvm");
     assert_eq!(gateways.ceph.blocklist(), [""; 0]);
 }

@@ -95,6 +95,10 @@ impl Catalog {
         self.hosts.get(host)?.definition.as_ref()
     }
 
+    pub fn has_damaged_image(&self) -> bool {
+        self.damage.keys().any(|key| key.starts_with(IMAGE))
+    }
+
     pub fn is_damaged(&self, host: &Nqn) -> bool {
         self.damage.contains_key(&format!("{HOST}{host}"))
     }

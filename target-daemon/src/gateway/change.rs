@@ -1,13 +1,13 @@
 //! Changing the catalog: one gateway at a time, and with every gateway following.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use farblock_backend::rbd::Omap;
+use farblock_nvme::Nqn;
 use farblock_target_api::{Error, ErrorCode};
-use farblock_target_core::cluster::{Board, Change, Map, Seat};
+use farblock_target_core::cluster::{Board, Change, Incarnation, Map};
 use uuid::Uuid;
 
 use super::catalog::Catalog;
@@ -17,6 +17,7 @@ use super::{Gateway, State};
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The lock on a pool's catalog. The heartbeat gives it up once this is dropped.
+#[derive(derive_more::Deref)]
 pub struct ChangeLock(Arc<Gateway>);
 
 impl Drop for ChangeLock {
@@ -26,12 +27,11 @@ impl Drop for ChangeLock {
 }
 
 impl Gateway {
-    /// This gateway's seat, or why it can change nothing now.
-    pub fn seat(&self) -> Result<Seat> {
-        let state = self
-            .wait(self.lease_time, |it| it.membership.as_ref().is_some_and(|it| it.lease.lasts()));
+    /// This gateway's incarnation, or why it can change nothing now.
+    pub fn incarnation(&self) -> Result<Incarnation> {
+        let state = self.wait(self.lease_time, State::has_lease);
         let reason = match &state.membership {
-            Some(membership) if membership.lease.lasts() => return Ok(membership.seat),
+            Some(membership) if membership.lease.lasts() => return Ok(membership.incarnation),
             Some(_) => {
                 state.fault.clone().unwrap_or("Ceph does not answer. See `ceph status`".into())
             }
@@ -53,24 +53,32 @@ impl Gateway {
         let lock = ChangeLock(self.clone());
 
         loop {
-            let (seat, mut holder) = (self.seat()?, None);
+            let (incarnation, mut holder) = (self.incarnation()?, None);
             let epoch = self.store.update(|map, _| {
                 ensure!(
-                    map.is_up(seat),
+                    map.is_up(incarnation),
                     "this gateway has been expelled from pool {pool}. Try again"
                 );
-                holder = map.change.as_ref().map(|it| it.seat).filter(|&it| it != seat);
+                holder =
+                    map.change.as_ref().map(|it| it.incarnation).filter(|&it| it != incarnation);
                 if holder.is_none() {
-                    map.change =
-                        Some(Change { seat, closed: BTreeSet::new(), asked: BTreeSet::new() });
+                    let (disconnected, closed, asked) = Default::default();
+                    map.change = Some(Change {
+                        incarnation,
+                        id: Uuid::new_v4(),
+                        disconnected,
+                        closed,
+                        asked,
+                    });
                 }
                 Ok(Omap::new())
             })?;
             self.tell(|_| ());
             let rest = deadline.saturating_duration_since(Instant::now());
             let Some(holder) = holder else {
-                let is_followed =
-                    |it: &State| it.cue.as_ref().is_some_and(|it| it.board.map.epoch >= epoch);
+                let is_followed = |it: &State| {
+                    it.assignment.as_ref().is_some_and(|it| it.board.map.epoch >= epoch)
+                };
                 ensure!(
                     is_followed(&self.wait(TIMEOUT, is_followed)),
                     "this gateway lags behind pool {pool}. See its log"
@@ -91,10 +99,10 @@ impl Gateway {
         &self,
         mut change: impl FnMut(&mut Map, &Catalog) -> Result<Omap>,
     ) -> Result<u64> {
-        let seat = self.state().membership.as_ref().map(|it| it.seat);
+        let incarnation = self.state().membership.as_ref().map(|it| it.incarnation);
         let epoch = self.store.update(|map, catalog| {
             ensure!(
-                map.change.as_ref().is_some_and(|it| Some(it.seat) == seat),
+                map.change.as_ref().is_some_and(|it| Some(it.incarnation) == incarnation),
                 "this gateway was expelled from pool {} during the change. Try again",
                 self.pool_name
             );
@@ -104,8 +112,19 @@ impl Gateway {
     }
 
     /// Returns once no gateway can do what the catalog forbids. Each has then followed it, or has
-    /// been expelled and its clients blocklisted. Hold the lock.
+    /// been expelled and its clients blocklisted.
     pub fn settle(&self) -> Result<Arc<Board>> {
+        let outcome = self.await_all();
+        self.state().is_unconfirmed = outcome.is_err();
+        outcome
+    }
+
+    /// Whether a gateway may still lack a change that this one has made.
+    pub fn is_unconfirmed(&self) -> bool {
+        self.state().is_unconfirmed
+    }
+
+    fn await_all(&self) -> Result<Arc<Board>> {
         let epoch = self
             .store
             .read_board()
@@ -114,12 +133,12 @@ impl Gateway {
             .map
             .epoch;
         let is_settled =
-            |it: &State| it.board.map.epoch >= epoch && it.board.straggler(epoch).is_none();
+            |it: &State| it.board.map.epoch >= epoch && it.board.unconfirmed_by(epoch).is_none();
         let state = self.wait(TIMEOUT + self.lease_time, is_settled);
         if !is_settled(&state) {
             let who = state
                 .board
-                .straggler(epoch)
+                .unconfirmed_by(epoch)
                 .map_or("Ceph".to_owned(), |it| format!("gateway {it}"));
             bail!(Error::unfinished(format!(
                 "{who} has not confirmed it. See `farblockd status`, and repeat the command"
@@ -134,12 +153,21 @@ impl Gateway {
         self.ask_all(|change| change.closed = images.iter().copied().collect()).map(drop)
     }
 
-    /// A host that is connected to an image at any gateway, and whether the image is reserved.
-    pub fn usage(&self, image: Uuid) -> Result<(Option<String>, bool)> {
+    /// A host that is connected to an image at any gateway.
+    pub fn user(&self, image: Uuid) -> Result<Option<String>> {
         let board = self.ask_all(|change| change.asked = [image].into())?;
-        let mut beats = board.map.seats().filter_map(|(seat, _)| board.beat(seat.slot));
-        let is_reserved = beats.clone().any(|it| it.reserved.contains(&image));
-        Ok((beats.find_map(|it| it.users.get(&image).cloned()), is_reserved))
+        Ok(board
+            .map
+            .incarnations()
+            .find_map(|(incarnation, _)| board.beat(incarnation.slot)?.users.get(&image).cloned()))
+    }
+
+    /// Ends a host's controllers at every gateway, in one subsystem or with `None` in all.
+    pub fn disconnect(&self, host: &Nqn, only: Option<&Nqn>) -> Result<()> {
+        self.ask_all(|change| {
+            change.disconnected = Some((host.to_string(), only.map(Nqn::to_string)))
+        })
+        .map(drop)
     }
 
     /// Nothing has changed if this fails.

@@ -19,7 +19,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 impl State {
     /// The groups that this gateway serves, or is about to.
     fn own_groups(&self) -> Vec<GroupId> {
-        let (map, slot) = (&self.board.map, self.membership.as_ref().map(|it| it.seat.slot));
+        let (map, slot) = (&self.board.map, self.membership.as_ref().map(|it| it.incarnation.slot));
         let own = map
             .groups
             .iter()
@@ -29,8 +29,10 @@ impl State {
 
     /// Whether the map says of this gateway what has been asked of it.
     fn has_asked(&self) -> bool {
-        let own =
-            self.membership.as_ref().and_then(|it| self.board.map.gateways.get(&it.seat.slot));
+        let own = self
+            .membership
+            .as_ref()
+            .and_then(|it| self.board.map.gateways.get(&it.incarnation.slot));
         own.is_none_or(|it| ![GatewayState::Serving, GatewayState::Starting].contains(&it.state))
     }
 }
@@ -39,11 +41,14 @@ impl Gateway {
     /// Returns once other gateways serve every group, and says how many have moved. This one gets
     /// none until it restarts or is undrained.
     pub fn drain(&self, Flags { force, dry_run, .. }: Flags) -> Result<usize> {
-        let (seat, pool) = (self.seat()?, &self.pool_name);
+        let (incarnation, pool) = (self.incarnation()?, &self.pool_name);
         let mut state = self.state();
         let moving = state.own_groups();
-        let has_other =
-            state.board.map.seats().any(|it| it.0 != seat && it.1.state == GatewayState::Serving);
+        let has_other = state
+            .board
+            .map
+            .incarnations()
+            .any(|it| it.0 != incarnation && it.1.state == GatewayState::Serving);
         ensure!(
             has_other || moving.is_empty(),
             "no other gateway of pool {pool} can take its groups"
@@ -103,25 +108,23 @@ impl Gateway {
         }) {
             return;
         }
-        let is_out_of_touch =
-            |it: &State| it.membership.as_ref().is_none_or(|it| !it.lease.lasts());
         let is_done =
             |it: &State| it.has_asked() && it.own_groups().is_empty() && it.groups.is_empty();
-        let mut state = self.wait(STOP_TIMEOUT, |it| is_done(it) || is_out_of_touch(it));
-        let membership = state.membership.clone().filter(|_| !is_out_of_touch(&state));
+        let mut state = self.wait(STOP_TIMEOUT, |it| is_done(it) || !it.has_lease());
+        let membership = state.membership.clone().filter(|_| state.has_lease());
         let has_listened = state.report.state != GatewayState::Starting;
         state.is_stopped = true;
         state.membership.iter().for_each(|it| _ = it.lease.set_end(Timestamp::default()));
         drop(state);
         self.changed.notify_all();
 
-        let Some(seat) = membership.map(|it| it.seat) else { return };
+        let Some(incarnation) = membership.map(|it| it.incarnation) else { return };
         let left = self.store.update(|map, _| {
-            let is_new =
-                !has_listened && map.groups.values().all(|it| !it.paths.contains(&seat.slot));
-            let is_forgotten = (for_good || is_new) && map.is_up(seat);
-            map.expel(seat);
-            map.gateways.retain(|&slot, _| !(is_forgotten && slot == seat.slot));
+            let is_new = !has_listened
+                && map.groups.values().all(|it| !it.paths.contains(&incarnation.slot));
+            let is_forgotten = (for_good || is_new) && map.is_up(incarnation);
+            map.expel(incarnation);
+            map.gateways.retain(|&slot, _| !(is_forgotten && slot == incarnation.slot));
             Ok(Omap::new())
         });
         left.map(drop)
@@ -131,7 +134,7 @@ impl Gateway {
     /// Takes a gateway that is down out of the map, and gives its name.
     pub fn forget(&self, slot: Slot, dry_run: bool) -> Result<String> {
         let (pool, mut name) = (&self.pool_name, String::new());
-        self.seat()?;
+        self.incarnation()?;
         self.store.update(|map, _| {
             let missing = || {
                 ErrorCode::NotFound

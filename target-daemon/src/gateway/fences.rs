@@ -75,8 +75,11 @@ pub fn to_pass_on(asked: &[FenceRequest], board: &Board) -> Vec<FenceRequest> {
 
 /// Carries out the commands that other gateways have passed on to the one in `slot`.
 pub fn carry_out(board: &Board, slot: Slot, target: &Target) -> Vec<(FenceRequest, Fenced)> {
-    let all =
-        board.map.seats().filter_map(|(seat, _)| board.beat(seat.slot)).flat_map(|it| &it.fences);
+    let all = board
+        .map
+        .incarnations()
+        .filter_map(|(incarnation, _)| board.beat(incarnation.slot))
+        .flat_map(|it| &it.fences);
     let own = all.filter(|it| slot_of(it.controller_id) == slot);
     own.map(|request| (request.clone(), target.fence(request))).collect()
 }

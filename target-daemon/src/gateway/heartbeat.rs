@@ -1,12 +1,13 @@
 //! The thread that keeps a gateway in its pool's map. It waits for nothing but Ceph.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use farblock_backend::rbd::Omap;
 use farblock_fabric::Timestamp;
-use farblock_target_core::cluster::{self, Beat, Board, Map, Member, Proposal, Round, Verdict};
+use farblock_target_core::cluster::{self, Beat, Board, Decision, Map, Member, Proposal, Round};
 use tracing::{info, warn};
 use uuid::Uuid;
 
@@ -49,18 +50,15 @@ pub(super) fn run(gateway: &Gateway) {
 
         let fault = heartbeat.round().err().map(|error| format!("{error:#}"));
         let mut state = gateway.state();
-        match &fault {
-            Some(reason) if state.fault != fault => {
-                warn!(reason, "pool {}: {reason}", gateway.pool_name)
-            }
-            None if state.fault.is_some() => {
-                info!("pool {}: Ceph answers again", gateway.pool_name)
-            }
-            _ => {}
-        }
         let is_busy = Instant::now() < heartbeat.busy_until || state.fences.is_waiting();
         period = if is_busy && fault.is_none() { BUSY_PERIOD } else { BEAT_PERIOD };
-        state.fault = fault;
+        let before = mem::replace(&mut state.fault, fault.clone());
+        drop(state);
+        match &fault {
+            _ if fault == before => {}
+            Some(reason) => warn!(reason, "pool {}: {reason}", gateway.pool_name),
+            None => info!("pool {}: Ceph answers again", gateway.pool_name),
+        }
     }
 }
 
@@ -89,9 +87,9 @@ impl Heartbeat<'_> {
             "the object {OBJECT} has been removed or replaced. Restore it, and restart every gateway"
         );
         let round = Round { start, end: Timestamp::now(), has_beaten };
-        let mut verdict = self.member.observe(board, round, self.own_entry());
+        let mut decision = self.member.observe(board, round, self.own_entry());
         let needs_announcement =
-            self.publish(board, &verdict) || has_new_paths(&before.map, &board.map);
+            self.publish(board, &decision) || has_new_paths(&before.map, &board.map);
         gateway.state().fences.settle(&asked, board);
         if let Some(target) = gateway.target().filter(|_| needs_announcement) {
             target.announce();
@@ -100,12 +98,12 @@ impl Heartbeat<'_> {
             self.busy_until = Instant::now() + BUSY_TIME;
         }
 
-        let is_own = |it: &cluster::Change| Some(it.seat) == self.member.seat();
+        let is_own = |it: &cluster::Change| Some(it.incarnation) == self.member.incarnation();
         if board.map.change.as_ref().is_some_and(is_own) && !gateway.state().is_changing {
             let unchanged = || Proposal { map: board.map.clone(), silent: Vec::new() };
-            verdict.proposal.get_or_insert_with(unchanged).map.change = None;
+            decision.proposal.get_or_insert_with(unchanged).map.change = None;
         }
-        let Some(Proposal { map, silent }) = verdict.proposal else { return Ok(()) };
+        let Some(Proposal { map, silent }) = decision.proposal else { return Ok(()) };
         // A gateway that has left must not join again.
         if !gateway.state().is_stopped && gateway.store.swap(&read, map, &silent, Omap::new())? {
             for (slot, it) in board.map.gateways.iter().filter(|(_, it)| silent.contains(&it.id)) {
@@ -121,25 +119,32 @@ impl Heartbeat<'_> {
 
     /// `None` unless this gateway is in the map.
     fn next_beat(&self, board: &Board, now: Timestamp) -> Option<Beat> {
-        let seat = self.member.seat()?;
-        let fenced =
-            self.gateway.target().map(|target| super::fences::carry_out(board, seat.slot, &target));
+        let incarnation = self.member.incarnation()?;
+        let fenced = self
+            .gateway
+            .target()
+            .map(|target| super::fences::carry_out(board, incarnation.slot, &target));
         let state = self.gateway.state();
-        let cue = state
-            .cue
+        let assignment = state
+            .assignment
             .as_ref()
-            .filter(|it| it.membership.as_ref().is_some_and(|it| it.seat == seat));
-        let followed = cue.map_or(0, |it| it.board.map.epoch);
-        let Report { connections, users, reserved, .. } = state.report.clone();
+            .filter(|it| it.membership.as_ref().is_some_and(|it| it.incarnation == incarnation));
+        let followed = assignment.map_or(0, |it| it.applied);
+        let Report { connections, users, .. } = state.report.clone();
         let groups = state.groups.iter();
         Some(Beat {
-            instance: seat.instance,
+            instance: incarnation.instance,
             count: self.beat.count,
             applied: groups.clone().filter_map(|(_, it)| it.applied).fold(followed, u64::min),
             is_steady: self.member.is_steady(now),
             connections,
             users,
-            reserved,
+            refused: state
+                .refusals
+                .iter()
+                .filter(|it| Instant::now() < *it.1)
+                .map(|it| *it.0)
+                .collect(),
             image_faults: groups
                 .clone()
                 .flat_map(|(_, it)| it.image_faults.clone())
@@ -165,26 +170,31 @@ impl Heartbeat<'_> {
     }
 
     /// Gives the other threads the board. True if a lease that had lapsed now lasts again.
-    fn publish(&mut self, board: &Board, verdict: &Verdict) -> bool {
-        let (mut state, pool) = (self.gateway.state(), &self.gateway.pool_name);
-        if verdict.is_expelled {
-            if !state.is_stopped {
-                warn!(
-                    "pool {pool}: this gateway was silent for longer than its lease, and has been expelled"
-                );
-            }
+    fn publish(&mut self, board: &Board, decision: &Decision) -> bool {
+        let (gateway, board) = (self.gateway, Arc::new(board.clone()));
+        let joined = self.member.incarnation().filter(|_| gateway.state().membership.is_none());
+        if decision.is_expelled && !gateway.has_left() {
+            warn!(
+                "pool {}: this gateway was silent for too long, and has been expelled",
+                gateway.pool_name
+            );
+        } else if let Some(incarnation) = joined {
+            info!("pool {}: joined as gateway {}", gateway.pool_name, incarnation.slot);
+        }
+
+        let mut state = gateway.state();
+        if decision.is_expelled {
             state.membership.take().inspect(|it| _ = it.lease.set_end(Timestamp::default()));
             (state.expulsions, state.is_nudged) = (state.expulsions + 1, true);
             self.member.rejoin(Uuid::new_v4());
-        } else if let Some(seat) = self.member.seat().filter(|_| state.membership.is_none()) {
-            info!("pool {pool}: joined as gateway {}", seat.slot);
+        } else if let Some(incarnation) = joined {
             (state.membership, state.is_nudged) =
-                (Some(Membership { seat, lease: Arc::default() }), true);
+                (Some(Membership { incarnation, lease: Arc::default() }), true);
         }
-        state.board = Arc::new(board.clone());
+        state.board = board;
         self.gateway.changed.notify_all();
         let renewal =
-            state.membership.as_ref().zip(verdict.lease_end).filter(|_| !state.is_stopped);
+            state.membership.as_ref().zip(decision.lease_end).filter(|_| !state.is_stopped);
         renewal.is_some_and(|(it, end)| it.lease.set_end(end))
     }
 }

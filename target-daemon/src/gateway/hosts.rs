@@ -26,6 +26,8 @@ impl Field {
     pub const ALL: [Self; 5] =
         [Self::Name, Self::Groups, Self::Dhchap, Self::Controller, Self::Tls];
 
+    const KEYS: [Self; 3] = [Self::Dhchap, Self::Controller, Self::Tls];
+
     /// The key of a `[[host]]` table that gives it.
     pub fn setting(self) -> &'static str {
         match self {
@@ -43,13 +45,28 @@ impl Field {
 #[debug("{:?}", _0.keys())]
 pub struct Definition(BTreeMap<Field, String>);
 
+/// What one gateway's file says of a host.
+#[derive(Clone, Default, PartialEq)]
+pub struct Table {
+    pub own: Definition,
+    /// The keys that the host has only in subsystems there. They protect a host that has no others.
+    pub inherited: Definition,
+}
+
+/// A digest of each field of a [`Table`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Digests {
+    own: BTreeMap<Field, u64>,
+    inherited: BTreeMap<Field, u64>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SharedHost {
     /// `None` once the host has been deleted. The entry stays, so that a table that some gateway
     /// still has does not pass for a new one.
     pub definition: Option<Definition>,
-    /// For each gateway that has a table, a digest of each field that it has.
-    seen: BTreeMap<Uuid, BTreeMap<Field, u64>>,
+    /// For each gateway that has a table, what that last said.
+    seen: BTreeMap<Uuid, Digests>,
 }
 
 impl Definition {
@@ -117,33 +134,56 @@ impl SharedHost {
     }
 
     /// A host that the pool has never known.
-    pub fn new(gateway: Uuid, table: &Definition) -> Self {
-        Self { definition: Some(table.clone()), seen: [(gateway, table.digests())].into() }
+    pub fn new(gateway: Uuid, table: &Table) -> Self {
+        let mut host = Self::default();
+        host.merge(gateway, table, &Field::ALL);
+        host
     }
 
     pub fn has_table_at(&self, gateway: Uuid) -> bool {
         self.seen.contains_key(&gateway)
     }
 
-    /// Takes in a gateway's table. The `given` fields count even if they have not changed.
-    pub fn merge(&mut self, gateway: Uuid, table: &Definition, given: &[Field]) {
-        let digests = table.digests();
-        let before = self.seen.insert(gateway, digests.clone());
-        let has_changed =
-            |field| before.as_ref().is_some_and(|it| it.get(field) != digests.get(field));
-        let fields =
-            Vec::from_iter(Field::ALL.iter().filter(|it| given.contains(it) || has_changed(it)));
-        match &mut self.definition {
-            Some(shared) => fields.into_iter().for_each(|it| shared.set(*it, table.0.get(it))),
-            None if !fields.is_empty() => self.definition = Some(table.clone()),
-            None => {}
+    /// Takes in a gateway's table. The fields that a call has `given` count even if they have not
+    /// changed, and only a call brings a deleted host back.
+    pub fn merge(&mut self, gateway: Uuid, table: &Table, given: &[Field]) {
+        let now = Digests { own: table.own.digests(), inherited: table.inherited.digests() };
+        let before = self.seen.insert(gateway, now.clone());
+        if self.definition.is_none() && !given.is_empty() {
+            let mut revived = table.own.clone();
+            revived.set(Field::Groups, None);
+            self.definition = Some(revived);
+        }
+        let Some(shared) = &mut self.definition else { return };
+        for field in Field::ALL {
+            let has_changed =
+                before.as_ref().is_some_and(|it| it.own.get(&field) != now.own.get(&field));
+            if has_changed || given.contains(&field) {
+                shared.set(field, table.own.0.get(&field));
+            }
+        }
+
+        // A key from here never leaves the host without one, and replaces only its own forerunner.
+        let (held, first) = (shared.digests(), Some(&table.own).filter(|_| before.is_none()));
+        for field in Field::KEYS {
+            let kind = if field == Field::Controller { Field::Dhchap } else { field };
+            let is_free = |it: &u64| {
+                before.as_ref().is_some_and(|before| before.inherited.get(&kind) == Some(it))
+            };
+            let mut sources = first.into_iter().chain([&table.inherited]);
+            if let Some(source) = sources
+                .find(|it| it.0.contains_key(&kind))
+                .filter(|_| held.get(&kind).is_none_or(is_free))
+            {
+                shared.set(field, source.0.get(&field));
+            }
         }
     }
 
     /// A table that is taken out of a gateway's file takes its groups with it, but never a key.
     pub fn lose_table(&mut self, gateway: Uuid) {
         let had_groups =
-            self.seen.remove(&gateway).is_some_and(|it| it.contains_key(&Field::Groups));
+            self.seen.remove(&gateway).is_some_and(|it| it.own.contains_key(&Field::Groups));
         if let Some(shared) = self.definition.as_mut().filter(|_| had_groups) {
             shared.set(Field::Groups, None);
         }

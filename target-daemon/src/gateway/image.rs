@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use farblock_backend::OnDemandStore;
-use farblock_backend::rbd::{Client, Image, Locker, REQUIRED_SETTINGS, Transaction};
+use farblock_backend::rbd::{Client, Image, Locker, REQUIRED_SETTINGS, RbdBackend, Transaction};
+use farblock_backend::{LEASE_LOST, OnDemandStore};
 use farblock_fabric::Size;
 use farblock_target_core::export::ReservationStore;
 
@@ -64,9 +64,7 @@ pub(super) fn lock(
         if is_managed && former_clients.contains(&address) {
             client.blocklist(&address)?;
         } else if !is_managed || !client.is_blocklisted(&address)? {
-            bail!(
-                "the image {name} is locked by the client {address}. Stop that, or if it is dead, use `rbd lock rm`"
-            );
+            bail!(locked_by(name, &address));
         }
         client.catch_up()?;
         image.break_lock(&address).with_context(|| format!("cannot break the lock on {name}"))?;
@@ -75,12 +73,12 @@ pub(super) fn lock(
     Ok(image)
 }
 
-/// The store is an object with a key for each slot. It is written by the image's own client, so
-/// the same blocklisting fences it, and it keeps `image` open while a write runs.
-pub(super) fn reservations(
+/// The store is an object with a key for each slot. It is written by the client of the image's
+/// `backend`, so the same blocklisting fences it, and the image stays open while a write runs.
+pub fn reservations(
     client: &Arc<Client>,
     entry: &Entry,
-    image: &Arc<Image>,
+    backend: Option<RbdBackend>,
 ) -> Result<ReservationStore> {
     let (object, uuid) = (entry.reservations_object(), entry.record.uuid);
     let slots = client.read_prefix(&object, "")?;
@@ -98,10 +96,23 @@ pub(super) fn reservations(
         "cannot use its reservations in the object {object}. To start with none, stop every host \
          that they keep out, and remove that with `rados rm`"
     );
-    let (client, image) = (client.clone(), image.clone());
-    let backend = OnDemandStore::new(ReservationStore::BYTES as u64, move |bytes, offset| {
-        let (new, _open) = ([(offset.to_string(), bytes.to_vec())].into(), &image);
-        client.commit(&object, &Transaction { new, ..Transaction::default() }).map(drop)
-    });
-    ReservationStore::open(Arc::new(backend), &contents, uuid).context(advice)
+    let client = client.clone();
+    let write = move |bytes: &[u8], offset: u64| {
+        let new = [(offset.to_string(), bytes.to_vec())].into();
+        match client.commit(&object, &Transaction { new, ..Transaction::default() }) {
+            Err(error) if Client::is_fenced_by(&error) => {
+                backend.iter().for_each(RbdBackend::give_up);
+                Err(LEASE_LOST.into())
+            }
+            written => written.map(drop),
+        }
+    };
+    let store = Arc::new(OnDemandStore::new(ReservationStore::BYTES as u64, write));
+    ReservationStore::open(store, &contents, uuid).context(advice)
+}
+
+pub fn locked_by(name: &str, address: &str) -> String {
+    format!(
+        "the image {name} is locked by the client {address}. Stop that, or if it is dead, use `rbd lock rm`"
+    )
 }

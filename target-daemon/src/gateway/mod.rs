@@ -8,8 +8,8 @@
 //! | `store`, `catalog`, `hosts`, `versioned` | Any | What is kept in RADOS |
 //! | `heartbeat` | One | Beats, reads the board, renews the lease, and proposes maps |
 //! | `fences` | The same | Passes Fence commands among gateways |
-//! | `volumes::follow` | One | Gives the target the catalog's subsystems, and then cues the groups |
-//! | `group`, `image` | One for each group | Claims the group, locks its images, and releases it |
+//! | `volumes::follow` | One | Gives the target the catalog's subsystems, and then assigns the groups their duties |
+//! | `group`, `holding`, `image` | One for each group | Claims the group, locks its images, and releases it |
 //! | `change` | The caller's | The lock on the catalog, and waiting for all gateways |
 //! | `paths`, `drain`, `status` | The caller's | What hosts and the operator ask for |
 //!
@@ -21,6 +21,7 @@ mod drain;
 mod fences;
 mod group;
 mod heartbeat;
+mod holding;
 pub mod hosts;
 pub mod image;
 mod paths;
@@ -30,15 +31,17 @@ pub mod store;
 mod tests;
 mod versioned;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use farblock_backend::rbd::Lease;
 use farblock_target_core::Target;
-use farblock_target_core::cluster::{Board, GatewayState, GroupId, Listener, MAX_GATEWAYS, Seat};
+use farblock_target_core::cluster::{
+    Board, GatewayState, GroupId, Incarnation, Listener, MAX_GATEWAYS,
+};
 use uuid::Uuid;
 
 use self::catalog::Entry;
@@ -76,9 +79,13 @@ struct State {
     fences: Fences,
     /// What the follower has last found, and last done.
     report: Report,
-    cue: Option<Arc<Cue>>,
+    assignment: Option<Arc<Assignment>>,
     /// The groups that have a thread.
     groups: BTreeMap<GroupId, GroupReport>,
+    /// Until when it leaves some groups to other gateways.
+    refusals: BTreeMap<GroupId, Instant>,
+    /// The last wait for the other gateways failed.
+    is_unconfirmed: bool,
     /// A thread has the lock on the catalog, or is taking it.
     is_changing: bool,
     /// The state that a drain or a stop asks for.
@@ -90,7 +97,7 @@ struct State {
 
 #[derive(Clone)]
 pub struct Membership {
-    pub seat: Seat,
+    pub incarnation: Incarnation,
     lease: Arc<Lease>,
 }
 
@@ -101,19 +108,26 @@ pub struct Report {
     pub state: GatewayState,
     pub connections: BTreeMap<GroupId, usize>,
     pub users: BTreeMap<Uuid, String>,
-    pub reserved: BTreeSet<Uuid>,
 }
 
 /// A board whose subsystems the target has, and the images that should be open under it.
-pub struct Cue {
+pub struct Assignment {
     pub board: Arc<Board>,
     pub membership: Option<Membership>,
     pub images: Arc<BTreeMap<GroupId, Vec<Arc<Entry>>>>,
     pub offline_timeout: Duration,
+    /// The last epoch for which no write that it forbids is still running.
+    pub applied: u64,
+}
+
+impl State {
+    fn has_lease(&self) -> bool {
+        self.membership.as_ref().is_some_and(|it| it.lease.lasts())
+    }
 }
 
 impl Gateway {
-    /// Returns once the pool's map has this gateway. It takes no group before it is cued.
+    /// Returns once the pool's map has this gateway. It takes no group before its first assignment.
     pub fn join(
         store: Store,
         (id, pool_name): (Uuid, &str),
@@ -173,8 +187,8 @@ impl Gateway {
     }
 
     /// Waits until the target has the pool's subsystems, and says whether it has.
-    pub fn await_cue(&self) -> bool {
-        self.wait(JOIN_TIMEOUT, |it| it.cue.is_some()).cue.is_some()
+    pub fn await_assignment(&self) -> bool {
+        self.wait(JOIN_TIMEOUT, |it| it.assignment.is_some()).assignment.is_some()
     }
 
     /// The board as the heartbeat last read it.
@@ -195,30 +209,30 @@ impl Gateway {
         change(&mut state)
     }
 
-    /// The board and the membership, as soon as either differs from the last cue's, or else after
+    /// The board and the membership, as soon as either differs from the last assignment's, or else after
     /// `timeout`. `None` once the gateway has stopped.
     pub fn next_board(&self, timeout: Duration) -> Option<(Arc<Board>, Option<Membership>)> {
-        let seat = |it: &Option<Membership>| it.as_ref().map(|it| it.seat);
+        let incarnation = |it: &Option<Membership>| it.as_ref().map(|it| it.incarnation);
         let state = self.wait(timeout, |state| {
-            let is_current = |cue: &Arc<Cue>| {
-                cue.board.map.epoch >= state.board.map.epoch
-                    && seat(&cue.membership) == seat(&state.membership)
+            let is_current = |assignment: &Arc<Assignment>| {
+                assignment.board.map.epoch >= state.board.map.epoch
+                    && incarnation(&assignment.membership) == incarnation(&state.membership)
             };
-            state.is_stopped || !state.cue.as_ref().is_some_and(is_current)
+            state.is_stopped || !state.assignment.as_ref().is_some_and(is_current)
         });
         (!state.is_stopped).then(|| (state.board.clone(), state.membership.clone()))
     }
 
     /// Records what the follower has done, and has each group's thread do its part.
-    pub fn cue(self: &Arc<Self>, cue: Cue, report: Report) -> Result<()> {
+    pub fn assign(self: &Arc<Self>, assignment: Assignment, report: Report) -> Result<()> {
         let mut state = self.state();
         let is_news = state.report != report
-            || state.cue.as_ref().is_none_or(|it| it.board.map.epoch != cue.board.map.epoch);
-        let (cue, known) = (Arc::new(cue), state.cue.take());
-        (state.report, state.cue) = (report, Some(cue.clone()));
+            || state.assignment.as_ref().is_none_or(|it| it.applied != assignment.applied);
+        let (assignment, known) = (Arc::new(assignment), state.assignment.take());
+        (state.report, state.assignment) = (report, Some(assignment.clone()));
         state.is_nudged |= is_news;
         self.changed.notify_all();
-        let started = group::start_missing(self, &mut state, &cue);
+        let started = group::start_missing(self, &mut state, &assignment);
         drop((state, known));
         started
     }

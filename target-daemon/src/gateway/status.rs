@@ -25,7 +25,7 @@ impl Gateway {
         let (state, catalog, mut volumes) = (self.state(), self.store.catalog(), BTreeMap::new());
         let (board, own) = (state.board.clone(), state.membership.clone());
         let (takeovers, expulsions) = (state.takeovers, state.expulsions);
-        let has_lease = own.as_ref().is_some_and(|it| it.lease.lasts());
+        let has_lease = state.has_lease();
         let mut warnings = Vec::from_iter((!has_lease).then(|| {
             let silent = || state.fault.clone().unwrap_or("Ceph does not answer".to_owned());
             let reason = if own.is_some() { silent() } else { self.why_outside(&state) };

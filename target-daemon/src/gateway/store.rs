@@ -72,17 +72,25 @@ impl Store {
 
     pub fn read_board(&self) -> Result<StoredBoard> {
         let stored = self.call(|client| client.read_prefix(OBJECT, BOARD))?;
-        let mut board = Board::default();
-        for (key, value) in &stored {
-            let failed = || format!("cannot read {key} of the object {OBJECT}");
-            if key == MAP {
-                board.map = decode_map(value).with_context(failed)?;
-            } else if let Some(id) = key.strip_prefix(BEAT) {
-                board
-                    .beats
-                    .insert(id.parse().with_context(failed)?, decode(value).with_context(failed)?);
-            }
-        }
+        let map = stored.get(MAP).map(|it| decode_map(it)).transpose();
+        let map = map
+            .with_context(|| format!("cannot read {MAP} of the object {OBJECT}"))?
+            .unwrap_or_default();
+        let beats = stored.iter().filter_map(|(key, value)| {
+            let id = key.strip_prefix(BEAT)?.parse().ok()?;
+            // A beat that cannot be read confirms nothing, but its changes are still signs of life.
+            let instance = map.gateways.values().find(|it| it.id == id).and_then(|it| it.instance);
+            let (instance, count) = (instance.unwrap_or_default(), || crc32c::crc32c(value).into());
+            Some((
+                id,
+                decode(value).unwrap_or_else(|_| Beat {
+                    instance,
+                    count: count(),
+                    ..Beat::default()
+                }),
+            ))
+        });
+        let board = Board { beats: beats.collect(), map };
         Ok(StoredBoard { board, stored })
     }
 

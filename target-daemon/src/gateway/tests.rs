@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::catalog::Catalog;
 use super::fences::Fences;
-use super::hosts::{Definition, Field, SharedHost};
+use super::hosts::{Definition, Field, SharedHost, Table};
 use super::versioned::{decode, encode};
 
 const IMAGE_KEY: &str = "catalog.image.00000000-0000-0000-0000-000000000002";
@@ -19,11 +19,11 @@ const IMAGE: &str = r#"{"version":1,"value":{"record":{"version":1,"name":"db@a"
     "max_iops":null,"max_bandwidth":null,"labels":{}},"stage":"live","image":"vm","snapshot":"a.2",
     "image_id":"10ab","depth":1,"group":32,"clearings":3}}"#;
 const HOST: &str = r#"{"version":1,"value":{"definition":{"name":"n","groups":"a\nb"},
-    "seen":{"00000000-0000-0000-0000-000000000001":{"name":7}}}}"#;
+    "seen":{"00000000-0000-0000-0000-000000000001":{"own":{"name":7},"inherited":{}}}}}"#;
 const MAP: &str = r#"{"version":1,"value":{"epoch":9,"gateways":{"2":{
     "id":"00000000-0000-0000-0000-000000000001","name":"b","instance":null,"client":"192.0.2.2:0/1",
     "lease_ms":2000,"listeners":[{"is_rdma":true,"socket":"192.0.2.2:4420","tls":false}],
-    "state":"no_listener"}},"groups":{"1":{"paths":[2],"owner":2,"holder":{"seat":{"slot":2,
+    "state":"no_listener"}},"groups":{"1":{"paths":[2],"owner":2,"holder":{"incarnation":{"slot":2,
     "instance":"00000000-0000-0000-0000-000000000003"},"client":"192.0.2.2:0/2","is_abandoned":false}}},
     "former_clients":[],"change":null,"revision":1,"recent_keys":["catalog.host.a"]}}"#;
 
@@ -57,6 +57,10 @@ fn table(groups: &[&str], key: Option<&Key>) -> Definition {
     )
 }
 
+fn own(definition: Definition) -> Table {
+    Table { own: definition, ..Table::default() }
+}
+
 proptest! {
     #[test]
     fn a_damaged_entry_is_reported_or_can_still_be_served(at in 0..IMAGE.len(), damage in "[0-9@\"}]{0,12}") {
@@ -73,14 +77,14 @@ proptest! {
         let (groups, keys) = ([&[][..], &["a"], &["b", "a"]], [None, Some(Key::generate(None)), Some(Key::generate(None))]);
         let (mut tables, mut last) = (BTreeMap::from([(0, (1, 1))]), (1, 1));
         let definition = |(group, key): (usize, usize)| table(groups[group], keys[key].as_ref());
-        let mut host = SharedHost::new(Uuid::nil(), &definition(last));
+        let mut host = SharedHost::new(Uuid::nil(), &own(definition(last)));
         for (gateway, is_key, value) in steps {
             for fields in [tables.entry(gateway).or_default(), &mut last] {
                 *if is_key { &mut fields.1 } else { &mut fields.0 } = value;
             }
             let given = [if is_key { Field::Dhchap } else { Field::Groups }];
-            host.merge(Uuid::from_u128(gateway as u128), &definition(tables[&gateway]), &given);
-            tables.iter().for_each(|(&id, &it)| host.merge(Uuid::from_u128(id as u128), &definition(it), &[]));
+            host.merge(Uuid::from_u128(gateway as u128), &own(definition(tables[&gateway])), &given);
+            tables.iter().for_each(|(&id, &it)| host.merge(Uuid::from_u128(id as u128), &own(definition(it)), &[]));
             prop_assert_eq!(&host.definition, &Some(definition(last)));
         }
     }
@@ -89,8 +93,40 @@ proptest! {
 #[test]
 fn a_table_that_leaves_a_file_takes_its_groups_and_leaves_its_key() {
     let key = Key::generate(None);
-    let mut host = SharedHost::new(Uuid::nil(), &table(&["a"], Some(&key)));
+    let mut host = SharedHost::new(Uuid::nil(), &own(table(&["a"], Some(&key))));
     host.lose_table(Uuid::nil());
+    assert_eq!(host.definition, Some(table(&[], Some(&key))));
+}
+
+#[test]
+fn a_key_that_no_call_gave_fills_a_gap_and_never_replaces_or_clears_another() {
+    let ([first, second], [a, b]) =
+        ([(); 2].map(|()| Key::generate(None)), [1, 2].map(Uuid::from_u128));
+    let inherited = |key| Table { inherited: table(&[], key), ..Table::default() };
+    let has = |host: &SharedHost, key| assert_eq!(host.definition, Some(table(&[], Some(key))));
+
+    let mut host = SharedHost::new(a, &Table::default());
+    host.merge(b, &own(table(&["old"], Some(&first))), &[]);
+    for key in [Some(&second), None] {
+        host.merge(a, &inherited(key), &[]);
+        has(&host, &first);
+    }
+
+    let mut host = SharedHost::new(a, &inherited(Some(&first)));
+    for key in [Some(&second), None] {
+        host.merge(a, &inherited(key), &[]);
+        has(&host, &second);
+    }
+}
+
+#[test]
+fn only_a_call_brings_a_deleted_host_back_and_not_into_its_old_groups() {
+    let (key, gateway) = (Key::generate(None), Uuid::nil());
+    let mut host = SharedHost::new(gateway, &own(table(&["a"], None)));
+    host.definition = None;
+    host.merge(gateway, &own(table(&["a"], Some(&key))), &[]);
+    assert_eq!(host.definition, None);
+    host.merge(gateway, &own(table(&["a"], Some(&key))), &[Field::Name]);
     assert_eq!(host.definition, Some(table(&[], Some(&key))));
 }
 

@@ -230,7 +230,8 @@ impl Reconciler {
     fn disconnect(&self, only: Option<&Nqn>, host: &Nqn, dry_run: bool) -> Result<Outcome> {
         let served = self.served();
         let (defined, volumes) = (&served.config.hosts, self.volumes.served());
-        let host = defined.resolve(host);
+        let shared = self.volumes.shared_host(host);
+        let host = shared.as_ref().unwrap_or_else(|| defined.resolve(host));
         let name = defined.name_of(host);
         let mut exports = served.exports.iter().chain(volumes.iter().map(|it| &it.export));
         let allowing = exports.clone().filter(|it| it.access.allows(host)).map(|it| &it.nqn);
@@ -260,6 +261,12 @@ impl Reconciler {
                 Ok(0) => {}
                 Ok(_) => changes.push(format!("disconnect host {name} from {nqn}")),
                 Err(error) => fault = Some(Error::unfinished(error)),
+            }
+        }
+        match self.volumes.disconnect_shared(host, only, dry_run) {
+            Ok(lines) => changes.extend(lines),
+            Err(error) => {
+                fault = Some(Error::unfinished(format!("only at this gateway: {error:#}")))
             }
         }
         changes.iter().filter(|_| !dry_run).for_each(|change| info!("changed: {change}"));

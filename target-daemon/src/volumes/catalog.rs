@@ -114,7 +114,12 @@ impl Catalog {
 
     /// Whether every image of every pool is known.
     pub fn is_whole(&self) -> bool {
-        self.pools.values().all(|it| it.state.as_ref().is_ok_and(|pool| pool.damage.is_empty()))
+        let is_damaged = |pool: &OpenPool| {
+            pool.shared().is_some_and(|it| it.gateway.store.catalog().has_damaged_image())
+        };
+        self.pools.values().all(|it| {
+            it.state.as_ref().is_ok_and(|pool| pool.damage.is_empty() && !is_damaged(pool))
+        })
     }
 
     pub fn open_images(&self) -> usize {
@@ -191,7 +196,7 @@ impl Volumes {
     /// Refuses to take an image away from hosts, unless `force` is set. That gives a warning.
     pub(super) fn check_unused(&self, image: &Image, flags: Flags) -> Result<Option<String>> {
         let usage = match (&image.state, image.pool.shared()) {
-            (State::Shared(_), Some(pool)) => pool.gateway.usage(image.record.uuid)?,
+            (State::Shared(_), Some(pool)) => pool.usage(&image.record)?,
             _ => self.usage_here(&image.record),
         };
         self.check_usage(image, usage, flags)

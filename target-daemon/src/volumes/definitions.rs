@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use farblock_nvme::Nqn;
 use farblock_target_api::volume::{Name, Permission};
 
-use super::catalog::Image;
+use super::catalog::{Image, OpenPool};
 use super::hosts::describe_removal;
 use super::{Settings, Volumes};
 use crate::config::{Config, GROUP_PREFIX, PoolSource};
@@ -76,30 +76,44 @@ impl Volumes {
     /// Takes a host's own grants out of every volume and snapshot, and adds a line to `changes` for
     /// each. After a failure it still does the others.
     pub fn revoke_all(&self, host: &Nqn, dry_run: bool, changes: &mut Vec<String>) -> Result<()> {
-        let pools = self.all_shared_pools()?;
-        let _guard = self.lock(pools.clone())?;
+        let guard = self.change_lock.lock();
         let (title, mut outcome) = (self.settings.load().title(host.as_str()), Ok(()));
-        let is_granting = |image: &&Image| image.record.hosts.contains_key(host.as_str());
-        let images = Vec::from_iter(self.catalog().images.values().filter(is_granting).cloned());
-        for pool in pools {
-            let title = self.settings_of(&pool).title(host.as_str());
-            let granting = images.iter().filter(|it| Arc::ptr_eq(&it.pool, &pool));
-            let mut lines =
-                Vec::from_iter(granting.map(|it| describe_removal(&it.record.name, &title)));
-            let is_defined = self.settings_of(&pool).hosts.get(host).is_some();
-            lines.extend(is_defined.then(|| format!("delete {title} from pool {}", pool.name)));
-            let deleted =
-                pool.shared().filter(|_| !dry_run).map_or(Ok(()), |it| it.delete_host(host));
-            outcome = outcome.and(deleted.map(|()| changes.extend(lines)));
-        }
-        for image in images.into_iter().filter(|it| it.pool.shared().is_none()) {
+        for image in self.granted_to(host).into_iter().filter(|it| it.pool.shared().is_none()) {
             let mut record = Record::clone(&image.record);
             record.hosts.remove(host.as_str());
             let change = describe_removal(&record.name, &title);
             let saved = if dry_run { Ok(()) } else { self.save(image, record) };
             outcome = outcome.and(saved.map(|()| changes.push(change)));
         }
-        outcome
+        drop(guard);
+        let advice = "it is not deleted from Ceph. Repeat the command";
+        for pool in self.shared_pools() {
+            let deleted = self.delete_shared_host(&pool, host, dry_run).context(advice);
+            outcome = outcome.and(deleted.map(|lines| changes.extend(lines)));
+        }
+        outcome.and(self.all_shared_pools().context(advice).map(drop))
+    }
+
+    fn granted_to(&self, host: &Nqn) -> Vec<Image> {
+        let is_granting = |image: &&Image| image.record.hosts.contains_key(host.as_str());
+        self.catalog().images.values().filter(is_granting).cloned().collect()
+    }
+
+    fn delete_shared_host(
+        &self,
+        pool: &Arc<OpenPool>,
+        host: &Nqn,
+        dry_run: bool,
+    ) -> Result<Vec<String>> {
+        let _guard = self.lock(vec![pool.clone()])?;
+        let settings = self.settings_of(pool);
+        let title = settings.title(host.as_str());
+        let own = self.granted_to(host).into_iter().filter(|it| Arc::ptr_eq(&it.pool, pool));
+        let mut lines = Vec::from_iter(own.map(|it| describe_removal(&it.record.name, &title)));
+        lines.extend(
+            settings.hosts.get(host).map(|_| format!("delete {title} from pool {}", pool.name)),
+        );
+        pool.shared().filter(|_| !dry_run).map_or(Ok(()), |it| it.delete_host(host)).map(|()| lines)
     }
 
     /// Refuses to let a volume's host in without the key that it has in a subsystem, unless
@@ -112,7 +126,9 @@ impl Volumes {
         let old = self.settings.load();
         let lost =
             Vec::from_iter(old.keys.keys().filter(|&it| !has_key(it) && !keyless.contains(it)));
-        for Image { record, .. } in self.catalog().images.values().filter(|_| !lost.is_empty()) {
+        // A pool in Ceph keeps the key.
+        let is_meant = |it: &&Image| !lost.is_empty() && it.pool.shared().is_none();
+        for Image { record, .. } in self.catalog().images.values().filter(is_meant) {
             let admitted = new.admitted(record);
             if let Some(host) = lost.iter().find(|it| admitted.contains_key(it)) {
                 let (name, host) = (&record.name, new.hosts.name_of(host));

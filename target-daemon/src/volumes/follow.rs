@@ -11,11 +11,12 @@ use std::{io, mem, thread};
 use anyhow::Result;
 use farblock_fabric::{Endpoint, Transport};
 use farblock_nvme::Nqn;
-use farblock_target_core::Target;
 use farblock_target_core::cluster::{
-    self, Board, GatewayState, GroupId, Listener, MAX_GROUPS, Seat,
+    self, Board, GatewayState, GroupId, Incarnation, Listener, MAX_GROUPS,
 };
 use farblock_target_core::export::NamespaceExport;
+use farblock_target_core::parts::Draining;
+use farblock_target_core::{ControllerInfo, Target};
 use tracing::warn;
 use uuid::Uuid;
 
@@ -25,7 +26,7 @@ use super::{Settings, Volumes};
 use crate::config::{Host, KeyFiles};
 use crate::gateway::catalog::{Catalog, Entry, Stage};
 use crate::gateway::hosts::Definition;
-use crate::gateway::{Cue, Gateway, GroupPaths, Report};
+use crate::gateway::{Assignment, Gateway, GroupPaths, Report};
 
 /// How often the listeners and the connections are looked at.
 const PERIOD: Duration = Duration::from_millis(500);
@@ -52,10 +53,14 @@ struct Follower {
     gateway: Arc<Gateway>,
     /// What the target has been given.
     catalog: Option<Arc<Catalog>>,
-    seat: Option<Seat>,
+    incarnation: Option<Incarnation>,
     served: HashMap<Nqn, Arc<Entry>>,
-    /// The subsystems that a change has reached, but whose running writes it could not wait out.
-    undrained: Vec<Nqn>,
+    /// Tells when the writes are over that changes have forbidden, but could not wait out.
+    undrained: Vec<Draining>,
+    /// The last epoch that it had followed when there were none.
+    applied: u64,
+    /// The last change for which it has disconnected a host.
+    disconnected: Option<Uuid>,
     /// The images that should be open, and the closed ones that were left out of those.
     wanted: Option<(Arc<BTreeMap<GroupId, Vec<Arc<Entry>>>>, BTreeSet<Uuid>)>,
     report: (Report, Option<Instant>),
@@ -71,9 +76,21 @@ impl Volumes {
         gateway.attach(&self.target);
         let (volumes, pool, gateway) =
             (Arc::downgrade(self), Arc::downgrade(pool), gateway.clone());
-        let (catalog, seat, served, undrained, wanted, report) = Default::default();
-        let follower =
-            Follower { volumes, pool, gateway, catalog, seat, served, undrained, wanted, report };
+        let (catalog, incarnation, served, undrained, applied, disconnected, wanted, report) =
+            Default::default();
+        let follower = Follower {
+            volumes,
+            pool,
+            gateway,
+            catalog,
+            incarnation,
+            served,
+            undrained,
+            applied,
+            disconnected,
+            wanted,
+            report,
+        };
         thread::Builder::new().name("follow-pool".into()).spawn(|| follower.run()).map(drop)
     }
 }
@@ -82,15 +99,29 @@ impl Follower {
     fn run(mut self) -> Option<()> {
         let mut fault = None;
         while let Some((board, membership)) = self.gateway.next_board(PERIOD) {
-            let seat = membership.as_ref().map(|it| it.seat);
+            let incarnation = membership.as_ref().map(|it| it.incarnation);
             let outcome = self.read(board).and_then(|(board, catalog)| {
                 let Some((volumes, pool)) = self.volumes.upgrade().zip(self.pool.upgrade()) else {
                     return Ok(());
                 };
-                self.apply(&volumes, &pool, catalog, seat)?;
+                self.apply(&volumes, &pool, catalog, incarnation)?;
+                self.disconnect(&volumes.target, &board)?;
+                self.undrained.retain(|it| !it.is_over());
+                if self.undrained.is_empty() {
+                    self.applied = board.map.epoch;
+                }
                 let (images, report) = (self.wanted_images(&board), self.look(&volumes, &board));
                 let offline_timeout = volumes.settings.load().offline_timeout;
-                self.gateway.cue(Cue { board, membership, images, offline_timeout }, report)
+                self.gateway.assign(
+                    Assignment {
+                        board,
+                        membership,
+                        images,
+                        offline_timeout,
+                        applied: self.applied,
+                    },
+                    report,
+                )
             });
             let reason = outcome.err().map(|error| format!("{error:#}"));
             if mem::replace(&mut fault, reason.clone()) != reason {
@@ -120,13 +151,14 @@ impl Follower {
         volumes: &Volumes,
         pool: &Arc<OpenPool>,
         new: Arc<Catalog>,
-        seat: Option<Seat>,
+        incarnation: Option<Incarnation>,
     ) -> Result<()> {
         // Another gateway may have told a host that these controllers can no longer write.
-        if seat.is_some() && mem::replace(&mut self.seat, seat) != seat {
+        if incarnation.is_some() && mem::replace(&mut self.incarnation, incarnation) != incarnation
+        {
             self.served.keys().for_each(|nqn| volumes.target.end_controllers(nqn));
         }
-        let Some(Seat { slot, .. }) = self.seat else { return Ok(()) };
+        let Some(Incarnation { slot, .. }) = self.incarnation else { return Ok(()) };
         if self.catalog.as_ref().is_none_or(|old| old.revision != new.revision) {
             let mut subsystems = pool.subsystems.lock().unwrap();
             if !self.gateway.has_left() {
@@ -134,15 +166,29 @@ impl Follower {
                 *subsystems = self.served.keys().cloned().collect();
             }
         }
-        let namespaces = self
-            .undrained
-            .iter()
-            .filter_map(|nqn| Some((nqn.clone(), self.served.get(nqn)?.record.nsid())));
-        let namespaces = Vec::from_iter(namespaces);
-        if !namespaces.is_empty() {
-            volumes.target.with_writes_paused(&namespaces, || ())?;
+        Ok(())
+    }
+
+    /// Ends the controllers of the host that a change names, once.
+    fn disconnect(&mut self, target: &Target, board: &Board) -> Result<()> {
+        let change = board.map.change.as_ref().filter(|it| self.disconnected != Some(it.id));
+        let Some((id, (host, only))) =
+            change.and_then(|it| Some((it.id, it.disconnected.as_ref()?)))
+        else {
+            return Ok(());
+        };
+        let is_meant = |it: &ControllerInfo| {
+            it.host.as_str() == host
+                && only.as_ref().is_none_or(|only| it.subsystem.as_str() == only)
+        };
+        for it in target
+            .controllers()
+            .into_iter()
+            .filter(|it| is_meant(it) && self.served.contains_key(&it.subsystem))
+        {
+            target.disconnect(&it.subsystem, &it.host)?;
         }
-        self.undrained.clear();
+        self.disconnected = Some(id);
         Ok(())
     }
 
@@ -190,7 +236,7 @@ impl Follower {
         );
         let nqns = Vec::from_iter(exports.iter().map(|it| it.nqn.clone()));
         if volumes.target.reconfigure(exports, |nqn| removed.contains(nqn)).is_err() {
-            self.undrained.extend(nqns);
+            self.undrained.push(volumes.target.watch_writes(&nqns));
         }
         let is_deleted =
             |it: &&&Arc<Entry>| changed.iter().all(|other| other.record.id != it.record.id);
@@ -219,6 +265,7 @@ impl Follower {
             }
         }
         drop(catalog);
+        volumes.update_awaited();
         (self.catalog, self.wanted) = (Some(new), None);
         Ok(())
     }
@@ -255,9 +302,7 @@ impl Follower {
         for Entry { record, .. } in
             asked.filter_map(|it| Some(&**self.catalog.as_ref()?.images.get(it)?))
         {
-            let (user, is_reserved) = volumes.usage_here(record);
-            report.users.extend(user.map(|it| (record.uuid, it)));
-            report.reserved.extend(is_reserved.then_some(record.uuid));
+            report.users.extend(volumes.usage_here(record).0.map(|it| (record.uuid, it)));
         }
         report
     }
@@ -305,5 +350,10 @@ fn settings(catalog: &Catalog) -> Settings {
         let controller = place(dhchap.is_some_and(|it| it.controller.is_some()));
         (nqn.clone(), (KeyFiles { dhchap: place(dhchap.is_some()), controller, tls }, grant))
     });
-    Settings { hosts: hosts.collect(), keys: keys.collect(), ..Settings::default() }
+    Settings {
+        hosts: hosts.collect(),
+        keys: keys.collect(),
+        is_shared: true,
+        ..Settings::default()
+    }
 }

@@ -137,8 +137,11 @@ impl Volumes {
         check_host(&host)?;
         if !host.starts_with(GROUP_PREFIX) {
             // The other gateways would let it in without the keys of this one's table.
-            let is_unshared =
-                |it: &Nqn| own.hosts.get(it).is_some() && settings.hosts.get(it).is_none();
+            let is_unshared = |it: &Nqn| {
+                (own.hosts.get(it).is_some() || own.keys.contains_key(it))
+                    && settings.hosts.get(it).is_none()
+                    && settings.is_shared
+            };
             ensure!(
                 !is_unshared(&own.resolve(&host).parse()?),
                 "host {name} was deleted at another gateway, or its keys cannot be read. Define it \

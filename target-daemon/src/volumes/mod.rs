@@ -77,6 +77,8 @@ pub struct Settings {
     pub definitions: Arc<target::Hosts>,
     /// The keys of each host that has some in a subsystem, and none in its definition.
     pub keys: BTreeMap<Nqn, (KeyFiles, Grant)>,
+    /// These are the hosts of a pool in Ceph, and not of the configuration.
+    pub is_shared: bool,
     pub offline_timeout: Duration,
     /// How many images fit under the limit on open files.
     pub max_open: usize,
@@ -96,7 +98,7 @@ impl Volumes {
 
     fn dispatch(&self, action: &VolumeAction, flags: Flags) -> Result<Outcome> {
         use VolumeAction::*;
-        let _guard = match action {
+        let guard = match action {
             Create(name, it) => Some(
                 self.lock_for(&Vec::from_iter(it.from.iter().chain([name])), it.pool.as_deref())?,
             ),
@@ -108,7 +110,7 @@ impl Volumes {
             Snapshot(names) => Some(self.lock_for(&Vec::from_iter(names), None)?),
             Drain | Undrain | ForgetGateway(..) => None,
         };
-        match action {
+        let outcome = match action {
             Create(name, volume) => self.create(name, volume, flags),
             Update(name, update) => self.update(name, update, flags),
             Allow(name, host, permission) => self.allow(name, host, *permission, flags),
@@ -119,7 +121,9 @@ impl Volumes {
             Drain => self.drain(flags),
             Undrain => Ok(self.undrain(flags)),
             ForgetGateway(pool, number) => self.forget_gateway(pool, *number, flags),
-        }
+        }?;
+        let is_repeat = outcome.changes.is_empty() && !flags.dry_run;
+        guard.filter(|_| is_repeat).map_or(Ok(()), |it| it.confirm()).map(|()| outcome)
     }
 }
 

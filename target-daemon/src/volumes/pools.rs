@@ -193,7 +193,9 @@ impl Volumes {
                 Vec::from_iter(self.catalog().images_in(&name).map(|it| it.record.clone()));
             outcome = outcome.and(self.stop_serving(&records));
             let entry = self.catalog.write().unwrap().pools.remove(&name);
-            entry.iter().for_each(|it| _ = durable::remove(&marker(&self.state_dir, &it.source)));
+            // Pools of one name in two Ceph clusters share the file with this gateway's ID.
+            let local = entry.iter().filter(|it| !matches!(*it.source, PoolSource::Rbd { .. }));
+            local.for_each(|it| _ = durable::remove(&marker(&self.state_dir, &it.source)));
         }
         self.update_awaited();
         for (source, contents) in added {
@@ -230,7 +232,7 @@ impl Volumes {
                 twin.map(|it| it.name.clone()).unwrap_or_default()
             );
             self.follow(&pool, &shared.gateway).context("cannot start a thread")?;
-            if !shared.gateway.await_cue() {
+            if !shared.gateway.await_assignment() {
                 self.remove_shared(&pool)?;
                 self.catalog.write().unwrap().images.retain(|_, it| !Arc::ptr_eq(&it.pool, &pool));
                 bail!("its volumes cannot be read in time. See the log");
@@ -265,7 +267,7 @@ impl Volumes {
 
     /// While some volumes are unknown, a host that asks for an unknown one must wait. A refusal
     /// would make Linux give up its device.
-    fn update_awaited(&self) {
+    pub(super) fn update_awaited(&self) {
         let are_all_known = self.catalog().is_whole();
         self.target.await_subsystems((!are_all_known).then_some(VOLUME_PREFIX));
     }

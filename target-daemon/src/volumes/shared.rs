@@ -6,28 +6,24 @@ use anyhow::{Result, bail, ensure};
 use farblock_nvme::Nqn;
 use farblock_target_api::volume::Name;
 use farblock_target_api::{Error, ErrorCode, Flags, Keys, Outcome};
-use tracing::warn;
 
 use super::catalog::OpenPool;
 use super::{Settings, Volumes, invalid};
 use crate::config::PoolSource;
 use crate::gateway::ChangeLock;
-use crate::gateway::hosts::{Definition, Field};
+use crate::gateway::hosts::{Definition, Field, Table};
 use crate::pool::{Given, RbdPool, Tables};
 
-/// The right to make one change. Dropping it removes what the change has deleted from Ceph.
+/// The right to make one change.
 pub struct ChangeGuard<'a> {
-    local: Option<MutexGuard<'a, ()>>,
-    shared: Vec<(Arc<OpenPool>, ChangeLock)>,
+    _local: MutexGuard<'a, ()>,
+    shared: Vec<ChangeLock>,
 }
 
-impl Drop for ChangeGuard<'_> {
-    fn drop(&mut self) {
-        self.local = None;
-        for (pool, _) in &self.shared {
-            let swept = pool.shared().map_or(Ok(()), RbdPool::sweep);
-            swept.unwrap_or_else(|error| warn!("pool {}: {error:#}", pool.name));
-        }
+impl ChangeGuard<'_> {
+    /// A call that changes nothing may be the repeat of one that some gateway has yet to follow.
+    pub fn confirm(&self) -> Result<()> {
+        self.shared.iter().try_for_each(|lock| lock.settle().map(drop))
     }
 }
 
@@ -37,14 +33,16 @@ impl Settings {
         let hosts = self.hosts.iter().map(|it| &it.nqn).chain(self.keys.keys());
         Tables::from_iter(hosts.map(|nqn| {
             let defined = self.definitions.by_nqn.get(nqn).cloned().unwrap_or_default();
-            let (mut keys, other) =
-                (defined.keys, self.keys.get(nqn).map(|it| it.1.clone()).unwrap_or_default());
-            (keys.dhchap, keys.tls) =
-                (keys.dhchap.or(other.keys.dhchap), keys.tls.or(other.keys.tls));
-            let is_readable = defined.suspended.or(other.suspended).is_none();
-            let table =
-                || Definition::new(defined.name.as_deref(), self.hosts.groups_of(nqn), &keys);
-            (nqn.clone(), is_readable.then(table))
+            let other = self.keys.get(nqn).map(|it| it.1.clone()).unwrap_or_default();
+            let table = || Table {
+                own: Definition::new(
+                    defined.name.as_deref(),
+                    self.hosts.groups_of(nqn),
+                    &defined.keys,
+                ),
+                inherited: Definition::new(None, &[], &other.keys),
+            };
+            (nqn.clone(), (defined.suspended.is_none() && other.suspended.is_none()).then(table))
         }))
     }
 }
@@ -93,37 +91,60 @@ impl Volumes {
     /// Every gateway takes the pools' locks in one order, and its own last.
     pub(super) fn lock(&self, mut pools: Vec<Arc<OpenPool>>) -> Result<ChangeGuard<'_>> {
         pools.sort_by_key(|pool| pool.id());
-        let mut guard = ChangeGuard { local: None, shared: Vec::new() };
-        for pool in pools {
-            let Some(shared) = pool.shared() else { continue };
-            guard.shared.push((pool.clone(), shared.gateway.lock()?));
+        let mut locks = Vec::new();
+        for shared in pools.iter().filter_map(|pool| pool.shared()) {
+            locks.push(shared.gateway.lock()?);
             // No grant may come before its host's keys.
             let tables = self.settings.load().tables();
             if shared.lags_behind(&tables) {
                 shared.take_in(&tables, None)?;
             }
         }
-        guard.local = self.change_lock.lock().ok();
-        Ok(guard)
+        Ok(ChangeGuard { _local: self.change_lock.lock().unwrap(), shared: locks })
     }
 
     /// Gives the pools in Ceph what has changed in the tables, and with it the `given` fields. This
     /// gives a line for each definition that it alters.
     pub(super) fn share_hosts(&self, given: Given<'_>) -> Result<Vec<String>> {
+        let pools = self.shared_pools();
+        let changes = Vec::from_iter(pools.iter().map(|pool| self.share_hosts_with(pool, given)));
+        Ok(changes.into_iter().collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    pub(super) fn share_hosts_with(
+        &self,
+        pool: &OpenPool,
+        given: Given<'_>,
+    ) -> Result<Vec<String>> {
+        let tables = || self.settings.load().tables();
+        let is_due = |it: &&RbdPool| {
+            given.is_some() || it.gateway.is_unconfirmed() || it.lags_behind(&tables())
+        };
+        let Some(shared) = pool.shared().filter(is_due) else { return Ok(Vec::new()) };
+        let _lock = shared.gateway.lock()?;
+        let (altered, settings) = (shared.take_in(&tables(), given)?, self.settings_of(pool));
+        let line = |host: &Nqn| {
+            format!("give pool {} the definition of {}", pool.name, settings.title(host.as_str()))
+        };
+        Ok(altered.iter().map(line).collect())
+    }
+
+    /// Ends a host's controllers at every gateway, in one subsystem or with `None` in all.
+    pub fn disconnect_shared(
+        &self,
+        host: &Nqn,
+        only: Option<&Nqn>,
+        dry_run: bool,
+    ) -> Result<Vec<String>> {
         let mut changes = Vec::new();
         for pool in self.shared_pools() {
-            let tables = || self.settings.load().tables();
-            let Some(shared) =
-                pool.shared().filter(|it| given.is_some() || it.lags_behind(&tables()))
-            else {
-                continue;
-            };
-            let _lock = shared.gateway.lock()?;
-            let altered = shared.take_in(&tables(), given)?;
-            let (settings, pool) = (self.settings_of(&pool), &pool.name);
-            changes.extend(altered.iter().map(|it| {
-                format!("give pool {pool} the definition of {}", settings.title(it.as_str()))
-            }));
+            let is_meant = only.is_none_or(|nqn| pool.subsystems.lock().unwrap().contains(nqn));
+            let Some(shared) = pool.shared().filter(|_| is_meant) else { continue };
+            if !dry_run {
+                shared.gateway.lock()?.disconnect(host, only)?;
+            }
+            let title = self.settings_of(&pool).title(host.as_str());
+            changes.push(format!("disconnect {title} at every gateway of pool {}", pool.name));
         }
         Ok(changes)
     }
@@ -135,11 +156,10 @@ impl Volumes {
         pools.find_map(|pool| self.settings_of(&pool).hosts.named(name.as_str()).cloned())
     }
 
-    /// Refuses a call about a host's definition that could not reach every gateway.
+    /// Refuses to give a host a short name that another has in a pool in Ceph.
     pub fn check_definition(&self, host: &Nqn, keys: &Keys) -> Result<()> {
         let name = keys.iter().find(|it| it.0 == "name").and_then(|it| it.1.as_str());
-        for pool in self.all_shared_pools()? {
-            pool.shared().map(|it| it.gateway.seat()).transpose()?;
+        for pool in self.shared_pools() {
             let settings = self.settings_of(&pool);
             if let Some((name, other)) = name.and_then(|it| Some((it, settings.hosts.named(it)?))) {
                 ensure!(
@@ -156,7 +176,10 @@ impl Volumes {
         let fields =
             Field::ALL.into_iter().filter(|field| keys.iter().any(|it| it.0 == field.setting()));
         let shared = self.share_hosts(Some((host, &Vec::from_iter(fields))));
-        Ok(shared.map_err(|error| Error::unfinished(format!("only at this gateway: {error:#}")))?)
+        let shared = shared.and_then(|changes| self.all_shared_pools().map(|_| changes));
+        Ok(shared.map_err(|error| {
+            Error::unfinished(format!("only at this gateway: {error:#}. Repeat the command"))
+        })?)
     }
 
     pub(super) fn drain(&self, flags: Flags) -> Result<Outcome> {

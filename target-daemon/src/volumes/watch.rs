@@ -19,7 +19,7 @@ use super::serve::NO_DESCRIPTORS;
 use super::status::space_warnings;
 use super::{Volumes, pools};
 use crate::config::PoolSource;
-use crate::pool::{RbdPool, Record, Space};
+use crate::pool::{Record, Space};
 
 /// The thread pauses for this many times as long as its last round took, within these bounds.
 const IDLE_FACTOR: u32 = 100;
@@ -142,13 +142,11 @@ impl Watcher {
         drop(space);
 
         let note = |done: Result<()>| done.unwrap_or_else(|error| debug!("{error:#}"));
-        let volumes = self.volumes.upgrade()?;
-        // Taking the lock catches up with the hosts' tables, and giving it up removes the garbage.
-        let is_behind =
-            |it: &RbdPool| it.has_garbage() || it.lags_behind(&volumes.settings.load().tables());
-        if pool.shared().is_some_and(is_behind) {
-            note(volumes.lock(vec![pool.clone()]).map(drop));
+        if let Some(shared) = pool.shared() {
+            note(self.volumes.upgrade()?.share_hosts_with(pool, None).map(drop));
+            shared.sweep().unwrap_or_else(|error| warn!("pool {}: {error:#}", self.name));
         }
+        let volumes = self.volumes.upgrade()?;
         let catalog = volumes.catalog();
         let names = Vec::from_iter(catalog.images_in(&self.name).map(|it| it.record.name.clone()));
         let is_awaiting = catalog.images_in(&self.name).any(|it| it.record.awaits.is_some());

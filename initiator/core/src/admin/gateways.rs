@@ -10,6 +10,9 @@ use super::error::Result;
 use crate::discovery::read_paths;
 use crate::types::{Address, DiscoveryEntry};
 
+/// A path keeps its place in the table once it is withdrawn, so a target must not add them for ever.
+const MAX_KNOWN_PATHS: usize = 1024;
+
 /// The paths that are wanted, by whoever asked for them.
 #[derive(Default)]
 pub(super) struct WantedPaths {
@@ -60,9 +63,12 @@ impl<I: Io + 'static> Admin<I> {
                 && (it.requires_tls == uses_tls
                     || listed.1.iter().all(|it| it.requires_tls != uses_tls))
         };
+        let is_known = |address: &&Address| table.paths.iter().any(|it| it.address == **address);
+        let has_room =
+            |address: &&Address| table.paths.len() < MAX_KNOWN_PATHS || is_known(address);
         given
             .iter()
-            .chain(listed.1.iter().filter(is_usable).map(|it| &it.address))
+            .chain(listed.1.iter().filter(is_usable).map(|it| &it.address).filter(has_room))
             .cloned()
             .collect()
     }

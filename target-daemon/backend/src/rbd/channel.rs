@@ -41,14 +41,32 @@ impl Lease {
 
 /// The right to answer for one image.
 #[derive(Debug)]
-struct Tenure {
+struct Ownership {
     lease: Arc<Lease>,
     is_lost: AtomicBool,
 }
 
-impl Tenure {
+impl Ownership {
     fn lasts(&self) -> bool {
         !self.is_lost.load(SeqCst) && self.lease.lasts()
+    }
+
+    /// What librbd's result of an operation means, now that it has come.
+    fn outcome(&self, kind: Kind, result: isize) -> DiskResult {
+        match ((result < 0).then(|| Errno::from_raw_os_error(-result as i32)), kind) {
+            // The client is blocklisted, or has lost its lock.
+            (Some(Errno::SHUTDOWN | Errno::ROFS), _) => {
+                self.is_lost.store(true, SeqCst);
+                Err(LEASE_LOST)
+            }
+            // Ceph itself has taken it, and so before any operation of a successor on that object.
+            (None, Kind::Write) => Ok(()),
+            _ if !self.lasts() => Err(LEASE_LOST),
+            (Some(error), _) => Err(error),
+            // Somebody has shrunk the image.
+            (None, Kind::Read(bytes)) if bytes != result as usize => Err(Errno::IO),
+            (None, _) => Ok(()),
+        }
     }
 }
 
@@ -56,23 +74,23 @@ impl Tenure {
 #[derive(Clone, Debug)]
 pub struct RbdBackend {
     image: Arc<Image>,
-    tenure: Arc<Tenure>,
+    ownership: Arc<Ownership>,
 }
 
 impl RbdBackend {
     /// The owner of `image` should keep the last reference to it, since closing it blocks.
     pub fn new(image: Arc<Image>, lease: Arc<Lease>) -> Self {
-        Self { image, tenure: Arc::new(Tenure { lease, is_lost: false.into() }) }
+        Self { image, ownership: Arc::new(Ownership { lease, is_lost: false.into() }) }
     }
 
     /// Whether Ceph has said that the client is blocklisted, or that the lock is gone.
     pub fn is_lost(&self) -> bool {
-        self.tenure.is_lost.load(SeqCst)
+        self.ownership.is_lost.load(SeqCst)
     }
 
     /// Ends every later answer, whatever becomes of the lease.
     pub fn give_up(&self) {
-        self.tenure.is_lost.store(true, SeqCst);
+        self.ownership.is_lost.store(true, SeqCst);
     }
 }
 
@@ -82,13 +100,13 @@ impl Backend for RbdBackend {
     }
 
     fn is_leased(&self) -> bool {
-        self.tenure.lasts()
+        self.ownership.lasts()
     }
 
     fn open_channel(&self, port: CompletionPort) -> Box<dyn Channel> {
-        let (library, tenure) = (self.image.client.library, self.tenure.clone());
-        let way_back = Arc::new(WayBack { library, tenure, port });
-        Box::new(RbdChannel { image: self.image.clone(), way_back, running: Slab::new() })
+        let (library, ownership) = (self.image.client.library, self.ownership.clone());
+        let completer = Arc::new(Completer { library, ownership, port });
+        Box::new(RbdChannel { image: self.image.clone(), completer, running: Slab::new() })
     }
 
     fn bytes(&self) -> io::Result<u64> {
@@ -103,45 +121,31 @@ impl Backend for RbdBackend {
 
 struct RbdChannel {
     image: Arc<Image>,
-    way_back: Arc<WayBack>,
+    completer: Arc<Completer>,
     /// The token and the buffer of each operation that librbd has, by tag.
     running: Slab<(u64, Option<Buf>)>,
 }
 
 /// What librbd's threads need to end a channel's operations.
-struct WayBack {
+struct Completer {
     library: &'static Library,
-    tenure: Arc<Tenure>,
+    ownership: Arc<Ownership>,
     port: CompletionPort,
 }
 
 /// The argument of one operation's callback.
 struct Pending {
-    way_back: Arc<WayBack>,
+    completer: Arc<Completer>,
     tag: u32,
-    /// The count of bytes that a success gives, if it is a read.
-    read_bytes: Option<usize>,
-    is_write: bool,
+    kind: Kind,
 }
 
-impl Pending {
-    fn outcome(&self, result: isize) -> DiskResult {
-        let tenure = &self.way_back.tenure;
-        match (result < 0).then(|| Errno::from_raw_os_error(-result as i32)) {
-            // The client is blocklisted, or has lost its lock.
-            Some(Errno::SHUTDOWN | Errno::ROFS) => {
-                tenure.is_lost.store(true, SeqCst);
-                Err(LEASE_LOST)
-            }
-            // Ceph itself has taken it, and so before any operation of a successor on that object.
-            None if self.is_write => Ok(()),
-            _ if !tenure.lasts() => Err(LEASE_LOST),
-            Some(error) => Err(error),
-            // Somebody has shrunk the image.
-            None if self.read_bytes.is_some_and(|it| it != result as usize) => Err(Errno::IO),
-            None => Ok(()),
-        }
-    }
+#[derive(Clone, Copy)]
+enum Kind {
+    /// Of so many bytes.
+    Read(usize),
+    Write,
+    Other,
 }
 
 /// # Safety
@@ -151,24 +155,28 @@ unsafe extern "C" fn completed(completion: Handle, pending: *mut c_void) {
     // SAFETY: the caller promises it, and librbd lets a callback release its completion.
     let (pending, result) = unsafe {
         let pending = Box::from_raw(pending.cast::<Pending>());
-        let result = (pending.way_back.library.rbd_aio_get_return_value)(completion);
-        (pending.way_back.library.rbd_aio_release)(completion);
+        let result = (pending.completer.library.rbd_aio_get_return_value)(completion);
+        (pending.completer.library.rbd_aio_release)(completion);
         (pending, result)
     };
-    pending.way_back.port.post(pending.tag, pending.outcome(result));
-    pending.way_back.port.wake();
+    pending
+        .completer
+        .port
+        .post(pending.tag, pending.completer.ownership.outcome(pending.kind, result));
+    pending.completer.port.wake();
 }
 
 impl RbdChannel {
     /// Gives librbd an operation. Each of these calls only queues it, and reports any error through
     /// the callback.
     fn send(&self, operation: &DiskOperation, tag: u32) {
-        let (library, image) = (self.way_back.library, self.image.handle);
-        let (read_bytes, is_write) = match operation {
-            DiskOperation::Read { buffer, .. } => (Some(buffer.len()), false),
-            other => (None, matches!(other, DiskOperation::Write { .. })),
+        let (library, image) = (self.completer.library, self.image.handle);
+        let kind = match operation {
+            DiskOperation::Read { buffer, .. } => Kind::Read(buffer.len()),
+            DiskOperation::Write { .. } => Kind::Write,
+            _ => Kind::Other,
         };
-        let pending = Pending { way_back: self.way_back.clone(), tag, read_bytes, is_write };
+        let pending = Pending { completer: self.completer.clone(), tag, kind };
         let (pending, mut done) = (Box::into_raw(Box::new(pending)), ptr::null_mut());
         // SAFETY: `self.running` keeps the buffer until the callback has run, and it and the image
         // are leaked if this channel is dropped before then.
@@ -199,7 +207,7 @@ impl Channel for RbdChannel {
     fn submit(&mut self, request: DiskRequest, completions: &mut Completions) {
         let DiskRequest { operation, token, deadline } = request;
         let result = match operation {
-            _ if !self.way_back.tenure.lasts() => Some(Err(LEASE_LAPSED)),
+            _ if !self.completer.ownership.lasts() => Some(Err(LEASE_LAPSED)),
             DiskOperation::Flush => Some(Ok(())),
             DiskOperation::Read { .. } => None,
             _ => (Timestamp::now() >= deadline).then_some(Err(TOO_LATE)),
@@ -235,4 +243,18 @@ impl Drop for RbdChannel {
             mem::forget((mem::take(&mut self.running), self.image.clone()));
         }
     }
+}
+
+#[test]
+fn once_the_lease_has_lapsed_only_a_write_that_ceph_has_taken_succeeds() {
+    let ownership = Ownership { lease: Arc::default(), is_lost: false.into() };
+    let outcomes = || {
+        [(Kind::Read(512), 512), (Kind::Other, 0), (Kind::Write, 0)]
+            .map(|it| ownership.outcome(it.0, it.1))
+    };
+    assert_eq!(outcomes(), [Err(LEASE_LOST), Err(LEASE_LOST), Ok(())]);
+    ownership.lease.set_end(Timestamp::NEVER);
+    assert_eq!((outcomes(), ownership.outcome(Kind::Read(512), 0)), ([Ok(()); 3], Err(Errno::IO)));
+    assert_eq!(ownership.outcome(Kind::Write, -108), Err(LEASE_LOST));
+    assert_eq!(outcomes()[0], Err(LEASE_LOST));
 }

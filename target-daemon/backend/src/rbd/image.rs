@@ -26,6 +26,12 @@ pub struct ImageName {
     pub snapshot: Option<String>,
 }
 
+impl ImageName {
+    pub fn head(image: &str) -> Self {
+        Self { image: image.to_owned(), snapshot: None }
+    }
+}
+
 /// A client that has locked an image.
 pub struct Locker {
     pub address: String,

@@ -99,7 +99,7 @@ pub struct Group {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Holder {
-    pub seat: Seat,
+    pub incarnation: Incarnation,
     pub client: String,
     /// Its gateway answers no more for it, but could not end its writes.
     pub is_abandoned: bool,
@@ -107,7 +107,7 @@ pub struct Holder {
 
 /// One membership of one gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Incarnation {
     pub slot: Slot,
     pub instance: Uuid,
 }
@@ -115,7 +115,11 @@ pub struct Seat {
 /// The lock on the catalog, and what its holder asks of every gateway meanwhile.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
-    pub seat: Seat,
+    pub incarnation: Incarnation,
+    /// Tells it from every other change.
+    pub id: Uuid,
+    /// The host whose controllers must end, and the only subsystem in which they must.
+    pub disconnected: Option<(String, Option<String>)>,
     /// The images that no gateway may have open.
     pub closed: BTreeSet<Uuid>,
     /// The images whose users the beats must name.
@@ -133,12 +137,13 @@ pub struct Beat {
     pub is_steady: bool,
     /// How many pairs of a host and a volume are connected, in each group.
     pub connections: BTreeMap<GroupId, usize>,
-    /// The hosts that are connected to each image in [`Change::asked`], and those that are reserved.
+    /// A host that is connected to each image in [`Change::asked`].
     pub users: BTreeMap<Uuid, String>,
-    pub reserved: BTreeSet<Uuid>,
     /// Why it cannot open some of its images, and why it cannot take some of its groups.
     pub image_faults: BTreeMap<Uuid, String>,
     pub group_faults: BTreeMap<GroupId, String>,
+    /// The groups that it has lately failed to take, and that another gateway should try.
+    pub refused: BTreeSet<GroupId>,
     /// The Fence commands that it passes on, and its answers to those of others.
     pub fences: Vec<FenceRequest>,
     pub fenced: Vec<(FenceRequest, Fenced)>,
@@ -159,25 +164,27 @@ pub enum Duty<'a> {
 }
 
 impl Map {
-    pub fn is_up(&self, seat: Seat) -> bool {
-        self.gateways.get(&seat.slot).is_some_and(|it| it.instance == Some(seat.instance))
+    pub fn is_up(&self, incarnation: Incarnation) -> bool {
+        self.gateways
+            .get(&incarnation.slot)
+            .is_some_and(|it| it.instance == Some(incarnation.instance))
     }
 
     /// The gateways that are up.
-    pub fn seats(&self) -> impl Iterator<Item = (Seat, &Gateway)> + Clone {
+    pub fn incarnations(&self) -> impl Iterator<Item = (Incarnation, &Gateway)> + Clone {
         self.gateways
             .iter()
-            .filter_map(|(&slot, it)| Some((Seat { slot, instance: it.instance? }, it)))
+            .filter_map(|(&slot, it)| Some((Incarnation { slot, instance: it.instance? }, it)))
     }
 
     /// Whether a holder may still answer for its group. Any other must be blocklisted.
     pub fn is_live(&self, holder: &Holder) -> bool {
-        !holder.is_abandoned && self.is_up(holder.seat)
+        !holder.is_abandoned && self.is_up(holder.incarnation)
     }
 
     /// The gateway that serves a group.
     pub fn server(&self, group: &Group) -> Option<Slot> {
-        group.holder.as_ref().filter(|it| self.is_live(it)).map(|it| it.seat.slot)
+        group.holder.as_ref().filter(|it| self.is_live(it)).map(|it| it.incarnation.slot)
     }
 
     /// Whether a group is on its way to its owner.
@@ -185,16 +192,18 @@ impl Map {
         self.groups.values().any(|group| group.owner.is_some() && group.owner != self.server(group))
     }
 
-    pub fn duty(&self, group: GroupId, seat: Seat) -> Duty<'_> {
-        let Some(group) = self.groups.get(&group).filter(|_| self.is_up(seat)) else {
+    pub fn duty(&self, group: GroupId, incarnation: Incarnation) -> Duty<'_> {
+        let Some(group) = self.groups.get(&group).filter(|_| self.is_up(incarnation)) else {
             return Duty::Nothing;
         };
-        let is_owner = group.owner == Some(seat.slot);
+        let is_owner = group.owner == Some(incarnation.slot);
         match &group.holder {
-            Some(holder) if self.is_live(holder) && holder.seat == seat => match is_owner {
-                true => Duty::Serve(&holder.client),
-                false => Duty::Release(&holder.client),
-            },
+            Some(holder) if self.is_live(holder) && holder.incarnation == incarnation => {
+                match is_owner {
+                    true => Duty::Serve(&holder.client),
+                    false => Duty::Release(&holder.client),
+                }
+            }
             _ if !is_owner => Duty::Nothing,
             Some(holder) if self.is_live(holder) => Duty::Prepare,
             holder => Duty::Claim(holder.as_ref().map(|it| &*it.client)),
@@ -202,9 +211,15 @@ impl Map {
     }
 
     /// Makes `client` the group's holder, if that is still due now that `fenced` is blocklisted.
-    pub fn claim(&mut self, group: GroupId, seat: Seat, client: &str, fenced: Option<&str>) {
-        if self.duty(group, seat) == Duty::Claim(fenced) {
-            let holder = Holder { seat, client: client.to_owned(), is_abandoned: false };
+    pub fn claim(
+        &mut self,
+        group: GroupId,
+        incarnation: Incarnation,
+        client: &str,
+        fenced: Option<&str>,
+    ) {
+        if self.duty(group, incarnation) == Duty::Claim(fenced) {
+            let holder = Holder { incarnation, client: client.to_owned(), is_abandoned: false };
             self.groups.entry(group).or_default().holder = Some(holder);
         }
     }
@@ -223,13 +238,15 @@ impl Map {
     }
 
     /// Ends a membership whose lease has ended.
-    pub fn expel(&mut self, seat: Seat) {
-        let is_meant = |it: &&mut Gateway| it.instance == Some(seat.instance);
-        let Some(gateway) = self.gateways.get_mut(&seat.slot).filter(is_meant) else { return };
+    pub fn expel(&mut self, incarnation: Incarnation) {
+        let is_meant = |it: &&mut Gateway| it.instance == Some(incarnation.instance);
+        let Some(gateway) = self.gateways.get_mut(&incarnation.slot).filter(is_meant) else {
+            return;
+        };
         gateway.instance = None;
         self.former_clients.insert(0, gateway.client.clone());
         self.former_clients.truncate(MAX_GATEWAYS.into());
-        self.change.take_if(|it| it.seat == seat);
+        self.change.take_if(|it| it.incarnation == incarnation);
     }
 }
 
@@ -242,11 +259,16 @@ impl Board {
 
     /// A gateway that may still do what the map of `epoch` forbids: one that has yet to follow it,
     /// or one whose client has yet to be blocklisted.
-    pub fn straggler(&self, epoch: u64) -> Option<Slot> {
+    pub fn unconfirmed_by(&self, epoch: u64) -> Option<Slot> {
         let is_behind = |slot: &Slot| self.beat(*slot).is_none_or(|it| it.applied < epoch);
         let holders = self.map.groups.values().flat_map(|it| &it.holder);
-        let unfenced = holders.filter(|it| !self.map.is_live(it)).map(|it| it.seat.slot);
-        self.map.seats().map(|(seat, _)| seat.slot).filter(is_behind).chain(unfenced).next()
+        let unfenced = holders.filter(|it| !self.map.is_live(it)).map(|it| it.incarnation.slot);
+        self.map
+            .incarnations()
+            .map(|(incarnation, _)| incarnation.slot)
+            .filter(is_behind)
+            .chain(unfenced)
+            .next()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use farblock_fabric::Timestamp;
 use uuid::Uuid;
 
-use super::map::{Board, Gateway, GatewayState, MAX_GATEWAYS, Map, Seat, Slot};
+use super::map::{Board, Gateway, GatewayState, Incarnation, MAX_GATEWAYS, Map, Slot};
 use super::placement::place;
 
 /// The most by which a wait for Ceph puts off suspecting another gateway. That one has waited too,
@@ -30,7 +30,7 @@ pub struct Member {
     slot: Option<Slot>,
     state: GatewayState,
     /// Each gateway's membership and count of beats, and when this one first saw them.
-    seen: BTreeMap<Slot, (Pulse, Timestamp)>,
+    seen: BTreeMap<Slot, (Progress, Timestamp)>,
     last_answer: Option<Timestamp>,
     /// No silence before this time counts.
     calm_since: Timestamp,
@@ -38,7 +38,7 @@ pub struct Member {
     setbacks: u32,
 }
 
-type Pulse = (Option<Uuid>, Option<u64>);
+type Progress = (Option<Uuid>, Option<u64>);
 
 /// One exchange with Ceph.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +51,7 @@ pub struct Round {
 }
 
 #[derive(Debug, Default)]
-pub struct Verdict {
+pub struct Decision {
     /// The lease now lasts until then.
     pub lease_end: Option<Timestamp>,
     /// The membership has ended. Call [`Member::rejoin`].
@@ -83,8 +83,8 @@ impl Member {
     }
 
     /// `None` until the map has it. Only then may it write beats.
-    pub fn seat(&self) -> Option<Seat> {
-        Some(Seat { slot: self.slot.filter(|_| self.has_joined)?, instance: self.instance })
+    pub fn incarnation(&self) -> Option<Incarnation> {
+        Some(Incarnation { slot: self.slot.filter(|_| self.has_joined)?, instance: self.instance })
     }
 
     pub fn is_steady(&self, now: Timestamp) -> bool {
@@ -98,28 +98,33 @@ impl Member {
 
     /// Takes in a board. `own` is what the map should say of this gateway, but for its instance and
     /// its lease.
-    pub fn observe(&mut self, board: &Board, round: Round, own: Gateway) -> Verdict {
+    pub fn observe(&mut self, board: &Board, round: Round, own: Gateway) -> Decision {
         self.note_times(board, round, own.state);
-        let found = board.map.seats().find(|(seat, _)| seat.instance == self.instance);
+        let found =
+            board.map.incarnations().find(|(incarnation, _)| incarnation.instance == self.instance);
         match found {
-            Some((seat, _)) => (self.slot, self.has_joined) = (Some(seat.slot), true),
+            Some((incarnation, _)) => (self.slot, self.has_joined) = (Some(incarnation.slot), true),
             None if self.has_joined => {
                 self.set_back(round.end);
-                return Verdict { is_expelled: true, ..Verdict::default() };
+                return Decision { is_expelled: true, ..Decision::default() };
             }
             None => {}
         }
 
         let (mut map, mut silent) = (board.map.clone(), Vec::new());
-        for (seat, gateway) in board.map.seats().filter(|it| Some(it.0) != self.seat()) {
+        for (incarnation, gateway) in
+            board.map.incarnations().filter(|it| Some(it.0) != self.incarnation())
+        {
             // The two clocks may run at different speeds.
             let lease = Duration::from_millis(gateway.lease_ms.into()) * 17 / 16;
-            if round.start > self.seen[&seat.slot].1.max(self.calm_since) + lease {
-                map.expel(seat);
+            if round.start > self.seen[&incarnation.slot].1.max(self.calm_since) + lease {
+                map.expel(incarnation);
                 silent.push(gateway.id);
             }
         }
-        if let Some(slot) = self.seat().map(|it| it.slot).or_else(|| self.free_slot(&map, own.id)) {
+        if let Some(slot) =
+            self.incarnation().map(|it| it.slot).or_else(|| self.free_slot(&map, own.id))
+        {
             let (instance, lease_ms) = (Some(self.instance), self.lease.as_millis() as u32);
             // Hosts keep the paths of a gateway that restarts.
             let kept = map.gateways.remove(&slot).filter(|_| own.state == GatewayState::Starting);
@@ -127,13 +132,13 @@ impl Member {
             map.gateways.insert(slot, Gateway { instance, lease_ms, listeners, ..own });
         }
         let is_long_gone = |slot| {
-            let since = self.seen.get(&slot).filter(|(pulse, _)| pulse.0.is_none());
+            let since = self.seen.get(&slot).filter(|(progress, _)| progress.0.is_none());
             since.is_some_and(|&(_, since)| round.end > since + ABSENCE)
         };
         place(&mut map, board, &is_long_gone);
 
         let is_renewed = round.has_beaten && self.has_joined;
-        Verdict {
+        Decision {
             lease_end: is_renewed.then(|| round.start + self.lease),
             is_expelled: false,
             proposal: (map != board.map).then_some(Proposal { map, silent }),
@@ -158,9 +163,9 @@ impl Member {
 
         self.seen.retain(|slot, _| board.map.gateways.contains_key(slot));
         for (&slot, gateway) in &board.map.gateways {
-            let pulse = (gateway.instance, board.beat(slot).map(|it| it.count));
-            if self.seen.get(&slot).is_none_or(|seen| seen.0 != pulse) {
-                self.seen.insert(slot, (pulse, now));
+            let progress = (gateway.instance, board.beat(slot).map(|it| it.count));
+            if self.seen.get(&slot).is_none_or(|seen| seen.0 != progress) {
+                self.seen.insert(slot, (progress, now));
             }
         }
     }

@@ -22,7 +22,7 @@ mod member;
 mod placement;
 
 pub use self::map::{
-    Beat, Board, Change, Duty, Gateway, GatewayState, Group, GroupId, Holder, Listener,
-    MAX_GATEWAYS, MAX_GROUPS, Map, Seat, Slot, controller_ids, slot_of,
+    Beat, Board, Change, Duty, Gateway, GatewayState, Group, GroupId, Holder, Incarnation,
+    Listener, MAX_GATEWAYS, MAX_GROUPS, Map, Slot, controller_ids, slot_of,
 };
-pub use self::member::{Member, Proposal, Round, Verdict};
+pub use self::member::{Decision, Member, Proposal, Round};

@@ -63,11 +63,17 @@ impl Placement<'_> {
         self.board.beat(slot).and_then(|it| it.connections.get(&group).copied()).unwrap_or(0)
     }
 
+    fn refuses(&self, group: GroupId, slot: Slot) -> bool {
+        self.board.beat(slot).is_some_and(|it| it.refused.contains(&group))
+    }
+
     /// Whether the group's hosts seem to be connected to `slot` too.
     fn is_ready(&self, group: GroupId, slot: Slot) -> bool {
         let needed =
             self.map.groups[&group].owner.map_or(0, |owner| self.connections(group, owner));
-        self.board.beat(slot).is_some() && self.connections(group, slot) >= needed
+        self.board.beat(slot).is_some()
+            && !self.refuses(group, slot)
+            && self.connections(group, slot) >= needed
     }
 
     fn fill_paths(&mut self, group: GroupId, is_long_gone: &dyn Fn(Slot) -> bool) {
@@ -120,13 +126,14 @@ impl Placement<'_> {
     fn rescue(&mut self, id: GroupId) {
         let group = &self.map.groups[&id];
         let can_wait = match group.owner.and_then(|owner| self.state(owner)) {
-            Some(GatewayState::Serving | GatewayState::Draining) => return,
             Some(GatewayState::Stopping) | None => false,
+            Some(_) if group.owner.is_some_and(|owner| self.refuses(id, owner)) => true,
+            Some(GatewayState::Serving | GatewayState::Draining) => return,
             Some(_) => true,
         };
         // Even a gateway that no host can reach must have the old holder blocklisted.
         let is_able = |&slot: &Slot| match self.state(slot) {
-            Some(GatewayState::Serving) => true,
+            Some(GatewayState::Serving) if !self.refuses(id, slot) => true,
             Some(GatewayState::Stopping) | None => false,
             Some(_) => !can_wait,
         };

@@ -1,7 +1,7 @@
 //! Carrying out a change of reservations: take the namespace's reservation lock, work out the new
 //! state, save it on stable media, commit it, and wait until every worker uses it.
 
-use farblock_backend::{DiskOperation, Errno, TOO_LATE};
+use farblock_backend::{DiskOperation, Errno, LEASE_LOST, TOO_LATE};
 use farblock_fabric::Purpose;
 use farblock_fabric::io::Io;
 use farblock_nvme::nvm::IoOpcode;
@@ -127,6 +127,11 @@ impl ReservationChange {
                 None
             }
             Err(TOO_LATE) => None,
+            // The gateway that has taken over may or may not have found this copy.
+            Err(LEASE_LOST) => {
+                self.saving = None;
+                self.draining.is_none().then(|| Status::INTERRUPTED.permanent())
+            }
             Err(error) => {
                 let label = &self.namespace.export.label;
                 tracing::error!(

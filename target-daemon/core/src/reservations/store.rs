@@ -110,6 +110,11 @@ impl ReservationStore {
         Self { backend, namespace, loaded, progress: Arc::default() }
     }
 
+    /// Whether a host held a reservation when it was opened.
+    pub fn is_reserved(&self) -> bool {
+        self.loaded.held.is_some()
+    }
+
     /// The storage that the store is on.
     pub fn backend(&self) -> &Arc<dyn Backend> {
         &self.backend

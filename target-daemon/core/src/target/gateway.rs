@@ -7,6 +7,8 @@ use farblock_nvme::{CntlId, Nqn};
 
 use super::Target;
 use crate::export::{FenceRequest, Fenced};
+use crate::mailbox::{Cause, Draining};
+use crate::namespace::range_lock::RangeLock;
 
 impl Target {
     /// The listeners that serve subsystems, each with whether it requires TLS.
@@ -34,6 +36,29 @@ impl Target {
         let Ok(subsystem) = self.subsystem(&subsystem) else { return Fenced::Draining };
         let (id, host) = (CntlId(request.controller_id), (request.host_id.into_bytes(), host));
         subsystem.controllers.fence(id, request.token, &host, Timestamp::now())
+    }
+
+    /// Puts a namespace on standby, and does not wait for its running operations. Each worker lets go
+    /// of the backend once its own have ended. No command that has arrived starts after that.
+    pub fn stand_by(&self, subsystem: &Nqn, nsid: u32) {
+        let Ok(namespace) = self.namespace(subsystem, nsid) else { return };
+        let mut access = namespace.state.access.lock().unwrap();
+        access.storage = None;
+        access.stand_by();
+        drop(access);
+        self.shared.publish(|config| config.ana_changes += 1);
+        self.shared.drain(vec![namespace.index], Waker::noop().clone());
+    }
+
+    /// Tells when the writes that are running now on these subsystems are over, and pauses none.
+    pub fn watch_writes(&self, subsystems: &[Nqn]) -> Draining {
+        let found = Vec::from_iter(subsystems.iter().filter_map(|nqn| self.subsystem(nqn).ok()));
+        let indices = found.iter().flat_map(|it| &it.namespaces).map(|it| it.index).collect();
+        self.shared.mailboxes.drain(
+            indices,
+            Cause::Bytes(RangeLock::EVERYTHING),
+            Waker::noop().clone(),
+        )
     }
 
     /// Ends every controller of a subsystem. None of their commands starts after this.

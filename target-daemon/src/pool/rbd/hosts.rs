@@ -8,10 +8,10 @@ use farblock_nvme::Nqn;
 
 use super::RbdPool;
 use crate::gateway::catalog::{Catalog, Entry};
-use crate::gateway::hosts::{Definition, Field, SharedHost};
+use crate::gateway::hosts::{Field, SharedHost, Table};
 
 /// What this gateway's file says of each host. `None` while the host's keys cannot be read.
-pub type Tables = BTreeMap<Nqn, Option<Definition>>;
+pub type Tables = BTreeMap<Nqn, Option<Table>>;
 
 /// A host, and the fields that a call has set.
 pub type Given<'a> = Option<(&'a Nqn, &'a [Field])>;

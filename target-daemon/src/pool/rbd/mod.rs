@@ -71,14 +71,14 @@ impl RbdPool {
 
     /// Opens the whole image that an entry is, or is a snapshot of.
     fn open_head(&self, entry: &Entry) -> Result<Image> {
-        let name = ImageName { snapshot: None, ..entry.name.clone() };
+        let name = ImageName::head(&entry.name.image);
         self.open_entry(&Entry { name, ..entry.clone() }, true)
     }
 
     /// This needs no lock, so an import does not hold up other changes.
     fn add_draft(&self, record: &Record, name: ImageName, depth: u32) -> Result<Entry> {
-        let seat = self.gateway.seat()?;
-        let (record, stage) = (record.clone(), Stage::Draft(seat.instance));
+        let incarnation = self.gateway.incarnation()?;
+        let (record, stage) = (record.clone(), Stage::Draft(incarnation.instance));
         let entry = Entry { record, stage, name, image_id: None, depth, group: 1, clearings: 0 };
         self.gateway.store.update(|_, _| Ok([entry.stored()].into()))?;
         Ok(entry)
@@ -102,7 +102,7 @@ impl RbdPool {
                 let is_intact = match entry.stage {
                     Stage::Draft(instance) => {
                         catalog.entry(record)?.stage == entry.stage
-                            && map.seats().any(|(seat, _)| seat.instance == instance)
+                            && map.incarnations().any(|(incarnation, _)| incarnation.instance == instance)
                     }
                     stage => stage == Stage::Live,
                 };
@@ -111,6 +111,9 @@ impl RbdPool {
                     "this gateway was expelled while it made {}. Try again",
                     record.name
                 );
+                let is_taken = |it: &Arc<Entry>| it.record.name == record.name && Some(it.record.uuid) != record.replaced;
+                ensure!(!catalog.live().any(is_taken), AlreadyExists.with(format!("the pool has {} already", record.name)));
+                ensure!(!catalog.has_damaged_image(), "an image's entry cannot be read, and may have this name. See `farblockd pool list`");
                 let volume = catalog.live().find(|it| it.record.name == record.name.volume());
                 let group = volume.map_or(spare, |it| it.group);
                 let replaced = volume.filter(|it| Some(it.record.uuid) == record.replaced);
@@ -133,7 +136,7 @@ impl RbdPool {
     /// Makes an image that another program has made the volume of `record`, and leaves it as it is.
     pub fn adopt(&self, record: &Record, name: &str) -> Result<()> {
         let image_id = Some(self.open_foreign(name)?.id()?);
-        let (record, name) = (record.clone(), ImageName { image: name.to_owned(), snapshot: None });
+        let (record, name) = (record.clone(), ImageName::head(name));
         let entry =
             Entry { record, stage: Stage::Live, name, image_id, depth: 0, group: 1, clearings: 0 };
         self.make_live(&[entry])
@@ -141,19 +144,13 @@ impl RbdPool {
 
     fn open_foreign(&self, name: &str) -> Result<Image> {
         let (store, pool) = (&self.gateway.store, &self.gateway.store.login.pool);
-        let image =
-            match store.client().open(&ImageName { image: name.to_owned(), snapshot: None }, false)
-            {
-                Err(error) if error.kind() == ErrorKind::NotFound => {
-                    bail!(NotFound.with(format!("there is no image {name}. See `rbd ls {pool}`")))
-                }
-                image => image.with_context(|| format!("cannot open the image {name}"))?,
-            };
+        let image = match store.client().open(&ImageName::head(name), false) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                bail!(NotFound.with(format!("there is no image {name}. See `rbd ls {pool}`")))
+            }
+            image => image.with_context(|| format!("cannot open the image {name}"))?,
+        };
         let (id, catalog) = (Some(image.id()?), store.read_all()?.1);
-        ensure!(
-            catalog.damage.is_empty(),
-            "some volumes cannot be read, and {name} may be one of them"
-        );
         let is_same =
             |it: &&Arc<Entry>| it.image_id == id || it.image_id.is_none() && it.name.image == name;
         if let Some(own) = catalog.images.values().find(is_same) {
@@ -162,11 +159,7 @@ impl RbdPool {
                     .with(format!("the image {name} belongs to {} already", own.record.name))
             );
         } else if let Some(locker) = image.locker()? {
-            let advice = "Stop that, or if it is dead, use `rbd lock rm`";
-            bail!(DriveInUse.with(format!(
-                "the image {name} is locked by the client {}. {advice}",
-                locker.address
-            )));
+            bail!(DriveInUse.with(image::locked_by(name, &locker.address)));
         } else if let Some(watcher) = image.watcher()? {
             bail!(
                 DriveInUse.with(format!(
@@ -186,6 +179,12 @@ impl RbdPool {
             Ok([entry.stored()].into())
         });
         edited.map(drop)
+    }
+
+    /// A host that is connected to an image at any gateway, and whether the image is reserved.
+    pub fn usage(&self, image: &Record) -> Result<(Option<String>, bool)> {
+        let store = image::reservations(&self.gateway.store.client(), &*self.entry(image)?, None);
+        Ok((self.gateway.user(image.uuid)?, !store.is_ok_and(|it| !it.is_reserved())))
     }
 
     /// Gives an image a new store, which the gateway that serves it opens empty.
@@ -210,7 +209,7 @@ fn emptiest_group(catalog: &Catalog) -> GroupId {
 }
 
 fn own_image(record: &Record) -> ImageName {
-    ImageName { image: format!("{}.{}", record.name, record.uuid.simple()), snapshot: None }
+    ImageName::head(&format!("{}.{}", record.name, record.uuid.simple()))
 }
 
 impl Pool for RbdPool {

@@ -12,26 +12,26 @@ use crate::gateway::catalog::{Entry, Stage};
 
 fn is_garbage(entry: &Entry, map: &Map) -> bool {
     match entry.stage {
-        Stage::Draft(instance) => map.seats().all(|(seat, _)| seat.instance != instance),
+        Stage::Draft(instance) => {
+            map.incarnations().all(|(incarnation, _)| incarnation.instance != instance)
+        }
         stage => stage == Stage::Deleted,
     }
 }
 
 impl RbdPool {
-    /// This does not block, and may be out of date.
-    pub fn has_garbage(&self) -> bool {
-        let board = self.gateway.board();
-        self.gateway.store.catalog().images.values().any(|it| is_garbage(it, &board.map))
-    }
-
-    /// Hold the lock. After a failure it still does the others.
+    /// This can take minutes, and needs no lock, since garbage is never live again. Only the first
+    /// gateway that is up does it. After a failure it still does the others.
     pub fn sweep(&self) -> Result<()> {
+        let (board, known) = (self.gateway.board(), self.gateway.store.catalog());
+        let is_first =
+            board.map.incarnations().next().is_some_and(|(_, it)| it.id == self.gateway.id);
+        if !is_first || !known.images.values().any(|it| is_garbage(it, &board.map)) {
+            return Ok(());
+        }
         let (read, catalog) = self.gateway.store.read_all()?;
         let mut garbage =
             Vec::from_iter(catalog.images.values().filter(|it| is_garbage(it, &read.board.map)));
-        if garbage.is_empty() {
-            return Ok(());
-        }
         self.gateway.settle()?;
         garbage.sort_by_key(|it| it.name.snapshot.is_none());
         // What has gone may have been all that kept an emptied image, and that in turn its parent.
@@ -49,8 +49,7 @@ impl RbdPool {
     fn remove(&self, entry: &Entry) -> Result<()> {
         let client = self.gateway.store.client();
         unless_gone(client.remove_object(&entry.reservations_object()))?;
-        let head =
-            unless_gone(client.open(&ImageName { snapshot: None, ..entry.name.clone() }, true))?;
+        let head = unless_gone(client.open(&ImageName::head(&entry.name.image), true))?;
         let id = head.as_ref().map(|it| it.id()).transpose()?;
         let is_other_image =
             id.zip(entry.image_id.as_ref()).is_some_and(|(found, own)| found != *own);
@@ -75,7 +74,7 @@ impl RbdPool {
             }
         }
         let key = Entry::key(entry.record.uuid);
-        self.gateway.change(|_, _| Ok([(key.clone(), kept.clone())].into())).map(drop)
+        self.gateway.store.update(|_, _| Ok([(key.clone(), kept.clone())].into())).map(drop)
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use farblock::Uuid;
 use farblock_fabric::Timestamp;
 use farblock_target_core::cluster::{
-    Beat, Board, Duty, Gateway, GatewayState, GroupId, Member, Proposal, Round, Seat,
+    Beat, Board, Duty, Gateway, GatewayState, GroupId, Incarnation, Member, Proposal, Round,
 };
 use fastrand::Rng;
 
@@ -27,7 +27,7 @@ enum Step {
 
 pub struct Holding {
     pub client: String,
-    seat: Seat,
+    incarnation: Incarnation,
     /// The client that this one has had blocklisted.
     fenced: Option<String>,
     /// What librbd believes of the block, once the image is open.
@@ -73,9 +73,9 @@ impl Process {
 
     /// Takes the heartbeat's next step. True if that ends a round.
     pub fn beat(&mut self, ceph: &mut Ceph, now: Timestamp, rng: &mut Rng) -> bool {
-        self.step = match (mem::replace(&mut self.step, Step::Start), self.member.seat()) {
+        self.step = match (mem::replace(&mut self.step, Step::Start), self.member.incarnation()) {
             (Step::Start, _) => Step::Beat(now),
-            (Step::Beat(start), Some(Seat { instance, .. })) => {
+            (Step::Beat(start), Some(Incarnation { instance, .. })) => {
                 self.beats += 1;
                 let is_steady = self.member.is_steady(now);
                 ceph.board.beats.insert(
@@ -90,16 +90,16 @@ impl Process {
             }
             (Step::Observe(start, has_beaten, board), _) => {
                 let own = Gateway { id: self.id, state: self.state, ..Gateway::default() };
-                let verdict =
+                let decision =
                     self.member.observe(&board, Round { start, end: now, has_beaten }, own);
-                self.lease_end = verdict.lease_end.unwrap_or(self.lease_end);
-                if verdict.is_expelled {
+                self.lease_end = decision.lease_end.unwrap_or(self.lease_end);
+                if decision.is_expelled {
                     self.member.rejoin(Uuid::from_u128(rng.u128(..)));
                     self.lease_end = Timestamp::default();
                     self.holdings.values_mut().for_each(|it| it.is_broken = true);
                 }
                 self.board = board.clone();
-                verdict.proposal.map_or(Step::Start, |proposal| Step::Swap(board, proposal))
+                decision.proposal.map_or(Step::Start, |proposal| Step::Swap(board, proposal))
             }
             (Step::Swap(read, Proposal { map, silent }), _) => {
                 ceph.swap(&read, map, &silent);
@@ -111,14 +111,16 @@ impl Process {
 
     /// Takes one step of a group's duty, by the board as it was last read.
     pub fn do_duty(&mut self, group: GroupId, ceph: &mut Ceph, rng: &mut Rng) {
-        let (seat, map) = (self.member.seat(), &self.board.map);
-        let duty = seat.map_or(Duty::Nothing, |seat| map.duty(group, seat));
+        let (incarnation, map) = (self.member.incarnation(), &self.board.map);
+        let duty = incarnation.map_or(Duty::Nothing, |incarnation| map.duty(group, incarnation));
         let written = self.written.entry(group).or_default();
         if map.epoch < *written {
             return;
         }
-        let usable =
-            self.holdings.get_mut(&group).filter(|it| Some(it.seat) == seat && !it.is_broken);
+        let usable = self
+            .holdings
+            .get_mut(&group)
+            .filter(|it| Some(it.incarnation) == incarnation && !it.is_broken);
         match (duty, usable) {
             (Duty::Serve(client), Some(own)) if own.client == client => {
                 own.cached = own.cached.or_else(|| ceph.lock(group, client));
@@ -138,14 +140,15 @@ impl Process {
                 own.fenced = old.map(str::to_owned);
             }
             (Duty::Claim(old), Some(own)) => {
-                *written = ceph.update(|map| map.claim(group, own.seat, &own.client, old))
+                *written = ceph.update(|map| map.claim(group, own.incarnation, &own.client, old))
             }
             (Duty::Prepare, Some(_)) => {}
             (Duty::Claim(_) | Duty::Prepare, None) => {
-                let (client, seat) = (rng.u64(..).to_string(), seat.expect("it has a duty"));
+                let (client, incarnation) =
+                    (rng.u64(..).to_string(), incarnation.expect("it has a duty"));
                 let holding = Holding {
                     client,
-                    seat,
+                    incarnation,
                     fenced: None,
                     cached: None,
                     is_writing: false,

@@ -235,7 +235,7 @@ impl World {
             it.paths.len() == count.min(3)
                 && it.owner.is_some_and(|owner| it.paths.contains(&owner))
         };
-        map.seats().count() == count
+        map.incarnations().count() == count
             && !map.has_move()
             && map.groups.values().all(has_paths)
             && loads.iter().sum::<usize>() == map.groups.len()
