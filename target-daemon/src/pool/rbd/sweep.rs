@@ -1,6 +1,9 @@
 //! Removing the bytes of deleted images, and of the drafts of gateways that have gone down.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use farblock_backend::Errno;
@@ -30,16 +33,16 @@ impl RbdPool {
             return Ok(());
         }
         let (read, catalog) = self.gateway.store.read_all()?;
-        let mut garbage =
-            Vec::from_iter(catalog.images.values().filter(|it| is_garbage(it, &read.board.map)));
+        // What goes now may have been all that kept an emptied image, and that in turn its parent.
+        let in_use = HashSet::<_>::from_iter(catalog.live().map(|it| &it.name.image));
+        let may_go = |it: &&Arc<Entry>| {
+            is_garbage(it, &read.board.map)
+                || it.stage == Stage::Emptied && !in_use.contains(&it.name.image)
+        };
+        let mut garbage = Vec::from_iter(catalog.images.values().filter(may_go));
+        garbage.sort_by_key(|it| (it.name.snapshot.is_none(), Reverse(it.depth)));
         self.gateway.settle()?;
-        garbage.sort_by_key(|it| it.name.snapshot.is_none());
-        // What has gone may have been all that kept an emptied image, and that in turn its parent.
-        let mut emptied =
-            Vec::from_iter(catalog.images.values().filter(|it| it.stage == Stage::Emptied));
-        emptied.retain(|it| !catalog.live().any(|live| live.name.image == it.name.image));
-        emptied.sort_by_key(|it| std::cmp::Reverse(it.depth));
-        let outcomes = garbage.into_iter().chain(emptied).map(|entry| {
+        let outcomes = garbage.into_iter().map(|entry| {
             self.remove(entry)
                 .with_context(|| format!("cannot remove {} from Ceph yet", entry.record.name))
         });
