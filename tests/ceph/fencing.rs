@@ -126,7 +126,7 @@ fn a_gateway_whose_listener_is_dead_yields_and_a_drain_strands_no_host() {
         create(&gateways[0], "db --size 1M");
         let _only_here = connect_served(&gateways[0], "db", HOST);
         gateways.add(LEASE, &[]);
-        gateways[0].ask("drain").fails().says(&["have not moved", "--force"]);
+        gateways[0].ask("drain").fails().says(&["db of pool cluster has not moved", "--force"]);
 
         Gateways::ip("address del 203.0.113.1/32 dev lo");
         connect_served(&gateways[1], "db", HOST);

@@ -47,14 +47,21 @@ fn a_definition_holds_at_every_gateway_and_no_old_table_undoes_a_change() {
     let listed = gateways[1].ask("host list").succeeds().text();
     assert!(listed.contains("in pool cluster") && !listed.contains("DHHC"), "{listed}");
 
-    gateways[0].ask("host define node --groups none").succeeds();
+    for flag in ["--dry-run", ""] {
+        let said = gateways[0].ask(format!("host define node --groups none {flag}")).succeeds();
+        assert!(said.text().contains("in pool cluster, remove the groups of host node"), "{said}");
+    }
     assert_eq!(keys_that_work(&gateways), [false; 3]);
     gateways[0].ask("volume allow db node").succeeds();
     assert_eq!(keys_that_work(&gateways), [false, false, true]);
     gateways[1].ask("host delete node").succeeds();
     restart_first(&mut gateways);
     assert_eq!(keys_that_work(&gateways), [false; 3]);
-    gateways[0].ask("volume allow db node").fails().says(&["deleted at another gateway"]);
+    gateways[0].ask("volume allow db node").fails().says(&["has been deleted"]);
+    gateways[1].ask(format!("volume allow db {HOST}")).fails().says(&["has been deleted"]);
+    gateways[1].ask(format!("host define {HOST}")).succeeds();
+    gateways[1].ask(format!("volume allow db {HOST}")).succeeds();
+    assert!(keys_that_work(&gateways)[0]);
 }
 
 #[test]

@@ -174,6 +174,11 @@ fn an_image_is_adopted_as_it_is_and_never_taken_from_another_client() {
     rbd(&gateways, "create plain --size 1M --image-feature layering");
     adopt(&gateways, "a --adopt none").fails().says(&["no image none"]);
     adopt(&gateways, "a --adopt plain").fails().says(&["exclusive-lock"]);
+    rbd(&gateways, "create flat --size 1M --image-feature exclusive-lock");
+    adopt(&gateways, "a --adopt flat").fails().says(&["layering"]);
+    gateways.ceph.run("ceph osd pool create other 1").succeeds();
+    rbd(&gateways, "create far --size 1M --data-pool other");
+    adopt(&gateways, "a --adopt far").fails().says(&["pool of its data"]);
     rbd(&gateways, "config image set vm rbd_cache true");
     adopt(&gateways, "a --adopt vm").fails().says(&["rbd_cache"]);
     rbd(&gateways, "config image remove vm rbd_cache");
@@ -213,7 +218,7 @@ fn an_image_is_adopted_as_it_is_and_never_taken_from_another_client() {
     gateways[0].ask("volume delete a").succeeds();
     let keys = || gateways.ceph.run("rados -p rbd listomapkeys farblock").succeeds().text();
     wait_until("its entry to go", || !keys().contains("catalog.image"));
-    assert_eq!(rbd(&gateways, "ls"), "busy\nold\nplain\nvm");
+    assert_eq!(rbd(&gateways, "ls"), "busy\nfar\nflat\nold\nplain\nvm");
     assert_eq!(gateways.ceph.blocklist(), [""; 0]);
 }
 
@@ -249,4 +254,22 @@ fn a_gateway_drains_leaves_and_is_forgotten_without_any_blocklisting() {
     add("--rbd rbd --ceph-user nobody").fails().says(&["ceph_user"]);
     add("--rbd rbd --ceph-user client.farblock --lease 10s").succeeds();
     assert_same(&read(&gateways[2], "b"), &pattern(1, MIB));
+}
+
+#[test]
+fn a_name_that_a_gateways_own_pool_has_too_is_reported_until_one_is_deleted() {
+    let (gateways, scratch) = (Gateways::start(Ceph::start(), &[LEASE; 2]), Scratch::new());
+    let (a, b) = (&gateways[0], &gateways[1]);
+    a.ask(format!("pool add files --directory {}", scratch.folder("pool"))).succeeds();
+    create(a, "db --size 1M --pool files");
+    create(b, "db --size 2M");
+    assert!(a.ask("status").succeeds().text().contains("both have db"));
+    a.ask(format!("volume revoke db {HOST}")).fails().says(&["both have db"]);
+
+    a.ask("volume delete db").succeeds();
+    wait_until("the other to show", || a.ask("volume show db").output().status.success());
+    assert_eq!(
+        (show(a, "db")["size_bytes"].clone(), &pool(a)["warnings"]),
+        ((2 * MIB).into(), &serde_json::json!([]))
+    );
 }

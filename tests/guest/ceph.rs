@@ -2,15 +2,13 @@
 
 use farblock_tests::data::Direct;
 use farblock_tests::fixtures::volumes::create;
-use farblock_tests::{Ceph, Gateways, HOST, Load, Mount, Transport, kernel, lab, run};
+use farblock_tests::{Ceph, Gateways, HOST, Load, Mount, Transport, kernel, lab};
 
 #[test]
 #[ignore = "make test-guest"]
 fn linux_and_farblock_write_on_over_rdma_when_their_gateway_is_killed() {
     Ceph::unpack();
     lab::in_guest(|| {
-        // Without a name, Ceph places its OSD nowhere.
-        run("hostname lab").succeeds();
         let mut gateways = Gateways::start(Ceph::start(), &[15]);
         let nqns = ["linux", "own"]
             .map(|name| create(&gateways[0], &format!("{name} --size 4M"))["nqn"].clone());

@@ -67,6 +67,7 @@ impl Ceph {
             osd pool default pgp num = 8
             osd pool default pg autoscale mode = off
             osd crush chooseleaf type = 0
+            crush location = root=default host=lab
             [mon]
             debug rocksdb = 0
             [osd]

@@ -3,7 +3,7 @@
 use std::fs;
 
 use farblock_tests::lab::{self, DRIVE};
-use farblock_tests::{NQN, Run, Systemd, Transport, binaries, repository, sh, wait_until};
+use farblock_tests::{Ceph, NQN, Run, Systemd, Transport, binaries, repository, sh, wait_until};
 
 /// Where the package is built. The guest sees it at the same path.
 const OUTPUT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/debian");
@@ -35,6 +35,7 @@ fn the_package_serves_and_attaches_a_drive_under_systemd() {
         let build = Run::new(repository().join("packaging/deb")).arg(binaries()).arg(OUTPUT);
         let build = build.arg(binaries().join("libfarblock_c.so"));
         build.env("DPKG_DEB_COMPRESSOR_TYPE", "none").succeeds();
+        Ceph::unpack();
         sh(format!("dpkg-query --status libc6 libgcc-s1 >{OUTPUT}/status"));
     }
     lab::in_guest(|| {
@@ -48,6 +49,7 @@ fn the_package_serves_and_attaches_a_drive_under_systemd() {
         the_drive_is_exported_live(&system);
         the_sandbox_allows_srv_and_says_what_it_refuses(&system);
         both_kinds_of_pool_work_in_the_sandbox(&system);
+        a_pool_in_ceph_works_in_the_sandbox(&system);
         the_attach_unit_gives_a_file_system_a_name(&system);
         wait_until("a sign of life for the watchdog", || watchdog() != fed_at);
         a_reload_changes_the_paths_under_the_mount(&system);
@@ -145,6 +147,26 @@ fn both_kinds_of_pool_work_in_the_sandbox(system: &Systemd) {
          udevadm trigger --settle --subsystem-match block
          test ! -e /dev/disk/by-label/tenant");
     system.sh("farblockd pool remove fast --force; farblockd pool remove files; vgchange -an vg; losetup -D");
+}
+
+/// Ceph's files are where the manual puts them.
+fn a_pool_in_ceph_works_in_the_sandbox(system: &Systemd) {
+    let ceph = Ceph::start();
+    let (conf, keyring) =
+        (fs::read(ceph.conf()).unwrap(), ceph.run("ceph auth get client.farblock").succeeds());
+    system.run("mkdir -p /etc/ceph; grep -v keyring >/etc/ceph/ceph.conf").input(&conf).succeeds();
+    system.run("cat >/etc/ceph/ceph.client.farblock.keyring").input(&keyring.stdout).succeeds();
+    system.sh(format!(
+        "systemctl set-environment LD_LIBRARY_PATH={}; systemctl restart farblockd
+         systemctl unset-environment LD_LIBRARY_PATH
+         farblockd pool add cluster --rbd rbd --ceph-user farblock --lease 30s
+         farblockd volume create shared --size 8M --allow-host {NODE}
+         farblock write {1}/shared --host-nqn {NODE} </run/tenant
+         farblock read {1}/shared --host-nqn {NODE} | cmp - /run/tenant
+         farblockd pool remove cluster --force",
+        ceph.library_path(),
+        lab::address(Transport::Rdma)
+    ));
 }
 
 fn the_attach_unit_gives_a_file_system_a_name(system: &Systemd) {

@@ -27,6 +27,8 @@ pub fn pools(pools: &[Pool]) -> Vec<String> {
         ];
         if it.offline.is_some() {
             row[2..].fill("-".to_owned());
+        } else if it.size_bytes == 0 {
+            row[2..5].fill("-".to_owned());
         }
         row
     };
@@ -41,11 +43,14 @@ pub fn pools(pools: &[Pool]) -> Vec<String> {
 pub(super) fn pool(it: &Pool, lines: &mut Vec<String>) {
     if it.offline.is_none() {
         let (Pool { name, volumes, snapshots, .. }, [used, metadata]) = (it, percentages(it));
+        let space = match (Size(it.used_bytes), Size(it.size_bytes)) {
+            (_, Size(0)) => "space unknown".to_owned(),
+            (bytes, size) if it.rbd.is_some() => format!("{bytes} of {size} used ({used})"),
+            (bytes, size) => format!("{bytes} of {size} used ({used}), metadata {metadata}"),
+        };
         lines.push(format!(
-            "pool {name}: {}, {} of {} used ({used}), metadata {metadata}, volumes {volumes}, snapshots {snapshots}",
-            place(it),
-            Size(it.used_bytes),
-            Size(it.size_bytes)
+            "pool {name}: {}, {space}, volumes {volumes}, snapshots {snapshots}",
+            place(it)
         ));
     }
     lines.extend(it.cluster.iter().flat_map(gateways).map(|line| format!("  {line}")));

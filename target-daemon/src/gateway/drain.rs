@@ -44,13 +44,15 @@ impl Gateway {
         let (incarnation, pool) = (self.incarnation()?, &self.pool_name);
         let mut state = self.state();
         let moving = state.own_groups();
-        let has_other = state
-            .board
-            .map
-            .incarnations()
-            .any(|it| it.0 != incarnation && it.1.state == GatewayState::Serving);
+        let has_other = |state: &State| {
+            state
+                .board
+                .map
+                .incarnations()
+                .any(|it| it.0 != incarnation && it.1.state == GatewayState::Serving)
+        };
         ensure!(
-            has_other || moving.is_empty(),
+            has_other(&state) || moving.is_empty(),
             "no other gateway of pool {pool} can take its groups"
         );
         if dry_run {
@@ -80,10 +82,18 @@ impl Gateway {
             let (rest, has_asked) = (left(&state), state.has_asked());
             if rest.len() >= count || !has_asked {
                 state.asked_state = before;
+                let catalog = self.store.catalog();
+                let kept = catalog.live().find(|it| rest.contains(&it.group));
+                let kept =
+                    kept.map_or("a group".to_owned(), |it| it.record.name.volume().to_string());
+                let advice = match has_other(&state) {
+                    true => {
+                        "Its hosts must be connected to another gateway too: see `farblockd status` there. To move it anyway, give --force"
+                    }
+                    false => "No other gateway is serving. Drain one at a time",
+                };
                 bail!(ErrorCode::NamespaceInUse.with(format!(
-                    "the groups {rest:?} of pool {pool} have not moved, so this gateway goes on \
-                     serving. Their hosts must be connected to another gateway too: see `farblockd \
-                     status` there. To move them anyway, give --force"
+                    "{kept} of pool {pool} has not moved, so the drain is undone. {advice}"
                 )));
             }
             count = rest.len();
@@ -144,7 +154,7 @@ impl Gateway {
             name.clone_from(&gateway.name);
             ensure!(
                 gateway.instance.is_none(),
-                "gateway {slot} is up. Run `farblockd pool remove` on {name}"
+                "gateway {slot} is up, or its lease has yet to end. Run `farblockd pool remove` on {name}, or wait"
             );
             map.gateways.retain(|&other, _| dry_run || other != slot);
             Ok(Omap::new())

@@ -20,7 +20,7 @@ use super::holding::Holding;
 use super::{Assignment, Gateway, State};
 
 /// How often a lost image is noticed, and what has failed is tried again.
-const PERIOD: Duration = Duration::from_millis(500);
+const PERIOD: Duration = Duration::from_secs(1);
 
 /// A gateway that has failed to claim a group for this long leaves it to the others for a while.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
@@ -76,7 +76,11 @@ impl GroupThread {
         loop {
             let is_new =
                 |it: &State| it.assignment.as_ref().is_some_and(|it| it.board.map.epoch > seen);
-            let mut state = self.gateway.wait(period, is_new);
+            let waited =
+                self.gateway
+                    .assigned
+                    .wait_timeout_while(self.gateway.state(), period, |it| !is_new(it));
+            let mut state = waited.unwrap().0;
             let assignment =
                 state.assignment.clone().expect("an assignment has started this thread");
             let duty = if state.is_stopped { Duty::Nothing } else { assignment.duty(self.id) };

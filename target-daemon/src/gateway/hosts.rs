@@ -12,13 +12,20 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Field {
+    #[strum(to_string = "name")]
     Name,
+    #[strum(to_string = "groups")]
     Groups,
+    #[strum(to_string = "key")]
     Dhchap,
+    #[strum(to_string = "controller key")]
     Controller,
+    #[strum(to_string = "TLS key")]
     Tls,
 }
 
@@ -113,6 +120,12 @@ impl Definition {
         Ok(HostKeys { dhchap: host.map(|host| Keys { host, controller }), tls })
     }
 
+    /// The fields that differ in `new`, each with whether that has it.
+    pub fn changes(&self, new: &Self) -> impl Iterator<Item = (Field, bool)> {
+        let changed = Field::ALL.into_iter().filter(|it| self.0.get(it) != new.0.get(it));
+        changed.map(|field| (field, new.0.contains_key(&field)))
+    }
+
     fn digests(&self) -> BTreeMap<Field, u64> {
         let digest = |text| {
             u64::from_le_bytes(*Sha256::digest(text).first_chunk().expect("it has 32 bytes"))
@@ -138,6 +151,10 @@ impl SharedHost {
         let mut host = Self::default();
         host.merge(gateway, table, &Field::ALL);
         host
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.definition.is_none()
     }
 
     pub fn has_table_at(&self, gateway: Uuid) -> bool {

@@ -42,6 +42,7 @@ use farblock_target_core::Target;
 use farblock_target_core::cluster::{
     Board, GatewayState, GroupId, Incarnation, Listener, MAX_GATEWAYS,
 };
+use tracing::info;
 use uuid::Uuid;
 
 use self::catalog::Entry;
@@ -65,6 +66,8 @@ pub struct Gateway {
     target: OnceLock<Weak<Target>>,
     state: Mutex<State>,
     changed: Condvar,
+    /// Wakes the threads of the groups, which are many, and only for a new epoch.
+    assigned: Condvar,
 }
 
 #[derive(Default)]
@@ -133,16 +136,31 @@ impl Gateway {
         (id, pool_name): (Uuid, &str),
         lease_time: Duration,
     ) -> Result<Arc<Self>> {
-        store.read_all()?;
+        let (read, _) = store.read_all()?;
         let pool_id =
             Uuid::new_v5(&Uuid::NAMESPACE_OID, store.client().pool_identity()?.as_bytes());
-        let (target, state, changed) = Default::default();
+        let (target, state, changed, assigned) = Default::default();
         let pool_name = pool_name.to_owned();
-        let gateway =
-            Arc::new(Self { store, id, pool_id, pool_name, lease_time, target, state, changed });
+        let gateway = Arc::new(Self {
+            store,
+            id,
+            pool_id,
+            pool_name,
+            lease_time,
+            target,
+            state,
+            changed,
+            assigned,
+        });
         let own = gateway.clone();
         thread::Builder::new().name("heartbeat".into()).spawn(move || heartbeat::run(&own))?;
 
+        if read.board.map.incarnations().any(|it| it.1.id == id) {
+            info!(
+                "pool {}: waiting for the lease of this gateway's last process to end",
+                gateway.pool_name
+            );
+        }
         let mut state = gateway.wait(2 * lease_time + JOIN_TIMEOUT, |it| it.membership.is_some());
         if state.membership.is_none() {
             state.is_stopped = true;
@@ -231,6 +249,9 @@ impl Gateway {
         let (assignment, known) = (Arc::new(assignment), state.assignment.take());
         (state.report, state.assignment) = (report, Some(assignment.clone()));
         state.is_nudged |= is_news;
+        if known.as_ref().is_none_or(|it| it.board.map.epoch != assignment.board.map.epoch) {
+            self.assigned.notify_all();
+        }
         self.changed.notify_all();
         let started = group::start_missing(self, &mut state, &assignment);
         drop((state, known));

@@ -55,10 +55,10 @@ impl Reconciler {
         });
         let renamed = action.map(|action| Change { action, flags });
         let mut outcome = self.dispatch(renamed.as_ref().unwrap_or(change))?;
-        if let Some(keys) = keys.filter(|_| !flags.dry_run) {
-            let mut shared = self.volumes.share_definition(&nqn, keys)?;
+        if let Some(keys) = keys {
+            let mut shared = self.volumes.share_definition(&nqn, keys, flags.dry_run)?;
             shared.retain(|line| !outcome.changes.contains(line));
-            shared.iter().for_each(|change| info!("changed: {change}"));
+            shared.iter().filter(|_| !flags.dry_run).for_each(|change| info!("changed: {change}"));
             outcome.changes.extend(shared);
         }
         Ok(outcome)

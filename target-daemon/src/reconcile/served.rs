@@ -132,7 +132,7 @@ impl Served {
         volumes::Settings {
             hosts: self.config.hosts.clone(),
             definitions: self.hosts.clone(),
-            is_shared: false,
+            deleted_hosts: None,
             keys,
             offline_timeout: self.offline_timeout(),
             max_open: spare_descriptors(&self.config),

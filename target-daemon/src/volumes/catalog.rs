@@ -1,6 +1,6 @@
 //! The pools and their images, in memory, and finding one that a call names.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, Mutex, RwLockReadGuard};
 
 use anyhow::{Result, bail, ensure};
@@ -21,6 +21,8 @@ use crate::pool::{Damage, Pool, Record, Space};
 pub struct Catalog {
     pub pools: BTreeMap<String, PoolEntry>,
     pub images: BTreeMap<Name, Image>,
+    /// The names that a pool in Ceph has too, which are served but cannot be managed here.
+    pub clashes: BTreeSet<(String, Name)>,
 }
 
 pub struct PoolEntry {
@@ -110,6 +112,34 @@ impl Catalog {
 
     pub fn images_in(&self, pool: &str) -> impl Iterator<Item = &Image> {
         self.images.values().filter(move |image| image.pool.name == pool)
+    }
+
+    /// Adds images of a pool in Ceph, and gives back those whose names another pool has. Another
+    /// gateway cannot know this one's own pools.
+    pub fn add_shared(
+        &mut self,
+        pool: &str,
+        mut images: BTreeMap<Name, Image>,
+    ) -> BTreeMap<Name, Image> {
+        let is_foreign = |name: &Name| self.images.get(name).is_some_and(|it| it.pool.name != pool);
+        let free = Vec::from_iter(
+            images.extract_if(.., |name, _| !is_foreign(name) && !is_foreign(&name.volume())),
+        );
+        self.images.extend(free);
+        self.clashes.retain(|it| it.0 != pool);
+        self.clashes.extend(images.keys().map(|name| (pool.to_owned(), name.clone())));
+        images
+    }
+
+    /// A warning if a pool in Ceph has this name too.
+    pub fn clash(&self, name: &Name) -> Option<String> {
+        let (pool, _) =
+            self.clashes.iter().find(|it| it.1 == *name && self.pools.contains_key(&it.0))?;
+        let other = &self.images.get(&name.volume())?.pool.name;
+        Some(format!(
+            "pools {other} and {pool} both have {name}, and commands here reach only the first. \
+             Manage the other at another gateway, or delete one"
+        ))
     }
 
     /// Whether every image of every pool is known.

@@ -9,6 +9,7 @@ use farblock_target_api::volume::{Name, Permission};
 
 use super::catalog::{Image, OpenPool};
 use super::hosts::describe_removal;
+use super::shared::NOT_SHARED;
 use super::{Settings, Volumes};
 use crate::config::{Config, GROUP_PREFIX, PoolSource};
 use crate::pool::Record;
@@ -86,12 +87,11 @@ impl Volumes {
             outcome = outcome.and(saved.map(|()| changes.push(change)));
         }
         drop(guard);
-        let advice = "it is not deleted from Ceph. Repeat the command";
         for pool in self.shared_pools() {
-            let deleted = self.delete_shared_host(&pool, host, dry_run).context(advice);
+            let deleted = self.delete_shared_host(&pool, host, dry_run).context(NOT_SHARED);
             outcome = outcome.and(deleted.map(|lines| changes.extend(lines)));
         }
-        outcome.and(self.all_shared_pools().context(advice).map(drop))
+        outcome.and(self.all_shared_pools().context(NOT_SHARED).map(drop))
     }
 
     fn granted_to(&self, host: &Nqn) -> Vec<Image> {
@@ -153,7 +153,7 @@ impl Volumes {
             changes.extend(self.share_hosts(None)?);
             if has_new_tables { self.all_shared_pools().map(drop) } else { Ok(()) }
         };
-        configured.and(shared().context("the other gateways do not have the hosts' changes yet"))
+        configured.and(shared().context(NOT_SHARED))
     }
 
     fn configure_here(&self, settings: Settings) -> Result<()> {

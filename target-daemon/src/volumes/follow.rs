@@ -11,6 +11,7 @@ use std::{io, mem, thread};
 use anyhow::Result;
 use farblock_fabric::{Endpoint, Transport};
 use farblock_nvme::Nqn;
+use farblock_target_api::volume::Name;
 use farblock_target_core::cluster::{
     self, Board, GatewayState, GroupId, Incarnation, Listener, MAX_GROUPS,
 };
@@ -55,6 +56,8 @@ struct Follower {
     catalog: Option<Arc<Catalog>>,
     incarnation: Option<Incarnation>,
     served: HashMap<Nqn, Arc<Entry>>,
+    /// The images whose names another pool has at this gateway.
+    hidden: BTreeMap<Name, Image>,
     /// Tells when the writes are over that changes have forbidden, but could not wait out.
     undrained: Vec<Draining>,
     /// The last epoch that it had followed when there were none.
@@ -76,20 +79,19 @@ impl Volumes {
         gateway.attach(&self.target);
         let (volumes, pool, gateway) =
             (Arc::downgrade(self), Arc::downgrade(pool), gateway.clone());
-        let (catalog, incarnation, served, undrained, applied, disconnected, wanted, report) =
-            Default::default();
         let follower = Follower {
             volumes,
             pool,
             gateway,
-            catalog,
-            incarnation,
-            served,
-            undrained,
-            applied,
-            disconnected,
-            wanted,
-            report,
+            catalog: None,
+            incarnation: None,
+            served: HashMap::new(),
+            hidden: BTreeMap::new(),
+            undrained: Vec::new(),
+            applied: 0,
+            disconnected: None,
+            wanted: None,
+            report: Default::default(),
         };
         thread::Builder::new().name("follow-pool".into()).spawn(|| follower.run()).map(drop)
     }
@@ -164,6 +166,15 @@ impl Follower {
             if !self.gateway.has_left() {
                 self.reconfigure(volumes, pool, new, slot)?;
                 *subsystems = self.served.keys().cloned().collect();
+            }
+        } else if !self.hidden.is_empty() {
+            let _subsystems = pool.subsystems.lock();
+            if !self.gateway.has_left() {
+                self.hidden = volumes
+                    .catalog
+                    .write()
+                    .unwrap()
+                    .add_shared(&pool.name, mem::take(&mut self.hidden));
             }
         }
         Ok(())
@@ -242,28 +253,17 @@ impl Follower {
             |it: &&&Arc<Entry>| changed.iter().all(|other| other.record.id != it.record.id);
         gone.iter().filter(is_deleted).for_each(|it| volumes.target.forget(&it.record.nqn()));
 
-        // A name that one of this machine's own pools has keeps its meaning here.
-        let mut catalog = volumes.catalog.write().unwrap();
-        let is_own = |it: &Image| Arc::ptr_eq(&it.pool, pool);
+        // One write lock covers both, so that an image that changes is never missing.
+        let (mut catalog, mut hidden) =
+            (volumes.catalog.write().unwrap(), mem::take(&mut self.hidden));
         for Entry { record, .. } in gone.into_iter().map(Arc::as_ref) {
-            if catalog.images.get(&record.name).is_some_and(is_own) {
+            hidden.remove(&record.name);
+            if catalog.images.get(&record.name).is_some_and(|it| Arc::ptr_eq(&it.pool, pool)) {
                 catalog.images.remove(&record.name);
             }
         }
-        for image in images {
-            let name = image.record.name.clone();
-            match [&name, &name.volume()]
-                .iter()
-                .filter_map(|it| catalog.images.get(it))
-                .find(|it| !is_own(it))
-            {
-                Some(other) => warn!(
-                    "pools {} and {} both have {name}. Manage the first at another gateway",
-                    pool.name, other.pool.name
-                ),
-                None => _ = catalog.images.insert(name, image),
-            }
-        }
+        hidden.extend(images.into_iter().map(|it| (it.record.name.clone(), it)));
+        self.hidden = catalog.add_shared(&pool.name, hidden);
         drop(catalog);
         volumes.update_awaited();
         (self.catalog, self.wanted) = (Some(new), None);
@@ -350,10 +350,11 @@ fn settings(catalog: &Catalog) -> Settings {
         let controller = place(dhchap.is_some_and(|it| it.controller.is_some()));
         (nqn.clone(), (KeyFiles { dhchap: place(dhchap.is_some()), controller, tls }, grant))
     });
+    let deleted = catalog.hosts.iter().filter(|it| it.1.is_deleted());
     Settings {
         hosts: hosts.collect(),
         keys: keys.collect(),
-        is_shared: true,
+        deleted_hosts: Some(deleted.map(|it| it.0.clone()).collect()),
         ..Settings::default()
     }
 }

@@ -136,17 +136,20 @@ impl Volumes {
         let (own, name, host) = (self.settings.load(), host, settings.resolve(host));
         check_host(&host)?;
         if !host.starts_with(GROUP_PREFIX) {
-            // The other gateways would let it in without the keys of this one's table.
-            let is_unshared = |it: &Nqn| {
-                (own.hosts.get(it).is_some() || own.keys.contains_key(it))
-                    && settings.hosts.get(it).is_none()
-                    && settings.is_shared
-            };
-            ensure!(
-                !is_unshared(&own.resolve(&host).parse()?),
-                "host {name} was deleted at another gateway, or its keys cannot be read. Define it \
-                 again with `farblockd host define`"
-            );
+            // Some gateways would let it in with no key, and others ask for that of an old table.
+            let nqn = own.resolve(&host).parse()?;
+            let has_table = own.hosts.get(&nqn).is_some() || own.keys.contains_key(&nqn);
+            if let Some(deleted) = &settings.deleted_hosts {
+                let advice = "Define it again with `farblockd host define`";
+                ensure!(
+                    !deleted.contains(&nqn),
+                    "host {name} has been deleted from this pool. {advice}"
+                );
+                ensure!(
+                    !has_table || settings.hosts.get(&nqn).is_some(),
+                    "the keys of host {name} cannot be read. {advice}"
+                );
+            }
             settings.hosts.check_known(&host.parse()?).map_err(invalid)?;
         }
         Ok(host)

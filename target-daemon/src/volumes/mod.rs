@@ -36,13 +36,13 @@ mod status;
 mod update;
 mod watch;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, RwLock, Weak};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arc_swap::ArcSwap;
 use farblock_nvme::Nqn;
 use farblock_target_api::volume::VolumeAction;
@@ -77,8 +77,8 @@ pub struct Settings {
     pub definitions: Arc<target::Hosts>,
     /// The keys of each host that has some in a subsystem, and none in its definition.
     pub keys: BTreeMap<Nqn, (KeyFiles, Grant)>,
-    /// These are the hosts of a pool in Ceph, and not of the configuration.
-    pub is_shared: bool,
+    /// If these are the hosts of a pool in Ceph, those that have been deleted from it.
+    pub deleted_hosts: Option<BTreeSet<Nqn>>,
     pub offline_timeout: Duration,
     /// How many images fit under the limit on open files.
     pub max_open: usize,
@@ -110,7 +110,7 @@ impl Volumes {
             Snapshot(names) => Some(self.lock_for(&Vec::from_iter(names), None)?),
             Drain | Undrain | ForgetGateway(..) => None,
         };
-        let outcome = match action {
+        let mut outcome = match action {
             Create(name, volume) => self.create(name, volume, flags),
             Update(name, update) => self.update(name, update, flags),
             Allow(name, host, permission) => self.allow(name, host, *permission, flags),
@@ -122,6 +122,13 @@ impl Volumes {
             Undrain => Ok(self.undrain(flags)),
             ForgetGateway(pool, number) => self.forget_gateway(pool, *number, flags),
         }?;
+        if let Update(name, _) | Allow(name, ..) | Revoke(name, _) | Rollback(name, _) = action
+            && let Some(warning) = self.catalog().clash(name)
+        {
+            // The operator must not think that the host is out of both.
+            ensure!(!matches!(action, Revoke(..)) || flags.dry_run, Error::unfinished(&warning));
+            outcome.warnings.push(warning);
+        }
         let is_repeat = outcome.changes.is_empty() && !flags.dry_run;
         guard.filter(|_| is_repeat).map_or(Ok(()), |it| it.confirm()).map(|()| outcome)
     }

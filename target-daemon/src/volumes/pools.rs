@@ -164,7 +164,7 @@ impl Volumes {
                 old.iter().find(|old| is_same_ceph_pool(&old.source, &it.source))
             {
                 bail!(
-                    "{} is pool {}. To change how it is reached, restart farblockd",
+                    "{} is pool {}. Its name, ceph_conf, ceph_user and lease change only at a restart",
                     it.source,
                     old.name
                 );

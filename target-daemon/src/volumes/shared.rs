@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, MutexGuard};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use farblock_nvme::Nqn;
 use farblock_target_api::volume::Name;
 use farblock_target_api::{Error, ErrorCode, Flags, Keys, Outcome};
@@ -13,6 +13,10 @@ use crate::config::PoolSource;
 use crate::gateway::ChangeLock;
 use crate::gateway::hosts::{Definition, Field, Table};
 use crate::pool::{Given, RbdPool, Tables};
+
+/// What goes before the reason why a change of hosts has not reached a pool in Ceph.
+pub const NOT_SHARED: &str =
+    "it may not hold for the volumes in Ceph, so repeat the command once this is mended";
 
 /// The right to make one change.
 pub struct ChangeGuard<'a> {
@@ -122,11 +126,17 @@ impl Volumes {
         };
         let Some(shared) = pool.shared().filter(is_due) else { return Ok(Vec::new()) };
         let _lock = shared.gateway.lock()?;
-        let (altered, settings) = (shared.take_in(&tables(), given)?, self.settings_of(pool));
-        let line = |host: &Nqn| {
-            format!("give pool {} the definition of {}", pool.name, settings.title(host.as_str()))
-        };
-        Ok(altered.iter().map(line).collect())
+        let altered = shared.take_in(&tables(), given)?;
+        Ok(altered
+            .iter()
+            .map(|(host, field, is_set)| self.describe(pool, host, (*field, *is_set)))
+            .collect())
+    }
+
+    fn describe(&self, pool: &OpenPool, host: &Nqn, (field, is_set): (Field, bool)) -> String {
+        let (verb, title) =
+            (if is_set { "set" } else { "remove" }, self.settings_of(pool).title(host.as_str()));
+        format!("in pool {}, {verb} the {field} of {title}", pool.name)
     }
 
     /// Ends a host's controllers at every gateway, in one subsystem or with `None` in all.
@@ -172,14 +182,18 @@ impl Volumes {
     }
 
     /// Gives the pools in Ceph the fields that a call has set, even if this gateway's table had them.
-    pub fn share_definition(&self, host: &Nqn, keys: &Keys) -> Result<Vec<String>> {
-        let fields =
-            Field::ALL.into_iter().filter(|field| keys.iter().any(|it| it.0 == field.setting()));
-        let shared = self.share_hosts(Some((host, &Vec::from_iter(fields))));
+    pub fn share_definition(&self, host: &Nqn, keys: &Keys, dry_run: bool) -> Result<Vec<String>> {
+        let value = |field: Field| keys.iter().find(|it| it.0 == field.setting()).map(|it| &it.1);
+        let given = Field::ALL.into_iter().filter_map(|it| Some((it, !value(it)?.is_null())));
+        if dry_run {
+            let lines = |pool: &Arc<OpenPool>| {
+                Vec::from_iter(given.clone().map(|it| self.describe(pool, host, it)))
+            };
+            return Ok(self.shared_pools().iter().flat_map(lines).collect());
+        }
+        let shared = self.share_hosts(Some((host, &Vec::from_iter(given.map(|it| it.0)))));
         let shared = shared.and_then(|changes| self.all_shared_pools().map(|_| changes));
-        Ok(shared.map_err(|error| {
-            Error::unfinished(format!("only at this gateway: {error:#}. Repeat the command"))
-        })?)
+        Ok(shared.context(NOT_SHARED).map_err(|error| Error::unfinished(format!("{error:#}")))?)
     }
 
     pub(super) fn drain(&self, flags: Flags) -> Result<Outcome> {
@@ -189,7 +203,8 @@ impl Volumes {
             pools.iter().filter_map(|it| Some((&it.name, it.shared()?)))
         {
             let (was_drained, moved) = (gateway.is_drained(), gateway.drain(flags)?);
-            let change = format!("drain pool {name}, with groups: {moved}");
+            let change =
+                format!("drain pool {name}, and move {moved} of its groups to other gateways");
             outcome.changes.extend((!was_drained || moved > 0).then_some(change));
         }
         Ok(outcome)

@@ -79,6 +79,8 @@ impl Volumes {
             if let Some((cluster, warnings)) = pool.shared().map(|it| it.gateway.status()) {
                 it.cluster = Some(cluster);
                 it.warnings.extend(warnings);
+                let clashes = catalog.clashes.iter().filter(|it| it.0 == *name);
+                it.warnings.extend(clashes.filter_map(|it| catalog.clash(&it.1)));
             }
             for Image { record, .. } in catalog.images_in(name) {
                 if record.is_snapshot() {

@@ -69,7 +69,8 @@ impl Client {
         let conf = conf.as_deref().map_or(ptr::null(), CStr::as_ptr);
         // SAFETY: the handle is open, and a null path means the default.
         check(unsafe { (library.rados_conf_read_file)(cluster, conf) }).map_err(|error| {
-            explain("cannot read Ceph's configuration", error, "Check ceph_conf")
+            let path = login.conf.as_deref().unwrap_or("/etc/ceph/ceph.conf".as_ref()).display();
+            explain(&format!("cannot read Ceph's configuration {path}"), error, "Check ceph_conf")
         })?;
         let seconds = timeout.unwrap_or_default().as_secs().to_string();
         let timeouts = [
@@ -88,9 +89,16 @@ impl Client {
         check(unsafe { (library.rados_connect)(cluster) }).map_err(|error| {
             let advice = match Errno::from_io_error(&error) {
                 Some(Errno::TIMEDOUT) => "Check that the monitors in its configuration answer",
+                Some(Errno::NOENT) => {
+                    "Check that its configuration has `mon host`, and that the keyring is there"
+                }
                 _ => "Check ceph_user, and that its keyring is where Ceph's configuration says",
             };
-            explain("cannot connect to Ceph", error, advice)
+            explain(
+                &format!("cannot connect to Ceph as client.{}", user.to_string_lossy()),
+                error,
+                advice,
+            )
         })?;
         let (pool, mut address) = (c_text(&login.pool)?, ptr::null_mut());
         // SAFETY: the handle is connected, and `drop` destroys the pool's.

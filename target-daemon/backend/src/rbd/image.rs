@@ -12,6 +12,7 @@ use super::client::{Client, plain_address};
 use super::library::{ConfigOption, Handle, Watcher, c_text, check, text_in};
 
 const OPTION_FEATURES: c_int = 1;
+const FEATURE_LAYERING: u64 = 1 << 0;
 const FEATURE_EXCLUSIVE_LOCK: u64 = 1 << 2;
 /// Layering, the exclusive lock, the object map, fast diff and deep flatten: Ceph's default.
 const FEATURES: u64 = 0b11_1101;
@@ -114,6 +115,10 @@ impl Image {
 
     pub fn has_exclusive_lock(&self) -> io::Result<bool> {
         Ok(self.number(self.client.library.rbd_get_features)? & FEATURE_EXCLUSIVE_LOCK != 0)
+    }
+
+    pub fn can_be_cloned(&self) -> io::Result<bool> {
+        Ok(self.number(self.client.library.rbd_get_features)? & FEATURE_LAYERING != 0)
     }
 
     fn number(&self, get: unsafe extern "C" fn(Handle, *mut u64) -> c_int) -> io::Result<u64> {

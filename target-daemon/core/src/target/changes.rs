@@ -22,7 +22,7 @@ use crate::subsystem::ana::AnaState;
 use crate::subsystem::config::RemovedStorage;
 
 pub(crate) const STILL_RUNNING: &str =
-    "a drive has not finished its earlier operations. Check the kernel's log";
+    "a drive has not finished its earlier operations. Check the kernel's log, or `ceph status`";
 
 struct Unpark(Thread);
 

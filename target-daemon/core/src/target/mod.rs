@@ -156,7 +156,8 @@ impl Target {
             .map_err(|faults| ChangeError(format!("{faults}. Recent writes may be lost")));
         self.shared.history_file.iter().for_each(|file| file.save());
         if !has_ended {
-            let message = "a drive has not finished its operations. Check the kernel's log";
+            let message =
+                "a drive has not finished its operations. Check the kernel's log, or `ceph status`";
             return Err(ChangeError::new(message));
         }
         flushed

@@ -33,6 +33,10 @@ impl RbdPool {
         for (nqn, table) in tables.iter().filter_map(|(nqn, it)| Some((nqn, it.as_ref()?))) {
             let old = catalog.hosts.get(nqn).map(|it| &**it);
             let mut new = old.cloned().unwrap_or_else(|| SharedHost::new(id, table));
+            // Any call that defines a deleted host brings it back, even one that sets nothing.
+            if new.is_deleted() && given.is_some_and(|it| it.0 == nqn) {
+                new.merge(id, table, &[Field::Name]);
+            }
             new.merge(id, table, given.filter(|it| it.0 == nqn).map_or(&[], |it| it.1));
             let namesake = new.definition.as_ref().and_then(|it| names.get(it.name()?));
             if namesake.is_some_and(|&other| other != nqn) {
@@ -57,15 +61,19 @@ impl RbdPool {
         !self.merged(&self.gateway.store.catalog(), tables, None).is_empty()
     }
 
-    /// Returns once every gateway goes by the changes, and gives the hosts whose definitions they
-    /// alter. Hold the lock.
-    pub fn take_in(&self, tables: &Tables, given: Given<'_>) -> Result<Vec<Nqn>> {
+    /// Returns once every gateway goes by the changes, and gives each field that they alter,
+    /// with whether it is set now. Hold the lock.
+    pub fn take_in(&self, tables: &Tables, given: Given<'_>) -> Result<Vec<(Nqn, Field, bool)>> {
         let mut altered = Vec::new();
         self.gateway.change(|_, catalog| {
             let merged = self.merged(catalog, tables, given);
-            let differs =
-                |it: &(&Nqn, &SharedHost)| catalog.definition(it.0) != it.1.definition.as_ref();
-            altered = merged.iter().filter(differs).map(|it| it.0.clone()).collect();
+            altered.clear();
+            for (nqn, host) in &merged {
+                let [old, new] = [catalog.definition(nqn), host.definition.as_ref()]
+                    .map(|it| it.cloned().unwrap_or_default());
+                altered
+                    .extend(old.changes(&new).map(|(field, is_set)| (nqn.clone(), field, is_set)));
+            }
             Ok(merged.iter().map(|(nqn, host)| host.stored(nqn)).collect())
         })?;
         self.gateway.settle().map(|_| altered)

@@ -153,10 +153,12 @@ impl RbdPool {
         let (id, catalog) = (Some(image.id()?), store.read_all()?.1);
         let is_same =
             |it: &&Arc<Entry>| it.image_id == id || it.image_id.is_none() && it.name.image == name;
-        if let Some(own) = catalog.images.values().find(is_same) {
+        let own = catalog.images.values().filter(is_same).min_by_key(|it| it.stage != Stage::Live);
+        if let Some(own) = own {
+            let owner = if own.stage == Stage::Live { "" } else { "the deleted volume " };
+            let volume = own.record.name.volume();
             bail!(
-                AlreadyExists
-                    .with(format!("the image {name} belongs to {} already", own.record.name))
+                AlreadyExists.with(format!("the image {name} belongs to {owner}{volume} already"))
             );
         } else if let Some(locker) = image.locker()? {
             bail!(DriveInUse.with(image::locked_by(name, &locker.address)));
@@ -167,6 +169,15 @@ impl RbdPool {
                 ))
             );
         }
+        ensure!(
+            image.can_be_cloned()?,
+            "the image {name} lacks the feature layering, so it could not be rolled back. Adopt a \
+             copy that `rbd cp --image-feature layering,exclusive-lock` has made"
+        );
+        ensure!(image.bytes()? > 0, "the image {name} is empty");
+        image.read(&mut [0], 0).with_context(|| {
+            format!("cannot read the image {name}. Give ceph_user 'profile rbd' for the pool of its data")
+        })?;
         image::check_fit(&image, name).map(|()| image)
     }
 
