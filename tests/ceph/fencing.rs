@@ -40,8 +40,11 @@ fn byte_after_a_late_write(has_blocklist: bool) -> u8 {
     );
     if !has_blocklist {
         gateways.ceph.run("ceph osd blocklist clear").succeeds();
+        // A request from a client that has the new map makes the OSD fetch it.
+        gateways.ceph.run("rados -p rbd stat farblock").succeeds();
     }
     gateways.reconnect(0);
+    wait_until("Ceph to receive the write", || gateways.unsent_bytes(0) == 0);
     gateways[0].process.signal(Signal::CONT);
     // A change waits until every gateway has ended the operations that it must not have.
     gateways.wait_until_serving(0);

@@ -273,3 +273,14 @@ fn a_name_that_a_gateways_own_pool_has_too_is_reported_until_one_is_deleted() {
         ((2 * MIB).into(), &serde_json::json!([]))
     );
 }
+
+#[test]
+#[ignore = "make test-ceph"]
+fn a_gateway_that_stops_while_its_clients_come_or_go_exits_cleanly() {
+    let mut gateways = Gateways::start(Ceph::start(), &[LEASE]);
+    (0..8).for_each(|it| _ = create(&gateways[0], &format!("v{it} --size 1M")));
+    for _ in 0..10 {
+        gateways[0].stop();
+        gateways[0].restart();
+    }
+}

@@ -146,6 +146,14 @@ impl Gateways {
     pub fn reconnect(&self, index: usize) {
         Self::ip(&format!("address add {}/32 dev lo", source(index)));
     }
+
+    /// How much a gateway has written to its sockets that Ceph has not received.
+    pub fn unsent_bytes(&self, index: usize) -> u32 {
+        let own = procfs::net::tcp().unwrap().into_iter();
+        own.filter(|it| it.local_address.ip().to_string() == source(index))
+            .map(|it| it.tx_queue)
+            .sum()
+    }
 }
 
 /// The address from which a gateway reaches Ceph.

@@ -88,15 +88,11 @@ fn main() -> ExitCode {
     }
     let matches = command_line().get_matches();
     log::start();
-    let code = match run(&matches) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        }
-    };
+    let outcome = run(&matches).inspect_err(|error| tracing::error!("{error:#}"));
     log::finish();
-    code
+    _ = io::stdout().flush();
+    // With no exit handlers: those of Ceph's libraries free what their threads may still be using.
+    signal_hook::low_level::exit(outcome.is_err().into())
 }
 
 fn run(matches: &ArgMatches) -> Result<()> {
