@@ -117,11 +117,14 @@ pub struct Report {
 pub struct Assignment {
     pub board: Arc<Board>,
     pub membership: Option<Membership>,
-    pub images: Arc<BTreeMap<GroupId, Vec<Arc<Entry>>>>,
+    pub images: Images,
     pub offline_timeout: Duration,
     /// The last epoch for which no write that it forbids is still running.
     pub applied: u64,
 }
+
+/// The images that each group should have open.
+pub type Images = Arc<BTreeMap<GroupId, Vec<Arc<Entry>>>>;
 
 impl State {
     fn has_lease(&self) -> bool {

@@ -12,9 +12,7 @@ use anyhow::Result;
 use farblock_fabric::{Endpoint, Transport};
 use farblock_nvme::Nqn;
 use farblock_target_api::volume::Name;
-use farblock_target_core::cluster::{
-    self, Board, GatewayState, GroupId, Incarnation, Listener, MAX_GROUPS,
-};
+use farblock_target_core::cluster::{self, Board, GatewayState, Incarnation, Listener, MAX_GROUPS};
 use farblock_target_core::export::NamespaceExport;
 use farblock_target_core::parts::Draining;
 use farblock_target_core::{ControllerInfo, Target};
@@ -27,7 +25,7 @@ use super::{Settings, Volumes};
 use crate::config::{Host, KeyFiles};
 use crate::gateway::catalog::{Catalog, Entry, Stage};
 use crate::gateway::hosts::Definition;
-use crate::gateway::{Assignment, Gateway, GroupPaths, Report};
+use crate::gateway::{Assignment, Gateway, GroupPaths, Images, Report};
 
 /// How often the listeners and the connections are looked at.
 const PERIOD: Duration = Duration::from_millis(500);
@@ -65,7 +63,7 @@ struct Follower {
     /// The last change for which it has disconnected a host.
     disconnected: Option<Uuid>,
     /// The images that should be open, and the closed ones that were left out of those.
-    wanted: Option<(Arc<BTreeMap<GroupId, Vec<Arc<Entry>>>>, BTreeSet<Uuid>)>,
+    wanted: Option<(Images, BTreeSet<Uuid>)>,
     report: (Report, Option<Instant>),
 }
 
@@ -270,7 +268,7 @@ impl Follower {
         Ok(())
     }
 
-    fn wanted_images(&mut self, board: &Board) -> Arc<BTreeMap<GroupId, Vec<Arc<Entry>>>> {
+    fn wanted_images(&mut self, board: &Board) -> Images {
         let closed = board.map.change.as_ref().map(|it| it.closed.clone()).unwrap_or_default();
         self.wanted.take_if(|it| it.1 != closed);
         let wanted = self.wanted.get_or_insert_with(|| {

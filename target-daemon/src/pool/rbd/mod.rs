@@ -224,6 +224,7 @@ fn own_image(record: &Record) -> ImageName {
 }
 
 impl Pool for RbdPool {
+    #[expect(clippy::misnamed_getters, reason = "the gateway has an ID of its own")]
     fn id(&self) -> Uuid {
         self.gateway.pool_id
     }

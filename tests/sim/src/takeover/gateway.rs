@@ -22,7 +22,7 @@ enum Step {
     Beat(Timestamp),
     Read(Timestamp, bool),
     Observe(Timestamp, bool, Board),
-    Swap(Board, Proposal),
+    Swap(Box<Board>, Proposal),
 }
 
 pub struct Holding {
@@ -99,7 +99,7 @@ impl Process {
                     self.holdings.values_mut().for_each(|it| it.is_broken = true);
                 }
                 self.board = board.clone();
-                decision.proposal.map_or(Step::Start, |proposal| Step::Swap(board, proposal))
+                decision.proposal.map_or(Step::Start, |proposal| Step::Swap(board.into(), proposal))
             }
             (Step::Swap(read, Proposal { map, silent }), _) => {
                 ceph.swap(&read, map, &silent);

@@ -13,6 +13,7 @@ use super::common::{Call, Common};
 use super::values::given;
 
 #[derive(Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "a process has only one")]
 pub enum Pool {
     /// Carve volumes from an LVM thin pool, a folder or a pool in Ceph, and serve those that it holds
     #[command(group(ArgGroup::new("place").args(["lvm", "directory", "rbd"]).required(true)))]
