@@ -1,7 +1,7 @@
 //! No test can fall out of every tier unnoticed.
 //!
 //! `make test` runs every test in the workspace that is not ignored. The later tiers run the ignored
-//! tests of three folders. That leaves two ways to lose a test: to ignore it in another folder, and
+//! tests of four folders. That leaves two ways to lose a test: to ignore it in another folder, and
 //! to put it in a file that no module declares.
 
 use std::fs;
@@ -9,8 +9,13 @@ use std::path::{Path, PathBuf};
 
 use farblock_tests::repository;
 
-/// Each folder whose tests may be ignored, by its name in `tests/`.
-const LATER_TIERS: [&str; 3] = ["guest", "release", "cluster"];
+/// Each folder whose tests may be ignored, by its name in `tests/`, and the flag that runs them.
+const LATER_TIERS: [(&str, &str); 4] = [
+    ("guest", "--ignored"),
+    ("release", "--ignored"),
+    ("cluster", "--ignored"),
+    ("ceph", "--include-ignored"),
+];
 
 /// Every Rust file of the project below `folder`.
 fn sources(folder: &Path) -> Vec<PathBuf> {
@@ -37,15 +42,15 @@ fn lines(path: &Path) -> Vec<String> {
 #[test]
 fn a_test_is_ignored_only_where_a_later_tier_runs_it() {
     let (tests, makefile) = (repository().join("tests"), lines(&repository().join("Makefile")));
-    for tier in LATER_TIERS {
-        let flags = format!("--test {tier} -- --ignored");
+    for (tier, flag) in LATER_TIERS {
+        let flags = format!("--test {tier} -- {flag}");
         assert!(makefile.iter().any(|line| line.contains(&flags)), "no goal has `{flags}`");
     }
 
     // The harness has the macro that declares a guest case for each transport.
     let may_ignore = |path: &Path| {
         path == tests.join("harness/lab.rs")
-            || LATER_TIERS.iter().any(|tier| path.starts_with(tests.join(tier)))
+            || LATER_TIERS.iter().any(|(tier, _)| path.starts_with(tests.join(tier)))
     };
     let ignores = |line: &String| line.starts_with("#[ignore");
     let (allowed, lost): (Vec<_>, Vec<_>) = sources(repository())

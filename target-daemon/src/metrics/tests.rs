@@ -1,7 +1,9 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroU64;
 
+use farblock_target_api::cluster::{Cluster, Gateway, GatewayState};
 use farblock_target_api::status::*;
+use farblock_target_api::volume::Pool;
 
 use super::families::text;
 
@@ -41,11 +43,20 @@ fn status(path: &str) -> Status {
         ..Subsystem::default()
     };
     let health = Some(Health { celsius: Some(-3), ..Health::default() });
+    let gateway = Gateway {
+        number: 1,
+        name: String::new(),
+        is_this: true,
+        state: GatewayState::Serving,
+        listeners: vec![],
+        groups: vec![],
+    };
+    let cluster = Some(Cluster { gateways: vec![gateway], ..Cluster::default() });
     Status {
         latency_bounds_us: vec![16, 32, 64],
         listeners: vec![Listener { ana: [(1, String::new())].into(), ..Listener::default() }],
         hosts: vec![DefinedHost { name: Some(String::new()), ..DefinedHost::default() }],
-        pools: vec![Default::default()],
+        pools: vec![Pool { cluster, ..Pool::default() }],
         subsystems: vec![subsystem],
         drives: vec![Drive { health, ..Drive::default() }],
         ..Status::default()
